@@ -1,0 +1,184 @@
+# Every setting, with its default. This file is compiled into the binary; yours needs only what differs:
+#
+#   skillgate serve --config my.yaml
+#
+# A flag wins over a variable, a variable over your file. A variable's name is the setting's path in capitals:
+# `limits.request_body` is SKILLGATE_LIMITS_REQUEST_BODY. Relative paths start at the working directory.
+# Durations read like 250ms, 15s or 24h (a bare number is seconds), sizes like 64 KiB or 8 MiB.
+
+# Directories to scan for skills. When two skills share a name, the earlier directory wins.
+skills: [./skills]
+
+# Repositories that are pulled and served like directories, after those above.
+#   - {url: "https://git.example/skills.git", ref: main, path: skills, interval: 1m}
+git: []
+
+# Until a key or an OIDC issuer exists, only a loopback address is accepted.
+listen: 127.0.0.1:8080
+
+# Snapshots, environments, the skills' own data and the SQLite database.
+state_dir: ./.skillgate
+
+# postgres://user:password@host/database?sslmode=verify-full, or sqlite:PATH. Unset: SQLite in the state directory.
+database_url: null
+
+# A first key with every role, for the caller `admin`. At least 16 characters.
+admin_key: null
+
+# Keys the HMACs of idempotency keys, arguments and approvals. Unset: generated once and kept in the database.
+# A gateway refuses to start with another value than the database was first used with.
+fingerprint_key: null
+
+# This replica's name in records and in /skills/{name}. Unset: the host name and port.
+replica: null
+
+log:
+  # error, warn, info or debug (which adds a line per successful request), or a `tracing` filter.
+  level: info
+  # json, text, or auto: text on a terminal and JSON elsewhere.
+  format: auto
+
+database:
+  # Connections to Postgres, or readers of SQLite.
+  connections: 8
+  # How long one operation may take before the call is answered with `store_unavailable`.
+  timeout: 5s
+
+http:
+  # Further connections wait in the kernel's backlog.
+  max_connections: 4096
+  # How long a connection may stay idle, take to send its headers, or leave a reply unread.
+  idle_timeout: 75s
+  # How long a request's body may take to arrive.
+  body_timeout: 30s
+  # After SIGTERM, how long to keep serving with /readyz failing, so that a load balancer can react.
+  shutdown_delay: 0s
+  # After that, how long running calls get to finish.
+  drain_timeout: 60s
+  # Origins whose pages may call the gateway, such as https://app.example. Empty: CORS is off.
+  cors_origins: []
+
+limits:
+  request_body: 8 MiB
+  # Levels of JSON or YAML. At most 100.
+  nesting: 64
+  turn_calls: 128
+  # One result, or all the files that one script produces.
+  result: 16 MiB
+  # Output kept from one call.
+  logs: 64 KiB
+  manifest: 1 MiB
+  skill_size: 256 MiB
+  skill_files: 20000
+  # In a turn or over MCP, a longer result reaches the model as a digest. A manifest's `result_chars` overrides it.
+  result_chars: 20000
+  # A tool's description, with its scenes, negative examples and cautions.
+  description_chars: 1024
+
+scan:
+  # The skill directories are always polled, because NFS and Docker Desktop send no events.
+  interval: 1s
+  # Also scan as soon as the file system reports a change.
+  events: true
+  # A changed skill loads once its files have been still for this long.
+  settle: 250ms
+  # How long /readyz waits for skills that are still `preparing` after the first scan.
+  ready_timeout: 30s
+  # Snapshots and environments that nothing uses are deleted after this long.
+  keep_unused: 10m
+
+calls:
+  # One attempt, for a skill that states no `timeout`.
+  timeout: 15s
+  # Further attempts of a read that states no `retries`.
+  retries: 2
+  # The pause before the first retry. It doubles each time, with jitter.
+  retry_delay: 100ms
+  # Calls that run at once on this replica. One skill or one caller gets at most three quarters of them.
+  max_running: 512
+  # Calls that wait for a slot. One skill or one caller gets at most a quarter of the places.
+  max_queued: 4096
+  # How long a call waits for a slot or a worker before it is `overloaded`.
+  queue_timeout: 10s
+  # How long a repeat waits for the first call under its key before it is `in_progress`.
+  key_wait: 3s
+  # A running write whose gateway has been silent for this long is `outcome_unknown`.
+  lease: 30s
+
+workers:
+  # Interpreters, by name or path.
+  python: python3
+  node: node
+  # Processes of one skill that states no `concurrency`.
+  per_skill: 8
+  # Processes of all skills.
+  max: 64
+  idle_timeout: 5m
+  # How long a skill's code may take to import.
+  start_timeout: 30s
+
+dependencies:
+  # Unset: the installer's own default.
+  python_index: null
+  npm_registry: null
+  # A directory of wheels. With no `python_index`, nothing else is consulted.
+  wheelhouse: null
+  install_timeout: 10m
+
+sandbox:
+  # on: confine skills as far as the kernel can. required: refuse to start if it cannot do all of it. off.
+  mode: "on"
+  memory: 2 GiB
+  file_size: 1 GiB
+  open_files: 1024
+  # Offer skillgate_run_script even when there is no sandbox.
+  unconfined_scripts: false
+  # Paths that a skill may use if its manifest also lists them under `permissions`.
+  #   - {path: /srv/reports, write: true, skills: ["report:*"], projects: [finance]}
+  paths: []
+
+# Secrets that a skill gets if its manifest also names them. A file is read again when it changes.
+# Without `projects`, a grant holds for all of them. The first grant that fits is used.
+#   - {name: WAREHOUSE_TOKEN, env: WAREHOUSE_TOKEN, skills: ["inventory:*"]}
+#   - {name: SMTP_PASSWORD, file: /run/secrets/smtp, skills: [email_send], projects: [support]}
+secrets: []
+
+# Values for `context.settings`. All entries that fit are merged, and later ones win.
+#   - {skills: [translate], projects: [legal], values: {glossary: {tort: 侵权}}}
+settings: []
+
+# Issuers whose bearer tokens are accepted.
+#   - issuer: https://login.example
+#     audience: skillgate
+#     jwks_url: null            # unset: found through the issuer's discovery document
+#     roles_claim: roles        # a claim's name, or a JSON pointer such as /realm_access/roles
+#     roles: {bots: [agent]}    # claim value to roles. Unset: the values are the roles' own names
+#     project_claim: project
+#     allow_claim: null         # a claim that lists skill globs
+#     refresh: 10m              # how long the keys are cached
+oidc: []
+
+# Calls allowed on each replica. `per` is caller, skill, or both; `callers` and `skills` narrow a rule.
+#   - {per: caller, calls: 600, every: 1m}
+#   - {per: skill, skills: [email_send], calls: 10, every: 1m}
+rate_limits: []
+
+approvals:
+  expires_after: 1h
+  # Told of each new approval and each decision, signed with `webhook_secret`.
+  webhook_url: null
+  webhook_secret: null
+
+# Findings of the injection scan that you have read and accept, each for one revision.
+#   - {skill: phishing_trainer, revision: 3f2a9c1d0b7e, rule: instruction-override}
+accepted_findings: []
+
+retention:
+  # Idempotency keys. A key whose call is in doubt is kept until someone resolves it.
+  keys: 24h
+  # Results above 64 KiB and scripts' files. The record keeps a digest.
+  results: 7d
+  # Unset: records are never deleted.
+  records: null
+  # How often expired rows are deleted.
+  interval: 1m

@@ -1,0 +1,4 @@
+fn main() {
+    // `sqlx::migrate!` embeds these files, and cargo cannot see that a new one was added.
+    println!("cargo:rerun-if-changed=migrations");
+}

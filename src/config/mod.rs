@@ -1,0 +1,114 @@
+//! Settings: the compiled-in defaults, overlaid by a file, then variables, then flags.
+
+mod settings;
+mod values;
+
+use std::{fs, path::Path, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Map, Value};
+pub use settings::*;
+pub use values::{Globs, Hidden, parse_duration};
+
+use crate::{text, yaml};
+
+const DEFAULTS: &str = include_str!("../../config/skillgate.yaml");
+
+/// `serde_json` stops at 128 levels, and an envelope or a turn wraps a value in a few more.
+const DEEPEST: usize = 100;
+
+impl Config {
+    /// `flags` has the shape of the file.
+    pub fn load(file: Option<&Path>, flags: Map<String, Value>) -> Result<Self> {
+        let mut tree = defaults();
+        if let Some(file) = file {
+            read(file)
+                .and_then(|layer| overlay(&mut tree, layer, ""))
+                .with_context(|| format!("cannot use the configuration file {}", file.display()))?;
+        }
+        overlay_variables(&mut tree, &defaults(), "SKILLGATE")?;
+        overlay(&mut tree, flags.into(), "")?;
+
+        let mut config: Self = serde_path_to_error::deserialize(tree)
+            .map_err(|error| anyhow!("the setting `{}` is wrong: {}", error.path(), error.inner()))?;
+        config.check()?;
+        config.state_dir = std::path::absolute(&config.state_dir).context("`state_dir` is not a path")?;
+        config.file = file.map(std::path::absolute).transpose()?;
+        Ok(config)
+    }
+
+    #[cfg(test)]
+    pub fn defaults() -> Self {
+        serde_json::from_value(defaults()).unwrap()
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!((8..=DEEPEST).contains(&self.limits.nesting), "`limits.nesting` must be from 8 to {DEEPEST}");
+        ensure!(self.calls.lease >= Duration::from_secs(1), "`calls.lease` must be at least 1s");
+        for (name, is_zero) in [
+            ("database.timeout", self.database.timeout.is_zero()),
+            ("http.max_connections", self.http.max_connections == 0),
+            ("http.idle_timeout", self.http.idle_timeout.is_zero()),
+            ("http.body_timeout", self.http.body_timeout.is_zero()),
+            ("scan.interval", self.scan.interval.is_zero()),
+            ("calls.timeout", self.calls.timeout.is_zero()),
+            ("calls.max_running", self.calls.max_running == 0),
+            ("workers.per_skill", self.workers.per_skill == 0),
+            ("workers.max", self.workers.max == 0),
+            ("retention.keys", self.retention.keys.is_zero()),
+            ("retention.interval", self.retention.interval.is_zero()),
+            ("git.interval", self.git.iter().any(|source| source.interval.is_zero())),
+            ("rate_limits.every", self.rate_limits.iter().any(|limit| limit.every.is_zero())),
+        ] {
+            ensure!(!is_zero, "`{name}` must be more than zero");
+        }
+        Ok(())
+    }
+}
+
+fn defaults() -> Value {
+    yaml::parse(DEFAULTS, DEEPEST).expect("the compiled-in settings are valid YAML")
+}
+
+fn read(file: &Path) -> Result<Value> {
+    Ok(yaml::parse(&yaml::decode(fs::read(file)?)?, DEEPEST)?)
+}
+
+fn overlay(base: &mut Value, layer: Value, path: &str) -> Result<()> {
+    match (base, layer) {
+        // A section or list whose lines are all commented out.
+        (Value::Object(_) | Value::Array(_), Value::Null) => {}
+        (Value::Object(base), Value::Object(layer)) => {
+            for (key, value) in layer {
+                let path = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
+                let Some(setting) = base.get_mut(&key) else {
+                    match text::nearest(&key, base.keys().map(String::as_str), 1).first() {
+                        Some(near) => bail!("`{path}` is not a setting; did you mean `{near}`?"),
+                        None => bail!("`{path}` is not a setting"),
+                    }
+                };
+                overlay(setting, value, &path)?;
+            }
+        }
+        (Value::Object(_), _) if path.is_empty() => bail!("expected `setting: value` lines"),
+        (Value::Array(base), one) if !one.is_array() => *base = vec![one],
+        (base, layer) => *base = layer,
+    }
+    Ok(())
+}
+
+/// A setting's default tells how to read its variable, so that a key made of digits stays text.
+fn overlay_variables(setting: &mut Value, default: &Value, variable: &str) -> Result<()> {
+    if let (Some(section), Some(defaults)) = (setting.as_object_mut(), default.as_object()) {
+        return section.iter_mut().try_for_each(|(key, setting)| {
+            overlay_variables(setting, &defaults[key], &format!("{variable}_{}", key.to_uppercase()))
+        });
+    }
+    let Some(text) = std::env::var(variable).ok().filter(|text| !text.is_empty()) else { return Ok(()) };
+    *setting = match default {
+        Value::Null | Value::String(_) => text.into(),
+        Value::Array(_) if !text.trim_start().starts_with('[') => text.split(',').map(str::trim).collect(),
+        _ => yaml::parse(&text, DEEPEST).with_context(|| format!("cannot read {variable}"))?,
+    };
+    Ok(())
+}

@@ -1,0 +1,288 @@
+//! The typed settings. `config/skillgate.yaml` holds their defaults and explains each one.
+
+use std::{collections::BTreeMap, net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::values::{Globs, Hidden, duration, optional_duration, text};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub skills: Vec<PathBuf>,
+    pub git: Vec<GitSource>,
+    pub listen: SocketAddr,
+    pub state_dir: PathBuf,
+    pub database_url: Option<Hidden>,
+    pub admin_key: Option<Hidden>,
+    pub fingerprint_key: Option<Hidden>,
+    pub replica: Option<String>,
+    pub log: Log,
+    pub database: Database,
+    pub http: Http,
+    pub limits: Limits,
+    pub scan: Scan,
+    pub calls: Calls,
+    pub workers: Workers,
+    pub dependencies: Dependencies,
+    pub sandbox: Sandbox,
+    pub secrets: Vec<SecretGrant>,
+    pub settings: Vec<SkillSettings>,
+    pub oidc: Vec<Issuer>,
+    pub rate_limits: Vec<RateLimit>,
+    pub approvals: Approvals,
+    pub accepted_findings: Vec<AcceptedFinding>,
+    pub retention: Retention,
+    /// The file that these settings came from, which skills must not read.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GitSource {
+    pub url: Hidden,
+    #[serde(rename = "ref", default = "head", deserialize_with = "text")]
+    pub reference: String,
+    #[serde(default)]
+    pub path: PathBuf,
+    #[serde(default = "minutes::<1>", deserialize_with = "duration")]
+    pub interval: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Log {
+    pub level: String,
+    pub format: LogFormat,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Auto,
+    Json,
+    Text,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Database {
+    pub connections: NonZeroU32,
+    #[serde(deserialize_with = "duration")]
+    pub timeout: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Http {
+    pub max_connections: usize,
+    #[serde(deserialize_with = "duration")]
+    pub idle_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub body_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub shutdown_delay: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub drain_timeout: Duration,
+    pub cors_origins: Vec<String>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    pub request_body: ByteSize,
+    pub nesting: usize,
+    pub turn_calls: usize,
+    pub result: ByteSize,
+    pub logs: ByteSize,
+    pub manifest: ByteSize,
+    pub skill_size: ByteSize,
+    pub skill_files: usize,
+    pub result_chars: usize,
+    pub description_chars: usize,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scan {
+    #[serde(deserialize_with = "duration")]
+    pub interval: Duration,
+    pub events: bool,
+    #[serde(deserialize_with = "duration")]
+    pub settle: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub ready_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub keep_unused: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Calls {
+    #[serde(deserialize_with = "duration")]
+    pub timeout: Duration,
+    pub retries: u32,
+    #[serde(deserialize_with = "duration")]
+    pub retry_delay: Duration,
+    pub max_running: usize,
+    pub max_queued: usize,
+    #[serde(deserialize_with = "duration")]
+    pub queue_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub key_wait: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub lease: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Workers {
+    pub python: PathBuf,
+    pub node: PathBuf,
+    pub per_skill: usize,
+    pub max: usize,
+    #[serde(deserialize_with = "duration")]
+    pub idle_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub start_timeout: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Dependencies {
+    pub python_index: Option<Hidden>,
+    pub npm_registry: Option<Hidden>,
+    pub wheelhouse: Option<PathBuf>,
+    #[serde(deserialize_with = "duration")]
+    pub install_timeout: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sandbox {
+    pub mode: SandboxMode,
+    pub memory: ByteSize,
+    pub file_size: ByteSize,
+    pub open_files: u64,
+    pub unconfined_scripts: bool,
+    pub paths: Vec<PathGrant>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SandboxMode {
+    On,
+    Required,
+    Off,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PathGrant {
+    pub path: PathBuf,
+    #[serde(default)]
+    pub write: bool,
+    pub skills: Globs,
+    #[serde(default = "Globs::all")]
+    pub projects: Globs,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SecretGrant {
+    pub name: String,
+    pub env: Option<String>,
+    pub file: Option<PathBuf>,
+    pub skills: Globs,
+    #[serde(default = "Globs::all")]
+    pub projects: Globs,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SkillSettings {
+    #[serde(default = "Globs::all")]
+    pub skills: Globs,
+    #[serde(default = "Globs::all")]
+    pub projects: Globs,
+    pub values: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Issuer {
+    pub issuer: String,
+    #[serde(deserialize_with = "text")]
+    pub audience: String,
+    pub jwks_url: Option<String>,
+    pub roles_claim: Option<String>,
+    pub roles: Option<BTreeMap<String, Vec<String>>>,
+    pub project_claim: Option<String>,
+    pub allow_claim: Option<String>,
+    #[serde(default = "minutes::<10>", deserialize_with = "duration")]
+    pub refresh: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RateLimit {
+    pub per: RateScope,
+    #[serde(default = "Globs::all")]
+    pub callers: Globs,
+    #[serde(default = "Globs::all")]
+    pub skills: Globs,
+    pub calls: NonZeroU32,
+    #[serde(deserialize_with = "duration")]
+    pub every: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RateScope {
+    Caller,
+    Skill,
+    Both,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Approvals {
+    #[serde(deserialize_with = "duration")]
+    pub expires_after: Duration,
+    pub webhook_url: Option<Hidden>,
+    pub webhook_secret: Option<Hidden>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AcceptedFinding {
+    #[serde(deserialize_with = "text")]
+    pub skill: String,
+    #[serde(deserialize_with = "text")]
+    pub revision: String,
+    pub rule: String,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Retention {
+    #[serde(deserialize_with = "duration")]
+    pub keys: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub results: Duration,
+    #[serde(deserialize_with = "optional_duration")]
+    pub records: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    pub interval: Duration,
+}
+
+fn head() -> String {
+    "HEAD".into()
+}
+
+fn minutes<const N: u64>() -> Duration {
+    Duration::from_mins(N)
+}

@@ -1,0 +1,84 @@
+//! Kinds of value that settings and manifests share.
+
+use std::{fmt, time::Duration};
+
+use globset::{Glob, GlobSet};
+use serde::{Deserialize, Deserializer, de::Error};
+use serde_json::Value;
+
+/// Far enough for any retention, and near enough that adding it to a clock cannot overflow.
+const LONGEST: Duration = Duration::from_hours(100 * 366 * 24);
+
+/// Reads `250ms`, `1h 30m` or a bare number of seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let parsed = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text.trim()).ok(),
+    };
+    parsed
+        .filter(|duration| *duration <= LONGEST)
+        .ok_or_else(|| format!("`{text}` is not a duration; write one like 250ms, 15s or 24h"))
+}
+
+pub(super) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    parse_duration(&text(deserializer)?).map_err(Error::custom)
+}
+
+pub(super) fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    Option::<Value>::deserialize(deserializer)?.map(duration).transpose().map_err(Error::custom)
+}
+
+/// Text that YAML may have read as a number.
+pub(super) fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::String(text) => Ok(text),
+        Value::Number(number) => Ok(number.to_string()),
+        _ => Err(Error::custom("expected text or a number")),
+    }
+}
+
+/// Text that may hold a credential, and so never shows in `Debug` output.
+#[derive(Clone, Deserialize)]
+pub struct Hidden(#[serde(deserialize_with = "text")] String);
+
+impl Hidden {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Hidden {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("***")
+    }
+}
+
+/// Patterns such as `inventory:*`. An empty list matches nothing.
+#[derive(Debug, Clone)]
+pub struct Globs(GlobSet);
+
+impl Globs {
+    pub fn new(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, globset::Error> {
+        let globs: Result<Vec<_>, _> = patterns.into_iter().map(|pattern| Glob::new(pattern.as_ref())).collect();
+        GlobSet::new(globs?).map(Self)
+    }
+
+    pub fn all() -> Self {
+        Self::new(["*"]).expect("`*` is a glob")
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.is_match(name)
+    }
+}
+
+impl<'de> Deserialize<'de> for Globs {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let patterns = match Value::deserialize(deserializer)? {
+            Value::Array(patterns) => patterns,
+            one => vec![one],
+        };
+        let patterns: Result<Vec<_>, _> = patterns.into_iter().map(text).collect();
+        Self::new(patterns.map_err(Error::custom)?).map_err(Error::custom)
+    }
+}

@@ -1,0 +1,156 @@
+//! The one shape of every answer to a call and of every error.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+/// The answer to one call, and the body of every error.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Envelope {
+    pub success: bool,
+    /// What the skill returned. Null after an error.
+    pub data: Value,
+    pub error: Option<Failure>,
+    pub meta: Meta,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct Meta {
+    /// The record of this call, or of the call that it replays. Null when there is none.
+    pub invocation_id: Option<String>,
+    pub skill: Option<String>,
+    pub skill_version: Option<String>,
+    pub duration_ms: f64,
+    pub attempts: u32,
+    pub replayed: bool,
+    pub cached: bool,
+    /// Fields that the skill returned beside its `data`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extra: Option<Map<String, Value>>,
+    /// Past this many characters a model gets a digest of the data. `None`: always the whole.
+    #[serde(skip)]
+    pub result_chars: Option<usize>,
+}
+
+impl Envelope {
+    pub fn new(result: Result<Value, Failure>, meta: Meta) -> Self {
+        match result {
+            Ok(data) => Self { success: true, data, error: None, meta },
+            Err(failure) => Self { success: false, data: Value::Null, error: Some(failure), meta },
+        }
+    }
+
+    pub fn code(&self) -> Option<Code> {
+        self.error.as_ref().map(|failure| failure.code)
+    }
+}
+
+impl From<Failure> for Envelope {
+    fn from(failure: Failure) -> Self {
+        Self::new(Err(failure), Meta::default())
+    }
+}
+
+/// Why a request failed, in words that a model can act on.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub code: Code,
+    /// Whether sending the same request again is safe and may succeed.
+    pub retryable: bool,
+    /// What was wrong, what is accepted, and what to do next.
+    pub message: String,
+    #[schema(value_type = Object)]
+    pub details: Box<Map<String, Value>>,
+}
+
+impl Failure {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, retryable: code.is_retryable(), message: message.into(), details: Box::default() }
+    }
+
+    pub fn with(mut self, detail: &str, value: impl Into<Value>) -> Self {
+        self.details.insert(detail.into(), value.into());
+        self
+    }
+
+    pub fn retryable(self, retryable: bool) -> Self {
+        Self { retryable, ..self }
+    }
+
+    /// Becomes the `Retry-After` header, and the least pause before the gateway's own retry.
+    pub fn with_retry_after(self, pause: Duration) -> Self {
+        self.with("retry_after_ms", u64::try_from(pause.as_millis()).unwrap_or(u64::MAX))
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.details.get("retry_after_ms")?.as_u64().map(Duration::from_millis)
+    }
+
+    pub fn may_have_run(&self) -> bool {
+        self.details.get("may_have_run") == Some(&Value::Bool(true))
+    }
+}
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::IntoStaticStr, strum::VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Code {
+    SkillError,
+    InvalidRequest,
+    IdempotencyKeyRequired,
+    Unauthenticated,
+    Forbidden,
+    ApprovalDenied,
+    UnknownSkill,
+    NotFound,
+    InProgress,
+    OutcomeUnknown,
+    Skipped,
+    TooLarge,
+    RateLimited,
+    InvalidArguments,
+    IdempotencyKeyReused,
+    ConfirmationRequired,
+    InternalError,
+    SkillCrashed,
+    InvalidOutput,
+    Timeout,
+    SkillUnavailable,
+    Overloaded,
+    StoreUnavailable,
+}
+
+impl Code {
+    pub fn as_str(self) -> &'static str {
+        self.into()
+    }
+
+    pub fn http_status(self) -> u16 {
+        match self {
+            Self::SkillError => 200,
+            Self::InvalidRequest | Self::IdempotencyKeyRequired => 400,
+            Self::Unauthenticated => 401,
+            Self::Forbidden | Self::ApprovalDenied => 403,
+            Self::UnknownSkill | Self::NotFound => 404,
+            Self::InProgress | Self::OutcomeUnknown | Self::Skipped => 409,
+            Self::TooLarge => 413,
+            Self::InvalidArguments | Self::IdempotencyKeyReused => 422,
+            Self::ConfirmationRequired => 428,
+            Self::RateLimited => 429,
+            Self::InternalError => 500,
+            Self::SkillCrashed | Self::InvalidOutput => 502,
+            Self::SkillUnavailable | Self::Overloaded | Self::StoreUnavailable => 503,
+            Self::Timeout => 504,
+        }
+    }
+
+    fn is_retryable(self) -> bool {
+        use Code::*;
+        matches!(self, InProgress | Skipped | RateLimited | SkillCrashed | Timeout | Overloaded | StoreUnavailable)
+    }
+}

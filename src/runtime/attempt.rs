@@ -1,0 +1,74 @@
+//! What goes into one attempt at a skill, and what comes out.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use crate::envelope::Failure;
+
+pub struct Attempt<'a> {
+    /// Normalized and valid.
+    pub arguments: &'a Value,
+    pub context: Context<'a>,
+    /// Counted from when the skill gets the call.
+    pub timeout: Duration,
+}
+
+/// What a skill learns about its call. The runtime adds `data_dir`.
+#[derive(Clone, Copy, Serialize)]
+pub struct Context<'a> {
+    pub invocation_id: &'a str,
+    pub idempotency_key: Option<&'a str>,
+    pub caller: &'a str,
+    pub project: &'a str,
+    pub conversation_id: Option<&'a str>,
+    /// From 1.
+    pub attempt: u32,
+    pub secrets: &'a BTreeMap<String, String>,
+    pub settings: &'a Map<String, Value>,
+}
+
+/// A run of one bundled script.
+pub struct Script {
+    /// Relative to the skill.
+    pub path: String,
+    pub args: Vec<String>,
+    pub stdin: String,
+    /// Put in the scratch directory first.
+    pub files: Vec<File>,
+}
+
+#[derive(Debug, Clone)]
+pub struct File {
+    /// Relative to the scratch directory.
+    pub name: String,
+    pub content: Vec<u8>,
+}
+
+pub struct Ran {
+    pub outcome: Outcome,
+    /// The skill's output and any traceback, within `limits.logs`.
+    pub logs: String,
+    /// What a script produced.
+    pub files: Vec<File>,
+}
+
+pub enum Outcome {
+    Success {
+        data: Value,
+        extra: Option<Map<String, Value>>,
+    },
+    /// The skill ran to its end, and failed or returned something unusable.
+    Failed(Failure),
+    /// The skill got the call, and what it did is unknown: it timed out or crashed, or its connection broke.
+    Lost(Failure),
+    /// The skill certainly did not get the call.
+    NotStarted(Failure),
+}
+
+impl From<Outcome> for Ran {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, logs: String::new(), files: Vec::new() }
+    }
+}

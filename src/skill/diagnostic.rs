@@ -1,0 +1,53 @@
+//! What the loader tells a skill's author.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Diagnostic {
+    pub severity: Severity,
+    /// A stable name for this kind of finding, such as `unknown-key`.
+    pub rule: String,
+    pub message: String,
+    /// Relative to the skill's directory.
+    pub file: Option<String>,
+    pub line: Option<usize>,
+    pub hint: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// The revision does not serve.
+    Error,
+    Warning,
+}
+
+impl Diagnostic {
+    pub fn error(rule: &str, message: impl Into<String>) -> Self {
+        Self {
+            severity: Severity::Error,
+            rule: rule.into(),
+            message: message.into(),
+            file: None,
+            line: None,
+            hint: None,
+        }
+    }
+
+    pub fn warning(rule: &str, message: impl Into<String>) -> Self {
+        Self { severity: Severity::Warning, ..Self::error(rule, message) }
+    }
+
+    pub fn at(self, file: impl Into<String>, line: Option<usize>) -> Self {
+        Self { file: Some(file.into()), line, ..self }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+}

@@ -1,0 +1,172 @@
+//! What every layout of a skill loads into.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::schema::{Output, Parameters};
+
+/// One revision of a skill. It never changes once loaded.
+#[derive(Debug)]
+pub struct Skill {
+    pub name: String,
+    pub tool_name: String,
+    pub version: Option<String>,
+    pub revision: String,
+    pub description: String,
+    pub parameters: Parameters,
+    pub output: Option<Output>,
+    pub kind: Kind,
+    pub timeout: Option<Duration>,
+    pub retries: Option<u32>,
+    pub concurrency: Option<usize>,
+    pub idempotency: Idempotency,
+    pub confirmation_required: bool,
+    pub result_chars: Option<usize>,
+    pub tags: Vec<String>,
+    pub cost: Level,
+    pub risk: Level,
+    pub applicable_scenes: Vec<String>,
+    pub negative_examples: Vec<String>,
+    pub trigger_keywords: Vec<String>,
+    pub secrets: Vec<String>,
+    pub permissions: Permissions,
+    pub run: Run,
+    pub snapshot: Arc<Snapshot>,
+}
+
+impl Skill {
+    /// A skill that states nothing but what it must.
+    pub fn new(name: &str, description: &str, parameters: Parameters, run: Run) -> Self {
+        Self {
+            name: name.into(),
+            tool_name: super::tool_name(name),
+            version: None,
+            revision: String::new(),
+            description: description.into(),
+            parameters,
+            output: None,
+            kind: Kind::Unstated,
+            timeout: None,
+            retries: None,
+            concurrency: None,
+            idempotency: Idempotency::Optional,
+            confirmation_required: false,
+            result_chars: None,
+            tags: Vec::new(),
+            cost: Level::Low,
+            risk: Level::Low,
+            applicable_scenes: Vec::new(),
+            negative_examples: Vec::new(),
+            trigger_keywords: Vec::new(),
+            secrets: Vec::new(),
+            permissions: Permissions { network: true, read: Vec::new(), write: Vec::new() },
+            run,
+            snapshot: Arc::default(),
+        }
+    }
+
+    pub fn is_possible_write(&self) -> bool {
+        self.kind != Kind::Read
+    }
+}
+
+/// What `readonly` says.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Read,
+    Write,
+    Unstated,
+}
+
+/// The loader fills in the default: `Required` for a write, `Optional` otherwise.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Idempotency {
+    Optional,
+    Required,
+    By(Vec<String>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Low,
+    Medium,
+    High,
+}
+
+#[derive(Debug, Clone)]
+pub struct Permissions {
+    pub network: bool,
+    pub read: Vec<PathBuf>,
+    pub write: Vec<PathBuf>,
+}
+
+/// What a call runs. Paths are relative to the snapshot.
+#[derive(Debug, Clone)]
+pub enum Run {
+    Python(PathBuf),
+    Node(PathBuf),
+    Command(Vec<String>),
+    Http(Box<HttpRequest>),
+    /// The body of a `SKILL.md` with nothing to run.
+    Instructions(String),
+    /// One of the gateway's own tools.
+    Builtin,
+}
+
+/// A request whose strings are templates.
+#[derive(Debug, Clone)]
+pub struct HttpRequest {
+    pub method: String,
+    pub url: String,
+    pub headers: Map<String, Value>,
+    pub query: Map<String, Value>,
+    pub body: Option<Value>,
+}
+
+/// The immutable copy of a revision's files. It stays on disk while anything holds it.
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    pub dir: PathBuf,
+    /// Every file, relative to `dir`, sorted.
+    pub files: Vec<String>,
+}
+
+impl Snapshot {
+    /// Where a bundled file is. Only a listed name has a path, so no name leads outside the skill.
+    pub fn file(&self, name: &str) -> Option<PathBuf> {
+        let name = name.strip_prefix("./").unwrap_or(name);
+        self.files.iter().any(|file| file == name).then(|| self.dir.join(name))
+    }
+
+    /// The bundled files that `skillgate_run_script` can run.
+    pub fn scripts(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(String::as_str).filter(|file| Language::of(file).is_some())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Language {
+    Python,
+    Shell,
+    Node,
+}
+
+impl Language {
+    pub fn of(file: &str) -> Option<Self> {
+        match Path::new(file).extension()?.to_str()? {
+            "py" => Some(Self::Python),
+            "sh" | "bash" => Some(Self::Shell),
+            "js" | "mjs" | "cjs" => Some(Self::Node),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Revisions, their snapshots, and what each replica serves.

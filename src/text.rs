@@ -1,0 +1,51 @@
+//! Small operations on users' text, which count characters and never bytes.
+
+use std::borrow::Cow;
+
+/// `text`, cut to at most `max_chars` characters with an ellipsis as the last.
+pub fn clip(text: &str, max_chars: usize) -> Cow<'_, str> {
+    let mut starts = text.char_indices().map(|(start, _)| start).skip(max_chars.saturating_sub(1));
+    match (starts.next(), starts.next()) {
+        (Some(end), Some(_)) => format!("{}…", &text[..end]).into(),
+        _ => text.into(),
+    }
+}
+
+/// Up to `limit` of `names` that `wanted` may be a slip for, the likeliest first.
+pub fn nearest<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>, limit: usize) -> Vec<&'a str> {
+    let fold = |name: &str| name.chars().filter(|c| c.is_alphanumeric()).take(128).collect::<String>().to_lowercase();
+    let wanted = fold(wanted);
+    let mut scored: Vec<_> = names
+        .into_iter()
+        .map(|name| {
+            let folded = fold(name);
+            let likeness = strsim::normalized_damerau_levenshtein(&wanted, &folded);
+            // A dropped or an added prefix is far by edit distance, but a common slip.
+            let overlaps =
+                wanted.len().min(folded.len()) >= 4 && (folded.contains(&wanted) || wanted.contains(&folded));
+            (if overlaps { likeness.max(0.7) } else { likeness }, name)
+        })
+        .filter(|(likeness, _)| *likeness >= 0.6)
+        .collect();
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));
+    scored.into_iter().take(limit).map(|(_, name)| name).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clips_at_characters() {
+        assert_eq!(clip("测测测", 3), "测测测");
+        assert_eq!(clip("a测测测", 3), "a测…");
+    }
+
+    #[test]
+    fn suggests_slips_but_not_strangers() {
+        let names = ["inventory:query:stock", "date_utils", "weekly-report"];
+        assert_eq!(nearest("weekly.report", names, 3), ["weekly-report"]);
+        assert_eq!(nearest("stock", names, 3), ["inventory:query:stock"]);
+        assert!(nearest("refund", names, 3).is_empty());
+    }
+}
