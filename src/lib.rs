@@ -14,6 +14,7 @@ mod schema;
 mod search;
 mod skill;
 mod store;
+mod template;
 mod text;
 mod trust;
 mod yaml;
