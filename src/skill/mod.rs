@@ -3,11 +3,8 @@
 mod diagnostic;
 pub mod injection;
 mod model;
+mod name;
 
 pub use diagnostic::*;
 pub use model::*;
-
-/// The name that providers see. It depends on the skill's name alone, and a tool name maps to itself.
-pub fn tool_name(name: &str) -> String {
-    todo!()
-}
+pub use name::tool_name;

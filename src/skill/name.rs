@@ -1,0 +1,19 @@
+//! The name that providers see.
+
+use sha2::{Digest, Sha256};
+
+/// It depends on the skill's name alone, and a tool name maps to itself.
+pub fn tool_name(name: &str) -> String {
+    let plain = name.replace(':', "__");
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
+    let starts_well = |text: &str| text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
+    if plain.len() <= 64 && starts_well(&plain) && plain.chars().all(is_legal) {
+        return plain;
+    }
+    let mut legal: String = plain.chars().map(|c| if is_legal(c) { c } else { '_' }).collect();
+    if !starts_well(&legal) {
+        legal.insert(0, '_');
+    }
+    legal.truncate(55);
+    format!("{legal}_{}", hex::encode(&Sha256::digest(name)[..4]))
+}
