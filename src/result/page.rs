@@ -1,0 +1,208 @@
+//! One page of an array, an object or a string inside a result.
+//!
+//! Following `next_offset` and the pointers under `too_large` reaches every character of the result exactly once.
+
+use serde_json::{Map, Value, json};
+
+use super::{
+    measure::{chars, chars_within, prefix, shape, type_name},
+    pointer,
+};
+use crate::envelope::{Code, Failure};
+
+/// The least that a page holds beside its own fields, so that any limit makes progress.
+const MIN_ROOM: usize = 400;
+/// An item under a longer key is pointed to by its position.
+const MAX_KEY_CHARS: usize = 100;
+/// Holds the place of an item that must be read through its own pointer.
+const PLACEHOLDER: &str = "(see too_large)";
+
+/// The part of `data` at `pointer`, from `offset`, whose JSON takes at most `max_chars` characters.
+/// `offset` counts items, keys or characters. A limit of a few hundred characters is raised to fit [`MIN_ROOM`].
+pub fn page(data: &Value, pointer: &str, offset: usize, max_chars: usize) -> Result<Value, Failure> {
+    // Models write "/" for the root, though it names the empty key.
+    let pointer = if pointer == "/" && data.get("").is_none() { "" } else { pointer };
+    let value = &*pointer::resolve(data, pointer)?;
+    let total = match value {
+        Value::Array(items) => items.len(),
+        Value::Object(entries) => entries.len(),
+        Value::String(text) => text.chars().count(),
+        Value::Number(number) if number.as_str().len() > MIN_ROOM => number.as_str().len(),
+        _ => 1,
+    };
+    if offset >= total.max(1) {
+        return Err(past_the_end(value, offset, total));
+    }
+
+    // The fields at their widest, so that what is left is the room for the content.
+    let mut page = json!({
+        "pointer": pointer, "type": type_name(value), "total": total, "offset": offset, "next_offset": total.max(1000),
+        "value": [], "too_large": [],
+    });
+    let room = max_chars.saturating_sub(chars(&page)).max(MIN_ROOM);
+    let part = match value {
+        Value::Array(items) => Part::of_items(items.iter().map(|item| (None, item)), false, pointer, offset, room),
+        Value::Object(entries) => {
+            Part::of_items(entries.iter().map(|(key, item)| (Some(key), item)), true, pointer, offset, room)
+        }
+        Value::String(text) => Part::of_text(text, offset, room),
+        Value::Number(number) if total > 1 => Part::of_text(number.as_str(), offset, room),
+        scalar => Part { value: scalar.clone(), taken: 1, too_large: Vec::new() },
+    };
+    page["next_offset"] = Some(offset + part.taken).filter(|next| *next < total).into();
+    page["value"] = part.value;
+    page["too_large"] = part.too_large.into();
+    Ok(page)
+}
+
+fn past_the_end(value: &Value, offset: usize, total: usize) -> Failure {
+    let message = format!(
+        "`offset` {offset} is past the end of this {}; the last offset is {}. There is no more to read once \
+         `next_offset` is null.",
+        shape(value),
+        total.saturating_sub(1),
+    );
+    let violations = json!([{"path": "/offset", "message": message}]);
+    Failure::new(Code::InvalidArguments, message).with("violations", violations).with("missing", json!([]))
+}
+
+struct Part {
+    value: Value,
+    taken: usize,
+    too_large: Vec<Value>,
+}
+
+impl Part {
+    fn of_text(text: &str, offset: usize, room: usize) -> Self {
+        let start = text.char_indices().nth(offset).map_or(text.len(), |(start, _)| start);
+        let part = prefix(&text[start..], room);
+        Self { value: part.into(), taken: part.chars().count(), too_large: Vec::new() }
+    }
+
+    fn of_items<'a>(
+        items: impl Iterator<Item = (Option<&'a String>, &'a Value)>,
+        is_object: bool,
+        parent: &str,
+        offset: usize,
+        room: usize,
+    ) -> Self {
+        let (mut array, mut object, mut too_large) = (Vec::new(), Map::new(), Vec::new());
+        let (mut used, mut taken) = (0, 0);
+        for (position, (key, item)) in items.enumerate().skip(offset) {
+            let beside = key.map_or(1, |key| chars(key) + 2);
+            let (shown, reference, cost) = match room.checked_sub(beside).and_then(|left| chars_within(item, left)) {
+                Some(size) => (Some(item.clone()), None, beside + size),
+                None => {
+                    let named = beside <= MAX_KEY_CHARS;
+                    let reference = reference(parent, position, key, named, item);
+                    let cost = chars(&reference) + 1 + if named { beside + chars(PLACEHOLDER) } else { 0 };
+                    (named.then(|| PLACEHOLDER.into()), Some(reference), cost)
+                }
+            };
+            if taken > 0 && used + cost > room {
+                break;
+            }
+            (used, taken) = (used + cost, taken + 1);
+            too_large.extend(reference);
+            match key {
+                Some(key) => object.extend(shown.map(|shown| (key.clone(), shown))),
+                None => array.extend(shown),
+            }
+        }
+        Self { value: if is_object { object.into() } else { array.into() }, taken, too_large }
+    }
+}
+
+/// Where to read an item that no page of its parent can hold.
+fn reference(parent: &str, position: usize, key: Option<&String>, named: bool, item: &Value) -> Value {
+    match key {
+        None => json!({"pointer": format!("{parent}/{position}"), "shape": shape(item)}),
+        Some(key) if named => json!({"pointer": pointer::child(parent, key), "shape": shape(item)}),
+        Some(_) => {
+            let (key_pointer, pointer) = pointer::entry(parent, position);
+            json!({"pointer": pointer, "shape": shape(item), "key_pointer": key_pointer})
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::result::tests::{awkward_json, seeded};
+
+    /// Rebuilds the value at `pointer` from pages alone, checking each page's size.
+    fn read(data: &Value, pointer: &str, max_chars: usize) -> Value {
+        let (mut text, mut array, mut object) = (String::new(), Vec::new(), Map::new());
+        let mut offset = 0;
+        loop {
+            let page = page(data, pointer, offset, max_chars).unwrap();
+            let size = page.to_string().chars().count();
+            assert!(size <= max_chars.max(MIN_ROOM + 200 + 2 * chars(pointer)), "{size} characters: {page}");
+            match &page["value"] {
+                Value::String(part) => text += part,
+                Value::Array(part) => array.extend(part.clone()),
+                Value::Object(part) => object.extend(part.clone()),
+                scalar => return scalar.clone(),
+            }
+            for reference in page["too_large"].as_array().unwrap() {
+                let pointer = reference["pointer"].as_str().unwrap();
+                let (item, token) = (read(data, pointer, max_chars), pointer.rsplit('/').next().unwrap());
+                if let Some(key_pointer) = reference["key_pointer"].as_str() {
+                    object.insert(read(data, key_pointer, max_chars).as_str().unwrap().into(), item);
+                } else if page["type"] == "array" {
+                    array[token.parse::<usize>().unwrap()] = item;
+                } else {
+                    object[&token.replace("~1", "/").replace("~0", "~")] = item;
+                }
+            }
+            let Some(next) = page["next_offset"].as_u64() else {
+                return match page["type"].as_str().unwrap() {
+                    "array" => array.into(),
+                    "object" => object.into(),
+                    "number" => text.parse().unwrap(),
+                    _ => text.into(),
+                };
+            };
+            assert!(next as usize > offset);
+            offset = next as usize;
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn pages_reassemble_to_the_whole(data in awkward_json(), max_chars in 0..3000usize) {
+            prop_assert_eq!(read(&data, "", max_chars), data);
+        }
+    }
+
+    #[test]
+    fn a_page_is_filled_with_whole_items() {
+        let data = json!({"rows": (1000..9000).collect::<Vec<_>>()});
+        let page = page(&data, "/rows", 10, 1000).unwrap();
+        assert!((995..=1000).contains(&chars(&page)), "{}", chars(&page));
+        assert_eq!((&page["total"], &page["value"][0]), (&json!(8000), &json!(1010)));
+        assert_eq!(page["next_offset"], 10 + page["value"].as_array().unwrap().len());
+    }
+
+    #[test]
+    fn an_oversized_item_is_pointed_to_and_its_neighbours_are_shown() {
+        let data = json!({"count": 1, "a/b": "x".repeat(5000), "done": true});
+        let expected = json!({
+            "pointer": "", "type": "object", "total": 3, "offset": 0, "next_offset": null,
+            "value": {"count": 1, "a/b": PLACEHOLDER, "done": true},
+            "too_large": [{"pointer": "/a~1b", "shape": "string of 5000 characters"}],
+        });
+        assert_eq!(page(&data, "/", 0, 1000).unwrap(), expected);
+    }
+
+    #[test]
+    fn an_offset_past_the_end_names_the_last() {
+        let failure = page(&json!([1, 2, 3]), "", usize::MAX, 1000).unwrap_err();
+        assert!(failure.message.contains("past the end of this array of 3 items; the last offset is 2"));
+        assert_eq!(page(&json!([]), "", 0, 1000).unwrap()["value"], json!([]));
+    }
+}

@@ -1,0 +1,119 @@
+//! Cutting text into the terms that a query and a skill can share.
+//!
+//! Words are split at punctuation, case changes and digits, then folded and stemmed. Scripts without spaces give each
+//! character and each pair of neighbours, which needs no dictionary.
+
+/// No word is this long, but a hash or a blob of base64 can be.
+const MAX_WORD_BYTES: usize = 64;
+
+/// Calls `emit` with each term of `text`, in order.
+pub fn each(text: &str, mut emit: impl FnMut(&str)) {
+    let mut word = String::new();
+    let mut previous = ' ';
+    let mut characters = text.chars().map(narrow).peekable();
+    while let Some(character) = characters.next() {
+        let in_word = character.is_alphanumeric() && !is_unspaced(character);
+        if !in_word || starts_a_word(previous, character, characters.peek()) {
+            flush(&mut word, &mut emit);
+        }
+        if in_word {
+            word.extend(character.to_lowercase());
+        } else if is_unspaced(character) {
+            emit(character.encode_utf8(&mut [0; 4]));
+            if is_unspaced(previous) {
+                emit(&String::from_iter([previous, character]));
+            }
+        }
+        previous = character;
+    }
+    flush(&mut word, &mut emit);
+}
+
+fn flush(word: &mut String, emit: &mut impl FnMut(&str)) {
+    if !word.is_empty() && word.len() <= MAX_WORD_BYTES && !is_stop_word(word) {
+        stem(word);
+        emit(word);
+    }
+    word.clear();
+}
+
+/// Chinese keyboards type Latin letters and digits in their full-width forms.
+fn narrow(character: char) -> char {
+    match character {
+        '！'..='～' => char::from_u32(u32::from(character) - 0xFEE0).unwrap_or(character),
+        _ => character,
+    }
+}
+
+/// Han characters, kana and Hangul.
+fn is_unspaced(character: char) -> bool {
+    matches!(character, '\u{3040}'..='\u{30FF}' | '\u{3400}'..='\u{9FFF}' | '\u{AC00}'..='\u{D7AF}'
+        | '\u{F900}'..='\u{FAFF}' | '\u{20000}'..='\u{323AF}')
+}
+
+/// Where `getHTTPStatus2` comes apart. The `s` of `URLs` is a plural, not the start of a word.
+fn starts_a_word(previous: char, character: char, next: Option<&char>) -> bool {
+    let ends_an_acronym = previous.is_uppercase() && next.is_some_and(|next| next.is_lowercase() && *next != 's');
+    previous.is_numeric() != character.is_numeric()
+        || character.is_uppercase() && (previous.is_lowercase() || ends_an_acronym)
+}
+
+/// In a small catalog these are rare enough to look informative.
+fn is_stop_word(word: &str) -> bool {
+    const WORDS: [&str; 40] = [
+        "a", "am", "an", "and", "any", "are", "as", "at", "be", "by", "can", "could", "d", "do", "does", "for", "i",
+        "in", "is", "it", "ll", "m", "me", "of", "on", "or", "please", "re", "s", "some", "t", "that", "the", "this",
+        "to", "ve", "was", "will", "with", "would",
+    ];
+    WORDS.binary_search(&word).is_ok()
+}
+
+/// Removes English inflections only: `queries`, `queried` and `querying` all become `queri`.
+fn stem(word: &mut String) {
+    if word.len() < 4 || !word.is_ascii() {
+        return;
+    }
+    if word.ends_with('s') && !["ss", "us", "is"].iter().any(|ending| word.ends_with(ending)) {
+        word.pop();
+    }
+    let root = word.strip_suffix("ing").or_else(|| word.strip_suffix("ed").filter(|root| !root.ends_with('e')));
+    if let Some(root) = root.filter(|root| root.len() >= 3 && root.contains(['a', 'e', 'i', 'o', 'u', 'y'])) {
+        word.truncate(root.len());
+    }
+    match word.as_bytes() {
+        [_, _, _, .., b'e'] => _ = word.pop(),
+        [_, _, .., b'y'] => word.replace_range(word.len() - 1.., "i"),
+        [_, _, .., before, last] if before == last && last.is_ascii_alphabetic() => _ = word.pop(),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn terms(text: &str) -> String {
+        let mut terms = Vec::new();
+        each(text, |term| terms.push(term.to_owned()));
+        terms.join(" ")
+    }
+
+    #[test]
+    fn splits_names_in_every_style() {
+        assert_eq!(terms("cart:query_stock-level.getHTTPStatus2 URLs"), "cart queri stock level get http status 2 url");
+    }
+
+    #[test]
+    fn chinese_gives_characters_and_pairs_within_a_run() {
+        assert_eq!(terms("查ＳＫＵ库存，好"), "查 sku 库 存 库存 好");
+    }
+
+    #[test]
+    fn inflections_meet() {
+        for forms in ["query queries queried querying", "ship ships shipped shipping", "price prices priced pricing"] {
+            let stems: std::collections::HashSet<_> = forms.split(' ').map(terms).collect();
+            assert_eq!(stems.len(), 1, "{stems:?}");
+        }
+        assert_eq!(terms("Is it the string that I need?"), "string need");
+    }
+}
