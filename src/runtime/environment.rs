@@ -1,5 +1,7 @@
 //! Skills' dependencies, installed into environments that are cached by content.
 
+pub mod program;
+
 use std::{path::PathBuf, sync::Arc};
 
 use crate::{
