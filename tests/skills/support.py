@@ -1,0 +1,20 @@
+"""Loads a sample skill's module as its worker would: with its own directory on the path."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+# A __pycache__ has no place in a skill's directory.
+sys.dont_write_bytecode = True
+
+
+def load(directory):
+    spec = importlib.util.spec_from_file_location(directory.replace("/", "_"), ROOT / directory / "run.py")
+    module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(ROOT / directory))
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.pop(0)
+    return module
