@@ -1,1 +1,156 @@
 //! API keys, stored hashed.
+//!
+//! Every change first replaces the stamp, whose row lock puts concurrent changes in order.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::{Result, Store};
+
+const STAMP: &str =
+    "INSERT INTO api_keys_stamp (id, stamp) VALUES (1, $1) ON CONFLICT (id) DO UPDATE SET stamp = excluded.stamp";
+
+/// What the database keeps of a key.
+pub struct Digested {
+    pub hash: String,
+    /// The key's first characters, by which a person can tell it from others.
+    pub hint: String,
+}
+
+/// Who a key stands for, and what it may do.
+pub struct Rights {
+    pub caller: String,
+    pub project: String,
+    pub roles: Vec<String>,
+    /// Empty: every skill.
+    pub allow: Vec<String>,
+}
+
+pub struct ApiKey {
+    pub digested: Digested,
+    pub rights: Rights,
+    pub created_at: DateTime<Utc>,
+    /// How much longer a rotated key works.
+    pub grace_left: Option<Duration>,
+    pub revoked: bool,
+}
+
+#[derive(sqlx::FromRow)]
+struct Row {
+    hash: String,
+    hint: String,
+    caller: String,
+    project: String,
+    roles: String,
+    allow: String,
+    created_at_ms: i64,
+    grace_left_ms: Option<i64>,
+    revoked_at_ms: Option<i64>,
+}
+
+impl Row {
+    fn parse(self) -> sqlx::Result<ApiKey> {
+        let list = |json: &str| serde_json::from_str(json).map_err(|error| sqlx::Error::Decode(error.into()));
+        let (roles, allow) = (list(&self.roles)?, list(&self.allow)?);
+        Ok(ApiKey {
+            digested: Digested { hash: self.hash, hint: self.hint },
+            rights: Rights { caller: self.caller, project: self.project, roles, allow },
+            created_at: DateTime::from_timestamp_millis(self.created_at_ms).unwrap_or_default(),
+            grace_left: self.grace_left_ms.map(|left| Duration::from_millis(left.try_into().unwrap_or(0))),
+            revoked: self.revoked_at_ms.is_some(),
+        })
+    }
+}
+
+impl Store {
+    /// Differs after every change to the keys. `None` until the first key is made.
+    pub async fn api_keys_stamp(&self) -> Result<Option<String>> {
+        with_pool!(self, read, |pool| sqlx::query_scalar("SELECT stamp FROM api_keys_stamp").fetch_optional(pool).await)
+    }
+
+    /// The keys that work, and with `ended` the others too.
+    pub async fn api_keys(&self, ended: bool) -> Result<Vec<ApiKey>> {
+        with_pool!(self, read, |pool| {
+            let query = sqlx::query_as(concat!(
+                "SELECT hash, hint, caller, project, roles, allow, created_at_ms, revoked_at_ms, ends_at_ms - ",
+                now_ms!(),
+                " AS grace_left_ms FROM api_keys
+                 WHERE $1 OR (revoked_at_ms IS NULL AND (ends_at_ms IS NULL OR ends_at_ms > ",
+                now_ms!(),
+                ")) ORDER BY caller, created_at_ms"
+            ));
+            query.bind(ended).fetch_all(pool).await?.into_iter().map(Row::parse).collect()
+        })
+    }
+
+    /// False if the caller has a key already.
+    pub async fn create_api_key(&self, key: &Digested, rights: &Rights) -> Result<bool> {
+        let list = |items: &[String]| Value::from(items).to_string();
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.begin().await?;
+            sqlx::query(STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
+            let query = sqlx::query(concat!(
+                "INSERT INTO api_keys (hash, hint, caller, current_for, project, roles, allow, created_at_ms)
+                 VALUES ($1, $2, $3, $3, $4, $5, $6, ",
+                now_ms!(),
+                ") ON CONFLICT (current_for) DO NOTHING"
+            ));
+            let query = query.bind(&key.hash).bind(&key.hint).bind(&rights.caller).bind(&rights.project);
+            let inserted = query.bind(list(&rights.roles)).bind(list(&rights.allow)).execute(&mut *transaction).await?;
+            transaction.commit().await?;
+            Ok(inserted.rows_affected() == 1)
+        })
+    }
+
+    /// Gives the caller's rights to `key`. None of its earlier keys outlasts `grace`. False if it has no key.
+    pub async fn rotate_api_key(&self, caller: &str, key: &Digested, grace: Duration) -> Result<bool> {
+        let grace_ms = i64::try_from(grace.as_millis()).unwrap_or(i64::MAX);
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.begin().await?;
+            sqlx::query(STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
+            let current = sqlx::query_scalar::<_, String>("SELECT hash FROM api_keys WHERE current_for = $1");
+            let Some(current) = current.bind(caller).fetch_optional(&mut *transaction).await? else {
+                return Ok(false);
+            };
+            let end = sqlx::query(concat!(
+                "UPDATE api_keys SET current_for = NULL, ends_at_ms = $2 + ",
+                now_ms!(),
+                " WHERE caller = $1 AND revoked_at_ms IS NULL AND (ends_at_ms IS NULL OR ends_at_ms > $2 + ",
+                now_ms!(),
+                ")"
+            ));
+            end.bind(caller).bind(grace_ms).execute(&mut *transaction).await?;
+            let insert = sqlx::query(concat!(
+                "INSERT INTO api_keys (hash, hint, caller, current_for, project, roles, allow, created_at_ms)
+                 SELECT $1, $2, caller, caller, project, roles, allow, ",
+                now_ms!(),
+                " FROM api_keys WHERE hash = $3"
+            ));
+            insert.bind(&key.hash).bind(&key.hint).bind(current).execute(&mut *transaction).await?;
+            transaction.commit().await?;
+            Ok(true)
+        })
+    }
+
+    /// Ends all of the caller's keys, also those in a grace period. False if it never had one.
+    pub async fn revoke_api_keys(&self, caller: &str) -> Result<bool> {
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.begin().await?;
+            sqlx::query(STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
+            let revoke = sqlx::query(concat!(
+                "UPDATE api_keys SET current_for = NULL, revoked_at_ms = coalesce(revoked_at_ms, ",
+                now_ms!(),
+                ") WHERE caller = $1"
+            ));
+            // Rolling back keeps a mistyped name from closing an open gateway that has no key.
+            if revoke.bind(caller).execute(&mut *transaction).await?.rows_affected() == 0 {
+                return Ok(false);
+            }
+            transaction.commit().await?;
+            Ok(true)
+        })
+    }
+}

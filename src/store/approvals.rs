@@ -1,1 +1,293 @@
-//! Approvals.
+//! Approvals. A unique index keeps one open per binding, and expiry follows the database's clock.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use futures_util::TryStreamExt;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{Decision, Result, Store, storable};
+
+/// A page ends early once its arguments are this large.
+const PAGE_BYTES: usize = 4 << 20;
+
+/// A request for a person's consent to one exact call.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Approval {
+    pub id: String,
+    pub status: ApprovalStatus,
+    pub skill: String,
+    pub version: Option<String>,
+    pub revision: String,
+    /// `low`, `medium` or `high`. A high risk needs an approver other than the caller.
+    pub risk: String,
+    /// What the skill will get, with sensitive values masked.
+    pub arguments: Value,
+    /// Why the caller says it is calling. A model may have written it.
+    pub reason: Option<String>,
+    pub caller: String,
+    pub project: String,
+    pub on_behalf_of: Option<String>,
+    pub conversation_id: Option<String>,
+    pub created_at: DateTime<Utc>,
+    pub expires_at: DateTime<Utc>,
+    pub decided_by: Option<String>,
+    pub decided_at: Option<DateTime<Utc>>,
+    pub note: Option<String>,
+    /// The call that used it.
+    pub invocation_id: Option<String>,
+}
+
+impl Approval {
+    pub fn decision(&self) -> Option<Decision> {
+        let (decided_by, decided_at) = self.decided_by.clone().zip(self.decided_at)?;
+        Some(Decision { id: self.id.clone(), decided_by, decided_at, note: self.note.clone() })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display, strum::EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum ApprovalStatus {
+    Pending,
+    Approved,
+    Denied,
+    Used,
+    Expired,
+}
+
+pub struct NewApproval<'a> {
+    pub id: &'a str,
+    pub binding: &'a str,
+    pub caller: &'a str,
+    pub project: &'a str,
+    pub skill: &'a str,
+    pub version: Option<&'a str>,
+    pub revision: &'a str,
+    pub risk: &'a str,
+    pub arguments: &'a Value,
+    pub reason: Option<&'a str>,
+    pub conversation_id: Option<&'a str>,
+    pub on_behalf_of: Option<&'a str>,
+    pub expires_after: Duration,
+}
+
+#[derive(Default)]
+pub struct ApprovalFilter<'a> {
+    pub status: Option<ApprovalStatus>,
+    pub caller: Option<&'a str>,
+    pub project: Option<&'a str>,
+    pub skill: Option<&'a str>,
+    pub conversation_id: Option<&'a str>,
+    /// Only approvals older than the one with this id.
+    pub before: Option<&'a str>,
+}
+
+#[derive(sqlx::FromRow)]
+struct Row {
+    id: String,
+    standing: String,
+    skill: String,
+    version: Option<String>,
+    revision: String,
+    risk: String,
+    arguments: String,
+    reason: Option<String>,
+    caller: String,
+    project: String,
+    on_behalf_of: Option<String>,
+    conversation_id: Option<String>,
+    created_at_ms: i64,
+    expires_at_ms: i64,
+    decided_by: Option<String>,
+    decided_at_ms: Option<i64>,
+    note: Option<String>,
+    invocation_id: Option<String>,
+}
+
+impl Row {
+    fn parse(self) -> sqlx::Result<Approval> {
+        let time = |ms| DateTime::from_timestamp_millis(ms).unwrap_or_default();
+        Ok(Approval {
+            id: self.id,
+            status: self.standing.parse().map_err(|error| sqlx::Error::Decode(Box::new(error)))?,
+            skill: self.skill,
+            version: self.version,
+            revision: self.revision,
+            risk: self.risk,
+            arguments: serde_json::from_str(&self.arguments).map_err(|error| sqlx::Error::Decode(error.into()))?,
+            reason: self.reason,
+            caller: self.caller,
+            project: self.project,
+            on_behalf_of: self.on_behalf_of,
+            conversation_id: self.conversation_id,
+            created_at: time(self.created_at_ms),
+            expires_at: time(self.expires_at_ms),
+            decided_by: self.decided_by,
+            decided_at: self.decided_at_ms.map(time),
+            note: self.note,
+            invocation_id: self.invocation_id,
+        })
+    }
+}
+
+/// SQL for the status as of now. Nothing has to write `expired`.
+macro_rules! standing {
+    ($now:expr) => {
+        concat!(
+            "CASE WHEN status IN ('pending', 'approved') AND expires_at_ms <= ",
+            $now,
+            " THEN 'expired' ELSE status END"
+        )
+    };
+}
+
+/// SQL for the columns of a [`Row`].
+macro_rules! columns {
+    ($now:expr) => {
+        concat!(
+            "id, skill, version, revision, risk, arguments, reason, caller, project, on_behalf_of, conversation_id,
+             created_at_ms, expires_at_ms, decided_by, decided_at_ms, note, invocation_id, ",
+            standing!($now),
+            " AS standing"
+        )
+    };
+}
+
+impl Store {
+    pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
+        with_pool!(self, read, |pool| {
+            let query = sqlx::query_as(concat!("SELECT ", columns!(now_ms!()), " FROM approvals WHERE id = $1"));
+            query.bind(storable(id)).fetch_optional(pool).await?.map(Row::parse).transpose()
+        })
+    }
+
+    /// What a long poll asks again and again, without the arguments.
+    pub async fn approval_is_pending(&self, id: &str) -> Result<bool> {
+        with_pool!(self, read, |pool| {
+            let query = sqlx::query(concat!(
+                "SELECT 1 FROM approvals WHERE id = $1 AND status = 'pending' AND expires_at_ms > ",
+                now_ms!()
+            ));
+            Ok(query.bind(id).fetch_optional(pool).await?.is_some())
+        })
+    }
+
+    /// The pending, approved or denied approval that a call with this binding meets.
+    pub async fn standing_approval(&self, binding: &str) -> Result<Option<Approval>> {
+        with_pool!(self, write, |pool| {
+            let query = sqlx::query_as(concat!(
+                "SELECT ",
+                columns!(now_ms!()),
+                " FROM approvals WHERE open_binding = $1 AND expires_at_ms > ",
+                now_ms!()
+            ));
+            query.bind(binding).fetch_optional(pool).await?.map(Row::parse).transpose()
+        })
+    }
+
+    /// Returns the new approval, or the one that already stands for its binding.
+    pub async fn open_approval(&self, new: &NewApproval<'_>) -> Result<Approval> {
+        let expires_after_ms = i64::try_from(new.expires_after.as_millis()).unwrap_or(i64::MAX);
+        with_pool!(self, write, |pool| {
+            let release = sqlx::query(concat!(
+                "UPDATE approvals SET open_binding = NULL WHERE open_binding = $1 AND expires_at_ms <= ",
+                now_ms!()
+            ));
+            release.bind(new.binding).execute(pool).await?;
+            // The update changes nothing, but makes the statement return the row that won a race.
+            let query = sqlx::query_as(concat!(
+                "INSERT INTO approvals (id, binding, open_binding, status, caller, project, skill, version, revision,
+                     risk, arguments, reason, conversation_id, on_behalf_of, created_at_ms, expires_at_ms)
+                 VALUES ($1, $2, $2, 'pending', $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, ",
+                now_ms!(),
+                ", $13 + ",
+                now_ms!(),
+                ") ON CONFLICT (open_binding) DO UPDATE SET binding = excluded.binding RETURNING ",
+                columns!(now_ms!())
+            ));
+            let query =
+                query.bind(new.id).bind(new.binding).bind(new.caller).bind(new.project).bind(storable(new.skill));
+            let query = query.bind(new.version.map(storable)).bind(new.revision).bind(new.risk);
+            let query = query.bind(new.arguments.to_string()).bind(new.reason.map(storable));
+            let query = query.bind(new.conversation_id.map(storable)).bind(new.on_behalf_of.map(storable));
+            // Reading every row waits for the commit, which SQLite makes only after it has returned them.
+            let mut rows: Vec<Row> = query.bind(expires_after_ms).fetch_all(pool).await?;
+            rows.pop().ok_or(sqlx::Error::RowNotFound)?.parse()
+        })
+    }
+
+    /// `None` if the approval is no longer pending.
+    pub async fn decide_approval(
+        &self,
+        id: &str,
+        status: ApprovalStatus,
+        decided_by: &str,
+        note: Option<&str>,
+    ) -> Result<Option<Approval>> {
+        with_pool!(self, write, |pool| {
+            let query = sqlx::query_as(concat!(
+                "UPDATE approvals SET status = $2, decided_by = $3, note = $4, decided_at_ms = ",
+                now_ms!(),
+                " WHERE id = $1 AND status = 'pending' AND expires_at_ms > ",
+                now_ms!(),
+                " RETURNING ",
+                columns!(now_ms!())
+            ));
+            let query = query.bind(id).bind(status.to_string()).bind(decided_by).bind(note.map(storable));
+            query.fetch_all(pool).await?.pop().map(Row::parse).transpose()
+        })
+    }
+
+    /// Up to `limit` approvals, newest first, and whether there are more.
+    pub async fn approvals(&self, filter: &ApprovalFilter<'_>, limit: u32) -> Result<(Vec<Approval>, bool)> {
+        with_pool!(self, read, |pool| {
+            let mut query =
+                sqlx::QueryBuilder::new(concat!("SELECT ", columns!(now_ms!()), " FROM approvals WHERE true"));
+            let status = filter.status.map(|status| status.to_string());
+            for (condition, value) in [
+                (concat!(" AND ", standing!(now_ms!()), " = "), status.as_deref()),
+                (" AND caller = ", filter.caller),
+                (" AND project = ", filter.project),
+                (" AND skill = ", filter.skill),
+                (" AND conversation_id = ", filter.conversation_id),
+                (" AND id < ", filter.before),
+            ] {
+                if let Some(value) = value {
+                    query.push(condition).push_bind(storable(value));
+                }
+            }
+            // Implied by the status, but it lets an index skip the whole history.
+            if matches!(filter.status, Some(ApprovalStatus::Pending | ApprovalStatus::Approved)) {
+                query.push(concat!(" AND expires_at_ms > ", now_ms!()));
+            }
+            query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit) + 1);
+
+            let mut rows = query.build_query_as::<Row>().fetch(pool);
+            let (mut page, mut bytes) = (Vec::new(), 0);
+            while let Some(row) = rows.try_next().await? {
+                if page.len() == limit as usize || bytes > PAGE_BYTES {
+                    return Ok((page, true));
+                }
+                bytes += row.arguments.len();
+                page.push(row.parse()?);
+            }
+            Ok((page, false))
+        })
+    }
+
+    /// Deletes up to `batch` approvals that expired more than `older_than` ago, and says how many.
+    pub async fn purge_approvals(&self, older_than: Duration, batch: u32) -> Result<u64> {
+        let age_ms = i64::try_from(older_than.as_millis()).unwrap_or(i64::MAX);
+        with_pool!(self, write, |pool| {
+            let query = sqlx::query(concat!(
+                "DELETE FROM approvals WHERE id IN (SELECT id FROM approvals WHERE expires_at_ms < ",
+                now_ms!(),
+                " - $1 LIMIT $2)"
+            ));
+            Ok(query.bind(age_ms).bind(i64::from(batch)).execute(pool).await?.rows_affected())
+        })
+    }
+}

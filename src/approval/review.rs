@@ -1,0 +1,123 @@
+//! Who may see, await and decide an approval.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::{Approvals, HIGH_RISK};
+use crate::{
+    envelope::{Code, Failure},
+    store::approvals::{Approval, ApprovalFilter, ApprovalStatus},
+    text,
+    trust::{Caller, Role, Scope},
+};
+
+/// A decision may be made on another replica, and a transaction-mode pooler passes on no notifications.
+const FIRST_POLL: Duration = Duration::from_millis(100);
+const SLOWEST_POLL: Duration = Duration::from_secs(1);
+
+const MAX_NOTE_CHARS: usize = 2000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Approve,
+    Deny,
+}
+
+impl Approvals {
+    /// One page of what the caller may see, and the cursor of the next.
+    pub async fn list<'a>(
+        &self,
+        caller: &'a Caller,
+        mut filter: ApprovalFilter<'a>,
+        limit: u32,
+    ) -> Result<(Vec<Approval>, Option<String>), Failure> {
+        caller.require_any(&[Role::Agent, Role::Approver])?;
+        let confined = match caller.scope(Role::Approver) {
+            Scope::All => None,
+            Scope::Project(project) => Some((&mut filter.project, project)),
+            Scope::Own(name) => Some((&mut filter.caller, name)),
+        };
+        if confined.is_some_and(|(asked, own)| *asked.get_or_insert(own) != own) {
+            return Ok((Vec::new(), None));
+        }
+        let (mut page, has_more) = self.store.approvals(&filter, limit).await?;
+        let cursor = page.last().filter(|_| has_more).map(|last| last.id.clone());
+        page.retain(|approval| caller.allows(&approval.skill));
+        Ok((page, cursor))
+    }
+
+    /// An approval that the caller may not see is `not_found`, like one that does not exist.
+    pub async fn get(&self, caller: &Caller, id: &str) -> Result<Approval, Failure> {
+        caller.require_any(&[Role::Agent, Role::Approver])?;
+        let visible = |approval: &Approval| {
+            caller.may_read(Role::Approver, &approval.caller, &approval.project) && caller.allows(&approval.skill)
+        };
+        self.store.approval(id).await?.filter(visible).ok_or_else(|| {
+            let id = text::clip(id, 60);
+            Failure::new(Code::NotFound, format!("This caller has no approval `{id}`. GET /approvals lists them."))
+        })
+    }
+
+    /// The approval once it is no longer pending, or as it is after `patience` or when the gateway is `stopping`.
+    pub async fn wait(
+        &self,
+        caller: &Caller,
+        id: &str,
+        patience: Duration,
+        stopping: &CancellationToken,
+    ) -> Result<Approval, Failure> {
+        let deadline = Instant::now() + patience;
+        let approval = self.get(caller, id).await?;
+        let mut pause = FIRST_POLL;
+        while approval.status == ApprovalStatus::Pending && Instant::now() < deadline && !stopping.is_cancelled() {
+            stopping.run_until_cancelled(sleep_until(deadline.min(Instant::now() + pause))).await;
+            if !self.store.approval_is_pending(id).await? {
+                return self.get(caller, id).await;
+            }
+            pause = SLOWEST_POLL.min(pause.mul_f32(1.25));
+        }
+        Ok(approval)
+    }
+
+    /// The first decision stands. Sending the same verdict again succeeds and changes nothing.
+    pub async fn decide(
+        &self,
+        caller: &Caller,
+        id: &str,
+        verdict: Verdict,
+        note: Option<&str>,
+    ) -> Result<Approval, Failure> {
+        caller.require(Role::Approver)?;
+        if note.is_some_and(|note| note.chars().count() > MAX_NOTE_CHARS) {
+            let message = format!("`note` may have at most {MAX_NOTE_CHARS} characters. Shorten it.");
+            return Err(Failure::new(Code::InvalidRequest, message));
+        }
+        let approval = self.get(caller, id).await?;
+        let is_own = approval.caller == *caller.name && !caller.is_local();
+        if verdict == Verdict::Approve && approval.risk == HIGH_RISK && is_own {
+            let message = format!(
+                "`{}` has `risk: high`, so the caller that asked for it cannot approve it. Ask another approver.",
+                approval.skill
+            );
+            return Err(Failure::new(Code::Forbidden, message));
+        }
+
+        let status = if verdict == Verdict::Approve { ApprovalStatus::Approved } else { ApprovalStatus::Denied };
+        if let Some(decided) = self.store.decide_approval(id, status, &caller.name, note).await? {
+            self.announce(&decided);
+            return Ok(decided);
+        }
+        let approval = self.get(caller, id).await?;
+        let problem = match (approval.status, verdict) {
+            (ApprovalStatus::Approved | ApprovalStatus::Used, Verdict::Approve)
+            | (ApprovalStatus::Denied, Verdict::Deny) => return Ok(approval),
+            (ApprovalStatus::Expired, _) => "has expired. Repeating the call opens a new one".into(),
+            (status, _) => format!("is already {status}, and a decision cannot be changed"),
+        };
+        Err(Failure::new(Code::InvalidRequest, format!("Approval {id} {problem}."))
+            .with("status", approval.status.to_string())
+            .with("decided_by", approval.decided_by))
+    }
+}

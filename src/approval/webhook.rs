@@ -1,0 +1,88 @@
+//! Telling a chat tool of new approvals and decisions, in the background and with a signature.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use hmac::{Hmac, KeyInit, Mac};
+use reqwest::header::CONTENT_TYPE;
+use serde_json::{Value, json};
+use sha2::Sha256;
+use tokio::sync::Semaphore;
+use url::Url;
+
+use crate::{config, store::approvals::Approval};
+
+const MAX_QUEUED: usize = 1024;
+const MAX_SENDING: usize = 8;
+const TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_DELAYS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(5), Duration::from_secs(30)];
+
+/// A larger event leaves out the arguments, which bounds the queue's memory.
+const MAX_EVENT_BYTES: usize = 32 << 10;
+
+pub struct Webhook {
+    url: Url,
+    signer: Hmac<Sha256>,
+    client: reqwest::Client,
+    queued: Arc<Semaphore>,
+    sending: Semaphore,
+}
+
+impl Webhook {
+    pub fn new(settings: &config::Approvals, client: reqwest::Client) -> Result<Option<Arc<Self>>> {
+        let Some(url) = &settings.webhook_url else { return Ok(None) };
+        let url = Url::parse(url.expose()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = url.context("`approvals.webhook_url` must be an http or https URL")?;
+        let secret = settings.webhook_secret.as_ref().map(|secret| secret.expose().trim()).filter(|s| !s.is_empty());
+        let secret =
+            secret.context("`approvals.webhook_url` needs `approvals.webhook_secret`, which signs each event")?;
+        let signer = Hmac::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length");
+        let (queued, sending) = (Arc::new(Semaphore::new(MAX_QUEUED)), Semaphore::new(MAX_SENDING));
+        Ok(Some(Arc::new(Self { url, signer, client, queued, sending })))
+    }
+
+    /// Returns at once. An event that cannot be delivered is logged and dropped; the approval is not affected.
+    pub fn send(self: &Arc<Self>, approval: &Approval) {
+        let Ok(place) = self.queued.clone().try_acquire_owned() else {
+            tracing::warn!(approval = approval.id, "dropped a webhook event, because {MAX_QUEUED} are waiting");
+            return;
+        };
+        let (webhook, id, body) = (self.clone(), approval.id.clone(), event(approval));
+        tokio::spawn(async move {
+            let _place = place;
+            let mut delays = RETRY_DELAYS.into_iter();
+            while let Err(error) = webhook.post(body.clone()).await {
+                let Some(delay) = delays.next() else {
+                    tracing::warn!(approval = id, error = format!("{error:#}"), "gave up on a webhook event");
+                    return;
+                };
+                tokio::time::sleep(delay).await;
+            }
+        });
+    }
+
+    async fn post(&self, body: Bytes) -> Result<()> {
+        let _sending = self.sending.acquire().await?;
+        let timestamp = chrono::Utc::now().timestamp();
+        let signature = self.signer.clone().chain_update(format!("{timestamp}.")).chain_update(&body).finalize();
+        let signature = format!("t={timestamp},v1={}", hex::encode(signature.into_bytes()));
+        let request = self.client.post(self.url.clone()).timeout(TIMEOUT).header(CONTENT_TYPE, "application/json");
+        let sent = request.header("skillgate-signature", signature).body(body).send().await;
+        // A chat tool's URL is itself a credential.
+        let status = sent.map_err(reqwest::Error::without_url)?.status();
+        ensure!(status.is_success(), "the receiver answered {status}");
+        Ok(())
+    }
+}
+
+fn event(approval: &Approval) -> Bytes {
+    let Approval { id, status, .. } = approval;
+    let mut event = json!({"id": format!("{id}.{status}"), "type": format!("approval.{status}"), "approval": approval});
+    let mut body = event.to_string();
+    if body.len() > MAX_EVENT_BYTES {
+        event["approval"]["arguments"] = Value::Null;
+        body = event.to_string();
+    }
+    body.into()
+}

@@ -1,0 +1,115 @@
+//! From a request's headers to its caller.
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use axum::http::{HeaderMap, header::AUTHORIZATION};
+
+use super::{
+    caller::{ADMIN, Caller, DEFAULT_PROJECT, Role, allow_list},
+    keys::{self, Keys},
+    loopback,
+    oidc::Issuers,
+};
+use crate::{
+    config::Config,
+    envelope::{Code, Failure},
+    store::Store,
+};
+
+const MIN_ADMIN_KEY_CHARS: usize = 16;
+
+/// Turns credentials into callers.
+pub struct Authenticator {
+    keys: Keys,
+    /// Hashed, so that the time a comparison takes says nothing of the key.
+    admin_hash: Option<String>,
+    issuers: Issuers,
+    cors_origins: Vec<String>,
+}
+
+impl Authenticator {
+    /// Fails if `listen` is beyond loopback while no key or issuer exists.
+    pub async fn start(config: &Config, store: Store, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
+        // A key that was put in a file or a Kubernetes secret by `echo` ends in a line break.
+        let admin_key = config.admin_key.as_ref().map(|key| key.expose().trim());
+        ensure!(
+            admin_key.is_none_or(|key| key.chars().count() >= MIN_ADMIN_KEY_CHARS),
+            "`admin_key` must have at least {MIN_ADMIN_KEY_CHARS} characters; `openssl rand -hex 24` makes a good one"
+        );
+        let authenticator = Self {
+            keys: Keys::start(store, config.database.timeout).await.context("cannot read the API keys")?,
+            admin_hash: admin_key.map(keys::hash),
+            issuers: Issuers::start(&config.oidc, &client)?,
+            cors_origins: config.http.cors_origins.clone(),
+        };
+        ensure!(
+            config.listen.ip().to_canonical().is_loopback() || !authenticator.is_open(),
+            "refusing to listen on {} with no key, since anyone who can reach it could run every skill. Set \
+             SKILLGATE_ADMIN_KEY, run `skillgate keys create`, configure `oidc`, or listen on 127.0.0.1",
+            config.listen
+        );
+        Ok(Arc::new(authenticator))
+    }
+
+    /// Whether no key or issuer exists yet, so that every local request is served as an admin.
+    pub fn is_open(&self) -> bool {
+        !self.has_configured_credentials() && !self.keys.ever_made()
+    }
+
+    /// Fails with `unauthenticated`, or with `forbidden` for a foreign request to an open gateway.
+    pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Caller, Failure> {
+        let caller = self.identify(headers).await?;
+        narrow(caller, headers)
+    }
+
+    fn has_configured_credentials(&self) -> bool {
+        self.admin_hash.is_some() || !self.issuers.is_empty()
+    }
+
+    async fn identify(&self, headers: &HeaderMap) -> Result<Caller, Failure> {
+        let token = bearer(headers);
+        if let Some(token) = token {
+            let hash = keys::hash(token);
+            if self.admin_hash.as_ref() == Some(&hash) {
+                return Ok(Caller::new(ADMIN, DEFAULT_PROJECT, [Role::Admin], None));
+            }
+            if let Some(caller) = self.keys.find(token, &hash).await? {
+                return Ok(caller);
+            }
+            if !self.issuers.is_empty() && token.split('.').count() == 3 {
+                return self.issuers.verify(token).await;
+            }
+        }
+        // Clients that insist on a key send a placeholder, which an open gateway ignores.
+        if !self.has_configured_credentials() && !self.keys.confirm_ever_made().await? {
+            loopback::check(headers, &self.cors_origins)?;
+            return Ok(Caller::local());
+        }
+        let message = match token {
+            Some(_) => "The key is not valid: it is mistyped, rotated or revoked. Ask the gateway's operator for one.",
+            None => "This gateway needs a key. Send it in the header `Authorization: Bearer KEY`.",
+        };
+        Err(Failure::new(Code::Unauthenticated, message))
+    }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = str::from_utf8(headers.get(AUTHORIZATION)?.as_bytes()).ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
+/// A header that is present but empty allows nothing: an end user with no skills must not get them all.
+fn narrow(caller: Caller, headers: &HeaderMap) -> Result<Caller, Failure> {
+    let lines = headers.get_all("x-allow-skills");
+    if lines.iter().next().is_none() {
+        return Ok(caller);
+    }
+    let invalid = |problem: &str| Failure::new(Code::InvalidRequest, format!("The X-Allow-Skills header {problem}."));
+    let mut patterns = Vec::new();
+    for line in lines {
+        let line = str::from_utf8(line.as_bytes()).map_err(|_| invalid("must be UTF-8"))?;
+        patterns.extend(line.split(',').map(str::trim).filter(|pattern| !pattern.is_empty()));
+    }
+    Ok(caller.narrow(allow_list(&patterns).map_err(|problem| invalid(&problem))?))
+}

@@ -1,0 +1,84 @@
+//! What an open gateway accepts: requests from this machine's programs, and none that a web page or a proxy made.
+
+use std::net::IpAddr;
+
+use axum::http::{
+    HeaderMap,
+    header::{FORWARDED, HOST, ORIGIN},
+    uri::Authority,
+};
+use url::Url;
+
+use crate::{
+    envelope::{Code, Failure},
+    text,
+};
+
+pub fn check(headers: &HeaderMap, cors_origins: &[String]) -> Result<(), Failure> {
+    let values = |name| headers.get_all(name).into_iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
+
+    // A page can point its own host name at 127.0.0.1, but cannot choose the Host that its browser sends.
+    if let Some(host) = values(HOST).find(|host| !is_loopback(host)) {
+        return Err(refusal(&format!("the host `{}`", text::clip(&host, 100)), "Use localhost or 127.0.0.1"));
+    }
+    let own = values(HOST).next().map(|host| format!("http://{host}"));
+    let is_known = |origin: &str| own.iter().chain(cors_origins).any(|known| same_origin(known, origin));
+    if let Some(origin) = values(ORIGIN).find(|origin| !is_known(origin)) {
+        let what = format!("pages from `{}`", text::clip(&origin, 100));
+        return Err(refusal(&what, "Add the origin to the `http.cors_origins` setting"));
+    }
+    if headers.contains_key(FORWARDED) || headers.contains_key("x-forwarded-for") {
+        return Err(refusal("requests that a proxy forwarded", "Connect directly"));
+    }
+    Ok(())
+}
+
+pub fn is_loopback(authority: &str) -> bool {
+    let Ok(parsed) = authority.parse::<Authority>() else { return false };
+    let host = parsed.host().trim_matches(['[', ']']);
+    let is_local = host.eq_ignore_ascii_case("localhost")
+        || host.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback());
+    is_local && !authority.contains('@')
+}
+
+fn same_origin(a: &str, b: &str) -> bool {
+    // Origins of other schemes than the web's, such as a browser extension's, compare only as text.
+    (a == b && a != "null") || matches!((Url::parse(a), Url::parse(b)), (Ok(a), Ok(b)) if a.origin() == b.origin())
+}
+
+fn refusal(what: &str, remedy: &str) -> Failure {
+    let message = format!(
+        "This gateway has no keys yet, so it serves only its own machine and refuses {what}. \
+         {remedy}, or make a key with `skillgate keys create`."
+    );
+    Failure::new(Code::Forbidden, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn accepts(headers: &[(&'static str, &str)]) -> bool {
+        let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+        check(&headers, &["https://App.example/".into(), "*".into()]).is_ok()
+    }
+
+    #[test]
+    fn accepts_only_loopback_hosts() {
+        for host in ["localhost", "LOCALHOST:8080", "127.0.0.1:8080", "127.0.0.2", "[::1]:8080"] {
+            assert!(accepts(&[("host", host)]), "{host}");
+        }
+        for host in ["site.example", "localhost.site.example", "127.0.0.1.site.example", "a@localhost", "0.0.0.0", ""] {
+            assert!(!accepts(&[("host", host)]), "{host}");
+        }
+    }
+
+    #[test]
+    fn accepts_only_its_own_and_the_configured_origins() {
+        let from = |origin| accepts(&[("host", "localhost:8080"), ("origin", origin)]);
+        assert!(from("http://localhost:8080") && from("https://app.example"));
+        for origin in ["http://localhost:3000", "http://app.example", "https://site.example", "null", ""] {
+            assert!(!from(origin), "{origin}");
+        }
+    }
+}
