@@ -1,0 +1,44 @@
+-- wrk ... -- SKILL BEARER KEY_PREFIX. Calls SKILL, checks every reply, and prints one line of JSON.
+-- An empty BEARER sends no Authorization, and an empty KEY_PREFIX no idempotency key.
+
+local threads = {}
+wrong, example = 0, ""
+
+function setup(thread)
+  table.insert(threads, thread)
+  thread:set("number", #threads)
+end
+
+function init(args)
+  local skill, bearer, prefix = args[1], args[2], args[3]
+  wrk.method = "POST"
+  wrk.body = '{"skill":"' .. skill .. '","arguments":{"a":19,"b":23}}'
+  wrk.headers["Content-Type"] = "application/json"
+  if bearer ~= "" then wrk.headers["Authorization"] = "Bearer " .. bearer end
+
+  local fixed, sent = wrk.format(), 0
+  request = function()
+    if prefix == "" then return fixed end
+    sent = sent + 1
+    wrk.headers["Idempotency-Key"] = prefix .. "-" .. number .. "-" .. sent
+    return wrk.format()
+  end
+end
+
+function response(status, _, body)
+  local right = status == 200 and body:find('"success":true', 1, true) and body:find('"sum": ?42}')
+  if not right or body:find('"replayed":true', 1, true) or body:find('"cached":true', 1, true) then
+    wrong, example = wrong + 1, status .. " " .. body
+  end
+end
+
+function done(summary, latency)
+  local errors = summary.errors
+  local failed = errors.connect + errors.read + errors.write + errors.timeout
+  for _, thread in ipairs(threads) do
+    failed = failed + thread:get("wrong")
+    io.stderr:write(thread:get("example"))
+  end
+  print(string.format('{"replies":%d,"failed":%d,"seconds":%f,"p50_ms":%f,"p99_ms":%f}', summary.requests, failed,
+    summary.duration / 1e6, latency:percentile(50) / 1e3, latency:percentile(99) / 1e3))
+end
