@@ -1,5 +1,7 @@
 //! What the loader tells a skill's author.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -13,6 +15,9 @@ pub struct Diagnostic {
     pub file: Option<String>,
     pub line: Option<usize>,
     pub hint: Option<String>,
+    /// The cause may pass by itself, as a network failure does, so the loader soon tries again.
+    #[serde(skip)]
+    pub is_transient: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -32,6 +37,7 @@ impl Diagnostic {
             file: None,
             line: None,
             hint: None,
+            is_transient: false,
         }
     }
 
@@ -47,7 +53,21 @@ impl Diagnostic {
         Self { hint: Some(hint.into()), ..self }
     }
 
+    pub fn transient(self) -> Self {
+        Self { is_transient: true, ..self }
+    }
+
     pub fn is_error(&self) -> bool {
         self.severity == Severity::Error
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => write!(formatter, "{file}:{line}: {}", self.message),
+            (Some(file), None) => write!(formatter, "{file}: {}", self.message),
+            (None, _) => formatter.write_str(&self.message),
+        }
     }
 }

@@ -1,9 +1,16 @@
 //! A skill: its model, and how manifests load into it.
 
 mod diagnostic;
+mod document;
+mod fields;
+mod guards;
 pub mod injection;
+mod keys;
+pub mod manifest;
 mod model;
 mod name;
+mod parameters;
+mod run;
 
 pub use diagnostic::*;
 pub use model::*;

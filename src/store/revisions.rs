@@ -1,1 +1,261 @@
 //! Revisions, their snapshots, and what each replica serves.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    time::Duration,
+};
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use utoipa::ToSchema;
+
+use super::{Result, Store, storable};
+
+/// How often a replica says that it is alive. After three silent periods it is no longer listed.
+pub const HEARTBEAT: Duration = Duration::from_secs(10);
+const SILENCE_MS: i64 = 3 * HEARTBEAT.as_millis() as i64;
+const HISTORY: i64 = 100;
+
+/// The last revision that served from one place on a mount.
+#[derive(Debug, Clone)]
+pub struct LastGood {
+    pub root: String,
+    pub path: String,
+    pub volume: String,
+    pub name: String,
+    pub version: Option<String>,
+    pub revision: String,
+    pub digest: String,
+    /// Since when the place has had this name. The store sets it.
+    pub since_ms: i64,
+}
+
+pub struct ArchivePart<'a> {
+    pub digest: &'a str,
+    pub number: i64,
+    pub content: Vec<u8>,
+    pub is_last: bool,
+}
+
+/// What a replica does with one skill.
+#[derive(Serialize, Deserialize)]
+pub struct Served {
+    pub revision: Option<String>,
+    pub status: String,
+}
+
+/// A revision that has served.
+#[derive(Serialize, ToSchema)]
+pub struct PastRevision {
+    pub revision: String,
+    pub version: Option<String>,
+    pub first_live_at: DateTime<Utc>,
+    /// When it last replaced another revision. Later than `first_live_at` after a rollback.
+    pub last_live_at: DateTime<Utc>,
+}
+
+/// What one running replica serves.
+#[derive(Serialize, ToSchema)]
+pub struct ReplicaState {
+    pub replica: String,
+    pub revision: Option<String>,
+    /// The skill's status there, or `absent`.
+    pub status: String,
+    pub seen_at: DateTime<Utc>,
+}
+
+impl Store {
+    pub async fn last_good_revisions(&self) -> Result<Vec<LastGood>> {
+        const SQL: &str =
+            "SELECT root, path, volume, name, version, revision, digest, since_ms FROM last_good_revisions";
+        let rows: Vec<_> = with_pool!(self, read, |pool| sqlx::query_as(SQL).fetch_all(pool).await)?;
+        let last_good = |(root, path, volume, name, version, revision, digest, since_ms)| LastGood {
+            root,
+            path,
+            volume,
+            name,
+            version,
+            revision,
+            digest,
+            since_ms,
+        };
+        Ok(rows.into_iter().map(last_good).collect())
+    }
+
+    /// Also adds to the history, unless another replica has already recorded the same.
+    pub async fn record_last_good(&self, rows: &[LastGood]) -> Result<()> {
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.begin().await?;
+            for row in rows {
+                let version = row.version.as_deref().map(storable);
+                let upsert = sqlx::query(concat!(
+                    "INSERT INTO last_good_revisions AS old (root, path, volume, name, version, revision, digest, since_ms)
+                     VALUES ($1, $2, $3, $4, $5, $6, $7, ",
+                    now_ms!(),
+                    ") ON CONFLICT (root, path) DO UPDATE SET
+                       volume = $3, name = $4, version = $5, revision = $6, digest = $7,
+                       since_ms = CASE WHEN old.name = $4 THEN old.since_ms ELSE excluded.since_ms END
+                     WHERE old.revision <> $6"
+                ));
+                let upsert = upsert.bind(&row.root).bind(&row.path).bind(&row.volume).bind(&row.name).bind(&version);
+                if upsert.bind(&row.revision).bind(&row.digest).execute(&mut *transaction).await?.rows_affected() == 0 {
+                    continue;
+                }
+                let history = sqlx::query(concat!(
+                    "INSERT INTO revision_history (name, revision, version, first_live_ms, last_live_ms) VALUES ($1, $2, $3, ",
+                    now_ms!(),
+                    ", ",
+                    now_ms!(),
+                    ") ON CONFLICT (name, revision) DO UPDATE SET last_live_ms = excluded.last_live_ms"
+                ));
+                history.bind(&row.name).bind(&row.revision).bind(&version).execute(&mut *transaction).await?;
+            }
+            transaction.commit().await
+        })
+    }
+
+    /// Each place is a root and a path.
+    pub async fn forget_last_good(&self, places: &[(&str, &str)]) -> Result<()> {
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.begin().await?;
+            for (root, path) in places {
+                let delete = sqlx::query("DELETE FROM last_good_revisions WHERE root = $1 AND path = $2");
+                delete.bind(root).bind(path).execute(&mut *transaction).await?;
+            }
+            transaction.commit().await
+        })
+    }
+
+    /// Keeps the collector off these archives for now, and returns those that are complete. Every replica takes them
+    /// in the same order, so two cannot deadlock.
+    pub async fn reserve_archives(&self, digests: &BTreeSet<&str>) -> Result<HashSet<String>> {
+        with_pool!(self, write, |pool| {
+            let mut complete = HashSet::new();
+            let mut transaction = pool.begin().await?;
+            for digest in digests {
+                let upsert = sqlx::query_scalar(concat!(
+                    "INSERT INTO archives (digest, complete, used_ms) VALUES ($1, false, ",
+                    now_ms!(),
+                    ") ON CONFLICT (digest) DO UPDATE SET used_ms = excluded.used_ms RETURNING complete"
+                ));
+                if upsert.bind(digest).fetch_one(&mut *transaction).await? {
+                    complete.insert((*digest).to_owned());
+                }
+            }
+            transaction.commit().await?;
+            Ok(complete)
+        })
+    }
+
+    /// An archive's parts must come in order, after `reserve_archives`.
+    pub async fn store_archive_parts(&self, parts: &[ArchivePart<'_>]) -> Result<()> {
+        let mut parts: Vec<_> = parts.iter().collect();
+        parts.sort_by_key(|part| (part.digest, part.number));
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.begin().await?;
+            for part in &parts {
+                let mark = sqlx::query(concat!(
+                    "UPDATE archives SET complete = (complete OR $2), used_ms = ",
+                    now_ms!(),
+                    " WHERE digest = $1"
+                ));
+                mark.bind(part.digest).bind(part.is_last).execute(&mut *transaction).await?;
+                let insert = sqlx::query(
+                    "INSERT INTO archive_parts (digest, number, content) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+                );
+                insert.bind(part.digest).bind(part.number).bind(&part.content).execute(&mut *transaction).await?;
+            }
+            transaction.commit().await
+        })
+    }
+
+    pub async fn archive_part(&self, digest: &str, number: i64) -> Result<Option<Vec<u8>>> {
+        const SQL: &str = "SELECT content FROM archive_parts WHERE digest = $1 AND number = $2";
+        with_pool!(self, read, |pool| sqlx::query_scalar(SQL).bind(digest).bind(number).fetch_optional(pool).await)
+    }
+
+    /// Deletes a batch of the archives that are no skill's last good one, and replicas that are long gone.
+    pub async fn collect_revisions(&self, keep_unused: Duration) -> Result<()> {
+        // Never so soon that an archive goes between its upload and the row that names it.
+        let keep_ms = i64::try_from(keep_unused.max(self.timeout * 2).as_millis()).unwrap_or(i64::MAX);
+        with_pool!(self, write, |pool| {
+            // The outer test is made again on a row that another replica reserves meanwhile.
+            let archives = sqlx::query(concat!(
+                "DELETE FROM archives WHERE used_ms < ",
+                now_ms!(),
+                " - $1 AND digest IN (SELECT digest FROM archives AS a WHERE used_ms < ",
+                now_ms!(),
+                " - $1 AND NOT EXISTS (SELECT 1 FROM last_good_revisions AS g WHERE g.digest = a.digest) LIMIT 200)"
+            ));
+            archives.bind(keep_ms).execute(pool).await?;
+            let replicas = sqlx::query(concat!("DELETE FROM replicas WHERE seen_ms < ", now_ms!(), " - $1"));
+            replicas.bind(10 * SILENCE_MS).execute(pool).await.map(drop)
+        })
+    }
+
+    /// Newest first.
+    pub async fn revision_history(&self, name: &str) -> Result<Vec<PastRevision>> {
+        const SQL: &str = "SELECT revision, version, first_live_ms, last_live_ms FROM revision_history
+                           WHERE name = $1 ORDER BY last_live_ms DESC, revision LIMIT $2";
+        let name = storable(name);
+        let rows: Vec<_> =
+            with_pool!(self, read, |pool| sqlx::query_as(SQL).bind(&name).bind(HISTORY).fetch_all(pool).await)?;
+        let past = |(revision, version, first, last)| PastRevision {
+            revision,
+            version,
+            first_live_at: time(first),
+            last_live_at: time(last),
+        };
+        Ok(rows.into_iter().map(past).collect())
+    }
+
+    /// One row holds all that a replica serves, so a swap is one write however many skills it changed.
+    pub async fn announce_replica(&self, replica: &str, skills: &BTreeMap<&str, Served>) -> Result<()> {
+        let skills = serde_json::to_string(skills).expect("text keys and values always serialize");
+        with_pool!(self, write, |pool| {
+            let upsert = sqlx::query(concat!(
+                "INSERT INTO replicas (name, skills, seen_ms) VALUES ($1, $2, ",
+                now_ms!(),
+                ") ON CONFLICT (name) DO UPDATE SET skills = excluded.skills, seen_ms = excluded.seen_ms"
+            ));
+            upsert.bind(replica).bind(&skills).execute(pool).await.map(drop)
+        })
+    }
+
+    /// False if the replica is not listed, and must announce itself again.
+    pub async fn renew_replica(&self, replica: &str) -> Result<bool> {
+        with_pool!(self, write, |pool| {
+            let update = sqlx::query(concat!("UPDATE replicas SET seen_ms = ", now_ms!(), " WHERE name = $1"));
+            Ok(update.bind(replica).execute(pool).await?.rows_affected() == 1)
+        })
+    }
+
+    pub async fn remove_replica(&self, replica: &str) -> Result<()> {
+        const SQL: &str = "DELETE FROM replicas WHERE name = $1";
+        with_pool!(self, write, |pool| sqlx::query(SQL).bind(replica).execute(pool).await.map(drop))
+    }
+
+    /// What each running replica does with this skill.
+    pub async fn replica_states(&self, skill: &str) -> Result<Vec<ReplicaState>> {
+        let rows: Vec<(String, String, i64)> = with_pool!(self, read, |pool| {
+            let select = sqlx::query_as(concat!(
+                "SELECT name, skills, seen_ms FROM replicas WHERE seen_ms >= ",
+                now_ms!(),
+                " - $1 ORDER BY name"
+            ));
+            select.bind(SILENCE_MS).fetch_all(pool).await
+        })?;
+        let state = |(replica, skills, seen_ms): (String, String, i64)| {
+            let skills: HashMap<String, &RawValue> = serde_json::from_str(&skills).unwrap_or_default();
+            let served = skills.get(skill).and_then(|served| serde_json::from_str(served.get()).ok());
+            let Served { revision, status } = served.unwrap_or(Served { revision: None, status: "absent".into() });
+            ReplicaState { replica, revision, status, seen_at: time(seen_ms) }
+        };
+        Ok(rows.into_iter().map(state).collect())
+    }
+}
+
+fn time(ms: i64) -> DateTime<Utc> {
+    DateTime::from_timestamp_millis(ms).unwrap_or_default()
+}

@@ -1,0 +1,159 @@
+//! The loader as the rest of the gateway sees it.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use futures_util::future::join_all;
+use tokio::{
+    sync::{Notify, Semaphore, mpsc, oneshot, watch},
+    time::timeout,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{
+    git::Checkout,
+    job::blocking,
+    ledger::Ledger,
+    reconcile::{Published, Reconciler, Rescan},
+    roots::Roots,
+    scanner::Scanner,
+    snapshots::Snapshots,
+    stages::Stages,
+    view::Catalog,
+};
+use crate::{config::Config, runtime::Runtime, store::Store, trust::Grants};
+
+/// Skills that are read from the mount at once.
+const READERS: usize = 4;
+/// Beyond `scan.ready_timeout`, how long a reload gives the mounts to answer.
+const SCAN_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Loader {
+    stages: Arc<Stages>,
+    published: Arc<Published>,
+    checkouts: Arc<[Checkout]>,
+    rescans: mpsc::Sender<Rescan>,
+    tasks: TaskTracker,
+    stop: CancellationToken,
+}
+
+impl Loader {
+    /// Starts scanning in the background. `replica` names this process in the store.
+    pub async fn start(
+        config: Arc<Config>,
+        replica: String,
+        store: Store,
+        runtime: Arc<Runtime>,
+        grants: Arc<Grants>,
+    ) -> anyhow::Result<Arc<Self>> {
+        Self::launch(config, replica, Some(store), runtime, grants).await
+    }
+
+    /// Loads what the mounts hold now, with no database and so with no older revision to fall back on.
+    pub async fn inspect(
+        config: Arc<Config>,
+        runtime: Arc<Runtime>,
+        grants: Arc<Grants>,
+    ) -> anyhow::Result<Arc<Catalog>> {
+        let loader = Self::launch(config, String::new(), None, runtime, grants).await?;
+        loader.ready().await;
+        loader.stop().await;
+        Ok(loader.catalog())
+    }
+
+    async fn launch(
+        config: Arc<Config>,
+        replica: String,
+        store: Option<Store>,
+        runtime: Arc<Runtime>,
+        grants: Arc<Grants>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let snapshots = Snapshots::new(&config.state_dir)
+            .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?;
+        let (wake, readers) = (Arc::new(Notify::new()), Arc::new(Semaphore::new(READERS)));
+        let stages = Arc::new(Stages { config: config.clone(), runtime, grants, store, snapshots, wake, readers });
+
+        // A new commit replaces a link that the polls watch, so a pull need only prompt a look at its error.
+        let pulled = stages.wake.clone();
+        let checkouts: Arc<[_]> = Checkout::start_all(&config, Arc::new(move || pulled.notify_one())).into();
+        let roots = Roots::new(&config, &checkouts).context("a directory in `skills` is not a path")?;
+        let scanner = Scanner::start(config, roots.all().to_vec(), stages.wake.clone())?;
+        let ledger = Ledger::open(stages.clone(), roots.all().to_vec(), replica).await;
+
+        let published = Arc::<Published>::default();
+        let reconciler = Reconciler::new(stages.clone(), scanner, checkouts.clone(), published.clone(), roots, ledger);
+        let (rescans, requests) = mpsc::channel(16);
+        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
+        tasks.spawn(reconciler.run(requests, stop.clone()));
+        let loader = Arc::new(Self { stages, published, checkouts, rescans, tasks, stop });
+        loader.tasks.spawn(loader.stop.clone().run_until_cancelled_owned(loader.clone().attend()));
+        loader.tasks.close();
+        Ok(loader)
+    }
+
+    /// A new `Arc` only when something changed, so that others can cache by its address.
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.published.catalog.load_full()
+    }
+
+    /// Marked after each swap.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.published.changes.subscribe()
+    }
+
+    /// Whether the first scan is live, and its `preparing` skills are done or have had their time.
+    pub fn is_ready(&self) -> bool {
+        *self.published.ready.borrow()
+    }
+
+    /// Returns once `is_ready`.
+    pub async fn ready(&self) {
+        _ = self.published.ready.subscribe().wait_for(|is_ready| *is_ready).await;
+    }
+
+    /// Pulls, reads every file again, retries what failed, and returns when the outcome is live. False if a mount
+    /// did not answer in time, or the gateway is stopping.
+    pub async fn reload(&self) -> bool {
+        let patience = self.stages.config.scan.ready_timeout;
+        _ = timeout(patience, join_all(self.checkouts.iter().map(Checkout::pull))).await;
+        timeout(patience + SCAN_TIMEOUT, self.rescan(true, Instant::now() + patience)).await == Ok(true)
+    }
+
+    /// Stops scanning, and takes this replica off the store's list.
+    pub async fn stop(&self) {
+        self.stop.cancel();
+        self.tasks.wait().await;
+    }
+
+    async fn rescan(&self, force: bool, deadline: Instant) -> bool {
+        let (done, live) = oneshot::channel();
+        _ = self.rescans.send(Rescan { force, deadline, done }).await;
+        self.stages.wake.notify_one();
+        live.await.is_ok()
+    }
+
+    /// Declares the loader ready, and from then on collects unused snapshots.
+    async fn attend(self: Arc<Self>) {
+        let scan = &self.stages.config.scan;
+        let deadline = Instant::now() + scan.ready_timeout;
+        _ = timeout(scan.ready_timeout, join_all(self.checkouts.iter().map(Checkout::first_pull))).await;
+        if !self.rescan(false, deadline).await {
+            return;
+        }
+        self.published.ready.send_replace(true);
+        let (serving, found) = (self.catalog().serving().count(), self.catalog().entries().len());
+        tracing::info!(serving, found, "skills are loaded");
+
+        let keep_unused = scan.keep_unused;
+        loop {
+            tokio::time::sleep((keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))).await;
+            let stages = self.stages.clone();
+            if let Err(error) = blocking(move || stages.snapshots.collect(keep_unused)).await {
+                tracing::debug!(%error, "cannot collect unused snapshots");
+            }
+        }
+    }
+}

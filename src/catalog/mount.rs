@@ -1,0 +1,171 @@
+//! Reading directories on a mount: what is skipped, which links are followed, and how a change shows.
+
+use std::{
+    collections::HashMap,
+    fs::{self, Metadata},
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use crate::config::Config;
+
+/// Dependencies, caches, and the bookkeeping of version control, editors and file servers.
+#[rustfmt::skip]
+const SKIPPED: [&str; 24] = [
+    "$RECYCLE.BIN", ".DS_Store", ".git", ".hg", ".idea", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache",
+    ".ruff_cache", ".skillgate", ".snapshot", ".svn", ".tox", ".venv", ".worktrees", ".zfs", "4913", "@eaDir",
+    "Thumbs.db", "__MACOSX", "__pycache__", "desktop.ini", "lost+found", "node_modules",
+];
+
+pub fn is_skipped(name: &str) -> bool {
+    // git-sync names a checkout for its commit, and offers a stable link to it.
+    let commit = name.strip_prefix("rev-").unwrap_or(name);
+    SKIPPED.contains(&name)
+        || ["..", "._", ".#", ".nfs", ".Trash", "~$"].iter().any(|start| name.starts_with(start))
+        || ["~", ".swp", ".swo", ".swx", ".pyc", "___jb_tmp___", "___jb_old___"].iter().any(|end| name.ends_with(end))
+        || (name.starts_with('#') && name.ends_with('#'))
+        || (commit.len() == 40 && commit.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+/// What `stat` says of a file. No program can set `ctime`, so it shows an edit whose size and `mtime` were kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Stamp {
+    inode: u64,
+    pub size: u64,
+    modified: (i64, i64),
+    changed: (i64, i64),
+    /// With whole-second times, a second edit could hide behind the first. This flips once it no longer could,
+    /// which makes the scan look again.
+    is_racy: bool,
+}
+
+impl Stamp {
+    pub fn of(metadata: &Metadata) -> Self {
+        let mut stamp = Self {
+            inode: metadata.ino(),
+            size: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+            is_racy: false,
+        };
+        stamp.is_racy = stamp.changed.1 == 0 && stamp.age() < Duration::from_secs(3);
+        stamp
+    }
+
+    fn at(path: &Path) -> Option<Self> {
+        fs::metadata(path).ok().as_ref().map(Self::of)
+    }
+
+    /// Time since the last change. Zero if a file server's clock puts it in the future.
+    pub fn age(&self) -> Duration {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let (seconds, nanos) = self.changed;
+        now.saturating_sub(Duration::new(seconds.try_into().unwrap_or(0), nanos.try_into().unwrap_or(0)))
+    }
+}
+
+/// Every path that a walk depended on. While none of them changes, another walk would find the same.
+#[derive(Default)]
+pub struct Probes {
+    stamps: HashMap<PathBuf, Option<Stamp>>,
+    /// The directories that were read, outermost first.
+    pub directories: Vec<PathBuf>,
+}
+
+impl Probes {
+    /// Call it before reading the path, so that a change during the read is not missed.
+    pub fn stat(&mut self, path: &Path) -> io::Result<Metadata> {
+        let metadata = fs::metadata(path);
+        if !self.stamps.contains_key(path) {
+            self.stamps.insert(path.into(), metadata.as_ref().ok().map(Stamp::of));
+        }
+        metadata
+    }
+
+    pub fn any_changed(&self) -> bool {
+        self.stamps.iter().any(|(path, stamp)| Stamp::at(path) != *stamp)
+    }
+}
+
+/// The places that skills may come from, with every link in their paths resolved.
+#[derive(Debug)]
+pub struct Mount {
+    roots: Vec<PathBuf>,
+    /// The gateway's own state and settings, which are no part of a skill even when they lie in a root.
+    private: Vec<PathBuf>,
+}
+
+pub struct Child {
+    pub name: String,
+    /// With every link resolved.
+    pub path: PathBuf,
+    pub is_dir: bool,
+    pub is_link: bool,
+}
+
+#[derive(Default)]
+pub struct Directory {
+    /// Sorted by name.
+    pub children: Vec<Child>,
+    /// Names that a user would expect to count, each with the reason why it does not.
+    pub left_out: Vec<(String, &'static str)>,
+    pub has_dangling_link: bool,
+    /// Whether it holds nothing at all, like a mount point without its volume.
+    pub is_bare: bool,
+}
+
+impl Mount {
+    pub fn new(roots: Vec<PathBuf>, config: &Config) -> Self {
+        let private = [&config.state_dir].into_iter().chain(&config.file).filter_map(|path| path.canonicalize().ok());
+        Self { roots, private: private.collect() }
+    }
+
+    fn contains(&self, path: &Path) -> bool {
+        // Git checkouts are roots inside the state directory.
+        let hides = |root: &Path| self.private.iter().any(|own| path.starts_with(own) && !root.starts_with(own));
+        self.roots.iter().any(|root| path.starts_with(root) && !hides(root))
+    }
+
+    pub fn read(&self, dir: &Path, probes: &mut Probes) -> io::Result<Directory> {
+        if !probes.stamps.contains_key(dir) {
+            probes.directories.push(dir.into());
+        }
+        probes.stat(dir)?;
+        let mut directory = Directory { is_bare: true, ..Directory::default() };
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            directory.is_bare &= entry.file_name() == "lost+found";
+            let Ok(name) = entry.file_name().into_string() else {
+                directory.left_out.push((entry.file_name().to_string_lossy().into(), "its name is not UTF-8"));
+                continue;
+            };
+            if is_skipped(&name) {
+                continue;
+            }
+            let (mut path, mut kind) = (entry.path(), entry.file_type()?);
+            let is_link = kind.is_symlink();
+            if is_link {
+                let Ok((target, real)) = probes.stat(&path).and_then(|target| Ok((target, path.canonicalize()?)))
+                else {
+                    directory.has_dangling_link = true;
+                    directory.left_out.push((name, "it is a link that leads nowhere"));
+                    continue;
+                };
+                (path, kind) = (real, target.file_type());
+                if !self.contains(&path) {
+                    directory.left_out.push((name, "it is a link that leads outside the skill directories"));
+                    continue;
+                }
+            }
+            let is_virtualenv = kind.is_dir() && path.join("pyvenv.cfg").exists();
+            if (kind.is_dir() || kind.is_file()) && !is_virtualenv && !self.private.contains(&path) {
+                directory.children.push(Child { name, path, is_dir: kind.is_dir(), is_link });
+            }
+        }
+        directory.children.sort_by(|a, b| a.name.cmp(&b.name));
+        directory.left_out.sort();
+        Ok(directory)
+    }
+}

@@ -1,0 +1,139 @@
+//! The immutable catalog that calls and listings read.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, OnceLock},
+};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{
+    search::Index,
+    skill::{Diagnostic, Skill},
+};
+
+/// An immutable view of every skill.
+#[derive(Default)]
+pub struct Catalog {
+    entries: Vec<Entry>,
+    problems: Vec<Problem>,
+    /// Positions in `entries`, by name and by tool name.
+    positions: HashMap<String, usize>,
+    serving: Vec<Arc<Skill>>,
+    sensitive_names: HashSet<String>,
+    index: OnceLock<Index>,
+}
+
+pub struct Entry {
+    pub name: String,
+    pub tool_name: String,
+    /// The root, and the skill's path in it.
+    pub path: String,
+    pub status: Status,
+    /// Errors first.
+    pub diagnostics: Vec<Diagnostic>,
+    /// The revision that serves, if any does. While a newer one is `Preparing`, the old one still serves.
+    pub serving: Option<Arc<Skill>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[schema(as = SkillStatus)]
+pub enum Status {
+    Ready,
+    Preparing,
+    /// An older revision serves.
+    Stale,
+    Unavailable,
+}
+
+/// Something wrong with a skill directory or a git source as a whole.
+#[derive(Debug, Clone, PartialEq, Serialize, ToSchema)]
+pub struct Problem {
+    pub root: String,
+    pub message: String,
+}
+
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        self.serving.as_ref().map(Arc::as_ptr) == other.serving.as_ref().map(Arc::as_ptr)
+            && (&self.name, &self.path, self.status) == (&other.name, &other.path, other.status)
+            && self.diagnostics == other.diagnostics
+    }
+}
+
+impl Catalog {
+    /// `None` if it would say the same as this one.
+    pub(super) fn successor(&self, mut entries: Vec<Entry>, problems: Vec<Problem>) -> Option<Self> {
+        entries.sort_by(|a, b| (&a.name, a.serving.is_none()).cmp(&(&b.name, b.serving.is_none())));
+        if entries == self.entries && problems == self.problems {
+            return None;
+        }
+        let mut positions = HashMap::new();
+        // A name leads to the skill that serves under it, whatever else claims it.
+        for serves in [true, false] {
+            for (position, entry) in entries.iter().enumerate().filter(|(_, e)| e.serving.is_some() == serves) {
+                positions.entry(entry.name.clone()).or_insert(position);
+                positions.entry(entry.tool_name.clone()).or_insert(position);
+            }
+        }
+        let mut serving: Vec<_> = entries.iter().filter_map(|entry| entry.serving.clone()).collect();
+        serving.sort_by(|a, b| a.tool_name.cmp(&b.tool_name));
+        let sensitive_names = serving.iter().flat_map(|skill| skill.parameters.sensitive_names()).cloned().collect();
+        Some(Self { entries, problems, positions, serving, sensitive_names, index: OnceLock::new() })
+    }
+
+    /// By a skill's name or its tool name.
+    pub fn find(&self, name: &str) -> Option<&Entry> {
+        self.positions.get(name).map(|position| &self.entries[*position])
+    }
+
+    /// Every skill, sorted by name. Of several with one name, the one that serves is first.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    pub fn problems(&self) -> &[Problem] {
+        &self.problems
+    }
+
+    /// The skills that serve, sorted by tool name.
+    pub fn serving(&self) -> impl Iterator<Item = &Arc<Skill>> {
+        self.serving.iter()
+    }
+
+    /// The `x-sensitive` argument names of all the skills that serve.
+    pub fn sensitive_names(&self) -> &HashSet<String> {
+        &self.sensitive_names
+    }
+
+    /// Built on first use.
+    pub fn index(&self) -> &Index {
+        self.index.get_or_init(|| Index::new(self.serving.iter().cloned()))
+    }
+
+    /// Logs what differs from `before`, so that an error is logged once however long it lasts.
+    pub(super) fn log_changes(&self, before: &Self, is_starting: bool) {
+        let mut old: HashMap<_, _> = before.entries.iter().map(|entry| (&entry.path, entry)).collect();
+        for entry in &self.entries {
+            if old.remove(&entry.path) == Some(entry) || entry.status == Status::Preparing {
+                continue;
+            }
+            let (skill, path, status) = (entry.name.as_str(), entry.path.as_str(), entry.status);
+            let revision = entry.serving.as_ref().map(|skill| skill.revision.as_str());
+            let cause = entry.diagnostics.first().map(Diagnostic::to_string);
+            let warnings = entry.diagnostics.len();
+            match status {
+                Status::Ready if is_starting => tracing::debug!(skill, revision, warnings, "skill is live"),
+                Status::Ready => tracing::info!(skill, revision, warnings, "skill is live"),
+                _ => tracing::warn!(skill, path, %status, revision, cause, "skill did not load"),
+            }
+        }
+        old.into_values().for_each(|entry| tracing::info!(skill = entry.name, path = entry.path, "skill was removed"));
+        for problem in self.problems.iter().filter(|problem| !before.problems.contains(problem)) {
+            tracing::warn!(root = problem.root, cause = problem.message, "problem with a skill directory");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Reads the keys that decide when and how a skill may run.
+
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use super::{
+    Diagnostic, Idempotency, Kind, Level, Severity, Skill,
+    fields::{self, Fields},
+    keys::{self, Key},
+};
+use crate::{config::parse_duration, text::clip};
+
+const MAX_RETRIES: u32 = 10;
+const MAX_CONCURRENCY: usize = 100_000;
+
+pub fn apply(fields: &mut Fields, skill: &mut Skill) {
+    let readonly = fields.read(Key::Readonly, "true or false", fields::flag);
+    skill.kind = match readonly {
+        _ if fields.is_instructions => Kind::Read,
+        Some(true) => Kind::Read,
+        Some(false) => Kind::Write,
+        None => Kind::Unstated,
+    };
+    if fields.is_instructions && readonly == Some(false) {
+        no_effect(fields, Key::Readonly, "returning instructions is always a read, and running a script never is");
+    }
+    skill.confirmation_required = fields.read(Key::ConfirmationRequired, "true or false", fields::flag) == Some(true);
+    skill.risk = fields.read(Key::Risk, "low, medium or high", level).unwrap_or(Level::Low);
+    skill.timeout = fields.read(Key::Timeout, "a duration above zero, such as 250ms or 15s", |value| {
+        parse_duration(&fields::word(value)?).ok().filter(|timeout| !timeout.is_zero())
+    });
+    skill.concurrency = fields.read(Key::Concurrency, "a whole number from 1 to 100000", |value| {
+        fields::count(value).filter(|count| (1..=MAX_CONCURRENCY).contains(count))
+    });
+    skill.retries = fields.read(Key::Retries, "a whole number from 0 to 10", |value| {
+        fields::count(value).filter(|count| *count <= MAX_RETRIES)
+    });
+    if skill.is_possible_write() && skill.retries.take().is_some_and(|retries| retries > 0) {
+        no_effect(fields, Key::Retries, "only a skill that says `readonly: true` is retried");
+    }
+    skill.secrets = fields.read(Key::Secrets, "a list of names", fields::words).unwrap_or_default();
+    idempotency(fields, skill);
+    permissions(fields, skill);
+}
+
+pub fn no_effect(fields: &mut Fields, key: Key, reason: &str) {
+    if let Some(field) = fields.stated(key) {
+        let message = format!("`{}` has no effect: {reason}", key.as_str());
+        fields.note(field.place(Diagnostic::warning("no-effect", message), &[]).hint("the skill runs without it"));
+    }
+}
+
+pub fn level(value: &Value) -> Option<Level> {
+    match fields::word(value)?.as_str() {
+        "low" | "none" | "safe" => Some(Level::Low),
+        "medium" | "moderate" => Some(Level::Medium),
+        "high" | "critical" => Some(Level::High),
+        _ => None,
+    }
+}
+
+fn idempotency(fields: &mut Fields, skill: &mut Skill) {
+    let stated = fields.read(Key::Idempotency, "required, optional or {by: [argument, ...]}", |value| {
+        if let Some(mapping) = value.as_object() {
+            let (_, names) = mapping.iter().find(|(key, _)| mapping.len() == 1 && keys::fold(key) == "by")?;
+            return fields::words(names).filter(|names| !names.is_empty()).map(Idempotency::By);
+        }
+        match fields::word(value)?.as_str() {
+            "required" => Some(Idempotency::Required),
+            "optional" => Some(Idempotency::Optional),
+            _ => None,
+        }
+    });
+    let default = if skill.kind == Kind::Write { Idempotency::Required } else { Idempotency::Optional };
+    skill.idempotency = stated.unwrap_or(default);
+
+    let (Idempotency::By(names), Some(field)) = (&skill.idempotency, fields.get(Key::Idempotency)) else { return };
+    // A name that no call carries would give every call the same key.
+    if let Some(name) = names.iter().find(|name| !skill.parameters.declares(name)) {
+        let message = format!("`idempotency.by` names `{}`, which is not a parameter", clip(name, 80));
+        let diagnostic = Diagnostic::error("invalid-value", message).hint("name arguments that `parameters` declares");
+        fields.note(field.place(diagnostic, &["by"]));
+    }
+}
+
+fn permissions(fields: &mut Fields, skill: &mut Skill) {
+    let Some(field) = fields.get(Key::Permissions) else { return };
+    let granted = &mut skill.permissions;
+    // What cannot be read may have been a restriction, so where it is forgiven it gets the strictest reading.
+    let mut is_unclear = false;
+    match field.value {
+        Value::Object(entries) => {
+            for (key, value) in entries {
+                let accepted = match keys::fold(key).as_str() {
+                    "network" => match fields::flag(value) {
+                        Some(network) => {
+                            granted.network = network;
+                            continue;
+                        }
+                        None => "true or false",
+                    },
+                    access @ ("read" | "write") => match fields::sentences(value).filter(|_| !value.is_boolean()) {
+                        Some(paths) => {
+                            let list = if access == "read" { &mut granted.read } else { &mut granted.write };
+                            list.extend(paths.into_iter().map(PathBuf::from));
+                            continue;
+                        }
+                        None => "a list of paths",
+                    },
+                    _ => "one of the keys `network`, `read` and `write`",
+                };
+                is_unclear |= keys::is_slip(&keys::fold(key), "network");
+                fields.refuse(Key::Permissions, &field, &[key], value, accepted);
+            }
+        }
+        other => {
+            let asks = |word: &String| keys::fold(word) == "network";
+            is_unclear = !fields::words(other).is_some_and(|words| words.iter().any(asks));
+            fields.refuse(
+                Key::Permissions,
+                &field,
+                &[],
+                other,
+                "a mapping such as {network: false, read: [/srv/data]}",
+            );
+        }
+    }
+    if is_unclear && fields.severity(Key::Permissions, &field) == Severity::Warning {
+        granted.network = false;
+        let message = "the skill's scripts get no network, since `permissions` does not clearly allow it";
+        let hint = "to allow it, write `permissions: {network: true}` here or in a `skill.yaml` beside this file";
+        fields.note(field.place(Diagnostic::warning("invalid-value", message).hint(hint), &[]));
+    }
+}

@@ -1,0 +1,152 @@
+//! Turns each style of `parameters` into a compiled JSON Schema.
+
+use serde_json::{Map, Value, json};
+
+use super::{
+    Diagnostic, Severity,
+    fields::{self, Field, Fields},
+    keys::{self, Key},
+};
+use crate::schema::{Flaw, Output, Parameters};
+
+pub fn parameters(fields: &mut Fields) -> Parameters {
+    declared(fields).unwrap_or_else(|| {
+        Parameters::compile(json!({"type": "object", "properties": {}})).expect("the empty schema is valid").0
+    })
+}
+
+pub fn output(fields: &mut Fields) -> Option<Output> {
+    let field = fields.stated(Key::Output)?;
+    if fields.is_instructions {
+        let message = "`output` has no effect on a skill that only returns its instructions";
+        fields.note(field.place(Diagnostic::warning("no-effect", message), &[]).hint("remove it"));
+        return None;
+    }
+    let schema = fields.read(Key::Output, "a JSON Schema", |value| value.is_object().then(|| value.clone()))?;
+    Output::compile(schema).map_err(|flaw| fields.note(describe(&field, flaw, Severity::Error))).ok()
+}
+
+fn declared(fields: &mut Fields) -> Option<Parameters> {
+    let field = fields.stated(Key::Parameters)?;
+    let schema = match field.value {
+        Value::Array(list) => {
+            let entries = list.iter().enumerate().map(|(position, spec)| (position.to_string(), name_in(spec), spec));
+            from_entries(fields, &field, entries)?
+        }
+        Value::Object(named) if is_by_name(named) => {
+            from_entries(fields, &field, named.iter().map(|(name, spec)| (name.clone(), Some(name.clone()), spec)))?
+        }
+        Value::Object(_) => field.value.clone(),
+        other => {
+            fields.refuse(Key::Parameters, &field, &[], other, "a JSON Schema or a list of parameters");
+            return None;
+        }
+    };
+    match Parameters::compile(schema) {
+        Ok((parameters, flaws)) => {
+            flaws.into_iter().for_each(|flaw| fields.note(describe(&field, flaw, Severity::Warning)));
+            Some(parameters)
+        }
+        Err(flaw) => {
+            fields.note(describe(&field, flaw, fields.severity(Key::Parameters, &field)));
+            None
+        }
+    }
+}
+
+/// Whether a mapping is `name: {type: ..}` entries. Read as a schema, it would check nothing.
+fn is_by_name(mapping: &Map<String, Value>) -> bool {
+    let is_keyword = |key: &str| {
+        key.starts_with('$') || key.ends_with("Properties") || key == "not" || keys::is_slip(key, "properties")
+    };
+    let is_spec = |key: &str, spec: &Value| match spec {
+        Value::String(name) => key != "type" && json_type(name).is_some(),
+        _ => spec.is_object(),
+    };
+    !mapping.is_empty() && mapping.iter().all(|(key, spec)| !is_keyword(key) && is_spec(key, spec))
+}
+
+fn name_in(spec: &Value) -> Option<String> {
+    let name = spec.as_object()?.iter().find(|(key, _)| keys::fold(key) == "name")?.1;
+    fields::scalar(name).filter(|name| !name.is_empty())
+}
+
+/// Each entry is its step in the manifest, the parameter's name, and what is said about it.
+fn from_entries<'a>(
+    fields: &mut Fields,
+    field: &Field,
+    entries: impl Iterator<Item = (String, Option<String>, &'a Value)>,
+) -> Option<Value> {
+    let (mut properties, mut required) = (Map::new(), Vec::new());
+    for (step, name, spec) in entries {
+        let Some(name) = name.filter(|name| !properties.contains_key(name)) else {
+            fields.refuse(
+                Key::Parameters,
+                field,
+                &[&step],
+                spec,
+                "a mapping with a `name` that no other parameter has",
+            );
+            return None;
+        };
+        let mut property = Map::new();
+        let shorthand = Map::from_iter([("type".to_owned(), spec.clone())]);
+        for (key, value) in spec.as_object().unwrap_or(&shorthand) {
+            let (key, value) = match keys::fold(key).as_str() {
+                "name" => continue,
+                // A list names the required properties of an object parameter.
+                "required" if value.is_array() => ("required", value.clone()),
+                folded if keys::is_slip(folded, "required") => {
+                    let Some(is_required) = fields::flag(value).filter(|_| folded == "required") else {
+                        let accepted = "`required: true` or `required: false`";
+                        fields.refuse(Key::Parameters, field, &[&step, key], value, accepted);
+                        return None;
+                    };
+                    required.extend(is_required.then(|| name.clone()));
+                    continue;
+                }
+                "type" => ("type", value.as_str().and_then(json_type).map_or_else(|| value.clone(), Value::from)),
+                "description" => ("description", value.clone()),
+                "default" => ("default", value.clone()),
+                "enum" => ("enum", value.clone()),
+                "sensitive" | "xsensitive" => ("x-sensitive", fields::flag(value).map_or(value.clone(), Value::from)),
+                "hidden" | "xhidden" => ("x-hidden", fields::flag(value).map_or(value.clone(), Value::from)),
+                _ => (key.as_str(), value.clone()),
+            };
+            property.insert(key.into(), value);
+        }
+        properties.insert(name, property.into());
+    }
+    let mut schema = json!({"type": "object", "properties": properties});
+    if !required.is_empty() {
+        schema["required"] = required.into();
+    }
+    Some(schema)
+}
+
+fn json_type(name: &str) -> Option<&'static str> {
+    Some(match name.to_lowercase().as_str() {
+        "string" | "str" | "text" => "string",
+        "integer" | "int" => "integer",
+        "number" | "float" | "double" => "number",
+        "boolean" | "bool" => "boolean",
+        "array" | "list" => "array",
+        "object" | "dict" | "map" => "object",
+        _ => return None,
+    })
+}
+
+/// Places a flaw of the compiled schema on the line that it came from.
+fn describe(field: &Field, flaw: Flaw, severity: Severity) -> Diagnostic {
+    let mut steps: Vec<_> = flaw.pointer.split('/').skip(1).map(|s| s.replace("~1", "/").replace("~0", "~")).collect();
+    if steps.len() > 1 && steps[0] == "properties" && field.value.get("properties").is_none() {
+        steps.remove(0);
+        let mut names = field.value.as_array().into_iter().flatten().map(name_in);
+        if let Some(position) = names.position(|name| name.as_ref() == Some(&steps[0])) {
+            steps[0] = position.to_string();
+        }
+    }
+    let message = format!("in `{}{}`: {}", field.spelled, flaw.pointer, flaw.message);
+    let diagnostic = Diagnostic { severity, ..Diagnostic::error("invalid-schema", message) }.hint(flaw.hint);
+    field.place(diagnostic, &steps.iter().map(String::as_str).collect::<Vec<_>>())
+}

@@ -1,0 +1,179 @@
+//! Decides what a skill runs: its `run` block, an entry point by its usual name, or nothing but its instructions.
+
+use std::{fs, sync::LazyLock};
+
+use regex::bytes::Regex;
+use serde_json::{Map, Value};
+
+use super::{
+    Diagnostic, HttpRequest, Language, Run, Snapshot,
+    document::Sheet,
+    fields::{self, Field, Fields},
+    keys::{self, Key},
+};
+use crate::text::{clip, nearest};
+
+const ENTRY_POINTS: [&str; 4] = ["run.py", "run.js", "run.mjs", "run.cjs"];
+const RUNTIMES: [&str; 4] = ["python", "node", "command", "http"];
+
+/// Whether a value has the shape of our `run` block, rather than another tool's.
+pub fn is_block(value: &Value) -> bool {
+    value.as_object().is_some_and(|block| block.keys().any(|key| RUNTIMES.contains(&keys::fold(key).as_str())))
+}
+
+/// `None` comes with an error among the notes.
+pub fn run(fields: &mut Fields, sheets: &[Sheet], snapshot: &Snapshot) -> Option<Run> {
+    let is_ours = |field: &Field, has_shape: bool| has_shape || !field.is_front_matter();
+    if let Some(field) = fields.stated(Key::Pipeline).filter(|field| is_ours(field, field.value[0].is_object())) {
+        let diagnostic = Diagnostic::error("unsupported", "this version of the gateway does not run pipelines")
+            .hint("call the steps as separate skills, or combine them in one `run.py`");
+        fields.note(field.place(diagnostic, &[]));
+        return None;
+    }
+    let block = fields.stated(Key::Run);
+    let names_code = |value: &Value| value.is_object() || value.as_str().is_some_and(is_entry_point);
+    if let Some(field) = block.filter(|field| is_ours(field, names_code(field.value))) {
+        return read_block(fields, &field, snapshot).map_err(|diagnostic| fields.note(diagnostic)).ok().flatten();
+    }
+
+    let body = sheets.iter().find_map(|sheet| sheet.body.as_ref());
+    let expects_code = sheets.iter().any(|sheet| sheet.body.is_none()) || fields.stated(Key::Parameters).is_some();
+    for file in ENTRY_POINTS.into_iter().filter(|file| snapshot.file(file).is_some()) {
+        if expects_code || defines_run(snapshot, file) {
+            return Some(entry_point(file));
+        }
+        fields.note(
+            Diagnostic::warning("not-an-entry-point", "this is taken for a script, as it defines no `run(params)`")
+                .at(file, None)
+                .hint("to have calls run it, name it in a `run` block"),
+        );
+    }
+    let Some(body) = body else {
+        fields.note(
+            Diagnostic::error("nothing-to-run", "the skill has nothing to run")
+                .at(&sheets.last()?.file, None)
+                .hint("add a `run.py` that defines `run(params)`, a `run.js`, or a `run` block"),
+        );
+        return None;
+    };
+    fields.is_instructions = true;
+    fields.read(Key::Run, "a block such as {python: run.py}", |_| None::<()>);
+    fields.read(Key::Pipeline, "a list of steps", |_| None::<()>);
+    Some(Run::Instructions(body.clone()))
+}
+
+fn is_entry_point(file: &str) -> bool {
+    !file.contains(' ') && matches!(Language::of(file), Some(Language::Python | Language::Node))
+}
+
+fn entry_point(file: &str) -> Run {
+    if Language::of(file) == Some(Language::Python) { Run::Python(file.into()) } else { Run::Node(file.into()) }
+}
+
+/// Tells an entry point from a command-line script that happens to have its name.
+fn defines_run(snapshot: &Snapshot, file: &str) -> bool {
+    static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
+        [
+            r"(?m)\b(def|function) run\(\s*params\b",
+            r"(?m)^(async )?def run\(\s*\w|\bexports?\b[^\n(]*\brun\b",
+            r"__main__|\bsys\.argv|\bprocess\.argv|\brequire\.main",
+        ]
+        .map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
+    });
+    let [certain, likely, script] = &*PATTERNS;
+    let code = fs::read(snapshot.dir.join(file)).unwrap_or_default();
+    // An empty file is an entry point that is still being written.
+    code.is_empty() || certain.is_match(&code) || (likely.is_match(&code) && !script.is_match(&code))
+}
+
+/// `Ok(None)` means that the reason is already among the notes.
+fn read_block(fields: &mut Fields, field: &Field, snapshot: &Snapshot) -> Result<Option<Run>, Diagnostic> {
+    if let Some(file) = field.value.as_str().filter(|file| is_entry_point(file)) {
+        return Ok(Some(entry_point(&bundled(snapshot, file).map_err(|missing| field.place(missing, &[]))?)));
+    }
+    let entries: Vec<_> = field.value.as_object().into_iter().flatten().collect();
+    let stray = entries.iter().find(|(key, _)| !RUNTIMES.contains(&keys::fold(key).as_str()));
+    if let Some((key, _)) = stray {
+        let hint = match Key::of(key) {
+            Some(key) => format!("move `{}` to the top level", key.as_str()),
+            None => "use one of `python`, `node`, `command` and `http`".into(),
+        };
+        let diagnostic = Diagnostic::error("invalid-run", format!("`{}` is not a key of `run`", clip(key, 80)));
+        return Err(field.place(diagnostic.hint(hint), &[key]));
+    }
+    let [(key, value)] = entries[..] else {
+        let diagnostic = Diagnostic::error("invalid-run", "`run` takes one of `python`, `node`, `command` and `http`");
+        return Err(field.place(diagnostic.hint("write it as in `run: {python: run.py}`"), &[]));
+    };
+    let find = |file: &str| bundled(snapshot, file).map_err(|missing| field.place(missing, &[key]));
+    let (run, accepted) = match keys::fold(key).as_str() {
+        "python" => (value.as_str().map(find).transpose()?.map(|file| Run::Python(file.into())), "a file's name"),
+        "node" => (value.as_str().map(find).transpose()?.map(|file| Run::Node(file.into())), "a file's name"),
+        "command" => {
+            let command = command(value);
+            if let Some(program) = command.as_ref().map(|words| &words[0]).filter(|word| word.starts_with("./")) {
+                find(program)?;
+            }
+            (command.map(Run::Command), "a list of words such as [./lookup, --json], since no shell splits it")
+        }
+        _ => return http(field, key, value).map(|request| Some(Run::Http(Box::new(request)))),
+    };
+    if run.is_none() {
+        fields.refuse(Key::Run, field, &[key], value, accepted);
+    }
+    Ok(run)
+}
+
+/// The name under which the snapshot lists a file.
+fn bundled(snapshot: &Snapshot, file: &str) -> Result<String, Diagnostic> {
+    let file = file.replace('\\', "/");
+    let file = file.strip_prefix("./").unwrap_or(&file);
+    if snapshot.file(file).is_some() {
+        return Ok(file.into());
+    }
+    let hint = match nearest(file, snapshot.files.iter().map(String::as_str), 1).first() {
+        Some(near) => format!("did you mean `{near}`?"),
+        None => "a skill's files are in its own directory, beside `skill.yaml`; paths start there".into(),
+    };
+    Err(Diagnostic::error("missing-entry-point", format!("the skill has no file `{}`", clip(file, 200))).hint(hint))
+}
+
+fn command(value: &Value) -> Option<Vec<String>> {
+    let words: Vec<_> = match value {
+        Value::Array(words) => words.iter().map(fields::scalar).collect::<Option<_>>()?,
+        Value::String(line) if !line.contains(|c| "\"'\\$`|&;<>*?(){}~\n".contains(c)) => {
+            line.split_whitespace().map(str::to_owned).collect()
+        }
+        _ => return None,
+    };
+    words.first().is_some_and(|program| !program.is_empty()).then_some(words)
+}
+
+fn http(field: &Field, step: &str, value: &Value) -> Result<HttpRequest, Diagnostic> {
+    let invalid = |message: String, below: &[&str]| {
+        let hint =
+            r#"write it as in `http: {method: GET, url: "https://host/path", headers: {}, query: {}, body: {}}`"#;
+        field.place(Diagnostic::error("invalid-run", message).hint(hint), &[&[step], below].concat())
+    };
+    let mut request =
+        HttpRequest { method: String::new(), url: String::new(), headers: Map::new(), query: Map::new(), body: None };
+    for (key, value) in value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        match (keys::fold(key).as_str(), value) {
+            ("method", Value::String(method)) => request.method = method.trim().to_uppercase(),
+            ("url", Value::String(url)) => request.url = url.trim().into(),
+            ("headers", Value::Object(headers)) => request.headers = headers.clone(),
+            ("query", Value::Object(query)) => request.query = query.clone(),
+            ("body", body) => request.body = Some(body.clone()),
+            ("method" | "url", _) => return Err(invalid(format!("`{key}` must be text"), &[key])),
+            ("headers" | "query", _) => return Err(invalid(format!("`{key}` must be a mapping"), &[key])),
+            _ => return Err(invalid(format!("`{}` is not a key of `run.http`", clip(key, 80)), &[key])),
+        }
+    }
+    if request.url.is_empty() {
+        return Err(invalid("`run.http` needs a `url`".into(), &[]));
+    }
+    if request.method.is_empty() {
+        request.method = if request.body.is_some() { "POST" } else { "GET" }.into();
+    }
+    Ok(request)
+}

@@ -1,0 +1,137 @@
+//! Reads YAML into JSON values. This is the only module that knows the YAML library.
+
+mod events;
+mod outline;
+#[cfg(test)]
+mod tests;
+
+use outline::{Node, outline};
+use serde::Deserialize;
+use serde_json::Value;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}{message}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
+pub struct Error {
+    pub line: Option<usize>,
+    pub message: String,
+}
+
+impl Error {
+    fn at(line: usize, message: impl Into<String>) -> Self {
+        Self { line: Some(line), message: message.into() }
+    }
+}
+
+/// A file's text, without a byte-order mark and with `\n` line ends.
+pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
+    match String::from_utf8(bytes) {
+        // UTF-16 without a byte-order mark is valid UTF-8 that is full of NULs.
+        Ok(text) if !text.contains('\0') => {
+            Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+        }
+        _ => Err(Error {
+            line: None,
+            message: "the file is in UTF-16 or another encoding that is not UTF-8; save it as UTF-8".into(),
+        }),
+    }
+}
+
+pub fn parse(text: &str, max_nesting: usize) -> Result<Value, Error> {
+    Document::parse(text, max_nesting).map(|document| document.value)
+}
+
+/// A value that remembers how it was written.
+#[derive(Debug, Default)]
+pub struct Document {
+    pub value: Value,
+    outline: Node,
+}
+
+impl Document {
+    /// Refuses duplicate keys, applies `<<` merges, and keeps every digit of a number.
+    pub fn parse(text: &str, max_nesting: usize) -> Result<Self, Error> {
+        let text = text.trim_start_matches('\u{feff}');
+        let outline = outline(text, max_nesting)?;
+        let mut documents = serde_yaml::Deserializer::from_str(text).map(Value::deserialize);
+        let mut value = documents.next().transpose().map_err(|error| explain(&error, text))?.unwrap_or_default();
+        if let Some(error) = documents.find_map(Result::err) {
+            return Err(explain(&error, text));
+        }
+        finish(&mut value, Some(&outline))?;
+        Ok(Self { value, outline })
+    }
+
+    /// The line of the value at a path of keys and positions, or of the nearest value around it.
+    pub fn line(&self, path: &[&str]) -> Option<usize> {
+        let steps = path.iter().scan(&self.outline, |node, step| {
+            *node = node.children.get(*step)?;
+            Some(node.line)
+        });
+        steps.last()
+    }
+
+    /// A scalar as it was typed, so that `1.10` and `0x1F` are not taken for numbers.
+    pub fn source(&self, path: &[&str]) -> Option<&str> {
+        path.iter().try_fold(&self.outline, |node, step| node.children.get(*step))?.text.as_deref()
+    }
+}
+
+/// Restores the digits that a float lost, and applies merges.
+fn finish(value: &mut Value, node: Option<&Node>) -> Result<(), Error> {
+    let child = |step: &str| node?.children.get(step);
+    match value {
+        Value::Number(number) => {
+            if let Some(exact) = node.and_then(|node| node.text.as_ref()?.parse().ok()) {
+                *number = exact;
+            }
+        }
+        Value::Array(items) => {
+            for (position, item) in items.iter_mut().enumerate() {
+                finish(item, child(&position.to_string()))?;
+            }
+        }
+        Value::Object(entries) => {
+            entries.iter_mut().try_for_each(|(key, value)| finish(value, child(key)))?;
+            let merged = match entries.shift_remove("<<") {
+                Some(Value::Array(several)) => several,
+                one => Vec::from_iter(one),
+            };
+            for mapping in merged {
+                let Value::Object(mapping) = mapping else {
+                    let message = "`<<` takes a mapping or a list of mappings, as in `<<: *defaults`".into();
+                    return Err(Error { line: child("<<").map(|node| node.line), message });
+                };
+                for (key, value) in mapping {
+                    entries.entry(key).or_insert(value);
+                }
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// The parser's own words, with the likely cause where the line shows one.
+fn explain(error: &serde_yaml::Error, text: &str) -> Error {
+    let line = error.location().map(|at| at.line());
+    let words = error.to_string();
+    // The parser often notices a slip only on the line after it.
+    let near: Vec<_> = text.lines().take(line.unwrap_or(0)).skip(line.unwrap_or(0).saturating_sub(2)).collect();
+    let shows = |test: fn(&str) -> bool| near.iter().any(|line| test(line));
+    let cause = if shows(|line| line.trim_start_matches(' ').starts_with('\t')) {
+        "; indent with spaces, not tabs"
+    } else if shows(|line| line.starts_with("<<<<<<<")) {
+        "; the file holds an unresolved merge conflict"
+    } else if shows(|line| line.contains('：') && !line.contains(": ")) {
+        "; write `: ` after a key, not the full-width `：`"
+    } else if shows(|line| line.contains(":\u{a0}") || line.starts_with('\u{a0}')) {
+        "; use ordinary spaces, not no-break spaces"
+    } else if words.contains("invalid type: enum") {
+        "; tags are not supported, so put quotes around a value that starts with `!`"
+    } else if words.contains("mapping values are not allowed") {
+        "; check the indentation, and put quotes around a value that contains `: `"
+    } else {
+        ""
+    };
+    Error { line, message: format!("{}{cause}", crate::text::clip(&words, 300)) }
+}
