@@ -46,6 +46,13 @@ impl RateLimits {
     pub fn check(&self, caller: &Caller, skill: Option<&str>) -> Result<(), Failure> {
         self.rules.iter().try_for_each(|rule| rule.check(caller, skill))
     }
+
+    /// Counts a call that [`Self::check`] has seen under another name, as a script's run counts against its skill.
+    pub fn check_skill(&self, caller: &Caller, skill: &str) -> Result<(), Failure> {
+        let counts_every_call =
+            |rule: &Rule| rule.settings.per == RateScope::Caller && rule.settings.skills.matches("");
+        self.rules.iter().filter(|rule| !counts_every_call(rule)).try_for_each(|rule| rule.check(caller, Some(skill)))
+    }
 }
 
 impl Rule {
@@ -105,6 +112,15 @@ mod tests {
             limits(json!([{"per": "caller", "calls": 2, "every": "1h"}, {"per": "skill", "calls": 1, "every": "1h"}]));
         let allowed = ["a", "a", "a", "b"].map(|name| limits.check(&caller(name), None).is_ok());
         assert_eq!(allowed, [true, true, false, true]);
+    }
+
+    #[test]
+    fn a_script_counts_once_against_its_caller_and_once_against_its_skill() {
+        let limits =
+            limits(json!([{"per": "caller", "calls": 1, "every": "1h"}, {"per": "skill", "calls": 1, "every": "1h"}]));
+        limits.check(&caller("a"), Some("skillgate_run_script")).unwrap();
+        limits.check_skill(&caller("a"), "pdf").unwrap();
+        assert!(limits.check_skill(&caller("b"), "pdf").is_err());
     }
 
     #[test]
