@@ -13,20 +13,17 @@ use crate::config::Config;
 
 /// Dependencies, caches, and the bookkeeping of version control, editors and file servers.
 #[rustfmt::skip]
-const SKIPPED: [&str; 24] = [
+const SKIPPED: [&str; 23] = [
     "$RECYCLE.BIN", ".DS_Store", ".git", ".hg", ".idea", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache",
-    ".ruff_cache", ".skillgate", ".snapshot", ".svn", ".tox", ".venv", ".worktrees", ".zfs", "4913", "@eaDir",
+    ".ruff_cache", ".skillgate", ".snapshot", ".svn", ".tox", ".venv", ".worktrees", ".zfs", "@eaDir",
     "Thumbs.db", "__MACOSX", "__pycache__", "desktop.ini", "lost+found", "node_modules",
 ];
 
 pub fn is_skipped(name: &str) -> bool {
-    // git-sync names a checkout for its commit, and offers a stable link to it.
-    let commit = name.strip_prefix("rev-").unwrap_or(name);
     SKIPPED.contains(&name)
         || ["..", "._", ".#", ".nfs", ".Trash", "~$"].iter().any(|start| name.starts_with(start))
         || ["~", ".swp", ".swo", ".swx", ".pyc", "___jb_tmp___", "___jb_old___"].iter().any(|end| name.ends_with(end))
         || (name.starts_with('#') && name.ends_with('#'))
-        || (commit.len() == 40 && commit.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// What `stat` says of a file. No program can set `ctime`, so it shows an edit whose size and `mtime` were kept.

@@ -11,7 +11,10 @@ use super::{
     source::{Latest, Presence, Source},
     view::{Entry, Status},
 };
-use crate::skill::{Diagnostic, tool_name};
+use crate::{
+    skill::{Diagnostic, tool_name},
+    store::revisions::LastGood,
+};
 
 /// A winner names no more than this many of the sources that it shadows.
 const MAX_SHADOWED: usize = 10;
@@ -30,18 +33,26 @@ impl Names {
     }
 
     /// Makes prepared revisions the good ones. A skill that was renamed to a taken name keeps its old revision.
-    pub fn promote(&self, sources: &mut Sources) {
-        let is_blocked = |place: &Place| self.is_holder(place, &sources[place]) && self.rival(place, sources).is_some();
-        let ready = sources.iter().filter(|(place, source)| source.promotable().is_some() && !is_blocked(place));
+    pub fn promote(&self, sources: &mut Sources, ledger: &Ledger) {
+        let ready = sources
+            .iter()
+            .filter(|(place, source)| source.promotable().is_some() && self.rival(place, sources, ledger).is_none());
         for place in ready.map(|(place, _)| place.clone()).collect::<Vec<_>>() {
             sources.entry(place).and_modify(Source::promote);
         }
     }
 
-    /// Who holds, and means to keep, the name that this source's prepared revision wants.
-    fn rival(&self, place: &Place, sources: &Sources) -> Option<&Place> {
-        let wanted = &sources[place].promotable()?.skill.tool_name;
-        let holder = self.holders.get(wanted).filter(|holder| *holder != place)?;
+    /// For a source that would give up one name for another: who has the other, and means to keep it.
+    fn rival<'a>(&'a self, place: &Place, sources: &Sources, ledger: &'a Ledger) -> Option<&'a Place> {
+        let source = &sources[place];
+        let wanted = &source.promotable()?.skill.tool_name;
+        let is_wanted = |last: &LastGood| tool_name(&last.name) == *wanted;
+        if !self.is_holder(place, source) && ledger.last_good(place).is_none_or(is_wanted) {
+            return None;
+        }
+        // Just after a start, only the store knows.
+        let recorded = || ledger.rows().find(|(_, last)| is_wanted(last)).map(|(place, _)| place);
+        let holder = self.holders.get(wanted).or_else(recorded).filter(|holder| *holder != place)?;
         sources.get(holder)?.newest().is_none_or(|newest| newest.skill.tool_name == *wanted).then_some(holder)
     }
 
@@ -94,7 +105,7 @@ impl Names {
 
         let entry = |(place, source): (&Place, &Source)| {
             let mut diagnostics = conflicts.remove(place).unwrap_or_default();
-            if let (Some(rival), Some(wanted)) = (self.rival(place, sources), source.promotable()) {
+            if let (Some(rival), Some(wanted)) = (self.rival(place, sources, ledger), source.promotable()) {
                 diagnostics.insert(0, taken(&wanted.skill.tool_name, &path(rival), &path(place)));
             }
             let has_lost = diagnostics.iter().any(Diagnostic::is_error);

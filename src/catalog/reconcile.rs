@@ -139,7 +139,7 @@ impl Reconciler {
         }
         changed |= self.advance();
         if changed {
-            self.names.promote(&mut self.sources);
+            self.names.promote(&mut self.sources, &self.ledger);
         }
         let mut is_busy = false;
         for (place, source) in &mut self.sources {

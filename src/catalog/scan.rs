@@ -157,10 +157,14 @@ impl Walker {
             directory.children.sort_by_key(|child| child.is_link);
             for child in directory.children {
                 let place = below(&child.name);
-                if child.is_dir {
+                if child.is_dir && !is_commit(&child.name) {
                     let queue = if child.is_link { &mut linked } else { &mut direct };
                     queue.push_back(Pending { place, name: child.name, path: child.path, is_in_skill });
-                } else if !is_in_skill && manifest::is_yaml_name(&child.name) && !child.name.starts_with('.') {
+                } else if !child.is_dir
+                    && !is_in_skill
+                    && manifest::is_yaml_name(&child.name)
+                    && !child.name.starts_with('.')
+                {
                     match self.single_file(walk, child) {
                         Ok(Some(found)) => {
                             has_skills |= found.is_skill;
@@ -202,6 +206,12 @@ impl Walker {
         let mount = walk.mount.clone();
         Found { mount, path, file_name, default_name, fingerprint, age, file_count: files.len(), is_skill: true }
     }
+}
+
+/// git-sync names a checkout for its commit, and offers a stable link to the current one.
+fn is_commit(name: &str) -> bool {
+    let hash = name.strip_prefix("rev-").unwrap_or(name);
+    hash.len() == 40 && hash.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// An inode's number is soon reused, so its time of birth is part of it.

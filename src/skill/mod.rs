@@ -11,6 +11,8 @@ mod model;
 mod name;
 mod parameters;
 mod run;
+#[cfg(test)]
+mod tests;
 
 pub use diagnostic::*;
 pub use model::*;
