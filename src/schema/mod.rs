@@ -1,10 +1,34 @@
 //! A skill's JSON Schemas: normalizing and validating arguments, and checking output.
+//!
+//! A schema is first rewritten as draft 2020-12 (`dialect`), then indexed as a `graph` that guides normalizing,
+//! masking and explaining. Only the `jsonschema` crate decides whether a value is valid.
+
+mod decode;
+mod dialect;
+mod graph;
+mod mask;
+mod normalize;
+mod number;
+#[cfg(test)]
+mod tests;
+pub mod tree;
+mod types;
+mod violations;
+mod visible;
+mod wording;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::envelope::Failure;
+pub use self::{decode::decode, tree::key_alias};
+use self::{
+    graph::{Graph, Purpose, ROOT},
+    violations::Violations,
+};
+use crate::envelope::{Code, Failure};
+
+const IDEMPOTENCY_KEY: &str = "idempotency_key";
 
 /// One change that normalization made. It holds no argument's value, since that may be sensitive.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -23,67 +47,106 @@ pub struct Flaw {
     pub hint: String,
 }
 
-/// Turns what a model sent (an object, JSON text, nothing) into an object.
-pub fn decode(sent: Value, max_nesting: usize, repairs: &mut Vec<Repair>) -> Result<Map<String, Value>, Failure> {
-    todo!()
+impl Flaw {
+    fn new(pointer: impl Into<String>, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { pointer: pointer.into(), message: message.into(), hint: hint.into() }
+    }
 }
 
 #[derive(Debug)]
-pub struct Parameters {}
+pub struct Parameters {
+    graph: Graph,
+    visible: Value,
+    declares_key: bool,
+}
 
 impl Parameters {
     /// Also returns the flaws that only deserve a warning.
     pub fn compile(schema: Value) -> Result<(Self, Vec<Flaw>), Flaw> {
-        todo!()
+        let mut document = dialect::upgrade(&schema)?;
+        document.require_object_root()?;
+        let declares_key = visible::remove_root_property(&mut document.schema, IDEMPOTENCY_KEY);
+        let (graph, warnings) = Graph::compile(document, Purpose::Arguments)?;
+        Ok((Self { visible: visible::of(&graph), graph, declares_key }, warnings))
     }
 
-    /// The schema as a model may see it: no hidden properties, and no `idempotency_key`.
+    /// The schema as a model may see it: no hidden properties, and no `idempotency_key`. It is draft 2020-12 with
+    /// an object root, and every reference is `#/$defs/NAME`.
     pub fn visible(&self) -> &Value {
-        todo!()
+        &self.visible
     }
 
     /// Whether the root object has this property.
     pub fn declares(&self, name: &str) -> bool {
-        todo!()
+        (self.declares_key && name == IDEMPOTENCY_KEY)
+            || self.graph.possible(vec![ROOT]).iter().any(|&id| self.graph[id].properties.contains_key(name))
     }
 
     /// Normalizes, then validates. The result is an object. A declared `idempotency_key` is neither required nor
     /// checked, since the call path fills it in afterwards.
     pub fn accept(
         &self,
-        arguments: Map<String, Value>,
+        mut arguments: Map<String, Value>,
         max_nesting: usize,
         repairs: &mut Vec<Repair>,
     ) -> Result<Value, Failure> {
-        todo!()
+        let key = self.declares_key.then(|| arguments.shift_remove(IDEMPOTENCY_KEY)).flatten();
+        let mut arguments = Value::Object(arguments);
+        if !number::all_in_range(&arguments) {
+            return Err(Violations::of_range(&self.graph, &arguments).into_refusal());
+        }
+        normalize::normalize(&self.graph, &mut arguments, max_nesting, repairs);
+        if !self.graph.is_valid(ROOT, &arguments) {
+            return Err(Violations::of(&self.graph, &arguments).into_refusal());
+        }
+        if let Some(key) = key {
+            arguments[IDEMPOTENCY_KEY] = key;
+        }
+        Ok(arguments)
     }
 
     /// The names of `x-sensitive` properties at any depth, with the aliases that providers see.
     pub fn sensitive_names(&self) -> &[String] {
-        todo!()
+        &self.graph.sensitive_names
     }
 
     /// Replaces `x-sensitive` values with `***` in arguments, normalized or not, and returns the text of each
-    /// scalar that it replaced.
+    /// string and number that it replaced.
     pub fn mask(&self, arguments: &mut Value) -> Vec<String> {
-        todo!()
+        mask::mask(&self.graph, arguments)
     }
 }
 
 #[derive(Debug)]
-pub struct Output {}
+pub struct Output {
+    graph: Graph,
+}
 
 impl Output {
     pub fn compile(schema: Value) -> Result<Self, Flaw> {
-        todo!()
+        let (graph, _) = Graph::compile(dialect::upgrade(&schema)?, Purpose::Output)?;
+        Ok(Self { graph })
     }
 
+    /// As draft 2020-12.
     pub fn schema(&self) -> &Value {
-        todo!()
+        &self.graph.schema
     }
 
     /// Fails with `invalid_output`.
     pub fn check(&self, data: &Value) -> Result<(), Failure> {
-        todo!()
+        let violations = if !number::all_in_range(data) {
+            Violations::of_range(&self.graph, data)
+        } else if !self.graph.is_valid(ROOT, data) {
+            Violations::of(&self.graph, data)
+        } else {
+            return Ok(());
+        };
+        let message = format!(
+            "The skill ran, but its result breaks its own output schema: {} This is a fault in the skill, not in the \
+             arguments.",
+            violations.sentences()
+        );
+        Err(violations.attach(Failure::new(Code::InvalidOutput, message)))
     }
 }

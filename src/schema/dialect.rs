@@ -1,0 +1,360 @@
+//! Rewrites a schema as people write it (older drafts, OpenAPI, Python's type names) as draft 2020-12.
+//!
+//! Whatever a `$ref` names is copied into the root's `$defs`, so that no later step needs to resolve a URI.
+
+use std::collections::{HashMap, HashSet};
+
+use percent_encoding::percent_decode_str;
+use serde_json::{Map, Value, json};
+
+use super::{
+    Flaw, number,
+    tree::{self, DEFS_PREFIX, Holds, join},
+    types::Types,
+};
+use crate::text::clip;
+
+/// Keywords that hold data and pass through as they are.
+const PLAIN_KEYWORDS: &str = "type enum const default examples title description format pattern required minimum \
+    maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems uniqueItems minContains \
+    maxContains minProperties maxProperties dependentRequired deprecated readOnly writeOnly contentEncoding \
+    contentMediaType discriminator $anchor $comment";
+const GUARDS: [&str; 2] = ["x-sensitive", "x-hidden"];
+
+pub struct Document {
+    pub schema: Value,
+    pub warnings: Vec<Flaw>,
+    /// Where the author wrote each member of `$defs`.
+    origins: HashMap<String, String>,
+}
+
+impl Document {
+    /// Makes a flaw's pointer lead to the place that the author wrote.
+    pub fn locate(&self, mut flaw: Flaw) -> Flaw {
+        if let Some(inside) = flaw.pointer.strip_prefix("/$defs/") {
+            let (name, rest) = inside.split_at(inside.find('/').unwrap_or(inside.len()));
+            if let Some(origin) = self.origins.get(name) {
+                flaw.pointer = format!("{origin}{rest}");
+            }
+        }
+        flaw
+    }
+
+    pub fn require_object_root(&mut self) -> Result<(), Flaw> {
+        let hint = "write `type: object`, and put each parameter under `properties`";
+        if self.schema == true {
+            self.schema = json!({});
+        }
+        match &mut self.schema {
+            Value::Object(root) if root.get("type").is_none_or(|named| Types::named(named).overlaps(Types::OBJECT)) => {
+                if root.insert("type".into(), "object".into()).is_none() {
+                    root.shift_insert(0, "type".into(), "object".into());
+                }
+                Ok(())
+            }
+            _ => Err(Flaw::new("/type", "the parameters must describe an object", hint)),
+        }
+    }
+}
+
+pub fn upgrade(source: &Value) -> Result<Document, Flaw> {
+    if !number::all_in_range(source) {
+        let hint =
+            format!("use at most {} digits and an exponent within ±{}", number::MAX_DIGITS, number::MAX_EXPONENT);
+        return Err(Flaw::new("", "the schema holds a number that is too large to compare", hint));
+    }
+    let mut upgrader = Upgrader { source, ..Upgrader::default() };
+    upgrader.index(source, "");
+    let mut schema = upgrader.schema(source, "")?;
+    let (mut defs, mut origins) = (Map::new(), HashMap::new());
+    while let Some((name, pointer, target)) = upgrader.targets.get(defs.len()).cloned() {
+        defs.insert(name.clone(), upgrader.schema(target, &pointer)?);
+        origins.insert(name, pointer);
+    }
+    if !defs.is_empty() {
+        schema["$defs"] = defs.into();
+    }
+    let mut seen = HashSet::new();
+    upgrader.warnings.retain(|flaw| seen.insert(flaw.pointer.clone()));
+    Ok(Document { schema, warnings: upgrader.warnings, origins })
+}
+
+#[derive(Default)]
+struct Upgrader<'a> {
+    source: &'a Value,
+    /// The pointer of each `$id`, and of each anchor as `#name`.
+    labels: HashMap<String, String>,
+    /// What references lead to, in the order found: its name in `$defs`, its pointer and its source.
+    targets: Vec<(String, String, &'a Value)>,
+    names_by_pointer: HashMap<String, String>,
+    names: HashSet<String>,
+    warnings: Vec<Flaw>,
+}
+
+impl Upgrader<'_> {
+    fn index(&mut self, value: &Value, at: &str) {
+        match value {
+            Value::Object(fields) => {
+                for (key, field) in fields {
+                    let label = match (key.as_str(), field) {
+                        ("$id" | "id", Value::String(id)) => id.trim_end_matches('#').to_owned(),
+                        ("$anchor" | "$dynamicAnchor", Value::String(anchor)) => format!("#{anchor}"),
+                        _ => {
+                            self.index(field, &join(at, key));
+                            continue;
+                        }
+                    };
+                    self.labels.entry(label).or_insert_with(|| at.into());
+                }
+            }
+            Value::Array(items) => {
+                items.iter().enumerate().for_each(|(i, item)| self.index(item, &format!("{at}/{i}")))
+            }
+            _ => {}
+        }
+    }
+
+    fn schema(&mut self, source: &Value, at: &str) -> Result<Value, Flaw> {
+        let keywords = match source {
+            Value::Object(keywords) => keywords,
+            Value::Bool(_) => return Ok(source.clone()),
+            Value::Null => return Ok(json!({})),
+            Value::String(_) => return self.schema(&json!({"type": source}), at),
+            _ => return Err(Flaw::new(at, "this is not a schema", "write a mapping, such as `{type: string}`")),
+        };
+        let mut schema = Map::new();
+        for (keyword, value) in keywords {
+            // YAML reads a key with nothing after it as null.
+            if !value.is_null() || matches!(keyword.as_str(), "default" | "const" | "type") {
+                self.keyword(keyword, value, keywords, &join(at, keyword), &mut schema)?;
+            }
+        }
+        gather_required(keywords, &mut schema);
+        for (exclusive, inclusive) in [("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")] {
+            if keywords.get(exclusive) == Some(&Value::Bool(true))
+                && let Some(limit) = schema.shift_remove(inclusive)
+            {
+                schema.insert(exclusive.into(), limit);
+            }
+        }
+        if keywords.get("nullable") == Some(&Value::Bool(true)) && !at.is_empty() {
+            allow_null(&mut schema);
+        }
+        Ok(schema.into())
+    }
+
+    fn keyword(
+        &mut self,
+        keyword: &str,
+        value: &Value,
+        siblings: &Map<String, Value>,
+        at: &str,
+        schema: &mut Map<String, Value>,
+    ) -> Result<(), Flaw> {
+        let (keyword, value) = match (keyword, value) {
+            ("$schema", Value::String(uri)) if at == "/$schema" && uri.contains("/2020-12/") => {
+                (keyword, "https://json-schema.org/draft/2020-12/schema".into())
+            }
+            (
+                "$schema" | "$id" | "$defs" | "definitions" | "$dynamicAnchor" | "$recursiveAnchor" | "$vocabulary",
+                _,
+            )
+            | ("id", Value::String(_))
+            | ("nullable" | "required" | "optional" | "exclusiveMinimum" | "exclusiveMaximum", Value::Bool(_)) => {
+                return Ok(());
+            }
+            ("$ref" | "$dynamicRef" | "$recursiveRef", Value::String(uri)) => ("$ref", self.reference(uri, at)?.into()),
+            ("type", _) => match type_names(value, at)? {
+                Some(names) => (keyword, names),
+                None => return Ok(()),
+            },
+            ("items", Value::Array(_)) => ("prefixItems", self.subschemas(Holds::List, value, at)?),
+            ("additionalItems", _) if siblings.get("items").is_some_and(Value::is_array) => {
+                ("items", self.schema(value, at)?)
+            }
+            ("additionalItems", _) => return Ok(()),
+            ("dependencies", Value::Object(dependencies)) => {
+                for (name, needs) in dependencies {
+                    let (keyword, needs) = match needs {
+                        Value::Array(_) => ("dependentRequired", needs.clone()),
+                        Value::String(_) => ("dependentRequired", json!([needs])),
+                        _ => ("dependentSchemas", self.schema(needs, &join(at, name))?),
+                    };
+                    if let Value::Object(named) = schema.entry(keyword).or_insert_with(|| json!({})) {
+                        named.insert(name.clone(), needs);
+                    }
+                }
+                return Ok(());
+            }
+            ("required", Value::String(_)) => (keyword, json!([value])),
+            ("examples", Value::Array(_)) => (keyword, value.clone()),
+            ("example" | "examples", _) => ("examples", json!([value])),
+            ("title" | "description", Value::Number(_) | Value::Bool(_)) => (keyword, value.to_string().into()),
+            _ => match tree::holds(keyword) {
+                Some(holds) => (keyword, self.subschemas(holds, value, at)?),
+                None if PLAIN_KEYWORDS.split(' ').any(|known| known == keyword) => (keyword, value.clone()),
+                None => match self.extension(keyword, value, at)? {
+                    Some(keyword) => (keyword, value.clone()),
+                    None => return Ok(()),
+                },
+            },
+        };
+        schema.insert(keyword.into(), value);
+        Ok(())
+    }
+
+    fn subschemas(&mut self, holds: Holds, value: &Value, at: &str) -> Result<Value, Flaw> {
+        match (holds, value) {
+            (Holds::One, _) => self.schema(value, at),
+            (Holds::List, Value::Array(list)) => {
+                list.iter().enumerate().map(|(i, item)| self.schema(item, &format!("{at}/{i}"))).collect()
+            }
+            (Holds::Named, Value::Object(named)) => {
+                named.iter().map(|(name, item)| Ok((name.clone(), self.schema(item, &join(at, name))?))).collect()
+            }
+            (Holds::List, _) => Err(Flaw::new(at, "this must be a list of schemas", "write `[{type: string}, ...]`")),
+            (Holds::Named, _) => Err(Flaw::new(at, "this must map names to schemas", "write `NAME: {type: string}`")),
+        }
+    }
+
+    /// The name under which to keep a keyword that JSON Schema does not define.
+    fn extension<'k>(&mut self, keyword: &'k str, value: &Value, at: &str) -> Result<Option<&'k str>, Flaw> {
+        let fold = |word: &str| word.replace(['-', '_'], "").to_lowercase();
+        let folded = fold(&clip(keyword, 64));
+        let (bare, shown) = (folded.trim_start_matches('x'), clip(keyword, 64));
+        for guard in GUARDS {
+            match strsim::damerau_levenshtein(bare, &guard[2..]) {
+                0 if value.is_boolean() => return Ok(Some(guard)),
+                // A schema must never load with a guard dropped.
+                0..=2 => {
+                    let message = format!("`{shown}` has no effect as it is written");
+                    return Err(Flaw::new(at, message, format!("write `{guard}: true`")));
+                }
+                _ => {}
+            }
+        }
+        if matches!(bare, "aliases" | "alias") {
+            return Ok(Some("x-aliases"));
+        }
+        if keyword.starts_with("x-") {
+            return Ok(Some(keyword));
+        }
+        let message = format!("`{shown}` is not a JSON Schema keyword, so it has no effect");
+        if ["type", "description", "enum", "$ref"].iter().chain(&GUARDS).any(|key| value.get(key).is_some()) {
+            return Err(Flaw::new(at, message, "if it is a property, put it under `properties`"));
+        }
+        let known = PLAIN_KEYWORDS.split(' ').chain(["properties", "additionalProperties", "items", "anyOf", "oneOf"]);
+        let hint = match crate::text::nearest(keyword, known, 1).first() {
+            Some(near) => format!("did you mean `{near}`?"),
+            None => "remove it, or start its name with `x-`".into(),
+        };
+        let flaw = Flaw::new(at, message, hint);
+        if folded.len() >= 8 && strsim::damerau_levenshtein(&folded, "properties") <= 2 {
+            return Err(flaw);
+        }
+        self.warnings.push(flaw);
+        Ok(None)
+    }
+
+    fn reference(&mut self, uri: &str, at: &str) -> Result<String, Flaw> {
+        let shown = clip(uri, 200);
+        let (document, fragment) = uri.split_once('#').unwrap_or((uri, ""));
+        let fragment = percent_decode_str(fragment).decode_utf8_lossy();
+        let base = match self.labels.get(document) {
+            _ if document.is_empty() => self.enclosing_document(at),
+            Some(base) => base,
+            None => {
+                let message = format!("`{shown}` is outside this schema, and nothing is ever fetched");
+                return Err(Flaw::new(at, message, "copy it under `$defs`, and refer to it as `#/$defs/NAME`"));
+            }
+        };
+        let pointers = match self.labels.get(&format!("#{fragment}")) {
+            Some(anchored) => vec![anchored.clone()],
+            None => vec![format!("{base}{fragment}"), fragment.into_owned()],
+        };
+        let source = self.source;
+        let Some((target, pointer)) = pointers.into_iter().find_map(|at| Some((source.pointer(&at)?, at))) else {
+            let hint = "a reference starts at the schema's own root, as in `#/$defs/NAME`";
+            return Err(Flaw::new(at, format!("`{shown}` leads nowhere"), hint));
+        };
+        let name = self.names_by_pointer.entry(pointer).or_insert_with_key(|pointer| {
+            let last = pointer.rsplit('/').next().unwrap_or_default();
+            let mut name: String = last.chars().filter(|c| tree::is_key_character(*c)).collect();
+            if name.is_empty() {
+                name.push_str("schema");
+            }
+            while !self.names.insert(name.clone()) {
+                name = format!("{name}_{}", self.targets.len());
+            }
+            self.targets.push((name.clone(), pointer.clone(), target));
+            name
+        });
+        Ok(format!("{DEFS_PREFIX}{name}"))
+    }
+
+    /// The pointer of the nearest schema around `at` that has an `$id`.
+    fn enclosing_document<'p>(&self, at: &'p str) -> &'p str {
+        let has_id = |outer: &&str| {
+            let id = self.source.pointer(outer).and_then(|schema| schema["$id"].as_str());
+            id.is_some_and(|id| !id.starts_with('#'))
+        };
+        at.rmatch_indices('/').map(|(end, _)| &at[..end]).find(has_id).unwrap_or_default()
+    }
+}
+
+/// `None` when any type is allowed.
+fn type_names(written: &Value, at: &str) -> Result<Option<Value>, Flaw> {
+    let mut names = Vec::new();
+    for name in written.as_array().map_or(std::slice::from_ref(written), Vec::as_slice) {
+        let name = match name.as_str().map_or_else(|| name.to_string(), str::to_lowercase).as_str() {
+            "string" | "str" | "text" => "string",
+            "integer" | "int" | "long" => "integer",
+            "number" | "float" | "double" => "number",
+            "boolean" | "bool" => "boolean",
+            "array" | "list" | "tuple" => "array",
+            "object" | "dict" | "map" => "object",
+            "null" | "none" => "null",
+            "any" => return Ok(None),
+            other => {
+                let hint = "use string, integer, number, boolean, array, object or null";
+                return Err(Flaw::new(at, format!("`{}` is not a type", clip(other, 64)), hint));
+            }
+        };
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    Ok(Some(if let [name] = names[..] { name.into() } else { names.into() }))
+}
+
+/// Draft 3 and OpenAPI parameters say `required: true` on the property itself.
+fn gather_required(source: &Map<String, Value>, schema: &mut Map<String, Value>) {
+    let properties = source.get("properties").and_then(Value::as_object).into_iter().flatten();
+    let marked = properties.filter(|(_, property)| property["required"] == true).map(|(name, _)| json!(name));
+    let mut names = match schema.get("required") {
+        Some(Value::Array(names)) => names.clone(),
+        Some(_) => return,
+        None => Vec::new(),
+    };
+    names.extend(marked);
+    let mut seen = HashSet::new();
+    names.retain(|name| seen.insert(name.to_string()));
+    if !names.is_empty() {
+        schema.insert("required".into(), names.into());
+    }
+}
+
+fn allow_null(schema: &mut Map<String, Value>) {
+    let applied = ["$ref", "allOf", "anyOf", "oneOf", "const"];
+    let inner: Map<_, _> = applied.into_iter().filter_map(|keyword| schema.shift_remove_entry(keyword)).collect();
+    if !inner.is_empty() {
+        schema.insert("anyOf".into(), json!([inner, {"type": "null"}]));
+    }
+    for (keyword, null) in [("type", json!("null")), ("enum", Value::Null)] {
+        match schema.get_mut(keyword) {
+            Some(Value::Array(allowed)) if !allowed.contains(&null) => allowed.push(null),
+            Some(name @ Value::String(_)) if *name != null => *name = json!([name, null]),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Masks `x-sensitive` values. Arguments may be invalid here, so in doubt it masks more.
+
+use serde_json::Value;
+
+use super::{
+    graph::{Graph, Id, ROOT},
+    types::Types,
+};
+
+pub const MASK: &str = "***";
+
+pub fn mask(graph: &Graph, value: &mut Value) -> Vec<String> {
+    let mut masker = Masker { graph, found: Vec::new(), inside_text: 0 };
+    if graph[ROOT].holds_sensitive {
+        masker.visit(value, &graph.possible(vec![ROOT]));
+    }
+    masker.found
+}
+
+struct Masker<'a> {
+    graph: &'a Graph,
+    found: Vec<String>,
+    /// How many strings of JSON text are open around the current value.
+    inside_text: usize,
+}
+
+impl Masker<'_> {
+    /// `ids` is empty where the schema says nothing.
+    fn visit(&mut self, value: &mut Value, ids: &[Id]) {
+        let graph = self.graph;
+        let nodes = || ids.iter().map(|&id| &graph[id]);
+        if nodes().any(|node| node.sensitive) {
+            return self.replace(value);
+        }
+        let holds_sensitive = nodes().any(|node| node.holds_sensitive);
+        if holds_sensitive && !self.is_laid_out_as_declared(value, ids) {
+            // The skill will see the values inside the text, and may log them.
+            if self.inside_text < 2
+                && let Some(mut decoded) = value.as_str().and_then(|text| serde_json::from_str(text).ok())
+            {
+                self.inside_text += 1;
+                self.visit(&mut decoded, ids);
+                self.inside_text -= 1;
+            }
+            return self.replace(value);
+        }
+        match value {
+            Value::Object(fields) => {
+                for (key, field) in fields {
+                    let is_declared = nodes().any(|node| node.properties.contains_key(key));
+                    // A model may put a value at the wrong level, or change the letter case of its key.
+                    if !is_declared && graph.sensitive_names.iter().any(|name| name.eq_ignore_ascii_case(key)) {
+                        self.replace(field);
+                    } else {
+                        self.visit(field, &graph.possible_field(ids, key));
+                    }
+                }
+            }
+            Value::Array(items) => {
+                for (index, item) in items.iter_mut().enumerate() {
+                    self.visit(item, &graph.possible_item(ids, index));
+                }
+            }
+            Value::String(text) if ids.is_empty() && text.contains('{') => {
+                if graph.sensitive_names.iter().any(|name| text.contains(&format!("\"{name}\""))) {
+                    self.replace(value);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the schema tells which parts of `value` are the sensitive ones.
+    fn is_laid_out_as_declared(&self, value: &Value, ids: &[Id]) -> bool {
+        let is_json_text = value.as_str().is_some_and(|text| text.contains(['{', '[']));
+        let typed = || ids.iter().map(|&id| self.graph[id].types).filter(|types| *types != Types::ANY);
+        !is_json_text && (typed().any(|types| types.admits(value)) || value.is_object() && typed().next().is_none())
+    }
+
+    fn replace(&mut self, value: &mut Value) {
+        if !value.is_null() {
+            self.collect(std::mem::replace(value, MASK.into()));
+        }
+    }
+
+    fn collect(&mut self, value: Value) {
+        match value {
+            Value::String(text) if !text.is_empty() => self.found.push(text),
+            Value::Number(number) => self.found.push(number.to_string()),
+            Value::Array(items) => items.into_iter().for_each(|item| self.collect(item)),
+            Value::Object(fields) => fields.into_iter().for_each(|(_, field)| self.collect(field)),
+            _ => {}
+        }
+    }
+}

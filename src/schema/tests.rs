@@ -1,0 +1,1 @@
+//! Schemas, from what an author writes to what a model reads.

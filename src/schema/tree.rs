@@ -1,0 +1,107 @@
+//! Moving through a draft 2020-12 schema whose references are all `#/$defs/NAME`.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+
+pub const DEFS_PREFIX: &str = "#/$defs/";
+
+/// How a keyword holds subschemas. Any other keyword holds data, even if the data looks like a schema.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Holds {
+    One,
+    List,
+    Named,
+}
+
+pub fn holds(keyword: &str) -> Option<Holds> {
+    match keyword {
+        "items"
+        | "contains"
+        | "additionalProperties"
+        | "propertyNames"
+        | "not"
+        | "if"
+        | "then"
+        | "else"
+        | "unevaluatedItems"
+        | "unevaluatedProperties"
+        | "contentSchema" => Some(Holds::One),
+        "allOf" | "anyOf" | "oneOf" | "prefixItems" => Some(Holds::List),
+        "properties" | "patternProperties" | "dependentSchemas" | "$defs" => Some(Holds::Named),
+        _ => None,
+    }
+}
+
+/// The schemas directly inside `schema`.
+pub fn children(schema: &Value) -> Vec<&Value> {
+    let mut found = Vec::new();
+    for (keyword, value) in schema.as_object().into_iter().flatten() {
+        match (holds(keyword), value) {
+            (Some(Holds::One), _) => found.push(value),
+            (Some(Holds::List), Value::Array(list)) => found.extend(list),
+            (Some(Holds::Named), Value::Object(named)) => found.extend(named.values()),
+            _ => {}
+        }
+    }
+    found
+}
+
+pub fn children_mut(schema: &mut Map<String, Value>) -> Vec<&mut Value> {
+    let mut found = Vec::new();
+    for (keyword, value) in schema {
+        match (holds(keyword), value) {
+            (Some(Holds::One), value) => found.push(value),
+            (Some(Holds::List), Value::Array(list)) => found.extend(list),
+            (Some(Holds::Named), Value::Object(named)) => found.extend(named.values_mut()),
+            _ => {}
+        }
+    }
+    found
+}
+
+/// The definition that `schema` refers to.
+pub fn referenced(schema: &Value) -> Option<&str> {
+    schema.get("$ref")?.as_str()?.strip_prefix(DEFS_PREFIX)
+}
+
+/// `schema` with exactly those of `defs` that it needs.
+pub fn with_defs(mut schema: Value, defs: &Value) -> Value {
+    if let Some(keywords) = schema.as_object_mut() {
+        keywords.shift_remove("$defs");
+    }
+    let (mut needed, mut seen) = (Map::new(), HashSet::new());
+    let mut pending = vec![&schema];
+    while let Some(next) = pending.pop() {
+        pending.extend(children(next).into_iter().rev());
+        if let Some(name) = referenced(next).filter(|name| seen.insert(*name)) {
+            needed.insert(name.into(), defs[name].clone());
+            pending.push(&defs[name]);
+        }
+    }
+    if !needed.is_empty() {
+        schema["$defs"] = needed.into();
+    }
+    schema
+}
+
+/// `pointer`, one step further.
+pub fn join(pointer: &str, step: &str) -> String {
+    format!("{pointer}/{}", step.replace('~', "~0").replace('/', "~1"))
+}
+
+pub fn is_key_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || matches!(character, '_' | '.' | '-')
+}
+
+/// What stands for a property key that does not match `^[a-zA-Z0-9_.-]{1,64}$`, which some providers demand.
+/// It depends on the key alone, so arguments map back without knowing which provider they came from.
+pub fn key_alias(key: &str) -> Option<String> {
+    if (1..=64).contains(&key.len()) && key.chars().all(is_key_character) {
+        return None;
+    }
+    let words: Vec<_> = key.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let stem = if words.is_empty() { "key".into() } else { words.join("_") };
+    Some(format!("{stem:.55}_{}", hex::encode(&Sha256::digest(key)[..4])))
+}

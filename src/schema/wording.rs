@@ -1,0 +1,138 @@
+//! What a schema asks for, in words that a model can act on.
+
+use jsonschema::{ValidationError, error::ValidationErrorKind as Kind};
+use serde_json::Value;
+
+use super::{
+    graph::{Graph, Id},
+    types::Types,
+};
+use crate::text::clip;
+
+const MAX_LIST_CHARS: usize = 600;
+
+pub fn quote(value: &Value) -> String {
+    match value {
+        Value::String(text) => Value::from(clip(text, 80)).to_string(),
+        _ => clip(&value.to_string(), 80).into_owned(),
+    }
+}
+
+pub fn list(mut items: impl ExactSizeIterator<Item = String>) -> String {
+    let mut text = String::new();
+    while let Some(item) = items.next() {
+        text.push_str(&clip(&item, MAX_LIST_CHARS));
+        match items.len() {
+            0 => {}
+            left if text.chars().count() > MAX_LIST_CHARS => return format!("{text} and {left} more"),
+            _ => text.push_str(", "),
+        }
+    }
+    text
+}
+
+fn one_of(options: &[Value]) -> String {
+    match options {
+        [only] => quote(only),
+        _ => format!("one of {}", list(options.iter().map(quote))),
+    }
+}
+
+/// The options or types that a schema allows. `None` when it allows everything or nothing.
+pub fn expected(graph: &Graph, id: Id) -> Option<String> {
+    let types = graph[id].types;
+    match graph.certain(vec![id]).into_iter().find_map(|id| graph[id].options.as_ref()) {
+        Some(options) => Some(one_of(options)),
+        None => (types != Types::ANY && types != Types::NONE).then(|| types.in_words()),
+    }
+}
+
+/// In the author's order.
+pub fn visible_properties(graph: &Graph, id: Id) -> Vec<&str> {
+    let mut properties: Vec<_> = graph[id].properties.iter().filter(|(_, id)| !graph.is_hidden(**id)).collect();
+    properties.sort_by_key(|(_, id)| **id);
+    properties.into_iter().map(|(name, _)| name.as_str()).collect()
+}
+
+/// One branch of a union, with what tells it from the others.
+pub fn form(graph: &Graph, branch: Id) -> String {
+    let mut marks = Vec::new();
+    for id in graph.certain(vec![branch]) {
+        let node = &graph[id];
+        for key in visible_properties(graph, id) {
+            let schema = node.properties[key];
+            let is_tag = graph[schema].options.as_ref().is_some_and(|options| options.len() == 1);
+            if is_tag || node.required.iter().any(|required| required == key) {
+                marks.push(expected(graph, schema).map_or(format!("`{key}`"), |what| format!("`{key}` as {what}")));
+            }
+        }
+        marks.extend(
+            node.required.iter().filter(|key| !node.properties.contains_key(*key)).map(|key| format!("`{key}`")),
+        );
+        for keyword in ["format", "pattern", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"] {
+            marks.extend(graph.source(id).get(keyword).map(|limit| format!("{keyword} {}", quote(limit))));
+        }
+        marks.extend(node.items.and_then(|items| expected(graph, items)).map(|what| format!("each item {what}")));
+    }
+    let what = expected(graph, branch).unwrap_or_else(|| "a value".into());
+    if marks.is_empty() { what } else { format!("{what} with {}", marks.join(" and ")) }
+}
+
+/// What follows the name of the value in a sentence. The validator's own text is never used, as it quotes values.
+pub fn problem(error: &ValidationError, got: &str, is_masked: bool) -> String {
+    let value = error.instance().as_ref();
+    let count = || match value {
+        Value::String(text) => text.chars().count(),
+        Value::Array(items) => items.len(),
+        _ => value.as_object().map_or(0, |fields| fields.len()),
+    };
+    let sized = |bound: &str, limit: &u64, one: &str, many: &str| {
+        let demand = format!("must have {bound} {limit} {}", if *limit == 1 { one } else { many });
+        if is_masked { demand } else { format!("{demand}; got {}", count()) }
+    };
+    let demand = match error.kind() {
+        _ if !error.instance_path().is_empty() => return "has a member that its schema does not accept".into(),
+        Kind::Enum { options } => one_of(options.as_array().map_or(&[], Vec::as_slice)),
+        Kind::Constant { expected_value } => quote(expected_value),
+        Kind::Minimum { limit } => format!("at least {limit}"),
+        Kind::Maximum { limit } => format!("at most {limit}"),
+        Kind::ExclusiveMinimum { limit } => format!("greater than {limit}"),
+        Kind::ExclusiveMaximum { limit } => format!("less than {limit}"),
+        Kind::MultipleOf { multiple_of } => format!("a multiple of {multiple_of}"),
+        Kind::Format { format } => format_in_words(format).into(),
+        Kind::Pattern { pattern } => return format!("must match the pattern {}; got {got}", clip(pattern, 200)),
+        Kind::MinLength { limit } => return sized("at least", limit, "character", "characters"),
+        Kind::MaxLength { limit } => return sized("at most", limit, "character", "characters"),
+        Kind::MinItems { limit } => return sized("at least", limit, "item", "items"),
+        Kind::MaxItems { limit } => return sized("at most", limit, "item", "items"),
+        Kind::MinProperties { limit } => return sized("at least", limit, "property", "properties"),
+        Kind::MaxProperties { limit } => return sized("at most", limit, "property", "properties"),
+        Kind::UniqueItems => return "must not hold the same item twice".into(),
+        Kind::Contains => return "must hold an item that matches its schema's `contains`".into(),
+        Kind::MinContains { limit } => return format!("must hold at least {limit} items that match `contains`"),
+        Kind::MaxContains { limit } => return format!("must hold at most {limit} items that match `contains`"),
+        Kind::Not { schema } => return format!("must not match {}", clip(&schema.to_string(), 200)),
+        Kind::PropertyNames { error } => {
+            let key = if is_masked { "another".into() } else { quote(error.instance()) };
+            return format!("has a key that {}", problem(error, &key, is_masked));
+        }
+        Kind::AdditionalProperties { unexpected } | Kind::UnevaluatedProperties { unexpected } if !is_masked => {
+            return format!("must not have {}", list(unexpected.iter().map(|key| format!("`{}`", clip(key, 64)))));
+        }
+        other => return format!("does not satisfy its schema's `{}`", other.keyword()),
+    };
+    format!("must be {demand}; got {got}")
+}
+
+fn format_in_words(format: &str) -> &'static str {
+    match format {
+        "date" => "a date such as 2026-01-31",
+        "date-time" => "a date and time with its offset, such as 2026-01-31T09:30:00Z",
+        "email" => "an email address",
+        "uuid" => "a UUID with its hyphens",
+        "uri" => "an absolute URI such as https://example.com/page",
+        "ipv4" => "an IPv4 address",
+        "ipv6" => "an IPv6 address",
+        _ => "in the `format` that its schema names",
+    }
+}
