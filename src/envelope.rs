@@ -32,6 +32,8 @@ pub struct Meta {
     /// Past this many characters a model gets a digest of the data. `None`: always the whole.
     #[serde(skip)]
     pub result_chars: Option<usize>,
+    #[serde(skip)]
+    pub has_output_schema: bool,
 }
 
 impl Envelope {
@@ -87,6 +89,33 @@ impl Failure {
 
     pub fn retry_after(&self) -> Option<Duration> {
         self.details.get("retry_after_ms")?.as_u64().map(Duration::from_millis)
+    }
+
+    pub fn in_progress(invocation_id: &str) -> Self {
+        let message = "The call is still running. Do not start it again: ask for its result later, by repeating it \
+                       under the same idempotency key or by its invocation id.";
+        Self::new(Code::InProgress, message).with("invocation_id", invocation_id)
+    }
+
+    /// For a running call that the gateway lost track of, for the reason in the sentence `cause`.
+    pub fn interrupted(cause: &str, invocation_id: &str, possible_write: bool) -> Self {
+        let message = format!("The call was interrupted. {cause}");
+        if possible_write {
+            Self::new(Code::OutcomeUnknown, message).in_doubt(invocation_id)
+        } else {
+            Self::new(Code::InternalError, message + " It only reads, so call it again.").retryable(true)
+        }
+    }
+
+    /// This failure, as the end of a possible write that may have been applied.
+    pub fn in_doubt(mut self, invocation_id: &str) -> Self {
+        if self.may_have_run() {
+            return self;
+        }
+        self.message +=
+            " It may or may not have taken effect. Do not call it again: tell the user that it must be checked.";
+        self.details.shift_remove("retry_after_ms");
+        self.retryable(false).with("may_have_run", true).with("invocation_id", invocation_id)
     }
 
     pub fn may_have_run(&self) -> bool {

@@ -3,7 +3,8 @@
 /// Compiles `$body` once per engine, with `$pool` as the pool and `now_ms!()` as SQL for the database's clock, and
 /// runs it within `database.timeout`. The body is an async block's: it uses `?` and ends in `Ok(..)`.
 ///
-/// `read` may only read. `write` gives SQLite's single writer, so it must not wait for another `write` inside.
+/// `read` is for searches, and `lookup` for the quick reads that calls wait on. `write` gives SQLite's single writer,
+/// so it must not wait for another `write` inside.
 macro_rules! with_pool {
     ($store:expr, $mode:ident, |$pool:ident| $body:expr) => {
         $store
@@ -35,36 +36,42 @@ macro_rules! with_pool {
 
 pub mod api_keys;
 pub mod approvals;
+mod audit;
+mod claims;
 mod connect;
+mod dialect;
+mod health;
+mod record;
+mod retention;
 pub mod revisions;
+mod row;
+mod writer;
 
 use std::{sync::Arc, time::Duration};
 
-use chrono::{DateTime, Utc};
+use arc_swap::ArcSwap;
+pub use audit::Filter;
+pub use claims::{Claim, Claimed, Closing, Ending, Key};
 use connect::{Pool, Pools};
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+pub use record::*;
+pub use row::Attachment;
 
 use crate::{
     config::Config,
     envelope::{Code, Failure},
 };
 
-/// Who decided an approval, and when.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct Decision {
-    /// The approval's id.
-    pub id: String,
-    pub decided_by: String,
-    pub decided_at: DateTime<Utc>,
-    pub note: Option<String>,
-}
-
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(Arc<str>);
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self(error.to_string().into())
+    }
+}
 
 impl From<Error> for Failure {
     fn from(_: Error) -> Self {
@@ -75,28 +82,68 @@ impl From<Error> for Failure {
 
 /// Cheap to clone.
 #[derive(Clone)]
-pub struct Store {
-    pools: Arc<Pools>,
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    pools: ArcSwap<Pools>,
     timeout: Duration,
+    key_lifetime: Duration,
+    health: health::Health,
+    queue: writer::Queue,
 }
 
 impl Store {
     /// Connects and migrates.
     pub async fn open(config: &Config) -> anyhow::Result<Self> {
-        Ok(Self { pools: Arc::new(Pools::open(config).await?), timeout: config.database.timeout })
+        let (queue, queued) = writer::queue();
+        let store = Self(Arc::new(Shared {
+            pools: ArcSwap::from_pointee(Pools::open(config).await?),
+            timeout: config.database.timeout,
+            key_lifetime: config.retention.keys,
+            health: health::Health::default(),
+            queue,
+        }));
+        tokio::spawn(store.clone().commit_in_groups(queued));
+        tokio::spawn(store.clone().watch_health(config.database.clone()));
+        Ok(store)
     }
 
     pub fn is_sqlite(&self) -> bool {
-        matches!(self.pools.write, Pool::Sqlite(_))
+        matches!(self.0.pools.load().write, Pool::Sqlite(_))
     }
 
-    fn pools(&self) -> &Pools {
-        &self.pools
+    /// The value that every replica shares under `name`: `first`, unless one is there already.
+    pub async fn shared_value(&self, name: &str, first: &str) -> Result<String> {
+        let sql = "INSERT INTO shared_values (name, value) VALUES ($1, $2)
+                   ON CONFLICT (name) DO UPDATE SET value = shared_values.value RETURNING value";
+        // `fetch_all`, because SQLite commits only once the statement has run to its end.
+        let values: Vec<String> =
+            with_pool!(self, write, |pool| sqlx::query_scalar(sql).bind(name).bind(first).fetch_all(pool).await)?;
+        Ok(values.concat())
+    }
+
+    /// Closes the connections, which folds SQLite's log into its main file.
+    pub async fn close(&self) {
+        _ = tokio::time::timeout(self.0.timeout, self.pools().close()).await;
+    }
+
+    fn pools(&self) -> Arc<Pools> {
+        self.0.pools.load_full()
     }
 
     async fn bounded<T>(&self, operation: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-        match tokio::time::timeout(self.timeout, operation).await {
-            Ok(result) => result.map_err(|error| Error(error.to_string().into())),
+        self.check()?;
+        let result = tokio::select! {
+            biased;
+            result = self.timed(operation) => result,
+            error = self.0.health.goes_down() => return Err(error),
+        };
+        result.inspect_err(|error| self.0.health.suspect(error))
+    }
+
+    async fn timed<T>(&self, operation: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+        match tokio::time::timeout(self.0.timeout, operation).await {
+            Ok(result) => Ok(result?),
             Err(_) => Err(Error("no answer within `database.timeout`".into())),
         }
     }
@@ -105,4 +152,8 @@ impl Store {
 /// Postgres refuses NUL in text, so both engines store U+FFFD for it.
 fn storable(text: &str) -> String {
     text.replace('\0', "\u{FFFD}")
+}
+
+fn millis(duration: Duration) -> i64 {
+    i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
 }

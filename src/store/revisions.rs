@@ -178,7 +178,7 @@ impl Store {
     /// Deletes a batch of the archives that are no skill's last good one, and replicas that are long gone.
     pub async fn collect_revisions(&self, keep_unused: Duration) -> Result<()> {
         // Never so soon that an archive goes between its upload and the row that names it.
-        let keep_ms = i64::try_from(keep_unused.max(self.timeout * 2).as_millis()).unwrap_or(i64::MAX);
+        let keep_ms = i64::try_from(keep_unused.max(self.0.timeout * 2).as_millis()).unwrap_or(i64::MAX);
         with_pool!(self, write, |pool| {
             // The outer test is made again on a row that another replica reserves meanwhile.
             let archives = sqlx::query(concat!(

@@ -1,0 +1,77 @@
+-- One row per call. An id is a version 7 UUID, so ids sort by `started_at`.
+CREATE TABLE invocations (
+    id               text COLLATE "C" PRIMARY KEY,
+    started_at       timestamptz NOT NULL,
+    skill            text,
+    version          text,
+    revision         text,
+    caller           text NOT NULL,
+    project          text NOT NULL,
+    on_behalf_of     text,
+    conversation_id  text,
+    parent_id        text,
+    request_id       text,
+    replica          text NOT NULL,
+    idempotency_key  text,
+    reason           text,
+    status           text NOT NULL,
+    executed         boolean NOT NULL,
+    in_doubt         boolean NOT NULL,
+    replay_of        text,
+    attempts         bigint NOT NULL,
+    duration_ms      double precision,
+    arguments        jsonb,
+    repairs          jsonb,
+    result           jsonb,
+    result_is_digest boolean NOT NULL,
+    extra            jsonb,
+    error            jsonb,
+    approval         jsonb,
+    resolution       jsonb,
+    logs             text,
+    key_id           text COLLATE "C",
+    -- jsonb reorders keys, respells numbers and refuses NUL, so the API reads these.
+    arguments_exact  text,
+    result_exact     text
+);
+CREATE INDEX invocations_started_at ON invocations USING brin (started_at);
+CREATE INDEX invocations_skill ON invocations (skill, id);
+CREATE INDEX invocations_caller ON invocations (caller, id);
+CREATE INDEX invocations_conversation ON invocations (conversation_id, id) WHERE conversation_id IS NOT NULL;
+CREATE INDEX invocations_parent ON invocations (parent_id, id) WHERE parent_id IS NOT NULL;
+CREATE INDEX invocations_key ON invocations (idempotency_key, id) WHERE idempotency_key IS NOT NULL;
+CREATE INDEX invocations_status ON invocations (status, id) WHERE status <> 'success';
+CREATE INDEX invocations_in_doubt ON invocations (id) WHERE in_doubt;
+
+-- A script's files, and under the empty name a result that is too large for its record.
+CREATE TABLE attachments (
+    invocation_id text COLLATE "C" NOT NULL REFERENCES invocations ON DELETE CASCADE,
+    name          text NOT NULL,
+    content       bytea NOT NULL,
+    PRIMARY KEY (invocation_id, name)
+);
+
+-- `id` and `fingerprint` are HMACs. A turn's own key has no invocation. A key has no expiry while its call
+-- is running or in doubt.
+CREATE TABLE idempotency_keys (
+    id            text COLLATE "C" PRIMARY KEY,
+    fingerprint   text NOT NULL,
+    invocation_id text COLLATE "C",
+    expires_at_ms bigint
+);
+CREATE INDEX idempotency_keys_expiry ON idempotency_keys (expires_at_ms) WHERE expires_at_ms IS NOT NULL;
+
+-- One row per running record. `locks` names the skill that runs one call at a time, and `wanted` says that
+-- another replica is waiting for it.
+CREATE TABLE leases (
+    invocation_id  text COLLATE "C" PRIMARY KEY,
+    possible_write boolean NOT NULL,
+    locks          text UNIQUE,
+    wanted         boolean NOT NULL DEFAULT FALSE,
+    expires_at_ms  bigint NOT NULL
+);
+
+CREATE TABLE shared_values (
+    name  text PRIMARY KEY,
+    value text NOT NULL
+);

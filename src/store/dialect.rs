@@ -1,0 +1,101 @@
+//! The few statements that differ between Postgres and SQLite.
+
+use std::sync::LazyLock;
+
+use serde_json::Value;
+use sqlx::{PgPool, Postgres, QueryBuilder, Sqlite, SqlitePool, Transaction};
+
+use super::storable;
+
+/// Columns that are known when a call starts.
+const FIXED: &str = "id, started_at, skill, version, revision, caller, project, on_behalf_of, conversation_id, \
+                     parent_id, request_id, replica, idempotency_key, reason, replay_of, key_id";
+
+/// Columns that a later write of the same record replaces.
+const OUTCOME: &str = "status, executed, in_doubt, attempts, duration_ms, result, result_is_digest, extra, error, approval, resolution, logs";
+
+pub trait Dialect {
+    type Database: sqlx::Database;
+
+    async fn transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
+
+    /// Inserts the rows of the JSON array `$1`. A record that exists gets the new outcome, unless it was resolved.
+    fn write_records(&self) -> &'static str;
+
+    /// Up to and including `WHERE`.
+    fn select_records(&self) -> QueryBuilder<Self::Database>;
+
+    /// A condition: the argument `name` is `text`, be it a string, a number or a boolean.
+    fn push_argument_is(&self, query: &mut QueryBuilder<Self::Database>, name: &str, text: &str);
+}
+
+impl Dialect for PgPool {
+    type Database = Postgres;
+
+    async fn transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
+        // A gateway that freezes inside a transaction must not keep other replicas from its rows.
+        self.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 5000")
+            .await
+    }
+
+    fn write_records(&self) -> &'static str {
+        static SQL: LazyLock<String> = LazyLock::new(|| {
+            let update = update(&format!("{OUTCOME}, result_exact"));
+            format!(
+                "INSERT INTO invocations SELECT * FROM jsonb_populate_recordset(NULL::invocations, $1::jsonb) {update}"
+            )
+        });
+        &SQL
+    }
+
+    fn select_records(&self) -> QueryBuilder<Postgres> {
+        QueryBuilder::new(format!(
+            "SELECT {FIXED}, status, executed, in_doubt, attempts, duration_ms, result_is_digest, logs,
+                    arguments_exact AS arguments, result_exact AS result,
+                    repairs::text, extra::text, error::text, approval::text, resolution::text
+             FROM invocations WHERE "
+        ))
+    }
+
+    fn push_argument_is(&self, query: &mut QueryBuilder<Postgres>, name: &str, text: &str) {
+        query.push("arguments ->> ").push_bind(storable(name)).push(" = ").push_bind(storable(text));
+    }
+}
+
+impl Dialect for SqlitePool {
+    type Database = Sqlite;
+
+    async fn transaction(&self) -> sqlx::Result<Transaction<'static, Sqlite>> {
+        self.begin_with("BEGIN IMMEDIATE").await
+    }
+
+    fn write_records(&self) -> &'static str {
+        static SQL: LazyLock<String> = LazyLock::new(|| {
+            let columns = format!("{FIXED}, arguments, repairs, {OUTCOME}");
+            let values = each(&columns, |column| format!("value ->> '$.{column}'"));
+            format!(
+                "INSERT INTO invocations ({columns}) SELECT {values} FROM jsonb_each($1) WHERE TRUE {}",
+                update(OUTCOME)
+            )
+        });
+        &SQL
+    }
+
+    fn select_records(&self) -> QueryBuilder<Sqlite> {
+        QueryBuilder::new("SELECT * FROM invocations WHERE ")
+    }
+
+    fn push_argument_is(&self, query: &mut QueryBuilder<Sqlite>, name: &str, text: &str) {
+        query.push("arguments -> ").push_bind(format!("$.{}", Value::from(name)));
+        query.push(" IN (").push_bind(text.to_owned()).push(", ").push_bind(Value::from(text).to_string()).push(")");
+    }
+}
+
+fn update(columns: &str) -> String {
+    let assignments = each(columns, |column| format!("{column} = excluded.{column}"));
+    format!("ON CONFLICT (id) DO UPDATE SET {assignments} WHERE invocations.resolution IS NULL")
+}
+
+fn each(columns: &str, sql: impl Fn(&str) -> String) -> String {
+    columns.split(", ").map(sql).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,148 @@
+//! A record: everything that is kept about one call.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use crate::{
+    envelope::{Envelope, Failure, Meta},
+    schema::Repair,
+};
+
+pub const RUNNING: &str = "running";
+pub const SUCCESS: &str = "success";
+
+/// One call, as the audit log holds it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct Record {
+    pub id: String,
+    pub started_at: DateTime<Utc>,
+    /// Null when the request was too broken to name one.
+    pub skill: Option<String>,
+    pub version: Option<String>,
+    pub revision: Option<String>,
+    pub caller: String,
+    pub project: String,
+    pub on_behalf_of: Option<String>,
+    pub conversation_id: Option<String>,
+    pub parent_id: Option<String>,
+    /// The `X-Request-Id` of the request, which its log line also has.
+    pub request_id: Option<String>,
+    pub replica: String,
+    pub idempotency_key: Option<String>,
+    pub reason: Option<String>,
+    /// `running`, `success` or an error code.
+    pub status: String,
+    /// False for a refusal, a replay or a dry run.
+    pub executed: bool,
+    /// A possible write whose outcome nobody knows yet.
+    pub in_doubt: bool,
+    pub replay_of: Option<String>,
+    pub attempts: u32,
+    pub duration_ms: Option<f64>,
+    /// As sent, with sensitive values masked.
+    pub arguments: Value,
+    pub repairs: Vec<Repair>,
+    /// The skill's data.
+    pub result: Value,
+    /// Whether `result` only describes a large result, which `/invocations/{id}/result` returns.
+    pub result_is_digest: bool,
+    /// Fields that the skill returned beside its data.
+    pub extra: Option<Map<String, Value>>,
+    pub error: Option<Failure>,
+    pub approval: Option<Decision>,
+    pub resolution: Option<Resolution>,
+    pub logs: Option<String>,
+    /// The key that this call claimed.
+    #[serde(skip)]
+    pub key_id: Option<String>,
+}
+
+/// Who decided an approval, and when.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Decision {
+    /// The approval's id.
+    pub id: String,
+    pub decided_by: String,
+    pub decided_at: DateTime<Utc>,
+    pub note: Option<String>,
+}
+
+/// What an admin found out about a call in doubt.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Resolution {
+    pub outcome: Finding,
+    pub note: String,
+    pub resolved_by: String,
+    pub resolved_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Finding {
+    Applied,
+    NotApplied,
+}
+
+impl Record {
+    /// `started_at` is the time inside the id, so that a range of times is a range of the primary key.
+    pub fn begin() -> Self {
+        let id = Uuid::now_v7();
+        let started_at = DateTime::from_timestamp_millis((id.as_u128() >> 80) as i64).unwrap_or_default();
+        Self { id: id.to_string(), started_at, status: RUNNING.into(), ..Self::default() }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.status == RUNNING
+    }
+
+    pub fn conclude(&mut self, result: Result<Value, Failure>) {
+        self.status = result.as_ref().map_or_else(|failure| failure.code.as_str(), |_| SUCCESS).into();
+        (self.result, self.error) = match result {
+            Ok(data) => (data, None),
+            Err(failure) => (Value::Null, Some(failure)),
+        };
+    }
+
+    /// Ends the doubt. `data` is the result of a call that was applied.
+    pub fn resolve(&mut self, resolution: Resolution, data: Value) {
+        match (resolution.outcome, &mut self.error) {
+            (Finding::NotApplied, Some(failure)) => {
+                failure.message = "The call was interrupted, and an admin found that it took no effect.".into();
+                (failure.retryable, failure.details["may_have_run"]) = (true, false.into());
+            }
+            _ => self.conclude(Ok(data)),
+        }
+        (self.in_doubt, self.resolution) = (false, Some(resolution));
+    }
+
+    pub fn meta(&self) -> Meta {
+        Meta {
+            invocation_id: Some(self.id.clone()),
+            skill: self.skill.clone(),
+            skill_version: self.version.clone(),
+            duration_ms: self.duration_ms.unwrap_or_default(),
+            attempts: self.attempts,
+            extra: self.extra.clone(),
+            ..Meta::default()
+        }
+    }
+
+    pub fn into_envelope(self) -> Envelope {
+        let meta = self.meta();
+        let result = match self.error {
+            _ if self.status == RUNNING => Err(Failure::in_progress(&self.id)),
+            Some(failure) => Err(failure),
+            None => Ok(self.result),
+        };
+        Envelope::new(result, meta)
+    }
+}
+
+/// Sorts before the id of every call from `time` on, and after every earlier one.
+pub(super) fn first_id_at(time: DateTime<Utc>) -> String {
+    let millis = time.timestamp_millis() + i64::from(!time.timestamp_subsec_nanos().is_multiple_of(1_000_000));
+    Uuid::from_u128((millis.clamp(0, (1 << 48) - 1) as u128) << 80).to_string()
+}
