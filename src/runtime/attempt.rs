@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::envelope::Failure;
 
+#[derive(Clone, Copy)]
 pub struct Attempt<'a> {
     /// Normalized and valid.
     pub arguments: &'a Value,
@@ -27,6 +28,17 @@ pub struct Context<'a> {
     pub attempt: u32,
     pub secrets: &'a BTreeMap<String, String>,
     pub settings: &'a Map<String, Value>,
+    /// Asked just before the skill gets the call, since the wait for a worker may have outlasted the call's lease.
+    #[serde(skip)]
+    pub may_start: &'a (dyn Fn() -> bool + Sync),
+}
+
+/// The context as a skill sees it.
+#[derive(Serialize)]
+pub(super) struct FullContext<'a> {
+    #[serde(flatten)]
+    pub context: Context<'a>,
+    pub data_dir: &'a str,
 }
 
 /// A run of one bundled script.

@@ -1,13 +1,34 @@
 //! Skills' dependencies, installed into environments that are cached by content.
+//!
+//! Skills that declare the same packages share one environment, which is installed once. An installer works on
+//! copies, so nothing is written to a snapshot.
 
+mod cache;
+mod declared;
+mod installer;
+mod node;
 pub mod program;
+mod python;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::{Arc, Mutex, Weak},
+    time::Instant,
+};
+
+use cache::{Cache, Claim, Hold};
+use declared::{Declared, Ecosystem, RULE};
+use installer::Installer;
+use tokio::{sync::Semaphore, task::spawn_blocking};
 
 use crate::{
     config::Config,
-    skill::{Diagnostic, Skill},
+    skill::{Diagnostic, Run, Severity, Skill},
 };
+
+/// Installers are heavy on disk and network, and calls are being served meanwhile.
+const CONCURRENT_INSTALLS: usize = 4;
 
 /// What was installed for one revision. It stays on disk while anything holds it.
 #[derive(Debug, Default)]
@@ -16,21 +37,126 @@ pub struct Environment {
     pub venv: Option<PathBuf>,
     /// A `node_modules` directory.
     pub node_modules: Option<PathBuf>,
+    holds: Vec<Arc<Hold>>,
 }
 
-pub struct Environments {}
+pub struct Environments {
+    config: Arc<Config>,
+    python: Option<PathBuf>,
+    node: Option<PathBuf>,
+    cache: Arc<Cache>,
+    slots: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Slot>>>>,
+    installs: Semaphore,
+}
+
+/// One environment's state. Whoever installs it holds its lock.
+#[derive(Default)]
+struct Slot {
+    hold: Weak<Hold>,
+    /// For those who were waiting when the install failed. A later caller tries again.
+    failure: Option<(Instant, String)>,
+}
 
 impl Environments {
     /// `python` and `node` are the real interpreters, where they were found.
     pub fn new(config: Arc<Config>, python: Option<PathBuf>, node: Option<PathBuf>) -> Self {
-        Self {}
+        let cache = Arc::new(Cache::new(config.state_dir.join("environments")));
+        Self { config, python, node, cache, slots: Mutex::default(), installs: Semaphore::new(CONCURRENT_INSTALLS) }
     }
 
-    /// Quick when the skill declares nothing or its environment is cached.
+    /// Quick when the skill declares nothing or its environment is cached. For an instruction skill a failure is only
+    /// a warning, since its text can serve without its scripts.
     pub async fn install(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
-        Ok(Arc::default())
+        match skill.run {
+            Run::Http(_) | Run::Builtin => Ok(Arc::default()),
+            Run::Instructions(_) if skill.snapshot.scripts().next().is_none() => Ok(Arc::default()),
+            Run::Instructions(_) => {
+                self.install_all(skill).await.map_err(|error| Diagnostic { severity: Severity::Warning, ..error })
+            }
+            _ => self.install_all(skill).await,
+        }
+    }
+
+    async fn install_all(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
+        let (snapshot, limit) = (skill.snapshot.clone(), self.config.limits.manifest);
+        let read = move || Ok::<_, Diagnostic>([python::read(&snapshot, limit)?, node::read(&snapshot, limit)?]);
+        let all = spawn_blocking(read).await.map_err(|error| Diagnostic::error(RULE, error.to_string()))??;
+
+        let mut environment = Environment::default();
+        for declared in all.into_iter().filter(|declared| !declared.packages.is_empty()) {
+            let hold = self.hold(skill, &declared).await.map_err(|complaint| self.explain(&declared, &complaint))?;
+            match declared.ecosystem {
+                Ecosystem::Python => environment.venv = Some(hold.dir.clone()),
+                Ecosystem::Node => environment.node_modules = Some(hold.dir.join("node_modules")),
+            }
+            environment.holds.push(hold);
+        }
+        Ok(Arc::new(environment))
+    }
+
+    async fn hold(&self, skill: &Skill, declared: &Declared) -> Result<Arc<Hold>, String> {
+        let interpreter = match declared.ecosystem {
+            Ecosystem::Python => self.python.as_deref().ok_or("Python was not found (the `workers.python` setting)"),
+            Ecosystem::Node => self.node.as_deref().ok_or("Node was not found (the `workers.node` setting)"),
+        }?;
+        let key = declared.key(interpreter, &skill.revision);
+        let asked = Instant::now();
+        let slot = self.slots.lock().unwrap().entry(key.clone()).or_default().clone();
+        let mut slot = slot.lock().await;
+        if let Some(hold) = slot.hold.upgrade().filter(|hold| hold.is_intact()) {
+            return Ok(hold);
+        }
+        if let Some((_, complaint)) = slot.failure.as_ref().filter(|(failed, _)| *failed > asked) {
+            return Err(complaint.clone());
+        }
+
+        let timeout = self.config.dependencies.install_timeout;
+        let too_slow = |_| {
+            format!("it took over {} (the `dependencies.install_timeout` setting)", humantime::format_duration(timeout))
+        };
+        let held = async {
+            let vacancy = match tokio::time::timeout(timeout, self.cache.claim(&key)).await.map_err(too_slow)?? {
+                Claim::Installed(hold) => return Ok(hold),
+                Claim::Vacant(vacancy) => vacancy,
+            };
+            let _turn = self.installs.acquire().await;
+            tracing::info!(skill = skill.name, environment = key, "installing dependencies");
+            let installer = Installer { config: &self.config, interpreter, dir: &vacancy.dir, work: &vacancy.work };
+            let install = async {
+                installer.stage(declared, &skill.snapshot).await?;
+                match declared.ecosystem {
+                    Ecosystem::Python => installer.python(declared).await,
+                    Ecosystem::Node => installer.node(declared).await,
+                }
+            };
+            match tokio::time::timeout(timeout, install).await.map_err(too_slow).flatten() {
+                Ok(()) => vacancy.finish().await,
+                Err(complaint) => {
+                    vacancy.discard().await;
+                    Err(complaint)
+                }
+            }
+        };
+        let held = held.await.map(Arc::new);
+        match &held {
+            Ok(hold) => *slot = Slot { hold: Arc::downgrade(hold), failure: None },
+            Err(complaint) => slot.failure = Some((Instant::now(), complaint.clone())),
+        }
+        held
+    }
+
+    fn explain(&self, declared: &Declared, complaint: &str) -> Diagnostic {
+        let settings = &self.config.dependencies;
+        let urls = [&settings.python_index, &settings.npm_registry].into_iter().flatten().map(|url| url.expose());
+        declared.blame(&program::report(complaint, urls))
     }
 
     /// Deletes environments that nothing has held for `scan.keep_unused`.
-    pub async fn collect(&self) {}
+    pub async fn collect(&self) {
+        self.slots.lock().unwrap().retain(|_, slot| {
+            Arc::strong_count(slot) > 1 || slot.try_lock().is_ok_and(|slot| slot.hold.strong_count() > 0)
+        });
+        let (cache, keep_unused) = (self.cache.clone(), self.config.scan.keep_unused);
+        _ = spawn_blocking(move || cache.collect(keep_unused)).await;
+    }
 }

@@ -1,24 +1,146 @@
-//! Declarative `http` skills.
+//! Declarative `http` skills. One attempt sends at most one request, and says exactly whether it may have arrived.
 
-use super::attempt::{Attempt, Ran};
-use crate::{
-    config::Limits,
-    skill::{Diagnostic, HttpRequest, Skill},
+mod address;
+mod plan;
+mod reply;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    error::Error,
+    sync::{Arc, RwLock, Weak},
 };
 
-pub struct HttpRunner {}
+use plan::Plan;
+
+use super::attempt::{Attempt, Outcome, Ran};
+use crate::{
+    config::Limits,
+    envelope::{Code, Failure},
+    skill::{Diagnostic, HttpRequest, Skill, Snapshot},
+    template::{self, Scope},
+};
+
+pub struct HttpRunner {
+    client: reqwest::Client,
+    limits: Limits,
+    /// By revision.
+    plans: RwLock<HashMap<String, Compiled>>,
+}
+
+struct Compiled {
+    plan: Arc<Plan>,
+    /// Gone once nothing can call the revision.
+    snapshot: Weak<Snapshot>,
+}
+
+/// Why no request could be made.
+#[derive(Debug)]
+enum Refusal {
+    TooLarge,
+    /// One of these variables has a value that cannot go where it is used.
+    Value(BTreeSet<String>, String),
+    /// Only the operator or the author can fix it.
+    Setup(String),
+}
 
 impl HttpRunner {
+    /// `client` must neither follow redirects nor retry.
     pub fn new(client: reqwest::Client, limits: &Limits) -> Self {
-        Self {}
+        Self { client, limits: limits.clone(), plans: RwLock::default() }
     }
 
     /// Checks the request's templates.
     pub fn prepare(&self, skill: &Skill, request: &HttpRequest) -> Vec<Diagnostic> {
-        Vec::new()
+        self.compile(skill, request).map_or_else(|error| vec![error], |(_, warnings)| warnings)
+    }
+
+    fn compile(&self, skill: &Skill, request: &HttpRequest) -> Result<(Arc<Plan>, Vec<Diagnostic>), Diagnostic> {
+        let (plan, warnings) = Plan::compile(skill, request)?;
+        let plan = Arc::new(plan);
+        let mut plans = self.plans.write().unwrap();
+        plans.retain(|_, compiled| compiled.snapshot.strong_count() > 0);
+        plans
+            .insert(skill.revision.clone(), Compiled { plan: plan.clone(), snapshot: Arc::downgrade(&skill.snapshot) });
+        Ok((plan, warnings))
     }
 
     pub async fn run(&self, skill: &Skill, request: &HttpRequest, attempt: Attempt<'_>) -> Ran {
-        todo!()
+        let known = self.plans.read().unwrap().get(&skill.revision).map(|compiled| compiled.plan.clone());
+        let plan = known.map_or_else(|| self.compile(skill, request).map(|(plan, _)| plan), Ok);
+        let request = plan
+            .map_err(|diagnostic| Refusal::Setup(diagnostic.message))
+            .and_then(|plan| plan.request(&self.client, skill, &attempt, &self.limits));
+        let mut request = match request {
+            Ok(request) => request,
+            Err(refusal) => return Outcome::NotStarted(refusal.into()).into(),
+        };
+        *request.timeout_mut() = Some(attempt.timeout);
+
+        let outcome = match self.client.execute(request).await {
+            Ok(response) => reply::read(response, skill, attempt.context.secrets, &self.limits).await,
+            Err(error) => Err(error),
+        };
+        outcome.unwrap_or_else(|error| broken(error, &attempt)).into()
     }
+}
+
+fn broken(error: reqwest::Error, attempt: &Attempt) -> Outcome {
+    // The URL may hold a secret.
+    let error = error.without_url();
+    let cause = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last().unwrap_or(&error);
+    if error.is_connect() {
+        let message = format!("The skill's service cannot be reached ({cause}). Nothing was sent; try again later.");
+        Outcome::NotStarted(Failure::new(Code::SkillUnavailable, message).retryable(true))
+    } else if error.is_builder() {
+        Outcome::NotStarted(Refusal::Setup(cause.to_string()).into())
+    } else if error.is_timeout() {
+        let timeout = humantime::format_duration(attempt.timeout);
+        Outcome::Lost(Failure::new(Code::Timeout, format!("The skill's service did not answer within {timeout}.")))
+    } else {
+        let message = format!("The connection to the skill's service broke before it had answered ({cause}).");
+        Outcome::Lost(Failure::new(Code::SkillCrashed, message))
+    }
+}
+
+impl Refusal {
+    /// `variables` are those of the template that failed.
+    fn of(error: template::Error, variables: &BTreeSet<String>, scope: &Scope) -> Self {
+        match error {
+            template::Error::TooLarge => Self::TooLarge,
+            template::Error::Invalid(problem) => Self::Value(variables.clone(), problem),
+            // A missing setting is not the caller's fault, even where an argument is missing too.
+            template::Error::Undefined(_) => {
+                match variables.iter().any(|path| !is_argument(path) && scope.get(path).is_none()) {
+                    true => Self::Setup(error.to_string()),
+                    false => Self::Value(variables.clone(), error.to_string()),
+                }
+            }
+        }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let (by_arguments, problem) = match refusal {
+            Refusal::TooLarge => {
+                let error = template::Error::TooLarge;
+                return Self::new(Code::TooLarge, format!("The request was not sent: {error}. Send less."));
+            }
+            Refusal::Value(variables, problem) => (variables.iter().any(|path| is_argument(path)), problem),
+            Refusal::Setup(problem) => (false, problem),
+        };
+        if by_arguments {
+            let message = format!("The request was not sent: {problem}. Correct the arguments and call again.");
+            Self::new(Code::InvalidArguments, message)
+        } else {
+            Self::new(
+                Code::SkillUnavailable,
+                format!("The skill is not set up correctly: {problem}. Tell its operator."),
+            )
+        }
+    }
+}
+
+fn is_argument(path: &str) -> bool {
+    path.split('.').next() == Some("params")
 }

@@ -1,75 +1,209 @@
 //! Runs one attempt at a skill. Retries, keys and records belong to the call path.
 
 mod attempt;
+mod backoff;
+mod capture;
+mod command;
+mod dirs;
 mod environment;
+mod fault;
 mod http;
+mod interpreter;
+mod launch;
+mod output;
+mod pool;
+mod prepare;
+mod process;
+mod sandbox;
+mod script;
+mod warden;
+mod worker;
 
-use std::sync::Arc;
+use std::{
+    collections::HashSet,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
 
+use arc_swap::ArcSwapOption;
 pub use attempt::*;
-use serde::Serialize;
-use utoipa::ToSchema;
+pub use environment::program;
+use launch::Launcher;
+use pool::{Lease, Need, Pools};
+pub use sandbox::Confinement;
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use worker::Called;
 
 use crate::{
     config::Config,
-    skill::{Diagnostic, Skill},
+    envelope::{Code, Failure},
+    skill::{Diagnostic, Run, Skill},
 };
 
-pub struct Runtime {}
+/// Calls at once of a skill that needs no process.
+const UNPOOLED_CONCURRENCY: usize = 128;
 
-/// What the sandbox enforces on this kernel.
-#[derive(Debug, Clone, Serialize, ToSchema)]
-pub struct Confinement {
-    pub enabled: bool,
-    /// What is not enforced, and why.
-    pub gaps: Vec<String>,
+pub struct Runtime {
+    launcher: Arc<Launcher>,
+    pools: Arc<Pools>,
+    http: http::HttpRunner,
+    /// Import checks that run at once, and those that are taking long.
+    checks: Semaphore,
+    slow_checks: Semaphore,
+    /// Revisions, once the loader has named them.
+    live: ArcSwapOption<HashSet<String>>,
 }
 
 impl Runtime {
     /// `client` is the gateway's one HTTP client. It follows no redirects.
-    pub async fn start(config: Arc<Config>, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
-        todo!()
-    }
-
-    /// Installs the skill's dependencies and checks that its code loads. Any error keeps the revision from serving.
-    /// A success is remembered on disk, so that a restart starts no process. Safe to call for many skills at once.
-    pub async fn prepare(&self, skill: &Arc<Skill>) -> Vec<Diagnostic> {
-        todo!()
+    pub fn start(config: Arc<Config>, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
+        let launcher = Arc::new(Launcher::new(config.clone())?);
+        let runtime = Arc::new(Self {
+            pools: Pools::new(launcher.clone()),
+            http: http::HttpRunner::new(client, &config.limits),
+            checks: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from) + 1),
+            slow_checks: Semaphore::new(config.workers.max),
+            live: ArcSwapOption::empty(),
+            launcher,
+        });
+        tokio::spawn(collect(Arc::downgrade(&runtime), config.scan.keep_unused));
+        Ok(runtime)
     }
 
     /// Tells which revisions serve or are being prepared. Others lose their idle workers now, and their environments
     /// after `scan.keep_unused`. A call that already holds one can still run it.
-    pub fn retain(&self, skills: &[Arc<Skill>]) {}
+    pub fn retain(&self, skills: &[Arc<Skill>]) {
+        let live: HashSet<_> = skills.iter().map(|skill| skill.revision.clone()).collect();
+        self.pools.retain(|skill| live.contains(&skill.revision));
+        self.launcher.retain(|revision| live.contains(revision));
+        self.live.store(Some(Arc::new(live)));
+    }
 
     /// How many calls of this skill may run at once when it states no `concurrency`.
     pub fn default_concurrency(&self, skill: &Skill) -> usize {
-        todo!()
+        match skill.run {
+            Run::Python(_) | Run::Node(_) | Run::Command(_) => self.launcher.config.workers.per_skill,
+            _ => UNPOOLED_CONCURRENCY,
+        }
     }
 
     /// Dropping the future kills the skill's process group.
     pub async fn run(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Ran {
-        todo!()
+        match &skill.run {
+            Run::Python(_) | Run::Node(_) => self.run_in_worker(skill, attempt).await,
+            Run::Http(_) if !(attempt.context.may_start)() => lease_lost(),
+            Run::Http(request) => Box::pin(self.http.run(skill, request, attempt)).await,
+            Run::Command(words) => {
+                let run = async {
+                    let launch = self.launcher.launch(skill, Some(attempt.context.project)).await?;
+                    let command = command::of(&launch, skill, words)?;
+                    if !(attempt.context.may_start)() {
+                        return Ok(lease_lost());
+                    }
+                    command::call(launch, command, &attempt, &self.launcher.config.limits).await
+                };
+                Box::pin(self.run_in_place(skill, attempt.context.project, attempt.arguments, run)).await
+            }
+            Run::Instructions(_) | Run::Builtin => unreachable!("the call path answers these itself"),
+        }
     }
 
     /// On any exit code the data is `{exit_code, stdout, stderr}`. Dropping the future kills the process group.
-    pub async fn run_script(
+    pub async fn run_script(&self, skill: &Arc<Skill>, script: Script, attempt: Attempt<'_>) -> Ran {
+        if let Err(failure) = script::check(&script) {
+            return Outcome::NotStarted(failure).into();
+        }
+        let run = script::run(&self.launcher, skill, script, attempt.context, attempt.timeout);
+        self.run_in_place(skill, attempt.context.project, attempt.arguments, run).await
+    }
+
+    async fn run_in_worker(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Ran {
+        // An idle worker may have died unnoticed, and so may all the others of its pool.
+        for _ in 0..=self.launcher.config.workers.max {
+            let mut lease =
+                match self.pools.lease(skill, attempt.context.project, Need::Worker, attempt.arguments).await {
+                    Ok(lease) => lease,
+                    Err(refusal) => return refusal.into(),
+                };
+            if !(attempt.context.may_start)() {
+                lease.answered(Duration::ZERO);
+                return lease_lost();
+            }
+            let worker = lease.worker.as_mut().expect("the lease is for a worker");
+            return match worker.call(&attempt, &self.launcher.config.limits).await {
+                Called::Answered { ran, busy } => {
+                    lease.answered(busy);
+                    ran
+                }
+                Called::Stopped(ran) => ran,
+                Called::Crashed(ran) => {
+                    lease.crashed(attempt.arguments);
+                    ran
+                }
+                Called::Undelivered => {
+                    lease.crashed(attempt.arguments);
+                    continue;
+                }
+            };
+        }
+        unavailable("its workers end before they take a call")
+    }
+
+    async fn run_in_place(
         &self,
         skill: &Arc<Skill>,
-        script: Script,
-        context: Context<'_>,
-        timeout: std::time::Duration,
+        project: &str,
+        arguments: &Value,
+        run: impl Future<Output = Result<Ran, Diagnostic>>,
     ) -> Ran {
-        todo!()
+        let lease: Lease = match self.pools.lease(skill, project, Need::Place, arguments).await {
+            Ok(lease) => lease,
+            Err(refusal) => return refusal.into(),
+        };
+        let started = Instant::now();
+        let ran = run.await.unwrap_or_else(|diagnostic| unavailable(&diagnostic.message));
+        match &ran.outcome {
+            Outcome::Lost(failure) if failure.code == Code::SkillCrashed => lease.crashed(arguments),
+            _ => lease.answered(started.elapsed()),
+        }
+        ran
     }
 
     pub fn runs_scripts(&self) -> bool {
-        todo!()
+        self.confinement().enabled || self.launcher.config.sandbox.unconfined_scripts
     }
 
     pub fn confinement(&self) -> &Confinement {
-        todo!()
+        &self.launcher.sandbox.confinement
     }
 
     /// Ends every worker.
-    pub async fn stop(&self) {}
+    pub async fn stop(&self) {
+        self.pools.stop().await;
+    }
+}
+
+/// Deletes what no revision uses.
+async fn collect(runtime: Weak<Runtime>, keep_unused: Duration) {
+    loop {
+        tokio::time::sleep((keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))).await;
+        let Some(runtime) = runtime.upgrade() else { return };
+        let Some(live) = runtime.live.load_full() else { continue };
+        runtime.launcher.tools().await.environments.collect().await;
+        let clear = move || {
+            runtime.forget_checks(&live);
+            runtime.launcher.dirs.clear_abandoned();
+        };
+        _ = tokio::task::spawn_blocking(clear).await;
+    }
+}
+
+fn unavailable(cause: &str) -> Ran {
+    Outcome::NotStarted(Failure::new(Code::SkillUnavailable, format!("The skill cannot start: {cause}."))).into()
+}
+
+fn lease_lost() -> Ran {
+    let message = "The gateway lost its database before the skill started, so nothing ran. Try again.";
+    Outcome::NotStarted(Failure::new(Code::StoreUnavailable, message)).into()
 }

@@ -1,0 +1,147 @@
+//! The runtime's part of the state directory: runners, scratch space, skills' data and passed checks.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
+
+use sha2::{Digest, Sha256};
+
+const RUNNERS: [(&str, &str); 4] = [
+    ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
+    ("skillgate_report.py", include_str!("runners/skillgate_report.py")),
+    ("worker.cjs", include_str!("runners/worker.cjs")),
+    ("modules.cjs", include_str!("runners/modules.cjs")),
+];
+
+pub struct Dirs {
+    /// Named for its content, so that two versions of the gateway can share a state directory.
+    pub runners: PathBuf,
+    pub checks: PathBuf,
+    data: PathBuf,
+    scratch: PathBuf,
+    scratches: AtomicU64,
+    /// Tells other gateways that `scratch` is in use.
+    _lock: File,
+}
+
+impl Dirs {
+    pub fn create(state_dir: &Path) -> io::Result<Self> {
+        let make = |name: &str| {
+            let dir = state_dir.join(name);
+            fs::create_dir_all(&dir).and_then(|()| fs::canonicalize(dir))
+        };
+        let runners = make(&format!("runners/{}", digest(RUNNERS.map(|(_, source)| source))))?;
+        for (name, source) in RUNNERS {
+            if fs::read(runners.join(name)).ok().as_deref() != Some(source.as_bytes()) {
+                let mut file = tempfile::NamedTempFile::new_in(&runners)?;
+                file.write_all(source.as_bytes())?;
+                file.persist(runners.join(name))?;
+            }
+        }
+        let scratch = tempfile::Builder::new().prefix("").tempdir_in(make("scratch")?)?.keep();
+        let lock = File::open(&scratch)?;
+        // Some network file systems cannot lock. There nobody can take the lock, so nothing is cleared.
+        _ = lock.try_lock();
+        Ok(Self { runners, checks: make("checks")?, data: make("data")?, scratch, scratches: 0.into(), _lock: lock })
+    }
+
+    /// Blocking. Deletes the scratch space of gateways that are gone.
+    pub fn clear_abandoned(&self) {
+        for entry in self.scratch.parent().and_then(|all| fs::read_dir(all).ok()).into_iter().flatten().flatten() {
+            // A new one may be about to be locked.
+            if is_older(&entry, Duration::from_secs(10))
+                && File::open(entry.path()).is_ok_and(|it| it.try_lock().is_ok())
+            {
+                remove(&entry.path());
+            }
+        }
+    }
+
+    pub fn data(&self, skill: &str, project: &str) -> io::Result<PathBuf> {
+        let dir = self.data.join(safe_name(skill)).join(safe_name(project));
+        fs::create_dir_all(&dir).map(|()| dir)
+    }
+
+    pub fn scratch(&self) -> io::Result<Scratch> {
+        let dir = self.scratch.join(self.scratches.fetch_add(1, Ordering::Relaxed).to_string());
+        fs::create_dir_all(&dir).map(|()| Scratch(dir))
+    }
+}
+
+impl Drop for Dirs {
+    fn drop(&mut self) {
+        remove(&self.scratch);
+    }
+}
+
+/// A directory that is deleted when it is dropped.
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if fs::remove_dir(&self.0).is_err() {
+            let dir = std::mem::take(&mut self.0);
+            match tokio::runtime::Handle::try_current() {
+                Ok(tokio) => drop(tokio.spawn_blocking(move || remove(&dir))),
+                Err(_) => remove(&dir),
+            }
+        }
+    }
+}
+
+/// A skill may leave directories that even their owner cannot empty.
+fn remove(dir: &Path) {
+    let mut pending = vec![dir.to_owned()];
+    if fs::remove_dir_all(dir).is_err() {
+        while let Some(dir) = pending.pop() {
+            _ = fs::set_permissions(&dir, fs::Permissions::from_mode(0o700));
+            let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+            pending.extend(entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()));
+        }
+        _ = fs::remove_dir_all(dir);
+    }
+}
+
+pub fn is_older(entry: &fs::DirEntry, age: Duration) -> bool {
+    entry.metadata().and_then(|it| it.modified()).is_ok_and(|time| time.elapsed().is_ok_and(|since| since > age))
+}
+
+pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    let hasher = parts.into_iter().fold(Sha256::new(), |hasher, part| hasher.chain_update(part).chain_update([0xff]));
+    hex::encode(&hasher.finalize()[..12])
+}
+
+/// Readable, and distinct for distinct names even where the file system ignores case.
+fn safe_name(name: &str) -> String {
+    let readable: String = name.chars().take(48).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+    format!("{readable}-{}", digest([name]))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn every_name_gets_its_own_directory_one_level_down() {
+        let state = tempfile::tempdir().unwrap();
+        let dirs = Dirs::create(state.path()).unwrap();
+        let names = ["", ".", "..", "a/b", "a:b", "a_b", "A_b", "库存", "价格", "nul\0", &"x".repeat(999)];
+        let made: HashSet<_> =
+            names.iter().map(|name| dirs.data(name, name).unwrap().canonicalize().unwrap()).collect();
+        assert_eq!(made.len(), names.len());
+        assert!(made.iter().all(|dir| dir.ancestors().nth(2) == Some(&dirs.data)));
+    }
+}

@@ -1,0 +1,284 @@
+//! Gathers a skill's Python requirements from `requirements.txt`, `pyproject.toml` and PEP 723 blocks into one list.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::LazyLock,
+};
+
+use bytesize::ByteSize;
+use regex::Regex;
+use serde::Deserialize;
+
+use super::{
+    declared::{self, Declared, Ecosystem, FOLDERS, Package, line_of, unreadable},
+    program::without_credentials,
+};
+use crate::skill::{Diagnostic, Snapshot};
+
+pub const REQUIREMENTS: &str = "skillgate-requirements.txt";
+pub const CONSTRAINTS: &str = "skillgate-constraints.txt";
+/// The skill's own choice of indexes, which the operator's replaces.
+pub const INDEXES: &str = "skillgate-indexes.txt";
+
+/// Files that one skill's `-r` and `-c` lines may bring in.
+const MOST_FILES: usize = 64;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    dependencies: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PyProject {
+    project: Metadata,
+}
+
+struct Reader<'a> {
+    snapshot: &'a Snapshot,
+    limit: ByteSize,
+    declared: Declared,
+    seen: HashSet<(String, bool)>,
+    /// Sorted, so that order and comments do not change the environment's key.
+    requirements: BTreeSet<String>,
+    constraints: BTreeSet<String>,
+    /// In their order, which matters.
+    options: Vec<String>,
+    indexes: Vec<String>,
+}
+
+/// Blocking.
+pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Declared, Diagnostic> {
+    let mut reader = Reader {
+        snapshot,
+        limit,
+        declared: Declared::new(Ecosystem::Python),
+        seen: HashSet::new(),
+        requirements: BTreeSet::new(),
+        constraints: BTreeSet::new(),
+        options: Vec::new(),
+        indexes: Vec::new(),
+    };
+    for folder in FOLDERS {
+        reader.requirements_file(&format!("{folder}requirements.txt"), false)?;
+        let file = format!("{folder}pyproject.toml");
+        if let Some(text) = declared::read(snapshot, &file, limit)? {
+            let parsed: PyProject = parse_toml(&text, &file, 0)?;
+            reader.listed(parsed.project, &file, &text)?;
+        }
+    }
+    for file in snapshot.files.iter().filter(|file| file.ends_with(".py")) {
+        let text = declared::read_start(snapshot, file, limit)?;
+        if let Some((line, block)) = script_block(&text) {
+            reader.listed(parse_toml(&block, file, line)?, file, &text)?;
+        }
+    }
+
+    let Reader { mut declared, requirements, constraints, options, indexes, .. } = reader;
+    declared.inputs = vec![
+        (REQUIREMENTS, options.into_iter().chain(requirements).collect()),
+        (CONSTRAINTS, constraints.into_iter().collect()),
+        (INDEXES, indexes.concat()),
+    ];
+    Ok(declared)
+}
+
+impl Reader<'_> {
+    fn listed(&mut self, metadata: Metadata, file: &str, text: &str) -> Result<(), Diagnostic> {
+        for requirement in metadata.dependencies {
+            let (line, requirement) = (line_of(text, &requirement), requirement.trim());
+            if !requirement.starts_with(char::is_alphanumeric) || requirement.contains(['\n', '\r']) {
+                return Err(unreadable(file, line, format!("{requirement:?} is not a requirement such as `rich>=13`")));
+            }
+            self.require(requirement, file, line);
+        }
+        Ok(())
+    }
+
+    fn require(&mut self, requirement: &str, file: &str, line: Option<usize>) {
+        let name = requirement.split(|c: char| c.is_whitespace() || "<>=!~;[(".contains(c)).next().unwrap_or_default();
+        let name = if name.is_empty() { requirement } else { name };
+        self.declared.packages.push(Package { name: without_credentials(name), file: file.into(), line });
+        self.requirements.insert(format!("{requirement}\n"));
+    }
+
+    fn requirements_file(&mut self, file: &str, constrains: bool) -> Result<(), Diagnostic> {
+        let Some(text) = declared::read(self.snapshot, file, self.limit)? else { return Ok(()) };
+        if !self.seen.insert((file.into(), constrains)) {
+            return Ok(());
+        }
+        if self.seen.len() > MOST_FILES {
+            return Err(unreadable(file, None, format!("`-r` and `-c` may bring in at most {MOST_FILES} files")));
+        }
+        for (number, line) in logical_lines(&text) {
+            let outside =
+                |path: &str| unreadable(file, Some(number), format!("`{path}` is not one of the skill's files"));
+            match option(&line) {
+                (flag @ ("-r" | "--requirement" | "-c" | "--constraint"), path) => {
+                    let included = beside(file, path).filter(|included| self.snapshot.file(included).is_some());
+                    let constrains = constrains || matches!(flag, "-c" | "--constraint");
+                    self.requirements_file(&included.ok_or_else(|| outside(path))?, constrains)?;
+                }
+                ("-f" | "--find-links", path) if !path.contains("://") && !path.starts_with('/') => {
+                    self.options.push(format!("--find-links ./{}\n", beside(file, path).ok_or_else(|| outside(path))?));
+                    self.declared.local_folder = Some(String::new());
+                }
+                ("-i" | "--index-url" | "--extra-index-url" | "-f" | "--find-links" | "--trusted-host", _) => {
+                    self.indexes.push(format!("{line}\n"));
+                }
+                ("", constraint) if constrains => _ = self.constraints.insert(format!("{constraint}\n")),
+                // The skill itself, whose directory is importable as it is.
+                ("" | "-e" | "--editable", "." | "./") if !file.contains('/') => {}
+                // Never editable, since the copy that it would point at is deleted.
+                ("" | "-e" | "--editable", path) if is_local(path) => {
+                    let path = beside(file, path).ok_or_else(|| outside(path))?;
+                    self.require(&format!("./{path}"), file, Some(number));
+                    self.declared.local_folder = Some(String::new());
+                }
+                ("" | "-e" | "--editable", requirement) => self.require(requirement, file, Some(number)),
+                _ => self.options.push(format!("{line}\n")),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Without comments and with continuations joined, each with the number of its first line.
+fn logical_lines(text: &str) -> Vec<(usize, String)> {
+    static COMMENT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(^|[ \t])#.*").unwrap());
+    let mut lines: Vec<(usize, String)> = Vec::new();
+    let mut continues = false;
+    for (index, line) in text.lines().enumerate() {
+        let line = COMMENT.replace(line, "");
+        let content = line.trim().trim_end_matches('\\');
+        match lines.last_mut() {
+            Some((_, last)) if continues => last.push_str(&format!(" {content}")),
+            _ => lines.push((index + 1, content.into())),
+        }
+        continues = line.trim_end().ends_with('\\');
+    }
+    let tidy = |(number, line): (usize, String)| (number, line.split_whitespace().collect::<Vec<_>>().join(" "));
+    lines.into_iter().map(tidy).filter(|(_, line)| !line.is_empty()).collect()
+}
+
+/// A line's flag, or nothing, and the rest.
+fn option(line: &str) -> (&str, &str) {
+    let (flag, rest) = match line.as_bytes() {
+        [b'-', b'-', ..] => line.split_once([' ', '=']).unwrap_or((line, "")),
+        [b'-', letter, ..] if letter.is_ascii() => line.split_at(2),
+        _ => ("", line),
+    };
+    (flag, rest.trim())
+}
+
+fn is_local(requirement: &str) -> bool {
+    let first = requirement.split([' ', ';']).next().unwrap_or_default();
+    let is_path =
+        first.starts_with('.') || first.contains('/') || first.ends_with(".whl") || first.ends_with(".tar.gz");
+    is_path && !first.starts_with('/') && !first.contains(':')
+}
+
+/// `path`, which is relative to `file`, from the skill's root. `None` if it leaves the skill.
+fn beside(file: &str, path: &str) -> Option<String> {
+    let mut parts: Vec<_> = file.split('/').collect();
+    parts.pop();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            ".." => _ = parts.pop()?,
+            name => parts.push(name),
+        }
+    }
+    (!path.starts_with('/')).then(|| parts.join("/"))
+}
+
+/// The TOML of a PEP 723 block, and the line that opens it.
+fn script_block(source: &str) -> Option<(usize, String)> {
+    let mut lines = source.lines().map(str::trim_end);
+    let opening = lines.position(|line| line == "# /// script")? + 1;
+    let comments = lines.map_while(|line| line.strip_prefix('#'));
+    let comments: Vec<_> = comments.map(|line| line.strip_prefix(' ').unwrap_or(line)).collect();
+    let end = comments.iter().position(|line| *line == "///")?;
+    Some((opening, comments[..end].join("\n")))
+}
+
+fn parse_toml<T: for<'de> Deserialize<'de>>(text: &str, file: &str, lines_before: usize) -> Result<T, Diagnostic> {
+    toml::from_str(text).map_err(|error| {
+        let line = error.span().map(|span| text.bytes().take(span.start).filter(|byte| *byte == b'\n').count());
+        unreadable(file, line.map(|line| lines_before + line + 1), error.message())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn gather<T: AsRef<[u8]>>(files: &[(&str, T)]) -> Result<Declared, Diagnostic> {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join("scripts")).unwrap();
+        for (name, content) in files {
+            fs::write(dir.path().join(name), content).unwrap();
+        }
+        let files = files.iter().map(|(name, _)| name.to_string()).collect();
+        read(&Snapshot { dir: dir.path().into(), files }, ByteSize::mib(1))
+    }
+
+    #[test]
+    fn every_kind_of_declaration_joins_one_list() {
+        let declared = gather(&[
+            ("requirements.txt", "-e .\nb==1 \\\n  --hash=sha256:00 # why\n-r scripts/more.txt\n-i http://own/simple"),
+            ("scripts/more.txt", "-r ../requirements.txt\n--constraint=pins.txt\n-e ./lib\n--pre"),
+            ("scripts/pins.txt", "z<2"),
+            ("pyproject.toml", "[project]\ndependencies = ['a[x]>=1']\n[tool.ruff]\nline-length = 1"),
+            ("scripts/t.py", "#!/bin/python\n# /// script\n# dependencies = [\n#   'c_d',\n#\n# ]\n# ///\n# note"),
+        ])
+        .unwrap();
+        let inputs: Vec<_> = declared.inputs.iter().map(|(_, text)| text).collect();
+        let requirements = "--pre\n./scripts/lib\na[x]>=1\nb==1 --hash=sha256:00\nc_d\n";
+        assert_eq!(inputs, [requirements, "z<2\n", "-i http://own/simple\n"]);
+        let blamed = declared.blame("No version of C-D==2 suits");
+        assert_eq!((blamed.file.as_deref(), blamed.line), (Some("scripts/t.py"), Some(4)));
+    }
+
+    #[test]
+    fn the_way_a_file_was_saved_does_not_change_the_key() {
+        let key = |content: &[u8]| gather(&[("requirements.txt", content)]).unwrap().key("python".as_ref(), "");
+        let wide: Vec<u8> = "\u{feff}a==1\r\nb\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for content in [&wide[..], b"\xef\xbb\xbfa==1\r\nb", b"# caf\xe9\n\n b \t# why\na==1\n"] {
+            assert_eq!(key(content), key(b"a==1\nb\n"));
+        }
+        assert_ne!(key(b"a==2\nb\n"), key(b"a==1\nb\n"));
+    }
+
+    #[test]
+    fn a_mistake_is_located() {
+        for (file, content, line) in [
+            ("requirements.txt", "a\n-r ../outside.txt", 2),
+            ("requirements.txt", "-r missing.txt", 1),
+            ("pyproject.toml", "[project]\ndependencies = 'a'", 2),
+            ("pyproject.toml", "[project]\n\ndependencies = ['--pre']", 3),
+            ("run.py", "\n# /// script\n# dependencies = [a]\n# ///", 3),
+        ] {
+            let error = gather(&[(file, content)]).err().unwrap();
+            assert_eq!((error.file.as_deref(), error.line), (Some(file), Some(line)), "{}", error.message);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn no_requirements_file_panics(text in r"(-r|-e|--|requirements\.txt|[-a测 #=./\\\n]){0,12}") {
+            if let Ok(declared) = gather(&[("requirements.txt", &text)]) && !declared.packages.is_empty() {
+                prop_assert!(declared.blame(&text).is_error());
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! An exception in a skill, worded for the model that called it or for the author whose code does not import.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde::Deserialize;
+
+use crate::{
+    envelope::{Code, Failure},
+    skill::Diagnostic,
+    text,
+};
+
+/// How Node heads an uncaught error in an ES module: the only place where it gives a syntax error's position.
+static MODULE_PLACE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^file://\S*/([^/\s]+):(\d+)$").unwrap());
+
+#[derive(Default, Deserialize)]
+pub struct Fault {
+    pub message: String,
+    exception: Option<String>,
+    /// The module that could not be found.
+    module: Option<String>,
+    file: Option<String>,
+    line: Option<usize>,
+    hint: Option<String>,
+}
+
+impl Fault {
+    pub fn from_death(ending: &str, logs: &str) -> Self {
+        let said = logs.lines().rfind(|line| !line.trim().is_empty()).map(|line| text::clip(line, 300));
+        Self {
+            message: format!(
+                "its process {ending}{}",
+                said.map(|it| format!(" after printing: {it}")).unwrap_or_default()
+            ),
+            ..Self::default()
+        }
+    }
+
+    pub fn failure(self) -> Failure {
+        let exception = self.exception.unwrap_or_default();
+        if let Some(module) = self.module {
+            let message =
+                format!("The skill needs the module `{module}`, which is not installed. Its author must declare it.");
+            return Failure::new(Code::SkillError, message).with("exception", exception).with("module", module);
+        }
+        let message = match exception.as_str() {
+            _ if self.message.trim().is_empty() => format!("The skill raised {exception}."),
+            // Its message is only the key.
+            "KeyError" => format!("KeyError: {}", self.message),
+            _ => self.message,
+        };
+        Failure::new(Code::SkillError, message).with("exception", exception)
+    }
+
+    pub fn diagnostic(self, entry: &str, logs: &str) -> Diagnostic {
+        let printed = MODULE_PLACE.captures(logs).map(|place| {
+            let name = percent_encoding::percent_decode_str(&place[1]).decode_utf8_lossy().into_owned();
+            (if entry.ends_with(&format!("/{name}")) { entry.into() } else { name }, place[2].parse().ok())
+        });
+        let (file, line) = self.file.map(|file| (file, self.line)).or(printed).unwrap_or((entry.into(), None));
+        if let Some(module) = self.module {
+            let hint = match () {
+                () if module.starts_with('.') => "add the file to the skill, or correct its path",
+                () if entry.ends_with(".py") => "list its package in a requirements.txt beside the manifest",
+                () => "list its package under `dependencies` in a package.json beside the manifest",
+            };
+            let message = format!("the module `{module}` is not installed");
+            return Diagnostic::error("missing-module", message).at(file, line).hint(hint);
+        }
+        let exception = self.exception.as_deref().unwrap_or_default();
+        let hint = self.hint.as_deref().unwrap_or(match exception {
+            "SyntaxError" | "IndentationError" | "TabError" => "correct the syntax on that line",
+            _ if exception == "PermissionError" || self.message.contains("EACCES") => {
+                "the sandbox allows only the skill's own directories and what its `permissions` list"
+            }
+            _ => "code outside `run` runs at import, with no arguments or secrets; correct it or move it into `run`",
+        });
+        let message = if exception.is_empty() { self.message } else { format!("{exception}: {}", self.message) };
+        Diagnostic::error("import-failed", message).at(file, line).hint(hint)
+    }
+}

@@ -1,0 +1,211 @@
+//! The URL of an `http` skill: the operator's values may choose the origin, and a call's values only fill places in it.
+
+use std::collections::BTreeSet;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use url::Url;
+
+use super::Refusal;
+use crate::template::{Expression, Part, Scope, Template};
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub fn encode(text: &str) -> String {
+    utf8_percent_encode(text, RESERVED).to_string()
+}
+
+pub struct Address {
+    pub parts: Vec<Part>,
+    /// How many of the parts it takes to fix the scheme, host and port.
+    origin_parts: usize,
+}
+
+impl Address {
+    pub fn compile(source: &str) -> Result<Self, String> {
+        let template = Template::compile(source.trim()).map_err(|error| error.to_string())?;
+        let parts = template.into_parts().ok_or("it takes no `{% %}`; write `{{ a if condition else b }}`")?;
+        let ends_origin =
+            |part: &Part| matches!(part, Part::Literal(text) if text.replacen("://", "", 1).contains(['/', '?']));
+        let origin_parts = parts.iter().position(ends_origin).map_or(parts.len(), |last| last + 1);
+
+        let mut literal_origin = Some(String::new());
+        for part in &parts[..origin_parts] {
+            match part {
+                Part::Literal(text) => literal_origin.iter_mut().for_each(|origin| origin.push_str(text)),
+                Part::Value(value) if are_the_operators(value.variables()) => literal_origin = None,
+                Part::Value(value) => {
+                    return Err(format!(
+                        "`{}` could change its scheme, host or port; only `settings` and `secrets` may stand before \
+                         the first `/` of the path",
+                        value.source()
+                    ));
+                }
+            }
+        }
+        let has_scheme = |text: &str| text.split_once("://").is_some_and(|(scheme, _)| is_http(scheme));
+        if matches!(parts.first(), Some(Part::Literal(start)) if !has_scheme(start))
+            || literal_origin.is_some_and(|origin| parse(&origin).is_none())
+        {
+            return Err("it must start with http:// or https:// and a host".into());
+        }
+        Ok(Self { parts, origin_parts })
+    }
+
+    pub fn render(&self, scope: &Scope) -> Result<Url, Refusal> {
+        let (origin_parts, later_parts) = self.parts.split_at(self.origin_parts);
+        let mut text = render_origin(origin_parts, scope)?;
+        let not_a_url = || Refusal::Setup("its `url` does not come out as an http:// or https:// address".into());
+        let origin = parse(&text).ok_or_else(not_a_url)?.origin();
+
+        let mut places = Vec::new();
+        for part in later_parts {
+            match part {
+                Part::Literal(literal) => text.push_str(literal),
+                Part::Value(value) => {
+                    places.push((text.len(), value));
+                    text.push_str(&encode(&text_of(value, scope)?));
+                }
+            }
+        }
+
+        let path = text.split(['?', '#']).next().unwrap_or_default();
+        if let Some((_, value)) = places.iter().find(|(at, _)| *at <= path.len() && leaves_its_place(path, *at)) {
+            return Err(Refusal::Value(
+                value.variables().clone(),
+                format!("`{}` is part of a URL's path, so it cannot be empty, `.` or `..`", value.source()),
+            ));
+        }
+        parse(&text).filter(|url| url.origin() == origin).ok_or_else(not_a_url)
+    }
+}
+
+pub fn are_the_operators(variables: &BTreeSet<String>) -> bool {
+    variables.iter().all(|path| matches!(path.split('.').next(), Some("settings" | "secrets")))
+}
+
+fn text_of(value: &Expression, scope: &Scope) -> Result<String, Refusal> {
+    value.text(scope).map_err(|error| Refusal::of(error, value.variables(), scope))
+}
+
+fn is_http(scheme: &str) -> bool {
+    scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https")
+}
+
+/// The parser finds a host in `https:///path` and `https:path`, where an empty setting would make the path the host.
+fn parse(text: &str) -> Option<Url> {
+    let (scheme, rest) = text.split_once("://")?;
+    Url::parse(text).ok().filter(|_| is_http(scheme) && !rest.starts_with(['/', '\\']))
+}
+
+fn render_origin(parts: &[Part], scope: &Scope) -> Result<String, Refusal> {
+    let mut text = String::new();
+    for (index, part) in parts.iter().enumerate() {
+        let mut later = parts[index + 1..].iter();
+        match part {
+            Part::Literal(literal) => text.push_str(literal),
+            Part::Value(value) => {
+                let value = text_of(value, scope)?;
+                if later.clone().any(|part| matches!(part, Part::Literal(text) if text.starts_with('@'))) {
+                    text.push_str(&encode(&value));
+                } else if matches!(later.next(), Some(Part::Literal(next)) if next.starts_with('/')) {
+                    text.push_str(value.trim().trim_end_matches('/'));
+                } else {
+                    text.push_str(value.trim());
+                }
+            }
+        }
+    }
+    Ok(text)
+}
+
+/// Whether the segment around `at` names a parent or its own collection. Some proxies decode `%2F` before they
+/// resolve dots, so dots between encoded slashes count too.
+fn leaves_its_place(path: &str, at: usize) -> bool {
+    let start = path[..at].rfind(['/', '\\']).map_or(0, |slash| slash + 1);
+    let segment = path[start..].split(['/', '\\']).next().unwrap_or_default();
+    let decoded = percent_decode_str(segment).decode_utf8_lossy();
+    let mut pieces = decoded.split(['/', '\\']);
+    pieces.clone().all(str::is_empty) || pieces.any(|piece| matches!(piece, "." | ".."))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use serde_json::json;
+
+    use super::*;
+    use crate::config::{Config, Limits};
+
+    fn render(template: &str, setting: &str, a: &str, b: &str) -> Option<Url> {
+        static LIMITS: LazyLock<Limits> = LazyLock::new(|| Config::defaults().limits);
+        let (settings, params) = (json!({"s": setting}), json!({"a": a, "b": b}));
+        let scope = Scope::new([("settings", &settings), ("params", &params)], &LIMITS);
+        Address::compile(template).unwrap().render(&scope).ok()
+    }
+
+    #[test]
+    fn a_calls_values_cannot_stand_in_the_origin() {
+        for template in [
+            "{{ params.url }}",
+            "https://{{ params.host }}/x",
+            "https://a.example{{ params.path }}",
+            "https://a.example:{{ params.port }}/",
+            "https://{{ context.conversation_id }}.example/",
+            "{{ settings.base }}{{ params.path }}",
+            "{{ settings.bases[params.region] }}/x",
+            "{{ settings.base ~ params.path }}/x",
+            "https:/{{ params.host }}",
+            "https:///{{ params.host }}",
+            "file:///tmp/{{ params.name }}",
+            "a.example/x",
+            "",
+        ] {
+            assert!(Address::compile(template).is_err(), "{template}");
+        }
+    }
+
+    #[test]
+    fn the_operator_may_supply_the_origin() {
+        let check = |template, setting, expected: Option<&str>| {
+            assert_eq!(render(template, setting, "b.example", "").as_ref().map(Url::as_str), expected);
+        };
+        check("{{ settings.s }}/x/{{ params.a }}", "http://a.example/v1/", Some("http://a.example/v1/x/b.example"));
+        check("{{ settings.s }}?q={{ params.b }}", "http://a.example/v1/", Some("http://a.example/v1/?q="));
+        check("https://u:{{ settings.s }}@a.example", "p/@#", Some("https://u:p%2F%40%23@a.example/"));
+        check("https://{{ settings.s }}/{{ params.a }}", "", None);
+        check("https://{{ settings.s }}/v1/{{ params.a }}", "", None);
+        check("{{ settings.s }}/{{ params.a }}", "https://", None);
+        check("{{ settings.s }}/{{ params.a }}", "ftp://a.example", None);
+    }
+
+    #[test]
+    fn values_cannot_be_dot_segments() {
+        let split = "http://a.example/x/{{ params.a }}{{ params.b }}/y";
+        for (a, b) in [("..", ""), (".", "."), ("", "."), ("", ""), ("a/.", "./b"), ("..\\", "b"), ("/", "")] {
+            assert_eq!(render(split, "", a, b), None, "{a} {b}");
+        }
+        assert_eq!(render("http://a.example/x/%2e{{ params.a }}", "", ".", ""), None);
+        assert_eq!(render("http://a.example/x/{{ params.a }}?q", "", "", ""), None);
+        assert_eq!(render(split, "", "%2e", "...").unwrap().path(), "/x/%252e.../y");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn a_value_is_refused_or_arrives_whole_in_its_place(a in r"[./\\%2e?#@:&= \t\n测]{0,6}", b in "\\PC{0,6}") {
+            if let Some(url) = render("http://a.example/x/{{ params.a }}/y?q={{ params.b }}", "", &a, &b) {
+                let segments: Vec<_> =
+                    url.path_segments().unwrap().map(|text| percent_decode_str(text).decode_utf8_lossy()).collect();
+                prop_assert_eq!(segments, ["x", &a, "y"]);
+                prop_assert_eq!(url.query_pairs().into_owned().collect::<Vec<_>>(), [("q".to_owned(), b)]);
+            } else {
+                prop_assert!(a.contains('.') || a.trim_matches(['/', '\\']).is_empty());
+            }
+        }
+    }
+}

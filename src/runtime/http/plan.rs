@@ -1,0 +1,221 @@
+//! A manifest's request, checked and compiled once, and filled in for each call.
+
+use std::collections::BTreeSet;
+
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+use reqwest::{
+    Method, Request,
+    header::{ACCEPT, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderName, HeaderValue, TRANSFER_ENCODING},
+};
+use serde_json::{Value, json};
+use url::form_urlencoded;
+
+use super::{
+    Refusal,
+    address::{Address, are_the_operators},
+};
+use crate::{
+    config::Limits,
+    runtime::attempt::Attempt,
+    skill::{Diagnostic, HttpRequest, Skill},
+    template::{self, Scope, Tree, text_of},
+    text,
+};
+
+const RULE: &str = "invalid-http";
+const ROOTS: [&str; 4] = ["params", "secrets", "settings", "context"];
+const CONTEXT: [&str; 6] = ["invocation_id", "idempotency_key", "caller", "project", "conversation_id", "attempt"];
+/// What the HTTP library can send.
+const LONGEST_URL: usize = 65_000;
+
+pub struct Plan {
+    method: Method,
+    address: Address,
+    query: Tree,
+    headers: Vec<(HeaderName, Tree)>,
+    body: Option<(Tree, Encoding)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Encoding {
+    Json,
+    Form,
+    Text,
+}
+
+impl Plan {
+    /// Also returns warnings.
+    pub fn compile(skill: &Skill, request: &HttpRequest) -> Result<(Self, Vec<Diagnostic>), Diagnostic> {
+        if !skill.permissions.network {
+            return Err(Diagnostic::error(RULE, "an `http` skill needs the network, but has `network: false`")
+                .hint("remove `network: false` from `permissions`"));
+        }
+        let method = Method::from_bytes(request.method.trim().to_uppercase().as_bytes()).ok();
+        let plan = Self {
+            method: method
+                .filter(|method| method != Method::CONNECT)
+                .ok_or_else(|| flaw("method", "it must be a method such as GET or POST"))?,
+            address: Address::compile(&request.url).map_err(|problem| flaw("url", problem))?,
+            query: Tree::compile(&request.query.clone().into()).map_err(|error| flaw("query", error))?,
+            headers: request.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<_, _>>()?,
+            body: body(request)?,
+        };
+        let warnings = plan.variables().iter().filter_map(|path| check_variable(skill, path)).collect::<Vec<_>>();
+        match warnings.iter().find(|diagnostic| diagnostic.is_error()) {
+            Some(error) => Err(error.clone()),
+            None => Ok((plan, warnings)),
+        }
+    }
+
+    fn variables(&self) -> BTreeSet<String> {
+        let trees = self.headers.iter().map(|(_, tree)| tree).chain(self.body.iter().map(|(tree, _)| tree));
+        let mut variables = template::variables_of(&self.address.parts);
+        variables.extend(trees.chain([&self.query]).flat_map(Tree::variables));
+        variables
+    }
+
+    pub fn request(
+        &self,
+        client: &reqwest::Client,
+        skill: &Skill,
+        attempt: &Attempt,
+        limits: &Limits,
+    ) -> Result<Request, Refusal> {
+        let context = json!(attempt.context);
+        let values = [attempt.arguments, &context["secrets"], &context["settings"], &context];
+        let scope = Scope::new(ROOTS.into_iter().zip(values), limits);
+        let is_optional = |path: &str| parameter(path).is_some_and(|name| skill.parameters.declares(name));
+        let render = |tree: &Tree| {
+            tree.render(&scope, &is_optional).map_err(|error| Refusal::of(error, &tree.variables(), &scope))
+        };
+
+        let mut url = self.address.render(&scope)?;
+        for (name, value) in pairs(render(&self.query)?.unwrap_or_default()) {
+            url.query_pairs_mut().append_pair(&name, &value);
+        }
+        if url.as_str().len() > LONGEST_URL {
+            return Err(Refusal::Value(self.variables(), format!("the URL would be longer than {LONGEST_URL} bytes")));
+        }
+        // The builder moves a URL's user and password into an `Authorization` header.
+        let built = client.request(self.method.clone(), url).build();
+        let mut request = built.map_err(|error| Refusal::Setup(error.without_url().to_string()))?;
+
+        let headers = request.headers_mut();
+        headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*;q=0.8"));
+        if let Some(key) = attempt.context.idempotency_key {
+            let key = utf8_percent_encode(key, CONTROLS).to_string();
+            headers.insert("idempotency-key", key.try_into().expect("encoded as visible ASCII"));
+        }
+        for (name, tree) in &self.headers {
+            let Some(value) = render(tree)?.filter(|value| !value.is_null()) else { continue };
+            let value = HeaderValue::try_from(text_of(value)).map_err(|_| {
+                let problem = format!("the `{name}` header cannot hold line breaks or other control characters");
+                Refusal::Value(tree.variables(), problem)
+            })?;
+            headers.insert(name, value);
+        }
+
+        if let Some((tree, encoding)) = &self.body
+            && let Some(body) = render(tree)?
+        {
+            headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+            let body = match encoding {
+                Encoding::Json => body.to_string(),
+                Encoding::Text => text_of(body),
+                Encoding::Form if !body.is_object() => {
+                    return Err(Refusal::Value(tree.variables(), "a form must be an object of fields".into()));
+                }
+                Encoding::Form => form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs(body)).finish(),
+            };
+            *request.body_mut() = Some(body.into());
+        } else if [Method::POST, Method::PUT, Method::PATCH].contains(&self.method) {
+            // Some servers answer 411 without it.
+            headers.insert(CONTENT_LENGTH, 0.into());
+        }
+        Ok(request)
+    }
+}
+
+/// The parameter that a variable such as `params.address.city` reads.
+fn parameter(path: &str) -> Option<&str> {
+    path.strip_prefix("params.")?.split('.').next()
+}
+
+fn flaw(key: &str, problem: impl std::fmt::Display) -> Diagnostic {
+    Diagnostic::error(RULE, format!("`run.http.{key}` is wrong: {problem}"))
+}
+
+fn header(name: &str, value: &Value) -> Result<(HeaderName, Tree), Diagnostic> {
+    let key = format!("headers.{name}");
+    let name = HeaderName::try_from(name).map_err(|_| flaw(&key, "a header's name has letters, digits and `-`"))?;
+    if [CONTENT_LENGTH, TRANSFER_ENCODING, CONNECTION].contains(&name) {
+        return Err(flaw(&key, "the gateway sets this header; remove it"));
+    }
+    // A YAML block ends with a line break that its author does not mean to send.
+    let value = value.as_str().map_or_else(|| value.clone(), |text| text.trim().into());
+    let tree = Tree::compile(&value).map_err(|error| flaw(&key, error))?;
+    if name == HOST && !are_the_operators(&tree.variables()) {
+        return Err(flaw(&key, "it chooses the server, so it may use only `settings` and `secrets`"));
+    }
+    Ok((name, tree))
+}
+
+fn body(request: &HttpRequest) -> Result<Option<(Tree, Encoding)>, Diagnostic> {
+    let is_get = request.method.trim().eq_ignore_ascii_case("GET");
+    let body = request.body.as_ref().filter(|body| !(body.is_null() || is_get && **body == json!({})));
+    let Some(body) = body else { return Ok(None) };
+    let tree = Tree::compile(body).map_err(|error| flaw("body", error))?;
+
+    let content_type = request.headers.iter().find(|(name, _)| CONTENT_TYPE == name.as_str());
+    let encoding = match content_type.and_then(|(_, value)| value.as_str()).map(str::to_lowercase) {
+        Some(name) if name.contains("x-www-form-urlencoded") => Encoding::Form,
+        Some(name) if !name.contains("json") => Encoding::Text,
+        _ => Encoding::Json,
+    };
+    let is_text = matches!(&tree, Tree::Template(template) if template.whole().is_none());
+    match encoding {
+        _ if is_text && tree.variables().is_empty() => Ok(Some((tree, Encoding::Text))),
+        Encoding::Json | Encoding::Form if is_text => {
+            Err(flaw("body", "a value placed in JSON or form text could add fields of its own")
+                .hint("write the body as a mapping, or set a `Content-Type` such as text/plain"))
+        }
+        _ => Ok(Some((tree, encoding))),
+    }
+}
+
+fn check_variable(skill: &Skill, path: &str) -> Option<Diagnostic> {
+    let mut names = path.split('.');
+    let unknown = |accepted: &[&str]| {
+        let message = format!("`run.http` uses `{path}`, which is not defined");
+        Diagnostic::error(RULE, message).hint(format!("use one of: {}", accepted.join(", ")))
+    };
+    match (names.next()?, names.next()) {
+        (root, _) if !ROOTS.contains(&root) => Some(unknown(&ROOTS)),
+        ("context", Some(name)) if !CONTEXT.contains(&name) && !["secrets", "settings"].contains(&name) => {
+            Some(unknown(&CONTEXT))
+        }
+        ("secrets", Some(name)) if !skill.secrets.iter().any(|secret| secret == name) => {
+            Some(unknown(&[]).hint(format!("add `{name}` to the manifest's `secrets`")))
+        }
+        // Only a warning, since a schema may accept more than it lists.
+        ("params", Some(name)) if !skill.parameters.declares(name) => {
+            let declared = skill.parameters.visible()["properties"].as_object();
+            let near = text::nearest(name, declared.iter().flat_map(|map| map.keys()).map(String::as_str), 1);
+            let message = format!("`run.http` uses `{path}`, which `parameters` does not list");
+            Some(Diagnostic::warning("unknown-parameter", message).hint(match near.first() {
+                Some(near) => format!("did you mean `params.{near}`?"),
+                None => "a call without it will be refused".into(),
+            }))
+        }
+        _ => None,
+    }
+}
+
+/// An object as query or form fields. An array repeats its name, and null is left out.
+fn pairs(fields: Value) -> impl Iterator<Item = (String, String)> {
+    let fields = if let Value::Object(fields) = fields { fields } else { Default::default() };
+    fields.into_iter().flat_map(|(name, value)| {
+        let values = if let Value::Array(values) = value { values } else { vec![value] };
+        values.into_iter().filter(|value| !value.is_null()).map(move |value| (name.clone(), text_of(value)))
+    })
+}

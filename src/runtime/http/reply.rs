@@ -1,0 +1,166 @@
+//! What a service's reply means: its data, or whether the request took effect and may be sent again.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use chrono::{DateTime, NaiveDateTime, Utc};
+use reqwest::{
+    Response,
+    header::{CONTENT_TYPE, DATE, HeaderMap, RETRY_AFTER},
+};
+use serde_json::Value;
+use url::form_urlencoded;
+
+use super::address::encode;
+use crate::{
+    config::Limits,
+    envelope::{Code, Failure},
+    json,
+    runtime::attempt::Outcome,
+    skill::Skill,
+    text,
+};
+
+/// Of a failure's body: what is read, and what the model is shown.
+const READ_BYTES: u64 = 64 * 1024;
+const QUOTED_CHARS: usize = 1000;
+const LONGEST_PAUSE: Duration = Duration::from_hours(24);
+
+pub async fn read(
+    mut response: Response,
+    skill: &Skill,
+    secrets: &BTreeMap<String, String>,
+    limits: &Limits,
+) -> reqwest::Result<Outcome> {
+    let mut body = Vec::new();
+    if !response.status().is_success() {
+        // The status has said what happened, even if the body breaks off.
+        _ = read_within(&mut response, READ_BYTES, &mut body).await;
+        return Ok(failure(&response, &quote(&body, secrets), skill.is_possible_write()));
+    }
+
+    let limit = limits.result.as_u64();
+    let fits = response.content_length().is_none_or(|length| length <= limit)
+        && read_within(&mut response, limit, &mut body).await?;
+    let data = match fits {
+        true => data(response.headers(), &body, limits.nesting),
+        false => Err(format!("it is larger than {} (the `limits.result` setting)", limits.result)),
+    };
+    Ok(match data {
+        Ok(data) => Outcome::Success { data, extra: None },
+        Err(problem) => {
+            let message = format!("The skill's service accepted the request, but its reply cannot be used: {problem}.");
+            Outcome::Failed(Failure::new(Code::InvalidOutput, message).with("status", response.status().as_u16()))
+        }
+    })
+}
+
+/// Whether the whole body fitted.
+async fn read_within(response: &mut Response, limit: u64, body: &mut Vec<u8>) -> reqwest::Result<bool> {
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+        if body.len() as u64 > limit {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn data(headers: &HeaderMap, body: &[u8], max_nesting: usize) -> Result<Value, String> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+    let says_json = media_type.map(|name| name.trim().to_lowercase()).map(|name| {
+        // Not `application/x-ndjson` and its like, which are many values.
+        name.ends_with("/json") || name.ends_with("+json")
+    });
+    let text = || Ok(String::from_utf8_lossy(body).into());
+    match says_json {
+        _ if body.is_empty() => Ok(Value::Null),
+        Some(false) => text(),
+        _ => json::parse(body, max_nesting).or_else(|error| match error {
+            json::Error::Invalid(_) if says_json.is_none() => text(),
+            json::Error::Invalid(error) => Err(format!("it is labelled as JSON but is not ({error})")),
+            too_deep => Err(too_deep.to_string()),
+        }),
+    }
+}
+
+fn failure(response: &Response, quoted: &str, is_possible_write: bool) -> Outcome {
+    let status = response.status();
+    let said = match quoted {
+        _ if status.is_redirection() => ". Redirects are not followed.".into(),
+        "" => ".".into(),
+        quoted => format!(": {quoted}"),
+    };
+    let message = format!("The skill's service answered {status}{said}");
+    let mut failure = Failure::new(Code::SkillError, message).with("status", status.as_u16());
+    if let Some(pause) = retry_after(response.headers(), Utc::now()) {
+        failure = failure.with_retry_after(pause);
+    }
+    match (status.as_u16(), is_possible_write) {
+        // Turned away before it was handled, so the same key may be used again.
+        (408 | 425 | 429, true) => {
+            Outcome::NotStarted(Failure { code: Code::SkillUnavailable, ..failure }.retryable(true))
+        }
+        (501 | 505, _) => Outcome::Failed(failure),
+        // A server can fail after its commit, a proxy answers 502, 503 or 504 for one that is still working, and a
+        // form answers 302 or 303 both when it is done and when it wants a login.
+        (302 | 303 | 500.., true) => Outcome::Lost(failure),
+        (408 | 425 | 429 | 500.., false) => Outcome::Failed(failure.retryable(true)),
+        _ => Outcome::Failed(failure),
+    }
+}
+
+/// Error pages often repeat the request's URL. Secrets are masked here because, once encoded or cut short, they would
+/// not be recognized later.
+fn quote(body: &[u8], secrets: &BTreeMap<String, String>) -> String {
+    let mut text = String::from_utf8_lossy(body).into_owned();
+    let mut forms: Vec<String> = (secrets.values().filter(|secret| !secret.is_empty()))
+        .flat_map(|secret| {
+            [secret.clone(), encode(secret), form_urlencoded::byte_serialize(secret.as_bytes()).collect()]
+        })
+        .collect();
+    forms.sort_by_key(|form| std::cmp::Reverse(form.len()));
+    for form in forms {
+        text = text.replace(&form, "***");
+    }
+    text::clip(text.trim(), QUOTED_CHARS).into_owned()
+}
+
+fn retry_after(headers: &HeaderMap, now: DateTime<Utc>) -> Option<Duration> {
+    let header = |name| headers.get(name)?.to_str().ok().map(str::trim);
+    let value = header(RETRY_AFTER)?;
+    let pause = match value.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
+        // By the service's own clock, which may differ from ours.
+        Err(_) => (http_date(value)? - header(DATE).and_then(http_date).unwrap_or(now)).to_std().unwrap_or_default(),
+    };
+    Some(pause.min(LONGEST_PAUSE))
+}
+
+fn http_date(text: &str) -> Option<DateTime<Utc>> {
+    let formats = ["%a, %d %b %Y %T GMT", "%A, %d-%b-%y %T GMT", "%a %b %e %T %Y"];
+    formats.iter().find_map(|format| NaiveDateTime::parse_from_str(text, format).ok()).map(|time| time.and_utc())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        let now = http_date("Thu, 01 Jan 2026 00:00:00 GMT").unwrap();
+        for (value, seconds) in [
+            ("7", Some(7)),
+            ("Thu, 01 Jan 2026 00:01:00 GMT", Some(60)),
+            ("Thursday, 01-Jan-26 00:01:00 GMT", Some(60)),
+            ("Thu Jan  1 00:01:00 2026", Some(60)),
+            ("Wed, 31 Dec 2025 00:00:00 GMT", Some(0)),
+            ("99999999999", Some(86_400)),
+            ("-1", None),
+            ("soon", None),
+        ] {
+            let headers = HeaderMap::from_iter([(RETRY_AFTER, value.parse().unwrap())]);
+            assert_eq!(retry_after(&headers, now), seconds.map(Duration::from_secs), "{value}");
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Finds the real Python and Node behind their names, since a version manager's shim is slow and needs its home.
+
+use std::{
+    env, fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use tokio::process::Command;
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Also caches the runners' bytecode, which a confined worker cannot write.
+const PYTHON_PROBE: &str = "
+import os, sys
+if sys.version_info < (3, 9): sys.exit('it is Python %d.%d, and skills need 3.9 or later' % sys.version_info[:2])
+from importlib.machinery import SourceFileLoader
+for name in 'skillgate_worker', 'skillgate_report':
+    SourceFileLoader(name, os.path.join(sys.argv[1], name + '.py')).get_code(name)
+sys.stdout.write('\\0'.join([sys.executable, sys.prefix, sys.base_prefix] + sys.path))
+";
+
+/// What an installation keeps under its prefix. The prefix itself may be a home or a project.
+const INSTALLED: [&str; 7] = ["bin", "lib", "lib64", "include", "ssl", "share/zoneinfo", "pyvenv.cfg"];
+
+#[derive(Debug)]
+pub struct Interpreter {
+    pub path: PathBuf,
+    /// What it reads in order to run.
+    pub files: Vec<PathBuf>,
+    /// Changes when it is replaced or upgraded.
+    pub identity: String,
+}
+
+impl Interpreter {
+    pub async fn python(name: &Path, runners: &Path) -> Result<Self> {
+        let said = ask(Command::new(find(name)?).args(["-I", "-X", "utf8", "-c", PYTHON_PROBE]).arg(runners)).await?;
+        let paths: Vec<_> = said.split('\0').map(PathBuf::from).collect();
+        let [path, prefix, base_prefix, imports @ ..] = &paths[..] else { anyhow::bail!("it does not act as Python") };
+        Self::new(path.clone(), installed(prefix).chain(installed(base_prefix)).chain(imports.to_vec()).collect())
+    }
+
+    pub async fn node(name: &Path) -> Result<Self> {
+        let found = find(name)?;
+        let mut path = fs::canonicalize(&found)?;
+        // A shim is a small script, or a link to its version manager. Starting Node just to ask costs 40 ms.
+        if !path.ends_with("node") || fs::metadata(&path)?.len() < 16 * 1024 {
+            path = ask(Command::new(found).args(["-p", "process.execPath"])).await?.trim_end().into();
+        }
+        let files = path.ancestors().nth(2).into_iter().flat_map(installed).collect();
+        Self::new(path, files)
+    }
+
+    fn new(path: PathBuf, mut files: Vec<PathBuf>) -> Result<Self> {
+        let metadata = fs::metadata(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        files.push(path.clone());
+        files.retain(|file| file.is_absolute() && file.exists());
+        Ok(Self { identity: format!("{} {} {}", path.display(), metadata.len(), metadata.mtime()), path, files })
+    }
+}
+
+fn installed(prefix: &Path) -> impl Iterator<Item = PathBuf> {
+    INSTALLED.iter().map(|part| prefix.join(part))
+}
+
+fn find(name: &Path) -> Result<PathBuf> {
+    if name.components().count() > 1 {
+        ensure!(name.is_file(), "there is no such file");
+        return Ok(std::path::absolute(name)?);
+    }
+    search(name, env::split_paths(&env::var_os("PATH").unwrap_or_default())).context("it is not on the PATH")
+}
+
+/// The first executable file called `name` in `dirs`.
+pub fn search(name: &Path, dirs: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
+    dirs.into_iter().map(|dir| dir.join(name)).find(is_program)
+}
+
+async fn ask(command: &mut Command) -> Result<String> {
+    let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = tokio::time::timeout(PROBE_TIMEOUT, output).await.context("it does not answer")??;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8(output.stdout)?)
+}

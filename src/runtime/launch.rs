@@ -1,0 +1,212 @@
+//! Starts a skill's processes: with its interpreter and dependencies, a clean environment, and the sandbox.
+
+use std::{
+    collections::HashMap,
+    env,
+    ffi::OsStr,
+    io,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::Context;
+use tokio::{process::Command, sync::OnceCell};
+
+use super::{
+    dirs::{Dirs, Scratch},
+    environment::{Environment, Environments},
+    interpreter::{self, Interpreter},
+    process::{Holdings, Process},
+    sandbox::{Reach, Sandbox},
+    warden::Warden,
+};
+use crate::{
+    config::Config,
+    skill::{Diagnostic, Skill},
+};
+
+const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+
+/// The gateway's variables that describe the machine rather than the gateway. A proxy's URL may hold a password, so
+/// it is passed as a secret or not at all.
+const CERTIFICATE_VARIABLES: [&str; 5] =
+    ["SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
+
+pub struct Launcher {
+    pub config: Arc<Config>,
+    pub dirs: Dirs,
+    pub sandbox: Sandbox,
+    warden: Warden,
+    tools: OnceCell<Tools>,
+    /// By revision. Holding them keeps them on disk.
+    installed: Mutex<HashMap<String, Arc<Environment>>>,
+}
+
+pub struct Tools {
+    pub python: Result<Interpreter, Diagnostic>,
+    pub node: Result<Interpreter, Diagnostic>,
+    pub environments: Environments,
+}
+
+/// All that one process of a skill runs with.
+pub struct Launch<'a> {
+    launcher: &'a Launcher,
+    pub tools: &'a Tools,
+    skill: &'a Arc<Skill>,
+    project: Option<&'a str>,
+    environment: Arc<Environment>,
+    home: Scratch,
+    pub data_dir: PathBuf,
+    /// A script's working directory.
+    pub work_dir: Option<PathBuf>,
+}
+
+impl Launcher {
+    pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
+        Ok(Self {
+            sandbox: Sandbox::new(config.clone())?,
+            warden: Warden::start().context("cannot start the process that cleans up after skills")?,
+            dirs: Dirs::create(&config.state_dir)
+                .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?,
+            tools: OnceCell::new(),
+            installed: Mutex::default(),
+            config,
+        })
+    }
+
+    pub async fn tools(&self) -> &Tools {
+        self.tools.get_or_init(|| Box::pin(self.find_tools())).await
+    }
+
+    async fn find_tools(&self) -> Tools {
+        let names = &self.config.workers;
+        let (python, node) =
+            tokio::join!(Interpreter::python(&names.python, &self.dirs.runners), Interpreter::node(&names.node));
+        let missing = |setting: &str, name: &Path, error: anyhow::Error| {
+            Diagnostic::error("missing-interpreter", format!("cannot use `{}`: {error:#}", name.display()))
+                .hint(format!("install it or set `workers.{setting}` to its path, then restart the gateway"))
+        };
+        let python = python.map_err(|error| missing("python", &names.python, error));
+        let node = node.map_err(|error| missing("node", &names.node, error));
+        let path = |found: &Result<Interpreter, _>| found.as_ref().ok().map(|it| it.path.clone());
+        Tools { environments: Environments::new(self.config.clone(), path(&python), path(&node)), python, node }
+    }
+
+    pub async fn environment(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
+        if let Some(environment) = self.installed.lock().unwrap().get(&skill.revision) {
+            return Ok(environment.clone());
+        }
+        let environment = Box::pin(self.tools().await.environments.install(skill)).await?;
+        self.installed.lock().unwrap().insert(skill.revision.clone(), environment.clone());
+        Ok(environment)
+    }
+
+    pub fn retain(&self, is_live: impl Fn(&str) -> bool) {
+        self.installed.lock().unwrap().retain(|revision, _| is_live(revision));
+    }
+
+    /// With no project it is the import check, which gets no project's data.
+    pub async fn launch<'a>(
+        &'a self,
+        skill: &'a Arc<Skill>,
+        project: Option<&'a str>,
+    ) -> Result<Launch<'a>, Diagnostic> {
+        let environment = self.environment(skill).await?;
+        let home = self.dirs.scratch().map_err(cannot_start)?;
+        let data_dir = match project {
+            Some(project) => self.dirs.data(&skill.name, project).map_err(cannot_start)?,
+            None => home.path().into(),
+        };
+        let tools = self.tools().await;
+        Ok(Launch { launcher: self, tools, skill, project, environment, home, data_dir, work_dir: None })
+    }
+}
+
+impl Launch<'_> {
+    pub fn python(&self) -> Result<PathBuf, Diagnostic> {
+        let base = self.tools.python.as_ref().map_err(Clone::clone)?;
+        Ok(self.environment.venv.as_ref().map_or_else(|| base.path.clone(), |venv| venv.join("bin/python")))
+    }
+
+    pub fn node(&self) -> Result<PathBuf, Diagnostic> {
+        Ok(self.tools.node.as_ref().map_err(Clone::clone)?.path.clone())
+    }
+
+    /// Looks a program up as the skill's own processes would.
+    pub fn find(&self, name: &str) -> Result<PathBuf, Diagnostic> {
+        match name {
+            "python" | "python3" => self.python(),
+            "node" => self.node(),
+            _ => interpreter::search(name.as_ref(), self.path()).ok_or_else(|| {
+                Diagnostic::error("missing-program", format!("the program `{name}` is not installed")).hint(format!(
+                    "install it in one of {}, or write `./{name}` for a file of the skill",
+                    SYSTEM_PATH.join(", ")
+                ))
+            }),
+        }
+    }
+
+    fn interpreters(&self) -> impl Iterator<Item = &Interpreter> {
+        self.tools.python.iter().chain(&self.tools.node)
+    }
+
+    fn path(&self) -> Vec<PathBuf> {
+        let Environment { venv, node_modules, .. } = &*self.environment;
+        let installed = venv.iter().map(|dir| dir.join("bin")).chain(node_modules.iter().map(|dir| dir.join(".bin")));
+        let interpreters = self.interpreters().filter_map(|it| it.path.parent().map(Path::to_owned));
+        installed.chain(interpreters).chain(SYSTEM_PATH.map(PathBuf::from)).collect()
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(self.work_dir.as_ref().unwrap_or(&self.skill.snapshot.dir))
+            .stdin(Stdio::null())
+            .env_clear()
+            .envs(CERTIFICATE_VARIABLES.iter().chain(&["TZ"]).filter_map(|name| Some((name, env::var_os(name)?))))
+            .envs([
+                ("LANG", "C.UTF-8"),
+                ("PYTHONUTF8", "1"),
+                ("PYTHONUNBUFFERED", "1"),
+                ("PYTHONDONTWRITEBYTECODE", "1"),
+            ])
+            .env("PATH", env::join_paths(self.path()).unwrap_or_else(|_| SYSTEM_PATH.join(":").into()))
+            .env("HOME", self.home.path())
+            .env("TMPDIR", self.home.path())
+            .env("SKILL_DIR", &self.skill.snapshot.dir)
+            .env("SKILL_DATA_DIR", &self.data_dir);
+        if let Some(node_modules) = &self.environment.node_modules {
+            let hooks = self.launcher.dirs.runners.join("modules.cjs");
+            let quoted = serde_json::Value::from(hooks.to_string_lossy());
+            command.env("NODE_PATH", node_modules).env("NODE_OPTIONS", format!("--require {quoted}"));
+        }
+        command
+    }
+
+    /// `channel` becomes descriptor 3.
+    pub fn spawn(self, command: Command, channel: Option<OwnedFd>) -> io::Result<Process> {
+        let Environment { venv, node_modules, .. } = &*self.environment;
+        let certificates = CERTIFICATE_VARIABLES.iter().filter_map(env::var_os).map(PathBuf::from);
+        let reach = Reach {
+            skill: self.skill,
+            project: self.project,
+            shared: self.interpreters().flat_map(|it| it.files.clone()).chain(certificates).collect(),
+            read: [&self.skill.snapshot.dir, &self.launcher.dirs.runners]
+                .into_iter()
+                .chain(venv)
+                .chain(node_modules)
+                .map(PathBuf::as_path)
+                .collect(),
+            write: [self.home.path(), &self.data_dir].into_iter().chain(self.work_dir.as_deref()).collect(),
+        };
+        let restriction = self.launcher.sandbox.restriction(&reach)?;
+        let holdings = Holdings { _skill: self.skill.clone(), _environment: self.environment, _home: self.home };
+        Process::spawn(command, channel, restriction, self.launcher.warden.mark(), holdings)
+    }
+}
+
+pub fn cannot_start(error: io::Error) -> Diagnostic {
+    Diagnostic::error("cannot-start", format!("cannot start its process: {error}"))
+}

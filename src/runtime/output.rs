@@ -1,0 +1,139 @@
+//! What a skill's returned value means: plain data, or an envelope of its own.
+
+use serde_json::{Map, Value};
+
+use super::attempt::Outcome;
+use crate::{
+    config::Limits,
+    envelope::{Code, Failure},
+    json, text,
+};
+
+const LONGEST_MESSAGE: usize = 4000;
+
+/// Applies the conventions by which a skill reports success or failure.
+pub fn interpret(value: Value) -> Outcome {
+    let Value::Object(mut fields) = value else { return Outcome::Success { data: value, extra: None } };
+    let succeeded = if let Some(&Value::Bool(success)) = fields.get("success") {
+        fields.shift_remove("success");
+        success
+    } else if let Some(success) = status(&fields) {
+        fields.shift_remove("status");
+        success
+    } else {
+        return Outcome::Success { data: fields.into(), extra: None };
+    };
+    if !succeeded {
+        return Outcome::Failed(reported(fields));
+    }
+    if fields.get("error") == Some(&Value::Null) {
+        fields.shift_remove("error");
+    }
+    match fields.shift_remove("data") {
+        Some(data) => Outcome::Success { data, extra: (!fields.is_empty()).then_some(fields) },
+        None => Outcome::Success { data: fields.into(), extra: None },
+    }
+}
+
+/// An order or a job has a `status` too, so only this exact shape is an envelope.
+fn status(fields: &Map<String, Value>) -> Option<bool> {
+    let success = match fields.get("status")?.as_str()? {
+        "success" => true,
+        "error" => false,
+        _ => return None,
+    };
+    fields.keys().all(|key| matches!(key.as_str(), "status" | "code" | "data" | "error")).then_some(success)
+}
+
+fn reported(mut fields: Map<String, Value>) -> Failure {
+    fields.retain(|_, value| !value.is_null());
+    // `error` may be an object that holds the message, the code and the flag.
+    if let Some(Value::Object(error)) = fields.get_mut("error")
+        && error.get("message").is_some_and(Value::is_string)
+    {
+        let error = std::mem::take(error);
+        fields.shift_remove("error");
+        fields.extend(error.into_iter().filter(|(_, value)| !value.is_null()));
+    }
+    let said = ["error", "message", "msg"].into_iter().find_map(|key| match fields.shift_remove(key)? {
+        Value::String(text) => (!text.trim().is_empty()).then_some(text),
+        Value::Bool(_) => None,
+        other => Some(other.to_string()),
+    });
+    let message = said.as_deref().unwrap_or("The skill reported a failure and gave no reason.");
+    let mut failure = Failure::new(Code::SkillError, text::clip(message, LONGEST_MESSAGE))
+        .retryable(fields.shift_remove("retryable") == Some(Value::Bool(true)));
+    if let Some(code) = fields.shift_remove("code") {
+        failure = failure.with("skill_code", code);
+    }
+    if let Some(data) = fields.shift_remove("data") {
+        failure = failure.with("data", data);
+    }
+    // Kept apart, so that a skill cannot set a detail that the gateway acts on, such as `may_have_run`.
+    if fields.is_empty() { failure } else { failure.with("extra", fields) }
+}
+
+/// Reads a result that must be JSON.
+pub fn parse(bytes: &[u8], limits: &Limits) -> Outcome {
+    match json::parse(bytes, limits.nesting) {
+        Ok(value) => interpret(value),
+        Err(error) => Outcome::Failed(unusable(error)),
+    }
+}
+
+pub fn unusable(reason: impl std::fmt::Display) -> Failure {
+    let message = format!("The skill ran, but its result cannot be used: {reason}. The skill's author must fix this.");
+    Failure::new(Code::InvalidOutput, message)
+}
+
+pub fn too_large(limits: &Limits) -> Failure {
+    let message = format!(
+        "The skill ran, but its result is larger than {} (the `limits.result` setting). Ask for less at a time.",
+        limits.result
+    );
+    Failure::new(Code::InvalidOutput, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn check(returned: Value, expected: Value) {
+        let seen = match interpret(returned) {
+            Outcome::Success { data, extra } => json!({"data": data, "extra": extra}),
+            Outcome::Failed(failure) => json!([failure.message, failure.retryable, failure.details]),
+            _ => unreachable!(),
+        };
+        assert_eq!(seen, expected);
+    }
+
+    #[test]
+    fn values_that_only_resemble_envelopes_are_data() {
+        for value in [json!([1]), json!({"success": 3}), json!({"status": "error", "job": 7}), json!({"status": "ok"})]
+        {
+            check(value.clone(), json!({"data": value, "extra": null}));
+        }
+    }
+
+    #[test]
+    fn successes_are_unwrapped() {
+        check(json!({"success": true, "n": 1}), json!({"data": {"n": 1}, "extra": null}));
+        check(json!({"success": true, "data": 1, "page": 2}), json!({"data": 1, "extra": {"page": 2}}));
+        check(json!({"status": "success", "data": 1, "error": null}), json!({"data": 1, "extra": null}));
+    }
+
+    #[test]
+    fn failures_keep_their_text_code_and_flag() {
+        check(json!({"status": "error", "code": 404, "error": "gone"}), json!(["gone", false, {"skill_code": 404}]));
+        check(
+            json!({"success": false, "error": {"message": "busy", "code": "B", "retryable": true}}),
+            json!(["busy", true, {"skill_code": "B"}]),
+        );
+        check(
+            json!({"success": false, "message": "no", "may_have_run": true}),
+            json!(["no", false, {"extra": {"may_have_run": true}}]),
+        );
+    }
+}

@@ -1,0 +1,241 @@
+//! Hands out workers, and places for commands and scripts, within `workers.per_skill` and `workers.max`.
+//!
+//! A call takes one lock to get a worker and one to give it back, and talks to it on its own task. Starting, evicting
+//! and reaping are left to one background task, which is awake only while some call waits.
+
+mod state;
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+use state::{Actions, Pool, State, Waiter};
+use tokio::sync::{Notify, oneshot};
+
+use super::{
+    attempt::{Outcome, Ran},
+    backoff::Backoff,
+    launch::Launcher,
+    worker::{Broken, Worker},
+};
+use crate::{
+    envelope::{Code, Failure},
+    skill::Skill,
+};
+
+/// How often the pools are looked over while calls wait.
+const TICK: Duration = Duration::from_millis(5);
+
+pub struct Pools {
+    launcher: Arc<Launcher>,
+    state: Mutex<State>,
+    attention: Notify,
+}
+
+/// What a call needs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Worker,
+    /// Room to start a process of its own.
+    Place,
+}
+
+/// Dropping it frees the place and kills the worker.
+pub struct Lease {
+    pools: Arc<Pools>,
+    pool: u64,
+    pub worker: Option<Box<Worker>>,
+    /// Set once the skill has answered.
+    busy: Option<Duration>,
+}
+
+pub enum Refusal {
+    Overloaded,
+    Stopping,
+    Crashing(Duration),
+    Broken(Arc<Broken>, Duration),
+}
+
+impl Pools {
+    pub fn new(launcher: Arc<Launcher>) -> Arc<Self> {
+        let state = Mutex::new(State::new(&launcher.config));
+        let pools = Arc::new(Self { launcher, state, attention: Notify::new() });
+        tokio::spawn(pools.clone().tend());
+        pools
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub async fn lease(
+        self: &Arc<Self>,
+        skill: &Arc<Skill>,
+        project: &str,
+        need: Need,
+        arguments: &Value,
+    ) -> Result<Lease, Refusal> {
+        let now = Instant::now();
+        let granted = {
+            let mut state = self.state();
+            if state.is_stopping {
+                return Err(Refusal::Stopping);
+            }
+            let is_tended = state.is_tended;
+            let pool = state.pool(skill, project, need, now);
+            if let Some(pause) = pool.crashes.refuses(arguments, now) {
+                return Err(Refusal::Crashing(pause));
+            }
+            if let Some((worker, _)) = pool.idle.pop() {
+                return Ok(self.lend(pool, Some(worker), now));
+            }
+            let (grant, granted) = oneshot::channel();
+            pool.waiters.push_back(Waiter { since: now, grant });
+            if !is_tended || need == Need::Place || pool.size() == 0 {
+                state.is_tended = true;
+                self.attention.notify_one();
+            }
+            granted
+        };
+        granted.await.unwrap_or(Err(Refusal::Stopping))
+    }
+
+    fn lend(self: &Arc<Self>, pool: &mut Pool, worker: Option<Box<Worker>>, now: Instant) -> Lease {
+        pool.lent += 1;
+        pool.last_lent = now;
+        Lease { pools: self.clone(), pool: pool.id, worker, busy: None }
+    }
+
+    /// Gives a free worker to the first waiting call. The grant must be sent after the lock is released, because a
+    /// call that has gone away drops its lease.
+    fn offer(self: &Arc<Self>, pool: &mut Pool, worker: Box<Worker>, now: Instant) -> Option<(Waiter, Lease)> {
+        let Some(waiter) = pool.next_waiter() else {
+            pool.idle.push((worker, now));
+            return None;
+        };
+        Some((waiter, self.lend(pool, Some(worker), now)))
+    }
+
+    async fn tend(self: Arc<Self>) {
+        let rest = (self.launcher.config.workers.idle_timeout / 4).clamp(TICK, Duration::from_secs(5));
+        loop {
+            let now = Instant::now();
+            let (Actions { retired, starts, .. }, grants, is_tended) = {
+                let mut state = self.state();
+                if state.is_stopping {
+                    return;
+                }
+                let mut actions = state.balance(now);
+                let lend = |(id, waiter)| Some((waiter, self.lend(state.find(id)?, None, now)));
+                let grants: Vec<_> = actions.places.drain(..).filter_map(lend).collect();
+                (actions, grants, state.is_tended)
+            };
+            drop(retired);
+            grants.into_iter().for_each(grant);
+            for (id, skill, project) in starts {
+                tokio::spawn(self.clone().start_worker(id, skill, project));
+            }
+            _ = tokio::time::timeout(if is_tended { TICK } else { rest }, self.attention.notified()).await;
+        }
+    }
+
+    async fn start_worker(self: Arc<Self>, id: u64, skill: Arc<Skill>, project: String) {
+        let started = Worker::start(&self.launcher, &skill, Some(&project)).await;
+        if let Err(broken) = &started {
+            tracing::warn!(skill = skill.name, rule = broken.diagnostic.rule, "a worker did not start");
+        }
+        let now = Instant::now();
+        let mut state = self.state();
+        let Some(pool) = state.find(id) else { return };
+        pool.starting -= 1;
+        let offered = match started {
+            Ok(worker) => {
+                (pool.failed_starts, pool.broken) = (Backoff::default(), None);
+                self.offer(pool, worker, now)
+            }
+            Err(broken) => {
+                pool.failed_starts.pause(now);
+                pool.broken = Some(Arc::new(broken));
+                None
+            }
+        };
+        drop(state);
+        offered.into_iter().for_each(grant);
+    }
+
+    /// Revisions that are not live keep no idle workers.
+    pub fn retain(&self, is_live: impl Fn(&Skill) -> bool) {
+        self.state().pools.iter_mut().for_each(|pool| pool.is_live = is_live(&pool.skill));
+        self.attention.notify_one();
+    }
+
+    pub async fn stop(&self) {
+        let pools = {
+            let mut state = self.state();
+            state.is_stopping = true;
+            std::mem::take(&mut state.pools)
+        };
+        self.attention.notify_one();
+        let idle = pools.into_iter().flat_map(|pool| pool.idle);
+        futures_util::future::join_all(idle.map(|(worker, _)| worker.end())).await;
+    }
+}
+
+fn grant((waiter, lease): (Waiter, Lease)) {
+    _ = waiter.grant.send(Ok(lease));
+}
+
+impl Lease {
+    /// The skill answered, so its worker can serve again.
+    pub fn answered(mut self, busy: Duration) {
+        self.busy = Some(busy);
+    }
+
+    pub fn crashed(self, arguments: &Value) {
+        if let Some(pool) = self.pools.state().find(self.pool) {
+            pool.crashes.crashed(arguments, Instant::now());
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let now = Instant::now();
+        let mut state = self.pools.state();
+        let is_kept = state.take_back(self.pool, self.busy);
+        match (state.find(self.pool), self.worker.take_if(|_| is_kept)) {
+            (Some(pool), Some(worker)) => {
+                let offered = self.pools.offer(pool, worker, now);
+                drop(state);
+                offered.into_iter().for_each(grant);
+            }
+            _ => self.pools.attention.notify_one(),
+        }
+    }
+}
+
+impl From<Refusal> for Ran {
+    fn from(refusal: Refusal) -> Self {
+        let paused = |message: String, pause: Duration| {
+            let message = format!("{message} Try again in {} s.", pause.as_millis().div_ceil(1000));
+            Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(pause)
+        };
+        let failure = match &refusal {
+            Refusal::Overloaded => {
+                let message = "No worker became free within `calls.queue_timeout`. Try again shortly.";
+                Failure::new(Code::Overloaded, message).with_retry_after(Duration::from_secs(1))
+            }
+            Refusal::Stopping => Failure::new(Code::Overloaded, "The gateway is shutting down. Try again."),
+            Refusal::Crashing(pause) => {
+                paused("The skill keeps crashing, so this call was not started.".into(), *pause)
+            }
+            Refusal::Broken(broken, pause) => {
+                paused(format!("The skill cannot start: {}.", broken.diagnostic.message), *pause)
+            }
+        };
+        let logs = if let Refusal::Broken(broken, _) = refusal { broken.logs.clone() } else { String::new() };
+        Self { outcome: Outcome::NotStarted(failure), logs, files: Vec::new() }
+    }
+}

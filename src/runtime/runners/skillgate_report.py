@@ -1,0 +1,148 @@
+"""The worker's slow paths: values that are not plain JSON, exceptions and unusual signatures."""
+
+from __future__ import annotations
+
+import binascii
+import dataclasses
+import datetime
+import decimal
+import enum
+import inspect
+import math
+import os
+import sys
+import traceback
+import uuid
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
+from typing import Any
+
+# Past any `limits.nesting`, which the gateway checks.
+DEEPEST = 128
+LONGEST_MESSAGE = 4000
+
+
+class UnusableError(Exception):
+    """A value with no JSON form. `path` is gathered from the inside out."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.path: list[str] = []
+
+    def describe(self) -> str:
+        pointer = "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in self.path[::-1][:8])
+        return f"`{pointer}` {self}" if pointer else f"it {self}"
+
+
+def text(value: str) -> str:
+    """Joins surrogate pairs and replaces lone halves with U+FFFD."""
+    return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Converts `value` by the table in the skill author's guide."""
+    if depth > DEEPEST:
+        raise UnusableError("contains itself, or is nested deeper than `limits.nesting`")
+    if isinstance(value, enum.Enum):
+        return plain(value.value, depth + 1)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, str):
+        return text(value)
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise UnusableError(f"is {'NaN' if math.isnan(value) else 'infinite'}, which JSON cannot hold")
+        return value
+    if isinstance(value, decimal.Decimal):
+        return str(value) if value.is_finite() else plain(math.nan if value.is_nan() else math.inf)
+    if isinstance(value, (datetime.date, datetime.time)):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return binascii.b2a_base64(value, newline=False).decode()
+    if isinstance(value, (uuid.UUID, os.PathLike)):
+        return text(str(value))
+    if isinstance(value, Mapping):
+        return members(value, depth)
+    if isinstance(value, (Sequence, MappingView, Iterator)):
+        return [inner(item, index, depth) for index, item in enumerate(value)]
+    if isinstance(value, Set):
+        items = [inner(item, index, depth) for index, item in enumerate(value)]
+        try:
+            return sorted(items)
+        except TypeError:
+            return sorted(items, key=repr)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return members({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
+    for method in "model_dump", "tolist":
+        if hasattr(type(value), method):
+            return plain(getattr(value, method)(), depth + 1)
+    raise UnusableError(f"is a `{type(value).__name__}`, which has no JSON form")
+
+
+def inner(value: object, key: object, depth: int) -> Any:
+    try:
+        return plain(value, depth + 1)
+    except UnusableError as error:
+        error.path.append(str(key))
+        raise
+
+
+def members(mapping: Mapping[Any, Any], depth: int) -> dict[Any, Any]:
+    converted = {}
+    for key, value in mapping.items():
+        name = inner(key, key, depth)
+        if isinstance(name, (list, dict)):
+            raise UnusableError(f"has a `{type(key).__name__}` as a key, where JSON needs text")
+        converted[name] = inner(value, key, depth)
+    return converted
+
+
+def fault(error: BaseException, root: str) -> dict[str, Any]:
+    """Logs the traceback, and says what went wrong and where in the skill."""
+    frames = error.__traceback__
+    while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(__file__):
+        frames = frames.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames)).replace(root + os.sep, "")
+    with open(2, "wb", closefd=False) as log:
+        log.write(text(trace).encode())
+
+    places: list[tuple[str, int | None]] = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(frames)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+    own = [(os.path.relpath(file, root), line) for file, line in places if file.startswith(root + os.sep)]
+    file, line = own[-1] if own else (None, None)
+    return {
+        "message": text(message(error).replace(root + os.sep, "")[:LONGEST_MESSAGE]),
+        "exception": type(error).__name__,
+        "module": error.name if isinstance(error, ModuleNotFoundError) else None,
+        "file": file,
+        "line": line,
+    }
+
+
+def message(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, str) else f"the skill called exit({error.code or 0})"
+    if isinstance(error, MemoryError):
+        return "the skill ran out of memory (the `sandbox.memory` setting)"
+    try:
+        return str(error.msg if isinstance(error, SyntaxError) else error)
+    except Exception:  # noqa: BLE001 - a broken `__str__`
+        print("The exception could not be turned into text.", file=sys.stderr)
+        return ""
+
+
+def arity(run: Callable[..., Any]) -> int | None:
+    """How many arguments to call `run` with."""
+    signature = inspect.signature(run)
+    second = list(signature.parameters.values())[1:2]
+    # In `run(params, retries=3)` the second parameter is the skill's own.
+    is_own = any(it.default is not it.empty and it.name.strip("_") not in ("context", "ctx") for it in second)
+    for count in (1,) if is_own else (2, 1):
+        try:
+            signature.bind(*[None] * count)
+        except TypeError:
+            continue
+        return count
+    return None

@@ -1,0 +1,193 @@
+"""Serves one Python skill to the gateway, one call at a time, over descriptor 3.
+
+worker.rs describes the protocol. Start-up time matters, so `json`, `typing` and `asyncio` are imported only when needed.
+"""
+
+from __future__ import annotations
+
+import _json
+import os
+import sys
+from time import perf_counter_ns
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+    from collections.abc import Awaitable, Callable
+    from types import ModuleType
+    from typing import Any, NoReturn
+
+CHANNEL = 3
+RUNNERS = os.path.dirname(__file__)
+VARARGS = 0x04
+
+
+class Context(dict):  # type: ignore[type-arg]
+    """A mapping whose keys also read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"the context has no `{name}`; it has {', '.join(self)}") from None
+
+
+class Decoding:
+    """The options that the C scanner reads from a `json.JSONDecoder`."""
+
+    strict = True
+    object_hook = object_pairs_hook = array_hook = None
+    parse_float = parse_constant = float
+    parse_int = int
+
+
+def refuse(_value: object) -> NoReturn:
+    raise TypeError
+
+
+c_json: Any = _json
+scan = c_json.make_scanner(Decoding)
+chunks = c_json.make_encoder(None, refuse, c_json.encode_basestring, None, ":", ",", False, False, False)
+
+
+def encode(value: object) -> bytes:
+    return "".join(chunks(value, 0)).encode()
+
+
+def send(kind: bytes, payload: bytes, micros: int = 0) -> None:
+    message = b"%b %d %b\n" % (kind, micros, payload)
+    sent = os.write(CHANNEL, message)
+    while sent < len(message):
+        sent += os.write(CHANNEL, memoryview(message)[sent:])
+
+
+def reporting() -> Any:
+    """Imports the slow paths, out of reach of a skill's own `traceback.py` or `enum.py`."""
+    if "skillgate_report" in sys.modules:
+        return sys.modules["skillgate_report"]
+    path, sys.path = sys.path, [RUNNERS, *SYSTEM_PATH]
+    own = {name: module for name, module in list(sys.modules.items()) if is_top_level_of_skill(module)}
+    for name in own:
+        del sys.modules[name]
+    try:
+        return __import__("skillgate_report")
+    finally:
+        sys.path = path
+        sys.modules.update(own)
+
+
+def is_top_level_of_skill(module: ModuleType) -> bool:
+    return str(getattr(module, "__dict__", {}).get("__file__")).startswith(ROOT + os.sep)
+
+
+def load(entry: str) -> Callable[..., Any]:
+    path = os.path.join(ROOT, entry)
+    folder = os.path.dirname(path)
+    sys.path[:0] = dict.fromkeys([folder, ROOT])
+    sys.argv = [path]
+    name = os.path.splitext(os.path.basename(path))[0]
+    if name in sys.modules:
+        name = "skill_" + name
+    # The package lets the entry say `from . import helper` as well as `import helper`.
+    package = sys.modules["skillgate_skill"] = type(sys)("skillgate_skill")
+    package.__path__ = [folder]
+    module = sys.modules[name] = type(sys)(name)
+    module.__file__, module.__package__ = path, package.__name__
+    with open(path, "rb") as source:
+        code = compile(source.read(), path, "exec", dont_inherit=True)
+    exec(code, module.__dict__)
+    run: Callable[..., Any] | None = module.__dict__.get("run")
+    if not callable(run):
+        give_up({"message": "it defines no function `run`", "hint": "define `run(params)` or `run(params, context)`"})
+    return run
+
+
+def takes_context(run: Callable[..., Any]) -> bool:
+    if type(run) is type(load) and not hasattr(run, "__wrapped__"):
+        code = run.__code__
+        if code.co_argcount in (1, 2) and not (code.co_kwonlyargcount or code.co_flags & VARARGS or run.__defaults__):
+            return code.co_argcount == 2
+    count = reporting().arity(run)
+    if count is None:
+        give_up({"message": "`run` has other parameters", "hint": "define `run(params)` or `run(params, context)`"})
+    return bool(count == 2)
+
+
+def give_up(fault: dict[str, Any]) -> NoReturn:
+    send(b"broken", encode(fault))
+    os._exit(1)
+
+
+class Loop:
+    """One event loop for the worker's life, so that a skill's async clients survive between calls."""
+
+    loop: AbstractEventLoop | None = None
+
+    @classmethod
+    def finish(cls, pending: Awaitable[object]) -> object:
+        if cls.loop is None:
+            import asyncio
+
+            cls.loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(cls.loop)
+        return cls.loop.run_until_complete(pending)
+
+
+def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]:
+    try:
+        value = run(call["arguments"], Context(call["context"])) if "context" in call else run(call["arguments"])
+        if hasattr(type(value), "__await__"):
+            value = Loop.finish(value)
+        try:
+            return b"result", encode(value)
+        except (TypeError, ValueError, RecursionError):
+            pass
+        report = reporting()
+        try:
+            return b"result", encode(report.plain(value))
+        except report.UnusableError as error:
+            return b"unusable", encode({"message": report.text(error.describe())})
+    except BaseException as error:  # noqa: BLE001 - `sys.exit` in a skill ends the call, not the worker
+        return b"raised", encode(reporting().fault(error, ROOT))
+
+
+def flush() -> None:
+    """The standard streams are unbuffered, unless the skill has replaced them."""
+    for stream, original in (sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__):
+        if stream is not original:
+            try:  # noqa: SIM105 - `contextlib` is slow to import
+                stream.flush()
+            except (AttributeError, OSError, ValueError):
+                pass
+
+
+def disown_channel() -> None:
+    """A forked copy of the worker must not answer, or read the next call."""
+    os.dup2(0, CHANNEL, inheritable=False)
+
+
+def main() -> None:
+    os.set_inheritable(CHANNEL, False)
+    os.register_at_fork(after_in_child=disown_channel)
+    if hasattr(sys, "set_int_max_str_digits"):
+        sys.set_int_max_str_digits(0)
+    try:
+        run = load(sys.argv[1])
+        ready = {"context": takes_context(run)}
+    except BaseException as error:  # noqa: BLE001
+        give_up(reporting().fault(error, ROOT))
+    flush()
+    send(b"ready", encode(ready))
+    with open(CHANNEL, "rb", 65536) as channel:
+        for line in channel:
+            if not line.endswith(b"\n"):
+                break
+            started = perf_counter_ns()
+            kind, payload = answer(run, scan(line.decode(), len("call "))[0])
+            flush()
+            send(kind, payload, (perf_counter_ns() - started) // 1000)
+    os._exit(0)
+
+
+ROOT = os.getcwd()
+SYSTEM_PATH = sys.path[:] = [entry for entry in sys.path if entry != RUNNERS]

@@ -1,0 +1,185 @@
+// Serves one Node skill to the gateway, one call at a time, over descriptor 3. worker.rs describes the protocol.
+// @ts-check
+"use strict";
+
+const net = require("node:net");
+const path = require("node:path");
+const { pathToFileURL } = require("node:url");
+const { inspect, types } = require("node:util");
+
+const ROOT = process.cwd();
+// Past any `limits.nesting`, which the gateway checks.
+const DEEPEST = 128;
+const LONGEST_MESSAGE = 4000;
+
+const channel = new net.Socket({ fd: 3 });
+
+/** A value with no JSON form. `keys` is gathered from the inside out. */
+class Unusable extends Error {
+  /** @type {string[]} */
+  keys = [];
+
+  /** @returns {string} */
+  describe() {
+    const keys = this.keys.reverse().slice(0, 8);
+    const pointer = keys.map((key) => "/" + key.replaceAll("~", "~0").replaceAll("/", "~1")).join("");
+    return `${pointer ? `\`${pointer}\`` : "it"} ${this.message}`;
+  }
+}
+
+/**
+ * `JSON.parse`, except that an integer which a number would round becomes a BigInt.
+ * @param {string} json
+ * @returns {any}
+ */
+function decode(json) {
+  if (!/[:,[]-?\d{16}/.test(json)) return JSON.parse(json);
+  let inString = false;
+  // The gateway never sends a lone surrogate, so one can mark the digits.
+  const marked = json.replace(/\\.|"|-?\d[\d.eE+-]*/g, (token) => {
+    if (token === '"') inString = !inString;
+    return inString || !/^-?\d+$/.test(token) || Number.isSafeInteger(Number(token)) ? token : `"\\udfff${token}"`;
+  });
+  return JSON.parse(marked, (_, value) =>
+    typeof value === "string" && value[0] === "\udfff" ? BigInt(value.slice(1)) : value,
+  );
+}
+
+/**
+ * Converts by the table in the skill author's guide.
+ * @param {any} value
+ * @param {number} depth
+ * @returns {string}
+ */
+function encode(value, depth = 0) {
+  if (value === null || value === undefined) return "null";
+  switch (typeof value) {
+    case "string":
+      return JSON.stringify(value.replace(/\p{Surrogate}/gu, "\ufffd"));
+    case "number":
+      if (Number.isFinite(value)) return String(value);
+      throw new Unusable(`is ${Number.isNaN(value) ? "NaN" : "infinite"}, which JSON cannot hold`);
+    case "boolean":
+    case "bigint":
+      return String(value);
+    case "function":
+    case "symbol":
+      throw new Unusable(`is a ${typeof value}, which has no JSON form`);
+  }
+  if (depth > DEEPEST) throw new Unusable("contains itself, or is nested deeper than `limits.nesting`");
+  if (types.isPromise(value)) throw new Unusable("is a promise that was not awaited");
+  if (types.isUint8Array(value) || types.isAnyArrayBuffer(value)) {
+    return `"${Buffer.from(new Uint8Array(value)).toString("base64")}"`;
+  }
+  if (typeof value.toJSON === "function") return encode(value.toJSON(), depth + 1);
+  if (types.isBoxedPrimitive(value)) return encode(value.valueOf(), depth + 1);
+  if (types.isNativeError(value)) return encode({ ...value, name: value.name, message: value.message }, depth);
+  if (Symbol.iterator in value && !types.isMap(value)) {
+    return `[${Array.from(value, (item, index) => inner(item, index, depth)).join()}]`;
+  }
+  const members = [];
+  for (const [key, item] of types.isMap(value) ? value : Object.entries(value)) {
+    if (key !== null && typeof key === "object") throw new Unusable("has an object as a key, where JSON needs text");
+    if (item !== undefined) members.push(`${encode(String(key))}:${inner(item, key, depth)}`);
+  }
+  return `{${members.join()}}`;
+}
+
+/**
+ * @param {unknown} value
+ * @param {unknown} key
+ * @param {number} depth
+ * @returns {string}
+ */
+function inner(value, key, depth) {
+  try {
+    return encode(value, depth + 1);
+  } catch (error) {
+    if (error instanceof Unusable) error.keys.push(String(key));
+    throw error;
+  }
+}
+
+/**
+ * Logs the stack, and says what went wrong and where in the skill.
+ * @param {any} error
+ * @returns {string}
+ */
+function fault(error) {
+  /** @type {(text: string, prefix?: string) => string} */
+  const relative = (text, prefix = "") =>
+    text.replaceAll(`${pathToFileURL(ROOT)}/`, prefix).replaceAll(`${ROOT}/`, prefix);
+  process.stderr.write(`${relative(inspect(error))}\n`);
+  const said = typeof error === "string" ? error : typeof error?.message === "string" ? error.message : inspect(error);
+  const place = /\0([^\n\0]+?):(\d+)/.exec(relative(String(error?.stack), "\0"));
+  const isMissing = String(error?.code).endsWith("MODULE_NOT_FOUND");
+  return encode({
+    message: relative(isMissing ? said.split("\n")[0] : said).slice(0, LONGEST_MESSAGE),
+    exception: typeof error?.name === "string" ? error.name : "Error",
+    module: isMissing ? /'([^']+)'/.exec(relative(said, "./"))?.[1] : undefined,
+    file: place?.[1],
+    line: place ? Number(place[2]) : undefined,
+  });
+}
+
+/**
+ * @param {string} kind
+ * @param {string} payload
+ * @param {number} micros
+ */
+function send(kind, payload, micros = 0) {
+  channel.write(`${kind} ${micros} ${payload}\n`);
+}
+
+/** @typedef {(params: unknown, context: unknown) => unknown} Run */
+
+/**
+ * @param {Run} run
+ * @param {string} line
+ */
+async function answer(run, line) {
+  const started = process.hrtime.bigint();
+  let kind, payload;
+  try {
+    const call = decode(line.slice("call ".length));
+    [kind, payload] = ["result", encode(await run(call.arguments, call.context))];
+  } catch (error) {
+    [kind, payload] =
+      error instanceof Unusable ? ["unusable", encode({ message: error.describe() })] : ["raised", fault(error)];
+  }
+  send(kind, payload, Number((process.hrtime.bigint() - started) / 1000n));
+}
+
+/** @param {string} entry */
+async function main(entry) {
+  // Node queues writes to a full pipe, which would put one call's output in the next call's logs.
+  for (const stream of [process.stdout, process.stderr]) /** @type {any} */ (stream)._handle?.setBlocking(true);
+  const file = path.join(ROOT, entry);
+  let exported;
+  try {
+    exported = await import(pathToFileURL(file).href);
+  } catch (error) {
+    send("broken", fault(error));
+    // A module's syntax error has no position until Node itself prints it.
+    throw error;
+  }
+  const owner = typeof exported.run === "function" ? exported : exported.default;
+  const run = typeof owner?.run === "function" ? owner.run.bind(owner) : owner;
+  if (typeof run !== "function") {
+    const hint = "write `export function run(params, context)` or `exports.run = (params, context) => ...`";
+    return send("broken", encode({ message: "it exports no function `run`", hint }));
+  }
+  let pending = "";
+  channel.setEncoding("utf8");
+  channel.on("data", (/** @type {string} */ chunk) => {
+    pending += chunk;
+    if (!chunk.endsWith("\n")) return;
+    const line = pending;
+    pending = "";
+    void answer(run, line);
+  });
+  channel.on("close", () => process.exit());
+  send("ready", '{"context":true}');
+}
+
+void main(process.argv.splice(2)[0]);

@@ -1,0 +1,127 @@
+//! Decides what a skill's process may touch. `kernel` has the system enforce it.
+
+#[cfg_attr(not(target_os = "linux"), path = "no_kernel.rs")]
+mod kernel;
+mod paths;
+#[cfg(target_os = "linux")]
+mod sockets;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::ensure;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::{
+    config::{Config, SandboxMode},
+    skill::{Diagnostic, Skill},
+};
+
+/// What the sandbox enforces on this kernel.
+#[derive(Debug, Clone, Serialize, ToSchema)]
+pub struct Confinement {
+    /// Whether skills are kept from other files than their own.
+    pub enabled: bool,
+    /// What is not enforced, and why.
+    pub gaps: Vec<String>,
+}
+
+pub struct Sandbox {
+    config: Arc<Config>,
+    kernel: kernel::Kernel,
+    pub confinement: Confinement,
+}
+
+/// What one process needs.
+pub struct Reach<'a> {
+    pub skill: &'a Skill,
+    pub project: Option<&'a str>,
+    /// Parts of the machine, which may also hold the gateway's own files.
+    pub shared: Vec<PathBuf>,
+    pub read: Vec<&'a Path>,
+    pub write: Vec<&'a Path>,
+}
+
+/// Prepared before a fork, and applied after it.
+pub struct Restriction {
+    limits: [(Resource, u64); 4],
+    rules: kernel::Rules,
+}
+
+impl Sandbox {
+    pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
+        let kernel = kernel::Kernel::probe();
+        let confinement = match config.sandbox.mode {
+            SandboxMode::Off => Confinement { enabled: false, gaps: vec!["`sandbox.mode` is off".into()] },
+            _ => Confinement { enabled: kernel.confines_files(), gaps: kernel.gaps() },
+        };
+        ensure!(
+            config.sandbox.mode != SandboxMode::Required || confinement.gaps.is_empty(),
+            "`sandbox.mode` is required, but {}",
+            confinement.gaps.join("; ")
+        );
+        for gap in &confinement.gaps {
+            tracing::warn!("skills are not fully confined: {gap}");
+        }
+        Ok(Self { config, kernel, confinement })
+    }
+
+    /// A warning for each path that the skill declares and no project is granted.
+    pub fn check(&self, skill: &Skill) -> Vec<Diagnostic> {
+        let ungranted = paths::declared(skill)
+            .filter(|(path, write)| paths::granted(&self.config, skill, None, path, *write).is_none());
+        let warn = |(path, write): (&Path, bool)| {
+            let message = format!("`{}` does not exist, or is not granted to this skill", path.display());
+            let grant = format!("{{path: {:?}, write: {write}, skills: [{:?}]}}", path.display(), skill.name);
+            Diagnostic::warning("path-not-granted", message).hint(format!("add to `sandbox.paths`: {grant}"))
+        };
+        ungranted.filter(|_| self.confinement.enabled).map(warn).collect()
+    }
+
+    pub fn restriction(&self, reach: &Reach) -> io::Result<Option<Restriction>> {
+        let (config, settings) = (&*self.config, &self.config.sandbox);
+        if settings.mode == SandboxMode::Off {
+            return Ok(None);
+        }
+        let mut read: Vec<_> = paths::system().chain(reach.shared.iter().cloned()).collect();
+        let mut write = Vec::new();
+        for (path, writes) in paths::declared(reach.skill) {
+            // The import check has no project, and may read what any of them may.
+            let is_writable = writes && reach.project.is_some();
+            let list = if is_writable { &mut write } else { &mut read };
+            list.extend(paths::granted(config, reach.skill, reach.project, path, writes));
+        }
+        let has_granted_writes = !write.is_empty();
+        let private = paths::private(config);
+        let (mut read, mut write) = (paths::without(read, &private), paths::without(write, &private));
+        read.extend(reach.read.iter().map(PathBuf::from));
+        write.extend(reach.write.iter().copied().chain(paths::DEVICES.map(Path::new)).map(PathBuf::from));
+
+        let limits = [
+            // The address space would be the wrong limit: Node reserves far more of it than it uses.
+            (Resource::Data, settings.memory.as_u64()),
+            (Resource::Fsize, settings.file_size.as_u64()),
+            (Resource::Nofile, settings.open_files),
+            (Resource::Core, 0),
+        ];
+        let rules = self.kernel.rules(&read, &write, reach.skill.permissions.network, has_granted_writes)?;
+        Ok(Some(Restriction { limits, rules }))
+    }
+}
+
+impl Restriction {
+    /// Safe between `fork` and `exec`.
+    pub fn apply(&self) -> io::Result<()> {
+        self.rules.apply()?;
+        for (resource, limit) in self.limits {
+            let limit = Some(getrlimit(resource).maximum.map_or(limit, |inherited| inherited.min(limit)));
+            setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! A bundled script's run: its scratch directory, the files that go in, and those that come out.
+
+use std::{
+    collections::HashMap,
+    fs,
+    io::Read,
+    os::unix::fs::OpenOptionsExt,
+    path::{Component, Path},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde_json::json;
+use tokio::task::spawn_blocking;
+
+use super::{
+    attempt::{Context, File, Outcome, Ran, Script},
+    command::{self, Ended},
+    launch::{Launcher, cannot_start},
+};
+use crate::{
+    envelope::{Code, Failure},
+    skill::{Diagnostic, Skill},
+    text,
+};
+
+const MOST_FILES: usize = 1000;
+/// Linux refuses a longer argument.
+const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
+
+pub fn check(script: &Script) -> Result<(), Failure> {
+    let invalid = |message: String| Err(Failure::new(Code::InvalidArguments, message));
+    if script.args.iter().any(|arg| arg.contains('\0') || arg.len() > LONGEST_ARGUMENT) {
+        return invalid("An entry of `args` holds a NUL or is over 128 KiB. Pass it in `stdin` or `files`.".into());
+    }
+    for File { name, .. } in &script.files {
+        let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if name.contains('\0') || Path::new(name).file_name().is_none() || !Path::new(name).components().all(is_plain) {
+            let name = text::clip(name, 100);
+            return invalid(format!(
+                "`{name}` cannot name a file. Use a relative path with no `..`, like data/in.csv."
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub async fn run(
+    launcher: &Launcher,
+    skill: &Arc<Skill>,
+    script: Script,
+    context: Context<'_>,
+    timeout: Duration,
+) -> Result<Ran, Diagnostic> {
+    let (limits, scratch) = (&launcher.config.limits, launcher.dirs.scratch().map_err(cannot_start)?);
+    let dir = scratch.path().to_owned();
+    let given = match spawn_blocking(move || put(&dir, script.files)).await.expect("writing files does not panic") {
+        Ok(given) => given,
+        Err(failure) => return Ok(Outcome::NotStarted(failure).into()),
+    };
+    let mut launch = launcher.launch(skill, Some(context.project)).await?;
+    launch.work_dir = Some(scratch.path().into());
+    let mut command = command::bundled(&launch, skill, &script.path)?;
+    command.args(script.args);
+    if !(context.may_start)() {
+        return Ok(super::lease_lost());
+    }
+    let Ended { exit, mut stdout, stderr } =
+        command::run(launch, command, &script.stdin, context, timeout, limits).await?;
+    let exit_code = match exit {
+        Ok(code) => code,
+        Err(failure) => return Ok(Ran { outcome: Outcome::Lost(failure), logs: stderr, files: Vec::new() }),
+    };
+
+    let room = limits.result.as_u64();
+    let produced = spawn_blocking(move || collect(scratch.path(), &given, room));
+    let (files, left_out) = produced.await.expect("reading files does not panic");
+    let mut data = json!({"exit_code": exit_code, "stdout": stdout.take_text(), "stderr": stderr});
+    if left_out > 0 {
+        data["note"] = format!(
+            "{left_out} more files were not kept: a run keeps {MOST_FILES} files and {} (`limits.result`).",
+            limits.result
+        )
+        .into();
+    }
+    Ok(Ran { outcome: Outcome::Success { data, extra: None }, logs: stderr, files })
+}
+
+type Given = HashMap<std::path::PathBuf, Vec<u8>>;
+
+fn put(dir: &Path, files: Vec<File>) -> Result<Given, Failure> {
+    let write = |File { name, content }| {
+        let path = dir.join(&name);
+        let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, &content));
+        written.map(|()| (path, content)).map_err(|error| {
+            let message = format!("The file `{}` cannot be written: {}.", text::clip(&name, 100), error.kind());
+            Failure::new(Code::InvalidArguments, message)
+        })
+    };
+    files.into_iter().map(write).collect()
+}
+
+/// The regular files that are new or changed, and how many of them did not fit. The gateway reads outside the
+/// sandbox, so it follows no link.
+fn collect(dir: &Path, given: &Given, mut room: u64) -> (Vec<File>, usize) {
+    let (mut files, mut left_out) = (Vec::new(), 0);
+    let entries = walkdir::WalkDir::new(dir).follow_root_links(false).sort_by_file_name().into_iter().flatten();
+    for entry in entries.filter(|entry| entry.file_type().is_file()) {
+        let known = given.get(entry.path());
+        let most = room.max(known.map_or(0, |content| content.len() as u64));
+        let mut content = Vec::new();
+        let is_read = files.len() < MOST_FILES
+            && entry.metadata().is_ok_and(|file| file.len() <= most)
+            && (fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(entry.path()))
+                .and_then(|file| file.take(most).read_to_end(&mut content))
+                .is_ok();
+        if is_read && known == Some(&content) {
+            continue;
+        }
+        match room.checked_sub(content.len() as u64).filter(|_| is_read) {
+            Some(left) => {
+                let name = entry.path().strip_prefix(dir).unwrap_or(entry.path()).to_string_lossy().into_owned();
+                files.push(File { name, content });
+                room = left;
+            }
+            None => left_out += 1,
+        }
+    }
+    (files, left_out)
+}

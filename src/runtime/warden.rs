@@ -1,0 +1,133 @@
+//! Finds and kills the descendants of a skill that left its process group, as `setsid`, `timeout` and daemons do.
+//!
+//! Each skill process gets a mark: a number stored as its `RLIMIT_LOCKS`, which Linux does not enforce and every
+//! descendant inherits. The warden is a small forked process that kills all of this gateway's marks once it is gone.
+
+use std::{
+    io,
+    ops::RangeInclusive,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+/// The low bits of a mark number the process. The rest are random, and tell this gateway's marks from any other's.
+const SERIAL: u64 = (1 << 24) - 1;
+
+pub struct Warden {
+    first: u64,
+    issued: AtomicU64,
+    _lifeline: io::PipeWriter,
+}
+
+#[derive(Clone, Copy)]
+pub struct Mark(u64);
+
+impl Warden {
+    pub fn start() -> io::Result<Self> {
+        // Far above any limit that a person would set, and below "unlimited".
+        let first = (getrandom::u64().map_err(io::Error::other)? >> 2 | 1 << 62) & !SERIAL;
+        let (watched, lifeline) = io::pipe()?;
+        system::watch(&watched, first..=first + SERIAL)?;
+        Ok(Self { first, issued: 0.into(), _lifeline: lifeline })
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark(self.first + (self.issued.fetch_add(1, Ordering::Relaxed) & SERIAL))
+    }
+}
+
+impl Mark {
+    /// Marks the calling process. Safe between `fork` and `exec`.
+    pub fn apply(self) {
+        system::mark(self.0);
+    }
+
+    pub fn kill_bearers(self) {
+        system::kill_marked(&(self.0..=self.0));
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use std::{mem::MaybeUninit, os::fd::AsRawFd, ptr};
+
+    use rustix::{
+        fs::{Mode, OFlags, RawDir},
+        process::{Resource, Rlimit},
+    };
+
+    use super::*;
+
+    /// Bounds the chase after processes that fork while they are being killed.
+    const MOST_PASSES: usize = 32;
+
+    pub fn mark(mark: u64) {
+        _ = rustix::process::setrlimit(Resource::Locks, Rlimit { current: Some(mark), maximum: Some(mark) });
+    }
+
+    /// Allocates nothing, since the warden calls it in a forked copy of a threaded process.
+    pub fn kill_marked(marks: &RangeInclusive<u64>) {
+        let mut before = 0;
+        for _ in 0..MOST_PASSES {
+            let Ok(all) = rustix::fs::open(c"/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) else {
+                return;
+            };
+            let mut buffer = [MaybeUninit::uninit(); 8192];
+            let mut entries = RawDir::new(all, &mut buffer);
+            // The dead are listed until they are reaped, so stop when a pass finds nobody new.
+            let mut found = 0;
+            while let Some(Ok(entry)) = entries.next() {
+                let Some(pid) = entry.file_name().to_str().ok().and_then(|name| name.parse().ok()) else { continue };
+                let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+                // SAFETY: `limit` is valid for the write, and `kill` takes only numbers.
+                unsafe {
+                    if libc::prlimit64(pid, libc::RLIMIT_LOCKS, ptr::null(), &mut limit) == 0
+                        && marks.contains(&limit.rlim_max)
+                    {
+                        libc::kill(pid, libc::SIGKILL);
+                        found += i64::from(pid);
+                    }
+                }
+            }
+            if found == 0 || found == std::mem::replace(&mut before, found) {
+                return;
+            }
+        }
+    }
+
+    pub fn watch(lifeline: &io::PipeReader, marks: RangeInclusive<u64>) -> io::Result<()> {
+        // SAFETY: the child makes only system calls, and never returns.
+        unsafe {
+            match libc::fork() {
+                0 => {}
+                -1 => return Err(io::Error::last_os_error()),
+                _ => return Ok(()),
+            }
+            // A signal for the gateway's group, or for every process of a service, must leave it to do its job.
+            libc::setsid();
+            let mut signals = MaybeUninit::uninit();
+            libc::sigfillset(signals.as_mut_ptr());
+            libc::sigprocmask(libc::SIG_SETMASK, signals.as_ptr(), ptr::null_mut());
+            libc::prctl(libc::PR_SET_NAME, c"skill-warden".as_ptr());
+            libc::dup2(lifeline.as_raw_fd(), 0);
+            if libc::syscall(libc::SYS_close_range, 1, u32::MAX, 0) != 0 {
+                (1..4096).for_each(|descriptor| _ = libc::close(descriptor));
+            }
+            libc::read(0, [0u8].as_mut_ptr().cast(), 1);
+            kill_marked(&marks);
+            libc::_exit(0)
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use super::*;
+
+    pub fn mark(_: u64) {}
+
+    pub fn kill_marked(_: &RangeInclusive<u64>) {}
+
+    pub fn watch(_: &io::PipeReader, _: RangeInclusive<u64>) -> io::Result<()> {
+        Ok(())
+    }
+}

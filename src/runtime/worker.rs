@@ -1,0 +1,272 @@
+//! A warm Python or Node process that has imported one skill, and the protocol spoken with it.
+//!
+//! Messages are lines on a socket that is the worker's descriptor 3, so nothing that the skill prints can disturb them.
+//! The gateway sends `KIND JSON`. The worker sends `KIND MICROSECONDS JSON`, with the time that it spent on the call.
+//!
+//! | From | Kind | JSON |
+//! |---|---|---|
+//! | worker | `ready` | `{context}`: whether `run` takes one |
+//! | worker | `broken` | a fault: the skill does not import |
+//! | gateway | `call` | `{arguments, context}` |
+//! | worker | `result` | what `run` returned |
+//! | worker | `raised`, `unusable` | a fault: `run` threw, or returned something with no JSON form |
+
+use std::{io, os::unix::net::UnixStream as StdUnixStream, path::Path, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+    time::timeout,
+};
+
+use super::{
+    attempt::{Attempt, FullContext, Outcome, Ran},
+    capture::{Capture, Excerpt},
+    fault::Fault,
+    launch::{Launcher, cannot_start},
+    output,
+    process::{self, LAST_WORDS, Process},
+};
+use crate::{
+    config::Limits,
+    skill::{Diagnostic, Run, Skill},
+};
+
+const PYTHON_MAIN: &str = "import sys; sys.path.append(sys.argv.pop()); import skillgate_worker as w; w.main()";
+/// A buffer that grew past this for one call is given back.
+const KEPT_BUFFER: usize = 64 * 1024;
+/// Room for a message's kind and time, and for a fault under the smallest `limits.result`.
+const FRAMING: usize = 32 * 1024;
+
+pub struct Worker {
+    process: Process,
+    channel: UnixStream,
+    output: Capture,
+    buffer: Vec<u8>,
+    data_dir: String,
+    takes_context: bool,
+}
+
+/// Why a worker did not start.
+#[derive(Clone)]
+pub struct Broken {
+    pub diagnostic: Diagnostic,
+    pub logs: String,
+}
+
+impl From<Diagnostic> for Broken {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self { diagnostic, logs: String::new() }
+    }
+}
+
+pub enum Called {
+    /// The worker can take another call. `busy` is the time by its own clock.
+    Answered {
+        ran: Ran,
+        busy: Duration,
+    },
+    /// The gateway ended the worker.
+    Stopped(Ran),
+    Crashed(Ran),
+    /// The worker died without reading the call.
+    Undelivered,
+}
+
+/// Why no message came.
+enum Silence {
+    Undelivered,
+    Closed,
+    TooLarge,
+}
+
+#[derive(Serialize)]
+struct Call<'a> {
+    arguments: &'a Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    context: Option<FullContext<'a>>,
+}
+
+enum Message<'a> {
+    Ready(Ready),
+    Broken(Fault),
+    Result(&'a [u8]),
+    Raised(Fault),
+    Unusable(Fault),
+}
+
+#[derive(Deserialize)]
+struct Ready {
+    context: bool,
+}
+
+impl<'a> Message<'a> {
+    fn parse(line: &'a [u8]) -> Option<(Self, Duration)> {
+        let mut parts = line.strip_suffix(b"\n")?.splitn(3, |byte| *byte == b' ');
+        let (kind, micros, json) = (parts.next()?, parts.next()?, parts.next()?);
+        let fault = || serde_json::from_slice(json).ok();
+        let message = match kind {
+            b"result" => Self::Result(json),
+            b"raised" => Self::Raised(fault()?),
+            b"unusable" => Self::Unusable(fault()?),
+            b"ready" => Self::Ready(serde_json::from_slice(json).ok()?),
+            b"broken" => Self::Broken(fault()?),
+            _ => return None,
+        };
+        Some((message, Duration::from_micros(str::from_utf8(micros).ok()?.parse().ok()?)))
+    }
+}
+
+impl Worker {
+    /// Returns once the skill is imported. With no project, the worker is only fit to show that it imports.
+    pub async fn start(launcher: &Launcher, skill: &Arc<Skill>, project: Option<&str>) -> Result<Box<Self>, Broken> {
+        let launch = launcher.launch(skill, project).await?;
+        let runners = &launcher.dirs.runners;
+        let (mut command, entry);
+        match &skill.run {
+            Run::Python(file) => {
+                (command, entry) = (launch.command(launch.python()?), file);
+                command.args(["-I", "-B", "-u", "-X", "utf8", "-c", PYTHON_MAIN]).arg(entry).arg(runners);
+            }
+            Run::Node(file) => {
+                (command, entry) = (launch.command(launch.node()?), file);
+                command.arg(runners.join("worker.cjs")).arg(entry);
+            }
+            _ => unreachable!("only Python and Node skills have workers"),
+        }
+        let spawn = || {
+            let (output, writer) = Capture::new(Excerpt::new(launcher.config.limits.logs.0, "limits.logs"))?;
+            command.stdout(writer.try_clone()?).stderr(writer);
+            let (ours, theirs) = StdUnixStream::pair()?;
+            ours.set_nonblocking(true)?;
+            let (channel, data_dir) = (UnixStream::from_std(ours)?, launch.data_dir.to_string_lossy().into_owned());
+            let process = launch.spawn(command, Some(theirs.into()))?;
+            Ok(Box::new(Self { process, channel, output, buffer: Vec::new(), data_dir, takes_context: true }))
+        };
+        let mut worker = spawn().map_err(cannot_start)?;
+        match worker.greet(entry, launcher.config.workers.start_timeout).await {
+            Ok(()) => Ok(worker),
+            Err(diagnostic) => Err(Broken { diagnostic, logs: worker.output.take_text() }),
+        }
+    }
+
+    async fn greet(&mut self, entry: &Path, limit: Duration) -> Result<(), Diagnostic> {
+        let entry = entry.to_string_lossy();
+        let Ok(heard) = timeout(limit, self.exchange(FRAMING)).await else {
+            let limit = humantime::format_duration(limit);
+            return Err(Diagnostic::error("import-timeout", format!("importing it takes more than {limit}"))
+                .at(entry, None)
+                .hint("move slow work into `run`, or raise the `workers.start_timeout` setting"));
+        };
+        let fault = match heard.ok().and_then(|()| Message::parse(&self.buffer)) {
+            Some((Message::Ready(ready), _)) => {
+                self.takes_context = ready.context;
+                return Ok(());
+            }
+            Some((Message::Broken(fault), _)) => Some(fault),
+            _ => None,
+        };
+        let ending = self.ending().await;
+        let logs = self.output.take_text();
+        let diagnostic = match fault {
+            Some(fault) => fault.diagnostic(&entry, &logs),
+            None => Fault::from_death(&ending, &logs).diagnostic(&entry, &logs),
+        };
+        self.output.kept.push(logs.as_bytes());
+        Err(diagnostic)
+    }
+
+    pub async fn call(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> Called {
+        // Output from the import, or from a thread between calls, belongs to no call.
+        self.output.drain();
+        self.output.kept.take_bytes();
+
+        let context = self.takes_context.then_some(FullContext { context: attempt.context, data_dir: &self.data_dir });
+        self.buffer.clear();
+        self.buffer.extend(b"call ");
+        serde_json::to_writer(&mut self.buffer, &Call { arguments: attempt.arguments, context })
+            .expect("JSON values and text always serialize");
+        self.buffer.push(b'\n');
+
+        let most = limits.result.0 as usize;
+        let failure = match timeout(attempt.timeout, self.exchange(most.saturating_add(FRAMING))).await {
+            Ok(Ok(())) => match self.answer(limits) {
+                Some((outcome, busy)) => {
+                    self.buffer.clear();
+                    self.buffer.shrink_to(KEPT_BUFFER);
+                    return Called::Answered { ran: self.ran(outcome), busy };
+                }
+                None => process::crashed("wrote to descriptor 3, which belongs to the gateway"),
+            },
+            Ok(Err(Silence::Undelivered)) => return Called::Undelivered,
+            Ok(Err(Silence::Closed)) => process::crashed(&self.ending().await),
+            Ok(Err(Silence::TooLarge)) => return self.stop(Outcome::Failed(output::too_large(limits))),
+            Err(_) => return self.stop(Outcome::Lost(process::timed_out(attempt.timeout))),
+        };
+        self.process.kill();
+        Called::Crashed(self.ran(Outcome::Lost(failure)))
+    }
+
+    fn answer(&self, limits: &Limits) -> Option<(Outcome, Duration)> {
+        let (message, busy) = Message::parse(&self.buffer)?;
+        let outcome = match message {
+            Message::Result(json) if json.len() as u64 > limits.result.0 => Outcome::Failed(output::too_large(limits)),
+            Message::Result(json) => output::parse(json, limits),
+            Message::Raised(fault) => Outcome::Failed(fault.failure()),
+            Message::Unusable(fault) => Outcome::Failed(output::unusable(fault.message)),
+            Message::Ready(_) | Message::Broken(_) => return None,
+        };
+        Some((outcome, busy))
+    }
+
+    /// Sends the buffer and replaces it with the next line, collecting output meanwhile.
+    async fn exchange(&mut self, most: usize) -> Result<(), Silence> {
+        let Self { process, channel, output, buffer, .. } = self;
+        let mut talk = std::pin::pin!(async {
+            channel.write_all(buffer).await.map_err(|_| Silence::Undelivered)?;
+            buffer.clear();
+            while buffer.last() != Some(&b'\n') {
+                buffer.reserve(4096);
+                match channel.read_buf(buffer).await {
+                    Ok(1..) if buffer.len() > most => return Err(Silence::TooLarge),
+                    Ok(1..) => {}
+                    // Linux resets a socket whose other end closed with bytes unread. The worker acts only on a whole
+                    // line, so this proves that the skill did not run, at no cost to the calls that do.
+                    Err(error) if error.kind() == io::ErrorKind::ConnectionReset && buffer.is_empty() => {
+                        return Err(Silence::Undelivered);
+                    }
+                    Ok(0) | Err(_) => return Err(Silence::Closed),
+                }
+            }
+            Ok(())
+        });
+        loop {
+            tokio::select! {
+                biased;
+                heard = &mut talk => return heard,
+                // A child may hold the socket open, until `exited` has killed it.
+                _ = process.exited() => return timeout(LAST_WORDS, talk).await.unwrap_or(Err(Silence::Closed)),
+                () = output.read() => {}
+            }
+        }
+    }
+
+    async fn ending(&mut self) -> String {
+        process::ending(timeout(LAST_WORDS, self.process.exited()).await.ok().flatten())
+    }
+
+    fn stop(&mut self, outcome: Outcome) -> Called {
+        self.process.kill();
+        Called::Stopped(self.ran(outcome))
+    }
+
+    fn ran(&mut self, outcome: Outcome) -> Ran {
+        Ran { outcome, logs: self.output.take_text(), files: Vec::new() }
+    }
+
+    pub async fn end(mut self: Box<Self>) {
+        self.process.end().await;
+    }
+}

@@ -1,0 +1,182 @@
+//! The values that templates see, and their way into the engine and back.
+
+use std::{cell::OnceCell, collections::HashMap, sync::Arc};
+
+use minijinja::{
+    ErrorKind, Output, State,
+    value::{Enumerator, Object, ObjectExt, Value as Jinja, ValueKind},
+};
+use serde_json::{Map, Number, Value};
+
+use super::{Error, text_of};
+use crate::config::Limits;
+
+/// Where the formatter finds the `Exporter`. It is no identifier, so no template can name it.
+const EXPORTER: &str = "<exporter>";
+
+pub struct Scope<'a> {
+    roots: Vec<(&'a str, &'a Value)>,
+    max_bytes: usize,
+    max_nesting: usize,
+    /// Made on first use, since most templates are plain paths.
+    converted: OnceCell<(Jinja, Arc<Exporter>)>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(roots: impl IntoIterator<Item = (&'a str, &'a Value)>, limits: &Limits) -> Self {
+        Self {
+            roots: roots.into_iter().collect(),
+            max_bytes: usize::try_from(limits.request_body.as_u64()).unwrap_or(usize::MAX),
+            max_nesting: limits.nesting,
+            converted: OnceCell::new(),
+        }
+    }
+
+    /// The value at a dotted path.
+    pub fn get(&self, path: &str) -> Option<&'a Value> {
+        let mut names = path.split('.');
+        let first = names.next()?;
+        let (_, root) = self.roots.iter().find(|(name, _)| *name == first)?;
+        names.try_fold(*root, |value, name| value.get(name))
+    }
+
+    pub(super) fn max_bytes(&self) -> usize {
+        self.max_bytes
+    }
+
+    pub(super) fn for_engine(&self) -> Jinja {
+        self.converted().0.clone()
+    }
+
+    pub(super) fn to_json(&self, value: &Jinja, source: &str) -> Result<Value, Error> {
+        self.converted().1.export(value).map_err(|error| Error::of(source, &error))
+    }
+
+    fn converted(&self) -> &(Jinja, Arc<Exporter>) {
+        self.converted.get_or_init(|| {
+            let mut digits = Digits::new();
+            let mut roots: Vec<_> =
+                self.roots.iter().map(|(name, value)| (*name, import(value, &mut digits))).collect();
+            let exporter = Arc::new(Exporter { digits, max_bytes: self.max_bytes, max_nesting: self.max_nesting });
+            roots.push((EXPORTER, Jinja::from_dyn_object(exporter.clone())));
+            (Jinja::from_pairs(roots), exporter)
+        })
+    }
+}
+
+/// The engine computes with doubles. This tells how each double was written in the scope, so that one which passes
+/// through unchanged comes out with the same digits. `None` when it was written in two ways.
+type Digits = HashMap<u64, Option<Number>>;
+
+fn import(value: &Value, digits: &mut Digits) -> Jinja {
+    match value {
+        Value::Null => ().into(),
+        Value::Bool(flag) => (*flag).into(),
+        Value::String(text) => text.as_str().into(),
+        Value::Number(number) => import_number(number, digits),
+        Value::Array(items) => items.iter().map(|item| import(item, digits)).collect::<Vec<_>>().into(),
+        Value::Object(fields) => {
+            let mut mapping = Mapping::default();
+            for (key, value) in fields {
+                let key = Arc::<str>::from(key.as_str());
+                mapping.values.insert(key.clone(), import(value, digits));
+                mapping.keys.push(key);
+                mapping.numbers.push(value.as_number().cloned());
+            }
+            Jinja::from_object(mapping)
+        }
+    }
+}
+
+fn import_number(number: &Number, digits: &mut Digits) -> Jinja {
+    if let Some(integer) = number.as_i64() {
+        return integer.into();
+    }
+    if let Some(integer) = number.as_i128() {
+        return integer.into();
+    }
+    let double: f64 = number.as_str().parse().expect("a JSON number is a float literal");
+    let written = digits.entry(double.to_bits()).or_insert_with(|| Some(number.clone()));
+    written.take_if(|written| written != number);
+    double.into()
+}
+
+/// An object that keeps its keys in order, which the engine's own maps do not.
+#[derive(Debug, Default)]
+struct Mapping {
+    keys: Vec<Arc<str>>,
+    values: HashMap<Arc<str>, Jinja>,
+    /// For each key whose value is a number, that number as it was written.
+    numbers: Vec<Option<Number>>,
+}
+
+impl Object for Mapping {
+    fn get_value(self: &Arc<Self>, key: &Jinja) -> Option<Jinja> {
+        self.values.get(key.as_str()?).cloned()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        self.mapped_enumerator(|this| Box::new(this.keys.iter().cloned().map(Jinja::from)))
+    }
+}
+
+#[derive(Debug)]
+struct Exporter {
+    digits: Digits,
+    max_bytes: usize,
+    max_nesting: usize,
+}
+
+impl Object for Exporter {}
+
+impl Exporter {
+    fn export(&self, value: &Jinja) -> Result<Value, minijinja::Error> {
+        self.convert(value, self.max_nesting, &mut self.max_bytes.clone())
+    }
+
+    /// The engine's sequences can be lazy and can share items, so a cheap value may be huge once written out.
+    fn convert(&self, value: &Jinja, levels: usize, bytes: &mut usize) -> Result<Value, minijinja::Error> {
+        let size = 2 + value.as_str().map_or(0, str::len);
+        *bytes = bytes.checked_sub(size).ok_or(ErrorKind::WriteFailure)?;
+        let deeper = || levels.checked_sub(1).ok_or(ErrorKind::WriteFailure);
+        let not_json = || minijinja::Error::new(ErrorKind::InvalidOperation, "the result is not a JSON value");
+        match value.kind() {
+            ValueKind::Undefined => Err(ErrorKind::UndefinedError.into()),
+            ValueKind::None => Ok(Value::Null),
+            ValueKind::Bool => Ok(value.is_true().into()),
+            ValueKind::String => Ok(value.as_str().into()),
+            ValueKind::Number if value.is_integer() => value.to_string().parse().map_err(|_| not_json()),
+            ValueKind::Number => {
+                let double = f64::try_from(value.clone())?;
+                let written = self.digits.get(&double.to_bits()).cloned().flatten();
+                written.or_else(|| Number::from_f64(double)).map(Value::Number).ok_or_else(not_json)
+            }
+            ValueKind::Seq | ValueKind::Iterable => {
+                value.try_iter()?.checked().map(|item| self.convert(&item?, deeper()?, bytes)).collect()
+            }
+            ValueKind::Map => {
+                let numbers = value.downcast_object_ref::<Mapping>().map_or(&[][..], |mapping| &mapping.numbers);
+                let mut fields = Map::new();
+                for (index, key) in value.try_iter()?.enumerate() {
+                    let name = text_of(self.convert(&key, deeper()?, bytes)?);
+                    let field = match numbers.get(index) {
+                        Some(Some(number)) => number.clone().into(),
+                        _ => self.convert(&value.get_item(&key)?, deeper()?, bytes)?,
+                    };
+                    fields.insert(name, field);
+                }
+                Ok(fields.into())
+            }
+            _ => Err(not_json()),
+        }
+    }
+}
+
+/// Makes a value print the same inside a statement as outside one.
+pub(super) fn print(output: &mut Output, state: &mut State, value: &Jinja) -> Result<(), minijinja::Error> {
+    let exporter = state.lookup(EXPORTER).and_then(|exporter| exporter.downcast_object::<Exporter>());
+    match exporter {
+        Some(exporter) if !value.is_undefined() => Ok(output.write_str(&text_of(exporter.export(value)?))?),
+        _ => Ok(()),
+    }
+}
