@@ -1,37 +1,213 @@
 //! Git repositories as skill directories.
+//!
+//! Each commit is fetched shallowly into a directory of its own, without its repository, and then the `current` link
+//! is replaced. Nothing carries over between pulls, so a crash leaves nothing to repair and nothing grows.
 
-use std::{path::PathBuf, sync::Arc};
+mod remote;
 
-use crate::config::Config;
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    path::{Component, Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use remote::Remote;
+use sha2::{Digest, Sha256};
+use tokio::{
+    sync::{Notify, watch},
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    config::{Config, GitSource},
+    runtime::program,
+};
+
+const LONGEST_PULL: Duration = Duration::from_mins(5);
+const CURRENT: &str = "current";
+const LOCK: &str = "lock";
 
 /// One repository, pulled in the background for as long as this lives.
-pub struct Checkout {}
+pub struct Checkout {
+    source: Arc<Source>,
+    _pulling: AbortOnDropHandle<()>,
+}
+
+struct Source {
+    settings: GitSource,
+    dir: PathBuf,
+    error: Mutex<Option<String>>,
+    wake: Notify,
+    pulls: watch::Sender<Pulls>,
+}
+
+#[derive(Default)]
+struct Pulls {
+    started: u64,
+    ended: u64,
+}
 
 impl Checkout {
     /// One per configured source. `changed` is called after a pull brings a new commit or changes the error.
     pub fn start_all(config: &Config, changed: Arc<dyn Fn() + Send + Sync>) -> Vec<Self> {
-        Vec::new()
+        let dirs: Arc<[_]> = config.git.iter().map(|source| config.state_dir.join("git").join(key(source))).collect();
+        let start = |(settings, dir): (&GitSource, &PathBuf)| {
+            let source = Arc::new(Source {
+                settings: settings.clone(),
+                dir: dir.clone(),
+                error: Mutex::default(),
+                wake: Notify::new(),
+                pulls: watch::Sender::default(),
+            });
+            let pulling = tokio::spawn(source.clone().keep_pulling(changed.clone(), dirs.clone()));
+            Self { source, _pulling: AbortOnDropHandle::new(pulling) }
+        };
+        config.git.iter().zip(dirs.iter()).map(start).collect()
     }
 
     /// The directory to scan. It passes through a link that each new commit replaces atomically, and does not exist
     /// before the first pull.
     pub fn root(&self) -> PathBuf {
-        todo!()
+        self.source.dir.join(CURRENT).join(self.source.path())
     }
 
     /// The URL without credentials, with the ref.
     pub fn label(&self) -> String {
-        todo!()
+        label(&self.source.settings)
     }
 
     /// Why the last pull failed.
     pub fn error(&self) -> Option<String> {
-        todo!()
+        self.source.error.lock().unwrap().clone()
     }
 
     /// Returns when the first pull has ended, well or badly, or at once if an earlier checkout is on disk.
-    pub async fn first_pull(&self) {}
+    pub async fn first_pull(&self) {
+        if !self.root().exists() {
+            _ = self.source.pulls.subscribe().wait_for(|pulls| pulls.ended > 0).await;
+        }
+    }
 
     /// Pulls now, and returns when that has ended.
-    pub async fn pull(&self) {}
+    pub async fn pull(&self) {
+        // One that is under way may have asked the remote before the caller's push.
+        let started = self.source.pulls.borrow().started;
+        self.source.wake.notify_one();
+        _ = self.source.pulls.subscribe().wait_for(|pulls| pulls.ended > started).await;
+    }
+}
+
+impl Source {
+    async fn keep_pulling(self: Arc<Self>, changed: Arc<dyn Fn() + Send + Sync>, configured: Arc<[PathBuf]>) {
+        loop {
+            self.pulls.send_modify(|pulls| pulls.started += 1);
+            let too_slow = |_| format!("it took over {}", humantime::format_duration(LONGEST_PULL));
+            let pulled = timeout(LONGEST_PULL, self.pull(&configured)).await.map_err(too_slow).flatten();
+            let source = label(&self.settings);
+            let error = pulled.as_ref().err().map(|complaint| {
+                format!("cannot pull {source}: {}", program::report(complaint, [self.settings.url.expose()]))
+            });
+            let earlier = std::mem::replace(&mut *self.error.lock().unwrap(), error.clone());
+            match (&pulled, &error) {
+                (Ok(Some(commit)), _) => tracing::info!(source, commit, "pulled a new commit"),
+                (_, Some(message)) if error != earlier => tracing::warn!("{message}"),
+                _ => {}
+            }
+            if matches!(pulled, Ok(Some(_))) || error != earlier {
+                changed();
+            }
+            self.pulls.send_modify(|pulls| pulls.ended += 1);
+            _ = timeout(self.settings.interval, self.wake.notified()).await;
+        }
+    }
+
+    /// Returns the commit if it is new.
+    async fn pull(&self, configured: &Arc<[PathBuf]>) -> Result<Option<String>, String> {
+        if self.path().components().any(|part| part == Component::ParentDir) {
+            return Err("`path` must stay inside the repository".into());
+        }
+        let remote = Remote::new(self.settings.url.expose());
+        let _lock = self.lock().await.map_err(disk)?;
+        let link = self.dir.join(CURRENT);
+        let current = fs::read_link(&link).ok().filter(|_| link.exists());
+
+        // The commit before the current one has had until now, for any scan that was reading it.
+        let kept = [link.clone(), self.dir.join(LOCK), self.dir.join(current.as_deref().unwrap_or(CURRENT.as_ref()))];
+        let (dir, configured) = (self.dir.clone(), configured.clone());
+        let tidy = move || remove_all_but(&dir, &kept).and(remove_all_but(dir.parent().unwrap_or(&dir), &configured));
+        spawn_blocking(tidy).await.map_err(io::Error::from).flatten().map_err(disk)?;
+
+        let is_current = |commit: &str| current.as_deref() == Some(commit.as_ref());
+        let (name, commit) = remote.resolve(&self.settings.reference).await?;
+        if is_current(&commit) {
+            return Ok(None);
+        }
+        let incoming = self.dir.join("incoming");
+        fs::create_dir(&incoming).map_err(disk)?;
+        let commit = remote.check_out(&name, commit.len(), &self.dir.join("repository"), &incoming).await?;
+        if is_current(&commit) {
+            return Ok(None);
+        }
+        let inside = incoming.canonicalize().map_err(disk)?;
+        if !incoming.join(self.path()).canonicalize().is_ok_and(|root| root.is_dir() && root.starts_with(inside)) {
+            return Err(format!("commit {commit} has no directory `{}`", self.path().display()));
+        }
+
+        let (dir, target) = (self.dir.clone(), commit.clone());
+        let publish = move || {
+            fs::rename(incoming, dir.join(&target))?;
+            // Or a power cut could keep the link and lose the files, which would then count as up to date.
+            #[cfg(target_os = "linux")]
+            rustix::fs::syncfs(File::open(&dir)?)?;
+            std::os::unix::fs::symlink(target, dir.join("next"))?;
+            fs::rename(dir.join("next"), link)
+        };
+        spawn_blocking(publish).await.map_err(io::Error::from).flatten().map_err(disk)?;
+        Ok(Some(commit))
+    }
+
+    /// Another process may have the same state directory.
+    async fn lock(&self) -> io::Result<File> {
+        fs::create_dir_all(&self.dir)?;
+        let file = File::create(self.dir.join(LOCK))?;
+        loop {
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) => sleep(Duration::from_millis(100)).await,
+                locked => return Ok(locked.map(|()| file)?),
+            }
+        }
+    }
+
+    fn path(&self) -> &Path {
+        self.settings.path.strip_prefix("/").unwrap_or(&self.settings.path)
+    }
+}
+
+fn label(source: &GitSource) -> String {
+    format!("{}#{}", program::without_credentials(source.url.expose()), source.reference)
+}
+
+/// Without the credentials, so that a new token keeps the checkout.
+fn key(source: &GitSource) -> String {
+    hex::encode(&Sha256::digest(format!("{}\0{}", label(source), source.path.display()))[..8])
+}
+
+fn disk(error: io::Error) -> String {
+    format!("cannot write under `state_dir`: {error}")
+}
+
+fn remove_all_but(dir: &Path, kept: &[PathBuf]) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let path = entry?.path();
+        if !kept.contains(&path) {
+            let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+            // Another source may be deleting it too.
+            removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+        }
+    }
+    Ok(())
 }

@@ -99,6 +99,14 @@ impl Loader {
         self.published.catalog.load_full()
     }
 
+    /// The catalog, once the first scan is live. A list made before that would be taken for the whole.
+    pub async fn loaded(&self) -> Arc<Catalog> {
+        if !self.is_ready() {
+            _ = timeout(self.stages.config.scan.ready_timeout, self.ready()).await;
+        }
+        self.catalog()
+    }
+
     /// Marked after each swap.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.published.changes.subscribe()

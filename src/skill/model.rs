@@ -102,7 +102,7 @@ pub enum Level {
     High,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Permissions {
     pub network: bool,
     pub read: Vec<PathBuf>,
