@@ -10,7 +10,18 @@ mod pointer;
 pub use digest::digest;
 pub use page::page;
 
-use crate::envelope::Envelope;
+use crate::{
+    envelope::{Code, Envelope, Failure},
+    text::clip,
+};
+
+pub fn expired() -> Failure {
+    Failure::new(Code::NotFound, "That result is no longer kept (`retention.results`).")
+}
+
+pub fn no_file(name: &str) -> Failure {
+    Failure::new(Code::NotFound, format!("That run produced no file `{}`, or it is no longer kept.", clip(name, 100)))
+}
 
 /// The digest that a model gets in place of a success whose data is longer than `meta.result_chars`.
 pub fn digest_for_model(envelope: &Envelope) -> Option<String> {

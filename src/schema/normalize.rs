@@ -69,6 +69,9 @@ impl Normalizer<'_> {
         let graph = self.graph;
         let mut ids = graph.certain(ids);
         let mut done = 0;
+        if let Value::Object(fields) = value {
+            self.drop_unwanted_nulls(fields, &ids, place);
+        }
         // Choosing a branch adds schemas, which may have aliases, types and unions of their own.
         while done < ids.len() {
             self.repair_scalar(value, &ids, place);
@@ -93,6 +96,28 @@ impl Normalizer<'_> {
             }
             _ => {}
         }
+    }
+
+    /// A strict model sends every property of every branch, with nulls for those that it does not mean. They would
+    /// hide which branch it does mean.
+    fn drop_unwanted_nulls(&mut self, fields: &mut Map<String, Value>, ids: &[Id], place: &Place) {
+        let graph = self.graph;
+        let branches = |id: Id| !graph[id].unions.is_empty() || !graph[id].conditionals.is_empty();
+        if !ids.iter().any(|&id| branches(id)) || !fields.values().any(Value::is_null) {
+            return;
+        }
+        let possible = graph.possible(ids.to_vec());
+        fields.retain(|key, field| {
+            let mut declared = possible.iter().filter_map(|&id| graph[id].properties.get(key)).peekable();
+            let is_unwanted = field.is_null()
+                && declared.peek().is_some()
+                && !declared.any(|&id| graph[id].types.admits(field))
+                && !ids.iter().any(|&id| graph[id].required.contains(key));
+            if is_unwanted {
+                self.record(&place.then(Step::Key(key)), "null_dropped");
+            }
+            !is_unwanted
+        });
     }
 
     fn repair_scalar(&mut self, value: &mut Value, ids: &[Id], place: &Place) {

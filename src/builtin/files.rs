@@ -1,0 +1,178 @@
+//! Instruction skills: their text, their bundled files and their scripts.
+
+use std::sync::Arc;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+
+use super::{Builtins, RUN_SCRIPT, count, string};
+use crate::{
+    catalog::Catalog,
+    envelope::{Code, Failure},
+    resolve, result,
+    runtime::{Attempt, File, Outcome, Ran, Script},
+    skill::{Run, Skill},
+    text,
+    trust::Caller,
+};
+
+const NOT_IN_A_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+/// What a call of an instruction skill returns.
+pub fn instructions(skill: &Skill, body: &str, arguments: &Value) -> Ran {
+    let (files, scripts): (Vec<_>, Vec<_>) = (listed(skill).collect(), skill.snapshot.scripts().collect());
+    let data = json!({"instructions": body, "arguments": arguments, "files": files, "scripts": scripts});
+    Outcome::Success { data, extra: None }.into()
+}
+
+/// The bundled files, without the manifests: the model has the body, and the rest is not meant for it.
+pub(super) fn listed(skill: &Skill) -> impl Iterator<Item = &str> {
+    let is_manifest =
+        |file: &str| ["SKILL.md", "skill.yaml", "skill.yml"].iter().any(|name| file.eq_ignore_ascii_case(name));
+    skill.snapshot.files.iter().map(String::as_str).filter(move |file| !is_manifest(file))
+}
+
+impl Builtins {
+    /// For a call of `skillgate_run_script`, the skill that owns the script.
+    pub fn script_owner(
+        &self,
+        tool: &Skill,
+        arguments: &Value,
+        catalog: &Catalog,
+        caller: &Caller,
+    ) -> Result<Option<Arc<Skill>>, Failure> {
+        if tool.name != RUN_SCRIPT {
+            Ok(None)
+        } else {
+            self.find_script(arguments, catalog, caller).map(|(owner, _)| Some(owner))
+        }
+    }
+
+    fn find_script<'a>(
+        &self,
+        arguments: &'a Value,
+        catalog: &Catalog,
+        caller: &Caller,
+    ) -> Result<(Arc<Skill>, &'a str), Failure> {
+        if !self.runtime.runs_scripts() {
+            let message =
+                "Scripts are off, because this gateway has no sandbox (`sandbox.unconfined_scripts`). Do without.";
+            return Err(Failure::new(Code::SkillUnavailable, message));
+        }
+        let (skill, script) = (instruction_skill(arguments, catalog, caller)?, relative(string(arguments, "script")));
+        if !skill.snapshot.scripts().any(|listed| listed == script) {
+            return Err(not_listed(&skill, "script", script, skill.snapshot.scripts()));
+        }
+        Ok((skill, script))
+    }
+
+    pub(super) async fn run_script(&self, attempt: Attempt<'_>, catalog: &Catalog, caller: &Caller) -> Ran {
+        let (skill, script) = match self.script(attempt.arguments, catalog, caller).await {
+            Ok(found) => found,
+            Err(failure) => return Outcome::NotStarted(failure).into(),
+        };
+        let mut ran = self.runtime.run_script(&skill, script, attempt).await;
+        if let Outcome::Success { data, .. } = &mut ran.outcome {
+            let id = attempt.context.invocation_id;
+            let entry = |file: &File| {
+                let url = format!("/invocations/{id}/files/{}", utf8_percent_encode(&file.name, NOT_IN_A_PATH));
+                json!({"name": file.name, "size": file.content.len(), "invocation_id": id, "url": url})
+            };
+            data["files"] = ran.files.iter().map(entry).collect();
+        }
+        ran
+    }
+
+    async fn script(
+        &self,
+        arguments: &Value,
+        catalog: &Catalog,
+        caller: &Caller,
+    ) -> Result<(Arc<Skill>, Script), Failure> {
+        let (skill, path) = self.find_script(arguments, catalog, caller)?;
+        let items = |name: &str| arguments[name].as_array().map_or(&[][..], Vec::as_slice);
+        let (mut files, mut room) =
+            (Vec::new(), self.config.limits.result.as_u64() + self.config.limits.request_body.as_u64());
+        for file in items("files") {
+            let name = string(file, "name");
+            let invalid = |fault: &str| {
+                Failure::new(Code::InvalidArguments, format!("The file `{}` {fault}.", text::clip(name, 100)))
+            };
+            let content = match (file["content"].as_str(), file["base64"].as_str(), file["invocation_id"].as_str()) {
+                (Some(text), None, None) => text.into(),
+                (None, Some(encoded), None) => {
+                    BASE64_STANDARD.decode(encoded).map_err(|_| invalid("is not valid base64"))?
+                }
+                (None, None, Some(id)) => self.produced_file(id, name, caller).await?,
+                _ => return Err(invalid("needs exactly one of `content`, `base64` and `invocation_id`")),
+            };
+            let too_large =
+                || Failure::new(Code::TooLarge, "Together, the files pass `limits.result` plus `limits.request_body`.");
+            room = room.checked_sub(content.len() as u64).ok_or_else(too_large)?;
+            files.push(File { name: name.into(), content });
+        }
+        let args = items("args").iter().map(|arg| arg.as_str().map_or_else(|| arg.to_string(), String::from)).collect();
+        Ok((skill, Script { path: path.into(), args, stdin: string(arguments, "stdin").into(), files }))
+    }
+
+    pub(super) async fn read_file(
+        &self,
+        arguments: &Value,
+        catalog: &Catalog,
+        caller: &Caller,
+    ) -> Result<Value, Failure> {
+        let (skill, name) = (instruction_skill(arguments, catalog, caller)?, relative(string(arguments, "path")));
+        let content = match arguments["invocation_id"].as_str().filter(|id| !id.is_empty()) {
+            Some(id) => self.produced_file(id, name, caller).await?,
+            None => self.bundled_file(&skill, name).await?,
+        };
+        let (size, offset) = (content.len(), count(arguments, "offset"));
+        let (encoding, whole) = match String::from_utf8(content) {
+            Ok(text) => ("utf-8", text),
+            Err(binary) => ("base64", BASE64_STANDARD.encode(binary.as_bytes())),
+        };
+        let mut rest = whole.chars().skip(offset);
+        let page: String = rest.by_ref().take(self.page_chars()).collect();
+        let next_offset = rest.next().map(|_| offset + self.page_chars());
+        Ok(json!({"path": name, "size": size, "encoding": encoding, "content": page, "next_offset": next_offset}))
+    }
+
+    async fn bundled_file(&self, skill: &Skill, name: &str) -> Result<Vec<u8>, Failure> {
+        let path = skill.snapshot.file(name).filter(|_| listed(skill).any(|file| file == name));
+        let path = path.ok_or_else(|| not_listed(skill, "file", name, listed(skill)))?;
+        let unreadable = |error| Failure::new(Code::InternalError, format!("The file cannot be read: {error}."));
+        let limit = self.config.limits.result;
+        if tokio::fs::metadata(&path).await.map_err(unreadable)?.len() > limit.as_u64() {
+            return Err(Failure::new(Code::TooLarge, format!("The file is larger than {limit} (`limits.result`).")));
+        }
+        tokio::fs::read(path).await.map_err(unreadable)
+    }
+
+    async fn produced_file(&self, id: &str, name: &str, caller: &Caller) -> Result<Vec<u8>, Failure> {
+        let record = self.own_record(id, caller).await?;
+        self.store.file(&record, name).await?.ok_or_else(|| result::no_file(name))
+    }
+}
+
+/// Other skills' code runs only through their own schema and guards, and is not for models to read.
+fn instruction_skill(arguments: &Value, catalog: &Catalog, caller: &Caller) -> Result<Arc<Skill>, Failure> {
+    let skill = resolve::skill(catalog, caller, string(arguments, "skill"))?;
+    if !matches!(skill.run, Run::Instructions(_)) {
+        let message = format!("`{}` has no files or scripts to use. Call it as a tool instead.", skill.tool_name);
+        return Err(Failure::new(Code::InvalidArguments, message));
+    }
+    Ok(skill)
+}
+
+fn relative(path: &str) -> &str {
+    path.strip_prefix("./").unwrap_or(path)
+}
+
+fn not_listed<'a>(skill: &Skill, kind: &str, name: &str, listed: impl Iterator<Item = &'a str>) -> Failure {
+    let advice = match text::nearest(name, listed, 3).as_slice() {
+        [] => format!("Call the skill to list its {kind}s."),
+        near => format!("Did you mean `{}`?", near.join("` or `")),
+    };
+    Failure::new(Code::NotFound, format!("`{}` has no {kind} `{}`. {advice}", skill.tool_name, text::clip(name, 100)))
+}

@@ -1,0 +1,228 @@
+//! The guards that a call passes before it may run, in their order.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde_json::Value;
+
+use super::{
+    Call, CallPath, Invocation, Keying,
+    claim::{Holding, Standing},
+    keys,
+};
+use crate::{
+    catalog::Catalog,
+    envelope::{Code, Failure},
+    resolve,
+    schema::Repair,
+    skill::{self, Idempotency, Skill},
+    store::{Key, Record},
+    text,
+    trust::{Caller, Mask, Role},
+};
+
+pub enum Admission {
+    /// The normalized arguments.
+    DryRun(Value),
+    /// The record of the first call under this key, which may still be running.
+    Repeat(Box<Record>),
+    Run(Box<Admitted>),
+}
+
+pub struct Admitted {
+    pub skill: Arc<Skill>,
+    /// The skill whose guards, secrets and limits apply: `skill` itself, or the owner of the script that it runs.
+    pub owner: Arc<Skill>,
+    pub arguments: Value,
+    pub secrets: BTreeMap<String, String>,
+    pub secret_mask: Mask,
+    pub keys: CallKeys,
+    pub holding: Holding,
+}
+
+#[derive(Default)]
+pub struct CallKeys {
+    pub own: Option<Key>,
+    pub turn: Option<Key>,
+    /// The key as the skill and its upstream see it.
+    pub forwarded: Option<String>,
+}
+
+/// What a call's name refers to.
+pub struct Named<'a> {
+    /// Without a prefix or a version.
+    pub name: &'a str,
+    version: Option<&'a str>,
+    /// Known even when no revision serves.
+    own_name: Option<&'a str>,
+    pub skill: Option<&'a Arc<Skill>>,
+}
+
+impl CallPath {
+    pub(super) async fn admit(&self, invocation: &mut Invocation, mut call: Call) -> Result<Admission, Failure> {
+        let (origin, catalog) = (invocation.origin.clone(), invocation.catalog.clone());
+        let (caller, limits) = (&origin.caller, &self.parts.config.limits);
+
+        // Describe the call first, so that even a refusal's record is complete and masked.
+        call.unwrap_lazy(limits.nesting, &mut invocation.record.repairs);
+        let named = self.look_up(&catalog, &call.skill, &mut invocation.record.repairs);
+        let found = named.skill.map(Arc::as_ref);
+        invocation.name(named.own_name.unwrap_or(named.name), found);
+        invocation.result_chars = Some(found.and_then(|skill| skill.result_chars).unwrap_or(limits.result_chars));
+        let mut arguments = invocation.take_arguments(found, std::mem::take(&mut call.arguments), limits.nesting);
+        let argument_key = arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(keys::ARGUMENT));
+        let sent_key = sent_key(&call.keying, call.key.take(), argument_key);
+        invocation.record.idempotency_key = sent_key.as_deref().map(|key| text::clip(key, keys::MAX_CHARS).into());
+
+        // Authorize.
+        caller.require(Role::Agent)?;
+        self.allow(caller, named.own_name)?;
+        self.rate_limits.check(caller, named.own_name)?;
+        call.refusal.take().map_or(Ok(()), Err)?;
+        sent_key.as_deref().map_or(Ok(()), keys::check)?;
+        self.parts.store.check()?;
+
+        // Look up the key before the skill, so that a result outlives edits to its skill.
+        let mut keys = match (sent_key.filter(|_| !call.dry_run), &call.keying, &arguments) {
+            (Some(sent), Keying::Turn { position, fingerprint, .. }, _) => {
+                let turn = self.keys.sent(&caller.name, &sent, fingerprint.clone());
+                let own = Some(self.keys.at_position(&turn, *position));
+                CallKeys { own, turn: Some(turn), forwarded: Some(format!("{sent}#{position}")) }
+            }
+            (Some(sent), _, Ok(arguments)) => {
+                let fingerprint =
+                    self.keys.hmac(|mac| mac.text("call").text(&skill::tool_name(named.name)).object(arguments));
+                CallKeys {
+                    own: Some(self.keys.sent(&caller.name, &sent, fingerprint)),
+                    turn: None,
+                    forwarded: Some(sent),
+                }
+            }
+            _ => CallKeys::default(),
+        };
+        let mut holding = Holding::default();
+        if let Standing::Taken(earlier) = self.await_key(invocation, keys.own.as_ref(), &mut holding).await? {
+            return self.repeat(caller, earlier);
+        }
+
+        // Resolve, normalize and validate.
+        let skill = self.resolve(&catalog, caller, &named)?;
+        let arguments = skill.parameters.accept(arguments?, limits.nesting, &mut invocation.record.repairs)?;
+        if !skill.parameters.sensitive_names().is_empty() {
+            // Defaults and repairs can bring values that were not sent.
+            invocation.conceal(skill.parameters.mask(&mut arguments.clone()));
+        }
+        let owner = match self.parts.builtins.script_owner(&skill, &arguments, &catalog, caller)? {
+            Some(owner) => {
+                invocation.stamp(&owner);
+                self.rate_limits.check_skill(caller, &owner.name)?;
+                owner
+            }
+            None => skill.clone(),
+        };
+        let secrets = self.parts.grants.secrets(&owner, &caller.project)?;
+        let secret_mask = Mask::new(secrets.values().cloned());
+        secret_mask.value(&mut invocation.record.arguments);
+        if call.dry_run {
+            return Ok(Admission::DryRun(arguments));
+        }
+
+        if let Idempotency::By(names) = &skill.idempotency {
+            let business = self.keys.business(&caller.project, &skill.name, names, &arguments)?;
+            invocation.record.idempotency_key.get_or_insert_with(|| business.id.clone());
+            (keys.forwarded, keys.own, holding) = (Some(business.id.clone()), Some(business), Holding::default());
+            let standing = self.await_key(invocation, keys.own.as_ref(), &mut holding).await;
+            if let Standing::Taken(earlier) = standing.map_err(|failure| business_conflict(failure, names))? {
+                return self.repeat(caller, earlier);
+            }
+        } else if owner.idempotency == Idempotency::Required
+            && keys.own.is_none()
+            && !matches!(call.keying, Keying::Optional)
+        {
+            return Err(keys::required(&owner.name));
+        }
+        if matches!(call.keying, Keying::Turn { held_back: true, .. }) && skill.is_possible_write() {
+            let message = "Not run, because an earlier call of this turn is still unsettled. Settle that one first.";
+            return Err(Failure::new(Code::Skipped, message));
+        }
+
+        let mut admitted = Box::new(Admitted { skill, owner, arguments, secrets, secret_mask, keys, holding });
+        match self.claim(invocation, &mut admitted).await? {
+            Standing::Taken(earlier) => self.repeat(caller, earlier),
+            Standing::Ours => Ok(Admission::Run(admitted)),
+        }
+    }
+
+    pub(super) fn look_up<'a>(&'a self, catalog: &'a Catalog, sent: &'a str, repairs: &mut Vec<Repair>) -> Named<'a> {
+        let find = |name: &'a str, version| match self.parts.builtins.find(name) {
+            Some(builtin) => Some(Named { name, version, own_name: Some(name), skill: Some(builtin) }),
+            None => (catalog.find(name)).map(|entry| Named {
+                name,
+                version,
+                own_name: Some(&entry.name),
+                skill: entry.serving.as_ref(),
+            }),
+        };
+        let (name, version) = sent.rsplit_once('@').map_or((sent, None), |(name, version)| (name, Some(version)));
+        let unprefixed = name.strip_prefix("functions.");
+        find(sent, None)
+            .or_else(|| find(name, version))
+            .or_else(|| {
+                let named = find(unprefixed?, version)?;
+                repairs.push(Repair { path: String::new(), rule: "name_prefix".into() });
+                Some(named)
+            })
+            .unwrap_or(Named { name: unprefixed.unwrap_or(name), version, own_name: None, skill: None })
+    }
+
+    /// Built-ins are open to every agent, and check the skills that they are asked about.
+    fn allow(&self, caller: &Caller, skill: Option<&str>) -> Result<(), Failure> {
+        skill.filter(|name| !self.parts.builtins.has(name)).map_or(Ok(()), |name| resolve::allow(caller, name))
+    }
+
+    fn resolve(&self, catalog: &Catalog, caller: &Caller, named: &Named) -> Result<Arc<Skill>, Failure> {
+        let skill = match named.skill {
+            Some(skill) => skill.clone(),
+            None if named.own_name.is_none() && !self.parts.loader.is_ready() => {
+                let message = "The gateway is still loading its skills. Try again in a moment.";
+                return Err(Failure::new(Code::SkillUnavailable, message).retryable(true));
+            }
+            None => resolve::skill(catalog, caller, named.name)?,
+        };
+        match named.version {
+            Some(wanted) if skill.version.as_deref() != Some(wanted) => {
+                let live =
+                    skill.version.as_deref().map_or("has no version".into(), |live| format!("is at version {live}"));
+                let (name, wanted) = (&skill.name, text::clip(wanted, 64));
+                let message = format!("`{name}` {live}, not {wanted}. Fetch its definition again, then call it.");
+                Err(Failure::new(Code::UnknownSkill, message).with("live_version", skill.version.clone()))
+            }
+            _ => Ok(skill),
+        }
+    }
+
+    /// A caller that has lost a skill has lost its stored results too.
+    fn repeat(&self, caller: &Caller, earlier: Box<Record>) -> Result<Admission, Failure> {
+        self.allow(caller, earlier.skill.as_deref())?;
+        Ok(Admission::Repeat(earlier))
+    }
+}
+
+fn sent_key(keying: &Keying, key: Option<String>, argument: Option<Value>) -> Option<String> {
+    match (keying, key, argument) {
+        (Keying::Turn { .. }, key, _) | (_, key @ Some(_), _) => key,
+        (_, None, Some(Value::String(key))) if !key.is_empty() => Some(key),
+        (_, None, Some(Value::Number(key))) => Some(key.to_string()),
+        _ => None,
+    }
+}
+
+fn business_conflict(failure: Failure, names: &[String]) -> Failure {
+    if failure.code != Code::IdempotencyKeyReused {
+        return failure;
+    }
+    let names = names.join("` and `");
+    let message = format!(
+        "This was already called for the same `{names}` with other arguments, and does not run twice. Tell the user."
+    );
+    Failure { message, ..failure }
+}

@@ -1,0 +1,231 @@
+//! The last guards: the key, the approval and a slot, then one transaction that claims them and writes the record.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{
+    CallPath, Invocation,
+    admit::Admitted,
+    keys::{self, Hold},
+    lease::Lease,
+    slots::{NoSlot, Slot},
+};
+use crate::{
+    approval::{self, Request},
+    envelope::{Code, Failure},
+    skill::{Kind, Skill},
+    store::{Claim, Claimed, Key, Record},
+};
+
+/// How often a replica asks for a skill's lock that another replica holds.
+pub const LOCK_POLL: Duration = Duration::from_millis(10);
+
+pub enum Standing {
+    Ours,
+    /// An earlier call has the key.
+    Taken(Box<Record>),
+}
+
+/// What a call keeps others from, until this is dropped.
+#[derive(Default)]
+pub struct Holding {
+    key: Option<Hold>,
+    slot: Option<Slot>,
+    /// Set once a claim may have been committed.
+    pub lease: Option<Lease>,
+    /// Why the skill must not start although a claim may have been committed.
+    pub unconfirmed: Option<Failure>,
+}
+
+impl CallPath {
+    /// Waits briefly for a call that is running under the same key.
+    pub(super) async fn await_key(
+        &self,
+        invocation: &Invocation,
+        key: Option<&Key>,
+        holding: &mut Holding,
+    ) -> Result<Standing, Failure> {
+        let Some(key) = key else { return Ok(Standing::Ours) };
+        let store = &self.parts.store;
+        let wait_until = invocation.by(Instant::now() + self.parts.config.calls.key_wait);
+        let wait_until = invocation.answer_at.map_or(wait_until, |answer_at| answer_at.min(wait_until));
+        let mut pause = Duration::from_millis(4);
+        loop {
+            holding.key = holding.key.take().or_else(|| self.keys.hold(key));
+            let earlier = match Box::pin(store.key_holder(key)).await? {
+                Some((fingerprint, Some(id))) if fingerprint == key.fingerprint => {
+                    Box::pin(store.find(&id)).await?.map(Box::new)
+                }
+                Some(_) => return Err(keys::reused()),
+                None if holding.key.is_some() => return Ok(Standing::Ours),
+                None => None,
+            };
+            let is_late = Instant::now() >= wait_until;
+            match earlier {
+                Some(earlier) if is_late || !earlier.is_running() => return Ok(Standing::Taken(earlier)),
+                None if is_late => {
+                    let message =
+                        "A call under the same idempotency key is waiting to start. Repeat this request shortly.";
+                    return Err(Failure::new(Code::InProgress, message).with_retry_after(Duration::from_secs(1)));
+                }
+                _ => sleep_until(wait_until.min(Instant::now() + pause)).await,
+            }
+            pause = (pause * 2).min(Duration::from_millis(100));
+        }
+    }
+
+    pub(super) async fn claim(
+        &self,
+        invocation: &mut Invocation,
+        admitted: &mut Admitted,
+    ) -> Result<Standing, Failure> {
+        let queue_until = invocation.by(Instant::now() + self.parts.config.calls.queue_timeout);
+        let (owner, possible_write) = (admitted.owner.clone(), admitted.skill.is_possible_write());
+        let stated = owner.concurrency.or((owner.kind == Kind::Write).then_some(1));
+        let limit = stated.unwrap_or_else(|| self.parts.runtime.default_concurrency(&owner));
+        let lock = (possible_write && stated == Some(1)).then_some(owner.name.as_str());
+        let is_plain_read = !possible_write
+            && admitted.keys.own.is_none()
+            && !owner.confirmation_required
+            && invocation.answer_at.is_none();
+
+        loop {
+            if owner.confirmation_required
+                && let taken @ Standing::Taken(_) = Box::pin(self.check_approval(invocation, admitted)).await?
+            {
+                return Ok(taken);
+            }
+            let slot = self.slots.acquire(&owner.name, &invocation.origin.caller.name, limit, queue_until).await;
+            let slot = slot.and_then(|slot| if self.abort.is_cancelled() { Err(NoSlot::Stopping) } else { Ok(slot) });
+            admitted.holding.slot = Some(slot.map_err(|refusal| no_slot(invocation, &owner, refusal))?);
+            if is_plain_read {
+                return Ok(Standing::Ours);
+            }
+            loop {
+                match Box::pin(self.commit_claim(invocation, admitted, lock)).await? {
+                    Claimed::Yes => return Ok(Standing::Ours),
+                    Claimed::OtherTurn => return Err(keys::reused()),
+                    Claimed::Locked => Box::pin(self.await_lock(invocation, &owner, queue_until)).await?,
+                    Claimed::KeyTaken | Claimed::ApprovalGone => break,
+                }
+            }
+            // Another replica was faster. Its call may yet leave the key or the approval free again.
+            admitted.holding.slot = None;
+            if let taken @ Standing::Taken(_) =
+                self.await_key(invocation, admitted.keys.own.as_ref(), &mut admitted.holding).await?
+            {
+                return Ok(taken);
+            }
+            if Instant::now() >= queue_until {
+                return Err(no_slot(invocation, &owner, NoSlot::TimedOut));
+            }
+        }
+    }
+
+    /// Puts an approval that the claim can spend in the record, or refuses the call.
+    async fn check_approval(&self, invocation: &mut Invocation, admitted: &mut Admitted) -> Result<Standing, Failure> {
+        let origin = invocation.origin.clone();
+        let (caller, skill, owner) = (&origin.caller, &admitted.skill, &admitted.owner);
+        let binding = self.keys.hmac(|mac| {
+            let mac = mac.text("approval").text(&caller.name).text(&caller.project);
+            mac.text(&skill.name).text(&owner.name).text(&owner.revision).value(&admitted.arguments)
+        });
+        match self.parts.approvals.standing(&binding).await? {
+            approval::Standing::Approved(decision) => {
+                invocation.record.approval = Some(decision);
+                Ok(Standing::Ours)
+            }
+            approval::Standing::Refused(failure, decision) => {
+                invocation.record.approval = decision;
+                Err(failure)
+            }
+            approval::Standing::Absent => {
+                // This very call may have spent the approval on another replica since its key was looked up.
+                if let taken @ Standing::Taken(_) =
+                    self.await_key(invocation, admitted.keys.own.as_ref(), &mut admitted.holding).await?
+                {
+                    return Ok(taken);
+                }
+                let (mut arguments, stored) = (admitted.arguments.clone(), invocation.storable());
+                skill.parameters.mask(&mut arguments);
+                admitted.secret_mask.value(&mut arguments);
+                let request = Request {
+                    binding: &binding,
+                    caller,
+                    skill: owner,
+                    arguments: &arguments,
+                    reason: stored.reason.as_deref(),
+                    conversation_id: origin.conversation_id.as_deref(),
+                    on_behalf_of: origin.on_behalf_of.as_deref(),
+                };
+                Err(self.parts.approvals.open(request).await)
+            }
+        }
+    }
+
+    async fn commit_claim(
+        &self,
+        invocation: &mut Invocation,
+        admitted: &mut Admitted,
+        lock: Option<&str>,
+    ) -> Result<Claimed, Failure> {
+        self.parts.store.check()?;
+        if invocation.is_overdue() {
+            return Err(no_slot(invocation, &admitted.owner, NoSlot::TimedOut));
+        }
+        let lease = Lease::starting_now(self.parts.config.calls.lease);
+        // From its commit on, the skill may run without another word to the database.
+        let mut running = invocation.storable().into_owned();
+        (running.executed, running.attempts) = (true, 1);
+        running.key_id = admitted.keys.own.as_ref().map(|key| key.id.clone());
+        let claim = Claim {
+            record: &running,
+            key: admitted.keys.own.as_ref(),
+            turn: admitted.keys.turn.as_ref(),
+            lock,
+            possible_write: admitted.skill.is_possible_write(),
+            lease: lease.length,
+        };
+        let claimed = self.parts.store.claim(&claim).await.unwrap_or_else(|error| {
+            // The commit may have happened, so the call goes on as one that has a claim to undo.
+            admitted.holding.unconfirmed = Some(error.into());
+            Claimed::Yes
+        });
+        match claimed {
+            Claimed::Yes => (admitted.holding.lease, invocation.record.key_id) = (Some(lease), running.key_id),
+            Claimed::Locked => {}
+            _ => invocation.record.approval = None,
+        }
+        Ok(claimed)
+    }
+
+    async fn await_lock(&self, invocation: &Invocation, skill: &Skill, until: Instant) -> Result<(), Failure> {
+        loop {
+            if self.abort.is_cancelled() {
+                return Err(no_slot(invocation, skill, NoSlot::Stopping));
+            } else if Instant::now() >= until {
+                return Err(no_slot(invocation, skill, NoSlot::TimedOut));
+            } else if !self.parts.store.is_locked(&skill.name).await? {
+                return Ok(());
+            }
+            sleep(LOCK_POLL.mul_f64(0.5 + fastrand::f64())).await;
+        }
+    }
+}
+
+fn no_slot(invocation: &Invocation, skill: &Skill, refusal: NoSlot) -> Failure {
+    let name = &skill.name;
+    let cause = match refusal {
+        NoSlot::TimedOut if invocation.is_overdue() => {
+            let message =
+                format!("`timeout_ms` passed while the call waited for `{name}`. It did not run, so try again.");
+            return Failure::new(Code::Timeout, message);
+        }
+        NoSlot::TimedOut => "it stayed busy for `calls.queue_timeout`",
+        NoSlot::QueueFull => "too many calls are waiting (`calls.max_queued`)",
+        NoSlot::Stopping => "this gateway is shutting down",
+    };
+    Failure::new(Code::Overloaded, format!("`{name}` did not run, because {cause}. Try again in a few seconds."))
+        .with_retry_after(Duration::from_secs(1))
+}

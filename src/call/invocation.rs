@@ -1,0 +1,174 @@
+//! One call on its way through the path: its record so far, its deadlines and its one reply.
+
+use std::{borrow::Cow, sync::Arc};
+
+use serde_json::{Map, Value};
+use tokio::{sync::oneshot, time::Instant};
+
+use super::{Call, Origin};
+use crate::{
+    builtin,
+    catalog::Catalog,
+    envelope::{Envelope, Failure},
+    schema,
+    skill::Skill,
+    store::Record,
+    text,
+    trust::Mask,
+};
+
+/// Longer than any skill's name, and short enough for an index.
+const NAME_CHARS: usize = 300;
+const REASON_CHARS: usize = 2000;
+const MASKED: &str = "***";
+
+pub struct Invocation {
+    pub origin: Arc<Origin>,
+    /// One catalog serves the call from start to end.
+    pub catalog: Arc<Catalog>,
+    pub record: Record,
+    started: Instant,
+    /// From the caller's `timeout_ms`.
+    pub deadline: Option<Instant>,
+    /// From `Prefer: respond-async`.
+    pub answer_at: Option<Instant>,
+    /// The values of sensitive arguments, which the caller knows but nothing may store.
+    sensitive: Vec<String>,
+    pub result_chars: Option<usize>,
+    has_output_schema: bool,
+    /// Taken by the first reply.
+    pub reply: Option<oneshot::Sender<Envelope>>,
+}
+
+impl Invocation {
+    pub fn begin(
+        origin: Arc<Origin>,
+        catalog: Arc<Catalog>,
+        call: &Call,
+        replica: &str,
+        reply: oneshot::Sender<Envelope>,
+    ) -> Self {
+        let started = Instant::now();
+        let record = Record {
+            caller: origin.caller.name.to_string(),
+            project: origin.caller.project.to_string(),
+            on_behalf_of: origin.on_behalf_of.clone(),
+            conversation_id: origin.conversation_id.clone(),
+            request_id: origin.request_id.clone(),
+            replica: replica.into(),
+            reason: call.reason.as_deref().map(|reason| text::clip(reason, REASON_CHARS).into()),
+            ..Record::begin()
+        };
+        Self {
+            origin,
+            catalog,
+            record,
+            started,
+            deadline: call.timeout.and_then(|timeout| started.checked_add(timeout)),
+            answer_at: call.answer_after.and_then(|wait| started.checked_add(wait)),
+            sensitive: Vec::new(),
+            result_chars: None,
+            has_output_schema: false,
+            reply: Some(reply),
+        }
+    }
+
+    pub fn name(&mut self, name: &str, skill: Option<&Skill>) {
+        self.record.skill = (!name.is_empty()).then(|| text::clip(name, NAME_CHARS).into());
+        if let Some(skill) = skill {
+            self.stamp(skill);
+            self.has_output_schema = skill.output.is_some();
+        }
+    }
+
+    pub fn stamp(&mut self, skill: &Skill) {
+        self.record.version = skill.version.clone();
+        self.record.revision = Some(skill.revision.clone()).filter(|revision| !revision.is_empty());
+    }
+
+    /// Decodes the arguments, and puts a masked copy in the record.
+    pub fn take_arguments(
+        &mut self,
+        skill: Option<&Skill>,
+        sent: Value,
+        max_nesting: usize,
+    ) -> Result<Map<String, Value>, Failure> {
+        let undecoded = (!sent.is_object()).then(|| sent.clone());
+        let decoded = schema::decode(sent, max_nesting, &mut self.record.repairs);
+        let mut copy =
+            decoded.as_ref().map_or_else(|_| undecoded.unwrap_or_default(), |arguments| arguments.clone().into());
+        match skill.filter(|skill| skill.name != builtin::CALL) {
+            Some(skill) if skill.parameters.sensitive_names().is_empty() => {}
+            Some(skill) if copy.is_object() => self.sensitive = skill.parameters.mask(&mut copy),
+            Some(_) => copy = MASKED.into(),
+            // With no schema to go by, as after a slip in the name, hide whatever any skill calls sensitive.
+            None => mask_by_name(&mut copy, &self.catalog, &mut self.sensitive),
+        }
+        self.record.arguments = copy;
+        decoded
+    }
+
+    pub fn conceal(&mut self, values: Vec<String>) {
+        self.sensitive.extend(values);
+    }
+
+    /// `limit`, or the caller's deadline if that comes first.
+    pub fn by(&self, limit: Instant) -> Instant {
+        self.deadline.map_or(limit, |deadline| deadline.min(limit))
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+    }
+
+    pub fn conclude(&mut self, result: Result<Value, Failure>) {
+        self.record.duration_ms = Some(self.started.elapsed().as_micros() as f64 / 1000.0);
+        self.record.conclude(result);
+    }
+
+    /// The record as it may be stored.
+    pub fn storable(&self) -> Cow<'_, Record> {
+        if self.sensitive.is_empty() {
+            return Cow::Borrowed(&self.record);
+        }
+        let (mask, mut record) = (Mask::new(self.sensitive.iter().cloned()), self.record.clone());
+        mask.value(&mut record.arguments);
+        mask.value(&mut record.result);
+        record.extra.iter_mut().flat_map(|extra| extra.values_mut()).for_each(|value| mask.value(value));
+        record.error.iter_mut().for_each(|failure| mask.failure(failure));
+        for text in [&mut record.logs, &mut record.reason, &mut record.idempotency_key].into_iter().flatten() {
+            mask.text(text);
+        }
+        Cow::Owned(record)
+    }
+
+    /// Only the first reply counts: a call that was answered `in_progress` still runs to its end.
+    pub fn reply(&mut self, mut envelope: Envelope) {
+        (envelope.meta.result_chars, envelope.meta.has_output_schema) = (self.result_chars, self.has_output_schema);
+        if let Some(reply) = self.reply.take() {
+            _ = reply.send(envelope);
+        }
+    }
+}
+
+/// Masks the fields with a sensitive name, and text that may be JSON with such a field.
+fn mask_by_name(value: &mut Value, catalog: &Catalog, found: &mut Vec<String>) {
+    let names = catalog.sensitive_names();
+    match value {
+        Value::String(text) if text.contains('{') && names.iter().any(|name| text.contains(name.as_str())) => {
+            *value = MASKED.into();
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| mask_by_name(item, catalog, found)),
+        Value::Object(fields) => {
+            for (name, field) in fields {
+                if names.contains(name) {
+                    found.extend(field.as_str().map(String::from));
+                    *field = MASKED.into();
+                } else {
+                    mask_by_name(field, catalog, found);
+                }
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,132 @@
+//! The one call path. REST, MCP, turns and built-ins all enter here, and it knows none of their formats.
+//!
+//! ```text
+//! admit.rs    authorize → look up key → resolve → normalize → validate
+//! claim.rs    check approval → wait for a slot → one transaction (claim key, spend approval, record)
+//! run.rs      run, with timeout and retries, under a lease
+//! settle.rs   record → reply
+//! ```
+
+mod admit;
+mod claim;
+mod invocation;
+mod keys;
+mod lease;
+mod request;
+mod run;
+mod settle;
+mod slots;
+mod turn;
+
+use std::sync::Arc;
+
+use admit::Admission;
+use invocation::Invocation;
+pub use request::{Call, Keying, Origin};
+use tokio::sync::oneshot;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    approval::Approvals,
+    builtin::Builtins,
+    catalog::{Catalog, Loader},
+    config::Config,
+    envelope::{Code, Envelope, Failure},
+    runtime::Runtime,
+    store::Store,
+    trust::{Grants, RateLimits},
+};
+
+/// What the call path works with.
+pub struct Parts {
+    pub config: Arc<Config>,
+    pub replica: String,
+    pub store: Store,
+    pub loader: Arc<Loader>,
+    pub runtime: Arc<Runtime>,
+    pub builtins: Arc<Builtins>,
+    pub grants: Arc<Grants>,
+    pub approvals: Arc<Approvals>,
+}
+
+pub struct CallPath {
+    parts: Parts,
+    keys: keys::Keys,
+    slots: Arc<slots::Slots>,
+    rate_limits: RateLimits,
+    tasks: TaskTracker,
+    /// Cancelled when a drain has run out of time.
+    abort: CancellationToken,
+}
+
+impl CallPath {
+    pub async fn start(parts: Parts) -> anyhow::Result<Arc<Self>> {
+        let config = &parts.config;
+        tokio::spawn(lease::end_lapsed(parts.store.clone(), config.calls.lease));
+        Ok(Arc::new(Self {
+            keys: keys::Keys::load(config, &parts.store).await?,
+            slots: slots::Slots::new(config.calls.max_running, config.calls.max_queued),
+            rate_limits: RateLimits::new(config),
+            tasks: TaskTracker::new(),
+            abort: CancellationToken::new(),
+            parts,
+        }))
+    }
+
+    /// Answers one call. Dropping the future cancels neither the call nor its record.
+    pub async fn invoke(self: &Arc<Self>, origin: &Arc<Origin>, call: Call) -> Envelope {
+        self.spawn(origin, call, self.parts.loader.catalog()).await
+    }
+
+    /// Records a request that is too broken to be a call, and answers it.
+    pub async fn refuse(self: &Arc<Self>, origin: &Arc<Origin>, failure: Failure) -> Envelope {
+        self.invoke(origin, Call { refusal: Some(failure), ..Call::default() }).await
+    }
+
+    /// Returns once no call is running. For when no more can arrive.
+    pub async fn idle(&self) {
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// Kills the calls that are still running, and records them as interrupted.
+    pub async fn interrupt(&self) {
+        if !self.tasks.is_empty() {
+            tracing::warn!(calls = self.tasks.len(), "the time to drain has passed; interrupting the running calls");
+        }
+        self.abort.cancel();
+        _ = tokio::time::timeout(self.parts.config.database.timeout, self.idle()).await;
+    }
+
+    /// The call starts at once, on a task of its own, so that a client's disconnect cannot come between running a
+    /// skill and recording it.
+    fn spawn(
+        self: &Arc<Self>,
+        origin: &Arc<Origin>,
+        call: Call,
+        catalog: Arc<Catalog>,
+    ) -> impl Future<Output = Envelope> + use<> {
+        let (reply, answer) = oneshot::channel();
+        let invocation = Box::new(Invocation::begin(origin.clone(), catalog, &call, &self.parts.replica, reply));
+        let (path, id) = (self.clone(), invocation.record.id.clone());
+        self.tasks.spawn(async move { path.pass(invocation, call).await });
+        async move {
+            answer.await.unwrap_or_else(|_| {
+                Failure::new(Code::InternalError, "The gateway failed during this call.").in_doubt(&id).into()
+            })
+        }
+    }
+
+    async fn pass(&self, mut invocation: Box<Invocation>, call: Call) {
+        let invocation = &mut *invocation;
+        match self.admit(invocation, call).await {
+            Err(refusal) => self.answer(invocation, Err(refusal)).await,
+            Ok(Admission::DryRun(arguments)) => self.answer(invocation, Ok(arguments)).await,
+            Ok(Admission::Repeat(earlier)) => Box::pin(self.replay(invocation, *earlier)).await,
+            Ok(Admission::Run(mut admitted)) => {
+                let ran = self.run(invocation, &mut admitted).await;
+                self.settle(invocation, admitted, ran).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Records a call's outcome, and only then replies.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::{CallPath, Invocation, admit::Admitted, claim::LOCK_POLL};
+use crate::{
+    envelope::{Code, Envelope, Failure, Meta},
+    runtime::{File, Outcome, Ran},
+    store::{Attachment, Closing, Ending, Record},
+    trust::Mask,
+};
+
+const RECORD_RETRY: Duration = Duration::from_millis(250);
+
+impl CallPath {
+    /// For a call that holds no claim: a refusal, a dry run or a plain read.
+    pub(super) async fn answer(&self, invocation: &mut Invocation, result: Result<Value, Failure>) {
+        invocation.conclude(result);
+        if self.record(invocation).await {
+            let envelope = std::mem::take(&mut invocation.record).into_envelope();
+            invocation.reply(envelope);
+        }
+    }
+
+    /// Answers with the outcome of the first call under the same key.
+    pub(super) async fn replay(&self, invocation: &mut Invocation, mut earlier: Record) {
+        if let Err(error) = self.parts.store.restore_result(&mut earlier).await {
+            return self.answer(invocation, Err(error.into())).await;
+        }
+        let record = &mut invocation.record;
+        record.replay_of = Some(earlier.id.clone());
+        (record.skill, record.version) = (earlier.skill.clone(), earlier.version.clone());
+        (record.revision, record.extra) = (earlier.revision.clone(), earlier.extra.clone());
+        // Under a business key the first call may be another caller's, whose record this caller cannot read.
+        let readable_id = if earlier.caller == record.caller { earlier.id.clone() } else { record.id.clone() };
+        let replayed = !earlier.is_running();
+        let Envelope { data, error, meta, .. } = earlier.into_envelope();
+
+        invocation.conclude(error.map_or(Ok(data), Err));
+        if self.record(invocation).await {
+            let envelope = std::mem::take(&mut invocation.record).into_envelope();
+            invocation
+                .reply(Envelope { meta: Meta { invocation_id: Some(readable_id), replayed, ..meta }, ..envelope });
+        }
+    }
+
+    /// Answers `store_unavailable`, and returns false, if the record cannot be committed.
+    async fn record(&self, invocation: &mut Invocation) -> bool {
+        let Err(error) = self.parts.store.record(&invocation.storable()).await else { return true };
+        let meta = Meta { invocation_id: None, extra: None, ..invocation.record.meta() };
+        invocation.reply(Envelope::new(Err(error.into()), meta));
+        false
+    }
+
+    pub(super) async fn settle(&self, invocation: &mut Invocation, admitted: Box<Admitted>, ran: Ran) {
+        let Ran { outcome, mut logs, files } = ran;
+        let (possible_write, id) = (admitted.skill.is_possible_write(), &invocation.record.id);
+        let (mut result, mut extra, ending) = match outcome {
+            Outcome::Success { data, extra } => (Ok(data), extra, Ending::Kept),
+            Outcome::NotStarted(failure) if !invocation.record.executed => (Err(failure), None, Ending::Undone),
+            Outcome::Lost(failure) if possible_write => (Err(failure.in_doubt(id)), None, Ending::InDoubt),
+            // Its key replays this failure, so sending the same request again would not help.
+            Outcome::Failed(failure) if possible_write && admitted.keys.own.is_some() && failure.retryable => {
+                (Err(failure.retryable(false).with("retry_under_new_key", true)), None, Ending::Kept)
+            }
+            Outcome::Failed(failure) if possible_write => (Err(failure), None, Ending::Kept),
+            Outcome::Failed(failure) | Outcome::Lost(failure) | Outcome::NotStarted(failure) => {
+                (Err(failure), None, Ending::Freed)
+            }
+        };
+
+        let secrets = &admitted.secret_mask;
+        secrets.text(&mut logs);
+        extra.iter_mut().flat_map(|extra| extra.values_mut()).for_each(|value| secrets.value(value));
+        match &mut result {
+            Ok(data) => secrets.value(data),
+            Err(failure) => secrets.failure(failure),
+        }
+        let files = files.into_iter().map(|file| attachment(file, secrets)).collect();
+
+        let record = &mut invocation.record;
+        (record.extra, record.in_doubt) = (extra, ending == Ending::InDoubt);
+        record.logs = Some(logs).filter(|logs| !logs.is_empty());
+        if admitted.holding.lease.is_none() {
+            // The next call can run while this record waits for its commit.
+            drop(admitted);
+            return self.answer(invocation, result).await;
+        }
+        invocation.conclude(result);
+        let closing = self.parts.store.closing(&invocation.storable(), files, ending);
+        Box::pin(self.finish(invocation, &closing, possible_write && ending != Ending::Undone)).await;
+        // Held until now, so that slots bound how many outcomes wait for a database that is down.
+        drop(admitted);
+    }
+
+    /// Keeps trying for as long as the gateway lives, since the outcome exists nowhere else.
+    async fn finish(&self, invocation: &mut Invocation, closing: &Closing, may_have_written: bool) {
+        let record = std::mem::take(&mut invocation.record);
+        let unrecorded = |cause: &str| {
+            let failure = Failure::new(Code::OutcomeUnknown, cause).in_doubt(&record.id);
+            Envelope::new(Err(failure), Meta { extra: None, ..record.meta() })
+        };
+        let finished = loop {
+            match self.parts.store.finish(closing).await {
+                Ok(finished) => break finished,
+                Err(_) if may_have_written => {
+                    invocation.reply(unrecorded("The call's outcome could not be recorded yet."))
+                }
+                Err(error) => invocation.reply(Failure::from(error).into()),
+            }
+            if self.abort.is_cancelled() {
+                return tracing::error!(
+                    invocation_id = record.id,
+                    status = record.status,
+                    "an outcome was never recorded"
+                );
+            }
+            sleep(RECORD_RETRY).await;
+        };
+        if finished.recorded {
+            invocation.reply(record.into_envelope());
+        } else {
+            tracing::error!(
+                invocation_id = record.id,
+                status = record.status,
+                "a call ended after an admin had resolved it"
+            );
+            invocation.reply(unrecorded("The call ended only after an admin had resolved it."));
+        }
+        if finished.lock_wanted {
+            // Otherwise this replica's next call would always beat the other replica's next poll.
+            sleep(LOCK_POLL * 2).await;
+        }
+    }
+}
+
+fn attachment(File { name, content }: File, secrets: &Mask) -> Attachment {
+    let content = String::from_utf8(content).map_or_else(
+        |binary| binary.into_bytes(),
+        |mut text| {
+            secrets.text(&mut text);
+            text.into_bytes()
+        },
+    );
+    Attachment { name, content }
+}

@@ -1,0 +1,55 @@
+//! From a name to a skill that the caller may use, or to an error that says what to do instead.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{
+    catalog::{Catalog, Status},
+    envelope::{Code, Failure},
+    skill::Skill,
+    text,
+    trust::Caller,
+};
+
+pub fn skill(catalog: &Catalog, caller: &Caller, name: &str) -> Result<Arc<Skill>, Failure> {
+    let entry = catalog.find(name).ok_or_else(|| unknown(catalog, caller, name))?;
+    allow(caller, &entry.name)?;
+    entry.serving.clone().ok_or_else(|| {
+        let name = &entry.name;
+        if entry.status == Status::Preparing {
+            let message = format!("`{name}` is still being prepared. Try again shortly.");
+            return Failure::new(Code::SkillUnavailable, message)
+                .retryable(true)
+                .with_retry_after(Duration::from_secs(2));
+        }
+        let cause = entry.diagnostics.iter().find(|diagnostic| diagnostic.is_error());
+        let cause = cause.map(|cause| format!(": {}", text::clip(cause.message.trim_end_matches('.'), 300)));
+        let message = format!(
+            "`{name}` is unavailable{}. Its operator has to fix that, so do not call it again for now.",
+            cause.unwrap_or_default()
+        );
+        Failure::new(Code::SkillUnavailable, message)
+    })
+}
+
+pub fn allow(caller: &Caller, skill: &str) -> Result<(), Failure> {
+    if caller.allows(skill) {
+        return Ok(());
+    }
+    Err(Failure::new(
+        Code::Forbidden,
+        format!("You are not allowed to use `{skill}`. Use one of the listed tools instead."),
+    ))
+}
+
+pub fn unknown(catalog: &Catalog, caller: &Caller, name: &str) -> Failure {
+    let allowed = catalog.serving().filter(|skill| caller.allows(&skill.name));
+    // Suggest names in the spelling that the caller seems to use.
+    let near =
+        text::nearest(name, allowed.map(|skill| if name.contains(':') { &*skill.name } else { &*skill.tool_name }), 3);
+    let advice = match near.as_slice() {
+        [] => "Use one of the listed tools.".into(),
+        near => format!("Did you mean `{}`?", near.join("` or `")),
+    };
+    let message = format!("There is no skill named `{}`. {advice}", text::clip(name, 100));
+    Failure::new(Code::UnknownSkill, message).with("suggestions", near)
+}
