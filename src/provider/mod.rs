@@ -1,13 +1,21 @@
 //! Providers' formats, as pure functions: tool lists out, turns in, tool results out.
 
+mod calls;
+mod convert;
+mod definition;
+mod describe;
+mod results;
+
+pub use calls::ToolCall;
+pub use definition::{Definition, StrictBudget};
+pub use describe::describe;
+pub use results::mcp_result;
 use serde::Deserialize;
-use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::envelope::{Envelope, Failure};
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, ToSchema, strum::Display, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Provider {
     #[default]
     Openai,
@@ -18,25 +26,13 @@ pub enum Provider {
     Mcp,
 }
 
-/// One call in a model's output.
-#[derive(Debug, Clone)]
-pub struct ToolCall {
-    pub id: Option<Value>,
-    pub name: String,
-    /// As sent: an object, JSON text, or null.
-    pub arguments: Value,
-    /// Set when the call must not run, as when the provider marks it incomplete.
-    pub refusal: Option<Failure>,
-}
-
 impl Provider {
-    /// The calls in a whole response, a message, a list of calls or one call.
-    pub fn calls(self, output: Value) -> Result<Vec<ToolCall>, Failure> {
-        todo!()
-    }
-
-    /// The messages that answer `calls`, which only need their ids and names. `results` has one envelope per call.
-    pub fn messages(self, calls: &[ToolCall], results: &[Envelope]) -> Vec<Value> {
-        todo!()
+    /// The most tools in one request, where the provider states a limit.
+    pub fn max_tools(self) -> Option<usize> {
+        match self {
+            Self::Openai => Some(128),
+            Self::Gemini => Some(512),
+            _ => None,
+        }
     }
 }

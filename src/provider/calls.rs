@@ -1,0 +1,168 @@
+//! Finds the calls in a model's output, as any SDK dumps it: with nulls for absent fields, and in either key style.
+
+use serde_json::Value;
+use strum::VariantArray;
+
+use super::Provider;
+use crate::envelope::{Code, Failure};
+
+/// One call in a model's output.
+#[derive(Debug, Clone)]
+pub struct ToolCall {
+    pub id: Option<Value>,
+    pub name: String,
+    /// As sent: an object, JSON text, or null.
+    pub arguments: Value,
+    /// Set when the call must not run, as when the provider marks it incomplete.
+    pub refusal: Option<Failure>,
+}
+
+/// Why the output is not a turn.
+type Found<T> = Result<T, &'static str>;
+
+const UNKNOWN_SHAPE: &str = "it is not a response, a message, a list of calls or a call";
+
+impl Provider {
+    /// The calls in a whole response, a message, a list of calls or one call.
+    pub fn calls(self, output: &Value) -> Result<Vec<ToolCall>, Failure> {
+        let found = self.find(output);
+        // Another provider's message would pass for one with no calls, and the agent would never learn why.
+        let other = || Self::VARIANTS.iter().find(|other| other.find(output).is_ok_and(|calls| !calls.is_empty()));
+        let message = match found {
+            Ok(calls) if !calls.is_empty() => return Ok(calls),
+            found => match (other(), found) {
+                (Some(other), _) => format!("The body is in the format of `{other}`. Post it with `provider={other}`."),
+                (None, Ok(none)) => return Ok(none),
+                (None, Err(problem)) => {
+                    format!(
+                        "The body is not a turn of `{self}`: {problem}. Post the model's output as the SDK gave it."
+                    )
+                }
+            },
+        };
+        Err(Failure::new(Code::InvalidRequest, message))
+    }
+
+    fn find(self, output: &Value) -> Found<Vec<ToolCall>> {
+        let (mut node, mut is_cut) = (output, false);
+        while node.is_object() && !self.is_call(node) {
+            let reason = field(node, &["finish_reason", "stop_reason", "stopReason", "done_reason"]);
+            is_cut |= matches!(reason.as_str(), Some("length" | "max_tokens" | "model_context_window_exceeded"));
+            let alternatives = field(node, &["choices", "candidates"]).as_array().map(Vec::as_slice);
+            node = match (alternatives, field(node, self.wrappers())) {
+                (Some([only]), _) => only,
+                (Some([]), _) => return Ok(Vec::new()),
+                (Some(_), _) => return Err("it has several choices, and only the chosen one's calls should run"),
+                (None, inner) if inner.is_object() || inner.is_array() => inner,
+                (None, _) if self != Self::Mcp && is_reply_with_no_calls(node) => return Ok(Vec::new()),
+                (None, _) => return Err(UNKNOWN_SHAPE),
+            };
+        }
+        let items = node.as_array().map_or(std::slice::from_ref(node), Vec::as_slice);
+        let mut calls = Vec::new();
+        for (position, item) in items.iter().enumerate() {
+            if self.is_call(item) {
+                let mut call = self.call(item);
+                // Arguments that were cut off can still be valid JSON.
+                if is_cut && position + 1 == items.len()
+                    || matches!(item["status"].as_str(), Some("incomplete" | "in_progress"))
+                {
+                    call.refusal = Some(truncated());
+                }
+                calls.push(call);
+            } else if !self.is_other_content(item) {
+                return Err(if item.get("role").is_some() {
+                    "it is a conversation, not one reply"
+                } else {
+                    UNKNOWN_SHAPE
+                });
+            }
+        }
+        Ok(calls)
+    }
+
+    /// The keys that lead from a response towards its calls.
+    fn wrappers(self) -> &'static [&'static str] {
+        match self {
+            Self::Openai => &["tool_calls", "toolCalls", "message"],
+            Self::OpenaiResponses => &["output"],
+            Self::Anthropic => &["content"],
+            Self::Gemini => &["parts", "content"],
+            Self::Bedrock => &["content", "message", "output"],
+            Self::Mcp => &[],
+        }
+    }
+
+    fn is_call(self, item: &Value) -> bool {
+        let is_bare =
+            |arguments| item["name"].is_string() && item.get("type").is_none() && item.get(arguments).is_some();
+        match self {
+            Self::Openai => field(item, &["function", "custom"]).is_object(),
+            Self::OpenaiResponses => item["type"] == "function_call",
+            Self::Anthropic => item["type"] == "tool_use",
+            Self::Gemini => {
+                field(item, &["functionCall", "function_call"]).is_object() && item.get("role").is_none()
+                    || is_bare("args")
+                    || is_only_a_name(item)
+            }
+            Self::Bedrock => {
+                item["toolUse"].is_object() && item["toolUse"]["type"] != "server_tool_use"
+                    || item["toolUseId"].is_string()
+            }
+            Self::Mcp => item["method"] == "tools/call" || is_bare("arguments") || is_only_a_name(item),
+        }
+    }
+
+    /// Text, reasoning and the provider's own tools, which stand beside calls.
+    fn is_other_content(self, item: &Value) -> bool {
+        let kind = item["type"].as_str();
+        match self {
+            Self::Openai | Self::Mcp => false,
+            Self::OpenaiResponses => kind.is_some_and(|kind| kind != "function_call_output") && item["role"] != "user",
+            Self::Anthropic => kind.is_some() && item.get("role").is_none(),
+            Self::Gemini | Self::Bedrock => item.is_object() && item.get("role").is_none(),
+        }
+    }
+
+    fn call(self, item: &Value) -> ToolCall {
+        let inner = field(item, &["function", "custom", "functionCall", "function_call", "toolUse", "params"]);
+        let inner = if inner.is_object() { inner } else { item };
+        let id = match self {
+            Self::OpenaiResponses => &item["call_id"],
+            Self::Gemini => &inner["id"],
+            Self::Bedrock => &inner["toolUseId"],
+            _ => &item["id"],
+        };
+        let name = inner["name"].as_str().unwrap_or_default();
+        let nameless = || Failure::new(Code::UnknownSkill, "The call names no tool. Use one of the listed tools.");
+        ToolCall {
+            id: Some(id).filter(|id| !id.is_null() && *id != "").cloned(),
+            name: name.into(),
+            arguments: field(inner, &["arguments", "input", "args"]).clone(),
+            refusal: name.is_empty().then(nameless),
+        }
+    }
+}
+
+/// The first of `keys` that is not null.
+fn field<'a>(object: &'a Value, keys: &[&str]) -> &'a Value {
+    keys.iter().map(|key| &object[key]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
+}
+
+/// A call with no arguments, in the formats where those may be absent.
+fn is_only_a_name(item: &Value) -> bool {
+    let mut keys = item.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+    item["name"].is_string() && keys.all(|key| matches!(key, "name" | "id" | "_meta"))
+}
+
+fn is_reply_with_no_calls(node: &Value) -> bool {
+    let is_blocked = !field(node, &["finishReason", "finish_reason", "promptFeedback", "prompt_feedback"]).is_null();
+    let has_old_call = node["function_call"].is_object();
+    (matches!(node["role"].as_str(), Some("assistant" | "model")) || is_blocked) && !has_old_call
+}
+
+fn truncated() -> Failure {
+    let message = "The reply was cut off before this call was complete, so its arguments may be truncated and nothing \
+                   ran. Call it again, and split long arguments over several calls.";
+    Failure::new(Code::InvalidArguments, message)
+}
