@@ -33,7 +33,7 @@ fingerprint_key: null
 replica: null
 
 log:
-  # error, warn, info or debug (which adds a line per successful request), or a `tracing` filter.
+  # error, warn, info or debug, or a `tracing` filter. From info on, each request has a line.
   level: info
   # json, text, or auto: text on a terminal and JSON elsewhere.
   format: auto
@@ -96,7 +96,7 @@ calls:
   retry_delay: 100ms
   # Calls that run at once on this replica. One skill or one caller gets at most three quarters of them.
   max_running: 512
-  # Calls that wait for a slot. One skill or one caller gets at most a quarter of the places.
+  # Calls that wait for a slot. One skill or one caller gets at most half the places, and one pair of them a quarter.
   max_queued: 4096
   # How long a call waits for a slot or a worker before it is `overloaded`.
   queue_timeout: 10s

@@ -3,11 +3,18 @@
 //! The product is the `skillgate` binary and its HTTP API; this library offers only the binary's entry point.
 
 mod approval;
+mod builtin;
+mod call;
 mod catalog;
+mod cli;
 mod config;
 mod envelope;
+mod gateway;
+mod http;
 mod json;
+mod mcp;
 mod provider;
+mod resolve;
 mod result;
 mod runtime;
 mod schema;
@@ -16,5 +23,8 @@ mod skill;
 mod store;
 mod template;
 mod text;
+mod tools;
 mod trust;
 mod yaml;
+
+pub use cli::run;

@@ -8,7 +8,7 @@ use std::{fs, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 pub use settings::*;
-pub use values::{Globs, Hidden, parse_duration};
+pub use values::{Globs, parse_duration};
 
 use crate::{text, yaml};
 

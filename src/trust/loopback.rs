@@ -21,16 +21,22 @@ pub fn check(headers: &HeaderMap, cors_origins: &[String]) -> Result<(), Failure
     if let Some(host) = values(HOST).find(|host| !is_loopback(host)) {
         return Err(refusal(&format!("the host `{}`", text::clip(&host, 100)), "Use localhost or 127.0.0.1"));
     }
-    let own = values(HOST).next().map(|host| format!("http://{host}"));
-    let is_known = |origin: &str| own.iter().chain(cors_origins).any(|known| same_origin(known, origin));
-    if let Some(origin) = values(ORIGIN).find(|origin| !is_known(origin)) {
-        let what = format!("pages from `{}`", text::clip(&origin, 100));
+    if !is_known_origin(headers, cors_origins) {
+        let what = format!("pages from `{}`", text::clip(&values(ORIGIN).collect::<String>(), 100));
         return Err(refusal(&what, "Add the origin to the `http.cors_origins` setting"));
     }
     if headers.contains_key(FORWARDED) || headers.contains_key("x-forwarded-for") {
         return Err(refusal("requests that a proxy forwarded", "Connect directly"));
     }
     Ok(())
+}
+
+/// Whether the request names no origin, or the gateway's own, or one that is listed.
+pub fn is_known_origin(headers: &HeaderMap, cors_origins: &[String]) -> bool {
+    headers.get_all(ORIGIN).into_iter().all(|origin| {
+        let own = headers.get(HOST).and_then(|host| host.to_str().ok()).map(|host| format!("http://{host}"));
+        origin.to_str().is_ok_and(|origin| own.iter().chain(cors_origins).any(|known| same_origin(known, origin)))
+    })
 }
 
 pub fn is_loopback(authority: &str) -> bool {

@@ -1,0 +1,119 @@
+//! `skillgate keys`, which works on the database itself, so that it can make the first key.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{print, settings::Settings};
+use crate::{
+    config::parse_duration,
+    store::{Store, api_keys::ApiKey},
+    trust::{DEFAULT_PROJECT, Role, keys},
+};
+
+#[derive(Args)]
+pub struct Keys {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Make a caller's key and print it. It cannot be shown again
+    Create {
+        /// The caller's name, which its records keep
+        name: String,
+        /// Repeat it for several
+        #[arg(long = "role", value_name = "ROLE", required = true, num_args = 1.., value_delimiter = ',')]
+        roles: Vec<Role>,
+        #[arg(long, default_value = DEFAULT_PROJECT)]
+        project: String,
+        /// Only skills whose names match, such as 'inventory:*'. Repeat it for several [default: all skills]
+        #[arg(long, value_name = "GLOB", value_delimiter = ',')]
+        allow: Vec<String>,
+    },
+    /// List the keys that work
+    List {
+        /// Also those that have ended
+        #[arg(long)]
+        all: bool,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a new key with the same rights, and end the old one
+    Rotate {
+        name: String,
+        /// How long the old key still works
+        #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
+        grace: Duration,
+    },
+    /// End all of a caller's keys
+    Revoke { name: String },
+}
+
+impl Keys {
+    pub async fn run(self) -> Result<()> {
+        let store = Store::open(&self.settings.load(Vec::new(), None)?).await?;
+        let outcome = self.action.run(&store).await;
+        store.close().await;
+        outcome
+    }
+}
+
+impl Action {
+    /// Returns only when every gateway that can reach the database acts on the change.
+    async fn run(self, store: &Store) -> Result<()> {
+        let no_key = |name: &str| format!("`{name}` has no key here; `skillgate keys list` shows the callers");
+        match self {
+            Self::Create { name, roles, project, allow } => {
+                let (rights, (key, digested)) = (keys::rights(&name, &roles, &project, &allow)?, keys::generate()?);
+                ensure!(
+                    store.create_api_key(&digested, &rights).await?,
+                    "`{name}` has a key already. Rotate it, or revoke it and create it again"
+                );
+                print::line(&key);
+                sleep(keys::CLOSED_WITHIN).await;
+            }
+            Self::Rotate { name, grace } => {
+                let (key, digested) = keys::generate()?;
+                ensure!(store.rotate_api_key(&name, &digested, grace).await?, no_key(&name));
+                print::line(&key);
+                sleep(keys::REVOKED_WITHIN.saturating_sub(grace)).await;
+            }
+            Self::Revoke { name } => {
+                ensure!(store.revoke_api_keys(&name).await?, no_key(&name));
+                sleep(keys::REVOKED_WITHIN).await;
+                eprintln!("The keys of `{name}` no longer work.");
+            }
+            Self::List { all, json } => {
+                let keys: Vec<_> = store.api_keys(all).await?.into_iter().map(describe).collect();
+                if json {
+                    print::json(&json!({"items": keys}));
+                } else {
+                    print::table(&["caller", "key", "status", "project", "roles", "allow", "created_at"], &keys);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn describe(key: ApiKey) -> Value {
+    let status = match key.grace_left {
+        _ if key.revoked => "revoked",
+        Some(Duration::ZERO) => "rotated",
+        Some(_) => "in grace",
+        None => "active",
+    };
+    let (rights, hint) = (key.rights, format!("{}…", key.digested.hint));
+    let allow = if rights.allow.is_empty() { vec!["*".into()] } else { rights.allow };
+    json!({
+        "caller": rights.caller, "key": hint, "status": status, "project": rights.project, "roles": rights.roles,
+        "allow": allow, "created_at": key.created_at,
+    })
+}

@@ -1,0 +1,41 @@
+//! Output for people. Records hold what models and users wrote, which must not steer a terminal.
+
+use std::io::{Write, stdout};
+
+use serde_json::Value;
+
+/// A closed pipe, as under `| head`, is no error.
+pub fn line(text: &str) {
+    _ = writeln!(stdout(), "{text}");
+}
+
+pub fn json(value: &Value) {
+    let escape = |c: char| if c != '\n' && is_steering(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    line(&format!("{value:#}").chars().map(escape).collect::<String>());
+}
+
+/// `text` on one line, with control characters spelled out.
+pub fn plain(text: &str) -> String {
+    text.chars().map(|c| if is_steering(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+fn is_steering(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
+}
+
+/// The fields named in `columns`, with one row per item.
+pub fn table(columns: &[&str], items: &[Value]) {
+    let cell = |value: &Value| match value {
+        Value::Null => "-".into(),
+        Value::String(text) => plain(&crate::text::clip(text, 60)),
+        other => plain(&crate::text::clip(&other.to_string(), 60)),
+    };
+    let mut rows = vec![columns.iter().map(|column| column.to_uppercase()).collect::<Vec<_>>()];
+    rows.extend(items.iter().map(|item| columns.iter().map(|column| cell(&item[column])).collect()));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();
+    let widths: Vec<_> = (0..columns.len()).map(width).collect();
+    for row in &rows {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        line(cells.join("  ").trim_end());
+    }
+}

@@ -1,0 +1,78 @@
+//! A running gateway, as the commands that talk to one see it.
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use reqwest::{Method, RequestBuilder};
+use serde_json::Value;
+use url::Url;
+
+use crate::{gateway::http_client, trust::is_loopback};
+
+#[derive(Args)]
+pub struct Remote {
+    /// The gateway's address
+    #[arg(long, env = "SKILLGATE_URL", default_value = "http://127.0.0.1:8080", global = true)]
+    url: String,
+    /// An API key or a token [default: SKILLGATE_ADMIN_KEY, if that is set]
+    #[arg(long, env = "SKILLGATE_KEY", hide_env_values = true, global = true)]
+    key: Option<String>,
+}
+
+impl Remote {
+    pub fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
+        let address = if self.url.contains("://") { self.url.clone() } else { format!("http://{}", self.url) };
+        let mut url = Url::parse(&address).context("--url is not an address such as http://127.0.0.1:8080")?;
+        url.path_segments_mut().ok().context("--url has no host")?.pop_if_empty().extend(path);
+        let client = if is_loopback(url.authority()) { http_client().no_proxy() } else { http_client() };
+        let request = client.build()?.request(method, url);
+        let key = self.key.clone().or_else(|| std::env::var("SKILLGATE_ADMIN_KEY").ok());
+        Ok(key.iter().filter(|key| !key.is_empty()).fold(request, |request, key| request.bearer_auth(key.trim())))
+    }
+
+    /// The reply's JSON, whatever its status, and whether that status is a success.
+    pub async fn exchange(&self, request: RequestBuilder) -> Result<(bool, Value)> {
+        let response = match request.send().await {
+            Err(error) if error.is_connect() => {
+                let cause = anyhow::Error::from(error).root_cause().to_string();
+                bail!("no gateway answers at {} ({cause}). Start one with `skillgate serve`, or pass --url", self.url)
+            }
+            response => response?,
+        };
+        let status = response.status();
+        let body = response
+            .json()
+            .await
+            .with_context(|| format!("{} answered {status}, and not as Skillgate does", self.url))?;
+        Ok((status.is_success(), body))
+    }
+
+    pub async fn send(&self, request: RequestBuilder) -> Result<Value> {
+        match self.exchange(request).await? {
+            (true, body) => Ok(body),
+            (false, body) if body["error"]["code"] == "unauthenticated" => {
+                bail!("the gateway needs a valid key: pass --key, or set SKILLGATE_KEY")
+            }
+            (false, body) => bail!("{}", body["error"]["message"].as_str().unwrap_or("the gateway refused")),
+        }
+    }
+
+    /// Up to `limit` items of a list that comes in pages, and the cursor of the rest.
+    pub async fn page(
+        &self,
+        path: &str,
+        filters: &[(String, String)],
+        limit: usize,
+    ) -> Result<(Vec<Value>, Option<String>)> {
+        let (mut items, mut cursor) = (Vec::new(), None);
+        loop {
+            let request =
+                self.request(Method::GET, &[path])?.query(filters).query(&[("limit", (limit - items.len()).min(1000))]);
+            let mut page = self.send(request.query(&[("cursor", &cursor)])).await?;
+            items.append(page["items"].as_array_mut().context("the reply has no `items`")?);
+            cursor = page["next_cursor"].as_str().map(String::from);
+            if cursor.is_none() || items.len() >= limit {
+                return Ok((items, cursor));
+            }
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! The flags that say which gateway's settings and database to use.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::Value;
+
+use crate::config::Config;
+
+#[derive(Args)]
+pub struct Settings {
+    /// A settings file
+    #[arg(long, value_name = "FILE", env = "SKILLGATE_CONFIG", global = true)]
+    config: Option<PathBuf>,
+    /// postgres://... or sqlite:PATH [default: SQLite in the state directory]
+    #[arg(long, value_name = "URL", global = true)]
+    database_url: Option<String>,
+    /// Where the gateway keeps its own files [default: ./.skillgate]
+    #[arg(long, value_name = "DIR", global = true)]
+    state_dir: Option<String>,
+}
+
+impl Settings {
+    pub fn load(&self, skills: Vec<String>, listen: Option<String>) -> Result<Config> {
+        let flags = [
+            ("skills", Value::from(Some(skills).filter(|skills| !skills.is_empty()))),
+            ("listen", listen.into()),
+            ("database_url", self.database_url.clone().into()),
+            ("state_dir", self.state_dir.clone().into()),
+        ];
+        let given = flags.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.into(), value));
+        Config::load(self.config.as_deref(), given.collect())
+    }
+}

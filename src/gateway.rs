@@ -1,0 +1,116 @@
+//! One running gateway: its parts, the order in which they start, and the order in which they stop.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    approval::Approvals,
+    builtin::Builtins,
+    call::{CallPath, Parts},
+    catalog::Loader,
+    config::Config,
+    runtime::Runtime,
+    store::Store,
+    tools::ToolLists,
+    trust::{Authenticator, Grants},
+};
+
+pub struct Gateway {
+    pub config: Arc<Config>,
+    pub store: Store,
+    pub loader: Arc<Loader>,
+    pub runtime: Arc<Runtime>,
+    pub authenticator: Arc<Authenticator>,
+    pub approvals: Arc<Approvals>,
+    pub builtins: Arc<Builtins>,
+    pub calls: Arc<CallPath>,
+    pub tools: ToolLists,
+    /// Cancelled when the gateway is told to stop, which fails `/readyz` and ends long polls.
+    pub stopping: CancellationToken,
+}
+
+impl Gateway {
+    pub async fn start(config: Arc<Config>, address: SocketAddr) -> Result<Arc<Self>> {
+        let client = http_client().build().context("cannot set up the HTTP client")?;
+        let grants = Arc::new(Grants::new(&config)?);
+        let store = Store::open(&config).await?;
+        let authenticator = Authenticator::start(&config, store.clone(), client.clone()).await?;
+        if store.is_sqlite() && !address.ip().to_canonical().is_loopback() {
+            tracing::warn!(
+                "SERVING BEYOND LOOPBACK ON SQLITE: run exactly one replica. Replicas with a SQLite file each share no \
+                 idempotency keys or approvals, so a retried write could run twice. Set `database_url` to Postgres"
+            );
+        }
+        let runtime = Runtime::start(config.clone(), client.clone())?;
+        let approvals = Approvals::new(&config, store.clone(), client)?;
+        let builtins = Arc::new(Builtins::new(config.clone(), store.clone(), runtime.clone()));
+        let host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port());
+        let replica = config.replica.clone().unwrap_or_else(host);
+        let loader =
+            Loader::start(config.clone(), replica.clone(), store.clone(), runtime.clone(), grants.clone()).await?;
+        let calls = CallPath::start(Parts {
+            config: config.clone(),
+            replica,
+            store: store.clone(),
+            loader: loader.clone(),
+            runtime: runtime.clone(),
+            builtins: builtins.clone(),
+            grants,
+            approvals: approvals.clone(),
+        })
+        .await?;
+        let tools = ToolLists::new(builtins.clone(), config.limits.description_chars);
+        let stopping = CancellationToken::new();
+        let gateway = Arc::new(Self {
+            config,
+            store,
+            loader,
+            runtime,
+            authenticator,
+            approvals,
+            builtins,
+            calls,
+            tools,
+            stopping,
+        });
+        tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().tidy()));
+        Ok(gateway)
+    }
+
+    async fn tidy(self: Arc<Self>) {
+        let purge = async {
+            loop {
+                tokio::time::sleep(self.config.retention.interval).await;
+                // The store logs a failure, and the next round deletes what this one left.
+                _ = self.store.purge(&self.config.retention).await;
+            }
+        };
+        let forget_lists = async {
+            let mut changes = self.loader.changes();
+            while changes.changed().await.is_ok() {
+                self.tools.forget();
+            }
+        };
+        tokio::join!(purge, forget_lists);
+    }
+
+    /// For after the calls have been drained.
+    pub async fn stop(&self) {
+        _ = tokio::time::timeout(self.config.database.timeout, self.loader.stop()).await;
+        self.runtime.stop().await;
+        self.store.close().await;
+    }
+}
+
+/// It never sends a request twice by itself, since that request may be a write.
+pub fn http_client() -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .user_agent(concat!("skillgate/", env!("CARGO_PKG_VERSION")))
+        .redirect(reqwest::redirect::Policy::none())
+        .retry(reqwest::retry::never())
+        .connect_timeout(Duration::from_secs(5))
+        // Shorter than servers' own idle timeouts: a write sent just as one closes would be in doubt.
+        .pool_idle_timeout(Duration::from_millis(1500))
+}

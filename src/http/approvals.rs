@@ -1,0 +1,124 @@
+//! `/approvals`.
+
+use axum::{Json, body::Body, extract::State, http::HeaderMap};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{
+    App, Reply,
+    request::{self, Path, Query, Wait},
+};
+use crate::{
+    approval::Verdict,
+    gateway::Gateway,
+    store::approvals::{Approval, ApprovalFilter, ApprovalStatus},
+    trust::Caller,
+};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Options {
+    status: Option<ApprovalStatus>,
+    skill: Option<String>,
+    caller: Option<String>,
+    project: Option<String>,
+    conversation_id: Option<String>,
+    /// 50 by default, and at most 1,000.
+    limit: Option<u32>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Approvals {
+    /// Newest first. A page can be short, so go on until `next_cursor` is null.
+    items: Vec<Approval>,
+    next_cursor: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Note {
+    /// Goes in the call's record. After a denial the model sees it too.
+    note: Option<String>,
+}
+
+/// List approvals
+#[utoipa::path(
+    get, path = "/approvals", tag = "approvals", params(Options),
+    responses((status = 200, description = "One page of the approvals that the caller may see", body = Approvals)),
+)]
+pub async fn list_approvals(
+    State(gateway): App,
+    caller: Caller,
+    Query(options): Query<Options>,
+) -> Reply<Json<Approvals>> {
+    let before = options.cursor.as_deref().filter(|cursor| !cursor.is_empty()).map(request::cursor).transpose()?;
+    let filter = ApprovalFilter {
+        status: options.status,
+        caller: options.caller.as_deref(),
+        project: options.project.as_deref(),
+        skill: options.skill.as_deref(),
+        conversation_id: options.conversation_id.as_deref(),
+        before: before.as_deref(),
+    };
+    let (items, next_cursor) = gateway.approvals.list(&caller, filter, request::limit(options.limit)?).await?;
+    Ok(Json(Approvals { items, next_cursor }))
+}
+
+/// Read an approval, or wait for its decision
+#[utoipa::path(
+    get, path = "/approvals/{id}", tag = "approvals", params(("id" = String, Path), Wait),
+    responses((status = 200, description = "The approval", body = Approval)),
+)]
+pub async fn get_approval(
+    State(gateway): App,
+    caller: Caller,
+    Path(id): Path<String>,
+    Query(wait): Query<Wait>,
+) -> Reply<Json<Approval>> {
+    gateway.approvals.wait(&caller, &id, wait.duration()?, &gateway.stopping).await.map(Json)
+}
+
+/// Let the call run once, when its caller repeats it
+#[utoipa::path(
+    post, path = "/approvals/{id}/approve", tag = "approvals", params(("id" = String, Path)), request_body = Option<Note>,
+    responses((status = 200, description = "The approval", body = Approval)),
+)]
+pub async fn approve(
+    State(gateway): App,
+    caller: Caller,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Reply<Json<Approval>> {
+    decide(&gateway, &caller, &id, Verdict::Approve, &headers, body).await
+}
+
+/// Refuse the call
+#[utoipa::path(
+    post, path = "/approvals/{id}/deny", tag = "approvals", params(("id" = String, Path)), request_body = Option<Note>,
+    responses((status = 200, description = "The approval", body = Approval)),
+)]
+pub async fn deny(
+    State(gateway): App,
+    caller: Caller,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Reply<Json<Approval>> {
+    decide(&gateway, &caller, &id, Verdict::Deny, &headers, body).await
+}
+
+async fn decide(
+    gateway: &Gateway,
+    caller: &Caller,
+    id: &str,
+    verdict: Verdict,
+    headers: &HeaderMap,
+    body: Body,
+) -> Reply<Json<Approval>> {
+    let Note { note } = request::fields(body, headers, &gateway.config).await?;
+    gateway.approvals.decide(caller, id, verdict, note.as_deref()).await.map(Json)
+}

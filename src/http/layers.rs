@@ -1,0 +1,68 @@
+//! What wraps every request: its id, its log line and CORS.
+
+use std::time::Instant;
+
+use anyhow::Context;
+use axum::{
+    extract::Request,
+    http::{HeaderName, HeaderValue, Method},
+    middleware::Next,
+    response::Response,
+};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
+use url::Url;
+use uuid::Uuid;
+
+use super::reply::Summary;
+use crate::text::clip;
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+/// Keeps a sane `X-Request-Id` or makes one, so that a reply, its log line and its records can be matched.
+pub async fn observe(mut request: Request, next: Next) -> Response {
+    let is_sane = |id: &&HeaderValue| (1..=128).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic);
+    let id = request.headers().get(REQUEST_ID).filter(is_sane).cloned().unwrap_or_else(|| {
+        let id = Uuid::from_u128(fastrand::u128(..)).simple();
+        HeaderValue::from_str(id.encode_lower(&mut Uuid::encode_buffer())).expect("hex digits fit a header")
+    });
+    request.headers_mut().insert(REQUEST_ID, id.clone());
+    let (started, method, uri) = (Instant::now(), request.method().clone(), request.uri().clone());
+
+    let mut response = next.run(request).await;
+
+    let Summary { code, skill, invocation_id } = response.extensions_mut().remove().unwrap_or_default();
+    // The query is left out, since it can hold an argument's value.
+    let (request_id, path, status) = (id.to_str().unwrap_or_default(), uri.path(), response.status().as_u16());
+    macro_rules! log {
+        ($level:ident) => {{
+            let (path, duration_ms) = (&*clip(path, 200), started.elapsed().as_micros() as f64 / 1000.0);
+            let method = method.as_str();
+            tracing::$level!(request_id, method, path, status, duration_ms, skill, invocation_id, code, "request")
+        }};
+    }
+    if matches!(path, "/healthz" | "/readyz") {
+        log!(debug)
+    } else {
+        log!(info)
+    }
+    response.headers_mut().insert(REQUEST_ID, id);
+    response
+}
+
+pub fn cors(origins: &[String]) -> anyhow::Result<Option<CorsLayer>> {
+    if origins.is_empty() {
+        return Ok(None);
+    }
+    let as_browsers_send_it = |origin: &String| {
+        let parsed = Url::parse(origin).ok().filter(Url::has_host).map(|url| url.origin());
+        let text = parsed.map(|it| if it.is_tuple() { it.ascii_serialization() } else { origin.clone() });
+        text.and_then(|text| HeaderValue::try_from(text).ok())
+            .with_context(|| format!("`{origin}` in `http.cors_origins` is not an origin such as https://app.example"))
+    };
+    let allowed = match origins {
+        [any] if any == "*" => AllowOrigin::any(),
+        _ => AllowOrigin::list(origins.iter().map(as_browsers_send_it).collect::<Result<Vec<_>, _>>()?),
+    };
+    let layer = CorsLayer::new().allow_origin(allowed).allow_methods([Method::GET, Method::POST, Method::DELETE]);
+    Ok(Some(layer.allow_headers(AllowHeaders::mirror_request()).expose_headers(ExposeHeaders::any())))
+}

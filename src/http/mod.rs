@@ -1,0 +1,96 @@
+//! The REST API. Handlers extract, call one function and shape the reply. Their comments are the OpenAPI text.
+
+mod approvals;
+mod audit;
+mod invocations;
+mod invoke;
+mod layers;
+mod probes;
+mod reply;
+pub mod request;
+mod server;
+mod skills;
+pub mod tools;
+
+use std::sync::Arc;
+
+use axum::{Router, middleware, routing::any};
+pub use server::serve;
+use utoipa::{
+    Modify, OpenApi,
+    openapi::{
+        ContentBuilder, Ref, ResponseBuilder,
+        security::{Http, HttpAuthScheme, SecurityScheme},
+    },
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+use utoipa_swagger_ui::SwaggerUi;
+
+use crate::{
+    envelope::{Envelope, Failure},
+    gateway::Gateway,
+    mcp,
+    provider::Provider,
+    store::approvals::ApprovalStatus,
+};
+
+type App = axum::extract::State<Arc<Gateway>>;
+type Reply<T> = Result<T, Failure>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Skillgate", description = "Lists skills as tools, runs a model's calls, and records them."),
+    components(schemas(Envelope, Provider, ApprovalStatus, tools::Mode, skills::View)),
+    security(("key" = [])),
+)]
+struct Api;
+
+/// What holds for every route.
+struct Conventions;
+
+impl Modify for Conventions {
+    fn modify(&self, api: &mut utoipa::openapi::OpenApi) {
+        let key = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+        api.components.get_or_insert_default().add_security_scheme("key", key);
+        let envelope = ContentBuilder::new().schema(Some(Ref::from_schema_name("Envelope"))).build();
+        let error = ResponseBuilder::new().description("An error").content("application/json", envelope).build();
+        for operation in api.paths.paths.values_mut().flat_map(|path| [&mut path.get, &mut path.post]).flatten() {
+            operation.responses.responses.insert("default".into(), error.clone().into());
+        }
+    }
+}
+
+fn router(gateway: &Arc<Gateway>) -> anyhow::Result<Router> {
+    let (router, mut api) = OpenApiRouter::with_openapi(Api::openapi())
+        .routes(routes!(tools::list_tools))
+        .routes(routes!(invoke::invoke))
+        .routes(routes!(skills::list_skills))
+        .routes(routes!(skills::reload_skills))
+        .routes(routes!(skills::get_skill))
+        .routes(routes!(audit::search_records))
+        .routes(routes!(invocations::get_invocation))
+        .routes(routes!(invocations::get_result))
+        .routes(routes!(invocations::get_file))
+        .routes(routes!(invocations::resolve_invocation))
+        .routes(routes!(approvals::list_approvals))
+        .routes(routes!(approvals::get_approval))
+        .routes(routes!(approvals::approve))
+        .routes(routes!(approvals::deny))
+        .routes(routes!(probes::healthz))
+        .routes(routes!(probes::readyz))
+        .split_for_parts();
+    Conventions.modify(&mut api);
+    // Swagger UI would otherwise send the document's address to an outside validator.
+    let offline = utoipa_swagger_ui::Config::default().validator_url("none");
+    let router = router
+        .route("/mcp", any(mcp::handle).layer(axum::Extension(mcp::transport(gateway))))
+        .merge(SwaggerUi::new("/docs").url("/openapi.json", api).config(offline))
+        .fallback(reply::no_route)
+        .method_not_allowed_fallback(reply::wrong_method)
+        .layer(tower_http::catch_panic::CatchPanicLayer::custom(reply::panicked));
+    let router = match layers::cors(&gateway.config.http.cors_origins)? {
+        Some(cors) => router.layer(cors),
+        None => router,
+    };
+    Ok(router.layer(middleware::from_fn(layers::observe)).with_state(gateway.clone()))
+}

@@ -1,0 +1,66 @@
+//! Envelopes as HTTP responses, also for the errors that no handler sees.
+
+use std::any::Any;
+
+use axum::{
+    Json,
+    http::{HeaderValue, Method, StatusCode, Uri, header},
+    response::{IntoResponse, Response},
+};
+
+use crate::{
+    envelope::{Code, Envelope, Failure},
+    text::clip,
+};
+
+/// What the request's log line says of its outcome.
+#[derive(Clone, Default)]
+pub struct Summary {
+    pub code: Option<&'static str>,
+    pub skill: Option<String>,
+    pub invocation_id: Option<String>,
+}
+
+impl IntoResponse for Envelope {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.code().map_or(200, Code::http_status)).unwrap_or_default();
+        let mut response = (status, Json(&self)).into_response();
+        let headers = response.headers_mut();
+        if self.meta.replayed {
+            headers.insert("idempotent-replayed", HeaderValue::from_static("true"));
+        }
+        if let Some(pause) = self.error.as_ref().and_then(Failure::retry_after) {
+            headers.insert(header::RETRY_AFTER, (pause.as_millis().div_ceil(1000).max(1) as u64).into());
+        }
+        if status == StatusCode::UNAUTHORIZED {
+            headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        let code = self.code().map(Code::as_str);
+        response.extensions_mut().insert(Summary {
+            code,
+            skill: self.meta.skill,
+            invocation_id: self.meta.invocation_id,
+        });
+        response
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        Envelope::from(self).into_response()
+    }
+}
+
+pub async fn no_route(uri: Uri) -> Failure {
+    Failure::new(Code::NotFound, format!("There is no route {}. GET /docs lists them.", clip(uri.path(), 100)))
+}
+
+pub async fn wrong_method(method: Method, uri: Uri) -> impl IntoResponse {
+    let (method, path) = (clip(method.as_str(), 20), clip(uri.path(), 100));
+    let message = format!("{path} does not take {method}. The `Allow` header lists what it takes.");
+    (StatusCode::METHOD_NOT_ALLOWED, Failure::new(Code::InvalidRequest, message))
+}
+
+pub fn panicked(_: Box<dyn Any + Send>) -> Response {
+    Failure::new(Code::InternalError, "The gateway failed. Its log has the cause.").into_response()
+}

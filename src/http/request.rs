@@ -1,0 +1,175 @@
+//! The parts of a request, with every rejection as a `Failure`.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::FromRequestParts,
+    http::{HeaderMap, header, request::Parts},
+};
+use http_body_util::BodyExt;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use tokio::time::timeout;
+use utoipa::IntoParams;
+
+use super::layers::REQUEST_ID;
+use crate::{
+    call::Origin,
+    config::Config,
+    envelope::{Code, Failure},
+    gateway::Gateway,
+    json,
+    text::clip,
+    trust::Caller,
+};
+
+const LONGEST_LABEL: usize = 256;
+const LONGEST_WAIT: Duration = Duration::from_mins(5);
+/// How long the rest of a refused body is read and dropped.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub fn invalid(message: impl Into<String>) -> Failure {
+    Failure::new(Code::InvalidRequest, message)
+}
+
+impl FromRequestParts<Arc<Gateway>> for Caller {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, gateway: &Arc<Gateway>) -> Result<Self, Failure> {
+        gateway.authenticator.authenticate(&parts.headers).await
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|rejection| {
+            let text = rejection.body_text();
+            let cause = text.split_once(": ").map_or(&*text, |(_, cause)| cause);
+            invalid(format!("The query string is wrong: {}.", clip(cause, 400)))
+        })
+    }
+}
+
+pub struct Path<T>(pub T);
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|rejection| invalid(rejection.body_text()))
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Wait {
+    /// Seconds to hold the request while the outcome is open. At most 300.
+    wait: Option<f64>,
+}
+
+impl Wait {
+    pub fn duration(&self) -> Result<Duration, Failure> {
+        let wait = Duration::try_from_secs_f64(self.wait.unwrap_or_default());
+        wait.map(|wait| wait.min(LONGEST_WAIT)).map_err(|_| invalid("`wait` must be a number of seconds, such as 30."))
+    }
+}
+
+/// The size of a page.
+pub fn limit(asked: Option<u32>) -> Result<u32, Failure> {
+    match asked {
+        Some(0) => Err(invalid("`limit` must be at least 1.")),
+        asked => Ok(asked.unwrap_or(50).min(1000)),
+    }
+}
+
+/// A page's cursor, which is the id of its last item.
+pub fn cursor(text: &str) -> Result<String, Failure> {
+    let id =
+        uuid::Uuid::try_parse(text).map_err(|_| invalid("`cursor` must be the `next_cursor` of an earlier page."))?;
+    Ok(id.to_string())
+}
+
+/// Who is calling and for whom. With a header that is wrong, also the reason to refuse the request.
+pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), Failure>) {
+    let mut verdict = Ok(());
+    let mut label = |name: &str| {
+        let label = text(headers, name).and_then(|label| match label {
+            Some(label) if label.chars().count() > LONGEST_LABEL => {
+                Err(invalid(format!("The header {name} may have at most {LONGEST_LABEL} characters.")))
+            }
+            label => Ok(label.filter(|label| !label.is_empty()).map(String::from)),
+        });
+        label.map_err(|failure| verdict = Err(failure)).unwrap_or_default()
+    };
+    let (conversation_id, on_behalf_of) = (label("x-conversation-id"), label("x-on-behalf-of"));
+    let request_id = label(REQUEST_ID.as_str());
+    (Arc::new(Origin { caller, conversation_id, on_behalf_of, request_id }), verdict)
+}
+
+pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, Failure> {
+    let mut values = headers.get_all(name).into_iter();
+    let Some(value) = values.next() else { return Ok(None) };
+    if values.any(|other| other != value) {
+        return Err(invalid(format!("The header {name} is given twice, with different values.")));
+    }
+    str::from_utf8(value.as_bytes()).map(Some).map_err(|_| invalid(format!("The header {name} must be UTF-8.")))
+}
+
+/// The whole body, without a byte-order mark.
+pub async fn bytes(mut body: Body, headers: &HeaderMap, config: &Config) -> Result<Vec<u8>, Failure> {
+    let most = config.limits.request_body;
+    let mut bytes = Vec::new();
+    let read = async {
+        while bytes.len() as u64 + hyper::body::Body::size_hint(&body).lower() <= most.as_u64() {
+            match body.frame().await {
+                Some(Ok(frame)) => bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
+                Some(Err(_)) => return Err(invalid("The request's body broke off. Send it again.")),
+                None => return Ok(()),
+            }
+        }
+        let message = format!("The request is larger than {most} (the `limits.request_body` setting). Send less.");
+        Err(Failure::new(Code::TooLarge, message))
+    };
+    let too_slow = |_| invalid("The request's body did not arrive within the `http.body_timeout` setting.");
+    let outcome = timeout(config.http.body_timeout, read).await.map_err(too_slow)?;
+    // Most clients send everything before they read, and would see a reset instead of the refusal.
+    if outcome.is_err() && !headers.contains_key(header::EXPECT) {
+        tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
+    }
+    if bytes.starts_with("\u{FEFF}".as_bytes()) {
+        bytes.drain(..3);
+    }
+    outcome.map(|()| bytes)
+}
+
+/// Whatever the `Content-Type`, since `curl -d` sends the wrong one. An empty body is null.
+pub async fn json(body: Body, headers: &HeaderMap, config: &Config) -> Result<Value, Failure> {
+    let bytes = bytes(body, headers, config).await?;
+    if bytes.trim_ascii().is_empty() { Ok(Value::Null) } else { parse(&bytes, config) }
+}
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8], config: &Config) -> Result<T, Failure> {
+    json::parse(bytes, config.limits.nesting).map_err(|error| match error {
+        json::Error::TooDeep(_) => invalid(format!("The body was refused: {error}. Send flatter JSON.")),
+        json::Error::Invalid(_) => invalid(format!("The body is not valid JSON in UTF-8: {error}.")),
+    })
+}
+
+/// A body that is an object with known fields. An empty body has none.
+pub async fn fields<T: DeserializeOwned>(body: Body, headers: &HeaderMap, config: &Config) -> Result<T, Failure> {
+    let object = match json(body, headers, config).await? {
+        Value::Null => Value::Object(Default::default()),
+        object @ Value::Object(_) => object,
+        _ => return Err(invalid("The body must be a JSON object.")),
+    };
+    serde_path_to_error::deserialize(object)
+        .map_err(|error| invalid(format!("The body is wrong: {}.", clip(&error.to_string(), 400))))
+}

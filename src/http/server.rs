@@ -1,0 +1,101 @@
+//! Accepts connections within the limits, and drains them when the process is told to stop.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    server::graceful::GracefulShutdown,
+    service::TowerToHyperService,
+};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    signal::unix::{SignalKind, signal},
+    sync::Semaphore,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use crate::{config::Config, gateway::Gateway};
+
+const BACKLOG: u32 = 4096;
+const MAX_HEAD_BYTES: usize = 128 * 1024;
+
+/// Runs a gateway until SIGTERM or SIGINT. A second signal ends the wait for running calls.
+pub async fn serve(config: Arc<Config>) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut told_to_stop = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    // Bound first, since the port names the replica. It takes no connection until the guards are up.
+    let socket = bind(&config).with_context(|| format!("cannot listen on {}", config.listen))?;
+    let address = socket.local_addr()?;
+    let gateway = Gateway::start(config.clone(), address).await?;
+    let router = super::router(&gateway)?;
+    let listener = socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
+    tracing::info!(%address, open = gateway.authenticator.is_open(), "listening on http://{address}");
+
+    let connections = GracefulShutdown::new();
+    tokio::select! {
+        () = accept(listener, router, &config, &connections) => {}
+        () = async {
+            told_to_stop().await;
+            tracing::info!("stopping: running calls may finish");
+            gateway.stopping.cancel();
+            sleep(config.http.shutdown_delay).await;
+        } => {}
+    }
+
+    let deadline = Instant::now() + config.http.drain_timeout;
+    let mut closed = tokio::spawn(connections.shutdown());
+    tokio::select! {
+        // A call can outlive its connection, and a connection can still be sending a call.
+        () = async { _ = (&mut closed).await; gateway.calls.idle().await } => {}
+        () = sleep_until(deadline) => {}
+        () = told_to_stop() => {}
+    }
+    gateway.calls.interrupt().await;
+    if !closed.is_finished() {
+        _ = timeout(Duration::from_millis(500), closed).await;
+    }
+    gateway.stop().await;
+    Ok(())
+}
+
+fn bind(config: &Config) -> std::io::Result<TcpSocket> {
+    let socket = if config.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(config.listen)?;
+    Ok(socket)
+}
+
+async fn accept(listener: TcpListener, router: axum::Router, config: &Config, connections: &GracefulShutdown) {
+    let places = Arc::new(Semaphore::new(config.http.max_connections));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(config.http.idle_timeout).max_buf_size(MAX_HEAD_BYTES);
+    loop {
+        let place = places.clone().acquire_owned().await;
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                // Most likely out of descriptors, which only time can mend.
+                tracing::warn!(%error, "cannot accept a connection");
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        _ = stream.set_nodelay(true);
+        // Closes the connection of a client that leaves its reply unread.
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(config.http.idle_timeout));
+        let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+        let connection = connections.watch(connection);
+        tokio::spawn(async move {
+            _ = pin!(connection).await;
+            drop(place);
+        });
+    }
+}

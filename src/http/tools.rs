@@ -1,0 +1,119 @@
+//! `/tools`.
+
+use std::num::NonZeroUsize;
+
+use axum::{
+    extract::State,
+    http::{HeaderMap, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::{IntoParams, ToSchema};
+
+use super::{
+    App, Reply,
+    request::{Query, invalid},
+};
+use crate::{
+    gateway::Gateway,
+    provider::Provider,
+    tools::{List, Omitted, Selection},
+    trust::{Caller, Role},
+};
+
+#[derive(Clone, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Options {
+    /// The default is `openai`.
+    provider: Option<Provider>,
+    /// Ask the provider to enforce each schema that it can.
+    strict: Option<bool>,
+    /// Only these skills, separated by commas.
+    names: Option<String>,
+    /// Only skills with any of these tags, separated by commas.
+    tags: Option<String>,
+    /// Only the best matches for this request.
+    q: Option<String>,
+    /// At most this many skills. With `q` the default is 5.
+    #[param(value_type = Option<u32>)]
+    limit: Option<NonZeroUsize>,
+    /// `lazy` lists three tools that search, describe and call the skills.
+    mode: Option<Mode>,
+    /// `false` leaves out the gateway's own tools.
+    builtins: Option<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Full,
+    Lazy,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Tools {
+    /// Ready to pass to the provider's SDK.
+    tools: Vec<Value>,
+    /// Present when a skill could not be listed.
+    omitted: Option<Vec<Omitted>>,
+}
+
+/// List the skills as a provider's tools
+#[utoipa::path(
+    get, path = "/tools", tag = "calls", params(Options),
+    responses(
+        (status = 200, description = "The same bytes for the same catalog", body = Tools),
+        (status = 304, description = "The list still has the `ETag` in `If-None-Match`"),
+    ),
+)]
+pub async fn list_tools(
+    State(gateway): App,
+    caller: Caller,
+    Query(options): Query<Options>,
+    headers: HeaderMap,
+) -> Reply<Response> {
+    let List { body, etag } = options.list(&gateway, &caller, options.provider.unwrap_or_default()).await?;
+    let known = headers.get_all(header::IF_NONE_MATCH).into_iter().filter_map(|line| line.to_str().ok());
+    let is_known =
+        known.flat_map(|line| line.split(',')).any(|it| ["*", &etag].contains(&it.trim().trim_start_matches("W/")));
+    let headers = [(header::ETAG, &*etag), (header::CACHE_CONTROL, "private, no-cache")];
+    if is_known {
+        return Ok((StatusCode::NOT_MODIFIED, headers).into_response());
+    }
+    Ok((headers, [(header::CONTENT_TYPE, "application/json")], body).into_response())
+}
+
+impl Options {
+    pub async fn list(&self, gateway: &Gateway, caller: &Caller, provider: Provider) -> Reply<List> {
+        caller.require(Role::Agent)?;
+        let selection = self.selection()?;
+        gateway.tools.list(
+            &gateway.loader.loaded().await,
+            caller,
+            provider,
+            self.strict.unwrap_or_default(),
+            &selection,
+        )
+    }
+
+    pub fn selection(&self) -> Reply<Selection> {
+        let words =
+            |list: &String| list.split(',').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect();
+        let selection = Selection {
+            names: self.names.as_ref().map(words),
+            tags: self.tags.as_ref().map(words),
+            query: self.q.clone(),
+            limit: self.limit.map(usize::from),
+            lazy: self.mode == Some(Mode::Lazy),
+            without_builtins: self.builtins == Some(false),
+        };
+        if selection.query.as_ref().is_some_and(|query| query.trim().is_empty()) {
+            return Err(invalid("`q` is empty. Give the user's request, or leave `q` out to list every skill."));
+        } else if selection.lazy && selection != (Selection { lazy: true, ..Selection::default() }) {
+            return Err(invalid("`mode=lazy` lists no skills, so it takes no filter. Narrow it with X-Allow-Skills."));
+        }
+        Ok(selection)
+    }
+}

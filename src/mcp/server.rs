@@ -1,0 +1,144 @@
+//! Answers MCP's requests.
+
+use std::sync::Arc;
+
+use axum::http::request::Parts;
+use rmcp::{
+    ErrorData, RoleServer, ServerHandler,
+    model::{
+        CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult,
+        PaginatedRequestParams, ProtocolVersion, ServerCapabilities, ServerConfig, SubscriptionFilter, Tool,
+    },
+    service::{RequestContext, SubscriptionContext},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::{
+    call::{Call, Keying, Origin},
+    envelope::Code,
+    gateway::Gateway,
+    http::{request::invalid, tools::Options},
+    provider::{self, Provider},
+};
+
+const KEY: &str = "skillgate/idempotency-key";
+/// As long as an edit may take to go live anyway.
+const LIST_TTL_MS: u64 = 2000;
+
+pub struct Server(pub Arc<Gateway>);
+
+/// What the HTTP request says of its sender.
+#[derive(Clone)]
+pub struct Client {
+    pub origin: Arc<Origin>,
+    pub options: Options,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    tools: Vec<Tool>,
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        let capabilities = ServerCapabilities::builder().enable_tools().enable_tool_list_changed().build();
+        ServerConfig::new(capabilities).with_server_info(Implementation::new("skillgate", env!("CARGO_PKG_VERSION")))
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let Client { origin, options } = client(&context)?;
+        let list = options.list(&self.0, &origin.caller, Provider::Mcp).await.map_err(internal)?;
+        let Listed { tools } = serde_json::from_slice(&list.body).map_err(internal)?;
+        Ok(ListToolsResult::with_all_items(tools).with_ttl_ms(LIST_TTL_MS).with_cache_scope(CacheScope::Private))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let (key, refusal) = match context.meta.get(KEY) {
+            None | Some(Value::Null) => (None, None),
+            Some(Value::String(key)) => (Some(key.clone()), None),
+            Some(_) => (None, Some(invalid(format!("`_meta[\"{KEY}\"]` must be a string.")))),
+        };
+        let arguments = request.arguments.map_or(Value::Null, Value::Object);
+        let call = Call { key, refusal, keying: Keying::Optional, ..Call::new(&*request.name, arguments) };
+        let envelope = self.0.calls.invoke(&client(&context)?.origin, call).await;
+        // A built-in that is asked about an unknown skill is itself a known tool.
+        if let Some(failure) = envelope.error.as_ref().filter(|failure| failure.code == Code::UnknownSkill)
+            && !self.0.builtins.has(&request.name)
+        {
+            return Err(ErrorData::invalid_params(failure.message.clone(), Some(json!(failure.details))));
+        }
+        let any_json = context.protocol_version().is_some_and(|version| version >= ProtocolVersion::V_2026_07_28);
+        let mut written = provider::mcp_result(&envelope, any_json);
+        // Put in afterwards, since rmcp's own reading of a result cannot hold every number.
+        let structured = written.as_object_mut().and_then(|result| result.shift_remove("structuredContent"));
+        let mut result: CallToolResult = serde_json::from_value(written).map_err(internal)?;
+        (result.structured_content, result.result_type) = (structured, CallToolResult::default().result_type);
+        Ok(result.into())
+    }
+
+    fn accepted_subscription_filter(&self, requested: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+        Some(requested.clone())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let mut changes = Changes::new(&self.0);
+        let notify = async {
+            while changes.next().await {
+                // It fails for a client that did not ask for this notice.
+                _ = context.sink().notify_tool_list_changed().await;
+            }
+        };
+        tokio::select! {
+            () = notify => {}
+            () = context.cancelled() => {}
+        }
+        Ok(())
+    }
+}
+
+/// Changes to the skills that serve.
+pub struct Changes {
+    gateway: Arc<Gateway>,
+    swaps: watch::Receiver<()>,
+    revisions: Vec<String>,
+}
+
+impl Changes {
+    pub fn new(gateway: &Arc<Gateway>) -> Self {
+        Self { swaps: gateway.loader.changes(), revisions: revisions(gateway), gateway: gateway.clone() }
+    }
+
+    /// False once the gateway is stopping.
+    pub async fn next(&mut self) -> bool {
+        while let Some(Ok(())) = self.gateway.stopping.run_until_cancelled(self.swaps.changed()).await {
+            let now = revisions(&self.gateway);
+            if std::mem::replace(&mut self.revisions, now) != self.revisions {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+fn revisions(gateway: &Gateway) -> Vec<String> {
+    gateway.loader.catalog().serving().map(|skill| skill.revision.clone()).collect()
+}
+
+fn client(context: &RequestContext<RoleServer>) -> Result<&Client, ErrorData> {
+    let client = context.extensions.get::<Parts>().and_then(|parts| parts.extensions.get());
+    client.ok_or_else(|| internal("the request has no caller"))
+}
+
+fn internal(error: impl ToString) -> ErrorData {
+    ErrorData::internal_error(error.to_string(), None)
+}
