@@ -1,0 +1,172 @@
+"""A stand-in for OpenAI and Anthropic on loopback, so that the examples run without an account.
+
+It ignores the question and follows a script: two calls of `date_utils`, one of them wrong; then the corrected call;
+then an answer that quotes the results. Like the real APIs, it answers 400 to a malformed tool list and to a history in
+which calls and results do not pair up.
+
+Usage: python scripted_model.py [PORT]
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+Json = dict[str, Any]
+
+TOOL = "date_utils"
+TURNS: list[list[Json]] = [
+    [{"operation": "weekday", "date": "2024-02-29"}, {"operation": "countdown", "date": "2024-02-29"}],
+    [{"operation": "difference", "date": "2024-02-29", "other_date": "2024-12-25"}],
+]
+
+
+class BadRequestError(Exception):
+    """What the real API would answer with a 400."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise BadRequestError(message)
+
+
+def check_tools(tools: list[Json], schema_key: str) -> None:
+    names = [tool["name"] for tool in tools]
+    require(len(set(names)) == len(names), "tool names must be unique")
+    for name, tool in zip(names, tools, strict=True):
+        schema = tool[schema_key]
+        require(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name), f"illegal tool name {name!r}")
+        require(schema.get("type") == "object" and "properties" in schema, f"{name}: the schema must be an object's")
+        require(not schema.keys() & {"oneOf", "anyOf", "allOf", "enum", "not"}, f"{name}: a union at the schema's root")
+    require(TOOL in names, f"this script needs the `{TOOL}` skill")
+
+
+class History:
+    """Pairs each call in a conversation with exactly one result."""
+
+    def __init__(self) -> None:
+        self.unanswered: list[str] = []
+        self.results: list[str] = []
+
+    def answer(self, call_id: str, content: str | list[Json]) -> None:
+        require(call_id in self.unanswered, f"the result for {call_id!r} answers no open call")
+        self.unanswered.remove(call_id)
+        self.results.append(content if isinstance(content, str) else "".join(part["text"] for part in content))
+
+    def require_answers(self) -> None:
+        require(not self.unanswered, f"calls without a result right after them: {self.unanswered}")
+
+    def next_turn(self) -> tuple[list[tuple[int, Json]], str]:
+        """The calls to make, each with a number for its id, or else the final answer."""
+        self.require_answers()
+        made = 0
+        for calls in TURNS:
+            if made == len(self.results):
+                return list(enumerate(calls, made)), ""
+            made += len(calls)
+        return [], "\n".join(["The tools said:", *self.results])
+
+
+def chat_completion(request: Json) -> Json:
+    require(len(request["tools"]) <= 128, "at most 128 tools")
+    check_tools([tool["function"] for tool in request["tools"]], "parameters")
+    history = History()
+    for message in request["messages"]:
+        if message["role"] == "tool":
+            history.answer(message["tool_call_id"], message["content"])
+        else:
+            history.require_answers()
+            history.unanswered = [call["id"] for call in message.get("tool_calls") or []]
+
+    calls, text = history.next_turn()
+    reply: Json = {"role": "assistant", "content": text or None}
+    if calls:
+        reply["tool_calls"] = [
+            {"id": f"call_{number}", "type": "function", "function": {"name": TOOL, "arguments": json.dumps(arguments)}}
+            for number, arguments in calls
+        ]
+    choice = {"index": 0, "message": reply, "finish_reason": "tool_calls" if calls else "stop"}
+    return {"id": "chatcmpl-0", "object": "chat.completion", "created": 0, "model": "scripted", "choices": [choice]}
+
+
+def response(request: Json) -> Json:
+    check_tools(request["tools"], "parameters")
+    history = History()
+    reasoned = False
+    for item in request["input"]:
+        if item.get("type") == "function_call":
+            require(reasoned, "a function_call was sent back without its reasoning item")
+            history.unanswered.append(item["call_id"])
+        elif item.get("type") == "function_call_output":
+            history.answer(item["call_id"], item["output"])
+        reasoned = item.get("type") in ("reasoning", "function_call")
+
+    calls, text = history.next_turn()
+    output: list[Json] = [{"type": "reasoning", "id": f"rs_{len(history.results)}", "summary": []}]
+    for number, arguments in calls:
+        ids = {"id": f"fc_{number}", "call_id": f"call_{number}"}
+        output.append({"type": "function_call", **ids, "name": TOOL, "arguments": json.dumps(arguments)})
+    if text:
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        output.append({"type": "message", "id": "msg", "role": "assistant", "status": "completed", "content": content})
+    return {"id": "resp_0", "object": "response", "created_at": 0, "model": "scripted", "output": output}
+
+
+def anthropic_message(request: Json) -> Json:
+    check_tools(request["tools"], "input_schema")
+    history = History()
+    for message in request["messages"]:
+        blocks = [{"type": "text"}] if isinstance(message["content"], str) else message["content"]
+        for block in blocks:
+            if block["type"] == "tool_result":
+                require(message["role"] == "user", "a tool_result belongs in a user message")
+                require(block["content"] or not block.get("is_error"), "an error result must not be empty")
+                history.answer(block["tool_use_id"], block["content"])
+            else:
+                history.require_answers()
+        history.require_answers()
+        history.unanswered = [block["id"] for block in blocks if block["type"] == "tool_use"]
+
+    calls, text = history.next_turn()
+    content: list[Json] = [{"type": "text", "text": text or "Let me work that out."}]
+    content += [{"type": "tool_use", "id": f"toolu_{number}", "name": TOOL, "input": sent} for number, sent in calls]
+    return {
+        "id": "msg_0",
+        "type": "message",
+        "role": "assistant",
+        "model": "scripted",
+        "content": content,
+        "stop_reason": "tool_use" if calls else "end_turn",
+        "usage": {"input_tokens": 0, "output_tokens": 0},
+    }
+
+
+ROUTES: dict[str, Callable[[Json], Json]] = {
+    "/v1/chat/completions": chat_completion,
+    "/v1/responses": response,
+    "/v1/messages": anthropic_message,
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        try:
+            require(self.path in ROUTES, f"the routes are {list(ROUTES)}")
+            status, reply = 200, ROUTES[self.path](json.loads(request))
+        except (BadRequestError, KeyError, TypeError, ValueError) as error:
+            status, reply = 400, {"type": "error", "error": {"type": "invalid_request_error", "message": repr(error)}}
+        body = json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+if __name__ == "__main__":
+    server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1]) if len(sys.argv) > 1 else 8081), Handler)
+    print(f"http://127.0.0.1:{server.server_port}", flush=True)
+    server.serve_forever()
