@@ -33,9 +33,8 @@ YEAR = f"(?:({NUMBER}|大前|前|去|今|本|明|后|大后)年)"
 MONTH = f"(?:{YEAR}?({NUMBER})|{STEP})月份?"
 SPAN = f"({NUMBER})个?({'|'.join(UNITS)})"
 DIRECTION = "[以之]?([前后])"
-TIME_OF_DAY = (
-    rf"(?:凌晨|早上|上午|中午|下午|傍晚|晚上|夜里)(?:{NUMBER}点(?:半|{NUMBER}分?)?|\d\d?:\d\d)?|(?<=[日号天])\d\d?:\d\d"
-)
+CLOCK = rf"(?:{NUMBER}点(?:半|{NUMBER}分?)?|\d\d?:\d\d(?::\d\d)?)"
+TIME_OF_DAY = f"(?:凌晨|早上|上午|中午|下午|傍晚|晚上|夜里){CLOCK}?|(?<=[日号天]){CLOCK}"
 
 
 def read(text: str, today: date, read_any: Callable[[str], date]) -> date | None:
@@ -66,6 +65,9 @@ def read(text: str, today: date, read_any: Callable[[str], date]) -> date | None
         sign = -1 if direction == "前" else 1
         return days.shift(read_any(start) if start else today, sign * _number(count), UNITS[unit])
 
+    def half_years(years: str | None, direction: str) -> date:
+        return move(None, str(12 * _number(years or "0") + 6), "月", direction)
+
     rules: list[Rule] = [
         ("(大前|前|昨|今|明|后|大后)[天日]", lambda name: days.shift(today, NAMED[name], "day")),
         ("([昨今明])[早晚]", lambda name: days.shift(today, NAMED[name], "day")),
@@ -84,15 +86,16 @@ def read(text: str, today: date, read_any: Callable[[str], date]) -> date | None
         (f"(?:{YEAR}年?|年)(?:初|第一天)", lambda year: days.day_of(year_of(year), 1, 1)),
         (f"{MONTH}(?:第([一二三四五1-5])|最后一)个{WEEK}{WEEKDAY}", nth_weekday),
         (f"{YEAR}今天", lambda year: days.shift(today, year_of(year) - today.year, "year")),
-        (f"半年{DIRECTION}", lambda direction: move(None, "6", "月", direction)),
+        (f"(?:半年|({NUMBER})年半){DIRECTION}", half_years),
         (f"再?过{SPAN}", lambda count, unit: move(None, count, unit, "后")),
-        (f"(.+?)??{SPAN}{DIRECTION}", move),
+        (f"(.+?)??[|]?{SPAN}{DIRECTION}", move),
         (f"(.+?){DIRECTION}{SPAN}", lambda start, direction, count, unit: move(start, count, unit, direction)),
         (f"(.+?)(?:{TIME_OF_DAY})", read_any),
         (f"(.+?){WEEK}{WEEKDAY}", lambda day, name: days.on_weekday(read_any(day), _weekday(name))),
         (f"(?:{STEP})?{WEEK}末?|{MONTH}|{YEAR}|[前后近]{SPAN}", _period),
     ]
-    return days.first_match(rules, text.translate(PLAIN))
+    # Spaces and 的 carry no meaning, except where they keep two numbers apart.
+    return days.first_match(rules, re.sub(r"(?<=\d)[ ,的]+(?=\d)", "|", text).translate(PLAIN))
 
 
 def _number(text: str) -> int:

@@ -38,7 +38,7 @@ BELOW_100 = rf"(?:(?:{'|'.join(TENS)})(?:[ -](?:{'|'.join(SMALL[1:10])}))?|{'|'.
 COUNT = rf"(?:\d+|(?:a|{BELOW_100}) hundred(?: (?:and )?{BELOW_100})?|{BELOW_100}|a)"
 UNIT = f"(?:{'|'.join(UNITS)})"
 SPAN = rf"({COUNT} {UNIT}s?(?: (?:and )?{COUNT} {UNIT}s?)*)"
-TIME_OF_DAY = r" (?:morning|afternoon|evening|night|(?:at )?(?:noon|\d\d?(?::\d\d)? ?[ap]m|\d\d?:\d\d))"
+TIME_OF_DAY = r" (?:morning|afternoon|evening|night|(?:at )?(?:noon|\d\d?(?::\d\d)? ?[ap]m|\d\d?:\d\d(?::\d\d)?))"
 
 
 def read(text: str, today: date, read_any: Callable[[str], date]) -> date | None:
@@ -77,7 +77,7 @@ def read(text: str, today: date, read_any: Callable[[str], date]) -> date | None
         return days.in_week(today, STEPS[step], WEEKDAY_NUMBERS[name])
 
     def sign(word: str) -> int:
-        return -1 if word in ("before", "ago", "earlier", "back") else 1
+        return -1 if word in ("before", "ago", "earlier", "back", "-", "minus") else 1
 
     rules: list[Rule] = [
         (f"({'|'.join(NAMED_DAYS)})", lambda name: days.shift(today, NAMED_DAYS[name], "day")),
@@ -92,6 +92,10 @@ def read(text: str, today: date, read_any: Callable[[str], date]) -> date | None
         (f"in {SPAN}(?:'? time)?", lambda span: _move(today, span, 1)),
         (f"{SPAN} (ago|earlier|back|later|hence)", lambda span, word: _move(today, span, sign(word))),
         (f"{SPAN} (before|after|from) (.+)", lambda span, word, start: _move(read_any(start), span, sign(word))),
+        (
+            f"(?:(.+?) )?([+-]|plus|minus) ?{SPAN}",
+            lambda start, word, span: _move(read_any(start or "today"), span, sign(word)),
+        ),
         ("day (before|after) (.+)", lambda word, start: days.shift(read_any(start), sign(word), "day")),
         (
             f"(?:first )?{WEEKDAY} (before|after) (.+)",

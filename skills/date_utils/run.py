@@ -35,7 +35,7 @@ def read(text: str, today: date, zone: tzinfo | None = None) -> date:
         return day
 
     # NFKC turns the full-width digits and punctuation of Chinese keyboards into ASCII.
-    plain = " ".join(unicodedata.normalize("NFKC", text).lower().split())
+    plain = " ".join(unicodedata.normalize("NFKC", text).lower().replace("–", "-").split())
     try:
         return read_any(plain.strip("\"'“”.。?! "))
     except OverflowError:

@@ -36,6 +36,9 @@ READINGS = {
     "2024-02-29": [
         "end of last month", "1 month after January 31", "29/02/2024", "02/29/2024", "上个月底", "上月最后一天",
     ],
+    "2024-03-18": ["2024-03-15的3天后", "2024-03-15 3天后", "2024–03–15 + 3 days", "+5 days", "3月18日10:30:00"],
+    "2024-03-14": ["明天3点", "2024-03-21 minus one week", "Thu, 14 Mar 2024 10:00:00"],
+    "2025-09-13": ["一年半后"],
     "2024-02-02": ["02/02/2024"],
     "2024-04-03": ["in twenty-one days", "二十一天后", "下个月3号"],
     "2024-06-26": ["in one hundred and five days", "一百零五天后"],
@@ -53,7 +56,8 @@ REFUSALS = {
                        "上周", "下个月", "三四天前", "24年3月5日", "2024年3月5日周一", "周末"],
     "invalid_date": ["2023-02-29", "2024-13-01", "0000-01-01", "2024-W54-1", "February 30", "fifth Monday of March",
                      "in 99999999999999 days", "9000 years ago", "2月30日", "13/13/2024"],
-    "unrecognized_date": ["", "soon", "a few days ago", "in 3 business days", "农历八月十五", "几天前", "十十天前"],
+    "unrecognized_date": ["", "soon", "a few days ago", "in 3 business days", "农历八月十五", "几天前", "十十天前",
+                          "twenty-one days", "2024-03-15 days", "1 2天前"],
 }  # fmt: skip
 
 
