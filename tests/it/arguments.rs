@@ -1,0 +1,116 @@
+//! Normalizing and validating what a model sends.
+
+use crate::support::*;
+
+const STOCK: &str = "
+    parameters:
+      type: object
+      required: [sku, count]
+      additionalProperties: false
+      properties:
+        sku: {type: string, pattern: '^[A-Z]-[0-9]+$'}
+        count: {type: integer, minimum: 1}
+        priority: {enum: [high, low], default: low, x-aliases: {high: [urgent, 加急]}}
+        timezone: {type: string, default: UTC, x-hidden: true}
+        stores: {type: array, items: {type: integer}}
+        note: {type: string}
+        day: {type: integer}";
+
+#[test]
+fn all_violations_are_reported_at_once() {
+    let gateway = Site::new().echo("stock", STOCK).start();
+    let reply = gateway.call("stock", json!({"count": 0, "priority": "asap", "stores": [1, "x"], "nots": "hi"}));
+    let message = reply.fails(422, "invalid_arguments");
+    says!(message, r#"`priority` must be one of "high", "low"; got "asap""#, "`sku`", "`count`", "`nots`");
+    has!(reply["error"], {"retryable": false, "details": {"missing": ["sku"]}});
+    says!(each(&reply["error"]["details"]["violations"], "/path"), "/count", "/priority", "/stores/1");
+    has!(gateway.record(&reply), {"status": "invalid_arguments", "executed": false, "arguments": {"priority": "asap"}});
+}
+
+#[test]
+fn each_repair_is_made_and_recorded() {
+    let gateway = Site::new().echo("stock", STOCK).start();
+    let check = |name: &str, sent: Value, expected: Value, rule: &str| {
+        let mut arguments = json!({"sku": "A-1", "count": 1});
+        arguments[name] = sent.clone();
+        let reply = gateway.call("stock", arguments);
+        assert_eq!(reply.data()[name].to_string(), expected.to_string(), "{sent}");
+        let record = gateway.record(&reply);
+        assert!(items(&record["repairs"]).contains(&json!({"path": format!("/{name}"), "rule": rule})), "{record}");
+        assert_eq!(record["arguments"][name], sent);
+    };
+    check("priority", json!("加急"), json!("high"), "alias");
+    check("priority", json!("HIGH"), json!("high"), "enum_case");
+    check("priority", json!(null), json!("low"), "default");
+    check("timezone", json!("Asia/Tokyo"), json!("UTC"), "hidden_dropped");
+    check("count", json!("7"), json!(7), "parsed_string");
+    check("count", parse("7.0"), json!(7), "whole_number");
+    check("stores", json!("[1, \"2\"]"), json!([1, 2]), "parsed_string");
+    check("note", json!(null), json!(null), "null_dropped");
+    check("day", json!(""), json!(null), "empty_string_dropped");
+    for note in ["", "[1]", "7", "null"] {
+        assert_eq!(gateway.call("stock", json!({"sku": "A-1", "count": 1, "note": note})).data()["note"], note);
+    }
+    assert!(!gateway.get("/tools").text.contains("timezone"));
+}
+
+#[test]
+fn wrapped_arguments_are_unwrapped_and_truncated_ones_never_are() {
+    let gateway = Site::new().echo("echo", "").start();
+    for (sent, expected, rule) in [
+        (" ", json!({}), "empty_arguments"),
+        (r#""{\"a\": 1}""#, json!({"a": 1}), "encoded_twice"),
+        ("```json\n{\"a\": 1}\n```", json!({"a": 1}), "code_fence"),
+        ("{\"a\": 1} I hope that helps.", json!({"a": 1}), "trailing_text"),
+    ] {
+        let reply = gateway.call("echo", sent.into());
+        assert_eq!(reply.data(), expected);
+        has!(gateway.record(&reply), {"repairs": [{"rule": rule}]});
+    }
+    has!(gateway.record(&gateway.run("functions.echo")), {"status": "success", "repairs": [{"rule": "name_prefix"}]});
+    for cut in [r#"{"ids": [1, 2"#, "```json\n{\"a\": \"b"] {
+        says!(gateway.call("echo", cut.into()).fails(422, "invalid_arguments"), "truncated");
+    }
+    gateway.call("echo", r#"{"a": 1} {"a": 2}"#.into()).fails(422, "invalid_arguments");
+}
+
+#[test]
+fn a_dry_run_returns_the_normalized_arguments_and_runs_nothing() {
+    let site = Site::new();
+    let gateway = site.python("order", "readonly: false\nparameters: [{name: n, type: integer, default: 2}]", "effect()").start();
+    let reply = gateway.post("/invoke", json!({"skill": "order", "dry_run": true}));
+    assert_eq!(reply.data(), json!({"n": 2}));
+    has!(gateway.record(&reply), {"executed": false});
+    assert!(site.effects().is_empty());
+}
+
+#[test]
+fn a_default_that_breaks_its_schema_warns_and_is_not_applied() {
+    let gateway = Site::new().echo("page", "parameters: [{name: size, type: integer, minimum: 1, default: 0}]").start();
+    has!(gateway.skill("page"), {"status": "ready", "diagnostics": [{"severity": "warning", "file": "skill.yaml"}]});
+    assert_eq!(gateway.run("page").data(), json!({}));
+}
+
+#[test]
+fn awkward_values_survive_the_whole_way() {
+    let site = Site::new();
+    site.python("echo", "", "print('a\\0b 库存'); return params").env("LANG", "C");
+    let gateway = site.start();
+    let sent = r#"{"z\u0000":"a\u0000b","库存":"充足😀","id":9007199254740993,"big":18446744073709551617,"u":"\\u0000"}"#;
+    let call = || gateway.key("k").post_raw("/invoke", format!(r#"{{"skill": "echo", "arguments": {sent}}}"#));
+    let (first, replay) = (call(), call());
+    let record = gateway.record(&first);
+    for seen in [&first.text, &replay.text, &record["arguments"].to_string(), &record["result"].to_string()] {
+        says!(seen, sent);
+    }
+    assert_eq!(record["logs"], "a\u{FFFD}b 库存\n");
+    assert_eq!(items(&gateway.audit("arg.big=18446744073709551617&arg.库存=充足😀")).len(), 2);
+    assert!(items(&gateway.audit("arg.big=18446744073709551616")).is_empty());
+}
+
+#[test]
+fn half_a_surrogate_pair_is_refused_in_a_request_and_replaced_in_a_result() {
+    let gateway = Site::new().python("half", "", "return {'s': 'a\\ud800'}").start();
+    gateway.post_raw("/invoke", r#"{"skill": "half", "arguments": {"s": "\ud800"}}"#).fails(400, "invalid_request");
+    has!(gateway.record(&gateway.run("half")), {"result": {"s": "a\u{FFFD}"}});
+}

@@ -1,0 +1,72 @@
+//! The commands, and the settings.
+
+use crate::support::*;
+
+#[test]
+fn a_new_skill_works_as_it_is_and_its_call_is_in_the_audit_log() {
+    let site = Site::new();
+    let gateway = site.start();
+    site.env("SKILLGATE_URL", &gateway.url);
+    says!(site.cli(&["new", "shop:greet"]).unwrap(), "skillgate call shop:greet");
+    site.cli(&["new", "guide", "--kind", "instructions"]).unwrap();
+    site.cli(&["new", "guide"]).unwrap_err();
+    site.cli(&["new", "../up"]).unwrap_err();
+    says!(site.cli(&["check"]).unwrap(), "2 of 2 skills are ready");
+    gateway.reload();
+    has!(gateway.skill("shop:greet"), {"status": "ready", "diagnostics": []});
+
+    let envelope = parse(&site.cli(&["call", "shop:greet", r#"{"name": "\u001b[31m世界"}"#]).unwrap());
+    says!(envelope["data"], "世界");
+    says!(site.cli(&["call", "shop:greet"]).unwrap_err(), "invalid_arguments");
+    says!(site.cli(&["call", "shop:greet", "{name: 1}"]).unwrap_err(), "not JSON");
+    let table = site.cli(&["audit", "--status", "success"]).unwrap();
+    says!(table, text(&envelope["meta"]["invocation_id"]), "世界");
+    assert!(table.lines().count() == 2 && !table.contains('\u{1b}'), "{table}");
+    has!(parse(&site.cli(&["audit", "--json", "--arg", "name=nobody"]).unwrap()), {"items": []});
+    gateway.stop();
+    says!(site.cli(&["audit"]).unwrap_err(), "no gateway answers");
+}
+
+#[test]
+fn check_fails_with_the_file_and_line() {
+    let site = Site::new();
+    site.echo("good", "").echo("bad", "timeout: soon");
+    says!(site.cli(&["check"]).unwrap_err(), "skill.yaml:2", "`timeout`", "1 of 2");
+    site.cli(&["check", "skills/good"]).unwrap();
+}
+
+#[test]
+fn a_flag_beats_a_variable_and_a_variable_the_file() {
+    let site = Site::new();
+    for root in ["file", "variable", "flag"] {
+        site.write(&format!("{root}/{root}.yaml"), "description: d\nrun: {command: ['true']}");
+    }
+    let served = |flags: &[&str]| {
+        let gateway = Gateway::launch(&site, site.serve(".skillgate").args(flags)).ready();
+        each(&gateway.get("/skills")["skills"], "/name")
+    };
+    site.set(json!({"skills": ["file"]}));
+    has!(served(&[]), ["file"]);
+    site.env("SKILLGATE_SKILLS", "variable");
+    has!(served(&[]), ["variable"]);
+    has!(served(&["--skills", "flag"]), ["flag"]);
+}
+
+#[test]
+fn a_wrong_setting_stops_the_start_and_is_named() {
+    for (settings, cause) in [
+        ("limits: {request_bdy: 1 MiB}", "did you mean `request_body`"),
+        ("calls: {timeout: soon}", "calls.timeout"),
+        ("listen: everywhere", "listen"),
+        ("database_url: mysql://user:hunter2@db/x", "postgres://"),
+        ("admin_key: short", "at least 16"),
+        ("secrets: [{name: A, env: A}]", "skills"),
+    ] {
+        let site = Site::new();
+        let error = site.write("my.yaml", format!("{settings}\n")).env("SKILLGATE_CONFIG", "my.yaml");
+        let flags = if settings.starts_with("listen") { &["serve"][..] } else { &["serve", "--listen", "127.0.0.1:0"] };
+        let error = error.cli(flags).unwrap_err();
+        says!(error, cause);
+        assert!(!error.contains("hunter2"));
+    }
+}

@@ -1,0 +1,38 @@
+//! Tests through HTTP and the command line, on the real binary with real databases and real skills.
+//!
+//! They use SQLite, or a fresh database on the server that `TEST_DATABASE_URL` names. `postgres` runs them all again on
+//! a server of its own.
+
+#[macro_use]
+mod support;
+
+mod approvals;
+mod arguments;
+mod audit;
+mod bad_input;
+mod callers;
+mod calls;
+mod cli;
+mod dependencies;
+mod doubt;
+mod faults;
+mod http_skills;
+mod injection;
+mod instructions;
+mod keys;
+mod loading;
+mod mcp;
+mod mounts;
+mod oidc;
+mod overload;
+mod postgres;
+mod replicas;
+mod results;
+mod runtimes;
+mod samples;
+mod sandbox;
+mod sdks;
+mod secrets;
+mod tools;
+mod turns;
+mod workers;

@@ -1,0 +1,135 @@
+//! What is particular to Postgres.
+
+use std::process::Command;
+
+use crate::support::{postgres::Postgres, *};
+
+#[test]
+fn the_suite_passes_on_postgres_too() {
+    if std::env::var_os("TEST_DATABASE_URL").is_some() {
+        return;
+    }
+    let server = need!(Postgres::start(), "Postgres (initdb and pg_ctl)");
+    let mut suite = Command::new(std::env::current_exe().unwrap());
+    // These start their own server, or spend their time in other programs than the gateway.
+    for module in ["postgres::", "replicas::", "faults::", "sdks::", "dependencies::"] {
+        suite.args(["--skip", module]);
+    }
+    says!(programs::run(suite.env("TEST_DATABASE_URL", server.url())), "test result: ok");
+}
+
+#[test]
+fn the_records_are_pleasant_to_query_with_sql() {
+    let server = need!(Postgres::start(), "Postgres");
+    let site = server.site();
+    site.echo("refund", "").start().call("refund", json!({"order": 81, "note": "a\0b"})).data();
+    let sql = "SELECT result ->> 'note' FROM invocations
+               WHERE arguments @> '{\"order\": 81}' AND started_at > now() - interval '1 hour' AND executed";
+    assert_eq!(site.sql(sql), ["a\u{FFFD}b"]);
+}
+
+#[test]
+fn tls_is_verified() {
+    let (server, openssl) = (need!(Postgres::start(), "Postgres"), need!(programs::find("openssl"), "openssl"));
+    let new_key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+    for certificate in [
+        "-subj /CN=authority -keyout ca.key -out ca.crt",
+        "-subj /CN=db -CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE \
+         -keyout data/server.key -out data/server.crt",
+    ] {
+        programs::run(server.command(openssl.clone()).args(new_key.split(' ')).args(certificate.split_whitespace()));
+    }
+    server.crash();
+    server.resume("-c ssl=on");
+    let site = Site::new();
+    let url = format!("{}?sslmode=verify-full", server.url());
+    says!(site.set(json!({"database_url": url})).cli(&["serve"]).unwrap_err(), "certificate");
+    let url = format!("{url}&sslrootcert={}", server.dir.path().join("ca.crt").display());
+    let gateway = site.set(json!({"database_url": url})).echo("echo", "").start();
+    gateway.run("echo").data();
+    assert_eq!(site.sql("SELECT DISTINCT ssl::text FROM pg_stat_ssl"), ["true"]);
+}
+
+#[test]
+fn replicas_work_behind_a_transaction_mode_pgbouncer() {
+    let server = need!(Postgres::start(), "Postgres");
+    let pgbouncer = need!(programs::find("pgbouncer"), "PgBouncer 1.21 or later");
+    let (site, port) = (server.site(), free_port());
+    let settings = format!(
+        "[databases]\n* = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
+         listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n\
+         max_prepared_statements = 200\n",
+        server.port
+    );
+    fs::write(server.dir.path().join("pgbouncer.ini"), settings).unwrap();
+    struct Pooler(std::process::Child);
+    impl Drop for Pooler {
+        fn drop(&mut self) {
+            _ = (self.0.kill(), self.0.wait());
+        }
+    }
+    let _pooler = Pooler(server.command(pgbouncer).args(["-q", "pgbouncer.ini"]).spawn().unwrap());
+    eventually("PgBouncer listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+
+    site.set(json!({"database_url": postgres::through(&site.setting("database_url"), port), "calls": {"key_wait": 80}}));
+    site.python("refund", "readonly: false", "effect(params['n'])").echo("echo", "");
+    let replicas = together(2, |n| site.replica(&format!("r{n}")));
+    together(12, |n| {
+        replicas[n % 2].key(&format!("k{}", n / 2)).call("refund", json!({"n": n / 2})).data();
+        replicas[n % 2].run("echo").data();
+    });
+    assert_eq!((site.effects().len(), items(&replicas[0].audit("")).len()), (6, 24));
+}
+
+#[test]
+fn an_outage_refuses_calls_and_ends_by_itself() {
+    let server = need!(Postgres::start(), "Postgres");
+    let site = server.site();
+    site.python("refund", "readonly: false", "effect()").echo("echo", "").set(json!({"database": {"timeout": "3s"}}));
+    let gateway = site.start();
+    server.crash();
+    eventually("it is not ready", || gateway.get("/readyz").code() == "store_unavailable");
+    for reply in [gateway.run("echo"), gateway.key("k").run("refund"), gateway.get("/audit")] {
+        reply.fails(503, "store_unavailable");
+        has!(reply["error"], {"retryable": true});
+    }
+    assert_eq!((gateway.get("/healthz").status, gateway.get("/tools").status, site.effects().len()), (200, 200, 0));
+    server.resume("");
+    let gateway = gateway.ready();
+    has!(gateway.key("k").run("refund"), {"success": true, "meta": {"replayed": false}});
+}
+
+#[test]
+fn a_result_that_cannot_be_recorded_is_in_doubt_until_it_can() {
+    let server = need!(Postgres::start(), "Postgres");
+    let site = server.site();
+    site.python("refund", "readonly: false", "effect(); gate(); return 'paid'").set(json!({"database": {"timeout": "3s"}}));
+    let gateway = site.start();
+    let reply = thread::scope(|scope| {
+        let call = scope.spawn(|| gateway.key("k").run("refund"));
+        site.await_effects(1);
+        server.crash();
+        site.open_gate();
+        call.join().unwrap()
+    });
+    reply.fails(409, "outcome_unknown");
+    has!(reply["error"], {"retryable": false, "details": {"may_have_run": true}});
+    server.resume("");
+    eventually("the late result settles it", || gateway.key("k").run("refund")["data"] == "paid");
+    assert_eq!(site.effects().len(), 1);
+}
+
+#[test]
+fn a_gateway_that_cannot_renew_its_lease_kills_the_skill() {
+    let server = need!(Postgres::start(), "Postgres");
+    let (site, network) = (server.site(), Proxy::to(server.port));
+    site.python("refund", "readonly: false", "effect(os.getpid()); gate()").set(json!({"calls": {"lease": "3s"}}));
+    let witness = site.replica("witness");
+    let gateway = site.set(json!({"database_url": postgres::through(&site.setting("database_url"), network.port)})).start();
+    let id = gateway.key("k").start("refund", json!({}));
+    let pid = site.await_effects(1).remove(0);
+    network.set_down(true);
+    has!(witness.ended(&id), {"status": "outcome_unknown", "in_doubt": true});
+    eventually("the skill is killed", || !is_running(&pid));
+    witness.key("k").run("refund").fails(409, "outcome_unknown");
+}

@@ -1,0 +1,115 @@
+//! Throwaway Postgres servers, and SQL from outside the gateway.
+
+use std::{
+    os::unix::{fs::chown, process::CommandExt},
+    path::PathBuf,
+    process::Command,
+};
+
+use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, SqliteConnection};
+
+use super::{programs::run, *};
+
+/// Postgres and PgBouncer refuse to run as root.
+const NOBODY: u32 = 65534;
+
+/// Dropping it stops the server.
+pub struct Postgres {
+    programs: PathBuf,
+    pub dir: tempfile::TempDir,
+    pub port: u16,
+}
+
+impl Postgres {
+    /// `None` if Postgres is not installed.
+    pub fn start() -> Option<Self> {
+        let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+        let debian = debian.map(|version| version.path().join("bin/initdb")).filter(|file| file.exists()).max();
+        let programs = programs::find("initdb").or(debian)?.canonicalize().unwrap().parent()?.to_owned();
+        let server = Self { programs, dir: tempfile::tempdir().unwrap(), port: free_port() };
+        server.own(server.dir.path());
+        let flags = "-D data -U postgres -A trust -E UTF8 --no-locale --no-sync";
+        run(server.command(server.programs.join("initdb")).args(flags.split(' ')));
+        server.resume("");
+        Some(server)
+    }
+
+    /// Starts it again, with more settings.
+    pub fn resume(&self, settings: &str) {
+        // A killed server loses nothing that the kernel has, so the tests need not wait for the disk.
+        let options = format!("-h 127.0.0.1 -p {} -k '' -c fsync=off -c max_connections=300 {settings}", self.port);
+        run(self.control().args(["-o", &options, "start"]));
+    }
+
+    /// Ends it with no checkpoint, so that its next start is a recovery.
+    pub fn crash(&self) {
+        run(self.control().args(["-m", "immediate", "stop"]));
+    }
+
+    pub fn url(&self) -> String {
+        format!("postgres://postgres@127.0.0.1:{}/postgres", self.port)
+    }
+
+    /// A site on a fresh database of this server.
+    pub fn site(&self) -> Site {
+        Site::new().set(json!({"database_url": create_database(&self.url())})).clone()
+    }
+
+    /// Gives a file to the server's user.
+    pub fn own(&self, path: &Path) {
+        if rustix::process::geteuid().is_root() {
+            chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+    }
+
+    /// A program that runs as the server's user, in its directory.
+    pub fn command(&self, program: PathBuf) -> Command {
+        let mut command = Command::new(program);
+        if rustix::process::geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command.current_dir(self.dir.path());
+        command
+    }
+
+    fn control(&self) -> Command {
+        let mut command = self.command(self.programs.join("pg_ctl"));
+        command.args(["-D", "data", "-l", "log", "-w"]);
+        command
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        _ = self.control().args(["-m", "immediate", "stop"]).output();
+    }
+}
+
+/// The URL of a new, empty database on the same server.
+pub fn create_database(server: &str) -> String {
+    let name = format!("test_{}", uuid::Uuid::now_v7().simple());
+    sql(server, &format!("CREATE DATABASE {name}"));
+    let mut url = url::Url::parse(server).unwrap();
+    url.set_path(&name);
+    url.into()
+}
+
+/// The same database, reached through another port.
+pub fn through(url: &Value, port: u16) -> String {
+    let mut url = url::Url::parse(text(url)).unwrap();
+    url.set_port(Some(port)).unwrap();
+    url.into()
+}
+
+pub fn sql(url: &str, statement: &str) -> Vec<String> {
+    let query = sqlx::raw_sql(AssertSqlSafe(statement));
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        if url.starts_with("sqlite:") {
+            let rows = query.fetch_all(&mut SqliteConnection::connect(url).await.unwrap()).await.unwrap();
+            rows.iter().map(|row| row.get(0)).collect()
+        } else {
+            let rows = query.fetch_all(&mut PgConnection::connect(url).await.unwrap()).await.unwrap();
+            rows.iter().map(|row| row.get(0)).collect()
+        }
+    })
+}

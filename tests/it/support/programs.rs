@@ -1,0 +1,75 @@
+//! The system's programs, and the packages that some tests install for themselves.
+
+use std::{env, io::Write, path::PathBuf, process::Command, sync::LazyLock};
+
+use sha2::{Digest, Sha256};
+
+use super::*;
+
+/// Fails in CI, and elsewhere names what is skipped. It bypasses the capture of output, which hides a passing test's.
+pub fn skip(lacking: &str) {
+    let notice = format!("SKIPPED {}: it needs {lacking}\n", thread::current().name().unwrap_or_default());
+    assert!(env::var_os("CI").is_none(), "{notice}");
+    std::io::stderr().write_all(notice.as_bytes()).unwrap();
+}
+
+pub fn find(name: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).chain(["/usr/sbin".into()]).map(|dir| dir.join(name)).find(|file| file.is_file())
+}
+
+/// The real interpreter, since a version manager's shim is slow.
+pub fn python() -> &'static str {
+    static PYTHON: LazyLock<String> =
+        LazyLock::new(|| run(Command::new("python3").args(["-c", "import sys; print(sys.executable)"])));
+    &PYTHON
+}
+
+/// What a command prints, if it succeeds.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?} failed:\n{stdout}\n{stderr}");
+    stdout.trim().into()
+}
+
+/// A directory that `install` fills once for each `recipe`, and that later runs reuse.
+pub fn installed(recipe: &str, install: impl FnOnce(&Path)) -> PathBuf {
+    let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join(hex::encode(&Sha256::digest(recipe)[..8]));
+    let lock = fs::File::create(dir.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    if !dir.join(".complete").exists() {
+        _ = fs::remove_dir_all(&dir);
+        fs::create_dir_all(&dir).unwrap();
+        install(&dir);
+        fs::write(dir.join(".complete"), "").unwrap();
+    }
+    dir
+}
+
+/// A Python with these packages. `None` if this Python cannot make virtual environments.
+pub fn python_with(requirements: &[&str]) -> Option<PathBuf> {
+    let uv = find("uv");
+    if uv.is_none() && !Command::new(python()).args(["-c", "import ensurepip"]).output().unwrap().status.success() {
+        return None;
+    }
+    let files: Vec<_> = requirements.iter().map(|file| Path::new(ROOT).join(file)).collect();
+    let recipe: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).chain([python().into()]).collect();
+    let dir = installed(&recipe, |dir| {
+        run(Command::new(python()).args(["-m", "venv"]).args(uv.as_ref().map(|_| "--without-pip")).arg(dir));
+        let mut install = Command::new(uv.clone().unwrap_or(dir.join("bin/python")));
+        install.args(uv.is_none().then_some("-m")).args(["pip", "install", "--quiet"]).env("VIRTUAL_ENV", dir);
+        run(files.iter().fold(&mut install, |install, file| install.arg("-r").arg(file)));
+    });
+    Some(dir.join("bin/python"))
+}
+
+/// A directory with the packages of a `package.json`. `None` without npm.
+pub fn node_packages(package: &str) -> Option<PathBuf> {
+    let (npm, package) = (find("npm")?, fs::read_to_string(Path::new(ROOT).join(package)).unwrap());
+    Some(installed(&package, |dir| {
+        fs::write(dir.join("package.json"), &package).unwrap();
+        run(Command::new(npm).args(["install", "--no-audit", "--no-fund"]).current_dir(dir));
+    }))
+}
