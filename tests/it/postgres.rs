@@ -62,13 +62,7 @@ fn replicas_work_behind_a_transaction_mode_pgbouncer() {
         server.port
     );
     fs::write(server.dir.path().join("pgbouncer.ini"), settings).unwrap();
-    struct Pooler(std::process::Child);
-    impl Drop for Pooler {
-        fn drop(&mut self) {
-            _ = (self.0.kill(), self.0.wait());
-        }
-    }
-    let _pooler = Pooler(server.command(pgbouncer).args(["-q", "pgbouncer.ini"]).spawn().unwrap());
+    let _pooler = programs::Background(server.command(pgbouncer).args(["-q", "pgbouncer.ini"]).spawn().unwrap());
     eventually("PgBouncer listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
 
     site.set(json!({"database_url": postgres::through(&site.setting("database_url"), port), "calls": {"key_wait": 80}}));

@@ -73,3 +73,12 @@ pub fn node_packages(package: &str) -> Option<PathBuf> {
         run(Command::new(npm).args(["install", "--no-audit", "--no-fund"]).current_dir(dir));
     }))
 }
+
+/// Dropping it kills the process.
+pub struct Background(pub std::process::Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        _ = (self.0.kill(), self.0.wait());
+    }
+}

@@ -1,0 +1,3 @@
+description: Always fails.
+readonly: true
+run: {command: ["false"]}

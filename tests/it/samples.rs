@@ -1,0 +1,50 @@
+//! The skills that ship in `skills/` and `examples/skills/`.
+
+use crate::support::*;
+
+fn serving(dir: &str) -> Site {
+    Site::new().set(json!({"skills": [format!("{ROOT}/{dir}")]})).clone()
+}
+
+#[test]
+fn their_own_unit_tests_pass() {
+    need!(programs::find("git").and(programs::find("openssl")), "git and openssl");
+    let mut unittest = std::process::Command::new(programs::python());
+    programs::run(unittest.args(["-B", "-m", "unittest", "discover", "-s", &format!("{ROOT}/tests/skills")]));
+}
+
+#[test]
+fn each_sample_loads_without_a_warning_and_answers() {
+    let gateway = serving("skills").set(json!({"sandbox": {"unconfined_scripts": true}})).start();
+    for skill in items(&gateway.get("/skills")["skills"]) {
+        has!(skill, {"status": "ready", "diagnostics": []});
+    }
+    let date = |date: &str| gateway.call("date_utils", json!({"operation": "解析", "date": date, "today": "2024-03-13"}));
+    says!(date("上周五").data(), "2024-03-08");
+    says!(date("someday").fails(200, "skill_error"), "2024-03-15");
+    has!(gateway.call("inventory:query:stock", json!({"sku": "a-100", "store": "上海"})).data(), {"quantity": 19});
+    has!(gateway.call("inventory:query:price", json!({"sku": "A-100", "quantity": "5"})).data(), {"total": "400.50"});
+    let sql = |query: &str| gateway.call("sql_query", json!({"query": query, "params": [81], "limit": 1}));
+    has!(sql("SELECT id FROM orders WHERE id > ? ORDER BY id").data(), {"rows": [[82]], "truncated": true});
+    sql("DELETE FROM orders WHERE id = ?").fails(200, "skill_error");
+
+    has!(gateway.run("weekly_report").data(), {"scripts": ["scripts/git_log.py"]});
+    let log = "commit 0123456789abcdef0123456789abcdef01234567\nAuthor: Bot <bot@example.com>\n\
+               Date:   Mon Mar 11 09:00:00 2024 +0000\n\n    fix: round totals\n";
+    let arguments = json!({"skill": "weekly_report", "script": "scripts/git_log.py", "stdin": log});
+    says!(gateway.call("skillgate_run_script", arguments).data()["stdout"], "round totals");
+}
+
+#[test]
+fn the_examples_need_their_service_and_email_needs_a_secret_and_an_approval() {
+    let searxng = Server::start(|_, _| respond(200, &[("content-type", "application/json")], json!({"results": [1]})));
+    let site = serving("examples/skills");
+    let gateway = site.set(json!({"settings": {"values": {"searxng_url": searxng.url}}})).start();
+    has!(gateway.call("web_search", json!({"query": "a & b"})).data(), {"results": [1]});
+    assert_eq!(searxng.requests()[0].target, "/search?q=a+%26+b&format=json&pageno=1");
+    says!(gateway.skill("email_send"), "unavailable", "SMTP_PASSWORD");
+
+    site.env("P", "password").set(json!({"secrets": {"name": "SMTP_PASSWORD", "env": "P", "skills": "email_send"}}));
+    let email = json!({"to": ["a@example.com"], "subject": "s", "body": "b"});
+    gateway.restart().key("k").call("email_send", email).fails(428, "confirmation_required");
+}

@@ -1,0 +1,93 @@
+//! The providers' and MCP's own clients against a gateway, and the example agents against a scripted model.
+
+use std::{
+    io::{BufRead, BufReader},
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use crate::support::{programs::run, *};
+
+fn python() -> Option<PathBuf> {
+    programs::python_with(&["tests/sdks/requirements.txt", "examples/agents/requirements.txt"])
+}
+
+/// It reaches nothing but loopback, and leaves nothing in the checkout.
+fn command(program: impl AsRef<std::ffi::OsStr>, gateway: &Gateway) -> Command {
+    let mut command = Command::new(program);
+    command.env("SKILLGATE_URL", &gateway.url).env_remove("SKILLGATE_KEY").env("PYTHONDONTWRITEBYTECODE", "1");
+    command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1");
+    command
+}
+
+fn serving_a_copy(skills: &str) -> Gateway {
+    let site = Site::new();
+    run(Command::new("cp").arg("-R").arg(format!("{ROOT}/{skills}/.")).arg(site.path("skills")));
+    site.start()
+}
+
+#[test]
+fn the_official_sdks_accept_our_lists_and_messages() {
+    let python = need!(python(), "Python's venv module, or uv");
+    let gateway = serving_a_copy("tests/sdks/skills");
+    let mut pytest = command(python, &gateway);
+    pytest.args(["-m", "pytest", "-q"]).current_dir(format!("{ROOT}/tests/sdks"));
+    says!(run(pytest.env("SKILLS_DIR", gateway.site.path("skills"))), " passed");
+}
+
+/// Runs an example, which must correct a wrong call and quote the results.
+fn check_agent(program: impl AsRef<std::ffi::OsStr>, arguments: &[&Path]) {
+    let gateway = serving_a_copy("skills");
+    let mut model = Command::new(programs::python());
+    model.arg(format!("{ROOT}/examples/agents/scripted_model.py")).arg("0").stderr(Stdio::null());
+    let mut model = programs::Background(model.stdout(Stdio::piped()).spawn().unwrap());
+    let url = BufReader::new(model.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let mut agent = command(program, &gateway);
+    agent.args(arguments).env("OPENAI_BASE_URL", format!("{url}/v1")).env("ANTHROPIC_BASE_URL", url);
+    says!(run(agent.env("OPENAI_API_KEY", "none").env("ANTHROPIC_API_KEY", "none")), "Thursday", "must be one of", "300");
+    let records = gateway.audit("");
+    assert!(items(&records).len() == 3 && records[0]["conversation_id"] == records[2]["conversation_id"], "{records}");
+}
+
+fn example(name: &str) -> PathBuf {
+    Path::new(ROOT).join("examples/agents").join(name)
+}
+
+#[test]
+fn the_python_agents_finish_their_loops() {
+    let python = need!(python(), "Python's venv module, or uv");
+    for name in ["openai_chat.py", "openai_responses.py", "anthropic_messages.py"] {
+        check_agent(&python, &[&example(name)]);
+    }
+}
+
+#[test]
+fn the_typescript_agent_finishes_its_loop() {
+    let dir = need!(programs::node_packages("examples/agents/package.json"), "npm");
+    fs::copy(example("agent.ts"), dir.join("agent.ts")).unwrap();
+    check_agent(dir.join("node_modules/.bin/tsx"), &[&dir.join("agent.ts")]);
+}
+
+#[test]
+fn the_curl_agent_finishes_its_loop() {
+    need!(programs::find("curl").and(programs::find("jq")), "curl and jq");
+    check_agent("bash", &[&example("agent.sh")]);
+}
+
+#[test]
+fn the_mcp_conformance_suite_passes_but_for_what_a_tools_only_server_lacks() {
+    let node = std::env::var_os("CONFORMANCE_NODE").map(PathBuf::from).or(programs::find("node"));
+    let node = node.filter(|node| run(Command::new(node).args(["-p", "parseInt(process.versions.node) >= 22"])) == "true");
+    let node = need!(node, "Node 22, on PATH or in CONFORMANCE_NODE");
+    let dir = need!(programs::node_packages("tests/conformance/package.json"), "npm");
+    let gateway = serving_a_copy("tests/conformance/skills");
+    for revision in ["2025-11-25", "2026-07-28"] {
+        let mut suite = command(&node, &gateway);
+        suite.arg(dir.join("node_modules/.bin/conformance")).current_dir(gateway.site.path("out"));
+        suite.args(["server", "--url", &format!("{}/mcp", gateway.url), "--requirements", revision]);
+        run(suite.arg("--expected-failures").arg(format!("{ROOT}/tests/conformance/{revision}.yml")));
+    }
+    // The suite would also take an "unknown tool" error for either of these.
+    has!(gateway.audit("skill=test_simple_text")[0], {"status": "success"});
+    has!(gateway.audit("skill=test_error_handling")[0], {"status": "skill_error"});
+}

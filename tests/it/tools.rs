@@ -1,0 +1,94 @@
+//! Tool lists.
+
+use crate::support::*;
+
+const STOCK: &str = "
+    name: inventory:query:stock
+    description: Live stock.
+    tags: [inventory]
+    cost: high
+    applicable_scenes: [Is it in stock?, 还有货吗]
+    negative_examples: [How much is it?]
+    parameters: [{name: sku, type: string, required: true}, {name: all, type: boolean}]";
+
+#[test]
+fn each_provider_gets_its_own_shape() {
+    let gateway = Site::new().echo("stock", STOCK).start();
+    let lists: serde_json::Map<_, _> = ["openai", "openai-responses", "anthropic", "gemini", "bedrock", "mcp"]
+        .into_iter()
+        .flat_map(|provider| [format!("provider={provider}"), format!("provider={provider}&strict=true")])
+        .map(|options| (options.clone(), gateway.get(&format!("/tools?builtins=false&{options}")).ok()))
+        .collect();
+    insta::assert_snapshot!(format!("{:#}", Value::from(lists)));
+}
+
+#[test]
+fn the_same_catalog_gives_the_same_bytes() {
+    let site = Site::new();
+    let gateway = site.echo("stock", STOCK).echo("a", "").echo("z", "").start();
+    let first = gateway.get("/tools");
+    let gateway = gateway.restart();
+    assert_eq!(gateway.get("/tools").text, first.text);
+    let revalidate = || gateway.with("if-none-match", first.header("etag").unwrap()).get("/tools").status;
+    assert_eq!(revalidate(), 304);
+    site.echo("m", "");
+    gateway.reload();
+    assert_eq!(revalidate(), 200);
+}
+
+#[test]
+fn a_list_is_narrowed_by_names_tags_or_a_query() {
+    let gateway = Site::new().echo("stock", STOCK).echo("weather", "description: The weather forecast").start();
+    has!(gateway.tool_names(""), ["inventory__query__stock", "weather", "skillgate_read_result"]);
+    for options in ["names=inventory:query:stock", "tags=Inventory,other", "q=这个还有货吗&limit=1"] {
+        has!(gateway.tool_names(&format!("builtins=false&{options}")), ["inventory__query__stock"]);
+    }
+    has!(gateway.get("/tools?names=wether"), {"tools": [], "omitted": [{"skill": "wether"}]});
+    gateway.get("/tools?q=%20").fails(400, "invalid_request");
+}
+
+#[test]
+fn a_tool_that_cannot_be_converted_is_left_out_and_reported() {
+    let site = Site::new();
+    let properties: serde_json::Map<_, _> =
+        (0..300).map(|n| (format!("p{n}"), json!({"type": "string", "description": "d".repeat(1000)}))).collect();
+    site.echo("vast", &format!("parameters: {}", json!({"type": "object", "properties": properties})));
+    let gateway = site.echo("plain", "").start();
+    has!(gateway.get("/tools?builtins=false"), {"tools": [{"function": {"name": "plain"}}], "omitted": [{"skill": "vast"}]});
+}
+
+#[test]
+fn past_a_providers_cap_the_options_are_named_and_lazy_mode_still_fits() {
+    let site = Site::new();
+    for n in 0..130 {
+        site.file(&format!("filler{n}.yaml"), "description: Filler\nrun: {http: {url: 'http://127.0.0.1:1/'}}");
+    }
+    let gateway = site.echo("stock", STOCK).start();
+    says!(gateway.get("/tools").fails(400, "invalid_request"), "128", "`names`", "`mode=lazy`");
+    assert_eq!(items(&gateway.get("/tools?provider=anthropic").ok()["tools"]).len(), 132);
+
+    has!(gateway.tool_names("mode=lazy"), ["skillgate_call", "skillgate_describe", "skillgate_search"]);
+    // JSON of English words takes a token for every three characters or more.
+    assert!(gateway.get("/tools?mode=lazy").text.len() < 1500);
+    let found = gateway.call("skillgate_search", json!({"query": "is it in stock"})).data();
+    let name = &found["skills"][0]["skill"];
+    has!(gateway.call("skillgate_describe", json!({"skill": name})).data(), {"parameters": {"required": ["sku"]}});
+    let called = gateway.call("skillgate_call", json!({"skill": name, "arguments": {"sku": "A"}}));
+    has!(gateway.record(&called), {"skill": "inventory:query:stock", "result": {"sku": "A"}});
+}
+
+#[test]
+fn what_a_converted_schema_allows_maps_back_to_the_original() {
+    let keys = "
+        parameters:
+          type: object
+          properties:
+            filter[size]: {type: integer, maximum: 9}
+            note: {type: string}";
+    let gateway = Site::new().echo("find", keys).start();
+    let schema = gateway.get("/tools?provider=anthropic").ok()["tools"][0]["input_schema"].take();
+    let alias = schema["properties"].as_object().unwrap().keys().next().unwrap();
+    assert_ne!(alias, "filter[size]");
+    assert_eq!(gateway.call("find", json!({alias: 3, "note": null})).data(), json!({"filter[size]": 3}));
+    gateway.call("find", json!({alias: 10})).fails(422, "invalid_arguments");
+}

@@ -1,0 +1,154 @@
+//! Turns: a model's whole reply in, tool results out.
+
+use crate::support::*;
+
+fn codes(turn: &Reply) -> Value {
+    each(&turn["results"], "/error/code")
+}
+
+#[test]
+fn each_provider_gets_its_own_messages() {
+    let gateway = Site::new().echo("echo", "").python("fail", "readonly: true", "raise ValueError('no')").start();
+    let (arguments, shown) = (json!({"q": "库存"}), r#"{"q":"库存"}"#);
+    let error = json!({"error": {"code": "skill_error", "message": "no", "retryable": false}});
+    let check = |provider: &str, output: Value, expected: Value| {
+        let turn = gateway.post(&format!("/invoke?provider={provider}"), output).ok();
+        assert_eq!(turn["messages"], expected, "{provider}");
+        has!(turn, {"results": [{"data": arguments}, {"success": false}], "pending_approvals": []});
+    };
+    check(
+        "openai",
+        json!({"choices": [{"message": turn_of(&[("echo", arguments.clone()), ("fail", json!({}))])}]}),
+        json!([
+            {"role": "tool", "tool_call_id": "call_0", "content": shown},
+            {"role": "tool", "tool_call_id": "call_1", "content": error.to_string()},
+        ]),
+    );
+    check(
+        "openai-responses",
+        json!({"output": [
+            {"type": "reasoning"},
+            {"type": "function_call", "id": "fc_1", "call_id": "a", "name": "echo", "arguments": shown},
+            {"type": "function_call", "id": "fc_2", "call_id": "b", "name": "fail", "arguments": ""},
+        ]}),
+        json!([
+            {"type": "function_call_output", "call_id": "a", "output": shown},
+            {"type": "function_call_output", "call_id": "b", "output": error.to_string()},
+        ]),
+    );
+    check(
+        "anthropic",
+        json!({"role": "assistant", "content": [
+            {"type": "text", "text": "One moment."},
+            {"type": "tool_use", "id": "a", "name": "echo", "input": arguments},
+            {"type": "tool_use", "id": "b", "name": "fail", "input": {}},
+        ]}),
+        json!([{"role": "user", "content": [
+            {"type": "tool_result", "tool_use_id": "a", "content": shown},
+            {"type": "tool_result", "tool_use_id": "b", "content": error.to_string(), "is_error": true},
+        ]}]),
+    );
+    check(
+        "gemini",
+        json!({"candidates": [{"content": {"role": "model", "parts": [
+            {"functionCall": {"id": "a", "name": "echo", "args": arguments}},
+            {"function_call": {"id": null, "name": "fail"}, "text": null},
+        ]}}]}),
+        json!([{"role": "user", "parts": [
+            {"functionResponse": {"id": "a", "name": "echo", "response": {"output": arguments}}},
+            {"functionResponse": {"name": "fail", "response": error}},
+        ]}]),
+    );
+    check(
+        "bedrock",
+        json!({"output": {"message": {"role": "assistant", "content": [
+            {"toolUse": {"toolUseId": "a", "name": "echo", "input": arguments}},
+            {"toolUse": {"toolUseId": "b", "name": "fail", "input": {}}},
+        ]}}}),
+        json!([{"role": "user", "content": [
+            {"toolResult": {"toolUseId": "a", "content": [{"json": arguments}]}},
+            {"toolResult": {"toolUseId": "b", "content": [{"text": error.to_string()}], "status": "error"}},
+        ]}]),
+    );
+    let mcp = gateway.post("/invoke?provider=mcp", json!([{"name": "echo", "arguments": arguments}, {"name": "fail"}]));
+    has!(mcp["messages"], [{"structuredContent": arguments, "isError": false}, {"isError": true}]);
+}
+
+#[test]
+fn every_call_gets_a_result_whatever_is_wrong_with_it() {
+    let gateway = Site::new().echo("echo", "").start();
+    let call = |id: Value, name: &str, arguments: Value| json!({"id": id, "function": {"name": name, "arguments": arguments}});
+    let calls = json!([
+        call("x".into(), "echo", r#"{"n": 1}"#.into()),
+        call("x".into(), "echo", json!({"n": 2})),
+        call(Value::Null, "ecoh", "{}".into()),
+        call("y".into(), "echo", r#"{"ids": [1, 2"#.into()),
+        call("z".into(), "echo", "{}".into()),
+    ]);
+    let cut_off = json!({"choices": [{"finish_reason": "length", "message": {"tool_calls": calls}}]});
+    let turn = gateway.post("/invoke?provider=openai", cut_off);
+    has!(codes(&turn), [null, null, "unknown_skill", "invalid_arguments", "invalid_arguments"]);
+    has!(each(&turn["messages"], "/tool_call_id"), ["x", "x", "call_2", "y", "z"]);
+    assert_eq!(turn["messages"][1]["content"], r#"{"n":2}"#);
+    says!(turn["messages"][2]["content"], "Did you mean `echo`?");
+    assert_eq!(items(&gateway.audit("")).len(), 5);
+}
+
+#[test]
+fn a_body_that_is_no_turn_is_refused_whole() {
+    let gateway = Site::new().echo("echo", "").start();
+    let post = |provider: &str, body| gateway.post(&format!("/invoke?provider={provider}"), body);
+    has!(post("openai", json!({"role": "assistant", "content": "Hello"})), {"messages": [], "results": []});
+    says!(post("gemini", turn_of(&[("echo", json!({}))])).fails(400, "invalid_request"), "provider=openai");
+    post("openai", json!({"skill": "echo"})).fails(400, "invalid_request");
+    says!(gateway.turn(&vec![("echo", json!({})); 129]).fails(413, "too_large"), "limits.turn_calls");
+}
+
+#[test]
+fn reads_run_together_and_writes_in_order() {
+    let site = Site::new();
+    let meet = "
+        open(f\"{OUT}/{params['me']}\", 'w').close()
+        gate(params['other']); time.sleep(0.05); effect('read')";
+    site.python("read", "readonly: true", meet).python("write", "", "time.sleep(0.05); effect(params['n'])");
+    let read = |me, other| ("read", json!({"me": me, "other": other}));
+    let calls = [read("a", "b"), read("b", "a"), ("write", json!({"n": 1})), ("write", json!({"n": 2})), read("c", "c")];
+    has!(codes(&site.start().turn(&calls)), [null, null, null, null, null]);
+    assert_eq!(site.effects(), ["read", "read", "1", "2", "read"]);
+}
+
+#[test]
+fn one_key_binds_the_whole_turn() {
+    let site = Site::new();
+    let gateway = site.python("pay", "readonly: false", "effect(params['n'])").python("read", "readonly: true", "effect()").start();
+    let pay = |n: u32| ("pay", json!({"n": n, "idempotency_key": "from the model"}));
+    gateway.turn(&[("read", json!({})), pay(1)]).fails(400, "idempotency_key_required");
+    assert!(site.effects().is_empty());
+
+    let first = gateway.key("k").turn(&[pay(1), pay(1)]);
+    let renumbered = turn_of(&[pay(1), pay(1)]).to_string().replace("call_", "other_");
+    let again = gateway.key("k").post_raw("/invoke?provider=openai", renumbered);
+    assert_eq!((first.header("idempotent-replayed"), again.header("idempotent-replayed")), (None, Some("true")));
+    has!(each(&again["messages"], "/tool_call_id"), ["other_0", "other_1"]);
+    gateway.key("k").turn(&[pay(1)]).fails(422, "idempotency_key_reused");
+    gateway.key("k").turn(&[pay(1), pay(2)]).fails(422, "idempotency_key_reused");
+    // The same call ids in a later turn are no repeat.
+    gateway.key("next").turn(&[pay(1)]).ok();
+    assert_eq!(site.effects(), ["1", "1", "1"]);
+}
+
+#[test]
+fn writes_after_an_unsettled_call_are_skipped_until_it_is_settled() {
+    let site = Site::new();
+    site.python("crash", "", "os._exit(1)").python("pay", "readonly: false", "effect()");
+    let gateway = site.echo("echo", "").start();
+    let play = || gateway.key("k").turn(&["crash", "pay", "echo"].map(|name| (name, json!({}))));
+    let turn = play();
+    has!(codes(&turn), ["skill_crashed", "skipped", null]);
+    says!(turn["messages"][0]["content"], "may_have_run");
+    has!(codes(&play()), ["skill_crashed", "skipped", null]);
+    let id = text(&turn["results"][0]["meta"]["invocation_id"]);
+    gateway.post(&format!("/invocations/{id}/resolve"), json!({"outcome": "applied", "note": "seen"})).ok();
+    has!(each(&play()["results"], "/meta/replayed"), [true, false, true]);
+    assert_eq!(site.effects().len(), 1);
+}
