@@ -56,9 +56,9 @@ impl CallPath {
                 if at > Instant::now() {
                     sleep_until(at).await;
                 }
-                _ = reply
-                    .take()
-                    .map(|reply| reply.send(Envelope::new(Err(Failure::in_progress(id)), invocation.record.meta())));
+                if let Some(reply) = reply.take() {
+                    _ = reply.send(Envelope::new(Err(Failure::in_progress(id)), invocation.record.meta()));
+                }
             }
             pending().await
         };

@@ -101,7 +101,7 @@ pub async fn get_result(
 
 /// Download a file that a script produced
 #[utoipa::path(
-    get, path = "/invocations/{id}/files/{*name}", tag = "records", params(("id" = String, Path), ("*name" = String, Path)),
+    get, path = "/invocations/{id}/files/{*name}", tag = "records", params(("id" = String, Path), ("name" = String, Path)),
     responses((status = 200, description = "The file", content_type = "application/octet-stream")),
 )]
 pub async fn get_file(

@@ -54,6 +54,9 @@ impl Modify for Conventions {
         api.components.get_or_insert_default().add_security_scheme("key", key);
         let envelope = ContentBuilder::new().schema(Some(Ref::from_schema_name("Envelope"))).build();
         let error = ResponseBuilder::new().description("An error").content("application/json", envelope).build();
+        // The router writes `{*name}` for a parameter that may hold slashes, which OpenAPI does not know.
+        let paths = std::mem::take(&mut api.paths.paths).into_iter();
+        api.paths.paths = paths.map(|(path, operations)| (path.replace("{*", "{"), operations)).collect();
         for operation in api.paths.paths.values_mut().flat_map(|path| [&mut path.get, &mut path.post]).flatten() {
             operation.responses.responses.insert("default".into(), error.clone().into());
         }

@@ -61,10 +61,12 @@ impl Masker<'_> {
                     self.visit(item, &graph.possible_item(ids, index));
                 }
             }
-            Value::String(text) if ids.is_empty() && text.contains('{') => {
-                if graph.sensitive_names.iter().any(|name| text.contains(&format!("\"{name}\""))) {
-                    self.replace(value);
-                }
+            Value::String(text)
+                if ids.is_empty()
+                    && text.contains('{')
+                    && graph.sensitive_names.iter().any(|name| text.contains(&format!("\"{name}\""))) =>
+            {
+                self.replace(value);
             }
             _ => {}
         }

@@ -5,8 +5,6 @@
 
 use std::{ffi::CStr, marker::PhantomData, mem::MaybeUninit, slice};
 
-use unsafe_libyaml as sys;
-
 pub enum Event {
     Scalar { text: String, is_plain: bool, anchor: Option<String> },
     Open { is_mapping: bool, anchor: Option<String> },
@@ -17,18 +15,18 @@ pub enum Event {
 /// Yields each event with its line, and ends at the first syntax error.
 pub struct Events<'a> {
     /// Boxed, because the parser points into itself.
-    parser: *mut sys::yaml_parser_t,
+    parser: *mut unsafe_libyaml::yaml_parser_t,
     text: PhantomData<&'a str>,
 }
 
 impl<'a> Events<'a> {
     pub fn new(text: &'a str) -> Self {
-        let parser = Box::into_raw(Box::<sys::yaml_parser_t>::new_uninit()).cast();
+        let parser = Box::into_raw(Box::<unsafe_libyaml::yaml_parser_t>::new_uninit()).cast();
         // SAFETY: the first call initializes the allocation, and `text` outlives the parser.
         unsafe {
-            assert!(sys::yaml_parser_initialize(parser).ok);
-            sys::yaml_parser_set_encoding(parser, sys::YAML_UTF8_ENCODING);
-            sys::yaml_parser_set_input_string(parser, text.as_ptr(), text.len() as u64);
+            assert!(unsafe_libyaml::yaml_parser_initialize(parser).ok);
+            unsafe_libyaml::yaml_parser_set_encoding(parser, unsafe_libyaml::YAML_UTF8_ENCODING);
+            unsafe_libyaml::yaml_parser_set_input_string(parser, text.as_ptr(), text.len() as u64);
         }
         Self { parser, text: PhantomData }
     }
@@ -39,20 +37,22 @@ impl Iterator for Events<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
-            let mut raw = MaybeUninit::<sys::yaml_event_t>::uninit();
+            let mut raw = MaybeUninit::<unsafe_libyaml::yaml_event_t>::uninit();
             // SAFETY: a successful parse initializes the event, which is copied from and then deleted once.
             let (kind, line, event) = unsafe {
-                if !sys::yaml_parser_parse(self.parser, raw.as_mut_ptr()).ok {
+                if !unsafe_libyaml::yaml_parser_parse(self.parser, raw.as_mut_ptr()).ok {
                     return None;
                 }
                 let raw = raw.assume_init_mut();
                 let copied = (raw.type_, raw.start_mark.line as usize + 1, copy(raw));
-                sys::yaml_event_delete(raw);
+                unsafe_libyaml::yaml_event_delete(raw);
                 copied
             };
             match event {
                 Some(event) => return Some((event, line)),
-                None if matches!(kind, sys::YAML_STREAM_END_EVENT | sys::YAML_NO_EVENT) => return None,
+                None if matches!(kind, unsafe_libyaml::YAML_STREAM_END_EVENT | unsafe_libyaml::YAML_NO_EVENT) => {
+                    return None;
+                }
                 None => {}
             }
         }
@@ -63,7 +63,7 @@ impl Drop for Events<'_> {
     fn drop(&mut self) {
         // SAFETY: `new` made and initialized the box, and nothing else frees it.
         unsafe {
-            sys::yaml_parser_delete(self.parser);
+            unsafe_libyaml::yaml_parser_delete(self.parser);
             drop(Box::from_raw(self.parser));
         }
     }
@@ -71,28 +71,28 @@ impl Drop for Events<'_> {
 
 /// # Safety
 /// `raw` came from `yaml_parser_parse` and has not been deleted.
-unsafe fn copy(raw: &sys::yaml_event_t) -> Option<Event> {
+unsafe fn copy(raw: &unsafe_libyaml::yaml_event_t) -> Option<Event> {
     // SAFETY: `type_` says which member of the union is set. Anchors are null or end in NUL.
     unsafe {
         let name =
             |anchor: *mut u8| (!anchor.is_null()).then(|| CStr::from_ptr(anchor.cast()).to_string_lossy().into());
         Some(match raw.type_ {
-            sys::YAML_SCALAR_EVENT => {
+            unsafe_libyaml::YAML_SCALAR_EVENT => {
                 let scalar = raw.data.scalar;
                 Event::Scalar {
                     text: String::from_utf8_lossy(slice::from_raw_parts(scalar.value, scalar.length as usize)).into(),
-                    is_plain: scalar.style == sys::YAML_PLAIN_SCALAR_STYLE,
+                    is_plain: scalar.style == unsafe_libyaml::YAML_PLAIN_SCALAR_STYLE,
                     anchor: name(scalar.anchor),
                 }
             }
-            sys::YAML_MAPPING_START_EVENT => {
+            unsafe_libyaml::YAML_MAPPING_START_EVENT => {
                 Event::Open { is_mapping: true, anchor: name(raw.data.mapping_start.anchor) }
             }
-            sys::YAML_SEQUENCE_START_EVENT => {
+            unsafe_libyaml::YAML_SEQUENCE_START_EVENT => {
                 Event::Open { is_mapping: false, anchor: name(raw.data.sequence_start.anchor) }
             }
-            sys::YAML_MAPPING_END_EVENT | sys::YAML_SEQUENCE_END_EVENT => Event::Close,
-            sys::YAML_ALIAS_EVENT => Event::Alias(name(raw.data.alias.anchor)?),
+            unsafe_libyaml::YAML_MAPPING_END_EVENT | unsafe_libyaml::YAML_SEQUENCE_END_EVENT => Event::Close,
+            unsafe_libyaml::YAML_ALIAS_EVENT => Event::Alias(name(raw.data.alias.anchor)?),
             _ => return None,
         })
     }

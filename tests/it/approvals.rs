@@ -107,7 +107,8 @@ fn a_turn_resumes_once_it_is_approved_from_the_command_line() {
 #[test]
 fn mcp_waits_for_the_same_approval_and_has_no_tool_to_give_it() {
     let gateway = refunds("").start();
-    let call = || gateway.mcp("tools/call", json!({"name": "refund", "arguments": {"order": 81}})).ok()["result"].take();
+    let call =
+        || gateway.mcp("tools/call", json!({"name": "refund", "arguments": {"order": 81}})).ok()["result"].take();
     let approval = ask(&gateway, 81);
     says!(call(), "confirmation_required", approval.trim_start_matches("/approvals/"));
     has!(each(&gateway.mcp("tools/list", json!({}))["result"]["tools"], "/name"), ["refund", "skillgate_read_result"]);
@@ -125,8 +126,10 @@ fn the_webhook_is_signed_and_retried() {
     eventually("the decision is sent", || chat.requests().len() == 3);
     for (request, kind) in chat.requests().iter().zip(["pending", "pending", "denied"]) {
         has!(parse(&request.body), {"type": format!("approval.{kind}"), "approval": {"arguments": {"order": 81}}});
-        let (time, signature) = request.headers["skillgate-signature"].to_str().unwrap()[2..].split_once(",v1=").unwrap();
-        let mac = Hmac::<sha2::Sha256>::new_from_slice(b"shared").unwrap().chain_update(format!("{time}.{}", request.body));
+        let (time, signature) =
+            request.headers["skillgate-signature"].to_str().unwrap()[2..].split_once(",v1=").unwrap();
+        let mac =
+            Hmac::<sha2::Sha256>::new_from_slice(b"shared").unwrap().chain_update(format!("{time}.{}", request.body));
         mac.verify_slice(&hex::decode(signature).unwrap()).unwrap();
     }
 }

@@ -77,7 +77,8 @@ fn wrapped_arguments_are_unwrapped_and_truncated_ones_never_are() {
 #[test]
 fn a_dry_run_returns_the_normalized_arguments_and_runs_nothing() {
     let site = Site::new();
-    let gateway = site.python("order", "readonly: false\nparameters: [{name: n, type: integer, default: 2}]", "effect()").start();
+    let gateway =
+        site.python("order", "readonly: false\nparameters: [{name: n, type: integer, default: 2}]", "effect()").start();
     let reply = gateway.post("/invoke", json!({"skill": "order", "dry_run": true}));
     assert_eq!(reply.data(), json!({"n": 2}));
     has!(gateway.record(&reply), {"executed": false});
@@ -96,7 +97,8 @@ fn awkward_values_survive_the_whole_way() {
     let site = Site::new();
     site.python("echo", "", "print('a\\0b 库存'); return params").env("LANG", "C");
     let gateway = site.start();
-    let sent = r#"{"z\u0000":"a\u0000b","库存":"充足😀","id":9007199254740993,"big":18446744073709551617,"u":"\\u0000"}"#;
+    let sent =
+        r#"{"z\u0000":"a\u0000b","库存":"充足😀","id":9007199254740993,"big":18446744073709551617,"u":"\\u0000"}"#;
     let call = || gateway.key("k").post_raw("/invoke", format!(r#"{{"skill": "echo", "arguments": {sent}}}"#));
     let (first, replay) = (call(), call());
     let record = gateway.record(&first);

@@ -9,7 +9,8 @@ fn every_filter_narrows_the_records() {
     thread::sleep(Duration::from_millis(5));
     let second = gateway.key("k").with("x-on-behalf-of", "u").call("b", json!({"order": "81", "a.b\"'": 1}));
     let third = gateway.call("nobody", json!({"order": 810}));
-    let (time, [first, second, third]) = (gateway.record(&second)["started_at"].take(), [&first, &second, &third].map(Reply::id));
+    let (time, [first, second, third]) =
+        (gateway.record(&second)["started_at"].take(), [&first, &second, &third].map(Reply::id));
     for (filters, expected) in [
         ("", &[third, second, first][..]),
         ("skill=shop:a", &[first]),

@@ -30,11 +30,16 @@ fn every_route_has_a_rule_for_every_role() {
     let rules: Vec<Vec<_>> = RULES.trim().lines().map(|line| line.split_whitespace().collect()).collect();
     for (path, operations) in gateway.get("/openapi.json")["paths"].as_object().unwrap() {
         for method in operations.as_object().unwrap().keys() {
-            assert!(rules.iter().any(|rule| rule[..2] == [&method.to_uppercase(), path]), "{method} {path} has no rule");
+            assert!(
+                rules.iter().any(|rule| rule[..2] == [&method.to_uppercase(), path]),
+                "{method} {path} has no rule"
+            );
         }
     }
     let mut callers = vec![("nobody", gateway.without("authorization")), ("nobody", gateway.bearer("wrong"))];
-    callers.extend(["agent", "approver", "auditor", "admin"].map(|role| (role, gateway.caller(role, &format!("--role {role}")))));
+    callers.extend(
+        ["agent", "approver", "auditor", "admin"].map(|role| (role, gateway.caller(role, &format!("--role {role}")))),
+    );
     for (rule, (role, caller)) in rules.iter().flat_map(|rule| callers.iter().map(move |caller| (rule, caller))) {
         let path = rule[1].replace(['{', '}'], "");
         let reply = caller.try_send(rule[0].parse().unwrap(), &path, Vec::new()).unwrap();
@@ -53,7 +58,9 @@ fn a_gateway_with_no_keys_serves_only_its_own_machine() {
     let site = Site::new();
     let gateway = site.echo("echo", "").start();
     gateway.bearer("a placeholder").with("host", "localhost").run("echo").data();
-    for (header, value) in [("host", "site.example"), ("origin", "https://site.example"), ("x-forwarded-for", "192.0.2.1")] {
+    for (header, value) in
+        [("host", "site.example"), ("origin", "https://site.example"), ("x-forwarded-for", "192.0.2.1")]
+    {
         gateway.with(header, value).run("echo").fails(403, "forbidden");
         gateway.with(header, value).mcp("tools/list", json!({})).fails(403, "forbidden");
     }
@@ -81,7 +88,10 @@ fn keys_are_made_rotated_and_revoked_with_no_restart() {
 #[test]
 fn an_allow_list_holds_everywhere_and_a_request_can_only_narrow_it() {
     let site = Site::new();
-    site.echo("a", "name: shop:stock").echo("b", "name: shop:price").file("payroll/notes.md", "").file("payroll/a.sh", "");
+    site.echo("a", "name: shop:stock")
+        .echo("b", "name: shop:price")
+        .file("payroll/notes.md", "")
+        .file("payroll/a.sh", "");
     let gateway = site.file("payroll/SKILL.md", "---\ndescription: Salaries\n---\n").closed().start();
     let bot = gateway.caller("bot", "--role agent --allow shop:*");
     for reply in [

@@ -162,7 +162,8 @@ fn sigterm_lets_running_calls_finish() {
 #[test]
 fn a_write_that_outlasts_the_drain_is_recorded_as_in_doubt() {
     let site = Site::new();
-    let gateway = site.python("refund", "", "effect(); gate()").set(json!({"http": {"drain_timeout": "100ms"}})).start();
+    let gateway =
+        site.python("refund", "", "effect(); gate()").set(json!({"http": {"drain_timeout": "100ms"}})).start();
     let id = gateway.start("refund", json!({}));
     site.await_effects(1);
     has!(gateway.restart().ended(&id), {"status": "outcome_unknown", "in_doubt": true});

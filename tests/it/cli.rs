@@ -17,7 +17,7 @@ fn a_new_skill_works_as_it_is_and_its_call_is_in_the_audit_log() {
 
     let envelope = parse(&site.cli(&["call", "shop:greet", r#"{"name": "\u001b[31m世界"}"#]).unwrap());
     says!(envelope["data"], "世界");
-    says!(site.cli(&["call", "shop:greet"]).unwrap_err(), "invalid_arguments");
+    says!(site.cli(&["call", "shop:greet", r#"{"name": []}"#]).unwrap_err(), "invalid_arguments");
     says!(site.cli(&["call", "shop:greet", "{name: 1}"]).unwrap_err(), "not JSON");
     let table = site.cli(&["audit", "--status", "success"]).unwrap();
     says!(table, text(&envelope["meta"]["invocation_id"]), "世界");

@@ -18,7 +18,8 @@ fn a_write_that_timed_out_stays_in_doubt_until_it_is_resolved() {
     has!(gateway.key("a").run("refund"), {"error": {"retryable": false, "details": {"may_have_run": true}}});
     assert_eq!(items(&gateway.audit("in_doubt=true")).len(), 2);
 
-    let found = resolve(&gateway, applied.id(), json!({"outcome": "applied", "note": "in the ledger", "data": "by hand"}));
+    let found =
+        resolve(&gateway, applied.id(), json!({"outcome": "applied", "note": "in the ledger", "data": "by hand"}));
     has!(found.ok(), {"status": "success", "in_doubt": false, "resolution": {"resolved_by": "local", "note": "in the ledger"}});
     has!(gateway.key("a").run("refund"), {"data": "by hand", "meta": {"replayed": true}});
     resolve(&gateway, applied.id(), json!({"outcome": "not_applied", "note": "oops"})).fails(400, "invalid_request");
@@ -90,7 +91,8 @@ fn a_full_disk_refuses_calls_and_the_gateway_recovers() {
     // SAFETY: one system call. With the signal ignored, a write past the limit fails as it does on a full disk.
     unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGXFSZ, libc::SIG_IGN))) };
     let gateway = Gateway::launch(&site, &mut command).ready();
-    let limit = |current| prlimit(Pid::from_raw(gateway.pid() as i32), Resource::Fsize, Rlimit { current, maximum: None });
+    let limit =
+        |current| prlimit(Pid::from_raw(gateway.pid() as i32), Resource::Fsize, Rlimit { current, maximum: None });
     limit(Some(1)).unwrap();
     gateway.key("k").run("refund").fails(503, "store_unavailable");
     eventually("it is not ready", || gateway.get("/readyz").status == 503);

@@ -55,12 +55,14 @@ impl Cluster {
     fn start() -> Option<Self> {
         let server = Postgres::start()?;
         let (site, database_network) = (server.site(), Proxy::to(server.port));
-        site.python("pay", "readonly: false\nconcurrency: 8", PAY).python("serial", "readonly: false", PAY).set(json!({
-            "database_url": postgres::through(&site.setting("database_url"), database_network.port),
-            "calls": {"lease": LEASE.as_secs()},
-            "database": {"timeout": "5s"},
-            "log": {"level": "skillgate=warn,skillgate::http::server=info"},
-        }));
+        site.python("pay", "readonly: false\nconcurrency: 8", PAY).python("serial", "readonly: false", PAY).set(
+            json!({
+                "database_url": postgres::through(&site.setting("database_url"), database_network.port),
+                "calls": {"lease": LEASE.as_secs()},
+                "database": {"timeout": "5s"},
+                "log": {"level": "skillgate=warn,skillgate::http::server=info"},
+            }),
+        );
         let cluster = Self { site, server, database_network, gateways: Mutex::default(), networks: RwLock::default() };
         (0..2).for_each(|number| cluster.launch(number));
         Some(cluster)
@@ -80,7 +82,11 @@ impl Cluster {
         match fault {
             Fault::Kill | Fault::Restart => {
                 let gateway = self.gateways.lock().unwrap().remove(number);
-                if fault == Fault::Kill { drop(gateway) } else { gateway.stop() }
+                if fault == Fault::Kill {
+                    drop(gateway)
+                } else {
+                    gateway.stop()
+                }
                 self.launch(number);
             }
             Fault::Freeze => {
@@ -102,7 +108,8 @@ impl Cluster {
     fn write(&self, id: u64, rng: &mut Rng, retries: &AtomicU64) -> Reply {
         let started = std::time::Instant::now();
         loop {
-            let mut client = Client::new(format!("http://127.0.0.1:{}", self.networks.read().unwrap()[rng.usize(..2)].port));
+            let mut client =
+                Client::new(format!("http://127.0.0.1:{}", self.networks.read().unwrap()[rng.usize(..2)].port));
             client.patience = Duration::from_secs(1);
             let skill = if id.is_multiple_of(50) { "serial" } else { "pay" };
             match client.key(&id.to_string()).try_call(skill, json!({"id": id})) {
@@ -143,7 +150,9 @@ impl Cluster {
             is_calm.store(true, SeqCst);
             inflicted.and(load.join()).unwrap()
         });
-        eventually("no record is left running", || self.site.sql("SELECT id FROM invocations WHERE status = 'running'").is_empty());
+        eventually("no record is left running", || {
+            self.site.sql("SELECT id FROM invocations WHERE status = 'running'").is_empty()
+        });
         Report { retries: retries.into_inner(), ..self.compare(&answers) }
     }
 
@@ -152,17 +161,23 @@ impl Cluster {
             self.site.sql(&format!("SELECT {column} FROM invocations WHERE {condition}")).into_iter().collect()
         };
         let (recorded, succeeded) = (select("id", "TRUE"), select("id", "status = 'success'"));
-        let [applied, in_doubt] = ["executed AND status = 'success'", "in_doubt"].map(|it| select("arguments ->> 'id'", it));
+        let [applied, in_doubt] =
+            ["executed AND status = 'success'", "in_doubt"].map(|it| select("arguments ->> 'id'", it));
         let mut effects = HashMap::<_, u32>::new();
         self.site.effects().into_iter().for_each(|id| *effects.entry(id).or_default() += 1);
-        let lost = answers.iter().filter(|(_, id, success)| !if *success { &succeeded } else { &recorded }.contains(id));
+        let lost =
+            answers.iter().filter(|(_, id, success)| !if *success { &succeeded } else { &recorded }.contains(id));
         Report {
             writes: answers.iter().map(|(write, ..)| write).collect::<HashSet<_>>().len(),
             in_doubt: in_doubt.len(),
             retries: 0,
             twice: effects.iter().filter(|(_, count)| **count > 1).map(|(id, _)| id.clone()).collect(),
             unrecorded_replies: lost.map(|(write, ..)| write.clone()).collect(),
-            unrecorded_effects: effects.keys().filter(|id| !applied.contains(*id) && !in_doubt.contains(*id)).cloned().collect(),
+            unrecorded_effects: effects
+                .keys()
+                .filter(|id| !applied.contains(*id) && !in_doubt.contains(*id))
+                .cloned()
+                .collect(),
             successes_without_effect: applied.into_iter().filter(|id| !effects.contains_key(id)).collect(),
         }
     }
@@ -170,7 +185,9 @@ impl Cluster {
 
 impl Report {
     fn is_sound(&self) -> bool {
-        [&self.twice, &self.unrecorded_replies, &self.unrecorded_effects, &self.successes_without_effect].iter().all(|it| it.is_empty())
+        [&self.twice, &self.unrecorded_replies, &self.unrecorded_effects, &self.successes_without_effect]
+            .iter()
+            .all(|it| it.is_empty())
     }
 }
 
@@ -185,10 +202,11 @@ fn no_write_runs_twice_and_none_goes_unrecorded() {
     let (kinds, seed) = ([Kill, Freeze, CrashPostgres, CutDatabase, CutClients, Reload], setting("FAULT_SEED", 1));
     let mut faults: Vec<_> = kinds.into_iter().cycle().take(setting("FAULT_COUNT", 12) as usize).collect();
     Rng::with_seed(seed).shuffle(&mut faults);
-    let report = cluster.run(setting("FAULT_WRITES", 1000), &faults, seed);
+    let writes = setting("FAULT_WRITES", 1000);
+    let report = cluster.run(writes, &faults, seed);
     let counts: BTreeMap<_, _> = kinds.map(|kind| (kind, faults.iter().filter(|it| **it == kind).count())).into();
     println!("seed {seed}: {counts:?}\n{report:?}");
-    assert!(report.is_sound() && report.retries > 0);
+    assert!(report.is_sound() && report.retries > 0 && report.writes as u64 >= writes);
 }
 
 #[test]

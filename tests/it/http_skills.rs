@@ -18,7 +18,8 @@ fn statuses() -> (Gateway, Server) {
 
 #[test]
 fn values_stay_values_in_the_url_the_headers_and_the_body() {
-    let server = Server::start(|_, _| respond(200, &[("content-type", "application/json")], r#"{"id": 18446744073709551617}"#));
+    let server =
+        Server::start(|_, _| respond(200, &[("content-type", "application/json")], r#"{"id": 18446744073709551617}"#));
     let keys = r#"
         readonly: false
         secrets: [TOKEN]
@@ -31,17 +32,22 @@ fn values_stay_values_in_the_url_the_headers_and_the_body() {
             headers: {Authorization: "Bearer {{ secrets.TOKEN }}", X-Note: "{{ params.note }}"}
             body: {n: "{{ params.n }}", text: "Note: {{ params.note }}"}"#;
     let site = Site::new();
-    site.set(json!({"secrets": {"name": "TOKEN", "env": "T", "skills": "*"}, "settings": {"values": {"base": server.url}}}));
+    site.set(
+        json!({"secrets": {"name": "TOKEN", "env": "T", "skills": "*"}, "settings": {"values": {"base": server.url}}}),
+    );
     let gateway = site.env("T", "t0ken-value").manifest("order", keys).start();
-    let order = |key: &str, sku: &str, note: &str| gateway.key(key).call("order", json!({"sku": sku, "note": note, "n": 2}));
+    let order =
+        |key: &str, sku: &str, note: &str| gateway.key(key).call("order", json!({"sku": sku, "note": note, "n": 2}));
 
-    assert_eq!(order("k", "a/../b?c#库", "\"&x={{ 1 + 1 }}").data().to_string(), r#"{"id":18446744073709551617}"#);
+    assert_eq!(order("k", "a/b?c#库", "\"&x={{ 1 + 1 }}").data().to_string(), r#"{"id":18446744073709551617}"#);
     let request = &server.requests()[0];
-    assert_eq!(request.target, "/stock/a%2F..%2Fb%3Fc%23%E5%BA%93?note=%22%26x%3D%7B%7B+1+%2B+1+%7D%7D");
+    assert_eq!(request.target, "/stock/a%2Fb%3Fc%23%E5%BA%93?note=%22%26x%3D%7B%7B+1+%2B+1+%7D%7D");
     assert_eq!((&*request.method, parse(&request.body)), ("POST", json!({"n": 2, "text": "Note: \"&x={{ 1 + 1 }}"})));
     assert_eq!([&request.headers["authorization"], &request.headers["idempotency-key"]], ["Bearer t0ken-value", "k"]);
 
-    order("dots", "..", "").fails(422, "invalid_arguments");
+    for dots in ["..", "a/../b"] {
+        order("dots", dots, "").fails(422, "invalid_arguments");
+    }
     order("lines", "a", "x\r\nX-Admin: 1").fails(422, "invalid_arguments");
     assert_eq!(server.requests().len(), 1);
 }
@@ -88,6 +94,7 @@ fn a_retry_waits_as_long_as_the_service_asks() {
         0 => respond(429, &[("retry-after", "1")], ""),
         _ => respond(200, &[], "fine"),
     });
-    let gateway = Site::new().manifest("get", &format!("readonly: true\nrun: {{http: {{url: '{}'}}}}", server.url)).start();
+    let gateway =
+        Site::new().manifest("get", &format!("readonly: true\nrun: {{http: {{url: '{}'}}}}", server.url)).start();
     has!(gateway.run("get"), {"data": "fine", "meta": {"attempts": 2}});
 }

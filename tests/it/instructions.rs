@@ -4,7 +4,8 @@ use crate::support::*;
 
 fn guide() -> Site {
     let site = Site::new();
-    let manifest = "---\ndescription: A guide\nparameters: [{name: tone, enum: [dry, warm], default: dry}]\n---\nDo this.";
+    let manifest =
+        "---\ndescription: A guide\nparameters: [{name: tone, enum: [dry, warm], default: dry}]\n---\nDo this.";
     site.file("guide/SKILL.md", manifest).file("guide/references/style.md", "Be brief. 简洁。");
     site.file("guide/.env", "TOKEN=1").echo("code", "").set(json!({"sandbox": {"unconfined_scripts": true}}));
     site
@@ -19,10 +20,14 @@ fn script(gateway: &Client, name: &str, mut arguments: Value) -> Reply {
 fn an_instruction_skill_returns_its_body_arguments_files_and_scripts() {
     let gateway = guide().file("guide/scripts/a.py", "").start();
     let (files, scripts) = (["references/style.md", "scripts/a.py"], ["scripts/a.py"]);
-    let expected = json!({"instructions": "Do this.", "arguments": {"tone": "dry"}, "files": files, "scripts": scripts});
+    let expected =
+        json!({"instructions": "Do this.", "arguments": {"tone": "dry"}, "files": files, "scripts": scripts});
     assert_eq!(gateway.run("guide").data(), expected);
     gateway.call("guide", json!({"tone": "loud"})).fails(422, "invalid_arguments");
-    has!(gateway.tool_names(""), ["code", "guide", "skillgate_read_file", "skillgate_read_result", "skillgate_run_script"]);
+    has!(
+        gateway.tool_names(""),
+        ["code", "guide", "skillgate_read_file", "skillgate_read_result", "skillgate_run_script"]
+    );
 }
 
 #[test]
@@ -31,7 +36,9 @@ fn read_file_cannot_leave_the_skill() {
     let gateway = site.start();
     let read = |skill: &str, path: &str| gateway.call("skillgate_read_file", json!({"skill": skill, "path": path}));
     has!(read("guide", "./references/style.md").data(), {"content": "Be brief. 简洁。\n", "next_offset": null});
-    for path in ["../code/run.py", site.path("skillgate.yaml").to_str().unwrap(), "references/../.env", ".env", "references"] {
+    for path in
+        ["../code/run.py", site.path("skillgate.yaml").to_str().unwrap(), "references/../.env", ".env", "references"]
+    {
         read("guide", path).fails(404, "not_found");
     }
     read("code", "run.py").fails(422, "invalid_arguments");
@@ -53,7 +60,8 @@ fn a_script_gets_its_arguments_as_text_and_its_files_go_to_the_next() {
     let file = &made["files"][0];
     let download = gateway.get(text(&file["url"]));
     assert_eq!((&*download.text, download.header("content-disposition")), ("ab", Some("attachment")));
-    let passed = json!({"args": [file["name"]], "files": [{"name": file["name"], "invocation_id": file["invocation_id"]}]});
+    let passed =
+        json!({"args": [file["name"]], "files": [{"name": file["name"], "invocation_id": file["invocation_id"]}]});
     has!(script(&gateway, "show.sh", passed).data(), {"stdout": "ab", "files": []});
 
     script(&gateway, "show.sh", json!({"files": [{"name": "../up", "content": ""}]})).fails(422, "invalid_arguments");

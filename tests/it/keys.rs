@@ -76,7 +76,8 @@ fn a_refusal_or_a_failed_read_leaves_its_key_free_and_a_failed_write_does_not() 
 #[test]
 fn a_repeat_of_a_running_call_is_in_progress() {
     let site = Site::new();
-    let gateway = site.python("refund", "readonly: false", "gate()").set(json!({"calls": {"key_wait": "50ms"}})).start();
+    let gateway =
+        site.python("refund", "readonly: false", "gate()").set(json!({"calls": {"key_wait": "50ms"}})).start();
     let id = gateway.key("k").start("refund", json!({}));
     let repeat = gateway.key("k").run("refund");
     repeat.fails(409, "in_progress");

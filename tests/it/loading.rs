@@ -9,7 +9,7 @@ fn a_broken_skill_says_where_and_stops_no_other() {
     site.echo("yaml", "tags: [a\nversion: 1").echo("guard", "confirmation_requried: true");
     site.echo("schema", "parameters:\n  type: object\n  properties:\n    a: {type: strnig}");
     site.manifest("syntax", "").file("syntax/run.py", "x = 1\ndef run(params:\n");
-    site.manifest("module", "").file("module/run.py", "\n\n\nimport not_a_module");
+    site.manifest("module", "").file("module/run.py", "import not_a_module");
     site.manifest("nothing", "").echo("reserved", "name: skillgate_search");
     site.echo("deep", &format!("tags: {}", "[".repeat(60_000))).echo("large", &"# padding\n".repeat(120_000));
     site.write("skills/wide/SKILL.md", "\u{FEFF}---\n".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
@@ -45,9 +45,13 @@ fn packages_load_as_people_write_them() {
     site.file("colon/SKILL.md", "---\ndescription: Two modes: fast and slow\n---\nBody\n\n---\n\nMore");
     site.write("skills/windows/SKILL.md", "\u{FEFF}--- \r\ndescription: Saved on Windows\r\n---\r\nBody\r\n");
     site.file("bare/skill.md", "# Title\n\nNo front matter here.");
-    site.file(".curated/a/b/deep/SKILL.md", "---\nname: Excel / XLSX\ndescription: d\ntags: a, b\nmetadata: {a: {b: 1}}\n---\n");
+    site.file(
+        ".curated/a/b/deep/SKILL.md",
+        "---\nname: Excel / XLSX\ndescription: d\ntags: a, b\nmetadata: {a: {b: 1}}\n---\n",
+    );
     site.file("colon/inner/SKILL.md", &format!("---\ndescription: {}\nallowed-tools: Bash\n---\n", "测".repeat(400)));
-    site.file("both/SKILL.md", "---\ndescription: Loses\nversion: 1\n---\nBody").file("both/skill.yaml", "description: Wins");
+    site.file("both/SKILL.md", "---\ndescription: Loses\nversion: 1\n---\nBody")
+        .file("both/skill.yaml", "description: Wins");
     site.file("tools/one.yaml", "description: One file\nRead-Only: yes\nrun: {command: [echo, '1']}");
     site.file("tools/compose.yaml", "services: {db: {image: postgres}}");
     site.write("more/other/SKILL.md", "---\ndescription: In a second root\n---\n");

@@ -5,16 +5,22 @@ use crate::support::*;
 #[test]
 fn a_call_over_mcp_takes_the_same_path() {
     let site = Site::new();
-    site.python("shop", "name: shop:pay\nreadonly: false\nparameters: [{name: n, type: integer}]", "effect(); return params");
+    site.python(
+        "shop",
+        "name: shop:pay\nreadonly: false\nparameters: [{name: n, type: integer}]",
+        "effect(); return params",
+    );
     let gateway = site.start();
     let client = json!({"name": "test", "version": "1"});
-    let hello = gateway.mcp("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}));
+    let hello =
+        gateway.mcp("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}));
     has!(hello["result"], {"protocolVersion": "2025-11-25", "capabilities": {"tools": {"listChanged": true}}});
     let tool = &gateway.mcp("tools/list", json!({}))["result"]["tools"][0];
     has!(tool, {"name": "shop__pay", "annotations": {"readOnlyHint": false, "destructiveHint": true}});
 
     let big = parse("18446744073709551617");
-    let pay = |meta: Value| gateway.mcp("tools/call", json!({"name": "shop__pay", "arguments": {"n": big}, "_meta": meta}));
+    let pay =
+        |meta: Value| gateway.mcp("tools/call", json!({"name": "shop__pay", "arguments": {"n": big}, "_meta": meta}));
     has!(pay(json!({}))["result"], {"structuredContent": {"n": big}, "isError": false});
     for replayed in [false, true] {
         has!(pay(json!({"skillgate/idempotency-key": "k"}))["result"], {"_meta": {"skillgate/replayed": replayed}});
@@ -33,8 +39,10 @@ fn the_stateless_revision_needs_no_handshake() {
         "io.modelcontextprotocol/clientInfo": {"name": "test", "version": "1"},
         "io.modelcontextprotocol/clientCapabilities": {},
     });
-    let client = gateway.with("accept", "application/json, text/event-stream").with("mcp-protocol-version", "2026-07-28");
-    let request = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "primes", "_meta": meta}});
+    let client =
+        gateway.with("accept", "application/json, text/event-stream").with("mcp-protocol-version", "2026-07-28");
+    let request =
+        json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "primes", "_meta": meta}});
     let reply = client.with("mcp-method", "tools/call").with("mcp-name", "primes").post("/mcp", request);
     has!(reply.ok()["result"], {"structuredContent": [2, 3], "resultType": "complete"});
 }

@@ -24,7 +24,8 @@ impl Signer {
     }
 
     fn sign(&self, claims: &Value) -> String {
-        let signed = [json!({"alg": "ES256", "kid": self.0}), claims.clone()].map(|part| encode(part.to_string())).join(".");
+        let signed =
+            [json!({"alg": "ES256", "kid": self.0}), claims.clone()].map(|part| encode(part.to_string())).join(".");
         format!("{signed}.{}", encode(self.1.sign(&aws_lc_rs::rand::SystemRandom::new(), signed.as_bytes()).unwrap()))
     }
 }
@@ -39,10 +40,12 @@ fn a_token_is_checked_against_its_issuers_cached_and_rotating_keys() {
         let discovery = json!({"issuer": url, "jwks_uri": format!("{url}/keys")});
         respond(200, &[], if request.target == "/keys" { keys.lock().unwrap().clone() } else { discovery })
     });
-    let oidc = json!({"issuer": issuer.url, "audience": "skillgate", "roles": {"bots": ["agent"]}, "project_claim": "team"});
+    let oidc =
+        json!({"issuer": issuer.url, "audience": "skillgate", "roles": {"bots": ["agent"]}, "project_claim": "team"});
     let gateway = Site::new().echo("echo", "").set(json!({"oidc": oidc})).start();
     let now = chrono::Utc::now().timestamp();
-    let claims = json!({"iss": issuer.url, "aud": "skillgate", "sub": "7", "exp": now + 600, "roles": ["bots"], "team": "shop"});
+    let claims =
+        json!({"iss": issuer.url, "aud": "skillgate", "sub": "7", "exp": now + 600, "roles": ["bots"], "team": "shop"});
 
     let caller = gateway.bearer(&signer.sign(&claims));
     has!(caller.record(&caller.run("echo")), {"caller": format!("{}#7", issuer.url), "project": "shop"});

@@ -38,7 +38,8 @@ fn one_caller_cannot_take_every_slot() {
 #[test]
 fn a_wait_for_a_slot_ends() {
     let site = Site::new();
-    let gateway = site.python("slow", "readonly: false", "gate()").set(json!({"calls": {"queue_timeout": "500ms"}})).start();
+    let gateway =
+        site.python("slow", "readonly: false", "gate()").set(json!({"calls": {"queue_timeout": "500ms"}})).start();
     gateway.key("first").start("slow", json!({}));
     says!(gateway.key("second").run("slow").fails(503, "overloaded"), "calls.queue_timeout");
 }

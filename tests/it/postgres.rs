@@ -65,7 +65,9 @@ fn replicas_work_behind_a_transaction_mode_pgbouncer() {
     let _pooler = programs::Background(server.command(pgbouncer).args(["-q", "pgbouncer.ini"]).spawn().unwrap());
     eventually("PgBouncer listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
 
-    site.set(json!({"database_url": postgres::through(&site.setting("database_url"), port), "calls": {"key_wait": 80}}));
+    site.set(
+        json!({"database_url": postgres::through(&site.setting("database_url"), port), "calls": {"key_wait": 80}}),
+    );
     site.python("refund", "readonly: false", "effect(params['n'])").echo("echo", "");
     let replicas = together(2, |n| site.replica(&format!("r{n}")));
     together(12, |n| {
@@ -97,7 +99,8 @@ fn an_outage_refuses_calls_and_ends_by_itself() {
 fn a_result_that_cannot_be_recorded_is_in_doubt_until_it_can() {
     let server = need!(Postgres::start(), "Postgres");
     let site = server.site();
-    site.python("refund", "readonly: false", "effect(); gate(); return 'paid'").set(json!({"database": {"timeout": "3s"}}));
+    site.python("refund", "readonly: false", "effect(); gate(); return 'paid'")
+        .set(json!({"database": {"timeout": "3s"}}));
     let gateway = site.start();
     let reply = thread::scope(|scope| {
         let call = scope.spawn(|| gateway.key("k").run("refund"));
@@ -119,7 +122,8 @@ fn a_gateway_that_cannot_renew_its_lease_kills_the_skill() {
     let (site, network) = (server.site(), Proxy::to(server.port));
     site.python("refund", "readonly: false", "effect(os.getpid()); gate()").set(json!({"calls": {"lease": "3s"}}));
     let witness = site.replica("witness");
-    let gateway = site.set(json!({"database_url": postgres::through(&site.setting("database_url"), network.port)})).start();
+    let gateway =
+        site.set(json!({"database_url": postgres::through(&site.setting("database_url"), network.port)})).start();
     let id = gateway.key("k").start("refund", json!({}));
     let pid = site.await_effects(1).remove(0);
     network.set_down(true);

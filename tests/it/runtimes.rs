@@ -7,8 +7,10 @@ fn node_workers_stay_warm_in_both_module_systems() {
     need!(programs::find("node"), "Node");
     let site = Site::new();
     let body = "{ console.log('hi'); return {calls: ++calls, params, project: context.project}; }";
-    site.manifest("common", "").file("common/run.js", &format!("let calls = 0; exports.run = (params, context) => {body}"));
-    site.manifest("module", "").file("module/run.mjs", &format!("let calls = 0; export async function run(params, context) {body}"));
+    site.manifest("common", "")
+        .file("common/run.js", &format!("let calls = 0; exports.run = (params, context) => {body}"));
+    site.manifest("module", "")
+        .file("module/run.mjs", &format!("let calls = 0; export async function run(params, context) {body}"));
     let gateway = site.start();
     let arguments = parse(r#"{"id": 18446744073709551617, "s": "库存😀\u0000"}"#);
     for (name, calls) in [("common", 1), ("module", 1), ("common", 2), ("module", 2)] {
@@ -25,7 +27,10 @@ fn node_faults_are_explained() {
     site.manifest("syntax", "").file("syntax/run.mjs", "\n\nconst a = 1;\nexport function run( {");
     let gateway = site.manifest("missing", "").file("missing/run.js", "require('left-pad')").start();
     let give = |code: &str| gateway.call("give", json!({"code": code}));
-    assert_eq!(give("[new Date(0), new Set([1]), new Map([['a', 2n]])]").data(), json!(["1970-01-01T00:00:00.000Z", [1], {"a": 2}]));
+    assert_eq!(
+        give("[new Date(0), new Set([1]), new Map([['a', 2n]])]").data(),
+        json!(["1970-01-01T00:00:00.000Z", [1], {"a": 2}])
+    );
     assert_eq!(give("throw new Error('no')").fails(200, "skill_error"), "no");
     says!(give("({x: NaN})").fails(502, "invalid_output"), "`/x` is NaN");
     give("process.exit(1)").fails(502, "skill_crashed");
@@ -36,7 +41,11 @@ fn node_faults_are_explained() {
 #[test]
 fn a_command_reads_json_and_prints_json_or_text() {
     let site = Site::new();
-    site.shell("json", "", "cat; echo note >&2").shell("text", "", "echo 库存充足").shell("cut", "", "printf '{\"a\": '");
+    site.shell("json", "", "cat; echo note >&2").shell("text", "", "echo 库存充足").shell(
+        "cut",
+        "",
+        "printf '{\"a\": '",
+    );
     site.shell("fails", "", "echo 'no such order' >&2; exit 4");
     site.manifest("bundled", "run: {command: [./lookup, --json]}").file("bundled/lookup", "#!/bin/sh\necho \"$1\"");
     let gateway = site.manifest("absent", "run: {command: [not-a-program]}").start();
@@ -51,7 +60,9 @@ fn a_command_reads_json_and_prints_json_or_text() {
 
 #[test]
 fn a_result_must_fit_its_output_schema() {
-    let gateway = Site::new().echo("stock", "output: {type: object, required: [left], properties: {left: {type: integer}}}").start();
+    let gateway = Site::new()
+        .echo("stock", "output: {type: object, required: [left], properties: {left: {type: integer}}}")
+        .start();
     gateway.call("stock", json!({"left": 3})).data();
     says!(gateway.call("stock", json!({"left": "3"})).fails(502, "invalid_output"), "The skill ran", "`left`");
 }
@@ -64,7 +75,8 @@ fn commands_leave_no_zombies_or_descriptors() {
     let held = || {
         let threads = fs::read_dir(format!("{proc}/task")).unwrap().flatten();
         let children = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
-        let links = fs::read_dir(format!("{proc}/fd")).unwrap().flatten().filter_map(|fd| fs::read_link(fd.path()).ok());
+        let links =
+            fs::read_dir(format!("{proc}/fd")).unwrap().flatten().filter_map(|fd| fs::read_link(fd.path()).ok());
         let pipes = links.filter(|link| link.to_string_lossy().starts_with("pipe:"));
         (children.map(|pids| pids.split_whitespace().count()).sum::<usize>(), pipes.count())
     };

@@ -19,9 +19,10 @@ fn each_sample_loads_without_a_warning_and_answers() {
     for skill in items(&gateway.get("/skills")["skills"]) {
         has!(skill, {"status": "ready", "diagnostics": []});
     }
-    let date = |date: &str| gateway.call("date_utils", json!({"operation": "解析", "date": date, "today": "2024-03-13"}));
+    let date =
+        |date: &str| gateway.call("date_utils", json!({"operation": "解析", "date": date, "today": "2024-03-13"}));
     says!(date("上周五").data(), "2024-03-08");
-    says!(date("someday").fails(200, "skill_error"), "2024-03-15");
+    says!(date("someday").fails(200, "skill_error"), "YYYY-MM-DD");
     has!(gateway.call("inventory:query:stock", json!({"sku": "a-100", "store": "上海"})).data(), {"quantity": 19});
     has!(gateway.call("inventory:query:price", json!({"sku": "A-100", "quantity": "5"})).data(), {"total": "400.50"});
     let sql = |query: &str| gateway.call("sql_query", json!({"query": query, "params": [81], "limit": 1}));

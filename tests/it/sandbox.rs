@@ -69,8 +69,13 @@ fn network_false_cuts_tcp_and_udp() {
     site.python("online", "", TRY).python("offline", "permissions: {network: false}", TRY);
     let gateway = need!(confining(&site), "the Landlock of Linux 6.12");
     let address = format!("('127.0.0.1', {})", server.url.rsplit(':').next().unwrap());
-    for code in [format!("socket.create_connection({address})"), format!("socket.socket(type=2).sendto(b'x', {address})")] {
-        assert_eq!([tries(&gateway, "online", &code), tries(&gateway, "offline", &code)], ["allowed", "PermissionError"]);
+    for code in
+        [format!("socket.create_connection({address})"), format!("socket.socket(type=2).sendto(b'x', {address})")]
+    {
+        assert_eq!(
+            [tries(&gateway, "online", &code), tries(&gateway, "offline", &code)],
+            ["allowed", "PermissionError"]
+        );
     }
     assert_eq!(tries(&gateway, "offline", "import asyncio; asyncio.run(asyncio.sleep(0))"), "allowed");
 }

@@ -44,7 +44,12 @@ fn check_agent(program: impl AsRef<std::ffi::OsStr>, arguments: &[&Path]) {
     let url = BufReader::new(model.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     let mut agent = command(program, &gateway);
     agent.args(arguments).env("OPENAI_BASE_URL", format!("{url}/v1")).env("ANTHROPIC_BASE_URL", url);
-    says!(run(agent.env("OPENAI_API_KEY", "none").env("ANTHROPIC_API_KEY", "none")), "Thursday", "must be one of", "300");
+    says!(
+        run(agent.env("OPENAI_API_KEY", "none").env("ANTHROPIC_API_KEY", "none")),
+        "Thursday",
+        "must be one of",
+        "300"
+    );
     let records = gateway.audit("");
     assert!(items(&records).len() == 3 && records[0]["conversation_id"] == records[2]["conversation_id"], "{records}");
 }
@@ -77,7 +82,8 @@ fn the_curl_agent_finishes_its_loop() {
 #[test]
 fn the_mcp_conformance_suite_passes_but_for_what_a_tools_only_server_lacks() {
     let node = std::env::var_os("CONFORMANCE_NODE").map(PathBuf::from).or(programs::find("node"));
-    let node = node.filter(|node| run(Command::new(node).args(["-p", "parseInt(process.versions.node) >= 22"])) == "true");
+    let node =
+        node.filter(|node| run(Command::new(node).args(["-p", "parseInt(process.versions.node) >= 22"])) == "true");
     let node = need!(node, "Node 22, on PATH or in CONFORMANCE_NODE");
     let dir = need!(programs::node_packages("tests/conformance/package.json"), "npm");
     let gateway = serving_a_copy("tests/conformance/skills");

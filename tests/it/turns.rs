@@ -77,7 +77,8 @@ fn each_provider_gets_its_own_messages() {
 #[test]
 fn every_call_gets_a_result_whatever_is_wrong_with_it() {
     let gateway = Site::new().echo("echo", "").start();
-    let call = |id: Value, name: &str, arguments: Value| json!({"id": id, "function": {"name": name, "arguments": arguments}});
+    let call =
+        |id: Value, name: &str, arguments: Value| json!({"id": id, "function": {"name": name, "arguments": arguments}});
     let calls = json!([
         call("x".into(), "echo", r#"{"n": 1}"#.into()),
         call("x".into(), "echo", json!({"n": 2})),
@@ -112,7 +113,8 @@ fn reads_run_together_and_writes_in_order() {
         gate(params['other']); time.sleep(0.05); effect('read')";
     site.python("read", "readonly: true", meet).python("write", "", "time.sleep(0.05); effect(params['n'])");
     let read = |me, other| ("read", json!({"me": me, "other": other}));
-    let calls = [read("a", "b"), read("b", "a"), ("write", json!({"n": 1})), ("write", json!({"n": 2})), read("c", "c")];
+    let calls =
+        [read("a", "b"), read("b", "a"), ("write", json!({"n": 1})), ("write", json!({"n": 2})), read("c", "c")];
     has!(codes(&site.start().turn(&calls)), [null, null, null, null, null]);
     assert_eq!(site.effects(), ["read", "read", "1", "2", "read"]);
 }
@@ -120,7 +122,10 @@ fn reads_run_together_and_writes_in_order() {
 #[test]
 fn one_key_binds_the_whole_turn() {
     let site = Site::new();
-    let gateway = site.python("pay", "readonly: false", "effect(params['n'])").python("read", "readonly: true", "effect()").start();
+    let gateway = site
+        .python("pay", "readonly: false", "effect(params['n'])")
+        .python("read", "readonly: true", "effect()")
+        .start();
     let pay = |n: u32| ("pay", json!({"n": n, "idempotency_key": "from the model"}));
     gateway.turn(&[("read", json!({})), pay(1)]).fails(400, "idempotency_key_required");
     assert!(site.effects().is_empty());

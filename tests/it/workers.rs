@@ -126,7 +126,8 @@ fn values_convert_by_the_documented_rule_or_name_their_field() {
 fn skills_do_not_share_modules() {
     let site = Site::new();
     for name in ["a", "b"] {
-        site.python(name, "", "import utils; return utils.NAME").file(&format!("{name}/utils.py"), &format!("NAME = '{name}'"));
+        site.python(name, "", "import utils; return utils.NAME")
+            .file(&format!("{name}/utils.py"), &format!("NAME = '{name}'"));
     }
     site.python("c", "", "import datetime, json; return [json.NAME, datetime.date(2024, 1, 2)]");
     let gateway = site.file("c/json.py", "NAME = 'own'").start();

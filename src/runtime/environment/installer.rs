@@ -19,7 +19,7 @@ use super::{
     program,
     python::{CONSTRAINTS, INDEXES, REQUIREMENTS},
 };
-use crate::{config::Config, skill::Snapshot};
+use crate::{config::Config, runtime::interpreter, skill::Snapshot};
 
 const PASSED: [&str; 15] = [
     "PATH",
@@ -171,10 +171,7 @@ fn is_passed(name: &str) -> bool {
 }
 
 fn find(program: &str, path: Option<OsString>) -> Option<PathBuf> {
-    let is_program =
-        |file: &PathBuf| file.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
-    let found = env::split_paths(&path?).map(|folder| folder.join(program)).find(is_program)?;
-    std::path::absolute(found).ok()
+    std::path::absolute(interpreter::search(program.as_ref(), env::split_paths(&path?))?).ok()
 }
 
 /// The registry without its credentials, and those as a line of `.npmrc`, where they also cover its tarballs.

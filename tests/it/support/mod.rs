@@ -39,8 +39,8 @@ pub use std::{fs, path::Path, thread, time::Duration};
 pub use client::{Client, Reply};
 pub use gateway::Gateway;
 pub use serde_json::{Value, json};
-pub use server::{Proxy, Request, Server, free_port, respond};
-pub use site::{ADMIN_KEY, Site};
+pub use server::{Proxy, Server, free_port, respond};
+pub use site::Site;
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 

@@ -72,7 +72,8 @@ pub struct Proxy {
 impl Proxy {
     pub fn to(port: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let proxy = Self { port: listener.local_addr().unwrap().port(), streams: Arc::default(), is_down: Arc::default() };
+        let proxy =
+            Self { port: listener.local_addr().unwrap().port(), streams: Arc::default(), is_down: Arc::default() };
         let (streams, is_down) = (proxy.streams.clone(), proxy.is_down.clone());
         std::thread::spawn(move || {
             for near in listener.incoming().flatten() {

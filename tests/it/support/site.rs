@@ -8,7 +8,7 @@ use std::{
 
 use super::*;
 
-pub const ADMIN_KEY: &str = "an-admin-key-for-the-tests";
+const ADMIN_KEY: &str = "an-admin-key-for-the-tests";
 
 /// What every Python fixture can use. Effects and gates are files outside the gateway.
 const PRELUDE: &str = r#"import os, subprocess, sys, time
