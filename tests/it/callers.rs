@@ -38,7 +38,8 @@ fn every_route_has_a_rule_for_every_role() {
     }
     let mut callers = vec![("nobody", gateway.without("authorization")), ("nobody", gateway.bearer("wrong"))];
     callers.extend(
-        ["agent", "approver", "auditor", "admin"].map(|role| (role, gateway.caller(role, &format!("--role {role}")))),
+        ["agent", "approver", "auditor", "admin"]
+            .map(|role| (role, gateway.caller(&format!("an-{role}"), &format!("--role {role}")))),
     );
     for (rule, (role, caller)) in rules.iter().flat_map(|rule| callers.iter().map(move |caller| (rule, caller))) {
         let path = rule[1].replace(['{', '}'], "");

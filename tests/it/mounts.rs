@@ -69,7 +69,7 @@ fn atomic_saves_all_take_effect_and_their_gaps_fail_no_call() {
         eventually("the save is live", || {
             let reply = gateway.run("demo");
             reply.data();
-            reply["meta"]["skill_version"] == version.to_string()
+            reply["meta"]["skill_version"] == json!(version.to_string())
         });
     }
 }
