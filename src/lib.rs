@@ -22,6 +22,8 @@ mod search;
 mod skill;
 mod store;
 mod template;
+#[cfg(test)]
+mod testing;
 mod text;
 mod tools;
 mod trust;

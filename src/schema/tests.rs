@@ -1,1 +1,69 @@
-//! Schemas, from what an author writes to what a model reads.
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::{Parameters, decode};
+use crate::testing::{object_with_instance, seeded};
+
+fn accept(schema: &Value, arguments: &Value) -> Result<Value, String> {
+    let (parameters, _) = Parameters::compile(schema.clone()).unwrap();
+    parameters.accept(arguments.as_object().unwrap().clone(), 64, &mut Vec::new()).map_err(|failure| failure.message)
+}
+
+#[test]
+fn older_dialects_keep_their_meaning() {
+    let schema = json!({
+        "definitions": {"size": {"type": "integer", "minimum": 0, "exclusiveMinimum": true}},
+        "properties": {
+            "size": {"$ref": "#/definitions/size"},
+            "pair": {"type": "array", "items": [{"type": "integer"}, {"type": "string"}]},
+            "note": {"type": "string", "nullable": true},
+        },
+    });
+    let sent = json!({"size": "1", "pair": ["2", "3"], "note": null});
+    assert_eq!(accept(&schema, &sent), Ok(json!({"size": 1, "pair": [2, "3"], "note": null})));
+    assert!(accept(&schema, &json!({"size": 0})).is_err());
+}
+
+#[test]
+fn a_reference_outside_the_schema_is_refused() {
+    for reference in ["https://schemas.example/a.json", "file:///a.json", "#/$defs/absent"] {
+        assert!(Parameters::compile(json!({"properties": {"a": {"$ref": reference}}})).is_err(), "{reference}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn valid_arguments_are_left_alone((schema, arguments) in object_with_instance()) {
+        prop_assert_eq!(accept(&schema, &arguments), Ok(arguments));
+    }
+
+    #[test]
+    fn values_sent_as_strings_come_back((schema, arguments) in object_with_instance()) {
+        let mut sent = arguments.clone();
+        for (name, value) in sent.as_object_mut().unwrap() {
+            if schema["properties"][name]["type"].as_str().is_some_and(|kind| kind != "string") {
+                *value = value.to_string().into();
+            }
+        }
+        prop_assert_eq!(accept(&schema, &sent), Ok(arguments));
+    }
+
+    #[test]
+    fn normalizing_twice_changes_nothing_more((schema, _) in object_with_instance(), (_, any) in object_with_instance()) {
+        if let Ok(once) = accept(&schema, &any) {
+            prop_assert_eq!(accept(&schema, &once), Ok(once));
+        }
+    }
+
+    #[test]
+    fn no_prefix_of_an_object_is_accepted((_, arguments) in object_with_instance(), is_fenced: bool) {
+        let (fence, whole) = (if is_fenced { "```json\n" } else { "" }, arguments.to_string());
+        let read = |text: &str| decode(format!("{fence}{text}").into(), 64, &mut Vec::new()).map(Value::from).ok();
+        prop_assert_eq!(read(&whole), Some(arguments));
+        for (end, _) in whole.char_indices().skip(1) {
+            prop_assert_eq!(read(&whole[..end]), None);
+        }
+    }
+}
