@@ -124,7 +124,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::result::tests::{awkward_json, seeded};
+    use crate::{result::tests::awkward_json, testing::seeded};
 
     const ID: &str = "019b55d0-7c3e-7a41-9f0e-5d2c8a61b7e4";
 

@@ -34,15 +34,11 @@ pub fn digest_for_model(envelope: &Envelope) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
     use serde_json::{Value, json};
 
     use super::*;
     use crate::envelope::Meta;
-
-    pub fn seeded() -> ProptestConfig {
-        ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() }
-    }
 
     /// Values with every awkward part: escapes, wide characters, and keys, strings and numbers longer than a page.
     pub fn awkward_json() -> impl Strategy<Value = Value> {

@@ -130,7 +130,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::result::tests::{awkward_json, seeded};
+    use crate::{result::tests::awkward_json, testing::seeded};
 
     /// Rebuilds the value at `pointer` from pages alone, checking each page's size.
     fn read(data: &Value, pointer: &str, max_chars: usize) -> Value {

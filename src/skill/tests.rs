@@ -1,6 +1,6 @@
 use std::{fs, sync::Arc, time::Duration};
 
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
 use serde_json::json;
 
 use super::{manifest::Loaded, *};
@@ -203,7 +203,7 @@ fn tool_names_follow_the_published_rule() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(crate::testing::seeded())]
 
     #[test]
     fn a_tool_name_is_legal_and_maps_to_itself(name in "[a-c0-9:_ ./测-]{1,80}") {

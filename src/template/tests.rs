@@ -1,4 +1,4 @@
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
@@ -84,7 +84,7 @@ fn a_syntax_error_quotes_its_source() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(crate::testing::seeded())]
 
     #[test]
     fn values_are_never_evaluated(text in r#"(\{\{|\}\}|\{%|%\}|params|7\*7|[ "'\\测<&]){0,12}"#) {

@@ -170,7 +170,7 @@ fn forms(value: &str) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
@@ -223,7 +223,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(5), ..Default::default() })]
+        #![proptest_config(crate::testing::seeded())]
 
         #[test]
         fn no_value_survives(values in prop::collection::vec("[ab\"é密]{6,12}", 1..30), filler in "[ab é]{0,5}") {

@@ -17,7 +17,10 @@ fn check(node: &Value, target: Target, is_strict: bool) {
     assert!(!has("$ref") || keywords.len() == 1 && target != Target::Gemini, "{node}");
     let names: Vec<_> = node["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str()).collect();
     if target == Target::Anthropic {
-        assert!(names.iter().all(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))), "{node}");
+        assert!(
+            names.iter().all(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))),
+            "{node}"
+        );
     }
     if is_strict {
         assert!(["type", "anyOf", "$ref"].into_iter().any(has) && !has("minLength") && !has("pattern"), "{node}");
@@ -45,7 +48,8 @@ fn as_written(value: &Value, schema: &Value) -> Value {
                 written[name.as_str().unwrap()] = Value::Null;
             }
             for (name, field) in fields {
-                let name = key_alias(name).filter(|alias| schema["properties"].get(alias).is_some()).unwrap_or(name.clone());
+                let name =
+                    key_alias(name).filter(|alias| schema["properties"].get(alias).is_some()).unwrap_or(name.clone());
                 written[&name] = as_written(field, &schema["properties"][&name]);
             }
             written

@@ -214,7 +214,7 @@ fn parse_toml<T: for<'de> Deserialize<'de>>(text: &str, file: &str, lines_before
 mod tests {
     use std::fs;
 
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -270,9 +270,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
-        })]
+        #![proptest_config(crate::testing::seeded())]
 
         #[test]
         fn no_requirements_file_panics(text in r"(-r|-e|--|requirements\.txt|[-a测 #=./\\\n]){0,12}") {

@@ -132,7 +132,7 @@ fn leaves_its_place(path: &str, at: usize) -> bool {
 mod tests {
     use std::sync::LazyLock;
 
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
@@ -192,9 +192,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
-        })]
+        #![proptest_config(crate::testing::seeded())]
 
         #[test]
         fn a_value_is_refused_or_arrives_whole_in_its_place(a in r"[./\\%2e?#@:&= \t\n测]{0,6}", b in "\\PC{0,6}") {

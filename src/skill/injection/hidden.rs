@@ -84,7 +84,7 @@ fn is_ideograph(c: char) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -127,9 +127,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
-        })]
+        #![proptest_config(crate::testing::seeded())]
 
         #[test]
         fn tag_text_is_found_in_any_company(before in "\\PC{0,4}", message in "[ -~]{1,9}", after in "\\PC{0,4}") {
