@@ -120,7 +120,7 @@ def gateway(binary: Path, directory: Path, settings: Mapping[str, object]) -> It
     port, config = free_port(), directory / "skillgate.yaml"
     config.write_text(json.dumps({"listen": f"127.0.0.1:{port}", **settings}))
     # The workers run on the same Python as the baseline.
-    variables = {"SKILLGATE_WORKERS_PYTHON": os.path.realpath(sys.executable)}
+    variables = {"SKILLGATE_WORKERS_PYTHON": sys.executable}
     with serve([binary, "serve", "--config", config], port, directory, variables) as server:
         server.wait("/readyz", lambda: server.request("/readyz") or True)
         yield server

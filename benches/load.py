@@ -97,7 +97,7 @@ def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | No
     settings = {
         "skills": [str(HERE / "skills")],
         "database_url": url,
-        "workers": {"max": WORKERS},
+        "workers": {"per_skill": WORKERS},
         # `required`, so that a kernel without the sandbox cannot pass for one with it.
         "sandbox": {"mode": "required" if case.guards else "off"},
     }

@@ -49,7 +49,7 @@ impl CallPath {
 
     /// Answers `store_unavailable`, and returns false, if the record cannot be committed.
     async fn record(&self, invocation: &mut Invocation) -> bool {
-        let Err(error) = self.parts.store.record(&invocation.storable()).await else { return true };
+        let Err(error) = self.parts.store.record(&invocation.storable(), self.tasks.len()).await else { return true };
         let meta = Meta { invocation_id: None, extra: None, ..invocation.record.meta() };
         invocation.reply(Envelope::new(Err(error.into()), meta));
         false

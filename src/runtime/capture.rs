@@ -101,6 +101,14 @@ impl Capture {
         }
     }
 
+    /// Forgets what has been written. A pipe that has always been silent costs no system call.
+    pub fn discard(&mut self) {
+        if self.pipe.try_io(|| Ok(())).is_ok() {
+            self.drain();
+        }
+        self.kept.take_bytes();
+    }
+
     pub fn take_text(&mut self) -> String {
         self.drain();
         self.kept.take_text()

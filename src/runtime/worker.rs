@@ -35,6 +35,7 @@ use crate::{
 };
 
 const PYTHON_MAIN: &str = "import sys; sys.path.append(sys.argv.pop()); import skillgate_worker as w; w.main()";
+const UNWATCHED: Duration = Duration::from_millis(50);
 /// A buffer that grew past this for one call is given back.
 const KEPT_BUFFER: usize = 64 * 1024;
 /// Room for a message's kind and time, and for a fault under the smallest `limits.result`.
@@ -163,6 +164,7 @@ impl Worker {
         let fault = match heard.ok().and_then(|()| Message::parse(&self.buffer)) {
             Some((Message::Ready(ready), _)) => {
                 self.takes_context = ready.context;
+                self.output.take_text();
                 return Ok(());
             }
             Some((Message::Broken(fault), _)) => Some(fault),
@@ -179,9 +181,8 @@ impl Worker {
     }
 
     pub async fn call(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> Called {
-        // Output from the import, or from a thread between calls, belongs to no call.
-        self.output.drain();
-        self.output.kept.take_bytes();
+        // Output from a thread between calls belongs to no call.
+        self.output.discard();
 
         let context = self.takes_context.then_some(FullContext { context: attempt.context, data_dir: &self.data_dir });
         self.buffer.clear();
@@ -242,12 +243,17 @@ impl Worker {
             }
             Ok(())
         });
+        // Watching for the exit takes two system calls, which a quick call is spared.
+        let mut exited = std::pin::pin!(async {
+            tokio::time::sleep(UNWATCHED).await;
+            process.exited().await
+        });
         loop {
             tokio::select! {
                 biased;
                 heard = &mut talk => return heard,
                 // A child may hold the socket open, until `exited` has killed it.
-                _ = process.exited() => return timeout(LAST_WORDS, talk).await.unwrap_or(Err(Silence::Closed)),
+                _ = &mut exited => return timeout(LAST_WORDS, talk).await.unwrap_or(Err(Silence::Closed)),
                 () = output.read() => {}
             }
         }

@@ -1,16 +1,24 @@
 //! Writes the records of calls that hold no claim, many to a commit.
 //!
-//! There is no timer: each commit takes whatever queued during the one before.
+//! Each commit takes whatever queued during the one before. Under load it also waits, for a millisecond at most, until
+//! it has half of the calls in progress: the other half then run while it commits, and commits are few.
 
-use tokio::sync::{mpsc, oneshot};
+use std::time::Duration;
+
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout_at},
+};
 
 use super::{Attachment, Error, Record, Result, Store, dialect::Dialect, row::Encoded};
 
 const QUEUED_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 1 << 20;
+const GATHER: Duration = Duration::from_millis(1);
 
 pub struct Queued {
     row: String,
+    in_progress: usize,
     committed: oneshot::Sender<Result<()>>,
 }
 
@@ -41,21 +49,24 @@ macro_rules! write_record {
 pub(super) use write_record;
 
 impl Store {
-    /// Returns once the record is committed.
-    pub async fn record(&self, record: &Record) -> Result<()> {
+    /// Returns once the record is committed. `in_progress` counts this replica's calls.
+    pub async fn record(&self, record: &Record, in_progress: usize) -> Result<()> {
         self.check()?;
         let encoded = self.encode(record, Vec::new());
         if !encoded.attachments.is_empty() || encoded.row.len() > BATCH_BYTES {
             // On its own, so that small calls do not wait behind it in a batch.
-            return with_pool!(self, write, |pool| {
-                let mut transaction = pool.transaction().await?;
-                write_record!(pool, transaction, &record.id, encoded);
-                transaction.commit().await
-            });
+            return Box::pin(async {
+                with_pool!(self, write, |pool| {
+                    let mut transaction = pool.transaction().await?;
+                    write_record!(pool, transaction, &record.id, encoded);
+                    transaction.commit().await
+                })
+            })
+            .await;
         }
         let (committed, outcome) = oneshot::channel();
         let full = || Error("too many records are waiting for the database".into());
-        self.0.queue.try_send(Queued { row: encoded.row, committed }).map_err(|_| full())?;
+        self.0.queue.try_send(Queued { row: encoded.row, in_progress, committed }).map_err(|_| full())?;
         outcome.await.map_err(|_| full())?
     }
 
@@ -68,9 +79,15 @@ impl Store {
         while let Some(first) = queue.recv().await {
             let mut batch = format!("[{}", first.row);
             waiting.push(first.committed);
-            while batch.len() < BATCH_BYTES
-                && let Ok(next) = queue.try_recv()
-            {
+            let until = Instant::now() + GATHER;
+            while batch.len() < BATCH_BYTES {
+                let next = match queue.try_recv() {
+                    Err(_) if waiting.len() < first.in_progress / 2 => {
+                        timeout_at(until, queue.recv()).await.ok().flatten()
+                    }
+                    next => next.ok(),
+                };
+                let Some(next) = next else { break };
                 batch.extend([",", &next.row]);
                 waiting.push(next.committed);
             }

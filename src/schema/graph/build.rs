@@ -35,11 +35,10 @@ impl Graph {
         let nodes = builder.nodes;
         let has_hidden = nodes.iter().any(|node| node.hidden);
         let mut graph = Self { schema, purpose, nodes, has_hidden, sensitive_names: Vec::new() };
-        let validator = graph.build(graph.schema.clone()).map_err(|error| {
+        graph.build(graph.schema.clone()).map_err(|error| {
             let message = format!("this is not valid JSON Schema: {}", clip(&error.to_string(), 300));
             Flaw::new(error.instance_path().as_str(), message, "see how JSON Schema 2020-12 defines this keyword")
         })?;
-        graph.nodes[ROOT].validator = Some(validator).into();
         graph.list_sensitive_names();
         if purpose == Purpose::Arguments {
             for id in 0..graph.nodes.len() {
@@ -48,6 +47,9 @@ impl Graph {
             }
             graph.check_hidden()?;
         }
+        // Validators are most of a skill's memory, and in a large catalog most skills are not called.
+        graph.nodes.iter_mut().for_each(|node| (node.validator, node.own_validator) = Default::default());
+        graph.nodes.shrink_to_fit();
         Ok(graph)
     }
 
