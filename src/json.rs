@@ -1,5 +1,8 @@
 //! Reading untrusted JSON within the nesting limit.
 
+use std::{borrow::Cow, sync::LazyLock};
+
+use regex::bytes::{Captures, Regex};
 use serde::de::DeserializeOwned;
 
 #[derive(Debug, thiserror::Error)]
@@ -14,7 +17,19 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8], max_nesting: usize) -> Result<T,
     if nests_deeper_than(bytes, max_nesting) {
         return Err(Error::TooDeep(max_nesting));
     }
-    Ok(serde_json::from_slice(bytes)?)
+    Ok(serde_json::from_slice(bytes).or_else(|error| match without_half_pairs(bytes) {
+        Cow::Owned(mended) => serde_json::from_slice(&mended),
+        Cow::Borrowed(_) => Err(error),
+    })?)
+}
+
+/// Half a surrogate pair, as from an emoji that was cut in two, becomes U+FFFD instead of failing a whole turn.
+fn without_half_pairs(bytes: &[u8]) -> Cow<'_, [u8]> {
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?-u)\\u(?i:d[89ab]\w\w)\\u(?i:d[c-f]\w\w)|(\\u(?i:d[89a-f]\w\w))|\\\\")
+            .expect("the pattern is valid")
+    });
+    ESCAPE.replace_all(bytes, |found: &Captures| if found.get(1).is_some() { br"\ufffd" } else { &found[0] }.to_vec())
 }
 
 fn nests_deeper_than(bytes: &[u8], limit: usize) -> bool {

@@ -30,6 +30,7 @@ CREATE TABLE invocations (
     resolution       jsonb,
     logs             text,
     key_id           text COLLATE "C",
+    business_key_id  text COLLATE "C",
     -- jsonb reorders keys, respells numbers and refuses NUL, so the API reads these.
     arguments_exact  text,
     result_exact     text
@@ -52,14 +53,16 @@ CREATE TABLE attachments (
 );
 
 -- `id` and `fingerprint` are HMACs. A turn's own key has no invocation. A key has no expiry while its call
--- is running or in doubt.
+-- is running or in doubt, and the keys with one `turn_id` expire with the last of them.
 CREATE TABLE idempotency_keys (
     id            text COLLATE "C" PRIMARY KEY,
     fingerprint   text NOT NULL,
     invocation_id text COLLATE "C",
+    turn_id       text COLLATE "C",
     expires_at_ms bigint
 );
 CREATE INDEX idempotency_keys_expiry ON idempotency_keys (expires_at_ms) WHERE expires_at_ms IS NOT NULL;
+CREATE INDEX idempotency_keys_turn ON idempotency_keys (turn_id) WHERE turn_id IS NOT NULL;
 
 -- One row per running record. `locks` names the skill that runs one call at a time, and `wanted` says that
 -- another replica is waiting for it.

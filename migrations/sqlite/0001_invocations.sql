@@ -29,7 +29,8 @@ CREATE TABLE invocations (
     approval         text,
     resolution       text,
     logs             text,
-    key_id           text
+    key_id           text,
+    business_key_id  text
 );
 CREATE INDEX invocations_skill ON invocations (skill, id);
 CREATE INDEX invocations_caller ON invocations (caller, id);
@@ -48,14 +49,16 @@ CREATE TABLE attachments (
 );
 
 -- `id` and `fingerprint` are HMACs. A turn's own key has no invocation. A key has no expiry while its call
--- is running or in doubt.
+-- is running or in doubt, and the keys with one `turn_id` expire with the last of them.
 CREATE TABLE idempotency_keys (
     id            text PRIMARY KEY,
     fingerprint   text NOT NULL,
     invocation_id text,
+    turn_id       text,
     expires_at_ms integer
 );
 CREATE INDEX idempotency_keys_expiry ON idempotency_keys (expires_at_ms) WHERE expires_at_ms IS NOT NULL;
+CREATE INDEX idempotency_keys_turn ON idempotency_keys (turn_id) WHERE turn_id IS NOT NULL;
 
 -- One row per running record. `locks` names the skill that runs one call at a time, and `wanted` says that
 -- another replica is waiting for it.

@@ -43,8 +43,16 @@ pub struct Admitted {
 pub struct CallKeys {
     pub own: Option<Key>,
     pub turn: Option<Key>,
+    /// With the names of the arguments that it comes from.
+    pub business: Option<(Key, Vec<String>)>,
     /// The key as the skill and its upstream see it.
     pub forwarded: Option<String>,
+}
+
+impl CallKeys {
+    pub fn is_keyed(&self) -> bool {
+        self.own.is_some() || self.business.is_some()
+    }
 }
 
 /// What a call's name refers to.
@@ -53,7 +61,7 @@ pub struct Named<'a> {
     pub name: &'a str,
     version: Option<&'a str>,
     /// Known even when no revision serves.
-    own_name: Option<&'a str>,
+    pub own_name: Option<&'a str>,
     pub skill: Option<&'a Arc<Skill>>,
 }
 
@@ -68,7 +76,7 @@ impl CallPath {
         let found = named.skill.map(Arc::as_ref);
         invocation.name(named.own_name.unwrap_or(named.name), found);
         invocation.result_chars = Some(found.and_then(|skill| skill.result_chars).unwrap_or(limits.result_chars));
-        let mut arguments = invocation.take_arguments(found, std::mem::take(&mut call.arguments), limits.nesting);
+        let mut arguments = invocation.take_arguments(&named, std::mem::take(&mut call.arguments), limits.nesting);
         let argument_key = arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(keys::ARGUMENT));
         let sent_key = sent_key(&call.keying, call.key.take(), argument_key);
         invocation.record.idempotency_key = sent_key.as_deref().map(|key| text::clip(key, keys::MAX_CHARS).into());
@@ -86,21 +94,21 @@ impl CallPath {
             (Some(sent), Keying::Turn { position, fingerprint, .. }, _) => {
                 let turn = self.keys.sent(&caller.name, &sent, fingerprint.clone());
                 let own = Some(self.keys.at_position(&turn, *position));
-                CallKeys { own, turn: Some(turn), forwarded: Some(format!("{sent}#{position}")) }
+                CallKeys { own, turn: Some(turn), forwarded: Some(format!("{sent}#{position}")), business: None }
             }
             (Some(sent), _, Ok(arguments)) => {
                 let fingerprint =
                     self.keys.hmac(|mac| mac.text("call").text(&skill::tool_name(named.name)).object(arguments));
                 CallKeys {
                     own: Some(self.keys.sent(&caller.name, &sent, fingerprint)),
-                    turn: None,
                     forwarded: Some(sent),
+                    ..CallKeys::default()
                 }
             }
             _ => CallKeys::default(),
         };
         let mut holding = Holding::default();
-        if let Standing::Taken(earlier) = self.await_key(invocation, keys.own.as_ref(), &mut holding).await? {
+        if let Standing::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
             return self.repeat(caller, earlier);
         }
 
@@ -129,9 +137,8 @@ impl CallPath {
         if let Idempotency::By(names) = &skill.idempotency {
             let business = self.keys.business(&caller.project, &skill.name, names, &arguments)?;
             invocation.record.idempotency_key.get_or_insert_with(|| business.id.clone());
-            (keys.forwarded, keys.own, holding) = (Some(business.id.clone()), Some(business), Holding::default());
-            let standing = self.await_key(invocation, keys.own.as_ref(), &mut holding).await;
-            if let Standing::Taken(earlier) = standing.map_err(|failure| business_conflict(failure, names))? {
+            (keys.forwarded, keys.business) = (Some(business.id.clone()), Some((business, names.clone())));
+            if let Standing::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
                 return self.repeat(caller, earlier);
             }
         } else if owner.idempotency == Idempotency::Required
@@ -214,15 +221,4 @@ fn sent_key(keying: &Keying, key: Option<String>, argument: Option<Value>) -> Op
         (_, None, Some(Value::Number(key))) => Some(key.to_string()),
         _ => None,
     }
-}
-
-fn business_conflict(failure: Failure, names: &[String]) -> Failure {
-    if failure.code != Code::IdempotencyKeyReused {
-        return failure;
-    }
-    let names = names.join("` and `");
-    let message = format!(
-        "This was already called for the same `{names}` with other arguments, and does not run twice. Tell the user."
-    );
-    Failure { message, ..failure }
 }

@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     CallPath, Invocation,
-    admit::Admitted,
+    admit::{Admitted, CallKeys},
     keys::{self, Hold},
     lease::Lease,
     slots::{NoSlot, Slot},
@@ -16,6 +16,7 @@ use crate::{
     envelope::{Code, Failure},
     skill::{Kind, Skill},
     store::{Claim, Claimed, Key, Record},
+    trust::Mask,
 };
 
 /// How often a replica asks for a skill's lock that another replica holds.
@@ -31,6 +32,7 @@ pub enum Standing {
 #[derive(Default)]
 pub struct Holding {
     key: Option<Hold>,
+    business_key: Option<Hold>,
     slot: Option<Slot>,
     /// Set once a claim may have been committed.
     pub lease: Option<Lease>,
@@ -39,26 +41,41 @@ pub struct Holding {
 }
 
 impl CallPath {
-    /// Waits briefly for a call that is running under the same key.
-    pub(super) async fn await_key(
+    /// Waits briefly for a call that is running under one of the same keys.
+    pub(super) async fn await_keys(
         &self,
         invocation: &Invocation,
-        key: Option<&Key>,
+        keys: &CallKeys,
         holding: &mut Holding,
     ) -> Result<Standing, Failure> {
-        let Some(key) = key else { return Ok(Standing::Ours) };
+        if let Some(key) = &keys.own
+            && let taken @ Standing::Taken(_) = self.await_key(invocation, key, &mut holding.key, keys::reused).await?
+        {
+            return Ok(taken);
+        }
+        let Some((key, names)) = &keys.business else { return Ok(Standing::Ours) };
+        self.await_key(invocation, key, &mut holding.business_key, || keys::business_conflict(names)).await
+    }
+
+    async fn await_key(
+        &self,
+        invocation: &Invocation,
+        key: &Key,
+        hold: &mut Option<Hold>,
+        conflict: impl FnOnce() -> Failure,
+    ) -> Result<Standing, Failure> {
         let store = &self.parts.store;
         let wait_until = invocation.by(Instant::now() + self.parts.config.calls.key_wait);
         let wait_until = invocation.answer_at.map_or(wait_until, |answer_at| answer_at.min(wait_until));
         let mut pause = Duration::from_millis(4);
         loop {
-            holding.key = holding.key.take().or_else(|| self.keys.hold(key));
+            *hold = hold.take().or_else(|| self.keys.hold(key));
             let earlier = match Box::pin(store.key_holder(key)).await? {
                 Some((fingerprint, Some(id))) if fingerprint == key.fingerprint => {
                     Box::pin(store.find(&id)).await?.map(Box::new)
                 }
-                Some(_) => return Err(keys::reused()),
-                None if holding.key.is_some() => return Ok(Standing::Ours),
+                Some(_) => return Err(conflict()),
+                None if hold.is_some() => return Ok(Standing::Ours),
                 None => None,
             };
             let is_late = Instant::now() >= wait_until;
@@ -86,7 +103,7 @@ impl CallPath {
         let limit = stated.unwrap_or_else(|| self.parts.runtime.default_concurrency(&owner));
         let lock = (possible_write && stated == Some(1)).then_some(owner.name.as_str());
         let is_plain_read = !possible_write
-            && admitted.keys.own.is_none()
+            && !admitted.keys.is_keyed()
             && !owner.confirmation_required
             && invocation.answer_at.is_none();
 
@@ -113,7 +130,7 @@ impl CallPath {
             // Another replica was faster. Its call may yet leave the key or the approval free again.
             admitted.holding.slot = None;
             if let taken @ Standing::Taken(_) =
-                self.await_key(invocation, admitted.keys.own.as_ref(), &mut admitted.holding).await?
+                self.await_keys(invocation, &admitted.keys, &mut admitted.holding).await?
             {
                 return Ok(taken);
             }
@@ -129,6 +146,7 @@ impl CallPath {
         let (caller, skill, owner) = (&origin.caller, &admitted.skill, &admitted.owner);
         let binding = self.keys.hmac(|mac| {
             let mac = mac.text("approval").text(&caller.name).text(&caller.project);
+            let mac = mac.text(origin.on_behalf_of.as_deref().unwrap_or_default());
             mac.text(&skill.name).text(&owner.name).text(&owner.revision).value(&admitted.arguments)
         });
         match self.parts.approvals.standing(&binding).await? {
@@ -143,12 +161,12 @@ impl CallPath {
             approval::Standing::Absent => {
                 // This very call may have spent the approval on another replica since its key was looked up.
                 if let taken @ Standing::Taken(_) =
-                    self.await_key(invocation, admitted.keys.own.as_ref(), &mut admitted.holding).await?
+                    self.await_keys(invocation, &admitted.keys, &mut admitted.holding).await?
                 {
                     return Ok(taken);
                 }
                 let (mut arguments, stored) = (admitted.arguments.clone(), invocation.storable());
-                skill.parameters.mask(&mut arguments);
+                Mask::new(skill.parameters.mask(&mut arguments)).value(&mut arguments);
                 admitted.secret_mask.value(&mut arguments);
                 let request = Request {
                     binding: &binding,
@@ -179,7 +197,10 @@ impl CallPath {
         let mut running = invocation.storable().into_owned();
         (running.executed, running.attempts) = (true, 1);
         running.key_id = admitted.keys.own.as_ref().map(|key| key.id.clone());
+        let business_key = admitted.keys.business.as_ref().map(|(key, _)| key);
+        running.business_key_id = business_key.map(|key| key.id.clone());
         let claim = Claim {
+            business_key,
             record: &running,
             key: admitted.keys.own.as_ref(),
             turn: admitted.keys.turn.as_ref(),
@@ -193,7 +214,11 @@ impl CallPath {
             Claimed::Yes
         });
         match claimed {
-            Claimed::Yes => (admitted.holding.lease, invocation.record.key_id) = (Some(lease), running.key_id),
+            Claimed::Yes => {
+                admitted.holding.lease = Some(lease);
+                (invocation.record.key_id, invocation.record.business_key_id) =
+                    (running.key_id, running.business_key_id);
+            }
             Claimed::Locked => {}
             _ => invocation.record.approval = None,
         }

@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use serde_json::{Map, Value};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Call, Origin};
+use super::{Call, Origin, admit::Named};
 use crate::{
     builtin,
     catalog::Catalog,
@@ -89,7 +89,7 @@ impl Invocation {
     /// Decodes the arguments, and puts a masked copy in the record.
     pub fn take_arguments(
         &mut self,
-        skill: Option<&Skill>,
+        named: &Named,
         sent: Value,
         max_nesting: usize,
     ) -> Result<Map<String, Value>, Failure> {
@@ -97,10 +97,15 @@ impl Invocation {
         let decoded = schema::decode(sent, max_nesting, &mut self.record.repairs);
         let mut copy =
             decoded.as_ref().map_or_else(|_| undecoded.unwrap_or_default(), |arguments| arguments.clone().into());
-        match skill.filter(|skill| skill.name != builtin::CALL) {
+        match named.skill.filter(|skill| skill.name != builtin::CALL) {
             Some(skill) if skill.parameters.sensitive_names().is_empty() => {}
             Some(skill) if copy.is_object() => self.sensitive = skill.parameters.mask(&mut copy),
             Some(_) => copy = MASKED.into(),
+            // A skill that does not load may have any argument that is sensitive.
+            None if named.own_name.is_some() && named.skill.is_none() => match &mut copy {
+                Value::Object(fields) => fields.values_mut().for_each(|field| *field = MASKED.into()),
+                other => *other = MASKED.into(),
+            },
             // With no schema to go by, as after a slip in the name, hide whatever any skill calls sensitive.
             None => mask_by_name(&mut copy, &self.catalog, &mut self.sensitive),
         }
@@ -137,7 +142,7 @@ impl Invocation {
         record.extra.iter_mut().flat_map(|extra| extra.values_mut()).for_each(|value| mask.value(value));
         record.error.iter_mut().for_each(|failure| mask.failure(failure));
         for text in [&mut record.logs, &mut record.reason, &mut record.idempotency_key].into_iter().flatten() {
-            mask.text(text);
+            mask.excerpt(text);
         }
         Cow::Owned(record)
     }
@@ -154,14 +159,15 @@ impl Invocation {
 /// Masks the fields with a sensitive name, and text that may be JSON with such a field.
 fn mask_by_name(value: &mut Value, catalog: &Catalog, found: &mut Vec<String>) {
     let names = catalog.sensitive_names();
+    let mentions = |text: &str| names.iter().any(|name| text.contains(name.as_str()));
     match value {
-        Value::String(text) if text.contains('{') && names.iter().any(|name| text.contains(name.as_str())) => {
+        Value::String(text) if text.contains('{') && mentions(&text.to_lowercase()) => {
             *value = MASKED.into();
         }
         Value::Array(items) => items.iter_mut().for_each(|item| mask_by_name(item, catalog, found)),
         Value::Object(fields) => {
             for (name, field) in fields {
-                if names.contains(name) {
+                if names.contains(&name.to_lowercase()) {
                     found.extend(field.as_str().map(String::from));
                     *field = MASKED.into();
                 } else {

@@ -86,7 +86,7 @@ impl Keys {
         }
         Ok(Key {
             id: self.hmac(|mac| {
-                values.iter().fold(mac.text("business").text(project).text(skill), |mac, value| mac.value(value))
+                values.iter().fold(mac.text("business").text(project).text(skill), |mac, value| mac.identifier(value))
             }),
             fingerprint: self.hmac(|mac| mac.text("business").value(arguments)),
         })
@@ -126,17 +126,17 @@ impl Parts {
             Value::Null => self.tag(b'0', 0),
             Value::Bool(truth) => self.tag(b'b', usize::from(*truth)),
             Value::String(text) => self.text(text),
-            Value::Number(number) => {
-                let digits = number.as_str();
-                let is_decimal = digits.contains('.') && !digits.contains(['e', 'E']);
-                self.tag(b'n', 0).text(if is_decimal {
-                    digits.trim_end_matches('0').trim_end_matches('.')
-                } else {
-                    digits
-                })
-            }
+            Value::Number(number) => self.tag(b'n', 0).text(without_trailing_zeros(number.as_str())),
             Value::Array(items) => items.iter().fold(self.tag(b'a', items.len()), Self::value),
             Value::Object(fields) => self.object(fields),
+        }
+    }
+
+    /// The same for `81` and `"81"`, which name one order where the schema takes either.
+    fn identifier(&mut self, value: &Value) -> &mut Self {
+        match value {
+            Value::Number(number) => self.text(without_trailing_zeros(number.as_str())),
+            other => self.value(other),
         }
     }
 
@@ -151,6 +151,11 @@ impl Parts {
         self.0.update(&(length as u64).to_be_bytes());
         self
     }
+}
+
+fn without_trailing_zeros(digits: &str) -> &str {
+    let is_decimal = digits.contains('.') && !digits.contains(['e', 'E']);
+    if is_decimal { digits.trim_end_matches('0').trim_end_matches('.') } else { digits }
 }
 
 pub fn check(key: &str) -> Result<(), Failure> {
@@ -172,6 +177,14 @@ pub fn required(skill: &str) -> Failure {
 pub fn reused() -> Failure {
     let message = "This idempotency key was already used for another skill or other arguments. Repeat the first \
                    request exactly to get its result, or use a new key for a new request.";
+    Failure::new(Code::IdempotencyKeyReused, message)
+}
+
+pub fn business_conflict(names: &[String]) -> Failure {
+    let names = names.join("` and `");
+    let message = format!(
+        "This was already called for the same `{names}` with other arguments, and does not run twice. Tell the user."
+    );
     Failure::new(Code::IdempotencyKeyReused, message)
 }
 

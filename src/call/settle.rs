@@ -32,6 +32,8 @@ impl CallPath {
         }
         let record = &mut invocation.record;
         record.replay_of = Some(earlier.id.clone());
+        // The schema that said what to mask may be gone.
+        record.arguments = earlier.arguments.take();
         (record.skill, record.version) = (earlier.skill.clone(), earlier.version.clone());
         (record.revision, record.extra) = (earlier.revision.clone(), earlier.extra.clone());
         // Under a business key the first call may be another caller's, whose record this caller cannot read.
@@ -64,8 +66,9 @@ impl CallPath {
             Outcome::Lost(failure) if possible_write => (Err(failure.in_doubt(id)), None, Ending::InDoubt),
             // Its key replays this failure, so sending the same request again would not help.
             Outcome::Failed(failure) if possible_write && admitted.keys.own.is_some() && failure.retryable => {
-                (Err(failure.retryable(false).with("retry_under_new_key", true)), None, Ending::Kept)
+                (Err(failure.retryable(false).with("retry_under_new_key", true)), None, Ending::Declined)
             }
+            Outcome::Failed(failure) if possible_write && failure.retryable => (Err(failure), None, Ending::Declined),
             Outcome::Failed(failure) if possible_write => (Err(failure), None, Ending::Kept),
             Outcome::Failed(failure) | Outcome::Lost(failure) | Outcome::NotStarted(failure) => {
                 (Err(failure), None, Ending::Freed)
@@ -73,7 +76,7 @@ impl CallPath {
         };
 
         let secrets = &admitted.secret_mask;
-        secrets.text(&mut logs);
+        secrets.excerpt(&mut logs);
         extra.iter_mut().flat_map(|extra| extra.values_mut()).for_each(|value| secrets.value(value));
         match &mut result {
             Ok(data) => secrets.value(data),

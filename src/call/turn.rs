@@ -52,19 +52,36 @@ impl CallPath {
         if let Err(failure) = self.check_turn(origin, key.as_deref(), &fingerprint, &skills).await {
             let refuse = |(position, call)| start(Call { refusal: Some(failure.clone()), ..call }, position, true);
             let refusals = join_all(calls.into_iter().enumerate().map(refuse)).await;
-            let recorded = refusals.into_iter().find(|envelope| envelope.code() == Some(failure.code));
+            // Of several, the call that needs the key.
+            let recorded =
+                refusals.into_iter().zip(&skills).filter(|(envelope, _)| envelope.code() == Some(failure.code));
+            let recorded = recorded
+                .min_by_key(|(_, skill)| !skill.as_ref().is_some_and(|skill| needs_key(skill)))
+                .map(|(envelope, _)| envelope);
             return Err(Box::new(recorded.unwrap_or_else(|| failure.into())));
         }
 
         let mut results: Vec<Envelope> = Vec::with_capacity(calls.len());
-        let mut reads = Vec::new();
+        let turn_key = key.as_ref().map(|key| self.keys.sent(&origin.caller.name, key, fingerprint.clone()));
+        let (mut reads, mut settled, mut held_back) = (Vec::new(), 0, false);
         for (position, (call, skill)) in calls.into_iter().zip(&skills).enumerate() {
             // A skill that is gone may have left a write to replay, so it keeps its place too.
             if skill.as_ref().is_some_and(|skill| !skill.is_possible_write()) {
                 reads.push(start(call, position, false));
             } else {
                 results.extend(join_all(reads.drain(..)).await);
-                let held_back = results.iter().any(is_unsettled);
+                while !held_back && settled < results.len() {
+                    let (earlier, skill) = (&results[settled], skills[settled].as_deref());
+                    held_back = match (earlier.code(), &turn_key) {
+                        // It was refused before its key was looked up, and may be running from an earlier post.
+                        (Some(Code::Forbidden), Some(turn)) => !matches!(
+                            self.parts.store.key_holder(&self.keys.at_position(turn, settled)).await,
+                            Ok(None)
+                        ),
+                        _ => is_unsettled(earlier, skill),
+                    };
+                    settled += 1;
+                }
                 results.push(start(call, position, held_back).await);
             }
         }
@@ -96,10 +113,7 @@ impl CallPath {
         caller.require(Role::Agent)?;
         self.parts.store.check()?;
         let Some(key) = key else {
-            let needy = skills
-                .iter()
-                .flatten()
-                .find(|skill| skill.idempotency == Idempotency::Required && caller.allows(&skill.name));
+            let needy = skills.iter().flatten().find(|skill| needs_key(skill) && caller.allows(&skill.name));
             return needy.map_or(Ok(()), |skill| Err(keys::required(&skill.name)));
         };
         keys::check(key)?;
@@ -110,8 +124,16 @@ impl CallPath {
     }
 }
 
-fn is_unsettled(envelope: &Envelope) -> bool {
-    (envelope.error.as_ref()).is_some_and(|failure| {
-        failure.may_have_run() || matches!(failure.code, Code::InProgress | Code::ConfirmationRequired)
+fn needs_key(skill: &Skill) -> bool {
+    skill.idempotency == Idempotency::Required
+}
+
+/// A write that was turned away for now runs when the turn is posted again, so those after it have to wait.
+fn is_unsettled(envelope: &Envelope, skill: Option<&Skill>) -> bool {
+    let keeps_its_place = skill.is_none_or(|skill| skill.is_possible_write() || skill.confirmation_required);
+    envelope.error.as_ref().is_some_and(|failure| match failure.code {
+        Code::InProgress | Code::ConfirmationRequired => true,
+        Code::RateLimited | Code::Overloaded | Code::StoreUnavailable => keeps_its_place,
+        _ => failure.may_have_run(),
     })
 }

@@ -1,6 +1,7 @@
 //! The loader as the rest of the gateway sees it.
 
 use std::{
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -49,7 +50,7 @@ impl Loader {
         runtime: Arc<Runtime>,
         grants: Arc<Grants>,
     ) -> anyhow::Result<Arc<Self>> {
-        Self::launch(config, replica, Some(store), runtime, grants).await
+        Self::launch(config, replica, Some(store), runtime, grants, Vec::new()).await
     }
 
     /// Loads what the mounts hold now, with no database and so with no older revision to fall back on.
@@ -57,8 +58,9 @@ impl Loader {
         config: Arc<Config>,
         runtime: Arc<Runtime>,
         grants: Arc<Grants>,
+        focus: Vec<PathBuf>,
     ) -> anyhow::Result<Arc<Catalog>> {
-        let loader = Self::launch(config, String::new(), None, runtime, grants).await?;
+        let loader = Self::launch(config, String::new(), None, runtime, grants, focus).await?;
         loader.ready().await;
         loader.stop().await;
         Ok(loader.catalog())
@@ -70,11 +72,13 @@ impl Loader {
         store: Option<Store>,
         runtime: Arc<Runtime>,
         grants: Arc<Grants>,
+        focus: Vec<PathBuf>,
     ) -> anyhow::Result<Arc<Self>> {
         let snapshots = Snapshots::new(&config.state_dir)
             .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?;
         let (wake, readers) = (Arc::new(Notify::new()), Arc::new(Semaphore::new(READERS)));
-        let stages = Arc::new(Stages { config: config.clone(), runtime, grants, store, snapshots, wake, readers });
+        let stages =
+            Arc::new(Stages { config: config.clone(), runtime, grants, store, snapshots, wake, readers, focus });
 
         // A new commit replaces a link that the polls watch, so a pull need only prompt a look at its error.
         let pulled = stages.wake.clone();

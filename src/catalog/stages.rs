@@ -1,6 +1,6 @@
 //! The stages that take a skill from the mount, or from the store, to a revision that can serve.
 
-use std::{io::Write, sync::Arc, time::Duration};
+use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use tokio::sync::{Notify, Semaphore};
@@ -28,6 +28,8 @@ pub struct Revision {
     pub warnings: Vec<Diagnostic>,
     /// What `Grants::check` last said.
     pub refusals: Vec<Diagnostic>,
+    /// Outside `Stages::focus`, so its code is not tried.
+    is_bystander: bool,
 }
 
 impl Revision {
@@ -62,6 +64,8 @@ pub struct Stages {
     pub wake: Arc<Notify>,
     /// Bounds the skills that are read at once.
     pub readers: Arc<Semaphore>,
+    /// If any, the only places whose skills are prepared. Their links are resolved.
+    pub focus: Vec<PathBuf>,
 }
 
 impl Stages {
@@ -117,9 +121,14 @@ impl Stages {
         match copied {
             Err(error) => Captured::Rejected(Rejection { diagnostics: vec![error], ..Rejection::default() }),
             Ok((digest, _)) if known == Some(&digest) => Captured::Unchanged,
-            Ok((digest, snapshot)) => self
-                .load(snapshot, digest, &found.default_name, listing.notes)
-                .map_or_else(Captured::Rejected, Captured::Loaded),
+            Ok((digest, snapshot)) => self.load(snapshot, digest, &found.default_name, listing.notes).map_or_else(
+                Captured::Rejected,
+                |revision| {
+                    let is_bystander =
+                        !self.focus.is_empty() && !self.focus.iter().any(|path| found.path.starts_with(path));
+                    Captured::Loaded(Revision { is_bystander, ..revision })
+                },
+            ),
         }
     }
 
@@ -148,12 +157,21 @@ impl Stages {
         diagnostics.extend(notes);
         diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &self.config.accepted_findings)));
         match skill.filter(|_| !diagnostics.iter().any(Diagnostic::is_error)) {
-            Some(skill) => Ok(Revision { skill: Arc::new(skill), digest, warnings: diagnostics, refusals: Vec::new() }),
+            Some(skill) => Ok(Revision {
+                skill: Arc::new(skill),
+                digest,
+                warnings: diagnostics,
+                refusals: Vec::new(),
+                is_bystander: false,
+            }),
             None => Err(Rejection { name, digest: Some(digest), diagnostics }),
         }
     }
 
     async fn prepare_now(&self, mut revision: Revision) -> Result<Revision, Rejection> {
+        if revision.is_bystander {
+            return Ok(revision);
+        }
         revision.warnings.extend(self.runtime.prepare(&revision.skill).await);
         if revision.warnings.iter().any(Diagnostic::is_error) {
             let name = Some(revision.skill.name.clone());

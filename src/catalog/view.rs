@@ -81,7 +81,9 @@ impl Catalog {
         }
         let mut serving: Vec<_> = entries.iter().filter_map(|entry| entry.serving.clone()).collect();
         serving.sort_by(|a, b| a.tool_name.cmp(&b.tool_name));
-        let sensitive_names = serving.iter().flat_map(|skill| skill.parameters.sensitive_names()).cloned().collect();
+        let declared = serving.iter().flat_map(|skill| skill.parameters.sensitive_names());
+        let sensitive_names =
+            declared.map(|name| name.to_lowercase()).chain(self.sensitive_names.iter().cloned()).collect();
         Some(Self { entries, problems, positions, serving, sensitive_names, index: OnceLock::new() })
     }
 
@@ -104,7 +106,8 @@ impl Catalog {
         self.serving.iter()
     }
 
-    /// The `x-sensitive` argument names of all the skills that serve.
+    /// The `x-sensitive` argument names, in lower case, of all the skills that have served. Models go on calling one
+    /// that was removed.
     pub fn sensitive_names(&self) -> &HashSet<String> {
         &self.sensitive_names
     }

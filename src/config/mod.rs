@@ -92,6 +92,10 @@ fn overlay(base: &mut Value, layer: Value, path: &str) -> Result<()> {
         }
         (Value::Object(_), _) if path.is_empty() => bail!("expected `setting: value` lines"),
         (Value::Array(base), one) if !one.is_array() => *base = vec![one],
+        // Templating tools put quotes around numbers and booleans.
+        (base @ (Value::Number(_) | Value::Bool(_)), Value::String(text)) => {
+            *base = serde_json::from_str(&text).unwrap_or(text.into());
+        }
         (base, layer) => *base = layer,
     }
     Ok(())

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::values::{Globs, Hidden, duration, optional_duration, text};
+use super::values::{Globs, Hidden, duration, optional_duration, size, text};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -93,12 +93,17 @@ pub struct Http {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
+    #[serde(deserialize_with = "size")]
     pub request_body: ByteSize,
     pub nesting: usize,
     pub turn_calls: usize,
+    #[serde(deserialize_with = "size")]
     pub result: ByteSize,
+    #[serde(deserialize_with = "size")]
     pub logs: ByteSize,
+    #[serde(deserialize_with = "size")]
     pub manifest: ByteSize,
+    #[serde(deserialize_with = "size")]
     pub skill_size: ByteSize,
     pub skill_files: usize,
     pub result_chars: usize,
@@ -164,7 +169,9 @@ pub struct Dependencies {
 #[serde(deny_unknown_fields)]
 pub struct Sandbox {
     pub mode: SandboxMode,
+    #[serde(deserialize_with = "size")]
     pub memory: ByteSize,
+    #[serde(deserialize_with = "size")]
     pub file_size: ByteSize,
     pub open_files: u64,
     pub unconfined_scripts: bool,

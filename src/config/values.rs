@@ -2,6 +2,7 @@
 
 use std::{fmt, time::Duration};
 
+use bytesize::ByteSize;
 use globset::{Glob, GlobSet};
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::Value;
@@ -26,6 +27,11 @@ pub(super) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Dur
 
 pub(super) fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     Option::<Value>::deserialize(deserializer)?.map(duration).transpose().map_err(Error::custom)
+}
+
+pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ByteSize, D::Error> {
+    let text = text(deserializer)?;
+    text.trim().parse().map_err(|_| Error::custom(format!("`{text}` is not a size; write one like 64 KiB or 8 MiB")))
 }
 
 /// Text that YAML may have read as a number.

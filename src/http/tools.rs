@@ -112,7 +112,9 @@ impl Options {
         if selection.query.as_ref().is_some_and(|query| query.trim().is_empty()) {
             return Err(invalid("`q` is empty. Give the user's request, or leave `q` out to list every skill."));
         } else if selection.lazy && selection != (Selection { lazy: true, ..Selection::default() }) {
-            return Err(invalid("`mode=lazy` lists no skills, so it takes no filter. Narrow it with X-Allow-Skills."));
+            return Err(invalid(
+                "`mode=lazy` lists no skills, only three built-ins, so it takes no `names`, `tags`, `q`, `limit` or `builtins=false`. Narrow it with X-Allow-Skills.",
+            ));
         }
         Ok(selection)
     }

@@ -46,8 +46,12 @@ impl Provider {
     fn find(self, output: &Value) -> Found<Vec<ToolCall>> {
         let (mut node, mut is_cut) = (output, false);
         while node.is_object() && !self.is_call(node) {
-            let reason = field(node, &["finish_reason", "stop_reason", "stopReason", "done_reason"]);
-            is_cut |= matches!(reason.as_str(), Some("length" | "max_tokens" | "model_context_window_exceeded"));
+            let reason = field(node, &["finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"]);
+            is_cut |= matches!(
+                reason.as_str(),
+                Some("length" | "max_tokens" | "MAX_TOKENS" | "model_context_window_exceeded")
+            );
+            is_cut |= node["status"] == "incomplete";
             let alternatives = field(node, &["choices", "candidates"]).as_array().map(Vec::as_slice);
             node = match (alternatives, field(node, self.wrappers())) {
                 (Some([only]), _) => only,
@@ -64,7 +68,7 @@ impl Provider {
             if self.is_call(item) {
                 let mut call = self.call(item);
                 // Arguments that were cut off can still be valid JSON.
-                if is_cut && position + 1 == items.len()
+                if is_cut && position + 1 == items.len() && item["status"] != "completed"
                     || matches!(item["status"].as_str(), Some("incomplete" | "in_progress"))
                 {
                     call.refusal = Some(truncated());

@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, BufRead, BufReader, Read},
+    os::unix::process::ExitStatusExt,
     process::{ExitStatus, Stdio},
     time::Duration,
 };
@@ -41,6 +42,8 @@ pub fn bundled(launch: &Launch, skill: &Skill, file: &str) -> Result<Command, Di
         None => return Ok(launch.command(path)),
     };
     let mut command = launch.command(interpreter);
+    // Packages expect to be run from their own directory, as in `from scripts.utils import load`.
+    command.env("PYTHONPATH", &skill.snapshot.dir);
     command.arg(path);
     Ok(command)
 }
@@ -81,6 +84,10 @@ pub async fn call(
     let outcome = match exit {
         Err(failure) => Outcome::Lost(failure),
         Ok(_) if stdout.is_cut() => Outcome::Failed(output::too_large(limits)),
+        // How a shell reports that a signal killed the program that it ran.
+        Ok(code @ 129..=159) => {
+            Outcome::Lost(process::crashed(&process::ending(Some(ExitStatus::from_raw(code - 128)))))
+        }
         Ok(0) => result(&stdout.take_bytes(), limits),
         Ok(code) => Outcome::Failed(failure(code, &stdout.take_bytes(), &stderr, limits)),
     };

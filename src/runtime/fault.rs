@@ -46,6 +46,10 @@ impl Fault {
         }
         let message = match exception.as_str() {
             _ if self.message.trim().is_empty() => format!("The skill raised {exception}."),
+            "PermissionError" => format!(
+                "{} The skill's sandbox or the file's mode forbids it.",
+                self.message.trim_end_matches('.').to_owned() + "."
+            ),
             // Its message is only the key.
             "KeyError" => format!("KeyError: {}", self.message),
             _ => self.message,

@@ -21,6 +21,7 @@ pub struct Claim<'a> {
     /// With the approval to spend, if the call needs one.
     pub record: &'a Record,
     pub key: Option<&'a Key>,
+    pub business_key: Option<&'a Key>,
     /// The key of the turn that this call is part of.
     pub turn: Option<&'a Key>,
     /// The skill, if it runs one call at a time.
@@ -43,6 +44,8 @@ pub enum Claimed {
 pub enum Ending {
     /// The key replays this outcome until it expires.
     Kept,
+    /// A write failed and may be tried again: the key that was sent replays that, and the business key is free.
+    Declined,
     /// The key replays this outcome until someone resolves it.
     InDoubt,
     /// A read failed, so the key can be used again.
@@ -62,17 +65,27 @@ pub struct Finished {
 pub struct Closing {
     id: String,
     key_id: Option<String>,
+    business_key_id: Option<String>,
     approval_id: Option<String>,
     encoded: Encoded,
     ending: Ending,
+}
+
+impl Closing {
+    /// The keys whose call has now ended, each with whether it stays.
+    fn keys(&self) -> impl Iterator<Item = (&String, bool)> {
+        let sent = self.key_id.as_ref().map(|id| (id, matches!(self.ending, Ending::Kept | Ending::Declined)));
+        let business = self.business_key_id.as_ref().map(|id| (id, self.ending == Ending::Kept));
+        sent.into_iter().chain(business).filter(|_| self.ending != Ending::InDoubt)
+    }
 }
 
 /// Applies a `Closing` inside a transaction. False if the call had been resolved.
 macro_rules! close {
     ($store:ident, $pool:ident, $transaction:ident, $closing:ident) => {{
         let written = write_record!($pool, $transaction, &$closing.id, $closing.encoded);
-        if let Some(key_id) = $closing.key_id.as_ref().filter(|_| written && $closing.ending != Ending::InDoubt) {
-            let query = if $closing.ending == Ending::Kept {
+        for (key_id, is_kept) in $closing.keys().filter(|_| written) {
+            let query = if is_kept {
                 let sql = concat!(
                     "UPDATE idempotency_keys SET expires_at_ms = ",
                     now_ms!(),
@@ -94,10 +107,8 @@ impl Store {
     pub async fn key_holder(&self, key: &Key) -> Result<Option<(String, Option<String>)>> {
         with_pool!(self, lookup, |pool| {
             let sql = concat!(
-                "SELECT fingerprint, invocation_id FROM idempotency_keys
-                 WHERE id = $1 AND (expires_at_ms IS NULL OR expires_at_ms > ",
-                now_ms!(),
-                ")"
+                "SELECT fingerprint, invocation_id FROM idempotency_keys k WHERE id = $1 AND NOT ",
+                key_expired!(now_ms!())
             );
             sqlx::query_as(sql).bind(&key.id).fetch_optional(pool).await
         })
@@ -110,12 +121,15 @@ impl Store {
             let mut transaction = pool.transaction().await?;
             let claimed = 'claim: {
                 if let Some(turn) = claim.turn {
+                    // Binding the turn's key anew would revive what is left of an expired turn.
+                    let sql =
+                        concat!("DELETE FROM idempotency_keys AS k WHERE turn_id = $1 AND ", key_expired!(now_ms!()));
+                    sqlx::query(sql).bind(&turn.id).execute(&mut *transaction).await?;
                     let sql = concat!(
-                        "INSERT INTO idempotency_keys (id, fingerprint, expires_at_ms) VALUES ($1, $2, ", now_ms!(), " + $3)
+                        "INSERT INTO idempotency_keys AS k (id, turn_id, fingerprint, expires_at_ms) VALUES ($1, $1, $2, ", now_ms!(), " + $3)
                          ON CONFLICT (id) DO UPDATE
-                         SET fingerprint = excluded.fingerprint, invocation_id = NULL, expires_at_ms = excluded.expires_at_ms
-                         WHERE idempotency_keys.fingerprint = excluded.fingerprint
-                            OR idempotency_keys.expires_at_ms <= ", now_ms!()
+                         SET fingerprint = excluded.fingerprint, invocation_id = NULL, turn_id = $1, expires_at_ms = excluded.expires_at_ms
+                         WHERE k.fingerprint = excluded.fingerprint OR ", key_expired!(now_ms!())
                     );
                     let bind =
                         sqlx::query(sql).bind(&turn.id).bind(&turn.fingerprint).bind(millis(self.0.key_lifetime));
@@ -123,14 +137,16 @@ impl Store {
                         break 'claim Claimed::OtherTurn;
                     }
                 }
-                if let Some(key) = claim.key {
+                for (key, turn) in [(claim.key, claim.turn), (claim.business_key, None)] {
+                    let Some(key) = key else { continue };
                     let sql = concat!(
-                        "INSERT INTO idempotency_keys (id, fingerprint, invocation_id) VALUES ($1, $2, $3)
+                        "INSERT INTO idempotency_keys AS k (id, fingerprint, invocation_id, turn_id) VALUES ($1, $2, $3, $4)
                          ON CONFLICT (id) DO UPDATE
-                         SET fingerprint = excluded.fingerprint, invocation_id = excluded.invocation_id, expires_at_ms = NULL
-                         WHERE idempotency_keys.expires_at_ms <= ", now_ms!()
+                         SET fingerprint = $2, invocation_id = $3, turn_id = $4, expires_at_ms = NULL
+                         WHERE ", key_expired!(now_ms!())
                     );
-                    let take = sqlx::query(sql).bind(&key.id).bind(&key.fingerprint).bind(id);
+                    let take =
+                        sqlx::query(sql).bind(&key.id).bind(&key.fingerprint).bind(id).bind(turn.map(|turn| &turn.id));
                     if take.execute(&mut *transaction).await?.rows_affected() == 0 {
                         break 'claim Claimed::KeyTaken;
                     }
@@ -193,6 +209,7 @@ impl Store {
         Closing {
             id: record.id.clone(),
             key_id: record.key_id.clone(),
+            business_key_id: record.business_key_id.clone(),
             approval_id: record.approval.as_ref().map(|approval| approval.id.clone()),
             encoded: self.encode(record, files),
             ending,
@@ -254,6 +271,14 @@ impl Store {
             self.closing(record, Vec::new(), if finding == Finding::Applied { Ending::Kept } else { Ending::Freed });
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
+            // Its turn can now be posted again, and must then still replay the calls before this one.
+            let sql = concat!(
+                "UPDATE idempotency_keys SET expires_at_ms = ",
+                now_ms!(),
+                " + $2
+                 WHERE id IN (SELECT turn_id FROM idempotency_keys WHERE id = $1)"
+            );
+            sqlx::query(sql).bind(&record.key_id).bind(millis(self.0.key_lifetime)).execute(&mut *transaction).await?;
             let take =
                 sqlx::query("UPDATE invocations SET in_doubt = FALSE WHERE id = $1 AND in_doubt").bind(&record.id);
             let resolved =

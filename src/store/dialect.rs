@@ -9,7 +9,7 @@ use super::storable;
 
 /// Columns that are known when a call starts.
 const FIXED: &str = "id, started_at, skill, version, revision, caller, project, on_behalf_of, conversation_id, \
-                     parent_id, request_id, replica, idempotency_key, reason, replay_of, key_id";
+                     parent_id, request_id, replica, idempotency_key, reason, replay_of, key_id, business_key_id";
 
 /// Columns that a later write of the same record replaces.
 const OUTCOME: &str = "status, executed, in_doubt, attempts, duration_ms, result, result_is_digest, extra, error, approval, resolution, logs";

@@ -34,6 +34,21 @@ macro_rules! with_pool {
     };
 }
 
+/// SQL for whether the idempotency key `k` has expired. A turn's keys go together, or posting the turn again after a
+/// long doubt would repeat the writes before it.
+macro_rules! key_expired {
+    ($now:expr) => {
+        concat!(
+            "(k.expires_at_ms IS NOT NULL AND k.expires_at_ms <= ",
+            $now,
+            " AND NOT EXISTS (SELECT 1 FROM idempotency_keys s
+              WHERE s.turn_id = k.turn_id AND (s.expires_at_ms IS NULL OR s.expires_at_ms > ",
+            $now,
+            ")))"
+        )
+    };
+}
+
 pub mod api_keys;
 pub mod approvals;
 mod audit;

@@ -55,9 +55,11 @@ pub struct Record {
     pub approval: Option<Decision>,
     pub resolution: Option<Resolution>,
     pub logs: Option<String>,
-    /// The key that this call claimed.
+    /// The keys that this call claimed: the one that was sent, and the one from its arguments.
     #[serde(skip)]
     pub key_id: Option<String>,
+    #[serde(skip)]
+    pub business_key_id: Option<String>,
 }
 
 /// Who decided an approval, and when.

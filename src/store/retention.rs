@@ -14,7 +14,7 @@ const ATTACHMENTS: i64 = 8;
 /// What a key can still replay stays, whatever its age.
 macro_rules! unkeyed {
     () => {
-        "NOT EXISTS (SELECT 1 FROM idempotency_keys k WHERE k.id = i.key_id AND k.invocation_id = i.id)"
+        "NOT EXISTS (SELECT 1 FROM idempotency_keys k WHERE k.id IN (i.key_id, i.business_key_id) AND k.invocation_id = i.id)"
     };
 }
 
@@ -26,9 +26,8 @@ impl Store {
                 let sql = concat!(
                     "DELETE FROM idempotency_keys WHERE expires_at_ms <= ",
                     now_ms!(),
-                    " AND id IN
-                     (SELECT id FROM idempotency_keys WHERE expires_at_ms <= ",
-                    now_ms!(),
+                    " AND id IN (SELECT id FROM idempotency_keys k WHERE ",
+                    key_expired!(now_ms!()),
                     " LIMIT $1)"
                 );
                 Ok(sqlx::query(sql).bind(ROWS).execute(pool).await?.rows_affected())

@@ -48,6 +48,7 @@ impl Encoded {
             ("replay_of", record.replay_of.as_deref()),
             ("logs", record.logs.as_deref()),
             ("key_id", record.key_id.as_deref()),
+            ("business_key_id", record.business_key_id.as_deref()),
         ] {
             match text {
                 Some(text) if text.contains('\0') => row.field(column, &storable(text)),
@@ -184,6 +185,7 @@ pub struct Row {
     resolution: Option<String>,
     logs: Option<String>,
     key_id: Option<String>,
+    business_key_id: Option<String>,
 }
 
 impl Row {
@@ -225,6 +227,7 @@ impl Row {
             resolution: parse(self.resolution)?,
             logs: self.logs,
             key_id: self.key_id,
+            business_key_id: self.business_key_id,
         })
     }
 }

@@ -16,6 +16,8 @@ const WORD_CHARS: usize = 3;
 /// A value with fewer characters is not masked inside a longer word or number.
 const ANYWHERE_CHARS: usize = 6;
 
+/// A shorter piece of a value may as well be a common prefix, such as `https://`.
+const FRAGMENT_BYTES: usize = 12;
 /// This many of the longest forms are searched for one by one. That spares the usual call from building an automaton,
 /// and a huge value from costing many times its size.
 const SEARCHED_SINGLY: usize = 16;
@@ -65,6 +67,16 @@ impl Mask {
         }
     }
 
+    /// For text that may have been cut in the middle of a value, as logs and messages are.
+    pub fn excerpt(&self, text: &mut String) {
+        self.text(text);
+        for form in &self.longest {
+            if let Cow::Owned(masked) = replace(text, ends(text, form)) {
+                *text = masked;
+            }
+        }
+    }
+
     pub fn value(&self, value: &mut Value) {
         match value {
             _ if self.is_empty() => {}
@@ -81,9 +93,15 @@ impl Mask {
 
     /// Masks the message and the details.
     pub fn failure(&self, failure: &mut Failure) {
-        self.text(&mut failure.message);
+        self.excerpt(&mut failure.message);
         let details = failure.details.iter_mut().filter(|(name, _)| !OWN_DETAILS.contains(&name.as_str()));
         details.for_each(|(_, detail)| self.value(detail));
+        let violations = failure.details.get_mut("violations").and_then(Value::as_array_mut).into_iter().flatten();
+        for violation in violations {
+            if let Some(Value::String(message)) = violation.get_mut("message") {
+                self.excerpt(message);
+            }
+        }
     }
 
     fn keys(&self, fields: &mut Map<String, Value>) {
@@ -104,23 +122,52 @@ impl Mask {
         let singly = self.longest.iter().filter(|form| form.len() <= text.len());
         let singly = singly.flat_map(|form| text.match_indices(form).map(|(start, form)| start..start + form.len()));
         let others = self.others.iter().flat_map(|others| others.find_iter(text).map(|found| found.range()));
-        let mut spans: Vec<_> = singly.chain(others).filter(|span| stands_out(text, span)).collect();
-        if spans.is_empty() {
-            return text.into();
-        }
-        spans.sort_unstable_by_key(|span| span.start);
-
-        let (mut masked, mut end) = (String::new(), 0);
-        for span in spans {
-            // Overlapping values become one mask, so that no part of either is left.
-            if span.start >= end {
-                masked.push_str(&text[end..span.start]);
-                masked.push_str(MASK);
-            }
-            end = end.max(span.end);
-        }
-        (masked + &text[end..]).into()
+        replace(text, singly.chain(others).filter(|span| stands_out(text, span)).collect())
     }
+}
+
+fn replace(text: &str, mut spans: Vec<Range<usize>>) -> Cow<'_, str> {
+    if spans.is_empty() {
+        return text.into();
+    }
+    spans.sort_unstable_by_key(|span| span.start);
+
+    let (mut masked, mut end) = (String::new(), 0);
+    for span in spans {
+        // Overlapping values become one mask, so that no part of either is left.
+        if span.start >= end {
+            masked.push_str(&text[end..span.start]);
+            masked.push_str(MASK);
+        }
+        end = end.max(span.end);
+    }
+    (masked + &text[end..]).into()
+}
+
+/// Where `text` has a long start or end of `form`.
+fn ends(text: &str, form: &str) -> Vec<Range<usize>> {
+    let shared = |pairs: &mut dyn Iterator<Item = (char, char)>| -> usize {
+        pairs.take_while(|(ours, theirs)| ours == theirs).map(|(same, _)| same.len_utf8()).sum()
+    };
+    let mut spans = Vec::new();
+    if form.len() <= FRAGMENT_BYTES {
+        return spans;
+    }
+    let (head, tail) = (
+        &form[..form.ceil_char_boundary(FRAGMENT_BYTES)],
+        &form[form.floor_char_boundary(form.len() - FRAGMENT_BYTES)..],
+    );
+    let mut from = 0;
+    while let Some(start) = text[from..].find(head).map(|offset| from + offset) {
+        from = start + shared(&mut text[start..].chars().zip(form.chars()));
+        spans.push(start..from);
+    }
+    let mut until = text.len();
+    while let Some(end) = text[..until].rfind(tail).map(|start| start + tail.len()) {
+        until = end - shared(&mut text[..end].chars().rev().zip(form.chars().rev()));
+        spans.push(until..end);
+    }
+    spans
 }
 
 /// Whether a match is the value itself, and not by chance a piece of other text.
@@ -192,6 +239,13 @@ mod tests {
         let value = &["p\"a ss/密"];
         check(value, r#"p"a ss/密 p\"a ss/密 p\"a ss/\u5bc6"#, "*** *** ***");
         check(value, "?a=p%22a%20ss%2F%E5%AF%86&b=p%22a+ss%2F%E5%AF%86/p%22a%20ss/%E5%AF%86", "?a=***&b=***/***");
+    }
+
+    #[test]
+    fn masks_what_is_left_of_a_value_that_was_cut() {
+        let mut text = "got sk-0123456789abc… and [cut] 89abcdefghij密码, but sk-0".to_string();
+        mask(&["sk-0123456789abcdefghij密码"]).excerpt(&mut text);
+        assert_eq!(text, "got ***… and [cut] ***, but sk-0");
     }
 
     #[test]

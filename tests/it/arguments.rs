@@ -111,8 +111,9 @@ fn awkward_values_survive_the_whole_way() {
 }
 
 #[test]
-fn half_a_surrogate_pair_is_refused_in_a_request_and_replaced_in_a_result() {
-    let gateway = Site::new().python("half", "", "return {'s': 'a\\ud800'}").start();
-    gateway.post_raw("/invoke", r#"{"skill": "half", "arguments": {"s": "\ud800"}}"#).fails(400, "invalid_request");
+fn half_a_surrogate_pair_is_replaced_in_a_request_and_in_a_result() {
+    let gateway = Site::new().python("half", "", "return {'s': 'a\\ud800'} | params").start();
+    let sent = gateway.post_raw("/invoke", r#"{"skill": "half", "arguments": {"s": "\ud800\ud83d\ude00\\ud800"}}"#);
+    assert_eq!(sent.data()["s"], "\u{FFFD}😀\\ud800");
     has!(gateway.record(&gateway.run("half")), {"result": {"s": "a\u{FFFD}"}});
 }

@@ -32,7 +32,11 @@ fn check_fails_with_the_file_and_line() {
     let site = Site::new();
     site.echo("good", "").echo("bad", "timeout: soon");
     says!(site.cli(&["check"]).unwrap_err(), "skill.yaml:2", "`timeout`", "1 of 2");
-    site.cli(&["check", "skills/good"]).unwrap();
+    site.file("shared.py", "").file("good/run.py", "import shared\ndef run(params): pass");
+    std::os::unix::fs::symlink("../shared.py", site.path("skills/good/shared.py")).unwrap();
+    says!(site.cli(&["check", "skills/good"]).unwrap(), "1 of 1");
+    site.write("elsewhere/one.yaml", "description: d\nrun: {command: ['true']}");
+    says!(site.cli(&["check", "elsewhere/one.yaml"]).unwrap(), "1 of 1");
 }
 
 #[test]
@@ -57,6 +61,7 @@ fn a_wrong_setting_stops_the_start_and_is_named() {
     for (settings, cause) in [
         ("limits: {request_bdy: 1 MiB}", "did you mean `request_body`"),
         ("calls: {timeout: soon}", "calls.timeout"),
+        ("limits: {nesting: '32', logs: big}", "like 64 KiB"),
         ("listen: everywhere", "listen"),
         ("database_url: mysql://user:hunter2@db/x", "postgres://"),
         ("admin_key: short", "at least 16"),

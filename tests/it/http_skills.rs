@@ -98,3 +98,12 @@ fn a_retry_waits_as_long_as_the_service_asks() {
         Site::new().manifest("get", &format!("readonly: true\nrun: {{http: {{url: '{}'}}}}", server.url)).start();
     has!(gateway.run("get"), {"data": "fine", "meta": {"attempts": 2}});
 }
+
+#[test]
+fn a_reply_is_read_in_its_own_charset() {
+    let gbk = || axum::body::Body::from(b"\xbf\xe2\xb4\xe6".to_vec());
+    let server =
+        Server::start(move |_, _| respond(200, &[("content-type", "text/plain; charset=GBK")], "").map(|_| gbk()));
+    let gateway = Site::new().manifest("get", &format!("run: {}", json!({"http": {"url": server.url}}))).start();
+    assert_eq!(gateway.run("get").data(), "库存");
+}

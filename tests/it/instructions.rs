@@ -85,3 +85,10 @@ fn a_script_is_a_possible_write() {
     let reply = script(&site.start(), "hang.sh", json!({}));
     has!(reply, {"error": {"code": "timeout", "details": {"may_have_run": true}}, "meta": {"attempts": 1}});
 }
+
+#[test]
+fn a_script_can_import_from_its_skills_directory() {
+    let site = guide();
+    site.file("guide/core/words.py", "HI = 'hi'").file("guide/scripts/a.py", "from core.words import HI\nprint(HI)");
+    has!(script(&site.start(), "scripts/a.py", json!({})).data(), {"stdout": "hi\n"});
+}

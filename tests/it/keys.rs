@@ -128,3 +128,22 @@ fn a_changed_fingerprint_key_cannot_make_the_gateway_forget_its_keys() {
     site.set(json!({"fingerprint_key": "first"})).start().stop();
     says!(site.set(json!({"fingerprint_key": "second"})).cli(&["serve"]).unwrap_err(), "set the original");
 }
+
+#[test]
+fn a_sent_key_binds_beside_a_business_key_which_a_retryable_failure_frees() {
+    let site = Site::new();
+    let keys = "readonly: false\nidempotency: {by: [order]}\nparameters: [{name: order, type: [integer, string]}]";
+    let body = "effect(); return {'success': os.path.exists(OUT + '/gate'), 'retryable': True}";
+    let gateway = site.python("refund", keys, body).start();
+    let refund = |key, order: Value| gateway.key(key).call("refund", json!({"order": order}));
+    has!(refund("a", 81.into())["error"], {"details": {"retry_under_new_key": true}});
+    site.open_gate();
+    has!(refund("a", 81.into()), {"success": false, "meta": {"replayed": true}});
+    has!(refund("b", 81.into()), {"success": true, "meta": {"replayed": false}});
+    refund("b", 82.into()).fails(422, "idempotency_key_reused");
+    refund("c", "81".into()).fails(422, "idempotency_key_reused");
+    fs::remove_dir_all(site.path("skills/refund")).unwrap();
+    gateway.reload();
+    has!(refund("b", 81.into()), {"success": true, "meta": {"replayed": true}});
+    assert_eq!(site.effects().len(), 2);
+}

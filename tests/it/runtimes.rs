@@ -84,3 +84,9 @@ fn commands_leave_no_zombies_or_descriptors() {
     together(4, |_| (0..25).for_each(|_| _ = gateway.run("orphans").data()));
     eventually("all is given back", || held() == before);
 }
+
+#[test]
+fn a_command_whose_program_was_killed_is_in_doubt() {
+    let gateway = Site::new().manifest("pay", "run: {command: [sh, -c, 'sh -c \"kill -9 \\$\\$\"; exit $?']}").start();
+    has!(gateway.run("pay")["error"], {"code": "skill_crashed", "details": {"may_have_run": true}});
+}

@@ -84,3 +84,22 @@ fn a_sensitive_argument_reaches_the_skill_and_is_stored_nowhere() {
     says!(kept(&gateway), "bad pin ***");
     assert!(!kept(&gateway).contains("zq471"), "{}", kept(&gateway));
 }
+
+#[test]
+fn a_sensitive_argument_stays_masked_when_its_skill_is_broken_or_gone() {
+    let site = Site::new();
+    let keys = "parameters: [{name: pin, type: string, maxLength: 99, x-sensitive: true}, {name: memo}]";
+    site.echo("card", keys).echo("guarded", &format!("{keys}\nconfirmation_required: true"));
+    let gateway = site.python("broken", "parameters: [{name: cvv, x-sensitive: true}]", "return (").start();
+    let pin = json!({"pin": "zq4711"});
+    gateway.call("broken", json!({"cvv": "zq4711"})).fails(503, "skill_unavailable");
+    gateway.call("guarded", json!({"pin": "zq4711", "memo": "with zq4711"})).fails(428, "confirmation_required");
+    gateway.call("card", json!({"pin": "zq4711-".repeat(50)})).fails(422, "invalid_arguments");
+    gateway.key("k").call("card", pin.clone()).data();
+    ["card", "guarded"].iter().for_each(|name| fs::remove_dir_all(site.path("skills").join(name)).unwrap());
+    gateway.reload();
+    gateway.call("card", json!({"PIN": "zq4711"})).fails(404, "unknown_skill");
+    let gateway = gateway.restart();
+    gateway.key("k").call("card", pin).data();
+    assert!(!kept(&gateway).contains("zq471"), "{}", kept(&gateway));
+}

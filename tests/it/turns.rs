@@ -127,7 +127,7 @@ fn one_key_binds_the_whole_turn() {
         .python("read", "readonly: true", "effect()")
         .start();
     let pay = |n: u32| ("pay", json!({"n": n, "idempotency_key": "from the model"}));
-    gateway.turn(&[("read", json!({})), pay(1)]).fails(400, "idempotency_key_required");
+    has!(gateway.turn(&[("read", json!({})), pay(1)]), {"error": {"code": "idempotency_key_required"}, "meta": {"skill": "pay"}});
     assert!(site.effects().is_empty());
 
     let first = gateway.key("k").turn(&[pay(1), pay(1)]);
@@ -156,4 +156,48 @@ fn writes_after_an_unsettled_call_are_skipped_until_it_is_settled() {
     gateway.post(&format!("/invocations/{id}/resolve"), json!({"outcome": "applied", "note": "seen"})).ok();
     has!(each(&play()["results"], "/meta/replayed"), [true, false, true]);
     assert_eq!(site.effects().len(), 1);
+}
+
+#[test]
+fn a_repost_that_is_turned_away_early_still_holds_back_later_writes() {
+    let site = Site::new();
+    site.set(json!({"rate_limits": {"per": "skill", "skills": "crash", "calls": 1, "every": "1h"}}));
+    let gateway = site.python("crash", "", "os._exit(1)").python("pay", "", "effect()").start();
+    let play = |client: &Client| codes(&client.key("k").turn(&["crash", "pay"].map(|name| (name, json!({})))));
+    has!(play(&gateway), ["skill_crashed", "skipped"]);
+    has!(play(&gateway), ["rate_limited", "skipped"]);
+    has!(play(&gateway.with("x-allow-skills", "pay")), ["forbidden", "skipped"]);
+    assert!(site.effects().is_empty());
+}
+
+#[test]
+fn a_turns_keys_stay_while_one_of_its_calls_is_in_doubt() {
+    let site = Site::new();
+    site.set(json!({"retention": {"interval": "20ms"}})).python("pay", "", "effect()");
+    let gateway = site.python("crash", "", "os.path.exists(OUT + '/gate') or os._exit(1)").start();
+    let play = || gateway.key("k").turn(&["pay", "crash"].map(|name| (name, json!({}))));
+    let age_keys = || site.sql("UPDATE idempotency_keys SET expires_at_ms = 1 WHERE expires_at_ms IS NOT NULL");
+    let id = text(&play()["results"][1]["meta"]["invocation_id"]).to_owned();
+    gateway.key("other").run("pay").data();
+    age_keys();
+    eventually("only the other key is purged", || site.sql("SELECT id FROM idempotency_keys").len() == 3);
+    has!(each(&play()["results"], "/meta/replayed"), [true, true]);
+    gateway.post(&format!("/invocations/{id}/resolve"), json!({"outcome": "not_applied", "note": "seen"})).ok();
+    site.open_gate();
+    has!(each(&play()["results"], "/meta/replayed"), [true, false]);
+    age_keys();
+    has!(each(&play()["results"], "/meta/replayed"), [false, false]);
+}
+
+#[test]
+fn the_last_call_of_a_reply_that_was_cut_off_does_not_run() {
+    let gateway = Site::new().echo("echo", "").start();
+    let parts = json!([{"functionCall": {"name": "echo", "args": {}}}]);
+    let gemini = json!({"candidates": [{"finishReason": "MAX_TOKENS", "content": {"role": "model", "parts": parts}}]});
+    let call = json!({"type": "function_call", "call_id": "a", "name": "echo", "arguments": "{}"});
+    for (provider, reply) in
+        [("gemini", gemini), ("openai-responses", json!({"status": "incomplete", "output": [call]}))]
+    {
+        has!(codes(&gateway.post(&format!("/invoke?provider={provider}"), reply)), ["invalid_arguments"]);
+    }
 }

@@ -1,8 +1,9 @@
 //! What a service's reply means: its data, or whether the request took effect and may be sent again.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 
 use chrono::{DateTime, NaiveDateTime, Utc};
+use encoding_rs::{Encoding, UTF_8};
 use reqwest::{
     Response,
     header::{CONTENT_TYPE, DATE, HeaderMap, RETRY_AFTER},
@@ -35,7 +36,11 @@ pub async fn read(
     if !response.status().is_success() {
         // The status has said what happened, even if the body breaks off.
         _ = read_within(&mut response, READ_BYTES, &mut body).await;
-        return Ok(failure(&response, &quote(&body, secrets), skill.is_possible_write()));
+        return Ok(failure(
+            &response,
+            &quote(decode(response.headers(), &body).into_owned(), secrets),
+            skill.is_possible_write(),
+        ));
     }
 
     let limit = limits.result.as_u64();
@@ -65,14 +70,21 @@ async fn read_within(response: &mut Response, limit: u64, body: &mut Vec<u8>) ->
     Ok(true)
 }
 
+fn decode<'a>(headers: &HeaderMap, body: &'a [u8]) -> Cow<'a, str> {
+    let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.parse::<mime::Mime>().ok());
+    let charset = media_type.and_then(|it| Encoding::for_label(it.get_param(mime::CHARSET)?.as_str().as_bytes()));
+    charset.unwrap_or(UTF_8).decode(body).0
+}
+
 fn data(headers: &HeaderMap, body: &[u8], max_nesting: usize) -> Result<Value, String> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let decoded = decode(headers, body);
+    let body = decoded.as_bytes();
     let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
     let says_json = media_type.map(|name| name.trim().to_lowercase()).map(|name| {
         // Not `application/x-ndjson` and its like, which are many values.
         name.ends_with("/json") || name.ends_with("+json")
     });
-    let text = || Ok(String::from_utf8_lossy(body).into());
+    let text = || Ok(decoded.as_ref().into());
     match says_json {
         _ if body.is_empty() => Ok(Value::Null),
         Some(false) => text(),
@@ -112,8 +124,7 @@ fn failure(response: &Response, quoted: &str, is_possible_write: bool) -> Outcom
 
 /// Error pages often repeat the request's URL. Secrets are masked here because, once encoded or cut short, they would
 /// not be recognized later.
-fn quote(body: &[u8], secrets: &BTreeMap<String, String>) -> String {
-    let mut text = String::from_utf8_lossy(body).into_owned();
+fn quote(mut text: String, secrets: &BTreeMap<String, String>) -> String {
     let mut forms: Vec<String> = (secrets.values().filter(|secret| !secret.is_empty()))
         .flat_map(|secret| {
             [secret.clone(), encode(secret), form_urlencoded::byte_serialize(secret.as_bytes()).collect()]

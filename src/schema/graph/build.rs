@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use regex::Regex;
 use serde_json::Value;
 
-use super::{Condition, Conditional, Graph, Id, Node, Purpose, ROOT, Union};
+use super::{Condition, Conditional, Graph, Id, Node, Purpose, Union};
 use crate::{
     schema::{
         Flaw,
