@@ -350,10 +350,10 @@ fn allow_null(schema: &mut Map<String, Value>) {
     if !inner.is_empty() {
         schema.insert("anyOf".into(), json!([inner, {"type": "null"}]));
     }
-    for (keyword, null) in [("type", json!("null")), ("enum", Value::Null)] {
+    for (keyword, nothing) in [("type", json!("null")), ("enum", Value::Null)] {
         match schema.get_mut(keyword) {
-            Some(Value::Array(allowed)) if !allowed.contains(&null) => allowed.push(null),
-            Some(name @ Value::String(_)) if *name != null => *name = json!([name, null]),
+            Some(Value::Array(allowed)) if !allowed.contains(&nothing) => allowed.push(nothing),
+            Some(name @ Value::String(_)) if *name != nothing => *name = json!([name, nothing]),
             _ => {}
         }
     }

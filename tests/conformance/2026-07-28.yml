@@ -12,6 +12,7 @@ server:
   - resources-read-text
   - resources-read-binary
   - resources-templates-read
+  - sep-2164-resource-not-found
   - prompts-list
   - prompts-get-simple
   - prompts-get-with-args
@@ -31,6 +32,8 @@ server:
   - input-required-result-result-type
   - input-required-result-tampered-state
   - input-required-result-capability-check
+  - input-required-result-missing-input-response
+  - input-required-result-ignore-extra-params
   - server-stateless:sep-2575-server-rejects-undeclared-capability
   - server-stateless:sep-2575-missing-capability-http-400
   # It needs a tool that changes the tool list, which no skill can. tests/sdks covers the notice.
