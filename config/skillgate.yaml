@@ -105,6 +105,29 @@ calls:
   # A running write whose gateway has been silent for this long is `outcome_unknown`.
   lease: 30s
 
+routing:
+  # A model's name on the hub, a folder, the model to ask `endpoint` for, or `none` to route by words alone.
+  # Nothing is downloaded or loaded until the first request is routed.
+  model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+  # An OpenAI-compatible API that embeds in place of this process, such as https://api.example/v1.
+  endpoint: null
+  # Texts in one request to it.
+  batch: 64
+  hub: https://huggingface.co
+  # Sent to the endpoint, or else to the hub.
+  api_key: null
+  # Downloaded models and the skills' vectors. Unset: `models` in the state directory.
+  cache_dir: null
+  # Prepare the model at the start instead.
+  preload: false
+  # The score from 0 to 1 below which a request is `unknown`. Unset: it adapts to the best skill's examples.
+  threshold: null
+  # How long a request waits for its vector before it is routed by words alone.
+  timeout: 2s
+  # For models that were trained with them, such as "query: " and "passage: ".
+  query_prefix: ""
+  skill_prefix: ""
+
 workers:
   # Interpreters, by name or path.
   python: python3

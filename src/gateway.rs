@@ -1,6 +1,6 @@
 //! One running gateway: its parts, the order in which they start, and the order in which they stop.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
@@ -10,7 +10,9 @@ use crate::{
     builtin::Builtins,
     call::{CallPath, Parts},
     catalog::Loader,
+    client,
     config::Config,
+    route::Router,
     runtime::Runtime,
     store::Store,
     tools::ToolLists,
@@ -26,6 +28,7 @@ pub struct Gateway {
     pub approvals: Arc<Approvals>,
     pub builtins: Arc<Builtins>,
     pub calls: Arc<CallPath>,
+    pub router: Arc<Router>,
     pub tools: ToolLists,
     /// Cancelled when the gateway is told to stop, which fails `/readyz` and ends long polls.
     pub stopping: CancellationToken,
@@ -33,7 +36,7 @@ pub struct Gateway {
 
 impl Gateway {
     pub async fn start(config: Arc<Config>, address: SocketAddr) -> Result<Arc<Self>> {
-        let client = http_client().build().context("cannot set up the HTTP client")?;
+        let client = client::builder().build().context("cannot set up the HTTP client")?;
         let grants = Arc::new(Grants::new(&config)?);
         let store = Store::open(&config).await?;
         let authenticator = Authenticator::start(&config, store.clone(), client.clone()).await?;
@@ -45,11 +48,13 @@ impl Gateway {
         }
         let runtime = Runtime::start(config.clone(), client.clone())?;
         let approvals = Approvals::new(&config, store.clone(), client)?;
-        let builtins = Arc::new(Builtins::new(config.clone(), store.clone(), runtime.clone()));
+
         let host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port());
         let replica = config.replica.clone().unwrap_or_else(host);
         let loader =
             Loader::start(config.clone(), replica.clone(), store.clone(), runtime.clone(), grants.clone()).await?;
+        let router = Router::start(&config.routing, loader.clone());
+        let builtins = Arc::new(Builtins::new(config.clone(), store.clone(), runtime.clone(), router.clone()));
         let calls = CallPath::start(Parts {
             config: config.clone(),
             replica,
@@ -61,7 +66,7 @@ impl Gateway {
             approvals: approvals.clone(),
         })
         .await?;
-        let tools = ToolLists::new(builtins.clone(), config.limits.description_chars);
+        let tools = ToolLists::new(loader.clone(), router.clone(), builtins.clone(), config.limits.description_chars);
         let stopping = CancellationToken::new();
         let gateway = Arc::new(Self {
             config,
@@ -72,6 +77,7 @@ impl Gateway {
             approvals,
             builtins,
             calls,
+            router,
             tools,
             stopping,
         });
@@ -102,15 +108,4 @@ impl Gateway {
         self.runtime.stop().await;
         self.store.close().await;
     }
-}
-
-/// It never sends a request twice by itself, since that request may be a write.
-pub fn http_client() -> reqwest::ClientBuilder {
-    reqwest::Client::builder()
-        .user_agent(concat!("skillgate/", env!("CARGO_PKG_VERSION")))
-        .redirect(reqwest::redirect::Policy::none())
-        .retry(reqwest::retry::never())
-        .connect_timeout(Duration::from_secs(5))
-        // Shorter than servers' own idle timeouts: a write sent just as one closes would be in doubt.
-        .pool_idle_timeout(Duration::from_millis(1500))
 }

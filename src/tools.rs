@@ -14,10 +14,11 @@ use utoipa::ToSchema;
 
 use crate::{
     builtin::Builtins,
-    catalog::Catalog,
+    catalog::{Catalog, Loader},
     envelope::{Code, Failure},
     provider::{Definition, Provider, StrictBudget},
     resolve,
+    route::{Ask, Routed, Router, Rules},
     skill::Skill,
     trust::Caller,
 };
@@ -29,9 +30,9 @@ const DEFAULT_MATCHES: usize = 5;
 #[derive(Default, PartialEq)]
 pub struct Selection {
     pub names: Option<Vec<String>>,
-    /// A skill needs any one of them.
-    pub tags: Option<Vec<String>>,
+    pub rules: Rules,
     pub query: Option<String>,
+    pub threshold: Option<f32>,
     pub limit: Option<usize>,
     pub lazy: bool,
     pub without_builtins: bool,
@@ -52,6 +53,8 @@ pub struct Omitted {
 }
 
 pub struct ToolLists {
+    loader: Arc<Loader>,
+    router: Arc<Router>,
     builtins: Arc<Builtins>,
     description_chars: usize,
     prepared: ArcSwapOption<Prepared>,
@@ -71,25 +74,44 @@ struct Tool {
 }
 
 impl ToolLists {
-    pub fn new(builtins: Arc<Builtins>, description_chars: usize) -> Self {
-        Self { builtins, description_chars, prepared: ArcSwapOption::empty() }
+    pub fn new(loader: Arc<Loader>, router: Arc<Router>, builtins: Arc<Builtins>, description_chars: usize) -> Self {
+        Self { loader, router, builtins, description_chars, prepared: ArcSwapOption::empty() }
     }
 
-    pub fn list(
+    /// After a query, also how it was routed.
+    pub async fn list(
         &self,
-        catalog: &Arc<Catalog>,
         caller: &Caller,
         provider: Provider,
         strict: bool,
         selection: &Selection,
-    ) -> Result<List, Failure> {
-        let prepared = self.prepared(catalog);
-        let build = || self.build(&prepared, caller, provider, strict, selection);
+    ) -> Result<(List, Option<Routed>), Failure> {
+        let mut catalog = self.loader.loaded().await;
         if caller.allows_all() && *selection == Selection::default() {
-            prepared.full[provider as usize][usize::from(strict)].get_or_init(build).clone()
-        } else {
-            build()
+            let (prepared, all) =
+                (self.prepared(&catalog), || self.with_builtins(catalog.serving().cloned().collect(), selection));
+            let build = || self.build(&prepared, provider, strict, all(), Vec::new());
+            return Ok((prepared.full[provider as usize][usize::from(strict)].get_or_init(build).clone()?, None));
         }
+        let mut omitted = Vec::new();
+        let named = selection.names.as_ref().map(|names| self.resolve(&catalog, caller, names, &mut omitted));
+        let keep = |skill: &Skill| {
+            caller.allows(&skill.name)
+                && named.iter().all(|named| named.contains(&skill.name))
+                && selection.rules.admit(skill)
+        };
+        let mut routed = None;
+        // Sorted by tool name, which keeps a provider's prompt cache valid, or after a query by how well they match.
+        let skills = if let Some(query) = &selection.query {
+            let (limit, threshold) = (selection.limit.unwrap_or(DEFAULT_MATCHES), selection.threshold);
+            let found;
+            (found, catalog) = self.router.route(Ask { query, limit, threshold, keep: &keep }).await?;
+            routed.insert(found).candidates.iter().map(|found| found.skill.clone()).collect()
+        } else {
+            catalog.serving().filter(|it| keep(it)).take(selection.limit.unwrap_or(usize::MAX)).cloned().collect()
+        };
+        let skills = self.with_builtins(skills, selection);
+        Ok((self.build(&self.prepared(&catalog), provider, strict, skills, omitted)?, routed))
     }
 
     fn prepared(&self, catalog: &Arc<Catalog>) -> Arc<Prepared> {
@@ -112,13 +134,11 @@ impl ToolLists {
     fn build(
         &self,
         prepared: &Prepared,
-        caller: &Caller,
         provider: Provider,
         strict: bool,
-        selection: &Selection,
+        skills: Vec<Arc<Skill>>,
+        mut omitted: Vec<Omitted>,
     ) -> Result<List, Failure> {
-        let mut omitted = Vec::new();
-        let skills = self.select(&prepared.catalog, caller, selection, &mut omitted);
         let mut budget = strict.then(|| StrictBudget::of(provider));
         let mut texts = Vec::with_capacity(skills.len());
         for skill in skills {
@@ -154,47 +174,30 @@ impl ToolLists {
         Ok(List { etag: format!("\"{}\"", hex::encode(&Sha256::digest(&body)[..16])), body: body.into() })
     }
 
-    /// Sorted by tool name, which keeps a provider's prompt cache valid, or after a query by how well they match.
-    fn select(
+    /// The skills' own names. Those that cannot be listed go to `omitted`.
+    fn resolve(
         &self,
         catalog: &Catalog,
         caller: &Caller,
-        selection: &Selection,
+        names: &[String],
         omitted: &mut Vec<Omitted>,
-    ) -> Vec<Arc<Skill>> {
+    ) -> HashSet<String> {
+        let find = |name: &String| {
+            let found = resolve::skill(catalog, caller, name).map(|skill| skill.name.clone());
+            found.map_err(|failure| omitted.push(Omitted { skill: name.clone(), reason: failure.message })).ok()
+        };
+        names.iter().filter(|name| !self.builtins.has(name)).filter_map(find).collect()
+    }
+
+    /// Adds the built-ins that were named or have a use.
+    fn with_builtins(&self, mut skills: Vec<Arc<Skill>>, selection: &Selection) -> Vec<Arc<Skill>> {
         if selection.lazy {
             return self.builtins.lazy().cloned().collect();
         }
-        let mut asked_builtins = Vec::new();
-        let named: Option<HashSet<_>> = selection.names.as_ref().map(|names| {
-            let find = |name: &String| {
-                if let Some(builtin) = self.builtins.find(name) {
-                    asked_builtins.push(builtin.clone());
-                    return None;
-                }
-                let found = resolve::skill(catalog, caller, name).map(|skill| skill.name.clone());
-                found.map_err(|failure| omitted.push(Omitted { skill: name.clone(), reason: failure.message })).ok()
-            };
-            names.iter().filter_map(find).collect()
-        });
-        let is_tagged =
-            |skill: &Skill, tag: &String| skill.tags.iter().any(|own| own.to_lowercase() == tag.to_lowercase());
-        let keep = |skill: &Skill| {
-            caller.allows(&skill.name)
-                && named.as_ref().is_none_or(|named| named.contains(&skill.name))
-                && selection.tags.as_ref().is_none_or(|tags| tags.iter().any(|tag| is_tagged(skill, tag)))
-        };
-        let mut skills: Vec<_> = match &selection.query {
-            Some(query) => catalog.index().search(query, selection.limit.unwrap_or(DEFAULT_MATCHES), keep),
-            None => {
-                catalog.serving().filter(|it| keep(it)).take(selection.limit.unwrap_or(usize::MAX)).cloned().collect()
-            }
-        };
-        if !selection.without_builtins {
-            asked_builtins.extend(self.builtins.beside(&skills).cloned());
-        }
-        let is_asked = |builtin: &&Arc<Skill>| asked_builtins.iter().any(|asked| Arc::ptr_eq(asked, builtin));
-        skills.extend(self.builtins.all().filter(is_asked).cloned());
+        let useful =
+            self.builtins.beside(&skills).filter(|_| !selection.without_builtins).map(|tool| tool.name.clone());
+        let wanted: Vec<_> = useful.chain(selection.names.iter().flatten().cloned()).collect();
+        skills.extend(self.builtins.all().filter(|tool| wanted.contains(&tool.name)).cloned());
         skills
     }
 }

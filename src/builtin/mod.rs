@@ -12,6 +12,7 @@ use crate::{
     config::Config,
     envelope::{Code, Failure},
     resolve, result,
+    route::{Ask, NOTHING_FITS, Router},
     runtime::{Attempt, Outcome, Ran, Runtime},
     schema::Parameters,
     skill::{Kind, Permissions, Run, Skill},
@@ -34,10 +35,11 @@ pub struct Builtins {
     config: Arc<Config>,
     store: Store,
     runtime: Arc<Runtime>,
+    router: Arc<Router>,
 }
 
 impl Builtins {
-    pub fn new(config: Arc<Config>, store: Store, runtime: Arc<Runtime>) -> Self {
+    pub fn new(config: Arc<Config>, store: Store, runtime: Arc<Runtime>, router: Arc<Router>) -> Self {
         let definitions = yaml::parse(include_str!("tools.yaml"), 16).expect("the built-in tools are valid YAML");
         let tools = [CALL, DESCRIBE, READ_FILE, READ_RESULT, RUN_SCRIPT, SEARCH].map(|name| {
             let (description, schema) = (string(&definitions[name], "description"), &definitions[name]["parameters"]);
@@ -51,7 +53,7 @@ impl Builtins {
                 ..Skill::new(name, description, parameters, Run::Builtin)
             })
         });
-        Self { tools: tools.into(), config, store, runtime }
+        Self { tools: tools.into(), config, store, runtime, router }
     }
 
     pub fn find(&self, name: &str) -> Option<&Arc<Skill>> {
@@ -96,7 +98,7 @@ impl Builtins {
             RUN_SCRIPT => return self.run_script(attempt, catalog, caller).await,
             READ_FILE => self.read_file(arguments, catalog, caller).await,
             READ_RESULT => self.read_result(arguments, caller).await,
-            SEARCH => Ok(search(arguments, catalog, caller)),
+            SEARCH => self.search(arguments, caller).await,
             DESCRIBE => self.describe(string(arguments, "skill"), catalog, caller),
             // The call path unwraps every `skillgate_call` but one that carries another.
             _ => {
@@ -104,6 +106,16 @@ impl Builtins {
             }
         };
         data.map_or_else(Outcome::Failed, |data| Outcome::Success { data, extra: None }).into()
+    }
+
+    async fn search(&self, arguments: &Value, caller: &Caller) -> Result<Value, Failure> {
+        let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
+        let ask = Ask { query, limit, threshold: None, keep: &|skill| caller.allows(&skill.name) };
+        let (routed, _) = self.router.route(ask).await?;
+        let line =
+            |skill: &Skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)});
+        let skills: Vec<_> = routed.candidates.iter().map(|found| line(&found.skill)).collect();
+        Ok(if skills.is_empty() { json!({"skills": [], "note": NOTHING_FITS}) } else { json!({"skills": skills}) })
     }
 
     fn describe(&self, name: &str, catalog: &Catalog, caller: &Caller) -> Result<Value, Failure> {
@@ -154,20 +166,6 @@ impl Builtins {
     fn page_chars(&self) -> usize {
         self.config.limits.result_chars.max(1000)
     }
-}
-
-fn search(arguments: &Value, catalog: &Catalog, caller: &Caller) -> Value {
-    let found = catalog
-        .index()
-        .search(string(arguments, "query"), count(arguments, "limit"), |skill| caller.allows(&skill.name));
-    let skills: Vec<_> = found
-        .iter()
-        .map(|skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)}))
-        .collect();
-    if skills.is_empty() {
-        return json!({"skills": [], "note": "No skill matches. Try other words, or tell the user that none fits."});
-    }
-    json!({"skills": skills})
 }
 
 fn string<'a>(arguments: &'a Value, name: &str) -> &'a str {

@@ -19,5 +19,6 @@ mod source;
 mod stages;
 mod view;
 
+pub use job::blocking;
 pub use loader::Loader;
 pub use view::{Catalog, Entry, Problem, Status};

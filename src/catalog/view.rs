@@ -2,16 +2,13 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::{Arc, OnceLock},
+    sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{
-    search::Index,
-    skill::{Diagnostic, Skill},
-};
+use crate::skill::{Diagnostic, Skill};
 
 /// An immutable view of every skill.
 #[derive(Default)]
@@ -22,7 +19,6 @@ pub struct Catalog {
     positions: HashMap<String, usize>,
     serving: Vec<Arc<Skill>>,
     sensitive_names: HashSet<String>,
-    index: OnceLock<Index>,
 }
 
 pub struct Entry {
@@ -84,7 +80,7 @@ impl Catalog {
         let declared = serving.iter().flat_map(|skill| skill.parameters.sensitive_names());
         let sensitive_names =
             declared.map(|name| name.to_lowercase()).chain(self.sensitive_names.iter().cloned()).collect();
-        Some(Self { entries, problems, positions, serving, sensitive_names, index: OnceLock::new() })
+        Some(Self { entries, problems, positions, serving, sensitive_names })
     }
 
     /// By a skill's name or its tool name.
@@ -112,9 +108,9 @@ impl Catalog {
         &self.sensitive_names
     }
 
-    /// Built on first use.
-    pub fn index(&self) -> &Index {
-        self.index.get_or_init(|| Index::new(self.serving.iter().cloned()))
+    /// Whether the same revisions serve in both.
+    pub fn serves_as(&self, other: &Self) -> bool {
+        self.serving().map(Arc::as_ptr).eq(other.serving().map(Arc::as_ptr))
     }
 
     /// Logs what differs from `before`, so that an error is logged once however long it lasts.

@@ -12,7 +12,7 @@ use clap::Args;
 use super::{print, settings::Settings};
 use crate::{
     catalog::{Entry, Loader, Status},
-    gateway::http_client,
+    client,
     runtime::Runtime,
     trust::Grants,
 };
@@ -40,7 +40,7 @@ impl Check {
         config.state_dir = state.path().into();
         config.scan.ready_timeout = config.dependencies.install_timeout + config.workers.start_timeout;
         let config = Arc::new(config);
-        let runtime = Runtime::start(config.clone(), http_client().build()?)?;
+        let runtime = Runtime::start(config.clone(), client::builder().build()?)?;
         let catalog = Loader::inspect(config.clone(), runtime, Arc::new(Grants::new(&config)?), focus.clone()).await?;
         let is_asked = |entry: &&Entry| {
             focus.is_empty()

@@ -6,7 +6,7 @@ use reqwest::{Method, RequestBuilder};
 use serde_json::Value;
 use url::Url;
 
-use crate::{gateway::http_client, trust::is_loopback};
+use crate::client;
 
 #[derive(Args)]
 pub struct Remote {
@@ -23,8 +23,7 @@ impl Remote {
         let address = if self.url.contains("://") { self.url.clone() } else { format!("http://{}", self.url) };
         let mut url = Url::parse(&address).context("--url is not an address such as http://127.0.0.1:8080")?;
         url.path_segments_mut().ok().context("--url has no host")?.pop_if_empty().extend(path);
-        let client = if is_loopback(url.authority()) { http_client().no_proxy() } else { http_client() };
-        let request = client.build()?.request(method, url);
+        let request = client::builder_for(&url).build()?.request(method, url);
         let key = self.key.clone().or_else(|| std::env::var("SKILLGATE_ADMIN_KEY").ok());
         Ok(key.iter().filter(|key| !key.is_empty()).fold(request, |request, key| request.bearer_auth(key.trim())))
     }

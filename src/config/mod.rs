@@ -33,6 +33,7 @@ impl Config {
             .map_err(|error| anyhow!("the setting `{}` is wrong: {}", error.path(), error.inner()))?;
         config.check()?;
         config.state_dir = std::path::absolute(&config.state_dir).context("`state_dir` is not a path")?;
+        config.routing.cache_dir.get_or_insert_with(|| config.state_dir.join("models"));
         config.file = file.map(std::path::absolute).transpose()?;
         Ok(config)
     }
@@ -44,6 +45,10 @@ impl Config {
 
     fn check(&self) -> Result<()> {
         ensure!((8..=DEEPEST).contains(&self.limits.nesting), "`limits.nesting` must be from 8 to {DEEPEST}");
+        ensure!(
+            self.routing.threshold.is_none_or(|it| (0.0..=1.0).contains(&it)),
+            "`routing.threshold` must be from 0 to 1"
+        );
         ensure!(self.calls.lease >= Duration::from_secs(1), "`calls.lease` must be at least 1s");
         for (name, is_zero) in [
             ("database.timeout", self.database.timeout.is_zero()),

@@ -1,12 +1,18 @@
 //! The typed settings. `config/skillgate.yaml` holds their defaults and explains each one.
 
-use std::{collections::BTreeMap, net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    num::{NonZeroU32, NonZeroUsize},
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::values::{Globs, Hidden, duration, optional_duration, size, text};
+use super::values::{Globs, Hidden, duration, optional_duration, optional_number, size, text};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,6 +31,7 @@ pub struct Config {
     pub limits: Limits,
     pub scan: Scan,
     pub calls: Calls,
+    pub routing: Routing,
     pub workers: Workers,
     pub dependencies: Dependencies,
     pub sandbox: Sandbox,
@@ -140,6 +147,30 @@ pub struct Calls {
     pub key_wait: Duration,
     #[serde(deserialize_with = "duration")]
     pub lease: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Routing {
+    pub model: String,
+    pub endpoint: Option<Hidden>,
+    pub batch: NonZeroUsize,
+    pub hub: String,
+    pub api_key: Option<Hidden>,
+    pub cache_dir: Option<PathBuf>,
+    pub preload: bool,
+    #[serde(deserialize_with = "optional_number")]
+    pub threshold: Option<f32>,
+    #[serde(deserialize_with = "duration")]
+    pub timeout: Duration,
+    pub query_prefix: String,
+    pub skill_prefix: String,
+}
+
+impl Routing {
+    pub fn cache_dir(&self) -> &Path {
+        self.cache_dir.as_deref().expect("loading fills it in")
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]

@@ -29,6 +29,12 @@ pub(super) fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> R
     Option::<Value>::deserialize(deserializer)?.map(duration).transpose().map_err(Error::custom)
 }
 
+/// With no default to go by, a variable's value arrives as text.
+pub(super) fn optional_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f32>, D::Error> {
+    let text = Option::<Value>::deserialize(deserializer)?.map(text).transpose().map_err(Error::custom)?;
+    text.map(|text| text.trim().parse().map_err(|_| Error::custom(format!("`{text}` is not a number")))).transpose()
+}
+
 pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ByteSize, D::Error> {
     let text = text(deserializer)?;
     text.trim().parse().map_err(|_| Error::custom(format!("`{text}` is not a size; write one like 64 KiB or 8 MiB")))

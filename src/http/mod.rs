@@ -8,6 +8,7 @@ mod layers;
 mod probes;
 mod reply;
 pub mod request;
+mod route;
 mod server;
 mod skills;
 pub mod tools;
@@ -67,6 +68,7 @@ fn router(gateway: &Arc<Gateway>) -> anyhow::Result<Router> {
     let (router, mut api) = OpenApiRouter::with_openapi(Api::openapi())
         .routes(routes!(tools::list_tools))
         .routes(routes!(invoke::invoke))
+        .routes(routes!(route::route))
         .routes(routes!(skills::list_skills))
         .routes(routes!(skills::reload_skills))
         .routes(routes!(skills::get_skill))

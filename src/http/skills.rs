@@ -17,7 +17,7 @@ use crate::{
     catalog::{Catalog, Entry, Problem, Status},
     envelope::{Code, Failure},
     gateway::Gateway,
-    resolve,
+    resolve, route,
     runtime::Confinement,
     skill::{Diagnostic, Kind, Skill},
     store::revisions::{PastRevision, ReplicaState},
@@ -47,6 +47,7 @@ pub enum View {
 pub struct Skills {
     skills: Vec<Listed>,
     sandbox: Confinement,
+    routing: route::State,
     /// Faults of a whole skill directory or git source.
     problems: Vec<Problem>,
 }
@@ -139,6 +140,7 @@ fn skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) -> Skills {
     Skills {
         skills: catalog.entries().iter().filter(|entry| caller.allows(&entry.name)).map(listed).collect(),
         sandbox: gateway.runtime.confinement().clone(),
+        routing: gateway.router.state().borrow().clone(),
         problems: if caller.allows_all() { catalog.problems().to_vec() } else { Vec::new() },
     }
 }

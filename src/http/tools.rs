@@ -18,6 +18,7 @@ use super::{
 use crate::{
     gateway::Gateway,
     provider::Provider,
+    route::Rules,
     tools::{List, Omitted, Selection},
     trust::{Caller, Role},
 };
@@ -39,6 +40,8 @@ pub struct Options {
     /// At most this many skills. With `q` the default is 5.
     #[param(value_type = Option<u32>)]
     limit: Option<NonZeroUsize>,
+    /// With `q`, the score from 0 to 1 below which nothing is listed. 0 turns that off.
+    threshold: Option<f32>,
     /// `lazy` lists three tools that search, describe and call the skills.
     mode: Option<Mode>,
     /// `false` leaves out the gateway's own tools.
@@ -89,13 +92,7 @@ impl Options {
     pub async fn list(&self, gateway: &Gateway, caller: &Caller, provider: Provider) -> Reply<List> {
         caller.require(Role::Agent)?;
         let selection = self.selection()?;
-        gateway.tools.list(
-            &gateway.loader.loaded().await,
-            caller,
-            provider,
-            self.strict.unwrap_or_default(),
-            &selection,
-        )
+        Ok(gateway.tools.list(caller, provider, self.strict.unwrap_or_default(), &selection).await?.0)
     }
 
     pub fn selection(&self) -> Reply<Selection> {
@@ -103,7 +100,8 @@ impl Options {
             |list: &String| list.split(',').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect();
         let selection = Selection {
             names: self.names.as_ref().map(words),
-            tags: self.tags.as_ref().map(words),
+            rules: Rules { tags: self.tags.as_ref().map(words), ..Rules::default() },
+            threshold: self.threshold,
             query: self.q.clone(),
             limit: self.limit.map(usize::from),
             lazy: self.mode == Some(Mode::Lazy),

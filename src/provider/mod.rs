@@ -7,6 +7,7 @@ mod describe;
 mod results;
 
 pub use calls::ToolCall;
+pub use convert::without_extensions;
 pub use definition::{Definition, StrictBudget};
 pub use describe::describe;
 pub use results::mcp_result;

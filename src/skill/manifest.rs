@@ -177,12 +177,15 @@ fn describe(fields: &mut Fields, skill: &mut Skill) {
     skill.cost = fields.read(Key::Cost, "low, medium or high", guards::level).unwrap_or(Level::Low);
     skill.result_chars = fields
         .read(Key::ResultChars, "a whole number above zero", |value| fields::count(value).filter(|count| *count > 0));
-    skill.tags = fields.read(Key::Tags, "a list of words", fields::words).unwrap_or_default();
-    skill.trigger_keywords = fields.read(Key::TriggerKeywords, "a list of words", fields::words).unwrap_or_default();
+    let mut words = |key| fields.read(key, "a list of words", fields::words).unwrap_or_default();
+    skill.tags = words(Key::Tags);
+    skill.trigger_keywords = words(Key::TriggerKeywords);
+    skill.requires_entities = words(Key::RequiresEntities);
+    skill.requires_state = words(Key::RequiresState);
     let mut sentences = |key| fields.read(key, "a list of sentences", fields::sentences).unwrap_or_default();
     skill.applicable_scenes = sentences(Key::ApplicableScenes);
     skill.negative_examples = sentences(Key::NegativeExamples);
-    for key in [Key::Cache, Key::DependsOn, Key::RequiresEntities, Key::RequiresState] {
+    for key in [Key::Cache, Key::DependsOn] {
         guards::no_effect(fields, key, "this version of the gateway does not act on it");
     }
 }

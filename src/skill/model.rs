@@ -35,6 +35,8 @@ pub struct Skill {
     pub applicable_scenes: Vec<String>,
     pub negative_examples: Vec<String>,
     pub trigger_keywords: Vec<String>,
+    pub requires_entities: Vec<String>,
+    pub requires_state: Vec<String>,
     pub secrets: Vec<String>,
     pub permissions: Permissions,
     pub run: Run,
@@ -65,6 +67,8 @@ impl Skill {
             applicable_scenes: Vec::new(),
             negative_examples: Vec::new(),
             trigger_keywords: Vec::new(),
+            requires_entities: Vec::new(),
+            requires_state: Vec::new(),
             secrets: Vec::new(),
             permissions: Permissions { network: true, read: Vec::new(), write: Vec::new() },
             run,
@@ -94,7 +98,7 @@ pub enum Idempotency {
     By(Vec<String>),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Low,

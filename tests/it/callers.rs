@@ -10,6 +10,7 @@ const RULES: &str = "
     GET /readyz anyone
     GET /tools agent
     POST /invoke agent
+    POST /route agent
     POST /mcp agent
     GET /skills agent approver auditor
     GET /skills/{name} agent approver auditor

@@ -28,6 +28,7 @@ mod overload;
 mod postgres;
 mod replicas;
 mod results;
+mod routing;
 mod runtimes;
 mod samples;
 mod sandbox;

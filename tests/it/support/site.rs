@@ -42,6 +42,7 @@ impl Site {
             "database": {"timeout": "30s", "connections": 4},
             "scan": {"interval": "100ms", "settle": "60ms", "ready_timeout": "80s"},
             "calls": {"retry_delay": "5ms", "timeout": "80s", "queue_timeout": "80s"},
+            "routing": {"model": "none", "timeout": "80s"},
             "workers": {"python": programs::python()},
             "sandbox": {"paths": [{"path": root.join("out"), "write": true, "skills": "*"}]},
         });
@@ -66,6 +67,12 @@ impl Site {
     /// Closes the gateway with `ADMIN_KEY`, which its client then sends.
     pub fn closed(&self) -> &Self {
         self.set(json!({"admin_key": ADMIN_KEY}))
+    }
+
+    /// Routes with the default model, which all the tests download to one place.
+    pub fn with_default_model(&self) -> &Self {
+        self.0.settings.lock().unwrap()["routing"].as_object_mut().unwrap().remove("model");
+        self.set(json!({"routing": {"cache_dir": concat!(env!("CARGO_TARGET_TMPDIR"), "/models")}}))
     }
 
     pub fn setting(&self, name: &str) -> Value {

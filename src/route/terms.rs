@@ -3,6 +3,8 @@
 //! Words are split at punctuation, case changes and digits, then folded and stemmed. Scripts without spaces give each
 //! character and each pair of neighbours, which needs no dictionary.
 
+use std::{collections::BTreeSet, sync::LazyLock};
+
 /// No word is this long, but a hash or a blob of base64 can be.
 const MAX_WORD_BYTES: usize = 64;
 
@@ -29,6 +31,45 @@ pub fn each(text: &str, mut emit: impl FnMut(&str)) {
     flush(&mut word, &mut emit);
 }
 
+pub type Terms = BTreeSet<String>;
+
+pub fn of(text: &str) -> Terms {
+    let mut terms = Terms::new();
+    each(text, |term| _ = terms.insert(term.into()));
+    terms
+}
+
+/// The start of a long word, which `translate` shares with `translation`.
+pub fn start(term: &str) -> Option<String> {
+    (term.len() >= 5 && term.bytes().all(|byte| byte.is_ascii_alphabetic())).then(|| format!("{}*", &term[..5]))
+}
+
+/// Requests are full of these and descriptions are not, which makes them look more telling than they are.
+pub fn is_filler(term: &str) -> bool {
+    static FILLERS: LazyLock<Terms> = LazyLock::new(|| {
+        of("about above after again all also always anything because been before being both but did don each ever few \
+            from get give going got had has have having he hello help her here hey hi him his how if into its just \
+            kindly know let like looking make may might more most much must my myself need no nor not now off once one \
+            only other our out over own provide really same she should show so something specific specifically such \
+            sure tell than thank their them then there these they thing those through too try up us use very want we \
+            were what when where which while who whom why you your")
+    });
+    FILLERS.contains(term)
+}
+
+/// `getHTTPStatus` as `get http status`, which a language model reads better.
+pub fn spaced(name: &str) -> String {
+    let (mut words, mut previous, mut characters) = (String::new(), ' ', name.chars().peekable());
+    while let Some(character) = characters.next() {
+        if !character.is_alphanumeric() || starts_a_word(previous, character, characters.peek()) {
+            words.push(' ');
+        }
+        words.extend(character.to_lowercase().filter(|character| character.is_alphanumeric()));
+        previous = character;
+    }
+    words.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
 fn flush(word: &mut String, emit: &mut impl FnMut(&str)) {
     if !word.is_empty() && word.len() <= MAX_WORD_BYTES && !is_stop_word(word) {
         stem(word);
@@ -46,7 +87,7 @@ fn narrow(character: char) -> char {
 }
 
 /// Han characters, kana and Hangul.
-fn is_unspaced(character: char) -> bool {
+pub fn is_unspaced(character: char) -> bool {
     matches!(character, '\u{3040}'..='\u{30FF}' | '\u{3400}'..='\u{9FFF}' | '\u{AC00}'..='\u{D7AF}'
         | '\u{F900}'..='\u{FAFF}' | '\u{20000}'..='\u{323AF}')
 }

@@ -1,0 +1,156 @@
+//! `/route`: from a request to the few skills that fit it.
+
+use std::num::NonZeroUsize;
+
+use axum::{Json, body::Body, extract::State, http::HeaderMap};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, value::RawValue};
+use utoipa::ToSchema;
+
+use super::{
+    App, Reply,
+    request::{self, invalid},
+};
+use crate::{
+    gateway::Gateway,
+    provider::Provider,
+    route::{Mode, NOTHING_FITS, Rules, intent},
+    skill::Level,
+    tools::{Omitted, Selection},
+    trust::{Caller, Role},
+};
+
+const DEFAULT_LIMIT: usize = 3;
+const MOST_CANDIDATES: usize = 100;
+
+/// A rule whose field is left out is skipped.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = RouteRequest, examples(json!({"query": "Is A-100 in stock?"})))]
+pub struct Request {
+    /// The user's request. Only its first 1,000 characters count.
+    pub query: String,
+    /// 3 by default, and at most 100.
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub limit: Option<NonZeroUsize>,
+    /// What is known, for `requires_entities`: a list of names, or an object whose null values do not count.
+    pub entities: Option<Value>,
+    /// For `requires_state`.
+    pub state: Option<String>,
+    /// Only skills with any of these tags.
+    pub tags: Option<Vec<String>>,
+    pub max_cost: Option<Level>,
+    /// The score from 0 to 1 below which the decision is `unknown`. 0 turns that off.
+    pub threshold: Option<f32>,
+    /// The format of `tools`. The default is `openai`.
+    pub provider: Option<Provider>,
+    pub strict: Option<bool>,
+    /// `true` adds the gateway's own tools that the candidates have a use for.
+    pub builtins: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Route)]
+pub struct Answer {
+    pub decision: Decision,
+    pub mode: Mode,
+    /// Best first.
+    pub candidates: Vec<Candidate>,
+    /// The best skill's score, also when it was too low.
+    score: f64,
+    threshold: f64,
+    /// With `unknown`, a sentence for the model.
+    message: Option<&'static str>,
+    /// The candidates, ready to pass to the provider's SDK.
+    #[schema(value_type = Vec<Value>)]
+    tools: Box<RawValue>,
+    /// Candidates that the provider's format cannot hold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Omitted>>)]
+    omitted: Option<Box<RawValue>>,
+    /// The JSON Schema of `{skill, reason, arguments}`, which `/invoke` takes as it is. Null with `unknown`.
+    intent_schema: Option<Value>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = RouteDecision)]
+pub enum Decision {
+    Match,
+    Unknown,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Candidate {
+    pub skill: String,
+    /// From 0 to 1.
+    score: f64,
+    /// Why it matched.
+    reason: String,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    tools: Box<RawValue>,
+    omitted: Option<Box<RawValue>>,
+}
+
+/// Pick the skills that fit a request
+#[utoipa::path(
+    post, path = "/route", tag = "calls", request_body = Request,
+    responses((status = 200, description = "A shortlist, or `unknown`", body = Answer)),
+)]
+pub async fn route(State(gateway): App, caller: Caller, headers: HeaderMap, body: Body) -> Reply<Json<Answer>> {
+    caller.require(Role::Agent)?;
+    let request: Request = request::fields(body, &headers, &gateway.config).await?;
+    let answer = request.answer(&gateway, &caller).await?;
+    Ok(Json(answer))
+}
+
+impl Request {
+    pub async fn answer(&self, gateway: &Gateway, caller: &Caller) -> Reply<Answer> {
+        let entities = self.entities.as_ref().map(entity_names).transpose()?;
+        let selection = Selection {
+            query: Some(self.query.clone()),
+            limit: Some(self.limit.map_or(DEFAULT_LIMIT, usize::from).min(MOST_CANDIDATES)),
+            threshold: self.threshold,
+            rules: Rules { entities, state: self.state.clone(), tags: self.tags.clone(), max_cost: self.max_cost },
+            without_builtins: self.builtins != Some(true),
+            ..Selection::default()
+        };
+        let (provider, strict) = (self.provider.unwrap_or_default(), self.strict == Some(true));
+        let (list, routed) = gateway.tools.list(caller, provider, strict, &selection).await?;
+        let routed = routed.expect("a query is routed");
+        let Listed { tools, omitted } = serde_json::from_slice(&list.body).expect("a tool list is JSON");
+        let is_match = !routed.candidates.is_empty();
+        let shown = |score: f32| (f64::from(score) * 1e4).round() / 1e4;
+        Ok(Answer {
+            decision: if is_match { Decision::Match } else { Decision::Unknown },
+            mode: routed.mode,
+            intent_schema: is_match.then(|| intent::schema(routed.candidates.iter().map(|found| &*found.skill))),
+            candidates: (routed.candidates.into_iter())
+                .map(|found| Candidate {
+                    skill: found.skill.name.clone(),
+                    score: shown(found.score),
+                    reason: found.reason,
+                })
+                .collect(),
+            score: shown(routed.score),
+            threshold: shown(routed.threshold),
+            message: (!is_match).then_some(NOTHING_FITS),
+            tools,
+            omitted,
+        })
+    }
+}
+
+fn entity_names(entities: &Value) -> Reply<Vec<String>> {
+    let names = match entities {
+        Value::Object(known) => {
+            Some(known.iter().filter(|(_, it)| !it.is_null()).map(|(name, _)| name.clone()).collect())
+        }
+        Value::Array(names) => names.iter().map(|name| name.as_str().map(String::from)).collect(),
+        _ => None,
+    };
+    names.ok_or_else(|| invalid("`entities` must be a list of names, or an object such as {\"sku\": \"A-100\"}."))
+}
