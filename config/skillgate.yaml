@@ -63,6 +63,14 @@ limits:
   # Levels of JSON or YAML. At most 100.
   nesting: 64
   turn_calls: 128
+  # Calls inside each other, through pipelines and `context.call`. The first counts too.
+  call_depth: 8
+  # Items of one `for_each`.
+  for_each: 1000
+  # All the steps and nested calls below one call.
+  child_calls: 10000
+  # The results of skills with `cache`, on each replica.
+  cache: 64 MiB
   # One result, or all the files that one script produces.
   result: 16 MiB
   # Output kept from one call.
@@ -105,6 +113,11 @@ calls:
   # A running write whose gateway has been silent for this long is `outcome_unknown`.
   lease: 30s
 
+# The services that skills name in `depends_on`, on each replica. After `failures` attempts in a row have failed, calls
+# are refused for `pause`. One that is not listed has these values. `name` may be a glob, and the first that fits is used.
+#   - {name: warehouse, concurrency: 64, failures: 5, pause: 10s}
+upstreams: []
+
 routing:
   # A model's name on the hub, a folder, the model to ask `endpoint` for, or `none` to route by words alone.
   # Nothing is downloaded or loaded until the first request is routed.
@@ -127,6 +140,17 @@ routing:
   # For models that were trained with them, such as "query: " and "passage: ".
   query_prefix: ""
   skill_prefix: ""
+
+# What a new revision must pass before it replaces the one that serves.
+gate:
+  enabled: false
+  # The percentage of a read's `arguments` cases in its evals.yaml.
+  min_pass: 95
+  # The project whose secrets and settings those cases run with.
+  project: default
+  # Hold a revision that takes other skills' questions, or breaks its callers without a major version. Else they warn.
+  hold_regressions: false
+  hold_breaking: false
 
 workers:
   # Interpreters, by name or path.

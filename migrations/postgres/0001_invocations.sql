@@ -16,6 +16,7 @@ CREATE TABLE invocations (
     reason           text,
     status           text NOT NULL,
     executed         boolean NOT NULL,
+    cached           boolean NOT NULL,
     in_doubt         boolean NOT NULL,
     replay_of        text,
     attempts         bigint NOT NULL,

@@ -81,3 +81,16 @@ INSERT INTO order_items VALUES
     (84, 'B-201',  1,  5160),
     (84, 'C-301',  1,  3495),
     (85, 'C-300', 10, 12340);
+
+-- What each cart starts with. The cart skills keep their changes in their data directory.
+CREATE TABLE carts (
+    user     TEXT NOT NULL,
+    sku      TEXT NOT NULL REFERENCES products,
+    quantity INTEGER NOT NULL,
+    PRIMARY KEY (user, sku)
+);
+INSERT INTO carts VALUES
+    ('u-1', 'A-100', 1),
+    ('u-1', 'C-300', 2),
+    ('u-2', 'A-102', 1),
+    ('u-2', 'B-200', 1);

@@ -1,20 +1,27 @@
 //! The guards that a call passes before it may run, in their order.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
 use serde_json::Value;
 
 use super::{
-    Call, CallPath, Invocation, Keying,
+    Call, CallPath, Invocation, Keying, Origin, cache,
     claim::{Holding, Standing},
     keys,
+    parent::Parent,
 };
 use crate::{
     catalog::Catalog,
     envelope::{Code, Failure},
     resolve,
     schema::Repair,
-    skill::{self, Idempotency, Skill},
+    skill::{self, Idempotency, Run, Skill},
     store::{Key, Record},
     text,
     trust::{Caller, Mask, Role},
@@ -37,6 +44,26 @@ pub struct Admitted {
     pub secret_mask: Mask,
     pub keys: CallKeys,
     pub holding: Holding,
+    /// Set for a read whose result others may use.
+    pub cache_key: Option<cache::Key>,
+    /// The result of the same read, which spares this one from running.
+    pub shared: Option<Arc<cache::Shared>>,
+    /// Set once it has had a child.
+    pub children: OnceLock<Arc<Origin>>,
+    nested_calls: AtomicUsize,
+    /// A pipeline that may write has failed before any write.
+    pub changed_nothing: bool,
+}
+
+impl Admitted {
+    pub fn as_parent(&self) -> Option<&Parent> {
+        self.children.get()?.parent.as_deref()
+    }
+
+    /// From 1.
+    pub fn next_nested(&self) -> usize {
+        self.nested_calls.fetch_add(1, Ordering::Relaxed) + 1
+    }
 }
 
 #[derive(Default)]
@@ -84,7 +111,10 @@ impl CallPath {
         // Authorize.
         caller.require(Role::Agent)?;
         self.allow(caller, named.own_name)?;
-        self.rate_limits.check(caller, named.own_name)?;
+        match (&origin.parent, named.own_name) {
+            (None, name) => self.rate_limits.check(caller, name)?,
+            (Some(_), name) => name.map_or(Ok(()), |name| self.rate_limits.check_skill(caller, name))?,
+        }
         call.refusal.take().map_or(Ok(()), Err)?;
         sent_key.as_deref().map_or(Ok(()), keys::check)?;
         self.parts.store.check()?;
@@ -115,9 +145,9 @@ impl CallPath {
         // Resolve, normalize and validate.
         let skill = self.resolve(&catalog, caller, &named)?;
         let arguments = skill.parameters.accept(arguments?, limits.nesting, &mut invocation.record.repairs)?;
-        if !skill.parameters.sensitive_names().is_empty() {
+        if skill.sensitive_names().next().is_some() {
             // Defaults and repairs can bring values that were not sent.
-            invocation.conceal(skill.parameters.mask(&mut arguments.clone()));
+            invocation.conceal(skill.mask(&mut arguments.clone()));
         }
         let owner = match self.parts.builtins.script_owner(&skill, &arguments, &catalog, caller)? {
             Some(owner) => {
@@ -127,10 +157,18 @@ impl CallPath {
             }
             None => skill.clone(),
         };
+        // Before the first step, so that a pipeline does not stop halfway for this.
+        skill.links.revisions.keys().try_for_each(|step| resolve::allow(caller, step))?;
+        if let (Some(parent), Keying::Child { place }) = (&origin.parent, &call.keying) {
+            parent.admit(&skill, &owner, limits)?;
+            invocation.record.approval = parent.approval.clone().filter(|_| owner.confirmation_required);
+            keys.forwarded = skill.is_possible_write().then(|| format!("{}#{place}", parent.key));
+            invocation.record.idempotency_key = keys.forwarded.clone();
+        }
         let secrets = self.parts.grants.secrets(&owner, &caller.project)?;
         let secret_mask = Mask::new(secrets.values().cloned());
         secret_mask.value(&mut invocation.record.arguments);
-        if call.dry_run {
+        if call.dry_run || matches!(skill.run, Run::Draft) {
             return Ok(Admission::DryRun(arguments));
         }
 
@@ -143,7 +181,7 @@ impl CallPath {
             }
         } else if owner.idempotency == Idempotency::Required
             && keys.own.is_none()
-            && !matches!(call.keying, Keying::Optional)
+            && !matches!(call.keying, Keying::Optional | Keying::Child { .. })
         {
             return Err(keys::required(&owner.name));
         }
@@ -152,11 +190,35 @@ impl CallPath {
             return Err(Failure::new(Code::Skipped, message));
         }
 
-        let mut admitted = Box::new(Admitted { skill, owner, arguments, secrets, secret_mask, keys, holding });
+        let cache_key = skill.cache.filter(|_| !call.skips_cache).map(|_| self.cache_key(&origin, &skill, &arguments));
+        let mut admitted = Box::new(Admitted {
+            skill,
+            owner,
+            arguments,
+            secrets,
+            secret_mask,
+            keys,
+            holding,
+            cache_key,
+            shared: None,
+            children: OnceLock::new(),
+            nested_calls: AtomicUsize::new(0),
+            changed_nothing: false,
+        });
         match self.claim(invocation, &mut admitted).await? {
             Standing::Taken(earlier) => self.repeat(caller, earlier),
             Standing::Ours => Ok(Admission::Run(admitted)),
         }
+    }
+
+    fn cache_key(&self, origin: &Origin, skill: &Skill, arguments: &Value) -> cache::Key {
+        let id = self.keys.hmac(|mac| {
+            let mac = mac.text("cache").text(&skill.revision).text(&origin.caller.name).text(&origin.caller.project);
+            let mac = mac.text(origin.on_behalf_of.as_deref().unwrap_or_default()).value(arguments);
+            let upstreams = skill.depends_on.iter().chain(&skill.links.upstreams);
+            upstreams.fold(mac, |mac, name| mac.text(&self.upstreams.generation(name).to_string()))
+        });
+        cache::Key { id, level: origin.parent.as_ref().map_or(0, |parent| parent.level()) }
     }
 
     pub(super) fn look_up<'a>(&'a self, catalog: &'a Catalog, sent: &'a str, repairs: &mut Vec<Repair>) -> Named<'a> {
@@ -216,6 +278,7 @@ impl CallPath {
 
 fn sent_key(keying: &Keying, key: Option<String>, argument: Option<Value>) -> Option<String> {
     match (keying, key, argument) {
+        (Keying::Child { .. }, ..) => None,
         (Keying::Turn { .. }, key, _) | (_, key @ Some(_), _) => key,
         (_, None, Some(Value::String(key))) if !key.is_empty() => Some(key),
         (_, None, Some(Value::Number(key))) => Some(key.to_string()),

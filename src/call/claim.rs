@@ -1,15 +1,16 @@
 //! The last guards: the key, the approval and a slot, then one transaction that claims them and writes the record.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     CallPath, Invocation,
     admit::{Admitted, CallKeys},
+    cache::Found,
     keys::{self, Hold},
     lease::Lease,
-    slots::{NoSlot, Slot},
+    slots::{Holder, NoSlot, Slot},
 };
 use crate::{
     approval::{self, Request},
@@ -33,11 +34,19 @@ pub enum Standing {
 pub struct Holding {
     key: Option<Hold>,
     business_key: Option<Hold>,
-    slot: Option<Slot>,
+    slots: Vec<Slot>,
+    /// The names of the slots, its ancestors' too, that a child could have to wait for.
+    pub contested: Vec<Arc<str>>,
     /// Set once a claim may have been committed.
     pub lease: Option<Lease>,
     /// Why the skill must not start although a claim may have been committed.
     pub unconfirmed: Option<Failure>,
+}
+
+impl Holding {
+    pub fn may_start(&self) -> bool {
+        self.lease.as_ref().is_none_or(Lease::is_held)
+    }
 }
 
 impl CallPath {
@@ -97,25 +106,29 @@ impl CallPath {
         invocation: &mut Invocation,
         admitted: &mut Admitted,
     ) -> Result<Standing, Failure> {
-        let queue_until = invocation.by(Instant::now() + self.parts.config.calls.queue_timeout);
         let (owner, possible_write) = (admitted.owner.clone(), admitted.skill.is_possible_write());
-        let stated = owner.concurrency.or((owner.kind == Kind::Write).then_some(1));
-        let limit = stated.unwrap_or_else(|| self.parts.runtime.default_concurrency(&owner));
-        let lock = (possible_write && stated == Some(1)).then_some(owner.name.as_str());
-        let is_plain_read = !possible_write
-            && !admitted.keys.is_keyed()
-            && !owner.confirmation_required
-            && invocation.answer_at.is_none();
-
+        let lock = (possible_write && stated_concurrency(&owner) == Some(1)).then_some(owner.name.as_str());
+        let needs_approval = owner.confirmation_required && invocation.origin.parent.is_none();
+        let is_plain_read =
+            !possible_write && !admitted.keys.is_keyed() && !needs_approval && invocation.answer_at.is_none();
+        if let Some(key) = &admitted.cache_key {
+            let by = invocation.deadline.into_iter().chain(invocation.answer_at).min();
+            if let Found::Shared(shared) =
+                Box::pin(self.cache.find(key, &admitted.skill, &invocation.origin.caller, false, by)).await
+            {
+                admitted.shared = Some(shared);
+            }
+        }
+        let queue_until = invocation.by(Instant::now() + self.parts.config.calls.queue_timeout);
         loop {
-            if owner.confirmation_required
+            if needs_approval
                 && let taken @ Standing::Taken(_) = Box::pin(self.check_approval(invocation, admitted)).await?
             {
                 return Ok(taken);
             }
-            let slot = self.slots.acquire(&owner.name, &invocation.origin.caller.name, limit, queue_until).await;
-            let slot = slot.and_then(|slot| if self.abort.is_cancelled() { Err(NoSlot::Stopping) } else { Ok(slot) });
-            admitted.holding.slot = Some(slot.map_err(|refusal| no_slot(invocation, &owner, refusal))?);
+            if admitted.shared.is_none() {
+                self.take_slots(invocation, &owner, &mut admitted.holding, queue_until).await?;
+            }
             if is_plain_read {
                 return Ok(Standing::Ours);
             }
@@ -128,7 +141,7 @@ impl CallPath {
                 }
             }
             // Another replica was faster. Its call may yet leave the key or the approval free again.
-            admitted.holding.slot = None;
+            admitted.holding.slots.clear();
             if let taken @ Standing::Taken(_) =
                 self.await_keys(invocation, &admitted.keys, &mut admitted.holding).await?
             {
@@ -140,6 +153,51 @@ impl CallPath {
         }
     }
 
+    /// How many calls of a skill can run at once.
+    pub(super) fn room_for(&self, skill: &Skill) -> usize {
+        let own = stated_concurrency(skill).unwrap_or_else(|| self.parts.runtime.default_concurrency(skill));
+        skill.depends_on.iter().map(|name| self.upstreams.concurrency(name)).fold(own, usize::min)
+    }
+
+    /// The skill's slot, and one of each upstream that no ancestor has already.
+    async fn take_slots(
+        &self,
+        invocation: &Invocation,
+        skill: &Skill,
+        holding: &mut Holding,
+        by: Instant,
+    ) -> Result<(), Failure> {
+        let (origin, stated) = (&invocation.origin, stated_concurrency(skill));
+        let holder = |name, is_root| Holder { skill: name, caller: origin.caller.name.clone(), is_root };
+        let refused = |refusal| no_slot(invocation, skill, refusal);
+        holding.contested = origin.parent.iter().flat_map(|parent| parent.slots.clone()).collect();
+        let slot_name = |upstream: &String| Arc::from(format!("\n{upstream}"));
+        let upstreams: Vec<_> =
+            skill.depends_on.iter().filter(|it| !holding.contested.contains(&slot_name(it))).collect();
+        self.upstreams.check(upstreams.iter().copied())?;
+
+        // Where the skill states no limit, the runtime's own bounds a child.
+        if origin.parent.is_none() || stated.is_some() {
+            let limit = stated.unwrap_or_else(|| self.parts.runtime.default_concurrency(skill));
+            let own = holder(Arc::from(&*skill.name), origin.parent.is_none());
+            holding.slots.push(self.slots.acquire(own, limit, &holding.contested, by).await.map_err(refused)?);
+            holding.contested.extend(stated.map(|_| Arc::from(&*skill.name)));
+        }
+        for name in &upstreams {
+            let (theirs, limit) = (holder(slot_name(name), false), self.upstreams.concurrency(name));
+            holding
+                .slots
+                .push(Box::pin(self.slots.acquire(theirs, limit, &holding.contested, by)).await.map_err(refused)?);
+            holding.contested.push(slot_name(name));
+        }
+        if self.abort.is_cancelled() {
+            return Err(refused(NoSlot::Stopping));
+        } else if invocation.is_overdue() {
+            return Err(refused(NoSlot::TimedOut));
+        }
+        self.upstreams.enter(&upstreams)
+    }
+
     /// Puts an approval that the claim can spend in the record, or refuses the call.
     async fn check_approval(&self, invocation: &mut Invocation, admitted: &mut Admitted) -> Result<Standing, Failure> {
         let origin = invocation.origin.clone();
@@ -147,7 +205,8 @@ impl CallPath {
         let binding = self.keys.hmac(|mac| {
             let mac = mac.text("approval").text(&caller.name).text(&caller.project);
             let mac = mac.text(origin.on_behalf_of.as_deref().unwrap_or_default());
-            mac.text(&skill.name).text(&owner.name).text(&owner.revision).value(&admitted.arguments)
+            let mac = mac.text(&skill.name).text(&owner.name).text(&owner.revision).value(&admitted.arguments);
+            skill.links.revisions.values().fold(mac, |mac, step| mac.text(step))
         });
         match self.parts.approvals.standing(&binding).await? {
             approval::Standing::Approved(decision) => {
@@ -166,7 +225,7 @@ impl CallPath {
                     return Ok(taken);
                 }
                 let (mut arguments, stored) = (admitted.arguments.clone(), invocation.storable());
-                Mask::new(skill.parameters.mask(&mut arguments)).value(&mut arguments);
+                Mask::new(skill.mask(&mut arguments)).value(&mut arguments);
                 admitted.secret_mask.value(&mut arguments);
                 let request = Request {
                     binding: &binding,
@@ -202,6 +261,7 @@ impl CallPath {
         let claim = Claim {
             business_key,
             record: &running,
+            spends_approval: invocation.origin.parent.is_none(),
             key: admitted.keys.own.as_ref(),
             turn: admitted.keys.turn.as_ref(),
             lock,
@@ -220,6 +280,7 @@ impl CallPath {
                     (running.key_id, running.business_key_id);
             }
             Claimed::Locked => {}
+            _ if invocation.origin.parent.is_some() => {}
             _ => invocation.record.approval = None,
         }
         Ok(claimed)
@@ -239,6 +300,10 @@ impl CallPath {
     }
 }
 
+fn stated_concurrency(skill: &Skill) -> Option<usize> {
+    skill.concurrency.or((skill.kind == Kind::Write).then_some(1))
+}
+
 fn no_slot(invocation: &Invocation, skill: &Skill, refusal: NoSlot) -> Failure {
     let name = &skill.name;
     let cause = match refusal {
@@ -248,6 +313,7 @@ fn no_slot(invocation: &Invocation, skill: &Skill, refusal: NoSlot) -> Failure {
             return Failure::new(Code::Timeout, message);
         }
         NoSlot::TimedOut => "it stayed busy for `calls.queue_timeout`",
+        NoSlot::Deadlock => "it and a skill above this call each wait for the other's `concurrency`",
         NoSlot::QueueFull => "too many calls are waiting (`calls.max_queued`)",
         NoSlot::Stopping => "this gateway is shutting down",
     };

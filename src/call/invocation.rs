@@ -20,7 +20,6 @@ use crate::{
 /// Longer than any skill's name, and short enough for an index.
 const NAME_CHARS: usize = 300;
 const REASON_CHARS: usize = 2000;
-const MASKED: &str = "***";
 
 pub struct Invocation {
     pub origin: Arc<Origin>,
@@ -28,12 +27,12 @@ pub struct Invocation {
     pub catalog: Arc<Catalog>,
     pub record: Record,
     started: Instant,
-    /// From the caller's `timeout_ms`.
+    /// From the caller's `timeout_ms`, or a child's from its parent.
     pub deadline: Option<Instant>,
     /// From `Prefer: respond-async`.
     pub answer_at: Option<Instant>,
     /// The values of sensitive arguments, which the caller knows but nothing may store.
-    sensitive: Vec<String>,
+    pub sensitive: Vec<String>,
     pub result_chars: Option<usize>,
     has_output_schema: bool,
     /// Taken by the first reply.
@@ -54,19 +53,21 @@ impl Invocation {
             project: origin.caller.project.to_string(),
             on_behalf_of: origin.on_behalf_of.clone(),
             conversation_id: origin.conversation_id.clone(),
+            parent_id: origin.parent.as_ref().map(|parent| parent.id.clone()),
             request_id: origin.request_id.clone(),
             replica: replica.into(),
             reason: call.reason.as_deref().map(|reason| text::clip(reason, REASON_CHARS).into()),
             ..Record::begin()
         };
         Self {
+            sensitive: origin.parent.iter().flat_map(|parent| parent.sensitive.clone()).collect(),
             origin,
             catalog,
             record,
             started,
             deadline: call.timeout.and_then(|timeout| started.checked_add(timeout)),
             answer_at: call.answer_after.and_then(|wait| started.checked_add(wait)),
-            sensitive: Vec::new(),
+
             result_chars: None,
             has_output_schema: false,
             reply: Some(reply),
@@ -98,16 +99,16 @@ impl Invocation {
         let mut copy =
             decoded.as_ref().map_or_else(|_| undecoded.unwrap_or_default(), |arguments| arguments.clone().into());
         match named.skill.filter(|skill| skill.name != builtin::CALL) {
-            Some(skill) if skill.parameters.sensitive_names().is_empty() => {}
-            Some(skill) if copy.is_object() => self.sensitive = skill.parameters.mask(&mut copy),
-            Some(_) => copy = MASKED.into(),
+            Some(skill) if skill.sensitive_names().next().is_none() => {}
+            Some(skill) if copy.is_object() => self.conceal(skill.mask(&mut copy)),
+            Some(_) => copy = schema::MASK.into(),
             // A skill that does not load may have any argument that is sensitive.
             None if named.own_name.is_some() && named.skill.is_none() => match &mut copy {
-                Value::Object(fields) => fields.values_mut().for_each(|field| *field = MASKED.into()),
-                other => *other = MASKED.into(),
+                Value::Object(fields) => fields.values_mut().for_each(|field| *field = schema::MASK.into()),
+                other => *other = schema::MASK.into(),
             },
             // With no schema to go by, as after a slip in the name, hide whatever any skill calls sensitive.
-            None => mask_by_name(&mut copy, &self.catalog, &mut self.sensitive),
+            None => self.conceal(schema::mask_by_name(&mut copy, self.catalog.sensitive_names())),
         }
         self.record.arguments = copy;
         decoded
@@ -124,6 +125,7 @@ impl Invocation {
 
     pub fn is_overdue(&self) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+            || self.origin.parent.as_ref().is_some_and(|parent| parent.has_ended())
     }
 
     pub fn conclude(&mut self, result: Result<Value, Failure>) {
@@ -153,28 +155,5 @@ impl Invocation {
         if let Some(reply) = self.reply.take() {
             _ = reply.send(envelope);
         }
-    }
-}
-
-/// Masks the fields with a sensitive name, and text that may be JSON with such a field.
-fn mask_by_name(value: &mut Value, catalog: &Catalog, found: &mut Vec<String>) {
-    let names = catalog.sensitive_names();
-    let mentions = |text: &str| names.iter().any(|name| text.contains(name.as_str()));
-    match value {
-        Value::String(text) if text.contains('{') && mentions(&text.to_lowercase()) => {
-            *value = MASKED.into();
-        }
-        Value::Array(items) => items.iter_mut().for_each(|item| mask_by_name(item, catalog, found)),
-        Value::Object(fields) => {
-            for (name, field) in fields {
-                if names.contains(&name.to_lowercase()) {
-                    found.extend(field.as_str().map(String::from));
-                    *field = MASKED.into();
-                } else {
-                    mask_by_name(field, catalog, found);
-                }
-            }
-        }
-        _ => {}
     }
 }

@@ -1,4 +1,4 @@
-//! The one call path. REST, MCP, turns and built-ins all enter here, and it knows none of their formats.
+//! The one call path. REST, MCP, turns, steps and nested calls all enter here, and it knows none of their formats.
 //!
 //! ```text
 //! admit.rs    authorize → look up key → resolve → normalize → validate
@@ -8,15 +8,19 @@
 //! ```
 
 mod admit;
+mod cache;
 mod claim;
 mod invocation;
 mod keys;
 mod lease;
+mod parent;
+mod pipeline;
 mod request;
 mod run;
 mod settle;
 mod slots;
 mod turn;
+mod upstreams;
 
 use std::sync::Arc;
 
@@ -25,6 +29,7 @@ use invocation::Invocation;
 pub use request::{Call, Keying, Origin};
 use tokio::sync::oneshot;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+pub use upstreams::{Upstream, Upstreams};
 
 use crate::{
     approval::Approvals,
@@ -54,6 +59,8 @@ pub struct CallPath {
     keys: keys::Keys,
     slots: Arc<slots::Slots>,
     rate_limits: RateLimits,
+    cache: cache::Cache,
+    pub upstreams: Upstreams,
     tasks: TaskTracker,
     /// Cancelled when a drain has run out of time.
     abort: CancellationToken,
@@ -67,6 +74,8 @@ impl CallPath {
             keys: keys::Keys::load(config, &parts.store).await?,
             slots: slots::Slots::new(config.calls.max_running, config.calls.max_queued),
             rate_limits: RateLimits::new(config),
+            cache: cache::Cache::new(config.limits.cache.as_u64()),
+            upstreams: Upstreams::new(&config.upstreams),
             tasks: TaskTracker::new(),
             abort: CancellationToken::new(),
             parts,
@@ -100,7 +109,7 @@ impl CallPath {
 
     /// The call starts at once, on a task of its own, so that a client's disconnect cannot come between running a
     /// skill and recording it.
-    fn spawn(
+    pub fn spawn(
         self: &Arc<Self>,
         origin: &Arc<Origin>,
         call: Call,
@@ -108,8 +117,8 @@ impl CallPath {
     ) -> impl Future<Output = Envelope> + use<> {
         let (reply, answer) = oneshot::channel();
         let invocation = Box::new(Invocation::begin(origin.clone(), catalog, &call, &self.parts.replica, reply));
-        let (path, id) = (self.clone(), invocation.record.id.clone());
-        self.tasks.spawn(async move { path.pass(invocation, call).await });
+        let id = invocation.record.id.clone();
+        self.launch(invocation, call);
         async move {
             answer.await.unwrap_or_else(|_| {
                 Failure::new(Code::InternalError, "The gateway failed during this call.").in_doubt(&id).into()
@@ -117,7 +126,13 @@ impl CallPath {
         }
     }
 
-    async fn pass(&self, mut invocation: Box<Invocation>, call: Call) {
+    /// Apart from `spawn`, whose type could not be worked out if it held a call that spawns others.
+    fn launch(self: &Arc<Self>, invocation: Box<Invocation>, call: Call) {
+        let path = self.clone();
+        self.tasks.spawn(async move { path.pass(invocation, call).await });
+    }
+
+    async fn pass(self: &Arc<Self>, mut invocation: Box<Invocation>, call: Call) {
         let invocation = &mut *invocation;
         match self.admit(invocation, call).await {
             Err(refusal) => self.answer(invocation, Err(refusal)).await,

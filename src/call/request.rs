@@ -1,9 +1,10 @@
 //! A call as it arrives, whatever route it came by.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 
+use super::parent::Parent;
 use crate::{
     builtin,
     envelope::Failure,
@@ -18,6 +19,8 @@ pub struct Origin {
     pub conversation_id: Option<String>,
     pub on_behalf_of: Option<String>,
     pub request_id: Option<String>,
+    /// For a step or a nested call.
+    pub parent: Option<Arc<Parent>>,
 }
 
 #[derive(Default)]
@@ -34,6 +37,8 @@ pub struct Call {
     pub answer_after: Option<Duration>,
     pub reason: Option<String>,
     pub dry_run: bool,
+    /// Run the skill even if its result is cached.
+    pub skips_cache: bool,
     /// Set when the edge has found that the call must not run. It is recorded all the same.
     pub refusal: Option<Failure>,
 }
@@ -46,6 +51,8 @@ pub enum Keying {
     Enforced,
     /// For clients that cannot send keys.
     Optional,
+    /// The root's key covers it, and the skill sees one made from its place.
+    Child { place: String },
     /// The key is the turn's, and this call is keyed by its place in it.
     Turn {
         position: usize,
@@ -54,6 +61,12 @@ pub enum Keying {
         /// An earlier call of the turn is unsettled, so a possible write must not start.
         held_back: bool,
     },
+}
+
+impl Origin {
+    pub fn new(caller: Caller) -> Self {
+        Self { caller, conversation_id: None, on_behalf_of: None, request_id: None, parent: None }
+    }
 }
 
 impl Call {

@@ -1,13 +1,13 @@
 //! Runs an admitted call: one attempt for a possible write, retries for a read, and all of it under the lease.
 
-use std::{future::pending, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::{CallPath, Invocation, admit::Admitted, keys};
+use super::{Call, CallPath, Invocation, admit::Admitted, cache::Found, keys, pipeline};
 use crate::{
     builtin,
     envelope::{Code, Envelope, Failure},
@@ -17,9 +17,11 @@ use crate::{
 
 /// Lets the runtime's own timeout, which keeps the skill's logs, come before ours.
 const GRACE: Duration = Duration::from_millis(50);
+/// For a pipeline that states none. Each step has its own.
+const PIPELINE_TIMEOUT: Duration = Duration::from_mins(10);
 
 impl CallPath {
-    pub(super) async fn run(&self, invocation: &mut Invocation, admitted: &mut Admitted) -> Ran {
+    pub(super) async fn run(self: &Arc<Self>, invocation: &mut Invocation, admitted: &mut Admitted) -> Ran {
         if let Some(failure) = admitted.holding.unconfirmed.take() {
             return Outcome::NotStarted(failure).into();
         }
@@ -28,17 +30,70 @@ impl CallPath {
             admitted.arguments[keys::ARGUMENT] = key.as_str().into();
         }
         let (mut reply, mut tally) = (invocation.reply.take(), Tally::default());
-        let ran = tokio::select! {
+        let mut ran = tokio::select! {
             biased;
             cause = self.watch(invocation, admitted, &mut reply) => {
                 Outcome::Lost(Failure::interrupted(cause, &invocation.record.id, admitted.skill.is_possible_write())).into()
             }
-            ran = self.attempts(invocation, admitted, &mut tally) => ran,
+            ran = self.share_or_attempt(invocation, admitted, &mut tally) => ran,
         };
         invocation.reply = reply;
-        invocation.record.executed = tally.started || !matches!(ran.outcome, Outcome::NotStarted(_));
-        invocation.record.attempts = tally.attempts;
+        let record = &mut invocation.record;
+        record.executed = !tally.is_shared && (tally.started || !matches!(ran.outcome, Outcome::NotStarted(_)));
+        (record.attempts, record.cached) = (tally.attempts, tally.is_shared && ran.outcome.failure().is_none());
+
+        let wrote_nothing = admitted.as_parent().is_none_or(|parent| parent.end(&mut ran.outcome));
+        admitted.changed_nothing =
+            wrote_nothing && admitted.skill.pipeline().is_some() && matches!(ran.outcome, Outcome::Failed(_));
+        invocation.sensitive.extend(admitted.as_parent().iter().flat_map(|parent| parent.below().sensitive.clone()));
+        if let Some(parent) = &invocation.origin.parent {
+            parent.note(invocation, &admitted.skill, &ran.outcome);
+        }
+        if admitted.skill.is_possible_write() && invocation.record.executed {
+            self.upstreams.written(&admitted.owner.depends_on);
+        }
         Ran { logs: tally.logs, ..ran }
+    }
+
+    /// Uses the result of the same read if there is one, and otherwise offers its own.
+    async fn share_or_attempt(
+        self: &Arc<Self>,
+        invocation: &Invocation,
+        admitted: &Admitted,
+        tally: &mut Tally,
+    ) -> Ran {
+        let (skill, caller) = (&admitted.skill, &invocation.origin.caller);
+        let found = match (&admitted.shared, &admitted.cache_key) {
+            (Some(shared), _) => Found::Shared(shared.clone()),
+            (None, Some(key)) => Box::pin(self.cache.find(key, skill, caller, true, invocation.deadline)).await,
+            (None, None) => Found::Nothing,
+        };
+        let flight = match found {
+            Found::Shared(shared) => {
+                tally.is_shared = true;
+                invocation.origin.parent.iter().for_each(|parent| parent.note_called(shared.called()));
+                return shared.outcome().into();
+            }
+            Found::Nothing if !skill.is_possible_write() && invocation.is_overdue() => {
+                return Outcome::NotStarted(overdue()).into();
+            }
+            Found::Nothing => None,
+            Found::Flight(flight) => Some(flight),
+        };
+        let mut ran = self.attempts(invocation, admitted, tally).await;
+        // One caller's deadline is not the others'.
+        if let Some(flight) = flight.filter(|_| !invocation.is_overdue()) {
+            // A secret may be replaced while its old value is cached.
+            ran.outcome.mask(&admitted.secret_mask);
+            let called = admitted.as_parent().map(|parent| parent.below().skills.clone()).unwrap_or_default();
+            self.cache.share(
+                flight,
+                skill,
+                &ran.outcome,
+                called.into_iter().filter(|it| !self.parts.builtins.has(it)).collect(),
+            );
+        }
+        ran
     }
 
     /// Keeps the lease, and answers a caller that will not wait. Returns only if the skill must be killed, with why.
@@ -50,7 +105,10 @@ impl CallPath {
     ) -> &'static str {
         let id = &invocation.record.id;
         let answer_early = async {
-            let deadline = invocation.deadline.filter(|_| admitted.skill.is_possible_write());
+            // A parent waits for its child's write to end.
+            let deadline = invocation
+                .deadline
+                .filter(|_| admitted.skill.is_possible_write() && invocation.origin.parent.is_none());
             if let Some(at) = invocation.answer_at.into_iter().chain(deadline).min() {
                 // A timer that is already due would still let a quick skill answer first.
                 if at > Instant::now() {
@@ -74,9 +132,10 @@ impl CallPath {
         }
     }
 
-    async fn attempts(&self, invocation: &Invocation, admitted: &Admitted, tally: &mut Tally) -> Ran {
+    async fn attempts(self: &Arc<Self>, invocation: &Invocation, admitted: &Admitted, tally: &mut Tally) -> Ran {
         let config = &self.parts.config;
-        let limit = admitted.owner.timeout.unwrap_or(config.calls.timeout);
+        let usual = if admitted.skill.pipeline().is_some() { PIPELINE_TIMEOUT } else { config.calls.timeout };
+        let limit = admitted.owner.timeout.unwrap_or(usual);
         let is_read = !admitted.skill.is_possible_write();
         let retries = if is_read { admitted.skill.retries.unwrap_or(config.calls.retries) } else { 0 };
         let deadline = invocation.deadline.filter(|_| is_read);
@@ -95,9 +154,11 @@ impl CallPath {
                 }
             };
             tally.add(&mut ran, config.limits.logs.as_u64() as usize);
-
-            let (Outcome::Failed(failure) | Outcome::Lost(failure) | Outcome::NotStarted(failure)) = &ran.outcome
-            else {
+            let upstreams = &admitted.owner.depends_on;
+            if !(is_read && invocation.is_overdue()) {
+                self.upstreams.observe(upstreams, &ran.outcome);
+            }
+            let Some(failure) = ran.outcome.failure().filter(|_| self.upstreams.check(upstreams).is_ok()) else {
                 return ran;
             };
             let backoff = config.calls.retry_delay.saturating_mul(1 << (tally.attempts - 1).min(6));
@@ -114,9 +175,18 @@ impl CallPath {
         }
     }
 
-    async fn attempt(&self, invocation: &Invocation, admitted: &Admitted, number: u32, timeout: Duration) -> Ran {
+    async fn attempt(
+        self: &Arc<Self>,
+        invocation: &Invocation,
+        admitted: &Admitted,
+        number: u32,
+        timeout: Duration,
+    ) -> Ran {
         let Admitted { skill, owner, arguments, .. } = admitted;
         let caller = &invocation.origin.caller;
+        let ends = Instant::now() + timeout;
+        // Below a write that has started, the caller's own deadline no longer counts.
+        let deadline = if invocation.origin.parent.is_some() { invocation.by(ends) } else { ends };
         let context = Context {
             invocation_id: &invocation.record.id,
             idempotency_key: admitted.keys.forwarded.as_deref(),
@@ -126,11 +196,19 @@ impl CallPath {
             attempt: number,
             secrets: &admitted.secrets,
             settings: &self.parts.grants.settings(owner, &caller.project),
-            may_start: &|| admitted.holding.lease.as_ref().is_none_or(|lease| lease.is_held()),
+            may_start: &|| admitted.holding.may_start(),
+            call: &|skill, arguments| {
+                Box::pin(self.child((invocation, admitted), Call::new(skill, arguments), None, deadline))
+            },
+            level: invocation.origin.parent.as_ref().map_or(0, |parent| parent.level()),
         };
         let attempt = Attempt { arguments, context, timeout };
         let mut ran = match &skill.run {
             Run::Instructions(body) => return builtin::instructions(skill, body, arguments),
+            Run::Pipeline(steps) => {
+                let run = pipeline::Run { path: self, invocation, admitted, deadline };
+                Box::pin(run.play(steps)).await.into()
+            }
             Run::Builtin => Box::pin(self.parts.builtins.run(skill, attempt, &invocation.catalog, caller)).await,
             _ => self.parts.runtime.run(skill, attempt).await,
         };
@@ -148,6 +226,8 @@ impl CallPath {
 struct Tally {
     attempts: u32,
     started: bool,
+    /// Another call's result was used instead.
+    is_shared: bool,
     logs: String,
 }
 

@@ -58,9 +58,12 @@ impl CallPath {
     }
 
     pub(super) async fn settle(&self, invocation: &mut Invocation, admitted: Box<Admitted>, ran: Ran) {
-        let Ran { outcome, mut logs, files } = ran;
-        let (possible_write, id) = (admitted.skill.is_possible_write(), &invocation.record.id);
-        let (mut result, mut extra, ending) = match outcome {
+        let (Ran { mut outcome, mut logs, files }, secrets) = (ran, &admitted.secret_mask);
+        outcome.mask(secrets);
+        secrets.excerpt(&mut logs);
+        let (possible_write, id) =
+            (admitted.skill.is_possible_write() && !admitted.changed_nothing, &invocation.record.id);
+        let (result, extra, ending) = match outcome {
             Outcome::Success { data, extra } => (Ok(data), extra, Ending::Kept),
             Outcome::NotStarted(failure) if !invocation.record.executed => (Err(failure), None, Ending::Undone),
             Outcome::Lost(failure) if possible_write => (Err(failure.in_doubt(id)), None, Ending::InDoubt),
@@ -75,13 +78,6 @@ impl CallPath {
             }
         };
 
-        let secrets = &admitted.secret_mask;
-        secrets.excerpt(&mut logs);
-        extra.iter_mut().flat_map(|extra| extra.values_mut()).for_each(|value| secrets.value(value));
-        match &mut result {
-            Ok(data) => secrets.value(data),
-            Err(failure) => secrets.failure(failure),
-        }
         let files = files.into_iter().map(|file| attachment(file, secrets)).collect();
 
         let record = &mut invocation.record;

@@ -1,7 +1,8 @@
 //! Slots: how many calls run at once, per skill and overall, and who is next.
 //!
 //! Each caller's calls of each skill wait in a lane of their own, and lanes take turns. No skill and no caller can
-//! take every slot or every place in the queue.
+//! take every slot or every place in the queue. Children and upstreams count only against their own limit, so that
+//! parents cannot starve them; their parents bound how many they are.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -22,21 +23,33 @@ struct State {
 }
 
 #[derive(Clone, PartialEq)]
-struct Holder {
-    skill: Arc<str>,
-    caller: Arc<str>,
+pub struct Holder {
+    /// A skill's name, or another name that no skill can have.
+    pub skill: Arc<str>,
+    pub caller: Arc<str>,
+    /// Whether it counts against the gateway's limits too.
+    pub is_root: bool,
 }
 
 struct Lane {
     holder: Holder,
     /// The skill's own limit, from the revision of the latest call.
     limit: usize,
-    waiting: VecDeque<(u64, oneshot::Sender<()>)>,
+    waiting: VecDeque<Waiter>,
+}
+
+struct Waiter {
+    ticket: u64,
+    grant: oneshot::Sender<()>,
+    /// The slots that stay taken while it waits.
+    held: Vec<Arc<str>>,
 }
 
 pub enum NoSlot {
     QueueFull,
     TimedOut,
+    /// Those that have the slots are waiting for one that this call holds.
+    Deadlock,
     Stopping,
 }
 
@@ -55,13 +68,12 @@ impl Slots {
 
     pub async fn acquire(
         self: &Arc<Self>,
-        skill: &str,
-        caller: &Arc<str>,
+        holder: Holder,
         limit: usize,
+        held: &[Arc<str>],
         by: Instant,
     ) -> Result<Slot, NoSlot> {
-        let holder = Holder { skill: skill.into(), caller: caller.clone() };
-        let place = self.0.lock().unwrap().enter(&holder, limit)?;
+        let place = self.0.lock().unwrap().enter(&holder, limit, held)?;
         let mut slot = Slot { slots: self.clone(), holder, ticket: place.as_ref().map(|(ticket, _)| *ticket) };
         if let Some((_, granted)) = place {
             tokio::time::timeout_at(by, granted).await.ok().and_then(Result::ok).ok_or(NoSlot::TimedOut)?;
@@ -85,12 +97,18 @@ impl State {
     fn has_room(&self, holder: &Holder, limit: usize) -> bool {
         let share = (self.max_running * 3 / 4).max(1);
         let (of_skill, of_caller) = self.running.of(holder);
-        self.running.total < self.max_running && of_skill < limit.min(share) && of_caller < share
+        let fits_gateway = self.running.total < self.max_running && of_skill < share && of_caller < share;
+        of_skill < limit && (fits_gateway || !holder.is_root)
     }
 
     /// Takes a slot (`None`) or a place in the queue. Whoever could run has been granted a slot already, so a
     /// newcomer that finds room passes nobody.
-    fn enter(&mut self, holder: &Holder, limit: usize) -> Result<Option<(u64, oneshot::Receiver<()>)>, NoSlot> {
+    fn enter(
+        &mut self,
+        holder: &Holder,
+        limit: usize,
+        held: &[Arc<str>],
+    ) -> Result<Option<(u64, oneshot::Receiver<()>)>, NoSlot> {
         let lane = self.lanes.iter().position(|lane| lane.holder == *holder);
         if lane.is_none() && self.has_room(holder, limit) {
             self.running.add(holder);
@@ -98,8 +116,10 @@ impl State {
         }
         let (of_skill, of_caller) = self.queued.of(holder);
         let of_lane = lane.map_or(0, |lane| self.lanes[lane].waiting.len());
-        if self.queued.total.max(2 * of_skill.max(of_caller)).max(4 * of_lane) >= self.max_queued {
+        if holder.is_root && self.queued.total.max(2 * of_skill.max(of_caller)).max(4 * of_lane) >= self.max_queued {
             return Err(NoSlot::QueueFull);
+        } else if !held.is_empty() && self.waits_for_any(&holder.skill, held) {
+            return Err(NoSlot::Deadlock);
         }
         let lane = lane.unwrap_or_else(|| {
             self.lanes.push_back(Lane { holder: holder.clone(), limit, waiting: VecDeque::new() });
@@ -107,7 +127,7 @@ impl State {
         });
         let (grant, granted) = oneshot::channel();
         self.tickets += 1;
-        self.lanes[lane].waiting.push_back((self.tickets, grant));
+        self.lanes[lane].waiting.push_back(Waiter { ticket: self.tickets, grant, held: held.into() });
         self.queued.add(holder);
         if std::mem::replace(&mut self.lanes[lane].limit, limit) < limit {
             self.grant();
@@ -115,10 +135,24 @@ impl State {
         Ok(Some((self.tickets, granted)))
     }
 
+    /// Whether a holder of `skill` waits for one of `held`, by itself or through others.
+    fn waits_for_any(&self, skill: &Arc<str>, held: &[Arc<str>]) -> bool {
+        let (mut reached, mut next) = (vec![skill], 0);
+        while let Some(&from) = reached.get(next) {
+            for lane in self.lanes.iter().filter(|lane| !lane.holder.is_root) {
+                if !reached.contains(&&lane.holder.skill) && lane.waiting.iter().any(|it| it.held.contains(from)) {
+                    reached.push(&lane.holder.skill);
+                }
+            }
+            next += 1;
+        }
+        reached.iter().any(|skill| held.contains(skill))
+    }
+
     fn grant(&mut self) {
         while let Some(index) = self.lanes.iter().position(|lane| self.has_room(&lane.holder, lane.limit))
             && let Some(mut lane) = self.lanes.remove(index)
-            && let Some((_, grant)) = lane.waiting.pop_front()
+            && let Some(Waiter { grant, .. }) = lane.waiting.pop_front()
         {
             self.queued.remove(&lane.holder);
             self.running.add(&lane.holder);
@@ -134,7 +168,7 @@ impl State {
     fn leave_queue(&mut self, holder: &Holder, ticket: u64) -> bool {
         let Some(lane) = self.lanes.iter().position(|lane| lane.holder == *holder) else { return false };
         let waiting = &mut self.lanes[lane].waiting;
-        let Ok(place) = waiting.binary_search_by_key(&ticket, |(ticket, _)| *ticket) else { return false };
+        let Ok(place) = waiting.binary_search_by_key(&ticket, |waiter| waiter.ticket) else { return false };
         waiting.remove(place);
         if waiting.is_empty() {
             self.lanes.remove(lane);
@@ -157,14 +191,17 @@ impl Counts {
     }
 
     fn add(&mut self, holder: &Holder) {
-        self.total += 1;
         *self.skills.entry(holder.skill.clone()).or_default() += 1;
-        *self.callers.entry(holder.caller.clone()).or_default() += 1;
+        if holder.is_root {
+            self.total += 1;
+            *self.callers.entry(holder.caller.clone()).or_default() += 1;
+        }
     }
 
     fn remove(&mut self, holder: &Holder) {
-        self.total -= 1;
-        for (counts, name) in [(&mut self.skills, &holder.skill), (&mut self.callers, &holder.caller)] {
+        self.total -= usize::from(holder.is_root);
+        let of_caller = holder.is_root.then_some((&mut self.callers, &holder.caller));
+        for (counts, name) in of_caller.into_iter().chain([(&mut self.skills, &holder.skill)]) {
             match counts.get_mut(name) {
                 Some(count) if *count > 1 => *count -= 1,
                 _ => _ = counts.remove(name),

@@ -9,12 +9,13 @@ use std::{
 use anyhow::Context;
 use futures_util::future::join_all;
 use tokio::{
-    sync::{Notify, Semaphore, mpsc, oneshot, watch},
+    sync::{Notify, Semaphore, SetOnce, mpsc, oneshot, watch},
     time::timeout,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
+    Gate,
     git::Checkout,
     job::blocking,
     ledger::Ledger,
@@ -77,8 +78,9 @@ impl Loader {
         let snapshots = Snapshots::new(&config.state_dir)
             .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?;
         let (wake, readers) = (Arc::new(Notify::new()), Arc::new(Semaphore::new(READERS)));
+        let gate = SetOnce::new();
         let stages =
-            Arc::new(Stages { config: config.clone(), runtime, grants, store, snapshots, wake, readers, focus });
+            Arc::new(Stages { config: config.clone(), runtime, grants, store, snapshots, wake, readers, focus, gate });
 
         // A new commit replaces a link that the polls watch, so a pull need only prompt a look at its error.
         let pulled = stages.wake.clone();
@@ -96,6 +98,11 @@ impl Loader {
         loader.tasks.spawn(loader.stop.clone().run_until_cancelled_owned(loader.clone().attend()));
         loader.tasks.close();
         Ok(loader)
+    }
+
+    /// With `gate.enabled`, new revisions wait until there is one.
+    pub fn set_gate(&self, gate: impl Gate + 'static) {
+        _ = self.stages.gate.set(Box::new(gate));
     }
 
     /// A new `Arc` only when something changed, so that others can cache by its address.

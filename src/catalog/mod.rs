@@ -1,11 +1,13 @@
 //! The skills that are live, and the loader that keeps them in step with the mounts.
 //!
 //! `scanner` polls the roots and finds each `source`. A changed one passes the `stages`: snapshot, load, prepare.
-//! `reconcile` then hands out `names`, swaps in a new `view`, and has the `ledger` tell the store.
+//! After its `clearance`, `reconcile` hands out `names`, swaps in a new `view`, and has the `ledger` tell the store.
 
+mod clearance;
 pub mod git;
 mod job;
 mod ledger;
+mod links;
 mod listing;
 mod loader;
 mod mount;
@@ -19,6 +21,7 @@ mod source;
 mod stages;
 mod view;
 
+pub use clearance::Gate;
 pub use job::blocking;
 pub use loader::Loader;
 pub use view::{Catalog, Entry, Problem, Status};

@@ -32,14 +32,19 @@ impl Names {
         source.good.as_ref().is_some_and(|good| self.holders.get(&good.skill.tool_name) == Some(place))
     }
 
-    /// Makes prepared revisions the good ones. A skill that was renamed to a taken name keeps its old revision.
-    pub fn promote(&self, sources: &mut Sources, ledger: &Ledger) {
-        let ready = sources
-            .iter()
-            .filter(|(place, source)| source.promotable().is_some() && self.rival(place, sources, ledger).is_none());
-        for place in ready.map(|(place, _)| place.clone()).collect::<Vec<_>>() {
-            sources.entry(place).and_modify(Source::promote);
+    /// Makes clear revisions the good ones, and says if there were any. A skill that was renamed to a taken name keeps
+    /// its old revision.
+    pub fn promote(&self, sources: &mut Sources, ledger: &Ledger) -> bool {
+        let clear = sources.iter().filter(|(_, source)| source.promotable().is_some() && source.is_clear());
+        let places: Vec<_> = clear
+            .map(|(place, _)| place)
+            .filter(|place| self.rival(place, sources, ledger).is_none())
+            .cloned()
+            .collect();
+        for place in &places {
+            sources.get_mut(place).into_iter().for_each(Source::promote);
         }
+        !places.is_empty()
     }
 
     /// For a source that would give up one name for another: who has the other, and means to keep it.
@@ -114,7 +119,7 @@ impl Names {
             let good = source.good.as_ref().filter(|good| good.is_granted());
             let serving = good.filter(|_| self.is_holder(place, source)).map(|good| good.skill.clone());
             let is_reachable = !matches!(source.presence, Presence::Unknown(_));
-            let is_pending = is_reachable && matches!(source.latest, Latest::Unread | Latest::Preparing);
+            let is_pending = is_reachable && (matches!(source.latest, Latest::Unread) || source.is_coming());
             let status = match serving {
                 Some(_) if is_reachable && source.is_current() => Status::Ready,
                 Some(_) if is_pending => Status::Preparing,
@@ -135,7 +140,7 @@ impl Names {
 
 /// The name that a source serves under, or soon may.
 fn claim(source: &Source) -> Option<&String> {
-    let is_coming = matches!(source.latest, Latest::Preparing) || source.is_restoring();
+    let is_coming = source.is_coming() || source.is_restoring();
     source.good.as_ref().map(|good| &good.skill.name).or(is_coming.then_some(&source.name))
 }
 

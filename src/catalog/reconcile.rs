@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    clearance,
     git::Checkout,
     ledger::{Ledger, Reply, Update},
     names::{Names, Sources},
@@ -139,7 +140,8 @@ impl Reconciler {
         }
         changed |= self.advance();
         if changed {
-            self.names.promote(&mut self.sources, &self.ledger);
+            let is_ready = *self.published.ready.borrow();
+            clearance::promote(&mut self.sources, &self.names, &self.ledger, &self.stages, is_ready);
         }
         let mut is_busy = false;
         for (place, source) in &mut self.sources {
@@ -153,11 +155,13 @@ impl Reconciler {
         let before = self.published.catalog.load_full();
         if changed || problems != before.problems() {
             let entries = self.names.assign(&self.sources, self.roots.all(), &mut self.ledger);
-            if let Some(catalog) = before.successor(entries, problems) {
+            if let Some(catalog) = before.successor(entries, problems, self.stages.config.limits.call_depth) {
                 catalog.log_changes(&before, !*self.published.ready.borrow());
                 self.published.catalog.store(Arc::new(catalog));
                 self.published.changes.send_replace(());
             }
+            let live = self.published.catalog.load_full();
+            self.sources.values_mut().for_each(|source| source.start_review(&self.stages, &live));
             self.stages.runtime.retain(&self.sources.values().flat_map(Source::skills).cloned().collect::<Vec<_>>());
         }
         self.record();

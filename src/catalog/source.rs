@@ -9,6 +9,7 @@ use super::{
     job::{Backoff, Job},
     scan::Found,
     stages::{Captured, Rejection, Revision, Stages},
+    view::Catalog,
 };
 use crate::{
     skill::{Diagnostic, Skill},
@@ -36,11 +37,22 @@ pub enum Latest {
     Rejected(Rejection),
 }
 
+/// How far a prepared revision is with its clearance.
+pub enum Clearance {
+    Undecided,
+    Unlinked(Vec<Diagnostic>),
+    /// The gate has to see it.
+    Due,
+    Clear,
+}
+
 pub struct Source {
     /// The best guess, for when no revision serves.
     pub name: String,
     pub presence: Presence,
     pub latest: Latest,
+    pub clearance: Clearance,
+    review: Option<Job<Vec<Diagnostic>>>,
     pub good: Option<Revision>,
     /// The revision that this replica last put in the store, or found there at its start.
     pub recorded: Option<String>,
@@ -69,6 +81,8 @@ impl Source {
             name,
             presence,
             latest: Latest::Unread,
+            clearance: Clearance::Undecided,
+            review: None,
             good: None,
             recorded: None,
             promoted: None,
@@ -139,10 +153,14 @@ impl Source {
         if let Some(prepared) = Job::finished(&mut self.prepare) {
             self.candidate = None;
             match prepared {
-                Ok(revision) => self.latest = Latest::Prepared(revision),
+                Ok(revision) => (self.latest, self.clearance) = (Latest::Prepared(revision), Clearance::Undecided),
                 // What fails here may depend on the machine or the network, so it is always tried again in the end.
                 Err(rejection) => self.reject(rejection, Some(Duration::from_mins(1))),
             }
+            changed = true;
+        }
+        if let Some(findings) = Job::finished(&mut self.review) {
+            self.reviewed(findings);
             changed = true;
         }
         if let Some(restored) = Job::finished(&mut self.restore) {
@@ -176,6 +194,59 @@ impl Source {
         let is_new = self.promoted.as_ref() != Some(&latest.skill.revision) || !self.is_current();
         let is_here = !matches!(self.presence, Presence::Unknown(_));
         (is_new && is_here && latest.is_granted()).then_some(latest)
+    }
+
+    /// Whether the promotable revision may be promoted now.
+    pub fn is_clear(&self) -> bool {
+        matches!(self.clearance, Clearance::Clear) || self.is_current()
+    }
+
+    /// The promotable revision, until it is clear or with the gate.
+    pub fn uncleared(&self) -> Option<&Revision> {
+        self.promotable().filter(|_| !self.is_clear() && self.review.is_none())
+    }
+
+    pub fn is_under_review(&self) -> bool {
+        self.review.is_some() || self.uncleared().is_some() && !matches!(self.clearance, Clearance::Unlinked(_))
+    }
+
+    /// Whether the mount's revision is on its way, with nothing known against it.
+    pub fn is_coming(&self) -> bool {
+        let awaits_steps = self.link_errors().is_some_and(|errors| errors.iter().all(|error| error.is_transient));
+        matches!(self.latest, Latest::Preparing) || self.is_under_review() || awaits_steps
+    }
+
+    /// Whether there is no good revision, and no attempt to restore one has failed.
+    pub fn may_restore(&self) -> bool {
+        self.good.is_none() && self.restore_error.is_none()
+    }
+
+    /// `live` has every skill that a pipeline was linked to.
+    pub fn start_review(&mut self, stages: &Arc<Stages>, live: &Arc<Catalog>) {
+        if let (Clearance::Due, Some(new)) = (&self.clearance, self.uncleared()) {
+            let old = self.good.as_ref().map(|good| good.skill.clone());
+            self.review = Some(stages.review(live.clone(), old, new.skill.clone()));
+        }
+    }
+
+    fn reviewed(&mut self, findings: Vec<Diagnostic>) {
+        let Latest::Prepared(revision) = &mut self.latest else { return };
+        revision.warnings.extend(findings);
+        self.clearance = Clearance::Clear;
+        if revision.warnings.iter().any(Diagnostic::is_error) {
+            let (name, digest) = (Some(revision.skill.name.clone()), Some(revision.digest.clone()));
+            let rejection = Rejection { name, digest, diagnostics: revision.warnings.clone() };
+            // A case can also fail because a service is down.
+            self.reject(rejection, Some(Duration::from_mins(1)));
+        }
+    }
+
+    fn link_errors(&self) -> Option<&[Diagnostic]> {
+        if let (Clearance::Unlinked(errors), Some(_)) = (&self.clearance, self.uncleared()) {
+            Some(errors)
+        } else {
+            None
+        }
     }
 
     pub fn promote(&mut self) {
@@ -237,7 +308,8 @@ impl Source {
     pub fn is_busy(&self) -> bool {
         let awaits_scan = self.presence == Presence::Present && self.found.is_none();
         let is_leaving = matches!(self.presence, Presence::Missing(_));
-        self.capture.is_some() || self.prepare.is_some() || self.restore.is_some() || awaits_scan || is_leaving
+        let has_job = self.capture.is_some() || self.prepare.is_some() || self.restore.is_some();
+        has_job || self.is_under_review() || awaits_scan || is_leaving
     }
 
     /// The newest revision from the mount that has loaded, whether or not it is prepared.
@@ -262,6 +334,7 @@ impl Source {
             (_, Some(revision)) => [&revision.refusals[..], &revision.warnings].concat(),
             (_, None) => Vec::new(),
         };
+        diagnostics.extend(self.link_errors().into_iter().flatten().filter(|error| !error.is_transient).cloned());
         let refusals = self.good.iter().flat_map(|good| &good.refusals);
         diagnostics.extend(refusals.filter(|refusal| !diagnostics.contains(refusal)).cloned().collect::<Vec<_>>());
         if let Presence::Unknown(reason) = &self.presence {
@@ -297,11 +370,12 @@ impl Source {
         match captured {
             Captured::Moved | Captured::Unchanged => {}
             Captured::Rejected(rejection) => {
-                (self.candidate, self.prepare) = (None, None);
+                (self.candidate, self.prepare, self.review) = (None, None, None);
                 self.reject(rejection, None);
             }
             Captured::Loaded(revision) => {
                 self.name.clone_from(&revision.skill.name);
+                self.review = None;
                 if let Some(good) = self.good.clone().filter(|good| good.digest == revision.digest) {
                     (self.latest, self.candidate, self.prepare) = (Latest::Prepared(good), None, None);
                     return;

@@ -3,9 +3,10 @@
 use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, SetOnce};
 
 use super::{
+    Catalog, Gate,
     job::{Job, blocking},
     listing::Listing,
     mount::Probes,
@@ -15,7 +16,7 @@ use super::{
 use crate::{
     config::Config,
     runtime::Runtime,
-    skill::{Diagnostic, Skill, Snapshot, injection, manifest},
+    skill::{Diagnostic, NOTHING_TO_RUN, Skill, Snapshot, injection, manifest},
     store::{Store, revisions::LastGood},
     trust::Grants,
 };
@@ -66,6 +67,8 @@ pub struct Stages {
     pub readers: Arc<Semaphore>,
     /// If any, the only places whose skills are prepared. Their links are resolved.
     pub focus: Vec<PathBuf>,
+    /// It calls skills, so it comes after the loader has started.
+    pub gate: SetOnce<Box<dyn Gate>>,
 }
 
 impl Stages {
@@ -81,6 +84,18 @@ impl Stages {
     pub fn prepare(self: &Arc<Self>, revision: Revision) -> Job<Result<Revision, Rejection>> {
         let this = self.clone();
         Job::spawn(&self.wake, Err(internal_error()), async move { this.prepare_now(revision).await })
+    }
+
+    pub fn review(
+        self: &Arc<Self>,
+        live: Arc<Catalog>,
+        old: Option<Arc<Skill>>,
+        new: Arc<Skill>,
+    ) -> Job<Vec<Diagnostic>> {
+        let this = self.clone();
+        Job::spawn(&self.wake, internal_error().diagnostics, async move {
+            this.gate.wait().await.review(live, old, new).await
+        })
     }
 
     /// Brings back a revision that is no longer on the mount. It passes the same checks as a new one.
@@ -155,6 +170,7 @@ impl Stages {
         let manifest::Loaded { name, skill, mut diagnostics } =
             manifest::load(snapshot, &digest, default_name, &self.config.limits);
         diagnostics.extend(notes);
+        diagnostics.retain(|diagnostic| !(self.config.serves_drafts && diagnostic.rule == NOTHING_TO_RUN));
         diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &self.config.accepted_findings)));
         match skill.filter(|_| !diagnostics.iter().any(Diagnostic::is_error)) {
             Some(skill) => Ok(Revision {

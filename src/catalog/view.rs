@@ -1,13 +1,14 @@
 //! The immutable catalog that calls and listings read.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap},
     sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::links::{Linker, Target};
 use crate::skill::{Diagnostic, Skill};
 
 /// An immutable view of every skill.
@@ -18,9 +19,10 @@ pub struct Catalog {
     /// Positions in `entries`, by name and by tool name.
     positions: HashMap<String, usize>,
     serving: Vec<Arc<Skill>>,
-    sensitive_names: HashSet<String>,
+    sensitive_names: BTreeSet<String>,
 }
 
+#[derive(Clone)]
 pub struct Entry {
     pub name: String,
     pub tool_name: String,
@@ -62,7 +64,8 @@ impl PartialEq for Entry {
 
 impl Catalog {
     /// `None` if it would say the same as this one.
-    pub(super) fn successor(&self, mut entries: Vec<Entry>, problems: Vec<Problem>) -> Option<Self> {
+    pub(super) fn successor(&self, mut entries: Vec<Entry>, problems: Vec<Problem>, call_depth: usize) -> Option<Self> {
+        self.link(&mut entries, call_depth);
         entries.sort_by(|a, b| (&a.name, a.serving.is_none()).cmp(&(&b.name, b.serving.is_none())));
         if entries == self.entries && problems == self.problems {
             return None;
@@ -77,10 +80,59 @@ impl Catalog {
         }
         let mut serving: Vec<_> = entries.iter().filter_map(|entry| entry.serving.clone()).collect();
         serving.sort_by(|a, b| a.tool_name.cmp(&b.tool_name));
-        let declared = serving.iter().flat_map(|skill| skill.parameters.sensitive_names());
+        let declared = serving.iter().flat_map(|skill| skill.sensitive_names());
         let sensitive_names =
             declared.map(|name| name.to_lowercase()).chain(self.sensitive_names.iter().cloned()).collect();
         Some(Self { entries, problems, positions, serving, sensitive_names })
+    }
+
+    /// This catalog, were `skill` to serve. `None` if it does.
+    pub fn with(&self, skill: &Arc<Skill>, call_depth: usize) -> Option<Self> {
+        let others = self.entries.iter().filter(|entry| entry.tool_name != skill.tool_name).cloned();
+        let entry = Entry {
+            name: skill.name.clone(),
+            tool_name: skill.tool_name.clone(),
+            path: String::new(),
+            status: Status::Ready,
+            diagnostics: Vec::new(),
+            serving: Some(skill.clone()),
+        };
+        self.successor(others.chain([entry]).collect(), Vec::new(), call_depth)
+    }
+
+    /// Has each pipeline follow its steps.
+    fn link(&self, entries: &mut [Entry], call_depth: usize) {
+        let is_pipeline = |entry: &Entry| entry.serving.as_ref().is_some_and(|skill| skill.pipeline().is_some());
+        if !entries.iter().any(is_pipeline) {
+            return;
+        }
+        let mut targets = HashMap::new();
+        for entry in &*entries {
+            let idle = if entry.status == Status::Preparing { Target::Preparing } else { Target::Unavailable(None) };
+            match &entry.serving {
+                Some(skill) => _ = targets.insert(entry.tool_name.clone(), Target::Serving(skill.clone())),
+                None => _ = targets.entry(entry.tool_name.clone()).or_insert(idle),
+            }
+        }
+        let mut linker = Linker::new(&targets, false, call_depth);
+        for entry in entries.iter_mut().filter(|entry| is_pipeline(entry)) {
+            match linker.link(&entry.serving.take().expect("it is a pipeline that serves")) {
+                Ok(linked) => {
+                    // The same `Arc`, or every scan would look like a change.
+                    let is_same = |old: &Arc<Skill>| {
+                        (&old.revision, &old.links.revisions) == (&linked.revision, &linked.links.revisions)
+                    };
+                    let old = self.find(&entry.name).and_then(|old| old.serving.clone());
+                    entry.serving = old.filter(is_same).or(Some(linked));
+                }
+                Err(errors) => {
+                    let is_waiting = errors.iter().all(|error| error.is_transient);
+                    entry.status = if is_waiting { Status::Preparing } else { Status::Unavailable };
+                    entry.diagnostics.retain(|diagnostic| !errors.contains(diagnostic));
+                    entry.diagnostics.splice(..0, errors);
+                }
+            }
+        }
     }
 
     /// By a skill's name or its tool name.
@@ -104,7 +156,7 @@ impl Catalog {
 
     /// The `x-sensitive` argument names, in lower case, of all the skills that have served. Models go on calling one
     /// that was removed.
-    pub fn sensitive_names(&self) -> &HashSet<String> {
+    pub fn sensitive_names(&self) -> &BTreeSet<String> {
         &self.sensitive_names
     }
 

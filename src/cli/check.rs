@@ -38,6 +38,7 @@ impl Check {
         }
         let state = tempfile::tempdir()?;
         config.state_dir = state.path().into();
+        config.gate.enabled = false;
         config.scan.ready_timeout = config.dependencies.install_timeout + config.workers.start_timeout;
         let config = Arc::new(config);
         let runtime = Runtime::start(config.clone(), client::builder().build()?)?;

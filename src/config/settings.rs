@@ -31,7 +31,9 @@ pub struct Config {
     pub limits: Limits,
     pub scan: Scan,
     pub calls: Calls,
+    pub upstreams: Vec<Upstream>,
     pub routing: Routing,
+    pub gate: Gate,
     pub workers: Workers,
     pub dependencies: Dependencies,
     pub sandbox: Sandbox,
@@ -45,6 +47,9 @@ pub struct Config {
     /// The file that these settings came from, which skills must not read.
     #[serde(skip)]
     pub file: Option<PathBuf>,
+    /// Under evaluation, a manifest with nothing to run serves too.
+    #[serde(skip)]
+    pub serves_drafts: bool,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -104,6 +109,11 @@ pub struct Limits {
     pub request_body: ByteSize,
     pub nesting: usize,
     pub turn_calls: usize,
+    pub call_depth: usize,
+    pub for_each: usize,
+    pub child_calls: usize,
+    #[serde(deserialize_with = "size")]
+    pub cache: ByteSize,
     #[serde(deserialize_with = "size")]
     pub result: ByteSize,
     #[serde(deserialize_with = "size")]
@@ -165,6 +175,26 @@ pub struct Routing {
     pub timeout: Duration,
     pub query_prefix: String,
     pub skill_prefix: String,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gate {
+    pub enabled: bool,
+    pub min_pass: f64,
+    pub project: String,
+    pub hold_regressions: bool,
+    pub hold_breaking: bool,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Upstream {
+    pub name: Globs,
+    pub concurrency: Option<NonZeroUsize>,
+    pub failures: Option<NonZeroU32>,
+    #[serde(default, deserialize_with = "optional_duration")]
+    pub pause: Option<Duration>,
 }
 
 impl Routing {

@@ -23,7 +23,7 @@ use crate::{
     envelope::{Code, Envelope, Failure},
     gateway::Gateway,
     result,
-    store::{Finding, Record, Resolution},
+    store::{Filter, Finding, Record, Resolution, SUCCESS},
     text::clip,
     trust::{Caller, Role},
 };
@@ -138,6 +138,13 @@ pub async fn resolve_invocation(
     }
     let mut record = find(&gateway, &caller, &id).await?;
     if record.in_doubt {
+        if outcome == Finding::NotApplied
+            && let Some(child) = standing_write(&gateway, &record).await?
+        {
+            return Err(invalid(format!(
+                "The call {child} below this one has written, or may have, and freeing the key would let a retry repeat that. Resolve that call first if it is in doubt; otherwise resolve this one as `applied`."
+            )));
+        }
         let resolution =
             Resolution { outcome, note, resolved_by: caller.name.to_string(), resolved_at: chrono::Utc::now() };
         record.resolve(resolution, data);
@@ -153,6 +160,24 @@ pub async fn resolve_invocation(
             Some(first) => format!("This record is a replay. The call that ran is {first}."),
             None => format!("This call is not in doubt: its status is `{}`.", record.status),
         })),
+    }
+}
+
+/// A child that is a possible write, and is not known to have changed nothing.
+async fn standing_write(gateway: &Gateway, parent: &Record) -> Reply<Option<String>> {
+    let mut filter = Filter { parent_id: Some(parent.id.clone()), executed: Some(true), ..Filter::default() };
+    loop {
+        let (children, has_more) = gateway.store.search(&filter, 1000).await?;
+        let stands = |child: &&Record| {
+            let writes = child.error.as_ref().and_then(|failure| failure.details.get("writes")?.as_array());
+            let wrote_some = writes.is_some_and(|writes| writes.iter().any(|write| write["status"] == SUCCESS));
+            // Of children, only possible writes have keys.
+            child.idempotency_key.is_some() && (child.error.is_none() || child.in_doubt || wrote_some)
+        };
+        match children.iter().find(stands) {
+            None if has_more => filter.before_id = children.last().map(|last| last.id.clone()),
+            found => return Ok(found.map(|child| child.id.clone())),
+        }
     }
 }
 

@@ -111,7 +111,7 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), F
     };
     let (conversation_id, on_behalf_of) = (label("x-conversation-id"), label("x-on-behalf-of"));
     let request_id = label(REQUEST_ID.as_str());
-    (Arc::new(Origin { caller, conversation_id, on_behalf_of, request_id }), verdict)
+    (Arc::new(Origin { conversation_id, on_behalf_of, request_id, ..Origin::new(caller) }), verdict)
 }
 
 pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, Failure> {

@@ -14,6 +14,7 @@ use super::{
     request::{Path, Query},
 };
 use crate::{
+    call::Upstream,
     catalog::{Catalog, Entry, Problem, Status},
     envelope::{Code, Failure},
     gateway::Gateway,
@@ -48,6 +49,8 @@ pub struct Skills {
     skills: Vec<Listed>,
     sandbox: Confinement,
     routing: route::State,
+    /// The services that those skills name in `depends_on`.
+    upstreams: Vec<Upstream>,
     /// Faults of a whole skill directory or git source.
     problems: Vec<Problem>,
 }
@@ -137,9 +140,12 @@ pub async fn get_skill(State(gateway): App, caller: Caller, Path(name): Path<Str
 }
 
 fn skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) -> Skills {
+    let allowed = catalog.serving().filter(|skill| caller.allows(&skill.name));
+    let upstreams: std::collections::BTreeSet<_> = allowed.flat_map(|skill| &skill.depends_on).collect();
     Skills {
         skills: catalog.entries().iter().filter(|entry| caller.allows(&entry.name)).map(listed).collect(),
         sandbox: gateway.runtime.confinement().clone(),
+        upstreams: upstreams.into_iter().map(|name| gateway.calls.upstreams.describe(name)).collect(),
         routing: gateway.router.state().borrow().clone(),
         problems: if caller.allows_all() { catalog.problems().to_vec() } else { Vec::new() },
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::terms;
+use super::terms::{self, Terms};
 
 /// How fast repeats of a term stop counting.
 const K1: f32 = 1.2;
@@ -10,6 +10,8 @@ const K1: f32 = 1.2;
 const B: f32 = 0.75;
 /// What a filler, or the start of a word, counts beside a whole word.
 const WEAK: f32 = 0.5;
+/// Among fewer, every word that they hold would look common beside one that they lack.
+const FEWEST_DOCUMENTS: usize = 100;
 
 /// The weighted term counts of one document.
 #[derive(Default)]
@@ -35,13 +37,6 @@ pub struct Bm25 {
     documents: usize,
 }
 
-pub struct Scores {
-    /// One per document, zero where no term is shared.
-    pub each: Vec<f32>,
-    /// What an average document would score if it held each of the query's terms once.
-    pub whole: f32,
-}
-
 impl Bm25 {
     pub fn new(documents: impl IntoIterator<Item = Document>) -> Self {
         let (mut postings, mut lengths) = (HashMap::<_, Vec<_>>::new(), Vec::new());
@@ -62,27 +57,41 @@ impl Bm25 {
         Self { postings, documents: lengths.len() }
     }
 
-    pub fn scores(&self, query: &terms::Terms) -> Scores {
-        // Sorted, so that the sums round the same way in every process.
+    /// One score per document, zero where no term is shared.
+    pub fn scores(&self, query: &Terms) -> Vec<f32> {
+        let mut scores = vec![0.0; self.documents];
+        for (term, rarity) in self.rarities(query, self.documents) {
+            self.holders(&term).iter().for_each(|(position, strength)| scores[*position as usize] += rarity * strength);
+        }
+        scores
+    }
+
+    /// From 0 to 1, how much of the query one document explains.
+    pub fn share(&self, query: &Terms, document: usize) -> f32 {
+        let rarities = self.rarities(query, self.documents.max(FEWEST_DOCUMENTS));
+        let held: f32 = rarities.iter().map(|(term, rarity)| rarity * self.strength(document, term)).sum();
+        (held / rarities.values().sum::<f32>().max(f32::MIN_POSITIVE)).min(1.0)
+    }
+
+    /// Zero if the document lacks the term.
+    pub fn strength(&self, document: usize, term: &str) -> f32 {
+        let holders = self.holders(term);
+        holders.binary_search_by_key(&document, |(position, _)| *position as usize).map_or(0.0, |at| holders[at].1)
+    }
+
+    /// Sorted, so that sums round the same way in every process.
+    fn rarities(&self, query: &Terms, documents: usize) -> BTreeMap<String, f32> {
         let mut weights = BTreeMap::new();
         for term in query {
             let weight = if terms::is_filler(term) { WEAK } else { 1.0 };
             weights.extend(terms::start(term).map(|start| (start, weight * WEAK)));
             weights.insert(term.clone(), weight);
         }
-        let mut scores = Scores { each: vec![0.0; self.documents], whole: 0.0 };
-        for (term, weight) in weights {
-            let holders = self.holders(&term);
-            let held = holders.len() as f32;
-            let rarity = weight * ((self.documents as f32 - held + 0.5) / (held + 0.5)).ln_1p();
-            scores.whole += rarity;
-            holders.iter().for_each(|(position, strength)| scores.each[*position as usize] += rarity * strength);
+        for (term, weight) in &mut weights {
+            let held = self.holders(term).len() as f32;
+            *weight *= ((documents as f32 - held + 0.5) / (held + 0.5)).ln_1p();
         }
-        scores
-    }
-
-    pub fn holds(&self, document: usize, term: &str) -> bool {
-        self.holders(term).binary_search_by_key(&document, |(position, _)| *position as usize).is_ok()
+        weights
     }
 
     fn holders(&self, term: &str) -> &[(u32, f32)] {

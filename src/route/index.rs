@@ -27,10 +27,12 @@ const KEYWORD: f32 = 0.2;
 const SHORTLIST: usize = 16;
 /// A negative example counts from this likeness on: in words, and in meaning.
 const NEAR: [f32; 2] = [0.35, 0.5];
-/// The default threshold for a skill with no scenes, and for one with `SCENES` or more, which bring a request nearer.
+/// The default threshold, at its lowest and its highest. Scenes bring every request nearer to a skill, and among more
+/// skills one is nearer by chance, so it rises up to `SCENES` of the best skill and a `CROWD` of skills.
 const HYBRID_THRESHOLD: [f32; 2] = [0.22, 0.425];
 const LEXICAL_THRESHOLD: [f32; 2] = [0.07, 0.16];
 const SCENES: usize = 5;
+const CROWD: f32 = 150.0;
 /// Scores are shown to four places, and one must pass as its own threshold.
 const ROUNDING: f32 = 6e-5;
 
@@ -106,13 +108,13 @@ impl Index {
         };
 
         let is_open = semantic.is_some() || ask.threshold == Some(0.0);
-        let is_possible = |position: &usize| is_open || words.each[*position] > 0.0 || is_named(*position);
+        let is_possible = |position: &usize| is_open || words[*position] > 0.0 || is_named(*position);
         let kept: Vec<_> =
             (0..self.skills.len()).filter(is_possible).filter(|at| (ask.keep)(&self.skills[*at])).collect();
-        let best_words = kept.iter().map(|position| words.each[*position]).fold(0.0, f32::max);
+        let best_words = kept.iter().map(|position| words[*position]).fold(0.0, f32::max);
         let scale = best_words + DAMPING * (self.skills.len().max(2) as f32).ln();
         let rank = |position: usize| {
-            let lexical = words.each[position] / scale;
+            let lexical = words[position] / scale;
             let rank = semantic.map_or(lexical, |(meanings, vector)| {
                 (1.0 - LEXICAL_RANK) * meanings[position].similarity(vector).max(0.0) + LEXICAL_RANK * lexical
             });
@@ -129,10 +131,12 @@ impl Index {
         let (mode, [low, high]) =
             semantic.map_or((Mode::Lexical, LEXICAL_THRESHOLD), |_| (Mode::Hybrid, HYBRID_THRESHOLD));
         let scenes = ranked.first().map_or(0, |best| self.skills[best.position].applicable_scenes.len());
-        let threshold = ask.threshold.unwrap_or(low + (high - low) * scenes.min(SCENES) as f32 / SCENES as f32);
+        let crowding = ((self.skills.len().max(1) as f32).ln() / CROWD.ln()).min(1.0);
+        let threshold =
+            ask.threshold.unwrap_or(low + (high - low) * crowding * scenes.min(SCENES) as f32 / SCENES as f32);
         // A rank only compares skills. Whether the best fits at all depends on how much of the query it explains.
         let score = ranked.first().map_or(0.0, |best| {
-            let lexical = (words.each[best.position] / words.whole.max(f32::MIN_POSITIVE)).min(1.0);
+            let lexical = self.lexicon.bm25.share(&terms, best.position);
             let confidence = semantic.map_or(lexical, |(meanings, vector)| {
                 (1.0 - LEXICAL_CONFIDENCE) * meanings[best.position].cosine(vector) + LEXICAL_CONFIDENCE * lexical
             });
@@ -150,8 +154,7 @@ impl Index {
                 (one.factor < 1.0).then(|| "pushed down by a negative example".into()),
             ];
             let reason = reasons.into_iter().flatten().reduce(|all: String, one| format!("{all}; {one}"));
-            let faint =
-                if words.each[position] > 0.0 { "shares common words or parts of words" } else { "shares no word" };
+            let faint = if words[position] > 0.0 { "shares common words or parts of words" } else { "shares no word" };
             Candidate {
                 skill: self.skills[position].clone(),
                 score: score * one.rank / ranked[0].rank.max(f32::MIN_POSITIVE),

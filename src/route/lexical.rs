@@ -59,7 +59,7 @@ impl Lexicon {
             }
             for piece in pieces {
                 let terms = terms::of(piece);
-                let is_held = |term: &String| !terms::is_filler(term) && self.bm25.holds(skill, term);
+                let is_held = |term: &String| !terms::is_filler(term) && self.bm25.strength(skill, term) > 0.0;
                 if !terms.is_empty() && terms.iter().all(is_held) && !shared.contains(&piece) {
                     shared.push(piece);
                 }

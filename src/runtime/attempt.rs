@@ -2,10 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::envelope::Failure;
+use crate::{
+    envelope::{Envelope, Failure},
+    trust::Mask,
+};
 
 #[derive(Clone, Copy)]
 pub struct Attempt<'a> {
@@ -31,6 +35,12 @@ pub struct Context<'a> {
     /// Asked just before the skill gets the call, since the wait for a worker may have outlasted the call's lease.
     #[serde(skip)]
     pub may_start: &'a (dyn Fn() -> bool + Sync),
+    /// Starts a nested call of a skill with these arguments.
+    #[serde(skip)]
+    pub call: &'a (dyn Fn(String, Value) -> BoxFuture<'static, Envelope> + Sync),
+    /// How many workers above this call wait for it.
+    #[serde(skip)]
+    pub level: usize,
 }
 
 /// The context as a skill sees it.
@@ -82,5 +92,23 @@ pub enum Outcome {
 impl From<Outcome> for Ran {
     fn from(outcome: Outcome) -> Self {
         Self { outcome, logs: String::new(), files: Vec::new() }
+    }
+}
+
+impl Outcome {
+    pub fn mask(&mut self, mask: &Mask) {
+        match self {
+            Self::Success { data, extra } => {
+                extra.iter_mut().flat_map(Map::values_mut).chain([data]).for_each(|value| mask.value(value));
+            }
+            Self::Failed(failure) | Self::Lost(failure) | Self::NotStarted(failure) => mask.failure(failure),
+        }
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        match self {
+            Self::Success { .. } => None,
+            Self::Failed(failure) | Self::Lost(failure) | Self::NotStarted(failure) => Some(failure),
+        }
     }
 }

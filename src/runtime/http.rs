@@ -90,7 +90,7 @@ fn broken(error: reqwest::Error, attempt: &Attempt) -> Outcome {
     let cause = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last().unwrap_or(&error);
     if error.is_connect() {
         let message = format!("The skill's service cannot be reached ({cause}). Nothing was sent; try again later.");
-        Outcome::NotStarted(Failure::new(Code::SkillUnavailable, message).retryable(true))
+        Outcome::NotStarted(Failure::new(Code::SkillUnavailable, message).retryable(true).with("unreachable", true))
     } else if error.is_builder() {
         Outcome::NotStarted(Refusal::Setup(cause.to_string()).into())
     } else if error.is_timeout() {

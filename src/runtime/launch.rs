@@ -116,7 +116,7 @@ impl Launcher {
         let environment = self.environment(skill).await?;
         let home = self.dirs.scratch().map_err(cannot_start)?;
         let data_dir = match project {
-            Some(project) => self.dirs.data(&skill.name, project).map_err(cannot_start)?,
+            Some(project) => self.dirs.data(&data_owner(skill), project).map_err(cannot_start)?,
             None => home.path().into(),
         };
         let tools = self.tools().await;
@@ -204,6 +204,14 @@ impl Launch<'_> {
         let restriction = self.launcher.sandbox.restriction(&reach)?;
         let holdings = Holdings { _skill: self.skill.clone(), _environment: self.environment, _home: self.home };
         Process::spawn(command, channel, restriction, self.launcher.warden.mark(), holdings)
+    }
+}
+
+/// No skill's own name has a line break.
+fn data_owner(skill: &Skill) -> String {
+    match skill.name.split_once(':').filter(|_| skill.shared_data) {
+        Some((group, _)) => format!("{group}\n"),
+        None => skill.name.clone(),
     }
 }
 

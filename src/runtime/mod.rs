@@ -31,7 +31,6 @@ pub use environment::program;
 use launch::Launcher;
 use pool::{Lease, Need, Pools};
 pub use sandbox::Confinement;
-use serde_json::Value;
 use tokio::sync::Semaphore;
 use worker::Called;
 
@@ -103,9 +102,11 @@ impl Runtime {
                     }
                     command::call(launch, command, &attempt, &self.launcher.config.limits).await
                 };
-                Box::pin(self.run_in_place(skill, attempt.context.project, attempt.arguments, run)).await
+                Box::pin(self.run_in_place(skill, &attempt, run)).await
             }
-            Run::Instructions(_) | Run::Builtin => unreachable!("the call path answers these itself"),
+            Run::Pipeline(_) | Run::Draft | Run::Instructions(_) | Run::Builtin => {
+                unreachable!("the call path answers these itself")
+            }
         }
     }
 
@@ -115,17 +116,16 @@ impl Runtime {
             return Outcome::NotStarted(failure).into();
         }
         let run = script::run(&self.launcher, skill, script, attempt.context, attempt.timeout);
-        self.run_in_place(skill, attempt.context.project, attempt.arguments, run).await
+        self.run_in_place(skill, &attempt, run).await
     }
 
     async fn run_in_worker(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Ran {
         // An idle worker may have died unnoticed, and so may all the others of its pool.
         for _ in 0..=self.launcher.config.workers.max {
-            let mut lease =
-                match self.pools.lease(skill, attempt.context.project, Need::Worker, attempt.arguments).await {
-                    Ok(lease) => lease,
-                    Err(refusal) => return refusal.into(),
-                };
+            let mut lease = match self.pools.lease(skill, Need::Worker, &attempt).await {
+                Ok(lease) => lease,
+                Err(refusal) => return refusal.into(),
+            };
             if !(attempt.context.may_start)() {
                 lease.answered(Duration::ZERO);
                 return lease_lost();
@@ -153,18 +153,17 @@ impl Runtime {
     async fn run_in_place(
         &self,
         skill: &Arc<Skill>,
-        project: &str,
-        arguments: &Value,
+        attempt: &Attempt<'_>,
         run: impl Future<Output = Result<Ran, Diagnostic>>,
     ) -> Ran {
-        let lease: Lease = match self.pools.lease(skill, project, Need::Place, arguments).await {
+        let lease: Lease = match self.pools.lease(skill, Need::Place, attempt).await {
             Ok(lease) => lease,
             Err(refusal) => return refusal.into(),
         };
         let started = Instant::now();
         let ran = run.await.unwrap_or_else(|diagnostic| unavailable(&diagnostic.message));
         match &ran.outcome {
-            Outcome::Lost(failure) if failure.code == Code::SkillCrashed => lease.crashed(arguments),
+            Outcome::Lost(failure) if failure.code == Code::SkillCrashed => lease.crashed(attempt.arguments),
             _ => lease.answered(started.elapsed()),
         }
         ran

@@ -13,7 +13,7 @@ impl Runtime {
         let mut diagnostics = self.launcher.sandbox.check(skill);
         let checked = match &skill.run {
             Run::Http(request) => return self.http.prepare(skill, request),
-            Run::Builtin => Ok(()),
+            Run::Builtin | Run::Pipeline(_) | Run::Draft => Ok(()),
             Run::Python(_) | Run::Node(_) => self.check_import(skill).await,
             Run::Command(words) => {
                 diagnostics.extend(words.iter().filter_map(|word| command::line_endings(skill, word)));

@@ -8,13 +8,17 @@
 //! | worker | `ready` | `{context}`: whether `run` takes one |
 //! | worker | `broken` | a fault: the skill does not import |
 //! | gateway | `call` | `{arguments, context}` |
+//! | worker | `call` | `{skill, arguments}`, with an id in place of the time: `context.call` |
+//! | gateway | `reply` | `{id, envelope}` |
 //! | worker | `result` | what `run` returned |
 //! | worker | `raised`, `unusable` | a fault: `run` threw, or returned something with no JSON form |
 
 use std::{io, os::unix::net::UnixStream as StdUnixStream, path::Path, sync::Arc, time::Duration};
 
+use bytes::BytesMut;
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
@@ -31,10 +35,14 @@ use super::{
 };
 use crate::{
     config::Limits,
+    envelope::{Code, Envelope, Failure},
     skill::{Diagnostic, Run, Skill},
 };
 
 const PYTHON_MAIN: &str = "import sys; sys.path.append(sys.argv.pop()); import skillgate_worker as w; w.main()";
+const NESTED: &[u8] = b"call ";
+/// Further calls of one worker wait in its socket.
+const NESTED_AT_ONCE: usize = 32;
 const UNWATCHED: Duration = Duration::from_millis(50);
 /// A buffer that grew past this for one call is given back.
 const KEPT_BUFFER: usize = 64 * 1024;
@@ -191,8 +199,7 @@ impl Worker {
             .expect("JSON values and text always serialize");
         self.buffer.push(b'\n');
 
-        let most = limits.result.0 as usize;
-        let failure = match timeout(attempt.timeout, self.exchange(most.saturating_add(FRAMING))).await {
+        let failure = match timeout(attempt.timeout, self.converse(attempt, limits)).await {
             Ok(Ok(())) => match self.answer(limits) {
                 Some((outcome, busy)) => {
                     self.buffer.clear();
@@ -220,6 +227,47 @@ impl Worker {
             Message::Ready(_) | Message::Broken(_) => return None,
         };
         Some((outcome, busy))
+    }
+
+    /// Sends the call in the buffer, and leaves its last message there.
+    async fn converse(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> Result<(), Silence> {
+        let most = (limits.result.0 as usize).saturating_add(FRAMING);
+        self.exchange(most).await?;
+        if self.buffer.starts_with(NESTED) { Box::pin(self.serve_nested(attempt, limits, most)).await } else { Ok(()) }
+    }
+
+    /// Answers `context.call` until the buffer starts with another message.
+    async fn serve_nested(&mut self, attempt: &Attempt<'_>, limits: &Limits, most: usize) -> Result<(), Silence> {
+        let Self { process, channel, output, buffer, .. } = self;
+        let ((mut reader, mut writer), mut replies) = (channel.split(), BytesMut::new());
+        let (mut running, mut searched) = (FuturesUnordered::new(), 0);
+        loop {
+            while running.len() < NESTED_AT_ONCE && searched < buffer.len() {
+                let end = buffer[searched..].iter().position(|byte| *byte == b'\n').map(|at| searched + at);
+                let Some(end) = end else {
+                    searched = buffer.len();
+                    break;
+                };
+                let Some((id, answer)) = nested(&buffer[..end], attempt, limits) else { return Ok(()) };
+                running.push(async move { json!({"id": id, "envelope": answer.await}) });
+                buffer.drain(..=end);
+                searched = 0;
+            }
+            buffer.reserve(4096);
+            tokio::select! {
+                Some(reply) = running.next() => replies.extend_from_slice(format!("reply {reply}\n").as_bytes()),
+                sent = writer.write_buf(&mut replies), if !replies.is_empty() => {
+                    sent.map_err(|_| Silence::Closed)?;
+                }
+                read = reader.read_buf(buffer), if running.len() < NESTED_AT_ONCE => match read {
+                    Ok(1..) if buffer.len() > most => return Err(Silence::TooLarge),
+                    Ok(1..) => {}
+                    Ok(0) | Err(_) => return Err(Silence::Closed),
+                },
+                _ = process.exited() => return Err(Silence::Closed),
+                () = output.read() => {}
+            }
+        }
     }
 
     /// Sends the buffer and replaces it with the next line, collecting output meanwhile.
@@ -275,4 +323,23 @@ impl Worker {
     pub async fn end(mut self: Box<Self>) {
         self.process.end().await;
     }
+}
+
+/// Starts the nested call that a line asks for, if it is one, and returns its id and its answer.
+fn nested(line: &[u8], attempt: &Attempt, limits: &Limits) -> Option<(u64, BoxFuture<'static, Envelope>)> {
+    #[derive(Deserialize)]
+    struct Nested {
+        skill: String,
+        #[serde(default)]
+        arguments: Value,
+    }
+    let (id, call) = str::from_utf8(line.strip_prefix(NESTED)?).ok()?.split_once(' ')?;
+    let id = id.parse().ok()?;
+    Some(match crate::json::parse(call.as_bytes(), limits.nesting) {
+        Ok(Nested { skill, arguments }) => (id, (attempt.context.call)(skill, arguments)),
+        Err(error) => {
+            let message = format!("`context.call` takes a skill's name and its arguments: {error}.");
+            (id, Box::pin(std::future::ready(Failure::new(Code::InvalidRequest, message).into())))
+        }
+    })
 }

@@ -193,7 +193,7 @@ impl Upgrader<'_> {
             _ => match tree::holds(keyword) {
                 Some(holds) => (keyword, self.subschemas(holds, value, at)?),
                 None if PLAIN_KEYWORDS.split(' ').any(|known| known == keyword) => (keyword, value.clone()),
-                None => match self.extension(keyword, value, at)? {
+                None => match self.extension(keyword, value, siblings.contains_key("properties"), at)? {
                     Some(keyword) => (keyword, value.clone()),
                     None => return Ok(()),
                 },
@@ -218,7 +218,13 @@ impl Upgrader<'_> {
     }
 
     /// The name under which to keep a keyword that JSON Schema does not define.
-    fn extension<'k>(&mut self, keyword: &'k str, value: &Value, at: &str) -> Result<Option<&'k str>, Flaw> {
+    fn extension<'k>(
+        &mut self,
+        keyword: &'k str,
+        value: &Value,
+        has_properties: bool,
+        at: &str,
+    ) -> Result<Option<&'k str>, Flaw> {
         let fold = |word: &str| word.replace(['-', '_'], "").to_lowercase();
         let folded = fold(&clip(keyword, 64));
         let (bare, shown) = (folded.trim_start_matches('x'), clip(keyword, 64));
@@ -241,7 +247,13 @@ impl Upgrader<'_> {
         }
         let message = format!("`{shown}` is not a JSON Schema keyword, so it has no effect");
         if ["type", "description", "enum", "$ref"].iter().chain(&GUARDS).any(|key| value.get(key).is_some()) {
-            return Err(Flaw::new(at, message, "if it is a property, put it under `properties`"));
+            let flaw = Flaw::new(at, message, "if it is a property, put it under `properties`");
+            // Beside `properties` it is more likely another tool's annotation, and the schema still checks something.
+            if !has_properties || GUARDS.iter().any(|guard| value.get(guard).is_some()) {
+                return Err(flaw);
+            }
+            self.warnings.push(flaw);
+            return Ok(None);
         }
         let known = PLAIN_KEYWORDS.split(' ').chain(["properties", "additionalProperties", "items", "anyOf", "oneOf"]);
         let hint = match crate::text::nearest(keyword, known, 1).first() {

@@ -1,5 +1,7 @@
 //! Masks `x-sensitive` values. Arguments may be invalid here, so in doubt it masks more.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::{
@@ -15,6 +17,27 @@ pub fn mask(graph: &Graph, value: &mut Value) -> Vec<String> {
         masker.visit(value, &graph.possible(vec![ROOT]));
     }
     masker.found
+}
+
+/// With no schema: masks the fields with one of these lower-case names, and text that may be JSON with such a field.
+pub fn mask_by_name(value: &mut Value, names: &BTreeSet<String>) -> Vec<String> {
+    let mentions = |text: &str| names.iter().any(|name| text.contains(name.as_str()));
+    let mut found = Vec::new();
+    match value {
+        Value::String(text) if text.contains('{') && mentions(&text.to_lowercase()) => *value = MASK.into(),
+        Value::Array(items) => found.extend(items.iter_mut().flat_map(|item| mask_by_name(item, names))),
+        Value::Object(fields) => {
+            for (name, field) in fields {
+                if names.contains(&name.to_lowercase()) {
+                    collect(std::mem::replace(field, MASK.into()), &mut found);
+                } else {
+                    found.extend(mask_by_name(field, names));
+                }
+            }
+        }
+        _ => {}
+    }
+    found
 }
 
 struct Masker<'a> {
@@ -81,17 +104,17 @@ impl Masker<'_> {
 
     fn replace(&mut self, value: &mut Value) {
         if !value.is_null() {
-            self.collect(std::mem::replace(value, MASK.into()));
+            collect(std::mem::replace(value, MASK.into()), &mut self.found);
         }
     }
+}
 
-    fn collect(&mut self, value: Value) {
-        match value {
-            Value::String(text) if !text.is_empty() => self.found.push(text),
-            Value::Number(number) => self.found.push(number.to_string()),
-            Value::Array(items) => items.into_iter().for_each(|item| self.collect(item)),
-            Value::Object(fields) => fields.into_iter().for_each(|(_, field)| self.collect(field)),
-            _ => {}
-        }
+fn collect(value: Value, found: &mut Vec<String>) {
+    match value {
+        Value::String(text) if !text.is_empty() => found.push(text),
+        Value::Number(number) => found.push(number.to_string()),
+        Value::Array(items) => items.into_iter().for_each(|item| collect(item, found)),
+        Value::Object(fields) => fields.into_iter().for_each(|(_, field)| collect(field, found)),
+        _ => {}
     }
 }

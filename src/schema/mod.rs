@@ -21,7 +21,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-pub use self::{decode::decode, tree::key_alias};
+pub use self::{
+    decode::decode,
+    mask::{MASK, mask_by_name},
+    tree::key_alias,
+};
 use self::{
     graph::{Graph, Purpose, ROOT},
     violations::Violations,

@@ -67,3 +67,10 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_stray_schema_warns_beside_properties_and_is_refused_in_their_place() {
+    let stray = json!({"type": "object"});
+    assert_eq!(Parameters::compile(json!({"properties": {"a": {}}, "results": stray})).unwrap().1.len(), 1);
+    assert!(Parameters::compile(json!({"type": "object", "results": stray})).is_err());
+}

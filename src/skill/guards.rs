@@ -1,6 +1,6 @@
 //! Reads the keys that decide when and how a skill may run.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use serde_json::Value;
 
@@ -39,6 +39,20 @@ pub fn apply(fields: &mut Fields, skill: &mut Skill) {
     if skill.is_possible_write() && skill.retries.take().is_some_and(|retries| retries > 0) {
         no_effect(fields, Key::Retries, "only a skill that says `readonly: true` is retried");
     }
+    skill.cache = fields.read(Key::Cache, "a duration such as 30s", |value| match fields::flag(value) {
+        Some(false) => Some(Duration::ZERO),
+        _ => parse_duration(&fields::word(value)?).ok(),
+    });
+    skill.cache.take_if(|lifetime| lifetime.is_zero());
+    // A pipeline's kind is known only once it is linked.
+    if skill.is_possible_write() && skill.pipeline().is_none() && skill.cache.take().is_some() {
+        no_effect(fields, Key::Cache, "only a skill that says `readonly: true` is cached");
+    }
+    skill.depends_on = fields.read(Key::DependsOn, "a list of names", fields::words).unwrap_or_default();
+    // Every call takes its upstreams' slots in one order, so that two cannot wait for each other.
+    skill.depends_on.sort();
+    skill.depends_on.dedup();
+    skill.shared_data = fields.read(Key::SharedData, "true or false", fields::flag) == Some(true);
     skill.secrets = fields.read(Key::Secrets, "a list of names", fields::words).unwrap_or_default();
     idempotency(fields, skill);
     permissions(fields, skill);

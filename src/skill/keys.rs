@@ -33,6 +33,9 @@ pub enum Key {
     Permissions,
     Run,
     Pipeline,
+    Returns,
+    SharedData,
+    Lint,
 }
 
 /// Keys whose loss would let a call do what its author meant to prevent.

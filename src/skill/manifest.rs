@@ -15,7 +15,7 @@ use super::{
     fields::{self, Fields},
     guards,
     keys::Key,
-    parameters, run,
+    parameters, pipeline, run,
 };
 use crate::{config::Limits, text::clip, yaml};
 
@@ -24,7 +24,7 @@ const MAX_NAME_CHARS: usize = 200;
 pub struct Loaded {
     /// The name that the manifest gives, where it could be read that far.
     pub name: Option<String>,
-    /// `None` if a diagnostic is an error.
+    /// `None` if a diagnostic is an error, other than that there is nothing to run.
     pub skill: Option<Skill>,
     pub diagnostics: Vec<Diagnostic>,
 }
@@ -75,8 +75,9 @@ pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &
     // The rest is read even with nothing to run, so that the author sees every mistake at once.
     let is_runnable = run.is_some();
     let mut skill = Skill::new(&name, &description, parameters, run.unwrap_or(Run::Builtin));
-    skill.output = parameters::output(&mut fields);
+    skill.output = parameters::output(&mut fields).map(Arc::new);
     guards::apply(&mut fields, &mut skill);
+    pipeline::check(&mut fields, &skill);
     describe(&mut fields, &mut skill);
     fields.report_unknown();
     // Two directories with the same files and no `name` are two skills, which must not share workers or approvals.
@@ -85,8 +86,8 @@ pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &
 
     let mut diagnostics = fields.notes;
     diagnostics.sort_by_key(|note| (!note.is_error(), note.file.clone(), note.line));
-    let serves = is_runnable && !diagnostics.iter().any(Diagnostic::is_error);
-    Loaded { name: Some(name), skill: serves.then_some(skill), diagnostics }
+    let is_whole = is_runnable && !diagnostics.iter().any(|note| note.is_error() && note.rule != run::NOTHING_TO_RUN);
+    Loaded { name: Some(name), skill: is_whole.then_some(skill), diagnostics }
 }
 
 /// Reads one byte past the limit, so that the caller can tell.
@@ -169,7 +170,7 @@ fn description(fields: &mut Fields, sheets: &[Sheet]) -> String {
     summary.unwrap_or_default()
 }
 
-/// The keys that help a model choose the skill, and those that nothing acts on yet.
+/// The keys that help a model choose the skill.
 fn describe(fields: &mut Fields, skill: &mut Skill) {
     let typed = fields.get(Key::Version).and_then(|field| field.source());
     skill.version = fields.read(Key::Version, "text such as 1.2.0", |_| typed.filter(|text| text.len() <= 100));
@@ -185,7 +186,4 @@ fn describe(fields: &mut Fields, skill: &mut Skill) {
     let mut sentences = |key| fields.read(key, "a list of sentences", fields::sentences).unwrap_or_default();
     skill.applicable_scenes = sentences(Key::ApplicableScenes);
     skill.negative_examples = sentences(Key::NegativeExamples);
-    for key in [Key::Cache, Key::DependsOn] {
-        guards::no_effect(fields, key, "this version of the gateway does not act on it");
-    }
 }

@@ -10,6 +10,7 @@ pub mod manifest;
 mod model;
 mod name;
 mod parameters;
+mod pipeline;
 mod run;
 #[cfg(test)]
 mod tests;
@@ -17,3 +18,8 @@ mod tests;
 pub use diagnostic::*;
 pub use model::*;
 pub use name::tool_name;
+pub use pipeline::{INPUT, Pipeline, Step};
+pub use run::NOTHING_TO_RUN;
+
+/// The file beside a manifest that holds the skill's cases.
+pub const EVALS: &str = "evals.yaml";

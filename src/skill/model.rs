@@ -1,6 +1,7 @@
 //! What every layout of a skill loads into.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -10,22 +11,25 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::schema::{Output, Parameters};
+use super::Pipeline;
+use crate::schema::{self, Output, Parameters};
 
 /// One revision of a skill. It never changes once loaded.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Skill {
     pub name: String,
     pub tool_name: String,
     pub version: Option<String>,
     pub revision: String,
     pub description: String,
-    pub parameters: Parameters,
-    pub output: Option<Output>,
+    pub parameters: Arc<Parameters>,
+    pub output: Option<Arc<Output>>,
     pub kind: Kind,
     pub timeout: Option<Duration>,
     pub retries: Option<u32>,
+    pub cache: Option<Duration>,
     pub concurrency: Option<usize>,
+    pub depends_on: Vec<String>,
     pub idempotency: Idempotency,
     pub confirmation_required: bool,
     pub result_chars: Option<usize>,
@@ -39,7 +43,10 @@ pub struct Skill {
     pub requires_state: Vec<String>,
     pub secrets: Vec<String>,
     pub permissions: Permissions,
+    /// Whether its `data_dir` is that of the skills with the same first part of the name that also say so.
+    pub shared_data: bool,
     pub run: Run,
+    pub links: Links,
     pub snapshot: Arc<Snapshot>,
 }
 
@@ -52,12 +59,14 @@ impl Skill {
             version: None,
             revision: String::new(),
             description: description.into(),
-            parameters,
+            parameters: Arc::new(parameters),
             output: None,
             kind: Kind::Unstated,
             timeout: None,
             retries: None,
+            cache: None,
             concurrency: None,
+            depends_on: Vec::new(),
             idempotency: Idempotency::Optional,
             confirmation_required: false,
             result_chars: None,
@@ -71,7 +80,9 @@ impl Skill {
             requires_state: Vec::new(),
             secrets: Vec::new(),
             permissions: Permissions { network: true, read: Vec::new(), write: Vec::new() },
+            shared_data: false,
             run,
+            links: Links::default(),
             snapshot: Arc::default(),
         }
     }
@@ -79,6 +90,38 @@ impl Skill {
     pub fn is_possible_write(&self) -> bool {
         self.kind != Kind::Read
     }
+
+    pub fn pipeline(&self) -> Option<&Pipeline> {
+        if let Run::Pipeline(pipeline) = &self.run { Some(pipeline) } else { None }
+    }
+
+    /// The names of the arguments that nothing may store.
+    pub fn sensitive_names(&self) -> impl Iterator<Item = &String> {
+        self.parameters.sensitive_names().iter().chain(&self.links.sensitive_names)
+    }
+
+    /// Masks those arguments, and returns the text of what it replaced.
+    pub fn mask(&self, arguments: &mut Value) -> Vec<String> {
+        let mut found = self.parameters.mask(arguments);
+        if !self.links.sensitive_names.is_empty() {
+            found.extend(schema::mask_by_name(arguments, &self.links.sensitive_names));
+        }
+        found
+    }
+}
+
+/// What a pipeline takes from its steps, and from theirs. Empty for any other skill.
+#[derive(Debug, Clone, Default)]
+pub struct Links {
+    /// The pipeline as it was loaded.
+    pub unlinked: Option<Arc<Skill>>,
+    /// Each skill's revision, by its name.
+    pub revisions: BTreeMap<String, String>,
+    pub upstreams: BTreeSet<String>,
+    /// In lower case: the arguments that reach a step's `x-sensitive` one.
+    pub sensitive_names: BTreeSet<String>,
+    /// Levels of calls below it.
+    pub depth: usize,
 }
 
 /// What `readonly` says.
@@ -120,6 +163,9 @@ pub enum Run {
     Node(PathBuf),
     Command(Vec<String>),
     Http(Box<HttpRequest>),
+    Pipeline(Arc<Pipeline>),
+    /// A manifest whose code is still to be written. It serves only under evaluation, where each call is a dry run.
+    Draft,
     /// The body of a `SKILL.md` with nothing to run.
     Instructions(String),
     /// One of the gateway's own tools.

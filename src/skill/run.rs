@@ -9,10 +9,13 @@ use super::{
     Diagnostic, HttpRequest, Language, Run, Snapshot,
     document::Sheet,
     fields::{self, Field, Fields},
+    guards,
     keys::{self, Key},
+    pipeline,
 };
 use crate::text::{clip, nearest};
 
+pub const NOTHING_TO_RUN: &str = "nothing-to-run";
 const ENTRY_POINTS: [&str; 4] = ["run.py", "run.js", "run.mjs", "run.cjs"];
 const RUNTIMES: [&str; 4] = ["python", "node", "command", "http"];
 
@@ -25,11 +28,13 @@ pub fn is_block(value: &Value) -> bool {
 pub fn run(fields: &mut Fields, sheets: &[Sheet], snapshot: &Snapshot) -> Option<Run> {
     let is_ours = |field: &Field, has_shape: bool| has_shape || !field.is_front_matter();
     if let Some(field) = fields.stated(Key::Pipeline).filter(|field| is_ours(field, field.value[0].is_object())) {
-        let diagnostic = Diagnostic::error("unsupported", "this version of the gateway does not run pipelines")
-            .hint("call the steps as separate skills, or combine them in one `run.py`");
-        fields.note(field.place(diagnostic, &[]));
-        return None;
+        if let Some(block) = fields.stated(Key::Run) {
+            let diagnostic = Diagnostic::error("invalid-run", "a skill has either `run` or `pipeline`, not both");
+            fields.note(block.place(diagnostic.hint("make the code a skill of its own, and call it as a step"), &[]));
+        }
+        return Some(Run::Pipeline(pipeline::read(fields, &field).into()));
     }
+    guards::no_effect(fields, Key::Returns, "only a pipeline has one");
     let block = fields.stated(Key::Run);
     let names_code = |value: &Value| value.is_object() || value.as_str().is_some_and(is_entry_point);
     if let Some(field) = block.filter(|field| is_ours(field, names_code(field.value))) {
@@ -50,11 +55,11 @@ pub fn run(fields: &mut Fields, sheets: &[Sheet], snapshot: &Snapshot) -> Option
     }
     let Some(body) = body else {
         fields.note(
-            Diagnostic::error("nothing-to-run", "the skill has nothing to run")
+            Diagnostic::error(NOTHING_TO_RUN, "the skill has nothing to run")
                 .at(&sheets.last()?.file, None)
                 .hint("add a `run.py` that defines `run(params)`, a `run.js`, or a `run` block"),
         );
-        return None;
+        return Some(Run::Draft);
     };
     fields.is_instructions = true;
     fields.read(Key::Run, "a block such as {python: run.py}", |_| None::<()>);

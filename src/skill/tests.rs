@@ -102,8 +102,7 @@ fn a_guard_is_never_dropped() {
 fn keys_with_no_effect_warn() {
     let loaded = python("descriptoin: x\nretries: 2\ncache: 30s\ndepends_on: [a]\nx-team: a\nlicense: MIT");
     assert_eq!(loaded.diagnostics[0].hint.as_deref(), Some("did you mean `description`?"));
-    assert_eq!(serves(loaded, &["unknown-key", "no-effect", "no-effect", "no-effect"]).retries, None);
-    assert!(fails(python("pipeline: [{skill_id: a}]"), "unsupported", 2).message.contains("pipelines"));
+    assert_eq!(serves(loaded, &["unknown-key", "no-effect", "no-effect"]).retries, None);
 }
 
 #[test]

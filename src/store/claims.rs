@@ -18,8 +18,9 @@ pub struct Key {
 }
 
 pub struct Claim<'a> {
-    /// With the approval to spend, if the call needs one.
     pub record: &'a Record,
+    /// The record's approval, if it has one. A step's was spent by its pipeline.
+    pub spends_approval: bool,
     pub key: Option<&'a Key>,
     pub business_key: Option<&'a Key>,
     /// The key of the turn that this call is part of.
@@ -161,7 +162,7 @@ impl Store {
                 if lease.bind(millis(claim.lease)).execute(&mut *transaction).await?.rows_affected() == 0 {
                     break 'claim Claimed::Locked;
                 }
-                if let Some(approval) = &claim.record.approval {
+                if let Some(approval) = claim.record.approval.as_ref().filter(|_| claim.spends_approval) {
                     let sql = concat!(
                         "UPDATE approvals SET status = 'used', open_binding = NULL, invocation_id = $2
                          WHERE id = $1 AND status = 'approved' AND expires_at_ms > ",

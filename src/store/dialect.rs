@@ -12,7 +12,7 @@ const FIXED: &str = "id, started_at, skill, version, revision, caller, project, 
                      parent_id, request_id, replica, idempotency_key, reason, replay_of, key_id, business_key_id";
 
 /// Columns that a later write of the same record replaces.
-const OUTCOME: &str = "status, executed, in_doubt, attempts, duration_ms, result, result_is_digest, extra, error, approval, resolution, logs";
+const OUTCOME: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, extra, error, approval, resolution, logs";
 
 pub trait Dialect {
     type Database: sqlx::Database;
@@ -50,7 +50,7 @@ impl Dialect for PgPool {
 
     fn select_records(&self) -> QueryBuilder<Postgres> {
         QueryBuilder::new(format!(
-            "SELECT {FIXED}, status, executed, in_doubt, attempts, duration_ms, result_is_digest, logs,
+            "SELECT {FIXED}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest, logs,
                     arguments_exact AS arguments, result_exact AS result,
                     repairs::text, extra::text, error::text, approval::text, resolution::text
              FROM invocations WHERE "

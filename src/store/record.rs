@@ -35,8 +35,9 @@ pub struct Record {
     pub reason: Option<String>,
     /// `running`, `success` or an error code.
     pub status: String,
-    /// False for a refusal, a replay or a dry run.
+    /// False for a refusal, a replay, a cache hit or a dry run.
     pub executed: bool,
+    pub cached: bool,
     /// A possible write whose outcome nobody knows yet.
     pub in_doubt: bool,
     pub replay_of: Option<String>,
@@ -127,6 +128,7 @@ impl Record {
             skill_version: self.version.clone(),
             duration_ms: self.duration_ms.unwrap_or_default(),
             attempts: self.attempts,
+            cached: self.cached,
             extra: self.extra.clone(),
             ..Meta::default()
         }

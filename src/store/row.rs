@@ -57,6 +57,7 @@ impl Encoded {
             }
         }
         row.field("executed", &record.executed);
+        row.field("cached", &record.cached);
         row.field("in_doubt", &record.in_doubt);
         row.field("attempts", &record.attempts);
         row.field("duration_ms", &record.duration_ms);
@@ -171,6 +172,7 @@ pub struct Row {
     reason: Option<String>,
     status: String,
     executed: bool,
+    cached: bool,
     in_doubt: bool,
     replay_of: Option<String>,
     attempts: i64,
@@ -213,6 +215,7 @@ impl Row {
             reason: self.reason,
             status: self.status,
             executed: self.executed,
+            cached: self.cached,
             in_doubt: self.in_doubt,
             replay_of: self.replay_of,
             attempts: self.attempts.try_into().unwrap_or(u32::MAX),

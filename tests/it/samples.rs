@@ -49,3 +49,14 @@ fn the_examples_need_their_service_and_email_needs_a_secret_and_an_approval() {
     let email = json!({"to": ["a@example.com"], "subject": "s", "body": "b"});
     gateway.restart().key("k").call("email_send", email).fails(428, "confirmation_required");
 }
+
+#[test]
+fn the_cart_pipelines_check_and_repair_a_cart() {
+    let gateway = serving("skills").start();
+    let check = |user: &str| gateway.call("cart:check:stock", json!({"user": user})).data();
+    has!(check("u-2"), {"stock": [{"sku": "A-102", "in_stock": false}, {"sku": "B-200", "in_stock": true}]});
+    has!(check("U-2"), {"has_cart": false});
+    let repaired = gateway.key("k").call("cart:update:replenish", json!({"user": "u-2"})).data();
+    assert_eq!(repaired["cart"], json!({"B-200": 1, "A-100": 1}));
+    has!(each(&check("u-2")["stock"], "/in_stock"), [true, true]);
+}

@@ -7,6 +7,7 @@ use std::{ops::Range, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
+use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -28,16 +29,21 @@ pub struct Bert {
     positions: Vec<Vec<f32>>,
     norm: Norm,
     layers: Vec<Layer>,
-    heads: usize,
+    /// Features of one attention head.
+    head_width: usize,
 }
 
 struct Layer {
-    /// Queries, keys and values in one product.
-    attend: Linear,
-    attended: Linear,
-    attended_norm: Norm,
-    widen: Linear,
-    narrow: Linear,
+    attention: Block,
+    feed_forward: Block,
+}
+
+/// Two products with a step between them. Each thread takes a share of the features in between, from start to end,
+/// so threads meet only twice in a layer.
+struct Block {
+    /// A share's rows of the first product, and its columns of the second.
+    shares: Vec<(Linear, Tensor)>,
+    bias: Vec<f32>,
     norm: Norm,
 }
 
@@ -53,7 +59,7 @@ struct Norm {
 }
 
 impl Bert {
-    pub fn load(config: Value, path: &Path) -> Result<Self> {
+    pub fn load(config: Value, path: &Path, threads: usize) -> Result<Self> {
         let family = config["model_type"].as_str().unwrap_or("bert").to_owned();
         let advice = "serve it behind `routing.endpoint`";
         ensure!(["bert", "roberta", "xlm-roberta"].contains(&&*family), "{family} models are not supported; {advice}");
@@ -61,26 +67,38 @@ impl Bert {
         ensure!(config.hidden_act == "gelu", "the activation {} is not supported; {advice}", config.hidden_act);
 
         let weights = Weights::open(path).with_context(|| format!("cannot use {}", path.display()))?;
-        let joined = |names: &[String], part: &str| {
-            let parts = names.iter().map(|name| weights.tensor(&format!("{name}.{part}")));
-            anyhow::Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?)
-        };
-        let linear = |names: &[String]| {
-            anyhow::Ok(Linear { weight: joined(names, "weight")?, bias: joined(names, "bias")?.to_vec1()? })
-        };
+        let heads = config.num_attention_heads.max(1);
+        let shares = (1..=threads).rfind(|count| heads.is_multiple_of(*count)).unwrap_or(1);
         let norm = |name: String| {
             let part = |part| anyhow::Ok(weights.tensor(&format!("{name}.LayerNorm.{part}"))?.to_vec1()?);
             anyhow::Ok(Norm { scale: part("weight")?, shift: part("bias")?, epsilon: config.layer_norm_eps })
         };
+        let block = |firsts: &[String], second: String| {
+            let read = |name: &String, part: &str, dimension| {
+                anyhow::Ok(weights.tensor(&format!("{name}.{part}"))?.chunk(shares, dimension)?)
+            };
+            let joined = |part| {
+                let wholes: Vec<_> = firsts.iter().map(|name| read(name, part, 0)).collect::<Result<_>>()?;
+                let share =
+                    |share: usize| Tensor::cat(&wholes.iter().map(|whole| &whole[share]).collect::<Vec<_>>(), 0);
+                anyhow::Ok((0..shares).map(share).collect::<Result<Vec<_>, _>>()?)
+            };
+            let parts = joined("weight")?.into_iter().zip(joined("bias")?).zip(read(&second, "dense.weight", 1)?);
+            let share = |((weight, bias), second): ((Tensor, Tensor), Tensor)| {
+                Ok((Linear { weight, bias: bias.to_vec1()? }, second.contiguous()?))
+            };
+            anyhow::Ok(Block {
+                shares: parts.map(share).collect::<Result<_>>()?,
+                bias: weights.tensor(&format!("{second}.dense.bias"))?.to_vec1()?,
+                norm: norm(second)?,
+            })
+        };
         let layer = |number| {
             let name = |part: &str| format!("encoder.layer.{number}.{part}");
+            let projections = ["query", "key", "value"].map(|part| name(&format!("attention.self.{part}")));
             Ok(Layer {
-                attend: linear(&["query", "key", "value"].map(|part| name(&format!("attention.self.{part}"))))?,
-                attended: linear(&[name("attention.output.dense")])?,
-                attended_norm: norm(name("attention.output"))?,
-                widen: linear(&[name("intermediate.dense")])?,
-                narrow: linear(&[name("output.dense")])?,
-                norm: norm(name("output"))?,
+                attention: block(&projections, name("attention.output"))?,
+                feed_forward: block(&[name("intermediate.dense")], name("output"))?,
             })
         };
         let first_type = weights.tensor("embeddings.token_type_embeddings.weight")?.get(0)?;
@@ -92,7 +110,7 @@ impl Bert {
             positions: positions.to_vec2()?.into_iter().skip(unused).collect(),
             norm: norm("embeddings".into())?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            heads: config.num_attention_heads,
+            head_width: first_type.elem_count() / heads,
             weights,
         })
     }
@@ -120,11 +138,11 @@ impl Bert {
         }
         self.norm.apply(&mut hidden, columns);
         for layer in &self.layers {
-            let attended = self.attend(layer.attend.apply(hidden.clone(), columns)?, &spans, columns)?;
-            layer.attended_norm.apply_to_sum(&mut hidden, &layer.attended.apply(attended, columns)?, columns);
-            let mut wide = layer.widen.apply(hidden.clone(), columns)?;
-            wide.iter_mut().for_each(|number| *number = gelu(*number));
-            layer.norm.apply_to_sum(&mut hidden, &layer.narrow.apply(wide, columns)?, columns);
+            layer.attention.apply(&mut hidden, columns, |projected| self.attend(projected, &spans, columns))?;
+            layer.feed_forward.apply(&mut hidden, columns, |mut wide| {
+                wide.iter_mut().for_each(|number| *number = gelu(*number));
+                Ok(Tensor::from_vec(wide, ((), columns), &Device::Cpu)?)
+            })?;
         }
         let pool = |span: Range<usize>| {
             let pooled = if pools_first { span.start..span.start + 1 } else { span };
@@ -134,36 +152,43 @@ impl Bert {
     }
 
     /// Lets each token attend to those of its own text.
-    fn attend(&self, projected: Vec<f32>, spans: &[Range<usize>], columns: usize) -> Result<Vec<f32>> {
-        let width = self.norm.scale.len() / self.heads.max(1);
-        let projected = Tensor::from_vec(projected, (3, self.heads, width, columns), &Device::Cpu)?;
+    fn attend(&self, projected: Vec<f32>, spans: &[Range<usize>], columns: usize) -> Result<Tensor> {
+        let (width, heads) = (self.head_width, projected.len() / (3 * self.head_width * columns));
+        let projected = Tensor::from_vec(projected, (3, heads, width, columns), &Device::Cpu)?;
         let attend_within = |span: &Range<usize>| {
             let (length, own) = (span.len(), projected.narrow(3, span.start, span.len())?.contiguous()?);
             let (queries, keys, values) = (own.get(0)?, own.get(1)?, own.get(2)?);
             let mut scores = numbers(&queries.t()?.matmul(&keys)?)?;
             scores.chunks_mut(length).for_each(|row| softmax(row, (width as f32).sqrt().recip()));
-            values.matmul(&Tensor::from_vec(scores, (self.heads, length, length), &Device::Cpu)?.t()?)
+            values.matmul(&Tensor::from_vec(scores, (heads, length, length), &Device::Cpu)?.t()?)
         };
-        Ok(numbers(&Tensor::cat(&spans.iter().map(attend_within).collect::<Result<Vec<_>, _>>()?, 2)?)?)
+        Ok(Tensor::cat(&spans.iter().map(attend_within).collect::<Result<Vec<_>, _>>()?, 2)?.flatten_to(1)?)
     }
 }
 
-impl Linear {
-    fn apply(&self, input: Vec<f32>, columns: usize) -> Result<Vec<f32>> {
-        let mut output = numbers(&self.weight.matmul(&Tensor::from_vec(input, ((), columns), &Device::Cpu)?)?)?;
-        for (row, bias) in output.chunks_mut(columns).zip(&self.bias) {
-            row.iter_mut().for_each(|number| *number += bias);
+impl Block {
+    fn apply(
+        &self,
+        hidden: &mut [f32],
+        columns: usize,
+        between: impl Fn(Vec<f32>) -> Result<Tensor> + Sync,
+    ) -> Result<()> {
+        let input = Tensor::from_slice(hidden, (self.bias.len(), columns), &Device::Cpu)?;
+        let share = |(first, second): &(Linear, Tensor)| {
+            let mut inner = numbers(&first.weight.matmul(&input)?)?;
+            add_bias(&mut inner, &first.bias, columns);
+            Ok(numbers(&second.matmul(&between(inner)?)?)?)
+        };
+        for output in self.shares.par_iter().map(share).collect::<Result<Vec<_>>>()? {
+            hidden.iter_mut().zip(output).for_each(|(number, added)| *number += added);
         }
-        Ok(output)
+        add_bias(hidden, &self.bias, columns);
+        self.norm.apply(hidden, columns);
+        Ok(())
     }
 }
 
 impl Norm {
-    fn apply_to_sum(&self, hidden: &mut [f32], added: &[f32], columns: usize) {
-        hidden.iter_mut().zip(added).for_each(|(number, added)| *number += added);
-        self.apply(hidden, columns);
-    }
-
     fn apply(&self, hidden: &mut [f32], columns: usize) {
         let (mut means, mut spreads, share) = (vec![0.0; columns], vec![0.0; columns], 1.0 / self.scale.len() as f32);
         for row in hidden.chunks(columns) {
@@ -177,6 +202,12 @@ impl Norm {
         for (row, (scale, shift)) in hidden.chunks_mut(columns).zip(self.scale.iter().zip(&self.shift)) {
             row.iter_mut().zip(&spreads).for_each(|(number, spread)| *number = *number * spread * scale + shift);
         }
+    }
+}
+
+fn add_bias(rows: &mut [f32], bias: &[f32], columns: usize) {
+    for (row, bias) in rows.chunks_mut(columns).zip(bias) {
+        row.iter_mut().for_each(|number| *number += bias);
     }
 }
 

@@ -61,12 +61,12 @@ impl Model {
             let is_known = ["Transformer", "Pooling", "Normalize"].iter().any(|known| module.ends_with(known));
             ensure!(is_known, "its module {module} is not supported; serve it behind `routing.endpoint`");
         }
-        let bert = Bert::load(json("config.json")?, &dir.join(WEIGHTS))?;
+        let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let bert = Bert::load(json("config.json")?, &dir.join(WEIGHTS), count)?;
         let most_tokens = limits["max_seq_length"].as_u64().map_or(usize::MAX, |most| most as usize);
         let lowercase = limits["do_lower_case"] == true;
         let tokenizer = Tokenizer::new(&read("tokenizer.json")?, most_tokens.min(bert.most_tokens()), lowercase);
 
-        let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
         let threads = rayon::ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "embed".into());
         // Only Linux keeps a priority for each thread.
         let lower = |_| _ = cfg!(target_os = "linux").then(|| rustix::process::nice(NICENESS));

@@ -2,6 +2,9 @@
 //!
 //! A call takes one lock to get a worker and one to give it back, and talks to it on its own task. Starting, evicting
 //! and reaping are left to one background task, which is awake only while some call waits.
+//!
+//! Calls that a worker makes have pools and limits of their own, one level down, so that parents cannot hold every worker
+//! that their children need.
 
 mod state;
 
@@ -15,7 +18,7 @@ use state::{Actions, Pool, State, Waiter};
 use tokio::sync::{Notify, oneshot};
 
 use super::{
-    attempt::{Outcome, Ran},
+    attempt::{Attempt, Outcome, Ran},
     backoff::Backoff,
     launch::Launcher,
     worker::{Broken, Worker},
@@ -73,9 +76,8 @@ impl Pools {
     pub async fn lease(
         self: &Arc<Self>,
         skill: &Arc<Skill>,
-        project: &str,
         need: Need,
-        arguments: &Value,
+        attempt: &Attempt<'_>,
     ) -> Result<Lease, Refusal> {
         let now = Instant::now();
         let granted = {
@@ -84,8 +86,8 @@ impl Pools {
                 return Err(Refusal::Stopping);
             }
             let is_tended = state.is_tended;
-            let pool = state.pool(skill, project, need, now);
-            if let Some(pause) = pool.crashes.refuses(arguments, now) {
+            let pool = state.pool(skill, &attempt.context, need, now);
+            if let Some(pause) = pool.crashes.refuses(attempt.arguments, now) {
                 return Err(Refusal::Crashing(pause));
             }
             if let Some((worker, _)) = pool.idle.pop() {

@@ -12,6 +12,7 @@ use super::{Lease, Need, Refusal};
 use crate::{
     config::Config,
     runtime::{
+        Context,
         backoff::Backoff,
         worker::{Broken, Worker},
     },
@@ -55,6 +56,7 @@ pub struct Pool {
     pub id: u64,
     pub skill: Arc<Skill>,
     project: String,
+    level: usize,
     need: Need,
     pub is_live: bool,
     /// The most recently used is last, so that spare workers grow old and are reaped.
@@ -151,15 +153,19 @@ impl State {
         self.pools.iter_mut().find(|pool| pool.id == id)
     }
 
-    pub fn pool(&mut self, skill: &Arc<Skill>, project: &str, need: Need, now: Instant) -> &mut Pool {
-        let found =
-            self.pools.iter().position(|pool| pool.serves(skill) && pool.project == project && pool.need == need);
+    pub fn pool(&mut self, skill: &Arc<Skill>, context: &Context, need: Need, now: Instant) -> &mut Pool {
+        let Context { project, level, .. } = *context;
+        let found = self
+            .pools
+            .iter()
+            .position(|pool| pool.serves(skill) && (&*pool.project, pool.level, pool.need) == (project, level, need));
         let index = found.unwrap_or_else(|| {
             self.pools_made += 1;
             self.pools.push(Pool {
                 id: self.pools_made,
                 skill: skill.clone(),
                 project: project.into(),
+                level,
                 need,
                 is_live: true,
                 idle: Vec::new(),
@@ -237,13 +243,13 @@ impl State {
     }
 
     fn grow(&mut self, index: usize, claim: Starved, actions: &mut Actions) -> bool {
-        let skill = self.pools[index].skill.clone();
+        let (skill, level) = (self.pools[index].skill.clone(), self.pools[index].level);
         let limit = skill.concurrency.unwrap_or(self.per_skill);
         if claim.size >= limit {
             return false;
         }
         let count = |measure: fn(&Pool) -> usize, own: bool| -> usize {
-            self.pools.iter().filter(|pool| !own || pool.serves(&skill)).map(measure).sum()
+            self.pools.iter().filter(|pool| pool.level == level && (!own || pool.serves(&skill))).map(measure).sum()
         };
         // The last quarter is for skills with nothing running, so that slow calls cannot make them wait.
         let is_reserved =
@@ -251,7 +257,7 @@ impl State {
         // A skill that runs one call at a time may still keep a worker warm for each of several projects.
         let is_skill_full = count(Pool::size, true) >= limit.max(self.per_skill);
         let is_full = is_skill_full || count(Pool::size, false) >= self.max;
-        if is_reserved || is_full && !self.evict(is_skill_full.then_some(&skill), actions) {
+        if is_reserved || is_full && !self.evict(level, is_skill_full.then_some(&skill), actions) {
             if !is_skill_full || claim.size == 0 {
                 self.starved.get_or_insert(claim);
             }
@@ -270,8 +276,11 @@ impl State {
     }
 
     /// Retires the worker that has been idle longest, of one skill or of any.
-    fn evict(&mut self, of: Option<&Skill>, actions: &mut Actions) -> bool {
-        let pools = self.pools.iter_mut().filter(|pool| !pool.idle.is_empty() && of.is_none_or(|it| pool.serves(it)));
+    fn evict(&mut self, level: usize, of: Option<&Skill>, actions: &mut Actions) -> bool {
+        let pools = self
+            .pools
+            .iter_mut()
+            .filter(|pool| pool.level == level && !pool.idle.is_empty() && of.is_none_or(|it| pool.serves(it)));
         pools.min_by_key(|pool| pool.idle[0].1).map(|pool| actions.retired.push(pool.idle.remove(0))).is_some()
     }
 }

@@ -6,6 +6,7 @@ worker.rs describes the protocol. Start-up time matters, so `json`, `typing` and
 from __future__ import annotations
 
 import _json
+import _thread
 import os
 import sys
 from time import perf_counter_ns
@@ -13,23 +14,57 @@ from time import perf_counter_ns
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-    from collections.abc import Awaitable, Callable
+    from collections.abc import Awaitable, Callable, Generator, Mapping
     from types import ModuleType
-    from typing import Any, NoReturn
+    from typing import Any, BinaryIO, NoReturn
 
 CHANNEL = 3
 RUNNERS = os.path.dirname(__file__)
 VARARGS = 0x04
 
 
-class Context(dict):  # type: ignore[type-arg]
+class Fields(dict):  # type: ignore[type-arg]
     """A mapping whose keys also read as attributes."""
 
     def __getattr__(self, name: str) -> Any:
         try:
             return self[name]
         except KeyError:
-            raise AttributeError(f"the context has no `{name}`; it has {', '.join(self)}") from None
+            kind = type(self).__name__.lower()
+            raise AttributeError(f"the {kind} has no `{name}`; it has {', '.join(self)}") from None
+
+
+class Envelope(Fields):
+    """What `context.call` returns. Async code may also await or gather it."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __await__(self) -> Generator[None, None, Envelope]:
+        yield from ()
+        return self
+
+
+class Context(Fields):
+    channel: BinaryIO
+    # The context of the call in progress, and the lock under which threads take turns with the channel.
+    live: Context | None = None
+    lock = _thread.allocate_lock()
+
+    def call(self, skill: str, arguments: Mapping[str, Any] | None = None) -> Envelope:
+        request = {"skill": skill, "arguments": arguments}
+        try:
+            payload = encode(request)
+        except (TypeError, ValueError, RecursionError):
+            report = reporting()
+            try:
+                payload = encode(report.plain(request))
+            except report.UnusableError as error:
+                raise TypeError(f"context.call: {error.describe()}") from None
+        with Context.lock:
+            if Context.live is not self:
+                raise RuntimeError("context.call works only until `run` returns")
+            send(b"call", payload)
+            return Envelope(scan(Context.channel.readline().decode(), len("reply "))[0]["envelope"])
 
 
 class Decoding:
@@ -135,8 +170,12 @@ class Loop:
 
 def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]:
     try:
-        value = run(call["arguments"], Context(call["context"])) if "context" in call else run(call["arguments"])
-        if hasattr(type(value), "__await__"):
+        if "context" in call:
+            Context.live = Context(call["context"])
+            value = run(call["arguments"], Context.live)
+        else:
+            value = run(call["arguments"])
+        if hasattr(type(value), "__await__") and type(value) is not Envelope:
             value = Loop.finish(value)
         try:
             return b"result", encode(value)
@@ -179,11 +218,15 @@ def main() -> None:
     flush()
     send(b"ready", encode(ready))
     with open(CHANNEL, "rb", 65536) as channel:
+        Context.channel = channel
         for line in channel:
             if not line.endswith(b"\n"):
                 break
             started = perf_counter_ns()
             kind, payload = answer(run, scan(line.decode(), len("call "))[0])
+            if Context.live is not None:
+                with Context.lock:
+                    Context.live = None
             flush()
             send(kind, payload, (perf_counter_ns() - started) // 1000)
     os._exit(0)

@@ -131,6 +131,34 @@ function send(kind, payload, micros = 0) {
   channel.write(`${kind} ${micros} ${payload}\n`);
 }
 
+/** @type {Map<number, (envelope: unknown) => void>} */
+const awaited = new Map();
+let lastId = 0;
+
+/**
+ * Gives a context its `call`. The function that it returns ends that, once every nested call has its answer.
+ * @param {object} context
+ * @returns {() => Promise<void>}
+ */
+function allowCalls(context) {
+  /** @type {Promise<unknown>[]} */
+  const started = [];
+  let isLive = true;
+  /** @type {(skill: unknown, args?: unknown) => Promise<unknown>} */
+  const call = async (skill, args = {}) => {
+    if (!isLive) throw new Error("context.call works only until `run` returns");
+    const payload = encode({ skill, arguments: args });
+    started.push(new Promise((resolve) => awaited.set(++lastId, resolve)));
+    send("call", payload, lastId);
+    return started.at(-1);
+  };
+  Object.defineProperty(context, "call", { value: call });
+  return async () => {
+    while (started.length > 0) await Promise.all(started.splice(0));
+    isLive = false;
+  };
+}
+
 /** @typedef {(params: unknown, context: unknown) => unknown} Run */
 
 /**
@@ -140,13 +168,15 @@ function send(kind, payload, micros = 0) {
 async function answer(run, line) {
   const started = process.hrtime.bigint();
   let kind, payload;
+  const call = decode(line.slice("call ".length));
+  const endCalls = allowCalls(call.context);
   try {
-    const call = decode(line.slice("call ".length));
     [kind, payload] = ["result", encode(await run(call.arguments, call.context))];
   } catch (error) {
     [kind, payload] =
       error instanceof Unusable ? ["unusable", encode({ message: error.describe() })] : ["raised", fault(error)];
   }
+  await endCalls();
   send(kind, payload, Number((process.hrtime.bigint() - started) / 1000n));
 }
 
@@ -174,9 +204,17 @@ async function main(entry) {
   channel.on("data", (/** @type {string} */ chunk) => {
     pending += chunk;
     if (!chunk.endsWith("\n")) return;
-    const line = pending;
+    const lines = pending.slice(0, -1).split("\n");
     pending = "";
-    void answer(run, line);
+    for (const line of lines) {
+      if (line.startsWith("call ")) {
+        void answer(run, line);
+      } else {
+        const { id, envelope } = decode(line.slice("reply ".length));
+        awaited.get(id)?.(envelope);
+        awaited.delete(id);
+      }
+    }
   });
   channel.on("close", () => process.exit());
   send("ready", '{"context":true}');

@@ -42,7 +42,8 @@ impl Site {
             "database": {"timeout": "30s", "connections": 4},
             "scan": {"interval": "100ms", "settle": "60ms", "ready_timeout": "80s"},
             "calls": {"retry_delay": "5ms", "timeout": "80s", "queue_timeout": "80s"},
-            "routing": {"model": "none", "timeout": "80s"},
+            "gate": {"enabled": false},
+        "routing": {"model": "none", "timeout": "80s"},
             "workers": {"python": programs::python()},
             "sandbox": {"paths": [{"path": root.join("out"), "write": true, "skills": "*"}]},
         });

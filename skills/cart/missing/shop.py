@@ -1,0 +1,1 @@
+../../shop/shop.py

@@ -1,0 +1,191 @@
+//! A call that has children: the steps of a pipeline, or what a skill starts with `context.call`.
+//!
+//! Children take the one call path, as the root's caller and on its catalog. Their parent sets what they may be, and
+//! learns what they have written.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::{Call, CallPath, Invocation, Keying, Origin, admit::Admitted};
+use crate::{
+    config::Limits,
+    envelope::{Code, Envelope, Failure},
+    runtime::Outcome,
+    skill::Skill,
+    store::{Decision, SUCCESS},
+};
+
+pub struct Parent {
+    pub id: String,
+    skill: Arc<Skill>,
+    above: Option<Arc<Parent>>,
+    /// The slots that it and its ancestors hold, and that another call could wait for.
+    pub slots: Vec<Arc<str>>,
+    /// A pipeline's approval covers its steps.
+    pub approval: Option<Decision>,
+    /// What its children's keys start with.
+    pub key: String,
+    /// Values that its children's records must not hold either.
+    pub sensitive: Vec<String>,
+    below: Mutex<Below>,
+}
+
+/// What has happened below a parent, at any depth.
+#[derive(Default)]
+pub struct Below {
+    pub skills: BTreeSet<String>,
+    pub sensitive: BTreeSet<String>,
+    writes: Vec<Write>,
+    calls: usize,
+    has_ended: bool,
+}
+
+/// A possible write that has run.
+#[derive(Clone, Serialize)]
+struct Write {
+    skill: String,
+    invocation_id: String,
+    status: &'static str,
+    #[serde(skip)]
+    in_doubt: bool,
+}
+
+impl CallPath {
+    /// Starts a child. `place` tells it from its parent's other children; without one, it is the next nested call.
+    pub(super) fn child(
+        self: &Arc<Self>,
+        (invocation, admitted): (&Invocation, &Admitted),
+        call: Call,
+        place: Option<String>,
+        deadline: Instant,
+    ) -> impl Future<Output = Envelope> + use<> {
+        let origin = admitted.children.get_or_init(|| {
+            let above = invocation.origin.parent.clone();
+            let parent = Parent {
+                id: invocation.record.id.clone(),
+                skill: admitted.skill.clone(),
+                slots: admitted.holding.contested.clone(),
+                approval: invocation.record.approval.clone().filter(|_| admitted.skill.pipeline().is_some()),
+                key: admitted.keys.forwarded.clone().unwrap_or_else(|| invocation.record.id.clone()),
+                sensitive: invocation.sensitive.iter().chain(admitted.secrets.values()).cloned().collect(),
+                below: Mutex::default(),
+                above,
+            };
+            Arc::new(Origin { parent: Some(Arc::new(parent)), ..Origin::clone(&invocation.origin) })
+        });
+        let place = place.unwrap_or_else(|| admitted.next_nested().to_string());
+        let timeout = Some(deadline.saturating_duration_since(Instant::now()));
+        self.spawn(origin, Call { keying: Keying::Child { place }, timeout, ..call }, invocation.catalog.clone())
+    }
+}
+
+impl Parent {
+    /// It, and those above it.
+    fn line(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |parent| parent.above.as_deref())
+    }
+
+    pub fn below(&self) -> MutexGuard<'_, Below> {
+        self.below.lock().unwrap()
+    }
+
+    /// How many workers wait for its children.
+    pub fn level(&self) -> usize {
+        self.line().filter(|parent| parent.skill.pipeline().is_none()).count()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.line().any(|parent| parent.below().has_ended)
+    }
+
+    /// Whether it may have this child. `owner` is the skill whose guards apply.
+    pub fn admit(&self, child: &Skill, owner: &Skill, limits: &Limits) -> Result<(), Failure> {
+        let mut calls = 0;
+        for mut below in self.line().map(Self::below) {
+            below.skills.insert(owner.name.clone());
+            below.calls += 1;
+            calls = below.calls;
+        }
+        let (name, own) = (&owner.name, &self.skill.name);
+        let (code, problem) = if self.line().any(|parent| parent.skill.name == child.name) {
+            (Code::Forbidden, format!("`{name}` is already running above this call, and may not call itself"))
+        } else if self.line().count() >= limits.call_depth {
+            (Code::TooLarge, format!("Calls may nest {} deep (`limits.call_depth`)", limits.call_depth))
+        } else if calls > limits.child_calls {
+            (Code::TooLarge, format!("One call may have {} calls below it (`limits.child_calls`)", limits.child_calls))
+        } else if child.is_possible_write() && !self.skill.is_possible_write() {
+            (Code::Forbidden, format!("`{own}` is a read, so it may call only reads, and `{name}` is not one"))
+        } else if owner.confirmation_required && self.approval.is_none() {
+            (Code::Forbidden, format!("`{name}` needs an approval, so only a caller or a pipeline may call it"))
+        } else {
+            return Ok(());
+        };
+        Err(Failure::new(code, problem + "."))
+    }
+
+    /// A child's cached result came from these skills.
+    pub fn note_called(&self, skills: &BTreeSet<String>) {
+        self.line().for_each(|parent| parent.below().skills.extend(skills.iter().cloned()));
+    }
+
+    /// Learns how a child has ended.
+    pub fn note(&self, child: &Invocation, skill: &Skill, outcome: &Outcome) {
+        let has_written = skill.is_possible_write() && skill.pipeline().is_none() && child.record.executed;
+        let write = has_written.then(|| Write {
+            skill: skill.name.clone(),
+            invocation_id: child.record.id.clone(),
+            status: outcome.failure().map_or(SUCCESS, |failure| failure.code.as_str()),
+            in_doubt: matches!(outcome, Outcome::Lost(_)),
+        });
+        for mut below in self.line().map(Self::below) {
+            below.writes.extend(write.clone());
+            below.sensitive.extend(child.sensitive.iter().cloned());
+        }
+    }
+
+    /// Lets no more children start, and has a failure own up to their writes. True if none has run.
+    pub fn end(&self, outcome: &mut Outcome) -> bool {
+        let mut below = self.below();
+        below.has_ended = true;
+        let Some(mut failure) = outcome.failure().filter(|_| !below.writes.is_empty()).cloned() else {
+            return below.writes.is_empty();
+        };
+        let in_doubt = matches!(outcome, Outcome::Lost(_))
+            || failure.may_have_run()
+            || below.writes.iter().any(|write| write.in_doubt);
+        let mut made: Vec<_> =
+            below.writes.iter().filter(|write| write.status == SUCCESS).map(|it| &*it.skill).collect();
+        let count = made.len();
+        made.dedup();
+        if count > 0 {
+            failure.message += &format!(
+                " Already done, and not undone: {}, by `{}`. Do not call `{}` again, which would repeat that. Tell the \
+                 user what was done and what was not.",
+                crate::result::count(count, "write"),
+                made.join("`, `"),
+                self.skill.name,
+            );
+            failure.details.shift_remove("retry_after_ms");
+            failure.retryable = false;
+        }
+        // Any other code would say that nothing has run.
+        failure.code = match failure.code {
+            Code::Timeout | Code::SkillCrashed if in_doubt => failure.code,
+            _ if in_doubt => Code::OutcomeUnknown,
+            Code::InvalidOutput => failure.code,
+            _ => Code::SkillError,
+        };
+        failure = failure.with("writes", json!(below.writes));
+        *outcome = match in_doubt {
+            true => Outcome::Lost(failure.with("invocation_id", Value::from(&*self.id))),
+            false => Outcome::Failed(failure),
+        };
+        false
+    }
+}
