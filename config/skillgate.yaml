@@ -143,7 +143,7 @@ routing:
 
 # What a new revision must pass before it replaces the one that serves.
 gate:
-  enabled: false
+  enabled: true
   # The percentage of a read's `arguments` cases in its evals.yaml.
   min_pass: 95
   # The project whose secrets and settings those cases run with.

@@ -26,6 +26,9 @@ pub struct Meta {
     pub attempts: u32,
     pub replayed: bool,
     pub cached: bool,
+    /// Present when the call was only validated, and `data` is its normalized arguments.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dry_run: bool,
     /// Fields that the skill returned beside its `data`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub extra: Option<Map<String, Value>>,

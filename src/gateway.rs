@@ -12,6 +12,7 @@ use crate::{
     catalog::Loader,
     client,
     config::Config,
+    quality::Gatekeeper,
     route::Router,
     runtime::Runtime,
     store::Store,
@@ -66,6 +67,7 @@ impl Gateway {
             approvals: approvals.clone(),
         })
         .await?;
+        loader.set_gate(Gatekeeper { config: config.clone(), calls: calls.clone(), router: router.clone() });
         let tools = ToolLists::new(loader.clone(), router.clone(), builtins.clone(), config.limits.description_chars);
         let stopping = CancellationToken::new();
         let gateway = Arc::new(Self {

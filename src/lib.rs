@@ -16,6 +16,7 @@ mod http;
 mod json;
 mod mcp;
 mod provider;
+mod quality;
 mod resolve;
 mod result;
 mod route;

@@ -41,6 +41,16 @@ pub fn allow(caller: &Caller, skill: &str) -> Result<(), Failure> {
     ))
 }
 
+/// All at once, so that a pipeline does not stop halfway for this.
+pub fn allow_steps(caller: &Caller, skill: &Skill) -> Result<(), Failure> {
+    skill.links.revisions.keys().try_for_each(|step| allow(caller, step))
+}
+
+/// Whether to offer a skill to this caller's model.
+pub fn may_call(caller: &Caller, skill: &Skill) -> bool {
+    caller.allows(&skill.name) && skill.links.revisions.keys().all(|step| caller.allows(step))
+}
+
 pub fn unknown(catalog: &Catalog, caller: &Caller, name: &str) -> Failure {
     let allowed = catalog.serving().filter(|skill| caller.allows(&skill.name));
     // Suggest names in the spelling that the caller seems to use.

@@ -96,7 +96,7 @@ impl ToolLists {
         let mut omitted = Vec::new();
         let named = selection.names.as_ref().map(|names| self.resolve(&catalog, caller, names, &mut omitted));
         let keep = |skill: &Skill| {
-            caller.allows(&skill.name)
+            resolve::may_call(caller, skill)
                 && named.iter().all(|named| named.contains(&skill.name))
                 && selection.rules.admit(skill)
         };

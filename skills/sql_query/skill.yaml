@@ -32,6 +32,8 @@ output:
     rows: {type: array, items: {type: array}}
     truncated: {type: boolean}
 readonly: true
+# Free SQL is what this sample shows how to bound.
+lint: {ignore: [catch-all-parameter]}
 timeout: 10s
 permissions: {network: false}
 tags: [data]
@@ -40,6 +42,6 @@ applicable_scenes:
   - List the refunded orders
   - 每家门店的销售额是多少
 negative_examples:
-  - Delete order 81
+  - Delete an order
   - 修改商品价格
 trigger_keywords: [sql, database, 数据库, 统计]

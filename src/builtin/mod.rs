@@ -110,7 +110,7 @@ impl Builtins {
 
     async fn search(&self, arguments: &Value, caller: &Caller) -> Result<Value, Failure> {
         let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
-        let ask = Ask { query, limit, threshold: None, keep: &|skill| caller.allows(&skill.name) };
+        let ask = Ask { query, limit, threshold: None, keep: &|skill| resolve::may_call(caller, skill) };
         let (routed, _) = self.router.route(ask).await?;
         let line =
             |skill: &Skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)});

@@ -14,7 +14,7 @@ use super::{
     Call, CallPath, Invocation, Keying, Origin, cache,
     claim::{Holding, Standing},
     keys,
-    parent::Parent,
+    parent::{Parent, Trail},
 };
 use crate::{
     catalog::Catalog,
@@ -74,6 +74,8 @@ pub struct CallKeys {
     pub business: Option<(Key, Vec<String>)>,
     /// The key as the skill and its upstream see it.
     pub forwarded: Option<String>,
+    /// A skill that requires a key runs without one: its client cannot send any, or its root has one.
+    pub is_waived: bool,
 }
 
 impl CallKeys {
@@ -101,6 +103,8 @@ impl CallPath {
         call.unwrap_lazy(limits.nesting, &mut invocation.record.repairs);
         let named = self.look_up(&catalog, &call.skill, &mut invocation.record.repairs);
         let found = named.skill.map(Arc::as_ref);
+        call.dry_run |= found
+            .is_some_and(|skill| matches!(skill.run, Run::Draft) || call.spares_writes && skill.is_possible_write());
         invocation.name(named.own_name.unwrap_or(named.name), found);
         invocation.result_chars = Some(found.and_then(|skill| skill.result_chars).unwrap_or(limits.result_chars));
         let mut arguments = invocation.take_arguments(&named, std::mem::take(&mut call.arguments), limits.nesting);
@@ -124,7 +128,7 @@ impl CallPath {
             (Some(sent), Keying::Turn { position, fingerprint, .. }, _) => {
                 let turn = self.keys.sent(&caller.name, &sent, fingerprint.clone());
                 let own = Some(self.keys.at_position(&turn, *position));
-                CallKeys { own, turn: Some(turn), forwarded: Some(format!("{sent}#{position}")), business: None }
+                CallKeys { own, turn: Some(turn), forwarded: Some(format!("{sent}#{position}")), ..CallKeys::default() }
             }
             (Some(sent), _, Ok(arguments)) => {
                 let fingerprint =
@@ -137,9 +141,11 @@ impl CallPath {
             }
             _ => CallKeys::default(),
         };
+        keys.is_waived =
+            origin.parent.as_ref().map_or(matches!(call.keying, Keying::Optional), |parent| parent.is_covered);
         let mut holding = Holding::default();
         if let Standing::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
-            return self.repeat(caller, earlier);
+            return self.repeat(&catalog, caller, earlier);
         }
 
         // Resolve, normalize and validate.
@@ -157,18 +163,25 @@ impl CallPath {
             }
             None => skill.clone(),
         };
-        // Before the first step, so that a pipeline does not stop halfway for this.
-        skill.links.revisions.keys().try_for_each(|step| resolve::allow(caller, step))?;
+        resolve::allow_steps(caller, &skill)?;
         if let (Some(parent), Keying::Child { place }) = (&origin.parent, &call.keying) {
+            let generation = |name: &String| (name.clone(), self.upstreams.generation(name));
+            let skills = (!owner.revision.is_empty()).then(|| (owner.name.clone(), owner.revision.clone()));
+            let upstreams = owner.depends_on.iter().map(generation).collect();
+            parent.follow(&Trail { skills: skills.into_iter().collect(), upstreams, ..Trail::default() });
             parent.admit(&skill, &owner, limits)?;
             invocation.record.approval = parent.approval.clone().filter(|_| owner.confirmation_required);
             keys.forwarded = skill.is_possible_write().then(|| format!("{}#{place}", parent.key));
             invocation.record.idempotency_key = keys.forwarded.clone();
         }
-        let secrets = self.parts.grants.secrets(&owner, &caller.project)?;
+        let secrets = match self.parts.grants.secrets(&owner, &caller.project) {
+            Err(_) if call.dry_run && self.parts.config.evaluates => BTreeMap::new(),
+            secrets => secrets?,
+        };
         let secret_mask = Mask::new(secrets.values().cloned());
         secret_mask.value(&mut invocation.record.arguments);
-        if call.dry_run || matches!(skill.run, Run::Draft) {
+        if call.dry_run {
+            invocation.is_dry_run = true;
             return Ok(Admission::DryRun(arguments));
         }
 
@@ -177,12 +190,9 @@ impl CallPath {
             invocation.record.idempotency_key.get_or_insert_with(|| business.id.clone());
             (keys.forwarded, keys.business) = (Some(business.id.clone()), Some((business, names.clone())));
             if let Standing::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
-                return self.repeat(caller, earlier);
+                return self.repeat(&catalog, caller, earlier);
             }
-        } else if owner.idempotency == Idempotency::Required
-            && keys.own.is_none()
-            && !matches!(call.keying, Keying::Optional | Keying::Child { .. })
-        {
+        } else if owner.idempotency == Idempotency::Required && keys.own.is_none() && !keys.is_waived {
             return Err(keys::required(&owner.name));
         }
         if matches!(call.keying, Keying::Turn { held_back: true, .. }) && skill.is_possible_write() {
@@ -206,7 +216,7 @@ impl CallPath {
             changed_nothing: false,
         });
         match self.claim(invocation, &mut admitted).await? {
-            Standing::Taken(earlier) => self.repeat(caller, earlier),
+            Standing::Taken(earlier) => self.repeat(&catalog, caller, earlier),
             Standing::Ours => Ok(Admission::Run(admitted)),
         }
     }
@@ -215,8 +225,7 @@ impl CallPath {
         let id = self.keys.hmac(|mac| {
             let mac = mac.text("cache").text(&skill.revision).text(&origin.caller.name).text(&origin.caller.project);
             let mac = mac.text(origin.on_behalf_of.as_deref().unwrap_or_default()).value(arguments);
-            let upstreams = skill.depends_on.iter().chain(&skill.links.upstreams);
-            upstreams.fold(mac, |mac, name| mac.text(&self.upstreams.generation(name).to_string()))
+            skill.depends_on.iter().fold(mac, |mac, name| mac.text(&self.upstreams.generation(name).to_string()))
         });
         cache::Key { id, level: origin.parent.as_ref().map_or(0, |parent| parent.level()) }
     }
@@ -270,8 +279,10 @@ impl CallPath {
     }
 
     /// A caller that has lost a skill has lost its stored results too.
-    fn repeat(&self, caller: &Caller, earlier: Box<Record>) -> Result<Admission, Failure> {
+    fn repeat(&self, catalog: &Catalog, caller: &Caller, earlier: Box<Record>) -> Result<Admission, Failure> {
         self.allow(caller, earlier.skill.as_deref())?;
+        let live = earlier.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
+        live.map_or(Ok(()), |skill| resolve::allow_steps(caller, skill))?;
         Ok(Admission::Repeat(earlier))
     }
 }

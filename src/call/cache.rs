@@ -1,7 +1,7 @@
 //! Results of reads that others may use: for a while after they end, and while they are still running.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
@@ -13,7 +13,8 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::{envelope::Failure, runtime::Outcome, skill::Skill, trust::Caller};
+use super::parent::Trail;
+use crate::{envelope::Failure, runtime::Outcome, skill::Skill};
 
 /// What an entry costs beside its result.
 const OVERHEAD_BYTES: usize = 400;
@@ -38,8 +39,7 @@ pub struct Shared {
     result: Result<Box<str>, Failure>,
     /// A revision that is loaded again starts afresh.
     skill: Weak<Skill>,
-    /// The skills that it called, which a caller must be allowed too.
-    called: BTreeSet<String>,
+    pub trail: Trail,
     lifetime: Duration,
 }
 
@@ -80,14 +80,12 @@ impl Cache {
         &self,
         key: &Key,
         skill: &Arc<Skill>,
-        caller: &Caller,
+        holds: &(dyn Fn(&Trail) -> bool + Sync),
         may_lead: bool,
         by: Option<Instant>,
     ) -> Found {
         let name = format!("{} {}", key.id, key.level);
-        let is_usable = |shared: &Arc<Shared>| {
-            shared.skill.as_ptr() == Arc::as_ptr(skill) && shared.called.iter().all(|name| caller.allows(name))
-        };
+        let is_usable = |shared: &Arc<Shared>| shared.skill.as_ptr() == Arc::as_ptr(skill) && holds(&shared.trail);
         loop {
             let mut flight = {
                 let mut flights = self.flights.lock().unwrap();
@@ -121,7 +119,7 @@ impl Cache {
         }
     }
 
-    pub fn share(&self, flight: Flight, skill: &Arc<Skill>, outcome: &Outcome, called: BTreeSet<String>) {
+    pub fn share(&self, flight: Flight, skill: &Arc<Skill>, outcome: &Outcome, trail: Trail) {
         let result = match outcome {
             Outcome::Success { data, extra } => {
                 Ok(serde_json::to_string(&(data, extra)).expect("values are JSON").into())
@@ -130,7 +128,7 @@ impl Cache {
             Outcome::NotStarted(_) => return,
         };
         let lifetime = skill.cache.unwrap_or_default();
-        let shared = Arc::new(Shared { result, skill: Arc::downgrade(skill), called, lifetime });
+        let shared = Arc::new(Shared { result, skill: Arc::downgrade(skill), trail, lifetime });
         if shared.result.is_ok() {
             self.entries.invalidate(&flight.id);
             self.entries.insert(flight.id.clone(), shared.clone());
@@ -150,10 +148,6 @@ impl Shared {
             }
             Err(failure) => Outcome::Failed(failure.clone()),
         }
-    }
-
-    pub fn called(&self) -> &BTreeSet<String> {
-        &self.called
     }
 }
 

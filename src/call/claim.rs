@@ -111,13 +111,10 @@ impl CallPath {
         let needs_approval = owner.confirmation_required && invocation.origin.parent.is_none();
         let is_plain_read =
             !possible_write && !admitted.keys.is_keyed() && !needs_approval && invocation.answer_at.is_none();
-        if let Some(key) = &admitted.cache_key {
-            let by = invocation.deadline.into_iter().chain(invocation.answer_at).min();
-            if let Found::Shared(shared) =
-                Box::pin(self.cache.find(key, &admitted.skill, &invocation.origin.caller, false, by)).await
-            {
-                admitted.shared = Some(shared);
-            }
+        if admitted.cache_key.is_some()
+            && let Found::Shared(shared) = Box::pin(self.find_shared(invocation, admitted, false)).await
+        {
+            admitted.shared = Some(shared);
         }
         let queue_until = invocation.by(Instant::now() + self.parts.config.calls.queue_timeout);
         loop {
@@ -156,7 +153,7 @@ impl CallPath {
     /// How many calls of a skill can run at once.
     pub(super) fn room_for(&self, skill: &Skill) -> usize {
         let own = stated_concurrency(skill).unwrap_or_else(|| self.parts.runtime.default_concurrency(skill));
-        skill.depends_on.iter().map(|name| self.upstreams.concurrency(name)).fold(own, usize::min)
+        skill.own_upstreams().iter().map(|name| self.upstreams.concurrency(name)).fold(own, usize::min)
     }
 
     /// The skill's slot, and one of each upstream that no ancestor has already.
@@ -173,7 +170,7 @@ impl CallPath {
         holding.contested = origin.parent.iter().flat_map(|parent| parent.slots.clone()).collect();
         let slot_name = |upstream: &String| Arc::from(format!("\n{upstream}"));
         let upstreams: Vec<_> =
-            skill.depends_on.iter().filter(|it| !holding.contested.contains(&slot_name(it))).collect();
+            skill.own_upstreams().iter().filter(|it| !holding.contested.contains(&slot_name(it))).collect();
         self.upstreams.check(upstreams.iter().copied())?;
 
         // Where the skill states no limit, the runtime's own bounds a child.

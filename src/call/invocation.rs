@@ -35,6 +35,7 @@ pub struct Invocation {
     pub sensitive: Vec<String>,
     pub result_chars: Option<usize>,
     has_output_schema: bool,
+    pub is_dry_run: bool,
     /// Taken by the first reply.
     pub reply: Option<oneshot::Sender<Envelope>>,
 }
@@ -70,6 +71,7 @@ impl Invocation {
 
             result_chars: None,
             has_output_schema: false,
+            is_dry_run: false,
             reply: Some(reply),
         }
     }
@@ -152,6 +154,7 @@ impl Invocation {
     /// Only the first reply counts: a call that was answered `in_progress` still runs to its end.
     pub fn reply(&mut self, mut envelope: Envelope) {
         (envelope.meta.result_chars, envelope.meta.has_output_schema) = (self.result_chars, self.has_output_schema);
+        envelope.meta.dry_run = self.is_dry_run;
         if let Some(reply) = self.reply.take() {
             _ = reply.send(envelope);
         }

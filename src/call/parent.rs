@@ -4,7 +4,7 @@
 //! learns what they have written.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex, MutexGuard},
 };
 
@@ -31,6 +31,8 @@ pub struct Parent {
     pub approval: Option<Decision>,
     /// What its children's keys start with.
     pub key: String,
+    /// Whether a retry of the root is safe, or its client cannot send keys.
+    pub is_covered: bool,
     /// Values that its children's records must not hold either.
     pub sensitive: Vec<String>,
     below: Mutex<Below>,
@@ -39,11 +41,22 @@ pub struct Parent {
 /// What has happened below a parent, at any depth.
 #[derive(Default)]
 pub struct Below {
-    pub skills: BTreeSet<String>,
-    pub sensitive: BTreeSet<String>,
+    pub trail: Trail,
+    /// A read has failed every one of its attempts.
+    pub has_given_up: bool,
     writes: Vec<Write>,
     calls: usize,
     has_ended: bool,
+}
+
+/// What went into a result besides its own skill and arguments.
+#[derive(Default, Clone)]
+pub struct Trail {
+    /// Revisions, by skill.
+    pub skills: BTreeMap<String, String>,
+    /// Generations, by upstream, from before it was first read.
+    pub upstreams: BTreeMap<String, u64>,
+    pub sensitive: BTreeSet<String>,
 }
 
 /// A possible write that has run.
@@ -54,6 +67,9 @@ struct Write {
     status: &'static str,
     #[serde(skip)]
     in_doubt: bool,
+    /// It succeeded, or only its result was unusable.
+    #[serde(skip)]
+    is_made: bool,
 }
 
 impl CallPath {
@@ -74,6 +90,7 @@ impl CallPath {
                 approval: invocation.record.approval.clone().filter(|_| admitted.skill.pipeline().is_some()),
                 key: admitted.keys.forwarded.clone().unwrap_or_else(|| invocation.record.id.clone()),
                 sensitive: invocation.sensitive.iter().chain(admitted.secrets.values()).cloned().collect(),
+                is_covered: admitted.keys.is_keyed() || admitted.keys.is_waived,
                 below: Mutex::default(),
                 above,
             };
@@ -81,7 +98,18 @@ impl CallPath {
         });
         let place = place.unwrap_or_else(|| admitted.next_nested().to_string());
         let timeout = Some(deadline.saturating_duration_since(Instant::now()));
-        self.spawn(origin, Call { keying: Keying::Child { place }, timeout, ..call }, invocation.catalog.clone())
+        let root = origin.parent.iter().flat_map(|parent| parent.line()).last().expect("a child has a parent");
+        let (mut below, most) = (root.below(), self.parts.config.limits.child_calls);
+        below.calls += 1;
+        let too_many =
+            || Failure::new(Code::TooLarge, format!("One call may have {most} calls below it (`limits.child_calls`)."));
+        let refusal = (below.calls > most).then(too_many);
+        drop(below);
+        self.spawn(
+            origin,
+            Call { keying: Keying::Child { place }, timeout, refusal, ..call },
+            invocation.catalog.clone(),
+        )
     }
 }
 
@@ -106,19 +134,14 @@ impl Parent {
 
     /// Whether it may have this child. `owner` is the skill whose guards apply.
     pub fn admit(&self, child: &Skill, owner: &Skill, limits: &Limits) -> Result<(), Failure> {
-        let mut calls = 0;
-        for mut below in self.line().map(Self::below) {
-            below.skills.insert(owner.name.clone());
-            below.calls += 1;
-            calls = below.calls;
-        }
+        let has_doubt = self.line().any(|parent| parent.below().writes.iter().any(|write| write.in_doubt));
         let (name, own) = (&owner.name, &self.skill.name);
         let (code, problem) = if self.line().any(|parent| parent.skill.name == child.name) {
             (Code::Forbidden, format!("`{name}` is already running above this call, and may not call itself"))
         } else if self.line().count() >= limits.call_depth {
             (Code::TooLarge, format!("Calls may nest {} deep (`limits.call_depth`)", limits.call_depth))
-        } else if calls > limits.child_calls {
-            (Code::TooLarge, format!("One call may have {} calls below it (`limits.child_calls`)", limits.child_calls))
+        } else if child.is_possible_write() && has_doubt {
+            (Code::Skipped, format!("`{name}` was not run, because an earlier write of this call is in doubt"))
         } else if child.is_possible_write() && !self.skill.is_possible_write() {
             (Code::Forbidden, format!("`{own}` is a read, so it may call only reads, and `{name}` is not one"))
         } else if owner.confirmation_required && self.approval.is_none() {
@@ -129,9 +152,15 @@ impl Parent {
         Err(Failure::new(code, problem + "."))
     }
 
-    /// A child's cached result came from these skills.
-    pub fn note_called(&self, skills: &BTreeSet<String>) {
-        self.line().for_each(|parent| parent.below().skills.extend(skills.iter().cloned()));
+    pub fn follow(&self, trail: &Trail) {
+        for mut below in self.line().map(Self::below) {
+            below.trail.skills.extend(trail.skills.clone());
+            below.trail.sensitive.extend(trail.sensitive.iter().cloned());
+            for (name, generation) in &trail.upstreams {
+                let known = below.trail.upstreams.entry(name.clone()).or_insert(*generation);
+                *known = (*known).min(*generation);
+            }
+        }
     }
 
     /// Learns how a child has ended.
@@ -142,10 +171,12 @@ impl Parent {
             invocation_id: child.record.id.clone(),
             status: outcome.failure().map_or(SUCCESS, |failure| failure.code.as_str()),
             in_doubt: matches!(outcome, Outcome::Lost(_)),
+            is_made: outcome.failure().is_none_or(|failure| failure.code == Code::InvalidOutput),
         });
         for mut below in self.line().map(Self::below) {
             below.writes.extend(write.clone());
-            below.sensitive.extend(child.sensitive.iter().cloned());
+            below.trail.sensitive.extend(child.sensitive.iter().cloned());
+            below.has_given_up |= child.record.attempts > 1 && outcome.failure().is_some();
         }
     }
 
@@ -153,17 +184,20 @@ impl Parent {
     pub fn end(&self, outcome: &mut Outcome) -> bool {
         let mut below = self.below();
         below.has_ended = true;
-        let Some(mut failure) = outcome.failure().filter(|_| !below.writes.is_empty()).cloned() else {
+        let doubted = below.writes.iter().find(|write| write.in_doubt);
+        // Code may ignore a failed call, and its caller must still learn of the doubt.
+        let ignored = doubted
+            .map(|write| Failure::new(Code::OutcomeUnknown, format!("Its call of `{}` was interrupted.", write.skill)));
+        let Some(mut failure) = outcome.failure().cloned().or(ignored).filter(|_| !below.writes.is_empty()) else {
             return below.writes.is_empty();
         };
-        let in_doubt = matches!(outcome, Outcome::Lost(_))
-            || failure.may_have_run()
-            || below.writes.iter().any(|write| write.in_doubt);
-        let mut made: Vec<_> =
-            below.writes.iter().filter(|write| write.status == SUCCESS).map(|it| &*it.skill).collect();
+        let in_doubt = matches!(outcome, Outcome::Lost(_)) || failure.may_have_run() || doubted.is_some();
+        let mut made: Vec<_> = below.writes.iter().filter(|write| write.is_made).map(|it| &*it.skill).collect();
         let count = made.len();
         made.dedup();
         if count > 0 {
+            let advised = [" Correct it and call again.", " Correct them and call again."];
+            failure.message = advised.iter().fold(failure.message, |message, advice| message.replace(advice, ""));
             failure.message += &format!(
                 " Already done, and not undone: {}, by `{}`. Do not call `{}` again, which would repeat that. Tell the \
                  user what was done and what was not.",

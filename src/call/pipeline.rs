@@ -3,11 +3,15 @@
 //! A read starts as soon as the aliases that it uses are there. A possible write waits for every step before it, and
 //! holds back those after it.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::{task::block_in_place, time::Instant};
 
 use super::{Call, CallPath, Invocation, admit::Admitted};
 use crate::{
@@ -21,6 +25,8 @@ use crate::{
 
 /// The items of one `for_each` that run at once, whatever their skill allows.
 const MOST_AT_ONCE: usize = 128;
+/// For the templates of all of them.
+const LONGEST_RENDERING: Duration = Duration::from_secs(5);
 
 /// What templates can name, beside the input.
 type Names<'a> = Vec<(&'a str, Value)>;
@@ -59,7 +65,7 @@ impl<'a> Run<'a> {
         let mut names = Names::new();
         let data = self.steps(&pipeline.steps, &mut names).await.and_then(|end| match (end, &pipeline.returns) {
             (End::Last(_), Some(returns)) => {
-                let data = self.render(returns, &names, None).map(Option::unwrap_or_default);
+                let data = self.render(returns, &names).map(Option::unwrap_or_default);
                 let data = data.and_then(|data| self.spend(&data, &mut self.budget()).map(|()| data));
                 data.map_err(|failure| Failure { message: format!("`returns` failed: {}", failure.message), ..failure })
             }
@@ -77,7 +83,7 @@ impl<'a> Run<'a> {
             let Some((step, stop)) = stopped else { return Ok(End::Last(last)) };
             match stop {
                 Stop::Failed { envelope, .. }
-                    if !step.error_branch.is_empty() && !envelope.error.as_ref().is_some_and(Failure::may_have_run) =>
+                    if !step.error_branch.is_empty() && !self.may_have_written(step, &envelope) =>
                 {
                     names.push(("error", json!(envelope.error)));
                     names.extend(step.alias.as_deref().map(|alias| (alias, json!(envelope))));
@@ -124,25 +130,35 @@ impl<'a> Run<'a> {
 
     /// Every item's arguments are made first, so that a mistake in them stops the step before any item runs.
     fn calls(&self, step: &Step, names: &Names) -> Result<Calls, Failure> {
-        let when = step.when.as_ref().map(|when| self.render(when, names, None)).transpose()?;
+        let when = step.when.as_ref().map(|when| self.render(when, names)).transpose()?;
         if when.is_some_and(|value| !value.as_ref().is_some_and(is_true)) {
             return Ok(Calls::Skipped);
         }
-        let mut budget = self.budget();
-        let mut arguments = |item| {
-            let rendered = step.input.as_ref().map(|input| self.render(input, names, item)).transpose()?;
+        let (mut budget, until) = (self.budget(), self.deadline.min(Instant::now() + LONGEST_RENDERING));
+        let scope = self.scope(&step.variables, names);
+        let mut arguments = |item: Option<(usize, &Value)>| {
+            let index = json!(item.map(|(index, _)| index));
+            let inner = scope.with(item.into_iter().flat_map(|(_, item)| [("item", item), ("index", &index)]));
+            let rendered = step.input.as_ref().map(|input| self.render_in(input, &inner)).transpose()?;
             let arguments = rendered.map_or_else(|| self.admitted.arguments.clone(), Option::unwrap_or_default);
+            if item.is_some() && Instant::now() > until {
+                return Err(
+                    Failure::new(Code::Timeout, "Its templates take too long for so many items.").retryable(false)
+                );
+            }
             self.spend(&arguments, &mut budget).map(|()| arguments)
         };
         let Some(list) = &step.for_each else { return arguments(None).map(Calls::One) };
         let most = self.limits().for_each;
-        match self.render(list, names, None)?.unwrap_or_default() {
+        match self.render(list, names)?.unwrap_or_default() {
             Value::Array(items) if items.len() > most => {
                 let message = format!("`for_each` takes {most} items (`limits.for_each`), and got {}.", items.len());
                 Err(Failure::new(Code::TooLarge, message + " Ask for fewer."))
             }
             Value::Array(items) => {
-                items.iter().enumerate().map(|item| arguments(Some(item))).collect::<Result<_, _>>().map(Calls::Each)
+                // Other calls on this thread move elsewhere meanwhile.
+                block_in_place(|| items.iter().enumerate().map(|item| arguments(Some(item))).collect::<Result<_, _>>())
+                    .map(Calls::Each)
             }
             other => Err(mistake(&format!("`for_each` needs a list, and got {}", result::type_name(&other)))),
         }
@@ -190,22 +206,39 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// An optional argument that was not given leaves its field out.
-    fn render(&self, tree: &Tree, names: &Names, item: Option<(usize, &Value)>) -> Result<Option<Value>, Failure> {
-        let (variables, index) = (tree.variables(), json!(item.map(|(index, _)| index)));
-        let of_item = item.into_iter().flat_map(|(_, item)| [("item", item), ("index", &index)]);
-        // The latest first, since an error branch inside another has an `error` of its own.
-        let bound = names.iter().rev().map(|(name, value)| (*name, value));
-        let mut roots: Vec<_> =
-            of_item.chain(bound).chain(INPUT.map(|name| (name, &self.admitted.arguments))).collect();
-        let mut used: Vec<_> = variables.iter().filter_map(|path| path.split('.').next()).collect();
-        used.dedup();
-        roots.retain(|(name, _)| used.iter().position(|it| it == name).map(|at| used.swap_remove(at)).is_some());
+    fn render(&self, tree: &Tree, names: &Names) -> Result<Option<Value>, Failure> {
+        self.render_in(tree, &self.scope(&tree.variables(), names))
+    }
+
+    /// Only what these paths start at, since the engine gets a copy.
+    fn scope<'b>(&'b self, paths: &BTreeSet<String>, names: &'b Names) -> Scope<'b> {
+        let used: BTreeSet<_> = paths.iter().filter_map(|path| path.split('.').next()).collect();
+        let input = INPUT.map(|name| (name, &self.admitted.arguments));
+        // The latest stays, since an error branch inside another has an `error` of its own.
+        let roots = input.into_iter().chain(names.iter().map(|(name, value)| (*name, value)));
+        Scope::new(roots.filter(|(name, _)| used.contains(name)).collect::<BTreeMap<_, _>>(), self.limits())
+    }
+
+    /// A declared argument that was not given leaves its field out.
+    fn render_in(&self, tree: &Tree, scope: &Scope) -> Result<Option<Value>, Failure> {
         let parameters = &self.admitted.skill.parameters;
-        let is_optional = |path: &str| Pipeline::parameter(path).is_some_and(|name| parameters.declares(name));
-        tree.render(&Scope::new(roots, self.limits()), &is_optional).map_err(|error| match error {
+        let is_optional = |path: &str| match Pipeline::parameter(path) {
+            Some(name) if self.admitted.arguments.get(name).is_none() => parameters.declares(name),
+            Some(_) => parameters.declares_below(path.split('.').skip(1)),
+            None => false,
+        };
+        tree.render(scope, &is_optional).map_err(|error| match error {
             template::Error::TooLarge => Failure::new(Code::TooLarge, format!("In a template, {error}. Ask for less.")),
             error => mistake(&error.to_string()),
+        })
+    }
+
+    /// An error branch would then make up for something that has happened, or is happening.
+    fn may_have_written(&self, step: &Step, answer: &Envelope) -> bool {
+        let is_write = self.skill(step).is_some_and(|skill| skill.is_possible_write());
+        answer.error.as_ref().is_some_and(|failure| match failure.code {
+            Code::InProgress | Code::IdempotencyKeyReused | Code::InvalidOutput => is_write,
+            _ => failure.may_have_run(),
         })
     }
 
@@ -258,9 +291,7 @@ fn failure(step: &Step, stop: Stop) -> Failure {
     let of_item = item.map(|item| format!(" at item {item}")).unwrap_or_default();
     let message = format!("Step {} (`{}`) failed{of_item}: {}", step.number, step.skill, cause.message);
     let code = match cause.code {
-        Code::UnknownSkill | Code::NotFound | Code::InProgress | Code::IdempotencyKeyReused | Code::InvalidRequest => {
-            Code::SkillError
-        }
+        Code::UnknownSkill | Code::NotFound | Code::IdempotencyKeyReused | Code::InvalidRequest => Code::SkillError,
         code => code,
     };
     let step = json!({

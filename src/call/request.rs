@@ -37,6 +37,8 @@ pub struct Call {
     pub answer_after: Option<Duration>,
     pub reason: Option<String>,
     pub dry_run: bool,
+    /// A dry run if it is a possible write.
+    pub spares_writes: bool,
     /// Run the skill even if its result is cached.
     pub skips_cache: bool,
     /// Set when the edge has found that the call must not run. It is recorded all the same.

@@ -7,7 +7,14 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::{Call, CallPath, Invocation, admit::Admitted, cache::Found, keys, pipeline};
+use super::{
+    Call, CallPath, Invocation,
+    admit::Admitted,
+    cache::{Found, Shared},
+    keys,
+    parent::Trail,
+    pipeline,
+};
 use crate::{
     builtin,
     envelope::{Code, Envelope, Failure},
@@ -39,13 +46,16 @@ impl CallPath {
         };
         invocation.reply = reply;
         let record = &mut invocation.record;
-        record.executed = !tally.is_shared && (tally.started || !matches!(ran.outcome, Outcome::NotStarted(_)));
-        (record.attempts, record.cached) = (tally.attempts, tally.is_shared && ran.outcome.failure().is_none());
+        record.executed = tally.shared.is_none() && (tally.started || !matches!(ran.outcome, Outcome::NotStarted(_)));
+        (record.attempts, record.cached) = (tally.attempts, tally.shared.is_some() && ran.outcome.failure().is_none());
 
         let wrote_nothing = admitted.as_parent().is_none_or(|parent| parent.end(&mut ran.outcome));
         admitted.changed_nothing =
             wrote_nothing && admitted.skill.pipeline().is_some() && matches!(ran.outcome, Outcome::Failed(_));
-        invocation.sensitive.extend(admitted.as_parent().iter().flat_map(|parent| parent.below().sensitive.clone()));
+        invocation
+            .sensitive
+            .extend(admitted.as_parent().iter().flat_map(|parent| parent.below().trail.sensitive.clone()));
+        invocation.sensitive.extend(tally.shared.iter().flat_map(|shared| shared.trail.sensitive.clone()));
         if let Some(parent) = &invocation.origin.parent {
             parent.note(invocation, &admitted.skill, &ran.outcome);
         }
@@ -62,16 +72,16 @@ impl CallPath {
         admitted: &Admitted,
         tally: &mut Tally,
     ) -> Ran {
-        let (skill, caller) = (&admitted.skill, &invocation.origin.caller);
-        let found = match (&admitted.shared, &admitted.cache_key) {
-            (Some(shared), _) => Found::Shared(shared.clone()),
-            (None, Some(key)) => Box::pin(self.cache.find(key, skill, caller, true, invocation.deadline)).await,
-            (None, None) => Found::Nothing,
+        let skill = &admitted.skill;
+        let found = match &admitted.shared {
+            Some(shared) => Found::Shared(shared.clone()),
+            None if admitted.cache_key.is_some() => Box::pin(self.find_shared(invocation, admitted, true)).await,
+            None => Found::Nothing,
         };
         let flight = match found {
             Found::Shared(shared) => {
-                tally.is_shared = true;
-                invocation.origin.parent.iter().for_each(|parent| parent.note_called(shared.called()));
+                tally.shared = Some(shared.clone());
+                invocation.origin.parent.iter().for_each(|parent| parent.follow(&shared.trail));
                 return shared.outcome().into();
             }
             Found::Nothing if !skill.is_possible_write() && invocation.is_overdue() => {
@@ -85,15 +95,24 @@ impl CallPath {
         if let Some(flight) = flight.filter(|_| !invocation.is_overdue()) {
             // A secret may be replaced while its old value is cached.
             ran.outcome.mask(&admitted.secret_mask);
-            let called = admitted.as_parent().map(|parent| parent.below().skills.clone()).unwrap_or_default();
-            self.cache.share(
-                flight,
-                skill,
-                &ran.outcome,
-                called.into_iter().filter(|it| !self.parts.builtins.has(it)).collect(),
-            );
+            let trail = admitted.as_parent().map(|parent| parent.below().trail.clone()).unwrap_or_default();
+            self.cache.share(flight, skill, &ran.outcome, trail);
         }
         ran
+    }
+
+    pub(super) async fn find_shared(&self, invocation: &Invocation, admitted: &Admitted, may_lead: bool) -> Found {
+        let (Some(key), origin) = (&admitted.cache_key, &invocation.origin) else { return Found::Nothing };
+        let holds = |trail: &Trail| {
+            let live = |name| invocation.catalog.find(name)?.serving.as_ref().map(|skill| &skill.revision);
+            trail.skills.iter().all(|(name, revision)| origin.caller.allows(name) && live(name) == Some(revision))
+                && trail.upstreams.iter().all(|(name, generation)| self.upstreams.generation(name) == *generation)
+        };
+        // The read that is running may need a slot which an ancestor of this one holds.
+        let must_not_wait = origin.parent.as_ref().is_some_and(|parent| !parent.slots.is_empty());
+        let answer_at = invocation.answer_at.filter(|_| !may_lead);
+        let by = [invocation.deadline, answer_at, must_not_wait.then(Instant::now)].into_iter().flatten().min();
+        self.cache.find(key, &admitted.skill, &holds, may_lead, by).await
     }
 
     /// Keeps the lease, and answers a caller that will not wait. Returns only if the skill must be killed, with why.
@@ -154,13 +173,17 @@ impl CallPath {
                 }
             };
             tally.add(&mut ran, config.limits.logs.as_u64() as usize);
-            let upstreams = &admitted.owner.depends_on;
-            if !(is_read && invocation.is_overdue()) {
-                self.upstreams.observe(upstreams, &ran.outcome);
+            // Children have counted their own attempts, and have had their own retries.
+            let (mut upstreams, mut has_given_up) = (admitted.owner.own_upstreams().to_vec(), false);
+            if let Some(below) = admitted.as_parent().map(|parent| parent.below()) {
+                upstreams.retain(|name| !below.trail.upstreams.contains_key(name));
+                has_given_up = below.has_given_up;
             }
-            let Some(failure) = ran.outcome.failure().filter(|_| self.upstreams.check(upstreams).is_ok()) else {
-                return ran;
-            };
+            if !(is_read && invocation.is_overdue()) {
+                self.upstreams.observe(&upstreams, &ran.outcome);
+            }
+            let is_hopeless = has_given_up || self.upstreams.check(&upstreams).is_err();
+            let Some(failure) = ran.outcome.failure().filter(|_| !is_hopeless) else { return ran };
             let backoff = config.calls.retry_delay.saturating_mul(1 << (tally.attempts - 1).min(6));
             let asked = failure.retry_after().unwrap_or_default();
             // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
@@ -226,8 +249,8 @@ impl CallPath {
 struct Tally {
     attempts: u32,
     started: bool,
-    /// Another call's result was used instead.
-    is_shared: bool,
+    /// Another call's result, which was used instead.
+    shared: Option<Arc<Shared>>,
     logs: String,
 }
 

@@ -8,7 +8,8 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    skill::{Diagnostic, Idempotency, Kind, Links, Pipeline, Skill, Step, tool_name},
+    schema::ANY_NAME,
+    skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Pipeline, Skill, Step, tool_name},
     template::Tree,
     text::nearest,
 };
@@ -120,6 +121,13 @@ fn check(pipeline: &Skill, step: &Step, target: &Skill, call_depth: usize) -> Re
         None => pipeline.parameters.declares(name) || properties(pipeline).next().is_none(),
     };
     let schema = target.parameters.visible();
+    if let (Some(Tree::Object(fields)), Value::Bool(false), None) =
+        (&step.input, &schema["additionalProperties"], schema.get("patternProperties"))
+        && let Some((name, _)) = fields.iter().find(|(name, _)| !target.parameters.declares(name))
+    {
+        let diagnostic = Diagnostic::error("unknown-argument", format!("that skill takes no `{name}`"));
+        return Err(diagnostic.hint("take it out of the step's `input_template`"));
+    }
     let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let lacks_default = |name: &&str| schema["properties"][*name].get("default").is_none();
     let missing: Vec<_> = required.filter(lacks_default).filter(|name| !is_supplied(name)).collect();
@@ -147,8 +155,10 @@ fn derive(unlinked: &Arc<Skill>, pipeline: &Pipeline, steps: &[(&Step, Arc<Skill
     } else if skill.kind == Kind::Unstated && !any(Skill::is_possible_write) {
         skill.kind = Kind::Read;
     }
-    let needs_key = skill.kind == Kind::Write || any(|step| step.idempotency == Idempotency::Required);
-    if needs_key && !pipeline.states_idempotency {
+    let is_default_for_a_write = skill.kind == Kind::Write && !pipeline.states_idempotency;
+    if skill.idempotency == Idempotency::Optional
+        && (is_default_for_a_write || any(|step| step.idempotency == Idempotency::Required))
+    {
         skill.idempotency = Idempotency::Required;
     }
     skill.confirmation_required |= any(|step| step.confirmation_required);
@@ -161,17 +171,24 @@ fn derive(unlinked: &Arc<Skill>, pipeline: &Pipeline, steps: &[(&Step, Arc<Skill
         (skill.risk, skill.cost) = (skill.risk.max(target.risk), skill.cost.max(target.cost));
         links.revisions.extend(target.links.revisions.clone());
         links.revisions.insert(target.name.clone(), target.revision.clone());
-        links.upstreams.extend(target.depends_on.iter().chain(&target.links.upstreams).cloned());
         links.depth = links.depth.max(target.links.depth + 1);
         let names: BTreeSet<_> = target.sensitive_names().map(|name| name.to_lowercase()).collect();
-        let paths = step.input.iter().flat_map(|input| feeding(input, &names));
-        let fed = paths.filter(|path| Pipeline::parameter(path).is_some() || path.starts_with("item"));
+        let paths = step.input.iter().filter(|_| !names.is_empty()).flat_map(|input| feeding(input, &names));
         // An item's own place in the arguments is the list that it comes from.
-        let sources = fed.flat_map(|path| match &step.for_each {
+        let sources = paths.flat_map(|path| match &step.for_each {
             Some(list) if path == "item" => list.variables(),
             _ => [path].into(),
         });
-        links.sensitive_names.extend(sources.filter_map(|path| Some(path.rsplit_once('.')?.1.to_lowercase())));
+        for path in sources {
+            match path.split_once('.').zip(path.rsplit_once('.')) {
+                Some(((root, _), (_, name))) if root == "item" || INPUT.contains(&root) => {
+                    _ = links.sensitive_names.insert(name.to_lowercase())
+                }
+                // As in `params["pin"]`, where only a run can tell which one it is.
+                None if INPUT.contains(&&*path) => _ = links.sensitive_names.insert(ANY_NAME.into()),
+                _ => {}
+            }
+        }
         links.sensitive_names.extend(names);
     }
     Skill { links, ..skill }
@@ -186,6 +203,12 @@ fn feeding(template: &Tree, names: &BTreeSet<String>) -> BTreeSet<String> {
     match template {
         Tree::Object(fields) => fields.iter().flat_map(of_field).collect(),
         Tree::Array(items) => items.iter().flat_map(|item| feeding(item, names)).collect(),
+        // A plain path keeps the names of its fields.
+        Tree::Template(built)
+            if built.whole().is_some_and(|it| it.source().contains('{') || it.source().contains("dict(")) =>
+        {
+            built.variables()
+        }
         _ => BTreeSet::new(),
     }
 }

@@ -128,7 +128,8 @@ impl Names {
                 None => Status::Unavailable,
             };
             let name = claim(source).unwrap_or(&source.name).clone();
-            Entry { tool_name: tool_name(&name), name, path: path(place), status, diagnostics, serving }
+            let newest = source.newest().map(|revision| revision.skill.clone());
+            Entry { tool_name: tool_name(&name), name, path: path(place), status, diagnostics, serving, newest }
         };
         // Until a new skill has been read, even its name is a guess.
         let is_known = |(place, source): &(&Place, &Source)| {

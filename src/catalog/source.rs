@@ -182,7 +182,7 @@ impl Source {
         let latest = if let Latest::Prepared(revision) = &mut self.latest { Some(revision) } else { None };
         let mut changed = false;
         for revision in latest.into_iter().chain(&mut self.good).filter(|r| !r.skill.secrets.is_empty()) {
-            let refusals = stages.grants.check(&revision.skill);
+            let refusals = stages.refusals(&revision.skill);
             changed |= std::mem::replace(&mut revision.refusals, refusals) != revision.refusals;
         }
         changed

@@ -170,7 +170,7 @@ impl Stages {
         let manifest::Loaded { name, skill, mut diagnostics } =
             manifest::load(snapshot, &digest, default_name, &self.config.limits);
         diagnostics.extend(notes);
-        diagnostics.retain(|diagnostic| !(self.config.serves_drafts && diagnostic.rule == NOTHING_TO_RUN));
+        diagnostics.retain(|diagnostic| !(self.config.evaluates && diagnostic.rule == NOTHING_TO_RUN));
         diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &self.config.accepted_findings)));
         match skill.filter(|_| !diagnostics.iter().any(Diagnostic::is_error)) {
             Some(skill) => Ok(Revision {
@@ -193,8 +193,13 @@ impl Stages {
             let name = Some(revision.skill.name.clone());
             return Err(Rejection { name, digest: Some(revision.digest), diagnostics: revision.warnings });
         }
-        revision.refusals = self.grants.check(&revision.skill);
+        revision.refusals = self.refusals(&revision.skill);
         Ok(revision)
+    }
+
+    /// Under evaluation a skill is routed to and validated without its secrets.
+    pub fn refusals(&self, skill: &Skill) -> Vec<Diagnostic> {
+        if self.config.evaluates { Vec::new() } else { self.grants.check(skill) }
     }
 
     /// A snapshot from this replica's disk, or else from the store.

@@ -33,6 +33,8 @@ pub struct Entry {
     pub diagnostics: Vec<Diagnostic>,
     /// The revision that serves, if any does. While a newer one is `Preparing`, the old one still serves.
     pub serving: Option<Arc<Skill>>,
+    /// The mount's revision, if it has loaded, whatever keeps it from serving.
+    pub newest: Option<Arc<Skill>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
@@ -80,7 +82,8 @@ impl Catalog {
         }
         let mut serving: Vec<_> = entries.iter().filter_map(|entry| entry.serving.clone()).collect();
         serving.sort_by(|a, b| a.tool_name.cmp(&b.tool_name));
-        let declared = serving.iter().flat_map(|skill| skill.sensitive_names());
+        let declared =
+            serving.iter().flat_map(|skill| skill.sensitive_names()).filter(|name| *name != crate::schema::ANY_NAME);
         let sensitive_names =
             declared.map(|name| name.to_lowercase()).chain(self.sensitive_names.iter().cloned()).collect();
         Some(Self { entries, problems, positions, serving, sensitive_names })
@@ -96,6 +99,7 @@ impl Catalog {
             status: Status::Ready,
             diagnostics: Vec::new(),
             serving: Some(skill.clone()),
+            newest: None,
         };
         self.successor(others.chain([entry]).collect(), Vec::new(), call_depth)
     }

@@ -6,63 +6,171 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result};
-use clap::Args;
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use serde_json::{Value, json};
 
 use super::{print, settings::Settings};
 use crate::{
-    catalog::{Entry, Loader, Status},
+    catalog::{Catalog, Entry, Loader},
     client,
+    config::Config,
+    quality::{cases, changes, lint},
+    route::Index,
     runtime::Runtime,
+    skill::{Diagnostic, Places, Run, Severity},
     trust::Grants,
 };
+
+const MANIFEST_SCHEMA: &str = include_str!("../../config/skill.schema.json");
 
 #[derive(Args)]
 pub struct Check {
     /// Directories of skills, or single skills [default: those that `serve` would scan]
     #[arg(value_name = "DIR")]
     skills: Vec<PathBuf>,
+    /// Fail on warnings too
+    #[arg(long)]
+    strict: bool,
+    /// The skills as they were, to find breaking and unannounced changes
+    #[arg(long, value_name = "DIR")]
+    against: Option<PathBuf>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// Short for --format json
+    #[arg(long)]
+    json: bool,
+    /// Only print the JSON Schema of a manifest, for editors
+    #[arg(long)]
+    schema: bool,
     #[command(flatten)]
     settings: Settings,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+/// A diagnostic whose `file` is a whole path.
+struct Finding {
+    skill: Option<String>,
+    diagnostic: Diagnostic,
+}
+
 impl Check {
-    /// Fails if any skill would not serve.
     pub async fn run(self) -> Result<ExitCode> {
+        if self.schema {
+            print::line(MANIFEST_SCHEMA.trim_end());
+            return Ok(ExitCode::SUCCESS);
+        }
         let mut config = self.settings.load(Vec::new(), None)?;
         let resolve = |path: &PathBuf| path.canonicalize().with_context(|| format!("cannot read {}", path.display()));
         let focus: Vec<_> = self.skills.iter().map(resolve).collect::<Result<_>>()?;
-        if !focus.is_empty() {
-            config.skills = roots_around(&focus, &config.skills);
-            config.git.clear();
-        }
+        let against = self.against.as_ref().map(resolve).transpose()?;
         let state = tempfile::tempdir()?;
-        config.state_dir = state.path().into();
-        config.gate.enabled = false;
-        config.scan.ready_timeout = config.dependencies.install_timeout + config.workers.start_timeout;
-        let config = Arc::new(config);
-        let runtime = Runtime::start(config.clone(), client::builder().build()?)?;
-        let catalog = Loader::inspect(config.clone(), runtime, Arc::new(Grants::new(&config)?), focus.clone()).await?;
+        config.prepare_for_one_command(state.path());
+        let catalog = inspect(&config, &focus, focus.clone()).await?;
+        // Nothing is in focus there, so none of the old code runs.
+        let earlier = match against {
+            Some(against) => Some(inspect(&config, &[against], vec![state.path().into()]).await?),
+            None => None,
+        };
+        ensure!(earlier.iter().all(|earlier| !earlier.entries().is_empty()), "there is no skill in --against");
+
         let is_asked = |entry: &&Entry| {
-            focus.is_empty()
-                || Path::new(&entry.path).canonicalize().is_ok_and(|path| focus.iter().any(|it| path.starts_with(it)))
+            let path = Path::new(&entry.path).canonicalize();
+            focus.is_empty() || path.is_ok_and(|path| focus.iter().any(|it| path.starts_with(it)))
         };
         let entries: Vec<_> = catalog.entries().iter().filter(is_asked).collect();
+        let index = Index::new(catalog.entries().iter().filter_map(|entry| entry.newest.clone()));
+        let of_no_skill = |diagnostic| Finding { skill: None, diagnostic };
+        let problems = catalog.problems().iter().map(|it| Diagnostic::error("mount", &it.message).at(&it.root, None));
+        let mut findings: Vec<_> = problems.map(of_no_skill).collect();
+        for entry in &entries {
+            let diagnostics = diagnose(entry, &index, earlier.as_deref(), &config).into_iter();
+            findings.extend(diagnostics.map(|diagnostic| Finding::of(entry, diagnostic)));
+        }
+        let is_gone = |old: &&Entry| entries.len() == catalog.entries().len() && catalog.find(&old.name).is_none();
+        for old in earlier.iter().flat_map(|earlier| earlier.entries()).filter(is_gone) {
+            let removed = Diagnostic::warning("removed-skill", "the skill is gone").hint("tell those who call it");
+            findings.push(Finding::of(old, removed));
+        }
+        if entries.is_empty() {
+            let hint = "name a directory that has skills, or write one with `skillgate new`";
+            findings.push(of_no_skill(Diagnostic::error("no-skills", "there is no skill here").hint(hint)));
+        }
 
-        for problem in catalog.problems() {
-            print::line(&print::plain(&format!("{}: {}", problem.root, problem.message)));
-        }
-        for entry in entries.iter().filter(|it| it.status != Status::Ready || !it.diagnostics.is_empty()) {
-            print::line(&print::plain(&format!("{} ({}) is {}", entry.name, entry.path, entry.status)));
-            for diagnostic in &entry.diagnostics {
-                let severity = if diagnostic.is_error() { "error" } else { "warning" };
-                print::line(&print::plain(&format!("  {severity}[{}]: {diagnostic}", diagnostic.rule)));
-                diagnostic.hint.iter().for_each(|hint| print::line(&print::plain(&format!("    hint: {hint}"))));
-            }
-        }
+        let errors = findings.iter().filter(|finding| finding.diagnostic.is_error()).count();
         let (found, ready) = (entries.len(), entries.iter().filter(|entry| entry.serving.is_some()).count());
-        print::line(&format!("{ready} of {found} skills are ready."));
-        Ok(if found > 0 && ready == found { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        let warnings = findings.len() - errors;
+        if self.json || self.format == Format::Json {
+            let diagnostics: Value = findings.iter().map(Finding::json).collect();
+            print::json(
+                &json!({"skills": found, "ready": ready, "errors": errors, "warnings": warnings, "diagnostics": diagnostics}),
+            );
+        } else {
+            findings.iter().for_each(Finding::print);
+            print::line(&format!("{ready} of {found} skills are ready. Errors: {errors}. Warnings: {warnings}."));
+        }
+        Ok(ExitCode::from(u8::from(errors > 0 || ready < found || self.strict && warnings > 0)))
+    }
+}
+
+/// Loads the skills in and around `paths`, and tries the code of those in `focus`.
+async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Result<Arc<Catalog>> {
+    let mut config = config.clone();
+    if !paths.is_empty() {
+        (config.skills, config.git) = (roots_around(paths, &config.skills), Vec::new());
+    }
+    let config = Arc::new(config);
+    let runtime = Runtime::start(config.clone(), client::builder().build()?)?;
+    Loader::inspect(config.clone(), runtime, Arc::new(Grants::new(&config)?), focus).await
+}
+
+/// The loader's own errors cannot be switched off.
+fn diagnose(entry: &Entry, index: &Index, earlier: Option<&Catalog>, config: &Config) -> Vec<Diagnostic> {
+    let (mut errors, mut found): (Vec<_>, Vec<_>) = entry.diagnostics.iter().cloned().partition(Diagnostic::is_error);
+    let Some(skill) = &entry.newest else { return [errors, found].concat() };
+    let places = Places::of(skill, &config.limits);
+    let cases = cases::of(skill, &config.limits).unwrap_or_else(|error| {
+        let severity = if matches!(skill.run, Run::Instructions(_)) { Severity::Warning } else { Severity::Error };
+        found.push(Diagnostic { severity, ..error });
+        Vec::new()
+    });
+    found.extend(lint::alone(skill, &cases, &places));
+    found.extend(lint::rivals(skill, &cases, index, &places));
+    if let Some(old) = earlier.and_then(|earlier| earlier.find(&skill.name)?.newest.as_ref()) {
+        found.extend(changes::breaking(old, skill, &places));
+        found.extend(changes::unannounced(old, skill, &places));
+    }
+    found.retain(|diagnostic| !skill.ignored_lints.contains(&diagnostic.rule));
+    errors.extend(found);
+    errors.sort_by_key(|diagnostic| (!diagnostic.is_error(), diagnostic.file.clone(), diagnostic.line));
+    errors
+}
+
+impl Finding {
+    fn of(entry: &Entry, diagnostic: Diagnostic) -> Self {
+        let file = Some(print::path(&entry.path, diagnostic.file.as_deref()));
+        Self { skill: Some(entry.name.clone()), diagnostic: Diagnostic { file, ..diagnostic } }
+    }
+
+    fn json(&self) -> Value {
+        let mut fields = json!(self.diagnostic);
+        fields["skill"] = self.skill.clone().into();
+        fields
+    }
+
+    /// As compilers do, so that editors can jump to the line.
+    fn print(&self) {
+        let Diagnostic { rule, message, hint, .. } = &self.diagnostic;
+        let severity = if self.diagnostic.is_error() { "error" } else { "warning" };
+        let skill = self.skill.as_ref().map(|skill| format!("{skill}: ")).unwrap_or_default();
+        let line = Diagnostic { message: format!("{severity}[{rule}]: {skill}{message}"), ..self.diagnostic.clone() };
+        print::line(&print::plain(&line.to_string()));
+        hint.iter().for_each(|hint| print::line(&print::plain(&format!("    hint: {hint}"))));
     }
 }
 

@@ -1,9 +1,11 @@
 //! The command line.
 
+mod agent;
 mod approvals;
 mod audit;
 mod call;
 mod check;
+mod eval;
 mod keys;
 mod logging;
 mod new;
@@ -28,8 +30,12 @@ struct Cli {
 enum Command {
     /// Run the gateway
     Serve(Serve),
-    /// Load skills without serving them, and show what is wrong
+    /// Load and lint skills without serving them
     Check(check::Check),
+    /// Score the router, the skills and models on the skills' cases
+    Eval(eval::Eval),
+    /// Have a model answer a question with the skills of a running gateway
+    Agent(agent::Agent),
     /// Write a new skill that works as it is
     New(new::New),
     /// Call a skill on a running gateway
@@ -63,16 +69,15 @@ pub fn run() -> ExitCode {
         runtime.shutdown_timeout(std::time::Duration::from_secs(1));
         outcome
     });
-    outcome.unwrap_or_else(|error| {
-        eprintln!("error: {}", print::plain(&format!("{error:#}")));
-        ExitCode::FAILURE
-    })
+    outcome.inspect_err(print::error).unwrap_or(ExitCode::FAILURE)
 }
 
 impl Command {
     async fn run(self) -> Result<ExitCode> {
         match self {
             Self::Check(check) => return check.run().await,
+            Self::Eval(eval) => return Ok(eval.run().await),
+            Self::Agent(agent) => return agent.run().await,
             Self::Call(call) => return call.run().await,
             Self::Serve(serve) => serve.run().await,
             Self::New(new) => new.run(),

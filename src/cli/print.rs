@@ -1,6 +1,9 @@
 //! Output for people. Records hold what models and users wrote, which must not steer a terminal.
 
-use std::io::{Write, stdout};
+use std::{
+    io::{Write, stdout},
+    path::Path,
+};
 
 use serde_json::Value;
 
@@ -38,4 +41,15 @@ pub fn table(columns: &[&str], items: &[Value]) {
         let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         line(cells.join("  ").trim_end());
     }
+}
+
+/// A file of the skill at `skill`, from the working directory if it is below that.
+pub fn path(skill: &str, file: Option<&str>) -> String {
+    let skill = Path::new(skill);
+    let whole = file.filter(|_| skill.is_dir()).map_or(skill.into(), |file| skill.join(file));
+    whole.strip_prefix(std::env::current_dir().unwrap_or_default()).unwrap_or(&whole).display().to_string()
+}
+
+pub fn error(error: &anyhow::Error) {
+    eprintln!("error: {}", plain(&format!("{error:#}")));
 }

@@ -1,8 +1,10 @@
 //! A running gateway, as the commands that talk to one see it.
 
+use std::sync::OnceLock;
+
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use reqwest::{Method, RequestBuilder};
+use reqwest::{Client, Method, RequestBuilder};
 use serde_json::Value;
 use url::Url;
 
@@ -16,14 +18,23 @@ pub struct Remote {
     /// An API key or a token [default: SKILLGATE_ADMIN_KEY, if that is set]
     #[arg(long, env = "SKILLGATE_KEY", hide_env_values = true, global = true)]
     key: Option<String>,
+    #[arg(skip)]
+    client: OnceLock<Client>,
 }
 
 impl Remote {
+    pub fn new(url: String, key: String) -> Self {
+        Self { url, key: Some(key), client: OnceLock::new() }
+    }
+
     pub fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
         let address = if self.url.contains("://") { self.url.clone() } else { format!("http://{}", self.url) };
         let mut url = Url::parse(&address).context("--url is not an address such as http://127.0.0.1:8080")?;
         url.path_segments_mut().ok().context("--url has no host")?.pop_if_empty().extend(path);
-        let request = client::builder_for(&url).build()?.request(method, url);
+        if self.client.get().is_none() {
+            _ = self.client.set(client::builder_for(&url).build()?);
+        }
+        let request = self.client.get().expect("it was just set").request(method, url);
         let key = self.key.clone().or_else(|| std::env::var("SKILLGATE_ADMIN_KEY").ok());
         Ok(key.iter().filter(|key| !key.is_empty()).fold(request, |request, key| request.bearer_auth(key.trim())))
     }

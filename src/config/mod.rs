@@ -8,7 +8,7 @@ use std::{fs, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 pub use settings::*;
-pub use values::{Globs, parse_duration};
+pub use values::{Globs, Hidden, parse_duration};
 
 use crate::{text, yaml};
 
@@ -36,6 +36,13 @@ impl Config {
         config.routing.cache_dir.get_or_insert_with(|| config.state_dir.join("models"));
         config.file = file.map(std::path::absolute).transpose()?;
         Ok(config)
+    }
+
+    /// For a command that loads skills beside a gateway, and must touch nothing of its own but the model's cache.
+    pub fn prepare_for_one_command(&mut self, state_dir: &Path) {
+        (self.state_dir, self.database_url, self.gate.enabled) = (state_dir.into(), None, false);
+        self.scan.ready_timeout = self.dependencies.install_timeout + self.workers.start_timeout;
+        (self.oidc, self.rate_limits, self.approvals.webhook_url) = (Vec::new(), Vec::new(), None);
     }
 
     #[cfg(test)]

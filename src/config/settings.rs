@@ -47,9 +47,9 @@ pub struct Config {
     /// The file that these settings came from, which skills must not read.
     #[serde(skip)]
     pub file: Option<PathBuf>,
-    /// Under evaluation, a manifest with nothing to run serves too.
+    /// Set by `skillgate eval`, for which a skill with no code or no secrets serves too.
     #[serde(skip)]
-    pub serves_drafts: bool,
+    pub evaluates: bool,
 }
 
 #[derive(Debug, Clone, Deserialize)]

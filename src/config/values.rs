@@ -54,6 +54,10 @@ pub(super) fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String,
 pub struct Hidden(#[serde(deserialize_with = "text")] String);
 
 impl Hidden {
+    pub fn new(text: &str) -> Self {
+        Self(text.into())
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

@@ -34,6 +34,14 @@ pub struct Options {
     provider: Option<Provider>,
     /// For Bedrock: `false` leaves `status` out of failed results, since some models refuse it.
     error_status: Option<bool>,
+    /// `writes` only validates the possible writes, and runs the reads.
+    dry_run: Option<DryRun>,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum DryRun {
+    Writes,
 }
 
 /// One call. With `provider`, the body is the model's output instead.
@@ -107,11 +115,12 @@ pub async fn invoke(
     let body = request::json(body, &headers, &gateway.config).await;
     let answer = match (labelled.and(options), body, key(&headers)) {
         (Err(failure), ..) | (_, Err(failure), _) | (.., Err(failure)) => Err(failure),
-        (Ok(Query(Options { provider: None, .. })), Ok(body), Ok(key)) => {
-            Ok(single(&gateway, &origin, body, key, asynchronous(&headers)).await)
+        (Ok(Query(Options { provider: None, dry_run, .. })), Ok(body), Ok(key)) => {
+            Ok(single(&gateway, &origin, body, key, asynchronous(&headers), dry_run.is_some()).await)
         }
-        (Ok(Query(Options { provider: Some(provider), error_status })), Ok(body), Ok(key)) => {
-            Box::pin(turn(&gateway, &origin, provider, body, key, error_status.unwrap_or(true))).await
+        (Ok(Query(Options { provider: Some(provider), error_status, dry_run })), Ok(body), Ok(key)) => {
+            Box::pin(turn(&gateway, &origin, provider, body, key, error_status.unwrap_or(true), dry_run.is_some()))
+                .await
         }
     };
     match answer {
@@ -126,6 +135,7 @@ async fn single(
     body: Value,
     key: Option<String>,
     answer_after: Option<Duration>,
+    spares_writes: bool,
 ) -> Response {
     let mut fields = Fields::default();
     let refusal = fields.read(body).err();
@@ -135,6 +145,7 @@ async fn single(
         reason: fields.reason,
         dry_run: fields.dry_run.unwrap_or_default(),
         answer_after,
+        spares_writes,
         refusal,
         ..Call::new(fields.skill, fields.arguments)
     };
@@ -189,11 +200,15 @@ async fn turn(
     output: Value,
     key: Option<String>,
     error_status: bool,
+    spares_writes: bool,
 ) -> Result<Response, Failure> {
     let mut calls = provider.calls(&output)?;
     drop(output);
-    let take =
-        |call: &mut ToolCall| Call { refusal: call.refusal.take(), ..Call::new(&call.name, call.arguments.take()) };
+    let take = |call: &mut ToolCall| Call {
+        refusal: call.refusal.take(),
+        spares_writes,
+        ..Call::new(&call.name, call.arguments.take())
+    };
     let results = match gateway.calls.turn(origin, key, calls.iter_mut().map(take).collect()).await {
         Ok(results) => results,
         Err(refusal) => return Ok(refusal.into_response()),

@@ -16,7 +16,7 @@ pub mod tools;
 use std::sync::Arc;
 
 use axum::{Router, middleware, routing::any};
-pub use server::serve;
+pub use server::{serve, serve_in_background};
 use utoipa::{
     Modify, OpenApi,
     openapi::{
@@ -41,7 +41,7 @@ type Reply<T> = Result<T, Failure>;
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Skillgate", description = "Lists skills as tools, runs a model's calls, and records them."),
-    components(schemas(Envelope, Provider, ApprovalStatus, tools::Mode, skills::View)),
+    components(schemas(Envelope, Provider, ApprovalStatus, invoke::DryRun, tools::Mode, skills::View)),
     security(("key" = [])),
 )]
 struct Api;

@@ -1,7 +1,5 @@
 //! `/route`: from a request to the few skills that fit it.
 
-use std::num::NonZeroUsize;
-
 use axum::{Json, body::Body, extract::State, http::HeaderMap};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
@@ -20,7 +18,7 @@ use crate::{
     trust::{Caller, Role},
 };
 
-const DEFAULT_LIMIT: usize = 3;
+const DEFAULT_LIMIT: u32 = 3;
 const MOST_CANDIDATES: usize = 100;
 
 /// A rule whose field is left out is skipped.
@@ -31,8 +29,8 @@ pub struct Request {
     /// The user's request. Only its first 1,000 characters count.
     pub query: String,
     /// 3 by default, and at most 100.
-    #[schema(value_type = Option<u32>, minimum = 1)]
-    pub limit: Option<NonZeroUsize>,
+    #[schema(minimum = 1)]
+    pub limit: Option<u32>,
     /// What is known, for `requires_entities`: a list of names, or an object whose null values do not count.
     pub entities: Option<Value>,
     /// For `requires_state`.
@@ -112,7 +110,7 @@ impl Request {
         let entities = self.entities.as_ref().map(entity_names).transpose()?;
         let selection = Selection {
             query: Some(self.query.clone()),
-            limit: Some(self.limit.map_or(DEFAULT_LIMIT, usize::from).min(MOST_CANDIDATES)),
+            limit: Some((request::limit(self.limit.or(Some(DEFAULT_LIMIT)))? as usize).min(MOST_CANDIDATES)),
             threshold: self.threshold,
             rules: Rules { entities, state: self.state.clone(), tags: self.tags.clone(), max_cost: self.max_cost },
             without_builtins: self.builtins != Some(true),

@@ -1,6 +1,6 @@
 //! Accepts connections within the limits, and drains them when the process is told to stop.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use hyper::server::conn::http1;
@@ -63,6 +63,16 @@ pub async fn serve(config: Arc<Config>) -> Result<()> {
     }
     gateway.stop().await;
     Ok(())
+}
+
+/// A gateway for one command, which ends with the process.
+pub async fn serve_in_background(config: Arc<Config>) -> Result<(Arc<Gateway>, SocketAddr)> {
+    let listener = bind(&config)?.listen(BACKLOG)?;
+    let address = listener.local_addr()?;
+    let gateway = Gateway::start(config.clone(), address).await?;
+    let router = super::router(&gateway)?;
+    tokio::spawn(async move { accept(listener, router, &config, &GracefulShutdown::new()).await });
+    Ok((gateway, address))
 }
 
 fn bind(config: &Config) -> std::io::Result<TcpSocket> {

@@ -96,7 +96,8 @@ pub async fn list_skills(State(gateway): App, caller: Caller, Query(options): Qu
         return Ok(Json(skills(&gateway, &gateway.loader.catalog(), &caller)).into_response());
     }
     let catalog = gateway.loader.loaded().await;
-    let lines: Vec<_> = catalog.serving().filter(|skill| caller.allows(&skill.name)).map(|it| index_line(it)).collect();
+    let lines: Vec<_> =
+        catalog.serving().filter(|skill| resolve::may_call(&caller, skill)).map(|it| index_line(it)).collect();
     Ok(Json(serde_json::json!({"skills": lines})).into_response())
 }
 

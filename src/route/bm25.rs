@@ -66,8 +66,14 @@ impl Bm25 {
         scores
     }
 
-    /// From 0 to 1, how much of the query one document explains.
+    /// From 0 to 1, how much of the query one document explains. Fillers alone explain nothing.
     pub fn share(&self, query: &Terms, document: usize) -> f32 {
+        let mut telling = query.iter().filter(|term| !terms::is_filler(term)).peekable();
+        let is_held =
+            |term: &String| terms::start(term).iter().chain([term]).any(|it| self.strength(document, it) > 0.0);
+        if telling.peek().is_some() && !telling.any(is_held) {
+            return 0.0;
+        }
         let rarities = self.rarities(query, self.documents.max(FEWEST_DOCUMENTS));
         let held: f32 = rarities.iter().map(|(term, rarity)| rarity * self.strength(document, term)).sum();
         (held / rarities.values().sum::<f32>().max(f32::MIN_POSITIVE)).min(1.0)

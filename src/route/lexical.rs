@@ -71,9 +71,11 @@ impl Lexicon {
 
 /// From 0 to 1, how alike a query is in its words to the nearest of some texts.
 pub fn overlap<'a>(query: &Terms, texts: impl IntoIterator<Item = &'a String>) -> f32 {
-    let share =
-        |terms: Terms| terms.intersection(query).count() as f32 / ((terms.len() * query.len()).max(1) as f32).sqrt();
-    texts.into_iter().map(|text| share(terms::of(text))).fold(0.0, f32::max)
+    texts.into_iter().map(|text| likeness(query, &terms::of(text))).fold(0.0, f32::max)
+}
+
+pub fn likeness(a: &Terms, b: &Terms) -> f32 {
+    a.intersection(b).count() as f32 / ((a.len() * b.len()).max(1) as f32).sqrt()
 }
 
 /// Negative examples are left out: their words are those of requests that the skill must not get.

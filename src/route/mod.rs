@@ -9,7 +9,7 @@ pub mod intent;
 mod lexical;
 mod rules;
 mod semantic;
-mod terms;
+pub mod terms;
 mod vectors;
 
 use std::{
@@ -18,7 +18,8 @@ use std::{
 };
 
 use arc_swap::ArcSwapOption;
-pub use index::{Ask, Index, Mode, Routed};
+pub use index::{Ask, Index, Keep, Mode, Routed};
+pub use lexical::{likeness, overlap};
 pub use rules::Rules;
 use serde::Serialize;
 use tokio::{
@@ -158,11 +159,20 @@ impl Router {
         // An edit is embedded in a moment, which is worth the wait.
         let embedded = async { tokio::join!(vectors.of_query(query), index.meanings.wait()).0 };
         let error = match timeout(self.settings.timeout, embedded).await {
-            Ok(Ok(vector)) => return Some(vector),
+            Ok(Ok(vector)) if index.meanings.get().is_some_and(|all| all.iter().take(1).all(|it| it.fits(&vector))) => {
+                if self.paused_until.load().is_some() && self.paused_until.swap(None).is_some() {
+                    self.report(Status::Ready, None);
+                }
+                return Some(vector);
+            }
+            Ok(Ok(_)) => "its vectors have changed their length; empty `routing.cache_dir` and restart".into(),
             Ok(Err(error)) => format!("{error:#}"),
             Err(_) => "no answer within `routing.timeout`".into(),
         };
         tracing::warn!(error, "cannot embed a query; routing lexically for a moment");
+        if index.meanings.initialized() {
+            self.report(Status::Failed, Some(error));
+        }
         self.paused_until.store(Some(Arc::new(Instant::now() + PAUSE)));
         None
     }
@@ -215,4 +225,13 @@ impl Router {
     fn report(&self, status: Status, detail: Option<String>) {
         self.state.send_modify(|state| (state.status, state.detail) = (status, detail));
     }
+}
+
+/// Whether two revisions give the router the same words.
+pub fn routes_alike(a: &Skill, b: &Skill) -> bool {
+    let words = |skill: &Skill| {
+        let lists = [&skill.applicable_scenes, &skill.negative_examples, &skill.trigger_keywords, &skill.tags];
+        (skill.name.clone(), skill.description.clone(), lists.map(Vec::clone), lexical::parameter_texts(skill))
+    };
+    words(a) == words(b)
 }

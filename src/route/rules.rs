@@ -17,7 +17,7 @@ impl Rules {
         let has = |list: &[String], word: &String| list.iter().any(|own| own.to_lowercase() == word.to_lowercase());
         self.entities.iter().all(|known| skill.requires_entities.iter().all(|entity| has(known, entity)))
             && self.state.iter().all(|state| skill.requires_state.is_empty() || has(&skill.requires_state, state))
-            && self.tags.iter().all(|tags| tags.iter().any(|tag| has(&skill.tags, tag)))
+            && self.tags.iter().all(|tags| tags.is_empty() || tags.iter().any(|tag| has(&skill.tags, tag)))
             && self.max_cost.is_none_or(|ceiling| skill.cost <= ceiling)
     }
 }

@@ -61,6 +61,10 @@ impl Meaning {
         }
     }
 
+    pub fn fits(&self, query: &Vector) -> bool {
+        self.centroid.sentence.len() == query.sentence.len()
+    }
+
     /// For ranking.
     pub fn similarity(&self, query: &Vector) -> f32 {
         match query.words.is_empty() {

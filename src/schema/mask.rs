@@ -10,6 +10,8 @@ use super::{
 };
 
 pub const MASK: &str = "***";
+/// Among the names to mask, it stands for all.
+pub const ANY_NAME: &str = "\0";
 
 pub fn mask(graph: &Graph, value: &mut Value) -> Vec<String> {
     let mut masker = Masker { graph, found: Vec::new(), inside_text: 0 };
@@ -28,7 +30,7 @@ pub fn mask_by_name(value: &mut Value, names: &BTreeSet<String>) -> Vec<String> 
         Value::Array(items) => found.extend(items.iter_mut().flat_map(|item| mask_by_name(item, names))),
         Value::Object(fields) => {
             for (name, field) in fields {
-                if names.contains(&name.to_lowercase()) {
+                if names.contains(ANY_NAME) || names.contains(&name.to_lowercase()) {
                     collect(std::mem::replace(field, MASK.into()), &mut found);
                 } else {
                     found.extend(mask_by_name(field, names));

@@ -23,7 +23,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     decode::decode,
-    mask::{MASK, mask_by_name},
+    mask::{ANY_NAME, MASK, mask_by_name},
     tree::key_alias,
 };
 use self::{
@@ -84,6 +84,15 @@ impl Parameters {
     pub fn declares(&self, name: &str) -> bool {
         (self.declares_key && name == IDEMPOTENCY_KEY)
             || self.graph.possible(vec![ROOT]).iter().any(|&id| self.graph[id].properties.contains_key(name))
+    }
+
+    /// The same for a path of properties inside each other.
+    pub fn declares_below<'a>(&self, mut path: impl Iterator<Item = &'a str>) -> bool {
+        let step = |ids: Vec<_>, name| {
+            let is_declared = ids.iter().any(|&id| self.graph[id].properties.contains_key(name));
+            is_declared.then(|| self.graph.possible_field(&ids, name))
+        };
+        path.try_fold(self.graph.possible(vec![ROOT]), step).is_some()
     }
 
     /// Normalizes, then validates. The result is an object. A declared `idempotency_key` is neither required nor

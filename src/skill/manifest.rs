@@ -97,8 +97,26 @@ fn read_limited(path: &Path, limits: &Limits) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Blocking. `file` is what a diagnostic calls it.
+pub fn read_text(path: &Path, file: &str, limits: &Limits) -> Result<String, Diagnostic> {
+    let bytes = read_limited(path, limits).map_err(|error| {
+        Diagnostic::error("unreadable", format!("cannot read it: {error}")).at(file, None).transient()
+    })?;
+    if bytes.len() as u64 > limits.manifest.as_u64() {
+        let message = format!("the file is larger than {} (the `limits.manifest` setting)", limits.manifest);
+        return Err(Diagnostic::error("too-large", message).at(file, None).hint("move long text to other files"));
+    }
+    yaml::decode(bytes).map_err(|error| {
+        Diagnostic::error("encoding", error.message).at(file, error.line).hint("choose UTF-8 in the editor")
+    })
+}
+
 /// `SKILL.md` first, so that `skill.yaml` wins.
-fn read_sheets(snapshot: &Snapshot, limits: &Limits, notes: &mut Vec<Diagnostic>) -> Result<Vec<Sheet>, Diagnostic> {
+pub(super) fn read_sheets(
+    snapshot: &Snapshot,
+    limits: &Limits,
+    notes: &mut Vec<Diagnostic>,
+) -> Result<Vec<Sheet>, Diagnostic> {
     let is_single_file = snapshot.files.len() == 1;
     let manifests = snapshot.files.iter().filter(|file| is_single_file || is_manifest_name(file));
     let (yamls, markdowns): (Vec<_>, Vec<_>) = manifests.partition(|file| is_yaml_name(file));
@@ -107,16 +125,7 @@ fn read_sheets(snapshot: &Snapshot, limits: &Limits, notes: &mut Vec<Diagnostic>
         return Err(Diagnostic::error("invalid-manifest", message).at(*second, None).hint("keep one of them"));
     }
     let read = |file: &String| {
-        let bytes = read_limited(&snapshot.dir.join(file), limits).map_err(|error| {
-            Diagnostic::error("unreadable", format!("cannot read the snapshot: {error}")).at(file, None).transient()
-        })?;
-        if bytes.len() as u64 > limits.manifest.as_u64() {
-            let message = format!("the file is larger than {} (the `limits.manifest` setting)", limits.manifest);
-            return Err(Diagnostic::error("too-large", message).at(file, None).hint("move long text to other files"));
-        }
-        let text = yaml::decode(bytes).map_err(|error| {
-            Diagnostic::error("encoding", error.message).at(file, error.line).hint("choose UTF-8 in the editor")
-        })?;
+        let text = read_text(&snapshot.dir.join(file), file, limits)?;
         let parse = if is_yaml_name(file) { Sheet::yaml } else { Sheet::markdown };
         parse(file, &text, limits.nesting, notes)
     };
@@ -183,6 +192,9 @@ fn describe(fields: &mut Fields, skill: &mut Skill) {
     skill.trigger_keywords = words(Key::TriggerKeywords);
     skill.requires_entities = words(Key::RequiresEntities);
     skill.requires_state = words(Key::RequiresState);
+    let ignored =
+        |value: &serde_json::Value| fields::words(if value.is_object() { value.get("ignore")? } else { value });
+    skill.ignored_lints = fields.read(Key::Lint, "{ignore: [rule, ...]}", ignored).unwrap_or_default();
     let mut sentences = |key| fields.read(key, "a list of sentences", fields::sentences).unwrap_or_default();
     skill.applicable_scenes = sentences(Key::ApplicableScenes);
     skill.negative_examples = sentences(Key::NegativeExamples);

@@ -11,14 +11,17 @@ mod model;
 mod name;
 mod parameters;
 mod pipeline;
+mod places;
 mod run;
 #[cfg(test)]
 mod tests;
 
 pub use diagnostic::*;
+pub use keys::Key;
 pub use model::*;
 pub use name::tool_name;
 pub use pipeline::{INPUT, Pipeline, Step};
+pub use places::Places;
 pub use run::NOTHING_TO_RUN;
 
 /// The file beside a manifest that holds the skill's cases.

@@ -41,6 +41,7 @@ pub struct Skill {
     pub trigger_keywords: Vec<String>,
     pub requires_entities: Vec<String>,
     pub requires_state: Vec<String>,
+    pub ignored_lints: Vec<String>,
     pub secrets: Vec<String>,
     pub permissions: Permissions,
     /// Whether its `data_dir` is that of the skills with the same first part of the name that also say so.
@@ -78,6 +79,7 @@ impl Skill {
             trigger_keywords: Vec::new(),
             requires_entities: Vec::new(),
             requires_state: Vec::new(),
+            ignored_lints: Vec::new(),
             secrets: Vec::new(),
             permissions: Permissions { network: true, read: Vec::new(), write: Vec::new() },
             shared_data: false,
@@ -93,6 +95,11 @@ impl Skill {
 
     pub fn pipeline(&self) -> Option<&Pipeline> {
         if let Run::Pipeline(pipeline) = &self.run { Some(pipeline) } else { None }
+    }
+
+    /// Those that it talks to itself. A pipeline's steps do that for it.
+    pub fn own_upstreams(&self) -> &[String] {
+        if self.pipeline().is_some() { &[] } else { &self.depends_on }
     }
 
     /// The names of the arguments that nothing may store.
@@ -117,7 +124,6 @@ pub struct Links {
     pub unlinked: Option<Arc<Skill>>,
     /// Each skill's revision, by its name.
     pub revisions: BTreeMap<String, String>,
-    pub upstreams: BTreeSet<String>,
     /// In lower case: the arguments that reach a step's `x-sensitive` one.
     pub sensitive_names: BTreeSet<String>,
     /// Levels of calls below it.

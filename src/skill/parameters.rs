@@ -136,9 +136,15 @@ fn json_type(name: &str) -> Option<&'static str> {
     })
 }
 
-/// Places a flaw of the compiled schema on the line that it came from.
 fn describe(field: &Field, flaw: Flaw, severity: Severity) -> Diagnostic {
-    let mut steps: Vec<_> = flaw.pointer.split('/').skip(1).map(|s| s.replace("~1", "/").replace("~0", "~")).collect();
+    let message = format!("in `{}{}`: {}", field.spelled, flaw.pointer, flaw.message);
+    let diagnostic = Diagnostic { severity, ..Diagnostic::error("invalid-schema", message) }.hint(flaw.hint);
+    place(field, diagnostic, &flaw.pointer)
+}
+
+/// Puts a diagnostic on the line that a part of the compiled schema came from.
+pub fn place(field: &Field, diagnostic: Diagnostic, pointer: &str) -> Diagnostic {
+    let mut steps: Vec<_> = pointer.split('/').skip(1).map(|s| s.replace("~1", "/").replace("~0", "~")).collect();
     if steps.len() > 1 && steps[0] == "properties" && field.value.get("properties").is_none() {
         steps.remove(0);
         let mut names = field.value.as_array().into_iter().flatten().map(name_in);
@@ -146,7 +152,5 @@ fn describe(field: &Field, flaw: Flaw, severity: Severity) -> Diagnostic {
             steps[0] = position.to_string();
         }
     }
-    let message = format!("in `{}{}`: {}", field.spelled, flaw.pointer, flaw.message);
-    let diagnostic = Diagnostic { severity, ..Diagnostic::error("invalid-schema", message) }.hint(flaw.hint);
     field.place(diagnostic, &steps.iter().map(String::as_str).collect::<Vec<_>>())
 }

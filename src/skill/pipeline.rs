@@ -27,7 +27,6 @@ const MOST_STEPS: usize = 200;
 pub struct Pipeline {
     pub steps: Vec<Step>,
     pub returns: Option<Tree>,
-    /// Otherwise it needs a key whenever a step does.
     pub states_idempotency: bool,
 }
 
@@ -96,13 +95,19 @@ pub fn check(fields: &mut Fields, skill: &Skill) {
     let Some(pipeline) = skill.pipeline() else { return };
     guards::no_effect(fields, Key::Retries, "each step is retried by its own rule");
     let has_parameters = skill.parameters.visible()["properties"].as_object().is_some_and(|named| !named.is_empty());
-    for step in pipeline.all_steps().into_iter().filter(|_| has_parameters) {
-        let mut paths = step.variables.iter().filter_map(|path| Some((path, Pipeline::parameter(path)?)));
-        if let Some((path, _)) = paths.find(|(_, name)| !skill.parameters.declares(name)) {
-            let diagnostic = Diagnostic::error("unknown-alias", format!("`{path}` is not a parameter of the pipeline"));
-            fields.note(step.blame(diagnostic.hint("declare it under `parameters`")));
-        }
-    }
+    let undeclared = |paths: &BTreeSet<String>| {
+        let is_unknown = |path: &&String| {
+            has_parameters && Pipeline::parameter(path).is_some_and(|name| !skill.parameters.declares(name))
+        };
+        let message = format!("`{}` is not a parameter of the pipeline", paths.iter().find(is_unknown)?);
+        Some(Diagnostic::error("unknown-alias", message).hint("declare it under `parameters`"))
+    };
+    let of_steps = pipeline.all_steps().into_iter().filter_map(|step| Some(step.blame(undeclared(&step.variables)?)));
+    let of_returns = pipeline
+        .returns
+        .as_ref()
+        .and_then(|returns| Some(fields.get(Key::Returns)?.place(undeclared(&returns.variables())?, &[])));
+    of_steps.chain(of_returns).for_each(|diagnostic| fields.note(diagnostic));
 }
 
 impl Pipeline {

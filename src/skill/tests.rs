@@ -229,3 +229,13 @@ proptest! {
         prop_assert_eq!(loaded.skill.is_none(), loaded.diagnostics.iter().any(Diagnostic::is_error));
     }
 }
+
+#[test]
+fn the_published_schema_has_every_key() {
+    let schema: serde_json::Value = serde_json::from_str(include_str!("../../config/skill.schema.json")).unwrap();
+    let mut published: Vec<_> = schema["properties"].as_object().unwrap().keys().map(String::as_str).collect();
+    let mut read: Vec<_> = <super::Key as strum::VariantArray>::VARIANTS.iter().map(|key| key.as_str()).collect();
+    published.sort_unstable();
+    read.sort_unstable();
+    assert_eq!(published, read);
+}

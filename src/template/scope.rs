@@ -16,6 +16,7 @@ const EXPORTER: &str = "<exporter>";
 
 pub struct Scope<'a> {
     roots: Vec<(&'a str, &'a Value)>,
+    outer: Option<&'a Scope<'a>>,
     max_bytes: usize,
     max_nesting: usize,
     /// Made on first use, since most templates are plain paths.
@@ -26,17 +27,23 @@ impl<'a> Scope<'a> {
     pub fn new(roots: impl IntoIterator<Item = (&'a str, &'a Value)>, limits: &Limits) -> Self {
         Self {
             roots: roots.into_iter().collect(),
+            outer: None,
             max_bytes: usize::try_from(limits.request_body.as_u64()).unwrap_or(usize::MAX),
             max_nesting: limits.nesting,
             converted: OnceCell::new(),
         }
     }
 
+    /// With more names. Those that it has are converted once for all such scopes.
+    pub fn with(&'a self, roots: impl IntoIterator<Item = (&'a str, &'a Value)>) -> Self {
+        Self { roots: roots.into_iter().collect(), outer: Some(self), converted: OnceCell::new(), ..*self }
+    }
+
     /// The value at a dotted path.
     pub fn get(&self, path: &str) -> Option<&'a Value> {
         let mut names = path.split('.');
         let first = names.next()?;
-        let (_, root) = self.roots.iter().find(|(name, _)| *name == first)?;
+        let Some((_, root)) = self.roots.iter().find(|(name, _)| *name == first) else { return self.outer?.get(path) };
         names.try_fold(*root, |value, name| value.get(name))
     }
 
@@ -57,7 +64,14 @@ impl<'a> Scope<'a> {
             let mut digits = Digits::new();
             let mut roots: Vec<_> =
                 self.roots.iter().map(|(name, value)| (*name, import(value, &mut digits))).collect();
-            let exporter = Arc::new(Exporter { digits, max_bytes: self.max_bytes, max_nesting: self.max_nesting });
+            let outer = self.outer.map(|outer| outer.converted().1.clone());
+            for (scope, (name, _)) in
+                self.outer.iter().flat_map(|outer| outer.roots.iter().map(move |root| (outer, root)))
+            {
+                roots.extend(scope.converted().0.get_attr(name).ok().map(|value| (*name, value)));
+            }
+            let exporter =
+                Arc::new(Exporter { digits, outer, max_bytes: self.max_bytes, max_nesting: self.max_nesting });
             roots.push((EXPORTER, Jinja::from_dyn_object(exporter.clone())));
             (Jinja::from_pairs(roots), exporter)
         })
@@ -123,6 +137,7 @@ impl Object for Mapping {
 #[derive(Debug)]
 struct Exporter {
     digits: Digits,
+    outer: Option<Arc<Exporter>>,
     max_bytes: usize,
     max_nesting: usize,
 }
@@ -148,7 +163,12 @@ impl Exporter {
             ValueKind::Number if value.is_integer() => value.to_string().parse().map_err(|_| not_json()),
             ValueKind::Number => {
                 let double = f64::try_from(value.clone())?;
-                let written = self.digits.get(&double.to_bits()).cloned().flatten();
+                let written = [self]
+                    .into_iter()
+                    .chain(self.outer.as_deref())
+                    .find_map(|it| it.digits.get(&double.to_bits()))
+                    .cloned()
+                    .flatten();
                 written.or_else(|| Number::from_f64(double)).map(Value::Number).ok_or_else(not_json)
             }
             ValueKind::Seq | ValueKind::Iterable => {

@@ -113,3 +113,19 @@ fn an_upstream_that_keeps_failing_is_spared_until_it_is_back() {
     gateway.key("k").run("pay").data();
     assert_eq!(state(), "closed");
 }
+
+#[test]
+fn a_hit_follows_what_its_nested_calls_did() {
+    let site = Site::new();
+    site.echo("check", "depends_on: [bank]\nparameters: [{name: pin, type: string, sensitive: true}]");
+    site.python("outer", "readonly: true\ncache: 1h", "return context.call('check', {'pin': params['code']})");
+    let gateway = site.python("pay", "depends_on: [bank]", "return 1").start();
+    let hit = || is_cached(gateway.call("outer", json!({"code": "pin-73519"})));
+    assert_eq!([hit(), hit()], [false, true]);
+    assert!(!gateway.get("/audit").text.contains("pin-73519"));
+    gateway.run("pay").data();
+    assert_eq!([hit(), hit()], [false, true]);
+    site.code("check", "return 'new'");
+    gateway.reload();
+    assert!(!hit());
+}

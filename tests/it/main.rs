@@ -6,6 +6,7 @@
 #[macro_use]
 mod support;
 
+mod agent;
 mod approvals;
 mod arguments;
 mod audit;
@@ -13,10 +14,13 @@ mod bad_input;
 mod cache;
 mod callers;
 mod calls;
+mod check;
 mod cli;
 mod dependencies;
 mod doubt;
+mod eval;
 mod faults;
+mod gate;
 mod http_skills;
 mod injection;
 mod instructions;

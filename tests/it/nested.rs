@@ -41,18 +41,19 @@ fn a_nested_call_passes_every_guard_and_some_of_its_own() {
     says!(error(&gateway, "any", "back"), "already running above");
     says!(error(&gateway, "any", "typed"), "invalid_arguments");
     says!(error(&gateway.with("x-allow-skills", "any"), "any", "pay"), "forbidden");
+    says!(error(&gateway, "any", "pay"), "idempotency_key_required");
     assert!(site.effects().is_empty());
-    assert_eq!((error(&gateway, "any", "pay"), site.effects().len()), (Value::Null, 1));
+    assert_eq!((error(&gateway.key("k"), "any", "pay"), site.effects().len()), (Value::Null, 1));
 }
 
 #[test]
 fn depth_and_number_are_bounded() {
     let site = Site::new();
     site.python("a", "readonly: true", RELAY).python("b", "readonly: true", RELAY).echo("c", "");
-    site.python("many", "readonly: true", "return [context.call('c').success for _ in range(4)]");
+    site.python("many", "readonly: true", "return [context.call(name).success for name in 'cxcc']");
     let gateway = site.set(json!({"limits": {"call_depth": 2, "child_calls": 3}})).start();
     says!(gateway.call("a", json!({"to": "b", "with": {"to": "c"}})).fails(200, "skill_error"), "limits.call_depth");
-    has!(gateway.run("many").data(), [true, true, true, false]);
+    has!(gateway.run("many").data(), [true, false, true, false]);
 }
 
 #[test]
@@ -92,6 +93,25 @@ fn a_parent_that_fails_after_a_write_does_not_ask_for_a_retry() {
     let site = Site::new();
     site.python("pay", "readonly: false", "effect()");
     site.python("order", "", "context.call('pay'); return {'success': False, 'error': 'Busy.', 'retryable': True}");
-    let reply = site.start().run("order");
+    let reply = site.start().key("k").run("order");
     has!(reply["error"], {"retryable": false, "details": {"writes": [{"skill": "pay", "status": "success"}]}});
+}
+
+#[test]
+fn doubt_that_code_ignores_still_reaches_the_caller_and_stops_later_writes() {
+    let site = Site::new();
+    site.python("crash", "", "os._exit(1)").python("pay", "", "effect()");
+    let reply =
+        site.python("order", "", "context.call('crash'); context.call('pay'); return 'fine'").start().run("order");
+    says!(reply.fails(409, "outcome_unknown"), "`crash`");
+    assert!(reply["error"]["details"]["may_have_run"] == true && site.effects().is_empty());
+}
+
+#[test]
+fn retries_do_not_multiply() {
+    let site = Site::new();
+    site.python("leaf", "readonly: true", "effect(); return {'success': False, 'error': 'Busy.', 'retryable': True}");
+    let gateway = site.python("a", "readonly: true", RELAY).python("b", "readonly: true", RELAY).start();
+    gateway.call("a", json!({"to": "b", "with": {"to": "leaf"}})).fails(200, "skill_error");
+    assert_eq!(site.effects().len(), 3);
 }

@@ -207,10 +207,11 @@ fn the_guards_of_its_steps_hold_for_a_pipeline() {
         &format!("readonly: false\nconfirmation_required: true\nrisk: high\n{pin}"),
         "effect(); return params",
     );
-    site.manifest("flow", r#"pipeline: [{skill_id: echo}, {skill_id: wire, for_each: [1, 2], input_template: {pin: "{{ params.code }}"}}]"#);
+    site.manifest("flow", r#"pipeline: [{skill_id: echo}, {skill_id: wire, for_each: [1, 2], input_template: {pin: "{{ params['code'] }}"}}]"#);
     let gateway = site.start();
     let call = |client: &Client| client.key("k").call("flow", json!({"code": "73519"}));
     says!(call(&gateway.with("x-allow-skills", "flow, echo")).fails(403, "forbidden"), "wire");
+    assert!(!gateway.with("x-allow-skills", "flow, echo").get("/tools").text.contains("flow"));
     let approve = || {
         let pending = call(&gateway);
         pending.fails(428, "confirmation_required");
@@ -243,4 +244,34 @@ fn a_deadline_ends_reads_and_lets_writes_go_on() {
     site.open_gate();
     has!(gateway.ended(reply.id()), {"status": "success"});
     assert_eq!(site.effects(), ["k#1", "k#3"]);
+}
+
+#[test]
+fn no_error_branch_makes_up_for_a_write_that_is_running_or_was_made() {
+    let site = site();
+    site.python("refund", "parameters: [{name: id}]\nidempotency: {by: [id]}", "effect(); gate()");
+    site.python("garble", "output: {type: object}", "effect(); return 1");
+    for step in ["refund", "garble"] {
+        site.manifest(
+            &format!("try_{step}"),
+            &format!("pipeline: [{{skill_id: {step}, error_branch: [{{skill_id: pay}}]}}]"),
+        );
+    }
+    let gateway = site.set(json!({"calls": {"key_wait": "50ms"}})).start();
+    gateway.start("refund", json!({"id": 1}));
+    gateway.key("a").call("try_refund", json!({"id": 1})).fails(409, "in_progress");
+    says!(gateway.key("b").run("try_garble").fails(502, "invalid_output"), "Already done");
+    assert_eq!(site.await_effects(2), ["ran", "ran"]);
+}
+
+#[test]
+fn only_a_declared_argument_may_be_absent() {
+    let site = site();
+    let parameters = "parameters: [{name: order, type: object, properties: {amount: {type: number}}}]";
+    for (name, field) in [("right", "amount"), ("slip", "amuont")] {
+        site.manifest(name, &format!("{parameters}\npipeline: [{{skill_id: echo, when: params.order.{field} > 0}}]"));
+    }
+    let gateway = site.start();
+    assert_eq!(gateway.call("right", json!({"order": {}})).data(), Value::Null);
+    says!(gateway.call("slip", json!({"order": {"amount": 1}})).fails(200, "skill_error"), "not defined");
 }

@@ -174,6 +174,7 @@ fn while_the_model_fails_routing_is_lexical_and_it_recovers_by_itself() {
     await_hybrid(&gateway);
     is_down.store(true, Ordering::SeqCst);
     has!(route(&gateway, json!({"query": "stock"})), {"mode": "lexical", "decision": "match"});
+    has!(gateway.get("/skills")["routing"], {"status": "failed"});
 }
 
 #[cfg(feature = "embeddings")]
@@ -204,6 +205,8 @@ fn the_default_model_routes_the_samples_in_two_languages() {
         ("还有货吗", json!("inventory:query:stock")),
         ("这双鞋还有码吗", json!("inventory:query:stock")),
         ("这个多少钱", json!("inventory:query:price")),
+        ("这件外套卖完了没有", json!("inventory:query:stock")),
+        ("那个水壶贵不贵", json!("inventory:query:price")),
         ("How expensive are those boots?", json!("inventory:query:price")),
         ("Wie teuer ist das?", json!("inventory:query:price")),
         ("Sing me a song about penguins", json!(null)),

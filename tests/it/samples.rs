@@ -60,3 +60,18 @@ fn the_cart_pipelines_check_and_repair_a_cart() {
     assert_eq!(repaired["cart"], json!({"B-200": 1, "A-100": 1}));
     has!(each(&check("u-2")["stock"], "/in_stock"), [true, true]);
 }
+
+#[test]
+fn the_samples_pass_check_and_eval() {
+    let site = Site::new();
+    site.env("P", "password").set(json!({"secrets": {"name": "SMTP_PASSWORD", "env": "P", "skills": "email_send"}}));
+    let schema = jsonschema::validator_for(&parse(&site.cli(&["check", "--schema"]).unwrap())).unwrap();
+    for dir in ["skills", "examples/skills"].map(|dir| format!("{ROOT}/{dir}")) {
+        site.cli(&["check", "--strict", &dir]).unwrap();
+        #[cfg(feature = "embeddings")]
+        says!(site.with_default_model().cli(&["eval", "--skills", &dir, "--min-pass", "100"]).unwrap(), "100.0%");
+        for file in walkdir::WalkDir::new(dir).into_iter().flatten().filter(|file| file.file_name() == "skill.yaml") {
+            schema.validate(&serde_yaml::from_str(&fs::read_to_string(file.path()).unwrap()).unwrap()).unwrap();
+        }
+    }
+}

@@ -13,16 +13,19 @@ parameters:
       items: {type: string, maxLength: 254}
       description: The recipients, one bare address each, such as ["orders@example.com"].
     subject:
+      examples: [Your order has shipped]
       type: string
       minLength: 1
       maxLength: 200
       description: The subject, on one line.
     body:
+      examples: [It should arrive on Friday.]
       type: string
       minLength: 1
       maxLength: 100000
       description: The whole message as plain text, with its greeting and signature.
     cc:
+      examples: [[team@example.com]]
       type: array
       maxItems: 20
       items: {type: string, maxLength: 254}

@@ -39,4 +39,6 @@ applicable_scenes:
 negative_examples:
   - How much is it?
   - 这个多少钱
+  - Are all the items in my cart in stock?
+  - 购物车里的东西都有货吗
 trigger_keywords: [stock, available, sold out, 库存, 有货, 缺货]

@@ -28,6 +28,7 @@ macro_rules! need {
 
 mod client;
 mod gateway;
+pub mod model;
 pub mod postgres;
 pub mod programs;
 mod server;

@@ -42,7 +42,7 @@ impl Site {
             "database": {"timeout": "30s", "connections": 4},
             "scan": {"interval": "100ms", "settle": "60ms", "ready_timeout": "80s"},
             "calls": {"retry_delay": "5ms", "timeout": "80s", "queue_timeout": "80s"},
-            "gate": {"enabled": false},
+
         "routing": {"model": "none", "timeout": "80s"},
             "workers": {"python": programs::python()},
             "sandbox": {"paths": [{"path": root.join("out"), "write": true, "skills": "*"}]},
@@ -143,7 +143,9 @@ impl Site {
         fs::write(&settings, self.0.settings.lock().unwrap().to_string()).unwrap();
         settings.persist(self.path("skillgate.yaml")).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_skillgate"));
-        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SKILLGATE_")) {
+        for (name, _) in std::env::vars()
+            .filter(|(name, _)| ["SKILLGATE_", "OPENAI_", "ANTHROPIC_"].iter().any(|it| name.starts_with(it)))
+        {
             command.env_remove(name);
         }
         command.current_dir(&self.0.root).env("SKILLGATE_CONFIG", "skillgate.yaml").env("NO_PROXY", no_proxy());

@@ -1,0 +1,105 @@
+//! `skillgate agent`.
+
+pub mod conversation;
+pub mod model;
+
+use std::{num::NonZeroUsize, process::ExitCode};
+
+use anyhow::{Result, bail};
+use clap::Args;
+use conversation::{Called, Conversation, Witness};
+use reqwest::Method;
+use serde_json::Value;
+
+use super::{print, remote::Remote};
+use crate::text::clip;
+
+#[derive(Args)]
+pub struct Agent {
+    /// What the user asks
+    question: String,
+    /// The model, as NAME or PROVIDER:NAME
+    #[arg(long, env = "SKILLGATE_MODEL")]
+    model: String,
+    #[command(flatten)]
+    endpoint: model::Endpoint,
+    /// The most times to ask the model
+    #[arg(long, default_value = "5")]
+    rounds: NonZeroUsize,
+    /// The most skills to offer it
+    #[arg(long, default_value = "5")]
+    limit: NonZeroUsize,
+    /// Only validate possible writes
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+/// Prints each step, and asks the person at the keyboard.
+struct Terminal<'a>(&'a Remote);
+
+impl Agent {
+    pub async fn run(self) -> Result<ExitCode> {
+        let conversation = Conversation {
+            gateway: &self.remote,
+            model: &self.endpoint.model(&self.model)?,
+            rounds: self.rounds.get(),
+            limit: self.limit.get(),
+            only: None,
+            spares_writes: self.dry_run,
+        };
+        match conversation.hold(&self.question, &mut Terminal(&self.remote)).await?.answer {
+            None => print::line("No skill fits this request, so the model was not asked."),
+            Some(Ok(answer)) => answer.lines().for_each(|line| print::line(&print::plain(line))),
+            Some(Err(problem)) => bail!("the model did not finish: {problem}"),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn step(label: &str, text: &str) {
+    print::line(&format!("{label:>7}  {}", print::plain(&clip(text, 300))));
+}
+
+impl Witness for Terminal<'_> {
+    fn routed(&mut self, route: &Value) {
+        let each = |found: &Value| format!("{} {}", found["skill"].as_str().unwrap_or_default(), found["score"]);
+        let candidates: Vec<_> = route["candidates"].as_array().into_iter().flatten().map(each).collect();
+        let found = if candidates.is_empty() { "unknown".into() } else { candidates.join(", ") };
+        step("route", &format!("{found} ({})", route["mode"].as_str().unwrap_or_default()));
+    }
+
+    fn called(&mut self, Called { name, arguments, answer }: &Called) {
+        step("call", &format!("{name} {arguments}"));
+        match &answer.error {
+            Some(failure) => step("error", &format!("{}: {failure}", failure.code.as_str())),
+            None => step(if answer.meta.dry_run { "dry run" } else { "result" }, &answer.data.to_string()),
+        }
+    }
+
+    async fn decide(&mut self, id: &str) -> Result<bool> {
+        let (remote, mut typed) = (self.0, String::new());
+        let approval = remote.send(remote.request(Method::GET, &["approvals", id])?).await?;
+        // In full: this is what the person agrees to.
+        let call = format!("{} {}", approval["skill"].as_str().unwrap_or_default(), approval["arguments"]);
+        print::line(&format!("Approve {}? [y/N]", print::plain(&call)));
+        tokio::task::block_in_place(|| std::io::stdin().read_line(&mut typed))?;
+        let is_wanted = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
+        let verb = if is_wanted { "approve" } else { "deny" };
+        let (is_decided, _) = remote.exchange(remote.request(Method::POST, &["approvals", id, verb])?).await?;
+        if is_decided || !is_wanted {
+            return Ok(is_decided);
+        }
+        print::line(&format!(
+            "This key cannot approve it. Waiting for an approver to run: skillgate approvals approve {id}"
+        ));
+        loop {
+            let request = remote.request(Method::GET, &["approvals", id])?.query(&[("wait", 60)]);
+            match remote.send(request).await?["status"].as_str() {
+                Some("pending") => {}
+                status => return Ok(status != Some("expired")),
+            }
+        }
+    }
+}

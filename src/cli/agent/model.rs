@@ -1,0 +1,145 @@
+//! A chat model behind an OpenAI-compatible or an Anthropic endpoint.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use clap::{Args, ValueEnum};
+use reqwest::{StatusCode, header::RETRY_AFTER};
+use serde_json::{Value, json};
+use url::Url;
+
+use crate::{client, text::clip};
+
+const ATTEMPTS: u32 = 4;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_mins(1);
+const TIMEOUT: Duration = Duration::from_mins(5);
+/// Anthropic's API demands a limit.
+const MAX_TOKENS: u32 = 4096;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Api {
+    Openai,
+    Anthropic,
+}
+
+#[derive(Args)]
+pub struct Endpoint {
+    /// The model's API. Its key is in OPENAI_API_KEY or ANTHROPIC_API_KEY
+    #[arg(long, value_enum, default_value = "openai")]
+    provider: Api,
+    /// Where that is [default: OPENAI_BASE_URL or ANTHROPIC_BASE_URL, or else the provider's own]
+    #[arg(long, value_name = "URL")]
+    base_url: Option<String>,
+}
+
+pub struct Model {
+    pub name: String,
+    pub api: Api,
+    url: Url,
+    key: Option<String>,
+    client: reqwest::Client,
+}
+
+pub struct Reply {
+    /// As the endpoint sent it, which `/invoke` takes as a turn.
+    pub response: Value,
+    /// What to append to the conversation.
+    pub message: Value,
+    pub text: String,
+    pub tokens: u64,
+}
+
+impl Endpoint {
+    /// `spec` is `[PROVIDER:]NAME[@URL]`.
+    pub fn model(&self, spec: &str) -> Result<Model> {
+        let prefixed = spec.split_once(':').and_then(|(api, rest)| Some((Api::from_str(api, true).ok()?, rest)));
+        let (api, rest) = prefixed.unwrap_or((self.provider, spec));
+        let (name, own_url) =
+            rest.find("@http").map_or((rest, None), |at| (&rest[..at], Some(rest[at + 1..].to_owned())));
+        let variable =
+            |what| std::env::var(format!("{api}_{what}").to_uppercase()).ok().filter(|it| !it.trim().is_empty());
+        let base = own_url.or(self.base_url.clone().filter(|_| api == self.provider)).or(variable("base_url"));
+        let url = match api {
+            Api::Openai => client::below(base.as_deref().unwrap_or("https://api.openai.com/v1"), "chat/completions"),
+            Api::Anthropic => {
+                let base = base.as_deref().unwrap_or("https://api.anthropic.com").trim_end_matches('/');
+                client::below(base.trim_end_matches("/v1"), "v1/messages")
+            }
+        };
+        let url =
+            url.with_context(|| format!("the address of `{name}` is not a URL such as http://127.0.0.1:8081/v1"))?;
+        let client = client::builder_for(&url).timeout(TIMEOUT).build()?;
+        Ok(Model { name: name.into(), api, url, key: variable("api_key").map(|key| key.trim().into()), client })
+    }
+}
+
+impl Model {
+    /// Tries again after an overload or a garbled answer. Any failure in the end is the endpoint's, not the model's.
+    pub async fn ask(&self, system: &str, messages: &[Value], tools: &Value) -> Result<Reply> {
+        let mut body = match self.api {
+            Api::Openai => json!({"messages": ([&[json!({"role": "system", "content": system})], messages].concat())}),
+            Api::Anthropic => json!({"system": system, "messages": messages, "max_tokens": MAX_TOKENS}),
+        };
+        body["model"] = self.name.as_str().into();
+        if tools.as_array().is_some_and(|tools| !tools.is_empty()) {
+            body["tools"] = tools.clone();
+        }
+        let mut attempt = 1;
+        loop {
+            match self.send(&body).await {
+                Ok(reply) => return Ok(reply),
+                Err((_, Some(asked))) if attempt < ATTEMPTS => {
+                    tokio::time::sleep(asked.max(FIRST_PAUSE * (1 << attempt)).min(LONGEST_PAUSE)).await;
+                }
+                Err((error, _)) => {
+                    let place = self.url.origin().ascii_serialization();
+                    return Err(error.context(format!("the endpoint of `{}` at {place} failed", self.name)));
+                }
+            }
+            attempt += 1;
+        }
+    }
+
+    /// An error that may pass comes with the pause that the endpoint asked for.
+    async fn send(&self, body: &Value) -> Result<Reply, (anyhow::Error, Option<Duration>)> {
+        let request = self.client.post(self.url.clone()).json(body);
+        let request = match (self.api, &self.key) {
+            (Api::Openai, Some(key)) => request.bearer_auth(key),
+            (Api::Openai, None) => request,
+            (Api::Anthropic, key) => request
+                .header("anthropic-version", "2023-06-01")
+                .header("x-api-key", key.as_deref().unwrap_or_default()),
+        };
+        let broken = |error: reqwest::Error| (error.without_url().into(), Some(Duration::ZERO));
+        let response = request.send().await.map_err(broken)?;
+        let seconds = response.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+        let (status, pause) =
+            (response.status(), seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).unwrap_or_default());
+        let text = response.text().await.map_err(broken)?;
+        let shown = || {
+            clip(&self.key.iter().filter(|key| key.len() > 7).fold(text.clone(), |it, key| it.replace(key, "***")), 300)
+                .into_owned()
+        };
+        if !status.is_success() {
+            let may_pass = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
+            return Err((anyhow!("it answered {status}: {}", shown()), may_pass.then_some(pause)));
+        }
+        let reply = serde_json::from_str(&text).ok().and_then(|response| self.read(response));
+        reply.ok_or_else(|| (anyhow!("its answer is not a message of {}: {}", self.api, shown()), Some(pause)))
+    }
+
+    fn read(&self, response: Value) -> Option<Reply> {
+        let message = match self.api {
+            Api::Openai => response["choices"][0].get("message").filter(|message| message.is_object())?.clone(),
+            Api::Anthropic => json!({"role": "assistant", "content": response["content"].as_array()?}),
+        };
+        let blocks = message["content"].as_array().into_iter().flatten().filter_map(|block| block["text"].as_str());
+        let text = message["content"].as_str().into_iter().chain(blocks).collect();
+        let counts = ["prompt_tokens", "completion_tokens", "input_tokens", "output_tokens"];
+        let counts = if self.api == Api::Openai { &counts[..2] } else { &counts[2..] };
+        let tokens = counts.iter().filter_map(|count| response["usage"][count].as_u64()).fold(0, u64::saturating_add);
+        Some(Reply { response, message, text, tokens })
+    }
+}

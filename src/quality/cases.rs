@@ -1,0 +1,260 @@
+//! Cases: what an `evals.yaml` expects of the router, of a model and of a skill.
+
+use std::{path::Path, sync::Arc};
+
+use serde_json::Value;
+
+use crate::{
+    call::{Call, CallPath, Keying, Origin},
+    catalog::Catalog,
+    config::Limits,
+    envelope::Envelope,
+    route::Routed,
+    skill::{Diagnostic, EVALS, Skill, manifest, tool_name},
+    text::{clip, nearest},
+    yaml::Document,
+};
+
+const KEYS: [&str; 9] = [
+    "question",
+    "arguments",
+    "skill",
+    "expect_skill",
+    "reject_skill",
+    "expect_arguments",
+    "expect_data",
+    "expect_error",
+    "note",
+];
+
+#[derive(Debug, Clone)]
+pub struct Case {
+    pub file: String,
+    pub line: Option<usize>,
+    pub input: Input,
+    pub expect: Expect,
+    /// Skills that must not be chosen.
+    pub reject: Vec<String>,
+    pub expect_arguments: Option<Value>,
+    pub expect_data: Option<Value>,
+    /// An error code, or the skill's own.
+    pub expect_error: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Input {
+    Question(String),
+    /// They go straight to the expected skill.
+    Arguments(Value),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Expect {
+    Skill(String),
+    Nothing,
+    /// Any skill but the rejected ones, or none.
+    Other,
+}
+
+/// Blocking. Those beside a skill's manifest.
+pub fn of(skill: &Skill, limits: &Limits) -> Result<Vec<Case>, Diagnostic> {
+    skill.snapshot.file(EVALS).map_or(Ok(Vec::new()), |path| read(&path, EVALS, Some(&skill.name), limits))
+}
+
+/// Blocking. A case that names no skill is about the `owner`.
+pub fn read(path: &Path, file: &str, owner: Option<&str>, limits: &Limits) -> Result<Vec<Case>, Diagnostic> {
+    let text = manifest::read_text(path, file, limits)?;
+    let document =
+        Document::parse(&text, limits.nesting).map_err(|error| invalid(error.message).at(file, error.line))?;
+    let (list, at) = match &document.value {
+        Value::Object(fields) if fields.contains_key("cases") => (&fields["cases"], &["cases"][..]),
+        other => (other, &[][..]),
+    };
+    if !list.is_array() && !list.is_null() {
+        return Err(invalid("the file must be `cases:` and a list of them").at(file, Some(1)));
+    }
+    let mut cases = Vec::new();
+    for (position, entry) in list.as_array().into_iter().flatten().enumerate() {
+        let position = position.to_string();
+        let line = document.line(&[at, &[&position]].concat());
+        // As it was typed, so that a question such as 1.10 stays itself.
+        let question = document.source(&[at, &[&position, "question"]].concat());
+        cases.extend(parse(entry, question, owner, file, line).map_err(|problem| invalid(problem).at(file, line))?);
+    }
+    Ok(cases)
+}
+
+fn invalid(message: impl Into<String>) -> Diagnostic {
+    Diagnostic::error("invalid-cases", message)
+        .hint("write each case like {question: Is it in stock?, expect_skill: stock}")
+}
+
+/// An entry with both a question and arguments is two cases.
+fn parse(
+    entry: &Value,
+    typed: Option<&str>,
+    owner: Option<&str>,
+    file: &str,
+    line: Option<usize>,
+) -> Result<Vec<Case>, String> {
+    let fields = entry.as_object().ok_or("a case must be a mapping")?;
+    if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str()) && !key.starts_with("x-")) {
+        let advice = match nearest(key, KEYS, 1).first() {
+            Some(near) => format!("did you mean `{near}`?"),
+            None => "if it is the rest of a question with a comma, put quotes around the question".into(),
+        };
+        return Err(format!("`{}` is not a key of a case; {advice}", clip(key, 60)));
+    }
+    let name = |value: &Value| value.as_str().map(|name| name.trim().to_owned()).ok_or("a skill's name must be text");
+    let reject: Vec<_> = match &entry["reject_skill"] {
+        Value::Null => Vec::new(),
+        Value::Array(names) => names.iter().map(name).collect::<Result<_, _>>()?,
+        one => vec![name(one)?],
+    };
+    let expect = match (fields.get("expect_skill").or(fields.get("skill")), owner) {
+        (Some(Value::Null), _) => Expect::Nothing,
+        (Some(skill), _) => Expect::Skill(name(skill)?),
+        (None, _) if !reject.is_empty() => Expect::Other,
+        (None, Some(owner)) => Expect::Skill(owner.into()),
+        (None, None) => return Err("a case in this file needs `expect_skill` or `reject_skill`".into()),
+    };
+    let object = |key: &str| match fields.get(key) {
+        Some(value) if !value.is_object() => Err(format!("`{key}` must be a mapping")),
+        value => Ok(value.cloned()),
+    };
+    let question = match fields.get("question") {
+        Some(value) => {
+            let text = value.as_str().or(typed.filter(|_| !value.is_null())).filter(|text| !text.trim().is_empty());
+            Some(Input::Question(text.ok_or("`question` must be text")?.trim().into()))
+        }
+        None => None,
+    };
+    let (arguments, expect_arguments) = (object("arguments")?.map(Input::Arguments), object("expect_arguments")?);
+    let expect_data = fields.get("expect_data").cloned();
+    let expect_error =
+        fields.get("expect_error").map(|code| code.as_str().map_or_else(|| code.to_string(), String::from));
+    let is_about_a_call =
+        arguments.is_some() || expect_arguments.is_some() || expect_data.is_some() || expect_error.is_some();
+    if question.is_none() && arguments.is_none() {
+        return Err("a case needs a `question` or `arguments`".into());
+    } else if is_about_a_call && !matches!(expect, Expect::Skill(_)) {
+        return Err("a case about arguments or data needs the skill that gets them".into());
+    }
+    let case = |input| Case {
+        file: file.into(),
+        line,
+        input,
+        expect: expect.clone(),
+        reject: reject.clone(),
+        expect_arguments: expect_arguments.clone(),
+        expect_data: expect_data.clone(),
+        expect_error: expect_error.clone(),
+    };
+    Ok(question.into_iter().chain(arguments).map(case).collect())
+}
+
+impl Case {
+    pub fn question(&self) -> Option<&str> {
+        if let Input::Question(question) = &self.input { Some(question) } else { None }
+    }
+
+    /// The question, or the arguments.
+    pub fn text(&self) -> String {
+        match &self.input {
+            Input::Question(question) => question.clone(),
+            Input::Arguments(arguments) => arguments.to_string(),
+        }
+    }
+
+    pub fn skill(&self) -> Option<&str> {
+        if let Expect::Skill(name) = &self.expect { Some(name) } else { None }
+    }
+
+    pub fn expects(&self, skill: &str) -> bool {
+        self.skill().is_some_and(|name| tool_name(name) == tool_name(skill))
+    }
+
+    pub fn rejects(&self, skill: &str) -> bool {
+        self.reject.iter().any(|name| tool_name(name) == tool_name(skill))
+    }
+
+    /// Why it is wrong to have chosen these skills, if it is.
+    pub fn judge_choice(&self, chosen: &[&str]) -> Result<(), String> {
+        let got = if chosen.is_empty() { "nothing".into() } else { format!("`{}`", chosen.join("`, `")) };
+        match (&self.expect, chosen.iter().find(|skill| self.rejects(skill))) {
+            (_, Some(rejected)) => Err(format!("`{rejected}` was chosen, and must not be")),
+            (Expect::Skill(name), _) if !chosen.iter().any(|skill| self.expects(skill)) => {
+                Err(format!("expected `{name}`, got {got}"))
+            }
+            (Expect::Nothing, _) if !chosen.is_empty() => Err(format!("expected nothing, got {got}")),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn judge_route(&self, routed: &Routed) -> Result<(), String> {
+        let chosen: Vec<_> = routed.candidates.iter().map(|found| found.skill.name.as_str()).collect();
+        self.judge_choice(&chosen).map_err(|problem| match routed.candidates.first() {
+            Some(best) => format!("{problem} ({})", best.reason),
+            None => {
+                format!("{problem} (the best score was {:.2}, and the threshold {:.2})", routed.score, routed.threshold)
+            }
+        })
+    }
+
+    /// A dry run shows only that the arguments are valid.
+    pub fn judge_answer(&self, answer: &Envelope) -> Result<(), String> {
+        match (&answer.error, &self.expect_error) {
+            (Some(failure), Some(code)) => {
+                let own = failure.details.get("skill_code").map(|own| crate::template::text_of(own.clone()));
+                let is_expected = failure.code.as_str() == code || own.as_ref() == Some(code);
+                is_expected.then_some(()).ok_or_else(|| format!("expected the error {code}, got: {failure}"))
+            }
+            (Some(failure), None) => Err(format!("{}: {failure}", failure.code.as_str())),
+            (None, _) if answer.meta.dry_run => Ok(()),
+            (None, Some(code)) => Err(format!("expected the error {code}, and the call succeeded")),
+            (None, None) => self.expect_data.iter().try_for_each(|expected| includes(&answer.data, expected, "data")),
+        }
+    }
+
+    /// Sends its arguments to its skill, past any cache. `None` for a question.
+    pub async fn call(
+        &self,
+        calls: &Arc<CallPath>,
+        origin: &Arc<Origin>,
+        catalog: &Arc<Catalog>,
+        allows_writes: bool,
+    ) -> Option<Envelope> {
+        let Input::Arguments(arguments) = &self.input else { return None };
+        let call = Call {
+            keying: Keying::Optional,
+            skips_cache: true,
+            spares_writes: !allows_writes,
+            reason: Some(format!("the case at {}:{}", self.file, self.line.unwrap_or(1))),
+            ..Call::new(self.skill()?, arguments.clone())
+        };
+        Some(calls.spawn(origin, call, catalog.clone()).await)
+    }
+}
+
+/// An object may have more fields than are expected, and `3` is `3.0`. The error names the first difference.
+pub fn includes(found: &Value, expected: &Value, at: &str) -> Result<(), String> {
+    match (found, expected) {
+        (Value::Object(fields), Value::Object(parts)) => {
+            parts.iter().try_for_each(|(key, part)| match fields.get(key) {
+                None if !part.is_null() => Err(format!("{at}.{key} is missing; expected {}", shown(part))),
+                field => includes(field.unwrap_or(&Value::Null), part, &format!("{at}.{key}")),
+            })
+        }
+        (Value::Array(items), Value::Array(parts)) if items.len() == parts.len() => {
+            let mut pairs = items.iter().zip(parts).enumerate();
+            pairs.try_for_each(|(position, (item, part))| includes(item, part, &format!("{at}[{position}]")))
+        }
+        (Value::Number(a), Value::Number(b)) if (a.is_f64() || b.is_f64()) && a.as_f64() == b.as_f64() => Ok(()),
+        _ if found == expected => Ok(()),
+        _ => Err(format!("{at} is {}; expected {}", shown(found), shown(expected))),
+    }
+}
+
+fn shown(value: &Value) -> String {
+    clip(&value.to_string(), 100).into()
+}

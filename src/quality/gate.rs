@@ -1,0 +1,136 @@
+//! The gate: tries a new revision on its cases and against the other skills, before it serves.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, future::BoxFuture, stream};
+
+use super::{
+    cases::{self, Case},
+    changes,
+};
+use crate::{
+    call::{CallPath, Origin},
+    catalog::{Catalog, Gate, blocking},
+    config::Config,
+    route::{Ask, Index, Router},
+    skill::{Diagnostic, EVALS, Key, Places, Run, Severity, Skill},
+    text::clip,
+    trust::{Caller, Role},
+};
+
+/// The caller in the records of its calls.
+const CALLER: &str = "skillgate-gate";
+const AT_ONCE: usize = 4;
+/// Of each kind.
+const MOST_FINDINGS: usize = 10;
+/// Routing is tried among this many of the nearest skills, on this many of their questions, whatever the catalog.
+const NEIGHBOURS: usize = 200;
+
+pub struct Gatekeeper {
+    pub config: Arc<Config>,
+    pub calls: Arc<CallPath>,
+    pub router: Arc<Router>,
+}
+
+impl Gate for Gatekeeper {
+    fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
+        Box::pin(async move {
+            let (config, skill) = (self.config.clone(), new.clone());
+            let places = blocking(move || Places::of(&skill, &config.limits)).await;
+            // A skill with no earlier revision has nothing to fall back on, and would serve after a restart anyway.
+            let graded = |holds: bool| {
+                let severity = if holds && old.is_some() { Severity::Error } else { Severity::Warning };
+                move |finding| Diagnostic { severity, ..finding }
+            };
+            let (settings, mut findings) = (&self.config.gate, Vec::new());
+            if let Some(old) = &old {
+                let breaking = changes::breaking(old, &new, &places).into_iter().take(MOST_FINDINGS);
+                findings.extend(breaking.map(graded(settings.hold_breaking)));
+                findings.extend(self.failed_cases(&live, &new).await);
+            }
+            if old.as_ref().is_none_or(|old| !crate::route::routes_alike(old, &new)) {
+                let regressions = self.regressions(&live, &new).await.into_iter().take(MOST_FINDINGS);
+                findings.extend(
+                    regressions.map(|it| places.key(it, Key::Description)).map(graded(settings.hold_regressions)),
+                );
+            }
+            findings
+        })
+    }
+}
+
+impl Gatekeeper {
+    async fn failed_cases(&self, live: &Catalog, new: &Arc<Skill>) -> Vec<Diagnostic> {
+        let Some(trial) = new.snapshot.file(EVALS).and_then(|_| live.with(new, self.config.limits.call_depth)) else {
+            return Vec::new();
+        };
+        // A pipeline's kind is known only once it is linked. Nobody is there to approve a call.
+        let linked = trial.find(&new.name).and_then(|entry| entry.serving.as_ref());
+        if linked.is_none_or(|skill| skill.is_possible_write() || skill.confirmation_required) {
+            return Vec::new();
+        }
+        let (config, skill) = (self.config.clone(), new.clone());
+        let mut cases = match blocking(move || cases::of(&skill, &config.limits)).await {
+            Ok(cases) => cases,
+            // A package may have another tool's file of that name.
+            Err(error) if matches!(new.run, Run::Instructions(_)) => {
+                return vec![Diagnostic { severity: Severity::Warning, ..error }];
+            }
+            Err(error) => return vec![error],
+        };
+        cases.retain(|case| case.question().is_none() && case.expects(&new.name));
+        let (total, trial) = (cases.len(), &Arc::new(trial));
+        let origin = &Arc::new(Origin::new(Caller::new(CALLER, &self.config.gate.project, [Role::Agent], None)));
+        let failure = |case: Case| async move {
+            let problem = case.judge_answer(&case.call(&self.calls, origin, trial, false).await?).err()?;
+            let message = format!("the case {} fails: {}", clip(&case.text(), 100), clip(&problem, 300));
+            Some(Diagnostic::warning("case-failed", message).at(EVALS, case.line))
+        };
+        let answers: Vec<_> = stream::iter(cases).map(failure).buffered(AT_ONCE).collect().await;
+        let mut findings: Vec<_> = answers.into_iter().flatten().collect();
+        let (passed, needed) = (total - findings.len(), self.config.gate.min_pass);
+        findings.truncate(MOST_FINDINGS);
+        if 100.0 * (passed as f64) < needed * total as f64 {
+            let message =
+                format!("{passed} of its {total} `arguments` cases pass, and `gate.min_pass` asks for {needed}%");
+            let held =
+                Diagnostic::error("cases-failed", message).at(EVALS, None).hint("correct the code, or the cases");
+            findings.insert(0, held);
+        }
+        findings
+    }
+
+    /// The questions of other skills that are routed well now, and would not be.
+    async fn regressions(&self, live: &Catalog, new: &Arc<Skill>) -> Vec<Diagnostic> {
+        let (old, others): (Vec<_>, Vec<_>) = live.serving().cloned().partition(|skill| skill.name == new.name);
+        if others.iter().all(|skill| skill.snapshot.file(EVALS).is_none()) {
+            return Vec::new();
+        }
+        let (config, skill) = (self.config.clone(), new.clone());
+        let (others, cases) = blocking(move || {
+            let query = [&[skill.description.clone()][..], &skill.applicable_scenes].concat().join(" ");
+            let ask = Ask { query: &query, limit: NEIGHBOURS, threshold: Some(0.0), keep: &|_| true };
+            let near: Vec<_> = Index::new(others).route(&ask, None).candidates.into_iter().map(|it| it.skill).collect();
+            let cases = near.iter().flat_map(|other| cases::of(other, &config.limits).unwrap_or_default());
+            let cases: Vec<_> = cases.filter(|case| case.question().is_some()).take(NEIGHBOURS).collect();
+            (near, cases)
+        })
+        .await;
+        let (before, after) = ([&others[..], &old].concat(), [others, vec![new.clone()]].concat());
+        let (Ok(before), Ok(after)) = (self.router.trial(before).await, self.router.trial(after).await) else {
+            return Vec::new();
+        };
+        let mut findings = Vec::new();
+        for (case, query) in cases.iter().filter_map(|case| Some((case, case.question()?))) {
+            let ask = Ask { query, limit: 1, threshold: None, keep: &|_| true };
+            let (was, now) = (self.router.route_in(&before, ask).await, self.router.route_in(&after, ask).await);
+            let is_taken = was.mode == now.mode && now.candidates.iter().any(|best| best.skill.name == new.name);
+            if let (true, Ok(()), Err(problem)) = (is_taken, case.judge_route(&was), case.judge_route(&now)) {
+                let message = format!("it takes the question {:?}: {problem}", clip(query, 100));
+                let hint = "make the description narrower, or add that question to `negative_examples`";
+                findings.push(Diagnostic::warning("routing-regression", message).hint(hint));
+            }
+        }
+        findings
+    }
+}

@@ -1,0 +1,153 @@
+//! `skillgate eval`, by itself and with a scripted model.
+
+use crate::support::{model::*, *};
+
+fn shop() -> Site {
+    let site = Site::new();
+    let sku = "parameters: [{name: sku, type: string, required: true}]";
+    site.python("stock", &format!("description: Stock of a product\nreadonly: true\n{sku}"), "return {'left': 3}");
+    site.python(
+        "refund",
+        &format!("description: Refunds a product\nreadonly: false\nconfirmation_required: true\n{sku}"),
+        "effect()",
+    );
+    site.manifest("flow", "description: Audits the shelves\npipeline: [{skill_id: stock, input_template: {sku: A}}]");
+    site.manifest("draft", "description: The weather forecast")
+        .file("draft/evals.yaml", "- question: Weather tomorrow?");
+    let cases = "
+        cases:
+          - {question: Is A in stock?, expect_arguments: {sku: A}, expect_data: {left: 3}}
+          - {question: Refund my product, expect_skill: refund, reject_skill: stock}
+          - {question: Audit the shelves, expect_skill: flow}
+          - {question: Tell me a joke, expect_skill: null}
+          - {arguments: {sku: A}, expect_data: {left: 3}}
+          - {skill: refund, arguments: {sku: A}, expect_data: null}";
+    site.file("stock/evals.yaml", cases);
+    site
+}
+
+/// The exit code, what is printed, and the JSON report.
+fn eval(site: &Site, flags: &str) -> (i32, String, Value) {
+    _ = fs::remove_file(site.path("report.json"));
+    let output =
+        site.command().args(["eval", "--json", "report.json"]).args(flags.split_whitespace()).output().unwrap();
+    let report = fs::read_to_string(site.path("report.json")).map_or(Value::Null, |text| parse(&text));
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap(), report)
+}
+
+fn capable(asked: &Asked) -> Says {
+    match (asked.round, asked.question.split(' ').next().unwrap()) {
+        (1.., _) => Says::Text("Done."),
+        (_, "Is") => Says::Call("stock", r#"{"sku": "A"}"#),
+        (_, "Refund") => Says::Call("refund", r#"{"sku": "A"}"#),
+        (_, "Audit") => Says::Call("flow", "{}"),
+        _ => Says::Call("draft", "{}"),
+    }
+}
+
+#[test]
+fn with_no_model_it_scores_the_router_and_runs_only_the_reads() {
+    let site = shop();
+    let (code, printed, report) = eval(&site, "");
+    assert_eq!(code, 0, "{printed}");
+    has!(report["runs"], [{"name": "router", "passed": 6, "failed": 0, "skipped": 1, "pass_rate": 100.0}]);
+    assert_eq!((eval(&site, "--min-cases 7").0, site.effects().len()), (1, 0));
+    has!(eval(&site, "--allow-writes").2["runs"], [{"passed": 7}]);
+    assert_eq!(site.effects().len(), 1);
+    assert!(!site.path(".skillgate/skillgate.db").exists());
+}
+
+#[test]
+fn a_baseline_names_what_an_edit_broke_and_only_tells_competition_apart() {
+    let site = shop();
+    site.write("more.yaml", "- {question: \"<b>Stock</b> & \\0 more?\", expect_skill: stock}");
+    site.write("baseline.json", eval(&site, "--cases more.yaml").2.to_string());
+    site.echo("thief", "description: Stock\ntrigger_keywords: [stock]").code("stock", "return {'left': 2}");
+    let (code, printed, report) = eval(&site, "--cases more.yaml --baseline baseline.json --junit junit.xml");
+    assert_eq!((code, items(&report["regressions"]).len()), (1, 3));
+    has!(report["runs"][0]["confusions"], [{"expected": "stock", "got": "thief", "count": 2}]);
+    says!(
+        printed,
+        "REGRESSED [router] skills/stock/evals.yaml:2",
+        "trigger keyword",
+        "data.left is 2; expected 3",
+        "--min-pass"
+    );
+    assert_eq!(eval(&site, "--min-pass 50").0, 0);
+
+    let count = "import xml.etree.ElementTree as e; print(len(e.parse('junit.xml').findall('.//failure')))";
+    assert_eq!(
+        programs::run(std::process::Command::new(programs::python()).args(["-c", count]).current_dir(site.path(""))),
+        "3"
+    );
+    let alone = eval(&site, "--only stock").2;
+    has!(alone["runs"][0]["cases"][0], {"input": "Is A in stock?", "status": "passed"});
+}
+
+#[test]
+fn calibrating_proposes_a_threshold_between_the_known_and_the_unknown() {
+    let site = shop();
+    site.write("more.yaml", "- {question: Design a product logo with seven purple giraffes, expect_skill: null}");
+    let (code, printed, report) = eval(&site, "--cases more.yaml --calibrate");
+    has!(report["calibration"], {"valid_kept": 100.0, "unknown_accepted": 0.0});
+    says!(printed, "routing.threshold");
+    site.set(json!({"routing": {"threshold": report["calibration"]["threshold"]}}));
+    assert_eq!((code, eval(&site, "--cases more.yaml").0), (1, 0));
+}
+
+#[test]
+fn models_are_compared_on_the_whole_loop() {
+    let server = scripted(|asked| match (&*asked.model, asked.round, &*asked.question) {
+        _ if asked.number == 0 => Says::Raw(429, "{}"),
+        _ if asked.number == 1 => Says::Raw(200, "{\"choices\": ["),
+        ("poor", 0, "Is A in stock?") => Says::Call("stock", "{\"sku\": "),
+        ("poor", 1, "Is A in stock?") => Says::Call("stock", r#"{"sku": "B"}"#),
+        ("poor", _, "Refund my product") => Says::Call("invented", "{}"),
+        ("poor", _, _) => Says::Text("I cannot."),
+        _ => capable(asked),
+    });
+    let site = shop();
+    site.env("ANTHROPIC_BASE_URL", &server.url).env("ANTHROPIC_API_KEY", "key");
+    let (code, printed, report) =
+        eval(&site, &format!("--base-url {}/v1 --model good --model anthropic:other --model poor", server.url));
+    let perfect = json!({"failed": 0, "skill_hit_rate": 100.0, "arguments_valid": 100.0, "pipelines_completed": 100.0, "tokens": 80});
+    let poor = json!({"name": "poor", "skill_hit_rate": 40.0, "arguments_valid": 0.0, "arguments_complete": 0.0, "tasks_completed": 0.0});
+    has!(report["runs"], [perfect, perfect, poor]);
+    says!(printed, "arguments.sku is \"B\"; expected \"A\"", "`invented`");
+    assert_eq!((code, site.effects().len()), (1, 0));
+    assert!(server.requests().iter().any(|request| request.headers.get("x-api-key").is_some_and(|key| key == "key")));
+}
+
+#[test]
+fn rewording_exposes_a_skill_that_only_knows_its_phrase() {
+    let server = scripted(|asked| match &*asked.question {
+        _ if asked.has_tools => capable(asked),
+        "Is A in stock?" => Says::Text("Is A sold out?"),
+        _ => Says::Text("Weather today?"),
+    });
+    let report = eval(&shop(), &format!("--model m@{}/v1 --paraphrase --only stock", server.url)).2;
+    has!(report["runs"], [{"failed": 0}, {"name": "m, reworded", "failed": 1}]);
+    has!(report["runs"][1]["cases"][0], {"reworded": "Is A sold out?", "status": "failed"});
+}
+
+#[test]
+fn what_keeps_it_from_evaluating_is_an_error_and_no_score() {
+    let site = shop();
+    let refuses = |flags: &str, cause: &str| {
+        let (code, printed, report) = eval(&site, flags);
+        assert_eq!((code, report), (2, Value::Null), "{printed}");
+        says!(printed, cause);
+    };
+    for (status, body, cause) in [(401, "bad key", "401"), (200, "<html>", "not a message")] {
+        let server = scripted(move |_| Says::Raw(status, body));
+        refuses(&format!("--model m --base-url {}", server.url), cause);
+    }
+    refuses("--only stok", "did you mean `stock`");
+    site.write("more.yaml", "cases:\n  - {question: Hello, world, expect_skill: null}");
+    refuses("--cases more.yaml", "more.yaml:2");
+    let server = Server::start(|_, _| respond(500, &[], ""));
+    site.set(json!({"routing": {"model": "m", "endpoint": server.url}}));
+    refuses("", "embedding model");
+    site.code("stock", "(");
+    refuses("--lexical", "does not load");
+}
