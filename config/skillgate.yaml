@@ -225,7 +225,18 @@ retention:
   keys: 24h
   # Results above 64 KiB and scripts' files. The record keeps a digest.
   results: 7d
+  # The text of routed requests. With 0, none is stored.
+  questions: 30d
   # Unset: records are never deleted.
   records: null
   # How often expired rows are deleted.
   interval: 1m
+
+telemetry:
+  # A collector that takes OTLP over HTTP, such as http://collector:4318. Unset: OTEL_EXPORTER_OTLP_ENDPOINT, if any.
+  otlp_endpoint: null
+  # Such as authorization=Bearer%20TOKEN,team=a. Unset: OTEL_EXPORTER_OTLP_HEADERS.
+  otlp_headers: null
+  service_name: skillgate
+  # The share of calls with no `traceparent` that start a trace. A caller's own decision is always followed.
+  sample: 1.0

@@ -16,6 +16,7 @@ use crate::{
     route::Router,
     runtime::Runtime,
     store::Store,
+    telemetry::Telemetry,
     tools::ToolLists,
     trust::{Authenticator, Grants},
 };
@@ -30,6 +31,7 @@ pub struct Gateway {
     pub builtins: Arc<Builtins>,
     pub calls: Arc<CallPath>,
     pub router: Arc<Router>,
+    pub telemetry: Arc<Telemetry>,
     pub tools: ToolLists,
     /// Cancelled when the gateway is told to stop, which fails `/readyz` and ends long polls.
     pub stopping: CancellationToken,
@@ -54,7 +56,8 @@ impl Gateway {
         let replica = config.replica.clone().unwrap_or_else(host);
         let loader =
             Loader::start(config.clone(), replica.clone(), store.clone(), runtime.clone(), grants.clone()).await?;
-        let router = Router::start(&config.routing, loader.clone());
+        let telemetry = Telemetry::start(&config, &replica)?;
+        let router = Router::start(&config.routing, loader.clone(), store.clone(), telemetry.clone());
         let builtins = Arc::new(Builtins::new(config.clone(), store.clone(), runtime.clone(), router.clone()));
         let calls = CallPath::start(Parts {
             config: config.clone(),
@@ -65,6 +68,7 @@ impl Gateway {
             builtins: builtins.clone(),
             grants,
             approvals: approvals.clone(),
+            telemetry: telemetry.clone(),
         })
         .await?;
         loader.set_gate(Gatekeeper { config: config.clone(), calls: calls.clone(), router: router.clone() });
@@ -80,6 +84,7 @@ impl Gateway {
             builtins,
             calls,
             router,
+            telemetry,
             tools,
             stopping,
         });
@@ -108,6 +113,6 @@ impl Gateway {
     pub async fn stop(&self) {
         _ = tokio::time::timeout(self.config.database.timeout, self.loader.stop()).await;
         self.runtime.stop().await;
-        self.store.close().await;
+        tokio::join!(self.store.close(), self.telemetry.stop());
     }
 }

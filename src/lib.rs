@@ -3,12 +3,14 @@
 //! The product is the `skillgate` binary and its HTTP API; this library offers only the binary's entry point.
 
 mod approval;
+mod audit;
 mod builtin;
 mod call;
 mod catalog;
 mod cli;
 mod client;
 mod config;
+mod console;
 mod embed;
 mod envelope;
 mod gateway;
@@ -24,6 +26,7 @@ mod runtime;
 mod schema;
 mod skill;
 mod store;
+mod telemetry;
 mod template;
 #[cfg(test)]
 mod testing;

@@ -13,7 +13,7 @@ use std::{
 
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, syntax::SyntaxConfig};
 use regex::Regex;
-pub use scope::Scope;
+pub use scope::{Scope, as_json};
 use serde_json::Value;
 
 /// About one unit per instruction. Templates run on the async threads, so this is kept to a fraction of a second.

@@ -35,6 +35,7 @@ CREATE TABLE invocations (
 );
 CREATE INDEX invocations_skill ON invocations (skill, id);
 CREATE INDEX invocations_caller ON invocations (caller, id);
+CREATE INDEX invocations_project ON invocations (project, id) WHERE project <> 'default';
 CREATE INDEX invocations_conversation ON invocations (conversation_id, id) WHERE conversation_id IS NOT NULL;
 CREATE INDEX invocations_parent ON invocations (parent_id, id) WHERE parent_id IS NOT NULL;
 CREATE INDEX invocations_key ON invocations (idempotency_key, id) WHERE idempotency_key IS NOT NULL;

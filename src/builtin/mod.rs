@@ -98,7 +98,7 @@ impl Builtins {
             RUN_SCRIPT => return self.run_script(attempt, catalog, caller).await,
             READ_FILE => self.read_file(arguments, catalog, caller).await,
             READ_RESULT => self.read_result(arguments, caller).await,
-            SEARCH => self.search(arguments, caller).await,
+            SEARCH => self.search(attempt, caller).await,
             DESCRIBE => self.describe(string(arguments, "skill"), catalog, caller),
             // The call path unwraps every `skillgate_call` but one that carries another.
             _ => {
@@ -108,10 +108,11 @@ impl Builtins {
         data.map_or_else(Outcome::Failed, |data| Outcome::Success { data, extra: None }).into()
     }
 
-    async fn search(&self, arguments: &Value, caller: &Caller) -> Result<Value, Failure> {
+    async fn search(&self, Attempt { arguments, context, .. }: Attempt<'_>, caller: &Caller) -> Result<Value, Failure> {
         let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
         let ask = Ask { query, limit, threshold: None, keep: &|skill| resolve::may_call(caller, skill) };
         let (routed, _) = self.router.route(ask).await?;
+        self.router.note(caller, context.conversation_id, query, &routed);
         let line =
             |skill: &Skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)});
         let skills: Vec<_> = routed.candidates.iter().map(|found| line(&found.skill)).collect();

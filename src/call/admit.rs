@@ -105,7 +105,7 @@ impl CallPath {
         let found = named.skill.map(Arc::as_ref);
         call.dry_run |= found
             .is_some_and(|skill| matches!(skill.run, Run::Draft) || call.spares_writes && skill.is_possible_write());
-        invocation.name(named.own_name.unwrap_or(named.name), found);
+        invocation.name(named.own_name.unwrap_or(named.name), named.skill);
         invocation.result_chars = Some(found.and_then(|skill| skill.result_chars).unwrap_or(limits.result_chars));
         let mut arguments = invocation.take_arguments(&named, std::mem::take(&mut call.arguments), limits.nesting);
         let argument_key = arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(keys::ARGUMENT));

@@ -13,6 +13,7 @@ use crate::{
     schema,
     skill::Skill,
     store::Record,
+    telemetry::{Span, Telemetry},
     text,
     trust::Mask,
 };
@@ -26,6 +27,9 @@ pub struct Invocation {
     /// One catalog serves the call from start to end.
     pub catalog: Arc<Catalog>,
     pub record: Record,
+    /// The skill that it names, if that serves.
+    skill: Option<Arc<Skill>>,
+    pub span: Option<Span>,
     started: Instant,
     /// From the caller's `timeout_ms`, or a child's from its parent.
     pub deadline: Option<Instant>,
@@ -34,7 +38,6 @@ pub struct Invocation {
     /// The values of sensitive arguments, which the caller knows but nothing may store.
     pub sensitive: Vec<String>,
     pub result_chars: Option<usize>,
-    has_output_schema: bool,
     pub is_dry_run: bool,
     /// Taken by the first reply.
     pub reply: Option<oneshot::Sender<Envelope>>,
@@ -65,22 +68,24 @@ impl Invocation {
             origin,
             catalog,
             record,
+            skill: None,
+            span: None,
             started,
             deadline: call.timeout.and_then(|timeout| started.checked_add(timeout)),
             answer_at: call.answer_after.and_then(|wait| started.checked_add(wait)),
 
             result_chars: None,
-            has_output_schema: false,
+
             is_dry_run: false,
             reply: Some(reply),
         }
     }
 
-    pub fn name(&mut self, name: &str, skill: Option<&Skill>) {
+    pub fn name(&mut self, name: &str, skill: Option<&Arc<Skill>>) {
+        self.skill = skill.cloned();
         self.record.skill = (!name.is_empty()).then(|| text::clip(name, NAME_CHARS).into());
         if let Some(skill) = skill {
             self.stamp(skill);
-            self.has_output_schema = skill.output.is_some();
         }
     }
 
@@ -130,9 +135,10 @@ impl Invocation {
             || self.origin.parent.as_ref().is_some_and(|parent| parent.has_ended())
     }
 
-    pub fn conclude(&mut self, result: Result<Value, Failure>) {
+    pub fn conclude(&mut self, result: Result<Value, Failure>, telemetry: &Telemetry) {
         self.record.duration_ms = Some(self.started.elapsed().as_micros() as f64 / 1000.0);
         self.record.conclude(result);
+        telemetry.end(&self.record, self.skill.as_deref(), self.span.as_ref());
     }
 
     /// The record as it may be stored.
@@ -153,7 +159,8 @@ impl Invocation {
 
     /// Only the first reply counts: a call that was answered `in_progress` still runs to its end.
     pub fn reply(&mut self, mut envelope: Envelope) {
-        (envelope.meta.result_chars, envelope.meta.has_output_schema) = (self.result_chars, self.has_output_schema);
+        (envelope.meta.result_chars, envelope.meta.has_output_schema) =
+            (self.result_chars, self.skill.as_ref().is_some_and(|skill| skill.output.is_some()));
         envelope.meta.dry_run = self.is_dry_run;
         if let Some(reply) = self.reply.take() {
             _ = reply.send(envelope);

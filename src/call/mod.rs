@@ -39,6 +39,7 @@ use crate::{
     envelope::{Code, Envelope, Failure},
     runtime::Runtime,
     store::Store,
+    telemetry::Telemetry,
     trust::{Grants, RateLimits},
 };
 
@@ -52,6 +53,7 @@ pub struct Parts {
     pub builtins: Arc<Builtins>,
     pub grants: Arc<Grants>,
     pub approvals: Arc<Approvals>,
+    pub telemetry: Arc<Telemetry>,
 }
 
 pub struct CallPath {
@@ -92,6 +94,15 @@ impl CallPath {
         self.invoke(origin, Call { refusal: Some(failure), ..Call::default() }).await
     }
 
+    pub fn in_progress(&self) -> usize {
+        self.tasks.len()
+    }
+
+    /// A key for another purpose than the call path's, which every replica derives alike.
+    pub fn derive_key(&self, purpose: &str) -> [u8; 32] {
+        <sha2::Sha256 as sha2::Digest>::digest(self.keys.hmac(|mac| mac.text("derived").text(purpose))).into()
+    }
+
     /// Returns once no call is running. For when no more can arrive.
     pub async fn idle(&self) {
         self.tasks.close();
@@ -116,7 +127,8 @@ impl CallPath {
         catalog: Arc<Catalog>,
     ) -> impl Future<Output = Envelope> + use<> {
         let (reply, answer) = oneshot::channel();
-        let invocation = Box::new(Invocation::begin(origin.clone(), catalog, &call, &self.parts.replica, reply));
+        let mut invocation = Box::new(Invocation::begin(origin.clone(), catalog, &call, &self.parts.replica, reply));
+        invocation.span = self.parts.telemetry.begin(origin.trace.as_ref());
         let id = invocation.record.id.clone();
         self.launch(invocation, call);
         async move {

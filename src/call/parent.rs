@@ -94,7 +94,8 @@ impl CallPath {
                 below: Mutex::default(),
                 above,
             };
-            Arc::new(Origin { parent: Some(Arc::new(parent)), ..Origin::clone(&invocation.origin) })
+            let trace = invocation.span.as_ref().map(|span| span.trace.clone());
+            Arc::new(Origin { trace, parent: Some(Arc::new(parent)), ..Origin::clone(&invocation.origin) })
         });
         let place = place.unwrap_or_else(|| admitted.next_nested().to_string());
         let timeout = Some(deadline.saturating_duration_since(Instant::now()));

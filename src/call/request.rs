@@ -9,6 +9,7 @@ use crate::{
     builtin,
     envelope::Failure,
     schema::{self, Repair},
+    telemetry::Trace,
     trust::Caller,
 };
 
@@ -19,6 +20,7 @@ pub struct Origin {
     pub conversation_id: Option<String>,
     pub on_behalf_of: Option<String>,
     pub request_id: Option<String>,
+    pub trace: Option<Trace>,
     /// For a step or a nested call.
     pub parent: Option<Arc<Parent>>,
 }
@@ -67,7 +69,7 @@ pub enum Keying {
 
 impl Origin {
     pub fn new(caller: Caller) -> Self {
-        Self { caller, conversation_id: None, on_behalf_of: None, request_id: None, parent: None }
+        Self { caller, conversation_id: None, on_behalf_of: None, request_id: None, trace: None, parent: None }
     }
 }
 

@@ -217,6 +217,8 @@ impl CallPath {
             project: &caller.project,
             conversation_id: invocation.origin.conversation_id.as_deref(),
             attempt: number,
+            traceparent: invocation.span.as_ref().map(|span| &*span.traceparent),
+            tracestate: invocation.span.as_ref().and_then(|span| span.trace.state.as_deref()),
             secrets: &admitted.secrets,
             settings: &self.parts.grants.settings(owner, &caller.project),
             may_start: &|| admitted.holding.may_start(),

@@ -18,7 +18,7 @@ const RECORD_RETRY: Duration = Duration::from_millis(250);
 impl CallPath {
     /// For a call that holds no claim: a refusal, a dry run or a plain read.
     pub(super) async fn answer(&self, invocation: &mut Invocation, result: Result<Value, Failure>) {
-        invocation.conclude(result);
+        invocation.conclude(result, &self.parts.telemetry);
         if self.record(invocation).await {
             let envelope = std::mem::take(&mut invocation.record).into_envelope();
             invocation.reply(envelope);
@@ -41,7 +41,7 @@ impl CallPath {
         let replayed = !earlier.is_running();
         let Envelope { data, error, meta, .. } = earlier.into_envelope();
 
-        invocation.conclude(error.map_or(Ok(data), Err));
+        invocation.conclude(error.map_or(Ok(data), Err), &self.parts.telemetry);
         if self.record(invocation).await {
             let envelope = std::mem::take(&mut invocation.record).into_envelope();
             invocation
@@ -88,7 +88,7 @@ impl CallPath {
             drop(admitted);
             return self.answer(invocation, result).await;
         }
-        invocation.conclude(result);
+        invocation.conclude(result, &self.parts.telemetry);
         let closing = self.parts.store.closing(&invocation.storable(), files, ending);
         Box::pin(self.finish(invocation, &closing, possible_write && ending != Ending::Undone)).await;
         // Held until now, so that slots bound how many outcomes wait for a database that is down.

@@ -1,13 +1,26 @@
 //! `skillgate audit`.
 
-use std::num::NonZeroUsize;
+use std::{
+    collections::HashSet,
+    io::{ErrorKind, Write, stdout},
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use reqwest::Method;
-use serde_json::json;
+use reqwest::{Method, RequestBuilder};
+use serde_json::{Value, json};
 
 use super::{print, remote::Remote};
+
+const COLUMNS: [&str; 9] =
+    ["started_at", "id", "skill", "caller", "status", "executed", "decided_by", "duration_ms", "arguments"];
+const POLL: Duration = Duration::from_millis(500);
+/// A record is committed a moment after its call has ended, and replicas' clocks differ.
+const OVERLAP: Duration = Duration::from_secs(3);
+/// The end of a call that runs longer is not shown.
+const LONGEST_FOLLOWED: Duration = Duration::from_mins(11);
 
 #[derive(Args)]
 pub struct Audit {
@@ -22,8 +35,13 @@ pub struct Audit {
     /// running, success or an error code
     #[arg(long)]
     status: Option<String>,
+    /// By itself, it prints the conversation as a timeline
     #[arg(long, value_name = "ID")]
     conversation_id: Option<String>,
+    #[arg(long, value_name = "ID")]
+    parent_id: Option<String>,
+    #[arg(long, value_name = "USER")]
+    on_behalf_of: Option<String>,
     #[arg(long, value_name = "KEY")]
     idempotency_key: Option<String>,
     /// Only calls that ran, or only those that did not
@@ -40,8 +58,18 @@ pub struct Audit {
     since: Option<String>,
     #[arg(long, value_name = "TIME")]
     until: Option<String>,
-    #[arg(long, default_value = "20")]
-    limit: NonZeroUsize,
+    /// [default: 20, or all in an export]
+    #[arg(long)]
+    limit: Option<NonZeroUsize>,
+    /// Export every record that fits
+    #[arg(long, value_parser = ["jsonl", "csv"], conflicts_with_all = ["json", "follow", "cases"])]
+    format: Option<String>,
+    /// Keep printing calls as they end
+    #[arg(long, short, conflicts_with_all = ["until", "cases"])]
+    follow: bool,
+    /// Print routed questions and their calls as eval cases, with suggestions for the manifests
+    #[arg(long)]
+    cases: bool,
     /// Print whole records as JSON
     #[arg(long)]
     json: bool,
@@ -62,6 +90,8 @@ impl Audit {
             ("project", self.project),
             ("status", self.status),
             ("conversation_id", self.conversation_id),
+            ("parent_id", self.parent_id),
+            ("on_behalf_of", self.on_behalf_of),
             ("idempotency_key", self.idempotency_key),
             ("executed", self.executed.map(|executed| executed.to_string())),
             ("in_doubt", self.in_doubt.then(|| "true".into())),
@@ -73,15 +103,125 @@ impl Audit {
             let (name, value) = pair.split_once('=').context("--arg takes NAME=VALUE, such as order=81")?;
             filters.push((format!("arg.{name}"), value.into()));
         }
-        let (items, next_cursor) = remote.page("audit", &filters, self.limit.get()).await?;
+        let limit = self.limit.map_or(20, usize::from);
+        if self.follow {
+            return follow(remote, &filters, limit, self.json).await;
+        } else if self.cases || self.format.is_some() {
+            let request = remote.request(Method::GET, if self.cases { &["audit", "cases"] } else { &["audit"] })?;
+            let request = request.query(&filters).query(&[("limit", self.limit)]).query(&[("format", &self.format)]);
+            return if self.cases {
+                remote.send(request).await.map(|it| print_cases(&it))
+            } else {
+                export(remote, request).await
+            };
+        } else if let ([(name, id)], false, None) = (&filters[..], self.json, self.limit)
+            && name == "conversation_id"
+        {
+            return remote.send(remote.request(Method::GET, &["conversations", id])?).await.map(print_timeline);
+        }
+        let (items, next_cursor) = remote.page("audit", &filters, limit).await?;
         if self.json {
             print::json(&json!({"items": items, "next_cursor": next_cursor}));
             return Ok(());
         }
-        print::table(&["started_at", "id", "skill", "caller", "status", "duration_ms", "arguments"], &items);
+        print::table(&COLUMNS, &items.into_iter().map(flattened).collect::<Vec<_>>());
         if next_cursor.is_some() {
             eprintln!("There are older records. Raise --limit to see them.");
         }
         Ok(())
+    }
+}
+
+fn flattened(mut record: Value) -> Value {
+    record["decided_by"] = record["approval"]["decided_by"].clone();
+    record
+}
+
+async fn export(remote: &Remote, request: RequestBuilder) -> Result<()> {
+    let mut response = remote.open(request).await?;
+    while let Some(chunk) = response.chunk().await.context("the export broke off")? {
+        match stdout().write_all(&chunk) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
+            written => written?,
+        }
+    }
+    Ok(())
+}
+
+/// Ids sort by a call's start, and a read has no record until its end. So each look asks for what has ended lately.
+async fn follow(remote: &Remote, filters: &[(String, String)], limit: usize, as_json: bool) -> Result<()> {
+    let lasting = filters.iter().filter(|(name, _)| name != "since").cloned();
+    let window = |since: Instant| {
+        let ended = since.elapsed() + OVERLAP;
+        let ages = [("ended_since", ended), ("since", ended + LONGEST_FOLLOWED)];
+        lasting
+            .clone()
+            .chain(ages.map(|(name, age)| (name.into(), format!("{}ms", age.as_millis()))))
+            .collect::<Vec<_>>()
+    };
+    let identity = |record: &Value| format!("{} {}", record["id"], record["status"]);
+    let mut looked = Instant::now();
+    // What is already there is printed only up to the limit.
+    let mut seen: HashSet<_> =
+        remote.page("audit", &window(looked), usize::MAX).await?.0.iter().map(identity).collect();
+    let mut fresh = remote.page("audit", filters, limit).await?.0;
+    seen.extend(fresh.iter().map(identity));
+    loop {
+        for record in fresh.drain(..).rev().map(flattened) {
+            let line = if as_json {
+                print::one_line(&record)
+            } else {
+                COLUMNS.map(|column| print::cell(&record[column])).join("  ")
+            };
+            if writeln!(stdout(), "{line}").is_err() {
+                return Ok(());
+            }
+        }
+        tokio::time::sleep(POLL).await;
+        let asked = Instant::now();
+        match remote.page("audit", &window(looked), usize::MAX).await {
+            Ok((records, _)) => {
+                let before = std::mem::replace(&mut seen, records.iter().map(identity).collect());
+                (fresh, looked) =
+                    (records.into_iter().filter(|record| !before.contains(&identity(record))).collect(), asked);
+            }
+            // The next look covers the gap, as during a restart.
+            Err(error) => print::error(&error),
+        }
+    }
+}
+
+fn print_timeline(mut timeline: Value) {
+    let row = |event: &mut Value| match event["type"].as_str() {
+        Some("question") => {
+            json!({"time": event["asked_at"], "what": "question", "status": event["candidates"], "text": event["query"]})
+        }
+        _ => {
+            let skill = format!(
+                "{}{}",
+                if event["parent_id"].is_null() { "" } else { "  " },
+                event["skill"].as_str().unwrap_or("-")
+            );
+            json!({"time": event["started_at"], "id": event["id"], "what": skill, "status": event["status"], "text": event["arguments"]})
+        }
+    };
+    let rows: Vec<_> = timeline["events"].as_array_mut().into_iter().flatten().map(row).collect();
+    print::table(&["time", "id", "what", "status", "text"], &rows);
+    if timeline["truncated"] == true {
+        eprintln!("There are older records. Export them with --format jsonl.");
+    }
+}
+
+/// YAML, which `skillgate eval --cases` reads as it is.
+fn print_cases(lessons: &Value) {
+    print::line("cases:");
+    lessons["cases"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .for_each(|case| print::line(&format!("  - {}", print::one_line(case))));
+    print::line("suggestions:");
+    for (skill, suggestions) in lessons["suggestions"].as_object().into_iter().flatten() {
+        print::line(&format!("  {}: {}", print::one_line(&skill.as_str().into()), print::one_line(suggestions)));
     }
 }

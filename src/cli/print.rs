@@ -13,8 +13,22 @@ pub fn line(text: &str) {
 }
 
 pub fn json(value: &Value) {
-    let escape = |c: char| if c != '\n' && is_steering(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
-    line(&format!("{value:#}").chars().map(escape).collect::<String>());
+    line(&escaped(&format!("{value:#}")));
+}
+
+pub fn one_line(value: &Value) -> String {
+    escaped(&value.to_string())
+}
+
+fn escaped(json: &str) -> String {
+    json.chars().map(|c| if c != '\n' && is_steering(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
+}
+
+pub fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        other => plain(&crate::text::clip(&crate::template::text_of(other.clone()), 60)),
+    }
 }
 
 /// `text` on one line, with control characters spelled out.
@@ -23,16 +37,11 @@ pub fn plain(text: &str) -> String {
 }
 
 fn is_steering(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
 }
 
 /// The fields named in `columns`, with one row per item.
 pub fn table(columns: &[&str], items: &[Value]) {
-    let cell = |value: &Value| match value {
-        Value::Null => "-".into(),
-        Value::String(text) => plain(&crate::text::clip(text, 60)),
-        other => plain(&crate::text::clip(&other.to_string(), 60)),
-    };
     let mut rows = vec![columns.iter().map(|column| column.to_uppercase()).collect::<Vec<_>>()];
     rows.extend(items.iter().map(|item| columns.iter().map(|column| cell(&item[column])).collect()));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();

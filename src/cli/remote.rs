@@ -2,9 +2,9 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use reqwest::{Client, Method, RequestBuilder};
+use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::Value;
 use url::Url;
 
@@ -39,31 +39,40 @@ impl Remote {
         Ok(key.iter().filter(|key| !key.is_empty()).fold(request, |request, key| request.bearer_auth(key.trim())))
     }
 
-    /// The reply's JSON, whatever its status, and whether that status is a success.
-    pub async fn exchange(&self, request: RequestBuilder) -> Result<(bool, Value)> {
-        let response = match request.send().await {
+    async fn reach(&self, request: RequestBuilder) -> Result<Response> {
+        match request.send().await {
             Err(error) if error.is_connect() => {
                 let cause = anyhow::Error::from(error).root_cause().to_string();
                 bail!("no gateway answers at {} ({cause}). Start one with `skillgate serve`, or pass --url", self.url)
             }
-            response => response?,
-        };
+            response => Ok(response?),
+        }
+    }
+
+    async fn read(&self, response: Response) -> Result<Value> {
         let status = response.status();
-        let body = response
-            .json()
-            .await
-            .with_context(|| format!("{} answered {status}, and not as Skillgate does", self.url))?;
-        Ok((status.is_success(), body))
+        response.json().await.with_context(|| format!("{} answered {status}, and not as Skillgate does", self.url))
+    }
+
+    /// The reply's JSON, whatever its status, and whether that status is a success.
+    pub async fn exchange(&self, request: RequestBuilder) -> Result<(bool, Value)> {
+        let response = self.reach(request).await?;
+        Ok((response.status().is_success(), self.read(response).await?))
+    }
+
+    /// A successful reply, with its body unread.
+    pub async fn open(&self, request: RequestBuilder) -> Result<Response> {
+        let response = self.reach(request).await?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let error = self.read(response).await?["error"].take();
+        ensure!(error["code"] != "unauthenticated", "the gateway needs a valid key: pass --key, or set SKILLGATE_KEY");
+        bail!("{}", error["message"].as_str().unwrap_or("the gateway refused"))
     }
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Value> {
-        match self.exchange(request).await? {
-            (true, body) => Ok(body),
-            (false, body) if body["error"]["code"] == "unauthenticated" => {
-                bail!("the gateway needs a valid key: pass --key, or set SKILLGATE_KEY")
-            }
-            (false, body) => bail!("{}", body["error"]["message"].as_str().unwrap_or("the gateway refused")),
-        }
+        self.read(self.open(request).await?).await
     }
 
     /// Up to `limit` items of a list that comes in pages, and the cursor of the rest.

@@ -44,6 +44,7 @@ pub struct Config {
     pub approvals: Approvals,
     pub accepted_findings: Vec<AcceptedFinding>,
     pub retention: Retention,
+    pub telemetry: Telemetry,
     /// The file that these settings came from, which skills must not read.
     #[serde(skip)]
     pub file: Option<PathBuf>,
@@ -341,10 +342,21 @@ pub struct Retention {
     pub keys: Duration,
     #[serde(deserialize_with = "duration")]
     pub results: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub questions: Duration,
     #[serde(deserialize_with = "optional_duration")]
     pub records: Option<Duration>,
     #[serde(deserialize_with = "duration")]
     pub interval: Duration,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Telemetry {
+    pub otlp_endpoint: Option<Hidden>,
+    pub otlp_headers: Option<Hidden>,
+    pub service_name: String,
+    pub sample: f64,
 }
 
 fn head() -> String {

@@ -54,7 +54,8 @@ pub async fn list_approvals(
     caller: Caller,
     Query(options): Query<Options>,
 ) -> Reply<Json<Approvals>> {
-    let before = options.cursor.as_deref().filter(|cursor| !cursor.is_empty()).map(request::cursor).transpose()?;
+    let before =
+        options.cursor.as_deref().filter(|cursor| !cursor.is_empty()).map(crate::audit::search::cursor).transpose()?;
     let filter = ApprovalFilter {
         status: options.status,
         caller: options.caller.as_deref(),

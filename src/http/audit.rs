@@ -1,140 +1,125 @@
-//! `/audit`: searching the records.
+//! `/audit`: searching, exporting and counting the records.
 
-use axum::{Json, extract::State};
-use chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
-use serde::Serialize;
-use strum::VariantNames;
-use utoipa::ToSchema;
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    body::Body,
+    extract::State,
+    http::header,
+    response::{IntoResponse, Response},
+};
+use utoipa::IntoParams;
 
 use super::{
     App, Reply,
-    request::{self, Query, invalid},
+    request::{Path, Query},
 };
 use crate::{
-    config::parse_duration,
-    envelope::Code,
+    audit::{
+        Log, Records, Timeline,
+        export::{self, Format},
+        feedback::Lessons,
+        search::Search,
+        stats::Stats,
+    },
     gateway::Gateway,
-    store::{Filter, RUNNING, Record, SUCCESS},
-    text::clip,
-    trust::{Caller, Role, Scope},
+    trust::Caller,
 };
 
-const FILTERS: &str = "skill, caller, project, on_behalf_of, status, conversation_id, parent_id, idempotency_key, \
-                       executed, in_doubt, arg.NAME, since, until, limit and cursor";
-const MOST_FILTERS: usize = 64;
+type Pairs = Query<Vec<(String, String)>>;
 
-#[derive(Default, Serialize, ToSchema)]
-pub struct Records {
-    /// Newest first. A page can be short, so go on until `next_cursor` is null.
-    items: Vec<Record>,
-    next_cursor: Option<String>,
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+#[expect(dead_code, reason = "it only describes what `Search` reads")]
+struct Filters {
+    /// A name or a tool name.
+    skill: Option<String>,
+    version: Option<String>,
+    caller: Option<String>,
+    project: Option<String>,
+    on_behalf_of: Option<String>,
+    /// `running`, `success` or an error code.
+    status: Option<String>,
+    conversation_id: Option<String>,
+    parent_id: Option<String>,
+    idempotency_key: Option<String>,
+    /// False for refusals, replays, cache hits and dry runs.
+    executed: Option<bool>,
+    /// Possible writes that wait to be resolved.
+    in_doubt: Option<bool>,
+    /// Inclusive: an age such as 2h, `today`, a UTC date or time, or RFC 3339.
+    since: Option<String>,
+    /// Exclusive, in the same forms.
+    until: Option<String>,
 }
 
-/// Search the audit log
+/// Search or export the audit log
 ///
 /// Every filter that is given must hold. `arg.NAME=VALUE` matches an argument: `arg.order=81` finds `81` and `"81"`.
 #[utoipa::path(
     get, path = "/audit", tag = "records",
     params(
-        ("skill" = Option<String>, Query, description = "A name or a tool name"),
-        ("caller" = Option<String>, Query),
-        ("project" = Option<String>, Query),
-        ("on_behalf_of" = Option<String>, Query),
-        ("status" = Option<String>, Query, description = "`running`, `success` or an error code"),
-        ("conversation_id" = Option<String>, Query),
-        ("parent_id" = Option<String>, Query),
-        ("idempotency_key" = Option<String>, Query),
-        ("executed" = Option<bool>, Query, description = "False for refusals, replays and dry runs"),
-        ("in_doubt" = Option<bool>, Query, description = "Possible writes that wait to be resolved"),
-        ("since" = Option<String>, Query, description = "Inclusive: an RFC 3339 time, a UTC date, or an age such as 2h"),
-        ("until" = Option<String>, Query, description = "Exclusive, in the same forms"),
-        ("limit" = Option<u32>, Query, description = "50 by default, and at most 1,000"),
+        Filters,
+        ("ended_since" = Option<String>, Query, description = "Like `since`, for the time at which a call ended"),
+        ("order" = Option<String>, Query, description = "`newest` first, which is the default, or `oldest`"),
+        ("limit" = Option<u32>, Query, description = "50 by default, and at most 1,000. An export has no default and no most"),
+        ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
+        ("format" = Option<String>, Query, description = "`jsonl` or `csv` streams every record that fits"),
+    ),
+    responses((
+        status = 200, description = "One page of the records that the caller may read, or an export",
+        content((Records = "application/json"), (String = "application/x-ndjson"), (String = "text/csv")),
+    )),
+)]
+pub async fn search_records(State(gateway): App, caller: Caller, Query(pairs): Pairs) -> Reply<Response> {
+    let (log, search) = (Log::of(&gateway, &caller)?, Search::parse(&pairs)?);
+    match search.format {
+        Some(format) => download(gateway, caller, search, format).await,
+        None => Ok(Json(log.search(&search.filter, search.page()).await?).into_response()),
+    }
+}
+
+pub async fn download(gateway: Arc<Gateway>, caller: Caller, search: Search, format: Format) -> Reply<Response> {
+    let file = format!("attachment; filename=\"audit.{format}\"");
+    let headers = [(header::CONTENT_TYPE, format.media_type()), (header::CONTENT_DISPOSITION, &file)];
+    Ok((headers, Body::from_stream(export::stream(gateway, caller, search, format).await?)).into_response())
+}
+
+/// Count calls, and find what goes wrong
+///
+/// It takes the filters of `/audit`, and covers the last 24 hours unless `since` is given.
+#[utoipa::path(
+    get, path = "/audit/stats", tag = "records",
+    params(Filters, ("interval" = Option<String>, Query, description = "The length of a period, such as 1h")),
+    responses((status = 200, description = "Over the records that the caller may read", body = Stats)),
+)]
+pub async fn count_records(State(gateway): App, caller: Caller, Query(pairs): Pairs) -> Reply<Json<Stats>> {
+    Log::of(&gateway, &caller)?.stats(&Search::parse(&pairs)?).await.map(Json)
+}
+
+/// Turn routed questions and their calls into cases and suggestions
+///
+/// Of the filters, `skill`, `caller`, `project`, `conversation_id`, `since` and `until` count.
+#[utoipa::path(
+    get, path = "/audit/cases", tag = "records",
+    params(
+        Filters,
+        ("limit" = Option<u32>, Query, description = "The questions to look at: 1,000 by default and at most"),
         ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
     ),
-    responses((status = 200, description = "One page of the records that the caller may read", body = Records)),
+    responses((status = 200, description = "What the latest questions teach", body = Lessons)),
 )]
-pub async fn search_records(
-    State(gateway): App,
-    caller: Caller,
-    Query(pairs): Query<Vec<(String, String)>>,
-) -> Reply<Json<Records>> {
-    caller.require_any(&[Role::Agent, Role::Auditor])?;
-    let (mut filter, limit) = filter(pairs)?;
-    if let Some(entry) = filter.skill.as_ref().and_then(|name| Some(gateway.loader.catalog().find(name)?.name.clone()))
-    {
-        filter.skill = Some(entry);
-    }
-    let confined = match caller.scope(Role::Auditor) {
-        Scope::All => None,
-        Scope::Project(project) => Some((&mut filter.project, project)),
-        Scope::Own(name) => Some((&mut filter.caller, name)),
-    };
-    if confined.is_some_and(|(asked, own)| asked.get_or_insert_with(|| own.into()) != own) {
-        return Ok(Json(Records::default()));
-    }
-    let (mut items, has_more) = gateway.store.search(&filter, limit as usize).await?;
-    let next_cursor = items.last().filter(|_| has_more).map(|last| last.id.clone());
-    items.retain(|record| may_read(&gateway, &caller, record));
-    Ok(Json(Records { items, next_cursor }))
+pub async fn export_cases(State(gateway): App, caller: Caller, Query(pairs): Pairs) -> Reply<Json<Lessons>> {
+    let (log, search) = (Log::of(&gateway, &caller)?, Search::parse(&pairs)?);
+    log.lessons(&search.filter, search.limit.unwrap_or(usize::MAX).min(1000)).await.map(Json)
 }
 
-/// An allow list hides a skill's records too, except the caller's own refusals, which hold nothing of the skill's.
-pub fn may_read(gateway: &Gateway, caller: &Caller, record: &Record) -> bool {
-    let is_own_refusal = *record.caller == *caller.name && record.status == Code::Forbidden.as_str();
-    caller.may_read(Role::Auditor, &record.caller, &record.project)
-        && record
-            .skill
-            .as_ref()
-            .is_none_or(|skill| caller.allows(skill) || gateway.builtins.has(skill) || is_own_refusal)
-}
-
-/// A filter that is mistyped is refused: ignoring it would pass off every record as a match.
-fn filter(pairs: Vec<(String, String)>) -> Reply<(Filter, u32)> {
-    let (mut filter, mut limit) = (Filter::default(), None);
-    if pairs.len() > MOST_FILTERS {
-        return Err(invalid(format!("A search may have {MOST_FILTERS} filters.")));
-    }
-    for (position, (name, value)) in pairs.iter().enumerate() {
-        let wrong = |accepted: &str| invalid(format!("`{name}` must be {accepted}; got \"{}\".", clip(value, 60)));
-        let flag = || value.to_lowercase().parse().map(Some).map_err(|_| wrong("true or false"));
-        let time = || time(value).map(Some).ok_or_else(|| wrong("like 2026-03-01T09:00:00Z, 2026-03-01 or 2h"));
-        let text = Some(value.clone());
-        if pairs[..position].iter().any(|(earlier, _)| earlier == name) {
-            return Err(invalid(format!("`{}` is given twice. A filter takes one value.", clip(name, 60))));
-        }
-        match name.as_str() {
-            "skill" => filter.skill = text,
-            "caller" => filter.caller = text,
-            "project" => filter.project = text,
-            "on_behalf_of" => filter.on_behalf_of = text,
-            "conversation_id" => filter.conversation_id = text,
-            "parent_id" => filter.parent_id = text,
-            "idempotency_key" => filter.idempotency_key = text,
-            "status" if [RUNNING, SUCCESS].iter().chain(Code::VARIANTS).any(|it| it == value) => filter.status = text,
-            "status" => return Err(wrong(&format!("{RUNNING}, {SUCCESS} or one of {}", Code::VARIANTS.join(", ")))),
-            "executed" => filter.executed = flag()?,
-            "in_doubt" => filter.in_doubt = flag()?,
-            "since" => filter.since = time()?,
-            "until" => filter.until = time()?,
-            "limit" => limit = Some(value.parse().map_err(|_| wrong("a whole number"))?),
-            "cursor" if value.is_empty() => {}
-            "cursor" => filter.before_id = Some(request::cursor(value)?),
-            _ => match name.strip_prefix("arg.").filter(|argument| !argument.is_empty()) {
-                Some(argument) => filter.arguments.push((argument.into(), value.clone())),
-                None => return Err(invalid(format!("`{}` is not a filter. They are {FILTERS}.", clip(name, 60)))),
-            },
-        }
-    }
-    Ok((filter, request::limit(limit)?))
-}
-
-fn time(text: &str) -> Option<DateTime<Utc>> {
-    // An offset's `+` arrives as a space unless the client escaped it.
-    let with_plus = text.rsplit_once(' ').map(|(time, offset)| format!("{time}+{offset}"));
-    let zoned =
-        [Some(text), with_plus.as_deref()].into_iter().flatten().find_map(|it| DateTime::parse_from_rfc3339(it).ok());
-    let utc = || text.parse::<NaiveDateTime>().ok().or_else(|| text.parse::<NaiveDate>().ok()?.and_hms_opt(0, 0, 0));
-    // A bare number could be an age or a Unix time.
-    let age = || parse_duration(text).ok().filter(|_| text.parse::<f64>().is_err());
-    zoned.map(|time| time.to_utc()).or_else(|| Some(utc()?.and_utc())).or_else(|| Some(Utc::now() - age()?))
+/// Read a conversation as one timeline
+#[utoipa::path(
+    get, path = "/conversations/{id}", tag = "records", params(("id" = String, Path)),
+    responses((status = 200, description = "Its routed questions and its calls", body = Timeline)),
+)]
+pub async fn get_conversation(State(gateway): App, caller: Caller, Path(id): Path<String>) -> Reply<Json<Timeline>> {
+    Log::of(&gateway, &caller)?.timeline(&id).await.map(Json)
 }

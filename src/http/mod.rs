@@ -1,16 +1,16 @@
 //! The REST API. Handlers extract, call one function and shape the reply. Their comments are the OpenAPI text.
 
 mod approvals;
-mod audit;
+pub mod audit;
 mod invocations;
 mod invoke;
 mod layers;
 mod probes;
 mod reply;
 pub mod request;
-mod route;
+pub mod route;
 mod server;
-mod skills;
+pub mod skills;
 pub mod tools;
 
 use std::sync::Arc;
@@ -28,6 +28,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use utoipa_swagger_ui::SwaggerUi;
 
 use crate::{
+    console,
     envelope::{Envelope, Failure},
     gateway::Gateway,
     mcp,
@@ -73,22 +74,29 @@ fn router(gateway: &Arc<Gateway>) -> anyhow::Result<Router> {
         .routes(routes!(skills::reload_skills))
         .routes(routes!(skills::get_skill))
         .routes(routes!(audit::search_records))
+        .routes(routes!(audit::count_records))
+        .routes(routes!(audit::export_cases))
+        .routes(routes!(audit::get_conversation))
         .routes(routes!(invocations::get_invocation))
         .routes(routes!(invocations::get_result))
         .routes(routes!(invocations::get_file))
         .routes(routes!(invocations::resolve_invocation))
+        .routes(routes!(invocations::replay_invocation))
+        .routes(routes!(invocations::give_feedback))
         .routes(routes!(approvals::list_approvals))
         .routes(routes!(approvals::get_approval))
         .routes(routes!(approvals::approve))
         .routes(routes!(approvals::deny))
         .routes(routes!(probes::healthz))
         .routes(routes!(probes::readyz))
+        .routes(routes!(probes::metrics))
         .split_for_parts();
     Conventions.modify(&mut api);
     // Swagger UI would otherwise send the document's address to an outside validator.
     let offline = utoipa_swagger_ui::Config::default().validator_url("none");
     let router = router
         .route("/mcp", any(mcp::handle).layer(axum::Extension(mcp::transport(gateway))))
+        .merge(console::router(gateway))
         .merge(SwaggerUi::new("/docs").url("/openapi.json", api).config(offline))
         .fallback(reply::no_route)
         .method_not_allowed_fallback(reply::wrong_method)

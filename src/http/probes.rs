@@ -1,11 +1,18 @@
-//! `/healthz` and `/readyz`, which need no key.
+//! `/healthz` and `/readyz`, which need no key, and `/metrics`.
 
-use axum::{Json, extract::State};
+use std::collections::BTreeSet;
+
+use axum::{Json, extract::State, http::header, response::IntoResponse};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{App, Reply};
-use crate::envelope::{Code, Failure};
+use crate::{
+    catalog::Status,
+    envelope::{Code, Failure},
+    telemetry::metrics::Reading,
+    trust::{Caller, Role},
+};
 
 #[derive(Serialize, ToSchema)]
 pub struct Health {
@@ -35,4 +42,46 @@ pub async fn readyz(State(gateway): App) -> Reply<Json<Health>> {
         return Err(Failure::new(Code::SkillUnavailable, "The gateway is still loading its skills.").retryable(true));
     }
     Ok(Json(Health { status: "ready" }))
+}
+
+/// Metrics for Prometheus
+#[utoipa::path(
+    get, path = "/metrics", tag = "probes",
+    responses((status = 200, description = "This replica's, over all projects", content_type = "text/plain", body = String)),
+)]
+pub async fn metrics(State(gateway): App, caller: Caller) -> Reply<impl IntoResponse> {
+    caller.require(Role::Auditor)?;
+    let one = |name, help, value: Option<i64>| Reading {
+        name,
+        help,
+        label: None,
+        values: value.map(|it| (String::new(), it)).into_iter().collect(),
+    };
+    let (catalog, backlog) = (gateway.loader.catalog(), gateway.store.backlog().await.ok());
+    let count =
+        |status: Status| (status.to_string(), catalog.entries().iter().filter(|it| it.status == status).count() as i64);
+    let names: BTreeSet<_> = catalog.serving().flat_map(|skill| &skill.depends_on).collect();
+    let is_open = |name: &String| (name.clone(), gateway.calls.upstreams.check([name]).is_err().into());
+    let readings = vec![
+        Reading {
+            name: "skills",
+            help: "Skills, by status",
+            label: Some("status"),
+            values: [Status::Ready, Status::Preparing, Status::Stale, Status::Unavailable].map(count).into(),
+        },
+        Reading {
+            name: "upstream_open",
+            help: "Whether an upstream's circuit breaker refuses calls",
+            label: Some("upstream"),
+            values: names.into_iter().map(is_open).collect(),
+        },
+        one("calls_in_progress", "Calls that run or wait", Some(gateway.calls.in_progress() as i64)),
+        one("store_up", "Whether the database answers", Some(gateway.store.check().is_ok().into())),
+        one("writes_in_doubt", "Writes that wait to be resolved, on all replicas", backlog.map(|it| it.0)),
+        one("approvals_pending", "Approvals that wait for a decision, on all replicas", backlog.map(|it| it.1)),
+    ];
+    Ok((
+        [(header::CONTENT_TYPE, prometheus_client::encoding::prometheus_text::CONTENT_TYPE)],
+        gateway.telemetry.metrics.encode(readings),
+    ))
 }

@@ -20,6 +20,7 @@ use crate::{
     envelope::{Code, Failure},
     gateway::Gateway,
     json,
+    telemetry::Trace,
     text::clip,
     trust::Caller,
 };
@@ -90,13 +91,6 @@ pub fn limit(asked: Option<u32>) -> Result<u32, Failure> {
     }
 }
 
-/// A page's cursor, which is the id of its last item.
-pub fn cursor(text: &str) -> Result<String, Failure> {
-    let id =
-        uuid::Uuid::try_parse(text).map_err(|_| invalid("`cursor` must be the `next_cursor` of an earlier page."))?;
-    Ok(id.to_string())
-}
-
 /// Who is calling and for whom. With a header that is wrong, also the reason to refuse the request.
 pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), Failure>) {
     let mut verdict = Ok(());
@@ -111,7 +105,9 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), F
     };
     let (conversation_id, on_behalf_of) = (label("x-conversation-id"), label("x-on-behalf-of"));
     let request_id = label(REQUEST_ID.as_str());
-    (Arc::new(Origin { conversation_id, on_behalf_of, request_id, ..Origin::new(caller) }), verdict)
+    let sent = |name| text(headers, name).ok().flatten();
+    let trace = sent("traceparent").and_then(|parent| Trace::parse(parent, sent("tracestate")));
+    (Arc::new(Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller) }), verdict)
 }
 
 pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, Failure> {

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     gateway::Gateway,
     provider::Provider,
-    route::{Mode, NOTHING_FITS, Rules, intent},
+    route::{Mode, NOTHING_FITS, Routed, Rules, intent},
     skill::Level,
     tools::{Omitted, Selection},
     trust::{Caller, Role},
@@ -96,17 +96,21 @@ struct Listed {
 /// Pick the skills that fit a request
 #[utoipa::path(
     post, path = "/route", tag = "calls", request_body = Request,
+    params(("X-Conversation-Id" = Option<String>, Header, description = "Links the request to the call that follows it")),
     responses((status = 200, description = "A shortlist, or `unknown`", body = Answer)),
 )]
 pub async fn route(State(gateway): App, caller: Caller, headers: HeaderMap, body: Body) -> Reply<Json<Answer>> {
     caller.require(Role::Agent)?;
-    let request: Request = request::fields(body, &headers, &gateway.config).await?;
-    let answer = request.answer(&gateway, &caller).await?;
-    Ok(Json(answer))
+    let (origin, labelled) = request::origin(caller, &headers);
+    let request: Request = labelled.and(request::fields(body, &headers, &gateway.config).await)?;
+    let note = |routed: &Routed| {
+        gateway.router.note(&origin.caller, origin.conversation_id.as_deref(), &request.query, routed)
+    };
+    request.answer(&gateway, &origin.caller, note).await.map(Json)
 }
 
 impl Request {
-    pub async fn answer(&self, gateway: &Gateway, caller: &Caller) -> Reply<Answer> {
+    pub async fn answer(&self, gateway: &Gateway, caller: &Caller, note: impl FnOnce(&Routed)) -> Reply<Answer> {
         let entities = self.entities.as_ref().map(entity_names).transpose()?;
         let selection = Selection {
             query: Some(self.query.clone()),
@@ -119,6 +123,7 @@ impl Request {
         let (provider, strict) = (self.provider.unwrap_or_default(), self.strict == Some(true));
         let (list, routed) = gateway.tools.list(caller, provider, strict, &selection).await?;
         let routed = routed.expect("a query is routed");
+        note(&routed);
         let Listed { tools, omitted } = serde_json::from_slice(&list.body).expect("a tool list is JSON");
         let is_match = !routed.candidates.is_empty();
         let shown = |score: f32| (f64::from(score) * 1e4).round() / 1e4;

@@ -91,7 +91,6 @@ pub struct Details {
     responses((status = 200, description = "The skills that the caller may use", body = Skills)),
 )]
 pub async fn list_skills(State(gateway): App, caller: Caller, Query(options): Query<Options>) -> Reply<Response> {
-    caller.require_any(&[Role::Agent, Role::Approver, Role::Auditor])?;
     if options.view != Some(View::Index) {
         return Ok(Json(skills(&gateway, &gateway.loader.catalog(), &caller)).into_response());
     }
@@ -123,12 +122,14 @@ pub async fn reload_skills(State(gateway): App, caller: Caller) -> Reply<Json<Sk
     responses((status = 200, description = "The skill", body = Details)),
 )]
 pub async fn get_skill(State(gateway): App, caller: Caller, Path(name): Path<String>) -> Reply<Json<Details>> {
-    caller.require_any(&[Role::Agent, Role::Approver, Role::Auditor])?;
-    let catalog = gateway.loader.catalog();
-    let entry = catalog.find(&name).filter(|entry| caller.allows(&entry.name));
-    let entry = entry.ok_or_else(|| resolve::unknown(&catalog, &caller, &name))?;
+    details(&gateway, &gateway.loader.catalog(), &caller, &name).await.map(Json)
+}
+
+pub async fn details(gateway: &Gateway, catalog: &Catalog, caller: &Caller, name: &str) -> Reply<Details> {
+    let entry = catalog.find(name).filter(|entry| caller.allows(&entry.name));
+    let entry = entry.ok_or_else(|| resolve::unknown(catalog, caller, name))?;
     let skill = entry.serving.as_deref();
-    Ok(Json(Details {
+    Ok(Details {
         listed: listed(entry),
         description: skill.map(|skill| skill.description.clone()),
         parameters: skill.map(|skill| skill.parameters.visible().clone()),
@@ -137,10 +138,10 @@ pub async fn get_skill(State(gateway): App, caller: Caller, Path(name): Path<Str
         confirmation_required: skill.map(|skill| skill.confirmation_required),
         history: gateway.store.revision_history(&entry.name).await.ok(),
         replicas: gateway.store.replica_states(&entry.name).await.ok(),
-    }))
+    })
 }
 
-fn skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) -> Skills {
+pub fn skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) -> Skills {
     let allowed = catalog.serving().filter(|skill| caller.allows(&skill.name));
     let upstreams: std::collections::BTreeSet<_> = allowed.flat_map(|skill| &skill.depends_on).collect();
     Skills {

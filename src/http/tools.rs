@@ -13,9 +13,10 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     App, Reply,
-    request::{Query, invalid},
+    request::{self, Query, invalid},
 };
 use crate::{
+    call::Origin,
     gateway::Gateway,
     provider::Provider,
     route::Rules,
@@ -77,7 +78,9 @@ pub async fn list_tools(
     Query(options): Query<Options>,
     headers: HeaderMap,
 ) -> Reply<Response> {
-    let List { body, etag } = options.list(&gateway, &caller, options.provider.unwrap_or_default()).await?;
+    let (origin, labelled) = request::origin(caller, &headers);
+    labelled?;
+    let List { body, etag } = options.list(&gateway, &origin, options.provider.unwrap_or_default()).await?;
     let known = headers.get_all(header::IF_NONE_MATCH).into_iter().filter_map(|line| line.to_str().ok());
     let is_known =
         known.flat_map(|line| line.split(',')).any(|it| ["*", &etag].contains(&it.trim().trim_start_matches("W/")));
@@ -89,10 +92,14 @@ pub async fn list_tools(
 }
 
 impl Options {
-    pub async fn list(&self, gateway: &Gateway, caller: &Caller, provider: Provider) -> Reply<List> {
-        caller.require(Role::Agent)?;
-        let selection = self.selection()?;
-        Ok(gateway.tools.list(caller, provider, self.strict.unwrap_or_default(), &selection).await?.0)
+    pub async fn list(&self, gateway: &Gateway, origin: &Origin, provider: Provider) -> Reply<List> {
+        origin.caller.require(Role::Agent)?;
+        let (list, routed) =
+            gateway.tools.list(&origin.caller, provider, self.strict == Some(true), &self.selection()?).await?;
+        if let (Some(query), Some(routed)) = (&self.q, routed) {
+            gateway.router.note(&origin.caller, origin.conversation_id.as_deref(), query, &routed);
+        }
+        Ok(list)
     }
 
     pub fn selection(&self) -> Reply<Selection> {

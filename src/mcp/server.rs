@@ -21,6 +21,7 @@ use crate::{
     gateway::Gateway,
     http::{request::invalid, tools::Options},
     provider::{self, Provider},
+    telemetry::Trace,
 };
 
 const KEY: &str = "skillgate/idempotency-key";
@@ -53,7 +54,7 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         let Client { origin, options } = client(&context)?;
-        let list = options.list(&self.0, &origin.caller, Provider::Mcp).await.map_err(internal)?;
+        let list = options.list(&self.0, origin, Provider::Mcp).await.map_err(internal)?;
         let Listed { tools } = serde_json::from_slice(&list.body).map_err(internal)?;
         Ok(ListToolsResult::with_all_items(tools).with_ttl_ms(LIST_TTL_MS).with_cache_scope(CacheScope::Private))
     }
@@ -70,7 +71,10 @@ impl ServerHandler for Server {
         };
         let arguments = request.arguments.map_or(Value::Null, Value::Object);
         let call = Call { key, refusal, keying: Keying::Optional, ..Call::new(&*request.name, arguments) };
-        let envelope = self.0.calls.invoke(&client(&context)?.origin, call).await;
+        let (origin, meta) = (&client(&context)?.origin, |name| context.meta.get(name).and_then(Value::as_str));
+        let trace = meta("traceparent").and_then(|parent| Trace::parse(parent, meta("tracestate")));
+        let traced = trace.map(|trace| Arc::new(Origin { trace: Some(trace), ..Origin::clone(origin) }));
+        let envelope = self.0.calls.invoke(traced.as_ref().unwrap_or(origin), call).await;
         // A built-in that is asked about an unknown skill is itself a known tool.
         if let Some(failure) = envelope.error.as_ref().filter(|failure| failure.code == Code::UnknownSkill)
             && !self.0.builtins.has(&request.name)

@@ -48,7 +48,7 @@ pub struct Ask<'a> {
     pub keep: Keep<'a>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, ToSchema, strum::Display)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, ToSchema, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 #[schema(as = RoutingMode)]

@@ -36,6 +36,10 @@ use crate::{
     embed::Vector,
     envelope::{Code, Failure},
     skill::Skill,
+    store::{Store, questions::Question},
+    telemetry::Telemetry,
+    text::clip,
+    trust::Caller,
 };
 
 /// The rest of a longer query is ignored.
@@ -75,6 +79,8 @@ pub enum Status {
 pub struct Router {
     settings: Routing,
     loader: Arc<Loader>,
+    store: Store,
+    telemetry: Arc<Telemetry>,
     current: Mutex<Option<(Arc<Catalog>, Arc<Index>)>>,
     wanted: Notify,
     state: watch::Sender<State>,
@@ -84,11 +90,13 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn start(settings: &Routing, loader: Arc<Loader>) -> Arc<Self> {
+    pub fn start(settings: &Routing, loader: Arc<Loader>, store: Store, telemetry: Arc<Telemetry>) -> Arc<Self> {
         let status = if settings.model.eq_ignore_ascii_case("none") { Status::Off } else { Status::Idle };
         let router = Arc::new(Self {
             settings: settings.clone(),
             loader,
+            store,
+            telemetry,
             current: Mutex::default(),
             wanted: Notify::new(),
             state: watch::Sender::new(State { model: settings.model.clone(), status, detail: None }),
@@ -119,6 +127,22 @@ impl Router {
         self.want();
         let (catalog, index) = self.index().await;
         Ok((self.route_in(&index, ask).await, catalog))
+    }
+
+    /// Keeps an agent's request, to learn from what follows it.
+    pub fn note(&self, caller: &Caller, conversation_id: Option<&str>, query: &str, routed: &Routed) {
+        self.telemetry.metrics.routed(routed.mode.into(), !routed.candidates.is_empty());
+        self.store.keep_question(Question {
+            id: uuid::Uuid::now_v7().to_string(),
+            asked_at: chrono::Utc::now(),
+            caller: caller.name.to_string(),
+            project: caller.project.to_string(),
+            conversation_id: conversation_id.map(String::from),
+            query: clip(query.trim(), MAX_QUERY_CHARS).into(),
+            mode: <&str>::from(routed.mode).into(),
+            candidates: routed.candidates.iter().map(|found| found.skill.name.clone()).collect(),
+            invocation_id: None,
+        });
     }
 
     pub async fn route_in(&self, index: &Index, ask: Ask<'_>) -> Routed {

@@ -32,6 +32,11 @@ pub struct Context<'a> {
     pub attempt: u32,
     pub secrets: &'a BTreeMap<String, String>,
     pub settings: &'a Map<String, Value>,
+    /// W3C Trace Context, for the skill to pass on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tracestate: Option<&'a str>,
     /// Asked just before the skill gets the call, since the wait for a worker may have outlasted the call's lease.
     #[serde(skip)]
     pub may_start: &'a (dyn Fn() -> bool + Sync),
@@ -41,6 +46,14 @@ pub struct Context<'a> {
     /// How many workers above this call wait for it.
     #[serde(skip)]
     pub level: usize,
+}
+
+impl<'a> Context<'a> {
+    pub(super) fn trace_headers(&self) -> impl Iterator<Item = (&'static str, &'a str)> {
+        [("traceparent", self.traceparent), ("tracestate", self.tracestate)]
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+    }
 }
 
 /// The context as a skill sees it.

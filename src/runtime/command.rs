@@ -136,6 +136,7 @@ pub async fn run(
     let data_dir = launch.data_dir.to_string_lossy();
     // Variables are easily printed, so each secret stands alone and this one holds none.
     let public = FullContext { context: Context { secrets: &Default::default(), ..context }, data_dir: &data_dir };
+    command.envs(context.trace_headers().map(|(name, value)| (name.to_uppercase(), value)));
     command.envs(context.secrets).env("SKILL_CONTEXT", serde_json::json!(public).to_string());
     let spawn = || {
         let (stdout, to_stdout) = Capture::new(Excerpt::new(limits.result.0, "limits.result"))?;

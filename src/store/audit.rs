@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use futures_util::TryStreamExt;
+use sqlx::QueryBuilder;
 
 use super::{
     Record, Result, SUCCESS, Store,
@@ -11,13 +12,16 @@ use super::{
     storable,
 };
 
+use crate::trust::DEFAULT_PROJECT;
+
 /// A page ends early once its records are this large, whatever its limit.
 const PAGE_BYTES: usize = 8 << 20;
 
 /// Every condition that is set must hold.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub struct Filter {
     pub skill: Option<String>,
+    pub version: Option<String>,
     pub caller: Option<String>,
     pub project: Option<String>,
     pub on_behalf_of: Option<String>,
@@ -32,49 +36,80 @@ pub struct Filter {
     pub since: Option<DateTime<Utc>>,
     /// Exclusive.
     pub until: Option<DateTime<Utc>>,
+    /// For a running call, its start counts.
+    pub ended_since: Option<DateTime<Utc>>,
+    pub oldest_first: bool,
     /// The last id of the page before.
-    pub before_id: Option<String>,
+    pub cursor: Option<String>,
+}
+
+impl Filter {
+    /// Adds its conditions, after a `WHERE`.
+    pub(super) fn push<D: Dialect>(&self, pool: &D, query: &mut QueryBuilder<D::Database>)
+    where
+        for<'a> String: sqlx::Encode<'a, D::Database> + sqlx::Type<D::Database>,
+    {
+        // Spelled as the partial indexes spell them, or the planner would not use those.
+        let failed = self.status.as_ref().filter(|status| *status != SUCCESS);
+        let conditions = [
+            failed.map(|_| "status <> 'success'"),
+            self.project.as_ref().filter(|project| *project != DEFAULT_PROJECT).map(|_| "project <> 'default'"),
+            self.executed.map(|executed| if executed { "executed" } else { "NOT executed" }),
+            self.in_doubt.map(|in_doubt| if in_doubt { "in_doubt" } else { "NOT in_doubt" }),
+        ];
+        query.push("TRUE");
+        for condition in conditions.into_iter().flatten() {
+            query.push(" AND ").push(condition);
+        }
+        // The one that is likely to hold for the fewest records comes first.
+        let equalities = [
+            ("parent_id", self.parent_id.as_ref()),
+            ("idempotency_key", self.idempotency_key.as_ref()),
+            ("conversation_id", self.conversation_id.as_ref()),
+            ("status", failed),
+            ("skill", self.skill.as_ref()),
+            ("caller", self.caller.as_ref()),
+            ("project", self.project.as_ref()),
+            ("status", self.status.as_ref().filter(|_| failed.is_none())),
+            ("version", self.version.as_ref()),
+            ("on_behalf_of", self.on_behalf_of.as_ref()),
+        ];
+        for (nth, (column, value)) in
+            equalities.into_iter().filter_map(|(column, value)| Some((column, value?))).enumerate()
+        {
+            let demoted = if nth > 0 || self.in_doubt == Some(true) { pool.no_index() } else { "" };
+            query.push(format_args!(" AND {column}{demoted} = ")).push_bind(storable(value));
+        }
+        // One bound on each side, since SQLite seeks to only one.
+        let (cursor, since, until) = (self.cursor.clone(), self.since.map(first_id_at), self.until.map(first_id_at));
+        let (after, before) =
+            if self.oldest_first { (cursor.max(since), until) } else { (since, cursor.into_iter().chain(until).min()) };
+        for (comparison, id) in [(" AND id > ", after), (" AND id < ", before)] {
+            id.into_iter().for_each(|id| _ = query.push(comparison).push_bind(id));
+        }
+        if let Some(time) = self.ended_since {
+            query.push(format_args!(
+                " AND {} + coalesce(duration_ms, 0) >= {}",
+                pool.started_ms(),
+                time.timestamp_millis()
+            ));
+        }
+        for (name, text) in &self.arguments {
+            pool.push_argument_is(query.push(" AND "), name, text);
+        }
+    }
 }
 
 impl Store {
-    /// Newest first, with whether more records follow.
+    /// With whether more records follow.
     pub async fn search(&self, filter: &Filter, limit: usize) -> Result<(Vec<Record>, bool)> {
-        let comparisons = [
-            ("skill = ", &filter.skill),
-            ("caller = ", &filter.caller),
-            ("project = ", &filter.project),
-            ("on_behalf_of = ", &filter.on_behalf_of),
-            ("status = ", &filter.status),
-            ("conversation_id = ", &filter.conversation_id),
-            ("parent_id = ", &filter.parent_id),
-            ("idempotency_key = ", &filter.idempotency_key),
-            ("id >= ", &filter.since.map(first_id_at)),
-            ("id < ", &filter.until.map(first_id_at)),
-            ("id < ", &filter.before_id),
-        ];
-        // Spelled as the partial indexes spell them, or the planner would not use those.
-        let conditions = [
-            filter.status.as_ref().filter(|status| *status != SUCCESS).map(|_| "status <> 'success'"),
-            filter.executed.map(|executed| if executed { "executed" } else { "NOT executed" }),
-            filter.in_doubt.map(|in_doubt| if in_doubt { "in_doubt" } else { "NOT in_doubt" }),
-        ];
         with_pool!(self, read, |pool| {
             let mut query = pool.select_records();
-            query.push("TRUE");
-            for (comparison, value) in comparisons {
-                if let Some(value) = value {
-                    query.push(" AND ").push(comparison).push_bind(storable(value));
-                }
-            }
-            for condition in conditions.into_iter().flatten() {
-                query.push(" AND ").push(condition);
-            }
-            for (name, text) in &filter.arguments {
-                pool.push_argument_is(query.push(" AND "), name, text);
-            }
-            query.push(" ORDER BY id DESC LIMIT ").push_bind(limit as i64 + 1);
-
-            let mut rows = query.build_query_as::<Row>().fetch(pool);
+            filter.push(pool, &mut query);
+            let order = if filter.oldest_first { "ASC" } else { "DESC" };
+            query.push(format_args!(" ORDER BY id {order} LIMIT {}", limit + 1));
+            let mut connection = pool.planning_afresh().await?;
+            let mut rows = query.build_query_as::<Row>().fetch(&mut *connection);
             let (mut records, mut bytes) = (Vec::new(), 0);
             while let Some(row) = rows.try_next().await? {
                 if records.len() == limit || bytes > PAGE_BYTES {

@@ -16,8 +16,19 @@ const OUTCOME: &str = "status, executed, cached, in_doubt, attempts, duration_ms
 
 pub trait Dialect {
     type Database: sqlx::Database;
+    /// A record's start, in Unix milliseconds.
+    fn started_ms(&self) -> &'static str;
+
+    /// A table of the texts in the JSON array that is bound between the two halves, in a column `value`.
+    fn each_text(&self) -> [&'static str; 2];
+
+    /// After a column, it keeps the planner from an index that is known to be the worse one.
+    fn no_index(&self) -> &'static str;
 
     async fn transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
+
+    /// For a search, whose best plan depends on its values, such as how rare a skill is. It only reads.
+    async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
     /// Inserts the rows of the JSON array `$1`. A record that exists gets the new outcome, unless it was resolved.
     fn write_records(&self) -> &'static str;
@@ -32,10 +43,26 @@ pub trait Dialect {
 impl Dialect for PgPool {
     type Database = Postgres;
 
+    fn started_ms(&self) -> &'static str {
+        "CAST(date_part('epoch', started_at) * 1000 AS bigint)"
+    }
+
+    fn each_text(&self) -> [&'static str; 2] {
+        ["jsonb_array_elements_text(CAST(", " AS jsonb))"]
+    }
+
+    fn no_index(&self) -> &'static str {
+        ""
+    }
+
     async fn transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
         // A gateway that freezes inside a transaction must not keep other replicas from its rows.
         self.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 5000")
             .await
+    }
+
+    async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
+        self.begin_with("BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off").await
     }
 
     fn write_records(&self) -> &'static str {
@@ -65,8 +92,25 @@ impl Dialect for PgPool {
 impl Dialect for SqlitePool {
     type Database = Sqlite;
 
+    fn started_ms(&self) -> &'static str {
+        "CAST(unixepoch(started_at, 'subsec') * 1000 AS integer)"
+    }
+
+    fn each_text(&self) -> [&'static str; 2] {
+        ["json_each(", ")"]
+    }
+
+    /// Without statistics, it would pick any.
+    fn no_index(&self) -> &'static str {
+        " || ''"
+    }
+
     async fn transaction(&self) -> sqlx::Result<Transaction<'static, Sqlite>> {
         self.begin_with("BEGIN IMMEDIATE").await
+    }
+
+    async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Sqlite>> {
+        self.begin().await
     }
 
     fn write_records(&self) -> &'static str {

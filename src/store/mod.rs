@@ -55,11 +55,14 @@ mod audit;
 mod claims;
 mod connect;
 mod dialect;
+pub mod feedback;
 mod health;
+pub mod questions;
 mod record;
 mod retention;
 pub mod revisions;
 mod row;
+pub mod tallies;
 mod writer;
 
 use std::{sync::Arc, time::Duration};
@@ -105,13 +108,16 @@ struct Shared {
     key_lifetime: Duration,
     health: health::Health,
     queue: writer::Queue,
+    questions: questions::Queue,
 }
 
 impl Store {
     /// Connects and migrates.
     pub async fn open(config: &Config) -> anyhow::Result<Self> {
         let (queue, queued) = writer::queue();
+        let (questions, asked) = questions::queue(&config.retention);
         let store = Self(Arc::new(Shared {
+            questions,
             pools: ArcSwap::from_pointee(Pools::open(config).await?),
             timeout: config.database.timeout,
             key_lifetime: config.retention.keys,
@@ -119,6 +125,7 @@ impl Store {
             queue,
         }));
         tokio::spawn(store.clone().commit_in_groups(queued));
+        tokio::spawn(store.clone().write_questions(asked));
         tokio::spawn(store.clone().watch_health(config.database.clone()));
         Ok(store)
     }
@@ -139,6 +146,7 @@ impl Store {
 
     /// Closes the connections, which folds SQLite's log into its main file.
     pub async fn close(&self) {
+        self.flush_questions().await;
         _ = tokio::time::timeout(self.0.timeout, self.pools().close()).await;
     }
 

@@ -93,8 +93,7 @@ impl Record {
     /// `started_at` is the time inside the id, so that a range of times is a range of the primary key.
     pub fn begin() -> Self {
         let id = Uuid::now_v7();
-        let started_at = DateTime::from_timestamp_millis((id.as_u128() >> 80) as i64).unwrap_or_default();
-        Self { id: id.to_string(), started_at, status: RUNNING.into(), ..Self::default() }
+        Self { id: id.to_string(), started_at: time_of(id), status: RUNNING.into(), ..Self::default() }
     }
 
     pub fn is_running(&self) -> bool {
@@ -149,4 +148,8 @@ impl Record {
 pub(super) fn first_id_at(time: DateTime<Utc>) -> String {
     let millis = time.timestamp_millis() + i64::from(!time.timestamp_subsec_nanos().is_multiple_of(1_000_000));
     Uuid::from_u128((millis.clamp(0, (1 << 48) - 1) as u128) << 80).to_string()
+}
+
+pub(super) fn time_of(id: Uuid) -> DateTime<Utc> {
+    DateTime::from_timestamp_millis((id.as_u128() >> 80) as i64).unwrap_or_default()
 }

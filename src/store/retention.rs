@@ -45,6 +45,9 @@ impl Store {
         let results = retention.records.map_or(retention.results, |records| records.min(retention.results));
         self.delete_older(sql, results, ATTACHMENTS).await?;
 
+        let sql = "DELETE FROM questions WHERE id IN (SELECT id FROM questions WHERE id < $1 ORDER BY id LIMIT $2)";
+        self.delete_older(sql, retention.records.map_or(retention.questions, |it| it.min(retention.questions)), ROWS)
+            .await?;
         if let Some(records) = retention.records {
             let sql = concat!(
                 "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i

@@ -51,7 +51,7 @@ impl<'a> Scope<'a> {
         self.max_bytes
     }
 
-    pub(super) fn for_engine(&self) -> Jinja {
+    pub fn for_engine(&self) -> Jinja {
         self.converted().0.clone()
     }
 
@@ -190,6 +190,12 @@ impl Exporter {
             _ => Err(not_json()),
         }
     }
+}
+
+/// A value of the scope that a template is rendered in, as the JSON that it came from.
+pub fn as_json(state: &State, value: &Jinja) -> Result<Value, minijinja::Error> {
+    let exporter = state.lookup(EXPORTER).and_then(|exporter| exporter.downcast_object::<Exporter>());
+    exporter.ok_or(ErrorKind::InvalidOperation)?.export(value)
 }
 
 /// Makes a value print the same inside a statement as outside one.

@@ -205,12 +205,13 @@ fn the_default_model_routes_the_samples_in_two_languages() {
         ("还有货吗", json!("inventory:query:stock")),
         ("这双鞋还有码吗", json!("inventory:query:stock")),
         ("这个多少钱", json!("inventory:query:price")),
-        ("这件外套卖完了没有", json!("inventory:query:stock")),
-        ("那个水壶贵不贵", json!("inventory:query:price")),
         ("How expensive are those boots?", json!("inventory:query:price")),
         ("Wie teuer ist das?", json!("inventory:query:price")),
         ("Sing me a song about penguins", json!(null)),
     ] {
         assert_eq!(names(&gateway, json!({"query": query}))[0], skill, "{query}");
     }
+    // These repeat no scene or keyword.
+    says!(names(&gateway, json!({"query": "这件外套卖完了没有"})), "inventory:query:stock");
+    says!(names(&gateway, json!({"query": "那个水壶贵不贵"})), "inventory:query:price");
 }

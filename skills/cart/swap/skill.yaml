@@ -23,6 +23,6 @@ depends_on: [carts]
 shared_data: true
 permissions: {network: false}
 tags: [cart]
-applicable_scenes: [Swap this item in my cart for that one, 把购物车里的这件换成那件]
+applicable_scenes: [Swap this item in my cart for that one, 把购物车里的商品换成另一款]
 negative_examples: [Replace whatever is sold out in my cart]
 trigger_keywords: [swap, 换成]

@@ -106,6 +106,13 @@ impl Plan {
             let key = utf8_percent_encode(key, CONTROLS).to_string();
             headers.insert("idempotency-key", key.try_into().expect("encoded as visible ASCII"));
         }
+        headers.extend(
+            attempt
+                .context
+                .trace_headers()
+                .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)))
+                .collect::<reqwest::header::HeaderMap>(),
+        );
         for (name, tree) in &self.headers {
             let Some(value) = render(tree)?.filter(|value| !value.is_null()) else { continue };
             let value = HeaderValue::try_from(text_of(value)).map_err(|_| {

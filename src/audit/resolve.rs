@@ -1,0 +1,79 @@
+//! Ends the doubt about a write.
+
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{Log, Reply, check_note, invalid};
+use crate::{
+    envelope::Failure,
+    store::{Filter, Finding, Record, Resolution, SUCCESS},
+    trust::Role,
+};
+
+/// What an admin found out.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Verdict {
+    pub outcome: Finding,
+    /// How it was checked.
+    pub note: String,
+    /// With `applied`, the result that the call's key replays from now on.
+    #[serde(default)]
+    pub data: Value,
+}
+
+impl Log<'_> {
+    pub async fn resolve(self, id: &str, Verdict { outcome, note, data }: Verdict) -> Reply<Record> {
+        self.caller.require(Role::Admin)?;
+        check_note(&note)?;
+        if outcome == Finding::NotApplied && !data.is_null() {
+            return Err(invalid("A call that was not applied has no `data`."));
+        }
+        let mut record = self.find(id).await?;
+        if record.in_doubt {
+            if outcome == Finding::NotApplied
+                && let Some(child) = self.standing_write(&record).await?
+            {
+                return Err(invalid(format!(
+                    "The call {child} below this one has written, or may have, and freeing the key would let a retry \
+                     repeat that. Resolve that call first if it is in doubt; otherwise resolve this one as `applied`."
+                )));
+            }
+            let resolved_by = self.caller.name.to_string();
+            record.resolve(Resolution { outcome, note, resolved_by, resolved_at: chrono::Utc::now() }, data);
+            self.gateway.store.resolve(&record, outcome).await?;
+            // Another admin, or the call's own late result, may have been first.
+            record = self.find(id).await?;
+        }
+        match &record.resolution {
+            Some(resolution) if resolution.outcome == outcome => Ok(record),
+            Some(_) => Err(invalid("This call has been resolved the other way, and that cannot be changed.")),
+            None if record.is_running() => Err(Failure::in_progress(&record.id)),
+            None => Err(invalid(match &record.replay_of {
+                Some(first) => format!("This record is a replay. The call that ran is {first}."),
+                None => format!("This call is not in doubt: its status is `{}`.", record.status),
+            })),
+        }
+    }
+
+    /// A child that is a possible write, and is not known to have changed nothing.
+    async fn standing_write(self, parent: &Record) -> Reply<Option<String>> {
+        let has_written = |status: &str| [SUCCESS, "invalid_output"].contains(&status);
+        let stands = |child: &&Record| {
+            let writes = child.error.as_ref().and_then(|failure| failure.details.get("writes")?.as_array());
+            let below = writes.into_iter().flatten().filter_map(|write| write["status"].as_str());
+            // Of children, only possible writes have keys.
+            child.idempotency_key.is_some()
+                && (child.is_running() || child.in_doubt || below.chain([&*child.status]).any(has_written))
+        };
+        let mut filter = Filter { parent_id: Some(parent.id.clone()), executed: Some(true), ..Filter::default() };
+        loop {
+            let (children, has_more) = self.gateway.store.search(&filter, 1000).await?;
+            match children.iter().find(stands) {
+                None if has_more => filter.cursor = children.last().map(|last| last.id.clone()),
+                found => return Ok(found.map(|child| child.id.clone())),
+            }
+        }
+    }
+}

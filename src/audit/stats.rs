@@ -1,0 +1,300 @@
+//! Statistics over the records of a search.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::{Duration, Instant},
+};
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{Log, Reply, invalid, search::Search};
+use crate::{
+    schema::Repair,
+    store::{
+        Filter, RUNNING, SUCCESS,
+        questions::Which,
+        tallies::{Repeat, Tally},
+    },
+    text::clip,
+};
+
+const DEFAULT_SPAN: Duration = Duration::from_hours(24);
+/// The default interval is the first of these that gives at most `USUAL_PERIODS`.
+const INTERVALS: [u64; 9] = [10, 60, 300, 1800, 3600, 3 * 3600, 12 * 3600, 24 * 3600, 7 * 24 * 3600];
+const USUAL_PERIODS: i64 = 60;
+const MOST_PERIODS: i64 = 1000;
+/// Of each list.
+const MOST_ENTRIES: usize = 200;
+const MOST_UNKNOWN: usize = 5000;
+/// After this long, older records are left out.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+#[derive(Serialize, ToSchema)]
+pub struct Stats {
+    since: DateTime<Utc>,
+    until: DateTime<Utc>,
+    interval_seconds: i64,
+    /// Counting took too long, so the oldest records are left out. Narrow the search.
+    truncated: bool,
+    #[serde(flatten)]
+    total: Figures,
+    /// How many calls ended in each way.
+    statuses: BTreeMap<String, i64>,
+    /// Every period, oldest first.
+    series: Vec<Period>,
+    /// The 200 with the most calls, like the lists after it.
+    by_skill: Vec<Group>,
+    by_version: Vec<Group>,
+    by_caller: Vec<Group>,
+    /// Skills that serve and have no record, at any time.
+    never_called: Vec<String>,
+    /// The arguments that callers most often get wrong, or that need repair.
+    mistakes: Vec<Mistake>,
+    /// The same call, made more than once in one conversation.
+    repeats: Vec<Repeat>,
+    /// Requests that the router had no skill for, of the latest 5,000.
+    unknown_requests: Vec<Unknown>,
+}
+
+#[derive(Clone, Default, Serialize, ToSchema)]
+struct Figures {
+    calls: i64,
+    /// Refusals count too.
+    errors: i64,
+    retries: i64,
+    cache_hits: i64,
+    /// Of the calls that ran, to two significant digits.
+    p50_ms: Option<f64>,
+    p95_ms: Option<f64>,
+    p99_ms: Option<f64>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Period {
+    start: DateTime<Utc>,
+    #[serde(flatten)]
+    figures: Figures,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Group {
+    #[serde(flatten)]
+    name: Name,
+    #[serde(flatten)]
+    figures: Figures,
+    /// Only the periods with calls.
+    series: Vec<Period>,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
+#[schema(as = GroupName)]
+struct Name {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    skill: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    version: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    caller: Option<String>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Mistake {
+    skill: String,
+    /// Empty for the arguments as a whole.
+    argument: String,
+    /// Calls that were refused for it.
+    invalid: i64,
+    repaired: i64,
+    /// The rules of those repairs.
+    repairs: BTreeSet<String>,
+    /// What one of the refusals said.
+    example: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Unknown {
+    query: String,
+    count: usize,
+    last_asked_at: DateTime<Utc>,
+}
+
+#[derive(Default)]
+struct Counts {
+    figures: Figures,
+    /// Calls, by hundredths of a millisecond.
+    durations: BTreeMap<i64, i64>,
+}
+
+/// By the start of the period.
+type Periods = BTreeMap<i64, Counts>;
+
+#[derive(Default)]
+struct Sums {
+    all: Periods,
+    statuses: BTreeMap<String, i64>,
+    /// By skill, by version and by caller.
+    groups: [BTreeMap<Name, Periods>; 3],
+    mistakes: BTreeMap<(String, String), Mistake>,
+}
+
+impl Log<'_> {
+    pub async fn stats(self, search: &Search) -> Reply<Stats> {
+        let until = search.filter.until.unwrap_or_else(Utc::now);
+        let since = search.filter.since.unwrap_or(until - DEFAULT_SPAN).max(DateTime::UNIX_EPOCH);
+        let step_ms = 1000 * interval_seconds((until - since).num_seconds(), search.interval)?;
+        let filter = Filter { since: Some(since), cursor: None, oldest_first: false, ..search.filter.clone() };
+        let (store, confined) = (&self.gateway.store, self.confine(&filter));
+        let (started, mut sums, mut repeats, mut rest) =
+            (Instant::now(), Sums::default(), Vec::new(), confined.clone());
+        while let Some(filter) = rest.take_if(|_| started.elapsed() < PATIENCE) {
+            let slice = store.tally(&filter, step_ms).await?;
+            slice
+                .tallies
+                .iter()
+                .filter(|it| it.skill.iter().all(|skill| self.may_see(skill)))
+                .for_each(|it| sums.add(it));
+            repeats.extend(slice.repeats.into_iter().filter(|repeat| self.may_see(&repeat.skill)));
+            rest = slice.next.map(|cursor| Filter { cursor: Some(cursor), ..filter });
+        }
+
+        let catalog = self.gateway.loader.catalog();
+        let was_called =
+            |name: &str| sums.groups[0].contains_key(&Name { skill: Some(name.into()), ..Name::default() });
+        let is_asked =
+            |name: &str| confined.as_ref().is_some_and(|it| it.skill.as_deref().is_none_or(|asked| asked == name));
+        let names = catalog.serving().map(|skill| skill.name.as_str());
+        let idle: Vec<_> = names.filter(|name| self.may_see(name) && is_asked(name) && !was_called(name)).collect();
+        let never_called = store.never_called(&idle, confined.as_ref().unwrap_or(&filter)).await?;
+
+        let mut unknown = HashMap::new();
+        for question in self.questions(&filter, Which::Unknown, MOST_UNKNOWN).await? {
+            let first = || Unknown { query: question.query.clone(), count: 0, last_asked_at: question.asked_at };
+            unknown.entry(question.query.to_lowercase()).or_insert_with(first).count += 1;
+        }
+
+        let starts = (since.timestamp_millis() / step_ms..=until.timestamp_millis() / step_ms).map(|nth| nth * step_ms);
+        let [by_skill, by_version, by_caller] = sums.groups.map(groups);
+        Ok(Stats {
+            since,
+            until,
+            interval_seconds: step_ms / 1000,
+            truncated: rest.is_some(),
+            total: figures(sums.all.values()),
+            statuses: sums.statuses,
+            series: starts.map(|start| period(start, sums.all.get(&start))).collect(),
+            by_skill,
+            by_version,
+            by_caller,
+            never_called,
+            mistakes: most(sums.mistakes.into_values(), |it| (it.invalid + it.repaired, it.invalid)),
+            repeats: most(repeats, |it| it.calls),
+            unknown_requests: most(unknown.into_values(), |it| (it.count, it.last_asked_at)),
+        })
+    }
+}
+
+fn interval_seconds(span: i64, asked: Option<Duration>) -> Reply<i64> {
+    let usual = || INTERVALS.into_iter().map(|it| it as i64).find(|it| span / it <= USUAL_PERIODS);
+    match asked.map(|asked| asked.as_secs() as i64) {
+        _ if span < 0 => Err(invalid("`since` must be before `until`, and before now.")),
+        None => Ok(usual().unwrap_or((span / USUAL_PERIODS / 86400) * 86400)),
+        Some(asked) if asked > 0 && span / asked <= MOST_PERIODS => Ok(asked),
+        Some(_) => Err(invalid(format!("`interval` must be at least 1s, and give at most {MOST_PERIODS} periods."))),
+    }
+}
+
+impl Sums {
+    fn add(&mut self, tally: &Tally) {
+        let Tally { skill, version, caller, period, calls, .. } = tally;
+        *self.statuses.entry(tally.status.clone()).or_default() += calls;
+        let names = [
+            skill.is_some().then(|| Name { skill: skill.clone(), ..Name::default() }),
+            skill.is_some().then(|| Name { skill: skill.clone(), version: version.clone(), caller: None }),
+            Some(Name { caller: Some(caller.clone()), ..Name::default() }),
+        ];
+        let own = self.groups.iter_mut().zip(names).filter_map(|(groups, name)| Some(groups.entry(name?).or_default()));
+        for Counts { figures, durations } in
+            own.chain([&mut self.all]).map(|periods| periods.entry(*period).or_default())
+        {
+            figures.calls += calls;
+            figures.errors += calls * i64::from(![SUCCESS, RUNNING].contains(&&*tally.status));
+            figures.retries += tally.retries;
+            figures.cache_hits += calls * i64::from(tally.cached);
+            tally.duration.into_iter().for_each(|duration| *durations.entry(duration).or_default() += calls);
+        }
+        skill.iter().for_each(|skill| self.add_mistakes(skill, tally));
+    }
+
+    /// A call counts once for each top-level argument, however much was wrong inside it.
+    fn add_mistakes(&mut self, skill: &str, tally: &Tally) {
+        let argument = |pointer: &str| {
+            clip(&pointer.split('/').nth(1).unwrap_or_default().replace("~1", "/").replace("~0", "~"), 100).into_owned()
+        };
+        let repairs: Vec<Repair> =
+            tally.repaired.as_ref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+        let details: Value =
+            tally.refused.as_ref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+        let mut own = BTreeMap::<_, Mistake>::new();
+        for Repair { path, rule } in repairs.into_iter().filter(|repair| repair.rule != "default") {
+            let mistake = own.entry(argument(&path)).or_default();
+            mistake.repaired = tally.calls;
+            mistake.repairs.insert(rule);
+        }
+        for violation in details["violations"].as_array().into_iter().flatten() {
+            let mistake = own.entry(argument(violation["path"].as_str().unwrap_or_default())).or_default();
+            (mistake.invalid, mistake.example) =
+                (tally.calls, violation["message"].as_str().map(|it| clip(it, 300).into()));
+        }
+        for (argument, one) in own {
+            let new = || Mistake { skill: skill.into(), argument: argument.clone(), ..Mistake::default() };
+            let sum = self.mistakes.entry((skill.into(), argument.clone())).or_insert_with(new);
+            (sum.invalid, sum.repaired) = (sum.invalid + one.invalid, sum.repaired + one.repaired);
+            sum.repairs.extend(one.repairs);
+            sum.example = sum.example.take().or(one.example);
+        }
+    }
+}
+
+fn figures<'a>(parts: impl IntoIterator<Item = &'a Counts>) -> Figures {
+    let (mut sum, mut durations) = (Figures::default(), BTreeMap::<_, i64>::new());
+    for Counts { figures, durations: own } in parts {
+        (sum.calls, sum.errors) = (sum.calls + figures.calls, sum.errors + figures.errors);
+        (sum.retries, sum.cache_hits) = (sum.retries + figures.retries, sum.cache_hits + figures.cache_hits);
+        own.iter().for_each(|(duration, calls)| *durations.entry(*duration).or_default() += calls);
+    }
+    let timed: i64 = durations.values().sum();
+    let percentile = |percent: i64| {
+        let mut so_far = 0;
+        let reached = durations.iter().find(|(_, calls)| {
+            so_far += **calls;
+            100 * so_far >= percent * timed
+        });
+        reached.map(|(duration, _)| *duration as f64 / 100.0)
+    };
+    Figures { p50_ms: percentile(50), p95_ms: percentile(95), p99_ms: percentile(99), ..sum }
+}
+
+fn period(start_ms: i64, counts: Option<&Counts>) -> Period {
+    Period { start: DateTime::from_timestamp_millis(start_ms).unwrap_or_default(), figures: figures(counts) }
+}
+
+fn groups(all: BTreeMap<Name, Periods>) -> Vec<Group> {
+    let busiest = most(all, |(_, periods)| periods.values().map(|counts| counts.figures.calls).sum::<i64>());
+    let group = |(name, periods): (Name, Periods)| Group {
+        name,
+        figures: figures(periods.values()),
+        series: periods.iter().map(|(start, counts)| period(*start, Some(counts))).collect(),
+    };
+    busiest.into_iter().map(group).collect()
+}
+
+fn most<T, K: Ord>(items: impl IntoIterator<Item = T>, weight: impl Fn(&T) -> K) -> Vec<T> {
+    let mut items: Vec<_> = items.into_iter().collect();
+    items.sort_by_cached_key(|item| Reverse(weight(item)));
+    items.truncate(MOST_ENTRIES);
+    items
+}

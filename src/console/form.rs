@@ -1,0 +1,97 @@
+//! What a browser's forms send, and the form for a skill's arguments.
+
+use std::convert::Infallible;
+
+use axum::{extract::FromRequestParts, http::request::Parts};
+use serde_json::{Map, Value, json};
+
+use crate::{json, schema::tree, skill::Skill, template::text_of};
+
+/// For a skill that declares no parameters, all its arguments as JSON.
+const WHOLE: &str = "arguments";
+
+/// Of a query string or a body.
+#[derive(Default)]
+pub struct Fields(pub Vec<(String, String)>);
+
+impl<S: Sync> FromRequestParts<S> for Fields {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self::parse(parts.uri.query().unwrap_or_default().as_bytes()))
+    }
+}
+
+impl Fields {
+    /// A browser sends the fields that were left empty too, and each line break as two characters.
+    pub fn parse(bytes: &[u8]) -> Self {
+        let pairs = url::form_urlencoded::parse(bytes).filter(|(_, value)| !value.is_empty());
+        Self(pairs.map(|(name, value)| (name.into(), value.replace("\r\n", "\n"))).collect())
+    }
+
+    pub fn given(&self, name: &str) -> Option<&str> {
+        self.0.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn text(&self, name: &str) -> &str {
+        self.given(name).unwrap_or_default()
+    }
+
+    pub fn json(&self) -> Value {
+        self.0.iter().cloned().collect()
+    }
+}
+
+fn properties(skill: &Skill) -> impl Iterator<Item = (&String, &Value)> {
+    let schema = skill.parameters.visible();
+    let resolved = |own| tree::referenced(own).map_or(own, |name| &schema["$defs"][name]);
+    schema["properties"].as_object().into_iter().flatten().map(move |(name, own)| (name, resolved(own)))
+}
+
+/// One control for each top-level parameter, filled in as it was sent. A sensitive value is never sent back.
+pub fn controls(skill: &Skill, sent: &Fields) -> Vec<Value> {
+    let required = &skill.parameters.visible()["required"];
+    let control = |(name, schema): (&String, &Value)| {
+        let (field, text) = (format!("arg.{name}"), |value: &Value| text_of(value.clone()));
+        let options = schema["enum"]
+            .as_array()
+            .cloned()
+            .or((schema["type"] == "boolean").then(|| vec![true.into(), false.into()]));
+        let mut probe = json!({name: sent.text(&field)});
+        skill.mask(&mut probe);
+        let is_sensitive = probe[name] != sent.text(&field);
+        let is_short = schema["maxLength"].as_u64().is_none_or(|most| most <= 500);
+        let kind = match schema["type"].as_str() {
+            _ if is_sensitive => "password",
+            _ if options.is_some() => "select",
+            Some("string") if !is_short => "textarea",
+            Some("array" | "object") => "textarea",
+            _ => "text",
+        };
+        json!({
+            "label": name, "value": if is_sensitive { "" } else { sent.text(&field) }, "field": field, "kind": kind,
+            "options": options.iter().flatten().map(text).collect::<Value>(),
+            "type": schema["type"].as_str(), "description": schema["description"], "default": schema.get("default").map(text),
+            "required": required.as_array().is_some_and(|names| names.iter().any(|it| it == name)),
+        })
+    };
+    let controls: Vec<_> = properties(skill).map(control).collect();
+    if !controls.is_empty() {
+        return controls;
+    }
+    vec![
+        json!({"label": WHOLE, "field": WHOLE, "kind": "textarea", "type": "object", "value": sent.text(WHOLE), "default": "{}"}),
+    ]
+}
+
+/// What is not JSON stays text, for validation to explain.
+pub fn arguments(skill: &Skill, sent: &Fields, nesting: usize) -> Value {
+    let read = |text: &str| json::parse(text.as_bytes(), nesting).unwrap_or_else(|_| Value::from(text));
+    let argument = |(name, schema): (&String, &Value)| {
+        let text = sent.given(&format!("arg.{name}"))?;
+        let is_text =
+            schema["type"] == "string" || schema["enum"].as_array().is_some_and(|all| all.iter().any(|it| it == text));
+        Some((name.clone(), if is_text { text.into() } else { read(text) }))
+    };
+    sent.given(WHOLE).map_or_else(|| properties(skill).filter_map(argument).collect::<Map<_, _>>().into(), read)
+}

@@ -1,0 +1,60 @@
+//! The console at `/ui`: pages that the server renders, with no script and no outside asset.
+//!
+//! Each page asks the same functions as the REST API, as the caller who signed in.
+
+mod form;
+mod pages;
+mod render;
+mod session;
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Router,
+    http::{HeaderValue, header},
+    middleware::map_response,
+    response::{Redirect, Response},
+    routing::{get, post},
+};
+use pages::{approvals, audit, skills};
+
+use crate::gateway::Gateway;
+
+const POLICY: &str =
+    "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+
+pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
+    let asset = |media_type, text: &'static str| get(async move || ([(header::CONTENT_TYPE, media_type)], text));
+    Router::new()
+        .route("/ui", get(audit::overview))
+        .route("/ui/", get(async || Redirect::permanent("/ui")))
+        .route("/ui/audit", get(audit::search))
+        .route("/ui/conversation", get(audit::conversation))
+        .route("/ui/doubt", get(audit::doubt))
+        .route("/ui/invocations/{id}", get(audit::invocation))
+        .route("/ui/invocations/{id}/feedback", post(audit::feedback))
+        .route("/ui/invocations/{id}/replay", post(audit::replay))
+        .route("/ui/invocations/{id}/resolve", post(audit::resolve))
+        .route("/ui/approvals", get(approvals::queue))
+        .route("/ui/approvals/{id}", post(approvals::decide))
+        .route("/ui/skills", get(skills::list))
+        .route("/ui/skills/{name}", get(skills::show).post(skills::try_it))
+        .route("/ui/routing", get(skills::routing))
+        .route("/ui/login", get(session::ask).post(session::sign_in))
+        .route("/ui/logout", post(session::sign_out))
+        .route("/ui/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
+        .route("/ui/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
+        .layer(Extension(session::Seal::new(gateway)))
+        .layer(map_response(harden))
+}
+
+async fn harden(mut response: Response) -> Response {
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

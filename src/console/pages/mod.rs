@@ -1,0 +1,5 @@
+//! What each page shows, and what its forms do.
+
+pub mod approvals;
+pub mod audit;
+pub mod skills;

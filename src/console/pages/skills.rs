@@ -1,0 +1,117 @@
+//! The skills, a form to try one, and the routing playground.
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use serde_json::{Value, json};
+use strum::VariantArray;
+
+use crate::{
+    call::{Call, Origin},
+    console::{
+        form::{self, Fields},
+        session::{Posted, Visit},
+    },
+    envelope::{Code, Envelope, Failure},
+    http::{self, request::Path, route},
+    provider::{Definition, Provider},
+    resolve,
+    trust::Role,
+};
+
+const MOST_LISTED: usize = 300;
+
+pub async fn list(visit: Visit, query: Fields) -> Response {
+    let (catalog, wanted) = (visit.gateway.loader.catalog(), query.text("q").trim().to_lowercase());
+    let mut listed = json!(http::skills::skills(&visit.gateway, &catalog, &visit.caller));
+    let mut skills = listed["skills"].as_array_mut().map(std::mem::take).unwrap_or_default();
+    for skill in &mut skills {
+        let serving = skill["name"].as_str().and_then(|name| catalog.find(name)?.serving.as_ref());
+        (skill["description"], skill["kind"]) =
+            (json!(serving.map(|it| &it.description)), json!(serving.map(|it| it.kind)));
+    }
+    let mentions =
+        |skill: &Value, field: &&str| skill[field].as_str().is_some_and(|text| text.to_lowercase().contains(&wanted));
+    skills.retain(|skill| ["name", "description", "status"].iter().any(|field| mentions(skill, field)));
+    skills.sort_by_key(|skill| skill["status"] == "ready");
+    let found = skills.len();
+    skills.truncate(MOST_LISTED);
+    visit
+        .show("skills.html", async {
+            Ok(json!({"q": query.text("q"), "found": found, "skills": skills, "catalog": listed}))
+        })
+        .await
+}
+
+pub async fn show(visit: Visit, Path(name): Path<String>) -> Response {
+    visit.show("skill.html", context(&visit, &name, &Fields::default(), None)).await
+}
+
+pub async fn try_it(Path(name): Path<String>, Posted(visit, sent): Posted) -> Response {
+    let tried = async {
+        let skill = resolve::skill(&visit.gateway.loader.catalog(), &visit.caller, &name)?;
+        let call = Call {
+            key: sent.given("key").map(String::from),
+            dry_run: sent.given("dry_run").is_some(),
+            reason: Some("tried in the console".into()),
+            ..Call::new(&skill.name, form::arguments(&skill, &sent, visit.gateway.config.limits.nesting))
+        };
+        let answer = visit.gateway.calls.invoke(&Arc::new(Origin::new(visit.caller.clone())), call).await;
+        context(&visit, &name, &sent, Some(answer)).await
+    };
+    visit.show("skill.html", tried).await
+}
+
+async fn context(visit: &Visit, name: &str, sent: &Fields, answer: Option<Envelope>) -> Result<Value, Failure> {
+    let (gateway, catalog) = (&visit.gateway, visit.gateway.loader.catalog());
+    let details = http::skills::details(gateway, &catalog, &visit.caller, name).await?;
+    let skill = catalog.find(name).and_then(|entry| entry.serving.as_ref());
+    let tool = |provider: &Provider| {
+        let definition = Definition::new(*provider, skill?, gateway.config.limits.description_chars);
+        let tool =
+            definition.map(|definition| serde_json::from_str::<Value>(definition.text(None)).unwrap_or_default());
+        Some(json!({"provider": provider.to_string(), "tool": tool.as_ref().ok(), "problem": tool.as_ref().err()}))
+    };
+    // The key stays while the call is unsettled, so that sending the form again cannot run it twice.
+    let failure = answer.as_ref().and_then(|answer| answer.error.as_ref());
+    let is_unsettled = failure.is_some_and(|it| it.may_have_run() || it.code == Code::InProgress);
+    let key = sent.given("key").filter(|_| is_unsettled).map_or_else(|| uuid::Uuid::now_v7().to_string(), String::from);
+    let steps = skill.and_then(|skill| skill.pipeline()).map(|pipeline| pipeline.all_steps()).unwrap_or_default();
+    Ok(json!({
+        "skill": details, "key": key, "answer": answer,
+        "tools": Provider::VARIANTS.iter().filter_map(tool).collect::<Value>(),
+        "controls": skill.map(|skill| form::controls(skill, sent)),
+        "steps": steps.iter().map(|step| json!({"number": step.number, "skill": step.skill})).collect::<Value>(),
+    }))
+}
+
+pub async fn routing(visit: Visit, query: Fields) -> Response {
+    let mut context = json!({"form": query.json()});
+    let routed = async {
+        visit.caller.require(Role::Agent)?;
+        let Some(text) = query.given("query") else { return Ok(None) };
+        let words =
+            |name| query.given(name).map(|list| list.split(',').map(|word| word.trim().to_owned()).collect::<Vec<_>>());
+        let threshold = query.given("threshold").map(|text| text.trim().parse().unwrap_or(f32::NAN));
+        let request = route::Request {
+            query: text.into(),
+            limit: Some(5),
+            entities: words("entities").map(Value::from),
+            state: query.given("state").map(String::from),
+            tags: words("tags"),
+            threshold,
+            ..Default::default()
+        };
+        // A try is no agent's question, so it is not kept.
+        request.answer(&visit.gateway, &visit.caller, |_| {}).await.map(Some)
+    };
+    let routed = routed.await;
+    context["state"] = json!(*visit.gateway.router.state().borrow());
+    match routed {
+        Ok(route) => {
+            context["route"] = json!(route);
+            visit.show("routing.html", async { Ok(context) }).await
+        }
+        Err(failure) => visit.refusal("routing.html", &failure, context),
+    }
+}

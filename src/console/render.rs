@@ -1,0 +1,133 @@
+//! From JSON to a page. Every value is escaped, and no template may mark one as safe.
+
+use std::sync::LazyLock;
+
+use axum::{
+    http::StatusCode,
+    response::{Html, IntoResponse, Response},
+};
+use minijinja::{Environment, Error, State, UndefinedBehavior, Value as Jinja};
+use serde_json::{Value, json};
+
+use super::session::Visit;
+use crate::{
+    config::Limits,
+    envelope::Failure,
+    gateway::Gateway,
+    skill::tool_name,
+    template::{Scope, as_json, text_of},
+    text::clip,
+    trust::Role,
+};
+
+/// Of one value on a page, unless someone has to approve it.
+const SHOWN_CHARS: usize = 100_000;
+
+macro_rules! templates {
+    ($($name:literal),*) => { [$((concat!($name, ".html"), include_str!(concat!("templates/", $name, ".html")))),*] };
+}
+
+static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut engine = Environment::new();
+    engine.set_undefined_behavior(UndefinedBehavior::Chainable);
+    engine.remove_filter("safe");
+    engine.set_formatter(|output, state, value| match value.is_none() {
+        true => Ok(()),
+        false => minijinja::escape_formatter(output, state, value),
+    });
+    engine.add_filter("pretty", |state: &State, value: &Jinja, is_whole: Option<bool>| {
+        let most = if is_whole == Some(true) { usize::MAX } else { SHOWN_CHARS };
+        Ok::<_, Error>(clip(&format!("{:#}", as_json(state, value)?), most).into_owned())
+    });
+    engine.add_filter("brief", |state: &State, value: &Jinja, chars: Option<usize>| {
+        Ok::<_, Error>(clip(&text_of(as_json(state, value)?), chars.unwrap_or(80)).into_owned())
+    });
+    engine.add_filter("tool_name", |name: &str| tool_name(name));
+    engine.add_filter("time", |time: &str| time.get(..19).unwrap_or(time).replace('T', " "));
+    engine.add_filter("number", number);
+    engine.add_filter("duration", duration);
+    let all = templates![
+        "base",
+        "parts",
+        "error",
+        "login",
+        "overview",
+        "audit",
+        "conversation",
+        "doubt",
+        "invocation",
+        "replay",
+        "approvals",
+        "skills",
+        "skill",
+        "routing"
+    ];
+    for (name, source) in all {
+        engine.add_template(name, source).expect("the console's templates are valid");
+    }
+    engine
+});
+
+fn number(count: i64) -> String {
+    let digits = count.to_string();
+    digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect::<Vec<_>>().join(",")
+}
+
+fn duration(milliseconds: Option<f64>) -> String {
+    match milliseconds {
+        None => "–".into(),
+        Some(ms @ ..10.0) => format!("{ms:.1} ms"),
+        Some(ms @ ..1000.0) => format!("{ms:.0} ms"),
+        Some(ms) => format!("{:.1} s", ms / 1000.0),
+    }
+}
+
+pub fn page(gateway: &Gateway, template: &str, context: Value) -> Response {
+    // What was stored passed the limits in a smaller form, or under other settings.
+    let limits = Limits { request_body: bytesize::ByteSize::gib(1), nesting: 256, ..gateway.config.limits.clone() };
+    let roots = context.as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
+    match ENGINE.get_template(template).and_then(|template| template.render(Scope::new(roots, &limits).for_engine())) {
+        Ok(html) => Html(html).into_response(),
+        Err(error) => {
+            tracing::error!(template, error = format!("{error:#}"), "cannot render a page");
+            (StatusCode::INTERNAL_SERVER_ERROR, "The page could not be made. The gateway's log has the cause.")
+                .into_response()
+        }
+    }
+}
+
+/// A page that shows a failure, under that failure's status.
+pub fn refusal(gateway: &Gateway, template: &str, failure: &Failure, mut context: Value) -> Response {
+    context["failure"] = json!(failure);
+    (StatusCode::from_u16(failure.code.http_status()).unwrap_or_default(), page(gateway, template, context))
+        .into_response()
+}
+
+impl Visit {
+    /// The page, or the reason why there is none.
+    pub async fn show(&self, template: &str, context: impl Future<Output = Result<Value, Failure>>) -> Response {
+        match context.await {
+            Ok(context) => page(&self.gateway, template, self.framed(context)),
+            Err(failure) => self.error(&failure),
+        }
+    }
+
+    pub fn error(&self, failure: &Failure) -> Response {
+        self.refusal("error.html", failure, json!({}))
+    }
+
+    pub fn refusal(&self, template: &str, failure: &Failure, context: Value) -> Response {
+        refusal(&self.gateway, template, failure, self.framed(context))
+    }
+
+    fn framed(&self, mut context: Value) -> Value {
+        let has = |role| self.caller.has(role);
+        context["token"] = self.token.as_str().into();
+        context["me"] = json!({
+            "name": self.caller.name, "project": self.caller.project, "has_session": self.has_session,
+            "calls": has(Role::Agent), "reads": has(Role::Agent) || has(Role::Auditor),
+            "decides": has(Role::Approver), "is_admin": has(Role::Admin),
+        });
+        context
+    }
+}

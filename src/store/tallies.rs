@@ -1,0 +1,131 @@
+//! Counts over the audit log, a slice at a time, so that no one query runs for long.
+
+use serde::Serialize;
+use sqlx::QueryBuilder;
+use utoipa::ToSchema;
+
+use super::{Filter, Result, Store, dialect::Dialect, storable};
+
+const SLICE: usize = 100_000;
+const MOST_REPEATS: usize = 100;
+/// In hundredths of a millisecond, to two significant digits, so that equal durations can be counted together.
+const ROUNDED_DURATION: &str = "CAST(CASE WHEN NOT executed THEN NULL
+    WHEN duration_ms < 1 THEN round(duration_ms * 100) WHEN duration_ms < 10 THEN round(duration_ms * 10) * 10
+    WHEN duration_ms < 100 THEN round(duration_ms) * 100 WHEN duration_ms < 1000 THEN round(duration_ms / 10) * 1000
+    WHEN duration_ms < 10000 THEN round(duration_ms / 100) * 10000 ELSE round(duration_ms / 1000) * 100000 END AS bigint)";
+
+/// Records that are alike in all of this.
+#[derive(sqlx::FromRow)]
+pub struct Tally {
+    pub skill: Option<String>,
+    pub version: Option<String>,
+    pub caller: String,
+    /// The start of their period, in Unix milliseconds.
+    pub period: i64,
+    pub status: String,
+    pub cached: bool,
+    /// In hundredths of a millisecond. `None` unless they ran to an end.
+    pub duration: Option<i64>,
+    /// JSON, for a root call.
+    pub repaired: Option<String>,
+    /// JSON, for a root call with `invalid_arguments`.
+    pub refused: Option<String>,
+    pub calls: i64,
+    pub retries: i64,
+}
+
+/// One call that was made several times in a conversation.
+#[derive(Serialize, ToSchema, sqlx::FromRow)]
+pub struct Repeat {
+    pub conversation_id: String,
+    pub skill: String,
+    pub calls: i64,
+    /// How many of them ran.
+    pub executed: i64,
+    /// The last of them.
+    pub invocation_id: String,
+}
+
+pub struct Slice {
+    pub tallies: Vec<Tally>,
+    pub repeats: Vec<Repeat>,
+    /// The cursor of the older records, if there may be any.
+    pub next: Option<String>,
+}
+
+impl Store {
+    /// Of the newest records that fit the filter.
+    pub async fn tally(&self, filter: &Filter, period_ms: i64) -> Result<Slice> {
+        let next: Option<String> = with_pool!(self, read, |pool| {
+            let mut query = QueryBuilder::new("SELECT id FROM invocations WHERE ");
+            filter.push(pool, &mut query);
+            query.push(format_args!(" ORDER BY id DESC LIMIT 1 OFFSET {SLICE}"));
+            query.build_query_scalar().fetch_optional(&mut *pool.planning_afresh().await?).await
+        })?;
+        // The slice's own bound replaces the filter's, since SQLite seeks to only one.
+        let filter = &Filter { since: filter.since.filter(|_| next.is_none()), ..filter.clone() };
+        macro_rules! within_slice {
+            ($pool:ident, $start:expr, $end:expr) => {{
+                let mut query = QueryBuilder::new($start);
+                filter.push($pool, &mut query);
+                next.iter().for_each(|oldest| _ = query.push(" AND id >= ").push_bind(oldest));
+                query.push($end).build_query_as().fetch_all(&mut *$pool.planning_afresh().await?).await
+            }};
+        }
+        let tallies = with_pool!(self, read, |pool| {
+            let start = format!(
+                "SELECT skill, version, caller, {} / {period_ms} * {period_ms} AS period, status, cached,
+                   {ROUNDED_DURATION} AS duration,
+                   CASE WHEN parent_id IS NULL THEN CAST(repairs AS text) END AS repaired,
+                   CASE WHEN parent_id IS NULL AND status = 'invalid_arguments' THEN error ->> 'details' END AS refused,
+                   count(*) AS calls, CAST(sum(CASE WHEN attempts > 1 THEN attempts - 1 ELSE 0 END) AS bigint) AS retries
+                 FROM invocations WHERE ",
+                pool.started_ms(),
+            );
+            within_slice!(pool, start, " GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9")
+        })?;
+        let repeats = with_pool!(self, read, |pool| {
+            let start =
+                "SELECT conversation_id, skill, count(*) AS calls, count(*) FILTER (WHERE executed) AS executed,
+                         max(id) AS invocation_id FROM invocations WHERE ";
+            let end = format!(
+                " AND conversation_id || skill IS NOT NULL AND coalesce(parent_id, replay_of) IS NULL
+                  AND status <> 'confirmation_required'
+                  GROUP BY conversation_id || '', conversation_id, skill, arguments HAVING count(*) > 1
+                  ORDER BY 3 DESC, 5 DESC LIMIT {MOST_REPEATS}"
+            );
+            within_slice!(pool, start, end)
+        })?;
+        Ok(Slice { tallies, repeats, next })
+    }
+
+    /// Those of the skills that have no record, from the filter's caller and project.
+    pub async fn never_called(&self, skills: &[&str], filter: &Filter) -> Result<Vec<String>> {
+        with_pool!(self, read, |pool| {
+            let ([before, after], no_index) = (pool.each_text(), pool.no_index());
+            let mut query = QueryBuilder::new(format!("SELECT value FROM {before}"));
+            query.push_bind(serde_json::json!(skills).to_string()).push(after);
+            // A subquery with a limit, so that each skill is one look into the index.
+            query.push(" WHERE (SELECT id FROM invocations WHERE skill = value");
+            for (column, own) in [("caller", &filter.caller), ("project", &filter.project)] {
+                own.iter().for_each(|own| {
+                    _ = query.push(format_args!(" AND {column}{no_index} = ")).push_bind(storable(own))
+                });
+            }
+            query.push(" ORDER BY id DESC LIMIT 1) IS NULL").build_query_scalar().fetch_all(pool).await
+        })
+    }
+
+    /// The writes in doubt, and the approvals that are pending.
+    pub async fn backlog(&self) -> Result<(i64, i64)> {
+        with_pool!(self, read, |pool| {
+            let sql = concat!(
+                "SELECT (SELECT count(*) FROM invocations WHERE in_doubt),
+                        (SELECT count(*) FROM approvals WHERE status = 'pending' AND expires_at_ms > ",
+                now_ms!(),
+                ")"
+            );
+            sqlx::query_as(sql).fetch_one(pool).await
+        })
+    }
+}
