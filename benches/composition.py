@@ -24,7 +24,10 @@ def write_skills(skills: Path) -> None:
     # Each step needs the one before, so none runs beside another.
     sums = ["0", *(f"s{n}.data.sum" for n in range(STEPS - 1))]
     inputs = [{"a": "{{ " + before + " }}", "b": 1} for before in sums]
-    write("chain", pipeline=[{"skill_id": "add", "output_alias": f"s{n}", "input_template": inputs[n]} for n in range(STEPS)])
+    write(
+        "chain",
+        pipeline=[{"skill_id": "add", "output_alias": f"s{n}", "input_template": inputs[n]} for n in range(STEPS)],
+    )
     for limit in LIMITS:
         write(f"slow_{limit}", readonly=True, concurrency=limit)
         (skills / f"slow_{limit}/run.py").write_text(f"import time\ndef run(params):\n    time.sleep({READ_SECONDS})\n")
@@ -51,7 +54,9 @@ def main() -> None:
                     raise BenchmarkError(f"{skill} answered {answer[:500]!r}")
                 return 1000 * elapsed
 
-            pairs = [(timed("add", {"a": 1, "b": 1}, {"sum": 2}), timed("chain", {}, {"sum": STEPS})) for _ in range(500)]
+            pairs = [
+                (timed("add", {"a": 1, "b": 1}, {"sum": 2}), timed("chain", {}, {"sum": STEPS})) for _ in range(500)
+            ]
             direct, chain = (median(column) for column in zip(*pairs, strict=True))
             measured = [(f"One of {STEPS} steps, against a direct call", chain / STEPS, direct)]
             for limit in LIMITS:

@@ -59,7 +59,9 @@ def main() -> None:
         for number, row in enumerate(rows):
             # Wrapped, so that an argument named `success` is not taken for an envelope.
             echo = {"command": ["sh", "-c", "echo [; cat; echo ]"]}
-            manifest = json.dumps({**row["tool"], "name": f"t{number}", "readonly": True, "run": echo}, ensure_ascii=False)
+            manifest = json.dumps(
+                {**row["tool"], "name": f"t{number}", "readonly": True, "run": echo}, ensure_ascii=False
+            )
             (directory / f"skills/t{number}.yaml").write_text(manifest, encoding="utf-8")
         with harness.gateway(options.binary, directory, {}) as server:
             for provider, call in CALLS.items():
@@ -71,7 +73,9 @@ def main() -> None:
                         if result["success"] and is_intact([row["arguments"]], result["data"]):
                             counts[provider, form] += 1
                         else:
-                            print(f"{provider}, line {number + 1}: sent {sent}, got {result['error'] or result['data']}")
+                            print(
+                                f"{provider}, line {number + 1}: sent {sent}, got {result['error'] or result['data']}"
+                            )
 
     forms = ["Listed", "Intact", "Intact from strings"]
     table = [[provider, *(str(counts[provider, form]) for form in forms)] for provider in CALLS]

@@ -82,7 +82,9 @@ def speed(options: argparse.Namespace, sets: list[Path], reference: SentenceTran
     rows = []
     for size in options.sizes:
         # Past the pool, tools repeat under names that differ only in hyphens, so their vectors are cached already.
-        tools = [{**pool[n % len(pool)], "name": pool[n % len(pool)]["name"] + "-" * (n // len(pool))} for n in range(size)]
+        tools = [
+            {**pool[n % len(pool)], "name": pool[n % len(pool)]["name"] + "-" * (n // len(pool))} for n in range(size)
+        ]
         for mode, model in ("hybrid", options.model), ("lexical", "none"):
             ours, theirs = [], []
             with serving(options, tools, model) as server:

@@ -13,7 +13,7 @@ use super::{
     stages::Stages,
     view::Catalog,
 };
-use crate::skill::{Diagnostic, EVALS, Skill, tool_name};
+use crate::skill::{Diagnostic, Skill, tool_name};
 
 /// Judges a revision by what it does.
 pub trait Gate: Send + Sync {
@@ -31,7 +31,7 @@ pub fn promote(sources: &mut Sources, names: &Names, ledger: &Ledger, stages: &S
         let is_loading = sources.values().any(|source| source.is_capturing() && source.good.is_none());
         for (place, source) in sources.iter_mut() {
             let Some(new) = source.uncleared() else { continue };
-            let may_hold = new.skill.snapshot.file(EVALS).is_some() || gate.hold_breaking || gate.hold_regressions;
+            let may_hold = new.skill.cases_file().is_some() || gate.hold_breaking || gate.hold_regressions;
             let replaces_recorded = ledger.last_good(place).is_some_and(|last| last.digest != new.digest);
             // A linker of its own, since what is known of the others depends on which pipeline is new.
             source.clearance = match Linker::new(&targets, is_loading, stages.config.limits.call_depth).link(&new.skill)

@@ -128,7 +128,9 @@ impl Names {
                 None => Status::Unavailable,
             };
             let name = claim(source).unwrap_or(&source.name).clone();
-            let newest = source.newest().map(|revision| revision.skill.clone());
+            let rejected =
+                if let Latest::Rejected(rejection) = &source.latest { rejection.skill.clone() } else { None };
+            let newest = source.newest().map(|revision| revision.skill.clone()).or(rejected);
             Entry { tool_name: tool_name(&name), name, path: path(place), status, diagnostics, serving, newest }
         };
         // Until a new skill has been read, even its name is a guess.

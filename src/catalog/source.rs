@@ -234,8 +234,7 @@ impl Source {
         revision.warnings.extend(findings);
         self.clearance = Clearance::Clear;
         if revision.warnings.iter().any(Diagnostic::is_error) {
-            let (name, digest) = (Some(revision.skill.name.clone()), Some(revision.digest.clone()));
-            let rejection = Rejection { name, digest, diagnostics: revision.warnings.clone() };
+            let rejection = revision.clone().into();
             // A case can also fail because a service is down.
             self.reject(rejection, Some(Duration::from_mins(1)));
         }

@@ -44,7 +44,15 @@ impl Revision {
 pub struct Rejection {
     pub name: Option<String>,
     pub digest: Option<String>,
+    /// If its manifest has loaded.
+    pub skill: Option<Arc<Skill>>,
     pub diagnostics: Vec<Diagnostic>,
+}
+
+impl From<Revision> for Rejection {
+    fn from(Revision { skill, digest, warnings, .. }: Revision) -> Self {
+        Self { name: Some(skill.name.clone()), digest: Some(digest), skill: Some(skill), diagnostics: warnings }
+    }
 }
 
 pub enum Captured {
@@ -172,15 +180,11 @@ impl Stages {
         diagnostics.extend(notes);
         diagnostics.retain(|diagnostic| !(self.config.evaluates && diagnostic.rule == NOTHING_TO_RUN));
         diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &self.config.accepted_findings)));
-        match skill.filter(|_| !diagnostics.iter().any(Diagnostic::is_error)) {
-            Some(skill) => Ok(Revision {
-                skill: Arc::new(skill),
-                digest,
-                warnings: diagnostics,
-                refusals: Vec::new(),
-                is_bystander: false,
-            }),
-            None => Err(Rejection { name, digest: Some(digest), diagnostics }),
+        match skill.map(Arc::new) {
+            Some(skill) if !diagnostics.iter().any(Diagnostic::is_error) => {
+                Ok(Revision { skill, digest, warnings: diagnostics, refusals: Vec::new(), is_bystander: false })
+            }
+            skill => Err(Rejection { name, digest: Some(digest), skill, diagnostics }),
         }
     }
 
@@ -190,8 +194,7 @@ impl Stages {
         }
         revision.warnings.extend(self.runtime.prepare(&revision.skill).await);
         if revision.warnings.iter().any(Diagnostic::is_error) {
-            let name = Some(revision.skill.name.clone());
-            return Err(Rejection { name, digest: Some(revision.digest), diagnostics: revision.warnings });
+            return Err(revision.into());
         }
         revision.refusals = self.refusals(&revision.skill);
         Ok(revision)

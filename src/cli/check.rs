@@ -18,7 +18,7 @@ use crate::{
     quality::{cases, changes, lint},
     route::Index,
     runtime::Runtime,
-    skill::{Diagnostic, Places, Run, Severity},
+    skill::{Diagnostic, Places, Run, Severity, fold_key},
     trust::Grants,
 };
 
@@ -89,10 +89,12 @@ impl Check {
         let problems = catalog.problems().iter().map(|it| Diagnostic::error("mount", &it.message).at(&it.root, None));
         let mut findings: Vec<_> = problems.map(of_no_skill).collect();
         for entry in &entries {
-            let diagnostics = diagnose(entry, &index, earlier.as_deref(), &config).into_iter();
+            let diagnostics = diagnose(entry, &catalog, &index, earlier.as_deref(), &config).into_iter();
             findings.extend(diagnostics.map(|diagnostic| Finding::of(entry, diagnostic)));
         }
-        let is_gone = |old: &&Entry| entries.len() == catalog.entries().len() && catalog.find(&old.name).is_none();
+        let is_one_skill = |path: &PathBuf| entries.iter().any(|entry| Path::new(&entry.path) == path);
+        let is_whole = entries.len() == catalog.entries().len() && !focus.iter().any(is_one_skill);
+        let is_gone = |old: &&Entry| is_whole && catalog.find(&old.name).is_none();
         for old in earlier.iter().flat_map(|earlier| earlier.entries()).filter(is_gone) {
             let removed = Diagnostic::warning("removed-skill", "the skill is gone").hint("tell those who call it");
             findings.push(Finding::of(old, removed));
@@ -130,7 +132,13 @@ async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Res
 }
 
 /// The loader's own errors cannot be switched off.
-fn diagnose(entry: &Entry, index: &Index, earlier: Option<&Catalog>, config: &Config) -> Vec<Diagnostic> {
+fn diagnose(
+    entry: &Entry,
+    catalog: &Catalog,
+    index: &Index,
+    earlier: Option<&Catalog>,
+    config: &Config,
+) -> Vec<Diagnostic> {
     let (mut errors, mut found): (Vec<_>, Vec<_>) = entry.diagnostics.iter().cloned().partition(Diagnostic::is_error);
     let Some(skill) = &entry.newest else { return [errors, found].concat() };
     let places = Places::of(skill, &config.limits);
@@ -139,13 +147,14 @@ fn diagnose(entry: &Entry, index: &Index, earlier: Option<&Catalog>, config: &Co
         found.push(Diagnostic { severity, ..error });
         Vec::new()
     });
+    found.extend(cases::unknown_names(&cases, |name| catalog.find(name).is_some()));
     found.extend(lint::alone(skill, &cases, &places));
     found.extend(lint::rivals(skill, &cases, index, &places));
     if let Some(old) = earlier.and_then(|earlier| earlier.find(&skill.name)?.newest.as_ref()) {
         found.extend(changes::breaking(old, skill, &places));
         found.extend(changes::unannounced(old, skill, &places));
     }
-    found.retain(|diagnostic| !skill.ignored_lints.contains(&diagnostic.rule));
+    found.retain(|diagnostic| !skill.ignored_lints.iter().any(|rule| fold_key(rule) == fold_key(&diagnostic.rule)));
     errors.extend(found);
     errors.sort_by_key(|diagnostic| (!diagnostic.is_error(), diagnostic.file.clone(), diagnostic.line));
     errors

@@ -39,9 +39,10 @@ impl New {
         );
         ensure!(!name.to_lowercase().starts_with("skillgate"), "names that start with `skillgate` are reserved");
         let manifest = ("skill.yaml", include_str!("templates/skill.yaml"));
+        let cases = ("evals.yaml", include_str!("templates/evals.yaml"));
         let files: &[_] = match self.kind {
-            Kind::Python => &[("run.py", include_str!("templates/run.py")), manifest],
-            Kind::Node => &[("run.js", include_str!("templates/run.js")), manifest],
+            Kind::Python => &[("run.py", include_str!("templates/run.py")), cases, manifest],
+            Kind::Node => &[("run.js", include_str!("templates/run.js")), cases, manifest],
             Kind::Instructions => &[("SKILL.md", include_str!("templates/SKILL.md"))],
         };
         let dir = self.skills.join(name.replace(':', "_"));

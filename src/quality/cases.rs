@@ -10,7 +10,7 @@ use crate::{
     config::Limits,
     envelope::Envelope,
     route::Routed,
-    skill::{Diagnostic, EVALS, Skill, manifest, tool_name},
+    skill::{Diagnostic, Skill, fold_key, manifest, tool_name},
     text::{clip, nearest},
     yaml::Document,
 };
@@ -58,7 +58,20 @@ pub enum Expect {
 
 /// Blocking. Those beside a skill's manifest.
 pub fn of(skill: &Skill, limits: &Limits) -> Result<Vec<Case>, Diagnostic> {
-    skill.snapshot.file(EVALS).map_or(Ok(Vec::new()), |path| read(&path, EVALS, Some(&skill.name), limits))
+    skill
+        .cases_file()
+        .map_or(Ok(Vec::new()), |file| read(&skill.snapshot.dir.join(file), file, Some(&skill.name), limits))
+}
+
+/// A warning for each name in these cases that is no skill's.
+pub fn unknown_names(cases: &[Case], is_known: impl Fn(&str) -> bool) -> Vec<Diagnostic> {
+    let unknown = |case: &Case| {
+        let name =
+            case.skill().into_iter().chain(case.reject.iter().map(String::as_str)).find(|name| !is_known(name))?;
+        let message = format!("the case names `{}`, which is no skill here", clip(name, 80));
+        Some(Diagnostic::warning("unknown-skill-in-case", message).at(&case.file, case.line).hint("correct the name"))
+    };
+    cases.iter().filter_map(unknown).collect()
 }
 
 /// Blocking. A case that names no skill is about the `owner`.
@@ -97,7 +110,12 @@ fn parse(
     file: &str,
     line: Option<usize>,
 ) -> Result<Vec<Case>, String> {
-    let fields = entry.as_object().ok_or("a case must be a mapping")?;
+    let usual = |key: &String| {
+        KEYS.into_iter().find(|known| fold_key(known) == fold_key(key)).map_or(key.clone(), String::from)
+    };
+    let fields =
+        entry.as_object().ok_or("a case must be a mapping")?.iter().map(|(key, value)| (usual(key), value.clone()));
+    let fields: serde_json::Map<_, _> = fields.collect();
     if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str()) && !key.starts_with("x-")) {
         let advice = match nearest(key, KEYS, 1).first() {
             Some(near) => format!("did you mean `{near}`?"),
@@ -106,7 +124,7 @@ fn parse(
         return Err(format!("`{}` is not a key of a case; {advice}", clip(key, 60)));
     }
     let name = |value: &Value| value.as_str().map(|name| name.trim().to_owned()).ok_or("a skill's name must be text");
-    let reject: Vec<_> = match &entry["reject_skill"] {
+    let reject: Vec<_> = match fields.get("reject_skill").unwrap_or(&Value::Null) {
         Value::Null => Vec::new(),
         Value::Array(names) => names.iter().map(name).collect::<Result<_, _>>()?,
         one => vec![name(one)?],
@@ -131,12 +149,16 @@ fn parse(
     };
     let (arguments, expect_arguments) = (object("arguments")?.map(Input::Arguments), object("expect_arguments")?);
     let expect_data = fields.get("expect_data").cloned();
-    let expect_error =
-        fields.get("expect_error").map(|code| code.as_str().map_or_else(|| code.to_string(), String::from));
+    let expect_error = fields
+        .get("expect_error")
+        .filter(|code| !code.is_null())
+        .map(|code| code.as_str().map_or_else(|| code.to_string(), String::from));
     let is_about_a_call =
         arguments.is_some() || expect_arguments.is_some() || expect_data.is_some() || expect_error.is_some();
     if question.is_none() && arguments.is_none() {
         return Err("a case needs a `question` or `arguments`".into());
+    } else if question.is_none() && expect_arguments.is_some() {
+        return Err("`expect_arguments` needs a `question`".into());
     } else if is_about_a_call && !matches!(expect, Expect::Skill(_)) {
         return Err("a case about arguments or data needs the skill that gets them".into());
     }
@@ -166,6 +188,17 @@ impl Case {
         }
     }
 
+    /// As `text`, without the skill's sensitive arguments.
+    pub fn shown(&self, skill: Option<&Arc<Skill>>) -> String {
+        let (Input::Arguments(mut arguments), Some(skill)) = (self.input.clone(), skill) else { return self.text() };
+        skill.mask(&mut arguments);
+        arguments.to_string()
+    }
+
+    pub fn needs_a_result(&self) -> bool {
+        self.expect_data.is_some() || self.expect_error.is_some()
+    }
+
     pub fn skill(&self) -> Option<&str> {
         if let Expect::Skill(name) = &self.expect { Some(name) } else { None }
     }
@@ -192,7 +225,10 @@ impl Case {
     }
 
     pub fn judge_route(&self, routed: &Routed) -> Result<(), String> {
-        let chosen: Vec<_> = routed.candidates.iter().map(|found| found.skill.name.as_str()).collect();
+        // A rejected skill may be on a shortlist, as long as it is not first.
+        let names = routed.candidates.iter().map(|found| found.skill.name.as_str());
+        let chosen: Vec<_> =
+            names.enumerate().filter(|(nth, name)| *nth == 0 || !self.rejects(name)).map(|(_, name)| name).collect();
         self.judge_choice(&chosen).map_err(|problem| match routed.candidates.first() {
             Some(best) => format!("{problem} ({})", best.reason),
             None => {

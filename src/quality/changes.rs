@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     schema::tree,
-    skill::{Diagnostic, EVALS, Key, Places, Skill},
+    skill::{Diagnostic, Key, Places, Skill, is_cases_name},
 };
 
 const CHANGELOG: &str = "changelog.md";
@@ -34,17 +34,22 @@ pub fn breaking(old: &Skill, new: &Skill, places: &Places) -> Vec<Diagnostic> {
 
 /// Blocking. Whether a change to anything but the cases is announced.
 pub fn unannounced(old: &Skill, new: &Skill, places: &Places) -> Option<Diagnostic> {
+    // A checkout on Windows may have other line ends.
+    let without_returns = |bytes: Vec<u8>| String::from_utf8(bytes).map(|text| text.replace("\r\n", "\n"));
     let contents = |skill: &Skill, is_wanted: &dyn Fn(&str) -> bool| -> Vec<_> {
         let files = skill.snapshot.files.iter().filter(|file| is_wanted(&file.to_lowercase()));
-        files.map(|file| (file.clone(), fs::read(skill.snapshot.dir.join(file)).ok())).collect()
+        files.map(|file| (file.clone(), fs::read(skill.snapshot.dir.join(file)).ok().map(without_returns))).collect()
     };
     let differs = |is_wanted: &dyn Fn(&str) -> bool| contents(old, is_wanted) != contents(new, is_wanted);
-    if old.revision == new.revision || !differs(&|file| file != CHANGELOG && file != EVALS) {
+    if old.revision == new.revision || !differs(&|file| file != CHANGELOG && !is_cases_name(file)) {
         return None;
     }
     let (is_logged, is_single_file) = (differs(&|file| file == CHANGELOG), new.snapshot.files.len() == 1);
     let unversioned = "the content has changed, and `version` has not";
     let diagnostic = match (old.version != new.version, is_logged) {
+        _ if is_rollback(old, new) => {
+            Diagnostic::error("unversioned-change", "`version` has gone down").hint("raise it")
+        }
         (false, false) => {
             Diagnostic::error("unversioned-change", unversioned).hint("raise it, and say why in CHANGELOG.md")
         }
@@ -58,11 +63,22 @@ pub fn unannounced(old: &Skill, new: &Skill, places: &Places) -> Option<Diagnost
     Some(places.key(diagnostic, Key::Version))
 }
 
+pub fn is_rollback(old: &Skill, new: &Skill) -> bool {
+    !numbers(new).is_empty() && numbers(new) < numbers(old)
+}
+
+fn numbers(skill: &Skill) -> Vec<u64> {
+    let version = skill.version.as_deref().unwrap_or("0").trim_start_matches(['v', 'V']);
+    version.split(['.', '-', '+']).take(3).map_while(|number| number.parse().ok()).collect()
+}
+
 /// Below 1.0 the minor number is the major one. No version is 0.0.
 fn major(skill: &Skill) -> Option<(u64, u64)> {
-    let mut numbers = skill.version.as_deref().unwrap_or("0").trim_start_matches(['v', 'V']).split(['.', '-', '+']);
-    let (major, minor) = (numbers.next()?.parse().ok()?, numbers.next().and_then(|minor| minor.parse().ok()));
-    Some((major, minor.filter(|_| major == 0).unwrap_or(0)))
+    match numbers(skill)[..] {
+        [] => None,
+        [0, minor, ..] => Some((0, minor)),
+        [major, ..] => Some((major, 0)),
+    }
 }
 
 struct Comparison<'a> {
@@ -87,10 +103,12 @@ impl<'a> Comparison<'a> {
             |path: &[String], change: String| self.found.extend((!path.is_empty()).then(|| (path.into(), change)));
         let takes =
             |types: &[Value], old: &Value| types.contains(old) || old == "integer" && types.contains(&"number".into());
-        if let Some(now) = new_types.filter(|now| old_types.iter().flatten().any(|old| !takes(now, old))) {
+        if let Some(now) = new_types.filter(|now| {
+            !path.is_empty() && old_types.as_ref().is_none_or(|all| all.iter().any(|old| !takes(now, old)))
+        }) {
             return report(
                 path,
-                format!("was {}, and is now {}", listed(&old_types.unwrap_or_default()), listed(&now)),
+                format!("was {}, and is now {}", old_types.map_or("anything".into(), |all| listed(&all)), listed(&now)),
             );
         }
         match (old_options, new_options) {
@@ -101,6 +119,8 @@ impl<'a> Comparison<'a> {
             (None, Some(now)) => report(path, format!("now takes only {}", listed(&now))),
             (_, None) => {}
         }
+        let [old, new] = [0, 1].map(|side| self.without_null([old, new][side], side));
+        let mut report = |path: &[String], change: String| self.found.push((path.into(), change));
         let below = |name: &str| [path, &[name.into()]].concat();
         let is_required = |schema: &Value, name: &str| {
             let mut required = schema["required"].as_array().into_iter().flatten();
@@ -128,6 +148,15 @@ impl<'a> Comparison<'a> {
         tree::referenced(schema).map_or(schema, |name| &self.roots[side]["$defs"][name])
     }
 
+    /// The other alternative of an "or null", which is how optional values are often written.
+    fn without_null(&self, schema: &'a Value, side: usize) -> &'a Value {
+        let alternatives = schema.get("anyOf").or(schema.get("oneOf")).and_then(Value::as_array).into_iter().flatten();
+        match alternatives.filter(|one| one["type"] != "null").collect::<Vec<_>>()[..] {
+            [only] => self.resolve(only, side),
+            _ => schema,
+        }
+    }
+
     /// What a schema, or all of its alternatives together, allows. `None` is anything.
     fn gather(&self, schema: &'a Value, side: usize, own: fn(&Value) -> Option<Vec<Value>>) -> Option<Vec<Value>> {
         own(schema).or_else(|| {
@@ -139,11 +168,34 @@ impl<'a> Comparison<'a> {
 }
 
 fn types(schema: &Value) -> Option<Vec<Value>> {
-    schema.get("type").map(|named| named.as_array().cloned().unwrap_or_else(|| vec![named.clone()]))
+    let of_option = |option: Value| {
+        Value::from(match option {
+            Value::Null => "null",
+            Value::Bool(_) => "boolean",
+            Value::Number(number) => {
+                if number.is_f64() {
+                    "number"
+                } else {
+                    "integer"
+                }
+            }
+            Value::String(_) => "string",
+            Value::Array(_) => "array",
+            Value::Object(_) => "object",
+        })
+    };
+    let stated = schema.get("type").map(|named| named.as_array().cloned().unwrap_or_else(|| vec![named.clone()]));
+    stated.or_else(|| Some(options(schema)?.into_iter().map(of_option).collect())).map(|mut all: Vec<_>| {
+        all.dedup();
+        all
+    })
 }
 
 fn options(schema: &Value) -> Option<Vec<Value>> {
-    schema["enum"].as_array().cloned().or_else(|| Some(vec![schema.get("const")?.clone()]))
+    schema["enum"]
+        .as_array()
+        .cloned()
+        .or_else(|| Some(vec![schema.get("const").or((schema["type"] == "null").then_some(&Value::Null))?.clone()]))
 }
 
 fn listed(values: &[Value]) -> String {

@@ -13,7 +13,7 @@ use crate::{
     catalog::{Catalog, Gate, blocking},
     config::Config,
     route::{Ask, Index, Router},
-    skill::{Diagnostic, EVALS, Key, Places, Run, Severity, Skill},
+    skill::{Diagnostic, Key, Places, Run, Severity, Skill},
     text::clip,
     trust::{Caller, Role},
 };
@@ -45,9 +45,17 @@ impl Gate for Gatekeeper {
             let (settings, mut findings) = (&self.config.gate, Vec::new());
             if let Some(old) = &old {
                 let breaking = changes::breaking(old, &new, &places).into_iter().take(MOST_FINDINGS);
-                findings.extend(breaking.map(graded(settings.hold_breaking)));
-                findings.extend(self.failed_cases(&live, &new).await);
+                // A rollback must not have to wait for a setting.
+                findings.extend(breaking.map(graded(settings.hold_breaking && !changes::is_rollback(old, &new))));
+                if let (Some(file), None) = (old.cases_file(), new.cases_file()) {
+                    findings.push(
+                        Diagnostic::warning("cases-removed", "its cases are gone, so this revision was not tried")
+                            .at(file, None),
+                    );
+                }
             }
+            let tried = self.failed_cases(&live, &new).await.into_iter();
+            findings.extend(tried.map(|finding| graded(finding.is_error())(finding)));
             if old.as_ref().is_none_or(|old| !crate::route::routes_alike(old, &new)) {
                 let regressions = self.regressions(&live, &new).await.into_iter().take(MOST_FINDINGS);
                 findings.extend(
@@ -61,7 +69,7 @@ impl Gate for Gatekeeper {
 
 impl Gatekeeper {
     async fn failed_cases(&self, live: &Catalog, new: &Arc<Skill>) -> Vec<Diagnostic> {
-        let Some(trial) = new.snapshot.file(EVALS).and_then(|_| live.with(new, self.config.limits.call_depth)) else {
+        let Some(trial) = new.cases_file().and_then(|_| live.with(new, self.config.limits.call_depth)) else {
             return Vec::new();
         };
         // A pipeline's kind is known only once it is linked. Nobody is there to approve a call.
@@ -78,23 +86,27 @@ impl Gatekeeper {
             }
             Err(error) => return vec![error],
         };
-        cases.retain(|case| case.question().is_none() && case.expects(&new.name));
+        cases.retain(|case| case.question().is_none());
+        let unknown = cases::unknown_names(&cases, |name| trial.find(name).is_some());
+        cases.retain(|case| case.expects(&new.name));
         let (total, trial) = (cases.len(), &Arc::new(trial));
         let origin = &Arc::new(Origin::new(Caller::new(CALLER, &self.config.gate.project, [Role::Agent], None)));
         let failure = |case: Case| async move {
             let problem = case.judge_answer(&case.call(&self.calls, origin, trial, false).await?).err()?;
-            let message = format!("the case {} fails: {}", clip(&case.text(), 100), clip(&problem, 300));
-            Some(Diagnostic::warning("case-failed", message).at(EVALS, case.line))
+            let message = format!("the case {} fails: {}", clip(&case.shown(Some(new)), 100), clip(&problem, 300));
+            Some(Diagnostic::warning("case-failed", message).at(&case.file, case.line))
         };
         let answers: Vec<_> = stream::iter(cases).map(failure).buffered(AT_ONCE).collect().await;
         let mut findings: Vec<_> = answers.into_iter().flatten().collect();
         let (passed, needed) = (total - findings.len(), self.config.gate.min_pass);
+        findings.extend(unknown);
         findings.truncate(MOST_FINDINGS);
         if 100.0 * (passed as f64) < needed * total as f64 {
             let message =
                 format!("{passed} of its {total} `arguments` cases pass, and `gate.min_pass` asks for {needed}%");
-            let held =
-                Diagnostic::error("cases-failed", message).at(EVALS, None).hint("correct the code, or the cases");
+            let held = Diagnostic::error("cases-failed", message)
+                .at(new.cases_file().unwrap_or_default(), None)
+                .hint("correct the code, or the cases");
             findings.insert(0, held);
         }
         findings
@@ -103,7 +115,7 @@ impl Gatekeeper {
     /// The questions of other skills that are routed well now, and would not be.
     async fn regressions(&self, live: &Catalog, new: &Arc<Skill>) -> Vec<Diagnostic> {
         let (old, others): (Vec<_>, Vec<_>) = live.serving().cloned().partition(|skill| skill.name == new.name);
-        if others.iter().all(|skill| skill.snapshot.file(EVALS).is_none()) {
+        if others.iter().all(|skill| skill.cases_file().is_none()) {
             return Vec::new();
         }
         let (config, skill) = (self.config.clone(), new.clone());

@@ -11,7 +11,7 @@ use crate::{
     provider::{Definition, Provider},
     route::{self, Ask, Index, terms},
     schema::tree,
-    skill::{Diagnostic, EVALS, Key, Kind, Places, Skill},
+    skill::{Diagnostic, Key, Kind, Places, Skill},
     text::clip,
 };
 
@@ -21,27 +21,30 @@ const LONGEST_DESCRIPTION: usize = 150;
 const SHORTEST_DESCRIPTION: usize = 3;
 const MOST_PARAMETERS: usize = 5;
 const FEWEST_CASES: [usize; 2] = [3, 2];
-/// The share of their words from which two descriptions compete.
-const ALIKE: f32 = 0.75;
+/// The share of their words from which two descriptions compete, and from which a scene claims a question.
+const ALIKE: f32 = 0.6;
+const CLAIMS: f32 = 0.75;
 
 const VAGUE: &str = "all-purpose assorted basic common data general generic handle helper information manage misc \
     miscellaneous operation perform process related request several simple skill stuff task tool user useful utility \
-    various work asks everything 处理 各种 各类 通用 相关 工具 数据 操作 功能 信息 任务 一些 用户 的";
+    various work asks everything kind result return someone 处理 各种 各类 通用 相关 工具 数据 操作 功能 信息 任务 一些 用户 \
+    的 处理用户请求并返回结果 查询 获取 当用户询问 想知道 是否 时使用 用于";
 const CATCH_ALL: &str = "action args arguments cmd collection column command data endpoint extra field kwargs method \
-    model operation options params payload resource script sql statement table";
+    operation options params payload resource script sql statement table tables";
 const ABBREVIATIONS: &str = "acct addr amt attr avail avg calc cat cfg cnt conf cur curr cust del dept desc dest dir doc \
     dst emp idx inv lang loc mgr msg num obj ord org prod pwd qry qty ref req res src svc tmp txn upd usr val";
 /// Short forms that are the usual name of their thing.
-const KNOWN: &str = "bcc cc cms crm css csv dns ftp gps hr html http https js jpg jwt llm mcp md pdf png pptx rgb rss sdk \
+const KNOWN: &str = "gcp gb kb kg km mb mm ms px cm bcc cc cms crm css csv dns ftp gps hr html http https js jpg jwt llm mcp md pdf png pptx rgb rss sdk \
     sftp sms smtp sql ssh ssl svg tcp tls ttl v vm vpn x xlsx xml y z";
 
 static SAYS_WHEN: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(
-        r"\b(when|whenever|use (it |this |this \w+ )?(for|to|if|after|before|instead)|if (the|a|some))\b|当.*时|时(使用|调用)|适用|用于|适合",
-    )
+    let english = r"\b(use|call|invoke|run|trigger|choose|pick|apply|activate|load)\w*\b[^.]{0,40}\b(when|whenever|if|for|to|after|before|instead)\b|\b(when|whenever|if) (the |a |an )?(user|customer|someone|you|asked)";
+    pattern(&format!("{english}|当[^前].*时|时(使用|调用)|时候|如果|场景|适用|用于|适合"))
 });
-static GIVES_EXAMPLE: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"\b(such as|like|example|for instance)\b|e\.g\.|例如|比如|如"));
+static GIVES_EXAMPLE: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r#"\b(such as|example|for instance)\b|\blike [\d"'`(\[{]|, like\b|e\.g\.|例如|比如|示例|如[^果何]"#)
+});
+static RUNS_CODE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b(sql|select|to (run|execute)|python|shell)\b"));
 
 fn pattern(text: &str) -> Regex {
     Regex::new(&format!("(?i){text}")).expect("the pattern is valid")
@@ -96,8 +99,12 @@ pub fn alone(skill: &Skill, cases: &[Case], places: &Places) -> Vec<Diagnostic> 
         .count();
     if positive < FEWEST_CASES[0] || negative < FEWEST_CASES[1] {
         let message = format!("it has {positive} positive and {negative} negative cases, and needs 3 and 2");
-        let finding = warn("few-cases", &message, "add cases to an `evals.yaml` beside `skill.yaml`");
-        found.push(if cases.is_empty() { places.key(finding, Key::Name) } else { finding.at(EVALS, Some(1)) });
+        let finding = warn(
+            "few-cases",
+            &message,
+            "add cases to an `evals.yaml` in the skill's own directory; a single file cannot have any",
+        );
+        found.push(if cases.is_empty() { places.key(finding, Key::Name) } else { finding.at(&cases[0].file, Some(1)) });
     }
     found
 }
@@ -109,10 +116,10 @@ pub fn rivals(skill: &Skill, cases: &[Case], index: &Index, places: &Places) -> 
         index.route(&ask, None).candidates.pop().map(|found| found.skill).filter(|other| other.name != skill.name)
     };
     let mut rivals = Vec::new();
-    if let Some(other) = best(&skill.description, &|other| other.name != skill.name)
-        && route::likeness(&telling(&skill.description), &telling(&other.description)) >= ALIKE
-    {
-        rivals.push((other.name.clone(), "has nearly the same description".to_owned()));
+    // The nearest by words may only share a turn of phrase, so the next few count too.
+    let near = Ask { query: &skill.description, limit: 5, threshold: None, keep: &|other| other.name != skill.name };
+    if let Some(other) = index.route(&near, None).candidates.iter().find(|other| are_alike(skill, &other.skill)) {
+        rivals.push((other.skill.name.clone(), "has nearly the same description".to_owned()));
     }
     let questions = cases.iter().filter(|case| case.expects(&skill.name)).filter_map(Case::question);
     for scene in &skill.applicable_scenes {
@@ -123,7 +130,7 @@ pub fn rivals(skill: &Skill, cases: &[Case], index: &Index, places: &Places) -> 
     for question in questions {
         // A question need share no word with its skill, so only a rival's own scene shows that they compete.
         let claims =
-            |other: &std::sync::Arc<Skill>| route::overlap(&terms::of(question), &other.applicable_scenes) >= ALIKE;
+            |other: &std::sync::Arc<Skill>| route::overlap(&terms::of(question), &other.applicable_scenes) >= CLAIMS;
         let other = best(question, &|_| true).filter(claims);
         rivals.extend(other.map(|other| (other.name.clone(), format!("takes the question {:?}", clip(question, 80)))));
     }
@@ -134,20 +141,29 @@ pub fn rivals(skill: &Skill, cases: &[Case], index: &Index, places: &Places) -> 
     rivals.into_iter().map(|rival| places.key(finding(rival), Key::Description)).collect()
 }
 
-/// The terms that say something about a skill.
+/// Not if each has a word in its name and description that the other lacks, as `enable` and `disable` do.
+fn are_alike(a: &Skill, b: &Skill) -> bool {
+    let (of_a, of_b) = (telling(&a.description), telling(&b.description));
+    let stands_apart = |skill: &Skill, own: &terms::Terms, other| {
+        own.difference(other).any(|term| terms::of(&skill.name).contains(term))
+    };
+    route::likeness(&of_a, &of_b) >= ALIKE && !(stands_apart(a, &of_a, &of_b) && stands_apart(b, &of_b, &of_a))
+}
+
+/// The terms that say something about a skill. Chinese counts by characters, since most pairs straddle two words.
 fn telling(text: &str) -> terms::Terms {
     static VAGUE_TERMS: LazyLock<terms::Terms> = LazyLock::new(|| terms::of(VAGUE));
-    terms::of(text).into_iter().filter(|term| !terms::is_filler(term) && !VAGUE_TERMS.contains(term)).collect()
+    let is_pair = |term: &str| term.chars().nth(1).is_some_and(terms::is_unspaced);
+    terms::of(text)
+        .into_iter()
+        .filter(|term| !is_pair(term) && !terms::is_filler(term) && !VAGUE_TERMS.contains(term))
+        .collect()
 }
 
 fn description(skill: &Skill) -> impl Iterator<Item = Diagnostic> {
     let text = &skill.description;
-    // Chinese gives a term for each character and each pair; the characters alone are counted, at half a word.
-    let weight = |term: &String| match term.chars().filter(|character| terms::is_unspaced(*character)).count() {
-        0 => 2,
-        1 => 1,
-        _ => 0,
-    };
+    // A Chinese character is about half a word.
+    let weight = |term: &String| if term.starts_with(terms::is_unspaced) { 1 } else { 2 };
     let is_vague = telling(text).iter().map(weight).sum::<usize>() < 2 * SHORTEST_DESCRIPTION;
     let letters: usize = text.chars().map(|character| if terms::is_unspaced(character) { 3 } else { 1 }).sum();
     let is_silent = !SAYS_WHEN.is_match(text) && skill.applicable_scenes.is_empty();
@@ -187,14 +203,19 @@ fn parameter(name: &str, shapes: &[&Value]) -> impl Iterator<Item = Diagnostic> 
     };
     let said: String = shapes.iter().filter_map(|shape| shape["description"].as_str()).collect();
     let is_closed = has("enum const") || is("boolean");
-    let is_shaped = is_closed || has("pattern format properties items prefixItems");
+    let has_pattern = shapes
+        .iter()
+        .filter_map(|shape| shape["pattern"].as_str())
+        .any(|it| !is_in(".* .+", it.trim_matches(['^', '$'])));
+    let is_shaped = is_closed || has_pattern || has("format properties items prefixItems");
+    let words = terms::spaced(name);
+    let is_free_list = words == "tables" && shapes.iter().all(|shape| shape["items"].get("enum").is_none());
     let is_bounded =
         is_shaped || has("minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength");
-    let words = terms::spaced(name);
     let is_vaguely_named = is_in(CATCH_ALL, words.trim_end_matches(" name"))
-        || words == "query" && (said.contains("SQL") || said.contains("SELECT"));
-    let takes_anything =
-        is_vaguely_named && !is("integer") && !is("number") || is("object") && !has("additionalProperties");
+        || is_in("query code expression", &words) && RUNS_CODE.is_match(&said);
+    let takes_anything = is_vaguely_named && !is("integer") && !is("number")
+        || is("object") && !shapes.iter().any(|it| it["additionalProperties"].is_object());
     let findings = [
         (
             said.trim().is_empty(),
@@ -215,7 +236,7 @@ fn parameter(name: &str, shapes: &[&Value]) -> impl Iterator<Item = Diagnostic> 
             "add an `enum`, a `pattern`, a range or a `maxLength`",
         ),
         (
-            takes_anything && !is_shaped,
+            takes_anything && !is_shaped || is_free_list,
             "catch-all-parameter",
             "lets a model ask for anything",
             "list the choices in an `enum`, or make a skill of each",

@@ -17,12 +17,9 @@ mod run;
 mod tests;
 
 pub use diagnostic::*;
-pub use keys::Key;
+pub use keys::{Key, fold as fold_key};
 pub use model::*;
 pub use name::tool_name;
 pub use pipeline::{INPUT, Pipeline, Step};
 pub use places::Places;
 pub use run::NOTHING_TO_RUN;
-
-/// The file beside a manifest that holds the skill's cases.
-pub const EVALS: &str = "evals.yaml";

@@ -97,6 +97,11 @@ impl Skill {
         if let Run::Pipeline(pipeline) = &self.run { Some(pipeline) } else { None }
     }
 
+    /// The file beside its manifest that holds its cases.
+    pub fn cases_file(&self) -> Option<&str> {
+        self.snapshot.files.iter().map(String::as_str).find(|file| self.snapshot.files.len() > 1 && is_cases_name(file))
+    }
+
     /// Those that it talks to itself. A pipeline's steps do that for it.
     pub fn own_upstreams(&self) -> &[String] {
         if self.pipeline().is_some() { &[] } else { &self.depends_on }
@@ -225,4 +230,8 @@ impl Language {
             _ => None,
         }
     }
+}
+
+pub fn is_cases_name(file: &str) -> bool {
+    ["evals.yaml", "evals.yml"].iter().any(|name| file.eq_ignore_ascii_case(name))
 }

@@ -48,7 +48,11 @@ fn it_stops_when_nothing_fits_or_after_five_rounds() {
 fn it_asks_before_an_approval() {
     let site = Site::new();
     let gateway = site.python("refund", "readonly: false\nconfirmation_required: true", "effect(params['id'])").start();
-    for (arguments, typed, outcome) in [(r#"{"id": 1}"#, "", "approval_denied"), (r#"{"id": 2}"#, "y\n", "result")] {
+    for (arguments, typed, outcome) in [
+        (r#"{"id": 0}"#, "", "stays pending"),
+        (r#"{"id": 1}"#, "\n", "approval_denied"),
+        (r#"{"id": 2}"#, "y\n", "result"),
+    ] {
         let server =
             scripted(move |asked| if asked.round == 0 { Says::Call("refund", arguments) } else { Says::Text("Done.") });
         says!(ask(&gateway, &format!("m@{}/v1", server.url), "refund it", typed).1, "Approve refund {\"id\":", outcome);

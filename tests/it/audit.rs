@@ -66,3 +66,75 @@ fn retention_frees_keys_and_results_but_keeps_records_until_told() {
     eventually("only the doubt is left", || each(&gateway.audit(""), "/id") == json!([doubt.id()]));
     has!(gateway.key("d").run("crash"), {"meta": {"replayed": true}});
 }
+
+#[test]
+fn an_export_streams_every_record_and_is_safe_in_a_spreadsheet() {
+    let site = Site::new();
+    site.python("many", "readonly: true", "[context.call('echo') for _ in range(1100)]").echo("echo", "");
+    let gateway = site.start();
+    gateway.run("many").data();
+    let note = "=1+1,\"库存\"\n-2";
+    gateway.post("/invoke", json!({"skill": "echo", "reason": note, "arguments": {"a": -1}})).data();
+
+    let lines = gateway.get("/audit?format=jsonl&order=oldest").text;
+    let ids: Vec<_> = lines.lines().map(|line| text(&parse(line)["id"]).to_owned()).collect();
+    assert!(ids.len() == 1102 && ids.is_sorted_by(|a, b| a < b));
+    assert_eq!(gateway.get("/audit?format=jsonl&limit=1001").text.lines().count(), 1001);
+    gateway.get("/audit?format=csv&status=fine").fails(400, "invalid_request");
+
+    site.write("audit.csv", site.env("SKILLGATE_URL", &gateway.url).cli(&["audit", "--format", "csv"]).unwrap());
+    let read = "import csv, json; rows = list(csv.DictReader(open('audit.csv', encoding='utf-8-sig', newline='')))\n\
+                print(json.dumps([len(rows), rows[0]]))";
+    let rows = parse(&programs::run(
+        std::process::Command::new(programs::python()).args(["-c", read]).current_dir(site.path("")),
+    ));
+    has!(rows, [1102, {"reason": format!("'{note}"), "arguments": "{\"a\":-1}"}]);
+}
+
+#[test]
+fn times_are_read_as_people_type_them() {
+    let gateway = Site::new().echo("echo", "").start();
+    gateway.run("echo").data();
+    for since in ["2h", "90 minutes ago", "Yesterday", "2020-03-01", "2020-03-01 09:00", "2020-03-01T09:00:00+08:00"] {
+        let count = |side: &str| items(&gateway.audit(&format!("{side}={since}"))).len();
+        assert_eq!([count("since"), count("until")], [1, 0], "{since}");
+    }
+}
+
+#[test]
+fn following_prints_a_slow_read_that_ends_after_a_later_call() {
+    use std::io::BufRead;
+    let site = Site::new();
+    let gateway = site.python("slow", "readonly: true", "effect(); gate()").echo("echo", "").start();
+    gateway.call("echo", json!({"n": 1})).data();
+    let mut command = site.command();
+    command.args(["audit", "--follow", "--json", "--url", &gateway.url]).stdout(std::process::Stdio::piped());
+    let mut follower = programs::Background(command.spawn().unwrap());
+    let mut lines =
+        std::io::BufReader::new(follower.0.stdout.take().unwrap()).lines().map(|line| parse(&line.unwrap()));
+    has!(lines.next().unwrap(), {"arguments": {"n": 1}});
+    thread::scope(|scope| {
+        scope.spawn(|| gateway.run("slow"));
+        site.await_effects(1);
+        gateway.call("echo", json!({"n": 2})).data();
+        has!(lines.next().unwrap(), {"arguments": {"n": 2}});
+        site.open_gate();
+    });
+    has!(lines.next().unwrap(), {"skill": "slow"});
+}
+
+#[test]
+fn the_sql_recipes_run() {
+    let server = need!(postgres::Postgres::start(), "Postgres");
+    let site = server.site();
+    let gateway = site.python("refund", "name: orders:refund\nconfirmation_required: true", "return 1").start();
+    let approval = gateway.call("orders:refund", json!({"order": 81}))["error"]["details"]["approval_id"].clone();
+    gateway.post(&format!("/approvals/{}/approve", text(&approval)), Value::Null).ok();
+    gateway.call("orders:refund", json!({"order": 81})).data();
+    let page = fs::read_to_string(format!("{ROOT}/docs/audit.md")).unwrap();
+    let recipes =
+        page.split("```sql").skip(1).flat_map(|block| block.split("```").next().unwrap().split_terminator(";\n"));
+    let found: Vec<_> = recipes.map(|recipe| site.sql(&format!("SELECT to_json(r)::text FROM ({recipe}) r"))).collect();
+    assert_eq!((found.len(), found[0].len()), (4, 1));
+    has!(parse(&found[0][0]), {"status": "success", "approval_decided_by": "local"});
+}

@@ -16,6 +16,12 @@ const RULES: &str = "
     GET /skills/{name} agent approver auditor
     POST /skills/reload
     GET /audit agent auditor
+    GET /audit/stats agent auditor
+    GET /audit/cases agent auditor
+    GET /conversations/{id} agent auditor
+    GET /metrics auditor
+    POST /invocations/{id}/replay agent
+    POST /invocations/{id}/feedback agent auditor
     GET /invocations/{id} agent auditor
     GET /invocations/{id}/result agent auditor
     GET /invocations/{id}/files/{name} agent auditor

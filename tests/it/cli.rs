@@ -12,6 +12,8 @@ fn a_new_skill_works_as_it_is_and_its_call_is_in_the_audit_log() {
     site.cli(&["new", "guide"]).unwrap_err();
     site.cli(&["new", "../up"]).unwrap_err();
     says!(site.cli(&["check"]).unwrap(), "2 of 2 skills are ready");
+    site.cli(&["check", "--strict", "skills/shop_greet"]).unwrap();
+    site.cli(&["eval"]).unwrap();
     gateway.reload();
     has!(gateway.skill("shop:greet"), {"status": "ready", "diagnostics": []});
 
@@ -19,7 +21,7 @@ fn a_new_skill_works_as_it_is_and_its_call_is_in_the_audit_log() {
     says!(envelope["data"], "世界");
     says!(site.cli(&["call", "shop:greet", r#"{"name": []}"#]).unwrap_err(), "invalid_arguments");
     says!(site.cli(&["call", "shop:greet", "{name: 1}"]).unwrap_err(), "not JSON");
-    let table = site.cli(&["audit", "--status", "success"]).unwrap();
+    let table = site.cli(&["audit", "--status", "success", "--caller", "local"]).unwrap();
     says!(table, text(&envelope["meta"]["invocation_id"]), "世界");
     assert!(table.lines().count() == 2 && !table.contains('\u{1b}'), "{table}");
     has!(parse(&site.cli(&["audit", "--json", "--arg", "name=nobody"]).unwrap()), {"items": []});

@@ -50,9 +50,9 @@ fn with_no_model_it_scores_the_router_and_runs_only_the_reads() {
     let site = shop();
     let (code, printed, report) = eval(&site, "");
     assert_eq!(code, 0, "{printed}");
-    has!(report["runs"], [{"name": "router", "passed": 6, "failed": 0, "skipped": 1, "pass_rate": 100.0}]);
+    has!(report["runs"], [{"name": "router", "passed": 5, "pass_rate": 100.0}, {"name": "skills", "passed": 1, "skipped": 1}]);
     assert_eq!((eval(&site, "--min-cases 7").0, site.effects().len()), (1, 0));
-    has!(eval(&site, "--allow-writes").2["runs"], [{"passed": 7}]);
+    has!(eval(&site, "--allow-writes").2["runs"], [{"passed": 5}, {"passed": 2}]);
     assert_eq!(site.effects().len(), 1);
     assert!(!site.path(".skillgate/skillgate.db").exists());
 }
@@ -73,7 +73,7 @@ fn a_baseline_names_what_an_edit_broke_and_only_tells_competition_apart() {
         "data.left is 2; expected 3",
         "--min-pass"
     );
-    assert_eq!(eval(&site, "--min-pass 50").0, 0);
+    assert_eq!(eval(&site, "--min-pass 0").0, 0);
 
     let count = "import xml.etree.ElementTree as e; print(len(e.parse('junit.xml').findall('.//failure')))";
     assert_eq!(
@@ -103,6 +103,8 @@ fn models_are_compared_on_the_whole_loop() {
         ("poor", 0, "Is A in stock?") => Says::Call("stock", "{\"sku\": "),
         ("poor", 1, "Is A in stock?") => Says::Call("stock", r#"{"sku": "B"}"#),
         ("poor", _, "Refund my product") => Says::Call("invented", "{}"),
+        ("poor", 0, "Audit the shelves") => Says::Call("refund", r#"{"sku": "A"}"#),
+        ("poor", 1, "Audit the shelves") => Says::Call("flow", "{}"),
         ("poor", _, _) => Says::Text("I cannot."),
         _ => capable(asked),
     });
@@ -111,9 +113,9 @@ fn models_are_compared_on_the_whole_loop() {
     let (code, printed, report) =
         eval(&site, &format!("--base-url {}/v1 --model good --model anthropic:other --model poor", server.url));
     let perfect = json!({"failed": 0, "skill_hit_rate": 100.0, "arguments_valid": 100.0, "pipelines_completed": 100.0, "tokens": 80});
-    let poor = json!({"name": "poor", "skill_hit_rate": 40.0, "arguments_valid": 0.0, "arguments_complete": 0.0, "tasks_completed": 0.0});
-    has!(report["runs"], [perfect, perfect, poor]);
-    says!(printed, "arguments.sku is \"B\"; expected \"A\"", "`invented`");
+    let poor = json!({"name": "poor", "skill_hit_rate": 40.0, "arguments_valid": 50.0, "arguments_complete": 50.0, "tasks_completed": 0.0});
+    has!(report["runs"], [perfect, perfect, poor, {"name": "skills"}]);
+    says!(printed, "arguments.sku is \"B\"; expected \"A\"", "`invented`", "also called `refund`");
     assert_eq!((code, site.effects().len()), (1, 0));
     assert!(server.requests().iter().any(|request| request.headers.get("x-api-key").is_some_and(|key| key == "key")));
 }
@@ -126,7 +128,7 @@ fn rewording_exposes_a_skill_that_only_knows_its_phrase() {
         _ => Says::Text("Weather today?"),
     });
     let report = eval(&shop(), &format!("--model m@{}/v1 --paraphrase --only stock", server.url)).2;
-    has!(report["runs"], [{"failed": 0}, {"name": "m, reworded", "failed": 1}]);
+    has!(report["runs"], [{"failed": 0}, {"name": "m, reworded", "failed": 1}, {"name": "skills"}]);
     has!(report["runs"][1]["cases"][0], {"reworded": "Is A sold out?", "status": "failed"});
 }
 
@@ -145,6 +147,8 @@ fn what_keeps_it_from_evaluating_is_an_error_and_no_score() {
     refuses("--only stok", "did you mean `stock`");
     site.write("more.yaml", "cases:\n  - {question: Hello, world, expect_skill: null}");
     refuses("--cases more.yaml", "more.yaml:2");
+    site.write("more.yaml", "- {Question: Hello, rejectSkill: stok}");
+    refuses("--cases more.yaml", "no skill `stok`");
     let server = Server::start(|_, _| respond(500, &[], ""));
     site.set(json!({"routing": {"model": "m", "endpoint": server.url}}));
     refuses("", "embedding model");

@@ -8,10 +8,6 @@ use std::{
 
 use crate::support::{programs::run, *};
 
-fn python() -> Option<PathBuf> {
-    programs::python_with(&["tests/sdks/requirements.txt", "examples/agents/requirements.txt"])
-}
-
 /// It reaches nothing but loopback, and leaves nothing in the checkout.
 fn command(program: impl AsRef<std::ffi::OsStr>, gateway: &Gateway) -> Command {
     let mut command = Command::new(program);
@@ -28,7 +24,7 @@ fn serving_a_copy(skills: &str) -> Gateway {
 
 #[test]
 fn the_official_sdks_accept_our_lists_and_messages() {
-    let python = need!(python(), "Python's venv module, or uv");
+    let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
     let gateway = serving_a_copy("tests/sdks/skills");
     let mut pytest = command(python, &gateway);
     pytest.args(["-m", "pytest", "-q"]).current_dir(format!("{ROOT}/tests/sdks"));
@@ -60,7 +56,7 @@ fn example(name: &str) -> PathBuf {
 
 #[test]
 fn the_python_agents_finish_their_loops() {
-    let python = need!(python(), "Python's venv module, or uv");
+    let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
     for name in ["openai_chat.py", "openai_responses.py", "anthropic_messages.py"] {
         check_agent(&python, &[&example(name)]);
     }

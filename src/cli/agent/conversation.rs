@@ -87,6 +87,9 @@ impl Conversation<'_> {
                 ended => {
                     let answer =
                         ended.map(|_| reply.text).map_err(|refusal| format!("its calls were refused: {refusal}"));
+                    let answer = answer.and_then(|text| {
+                        if text.trim().is_empty() { Err("its answer is empty".into()) } else { Ok(text) }
+                    });
                     return Ok(Transcript { answer: Some(answer), ..transcript });
                 }
             };

@@ -84,10 +84,15 @@ impl Witness for Terminal<'_> {
         // In full: this is what the person agrees to.
         let call = format!("{} {}", approval["skill"].as_str().unwrap_or_default(), approval["arguments"]);
         print::line(&format!("Approve {}? [y/N]", print::plain(&call)));
-        tokio::task::block_in_place(|| std::io::stdin().read_line(&mut typed))?;
+        if tokio::task::block_in_place(|| std::io::stdin().read_line(&mut typed))? == 0 {
+            bail!("nobody answered, so it stays pending. Ask again after: skillgate approvals approve {id}");
+        }
         let is_wanted = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
         let verb = if is_wanted { "approve" } else { "deny" };
         let (is_decided, _) = remote.exchange(remote.request(Method::POST, &["approvals", id, verb])?).await?;
+        if is_decided && !is_wanted {
+            step("denied", &format!("until {}", approval["expires_at"].as_str().unwrap_or_default()));
+        }
         if is_decided || !is_wanted {
             return Ok(is_decided);
         }

@@ -132,7 +132,10 @@ impl Model {
 
     fn read(&self, response: Value) -> Option<Reply> {
         let message = match self.api {
-            Api::Openai => response["choices"][0].get("message").filter(|message| message.is_object())?.clone(),
+            Api::Openai => response["choices"][0]
+                .get("message")
+                .filter(|message| ["role", "content", "tool_calls"].iter().any(|key| message.get(key).is_some()))?
+                .clone(),
             Api::Anthropic => json!({"role": "assistant", "content": response["content"].as_array()?}),
         };
         let blocks = message["content"].as_array().into_iter().flatten().filter_map(|block| block["text"].as_str());

@@ -134,22 +134,23 @@ impl Eval {
         let bench = Bench { gateway, remote, catalog, only, limit, allows_writes, jobs, progress };
         let (questions, calls): (Vec<_>, Vec<_>) = cases.into_iter().partition(|case| case.question().is_some());
         let mut report = Report::default();
-        // Each skill runs once, however many models there are.
+        if self.calibrate {
+            report.calibration = Some(calibrate::propose(&bench, &questions).await?);
+        }
         let called = bench.call_all(&calls).await?;
         if models.is_empty() {
-            report.add("router", bench.route_all(&questions).await?, &called);
+            report.add("router", bench.route_all(&questions).await?);
         }
         for (model, spec) in models.iter().zip(&self.model) {
             let is_unique = models.iter().filter(|other| other.name == model.name).count() == 1;
             let name = if is_unique { &model.name } else { spec };
-            report.add(name, bench.converse_all(model, &questions).await?, &called);
+            report.add(name, bench.converse_all(model, &questions).await?);
             if self.paraphrase {
-                report.add(&format!("{name}, reworded"), bench.reword_all(model, &questions).await?, &[]);
+                report.add(&format!("{name}, reworded"), bench.reword_all(model, &questions).await?);
             }
         }
-        if self.calibrate {
-            report.calibration = Some(calibrate::propose(&bench, &questions).await?);
-        }
+        // A run of their own, so that they cannot make up for a model that chooses badly.
+        report.add(report::CALLS, called);
         bench.progress.finish_and_clear();
 
         baseline.iter().for_each(|baseline| report.compare(baseline));
@@ -187,24 +188,16 @@ impl Eval {
                 cases::read(path, &path.display().to_string(), None, limits).map_err(|error| anyhow!("{error}"))?;
             all.extend(cases.into_iter().map(|case| (case, false)));
         }
-        all.retain(|(case, is_own)| {
-            only.is_none_or(|only| *is_own || case.expects(only) || case.question().is_some() && case.rejects(only))
-        });
+        all.retain(|(case, is_own)| only.is_none_or(|only| *is_own || case.expects(only)));
         let mut cases: Vec<_> = all.into_iter().map(|(case, _)| case).collect();
         for case in &mut cases {
-            // Another skill cannot be chosen, so only the rejection is left to test.
-            if only.is_some_and(|only| case.skill().is_some() && !case.expects(only)) {
-                case.expect = Expect::Other;
-            }
             let at = format!("{}:{}", case.file, case.line.unwrap_or(1));
             let expected = if let Expect::Skill(name) = &mut case.expect { Some(name) } else { None };
-            // A rejected name with a slip in it would always pass.
-            for name in expected.into_iter().chain(&mut case.reject) {
-                match known(catalog, name) {
-                    Ok(own) => *name = own,
-                    Err(error) => eprintln!("warning: {}", print::plain(&format!("{at}: {error}"))),
-                }
+            if let Some(name) = expected {
+                *name = known(catalog, name).unwrap_or_else(|_| name.clone());
             }
+            // With a slip in it, the case would always pass.
+            case.reject.iter().try_for_each(|name| known(catalog, name).map(drop)).context(at)?;
         }
         Ok(cases)
     }

@@ -17,6 +17,8 @@ use crate::{
 };
 
 const NOTHING: &str = "nothing";
+/// The run of the `arguments` cases.
+pub const CALLS: &str = "skills";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
@@ -26,7 +28,7 @@ pub struct Report {
     pub calibration: Option<Calibration>,
 }
 
-/// The router's, or one model's.
+/// The router's, one model's, or the skills' own.
 #[derive(Serialize, Deserialize)]
 struct Run {
     name: String,
@@ -131,8 +133,10 @@ impl Report {
             .with_context(|| format!("{} is not a report of `skillgate eval --json`", path.display()))
     }
 
-    pub fn add(&mut self, name: &str, questions: Vec<Scored>, calls: &[Scored]) {
-        let cases = [questions, calls.into()].concat();
+    pub fn add(&mut self, name: &str, cases: Vec<Scored>) {
+        if cases.is_empty() {
+            return;
+        }
         let count = |status| cases.iter().filter(|case| case.status == status).count();
         let rate = |holds: fn(&Scored) -> Option<bool>| {
             let all: Vec<_> = cases.iter().filter_map(holds).collect();
@@ -178,16 +182,15 @@ impl Report {
     }
 
     pub fn shortfalls(&self, min_pass: f64, min_cases: usize) -> Vec<String> {
-        let shortfall = |Run { name, passed, failed, pass_rate, .. }: &Run| match pass_rate {
-            _ if passed + failed < min_cases => {
-                Some(format!("{name}: {} cases ran, and --min-cases is {min_cases}.", passed + failed))
-            }
-            Some(rate) if *rate + 1e-9 < min_pass => {
-                Some(format!("{name}: {rate:.1}% pass, and --min-pass is {min_pass}%."))
-            }
-            _ => None,
+        let shortfall = |Run { name, pass_rate, .. }: &Run| {
+            pass_rate
+                .filter(|rate| rate + 1e-9 < min_pass)
+                .map(|rate| format!("{name}: {rate:.1}% pass, and --min-pass is {min_pass}%."))
         };
-        self.runs.iter().filter_map(shortfall).collect()
+        let counted = self.runs.iter().enumerate().filter(|(nth, run)| *nth == 0 || run.name == CALLS);
+        let ran: usize = counted.map(|(_, run)| run.passed + run.failed).sum();
+        let too_few = (ran < min_cases).then(|| format!("{ran} cases ran, and --min-cases is {min_cases}."));
+        self.runs.iter().filter_map(shortfall).chain(too_few).collect()
     }
 
     pub fn print(&self, has_baseline: bool) {
@@ -218,7 +221,8 @@ impl Report {
             })
         };
         let rows: Vec<Value> = self.runs.iter().map(row).collect();
-        let columns = rows[0].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+        let Some(first) = rows.first() else { return };
+        let columns = first.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
         print::line("");
         print::table(&columns.filter(|name| rows.iter().any(|row| !row[name].is_null())).collect::<Vec<_>>(), &rows);
         if let Some(Calibration { threshold, valid_kept, unknown_accepted, valid, unknown }) = &self.calibration {

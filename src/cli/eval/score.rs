@@ -27,6 +27,7 @@ use crate::{
     trust::Caller,
 };
 
+const NO_RESULT: &str = "a dry run has no result to check";
 const ROUNDS: usize = 5;
 const REWORD: &str = "Reword the user's message as another person might say it, in the same language and with different \
     words. Keep its meaning, and every name, code and number. Do not answer it. Reply with the reworded message alone.";
@@ -101,13 +102,9 @@ impl Bench<'_> {
                 Approver(self.gateway).decide(failure.details["approval_id"].as_str().unwrap_or_default()).await?;
                 answer = call().await;
             }
-            let scored = Scored::new(case, case.judge_answer(&answer));
-            let needs_a_run = case.expect_data.is_some() || case.expect_error.is_some();
-            Ok(if answer.meta.dry_run && needs_a_run {
-                scored.skipped("a dry run has no result to check")
-            } else {
-                scored
-            })
+            let skill = case.skill().and_then(|name| self.catalog.find(name)?.serving.as_ref());
+            let scored = Scored { input: case.shown(skill), ..Scored::new(case, case.judge_answer(&answer)) };
+            Ok(if answer.meta.dry_run && case.needs_a_result() { scored.skipped(NO_RESULT) } else { scored })
         })
         .await
     }
@@ -120,7 +117,9 @@ impl Bench<'_> {
         self.each(&format!("{}, reworded", model.name), cases, async |case| {
             let reply = model.ask(REWORD, &[json!({"role": "user", "content": case.text()})], &Value::Null).await?;
             let reworded = reply.text.trim();
-            ensure!(!reworded.is_empty(), "`{}` did not reword the question at {}", model.name, case.file);
+            if reworded.is_empty() {
+                return Ok(Scored::new(case, Ok(())).skipped("the model did not reword it"));
+            }
             Ok(Scored { reworded: Some(reworded.into()), ..self.converse(model, case, reworded).await? })
         })
         .await
@@ -142,19 +141,28 @@ impl Bench<'_> {
     }
 
     fn judge(&self, case: &Case, transcript: &Transcript) -> Scored {
-        let calls = || transcript.calls.iter().filter(|call| !self.gateway.builtins.has(&call.name));
-        let chosen: Vec<_> = calls().map(|call| call.name.as_str()).collect();
+        // A built-in that is asked about a skill counts as that skill.
+        let chosen = transcript.calls.iter().filter_map(|call| match self.gateway.builtins.has(&call.name) {
+            true => Some(self.catalog.find(call.arguments["skill"].as_str()?)?.name.as_str()),
+            false => Some(call.name.as_str()),
+        });
+        let chosen: Vec<_> = chosen.collect();
+        let is_write = |name: &str| {
+            self.catalog.find(name).and_then(|it| it.serving.as_ref()).is_some_and(|it| it.is_possible_write())
+        };
+        let stray = chosen.iter().find(|name| case.skill().is_some() && !case.expects(name) && is_write(name));
         let choice = case.judge_choice(&chosen).map_err(|problem| match case.skill() {
             Some(name) if !transcript.candidates.iter().any(|it| it == name) => {
                 problem + "; the router did not offer it"
             }
             _ => problem,
         });
+        let choice = choice.and(stray.map_or(Ok(()), |name| Err(format!("it also called `{name}`, a possible write"))));
         let mut checks = Checks { skill: Some(choice.is_ok()), ..Checks::default() };
         let mut verdict = choice.and(transcript.answer.clone().transpose().map(drop));
 
         let skill = case.skill().and_then(|name| self.catalog.find(name)?.serving.as_ref());
-        let own: Vec<_> = calls().filter(|call| case.expects(&call.name)).collect();
+        let own: Vec<_> = transcript.calls.iter().filter(|call| case.expects(&call.name)).collect();
         if let (Some(skill), [first, ..]) = (skill, &own[..]) {
             // A model may correct itself, so these two measure its first try, and the case its best.
             let missing = first.answer.error.as_ref().and_then(|failure| failure.details.get("missing")?.as_array());
@@ -167,12 +175,10 @@ impl Bench<'_> {
         }
         checks.task = skill.map(|_| verdict.is_ok());
         checks.pipeline = checks.task.filter(|_| skill.is_some_and(|skill| skill.pipeline().is_some()));
-        Scored {
-            got: chosen.first().map(|name| (*name).into()),
-            checks,
-            tokens: transcript.tokens,
-            ..Scored::new(case, verdict)
-        }
+        let is_unchecked = verdict.is_ok() && case.needs_a_result() && own.iter().any(|call| call.answer.meta.dry_run);
+        let got = stray.or(chosen.first()).map(|name| (*name).into());
+        let scored = Scored { got, checks, tokens: transcript.tokens, ..Scored::new(case, verdict) };
+        if is_unchecked { scored.skipped(NO_RESULT) } else { scored }
     }
 
     /// As the skill gets them, so that an alias or a number sent as text is no mistake.

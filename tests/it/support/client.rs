@@ -6,8 +6,14 @@ use reqwest::{Method, blocking, header::HeaderMap};
 
 use super::*;
 
-static HTTP: LazyLock<blocking::Client> =
-    LazyLock::new(|| blocking::Client::builder().no_proxy().retry(reqwest::retry::never()).build().unwrap());
+static HTTP: LazyLock<blocking::Client> = LazyLock::new(|| {
+    blocking::Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .retry(reqwest::retry::never())
+        .build()
+        .unwrap()
+});
 
 #[derive(Clone)]
 pub struct Client {

@@ -48,8 +48,9 @@ pub fn installed(recipe: &str, install: impl FnOnce(&Path)) -> PathBuf {
     dir
 }
 
-/// A Python with these packages. `None` if this Python cannot make virtual environments.
-pub fn python_with(requirements: &[&str]) -> Option<PathBuf> {
+/// A Python with other makers' clients and decoders. `None` if this Python cannot make virtual environments.
+pub fn python_with_clients() -> Option<PathBuf> {
+    let requirements = ["tests/sdks/requirements.txt", "examples/agents/requirements.txt"];
     let uv = find("uv");
     if uv.is_none() && !Command::new(python()).args(["-c", "import ensurepip"]).output().unwrap().status.success() {
         return None;

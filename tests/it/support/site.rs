@@ -144,7 +144,7 @@ impl Site {
         settings.persist(self.path("skillgate.yaml")).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_skillgate"));
         for (name, _) in std::env::vars()
-            .filter(|(name, _)| ["SKILLGATE_", "OPENAI_", "ANTHROPIC_"].iter().any(|it| name.starts_with(it)))
+            .filter(|(name, _)| ["SKILLGATE_", "OTEL_", "OPENAI_", "ANTHROPIC_"].iter().any(|it| name.starts_with(it)))
         {
             command.env_remove(name);
         }

@@ -1,0 +1,7 @@
+# For `skillgate eval`. A new revision must also pass those with `arguments` before it serves.
+cases:
+  - {question: Greet Ada for me, expect_arguments: {name: Ada}}
+  - {question: Write a greeting for Sam}
+  - {arguments: {name: Ada}}
+  - {question: What time is it?, expect_skill: null}
+  - {question: Translate this letter, expect_skill: null}
