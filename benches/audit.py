@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import shutil
 import sqlite3
 import sys
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import harness
+import load
 from harness import BenchmarkError, Server
 
 DAY_MS = 86_400_000
@@ -88,6 +90,10 @@ def export(server: Server, path: str, expected: int) -> tuple[float, float]:
     return time.monotonic() - began, peak / 1e6
 
 
+def rate(server: Server) -> float:
+    return median(load.load(load.Target(server), load.CASES["unguarded"], 2).rate for _ in range(3))
+
+
 def measure(server: Server, log: Log, options: argparse.Namespace) -> Iterator[list[str]]:
     depths = random.Random(1)
     for name, aim, expected in searches(server, log):
@@ -95,7 +101,7 @@ def measure(server: Server, log: Log, options: argparse.Namespace) -> Iterator[l
         for _ in range(options.searches):
             path = aim(depths.randrange(log.count // 10, log.count - CALLS_PER_CONVERSATION))
             began = time.monotonic()
-            found = len(server.request(path)["records"])
+            found = len(server.request(path)["items"])
             times.append(1000 * (time.monotonic() - began))
             if found != expected:
                 raise BenchmarkError(f"{path} found {found} records of {expected}")
@@ -104,8 +110,8 @@ def measure(server: Server, log: Log, options: argparse.Namespace) -> Iterator[l
         seconds, peak = export(server, address(format="jsonl", until=log.time(count)), count)
         yield [f"Memory in an export of {count:,} ({seconds:.0f} s), MB", "", f"{peak:.0f}"]
     began = time.monotonic()
-    server.request("/audit/stats?since=24h")
-    yield ["Statistics of a day, ms", "", f"{1000 * (time.monotonic() - began):.0f}"]
+    server.request("/audit/stats?since=2d&until=1d")
+    yield [f"Statistics of a day's {log.count // DAYS:,}, ms", "", f"{1000 * (time.monotonic() - began):.0f}"]
 
 
 def main() -> None:
@@ -120,19 +126,23 @@ def main() -> None:
     log = Log(options.records)
     with ExitStack() as stack:
         directory = stack.enter_context(harness.scratch(options.scratch))
-        (directory / "skills").mkdir()
+        shutil.copytree(harness.HERE / "skills", directory / "skills")
         database = stack.enter_context(harness.postgres(options.scratch)) if options.postgres else None
-        settings = {"database_url": database.reset() if database else None}
-        with harness.gateway(options.binary, directory, settings):
-            print("the tables exist; filling them", file=sys.stderr)
+        settings = {"database_url": database.reset() if database else None, "workers": {"per_skill": 2}}
+        with harness.gateway(options.binary, directory, settings) as server:
+            empty_rate = rate(server)
+        print("filling the log", file=sys.stderr)
         if database:
             database.sql("bench", log.insert(POSTGRES))
             # Autovacuum would have done this while such a log grew.
             database.sql("bench", "VACUUM ANALYZE invocations")
+            database.sql("bench", "CHECKPOINT")
         else:
             with closing(sqlite3.connect(directory / ".skillgate/skillgate.db")) as file, file:
                 file.execute(log.insert(SQLITE))
-        rows = list(measure(stack.enter_context(harness.gateway(options.binary, directory, settings)), log, options))
+        server = stack.enter_context(harness.gateway(options.binary, directory, settings))
+        rows = list(measure(server, log, options))
+        rows.append(["Calls per second, against an empty log's", f"{rate(server) / empty_rate:.2f}", ""])
     note = f"{log.count:,} records on {'Postgres' if database else 'SQLite'}."
     harness.print_table(options.binary, note, ["Measure", "Median", "Worst"], rows)
 

@@ -13,6 +13,11 @@ function init(args)
   local skill, bearer, prefix = args[1], args[2], args[3]
   wrk.method = "POST"
   wrk.body = '{"skill":"' .. skill .. '","arguments":{"a":19,"b":23}}'
+  if wrk.path == "/mcp" then
+    wrk.body = '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"' .. skill .. '","arguments":{"a":19,"b":23}}}'
+    wrk.headers["Accept"] = "application/json, text/event-stream"
+    wrk.headers["MCP-Protocol-Version"] = "2025-06-18"
+  end
   wrk.headers["Content-Type"] = "application/json"
   if bearer ~= "" then wrk.headers["Authorization"] = "Bearer " .. bearer end
 
@@ -26,7 +31,8 @@ function init(args)
 end
 
 function response(status, _, body)
-  local right = status == 200 and body:find('"success":true', 1, true) and body:find('"sum": ?42}')
+  -- MCP may give the sum as JSON inside text.
+  local right = status == 200 and body:find('"sum\\?": ?42}') and not body:find('"isError":true', 1, true)
   if not right or body:find('"replayed":true', 1, true) or body:find('"cached":true', 1, true) then
     wrong, example = wrong + 1, status .. " " .. body
   end

@@ -1,8 +1,9 @@
-"""Calls per second, latency and memory under wrk, beside a FastAPI and Postgres baseline."""
+"""Calls per second, latency and memory under wrk, beside a FastAPI and Postgres baseline, FastMCP and MCP Toolbox."""
 
 import argparse
 import json
 import secrets
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -12,49 +13,53 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import harness
+import peers
 from harness import HERE, BenchmarkError, Postgres, Server
 
-WORKERS = 2
-BASELINE_TABLE = """
-    CREATE TABLE calls (
-        id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, started_at timestamptz NOT NULL DEFAULT now(),
-        skill text NOT NULL, arguments jsonb NOT NULL, result jsonb NOT NULL, duration_ms float8 NOT NULL);
-    CREATE INDEX ON calls (skill, started_at)
-"""
 RECORDS = "SELECT count(*) FROM invocations WHERE status = 'success' AND executed"
 
 
 @dataclass(frozen=True)
 class Case:
     label: str
-    baseline: bool = False
+    server: str = "skillgate"
+    against: str = "baseline"
     postgres: bool = False
-    guards: bool = False
-    write: bool = False
+    guards: bool = True
+    skill: str = "add"
+    mcp: bool = False
+    more_skills: int = 0
     connections: int = 32
 
 
+ONE: dict[str, Any] = {"connections": 1, "against": "baseline-latency"}
 CASES = {
-    "baseline": Case("FastAPI baseline, Postgres", baseline=True, postgres=True),
-    "sqlite": Case("SQLite, guards off"),
-    "sqlite-guards": Case("SQLite, key and sandbox", guards=True),
-    "postgres": Case("Postgres, guards off", postgres=True),
-    "postgres-guards": Case("Postgres, key and sandbox", postgres=True, guards=True),
-    "sqlite-write": Case("SQLite, keyed write", guards=True, write=True),
-    "postgres-write": Case("Postgres, keyed write", postgres=True, guards=True, write=True),
-    "baseline-latency": Case("FastAPI baseline, Postgres", baseline=True, postgres=True, connections=1),
-    "sqlite-latency": Case("SQLite, key and sandbox", guards=True, connections=1),
-    "postgres-latency": Case("Postgres, key and sandbox", postgres=True, guards=True, connections=1),
+    "baseline": Case("FastAPI baseline", "baseline", postgres=True),
+    "sqlite": Case("Python read, SQLite"),
+    "postgres": Case("Python read, Postgres", postgres=True),
+    "unguarded": Case("Python read, SQLite, no key or sandbox", guards=False, against="sqlite"),
+    "crowded": Case("Python read, SQLite, 10,000 skills", more_skills=10_000, against="sqlite"),
+    "sqlite-write": Case("Keyed write, SQLite", skill="add_write"),
+    "postgres-write": Case("Keyed write, Postgres", postgres=True, skill="add_write"),
+    "toolbox": Case("MCP Toolbox, an `http` tool", "toolbox", "toolbox", mcp=True),
+    "http": Case("`http` skill, SQLite", against="toolbox", skill="add_http"),
+    "fastmcp": Case("FastMCP", "fastmcp", "fastmcp", mcp=True),
+    "mcp": Case("Python read through `/mcp`, SQLite", against="fastmcp", mcp=True),
+    "baseline-latency": Case("One connection: FastAPI baseline", "baseline", postgres=True, **ONE),
+    "sqlite-latency": Case("One connection: SQLite", **ONE),
+    "postgres-latency": Case("One connection: Postgres", postgres=True, **ONE),
 }
 
 
 @dataclass
 class Target:
     server: Server
-    bearer: str
-    count_records: Callable[[], int]
+    bearer: str = ""
+    # FastMCP and Toolbox keep no records.
+    count_records: Callable[[], int] | None = None
 
 
 @dataclass
@@ -71,14 +76,26 @@ class Sample:
 
 
 @contextmanager
-def baseline(directory: Path, database: Postgres) -> Iterator[Target]:
-    url, port = database.reset(), harness.free_port()
-    database.sql("bench", BASELINE_TABLE)
-    flags = f"--port {port} --workers {WORKERS} --loop uvloop --http httptools --no-access-log --no-proxy-headers"
-    command = [sys.executable, "-m", "uvicorn", "baseline:app", "--app-dir", str(HERE), *flags.split()]
-    with harness.serve(command, port, directory, {"DATABASE_URL": url}) as server:
-        server.wait("every worker", lambda: server.log.read_text().count("startup complete") == WORKERS, 60)
-        yield Target(server, "", lambda: int(database.sql("bench", "SELECT count(*) FROM calls")))
+def start(binary: Path, case: Case, directory: Path, database: Postgres | None) -> Iterator[Target]:
+    with peers.upstream(directory) as upstream, ExitStack() as stack:
+        if case.server == "baseline" and database:
+            server = stack.enter_context(peers.baseline(directory, database))
+            yield Target(server, "", lambda: int(database.sql("bench", "SELECT count(*) FROM calls")))
+        elif case.server == "toolbox":
+            yield Target(stack.enter_context(peers.toolbox(directory, upstream.url)))
+        elif case.server == "fastmcp":
+            yield Target(stack.enter_context(peers.fastmcp(directory)))
+        else:
+            write_skills(directory / "skills", upstream.url, case.more_skills)
+            yield stack.enter_context(skillgate(binary, case, directory, database))
+
+
+def write_skills(skills: Path, upstream_url: str, more: int) -> None:
+    shutil.copytree(HERE / "skills", skills)
+    request = {"method": "GET", "url": f"{upstream_url}/add", "query": {"a": "{{ params.a }}", "b": "{{ params.b }}"}}
+    manifest = f"{(skills / 'add/skill.yaml').read_text()}run: {json.dumps({'http': request})}\n"
+    for name in ("add_http", *(f"other_{number}" for number in range(more))):
+        (skills / f"{name}.yaml").write_text(manifest)
 
 
 @contextmanager
@@ -95,9 +112,9 @@ def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | No
             return int(connection.execute(RECORDS).fetchone()[0])
 
     settings = {
-        "skills": [str(HERE / "skills")],
+        "scan": {"ready_timeout": 250},
         "database_url": url,
-        "workers": {"per_skill": WORKERS},
+        "workers": {"per_skill": peers.WORKERS},
         # `required`, so that a kernel without the sandbox cannot pass for one with it.
         "sandbox": {"mode": "required" if case.guards else "off"},
     }
@@ -106,9 +123,10 @@ def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | No
 
 
 def load(target: Target, case: Case, seconds: int) -> Sample:
-    call = ["add_write", target.bearer, secrets.token_hex(8)] if case.write else ["add", target.bearer, ""]
+    call = [case.skill, target.bearer, secrets.token_hex(8) if case.skill == "add_write" else ""]
+    url = target.server.url + ("/mcp" if case.mcp else "/invoke")
     flags = f"--threads 1 --connections {case.connections} --duration {seconds}s --timeout 10s"
-    command = ["wrk", *flags.split(), "--script", str(HERE / "invoke.lua"), f"{target.server.url}/invoke", "--", *call]
+    command = ["wrk", *flags.split(), "--script", str(HERE / "invoke.lua"), url, "--", *call]
     try:
         wrk = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     except FileNotFoundError:
@@ -129,13 +147,12 @@ def load(target: Target, case: Case, seconds: int) -> Sample:
 def measure(case: Case, options: argparse.Namespace, database: Postgres | None) -> Sample:
     with (
         harness.scratch(options.scratch) as directory,
-        baseline(directory, database)
-        if case.baseline and database
-        else skillgate(options.binary, case, directory, database) as target,
+        start(options.binary, case, directory, database) as target,
     ):
         warm_up = load(target, case, options.warm_up)
         sample = load(target, case, options.seconds)
-        replies, records = warm_up.replies + sample.replies, target.count_records()
+        replies = warm_up.replies + sample.replies
+        records = target.count_records() if target.count_records else replies
     # Each time wrk stops, it abandons up to one call per connection, which may still be recorded.
     if not replies <= records <= replies + 2 * case.connections:
         raise BenchmarkError(f"{case.label}: {replies} replies, but {records} audit rows")
@@ -145,13 +162,12 @@ def measure(case: Case, options: argparse.Namespace, database: Postgres | None) 
 def row(case: Case, samples: dict[Case, list[Sample]]) -> list[str]:
     own = samples[case]
     rates = [sample.rate for sample in own]
-    peer = next((samples[peer] for peer in samples if peer.baseline and peer.connections == case.connections), None)
+    peer = samples.get(CASES[case.against]) if CASES[case.against] != case else None
     return [
         case.label,
-        str(case.connections),
         f"{median(rates):,.0f}",
         f"{min(rates):,.0f} to {max(rates):,.0f}",
-        f"{median(rates) / median(sample.rate for sample in peer):.2f}" if peer else "",
+        f"{median(rates) / median(sample.rate for sample in peer):.2f} × `{case.against}`" if peer else "",
         f"{median(sample.p50_ms for sample in own):.2f}",
         f"{median(sample.p99_ms for sample in own):.2f}",
         f"{median(sample.rss_mb for sample in own):.0f}",
@@ -178,9 +194,9 @@ def main() -> None:
             for case in reversed(samples) if number % 2 else samples:
                 sample = measure(case, options, database if case.postgres else None)
                 samples[case].append(sample)
-                print(f"round {number + 1}: {case.label} ({case.connections}): {sample.rate:,.0f}/s", file=sys.stderr)
+                print(f"round {number + 1}: {case.label}: {sample.rate:,.0f}/s", file=sys.stderr)
 
-    header = ["Case", "Connections", "Calls/s", "Range", "× baseline", "p50 ms", "p99 ms", "RSS MB"]
+    header = ["Case", "Calls/s", "Range", "Ratio", "p50 ms", "p99 ms", "RSS MB"]
     note = f"Medians of {options.rounds} rounds of {options.seconds} s."
     harness.print_table(options.binary, note, header, [row(case, samples) for case in samples])
 

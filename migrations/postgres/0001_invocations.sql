@@ -23,6 +23,7 @@ CREATE TABLE invocations (
     duration_ms      double precision,
     arguments        jsonb,
     repairs          jsonb,
+    normalized       jsonb,
     result           jsonb,
     result_is_digest boolean NOT NULL,
     extra            jsonb,

@@ -23,6 +23,7 @@ CREATE TABLE invocations (
     duration_ms      real,
     arguments        text,
     repairs          text,
+    normalized       text,
     result           text,
     result_is_digest boolean NOT NULL,
     extra            text,

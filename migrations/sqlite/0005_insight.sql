@@ -25,7 +25,8 @@ CREATE TABLE feedback (
 -- For people's own queries. Its columns keep their names and meanings, whatever becomes of the table.
 CREATE VIEW audit_log AS
 SELECT id, started_at, duration_ms, skill, version, revision, caller, project, on_behalf_of, conversation_id, parent_id,
-       request_id, replica, idempotency_key, reason, arguments, repairs, status, executed, cached, in_doubt, replay_of,
+       request_id, replica, idempotency_key, reason, arguments, repairs,
+       coalesce(normalized, arguments) AS normalized, status, executed, cached, in_doubt, replay_of,
        attempts, result, result_is_digest, error, logs, approval, approval ->> 'decided_by' AS approval_decided_by,
        resolution
 FROM invocations;

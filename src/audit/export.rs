@@ -9,7 +9,7 @@ use super::{Log, Reply, search::Search};
 use crate::{gateway::Gateway, store::Record, trust::Caller};
 
 const PAGE: usize = 1000;
-const COLUMNS: [&str; 27] = [
+const COLUMNS: [&str; 28] = [
     "started_at",
     "id",
     "skill",
@@ -31,6 +31,7 @@ const COLUMNS: [&str; 27] = [
     "duration_ms",
     "arguments",
     "repairs",
+    "normalized",
     "result",
     "result_is_digest",
     "error",

@@ -136,10 +136,9 @@ impl Lessons {
             self.suggestions.entry(skill.into()).or_default().negative_examples.push(query.clone());
         }
         let is_praised = feedback.is_some_and(|it| it.rating == Rating::Good) && right == record.skill.as_deref();
-        // A case compares normalized arguments, and the record has them as they were sent.
-        let is_as_sent = record.repairs.iter().all(|repair| repair.rule == "default");
-        if is_praised && is_as_sent && record.arguments.is_object() && !record.arguments.to_string().contains(MASK) {
-            case["expect_arguments"] = record.arguments.clone();
+        let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
+        if is_praised && arguments.is_object() && !arguments.to_string().contains(MASK) {
+            case["expect_arguments"] = arguments.clone();
         }
         let source = feedback.map_or("not rated".into(), |it| format!("rated by {}", it.given_by));
         case["note"] = format!("{}, {source}", record.id).into();

@@ -117,7 +117,8 @@ impl<'a> Log<'a> {
 
     pub async fn complete(self, record: Record) -> Reply<Invocation> {
         let store = &self.gateway.store;
-        let (question, feedback) = tokio::try_join!(store.question_before(&record), store.feedback(&record.id))?;
+        let (question, mut feedback) = tokio::try_join!(store.question_before(&record), store.feedback(&record.id))?;
+        feedback.iter_mut().for_each(|it| _ = it.expected_skill.take_if(|skill| !self.may_see(skill)));
         Ok(Invocation { record, question: question.map(|question| self.without_hidden(question)), feedback })
     }
 

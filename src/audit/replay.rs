@@ -54,7 +54,9 @@ impl Log<'_> {
         if skill.is_possible_write() {
             return refuse(&format!("`{name}` does not say `readonly: true`, so it is a possible write"));
         } else if record.arguments.to_string().contains(MASK) {
-            return refuse("some of its arguments are masked, so what was sent is not known");
+            return refuse("its arguments hold `***`, as masked values do, so what was sent is not known");
+        } else if record.is_dry_run() {
+            return refuse("it was a dry run, so it has no result to compare");
         } else if record.is_running() {
             return Err(Failure::in_progress(id));
         } else if record.result_is_digest {

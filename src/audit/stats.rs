@@ -143,7 +143,7 @@ struct Sums {
 
 impl Log<'_> {
     pub async fn stats(self, search: &Search) -> Reply<Stats> {
-        let until = search.filter.until.unwrap_or_else(Utc::now);
+        let until = search.filter.until.unwrap_or_else(Utc::now).max(DateTime::UNIX_EPOCH);
         let since = search.filter.since.unwrap_or(until - DEFAULT_SPAN).max(DateTime::UNIX_EPOCH);
         let step_ms = 1000 * interval_seconds((until - since).num_seconds(), search.interval)?;
         let filter = Filter { since: Some(since), cursor: None, oldest_first: false, ..search.filter.clone() };
@@ -210,6 +210,8 @@ fn interval_seconds(span: i64, asked: Option<Duration>) -> Reply<i64> {
 impl Sums {
     fn add(&mut self, tally: &Tally) {
         let Tally { skill, version, caller, period, calls, .. } = tally;
+        // A model can invent any number of names.
+        let skill = &skill.clone().filter(|_| tally.status != "unknown_skill");
         *self.statuses.entry(tally.status.clone()).or_default() += calls;
         let names = [
             skill.is_some().then(|| Name { skill: skill.clone(), ..Name::default() }),

@@ -155,6 +155,10 @@ impl CallPath {
             // Defaults and repairs can bring values that were not sent.
             invocation.conceal(skill.mask(&mut arguments.clone()));
         }
+        if !invocation.record.repairs.is_empty() {
+            invocation.record.normalized = arguments.clone();
+            skill.mask(&mut invocation.record.normalized);
+        }
         let owner = match self.parts.builtins.script_owner(&skill, &arguments, &catalog, caller)? {
             Some(owner) => {
                 invocation.stamp(&owner);
@@ -180,6 +184,7 @@ impl CallPath {
         };
         let secret_mask = Mask::new(secrets.values().cloned());
         secret_mask.value(&mut invocation.record.arguments);
+        secret_mask.value(&mut invocation.record.normalized);
         if call.dry_run {
             invocation.is_dry_run = true;
             return Ok(Admission::DryRun(arguments));

@@ -73,9 +73,7 @@ impl Invocation {
             started,
             deadline: call.timeout.and_then(|timeout| started.checked_add(timeout)),
             answer_at: call.answer_after.and_then(|wait| started.checked_add(wait)),
-
             result_chars: None,
-
             is_dry_run: false,
             reply: Some(reply),
         }
@@ -148,6 +146,7 @@ impl Invocation {
         }
         let (mask, mut record) = (Mask::new(self.sensitive.iter().cloned()), self.record.clone());
         mask.value(&mut record.arguments);
+        mask.value(&mut record.normalized);
         mask.value(&mut record.result);
         record.extra.iter_mut().flat_map(|extra| extra.values_mut()).for_each(|value| mask.value(value));
         record.error.iter_mut().for_each(|failure| mask.failure(failure));

@@ -33,7 +33,7 @@ impl CallPath {
         let record = &mut invocation.record;
         record.replay_of = Some(earlier.id.clone());
         // The schema that said what to mask may be gone.
-        record.arguments = earlier.arguments.take();
+        (record.arguments, record.normalized) = (earlier.arguments.take(), earlier.normalized.take());
         (record.skill, record.version) = (earlier.skill.clone(), earlier.version.clone());
         (record.revision, record.extra) = (earlier.revision.clone(), earlier.extra.clone());
         // Under a business key the first call may be another caller's, whose record this caller cannot read.

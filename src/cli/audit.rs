@@ -160,6 +160,7 @@ async fn follow(remote: &Remote, filters: &[(String, String)], limit: usize, as_
             .collect::<Vec<_>>()
     };
     let identity = |record: &Value| format!("{} {}", record["id"], record["status"]);
+    let wants_running = filters.iter().any(|(name, _)| name == "status");
     let mut looked = Instant::now();
     // What is already there is printed only up to the limit.
     let mut seen: HashSet<_> =
@@ -167,7 +168,9 @@ async fn follow(remote: &Remote, filters: &[(String, String)], limit: usize, as_
     let mut fresh = remote.page("audit", filters, limit).await?.0;
     seen.extend(fresh.iter().map(identity));
     loop {
-        for record in fresh.drain(..).rev().map(flattened) {
+        for record in
+            fresh.drain(..).rev().filter(|it| wants_running || it["status"] != crate::store::RUNNING).map(flattened)
+        {
             let line = if as_json {
                 print::one_line(&record)
             } else {

@@ -90,8 +90,16 @@ pub fn arguments(skill: &Skill, sent: &Fields, nesting: usize) -> Value {
     let argument = |(name, schema): (&String, &Value)| {
         let text = sent.given(&format!("arg.{name}"))?;
         let is_text =
-            schema["type"] == "string" || schema["enum"].as_array().is_some_and(|all| all.iter().any(|it| it == text));
+            is_only_text(schema) || schema["enum"].as_array().is_some_and(|all| all.iter().any(|it| it == text));
         Some((name.clone(), if is_text { text.into() } else { read(text) }))
     };
     sent.given(WHOLE).map_or_else(|| properties(skill).filter_map(argument).collect::<Map<_, _>>().into(), read)
+}
+
+/// A string, or a string that may be null.
+fn is_only_text(schema: &Value) -> bool {
+    let choices = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
+    let types = choices.map_or(vec![&schema["type"]], |all| all.iter().map(|choice| &choice["type"]).collect());
+    let each = types.into_iter().flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
+    each.filter(|it| *it != "null").all(|it| it == "string")
 }

@@ -51,6 +51,9 @@ pub async fn readyz(State(gateway): App) -> Reply<Json<Health>> {
 )]
 pub async fn metrics(State(gateway): App, caller: Caller) -> Reply<impl IntoResponse> {
     caller.require(Role::Auditor)?;
+    if !caller.allows_all() {
+        return Err(Failure::new(Code::Forbidden, "Metrics name every skill, so they need a key with no allow list."));
+    }
     let one = |name, help, value: Option<i64>| Reading {
         name,
         help,

@@ -95,7 +95,9 @@ impl Filter {
             ));
         }
         for (name, text) in &self.arguments {
-            pool.push_argument_is(query.push(" AND "), name, text);
+            pool.push_field_is(query.push(" AND ("), "arguments", name, text);
+            pool.push_field_is(query.push(" OR "), "normalized", name, text);
+            query.push(")");
         }
     }
 }

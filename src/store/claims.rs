@@ -118,6 +118,9 @@ impl Store {
     /// Takes everything or nothing, and commits the `running` record with it.
     pub async fn claim(&self, claim: &Claim<'_>) -> Result<Claimed> {
         let (id, encoded) = (&claim.record.id, self.encode(claim.record, Vec::new()));
+        if self.claim_in_group(claim, &encoded).await? {
+            return Ok(Claimed::Yes);
+        }
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             let claimed = 'claim: {
@@ -219,6 +222,12 @@ impl Store {
 
     /// Records the outcome and ends the claim, also when its lease has ended already.
     pub async fn finish(&self, closing: &Closing) -> Result<Finished> {
+        if closing.ending == Ending::Kept
+            && closing.business_key_id.is_none()
+            && let Some(wanted) = self.finish_in_group(&closing.id, closing.key_id.as_deref(), &closing.encoded).await?
+        {
+            return Ok(Finished { recorded: true, lock_wanted: wanted.contains(&closing.id) });
+        }
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             let end_lease = sqlx::query_scalar("DELETE FROM leases WHERE invocation_id = $1 RETURNING wanted");
@@ -245,6 +254,7 @@ impl Store {
         for (id, possible_write) in lapsed {
             let mut record = self.find(&id).await?.unwrap_or_default();
             record.in_doubt = possible_write;
+            record.duration_ms = Some((chrono::Utc::now() - record.started_at).num_milliseconds().max(0) as f64);
             record.conclude(Err(Failure::interrupted("Its gateway stopped answering.", &id, possible_write)));
             let closing =
                 self.closing(&record, Vec::new(), if possible_write { Ending::InDoubt } else { Ending::Freed });

@@ -27,6 +27,11 @@ pub trait Dialect {
 
     async fn transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
+    /// For a group of calls: it soon gives up on a row that another replica holds, and finds rows by their keys.
+    async fn impatient_transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>> {
+        self.transaction().await
+    }
+
     /// For a search, whose best plan depends on its values, such as how rare a skill is. It only reads.
     async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
@@ -36,8 +41,11 @@ pub trait Dialect {
     /// Up to and including `WHERE`.
     fn select_records(&self) -> QueryBuilder<Self::Database>;
 
-    /// A condition: the argument `name` is `text`, be it a string, a number or a boolean.
-    fn push_argument_is(&self, query: &mut QueryBuilder<Self::Database>, name: &str, text: &str);
+    /// A record's normalized arguments, equal whatever the order of their names.
+    fn comparable_arguments(&self) -> &'static str;
+
+    /// A condition: the field `name` of the JSON `column` is `text`, be it a string, a number or a boolean.
+    fn push_field_is(&self, query: &mut QueryBuilder<Self::Database>, column: &str, name: &str, text: &str);
 }
 
 impl Dialect for PgPool {
@@ -61,6 +69,14 @@ impl Dialect for PgPool {
             .await
     }
 
+    async fn impatient_transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
+        // A plan that was cached while a table was small would otherwise go on reading all of it.
+        let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 5000;
+            SET LOCAL lock_timeout = 100; SET LOCAL jit = off;
+            SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off";
+        self.begin_with(begin).await
+    }
+
     async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
         self.begin_with("BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off").await
     }
@@ -79,13 +95,17 @@ impl Dialect for PgPool {
         QueryBuilder::new(format!(
             "SELECT {FIXED}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest, logs,
                     arguments_exact AS arguments, result_exact AS result,
-                    repairs::text, extra::text, error::text, approval::text, resolution::text
+                    repairs::text, normalized::text, extra::text, error::text, approval::text, resolution::text
              FROM invocations WHERE "
         ))
     }
 
-    fn push_argument_is(&self, query: &mut QueryBuilder<Postgres>, name: &str, text: &str) {
-        query.push("arguments ->> ").push_bind(storable(name)).push(" = ").push_bind(storable(text));
+    fn comparable_arguments(&self) -> &'static str {
+        "coalesce(normalized, arguments)"
+    }
+
+    fn push_field_is(&self, query: &mut QueryBuilder<Postgres>, column: &str, name: &str, text: &str) {
+        query.push(column).push(" ->> ").push_bind(storable(name)).push(" = ").push_bind(storable(text));
     }
 }
 
@@ -115,7 +135,7 @@ impl Dialect for SqlitePool {
 
     fn write_records(&self) -> &'static str {
         static SQL: LazyLock<String> = LazyLock::new(|| {
-            let columns = format!("{FIXED}, arguments, repairs, {OUTCOME}");
+            let columns = format!("{FIXED}, arguments, repairs, normalized, {OUTCOME}");
             let values = each(&columns, |column| format!("value ->> '$.{column}'"));
             format!(
                 "INSERT INTO invocations ({columns}) SELECT {values} FROM jsonb_each($1) WHERE TRUE {}",
@@ -129,8 +149,12 @@ impl Dialect for SqlitePool {
         QueryBuilder::new("SELECT * FROM invocations WHERE ")
     }
 
-    fn push_argument_is(&self, query: &mut QueryBuilder<Sqlite>, name: &str, text: &str) {
-        query.push("arguments -> ").push_bind(format!("$.{}", Value::from(name)));
+    fn comparable_arguments(&self) -> &'static str {
+        "(SELECT json_group_array(json_array(key, value) ORDER BY key) FROM json_each(coalesce(normalized, arguments)))"
+    }
+
+    fn push_field_is(&self, query: &mut QueryBuilder<Sqlite>, column: &str, name: &str, text: &str) {
+        query.push(column).push(" -> ").push_bind(format!("$.{}", Value::from(name)));
         query.push(" IN (").push_bind(text.to_owned()).push(", ").push_bind(Value::from(text).to_string()).push(")");
     }
 }

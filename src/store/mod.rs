@@ -1,7 +1,8 @@
 //! The database, on SQLite or Postgres. No other module knows SQL, and no transaction spans a running skill.
 
-/// Compiles `$body` once per engine, with `$pool` as the pool and `now_ms!()` as SQL for the database's clock, and
-/// runs it within `database.timeout`. The body is an async block's: it uses `?` and ends in `Ok(..)`.
+/// Compiles `$body` once per engine, and runs it within `database.timeout`. The body is an async block's: it uses `?`
+/// and ends in `Ok(..)`. In it `$pool` is the pool, `now_ms!()` is SQL for the database's clock, and `rows!()` for a
+/// table of the JSON array `$1`, with a column `value`.
 ///
 /// `read` is for searches, and `lookup` for the quick reads that calls wait on. `write` gives SQLite's single writer,
 /// so it must not wait for another `write` inside.
@@ -17,6 +18,12 @@ macro_rules! with_pool {
                                 "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS bigint)"
                             };
                         }
+                        #[allow(unused_macros)]
+                        macro_rules! rows {
+                            () => {
+                                "jsonb_array_elements(CAST($1 AS jsonb))"
+                            };
+                        }
                         $body
                     }
                     $crate::store::Pool::Sqlite($pool) => {
@@ -24,6 +31,12 @@ macro_rules! with_pool {
                         macro_rules! now_ms {
                             () => {
                                 "CAST(unixepoch('subsec') * 1000 AS integer)"
+                            };
+                        }
+                        #[allow(unused_macros)]
+                        macro_rules! rows {
+                            () => {
+                                "jsonb_each($1)"
                             };
                         }
                         $body
@@ -56,6 +69,7 @@ mod claims;
 mod connect;
 mod dialect;
 pub mod feedback;
+mod groups;
 mod health;
 pub mod questions;
 mod record;
@@ -108,6 +122,7 @@ struct Shared {
     key_lifetime: Duration,
     health: health::Health,
     queue: writer::Queue,
+    groups: groups::Queue,
     questions: questions::Queue,
 }
 
@@ -115,6 +130,7 @@ impl Store {
     /// Connects and migrates.
     pub async fn open(config: &Config) -> anyhow::Result<Self> {
         let (queue, queued) = writer::queue();
+        let (groups, members) = groups::queue();
         let (questions, asked) = questions::queue(&config.retention);
         let store = Self(Arc::new(Shared {
             questions,
@@ -123,8 +139,10 @@ impl Store {
             key_lifetime: config.retention.keys,
             health: health::Health::default(),
             queue,
+            groups,
         }));
-        tokio::spawn(store.clone().commit_in_groups(queued));
+        tokio::spawn(store.clone().write_batches(queued));
+        tokio::spawn(store.clone().commit_groups(members));
         tokio::spawn(store.clone().write_questions(asked));
         tokio::spawn(store.clone().watch_health(config.database.clone()));
         Ok(store)

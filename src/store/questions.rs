@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::{
     Filter, Record, Result, Store,
-    record::{first_id_at, time_of},
+    record::{IS_DRY_RUN, first_id_at, time_of},
     row, storable,
 };
 use crate::config::Retention;
@@ -19,12 +19,16 @@ use crate::config::Retention;
 const QUEUED: usize = 4096;
 const BATCH: usize = 500;
 const COLUMNS: &str = "q.id, q.caller, q.project, q.conversation_id, q.query, q.mode, q.candidates";
-/// The caller's first own call in the question's conversation, unless it asked another question before that.
-const FOLLOWING_CALL: &str = "(SELECT min(c.id) FROM invocations c
-    WHERE c.conversation_id = q.conversation_id AND c.id > q.id AND c.caller || '' = q.caller
-      AND coalesce(c.parent_id, '') = '' AND c.skill NOT LIKE 'skillgate%'
-      AND NOT EXISTS (SELECT 1 FROM questions n
-        WHERE n.conversation_id = q.conversation_id AND n.caller = q.caller AND n.id > q.id AND n.id < c.id))";
+/// Of the caller's own calls before its next question in the conversation, the first that was more than an attempt.
+fn following_call() -> String {
+    format!(
+        "(SELECT c.id FROM invocations c
+          WHERE c.conversation_id = q.conversation_id AND c.id > q.id AND c.id < coalesce((SELECT min(n.id) FROM questions n
+              WHERE n.conversation_id = q.conversation_id AND n.caller = q.caller AND n.id > q.id), 'z')
+            AND c.caller || '' = q.caller AND coalesce(c.parent_id, '') = '' AND c.skill NOT LIKE 'skillgate%'
+          ORDER BY status IN ('confirmation_required', 'invalid_arguments') OR {IS_DRY_RUN}, c.id LIMIT 1)"
+    )
+}
 
 /// A request that was routed.
 #[derive(Debug, Clone, Serialize, ToSchema)]
@@ -111,7 +115,8 @@ impl Store {
     pub async fn questions(&self, filter: &Filter, which: Which, limit: usize) -> Result<Vec<Question>> {
         self.flush_questions().await;
         let rows: Vec<Row> = with_pool!(self, read, |pool| {
-            let mut query = QueryBuilder::new(format!("SELECT {COLUMNS}, {FOLLOWING_CALL} FROM questions q WHERE "));
+            let mut query =
+                QueryBuilder::new(format!("SELECT {COLUMNS}, {} FROM questions q WHERE ", following_call()));
             query.push(match which {
                 Which::All => "TRUE",
                 Which::Unknown => "candidates = '[]'",

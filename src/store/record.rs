@@ -13,6 +13,8 @@ use crate::{
 
 pub const RUNNING: &str = "running";
 pub const SUCCESS: &str = "success";
+/// SQL for `Record::is_dry_run`.
+pub(super) const IS_DRY_RUN: &str = "(status = 'success' AND NOT executed AND NOT cached AND replay_of IS NULL)";
 
 /// One call, as the audit log holds it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -46,6 +48,8 @@ pub struct Record {
     /// As sent, with sensitive values masked.
     pub arguments: Value,
     pub repairs: Vec<Repair>,
+    /// The arguments as the skill gets them, masked. Null where no repair made them differ.
+    pub normalized: Value,
     /// The skill's data.
     pub result: Value,
     /// Whether `result` only describes a large result, which `/invocations/{id}/result` returns.
@@ -98,6 +102,10 @@ impl Record {
 
     pub fn is_running(&self) -> bool {
         self.status == RUNNING
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.status == SUCCESS && !self.executed && !self.cached && self.replay_of.is_none()
     }
 
     pub fn conclude(&mut self, result: Result<Value, Failure>) {

@@ -76,6 +76,7 @@ impl Encoded {
         row.exact_json("result", "result_exact", &result);
         row.exact_json("arguments", "arguments_exact", &raw(&record.arguments));
         row.json("repairs", Some(&record.repairs).filter(|repairs| !repairs.is_empty()));
+        row.json("normalized", Some(&record.normalized).filter(|normalized| !normalized.is_null()));
         row.json("extra", record.extra.as_ref());
         row.json("error", record.error.as_ref());
         row.json("approval", record.approval.as_ref());
@@ -179,6 +180,7 @@ pub struct Row {
     duration_ms: Option<f64>,
     arguments: Option<String>,
     repairs: Option<String>,
+    normalized: Option<String>,
     result: Option<String>,
     result_is_digest: bool,
     extra: Option<String>,
@@ -193,7 +195,8 @@ pub struct Row {
 impl Row {
     /// The bytes of the columns that can be large.
     pub fn weight(&self) -> usize {
-        let columns = [&self.arguments, &self.repairs, &self.result, &self.extra, &self.error, &self.logs];
+        let columns =
+            [&self.arguments, &self.repairs, &self.normalized, &self.result, &self.extra, &self.error, &self.logs];
         columns.into_iter().flatten().map(String::len).sum()
     }
 
@@ -222,6 +225,7 @@ impl Row {
             duration_ms: self.duration_ms,
             arguments: parse(self.arguments)?,
             repairs: parse(self.repairs)?,
+            normalized: parse(self.normalized)?,
             result: parse(self.result)?,
             result_is_digest: self.result_is_digest,
             extra: parse(self.extra)?,

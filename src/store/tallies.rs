@@ -4,12 +4,12 @@ use serde::Serialize;
 use sqlx::QueryBuilder;
 use utoipa::ToSchema;
 
-use super::{Filter, Result, Store, dialect::Dialect, storable};
+use super::{Filter, Result, Store, dialect::Dialect, record::IS_DRY_RUN, storable};
 
 const SLICE: usize = 100_000;
-const MOST_REPEATS: usize = 100;
+const MOST_REPEATS: usize = 200;
 /// In hundredths of a millisecond, to two significant digits, so that equal durations can be counted together.
-const ROUNDED_DURATION: &str = "CAST(CASE WHEN NOT executed THEN NULL
+const ROUNDED_DURATION: &str = "CAST(CASE WHEN NOT executed OR status = 'outcome_unknown' THEN NULL
     WHEN duration_ms < 1 THEN round(duration_ms * 100) WHEN duration_ms < 10 THEN round(duration_ms * 10) * 10
     WHEN duration_ms < 100 THEN round(duration_ms) * 100 WHEN duration_ms < 1000 THEN round(duration_ms / 10) * 1000
     WHEN duration_ms < 10000 THEN round(duration_ms / 100) * 10000 ELSE round(duration_ms / 1000) * 100000 END AS bigint)";
@@ -88,11 +88,14 @@ impl Store {
             let start =
                 "SELECT conversation_id, skill, count(*) AS calls, count(*) FILTER (WHERE executed) AS executed,
                          max(id) AS invocation_id FROM invocations WHERE ";
+            // Two masked values look alike, whatever they were.
             let end = format!(
                 " AND conversation_id || skill IS NOT NULL AND coalesce(parent_id, replay_of) IS NULL
-                  AND status <> 'confirmation_required'
-                  GROUP BY conversation_id || '', conversation_id, skill, arguments HAVING count(*) > 1
-                  ORDER BY 3 DESC, 5 DESC LIMIT {MOST_REPEATS}"
+                  AND status <> 'confirmation_required' AND NOT {IS_DRY_RUN}
+                  AND CAST(arguments AS text) NOT LIKE '%\"***\"%'
+                  GROUP BY conversation_id || '', conversation_id, caller, skill, {} HAVING count(*) > 1
+                  ORDER BY 3 DESC, 5 DESC LIMIT {MOST_REPEATS}",
+                pool.comparable_arguments()
             );
             within_slice!(pool, start, end)
         })?;

@@ -74,7 +74,7 @@ impl Store {
         Encoded::new(record, attachments, !self.is_sqlite())
     }
 
-    pub(super) async fn commit_in_groups(self, mut queue: mpsc::Receiver<Queued>) {
+    pub(super) async fn write_batches(self, mut queue: mpsc::Receiver<Queued>) {
         let mut waiting = Vec::new();
         while let Some(first) = queue.recv().await {
             let mut batch = format!("[{}", first.row);

@@ -11,7 +11,7 @@ MODELS = ["sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "senten
 TEXTS = [
     "Is A-100 in stock?",
     "这双鞋还有码吗",
-    "  Größe ４２,\tcafé\n🙂 𓀀𓀁 ",  # noqa: RUF001
+    "  Größe ４２,\tcafé\n🙂 𓀀𓀁 ",
     "Refund order 81 and tell the customer why. " * 30,
 ]
 

@@ -124,6 +124,28 @@ fn following_prints_a_slow_read_that_ends_after_a_later_call() {
 }
 
 #[test]
+fn following_prints_a_write_once_even_if_its_gateway_dies() {
+    use std::io::BufRead;
+    let site = Site::new();
+    site.set(json!({"calls": {"lease": "5s"}})).python("pay", "", "effect(); gate()").echo("echo", "");
+    if site.setting("database_url").is_null() {
+        site.set(json!({"database_url": format!("sqlite:{}", site.path("shared.db").display())}));
+    }
+    let (watched, doomed) = (site.start(), site.replica("doomed"));
+    watched.run("echo").data();
+    let mut command = site.command();
+    command.args(["audit", "--follow", "--json", "--url", &watched.url]).stdout(std::process::Stdio::piped());
+    let mut follower = programs::Background(command.spawn().unwrap());
+    let mut lines =
+        std::io::BufReader::new(follower.0.stdout.take().unwrap()).lines().map(|line| parse(&line.unwrap()));
+    has!(lines.next().unwrap(), {"skill": "echo"});
+    doomed.with("prefer", "respond-async, wait=0").run("pay");
+    site.await_effects(1);
+    doomed.signal(rustix::process::Signal::KILL);
+    has!(lines.next().unwrap(), {"skill": "pay", "status": "outcome_unknown"});
+}
+
+#[test]
 fn the_sql_recipes_run() {
     let server = need!(postgres::Postgres::start(), "Postgres");
     let site = server.site();

@@ -68,6 +68,17 @@ fn a_form_counts_only_from_the_consoles_own_page_and_runs_once() {
 }
 
 #[test]
+fn the_form_sends_digits_to_an_optional_string_and_shows_no_sensitive_value() {
+    let site = Site::new();
+    let schema = "parameters: {properties: {zip: {type: [string, 'null']}, pin: {type: string, x-sensitive: true}}}";
+    let gateway = site.echo("echo", schema).closed().start();
+    let own = signed_in(&gateway, &site.create_key("own", "--role agent"));
+    let page =
+        own.post_raw("/ui/skills/echo", format!("token={}&arg.zip=90210&arg.pin=S3CRT&dry_run=true", token(&own)));
+    assert!(page.text.contains("Valid, as the skill would get it") && !page.text.contains("S3CRT"));
+}
+
+#[test]
 fn an_operator_gets_through_every_page_in_chromium() {
     let chromium =
         need!(["chromium", "chromium-browser", "google-chrome"].into_iter().find_map(programs::find), "Chromium");

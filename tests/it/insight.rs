@@ -112,3 +112,45 @@ fn a_read_is_replayed_on_the_live_revision_and_nothing_else_is() {
     says!(replay(&gateway.call("login", json!({"pin": "1234"}))).fails(400, "invalid_request"), "masked");
     assert_eq!(site.effects(), ["ran", "ran", "paid"]);
 }
+
+#[test]
+fn repairs_hide_a_call_neither_from_a_search_nor_from_the_repeats() {
+    let site = Site::new();
+    let order = "parameters: [{name: order, type: integer}, {name: to}, {name: pin, sensitive: true}]";
+    let gateway = site.echo("refund", order).closed().start();
+    let chat = gateway.with("x-conversation-id", "c");
+    for sent in [r#"{"order": 81, "to": "a"}"#, r#"{"to": "a", "order": 81.0}"#, r#"{"order": " 81", "to": "a"}"#] {
+        chat.call("refund", parse(sent)).data();
+    }
+    assert_eq!(items(&gateway.audit("arg.order=81")).len(), 3);
+    let same = json!({"order": 81, "to": "a"});
+    gateway.caller("other", "--role agent").with("x-conversation-id", "c").call("refund", same.clone()).data();
+    let dry_run = chat.post("/invoke", json!({"skill": "refund", "arguments": same, "dry_run": true}));
+    for pin in ["pin-1111", "pin-2222"] {
+        let reply = chat.call("refund", json!({"order": "7", "pin": pin}));
+        has!(gateway.record(&reply), {"normalized": {"order": 7, "pin": "***"}});
+    }
+    chat.run("invented").fails(404, "unknown_skill");
+    has!(gateway.get("/audit/stats").ok(), {"repeats": [{"calls": 3}], "by_skill": [{"skill": "refund"}]});
+    has!(gateway.get("/audit/stats?until=-262143-01-01").ok(), {"calls": 0});
+    says!(
+        gateway.post(&format!("/invocations/{}/replay", dry_run.id()), Value::Null).fails(400, "invalid_request"),
+        "dry run"
+    );
+}
+
+#[test]
+fn a_question_belongs_to_the_corrected_call_and_hides_what_an_allow_list_does() {
+    let site = Site::new();
+    let gateway = site.echo("stock", "parameters: [{name: n, type: integer}]").echo("price", "").start();
+    let chat = gateway.with("x-conversation-id", "c");
+    chat.post("/route", json!({"query": "How much? \u{FFFF}"})).ok();
+    chat.call("stock", json!({"n": "x"})).fails(422, "invalid_arguments");
+    let record = format!("/invocations/{}", chat.call("stock", json!({"n": 1})).id());
+    gateway.post(&format!("{record}/feedback"), json!({"expected_skill": "price"})).ok();
+    site.env("SKILLGATE_URL", &gateway.url).write("learnt.yaml", site.cli(&["audit", "--cases"]).unwrap());
+    says!(site.cli(&["eval", "--cases", "learnt.yaml"]).unwrap_err(), "learnt.yaml:2: How much?");
+    let narrowed = gateway.with("x-allow-skills", "stock");
+    has!(narrowed.get(&record).ok(), {"feedback": [{"rating": "bad", "expected_skill": null}]});
+    narrowed.get("/metrics").fails(403, "forbidden");
+}

@@ -43,6 +43,8 @@ mod samples;
 mod sandbox;
 mod sdks;
 mod secrets;
+mod stored;
+mod surface;
 mod telemetry;
 mod tools;
 mod turns;

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import anyio
 import pytest
+
 from mcp import Client, MCPError
 
 pytestmark = pytest.mark.anyio

@@ -56,7 +56,10 @@ pub async fn try_it(Path(name): Path<String>, Posted(visit, sent): Posted) -> Re
             reason: Some("tried in the console".into()),
             ..Call::new(&skill.name, form::arguments(&skill, &sent, visit.gateway.config.limits.nesting))
         };
-        let answer = visit.gateway.calls.invoke(&Arc::new(Origin::new(visit.caller.clone())), call).await;
+        let mut answer = visit.gateway.calls.invoke(&Arc::new(Origin::new(visit.caller.clone())), call).await;
+        if answer.meta.dry_run {
+            skill.mask(&mut answer.data);
+        }
         context(&visit, &name, &sent, Some(answer)).await
     };
     visit.show("skill.html", tried).await

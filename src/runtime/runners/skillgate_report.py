@@ -128,7 +128,7 @@ def message(error: BaseException) -> str:
         return "the skill ran out of memory (the `sandbox.memory` setting)"
     try:
         return str(error.msg if isinstance(error, SyntaxError) else error)
-    except Exception:  # noqa: BLE001 - a broken `__str__`
+    except Exception:
         print("The exception could not be turned into text.", file=sys.stderr)
         return ""
 

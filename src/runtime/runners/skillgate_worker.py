@@ -1,6 +1,6 @@
 """Serves one Python skill to the gateway, one call at a time, over descriptor 3.
 
-worker.rs describes the protocol. Start-up time matters, so `json`, `typing` and `asyncio` are imported only when needed.
+worker.rs describes the protocol. For a quick start, `json`, `typing` and `asyncio` are imported only when needed.
 """
 
 from __future__ import annotations
@@ -186,7 +186,7 @@ def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]
             return b"result", encode(report.plain(value))
         except report.UnusableError as error:
             return b"unusable", encode({"message": report.text(error.describe())})
-    except BaseException as error:  # noqa: BLE001 - `sys.exit` in a skill ends the call, not the worker
+    except BaseException as error:  # `sys.exit` in a skill ends the call, not the worker.
         return b"raised", encode(reporting().fault(error, ROOT))
 
 
@@ -213,7 +213,7 @@ def main() -> None:
     try:
         run = load(sys.argv[1])
         ready = {"context": takes_context(run)}
-    except BaseException as error:  # noqa: BLE001
+    except BaseException as error:
         give_up(reporting().fault(error, ROOT))
     flush()
     send(b"ready", encode(ready))

@@ -1,0 +1,3 @@
+description: Refunds an order.
+readonly: false
+confirmation_required: true

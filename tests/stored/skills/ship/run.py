@@ -1,0 +1,5 @@
+import os
+
+
+def run(params):
+    os._exit(1)

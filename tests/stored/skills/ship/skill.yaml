@@ -1,0 +1,2 @@
+description: Ships an order, and dies.
+readonly: false
