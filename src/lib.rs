@@ -24,6 +24,7 @@ mod result;
 mod route;
 mod runtime;
 mod schema;
+mod server;
 mod skill;
 mod store;
 mod telemetry;

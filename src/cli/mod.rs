@@ -97,6 +97,6 @@ impl Serve {
         let limit = getrlimit(Resource::Nofile);
         let raised = limit.maximum.unwrap_or(u64::MAX).min(65_536);
         _ = setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|now| now.max(raised)), ..limit });
-        crate::http::serve(Arc::new(config)).await
+        crate::server::serve(Arc::new(config)).await
     }
 }

@@ -9,14 +9,12 @@ mod probes;
 mod reply;
 pub mod request;
 pub mod route;
-mod server;
 pub mod skills;
 pub mod tools;
 
 use std::sync::Arc;
 
-use axum::{Router, middleware, routing::any};
-pub use server::{serve, serve_in_background};
+use axum::{Router, middleware};
 use utoipa::{
     Modify, OpenApi,
     openapi::{
@@ -28,10 +26,8 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use utoipa_swagger_ui::SwaggerUi;
 
 use crate::{
-    console,
     envelope::{Envelope, Failure},
     gateway::Gateway,
-    mcp,
     provider::Provider,
     store::approvals::ApprovalStatus,
 };
@@ -65,7 +61,8 @@ impl Modify for Conventions {
     }
 }
 
-fn router(gateway: &Arc<Gateway>) -> anyhow::Result<Router> {
+/// The REST routes and `others`, under the same logging, CORS and error replies.
+pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::Result<Router> {
     let (router, mut api) = OpenApiRouter::with_openapi(Api::openapi())
         .routes(routes!(tools::list_tools))
         .routes(routes!(invoke::invoke))
@@ -95,8 +92,7 @@ fn router(gateway: &Arc<Gateway>) -> anyhow::Result<Router> {
     // Swagger UI would otherwise send the document's address to an outside validator.
     let offline = utoipa_swagger_ui::Config::default().validator_url("none");
     let router = router
-        .route("/mcp", any(mcp::handle).layer(axum::Extension(mcp::transport(gateway))))
-        .merge(console::router(gateway))
+        .merge(others)
         .merge(SwaggerUi::new("/docs").url("/openapi.json", api).config(offline))
         .fallback(reply::no_route)
         .method_not_allowed_fallback(reply::wrong_method)

@@ -1,10 +1,6 @@
 //! `/skills`: what is loaded, and why not.
 
-use axum::{
-    Json,
-    extract::State,
-    response::{IntoResponse, Response},
-};
+use axum::{Json, extract::State};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -42,6 +38,28 @@ pub struct Options {
 pub enum View {
     Full,
     Index,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum Listing {
+    Full(Box<Skills>),
+    Index(Index),
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = SkillIndex)]
+pub struct Index {
+    skills: Vec<IndexLine>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct IndexLine {
+    name: String,
+    summary: String,
+    keywords: Vec<String>,
+    revision: String,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -88,16 +106,16 @@ pub struct Details {
 /// List the skills and their diagnostics
 #[utoipa::path(
     get, path = "/skills", tag = "skills", params(Options),
-    responses((status = 200, description = "The skills that the caller may use", body = Skills)),
+    responses((status = 200, description = "The skills that the caller may use", body = Listing)),
 )]
-pub async fn list_skills(State(gateway): App, caller: Caller, Query(options): Query<Options>) -> Reply<Response> {
+pub async fn list_skills(State(gateway): App, caller: Caller, Query(options): Query<Options>) -> Json<Listing> {
     if options.view != Some(View::Index) {
-        return Ok(Json(skills(&gateway, &gateway.loader.catalog(), &caller)).into_response());
+        return Json(Listing::Full(skills(&gateway, &gateway.loader.catalog(), &caller).into()));
     }
     let catalog = gateway.loader.loaded().await;
     let lines: Vec<_> =
         catalog.serving().filter(|skill| resolve::may_call(&caller, skill)).map(|it| index_line(it)).collect();
-    Ok(Json(serde_json::json!({"skills": lines})).into_response())
+    Json(Listing::Index(Index { skills: lines }))
 }
 
 /// Rescan the mounts now
@@ -165,10 +183,10 @@ fn listed(entry: &Entry) -> Listed {
     }
 }
 
-fn index_line(skill: &Skill) -> Value {
+fn index_line(skill: &Skill) -> IndexLine {
     let line = skill.description.split_whitespace().collect::<Vec<_>>().join(" ");
     let sentence_end = [". ", "。"].iter().filter_map(|stop| Some(line.find(stop)? + stop.trim_end().len())).min();
     let summary = text::clip(&line[..sentence_end.unwrap_or(line.len())], SUMMARY_CHARS);
-    let keywords: Vec<_> = skill.trigger_keywords.iter().chain(&skill.tags).take(KEYWORDS).collect();
-    serde_json::json!({"name": skill.name, "summary": summary, "keywords": keywords, "revision": skill.revision})
+    let keywords = skill.trigger_keywords.iter().chain(&skill.tags).take(KEYWORDS).cloned().collect();
+    IndexLine { name: skill.name.clone(), summary: summary.into(), keywords, revision: skill.revision.clone() }
 }

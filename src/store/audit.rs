@@ -5,14 +5,12 @@ use futures_util::TryStreamExt;
 use sqlx::QueryBuilder;
 
 use super::{
-    Record, Result, SUCCESS, Store,
+    DEFAULT_PROJECT, Record, Result, SUCCESS, Store,
     dialect::Dialect,
     record::first_id_at,
     row::{self, Row, WHOLE_RESULT},
     storable,
 };
-
-use crate::trust::DEFAULT_PROJECT;
 
 /// A page ends early once its records are this large, whatever its limit.
 const PAGE_BYTES: usize = 8 << 20;

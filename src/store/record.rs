@@ -11,6 +11,7 @@ use crate::{
     schema::Repair,
 };
 
+pub const DEFAULT_PROJECT: &str = "default";
 pub const RUNNING: &str = "running";
 pub const SUCCESS: &str = "success";
 /// SQL for `Record::is_dry_run`.

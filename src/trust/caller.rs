@@ -8,7 +8,7 @@ use crate::{
     text,
 };
 
-pub const DEFAULT_PROJECT: &str = "default";
+pub use crate::store::DEFAULT_PROJECT;
 
 /// The one caller of a gateway that has no keys yet.
 pub(super) const LOCAL: &str = "local";

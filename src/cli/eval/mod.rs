@@ -96,7 +96,7 @@ impl Eval {
         let mut config = self.settings.load(self.skills.clone(), Some("127.0.0.1:0".into()))?;
         config.prepare_for_one_command(state.path());
         self.adapt(&mut config, &key);
-        let (gateway, address) = crate::http::serve_in_background(Arc::new(config)).await?;
+        let (gateway, address) = crate::server::serve_in_background(Arc::new(config)).await?;
         let outcome = self.evaluate(&gateway, Remote::new(address.to_string(), key)).await;
         gateway.stop().await;
         outcome

@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use axum::{Extension, Router, routing::any};
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
@@ -16,10 +17,15 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use crate::{config::Config, gateway::Gateway};
+use crate::{config::Config, console, gateway::Gateway, http, mcp};
 
 const BACKLOG: u32 = 4096;
 const MAX_HEAD_BYTES: usize = 128 * 1024;
+
+fn router(gateway: &Arc<Gateway>) -> Result<Router> {
+    let mcp = any(mcp::handle).layer(Extension(mcp::transport(gateway)));
+    http::router(gateway, console::router(gateway).route("/mcp", mcp))
+}
 
 /// Runs a gateway until SIGTERM or SIGINT. A second signal ends the wait for running calls.
 pub async fn serve(config: Arc<Config>) -> Result<()> {
@@ -34,7 +40,7 @@ pub async fn serve(config: Arc<Config>) -> Result<()> {
     let socket = bind(&config).with_context(|| format!("cannot listen on {}", config.listen))?;
     let address = socket.local_addr()?;
     let gateway = Gateway::start(config.clone(), address).await?;
-    let router = super::router(&gateway)?;
+    let router = router(&gateway)?;
     let listener = socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
     tracing::info!(%address, open = gateway.authenticator.is_open(), "listening on http://{address}");
 
@@ -70,7 +76,7 @@ pub async fn serve_in_background(config: Arc<Config>) -> Result<(Arc<Gateway>, S
     let listener = bind(&config)?.listen(BACKLOG)?;
     let address = listener.local_addr()?;
     let gateway = Gateway::start(config.clone(), address).await?;
-    let router = super::router(&gateway)?;
+    let router = router(&gateway)?;
     tokio::spawn(async move { accept(listener, router, &config, &GracefulShutdown::new()).await });
     Ok((gateway, address))
 }
@@ -82,7 +88,7 @@ fn bind(config: &Config) -> std::io::Result<TcpSocket> {
     Ok(socket)
 }
 
-async fn accept(listener: TcpListener, router: axum::Router, config: &Config, connections: &GracefulShutdown) {
+async fn accept(listener: TcpListener, router: Router, config: &Config, connections: &GracefulShutdown) {
     let places = Arc::new(Semaphore::new(config.http.max_connections));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(config.http.idle_timeout).max_buf_size(MAX_HEAD_BYTES);
