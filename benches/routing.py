@@ -55,7 +55,10 @@ def accuracy(options: argparse.Namespace, sets: list[Path], reference: SentenceT
     for mode, model in ("hybrid", options.model), ("lexical", "none"):
         recalls = []
         for folder in sets:
-            hits, kept, accepted, sizes = [], [], [], []
+            kept: list[bool] = []
+            accepted: list[bool] = []
+            sizes: list[int] = []
+            hits = []
             with serving(options, lines(folder / "tools.jsonl"), model) as server:
                 for case in lines(folder / "queries.jsonl"):
                     gated = server.request("/route", {"query": case["query"], "provider": "anthropic"})

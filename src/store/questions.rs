@@ -132,7 +132,7 @@ impl Store {
             ] {
                 value.iter().for_each(|value| _ = query.push(comparison).push_bind(storable(value)));
             }
-            query.push(format!(" ORDER BY id DESC LIMIT {limit}")).build_query_as().fetch_all(pool).await
+            query.push(format!(" ORDER BY q.id DESC LIMIT {limit}")).build_query_as().fetch_all(pool).await
         })?;
         let question = |(id, caller, project, conversation_id, query, mode, candidates, invocation_id): Row| Question {
             asked_at: time_of(Uuid::try_parse(&id).unwrap_or_default()),

@@ -49,7 +49,9 @@ def fill(server, key):
         f"/invocations/{large}/result?pointer=/text&offset=21990",
         f"/approvals/{approval}",
     ]
-    return {"key": key, "answers": {path: send(path) for path in paths}}
+    answers = {path: send(path) for path in paths}
+    assert all(answer.get("success", True) for answer in answers.values()), answers
+    return {"key": key, "answers": answers}
 
 
 def build(store, postgres):

@@ -13,7 +13,7 @@ import os
 import sys
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
 # Past any `limits.nesting`, which the gateway checks.
@@ -64,7 +64,7 @@ def plain(value: Any, depth: int = 0) -> Any:
         return text(str(value))
     if isinstance(value, Mapping):
         return members(value, depth)
-    if isinstance(value, (Sequence, MappingView, Iterator)):
+    if isinstance(value, (Sequence, KeysView, ValuesView, ItemsView, Iterator)):
         return [inner(item, index, depth) for index, item in enumerate(value)]
     if isinstance(value, Set):
         items = [inner(item, index, depth) for index, item in enumerate(value)]
