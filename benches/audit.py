@@ -23,7 +23,7 @@ COLUMNS = """id, started_at, skill, version, revision, caller, project, conversa
     cached, in_doubt, attempts, duration_ms, result_is_digest, arguments, result"""
 # Record `n` starts at `ms`. Skill 0 gets every third call, as the busiest skill of a real log does.
 VALUES = f"""'skill_' || CASE WHEN n % 3 = 0 THEN 0 ELSE n % {SKILLS} END, '1.0.0', '0123456789abcdef',
-    'caller_' || n / 7 % {CALLERS}, 'default', 'chat-' || n / {CALLS_PER_CONVERSATION}, 'replica', 'success', TRUE,
+    'caller_' || (n / 7 % {CALLERS}), 'default', 'chat-' || (n / {CALLS_PER_CONVERSATION}), 'replica', 'success', TRUE,
     FALSE, FALSE, 1, 1.5 + n % 40, FALSE"""
 ARGUMENTS = """'{"order":"' || n || '","store":"shanghai","quantity":2}'"""
 RESULT = """'{"order":"' || n || '","state":"shipped","items":[{"sku":"A-100","left":19}]}'"""
