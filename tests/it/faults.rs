@@ -60,7 +60,7 @@ impl Cluster {
                 "database_url": postgres::through(&site.setting("database_url"), database_network.port),
                 "calls": {"lease": LEASE.as_secs()},
                 "database": {"timeout": "5s"},
-                "log": {"level": "skillgate=warn,skillgate::http::server=info"},
+                "log": {"level": "skillgate=warn,skillgate::server=info"},
             }),
         );
         let cluster = Self { site, server, database_network, gateways: Mutex::default(), networks: RwLock::default() };
