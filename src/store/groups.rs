@@ -3,15 +3,20 @@
 //! A group succeeds whole or changes nothing. When anything in it is unusual after all, such as a key that another
 //! replica took first, each of its calls goes on alone in `claims.rs`, which decides every case.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use serde::Serialize;
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout},
+};
 
 use super::{Claim, Error, Result, Store, dialect::Dialect, millis, row::Encoded};
 
 const QUEUED: usize = 8192;
 const GROUP: usize = 128;
+/// How long a call waits for its group, and a group to be ready to commit. One hung connection must not stall them all.
+const PATIENCE: Duration = Duration::from_secs(1);
 /// A larger record goes alone, so that small calls do not wait behind it.
 const ROW_BYTES: usize = 8 << 10;
 
@@ -35,6 +40,7 @@ struct Start {
 pub struct Member {
     change: Change,
     row: String,
+    joined: Instant,
     outcome: oneshot::Sender<Result<Option<Wanted>>>,
 }
 
@@ -77,16 +83,25 @@ impl Store {
         let (outcome, decided) = oneshot::channel();
         if !encoded.attachments.is_empty()
             || encoded.row.len() > ROW_BYTES
-            || self.0.groups.try_send(Member { change, row: encoded.row.clone(), outcome }).is_err()
+            || self
+                .0
+                .groups
+                .try_send(Member { change, row: encoded.row.clone(), joined: Instant::now(), outcome })
+                .is_err()
         {
             return Ok(None);
         }
+        // No timeout here: a claim that its call had given up on could still commit, after its ending.
         decided.await.map_err(|_| Error("the gateway is stopping".into()))?
     }
 
     pub(super) async fn commit_groups(self, mut queue: mpsc::Receiver<Member>) {
         let mut group = Vec::new();
         while queue.recv_many(&mut group, GROUP).await > 0 {
+            group.extract_if(.., |it| it.joined.elapsed() > PATIENCE).for_each(|late| _ = late.outcome.send(Ok(None)));
+            if group.is_empty() {
+                continue;
+            }
             // Replicas that take keys in one order cannot deadlock.
             group.sort_unstable_by(|a, b| a.change.key.cmp(&b.change.key));
             let outcome = self.commit_group(&group).await;
@@ -102,8 +117,8 @@ impl Store {
         };
         let rows = format!("[{}]", group.iter().map(|member| &*member.row).collect::<Vec<_>>().join(","));
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.impatient_transaction().await?;
-            let prepared: sqlx::Result<Option<Wanted>> = async {
+            let prepare = async {
+                let mut transaction = pool.impatient_transaction().await?;
                 if let Some((keys, count)) = those(|it| it.start.is_some() && it.key.is_some()) {
                     let sql = concat!(
                         "INSERT INTO idempotency_keys (id, fingerprint, invocation_id)
@@ -152,16 +167,13 @@ impl Store {
                     );
                     sqlx::query(sql).bind(keys).bind(millis(self.0.key_lifetime)).execute(&mut *transaction).await?;
                 }
-                Ok(Some(ended.into_iter().filter_map(|(id, is_wanted)| is_wanted.then_some(id)).collect()))
-            }
-            .await;
-            match prepared {
-                Ok(Some(wanted)) => transaction.commit().await.map(|()| Some(wanted)),
+                let wanted: Wanted = ended.into_iter().filter_map(|(id, is_wanted)| is_wanted.then_some(id)).collect();
+                Ok::<_, sqlx::Error>(Some((transaction, wanted)))
+            };
+            match timeout(PATIENCE, prepare).await {
+                Ok(Ok(Some((transaction, wanted)))) => transaction.commit().await.map(|()| Some(wanted)),
                 // Nothing was committed. If the cause lasts, each call meets it again and reports it.
-                Ok(None) | Err(_) => {
-                    _ = transaction.rollback().await;
-                    Ok(None)
-                }
+                _ => Ok(None),
             }
         })
     }
