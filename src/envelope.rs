@@ -76,6 +76,10 @@ impl Failure {
         Self { code, retryable: code.is_retryable(), message: message.into(), details: Box::default() }
     }
 
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Code::InvalidRequest, message)
+    }
+
     pub fn with(mut self, detail: &str, value: impl Into<Value>) -> Self {
         self.details.insert(detail.into(), value.into());
         self

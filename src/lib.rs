@@ -1,39 +1,56 @@
 //! Skillgate is an HTTP gateway between AI agents and the skills they call.
 //!
-//! The product is the `skillgate` binary and its HTTP API; this library offers only the binary's entry point.
+//! The product is the `skillgate` binary and its HTTP API; this library offers only the binary's entry point. Its
+//! modules stand in layers, and none imports from a layer above its own.
 
-mod approval;
+// The ways in.
+mod cli;
+mod console;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod http;
+mod mcp;
+mod server;
+
+// A running gateway, and what is asked of it.
 mod audit;
+mod gateway;
+mod quality;
+mod tools;
+
+// The call path, and its guards.
+mod approval;
 mod builtin;
 mod call;
+
+// Finding skills, and running them.
 mod catalog;
-mod cli;
-mod client;
-mod config;
-mod console;
 mod embed;
-mod envelope;
-mod gateway;
-mod http;
-mod json;
-mod mcp;
-mod provider;
-mod quality;
-mod resolve;
-mod result;
 mod route;
 mod runtime;
-mod schema;
-mod server;
-mod skill;
+
+// What is kept and reported, and who may do what.
+mod client;
 mod store;
 mod telemetry;
+mod trust;
+
+// Skills and their formats.
+mod provider;
+mod result;
+mod schema;
+mod skill;
 mod template;
+
+// What all of those share.
+mod config;
+mod envelope;
+mod json;
+mod program;
+mod task;
 #[cfg(test)]
 mod testing;
 mod text;
-mod tools;
-mod trust;
 mod yaml;
 
 pub use cli::run;

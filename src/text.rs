@@ -2,6 +2,18 @@
 
 use std::borrow::Cow;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+
+/// What stands for a value that may not be shown.
+pub const MASK: &str = "***";
+/// What is percent-encoded in a value that fills one place of a URL.
+pub const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// Whether `word` is among `words`, which have spaces between them.
+pub fn is_in(words: &str, word: &str) -> bool {
+    words.split_whitespace().any(|listed| listed == word)
+}
+
 /// `text`, cut to at most `max_chars` characters with an ellipsis as the last.
 pub fn clip(text: &str, max_chars: usize) -> Cow<'_, str> {
     let mut starts = text.char_indices().map(|(start, _)| start).skip(max_chars.saturating_sub(1));

@@ -14,10 +14,9 @@ use utoipa::ToSchema;
 
 use crate::{
     builtin::Builtins,
-    catalog::{Catalog, Loader},
-    envelope::{Code, Failure},
+    catalog::{Catalog, Loader, resolve},
+    envelope::Failure,
     provider::{Definition, Provider, StrictBudget},
-    resolve,
     route::{Ask, Routed, Router, Rules},
     skill::Skill,
     trust::Caller,
@@ -158,7 +157,7 @@ impl ToolLists {
                  `limit` or `builtins=false`, or use `mode=lazy`.",
                 texts.len()
             );
-            return Err(Failure::new(Code::InvalidRequest, message).with("tools", texts.len()).with("max_tools", most));
+            return Err(Failure::invalid(message).with("tools", texts.len()).with("max_tools", most));
         }
 
         let mut body = match texts.join(",") {

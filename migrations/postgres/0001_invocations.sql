@@ -33,6 +33,9 @@ CREATE TABLE invocations (
     logs             text,
     key_id           text COLLATE "C",
     business_key_id  text COLLATE "C",
+    -- Set for a call that was claimed. The lease counts while the call is running.
+    possible_write   boolean,
+    lease_ends_ms    bigint,
     -- jsonb reorders keys, respells numbers and refuses NUL, so the API reads these.
     arguments_exact  text,
     result_exact     text
@@ -67,14 +70,11 @@ CREATE TABLE idempotency_keys (
 CREATE INDEX idempotency_keys_expiry ON idempotency_keys (expires_at_ms) WHERE expires_at_ms IS NOT NULL;
 CREATE INDEX idempotency_keys_turn ON idempotency_keys (turn_id) WHERE turn_id IS NOT NULL;
 
--- One row per running record. `locks` names the skill that runs one call at a time, and `wanted` says that
--- another replica is waiting for it.
-CREATE TABLE leases (
-    invocation_id  text COLLATE "C" PRIMARY KEY,
-    possible_write boolean NOT NULL,
-    locks          text UNIQUE,
-    wanted         boolean NOT NULL DEFAULT FALSE,
-    expires_at_ms  bigint NOT NULL
+-- A skill that runs one call at a time, and is doing so. `wanted` says that another replica is waiting for it.
+CREATE TABLE locks (
+    skill         text PRIMARY KEY,
+    invocation_id text NOT NULL,
+    wanted        boolean NOT NULL DEFAULT FALSE
 );
 
 CREATE TABLE shared_values (

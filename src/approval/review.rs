@@ -92,7 +92,7 @@ impl Approvals {
         caller.require(Role::Approver)?;
         if note.is_some_and(|note| note.chars().count() > MAX_NOTE_CHARS) {
             let message = format!("`note` may have at most {MAX_NOTE_CHARS} characters. Shorten it.");
-            return Err(Failure::new(Code::InvalidRequest, message));
+            return Err(Failure::invalid(message));
         }
         let approval = self.get(caller, id).await?;
         let is_own = approval.caller == *caller.name && !caller.is_local();
@@ -116,7 +116,7 @@ impl Approvals {
             (ApprovalStatus::Expired, _) => "has expired. Repeating the call opens a new one".into(),
             (status, _) => format!("is already {status}, and a decision cannot be changed"),
         };
-        Err(Failure::new(Code::InvalidRequest, format!("Approval {id} {problem}."))
+        Err(Failure::invalid(format!("Approval {id} {problem}."))
             .with("status", approval.status.to_string())
             .with("decided_by", approval.decided_by))
     }

@@ -7,14 +7,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{Log, Reply, check_note, invalid};
+use super::{Log, Reply, check_note};
 use crate::{
-    schema::MASK,
+    envelope::Failure,
     store::{
         Filter, Record, SUCCESS,
         feedback::{Feedback, Rating},
         questions::{Question, Which},
     },
+    text::MASK,
 };
 
 /// Give a `rating`, an `expected_skill`, or both.
@@ -49,7 +50,7 @@ impl Log<'_> {
         let (record, catalog) = (self.find(id).await?, self.gateway.loader.catalog());
         let own_name = |name: String| match catalog.find(&name).filter(|entry| self.caller.allows(&entry.name)) {
             Some(entry) => Ok(entry.name.clone()),
-            None => Err(crate::resolve::unknown(&catalog, self.caller, &name)),
+            None => Err(crate::catalog::resolve::unknown(&catalog, self.caller, &name)),
         };
         let expected_skill = expected_skill.map(own_name).transpose()?;
         let implied = expected_skill
@@ -57,7 +58,7 @@ impl Log<'_> {
             .map(|it| if record.skill.as_ref() == Some(it) { Rating::Good } else { Rating::Bad });
         let rating = rating
             .or(implied)
-            .ok_or_else(|| invalid("Give a `rating` of \"good\" or \"bad\", or an `expected_skill`."))?;
+            .ok_or_else(|| Failure::invalid("Give a `rating` of \"good\" or \"bad\", or an `expected_skill`."))?;
         let feedback =
             Feedback { given_by: self.caller.name.to_string(), given_at: Utc::now(), rating, expected_skill, note };
         self.gateway.store.give_feedback(&record.id, &feedback).await?;

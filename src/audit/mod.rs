@@ -151,11 +151,7 @@ impl<'a> Log<'a> {
     }
 }
 
-fn invalid(message: impl Into<String>) -> Failure {
-    Failure::new(Code::InvalidRequest, message)
-}
-
 fn check_note(note: &str) -> Reply<()> {
     let is_short = note.chars().nth(NOTE_CHARS).is_none();
-    is_short.then_some(()).ok_or_else(|| invalid(format!("`note` may have at most {NOTE_CHARS} characters.")))
+    is_short.then_some(()).ok_or_else(|| Failure::invalid(format!("`note` may have at most {NOTE_CHARS} characters.")))
 }

@@ -6,12 +6,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{Log, Reply, invalid};
+use super::{Log, Reply};
 use crate::{
     call::{Call, Keying, Origin},
     envelope::{Envelope, Failure},
+    json::join,
     result,
-    schema::{MASK, tree},
+    text::MASK,
     trust::Role,
 };
 
@@ -44,12 +45,12 @@ impl Log<'_> {
     pub async fn replay(self, id: &str) -> Reply<Replay> {
         self.caller.require(Role::Agent)?;
         let mut record = self.find(id).await?;
-        let refuse = |reason: &str| Err(invalid(format!("This call cannot be replayed: {reason}.")));
+        let refuse = |reason: &str| Err(Failure::invalid(format!("This call cannot be replayed: {reason}.")));
         let catalog = self.gateway.loader.catalog();
         let Some(name) = record.skill.clone().filter(|name| !self.gateway.builtins.has(name)) else {
             return refuse("it is not the call of a skill");
         };
-        let skill = crate::resolve::skill(&catalog, self.caller, &name)?;
+        let skill = crate::catalog::resolve::skill(&catalog, self.caller, &name)?;
         self.gateway.store.restore_result(&mut record).await?;
         if skill.is_possible_write() {
             return refuse(&format!("`{name}` does not say `readonly: true`, so it is a possible write"));
@@ -97,7 +98,7 @@ fn compare(recorded: Option<&Value>, live: Option<&Value>, path: String, found: 
         _ if found.len() == MOST_DIFFERENCES => {}
         (Some(Value::Object(before)), Some(Value::Object(after))) => {
             for key in before.keys().chain(after.keys().filter(|key| !before.contains_key(*key))) {
-                compare(before.get(key), after.get(key), tree::join(&path, key), found);
+                compare(before.get(key), after.get(key), join(&path, key), found);
             }
         }
         (Some(Value::Array(before)), Some(Value::Array(after))) => {

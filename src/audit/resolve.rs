@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Log, Reply, check_note, invalid};
+use super::{Log, Reply, check_note};
 use crate::{
     envelope::Failure,
     store::{Filter, Finding, Record, Resolution, SUCCESS},
@@ -28,14 +28,14 @@ impl Log<'_> {
         self.caller.require(Role::Admin)?;
         check_note(&note)?;
         if outcome == Finding::NotApplied && !data.is_null() {
-            return Err(invalid("A call that was not applied has no `data`."));
+            return Err(Failure::invalid("A call that was not applied has no `data`."));
         }
         let mut record = self.find(id).await?;
         if record.in_doubt {
             if outcome == Finding::NotApplied
                 && let Some(child) = self.standing_write(&record).await?
             {
-                return Err(invalid(format!(
+                return Err(Failure::invalid(format!(
                     "The call {child} below this one has written, or may have, and freeing the key would let a retry \
                      repeat that. Resolve that call first if it is in doubt; otherwise resolve this one as `applied`."
                 )));
@@ -48,9 +48,9 @@ impl Log<'_> {
         }
         match &record.resolution {
             Some(resolution) if resolution.outcome == outcome => Ok(record),
-            Some(_) => Err(invalid("This call has been resolved the other way, and that cannot be changed.")),
+            Some(_) => Err(Failure::invalid("This call has been resolved the other way, and that cannot be changed.")),
             None if record.is_running() => Err(Failure::in_progress(&record.id)),
-            None => Err(invalid(match &record.replay_of {
+            None => Err(Failure::invalid(match &record.replay_of {
                 Some(first) => format!("This record is a replay. The call that ran is {first}."),
                 None => format!("This call is not in doubt: its status is `{}`.", record.status),
             })),

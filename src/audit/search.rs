@@ -5,10 +5,10 @@ use std::time::Duration;
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, Utc};
 use strum::VariantNames;
 
-use super::{Reply, export::Format, invalid};
+use super::{Reply, export::Format};
 use crate::{
     config::parse_duration,
-    envelope::Code,
+    envelope::{Code, Failure},
     store::{Filter, RUNNING, SUCCESS},
     text::clip,
 };
@@ -32,11 +32,14 @@ impl Search {
     pub fn parse(pairs: &[(String, String)]) -> Reply<Self> {
         let mut search = Self::default();
         if pairs.len() > MOST_FILTERS {
-            return Err(invalid(format!("A search may have {MOST_FILTERS} filters.")));
+            return Err(Failure::invalid(format!("A search may have {MOST_FILTERS} filters.")));
         }
         for (position, (name, value)) in pairs.iter().enumerate() {
             if pairs[..position].iter().any(|(earlier, _)| earlier == name) {
-                return Err(invalid(format!("`{}` is given twice. A filter takes one value.", clip(name, 60))));
+                return Err(Failure::invalid(format!(
+                    "`{}` is given twice. A filter takes one value.",
+                    clip(name, 60)
+                )));
             }
             search.set(name, value)?;
         }
@@ -49,7 +52,8 @@ impl Search {
     }
 
     fn set(&mut self, name: &str, value: &str) -> Reply<()> {
-        let wrong = |accepted: &str| invalid(format!("`{name}` must be {accepted}; got \"{}\".", clip(value, 60)));
+        let wrong =
+            |accepted: &str| Failure::invalid(format!("`{name}` must be {accepted}; got \"{}\".", clip(value, 60)));
         let flag = || value.to_lowercase().parse().map(Some).map_err(|_| wrong("true or false"));
         let time =
             || time(value).map(Some).ok_or_else(|| wrong("like 2h, yesterday, 2026-03-01 or 2026-03-01T09:00:00Z"));
@@ -83,7 +87,9 @@ impl Search {
             "interval" => self.interval = Some(parse_duration(value).map_err(|_| wrong("like 5m, 1h or 1d"))?),
             _ => match name.strip_prefix("arg.").filter(|argument| !argument.is_empty()) {
                 Some(argument) => filter.arguments.push((argument.into(), value.into())),
-                None => return Err(invalid(format!("`{}` is not a filter. They are {FILTERS}.", clip(name, 60)))),
+                None => {
+                    return Err(Failure::invalid(format!("`{}` is not a filter. They are {FILTERS}.", clip(name, 60))));
+                }
             },
         }
         Ok(())
@@ -96,8 +102,8 @@ pub fn statuses() -> impl Iterator<Item = &'static str> {
 
 /// A page's cursor, which is the id of its last item.
 pub fn cursor(text: &str) -> Reply<String> {
-    let id =
-        uuid::Uuid::try_parse(text).map_err(|_| invalid("`cursor` must be the `next_cursor` of an earlier page."))?;
+    let id = uuid::Uuid::try_parse(text)
+        .map_err(|_| Failure::invalid("`cursor` must be the `next_cursor` of an earlier page."))?;
     Ok(id.to_string())
 }
 

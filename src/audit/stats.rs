@@ -11,13 +11,14 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Log, Reply, invalid, search::Search};
+use super::{Log, Reply, search::Search};
 use crate::{
+    envelope::Failure,
     schema::Repair,
     store::{
         Filter, RUNNING, SUCCESS,
         questions::Which,
-        tallies::{Repeat, Tally},
+        tallies::{MOST_ENTRIES, Repeat, Tally},
     },
     text::clip,
 };
@@ -28,7 +29,6 @@ const INTERVALS: [u64; 9] = [10, 60, 300, 1800, 3600, 3 * 3600, 12 * 3600, 24 * 
 const USUAL_PERIODS: i64 = 60;
 const MOST_PERIODS: i64 = 1000;
 /// Of each list.
-const MOST_ENTRIES: usize = 200;
 const MOST_UNKNOWN: usize = 5000;
 /// After this long, older records are left out.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -200,10 +200,12 @@ impl Log<'_> {
 fn interval_seconds(span: i64, asked: Option<Duration>) -> Reply<i64> {
     let usual = || INTERVALS.into_iter().map(|it| it as i64).find(|it| span / it <= USUAL_PERIODS);
     match asked.map(|asked| asked.as_secs() as i64) {
-        _ if span < 0 => Err(invalid("`since` must be before `until`, and before now.")),
+        _ if span < 0 => Err(Failure::invalid("`since` must be before `until`, and before now.")),
         None => Ok(usual().unwrap_or((span / USUAL_PERIODS / 86400) * 86400)),
         Some(asked) if asked > 0 && span / asked <= MOST_PERIODS => Ok(asked),
-        Some(_) => Err(invalid(format!("`interval` must be at least 1s, and give at most {MOST_PERIODS} periods."))),
+        Some(_) => {
+            Err(Failure::invalid(format!("`interval` must be at least 1s, and give at most {MOST_PERIODS} periods.")))
+        }
     }
 }
 

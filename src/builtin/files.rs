@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use super::{Builtins, RUN_SCRIPT, count, string};
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, resolve},
     envelope::{Code, Failure},
-    resolve, result,
+    result,
     runtime::{Attempt, File, Outcome, Ran, Script},
-    skill::{Run, Skill},
+    skill::{Run, Skill, manifest::is_manifest_name},
     text,
     trust::Caller,
 };
@@ -28,9 +28,7 @@ pub fn instructions(skill: &Skill, body: &str, arguments: &Value) -> Ran {
 
 /// The bundled files, without the manifests: the model has the body, and the rest is not meant for it.
 pub(super) fn listed(skill: &Skill) -> impl Iterator<Item = &str> {
-    let is_manifest =
-        |file: &str| ["SKILL.md", "skill.yaml", "skill.yml"].iter().any(|name| file.eq_ignore_ascii_case(name));
-    skill.snapshot.files.iter().map(String::as_str).filter(move |file| !is_manifest(file))
+    skill.snapshot.files.iter().map(String::as_str).filter(|file| !is_manifest_name(file))
 }
 
 impl Builtins {

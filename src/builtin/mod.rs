@@ -8,10 +8,10 @@ pub use files::instructions;
 use serde_json::{Value, json};
 
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, resolve},
     config::Config,
     envelope::{Code, Failure},
-    resolve, result,
+    result,
     route::{Ask, NOTHING_FITS, Router},
     runtime::{Attempt, Outcome, Ran, Runtime},
     schema::Parameters,

@@ -2,30 +2,31 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, OnceLock, atomic::AtomicUsize},
 };
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{
-    Call, CallPath, Invocation, Keying, Origin, cache,
+    Call, CallPath, Invocation, Keying, Origin,
+    admitted::{Admitted, CallKeys},
+    cache,
     claim::{Holding, Standing},
     keys,
-    parent::{Parent, Trail},
+    parent::Trail,
 };
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, resolve},
     envelope::{Code, Failure},
-    resolve,
     schema::Repair,
     skill::{self, Idempotency, Run, Skill},
-    store::{Key, Record},
+    store::Record,
     text,
     trust::{Caller, Mask, Role},
 };
+
+/// The arguments as an object, or why they are not one.
+type Decoded = Result<Map<String, Value>, Failure>;
 
 pub enum Admission {
     /// The normalized arguments.
@@ -33,55 +34,6 @@ pub enum Admission {
     /// The record of the first call under this key, which may still be running.
     Repeat(Box<Record>),
     Run(Box<Admitted>),
-}
-
-pub struct Admitted {
-    pub skill: Arc<Skill>,
-    /// The skill whose guards, secrets and limits apply: `skill` itself, or the owner of the script that it runs.
-    pub owner: Arc<Skill>,
-    pub arguments: Value,
-    pub secrets: BTreeMap<String, String>,
-    pub secret_mask: Mask,
-    pub keys: CallKeys,
-    pub holding: Holding,
-    /// Set for a read whose result others may use.
-    pub cache_key: Option<cache::Key>,
-    /// The result of the same read, which spares this one from running.
-    pub shared: Option<Arc<cache::Shared>>,
-    /// Set once it has had a child.
-    pub children: OnceLock<Arc<Origin>>,
-    nested_calls: AtomicUsize,
-    /// A pipeline that may write has failed before any write.
-    pub changed_nothing: bool,
-}
-
-impl Admitted {
-    pub fn as_parent(&self) -> Option<&Parent> {
-        self.children.get()?.parent.as_deref()
-    }
-
-    /// From 1.
-    pub fn next_nested(&self) -> usize {
-        self.nested_calls.fetch_add(1, Ordering::Relaxed) + 1
-    }
-}
-
-#[derive(Default)]
-pub struct CallKeys {
-    pub own: Option<Key>,
-    pub turn: Option<Key>,
-    /// With the names of the arguments that it comes from.
-    pub business: Option<(Key, Vec<String>)>,
-    /// The key as the skill and its upstream see it.
-    pub forwarded: Option<String>,
-    /// A skill that requires a key runs without one: its client cannot send any, or its root has one.
-    pub is_waived: bool,
-}
-
-impl CallKeys {
-    pub fn is_keyed(&self) -> bool {
-        self.own.is_some() || self.business.is_some()
-    }
 }
 
 /// What a call's name refers to.
@@ -97,86 +49,27 @@ pub struct Named<'a> {
 impl CallPath {
     pub(super) async fn admit(&self, invocation: &mut Invocation, mut call: Call) -> Result<Admission, Failure> {
         let (origin, catalog) = (invocation.origin.clone(), invocation.catalog.clone());
-        let (caller, limits) = (&origin.caller, &self.parts.config.limits);
+        let caller = &origin.caller;
+        call.unwrap_lazy(self.parts.config.limits.nesting, &mut invocation.record.repairs);
+        let sent_name = std::mem::take(&mut call.skill);
+        let named = self.look_up(&catalog, &sent_name, &mut invocation.record.repairs);
 
-        // Describe the call first, so that even a refusal's record is complete and masked.
-        call.unwrap_lazy(limits.nesting, &mut invocation.record.repairs);
-        let named = self.look_up(&catalog, &call.skill, &mut invocation.record.repairs);
-        let found = named.skill.map(Arc::as_ref);
-        call.dry_run |= found
-            .is_some_and(|skill| matches!(skill.run, Run::Draft) || call.spares_writes && skill.is_possible_write());
-        invocation.name(named.own_name.unwrap_or(named.name), named.skill);
-        invocation.result_chars = Some(found.and_then(|skill| skill.result_chars).unwrap_or(limits.result_chars));
-        let mut arguments = invocation.take_arguments(&named, std::mem::take(&mut call.arguments), limits.nesting);
-        let argument_key = arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(keys::ARGUMENT));
-        let sent_key = sent_key(&call.keying, call.key.take(), argument_key);
-        invocation.record.idempotency_key = sent_key.as_deref().map(|key| text::clip(key, keys::MAX_CHARS).into());
+        // First, so that even a refusal's record is complete and masked.
+        let arguments = self.describe(invocation, &mut call, &named);
+        self.authorize(&origin, &mut call, &named)?;
 
-        // Authorize.
-        caller.require(Role::Agent)?;
-        self.allow(caller, named.own_name)?;
-        match (&origin.parent, named.own_name) {
-            (None, name) => self.rate_limits.check(caller, name)?,
-            (Some(_), name) => name.map_or(Ok(()), |name| self.rate_limits.check_skill(caller, name))?,
-        }
-        call.refusal.take().map_or(Ok(()), Err)?;
-        sent_key.as_deref().map_or(Ok(()), keys::check)?;
-        self.parts.store.check()?;
-
-        // Look up the key before the skill, so that a result outlives edits to its skill.
-        let mut keys = match (sent_key.filter(|_| !call.dry_run), &call.keying, &arguments) {
-            (Some(sent), Keying::Turn { position, fingerprint, .. }, _) => {
-                let turn = self.keys.sent(&caller.name, &sent, fingerprint.clone());
-                let own = Some(self.keys.at_position(&turn, *position));
-                CallKeys { own, turn: Some(turn), forwarded: Some(format!("{sent}#{position}")), ..CallKeys::default() }
-            }
-            (Some(sent), _, Ok(arguments)) => {
-                let fingerprint =
-                    self.keys.hmac(|mac| mac.text("call").text(&skill::tool_name(named.name)).object(arguments));
-                CallKeys {
-                    own: Some(self.keys.sent(&caller.name, &sent, fingerprint)),
-                    forwarded: Some(sent),
-                    ..CallKeys::default()
-                }
-            }
-            _ => CallKeys::default(),
-        };
-        keys.is_waived =
-            origin.parent.as_ref().map_or(matches!(call.keying, Keying::Optional), |parent| parent.is_covered);
-        let mut holding = Holding::default();
+        // Before the skill is resolved, so that a result outlives edits to its skill.
+        let (mut keys, mut holding) = (self.sent_keys(&origin, &mut call, &named, &arguments), Holding::default());
         if let Standing::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
             return self.repeat(&catalog, caller, earlier);
         }
 
-        // Resolve, normalize and validate.
         let skill = self.resolve(&catalog, caller, &named)?;
-        let arguments = skill.parameters.accept(arguments?, limits.nesting, &mut invocation.record.repairs)?;
-        if skill.sensitive_names().next().is_some() {
-            // Defaults and repairs can bring values that were not sent.
-            invocation.conceal(skill.mask(&mut arguments.clone()));
-        }
-        if !invocation.record.repairs.is_empty() {
-            invocation.record.normalized = arguments.clone();
-            skill.mask(&mut invocation.record.normalized);
-        }
-        let owner = match self.parts.builtins.script_owner(&skill, &arguments, &catalog, caller)? {
-            Some(owner) => {
-                invocation.stamp(&owner);
-                self.rate_limits.check_skill(caller, &owner.name)?;
-                owner
-            }
-            None => skill.clone(),
-        };
+        let arguments = self.accept(invocation, &skill, arguments?)?;
+        let owner = self.owner(invocation, &skill, &arguments)?;
         resolve::allow_steps(caller, &skill)?;
-        if let (Some(parent), Keying::Child { place }) = (&origin.parent, &call.keying) {
-            let generation = |name: &String| (name.clone(), self.upstreams.generation(name));
-            let skills = (!owner.revision.is_empty()).then(|| (owner.name.clone(), owner.revision.clone()));
-            let upstreams = owner.depends_on.iter().map(generation).collect();
-            parent.follow(&Trail { skills: skills.into_iter().collect(), upstreams, ..Trail::default() });
-            parent.admit(&skill, &owner, limits)?;
-            invocation.record.approval = parent.approval.clone().filter(|_| owner.confirmation_required);
-            keys.forwarded = skill.is_possible_write().then(|| format!("{}#{place}", parent.key));
-            invocation.record.idempotency_key = keys.forwarded.clone();
+        if let Keying::Child { place } = &call.keying {
+            keys.forwarded = self.admit_child(invocation, &skill, &owner, place)?;
         }
         let secrets = match self.parts.grants.secrets(&owner, &caller.project) {
             Err(_) if call.dry_run && self.parts.config.evaluates => BTreeMap::new(),
@@ -224,6 +117,101 @@ impl CallPath {
             Standing::Taken(earlier) => self.repeat(&catalog, caller, earlier),
             Standing::Ours => Ok(Admission::Run(admitted)),
         }
+    }
+
+    /// Fills in the record, settles `call.key` and `call.dry_run`, and decodes the arguments.
+    fn describe(&self, invocation: &mut Invocation, call: &mut Call, named: &Named) -> Decoded {
+        let (found, limits) = (named.skill.map(Arc::as_ref), &self.parts.config.limits);
+        call.dry_run |= found
+            .is_some_and(|skill| matches!(skill.run, Run::Draft) || call.spares_writes && skill.is_possible_write());
+        invocation.name(named.own_name.unwrap_or(named.name), named.skill);
+        invocation.result_chars = Some(found.and_then(|skill| skill.result_chars).unwrap_or(limits.result_chars));
+        let mut arguments = invocation.take_arguments(named, call.arguments.take(), limits.nesting);
+        let argument_key = arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(keys::ARGUMENT));
+        call.key = sent_key(&call.keying, call.key.take(), argument_key);
+        invocation.record.idempotency_key = call.key.as_deref().map(|key| text::clip(key, keys::MAX_CHARS).into());
+        arguments
+    }
+
+    fn authorize(&self, Origin { caller, parent, .. }: &Origin, call: &mut Call, named: &Named) -> Result<(), Failure> {
+        caller.require(Role::Agent)?;
+        self.allow(caller, named.own_name)?;
+        match (parent, named.own_name) {
+            (None, name) => self.rate_limits.check(caller, name)?,
+            (Some(_), name) => name.map_or(Ok(()), |name| self.rate_limits.check_skill(caller, name))?,
+        }
+        call.refusal.take().map_or(Ok(()), Err)?;
+        call.key.as_deref().map_or(Ok(()), keys::check)?;
+        Ok(self.parts.store.check()?)
+    }
+
+    fn sent_keys(
+        &self,
+        Origin { caller, parent, .. }: &Origin,
+        call: &mut Call,
+        named: &Named,
+        arguments: &Decoded,
+    ) -> CallKeys {
+        let is_waived = parent.as_ref().map_or(matches!(call.keying, Keying::Optional), |parent| parent.is_covered);
+        let none = CallKeys { is_waived, ..CallKeys::default() };
+        match (call.key.take().filter(|_| !call.dry_run), &call.keying, arguments) {
+            (Some(sent), Keying::Turn { position, fingerprint, .. }, _) => {
+                let turn = self.keys.sent(&caller.name, &sent, fingerprint.clone());
+                let own = Some(self.keys.at_position(&turn, *position));
+                CallKeys { own, turn: Some(turn), forwarded: Some(format!("{sent}#{position}")), ..none }
+            }
+            (Some(sent), _, Ok(arguments)) => {
+                let fingerprint =
+                    self.keys.hmac(|mac| mac.text("call").text(&skill::tool_name(named.name)).object(arguments));
+                CallKeys { own: Some(self.keys.sent(&caller.name, &sent, fingerprint)), forwarded: Some(sent), ..none }
+            }
+            _ => none,
+        }
+    }
+
+    /// Normalizes and validates.
+    fn accept(&self, invocation: &mut Invocation, skill: &Skill, sent: Map<String, Value>) -> Result<Value, Failure> {
+        let arguments =
+            skill.parameters.accept(sent, self.parts.config.limits.nesting, &mut invocation.record.repairs)?;
+        if skill.sensitive_names().next().is_some() {
+            // Defaults and repairs can bring values that were not sent.
+            invocation.conceal(skill.mask(&mut arguments.clone()));
+        }
+        if !invocation.record.repairs.is_empty() {
+            invocation.record.normalized = arguments.clone();
+            skill.mask(&mut invocation.record.normalized);
+        }
+        Ok(arguments)
+    }
+
+    fn owner(&self, invocation: &mut Invocation, skill: &Arc<Skill>, arguments: &Value) -> Result<Arc<Skill>, Failure> {
+        let Some(owner) =
+            self.parts.builtins.script_owner(skill, arguments, &invocation.catalog, &invocation.origin.caller)?
+        else {
+            return Ok(skill.clone());
+        };
+        invocation.stamp(&owner);
+        self.rate_limits.check_skill(&invocation.origin.caller, &owner.name)?;
+        Ok(owner)
+    }
+
+    /// Asks the parent, and returns the key that a possible write gets from it.
+    fn admit_child(
+        &self,
+        invocation: &mut Invocation,
+        skill: &Skill,
+        owner: &Skill,
+        place: &str,
+    ) -> Result<Option<String>, Failure> {
+        let parent = invocation.origin.parent.as_ref().expect("a child has a parent");
+        let generation = |name: &String| (name.clone(), self.upstreams.generation(name));
+        let skills = (!owner.revision.is_empty()).then(|| (owner.name.clone(), owner.revision.clone()));
+        let upstreams = owner.depends_on.iter().map(generation).collect();
+        parent.follow(&Trail { skills: skills.into_iter().collect(), upstreams, ..Trail::default() });
+        parent.admit(skill, owner, &self.parts.config.limits)?;
+        invocation.record.approval = parent.approval.clone().filter(|_| owner.confirmation_required);
+        invocation.record.idempotency_key = skill.is_possible_write().then(|| format!("{}#{place}", parent.key));
+        Ok(invocation.record.idempotency_key.clone())
     }
 
     fn cache_key(&self, origin: &Origin, skill: &Skill, arguments: &Value) -> cache::Key {

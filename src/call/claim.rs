@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     CallPath, Invocation,
-    admit::{Admitted, CallKeys},
+    admitted::{Admitted, CallKeys},
     cache::Found,
     keys::{self, Hold},
     lease::Lease,
@@ -49,6 +49,13 @@ impl Holding {
     }
 }
 
+impl Admitted {
+    /// The skill, if it runs one call at a time across replicas.
+    pub fn lock(&self) -> Option<&str> {
+        (self.skill.is_possible_write() && stated_concurrency(&self.owner) == Some(1)).then_some(&self.owner.name)
+    }
+}
+
 impl CallPath {
     /// Waits briefly for a call that is running under one of the same keys.
     pub(super) async fn await_keys(
@@ -79,7 +86,7 @@ impl CallPath {
         let mut pause = Duration::from_millis(4);
         loop {
             *hold = hold.take().or_else(|| self.keys.hold(key));
-            let earlier = match Box::pin(store.key_holder(key)).await? {
+            let earlier = match store.key_holder(key).await? {
                 Some((fingerprint, Some(id))) if fingerprint == key.fingerprint => {
                     Box::pin(store.find(&id)).await?.map(Box::new)
                 }
@@ -107,7 +114,6 @@ impl CallPath {
         admitted: &mut Admitted,
     ) -> Result<Standing, Failure> {
         let (owner, possible_write) = (admitted.owner.clone(), admitted.skill.is_possible_write());
-        let lock = (possible_write && stated_concurrency(&owner) == Some(1)).then_some(owner.name.as_str());
         let needs_approval = owner.confirmation_required && invocation.origin.parent.is_none();
         let is_plain_read =
             !possible_write && !admitted.keys.is_keyed() && !needs_approval && invocation.answer_at.is_none();
@@ -130,7 +136,7 @@ impl CallPath {
                 return Ok(Standing::Ours);
             }
             loop {
-                match Box::pin(self.commit_claim(invocation, admitted, lock)).await? {
+                match Box::pin(self.commit_claim(invocation, admitted)).await? {
                     Claimed::Yes => return Ok(Standing::Ours),
                     Claimed::OtherTurn => return Err(keys::reused()),
                     Claimed::Locked => Box::pin(self.await_lock(invocation, &owner, queue_until)).await?,
@@ -175,7 +181,7 @@ impl CallPath {
 
         // Where the skill states no limit, the runtime's own bounds a child.
         if origin.parent.is_none() || stated.is_some() {
-            let limit = stated.unwrap_or_else(|| self.parts.runtime.default_concurrency(skill));
+            let limit = stated.unwrap_or_else(|| self.parts.runtime.default_slots(skill));
             let own = holder(Arc::from(&*skill.name), origin.parent.is_none());
             holding.slots.push(self.slots.acquire(own, limit, &holding.contested, by).await.map_err(refused)?);
             holding.contested.extend(stated.map(|_| Arc::from(&*skill.name)));
@@ -238,30 +244,20 @@ impl CallPath {
         }
     }
 
-    async fn commit_claim(
-        &self,
-        invocation: &mut Invocation,
-        admitted: &mut Admitted,
-        lock: Option<&str>,
-    ) -> Result<Claimed, Failure> {
+    async fn commit_claim(&self, invocation: &mut Invocation, admitted: &mut Admitted) -> Result<Claimed, Failure> {
         self.parts.store.check()?;
         if invocation.is_overdue() {
             return Err(no_slot(invocation, &admitted.owner, NoSlot::TimedOut));
         }
         let lease = Lease::starting_now(self.parts.config.calls.lease);
-        // From its commit on, the skill may run without another word to the database.
-        let mut running = invocation.storable().into_owned();
-        (running.executed, running.attempts) = (true, 1);
-        running.key_id = admitted.keys.own.as_ref().map(|key| key.id.clone());
-        let business_key = admitted.keys.business.as_ref().map(|(key, _)| key);
-        running.business_key_id = business_key.map(|key| key.id.clone());
+        let (record, business_key) = (invocation.storable(), admitted.keys.business.as_ref().map(|(key, _)| key));
         let claim = Claim {
             business_key,
-            record: &running,
+            record: &record,
             spends_approval: invocation.origin.parent.is_none(),
             key: admitted.keys.own.as_ref(),
             turn: admitted.keys.turn.as_ref(),
-            lock,
+            lock: admitted.lock(),
             possible_write: admitted.skill.is_possible_write(),
             lease: lease.length,
         };
@@ -273,8 +269,8 @@ impl CallPath {
         match claimed {
             Claimed::Yes => {
                 admitted.holding.lease = Some(lease);
-                (invocation.record.key_id, invocation.record.business_key_id) =
-                    (running.key_id, running.business_key_id);
+                invocation.record.key_id = admitted.keys.own.as_ref().map(|key| key.id.clone());
+                invocation.record.business_key_id = business_key.map(|key| key.id.clone());
             }
             Claimed::Locked => {}
             _ if invocation.origin.parent.is_some() => {}

@@ -106,11 +106,11 @@ impl Invocation {
         match named.skill.filter(|skill| skill.name != builtin::CALL) {
             Some(skill) if skill.sensitive_names().next().is_none() => {}
             Some(skill) if copy.is_object() => self.conceal(skill.mask(&mut copy)),
-            Some(_) => copy = schema::MASK.into(),
+            Some(_) => copy = text::MASK.into(),
             // A skill that does not load may have any argument that is sensitive.
             None if named.own_name.is_some() && named.skill.is_none() => match &mut copy {
-                Value::Object(fields) => fields.values_mut().for_each(|field| *field = schema::MASK.into()),
-                other => *other = schema::MASK.into(),
+                Value::Object(fields) => fields.values_mut().for_each(|field| *field = text::MASK.into()),
+                other => *other = text::MASK.into(),
             },
             // With no schema to go by, as after a slip in the name, hide whatever any skill calls sensitive.
             None => self.conceal(schema::mask_by_name(&mut copy, self.catalog.sensitive_names())),

@@ -57,10 +57,10 @@ impl Keys {
         Self { mac: Hmac::new_from_slice(key.as_bytes()).expect("HMAC takes any key"), held: Arc::default() }
     }
 
-    pub fn hmac(&self, write: impl FnOnce(&mut Parts) -> &mut Parts) -> String {
-        let mut parts = Parts(self.mac.clone());
-        write(&mut parts);
-        hex::encode(parts.0.finalize().into_bytes())
+    pub fn hmac(&self, write: impl FnOnce(&mut Input) -> &mut Input) -> String {
+        let mut input = Input(self.mac.clone());
+        write(&mut input);
+        hex::encode(input.0.finalize().into_bytes())
     }
 
     /// A key that the caller sent, for one call or for a whole turn.
@@ -112,9 +112,9 @@ impl Drop for Hold {
 
 /// The input of an HMAC. Every part carries its length, so that no two sequences of parts give the same bytes.
 /// Stored keys depend on this encoding: it can never change.
-pub struct Parts(Hmac<Sha256>);
+pub struct Input(Hmac<Sha256>);
 
-impl Parts {
+impl Input {
     pub fn text(&mut self, text: &str) -> &mut Self {
         self.tag(b's', text.len()).0.update(text.as_bytes());
         self
@@ -143,7 +143,7 @@ impl Parts {
     pub fn object(&mut self, fields: &Map<String, Value>) -> &mut Self {
         let mut fields: Vec<_> = fields.iter().collect();
         fields.sort_unstable_by_key(|(name, _)| *name);
-        fields.iter().fold(self.tag(b'o', fields.len()), |parts, (name, value)| parts.text(name).value(value))
+        fields.iter().fold(self.tag(b'o', fields.len()), |input, (name, value)| input.text(name).value(value))
     }
 
     fn tag(&mut self, kind: u8, length: usize) -> &mut Self {
@@ -161,7 +161,7 @@ fn without_trailing_zeros(digits: &str) -> &str {
 pub fn check(key: &str) -> Result<(), Failure> {
     if key.trim().is_empty() || key.chars().nth(MAX_CHARS).is_some() {
         let message = format!("An idempotency key must have 1 to {MAX_CHARS} characters. A UUID works well.");
-        return Err(Failure::new(Code::InvalidRequest, message));
+        return Err(Failure::invalid(message));
     }
     Ok(())
 }

@@ -8,6 +8,7 @@
 //! ```
 
 mod admit;
+mod admitted;
 mod cache;
 mod claim;
 mod invocation;

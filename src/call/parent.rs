@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Call, CallPath, Invocation, Keying, Origin, admit::Admitted};
+use super::{Call, CallPath, Invocation, Keying, Origin, admitted::Admitted};
 use crate::{
     config::Limits,
     envelope::{Code, Envelope, Failure},

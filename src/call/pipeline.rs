@@ -13,7 +13,7 @@ use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use serde_json::{Value, json};
 use tokio::{task::block_in_place, time::Instant};
 
-use super::{Call, CallPath, Invocation, admit::Admitted};
+use super::{Call, CallPath, Invocation, admitted::Admitted};
 use crate::{
     config::Limits,
     envelope::{Code, Envelope, Failure, Meta},
@@ -160,7 +160,7 @@ impl<'a> Run<'a> {
                 block_in_place(|| items.iter().enumerate().map(|item| arguments(Some(item))).collect::<Result<_, _>>())
                     .map(Calls::Each)
             }
-            other => Err(mistake(&format!("`for_each` needs a list, and got {}", result::type_name(&other)))),
+            other => Err(mistake(&format!("`for_each` needs a list, and got {}", crate::json::type_name(&other)))),
         }
     }
 

@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{
     Call, CallPath, Invocation,
-    admit::Admitted,
+    admitted::Admitted,
     cache::{Found, Shared},
     keys,
     parent::Trail,
@@ -36,18 +36,20 @@ impl CallPath {
             let key = admitted.keys.forwarded.as_ref().unwrap_or(&invocation.record.id);
             admitted.arguments[keys::ARGUMENT] = key.as_str().into();
         }
-        let (mut reply, mut tally) = (invocation.reply.take(), Tally::default());
+        let (mut reply, mut progress) = (invocation.reply.take(), Progress::default());
         let mut ran = tokio::select! {
             biased;
             cause = self.watch(invocation, admitted, &mut reply) => {
                 Outcome::Lost(Failure::interrupted(cause, &invocation.record.id, admitted.skill.is_possible_write())).into()
             }
-            ran = self.share_or_attempt(invocation, admitted, &mut tally) => ran,
+            ran = self.share_or_attempt(invocation, admitted, &mut progress) => ran,
         };
         invocation.reply = reply;
         let record = &mut invocation.record;
-        record.executed = tally.shared.is_none() && (tally.started || !matches!(ran.outcome, Outcome::NotStarted(_)));
-        (record.attempts, record.cached) = (tally.attempts, tally.shared.is_some() && ran.outcome.failure().is_none());
+        record.executed =
+            progress.shared.is_none() && (progress.started || !matches!(ran.outcome, Outcome::NotStarted(_)));
+        (record.attempts, record.cached) =
+            (progress.attempts, progress.shared.is_some() && ran.outcome.failure().is_none());
 
         let wrote_nothing = admitted.as_parent().is_none_or(|parent| parent.end(&mut ran.outcome));
         admitted.changed_nothing =
@@ -55,14 +57,14 @@ impl CallPath {
         invocation
             .sensitive
             .extend(admitted.as_parent().iter().flat_map(|parent| parent.below().trail.sensitive.clone()));
-        invocation.sensitive.extend(tally.shared.iter().flat_map(|shared| shared.trail.sensitive.clone()));
+        invocation.sensitive.extend(progress.shared.iter().flat_map(|shared| shared.trail.sensitive.clone()));
         if let Some(parent) = &invocation.origin.parent {
             parent.note(invocation, &admitted.skill, &ran.outcome);
         }
         if admitted.skill.is_possible_write() && invocation.record.executed {
             self.upstreams.written(&admitted.owner.depends_on);
         }
-        Ran { logs: tally.logs, ..ran }
+        Ran { logs: progress.logs, ..ran }
     }
 
     /// Uses the result of the same read if there is one, and otherwise offers its own.
@@ -70,7 +72,7 @@ impl CallPath {
         self: &Arc<Self>,
         invocation: &Invocation,
         admitted: &Admitted,
-        tally: &mut Tally,
+        progress: &mut Progress,
     ) -> Ran {
         let skill = &admitted.skill;
         let found = match &admitted.shared {
@@ -80,7 +82,7 @@ impl CallPath {
         };
         let flight = match found {
             Found::Shared(shared) => {
-                tally.shared = Some(shared.clone());
+                progress.shared = Some(shared.clone());
                 invocation.origin.parent.iter().for_each(|parent| parent.follow(&shared.trail));
                 return shared.outcome().into();
             }
@@ -90,7 +92,7 @@ impl CallPath {
             Found::Nothing => None,
             Found::Flight(flight) => Some(flight),
         };
-        let mut ran = self.attempts(invocation, admitted, tally).await;
+        let mut ran = self.attempts(invocation, admitted, progress).await;
         // One caller's deadline is not the others'.
         if let Some(flight) = flight.filter(|_| !invocation.is_overdue()) {
             // A secret may be replaced while its old value is cached.
@@ -151,7 +153,7 @@ impl CallPath {
         }
     }
 
-    async fn attempts(self: &Arc<Self>, invocation: &Invocation, admitted: &Admitted, tally: &mut Tally) -> Ran {
+    async fn attempts(self: &Arc<Self>, invocation: &Invocation, admitted: &Admitted, progress: &mut Progress) -> Ran {
         let config = &self.parts.config;
         let usual = if admitted.skill.pipeline().is_some() { PIPELINE_TIMEOUT } else { config.calls.timeout };
         let limit = admitted.owner.timeout.unwrap_or(usual);
@@ -159,11 +161,11 @@ impl CallPath {
         let retries = if is_read { admitted.skill.retries.unwrap_or(config.calls.retries) } else { 0 };
         let deadline = invocation.deadline.filter(|_| is_read);
         loop {
-            tally.attempts += 1;
+            progress.attempts += 1;
             let mut ran = match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
-                None => self.attempt(invocation, admitted, tally.attempts, limit).await,
+                None => self.attempt(invocation, admitted, progress.attempts, limit).await,
                 Some(left) => {
-                    let attempt = Box::pin(self.attempt(invocation, admitted, tally.attempts, limit.min(left)));
+                    let attempt = Box::pin(self.attempt(invocation, admitted, progress.attempts, limit.min(left)));
                     let mut ran =
                         timeout(left + GRACE, attempt).await.unwrap_or_else(|_| Outcome::Lost(overdue()).into());
                     if invocation.is_overdue() && matches!(ran.outcome, Outcome::Lost(_)) {
@@ -172,7 +174,7 @@ impl CallPath {
                     ran
                 }
             };
-            tally.add(&mut ran, config.limits.logs.as_u64() as usize);
+            progress.add(&mut ran, config.limits.logs.as_u64() as usize);
             // Children have counted their own attempts, and have had their own retries.
             let (mut upstreams, mut has_given_up) = (admitted.owner.own_upstreams().to_vec(), false);
             if let Some(below) = admitted.as_parent().map(|parent| parent.below()) {
@@ -184,10 +186,10 @@ impl CallPath {
             }
             let is_hopeless = has_given_up || self.upstreams.check(&upstreams).is_err();
             let Some(failure) = ran.outcome.failure().filter(|_| !is_hopeless) else { return ran };
-            let backoff = config.calls.retry_delay.saturating_mul(1 << (tally.attempts - 1).min(6));
+            let backoff = config.calls.retry_delay.saturating_mul(1 << (progress.attempts - 1).min(6));
             let asked = failure.retry_after().unwrap_or_default();
             // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
-            if tally.attempts > retries || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
+            if progress.attempts > retries || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
                 return ran;
             }
             let pause = backoff.mul_f64(0.5 + fastrand::f64()).max(asked);
@@ -248,7 +250,7 @@ impl CallPath {
 
 /// What the attempts so far add up to. It outlives them, should they be interrupted.
 #[derive(Default)]
-struct Tally {
+struct Progress {
     attempts: u32,
     started: bool,
     /// Another call's result, which was used instead.
@@ -256,7 +258,7 @@ struct Tally {
     logs: String,
 }
 
-impl Tally {
+impl Progress {
     fn add(&mut self, ran: &mut Ran, max_bytes: usize) {
         self.started |= !matches!(ran.outcome, Outcome::NotStarted(_));
         if self.logs.is_empty() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::{CallPath, Invocation, admit::Admitted, claim::LOCK_POLL};
+use super::{CallPath, Invocation, admitted::Admitted, claim::LOCK_POLL};
 use crate::{
     envelope::{Code, Envelope, Failure, Meta},
     runtime::{File, Outcome, Ran},
@@ -89,21 +89,27 @@ impl CallPath {
             return self.answer(invocation, result).await;
         }
         invocation.conclude(result, &self.parts.telemetry);
-        let closing = self.parts.store.closing(&invocation.storable(), files, ending);
-        Box::pin(self.finish(invocation, &closing, possible_write && ending != Ending::Undone)).await;
+        let closing = Closing::new(&invocation.storable(), files, ending);
+        Box::pin(self.finish(invocation, &admitted, &closing, possible_write && ending != Ending::Undone)).await;
         // Held until now, so that slots bound how many outcomes wait for a database that is down.
         drop(admitted);
     }
 
     /// Keeps trying for as long as the gateway lives, since the outcome exists nowhere else.
-    async fn finish(&self, invocation: &mut Invocation, closing: &Closing, may_have_written: bool) {
+    async fn finish(
+        &self,
+        invocation: &mut Invocation,
+        admitted: &Admitted,
+        closing: &Closing,
+        may_have_written: bool,
+    ) {
         let record = std::mem::take(&mut invocation.record);
         let unrecorded = |cause: &str| {
             let failure = Failure::new(Code::OutcomeUnknown, cause).in_doubt(&record.id);
             Envelope::new(Err(failure), Meta { extra: None, ..record.meta() })
         };
         let finished = loop {
-            match self.parts.store.finish(closing).await {
+            match self.parts.store.finish(closing, admitted.keys.own.as_ref(), admitted.lock()).await {
                 Ok(finished) => break finished,
                 Err(_) if may_have_written => {
                     invocation.reply(unrecorded("The call's outcome could not be recorded yet."))

@@ -10,14 +10,17 @@ use std::{
 };
 
 use super::{
-    job::{Backoff, Job, blocking},
+    job::{Backoff, Job},
     scan::{Place, Root},
     stages::{Revision, Stages},
     view::Catalog,
 };
-use crate::store::{
-    Store,
-    revisions::{ArchivePart, HEARTBEAT, LastGood, Served},
+use crate::{
+    store::{
+        Store,
+        revisions::{ArchivePart, HEARTBEAT, LastGood, Served},
+    },
+    task::blocking,
 };
 
 /// How often a replica with nothing to repair reads the store, and deletes what is no longer needed there.

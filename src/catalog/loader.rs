@@ -17,7 +17,6 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     Gate,
     git::Checkout,
-    job::blocking,
     ledger::Ledger,
     reconcile::{Published, Reconciler, Rescan},
     roots::Roots,
@@ -26,7 +25,7 @@ use super::{
     stages::Stages,
     view::Catalog,
 };
-use crate::{config::Config, runtime::Runtime, store::Store, trust::Grants};
+use crate::{config::Config, runtime::Runtime, store::Store, task::blocking, trust::Grants};
 
 /// Skills that are read from the mount at once.
 const READERS: usize = 4;

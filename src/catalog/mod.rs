@@ -4,7 +4,7 @@
 //! After its `clearance`, `reconcile` hands out `names`, swaps in a new `view`, and has the `ledger` tell the store.
 
 mod clearance;
-pub mod git;
+mod git;
 mod job;
 mod ledger;
 mod links;
@@ -13,6 +13,7 @@ mod loader;
 mod mount;
 mod names;
 mod reconcile;
+pub mod resolve;
 mod roots;
 mod scan;
 mod scanner;
@@ -22,6 +23,5 @@ mod stages;
 mod view;
 
 pub use clearance::Gate;
-pub use job::blocking;
 pub use loader::Loader;
 pub use view::{Catalog, Entry, Problem, Status};

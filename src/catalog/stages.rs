@@ -7,7 +7,7 @@ use tokio::sync::{Notify, Semaphore, SetOnce};
 
 use super::{
     Catalog, Gate,
-    job::{Job, blocking},
+    job::Job,
     listing::Listing,
     mount::Probes,
     scan::Found,
@@ -18,6 +18,7 @@ use crate::{
     runtime::Runtime,
     skill::{Diagnostic, NOTHING_TO_RUN, Skill, Snapshot, injection, manifest},
     store::{Store, revisions::LastGood},
+    task::blocking,
     trust::Grants,
 };
 

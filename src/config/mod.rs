@@ -45,7 +45,7 @@ impl Config {
         (self.oidc, self.rate_limits, self.approvals.webhook_url) = (Vec::new(), Vec::new(), None);
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn defaults() -> Self {
         serde_json::from_value(defaults()).unwrap()
     }

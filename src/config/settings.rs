@@ -166,6 +166,7 @@ pub struct Routing {
     pub model: String,
     pub endpoint: Option<Hidden>,
     pub batch: NonZeroUsize,
+    #[cfg_attr(not(feature = "embeddings"), expect(dead_code, reason = "only a local model is downloaded"))]
     pub hub: String,
     pub api_key: Option<Hidden>,
     pub cache_dir: Option<PathBuf>,

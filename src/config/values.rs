@@ -65,7 +65,7 @@ impl Hidden {
 
 impl fmt::Debug for Hidden {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("***")
+        formatter.write_str(crate::text::MASK)
     }
 }
 

@@ -5,7 +5,12 @@ use std::convert::Infallible;
 use axum::{extract::FromRequestParts, http::request::Parts};
 use serde_json::{Map, Value, json};
 
-use crate::{json, schema::tree, skill::Skill, template::text_of};
+use crate::{
+    json::{self, one_or_many},
+    schema::tree,
+    skill::Skill,
+    template::text_of,
+};
 
 /// For a skill that declares no parameters, all its arguments as JSON.
 const WHOLE: &str = "arguments";
@@ -100,6 +105,6 @@ pub fn arguments(skill: &Skill, sent: &Fields, nesting: usize) -> Value {
 fn is_only_text(schema: &Value) -> bool {
     let choices = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
     let types = choices.map_or(vec![&schema["type"]], |all| all.iter().map(|choice| &choice["type"]).collect());
-    let each = types.into_iter().flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
+    let each = types.into_iter().flat_map(one_or_many);
     each.filter(|it| *it != "null").all(|it| it == "string")
 }

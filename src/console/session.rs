@@ -167,7 +167,7 @@ pub async fn sign_in(
         let key = fields.text("key").trim();
         authenticate(&gateway, &headers, Some(key)).await?;
         let sealed = Some(seal.close(COOKIE, key)).filter(|sealed| sealed.len() <= LONGEST_COOKIE);
-        sealed.ok_or_else(|| request::invalid("That token is too long for a cookie. Sign in with an API key."))
+        sealed.ok_or_else(|| Failure::invalid("That token is too long for a cookie. Sign in with an API key."))
     };
     match cookie.await {
         Ok(sealed) => (set_cookie(&sealed, LIFETIME, &headers), Redirect::to(&next)).into_response(),

@@ -15,7 +15,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     App,
-    request::{self, Query, invalid},
+    request::{self, Query},
 };
 use crate::{
     call::{Call, Origin},
@@ -165,7 +165,7 @@ impl Fields {
     fn read(&mut self, body: Value) -> Result<(), Failure> {
         const SHAPE: &str = "Send {\"skill\": NAME, \"arguments\": {...}}, or a model's output to /invoke?provider=P.";
         let Value::Object(fields) = body else {
-            return Err(invalid(format!("The body must be a JSON object. {SHAPE}")));
+            return Err(Failure::invalid(format!("The body must be a JSON object. {SHAPE}")));
         };
         let mut problem = None;
         for (name, value) in fields {
@@ -189,7 +189,7 @@ impl Fields {
             }
         }
         let problem = problem.or_else(|| self.skill.is_empty().then(|| format!("`skill` is missing. {SHAPE}")));
-        problem.map_or(Ok(()), |problem| Err(invalid(problem)))
+        problem.map_or(Ok(()), |problem| Err(Failure::invalid(problem)))
     }
 }
 

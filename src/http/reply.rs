@@ -58,7 +58,7 @@ pub async fn no_route(uri: Uri) -> Failure {
 pub async fn wrong_method(method: Method, uri: Uri) -> impl IntoResponse {
     let (method, path) = (clip(method.as_str(), 20), clip(uri.path(), 100));
     let message = format!("{path} does not take {method}. The `Allow` header lists what it takes.");
-    (StatusCode::METHOD_NOT_ALLOWED, Failure::new(Code::InvalidRequest, message))
+    (StatusCode::METHOD_NOT_ALLOWED, Failure::invalid(message))
 }
 
 pub fn panicked(_: Box<dyn Any + Send>) -> Response {

@@ -30,10 +30,6 @@ const LONGEST_WAIT: Duration = Duration::from_mins(5);
 /// How long the rest of a refused body is read and dropped.
 const LINGER: Duration = Duration::from_secs(5);
 
-pub fn invalid(message: impl Into<String>) -> Failure {
-    Failure::new(Code::InvalidRequest, message)
-}
-
 impl FromRequestParts<Arc<Gateway>> for Caller {
     type Rejection = Failure;
 
@@ -52,7 +48,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
         query.map(|query| Self(query.0)).map_err(|rejection| {
             let text = rejection.body_text();
             let cause = text.split_once(": ").map_or(&*text, |(_, cause)| cause);
-            invalid(format!("The query string is wrong: {}.", clip(cause, 400)))
+            Failure::invalid(format!("The query string is wrong: {}.", clip(cause, 400)))
         })
     }
 }
@@ -64,7 +60,7 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
         let path = axum::extract::Path::from_request_parts(parts, state).await;
-        path.map(|path| Self(path.0)).map_err(|rejection| invalid(rejection.body_text()))
+        path.map(|path| Self(path.0)).map_err(|rejection| Failure::invalid(rejection.body_text()))
     }
 }
 
@@ -79,14 +75,15 @@ pub struct Wait {
 impl Wait {
     pub fn duration(&self) -> Result<Duration, Failure> {
         let wait = Duration::try_from_secs_f64(self.wait.unwrap_or_default());
-        wait.map(|wait| wait.min(LONGEST_WAIT)).map_err(|_| invalid("`wait` must be a number of seconds, such as 30."))
+        wait.map(|wait| wait.min(LONGEST_WAIT))
+            .map_err(|_| Failure::invalid("`wait` must be a number of seconds, such as 30."))
     }
 }
 
 /// The size of a page.
 pub fn limit(asked: Option<u32>) -> Result<u32, Failure> {
     match asked {
-        Some(0) => Err(invalid("`limit` must be at least 1.")),
+        Some(0) => Err(Failure::invalid("`limit` must be at least 1.")),
         asked => Ok(asked.unwrap_or(50).min(1000)),
     }
 }
@@ -97,7 +94,7 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), F
     let mut label = |name: &str| {
         let label = text(headers, name).and_then(|label| match label {
             Some(label) if label.chars().count() > LONGEST_LABEL => {
-                Err(invalid(format!("The header {name} may have at most {LONGEST_LABEL} characters.")))
+                Err(Failure::invalid(format!("The header {name} may have at most {LONGEST_LABEL} characters.")))
             }
             label => Ok(label.filter(|label| !label.is_empty()).map(String::from)),
         });
@@ -114,9 +111,11 @@ pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, F
     let mut values = headers.get_all(name).into_iter();
     let Some(value) = values.next() else { return Ok(None) };
     if values.any(|other| other != value) {
-        return Err(invalid(format!("The header {name} is given twice, with different values.")));
+        return Err(Failure::invalid(format!("The header {name} is given twice, with different values.")));
     }
-    str::from_utf8(value.as_bytes()).map(Some).map_err(|_| invalid(format!("The header {name} must be UTF-8.")))
+    str::from_utf8(value.as_bytes())
+        .map(Some)
+        .map_err(|_| Failure::invalid(format!("The header {name} must be UTF-8.")))
 }
 
 /// The whole body, without a byte-order mark.
@@ -127,14 +126,14 @@ pub async fn bytes(mut body: Body, headers: &HeaderMap, config: &Config) -> Resu
         while bytes.len() as u64 + hyper::body::Body::size_hint(&body).lower() <= most.as_u64() {
             match body.frame().await {
                 Some(Ok(frame)) => bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
-                Some(Err(_)) => return Err(invalid("The request's body broke off. Send it again.")),
+                Some(Err(_)) => return Err(Failure::invalid("The request's body broke off. Send it again.")),
                 None => return Ok(()),
             }
         }
         let message = format!("The request is larger than {most} (the `limits.request_body` setting). Send less.");
         Err(Failure::new(Code::TooLarge, message))
     };
-    let too_slow = |_| invalid("The request's body did not arrive within the `http.body_timeout` setting.");
+    let too_slow = |_| Failure::invalid("The request's body did not arrive within the `http.body_timeout` setting.");
     let outcome = timeout(config.http.body_timeout, read).await.map_err(too_slow)?;
     // Most clients send everything before they read, and would see a reset instead of the refusal.
     if outcome.is_err() && !headers.contains_key(header::EXPECT) {
@@ -154,8 +153,8 @@ pub async fn json(body: Body, headers: &HeaderMap, config: &Config) -> Result<Va
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], config: &Config) -> Result<T, Failure> {
     json::parse(bytes, config.limits.nesting).map_err(|error| match error {
-        json::Error::TooDeep(_) => invalid(format!("The body was refused: {error}. Send flatter JSON.")),
-        json::Error::Invalid(_) => invalid(format!("The body is not valid JSON in UTF-8: {error}.")),
+        json::Error::TooDeep(_) => Failure::invalid(format!("The body was refused: {error}. Send flatter JSON.")),
+        json::Error::Invalid(_) => Failure::invalid(format!("The body is not valid JSON in UTF-8: {error}.")),
     })
 }
 
@@ -164,8 +163,8 @@ pub async fn fields<T: DeserializeOwned>(body: Body, headers: &HeaderMap, config
     let object = match json(body, headers, config).await? {
         Value::Null => Value::Object(Default::default()),
         object @ Value::Object(_) => object,
-        _ => return Err(invalid("The body must be a JSON object.")),
+        _ => return Err(Failure::invalid("The body must be a JSON object.")),
     };
     serde_path_to_error::deserialize(object)
-        .map_err(|error| invalid(format!("The body is wrong: {}.", clip(&error.to_string(), 400))))
+        .map_err(|error| Failure::invalid(format!("The body is wrong: {}.", clip(&error.to_string(), 400))))
 }

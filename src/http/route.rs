@@ -7,9 +7,10 @@ use utoipa::ToSchema;
 
 use super::{
     App, Reply,
-    request::{self, invalid},
+    request::{self},
 };
 use crate::{
+    envelope::Failure,
     gateway::Gateway,
     provider::Provider,
     route::{Mode, NOTHING_FITS, Routed, Rules, intent},
@@ -155,5 +156,7 @@ fn entity_names(entities: &Value) -> Reply<Vec<String>> {
         Value::Array(names) => names.iter().map(|name| name.as_str().map(String::from)).collect(),
         _ => None,
     };
-    names.ok_or_else(|| invalid("`entities` must be a list of names, or an object such as {\"sku\": \"A-100\"}."))
+    names.ok_or_else(|| {
+        Failure::invalid("`entities` must be a list of names, or an object such as {\"sku\": \"A-100\"}.")
+    })
 }

@@ -11,10 +11,10 @@ use super::{
 };
 use crate::{
     call::Upstream,
-    catalog::{Catalog, Entry, Problem, Status},
+    catalog::{Catalog, Entry, Problem, Status, resolve},
     envelope::{Code, Failure},
     gateway::Gateway,
-    resolve, route,
+    route,
     runtime::Confinement,
     skill::{Diagnostic, Kind, Skill},
     store::revisions::{PastRevision, ReplicaState},

@@ -13,10 +13,11 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     App, Reply,
-    request::{self, Query, invalid},
+    request::{self, Query},
 };
 use crate::{
     call::Origin,
+    envelope::Failure,
     gateway::Gateway,
     provider::Provider,
     route::Rules,
@@ -115,9 +116,11 @@ impl Options {
             without_builtins: self.builtins == Some(false),
         };
         if selection.query.as_ref().is_some_and(|query| query.trim().is_empty()) {
-            return Err(invalid("`q` is empty. Give the user's request, or leave `q` out to list every skill."));
+            return Err(Failure::invalid(
+                "`q` is empty. Give the user's request, or leave `q` out to list every skill.",
+            ));
         } else if selection.lazy && selection != (Selection { lazy: true, ..Selection::default() }) {
-            return Err(invalid(
+            return Err(Failure::invalid(
                 "`mode=lazy` lists no skills, only three built-ins, so it takes no `names`, `tags`, `q`, `limit` or `builtins=false`. Narrow it with X-Allow-Skills.",
             ));
         }

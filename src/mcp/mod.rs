@@ -74,7 +74,7 @@ pub async fn handle(
     // What is not JSON at all gets the protocol's own error.
     let method = match crate::json::parse::<Message>(&body, gateway.config.limits.nesting) {
         Err(error @ crate::json::Error::TooDeep(_)) => {
-            return Err(request::invalid(format!("The body was refused: {error}.")));
+            return Err(Failure::invalid(format!("The body was refused: {error}.")));
         }
         message => message.ok().and_then(|message| message.method),
     };

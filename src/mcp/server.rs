@@ -17,9 +17,9 @@ use tokio::sync::watch;
 
 use crate::{
     call::{Call, Keying, Origin},
-    envelope::Code,
+    envelope::{Code, Failure},
     gateway::Gateway,
-    http::{request::invalid, tools::Options},
+    http::tools::Options,
     provider::{self, Provider},
     telemetry::Trace,
 };
@@ -67,7 +67,7 @@ impl ServerHandler for Server {
         let (key, refusal) = match context.meta.get(KEY) {
             None | Some(Value::Null) => (None, None),
             Some(Value::String(key)) => (Some(key.clone()), None),
-            Some(_) => (None, Some(invalid(format!("`_meta[\"{KEY}\"]` must be a string.")))),
+            Some(_) => (None, Some(Failure::invalid(format!("`_meta[\"{KEY}\"]` must be a string.")))),
         };
         let arguments = request.arguments.map_or(Value::Null, Value::Object);
         let call = Call { key, refusal, keying: Keying::Optional, ..Call::new(&*request.name, arguments) };

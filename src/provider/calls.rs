@@ -4,7 +4,10 @@ use serde_json::Value;
 use strum::VariantArray;
 
 use super::Provider;
-use crate::envelope::{Code, Failure};
+use crate::{
+    envelope::{Code, Failure},
+    json::one_or_many,
+};
 
 /// One call in a model's output.
 #[derive(Debug, Clone)]
@@ -40,7 +43,7 @@ impl Provider {
                 }
             },
         };
-        Err(Failure::new(Code::InvalidRequest, message))
+        Err(Failure::invalid(message))
     }
 
     fn find(self, output: &Value) -> Found<Vec<ToolCall>> {
@@ -62,7 +65,7 @@ impl Provider {
                 (None, _) => return Err(UNKNOWN_SHAPE),
             };
         }
-        let items = node.as_array().map_or(std::slice::from_ref(node), Vec::as_slice);
+        let items = one_or_many(node);
         let mut calls = Vec::new();
         for (position, item) in items.iter().enumerate() {
             if self.is_call(item) {

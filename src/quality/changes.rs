@@ -168,27 +168,13 @@ impl<'a> Comparison<'a> {
 }
 
 fn types(schema: &Value) -> Option<Vec<Value>> {
-    let of_option = |option: Value| {
-        Value::from(match option {
-            Value::Null => "null",
-            Value::Bool(_) => "boolean",
-            Value::Number(number) => {
-                if number.is_f64() {
-                    "number"
-                } else {
-                    "integer"
-                }
-            }
-            Value::String(_) => "string",
-            Value::Array(_) => "array",
-            Value::Object(_) => "object",
-        })
-    };
-    let stated = schema.get("type").map(|named| named.as_array().cloned().unwrap_or_else(|| vec![named.clone()]));
-    stated.or_else(|| Some(options(schema)?.into_iter().map(of_option).collect())).map(|mut all: Vec<_>| {
-        all.dedup();
-        all
-    })
+    let stated = schema.get("type").map(|named| crate::json::one_or_many(named).to_vec());
+    stated.or_else(|| Some(options(schema)?.iter().map(|option| tree::type_of(option).into()).collect())).map(
+        |mut all: Vec<_>| {
+            all.dedup();
+            all
+        },
+    )
 }
 
 fn options(schema: &Value) -> Option<Vec<Value>> {

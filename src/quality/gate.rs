@@ -10,10 +10,11 @@ use super::{
 };
 use crate::{
     call::{CallPath, Origin},
-    catalog::{Catalog, Gate, blocking},
+    catalog::{Catalog, Gate},
     config::Config,
     route::{Ask, Index, Router},
     skill::{Diagnostic, Key, Places, Run, Severity, Skill},
+    task::blocking,
     text::clip,
     trust::{Caller, Role},
 };

@@ -12,7 +12,7 @@ use crate::{
     route::{self, Ask, Index, terms},
     schema::tree,
     skill::{Diagnostic, Key, Kind, Places, Skill},
-    text::clip,
+    text::{clip, is_in},
 };
 
 /// In Chinese characters, each of which says about as much as three letters.
@@ -48,10 +48,6 @@ static RUNS_CODE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b(sql|select|to 
 
 fn pattern(text: &str) -> Regex {
     Regex::new(&format!("(?i){text}")).expect("the pattern is valid")
-}
-
-fn is_in(words: &str, word: &str) -> bool {
-    words.split_whitespace().any(|listed| listed == word)
 }
 
 /// What can be said of one skill alone. `cases` are those of its own file.

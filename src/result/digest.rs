@@ -2,11 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{
-    measure::{chars, chars_within, count, prefix},
-    pointer,
-};
-use crate::text::clip;
+use super::measure::{chars, chars_within, count, prefix};
+use crate::{json::join, text::clip};
 
 const MAX_CHARS: usize = 500;
 /// What each value of an object gets before any of them gets more.
@@ -32,7 +29,7 @@ fn bulk(mut value: &Value, total: usize) -> String {
     for _ in 0..MAX_POINTER_DEPTH {
         let largest = value.as_object().and_then(|entries| entries.iter().find(|(_, child)| chars(child) > total / 2));
         let Some((key, child)) = largest else { break };
-        let deeper = pointer::child(&found, key);
+        let deeper = join(&found, key);
         if chars_within(&deeper, MAX_POINTER_CHARS).is_none() {
             break;
         }

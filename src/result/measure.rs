@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::json::type_name;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -41,17 +42,6 @@ pub fn prefix(text: &str, room: usize) -> &str {
         used > room
     });
     end.map_or(text, |(end, _)| &text[..end])
-}
-
-pub fn type_name(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
 }
 
 /// Such as `array of 3 items`.

@@ -8,7 +8,7 @@ mod page;
 mod pointer;
 
 pub use digest::digest;
-pub use measure::{chars_within, count, type_name};
+pub use measure::{chars_within, count};
 pub use page::page;
 
 use crate::{

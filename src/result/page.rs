@@ -5,10 +5,13 @@
 use serde_json::{Map, Value, json};
 
 use super::{
-    measure::{chars, chars_within, prefix, shape, type_name},
+    measure::{chars, chars_within, prefix, shape},
     pointer,
 };
-use crate::envelope::{Code, Failure};
+use crate::{
+    envelope::{Code, Failure},
+    json::{join, type_name},
+};
 
 /// The least that a page holds beside its own fields, so that any limit makes progress.
 const MIN_ROOM: usize = 400;
@@ -117,7 +120,7 @@ impl Part {
 fn reference(parent: &str, position: usize, key: Option<&String>, named: bool, item: &Value) -> Value {
     match key {
         None => json!({"pointer": format!("{parent}/{position}"), "shape": shape(item)}),
-        Some(key) if named => json!({"pointer": pointer::child(parent, key), "shape": shape(item)}),
+        Some(key) if named => json!({"pointer": join(parent, key), "shape": shape(item)}),
         Some(_) => {
             let (key_pointer, pointer) = pointer::entry(parent, position);
             json!({"pointer": pointer, "shape": shape(item), "key_pointer": key_pointer})

@@ -10,15 +10,12 @@ use serde_json::{Map, Value, json};
 use super::measure::shape;
 use crate::{
     envelope::{Code, Failure},
+    json::{join, unescape},
     text::{clip, nearest},
 };
 
 const LISTED_KEYS: usize = 20;
 const QUOTED_CHARS: usize = 60;
-
-pub fn child(parent: &str, key: &str) -> String {
-    format!("{parent}/{}", key.replace('~', "~0").replace('/', "~1"))
-}
 
 /// The pointers of the key and of the value at `position` in an object.
 pub fn entry(parent: &str, position: usize) -> (String, String) {
@@ -56,10 +53,6 @@ fn by_position<'a>(entries: &'a Map<String, Value>, token: &str, mark: &str) -> 
     entries.iter().nth(token.strip_prefix(mark)?.parse().ok()?)
 }
 
-fn unescape(token: &str) -> String {
-    token.replace("~1", "/").replace("~0", "~")
-}
-
 fn missing(parent: &Value, at: &str, token: &str) -> Failure {
     let advice = match parent {
         _ if token.is_empty() => format!("Leave out the trailing slash: {}.", quote(at)),
@@ -69,7 +62,7 @@ fn missing(parent: &Value, at: &str, token: &str) -> Failure {
             let others: Vec<_> =
                 entries.keys().map(String::as_str).filter(|key| !keys.contains(key)).take(LISTED_KEYS).collect();
             keys.extend(others);
-            let pointers: Vec<_> = keys.iter().map(|key| quote(&child(at, key))).collect();
+            let pointers: Vec<_> = keys.iter().map(|key| quote(&join(at, key))).collect();
             format!("Try {}{}.", pointers.join(", "), if keys.len() < entries.len() { ", …" } else { "" })
         }
         _ => format!("Read {} itself, with `offset` to go further.", quote(at)),

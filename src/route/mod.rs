@@ -24,7 +24,6 @@ pub use rules::Rules;
 use serde::Serialize;
 use tokio::{
     sync::{Mutex, Notify, watch},
-    task::spawn_blocking,
     time::{Instant, sleep, timeout},
 };
 use utoipa::ToSchema;
@@ -34,9 +33,10 @@ use crate::{
     catalog::{Catalog, Loader},
     config::Routing,
     embed::Vector,
-    envelope::{Code, Failure},
+    envelope::Failure,
     skill::Skill,
     store::{Store, questions::Question},
+    task::blocking,
     telemetry::Telemetry,
     text::clip,
     trust::Caller,
@@ -118,7 +118,7 @@ impl Router {
 
     /// Also returns the catalog that the candidates are from.
     pub async fn route(&self, ask: Ask<'_>) -> Result<(Routed, Arc<Catalog>), Failure> {
-        let invalid = |message: &str| Err(Failure::new(Code::InvalidRequest, message));
+        let invalid = |message: &str| Err(Failure::invalid(message));
         if ask.query.trim().is_empty() {
             return invalid("The query is empty. Give the user's request in their own words.");
         } else if ask.threshold.is_some_and(|threshold| !(0.0..=1.0).contains(&threshold)) {
@@ -152,7 +152,7 @@ impl Router {
 
     /// An index of skills that need not serve. It is hybrid if the router is, and never causes a download.
     pub async fn trial(&self, skills: Vec<Arc<Skill>>) -> anyhow::Result<Arc<Index>> {
-        let index = Arc::new(spawn_blocking(|| Index::new(skills)).await?);
+        let index = Arc::new(blocking(|| Index::new(skills)).await);
         if let Some(vectors) = self.vectors.get() {
             vectors.fill(&index, false, &drop).await?;
         }
@@ -168,7 +168,7 @@ impl Router {
             Some((known, index)) if Arc::ptr_eq(known, &catalog) || known.serves_as(&catalog) => index.clone(),
             _ => {
                 let skills: Vec<_> = catalog.serving().cloned().collect();
-                Arc::new(crate::catalog::blocking(|| Index::new(skills)).await)
+                Arc::new(blocking(|| Index::new(skills)).await)
             }
         };
         current.insert((catalog, index)).clone()

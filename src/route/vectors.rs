@@ -6,7 +6,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tokio::task::spawn_blocking;
 
 use super::{
     Index, MAX_QUERY_CHARS,
@@ -18,6 +17,7 @@ use crate::{
         Embedder, Vector,
         cache::{self, Cache},
     },
+    task::blocking,
     text::clip,
 };
 
@@ -56,7 +56,7 @@ impl Vectors {
     /// Gives an index its meanings, and returns how many texts were new. `is_live`: it has every skill that serves.
     pub async fn fill(&self, index: &Arc<Index>, is_live: bool, progress: &(dyn Fn(String) + Sync)) -> Result<usize> {
         let (skills, prefix, cache) = (index.clone(), self.skill_prefix.clone(), self.cache.clone());
-        let (texts, mut vectors, missing) = spawn_blocking(move || {
+        let (texts, mut vectors, missing) = blocking(move || {
             let texts: Vec<_> = skills.skills.iter().map(|skill| Texts::of(skill, &prefix)).collect();
             let keyed: HashMap<_, _> = texts.iter().flat_map(Texts::all).map(|it| (cache::key(it), it)).collect();
             let vectors = cache.read(&keyed.keys().copied().collect::<HashSet<_>>(), is_live);
@@ -64,7 +64,7 @@ impl Vectors {
             let missing: Vec<_> = missing.map(|(key, text)| (key, text.clone())).collect();
             (texts, vectors, missing)
         })
-        .await?;
+        .await;
 
         let (mut done, mut tenths) = (0, None);
         for batch in missing.chunks(self.embedder.batch()) {
@@ -75,7 +75,7 @@ impl Vectors {
             let entries: Vec<_> = batch.iter().map(|(key, _)| *key).zip(embedded).collect();
             let cache = self.cache.clone();
             // Without the file, the next start only takes longer.
-            let (stored, entries) = spawn_blocking(move || (cache.add(&entries), entries)).await?;
+            let (stored, entries) = blocking(move || (cache.add(&entries), entries)).await;
             stored.unwrap_or_else(|error| tracing::debug!(%error, "cannot cache vectors"));
             vectors.extend(entries);
             done += batch.len();
@@ -85,7 +85,7 @@ impl Vectors {
 
         let index = index.clone();
         let meaning = move |texts: &Texts| Meaning::new(texts, |text| &vectors[&cache::key(text)]);
-        spawn_blocking(move || _ = index.meanings.set(texts.iter().map(meaning).collect())).await?;
+        blocking(move || _ = index.meanings.set(texts.iter().map(meaning).collect())).await;
         Ok(missing.len())
     }
 }

@@ -27,9 +27,8 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 pub use attempt::*;
-pub use environment::program;
 use launch::Launcher;
-use pool::{Lease, Need, Pools};
+use pool::{Grant, Need, Pools};
 pub use sandbox::Confinement;
 use tokio::sync::Semaphore;
 use worker::Called;
@@ -38,6 +37,7 @@ use crate::{
     config::Config,
     envelope::{Code, Failure},
     skill::{Diagnostic, Run, Skill},
+    task::blocking,
 };
 
 /// Calls at once of a skill that needs no process.
@@ -76,6 +76,7 @@ impl Runtime {
         let live: HashSet<_> = skills.iter().map(|skill| skill.revision.clone()).collect();
         self.pools.retain(|skill| live.contains(&skill.revision));
         self.launcher.retain(|revision| live.contains(revision));
+        self.http.retain(|revision| live.contains(revision));
         self.live.store(Some(Arc::new(live)));
     }
 
@@ -85,6 +86,11 @@ impl Runtime {
             Run::Python(_) | Run::Node(_) | Run::Command(_) => self.launcher.config.workers.per_skill,
             _ => UNPOOLED_CONCURRENCY,
         }
+    }
+
+    /// The same, but more while they go to its workers in groups.
+    pub fn default_slots(&self, skill: &Skill) -> usize {
+        self.default_concurrency(skill) + if self.pools.groups(skill) { 2 * worker::group::MOST_CALLS } else { 0 }
     }
 
     /// Dropping the future kills the skill's process group.
@@ -120,29 +126,37 @@ impl Runtime {
     }
 
     async fn run_in_worker(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Ran {
+        let (limits, mut call) = (&self.launcher.config.limits, self.pools.for_group(skill, &attempt));
         // An idle worker may have died unnoticed, and so may all the others of its pool.
-        for _ in 0..=self.launcher.config.workers.max {
-            let mut lease = match self.pools.lease(skill, Need::Worker, &attempt).await {
-                Ok(lease) => lease,
+        for _ in 0..self.launcher.config.workers.max + 2 {
+            let may_be_sent = call.is_some();
+            let mut loan = match self.pools.request(skill, Need::Worker, &attempt, call.take()).await {
+                Ok(Grant::Loan(loan)) => loan,
+                Ok(Grant::Result(json)) => return output::parse(&json, limits).into(),
+                Ok(Grant::Nothing) => continue,
                 Err(refusal) => return refusal.into(),
             };
-            if !(attempt.context.may_start)() {
-                lease.answered(Duration::ZERO);
+            if !may_be_sent && !(attempt.context.may_start)() {
+                loan.answered(Duration::ZERO, false);
                 return lease_lost();
             }
-            let worker = lease.worker.as_mut().expect("the lease is for a worker");
-            return match worker.call(&attempt, &self.launcher.config.limits).await {
+            let worker = loan.worker.as_mut().expect("the loan is for a worker");
+            return match worker.call(&attempt, limits).await {
                 Called::Answered { ran, busy } => {
-                    lease.answered(busy);
+                    loan.answered(busy, !ran.logs.is_empty());
                     ran
+                }
+                Called::Skipped => {
+                    loan.answered(Duration::ZERO, false);
+                    continue;
                 }
                 Called::Stopped(ran) => ran,
                 Called::Crashed(ran) => {
-                    lease.crashed(attempt.arguments);
+                    loan.crashed(attempt.arguments);
                     ran
                 }
                 Called::Undelivered => {
-                    lease.crashed(attempt.arguments);
+                    loan.crashed(attempt.arguments);
                     continue;
                 }
             };
@@ -156,15 +170,16 @@ impl Runtime {
         attempt: &Attempt<'_>,
         run: impl Future<Output = Result<Ran, Diagnostic>>,
     ) -> Ran {
-        let lease: Lease = match self.pools.lease(skill, Need::Place, attempt).await {
-            Ok(lease) => lease,
+        let loan = match self.pools.request(skill, Need::Place, attempt, None).await {
+            Ok(Grant::Loan(loan)) => loan,
+            Ok(_) => unreachable!("it joined no group"),
             Err(refusal) => return refusal.into(),
         };
         let started = Instant::now();
         let ran = run.await.unwrap_or_else(|diagnostic| unavailable(&diagnostic.message));
         match &ran.outcome {
-            Outcome::Lost(failure) if failure.code == Code::SkillCrashed => lease.crashed(attempt.arguments),
-            _ => lease.answered(started.elapsed()),
+            Outcome::Lost(failure) if failure.code == Code::SkillCrashed => loan.crashed(attempt.arguments),
+            _ => loan.answered(started.elapsed(), false),
         }
         ran
     }
@@ -194,7 +209,7 @@ async fn collect(runtime: Weak<Runtime>, keep_unused: Duration) {
             runtime.forget_checks(&live);
             runtime.launcher.dirs.clear_abandoned();
         };
-        _ = tokio::task::spawn_blocking(clear).await;
+        blocking(clear).await;
     }
 }
 

@@ -75,6 +75,9 @@ fn reported(mut fields: Map<String, Value>) -> Failure {
 
 /// Reads a result that must be JSON.
 pub fn parse(bytes: &[u8], limits: &Limits) -> Outcome {
+    if bytes.len() as u64 > limits.result.as_u64() {
+        return Outcome::Failed(too_large(limits));
+    }
     match json::parse(bytes, limits.nesting) {
         Ok(value) => interpret(value),
         Err(error) => Outcome::Failed(unusable(error)),

@@ -11,7 +11,6 @@ use std::{
 };
 
 use serde_json::json;
-use tokio::task::spawn_blocking;
 
 use super::{
     attempt::{Context, File, Outcome, Ran, Script},
@@ -21,6 +20,7 @@ use super::{
 use crate::{
     envelope::{Code, Failure},
     skill::{Diagnostic, Skill},
+    task::blocking,
     text,
 };
 
@@ -54,7 +54,7 @@ pub async fn run(
 ) -> Result<Ran, Diagnostic> {
     let (limits, scratch) = (&launcher.config.limits, launcher.dirs.scratch().map_err(cannot_start)?);
     let dir = scratch.path().to_owned();
-    let given = match spawn_blocking(move || put(&dir, script.files)).await.expect("writing files does not panic") {
+    let given = match blocking(move || put(&dir, script.files)).await {
         Ok(given) => given,
         Err(failure) => return Ok(Outcome::NotStarted(failure).into()),
     };
@@ -73,8 +73,8 @@ pub async fn run(
     };
 
     let room = limits.result.as_u64();
-    let produced = spawn_blocking(move || collect(scratch.path(), &given, room));
-    let (files, left_out) = produced.await.expect("reading files does not panic");
+    let produced = blocking(move || collect(scratch.path(), &given, room));
+    let (files, left_out) = produced.await;
     let mut data = json!({"exit_code": exit_code, "stdout": stdout.take_text(), "stderr": stderr});
     if left_out > 0 {
         data["note"] = format!(

@@ -9,10 +9,13 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Flaw, number,
-    tree::{self, DEFS_PREFIX, Holds, join},
+    tree::{self, DEFS_PREFIX, Holds},
     types::Types,
 };
-use crate::text::clip;
+use crate::{
+    json::{join, one_or_many},
+    text::clip,
+};
 
 /// Keywords that hold data and pass through as they are.
 const PLAIN_KEYWORDS: &str = "type enum const default examples title description format pattern required minimum \
@@ -317,20 +320,14 @@ impl Upgrader<'_> {
 /// `None` when any type is allowed.
 fn type_names(written: &Value, at: &str) -> Result<Option<Value>, Flaw> {
     let mut names = Vec::new();
-    for name in written.as_array().map_or(std::slice::from_ref(written), Vec::as_slice) {
+    for name in one_or_many(written) {
         let name = match name.as_str().map_or_else(|| name.to_string(), str::to_lowercase).as_str() {
-            "string" | "str" | "text" => "string",
-            "integer" | "int" | "long" => "integer",
-            "number" | "float" | "double" => "number",
-            "boolean" | "bool" => "boolean",
-            "array" | "list" | "tuple" => "array",
-            "object" | "dict" | "map" => "object",
             "null" | "none" => "null",
             "any" => return Ok(None),
-            other => {
+            other => tree::type_named(other).ok_or_else(|| {
                 let hint = "use string, integer, number, boolean, array, object or null";
-                return Err(Flaw::new(at, format!("`{}` is not a type", clip(other, 64)), hint));
-            }
+                Flaw::new(at, format!("`{}` is not a type", clip(other, 64)), hint)
+            })?,
         };
         if !names.contains(&name) {
             names.push(name);

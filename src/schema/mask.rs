@@ -8,8 +8,8 @@ use super::{
     graph::{Graph, Id, ROOT},
     types::Types,
 };
+use crate::text::MASK;
 
-pub const MASK: &str = "***";
 /// Among the names to mask, it stands for all.
 pub const ANY_NAME: &str = "\0";
 

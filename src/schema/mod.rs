@@ -23,7 +23,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     decode::decode,
-    mask::{ANY_NAME, MASK, mask_by_name},
+    mask::{ANY_NAME, mask_by_name},
     tree::key_alias,
 };
 use self::{

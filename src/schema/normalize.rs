@@ -6,10 +6,12 @@ use super::{
     Repair,
     graph::{Graph, Id, ROOT, Union},
     number,
-    tree::join,
     types::Types,
 };
-use crate::{json, text::clip};
+use crate::{
+    json::{self, join},
+    text::clip,
+};
 
 /// A record lists this many repairs, and then one that says there were more.
 const MAX_REPAIRS: usize = 100;

@@ -5,6 +5,9 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
+use super::number;
+use crate::json;
+
 pub const DEFS_PREFIX: &str = "#/$defs/";
 
 /// How a keyword holds subschemas. Any other keyword holds data, even if the data looks like a schema.
@@ -86,11 +89,6 @@ pub fn with_defs(mut schema: Value, defs: &Value) -> Value {
     schema
 }
 
-/// `pointer`, one step further.
-pub fn join(pointer: &str, step: &str) -> String {
-    format!("{pointer}/{}", step.replace('~', "~0").replace('/', "~1"))
-}
-
 pub fn is_key_character(character: char) -> bool {
     character.is_ascii_alphanumeric() || matches!(character, '_' | '.' | '-')
 }
@@ -104,4 +102,22 @@ pub fn key_alias(key: &str) -> Option<String> {
     let words: Vec<_> = key.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let stem = if words.is_empty() { "key".into() } else { words.join("_") };
     Some(format!("{stem:.55}_{}", hex::encode(&Sha256::digest(key)[..4])))
+}
+
+/// The narrowest `type` that holds `value` as it is written.
+pub fn type_of(value: &Value) -> &'static str {
+    if value.as_number().is_some_and(number::is_written_as_integer) { "integer" } else { json::type_name(value) }
+}
+
+/// The `type` that people mean by a name in any letter case, such as Python's `dict`.
+pub fn type_named(name: &str) -> Option<&'static str> {
+    Some(match name.to_lowercase().as_str() {
+        "string" | "str" | "text" => "string",
+        "integer" | "int" | "long" => "integer",
+        "number" | "float" | "double" => "number",
+        "boolean" | "bool" => "boolean",
+        "array" | "list" | "tuple" => "array",
+        "object" | "dict" | "map" => "object",
+        _ => return None,
+    })
 }

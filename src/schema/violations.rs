@@ -9,16 +9,16 @@ use serde_json::{Map, Value, json};
 
 use super::{
     graph::{Condition, Graph, Id, Purpose, ROOT, Union},
-    mask::{MASK, mask},
+    mask::mask,
     normalize::candidates,
     number,
-    tree::join,
     types::Types,
     wording,
 };
 use crate::{
     envelope::{Code, Failure},
-    text::{clip, nearest},
+    json::join,
+    text::{MASK, clip, nearest},
 };
 
 const MAX_VIOLATIONS: usize = 25;

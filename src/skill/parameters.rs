@@ -7,7 +7,7 @@ use super::{
     fields::{self, Field, Fields},
     keys::{self, Key},
 };
-use crate::schema::{Flaw, Output, Parameters};
+use crate::schema::{Flaw, Output, Parameters, tree::type_named};
 
 pub fn parameters(fields: &mut Fields) -> Parameters {
     declared(fields).unwrap_or_else(|| {
@@ -60,7 +60,7 @@ fn is_by_name(mapping: &Map<String, Value>) -> bool {
         key.starts_with('$') || key.ends_with("Properties") || key == "not" || keys::is_slip(key, "properties")
     };
     let is_spec = |key: &str, spec: &Value| match spec {
-        Value::String(name) => key != "type" && json_type(name).is_some(),
+        Value::String(name) => key != "type" && type_named(name).is_some(),
         _ => spec.is_object(),
     };
     !mapping.is_empty() && mapping.iter().all(|(key, spec)| !is_keyword(key) && is_spec(key, spec))
@@ -105,7 +105,7 @@ fn from_entries<'a>(
                     required.extend(is_required.then(|| name.clone()));
                     continue;
                 }
-                "type" => ("type", value.as_str().and_then(json_type).map_or_else(|| value.clone(), Value::from)),
+                "type" => ("type", value.as_str().and_then(type_named).map_or_else(|| value.clone(), Value::from)),
                 "description" => ("description", value.clone()),
                 "default" => ("default", value.clone()),
                 "enum" => ("enum", value.clone()),
@@ -124,18 +124,6 @@ fn from_entries<'a>(
     Some(schema)
 }
 
-fn json_type(name: &str) -> Option<&'static str> {
-    Some(match name.to_lowercase().as_str() {
-        "string" | "str" | "text" => "string",
-        "integer" | "int" => "integer",
-        "number" | "float" | "double" => "number",
-        "boolean" | "bool" => "boolean",
-        "array" | "list" => "array",
-        "object" | "dict" | "map" => "object",
-        _ => return None,
-    })
-}
-
 fn describe(field: &Field, flaw: Flaw, severity: Severity) -> Diagnostic {
     let message = format!("in `{}{}`: {}", field.spelled, flaw.pointer, flaw.message);
     let diagnostic = Diagnostic { severity, ..Diagnostic::error("invalid-schema", message) }.hint(flaw.hint);
@@ -144,7 +132,7 @@ fn describe(field: &Field, flaw: Flaw, severity: Severity) -> Diagnostic {
 
 /// Puts a diagnostic on the line that a part of the compiled schema came from.
 pub fn place(field: &Field, diagnostic: Diagnostic, pointer: &str) -> Diagnostic {
-    let mut steps: Vec<_> = pointer.split('/').skip(1).map(|s| s.replace("~1", "/").replace("~0", "~")).collect();
+    let mut steps: Vec<_> = pointer.split('/').skip(1).map(crate::json::unescape).collect();
     if steps.len() > 1 && steps[0] == "properties" && field.value.get("properties").is_none() {
         steps.remove(0);
         let mut names = field.value.as_array().into_iter().flatten().map(name_in);

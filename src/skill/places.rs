@@ -1,7 +1,7 @@
 //! Finds the line of a loaded skill's key, for findings that come after loading.
 
 use super::{Diagnostic, Key, Skill, document::Sheet, fields::Fields, manifest, parameters};
-use crate::{config::Limits, schema::tree};
+use crate::{config::Limits, json::join};
 
 /// Read again on demand, since a catalog would otherwise keep every manifest in memory.
 pub struct Places(Vec<Sheet>);
@@ -23,7 +23,7 @@ impl Places {
 
     pub fn parameter(&self, diagnostic: Diagnostic, name: &str) -> Diagnostic {
         match Fields::gather(&self.0, Vec::new()).get(Key::Parameters) {
-            Some(field) => parameters::place(&field, diagnostic, &tree::join("/properties", name)),
+            Some(field) => parameters::place(&field, diagnostic, &join("/properties", name)),
             None => self.key(diagnostic, Key::Parameters),
         }
     }

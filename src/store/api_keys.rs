@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Result, Store};
+use super::{Result, Store, millis, time};
 
 const STAMP: &str =
     "INSERT INTO api_keys_stamp (id, stamp) VALUES (1, $1) ON CONFLICT (id) DO UPDATE SET stamp = excluded.stamp";
@@ -58,7 +58,7 @@ impl Row {
         Ok(ApiKey {
             digested: Digested { hash: self.hash, hint: self.hint },
             rights: Rights { caller: self.caller, project: self.project, roles, allow },
-            created_at: DateTime::from_timestamp_millis(self.created_at_ms).unwrap_or_default(),
+            created_at: time(self.created_at_ms),
             grace_left: self.grace_left_ms.map(|left| Duration::from_millis(left.try_into().unwrap_or(0))),
             revoked: self.revoked_at_ms.is_some(),
         })
@@ -107,7 +107,7 @@ impl Store {
 
     /// Gives the caller's rights to `key`. None of its earlier keys outlasts `grace`. False if it has no key.
     pub async fn rotate_api_key(&self, caller: &str, key: &Digested, grace: Duration) -> Result<bool> {
-        let grace_ms = i64::try_from(grace.as_millis()).unwrap_or(i64::MAX);
+        let grace_ms = millis(grace);
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
             sqlx::query(STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Decision, Result, Store, storable};
+use super::{Decision, Result, Store, millis, storable, time};
 
 /// A page ends early once its arguments are this large.
 const PAGE_BYTES: usize = 4 << 20;
@@ -109,7 +109,6 @@ struct Row {
 
 impl Row {
     fn parse(self) -> sqlx::Result<Approval> {
-        let time = |ms| DateTime::from_timestamp_millis(ms).unwrap_or_default();
         Ok(Approval {
             id: self.id,
             status: self.standing.parse().map_err(|error| sqlx::Error::Decode(Box::new(error)))?,
@@ -190,7 +189,7 @@ impl Store {
 
     /// Returns the new approval, or the one that already stands for its binding.
     pub async fn open_approval(&self, new: &NewApproval<'_>) -> Result<Approval> {
-        let expires_after_ms = i64::try_from(new.expires_after.as_millis()).unwrap_or(i64::MAX);
+        let expires_after_ms = millis(new.expires_after);
         with_pool!(self, write, |pool| {
             let release = sqlx::query(concat!(
                 "UPDATE approvals SET open_binding = NULL WHERE open_binding = $1 AND expires_at_ms <= ",
@@ -280,7 +279,7 @@ impl Store {
 
     /// Deletes up to `batch` approvals that expired more than `older_than` ago, and says how many.
     pub async fn purge_approvals(&self, older_than: Duration, batch: u32) -> Result<u64> {
-        let age_ms = i64::try_from(older_than.as_millis()).unwrap_or(i64::MAX);
+        let age_ms = millis(older_than);
         with_pool!(self, write, |pool| {
             let query = sqlx::query(concat!(
                 "DELETE FROM approvals WHERE id IN (SELECT id FROM approvals WHERE expires_at_ms < ",

@@ -3,12 +3,16 @@
 //! Unique indexes decide every race. Each transaction here is short, and safe to repeat when its commit went
 //! unanswered, except `claim`, which `finish` undoes.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{
-    Attachment, Finding, Record, Result, Store, dialect::Dialect, millis, row::Encoded, storable, writer::write_record,
+    Attachment, Finding, Record, Result, Store,
+    dialect::Dialect,
+    groups::{Keyed, write_alone},
+    millis,
+    row::{Cell, Encoded, LEASE},
+    storable,
 };
-use crate::envelope::Failure;
 
 /// An idempotency key in its scope, and what was sent under it. Both are HMACs.
 #[derive(Debug, Clone)]
@@ -64,17 +68,30 @@ pub struct Finished {
 
 /// A claimed call's last record, encoded once however often it has to be written.
 pub struct Closing {
-    id: String,
+    pub(super) id: String,
+    pub(super) row: Arc<Encoded>,
+    pub(super) attachments: Vec<Attachment>,
     key_id: Option<String>,
     business_key_id: Option<String>,
     approval_id: Option<String>,
-    encoded: Encoded,
     ending: Ending,
 }
 
 impl Closing {
+    pub fn new(record: &Record, mut attachments: Vec<Attachment>, ending: Ending) -> Self {
+        Self {
+            id: record.id.clone(),
+            row: Arc::new(Encoded::new(record, &mut attachments)),
+            attachments,
+            key_id: record.key_id.clone(),
+            business_key_id: record.business_key_id.clone(),
+            approval_id: record.approval.as_ref().map(|approval| approval.id.clone()),
+            ending,
+        }
+    }
+
     /// The keys whose call has now ended, each with whether it stays.
-    fn keys(&self) -> impl Iterator<Item = (&String, bool)> {
+    pub(super) fn keys(&self) -> impl Iterator<Item = (&String, bool)> {
         let sent = self.key_id.as_ref().map(|id| (id, matches!(self.ending, Ending::Kept | Ending::Declined)));
         let business = self.business_key_id.as_ref().map(|id| (id, self.ending == Ending::Kept));
         sent.into_iter().chain(business).filter(|_| self.ending != Ending::InDoubt)
@@ -84,7 +101,7 @@ impl Closing {
 /// Applies a `Closing` inside a transaction. False if the call had been resolved.
 macro_rules! close {
     ($store:ident, $pool:ident, $transaction:ident, $closing:ident) => {{
-        let written = write_record!($pool, $transaction, &$closing.id, $closing.encoded);
+        let written = write_alone!($pool, $transaction, &$closing.id, &$closing.row, $closing.attachments);
         for (key_id, is_kept) in $closing.keys().filter(|_| written) {
             let query = if is_kept {
                 let sql = concat!(
@@ -102,25 +119,36 @@ macro_rules! close {
         written
     }};
 }
+pub(super) use close;
+
+impl Claim<'_> {
+    /// From its commit on, the skill may run without another word to the database.
+    fn row(&self) -> Encoded {
+        let mut row = Encoded::new(self.record, &mut Vec::new());
+        row.set("executed", Cell::Flag(true));
+        row.set("attempts", Cell::Integer(1));
+        row.set("key_id", Cell::text(self.key.map(|key| &*key.id)));
+        row.set("business_key_id", Cell::text(self.business_key.map(|key| &*key.id)));
+        row.set("possible_write", Cell::Flag(self.possible_write));
+        row.set(LEASE, Cell::Integer(millis(self.lease)));
+        row
+    }
+}
 
 impl Store {
-    /// The fingerprint under a key, and the id of the call that holds it. A turn's own key has no call.
-    pub async fn key_holder(&self, key: &Key) -> Result<Option<(String, Option<String>)>> {
-        with_pool!(self, lookup, |pool| {
-            let sql = concat!(
-                "SELECT fingerprint, invocation_id FROM idempotency_keys k WHERE id = $1 AND NOT ",
-                key_expired!(now_ms!())
-            );
-            sqlx::query_as(sql).bind(&key.id).fetch_optional(pool).await
-        })
-    }
-
     /// Takes everything or nothing, and commits the `running` record with it.
     pub async fn claim(&self, claim: &Claim<'_>) -> Result<Claimed> {
-        let (id, encoded) = (&claim.record.id, self.encode(claim.record, Vec::new()));
-        if self.claim_in_group(claim, &encoded).await? {
+        let (id, row) = (&claim.record.id, Arc::new(claim.row()));
+        let is_usual =
+            claim.turn.or(claim.business_key).is_none() && claim.lock.is_none() && claim.record.approval.is_none();
+        if is_usual && self.claim_in_group(Keyed { id: id.clone(), row: row.clone(), key: claim.key.cloned() }).await? {
             return Ok(Claimed::Yes);
         }
+        Box::pin(self.claim_alone(claim, &row)).await
+    }
+
+    async fn claim_alone(&self, claim: &Claim<'_>, row: &Encoded) -> Result<Claimed> {
+        let id = &claim.record.id;
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             let claimed = 'claim: {
@@ -155,15 +183,13 @@ impl Store {
                         break 'claim Claimed::KeyTaken;
                     }
                 }
-                let sql = concat!(
-                    "INSERT INTO leases (invocation_id, possible_write, locks, expires_at_ms)
-                     VALUES ($1, $2, $3, ",
-                    now_ms!(),
-                    " + $4) ON CONFLICT (locks) DO NOTHING"
-                );
-                let lease = sqlx::query(sql).bind(id).bind(claim.possible_write).bind(claim.lock.map(storable));
-                if lease.bind(millis(claim.lease)).execute(&mut *transaction).await?.rows_affected() == 0 {
-                    break 'claim Claimed::Locked;
+                if let Some(skill) = claim.lock {
+                    let sql = "INSERT INTO locks (skill, invocation_id) VALUES ($1, $2) ON CONFLICT (skill) DO NOTHING";
+                    if sqlx::query(sql).bind(storable(skill)).bind(id).execute(&mut *transaction).await?.rows_affected()
+                        == 0
+                    {
+                        break 'claim Claimed::Locked;
+                    }
                 }
                 if let Some(approval) = claim.record.approval.as_ref().filter(|_| claim.spends_approval) {
                     let sql = concat!(
@@ -177,7 +203,7 @@ impl Store {
                         break 'claim Claimed::ApprovalGone;
                     }
                 }
-                write_record!(pool, transaction, id, encoded);
+                write_alone!(pool, transaction, id, row, [] as [Attachment; 0]);
                 return transaction.commit().await.map(|()| Claimed::Yes);
             };
             transaction.rollback().await.map(|()| claimed)
@@ -186,53 +212,37 @@ impl Store {
 
     /// Whether a skill's lock is held. If so, its holder learns that it is wanted.
     pub async fn is_locked(&self, skill: &str) -> Result<bool> {
-        let (skill, sql) = (storable(skill), "SELECT wanted FROM leases WHERE locks = $1");
+        let (skill, sql) = (storable(skill), "SELECT wanted FROM locks WHERE skill = $1");
         let wanted: Option<bool> =
             with_pool!(self, lookup, |pool| sqlx::query_scalar(sql).bind(&skill).fetch_optional(pool).await)?;
         if wanted == Some(false) {
-            let sql = "UPDATE leases SET wanted = TRUE WHERE locks = $1";
+            let sql = "UPDATE locks SET wanted = TRUE WHERE skill = $1";
             with_pool!(self, write, |pool| sqlx::query(sql).bind(&skill).execute(pool).await.map(drop))?;
         }
         Ok(wanted.is_some())
     }
 
-    /// False if the lease has ended.
-    pub async fn renew(&self, id: &str, lease: Duration) -> Result<bool> {
-        with_pool!(self, write, |pool| {
-            let sql = concat!(
-                "UPDATE leases SET expires_at_ms = ",
-                now_ms!(),
-                " + $2 WHERE invocation_id = $1 AND expires_at_ms > ",
-                now_ms!()
-            );
-            Ok(sqlx::query(sql).bind(id).bind(millis(lease)).execute(pool).await?.rows_affected() == 1)
-        })
+    /// Records the outcome and ends the claim, also when its lease has ended already. `key` and `lock` are the claim's.
+    pub async fn finish(&self, closing: &Closing, key: Option<&Key>, lock: Option<&str>) -> Result<Finished> {
+        let Closing { id, row, attachments, business_key_id, ending, .. } = closing;
+        let is_usual = *ending == Ending::Kept && business_key_id.is_none() && lock.is_none() && attachments.is_empty();
+        if is_usual && self.finish_in_group(Keyed { id: id.clone(), row: row.clone(), key: key.cloned() }).await? {
+            return Ok(Finished { recorded: true, lock_wanted: false });
+        }
+        Box::pin(self.finish_alone(closing, lock)).await
     }
 
-    pub fn closing(&self, record: &Record, files: Vec<Attachment>, ending: Ending) -> Closing {
-        Closing {
-            id: record.id.clone(),
-            key_id: record.key_id.clone(),
-            business_key_id: record.business_key_id.clone(),
-            approval_id: record.approval.as_ref().map(|approval| approval.id.clone()),
-            encoded: self.encode(record, files),
-            ending,
-        }
-    }
-
-    /// Records the outcome and ends the claim, also when its lease has ended already.
-    pub async fn finish(&self, closing: &Closing) -> Result<Finished> {
-        if closing.ending == Ending::Kept
-            && closing.business_key_id.is_none()
-            && let Some(wanted) = self.finish_in_group(&closing.id, closing.key_id.as_deref(), &closing.encoded).await?
-        {
-            return Ok(Finished { recorded: true, lock_wanted: wanted.contains(&closing.id) });
-        }
+    async fn finish_alone(&self, closing: &Closing, lock: Option<&str>) -> Result<Finished> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
-            let end_lease = sqlx::query_scalar("DELETE FROM leases WHERE invocation_id = $1 RETURNING wanted");
-            let wanted: Vec<bool> = end_lease.bind(&closing.id).fetch_all(&mut *transaction).await?;
+            // First, so that it waits for a claim whose commit is still under way.
             let recorded = close!(self, pool, transaction, closing);
+            let mut wanted: Vec<bool> = Vec::new();
+            if let Some(skill) = lock {
+                let unlock =
+                    sqlx::query_scalar("DELETE FROM locks WHERE skill = $1 AND invocation_id = $2 RETURNING wanted");
+                wanted = unlock.bind(storable(skill)).bind(&closing.id).fetch_all(&mut *transaction).await?;
+            }
             if let Some(approval_id) = closing.approval_id.as_ref().filter(|_| closing.ending == Ending::Undone) {
                 let sql = "UPDATE approvals SET status = 'approved', open_binding = binding, invocation_id = NULL
                            WHERE id = $1 AND invocation_id = $2
@@ -244,42 +254,10 @@ impl Store {
         })
     }
 
-    /// Ends the leases that nobody renewed, and returns their records. A possible write keeps its key.
-    pub async fn end_lapsed_leases(&self) -> Result<Vec<Record>> {
-        let lapsed: Vec<(String, bool)> = with_pool!(self, lookup, |pool| {
-            let sql = concat!("SELECT invocation_id, possible_write FROM leases WHERE expires_at_ms <= ", now_ms!());
-            sqlx::query_as(sql).fetch_all(pool).await
-        })?;
-        let mut ended = Vec::new();
-        for (id, possible_write) in lapsed {
-            let mut record = self.find(&id).await?.unwrap_or_default();
-            record.in_doubt = possible_write;
-            record.duration_ms = Some((chrono::Utc::now() - record.started_at).num_milliseconds().max(0) as f64);
-            record.conclude(Err(Failure::interrupted("Its gateway stopped answering.", &id, possible_write)));
-            let closing =
-                self.closing(&record, Vec::new(), if possible_write { Ending::InDoubt } else { Ending::Freed });
-            let was_running = with_pool!(self, write, |pool| {
-                let mut transaction = pool.transaction().await?;
-                let mut is_ours = true;
-                for sql in [
-                    concat!("DELETE FROM leases WHERE invocation_id = $1 AND expires_at_ms <= ", now_ms!()),
-                    "UPDATE invocations SET status = status WHERE id = $1 AND status = 'running'",
-                ] {
-                    is_ours =
-                        is_ours && sqlx::query(sql).bind(&id).execute(&mut *transaction).await?.rows_affected() == 1;
-                }
-                let was_running = is_ours && close!(self, pool, transaction, closing);
-                transaction.commit().await.map(|()| was_running)
-            })?;
-            ended.extend(was_running.then_some(record));
-        }
-        Ok(ended)
-    }
-
     /// Writes a record that an admin has resolved. False if it was no longer in doubt.
     pub async fn resolve(&self, record: &Record, finding: Finding) -> Result<bool> {
         let closing =
-            self.closing(record, Vec::new(), if finding == Finding::Applied { Ending::Kept } else { Ending::Freed });
+            Closing::new(record, Vec::new(), if finding == Finding::Applied { Ending::Kept } else { Ending::Freed });
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             // Its turn can now be posted again, and must then still replay the calls before this one.

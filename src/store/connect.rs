@@ -94,6 +94,8 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
         .create_if_missing(true)
         .journal_mode(SqliteJournalMode::Wal)
         .synchronous(SqliteSynchronous::Full)
+        // Pages. The same few change in every commit, and a longer log copies them less often.
+        .pragma("wal_autocheckpoint", "4000")
         .busy_timeout(settings.timeout)
         .disable_statement_logging();
     let pool = |size| {

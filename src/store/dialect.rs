@@ -1,11 +1,12 @@
 //! The few statements that differ between Postgres and SQLite.
 
-use std::sync::LazyLock;
-
 use serde_json::Value;
 use sqlx::{PgPool, Postgres, QueryBuilder, Sqlite, SqlitePool, Transaction};
 
-use super::storable;
+use super::{
+    row::{Cell, EXACT, Encoded, LEASE},
+    storable,
+};
 
 /// Columns that are known when a call starts.
 const FIXED: &str = "id, started_at, skill, version, revision, caller, project, on_behalf_of, conversation_id, \
@@ -14,29 +15,44 @@ const FIXED: &str = "id, started_at, skill, version, revision, caller, project, 
 /// Columns that a later write of the same record replaces.
 const OUTCOME: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, extra, error, approval, resolution, logs";
 
+/// What becomes of a record that is there already.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Existing {
+    /// The statement fails.
+    Refused,
+    /// It gets the new outcome, unless it was resolved.
+    Updated,
+}
+
+/// Builds a statement that ends in a `WHERE` clause and what follows that, and takes a further condition for it.
+pub type Conditional<'a, Database> = &'a (dyn Fn(&mut QueryBuilder<Database>, &str) + Sync);
+
 pub trait Dialect {
     type Database: sqlx::Database;
     /// A record's start, in Unix milliseconds.
     fn started_ms(&self) -> &'static str;
 
-    /// A table of the texts in the JSON array that is bound between the two halves, in a column `value`.
-    fn each_text(&self) -> [&'static str; 2];
+    /// A table of the lists in the JSON list `rows`. Their items are `value ->> 0` and so on.
+    fn push_table(&self, query: &mut QueryBuilder<Self::Database>, rows: &Value);
 
     /// After a column, it keeps the planner from an index that is known to be the worse one.
     fn no_index(&self) -> &'static str;
 
     async fn transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
-    /// For a group of calls: it soon gives up on a row that another replica holds, and finds rows by their keys.
-    async fn impatient_transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>> {
-        self.transaction().await
-    }
-
     /// For a search, whose best plan depends on its values, such as how rare a skill is. It only reads.
     async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
-    /// Inserts the rows of the JSON array `$1`. A record that exists gets the new outcome, unless it was resolved.
-    fn write_records(&self) -> &'static str;
+    /// A statement that writes these records.
+    fn push_records(&self, query: &mut QueryBuilder<Self::Database>, rows: &[&Encoded], existing: Existing);
+
+    /// Writes the records and, if all of them were written, runs `keys`, in one commit. True if they all were.
+    async fn write_with_keys(
+        &self,
+        rows: &[&Encoded],
+        existing: Existing,
+        keys: Conditional<'_, Self::Database>,
+    ) -> sqlx::Result<bool>;
 
     /// Up to and including `WHERE`.
     fn select_records(&self) -> QueryBuilder<Self::Database>;
@@ -55,8 +71,8 @@ impl Dialect for PgPool {
         "CAST(date_part('epoch', started_at) * 1000 AS bigint)"
     }
 
-    fn each_text(&self) -> [&'static str; 2] {
-        ["jsonb_array_elements_text(CAST(", " AS jsonb))"]
+    fn push_table(&self, query: &mut QueryBuilder<Postgres>, rows: &Value) {
+        query.push("jsonb_array_elements(CAST(").push_bind(rows.to_string()).push(" AS jsonb))");
     }
 
     fn no_index(&self) -> &'static str {
@@ -69,26 +85,33 @@ impl Dialect for PgPool {
             .await
     }
 
-    async fn impatient_transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
-        // A plan that was cached while a table was small would otherwise go on reading all of it.
-        let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 5000;
-            SET LOCAL lock_timeout = 100; SET LOCAL jit = off;
-            SET LOCAL enable_seqscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off";
-        self.begin_with(begin).await
-    }
-
     async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
         self.begin_with("BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off").await
     }
 
-    fn write_records(&self) -> &'static str {
-        static SQL: LazyLock<String> = LazyLock::new(|| {
-            let update = update(&format!("{OUTCOME}, result_exact"));
-            format!(
-                "INSERT INTO invocations SELECT * FROM jsonb_populate_recordset(NULL::invocations, $1::jsonb) {update}"
-            )
-        });
-        &SQL
+    fn push_records(&self, query: &mut QueryBuilder<Postgres>, rows: &[&Encoded], existing: Existing) {
+        let columns = || rows[0].cells.iter().map(|(column, _)| *column).chain(EXACT.map(|(_, exact)| exact));
+        push_insert(query, columns(), clock!(Postgres));
+        query.push("jsonb_populate_recordset(NULL::invocations, ");
+        query.push_bind(serde_json::to_string(rows).expect("a row is JSON")).push("::jsonb)");
+        push_update(query, OUTCOME.split(", ").chain(["result_exact"]), existing);
+    }
+
+    /// As one statement, since a round trip costs as much as ten rows.
+    async fn write_with_keys(
+        &self,
+        rows: &[&Encoded],
+        existing: Existing,
+        keys: Conditional<'_, Postgres>,
+    ) -> sqlx::Result<bool> {
+        let mut query = QueryBuilder::new("WITH written AS (");
+        self.push_records(&mut query, rows, existing);
+        query.push(" RETURNING 1), whole AS (SELECT count(*) = ").push_bind(rows.len() as i64);
+        query.push(" AS is_whole FROM written), keyed AS (");
+        keys(&mut query, "(SELECT is_whole FROM whole)");
+        // The keys are written last. The others of a group must not wait long for one that another replica holds.
+        query.push(") SELECT is_whole, set_config('lock_timeout', '100', TRUE) FROM whole");
+        Ok(query.build_query_scalar::<bool>().fetch_all(self).await? == [true])
     }
 
     fn select_records(&self) -> QueryBuilder<Postgres> {
@@ -116,8 +139,8 @@ impl Dialect for SqlitePool {
         "CAST(unixepoch(started_at, 'subsec') * 1000 AS integer)"
     }
 
-    fn each_text(&self) -> [&'static str; 2] {
-        ["json_each(", ")"]
+    fn push_table(&self, query: &mut QueryBuilder<Sqlite>, rows: &Value) {
+        query.push("json_each(").push_bind(rows.to_string()).push(")");
     }
 
     /// Without statistics, it would pick any.
@@ -133,16 +156,45 @@ impl Dialect for SqlitePool {
         self.begin().await
     }
 
-    fn write_records(&self) -> &'static str {
-        static SQL: LazyLock<String> = LazyLock::new(|| {
-            let columns = format!("{FIXED}, arguments, repairs, normalized, {OUTCOME}");
-            let values = each(&columns, |column| format!("value ->> '$.{column}'"));
-            format!(
-                "INSERT INTO invocations ({columns}) SELECT {values} FROM jsonb_each($1) WHERE TRUE {}",
-                update(OUTCOME)
-            )
-        });
-        &SQL
+    fn push_records(&self, query: &mut QueryBuilder<Sqlite>, rows: &[&Encoded], existing: Existing) {
+        let columns = || rows[0].cells.iter().map(|(column, _)| *column);
+        push_list(query.push("WITH sent ("), columns());
+        query.push(") AS (VALUES ");
+        for (number, row) in rows.iter().enumerate() {
+            let mut cells = query.push(if number == 0 { "(" } else { "), (" }).separated(",");
+            for (_, cell) in &row.cells {
+                match cell {
+                    Cell::Null => cells.push_bind(None::<bool>),
+                    Cell::Flag(flag) => cells.push_bind(flag),
+                    Cell::Integer(integer) => cells.push_bind(integer),
+                    Cell::Real(real) => cells.push_bind(real),
+                    Cell::Text(text) => cells.push_bind(text),
+                    Cell::Json(json) => cells.push_bind(json.get()),
+                };
+            }
+        }
+        // Unbound rows are null. They keep the prepared statements few.
+        let unbound = format!("), (?{}", ",?".repeat(rows[0].cells.len() - 1));
+        query.push(unbound.repeat(rows.len().next_power_of_two() - rows.len())).push(")) ");
+        push_insert(query, columns(), clock!(Sqlite));
+        push_update(query.push("sent WHERE id IS NOT NULL"), OUTCOME.split(", "), existing);
+    }
+
+    async fn write_with_keys(
+        &self,
+        rows: &[&Encoded],
+        existing: Existing,
+        keys: Conditional<'_, Sqlite>,
+    ) -> sqlx::Result<bool> {
+        let (mut records, mut then) = (QueryBuilder::new(""), QueryBuilder::new(""));
+        self.push_records(&mut records, rows, existing);
+        keys(&mut then, "TRUE");
+        let mut transaction = self.transaction().await?;
+        let is_whole = records.build().execute(&mut *transaction).await?.rows_affected() == rows.len() as u64;
+        if is_whole {
+            then.build().execute(&mut *transaction).await?;
+        }
+        transaction.commit().await.map(|()| is_whole)
     }
 
     fn select_records(&self) -> QueryBuilder<Sqlite> {
@@ -159,11 +211,30 @@ impl Dialect for SqlitePool {
     }
 }
 
-fn update(columns: &str) -> String {
-    let assignments = each(columns, |column| format!("{column} = excluded.{column}"));
-    format!("ON CONFLICT (id) DO UPDATE SET {assignments} WHERE invocations.resolution IS NULL")
+/// Up to and including `FROM`.
+fn push_insert<'a, D: sqlx::Database>(
+    query: &mut QueryBuilder<D>,
+    columns: impl Iterator<Item = &'a str> + Clone,
+    now: &str,
+) {
+    let others = columns.filter(|column| *column != LEASE);
+    push_list(query.push(format_args!("INSERT INTO invocations ({LEASE}, ")), others.clone());
+    push_list(query.push(format_args!(") SELECT {LEASE} + {now}, ")), others);
+    query.push(" FROM ");
 }
 
-fn each(columns: &str, sql: impl Fn(&str) -> String) -> String {
-    columns.split(", ").map(sql).collect::<Vec<_>>().join(", ")
+fn push_update<'a, D: sqlx::Database>(
+    query: &mut QueryBuilder<D>,
+    columns: impl Iterator<Item = &'a str>,
+    existing: Existing,
+) {
+    if existing == Existing::Updated {
+        push_list(query.push(" ON CONFLICT (id) DO UPDATE SET "), columns.map(|it| format!("{it} = excluded.{it}")));
+        query.push(" WHERE invocations.resolution IS NULL");
+    }
+}
+
+fn push_list<D: sqlx::Database>(query: &mut QueryBuilder<D>, items: impl Iterator<Item = impl std::fmt::Display>) {
+    let mut list = query.separated(", ");
+    items.for_each(|item| _ = list.push(item));
 }

@@ -50,7 +50,7 @@ impl Store {
             with_pool!(self, lookup, |pool| sqlx::query_as(sql).bind(invocation_id).fetch_all(pool).await)?;
         let feedback = |(given_by, at_ms, rating, expected_skill, note): Row| Feedback {
             given_by,
-            given_at: DateTime::from_timestamp_millis(at_ms).unwrap_or_default(),
+            given_at: super::time(at_ms),
             rating: if rating == Rating::Good.to_string() { Rating::Good } else { Rating::Bad },
             expected_skill,
             note,

@@ -1,180 +1,186 @@
-//! Commits the usual claims, and their endings, many at a time.
+//! The statements that busy calls share: records, looks at keys, and the usual claims and their endings.
 //!
-//! A group succeeds whole or changes nothing. When anything in it is unusual after all, such as a key that another
-//! replica took first, each of its calls goes on alone in `claims.rs`, which decides every case.
+//! When anything in a group is unusual after all, such as a key that another replica took first, each of its calls goes
+//! on alone in `claims.rs`, which decides every case.
 
-use std::{sync::Arc, time::Duration};
-
-use serde::Serialize;
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::{Instant, timeout},
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
 };
 
-use super::{Claim, Error, Result, Store, dialect::Dialect, millis, row::Encoded};
+use serde_json::{Value, json};
+use sqlx::QueryBuilder;
 
-const QUEUED: usize = 8192;
-const GROUP: usize = 128;
-/// How long a call waits for its group, and a group to be ready to commit. One hung connection must not stall them all.
-const PATIENCE: Duration = Duration::from_secs(1);
+use super::{
+    Attachment, Key, Record, Result, Shared, Store,
+    dialect::{Dialect, Existing},
+    millis,
+    queue::Queue,
+    row::Encoded,
+};
+
 /// A larger record goes alone, so that small calls do not wait behind it.
-const ROW_BYTES: usize = 8 << 10;
+const ROW_BYTES: usize = 32 << 10;
 
-/// What a call's row changes besides its record.
-#[derive(Serialize)]
-struct Change {
-    id: String,
-    key: Option<String>,
-    /// None for an ending.
-    #[serde(flatten)]
-    start: Option<Start>,
+pub struct Groups {
+    records: Queue<Encoded, ()>,
+    looks: Queue<String, Arc<HashMap<String, Holder>>>,
+    claims: Queue<Keyed, bool>,
+    endings: Queue<Keyed, bool>,
 }
 
-#[derive(Serialize)]
-struct Start {
-    fingerprint: Option<String>,
-    kind: &'static str,
-    lease_ms: i64,
+/// The fingerprint under a key, and the id of the call that holds it. A turn's own key has no call.
+pub type Holder = (String, Option<String>);
+
+/// A record, and the key that was sent with its call.
+pub struct Keyed {
+    pub id: String,
+    pub row: Arc<Encoded>,
+    pub key: Option<Key>,
 }
 
-pub struct Member {
-    change: Change,
-    row: String,
-    joined: Instant,
-    outcome: oneshot::Sender<Result<Option<Wanted>>>,
+impl Groups {
+    pub fn start(store: &Weak<Shared>) -> Self {
+        Self {
+            records: Queue::start(store, Store::write_records),
+            looks: Queue::start(store, Store::look_at_keys),
+            claims: Queue::start(store, Store::write_claims),
+            endings: Queue::start(store, Store::write_endings),
+        }
+    }
 }
 
-/// The calls of a committed group whose skill's lock another replica is waiting for.
-pub type Wanted = Arc<[String]>;
-
-pub type Queue = mpsc::Sender<Member>;
-
-pub fn queue() -> (Queue, mpsc::Receiver<Member>) {
-    mpsc::channel(QUEUED)
+/// Writes a record and its attachments inside a transaction. False if it had been resolved, and so was left alone.
+macro_rules! write_alone {
+    ($pool:ident, $transaction:ident, $id:expr, $row:expr, $attachments:expr) => {{
+        let mut query = sqlx::QueryBuilder::new("");
+        $pool.push_records(&mut query, &[$row], $crate::store::dialect::Existing::Updated);
+        let written = query.build().execute(&mut *$transaction).await?.rows_affected() == 1;
+        for Attachment { name, content } in $attachments.iter().filter(|_| written) {
+            let sql =
+                "INSERT INTO attachments (invocation_id, name, content) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
+            let insert = sqlx::query(sql).bind($id).bind($crate::store::storable(name)).bind(content);
+            insert.execute(&mut *$transaction).await?;
+        }
+        written
+    }};
 }
+pub(super) use write_alone;
 
 impl Store {
-    /// False if the claim has to be made alone.
-    pub(super) async fn claim_in_group(&self, claim: &Claim<'_>, encoded: &Encoded) -> Result<bool> {
-        if claim.turn.or(claim.business_key).is_some() || claim.lock.is_some() || claim.record.approval.is_some() {
-            return Ok(false);
+    /// For a call that holds no claim. Returns once the record is committed. `in_progress` counts this replica's calls.
+    pub async fn record(&self, record: &Record, in_progress: usize) -> Result<()> {
+        self.check()?;
+        let mut attachments = Vec::new();
+        let row = Encoded::new(record, &mut attachments);
+        if attachments.is_empty() && row.bytes() <= ROW_BYTES {
+            return self.0.groups.records.join(row, Some(in_progress)).await;
         }
-        let start = Start {
-            fingerprint: claim.key.map(|key| key.fingerprint.clone()),
-            kind: if claim.possible_write { "write" } else { "read" },
-            lease_ms: millis(claim.lease),
-        };
-        let change =
-            Change { id: claim.record.id.clone(), key: claim.key.map(|key| key.id.clone()), start: Some(start) };
-        Ok(self.join(change, encoded).await?.is_some())
-    }
-
-    /// For a call whose key, if it has one, is kept. None if it has to be finished alone.
-    pub(super) async fn finish_in_group(
-        &self,
-        id: &str,
-        key: Option<&str>,
-        encoded: &Encoded,
-    ) -> Result<Option<Wanted>> {
-        self.join(Change { id: id.into(), key: key.map(Into::into), start: None }, encoded).await
-    }
-
-    async fn join(&self, change: Change, encoded: &Encoded) -> Result<Option<Wanted>> {
-        let (outcome, decided) = oneshot::channel();
-        if !encoded.attachments.is_empty()
-            || encoded.row.len() > ROW_BYTES
-            || self
-                .0
-                .groups
-                .try_send(Member { change, row: encoded.row.clone(), joined: Instant::now(), outcome })
-                .is_err()
-        {
-            return Ok(None);
-        }
-        // No timeout here: a claim that its call had given up on could still commit, after its ending.
-        decided.await.map_err(|_| Error("the gateway is stopping".into()))?
-    }
-
-    pub(super) async fn commit_groups(self, mut queue: mpsc::Receiver<Member>) {
-        let mut group = Vec::new();
-        while queue.recv_many(&mut group, GROUP).await > 0 {
-            group.extract_if(.., |it| it.joined.elapsed() > PATIENCE).for_each(|late| _ = late.outcome.send(Ok(None)));
-            if group.is_empty() {
-                continue;
-            }
-            // Replicas that take keys in one order cannot deadlock.
-            group.sort_unstable_by(|a, b| a.change.key.cmp(&b.change.key));
-            let outcome = self.commit_group(&group).await;
-            group.drain(..).for_each(|member| _ = member.outcome.send(outcome.clone()));
-        }
-    }
-
-    async fn commit_group(&self, group: &[Member]) -> Result<Option<Wanted>> {
-        let those = |keep: fn(&Change) -> bool| {
-            let changes: Vec<_> = group.iter().map(|member| &member.change).filter(|change| keep(change)).collect();
-            let json = serde_json::to_string(&changes).expect("a change is JSON");
-            (!changes.is_empty()).then_some((json, changes.len() as u64))
-        };
-        let rows = format!("[{}]", group.iter().map(|member| &*member.row).collect::<Vec<_>>().join(","));
-        with_pool!(self, write, |pool| {
-            let prepare = async {
-                let mut transaction = pool.impatient_transaction().await?;
-                if let Some((keys, count)) = those(|it| it.start.is_some() && it.key.is_some()) {
-                    let sql = concat!(
-                        "INSERT INTO idempotency_keys (id, fingerprint, invocation_id)
-                         SELECT value ->> 'key', value ->> 'fingerprint', value ->> 'id' FROM ",
-                        rows!(),
-                        "
-                         WHERE TRUE ON CONFLICT (id) DO NOTHING"
-                    );
-                    if sqlx::query(sql).bind(keys).execute(&mut *transaction).await?.rows_affected() != count {
-                        return Ok(None);
-                    }
-                }
-                if let Some((starts, _)) = those(|it| it.start.is_some()) {
-                    let sql = concat!(
-                        "INSERT INTO leases (invocation_id, possible_write, expires_at_ms)
-                         SELECT value ->> 'id', value ->> 'kind' = 'write', ",
-                        now_ms!(),
-                        " + CAST(value ->> 'lease_ms' AS bigint)
-                         FROM ",
-                        rows!()
-                    );
-                    sqlx::query(sql).bind(starts).execute(&mut *transaction).await?;
-                }
-                let mut ended: Vec<(String, bool)> = Vec::new();
-                if let Some((endings, _)) = those(|it| it.start.is_none()) {
-                    let sql = concat!(
-                        "DELETE FROM leases WHERE invocation_id IN (SELECT value ->> 'id' FROM ",
-                        rows!(),
-                        ")
-                         RETURNING invocation_id, wanted"
-                    );
-                    ended = sqlx::query_as(sql).bind(endings).fetch_all(&mut *transaction).await?;
-                }
-                let written = sqlx::query(pool.write_records()).bind(&rows).execute(&mut *transaction).await?;
-                if written.rows_affected() != group.len() as u64 {
-                    return Ok(None);
-                }
-                if let Some((keys, _)) = those(|it| it.start.is_none() && it.key.is_some()) {
-                    let sql = concat!(
-                        "UPDATE idempotency_keys AS k SET expires_at_ms = ",
-                        now_ms!(),
-                        " + $2 FROM ",
-                        rows!(),
-                        "
-                         WHERE k.id = value ->> 'key' AND k.invocation_id = value ->> 'id'"
-                    );
-                    sqlx::query(sql).bind(keys).bind(millis(self.0.key_lifetime)).execute(&mut *transaction).await?;
-                }
-                let wanted: Wanted = ended.into_iter().filter_map(|(id, is_wanted)| is_wanted.then_some(id)).collect();
-                Ok::<_, sqlx::Error>(Some((transaction, wanted)))
-            };
-            match timeout(PATIENCE, prepare).await {
-                Ok(Ok(Some((transaction, wanted)))) => transaction.commit().await.map(|()| Some(wanted)),
-                // Nothing was committed. If the cause lasts, each call meets it again and reports it.
-                _ => Ok(None),
-            }
+        Box::pin(async {
+            with_pool!(self, write, |pool| {
+                let mut transaction = pool.transaction().await?;
+                write_alone!(pool, transaction, &record.id, &row, attachments);
+                transaction.commit().await
+            })
         })
+        .await
+    }
+
+    pub async fn key_holder(&self, key: &Key) -> Result<Option<Holder>> {
+        Ok(self.0.groups.looks.join(key.id.clone(), None).await?.get(&key.id).cloned())
+    }
+
+    /// False if the claim has to be made alone.
+    pub(super) async fn claim_in_group(&self, claim: Keyed) -> Result<bool> {
+        Ok(claim.row.bytes() <= ROW_BYTES && self.0.groups.claims.join(claim, None).await?)
+    }
+
+    /// For a call whose key, if it has one, is kept. False if it has to be finished alone.
+    pub(super) async fn finish_in_group(&self, ending: Keyed) -> Result<bool> {
+        Ok(ending.row.bytes() <= ROW_BYTES && self.0.groups.endings.join(ending, None).await?)
+    }
+
+    async fn write_records(self, rows: Vec<Encoded>) -> Result<()> {
+        with_pool!(self, write, |pool| {
+            let mut query = QueryBuilder::new("");
+            pool.push_records(&mut query, &Vec::from_iter(&rows), Existing::Refused);
+            query.build().execute(pool).await.map(drop)
+        })
+    }
+
+    async fn look_at_keys(self, ids: Vec<String>) -> Result<Arc<HashMap<String, Holder>>> {
+        let found: Vec<(String, String)> = with_pool!(self, lookup, |pool| {
+            // A subquery with a limit, so that each key is one look into the index.
+            let mut query = QueryBuilder::new(concat!(
+                "WITH looks AS MATERIALIZED (SELECT value ->> 0 AS id,
+                   (SELECT fingerprint || ' ' || coalesce(invocation_id, '') FROM idempotency_keys k
+                    WHERE k.id = value ->> 0 AND NOT ",
+                key_expired!(now_ms!()),
+                " LIMIT 1) AS holder FROM "
+            ));
+            pool.push_table(&mut query, &ids.iter().map(|id| vec![id.as_str()]).collect());
+            query.push(") SELECT id, holder FROM looks WHERE holder IS NOT NULL").build_query_as().fetch_all(pool).await
+        })?;
+        let holder = |(id, holder): (String, String)| {
+            let (fingerprint, call) = holder.split_once(' ')?;
+            Some((id, (fingerprint.into(), (!call.is_empty()).then(|| call.into()))))
+        };
+        Ok(Arc::new(found.into_iter().filter_map(holder).collect()))
+    }
+
+    /// A record that exists fails the group, so a claim that arrives after its own ending takes nothing.
+    async fn write_claims(self, claims: Vec<Keyed>) -> Result<bool> {
+        let (rows, keys) = rows_and_keys(&claims);
+        with_pool!(self, write, |pool| {
+            let take = |query: &mut QueryBuilder<_>, condition: &str| {
+                query.push(
+                    "INSERT INTO idempotency_keys (id, fingerprint, invocation_id)
+                     SELECT value ->> 0, value ->> 1, value ->> 2 FROM ",
+                );
+                pool.push_table(query, &keys);
+                query.push(format_args!(" WHERE {condition}"));
+            };
+            pool.write_with_keys(&rows, Existing::Refused, &take).await.or_else(lost_race)
+        })
+    }
+
+    async fn write_endings(self, endings: Vec<Keyed>) -> Result<bool> {
+        let ((rows, keys), lifetime) = (rows_and_keys(&endings), millis(self.0.key_lifetime));
+        with_pool!(self, write, |pool| {
+            // Unlike an `UPDATE`, this uses the index whatever size the table had when it was planned.
+            let keep = |query: &mut QueryBuilder<_>, condition: &str| {
+                query.push(format_args!(
+                    "INSERT INTO idempotency_keys AS k (id, fingerprint, invocation_id, expires_at_ms)
+                     SELECT value ->> 0, value ->> 1, value ->> 2, {} + {lifetime} FROM ",
+                    now_ms!()
+                ));
+                pool.push_table(query, &keys);
+                query.push(format_args!(
+                    " WHERE {condition} ON CONFLICT (id)
+                     DO UPDATE SET expires_at_ms = excluded.expires_at_ms WHERE k.invocation_id = excluded.invocation_id"
+                ));
+            };
+            pool.write_with_keys(&rows, Existing::Updated, &keep).await.or_else(lost_race)
+        })
+    }
+}
+
+/// Replicas that take keys in one order cannot deadlock.
+fn rows_and_keys(group: &[Keyed]) -> (Vec<&Encoded>, Value) {
+    let mut keys: Vec<_> = group.iter().filter_map(|Keyed { id, key, .. }| Some((key.as_ref()?, id))).collect();
+    keys.sort_unstable_by_key(|(key, _)| &key.id);
+    let keys = keys.into_iter().map(|(key, id)| json!([key.id, key.fingerprint, id]));
+    (group.iter().map(|member| &*member.row).collect(), keys.collect())
+}
+
+/// After these errors nothing was committed. After any other, that is not known.
+fn lost_race(error: sqlx::Error) -> sqlx::Result<bool> {
+    // Postgres's serialization failure, deadlock and lock timeout.
+    const CODES: [&str; 3] = ["40001", "40P01", "55P03"];
+    match error.as_database_error() {
+        Some(refusal) if refusal.is_unique_violation() || refusal.code().is_some_and(|it| CODES.contains(&&*it)) => {
+            Ok(false)
+        }
+        _ => Err(error),
     }
 }

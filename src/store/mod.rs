@@ -1,8 +1,17 @@
 //! The database, on SQLite or Postgres. No other module knows SQL, and no transaction spans a running skill.
 
+/// SQL for an engine's time, in Unix milliseconds.
+macro_rules! clock {
+    (Postgres) => {
+        "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS bigint)"
+    };
+    (Sqlite) => {
+        "CAST(unixepoch('subsec') * 1000 AS integer)"
+    };
+}
+
 /// Compiles `$body` once per engine, and runs it within `database.timeout`. The body is an async block's: it uses `?`
-/// and ends in `Ok(..)`. In it `$pool` is the pool, `now_ms!()` is SQL for the database's clock, and `rows!()` for a
-/// table of the JSON array `$1`, with a column `value`.
+/// and ends in `Ok(..)`. In it `$pool` is the pool, and `now_ms!()` is SQL for the database's clock.
 ///
 /// `read` is for searches, and `lookup` for the quick reads that calls wait on. `write` gives SQLite's single writer,
 /// so it must not wait for another `write` inside.
@@ -15,13 +24,7 @@ macro_rules! with_pool {
                         #[allow(unused_macros)]
                         macro_rules! now_ms {
                             () => {
-                                "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS bigint)"
-                            };
-                        }
-                        #[allow(unused_macros)]
-                        macro_rules! rows {
-                            () => {
-                                "jsonb_array_elements(CAST($1 AS jsonb))"
+                                clock!(Postgres)
                             };
                         }
                         $body
@@ -30,13 +33,7 @@ macro_rules! with_pool {
                         #[allow(unused_macros)]
                         macro_rules! now_ms {
                             () => {
-                                "CAST(unixepoch('subsec') * 1000 AS integer)"
-                            };
-                        }
-                        #[allow(unused_macros)]
-                        macro_rules! rows {
-                            () => {
-                                "jsonb_each($1)"
+                                clock!(Sqlite)
                             };
                         }
                         $body
@@ -71,13 +68,14 @@ mod dialect;
 pub mod feedback;
 mod groups;
 mod health;
+mod leases;
 pub mod questions;
+mod queue;
 mod record;
 mod retention;
 pub mod revisions;
 mod row;
 pub mod tallies;
-mod writer;
 
 use std::{sync::Arc, time::Duration};
 
@@ -121,28 +119,22 @@ struct Shared {
     timeout: Duration,
     key_lifetime: Duration,
     health: health::Health,
-    queue: writer::Queue,
-    groups: groups::Queue,
+    groups: groups::Groups,
     questions: questions::Queue,
 }
 
 impl Store {
     /// Connects and migrates.
     pub async fn open(config: &Config) -> anyhow::Result<Self> {
-        let (queue, queued) = writer::queue();
-        let (groups, members) = groups::queue();
-        let (questions, asked) = questions::queue(&config.retention);
-        let store = Self(Arc::new(Shared {
+        let (pools, (questions, asked)) = (Pools::open(config).await?, questions::queue(&config.retention));
+        let store = Self(Arc::new_cyclic(|shared| Shared {
             questions,
-            pools: ArcSwap::from_pointee(Pools::open(config).await?),
+            groups: groups::Groups::start(shared),
+            pools: ArcSwap::from_pointee(pools),
             timeout: config.database.timeout,
             key_lifetime: config.retention.keys,
             health: health::Health::default(),
-            queue,
-            groups,
         }));
-        tokio::spawn(store.clone().write_batches(queued));
-        tokio::spawn(store.clone().commit_groups(members));
         tokio::spawn(store.clone().write_questions(asked));
         tokio::spawn(store.clone().watch_health(config.database.clone()));
         Ok(store)
@@ -197,4 +189,8 @@ fn storable(text: &str) -> String {
 
 fn millis(duration: Duration) -> i64 {
     i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
+}
+
+fn time(millis: i64) -> chrono::DateTime<chrono::Utc> {
+    chrono::DateTime::from_timestamp_millis(millis).unwrap_or_default()
 }

@@ -160,5 +160,5 @@ pub(super) fn first_id_at(time: DateTime<Utc>) -> String {
 }
 
 pub(super) fn time_of(id: Uuid) -> DateTime<Utc> {
-    DateTime::from_timestamp_millis((id.as_u128() >> 80) as i64).unwrap_or_default()
+    super::time((id.as_u128() >> 80) as i64)
 }

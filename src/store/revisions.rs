@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::{Result, Store, storable};
+use super::{Result, Store, millis, storable, time};
 
 /// How often a replica says that it is alive. After three silent periods it is no longer listed.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -178,7 +178,7 @@ impl Store {
     /// Deletes a batch of the archives that are no skill's last good one, and replicas that are long gone.
     pub async fn collect_revisions(&self, keep_unused: Duration) -> Result<()> {
         // Never so soon that an archive goes between its upload and the row that names it.
-        let keep_ms = i64::try_from(keep_unused.max(self.0.timeout * 2).as_millis()).unwrap_or(i64::MAX);
+        let keep_ms = millis(keep_unused.max(self.0.timeout * 2));
         with_pool!(self, write, |pool| {
             // The outer test is made again on a row that another replica reserves meanwhile.
             let archives = sqlx::query(concat!(
@@ -254,8 +254,4 @@ impl Store {
         };
         Ok(rows.into_iter().map(state).collect())
     }
-}
-
-fn time(ms: i64) -> DateTime<Utc> {
-    DateTime::from_timestamp_millis(ms).unwrap_or_default()
 }

@@ -1,9 +1,9 @@
-//! Records to and from rows. A row travels to the database as one JSON object, so a batch is one parameter.
+//! Records to and from rows.
 
 use std::borrow::Cow;
 
 use chrono::{DateTime, SecondsFormat, Utc};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Serialize, Serializer, de::DeserializeOwned, ser::SerializeMap};
 use serde_json::{Value, value::RawValue};
 
 use super::{Record, storable};
@@ -15,109 +15,139 @@ const INLINE_RESULT_BYTES: usize = 64 * 1024;
 /// The attachment that holds a large result. No file has this name.
 pub const WHOLE_RESULT: &str = "";
 
+/// It is encoded as a length, and the database adds its own clock.
+pub const LEASE: &str = "lease_ends_ms";
+
+/// On Postgres, the `jsonb` columns whose text is kept too.
+pub const EXACT: [(&str, &str); 2] = [("arguments", "arguments_exact"), ("result", "result_exact")];
+
 pub struct Attachment {
     pub name: String,
     pub content: Vec<u8>,
 }
 
 /// A record, ready to write.
+#[derive(Clone)]
 pub struct Encoded {
-    pub row: String,
-    pub attachments: Vec<Attachment>,
+    /// Every row has the same columns, in the same order.
+    pub cells: Vec<(&'static str, Cell)>,
+}
+
+#[derive(Clone, Serialize)]
+#[serde(untagged)]
+pub enum Cell {
+    Null,
+    Flag(bool),
+    Integer(i64),
+    Real(f64),
+    Text(String),
+    Json(Box<RawValue>),
+}
+
+impl Cell {
+    pub fn text(text: Option<&str>) -> Self {
+        text.map_or(Self::Null, |text| Self::Text(storable(text)))
+    }
+
+    fn json(value: Option<&impl Serialize>) -> Self {
+        value.map_or(Self::Null, |value| Self::Json(raw(value)))
+    }
+
+    fn value(value: &Value) -> Self {
+        Self::json(Some(value).filter(|value| !value.is_null()))
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Json(json) => json.get().len(),
+            _ => 0,
+        }
+    }
 }
 
 impl Encoded {
-    pub fn new(record: &Record, mut attachments: Vec<Attachment>, for_postgres: bool) -> Self {
-        let mut row = Writer { json: Vec::with_capacity(1024), for_postgres };
-        row.field("id", &record.id);
-        row.field("started_at", &record.started_at.to_rfc3339_opts(SecondsFormat::Millis, true));
-        for (column, text) in [
-            ("skill", record.skill.as_deref()),
-            ("version", record.version.as_deref()),
-            ("revision", record.revision.as_deref()),
-            ("caller", Some(&record.caller)),
-            ("project", Some(&record.project)),
-            ("on_behalf_of", record.on_behalf_of.as_deref()),
-            ("conversation_id", record.conversation_id.as_deref()),
-            ("parent_id", record.parent_id.as_deref()),
-            ("request_id", record.request_id.as_deref()),
-            ("replica", Some(&record.replica)),
-            ("idempotency_key", record.idempotency_key.as_deref()),
-            ("reason", record.reason.as_deref()),
-            ("status", Some(&record.status)),
-            ("replay_of", record.replay_of.as_deref()),
-            ("logs", record.logs.as_deref()),
-            ("key_id", record.key_id.as_deref()),
-            ("business_key_id", record.business_key_id.as_deref()),
-        ] {
-            match text {
-                Some(text) if text.contains('\0') => row.field(column, &storable(text)),
-                Some(text) => row.field(column, &text),
-                None => {}
-            }
-        }
-        row.field("executed", &record.executed);
-        row.field("cached", &record.cached);
-        row.field("in_doubt", &record.in_doubt);
-        row.field("attempts", &record.attempts);
-        row.field("duration_ms", &record.duration_ms);
-
-        let mut result = raw(&record.result);
-        let is_large = result.get().len() > INLINE_RESULT_BYTES;
+    /// A large result joins the attachments.
+    pub fn new(record: &Record, attachments: &mut Vec<Attachment>) -> Self {
+        let mut result = Cell::value(&record.result);
+        let is_large = result.bytes() > INLINE_RESULT_BYTES;
         if is_large {
-            let holder = record.replay_of.as_ref().unwrap_or(&record.id);
-            let whole = std::mem::replace(&mut result, raw(&result::digest(&record.result, holder)));
-            if record.replay_of.is_none() {
-                let content = Box::<str>::from(whole).into_string().into_bytes();
-                attachments.push(Attachment { name: WHOLE_RESULT.into(), content });
+            let digest = result::digest(&record.result, record.replay_of.as_ref().unwrap_or(&record.id));
+            if let (Cell::Json(whole), None) =
+                (std::mem::replace(&mut result, Cell::json(Some(&digest))), &record.replay_of)
+            {
+                attachments.push(Attachment {
+                    name: WHOLE_RESULT.into(),
+                    content: Box::<str>::from(whole).into_boxed_bytes().into(),
+                });
             }
         }
-        row.field("result_is_digest", &(is_large || record.result_is_digest));
-        row.exact_json("result", "result_exact", &result);
-        row.exact_json("arguments", "arguments_exact", &raw(&record.arguments));
-        row.json("repairs", Some(&record.repairs).filter(|repairs| !repairs.is_empty()));
-        row.json("normalized", Some(&record.normalized).filter(|normalized| !normalized.is_null()));
-        row.json("extra", record.extra.as_ref());
-        row.json("error", record.error.as_ref());
-        row.json("approval", record.approval.as_ref());
-        row.json("resolution", record.resolution.as_ref());
-        row.json.push(b'}');
-        Self { row: String::from_utf8(row.json).expect("JSON is UTF-8"), attachments }
+        let cells = vec![
+            ("id", Cell::text(Some(&record.id))),
+            ("started_at", Cell::Text(record.started_at.to_rfc3339_opts(SecondsFormat::Millis, true))),
+            ("skill", Cell::text(record.skill.as_deref())),
+            ("version", Cell::text(record.version.as_deref())),
+            ("revision", Cell::text(record.revision.as_deref())),
+            ("caller", Cell::text(Some(&record.caller))),
+            ("project", Cell::text(Some(&record.project))),
+            ("on_behalf_of", Cell::text(record.on_behalf_of.as_deref())),
+            ("conversation_id", Cell::text(record.conversation_id.as_deref())),
+            ("parent_id", Cell::text(record.parent_id.as_deref())),
+            ("request_id", Cell::text(record.request_id.as_deref())),
+            ("replica", Cell::text(Some(&record.replica))),
+            ("idempotency_key", Cell::text(record.idempotency_key.as_deref())),
+            ("reason", Cell::text(record.reason.as_deref())),
+            ("status", Cell::text(Some(&record.status))),
+            ("executed", Cell::Flag(record.executed)),
+            ("cached", Cell::Flag(record.cached)),
+            ("in_doubt", Cell::Flag(record.in_doubt)),
+            ("replay_of", Cell::text(record.replay_of.as_deref())),
+            ("attempts", Cell::Integer(record.attempts.into())),
+            ("duration_ms", record.duration_ms.map_or(Cell::Null, Cell::Real)),
+            ("arguments", Cell::value(&record.arguments)),
+            ("repairs", Cell::json(Some(&record.repairs).filter(|repairs| !repairs.is_empty()))),
+            ("normalized", Cell::value(&record.normalized)),
+            ("result", result),
+            ("result_is_digest", Cell::Flag(is_large || record.result_is_digest)),
+            ("extra", Cell::json(record.extra.as_ref())),
+            ("error", Cell::json(record.error.as_ref())),
+            ("approval", Cell::json(record.approval.as_ref())),
+            ("resolution", Cell::json(record.resolution.as_ref())),
+            ("logs", Cell::text(record.logs.as_deref())),
+            ("key_id", Cell::text(record.key_id.as_deref())),
+            ("business_key_id", Cell::text(record.business_key_id.as_deref())),
+            ("possible_write", Cell::Null),
+            (LEASE, Cell::Null),
+        ];
+        Self { cells }
     }
 
-    pub fn as_batch(&self) -> String {
-        format!("[{}]", self.row)
+    pub fn set(&mut self, column: &str, cell: Cell) {
+        self.cells.iter_mut().find(|(name, _)| *name == column).expect("it is a column").1 = cell;
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.cells.iter().map(|(_, cell)| cell.bytes()).sum()
     }
 }
 
-struct Writer {
-    json: Vec<u8>,
-    for_postgres: bool,
-}
-
-impl Writer {
-    fn field(&mut self, column: &str, value: &impl Serialize) {
-        self.json.push(if self.json.is_empty() { b'{' } else { b',' });
-        self.json.extend([b"\"", column.as_bytes(), b"\":"].into_iter().flatten());
-        serde_json::to_writer(&mut self.json, value).expect("a record's fields are JSON");
-    }
-
-    fn json(&mut self, column: &str, value: Option<&impl Serialize>) {
-        match value.map(raw) {
-            Some(json) if self.for_postgres => self.field(column, &searchable(&json)),
-            Some(json) => self.field(column, &json.get()),
-            None => {}
+/// As Postgres reads it: an object, with `jsonb` where it can be searched and with the exact text beside it.
+impl Serialize for Encoded {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        for (column, cell) in &self.cells {
+            match cell {
+                Cell::Null => {}
+                Cell::Json(json) => {
+                    object.serialize_entry(column, &searchable(json))?;
+                    if let Some((_, exact)) = EXACT.iter().find(|(searched, _)| searched == column) {
+                        object.serialize_entry(exact, json.get())?;
+                    }
+                }
+                plain => object.serialize_entry(column, plain)?,
+            }
         }
-    }
-
-    fn exact_json(&mut self, column: &str, exact_column: &str, json: &RawValue) {
-        if json.get() == "null" {
-            return;
-        }
-        if self.for_postgres {
-            self.field(column, &searchable(json));
-        }
-        self.field(if self.for_postgres { exact_column } else { column }, &json.get());
+        object.end()
     }
 }
 

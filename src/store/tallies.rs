@@ -7,7 +7,8 @@ use utoipa::ToSchema;
 use super::{Filter, Result, Store, dialect::Dialect, record::IS_DRY_RUN, storable};
 
 const SLICE: usize = 100_000;
-const MOST_REPEATS: usize = 200;
+/// Of each list in the statistics.
+pub const MOST_ENTRIES: usize = 200;
 /// In hundredths of a millisecond, to two significant digits, so that equal durations can be counted together.
 const ROUNDED_DURATION: &str = "CAST(CASE WHEN NOT executed OR status = 'outcome_unknown' THEN NULL
     WHEN duration_ms < 1 THEN round(duration_ms * 100) WHEN duration_ms < 10 THEN round(duration_ms * 10) * 10
@@ -94,7 +95,7 @@ impl Store {
                   AND status <> 'confirmation_required' AND NOT {IS_DRY_RUN}
                   AND CAST(arguments AS text) NOT LIKE '%\"***\"%'
                   GROUP BY conversation_id || '', conversation_id, caller, skill, {} HAVING count(*) > 1
-                  ORDER BY 3 DESC, 5 DESC LIMIT {MOST_REPEATS}",
+                  ORDER BY 3 DESC, 5 DESC LIMIT {MOST_ENTRIES}",
                 pool.comparable_arguments()
             );
             within_slice!(pool, start, end)
@@ -105,11 +106,10 @@ impl Store {
     /// Those of the skills that have no record, from the filter's caller and project.
     pub async fn never_called(&self, skills: &[&str], filter: &Filter) -> Result<Vec<String>> {
         with_pool!(self, read, |pool| {
-            let ([before, after], no_index) = (pool.each_text(), pool.no_index());
-            let mut query = QueryBuilder::new(format!("SELECT value FROM {before}"));
-            query.push_bind(serde_json::json!(skills).to_string()).push(after);
+            let (mut query, no_index) = (QueryBuilder::new("SELECT value ->> 0 FROM "), pool.no_index());
+            pool.push_table(&mut query, &skills.iter().map(|skill| vec![*skill]).collect());
             // A subquery with a limit, so that each skill is one look into the index.
-            query.push(" WHERE (SELECT id FROM invocations WHERE skill = value");
+            query.push(" WHERE (SELECT id FROM invocations WHERE skill = value ->> 0");
             for (column, own) in [("caller", &filter.caller), ("project", &filter.project)] {
                 own.iter().for_each(|own| {
                     _ = query.push(format_args!(" AND {column}{no_index} = ")).push_bind(storable(own))

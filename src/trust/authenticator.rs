@@ -105,7 +105,7 @@ fn narrow(caller: Caller, headers: &HeaderMap) -> Result<Caller, Failure> {
     if lines.iter().next().is_none() {
         return Ok(caller);
     }
-    let invalid = |problem: &str| Failure::new(Code::InvalidRequest, format!("The X-Allow-Skills header {problem}."));
+    let invalid = |problem: &str| Failure::invalid(format!("The X-Allow-Skills header {problem}."));
     let mut patterns = Vec::new();
     for line in lines {
         let line = str::from_utf8(line.as_bytes()).map_err(|_| invalid("must be UTF-8"))?;

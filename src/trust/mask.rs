@@ -3,12 +3,13 @@
 use std::{borrow::Cow, collections::HashSet, fmt::Write, mem, ops::Range};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, utf8_percent_encode};
 use serde_json::{Map, Value};
 
-use crate::envelope::Failure;
-
-const MASK: &str = "***";
+use crate::{
+    envelope::Failure,
+    text::{MASK, RESERVED},
+};
 
 /// A value with fewer characters is masked only as a whole string or between quotes.
 const WORD_CHARS: usize = 3;
@@ -22,7 +23,6 @@ const FRAGMENT_BYTES: usize = 12;
 /// and a huge value from costing many times its size.
 const SEARCHED_SINGLY: usize = 16;
 
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const RESERVED_IN_PATHS: &AsciiSet = &RESERVED.remove(b'/');
 
 /// Details that the gateway writes and clients act on.

@@ -5,7 +5,7 @@ use std::{env, path::Path};
 use tokio::process::Command;
 use url::Url;
 
-use crate::runtime::program;
+use crate::program;
 
 const NAME: &str = "skillgate-source";
 const SHA1_DIGITS: usize = 40;

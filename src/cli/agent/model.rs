@@ -119,8 +119,15 @@ impl Model {
             (response.status(), seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).unwrap_or_default());
         let text = response.text().await.map_err(broken)?;
         let shown = || {
-            clip(&self.key.iter().filter(|key| key.len() > 7).fold(text.clone(), |it, key| it.replace(key, "***")), 300)
-                .into_owned()
+            clip(
+                &self
+                    .key
+                    .iter()
+                    .filter(|key| key.len() > 7)
+                    .fold(text.clone(), |it, key| it.replace(key, crate::text::MASK)),
+                300,
+            )
+            .into_owned()
         };
         if !status.is_success() {
             let may_pass = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;

@@ -9,7 +9,8 @@ use crate::{
         form::Fields,
         session::{Posted, Visit},
     },
-    http::request::{Path, invalid},
+    envelope::Failure,
+    http::request::Path,
     store::approvals::{ApprovalFilter, ApprovalStatus},
 };
 
@@ -32,7 +33,7 @@ pub async fn decide(Path(id): Path<String>, Posted(visit, form): Posted) -> Resp
     let verdict = match form.text("verdict") {
         "approve" => Verdict::Approve,
         "deny" => Verdict::Deny,
-        _ => return visit.error(&invalid("Choose Approve or Deny.")),
+        _ => return visit.error(&Failure::invalid("Choose Approve or Deny.")),
     };
     let decided = visit.gateway.approvals.decide(&visit.caller, &id, verdict, form.given("note")).await;
     decided.map_or_else(|failure| visit.error(&failure), |_| Redirect::to("/ui/approvals").into_response())

@@ -16,10 +16,7 @@ use crate::{
         session::{Posted, Visit},
     },
     envelope::Failure,
-    http::{
-        self,
-        request::{Path, invalid},
-    },
+    http::{self, request::Path},
     store::{
         Filter,
         approvals::{ApprovalFilter, ApprovalStatus},
@@ -102,7 +99,7 @@ fn filters(query: &Fields) -> Result<Vec<(String, String)>, Failure> {
             (Some((name, value)), _) => filters.push((format!("arg.{}", name.trim()), value.trim().into())),
             // The comma was part of the value.
             (None, Some((_, value))) => value.extend([",", piece]),
-            (None, None) => return Err(invalid("Write an argument as NAME=VALUE, such as order=81.")),
+            (None, None) => return Err(Failure::invalid("Write an argument as NAME=VALUE, such as order=81.")),
         }
     }
     Ok(filters)
@@ -149,10 +146,10 @@ pub async fn feedback(Path(id): Path<String>, Posted(visit, form): Posted) -> Re
 pub async fn resolve(Path(id): Path<String>, Posted(visit, form): Posted) -> Response {
     let resolved = async {
         let outcome = serde_json::from_value(form.text("outcome").into())
-            .map_err(|_| invalid("Say whether the write took effect."))?;
+            .map_err(|_| Failure::invalid("Say whether the write took effect."))?;
         let data =
             crate::json::parse(form.given("data").unwrap_or("null").as_bytes(), visit.gateway.config.limits.nesting);
-        let data = data.map_err(|error| invalid(format!("The result must be JSON: {error}.")))?;
+        let data = data.map_err(|error| Failure::invalid(format!("The result must be JSON: {error}.")))?;
         visit.log()?.resolve(&id, Verdict { outcome, note: form.text("note").into(), data }).await
     };
     visit.act(&id, resolved).await

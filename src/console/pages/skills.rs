@@ -8,6 +8,7 @@ use strum::VariantArray;
 
 use crate::{
     call::{Call, Origin},
+    catalog::resolve,
     console::{
         form::{self, Fields},
         session::{Posted, Visit},
@@ -15,7 +16,6 @@ use crate::{
     envelope::{Code, Envelope, Failure},
     http::{self, request::Path, route},
     provider::{Definition, Provider},
-    resolve,
     trust::Role,
 };
 

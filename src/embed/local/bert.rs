@@ -1,4 +1,4 @@
-//! The BERT encoder. Candle multiplies the matrices; the steps between are single passes over plain numbers.
+//! The BERT encoder. Between its matrix products are single passes over plain numbers.
 //!
 //! Activations have a row per feature and a column per token, so each product reads its weights once and in order.
 //! The texts of a batch stand side by side, without padding. The table of tokens, most of the file, stays on disk.
@@ -6,12 +6,14 @@
 use std::{ops::Range, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{Device, Tensor};
-use rayon::prelude::*;
+use rayon::iter::{IntoParallelIterator, ParallelIterator};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::weights::{Place, Weights};
+use super::{
+    matrix::Matrix,
+    weights::{Place, Weights},
+};
 
 #[derive(Deserialize)]
 struct Config {
@@ -41,14 +43,15 @@ struct Layer {
 /// Two products with a step between them. Each thread takes a share of the features in between, from start to end,
 /// so threads meet only twice in a layer.
 struct Block {
-    /// A share's rows of the first product, and its columns of the second.
-    shares: Vec<(Linear, Tensor)>,
-    bias: Vec<f32>,
+    /// Attention has three first products: its queries, keys and values.
+    firsts: Vec<Linear>,
+    second: Linear,
     norm: Norm,
+    shares: usize,
 }
 
 struct Linear {
-    weight: Tensor,
+    weight: Matrix,
     bias: Vec<f32>,
 }
 
@@ -70,28 +73,16 @@ impl Bert {
         let heads = config.num_attention_heads.max(1);
         let shares = (1..=threads).rfind(|count| heads.is_multiple_of(*count)).unwrap_or(1);
         let norm = |name: String| {
-            let part = |part| anyhow::Ok(weights.tensor(&format!("{name}.LayerNorm.{part}"))?.to_vec1()?);
+            let part = |part| anyhow::Ok(weights.matrix(&format!("{name}.LayerNorm.{part}"))?.numbers);
             anyhow::Ok(Norm { scale: part("weight")?, shift: part("bias")?, epsilon: config.layer_norm_eps })
         };
+        let linear = |name: &String| {
+            let (weight, bias) = (weights.matrix(&format!("{name}.weight"))?, weights.matrix(&format!("{name}.bias"))?);
+            anyhow::Ok(Linear { weight, bias: bias.numbers })
+        };
         let block = |firsts: &[String], second: String| {
-            let read = |name: &String, part: &str, dimension| {
-                anyhow::Ok(weights.tensor(&format!("{name}.{part}"))?.chunk(shares, dimension)?)
-            };
-            let joined = |part| {
-                let wholes: Vec<_> = firsts.iter().map(|name| read(name, part, 0)).collect::<Result<_>>()?;
-                let share =
-                    |share: usize| Tensor::cat(&wholes.iter().map(|whole| &whole[share]).collect::<Vec<_>>(), 0);
-                anyhow::Ok((0..shares).map(share).collect::<Result<Vec<_>, _>>()?)
-            };
-            let parts = joined("weight")?.into_iter().zip(joined("bias")?).zip(read(&second, "dense.weight", 1)?);
-            let share = |((weight, bias), second): ((Tensor, Tensor), Tensor)| {
-                Ok((Linear { weight, bias: bias.to_vec1()? }, second.contiguous()?))
-            };
-            anyhow::Ok(Block {
-                shares: parts.map(share).collect::<Result<_>>()?,
-                bias: weights.tensor(&format!("{second}.dense.bias"))?.to_vec1()?,
-                norm: norm(second)?,
-            })
+            let firsts = firsts.iter().map(linear).collect::<Result<_>>()?;
+            anyhow::Ok(Block { firsts, second: linear(&format!("{second}.dense"))?, norm: norm(second)?, shares })
         };
         let layer = |number| {
             let name = |part: &str| format!("encoder.layer.{number}.{part}");
@@ -101,16 +92,18 @@ impl Bert {
                 feed_forward: block(&[name("intermediate.dense")], name("output"))?,
             })
         };
-        let first_type = weights.tensor("embeddings.token_type_embeddings.weight")?.get(0)?;
-        let positions = weights.tensor("embeddings.position_embeddings.weight")?.broadcast_add(&first_type)?;
+        let types = weights.matrix("embeddings.token_type_embeddings.weight")?;
+        let positions = weights.matrix("embeddings.position_embeddings.weight")?;
+        let with_first_type =
+            |position: &[f32]| position.iter().zip(&types.numbers).map(|(own, added)| own + added).collect();
         // RoBERTa counts positions from after its padding token.
         let unused = if family == "bert" { 0 } else { config.pad_token_id.unwrap_or(1) + 1 };
         Ok(Self {
             tokens: weights.place("embeddings.word_embeddings.weight")?,
-            positions: positions.to_vec2()?.into_iter().skip(unused).collect(),
+            positions: positions.numbers.chunks(positions.columns).skip(unused).map(with_first_type).collect(),
             norm: norm("embeddings".into())?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            head_width: first_type.elem_count() / heads,
+            head_width: types.columns / heads,
             weights,
         })
     }
@@ -125,7 +118,7 @@ impl Bert {
     }
 
     /// For each text's looked-up tokens, the output at its first token, or else the sum over all of them.
-    pub fn encode(&self, texts: &[Vec<Vec<f32>>], pools_first: bool) -> Result<Vec<Vec<f32>>> {
+    pub fn encode(&self, texts: &[Vec<Vec<f32>>], pools_first: bool) -> Vec<Vec<f32>> {
         let columns = texts.iter().map(Vec::len).sum();
         let (mut hidden, mut spans) = (vec![0.0; self.norm.scale.len() * columns], Vec::<Range<usize>>::new());
         for text in texts {
@@ -137,54 +130,59 @@ impl Bert {
             }
         }
         self.norm.apply(&mut hidden, columns);
+        let mut hidden = Matrix { numbers: hidden, columns };
         for layer in &self.layers {
-            layer.attention.apply(&mut hidden, columns, |projected| self.attend(projected, &spans, columns))?;
-            layer.feed_forward.apply(&mut hidden, columns, |mut wide| {
-                wide.iter_mut().for_each(|number| *number = gelu(*number));
-                Ok(Tensor::from_vec(wide, ((), columns), &Device::Cpu)?)
-            })?;
+            layer.attention.apply(&mut hidden, |projected| self.attend(&projected, &spans));
+            layer.feed_forward.apply(&mut hidden, |mut wide| {
+                wide[0].numbers.iter_mut().for_each(|number| *number = gelu(*number));
+                wide.remove(0)
+            });
         }
         let pool = |span: Range<usize>| {
             let pooled = if pools_first { span.start..span.start + 1 } else { span };
-            hidden.chunks(columns).map(|row| row[pooled.clone()].iter().sum()).collect()
+            hidden.numbers.chunks(columns).map(|row| row[pooled.clone()].iter().sum()).collect()
         };
-        Ok(spans.into_iter().map(pool).collect())
+        spans.into_iter().map(pool).collect()
     }
 
     /// Lets each token attend to those of its own text.
-    fn attend(&self, projected: Vec<f32>, spans: &[Range<usize>], columns: usize) -> Result<Tensor> {
-        let (width, heads) = (self.head_width, projected.len() / (3 * self.head_width * columns));
-        let projected = Tensor::from_vec(projected, (3, heads, width, columns), &Device::Cpu)?;
-        let attend_within = |span: &Range<usize>| {
-            let (length, own) = (span.len(), projected.narrow(3, span.start, span.len())?.contiguous()?);
-            let (queries, keys, values) = (own.get(0)?, own.get(1)?, own.get(2)?);
-            let mut scores = numbers(&queries.t()?.matmul(&keys)?)?;
-            scores.chunks_mut(length).for_each(|row| softmax(row, (width as f32).sqrt().recip()));
-            values.matmul(&Tensor::from_vec(scores, (heads, length, length), &Device::Cpu)?.t()?)
-        };
-        Ok(Tensor::cat(&spans.iter().map(attend_within).collect::<Result<Vec<_>, _>>()?, 2)?.flatten_to(1)?)
+    fn attend(&self, projected: &[Matrix], spans: &[Range<usize>]) -> Matrix {
+        let (width, columns) = (self.head_width, projected[0].columns);
+        let mut numbers = vec![0.0; projected[0].numbers.len()];
+        for (head, output) in numbers.chunks_mut(width * columns).enumerate() {
+            for span in spans {
+                let [queries, keys, values] =
+                    [0, 1, 2].map(|nth| projected[nth].part(head * width..(head + 1) * width, span.clone()));
+                let mut scores = queries.transposed().times(keys);
+                scores.numbers.chunks_mut(span.len()).for_each(|row| softmax(row, (width as f32).sqrt().recip()));
+                let attended = values.times(scores.whole().transposed());
+                for (row, own) in output.chunks_mut(columns).zip(attended.numbers.chunks(span.len())) {
+                    row[span.clone()].copy_from_slice(own);
+                }
+            }
+        }
+        Matrix { numbers, columns }
     }
 }
 
 impl Block {
-    fn apply(
-        &self,
-        hidden: &mut [f32],
-        columns: usize,
-        between: impl Fn(Vec<f32>) -> Result<Tensor> + Sync,
-    ) -> Result<()> {
-        let input = Tensor::from_slice(hidden, (self.bias.len(), columns), &Device::Cpu)?;
-        let share = |(first, second): &(Linear, Tensor)| {
-            let mut inner = numbers(&first.weight.matmul(&input)?)?;
-            add_bias(&mut inner, &first.bias, columns);
-            Ok(numbers(&second.matmul(&between(inner)?)?)?)
+    fn apply(&self, hidden: &mut Matrix, between: impl Fn(Vec<Matrix>) -> Matrix + Sync) {
+        let (features, width, columns) = (hidden.rows(), self.second.weight.columns, hidden.columns);
+        let share = |share: usize| {
+            let own = share * width / self.shares..(share + 1) * width / self.shares;
+            let first = |Linear { weight, bias }: &Linear| {
+                let mut inner = weight.part(own.clone(), 0..features).times(hidden.whole());
+                add_bias(&mut inner.numbers, &bias[own.clone()], columns);
+                inner
+            };
+            let inner = between(self.firsts.iter().map(first).collect());
+            self.second.weight.part(0..features, own).times(inner.whole())
         };
-        for output in self.shares.par_iter().map(share).collect::<Result<Vec<_>>>()? {
-            hidden.iter_mut().zip(output).for_each(|(number, added)| *number += added);
+        for output in (0..self.shares).into_par_iter().map(share).collect::<Vec<_>>() {
+            hidden.numbers.iter_mut().zip(output.numbers).for_each(|(number, added)| *number += added);
         }
-        add_bias(hidden, &self.bias, columns);
-        self.norm.apply(hidden, columns);
-        Ok(())
+        add_bias(&mut hidden.numbers, &self.second.bias, columns);
+        self.norm.apply(&mut hidden.numbers, columns);
     }
 }
 
@@ -209,10 +207,6 @@ fn add_bias(rows: &mut [f32], bias: &[f32], columns: usize) {
     for (row, bias) in rows.chunks_mut(columns).zip(bias) {
         row.iter_mut().for_each(|number| *number += bias);
     }
-}
-
-fn numbers(tensor: &Tensor) -> candle_core::Result<Vec<f32>> {
-    tensor.flatten_all()?.to_vec1()
 }
 
 fn softmax(scores: &mut [f32], scale: f32) {

@@ -2,6 +2,7 @@
 
 mod bert;
 mod hub;
+mod matrix;
 mod tokenizer;
 mod weights;
 
@@ -14,7 +15,7 @@ use tokenizer::Tokenizer;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::Vector;
-use crate::config::Routing;
+use crate::{config::Routing, task::blocking};
 
 /// Small enough that a query waits little behind one.
 pub const BATCH: usize = 8;
@@ -46,7 +47,7 @@ impl Model {
             _ => hub::fetch(settings, progress).await?,
         };
         progress("loading the model".into());
-        tokio::task::spawn_blocking(move || Self::load(&name, &dir).map(Arc::new)).await?
+        blocking(move || Self::load(&name, &dir).map(Arc::new)).await
     }
 
     fn load(name: &str, dir: &Path) -> Result<Self> {
@@ -95,7 +96,7 @@ impl Model {
     fn embed_now(&self, texts: &[String]) -> Result<Vec<Vector>> {
         let tokens: Vec<_> = texts.iter().map(|text| self.tokenizer.encode(text)).collect::<Result<_>>()?;
         let rows: Vec<_> = tokens.iter().map(|ids| self.bert.look_up(ids)).collect::<Result<_>>()?;
-        let sentences = self.bert.encode(&rows, self.pools_first)?;
+        let sentences = self.bert.encode(&rows, self.pools_first);
         let vector = |(text, sentence): (usize, Vec<f32>)| {
             let mut words = vec![0.0; sentence.len()];
             for (id, row) in tokens[text].iter().zip(&rows[text]) {

@@ -3,9 +3,11 @@
 use std::{fs::File, os::unix::fs::FileExt, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device, Tensor};
+use half::{bf16, f16};
 use serde::Deserialize;
 use serde_json::{Map, Value};
+
+use super::matrix::Matrix;
 
 const LONGEST_HEADER: u64 = 16 << 20;
 
@@ -18,8 +20,10 @@ pub struct Weights {
 
 /// Where one tensor is.
 pub struct Place {
-    dtype: DType,
-    pub shape: Vec<usize>,
+    /// The bytes of one number, and how they read.
+    size: usize,
+    number: fn(&[u8]) -> f32,
+    shape: Vec<usize>,
     start: u64,
 }
 
@@ -45,34 +49,38 @@ impl Weights {
         let entry = ["", "bert.", "roberta."].iter().find_map(|prefix| self.header.get(&format!("{prefix}{name}")));
         let Entry { dtype, shape, data_offsets: [start, end] } =
             Entry::deserialize(entry.with_context(|| format!("the weights lack {name}"))?)?;
-        let dtype = match dtype.as_str() {
-            "F32" => DType::F32,
-            "F16" => DType::F16,
-            "BF16" => DType::BF16,
+        let (size, number): (_, fn(&[u8]) -> f32) = match dtype.as_str() {
+            "F32" => (4, |bytes| f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])),
+            "F16" => (2, |bytes| f16::from_le_bytes([bytes[0], bytes[1]]).into()),
+            "BF16" => (2, |bytes| bf16::from_le_bytes([bytes[0], bytes[1]]).into()),
             other => bail!("weights of type {other} are not supported"),
         };
-        let bytes = shape.iter().fold(dtype.size_in_bytes() as u64, |bytes, size| bytes.saturating_mul(*size as u64));
-        let is_whole = end.checked_sub(start) == Some(bytes) && self.base + end <= self.file.metadata()?.len();
+        let bytes = shape.iter().fold(size as u64, |bytes, size| bytes.saturating_mul(*size as u64));
+        let is_whole =
+            bytes > 0 && end.checked_sub(start) == Some(bytes) && self.base + end <= self.file.metadata()?.len();
         ensure!(is_whole, "the weights are cut short at {name}; fetch them again");
-        Ok(Place { dtype, shape, start: self.base + start })
+        Ok(Place { size, number, shape, start: self.base + start })
     }
 
-    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+    /// A list of numbers is one row.
+    pub fn matrix(&self, name: &str) -> Result<Matrix> {
         let place = self.place(name)?;
-        self.read(&place, 0, &place.shape)
+        Ok(Matrix {
+            numbers: self.read(&place, 0, place.shape.iter().product())?,
+            columns: *place.shape.last().unwrap_or(&1),
+        })
     }
 
     /// One row of a table.
     pub fn row(&self, table: &Place, number: usize) -> Result<Vec<f32>> {
         let [rows, width] = table.shape[..] else { bail!("a table of embeddings has two dimensions") };
         ensure!(number < rows, "the tokenizer does not belong to these weights");
-        Ok(self.read(table, number * width, &[width])?.to_vec1()?)
+        self.read(table, number * width, width)
     }
 
-    fn read(&self, place: &Place, skipped: usize, shape: &[usize]) -> Result<Tensor> {
-        let size = place.dtype.size_in_bytes();
-        let mut bytes = vec![0; size * shape.iter().product::<usize>()];
-        self.file.read_exact_at(&mut bytes, place.start + (skipped * size) as u64)?;
-        Ok(Tensor::from_raw_buffer(&bytes, place.dtype, shape, &Device::Cpu)?.to_dtype(DType::F32)?)
+    fn read(&self, place: &Place, skipped: usize, count: usize) -> Result<Vec<f32>> {
+        let mut bytes = vec![0; place.size * count];
+        self.file.read_exact_at(&mut bytes, place.start + (skipped * place.size) as u64)?;
+        Ok(bytes.chunks(place.size).map(place.number).collect())
     }
 }

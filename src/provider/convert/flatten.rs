@@ -167,7 +167,8 @@ fn list<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
 fn complete(schema: &mut Value) {
     let Value::Object(node) = schema else { return };
     if !node.contains_key("type") {
-        let mut types: Vec<_> = node.get("enum").and_then(Value::as_array).into_iter().flatten().map(type_of).collect();
+        let mut types: Vec<_> =
+            node.get("enum").and_then(Value::as_array).into_iter().flatten().map(tree::type_of).collect();
         let hints = [("properties", "object"), ("items", "array"), ("prefixItems", "array")];
         types.extend(hints.iter().filter(|(keyword, _)| node.contains_key(*keyword)).map(|(_, name)| *name));
         types.sort_unstable();
@@ -194,17 +195,5 @@ fn complete(schema: &mut Value) {
             (Some(Holds::Named), Value::Object(named)) => named.values_mut().for_each(complete),
             _ => {}
         }
-    }
-}
-
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if !number.as_str().contains(['.', 'e', 'E']) => "integer",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
     }
 }

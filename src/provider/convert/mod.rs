@@ -11,8 +11,9 @@ use serde_json::{Map, Value};
 pub use strict::{Usage, strict};
 
 use crate::{
+    json::one_or_many,
     schema::{key_alias, tree},
-    text::clip,
+    text::{clip, is_in},
 };
 
 type Node = Map<String, Value>;
@@ -110,13 +111,9 @@ fn note(node: &mut Node, text: &str) {
     node.insert("description".into(), format!("{said} {text}").trim().into());
 }
 
-fn is_in(words: &str, word: &str) -> bool {
-    words.split_whitespace().any(|listed| listed == word)
-}
-
 /// The names in a `type` or a `required`.
 fn names<'a>(node: &'a Node, keyword: &str) -> Vec<&'a str> {
-    let listed = node.get(keyword).map_or(&[][..], |it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
+    let listed = node.get(keyword).map_or(&[][..], one_or_many);
     listed.iter().filter_map(Value::as_str).collect()
 }
 

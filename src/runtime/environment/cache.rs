@@ -3,6 +3,7 @@
 //! `KEY/` counts only once it holds the marker, which is written last; a virtual environment cannot be built elsewhere
 //! and renamed. `KEY.lock` is locked shared by those who use it, and exclusively to install or delete it.
 
+use crate::task::blocking;
 use std::{
     collections::HashMap,
     fs::{self, File, TryLockError},
@@ -144,7 +145,7 @@ fn remove(dir: &Path) -> io::Result<()> {
 }
 
 pub async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T, String> {
-    let done = tokio::task::spawn_blocking(work).await.map_err(io::Error::from).flatten();
+    let done = blocking(work).await;
     done.map_err(|error| format!("cannot write under `state_dir`: {error}"))
 }
 

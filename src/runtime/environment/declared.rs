@@ -75,7 +75,7 @@ impl Declared {
 }
 
 pub fn unreadable(file: &str, line: Option<usize>, problem: impl std::fmt::Display) -> Diagnostic {
-    let problem = super::program::without_credentials(&problem.to_string());
+    let problem = crate::program::without_credentials(&problem.to_string());
     Diagnostic::error(RULE, format!("cannot read the dependencies in {file}: {problem}")).at(file, line)
 }
 
@@ -92,14 +92,8 @@ pub fn read_start(snapshot: &Snapshot, file: &str, limit: ByteSize) -> Result<St
     let mut bytes = Vec::new();
     let read = File::open(snapshot.dir.join(file)).and_then(|file| file.take(limit.as_u64()).read_to_end(&mut bytes));
     read.map_err(|error| unreadable(file, None, error))?;
-    let text = match bytes.strip_prefix(b"\xff\xfe") {
-        // What `pip freeze > requirements.txt` writes in Windows PowerShell.
-        Some(wide) => {
-            String::from_utf16_lossy(&Vec::from_iter(wide.as_chunks().0.iter().map(|c| u16::from_le_bytes(*c))))
-        }
-        None => String::from_utf8_lossy(&bytes).into_owned(),
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    // This follows a byte-order mark, which `pip freeze > requirements.txt` writes in Windows PowerShell.
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n"))
 }
 
 /// The first line that holds `needle`.

@@ -16,10 +16,9 @@ use url::Url;
 use super::{
     cache::on_disk,
     declared::Declared,
-    program,
     python::{CONSTRAINTS, INDEXES, REQUIREMENTS},
 };
-use crate::{config::Config, runtime::interpreter, skill::Snapshot};
+use crate::{config::Config, program, runtime::interpreter, skill::Snapshot};
 
 const PASSED: [&str; 15] = [
     "PATH",

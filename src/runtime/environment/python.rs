@@ -9,11 +9,11 @@ use bytesize::ByteSize;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::{
-    declared::{self, Declared, Ecosystem, FOLDERS, Package, line_of, unreadable},
+use super::declared::{self, Declared, Ecosystem, FOLDERS, Package, line_of, unreadable};
+use crate::{
     program::without_credentials,
+    skill::{Diagnostic, Snapshot},
 };
-use crate::skill::{Diagnostic, Snapshot};
 
 pub const REQUIREMENTS: &str = "skillgate-requirements.txt";
 pub const CONSTRAINTS: &str = "skillgate-constraints.txt";

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{percent_decode_str, utf8_percent_encode};
 use url::Url;
 
 use super::Refusal;
-use crate::template::{Expression, Part, Scope, Template};
+use crate::{
+    template::{Expression, Part, Scope, Template},
+    text::RESERVED,
+};
 
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-
-pub fn encode(text: &str) -> String {
+fn encode(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 

@@ -34,6 +34,7 @@ pub struct Plan {
     query: Tree,
     headers: Vec<(HeaderName, Tree)>,
     body: Option<(Tree, Encoding)>,
+    reads_only_params: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,7 +52,7 @@ impl Plan {
                 .hint("remove `network: false` from `permissions`"));
         }
         let method = Method::from_bytes(request.method.trim().to_uppercase().as_bytes()).ok();
-        let plan = Self {
+        let mut plan = Self {
             method: method
                 .filter(|method| method != Method::CONNECT)
                 .ok_or_else(|| flaw("method", "it must be a method such as GET or POST"))?,
@@ -59,7 +60,9 @@ impl Plan {
             query: Tree::compile(&request.query.clone().into()).map_err(|error| flaw("query", error))?,
             headers: request.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<_, _>>()?,
             body: body(request)?,
+            reads_only_params: false,
         };
+        plan.reads_only_params = plan.variables().iter().all(|path| super::is_argument(path));
         let warnings = plan.variables().iter().filter_map(|path| check_variable(skill, path)).collect::<Vec<_>>();
         match warnings.iter().find(|diagnostic| diagnostic.is_error()) {
             Some(error) => Err(error.clone()),
@@ -81,7 +84,7 @@ impl Plan {
         attempt: &Attempt,
         limits: &Limits,
     ) -> Result<Request, Refusal> {
-        let context = json!(attempt.context);
+        let context = if self.reads_only_params { Value::Null } else { json!(attempt.context) };
         let values = [attempt.arguments, &context["secrets"], &context["settings"], &context];
         let scope = Scope::new(ROOTS.into_iter().zip(values), limits);
         let is_optional = |path: &str| parameter(path).is_some_and(|name| skill.parameters.declares(name));

@@ -9,9 +9,7 @@ use reqwest::{
     header::{CONTENT_TYPE, DATE, HeaderMap, RETRY_AFTER},
 };
 use serde_json::Value;
-use url::form_urlencoded;
 
-use super::address::encode;
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
@@ -19,6 +17,7 @@ use crate::{
     runtime::attempt::Outcome,
     skill::Skill,
     text,
+    trust::Mask,
 };
 
 /// Of a failure's body: what is read, and what the model is shown.
@@ -125,15 +124,7 @@ fn failure(response: &Response, quoted: &str, is_possible_write: bool) -> Outcom
 /// Error pages often repeat the request's URL. Secrets are masked here because, once encoded or cut short, they would
 /// not be recognized later.
 fn quote(mut text: String, secrets: &BTreeMap<String, String>) -> String {
-    let mut forms: Vec<String> = (secrets.values().filter(|secret| !secret.is_empty()))
-        .flat_map(|secret| {
-            [secret.clone(), encode(secret), form_urlencoded::byte_serialize(secret.as_bytes()).collect()]
-        })
-        .collect();
-    forms.sort_by_key(|form| std::cmp::Reverse(form.len()));
-    for form in forms {
-        text = text.replace(&form, "***");
-    }
+    Mask::new(secrets.values().cloned()).excerpt(&mut text);
     text::clip(text.trim(), QUOTED_CHARS).into_owned()
 }
 

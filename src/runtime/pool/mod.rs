@@ -14,7 +14,7 @@ use std::{
 };
 
 use serde_json::Value;
-use state::{Actions, Pool, State, Waiter};
+use state::{Actions, Pace, Pool, State, Waiter};
 use tokio::sync::{Notify, oneshot};
 
 use super::{
@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     envelope::{Code, Failure},
-    skill::Skill,
+    skill::{Run, Skill},
 };
 
 /// How often the pools are looked over while calls wait.
@@ -46,12 +46,21 @@ pub enum Need {
 }
 
 /// Dropping it frees the place and kills the worker.
-pub struct Lease {
+pub struct Loan {
     pools: Arc<Pools>,
     pool: u64,
     pub worker: Option<Box<Worker>>,
     /// Set once the skill has answered.
-    busy: Option<Duration>,
+    pace: Option<Pace>,
+}
+
+/// What a waiting call gets.
+pub enum Grant {
+    Loan(Loan),
+    /// It has run in a group, and this is the JSON that it returned.
+    Result(Vec<u8>),
+    /// Its group ended before it started.
+    Nothing,
 }
 
 pub enum Refusal {
@@ -73,12 +82,28 @@ impl Pools {
         self.state.lock().unwrap()
     }
 
-    pub async fn lease(
+    /// Whether the waiting calls of this skill go to its workers in groups.
+    pub fn groups(&self, skill: &Skill) -> bool {
+        self.state().pools.iter().any(|pool| pool.takes_groups() && pool.serves(skill))
+    }
+
+    /// The call as a group would hold it, if it may join one.
+    pub fn for_group(&self, skill: &Arc<Skill>, attempt: &Attempt) -> Option<Vec<u8>> {
+        let mut state = self.state();
+        let pool = state.pool(skill, &attempt.context, Need::Worker, Instant::now());
+        let calling = pool.calling.clone().filter(|_| pool.takes_groups() && pool.idle.is_empty());
+        drop(state);
+        calling?.for_group(attempt)
+    }
+
+    /// Without a `call` for a group, the grant is a loan.
+    pub async fn request(
         self: &Arc<Self>,
         skill: &Arc<Skill>,
         need: Need,
         attempt: &Attempt<'_>,
-    ) -> Result<Lease, Refusal> {
+        call: Option<Vec<u8>>,
+    ) -> Result<Grant, Refusal> {
         let now = Instant::now();
         let granted = {
             let mut state = self.state();
@@ -91,10 +116,10 @@ impl Pools {
                 return Err(Refusal::Crashing(pause));
             }
             if let Some((worker, _)) = pool.idle.pop() {
-                return Ok(self.lend(pool, Some(worker), now));
+                return Ok(Grant::Loan(self.lend(pool, Some(worker), now)));
             }
             let (grant, granted) = oneshot::channel();
-            pool.waiters.push_back(Waiter { since: now, grant });
+            pool.waiters.push_back(Waiter { since: now, grant, call });
             if !is_tended || need == Need::Place || pool.size() == 0 {
                 state.is_tended = true;
                 self.attention.notify_one();
@@ -104,20 +129,21 @@ impl Pools {
         granted.await.unwrap_or(Err(Refusal::Stopping))
     }
 
-    fn lend(self: &Arc<Self>, pool: &mut Pool, worker: Option<Box<Worker>>, now: Instant) -> Lease {
+    fn lend(self: &Arc<Self>, pool: &mut Pool, worker: Option<Box<Worker>>, now: Instant) -> Loan {
         pool.lent += 1;
         pool.last_lent = now;
-        Lease { pools: self.clone(), pool: pool.id, worker, busy: None }
+        Loan { pools: self.clone(), pool: pool.id, worker, pace: None }
     }
 
-    /// Gives a free worker to the first waiting call. The grant must be sent after the lock is released, because a
-    /// call that has gone away drops its lease.
-    fn offer(self: &Arc<Self>, pool: &mut Pool, worker: Box<Worker>, now: Instant) -> Option<(Waiter, Lease)> {
-        let Some(waiter) = pool.next_waiter() else {
+    /// Gives a free worker to the first waiting calls. The grant must be sent after the lock is released, because a
+    /// call that has gone away drops its loan.
+    fn offer(self: &Arc<Self>, pool: &mut Pool, worker: Box<Worker>, now: Instant) -> Option<(Vec<Waiter>, Loan)> {
+        let waiters = pool.next_waiters();
+        if waiters.is_empty() {
             pool.idle.push((worker, now));
             return None;
-        };
-        Some((waiter, self.lend(pool, Some(worker), now)))
+        }
+        Some((waiters, self.lend(pool, Some(worker), now)))
     }
 
     async fn tend(self: Arc<Self>) {
@@ -130,7 +156,7 @@ impl Pools {
                     return;
                 }
                 let mut actions = state.balance(now);
-                let lend = |(id, waiter)| Some((waiter, self.lend(state.find(id)?, None, now)));
+                let lend = |(id, waiter)| Some((vec![waiter], self.lend(state.find(id)?, None, now)));
                 let grants: Vec<_> = actions.places.drain(..).filter_map(lend).collect();
                 (actions, grants, state.is_tended)
             };
@@ -155,6 +181,10 @@ impl Pools {
         let offered = match started {
             Ok(worker) => {
                 (pool.failed_starts, pool.broken) = (Backoff::default(), None);
+                // Only Linux tells the writer of a pipe whether it has printed.
+                let may_group =
+                    cfg!(target_os = "linux") && matches!(skill.run, Run::Python(_)) && !skill.is_possible_write();
+                pool.calling = may_group.then(|| worker.calling.clone());
                 self.offer(pool, worker, now)
             }
             Err(broken) => {
@@ -185,14 +215,23 @@ impl Pools {
     }
 }
 
-fn grant((waiter, lease): (Waiter, Lease)) {
-    _ = waiter.grant.send(Ok(lease));
+fn grant((mut waiters, mut loan): (Vec<Waiter>, Loan)) {
+    if waiters.len() == 1 {
+        return drop(waiters.remove(0).grant.send(Ok(Grant::Loan(loan))));
+    }
+    // On a task of its own, since any of the calls may go away.
+    tokio::spawn(async move {
+        let calls: Vec<_> = waiters.iter_mut().filter_map(|waiter| waiter.call.take()).collect();
+        let results = loan.worker.as_mut().expect("only workers take groups").call_group(&calls).await;
+        let mut grants = results.into_iter().map(Grant::Result).chain([Grant::Loan(loan)]);
+        waiters.into_iter().for_each(|waiter| _ = waiter.grant.send(Ok(grants.next().unwrap_or(Grant::Nothing))));
+    });
 }
 
-impl Lease {
+impl Loan {
     /// The skill answered, so its worker can serve again.
-    pub fn answered(mut self, busy: Duration) {
-        self.busy = Some(busy);
+    pub fn answered(mut self, busy: Duration, has_printed: bool) {
+        self.pace = Some(Pace { busy, has_printed });
     }
 
     pub fn crashed(self, arguments: &Value) {
@@ -202,11 +241,11 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Loan {
     fn drop(&mut self) {
         let now = Instant::now();
         let mut state = self.pools.state();
-        let is_kept = state.take_back(self.pool, self.busy);
+        let is_kept = state.take_back(self.pool, self.pace);
         match (state.find(self.pool), self.worker.take_if(|_| is_kept)) {
             (Some(pool), Some(worker)) => {
                 let offered = self.pools.offer(pool, worker, now);

@@ -8,13 +8,13 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{Lease, Need, Refusal};
+use super::{Grant, Need, Refusal};
 use crate::{
     config::Config,
     runtime::{
         Context,
         backoff::Backoff,
-        worker::{Broken, Worker},
+        worker::{Broken, Calling, Worker, group},
     },
     skill::Skill,
 };
@@ -25,6 +25,8 @@ const QUICK: Duration = Duration::from_micros(300);
 const FEW: usize = 2;
 /// Quick calls in a row after which a pool of more than a few gives one worker up.
 const QUICK_STREAK: u32 = 2000;
+/// Quick and silent answers in a row after which a read's waiting calls go to a worker in groups.
+const GROUP_STREAK: u32 = 64;
 /// When no worker has come free for this long, one more is started.
 const STALLED: Duration = Duration::from_millis(25);
 /// ... and after this long, one for every waiting call. A busy machine alone seldom causes such a gap.
@@ -68,6 +70,9 @@ pub struct Pool {
     /// The recent share of calls that were not quick.
     slow_share: f32,
     quick_streak: u32,
+    silent_streak: u32,
+    /// Known once a worker has started, if its calls may be grouped at all.
+    pub calling: Option<Calling>,
     pub crashes: Backoff,
     pub failed_starts: Backoff,
     pub broken: Option<Arc<Broken>>,
@@ -75,7 +80,16 @@ pub struct Pool {
 
 pub struct Waiter {
     pub since: Instant,
-    pub grant: oneshot::Sender<Result<Lease, Refusal>>,
+    pub grant: oneshot::Sender<Result<Grant, Refusal>>,
+    /// The call as a group holds it, if it may join one.
+    pub call: Option<Vec<u8>>,
+}
+
+/// How a skill answered.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub busy: Duration,
+    pub has_printed: bool,
 }
 
 #[derive(Default)]
@@ -94,12 +108,26 @@ impl Pool {
         self.lent + self.starting
     }
 
-    fn serves(&self, skill: &Skill) -> bool {
+    pub fn serves(&self, skill: &Skill) -> bool {
         self.skill.revision == skill.revision && self.skill.name == skill.name
     }
 
     pub fn next_waiter(&mut self) -> Option<Waiter> {
         std::iter::from_fn(|| self.waiters.pop_front()).find(|waiter| !waiter.grant.is_closed())
+    }
+
+    pub fn takes_groups(&self) -> bool {
+        self.calling.is_some() && self.silent_streak >= GROUP_STREAK
+    }
+
+    /// The next waiting call, and those behind it that can be in its group.
+    pub fn next_waiters(&mut self) -> Vec<Waiter> {
+        let mut waiters = Vec::from_iter(self.next_waiter());
+        if self.takes_groups() && waiters.first().is_some_and(|first| first.call.is_some()) {
+            let behind = std::iter::from_fn(|| self.waiters.pop_front_if(|waiter| waiter.call.is_some()));
+            waiters.extend(behind.filter(|waiter| !waiter.grant.is_closed()).take(group::MOST_CALLS - 1));
+        }
+        waiters
     }
 
     /// How many more processes its waiting calls justify.
@@ -175,6 +203,8 @@ impl State {
                 last_lent: now,
                 slow_share: 0.0,
                 quick_streak: 0,
+                silent_streak: 0,
+                calling: None,
                 crashes: Backoff::default(),
                 failed_starts: Backoff::default(),
                 broken: None,
@@ -184,17 +214,22 @@ impl State {
         &mut self.pools[index]
     }
 
-    /// Ends a lease, and says whether its worker stays. `busy` is `None` when the skill did not answer.
-    pub fn take_back(&mut self, id: u64, busy: Option<Duration>) -> bool {
+    /// Ends a loan, and says whether its worker stays. `pace` is `None` when the skill did not answer.
+    pub fn take_back(&mut self, id: u64, pace: Option<Pace>) -> bool {
         let starved = self.starved;
         let Some(pool) = self.find(id) else { return false };
         let size = pool.size();
         pool.lent -= 1;
-        let Some(busy) = busy else { return false };
+        let Some(Pace { busy, has_printed }) = pace else {
+            pool.silent_streak = 0;
+            return false;
+        };
         pool.crashes = Backoff::default();
         pool.slow_share += (f32::from(busy > QUICK) - pool.slow_share) / 16.0;
         pool.quick_streak =
             if pool.slow_share > 0.25 || busy > STALLED { 0 } else { pool.quick_streak.saturating_add(1) };
+        pool.silent_streak =
+            if has_printed || pool.quick_streak == 0 { 0 } else { pool.silent_streak.saturating_add(1) };
         if pool.quick_streak > QUICK_STREAK && size > FEW && !pool.waiters.is_empty() {
             pool.quick_streak = 0;
             return false;

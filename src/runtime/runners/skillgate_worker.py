@@ -1,6 +1,6 @@
 """Serves one Python skill to the gateway, one call at a time, over descriptor 3.
 
-worker.rs describes the protocol. For a quick start, `json`, `typing` and `asyncio` are imported only when needed.
+worker/mod.rs describes the protocol. For a quick start, `json`, `typing` and `asyncio` are imported only when needed.
 """
 
 from __future__ import annotations
@@ -9,7 +9,9 @@ import _json
 import _thread
 import os
 import sys
-from time import perf_counter_ns
+from fcntl import ioctl
+from termios import FIONREAD
+from time import CLOCK_MONOTONIC, clock_gettime_ns
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 CHANNEL = 3
 RUNNERS = os.path.dirname(__file__)
 VARARGS = 0x04
+# A longer result ends its group.
+GROUPED_BYTES = 16384
+NOTHING = bytes(4)
 
 
 class Fields(dict):  # type: ignore[type-arg]
@@ -49,6 +54,7 @@ class Context(Fields):
     # The context of the call in progress, and the lock under which threads take turns with the channel.
     live: Context | None = None
     lock = _thread.allocate_lock()
+    has_called = False
 
     def call(self, skill: str, arguments: Mapping[str, Any] | None = None) -> Envelope:
         request = {"skill": skill, "arguments": arguments}
@@ -63,6 +69,7 @@ class Context(Fields):
         with Context.lock:
             if Context.live is not self:
                 raise RuntimeError("context.call works only until `run` returns")
+            Context.has_called = True
             send(b"call", payload)
             return Envelope(scan(Context.channel.readline().decode(), len("reply "))[0]["envelope"])
 
@@ -175,7 +182,8 @@ def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]
             value = run(call["arguments"], Context.live)
         else:
             value = run(call["arguments"])
-        if hasattr(type(value), "__await__") and type(value) is not Envelope:
+        kind = type(value)
+        if kind is not dict and kind is not Envelope and hasattr(kind, "__await__"):
             value = Loop.finish(value)
         try:
             return b"result", encode(value)
@@ -188,16 +196,40 @@ def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]
             return b"unusable", encode({"message": report.text(error.describe())})
     except BaseException as error:  # `sys.exit` in a skill ends the call, not the worker.
         return b"raised", encode(reporting().fault(error, ROOT))
+    finally:
+        if Context.live is not None:
+            with Context.lock:
+                Context.live = None
+        if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:
+            flush()
 
 
 def flush() -> None:
     """The standard streams are unbuffered, unless the skill has replaced them."""
-    for stream, original in (sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__):
-        if stream is not original:
-            try:  # noqa: SIM105 - `contextlib` is slow to import
-                stream.flush()
-            except (AttributeError, OSError, ValueError):
-                pass
+    for stream in sys.stdout, sys.stderr:
+        try:  # noqa: SIM105 - `contextlib` is slow to import
+            stream.flush()
+        except (AttributeError, OSError, ValueError):
+            pass
+
+
+def micros_since(started: int) -> int:
+    return (clock_gettime_ns(CLOCK_MONOTONIC) - started) // 1000
+
+
+def answer_group(run: Callable[..., Any], message: str, logs: int) -> None:
+    """Keeps the promises that worker/group.rs lists."""
+    head, *calls = message.split("\t")
+    deadline, left, Context.has_called = int(head[len("group ") :]), len(calls), False
+    for call in calls:
+        started, left = clock_gettime_ns(CLOCK_MONOTONIC), left - 1
+        if started >= deadline:
+            return send(b"skipped", b"null")
+        kind, payload = answer(run, scan(call, 0)[0])
+        is_plain = kind == b"result" and len(payload) <= GROUPED_BYTES and not Context.has_called
+        if not (left and is_plain and ioctl(logs, FIONREAD, NOTHING) == NOTHING):
+            return send(kind, payload, micros_since(started))
+        send(b"more", payload)
 
 
 def disown_channel() -> None:
@@ -207,6 +239,7 @@ def disown_channel() -> None:
 
 def main() -> None:
     os.set_inheritable(CHANNEL, False)
+    logs = os.dup(1)
     os.register_at_fork(after_in_child=disown_channel)
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
@@ -222,13 +255,12 @@ def main() -> None:
         for line in channel:
             if not line.endswith(b"\n"):
                 break
-            started = perf_counter_ns()
-            kind, payload = answer(run, scan(line.decode(), len("call "))[0])
-            if Context.live is not None:
-                with Context.lock:
-                    Context.live = None
-            flush()
-            send(kind, payload, (perf_counter_ns() - started) // 1000)
+            if line.startswith(b"group "):
+                answer_group(run, line.decode(), logs)
+            else:
+                started = clock_gettime_ns(CLOCK_MONOTONIC)
+                kind, payload = answer(run, scan(line.decode(), len("call "))[0])
+                send(kind, payload, micros_since(started))
     os._exit(0)
 
 

@@ -7,10 +7,11 @@ use serde_json::Value;
 
 use super::{Condition, Conditional, Graph, Id, Node, Purpose, Union};
 use crate::{
+    json::{join, one_or_many},
     schema::{
         Flaw,
         dialect::Document,
-        tree::{self, join, key_alias},
+        tree::{self, key_alias},
         types::Types,
     },
     text::clip,
@@ -87,7 +88,7 @@ impl Graph {
                     continue;
                 }
             };
-            for alias in names.as_array().map_or(std::slice::from_ref(names), Vec::as_slice) {
+            for alias in one_or_many(names) {
                 let alias = text(alias).trim().to_lowercase();
                 if aliases.insert(alias.clone(), meant.clone()).is_some_and(|earlier| earlier != meant) {
                     ambiguous.push(alias);

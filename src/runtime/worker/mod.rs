@@ -12,6 +12,11 @@
 //! | gateway | `reply` | `{id, envelope}` |
 //! | worker | `result` | what `run` returned |
 //! | worker | `raised`, `unusable` | a fault: `run` threw, or returned something with no JSON form |
+//! | gateway | `group` | a deadline, then several calls, with tabs between them: see `group.rs` |
+//! | worker | `more` | as `result`, when the group goes on |
+//! | worker | `skipped` | null: the group's deadline came before this call |
+
+pub mod group;
 
 use std::{io, os::unix::net::UnixStream as StdUnixStream, path::Path, sync::Arc, time::Duration};
 
@@ -35,7 +40,7 @@ use super::{
 };
 use crate::{
     config::Limits,
-    envelope::{Code, Envelope, Failure},
+    envelope::{Envelope, Failure},
     skill::{Diagnostic, Run, Skill},
 };
 
@@ -54,8 +59,24 @@ pub struct Worker {
     channel: UnixStream,
     output: Capture,
     buffer: Vec<u8>,
-    data_dir: String,
+    pub calling: Calling,
+    /// The next call has been sent already, in a group.
+    is_sent: bool,
+}
+
+/// How calls are written, which is the same for all the workers of a pool.
+#[derive(Clone)]
+pub struct Calling {
+    data_dir: Arc<str>,
     takes_context: bool,
+}
+
+impl Calling {
+    fn write(&self, attempt: &Attempt, to: &mut Vec<u8>) {
+        let context = self.takes_context.then_some(FullContext { context: attempt.context, data_dir: &self.data_dir });
+        serde_json::to_writer(to, &Call { arguments: attempt.arguments, context })
+            .expect("JSON values and text always serialize");
+    }
 }
 
 /// Why a worker did not start.
@@ -82,6 +103,8 @@ pub enum Called {
     Crashed(Ran),
     /// The worker died without reading the call.
     Undelivered,
+    /// The worker left the call out of its group, and can take another.
+    Skipped,
 }
 
 /// Why no message came.
@@ -113,11 +136,12 @@ struct Ready {
 
 impl<'a> Message<'a> {
     fn parse(line: &'a [u8]) -> Option<(Self, Duration)> {
+        let line = line.strip_suffix(group::SKIPPED).unwrap_or(line);
         let mut parts = line.strip_suffix(b"\n")?.splitn(3, |byte| *byte == b' ');
         let (kind, micros, json) = (parts.next()?, parts.next()?, parts.next()?);
         let fault = || serde_json::from_slice(json).ok();
         let message = match kind {
-            b"result" => Self::Result(json),
+            b"result" | b"more" => Self::Result(json),
             b"raised" => Self::Raised(fault()?),
             b"unusable" => Self::Unusable(fault()?),
             b"ready" => Self::Ready(serde_json::from_slice(json).ok()?),
@@ -150,9 +174,10 @@ impl Worker {
             command.stdout(writer.try_clone()?).stderr(writer);
             let (ours, theirs) = StdUnixStream::pair()?;
             ours.set_nonblocking(true)?;
-            let (channel, data_dir) = (UnixStream::from_std(ours)?, launch.data_dir.to_string_lossy().into_owned());
+            let channel = UnixStream::from_std(ours)?;
+            let calling = Calling { data_dir: launch.data_dir.to_string_lossy().into(), takes_context: true };
             let process = launch.spawn(command, Some(theirs.into()))?;
-            Ok(Box::new(Self { process, channel, output, buffer: Vec::new(), data_dir, takes_context: true }))
+            Ok(Box::new(Self { process, channel, output, buffer: Vec::new(), calling, is_sent: false }))
         };
         let mut worker = spawn().map_err(cannot_start)?;
         match worker.greet(entry, launcher.config.workers.start_timeout).await {
@@ -171,7 +196,7 @@ impl Worker {
         };
         let fault = match heard.ok().and_then(|()| Message::parse(&self.buffer)) {
             Some((Message::Ready(ready), _)) => {
-                self.takes_context = ready.context;
+                self.calling.takes_context = ready.context;
                 self.output.take_text();
                 return Ok(());
             }
@@ -189,17 +214,13 @@ impl Worker {
     }
 
     pub async fn call(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> Called {
-        // Output from a thread between calls belongs to no call.
-        self.output.discard();
-
-        let context = self.takes_context.then_some(FullContext { context: attempt.context, data_dir: &self.data_dir });
-        self.buffer.clear();
-        self.buffer.extend(b"call ");
-        serde_json::to_writer(&mut self.buffer, &Call { arguments: attempt.arguments, context })
-            .expect("JSON values and text always serialize");
-        self.buffer.push(b'\n');
-
+        if !self.is_sent {
+            self.begin(b"call ");
+            self.calling.write(attempt, &mut self.buffer);
+            self.buffer.push(b'\n');
+        }
         let failure = match timeout(attempt.timeout, self.converse(attempt, limits)).await {
+            Ok(Ok(())) if self.buffer == group::SKIPPED => return Called::Skipped,
             Ok(Ok(())) => match self.answer(limits) {
                 Some((outcome, busy)) => {
                     self.buffer.clear();
@@ -217,10 +238,16 @@ impl Worker {
         Called::Crashed(self.ran(Outcome::Lost(failure)))
     }
 
+    fn begin(&mut self, kind: &[u8]) {
+        // Output from a thread between calls belongs to no call.
+        self.output.discard();
+        self.buffer.clear();
+        self.buffer.extend(kind);
+    }
+
     fn answer(&self, limits: &Limits) -> Option<(Outcome, Duration)> {
         let (message, busy) = Message::parse(&self.buffer)?;
         let outcome = match message {
-            Message::Result(json) if json.len() as u64 > limits.result.0 => Outcome::Failed(output::too_large(limits)),
             Message::Result(json) => output::parse(json, limits),
             Message::Raised(fault) => Outcome::Failed(fault.failure()),
             Message::Unusable(fault) => Outcome::Failed(output::unusable(fault.message)),
@@ -272,11 +299,13 @@ impl Worker {
 
     /// Sends the buffer and replaces it with the next line, collecting output meanwhile.
     async fn exchange(&mut self, most: usize) -> Result<(), Silence> {
-        let Self { process, channel, output, buffer, .. } = self;
+        let Self { process, channel, output, buffer, is_sent, .. } = self;
         let mut talk = std::pin::pin!(async {
-            channel.write_all(buffer).await.map_err(|_| Silence::Undelivered)?;
-            buffer.clear();
-            while buffer.last() != Some(&b'\n') {
+            if !std::mem::take(is_sent) {
+                channel.write_all(buffer).await.map_err(|_| Silence::Undelivered)?;
+                buffer.clear();
+            }
+            while buffer.last() != Some(&b'\n') || group::goes_on(buffer) {
                 buffer.reserve(4096);
                 match channel.read_buf(buffer).await {
                     Ok(1..) if buffer.len() > most => return Err(Silence::TooLarge),
@@ -339,7 +368,7 @@ fn nested(line: &[u8], attempt: &Attempt, limits: &Limits) -> Option<(u64, BoxFu
         Ok(Nested { skill, arguments }) => (id, (attempt.context.call)(skill, arguments)),
         Err(error) => {
             let message = format!("`context.call` takes a skill's name and its arguments: {error}.");
-            (id, Box::pin(std::future::ready(Failure::new(Code::InvalidRequest, message).into())))
+            (id, Box::pin(std::future::ready(Failure::invalid(message).into())))
         }
     })
 }

@@ -17,14 +17,14 @@ use remote::Remote;
 use sha2::{Digest, Sha256};
 use tokio::{
     sync::{Notify, watch},
-    task::spawn_blocking,
     time::{sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     config::{Config, GitSource},
-    runtime::program,
+    program,
+    task::blocking,
 };
 
 const LONGEST_PULL: Duration = Duration::from_mins(5);
@@ -33,11 +33,11 @@ const LOCK: &str = "lock";
 
 /// One repository, pulled in the background for as long as this lives.
 pub struct Checkout {
-    source: Arc<Source>,
+    puller: Arc<Puller>,
     _pulling: AbortOnDropHandle<()>,
 }
 
-struct Source {
+struct Puller {
     settings: GitSource,
     dir: PathBuf,
     error: Mutex<Option<String>>,
@@ -56,15 +56,15 @@ impl Checkout {
     pub fn start_all(config: &Config, changed: Arc<dyn Fn() + Send + Sync>) -> Vec<Self> {
         let dirs: Arc<[_]> = config.git.iter().map(|source| config.state_dir.join("git").join(key(source))).collect();
         let start = |(settings, dir): (&GitSource, &PathBuf)| {
-            let source = Arc::new(Source {
+            let puller = Arc::new(Puller {
                 settings: settings.clone(),
                 dir: dir.clone(),
                 error: Mutex::default(),
                 wake: Notify::new(),
                 pulls: watch::Sender::default(),
             });
-            let pulling = tokio::spawn(source.clone().keep_pulling(changed.clone(), dirs.clone()));
-            Self { source, _pulling: AbortOnDropHandle::new(pulling) }
+            let pulling = tokio::spawn(puller.clone().keep_pulling(changed.clone(), dirs.clone()));
+            Self { puller, _pulling: AbortOnDropHandle::new(pulling) }
         };
         config.git.iter().zip(dirs.iter()).map(start).collect()
     }
@@ -72,36 +72,36 @@ impl Checkout {
     /// The directory to scan. It passes through a link that each new commit replaces atomically, and does not exist
     /// before the first pull.
     pub fn root(&self) -> PathBuf {
-        self.source.dir.join(CURRENT).join(self.source.path())
+        self.puller.dir.join(CURRENT).join(self.puller.path())
     }
 
     /// The URL without credentials, with the ref.
     pub fn label(&self) -> String {
-        label(&self.source.settings)
+        label(&self.puller.settings)
     }
 
     /// Why the last pull failed.
     pub fn error(&self) -> Option<String> {
-        self.source.error.lock().unwrap().clone()
+        self.puller.error.lock().unwrap().clone()
     }
 
     /// Returns when the first pull has ended, well or badly, or at once if an earlier checkout is on disk.
     pub async fn first_pull(&self) {
         if !self.root().exists() {
-            _ = self.source.pulls.subscribe().wait_for(|pulls| pulls.ended > 0).await;
+            _ = self.puller.pulls.subscribe().wait_for(|pulls| pulls.ended > 0).await;
         }
     }
 
     /// Pulls now, and returns when that has ended.
     pub async fn pull(&self) {
         // One that is under way may have asked the remote before the caller's push.
-        let started = self.source.pulls.borrow().started;
-        self.source.wake.notify_one();
-        _ = self.source.pulls.subscribe().wait_for(|pulls| pulls.ended > started).await;
+        let started = self.puller.pulls.borrow().started;
+        self.puller.wake.notify_one();
+        _ = self.puller.pulls.subscribe().wait_for(|pulls| pulls.ended > started).await;
     }
 }
 
-impl Source {
+impl Puller {
     async fn keep_pulling(self: Arc<Self>, changed: Arc<dyn Fn() + Send + Sync>, configured: Arc<[PathBuf]>) {
         loop {
             self.pulls.send_modify(|pulls| pulls.started += 1);
@@ -139,7 +139,7 @@ impl Source {
         let kept = [link.clone(), self.dir.join(LOCK), self.dir.join(current.as_deref().unwrap_or(CURRENT.as_ref()))];
         let (dir, configured) = (self.dir.clone(), configured.clone());
         let tidy = move || remove_all_but(&dir, &kept).and(remove_all_but(dir.parent().unwrap_or(&dir), &configured));
-        spawn_blocking(tidy).await.map_err(io::Error::from).flatten().map_err(disk)?;
+        blocking(tidy).await.map_err(disk)?;
 
         let is_current = |commit: &str| current.as_deref() == Some(commit.as_ref());
         let (name, commit) = remote.resolve(&self.settings.reference).await?;
@@ -166,7 +166,7 @@ impl Source {
             std::os::unix::fs::symlink(target, dir.join("next"))?;
             fs::rename(dir.join("next"), link)
         };
-        spawn_blocking(publish).await.map_err(io::Error::from).flatten().map_err(disk)?;
+        blocking(publish).await.map_err(disk)?;
         Ok(Some(commit))
     }
 

@@ -68,7 +68,7 @@ pub fn report<'a>(complaint: &str, urls: impl IntoIterator<Item = &'a str>) -> S
         // A token often stands alone as the user name. So does `git`, which is too short to be one.
         let secret = if password.is_empty() { user } else { password };
         if secret.len() > 3 {
-            complaint = complaint.replace(&secret, "***");
+            complaint = complaint.replace(&secret, crate::text::MASK);
         }
     }
     let lines: Vec<_> = complaint.lines().map(str::trim).filter(|line| !line.is_empty()).collect();

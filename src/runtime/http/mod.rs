@@ -7,7 +7,7 @@ mod reply;
 use std::{
     collections::{BTreeSet, HashMap},
     error::Error,
-    sync::{Arc, RwLock, Weak},
+    sync::{Arc, RwLock},
 };
 
 use plan::Plan;
@@ -16,7 +16,7 @@ use super::attempt::{Attempt, Outcome, Ran};
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
-    skill::{Diagnostic, HttpRequest, Skill, Snapshot},
+    skill::{Diagnostic, HttpRequest, Skill},
     template::{self, Scope},
 };
 
@@ -24,13 +24,7 @@ pub struct HttpRunner {
     client: reqwest::Client,
     limits: Limits,
     /// By revision.
-    plans: RwLock<HashMap<String, Compiled>>,
-}
-
-struct Compiled {
-    plan: Arc<Plan>,
-    /// Gone once nothing can call the revision.
-    snapshot: Weak<Snapshot>,
+    plans: RwLock<HashMap<String, Arc<Plan>>>,
 }
 
 /// Why no request could be made.
@@ -57,15 +51,16 @@ impl HttpRunner {
     fn compile(&self, skill: &Skill, request: &HttpRequest) -> Result<(Arc<Plan>, Vec<Diagnostic>), Diagnostic> {
         let (plan, warnings) = Plan::compile(skill, request)?;
         let plan = Arc::new(plan);
-        let mut plans = self.plans.write().unwrap();
-        plans.retain(|_, compiled| compiled.snapshot.strong_count() > 0);
-        plans
-            .insert(skill.revision.clone(), Compiled { plan: plan.clone(), snapshot: Arc::downgrade(&skill.snapshot) });
+        self.plans.write().unwrap().insert(skill.revision.clone(), plan.clone());
         Ok((plan, warnings))
     }
 
+    pub fn retain(&self, is_live: impl Fn(&str) -> bool) {
+        self.plans.write().unwrap().retain(|revision, _| is_live(revision));
+    }
+
     pub async fn run(&self, skill: &Skill, request: &HttpRequest, attempt: Attempt<'_>) -> Ran {
-        let known = self.plans.read().unwrap().get(&skill.revision).map(|compiled| compiled.plan.clone());
+        let known = self.plans.read().unwrap().get(&skill.revision).cloned();
         let plan = known.map_or_else(|| self.compile(skill, request).map(|(plan, _)| plan), Ok);
         let request = plan
             .map_err(|diagnostic| Refusal::Setup(diagnostic.message))

@@ -7,7 +7,6 @@ mod cache;
 mod declared;
 mod installer;
 mod node;
-pub mod program;
 mod python;
 
 use std::{
@@ -18,13 +17,15 @@ use std::{
 };
 
 use cache::{Cache, Claim, Hold};
-use declared::{Declared, Ecosystem, RULE};
+use declared::{Declared, Ecosystem};
 use installer::Installer;
-use tokio::{sync::Semaphore, task::spawn_blocking};
+use tokio::sync::Semaphore;
 
 use crate::{
     config::Config,
+    program,
     skill::{Diagnostic, Run, Severity, Skill},
+    task::blocking,
 };
 
 /// Installers are heavy on disk and network, and calls are being served meanwhile.
@@ -80,7 +81,7 @@ impl Environments {
     async fn install_all(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
         let (snapshot, limit) = (skill.snapshot.clone(), self.config.limits.manifest);
         let read = move || Ok::<_, Diagnostic>([python::read(&snapshot, limit)?, node::read(&snapshot, limit)?]);
-        let all = spawn_blocking(read).await.map_err(|error| Diagnostic::error(RULE, error.to_string()))??;
+        let all = blocking(read).await?;
 
         let mut environment = Environment::default();
         for declared in all.into_iter().filter(|declared| !declared.packages.is_empty()) {
@@ -157,6 +158,6 @@ impl Environments {
             Arc::strong_count(slot) > 1 || slot.try_lock().is_ok_and(|slot| slot.hold.strong_count() > 0)
         });
         let (cache, keep_unused) = (self.cache.clone(), self.config.scan.keep_unused);
-        _ = spawn_blocking(move || cache.collect(keep_unused)).await;
+        blocking(move || cache.collect(keep_unused)).await;
     }
 }

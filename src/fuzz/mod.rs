@@ -1,0 +1,113 @@
+//! What must hold for any input to the parsers and converters. `tests/fuzz` feeds these, and a check that fails panics.
+
+mod dice;
+
+use std::{
+    fs,
+    sync::{Arc, LazyLock},
+};
+
+use dice::Dice;
+use serde_json::{Value, json};
+use strum::VariantArray;
+
+use crate::{
+    config::Config,
+    envelope::{Envelope, Meta},
+    provider::{Definition, Provider, StrictBudget},
+    schema::{self, Parameters},
+    skill::{self, Diagnostic, Run, Skill, Snapshot},
+};
+
+static CONFIG: LazyLock<Config> = LazyLock::new(Config::defaults);
+
+/// A manifest loads or says why not, and as Windows saves it, it gives the same.
+pub fn manifest(bytes: &[u8]) {
+    let file = if bytes.trim_ascii_start().starts_with(b"-") { "SKILL.md" } else { "skill.yaml" };
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("run.py"), "def run(params): pass").unwrap();
+    let load = |bytes: &[u8]| {
+        fs::write(dir.path().join(file), bytes).unwrap();
+        let snapshot = Snapshot { dir: dir.path().into(), files: vec![file.into(), "run.py".into()] };
+        skill::manifest::load(Arc::new(snapshot), "digest", "folder", &CONFIG.limits)
+    };
+    let loaded = load(bytes);
+    match &loaded.skill {
+        Some(skill) => drop((skill::injection::scan(skill, &[]), tools(skill))),
+        None => assert!(loaded.diagnostics.iter().any(Diagnostic::is_error)),
+    }
+    if let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains('\r')) {
+        let saved = load(format!("\u{feff}{}", text.replace('\n', "\r\n")).as_bytes());
+        assert_eq!((loaded.name, loaded.diagnostics), (saved.name, saved.diagnostics));
+    }
+}
+
+/// A turn is refused, or each of its calls gets a result.
+pub fn turn(bytes: &[u8]) {
+    let output = Dice::new(bytes).value(dice::TURN_WORDS);
+    for provider in Provider::VARIANTS {
+        let Ok(calls) = provider.calls(&output) else { continue };
+        let mut results = Vec::new();
+        for (position, call) in calls.iter().enumerate() {
+            assert!(!call.name.is_empty() || call.refusal.is_some(), "{output}");
+            let decoded = schema::decode(call.arguments.clone(), CONFIG.limits.nesting, &mut Vec::new());
+            let data = json!({"position": format!("<{position}>"), "arguments": decoded.ok()});
+            results.push(Envelope::new(Ok(data), Meta::default()));
+        }
+        let messages = Value::from(provider.messages(&calls, &results, true)).to_string();
+        assert!((0..calls.len()).all(|position| messages.contains(&format!("<{position}>"))), "{output}");
+    }
+}
+
+/// Arguments are refused with a reason, or any change to them is recorded.
+pub fn arguments(bytes: &[u8]) {
+    let mut dice = Dice::new(bytes);
+    let (schema, sent) = (dice.schema(), dice.object(dice::ARGUMENT_WORDS));
+    let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
+    parameters.mask(&mut sent.clone());
+    let accept = |sent: &Value| {
+        let (mut repairs, nesting) = (Vec::new(), CONFIG.limits.nesting);
+        let accepted = parameters.accept(schema::decode(sent.clone(), nesting, &mut repairs)?, nesting, &mut repairs);
+        accepted.inspect(|accepted| assert!(accepted == sent || !repairs.is_empty(), "{sent} for {schema}"))
+    };
+    match accept(&sent) {
+        Ok(accepted) => parameters.mask(&mut accepted.clone()).clear(),
+        Err(refusal) => assert_ne!(refusal.details["violations"], json!([]), "{sent} for {schema}"),
+    }
+}
+
+/// Every provider gets a valid schema of an object, or no tool.
+pub fn converters(bytes: &[u8]) {
+    let schema = Dice::new(bytes).schema();
+    let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
+    for tool in tools(&Skill::new("tool", "A tool.", parameters, Run::Draft)) {
+        let places = "/function/parameters /parameters /input_schema /parametersJsonSchema /toolSpec/inputSchema/json /inputSchema";
+        let converted = places.split(' ').find_map(|place| tool.pointer(place)).unwrap();
+        assert_eq!(converted["type"], "object", "{schema}");
+        if let Err(error) = jsonschema::draft202012::options().offline().build(converted) {
+            panic!("{error} in {converted} from {schema}");
+        }
+    }
+}
+
+fn tools(skill: &Skill) -> Vec<Value> {
+    let mut tools = Vec::new();
+    for &provider in Provider::VARIANTS {
+        if let Ok(definition) = Definition::new(provider, skill, CONFIG.limits.description_chars) {
+            let forms = [definition.text(None), definition.text(Some(&mut StrictBudget::of(provider)))];
+            tools.extend(forms.map(|text| serde_json::from_str::<Value>(text).unwrap()));
+        }
+    }
+    tools.dedup();
+    tools
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
+    #[test]
+    fn the_checks_hold_for_random_bytes(bytes: Vec<u8>) {
+        [manifest, turn, arguments, converters].iter().for_each(|check| check(&bytes));
+    }
+}
