@@ -8,7 +8,7 @@ import sys
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
@@ -90,8 +90,18 @@ def export(server: Server, path: str, expected: int) -> tuple[float, float]:
     return time.monotonic() - began, peak / 1e6
 
 
-def rate(server: Server) -> float:
-    return median(load.load(load.Target(server), load.CASES["unguarded"], 2).rate for _ in range(3))
+def rate_against(full: Server, empty: Server) -> float:
+    """The two take turns, so that a machine that drifts favours neither."""
+
+    def rate(server: Server) -> float:
+        return load.load(load.Target(server), load.CASES["unguarded"], 3).rate
+
+    return median(rate(full) / rate(empty) for _ in range(7))
+
+
+def start(options: argparse.Namespace, directory: Path, url: str | None) -> AbstractContextManager[Server]:
+    shutil.copytree(harness.HERE / "skills", directory / "skills", dirs_exist_ok=True)
+    return harness.gateway(options.binary, directory, {"database_url": url, "workers": {"per_skill": 2}})
 
 
 def measure(server: Server, log: Log, options: argparse.Namespace) -> Iterator[list[str]]:
@@ -126,12 +136,10 @@ def main() -> None:
     log = Log(options.records)
     with ExitStack() as stack:
         directory = stack.enter_context(harness.scratch(options.scratch))
-        shutil.copytree(harness.HERE / "skills", directory / "skills")
         database = stack.enter_context(harness.postgres(options.scratch)) if options.postgres else None
-        settings = {"database_url": database.reset() if database else None, "workers": {"per_skill": 2}}
-        with harness.gateway(options.binary, directory, settings) as server:
-            empty_rate = rate(server)
-        print("filling the log", file=sys.stderr)
+        url = database.reset() if database else None
+        with start(options, directory, url):
+            print("the tables exist; filling the log", file=sys.stderr)
         if database:
             database.sql("bench", log.insert(POSTGRES))
             # Autovacuum would have done this while such a log grew.
@@ -140,9 +148,10 @@ def main() -> None:
         else:
             with closing(sqlite3.connect(directory / ".skillgate/skillgate.db")) as file, file:
                 file.execute(log.insert(SQLITE))
-        server = stack.enter_context(harness.gateway(options.binary, directory, settings))
+        server = stack.enter_context(start(options, directory, url))
         rows = list(measure(server, log, options))
-        rows.append(["Calls per second, against an empty log's", f"{rate(server) / empty_rate:.2f}", ""])
+        empty = stack.enter_context(start(options, directory / "empty", database.reset("empty") if database else None))
+        rows.append(["Calls per second, against an empty log's", f"{rate_against(server, empty):.2f}", ""])
     note = f"{log.count:,} records on {'Postgres' if database else 'SQLite'}."
     harness.print_table(options.binary, note, ["Measure", "Median", "Worst"], rows)
 

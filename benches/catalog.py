@@ -1,6 +1,7 @@
 """Start, restart, reload and idle cost of a gateway with many Python skills."""
 
 import argparse
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -71,6 +72,19 @@ def idle(server: Server, seconds: int) -> tuple[float, float]:
     return server.rss_mb(), 100 * (server.cpu_seconds() - before) / (time.monotonic() - since)
 
 
+def restart_with_samples(options: argparse.Namespace) -> float:
+    with harness.scratch(options.scratch) as directory:
+        shutil.copytree(harness.HERE.parent / "skills", directory / "skills")
+        with harness.gateway(options.binary, directory, {}) as server:
+            server.settle()
+        launched = time.monotonic()
+        with harness.gateway(options.binary, directory, {}) as server:
+            seconds = time.monotonic() - launched
+            if unready := [skill for skill in server.request("/skills")["skills"] if skill["status"] != "ready"]:
+                raise BenchmarkError(f"a sample was not ready: {unready[0]}")
+    return seconds
+
+
 def measure(options: argparse.Namespace, url: str | None) -> dict[str, float]:
     figures: dict[str, float] = {}
     with harness.scratch(options.scratch) as directory:
@@ -90,7 +104,7 @@ def measure(options: argparse.Namespace, url: str | None) -> dict[str, float]:
             write_code(directory, edited, 1)
             server.wait("the edit", lambda: live_edit(server, edited) == 1, 60)
             figures["One edit live, s"] = time.monotonic() - saved
-    return figures
+    return {**figures, "Restart with only the sample skills, on SQLite, s": restart_with_samples(options)}
 
 
 def main() -> None:

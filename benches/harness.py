@@ -93,6 +93,16 @@ class Server:
         """User and system time, with that of children that have ended."""
         return self.total(lambda process: sum(process.cpu_times()[:4]))
 
+    def settle(self) -> None:
+        """Waits for what a first start leaves to the background, such as storing each skill's revision."""
+
+        def is_quiet() -> bool:
+            before = self.cpu_seconds()
+            time.sleep(1)
+            return self.cpu_seconds() - before < 0.15
+
+        self.wait("the server to fall quiet", is_quiet)
+
 
 @contextmanager
 def serve(command: Sequence[str | Path], port: int, directory: Path, variables: Mapping[str, str]) -> Iterator[Server]:
@@ -137,11 +147,12 @@ class Postgres:
     def sql(self, database: str, statement: str) -> str:
         return output(self.programs / "psql", "-XAtq", self.url(database), "-c", statement)
 
-    def reset(self) -> str:
-        """The URL of an empty database `bench`. The checkpoint keeps one run's writes from slowing the next."""
-        for statement in ("DROP DATABASE IF EXISTS bench WITH (FORCE)", "CREATE DATABASE bench", "CHECKPOINT"):
+    def reset(self, database: str = "bench") -> str:
+        """The URL of an empty database. The checkpoint keeps one run's writes from slowing the next."""
+        drop = f"DROP DATABASE IF EXISTS {database} WITH (FORCE)"
+        for statement in (drop, f"CREATE DATABASE {database}", "CHECKPOINT"):
             self.sql("postgres", statement)
-        return self.url("bench")
+        return self.url(database)
 
 
 @contextmanager

@@ -119,6 +119,8 @@ def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | No
         "sandbox": {"mode": "required" if case.guards else "off"},
     }
     with harness.gateway(binary, directory, settings) as server:
+        if case.more_skills:
+            server.settle()
         yield Target(server, bearer, count_records)
 
 

@@ -7,7 +7,7 @@
 mod cli;
 mod console;
 #[cfg(any(test, fuzzing))]
-pub mod fuzz;
+mod fuzz;
 mod http;
 mod mcp;
 mod server;

@@ -1,4 +1,4 @@
-//! What must hold for any input to the parsers and converters. `tests/fuzz` feeds these, and a check that fails panics.
+//! What must hold for any input to the parsers and converters. `tests/fuzz/run` feeds these, and a check that fails panics.
 
 mod dice;
 
@@ -21,8 +21,24 @@ use crate::{
 
 static CONFIG: LazyLock<Config> = LazyLock::new(Config::defaults);
 
+/// libFuzzer's entry. The variable `CHECK` names the check.
+#[cfg(fuzzing)]
+#[unsafe(export_name = "LLVMFuzzerTestOneInput")]
+unsafe extern "C" fn feed(start: *const u8, length: usize) -> i32 {
+    let check = match std::env::var("CHECK").as_deref() {
+        Ok("manifest") => manifest,
+        Ok("turn") => turn,
+        Ok("arguments") => arguments,
+        Ok("converters") => converters,
+        _ => panic!("there is no such check"),
+    };
+    // SAFETY: libFuzzer passes an input that lives until this returns.
+    check(unsafe { std::slice::from_raw_parts(start, length) });
+    0
+}
+
 /// A manifest loads or says why not, and as Windows saves it, it gives the same.
-pub fn manifest(bytes: &[u8]) {
+fn manifest(bytes: &[u8]) {
     let file = if bytes.trim_ascii_start().starts_with(b"-") { "SKILL.md" } else { "skill.yaml" };
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("run.py"), "def run(params): pass").unwrap();
@@ -43,7 +59,7 @@ pub fn manifest(bytes: &[u8]) {
 }
 
 /// A turn is refused, or each of its calls gets a result.
-pub fn turn(bytes: &[u8]) {
+fn turn(bytes: &[u8]) {
     let output = Dice::new(bytes).value(dice::TURN_WORDS);
     for provider in Provider::VARIANTS {
         let Ok(calls) = provider.calls(&output) else { continue };
@@ -60,7 +76,7 @@ pub fn turn(bytes: &[u8]) {
 }
 
 /// Arguments are refused with a reason, or any change to them is recorded.
-pub fn arguments(bytes: &[u8]) {
+fn arguments(bytes: &[u8]) {
     let mut dice = Dice::new(bytes);
     let (schema, sent) = (dice.schema(), dice.object(dice::ARGUMENT_WORDS));
     let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
@@ -77,7 +93,7 @@ pub fn arguments(bytes: &[u8]) {
 }
 
 /// Every provider gets a valid schema of an object, or no tool.
-pub fn converters(bytes: &[u8]) {
+fn converters(bytes: &[u8]) {
     let schema = Dice::new(bytes).schema();
     let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
     for tool in tools(&Skill::new("tool", "A tool.", parameters, Run::Draft)) {

@@ -78,9 +78,11 @@ pub fn with_defs(mut schema: Value, defs: &Value) -> Value {
     let mut pending = vec![&schema];
     while let Some(next) = pending.pop() {
         pending.extend(children(next).into_iter().rev());
-        if let Some(name) = referenced(next).filter(|name| seen.insert(*name)) {
-            needed.insert(name.into(), defs[name].clone());
-            pending.push(&defs[name]);
+        if let Some(name) = referenced(next).filter(|name| seen.insert(*name))
+            && let Some(target) = defs.get(name)
+        {
+            needed.insert(name.into(), target.clone());
+            pending.push(target);
         }
     }
     if !needed.is_empty() {

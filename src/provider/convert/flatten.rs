@@ -74,7 +74,10 @@ impl<'a> Flattener<'a> {
             merge::both(&mut node, self.node(part, Role::Part));
         }
         let dependent = schema["dependentSchemas"].as_object().into_iter().flat_map(Map::values);
-        for branch in [&schema["then"], &schema["else"]].into_iter().chain(dependent).filter(|it| it.is_object()) {
+        // The validator never reads an outcome that cannot apply, so nothing has checked it.
+        let applies = |outcome: bool| schema.get("if").is_some_and(|condition| *condition != !outcome);
+        let outcomes = [("then", true), ("else", false)].into_iter().filter(|(_, outcome)| applies(*outcome));
+        for branch in outcomes.map(|(keyword, _)| &schema[keyword]).chain(dependent).filter(|it| it.is_object()) {
             merge::offer_properties(&mut node, self.node(branch, Role::Part));
         }
 
@@ -123,7 +126,8 @@ impl<'a> Flattener<'a> {
                     let named = value.as_object().into_iter().flatten().filter(|(_, schema)| **schema != false);
                     named.map(|(name, schema)| (name, self.node(schema, Role::Whole))).collect()
                 }
-                // Other subschemas only ever reach the description.
+                // Other subschemas only ever reach the description, where a reference would say nothing.
+                (_, Some(Holds::One)) => tree::referenced(value).map_or(value, |name| &self.defs[name]).clone(),
                 _ => value.clone(),
             };
             node.entry(keyword).or_insert(value);

@@ -66,6 +66,33 @@ fn a_root_union_offers_every_branch_and_requires_what_they_share() {
     assert_eq!((&converted["type"], &converted["required"]), (&json!("object"), &json!(["id"])));
 }
 
+#[test]
+fn a_reference_that_only_reaches_the_description_is_written_out_and_leaves_no_definition() {
+    let by_size = json!({"type": "object", "propertyNames": {"$ref": "#/$defs/Size"}});
+    let schema = json!({"properties": {"stock": by_size}, "$defs": {"Size": {"enum": ["S", "M"]}}});
+    let (parameters, _) = Parameters::compile(schema).unwrap();
+    let stock = json!({"type": "object", "description": r#"(propertyNames: {"enum":["S","M"]})"#});
+    let expected = json!({"type": "object", "properties": {"stock": stock}});
+    let mut converted = loose(parameters.visible(), Target::Openai).unwrap();
+    converted.as_object_mut().unwrap().shift_remove("additionalProperties");
+    assert_eq!(converted, expected);
+
+    let (parameters, _) = Parameters::compile(json!({"type": "object", "propertyNames": {"$ref": "#"}})).unwrap();
+    assert_eq!(loose(parameters.visible(), Target::Openai).unwrap().get("$defs"), None);
+}
+
+#[test]
+fn only_an_outcome_that_can_apply_offers_its_properties() {
+    for (condition, offered) in
+        [(None, ""), (Some(json!(true)), "a"), (Some(json!(false)), "b"), (Some(json!({})), "ab")]
+    {
+        let mut schema = json!({"then": {"properties": {"a": {}}}, "else": {"properties": {"b": {}}}});
+        schema.as_object_mut().unwrap().extend(condition.map(|condition| ("if".into(), condition)));
+        let converted = loose(&schema, Target::Openai).unwrap();
+        assert_eq!(converted["properties"].as_object().unwrap().keys().cloned().collect::<String>(), offered);
+    }
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
