@@ -217,7 +217,7 @@ approvals:
   webhook_secret: null
 
 # Findings of the injection scan that you have read and accept, each for one revision.
-#   - {skill: phishing_trainer, revision: 3f2a9c1d0b7e, rule: instruction-override}
+#   - {skill: phishing_trainer, revision: 3f2a9c1d0b7e5a64, rule: instruction-override}
 accepted_findings: []
 
 retention:

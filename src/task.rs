@@ -1,4 +1,11 @@
-//! Work that must stay off the runtime's threads.
+//! Work that blocks, or that is tried again.
+
+use std::time::Duration;
+
+/// The pause before another try.
+pub fn doubled(first: Duration, times: u32) -> Duration {
+    first.saturating_mul(2_u32.saturating_pow(times))
+}
 
 /// Runs blocking work off the runtime's threads, and passes its panic on.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

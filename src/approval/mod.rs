@@ -8,7 +8,7 @@ mod webhook;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::ensure;
-pub use review::Verdict;
+pub use review::{Choice, check_note};
 use serde_json::Value;
 use uuid::Uuid;
 use webhook::Webhook;

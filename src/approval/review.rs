@@ -20,7 +20,7 @@ const SLOWEST_POLL: Duration = Duration::from_secs(1);
 const MAX_NOTE_CHARS: usize = 2000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Choice {
     Approve,
     Deny,
 }
@@ -81,22 +81,19 @@ impl Approvals {
         Ok(approval)
     }
 
-    /// The first decision stands. Sending the same verdict again succeeds and changes nothing.
+    /// The first decision stands. Sending the same choice again succeeds and changes nothing.
     pub async fn decide(
         &self,
         caller: &Caller,
         id: &str,
-        verdict: Verdict,
+        choice: Choice,
         note: Option<&str>,
     ) -> Result<Approval, Failure> {
         caller.require(Role::Approver)?;
-        if note.is_some_and(|note| note.chars().count() > MAX_NOTE_CHARS) {
-            let message = format!("`note` may have at most {MAX_NOTE_CHARS} characters. Shorten it.");
-            return Err(Failure::invalid(message));
-        }
+        note.map_or(Ok(()), check_note)?;
         let approval = self.get(caller, id).await?;
         let is_own = approval.caller == *caller.name && !caller.is_local();
-        if verdict == Verdict::Approve && approval.risk == HIGH_RISK && is_own {
+        if choice == Choice::Approve && approval.risk == HIGH_RISK && is_own {
             let message = format!(
                 "`{}` has `risk: high`, so the caller that asked for it cannot approve it. Ask another approver.",
                 approval.skill
@@ -104,20 +101,28 @@ impl Approvals {
             return Err(Failure::new(Code::Forbidden, message));
         }
 
-        let status = if verdict == Verdict::Approve { ApprovalStatus::Approved } else { ApprovalStatus::Denied };
+        let status = if choice == Choice::Approve { ApprovalStatus::Approved } else { ApprovalStatus::Denied };
         if let Some(decided) = self.store.decide_approval(id, status, &caller.name, note).await? {
             self.announce(&decided);
             return Ok(decided);
         }
         let approval = self.get(caller, id).await?;
-        let problem = match (approval.status, verdict) {
-            (ApprovalStatus::Approved | ApprovalStatus::Used, Verdict::Approve)
-            | (ApprovalStatus::Denied, Verdict::Deny) => return Ok(approval),
+        let problem = match (approval.status, choice) {
+            (ApprovalStatus::Approved | ApprovalStatus::Used, Choice::Approve)
+            | (ApprovalStatus::Denied, Choice::Deny) => return Ok(approval),
             (ApprovalStatus::Expired, _) => "has expired. Repeating the call opens a new one".into(),
             (status, _) => format!("is already {status}, and a decision cannot be changed"),
         };
         Err(Failure::invalid(format!("Approval {id} {problem}."))
             .with("status", approval.status.to_string())
             .with("decided_by", approval.decided_by))
+    }
+}
+
+/// For whatever a person writes beside a decision or a rating.
+pub fn check_note(note: &str) -> Result<(), Failure> {
+    match note.chars().nth(MAX_NOTE_CHARS) {
+        Some(_) => Err(Failure::invalid(format!("`note` may have at most {MAX_NOTE_CHARS} characters. Shorten it."))),
+        None => Ok(()),
     }
 }

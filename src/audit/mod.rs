@@ -11,6 +11,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
+    approval::check_note,
     envelope::{Code, Failure},
     gateway::Gateway,
     store::{
@@ -22,9 +23,8 @@ use crate::{
     trust::{Caller, Role, Scope},
 };
 
-const NOTE_CHARS: usize = 2000;
 /// Of each kind, in one conversation.
-const MOST_EVENTS: usize = 1000;
+const MAX_EVENTS: usize = 1000;
 
 type Reply<T> = Result<T, Failure>;
 
@@ -125,8 +125,8 @@ impl<'a> Log<'a> {
     pub async fn timeline(self, conversation_id: &str) -> Reply<Timeline> {
         let filter = Filter { conversation_id: Some(conversation_id.into()), ..Filter::default() };
         let (calls, questions) =
-            (self.search(&filter, MOST_EVENTS).await?, self.questions(&filter, Which::All, MOST_EVENTS).await?);
-        let truncated = calls.next_cursor.is_some() || questions.len() == MOST_EVENTS;
+            (self.search(&filter, MAX_EVENTS).await?, self.questions(&filter, Which::All, MAX_EVENTS).await?);
+        let truncated = calls.next_cursor.is_some() || questions.len() == MAX_EVENTS;
         let calls = calls.items.into_iter().map(|record| Event::Call(record.into()));
         let mut events: Vec<_> = calls.chain(questions.into_iter().map(Event::Question)).collect();
         events.sort_by_cached_key(|event| match event {
@@ -149,9 +149,4 @@ impl<'a> Log<'a> {
         question.candidates.retain(|skill| self.may_see(skill));
         question
     }
-}
-
-fn check_note(note: &str) -> Reply<()> {
-    let is_short = note.chars().nth(NOTE_CHARS).is_none();
-    is_short.then_some(()).ok_or_else(|| Failure::invalid(format!("`note` may have at most {NOTE_CHARS} characters.")))
 }

@@ -16,7 +16,7 @@ use crate::{
     trust::Role,
 };
 
-const MOST_DIFFERENCES: usize = 100;
+const MAX_DIFFERENCES: usize = 100;
 
 #[derive(Serialize, ToSchema)]
 pub struct Replay {
@@ -95,7 +95,7 @@ impl Log<'_> {
 
 fn compare(recorded: Option<&Value>, live: Option<&Value>, path: String, found: &mut Vec<Difference>) {
     match (recorded, live) {
-        _ if found.len() == MOST_DIFFERENCES => {}
+        _ if found.len() == MAX_DIFFERENCES => {}
         (Some(Value::Object(before)), Some(Value::Object(after))) => {
             for key in before.keys().chain(after.keys().filter(|key| !before.contains_key(*key))) {
                 compare(before.get(key), after.get(key), join(&path, key), found);

@@ -15,7 +15,7 @@ use crate::{
 
 const FILTERS: &str = "skill, version, caller, project, on_behalf_of, status, conversation_id, parent_id, \
     idempotency_key, executed, in_doubt, arg.NAME, since, until, ended_since, order, limit, cursor and format";
-const MOST_FILTERS: usize = 64;
+const MAX_FILTERS: usize = 64;
 
 #[derive(Default)]
 pub struct Search {
@@ -31,8 +31,8 @@ impl Search {
     /// A filter that is mistyped is refused: ignoring it would pass off every record as a match.
     pub fn parse(pairs: &[(String, String)]) -> Reply<Self> {
         let mut search = Self::default();
-        if pairs.len() > MOST_FILTERS {
-            return Err(Failure::invalid(format!("A search may have {MOST_FILTERS} filters.")));
+        if pairs.len() > MAX_FILTERS {
+            return Err(Failure::invalid(format!("A search may have {MAX_FILTERS} filters.")));
         }
         for (position, (name, value)) in pairs.iter().enumerate() {
             if pairs[..position].iter().any(|(earlier, _)| earlier == name) {

@@ -14,11 +14,12 @@ use utoipa::ToSchema;
 use super::{Log, Reply, search::Search};
 use crate::{
     envelope::Failure,
+    json,
     schema::Repair,
     store::{
         Filter, RUNNING, SUCCESS,
         questions::Which,
-        tallies::{MOST_ENTRIES, Repeat, Tally},
+        tallies::{MAX_ENTRIES, Repeat, Tally},
     },
     text::clip,
 };
@@ -27,9 +28,9 @@ const DEFAULT_SPAN: Duration = Duration::from_hours(24);
 /// The default interval is the first of these that gives at most `USUAL_PERIODS`.
 const INTERVALS: [u64; 9] = [10, 60, 300, 1800, 3600, 3 * 3600, 12 * 3600, 24 * 3600, 7 * 24 * 3600];
 const USUAL_PERIODS: i64 = 60;
-const MOST_PERIODS: i64 = 1000;
+const MAX_PERIODS: i64 = 1000;
 /// Of each list.
-const MOST_UNKNOWN: usize = 5000;
+const MAX_UNKNOWN: usize = 5000;
 /// After this long, older records are left out.
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -171,7 +172,7 @@ impl Log<'_> {
         let never_called = store.never_called(&idle, confined.as_ref().unwrap_or(&filter)).await?;
 
         let mut unknown = HashMap::new();
-        for question in self.questions(&filter, Which::Unknown, MOST_UNKNOWN).await? {
+        for question in self.questions(&filter, Which::Unknown, MAX_UNKNOWN).await? {
             let first = || Unknown { query: question.query.clone(), count: 0, last_asked_at: question.asked_at };
             unknown.entry(question.query.to_lowercase()).or_insert_with(first).count += 1;
         }
@@ -202,9 +203,9 @@ fn interval_seconds(span: i64, asked: Option<Duration>) -> Reply<i64> {
     match asked.map(|asked| asked.as_secs() as i64) {
         _ if span < 0 => Err(Failure::invalid("`since` must be before `until`, and before now.")),
         None => Ok(usual().unwrap_or((span / USUAL_PERIODS / 86400) * 86400)),
-        Some(asked) if asked > 0 && span / asked <= MOST_PERIODS => Ok(asked),
+        Some(asked) if asked > 0 && span / asked <= MAX_PERIODS => Ok(asked),
         Some(_) => {
-            Err(Failure::invalid(format!("`interval` must be at least 1s, and give at most {MOST_PERIODS} periods.")))
+            Err(Failure::invalid(format!("`interval` must be at least 1s, and give at most {MAX_PERIODS} periods.")))
         }
     }
 }
@@ -235,9 +236,8 @@ impl Sums {
 
     /// A call counts once for each top-level argument, however much was wrong inside it.
     fn add_mistakes(&mut self, skill: &str, tally: &Tally) {
-        let argument = |pointer: &str| {
-            clip(&pointer.split('/').nth(1).unwrap_or_default().replace("~1", "/").replace("~0", "~"), 100).into_owned()
-        };
+        let argument =
+            |pointer: &str| clip(&json::unescape(pointer.split('/').nth(1).unwrap_or_default()), 100).into_owned();
         let repairs: Vec<Repair> =
             tally.repaired.as_ref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         let details: Value =
@@ -299,6 +299,6 @@ fn groups(all: BTreeMap<Name, Periods>) -> Vec<Group> {
 fn most<T, K: Ord>(items: impl IntoIterator<Item = T>, weight: impl Fn(&T) -> K) -> Vec<T> {
     let mut items: Vec<_> = items.into_iter().collect();
     items.sort_by_cached_key(|item| Reverse(weight(item)));
-    items.truncate(MOST_ENTRIES);
+    items.truncate(MAX_ENTRIES);
     items
 }

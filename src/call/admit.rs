@@ -11,7 +11,8 @@ use super::{
     Call, CallPath, Invocation, Keying, Origin,
     admitted::{Admitted, CallKeys},
     cache,
-    claim::{Holding, Standing},
+    claim::Holding,
+    earlier::KeyState,
     keys,
     parent::Trail,
 };
@@ -60,7 +61,7 @@ impl CallPath {
 
         // Before the skill is resolved, so that a result outlives edits to its skill.
         let (mut keys, mut holding) = (self.sent_keys(&origin, &mut call, &named, &arguments), Holding::default());
-        if let Standing::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
+        if let KeyState::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
             return self.repeat(&catalog, caller, earlier);
         }
 
@@ -87,7 +88,7 @@ impl CallPath {
             let business = self.keys.business(&caller.project, &skill.name, names, &arguments)?;
             invocation.record.idempotency_key.get_or_insert_with(|| business.id.clone());
             (keys.forwarded, keys.business) = (Some(business.id.clone()), Some((business, names.clone())));
-            if let Standing::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
+            if let KeyState::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
                 return self.repeat(&catalog, caller, earlier);
             }
         } else if owner.idempotency == Idempotency::Required && keys.own.is_none() && !keys.is_waived {
@@ -99,7 +100,7 @@ impl CallPath {
         }
 
         let cache_key = skill.cache.filter(|_| !call.skips_cache).map(|_| self.cache_key(&origin, &skill, &arguments));
-        let mut admitted = Box::new(Admitted {
+        Ok(Admission::Run(Box::new(Admitted {
             skill,
             owner,
             arguments,
@@ -112,11 +113,7 @@ impl CallPath {
             children: OnceLock::new(),
             nested_calls: AtomicUsize::new(0),
             changed_nothing: false,
-        });
-        match self.claim(invocation, &mut admitted).await? {
-            Standing::Taken(earlier) => self.repeat(&catalog, caller, earlier),
-            Standing::Ours => Ok(Admission::Run(admitted)),
-        }
+        })))
     }
 
     /// Fills in the record, settles `call.key` and `call.dry_run`, and decodes the arguments.
@@ -272,7 +269,12 @@ impl CallPath {
     }
 
     /// A caller that has lost a skill has lost its stored results too.
-    fn repeat(&self, catalog: &Catalog, caller: &Caller, earlier: Box<Record>) -> Result<Admission, Failure> {
+    pub(super) fn repeat(
+        &self,
+        catalog: &Catalog,
+        caller: &Caller,
+        earlier: Box<Record>,
+    ) -> Result<Admission, Failure> {
         self.allow(caller, earlier.skill.as_deref())?;
         let live = earlier.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
         live.map_or(Ok(()), |skill| resolve::allow_steps(caller, skill))?;

@@ -1,13 +1,15 @@
-//! The last guards: the key, the approval and a slot, then one transaction that claims them and writes the record.
+//! The last guards: the approval and a slot, then one transaction that claims them and writes the record.
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::{
     CallPath, Invocation,
-    admitted::{Admitted, CallKeys},
+    admit::Admission,
+    admitted::Admitted,
     cache::Found,
+    earlier::KeyState,
     keys::{self, Hold},
     lease::Lease,
     slots::{Holder, NoSlot, Slot},
@@ -16,24 +18,18 @@ use crate::{
     approval::{self, Request},
     envelope::{Code, Failure},
     skill::{Kind, Skill},
-    store::{Claim, Claimed, Key, Record},
+    store::{Claim, Claimed},
     trust::Mask,
 };
 
 /// How often a replica asks for a skill's lock that another replica holds.
 pub const LOCK_POLL: Duration = Duration::from_millis(10);
 
-pub enum Standing {
-    Ours,
-    /// An earlier call has the key.
-    Taken(Box<Record>),
-}
-
 /// What a call keeps others from, until this is dropped.
 #[derive(Default)]
 pub struct Holding {
-    key: Option<Hold>,
-    business_key: Option<Hold>,
+    pub key: Option<Hold>,
+    pub business_key: Option<Hold>,
     slots: Vec<Slot>,
     /// The names of the slots, its ancestors' too, that a child could have to wait for.
     pub contested: Vec<Arc<str>>,
@@ -57,62 +53,18 @@ impl Admitted {
 }
 
 impl CallPath {
-    /// Waits briefly for a call that is running under one of the same keys.
-    pub(super) async fn await_keys(
-        &self,
-        invocation: &Invocation,
-        keys: &CallKeys,
-        holding: &mut Holding,
-    ) -> Result<Standing, Failure> {
-        if let Some(key) = &keys.own
-            && let taken @ Standing::Taken(_) = self.await_key(invocation, key, &mut holding.key, keys::reused).await?
-        {
-            return Ok(taken);
-        }
-        let Some((key, names)) = &keys.business else { return Ok(Standing::Ours) };
-        self.await_key(invocation, key, &mut holding.business_key, || keys::business_conflict(names)).await
-    }
-
-    async fn await_key(
-        &self,
-        invocation: &Invocation,
-        key: &Key,
-        hold: &mut Option<Hold>,
-        conflict: impl FnOnce() -> Failure,
-    ) -> Result<Standing, Failure> {
-        let store = &self.parts.store;
-        let wait_until = invocation.by(Instant::now() + self.parts.config.calls.key_wait);
-        let wait_until = invocation.answer_at.map_or(wait_until, |answer_at| answer_at.min(wait_until));
-        let mut pause = Duration::from_millis(4);
-        loop {
-            *hold = hold.take().or_else(|| self.keys.hold(key));
-            let earlier = match store.key_holder(key).await? {
-                Some((fingerprint, Some(id))) if fingerprint == key.fingerprint => {
-                    Box::pin(store.find(&id)).await?.map(Box::new)
-                }
-                Some(_) => return Err(conflict()),
-                None if hold.is_some() => return Ok(Standing::Ours),
-                None => None,
-            };
-            let is_late = Instant::now() >= wait_until;
-            match earlier {
-                Some(earlier) if is_late || !earlier.is_running() => return Ok(Standing::Taken(earlier)),
-                None if is_late => {
-                    let message =
-                        "A call under the same idempotency key is waiting to start. Repeat this request shortly.";
-                    return Err(Failure::new(Code::InProgress, message).with_retry_after(Duration::from_secs(1)));
-                }
-                _ => sleep_until(wait_until.min(Instant::now() + pause)).await,
-            }
-            pause = (pause * 2).min(Duration::from_millis(100));
-        }
-    }
-
     pub(super) async fn claim(
         &self,
         invocation: &mut Invocation,
-        admitted: &mut Admitted,
-    ) -> Result<Standing, Failure> {
+        mut admitted: Box<Admitted>,
+    ) -> Result<Admission, Failure> {
+        match self.claim_or_find(invocation, &mut admitted).await? {
+            KeyState::Ours => Ok(Admission::Run(admitted)),
+            KeyState::Taken(earlier) => self.repeat(&invocation.catalog, &invocation.origin.caller, earlier),
+        }
+    }
+
+    async fn claim_or_find(&self, invocation: &mut Invocation, admitted: &mut Admitted) -> Result<KeyState, Failure> {
         let (owner, possible_write) = (admitted.owner.clone(), admitted.skill.is_possible_write());
         let needs_approval = owner.confirmation_required && invocation.origin.parent.is_none();
         let is_plain_read =
@@ -125,7 +77,7 @@ impl CallPath {
         let queue_until = invocation.by(Instant::now() + self.parts.config.calls.queue_timeout);
         loop {
             if needs_approval
-                && let taken @ Standing::Taken(_) = Box::pin(self.check_approval(invocation, admitted)).await?
+                && let taken @ KeyState::Taken(_) = Box::pin(self.check_approval(invocation, admitted)).await?
             {
                 return Ok(taken);
             }
@@ -133,11 +85,11 @@ impl CallPath {
                 self.take_slots(invocation, &owner, &mut admitted.holding, queue_until).await?;
             }
             if is_plain_read {
-                return Ok(Standing::Ours);
+                return Ok(KeyState::Ours);
             }
             loop {
                 match Box::pin(self.commit_claim(invocation, admitted)).await? {
-                    Claimed::Yes => return Ok(Standing::Ours),
+                    Claimed::Yes => return Ok(KeyState::Ours),
                     Claimed::OtherTurn => return Err(keys::reused()),
                     Claimed::Locked => Box::pin(self.await_lock(invocation, &owner, queue_until)).await?,
                     Claimed::KeyTaken | Claimed::ApprovalGone => break,
@@ -145,7 +97,7 @@ impl CallPath {
             }
             // Another replica was faster. Its call may yet leave the key or the approval free again.
             admitted.holding.slots.clear();
-            if let taken @ Standing::Taken(_) =
+            if let taken @ KeyState::Taken(_) =
                 self.await_keys(invocation, &admitted.keys, &mut admitted.holding).await?
             {
                 return Ok(taken);
@@ -202,7 +154,7 @@ impl CallPath {
     }
 
     /// Puts an approval that the claim can spend in the record, or refuses the call.
-    async fn check_approval(&self, invocation: &mut Invocation, admitted: &mut Admitted) -> Result<Standing, Failure> {
+    async fn check_approval(&self, invocation: &mut Invocation, admitted: &mut Admitted) -> Result<KeyState, Failure> {
         let origin = invocation.origin.clone();
         let (caller, skill, owner) = (&origin.caller, &admitted.skill, &admitted.owner);
         let binding = self.keys.hmac(|mac| {
@@ -214,7 +166,7 @@ impl CallPath {
         match self.parts.approvals.standing(&binding).await? {
             approval::Standing::Approved(decision) => {
                 invocation.record.approval = Some(decision);
-                Ok(Standing::Ours)
+                Ok(KeyState::Ours)
             }
             approval::Standing::Refused(failure, decision) => {
                 invocation.record.approval = decision;
@@ -222,7 +174,7 @@ impl CallPath {
             }
             approval::Standing::Absent => {
                 // This very call may have spent the approval on another replica since its key was looked up.
-                if let taken @ Standing::Taken(_) =
+                if let taken @ KeyState::Taken(_) =
                     self.await_keys(invocation, &admitted.keys, &mut admitted.holding).await?
                 {
                     return Ok(taken);

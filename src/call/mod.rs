@@ -1,8 +1,8 @@
 //! The one call path. REST, MCP, turns, steps and nested calls all enter here, and it knows none of their formats.
 //!
 //! ```text
-//! admit.rs    authorize → look up key → resolve → normalize → validate
-//! claim.rs    check approval → wait for a slot → one transaction (claim key, spend approval, record)
+//! admit.rs    authorize → look up key (earlier.rs) → resolve → normalize → validate
+//! claim.rs    check approval → wait for a slot → one transaction (claim key, take lock, spend approval, record)
 //! run.rs      run, with timeout and retries, under a lease
 //! settle.rs   record → reply
 //! ```
@@ -11,6 +11,7 @@ mod admit;
 mod admitted;
 mod cache;
 mod claim;
+mod earlier;
 mod invocation;
 mod keys;
 mod lease;
@@ -147,7 +148,11 @@ impl CallPath {
 
     async fn pass(self: &Arc<Self>, mut invocation: Box<Invocation>, call: Call) {
         let invocation = &mut *invocation;
-        match self.admit(invocation, call).await {
+        let admission = match self.admit(invocation, call).await {
+            Ok(Admission::Run(admitted)) => self.claim(invocation, admitted).await,
+            ended => ended,
+        };
+        match admission {
             Err(refusal) => self.answer(invocation, Err(refusal)).await,
             Ok(Admission::DryRun(arguments)) => self.answer(invocation, Ok(arguments)).await,
             Ok(Admission::Repeat(earlier)) => Box::pin(self.replay(invocation, *earlier)).await,

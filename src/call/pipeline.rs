@@ -24,9 +24,9 @@ use crate::{
 };
 
 /// The items of one `for_each` that run at once, whatever their skill allows.
-const MOST_AT_ONCE: usize = 128;
+const MAX_AT_ONCE: usize = 128;
 /// For the templates of all of them.
-const LONGEST_RENDERING: Duration = Duration::from_secs(5);
+const MAX_RENDERING: Duration = Duration::from_secs(5);
 
 /// What templates can name, beside the input.
 type Names<'a> = Vec<(&'a str, Value)>;
@@ -134,7 +134,7 @@ impl<'a> Run<'a> {
         if when.is_some_and(|value| !value.as_ref().is_some_and(is_true)) {
             return Ok(Calls::Skipped);
         }
-        let (mut budget, until) = (self.budget(), self.deadline.min(Instant::now() + LONGEST_RENDERING));
+        let (mut budget, until) = (self.budget(), self.deadline.min(Instant::now() + MAX_RENDERING));
         let scope = self.scope(&step.variables, names);
         let mut arguments = |item: Option<(usize, &Value)>| {
             let index = json!(item.map(|(index, _)| index));
@@ -173,7 +173,7 @@ impl<'a> Run<'a> {
         };
         // No more than can run, or the last would time out in the queue.
         let reads = self.skill(step).filter(|skill| !skill.is_possible_write());
-        let at_once = reads.map_or(1, |skill| self.path.room_for(skill).min(MOST_AT_ONCE));
+        let at_once = reads.map_or(1, |skill| self.path.room_for(skill).min(MAX_AT_ONCE));
         let (mut data, mut budget) = (vec![Value::Null; items.len()], self.budget());
         let (mut items, mut running, mut stops) = (items.into_iter().enumerate(), FuturesUnordered::new(), Vec::new());
         loop {

@@ -20,6 +20,7 @@ use crate::{
     envelope::{Code, Envelope, Failure},
     runtime::{Attempt, Context, Outcome, Ran},
     skill::Run,
+    task::doubled,
 };
 
 /// Lets the runtime's own timeout, which keeps the skill's logs, come before ours.
@@ -186,7 +187,7 @@ impl CallPath {
             }
             let is_hopeless = has_given_up || self.upstreams.check(&upstreams).is_err();
             let Some(failure) = ran.outcome.failure().filter(|_| !is_hopeless) else { return ran };
-            let backoff = config.calls.retry_delay.saturating_mul(1 << (progress.attempts - 1).min(6));
+            let backoff = doubled(config.calls.retry_delay, (progress.attempts - 1).min(6));
             let asked = failure.retry_after().unwrap_or_default();
             // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
             if progress.attempts > retries || !failure.retryable || failure.code == Code::Overloaded || asked > limit {

@@ -74,10 +74,9 @@ impl CallPath {
                     let (earlier, skill) = (&results[settled], skills[settled].as_deref());
                     held_back = match (earlier.code(), &turn_key) {
                         // It was refused before its key was looked up, and may be running from an earlier post.
-                        (Some(Code::Forbidden), Some(turn)) => !matches!(
-                            self.parts.store.key_holder(&self.keys.at_position(turn, settled)).await,
-                            Ok(None)
-                        ),
+                        (Some(Code::Forbidden), Some(turn)) => {
+                            !matches!(self.parts.store.key_row(&self.keys.at_position(turn, settled)).await, Ok(None))
+                        }
                         _ => is_unsettled(earlier, skill),
                     };
                     settled += 1;
@@ -117,8 +116,8 @@ impl CallPath {
             return needy.map_or(Ok(()), |skill| Err(keys::required(&skill.name)));
         };
         keys::check(key)?;
-        match self.parts.store.key_holder(&self.keys.sent(&caller.name, key, fingerprint.into())).await? {
-            Some((bound, _)) if bound != fingerprint => Err(keys::reused()),
+        match self.parts.store.key_row(&self.keys.sent(&caller.name, key, fingerprint.into())).await? {
+            Some(bound) if bound.fingerprint != fingerprint => Err(keys::reused()),
             _ => Ok(()),
         }
     }

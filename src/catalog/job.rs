@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::task::doubled;
 use futures_util::FutureExt;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::task::AbortOnDropHandle;
@@ -51,7 +52,7 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn fail(&mut self, first: Duration, longest: Duration) {
-        let pause = first.saturating_mul(1 << self.failures.min(16)).min(longest);
+        let pause = doubled(first, self.failures).min(longest);
         self.failures += 1;
         self.due = Some(Instant::now() + pause.mul_f64(0.75 + fastrand::f64() / 4.0));
     }

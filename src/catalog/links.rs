@@ -16,7 +16,7 @@ use crate::{
 
 const CYCLE: &str = "pipeline-cycle";
 /// Far past any `limits.call_depth`. It bounds the stack.
-const LONGEST_CHAIN: usize = 64;
+const MAX_CHAIN: usize = 64;
 
 /// What a name stands for.
 #[derive(Clone)]
@@ -74,7 +74,7 @@ impl<'a> Linker<'a> {
         if let Some(start) = self.open.iter().position(|open| *open == name) {
             let message = format!("the pipelines call each other: {} → {name}", self.open[start..].join(" → "));
             return Err(Diagnostic::error(CYCLE, message).hint("a pipeline cannot be among its own steps"));
-        } else if self.open.len() > LONGEST_CHAIN {
+        } else if self.open.len() > MAX_CHAIN {
             return Err(too_deep(self.call_depth));
         }
         let waiting = || Diagnostic::error("step-unavailable", "that skill is still being prepared").transient();

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{print, remote::Remote};
 
-const MOST_LISTED: usize = 1000;
+const MAX_LISTED: usize = 1000;
 
 #[derive(Args)]
 pub struct Approvals {
@@ -60,7 +60,7 @@ impl Approvals {
                 }
                 Action::List { status, all } => {
                     let filter = (!all).then(|| ("status".into(), status));
-                    let (items, next_cursor) = remote.page("approvals", filter.as_slice(), MOST_LISTED).await?;
+                    let (items, next_cursor) = remote.page("approvals", filter.as_slice(), MAX_LISTED).await?;
                     if self.json {
                         print::json(&json!({"items": items, "next_cursor": next_cursor}));
                     } else {

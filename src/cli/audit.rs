@@ -20,7 +20,7 @@ const POLL: Duration = Duration::from_millis(500);
 /// A record is committed a moment after its call has ended, and replicas' clocks differ.
 const OVERLAP: Duration = Duration::from_secs(3);
 /// The end of a call that runs longer is not shown.
-const LONGEST_FOLLOWED: Duration = Duration::from_mins(11);
+const MAX_FOLLOWED: Duration = Duration::from_mins(11);
 
 #[derive(Args)]
 pub struct Audit {
@@ -153,7 +153,7 @@ async fn follow(remote: &Remote, filters: &[(String, String)], limit: usize, as_
     let lasting = filters.iter().filter(|(name, _)| name != "since").cloned();
     let window = |since: Instant| {
         let ended = since.elapsed() + OVERLAP;
-        let ages = [("ended_since", ended), ("since", ended + LONGEST_FOLLOWED)];
+        let ages = [("ended_since", ended), ("since", ended + MAX_FOLLOWED)];
         lasting
             .clone()
             .chain(ages.map(|(name, age)| (name.into(), format!("{}ms", age.as_millis()))))

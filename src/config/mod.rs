@@ -3,7 +3,7 @@
 mod settings;
 mod values;
 
-use std::{fs, path::Path, time::Duration};
+use std::{fs, os::unix::fs::DirBuilderExt, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
@@ -36,6 +36,13 @@ impl Config {
         config.routing.cache_dir.get_or_insert_with(|| config.state_dir.join("models"));
         config.file = file.map(std::path::absolute).transpose()?;
         Ok(config)
+    }
+
+    /// Only for this user, since it holds the skills' data and, on SQLite, the records.
+    pub fn create_state_dir(&self) -> Result<&Path> {
+        let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.state_dir);
+        created.with_context(|| format!("cannot create the state directory {}", self.state_dir.display()))?;
+        Ok(&self.state_dir)
     }
 
     /// For a command that loads skills beside a gateway, and must touch nothing of its own but the model's cache.

@@ -28,7 +28,7 @@ use crate::{
 const COOKIE: &str = "skillgate_session";
 const LIFETIME: Duration = Duration::from_hours(12);
 /// Browsers drop a larger cookie.
-const LONGEST_COOKIE: usize = 4000;
+const MAX_COOKIE_BYTES: usize = 4000;
 
 #[derive(Clone)]
 pub struct Seal(Arc<LessSafeKey>);
@@ -166,7 +166,7 @@ pub async fn sign_in(
         next = fields.given("next").filter(is_own).unwrap_or("/ui").into();
         let key = fields.text("key").trim();
         authenticate(&gateway, &headers, Some(key)).await?;
-        let sealed = Some(seal.close(COOKIE, key)).filter(|sealed| sealed.len() <= LONGEST_COOKIE);
+        let sealed = Some(seal.close(COOKIE, key)).filter(|sealed| sealed.len() <= MAX_COOKIE_BYTES);
         sealed.ok_or_else(|| Failure::invalid("That token is too long for a cookie. Sign in with an API key."))
     };
     match cookie.await {

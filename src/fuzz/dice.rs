@@ -9,7 +9,7 @@ pub const TURN_WORDS: &str = "choices candidates message content output parts to
     name id call_id arguments args input status incomplete completed finish_reason stopReason length promptFeedback text \
     function_call_output _meta ```json { } ``` null";
 pub const ARGUMENT_WORDS: &str =
-    "a b c A 库存 filter[size] type properties idempotency_key 1 1.0 true null [] 2024-02-29";
+    "a b c A 库存 filter[size] type properties idempotency_key 1 1.0 true null [] 2024-02-29 ```json { } ```";
 
 const KEYWORDS: &str = "type type type properties properties properties required items anyOf oneOf allOf $ref $defs enum \
     const default additionalProperties patternProperties prefixItems not if then else dependentSchemas dependencies \

@@ -75,19 +75,20 @@ fn turn(bytes: &[u8]) {
     }
 }
 
-/// Arguments are refused with a reason, or any change to them is recorded.
+/// Arguments are refused with a reason, or any change to them is recorded. As JSON text, they give the same.
 fn arguments(bytes: &[u8]) {
-    let mut dice = Dice::new(bytes);
-    let (schema, sent) = (dice.schema(), dice.object(dice::ARGUMENT_WORDS));
+    let (mut dice, nesting) = (Dice::new(bytes), CONFIG.limits.nesting);
+    let (schema, sent) = (dice.schema(), dice.value(dice::ARGUMENT_WORDS));
     let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
+    let Ok(decoded) = schema::decode(sent.clone(), nesting, &mut Vec::new()) else { return };
+    let sent = Value::from(decoded.clone());
+    for text in [sent.to_string(), format!("```json\n{sent:#}\n```"), Value::from(sent.to_string()).to_string()] {
+        assert_eq!(schema::decode(text.into(), nesting, &mut Vec::new()).ok().as_ref(), Some(&decoded));
+    }
+    let mut repairs = Vec::new();
     parameters.mask(&mut sent.clone());
-    let accept = |sent: &Value| {
-        let (mut repairs, nesting) = (Vec::new(), CONFIG.limits.nesting);
-        let accepted = parameters.accept(schema::decode(sent.clone(), nesting, &mut repairs)?, nesting, &mut repairs);
-        accepted.inspect(|accepted| assert!(accepted == sent || !repairs.is_empty(), "{sent} for {schema}"))
-    };
-    match accept(&sent) {
-        Ok(accepted) => parameters.mask(&mut accepted.clone()).clear(),
+    match parameters.accept(decoded, nesting, &mut repairs) {
+        Ok(accepted) => assert!(accepted == sent || !repairs.is_empty(), "{sent} for {schema}"),
         Err(refusal) => assert_ne!(refusal.details["violations"], json!([]), "{sent} for {schema}"),
     }
 }

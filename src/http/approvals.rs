@@ -9,7 +9,7 @@ use super::{
     request::{self, Path, Query, Wait},
 };
 use crate::{
-    approval::Verdict,
+    approval::Choice,
     gateway::Gateway,
     store::approvals::{Approval, ApprovalFilter, ApprovalStatus},
     trust::Caller,
@@ -94,7 +94,7 @@ pub async fn approve(
     headers: HeaderMap,
     body: Body,
 ) -> Reply<Json<Approval>> {
-    decide(&gateway, &caller, &id, Verdict::Approve, &headers, body).await
+    decide(&gateway, &caller, &id, Choice::Approve, &headers, body).await
 }
 
 /// Refuse the call
@@ -109,17 +109,17 @@ pub async fn deny(
     headers: HeaderMap,
     body: Body,
 ) -> Reply<Json<Approval>> {
-    decide(&gateway, &caller, &id, Verdict::Deny, &headers, body).await
+    decide(&gateway, &caller, &id, Choice::Deny, &headers, body).await
 }
 
 async fn decide(
     gateway: &Gateway,
     caller: &Caller,
     id: &str,
-    verdict: Verdict,
+    choice: Choice,
     headers: &HeaderMap,
     body: Body,
 ) -> Reply<Json<Approval>> {
     let Note { note } = request::fields(body, headers, &gateway.config).await?;
-    gateway.approvals.decide(caller, id, verdict, note.as_deref()).await.map(Json)
+    gateway.approvals.decide(caller, id, choice, note.as_deref()).await.map(Json)
 }

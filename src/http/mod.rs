@@ -95,11 +95,10 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .merge(others)
         .merge(SwaggerUi::new("/docs").url("/openapi.json", api).config(offline))
         .fallback(reply::no_route)
-        .method_not_allowed_fallback(reply::wrong_method)
+        .method_not_allowed_fallback(reply::wrong_method);
+    let layers = tower::ServiceBuilder::new()
+        .layer(middleware::from_fn(layers::observe))
+        .option_layer(layers::cors(&gateway.config.http.cors_origins)?)
         .layer(tower_http::catch_panic::CatchPanicLayer::custom(reply::panicked));
-    let router = match layers::cors(&gateway.config.http.cors_origins)? {
-        Some(cors) => router.layer(cors),
-        None => router,
-    };
-    Ok(router.layer(middleware::from_fn(layers::observe)).with_state(gateway.clone()))
+    Ok(router.layer(layers).with_state(gateway.clone()))
 }

@@ -25,8 +25,8 @@ use crate::{
     trust::Caller,
 };
 
-const LONGEST_LABEL: usize = 256;
-const LONGEST_WAIT: Duration = Duration::from_mins(5);
+const MAX_LABEL_CHARS: usize = 256;
+const MAX_WAIT: Duration = Duration::from_mins(5);
 /// How long the rest of a refused body is read and dropped.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -75,7 +75,7 @@ pub struct Wait {
 impl Wait {
     pub fn duration(&self) -> Result<Duration, Failure> {
         let wait = Duration::try_from_secs_f64(self.wait.unwrap_or_default());
-        wait.map(|wait| wait.min(LONGEST_WAIT))
+        wait.map(|wait| wait.min(MAX_WAIT))
             .map_err(|_| Failure::invalid("`wait` must be a number of seconds, such as 30."))
     }
 }
@@ -93,8 +93,8 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), F
     let mut verdict = Ok(());
     let mut label = |name: &str| {
         let label = text(headers, name).and_then(|label| match label {
-            Some(label) if label.chars().count() > LONGEST_LABEL => {
-                Err(Failure::invalid(format!("The header {name} may have at most {LONGEST_LABEL} characters.")))
+            Some(label) if label.chars().count() > MAX_LABEL_CHARS => {
+                Err(Failure::invalid(format!("The header {name} may have at most {MAX_LABEL_CHARS} characters.")))
             }
             label => Ok(label.filter(|label| !label.is_empty()).map(String::from)),
         });

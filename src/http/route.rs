@@ -20,7 +20,7 @@ use crate::{
 };
 
 const DEFAULT_LIMIT: u32 = 3;
-const MOST_CANDIDATES: usize = 100;
+const MAX_CANDIDATES: usize = 100;
 
 /// A rule whose field is left out is skipped.
 #[derive(Default, Deserialize, ToSchema)]
@@ -115,7 +115,7 @@ impl Request {
         let entities = self.entities.as_ref().map(entity_names).transpose()?;
         let selection = Selection {
             query: Some(self.query.clone()),
-            limit: Some((request::limit(self.limit.or(Some(DEFAULT_LIMIT)))? as usize).min(MOST_CANDIDATES)),
+            limit: Some((request::limit(self.limit.or(Some(DEFAULT_LIMIT)))? as usize).min(MAX_CANDIDATES)),
             threshold: self.threshold,
             rules: Rules { entities, state: self.state.clone(), tags: self.tags.clone(), max_cost: self.max_cost },
             without_builtins: self.builtins != Some(true),

@@ -11,7 +11,7 @@ use crate::{
 
 const CHANGELOG: &str = "changelog.md";
 /// Bounds the walk through schemas that refer to themselves.
-const MOST_COMPARISONS: usize = 10_000;
+const MAX_COMPARISONS: usize = 10_000;
 
 /// An error for each change that would break a caller, unless the version says so.
 pub fn breaking(old: &Skill, new: &Skill, places: &Places) -> Vec<Diagnostic> {
@@ -19,7 +19,7 @@ pub fn breaking(old: &Skill, new: &Skill, places: &Places) -> Vec<Diagnostic> {
         return Vec::new();
     }
     let roots = [old, new].map(|skill| skill.parameters.visible());
-    let mut comparison = Comparison { roots, open: Vec::new(), left: MOST_COMPARISONS, found: Vec::new() };
+    let mut comparison = Comparison { roots, open: Vec::new(), left: MAX_COMPARISONS, found: Vec::new() };
     comparison.compare(roots, &[]);
     let hint = format!("undo it, or raise the major `version` above {}", old.version.as_deref().unwrap_or("0"));
     let diagnostic = |message| Diagnostic::error("breaking-change", message).hint(&hint);

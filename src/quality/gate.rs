@@ -23,7 +23,7 @@ use crate::{
 const CALLER: &str = "skillgate-gate";
 const AT_ONCE: usize = 4;
 /// Of each kind.
-const MOST_FINDINGS: usize = 10;
+const MAX_FINDINGS: usize = 10;
 /// Routing is tried among this many of the nearest skills, on this many of their questions, whatever the catalog.
 const NEIGHBOURS: usize = 200;
 
@@ -45,7 +45,7 @@ impl Gate for Gatekeeper {
             };
             let (settings, mut findings) = (&self.config.gate, Vec::new());
             if let Some(old) = &old {
-                let breaking = changes::breaking(old, &new, &places).into_iter().take(MOST_FINDINGS);
+                let breaking = changes::breaking(old, &new, &places).into_iter().take(MAX_FINDINGS);
                 // A rollback must not have to wait for a setting.
                 findings.extend(breaking.map(graded(settings.hold_breaking && !changes::is_rollback(old, &new))));
                 if let (Some(file), None) = (old.cases_file(), new.cases_file()) {
@@ -58,7 +58,7 @@ impl Gate for Gatekeeper {
             let tried = self.failed_cases(&live, &new).await.into_iter();
             findings.extend(tried.map(|finding| graded(finding.is_error())(finding)));
             if old.as_ref().is_none_or(|old| !crate::route::routes_alike(old, &new)) {
-                let regressions = self.regressions(&live, &new).await.into_iter().take(MOST_FINDINGS);
+                let regressions = self.regressions(&live, &new).await.into_iter().take(MAX_FINDINGS);
                 findings.extend(
                     regressions.map(|it| places.key(it, Key::Description)).map(graded(settings.hold_regressions)),
                 );
@@ -101,7 +101,7 @@ impl Gatekeeper {
         let mut findings: Vec<_> = answers.into_iter().flatten().collect();
         let (passed, needed) = (total - findings.len(), self.config.gate.min_pass);
         findings.extend(unknown);
-        findings.truncate(MOST_FINDINGS);
+        findings.truncate(MAX_FINDINGS);
         if 100.0 * (passed as f64) < needed * total as f64 {
             let message =
                 format!("{passed} of its {total} `arguments` cases pass, and `gate.min_pass` asks for {needed}%");

@@ -16,10 +16,10 @@ use crate::{
 };
 
 /// In Chinese characters, each of which says about as much as three letters.
-const LONGEST_DESCRIPTION: usize = 150;
+const MAX_DESCRIPTION_CHARS: usize = 150;
 /// Terms that say something.
-const SHORTEST_DESCRIPTION: usize = 3;
-const MOST_PARAMETERS: usize = 5;
+const MIN_DESCRIPTION_WORDS: usize = 3;
+const MAX_PARAMETERS: usize = 5;
 const FEWEST_CASES: [usize; 2] = [3, 2];
 /// The share of their words from which two descriptions compete, and from which a scene claims a question.
 const ALIKE: f32 = 0.6;
@@ -68,8 +68,8 @@ pub fn alone(skill: &Skill, cases: &[Case], places: &Places) -> Vec<Diagnostic> 
 
     let schema = skill.parameters.visible();
     let properties: Vec<_> = schema["properties"].as_object().into_iter().flatten().collect();
-    if properties.len() > MOST_PARAMETERS {
-        let message = format!("it has {} parameters, and models err more past {MOST_PARAMETERS}", properties.len());
+    if properties.len() > MAX_PARAMETERS {
+        let message = format!("it has {} parameters, and models err more past {MAX_PARAMETERS}", properties.len());
         let hint = "split the skill, or hide what has a default with `x-hidden`";
         found.push(places.key(warn("too-many-parameters", &message, hint), Key::Parameters));
     }
@@ -95,11 +95,7 @@ pub fn alone(skill: &Skill, cases: &[Case], places: &Places) -> Vec<Diagnostic> 
         .count();
     if positive < FEWEST_CASES[0] || negative < FEWEST_CASES[1] {
         let message = format!("it has {positive} positive and {negative} negative cases, and needs 3 and 2");
-        let finding = warn(
-            "few-cases",
-            &message,
-            "add cases to an `evals.yaml` in the skill's own directory; a single file cannot have any",
-        );
+        let finding = warn("few-cases", &message, "add cases to an `evals.yaml` in a directory of the skill's own");
         found.push(if cases.is_empty() { places.key(finding, Key::Name) } else { finding.at(&cases[0].file, Some(1)) });
     }
     found
@@ -160,13 +156,13 @@ fn description(skill: &Skill) -> impl Iterator<Item = Diagnostic> {
     let text = &skill.description;
     // A Chinese character is about half a word.
     let weight = |term: &String| if term.starts_with(terms::is_unspaced) { 1 } else { 2 };
-    let is_vague = telling(text).iter().map(weight).sum::<usize>() < 2 * SHORTEST_DESCRIPTION;
+    let is_vague = telling(text).iter().map(weight).sum::<usize>() < 2 * MIN_DESCRIPTION_WORDS;
     let letters: usize = text.chars().map(|character| if terms::is_unspaced(character) { 3 } else { 1 }).sum();
     let is_silent = !SAYS_WHEN.is_match(text) && skill.applicable_scenes.is_empty();
     let findings = [
         (is_vague, "vague-description", "says too little to choose by", "name what it acts on, and what it returns"),
         (
-            letters > 3 * LONGEST_DESCRIPTION,
+            letters > 3 * MAX_DESCRIPTION_CHARS,
             "long-description",
             "is longer than 150 Chinese characters or 450 letters",
             "move examples to `applicable_scenes`, and details to the parameters",

@@ -98,13 +98,13 @@ pub fn parameter_texts(skill: &Skill) -> Vec<String> {
         texts.extend([&schema["description"]].into_iter().chain(options).filter_map(Value::as_str).map(String::from));
         let properties = schema["properties"].as_object().into_iter().flatten();
         for child in tree::children(schema) {
-            let named = properties.clone().take(MOST_NAMED).find(|(_, property)| std::ptr::eq(*property, child));
+            let named = properties.clone().take(MAX_NAMED).find(|(_, property)| std::ptr::eq(*property, child));
             texts.extend(named.map(|(name, _)| terms::spaced(name)));
             gather(child, texts);
         }
     }
     /// Bounds the search for a child's name.
-    const MOST_NAMED: usize = 200;
+    const MAX_NAMED: usize = 200;
     let mut texts = Vec::new();
     gather(skill.parameters.visible(), &mut texts);
     texts

@@ -46,7 +46,7 @@ use crate::{
 const MAX_QUERY_CHARS: usize = 1000;
 /// After a failure, how long queries leave the model alone. Preparing it waits twice as long each time.
 const PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_mins(5);
+const MAX_PAUSE: Duration = Duration::from_mins(5);
 
 /// What a model is told when no skill fits.
 pub const NOTHING_FITS: &str =
@@ -216,7 +216,7 @@ impl Router {
                 tracing::warn!(model = self.settings.model, error, "cannot use the model; routing lexically");
                 self.report(Status::Failed, Some(error));
                 sleep(pause).await;
-                pause = LONGEST_PAUSE.min(pause * 2);
+                pause = MAX_PAUSE.min(pause * 2);
                 continue;
             }
             drop(index);

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Of each kind. Further examples count only lexically.
-const MOST_EXAMPLES: usize = 32;
+const MAX_EXAMPLES: usize = 32;
 const PARAMETER_CHARS: usize = 200;
 /// What the parameters count in a skill's centroid, beside its description and each scene.
 const PARAMETERS: f32 = 0.5;
@@ -26,7 +26,7 @@ pub struct Texts {
 impl Texts {
     pub fn of(skill: &Skill, prefix: &str) -> Self {
         let text = |text: &str| format!("{prefix}{}", clip(text, MAX_QUERY_CHARS));
-        let examples = |list: &[String]| list.iter().take(MOST_EXAMPLES).map(|it| text(it)).collect::<Vec<_>>();
+        let examples = |list: &[String]| list.iter().take(MAX_EXAMPLES).map(|it| text(it)).collect::<Vec<_>>();
         let head = text(&format!("{}: {}", terms::spaced(&skill.name), skill.description));
         let parameters = lexical::parameter_texts(skill).join(" ");
         Self {

@@ -1,9 +1,9 @@
 //! Runs one attempt at a skill. Retries, keys and records belong to the call path.
 
 mod attempt;
-mod backoff;
 mod capture;
 mod command;
+mod crashes;
 mod dirs;
 mod environment;
 mod fault;
@@ -90,7 +90,7 @@ impl Runtime {
 
     /// The same, but more while they go to its workers in groups.
     pub fn default_slots(&self, skill: &Skill) -> usize {
-        self.default_concurrency(skill) + if self.pools.groups(skill) { 2 * worker::group::MOST_CALLS } else { 0 }
+        self.default_concurrency(skill) + if self.pools.groups(skill) { 2 * worker::group::MAX_CALLS } else { 0 }
     }
 
     /// Dropping the future kills the skill's process group.

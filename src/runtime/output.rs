@@ -9,7 +9,7 @@ use crate::{
     json, text,
 };
 
-const LONGEST_MESSAGE: usize = 4000;
+const MAX_MESSAGE_CHARS: usize = 4000;
 
 /// Applies the conventions by which a skill reports success or failure.
 pub fn interpret(value: Value) -> Outcome {
@@ -61,9 +61,12 @@ fn reported(mut fields: Map<String, Value>) -> Failure {
         other => Some(other.to_string()),
     });
     let message = said.as_deref().unwrap_or("The skill reported a failure and gave no reason.");
-    let mut failure = Failure::new(Code::SkillError, text::clip(message, LONGEST_MESSAGE))
+    let mut failure = Failure::new(Code::SkillError, text::clip(message, MAX_MESSAGE_CHARS))
         .retryable(fields.shift_remove("retryable") == Some(Value::Bool(true)));
     if let Some(code) = fields.shift_remove("code") {
+        // A nested call's envelope, passed on as it is, has the other skill's code.
+        let nested = fields.get("details").and_then(|details| details.get("skill_code"));
+        let code = nested.filter(|_| code == "skill_error").cloned().unwrap_or(code);
         failure = failure.with("skill_code", code);
     }
     if let Some(data) = fields.shift_remove("data") {
@@ -133,6 +136,11 @@ mod tests {
         check(
             json!({"success": false, "error": {"message": "busy", "code": "B", "retryable": true}}),
             json!(["busy", true, {"skill_code": "B"}]),
+        );
+        let details = json!({"skill_code": "unknown_sku"});
+        check(
+            json!({"success": false, "error": {"message": "no", "code": "skill_error", "details": details}}),
+            json!(["no", false, {"skill_code": "unknown_sku", "extra": {"details": details}}]),
         );
         check(
             json!({"success": false, "message": "no", "may_have_run": true}),

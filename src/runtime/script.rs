@@ -24,13 +24,13 @@ use crate::{
     text,
 };
 
-const MOST_FILES: usize = 1000;
+const MAX_FILES: usize = 1000;
 /// Linux refuses a longer argument.
-const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
+const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
 pub fn check(script: &Script) -> Result<(), Failure> {
     let invalid = |message: String| Err(Failure::new(Code::InvalidArguments, message));
-    if script.args.iter().any(|arg| arg.contains('\0') || arg.len() > LONGEST_ARGUMENT) {
+    if script.args.iter().any(|arg| arg.contains('\0') || arg.len() > MAX_ARGUMENT_BYTES) {
         return invalid("An entry of `args` holds a NUL or is over 128 KiB. Pass it in `stdin` or `files`.".into());
     }
     for File { name, .. } in &script.files {
@@ -78,7 +78,7 @@ pub async fn run(
     let mut data = json!({"exit_code": exit_code, "stdout": stdout.take_text(), "stderr": stderr});
     if left_out > 0 {
         data["note"] = format!(
-            "{left_out} more files were not kept: a run keeps {MOST_FILES} files and {} (`limits.result`).",
+            "{left_out} more files were not kept: a run keeps {MAX_FILES} files and {} (`limits.result`).",
             limits.result
         )
         .into();
@@ -109,7 +109,7 @@ fn collect(dir: &Path, given: &Given, mut room: u64) -> (Vec<File>, usize) {
         let known = given.get(entry.path());
         let most = room.max(known.map_or(0, |content| content.len() as u64));
         let mut content = Vec::new();
-        let is_read = files.len() < MOST_FILES
+        let is_read = files.len() < MAX_FILES
             && entry.metadata().is_ok_and(|file| file.len() <= most)
             && (fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(entry.path()))
                 .and_then(|file| file.take(most).read_to_end(&mut content))

@@ -58,7 +58,7 @@ mod system {
     use super::*;
 
     /// Bounds the chase after processes that fork while they are being killed.
-    const MOST_PASSES: usize = 32;
+    const MAX_PASSES: usize = 32;
 
     pub fn mark(mark: u64) {
         _ = rustix::process::setrlimit(Resource::Locks, Rlimit { current: Some(mark), maximum: Some(mark) });
@@ -67,7 +67,7 @@ mod system {
     /// Allocates nothing, since the warden calls it in a forked copy of a threaded process.
     pub fn kill_marked(marks: &RangeInclusive<u64>) {
         let mut before = 0;
-        for _ in 0..MOST_PASSES {
+        for _ in 0..MAX_PASSES {
             let Ok(all) = rustix::fs::open(c"/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) else {
                 return;
             };

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     json::{join, one_or_many},
-    text::clip,
+    text::{clip, is_in},
 };
 
 /// Keywords that hold data and pass through as they are.
@@ -195,7 +195,7 @@ impl Upgrader<'_> {
             ("title" | "description", Value::Number(_) | Value::Bool(_)) => (keyword, value.to_string().into()),
             _ => match tree::holds(keyword) {
                 Some(holds) => (keyword, self.subschemas(holds, value, at)?),
-                None if PLAIN_KEYWORDS.split(' ').any(|known| known == keyword) => (keyword, value.clone()),
+                None if is_in(PLAIN_KEYWORDS, keyword) => (keyword, value.clone()),
                 None => match self.extension(keyword, value, siblings.contains_key("properties"), at)? {
                     Some(keyword) => (keyword, value.clone()),
                     None => return Ok(()),

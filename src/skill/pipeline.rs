@@ -22,7 +22,7 @@ const RESERVED: [&str; 5] = ["params", "input", "item", "index", "error"];
 const STEP_KEYS: [&str; 6] = ["skill_id", "output_alias", "input_template", "when", "for_each", "error_branch"];
 const ENVELOPE: [&str; 4] = ["success", "data", "error", "meta"];
 /// With those of error branches.
-const MOST_STEPS: usize = 200;
+const MAX_STEPS: usize = 200;
 
 pub struct Pipeline {
     pub steps: Vec<Step>,
@@ -128,9 +128,9 @@ impl Reader<'_, '_> {
     fn steps(&mut self, field: &Field, list: &Value, at: &[&str], prefix: &str, known: &mut Vec<String>) -> Vec<Step> {
         let list = list.as_array().map_or(&[][..], Vec::as_slice);
         self.steps += list.len();
-        if list.is_empty() || self.steps > MOST_STEPS {
+        if list.is_empty() || self.steps > MAX_STEPS {
             let diagnostic =
-                invalid(format!("a pipeline is a list of 1 to {MOST_STEPS} steps, and so is an error branch"));
+                invalid(format!("a pipeline is a list of 1 to {MAX_STEPS} steps, and so is an error branch"));
             self.fields.note(field.place(diagnostic.hint("start each step with `- skill_id: NAME`"), at));
             return Vec::new();
         }

@@ -6,20 +6,14 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Attachment, Finding, Record, Result, Store,
+    Attachment, Finding, Key, Record, Result, Store,
     dialect::Dialect,
-    groups::{Keyed, write_alone},
+    groups::Keyed,
     millis,
     row::{Cell, Encoded, LEASE},
     storable,
+    write::write_alone,
 };
-
-/// An idempotency key in its scope, and what was sent under it. Both are HMACs.
-#[derive(Debug, Clone)]
-pub struct Key {
-    pub id: String,
-    pub fingerprint: String,
-}
 
 pub struct Claim<'a> {
     pub record: &'a Record,

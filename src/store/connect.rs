@@ -1,8 +1,6 @@
 //! Opening and migrating either engine.
 
 use std::{
-    fs::DirBuilder,
-    os::unix::fs::DirBuilderExt,
     str::FromStr,
     time::{Duration, Instant},
 };
@@ -37,9 +35,7 @@ impl Pools {
             Some(url) if url.starts_with("sqlite:") => open_sqlite(url.parse()?, &config.database).await,
             Some(_) => bail!("`database_url` must start with postgres:// or sqlite:"),
             None => {
-                let dir = &config.state_dir;
-                let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
-                created.with_context(|| format!("cannot create the state directory {}", dir.display()))?;
+                let dir = config.create_state_dir()?;
                 open_sqlite(SqliteConnectOptions::new().filename(dir.join("skillgate.db")), &config.database).await
             }
         }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use sqlx::QueryBuilder;
 
 use super::{
-    Attachment, Key, Record, Result, Shared, Store,
+    Key, KeyRow, Result, Shared, Store,
     dialect::{Dialect, Existing},
     millis,
     queue::Queue,
@@ -24,19 +24,22 @@ const ROW_BYTES: usize = 32 << 10;
 
 pub struct Groups {
     records: Queue<Encoded, ()>,
-    looks: Queue<String, Arc<HashMap<String, Holder>>>,
+    looks: Queue<String, Arc<HashMap<String, KeyRow>>>,
     claims: Queue<Keyed, bool>,
     endings: Queue<Keyed, bool>,
 }
-
-/// The fingerprint under a key, and the id of the call that holds it. A turn's own key has no call.
-pub type Holder = (String, Option<String>);
 
 /// A record, and the key that was sent with its call.
 pub struct Keyed {
     pub id: String,
     pub row: Arc<Encoded>,
     pub key: Option<Key>,
+}
+
+impl Encoded {
+    pub fn fits_a_group(&self) -> bool {
+        self.bytes() <= ROW_BYTES
+    }
 }
 
 impl Groups {
@@ -50,54 +53,23 @@ impl Groups {
     }
 }
 
-/// Writes a record and its attachments inside a transaction. False if it had been resolved, and so was left alone.
-macro_rules! write_alone {
-    ($pool:ident, $transaction:ident, $id:expr, $row:expr, $attachments:expr) => {{
-        let mut query = sqlx::QueryBuilder::new("");
-        $pool.push_records(&mut query, &[$row], $crate::store::dialect::Existing::Updated);
-        let written = query.build().execute(&mut *$transaction).await?.rows_affected() == 1;
-        for Attachment { name, content } in $attachments.iter().filter(|_| written) {
-            let sql =
-                "INSERT INTO attachments (invocation_id, name, content) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
-            let insert = sqlx::query(sql).bind($id).bind($crate::store::storable(name)).bind(content);
-            insert.execute(&mut *$transaction).await?;
-        }
-        written
-    }};
-}
-pub(super) use write_alone;
-
 impl Store {
-    /// For a call that holds no claim. Returns once the record is committed. `in_progress` counts this replica's calls.
-    pub async fn record(&self, record: &Record, in_progress: usize) -> Result<()> {
-        self.check()?;
-        let mut attachments = Vec::new();
-        let row = Encoded::new(record, &mut attachments);
-        if attachments.is_empty() && row.bytes() <= ROW_BYTES {
-            return self.0.groups.records.join(row, Some(in_progress)).await;
-        }
-        Box::pin(async {
-            with_pool!(self, write, |pool| {
-                let mut transaction = pool.transaction().await?;
-                write_alone!(pool, transaction, &record.id, &row, attachments);
-                transaction.commit().await
-            })
-        })
-        .await
+    pub(super) fn record_in_group(&self, row: Encoded, in_progress: usize) -> impl Future<Output = Result<()>> {
+        self.0.groups.records.join(row, Some(in_progress))
     }
 
-    pub async fn key_holder(&self, key: &Key) -> Result<Option<Holder>> {
+    pub async fn key_row(&self, key: &Key) -> Result<Option<KeyRow>> {
         Ok(self.0.groups.looks.join(key.id.clone(), None).await?.get(&key.id).cloned())
     }
 
     /// False if the claim has to be made alone.
     pub(super) async fn claim_in_group(&self, claim: Keyed) -> Result<bool> {
-        Ok(claim.row.bytes() <= ROW_BYTES && self.0.groups.claims.join(claim, None).await?)
+        Ok(claim.row.fits_a_group() && self.0.groups.claims.join(claim, None).await?)
     }
 
     /// For a call whose key, if it has one, is kept. False if it has to be finished alone.
     pub(super) async fn finish_in_group(&self, ending: Keyed) -> Result<bool> {
-        Ok(ending.row.bytes() <= ROW_BYTES && self.0.groups.endings.join(ending, None).await?)
+        Ok(ending.row.fits_a_group() && self.0.groups.endings.join(ending, None).await?)
     }
 
     async fn write_records(self, rows: Vec<Encoded>) -> Result<()> {
@@ -108,7 +80,7 @@ impl Store {
         })
     }
 
-    async fn look_at_keys(self, ids: Vec<String>) -> Result<Arc<HashMap<String, Holder>>> {
+    async fn look_at_keys(self, ids: Vec<String>) -> Result<Arc<HashMap<String, KeyRow>>> {
         let found: Vec<(String, String)> = with_pool!(self, lookup, |pool| {
             // A subquery with a limit, so that each key is one look into the index.
             let mut query = QueryBuilder::new(concat!(
@@ -123,7 +95,10 @@ impl Store {
         })?;
         let holder = |(id, holder): (String, String)| {
             let (fingerprint, call) = holder.split_once(' ')?;
-            Some((id, (fingerprint.into(), (!call.is_empty()).then(|| call.into()))))
+            Some((
+                id,
+                KeyRow { fingerprint: fingerprint.into(), invocation_id: (!call.is_empty()).then(|| call.into()) },
+            ))
         };
         Ok(Arc::new(found.into_iter().filter_map(holder).collect()))
     }

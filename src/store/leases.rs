@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    Attachment, Closing, Ending, Record, Result, Store, claims::close, dialect::Dialect, groups::write_alone, millis,
+    Attachment, Closing, Ending, Record, Result, Store, claims::close, dialect::Dialect, millis, write::write_alone,
 };
 use crate::envelope::Failure;
 

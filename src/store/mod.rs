@@ -68,6 +68,7 @@ mod dialect;
 pub mod feedback;
 mod groups;
 mod health;
+mod key;
 mod leases;
 pub mod questions;
 mod queue;
@@ -76,13 +77,15 @@ mod retention;
 pub mod revisions;
 mod row;
 pub mod tallies;
+mod write;
 
 use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 pub use audit::Filter;
-pub use claims::{Claim, Claimed, Closing, Ending, Key};
+pub use claims::{Claim, Claimed, Closing, Ending};
 use connect::{Pool, Pools};
+pub use key::{Key, KeyRow};
 pub use record::*;
 pub use row::Attachment;
 
@@ -120,7 +123,7 @@ struct Shared {
     key_lifetime: Duration,
     health: health::Health,
     groups: groups::Groups,
-    questions: questions::Queue,
+    questions: questions::Backlog,
 }
 
 impl Store {

@@ -52,11 +52,11 @@ pub enum Queued {
     Flush(oneshot::Sender<()>),
 }
 
-pub struct Queue(Option<mpsc::Sender<Queued>>);
+pub struct Backlog(Option<mpsc::Sender<Queued>>);
 
-pub fn queue(retention: &Retention) -> (Queue, mpsc::Receiver<Queued>) {
+pub fn queue(retention: &Retention) -> (Backlog, mpsc::Receiver<Queued>) {
     let (sender, receiver) = mpsc::channel(QUEUED);
-    (Queue((!retention.questions.is_zero()).then_some(sender)), receiver)
+    (Backlog((!retention.questions.is_zero()).then_some(sender)), receiver)
 }
 
 /// Which questions to read.

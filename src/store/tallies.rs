@@ -8,7 +8,7 @@ use super::{Filter, Result, Store, dialect::Dialect, record::IS_DRY_RUN, storabl
 
 const SLICE: usize = 100_000;
 /// Of each list in the statistics.
-pub const MOST_ENTRIES: usize = 200;
+pub const MAX_ENTRIES: usize = 200;
 /// In hundredths of a millisecond, to two significant digits, so that equal durations can be counted together.
 const ROUNDED_DURATION: &str = "CAST(CASE WHEN NOT executed OR status = 'outcome_unknown' THEN NULL
     WHEN duration_ms < 1 THEN round(duration_ms * 100) WHEN duration_ms < 10 THEN round(duration_ms * 10) * 10
@@ -95,7 +95,7 @@ impl Store {
                   AND status <> 'confirmation_required' AND NOT {IS_DRY_RUN}
                   AND CAST(arguments AS text) NOT LIKE '%\"***\"%'
                   GROUP BY conversation_id || '', conversation_id, caller, skill, {} HAVING count(*) > 1
-                  ORDER BY 3 DESC, 5 DESC LIMIT {MOST_ENTRIES}",
+                  ORDER BY 3 DESC, 5 DESC LIMIT {MAX_ENTRIES}",
                 pool.comparable_arguments()
             );
             within_slice!(pool, start, end)

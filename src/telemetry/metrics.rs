@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Further skills share one label, and so do calls that name no skill.
-const MOST_SKILLS: usize = 500;
+const MAX_SKILLS: usize = 500;
 const OTHER: &str = "skillgate_other";
 const UNKNOWN: &str = "skillgate_unknown";
 const BUCKETS: [f64; 11] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
@@ -111,7 +111,7 @@ impl Metrics {
             return known.clone();
         }
         let mut skills = self.skills.write().unwrap();
-        let label = Arc::new(if skills.len() < MOST_SKILLS { name.clone() } else { OTHER.into() });
+        let label = Arc::new(if skills.len() < MAX_SKILLS { name.clone() } else { OTHER.into() });
         skills.insert(label.clone());
         label
     }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-const LONGEST_STATE: usize = 512;
+const MAX_STATE_BYTES: usize = 512;
 
 /// A place in a trace.
 #[derive(Debug, Clone, PartialEq)]
@@ -39,8 +39,8 @@ impl Trace {
         let (version, trace_id, span_id, flags) = (hex(2)?, hex(32)?, hex(16)? as u64, hex(2)?);
         // Later versions may add fields.
         let is_valid = version != 0xff && trace_id != 0 && span_id != 0 && (version > 0 || fields.next().is_none());
-        let state =
-            tracestate.filter(|state| state.len() <= LONGEST_STATE && state.bytes().all(|b| matches!(b, b' '..=b'~')));
+        let state = tracestate
+            .filter(|state| state.len() <= MAX_STATE_BYTES && state.bytes().all(|b| matches!(b, b' '..=b'~')));
         is_valid.then(|| Self { trace_id, span_id, is_sampled: flags & 1 == 1, state: state.map(Arc::from) })
     }
 

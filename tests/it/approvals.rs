@@ -16,8 +16,8 @@ pub fn ask(client: &Client, order: u32) -> String {
     format!("/approvals/{}", text(&reply["error"]["details"]["approval_id"]))
 }
 
-pub fn decide(client: &Client, approval: &str, verdict: &str) -> Reply {
-    client.post(&format!("{approval}/{verdict}"), json!({"note": "checked"}))
+pub fn decide(client: &Client, approval: &str, choice: &str) -> Reply {
+    client.post(&format!("{approval}/{choice}"), json!({"note": "checked"}))
 }
 
 #[test]

@@ -147,8 +147,7 @@ fn following_prints_a_write_once_even_if_its_gateway_dies() {
 
 #[test]
 fn the_sql_recipes_run() {
-    let server = need!(postgres::Postgres::start(), "Postgres");
-    let site = server.site();
+    let site = Site::new();
     let gateway = site.python("refund", "name: orders:refund\nconfirmation_required: true", "return 1").start();
     let approval = gateway.call("orders:refund", json!({"order": 81}))["error"]["details"]["approval_id"].clone();
     gateway.post(&format!("/approvals/{}/approve", text(&approval)), Value::Null).ok();
@@ -156,7 +155,11 @@ fn the_sql_recipes_run() {
     let page = fs::read_to_string(format!("{ROOT}/docs/audit.md")).unwrap();
     let recipes =
         page.split("```sql").skip(1).flat_map(|block| block.split("```").next().unwrap().split_terminator(";\n"));
-    let found: Vec<_> = recipes.map(|recipe| site.sql(&format!("SELECT to_json(r)::text FROM ({recipe}) r"))).collect();
-    assert_eq!((found.len(), found[0].len()), (4, 1));
-    has!(parse(&found[0][0]), {"status": "success", "approval_decided_by": "local"});
+    let (recipes, is_sqlite): (Vec<_>, _) = (recipes.collect(), site.setting("database_url").is_null());
+    assert_eq!(recipes.len(), 4);
+    for recipe in recipes.iter().filter(|recipe| !(is_sqlite && recipe.contains("Postgres only"))) {
+        site.sql(&format!("SELECT CAST(count(*) AS text) FROM ({recipe}) r"));
+    }
+    let first = format!("SELECT status || ' ' || approval_decided_by FROM ({}) r", recipes[0]);
+    assert_eq!(site.sql(&first), ["success local"]);
 }

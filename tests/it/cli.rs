@@ -2,6 +2,14 @@
 
 use crate::support::*;
 
+#[cfg(feature = "embeddings")]
+#[test]
+fn a_new_skill_passes_its_cases_with_the_default_model() {
+    let site = Site::new();
+    site.with_default_model().cli(&["new", "greet"]).unwrap();
+    says!(site.cli(&["eval", "--min-pass", "100"]).unwrap(), "100.0%");
+}
+
 #[test]
 fn a_new_skill_works_as_it_is_and_its_call_is_in_the_audit_log() {
     let site = Site::new();
@@ -13,7 +21,7 @@ fn a_new_skill_works_as_it_is_and_its_call_is_in_the_audit_log() {
     site.cli(&["new", "../up"]).unwrap_err();
     says!(site.cli(&["check"]).unwrap(), "2 of 2 skills are ready");
     site.cli(&["check", "--strict", "skills/shop_greet"]).unwrap();
-    site.cli(&["eval"]).unwrap();
+    site.cli(&["eval", "--min-pass", "100"]).unwrap();
     gateway.reload();
     has!(gateway.skill("shop:greet"), {"status": "ready", "diagnostics": []});
 

@@ -14,7 +14,7 @@ fn imports() -> BTreeMap<String, Vec<String>> {
         let module = Path::new(file.strip_prefix(&source).unwrap().iter().next().unwrap_or_default());
         if file.extension().is_some_and(|it| it == "rs") && !file.ends_with("tests.rs") {
             let (module, text) = (module.file_stem().unwrap().to_str().unwrap(), fs::read_to_string(&file).unwrap());
-            assert!(module == "store" || !text.contains("sqlx::query"), "{file:?} knows SQL");
+            assert!(["store", "build"].contains(&module) || !text.contains("sqlx::"), "{file:?} knows SQL");
             for found in path.captures_iter(text.split("#[cfg(test)]\nmod tests {").next().unwrap()) {
                 let names = (0..4).fold(found[1].to_owned(), |names, _| group.replace_all(&names, "").into());
                 let names = names.split(|c: char| !c.is_alphanumeric()).filter(|it| !["", module].contains(it));

@@ -149,6 +149,14 @@ fn the_gateway_writes_nothing_to_the_mount() {
 }
 
 #[test]
+fn the_state_directory_is_private() {
+    use std::os::unix::fs::MetadataExt;
+    let site = Site::new();
+    let _gateway = site.start();
+    assert_eq!(fs::metadata(site.path(".skillgate")).unwrap().mode() & 0o777, 0o700);
+}
+
+#[test]
 fn the_index_follows_the_catalog() {
     let site = Site::new();
     let gateway = site.echo("stock", "description: Live stock. Use it often.\ntrigger_keywords: [库存]").start();

@@ -17,14 +17,23 @@ fn every_stored_format_opens_whole_and_its_keys_still_hold() {
         site.sql(&read("sql"));
         let (expected, forever) = (parse(&read("json")), "36500d");
         site.set(json!({"retention": {"keys": forever, "results": forever, "questions": forever}}));
-        let gateway = site.python("refund", "readonly: false", "effect()").python("ship", "", "effect()").start();
+        // An approval holds for one revision, so these are the very skills that the fixture was made with.
+        let gateway = site.set(json!({"skills": [format!("{ROOT}/tests/stored/skills")]})).start();
         let client = gateway.with("authorization", &format!("Bearer {}", text(&expected["key"])));
         for (path, answer) in expected["answers"].as_object().unwrap() {
             has!(client.get(path).ok(), (answer));
         }
         let repeated = client.key("paid").call("refund", json!({"order": 81}));
         has!(repeated.ok(), {"data": {"refunded": 81}, "meta": {"replayed": true}});
-        has!(client.key("lost").run("ship")["error"], {"details": {"may_have_run": true}});
-        assert!(site.effects().is_empty());
+        let lost = client.key("lost").run("ship");
+        assert_eq!(
+            (&lost["error"]["details"]["may_have_run"], &lost["meta"]["replayed"]),
+            (&json!(true), &json!(true))
+        );
+        has!(client.call("credit", json!({"order": 7})).ok(), {"data": {"credited": 7}, "meta": {"replayed": true}});
+        // Only the turn's own key can know that it came with other calls.
+        client.key("turn").turn(&[("credit", json!({"order": 9}))]).fails(422, "idempotency_key_reused");
+        has!(client.key("turn").turn(&[("credit", json!({"order": 8}))]).ok()["results"][0], {"meta": {"replayed": true}});
+        assert_eq!(client.key("later").call("refund", json!({"order": 82})).data(), json!({"refunded": 82}));
     }
 }

@@ -26,7 +26,10 @@ fn the_command_line() {
 fn the_settings_and_their_defaults() {
     let defaults = fs::read_to_string(format!("{ROOT}/config/skillgate.yaml")).unwrap();
     let is_setting = |line: &&str| !line.trim().is_empty() && !line.trim().starts_with('#');
-    insta::assert_snapshot!(defaults.lines().filter(is_setting).collect::<Vec<_>>().join("\n"));
+    // The keys of a list's entries stand only in its examples.
+    let is_example = |line: &&str| line.trim().starts_with("#   ") && line.contains(": ");
+    let lines: Vec<_> = defaults.lines().filter(|line| is_setting(line) || is_example(line)).collect();
+    insta::assert_snapshot!(lines.join("\n"));
 }
 
 #[test]

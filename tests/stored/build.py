@@ -24,8 +24,8 @@ FOREVER = "36500d"
 
 
 def fill(server, key):
-    def send(path, body=None):
-        headers = {"Authorization": f"Bearer {key}", "X-Conversation-Id": "chat"}
+    def send(path, body=None, headers=None):
+        headers = {"Authorization": f"Bearer {key}", "X-Conversation-Id": "chat", **(headers or {})}
         request = urllib.request.Request(server.url + path, body and json.dumps(body).encode(), headers)
         try:
             return json.load(harness.DIRECT.open(request))
@@ -43,6 +43,12 @@ def fill(server, key):
     send(f"/approvals/{approval}/approve", {"note": "Seen the photo"})
     assert call("refund", "paid", order=81)["success"]
     assert call("ship", "lost")["error"]["details"]["may_have_run"]
+    assert call("credit", order=7)["success"]
+    function = {"name": "credit", "arguments": '{"order":8}'}
+    turn = {"role": "assistant", "tool_calls": [{"id": "call_0", "type": "function", "function": function}]}
+    assert send("/invoke?provider=openai", turn, {"Idempotency-Key": "turn"})["results"][0]["success"]
+    unspent = call("refund", "later", order=82)["error"]["details"]["approval_id"]
+    send(f"/approvals/{unspent}/approve", {"note": "Not used yet"})
     paths = [
         "/audit",
         f"/invocations/{small}",
@@ -61,7 +67,7 @@ def build(store, postgres):
         key = harness.output(BINARY, "keys", "create", "fixture", "--role", "admin", "--database-url", url)
         retention = dict.fromkeys(["keys", "results", "questions"], FOREVER)
         settings = {"database_url": url, "replica": "fixture", "retention": retention, "routing": {"model": "none"}}
-        with harness.gateway(BINARY, directory, settings) as server:
+        with harness.gateway(BINARY, directory, {**settings, "approvals": {"expires_after": FOREVER}}) as server:
             expected = fill(server, key)
         if postgres:
             lines = harness.output(postgres.programs / "pg_dump", "--inserts", "--no-owner", url).splitlines()

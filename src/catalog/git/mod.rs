@@ -27,7 +27,7 @@ use crate::{
     task::blocking,
 };
 
-const LONGEST_PULL: Duration = Duration::from_mins(5);
+const MAX_PULL: Duration = Duration::from_mins(5);
 const CURRENT: &str = "current";
 const LOCK: &str = "lock";
 
@@ -105,8 +105,8 @@ impl Puller {
     async fn keep_pulling(self: Arc<Self>, changed: Arc<dyn Fn() + Send + Sync>, configured: Arc<[PathBuf]>) {
         loop {
             self.pulls.send_modify(|pulls| pulls.started += 1);
-            let too_slow = |_| format!("it took over {}", humantime::format_duration(LONGEST_PULL));
-            let pulled = timeout(LONGEST_PULL, self.pull(&configured)).await.map_err(too_slow).flatten();
+            let too_slow = |_| format!("it took over {}", humantime::format_duration(MAX_PULL));
+            let pulled = timeout(MAX_PULL, self.pull(&configured)).await.map_err(too_slow).flatten();
             let source = label(&self.settings);
             let error = pulled.as_ref().err().map(|complaint| {
                 format!("cannot pull {source}: {}", program::report(complaint, [self.settings.url.expose()]))

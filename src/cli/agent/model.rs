@@ -8,11 +8,11 @@ use reqwest::{StatusCode, header::RETRY_AFTER};
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{client, text::clip};
+use crate::{client, task::doubled, text::clip};
 
 const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_mins(1);
+const MAX_PAUSE: Duration = Duration::from_mins(1);
 const TIMEOUT: Duration = Duration::from_mins(5);
 /// Anthropic's API demands a limit.
 const MAX_TOKENS: u32 = 4096;
@@ -91,7 +91,7 @@ impl Model {
             match self.send(&body).await {
                 Ok(reply) => return Ok(reply),
                 Err((_, Some(asked))) if attempt < ATTEMPTS => {
-                    tokio::time::sleep(asked.max(FIRST_PAUSE * (1 << attempt)).min(LONGEST_PAUSE)).await;
+                    tokio::time::sleep(asked.max(doubled(FIRST_PAUSE, attempt)).min(MAX_PAUSE)).await;
                 }
                 Err((error, _)) => {
                     let place = self.url.origin().ascii_serialization();

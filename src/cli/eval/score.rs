@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::report::{Checks, Scored};
 use crate::{
-    approval::Verdict,
+    approval::Choice,
     call::Origin,
     catalog::Catalog,
     cli::{
@@ -48,7 +48,7 @@ struct Approver<'a>(&'a Gateway);
 
 impl Witness for Approver<'_> {
     async fn decide(&mut self, id: &str) -> Result<bool> {
-        Ok(self.0.approvals.decide(&Caller::local(), id, Verdict::Approve, None).await.is_ok())
+        Ok(self.0.approvals.decide(&Caller::local(), id, Choice::Approve, None).await.is_ok())
     }
 }
 

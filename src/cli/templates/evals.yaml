@@ -3,5 +3,5 @@ cases:
   - {question: Greet Ada for me, expect_arguments: {name: Ada}}
   - {question: Write a greeting for Sam}
   - {arguments: {name: Ada}}
-  - {question: What time is it?, expect_skill: null}
-  - {question: Translate this letter, expect_skill: null}
+  - {question: What time is it?, reject_skill: "SKILL_NAME"}
+  - {question: Convert 5 miles to kilometres, reject_skill: "SKILL_NAME"}

@@ -4,7 +4,7 @@ use axum::response::{IntoResponse, Redirect, Response};
 use serde_json::json;
 
 use crate::{
-    approval::Verdict,
+    approval::Choice,
     console::{
         form::Fields,
         session::{Posted, Visit},
@@ -30,11 +30,11 @@ pub async fn queue(visit: Visit, query: Fields) -> Response {
 }
 
 pub async fn decide(Path(id): Path<String>, Posted(visit, form): Posted) -> Response {
-    let verdict = match form.text("verdict") {
-        "approve" => Verdict::Approve,
-        "deny" => Verdict::Deny,
+    let choice = match form.text("choice") {
+        "approve" => Choice::Approve,
+        "deny" => Choice::Deny,
         _ => return visit.error(&Failure::invalid("Choose Approve or Deny.")),
     };
-    let decided = visit.gateway.approvals.decide(&visit.caller, &id, verdict, form.given("note")).await;
+    let decided = visit.gateway.approvals.decide(&visit.caller, &id, choice, form.given("note")).await;
     decided.map_or_else(|failure| visit.error(&failure), |_| Redirect::to("/ui/approvals").into_response())
 }

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Of a list on a page that has no next one.
-const MOST_LISTED: usize = 200;
+const MAX_LISTED: usize = 200;
 
 impl Visit {
     fn log(&self) -> Result<Log<'_>, Failure> {
@@ -50,12 +50,12 @@ pub async fn overview(visit: Visit, query: Fields) -> Response {
         let since = query.given("since").unwrap_or("24h");
         let stats = log.stats(&Search::parse(&[("since".into(), since.into())])?).await?;
         let pending = ApprovalFilter { status: Some(ApprovalStatus::Pending), ..Default::default() };
-        let pending = visit.gateway.approvals.list(&visit.caller, pending, MOST_LISTED as u32).await;
+        let pending = visit.gateway.approvals.list(&visit.caller, pending, MAX_LISTED as u32).await;
         let catalog = visit.gateway.loader.catalog();
         Ok(json!({
             "since": since, "stats": stats,
             "pending": pending.map_or(0, |(approvals, _)| approvals.len()),
-            "doubts": log.search(&in_doubt(), MOST_LISTED).await?.items.len(),
+            "doubts": log.search(&in_doubt(), MAX_LISTED).await?.items.len(),
             "catalog": http::skills::skills(&visit.gateway, &catalog, &visit.caller),
         }))
     };
@@ -112,7 +112,7 @@ pub async fn conversation(visit: Visit, query: Fields) -> Response {
 
 pub async fn doubt(visit: Visit) -> Response {
     visit
-        .show("doubt.html", async { Ok(json!({"records": visit.log()?.search(&in_doubt(), MOST_LISTED).await?})) })
+        .show("doubt.html", async { Ok(json!({"records": visit.log()?.search(&in_doubt(), MAX_LISTED).await?})) })
         .await
 }
 
@@ -126,7 +126,7 @@ pub async fn invocation(visit: Visit, Path(id): Path<String>) -> Response {
         let live = record.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
         Ok(json!({
             "is_live": live.is_some(), "is_read": live.is_some_and(|skill| !skill.is_possible_write()),
-            "steps": log.search(&steps, MOST_LISTED).await?, "record": log.complete(record).await?,
+            "steps": log.search(&steps, MAX_LISTED).await?, "record": log.complete(record).await?,
         }))
     };
     visit.show("invocation.html", context).await

@@ -19,7 +19,7 @@ use crate::{
     trust::Role,
 };
 
-const MOST_LISTED: usize = 300;
+const MAX_LISTED: usize = 300;
 
 pub async fn list(visit: Visit, query: Fields) -> Response {
     let (catalog, wanted) = (visit.gateway.loader.catalog(), query.text("q").trim().to_lowercase());
@@ -35,7 +35,7 @@ pub async fn list(visit: Visit, query: Fields) -> Response {
     skills.retain(|skill| ["name", "description", "status"].iter().any(|field| mentions(skill, field)));
     skills.sort_by_key(|skill| skill["status"] == "ready");
     let found = skills.len();
-    skills.truncate(MOST_LISTED);
+    skills.truncate(MAX_LISTED);
     visit
         .show("skills.html", async {
             Ok(json!({"q": query.text("q"), "found": found, "skills": skills, "catalog": listed}))

@@ -20,7 +20,7 @@ use crate::{config::Routing, task::blocking};
 /// Small enough that a query waits little behind one.
 pub const BATCH: usize = 8;
 /// A model this small gains nothing from more.
-const MOST_THREADS: usize = 4;
+const MAX_THREADS: usize = 4;
 const NICENESS: i32 = 10;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -62,7 +62,7 @@ impl Model {
             let is_known = ["Transformer", "Pooling", "Normalize"].iter().any(|known| module.ends_with(known));
             ensure!(is_known, "its module {module} is not supported; serve it behind `routing.endpoint`");
         }
-        let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let count = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let bert = Bert::load(json("config.json")?, &dir.join(WEIGHTS), count)?;
         let most_tokens = limits["max_seq_length"].as_u64().map_or(usize::MAX, |most| most as usize);
         let lowercase = limits["do_lower_case"] == true;

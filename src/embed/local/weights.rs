@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::matrix::Matrix;
 
-const LONGEST_HEADER: u64 = 16 << 20;
+const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 pub struct Weights {
     file: File,
@@ -39,7 +39,7 @@ impl Weights {
         let (file, mut length) = (File::open(path)?, [0; 8]);
         file.read_exact_at(&mut length, 0)?;
         let length = u64::from_le_bytes(length);
-        ensure!(length <= LONGEST_HEADER, "it is not a safetensors file; a Git LFS pointer needs `git lfs pull`");
+        ensure!(length <= MAX_HEADER_BYTES, "it is not a safetensors file; a Git LFS pointer needs `git lfs pull`");
         let mut header = vec![0; length as usize];
         file.read_exact_at(&mut header, 8)?;
         Ok(Self { file, header: serde_json::from_slice(&header)?, base: 8 + length })

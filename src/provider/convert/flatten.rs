@@ -9,7 +9,7 @@ use crate::schema::tree::{self, DEFS_PREFIX, Holds};
 /// Subschemas that are written before references stop being inlined, which can otherwise double at each level.
 const INLINED_NODES: usize = 2000;
 const INLINED_DEPTH: usize = 16;
-const MOST_BYTES: usize = 256 * 1024;
+const MAX_BYTES: usize = 256 * 1024;
 
 struct Flattener<'a> {
     defs: &'a Value,
@@ -43,7 +43,7 @@ pub fn flatten(schema: &Value, keeps_refs: bool) -> Result<Value, String> {
     }
     let mut root = tree::with_defs(root.into(), &defs.into());
     complete(&mut root);
-    if root.to_string().len() > MOST_BYTES || flattener.nodes > MOST_BYTES / 8 {
+    if root.to_string().len() > MAX_BYTES || flattener.nodes > MAX_BYTES / 8 {
         return Err("its schema is larger than 256 KiB once it is written out".into());
     }
     Ok(root)
@@ -52,7 +52,7 @@ pub fn flatten(schema: &Value, keeps_refs: bool) -> Result<Value, String> {
 impl<'a> Flattener<'a> {
     fn node(&mut self, schema: &'a Value, role: Role) -> Node {
         self.nodes += 1;
-        let Some(keywords) = schema.as_object().filter(|_| self.nodes <= MOST_BYTES / 8) else { return Node::new() };
+        let Some(keywords) = schema.as_object().filter(|_| self.nodes <= MAX_BYTES / 8) else { return Node::new() };
         let mut node = self.own_keywords(keywords);
         let mut parts: Vec<_> = list(schema, "allOf").iter().collect();
         let stands_alone = role == Role::Whole && node.keys().all(|keyword| merge::is_annotation(keyword));
@@ -94,7 +94,7 @@ impl<'a> Flattener<'a> {
                 merge::into_object(&mut node, branches);
             } else if !node.contains_key("anyOf") {
                 self.nodes += branches.len() * (Value::from(node.clone()).to_string().len() / 64);
-                if self.nodes <= MOST_BYTES / 8 {
+                if self.nodes <= MAX_BYTES / 8 {
                     merge::into_union(&mut node, branches);
                 }
             }

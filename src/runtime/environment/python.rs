@@ -21,7 +21,7 @@ pub const CONSTRAINTS: &str = "skillgate-constraints.txt";
 pub const INDEXES: &str = "skillgate-indexes.txt";
 
 /// Files that one skill's `-r` and `-c` lines may bring in.
-const MOST_FILES: usize = 64;
+const MAX_FILES: usize = 64;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -108,8 +108,8 @@ impl Reader<'_> {
         if !self.seen.insert((file.into(), constrains)) {
             return Ok(());
         }
-        if self.seen.len() > MOST_FILES {
-            return Err(unreadable(file, None, format!("`-r` and `-c` may bring in at most {MOST_FILES} files")));
+        if self.seen.len() > MAX_FILES {
+            return Err(unreadable(file, None, format!("`-r` and `-c` may bring in at most {MAX_FILES} files")));
         }
         for (number, line) in logical_lines(&text) {
             let outside =

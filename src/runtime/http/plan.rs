@@ -26,7 +26,7 @@ const RULE: &str = "invalid-http";
 const ROOTS: [&str; 4] = ["params", "secrets", "settings", "context"];
 const CONTEXT: [&str; 6] = ["invocation_id", "idempotency_key", "caller", "project", "conversation_id", "attempt"];
 /// What the HTTP library can send.
-const LONGEST_URL: usize = 65_000;
+const MAX_URL_BYTES: usize = 65_000;
 
 pub struct Plan {
     method: Method,
@@ -96,8 +96,11 @@ impl Plan {
         for (name, value) in pairs(render(&self.query)?.unwrap_or_default()) {
             url.query_pairs_mut().append_pair(&name, &value);
         }
-        if url.as_str().len() > LONGEST_URL {
-            return Err(Refusal::Value(self.variables(), format!("the URL would be longer than {LONGEST_URL} bytes")));
+        if url.as_str().len() > MAX_URL_BYTES {
+            return Err(Refusal::Value(
+                self.variables(),
+                format!("the URL would be longer than {MAX_URL_BYTES} bytes"),
+            ));
         }
         // The builder moves a URL's user and password into an `Authorization` header.
         let built = client.request(self.method.clone(), url).build();

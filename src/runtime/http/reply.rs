@@ -23,7 +23,7 @@ use crate::{
 /// Of a failure's body: what is read, and what the model is shown.
 const READ_BYTES: u64 = 64 * 1024;
 const QUOTED_CHARS: usize = 1000;
-const LONGEST_PAUSE: Duration = Duration::from_hours(24);
+const MAX_PAUSE: Duration = Duration::from_hours(24);
 
 pub async fn read(
     mut response: Response,
@@ -136,7 +136,7 @@ fn retry_after(headers: &HeaderMap, now: DateTime<Utc>) -> Option<Duration> {
         // By the service's own clock, which may differ from ours.
         Err(_) => (http_date(value)? - header(DATE).and_then(http_date).unwrap_or(now)).to_std().unwrap_or_default(),
     };
-    Some(pause.min(LONGEST_PAUSE))
+    Some(pause.min(MAX_PAUSE))
 }
 
 fn http_date(text: &str) -> Option<DateTime<Utc>> {

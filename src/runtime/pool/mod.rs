@@ -19,7 +19,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::{
     attempt::{Attempt, Outcome, Ran},
-    backoff::Backoff,
+    crashes::Crashes,
     launch::Launcher,
     worker::{Broken, Worker},
 };
@@ -180,7 +180,7 @@ impl Pools {
         pool.starting -= 1;
         let offered = match started {
             Ok(worker) => {
-                (pool.failed_starts, pool.broken) = (Backoff::default(), None);
+                (pool.failed_starts, pool.broken) = (Crashes::default(), None);
                 // Only Linux tells the writer of a pipe whether it has printed.
                 let may_group =
                     cfg!(target_os = "linux") && matches!(skill.run, Run::Python(_)) && !skill.is_possible_write();

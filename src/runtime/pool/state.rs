@@ -13,7 +13,7 @@ use crate::{
     config::Config,
     runtime::{
         Context,
-        backoff::Backoff,
+        crashes::Crashes,
         worker::{Broken, Calling, Worker, group},
     },
     skill::Skill,
@@ -73,8 +73,8 @@ pub struct Pool {
     silent_streak: u32,
     /// Known once a worker has started, if its calls may be grouped at all.
     pub calling: Option<Calling>,
-    pub crashes: Backoff,
-    pub failed_starts: Backoff,
+    pub crashes: Crashes,
+    pub failed_starts: Crashes,
     pub broken: Option<Arc<Broken>>,
 }
 
@@ -125,7 +125,7 @@ impl Pool {
         let mut waiters = Vec::from_iter(self.next_waiter());
         if self.takes_groups() && waiters.first().is_some_and(|first| first.call.is_some()) {
             let behind = std::iter::from_fn(|| self.waiters.pop_front_if(|waiter| waiter.call.is_some()));
-            waiters.extend(behind.filter(|waiter| !waiter.grant.is_closed()).take(group::MOST_CALLS - 1));
+            waiters.extend(behind.filter(|waiter| !waiter.grant.is_closed()).take(group::MAX_CALLS - 1));
         }
         waiters
     }
@@ -205,8 +205,8 @@ impl State {
                 quick_streak: 0,
                 silent_streak: 0,
                 calling: None,
-                crashes: Backoff::default(),
-                failed_starts: Backoff::default(),
+                crashes: Crashes::default(),
+                failed_starts: Crashes::default(),
                 broken: None,
             });
             self.pools.len() - 1
@@ -224,7 +224,7 @@ impl State {
             pool.silent_streak = 0;
             return false;
         };
-        pool.crashes = Backoff::default();
+        pool.crashes = Crashes::default();
         pool.slow_share += (f32::from(busy > QUICK) - pool.slow_share) / 16.0;
         pool.quick_streak =
             if pool.slow_share > 0.25 || busy > STALLED { 0 } else { pool.quick_streak.saturating_add(1) };

@@ -18,7 +18,7 @@ from typing import Any
 
 # Past any `limits.nesting`, which the gateway checks.
 DEEPEST = 128
-LONGEST_MESSAGE = 4000
+MAX_MESSAGE_CHARS = 4000
 
 
 class UnusableError(Exception):
@@ -113,7 +113,7 @@ def fault(error: BaseException, root: str) -> dict[str, Any]:
     own = [(os.path.relpath(file, root), line) for file, line in places if file.startswith(root + os.sep)]
     file, line = own[-1] if own else (None, None)
     return {
-        "message": text(message(error).replace(root + os.sep, "")[:LONGEST_MESSAGE]),
+        "message": text(message(error).replace(root + os.sep, "")[:MAX_MESSAGE_CHARS]),
         "exception": type(error).__name__,
         "module": error.name if isinstance(error, ModuleNotFoundError) else None,
         "file": file,

@@ -10,7 +10,7 @@ const { inspect, types } = require("node:util");
 const ROOT = process.cwd();
 // Past any `limits.nesting`, which the gateway checks.
 const DEEPEST = 128;
-const LONGEST_MESSAGE = 4000;
+const MAX_MESSAGE_CHARS = 4000;
 
 const channel = new net.Socket({ fd: 3 });
 
@@ -114,7 +114,7 @@ function fault(error) {
   const place = /\0([^\n\0]+?):(\d+)/.exec(relative(String(error?.stack), "\0"));
   const isMissing = String(error?.code).endsWith("MODULE_NOT_FOUND");
   return encode({
-    message: relative(isMissing ? said.split("\n")[0] : said).slice(0, LONGEST_MESSAGE),
+    message: relative(isMissing ? said.split("\n")[0] : said).slice(0, MAX_MESSAGE_CHARS),
     exception: typeof error?.name === "string" ? error.name : "Error",
     module: isMissing ? /'([^']+)'/.exec(relative(said, "./"))?.[1] : undefined,
     file: place?.[1],

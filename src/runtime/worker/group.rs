@@ -18,7 +18,7 @@ use tokio::{
 use super::{Attempt, Calling, Message, Worker};
 
 /// Together they fit a socket's buffer, so sending never waits.
-pub const MOST_CALLS: usize = 32;
+pub const MAX_CALLS: usize = 32;
 const CALL_BYTES: usize = 2048;
 /// The longest that a call waits behind another of its group.
 const PATIENCE: Duration = Duration::from_millis(10);
@@ -76,7 +76,7 @@ impl Worker {
         }
         self.buffer.drain(..taken);
         self.buffer.reserve(READ_BYTES);
-        let is_open = results.len() + 1 < calls && self.buffer.len() < MOST_CALLS * READ_BYTES;
+        let is_open = results.len() + 1 < calls && self.buffer.len() < MAX_CALLS * READ_BYTES;
         is_open && self.buffer.iter().zip(MORE).all(|(byte, expected)| byte == expected)
     }
 }

@@ -16,7 +16,7 @@ use crate::{config::AcceptedFinding, text};
 /// Of each bundled file.
 const SCANNED_BYTES: u64 = 1 << 20;
 /// For each rule and severity. One accepted entry covers them all.
-const MOST_FINDINGS: usize = 10;
+const MAX_FINDINGS: usize = 10;
 const SHORTEST_REVISION: usize = 12;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,7 +57,7 @@ pub fn scan(skill: &Skill, accepted: &[AcceptedFinding]) -> Vec<Diagnostic> {
     let mut findings = Vec::new();
     for rule in [Rule::Override, Rule::Hidden] {
         let found = listed.iter().filter_map(|(field, text)| in_listed(skill, rule, field, text));
-        findings.extend(found.take(MOST_FINDINGS));
+        findings.extend(found.take(MAX_FINDINGS));
     }
     let blocked = findings.len();
     for file in documents {
@@ -65,7 +65,7 @@ pub fn scan(skill: &Skill, accepted: &[AcceptedFinding]) -> Vec<Diagnostic> {
         for rule in [Rule::Override, Rule::Hidden] {
             let is_body = file.eq_ignore_ascii_case("SKILL.md");
             let told = findings[blocked..].iter().filter(|finding| finding.rule == rule.name()).count();
-            findings.extend(in_document(skill, rule, file, &text).filter(|_| is_body || told < MOST_FINDINGS));
+            findings.extend(in_document(skill, rule, file, &text).filter(|_| is_body || told < MAX_FINDINGS));
         }
     }
     findings.into_iter().filter_map(|finding| settle(finding, skill, accepted)).collect()

@@ -7,18 +7,20 @@ use std::{
 
 use serde_json::Value;
 
+use crate::task::doubled;
+
 /// Crashes in a row before a pause: two calls of a read with its default retries.
 const TOLERATED: u32 = 6;
 /// Different inputs among those crashes that put the blame on the skill.
 const VARIED: usize = 5;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
 /// A skill that has not crashed for this long starts afresh.
 const MEMORY: Duration = Duration::from_mins(5);
 
 /// What has gone wrong since the last answer.
 #[derive(Default)]
-pub struct Backoff {
+pub struct Crashes {
     crashes: u32,
     inputs: Vec<u64>,
     pauses: u32,
@@ -26,7 +28,7 @@ pub struct Backoff {
     last: Option<Instant>,
 }
 
-impl Backoff {
+impl Crashes {
     pub fn crashed(&mut self, arguments: &Value, now: Instant) {
         if self.is_clear(now) {
             *self = Self::default();
@@ -45,7 +47,7 @@ impl Backoff {
     /// Failures during a pause were already under way, and do not lengthen it.
     pub fn pause(&mut self, now: Instant) {
         if self.remaining(now).is_none() {
-            self.until = Some(now + (FIRST_PAUSE * (1 << self.pauses.min(8))).min(LONGEST_PAUSE));
+            self.until = Some(now + doubled(FIRST_PAUSE, self.pauses).min(MAX_PAUSE));
             self.pauses += 1;
         }
         self.last = Some(now);
@@ -79,20 +81,20 @@ mod tests {
 
     #[test]
     fn one_bad_input_pauses_only_itself() {
-        let (mut backoff, now) = (Backoff::default(), Instant::now());
-        (0..50).for_each(|_| backoff.crashed(&json!("bad"), now));
-        assert_eq!(backoff.refuses(&json!("bad"), now), Some(FIRST_PAUSE));
-        assert_eq!(backoff.refuses(&json!("good"), now), None);
+        let (mut crashes, now) = (Crashes::default(), Instant::now());
+        (0..50).for_each(|_| crashes.crashed(&json!("bad"), now));
+        assert_eq!(crashes.refuses(&json!("bad"), now), Some(FIRST_PAUSE));
+        assert_eq!(crashes.refuses(&json!("good"), now), None);
     }
 
     #[test]
     fn crashes_on_any_input_pause_all_calls_for_longer_each_time() {
-        let (mut backoff, mut now) = (Backoff::default(), Instant::now());
-        (1..TOLERATED).for_each(|input| backoff.crashed(&json!(input), now));
-        assert_eq!(backoff.refuses(&json!("new"), now), None);
+        let (mut crashes, mut now) = (Crashes::default(), Instant::now());
+        (1..TOLERATED).for_each(|input| crashes.crashed(&json!(input), now));
+        assert_eq!(crashes.refuses(&json!("new"), now), None);
         for seconds in [1, 2, 4, 8, 16, 30, 30] {
-            backoff.crashed(&json!(0), now);
-            assert_eq!(backoff.refuses(&json!("new"), now), Some(Duration::from_secs(seconds)));
+            crashes.crashed(&json!(0), now);
+            assert_eq!(crashes.refuses(&json!("new"), now), Some(Duration::from_secs(seconds)));
             now += Duration::from_secs(seconds + 1);
         }
     }

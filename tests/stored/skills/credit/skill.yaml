@@ -1,0 +1,4 @@
+description: Credits an order.
+readonly: false
+idempotency: {by: [order]}
+parameters: [{name: order, type: integer}]
