@@ -88,9 +88,10 @@ impl Runtime {
         }
     }
 
-    /// The same, but more while they go to its workers in groups.
+    /// The same, but more while they go to its workers in groups. Not with upstreams, whose slots a waiting call holds.
     pub fn default_slots(&self, skill: &Skill) -> usize {
-        self.default_concurrency(skill) + if self.pools.groups(skill) { 2 * worker::group::MAX_CALLS } else { 0 }
+        let has_more = skill.own_upstreams().is_empty() && self.pools.groups(skill);
+        self.default_concurrency(skill) + if has_more { 2 * worker::group::MAX_CALLS } else { 0 }
     }
 
     /// Dropping the future kills the skill's process group.

@@ -13,17 +13,19 @@ use sqlx::QueryBuilder;
 
 use super::{
     Key, KeyRow, Result, Shared, Store,
+    connect::Pool,
     dialect::{Dialect, Existing},
     millis,
     queue::Queue,
     row::Encoded,
 };
+use crate::text::is_in;
 
 /// A larger record goes alone, so that small calls do not wait behind it.
 const ROW_BYTES: usize = 32 << 10;
 
 pub struct Groups {
-    records: Queue<Encoded, ()>,
+    records: Queue<Arc<Encoded>, bool>,
     looks: Queue<String, Arc<HashMap<String, KeyRow>>>,
     claims: Queue<Keyed, bool>,
     endings: Queue<Keyed, bool>,
@@ -37,25 +39,28 @@ pub struct Keyed {
 }
 
 impl Encoded {
-    pub fn fits_a_group(&self) -> bool {
+    fn fits_a_group(&self) -> bool {
         self.bytes() <= ROW_BYTES
     }
 }
 
 impl Groups {
-    pub fn start(store: &Weak<Shared>) -> Self {
+    pub fn start(store: &Weak<Shared>, pool: &Pool) -> Self {
+        // One hung connection must not stall every call. SQLite has one writer, so nothing could overtake there.
+        let at_once = if matches!(pool, Pool::Sqlite(_)) { 1 } else { 2 };
         Self {
-            records: Queue::start(store, Store::write_records),
-            looks: Queue::start(store, Store::look_at_keys),
-            claims: Queue::start(store, Store::write_claims),
-            endings: Queue::start(store, Store::write_endings),
+            records: Queue::start(store, at_once, Store::write_records),
+            looks: Queue::start(store, at_once, Store::look_at_keys),
+            claims: Queue::start(store, at_once, Store::write_claims),
+            endings: Queue::start(store, at_once, Store::write_endings),
         }
     }
 }
 
 impl Store {
-    pub(super) fn record_in_group(&self, row: Encoded, in_progress: usize) -> impl Future<Output = Result<()>> {
-        self.0.groups.records.join(row, Some(in_progress))
+    /// False if the record has to be written alone.
+    pub(super) async fn record_in_group(&self, row: &Arc<Encoded>, in_progress: usize) -> Result<bool> {
+        Ok(row.fits_a_group() && self.0.groups.records.join(row.clone(), Some(in_progress)).await?)
     }
 
     pub async fn key_row(&self, key: &Key) -> Result<Option<KeyRow>> {
@@ -72,11 +77,11 @@ impl Store {
         Ok(ending.row.fits_a_group() && self.0.groups.endings.join(ending, None).await?)
     }
 
-    async fn write_records(self, rows: Vec<Encoded>) -> Result<()> {
+    async fn write_records(self, rows: Vec<Arc<Encoded>>) -> Result<bool> {
         with_pool!(self, write, |pool| {
             let mut query = QueryBuilder::new("");
-            pool.push_records(&mut query, &Vec::from_iter(&rows), Existing::Refused);
-            query.build().execute(pool).await.map(drop)
+            pool.push_records(&mut query, &Vec::from_iter(rows.iter().map(Arc::as_ref)), Existing::Refused);
+            query.build().execute(pool).await.map(|_| true).or_else(go_alone)
         })
     }
 
@@ -115,7 +120,7 @@ impl Store {
                 pool.push_table(query, &keys);
                 query.push(format_args!(" WHERE {condition}"));
             };
-            pool.write_with_keys(&rows, Existing::Refused, &take).await.or_else(lost_race)
+            pool.write_with_keys(&rows, Existing::Refused, &take).await.or_else(go_alone)
         })
     }
 
@@ -135,7 +140,8 @@ impl Store {
                      DO UPDATE SET expires_at_ms = excluded.expires_at_ms WHERE k.invocation_id = excluded.invocation_id"
                 ));
             };
-            pool.write_with_keys(&rows, Existing::Updated, &keep).await.or_else(lost_race)
+            // Whatever went wrong, an ending is safe to write again.
+            Ok(pool.write_with_keys(&rows, Existing::Updated, &keep).await.unwrap_or(false))
         })
     }
 }
@@ -148,12 +154,13 @@ fn rows_and_keys(group: &[Keyed]) -> (Vec<&Encoded>, Value) {
     (group.iter().map(|member| &*member.row).collect(), keys.collect())
 }
 
-/// After these errors nothing was committed. After any other, that is not known.
-fn lost_race(error: sqlx::Error) -> sqlx::Result<bool> {
-    // Postgres's serialization failure, deadlock and lock timeout.
-    const CODES: [&str; 3] = ["40001", "40P01", "55P03"];
+/// After these errors nothing was committed, and one member may be the cause. After any other, neither is known.
+fn go_alone(error: sqlx::Error) -> sqlx::Result<bool> {
+    // Postgres's classes for bad data, a constraint, a deadlock, a limit, a lock timeout and a trigger's refusal.
+    let is_refusal =
+        |code: &str| code.len() == 5 && code.get(..2).is_some_and(|class| is_in("22 23 40 54 55 P0", class));
     match error.as_database_error() {
-        Some(refusal) if refusal.is_unique_violation() || refusal.code().is_some_and(|it| CODES.contains(&&*it)) => {
+        Some(refusal) if refusal.is_unique_violation() || refusal.code().is_some_and(|code| is_refusal(&code)) => {
             Ok(false)
         }
         _ => Err(error),

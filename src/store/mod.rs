@@ -132,7 +132,7 @@ impl Store {
         let (pools, (questions, asked)) = (Pools::open(config).await?, questions::queue(&config.retention));
         let store = Self(Arc::new_cyclic(|shared| Shared {
             questions,
-            groups: groups::Groups::start(shared),
+            groups: groups::Groups::start(shared, &pools.write),
             pools: ArcSwap::from_pointee(pools),
             timeout: config.database.timeout,
             key_lifetime: config.retention.keys,

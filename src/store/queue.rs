@@ -3,10 +3,13 @@
 //! Each group takes whatever queued during the one before, and the calls that are just about to join. Where it is told
 //! how many are in progress, it waits a millisecond at most for half of them: the others then run while it commits.
 
-use std::{sync::Weak, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{Semaphore, mpsc, oneshot},
     task::yield_now,
     time::{Instant, timeout, timeout_at},
 };
@@ -16,7 +19,7 @@ use super::{Error, Result, Shared, Store};
 const QUEUED: usize = 8192;
 const GROUP: usize = 128;
 const GATHER: Duration = Duration::from_millis(1);
-/// How long a group holds back the next. One hung connection must not stall every call.
+/// How long a group holds back the next, if two may run at once.
 const PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Queue<Item, Answer>(mpsc::Sender<Member<Item, Answer>>);
@@ -28,15 +31,17 @@ struct Member<Item, Answer> {
 }
 
 impl<Item: Send + 'static, Answer: Clone + Send + 'static> Queue<Item, Answer> {
-    /// Every member of a group gets the answer that `serve` gives for it.
-    pub fn start<F>(store: &Weak<Shared>, serve: fn(Store, Vec<Item>) -> F) -> Self
+    /// Every member of a group gets the answer that `serve` gives for it. No more than `at_once` groups run, so on a
+    /// slow disk they grow larger instead of piling up.
+    pub fn start<F>(store: &Weak<Shared>, at_once: usize, serve: fn(Store, Vec<Item>) -> F) -> Self
     where
         F: Future<Output = Result<Answer>> + Send + 'static,
     {
         let ((sender, mut queue), store) = (mpsc::channel::<Member<Item, Answer>>(QUEUED), store.clone());
         tokio::spawn(async move {
-            let mut group = Vec::new();
-            while queue.recv_many(&mut group, GROUP).await > 0
+            let (mut group, running) = (Vec::new(), Arc::new(Semaphore::new(at_once)));
+            while let Ok(permit) = running.clone().acquire_owned().await
+                && queue.recv_many(&mut group, GROUP).await > 0
                 && let Some(store) = store.upgrade()
             {
                 gather(&mut queue, &mut group).await;
@@ -44,6 +49,7 @@ impl<Item: Send + 'static, Answer: Clone + Send + 'static> Queue<Item, Answer> {
                 let mut served = Box::pin(async move {
                     let outcome = serve(Store(store), items).await;
                     answers.into_iter().for_each(|answer| _ = answer.send(outcome.clone()));
+                    drop(permit);
                 });
                 if timeout(PATIENCE, &mut served).await.is_err() {
                     tokio::spawn(served);

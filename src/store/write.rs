@@ -1,5 +1,7 @@
 //! Writes a record: in a group if it is small, or else in a transaction of its own.
 
+use std::sync::Arc;
+
 use super::{Attachment, Record, Result, Store, dialect::Dialect, row::Encoded};
 
 /// Writes a record and its attachments inside a transaction. False if it had been resolved, and so was left alone.
@@ -24,9 +26,9 @@ impl Store {
     pub async fn record(&self, record: &Record, in_progress: usize) -> Result<()> {
         self.check()?;
         let mut attachments = Vec::new();
-        let row = Encoded::new(record, &mut attachments);
-        if attachments.is_empty() && row.fits_a_group() {
-            return self.record_in_group(row, in_progress).await;
+        let row = Arc::new(Encoded::new(record, &mut attachments));
+        if attachments.is_empty() && self.record_in_group(&row, in_progress).await? {
+            return Ok(());
         }
         Box::pin(async {
             with_pool!(self, write, |pool| {

@@ -80,30 +80,88 @@ fn a_call_that_hangs_in_a_group_holds_back_none_of_it() {
     assert_eq!(gateway.site.effects(), ["1020"]);
 }
 
+/// A site on Postgres where `action` runs before each write to `invocations` that `when` selects.
+fn with_trigger(when: &str, action: &str) -> Option<Gateway> {
+    let site = Site::new();
+    site.setting("database_url").as_str()?;
+    site.python("pay", "readonly: false\nconcurrency: 8", "effect(context.idempotency_key); gate()");
+    let gateway = site.echo("echo", "").start();
+    site.sql(&format!(
+        "CREATE TABLE go (); CREATE SEQUENCE fired;
+         CREATE FUNCTION act() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+           PERFORM nextval('fired'); {action}; RETURN NEW;
+         END$$;
+         CREATE TRIGGER act BEFORE INSERT ON invocations {when} EXECUTE FUNCTION act()"
+    ));
+    Some(gateway)
+}
+
+const STALL: &str = "WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.01); END LOOP";
+
+fn fired(site: &Site) -> usize {
+    site.sql("SELECT (last_value * is_called::int)::text FROM fired")[0].parse().unwrap()
+}
+
 #[test]
 fn a_claim_that_is_stuck_in_the_database_holds_back_no_other() {
-    let site = Site::new();
-    if site.setting("database_url").is_null() {
-        return;
-    }
-    let gateway = site.python("pay", "readonly: false\nconcurrency: 8", "effect(context.idempotency_key)").start();
-    site.sql(
-        "CREATE TABLE go (); CREATE SEQUENCE stuck;
-         CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
-           PERFORM nextval('stuck');
-           WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.01); END LOOP;
-           RETURN NEW;
-         END$$;
-         CREATE TRIGGER stall BEFORE INSERT ON invocations FOR EACH ROW WHEN (NEW.idempotency_key = 'stuck')
-           EXECUTE FUNCTION stall()",
-    );
-    let has_ended = AtomicBool::new(false);
+    let Some(gateway) = with_trigger("FOR EACH ROW WHEN (NEW.idempotency_key = 'stuck')", STALL) else { return };
+    let (site, has_ended) = (&gateway.site, AtomicBool::new(false));
+    site.open_gate();
     thread::scope(|scope| {
         scope.spawn(|| has_ended.store(gateway.key("stuck").run("pay").data().is_null(), Ordering::SeqCst));
-        eventually("it is stuck", || site.sql("SELECT is_called::text FROM stuck") == ["true"]);
+        eventually("it is stuck", || fired(site) == 1);
         gateway.key("free").run("pay").data();
         assert!(!has_ended.load(Ordering::SeqCst));
         site.sql("INSERT INTO go DEFAULT VALUES");
     });
     assert_eq!(site.effects(), ["free", "stuck"]);
+}
+
+#[test]
+fn behind_a_slow_database_groups_grow_and_do_not_pile_up() {
+    let Some(gateway) = with_trigger("FOR EACH STATEMENT", STALL) else { return };
+    thread::scope(|scope| {
+        for _ in 0..5 {
+            scope.spawn(|| gateway.run("echo").data());
+            thread::sleep(Duration::from_millis(150));
+        }
+        let waiting = fired(&gateway.site);
+        gateway.site.sql("INSERT INTO go DEFAULT VALUES");
+        assert!(waiting <= 2, "{waiting}");
+    });
+}
+
+#[test]
+fn a_record_that_the_database_refuses_fails_no_other() {
+    let when = "FOR EACH ROW WHEN (NEW.arguments ->> 'nth' = '3' AND NEW.status = 'success')";
+    let Some(gateway) = with_trigger(when, "RAISE EXCEPTION 'refused'") else { return };
+    let expected = Vec::from_iter((0..8).map(|nth| nth != 3));
+    let reads = gateway.turn(&Vec::from_iter((0..8).map(|nth| ("echo", json!({"nth": nth})))));
+    assert_eq!(each(&reads["results"], "/success"), json!(expected));
+
+    let writes = thread::scope(|scope| {
+        scope.spawn(|| {
+            gateway.site.await_effects(8);
+            gateway.site.open_gate();
+        });
+        together(8, |nth| gateway.key(&nth.to_string()).call("pay", json!({"nth": nth}))["success"] == true)
+    });
+    assert_eq!(writes, expected);
+}
+
+#[test]
+fn a_quick_read_that_turns_slow_leaves_room_at_its_upstream() {
+    let site = Site::new();
+    site.set(json!({"workers": {"per_skill": 2}, "upstreams": [{"name": "depot", "concurrency": 8}]}));
+    site.python("quick", "readonly: true\ndepends_on: [depot]", SKILL).echo("other", "depends_on: [depot]");
+    let gateway = site.start();
+    (0..10).for_each(|_| drop(burst(&gateway, 0, "plain")));
+    let stuck = Vec::from_iter((0..20).map(|number| ("quick", json!({"kind": "stuck", "number": number}))));
+    thread::scope(|scope| {
+        scope.spawn(|| gateway.turn(&stuck));
+        eventually("one is stuck", || !site.effects().is_empty());
+        let other = gateway.post("/invoke", json!({"skill": "other", "timeout_ms": 5000}));
+        site.open_gate();
+        other.data();
+    });
 }

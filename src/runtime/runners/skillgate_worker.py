@@ -229,7 +229,7 @@ def answer_group(run: Callable[..., Any], message: str, logs: int) -> None:
         is_plain = kind == b"result" and len(payload) <= GROUPED_BYTES and not Context.has_called
         if not (left and is_plain and ioctl(logs, FIONREAD, NOTHING) == NOTHING):
             return send(kind, payload, micros_since(started))
-        send(b"more", payload)
+        send(b"more", payload, micros_since(started))
 
 
 def disown_channel() -> None:

@@ -4,7 +4,7 @@
 //! nothing printed and no nested call, and starts no call after the deadline. So the first call without a `more` has the
 //! worker to itself, with its own logs and timeout, and those after it have certainly not started.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use rustix::{
     buffer::spare_capacity,
@@ -43,25 +43,36 @@ impl Worker {
         self.begin(format!("group {}\t", deadline.as_nanos()).as_bytes());
         self.buffer.extend(calls.join(&b'\t'));
         self.buffer.push(b'\n');
-        // A worker that is gone shows when `call` reads from it.
-        _ = self.channel.write_all(&self.buffer).await;
+        // If the worker is gone before it has read them, `call` sends the first again and finds that out.
+        self.is_sent = self.channel.write_all(&self.buffer).await.is_ok();
         self.buffer.clear();
-        self.is_sent = true;
 
         let mut results = Vec::with_capacity(calls.len());
         let read = async {
-            while self.take_results(&mut results, calls.len())
-                && self.channel.read_buf(&mut self.buffer).await.is_ok_and(|read| read > 0)
-            {}
+            while self.is_sent && self.take_results(&mut results, calls.len()) {
+                let read = self.channel.read_buf(&mut self.buffer).await;
+                if !self.has_read(read, &results) {
+                    break;
+                }
+            }
         };
         if timeout(PATIENCE, read).await.is_err() {
             // The reactor may not have heard of all that was written before the deadline.
-            while self.take_results(&mut results, calls.len())
-                && rustix::io::read(&self.channel, spare_capacity(&mut self.buffer)).is_ok_and(|read| read > 0)
-            {
+            while self.take_results(&mut results, calls.len()) {
+                let read = rustix::io::read(&self.channel, spare_capacity(&mut self.buffer));
+                if !self.has_read(read.map_err(Into::into), &results) {
+                    break;
+                }
             }
         }
         results
+    }
+
+    /// A reset is reported only once, and proves that the worker never read the group.
+    fn has_read(&mut self, read: io::Result<usize>, results: &[Vec<u8>]) -> bool {
+        let is_reset = read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset);
+        self.is_sent = !(is_reset && results.is_empty() && self.buffer.is_empty());
+        read.is_ok_and(|read| read > 0)
     }
 
     /// Moves each whole `more` out of the buffer. False once the group has ended.
