@@ -224,11 +224,13 @@ def answer_group(run: Callable[..., Any], message: str, logs: int) -> None:
     for call in calls:
         started, left = clock_gettime_ns(CLOCK_MONOTONIC), left - 1
         if started >= deadline:
-            return send(b"skipped", b"null")
+            send(b"skipped", b"null")
+            return
         kind, payload = answer(run, scan(call, 0)[0])
         is_plain = kind == b"result" and len(payload) <= GROUPED_BYTES and not Context.has_called
         if not (left and is_plain and ioctl(logs, FIONREAD, NOTHING) == NOTHING):
-            return send(kind, payload, micros_since(started))
+            send(kind, payload, micros_since(started))
+            return
         send(b"more", payload, micros_since(started))
 
 
