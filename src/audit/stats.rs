@@ -29,7 +29,6 @@ const DEFAULT_SPAN: Duration = Duration::from_hours(24);
 const INTERVALS: [u64; 9] = [10, 60, 300, 1800, 3600, 3 * 3600, 12 * 3600, 24 * 3600, 7 * 24 * 3600];
 const USUAL_PERIODS: i64 = 60;
 const MAX_PERIODS: i64 = 1000;
-/// Of each list.
 const MAX_UNKNOWN: usize = 5000;
 /// After this long, older records are left out.
 const PATIENCE: Duration = Duration::from_secs(15);

@@ -62,7 +62,7 @@ impl CallPath {
         // Before the skill is resolved, so that a result outlives edits to its skill.
         let (mut keys, mut holding) = (self.sent_keys(&origin, &mut call, &named, &arguments), Holding::default());
         if let KeyState::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
-            return self.repeat(&catalog, caller, earlier);
+            return self.repeat(invocation, earlier);
         }
 
         let skill = self.resolve(&catalog, caller, &named)?;
@@ -89,7 +89,7 @@ impl CallPath {
             invocation.record.idempotency_key.get_or_insert_with(|| business.id.clone());
             (keys.forwarded, keys.business) = (Some(business.id.clone()), Some((business, names.clone())));
             if let KeyState::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
-                return self.repeat(&catalog, caller, earlier);
+                return self.repeat(invocation, earlier);
             }
         } else if owner.idempotency == Idempotency::Required && keys.own.is_none() && !keys.is_waived {
             return Err(keys::required(&owner.name));
@@ -269,12 +269,8 @@ impl CallPath {
     }
 
     /// A caller that has lost a skill has lost its stored results too.
-    pub(super) fn repeat(
-        &self,
-        catalog: &Catalog,
-        caller: &Caller,
-        earlier: Box<Record>,
-    ) -> Result<Admission, Failure> {
+    pub(super) fn repeat(&self, invocation: &Invocation, earlier: Box<Record>) -> Result<Admission, Failure> {
+        let (catalog, caller) = (&invocation.catalog, &invocation.origin.caller);
         self.allow(caller, earlier.skill.as_deref())?;
         let live = earlier.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
         live.map_or(Ok(()), |skill| resolve::allow_steps(caller, skill))?;

@@ -60,7 +60,7 @@ impl CallPath {
     ) -> Result<Admission, Failure> {
         match self.claim_or_find(invocation, &mut admitted).await? {
             KeyState::Ours => Ok(Admission::Run(admitted)),
-            KeyState::Taken(earlier) => self.repeat(&invocation.catalog, &invocation.origin.caller, earlier),
+            KeyState::Taken(earlier) => self.repeat(invocation, earlier),
         }
     }
 

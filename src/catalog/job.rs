@@ -6,10 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::task::doubled;
 use futures_util::FutureExt;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::task::AbortOnDropHandle;
+
+use crate::task::doubled;
 
 /// Dropping it cancels the work.
 pub struct Job<T> {

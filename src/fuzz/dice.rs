@@ -56,12 +56,8 @@ impl<'a> Dice<'a> {
             5 => self.several::<_, String>(|dice| crate::template::text_of(dice.value(words))).into(),
             6 => self.several::<_, String>(|dice| char::from(dice.roll(256) as u8)).into(),
             7 | 8 => self.several(|dice| dice.value(words)),
-            _ => self.object(words),
+            _ => self.several(|dice| (dice.pick(words), dice.value(words))),
         }
-    }
-
-    pub fn object(&mut self, words: &'static str) -> Value {
-        self.several(|dice| (dice.pick(words), dice.value(words)))
     }
 
     pub fn schema(&mut self) -> Value {

@@ -5,10 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 use utoipa::ToSchema;
 
-use super::{
-    App, Reply,
-    request::{self},
-};
+use super::{App, Reply, request};
 use crate::{
     envelope::Failure,
     gateway::Gateway,

@@ -169,12 +169,10 @@ impl<'a> Comparison<'a> {
 
 fn types(schema: &Value) -> Option<Vec<Value>> {
     let stated = schema.get("type").map(|named| crate::json::one_or_many(named).to_vec());
-    stated.or_else(|| Some(options(schema)?.iter().map(|option| tree::type_of(option).into()).collect())).map(
-        |mut all: Vec<_>| {
-            all.dedup();
-            all
-        },
-    )
+    let mut all =
+        stated.or_else(|| Some(options(schema)?.iter().map(|option| tree::type_of(option).into()).collect()))?;
+    all.dedup();
+    Some(all)
 }
 
 fn options(schema: &Value) -> Option<Vec<Value>> {

@@ -2,9 +2,10 @@
 
 use std::io;
 
-use crate::json::type_name;
 use serde::Serialize;
 use serde_json::Value;
+
+use crate::json::type_name;
 
 /// The length of `value` as JSON.
 pub fn chars(value: &(impl Serialize + ?Sized)) -> usize {

@@ -1,7 +1,7 @@
 //! The statements that busy calls share: records, looks at keys, and the usual claims and their endings.
 //!
 //! When anything in a group is unusual after all, such as a key that another replica took first, each of its calls goes
-//! on alone in `claims.rs`, which decides every case.
+//! on alone, in `write.rs` or `claims.rs`, which decide every case.
 
 use std::{
     collections::HashMap,

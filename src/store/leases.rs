@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use super::{
-    Attachment, Closing, Ending, Record, Result, Store, claims::close, dialect::Dialect, millis, write::write_alone,
-};
+use super::{Closing, Ending, Record, Result, Store, claims::close, dialect::Dialect, millis, write::write_alone};
 use crate::envelope::Failure;
 
 impl Store {

@@ -27,13 +27,12 @@ pub struct Attachment {
 }
 
 /// A record, ready to write.
-#[derive(Clone)]
 pub struct Encoded {
     /// Every row has the same columns, in the same order.
     pub cells: Vec<(&'static str, Cell)>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Serialize)]
 #[serde(untagged)]
 pub enum Cell {
     Null,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Attachment, Record, Result, Store, dialect::Dialect, row::Encoded};
+use super::{Record, Result, Store, dialect::Dialect, row::Encoded};
 
 /// Writes a record and its attachments inside a transaction. False if it had been resolved, and so was left alone.
 macro_rules! write_alone {
@@ -10,7 +10,7 @@ macro_rules! write_alone {
         let mut query = sqlx::QueryBuilder::new("");
         $pool.push_records(&mut query, &[$row], $crate::store::dialect::Existing::Updated);
         let written = query.build().execute(&mut *$transaction).await?.rows_affected() == 1;
-        for Attachment { name, content } in $attachments.iter().filter(|_| written) {
+        for $crate::store::Attachment { name, content } in $attachments.iter().filter(|_| written) {
             let sql =
                 "INSERT INTO attachments (invocation_id, name, content) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
             let insert = sqlx::query(sql).bind($id).bind($crate::store::storable(name)).bind(content);

@@ -8,7 +8,11 @@ use reqwest::{StatusCode, header::RETRY_AFTER};
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{client, task::doubled, text::clip};
+use crate::{
+    client,
+    task::doubled,
+    text::{MASK, clip},
+};
 
 const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -119,15 +123,8 @@ impl Model {
             (response.status(), seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).unwrap_or_default());
         let text = response.text().await.map_err(broken)?;
         let shown = || {
-            clip(
-                &self
-                    .key
-                    .iter()
-                    .filter(|key| key.len() > 7)
-                    .fold(text.clone(), |it, key| it.replace(key, crate::text::MASK)),
-                300,
-            )
-            .into_owned()
+            let key = self.key.as_ref().filter(|key| key.len() > 7);
+            clip(&key.map_or_else(|| text.clone(), |key| text.replace(key, MASK)), 300).into_owned()
         };
         if !status.is_success() {
             let may_pass = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;

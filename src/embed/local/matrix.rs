@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-#[derive(Default)]
 pub struct Matrix {
     /// Row after row.
     pub numbers: Vec<f32>,

@@ -3,7 +3,6 @@
 //! `KEY/` counts only once it holds the marker, which is written last; a virtual environment cannot be built elsewhere
 //! and renamed. `KEY.lock` is locked shared by those who use it, and exclusively to install or delete it.
 
-use crate::task::blocking;
 use std::{
     collections::HashMap,
     fs::{self, File, TryLockError},
@@ -13,6 +12,8 @@ use std::{
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
+
+use crate::task::blocking;
 
 const MARKER: &str = ".complete";
 
