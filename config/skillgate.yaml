@@ -110,6 +110,8 @@ calls:
   queue_timeout: 10s
   # How long a repeat waits for the first call under its key before it is `in_progress`.
   key_wait: 3s
+  # How long after a write with no key the same call over MCP is refused as `repeated_call`.
+  repeat_window: 5m
   # A running write whose gateway has been silent for this long is `outcome_unknown`.
   lease: 30s
 

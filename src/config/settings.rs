@@ -157,6 +157,8 @@ pub struct Calls {
     #[serde(deserialize_with = "duration")]
     pub key_wait: Duration,
     #[serde(deserialize_with = "duration")]
+    pub repeat_window: Duration,
+    #[serde(deserialize_with = "duration")]
     pub lease: Duration,
 }
 

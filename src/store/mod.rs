@@ -76,6 +76,7 @@ mod record;
 mod retention;
 pub mod revisions;
 mod row;
+mod sessions;
 pub mod tallies;
 mod write;
 

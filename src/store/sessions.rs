@@ -1,0 +1,1 @@
+//! The console's sessions, which every replica shares.

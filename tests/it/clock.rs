@@ -1,0 +1,1 @@
+//! A step of the wall clock ends no live lease and reorders no log.

@@ -1,0 +1,1 @@
+//! The shipped deployment files keep data and secrets.

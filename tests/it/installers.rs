@@ -1,0 +1,1 @@
+//! Installers and the build code of packages are confined, and use the configured registry.

@@ -1,0 +1,1 @@
+//! A Postgres URL means what it means to libpq, or is refused.

@@ -1,0 +1,1 @@
+//! A write with no key, over MCP, does not run again by accident.

@@ -1,0 +1,1 @@
+//! The gateway's environment variables.
