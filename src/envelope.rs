@@ -6,11 +6,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use crate::json::exact;
+
 /// The answer to one call, and the body of every error.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Envelope {
     pub success: bool,
     /// What the skill returned. Null after an error.
+    #[serde(deserialize_with = "exact::value")]
     pub data: Value,
     pub error: Option<Failure>,
     pub meta: Meta,
@@ -30,7 +33,7 @@ pub struct Meta {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub dry_run: bool,
     /// Fields that the skill returned beside its `data`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "exact::object")]
     pub extra: Option<Map<String, Value>>,
     /// Past this many characters a model gets a digest of the data. `None`: always the whole.
     #[serde(skip)]
@@ -68,6 +71,7 @@ pub struct Failure {
     /// What was wrong, what is accepted, and what to do next.
     pub message: String,
     #[schema(value_type = Object)]
+    #[serde(deserialize_with = "exact::object")]
     pub details: Box<Map<String, Value>>,
 }
 
@@ -147,6 +151,7 @@ pub enum Code {
     InProgress,
     OutcomeUnknown,
     Skipped,
+    RepeatedCall,
     TooLarge,
     RateLimited,
     InvalidArguments,
@@ -173,7 +178,7 @@ impl Code {
             Self::Unauthenticated => 401,
             Self::Forbidden | Self::ApprovalDenied => 403,
             Self::UnknownSkill | Self::NotFound => 404,
-            Self::InProgress | Self::OutcomeUnknown | Self::Skipped => 409,
+            Self::InProgress | Self::OutcomeUnknown | Self::Skipped | Self::RepeatedCall => 409,
             Self::TooLarge => 413,
             Self::InvalidArguments | Self::IdempotencyKeyReused => 422,
             Self::ConfirmationRequired => 428,

@@ -67,6 +67,7 @@ impl Gateway {
             loader: loader.clone(),
             runtime: runtime.clone(),
             builtins: builtins.clone(),
+            router: router.clone(),
             grants,
             approvals: approvals.clone(),
             telemetry: telemetry.clone(),

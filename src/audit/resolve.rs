@@ -19,7 +19,7 @@ pub struct Verdict {
     /// How it was checked.
     pub note: String,
     /// With `applied`, the result that the call's key replays from now on.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::json::exact::value")]
     pub data: Value,
 }
 

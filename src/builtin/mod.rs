@@ -24,7 +24,7 @@ use crate::{
 
 pub const CALL: &str = "skillgate_call";
 const DESCRIBE: &str = "skillgate_describe";
-const SEARCH: &str = "skillgate_search";
+pub const SEARCH: &str = "skillgate_search";
 const READ_FILE: &str = "skillgate_read_file";
 const READ_RESULT: &str = "skillgate_read_result";
 const RUN_SCRIPT: &str = "skillgate_run_script";

@@ -9,19 +9,23 @@ use serde_json::{Map, Value};
 
 use super::{
     Call, CallPath, Invocation, Keying, Origin,
-    admitted::{Admitted, CallKeys},
+    admitted::{Admitted, Basis, CallKeys},
     cache,
     claim::Holding,
     earlier::KeyState,
+    forwarded::Forwarded,
     keys,
     parent::Trail,
+    repeats,
+    request::HeldBack,
 };
 use crate::{
+    builtin,
     catalog::{Catalog, resolve},
     envelope::{Code, Failure},
     schema::Repair,
     skill::{self, Idempotency, Run, Skill},
-    store::Record,
+    store::{DerivedKey, FOR_GOOD, Record, TurnKey},
     text,
     trust::{Caller, Mask, Role},
 };
@@ -70,33 +74,30 @@ impl CallPath {
         let owner = self.owner(invocation, &skill, &arguments)?;
         resolve::allow_steps(caller, &skill)?;
         if let Keying::Child { place } = &call.keying {
-            keys.forwarded = self.admit_child(invocation, &skill, &owner, place)?;
+            keys.forwarded = self.admit_child(invocation, &skill, &owner, &arguments, place)?;
         }
         let secrets = match self.parts.grants.secrets(&owner, &caller.project) {
             Err(_) if call.dry_run && self.parts.config.evaluates => BTreeMap::new(),
             secrets => secrets?,
         };
         let secret_mask = Mask::new(secrets.values().cloned());
-        secret_mask.value(&mut invocation.record.arguments);
-        secret_mask.value(&mut invocation.record.normalized);
+        invocation.mask_accepted_arguments(&secret_mask);
         if call.dry_run {
             invocation.is_dry_run = true;
             return Ok(Admission::DryRun(arguments));
         }
 
-        if let Idempotency::By(names) = &skill.idempotency {
-            let business = self.keys.business(&caller.project, &skill.name, names, &arguments)?;
-            invocation.record.idempotency_key.get_or_insert_with(|| business.id.clone());
-            (keys.forwarded, keys.business) = (Some(business.id.clone()), Some((business, names.clone())));
+        keys.derived = self.derived_key(invocation, &call, &skill, &arguments, &keys)?;
+        if let Some((derived, _)) = &keys.derived {
+            keys.forwarded = Some(self.forward_derived(derived));
             if let KeyState::Taken(earlier) = self.await_keys(invocation, &keys, &mut holding).await? {
                 return self.repeat(invocation, earlier);
             }
         } else if owner.idempotency == Idempotency::Required && keys.own.is_none() && !keys.is_waived {
             return Err(keys::required(&owner.name));
         }
-        if matches!(call.keying, Keying::Turn { held_back: true, .. }) && skill.is_possible_write() {
-            let message = "Not run, because an earlier call of this turn is still unsettled. Settle that one first.";
-            return Err(Failure::new(Code::Skipped, message));
+        if let (Keying::Turn { held_back: Some(cause), .. }, true) = (&call.keying, skill.is_possible_write()) {
+            return Err(skipped(*cause));
         }
 
         let cache_key = skill.cache.filter(|_| !call.skips_cache).map(|_| self.cache_key(&origin, &skill, &arguments));
@@ -124,6 +125,15 @@ impl CallPath {
         invocation.name(named.own_name.unwrap_or(named.name), named.skill);
         invocation.result_chars = Some(found.and_then(|skill| skill.result_chars).unwrap_or(limits.result_chars));
         let mut arguments = invocation.take_arguments(named, call.arguments.take(), limits.nesting);
+        if let (Keying::ByArguments { repeat_of }, Ok(arguments), Some(name)) =
+            (&mut call.keying, &mut arguments, found.and_then(repeats::argument))
+        {
+            *repeat_of = repeats::take_id(arguments, name).or(repeat_of.take());
+        }
+        if named.name == builtin::SEARCH {
+            let Origin { caller, conversation_id, .. } = &*invocation.origin;
+            invocation.learned.values.extend(self.parts.router.sensitive.of(caller, conversation_id.as_deref()));
+        }
         let argument_key = arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(keys::ARGUMENT));
         call.key = sent_key(&call.keying, call.key.take(), argument_key);
         invocation.record.idempotency_key = call.key.as_deref().map(|key| text::clip(key, keys::MAX_CHARS).into());
@@ -142,28 +152,53 @@ impl CallPath {
         Ok(self.parts.store.check()?)
     }
 
-    fn sent_keys(
-        &self,
-        Origin { caller, parent, .. }: &Origin,
-        call: &mut Call,
-        named: &Named,
-        arguments: &Decoded,
-    ) -> CallKeys {
-        let is_waived = parent.as_ref().map_or(matches!(call.keying, Keying::Optional), |parent| parent.is_covered);
-        let none = CallKeys { is_waived, ..CallKeys::default() };
+    fn sent_keys(&self, origin: &Origin, call: &mut Call, named: &Named, arguments: &Decoded) -> CallKeys {
+        let needs_none = matches!(call.keying, Keying::Optional | Keying::ByArguments { .. });
+        let is_waived = origin.parent.as_ref().map_or(needs_none, |parent| parent.is_covered);
+        let (caller, none) = (&origin.caller.name, CallKeys { is_waived, ..CallKeys::default() });
         match (call.key.take().filter(|_| !call.dry_run), &call.keying, arguments) {
             (Some(sent), Keying::Turn { position, fingerprint, .. }, _) => {
-                let turn = self.keys.sent(&caller.name, &sent, fingerprint.clone());
-                let own = Some(self.keys.at_position(&turn, *position));
-                CallKeys { own, turn: Some(turn), forwarded: Some(format!("{sent}#{position}")), ..none }
+                let key = self.keys.sent(caller, &sent, fingerprint.clone());
+                let own = self.keys.at_position(&key, *position);
+                let forwarded = Some(self.forward_sent(origin, &own, || format!("{sent}#{position}")));
+                let turn = Some(TurnKey { key, principal: self.keys.principal(origin) });
+                CallKeys { own: Some(own), turn, forwarded, ..none }
             }
             (Some(sent), _, Ok(arguments)) => {
                 let fingerprint =
                     self.keys.hmac(|mac| mac.text("call").text(&skill::tool_name(named.name)).object(arguments));
-                CallKeys { own: Some(self.keys.sent(&caller.name, &sent, fingerprint)), forwarded: Some(sent), ..none }
+                let own = self.keys.sent(caller, &sent, fingerprint);
+                CallKeys { forwarded: Some(self.forward_sent(origin, &own, || sent)), own: Some(own), ..none }
             }
             _ => none,
         }
+    }
+
+    /// A business key, or else the key of a possible write whose client need send none and has not.
+    fn derived_key(
+        &self,
+        invocation: &mut Invocation,
+        call: &Call,
+        skill: &Skill,
+        arguments: &Value,
+        sent: &CallKeys,
+    ) -> Result<Option<(DerivedKey, Basis)>, Failure> {
+        let (origin, config) = (&invocation.origin, &self.parts.config);
+        Ok(match (&skill.idempotency, &call.keying, repeats::argument(skill)) {
+            (Idempotency::By(business), ..) => {
+                let key = self.keys.business(&origin.caller.project, &skill.name, &business.names, arguments)?;
+                invocation.record.idempotency_key.get_or_insert_with(|| key.id.clone());
+                let usual = if skill.is_possible_write() { FOR_GOOD } else { config.retention.keys };
+                let lifetime = business.lifetime.unwrap_or(usual);
+                Some((DerivedKey { key, lifetime, replaces: None }, Basis::Business(business.names.clone())))
+            }
+            (_, Keying::ByArguments { repeat_of }, Some(repeat_argument)) if sent.own.is_none() => {
+                let (key, lifetime) =
+                    (self.keys.of_arguments(origin, &skill.name, arguments), config.calls.repeat_window);
+                Some((DerivedKey { key, lifetime, replaces: repeat_of.clone() }, Basis::Arguments { repeat_argument }))
+            }
+            _ => None,
+        })
     }
 
     /// Normalizes and validates.
@@ -198,17 +233,19 @@ impl CallPath {
         invocation: &mut Invocation,
         skill: &Skill,
         owner: &Skill,
+        arguments: &Value,
         place: &str,
-    ) -> Result<Option<String>, Failure> {
+    ) -> Result<Option<Forwarded>, Failure> {
         let parent = invocation.origin.parent.as_ref().expect("a child has a parent");
         let generation = |name: &String| (name.clone(), self.upstreams.generation(name));
         let skills = (!owner.revision.is_empty()).then(|| (owner.name.clone(), owner.revision.clone()));
         let upstreams = owner.depends_on.iter().map(generation).collect();
         parent.follow(&Trail { skills: skills.into_iter().collect(), upstreams, ..Trail::default() });
-        parent.admit(skill, owner, &self.parts.config.limits)?;
+        parent.admit(skill, owner, arguments, &self.parts.config.limits)?;
         invocation.record.approval = parent.approval.clone().filter(|_| owner.confirmation_required);
-        invocation.record.idempotency_key = skill.is_possible_write().then(|| format!("{}#{place}", parent.key));
-        Ok(invocation.record.idempotency_key.clone())
+        let forwarded = skill.is_possible_write().then(|| self.forward_to_child(&parent.key, place, &skill.name));
+        invocation.record.idempotency_key = forwarded.as_ref().map(|key| key.as_str().into());
+        Ok(forwarded)
     }
 
     fn cache_key(&self, origin: &Origin, skill: &Skill, arguments: &Value) -> cache::Key {
@@ -275,6 +312,19 @@ impl CallPath {
         let live = earlier.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
         live.map_or(Ok(()), |skill| resolve::allow_steps(caller, skill))?;
         Ok(Admission::Repeat(earlier))
+    }
+}
+
+fn skipped(cause: HeldBack) -> Failure {
+    match cause {
+        HeldBack::Unsettled => {
+            let message = "Not run, because an earlier call of this turn is still unsettled. Settle that one first.";
+            Failure::new(Code::Skipped, message)
+        }
+        HeldBack::Failed => {
+            let message = "Not run, because an earlier write of this turn failed. Call it again if it is still wanted.";
+            Failure::new(Code::Skipped, message).retryable(false)
+        }
     }
 }
 

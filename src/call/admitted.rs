@@ -10,8 +10,12 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Origin, cache, claim::Holding, parent::Parent};
-use crate::{skill::Skill, store::Key, trust::Mask};
+use super::{Origin, cache, claim::Holding, forwarded::Forwarded, parent::Parent};
+use crate::{
+    skill::Skill,
+    store::{DerivedKey, Key, TurnKey},
+    trust::Mask,
+};
 
 pub struct Admitted {
     pub skill: Arc<Skill>,
@@ -47,17 +51,28 @@ impl Admitted {
 #[derive(Default)]
 pub struct CallKeys {
     pub own: Option<Key>,
-    pub turn: Option<Key>,
-    /// With the names of the arguments that it comes from.
-    pub business: Option<(Key, Vec<String>)>,
+    pub turn: Option<TurnKey>,
+    pub derived: Option<(DerivedKey, Basis)>,
     /// The key as the skill and its upstream see it.
-    pub forwarded: Option<String>,
+    pub forwarded: Option<Forwarded>,
     /// A skill that requires a key runs without one: its client cannot send any, or its root has one.
     pub is_waived: bool,
 }
 
+/// What a derived key comes from.
+pub enum Basis {
+    /// The arguments with these names, which the manifest says identify one write.
+    Business(Vec<String>),
+    /// All the arguments, since the client sent no key. The argument with this name runs the write again.
+    Arguments { repeat_argument: &'static str },
+}
+
 impl CallKeys {
     pub fn is_keyed(&self) -> bool {
-        self.own.is_some() || self.business.is_some()
+        self.own.is_some() || self.derived.is_some()
+    }
+
+    pub fn is_by_arguments(&self) -> bool {
+        matches!(self.derived, Some((_, Basis::Arguments { .. })))
     }
 }

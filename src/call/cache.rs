@@ -7,14 +7,14 @@ use std::{
 };
 
 use moka::{Expiry, policy::EvictionPolicy};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use tokio::{
     sync::watch,
     time::{Instant, timeout_at},
 };
 
 use super::parent::Trail;
-use crate::{envelope::Failure, runtime::Outcome, skill::Skill};
+use crate::{envelope::Failure, json::exact::Exact, runtime::Outcome, skill::Skill};
 
 /// What an entry costs beside its result.
 const OVERHEAD_BYTES: usize = 400;
@@ -142,8 +142,8 @@ impl Shared {
     pub fn outcome(&self) -> Outcome {
         match &self.result {
             Ok(json) => {
-                let (data, extra): (Value, Option<Map<String, Value>>) =
-                    serde_json::from_str(json).expect("it was JSON");
+                let (Exact(data), Exact(extra)) = serde_json::from_str(json).expect("it was JSON");
+                let extra = if let Value::Object(extra) = extra { Some(extra) } else { None };
                 Outcome::Success { data, extra }
             }
             Err(failure) => Outcome::Failed(failure.clone()),

@@ -10,6 +10,7 @@ use super::{
     admitted::Admitted,
     cache::Found,
     earlier::KeyState,
+    forwarded::Forwarded,
     keys::{self, Hold},
     lease::Lease,
     slots::{Holder, NoSlot, Slot},
@@ -19,7 +20,6 @@ use crate::{
     envelope::{Code, Failure},
     skill::{Kind, Skill},
     store::{Claim, Claimed},
-    trust::Mask,
 };
 
 /// How often a replica asks for a skill's lock that another replica holds.
@@ -29,7 +29,7 @@ pub const LOCK_POLL: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub struct Holding {
     pub key: Option<Hold>,
-    pub business_key: Option<Hold>,
+    pub derived_key: Option<Hold>,
     slots: Vec<Slot>,
     /// The names of the slots, its ancestors' too, that a child could have to wait for.
     pub contested: Vec<Arc<str>>,
@@ -89,7 +89,7 @@ impl CallPath {
             }
             loop {
                 match Box::pin(self.commit_claim(invocation, admitted)).await? {
-                    Claimed::Yes => return Ok(KeyState::Ours),
+                    Claimed::Yes | Claimed::Retry(_) => return Ok(KeyState::Ours),
                     Claimed::OtherTurn => return Err(keys::reused()),
                     Claimed::Locked => Box::pin(self.await_lock(invocation, &owner, queue_until)).await?,
                     Claimed::KeyTaken | Claimed::ApprovalGone => break,
@@ -179,9 +179,9 @@ impl CallPath {
                 {
                     return Ok(taken);
                 }
+                // By position only: a search for values would let one argument hide part of another from the approver.
                 let (mut arguments, stored) = (admitted.arguments.clone(), invocation.storable());
-                Mask::new(skill.mask(&mut arguments)).value(&mut arguments);
-                admitted.secret_mask.value(&mut arguments);
+                skill.mask(&mut arguments);
                 let request = Request {
                     binding: &binding,
                     caller,
@@ -202,9 +202,10 @@ impl CallPath {
             return Err(no_slot(invocation, &admitted.owner, NoSlot::TimedOut));
         }
         let lease = Lease::starting_now(self.parts.config.calls.lease);
-        let (record, business_key) = (invocation.storable(), admitted.keys.business.as_ref().map(|(key, _)| key));
+        invocation.record.forwarded_key = admitted.keys.forwarded.as_ref().map(|key| key.as_str().into());
+        let (record, derived_key) = (invocation.storable(), admitted.keys.derived.as_ref().map(|(key, _)| key));
         let claim = Claim {
-            business_key,
+            derived_key,
             record: &record,
             spends_approval: invocation.origin.parent.is_none(),
             key: admitted.keys.own.as_ref(),
@@ -218,11 +219,18 @@ impl CallPath {
             admitted.holding.unconfirmed = Some(error.into());
             Claimed::Yes
         });
+        invocation.record.forwarded_key = None;
+        if let Claimed::Retry(key) = &claimed {
+            admitted.keys.forwarded = Some(Forwarded::Opaque(key.clone()));
+        }
         match claimed {
-            Claimed::Yes => {
-                admitted.holding.lease = Some(lease);
+            Claimed::Yes | Claimed::Retry(_) => {
+                // After a claim that went unanswered, the key that the store would have kept for a retry is not known.
+                let forwarded = admitted.keys.forwarded.as_ref().filter(|_| admitted.holding.unconfirmed.is_none());
+                invocation.record.forwarded_key = forwarded.map(|key| key.as_str().into());
                 invocation.record.key_id = admitted.keys.own.as_ref().map(|key| key.id.clone());
-                invocation.record.business_key_id = business_key.map(|key| key.id.clone());
+                invocation.record.derived_key_id = derived_key.map(|derived| derived.key.id.clone());
+                admitted.holding.lease = Some(lease);
             }
             Claimed::Locked => {}
             _ if invocation.origin.parent.is_some() => {}

@@ -1,11 +1,16 @@
 //! One call on its way through the path: its record so far, its deadlines and its one reply.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 
 use serde_json::{Map, Value};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Call, Origin, admit::Named};
+use super::{
+    Call, Origin,
+    admit::Named,
+    parent::Descendant,
+    sensitive::{self, Sensitive},
+};
 use crate::{
     builtin,
     catalog::Catalog,
@@ -35,8 +40,15 @@ pub struct Invocation {
     pub deadline: Option<Instant>,
     /// From `Prefer: respond-async`.
     pub answer_at: Option<Instant>,
-    /// The values of sensitive arguments, which the caller knows but nothing may store.
-    pub sensitive: Vec<String>,
+    /// The values of its own `x-sensitive` arguments.
+    pub declared: Sensitive,
+    /// The values that calls above or below it have declared.
+    pub learned: Sensitive,
+    /// The fields of its envelope that its pipeline passes to an `x-sensitive` argument.
+    pub sensitive_result: BTreeSet<String>,
+    /// Once its schema has accepted the arguments, that says exactly where the sensitive ones are. In arguments that
+    /// were refused, a value may be in the wrong place too.
+    pub is_masked_by_position: bool,
     pub result_chars: Option<usize>,
     pub is_dry_run: bool,
     /// Taken by the first reply.
@@ -64,7 +76,10 @@ impl Invocation {
             ..Record::begin()
         };
         Self {
-            sensitive: origin.parent.iter().flat_map(|parent| parent.sensitive.clone()).collect(),
+            declared: Sensitive::default(),
+            learned: origin.parent.as_ref().map(|parent| parent.sensitive.clone()).unwrap_or_default(),
+            sensitive_result: call.sensitive_result.clone(),
+            is_masked_by_position: false,
             origin,
             catalog,
             record,
@@ -120,7 +135,34 @@ impl Invocation {
     }
 
     pub fn conceal(&mut self, values: Vec<String>) {
-        self.sensitive.extend(values);
+        self.declared.values.extend(values);
+    }
+
+    /// Settles how the arguments are stored, once they have been accepted.
+    pub fn mask_accepted_arguments(&mut self, secrets: &Mask) {
+        sensitive::mask_arguments(&mut self.record, secrets);
+        if !self.learned.is_empty() {
+            sensitive::mask_arguments(&mut self.record, &self.learned.mask());
+        }
+        if !self.declared.is_empty() {
+            self.declared.note_shown(&self.record.arguments);
+        }
+        self.is_masked_by_position = true;
+    }
+
+    /// Takes in the values that calls below it have declared.
+    pub fn learn(&mut self, below: &Sensitive) {
+        if !below.is_empty() {
+            let new = below.beyond(&self.declared);
+            sensitive::mask_arguments(&mut self.record, &new.mask());
+            self.learned.add(&new);
+        }
+    }
+
+    pub fn all_sensitive(&self) -> Sensitive {
+        let mut all = self.declared.clone();
+        all.add(&self.learned);
+        all
     }
 
     /// `limit`, or the caller's deadline if that comes first.
@@ -135,24 +177,28 @@ impl Invocation {
 
     pub fn conclude(&mut self, result: Result<Value, Failure>, telemetry: &Telemetry) {
         self.record.duration_ms = Some(self.started.elapsed().as_micros() as f64 / 1000.0);
+        if let (Ok(data), false) = (&result, self.sensitive_result.is_empty()) {
+            let mut envelope = serde_json::json!({"data": data, "extra": self.record.extra});
+            self.learned.values.extend(schema::mask_by_name(&mut envelope, &self.sensitive_result));
+        }
         self.record.conclude(result);
+        if let Some(parent) = &self.origin.parent {
+            parent
+                .add_descendant(Descendant { id: self.record.id.clone(), marks_arguments: !self.declared.is_empty() });
+        }
         telemetry.end(&self.record, self.skill.as_deref(), self.span.as_ref());
     }
 
     /// The record as it may be stored.
     pub fn storable(&self) -> Cow<'_, Record> {
-        if self.sensitive.is_empty() {
+        if self.declared.is_empty() && self.learned.is_empty() {
             return Cow::Borrowed(&self.record);
         }
-        let (mask, mut record) = (Mask::new(self.sensitive.iter().cloned()), self.record.clone());
-        mask.value(&mut record.arguments);
-        mask.value(&mut record.normalized);
-        mask.value(&mut record.result);
-        record.extra.iter_mut().flat_map(|extra| extra.values_mut()).for_each(|value| mask.value(value));
-        record.error.iter_mut().for_each(|failure| mask.failure(failure));
-        for text in [&mut record.logs, &mut record.reason, &mut record.idempotency_key].into_iter().flatten() {
-            mask.excerpt(text);
+        let (mask, mut record) = (self.all_sensitive().mask(), self.record.clone());
+        if !self.is_masked_by_position {
+            sensitive::mask_arguments(&mut record, &mask);
         }
+        sensitive::mask_outcome(&mut record, &mask);
         Cow::Owned(record)
     }
 

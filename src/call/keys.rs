@@ -10,6 +10,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use serde_json::{Map, Value};
 use sha2::Sha256;
 
+use super::Origin;
 use crate::{
     config::Config,
     envelope::{Code, Failure},
@@ -58,9 +59,26 @@ impl Keys {
     }
 
     pub fn hmac(&self, write: impl FnOnce(&mut Input) -> &mut Input) -> String {
+        hex::encode(self.digest(write))
+    }
+
+    pub fn digest(&self, write: impl FnOnce(&mut Input) -> &mut Input) -> [u8; 32] {
         let mut input = Input(self.mac.clone());
         write(&mut input);
-        hex::encode(input.0.finalize().into_bytes())
+        input.0.finalize().into_bytes().into()
+    }
+
+    /// Stands for who is asking: the caller, its project and the end user.
+    pub fn principal(&self, Origin { caller, on_behalf_of, .. }: &Origin) -> String {
+        let user = Value::from(on_behalf_of.as_deref());
+        self.hmac(|mac| mac.text("principal").text(&caller.name).text(&caller.project).value(&user))
+    }
+
+    /// The key of a write whose client sends none, from its normalized arguments.
+    pub fn of_arguments(&self, origin: &Origin, skill: &str, arguments: &Value) -> Key {
+        let (principal, conversation) = (self.principal(origin), Value::from(origin.conversation_id.as_deref()));
+        let id = self.hmac(|mac| mac.text("repeat").text(&principal).value(&conversation).text(skill).value(arguments));
+        Key { fingerprint: id.clone(), id }
     }
 
     /// A key that the caller sent, for one call or for a whole turn.
@@ -175,8 +193,8 @@ pub fn required(skill: &str) -> Failure {
 }
 
 pub fn reused() -> Failure {
-    let message = "This idempotency key was already used for another skill or other arguments. Repeat the first \
-                   request exactly to get its result, or use a new key for a new request.";
+    let message = "This idempotency key was already used for another skill, other arguments or another user. \
+                   Repeat the first request exactly to get its result, or use a new key for a new request.";
     Failure::new(Code::IdempotencyKeyReused, message)
 }
 
@@ -186,6 +204,12 @@ pub fn business_conflict(names: &[String]) -> Failure {
         "This was already called for the same `{names}` with other arguments, and does not run twice. Tell the user."
     );
     Failure::new(Code::IdempotencyKeyReused, message)
+}
+
+/// For a key that has outlived the record of its write.
+pub fn spent() -> Failure {
+    let message = "This has been done already, and does not run twice. Its result is no longer kept. Tell the user.";
+    Failure::new(Code::RepeatedCall, message)
 }
 
 #[cfg(test)]

@@ -12,13 +12,17 @@ mod admitted;
 mod cache;
 mod claim;
 mod earlier;
+mod forwarded;
 mod invocation;
 mod keys;
 mod lease;
 mod parent;
 mod pipeline;
+mod redaction;
+mod repeats;
 mod request;
 mod run;
+mod sensitive;
 mod settle;
 mod slots;
 mod turn;
@@ -29,7 +33,7 @@ use std::sync::Arc;
 use admit::Admission;
 use invocation::Invocation;
 pub use request::{Call, Keying, Origin};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use upstreams::{Upstream, Upstreams};
 
@@ -39,6 +43,7 @@ use crate::{
     catalog::{Catalog, Loader},
     config::Config,
     envelope::{Code, Envelope, Failure},
+    route::Router,
     runtime::Runtime,
     store::Store,
     telemetry::Telemetry,
@@ -53,6 +58,7 @@ pub struct Parts {
     pub loader: Arc<Loader>,
     pub runtime: Arc<Runtime>,
     pub builtins: Arc<Builtins>,
+    pub router: Arc<Router>,
     pub grants: Arc<Grants>,
     pub approvals: Arc<Approvals>,
     pub telemetry: Arc<Telemetry>,
@@ -61,7 +67,10 @@ pub struct Parts {
 pub struct CallPath {
     parts: Parts,
     keys: keys::Keys,
+    plainly_forwarded: forwarded::PlainlyForwarded,
     slots: Arc<slots::Slots>,
+    /// Places for repeats that wait for their first call to end.
+    waiting_repeats: Semaphore,
     rate_limits: RateLimits,
     cache: cache::Cache,
     pub upstreams: Upstreams,
@@ -77,6 +86,8 @@ impl CallPath {
         Ok(Arc::new(Self {
             keys: keys::Keys::load(config, &parts.store).await?,
             slots: slots::Slots::new(config.calls.max_running, config.calls.max_queued),
+            plainly_forwarded: forwarded::PlainlyForwarded::load(&parts.store).await?,
+            waiting_repeats: Semaphore::new(config.calls.max_queued.min(Semaphore::MAX_PERMITS)),
             rate_limits: RateLimits::new(config),
             cache: cache::Cache::new(config.limits.cache.as_u64()),
             upstreams: Upstreams::new(&config.upstreams),
@@ -148,7 +159,11 @@ impl CallPath {
 
     async fn pass(self: &Arc<Self>, mut invocation: Box<Invocation>, call: Call) {
         let invocation = &mut *invocation;
-        let admission = match self.admit(invocation, call).await {
+        let admission = self.admit(invocation, call).await;
+        if !invocation.declared.is_empty() {
+            Box::pin(self.report_sensitive(invocation)).await;
+        }
+        let admission = match admission {
             Ok(Admission::Run(admitted)) => self.claim(invocation, admitted).await,
             ended => ended,
         };
@@ -158,7 +173,11 @@ impl CallPath {
             Ok(Admission::Repeat(earlier)) => Box::pin(self.replay(invocation, *earlier)).await,
             Ok(Admission::Run(mut admitted)) => {
                 let ran = self.run(invocation, &mut admitted).await;
+                let unfinished = self.redact_below(invocation, &admitted).await;
                 self.settle(invocation, admitted, ran).await;
+                if let Some(redaction) = unfinished {
+                    Box::pin(self.retry_redaction(&invocation.origin, redaction)).await;
+                }
             }
         }
     }

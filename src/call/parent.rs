@@ -4,7 +4,7 @@
 //! learns what they have written.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard},
 };
 
@@ -12,13 +12,17 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Call, CallPath, Invocation, Keying, Origin, admitted::Admitted};
+use super::{
+    Call, CallPath, Invocation, Keying, Origin, admitted::Admitted, forwarded::Forwarded, sensitive::Sensitive,
+};
 use crate::{
     config::Limits,
     envelope::{Code, Envelope, Failure},
     runtime::Outcome,
     skill::Skill,
     store::{Decision, SUCCESS},
+    text::MASK,
+    trust::Mask,
 };
 
 pub struct Parent {
@@ -29,12 +33,12 @@ pub struct Parent {
     pub slots: Vec<Arc<str>>,
     /// A pipeline's approval covers its steps.
     pub approval: Option<Decision>,
-    /// What its children's keys start with.
-    pub key: String,
+    /// What its children's keys are made from.
+    pub key: Forwarded,
     /// Whether a retry of the root is safe, or its client cannot send keys.
     pub is_covered: bool,
     /// Values that its children's records must not hold either.
-    pub sensitive: Vec<String>,
+    pub sensitive: Sensitive,
     below: Mutex<Below>,
 }
 
@@ -44,9 +48,21 @@ pub struct Below {
     pub trail: Trail,
     /// A read has failed every one of its attempts.
     pub has_given_up: bool,
+    /// Kept by the root: the calls that have ended.
+    pub descendants: Vec<Descendant>,
+    /// The parent's own arguments as its `running` record has them, or null if it has no such record.
+    stored_arguments: Value,
+    /// A child was answered with a stored result in which `***` stands for a sensitive value.
+    has_masked_result: bool,
     writes: Vec<Write>,
     calls: usize,
     has_ended: bool,
+}
+
+pub struct Descendant {
+    pub id: String,
+    /// Its skill marks the sensitive ones among its arguments, so the others need not be searched.
+    pub marks_arguments: bool,
 }
 
 /// What went into a result besides its own skill and arguments.
@@ -56,7 +72,7 @@ pub struct Trail {
     pub skills: BTreeMap<String, String>,
     /// Generations, by upstream, from before it was first read.
     pub upstreams: BTreeMap<String, u64>,
-    pub sensitive: BTreeSet<String>,
+    pub sensitive: Sensitive,
 }
 
 /// A possible write that has run.
@@ -83,15 +99,18 @@ impl CallPath {
     ) -> impl Future<Output = Envelope> + use<> {
         let origin = admitted.children.get_or_init(|| {
             let above = invocation.origin.parent.clone();
+            let mut sensitive = invocation.all_sensitive();
+            sensitive.values.extend(admitted.secrets.values().cloned());
+            let stored_arguments = admitted.holding.lease.as_ref().map(|_| invocation.record.arguments.clone()).into();
             let parent = Parent {
                 id: invocation.record.id.clone(),
                 skill: admitted.skill.clone(),
                 slots: admitted.holding.contested.clone(),
                 approval: invocation.record.approval.clone().filter(|_| admitted.skill.pipeline().is_some()),
-                key: admitted.keys.forwarded.clone().unwrap_or_else(|| invocation.record.id.clone()),
-                sensitive: invocation.sensitive.iter().chain(admitted.secrets.values()).cloned().collect(),
+                key: admitted.keys.forwarded.clone().unwrap_or_else(|| Forwarded::Opaque(invocation.record.id.clone())),
+                sensitive,
                 is_covered: admitted.keys.is_keyed() || admitted.keys.is_waived,
-                below: Mutex::default(),
+                below: Mutex::new(Below { stored_arguments, ..Below::default() }),
                 above,
             };
             let trace = invocation.span.as_ref().map(|span| span.trace.clone());
@@ -116,7 +135,7 @@ impl CallPath {
 
 impl Parent {
     /// It, and those above it.
-    fn line(&self) -> impl Iterator<Item = &Self> {
+    pub fn line(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |parent| parent.above.as_deref())
     }
 
@@ -134,7 +153,7 @@ impl Parent {
     }
 
     /// Whether it may have this child. `owner` is the skill whose guards apply.
-    pub fn admit(&self, child: &Skill, owner: &Skill, limits: &Limits) -> Result<(), Failure> {
+    pub fn admit(&self, child: &Skill, owner: &Skill, arguments: &Value, limits: &Limits) -> Result<(), Failure> {
         let has_doubt = self.line().any(|parent| parent.below().writes.iter().any(|write| write.in_doubt));
         let (name, own) = (&owner.name, &self.skill.name);
         let (code, problem) = if self.line().any(|parent| parent.skill.name == child.name) {
@@ -147,6 +166,9 @@ impl Parent {
             (Code::Forbidden, format!("`{own}` is a read, so it may call only reads, and `{name}` is not one"))
         } else if owner.confirmation_required && self.approval.is_none() {
             (Code::Forbidden, format!("`{name}` needs an approval, so only a caller or a pipeline may call it"))
+        } else if self.line().any(|parent| parent.below().has_masked_result) && arguments.to_string().contains(MASK) {
+            let cause = "an earlier call was replayed, and the sensitive value that it returned was never stored";
+            (Code::SkillError, format!("`{name}` was not run, because it would get `{MASK}`: {cause}"))
         } else {
             return Ok(());
         };
@@ -156,12 +178,32 @@ impl Parent {
     pub fn follow(&self, trail: &Trail) {
         for mut below in self.line().map(Self::below) {
             below.trail.skills.extend(trail.skills.clone());
-            below.trail.sensitive.extend(trail.sensitive.iter().cloned());
+            below.trail.sensitive.add(&trail.sensitive);
             for (name, generation) in &trail.upstreams {
                 let known = below.trail.upstreams.entry(name.clone()).or_insert(*generation);
                 *known = (*known).min(*generation);
             }
         }
+    }
+
+    pub fn add_descendant(&self, descendant: Descendant) {
+        self.line().last().expect("it is in its own line").below().descendants.push(descendant);
+    }
+
+    pub fn note_masked_result(&self) {
+        self.line().for_each(|parent| parent.below().has_masked_result = true);
+    }
+
+    /// True if the arguments of its `running` record have something to mask.
+    pub fn mask_stored_arguments(&self, mask: &Mask) -> bool {
+        let stored = &mut self.below().stored_arguments;
+        let before = stored.clone();
+        mask.value(stored);
+        *stored != before
+    }
+
+    pub fn has_made_a_write(&self) -> bool {
+        self.below().writes.iter().any(|write| write.is_made)
     }
 
     /// Learns how a child has ended.
@@ -176,7 +218,6 @@ impl Parent {
         });
         for mut below in self.line().map(Self::below) {
             below.writes.extend(write.clone());
-            below.trail.sensitive.extend(child.sensitive.iter().cloned());
             below.has_given_up |= child.record.attempts > 1 && outcome.failure().is_some();
         }
     }

@@ -199,7 +199,11 @@ impl<'a> Run<'a> {
             return Err(Stop::Broken(Failure::new(Code::StoreUnavailable, "The gateway lost its database.")));
         }
         let place = item.map_or_else(|| step.number.clone(), |item| format!("{}[{item}]", step.number));
-        let call = Call { reason: Some(format!("step {place}")), ..Call::new(&step.skill, arguments) };
+        let sensitive_results = &self.admitted.skill.links.sensitive_results;
+        let sensitive_result =
+            step.alias.as_ref().and_then(|alias| sensitive_results.get(alias)).cloned().unwrap_or_default();
+        let call =
+            Call { reason: Some(format!("step {place}")), sensitive_result, ..Call::new(&step.skill, arguments) };
         match self.path.child((self.invocation, self.admitted), call, Some(place), self.deadline).await {
             envelope if envelope.success => Ok(envelope),
             envelope => Err(Stop::Failed { envelope: Box::new(envelope), item }),
@@ -237,7 +241,7 @@ impl<'a> Run<'a> {
     fn may_have_written(&self, step: &Step, answer: &Envelope) -> bool {
         let is_write = self.skill(step).is_some_and(|skill| skill.is_possible_write());
         answer.error.as_ref().is_some_and(|failure| match failure.code {
-            Code::InProgress | Code::IdempotencyKeyReused | Code::InvalidOutput => is_write,
+            Code::InProgress | Code::IdempotencyKeyReused | Code::RepeatedCall | Code::InvalidOutput => is_write,
             _ => failure.may_have_run(),
         })
     }
@@ -291,7 +295,11 @@ fn failure(step: &Step, stop: Stop) -> Failure {
     let of_item = item.map(|item| format!(" at item {item}")).unwrap_or_default();
     let message = format!("Step {} (`{}`) failed{of_item}: {}", step.number, step.skill, cause.message);
     let code = match cause.code {
-        Code::UnknownSkill | Code::NotFound | Code::IdempotencyKeyReused | Code::InvalidRequest => Code::SkillError,
+        Code::UnknownSkill
+        | Code::NotFound
+        | Code::IdempotencyKeyReused
+        | Code::RepeatedCall
+        | Code::InvalidRequest => Code::SkillError,
         code => code,
     };
     let step = json!({

@@ -1,14 +1,15 @@
 //! A call as it arrives, whatever route it came by.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::parent::Parent;
+use super::{parent::Parent, repeats};
 use crate::{
     builtin,
     envelope::Failure,
     schema::{self, Repair},
+    store::Record,
     telemetry::Trace,
     trust::Caller,
 };
@@ -43,6 +44,8 @@ pub struct Call {
     pub spares_writes: bool,
     /// Run the skill even if its result is cached.
     pub skips_cache: bool,
+    /// For a step: the fields of its envelope that a later step takes as an `x-sensitive` argument.
+    pub sensitive_result: BTreeSet<String>,
     /// Set when the edge has found that the call must not run. It is recorded all the same.
     pub refusal: Option<Failure>,
 }
@@ -53,8 +56,13 @@ pub enum Keying {
     /// A skill that requires a key does not run without one.
     #[default]
     Enforced,
-    /// For clients that cannot send keys.
+    /// For the gateway's own calls, which nothing retries.
     Optional,
+    /// For clients that need send no key. A possible write that has none is known by its arguments.
+    ByArguments {
+        /// The invocation that this call repeats on purpose.
+        repeat_of: Option<String>,
+    },
     /// The root's key covers it, and the skill sees one made from its place.
     Child { place: String },
     /// The key is the turn's, and this call is keyed by its place in it.
@@ -62,14 +70,29 @@ pub enum Keying {
         position: usize,
         /// The fingerprint of all the turn's calls.
         fingerprint: String,
-        /// An earlier call of the turn is unsettled, so a possible write must not start.
-        held_back: bool,
+        /// Why a possible write must not start.
+        held_back: Option<HeldBack>,
     },
+}
+
+#[derive(Clone, Copy)]
+pub enum HeldBack {
+    /// An earlier call of the turn may still take effect when the turn is posted again.
+    Unsettled,
+    /// An earlier write of the turn has failed, and would fail again.
+    Failed,
 }
 
 impl Origin {
     pub fn new(caller: Caller) -> Self {
         Self { caller, conversation_id: None, on_behalf_of: None, request_id: None, trace: None, parent: None }
+    }
+
+    /// Whether the record is of the same caller, in the same project and for the same end user.
+    pub fn is_principal_of(&self, record: &Record) -> bool {
+        *record.caller == *self.caller.name
+            && *record.project == *self.caller.project
+            && record.on_behalf_of == self.on_behalf_of
     }
 }
 
@@ -86,6 +109,8 @@ impl Call {
         let mut made = Vec::new();
         let Ok(mut carried) = schema::decode(self.arguments.clone(), max_nesting, &mut made) else { return };
         let arguments = carried.shift_remove("arguments").unwrap_or_default();
+        let is_listed = matches!(self.keying, Keying::ByArguments { .. });
+        let repeat_of = is_listed.then(|| repeats::take_id(&mut carried, repeats::ARGUMENT));
         // One that carries another stays wrapped, so that unwrapping twice is the same as once.
         if let Some(Value::String(skill)) = carried.shift_remove("skill")
             && carried.is_empty()
@@ -93,6 +118,9 @@ impl Call {
         {
             (self.skill, self.arguments) = (skill, arguments);
             repairs.append(&mut made);
+            if let Some(repeat_of) = repeat_of {
+                self.keying = Keying::ByArguments { repeat_of };
+            }
         }
     }
 }

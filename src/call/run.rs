@@ -11,6 +11,7 @@ use super::{
     Call, CallPath, Invocation,
     admitted::Admitted,
     cache::{Found, Shared},
+    forwarded::Forwarded,
     keys,
     parent::Trail,
     pipeline,
@@ -34,8 +35,8 @@ impl CallPath {
             return Outcome::NotStarted(failure).into();
         }
         if admitted.skill.parameters.declares(keys::ARGUMENT) {
-            let key = admitted.keys.forwarded.as_ref().unwrap_or(&invocation.record.id);
-            admitted.arguments[keys::ARGUMENT] = key.as_str().into();
+            let key = admitted.keys.forwarded.as_ref().map_or(&*invocation.record.id, Forwarded::as_str);
+            admitted.arguments[keys::ARGUMENT] = key.into();
         }
         let (mut reply, mut progress) = (invocation.reply.take(), Progress::default());
         let mut ran = tokio::select! {
@@ -55,10 +56,8 @@ impl CallPath {
         let wrote_nothing = admitted.as_parent().is_none_or(|parent| parent.end(&mut ran.outcome));
         admitted.changed_nothing =
             wrote_nothing && admitted.skill.pipeline().is_some() && matches!(ran.outcome, Outcome::Failed(_));
-        invocation
-            .sensitive
-            .extend(admitted.as_parent().iter().flat_map(|parent| parent.below().trail.sensitive.clone()));
-        invocation.sensitive.extend(progress.shared.iter().flat_map(|shared| shared.trail.sensitive.clone()));
+        admitted.as_parent().iter().for_each(|parent| invocation.learn(&parent.below().trail.sensitive));
+        progress.shared.iter().for_each(|shared| invocation.learn(&shared.trail.sensitive));
         if let Some(parent) = &invocation.origin.parent {
             parent.note(invocation, &admitted.skill, &ran.outcome);
         }
@@ -215,7 +214,7 @@ impl CallPath {
         let deadline = if invocation.origin.parent.is_some() { invocation.by(ends) } else { ends };
         let context = Context {
             invocation_id: &invocation.record.id,
-            idempotency_key: admitted.keys.forwarded.as_deref(),
+            idempotency_key: admitted.keys.forwarded.as_ref().map(Forwarded::as_str),
             caller: &caller.name,
             project: &caller.project,
             conversation_id: invocation.origin.conversation_id.as_deref(),

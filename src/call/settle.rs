@@ -34,10 +34,14 @@ impl CallPath {
         record.replay_of = Some(earlier.id.clone());
         // The schema that said what to mask may be gone.
         (record.arguments, record.normalized) = (earlier.arguments.take(), earlier.normalized.take());
+        invocation.is_masked_by_position = true;
         (record.skill, record.version) = (earlier.skill.clone(), earlier.version.clone());
         (record.revision, record.extra) = (earlier.revision.clone(), earlier.extra.clone());
-        // Under a business key the first call may be another caller's, whose record this caller cannot read.
-        let readable_id = if earlier.caller == record.caller { earlier.id.clone() } else { record.id.clone() };
+        // Under a business key the first call may be someone else's, whose record is not for this one to read.
+        let readable_id = if invocation.origin.is_principal_of(&earlier) { &earlier.id } else { &record.id }.clone();
+        if let (Some(parent), true) = (&invocation.origin.parent, earlier.result_is_masked) {
+            parent.note_masked_result();
+        }
         let replayed = !earlier.is_running();
         let Envelope { data, error, meta, .. } = earlier.into_envelope();
 
@@ -67,12 +71,18 @@ impl CallPath {
             Outcome::Success { data, extra } => (Ok(data), extra, Ending::Kept),
             Outcome::NotStarted(failure) if !invocation.record.executed => (Err(failure), None, Ending::Undone),
             Outcome::Lost(failure) if possible_write => (Err(failure.in_doubt(id)), None, Ending::InDoubt),
+            Outcome::Failed(failure) if possible_write && took_effect(&failure, &admitted) => {
+                (Err(failure), None, Ending::Kept)
+            }
             // Its key replays this failure, so sending the same request again would not help.
             Outcome::Failed(failure) if possible_write && admitted.keys.own.is_some() && failure.retryable => {
                 (Err(failure.retryable(false).with("retry_under_new_key", true)), None, Ending::Declined)
             }
             Outcome::Failed(failure) if possible_write && failure.retryable => (Err(failure), None, Ending::Declined),
-            Outcome::Failed(failure) if possible_write => (Err(failure), None, Ending::Kept),
+            Outcome::Failed(failure) if possible_write && admitted.keys.is_by_arguments() => {
+                (Err(failure), None, Ending::Forgotten)
+            }
+            Outcome::Failed(failure) if possible_write => (Err(failure), None, Ending::Failed),
             Outcome::Failed(failure) | Outcome::Lost(failure) | Outcome::NotStarted(failure) => {
                 (Err(failure), None, Ending::Freed)
             }
@@ -140,6 +150,11 @@ impl CallPath {
             sleep(LOCK_POLL * 2).await;
         }
     }
+}
+
+/// Whether a write that failed has changed something: only its result was unusable, or a call below it has written.
+fn took_effect(failure: &Failure, admitted: &Admitted) -> bool {
+    failure.code == Code::InvalidOutput || admitted.as_parent().is_some_and(|parent| parent.has_made_a_write())
 }
 
 fn attachment(File { name, content }: File, secrets: &Mask) -> Attachment {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::{Call, CallPath, Keying, Origin, keys};
+use super::{Call, CallPath, Keying, Origin, keys, request::HeldBack};
 use crate::{
     catalog::Catalog,
     envelope::{Code, Envelope, Failure},
     schema,
     skill::{self, Idempotency, Skill},
+    store::KeyRow,
     trust::Role,
 };
 
@@ -50,7 +51,7 @@ impl CallPath {
         };
 
         if let Err(failure) = self.check_turn(origin, key.as_deref(), &fingerprint, &skills).await {
-            let refuse = |(position, call)| start(Call { refusal: Some(failure.clone()), ..call }, position, true);
+            let refuse = |(position, call)| start(Call { refusal: Some(failure.clone()), ..call }, position, None);
             let refusals = join_all(calls.into_iter().enumerate().map(refuse)).await;
             // Of several, the call that needs the key.
             let recorded =
@@ -62,25 +63,17 @@ impl CallPath {
         }
 
         let mut results: Vec<Envelope> = Vec::with_capacity(calls.len());
-        let turn_key = key.as_ref().map(|key| self.keys.sent(&origin.caller.name, key, fingerprint.clone()));
-        let (mut reads, mut settled, mut held_back) = (Vec::new(), 0, false);
+        let (mut reads, mut judged, mut held_back) = (Vec::new(), 0, None);
         for (position, (call, skill)) in calls.into_iter().zip(&skills).enumerate() {
             // A skill that is gone may have left a write to replay, so it keeps its place too.
             if skill.as_ref().is_some_and(|skill| !skill.is_possible_write()) {
-                reads.push(start(call, position, false));
+                reads.push(start(call, position, None));
             } else {
                 results.extend(join_all(reads.drain(..)).await);
-                while !held_back && settled < results.len() {
-                    let (earlier, skill) = (&results[settled], skills[settled].as_deref());
-                    held_back = match (earlier.code(), &turn_key) {
-                        // It was refused before its key was looked up, and may be running from an earlier post.
-                        (Some(Code::Forbidden), Some(turn)) => {
-                            !matches!(self.parts.store.key_row(&self.keys.at_position(turn, settled)).await, Ok(None))
-                        }
-                        _ => is_unsettled(earlier, skill),
-                    };
-                    settled += 1;
-                }
+                let mut unjudged = results.iter().zip(&skills).skip(judged);
+                held_back =
+                    held_back.or_else(|| unjudged.find_map(|(result, skill)| holds_back(result, skill.as_deref())));
+                judged = results.len();
                 results.push(start(call, position, held_back).await);
             }
         }
@@ -118,6 +111,7 @@ impl CallPath {
         keys::check(key)?;
         match self.parts.store.key_row(&self.keys.sent(&caller.name, key, fingerprint.into())).await? {
             Some(bound) if bound.fingerprint != fingerprint => Err(keys::reused()),
+            Some(KeyRow { principal: Some(first), .. }) if first != self.keys.principal(origin) => Err(keys::reused()),
             _ => Ok(()),
         }
     }
@@ -127,12 +121,20 @@ fn needs_key(skill: &Skill) -> bool {
     skill.idempotency == Idempotency::Required
 }
 
-/// A write that was turned away for now runs when the turn is posted again, so those after it have to wait.
-fn is_unsettled(envelope: &Envelope, skill: Option<&Skill>) -> bool {
-    let keeps_its_place = skill.is_none_or(|skill| skill.is_possible_write() || skill.confirmation_required);
-    envelope.error.as_ref().is_some_and(|failure| match failure.code {
-        Code::InProgress | Code::ConfirmationRequired => true,
-        Code::RateLimited | Code::Overloaded | Code::StoreUnavailable => keeps_its_place,
-        _ => failure.may_have_run(),
-    })
+/// A model that asks for two writes means the second to follow the first, so any write that did not take effect holds
+/// back those after it. A skill that is not known may have been meant as a write.
+fn holds_back(envelope: &Envelope, skill: Option<&Skill>) -> Option<HeldBack> {
+    let failure = envelope.error.as_ref()?;
+    let is_waiting = matches!(failure.code, Code::InProgress | Code::ConfirmationRequired) || failure.may_have_run();
+    match skill {
+        _ if is_waiting => Some(HeldBack::Unsettled),
+        Some(read) if !read.is_possible_write() => {
+            let is_turned_away = matches!(failure.code, Code::RateLimited | Code::Overloaded | Code::StoreUnavailable);
+            (read.confirmation_required && is_turned_away).then_some(HeldBack::Unsettled)
+        }
+        // The write was made, and only its result was unusable.
+        _ if failure.code == Code::InvalidOutput && failure.details.get("step").is_none() => None,
+        _ if failure.retryable => Some(HeldBack::Unsettled),
+        _ => Some(HeldBack::Failed),
+    }
 }

@@ -172,26 +172,40 @@ fn derive(unlinked: &Arc<Skill>, pipeline: &Pipeline, steps: &[(&Step, Arc<Skill
         links.revisions.extend(target.links.revisions.clone());
         links.revisions.insert(target.name.clone(), target.revision.clone());
         links.depth = links.depth.max(target.links.depth + 1);
-        let names: BTreeSet<_> = target.sensitive_names().map(|name| name.to_lowercase()).collect();
-        let paths = step.input.iter().filter(|_| !names.is_empty()).flat_map(|input| feeding(input, &names));
-        // An item's own place in the arguments is the list that it comes from.
-        let sources = paths.flat_map(|path| match &step.for_each {
-            Some(list) if path == "item" => list.variables(),
-            _ => [path].into(),
-        });
-        for path in sources {
-            match path.split_once('.').zip(path.rsplit_once('.')) {
-                Some(((root, _), (_, name))) if root == "item" || INPUT.contains(&root) => {
-                    _ = links.sensitive_names.insert(name.to_lowercase())
-                }
-                // As in `params["pin"]`, where only a run can tell which one it is.
-                None if INPUT.contains(&&*path) => _ = links.sensitive_names.insert(ANY_NAME.into()),
-                _ => {}
-            }
-        }
-        links.sensitive_names.extend(names);
+        trace_sensitive(&mut links, step, target);
     }
     Skill { links, ..skill }
+}
+
+/// Finds the pipeline's arguments, and the fields of earlier steps' results, that reach a step's `x-sensitive` arguments.
+fn trace_sensitive(links: &mut Links, step: &Step, target: &Skill) {
+    let names: BTreeSet<_> = target.sensitive_names().map(|name| name.to_lowercase()).collect();
+    if names.is_empty() {
+        return;
+    }
+    let list = step.for_each.as_ref().map(Tree::variables).unwrap_or_default();
+    let root = |path: &str| path.split('.').next().unwrap_or_default().to_owned();
+    let last = |path: &str| path.rsplit_once('.').map_or(ANY_NAME.into(), |(_, name)| name.to_lowercase());
+    // Each is the root of a template's path, and the name of a sensitive field below it. A bare root, as in
+    // `params[name]`, leaves it to the run which field that is.
+    let mut sources = Vec::new();
+    for path in step.input.iter().flat_map(|input| feeding(input, &names)) {
+        match root(&path).as_str() {
+            // An item's own place is the list that it comes from.
+            "item" if path == "item" => sources.extend(list.iter().map(|list| (root(list), last(list)))),
+            "item" => sources.extend(list.iter().map(|list| (root(list), last(&path)))),
+            _ => sources.push((root(&path), last(&path))),
+        }
+    }
+    // An object that is passed on whole keeps the names of its fields.
+    sources.extend(step.variables.iter().flat_map(|path| names.iter().map(|name| (root(path), name.clone()))));
+    for (root, name) in sources {
+        match INPUT.contains(&&*root) {
+            true => links.sensitive_names.insert(name),
+            false => links.sensitive_results.entry(root).or_default().insert(name),
+        };
+    }
+    links.sensitive_names.extend(names);
 }
 
 /// The paths that a template reads for its fields with one of these names.

@@ -33,8 +33,9 @@ impl Call {
     /// Prints the envelope, and fails unless it is a success.
     pub async fn run(self) -> Result<ExitCode> {
         let text = if self.arguments == "-" { io::read_to_string(io::stdin())? } else { self.arguments };
-        let arguments: Value = serde_json::from_str(text.trim_start_matches('\u{FEFF}'))
-            .context("the arguments are not JSON; write them like '{\"date\": \"today\"}'")?;
+        let arguments: Value =
+            crate::json::parse(text.trim_start_matches('\u{FEFF}').as_bytes(), crate::json::MAX_NESTING)
+                .context("the arguments are not JSON; write them like '{\"date\": \"today\"}'")?;
         let key = self.idempotency_key.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
         let body = json!({
             "skill": self.skill, "arguments": arguments, "idempotency_key": key, "dry_run": self.dry_run, "reason": self.reason,

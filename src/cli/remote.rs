@@ -51,7 +51,8 @@ impl Remote {
 
     async fn read(&self, response: Response) -> Result<Value> {
         let status = response.status();
-        response.json().await.with_context(|| format!("{} answered {status}, and not as Skillgate does", self.url))
+        let body = response.json().await.map(|crate::json::exact::Exact(body)| body);
+        body.with_context(|| format!("{} answered {status}, and not as Skillgate does", self.url))
     }
 
     /// The reply's JSON, whatever its status, and whether that status is a success.

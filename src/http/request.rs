@@ -151,7 +151,7 @@ pub async fn json(body: Body, headers: &HeaderMap, config: &Config) -> Result<Va
     if bytes.trim_ascii().is_empty() { Ok(Value::Null) } else { parse(&bytes, config) }
 }
 
-pub fn parse<T: DeserializeOwned>(bytes: &[u8], config: &Config) -> Result<T, Failure> {
+fn parse(bytes: &[u8], config: &Config) -> Result<Value, Failure> {
     json::parse(bytes, config.limits.nesting).map_err(|error| match error {
         json::Error::TooDeep(_) => Failure::invalid(format!("The body was refused: {error}. Send flatter JSON.")),
         json::Error::Invalid(_) => Failure::invalid(format!("The body is not valid JSON in UTF-8: {error}.")),

@@ -2,9 +2,13 @@
 //!
 //! No revision keeps state here, so any replica can take any request.
 
+mod message;
 mod server;
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex},
+};
 
 use axum::{
     Extension,
@@ -17,10 +21,10 @@ use axum::{
     },
 };
 use futures_util::stream;
+use message::Message;
 use rmcp::transport::streamable_http_server::{
     StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
 };
-use serde::Deserialize;
 use server::{Client, Server};
 
 use crate::{
@@ -48,11 +52,6 @@ pub fn transport(gateway: &Arc<Gateway>) -> Transport {
     Arc::new(StreamableHttpService::new(move || Ok(Server(gateway.clone())), Arc::default(), config))
 }
 
-#[derive(Deserialize)]
-struct Message {
-    method: Option<String>,
-}
-
 pub async fn handle(
     State(gateway): State<Arc<Gateway>>,
     Extension(transport): Extension<Transport>,
@@ -71,16 +70,10 @@ pub async fn handle(
     let (origin, labelled) = request::origin(caller, &parts.headers);
     labelled?;
     let body = request::bytes(body, &parts.headers, &gateway.config).await?;
-    // What is not JSON at all gets the protocol's own error.
-    let method = match crate::json::parse::<Message>(&body, gateway.config.limits.nesting) {
-        Err(error @ crate::json::Error::TooDeep(_)) => {
-            return Err(Failure::invalid(format!("The body was refused: {error}.")));
-        }
-        message => message.ok().and_then(|message| message.method),
-    };
+    let Message { method, arguments, rest } = Message::split(&body, gateway.config.limits.nesting)?;
     parts.headers.remove(SESSION);
-    parts.extensions.insert(Client { origin, options });
-    let mut response = transport.handle(Request::from_parts(parts, Body::from(body))).await.into_response();
+    parts.extensions.insert(Client { origin, options, arguments: Arc::new(Mutex::new(arguments)) });
+    let mut response = transport.handle(Request::from_parts(parts, Body::from(rest))).await.into_response();
     // Clients of the handshake open their stream of notices only when they are given a session. It names nothing.
     if method.as_deref() == Some("initialize") && response.status().is_success() {
         let session = HeaderValue::try_from(uuid::Uuid::now_v7().to_string()).expect("a UUID fits a header");

@@ -1,6 +1,6 @@
 //! Answers MCP's requests.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use axum::http::request::Parts;
 use rmcp::{
@@ -11,7 +11,6 @@ use rmcp::{
     },
     service::{RequestContext, SubscriptionContext},
 };
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -20,6 +19,7 @@ use crate::{
     envelope::{Code, Failure},
     gateway::Gateway,
     http::tools::Options,
+    json,
     provider::{self, Provider},
     telemetry::Trace,
 };
@@ -35,11 +35,23 @@ pub struct Server(pub Arc<Gateway>);
 pub struct Client {
     pub origin: Arc<Origin>,
     pub options: Options,
+    /// The arguments of a `tools/call`, which the call takes. rmcp shares a request only by reference.
+    pub arguments: Arc<Mutex<Value>>,
 }
 
-#[derive(Deserialize)]
-struct Listed {
-    tools: Vec<Tool>,
+impl Server {
+    /// A listed tool, with the argument that repeats it if it needs one.
+    fn tool(&self, mut definition: Value) -> serde_json::Result<Tool> {
+        // The schemas go around rmcp's deserializer, which would not read every key as text.
+        let [input, output] = ["inputSchema", "outputSchema"]
+            .map(|name| definition.get_mut(name).and_then(Value::as_object_mut).map(std::mem::take));
+        let (mut tool, mut input) = (serde_json::from_value::<Tool>(definition)?, input.unwrap_or_default());
+        if let Some((name, schema)) = self.0.calls.repeat_parameter(&tool.name) {
+            input["properties"][name] = schema;
+        }
+        (tool.input_schema, tool.output_schema) = (input.into(), output.map(Arc::new));
+        Ok(tool)
+    }
 }
 
 impl ServerHandler for Server {
@@ -53,9 +65,11 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let Client { origin, options } = client(&context)?;
+        let Client { origin, options, .. } = client(&context)?;
         let list = options.list(&self.0, origin, Provider::Mcp).await.map_err(internal)?;
-        let Listed { tools } = serde_json::from_slice(&list.body).map_err(internal)?;
+        let mut listed = json::parse(&list.body, json::MAX_NESTING).map_err(internal)?;
+        let tools = listed["tools"].as_array_mut().into_iter().flatten().map(|tool| self.tool(tool.take()));
+        let tools = tools.collect::<Result<_, _>>().map_err(internal)?;
         Ok(ListToolsResult::with_all_items(tools).with_ttl_ms(LIST_TTL_MS).with_cache_scope(CacheScope::Private))
     }
 
@@ -69,8 +83,13 @@ impl ServerHandler for Server {
             Some(Value::String(key)) => (Some(key.clone()), None),
             Some(_) => (None, Some(Failure::invalid(format!("`_meta[\"{KEY}\"]` must be a string.")))),
         };
-        let arguments = request.arguments.map_or(Value::Null, Value::Object);
-        let call = Call { key, refusal, keying: Keying::Optional, ..Call::new(&*request.name, arguments) };
+        let arguments = client(&context)?.arguments.lock().unwrap().take();
+        let call = Call {
+            key,
+            refusal,
+            keying: Keying::ByArguments { repeat_of: None },
+            ..Call::new(&*request.name, arguments)
+        };
         let (origin, meta) = (&client(&context)?.origin, |name| context.meta.get(name).and_then(Value::as_str));
         let trace = meta("traceparent").and_then(|parent| Trace::parse(parent, meta("tracestate")));
         let traced = trace.map(|trace| Arc::new(Origin { trace: Some(trace), ..Origin::clone(origin) }));

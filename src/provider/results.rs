@@ -6,7 +6,8 @@ use super::{Provider, ToolCall};
 use crate::{envelope::Envelope, result};
 
 /// The details that a model can act on. The message already tells the rest.
-const SHOWN_DETAILS: [&str; 5] = ["skill_code", "may_have_run", "invocation_id", "approval_id", "retry_after_ms"];
+const SHOWN_DETAILS: [&str; 7] =
+    ["skill_code", "may_have_run", "invocation_id", "approval_id", "retry_after_ms", "first_result", "first_error"];
 
 impl Provider {
     /// `results` has one envelope per call. `error_status` is for Bedrock, where some models refuse `status`.

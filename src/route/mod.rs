@@ -9,6 +9,7 @@ pub mod intent;
 mod lexical;
 mod rules;
 mod semantic;
+mod sensitive;
 pub mod terms;
 mod vectors;
 
@@ -21,6 +22,7 @@ use arc_swap::ArcSwapOption;
 pub use index::{Ask, Index, Keep, Mode, Routed};
 pub use lexical::{likeness, overlap};
 pub use rules::Rules;
+use sensitive::RecentSensitive;
 use serde::Serialize;
 use tokio::{
     sync::{Mutex, Notify, watch},
@@ -39,7 +41,7 @@ use crate::{
     task::blocking,
     telemetry::Telemetry,
     text::clip,
-    trust::Caller,
+    trust::{Caller, Mask},
 };
 
 /// The rest of a longer query is ignored.
@@ -77,6 +79,7 @@ pub enum Status {
 }
 
 pub struct Router {
+    pub sensitive: RecentSensitive,
     settings: Routing,
     loader: Arc<Loader>,
     store: Store,
@@ -93,6 +96,7 @@ impl Router {
     pub fn start(settings: &Routing, loader: Arc<Loader>, store: Store, telemetry: Arc<Telemetry>) -> Arc<Self> {
         let status = if settings.model.eq_ignore_ascii_case("none") { Status::Off } else { Status::Idle };
         let router = Arc::new(Self {
+            sensitive: RecentSensitive::new(),
             settings: settings.clone(),
             loader,
             store,
@@ -132,13 +136,15 @@ impl Router {
     /// Keeps an agent's request, to learn from what follows it.
     pub fn note(&self, caller: &Caller, conversation_id: Option<&str>, query: &str, routed: &Routed) {
         self.telemetry.metrics.routed(routed.mode.into(), !routed.candidates.is_empty());
+        let mut query = clip(query.trim(), MAX_QUERY_CHARS).into_owned();
+        Mask::new(self.sensitive.of(caller, conversation_id)).excerpt(&mut query);
         self.store.keep_question(Question {
             id: uuid::Uuid::now_v7().to_string(),
             asked_at: chrono::Utc::now(),
             caller: caller.name.to_string(),
             project: caller.project.to_string(),
             conversation_id: conversation_id.map(String::from),
-            query: clip(query.trim(), MAX_QUERY_CHARS).into(),
+            query,
             mode: <&str>::from(routed.mode).into(),
             candidates: routed.candidates.iter().map(|found| found.skill.name.clone()).collect(),
             invocation_id: None,

@@ -8,7 +8,7 @@ use super::{
     graph::{Graph, Id, ROOT},
     types::Types,
 };
-use crate::text::MASK;
+use crate::{json, text::MASK};
 
 /// Among the names to mask, it stands for all.
 pub const ANY_NAME: &str = "\0";
@@ -23,7 +23,8 @@ pub fn mask(graph: &Graph, value: &mut Value) -> Vec<String> {
 
 /// With no schema: masks the fields with one of these lower-case names, and text that may be JSON with such a field.
 pub fn mask_by_name(value: &mut Value, names: &BTreeSet<String>) -> Vec<String> {
-    let mentions = |text: &str| names.iter().any(|name| text.contains(name.as_str()));
+    let is_key = |after: &str| after.trim_start_matches(['"', '\'', '\\', ' ']).starts_with(':');
+    let mentions = |text: &str| names.iter().any(|name| text.split(name.as_str()).skip(1).any(is_key));
     let mut found = Vec::new();
     match value {
         Value::String(text) if text.contains('{') && mentions(&text.to_lowercase()) => *value = MASK.into(),
@@ -61,7 +62,8 @@ impl Masker<'_> {
         if holds_sensitive && !self.is_laid_out_as_declared(value, ids) {
             // The skill will see the values inside the text, and may log them.
             if self.inside_text < 2
-                && let Some(mut decoded) = value.as_str().and_then(|text| serde_json::from_str(text).ok())
+                && let Some(mut decoded) =
+                    value.as_str().and_then(|text| json::parse(text.as_bytes(), json::MAX_NESTING).ok())
             {
                 self.inside_text += 1;
                 self.visit(&mut decoded, ids);

@@ -2,10 +2,10 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{
-    Diagnostic, Idempotency, Kind, Level, Severity, Skill,
+    BusinessKey, Diagnostic, Idempotency, Kind, Level, Severity, Skill,
     fields::{self, Fields},
     keys::{self, Key},
 };
@@ -75,10 +75,10 @@ pub fn level(value: &Value) -> Option<Level> {
 }
 
 fn idempotency(fields: &mut Fields, skill: &mut Skill) {
-    let stated = fields.read(Key::Idempotency, "required, optional or {by: [argument, ...]}", |value| {
+    let accepted = "required, optional or {by: [argument, ...]}, which may also have a duration as `for: 24h`";
+    let stated = fields.read(Key::Idempotency, accepted, |value| {
         if let Some(mapping) = value.as_object() {
-            let (_, names) = mapping.iter().find(|(key, _)| mapping.len() == 1 && keys::fold(key) == "by")?;
-            return fields::words(names).filter(|names| !names.is_empty()).map(Idempotency::By);
+            return business_key(mapping).map(Idempotency::By);
         }
         match fields::word(value)?.as_str() {
             "required" => Some(Idempotency::Required),
@@ -89,13 +89,30 @@ fn idempotency(fields: &mut Fields, skill: &mut Skill) {
     let default = if skill.kind == Kind::Write { Idempotency::Required } else { Idempotency::Optional };
     skill.idempotency = stated.unwrap_or(default);
 
-    let (Idempotency::By(names), Some(field)) = (&skill.idempotency, fields.get(Key::Idempotency)) else { return };
+    let (Idempotency::By(BusinessKey { names, .. }), Some(field)) = (&skill.idempotency, fields.get(Key::Idempotency))
+    else {
+        return;
+    };
     // A name that no call carries would give every call the same key.
     if let Some(name) = names.iter().find(|name| !skill.parameters.declares(name)) {
         let message = format!("`idempotency.by` names `{}`, which is not a parameter", clip(name, 80));
         let diagnostic = Diagnostic::error("invalid-value", message).hint("name arguments that `parameters` declares");
         fields.note(field.place(diagnostic, &["by"]));
     }
+}
+
+fn business_key(mapping: &Map<String, Value>) -> Option<BusinessKey> {
+    let (mut names, mut lifetime) = (None, None);
+    for (key, value) in mapping {
+        match keys::fold(key).as_str() {
+            "by" if names.is_none() => names = Some(fields::words(value).filter(|names| !names.is_empty())?),
+            "for" if lifetime.is_none() => {
+                lifetime = Some(parse_duration(&fields::word(value)?).ok().filter(|time| !time.is_zero())?);
+            }
+            _ => return None,
+        }
+    }
+    Some(BusinessKey { names: names?, lifetime })
 }
 
 fn permissions(fields: &mut Fields, skill: &mut Skill) {

@@ -131,6 +131,8 @@ pub struct Links {
     pub revisions: BTreeMap<String, String>,
     /// In lower case: the arguments that reach a step's `x-sensitive` one.
     pub sensitive_names: BTreeSet<String>,
+    /// By a step's alias, in lower case: the fields of its envelope that reach a later step's `x-sensitive` argument.
+    pub sensitive_results: BTreeMap<String, BTreeSet<String>>,
     /// Levels of calls below it.
     pub depth: usize,
 }
@@ -149,7 +151,15 @@ pub enum Kind {
 pub enum Idempotency {
     Optional,
     Required,
-    By(Vec<String>),
+    By(BusinessKey),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct BusinessKey {
+    /// The arguments that identify one write.
+    pub names: Vec<String>,
+    /// How long a write that took effect holds the key. `None` is for good.
+    pub lifetime: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]

@@ -24,6 +24,7 @@ pub struct Approval {
     /// `low`, `medium` or `high`. A high risk needs an approver other than the caller.
     pub risk: String,
     /// What the skill will get, with sensitive values masked.
+    #[serde(deserialize_with = "crate::json::exact::value")]
     pub arguments: Value,
     /// Why the caller says it is calling. A model may have written it.
     pub reason: Option<String>,
@@ -116,7 +117,7 @@ impl Row {
             version: self.version,
             revision: self.revision,
             risk: self.risk,
-            arguments: serde_json::from_str(&self.arguments).map_err(|error| sqlx::Error::Decode(error.into()))?,
+            arguments: super::row::read_value(&self.arguments),
             reason: self.reason,
             caller: self.caller,
             project: self.project,

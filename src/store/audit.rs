@@ -135,7 +135,7 @@ impl Store {
         if record.result_is_digest
             && let Some(whole) = self.attachment(record, WHOLE_RESULT).await?
         {
-            record.result = row::parse(Some(whole))?;
+            record.result = row::read_value(&String::from_utf8_lossy(&whole));
             record.result_is_digest = false;
         }
         Ok(())

@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Attachment, Finding, Key, Record, Result, Store,
+    Attachment, DerivedKey, Finding, Key, Record, Result, Store, TurnKey,
     dialect::Dialect,
     groups::Keyed,
     millis,
@@ -20,9 +20,9 @@ pub struct Claim<'a> {
     /// The record's approval, if it has one. A step's was spent by its pipeline.
     pub spends_approval: bool,
     pub key: Option<&'a Key>,
-    pub business_key: Option<&'a Key>,
+    pub derived_key: Option<&'a DerivedKey>,
     /// The key of the turn that this call is part of.
-    pub turn: Option<&'a Key>,
+    pub turn: Option<&'a TurnKey>,
     /// The skill, if it runs one call at a time.
     pub lock: Option<&'a str>,
     pub possible_write: bool,
@@ -31,6 +31,8 @@ pub struct Claim<'a> {
 
 pub enum Claimed {
     Yes,
+    /// Claimed, as a retry of a write that had no effect. It must be forwarded under this key, as that one was.
+    Retry(String),
     KeyTaken,
     /// The turn's key belongs to other calls.
     OtherTurn,
@@ -41,13 +43,17 @@ pub enum Claimed {
 /// What becomes of a claim's key and approval.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Ending {
-    /// The key replays this outcome until it expires.
+    /// A read succeeded or a write took effect. Each key replays this outcome for its lifetime.
     Kept,
-    /// A write failed and may be tried again: the key that was sent replays that, and the business key is free.
+    /// A write failed for good, with no effect. The keys replay that for no longer than `retention.keys`.
+    Failed,
+    /// The same for a write whose client sends no keys. The key is free, and its next call is a new write.
+    Forgotten,
+    /// A write failed and may be tried again: the key that was sent replays that, and the derived key is free.
     Declined,
     /// The key replays this outcome until someone resolves it.
     InDoubt,
-    /// A read failed, so the key can be used again.
+    /// A read failed or nothing was written, so the key can be used again.
     Freed,
     /// The skill never started, so the key and the approval can be used again.
     Undone,
@@ -65,10 +71,11 @@ pub struct Closing {
     pub(super) id: String,
     pub(super) row: Arc<Encoded>,
     pub(super) attachments: Vec<Attachment>,
-    key_id: Option<String>,
-    business_key_id: Option<String>,
+    pub(super) key_id: Option<String>,
+    pub(super) derived_key_id: Option<String>,
+    pub(super) forwarded_key: Option<String>,
     approval_id: Option<String>,
-    ending: Ending,
+    pub(super) ending: Ending,
 }
 
 impl Closing {
@@ -78,17 +85,11 @@ impl Closing {
             row: Arc::new(Encoded::new(record, &mut attachments)),
             attachments,
             key_id: record.key_id.clone(),
-            business_key_id: record.business_key_id.clone(),
+            derived_key_id: record.derived_key_id.clone(),
+            forwarded_key: record.forwarded_key.clone(),
             approval_id: record.approval.as_ref().map(|approval| approval.id.clone()),
             ending,
         }
-    }
-
-    /// The keys whose call has now ended, each with whether it stays.
-    pub(super) fn keys(&self) -> impl Iterator<Item = (&String, bool)> {
-        let sent = self.key_id.as_ref().map(|id| (id, matches!(self.ending, Ending::Kept | Ending::Declined)));
-        let business = self.business_key_id.as_ref().map(|id| (id, self.ending == Ending::Kept));
-        sent.into_iter().chain(business).filter(|_| self.ending != Ending::InDoubt)
     }
 }
 
@@ -96,19 +97,14 @@ impl Closing {
 macro_rules! close {
     ($store:ident, $pool:ident, $transaction:ident, $closing:ident) => {{
         let written = write_alone!($pool, $transaction, &$closing.id, &$closing.row, $closing.attachments);
-        for (key_id, is_kept) in $closing.keys().filter(|_| written) {
-            let query = if is_kept {
-                let sql = concat!(
-                    "UPDATE idempotency_keys SET expires_at_ms = ",
-                    now_ms!(),
-                    " + $3 WHERE id = $1 AND invocation_id = $2"
-                );
-                sqlx::query(sql).bind(key_id).bind(&$closing.id).bind(millis($store.0.key_lifetime))
-            } else {
-                let sql = "DELETE FROM idempotency_keys WHERE id = $1 AND invocation_id = $2";
-                sqlx::query(sql).bind(key_id).bind(&$closing.id)
-            };
-            query.execute(&mut *$transaction).await?;
+        if written && $closing.ending != Ending::InDoubt {
+            let usual_lifetime = millis($store.0.key_lifetime);
+            if let Some(key_id) = &$closing.key_id {
+                $crate::store::key_endings::end_sent_key!($transaction, $closing, key_id, usual_lifetime);
+            }
+            if let Some(key_id) = &$closing.derived_key_id {
+                $crate::store::key_endings::end_derived_key!($transaction, $closing, key_id, usual_lifetime);
+            }
         }
         written
     }};
@@ -122,7 +118,7 @@ impl Claim<'_> {
         row.set("executed", Cell::Flag(true));
         row.set("attempts", Cell::Integer(1));
         row.set("key_id", Cell::text(self.key.map(|key| &*key.id)));
-        row.set("business_key_id", Cell::text(self.business_key.map(|key| &*key.id)));
+        row.set("business_key_id", Cell::text(self.derived_key.map(|derived| &*derived.key.id)));
         row.set("possible_write", Cell::Flag(self.possible_write));
         row.set(LEASE, Cell::Integer(millis(self.lease)));
         row
@@ -133,8 +129,10 @@ impl Store {
     /// Takes everything or nothing, and commits the `running` record with it.
     pub async fn claim(&self, claim: &Claim<'_>) -> Result<Claimed> {
         let (id, row) = (&claim.record.id, Arc::new(claim.row()));
-        let is_usual =
-            claim.turn.or(claim.business_key).is_none() && claim.lock.is_none() && claim.record.approval.is_none();
+        let is_usual = claim.turn.is_none()
+            && claim.derived_key.is_none()
+            && claim.lock.is_none()
+            && claim.record.approval.is_none();
         if is_usual && self.claim_in_group(Keyed { id: id.clone(), row: row.clone(), key: claim.key.cloned() }).await? {
             return Ok(Claimed::Yes);
         }
@@ -146,35 +144,60 @@ impl Store {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             let claimed = 'claim: {
-                if let Some(turn) = claim.turn {
+                if let Some(TurnKey { key: turn, principal }) = claim.turn {
                     // Binding the turn's key anew would revive what is left of an expired turn.
                     let sql =
                         concat!("DELETE FROM idempotency_keys AS k WHERE turn_id = $1 AND ", key_expired!(now_ms!()));
                     sqlx::query(sql).bind(&turn.id).execute(&mut *transaction).await?;
                     let sql = concat!(
-                        "INSERT INTO idempotency_keys AS k (id, turn_id, fingerprint, expires_at_ms) VALUES ($1, $1, $2, ", now_ms!(), " + $3)
+                        "INSERT INTO idempotency_keys AS k (id, turn_id, fingerprint, principal, expires_at_ms)
+                         VALUES ($1, $1, $2, $4, ",
+                        now_ms!(),
+                        " + $3)
                          ON CONFLICT (id) DO UPDATE
-                         SET fingerprint = excluded.fingerprint, invocation_id = NULL, turn_id = $1, expires_at_ms = excluded.expires_at_ms
-                         WHERE k.fingerprint = excluded.fingerprint OR ", key_expired!(now_ms!())
+                         SET fingerprint = $2, principal = $4, invocation_id = NULL, turn_id = $1,
+                             expires_at_ms = excluded.expires_at_ms
+                         WHERE (k.fingerprint = $2 AND coalesce(k.principal, $4) = $4) OR ",
+                        key_expired!(now_ms!())
                     );
-                    let bind =
-                        sqlx::query(sql).bind(&turn.id).bind(&turn.fingerprint).bind(millis(self.0.key_lifetime));
+                    let bind = sqlx::query(sql).bind(&turn.id).bind(&turn.fingerprint);
+                    let bind = bind.bind(millis(self.0.key_lifetime)).bind(principal);
                     if bind.execute(&mut *transaction).await?.rows_affected() == 0 {
                         break 'claim Claimed::OtherTurn;
                     }
                 }
-                for (key, turn) in [(claim.key, claim.turn), (claim.business_key, None)] {
-                    let Some(key) = key else { continue };
+                if let Some(key) = claim.key {
                     let sql = concat!(
                         "INSERT INTO idempotency_keys AS k (id, fingerprint, invocation_id, turn_id) VALUES ($1, $2, $3, $4)
                          ON CONFLICT (id) DO UPDATE
                          SET fingerprint = $2, invocation_id = $3, turn_id = $4, expires_at_ms = NULL
                          WHERE ", key_expired!(now_ms!())
                     );
-                    let take =
-                        sqlx::query(sql).bind(&key.id).bind(&key.fingerprint).bind(id).bind(turn.map(|turn| &turn.id));
+                    let take = sqlx::query(sql).bind(&key.id).bind(&key.fingerprint).bind(id);
+                    let take = take.bind(claim.turn.map(|turn| &turn.key.id));
                     if take.execute(&mut *transaction).await?.rows_affected() == 0 {
                         break 'claim Claimed::KeyTaken;
+                    }
+                }
+                let mut unspent: Option<String> = None;
+                if let Some(DerivedKey { key, lifetime, replaces }) = claim.derived_key {
+                    let sql = concat!(
+                        "INSERT INTO idempotency_keys AS k (id, fingerprint, invocation_id, lifetime_ms) VALUES ($1, $2, $3, $4)
+                         ON CONFLICT (id) DO UPDATE
+                         SET fingerprint = $2, invocation_id = $3, lifetime_ms = $4, expires_at_ms = NULL, ended_at_ms = NULL,
+                             replaced_id = CASE WHEN k.invocation_id = $5 THEN k.invocation_id END,
+                             replaced_ended_at_ms = CASE WHEN k.invocation_id = $5 THEN k.ended_at_ms END
+                         WHERE k.expires_at_ms IS NOT NULL AND (k.invocation_id = $5 OR k.expires_at_ms <= ", now_ms!(),
+                        " OR k.ended_at_ms + $4 <= ", now_ms!(), ")"
+                    );
+                    let take = sqlx::query(sql).bind(&key.id).bind(&key.fingerprint).bind(id).bind(millis(*lifetime));
+                    let take = take.bind(replaces.as_deref().map(storable));
+                    if take.execute(&mut *transaction).await?.rows_affected() == 0 {
+                        break 'claim Claimed::KeyTaken;
+                    }
+                    if claim.record.forwarded_key.as_ref() != Some(&key.id) {
+                        let sql = "SELECT forwarded_key FROM unspent_forwarded_keys WHERE key_id = $1";
+                        unspent = sqlx::query_scalar(sql).bind(&key.id).fetch_optional(&mut *transaction).await?;
                     }
                 }
                 if let Some(skill) = claim.lock {
@@ -198,10 +221,21 @@ impl Store {
                     }
                 }
                 write_alone!(pool, transaction, id, row, [] as [Attachment; 0]);
-                return transaction.commit().await.map(|()| Claimed::Yes);
+                if let Some(forwarded_key) = &unspent {
+                    let sql = "UPDATE invocations SET forwarded_key = $2 WHERE id = $1";
+                    sqlx::query(sql).bind(id).bind(forwarded_key).execute(&mut *transaction).await?;
+                }
+                return transaction.commit().await.map(|()| unspent.map_or(Claimed::Yes, Claimed::Retry));
             };
             transaction.rollback().await.map(|()| claimed)
         })
+    }
+
+    /// The keys of the writes that were unsettled when forwarded keys became opaque. Nothing adds to them.
+    pub async fn plainly_forwarded_keys(&self) -> Result<Vec<Key>> {
+        let sql = "SELECT key_id, fingerprint FROM plainly_forwarded_keys";
+        let keys: Vec<(String, String)> = with_pool!(self, read, |pool| sqlx::query_as(sql).fetch_all(pool).await)?;
+        Ok(keys.into_iter().map(|(id, fingerprint)| Key { id, fingerprint }).collect())
     }
 
     /// Whether a skill's lock is held. If so, its holder learns that it is wanted.
@@ -218,8 +252,11 @@ impl Store {
 
     /// Records the outcome and ends the claim, also when its lease has ended already. `key` and `lock` are the claim's.
     pub async fn finish(&self, closing: &Closing, key: Option<&Key>, lock: Option<&str>) -> Result<Finished> {
-        let Closing { id, row, attachments, business_key_id, ending, .. } = closing;
-        let is_usual = *ending == Ending::Kept && business_key_id.is_none() && lock.is_none() && attachments.is_empty();
+        let Closing { id, row, attachments, derived_key_id, ending, .. } = closing;
+        let is_usual = matches!(ending, Ending::Kept | Ending::Failed)
+            && derived_key_id.is_none()
+            && lock.is_none()
+            && attachments.is_empty();
         if is_usual && self.finish_in_group(Keyed { id: id.clone(), row: row.clone(), key: key.cloned() }).await? {
             return Ok(Finished { recorded: true, lock_wanted: false });
         }

@@ -10,10 +10,13 @@ use super::{
 
 /// Columns that are known when a call starts.
 const FIXED: &str = "id, started_at, skill, version, revision, caller, project, on_behalf_of, conversation_id, \
-                     parent_id, request_id, replica, idempotency_key, reason, replay_of, key_id, business_key_id";
+                     parent_id, request_id, replica, idempotency_key, forwarded_key, reason, replay_of, key_id, business_key_id";
 
 /// Columns that a later write of the same record replaces.
-const OUTCOME: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, extra, error, approval, resolution, logs";
+const OUTCOME: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, extra, error, approval, resolution, logs";
+
+/// Columns that can hold a sensitive value.
+const CONTENT: &str = "arguments, normalized, reason, result, result_is_digest, result_is_masked, extra, error, logs";
 
 /// What becomes of a record that is there already.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,6 +25,8 @@ pub enum Existing {
     Refused,
     /// It gets the new outcome, unless it was resolved.
     Updated,
+    /// It gets the new content, unless its outcome has changed since it was read.
+    Redacted,
 }
 
 /// Builds a statement that ends in a `WHERE` clause and what follows that, and takes a further condition for it.
@@ -94,7 +99,7 @@ impl Dialect for PgPool {
         push_insert(query, columns(), clock!(Postgres));
         query.push("jsonb_populate_recordset(NULL::invocations, ");
         query.push_bind(serde_json::to_string(rows).expect("a row is JSON")).push("::jsonb)");
-        push_update(query, OUTCOME.split(", ").chain(["result_exact"]), existing);
+        push_update(query, &EXACT, existing);
     }
 
     /// As one statement, since a round trip costs as much as ten rows.
@@ -116,7 +121,7 @@ impl Dialect for PgPool {
 
     fn select_records(&self) -> QueryBuilder<Postgres> {
         QueryBuilder::new(format!(
-            "SELECT {FIXED}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest, logs,
+            "SELECT {FIXED}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest, result_is_masked, logs,
                     arguments_exact AS arguments, result_exact AS result,
                     repairs::text, normalized::text, extra::text, error::text, approval::text, resolution::text
              FROM invocations WHERE "
@@ -177,7 +182,7 @@ impl Dialect for SqlitePool {
         let unbound = format!("), (?{}", ",?".repeat(rows[0].cells.len() - 1));
         query.push(unbound.repeat(rows.len().next_power_of_two() - rows.len())).push(")) ");
         push_insert(query, columns(), clock!(Sqlite));
-        push_update(query.push("sent WHERE id IS NOT NULL"), OUTCOME.split(", "), existing);
+        push_update(query.push("sent WHERE id IS NOT NULL"), &[], existing);
     }
 
     async fn write_with_keys(
@@ -223,15 +228,19 @@ fn push_insert<'a, D: sqlx::Database>(
     query.push(" FROM ");
 }
 
-fn push_update<'a, D: sqlx::Database>(
-    query: &mut QueryBuilder<D>,
-    columns: impl Iterator<Item = &'a str>,
-    existing: Existing,
-) {
-    if existing == Existing::Updated {
-        push_list(query.push(" ON CONFLICT (id) DO UPDATE SET "), columns.map(|it| format!("{it} = excluded.{it}")));
-        query.push(" WHERE invocations.resolution IS NULL");
-    }
+/// `copies` pairs columns with those that hold a second form of them.
+fn push_update<D: sqlx::Database>(query: &mut QueryBuilder<D>, copies: &[(&str, &str)], existing: Existing) {
+    let (columns, condition) = match existing {
+        Existing::Refused => return,
+        Existing::Updated => (OUTCOME, "invocations.resolution IS NULL"),
+        Existing::Redacted => {
+            (CONTENT, "invocations.status = excluded.status AND invocations.in_doubt = excluded.in_doubt")
+        }
+    };
+    let copies = copies.iter().filter(|(column, _)| columns.split(", ").any(|it| it == *column));
+    let columns = columns.split(", ").chain(copies.map(|(_, copy)| *copy));
+    push_list(query.push(" ON CONFLICT (id) DO UPDATE SET "), columns.map(|it| format!("{it} = excluded.{it}")));
+    query.push(" WHERE ").push(condition);
 }
 
 fn push_list<D: sqlx::Database>(query: &mut QueryBuilder<D>, items: impl Iterator<Item = impl std::fmt::Display>) {

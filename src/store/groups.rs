@@ -6,6 +6,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use serde_json::{Value, json};
@@ -90,7 +91,10 @@ impl Store {
             // A subquery with a limit, so that each key is one look into the index.
             let mut query = QueryBuilder::new(concat!(
                 "WITH looks AS MATERIALIZED (SELECT value ->> 0 AS id,
-                   (SELECT fingerprint || ' ' || coalesce(invocation_id, '') FROM idempotency_keys k
+                   (SELECT fingerprint || ' ' || coalesce(invocation_id, '') || ' ' || coalesce(principal, '') || ' '
+                      || CASE WHEN expires_at_ms IS NULL OR ended_at_ms IS NULL THEN '' ELSE CAST(",
+                now_ms!(),
+                " - ended_at_ms AS text) END FROM idempotency_keys k
                     WHERE k.id = value ->> 0 AND NOT ",
                 key_expired!(now_ms!()),
                 " LIMIT 1) AS holder FROM "
@@ -98,14 +102,15 @@ impl Store {
             pool.push_table(&mut query, &ids.iter().map(|id| vec![id.as_str()]).collect());
             query.push(") SELECT id, holder FROM looks WHERE holder IS NOT NULL").build_query_as().fetch_all(pool).await
         })?;
-        let holder = |(id, holder): (String, String)| {
-            let (fingerprint, call) = holder.split_once(' ')?;
-            Some((
-                id,
-                KeyRow { fingerprint: fingerprint.into(), invocation_id: (!call.is_empty()).then(|| call.into()) },
-            ))
+        let decode = |(id, holder): (String, String)| {
+            let mut fields = holder.split(' ').map(|field| (!field.is_empty()).then(|| field.to_owned()));
+            let mut next = || fields.next().flatten();
+            let (fingerprint, invocation_id, principal) = (next().unwrap_or_default(), next(), next());
+            // After the clock was set back, the age is negative.
+            let ended_ago = next().map(|millis| Duration::from_millis(millis.parse().unwrap_or_default()));
+            (id, KeyRow { fingerprint, invocation_id, principal, ended_ago })
         };
-        Ok(Arc::new(found.into_iter().filter_map(holder).collect()))
+        Ok(Arc::new(found.into_iter().map(decode).collect()))
     }
 
     /// A record that exists fails the group, so a claim that arrives after its own ending takes nothing.

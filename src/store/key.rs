@@ -1,4 +1,9 @@
-//! An idempotency key, as it is sent and as it is stored.
+//! Idempotency keys, as calls claim them and as they are stored.
+
+use std::time::Duration;
+
+/// The lifetime of a key that never expires. It is about 30,000 years, so that sums of times cannot overflow.
+pub const FOR_GOOD: Duration = Duration::from_millis(1_000_000_000_000_000);
 
 /// A key in its scope, and what was sent under it. Both are HMACs.
 #[derive(Debug, Clone)]
@@ -7,9 +12,37 @@ pub struct Key {
     pub fingerprint: String,
 }
 
+/// The key that binds all the calls of a turn.
+pub struct TurnKey {
+    pub key: Key,
+    /// An HMAC of the project and the end user, the only ones who may post the turn again.
+    pub principal: String,
+}
+
+/// A key that comes from a call's arguments: a business key, or the key of a write whose client can send none.
+pub struct DerivedKey {
+    pub key: Key,
+    /// How long a call that took effect holds it.
+    pub lifetime: Duration,
+    /// The call that this one repeats on purpose. If that call holds the key and has ended, this one takes it over.
+    pub replaces: Option<String>,
+}
+
 #[derive(Clone)]
 pub struct KeyRow {
+    /// Empty for a business key that a migration restored from its record.
     pub fingerprint: String,
     /// The call that holds the key. A turn's own key has none.
     pub invocation_id: Option<String>,
+    /// Set for a turn's own key.
+    pub principal: Option<String>,
+    /// Set for a derived key whose call has ended and is not in doubt.
+    pub ended_ago: Option<Duration>,
+}
+
+impl DerivedKey {
+    /// Whether a claim would take the key from its holder.
+    pub fn can_take(&self, row: &KeyRow) -> bool {
+        row.ended_ago.is_some_and(|ago| ago >= self.lifetime || row.invocation_id == self.replaces)
+    }
 }

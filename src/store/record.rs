@@ -18,7 +18,7 @@ pub const SUCCESS: &str = "success";
 pub(super) const IS_DRY_RUN: &str = "(status = 'success' AND NOT executed AND NOT cached AND replay_of IS NULL)";
 
 /// One call, as the audit log holds it.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Default, Serialize, ToSchema)]
 pub struct Record {
     pub id: String,
     pub started_at: DateTime<Utc>,
@@ -35,6 +35,8 @@ pub struct Record {
     pub request_id: Option<String>,
     pub replica: String,
     pub idempotency_key: Option<String>,
+    /// The opaque key that the skill got to pass on. Its upstream knows the write by this one.
+    pub forwarded_key: Option<String>,
     pub reason: Option<String>,
     /// `running`, `success` or an error code.
     pub status: String,
@@ -61,11 +63,14 @@ pub struct Record {
     pub approval: Option<Decision>,
     pub resolution: Option<Resolution>,
     pub logs: Option<String>,
+    /// Whether a sensitive value was taken out of `result`, so that a replay is not what the skill returned.
+    #[serde(skip)]
+    pub result_is_masked: bool,
     /// The keys that this call claimed: the one that was sent, and the one from its arguments.
     #[serde(skip)]
     pub key_id: Option<String>,
     #[serde(skip)]
-    pub business_key_id: Option<String>,
+    pub derived_key_id: Option<String>,
 }
 
 /// Who decided an approval, and when.

@@ -1,21 +1,39 @@
 //! Deletes what has expired, in small batches with pauses, so that calls never wait long for the database.
 
-use std::time::Duration;
-
 use chrono::Utc;
 
-use super::{Result, Store, record::first_id_at};
+use super::{Result, Store, millis, record::first_id_at};
 use crate::config::Retention;
 
 const ROWS: i64 = 500;
 /// An attachment can be many megabytes.
 const ATTACHMENTS: i64 = 8;
 
-/// What a key can still replay stays, whatever its age.
+/// What a key can replay stays for `retention.keys`, given as `$3`, whatever its age. A derived key can last far longer,
+/// and then outlives its record.
 macro_rules! unkeyed {
-    () => {
-        "NOT EXISTS (SELECT 1 FROM idempotency_keys k WHERE k.id IN (i.key_id, i.business_key_id) AND k.invocation_id = i.id)"
+    ($now:expr) => {
+        concat!(
+            "NOT EXISTS (SELECT 1 FROM idempotency_keys k WHERE k.id IN (i.key_id, i.business_key_id)
+               AND k.invocation_id = i.id AND (k.ended_at_ms IS NULL OR k.ended_at_ms + $3 > ",
+            $now,
+            "))"
+        )
     };
+}
+
+/// Deletes in batches. The statement gets the first id that is young enough as `$1`, and the batch's size as `$2`.
+macro_rules! delete_older {
+    ($store:ident, $age:expr, $batch:expr, $sql:expr $(, $more:expr)?) => {{
+        let bound = first_id_at(Utc::now() - $age);
+        in_batches($batch, || async {
+            with_pool!($store, write, |pool| {
+                let query = sqlx::query($sql).bind(&bound).bind($batch)$(.bind($more))?;
+                Ok(query.execute(pool).await?.rows_affected())
+            })
+        })
+        .await?
+    }};
 }
 
 impl Store {
@@ -35,43 +53,56 @@ impl Store {
         })
         .await?;
 
-        let sql = concat!(
-            "DELETE FROM attachments WHERE (invocation_id, name) IN
-             (SELECT a.invocation_id, a.name FROM attachments a JOIN invocations i ON i.id = a.invocation_id
-              WHERE a.invocation_id < $1 AND ",
-            unkeyed!(),
-            " LIMIT $2)"
-        );
-        let results = retention.records.map_or(retention.results, |records| records.min(retention.results));
-        self.delete_older(sql, results, ATTACHMENTS).await?;
+        in_batches(ROWS, || async {
+            with_pool!(self, write, |pool| {
+                let sql = concat!(
+                    "DELETE FROM unspent_forwarded_keys WHERE expires_at_ms <= ",
+                    now_ms!(),
+                    " AND key_id IN (SELECT key_id FROM unspent_forwarded_keys WHERE expires_at_ms <= ",
+                    now_ms!(),
+                    " LIMIT $1)"
+                );
+                Ok(sqlx::query(sql).bind(ROWS).execute(pool).await?.rows_affected())
+            })
+        })
+        .await?;
+
+        let keys = millis(retention.keys);
+        macro_rules! attachments {
+            ($condition:literal) => {
+                concat!(
+                    "DELETE FROM attachments WHERE (invocation_id, name) IN
+                     (SELECT a.invocation_id, a.name FROM attachments a JOIN invocations i ON i.id = a.invocation_id
+                      WHERE a.invocation_id < $1 AND ",
+                    $condition,
+                    " AND ",
+                    unkeyed!(now_ms!()),
+                    " LIMIT $2)"
+                )
+            };
+        }
+        delete_older!(self, retention.results, ATTACHMENTS, attachments!("a.expires"), keys);
 
         let sql = "DELETE FROM questions WHERE id IN (SELECT id FROM questions WHERE id < $1 ORDER BY id LIMIT $2)";
-        self.delete_older(sql, retention.records.map_or(retention.questions, |it| it.min(retention.questions)), ROWS)
-            .await?;
+        delete_older!(self, retention.records.map_or(retention.questions, |it| it.min(retention.questions)), ROWS, sql);
         if let Some(records) = retention.records {
-            let sql = concat!(
-                "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i
-                 WHERE id < $1 AND status <> 'running' AND NOT in_doubt AND ",
-                unkeyed!(),
-                " ORDER BY id LIMIT $2)"
+            // Before their records, which would take hundreds of them along in one statement.
+            delete_older!(self, records, ATTACHMENTS, attachments!("NOT i.in_doubt"), keys);
+            delete_older!(
+                self,
+                records,
+                ROWS,
+                concat!(
+                    "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i
+                     WHERE id < $1 AND status <> 'running' AND NOT in_doubt AND ",
+                    unkeyed!(now_ms!()),
+                    " ORDER BY id LIMIT $2)"
+                ),
+                keys
             );
-            self.delete_older(sql, records, ROWS).await?;
             in_batches(ROWS, || self.purge_approvals(records, ROWS as _)).await?;
         }
         Ok(())
-    }
-
-    async fn delete_older(&self, sql: &'static str, age: Duration, batch: i64) -> Result<()> {
-        let bound = first_id_at(Utc::now() - age);
-        in_batches(batch, || async {
-            with_pool!(self, write, |pool| Ok(sqlx::query(sql)
-                .bind(&bound)
-                .bind(batch)
-                .execute(pool)
-                .await?
-                .rows_affected()))
-        })
-        .await
     }
 }
 

@@ -4,16 +4,22 @@ use std::borrow::Cow;
 
 use chrono::{DateTime, SecondsFormat, Utc};
 use serde::{Serialize, Serializer, de::DeserializeOwned, ser::SerializeMap};
-use serde_json::{Value, value::RawValue};
+use serde_json::{Map, Value, value::RawValue};
 
 use super::{Record, storable};
-use crate::result;
+use crate::{
+    envelope::{Code, Failure},
+    json, result,
+};
 
 /// A longer result becomes an attachment, which keeps searches fast and can expire before its record.
 const INLINE_RESULT_BYTES: usize = 64 * 1024;
 
 /// The attachment that holds a large result. No file has this name.
 pub const WHOLE_RESULT: &str = "";
+
+/// The field that holds the text of a damaged column, where an object is expected.
+const UNREADABLE: &str = "unreadable";
 
 /// It is encoded as a length, and the database adds its own clock.
 pub const LEASE: &str = "lease_ends_ms";
@@ -95,6 +101,7 @@ impl Encoded {
             ("request_id", Cell::text(record.request_id.as_deref())),
             ("replica", Cell::text(Some(&record.replica))),
             ("idempotency_key", Cell::text(record.idempotency_key.as_deref())),
+            ("forwarded_key", Cell::text(record.forwarded_key.as_deref())),
             ("reason", Cell::text(record.reason.as_deref())),
             ("status", Cell::text(Some(&record.status))),
             ("executed", Cell::Flag(record.executed)),
@@ -108,13 +115,14 @@ impl Encoded {
             ("normalized", Cell::value(&record.normalized)),
             ("result", result),
             ("result_is_digest", Cell::Flag(is_large || record.result_is_digest)),
+            ("result_is_masked", Cell::Flag(record.result_is_masked)),
             ("extra", Cell::json(record.extra.as_ref())),
             ("error", Cell::json(record.error.as_ref())),
             ("approval", Cell::json(record.approval.as_ref())),
             ("resolution", Cell::json(record.resolution.as_ref())),
             ("logs", Cell::text(record.logs.as_deref())),
             ("key_id", Cell::text(record.key_id.as_deref())),
-            ("business_key_id", Cell::text(record.business_key_id.as_deref())),
+            ("business_key_id", Cell::text(record.derived_key_id.as_deref())),
             ("possible_write", Cell::Null),
             (LEASE, Cell::Null),
         ];
@@ -168,7 +176,7 @@ fn searchable(json: &RawValue) -> Cow<'_, RawValue> {
     if !json.get().contains("\\u0000") && !may_overflow(json.get()) {
         return Cow::Borrowed(json);
     }
-    Cow::Owned(raw(&mend(serde_json::from_str(json.get()).unwrap_or_default())))
+    Cow::Owned(raw(&mend(read_value(json.get()))))
 }
 
 /// Whether the text has a thousand digits in a row, or an exponent of three, which `jsonb` would write out in full.
@@ -199,6 +207,7 @@ pub struct Row {
     request_id: Option<String>,
     replica: String,
     idempotency_key: Option<String>,
+    forwarded_key: Option<String>,
     reason: Option<String>,
     status: String,
     executed: bool,
@@ -212,6 +221,7 @@ pub struct Row {
     normalized: Option<String>,
     result: Option<String>,
     result_is_digest: bool,
+    result_is_masked: bool,
     extra: Option<String>,
     error: Option<String>,
     approval: Option<String>,
@@ -230,6 +240,7 @@ impl Row {
     }
 
     pub fn decode(self) -> sqlx::Result<Record> {
+        let value = |column: Option<String>| column.as_deref().map(read_value).unwrap_or_default();
         Ok(Record {
             id: self.id,
             started_at: self.started_at,
@@ -244,6 +255,7 @@ impl Row {
             request_id: self.request_id,
             replica: self.replica,
             idempotency_key: self.idempotency_key,
+            forwarded_key: self.forwarded_key,
             reason: self.reason,
             status: self.status,
             executed: self.executed,
@@ -252,22 +264,42 @@ impl Row {
             replay_of: self.replay_of,
             attempts: self.attempts.try_into().unwrap_or(u32::MAX),
             duration_ms: self.duration_ms,
-            arguments: parse(self.arguments)?,
-            repairs: parse(self.repairs)?,
-            normalized: parse(self.normalized)?,
-            result: parse(self.result)?,
+            arguments: value(self.arguments),
+            repairs: parse(self.repairs).unwrap_or_default(),
+            normalized: value(self.normalized),
+            result: value(self.result),
             result_is_digest: self.result_is_digest,
-            extra: parse(self.extra)?,
-            error: parse(self.error)?,
-            approval: parse(self.approval)?,
-            resolution: parse(self.resolution)?,
+            result_is_masked: self.result_is_masked,
+            extra: self.extra.as_deref().map(read_extra),
+            error: self.error.as_deref().map(read_failure),
+            approval: parse(self.approval).unwrap_or_default(),
+            resolution: parse(self.resolution).unwrap_or_default(),
             logs: self.logs,
             key_id: self.key_id,
-            business_key_id: self.business_key_id,
+            derived_key_id: self.business_key_id,
         })
     }
 }
 
+/// JSON that cannot be read is given as its text, so that one damaged row fails no page and loses nothing.
+pub fn read_value(stored: &str) -> Value {
+    json::parse(stored.as_bytes(), json::MAX_NESTING).unwrap_or_else(|_| stored.into())
+}
+
+fn read_extra(stored: &str) -> Map<String, Value> {
+    match read_value(stored) {
+        Value::Object(fields) => fields,
+        other => Map::from_iter([(UNREADABLE.into(), other)]),
+    }
+}
+
+fn read_failure(stored: &str) -> Failure {
+    json::parse_into(stored.as_bytes(), json::MAX_NESTING).unwrap_or_else(|_| {
+        Failure::new(Code::InternalError, "The stored error cannot be read.").with(UNREADABLE, stored)
+    })
+}
+
+/// For columns that hold only the gateway's own types.
 pub fn parse<T: DeserializeOwned + Default>(json: Option<impl AsRef<[u8]>>) -> sqlx::Result<T> {
     let parsed = json.map_or_else(|| Ok(T::default()), |json| serde_json::from_slice(json.as_ref()));
     parsed.map_err(|error| sqlx::Error::Decode(error.into()))

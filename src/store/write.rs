@@ -11,8 +11,10 @@ macro_rules! write_alone {
         $pool.push_records(&mut query, &[$row], $crate::store::dialect::Existing::Updated);
         let written = query.build().execute(&mut *$transaction).await?.rows_affected() == 1;
         for $crate::store::Attachment { name, content } in $attachments.iter().filter(|_| written) {
-            let sql =
-                "INSERT INTO attachments (invocation_id, name, content) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
+            // What a possible write produced cannot be computed again, so it stays as long as its record.
+            let sql = "INSERT INTO attachments (invocation_id, name, content, expires)
+                       SELECT id, $2, $3, NOT coalesce(possible_write, FALSE) FROM invocations WHERE id = $1
+                       ON CONFLICT DO NOTHING";
             let insert = sqlx::query(sql).bind($id).bind($crate::store::storable(name)).bind(content);
             insert.execute(&mut *$transaction).await?;
         }

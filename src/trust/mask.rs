@@ -34,6 +34,7 @@ pub struct Mask {
     values: HashSet<String>,
     longest: Vec<String>,
     others: Option<AhoCorasick>,
+    spared: HashSet<String>,
 }
 
 impl Mask {
@@ -52,7 +53,12 @@ impl Mask {
                 longest.truncate(SEARCHED_SINGLY);
             }
         }
-        Self { values, longest, others }
+        Self { values, longest, others, spared: HashSet::new() }
+    }
+
+    /// Leaves these whole texts as they are, although a value is inside them.
+    pub fn sparing(self, texts: impl IntoIterator<Item = String>) -> Self {
+        Self { spared: texts.into_iter().collect(), ..self }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -62,7 +68,9 @@ impl Mask {
     pub fn text(&self, text: &mut String) {
         if self.values.contains(text) {
             *text = MASK.into();
-        } else if let Cow::Owned(masked) = self.within(text) {
+        } else if let Cow::Owned(masked) = self.within(text)
+            && !self.spared.contains(text)
+        {
             *text = masked;
         }
     }

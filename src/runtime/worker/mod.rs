@@ -359,12 +359,12 @@ fn nested(line: &[u8], attempt: &Attempt, limits: &Limits) -> Option<(u64, BoxFu
     #[derive(Deserialize)]
     struct Nested {
         skill: String,
-        #[serde(default)]
+        #[serde(default, deserialize_with = "crate::json::exact::value")]
         arguments: Value,
     }
     let (id, call) = str::from_utf8(line.strip_prefix(NESTED)?).ok()?.split_once(' ')?;
     let id = id.parse().ok()?;
-    Some(match crate::json::parse(call.as_bytes(), limits.nesting) {
+    Some(match crate::json::parse_into(call.as_bytes(), limits.nesting) {
         Ok(Nested { skill, arguments }) => (id, (attempt.context.call)(skill, arguments)),
         Err(error) => {
             let message = format!("`context.call` takes a skill's name and its arguments: {error}.");

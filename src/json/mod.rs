@@ -1,5 +1,7 @@
 //! Reading untrusted JSON within the nesting limit, and small operations on its values.
 
+pub mod exact;
+
 use std::{borrow::Cow, sync::LazyLock};
 
 use regex::bytes::{Captures, Regex};
@@ -14,7 +16,16 @@ pub enum Error {
     Invalid(#[from] serde_json::Error),
 }
 
-pub fn parse<T: DeserializeOwned>(bytes: &[u8], max_nesting: usize) -> Result<T, Error> {
+/// For JSON that the gateway wrote, whose parts passed `limits.nesting` when they came in. It leaves room to wrap the
+/// value and stay within the 128 levels that serde_json reads.
+pub const MAX_NESTING: usize = 120;
+
+pub fn parse(bytes: &[u8], max_nesting: usize) -> Result<Value, Error> {
+    parse_into(bytes, max_nesting).map(|exact::Exact(value)| value)
+}
+
+/// Fields of `T` that hold any JSON must be deserialized with [`exact`].
+pub fn parse_into<T: DeserializeOwned>(bytes: &[u8], max_nesting: usize) -> Result<T, Error> {
     if nests_deeper_than(bytes, max_nesting) {
         return Err(Error::TooDeep(max_nesting));
     }
@@ -81,7 +92,7 @@ mod tests {
 
     #[test]
     fn counts_levels_but_not_brackets_in_strings() {
-        assert!(parse::<Value>(br#"[{"a": "\"[[[[\\"}, []]"#, 2).is_ok());
-        assert!(matches!(parse::<Value>(br#"["\\", [[]]]"#, 2), Err(Error::TooDeep(2))));
+        assert!(parse(br#"[{"a": "\"[[[[\\"}, []]"#, 2).is_ok());
+        assert!(matches!(parse(br#"["\\", [[]]]"#, 2), Err(Error::TooDeep(2))));
     }
 }

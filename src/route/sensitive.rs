@@ -1,0 +1,36 @@
+//! Remembers a conversation's sensitive values for a while, since agents route the same request again after each call.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use moka::sync::Cache;
+
+use crate::trust::Caller;
+
+const REMEMBERED_FOR: Duration = Duration::from_hours(1);
+const VALUES_PER_CONVERSATION: usize = 32;
+const MAX_BYTES: u64 = 8 << 20;
+/// What an entry costs beside its values.
+const OVERHEAD_BYTES: usize = 400;
+
+/// By caller and conversation, newest first. They are only ever in this replica's memory.
+pub struct RecentSensitive(Cache<(Arc<str>, Option<String>), Vec<String>>);
+
+impl RecentSensitive {
+    pub fn new() -> Self {
+        let weigh = |_: &_, values: &Vec<String>| {
+            u32::try_from(values.iter().map(String::len).sum::<usize>() + OVERHEAD_BYTES).unwrap_or(u32::MAX)
+        };
+        Self(Cache::builder().max_capacity(MAX_BYTES).weigher(weigh).time_to_live(REMEMBERED_FOR).build())
+    }
+
+    pub fn remember(&self, caller: &Caller, conversation_id: Option<&str>, values: &BTreeSet<String>) {
+        self.0.entry((caller.name.clone(), conversation_id.map(String::from))).and_upsert_with(|known| {
+            let older = known.into_iter().flat_map(|known| known.into_value()).filter(|value| !values.contains(value));
+            values.iter().cloned().chain(older).take(VALUES_PER_CONVERSATION).collect()
+        });
+    }
+
+    pub fn of(&self, caller: &Caller, conversation_id: Option<&str>) -> Vec<String> {
+        self.0.get(&(caller.name.clone(), conversation_id.map(String::from))).unwrap_or_default()
+    }
+}

@@ -1,0 +1,85 @@
+//! Takes a value out of what is stored already, once a later call has shown that it is sensitive.
+
+use serde_json::Value;
+use sqlx::QueryBuilder;
+
+use super::{
+    Record, Result, Store,
+    dialect::{Dialect, Existing},
+    row::{self, Encoded, WHOLE_RESULT},
+    storable,
+};
+
+impl Store {
+    /// Lets `mask` change a record's arguments, reason and outcome. It returns whether it changed anything.
+    pub async fn redact_record(&self, id: &str, mask: &(dyn Fn(&mut Record) -> bool + Sync)) -> Result<()> {
+        while let Some(mut record) = self.find(id).await? {
+            self.restore_result(&mut record).await?;
+            if !mask(&mut record) {
+                break;
+            }
+            let mut attachments = Vec::new();
+            let row = Encoded::new(&record, &mut attachments);
+            let is_written = with_pool!(self, write, |pool| {
+                let (mut transaction, mut query) = (pool.transaction().await?, QueryBuilder::new(""));
+                pool.push_records(&mut query, &[&row], Existing::Redacted);
+                let is_written = query.build().execute(&mut *transaction).await?.rows_affected() == 1;
+                if is_written {
+                    // A result that masking has made small is in the record now, and leaves an empty attachment.
+                    let whole = attachments.first().map_or(&[][..], |whole| &whole.content);
+                    let sql = "UPDATE attachments SET content = $3 WHERE invocation_id = $1 AND name = $2";
+                    sqlx::query(sql).bind(id).bind(WHOLE_RESULT).bind(whole).execute(&mut *transaction).await?;
+                }
+                transaction.commit().await.map(|()| is_written)
+            })?;
+            if is_written {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for the arguments and the reason of an approval.
+    pub async fn redact_approval(&self, id: &str, mask: &(dyn Fn(&mut Value) + Sync)) -> Result<()> {
+        with_pool!(self, write, |pool| {
+            let find = sqlx::query_as("SELECT arguments, reason FROM approvals WHERE id = $1").bind(id);
+            let Some((arguments, reason)): Option<(String, Option<String>)> = find.fetch_optional(pool).await? else {
+                return Ok(());
+            };
+            let (mut arguments, mut reason) = (row::read_value(&arguments), Value::from(reason));
+            [&mut arguments, &mut reason].into_iter().for_each(mask);
+            let update = sqlx::query("UPDATE approvals SET arguments = $2, reason = $3 WHERE id = $1").bind(id);
+            update.bind(arguments.to_string()).bind(reason.as_str()).execute(pool).await.map(drop)
+        })
+    }
+
+    /// The same for a caller's latest questions, and for those of one of its conversations. True if any has changed.
+    pub async fn redact_questions(
+        &self,
+        caller: &str,
+        conversation_id: Option<&str>,
+        mask: &(dyn Fn(&mut String) + Sync),
+    ) -> Result<bool> {
+        self.flush_questions().await;
+        // The inner limits bound the work, however many questions other callers have asked.
+        let sql =
+            "SELECT id, query FROM (SELECT * FROM questions WHERE conversation_id = $2 ORDER BY id DESC LIMIT 100) own
+                   WHERE caller = $1
+                   UNION
+                   SELECT id, query FROM (SELECT * FROM questions ORDER BY id DESC LIMIT 200) latest WHERE caller = $1";
+        let questions: Vec<(String, String)> = with_pool!(self, lookup, |pool| {
+            sqlx::query_as(sql).bind(storable(caller)).bind(conversation_id.map(storable)).fetch_all(pool).await
+        })?;
+        let mut has_changed = false;
+        for (id, query) in questions {
+            let mut masked = query.clone();
+            mask(&mut masked);
+            if masked != query {
+                let sql = "UPDATE questions SET query = $2 WHERE id = $1";
+                with_pool!(self, write, |pool| sqlx::query(sql).bind(&id).bind(&masked).execute(pool).await.map(drop))?;
+                has_changed = true;
+            }
+        }
+        Ok(has_changed)
+    }
+}
