@@ -2,13 +2,14 @@
 
 use axum::{Json, body::Body, extract::State, http::HeaderMap};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{App, Reply, request};
 use crate::{
     envelope::Failure,
     gateway::Gateway,
+    json::exact::Exact,
     provider::Provider,
     route::{Mode, NOTHING_FITS, Routed, Rules, intent},
     skill::Level,
@@ -59,11 +60,11 @@ pub struct Answer {
     message: Option<&'static str>,
     /// The candidates, ready to pass to the provider's SDK.
     #[schema(value_type = Vec<Value>)]
-    tools: Box<RawValue>,
+    tools: Value,
     /// Candidates that the provider's format cannot hold.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Vec<Omitted>>)]
-    omitted: Option<Box<RawValue>>,
+    omitted: Option<Value>,
     /// The JSON Schema of `{skill, reason, arguments}`, which `/invoke` takes as it is. Null with `unknown`.
     intent_schema: Option<Value>,
 }
@@ -83,12 +84,6 @@ pub struct Candidate {
     score: f64,
     /// Why it matched.
     reason: String,
-}
-
-#[derive(Deserialize)]
-struct Listed {
-    tools: Box<RawValue>,
-    omitted: Option<Box<RawValue>>,
 }
 
 /// Pick the skills that fit a request
@@ -122,7 +117,7 @@ impl Request {
         let (list, routed) = gateway.tools.list(caller, provider, strict, &selection).await?;
         let routed = routed.expect("a query is routed");
         note(&routed);
-        let Listed { tools, omitted } = serde_json::from_slice(&list.body).expect("a tool list is JSON");
+        let Exact(mut listed) = serde_json::from_slice(&list.body).expect("a tool list is JSON");
         let is_match = !routed.candidates.is_empty();
         let shown = |score: f32| (f64::from(score) * 1e4).round() / 1e4;
         Ok(Answer {
@@ -139,8 +134,8 @@ impl Request {
             score: shown(routed.score),
             threshold: shown(routed.threshold),
             message: (!is_match).then_some(NOTHING_FITS),
-            tools,
-            omitted,
+            tools: listed["tools"].take(),
+            omitted: listed.get_mut("omitted").map(Value::take),
         })
     }
 }

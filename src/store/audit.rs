@@ -115,8 +115,8 @@ impl Store {
                 if records.len() == limit || bytes > PAGE_BYTES {
                     return Ok((records, true));
                 }
-                bytes += row.weight();
-                records.push(row.decode()?);
+                bytes += row.weight;
+                records.push(row.record);
             }
             Ok((records, false))
         })
@@ -126,7 +126,7 @@ impl Store {
         with_pool!(self, lookup, |pool| {
             let mut query = pool.select_records();
             query.push("id = ").push_bind(storable(id));
-            query.build_query_as::<Row>().fetch_optional(pool).await?.map(Row::decode).transpose()
+            Ok(query.build_query_as::<Row>().fetch_optional(pool).await?.map(|row| row.record))
         })
     }
 

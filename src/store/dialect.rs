@@ -4,7 +4,7 @@ use serde_json::Value;
 use sqlx::{PgPool, Postgres, QueryBuilder, Sqlite, SqlitePool, Transaction};
 
 use super::{
-    row::{Cell, EXACT, Encoded, LEASE},
+    row::{Cell, EXACT, Encoded, LEASE, as_recordset},
     storable,
 };
 
@@ -63,7 +63,10 @@ pub trait Dialect {
     fn select_records(&self) -> QueryBuilder<Self::Database>;
 
     /// A record's normalized arguments, equal whatever the order of their names.
-    fn comparable_arguments(&self) -> &'static str;
+    fn comparable_arguments(&self) -> String;
+
+    /// An expression that holds JSON, as null where the engine cannot read it, since that would fail the whole query.
+    fn readable(&self, json: &str) -> String;
 
     /// A condition: the field `name` of the JSON `column` is `text`, be it a string, a number or a boolean.
     fn push_field_is(&self, query: &mut QueryBuilder<Self::Database>, column: &str, name: &str, text: &str);
@@ -98,7 +101,7 @@ impl Dialect for PgPool {
         let columns = || rows[0].cells.iter().map(|(column, _)| *column).chain(EXACT.map(|(_, exact)| exact));
         push_insert(query, columns(), clock!(Postgres));
         query.push("jsonb_populate_recordset(NULL::invocations, ");
-        query.push_bind(serde_json::to_string(rows).expect("a row is JSON")).push("::jsonb)");
+        query.push_bind(as_recordset(rows)).push("::jsonb)");
         push_update(query, &EXACT, existing);
     }
 
@@ -128,8 +131,12 @@ impl Dialect for PgPool {
         ))
     }
 
-    fn comparable_arguments(&self) -> &'static str {
-        "coalesce(normalized, arguments)"
+    fn comparable_arguments(&self) -> String {
+        "coalesce(normalized, arguments)".into()
+    }
+
+    fn readable(&self, json: &str) -> String {
+        json.into()
     }
 
     fn push_field_is(&self, query: &mut QueryBuilder<Postgres>, column: &str, name: &str, text: &str) {
@@ -173,8 +180,7 @@ impl Dialect for SqlitePool {
                     Cell::Flag(flag) => cells.push_bind(flag),
                     Cell::Integer(integer) => cells.push_bind(integer),
                     Cell::Real(real) => cells.push_bind(real),
-                    Cell::Text(text) => cells.push_bind(text),
-                    Cell::Json(json) => cells.push_bind(json.get()),
+                    Cell::Text(text) | Cell::Json(text) => cells.push_bind(text),
                 };
             }
         }
@@ -206,12 +212,17 @@ impl Dialect for SqlitePool {
         QueryBuilder::new("SELECT * FROM invocations WHERE ")
     }
 
-    fn comparable_arguments(&self) -> &'static str {
-        "(SELECT json_group_array(json_array(key, value) ORDER BY key) FROM json_each(coalesce(normalized, arguments)))"
+    fn comparable_arguments(&self) -> String {
+        let arguments = self.readable("coalesce(normalized, arguments)");
+        format!("(SELECT json_group_array(json_array(key, value) ORDER BY key) FROM json_each({arguments}))")
+    }
+
+    fn readable(&self, json: &str) -> String {
+        format!("CASE WHEN json_valid({json}) THEN {json} END")
     }
 
     fn push_field_is(&self, query: &mut QueryBuilder<Sqlite>, column: &str, name: &str, text: &str) {
-        query.push(column).push(" -> ").push_bind(format!("$.{}", Value::from(name)));
+        query.push(self.readable(column)).push(" -> ").push_bind(format!("$.{}", Value::from(name)));
         query.push(" IN (").push_bind(text.to_owned()).push(", ").push_bind(Value::from(text).to_string()).push(")");
     }
 }

@@ -1,12 +1,16 @@
 //! Records to and from rows.
 
-use std::borrow::Cow;
+use std::{
+    borrow::Cow,
+    io::{self, Write},
+};
 
-use chrono::{DateTime, SecondsFormat, Utc};
-use serde::{Serialize, Serializer, de::DeserializeOwned, ser::SerializeMap};
-use serde_json::{Map, Value, value::RawValue};
+use chrono::SecondsFormat;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+use sqlx::{FromRow, Row as _, postgres::PgRow, sqlite::SqliteRow};
 
-use super::{Record, storable};
+use super::{Record, record::time_of, storable};
 use crate::{
     envelope::{Code, Failure},
     json, result,
@@ -38,15 +42,14 @@ pub struct Encoded {
     pub cells: Vec<(&'static str, Cell)>,
 }
 
-#[derive(Serialize)]
-#[serde(untagged)]
 pub enum Cell {
     Null,
     Flag(bool),
     Integer(i64),
     Real(f64),
     Text(String),
-    Json(Box<RawValue>),
+    /// JSON text. It is no `RawValue`, which refuses a key that serde_json reserves.
+    Json(String),
 }
 
 impl Cell {
@@ -55,7 +58,7 @@ impl Cell {
     }
 
     fn json(value: Option<&impl Serialize>) -> Self {
-        value.map_or(Self::Null, |value| Self::Json(raw(value)))
+        value.map_or(Self::Null, |value| Self::Json(serde_json::to_string(value).expect("a record's fields are JSON")))
     }
 
     fn value(value: &Value) -> Self {
@@ -64,8 +67,7 @@ impl Cell {
 
     fn bytes(&self) -> usize {
         match self {
-            Self::Text(text) => text.len(),
-            Self::Json(json) => json.get().len(),
+            Self::Text(text) | Self::Json(text) => text.len(),
             _ => 0,
         }
     }
@@ -81,10 +83,7 @@ impl Encoded {
             if let (Cell::Json(whole), None) =
                 (std::mem::replace(&mut result, Cell::json(Some(&digest))), &record.replay_of)
             {
-                attachments.push(Attachment {
-                    name: WHOLE_RESULT.into(),
-                    content: Box::<str>::from(whole).into_boxed_bytes().into(),
-                });
+                attachments.push(Attachment { name: WHOLE_RESULT.into(), content: whole.into() });
             }
         }
         let cells = vec![
@@ -138,32 +137,42 @@ impl Encoded {
     }
 }
 
-/// As Postgres reads it: an object, with `jsonb` where it can be searched and with the exact text beside it.
-impl Serialize for Encoded {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut object = serializer.serialize_map(None)?;
-        for (column, cell) in &self.cells {
-            match cell {
-                Cell::Null => {}
-                Cell::Json(json) => {
-                    object.serialize_entry(column, &searchable(json))?;
-                    if let Some((_, exact)) = EXACT.iter().find(|(searched, _)| searched == column) {
-                        object.serialize_entry(exact, json.get())?;
-                    }
-                }
-                plain => object.serialize_entry(column, plain)?,
-            }
-        }
-        object.end()
-    }
+/// As Postgres reads rows: a list of objects, with `jsonb` where it can be searched and the exact text beside it.
+pub fn as_recordset(rows: &[&Encoded]) -> String {
+    let mut list = Vec::with_capacity(rows.iter().map(|row| 2 * row.bytes() + 1024).sum());
+    write_recordset(&mut list, rows).expect("memory takes every row");
+    String::from_utf8(list).expect("JSON is UTF-8")
 }
 
-fn raw(value: &impl Serialize) -> Box<RawValue> {
-    serde_json::value::to_raw_value(value).expect("a record's fields are JSON")
+fn write_recordset(out: &mut Vec<u8>, rows: &[&Encoded]) -> io::Result<()> {
+    out.push(b'[');
+    for (number, row) in rows.iter().enumerate() {
+        out.extend((number > 0).then_some(b','));
+        let filled = row.cells.iter().filter(|(_, cell)| !matches!(cell, Cell::Null));
+        for (position, (column, cell)) in filled.enumerate() {
+            write!(out, "{}\"{column}\":", if position == 0 { '{' } else { ',' })?;
+            match cell {
+                Cell::Null => {}
+                Cell::Flag(flag) => serde_json::to_writer(&mut *out, flag)?,
+                Cell::Integer(integer) => serde_json::to_writer(&mut *out, integer)?,
+                Cell::Real(real) => serde_json::to_writer(&mut *out, real)?,
+                Cell::Text(text) => serde_json::to_writer(&mut *out, text)?,
+                Cell::Json(json) => {
+                    out.extend_from_slice(searchable(json).as_bytes());
+                    if let Some((_, exact)) = EXACT.iter().find(|(searched, _)| searched == column) {
+                        write!(out, ",\"{exact}\":")?;
+                        serde_json::to_writer(&mut *out, json)?;
+                    }
+                }
+            }
+        }
+        out.push(b'}');
+    }
+    out.write_all(b"]")
 }
 
 /// The nearest value that `jsonb` takes: it refuses NUL, and numbers beyond the range of `numeric`.
-fn searchable(json: &RawValue) -> Cow<'_, RawValue> {
+fn searchable(json: &str) -> Cow<'_, str> {
     fn mend(value: Value) -> Value {
         match value {
             Value::String(text) => storable(&text).into(),
@@ -173,10 +182,10 @@ fn searchable(json: &RawValue) -> Cow<'_, RawValue> {
             other => other,
         }
     }
-    if !json.get().contains("\\u0000") && !may_overflow(json.get()) {
+    if !json.contains("\\u0000") && !may_overflow(json) {
         return Cow::Borrowed(json);
     }
-    Cow::Owned(raw(&mend(read_value(json.get()))))
+    Cow::Owned(mend(read_value(json)).to_string())
 }
 
 /// Whether the text has a thousand digits in a row, or an exponent of three, which `jsonb` would write out in full.
@@ -192,94 +201,67 @@ fn may_overflow(text: &str) -> bool {
     })
 }
 
-#[derive(sqlx::FromRow)]
+/// A record as it was read, with the bytes of the columns that can be large.
 pub struct Row {
-    id: String,
-    started_at: DateTime<Utc>,
-    skill: Option<String>,
-    version: Option<String>,
-    revision: Option<String>,
-    caller: String,
-    project: String,
-    on_behalf_of: Option<String>,
-    conversation_id: Option<String>,
-    parent_id: Option<String>,
-    request_id: Option<String>,
-    replica: String,
-    idempotency_key: Option<String>,
-    forwarded_key: Option<String>,
-    reason: Option<String>,
-    status: String,
-    executed: bool,
-    cached: bool,
-    in_doubt: bool,
-    replay_of: Option<String>,
-    attempts: i64,
-    duration_ms: Option<f64>,
-    arguments: Option<String>,
-    repairs: Option<String>,
-    normalized: Option<String>,
-    result: Option<String>,
-    result_is_digest: bool,
-    result_is_masked: bool,
-    extra: Option<String>,
-    error: Option<String>,
-    approval: Option<String>,
-    resolution: Option<String>,
-    logs: Option<String>,
-    key_id: Option<String>,
-    business_key_id: Option<String>,
+    pub record: Record,
+    pub weight: usize,
 }
 
-impl Row {
-    /// The bytes of the columns that can be large.
-    pub fn weight(&self) -> usize {
-        let columns =
-            [&self.arguments, &self.repairs, &self.normalized, &self.result, &self.extra, &self.error, &self.logs];
-        columns.into_iter().flatten().map(String::len).sum()
-    }
-
-    pub fn decode(self) -> sqlx::Result<Record> {
-        let value = |column: Option<String>| column.as_deref().map(read_value).unwrap_or_default();
-        Ok(Record {
-            id: self.id,
-            started_at: self.started_at,
-            skill: self.skill,
-            version: self.version,
-            revision: self.revision,
-            caller: self.caller,
-            project: self.project,
-            on_behalf_of: self.on_behalf_of,
-            conversation_id: self.conversation_id,
-            parent_id: self.parent_id,
-            request_id: self.request_id,
-            replica: self.replica,
-            idempotency_key: self.idempotency_key,
-            forwarded_key: self.forwarded_key,
-            reason: self.reason,
-            status: self.status,
-            executed: self.executed,
-            cached: self.cached,
-            in_doubt: self.in_doubt,
-            replay_of: self.replay_of,
-            attempts: self.attempts.try_into().unwrap_or(u32::MAX),
-            duration_ms: self.duration_ms,
-            arguments: value(self.arguments),
-            repairs: parse(self.repairs).unwrap_or_default(),
-            normalized: value(self.normalized),
-            result: value(self.result),
-            result_is_digest: self.result_is_digest,
-            result_is_masked: self.result_is_masked,
-            extra: self.extra.as_deref().map(read_extra),
-            error: self.error.as_deref().map(read_failure),
-            approval: parse(self.approval).unwrap_or_default(),
-            resolution: parse(self.resolution).unwrap_or_default(),
-            logs: self.logs,
-            key_id: self.key_id,
-            derived_key_id: self.business_key_id,
-        })
-    }
+/// Each column is read by itself, and one that is damaged gets a default, so that one row never fails a page.
+macro_rules! read_rows_of {
+    ($engine:ty) => {
+        impl FromRow<'_, $engine> for Row {
+            fn from_row(row: &$engine) -> sqlx::Result<Self> {
+                let id: String = row.try_get("id")?;
+                let text = |column: &str| row.try_get::<Option<&str>, _>(column).ok().flatten();
+                let owned = |column: &str| text(column).map(String::from);
+                let value = |column: &str| text(column).map(read_value).unwrap_or_default();
+                let flag = |column: &str| row.try_get::<bool, _>(column).unwrap_or_default();
+                let record = Record {
+                    started_at: row.try_get("started_at").unwrap_or_else(|_| time_of(id.parse().unwrap_or_default())),
+                    id,
+                    skill: owned("skill"),
+                    version: owned("version"),
+                    revision: owned("revision"),
+                    caller: owned("caller").unwrap_or_default(),
+                    project: owned("project").unwrap_or_default(),
+                    on_behalf_of: owned("on_behalf_of"),
+                    conversation_id: owned("conversation_id"),
+                    parent_id: owned("parent_id"),
+                    request_id: owned("request_id"),
+                    replica: owned("replica").unwrap_or_default(),
+                    idempotency_key: owned("idempotency_key"),
+                    forwarded_key: owned("forwarded_key"),
+                    reason: owned("reason"),
+                    status: owned("status").unwrap_or_default(),
+                    executed: flag("executed"),
+                    cached: flag("cached"),
+                    in_doubt: flag("in_doubt"),
+                    replay_of: owned("replay_of"),
+                    attempts: row.try_get::<i64, _>("attempts").ok().and_then(|it| it.try_into().ok()).unwrap_or(0),
+                    duration_ms: row.try_get("duration_ms").unwrap_or_default(),
+                    arguments: value("arguments"),
+                    repairs: parse(text("repairs")).unwrap_or_default(),
+                    normalized: value("normalized"),
+                    result: value("result"),
+                    result_is_digest: flag("result_is_digest"),
+                    result_is_masked: flag("result_is_masked"),
+                    extra: text("extra").map(read_extra),
+                    error: text("error").map(read_failure),
+                    approval: parse(text("approval")).unwrap_or_default(),
+                    resolution: parse(text("resolution")).unwrap_or_default(),
+                    logs: owned("logs"),
+                    key_id: owned("key_id"),
+                    derived_key_id: owned("business_key_id"),
+                };
+                let large = ["arguments", "repairs", "normalized", "result", "extra", "error", "logs"];
+                Ok(Self { record, weight: large.into_iter().filter_map(text).map(str::len).sum() })
+            }
+        }
+    };
 }
+read_rows_of!(PgRow);
+read_rows_of!(SqliteRow);
 
 /// JSON that cannot be read is given as its text, so that one damaged row fails no page and loses nothing.
 pub fn read_value(stored: &str) -> Value {
@@ -312,7 +294,7 @@ mod tests {
     #[test]
     fn searchable_copies_change_only_what_jsonb_refuses() {
         let check = |json: &str, expected: &str| {
-            assert_eq!(searchable(&RawValue::from_string(json.into()).unwrap()).get(), expected);
+            assert_eq!(searchable(json), expected);
         };
         check(r#"{"a\u0000":"b\u0000😀"}"#, "{\"a\u{FFFD}\":\"b\u{FFFD}😀\"}");
         check(r#"["\\u0000",18446744073709551617,1.50]"#, r#"["\\u0000",18446744073709551617,1.50]"#);

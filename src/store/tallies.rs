@@ -75,13 +75,14 @@ impl Store {
         }
         let tallies = with_pool!(self, read, |pool| {
             let start = format!(
-                "SELECT skill, version, caller, {} / {period_ms} * {period_ms} AS period, status, cached,
+                "SELECT skill, version, caller, coalesce({}, 0) / {period_ms} * {period_ms} AS period, status, cached,
                    {ROUNDED_DURATION} AS duration,
                    CASE WHEN parent_id IS NULL THEN CAST(repairs AS text) END AS repaired,
-                   CASE WHEN parent_id IS NULL AND status = 'invalid_arguments' THEN error ->> 'details' END AS refused,
+                   CASE WHEN parent_id IS NULL AND status = 'invalid_arguments' THEN {} ->> 'details' END AS refused,
                    count(*) AS calls, CAST(sum(CASE WHEN attempts > 1 THEN attempts - 1 ELSE 0 END) AS bigint) AS retries
                  FROM invocations WHERE ",
                 pool.started_ms(),
+                pool.readable("error"),
             );
             within_slice!(pool, start, " GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9")
         })?;

@@ -43,6 +43,7 @@ struct Cluster {
 #[derive(Debug, Default)]
 struct Report {
     writes: usize,
+    keyless_writes: usize,
     in_doubt: usize,
     retries: u64,
     twice: Vec<String>,
@@ -104,16 +105,26 @@ impl Cluster {
         }
     }
 
-    /// Repeats a write under its key, on either gateway, until the answer is final.
-    fn write(&self, id: u64, rng: &mut Rng, retries: &AtomicU64) -> Reply {
+    /// Repeats a write, on either gateway, until the answer is final. Returns its invocation id, and whether it succeeded.
+    fn write(&self, id: u64, rng: &mut Rng, retries: &AtomicU64) -> (String, bool) {
         let started = std::time::Instant::now();
         loop {
             let mut client =
                 Client::new(format!("http://127.0.0.1:{}", self.networks.read().unwrap()[rng.usize(..2)].port));
             client.patience = Duration::from_secs(1);
             let skill = if id.is_multiple_of(50) { "serial" } else { "pay" };
-            match client.key(&id.to_string()).try_call(skill, json!({"id": id})) {
-                Ok(reply) if reply["error"]["retryable"] != true => return reply,
+            let answer = match is_keyless(id) {
+                true => write_over_mcp(&client, skill, id),
+                false => client.key(&id.to_string()).try_call(skill, json!({"id": id})).map(|reply| reply.body),
+            };
+            match answer {
+                Ok(envelope) if envelope["error"]["retryable"] != true => {
+                    assert!(
+                        envelope["data"] == id || envelope["error"]["details"]["may_have_run"] == true,
+                        "{envelope}"
+                    );
+                    return (text(&envelope["meta"]["invocation_id"]).into(), envelope["data"] == id);
+                }
                 last => assert!(started.elapsed() < Duration::from_secs(90), "write {id} never settled: {last:?}"),
             }
             retries.fetch_add(1, SeqCst);
@@ -129,9 +140,8 @@ impl Cluster {
             while !is_calm.load(SeqCst) || next.load(SeqCst) < writes {
                 // One request in five repeats the newest write, as an impatient client would.
                 let id = if rng.u8(..5) == 0 { next.load(SeqCst) } else { next.fetch_add(1, SeqCst) + 1 };
-                let reply = self.write(id, &mut rng, &retries);
-                assert!(reply["data"] == id || reply["error"]["details"]["may_have_run"] == true, "{}", reply.text);
-                answers.push((id.to_string(), reply.id().to_owned(), reply["success"] == true));
+                let (invocation_id, succeeded) = self.write(id, &mut rng, &retries);
+                answers.push((id.to_string(), invocation_id, succeeded));
             }
             answers
         };
@@ -167,8 +177,10 @@ impl Cluster {
         self.site.effects().into_iter().for_each(|id| *effects.entry(id).or_default() += 1);
         let lost =
             answers.iter().filter(|(_, id, success)| !if *success { &succeeded } else { &recorded }.contains(id));
+        let writes: HashSet<_> = answers.iter().map(|(write, ..)| write).collect();
         Report {
-            writes: answers.iter().map(|(write, ..)| write).collect::<HashSet<_>>().len(),
+            writes: writes.len(),
+            keyless_writes: writes.iter().filter(|write| is_keyless(write.parse().unwrap())).count(),
             in_doubt: in_doubt.len(),
             retries: 0,
             twice: effects.iter().filter(|(_, count)| **count > 1).map(|(id, _)| id.clone()).collect(),
@@ -191,6 +203,25 @@ impl Report {
     }
 }
 
+/// One write in three goes over MCP, with no key.
+fn is_keyless(id: u64) -> bool {
+    id % 3 == 1
+}
+
+/// The answer as an envelope. A `repeated_call` stands for the success that it reports.
+fn write_over_mcp(client: &Client, skill: &str, id: u64) -> reqwest::Result<Value> {
+    let reply = client.try_mcp("tools/call", json!({"name": skill, "arguments": {"id": id}}))?;
+    // An error of the gateway's, such as a database that is down, can come before the protocol is spoken.
+    let Some(shown) = reply["result"]["content"][0]["text"].as_str().map(parse) else { return Ok(reply.body) };
+    let (error, meta) =
+        (&shown["error"], json!({"invocation_id": reply["result"]["_meta"]["skillgate/invocation-id"]}));
+    Ok(match error["code"].as_str() {
+        None => json!({"data": shown, "meta": meta}),
+        Some("repeated_call") => json!({"data": error["first_result"], "meta": error}),
+        Some(_) => json!({"error": {"retryable": error["retryable"], "details": error}, "meta": meta}),
+    })
+}
+
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect("a whole number"))
 }
@@ -206,7 +237,7 @@ fn no_write_runs_twice_and_none_goes_unrecorded() {
     let report = cluster.run(writes, &faults, seed);
     let counts: BTreeMap<_, _> = kinds.map(|kind| (kind, faults.iter().filter(|it| **it == kind).count())).into();
     println!("seed {seed}: {counts:?}\n{report:?}");
-    assert!(report.is_sound() && report.retries > 0 && report.writes as u64 >= writes);
+    assert!(report.is_sound() && report.retries > 0 && report.keyless_writes > 0 && report.writes as u64 >= writes);
 }
 
 #[test]
@@ -216,8 +247,9 @@ fn the_suite_fails_when_the_key_claim_is_disabled() {
         "CREATE FUNCTION scatter() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id := NEW.id || random(); RETURN NEW; END';
          CREATE TRIGGER scatter BEFORE INSERT ON idempotency_keys FOR EACH ROW EXECUTE FUNCTION scatter()",
     );
-    let report = cluster.run(100, &[Fault::CutClients], 1);
-    assert!(!report.is_sound() && !report.twice.is_empty());
+    let report = cluster.run(300, &[Fault::CutClients], 1);
+    let keyless: HashSet<_> = report.twice.iter().map(|write| is_keyless(write.parse().unwrap())).collect();
+    assert!(!report.is_sound() && keyless.len() == 2, "{report:?}");
 }
 
 #[test]

@@ -88,7 +88,8 @@ fn a_repeat_of_a_running_call_is_in_progress() {
 fn a_declared_key_argument_is_hidden_and_filled_in() {
     let gateway = refunds("parameters: [{name: idempotency_key, type: string, required: true}]");
     assert!(!gateway.get("/tools").text.contains("idempotency_key"));
-    assert_eq!(gateway.key("k").run("refund").data(), json!({"idempotency_key": "k"}));
+    let reply = gateway.key("k").run("refund");
+    assert_eq!(reply.data(), json!({"idempotency_key": text(&gateway.record(&reply)["forwarded_key"])}));
 }
 
 #[test]
@@ -146,4 +147,53 @@ fn a_sent_key_binds_beside_a_business_key_which_a_retryable_failure_frees() {
     gateway.reload();
     has!(refund("b", 81.into()), {"success": true, "meta": {"replayed": true}});
     assert_eq!(site.effects().len(), 2);
+}
+
+#[test]
+fn a_key_replays_only_for_the_project_and_end_user_of_its_first_call() {
+    let site = Site::new();
+    let gateway = site.python("pay", "readonly: false", "effect(); return 'private'").closed().start();
+    let backend = gateway.caller("backend", "--role agent --project shop");
+    let ada = backend.with("x-on-behalf-of", "ada");
+    let turn = [("pay", json!({})), ("pay", json!({}))];
+    ada.key("call").run("pay").data();
+    ada.key("turn").turn(&turn).ok();
+    let is_refused = |other: Client| {
+        for reply in [other.key("call").run("pay"), other.key("turn").turn(&turn)] {
+            reply.fails(422, "idempotency_key_reused");
+            assert!(!reply.text.contains("private") && reply["error"]["details"] == json!({}), "{}", reply.text);
+        }
+    };
+    is_refused(backend.with("x-on-behalf-of", "bob"));
+    is_refused(backend.clone());
+    has!(ada.key("call").run("pay"), {"data": "private", "meta": {"replayed": true}});
+    site.cli(&["keys", "revoke", "backend"]).unwrap();
+    is_refused(gateway.caller("backend", "--role agent --project bank").with("x-on-behalf-of", "ada"));
+    assert_eq!(site.effects().len(), 3);
+}
+
+#[test]
+fn a_business_key_lasts_for_good_once_its_write_has_taken_effect() {
+    let site = Site::new();
+    let keys = "readonly: false\nidempotency: {by: [order]}\nparameters: [{name: order}]\noutput: {type: object}";
+    let body =
+        "effect(params['order']); return {'paid': {}, 'garbled': 1, 'failed': {'success': False}}[params['order']]";
+    site.set(json!({"retention": {"keys": "100ms", "interval": "20ms"}}));
+    let gateway = site.python("refund", keys, body).start();
+    let refund = |client: &Client, order| client.call("refund", json!({"order": order}));
+    ["paid", "garbled", "failed"].into_iter().for_each(|order| drop(refund(&gateway, order)));
+    eventually("the key of the failure has expired", || refund(&gateway, "failed")["meta"]["replayed"] == false);
+    for order in ["paid", "garbled"] {
+        has!(refund(&gateway, order), {"meta": {"replayed": true}});
+    }
+
+    site.set(json!({"retention": {"records": "1ms"}}));
+    let gateway = gateway.restart();
+    eventually("the records are deleted", || items(&gateway.audit("")).is_empty());
+    refund(&gateway, "paid").fails(409, "repeated_call");
+    assert_eq!(site.effects(), ["paid", "garbled", "failed", "failed"]);
+
+    site.manifest("refund", &keys.replace("[order]}", "[order], for: 1ms}"));
+    gateway.reload();
+    has!(refund(&gateway, "paid"), {"success": true, "meta": {"replayed": false}});
 }

@@ -44,3 +44,17 @@ fn only_its_caller_can_page_through_a_result() {
     own.call("skillgate_read_result", arguments.clone()).data();
     other.call("skillgate_read_result", arguments).fails(404, "not_found");
 }
+
+#[test]
+fn a_writes_large_result_stays_as_long_as_its_record() {
+    let site = Site::new();
+    site.set(json!({"retention": {"results": "1ms", "keys": "1ms", "interval": "20ms"}}));
+    let gateway = site.python("read", "readonly: true", ROWS).python("write", "readonly: false", ROWS).start();
+    let [written, read] = ["write", "read"].map(|skill| gateway.key(skill).call(skill, json!({"n": 3000})));
+    let result = |reply: &Reply| gateway.get(&format!("/invocations/{}/result", reply.id()));
+    eventually("the read's result is deleted", || result(&read).status == 404);
+    assert_eq!(result(&written).data(), written.data());
+
+    let _gateway = site.set(json!({"retention": {"records": "1ms"}})).start();
+    eventually("it goes with its record", || site.sql("SELECT name FROM attachments").is_empty());
+}

@@ -3,8 +3,8 @@
 use crate::support::*;
 
 /// Everything that the gateway has stored or logged about calls.
-fn kept(gateway: &Gateway) -> String {
-    let columns = ["arguments", "result", "error", "logs", "reason", "repairs"];
+pub fn kept(gateway: &Gateway) -> String {
+    let columns = ["arguments", "normalized", "result", "error", "logs", "reason", "repairs"];
     let columns = columns.map(|column| format!("coalesce(CAST({column} AS text), '')")).join(" || ");
     let approvals = gateway.site.sql("SELECT CAST(arguments AS text) FROM approvals");
     [gateway.site.sql(&format!("SELECT {columns} FROM invocations")), approvals, vec![gateway.log()]].concat().concat()
@@ -93,7 +93,7 @@ fn a_sensitive_argument_stays_masked_when_its_skill_is_broken_or_gone() {
     let gateway = site.python("broken", "parameters: [{name: cvv, x-sensitive: true}]", "return (").start();
     let pin = json!({"pin": "zq4711"});
     gateway.call("broken", json!({"cvv": "zq4711"})).fails(503, "skill_unavailable");
-    gateway.call("guarded", json!({"pin": "zq4711", "memo": "with zq4711"})).fails(428, "confirmation_required");
+    gateway.call("guarded", json!({"pin": ["zq4711"], "memo": "with zq4711"})).fails(422, "invalid_arguments");
     gateway.call("card", json!({"pin": "zq4711-".repeat(50)})).fails(422, "invalid_arguments");
     gateway.key("k").call("card", pin.clone()).data();
     ["card", "guarded"].iter().for_each(|name| fs::remove_dir_all(site.path("skills").join(name)).unwrap());

@@ -2,20 +2,27 @@
 
 use crate::support::*;
 
+/// A site with the database of that directory, and what its build answered from it.
+fn restore(dir: &Path) -> (Site, Value) {
+    let site = Site::new();
+    let store = if site.setting("database_url").is_null() { "sqlite" } else { "postgres" };
+    if store == "sqlite" {
+        site.write(".skillgate/skillgate.db", "");
+    }
+    let read = |extension| fs::read_to_string(dir.join(store).with_extension(extension)).unwrap();
+    site.sql(&read("sql"));
+    let expected = parse(&read("json"));
+    (site, expected)
+}
+
 #[test]
 fn every_stored_format_opens_whole_and_its_keys_still_hold() {
     let formats = fs::read_dir(format!("{ROOT}/tests/stored")).unwrap().map(|entry| entry.unwrap().path());
     let formats: Vec<_> = formats.filter(|dir| dir.join("sqlite.sql").exists()).collect();
     assert!(!formats.is_empty());
     for dir in formats {
-        let site = Site::new();
-        let store = if site.setting("database_url").is_null() { "sqlite" } else { "postgres" };
-        if store == "sqlite" {
-            site.write(".skillgate/skillgate.db", "");
-        }
-        let read = |extension| fs::read_to_string(dir.join(store).with_extension(extension)).unwrap();
-        site.sql(&read("sql"));
-        let (expected, forever) = (parse(&read("json")), "36500d");
+        let (site, expected) = restore(&dir);
+        let forever = "36500d";
         site.set(json!({"retention": {"keys": forever, "results": forever, "questions": forever}}));
         // An approval holds for one revision, so these are the very skills that the fixture was made with.
         let gateway = site.set(json!({"skills": [format!("{ROOT}/tests/stored/skills")]})).start();
@@ -36,4 +43,39 @@ fn every_stored_format_opens_whole_and_its_keys_still_hold() {
         has!(client.key("turn").turn(&[("credit", json!({"order": 8}))]).ok()["results"][0], {"meta": {"replayed": true}});
         assert_eq!(client.key("later").call("refund", json!({"order": 82})).data(), json!({"refunded": 82}));
     }
+}
+
+#[test]
+fn a_write_in_doubt_in_format_1_keeps_its_upstream_key_unless_another_caller_used_it() {
+    for is_shared in [false, true] {
+        let (site, stored) = restore(&Path::new(ROOT).join("tests/stored/1"));
+        if is_shared {
+            site.sql(
+                "UPDATE invocations SET caller = 'other', idempotency_key = 'lost' WHERE idempotency_key = 'paid'",
+            );
+        }
+        let gateway = site.python("ship", "readonly: false", "effect(context['idempotency_key'])").start();
+        let client = gateway.bearer(text(&stored["key"])).key("lost");
+        let doubt = client.run("ship");
+        has!(doubt["error"], {"details": {"may_have_run": true}});
+        client
+            .post(&format!("/invocations/{}/resolve", doubt.id()), json!({"outcome": "not_applied", "note": "seen"}))
+            .ok();
+        client.run("ship").data();
+        let keys = site.effects();
+        assert!(keys.len() == 1 && (keys[0] == "lost") != is_shared, "{keys:?}");
+    }
+}
+
+#[test]
+fn the_business_keys_of_format_1_last_for_good_even_if_they_had_expired() {
+    let (site, stored) = restore(&Path::new(ROOT).join("tests/stored/1"));
+    site.sql("UPDATE idempotency_keys SET expires_at_ms = 1 WHERE expires_at_ms IS NOT NULL");
+    site.sql("DELETE FROM idempotency_keys WHERE id IN (SELECT business_key_id FROM invocations WHERE key_id IS NULL)");
+    let keys = "readonly: false\nidempotency: {by: [order]}\nparameters: [{name: order, type: integer}]";
+    let gateway = site.python("credit", keys, "effect()").start();
+    let credit = |order: u32| gateway.bearer(text(&stored["key"])).call("credit", json!({"order": order}));
+    credit(7).fails(409, "repeated_call");
+    has!(credit(8), {"data": {"credited": 8}, "meta": {"replayed": true}});
+    assert!(site.effects().is_empty());
 }

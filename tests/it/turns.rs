@@ -201,3 +201,31 @@ fn the_last_call_of_a_reply_that_was_cut_off_does_not_run() {
         has!(codes(&gateway.post(&format!("/invoke?provider={provider}"), reply)), ["invalid_arguments"]);
     }
 }
+
+#[test]
+fn any_write_that_did_not_take_effect_holds_back_the_later_ones() {
+    let upstream = Server::start(|_, before| respond(if before == 0 { 429 } else { 200 }, &[], "{}"));
+    let site = Site::new();
+    site.manifest("busy", &format!("run: {}", json!({"http": {"method": "POST", "url": upstream.url}})));
+    site.python("refused", "", "return {'success': False}").python("broken", "", "return (");
+    site.python("strict", "parameters: [{name: n, required: true}]", "pass").echo("echo", "");
+    site.python("garbled", "output: {type: object}", "return 1").python("read", "readonly: true", "raise ValueError");
+    let gateway = site.python("pay", "", "effect()").start();
+    let play = |first: &str| gateway.key(first).turn(&[first, "echo", "pay"].map(|name| (name, json!({}))));
+    for (first, code, may_run_later) in [
+        ("busy", "skill_unavailable", true),
+        ("broken", "skill_unavailable", false),
+        ("refused", "skill_error", false),
+        ("strict", "invalid_arguments", false),
+        ("misspelt", "unknown_skill", false),
+    ] {
+        let turn = play(first);
+        has!(codes(&turn), [code, null, "skipped"]);
+        has!(turn["results"][2], {"error": {"retryable": may_run_later}});
+    }
+    assert!(site.effects().is_empty());
+    has!(codes(&play("busy")), [null, null, null]);
+    has!(codes(&play("garbled")), ["invalid_output", null, null]);
+    has!(codes(&play("read")), ["skill_error", null, null]);
+    assert_eq!(site.effects().len(), 3);
+}

@@ -104,9 +104,20 @@ impl Client {
 
     /// One request of MCP's revisions with a handshake.
     pub fn mcp(&self, method: &str, params: Value) -> Reply {
+        self.try_mcp(method, params).unwrap()
+    }
+
+    pub fn try_mcp(&self, method: &str, params: Value) -> reqwest::Result<Reply> {
         let client = self.with("accept", "application/json, text/event-stream");
         let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
-        client.with("mcp-protocol-version", "2025-11-25").post("/mcp", request)
+        client.with("mcp-protocol-version", "2025-11-25").try_send(Method::POST, "/mcp", request.to_string().into())
+    }
+
+    /// Calls a tool over MCP with no key, and returns what the model is shown.
+    pub fn tool(&self, name: &str, arguments: Value) -> Value {
+        let reply = self.mcp("tools/call", json!({"name": name, "arguments": arguments})).ok();
+        let shown = &reply["result"]["content"][0]["text"];
+        serde_json::from_str(text(shown)).unwrap_or_else(|_| shown.clone())
     }
 
     pub fn record(&self, reply: &Reply) -> Value {
