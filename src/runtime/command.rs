@@ -3,6 +3,7 @@
 use std::{
     io::{self, BufRead, BufReader, Read},
     os::unix::process::ExitStatusExt,
+    path::Path,
     process::{ExitStatus, Stdio},
     time::Duration,
 };
@@ -14,7 +15,8 @@ use super::{
     attempt::{Attempt, Context, FullContext, Outcome, Ran},
     capture::{Capture, Excerpt},
     launch::{Launch, cannot_start},
-    output, process,
+    output::{self, exception, traceback},
+    process,
 };
 use crate::{
     config::Limits,
@@ -23,6 +25,9 @@ use crate::{
     skill::{Diagnostic, Language, Skill},
     text,
 };
+
+/// The exit code of the `timeout` program when it has stopped its command.
+const TIMED_OUT: i32 = 124;
 
 /// How a process ended, and what it wrote.
 pub struct Ended {
@@ -79,6 +84,7 @@ pub async fn call(
     limits: &Limits,
 ) -> Result<Ran, Diagnostic> {
     let stdin = format!("{}\n", attempt.arguments);
+    let is_curl = Path::new(command.as_std().get_program()).ends_with("curl");
     let ended = run(launch, command, &stdin, attempt.context, attempt.timeout, limits).await?;
     let Ended { exit, mut stdout, stderr } = ended;
     let outcome = match exit {
@@ -89,7 +95,7 @@ pub async fn call(
             Outcome::Lost(process::crashed(&process::ending(Some(ExitStatus::from_raw(code - 128)))))
         }
         Ok(0) => result(&stdout.take_bytes(), limits),
-        Ok(code) => Outcome::Failed(failure(code, &stdout.take_bytes(), &stderr, limits)),
+        Ok(code) => failure(code, is_curl, &stdout.take_bytes(), &stderr, limits),
     };
     Ok(Ran { outcome, logs: stderr, files: Vec::new() })
 }
@@ -108,20 +114,41 @@ fn result(stdout: &[u8], limits: &Limits) -> Outcome {
     }
 }
 
-fn failure(code: i32, stdout: &[u8], stderr: &str, limits: &Limits) -> Failure {
-    let failure = match output::parse(stdout, limits) {
-        Outcome::Failed(reported) if reported.code == Code::SkillError => reported,
+fn failure(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &Limits) -> Outcome {
+    let (failure, may_have_run) = match output::parse(stdout, limits) {
+        Outcome::Lost(reported) => (reported, true),
+        Outcome::Failed(reported) if reported.code == Code::SkillError => (reported, false),
         _ => {
             let stdout = String::from_utf8_lossy(stdout);
             let said = stdout.lines().chain(stderr.lines()).rfind(|line| !line.trim().is_empty());
             let said = said.map(|line| format!(": {}", text::clip(line.trim(), 1000)));
-            Failure::new(
-                Code::SkillError,
-                format!("The skill exited with code {code}{}", said.as_deref().unwrap_or(".")),
-            )
+            let message = format!("The skill exited with code {code}{}", said.as_deref().unwrap_or("."));
+            let was_interrupted = code == TIMED_OUT
+                || curl_was_interrupted(is_curl.then_some(code), stderr)
+                || exception::leaves_doubt(&traceback::chains(stderr));
+            (Failure::new(Code::SkillError, message), was_interrupted)
         }
     };
-    failure.with("exit_code", code)
+    output::failed(failure.with("exit_code", code), may_have_run)
+}
+
+/// Goes by curl's last line, such as `curl: (52) Empty reply from server`, or by its exit code if it was silent.
+fn curl_was_interrupted(exit_code: Option<i32>, stderr: &str) -> bool {
+    let printed = stderr.lines().rev().find_map(|line| {
+        let (code, message) = line.split_once("curl: (")?.1.split_once(") ")?;
+        Some((code.parse().ok()?, message))
+    });
+    match printed.or(exit_code.map(|code| (code, ""))) {
+        // The reply was cut short or empty, or the connection broke while sending or receiving.
+        Some((18 | 52 | 55 | 56, _)) => true,
+        // A timeout, which may have come before there was a connection.
+        Some((28, message)) => {
+            !["Failed to connect", "Connection time", "Resolving"].iter().any(|it| message.starts_with(it))
+        }
+        // With `--fail`, a proxy's report that its own connection broke or timed out.
+        Some((22, message)) => ["error: 502", "error: 504"].iter().any(|status| message.contains(status)),
+        _ => false,
+    }
 }
 
 /// Feeds the process and drains both its outputs at once, so that no pipe can fill and stall it.

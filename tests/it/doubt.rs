@@ -1,5 +1,7 @@
 //! Writes whose outcome nobody knows.
 
+mod exceptions;
+
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -100,4 +102,26 @@ fn a_full_disk_refuses_calls_and_the_gateway_recovers() {
     limit(None).unwrap();
     eventually("the same key works", || gateway.key("k").run("refund").status == 200);
     assert_eq!(site.effects().len(), 1);
+}
+
+#[test]
+fn a_skill_can_say_that_it_may_have_run() {
+    let (site, said) = (Site::new(), json!({"success": false, "error": "No answer.", "may_have_run": true}));
+    site.python("worker", "readonly: false", "effect(); return params");
+    site.manifest("command", "run: {command: [cat]}").manifest("failing", "run: {command: [sh, -c, 'cat; exit 3']}");
+    let gateway = site.python("read", "readonly: true", "return params | {'retryable': True}").start();
+    for skill in ["worker", "command", "failing"] {
+        let reply = gateway.key(skill).call(skill, said.clone());
+        says!(reply.fails(200, "skill_error"), "No answer.", "Do not call it again");
+        has!(reply["error"], {"retryable": false, "details": {"may_have_run": true, "extra": null}});
+        has!(gateway.record(&reply), {"in_doubt": true});
+    }
+    has!(gateway.key("worker").call("worker", said.clone())["meta"], {"replayed": true});
+    assert_eq!(site.effects().len(), 1);
+    let as_status = json!({"status": "error", "error": "No answer.", "may_have_run": true});
+    has!(gateway.call("command", as_status)["error"]["details"], {"may_have_run": true});
+
+    let read = gateway.call("read", said);
+    has!(read, {"error": {"code": "skill_error", "message": "No answer.", "retryable": true}, "meta": {"attempts": 3}});
+    assert!(!read.text.contains("may_have_run"), "{}", read.text);
 }

@@ -76,10 +76,11 @@ fn a_write_is_sent_once_and_is_in_doubt_only_when_it_may_have_arrived() {
     for _ in 0..2 {
         has!(post("400")["error"], {"code": "skill_error", "details": {"may_have_run": null}});
         has!(post("502")["error"], {"retryable": false, "details": {"may_have_run": true}});
+        has!(post("504")["error"], {"retryable": false, "details": {"may_have_run": true}});
         post("429").fails(503, "skill_unavailable");
     }
     let targets: Vec<_> = server.requests().into_iter().map(|request| request.target).collect();
-    assert_eq!(targets, ["/400", "/502", "/429", "/429"]);
+    assert_eq!(targets, ["/400", "/502", "/504", "/429", "/429"]);
     drop(server);
     eventually("the closed port is noticed", || {
         let refused = gateway.key(&fastrand::u64(..).to_string()).call("post", json!({"status": "200"}));

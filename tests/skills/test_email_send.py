@@ -93,9 +93,11 @@ class EmailSend(unittest.TestCase):
 
     def test_a_broken_connection_says_whether_the_email_may_have_left(self):
         self.server.hang_up_after = "RCPT"
-        self.assertEqual(self.send()["code"], "smtp_failed")
+        answer = self.send()
+        self.assertEqual((answer["code"], answer["may_have_run"]), ("smtp_failed", False))
         self.server.hang_up_after = "DATA"
-        self.assertEqual(self.send()["code"], "may_have_sent")
+        answer = self.send()
+        self.assertEqual((answer["code"], answer["may_have_run"]), ("may_have_sent", True))
         self.server.hang_up_after = "QUIT"
         self.assertIn("message_id", self.send())
 

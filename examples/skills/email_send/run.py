@@ -20,9 +20,9 @@ REPLY_SECONDS = 20
 
 
 class SendError(Exception):
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: str, message: str, *, may_have_run: bool = False) -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.may_have_run = code, may_have_run
 
 
 def run(params: Mapping[str, Any], context: Mapping[str, Any]) -> dict[str, object]:
@@ -36,7 +36,7 @@ def run(params: Mapping[str, Any], context: Mapping[str, Any]) -> dict[str, obje
         recipients = list(dict.fromkeys(to + cc))
         _send(message, sender, recipients, settings, context["secrets"]["SMTP_PASSWORD"])
     except SendError as error:
-        return {"success": False, "code": error.code, "error": str(error)}
+        return {"success": False, "code": error.code, "error": str(error), "may_have_run": error.may_have_run}
     return {"message_id": message_id, "recipients": recipients}
 
 
@@ -123,7 +123,8 @@ def _hand_over(smtp: smtplib.SMTP, message: EmailMessage) -> None:
         raise SendError(
             "may_have_sent",
             "The connection broke before the mail server confirmed, so the email may have been sent. "
-            f"Do not send it again; ask the operator to look for {message['Message-ID']} in the server's log.",
+            f"The operator can look for {message['Message-ID']} in the server's log.",
+            may_have_run=True,
         ) from None
     _expect(reply, "the message")
     # The server has the message, so a failed goodbye changes nothing.

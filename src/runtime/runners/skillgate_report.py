@@ -19,6 +19,9 @@ from typing import Any
 # Past any `limits.nesting`, which the gateway checks.
 DEEPEST = 128
 MAX_MESSAGE_CHARS = 4000
+# Of the exceptions behind the one that escaped: how many are reported, and how much of each one's message.
+MAX_CAUSES = 1000
+MAX_CAUSE_CHARS = 120
 
 
 class UnusableError(Exception):
@@ -118,6 +121,37 @@ def fault(error: BaseException, root: str) -> dict[str, Any]:
         "module": error.name if isinstance(error, ModuleNotFoundError) else None,
         "file": file,
         "line": line,
+    }
+
+
+def chains(escaped: BaseException) -> list[list[dict[str, Any]]]:
+    """Lists an exception with those that led to it, for output/exception.rs. A group's members start new chains."""
+    found = []
+    seen: set[int] = set()
+    starts: list[BaseException | None] = [escaped]
+    while starts:
+        error, chain = starts.pop(), []
+        while error is not None and id(error) not in seen and len(seen) < MAX_CAUSES:
+            seen.add(id(error))
+            chain.append(summary(error))
+            members = getattr(error, "exceptions", None)
+            if isinstance(members, (list, tuple)):
+                starts += [member for member in members if isinstance(member, BaseException)]
+            # `raise ... from None` only hides the context from a traceback. It still says what happened.
+            starts.append(error.__context__)
+            error = error.__context__ if error.__cause__ is None else error.__cause__
+        if chain:
+            found.append(chain)
+    return found
+
+
+def summary(error: BaseException) -> dict[str, Any]:
+    classes = [kind for kind in type(error).__mro__ if kind not in Exception.__mro__]
+    functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return {
+        "names": [f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.") for kind in classes],
+        "message": text(message(error)[:MAX_CAUSE_CHARS]),
+        "function": functions[-1] if functions else "",
     }
 
 

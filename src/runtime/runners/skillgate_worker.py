@@ -195,7 +195,8 @@ def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]
         except report.UnusableError as error:
             return b"unusable", encode({"message": report.text(error.describe())})
     except BaseException as error:  # `sys.exit` in a skill ends the call, not the worker.
-        return b"raised", encode(reporting().fault(error, ROOT))
+        report = reporting()
+        return b"raised", encode({**report.fault(error, ROOT), "chains": report.chains(error)})
     finally:
         if Context.live is not None:
             with Context.lock:

@@ -11,6 +11,9 @@ const ROOT = process.cwd();
 // Past any `limits.nesting`, which the gateway checks.
 const DEEPEST = 128;
 const MAX_MESSAGE_CHARS = 4000;
+// Of the errors behind the one that escaped: how many are reported, and how much of each one's message.
+const MAX_CAUSES = 1000;
+const MAX_CAUSE_CHARS = 120;
 
 const channel = new net.Socket({ fd: 3 });
 
@@ -103,7 +106,7 @@ function inner(value, key, depth) {
 /**
  * Logs the stack, and says what went wrong and where in the skill.
  * @param {any} error
- * @returns {string}
+ * @returns {object}
  */
 function fault(error) {
   /** @type {(text: string, prefix?: string) => string} */
@@ -113,13 +116,34 @@ function fault(error) {
   const said = typeof error === "string" ? error : typeof error?.message === "string" ? error.message : inspect(error);
   const place = /\0([^\n\0]+?):(\d+)/.exec(relative(String(error?.stack), "\0"));
   const isMissing = String(error?.code).endsWith("MODULE_NOT_FOUND");
-  return encode({
+  return {
     message: relative(isMissing ? said.split("\n")[0] : said).slice(0, MAX_MESSAGE_CHARS),
     exception: typeof error?.name === "string" ? error.name : "Error",
     module: isMissing ? /'([^']+)'/.exec(relative(said, "./"))?.[1] : undefined,
     file: place?.[1],
     line: place ? Number(place[2]) : undefined,
-  });
+  };
+}
+
+/**
+ * Lists an error, its causes and its members, for output/exception.rs. Each says alone what happened, so each is a chain.
+ * @param {unknown} escaped
+ * @returns {object[][]}
+ */
+function chains(escaped) {
+  /** @type {Set<any>} */
+  const errors = new Set([escaped]);
+  for (const error of errors) {
+    for (const inner of [error?.cause, error?.errors].flat()) {
+      if (inner && errors.size < MAX_CAUSES) errors.add(inner);
+    }
+  }
+  return Array.from(errors, (error) => [
+    {
+      names: [error?.name, error?.code].filter((name) => typeof name === "string"),
+      message: typeof error?.message === "string" ? error.message.slice(0, MAX_CAUSE_CHARS) : "",
+    },
+  ]);
 }
 
 /**
@@ -174,7 +198,9 @@ async function answer(run, line) {
     [kind, payload] = ["result", encode(await run(call.arguments, call.context))];
   } catch (error) {
     [kind, payload] =
-      error instanceof Unusable ? ["unusable", encode({ message: error.describe() })] : ["raised", fault(error)];
+      error instanceof Unusable
+        ? ["unusable", encode({ message: error.describe() })]
+        : ["raised", encode({ ...fault(error), chains: chains(error) })];
   }
   await endCalls();
   send(kind, payload, Number((process.hrtime.bigint() - started) / 1000n));
@@ -189,7 +215,7 @@ async function main(entry) {
   try {
     exported = await import(pathToFileURL(file).href);
   } catch (error) {
-    send("broken", fault(error));
+    send("broken", encode(fault(error)));
     // A module's syntax error has no position until Node itself prints it.
     throw error;
   }

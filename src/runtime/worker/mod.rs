@@ -11,7 +11,8 @@
 //! | worker | `call` | `{skill, arguments}`, with an id in place of the time: `context.call` |
 //! | gateway | `reply` | `{id, envelope}` |
 //! | worker | `result` | what `run` returned |
-//! | worker | `raised`, `unusable` | a fault: `run` threw, or returned something with no JSON form |
+//! | worker | `raised` | a fault, with the `chains` of exceptions behind it: `run` threw |
+//! | worker | `unusable` | a fault: `run` returned something with no JSON form |
 //! | gateway | `group` | a deadline, then several calls, with tabs between them: see `group.rs` |
 //! | worker | `more` | as `result`, when the group goes on |
 //! | worker | `skipped` | null: the group's deadline came before this call |
@@ -35,7 +36,10 @@ use super::{
     capture::{Capture, Excerpt},
     fault::Fault,
     launch::{Launcher, cannot_start},
-    output,
+    output::{
+        self,
+        exception::{self, Chain},
+    },
     process::{self, LAST_WORDS, Process},
 };
 use crate::{
@@ -125,13 +129,18 @@ enum Message<'a> {
     Ready(Ready),
     Broken(Fault),
     Result(&'a [u8]),
-    Raised(Fault),
+    Raised(Fault, Causes),
     Unusable(Fault),
 }
 
 #[derive(Deserialize)]
 struct Ready {
     context: bool,
+}
+
+#[derive(Deserialize)]
+struct Causes {
+    chains: Vec<Chain>,
 }
 
 impl<'a> Message<'a> {
@@ -142,7 +151,7 @@ impl<'a> Message<'a> {
         let fault = || serde_json::from_slice(json).ok();
         let message = match kind {
             b"result" | b"more" => Self::Result(json),
-            b"raised" => Self::Raised(fault()?),
+            b"raised" => Self::Raised(fault()?, serde_json::from_slice(json).ok()?),
             b"unusable" => Self::Unusable(fault()?),
             b"ready" => Self::Ready(serde_json::from_slice(json).ok()?),
             b"broken" => Self::Broken(fault()?),
@@ -249,7 +258,7 @@ impl Worker {
         let (message, busy) = Message::parse(&self.buffer)?;
         let outcome = match message {
             Message::Result(json) => output::parse(json, limits),
-            Message::Raised(fault) => Outcome::Failed(fault.failure()),
+            Message::Raised(fault, causes) => output::failed(fault.failure(), exception::leaves_doubt(&causes.chains)),
             Message::Unusable(fault) => Outcome::Failed(output::unusable(fault.message)),
             Message::Ready(_) | Message::Broken(_) => return None,
         };

@@ -1,4 +1,7 @@
-//! What a skill's returned value means: plain data, or an envelope of its own.
+//! What a skill's answer means: plain data, an envelope of its own, or an exception.
+
+pub mod exception;
+pub mod traceback;
 
 use serde_json::{Map, Value};
 
@@ -24,7 +27,7 @@ pub fn interpret(value: Value) -> Outcome {
         return Outcome::Success { data: fields.into(), extra: None };
     };
     if !succeeded {
-        return Outcome::Failed(reported(fields));
+        return reported(fields);
     }
     if fields.get("error") == Some(&Value::Null) {
         fields.shift_remove("error");
@@ -42,10 +45,13 @@ fn status(fields: &Map<String, Value>) -> Option<bool> {
         "error" => false,
         _ => return None,
     };
-    fields.keys().all(|key| matches!(key.as_str(), "status" | "code" | "data" | "error")).then_some(success)
+    fields
+        .keys()
+        .all(|key| matches!(key.as_str(), "status" | "code" | "data" | "error" | "may_have_run"))
+        .then_some(success)
 }
 
-fn reported(mut fields: Map<String, Value>) -> Failure {
+fn reported(mut fields: Map<String, Value>) -> Outcome {
     fields.retain(|_, value| !value.is_null());
     // `error` may be an object that holds the message, the code and the flag.
     if let Some(Value::Object(error)) = fields.get_mut("error")
@@ -72,8 +78,14 @@ fn reported(mut fields: Map<String, Value>) -> Failure {
     if let Some(data) = fields.shift_remove("data") {
         failure = failure.with("data", data);
     }
-    // Kept apart, so that a skill cannot set a detail that the gateway acts on, such as `may_have_run`.
-    if fields.is_empty() { failure } else { failure.with("extra", fields) }
+    let may_have_run = fields.shift_remove("may_have_run") == Some(Value::Bool(true));
+    // Kept apart, so that a skill cannot set a detail that the gateway acts on, such as `retry_after_ms`.
+    failed(if fields.is_empty() { failure } else { failure.with("extra", fields) }, may_have_run)
+}
+
+/// The call path puts a possible write that is `Lost` in doubt, and answers a read with the failure as it is.
+pub fn failed(failure: Failure, may_have_run: bool) -> Outcome {
+    if may_have_run { Outcome::Lost(failure) } else { Outcome::Failed(failure) }
 }
 
 /// Reads a result that must be JSON.
@@ -110,7 +122,8 @@ mod tests {
         let seen = match interpret(returned) {
             Outcome::Success { data, extra } => json!({"data": data, "extra": extra}),
             Outcome::Failed(failure) => json!([failure.message, failure.retryable, failure.details]),
-            _ => unreachable!(),
+            Outcome::Lost(failure) => json!({"lost": [failure.message, failure.details]}),
+            Outcome::NotStarted(_) => unreachable!(),
         };
         assert_eq!(seen, expected);
     }
@@ -142,9 +155,12 @@ mod tests {
             json!({"success": false, "error": {"message": "no", "code": "skill_error", "details": details}}),
             json!(["no", false, {"skill_code": "unknown_sku", "extra": {"details": details}}]),
         );
-        check(
-            json!({"success": false, "message": "no", "may_have_run": true}),
-            json!(["no", false, {"extra": {"may_have_run": true}}]),
-        );
+    }
+
+    #[test]
+    fn a_failure_that_may_have_run_is_lost() {
+        check(json!({"success": false, "message": "no", "may_have_run": true}), json!({"lost": ["no", {}]}));
+        check(json!({"success": false, "error": {"message": "no", "may_have_run": true}}), json!({"lost": ["no", {}]}));
+        check(json!({"success": false, "message": "no", "may_have_run": false}), json!(["no", false, {}]));
     }
 }

@@ -1,0 +1,127 @@
+//! Decides whether an exception that escaped a skill leaves it unknown what the skill did.
+//!
+//! It does when a request may have been sent and its answer never came. Libraries share no base class for that, so
+//! exceptions are recognized by name. Workers report them, and `traceback.rs` reads them from a command's output.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde::Deserialize;
+
+use crate::text::is_in;
+
+/// Raised only after a request was sent, at least in part.
+const AFTER_SENDING: &str = "RemoteDisconnected IncompleteRead BadStatusLine ReadTimeout ReadTimeoutError WriteTimeout \
+    RemoteProtocolError ChunkedEncodingError ServerDisconnectedError SocketTimeoutError ClientPayloadError";
+/// Raised while connecting, when nothing has been sent.
+const WHILE_CONNECTING: &str = "ConnectionRefusedError gaierror ConnectError ConnectTimeout ConnectTimeoutError \
+    PoolTimeout NewConnectionError NameResolutionError ClientConnectorError ClientConnectorDNSError \
+    ConnectionTimeoutError SSLCertVerificationError UND_ERR_CONNECT_TIMEOUT";
+/// The functions of Python's standard library that make a connection.
+const CONNECTING_FUNCTIONS: &str = "create_connection _sock_connect_cb _tunnel do_handshake _on_handshake_complete";
+/// A timeout or a broken connection that may have come at any point.
+const INTERRUPTIONS: &str = "timeout Timeout TimeoutError TimeoutException TimeoutExpired ConnectionError \
+    ConnectionResetError ConnectionAbortedError BrokenPipeError SSLEOFError IncompleteReadError ClientOSError \
+    ClientConnectionResetError SMTPServerDisconnected AbortError ECONNRESET ECONNABORTED EPIPE ETIMEDOUT \
+    ESOCKETTIMEDOUT ERR_SOCKET_TIMEOUT ERR_STREAM_PREMATURE_CLOSE UND_ERR_SOCKET UND_ERR_HEADERS_TIMEOUT \
+    UND_ERR_BODY_TIMEOUT UND_ERR_RES_CONTENT_LENGTH_MISMATCH";
+/// The operating system's own errors. Whatever lies behind one in a chain belongs to an earlier request.
+const SYSTEM_ERRORS: &str = "TimeoutError ConnectionRefusedError ConnectionResetError ConnectionAbortedError \
+    BrokenPipeError socket.timeout socket.gaierror ssl.SSLEOFError ssl.SSLCertVerificationError";
+/// Raised for a reply's status, which is the first number in the message.
+const STATUS_ERRORS: &str = "HTTPError HTTPStatusError ClientResponseError";
+
+/// These names need their module, because `tarfile` and `shutil` have a `ReadError` too.
+static HTTPX_BROKEN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^http(x|core)\d*\.(Read|Write)Error$").unwrap());
+/// Node gives a failure to connect the same codes as a later one, and tells them apart only in the message.
+static NODE_CONNECTING: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("^(connect|getaddrinfo) E|before secure TLS connection was established").unwrap());
+/// Node's `http` has no error for its `timeout` option, so authors write `request.destroy(new Error("timeout"))`.
+static OWN_TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?i)^(.*\b(request|socket|connection|response|read) )?(timeout|timed out)( after .*)?\W*$").unwrap()
+});
+/// With 502 and 504, a proxy reports that its own connection broke or timed out.
+static PROXY_STATUS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\D*50[24]\b").unwrap());
+
+/// An exception, and then the ones that led to it.
+pub type Chain = Vec<Exception>;
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+pub struct Exception {
+    /// In Python, its class and then any known base classes, as a traceback spells them. In Node, its name and code.
+    pub names: Vec<String>,
+    pub message: String,
+    /// The Python function that raised it.
+    #[serde(default)]
+    pub function: String,
+}
+
+pub fn leaves_doubt(chains: &[Chain]) -> bool {
+    // A skill may catch one failure and try again, so each request in a chain is judged alone.
+    chains.iter().flat_map(|chain| chain.split_inclusive(Exception::is_system_error)).any(|request| {
+        request.iter().any(Exception::came_after_sending)
+            || request.iter().any(Exception::is_interruption) && !request.iter().any(Exception::came_while_connecting)
+    })
+}
+
+impl Exception {
+    fn is_among(&self, names: &str) -> bool {
+        self.names.iter().any(|name| is_in(names, name.rsplit('.').next().unwrap_or_default()))
+    }
+
+    fn is_system_error(&self) -> bool {
+        self.names.first().is_some_and(|name| is_in(SYSTEM_ERRORS, name))
+    }
+
+    fn came_after_sending(&self) -> bool {
+        self.is_among(AFTER_SENDING)
+            // `HPE_` starts the codes of Node's HTTP parser, for a reply that is garbled.
+            || self.names.iter().any(|name| HTTPX_BROKEN.is_match(name) || name.starts_with("HPE_"))
+            || self.is_among(STATUS_ERRORS) && PROXY_STATUS.is_match(&self.message)
+    }
+
+    fn came_while_connecting(&self) -> bool {
+        self.is_among(WHILE_CONNECTING)
+            || is_in(CONNECTING_FUNCTIONS, &self.function)
+            || NODE_CONNECTING.is_match(&self.message)
+    }
+
+    fn is_interruption(&self) -> bool {
+        // An `AggregateError` copies the code of its first member, and its members are judged themselves.
+        self.is_among(INTERRUPTIONS) && !self.is_among("AggregateError")
+            || self.names == ["Error"] && OWN_TIMEOUT.is_match(&self.message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each exception is its names, its message and its function.
+    fn judge(chain: &[(&str, &str, &str)]) -> bool {
+        let exception = |&(names, message, function): &(&str, &str, &str)| Exception {
+            names: names.split(' ').map(String::from).collect(),
+            message: message.into(),
+            function: function.into(),
+        };
+        leaves_doubt(&[chain.iter().map(exception).collect()])
+    }
+
+    #[test]
+    fn a_timeout_while_connecting_is_no_doubt() {
+        assert!(!judge(&[("urllib.error.URLError", "", "do_open"), ("TimeoutError", "", "create_connection")]));
+        assert!(!judge(&[("httpx.ConnectTimeout httpx.TimeoutException", "", ""), ("TimeoutError", "", "fail_at")]));
+        assert!(!judge(&[("Error ETIMEDOUT", "connect ETIMEDOUT 127.0.0.1:80", "")]));
+        assert!(!judge(&[("AggregateError ETIMEDOUT", "", "")]));
+        assert!(judge(&[("urllib.error.URLError", "", "do_open"), ("TimeoutError", "", "sendall")]));
+        assert!(judge(&[("Error ETIMEDOUT", "read ETIMEDOUT", "")]));
+    }
+
+    #[test]
+    fn names_and_messages_that_only_resemble_an_interruption_are_no_doubt() {
+        assert!(!judge(&[("tarfile.ReadError", "truncated header", "")]));
+        assert!(!judge(&[("ValueError", "timeout", "")]));
+        assert!(!judge(&[("Error", "Invalid timeout", "")]));
+        assert!(!judge(&[("urllib.error.HTTPError", "HTTP Error 404: No order 504", "")]));
+    }
+}

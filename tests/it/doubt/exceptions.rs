@@ -1,0 +1,186 @@
+//! Timeouts and broken connections that escape a skill, from real HTTP clients.
+
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    path::PathBuf,
+    process::Command,
+    sync::{Arc, Mutex},
+};
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::support::*;
+
+const LIBRARIES: [&str; 3] = ["requests==2.34.2", "httpx==0.29.0", "aiohttp==3.14.5"];
+
+/// A service that reads a request and then fails as its path says.
+struct Faulty {
+    address: SocketAddr,
+    paths: Arc<Mutex<Vec<String>>>,
+    /// Bound and not listening, so that connections to it are refused.
+    closed: Socket,
+}
+
+impl Faulty {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let closed = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        closed.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        let service = Self { address: listener.local_addr().unwrap(), paths: Arc::default(), closed };
+        let paths = service.paths.clone();
+        thread::spawn(move || {
+            for (stream, paths) in listener.incoming().flatten().zip(std::iter::repeat(paths)) {
+                thread::spawn(move || Self::answer(stream, &paths));
+            }
+        });
+        service
+    }
+
+    fn answer(mut stream: TcpStream, paths: &Mutex<Vec<String>>) -> std::io::Result<()> {
+        let mut request = [0; 8192];
+        let length = stream.read(&mut request)?;
+        let request = String::from_utf8_lossy(&request[..length]);
+        // Anything else is a TLS handshake, which is broken off.
+        let Some(path) = request.strip_prefix("POST /").and_then(|rest| rest.split(' ').next()) else { return Ok(()) };
+        paths.lock().unwrap().push(path.into());
+        match path {
+            "close" => Ok(()),
+            "hang" => stream.read_to_end(&mut Vec::new()).map(drop),
+            "reset" => SockRef::from(&stream).set_linger(Some(Duration::ZERO)),
+            "cut" => stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nab"),
+            status => write!(stream, "HTTP/1.1 {status} No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"),
+        }
+    }
+
+    fn arguments(&self, client: &str, fault: &str) -> Value {
+        let url = match fault {
+            "refused" => format!("http://{}/", self.closed.local_addr().unwrap().as_socket().unwrap()),
+            "unresolved" => "http://bank.invalid/".into(),
+            "handshake" => format!("https://{}/", self.address),
+            path => format!("http://{}/{path}", self.address),
+        };
+        json!({"client": client, "url": url, "seconds": if fault == "hang" { 1 } else { 60 }})
+    }
+
+    /// Has each client meet each fault. `doubted` and `certain` are lists of faults.
+    fn check(&self, gateway: &Gateway, skills: &[&str], clients: &[&str], doubted: &str, certain: &str) {
+        let faults = doubted.split(' ').map(|it| (it, true)).chain(certain.split(' ').map(|it| (it, false)));
+        let wrong = together(clients.len(), |number| {
+            let mut wrong = Vec::new();
+            for (skill, (fault, is_doubt)) in skills.iter().flat_map(|skill| faults.clone().map(move |it| (skill, it)))
+            {
+                let case = format!("{skill}-{}-{fault}", clients[number]);
+                let call = || gateway.key(&case).call(skill, self.arguments(clients[number], fault));
+                let reply = call();
+                reply.fails(200, "skill_error");
+                let record = gateway.record(&reply);
+                if (reply["error"]["details"]["may_have_run"] == true, record["in_doubt"] == true)
+                    != (is_doubt, is_doubt)
+                {
+                    wrong.push(format!("{case}: {}", reply["error"]));
+                }
+                has!(call()["meta"], {"replayed": true});
+            }
+            wrong
+        });
+        assert!(wrong.concat().is_empty(), "{}", wrong.concat().join("\n"));
+        let closed = self.paths.lock().unwrap().drain(..).filter(|path| path == "close").count();
+        assert_eq!(closed, skills.len() * clients.len());
+    }
+}
+
+/// The fixture in `tests/skills/post` as two writes, `worker` and `command`, and as two reads.
+fn posting(file: &str) -> Site {
+    let (site, code) = (Site::new(), fs::read(format!("{ROOT}/tests/skills/post/{file}")).unwrap());
+    for (prefix, keys) in [("", "readonly: false\nconcurrency: 8"), ("read_", "readonly: true")] {
+        for (kind, run) in [("worker", json!(file)), ("command", json!({"command": [format!("./{file}")]}))] {
+            site.manifest(&format!("{prefix}{kind}"), &format!("{keys}\npermissions: {{network: true}}\nrun: {run}"));
+            site.write(&format!("skills/{prefix}{kind}/{file}"), &code);
+        }
+    }
+    site
+}
+
+fn python_with_libraries() -> Option<PathBuf> {
+    let python = programs::python();
+    Command::new(python).args(["-c", "import ensurepip"]).output().unwrap().status.success().then(|| {
+        let dir = programs::installed(&format!("{python} {LIBRARIES:?}"), |dir| {
+            programs::run(Command::new(python).args(["-m", "venv"]).arg(dir));
+            programs::run(Command::new(dir.join("bin/python")).args(["-m", "pip", "install", "-q"]).args(LIBRARIES));
+        });
+        dir.join("bin/python")
+    })
+}
+
+const BOTH: [&str; 2] = ["worker", "command"];
+
+#[test]
+fn pythons_clients_leave_doubt_only_once_the_request_may_have_arrived() {
+    let python = need!(python_with_libraries(), "Python's venv module");
+    let gateway = posting("run.py").set(json!({"workers": {"python": python}})).start();
+    let clients = ["urlopen", "http_client", "requests", "httpx", "async_httpx", "aiohttp"];
+    Faulty::start().check(&gateway, &BOTH, &clients, "hang close reset cut 504", "refused unresolved handshake 409");
+}
+
+#[test]
+fn a_python_exception_is_judged_by_its_causes_and_its_members() {
+    let (gateway, service) = (posting("run.py").start(), Faulty::start());
+    let has_groups =
+        programs::run(Command::new(programs::python()).args(["-c", "import sys; print(sys.version_info >= (3, 11))"]));
+    let clients = ["wrapper", "fallback_after", "fallback_before", "group"];
+    service.check(&gateway, &BOTH, &clients[..if has_groups == "True" { 4 } else { 3 }], "hang close", "refused 409");
+    service.check(&gateway, &["worker"], &["hidden_cause"], "hang close", "refused");
+    for skill in BOTH {
+        let handled = gateway.key(skill).call(skill, service.arguments("handler", "close"));
+        has!(handled["error"], {"code": "skill_error", "details": {"may_have_run": null}});
+    }
+}
+
+#[test]
+fn nodes_clients_leave_doubt_only_once_the_request_may_have_arrived() {
+    need!(programs::find("node"), "Node");
+    let clients = ["fetch", "fetch_with_controller", "http", "http_with_timeout", "wrapper", "group"];
+    Faulty::start().check(
+        &posting("run.js").start(),
+        &BOTH,
+        &clients,
+        "hang close reset cut",
+        "refused unresolved handshake",
+    );
+}
+
+#[test]
+fn a_read_that_loses_its_connection_fails_plainly() {
+    let (gateway, service) = (posting("run.py").start(), Faulty::start());
+    for skill in ["read_worker", "read_command"] {
+        let reply = gateway.call(skill, service.arguments("urlopen", "close"));
+        assert!(reply.fails(200, "skill_error").ends_with("Remote end closed connection without response"));
+        has!(reply, {"error": {"retryable": false}, "meta": {"attempts": 1}});
+        has!(gateway.record(&reply), {"in_doubt": false});
+        assert!(!reply.text.contains("may_have_run"), "{}", reply.text);
+    }
+}
+
+#[test]
+fn curl_and_timeout_leave_doubt_in_a_command() {
+    need!(programs::find("curl").and(programs::find("timeout")), "curl and timeout");
+    let (site, service) = (Site::new(), Faulty::start());
+    let mut cases = Vec::new();
+    for (fault, is_doubt) in [("hang", true), ("close", true), ("cut", true), ("refused", false), ("409", false)] {
+        let arguments = service.arguments("curl", fault);
+        let (seconds, url) = (arguments["seconds"].to_string(), text(&arguments["url"]));
+        cases.push((json!(["curl", "-sf", "-m", seconds, "-d", "", url]), is_doubt));
+        cases.push((json!(["sh", "-c", format!("curl -sSf -m {seconds} -d '' {url} || exit 1")]), is_doubt));
+    }
+    cases.push((json!(["timeout", "0.1", "sleep", "60"]), true));
+    for (number, (words, _)) in cases.iter().enumerate() {
+        site.manifest(&format!("pay{number}"), &format!("permissions: {{network: true}}\nrun: {{command: {words}}}"));
+    }
+    let gateway = site.start();
+    for (number, (words, is_doubt)) in cases.into_iter().enumerate() {
+        let reply = gateway.run(&format!("pay{number}"));
+        reply.fails(200, "skill_error");
+        assert_eq!(reply["error"]["details"]["may_have_run"] == true, is_doubt, "{words}: {}", reply.text);
+    }
+}
