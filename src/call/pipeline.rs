@@ -140,7 +140,7 @@ impl<'a> Run<'a> {
             let index = json!(item.map(|(index, _)| index));
             let inner = scope.with(item.into_iter().flat_map(|(_, item)| [("item", item), ("index", &index)]));
             let rendered = step.input.as_ref().map(|input| self.render_in(input, &inner)).transpose()?;
-            let arguments = rendered.map_or_else(|| self.admitted.arguments.clone(), Option::unwrap_or_default);
+            let arguments = rendered.map_or_else(|| self.input_for(step), Option::unwrap_or_default);
             if item.is_some() && Instant::now() > until {
                 return Err(
                     Failure::new(Code::Timeout, "Its templates take too long for so many items.").retryable(false)
@@ -162,6 +162,12 @@ impl<'a> Run<'a> {
             }
             other => Err(mistake(&format!("`for_each` needs a list, and got {}", crate::json::type_name(&other)))),
         }
+    }
+
+    /// The arguments of a step with no `input_template`: those of the pipeline's that its skill declares.
+    fn input_for(&self, step: &Step) -> Value {
+        let input = &self.admitted.arguments;
+        self.skill(step).map_or_else(|| input.clone(), |skill| skill.parameters.select(input))
     }
 
     async fn step(&self, step: &Step, calls: Calls) -> Result<Envelope, Stop> {

@@ -27,7 +27,8 @@ pub use self::{
     tree::key_alias,
 };
 use self::{
-    graph::{Graph, Purpose, ROOT},
+    graph::{Graph, Node, Purpose, ROOT},
+    types::Types,
     violations::Violations,
 };
 use crate::envelope::{Code, Failure};
@@ -95,6 +96,26 @@ impl Parameters {
         path.try_fold(self.graph.possible(vec![ROOT]), step).is_some()
     }
 
+    /// Those of `arguments` that the schema provides for. A schema that says nothing of its properties takes them all.
+    pub fn select(&self, arguments: &Value) -> Value {
+        let (graph, mut selected) = (&self.graph, arguments.clone());
+        let roots = graph.possible(vec![ROOT]);
+        let nodes = || roots.iter().map(|&id| &graph[id]);
+        let is_silent = |node: &Node| {
+            node.properties.is_empty()
+                && node.patterns.is_empty()
+                && node.additional.is_none()
+                && node.some_members.is_empty()
+        };
+        if let Some(fields) = selected.as_object_mut().filter(|_| !nodes().all(is_silent)) {
+            fields.retain(|name, _| {
+                nodes().any(|node| node.required.contains(name))
+                    || graph.possible_field(&roots, name).iter().any(|&id| graph[id].types != Types::NONE)
+            });
+        }
+        selected
+    }
+
     /// Normalizes, then validates. The result is an object. A declared `idempotency_key` is neither required nor
     /// checked, since the call path fills it in afterwards.
     pub fn accept(
@@ -111,6 +132,9 @@ impl Parameters {
         normalize::normalize(&self.graph, &mut arguments, max_nesting, repairs);
         if !self.graph.is_valid(ROOT, &arguments) {
             return Err(Violations::of(&self.graph, &arguments).into_refusal());
+        }
+        if let Some(violations) = Violations::of_rounding(&self.graph, &arguments) {
+            return Err(violations.into_refusal());
         }
         if let Some(key) = key {
             arguments[IDEMPOTENCY_KEY] = key;

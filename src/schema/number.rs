@@ -15,12 +15,58 @@ fn split(number: &Number) -> Option<(&str, i32)> {
     (digits.len() <= MAX_DIGITS && exponent.unsigned_abs() <= MAX_EXPONENT).then_some((digits, exponent))
 }
 
-pub fn all_in_range(value: &Value) -> bool {
+/// Whether any number in `value`, at any depth, passes `test`.
+pub fn any(value: &Value, test: fn(&Number) -> bool) -> bool {
     match value {
-        Value::Number(number) => split(number).is_some(),
-        Value::Array(items) => items.iter().all(all_in_range),
-        Value::Object(fields) => fields.values().all(all_in_range),
-        _ => true,
+        Value::Number(number) => test(number),
+        Value::Array(items) => items.iter().any(|item| any(item, test)),
+        Value::Object(fields) => fields.values().any(|field| any(field, test)),
+        _ => false,
+    }
+}
+
+pub fn is_out_of_range(number: &Number) -> bool {
+    split(number).is_none()
+}
+
+pub fn all_in_range(value: &Value) -> bool {
+    !any(value, is_out_of_range)
+}
+
+/// The double that a skill reads, unless it surely gets the number as written. Workers keep every digit of an integer,
+/// and a double keeps any 15 digits.
+fn inexact_double(number: &Number) -> Option<f64> {
+    let text = number.as_str();
+    let is_kept = is_written_as_integer(number) || text.len() <= 16 && !text.contains(['e', 'E']);
+    if is_kept { None } else { text.parse().ok() }
+}
+
+pub fn may_be_rounded(number: &Number) -> bool {
+    inexact_double(number).is_some()
+}
+
+/// Whether a skill would read it as infinity.
+pub fn overflows(number: &Number) -> bool {
+    inexact_double(number).is_some_and(f64::is_infinite)
+}
+
+/// Whether a skill would read it as zero, although it is not.
+pub fn underflows(number: &Number) -> bool {
+    let mut digits = number.as_str().chars().take_while(|character| !matches!(character, 'e' | 'E'));
+    inexact_double(number) == Some(0.0) && digits.any(|digit| matches!(digit, '1'..='9'))
+}
+
+pub fn fits_no_double(number: &Number) -> bool {
+    overflows(number) || underflows(number)
+}
+
+/// `value` as a skill reads it. A number that overflows stays as it is.
+pub fn rounded(value: &Value) -> Value {
+    match value {
+        Value::Number(number) => inexact_double(number).and_then(Number::from_f64).unwrap_or(number.clone()).into(),
+        Value::Array(items) => items.iter().map(rounded).collect(),
+        Value::Object(fields) => fields.iter().map(|(key, field)| (key.clone(), rounded(field))).collect(),
+        other => other.clone(),
     }
 }
 

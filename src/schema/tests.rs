@@ -74,3 +74,16 @@ fn a_stray_schema_warns_beside_properties_and_is_refused_in_their_place() {
     assert_eq!(Parameters::compile(json!({"properties": {"a": {}}, "results": stray})).unwrap().1.len(), 1);
     assert!(Parameters::compile(json!({"type": "object", "results": stray})).is_err());
 }
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn an_accepted_number_is_within_its_bounds_as_a_double(
+        written in "0\\.9{14,19}[0-9]|0\\.[0-9]{1,20}|[1-9]e-3[0-4][0-9]|9\\.9{14,19}e-1",
+    ) {
+        let schema = json!({"properties": {"n": {"exclusiveMinimum": 0, "exclusiveMaximum": 1}}});
+        let (sent, double) = (json!({"n": written.parse::<Value>().unwrap()}), written.parse::<f64>().unwrap());
+        prop_assert_eq!(accept(&schema, &sent).ok(), (0.0 < double && double < 1.0).then_some(sent));
+    }
+}

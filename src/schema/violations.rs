@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Number, Value, json};
 
 use super::{
     graph::{Condition, Graph, Id, Purpose, ROOT, Union},
@@ -39,7 +39,22 @@ impl Violations {
 
     /// The numbers that are too large to validate.
     pub fn of_range(graph: &Graph, value: &Value) -> Self {
-        Self::search(graph, value, |search, spot| search.visit_numbers(spot))
+        Self::search(graph, value, |search, spot| search.visit_numbers(spot, number::is_out_of_range))
+    }
+
+    /// What is wrong with valid arguments once a skill has read their numbers as doubles, if anything.
+    pub fn of_rounding(graph: &Graph, value: &Value) -> Option<Self> {
+        if !number::any(value, number::may_be_rounded) {
+            return None;
+        } else if number::any(value, number::fits_no_double) {
+            return Some(Self::search(graph, value, |search, spot| search.visit_numbers(spot, number::fits_no_double)));
+        }
+        let rounded = number::rounded(value);
+        let mut violations = (!graph.is_valid(ROOT, &rounded)).then(|| Self::of(graph, &rounded))?;
+        for (_, sentence) in &mut violations.found {
+            sentence.insert_str(0, "With numbers rounded to doubles, as the skill reads them: ");
+        }
+        Some(violations)
     }
 
     /// One violation by the arguments as a whole.
@@ -223,10 +238,13 @@ impl Search<'_> {
                     continue;
                 }
                 let known = wording::visible_properties(graph, id);
+                let listed = wording::list(known.iter().map(|name| format!("`{name}`")));
                 let advice = match nearest(key, known.iter().copied(), 1).first() {
-                    Some(near) if !fields.contains_key(*near) => format!("the nearest is `{near}`"),
+                    Some(near) if !fields.contains_key(*near) => {
+                        format!("the nearest is `{near}`, and the known ones are {listed}")
+                    }
                     _ if known.is_empty() => "leave it out".into(),
-                    _ => format!("the known ones are {}", wording::list(known.iter().map(|name| format!("`{name}`")))),
+                    _ => format!("the known ones are {listed}"),
                 };
                 self.report(&place, &format!("is not a known property; {advice}"));
             }
@@ -259,19 +277,26 @@ impl Search<'_> {
         }
     }
 
-    fn visit_numbers(&mut self, spot: &Spot) {
+    fn visit_numbers(&mut self, spot: &Spot, is_wrong: fn(&Number) -> bool) {
         match spot.value {
-            value if self.violations.has_more || number::all_in_range(value) => {}
+            value if self.violations.has_more || !number::any(value, is_wrong) => {}
             Value::Array(items) => {
-                items.iter().enumerate().for_each(|(index, item)| self.visit_numbers(&spot.item(index, item)));
+                items
+                    .iter()
+                    .enumerate()
+                    .for_each(|(index, item)| self.visit_numbers(&spot.item(index, item), is_wrong));
             }
             Value::Object(fields) => {
-                fields.iter().for_each(|(key, field)| self.visit_numbers(&spot.field(key, field, false)));
+                fields.iter().for_each(|(key, field)| self.visit_numbers(&spot.field(key, field, false), is_wrong));
             }
-            _ => {
+            Value::Number(number) if number::is_out_of_range(number) => {
                 let (digits, exponent) = (number::MAX_DIGITS, number::MAX_EXPONENT);
                 self.report(spot, &format!("must have at most {digits} digits and an exponent within ±{exponent}"));
             }
+            Value::Number(number) if number::underflows(number) => {
+                self.report(spot, "is too close to zero for a double, so the skill would read it as 0");
+            }
+            _ => self.report(spot, "is too large for a double, so the skill would read it as infinity"),
         }
     }
 }

@@ -121,6 +121,8 @@ fn from_entries<'a>(
     if !required.is_empty() {
         schema["required"] = required.into();
     }
+    // The skill would ignore any other argument, and the model would believe that it was honoured.
+    schema["additionalProperties"] = false.into();
     Some(schema)
 }
 

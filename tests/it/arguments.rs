@@ -117,3 +117,83 @@ fn half_a_surrogate_pair_is_replaced_in_a_request_and_in_a_result() {
     assert_eq!(sent.data()["s"], "\u{FFFD}😀\\ud800");
     has!(gateway.record(&gateway.run("half")), {"result": {"s": "a\u{FFFD}"}});
 }
+
+#[test]
+fn a_number_must_also_be_valid_as_the_double_that_the_skill_gets() {
+    let keys = "
+        readonly: false
+        parameters:
+          rate: {type: number, exclusiveMinimum: 0, exclusiveMaximum: 1}
+          id: {type: number, exclusiveMinimum: 9007199254740992}
+          weights: {type: array, uniqueItems: true}
+          count: {type: integer}
+          any: {}";
+    let site = Site::new();
+    let gateway = site.python("python", keys, "effect(); return params").start();
+    let call = |arguments: &str| gateway.key(&fastrand::u64(..).to_string()).call("python", parse(arguments));
+    for (arguments, name, reason) in [
+        (r#"{"rate": 1e-400}"#, "`rate`", "too close to zero"),
+        (r#"{"rate": "1e-400"}"#, "`rate`", "too close to zero"),
+        (r#"{"id": 1e400}"#, "`id`", "too large"),
+        (r#"{"any": {"deep": [-1.8e308]}}"#, "`any.deep[0]`", "too large"),
+        (r#"{"rate": 0.99999999999999999999}"#, "`rate` must be less than 1", "double"),
+        (r#"{"id": 9007199254740993.0}"#, "`id` must be greater than", "double"),
+        (r#"{"weights": [0.1, 0.10000000000000000001]}"#, "`weights`", "double"),
+    ] {
+        says!(call(arguments).fails(422, "invalid_arguments"), name, reason);
+    }
+    assert!(site.effects().is_empty());
+    let exact = r#"{"rate":5e-324,"id":9007199254740993,"weights":[0.0,1.5]}"#;
+    assert_eq!(call(exact).data().to_string(), exact);
+    assert_eq!(
+        call(r#"{"rate": 0.33333333333333333333, "any": 0e-400}"#).data(),
+        json!({"rate": 1.0 / 3.0, "any": 0.0})
+    );
+    assert_eq!(call(r#"{"count": 1e400}"#).data()["count"].to_string(), format!("1{}", "0".repeat(400)));
+}
+
+#[test]
+fn node_gets_the_number_that_was_validated_and_a_command_its_digits() {
+    need!(programs::find("node"), "Node");
+    let (site, keys) = (Site::new(), "parameters: {n: {type: number, exclusiveMinimum: 9007199254740992}}");
+    site.manifest("node", keys).file("node/run.js", "exports.run = ({n}) => [n > 9007199254740992, String(n)]");
+    let gateway = site.shell("command", keys, "cat").start();
+    let call = |skill: &str, number: &str| gateway.call(skill, json!({"n": parse(number)}));
+    assert_eq!(call("node", "9007199254740993").data(), json!([true, "9007199254740993"]));
+    for number in ["9007199254740992.5", "9.007199254740993e15", "1e400"] {
+        call("node", number).fails(422, "invalid_arguments");
+    }
+    assert_eq!(call("command", "12345678901234567890.12").data()["n"].to_string(), "12345678901234567890.12");
+}
+
+#[test]
+fn a_default_that_a_double_cannot_hold_warns_and_is_not_applied() {
+    let gateway = Site::new().echo("page", "parameters: {rate: {exclusiveMinimum: 0, default: 1.0e-400}}").start();
+    has!(gateway.skill("page"), {"status": "ready", "diagnostics": [{"severity": "warning"}]});
+    assert_eq!(gateway.run("page").data(), json!({}));
+}
+
+#[test]
+fn the_short_forms_refuse_an_undeclared_argument_and_name_the_declared_ones() {
+    let site = Site::new();
+    site.python("list", "parameters: [{name: user}, {name: limit}, {name: zone, hidden: true}]", "effect()");
+    site.python("named", "parameters: {user: str, limit: int}", "effect()").python(
+        "none",
+        "parameters: []",
+        "effect()",
+    );
+    let gateway = site.echo("any", "").echo("schema", "parameters: {type: object, properties: {user: {}}}").start();
+    let sent = json!({"user": "ada", "include_deleted": true});
+    for skill in ["list", "named"] {
+        let message = gateway.call(skill, sent.clone()).fails(422, "invalid_arguments");
+        says!(message, "`include_deleted` is not a known", "`user`, `limit`");
+        assert!(!message.contains("zone"), "{message}");
+        says!(gateway.call(skill, json!({"usr": "ada"})).fails(422, "invalid_arguments"), "`user`, `limit`");
+    }
+    gateway.call("none", sent.clone()).fails(422, "invalid_arguments");
+    assert!(site.effects().is_empty());
+    gateway.call("list", json!({"user": "ada", "idempotency_key": "k"})).data();
+    for skill in ["any", "schema"] {
+        assert_eq!(gateway.call(skill, sent.clone()).data(), sent);
+    }
+}

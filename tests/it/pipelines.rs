@@ -147,7 +147,8 @@ fn each_mistake_is_reported_with_its_step_and_line() {
         ("alias", "{skill_id: echo, when: frist.data}", "unknown-alias", "did you mean `first`"),
         ("envelope", "{skill_id: echo, when: first.skus}", "unknown-alias", "first.data.skus"),
         ("template", "{skill_id: echo, input_template: {a: '{{ 1 + }}'}}", "invalid-template", "syntax"),
-        ("argument", "{skill_id: needy, input_template: {a: 1}}", "missing-argument", "`sku`"),
+        ("argument", "{skill_id: needy, input_template: {}}", "missing-argument", "`sku`"),
+        ("extra", "{skill_id: needy, input_template: {sku: a, all: true}}", "unknown-argument", "`all`"),
         ("key", "{skill_id: pay, wen: 'false'}", "invalid-pipeline", "`wen`"),
         ("twice", "{skill_id: echo, output_alias: first}", "invalid-pipeline", "taken"),
         ("liar", "{skill_id: pay}\nreadonly: true", "read-calls-write", "readonly"),
@@ -274,4 +275,34 @@ fn only_a_declared_argument_may_be_absent() {
     let gateway = site.start();
     assert_eq!(gateway.call("right", json!({"order": {}})).data(), Value::Null);
     says!(gateway.call("slip", json!({"order": {"amount": 1}})).fails(200, "skill_error"), "not defined");
+}
+
+#[test]
+fn a_step_with_no_template_gets_only_the_arguments_that_it_declares() {
+    let site = site();
+    let steps = [
+        ("short", "[{name: user}]", json!({"user": "ada"})),
+        ("none", "[]", json!({})),
+        ("open", "{type: object, properties: {sku: {}}}", json!({"sku": "A-1"})),
+        ("closed", "{properties: {sku: {}}, additionalProperties: false}", json!({"sku": "A-1"})),
+        (
+            "union",
+            "{anyOf: [{properties: {sku: {}}}, {patternProperties: {'^u': {}}}]}",
+            json!({"user": "ada", "sku": "A-1"}),
+        ),
+        ("map", "{properties: {sku: {}}, additionalProperties: true}", json!({"user": "ada", "sku": "A-1", "n": 2})),
+        ("unstated", "null", json!({"user": "ada", "sku": "A-1", "n": 2})),
+    ];
+    for (name, parameters, _) in &steps {
+        site.echo(name, &format!("parameters: {parameters}"));
+        site.manifest(
+            &format!("to_{name}"),
+            &format!("parameters: {{user: str, sku: str, n: int}}\npipeline: [{{skill_id: {name}}}]"),
+        );
+    }
+    let gateway = site.start();
+    for (name, _, expected) in steps {
+        let reply = gateway.call(&format!("to_{name}"), json!({"user": "ada", "sku": "A-1", "n": 2}));
+        assert_eq!(reply.data(), expected, "{name}");
+    }
 }

@@ -11,6 +11,7 @@ use crate::{
     schema::{
         Flaw,
         dialect::Document,
+        number,
         tree::{self, key_alias},
         types::Types,
     },
@@ -110,7 +111,9 @@ impl Graph {
             let Some(holder) = holder else { continue };
             let default = self.source(holder)["default"].clone();
             // Not `is_valid`, which would keep a validator for every default.
-            if self.build(self.source(id).clone()).is_ok_and(|validator| validator.is_valid(&default)) {
+            let validator = self.build(self.source(id).clone());
+            let is_valid = validator.is_ok_and(|it| it.is_valid(&default) && it.is_valid(&number::rounded(&default)));
+            if is_valid && !number::any(&default, number::fits_no_double) {
                 self.nodes[object].defaults.push((name, default));
                 continue;
             }
