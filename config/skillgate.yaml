@@ -3,7 +3,8 @@
 #   skillgate serve --config my.yaml
 #
 # A flag wins over a variable, a variable over your file. A variable's name is the setting's path in capitals:
-# `limits.request_body` is SKILLGATE_LIMITS_REQUEST_BODY. Relative paths start at the working directory.
+# `limits.request_body` is SKILLGATE_LIMITS_REQUEST_BODY. An unknown SKILLGATE_ variable stops the start.
+# Relative paths start at the working directory.
 # Durations read like 250ms, 15s or 24h (a bare number is seconds), sizes like 64 KiB or 8 MiB.
 
 # Directories to scan for skills. When two skills share a name, the earlier directory wins.

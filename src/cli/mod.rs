@@ -74,6 +74,9 @@ pub fn run() -> ExitCode {
 
 impl Command {
     async fn run(self) -> Result<ExitCode> {
+        if matches!(self, Self::Agent(_) | Self::Call(_) | Self::Audit(_) | Self::Approvals(_)) {
+            crate::config::variables::check_for_client()?;
+        }
         match self {
             Self::Check(check) => return check.run().await,
             Self::Eval(eval) => return Ok(eval.run().await),

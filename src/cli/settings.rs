@@ -1,18 +1,18 @@
 //! The flags that say which gateway's settings and database to use.
 
-use std::path::PathBuf;
+use std::{ffi::OsString, path::Path};
 
 use anyhow::Result;
 use clap::Args;
 use serde_json::Value;
 
-use crate::config::Config;
+use crate::config::{Config, variables};
 
 #[derive(Args)]
 pub struct Settings {
     /// A settings file
     #[arg(long, value_name = "FILE", env = "SKILLGATE_CONFIG", global = true)]
-    config: Option<PathBuf>,
+    config: Option<OsString>,
     /// postgres://... or sqlite:PATH [default: SQLite in the state directory]
     #[arg(long, value_name = "URL", global = true)]
     database_url: Option<String>,
@@ -23,6 +23,8 @@ pub struct Settings {
 
 impl Settings {
     pub fn load(&self, skills: Vec<String>, listen: Option<String>) -> Result<Config> {
+        // Clap has read it already, but would not say that an empty file name came from this variable.
+        variables::read("CONFIG")?;
         let flags = [
             ("skills", Value::from(Some(skills).filter(|skills| !skills.is_empty()))),
             ("listen", listen.into()),
@@ -30,6 +32,6 @@ impl Settings {
             ("state_dir", self.state_dir.clone().into()),
         ];
         let given = flags.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.into(), value));
-        Config::load(self.config.as_deref(), given.collect())
+        Config::load(self.config.as_deref().map(Path::new), given.collect())
     }
 }

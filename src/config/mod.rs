@@ -2,6 +2,7 @@
 
 mod settings;
 mod values;
+pub mod variables;
 
 use std::{fs, os::unix::fs::DirBuilderExt, path::Path, time::Duration};
 
@@ -26,7 +27,7 @@ impl Config {
                 .and_then(|layer| overlay(&mut tree, layer, ""))
                 .with_context(|| format!("cannot use the configuration file {}", file.display()))?;
         }
-        overlay_variables(&mut tree, &defaults(), "SKILLGATE")?;
+        variables::overlay(&mut tree)?;
         overlay(&mut tree, flags.into(), "")?;
 
         let mut config: Self = serde_path_to_error::deserialize(tree)
@@ -120,21 +121,5 @@ fn overlay(base: &mut Value, layer: Value, path: &str) -> Result<()> {
         }
         (base, layer) => *base = layer,
     }
-    Ok(())
-}
-
-/// A setting's default tells how to read its variable, so that a key made of digits stays text.
-fn overlay_variables(setting: &mut Value, default: &Value, variable: &str) -> Result<()> {
-    if let (Some(section), Some(defaults)) = (setting.as_object_mut(), default.as_object()) {
-        return section.iter_mut().try_for_each(|(key, setting)| {
-            overlay_variables(setting, &defaults[key], &format!("{variable}_{}", key.to_uppercase()))
-        });
-    }
-    let Some(text) = std::env::var(variable).ok().filter(|text| !text.is_empty()) else { return Ok(()) };
-    *setting = match default {
-        Value::Null | Value::String(_) => text.into(),
-        Value::Array(_) if !text.trim_start().starts_with('[') => text.split(',').map(str::trim).collect(),
-        _ => yaml::parse(&text, DEEPEST).with_context(|| format!("cannot read {variable}"))?,
-    };
     Ok(())
 }
