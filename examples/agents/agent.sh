@@ -28,14 +28,16 @@ chat=$(gateway /tools | jq --arg model "${MODEL:-gpt-6.2-sol}" --arg question "$
   '{model: $model, tools, messages: [{role: "user", content: $question}]}')
 
 for turn in {1..10}; do
-  reply=$(model <<<"$chat" | jq '.choices[0].message')
+  response=$(model <<<"$chat")
+  reply=$(jq '.choices[0].message' <<<"$response")
   if jq -e '.tool_calls | length == 0' <<<"$reply" >/dev/null; then
     jq -r .content <<<"$reply"
     exit
   fi
 
-  # 2. Post the model's output. Sent again under the same key, a turn repeats no write.
-  results=$(gateway /invoke -H "Idempotency-Key: $conversation-$turn" --data-binary @- <<<"$reply")
+  # 2. Post the whole response, whose stop reason says whether its calls may run.
+  #    Sent again under the same key, a turn repeats no write.
+  results=$(gateway /invoke -H "Idempotency-Key: $conversation-$turn" --data-binary @- <<<"$response")
 
   # 3. Append the results.
   chat=$(jq -s '.[0].messages += [.[1]] + .[2].messages | .[0]' <<<"$chat $reply $results")

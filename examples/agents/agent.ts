@@ -34,7 +34,8 @@ async function answer(question: string): Promise<string> {
       return reply.content.map((block) => (block.type === "text" ? block.text : "")).join("");
     }
 
-    // 2. Post the model's output. Sent again under the same key, a turn repeats no write.
+    // 2. Post the whole response, whose stop reason says whether its calls may run.
+    //    Sent again under the same key, a turn repeats no write.
     const turn = await gateway<{ messages: Anthropic.MessageParam[] }>("/invoke", {
       method: "POST",
       headers: { ...headers, "Idempotency-Key": randomUUID() },

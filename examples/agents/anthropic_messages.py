@@ -35,7 +35,8 @@ def answer(question: str) -> str:
         if reply.stop_reason != "tool_use":
             return "".join(block.text for block in reply.content if block.type == "text")
 
-        # 2. Post the model's output. Sent again under the same key, a turn repeats no write.
+        # 2. Post the whole response, whose stop reason says whether its calls may run.
+        #    Sent again under the same key, a turn repeats no write.
         turn = gateway.post("/invoke", json=reply.to_dict(mode="json"), headers={"Idempotency-Key": str(uuid.uuid4())})
 
         # 3. Append the results.

@@ -31,16 +31,18 @@ def answer(question: str) -> str:
     tools = gateway.get("/tools").raise_for_status().json()["tools"]
 
     for _ in range(MAX_TURNS):
-        reply = model.chat.completions.create(model=MODEL, messages=messages, tools=tools).choices[0].message
+        response = model.chat.completions.create(model=MODEL, messages=messages, tools=tools)
+        reply = response.choices[0].message
         if not reply.tool_calls:
             return reply.content or ""
 
-        # 2. Post the model's output. Sent again under the same key, a turn repeats no write.
-        output = reply.to_dict(mode="json")
+        # 2. Post the whole response, whose stop reason says whether its calls may run.
+        #    Sent again under the same key, a turn repeats no write.
+        output = response.to_dict(mode="json")
         turn = gateway.post("/invoke", json=output, headers={"Idempotency-Key": str(uuid.uuid4())})
 
         # 3. Append the results.
-        messages += [output, *turn.raise_for_status().json()["messages"]]
+        messages += [reply.to_dict(mode="json"), *turn.raise_for_status().json()["messages"]]
     raise SystemExit(f"The model gave no answer in {MAX_TURNS} turns.")
 
 

@@ -35,12 +35,13 @@ def answer(question: str) -> str:
         if not any(item.type == "function_call" for item in response.output):
             return response.output_text
 
-        # 2. Post the model's output. Sent again under the same key, a turn repeats no write.
-        output = [item.to_dict(mode="json") for item in response.output]
-        turn = gateway.post("/invoke", json=output, headers={"Idempotency-Key": str(uuid.uuid4())})
+        # 2. Post the whole response, whose stop reason says whether its calls may run.
+        #    Sent again under the same key, a turn repeats no write.
+        whole: dict[str, Any] = response.to_dict(mode="json")
+        turn = gateway.post("/invoke", json=whole, headers={"Idempotency-Key": str(uuid.uuid4())})
 
         # 3. Append the results, after all of the output: the API wants its reasoning items back.
-        items += [*output, *turn.raise_for_status().json()["messages"]]
+        items += [*whole["output"], *turn.raise_for_status().json()["messages"]]
     raise SystemExit(f"The model gave no answer in {MAX_TURNS} turns.")
 
 

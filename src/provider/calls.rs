@@ -3,7 +3,10 @@
 use serde_json::Value;
 use strum::VariantArray;
 
-use super::Provider;
+use super::{
+    Provider,
+    stop::{self, Stop},
+};
 use crate::{
     envelope::{Code, Failure},
     json::one_or_many,
@@ -16,7 +19,7 @@ pub struct ToolCall {
     pub name: String,
     /// As sent: an object, JSON text, or null.
     pub arguments: Value,
-    /// Set when the call must not run, as when the provider marks it incomplete.
+    /// Set when the call must not run, as when the provider marks it incomplete or filters its reply.
     pub refusal: Option<Failure>,
 }
 
@@ -47,14 +50,9 @@ impl Provider {
     }
 
     fn find(self, output: &Value) -> Found<Vec<ToolCall>> {
-        let (mut node, mut is_cut) = (output, false);
+        let (mut node, mut ending) = (output, Stop::Finished);
         while node.is_object() && !self.is_call(node) {
-            let reason = field(node, &["finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"]);
-            is_cut |= matches!(
-                reason.as_str(),
-                Some("length" | "max_tokens" | "MAX_TOKENS" | "model_context_window_exceeded")
-            );
-            is_cut |= node["status"] == "incomplete";
+            ending = ending.max(Stop::of(self, node));
             let alternatives = field(node, &["choices", "candidates"]).as_array().map(Vec::as_slice);
             node = match (alternatives, field(node, self.wrappers())) {
                 (Some([only]), _) => only,
@@ -66,15 +64,24 @@ impl Provider {
             };
         }
         let items = one_or_many(node);
+        if items.iter().any(stop::is_refusal) {
+            ending = ending.max(Stop::Discarded("refusal".into()));
+        }
+        // Anthropic puts this block where one model refused and another took over.
+        let fallback = items.iter().rposition(|item| item["type"] == "fallback");
         let mut calls = Vec::new();
         for (position, item) in items.iter().enumerate() {
             if self.is_call(item) {
                 let mut call = self.call(item);
                 // Arguments that were cut off can still be valid JSON.
-                if is_cut && position + 1 == items.len() && item["status"] != "completed"
-                    || matches!(item["status"].as_str(), Some("incomplete" | "in_progress"))
-                {
-                    call.refusal = Some(truncated());
+                let is_cut = ending == Stop::CutOff && position + 1 == items.len() && item["status"] != "completed"
+                    || matches!(item["status"].as_str(), Some("incomplete" | "in_progress"));
+                if let Stop::Discarded(reason) = &ending {
+                    call.refusal = Some(stop::discarded(reason));
+                } else if fallback.is_some_and(|fallback| position < fallback) {
+                    call.refusal = Some(stop::discarded("refusal"));
+                } else if is_cut {
+                    call.refusal = Some(stop::truncated());
                 }
                 calls.push(call);
             } else if !self.is_other_content(item) {
@@ -152,7 +159,7 @@ impl Provider {
 }
 
 /// The first of `keys` that is not null.
-fn field<'a>(object: &'a Value, keys: &[&str]) -> &'a Value {
+pub(super) fn field<'a>(object: &'a Value, keys: &[&str]) -> &'a Value {
     keys.iter().map(|key| &object[key]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
 }
 
@@ -166,10 +173,4 @@ fn is_reply_with_no_calls(node: &Value) -> bool {
     let is_blocked = !field(node, &["finishReason", "finish_reason", "promptFeedback", "prompt_feedback"]).is_null();
     let has_old_call = node["function_call"].is_object();
     (matches!(node["role"].as_str(), Some("assistant" | "model")) || is_blocked) && !has_old_call
-}
-
-fn truncated() -> Failure {
-    let message = "The reply was cut off before this call was complete, so its arguments may be truncated and nothing \
-                   ran. Call it again, and split long arguments over several calls.";
-    Failure::new(Code::InvalidArguments, message)
 }

@@ -5,6 +5,7 @@ mod convert;
 mod definition;
 mod describe;
 mod results;
+mod stop;
 
 pub use calls::ToolCall;
 pub use convert::without_extensions;

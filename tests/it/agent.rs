@@ -1,6 +1,9 @@
 //! `skillgate agent`, with a scripted model.
 
-use std::{io::Write, process::Stdio};
+use std::{
+    io::Write,
+    process::{Command, Stdio},
+};
 
 use crate::support::{model::*, *};
 
@@ -58,4 +61,142 @@ fn it_asks_before_an_approval() {
         says!(ask(&gateway, &format!("m@{}/v1", server.url), "refund it", typed).1, "Approve refund {\"id\":", outcome);
     }
     assert_eq!(site.effects(), ["2"]);
+}
+
+/// A provider's whole response, which calls `refund` twice and ends for this reason.
+fn response(provider: &str, reason: &str) -> Value {
+    let twice = |call: Value| json!([call, call]);
+    match provider {
+        "openai" => {
+            let message = turn_of(&[("refund", json!({})), ("refund", json!({}))]);
+            json!({"choices": [{"finish_reason": reason, "message": message}]})
+        }
+        "openai-responses" => {
+            let call = json!({"type": "function_call", "call_id": "c", "name": "refund", "arguments": "{}", "status": "completed"});
+            let (status, details) =
+                reason.split_once(':').map_or((reason, None), |(it, why)| (it, Some(json!({"reason": why}))));
+            json!({"status": status, "incomplete_details": details, "output": twice(call)})
+        }
+        "anthropic" => {
+            let call = json!({"type": "tool_use", "id": "c", "name": "refund", "input": {}});
+            json!({"role": "assistant", "stop_reason": reason, "content": twice(call)})
+        }
+        "gemini" => {
+            let parts = twice(json!({"functionCall": {"name": "refund", "args": {}}}));
+            json!({"candidates": [{"finishReason": reason, "content": {"role": "model", "parts": parts}}]})
+        }
+        _ => {
+            let content = twice(json!({"toolUse": {"toolUseId": "c", "name": "refund", "input": {}}}));
+            json!({"stopReason": reason, "output": {"message": {"role": "assistant", "content": content}}})
+        }
+    }
+}
+
+fn refunds() -> Gateway {
+    Site::new().python("refund", "description: Refunds an order", "effect()").start()
+}
+
+#[test]
+fn no_call_runs_from_a_reply_that_the_provider_says_to_discard() {
+    let gateway = refunds();
+    for (provider, reasons) in [
+        ("openai", "content_filter error"),
+        ("openai-responses", "incomplete:content_filter failed cancelled in_progress queued"),
+        ("anthropic", "refusal schema_enforcement_failed a_reason_of_next_year"),
+        ("gemini", "SAFETY RECITATION OTHER PROHIBITED_CONTENT SPII MALFORMED_FUNCTION_CALL UNEXPECTED_TOOL_CALL"),
+        ("bedrock", "guardrail_intervened content_filtered malformed_model_output malformed_tool_use"),
+    ] {
+        for reason in reasons.split(' ') {
+            let turn = gateway.post(&format!("/invoke?provider={provider}"), response(provider, reason)).ok();
+            let refused = json!({"error": {"code": "skipped", "retryable": false}});
+            has!(turn["results"], [refused, refused]);
+            says!(turn["messages"], reason.rsplit(':').next().unwrap());
+        }
+    }
+    has!(gateway.audit("")[0], {"skill": "refund", "status": "skipped", "executed": false});
+    assert!(gateway.site.effects().is_empty());
+}
+
+#[test]
+fn no_call_runs_beside_a_models_own_refusal() {
+    let gateway = refunds();
+    let codes = |provider: &str, output: Value| {
+        each(&gateway.post(&format!("/invoke?provider={provider}"), output).ok()["results"], "/error/code")
+    };
+    let mut message = response("openai", "stop")["choices"][0]["message"].take();
+    message["refusal"] = "I cannot help with that.".into();
+    has!(codes("openai", message), ["skipped", "skipped"]);
+    let mut output = response("openai-responses", "completed");
+    output["output"][1] =
+        json!({"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]});
+    has!(codes("openai-responses", output), ["skipped"]);
+    assert!(gateway.site.effects().is_empty());
+
+    let mut handed_over = response("anthropic", "tool_use");
+    handed_over["content"].as_array_mut().unwrap().insert(1, json!({"type": "fallback"}));
+    has!(codes("anthropic", handed_over), ["skipped", null]);
+    assert_eq!(gateway.site.effects().len(), 1);
+}
+
+#[test]
+fn the_calls_of_a_reply_that_ended_as_usual_all_run() {
+    let (gateway, mut expected) = (refunds(), 0);
+    for (provider, reasons) in [
+        ("openai", &["tool_calls", "stop", "function_call", "eos", ""][..]),
+        ("openai-responses", &["completed", "incomplete:max_output_tokens"]),
+        ("anthropic", &["tool_use", "end_turn", "stop_sequence", "pause_turn"]),
+        ("gemini", &["STOP", "FINISH_REASON_UNSPECIFIED"]),
+        ("bedrock", &["tool_use", "end_turn", "stop_sequence"]),
+    ] {
+        for reason in reasons {
+            gateway.post(&format!("/invoke?provider={provider}"), response(provider, reason)).ok();
+            expected += 2;
+            assert_eq!(gateway.site.effects().len(), expected, "{provider} {reason}");
+        }
+    }
+}
+
+/// A model whose first reply is filtered, and whose second is plain text.
+fn filtered_model() -> Server {
+    Server::start(|request, number| {
+        let reply = match (&*request.target, number) {
+            ("/v1/messages", 0) => response("anthropic", "refusal"),
+            ("/v1/responses", 0) => response("openai-responses", "incomplete:content_filter"),
+            (_, 0) => response("openai", "content_filter"),
+            _ => {
+                let message = json!({"role": "assistant", "content": "Sorry."});
+                json!({"choices": [{"message": message}], "output": [], "role": "assistant", "content": [{"type": "text", "text": "Sorry."}]})
+            }
+        };
+        respond(200, &[("content-type", "application/json")], reply)
+    })
+}
+
+#[test]
+fn it_runs_no_call_of_a_filtered_reply() {
+    let gateway = refunds();
+    for (api, reason) in [("openai", "content_filter"), ("anthropic", "refusal")] {
+        let model = filtered_model();
+        says!(ask(&gateway, &format!("{api}:m@{}/v1", model.url), "Refund my order", "").1, "skipped", reason);
+    }
+    assert!(gateway.site.effects().is_empty());
+}
+
+#[test]
+fn the_example_agents_run_no_call_of_a_filtered_reply() {
+    need!(programs::find("curl").and(programs::find("jq")), "curl and jq");
+    let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
+    let gateway = refunds();
+    for name in ["agent.sh", "openai_chat.py", "openai_responses.py", "anthropic_messages.py"] {
+        let model = filtered_model();
+        let mut agent = Command::new(if name.ends_with(".py") { &python } else { Path::new("bash") });
+        agent
+            .arg(format!("{ROOT}/examples/agents/{name}"))
+            .env("SKILLGATE_URL", &gateway.url)
+            .env_remove("SKILLGATE_KEY");
+        agent.env("OPENAI_BASE_URL", format!("{}/v1", model.url)).env("ANTHROPIC_BASE_URL", &model.url);
+        agent.env("OPENAI_API_KEY", "none").env("ANTHROPIC_API_KEY", "none");
+        programs::run(agent.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1"));
+        assert!(!model.requests().is_empty() && gateway.site.effects().is_empty(), "{name}");
+    }
 }

@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator
+from typing import get_args
 
 import anthropic
 import botocore.session
@@ -190,3 +191,51 @@ def test_bedrock_round_trip(gateway, provider):
     # botocore checks a request against the service's model before it sends it.
     client.converse(modelId="m", messages=[reply, message], toolConfig=config)
     assert [block["toolResult"]["toolUseId"] for block in provider.requests[-1]["messages"][-1]["content"]] == IDS
+
+
+def test_every_stop_reason_of_the_sdks_has_its_documented_effect(gateway) -> None:
+    def check_reasons(provider: str, reasons, output, finished: str, cut_off: str) -> None:
+        expected = dict.fromkeys(finished.split()) | dict.fromkeys(cut_off.split(), "invalid_arguments")
+        assert expected.keys() < set(reasons)
+        for reason in reasons:
+            [result] = gateway.post("/invoke", params={"provider": provider}, json=output(reason)).json()["results"]
+            assert (result["error"] and result["error"]["code"]) == expected.get(reason, "skipped"), (provider, reason)
+
+    call = {"name": "primes", "arguments": "{}"}
+    check_reasons(
+        "openai",
+        get_args(chat.chat_completion.Choice.model_fields["finish_reason"].annotation),
+        lambda reason: {"choices": [{"finish_reason": reason, "message": {"tool_calls": [{"function": call}]}}]},
+        "stop tool_calls function_call",
+        "length",
+    )
+    check_reasons(
+        "openai-responses",
+        get_args(responses.ResponseStatus),
+        lambda status: {"status": status, "output": [{"type": "function_call", **call}]},
+        "completed",
+        "incomplete",
+    )
+    check_reasons(
+        "anthropic",
+        get_args(anthropic.types.beta.BetaStopReason),
+        lambda reason: {"stop_reason": reason, "content": [{"type": "tool_use", "name": "primes", "input": {}}]},
+        "tool_use end_turn stop_sequence pause_turn compaction",
+        "max_tokens model_context_window_exceeded",
+    )
+    parts = [{"function_call": {"name": "primes"}}]
+    check_reasons(
+        "gemini",
+        [reason.value for reason in gemini.FinishReason],
+        lambda reason: {"candidates": [{"finish_reason": reason, "content": {"parts": parts}}]},
+        "STOP FINISH_REASON_UNSPECIFIED",
+        "MAX_TOKENS CONTINUATION",
+    )
+    content = [{"toolUse": {"toolUseId": "a", "name": "primes", "input": {}}}]
+    check_reasons(
+        "bedrock",
+        botocore.session.Session().get_service_model("bedrock-runtime").shape_for("StopReason").enum,
+        lambda reason: {"stopReason": reason, "output": {"message": {"content": content}}},
+        "tool_use end_turn stop_sequence",
+        "max_tokens model_context_window_exceeded",
+    )

@@ -1,0 +1,86 @@
+//! What a reply's stop reason means for its calls.
+
+use serde_json::Value;
+
+use super::{Provider, calls::field};
+use crate::{
+    envelope::{Code, Failure},
+    text::{clip, is_in},
+};
+
+/// The usual ends of a reply, in lower case, with the words of servers that imitate a provider. Providers keep adding
+/// reasons to discard a reply, so any reason that is not listed here or below counts as one.
+const FINISHED: &str = "stop tool_calls tool_call function_call tool_use end_turn stop_sequence pause_turn compaction \
+    completed complete eos eos_token finish_reason_unspecified null none";
+/// The reply ran out of room or time.
+const CUT_OFF: &str = "length model_length max_tokens model_context_window_exceeded incomplete max_output_tokens \
+    max_messages steered reasoning_deadline_exceeded continuation";
+
+/// From the mildest to the gravest.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stop {
+    Finished,
+    /// The last call may be incomplete.
+    CutOff,
+    /// No call may run, for this reason of the provider's.
+    Discarded(String),
+}
+
+impl Stop {
+    /// What one level of the output says: the response, its choice or its message.
+    pub fn of(provider: Provider, node: &Value) -> Self {
+        if has_refusal(node) {
+            return Self::Discarded("refusal".into());
+        }
+        let reason = match provider {
+            Provider::OpenaiResponses => {
+                let details = field(node, &["incomplete_details", "incompleteDetails"]);
+                details.get("reason").filter(|reason| !reason.is_null()).unwrap_or(&node["status"])
+            }
+            _ => field(node, &["finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"]),
+        };
+        match reason {
+            Value::String(reason) => Self::named(reason),
+            // Protocol buffers can dump an enum as its number.
+            Value::Number(number) if provider == Provider::Gemini => match number.as_u64() {
+                Some(0 | 1) => Self::Finished,
+                Some(2) => Self::CutOff,
+                _ => Self::Discarded(number.to_string()),
+            },
+            _ => Self::Finished,
+        }
+    }
+
+    fn named(reason: &str) -> Self {
+        match reason.to_lowercase().as_str() {
+            word if word.is_empty() || is_in(FINISHED, word) => Self::Finished,
+            word if is_in(CUT_OFF, word) => Self::CutOff,
+            _ => Self::Discarded(reason.into()),
+        }
+    }
+}
+
+/// OpenAI reports a model's own refusal in the message, under an ordinary stop reason.
+fn has_refusal(node: &Value) -> bool {
+    node["refusal"].as_str().is_some_and(|text| !text.is_empty())
+}
+
+/// Whether an item of a Responses output is a message in which the model refuses.
+pub fn is_refusal(item: &Value) -> bool {
+    item["type"] == "message" && item["content"].as_array().into_iter().flatten().any(has_refusal)
+}
+
+pub fn truncated() -> Failure {
+    let message = "The reply was cut off before this call was complete, so its arguments may be truncated and nothing \
+                   ran. Call it again, and split long arguments over several calls.";
+    Failure::new(Code::InvalidArguments, message)
+}
+
+pub fn discarded(reason: &str) -> Failure {
+    let reason = clip(reason, 64);
+    let message = format!(
+        "Not run, because the provider stopped the reply that made this call (`{reason}`), and the calls of such a \
+         reply must be discarded. Tell the user that it was not done."
+    );
+    Failure::new(Code::Skipped, message).retryable(false).with("stop_reason", reason)
+}
