@@ -224,9 +224,9 @@ approvals:
 accepted_findings: []
 
 retention:
-  # Idempotency keys. A key whose call is in doubt is kept until someone resolves it.
+  # Sent keys, and the business keys of writes with no effect. A key whose call is in doubt is kept until someone resolves it.
   keys: 24h
-  # Results above 64 KiB and scripts' files. The record keeps a digest.
+  # Reads' results above 64 KiB. The record keeps a digest. What a possible write produced stays with its record.
   results: 7d
   # The text of routed requests. With 0, none is stored.
   questions: 30d

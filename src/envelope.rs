@@ -123,6 +123,9 @@ impl Failure {
         if self.may_have_run() {
             return self;
         }
+        if !self.message.ends_with(['.', '!', '?', '。']) {
+            self.message.push('.');
+        }
         self.message +=
             " It may or may not have taken effect. Do not call it again: tell the user that it must be checked.";
         self.details.shift_remove("retry_after_ms");

@@ -123,7 +123,8 @@ fn check(pipeline: &Skill, step: &Step, target: &Skill, call_depth: usize) -> Re
     let schema = target.parameters.visible();
     if let (Some(Tree::Object(fields)), Value::Bool(false), None) =
         (&step.input, &schema["additionalProperties"], schema.get("patternProperties"))
-        && let Some((name, _)) = fields.iter().find(|(name, _)| !target.parameters.declares(name))
+        && let Some((name, _)) =
+            fields.iter().find(|(name, _)| name != "idempotency_key" && !target.parameters.declares(name))
     {
         let diagnostic = Diagnostic::error("unknown-argument", format!("that skill takes no `{name}`"));
         return Err(diagnostic.hint("take it out of the step's `input_template`"));
