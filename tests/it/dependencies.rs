@@ -85,3 +85,17 @@ fn npm_packages_reach_both_module_systems() {
     let gateway = site.set(json!({"dependencies": {"npm_registry": nowhere}})).start();
     assert_eq!(["common", "module"].map(|name| gateway.run(name).data()), ["hello", "hello"]);
 }
+
+#[test]
+fn a_deleted_environment_is_installed_again() {
+    let site = with_wheelhouse();
+    site.shell("command", "", "python -c 'import greeting; print(greeting.VERSION)'");
+    site.file("command/requirements.txt", "greeting==1");
+    let gateway = site.python("a", "", USES).file("a/requirements.txt", "greeting==1").start();
+    let environment = gateway.run("a").data()[1].take();
+    for deleted in [text(&environment).into(), site.path(".skillgate/environments")] {
+        fs::remove_dir_all(deleted).unwrap();
+        assert_eq!(gateway.run("command").data(), 1);
+        assert_eq!(gateway.run("a").data(), json!([1, environment]));
+    }
+}

@@ -151,3 +151,39 @@ fn a_git_source_is_pulled_and_outlives_its_remote() {
     eventually("the failed pull is shown", || gateway.get("/skills")["problems"] != json!([]));
     assert_eq!(gateway.run("v").data(), 2);
 }
+
+#[test]
+fn deleted_snapshots_come_back_from_the_mount_or_the_database() {
+    let site = Site::new();
+    for name in ["current", "stale"] {
+        site.shell(name, "", "cat notes/text").file(&format!("{name}/notes/text"), name);
+    }
+    let gateway = site.start();
+    gateway.reload();
+    site.write("skills/stale/skill.yaml", "");
+    gateway.until("stale", "stale");
+    let both_serve = || {
+        for name in ["current", "stale"] {
+            eventually(&format!("{name} serves"), || gateway.run(name)["data"] == name);
+        }
+    };
+    fs::remove_dir_all(site.path(".skillgate/snapshots")).unwrap();
+    both_serve();
+    for snapshot in fs::read_dir(site.path(".skillgate/snapshots")).unwrap() {
+        _ = fs::remove_file(snapshot.unwrap().path().join("notes/text"));
+    }
+    both_serve();
+}
+
+#[test]
+fn a_state_directory_that_comes_back_is_private() {
+    use std::os::unix::fs::MetadataExt;
+    let site = Site::new();
+    if site.setting("database_url").is_null() {
+        site.set(json!({"database_url": format!("sqlite:{}", site.path("elsewhere.db").display())}));
+    }
+    let gateway = site.shell("a", "", "echo 1").start();
+    fs::rename(site.path(".skillgate"), site.path("away")).unwrap();
+    eventually("the skill serves", || gateway.run("a")["data"] == 1);
+    assert_eq!(site.path(".skillgate").metadata().unwrap().mode() & 0o777, 0o700);
+}

@@ -157,3 +157,52 @@ fn a_crash_loop_backs_off() {
     has!(gateway.record(&paused), {"executed": false});
     gateway.run("echo").data();
 }
+
+#[test]
+fn a_hangup_ends_neither_the_gateway_nor_its_calls() {
+    let site = Site::new();
+    let gateway = site.python("slow", "", "effect(); gate(); return 'done'").start();
+    let id = gateway.start("slow", json!({}));
+    site.await_effects(1);
+    gateway.signal(rustix::process::Signal::HUP);
+    eventually("the signal is logged", || {
+        assert!(is_running(gateway.pid()), "the gateway ended");
+        gateway.log().contains("SIGHUP")
+    });
+    site.open_gate();
+    has!(gateway.ended(&id), {"status": "success"});
+    gateway.get("/readyz").ok();
+    assert_eq!(gateway.run("slow").data(), "done");
+    gateway.stop();
+}
+
+#[test]
+fn deleted_runners_come_back() {
+    need!(programs::find("node"), "Node");
+    let site = Site::new();
+    site.echo("python", "").manifest("node", "").file("node/run.js", "exports.run = params => params");
+    let gateway = site.start();
+    fs::remove_dir_all(site.path(".skillgate/runners")).unwrap();
+    for skill in ["python", "node"] {
+        assert_eq!(gateway.call(skill, json!({"a": 1})).data(), json!({"a": 1}));
+    }
+}
+
+#[test]
+fn a_worker_that_lost_its_directories_is_replaced() {
+    let site = Site::new();
+    let uses_all = "
+        for folder in context['data_dir'], os.environ['TMPDIR']: open(folder + '/file', 'w').close()
+        open('run.py').close()
+        return os.getpid()";
+    let gateway = site.python("a", "readonly: true", uses_all).start();
+    for dir in ["data", "scratch", "runners", "snapshots"] {
+        let old = gateway.run("a").data();
+        fs::remove_dir_all(site.path(".skillgate").join(dir)).unwrap();
+        eventually(&format!("a new worker serves after the loss of {dir}"), || {
+            let reply = gateway.run("a");
+            reply.status == 200 && reply.data() != old
+        });
+        eventually("the old worker has ended", || !is_running(&old));
+    }
+}
