@@ -17,6 +17,11 @@ const REPORTED_CHARS: usize = 1500;
 
 /// Returns the standard output, or else what the tool said was wrong. Dropping the future kills its process group.
 pub async fn run(command: &mut Command) -> Result<String, String> {
+    run_holding(command, ()).await
+}
+
+/// As `run`, and drops `guard` as soon as the tool exits, so that the guard can end whatever still holds its outputs.
+pub async fn run_holding(command: &mut Command, guard: impl Send) -> Result<String, String> {
     let name = command.as_std().get_program().to_string_lossy().into_owned();
     let cannot_run = |error: io::Error| format!("cannot run `{name}`: {error}");
 
@@ -39,7 +44,7 @@ pub async fn run(command: &mut Command) -> Result<String, String> {
     let (stdout, stderr) = (child.stdout.take().expect("piped"), child.stderr.take().expect("piped"));
     let exit = async {
         let status = child.wait().await;
-        drop(lifeline);
+        drop((lifeline, guard));
         _ = leader.wait().await;
         status
     };

@@ -1,10 +1,10 @@
 //! Accepts connections within the limits, and drains them when the process is told to stop.
 
-use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{Extension, Router, routing::any};
-use hyper::server::conn::http1;
+use hyper::{Request, body::Incoming, server::conn::http1};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     server::graceful::GracefulShutdown,
@@ -16,8 +16,9 @@ use tokio::{
     sync::Semaphore,
     time::{Instant, sleep, sleep_until, timeout},
 };
+use tower::ServiceExt;
 
-use crate::{config::Config, console, gateway::Gateway, http, mcp};
+use crate::{config::Config, console, gateway::Gateway, http, mcp, runtime::peer, task::blocking, trust::Sender};
 
 const BACKLOG: u32 = 4096;
 const MAX_HEAD_BYTES: usize = 128 * 1024;
@@ -36,6 +37,13 @@ pub async fn serve(config: Arc<Config>) -> Result<()> {
             _ = interrupt.recv() => {}
         }
     };
+    // A terminal that closes and a log rotation both send this signal, which would otherwise end the process at once.
+    let mut hangup = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangup.recv().await.is_some() {
+            tracing::info!("ignoring SIGHUP; SIGTERM stops the gateway");
+        }
+    });
     // Bound first, since the port names the replica. It takes no connection until the guards are up.
     let socket = bind(&config).with_context(|| format!("cannot listen on {}", config.listen))?;
     let address = socket.local_addr()?;
@@ -46,7 +54,7 @@ pub async fn serve(config: Arc<Config>) -> Result<()> {
 
     let connections = GracefulShutdown::new();
     tokio::select! {
-        () = accept(listener, router, &config, &connections) => {}
+        () = accept(listener, router, &gateway, &connections) => {}
         () = async {
             told_to_stop().await;
             tracing::info!("stopping: running calls may finish");
@@ -75,9 +83,9 @@ pub async fn serve(config: Arc<Config>) -> Result<()> {
 pub async fn serve_in_background(config: Arc<Config>) -> Result<(Arc<Gateway>, SocketAddr)> {
     let listener = bind(&config)?.listen(BACKLOG)?;
     let address = listener.local_addr()?;
-    let gateway = Gateway::start(config.clone(), address).await?;
-    let router = router(&gateway)?;
-    tokio::spawn(async move { accept(listener, router, &config, &GracefulShutdown::new()).await });
+    let gateway = Gateway::start(config, address).await?;
+    let (router, served) = (router(&gateway)?, gateway.clone());
+    tokio::spawn(async move { accept(listener, router, &served, &GracefulShutdown::new()).await });
     Ok((gateway, address))
 }
 
@@ -88,14 +96,15 @@ fn bind(config: &Config) -> std::io::Result<TcpSocket> {
     Ok(socket)
 }
 
-async fn accept(listener: TcpListener, router: Router, config: &Config, connections: &GracefulShutdown) {
+async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connections: &GracefulShutdown) {
+    let config = &gateway.config;
     let places = Arc::new(Semaphore::new(config.http.max_connections));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(config.http.idle_timeout).max_buf_size(MAX_HEAD_BYTES);
     loop {
         let place = places.clone().acquire_owned().await;
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
+        let (stream, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
             Err(error) => {
                 // Most likely out of descriptors, which only time can mend.
                 tracing::warn!(%error, "cannot accept a connection");
@@ -107,10 +116,22 @@ async fn accept(listener: TcpListener, router: Router, config: &Config, connecti
         // Closes the connection of a client that leaves its reply unread.
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(config.http.idle_timeout));
-        let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-        let connection = connections.watch(connection);
+        let (http, router, watcher) = (http.clone(), router.clone(), connections.watcher());
+        // A gateway never reopens, so one with keys has no need to know who is connecting.
+        let is_open = gateway.authenticator.is_open();
         tokio::spawn(async move {
-            _ = pin!(connection).await;
+            let sender = match is_open.then(|| stream.local_addr()) {
+                Some(Ok(local)) => blocking(move || peer::sender(peer, local)).await,
+                Some(Err(_)) => Some(Sender::Unknown),
+                None => None,
+            };
+            let labelled = router.map_request(move |mut request: Request<Incoming>| {
+                if let Some(sender) = sender {
+                    sender.label(request.headers_mut());
+                }
+                request
+            });
+            _ = watcher.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(labelled))).await;
             drop(place);
         });
     }

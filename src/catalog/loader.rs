@@ -17,6 +17,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     Gate,
     git::Checkout,
+    job::Backoff,
     ledger::Ledger,
     reconcile::{Published, Reconciler, Rescan},
     roots::Roots,
@@ -31,6 +32,9 @@ use crate::{config::Config, runtime::Runtime, store::Store, task::blocking, trus
 const READERS: usize = 4;
 /// Beyond `scan.ready_timeout`, how long a reload gives the mounts to answer.
 const SCAN_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Each poll looks for one file of each snapshot, and every so many polls for all of them.
+const POLLS_PER_FULL_CHECK: u64 = 30;
 
 pub struct Loader {
     stages: Arc<Stages>,
@@ -153,7 +157,7 @@ impl Loader {
         live.await.is_ok()
     }
 
-    /// Declares the loader ready, and from then on collects unused snapshots.
+    /// Declares the loader ready, and from then on looks after the files in the state directory.
     async fn attend(self: Arc<Self>) {
         let scan = &self.stages.config.scan;
         let deadline = Instant::now() + scan.ready_timeout;
@@ -164,8 +168,43 @@ impl Loader {
         self.published.ready.send_replace(true);
         let (serving, found) = (self.catalog().serving().count(), self.catalog().entries().len());
         tracing::info!(serving, found, "skills are loaded");
+        tokio::join!(self.collect_unused(), self.restore_deleted());
+    }
 
-        let keep_unused = scan.keep_unused;
+    /// Brings back the snapshots and checkouts that someone deletes while they are in use.
+    async fn restore_deleted(&self) {
+        let (mut retry, mut unrestored) = (Backoff::default(), Vec::new());
+        for poll in 1.. {
+            tokio::time::sleep(self.stages.config.scan.interval).await;
+            let sample = if poll % POLLS_PER_FULL_CHECK == 0 { usize::MAX } else { 1 };
+            let (stages, checkouts) = (self.stages.clone(), self.checkouts.clone());
+            let damaged = blocking(move || {
+                checkouts.iter().for_each(Checkout::pull_if_deleted);
+                stages.snapshots.damaged(sample)
+            })
+            .await;
+            if damaged.is_empty() || retry.is_waiting() && damaged.iter().all(|digest| unrestored.contains(digest)) {
+                continue;
+            }
+            tracing::warn!(count = damaged.len(), "restoring snapshots that were deleted from the state directory");
+            // Reading the mounts again copies the revisions that are still there. The store has the others.
+            _ = timeout(SCAN_TIMEOUT, self.rescan(true, Instant::now())).await;
+            unrestored.clear();
+            for digest in damaged {
+                if let Err(error) = self.stages.fetch(&digest).await {
+                    tracing::warn!(digest, %error, "cannot restore a snapshot");
+                    unrestored.push(digest);
+                }
+            }
+            match unrestored.is_empty() {
+                true => retry = Backoff::default(),
+                false => retry.fail(Duration::from_secs(1), Duration::from_mins(5)),
+            }
+        }
+    }
+
+    async fn collect_unused(&self) {
+        let keep_unused = self.stages.config.scan.keep_unused;
         loop {
             tokio::time::sleep((keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))).await;
             let stages = self.stages.clone();

@@ -63,6 +63,7 @@ impl Snapshots {
         let dir = self.dir.join(digest);
         touch(&dir).ok()?;
         let held = self.held().get(digest).and_then(Weak::upgrade);
+        let held = held.filter(|snapshot| has_files(snapshot, usize::MAX));
         // Copies are not synced to disk, so one from before a power cut may be damaged.
         held.or_else(|| Some(self.hold(digest, verified(&dir, digest)?)))
     }
@@ -98,7 +99,15 @@ impl Snapshots {
 
     /// A file with no name, on the state directory's disk.
     pub fn scratch(&self) -> io::Result<fs::File> {
+        self.create_dir()?;
         tempfile::tempfile_in(&self.dir)
+    }
+
+    /// The digests of the snapshots in use that lack one of their first `sample` files.
+    pub fn damaged(&self, sample: usize) -> Vec<String> {
+        let held: Vec<_> =
+            self.held().iter().filter_map(|(digest, it)| Some((digest.clone(), it.upgrade()?))).collect();
+        held.into_iter().filter(|(_, snapshot)| !has_files(snapshot, sample)).map(|(digest, _)| digest).collect()
     }
 
     /// Deletes what nothing has held for `keep_unused`. Use is marked on disk, so that processes can share a directory.
@@ -187,6 +196,10 @@ fn verified(dir: &Path, expected: &str) -> Option<Vec<File>> {
     }
     files.sort_by(|a, b| a.name.cmp(&b.name));
     (digest(&files).ok()? == expected).then_some(files)
+}
+
+fn has_files(snapshot: &Snapshot, sample: usize) -> bool {
+    snapshot.files.iter().take(sample).all(|file| snapshot.dir.join(file).exists())
 }
 
 fn touch(dir: &Path) -> io::Result<()> {

@@ -207,7 +207,7 @@ impl Stages {
     }
 
     /// A snapshot from this replica's disk, or else from the store.
-    async fn fetch(self: &Arc<Self>, digest: &str) -> anyhow::Result<Arc<Snapshot>> {
+    pub async fn fetch(self: &Arc<Self>, digest: &str) -> anyhow::Result<Arc<Snapshot>> {
         let owned = digest.to_owned();
         if let Some(snapshot) = self.read(move |this| this.snapshots.open(&owned)).await {
             return Ok(snapshot);

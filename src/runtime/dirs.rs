@@ -3,9 +3,12 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -25,29 +28,39 @@ pub struct Dirs {
     data: PathBuf,
     scratch: PathBuf,
     scratches: AtomicU64,
-    /// Tells other gateways that `scratch` is in use.
-    _lock: File,
+    /// The lock on this file tells other gateways that `scratch` is in use. The mutex lets one thread restore at a time.
+    lock: Mutex<File>,
 }
 
 impl Dirs {
     pub fn create(state_dir: &Path) -> io::Result<Self> {
         let make = |name: &str| {
             let dir = state_dir.join(name);
-            fs::create_dir_all(&dir).and_then(|()| fs::canonicalize(dir))
+            create_private(&dir).and_then(|()| fs::canonicalize(dir))
         };
         let runners = make(&format!("runners/{}", digest(RUNNERS.map(|(_, source)| source))))?;
+        let scratch = tempfile::Builder::new().prefix("").tempdir_in(make("scratch")?)?.keep();
+        let lock = Mutex::new(lock(&scratch)?);
+        let dirs = Self { runners, checks: make("checks")?, data: make("data")?, scratch, scratches: 0.into(), lock };
+        dirs.restore().map(|()| dirs)
+    }
+
+    /// Writes the runners that are missing or damaged, and makes the directories that are missing.
+    pub fn restore(&self) -> io::Result<()> {
+        let mut held = self.lock.lock().unwrap();
         for (name, source) in RUNNERS {
-            if fs::read(runners.join(name)).ok().as_deref() != Some(source.as_bytes()) {
-                let mut file = tempfile::NamedTempFile::new_in(&runners)?;
+            if fs::read(self.runners.join(name)).ok().as_deref() != Some(source.as_bytes()) {
+                create_private(&self.runners)?;
+                let mut file = tempfile::NamedTempFile::new_in(&self.runners)?;
                 file.write_all(source.as_bytes())?;
-                file.persist(runners.join(name))?;
+                file.persist(self.runners.join(name))?;
             }
         }
-        let scratch = tempfile::Builder::new().prefix("").tempdir_in(make("scratch")?)?.keep();
-        let lock = File::open(&scratch)?;
-        // Some network file systems cannot lock. There nobody can take the lock, so nothing is cleared.
-        _ = lock.try_lock();
-        Ok(Self { runners, checks: make("checks")?, data: make("data")?, scratch, scratches: 0.into(), _lock: lock })
+        if !self.scratch.exists() {
+            create_private(&self.scratch)?;
+            *held = lock(&self.scratch)?;
+        }
+        Ok(())
     }
 
     /// Blocking. Deletes the scratch space of gateways that are gone.
@@ -63,11 +76,23 @@ impl Dirs {
     }
 
     pub fn data(&self, skill: &str, project: &str) -> io::Result<PathBuf> {
-        let dir = self.data.join(safe_name(skill)).join(safe_name(project));
-        fs::create_dir_all(&dir).map(|()| dir)
+        let dir = self.data_path(skill, project);
+        create_private(&dir).map(|()| dir)
     }
 
+    fn data_path(&self, skill: &str, project: &str) -> PathBuf {
+        self.data.join(safe_name(skill)).join(safe_name(project))
+    }
+
+    /// What a worker of this skill and project needs here for as long as it runs.
+    pub fn needed_by(&self, skill: &str, project: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        let runners = RUNNERS.map(|(name, _)| self.runners.join(name));
+        runners.into_iter().chain([self.scratch.clone(), self.data_path(skill, project)])
+    }
+
+    /// Every process gets one, so this is also where whatever has been deleted is put back.
     pub fn scratch(&self) -> io::Result<Scratch> {
+        self.restore()?;
         let dir = self.scratch.join(self.scratches.fetch_add(1, Ordering::Relaxed).to_string());
         fs::create_dir_all(&dir).map(|()| Scratch(dir))
     }
@@ -98,6 +123,18 @@ impl Drop for Scratch {
             }
         }
     }
+}
+
+/// The state directory may have to be made again on the way, and it is only for the gateway's user.
+pub fn create_private(dir: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+fn lock(dir: &Path) -> io::Result<File> {
+    let file = File::open(dir)?;
+    // Some network file systems cannot lock. There nobody can take the lock, so nothing is cleared.
+    _ = file.try_lock();
+    Ok(file)
 }
 
 /// A skill may leave directories that even their owner cannot empty.
@@ -133,6 +170,17 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
+
+    #[test]
+    fn scratch_space_that_comes_back_is_not_taken_for_abandoned() {
+        let state = tempfile::tempdir().unwrap();
+        let dirs = Dirs::create(state.path()).unwrap();
+        fs::remove_dir_all(state.path()).unwrap();
+        let scratch = dirs.scratch().unwrap();
+        File::open(&dirs.scratch).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        dirs.clear_abandoned();
+        assert!(scratch.path().exists());
+    }
 
     #[test]
     fn every_name_gets_its_own_directory_one_level_down() {

@@ -26,7 +26,7 @@ sys.stdout.write('\\0'.join([sys.executable, sys.prefix, sys.base_prefix] + sys.
 /// What an installation keeps under its prefix. The prefix itself may be a home or a project.
 const INSTALLED: [&str; 7] = ["bin", "lib", "lib64", "include", "ssl", "share/zoneinfo", "pyvenv.cfg"];
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Interpreter {
     pub path: PathBuf,
     /// What it reads in order to run.
@@ -45,11 +45,11 @@ impl Interpreter {
 
     pub async fn node(name: &Path) -> Result<Self> {
         let found = find(name)?;
-        let mut path = fs::canonicalize(&found)?;
-        // A shim is a small script, or a link to its version manager. Starting Node just to ask costs 40 ms.
-        if !path.ends_with("node") || fs::metadata(&path)?.len() < 16 * 1024 {
-            path = ask(Command::new(found).args(["-p", "process.execPath"])).await?.trim_end().into();
-        }
+        // Starting Node just to ask costs 40 ms.
+        let path = match unless_shim(&found, "node") {
+            Some(path) => path,
+            None => ask(Command::new(found).args(["-p", "process.execPath"])).await?.trim_end().into(),
+        };
         let files = path.ancestors().nth(2).into_iter().flat_map(installed).collect();
         Self::new(path, files)
     }
@@ -60,6 +60,12 @@ impl Interpreter {
         files.retain(|file| file.is_absolute() && file.exists());
         Ok(Self { identity: format!("{} {} {}", path.display(), metadata.len(), metadata.mtime()), path, files })
     }
+}
+
+/// Where a program really is. A shim is a small script, or a link to its version manager.
+pub fn unless_shim(found: &Path, name: &str) -> Option<PathBuf> {
+    let real = fs::canonicalize(found).ok()?;
+    (real.ends_with(name) && fs::metadata(&real).ok()?.len() >= 16 * 1024).then_some(real)
 }
 
 fn installed(prefix: &Path) -> impl Iterator<Item = PathBuf> {

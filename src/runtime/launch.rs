@@ -17,6 +17,7 @@ use tokio::{process::Command, sync::OnceCell};
 use super::{
     dirs::{Dirs, Scratch},
     environment::{Environment, Environments},
+    footing::Footing,
     interpreter::{self, Interpreter},
     process::{Holdings, Process},
     sandbox::{Reach, Sandbox},
@@ -27,7 +28,7 @@ use crate::{
     skill::{Diagnostic, Skill},
 };
 
-const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+pub const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 
 /// The gateway's variables that describe the machine rather than the gateway. A proxy's URL may hold a password, so
 /// it is passed as a secret or not at all.
@@ -37,8 +38,8 @@ const CERTIFICATE_VARIABLES: [&str; 5] =
 pub struct Launcher {
     pub config: Arc<Config>,
     pub dirs: Dirs,
-    pub sandbox: Sandbox,
-    warden: Warden,
+    pub sandbox: Arc<Sandbox>,
+    warden: Arc<Warden>,
     tools: OnceCell<Tools>,
     /// By revision. Holding them keeps them on disk.
     installed: Mutex<HashMap<String, Arc<Environment>>>,
@@ -66,8 +67,8 @@ pub struct Launch<'a> {
 impl Launcher {
     pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
         Ok(Self {
-            sandbox: Sandbox::new(config.clone())?,
-            warden: Warden::start().context("cannot start the process that cleans up after skills")?,
+            sandbox: Sandbox::new(config.clone())?.into(),
+            warden: Warden::start().context("cannot start the process that cleans up after skills")?.into(),
             dirs: Dirs::create(&config.state_dir)
                 .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?,
             tools: OnceCell::new(),
@@ -82,6 +83,8 @@ impl Launcher {
 
     async fn find_tools(&self) -> Tools {
         let names = &self.config.workers;
+        // Python's probe reads the runners, and its answer is kept for good.
+        _ = self.dirs.restore();
         let (python, node) =
             tokio::join!(Interpreter::python(&names.python, &self.dirs.runners), Interpreter::node(&names.node));
         let missing = |setting: &str, name: &Path, error: anyhow::Error| {
@@ -90,17 +93,29 @@ impl Launcher {
         };
         let python = python.map_err(|error| missing("python", &names.python, error));
         let node = node.map_err(|error| missing("node", &names.node, error));
-        let path = |found: &Result<Interpreter, _>| found.as_ref().ok().map(|it| it.path.clone());
-        Tools { environments: Environments::new(self.config.clone(), path(&python), path(&node)), python, node }
+        let (config, sandbox, warden) = (self.config.clone(), self.sandbox.clone(), self.warden.clone());
+        let environments = Environments::new(config, sandbox, warden, python.clone().ok(), node.clone().ok());
+        Tools { environments, python, node }
     }
 
     pub async fn environment(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
-        if let Some(environment) = self.installed.lock().unwrap().get(&skill.revision) {
-            return Ok(environment.clone());
+        if let Some(environment) = self.installed(skill).filter(|environment| environment.is_intact()) {
+            return Ok(environment);
         }
         let environment = Box::pin(self.tools().await.environments.install(skill)).await?;
         self.installed.lock().unwrap().insert(skill.revision.clone(), environment.clone());
         Ok(environment)
+    }
+
+    fn installed(&self, skill: &Skill) -> Option<Arc<Environment>> {
+        self.installed.lock().unwrap().get(&skill.revision).cloned()
+    }
+
+    /// The files in the state directory that a worker which has just started depends on.
+    pub fn footing(&self, skill: &Skill, project: &str) -> Footing {
+        let environment = self.installed(skill);
+        let own = environment.iter().flat_map(|it| it.markers()).chain([skill.snapshot.dir.clone()]);
+        Footing::of(own.chain(self.dirs.needed_by(&data_owner(skill), project)))
     }
 
     pub fn retain(&self, is_live: impl Fn(&str) -> bool) {

@@ -54,7 +54,7 @@ impl Runtime {
             }
         };
         started.map_err(|broken| broken.diagnostic)?.end().await;
-        _ = fs::write(passed, conditions);
+        _ = dirs::create_private(&launcher.dirs.checks).and_then(|()| fs::write(passed, conditions));
         Ok(())
     }
 

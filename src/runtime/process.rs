@@ -14,7 +14,12 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 
-use super::{dirs::Scratch, environment::Environment, sandbox::Restriction, warden::Mark};
+use super::{
+    dirs::Scratch,
+    environment::Environment,
+    sandbox::Restriction,
+    warden::{Bearers, Mark},
+};
 use crate::{
     envelope::{Code, Failure},
     skill::Skill,
@@ -93,15 +98,34 @@ impl Drop for Process {
     }
 }
 
+/// Has a tool's process marked and confined like a skill's. Dropping the result kills all that it has started.
+pub fn confine(command: &mut Command, restriction: Option<Restriction>, mark: Mark) -> Bearers {
+    let set_up = move || {
+        mark.apply();
+        #[cfg(target_os = "linux")]
+        withhold_inherited_descriptors();
+        restriction.as_ref().map_or(Ok(()), Restriction::apply)
+    };
+    // SAFETY: `set_up` only makes system calls. It neither allocates nor locks.
+    unsafe { command.pre_exec(set_up) };
+    Bearers(mark)
+}
+
+/// Whatever the gateway itself inherited stays out of its children. Kernels before 5.11 refuse this.
+#[cfg(target_os = "linux")]
+fn withhold_inherited_descriptors() {
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::syscall(libc::SYS_close_range, CHANNEL, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
 /// Has the kernel kill this process group when the pipe's other end closes. Unlike a parent-death signal, this reaches
 /// the children too, and does not depend on which of the gateway's threads forked.
 #[cfg(target_os = "linux")]
 fn die_when_closed(pipe: RawFd) -> io::Result<()> {
     const F_SETSIG: libc::c_int = 10;
+    withhold_inherited_descriptors();
     // SAFETY: these calls take only numbers.
     unsafe {
-        // Whatever the gateway itself inherited stays out of skills. Kernels before 5.11 refuse this.
-        libc::syscall(libc::SYS_close_range, CHANNEL, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
         // Emulated kernels may lack this pair, which leaves the job to the warden.
         if libc::fcntl(pipe, F_SETSIG, libc::SIGKILL) == 0 && libc::fcntl(pipe, libc::F_SETOWN, -libc::getpid()) == 0 {
             libc::fcntl(pipe, libc::F_SETFL, libc::O_ASYNC);

@@ -2,6 +2,7 @@
 //!
 //! Each skill process gets a mark: a number stored as its `RLIMIT_LOCKS`, which Linux does not enforce and every
 //! descendant inherits. The warden is a small forked process that kills all of this gateway's marks once it is gone.
+//! An open gateway also knows the processes of skills, its own or another gateway's, by their marks.
 
 use std::{
     io,
@@ -11,6 +12,9 @@ use std::{
 
 /// The low bits of a mark number the process. The rest are random, and tell this gateway's marks from any other's.
 const SERIAL: u64 = (1 << 24) - 1;
+
+/// The marks of all gateways. They are far above any limit that a person would set, and below "unlimited".
+const MARKS: RangeInclusive<u64> = 1 << 62..=(1 << 63) - 2;
 
 pub struct Warden {
     first: u64,
@@ -23,8 +27,7 @@ pub struct Mark(u64);
 
 impl Warden {
     pub fn start() -> io::Result<Self> {
-        // Far above any limit that a person would set, and below "unlimited".
-        let first = (getrandom::u64().map_err(io::Error::other)? >> 2 | 1 << 62) & !SERIAL;
+        let first = (getrandom::u64().map_err(io::Error::other)? >> 2 | MARKS.start()) & !SERIAL;
         let (watched, lifeline) = io::pipe()?;
         system::watch(&watched, first..=first + SERIAL)?;
         Ok(Self { first, issued: 0.into(), _lifeline: lifeline })
@@ -32,6 +35,25 @@ impl Warden {
 
     pub fn mark(&self) -> Mark {
         Mark(self.first + (self.issued.fetch_add(1, Ordering::Relaxed) & SERIAL))
+    }
+}
+
+/// Whether a process belongs to a skill or an installer of any gateway. `None` if it is gone.
+pub fn is_marked(pid: i32) -> Option<bool> {
+    system::limit_of(pid).map(|limit| MARKS.contains(&limit))
+}
+
+/// False if the gateway was started with a limit of its own, which its children cannot raise to a mark.
+pub fn can_mark() -> bool {
+    system::limit_of(std::process::id().cast_signed()).is_some_and(|limit| limit > *MARKS.end())
+}
+
+/// Dropping it kills the processes that bear this mark.
+pub struct Bearers(pub Mark);
+
+impl Drop for Bearers {
+    fn drop(&mut self) {
+        self.0.kill_bearers();
     }
 }
 
@@ -64,6 +86,22 @@ mod system {
         _ = rustix::process::setrlimit(Resource::Locks, Rlimit { current: Some(mark), maximum: Some(mark) });
     }
 
+    pub fn limit_of(pid: i32) -> Option<u64> {
+        // The system call is refused for another user's process, but anyone may read this file.
+        ask_limit(pid).or_else(|| {
+            let limits = std::fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+            let hard =
+                limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?.split_whitespace().nth(1)?;
+            Some(hard.parse().unwrap_or(u64::MAX))
+        })
+    }
+
+    fn ask_limit(pid: i32) -> Option<u64> {
+        let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` is valid for the write.
+        (unsafe { libc::prlimit64(pid, libc::RLIMIT_LOCKS, ptr::null(), &mut limit) } == 0).then_some(limit.rlim_max)
+    }
+
     /// Allocates nothing, since the warden calls it in a forked copy of a threaded process.
     pub fn kill_marked(marks: &RangeInclusive<u64>) {
         let mut before = 0;
@@ -77,15 +115,10 @@ mod system {
             let mut found = 0;
             while let Some(Ok(entry)) = entries.next() {
                 let Some(pid) = entry.file_name().to_str().ok().and_then(|name| name.parse().ok()) else { continue };
-                let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
-                // SAFETY: `limit` is valid for the write, and `kill` takes only numbers.
-                unsafe {
-                    if libc::prlimit64(pid, libc::RLIMIT_LOCKS, ptr::null(), &mut limit) == 0
-                        && marks.contains(&limit.rlim_max)
-                    {
-                        libc::kill(pid, libc::SIGKILL);
-                        found += i64::from(pid);
-                    }
+                if ask_limit(pid).is_some_and(|limit| marks.contains(&limit)) {
+                    // SAFETY: the call takes only numbers.
+                    unsafe { libc::kill(pid, libc::SIGKILL) };
+                    found += i64::from(pid);
                 }
             }
             if found == 0 || found == std::mem::replace(&mut before, found) {
@@ -124,6 +157,10 @@ mod system {
     use super::*;
 
     pub fn mark(_: u64) {}
+
+    pub fn limit_of(_: i32) -> Option<u64> {
+        None
+    }
 
     pub fn kill_marked(_: &RangeInclusive<u64>) {}
 

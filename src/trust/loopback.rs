@@ -1,9 +1,9 @@
-//! What an open gateway accepts: requests from this machine's programs, and none that a web page or a proxy made.
+//! What an open gateway accepts: requests from this machine's programs, and none that a skill, a web page or a proxy made.
 
 use std::net::IpAddr;
 
 use axum::http::{
-    HeaderMap,
+    HeaderMap, HeaderName, HeaderValue,
     header::{FORWARDED, HOST, ORIGIN},
     uri::Authority,
 };
@@ -14,9 +14,37 @@ use crate::{
     text,
 };
 
+const SENDER: HeaderName = HeaderName::from_static("skillgate-sender");
+
+/// Who sent a request that is not known to come from the person at the machine.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Sender {
+    Skill,
+    /// The connection could not be traced to its process, so it may be a skill's.
+    Unknown,
+}
+
+impl Sender {
+    /// The label is a header, so that every way in shows it to the authenticator, and so that it travels with the
+    /// request of an `http` skill to any gateway. A client that forges it only locks itself out.
+    pub fn label(self, headers: &mut HeaderMap) {
+        headers.insert(SENDER, HeaderValue::from_static(if self == Self::Skill { "skill" } else { "unknown" }));
+    }
+}
+
 pub fn check(headers: &HeaderMap, cors_origins: &[String]) -> Result<(), Failure> {
     let values = |name| headers.get_all(name).into_iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
 
+    match headers.get(SENDER) {
+        Some(sender) if sender == "skill" => {
+            return Err(refusal("requests from skills", "Call other skills with `context.call`"));
+        }
+        Some(_) => {
+            let what = "a connection that it cannot tell from those of its skills";
+            return Err(refusal(what, "Connect from this machine and wait for the reply"));
+        }
+        None => {}
+    }
     // A page can point its own host name at 127.0.0.1, but cannot choose the Host that its browser sends.
     if let Some(host) = values(HOST).find(|host| !is_loopback(host)) {
         return Err(refusal(&format!("the host `{}`", text::clip(&host, 100)), "Use localhost or 127.0.0.1"));

@@ -13,6 +13,6 @@ mod rate_limits;
 pub use authenticator::Authenticator;
 pub use caller::{Caller, DEFAULT_PROJECT, Role, Scope};
 pub use grants::Grants;
-pub use loopback::{is_known_origin, is_loopback};
+pub use loopback::{Sender, is_known_origin, is_loopback};
 pub use mask::Mask;
 pub use rate_limits::RateLimits;

@@ -40,7 +40,8 @@ fn wheel(site: &Site, folder: &str, name: &str) {
 /// Puts a source package in `folder`. Its build evaluates the Python expression `value`.
 fn source_package(site: &Site, folder: &str, name: &str, value: &str) {
     let project = "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']";
-    site.write(&format!("{name}-1/pyproject.toml"), project).write(&format!("{name}-1/backend.py"), backend(name, value));
+    site.write(&format!("{name}-1/pyproject.toml"), project)
+        .write(&format!("{name}-1/backend.py"), backend(name, value));
     pack(site, &format!("{name}-1"), &format!("{folder}/{name}-1.tar.gz"));
 }
 
@@ -93,6 +94,7 @@ fn offline_site() -> Site {
     let (site, nowhere) = (Site::new(), format!("http://127.0.0.1:{}", free_port()));
     site.env("HOME", site.path("home").to_str().unwrap()).env("XDG_CONFIG_HOME", "").write("home/notes", "");
     site.env("HTTPS_PROXY", &nowhere).env("PIP_RETRIES", "0").env("UV_HTTP_RETRIES", "0").env("PIP_FIND_LINKS", "");
+    site.env("npm_config_fetch_retries", "0");
     site
 }
 
@@ -136,7 +138,8 @@ fn build_code_is_confined(site: &Site) {
     ];
     let audit = format!("import urllib.request; urllib.request.urlopen('{}/audit')", gateway.url);
     let daemon = "subprocess.Popen(['sleep', '90'], start_new_session=True, stdout=-3, stderr=-3).pid";
-    let probe = format!("[[tries(code) for code in {}], tries({audit:?}), dict(os.environ), {daemon}]", json!(forbidden));
+    let probe =
+        format!("[[tries(code) for code in {}], tries({audit:?}), dict(os.environ), {daemon}]", json!(forbidden));
     source_package(site, "packages", "probe", &probe);
     uses(site, "probe", "probe");
     gateway.reload();
@@ -200,7 +203,8 @@ fn uv_keeps_the_restrictions_that_are_set_for_pip() {
 
 #[test]
 fn each_installer_follows_the_operators_files_and_the_other_ones_index() {
-    let pip_conf = "\u{FEFF}# ours\r\n[global]\r\nindex_url = http://127.0.0.1:1\r\n[install]\r\nindex-url:\r\n  URL\r\n";
+    let pip_conf =
+        "\u{FEFF}# ours\r\n[global]\r\nindex_url = http://127.0.0.1:1\r\n[install]\r\nindex-url:\r\n  URL\r\n";
     for (site, file, content) in [
         (with_uv(), "home/.config/pip/pip.conf", pip_conf),
         (with_uv(), "home/.config/uv/uv.toml", "[[index]]\nurl = 'URL'\ndefault = true"),
@@ -221,10 +225,10 @@ fn each_installer_follows_the_operators_files_and_the_other_ones_index() {
 
 #[test]
 fn a_configured_index_replaces_a_skills_own_however_that_is_written() {
-    let site = need!(with_uv(), "uv");
+    let site = need!(with_pip(), "Python's ensurepip");
     let [ours, theirs] = ["ours", "theirs"].map(|folder| index(&site, folder, None));
     ["ours", "theirs"].iter().for_each(|folder| wheel(&site, folder, "greeting"));
-    uses(&site, "greeting", &format!("--pre --extra-index-url {}\ngreeting", simple(&theirs)));
+    uses(&site, "greeting", &format!("--pre --extra-index {}\ngreeting", simple(&theirs)));
     let gateway = site.set(json!({"dependencies": {"python_index": simple(&ours)}})).start();
     assert_eq!(value(&gateway, "greeting"), "ours");
     assert!(theirs.requests().is_empty());

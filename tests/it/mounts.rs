@@ -146,6 +146,9 @@ fn a_git_source_is_pulled_and_outlives_its_remote() {
     assert_eq!(gateway.run("v").data(), 1);
     commit(2);
     eventually("the commit is live", || gateway.run("v").data() == 2);
+    let checkout = fs::read_dir(site.path(".skillgate/git")).unwrap().next().unwrap().unwrap().path();
+    fs::rename(site.path(".skillgate/git"), site.path("deleted")).unwrap();
+    eventually("a deleted checkout is pulled again", || checkout.join("current").exists());
     fs::remove_dir_all(site.path("repo")).unwrap();
     let gateway = gateway.restart();
     eventually("the failed pull is shown", || gateway.get("/skills")["problems"] != json!([]));

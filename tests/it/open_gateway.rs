@@ -180,7 +180,8 @@ fn a_skill_with_a_key_is_an_ordinary_caller() {
     let gateway = site.start();
     let key = site.create_key("clerk", "--role agent");
     let fetch = |path: &str| {
-        let request = json!({"url": format!("{}{path}", gateway.url), "headers": {"Authorization": format!("Bearer {key}")}});
+        let request =
+            json!({"url": format!("{}{path}", gateway.url), "headers": {"Authorization": format!("Bearer {key}")}});
         gateway.bearer(&key).call("fetch", request).data()
     };
     assert_eq!(fetch("/tools")[0], 200);

@@ -8,6 +8,7 @@ mod remote;
 use std::{
     fs::{self, File, TryLockError},
     io,
+    os::unix::fs::DirBuilderExt,
     path::{Component, Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
@@ -92,6 +93,13 @@ impl Checkout {
         }
     }
 
+    /// Starts a pull if the checkout has been deleted. After a failed pull, the next one waits for its interval.
+    pub fn pull_if_deleted(&self) {
+        if self.error().is_none() && !self.root().exists() {
+            self.puller.wake.notify_one();
+        }
+    }
+
     /// Pulls now, and returns when that has ended.
     pub async fn pull(&self) {
         // One that is under way may have asked the remote before the caller's push.
@@ -172,7 +180,7 @@ impl Puller {
 
     /// Another process may have the same state directory.
     async fn lock(&self) -> io::Result<File> {
-        fs::create_dir_all(&self.dir)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
         let file = File::create(self.dir.join(LOCK))?;
         loop {
             match file.try_lock() {

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::task::blocking;
+use crate::{runtime::dirs::create_private, task::blocking};
 
 const MARKER: &str = ".complete";
 
@@ -32,7 +32,7 @@ pub enum Claim {
 #[derive(Debug)]
 pub struct Hold {
     pub dir: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 /// The right to install into `dir`.
@@ -61,13 +61,13 @@ impl Cache {
 
     fn try_claim(&self, key: &str) -> io::Result<Option<Claim>> {
         self.unused_since.lock().unwrap().remove(key);
-        fs::create_dir_all(&self.root)?;
+        create_private(&self.root)?;
         let dir = self.root.join(key);
         let is_installed = dir.join(MARKER).exists();
         let lock = lock(&dir, if is_installed { File::try_lock_shared } else { File::try_lock })?;
         let Some(lock) = lock.filter(|_| dir.join(MARKER).exists() == is_installed) else { return Ok(None) };
         if is_installed {
-            return Ok(Some(Claim::Installed(Hold { dir, _lock: lock })));
+            return Ok(Some(Claim::Installed(Hold { dir, lock })));
         }
         let work = dir.with_extension("work");
         remove(&dir)?;
@@ -100,7 +100,16 @@ impl Cache {
 impl Hold {
     /// False if someone has emptied the cache by hand.
     pub fn is_intact(&self) -> bool {
-        self.dir.join(MARKER).exists()
+        self.marker().exists()
+    }
+
+    pub fn marker(&self) -> PathBuf {
+        self.dir.join(MARKER)
+    }
+
+    /// Lets a deleted environment be installed again while its old workers are still running.
+    pub fn release(&self) {
+        _ = self.lock.unlock();
     }
 }
 
@@ -111,9 +120,11 @@ impl Vacancy {
             // Or a power cut could keep the marker and lose the packages.
             #[cfg(target_os = "linux")]
             rustix::fs::syncfs(&self.lock)?;
-            File::create(self.dir.join(MARKER))?;
+            // Build code may have left a link by this name, and the gateway must not write through it.
+            _ = fs::remove_file(self.dir.join(MARKER));
+            File::create_new(self.dir.join(MARKER))?;
             self.lock.lock_shared()?;
-            Ok(Hold { dir: self.dir, _lock: self.lock })
+            Ok(Hold { dir: self.dir, lock: self.lock })
         })
         .await
     }
@@ -171,7 +182,7 @@ mod tests {
         assert!(hold.is_intact());
 
         // Unlocked rather than closed, since a process that another test is starting may have a copy of the file.
-        hold._lock.unlock().unwrap();
+        hold.release();
         theirs.collect(Duration::from_hours(1));
         assert!(hold.is_intact());
         let deadline = Instant::now() + Duration::from_secs(30);

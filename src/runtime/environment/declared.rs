@@ -68,9 +68,17 @@ impl Declared {
             Ecosystem::Python => "`dependencies.python_index` or `dependencies.wheelhouse`",
             Ecosystem::Node => "`dependencies.npm_registry`",
         };
+        let hint = match ["Permission denied", "EACCES"].iter().any(|refusal| complaint.contains(refusal)) {
+            true => {
+                "installers are confined; use a built package, or have `permissions.read` and `sandbox.paths` open \
+                     the path that it needs"
+                    .into()
+            }
+            false => format!("check the name and version, and that {settings} offers it"),
+        };
         Diagnostic::error(RULE, format!("cannot install {what} from {}: {complaint}", package.file))
             .at(&package.file, line)
-            .hint(format!("check the name and version, and that {settings} offers it"))
+            .hint(hint)
     }
 }
 

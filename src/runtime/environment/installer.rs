@@ -1,9 +1,7 @@
-//! Runs uv, pip or npm against the operator's index, with none of the gateway's secrets in reach.
+//! Runs uv, pip or npm in the sandbox, since a package's build code runs with all the rights that they have.
 
 use std::{
-    env,
-    ffi::OsString,
-    fs,
+    env, fs, io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -16,55 +14,137 @@ use url::Url;
 use super::{
     cache::on_disk,
     declared::Declared,
-    python::{CONSTRAINTS, INDEXES, REQUIREMENTS},
+    named_paths, node,
+    python::{self, CONSTRAINTS, INDEXES, REQUIREMENTS},
+    relay::Relays,
+    settings::Settings,
 };
-use crate::{config::Config, program, runtime::interpreter, skill::Snapshot};
-
-const PASSED: [&str; 15] = [
-    "PATH",
-    "HOME",
-    "LANG",
-    "LD_LIBRARY_PATH",
-    "NETRC",
-    "XDG_CONFIG_HOME",
-    "HTTP_PROXY",
-    "HTTPS_PROXY",
-    "ALL_PROXY",
-    "NO_PROXY",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "NODE_EXTRA_CA_CERTS",
-];
-const PASSED_PREFIXES: [&str; 5] = ["PIP_", "UV_", "NPM_CONFIG_", "PYENV_", "GIT_SSL_"];
-/// These would install somewhere else, or have nothing to do with installing.
-const WITHHELD_PREFIXES: [&str; 5] = ["PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "UV_PUBLISH_", "UV_SYSTEM_PYTHON"];
-const OTHER_INDEXES: [&str; 9] = [
-    "PIP_INDEX_URL",
-    "PIP_EXTRA_INDEX_URL",
-    "PIP_FIND_LINKS",
-    "PIP_NO_INDEX",
-    "UV_INDEX",
-    "UV_INDEX_URL",
-    "UV_DEFAULT_INDEX",
-    "UV_EXTRA_INDEX_URL",
-    "UV_FIND_LINKS",
-];
+use crate::{
+    config::Config,
+    program,
+    runtime::{
+        interpreter::{self, Interpreter},
+        launch::SYSTEM_PATH,
+        process,
+        sandbox::Sandbox,
+        warden::Warden,
+    },
+    skill::Skill,
+    task::blocking,
+};
 
 pub struct Installer<'a> {
-    pub config: &'a Config,
-    pub interpreter: &'a Path,
+    pub config: &'a Arc<Config>,
+    pub sandbox: &'a Sandbox,
+    pub warden: &'a Warden,
+    pub interpreter: &'a Interpreter,
+    pub skill: &'a Skill,
+    pub declared: &'a Declared,
     /// The environment.
     pub dir: &'a Path,
+    /// A directory for the time of the install. Build code can write only here and to the environment.
     pub work: &'a Path,
 }
 
 impl Installer<'_> {
+    pub async fn python(&self) -> Result<(), String> {
+        let (config, configured) = (self.config.clone(), &self.config.dependencies);
+        let mut settings = blocking(move || Settings::for_python(&config)).await?;
+        let is_configured = configured.python_index.is_some() || configured.wheelhouse.is_some();
+
+        let (python, uv) = (self.dir.join("bin/python"), self.find_uv().await);
+        let (mut create, mut install);
+        if let Some(uv) = &uv {
+            create = Command::new(uv);
+            create.args(["venv", "--no-project", "--python"]).arg(&self.interpreter.path);
+            install = Command::new(uv);
+            // Copied, since a link into the cache would dangle. Compiled now, since a skill cannot write here.
+            install.args(["pip", "install", "--link-mode=copy", "--compile-bytecode", "--python"]).arg(python);
+            install.args(settings.adapt_to_uv(!is_configured && python::names_index(self.declared)));
+            // A package in the skill could otherwise name an index in its `tool.uv.sources`.
+            install.args(is_configured.then_some("--no-sources"));
+        } else {
+            create = Command::new(&self.interpreter.path);
+            create.args(["-I", "-m", "venv"]);
+            install = Command::new(python);
+            install.args(["-I", "-m", "pip", "install", "--no-input", "--no-user", "--disable-pip-version-check"]);
+            settings.adapt_to_pip();
+        }
+        create.arg(self.dir);
+        install.args(["--quiet", "-r", REQUIREMENTS, "-c", CONSTRAINTS]);
+        if !is_configured {
+            install.args(["-r", INDEXES]);
+        } else if configured.python_index.is_none() {
+            install.arg("--no-index");
+        }
+        if let Some(wheelhouse) = &configured.wheelhouse {
+            let unusable = |error| format!("cannot use {} (`dependencies.wheelhouse`): {error}", wheelhouse.display());
+            install.arg("--find-links").arg(wheelhouse.canonicalize().map_err(unusable)?);
+        }
+
+        let relays = Relays::start(&mut settings).await.map_err(|error| format!("cannot use the index: {error:#}"))?;
+        let inputs = self.declared.inputs.iter().map(|(name, text)| (*name, relays.redirect(text)));
+        // Empty, so that neither the skill's settings for uv apply, nor those of a project that happens to hold the
+        // state directory.
+        self.stage(inputs.chain([("uv.toml", String::new())]).collect()).await?;
+        let ran = self.run([create, install], settings, uv).await;
+        ran.map_err(|complaint| relays.explain(&complaint))
+    }
+
+    pub async fn node(&self) -> Result<(), String> {
+        let (config, node) = (self.config.clone(), self.interpreter.path.clone());
+        let mut settings = blocking(move || Settings::for_node(&config, &node)).await;
+        let npm = find("npm", self.interpreter.path.parent().map(PathBuf::from).into_iter().chain(inherited_path()));
+        let npm = npm.ok_or("npm was not found beside Node or in PATH")?;
+        let own_files = npm.canonicalize().ok().and_then(|file| match file.ends_with("bin/npm-cli.js") {
+            true => file.ancestors().nth(2).map(PathBuf::from),
+            false => Some(file),
+        });
+
+        let project = self.project();
+        let mut install = Command::new(npm);
+        install.args(["install", "--ignore-scripts", "--omit=dev", "--install-links"]);
+        install.args(["--global=false", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]);
+        install.arg("--logs-max=0").arg("--prefix").arg(&project).arg("--cache").arg(self.work.join("cache"));
+        // Some versions of npm run the `prepare` script of a folder or a repository in spite of `--ignore-scripts`.
+        settings.variables.retain(|name, _| !name.eq_ignore_ascii_case("npm_config_script_shell"));
+        settings.set("npm_config_script_shell", "true");
+
+        // This file is written even when it is empty, so that the skill's own does not apply.
+        let mut npmrc = String::new();
+        let configured = self.config.dependencies.npm_registry.as_ref();
+        if let Some(registry) = configured {
+            let (registry, login) = npm_login(registry.expose())?;
+            install.arg(format!("--registry={registry}"));
+            npmrc = login;
+        }
+        let mut inputs = self.declared.inputs.clone();
+        if configured.is_some() || settings.names_npm_registry() {
+            node::forget_registry_urls(&mut inputs);
+        }
+        inputs.push((".npmrc", npmrc));
+        self.stage(inputs).await?;
+        // npm follows the cause with advice that is the same for every error.
+        let cause =
+            |complaint: String| complaint.lines().take(6).collect::<Vec<_>>().join("\n").replace("npm error", "");
+        self.run([install], settings, own_files).await.map_err(cause)?;
+
+        let (installed, target) = (project.join("node_modules"), self.dir.join("node_modules"));
+        let work = self.work.to_owned();
+        on_disk(move || match installed.canonicalize() {
+            // The gateway is not confined, so it must not follow a link that the install has left.
+            Ok(real) if real.starts_with(work.canonicalize()?) => fs::rename(real, target),
+            Ok(_) => Err(io::Error::other("`node_modules` is a link that leads out of the install")),
+            // There is none when every package was optional and none could be installed.
+            Err(_) => fs::create_dir(target),
+        })
+        .await
+    }
+
     /// Writes the installer's inputs, over a copy of the skill if they refer to its files.
-    pub async fn stage(&self, declared: &Declared, snapshot: &Arc<Snapshot>) -> Result<(), String> {
-        let (copy, project) = (self.work.join("skill"), self.project(declared));
-        let (inputs, snapshot) = (declared.inputs.clone(), declared.local_folder.as_ref().map(|_| snapshot.clone()));
+    async fn stage(&self, inputs: Vec<(&'static str, String)>) -> Result<(), String> {
+        let (copy, project) = (self.work.join("skill"), self.project());
+        let snapshot = self.declared.local_folder.as_ref().map(|_| self.skill.snapshot.clone());
         on_disk(move || {
             for (snapshot, file) in snapshot.iter().flat_map(|all| all.files.iter().map(move |file| (all, file))) {
                 let (from, to) = (snapshot.dir.join(file), copy.join(file));
@@ -73,104 +153,86 @@ impl Installer<'_> {
                 fs::set_permissions(&to, fs::Permissions::from_mode(from.metadata()?.permissions().mode() | 0o200))?;
             }
             fs::create_dir_all(&project)?;
-            // Empty, so that neither the skill's settings for these tools apply, nor those of a project that happens
-            // to hold the state directory.
-            let blanks = [("uv.toml", String::new()), (".npmrc", String::new())];
-            inputs.into_iter().chain(blanks).try_for_each(|(name, text)| fs::write(project.join(name), text))
+            inputs.into_iter().try_for_each(|(name, text)| fs::write(project.join(name), text))
         })
         .await
     }
 
-    pub async fn python(&self, declared: &Declared) -> Result<(), String> {
-        let python = self.dir.join("bin/python");
-        let (mut create, mut install);
-        if let Some(uv) = find("uv", env::var_os("PATH")) {
-            create = self.command(&uv, declared);
-            create.args(["venv", "--no-project", "--python"]).arg(self.interpreter);
-            install = self.command(&uv, declared);
-            // Copied, since a link into the cache would dangle. Compiled now, since a skill cannot write here.
-            install.args(["pip", "install", "--link-mode=copy", "--compile-bytecode", "--python"]).arg(python);
-        } else {
-            create = self.command(self.interpreter, declared);
-            create.args(["-I", "-m", "venv"]);
-            install = self.command(&python, declared);
-            install.args(["-I", "-m", "pip", "install", "--no-input", "--no-user", "--disable-pip-version-check"]);
-        }
-        install.args(["--quiet", "-r", REQUIREMENTS, "-c", CONSTRAINTS]);
+    /// Runs the commands in order. `own_files` is where their program is installed.
+    async fn run<const N: usize>(
+        &self,
+        commands: [Command; N],
+        mut settings: Settings,
+        own_files: Option<PathBuf>,
+    ) -> Result<(), String> {
+        let (is_confined, home) = (self.sandbox.confinement.enabled, self.work.join("home"));
+        let wheelhouse = self.config.dependencies.wheelhouse.clone();
+        let (settings, mut readable) = on_disk(move || {
+            let named = Vec::from_iter(named_paths::of(&settings, wheelhouse.as_deref()));
+            if is_confined {
+                move_home(&mut settings, &home)?;
+            }
+            Ok((settings, named))
+        })
+        .await?;
+        readable.extend(self.interpreter.files.iter().cloned().chain(own_files));
 
-        let settings = &self.config.dependencies;
-        if settings.python_index.is_none() && settings.wheelhouse.is_none() {
-            install.args(["-r", INDEXES]);
-        } else {
-            OTHER_INDEXES.iter().for_each(|name| _ = install.env_remove(name));
-            match &settings.python_index {
-                // Not as an argument, which anyone on the machine can read.
-                Some(index) => install.env("PIP_INDEX_URL", index.expose()).env("UV_DEFAULT_INDEX", index.expose()),
-                None => install.arg("--no-index"),
-            };
-        }
-        if let Some(wheelhouse) = &settings.wheelhouse {
-            let unusable = |error| format!("cannot use {} (`dependencies.wheelhouse`): {error}", wheelhouse.display());
-            install.arg("--find-links").arg(wheelhouse.canonicalize().map_err(unusable)?);
-        }
-        program::run(create.arg(self.dir)).await?;
-        program::run(&mut install).await.map(drop)
-    }
-
-    pub async fn node(&self, declared: &Declared) -> Result<(), String> {
-        // npm runs on the first `node` in the path, which must be the one that runs the skill.
-        let inherited = env::var_os("PATH").unwrap_or_default();
-        let folders = self.interpreter.parent().map(PathBuf::from).into_iter().chain(env::split_paths(&inherited));
-        let path = env::join_paths(folders).unwrap_or(inherited);
-        let npm = find("npm", Some(path.clone())).ok_or("npm was not found beside Node or in PATH")?;
-
-        let project = self.project(declared);
-        let mut install = self.command(&npm, declared);
-        install.env("PATH", path).args(["install", "--ignore-scripts", "--omit=dev", "--install-links"]);
-        install.args(["--global=false", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]);
-        install.arg("--logs-max=0").arg("--prefix").arg(&project).arg("--cache").arg(self.work.join("cache"));
-        if let Some(registry) = &self.config.dependencies.npm_registry {
-            let (registry, login) = npm_login(registry.expose())?;
-            install.arg(format!("--registry={registry}"));
-            let file = project.join(".npmrc");
-            on_disk(move || fs::write(file, login)).await?;
-        }
-        // npm follows the cause with advice that is the same for every error.
-        let cause =
-            |complaint: String| complaint.lines().take(6).collect::<Vec<_>>().join("\n").replace("npm error", "");
-        program::run(&mut install).await.map_err(cause)?;
-
-        let (installed, target) = (project.join("node_modules"), self.dir.join("node_modules"));
-        // There is none when every package was optional and none could be installed.
-        on_disk(move || fs::create_dir_all(&installed).and_then(|()| fs::rename(installed, target))).await
-    }
-
-    fn project(&self, declared: &Declared) -> PathBuf {
-        self.work.join("skill").join(declared.local_folder.as_deref().unwrap_or_default())
-    }
-
-    fn command(&self, program: &Path, declared: &Declared) -> Command {
-        let is_secret = |name: &str| self.config.secrets.iter().any(|secret| secret.env.as_deref() == Some(name));
-        let passed =
-            env::vars_os().filter(|(name, _)| name.to_str().is_some_and(|name| is_passed(name) && !is_secret(name)));
+        // npm runs on the first `node` in the path, which must be the one that runs the skill. The system's programs
+        // come next, since the sandbox would refuse a git or a compiler from anywhere else.
+        let system = SYSTEM_PATH.into_iter().filter(|_| is_confined).map(PathBuf::from);
+        let folders = self.interpreter.path.parent().map(PathBuf::from).into_iter().chain(system);
+        let path = env::join_paths(folders.chain(inherited_path())).map_err(|error| error.to_string())?;
         let cache = self.work.join("cache");
-        let mut command = Command::new(program);
-        // The home directory may be read-only, and a cache there would never be collected.
-        command.env_clear().env("UV_CACHE_DIR", &cache).env("PIP_CACHE_DIR", &cache).envs(passed);
-        command.env("TMPDIR", self.work).env("NO_COLOR", "1").env("GIT_TERMINAL_PROMPT", "0");
-        command.env("UV_PYTHON_DOWNLOADS", "never").current_dir(self.project(declared));
-        command
+        for mut command in commands {
+            command.env_clear().envs(&settings.variables).env("PATH", &path).current_dir(self.project());
+            // In a shared cache, one package's build code could replace another package.
+            command.env("UV_CACHE_DIR", &cache).env("PIP_CACHE_DIR", &cache).env("TMPDIR", self.work);
+            command.env("NO_COLOR", "1").env("GIT_TERMINAL_PROMPT", "0").env("UV_PYTHON_DOWNLOADS", "never");
+            let restriction = self.sandbox.installer_restriction(self.skill, &readable, &[self.dir, self.work]);
+            let restriction = restriction.map_err(|error| format!("cannot confine the installer: {error}"))?;
+            let descendants = process::confine(&mut command, restriction, self.warden.mark());
+            program::run_holding(&mut command, descendants).await?;
+        }
+        Ok(())
+    }
+
+    /// The real program, since a version manager's shim needs files that the sandbox does not show.
+    async fn find_uv(&self) -> Option<PathBuf> {
+        let found = find("uv", inherited_path())?;
+        if let Some(real) = interpreter::unless_shim(&found, "uv") {
+            return Some(real);
+        }
+        // uv tells the programs that it runs where it is.
+        let mut ask = Command::new(&found);
+        ask.args(["run", "--no-project", "--no-config", "--offline", "--no-cache", "--python"]);
+        ask.arg(&self.interpreter.path).args(["/bin/sh", "-c", r#"printf %s "$UV""#]);
+        // A shim fails when no version is selected, and then pip installs.
+        program::run(&mut ask).await.ok().map(PathBuf::from).filter(|real| real.is_file())
+    }
+
+    fn project(&self) -> PathBuf {
+        self.work.join("skill").join(self.declared.local_folder.as_deref().unwrap_or_default())
     }
 }
 
-fn is_passed(name: &str) -> bool {
-    let name = name.to_uppercase();
-    let starts_with_any = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-    PASSED.contains(&&*name) || starts_with_any(&PASSED_PREFIXES) && !starts_with_any(&WITHHELD_PREFIXES)
+/// Gives the installer a home that it may write to, with copies of its own configuration files and nothing else.
+fn move_home(settings: &mut Settings, home: &Path) -> io::Result<()> {
+    fs::create_dir(home)?;
+    for (original, copy) in settings.files.iter().filter_map(|file| Some((&file.path, home.join(file.in_home?)))) {
+        fs::create_dir_all(copy.parent().unwrap_or(home))?;
+        fs::copy(original, copy)?;
+    }
+    settings.variables.remove("XDG_CONFIG_HOME");
+    settings.set("HOME", &home.to_string_lossy());
+    Ok(())
 }
 
-fn find(program: &str, path: Option<OsString>) -> Option<PathBuf> {
-    std::path::absolute(interpreter::search(program.as_ref(), env::split_paths(&path?))?).ok()
+fn inherited_path() -> Vec<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
+}
+
+fn find(program: &str, folders: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {
+    std::path::absolute(interpreter::search(program.as_ref(), folders)?).ok()
 }
 
 /// The registry without its credentials, and those as a line of `.npmrc`, where they also cover its tarballs.

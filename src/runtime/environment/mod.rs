@@ -5,9 +5,13 @@
 
 mod cache;
 mod declared;
+mod ini;
 mod installer;
+mod named_paths;
 mod node;
 mod python;
+mod relay;
+mod settings;
 
 use std::{
     collections::HashMap,
@@ -21,6 +25,7 @@ use declared::{Declared, Ecosystem};
 use installer::Installer;
 use tokio::sync::Semaphore;
 
+use super::{interpreter::Interpreter, sandbox::Sandbox, warden::Warden};
 use crate::{
     config::Config,
     program,
@@ -43,8 +48,10 @@ pub struct Environment {
 
 pub struct Environments {
     config: Arc<Config>,
-    python: Option<PathBuf>,
-    node: Option<PathBuf>,
+    sandbox: Arc<Sandbox>,
+    warden: Arc<Warden>,
+    python: Option<Interpreter>,
+    node: Option<Interpreter>,
     cache: Arc<Cache>,
     slots: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Slot>>>>,
     installs: Semaphore,
@@ -58,11 +65,30 @@ struct Slot {
     failure: Option<(Instant, String)>,
 }
 
+impl Environment {
+    /// False if someone has deleted it from the state directory.
+    pub fn is_intact(&self) -> bool {
+        self.holds.iter().all(|hold| hold.is_intact())
+    }
+
+    /// The files that are made anew each time that it is installed.
+    pub fn markers(&self) -> impl Iterator<Item = PathBuf> {
+        self.holds.iter().map(|hold| hold.marker())
+    }
+}
+
 impl Environments {
     /// `python` and `node` are the real interpreters, where they were found.
-    pub fn new(config: Arc<Config>, python: Option<PathBuf>, node: Option<PathBuf>) -> Self {
+    pub fn new(
+        config: Arc<Config>,
+        sandbox: Arc<Sandbox>,
+        warden: Arc<Warden>,
+        python: Option<Interpreter>,
+        node: Option<Interpreter>,
+    ) -> Self {
         let cache = Arc::new(Cache::new(config.state_dir.join("environments")));
-        Self { config, python, node, cache, slots: Mutex::default(), installs: Semaphore::new(CONCURRENT_INSTALLS) }
+        let installs = Semaphore::new(CONCURRENT_INSTALLS);
+        Self { config, sandbox, warden, python, node, cache, slots: Mutex::default(), installs }
     }
 
     /// Quick when the skill declares nothing or its environment is cached. For an instruction skill a failure is only
@@ -97,15 +123,17 @@ impl Environments {
 
     async fn hold(&self, skill: &Skill, declared: &Declared) -> Result<Arc<Hold>, String> {
         let interpreter = match declared.ecosystem {
-            Ecosystem::Python => self.python.as_deref().ok_or("Python was not found (the `workers.python` setting)"),
-            Ecosystem::Node => self.node.as_deref().ok_or("Node was not found (the `workers.node` setting)"),
+            Ecosystem::Python => self.python.as_ref().ok_or("Python was not found (the `workers.python` setting)"),
+            Ecosystem::Node => self.node.as_ref().ok_or("Node was not found (the `workers.node` setting)"),
         }?;
-        let key = declared.key(interpreter, &skill.revision);
+        let key = declared.key(&interpreter.path, &skill.revision);
         let asked = Instant::now();
         let slot = self.slots.lock().unwrap().entry(key.clone()).or_default().clone();
         let mut slot = slot.lock().await;
-        if let Some(hold) = slot.hold.upgrade().filter(|hold| hold.is_intact()) {
-            return Ok(hold);
+        match slot.hold.upgrade() {
+            Some(hold) if hold.is_intact() => return Ok(hold),
+            Some(deleted) => deleted.release(),
+            None => {}
         }
         if let Some((_, complaint)) = slot.failure.as_ref().filter(|(failed, _)| *failed > asked) {
             return Err(complaint.clone());
@@ -122,12 +150,20 @@ impl Environments {
             };
             let _turn = self.installs.acquire().await;
             tracing::info!(skill = skill.name, environment = key, "installing dependencies");
-            let installer = Installer { config: &self.config, interpreter, dir: &vacancy.dir, work: &vacancy.work };
+            let installer = Installer {
+                config: &self.config,
+                sandbox: &self.sandbox,
+                warden: &self.warden,
+                interpreter,
+                skill,
+                declared,
+                dir: &vacancy.dir,
+                work: &vacancy.work,
+            };
             let install = async {
-                installer.stage(declared, &skill.snapshot).await?;
                 match declared.ecosystem {
-                    Ecosystem::Python => installer.python(declared).await,
-                    Ecosystem::Node => installer.node(declared).await,
+                    Ecosystem::Python => installer.python().await,
+                    Ecosystem::Node => installer.node().await,
                 }
             };
             match tokio::time::timeout(timeout, install).await.map_err(too_slow).flatten() {

@@ -1,5 +1,7 @@
 //! Reads what a skill's `package.json` needs at run time.
 
+use std::collections::HashSet;
+
 use bytesize::ByteSize;
 use serde_json::{Map, Value};
 
@@ -7,6 +9,7 @@ use super::declared::{self, Declared, Ecosystem, FOLDERS, Package, line_of, unre
 use crate::skill::{Diagnostic, Snapshot};
 
 const LISTS: [&str; 3] = ["dependencies", "optionalDependencies", "peerDependencies"];
+const LOCK_FILES: [&str; 2] = ["package-lock.json", "npm-shrinkwrap.json"];
 const LARGEST_LOCK_FILE: ByteSize = ByteSize::mib(16);
 
 /// Blocking. Takes the first `package.json` that lists anything.
@@ -35,12 +38,74 @@ pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Declared, Diagnostic
         if !declared.packages.is_empty() {
             manifest.sort_keys();
             declared.inputs.push(("package.json", Value::from(manifest).to_string()));
-            let lock = format!("{folder}package-lock.json");
-            if snapshot.file(&lock).is_some() {
-                declared.inputs.push(("package-lock.json", declared::read_start(snapshot, &lock, LARGEST_LOCK_FILE)?));
+            for name in LOCK_FILES {
+                let lock = format!("{folder}{name}");
+                if snapshot.file(&lock).is_some() {
+                    declared.inputs.push((name, declared::read_start(snapshot, &lock, LARGEST_LOCK_FILE)?));
+                }
             }
             break;
         }
     }
     Ok(declared)
+}
+
+/// Drops the addresses that a lock file has from its author's registry. npm then asks the configured registry for the
+/// locked versions, and still checks their checksums. An address stays if a dependency is declared by it.
+pub fn forget_registry_urls(inputs: &mut [(&'static str, String)]) {
+    let mut parsed: Vec<Option<Value>> = inputs.iter().map(|(_, text)| serde_json::from_str(text).ok()).collect();
+    let mut declared = HashSet::new();
+    for file in parsed.iter_mut().flatten() {
+        each_object(file, &mut |object| {
+            let others = object.iter().filter(|(key, _)| *key != "resolved");
+            declared.extend(others.filter_map(|(_, value)| web_address(value)).map(String::from));
+        });
+    }
+    for ((name, text), file) in inputs.iter_mut().zip(parsed) {
+        let Some(mut file) = file.filter(|_| LOCK_FILES.contains(name)) else { continue };
+        each_object(&mut file, &mut |object| {
+            object
+                .retain(|key, value| key != "resolved" || web_address(value).is_none_or(|url| declared.contains(url)));
+        });
+        *text = file.to_string();
+    }
+}
+
+fn web_address(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| url::Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https")))
+}
+
+fn each_object(value: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>)) {
+    if let Value::Object(object) = value {
+        visit(object);
+        object.values_mut().for_each(|child| each_object(child, visit));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_addresses_that_nothing_declares_are_forgotten() {
+        let lock = |from_registry: Value| {
+            json!({
+                "packages": {
+                    "node_modules/a": from_registry,
+                    "node_modules/b": {"resolved": "https://own.example/b.tgz", "dependencies": {"c": "http://c.example/"}},
+                    "node_modules/c": {"resolved": "http://c.example/"},
+                    "node_modules/d": {"resolved": "file:vendor", "dependencies": {"resolved": "^1"}},
+                },
+                "dependencies": {"e": {"dependencies": {"a": from_registry}}},
+            })
+            .to_string()
+        };
+        let package = json!({"dependencies": {"b": "https://own.example/b.tgz"}}).to_string();
+        let locked = lock(json!({"resolved": "HTTPS://registry.example/a.tgz", "integrity": "sha512-0"}));
+        let mut inputs = [("package.json", package.clone()), ("npm-shrinkwrap.json", locked)];
+        forget_registry_urls(&mut inputs);
+        assert_eq!(inputs.map(|(_, text)| text), [package, lock(json!({"integrity": "sha512-0"}))]);
+    }
 }

@@ -20,6 +20,9 @@ pub const CONSTRAINTS: &str = "skillgate-constraints.txt";
 /// The skill's own choice of indexes, which the operator's replaces.
 pub const INDEXES: &str = "skillgate-indexes.txt";
 
+const MAIN_INDEX: [&str; 3] = ["-i", "--index-url", "--pypi-url"];
+const OTHER_SOURCES: [&str; 4] = ["--extra-index-url", "-f", "--find-links", "--trusted-host"];
+
 /// Files that one skill's `-r` and `-c` lines may bring in.
 const MAX_FILES: usize = 64;
 
@@ -84,6 +87,12 @@ pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Declared, Diagnostic
     Ok(declared)
 }
 
+/// Whether the skill names an index in place of the default one.
+pub fn names_index(declared: &Declared) -> bool {
+    let mut lines = declared.inputs.iter().filter(|(name, _)| *name == INDEXES).flat_map(|(_, text)| text.lines());
+    lines.any(|line| is_one_of(option(line).0, &MAIN_INDEX))
+}
+
 impl Reader<'_> {
     fn listed(&mut self, metadata: Metadata, file: &str, text: &str) -> Result<(), Diagnostic> {
         for requirement in metadata.dependencies {
@@ -111,7 +120,7 @@ impl Reader<'_> {
         if self.seen.len() > MAX_FILES {
             return Err(unreadable(file, None, format!("`-r` and `-c` may bring in at most {MAX_FILES} files")));
         }
-        for (number, line) in logical_lines(&text) {
+        for (number, line) in logical_lines(&text).into_iter().flat_map(one_option_each) {
             let outside =
                 |path: &str| unreadable(file, Some(number), format!("`{path}` is not one of the skill's files"));
             match option(&line) {
@@ -124,7 +133,7 @@ impl Reader<'_> {
                     self.options.push(format!("--find-links ./{}\n", beside(file, path).ok_or_else(|| outside(path))?));
                     self.declared.local_folder = Some(String::new());
                 }
-                ("-i" | "--index-url" | "--extra-index-url" | "-f" | "--find-links" | "--trusted-host", _) => {
+                (flag, _) if is_one_of(flag, &MAIN_INDEX) || is_one_of(flag, &OTHER_SOURCES) => {
                     self.indexes.push(format!("{line}\n"));
                 }
                 ("", constraint) if constrains => _ = self.constraints.insert(format!("{constraint}\n")),
@@ -160,6 +169,19 @@ fn logical_lines(text: &str) -> Vec<(usize, String)> {
     }
     let tidy = |(number, line): (usize, String)| (number, line.split_whitespace().collect::<Vec<_>>().join(" "));
     lines.into_iter().map(tidy).filter(|(_, line)| !line.is_empty()).collect()
+}
+
+/// pip takes several options on one line, where an index could hide behind another option.
+fn one_option_each((number, line): (usize, String)) -> Vec<(usize, String)> {
+    match option(&line).0 {
+        "" | "-e" | "--editable" => vec![(number, line)],
+        _ => line.replace(" -", "\n-").lines().map(|option| (number, option.into())).collect(),
+    }
+}
+
+/// pip also takes the start of a long flag for the whole.
+fn is_one_of(flag: &str, flags: &[&str]) -> bool {
+    flags.iter().any(|known| *known == flag || flag.len() > 2 && known.starts_with(flag))
 }
 
 /// A line's flag, or nothing, and the rest.

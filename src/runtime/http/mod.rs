@@ -18,6 +18,7 @@ use crate::{
     envelope::{Code, Failure},
     skill::{Diagnostic, HttpRequest, Skill},
     template::{self, Scope},
+    trust::Sender,
 };
 
 pub struct HttpRunner {
@@ -70,6 +71,8 @@ impl HttpRunner {
             Err(refusal) => return Outcome::NotStarted(refusal.into()).into(),
         };
         *request.timeout_mut() = Some(attempt.timeout);
+        // Any address may lead to an open gateway. The label comes last, so that no header of the skill replaces it.
+        Sender::Skill.label(request.headers_mut());
 
         let outcome = match self.client.execute(request).await {
             Ok(response) => reply::read(response, skill, attempt.context.secrets, &self.limits).await,

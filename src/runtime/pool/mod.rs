@@ -174,13 +174,14 @@ impl Pools {
         if let Err(broken) = &started {
             tracing::warn!(skill = skill.name, rule = broken.diagnostic.rule, "a worker did not start");
         }
-        let now = Instant::now();
+        let (footing, now) = (self.launcher.footing(&skill, &project), Instant::now());
         let mut state = self.state();
         let Some(pool) = state.find(id) else { return };
         pool.starting -= 1;
         let offered = match started {
             Ok(worker) => {
                 (pool.failed_starts, pool.broken) = (Crashes::default(), None);
+                pool.footing.get_or_insert(footing);
                 // Only Linux tells the writer of a pipe whether it has printed.
                 let may_group =
                     cfg!(target_os = "linux") && matches!(skill.run, Run::Python(_)) && !skill.is_possible_write();

@@ -14,6 +14,7 @@ use crate::{
     runtime::{
         Context,
         crashes::Crashes,
+        footing::Footing,
         worker::{Broken, Calling, Worker, group},
     },
     skill::Skill,
@@ -61,6 +62,10 @@ pub struct Pool {
     level: usize,
     need: Need,
     pub is_live: bool,
+    /// Known once a worker has started.
+    pub footing: Option<Footing>,
+    /// Set when its footing is lost. It finishes the calls that it has, and a new pool takes the later ones.
+    is_replaced: bool,
     /// The most recently used is last, so that spare workers grow old and are reaped.
     pub idle: Vec<(Box<Worker>, Instant)>,
     pub lent: usize,
@@ -110,6 +115,11 @@ impl Pool {
 
     pub fn serves(&self, skill: &Skill) -> bool {
         self.skill.revision == skill.revision && self.skill.name == skill.name
+    }
+
+    fn takes_calls(&mut self, now: Instant) -> bool {
+        self.is_replaced = self.is_replaced || self.footing.as_mut().is_some_and(|footing| footing.is_lost(now));
+        !self.is_replaced
     }
 
     pub fn next_waiter(&mut self) -> Option<Waiter> {
@@ -183,10 +193,11 @@ impl State {
 
     pub fn pool(&mut self, skill: &Arc<Skill>, context: &Context, need: Need, now: Instant) -> &mut Pool {
         let Context { project, level, .. } = *context;
-        let found = self
-            .pools
-            .iter()
-            .position(|pool| pool.serves(skill) && (&*pool.project, pool.level, pool.need) == (project, level, need));
+        let found = self.pools.iter_mut().position(|pool| {
+            pool.serves(skill)
+                && (&*pool.project, pool.level, pool.need) == (project, level, need)
+                && pool.takes_calls(now)
+        });
         let index = found.unwrap_or_else(|| {
             self.pools_made += 1;
             self.pools.push(Pool {
@@ -196,6 +207,8 @@ impl State {
                 level,
                 need,
                 is_live: true,
+                footing: None,
+                is_replaced: false,
                 idle: Vec::new(),
                 lent: 0,
                 starting: 0,
@@ -248,7 +261,9 @@ impl State {
         let mut actions = Actions::default();
         for pool in &mut self.pools {
             pool.refuse_hopeless(now, self.queue_timeout);
-            let is_due = |since: Instant| !pool.is_live || now.saturating_duration_since(since) > self.idle_timeout;
+            let is_due = |since: Instant| {
+                !pool.is_live || pool.is_replaced || now.saturating_duration_since(since) > self.idle_timeout
+            };
             actions.retired.extend(pool.idle.extract_if(.., |(_, since)| is_due(*since)));
         }
         self.pools.retain(|pool| {

@@ -10,7 +10,7 @@ use std::{
 use landlock::{ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules};
 use rustix::fs::{Mode, OFlags};
 
-use super::sockets::Filter;
+use super::seccomp::Filter;
 use crate::runtime::process::check;
 
 /// The newest version whose rights these rules were written for.
@@ -24,7 +24,7 @@ pub struct Kernel {
 
 pub struct Rules {
     ruleset: Option<OwnedFd>,
-    sockets: Option<Filter>,
+    filters: Vec<Filter>,
 }
 
 impl Kernel {
@@ -69,8 +69,8 @@ impl Kernel {
         let ruleset = if self.confines_files() { ruleset().map_err(io::Error::other)?.into() } else { None };
         // An older Landlock lets a process connect to any Unix socket, such as the database's or Docker's.
         let unix = self.landlock >= 9 || has_granted_writes;
-        let sockets = (self.filters && !(network && unix)).then(|| Filter::new(network, unix));
-        Ok(Rules { ruleset, sockets })
+        let sockets = (self.filters && !(network && unix)).then(|| Filter::sockets(network, unix));
+        Ok(Rules { ruleset, filters: self.filters.then(Filter::keep_mark).into_iter().chain(sockets).collect() })
     }
 }
 
@@ -85,7 +85,7 @@ impl Rules {
             // SAFETY: the call takes only numbers.
             check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })?;
         }
-        self.sockets.as_ref().map_or(Ok(()), Filter::apply)
+        self.filters.iter().try_for_each(Filter::apply)
     }
 }
 

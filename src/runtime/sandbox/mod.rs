@@ -1,10 +1,10 @@
-//! Decides what a skill's process may touch. `kernel` has the system enforce it.
+//! Decides what the process of a skill or of its installer may touch. `kernel` has the system enforce it.
 
 #[cfg_attr(not(target_os = "linux"), path = "no_kernel.rs")]
 mod kernel;
 mod paths;
 #[cfg(target_os = "linux")]
-mod sockets;
+mod seccomp;
 
 use std::{
     io,
@@ -49,7 +49,7 @@ pub struct Reach<'a> {
 
 /// Prepared before a fork, and applied after it.
 pub struct Restriction {
-    limits: [(Resource, u64); 4],
+    limits: Vec<(Resource, u64)>,
     rules: kernel::Rules,
 }
 
@@ -102,7 +102,7 @@ impl Sandbox {
         read.extend(reach.read.iter().map(PathBuf::from));
         write.extend(reach.write.iter().copied().chain(paths::DEVICES.map(Path::new)).map(PathBuf::from));
 
-        let limits = [
+        let limits = vec![
             // The address space would be the wrong limit: Node reserves far more of it than it uses.
             (Resource::Data, settings.memory.as_u64()),
             (Resource::Fsize, settings.file_size.as_u64()),
@@ -112,13 +112,33 @@ impl Sandbox {
         let rules = self.kernel.rules(&read, &write, reach.skill.permissions.network, has_granted_writes)?;
         Ok(Some(Restriction { limits, rules }))
     }
+
+    /// An installer may read `shared` and what its skill is granted, and write only to `own`. It always has the
+    /// network, and it is not held to a skill's limits, which a compiler or a large wheel would exceed.
+    pub fn installer_restriction(
+        &self,
+        skill: &Skill,
+        shared: &[PathBuf],
+        own: &[&Path],
+    ) -> io::Result<Option<Restriction>> {
+        let config = &*self.config;
+        if config.sandbox.mode == SandboxMode::Off {
+            return Ok(None);
+        }
+        let granted =
+            paths::declared(skill).filter_map(|(path, write)| paths::granted(config, skill, None, path, write));
+        let read = paths::system().chain(shared.iter().cloned()).chain(granted).collect();
+        let write: Vec<_> = own.iter().copied().chain(paths::DEVICES.map(Path::new)).map(PathBuf::from).collect();
+        let rules = self.kernel.rules(&paths::without(read, &paths::private(config)), &write, true, false)?;
+        Ok(Some(Restriction { limits: vec![(Resource::Core, 0)], rules }))
+    }
 }
 
 impl Restriction {
     /// Safe between `fork` and `exec`.
     pub fn apply(&self) -> io::Result<()> {
         self.rules.apply()?;
-        for (resource, limit) in self.limits {
+        for &(resource, limit) in &self.limits {
             let limit = Some(getrlimit(resource).maximum.map_or(limit, |inherited| inherited.min(limit)));
             setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
         }

@@ -1,0 +1,92 @@
+//! The files that the operator's settings send an installer to, and that its sandbox must therefore let it read.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use regex::Regex;
+use url::Url;
+
+use super::settings::{Settings, without_name};
+
+/// The settings that name something to read. Others, such as a cache or a prefix, name places that stay closed.
+static READS: LazyLock<Regex> = LazyLock::new(|| {
+    let packages = "index|url|find.links|constraint|override|exclude|requirement";
+    let certificates = "certs?|cert.?(file|dir)|ca.?(bundle|file|info|path)|ssl.key|keyfile";
+    Regex::new(&format!("(?i)({packages}|{certificates}|netrc|library.path)$")).unwrap()
+});
+static LINK: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"href=["']([^"']+)"#).unwrap());
+
+/// A large mirror keeps all its files in one folder, which its first pages already show.
+const MAX_ENTRIES: usize = 5000;
+
+/// Blocking.
+pub fn of(settings: &Settings, wheelhouse: Option<&Path>) -> BTreeSet<PathBuf> {
+    let variables = settings.variables.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    let values = variables.chain(settings.file_entries()).filter(|(name, _)| READS.is_match(name));
+    let named = values.flat_map(|(_, value)| paths_in(value)).chain(wheelhouse.map(PathBuf::from));
+    let named: BTreeSet<_> = named.filter_map(|path| path.canonicalize().ok()).collect();
+    let files = settings.files.iter().map(|file| file.path.clone());
+    named.iter().flat_map(|path| linked_from(path)).chain(named.iter().cloned()).chain(files).collect()
+}
+
+/// A value is one path or a list, and each tool has its own separator.
+fn paths_in(value: &str) -> Vec<PathBuf> {
+    let value = value.trim_matches(['"', '\'']);
+    let items = value.split([' ', ',', '\n']).chain([value]).map(without_name);
+    let paths = items.flat_map(|item| match Url::parse(item) {
+        Ok(url) => Vec::from_iter(local(&url)),
+        Err(_) => std::env::split_paths(item).collect(),
+    });
+    paths.filter(|path| path.is_absolute()).collect()
+}
+
+fn local(url: &Url) -> Option<PathBuf> {
+    url.to_file_path().ok().filter(|_| url.scheme() == "file")
+}
+
+/// What a folder's symbolic links lead to, and the pages of an index on disk, which keeps its files beside it.
+fn linked_from(location: &Path) -> BTreeSet<PathBuf> {
+    let mut targets = links_in(location);
+    for entry in fs::read_dir(location).into_iter().flatten().flatten().take(MAX_ENTRIES) {
+        targets.extend(links_in(&entry.path().join("index.html")));
+        targets.push(entry.path());
+    }
+    let real = targets.iter().filter_map(|target| target.canonicalize().ok());
+    let neighbour = |target: &Path| target.ancestors().find(|it| it.parent() == location.parent()).map(Path::to_owned);
+    // A link to a parent folder is only there for people who browse.
+    real.filter(|target| target.is_file()).map(|target| neighbour(&target).unwrap_or(target)).collect()
+}
+
+fn links_in(page: &Path) -> Vec<PathBuf> {
+    let base = Url::from_file_path(page).ok().filter(|_| page.extension().is_some_and(|it| it == "html"));
+    let Some((html, base)) = base.and_then(|base| Some((fs::read_to_string(page).ok()?, base))) else {
+        return Vec::new();
+    };
+    LINK.captures_iter(&html).filter_map(|link| local(&base.join(&link[1]).ok()?)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_index_on_disk_opens_its_files_and_nothing_else() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |name: &str| root.path().canonicalize().unwrap().join(name);
+        ["simple/a", "files/ab", "cache", "other"].iter().for_each(|dir| fs::create_dir_all(at(dir)).unwrap());
+        fs::write(at("files/ab/a.whl"), "").unwrap();
+        fs::write(at("simple/a/index.html"), r#"<a href="../../files/ab/a.whl#sha256=0"><a href="../../other">"#)
+            .unwrap();
+        let mut settings = Settings::default();
+        settings.set(
+            "UV_INDEX",
+            &format!("disk=file://{} http://localhost{}", at("simple").display(), at("other").display()),
+        );
+        settings.set("NPM_CONFIG_CACHE", at("cache").to_str().unwrap());
+        assert_eq!(of(&settings, None), [at("files"), at("simple")].into());
+    }
+}
