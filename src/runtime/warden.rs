@@ -7,7 +7,10 @@
 use std::{
     io,
     ops::RangeInclusive,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 /// The low bits of a mark number the process. The rest are random, and tell this gateway's marks from any other's.
@@ -43,9 +46,10 @@ pub fn is_marked(pid: i32) -> Option<bool> {
     system::limit_of(pid).map(|limit| MARKS.contains(&limit))
 }
 
-/// False if the gateway was started with a limit of its own, which its children cannot raise to a mark.
+/// False if the gateway was started with a lower limit of its own, or on an emulated kernel that lacks this limit.
 pub fn can_mark() -> bool {
-    system::limit_of(std::process::id().cast_signed()).is_some_and(|limit| limit > *MARKS.end())
+    static CAN_MARK: LazyLock<bool> = LazyLock::new(system::can_mark);
+    *CAN_MARK
 }
 
 /// Dropping it kills the processes that bear this mark.
@@ -84,6 +88,12 @@ mod system {
 
     pub fn mark(mark: u64) {
         _ = rustix::process::setrlimit(Resource::Locks, Rlimit { current: Some(mark), maximum: Some(mark) });
+    }
+
+    /// Setting the limit to what it already is shows whether the kernel lets it be set.
+    pub fn can_mark() -> bool {
+        let own = rustix::process::getrlimit(Resource::Locks);
+        own.maximum.is_none() && rustix::process::setrlimit(Resource::Locks, own).is_ok()
     }
 
     pub fn limit_of(pid: i32) -> Option<u64> {
@@ -157,6 +167,10 @@ mod system {
     use super::*;
 
     pub fn mark(_: u64) {}
+
+    pub fn can_mark() -> bool {
+        false
+    }
 
     pub fn limit_of(_: i32) -> Option<u64> {
         None

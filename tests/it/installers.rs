@@ -307,7 +307,7 @@ fn a_lock_file_does_not_lead_npm_past_the_configured_registry() {
         match setting {
             "npm_registry" => site.set(json!({"dependencies": {setting: registry}})),
             "npm_config_registry" => site.env(setting, &registry),
-            _ => site.write(setting, format!("registry = {registry}\n")),
+            _ => site.write(setting, format!("fund=false\r\n  registry = {registry}\r\n")),
         };
         assert_eq!(value(&site.start(), "greeting"), "hello");
         assert!(other.requests().is_empty(), "{setting}");

@@ -32,6 +32,15 @@ fn is_pending(gateway: &Client, approval: &str) {
     has!(gateway.get(approval).ok(), {"status": "pending"});
 }
 
+/// A gateway that another program starts. `None` if that program does not work here.
+fn started_by(words: &[&str], site: &Site) -> Option<Gateway> {
+    Command::new(words[0]).args(&words[1..]).arg("true").status().ok().filter(|status| status.success())?;
+    let (serve, mut command) = (site.serve(".skillgate"), Command::new(words[0]));
+    command.args(&words[1..]).arg(serve.get_program()).args(serve.get_args()).current_dir(site.path(""));
+    command.envs(serve.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    Some(Gateway::launch(site, &mut command).ready())
+}
+
 fn port(gateway: &Gateway) -> &str {
     gateway.address().rsplit(':').next().unwrap()
 }
@@ -160,18 +169,21 @@ fn the_person_at_the_machine_is_served_and_skills_reach_other_services() {
 /// Under an SSH tunnel, too, the gateway cannot see which process holds the connection.
 #[test]
 fn a_client_that_the_gateway_cannot_see_is_still_served() {
-    let mut own_processes = Command::new("unshare");
-    own_processes.args(["--user", "--map-current-user", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-    let options: Vec<_> = own_processes.get_args().map(ToOwned::to_owned).collect();
-    need!(own_processes.arg("true").status().ok().filter(|status| status.success()), "user namespaces");
-    let site = site();
-    let serve = site.serve(".skillgate");
-    let mut apart = Command::new("unshare");
-    apart.args(options).arg(serve.get_program()).args(serve.get_args()).current_dir(site.path(""));
-    apart.envs(serve.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    let gateway = Gateway::launch(&site, &mut apart).ready();
+    let apart = ["unshare", "--user", "--map-current-user", "--pid", "--fork", "--kill-child", "--mount-proc"];
+    let gateway = need!(started_by(&apart, &site()), "user namespaces");
     gateway.get("/audit").ok();
     is_refused(&gateway, json!({"url": format!("{}/audit", gateway.url)}));
+}
+
+#[test]
+fn a_gateway_that_cannot_mark_processes_still_tells_skills_from_the_person() {
+    need!(programs::find("curl"), "curl");
+    let site = site();
+    let gateway = need!(started_by(&["prlimit", "--locks=1000"], &site), "prlimit");
+    let curl = format!("curl -s -o /dev/null -w '%{{http_code}}' {}/audit", gateway.url);
+    site.shell("orphan", "", &format!("({curl} &) | cat")).shell("bare", "", &format!("env -i {curl}"));
+    gateway.reload();
+    assert_eq!(["orphan", "bare"].map(|skill| gateway.run(skill).data()), [403, 403]);
 }
 
 #[test]

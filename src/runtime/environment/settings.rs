@@ -122,7 +122,10 @@ impl Settings {
         let usual = Some(prefix.join("etc/npmrc")).filter(|file| file.exists()).unwrap_or("/etc/npmrc".into());
         let global = settings.npm("globalconfig").map_or(usual, PathBuf::from);
         settings.set("NPM_CONFIG_GLOBALCONFIG", &global.to_string_lossy());
-        let entries = |text: &str| ini::parse(text, &['=']).into_iter().map(|entry| (entry.key, entry.value)).collect();
+        // No value of npm continues on a second line.
+        let entries = |text: &str| {
+            text.lines().flat_map(|line| ini::parse(line, &['='])).map(|entry| (entry.key, entry.value)).collect()
+        };
         settings.read_files(user.into_iter().chain([(global, None)]), entries);
         settings
     }
@@ -223,9 +226,9 @@ impl Settings {
         }
     }
 
-    /// Whether npm's own variables or files choose its registry.
+    /// Whether npm's own variables or files choose its registry, for all packages or for a scope.
     pub fn names_npm_registry(&self) -> bool {
-        self.npm("registry").is_some() || self.file_entries().any(|(key, _)| key == "registry")
+        self.npm("registry").is_some() || self.file_entries().any(|(key, _)| key.rsplit(':').next() == Some("registry"))
     }
 
     pub fn file_entries(&self) -> impl Iterator<Item = (&str, &str)> {

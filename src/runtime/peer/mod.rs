@@ -37,14 +37,14 @@ pub fn sender(peer: SocketAddr, local: SocketAddr) -> Option<Sender> {
     if !cfg!(target_os = "linux") {
         return None;
     }
-    let Some(socket) = Socket::find(peer, local).filter(|_| warden::can_mark()) else { return Some(Sender::Unknown) };
+    let Some(socket) = Socket::find(peer, local) else { return Some(Sender::Unknown) };
     let hidden = match search(socket) {
         Search::Holder(pid) => return sender_of(pid),
         Search::Hidden(hidden) => hidden,
     };
 
     // The holder is out of sight, as another user's program or an SSH tunnel is, or else it has let go of the socket.
-    let is_suspect = |pid: &i32| owner(*pid) == Some(socket.uid) && warden::is_marked(*pid) == Some(true);
+    let is_suspect = |pid: &i32| owner(*pid) == Some(socket.uid) && is_skill(*pid) == Some(true);
     if hidden.iter().any(|pid| is_suspect(pid) && is_alive(*pid)) {
         return Some(Sender::Unknown);
     }
@@ -61,11 +61,29 @@ pub fn sender(peer: SocketAddr, local: SocketAddr) -> Option<Sender> {
 
 fn sender_of(holder: i32) -> Option<Sender> {
     LAST_HOLDER.store(holder, Ordering::Relaxed);
-    match warden::is_marked(holder) {
+    match is_skill(holder) {
         Some(true) => Some(Sender::Skill),
         Some(false) => None,
         None => Some(Sender::Unknown),
     }
+}
+
+/// `None` if the process is gone.
+fn is_skill(pid: i32) -> Option<bool> {
+    Some(warden::is_marked(pid)? || !warden::can_mark() && is_unmarked_skill(pid))
+}
+
+/// Where processes cannot be marked, a skill's is known by its variables or by its descent from this gateway.
+fn is_unmarked_skill(pid: i32) -> bool {
+    let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let mut ancestors = std::iter::successors(parent(pid), |pid| parent(*pid));
+    variables.split(|byte| *byte == 0).any(|variable| variable.starts_with(b"SKILL_DATA_DIR="))
+        || ancestors.any(|ancestor| ancestor.cast_unsigned() == std::process::id())
+}
+
+fn parent(pid: i32) -> Option<i32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
 }
 
 fn search(socket: Socket) -> Search {

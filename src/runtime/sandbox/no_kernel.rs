@@ -15,7 +15,11 @@ impl Kernel {
     }
 
     pub fn gaps(&self) -> Vec<String> {
-        vec!["files, signals and the network are confined only on Linux".into()]
+        vec![
+            "files, signals and the network are confined only on Linux".into(),
+            "until there is a key, a skill's process is served as an admin, as only Linux can trace a connection"
+                .into(),
+        ]
     }
 
     pub fn rules(&self, _: &[PathBuf], _: &[PathBuf], _: bool, _: bool) -> io::Result<Rules> {

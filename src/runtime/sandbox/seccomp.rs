@@ -50,13 +50,12 @@ impl Filter {
 
     /// Refuses to change the limit that holds the warden's mark.
     pub fn keep_mark() -> Self {
-        const SETRLIMIT: u32 = if cfg!(target_arch = "x86_64") { 160 } else { 164 };
         const RLIMIT_LOCKS: u32 = 10;
         Self(vec![
             load(CALLING_ARCHITECTURE),
             skip_if(ARCHITECTURE.unwrap_or_default(), 0, 11),
             load(CALL),
-            skip_if(SETRLIMIT, 0, 2),
+            skip_if(libc::SYS_setrlimit as u32, 0, 2),
             load(ARGUMENTS[0]),
             skip_if(RLIMIT_LOCKS, 8, 7),
             skip_if(libc::SYS_prlimit64 as u32, 0, 6),
