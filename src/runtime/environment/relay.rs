@@ -141,7 +141,7 @@ fn client_for(index: &Url, settings: &Settings) -> anyhow::Result<reqwest::Clien
 
 async fn answer(State(relay): State<Arc<Relay>>, request: Request) -> Response {
     let expected = format!("Basic {}", BASE64_STANDARD.encode(format!("{USER}:{}", relay.password)));
-    if request.headers().get(header::AUTHORIZATION).is_none_or(|sent| sent != &expected) {
+    if request.headers().get(header::AUTHORIZATION).is_none_or(|sent| *sent != expected) {
         return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic")]).into_response();
     }
     if ![Method::GET, Method::HEAD].contains(request.method()) || !request.uri().path().starts_with('/') {
