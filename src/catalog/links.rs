@@ -2,9 +2,10 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
+use regex::Regex;
 use serde_json::Value;
 
 use crate::{
@@ -212,7 +213,7 @@ fn trace_sensitive(links: &mut Links, step: &Step, target: &Skill) {
 /// The paths that a template reads for its fields with one of these names.
 fn feeding(template: &Tree, names: &BTreeSet<String>) -> BTreeSet<String> {
     let of_field = |(name, field): &(String, Tree)| match names.contains(&name.to_lowercase()) {
-        true => field.variables(),
+        true => subscripted_path(field).map_or_else(|| field.variables(), |path| [path].into()),
         false => feeding(field, names),
     };
     match template {
@@ -226,4 +227,12 @@ fn feeding(template: &Tree, names: &BTreeSet<String>) -> BTreeSet<String> {
         }
         _ => BTreeSet::new(),
     }
+}
+
+/// `params["card-pin"]` as a dotted path. The engine knows only that it reads `params`, which would have every argument
+/// masked, also for the approver.
+fn subscripted_path(template: &Tree) -> Option<String> {
+    static SUBSCRIPT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"^([\w.]+)\[["']([^"'.\\]+)["']\]$"#).unwrap());
+    let Tree::Template(template) = template else { return None };
+    SUBSCRIPT.captures(template.whole()?.source()).map(|found| format!("{}.{}", &found[1], &found[2]))
 }

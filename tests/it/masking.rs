@@ -105,3 +105,14 @@ fn a_mask_is_never_sent_to_a_skill() {
     gateway.post(&format!("/invocations/{}/replay", read.id()), Value::Null).fails(400, "invalid_request");
     assert_eq!(site.effects(), ["zq4711"; 2]);
 }
+
+#[test]
+fn a_pipeline_masks_only_the_arguments_that_feed_a_sensitive_one() {
+    let site = Site::new();
+    let steps = r#"
+        confirmation_required: true
+        pipeline: [{skill_id: card, input_template: {pin: "{{ params['card-code'] }}"}}]"#;
+    let gateway = site.echo("card", CARD).manifest("steps", steps).start();
+    let asked = gateway.call("steps", json!({"card-code": "zq4711", "to": "{shipping}"}));
+    assert_eq!(gateway.get(&approval_of(&asked))["arguments"], json!({"card-code": "***", "to": "{shipping}"}));
+}

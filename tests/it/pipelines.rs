@@ -13,6 +13,13 @@ fn site() -> Site {
     site
 }
 
+/// The forwarded keys of the calls of `pay` that these steps made, which it reports as its effects.
+fn keys_of(gateway: &Gateway, steps: &[&str]) -> Vec<String> {
+    let records = gateway.audit("skill=pay&executed=true");
+    let of_step = |step| items(&records).iter().find(|record| record["reason"] == format!("step {step}")).unwrap();
+    steps.iter().map(|step| text(&of_step(step)["forwarded_key"]).into()).collect()
+}
+
 #[test]
 fn steps_pass_typed_values_and_each_has_a_record() {
     let site = site();
@@ -55,7 +62,7 @@ fn independent_reads_run_at_once_and_writes_in_order() {
     site.open_gate();
     has!(gateway.ended(&id), {"status": "success"});
     has!(gateway.key("k").run("flow"), {"success": true, "meta": {"replayed": true}});
-    assert_eq!(site.effects()[3..], ["3", "2", "1", "k#4"]);
+    assert_eq!(site.effects()[3..], ["3", "2", "1", &keys_of(&gateway, &["4"])[0]]);
 }
 
 #[test]
@@ -83,7 +90,7 @@ fn a_failed_step_ends_in_its_error_branch_or_names_the_writes() {
     );
     has!(reply["error"], {"retryable": false, "details": {"step": {"number": "2"}, "writes": [{"skill": "pay"}]}});
     has!(gateway.key("k").run("half")["meta"], {"replayed": true});
-    assert_eq!(site.effects(), ["k#1#1"]);
+    assert_eq!(site.effects(), keys_of(&gateway, &["1"]));
 
     // With no write started, the key is free for another try.
     has!(gateway.key("e").run("early")["error"], {"details": {"writes": []}});
@@ -244,7 +251,7 @@ fn a_deadline_ends_reads_and_lets_writes_go_on() {
     reply.fails(409, "in_progress");
     site.open_gate();
     has!(gateway.ended(reply.id()), {"status": "success"});
-    assert_eq!(site.effects(), ["k#1", "k#3"]);
+    assert_eq!(site.effects(), keys_of(&gateway, &["1", "3"]));
 }
 
 #[test]
