@@ -114,7 +114,7 @@ proptest! {
     #[test]
     fn any_text_gives_a_shallow_value_or_an_error(text in r"(\[|\]|\{|\}|: |- |\? |, |\n|  |&a |\*a |<<|a|测|'|!|\||#|---){0,30}") {
         match parse(&text, 4) {
-            Ok(value) => prop_assert!(crate::json::parse::<Value>(value.to_string().as_bytes(), 4).is_ok()),
+            Ok(value) => prop_assert!(crate::json::parse(value.to_string().as_bytes(), 4).is_ok()),
             Err(error) => prop_assert!(error.line.is_none_or(|line| line <= text.lines().count() + 1)),
         }
     }
