@@ -1,12 +1,20 @@
-//! All the records of a search as one stream, a page at a time.
+//! All the records of a search, a page at a time: as one stream, or for a client that follows the log.
 
 use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt, stream};
+use serde::Serialize;
 use serde_json::Value;
 
-use super::{Log, Reply, search::Search};
-use crate::{gateway::Gateway, store::Record, trust::Caller};
+use super::{
+    Log, Reply,
+    search::{Follow, Search},
+};
+use crate::{
+    gateway::Gateway,
+    store::{Filter, Record},
+    trust::Caller,
+};
 
 const PAGE: usize = 1000;
 const COLUMNS: [&str; 28] = [
@@ -83,6 +91,27 @@ fn cell(value: Value) -> String {
             format!("'{text}")
         }
         other => crate::template::text_of(other),
+    }
+}
+
+/// The records that were written after a cursor, in the order of their writes.
+#[derive(Serialize)]
+pub struct Followed {
+    items: Vec<Record>,
+    next_cursor: String,
+    /// Whether the next page is ready now.
+    has_more: bool,
+}
+
+impl Log<'_> {
+    pub async fn follow(self, filter: &Filter, from: Follow, limit: usize) -> Reply<Followed> {
+        let store = &self.gateway.store;
+        let (mut items, cursor) = match (from, self.confine(filter)) {
+            (Follow::After(cursor), Some(filter)) => store.follow(&filter, cursor, limit).await?,
+            _ => (Vec::new(), store.end_of_log().await?),
+        };
+        items.retain(|record| self.may_read(record));
+        Ok(Followed { items, next_cursor: cursor.to_string(), has_more: cursor.has_more() })
     }
 }
 

@@ -9,12 +9,13 @@ use super::{Reply, export::Format};
 use crate::{
     config::parse_duration,
     envelope::{Code, Failure},
-    store::{Filter, RUNNING, SUCCESS},
-    text::clip,
+    store::{self, Filter, FollowCursor, RUNNING, SUCCESS},
+    text::{clip, is_in},
 };
 
 const FILTERS: &str = "skill, version, caller, project, on_behalf_of, status, conversation_id, parent_id, \
-    idempotency_key, executed, in_doubt, arg.NAME, since, until, ended_since, order, limit, cursor and format";
+    idempotency_key, executed, in_doubt, arg.NAME, since, until, ended_since, order, limit, cursor, follow, as_of and \
+    format";
 const MAX_FILTERS: usize = 64;
 
 #[derive(Default)]
@@ -25,6 +26,14 @@ pub struct Search {
     pub format: Option<Format>,
     /// For statistics.
     pub interval: Option<Duration>,
+    /// Set for following the log.
+    pub follow: Option<Follow>,
+}
+
+/// Where to follow the log from.
+pub enum Follow {
+    Now,
+    After(FollowCursor),
 }
 
 impl Search {
@@ -43,6 +52,13 @@ impl Search {
             }
             search.set(name, value)?;
         }
+        if search.follow.is_some()
+            && let Some((other, _)) = pairs.iter().find(|(name, _)| is_in("order cursor as_of format", name))
+        {
+            return Err(Failure::invalid(format!(
+                "`follow` has an order and a cursor of its own; leave out `{other}`."
+            )));
+        }
         Ok(search)
     }
 
@@ -57,6 +73,7 @@ impl Search {
         let flag = || value.to_lowercase().parse().map(Some).map_err(|_| wrong("true or false"));
         let time =
             || time(value).map(Some).ok_or_else(|| wrong("like 2h, yesterday, 2026-03-01 or 2026-03-01T09:00:00Z"));
+        let follow_cursor = || value.parse().map_err(|_| wrong("a `next_cursor` from `follow=now` or a page after it"));
         let (filter, text) = (&mut self.filter, Some(value.to_owned()));
         match name {
             "skill" => filter.skill = text,
@@ -82,6 +99,9 @@ impl Search {
             }
             "cursor" if value.is_empty() => {}
             "cursor" => filter.cursor = Some(cursor(value)?),
+            "follow" if value == "now" => self.follow = Some(Follow::Now),
+            "follow" => self.follow = Some(Follow::After(follow_cursor()?)),
+            "as_of" => filter.as_of = Some(follow_cursor()?),
             "format" if value == "json" => {}
             "format" => self.format = Some(value.parse().map_err(|_| wrong("json, jsonl or csv"))?),
             "interval" => self.interval = Some(parse_duration(value).map_err(|_| wrong("like 5m, 1h or 1d"))?),
@@ -109,7 +129,7 @@ pub fn cursor(text: &str) -> Reply<String> {
 
 /// In UTC, unless it says otherwise.
 fn time(text: &str) -> Option<DateTime<Utc>> {
-    let (text, now) = (text.trim(), Utc::now());
+    let (text, now) = (text.trim(), store::now());
     // An offset's `+` arrives as a space unless the client escaped it.
     let with_plus = text.rsplit_once(' ').map(|(time, offset)| format!("{time}+{offset}"));
     let zoned =

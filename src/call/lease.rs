@@ -1,13 +1,13 @@
 //! Leases: a running claim stays its gateway's only while the gateway keeps renewing it.
 //!
-//! The database's clock decides when a lease ends. This side counts from before it asked and stops short of the full
-//! length, so it gives up first.
+//! A replica that ends a lease counts its length from when it saw the last renewal. This side counts from before it
+//! asked for that renewal, and stops short of the full length, so it gives up first.
 
 use std::{sync::Mutex, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::store::Store;
+use crate::store::{SeenLeases, Store};
 
 /// The part of a lease that a skill may run in. The rest is for killing it, and for clocks that differ in speed.
 const USABLE: f64 = 0.8;
@@ -55,8 +55,9 @@ impl Lease {
 
 /// Every replica looks for the leases of gateways that are gone.
 pub async fn end_lapsed(store: Store, lease: Duration) {
+    let mut seen = SeenLeases::default();
     loop {
-        for record in store.end_lapsed_leases().await.unwrap_or_default() {
+        for record in store.end_lapsed_leases(&mut seen, lease).await.unwrap_or_default() {
             tracing::warn!(
                 invocation_id = record.id,
                 skill = record.skill,

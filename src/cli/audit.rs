@@ -1,10 +1,9 @@
 //! `skillgate audit`.
 
 use std::{
-    collections::HashSet,
     io::{ErrorKind, Write, stdout},
     num::NonZeroUsize,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -17,10 +16,7 @@ use super::{print, remote::Remote};
 const COLUMNS: [&str; 9] =
     ["started_at", "id", "skill", "caller", "status", "executed", "decided_by", "duration_ms", "arguments"];
 const POLL: Duration = Duration::from_millis(500);
-/// A record is committed a moment after its call has ended, and replicas' clocks differ.
-const OVERLAP: Duration = Duration::from_secs(3);
-/// The end of a call that runs longer is not shown.
-const MAX_FOLLOWED: Duration = Duration::from_mins(11);
+const DEFAULT_LIMIT: usize = 20;
 
 #[derive(Args)]
 pub struct Audit {
@@ -58,7 +54,7 @@ pub struct Audit {
     since: Option<String>,
     #[arg(long, value_name = "TIME")]
     until: Option<String>,
-    /// [default: 20, or all in an export]
+    /// [default: 20, or all in an export and with --follow --since]
     #[arg(long)]
     limit: Option<NonZeroUsize>,
     /// Export every record that fits
@@ -103,9 +99,9 @@ impl Audit {
             let (name, value) = pair.split_once('=').context("--arg takes NAME=VALUE, such as order=81")?;
             filters.push((format!("arg.{name}"), value.into()));
         }
-        let limit = self.limit.map_or(20, usize::from);
+        let limit = self.limit.map_or(DEFAULT_LIMIT, usize::from);
         if self.follow {
-            return follow(remote, &filters, limit, self.json).await;
+            return follow(remote, &filters, self.limit, self.json).await;
         } else if self.cases || self.format.is_some() {
             let request = remote.request(Method::GET, if self.cases { &["audit", "cases"] } else { &["audit"] })?;
             let request = request.query(&filters).query(&[("limit", self.limit)]).query(&[("format", &self.format)]);
@@ -148,50 +144,71 @@ async fn export(remote: &Remote, request: RequestBuilder) -> Result<()> {
     Ok(())
 }
 
-/// Ids sort by a call's start, and a read has no record until its end. So each look asks for what has ended lately.
-async fn follow(remote: &Remote, filters: &[(String, String)], limit: usize, as_json: bool) -> Result<()> {
-    let lasting = filters.iter().filter(|(name, _)| name != "since").cloned();
-    let window = |since: Instant| {
-        let ended = since.elapsed() + OVERLAP;
-        let ages = [("ended_since", ended), ("since", ended + MAX_FOLLOWED)];
-        lasting
-            .clone()
-            .chain(ages.map(|(name, age)| (name.into(), format!("{}ms", age.as_millis()))))
-            .collect::<Vec<_>>()
-    };
-    let identity = |record: &Value| format!("{} {}", record["id"], record["status"]);
+/// Prints the records up to a cursor, and then what is written after it. No clock has a say in what comes next.
+async fn follow(
+    remote: &Remote,
+    filters: &[(String, String)],
+    limit: Option<NonZeroUsize>,
+    as_json: bool,
+) -> Result<()> {
     let wants_running = filters.iter().any(|(name, _)| name == "status");
-    let mut looked = Instant::now();
-    // What is already there is printed only up to the limit.
-    let mut seen: HashSet<_> =
-        remote.page("audit", &window(looked), usize::MAX).await?.0.iter().map(identity).collect();
-    let mut fresh = remote.page("audit", filters, limit).await?.0;
-    seen.extend(fresh.iter().map(identity));
-    loop {
-        for record in
-            fresh.drain(..).rev().filter(|it| wants_running || it["status"] != crate::store::RUNNING).map(flattened)
-        {
-            let line = if as_json {
-                print::one_line(&record)
-            } else {
-                COLUMNS.map(|column| print::cell(&record[column])).join("  ")
-            };
-            if writeln!(stdout(), "{line}").is_err() {
+    // False once nobody reads the output.
+    let print = |records: &[Value]| {
+        let shown = records.iter().filter(|record| wants_running || record["status"] != crate::store::RUNNING);
+        shown.cloned().map(flattened).all(|record| {
+            let cells = || COLUMNS.map(|column| print::cell(&record[column])).join("  ");
+            writeln!(stdout(), "{}", if as_json { print::one_line(&record) } else { cells() }).is_ok()
+        })
+    };
+    let start = read_page(remote, filters, &[("follow", "now")]).await?;
+    let mut cursor = start.next_cursor.context("the gateway cannot be followed")?;
+    // An age moves on while the pages are read, and a call that ends now may have started before it.
+    let lasting: Vec<_> = filters.iter().filter(|(name, _)| name != "since").cloned().collect();
+
+    if limit.is_none() && lasting.len() < filters.len() {
+        let (mut filters, mut after) = (filters, Some(String::new()));
+        while let Some(id) = after {
+            let page = read_page(remote, filters, &[("as_of", &cursor), ("order", "oldest"), ("cursor", &id)]).await?;
+            if !print(&page.items) {
                 return Ok(());
             }
+            (filters, after) = (&lasting, page.next_cursor);
         }
-        tokio::time::sleep(POLL).await;
-        let asked = Instant::now();
-        match remote.page("audit", &window(looked), usize::MAX).await {
-            Ok((records, _)) => {
-                let before = std::mem::replace(&mut seen, records.iter().map(identity).collect());
-                (fresh, looked) =
-                    (records.into_iter().filter(|record| !before.contains(&identity(record))).collect(), asked);
-            }
-            // The next look covers the gap, as during a restart.
-            Err(error) => print::error(&error),
+    } else {
+        let filters = [filters, &[("as_of".into(), cursor.clone())]].concat();
+        let (mut latest, _) = remote.page("audit", &filters, limit.map_or(DEFAULT_LIMIT, usize::from)).await?;
+        latest.reverse();
+        if !print(&latest) {
+            return Ok(());
         }
     }
+    loop {
+        match read_page(remote, &lasting, &[("follow", &cursor)]).await {
+            Ok(page) if !print(&page.items) => return Ok(()),
+            Ok(page) => {
+                cursor = page.next_cursor.unwrap_or(cursor);
+                if page.has_more {
+                    continue;
+                }
+            }
+            // The cursor stays, so the next look covers the gap, as during a restart.
+            Err(error) => print::error(&error),
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Page {
+    items: Vec<Value>,
+    next_cursor: Option<String>,
+    #[serde(default)]
+    has_more: bool,
+}
+
+async fn read_page(remote: &Remote, filters: &[(String, String)], place: &[(&str, &str)]) -> Result<Page> {
+    let request = remote.request(Method::GET, &["audit"])?.query(filters).query(place).query(&[("limit", 1000)]);
+    remote.open(request).await?.json().await.context("the reply is not a page of records")
 }
 
 fn print_timeline(mut timeline: Value) {

@@ -65,6 +65,8 @@ struct Filters {
         ("order" = Option<String>, Query, description = "`newest` first, which is the default, or `oldest`"),
         ("limit" = Option<u32>, Query, description = "50 by default, and at most 1,000. An export has no default and no most"),
         ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
+        ("follow" = Option<String>, Query, description = "`now`, and then each `next_cursor`: lists records as they are written, and adds `has_more`"),
+        ("as_of" = Option<String>, Query, description = "A cursor of `follow`: only the records that were last written before it"),
         ("format" = Option<String>, Query, description = "`jsonl` or `csv` streams every record that fits"),
     ),
     responses((
@@ -73,7 +75,10 @@ struct Filters {
     )),
 )]
 pub async fn search_records(State(gateway): App, caller: Caller, Query(pairs): Pairs) -> Reply<Response> {
-    let (log, search) = (Log::of(&gateway, &caller)?, Search::parse(&pairs)?);
+    let (log, mut search) = (Log::of(&gateway, &caller)?, Search::parse(&pairs)?);
+    if let Some(from) = search.follow.take() {
+        return Ok(Json(log.follow(&search.filter, from, search.page()).await?).into_response());
+    }
     match search.format {
         Some(format) => download(gateway, caller, search, format).await,
         None => Ok(Json(log.search(&search.filter, search.page()).await?).into_response()),

@@ -37,7 +37,7 @@ pub async fn readyz(State(gateway): App) -> Reply<Json<Health>> {
     if gateway.stopping.is_cancelled() {
         return Err(Failure::new(Code::Overloaded, "The gateway is shutting down."));
     }
-    gateway.store.check()?;
+    gateway.store.check_afresh().await?;
     if !gateway.loader.is_ready() {
         return Err(Failure::new(Code::SkillUnavailable, "The gateway is still loading its skills.").retryable(true));
     }

@@ -1,11 +1,10 @@
 //! Reading the audit log.
 
 use chrono::{DateTime, Utc};
-use futures_util::TryStreamExt;
 use sqlx::QueryBuilder;
 
 use super::{
-    DEFAULT_PROJECT, Record, Result, SUCCESS, Store,
+    DEFAULT_PROJECT, FollowCursor, Record, Result, SUCCESS, Store,
     dialect::Dialect,
     record::first_id_at,
     row::{self, Row, WHOLE_RESULT},
@@ -13,7 +12,36 @@ use super::{
 };
 
 /// A page ends early once its records are this large, whatever its limit.
-const PAGE_BYTES: usize = 8 << 20;
+pub(super) const PAGE_BYTES: usize = 8 << 20;
+
+#[derive(Default)]
+pub(super) struct Page {
+    pub records: Vec<Record>,
+    pub has_more: bool,
+    pub last_write_number: Option<i64>,
+}
+
+/// Runs a query for records, which lacks only its `LIMIT`, inside `with_pool!`.
+macro_rules! read_page {
+    ($pool:ident, $query:ident, $limit:ident) => {{
+        $query.push(format_args!(" LIMIT {}", $limit + 1));
+        let mut connection = $pool.planning_afresh().await?;
+        let mut rows = $query.build().fetch(&mut *connection);
+        let (mut page, mut bytes) = ($crate::store::audit::Page::default(), 0);
+        while let Some(columns) = futures_util::TryStreamExt::try_next(&mut rows).await? {
+            page.has_more = page.records.len() == $limit || bytes > $crate::store::audit::PAGE_BYTES;
+            if page.has_more {
+                break;
+            }
+            let row: $crate::store::row::Row = sqlx::FromRow::from_row(&columns)?;
+            bytes += row.weight();
+            page.records.push(row.decode()?);
+            page.last_write_number = sqlx::Row::try_get(&columns, "write_number")?;
+        }
+        Ok(page)
+    }};
+}
+pub(super) use read_page;
 
 /// Every condition that is set must hold.
 #[derive(Debug, Default, Clone)]
@@ -36,6 +64,8 @@ pub struct Filter {
     pub until: Option<DateTime<Utc>>,
     /// For a running call, its start counts.
     pub ended_since: Option<DateTime<Utc>>,
+    /// Only records that were last written before this place.
+    pub as_of: Option<FollowCursor>,
     pub oldest_first: bool,
     /// The last id of the page before.
     pub cursor: Option<String>,
@@ -44,6 +74,14 @@ pub struct Filter {
 impl Filter {
     /// Adds its conditions, after a `WHERE`.
     pub(super) fn push<D: Dialect>(&self, pool: &D, query: &mut QueryBuilder<D::Database>)
+    where
+        for<'a> String: sqlx::Encode<'a, D::Database> + sqlx::Type<D::Database>,
+    {
+        self.push_conditions(pool, query, true);
+    }
+
+    /// Without `picks_index`, the query has a better index than any that the conditions could use.
+    pub(super) fn push_conditions<D: Dialect>(&self, pool: &D, query: &mut QueryBuilder<D::Database>, picks_index: bool)
     where
         for<'a> String: sqlx::Encode<'a, D::Database> + sqlx::Type<D::Database>,
     {
@@ -75,7 +113,7 @@ impl Filter {
         for (nth, (column, value)) in
             equalities.into_iter().filter_map(|(column, value)| Some((column, value?))).enumerate()
         {
-            let demoted = if nth > 0 || self.in_doubt == Some(true) { pool.no_index() } else { "" };
+            let demoted = if !picks_index || nth > 0 || self.in_doubt == Some(true) { pool.no_index() } else { "" };
             query.push(format_args!(" AND {column}{demoted} = ")).push_bind(storable(value));
         }
         // One bound on each side, since SQLite seeks to only one.
@@ -92,6 +130,9 @@ impl Filter {
                 time.timestamp_millis()
             ));
         }
+        if let Some(cursor) = &self.as_of {
+            query.push(format_args!(" AND (write_number IS NULL OR NOT {})", cursor.listed.lacks(pool)));
+        }
         for (name, text) in &self.arguments {
             pool.push_field_is(query.push(" AND ("), "arguments", name, text);
             pool.push_field_is(query.push(" OR "), "normalized", name, text);
@@ -103,23 +144,13 @@ impl Filter {
 impl Store {
     /// With whether more records follow.
     pub async fn search(&self, filter: &Filter, limit: usize) -> Result<(Vec<Record>, bool)> {
-        with_pool!(self, read, |pool| {
+        let page = with_pool!(self, read, |pool| {
             let mut query = pool.select_records();
             filter.push(pool, &mut query);
-            let order = if filter.oldest_first { "ASC" } else { "DESC" };
-            query.push(format_args!(" ORDER BY id {order} LIMIT {}", limit + 1));
-            let mut connection = pool.planning_afresh().await?;
-            let mut rows = query.build_query_as::<Row>().fetch(&mut *connection);
-            let (mut records, mut bytes) = (Vec::new(), 0);
-            while let Some(row) = rows.try_next().await? {
-                if records.len() == limit || bytes > PAGE_BYTES {
-                    return Ok((records, true));
-                }
-                bytes += row.weight();
-                records.push(row.decode()?);
-            }
-            Ok((records, false))
-        })
+            query.push(if filter.oldest_first { " ORDER BY id ASC" } else { " ORDER BY id DESC" });
+            read_page!(pool, query, limit)
+        })?;
+        Ok((page.records, page.has_more))
     }
 
     pub async fn find(&self, id: &str) -> Result<Option<Record>> {

@@ -1,9 +1,6 @@
 //! Opening and migrating either engine.
 
-use std::{
-    str::FromStr,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use sqlx::{
@@ -11,8 +8,21 @@ use sqlx::{
     postgres::{PgConnectOptions, PgPoolOptions},
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
 };
+use tokio::time::Instant;
 
+use super::{
+    health::Probe,
+    postgres::Servers,
+    sqlite_files::{self, SqliteFiles},
+};
 use crate::config::{Config, Database};
+
+pub struct Opened {
+    pub pools: Pools,
+    pub probe: Probe,
+    pub database_id: String,
+    pub sqlite_files: Option<SqliteFiles>,
+}
 
 pub enum Pool {
     Postgres(PgPool),
@@ -26,21 +36,38 @@ pub struct Pools {
     pub write: Pool,
 }
 
-impl Pools {
-    pub async fn open(config: &Config) -> Result<Self> {
-        match config.database_url.as_ref().map(|url| url.expose()) {
-            Some(url) if url.starts_with("postgres://") || url.starts_with("postgresql://") => {
-                open_postgres(url, &config.database).await.context("cannot open the Postgres database")
-            }
-            Some(url) if url.starts_with("sqlite:") => open_sqlite(url.parse()?, &config.database).await,
-            Some(_) => bail!("`database_url` must start with postgres:// or sqlite:"),
-            None => {
-                let dir = config.create_state_dir()?;
-                open_sqlite(SqliteConnectOptions::new().filename(dir.join("skillgate.db")), &config.database).await
-            }
+pub async fn open(config: &Config) -> Result<Opened> {
+    let options = match config.database_url.as_ref().map(|url| url.expose().trim()) {
+        Some(url) if url.starts_with("postgres://") || url.starts_with("postgresql://") => {
+            return open_postgres(url, &config.database).await.context("cannot open the Postgres database");
         }
-    }
+        Some(url) if url.starts_with("sqlite:") => url.parse()?,
+        Some(_) => bail!("`database_url` must start with postgres:// or sqlite:"),
+        None => SqliteConnectOptions::new().filename(config.create_state_dir()?.join("skillgate.db")),
+    };
+    let failed = format!("cannot open the database {}", options.get_filename().display());
+    open_sqlite(options, &config.database).await.context(failed)
+}
 
+/// Gives the database an id unless it has one, and returns that id.
+macro_rules! identify {
+    ($engine:ident, $transaction:ident) => {{
+        let values: i64 =
+            sqlx::query_scalar("SELECT count(*) FROM shared_values").fetch_one(&mut *$transaction).await?;
+        if values == 0 {
+            tracing::warn!("created a new, empty database: it has no records, idempotency keys or API keys");
+        }
+        let sql = "INSERT INTO shared_values (name, value) VALUES ('database_id', $1) ON CONFLICT DO NOTHING";
+        sqlx::query(sql).bind(uuid::Uuid::now_v7().to_string()).execute(&mut *$transaction).await?;
+        let id: String =
+            sqlx::query_scalar(concat!("SELECT ", database_id!($engine))).fetch_one(&mut *$transaction).await?;
+        // It becomes a literal in statements.
+        ensure!(id.chars().all(|c| c.is_ascii_hexdigit() || "- ".contains(c)), "its `database_id` has been edited");
+        id
+    }};
+}
+
+impl Pools {
     pub fn postgres(options: &PgConnectOptions, settings: &Database) -> Self {
         let pool = || {
             PgPoolOptions::new()
@@ -67,11 +94,9 @@ impl Pools {
     }
 }
 
-async fn open_postgres(url: &str, settings: &Database) -> Result<Pools> {
-    // PgBouncer refuses the `extra_float_digits` that sqlx would send.
-    let options = PgConnectOptions::from_str(url)?.extra_float_digits(None).disable_statement_logging();
-    let connecting = tokio::time::timeout(settings.timeout, options.connect());
-    let mut connection = connecting.await.context("no answer within `database.timeout`")??;
+async fn open_postgres(url: &str, settings: &Database) -> Result<Opened> {
+    let servers = Servers::named_by(url, settings.timeout)?;
+    let (mut connection, options) = servers.connect().await?;
 
     // sqlx's own lock belongs to a session, which a transaction-mode pooler does not keep.
     let mut transaction = connection.begin().await?;
@@ -80,12 +105,14 @@ async fn open_postgres(url: &str, settings: &Database) -> Result<Pools> {
     ensure!(encoding == "UTF8", "its encoding is {encoding}; create it with ENCODING 'UTF8'");
     sqlx::raw_sql("SELECT pg_advisory_xact_lock(hashtext('skillgate migrations'))").execute(&mut *transaction).await?;
     sqlx::migrate!("migrations/postgres").set_locking(false).run_direct(None, &mut *transaction, false).await?;
+    let database_id = identify!(Postgres, transaction);
     transaction.commit().await?;
-    connection.close().await?;
-    Ok(Pools::postgres(&options, settings))
+    let probe = Probe::Postgres { servers, connection: Some(connection), settings: settings.clone() };
+    Ok(Opened { pools: Pools::postgres(&options, settings), probe, database_id, sqlite_files: None })
 }
 
-async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Result<Pools> {
+async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Result<Opened> {
+    sqlite_files::refuse_orphaned_log(options.get_filename())?;
     let options = options
         .create_if_missing(true)
         .journal_mode(SqliteJournalMode::Wal)
@@ -94,28 +121,36 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
         .pragma("wal_autocheckpoint", "4000")
         .busy_timeout(settings.timeout)
         .disable_statement_logging();
+    // Two processes that turn a new file to WAL at once do not wait for each other: one fails as busy.
+    let started = Instant::now();
+    let mut connection = loop {
+        match options.connect().await {
+            Err(error) if is_busy(&error) && started.elapsed() < settings.timeout => {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+            connected => break connected?,
+        }
+    };
+    let mode: String = sqlx::query_scalar("PRAGMA journal_mode").fetch_one(&mut connection).await?;
+    ensure!(mode == "wal", "it must be a file on a local disk, or the records would not last");
+
+    let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await?;
+    sqlx::migrate!("migrations/sqlite").run_direct(None, &mut *transaction, false).await?;
+    let database_id = identify!(Sqlite, transaction);
+    transaction.commit().await?;
+    sqlite_files::mark(&mut connection).await?;
+    sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(&mut connection).await?;
+    let sqlite_files = Some(SqliteFiles::watch(options.get_filename())?);
+
+    // Only the start may create the file. Later, a missing one is a loss.
+    let options = options.create_if_missing(false);
     let pool = |size| {
         let pool = SqlitePoolOptions::new().max_connections(size).acquire_timeout(settings.timeout);
-        pool.test_before_acquire(false).connect_lazy_with(options.clone())
+        Pool::Sqlite(pool.test_before_acquire(false).connect_lazy_with(options.clone()))
     };
-    let write = pool(1);
-    let migrated = async {
-        // Two processes that turn a new file to WAL at once do not wait for each other: one fails as busy.
-        let started = Instant::now();
-        let mut transaction = loop {
-            match write.begin_with("BEGIN IMMEDIATE").await {
-                Err(error) if is_busy(&error) && started.elapsed() < settings.timeout => {
-                    tokio::time::sleep(Duration::from_millis(20)).await;
-                }
-                begun => break begun?,
-            }
-        };
-        sqlx::migrate!("migrations/sqlite").run_direct(None, &mut *transaction, false).await?;
-        anyhow::Ok(transaction.commit().await?)
-    };
-    migrated.await.with_context(|| format!("cannot open the database {}", options.get_filename().display()))?;
-    let readers = || Pool::Sqlite(pool(settings.connections.get()));
-    Ok(Pools { read: readers(), lookup: readers(), write: Pool::Sqlite(write) })
+    let readers = settings.connections.get();
+    let pools = Pools { read: pool(readers), lookup: pool(readers), write: pool(1) };
+    Ok(Opened { pools, probe: Probe::Sqlite { connection, marked: Instant::now() }, database_id, sqlite_files })
 }
 
 fn is_busy(error: &sqlx::Error) -> bool {

@@ -4,6 +4,7 @@ use serde_json::Value;
 use sqlx::{PgPool, Postgres, QueryBuilder, Sqlite, SqlitePool, Transaction};
 
 use super::{
+    DATABASE_ID,
     row::{Cell, EXACT, Encoded, LEASE},
     storable,
 };
@@ -54,6 +55,12 @@ pub trait Dialect {
         keys: Conditional<'_, Self::Database>,
     ) -> sqlx::Result<bool>;
 
+    /// The `write_number` below which every write has ended, except the ones in the list.
+    async fn next_and_pending_writes(&self) -> sqlx::Result<(i64, Vec<i64>)>;
+
+    /// A condition: a record's `write_number` was given by this server, and did not come with a restored dump.
+    fn is_numbered_here(&self) -> &'static str;
+
     /// Up to and including `WHERE`.
     fn select_records(&self) -> QueryBuilder<Self::Database>;
 
@@ -91,7 +98,7 @@ impl Dialect for PgPool {
 
     fn push_records(&self, query: &mut QueryBuilder<Postgres>, rows: &[&Encoded], existing: Existing) {
         let columns = || rows[0].cells.iter().map(|(column, _)| *column).chain(EXACT.map(|(_, exact)| exact));
-        push_insert(query, columns(), clock!(Postgres));
+        push_insert(query, columns(), clock!(Postgres), "txid_current()", database_id!(Postgres));
         query.push("jsonb_populate_recordset(NULL::invocations, ");
         query.push_bind(serde_json::to_string(rows).expect("a row is JSON")).push("::jsonb)");
         push_update(query, OUTCOME.split(", ").chain(["result_exact"]), existing);
@@ -114,10 +121,21 @@ impl Dialect for PgPool {
         Ok(query.build_query_scalar::<bool>().fetch_all(self).await? == [true])
     }
 
+    async fn next_and_pending_writes(&self) -> sqlx::Result<(i64, Vec<i64>)> {
+        let sql =
+            "SELECT txid_snapshot_xmax(now), ARRAY(SELECT txid_snapshot_xip(now)) FROM txid_current_snapshot() now";
+        sqlx::query_as(sql).fetch_one(self).await
+    }
+
+    /// A restored row is older than the transaction of this server that happens to have its number.
+    fn is_numbered_here(&self) -> &'static str {
+        "age(xmin) <= age(CAST(CAST(write_number % 4294967296 AS text) AS xid))"
+    }
+
     fn select_records(&self) -> QueryBuilder<Postgres> {
         QueryBuilder::new(format!(
             "SELECT {FIXED}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest, logs,
-                    arguments_exact AS arguments, result_exact AS result,
+                    write_number, arguments_exact AS arguments, result_exact AS result,
                     repairs::text, normalized::text, extra::text, error::text, approval::text, resolution::text
              FROM invocations WHERE "
         ))
@@ -130,6 +148,13 @@ impl Dialect for PgPool {
     fn push_field_is(&self, query: &mut QueryBuilder<Postgres>, column: &str, name: &str, text: &str) {
         query.push(column).push(" ->> ").push_bind(storable(name)).push(" = ").push_bind(storable(text));
     }
+}
+
+/// SQL for one more than the highest `write_number`. Its condition is the partial index's.
+macro_rules! next_sqlite_write {
+    () => {
+        "coalesce((SELECT max(write_number) FROM invocations WHERE write_number IS NOT NULL), 0) + 1"
+    };
 }
 
 impl Dialect for SqlitePool {
@@ -176,7 +201,9 @@ impl Dialect for SqlitePool {
         // Unbound rows are null. They keep the prepared statements few.
         let unbound = format!("), (?{}", ",?".repeat(rows[0].cells.len() - 1));
         query.push(unbound.repeat(rows.len().next_power_of_two() - rows.len())).push(")) ");
-        push_insert(query, columns(), clock!(Sqlite));
+        // The clock keeps a number from coming round again after retention has deleted the newest record.
+        let number = concat!("(SELECT max(", next_sqlite_write!(), ", 1000 * ", clock!(Sqlite), "))");
+        push_insert(query, columns(), clock!(Sqlite), number, database_id!(Sqlite));
         push_update(query.push("sent WHERE id IS NOT NULL"), OUTCOME.split(", "), existing);
     }
 
@@ -197,6 +224,15 @@ impl Dialect for SqlitePool {
         transaction.commit().await.map(|()| is_whole)
     }
 
+    /// There is one writer, so no write with a lower number can be pending.
+    async fn next_and_pending_writes(&self) -> sqlx::Result<(i64, Vec<i64>)> {
+        Ok((sqlx::query_scalar(concat!("SELECT ", next_sqlite_write!())).fetch_one(self).await?, Vec::new()))
+    }
+
+    fn is_numbered_here(&self) -> &'static str {
+        "TRUE"
+    }
+
     fn select_records(&self) -> QueryBuilder<Sqlite> {
         QueryBuilder::new("SELECT * FROM invocations WHERE ")
     }
@@ -211,15 +247,22 @@ impl Dialect for SqlitePool {
     }
 }
 
-/// Up to and including `FROM`.
+/// Up to and including `FROM`. The last three arguments are the engine's SQL for those values.
 fn push_insert<'a, D: sqlx::Database>(
     query: &mut QueryBuilder<D>,
     columns: impl Iterator<Item = &'a str> + Clone,
     now: &str,
+    write_number: &str,
+    database_id: &str,
 ) {
-    let others = columns.filter(|column| *column != LEASE);
-    push_list(query.push(format_args!("INSERT INTO invocations ({LEASE}, ")), others.clone());
-    push_list(query.push(format_args!(") SELECT {LEASE} + {now}, ")), others);
+    let others = columns.filter(|column| !["id", LEASE].contains(column));
+    push_list(
+        query.push(format_args!("INSERT INTO invocations (id, write_number, lease_ms, {LEASE}, ")),
+        others.clone(),
+    );
+    // In any database but the one that was opened, the id is null, which fails the statement and costs no round trip.
+    DATABASE_ID.with(|id| _ = query.push(format_args!(") SELECT CASE WHEN {database_id} = '{id}'")));
+    push_list(query.push(format_args!(" THEN id END, {write_number}, {LEASE}, {LEASE} + {now}, ")), others);
     query.push(" FROM ");
 }
 
@@ -229,6 +272,7 @@ fn push_update<'a, D: sqlx::Database>(
     existing: Existing,
 ) {
     if existing == Existing::Updated {
+        let columns = columns.chain(["write_number"]);
         push_list(query.push(" ON CONFLICT (id) DO UPDATE SET "), columns.map(|it| format!("{it} = excluded.{it}")));
         query.push(" WHERE invocations.resolution IS NULL");
     }

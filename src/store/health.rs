@@ -1,32 +1,70 @@
 //! Knows whether the database works, so that an outage costs a call no waiting and ends by itself.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use sqlx::{ConnectOptions, Connection, PgConnection, postgres::PgConnectOptions};
-use tokio::sync::{Notify, watch};
+use sqlx::{Connection, PgConnection, SqliteConnection};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout},
+};
 
-use super::{Error, Pool, Pools, Result, Store};
+use super::{Error, Pool, Pools, Result, Store, postgres::Servers, sqlite_files};
 use crate::config::Database;
 
 const PAUSE: Duration = Duration::from_millis(500);
+/// The pause between probes, however often one is asked for.
+const LEAST_PAUSE: Duration = Duration::from_millis(20);
+const MARK_EVERY: Duration = Duration::from_secs(5);
 
 /// A full disk still takes a small write for a while, so the probe's is larger than most records.
 const PROBE_CHARS: usize = 64 * 1024;
 const PROBE: &str = "INSERT INTO shared_values (name, value) VALUES ('probe', $1)
                      ON CONFLICT (name) DO UPDATE SET value = excluded.value";
 const CLEAR_PROBE: &str = "DELETE FROM shared_values WHERE name = 'probe'";
+const UNDEFINED_TABLE: &str = "42P01";
 
 #[derive(Default)]
 pub struct Health {
     outage: watch::Sender<Option<Error>>,
-    suspected: Notify,
+    /// When the last finished probe began.
+    probed: watch::Sender<Option<Instant>>,
+    probe_wanted: Notify,
+    suspected: AtomicBool,
+    met_read_only: AtomicBool,
+}
+
+/// The probe has a connection of its own, so that a busy pool is not taken for an outage.
+pub enum Probe {
+    Postgres {
+        servers: Servers,
+        connection: Option<PgConnection>,
+        settings: Database,
+    },
+    /// While this connection is open, SQLite does not delete its log.
+    Sqlite {
+        connection: SqliteConnection,
+        marked: Instant,
+    },
 }
 
 impl Health {
     /// One failed operation proves little, as it may only have been slow. The probe decides.
     pub fn suspect(&self, error: &Error) {
         tracing::warn!(%error, "a database operation failed");
-        self.suspected.notify_one();
+        self.suspected.store(true, Relaxed);
+        self.met_read_only.fetch_or(error.is_read_only, Relaxed);
+    }
+
+    pub fn declare_outage(&self, error: &Error) {
+        if self.outage.send_replace(Some(error.clone())).is_none_or(|known| known.message != error.message) {
+            tracing::error!(%error, "the database is unavailable; refusing calls");
+        }
     }
 
     pub async fn goes_down(&self) -> Error {
@@ -42,64 +80,109 @@ impl Store {
         self.0.health.outage.borrow().clone().map_or(Ok(()), Err)
     }
 
-    pub(super) async fn watch_health(self, settings: Database) {
+    /// Like `check`, but it waits a moment for a new probe.
+    pub async fn check_afresh(&self) -> Result<()> {
+        self.check()?;
+        let (health, asked) = (&self.0.health, Some(Instant::now()));
+        health.probe_wanted.notify_one();
+        _ = timeout(PAUSE, health.probed.subscribe().wait_for(|began| *began >= asked)).await;
+        self.check()
+    }
+
+    /// Returns once the store is closed.
+    pub(super) async fn watch_health(self, mut probe: Probe) {
         let health = &self.0.health;
-        let mut connection = None;
-        loop {
-            tokio::time::sleep(PAUSE).await;
-            let was_down = self.check().is_err();
-            let suspected = futures_util::FutureExt::now_or_never(health.suspected.notified()).is_some();
-            let write = was_down || suspected;
-            let probed = match &self.pools().write {
-                Pool::Postgres(pool) => {
-                    let options = pool.connect_options();
-                    let probed = self.timed(probe_postgres(&mut connection, &options, write)).await;
-                    if was_down && probed.is_ok() {
-                        // Connections that were cut in silence would hold their places until TCP gives up.
-                        self.0.pools.store(Arc::new(Pools::postgres(&options, &settings)));
+        let probing = async {
+            loop {
+                sleep(LEAST_PAUSE).await;
+                _ = timeout(PAUSE - LEAST_PAUSE, health.probe_wanted.notified()).await;
+                let (began, was_down) = (Instant::now(), self.check().is_err());
+                match self.probe(&mut probe, was_down).await {
+                    Err(error) => health.declare_outage(&error),
+                    Ok(()) if was_down => {
+                        tracing::info!("the database is back");
+                        health.outage.send_replace(None);
                     }
-                    probed
+                    Ok(()) => {}
                 }
-                Pool::Sqlite(pool) if write => {
-                    let probe = async {
-                        // A log that could not grow is reused only once it has been folded in.
-                        _ = sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(pool).await;
-                        sqlx::query(PROBE).bind(filler()).execute(pool).await?;
-                        sqlx::query(CLEAR_PROBE).execute(pool).await.map(drop)
-                    };
-                    self.timed(probe).await
-                }
-                Pool::Sqlite(_) => Ok(()),
-            };
-            match &probed {
-                Ok(()) if was_down => tracing::info!("the database is back"),
-                Err(error) if !was_down => tracing::error!(%error, "the database is unavailable; refusing calls"),
-                _ => continue,
+                health.probed.send_replace(Some(began));
             }
-            health.outage.send_replace(probed.err());
+        };
+        self.0.closing.run_until_cancelled(probing).await;
+        _ = match probe {
+            Probe::Postgres { connection: None, .. } => Ok(()),
+            Probe::Postgres { connection: Some(connection), .. } => connection.close().await,
+            Probe::Sqlite { connection, .. } => connection.close().await,
+        };
+    }
+
+    async fn probe(&self, probe: &mut Probe, was_down: bool) -> Result<()> {
+        let health = &self.0.health;
+        let write = health.suspected.swap(false, Relaxed) || was_down;
+        match probe {
+            Probe::Postgres { servers, connection: kept, settings } => {
+                // After a failover, the calls' connections can lead to the old primary while the probe's does not.
+                let is_trusted = !health.met_read_only.swap(false, Relaxed) && !was_down;
+                if let Some(mut connection) = kept.take().filter(|_| is_trusted)
+                    && self.timed(async { Ok(connection.ping().await.is_ok()) }).await?
+                {
+                    self.probe_postgres(&mut connection, write).await?;
+                    *kept = Some(connection);
+                    return Ok(());
+                }
+                let connecting = async { servers.connect().await.map_err(|error| Error::new(format!("{error:#}"))) };
+                // Trying several hosts can take long, and calls are refused meanwhile rather than kept waiting.
+                let (mut connection, options) =
+                    if was_down { connecting.await? } else { self.timed(async { Ok(connecting.await) }).await?? };
+                self.probe_postgres(&mut connection, write).await?;
+                // Connections that were cut in silence would hold their places until TCP gives up.
+                self.0.pools.store(Arc::new(Pools::postgres(&options, settings)));
+                *kept = Some(connection);
+                Ok(())
+            }
+            Probe::Sqlite { connection, marked } => {
+                self.check_files()?;
+                let find = sqlx::query_scalar(concat!("SELECT ", database_id!(Sqlite))).fetch_one(&mut *connection);
+                self.check_id(self.timed(find).await?)?;
+                let Pool::Sqlite(writer) = &self.pools().write else { return Ok(()) };
+                let writing = async {
+                    if write {
+                        // A log that could not grow is reused only once it has been folded in.
+                        _ = sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(writer).await;
+                        sqlx::query(PROBE).bind(filler()).execute(writer).await?;
+                        sqlx::query(CLEAR_PROBE).execute(writer).await?;
+                    }
+                    if marked.elapsed() >= MARK_EVERY {
+                        sqlite_files::mark(&mut *writer.acquire().await?).await?;
+                        *marked = Instant::now();
+                    }
+                    Ok(())
+                };
+                self.timed(writing).await
+            }
         }
     }
-}
 
-/// Has a connection of its own, so that a busy pool is not taken for an outage.
-async fn probe_postgres(kept: &mut Option<PgConnection>, options: &PgConnectOptions, write: bool) -> sqlx::Result<()> {
-    let alive = match kept.take() {
-        Some(mut connection) => connection.ping().await.map(|()| connection).ok(),
-        None => None,
-    };
-    let mut connection = match alive {
-        Some(connection) => connection,
-        None => options.connect().await?,
-    };
-    if write {
-        sqlx::query(PROBE).bind(filler()).execute(&mut connection).await?;
-        sqlx::query(CLEAR_PROBE).execute(&mut connection).await?;
-    } else {
-        // A pooler answers a ping by itself, even when its server is gone.
-        sqlx::raw_sql("SELECT 1").execute(&mut connection).await?;
+    /// It runs a query, because a pooler answers a ping by itself even when its server is gone.
+    async fn probe_postgres(&self, connection: &mut PgConnection, write: bool) -> Result<()> {
+        let find = async {
+            match sqlx::query_scalar(concat!("SELECT ", database_id!(Postgres))).fetch_one(&mut *connection).await {
+                Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some(UNDEFINED_TABLE) => Ok(None),
+                found => found,
+            }
+        };
+        self.check_id(self.timed(find).await?)?;
+        if write {
+            self.timed(sqlx::query(PROBE).bind(filler()).execute(&mut *connection)).await?;
+            self.timed(sqlx::query(CLEAR_PROBE).execute(connection)).await?;
+        }
+        Ok(())
     }
-    *kept = Some(connection);
-    Ok(())
+
+    fn check_id(&self, found: Option<String>) -> Result<()> {
+        let is_same = found.as_deref() == Some(&*self.0.database_id);
+        if is_same { Ok(()) } else { Err(Error::lost("the database was emptied, restored or replaced")) }
+    }
 }
 
 /// Random, so that compression cannot shrink it.

@@ -10,6 +10,24 @@ macro_rules! clock {
     };
 }
 
+/// SQL for what tells this database from any other, and from itself after it was emptied. On Postgres, the table's
+/// object id also tells it from a restored dump.
+macro_rules! database_id {
+    (Postgres) => {
+        "(SELECT value || ' ' || CAST(tableoid AS text) FROM shared_values WHERE name = 'database_id')"
+    };
+    (Sqlite) => {
+        "(SELECT value FROM shared_values WHERE name = 'database_id')"
+    };
+}
+
+/// SQL for the latest time at which a gateway saw that the database's clock had made no step beyond `clock_steps`.
+macro_rules! clock_vouched_ms {
+    () => {
+        "(SELECT CAST(value AS bigint) FROM shared_values WHERE name = 'clock_vouched_ms')"
+    };
+}
+
 /// Compiles `$body` once per engine, and runs it within `database.timeout`. The body is an async block's: it uses `?`
 /// and ends in `Ok(..)`. In it `$pool` is the pool, and `now_ms!()` is SQL for the database's clock.
 ///
@@ -44,17 +62,44 @@ macro_rules! with_pool {
     };
 }
 
+/// SQL for whether the time of the idempotency key in the row `$key` is up. Time that the clock skipped does not count:
+/// neither the steps forwards since the key's call, nor one that no gateway has noticed yet.
+macro_rules! key_time_is_up {
+    ($key:literal, $now:expr) => {
+        concat!(
+            "(",
+            $key,
+            ".expires_at_ms IS NOT NULL AND ",
+            $key,
+            ".expires_at_ms <= ",
+            $now,
+            " AND ",
+            $key,
+            ".expires_at_ms <= 10000 + coalesce(",
+            clock_vouched_ms!(),
+            ", 0)
+              AND ",
+            $key,
+            ".expires_at_ms <= ",
+            $now,
+            " - (SELECT CAST(coalesce(sum(size_ms), 0) AS bigint)
+                FROM clock_steps WHERE size_ms > 0 AND first_id > ",
+            $key,
+            ".invocation_id))"
+        )
+    };
+}
+
 /// SQL for whether the idempotency key `k` has expired. A turn's keys go together, or posting the turn again after a
 /// long doubt would repeat the writes before it.
 macro_rules! key_expired {
     ($now:expr) => {
         concat!(
-            "(k.expires_at_ms IS NOT NULL AND k.expires_at_ms <= ",
-            $now,
-            " AND NOT EXISTS (SELECT 1 FROM idempotency_keys s
-              WHERE s.turn_id = k.turn_id AND (s.expires_at_ms IS NULL OR s.expires_at_ms > ",
-            $now,
-            ")))"
+            "(",
+            key_time_is_up!("k", $now),
+            " AND NOT EXISTS (SELECT 1 FROM idempotency_keys s WHERE s.turn_id = k.turn_id AND NOT ",
+            key_time_is_up!("s", $now),
+            "))"
         )
     };
 }
@@ -63,13 +108,16 @@ pub mod api_keys;
 pub mod approvals;
 mod audit;
 mod claims;
+mod clock;
 mod connect;
 mod dialect;
 pub mod feedback;
+mod follow;
 mod groups;
 mod health;
 mod key;
 mod leases;
+mod postgres;
 pub mod questions;
 mod queue;
 mod record;
@@ -77,6 +125,7 @@ mod retention;
 pub mod revisions;
 mod row;
 mod sessions;
+mod sqlite_files;
 pub mod tallies;
 mod write;
 
@@ -85,25 +134,55 @@ use std::{sync::Arc, time::Duration};
 use arc_swap::ArcSwap;
 pub use audit::Filter;
 pub use claims::{Claim, Claimed, Closing, Ending};
-use connect::{Pool, Pools};
+pub use clock::now;
+use connect::{Opened, Pool, Pools};
+pub use follow::FollowCursor;
 pub use key::{Key, KeyRow};
+pub use leases::SeenLeases;
 pub use record::*;
 pub use row::Attachment;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     config::Config,
     envelope::{Code, Failure},
 };
 
+/// Postgres's code for a write to a server that only reads, as a demoted primary does.
+const READ_ONLY: &str = "25006";
+
+tokio::task_local! {
+    /// Within `with_pool!`, the id of the database that the store opened. Records are written to no other.
+    static DATABASE_ID: Arc<str>;
+}
+
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(Arc<str>);
+#[error("{message}")]
+pub struct Error {
+    message: Arc<str>,
+    is_read_only: bool,
+}
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+impl Error {
+    fn new(message: impl Into<Arc<str>>) -> Self {
+        Self { message: message.into(), is_read_only: false }
+    }
+
+    /// The database no longer holds what was committed to it.
+    fn lost(cause: &str) -> Self {
+        Self::new(format!(
+            "{cause}, so records and idempotency keys may be gone. Restore a backup if you need them, and restart the \
+             gateway"
+        ))
+    }
+}
+
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        Self(error.to_string().into())
+        let code = error.as_database_error().and_then(|error| error.code());
+        Self { is_read_only: code.as_deref() == Some(READ_ONLY), ..Self::new(error.to_string()) }
     }
 }
 
@@ -120,6 +199,11 @@ pub struct Store(Arc<Shared>);
 
 struct Shared {
     pools: ArcSwap<Pools>,
+    database_id: Arc<str>,
+    sqlite_files: Option<sqlite_files::SqliteFiles>,
+    /// Cancelled to end the tasks in `watchers`.
+    closing: CancellationToken,
+    watchers: TaskTracker,
     timeout: Duration,
     key_lifetime: Duration,
     health: health::Health,
@@ -130,9 +214,14 @@ struct Shared {
 impl Store {
     /// Connects and migrates.
     pub async fn open(config: &Config) -> anyhow::Result<Self> {
-        let (pools, (questions, asked)) = (Pools::open(config).await?, questions::queue(&config.retention));
+        let Opened { pools, probe, database_id, sqlite_files } = connect::open(config).await?;
+        let (questions, asked) = questions::queue(&config.retention);
         let store = Self(Arc::new_cyclic(|shared| Shared {
             questions,
+            database_id: database_id.into(),
+            sqlite_files,
+            closing: CancellationToken::new(),
+            watchers: TaskTracker::new(),
             groups: groups::Groups::start(shared, &pools.write),
             pools: ArcSwap::from_pointee(pools),
             timeout: config.database.timeout,
@@ -140,7 +229,9 @@ impl Store {
             health: health::Health::default(),
         }));
         tokio::spawn(store.clone().write_questions(asked));
-        tokio::spawn(store.clone().watch_health(config.database.clone()));
+        store.0.watchers.spawn(store.clone().watch_health(probe));
+        let keeping_time = store.clone().keep_time(store.start_clock().await?);
+        store.0.watchers.spawn(store.0.closing.clone().run_until_cancelled_owned(keeping_time));
         Ok(store)
     }
 
@@ -161,7 +252,13 @@ impl Store {
     /// Closes the connections, which folds SQLite's log into its main file.
     pub async fn close(&self) {
         self.flush_questions().await;
-        _ = tokio::time::timeout(self.0.timeout, self.pools().close()).await;
+        self.0.closing.cancel();
+        self.0.watchers.close();
+        let closed = async {
+            self.0.watchers.wait().await;
+            self.pools().close().await;
+        };
+        _ = tokio::time::timeout(self.0.timeout, closed).await;
     }
 
     fn pools(&self) -> Arc<Pools> {
@@ -170,18 +267,31 @@ impl Store {
 
     async fn bounded<T>(&self, operation: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
         self.check()?;
+        self.check_files()?;
         let result = tokio::select! {
             biased;
-            result = self.timed(operation) => result,
+            result = self.timed(DATABASE_ID.scope(self.0.database_id.clone(), operation)) => result,
             error = self.0.health.goes_down() => return Err(error),
         };
+        // A commit counts only if it went to the files that the next start will open.
+        self.check_files()?;
         result.inspect_err(|error| self.0.health.suspect(error))
+    }
+
+    fn check_files(&self) -> Result<()> {
+        let checked = self.0.sqlite_files.as_ref().map_or(Ok(()), sqlite_files::SqliteFiles::check);
+        // SQLite itself deletes its log when the store closes.
+        checked.inspect_err(|error| {
+            if !self.0.closing.is_cancelled() {
+                self.0.health.declare_outage(error);
+            }
+        })
     }
 
     async fn timed<T>(&self, operation: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
         match tokio::time::timeout(self.0.timeout, operation).await {
             Ok(result) => Ok(result?),
-            Err(_) => Err(Error("no answer within `database.timeout`".into())),
+            Err(_) => Err(Error::new("no answer within `database.timeout`")),
         }
     }
 }

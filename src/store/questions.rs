@@ -11,6 +11,7 @@ use uuid::Uuid;
 
 use super::{
     Filter, Record, Result, Store,
+    clock::new_id,
     record::{IS_DRY_RUN, first_id_at, time_of},
     row, storable,
 };
@@ -71,7 +72,10 @@ pub enum Which {
 type Row = (String, String, String, Option<String>, String, String, String, Option<String>);
 
 impl Store {
+    /// The question gets its id and time here, from the log's clock, so that it sorts among the calls.
     pub fn keep_question(&self, question: Question) {
+        let id = new_id();
+        let question = Question { id: id.to_string(), asked_at: time_of(id), ..question };
         self.0.questions.0.iter().zip([question]).for_each(|(queue, it)| _ = queue.try_send(Queued::Question(it)));
     }
 

@@ -61,7 +61,7 @@ impl<Item: Send + 'static, Answer: Clone + Send + 'static> Queue<Item, Answer> {
 
     pub async fn join(&self, item: Item, in_progress: Option<usize>) -> Result<Answer> {
         let (answer, answered) = oneshot::channel();
-        let full = || Error("too many calls are waiting for the database".into());
+        let full = || Error::new("too many calls are waiting for the database");
         self.0.try_send(Member { item, in_progress, answer }).map_err(|_| full())?;
         answered.await.map_err(|_| full())?
     }

@@ -97,7 +97,7 @@ pub enum Finding {
 impl Record {
     /// `started_at` is the time inside the id, so that a range of times is a range of the primary key.
     pub fn begin() -> Self {
-        let id = Uuid::now_v7();
+        let id = super::clock::new_id();
         Self { id: id.to_string(), started_at: time_of(id), status: RUNNING.into(), ..Self::default() }
     }
 

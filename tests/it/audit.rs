@@ -1,5 +1,13 @@
 //! Searching the records, and how long they are kept.
 
+use std::{
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+    sync::mpsc,
+};
+
+use rustix::process::Signal;
+
 use crate::support::*;
 
 #[test]
@@ -85,9 +93,7 @@ fn an_export_streams_every_record_and_is_safe_in_a_spreadsheet() {
     site.write("audit.csv", site.env("SKILLGATE_URL", &gateway.url).cli(&["audit", "--format", "csv"]).unwrap());
     let read = "import csv, json; rows = list(csv.DictReader(open('audit.csv', encoding='utf-8-sig', newline='')))\n\
                 print(json.dumps([len(rows), rows[0]]))";
-    let rows = parse(&programs::run(
-        std::process::Command::new(programs::python()).args(["-c", read]).current_dir(site.path("")),
-    ));
+    let rows = parse(&programs::run(Command::new(programs::python()).args(["-c", read]).current_dir(site.path(""))));
     has!(rows, [1102, {"reason": format!("'{note}"), "arguments": "{\"a\":-1}"}]);
 }
 
@@ -101,31 +107,53 @@ fn times_are_read_as_people_type_them() {
     }
 }
 
+/// A running `skillgate audit --follow`.
+pub struct Follower {
+    _process: programs::Background,
+    records: mpsc::Receiver<Value>,
+}
+
+impl Follower {
+    pub fn start(command: &mut Command, gateway: &Gateway, flags: &[&str]) -> Self {
+        command.args(["audit", "--follow", "--json", "--url", &gateway.url]).args(flags);
+        let mut process = programs::Background(command.stdout(Stdio::piped()).spawn().unwrap());
+        let (lines, (sender, records)) = (BufReader::new(process.0.stdout.take().unwrap()).lines(), mpsc::channel());
+        thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(parse(&line))));
+        Self { _process: process, records }
+    }
+
+    #[track_caller]
+    pub fn next(&self) -> Value {
+        self.records.recv_timeout(Duration::from_secs(60)).expect("another record is printed")
+    }
+
+    /// The ids of the next `count` records, sorted.
+    fn ids(&self, count: usize) -> Vec<String> {
+        let mut ids: Vec<String> = (0..count).map(|_| text(&self.next()["id"]).into()).collect();
+        ids.sort();
+        ids
+    }
+}
+
 #[test]
 fn following_prints_a_slow_read_that_ends_after_a_later_call() {
-    use std::io::BufRead;
     let site = Site::new();
     let gateway = site.python("slow", "readonly: true", "effect(); gate()").echo("echo", "").start();
     gateway.call("echo", json!({"n": 1})).data();
-    let mut command = site.command();
-    command.args(["audit", "--follow", "--json", "--url", &gateway.url]).stdout(std::process::Stdio::piped());
-    let mut follower = programs::Background(command.spawn().unwrap());
-    let mut lines =
-        std::io::BufReader::new(follower.0.stdout.take().unwrap()).lines().map(|line| parse(&line.unwrap()));
-    has!(lines.next().unwrap(), {"arguments": {"n": 1}});
+    let follower = Follower::start(&mut site.command(), &gateway, &[]);
+    has!(follower.next(), {"arguments": {"n": 1}});
     thread::scope(|scope| {
         scope.spawn(|| gateway.run("slow"));
         site.await_effects(1);
         gateway.call("echo", json!({"n": 2})).data();
-        has!(lines.next().unwrap(), {"arguments": {"n": 2}});
+        has!(follower.next(), {"arguments": {"n": 2}});
         site.open_gate();
     });
-    has!(lines.next().unwrap(), {"skill": "slow"});
+    has!(follower.next(), {"skill": "slow"});
 }
 
 #[test]
 fn following_prints_a_write_once_even_if_its_gateway_dies() {
-    use std::io::BufRead;
     let site = Site::new();
     site.set(json!({"calls": {"lease": "5s"}})).python("pay", "", "effect(); gate()").echo("echo", "");
     if site.setting("database_url").is_null() {
@@ -133,16 +161,115 @@ fn following_prints_a_write_once_even_if_its_gateway_dies() {
     }
     let (watched, doomed) = (site.start(), site.replica("doomed"));
     watched.run("echo").data();
-    let mut command = site.command();
-    command.args(["audit", "--follow", "--json", "--url", &watched.url]).stdout(std::process::Stdio::piped());
-    let mut follower = programs::Background(command.spawn().unwrap());
-    let mut lines =
-        std::io::BufReader::new(follower.0.stdout.take().unwrap()).lines().map(|line| parse(&line.unwrap()));
-    has!(lines.next().unwrap(), {"skill": "echo"});
+    let follower = Follower::start(&mut site.command(), &watched, &[]);
+    has!(follower.next(), {"skill": "echo"});
     doomed.with("prefer", "respond-async, wait=0").run("pay");
     site.await_effects(1);
-    doomed.signal(rustix::process::Signal::KILL);
-    has!(lines.next().unwrap(), {"skill": "pay", "status": "outcome_unknown"});
+    doomed.signal(Signal::KILL);
+    has!(follower.next(), {"skill": "pay", "status": "outcome_unknown"});
+}
+
+#[test]
+fn following_since_a_time_prints_every_record_once_however_many_pages_they_fill() {
+    let site = Site::new();
+    site.python("many", "readonly: true", "[context.call('echo') for _ in range(1100)]").echo("echo", "");
+    let gateway = site.start();
+    gateway.run("many").data();
+    let follower = Follower::start(&mut site.command(), &gateway, &["--since", "1h"]);
+    // These arrive while the earlier records are being printed.
+    together(2, |_| gateway.run("many").data());
+    let (printed, mut stored) = (follower.ids(3303), site.sql("SELECT id FROM invocations"));
+    stored.sort();
+    assert!(printed == stored);
+    let last = gateway.run("echo");
+    assert_eq!(follower.next()["id"], last.id());
+}
+
+#[test]
+fn following_prints_the_end_of_a_call_that_started_long_ago() {
+    let site = Site::new();
+    let gateway = site.python("crash", "", "os._exit(1)").echo("echo", "").start();
+    let (doubt, old) = (gateway.run("crash"), "016f0000-0000-7000-8000-000000000000");
+    site.sql(&format!(
+        "UPDATE invocations SET id = '{old}', started_at = '2019-12-13T16:05:00Z' WHERE id = '{}'",
+        doubt.id()
+    ));
+    let follower = Follower::start(&mut site.command(), &gateway, &["--since", "1h"]);
+    gateway.run("echo").data();
+    has!(follower.next(), {"skill": "echo"});
+    gateway.post(&format!("/invocations/{old}/resolve"), json!({"outcome": "applied", "note": "seen"})).ok();
+    has!(follower.next(), {"id": old, "status": "success"});
+}
+
+#[test]
+fn following_prints_a_record_that_commits_after_later_ones_on_postgres() {
+    let server = need!(postgres::Postgres::start(), "Postgres");
+    let site = server.site();
+    let gateway = site.echo("late", "").echo("echo", "").start();
+    site.sql(
+        "CREATE TABLE go (); CREATE SEQUENCE stalled;
+         CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+           PERFORM nextval('stalled');
+           WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.01); END LOOP;
+           RETURN NEW;
+         END$$;
+         CREATE TRIGGER stall AFTER INSERT ON invocations FOR EACH ROW WHEN (NEW.skill = 'late') EXECUTE FUNCTION stall()",
+    );
+    gateway.run("echo").data();
+    let follower = Follower::start(&mut site.command(), &gateway, &[]);
+    has!(follower.next(), {"skill": "echo"});
+    thread::scope(|scope| {
+        scope.spawn(|| gateway.run("late").data());
+        eventually("its commit stalls", || site.sql("SELECT is_called::text FROM stalled") == ["true"]);
+        // The follower looks twice a second, so the commit is some five seconds late.
+        for _ in 0..10 {
+            gateway.run("echo").data();
+            has!(follower.next(), {"skill": "echo"});
+        }
+        site.sql("INSERT INTO go DEFAULT VALUES");
+    });
+    has!(follower.next(), {"skill": "late"});
+}
+
+#[test]
+fn following_over_http_pages_under_the_callers_rights() {
+    let gateway = Site::new().echo("echo", "").closed().start();
+    let (bot, other) = (gateway.caller("bot", "--role agent"), gateway.caller("other", "--role agent"));
+    let before = bot.run("echo");
+    let start = bot.get("/audit?follow=now").ok();
+    has!(start, {"items": [], "has_more": false});
+    let own = [(); 3].map(|()| (other.run("echo"), bot.run("echo")).1);
+    let (mut cursor, mut seen) = (start["next_cursor"].clone(), Vec::new());
+    eventually("the three are listed", || {
+        let page = bot.get(&format!("/audit?limit=2&follow={}", text(&cursor))).ok();
+        seen.extend_from_slice(items(&each(&page["items"], "/id")));
+        cursor = page["next_cursor"].clone();
+        page["has_more"] == false
+    });
+    assert_eq!(seen, own.each_ref().map(Reply::id));
+    assert_eq!(each(&bot.audit(&format!("as_of={}", text(&start["next_cursor"]))), "/id"), json!([before.id()]));
+    for wrong in ["follow=soon", "as_of=e30", "follow=now&format=csv", "follow=now&order=oldest"] {
+        bot.get(&format!("/audit?{wrong}")).fails(400, "invalid_request");
+    }
+}
+
+#[test]
+fn following_does_not_print_restored_records_again_on_postgres() {
+    let (old, new) = (need!(postgres::Postgres::start(), "Postgres"), postgres::Postgres::start().unwrap());
+    let site = old.site();
+    // Each server numbers its transactions by itself, and the old one is ahead.
+    site.sql("DO $$BEGIN FOR n IN 1..100 LOOP PERFORM txid_current(); COMMIT; END LOOP; END$$");
+    let restored = site.echo("echo", "").start().run("echo");
+    let (dump, url) = (site.path("dump"), postgres::create_database(&new.url()));
+    let program = |name| Command::new(old.programs.join(name));
+    programs::run(program("pg_dump").args(["-Fc", text(&site.setting("database_url")), "-f"]).arg(&dump));
+    programs::run(program("pg_restore").args(["--no-owner", "--single-transaction", "-d", &url]).arg(&dump));
+
+    let gateway = site.set(json!({"database_url": url})).start();
+    let follower = Follower::start(&mut site.command(), &gateway, &[]);
+    assert_eq!(follower.next()["id"], restored.id());
+    let later: Vec<_> = (0..200).map(|_| gateway.run("echo").id().to_owned()).collect();
+    assert_eq!(follower.ids(200), later);
 }
 
 #[test]

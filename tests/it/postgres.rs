@@ -12,9 +12,8 @@ fn the_suite_passes_on_postgres_too() {
     let server = need!(Postgres::start(), "Postgres (initdb and pg_ctl)");
     let mut suite = Command::new(std::env::current_exe().unwrap());
     // These start their own server, or spend their time in other programs than the gateway.
-    for module in
-        ["postgres::", "replicas::", "faults::", "sdks::", "dependencies::", "check::", "eval::", "in_chromium"]
-    {
+    let own_server = ["postgres::", "postgres_urls::", "replicas::", "faults::", "lost_state::", "on_postgres"];
+    for module in own_server.into_iter().chain(["sdks::", "dependencies::", "check::", "eval::", "in_chromium"]) {
         suite.args(["--skip", module]);
     }
     says!(programs::run(suite.env("TEST_DATABASE_URL", server.url())), "test result: ok");

@@ -15,7 +15,7 @@ const NOBODY: u32 = 65534;
 
 /// Dropping it stops the server.
 pub struct Postgres {
-    programs: PathBuf,
+    pub programs: PathBuf,
     pub dir: tempfile::TempDir,
     pub port: u16,
 }
@@ -36,9 +36,28 @@ impl Postgres {
 
     /// Starts it again, with more settings.
     pub fn resume(&self, settings: &str) {
+        self.resume_with(settings, &[]);
+    }
+
+    /// Starts it again, with more settings and with these variables.
+    pub fn resume_with(&self, settings: &str, variables: &[(&str, String)]) {
         // A killed server loses nothing that the kernel has, so the tests need not wait for the disk.
         let options = format!("-h 127.0.0.1 -p {} -k '' -c fsync=off -c max_connections=300 {settings}", self.port);
-        run(self.control().args(["-o", &options, "start"]));
+        run(self.control().args(["-o", &options, "start"]).envs(variables.iter().cloned()));
+    }
+
+    /// A running standby of this server.
+    pub fn standby(&self) -> Self {
+        let standby = Self { programs: self.programs.clone(), dir: tempfile::tempdir().unwrap(), port: free_port() };
+        standby.own(standby.dir.path());
+        let flags = ["-D", "data", "--write-recovery-conf", "--no-sync", "--checkpoint=fast", "-d", &self.url()];
+        run(standby.command(self.programs.join("pg_basebackup")).args(flags));
+        standby.resume("");
+        standby
+    }
+
+    pub fn promote(&self) {
+        run(self.control().arg("promote"));
     }
 
     /// Ends it with no checkpoint, so that its next start is a recovery.
