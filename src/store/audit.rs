@@ -36,7 +36,7 @@ macro_rules! read_page {
             let row: $crate::store::row::Row = sqlx::FromRow::from_row(&columns)?;
             bytes += row.weight();
             page.records.push(row.decode()?);
-            page.last_write_number = sqlx::Row::try_get(&columns, "write_number")?;
+            page.last_write_number = sqlx::Row::try_get(&columns, "write_number").unwrap_or_default();
         }
         Ok(page)
     }};

@@ -20,7 +20,7 @@ const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 const STEP_MS: i64 = 100;
 /// After a step, the log's time goes on as before for this long, so that every replica learns of the step first.
 const GRACE_MS: i64 = 3000;
-/// How often a gateway stores that the clock has not stepped. `key_expired!` trusts the clock for twice as long.
+/// How often a gateway stores that the clock has not stepped. `key_now!` trusts the clock for twice as long.
 const VOUCH_EVERY_MS: i64 = 5000;
 
 /// One for the process, since a record gets its id before it meets the store.

@@ -62,30 +62,26 @@ macro_rules! with_pool {
     };
 }
 
-/// SQL for whether the time of the idempotency key in the row `$key` is up. Time that the clock skipped does not count:
+/// SQL for the time by which the idempotency key in the row `$key` ages. Time that the clock skipped does not count:
 /// neither the steps forwards since the key's call, nor one that no gateway has noticed yet.
+#[rustfmt::skip]
+macro_rules! key_now {
+    ($key:literal, $now:expr) => {
+        concat!(
+            "(CASE WHEN ", $now, " > ", clock_vouched_ms!(), " + 10000 THEN ", clock_vouched_ms!(), " ELSE ", $now, " END
+              - (SELECT CAST(coalesce(sum(size_ms), 0) AS bigint) FROM clock_steps
+                 WHERE size_ms > 0 AND first_id > ", $key, ".invocation_id))"
+        )
+    };
+}
+
+/// SQL for whether the time of the key in the row `$key` is up. The plain comparison spares a live key the subqueries.
+#[rustfmt::skip]
 macro_rules! key_time_is_up {
     ($key:literal, $now:expr) => {
         concat!(
-            "(",
-            $key,
-            ".expires_at_ms IS NOT NULL AND ",
-            $key,
-            ".expires_at_ms <= ",
-            $now,
-            " AND ",
-            $key,
-            ".expires_at_ms <= 10000 + coalesce(",
-            clock_vouched_ms!(),
-            ", 0)
-              AND ",
-            $key,
-            ".expires_at_ms <= ",
-            $now,
-            " - (SELECT CAST(coalesce(sum(size_ms), 0) AS bigint)
-                FROM clock_steps WHERE size_ms > 0 AND first_id > ",
-            $key,
-            ".invocation_id))"
+            "(", $key, ".expires_at_ms IS NOT NULL AND ", $key, ".expires_at_ms <= ", $now,
+            " AND ", $key, ".expires_at_ms <= ", key_now!($key, $now), ")"
         )
     };
 }

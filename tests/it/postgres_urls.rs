@@ -197,6 +197,7 @@ fn the_systems_authorities_are_trusted_on_request_and_the_host_is_checked() {
     ];
     refused.iter().for_each(|case| says!(lab.skillgate(case).unwrap_err(), "certificate"));
     let weak = "postgres://postgres@$AT?sslrootcert=system&sslmode=require";
+    says!(lab.skillgate(trusted.split_once(' ').unwrap().1).unwrap_err(), "UnknownIssuer");
     says!(lab.skillgate(weak).unwrap_err(), "verify-full");
     // libpq knows `system` from version 16 on.
     if postgres::sql(&lab.server.url(), "SHOW server_version_num")[0].parse::<u32>().unwrap() >= 160_000 {
@@ -222,6 +223,24 @@ fn what_the_gateway_cannot_honour_is_refused_by_name() {
         ("postgres://postgres@$AT?options=-cdefault_transaction_read_only%3Don", "read-only"),
     ] {
         says!(lab.skillgate(case).unwrap_err(), reason);
+    }
+}
+
+#[test]
+fn a_certificate_that_only_libpq_accepts_is_refused() {
+    let lab = need!(Lab::start(), "Postgres and openssl");
+    let new_key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -keyout db.key -out db.crt";
+    for (extensions, authority) in [
+        ("-addext subjectAltName=DNS:localhost -addext basicConstraints=CA:TRUE", "db.crt"),
+        ("-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE", "ca.crt"),
+    ] {
+        let words = format!("{new_key} -subj /CN=localhost {extensions}");
+        programs::run(lab.server.command(programs::find("openssl").unwrap()).args(words.split(' ')));
+        lab.server.crash();
+        lab.server.resume("-c ssl=on -c ssl_cert_file=../db.crt -c ssl_key_file=../db.key -c log_connections=on");
+        let case = format!("postgres://postgres@localhost:$PORT?sslmode=verify-full&sslrootcert=$DIR/{authority}");
+        lab.psql(&case).unwrap();
+        says!(lab.skillgate(&case).unwrap_err(), "invalid peer certificate");
     }
 }
 
