@@ -143,7 +143,7 @@ struct Sums {
 
 impl Log<'_> {
     pub async fn stats(self, search: &Search) -> Reply<Stats> {
-        let until = search.filter.until.unwrap_or_else(Utc::now).max(DateTime::UNIX_EPOCH);
+        let until = search.filter.until.unwrap_or_else(crate::store::now).max(DateTime::UNIX_EPOCH);
         let since = search.filter.since.unwrap_or(until - DEFAULT_SPAN).max(DateTime::UNIX_EPOCH);
         let step_ms = 1000 * interval_seconds((until - since).num_seconds(), search.interval)?;
         let filter = Filter { since: Some(since), cursor: None, oldest_first: false, ..search.filter.clone() };

@@ -187,8 +187,8 @@ impl Store {
                          SET fingerprint = $2, invocation_id = $3, lifetime_ms = $4, expires_at_ms = NULL, ended_at_ms = NULL,
                              replaced_id = CASE WHEN k.invocation_id = $5 THEN k.invocation_id END,
                              replaced_ended_at_ms = CASE WHEN k.invocation_id = $5 THEN k.ended_at_ms END
-                         WHERE k.expires_at_ms IS NOT NULL AND (k.invocation_id = $5 OR k.expires_at_ms <= ", now_ms!(),
-                        " OR k.ended_at_ms + $4 <= ", now_ms!(), ")"
+                         WHERE k.expires_at_ms IS NOT NULL AND (k.invocation_id = $5 OR k.expires_at_ms <= ",
+                        key_now!("k", now_ms!()), " OR k.ended_at_ms + $4 <= ", key_now!("k", now_ms!()), ")"
                     );
                     let take = sqlx::query(sql).bind(&key.id).bind(&key.fingerprint).bind(id).bind(millis(*lifetime));
                     let take = take.bind(replaces.as_deref().map(storable));

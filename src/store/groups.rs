@@ -93,7 +93,7 @@ impl Store {
                 "WITH looks AS MATERIALIZED (SELECT value ->> 0 AS id,
                    (SELECT fingerprint || ' ' || coalesce(invocation_id, '') || ' ' || coalesce(principal, '') || ' '
                       || CASE WHEN expires_at_ms IS NULL OR ended_at_ms IS NULL THEN '' ELSE CAST(",
-                now_ms!(),
+                key_now!("k", now_ms!()),
                 " - ended_at_ms AS text) END FROM idempotency_keys k
                     WHERE k.id = value ->> 0 AND NOT ",
                 key_expired!(now_ms!()),

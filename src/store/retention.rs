@@ -1,7 +1,5 @@
 //! Deletes what has expired, in small batches with pauses, so that calls never wait long for the database.
 
-use chrono::Utc;
-
 use super::{Result, Store, millis, record::first_id_at};
 use crate::config::Retention;
 
@@ -25,7 +23,7 @@ macro_rules! unkeyed {
 /// Deletes in batches. The statement gets the first id that is young enough as `$1`, and the batch's size as `$2`.
 macro_rules! delete_older {
     ($store:ident, $age:expr, $batch:expr, $sql:expr $(, $more:expr)?) => {{
-        let bound = first_id_at(Utc::now() - $age);
+        let bound = first_id_at(super::now() - $age);
         in_batches($batch, || async {
             with_pool!($store, write, |pool| {
                 let query = sqlx::query($sql).bind(&bound).bind($batch)$(.bind($more))?;
