@@ -1,4 +1,4 @@
-# SKILLGATE_ADMIN_KEY=$(openssl rand -hex 24) docker compose up --build
+# Put SKILLGATE_ADMIN_KEY and POSTGRES_PASSWORD in .env, then: docker compose up --build. See docs/deployment.md.
 name: skillgate
 
 services:
@@ -6,9 +6,9 @@ services:
     build: .
     environment:
       SKILLGATE_ADMIN_KEY: ${SKILLGATE_ADMIN_KEY:?set it to a secret of at least 16 characters}
-      SKILLGATE_DATABASE_URL: postgres://skillgate@postgres/skillgate
+      SKILLGATE_DATABASE_URL: postgres://gateway@postgres/skillgate
       # Kept out of the URL, where some characters would need escaping.
-      PGPASSWORD: ${POSTGRES_PASSWORD:-skillgate}
+      PGPASSWORD: ${POSTGRES_PASSWORD:?set it to a secret, such as the output of openssl rand -hex 24}
     ports:
       - 127.0.0.1:8080:8080
     volumes:
@@ -28,10 +28,13 @@ services:
   postgres:
     image: postgres:17
     environment:
+      # The superuser, and the name of the database.
       POSTGRES_USER: skillgate
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-skillgate}
+      # gateway-role.sql takes this password from the superuser, and gives it to the plain role `gateway`.
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it to a secret, such as the output of openssl rand -hex 24}
     volumes:
       - postgres:/var/lib/postgresql/data
+      - ./config/postgres/gateway-role.sql:/docker-entrypoint-initdb.d/gateway-role.sql:ro
     healthcheck:
       # Over TCP, because the server that sets up a new volume listens only on its socket.
       test: [CMD, pg_isready, --host=127.0.0.1, --username=skillgate]

@@ -23,6 +23,8 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        # Otherwise each new pod would first change the group of every file on the `data` volume.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -46,6 +48,9 @@ spec:
             - name: SKILLGATE_FINGERPRINT_KEY
               valueFrom:
                 secretKeyRef: {name: skillgate, key: fingerprint-key}
+            # The root of the `state` volume. A directory between it and the `data` mount would belong to root.
+            - name: SKILLGATE_STATE_DIR
+              value: /var/lib/skillgate
             - name: SKILLGATE_REPLICA
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
@@ -77,6 +82,7 @@ spec:
             - {name: skills, mountPath: /skills, readOnly: true}
             - {name: secrets, mountPath: /secrets, readOnly: true}
             - {name: state, mountPath: /var/lib/skillgate}
+            - {name: data, mountPath: /var/lib/skillgate/data}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: config
@@ -86,8 +92,11 @@ spec:
         # Files for the `secrets` setting, and the database's CA certificate.
         - name: secrets
           secret: {secretName: skillgate-files, optional: true}
-        # Snapshots and environments are rebuilt on a new pod. A skill's `data_dir` is not.
+        # Snapshots and environments are rebuilt on a new pod.
         - name: state
           emptyDir: {sizeLimit: 10Gi}
+        # Every skill's `data_dir`, which all replicas share and which outlives them.
+        - name: data
+          persistentVolumeClaim: {claimName: skillgate-data}
         - name: tmp
           emptyDir: {sizeLimit: 1Gi}

@@ -2,6 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
+  - data-volume.yaml
   - deployment.yaml
   - disruption-budget.yaml
   - service.yaml
