@@ -2,6 +2,7 @@
 //!
 //! All of their state is in the database, so any replica can open, decide, await or spend any approval.
 
+pub mod legible;
 mod review;
 mod webhook;
 

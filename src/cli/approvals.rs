@@ -3,11 +3,15 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use reqwest::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{print, remote::Remote};
+use crate::{approval::legible, template::text_of};
 
 const MAX_LISTED: usize = 1000;
+/// The most characters of one value in a summary, which says when it has left some out.
+const SUMMARY_CHARS: usize = 500;
+const COLUMNS: usize = 80;
 
 #[derive(Args)]
 pub struct Approvals {
@@ -55,16 +59,18 @@ impl Approvals {
                 Action::Approve(decision) => ("approve", decision),
                 Action::Deny(decision) => ("deny", decision),
                 Action::Show { id } => {
-                    print::json(&remote.send(remote.request(Method::GET, &["approvals", &id])?).await?);
+                    print_whole(remote.send(remote.request(Method::GET, &["approvals", &id])?).await?);
                     return Ok(());
                 }
                 Action::List { status, all } => {
                     let filter = (!all).then(|| ("status".into(), status));
                     let (items, next_cursor) = remote.page("approvals", filter.as_slice(), MAX_LISTED).await?;
                     if self.json {
-                        print::json(&json!({"items": items, "next_cursor": next_cursor}));
+                        print_json(&json!({"items": items, "next_cursor": next_cursor}));
+                    } else if items.is_empty() {
+                        print::line("There are no such approvals.");
                     } else {
-                        print::table(&["id", "status", "skill", "caller", "expires_at", "arguments"], &items);
+                        print::line(&items.iter().map(summary).collect::<Vec<_>>().join("\n\n"));
                     }
                     return Ok(());
                 }
@@ -72,10 +78,75 @@ impl Approvals {
         let approval =
             remote.send(remote.request(Method::POST, &["approvals", &id, verb])?.json(&json!({"note": note}))).await?;
         if self.json {
-            print::json(&approval);
+            print_json(&approval);
         } else {
-            print::table(&["id", "status", "skill", "caller", "arguments"], &[approval]);
+            print::line(&summary(&approval));
         }
         Ok(())
     }
+}
+
+fn print_json(value: &Value) {
+    print::line(&format!("{value:#}").lines().map(legible::for_terminal).collect::<Vec<_>>().join("\n"));
+}
+
+/// The short arguments come last, where they stay in sight however long the others are.
+fn print_whole(mut approval: Value) {
+    if let Some(fields) = approval.as_object_mut()
+        && let Some(mut arguments) = fields.shift_remove("arguments")
+    {
+        legible::put_long_fields_first(&mut arguments);
+        fields.insert("arguments".into(), arguments);
+    }
+    print_json(&approval);
+}
+
+/// A heading, and then a line for each fact and each argument. The short arguments come last here too.
+fn summary(approval: &Value) -> String {
+    let [id, status, skill] = ["id", "status", "skill"].map(|field| text_of(approval[field].clone()));
+    let mut lines = vec![legible::for_terminal(&format!("{id}  {status}  {skill}"))];
+    let mut add = |indent: &str, name: &str, value: &str| {
+        let [(name, name_is_cut), (value, value_is_cut)] = [name, value].map(shortened);
+        lines.push(wrapped(&legible::for_terminal(&format!("{indent}{name}: {value}"))));
+        if name_is_cut || value_is_cut {
+            lines.push(legible::for_terminal(&format!("{indent}  See all of it: skillgate approvals show {id}")));
+        }
+    };
+    for field in ["caller", "on_behalf_of", "project", "expires_at", "reason"] {
+        if !approval[field].is_null() {
+            add("  ", field, &approval[field].to_string());
+        }
+    }
+    let mut rows = legible::rows(&approval["arguments"]);
+    rows.sort_by_key(|row| !row.is_long);
+    add("  ", "arguments", if rows.is_empty() { "none" } else { "" });
+    for row in rows {
+        add("    ", &row.name, &row.value);
+    }
+    lines.join("\n")
+}
+
+/// The text within `SUMMARY_CHARS`, and whether anything was left out.
+fn shortened(text: &str) -> (String, bool) {
+    match text.char_indices().nth(SUMMARY_CHARS) {
+        Some((end, _)) => (format!("{}… ({} more characters)", &text[..end], text[end..].chars().count()), true),
+        None => (text.into(), false),
+    }
+}
+
+/// Marks each further line of a long value. Left to the terminal's wrapping, a value could pass for another argument.
+fn wrapped(line: &str) -> String {
+    const CONTINUED: &str = "      | ";
+    let (mut lines, mut column) = (String::new(), 0);
+    for character in line.trim_end().chars() {
+        // No character is wider than two columns, and none before U+1100 is wider than one.
+        let width = if character < '\u{1100}' { 1 } else { 2 };
+        if column + width > COLUMNS {
+            lines.extend(["\n", CONTINUED]);
+            column = CONTINUED.len();
+        }
+        lines.push(character);
+        column += width;
+    }
+    lines
 }

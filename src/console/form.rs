@@ -5,7 +5,9 @@ use std::convert::Infallible;
 use axum::{extract::FromRequestParts, http::request::Parts};
 use serde_json::{Map, Value, json};
 
+use super::session::Visit;
 use crate::{
+    envelope::Failure,
     json::{self, one_or_many},
     schema::tree,
     skill::Skill,
@@ -53,8 +55,44 @@ fn properties(skill: &Skill) -> impl Iterator<Item = (&String, &Value)> {
     schema["properties"].as_object().into_iter().flatten().map(move |(name, own)| (name, resolved(own)))
 }
 
-/// One control for each top-level parameter, filled in as it was sent. A sensitive value is never sent back.
-pub fn controls(skill: &Skill, sent: &Fields) -> Vec<Value> {
+/// What a field's value is sealed for, so that it opens for no other caller, skill or field.
+fn kept_purpose(visit: &Visit, skill: &Skill, field: &str) -> String {
+    json!(["kept", visit.caller.name, skill.name, field]).to_string()
+}
+
+/// Puts back the sensitive values that the form kept sealed in `kept.FIELD`, unless the field was typed again. The
+/// checkbox `omit.FIELD` leaves a field out.
+pub fn with_kept_values(visit: &Visit, skill: &Skill, sent: Fields) -> Result<Fields, Failure> {
+    let is_omitted = |field: &str| sent.given(&format!("omit.{field}")).is_some();
+    let mut fields = Vec::new();
+    for (name, value) in sent.0.iter().filter(|(name, _)| !is_omitted(name)) {
+        fields.push((name.clone(), value.clone()));
+        if let Some(field) = name.strip_prefix("kept.").filter(|it| sent.given(it).is_none() && !is_omitted(it)) {
+            let lost = || Failure::invalid("The sensitive value that this form kept has expired. Type it again.");
+            fields.push((field.into(), visit.seal.open(&kept_purpose(visit, skill, field), value).ok_or_else(lost)?));
+        }
+    }
+    Ok(Fields(fields))
+}
+
+/// One control for each top-level parameter, filled in as it was sent. A sensitive value goes back only sealed.
+pub fn controls(visit: &Visit, skill: &Skill, sent: &Fields) -> Vec<Value> {
+    // A value that was kept stays sealed even if an edit of the skill has made its field an ordinary one.
+    let is_sensitive = |field: &str, arguments: Value| {
+        let mut masked = arguments.clone();
+        skill.mask(&mut masked);
+        masked != arguments || sent.given(&format!("kept.{field}")).is_some()
+    };
+    let filled_in = |mut control: Value, field: &str, is_sensitive: bool| {
+        control["field"] = field.into();
+        match sent.given(field) {
+            Some(text) if is_sensitive => {
+                control["kept"] = visit.seal.close(&kept_purpose(visit, skill, field), text).into();
+            }
+            text => control["value"] = text.unwrap_or_default().into(),
+        }
+        control
+    };
     let required = &skill.parameters.visible()["required"];
     let control = |(name, schema): (&String, &Value)| {
         let (field, text) = (format!("arg.{name}"), |value: &Value| text_of(value.clone()));
@@ -62,9 +100,7 @@ pub fn controls(skill: &Skill, sent: &Fields) -> Vec<Value> {
             .as_array()
             .cloned()
             .or((schema["type"] == "boolean").then(|| vec![true.into(), false.into()]));
-        let mut probe = json!({name: sent.text(&field)});
-        skill.mask(&mut probe);
-        let is_sensitive = probe[name] != sent.text(&field);
+        let is_sensitive = is_sensitive(&field, json!({name: sent.text(&field)}));
         let is_short = schema["maxLength"].as_u64().is_none_or(|most| most <= 500);
         let kind = match schema["type"].as_str() {
             _ if is_sensitive => "password",
@@ -73,20 +109,21 @@ pub fn controls(skill: &Skill, sent: &Fields) -> Vec<Value> {
             Some("array" | "object") => "textarea",
             _ => "text",
         };
-        json!({
-            "label": name, "value": if is_sensitive { "" } else { sent.text(&field) }, "field": field, "kind": kind,
+        let control = json!({
+            "label": name, "kind": kind,
             "options": options.iter().flatten().map(text).collect::<Value>(),
             "type": schema["type"].as_str(), "description": schema["description"], "default": schema.get("default").map(text),
             "required": required.as_array().is_some_and(|names| names.iter().any(|it| it == name)),
-        })
+        });
+        filled_in(control, &field, is_sensitive)
     };
     let controls: Vec<_> = properties(skill).map(control).collect();
     if !controls.is_empty() {
         return controls;
     }
-    vec![
-        json!({"label": WHOLE, "field": WHOLE, "kind": "textarea", "type": "object", "value": sent.text(WHOLE), "default": "{}"}),
-    ]
+    let control = json!({"label": WHOLE, "kind": "textarea", "type": "object", "default": "{}"});
+    let whole = arguments(skill, sent, visit.gateway.config.limits.nesting);
+    vec![filled_in(control, WHOLE, is_sensitive(WHOLE, whole))]
 }
 
 /// What is not JSON stays text, for validation to explain.

@@ -5,6 +5,7 @@
 mod form;
 mod pages;
 mod render;
+mod seal;
 mod session;
 
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use axum::{
     response::{Redirect, Response},
     routing::{get, post},
 };
-use pages::{approvals, audit, skills};
+use pages::{approvals, audit, skills, try_it};
 
 use crate::gateway::Gateway;
 
@@ -36,15 +37,15 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/invocations/{id}/replay", post(audit::replay))
         .route("/ui/invocations/{id}/resolve", post(audit::resolve))
         .route("/ui/approvals", get(approvals::queue))
-        .route("/ui/approvals/{id}", post(approvals::decide))
+        .route("/ui/approvals/{id}", get(approvals::show).post(approvals::decide))
         .route("/ui/skills", get(skills::list))
-        .route("/ui/skills/{name}", get(skills::show).post(skills::try_it))
+        .route("/ui/skills/{name}", get(try_it::show).post(try_it::send))
         .route("/ui/routing", get(skills::routing))
         .route("/ui/login", get(session::ask).post(session::sign_in))
         .route("/ui/logout", post(session::sign_out))
         .route("/ui/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
         .route("/ui/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
-        .layer(Extension(session::Seal::new(gateway)))
+        .layer(Extension(seal::Seal::new(gateway)))
         .layer(map_response(harden))
 }
 
@@ -53,8 +54,8 @@ async fn harden(mut response: Response) -> Response {
         (header::CONTENT_SECURITY_POLICY, POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "same-origin"),
-        (header::CACHE_CONTROL, "no-store"),
     ];
     response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response.headers_mut().entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     response
 }

@@ -6,11 +6,12 @@ use axum::{
     http::StatusCode,
     response::{Html, IntoResponse, Response},
 };
-use minijinja::{Environment, Error, State, UndefinedBehavior, Value as Jinja};
+use minijinja::{Environment, Error, HtmlEscape, State, UndefinedBehavior, Value as Jinja};
 use serde_json::{Value, json};
 
 use super::session::Visit;
 use crate::{
+    approval::legible::{self, Piece},
     config::Limits,
     envelope::Failure,
     gateway::Gateway,
@@ -20,7 +21,7 @@ use crate::{
     trust::Role,
 };
 
-/// Of one value on a page, unless someone has to approve it.
+/// The most characters that `pretty` shows of one value. The arguments of an approval are never cut.
 const SHOWN_CHARS: usize = 100_000;
 
 macro_rules! templates {
@@ -35,9 +36,12 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         true => Ok(()),
         false => minijinja::escape_formatter(output, state, value),
     });
-    engine.add_filter("pretty", |state: &State, value: &Jinja, is_whole: Option<bool>| {
-        let most = if is_whole == Some(true) { usize::MAX } else { SHOWN_CHARS };
-        Ok::<_, Error>(clip(&format!("{:#}", as_json(state, value)?), most).into_owned())
+    engine.add_filter("pretty", |state: &State, value: &Jinja| {
+        Ok::<_, Error>(clip(&format!("{:#}", as_json(state, value)?), SHOWN_CHARS).into_owned())
+    });
+    engine.add_filter("legible", |text: &str| Jinja::from_safe_string(legible_html(text)));
+    engine.add_filter("legible_lines", |text: &str| {
+        Jinja::from_safe_string(text.split('\n').map(legible_html).collect::<Vec<_>>().join("\n"))
     });
     engine.add_filter("brief", |state: &State, value: &Jinja, chars: Option<usize>| {
         Ok::<_, Error>(clip(&text_of(as_json(state, value)?), chars.unwrap_or(80)).into_owned())
@@ -58,6 +62,7 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         "invocation",
         "replay",
         "approvals",
+        "approval",
         "skills",
         "skill",
         "routing"
@@ -67,6 +72,16 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     }
     engine
 });
+
+/// A caller's text as HTML in which every character can be seen, and only right-to-left words are drawn from the right.
+fn legible_html(text: &str) -> String {
+    let html = legible::pieces(text).map(|piece| match piece {
+        Piece::Plain(text) => HtmlEscape(text).to_string(),
+        Piece::RightToLeft(text) => format!("<bdi>{}</bdi>", HtmlEscape(text)),
+        Piece::Escaped(text) => format!("<mark>{}</mark>", HtmlEscape(&text)),
+    });
+    format!("<span class=\"legible\">{}</span>", html.collect::<String>())
+}
 
 fn number(count: i64) -> String {
     let digits = count.to_string();
@@ -123,8 +138,9 @@ impl Visit {
     fn framed(&self, mut context: Value) -> Value {
         let has = |role| self.caller.has(role);
         context["token"] = self.token.as_str().into();
+        context["has_referrer"] = self.has_referrer.into();
         context["me"] = json!({
-            "name": self.caller.name, "project": self.caller.project, "has_session": self.has_session,
+            "name": self.caller.name, "project": self.caller.project, "has_session": self.session_id.is_some(),
             "calls": has(Role::Agent), "reads": has(Role::Agent) || has(Role::Auditor),
             "decides": has(Role::Approver), "is_admin": has(Role::Admin),
         });

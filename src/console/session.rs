@@ -1,10 +1,10 @@
 //! Signing in, and telling the console's own forms from another site's.
 //!
-//! The cookie holds the key, encrypted. So any replica can read it, and a key that is revoked ends its sessions.
+//! The cookie holds the session's id and the caller's key, encrypted. Every request checks both, so signing out and
+//! revoking the key each end the session on every replica.
 
 use std::{sync::Arc, time::Duration};
 
-use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use axum::{
     Extension,
     body::Body,
@@ -12,12 +12,15 @@ use axum::{
     http::{HeaderMap, Method, header, request::Parts},
     response::{IntoResponse, Redirect, Response},
 };
-use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
-use chrono::Utc;
 use serde_json::json;
 use url::form_urlencoded;
+use uuid::Uuid;
 
-use super::{form::Fields, render};
+use super::{
+    form::Fields,
+    render,
+    seal::{LIFETIME, Seal},
+};
 use crate::{
     envelope::{Code, Failure},
     gateway::Gateway,
@@ -26,12 +29,14 @@ use crate::{
 };
 
 const COOKIE: &str = "skillgate_session";
-const LIFETIME: Duration = Duration::from_hours(12);
 /// Browsers drop a larger cookie.
 const MAX_COOKIE_BYTES: usize = 4000;
 
-#[derive(Clone)]
-pub struct Seal(Arc<LessSafeKey>);
+/// What a cookie holds.
+struct Session {
+    id: String,
+    key: String,
+}
 
 /// A request of someone who is signed in.
 pub struct Visit {
@@ -39,40 +44,36 @@ pub struct Visit {
     pub caller: Caller,
     /// What its forms must send back.
     pub token: String,
-    pub has_session: bool,
+    pub seal: Seal,
+    /// `None` on an open gateway, and for a request that sent its key in a header.
+    pub session_id: Option<String>,
+    /// Whether a click on another page of the console may have led here.
+    pub has_referrer: bool,
 }
 
 /// A form that one of the console's pages has sent.
 pub struct Posted(pub Visit, pub Fields);
 
-impl Seal {
-    pub fn new(gateway: &Gateway) -> Self {
-        let key = UnboundKey::new(&AES_256_GCM, &gateway.calls.derive_key("console")).expect("the key has 256 bits");
-        Self(Arc::new(LessSafeKey::new(key)))
+impl Session {
+    /// The session that the request's cookie names, unless it has ended.
+    async fn find(gateway: &Gateway, seal: &Seal, headers: &HeaderMap) -> Result<Option<Self>, Failure> {
+        let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|line| str::from_utf8(line.as_bytes()).ok());
+        let cookies = lines.flat_map(|line| line.split(';')).filter_map(|cookie| cookie.trim().split_once('='));
+        let opened = cookies.filter(|(name, _)| *name == COOKIE).find_map(|(_, value)| seal.open(COOKIE, value));
+        let Some((id, key)) = opened.as_deref().and_then(|text| text.split_once(' ')) else { return Ok(None) };
+        Ok(gateway.store.is_session_live(id).await?.then(|| Self { id: id.into(), key: key.into() }))
     }
 
-    /// What is sealed for one purpose opens for no other.
-    fn close(&self, purpose: &str, text: &str) -> String {
-        let (mut nonce, expires) = ([0; NONCE_LEN], (Utc::now() + LIFETIME).timestamp());
-        getrandom::fill(&mut nonce).expect("the system has random numbers");
-        let mut sealed = format!("{expires} {text}").into_bytes();
-        let closed =
-            self.0.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(purpose), &mut sealed);
-        closed.expect("the text is short");
-        BASE64.encode([&nonce[..], &sealed].concat())
+    /// Returns the value of the new session's cookie.
+    async fn start(gateway: &Gateway, seal: &Seal, key: &str) -> Result<String, Failure> {
+        let id = Uuid::now_v7().to_string();
+        let sealed = seal.close(COOKIE, &format!("{id} {key}"));
+        if sealed.len() > MAX_COOKIE_BYTES {
+            return Err(Failure::invalid("That token is too long for a cookie. Sign in with an API key."));
+        }
+        gateway.store.start_session(&id, LIFETIME).await?;
+        Ok(sealed)
     }
-
-    fn open(&self, purpose: &str, sealed: &str) -> Option<String> {
-        let mut bytes = BASE64.decode(sealed).ok()?;
-        let (nonce, sealed) = bytes.split_first_chunk_mut()?;
-        let plain = self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(purpose), sealed).ok()?;
-        let (expires, text) = str::from_utf8(plain).ok()?.split_once(' ')?;
-        (Utc::now().timestamp() < expires.parse().ok()?).then(|| text.into())
-    }
-}
-
-fn seal_of(parts: &Parts) -> &Seal {
-    parts.extensions.get().expect("the console's router adds it")
 }
 
 async fn authenticate(gateway: &Gateway, headers: &HeaderMap, key: Option<&str>) -> Result<Caller, Failure> {
@@ -90,17 +91,18 @@ impl FromRequestParts<Arc<Gateway>> for Visit {
     type Rejection = Response;
 
     async fn from_request_parts(parts: &mut Parts, gateway: &Arc<Gateway>) -> Result<Self, Response> {
-        let seal = seal_of(parts);
-        let lines =
-            parts.headers.get_all(header::COOKIE).into_iter().filter_map(|line| str::from_utf8(line.as_bytes()).ok());
-        let mut cookies = lines.flat_map(|line| line.split(';')).filter_map(|cookie| cookie.trim().split_once('='));
-        let key = cookies.find_map(|(name, value)| seal.open(COOKIE, value).filter(|_| name == COOKIE));
+        let seal = parts.extensions.get::<Seal>().expect("the console's router adds it");
+        let session = Session::find(gateway, seal, &parts.headers).await;
+        let session = session.map_err(|failure| render::refusal(gateway, "error.html", &failure, json!({})))?;
+        let (session_id, key) = session.map(|session| (session.id, session.key)).unzip();
         match authenticate(gateway, &parts.headers, key.as_deref()).await {
             Ok(caller) => Ok(Self {
                 gateway: gateway.clone(),
                 token: seal.close("form", &caller.name),
                 caller,
-                has_session: key.is_some(),
+                seal: seal.clone(),
+                session_id,
+                has_referrer: parts.headers.contains_key(header::REFERER),
             }),
             Err(failure) if failure.code == Code::Unauthenticated => {
                 let here =
@@ -120,7 +122,7 @@ impl FromRequest<Arc<Gateway>> for Posted {
         let (mut parts, body) = request.into_parts();
         let visit = Visit::from_request_parts(&mut parts, gateway).await?;
         let fields = read_form(gateway, &parts.headers, body).await.map_err(|failure| visit.error(&failure))?;
-        if seal_of(&parts).open("form", fields.text("token")).as_deref() != Some(&*visit.caller.name) {
+        if visit.seal.open("form", fields.text("token")).as_deref() != Some(&*visit.caller.name) {
             return Err(visit.error(&foreign()));
         }
         Ok(Self(visit, fields))
@@ -166,8 +168,11 @@ pub async fn sign_in(
         next = fields.given("next").filter(is_own).unwrap_or("/ui").into();
         let key = fields.text("key").trim();
         authenticate(&gateway, &headers, Some(key)).await?;
-        let sealed = Some(seal.close(COOKIE, key)).filter(|sealed| sealed.len() <= MAX_COOKIE_BYTES);
-        sealed.ok_or_else(|| Failure::invalid("That token is too long for a cookie. Sign in with an API key."))
+        // The new cookie replaces this browser's old one, after which nobody could sign that session out.
+        if let Some(replaced) = Session::find(&gateway, &seal, &headers).await? {
+            gateway.store.end_session(&replaced.id).await?;
+        }
+        Session::start(&gateway, &seal, key).await
     };
     match cookie.await {
         Ok(sealed) => (set_cookie(&sealed, LIFETIME, &headers), Redirect::to(&next)).into_response(),
@@ -175,7 +180,12 @@ pub async fn sign_in(
     }
 }
 
-pub async fn sign_out(headers: HeaderMap, _: Posted) -> Response {
+pub async fn sign_out(headers: HeaderMap, Posted(visit, _): Posted) -> Response {
+    if let Some(id) = &visit.session_id
+        && let Err(error) = visit.gateway.store.end_session(id).await
+    {
+        return visit.error(&error.into());
+    }
     (set_cookie("", Duration::ZERO, &headers), Redirect::to("/ui/login")).into_response()
 }
 

@@ -1,1 +1,30 @@
 //! The console's sessions, which every replica shares.
+
+use std::time::Duration;
+
+use super::{Result, Store, millis};
+
+impl Store {
+    /// Also deletes the sessions that have expired. Only this adds rows, so the table needs no other cleaning.
+    pub async fn start_session(&self, id: &str, lifetime: Duration) -> Result<()> {
+        with_pool!(self, write, |pool| {
+            sqlx::query(concat!("DELETE FROM console_sessions WHERE expires_at_ms <= ", now_ms!()))
+                .execute(pool)
+                .await?;
+            let sql = concat!("INSERT INTO console_sessions (id, expires_at_ms) VALUES ($1, $2 + ", now_ms!(), ")");
+            sqlx::query(sql).bind(id).bind(millis(lifetime)).execute(pool).await.map(drop)
+        })
+    }
+
+    pub async fn is_session_live(&self, id: &str) -> Result<bool> {
+        with_pool!(self, lookup, |pool| {
+            let sql = concat!("SELECT id FROM console_sessions WHERE id = $1 AND expires_at_ms > ", now_ms!());
+            Ok(sqlx::query(sql).bind(id).fetch_optional(pool).await?.is_some())
+        })
+    }
+
+    pub async fn end_session(&self, id: &str) -> Result<()> {
+        let sql = "DELETE FROM console_sessions WHERE id = $1";
+        with_pool!(self, write, |pool| sqlx::query(sql).bind(id).execute(pool).await.map(drop))
+    }
+}

@@ -1,52 +1,9 @@
-"""Uses the console in Chromium as an operator would. With SCREENSHOTS set to a directory, it also saves each page."""
+"""Uses every page of the console in Chromium, as an operator would."""
 
-import json
-import os
-import sys
-import urllib.error
-import urllib.request
+from browser import ADMIN, URL, call, go, look, opened, post, seen, shows
+from playwright.sync_api import expect
 
-from playwright.sync_api import expect, sync_playwright
-
-CHROMIUM, URL, ADMIN, AGENT = sys.argv[1:]
 MARKUP = '"></textarea><img src=x id=injected><script>document.title = "injected"</script>'
-LOOKS = {"light": (1280, "light"), "dark": (1280, "dark"), "phone": (375, "light")}
-complaints, seen = [], []
-
-
-def post(path, body, **headers):
-    headers = {"Authorization": f"Bearer {AGENT}", "X-Conversation-Id": "chat-7", **headers}
-    try:
-        return json.load(urllib.request.urlopen(urllib.request.Request(URL + path, json.dumps(body).encode(), headers)))
-    except urllib.error.HTTPError as refusal:
-        return json.load(refusal)
-
-
-def call(skill, key=None, **arguments):
-    return post("/invoke", {"skill": skill, "arguments": arguments, "idempotency_key": key})
-
-
-def look(page, name):
-    """Markup stayed text, every control has a name, and nothing is wider than the window."""
-    assert page.locator("#injected, script").count() == 0, name
-    controls = page.locator("input:not([type=hidden]), select, textarea")
-    assert controls.evaluate_all("all => all.every(it => it.labels.length || it.ariaLabel)"), name
-    for style, (width, scheme) in reversed(LOOKS.items()):
-        page.set_viewport_size({"width": width, "height": 800})
-        page.emulate_media(color_scheme=scheme)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, (name, style)
-        if directory := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=f"{directory}/{name}-{style}.png", full_page=True)
-    seen.append(name)
-
-
-def go(page, label):
-    page.get_by_role("navigation", name="Console").get_by_role("link", name=label).click()
-
-
-def shows(page, *texts):
-    for text in texts:
-        expect(page.locator("main")).to_contain_text(text)
 
 
 def sign_in_and_find_nothing(page):
@@ -143,14 +100,7 @@ def resolve_a_doubt(page):
     shows(page, "Sign in")
 
 
-with sync_playwright() as playwright:
-    flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    page = playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page()
-    page.set_default_timeout(30_000)
-    expect.set_options(timeout=30_000)
-    # A breach of the content security policy is reported here.
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("request", lambda request: request.url.startswith(URL) or complaints.append(request.url))
+with opened() as page:
     for task in (
         sign_in_and_find_nothing,
         approve_a_refund,
@@ -159,5 +109,4 @@ with sync_playwright() as playwright:
         resolve_a_doubt,
     ):
         task(page)
-assert not [complaint for complaint in complaints if "[DOM]" not in complaint], complaints
 print(f"{len(seen)} pages are sound")

@@ -105,6 +105,36 @@ fn a_turn_resumes_once_it_is_approved_from_the_command_line() {
 }
 
 #[test]
+fn the_terminal_shows_every_argument_as_it_will_run() {
+    let site = Site::new();
+    let gateway = site.echo("pay", "confirmation_required: true").start();
+    let arguments = json!({
+        "memo": "word ".repeat(4000), "to": "ac\u{200b}ct\u{e0041}\u{202e}", "split": "א 10 20", "name": "שלום עולם",
+        "x\namount": 1, "payment": {"amount": 98765}, "terms": "word ".repeat(4000),
+    });
+    let asked =
+        gateway.post("/invoke", json!({"skill": "pay", "arguments": arguments, "reason": "a\u{200f}\u{1b}[2J"}));
+    let id = text(&asked["error"]["details"]["approval_id"]);
+    site.env("SKILLGATE_URL", &gateway.url);
+    for words in [&["approvals"][..], &["approvals", "show", id], &["approvals", "approve", id]] {
+        let printed = site.cli(words).unwrap();
+        says!(
+            printed,
+            r"ac\u200bct\udb40\udc41\u202e",
+            r"\u05d0 10 20",
+            "שלום עולם",
+            r"x\namount",
+            r"a\u200f\u001b[2J"
+        );
+        // A terminal keeps the end of the output in sight.
+        let (_, after_the_amount) = printed.split_once("98765").unwrap();
+        assert!(after_the_amount.len() < 300, "{words:?}: {after_the_amount}");
+    }
+    says!(site.cli(&["approvals", "list", "--all"]).unwrap(), "more characters", format!("approvals show {id}"));
+    assert_eq!(parse(&site.cli(&["approvals", "show", id]).unwrap())["arguments"], arguments);
+}
+
+#[test]
 fn mcp_waits_for_the_same_approval_and_has_no_tool_to_give_it() {
     let gateway = refunds("").start();
     let call =

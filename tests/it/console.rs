@@ -79,10 +79,125 @@ fn the_form_sends_digits_to_an_optional_string_and_shows_no_sensitive_value() {
 }
 
 #[test]
-fn an_operator_gets_through_every_page_in_chromium() {
+fn signing_out_ends_that_session_on_every_replica() {
+    let server = need!(postgres::Postgres::start(), "Postgres");
+    let site = server.site();
+    let (one, two) = (site.closed().replica("one"), site.replica("two"));
+    let key = site.create_key("ada", "--role auditor");
+    let (laptop, phone) = (signed_in(&one, &key), signed_in(&one, &key));
+    let status_on_each = |client: &Client| {
+        [&one, &two].map(|replica| {
+            let mut client = client.clone();
+            client.url = replica.url.clone();
+            client.get("/ui/audit").status
+        })
+    };
+    assert_eq!(status_on_each(&laptop), [200; 2]);
+    assert_eq!(laptop.post_raw("/ui/logout", format!("token={}", token(&laptop))).status, 303);
+    assert_eq!((status_on_each(&laptop), status_on_each(&phone)), ([303; 2], [200; 2]));
+}
+
+#[test]
+fn a_session_ends_when_its_browser_signs_in_again_or_it_expires() {
+    let site = Site::new();
+    let gateway = site.closed().start();
+    let key = site.create_key("ada", "--role auditor");
+    let replaced = signed_in(&gateway, &key);
+    replaced.post_raw("/ui/login", format!("key={key}"));
+    assert_eq!(replaced.get("/ui/audit").status, 303);
+
+    let expired = signed_in(&gateway, &key);
+    site.sql("UPDATE console_sessions SET expires_at_ms = 1");
+    assert_eq!(expired.get("/ui/audit").status, 303);
+    signed_in(&gateway, &key);
+    assert_eq!(site.sql("SELECT id FROM console_sessions").len(), 1);
+}
+
+#[test]
+fn a_kept_sensitive_value_opens_only_for_its_caller_skill_and_field() {
+    let site = Site::new();
+    let schema = "parameters: {properties: {memo: {type: string}, pin: {type: string, x-sensitive: true}}}";
+    let gateway = site.echo("echo", schema).echo("other", schema).closed().start();
+    let [own, other] = ["own", "other"].map(|name| signed_in(&gateway, &site.create_key(name, "--role agent")));
+    let run = |client: &Client, skill: &str, fields: &str| {
+        client.post_raw(&format!("/ui/skills/{skill}"), format!("token={}&{fields}", token(client)))
+    };
+    let page = run(&own, "echo", "arg.pin=S3CRT&dry_run=true").text;
+    let kept = page.split("name=\"kept.arg.pin\" value=\"").nth(1).unwrap().split('"').next().unwrap();
+    for (client, skill, field) in [(&other, "echo", "pin"), (&own, "other", "pin"), (&own, "echo", "memo")] {
+        assert_eq!(run(client, skill, &format!("kept.arg.{field}={kept}")).status, 400);
+    }
+    assert!(items(&gateway.audit("executed=true")).is_empty());
+    says!(run(&own, "echo", &format!("kept.arg.pin={kept}")).text, "S3CRT");
+}
+
+/// Runs a script of `tests/console` against the site, and expects it to print `verdict`.
+fn browse(site: &Site, script: &str, arguments: &[&str], verdict: &str) {
     let chromium =
         need!(["chromium", "chromium-browser", "google-chrome"].into_iter().find_map(programs::find), "Chromium");
     let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
+    let gateway = site.closed().start();
+    let mut browse = Command::new(python);
+    browse.arg(format!("{ROOT}/tests/console/{script}")).arg(chromium).arg(&gateway.url);
+    browse.arg(text(&site.setting("admin_key"))).arg(site.create_key("support-bot", "--role agent")).args(arguments);
+    says!(programs::run(browse.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1")), verdict);
+}
+
+/// Runs one scenario of `clicks.py`. Paying 13 ends in doubt.
+fn click(scenario: &str) {
+    let site = Site::new();
+    let pay = "
+        readonly: false
+        parameters: {properties: {amount: {type: integer}, pin: {type: string, x-sensitive: true}}}";
+    let body = "
+        effect(f\"{params.get('amount')} {params.get('pin')}\")
+        if params.get('amount') == 13: os._exit(1)";
+    site.python("pay", pay, body).echo("refund", "confirmation_required: true").echo("echo", "");
+    browse(&site, "clicks.py", &[site.path("out/effects").to_str().unwrap(), scenario], "done");
+}
+
+#[test]
+fn a_double_click_decides_one_approval_in_chromium() {
+    click("decide");
+}
+
+#[test]
+fn a_double_click_or_a_reload_runs_a_write_once_in_chromium() {
+    click("run");
+}
+
+#[test]
+fn going_back_to_the_form_repeats_no_write_in_chromium() {
+    click("go_back");
+}
+
+#[test]
+fn a_double_click_on_a_link_presses_no_button_of_the_next_page_in_chromium() {
+    click("follow_a_link");
+}
+
+#[test]
+fn run_sends_the_sensitive_value_that_was_validated_in_chromium() {
+    click("keep_a_sensitive_value");
+}
+
+#[test]
+fn nothing_on_the_form_repeats_a_write_in_doubt_in_chromium() {
+    click("stay_in_doubt");
+}
+
+#[test]
+fn a_double_click_resolves_or_replays_one_call_in_chromium() {
+    click("resolve_and_replay");
+}
+
+#[test]
+fn an_approver_sees_every_argument_as_it_will_run_in_chromium() {
+    browse(Site::new().echo("refund", "confirmation_required: true"), "reading.py", &[], "done");
+}
+
+#[test]
+fn an_operator_gets_through_every_page_in_chromium() {
     let site = Site::new();
     let refund = "
         name: orders:refund
@@ -93,12 +208,6 @@ fn an_operator_gets_through_every_page_in_chromium() {
     site.python("refund", refund, "print(params.get('note')); return {'refunded': params['order']}");
     site.python("ship", "name: orders:ship\ndescription: Ships an order.", "os._exit(1)")
         .echo("broken", "timeout: soon");
-    let gateway = site.set(json!({"skills": ["skills", format!("{ROOT}/skills")]})).closed().start();
-    let mut browse = Command::new(python);
-    browse.arg(format!("{ROOT}/tests/console/browse.py")).arg(chromium).arg(&gateway.url);
-    let keys = [text(&site.setting("admin_key")).into(), site.create_key("support-bot", "--role agent")];
-    says!(
-        programs::run(browse.args(keys).env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1")),
-        "pages are sound"
-    );
+    site.set(json!({"skills": ["skills", format!("{ROOT}/skills")]}));
+    browse(&site, "browse.py", &[], "pages are sound");
 }

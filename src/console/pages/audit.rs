@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use url::form_urlencoded::Serializer;
 
 use crate::{
+    approval::legible,
     audit::{
         Log,
         feedback::Opinion,
@@ -111,9 +112,12 @@ pub async fn conversation(visit: Visit, query: Fields) -> Response {
 }
 
 pub async fn doubt(visit: Visit) -> Response {
-    visit
-        .show("doubt.html", async { Ok(json!({"records": visit.log()?.search(&in_doubt(), MAX_LISTED).await?})) })
-        .await
+    let context = async {
+        let records = visit.log()?.search(&in_doubt(), MAX_LISTED).await?;
+        let rows: Vec<_> = records.items.iter().map(|record| legible::rows(&record.arguments)).collect();
+        Ok(json!({"records": records, "rows": rows}))
+    };
+    visit.show("doubt.html", context).await
 }
 
 pub async fn invocation(visit: Visit, Path(id): Path<String>) -> Response {

@@ -3,3 +3,4 @@
 pub mod approvals;
 pub mod audit;
 pub mod skills;
+pub mod try_it;

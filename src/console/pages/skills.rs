@@ -1,20 +1,16 @@
-//! The skills, a form to try one, and the routing playground.
-
-use std::sync::Arc;
+//! The skills, and the routing playground.
 
 use axum::response::Response;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
 use crate::{
-    call::{Call, Origin},
-    catalog::resolve,
     console::{
         form::{self, Fields},
-        session::{Posted, Visit},
+        session::Visit,
     },
-    envelope::{Code, Envelope, Failure},
-    http::{self, request::Path, route},
+    envelope::Failure,
+    http::{self, route},
     provider::{Definition, Provider},
     trust::Role,
 };
@@ -43,29 +39,8 @@ pub async fn list(visit: Visit, query: Fields) -> Response {
         .await
 }
 
-pub async fn show(visit: Visit, Path(name): Path<String>) -> Response {
-    visit.show("skill.html", context(&visit, &name, &Fields::default(), None)).await
-}
-
-pub async fn try_it(Path(name): Path<String>, Posted(visit, sent): Posted) -> Response {
-    let tried = async {
-        let skill = resolve::skill(&visit.gateway.loader.catalog(), &visit.caller, &name)?;
-        let call = Call {
-            key: sent.given("key").map(String::from),
-            dry_run: sent.given("dry_run").is_some(),
-            reason: Some("tried in the console".into()),
-            ..Call::new(&skill.name, form::arguments(&skill, &sent, visit.gateway.config.limits.nesting))
-        };
-        let mut answer = visit.gateway.calls.invoke(&Arc::new(Origin::new(visit.caller.clone())), call).await;
-        if answer.meta.dry_run {
-            skill.mask(&mut answer.data);
-        }
-        context(&visit, &name, &sent, Some(answer)).await
-    };
-    visit.show("skill.html", tried).await
-}
-
-async fn context(visit: &Visit, name: &str, sent: &Fields, answer: Option<Envelope>) -> Result<Value, Failure> {
+/// What a skill's page shows, with its form filled in as it was `sent`.
+pub async fn context(visit: &Visit, name: &str, sent: &Fields) -> Result<Value, Failure> {
     let (gateway, catalog) = (&visit.gateway, visit.gateway.loader.catalog());
     let details = http::skills::details(gateway, &catalog, &visit.caller, name).await?;
     let skill = catalog.find(name).and_then(|entry| entry.serving.as_ref());
@@ -75,15 +50,11 @@ async fn context(visit: &Visit, name: &str, sent: &Fields, answer: Option<Envelo
             definition.map(|definition| serde_json::from_str::<Value>(definition.text(None)).unwrap_or_default());
         Some(json!({"provider": provider.to_string(), "tool": tool.as_ref().ok(), "problem": tool.as_ref().err()}))
     };
-    // The key stays while the call is unsettled, so that sending the form again cannot run it twice.
-    let failure = answer.as_ref().and_then(|answer| answer.error.as_ref());
-    let is_unsettled = failure.is_some_and(|it| it.may_have_run() || it.code == Code::InProgress);
-    let key = sent.given("key").filter(|_| is_unsettled).map_or_else(|| uuid::Uuid::now_v7().to_string(), String::from);
     let steps = skill.and_then(|skill| skill.pipeline()).map(|pipeline| pipeline.all_steps()).unwrap_or_default();
     Ok(json!({
-        "skill": details, "key": key, "answer": answer,
+        "skill": details,
         "tools": Provider::VARIANTS.iter().filter_map(tool).collect::<Value>(),
-        "controls": skill.map(|skill| form::controls(skill, sent)),
+        "controls": skill.map(|skill| form::controls(visit, skill, sent)),
         "steps": steps.iter().map(|step| json!({"number": step.number, "skill": step.skill})).collect::<Value>(),
     }))
 }

@@ -1,0 +1,213 @@
+//! Lays out a call for the person who must judge it. A model wrote the call, and may have written it to mislead.
+//!
+//! No value can push a shorter one out of sight, hide a character, or change the order in which digits are drawn.
+
+use std::{cmp::Reverse, sync::LazyLock};
+
+use regex::Regex;
+use serde::Serialize;
+use serde_json::Value;
+
+/// A row that takes more characters than this to draw comes after all the shorter ones.
+const LONG_CHARS: usize = 200;
+
+// An object or a list is split into rows only within these limits, and is otherwise one row of JSON. Every row repeats
+// the names above it, so without them a small request could make an enormous page.
+const MAX_ROWS: usize = 2000;
+const MAX_PREFIX_BYTES: usize = 100;
+const MAX_LIST_ROWS: usize = 50;
+
+/// The blocks that Unicode reserves for scripts that are written from the right.
+const RIGHT_TO_LEFT: &str = r"[\u0590-\u08FF\uFB1D-\uFDFF\uFE70-\uFEFF\u{10800}-\u{10FFF}\u{1E800}-\u{1EFFF}]";
+
+/// Matches either characters that cannot be seen (the first group), or a phrase of right-to-left words.
+static SPECIAL: LazyLock<Regex> = LazyLock::new(|| {
+    // Controls, format and unassigned characters, spaces but the plain one, and the blank Braille and object signs.
+    let unseen = r"[[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800\uFFFC]--\x20]+";
+    // A tall pile of accents would be drawn over the neighbouring rows.
+    let pile = r"\p{M}{5,}";
+    let letter = format!(r"[{RIGHT_TO_LEFT}&&\p{{L}}][{RIGHT_TO_LEFT}&&\p{{M}}]{{0,4}}");
+    let between = format!(r"[\x20,.'\-[{RIGHT_TO_LEFT}&&\p{{P}}]]*");
+    Regex::new(&format!("({unseen}|{pile})|{letter}(?:{between}{letter})*")).expect("the pattern is valid")
+});
+
+static RIGHT_TO_LEFT_RUN: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(&format!("{RIGHT_TO_LEFT}+")).expect("the pattern is valid"));
+
+/// One argument, or one part of a nested argument.
+#[derive(Debug, Serialize)]
+pub struct Row {
+    /// A path such as `lines[0].sku`. A name that is not a plain ASCII word is in quotes.
+    pub name: String,
+    /// As JSON, so that `"5"` differs from `5`, and the ends of a text can be seen.
+    pub value: String,
+    pub is_long: bool,
+}
+
+/// A stretch of a text, by how it must be drawn.
+pub enum Piece<'a> {
+    /// To be drawn from left to right in the order in which it is stored, whatever stands around it.
+    Plain(&'a str),
+    /// Words that read from the right. They hold no digit.
+    RightToLeft(&'a str),
+    /// Characters that cannot be seen, as JSON's escapes.
+    Escaped(String),
+}
+
+impl Piece<'_> {
+    fn text(&self) -> &str {
+        match self {
+            Self::Plain(text) | Self::RightToLeft(text) => text,
+            Self::Escaped(text) => text,
+        }
+    }
+}
+
+/// Every part of the arguments, with the short rows first.
+pub fn rows(arguments: &Value) -> Vec<Row> {
+    let mut rows = Vec::new();
+    if arguments.as_object().is_none_or(|fields| !fields.is_empty()) {
+        add_rows(String::new(), arguments, &mut MAX_ROWS.clone(), &mut rows);
+    }
+    rows.sort_by_key(|row| row.is_long);
+    rows
+}
+
+fn add_rows(name: String, value: &Value, rows_left: &mut usize, rows: &mut Vec<Row>) {
+    let most = if name.len() > MAX_PREFIX_BYTES { 0 } else { *rows_left };
+    let parts: Vec<_> = match value {
+        Value::Object(fields) if fields.len() <= most => {
+            let mut fields: Vec<_> = fields.iter().map(|(key, field)| (field_name(&name, key), field)).collect();
+            fields.sort_by_cached_key(|(_, field)| count_values(field));
+            fields
+        }
+        Value::Array(items) if items.len() <= most.min(MAX_LIST_ROWS) => {
+            items.iter().enumerate().map(|(index, item)| (format!("{name}[{index}]"), item)).collect()
+        }
+        _ => Vec::new(),
+    };
+    if parts.is_empty() {
+        let (name, value) = (if name.is_empty() { "(all)".into() } else { name }, value.to_string());
+        let drawn = pieces(&name).chain(pieces(&value)).map(|piece| piece.text().chars().count()).sum::<usize>();
+        return rows.push(Row { name, value, is_long: drawn > LONG_CHARS });
+    }
+    *rows_left -= parts.len();
+    for (name, part) in parts {
+        add_rows(name, part, rows_left, rows);
+    }
+}
+
+fn field_name(parent: &str, key: &str) -> String {
+    let is_word = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    let own = if is_word { key.into() } else { Value::from(key).to_string() };
+    if parent.is_empty() { own } else { format!("{parent}.{own}") }
+}
+
+fn count_values(value: &Value) -> usize {
+    match value {
+        Value::Object(fields) => fields.values().map(count_values).sum::<usize>().max(1),
+        Value::Array(items) => items.iter().map(count_values).sum::<usize>().max(1),
+        _ => 1,
+    }
+}
+
+/// Moves the long fields of every object to its start, because a terminal keeps the end of its output in sight.
+pub fn put_long_fields_first(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            let mut sorted: Vec<_> = std::mem::take(fields).into_iter().collect();
+            sorted.iter_mut().for_each(|(_, field)| put_long_fields_first(field));
+            sorted.sort_by_cached_key(|(key, field)| Reverse((key.len() + field.to_string().len()).max(LONG_CHARS)));
+            fields.extend(sorted);
+        }
+        Value::Array(items) => items.iter_mut().for_each(put_long_fields_first),
+        _ => {}
+    }
+}
+
+pub fn pieces(mut text: &str) -> impl Iterator<Item = Piece<'_>> {
+    let next = move || {
+        let found = SPECIAL.captures(text);
+        let span = found.as_ref().map_or(text.len()..text.len(), |found| found.get_match().range());
+        let (plain, special) = (&text[..span.start], &text[span.clone()]);
+        text = &text[span.end..];
+        let is_unseen = found.is_some_and(|found| found.get(1).is_some());
+        let special = if is_unseen { Piece::Escaped(escape(special)) } else { Piece::RightToLeft(special) };
+        (span.end > 0).then_some([Piece::Plain(plain), special])
+    };
+    std::iter::from_fn(next).flatten().filter(|piece| !piece.text().is_empty())
+}
+
+/// One line for a terminal. A line of JSON keeps its meaning.
+///
+/// Terminals differ in whether they reorder right-to-left text, and cannot be told not to. So such text stays readable
+/// only where reordering could move nothing else: in a line's only such phrase, with no digit after it.
+pub fn for_terminal(line: &str) -> String {
+    let pieces: Vec<_> = pieces(line).collect();
+    let line: String = pieces.iter().map(Piece::text).collect();
+    let Some(first) = RIGHT_TO_LEFT_RUN.find(&line) else { return line };
+    let phrase = pieces.iter().find(|piece| matches!(piece, Piece::RightToLeft(_)));
+    let after_phrase = phrase.and_then(|phrase| line[first.start()..].strip_prefix(phrase.text()));
+    if after_phrase.is_some_and(|rest| !rest.contains(char::is_numeric) && !RIGHT_TO_LEFT_RUN.is_match(rest)) {
+        return line;
+    }
+    RIGHT_TO_LEFT_RUN.replace_all(&line, |run: &regex::Captures| escape(&run[0])).into()
+}
+
+fn escape(text: &str) -> String {
+    text.encode_utf16().map(|unit| if unit == 0x0A { r"\n".into() } else { format!(r"\u{unit:04x}") }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn listed(arguments: &Value) -> Vec<String> {
+        rows(arguments).iter().map(|row| format!("{}: {}", row.name, row.value)).collect()
+    }
+
+    #[test]
+    fn different_places_have_different_names() {
+        assert_eq!(
+            listed(&json!({"l": [1, "1"], "a": {"b": null}, "a.b": {}, "": [], "l[0]": 2, "\u{430}": 3})),
+            ["a.b: null", r#""a.b": {}"#, r#""": []"#, r#""l[0]": 2"#, "\"\u{430}\": 3", "l[0]: 1", r#"l[1]: "1""#]
+        );
+    }
+
+    #[test]
+    fn rows_stay_in_proportion_to_the_request() {
+        let wide = vec![vec![vec![0; 50]; 50]; 50];
+        let arguments = json!({"n".repeat(10_000): wide, "wide": wide, "amount": 5});
+        let listed = listed(&arguments);
+        assert_eq!(listed[0], "amount: 5");
+        assert!(listed.len() <= MAX_ROWS && listed.concat().len() < 2 * arguments.to_string().len());
+    }
+
+    #[test]
+    fn a_terminal_keeps_right_to_left_words_only_where_they_move_nothing() {
+        for line in ["to: \"שלום, עולם!\"", "line2: \"مرحبا\"", "café 库存 😀 e\u{301}"] {
+            assert_eq!(for_terminal(line), line);
+        }
+        assert_eq!(for_terminal("\"א\": \"ב\""), r#""\u05d0": "\u05d1""#);
+        assert_eq!(for_terminal("א 1 2"), r"\u05d0 1 2");
+        assert_eq!(for_terminal("١ ٢"), r"\u0661 \u0662");
+        assert_eq!(for_terminal("\u{378}\u{e000}\u{a0}\u{7f}\u{fe0f}\n"), r"\u0378\ue000\u00a0\u007f\ufe0f\n");
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn json_for_a_terminal_keeps_its_value_and_hides_nothing(
+            text in r"(?s:.|[\\u 1א-ת\u0301\u200b\u202e\u{e0041}]){0,24}",
+        ) {
+            let value = json!({&text: [&text]});
+            let line = for_terminal(&value.to_string());
+            prop_assert_eq!(serde_json::from_str::<Value>(&line).unwrap(), value);
+            prop_assert!(!line.contains(|c: char| c.is_control() || "\u{200b}\u{202e}\u{e0041}".contains(c)), "{}", line);
+        }
+    }
+}

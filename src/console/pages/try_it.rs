@@ -1,0 +1,81 @@
+//! Runs a skill from its form.
+//!
+//! A form runs a possible write once for each set of arguments, however often it is sent. It carries three fields for
+//! that: `key` names the form and never changes, `last_key` is the idempotency key of the write that it ran last, and
+//! `again` is a checkbox whose value is a new key for the same arguments.
+
+use std::sync::Arc;
+
+use axum::{
+    http::header,
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::skills;
+use crate::{
+    call::{Call, Origin},
+    catalog::resolve,
+    console::{
+        form::{self, Fields},
+        session::{Posted, Visit},
+    },
+    envelope::{Code, Envelope},
+    http::request::Path,
+};
+
+/// The skill's page, with an empty form.
+pub async fn show(visit: Visit, Path(name): Path<String>) -> Response {
+    let context = async {
+        let mut context = skills::context(&visit, &name, &Fields::default()).await?;
+        context["keys"] = json!({"key": Uuid::now_v7().to_string()});
+        Ok(context)
+    };
+    // The browser may keep this page for its Back button, which then returns to the same form and not to a new one.
+    let caching = [(header::CACHE_CONTROL, "private, no-cache"), (header::VARY, "cookie")];
+    (caching, visit.show("skill.html", context).await).into_response()
+}
+
+pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Response {
+    let tried = async {
+        let skill = resolve::skill(&visit.gateway.loader.catalog(), &visit.caller, &name)?;
+        let sent = form::with_kept_values(&visit, &skill, sent)?;
+        let arguments = form::arguments(&skill, &sent, visit.gateway.config.limits.nesting);
+        let form_key = sent.given("key").map_or_else(|| Uuid::now_v7().to_string(), String::from);
+        let first_key = visit.seal.fingerprint(&json!([form_key, skill.name, arguments]).to_string());
+        let dry_run = sent.given("dry_run").is_some();
+        let is_write = skill.is_possible_write() && !dry_run;
+        // A read gets a new key each time, so that its answer is never an old one.
+        let key = if is_write { write_key(&sent, &first_key).into() } else { Uuid::now_v7().to_string() };
+
+        let reason = Some("tried in the console".into());
+        let call = Call { key: Some(key.clone()), dry_run, reason, ..Call::new(&skill.name, arguments) };
+        let mut answer = visit.gateway.calls.invoke(&Arc::new(Origin::new(visit.caller.clone())), call).await;
+        if answer.meta.dry_run {
+            skill.mask(&mut answer.data);
+        }
+
+        let mut context = skills::context(&visit, &name, &sent).await?;
+        context["keys"] = json!({
+            "key": form_key,
+            "last_key": if is_write { &key } else { sent.text("last_key") },
+            "again": (is_write && has_known_outcome(&answer)).then(|| format!("{first_key}.{}", Uuid::now_v7())),
+        });
+        context["answer"] = json!(answer);
+        Ok::<Value, _>(context)
+    };
+    visit.show("skill.html", tried).await
+}
+
+/// A key for running a write again starts with the key of its first run, so it counts only for the same arguments.
+fn write_key<'a>(sent: &'a Fields, first_key: &'a str) -> &'a str {
+    let mut later = ["again", "last_key"].into_iter().filter_map(|field| sent.given(field));
+    later.find(|key| key.starts_with(first_key)).unwrap_or(first_key)
+}
+
+/// Whether the skill ran, and is neither still running nor in doubt.
+fn has_known_outcome(answer: &Envelope) -> bool {
+    let is_open = answer.error.as_ref().is_some_and(|it| it.may_have_run() || it.code == Code::InProgress);
+    answer.meta.attempts > 0 && !is_open
+}

@@ -1,0 +1,54 @@
+//! Values that the console hands to a browser, which the browser can send back but can neither read nor alter.
+
+use std::{sync::Arc, time::Duration};
+
+use aws_lc_rs::{
+    aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
+    hmac,
+};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
+use chrono::Utc;
+
+use crate::gateway::Gateway;
+
+/// How long a sealed value opens, and so how long a session or a form lasts.
+pub const LIFETIME: Duration = Duration::from_hours(12);
+
+/// Every replica derives the same keys.
+#[derive(Clone)]
+pub struct Seal {
+    cipher: Arc<LessSafeKey>,
+    mac: Arc<hmac::Key>,
+}
+
+impl Seal {
+    pub fn new(gateway: &Gateway) -> Self {
+        let key = UnboundKey::new(&AES_256_GCM, &gateway.calls.derive_key("console")).expect("the key has 256 bits");
+        let mac = hmac::Key::new(hmac::HMAC_SHA256, &gateway.calls.derive_key("console fingerprints"));
+        Self { cipher: Arc::new(LessSafeKey::new(key)), mac: Arc::new(mac) }
+    }
+
+    /// What is sealed for one purpose opens for no other.
+    pub fn close(&self, purpose: &str, text: &str) -> String {
+        let (mut nonce, expires) = ([0; NONCE_LEN], (Utc::now() + LIFETIME).timestamp());
+        getrandom::fill(&mut nonce).expect("the system has random numbers");
+        let mut sealed = format!("{expires} {text}").into_bytes();
+        let closed =
+            self.cipher.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(purpose), &mut sealed);
+        closed.expect("the text fits in a request");
+        BASE64.encode([&nonce[..], &sealed].concat())
+    }
+
+    pub fn open(&self, purpose: &str, sealed: &str) -> Option<String> {
+        let mut bytes = BASE64.decode(sealed).ok()?;
+        let (nonce, sealed) = bytes.split_first_chunk_mut()?;
+        let plain = self.cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(purpose), sealed).ok()?;
+        let (expires, text) = str::from_utf8(plain).ok()?.split_once(' ')?;
+        (Utc::now().timestamp() < expires.parse().ok()?).then(|| text.into())
+    }
+
+    /// The same for the same text, and no help in guessing that text.
+    pub fn fingerprint(&self, text: &str) -> String {
+        hex::encode(&hmac::sign(&self.mac, text.as_bytes()).as_ref()[..16])
+    }
+}
