@@ -65,9 +65,9 @@ impl Piece<'_> {
 
 /// Every part of the arguments, with the short rows first.
 pub fn rows(arguments: &Value) -> Vec<Row> {
-    let mut rows = Vec::new();
+    let (mut rows, mut rows_left) = (Vec::new(), MAX_ROWS);
     if arguments.as_object().is_none_or(|fields| !fields.is_empty()) {
-        add_rows(String::new(), arguments, &mut MAX_ROWS.clone(), &mut rows);
+        add_rows(String::new(), arguments, &mut rows_left, &mut rows);
     }
     rows.sort_by_key(|row| row.is_long);
     rows
@@ -88,13 +88,19 @@ fn add_rows(name: String, value: &Value, rows_left: &mut usize, rows: &mut Vec<R
     };
     if parts.is_empty() {
         let (name, value) = (if name.is_empty() { "(all)".into() } else { name }, value.to_string());
-        let drawn = pieces(&name).chain(pieces(&value)).map(|piece| piece.text().chars().count()).sum::<usize>();
-        return rows.push(Row { name, value, is_long: drawn > LONG_CHARS });
+        let is_long = is_long(&format!("{name}{value}"));
+        return rows.push(Row { name, value, is_long });
     }
     *rows_left -= parts.len();
     for (name, part) in parts {
         add_rows(name, part, rows_left, rows);
     }
+}
+
+fn is_long(text: &str) -> bool {
+    let exceeds = |count: usize| count > LONG_CHARS;
+    // Escapes only lengthen a text, so one that is long already need not be searched.
+    exceeds(text.chars().count()) || exceeds(pieces(text).map(|piece| piece.text().chars().count()).sum())
 }
 
 fn field_name(parent: &str, key: &str) -> String {

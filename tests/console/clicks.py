@@ -121,10 +121,14 @@ def follow_a_link(page: Page) -> None:
 
 
 def keep_a_sensitive_value(page: Page) -> None:
+    # In a window this tall, the page does not scroll to its answer.
+    page.set_viewport_size({"width": 1280, "height": 1400})
     page.goto(URL + "/ui/skills/pay")
     page.locator("[name='arg.amount']").fill("5")
     page.locator("[name='arg.pin']").fill("s3cret-pin")
-    for name in "Validate only", "Validate only", "Run for real", "Run for real":
+    double_click(page, "Validate only", None)
+    expect(page.get_by_label("Leave pin out")).not_to_be_checked()
+    for name in "Validate only", "Run for real", "Run for real":
         press(page, name)
         assert "s3cret-pin" not in page.content()
     assert effects() == ["5 s3cret-pin"]
