@@ -64,12 +64,14 @@ def sign_in(page: Page) -> None:
 
 
 @contextmanager
-def opened() -> Iterator[Page]:
+def opened(back_forward_cache: bool = False) -> Iterator[Page]:
     """A page that may ask nothing of any other host, and may cause no complaint from the browser."""
     complaints: list[str] = []
     with sync_playwright() as playwright:
         flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page()
+        # Playwright turns off the cache in which people's browsers keep whole pages, with what was typed in them.
+        ignored = ["--disable-back-forward-cache"] if back_forward_cache else []
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=flags, ignore_default_args=ignored).new_page()
         page.set_default_timeout(30_000)
         expect.set_options(timeout=30_000)
         # A breach of the content security policy is reported here.

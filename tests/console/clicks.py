@@ -99,10 +99,16 @@ def go_back(page: Page) -> None:
         page.locator("[name='arg.amount']").fill(amount)
         press(page, "Run for real")
         page.go_back()
+        page.reload()
     assert effects() == ["5 None", "6 None"]
+
+
+def leave_nothing_behind(page: Page) -> None:
+    page.goto(URL + "/ui/skills/pay")
+    page.locator("[name='arg.pin']").fill("s3cret-pin")
     press(page, "Sign out")
-    page.go_back()
-    shows(page, "Sign in")
+    page.go_back(wait_until="commit")
+    assert "/ui/login" in page.url, page.url
 
 
 def follow_a_link(page: Page) -> None:
@@ -172,7 +178,7 @@ def resolve_and_replay(page: Page) -> None:
     assert len(get("/audit?skill=echo")["items"]) == 2
 
 
-with opened() as page:
+with opened(back_forward_cache=SCENARIO == "leave_nothing_behind") as page:
     sign_in(page)
     globals()[SCENARIO](page)
 print("done")

@@ -172,6 +172,11 @@ fn going_back_to_the_form_repeats_no_write_in_chromium() {
 }
 
 #[test]
+fn going_back_after_signing_out_shows_nothing_that_was_typed_in_chromium() {
+    click("leave_nothing_behind");
+}
+
+#[test]
 fn a_double_click_on_a_link_presses_no_button_of_the_next_page_in_chromium() {
     click("follow_a_link");
 }

@@ -7,8 +7,8 @@
 use std::sync::Arc;
 
 use axum::{
-    http::header,
-    response::{IntoResponse, Response},
+    http::{HeaderMap, header},
+    response::{IntoResponse, Redirect, Response},
 };
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -26,15 +26,22 @@ use crate::{
 };
 
 /// The skill's page, with an empty form.
-pub async fn show(visit: Visit, Path(name): Path<String>) -> Response {
+///
+/// A browser is sent on to an address that names the form, so that Back and a reload return to the same form.
+pub async fn show(visit: Visit, Path(name): Path<String>, query: Fields, headers: HeaderMap) -> Response {
+    let new_key = Uuid::now_v7().to_string();
+    let is_browser = headers.get(header::ACCEPT).is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
+    let is_write = resolve::skill(&visit.gateway.loader.catalog(), &visit.caller, &name)
+        .is_ok_and(|skill| skill.is_possible_write());
+    if is_browser && is_write && query.given("form").is_none() {
+        return Redirect::to(&format!("?form={new_key}")).into_response();
+    }
     let context = async {
         let mut context = skills::context(&visit, &name, &Fields::default()).await?;
-        context["keys"] = json!({"key": Uuid::now_v7().to_string()});
+        context["keys"] = json!({"key": query.given("form").unwrap_or(&new_key)});
         Ok(context)
     };
-    // The browser may keep this page for its Back button, which then returns to the same form and not to a new one.
-    let caching = [(header::CACHE_CONTROL, "private, no-cache"), (header::VARY, "cookie")];
-    (caching, visit.show("skill.html", context).await).into_response()
+    visit.show("skill.html", context).await
 }
 
 pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Response {
