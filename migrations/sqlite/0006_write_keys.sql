@@ -14,7 +14,7 @@ ALTER TABLE idempotency_keys ADD COLUMN replaced_id text;
 ALTER TABLE idempotency_keys ADD COLUMN replaced_ended_at_ms integer;
 
 -- A derived key that expires serves one write after another, and each is forwarded under a random key. When a write has
--- had no effect, that key waits here for its retry.
+-- not taken effect, the key that it was forwarded under waits here for its retry.
 CREATE TABLE unspent_forwarded_keys (
     key_id        text NOT NULL PRIMARY KEY,
     forwarded_key text NOT NULL,
@@ -26,15 +26,22 @@ CREATE INDEX unspent_forwarded_keys_expiry ON unspent_forwarded_keys (expires_at
 -- carry the same one, unless another write has used it too, in which case the upstream would replay that write instead.
 CREATE TABLE plainly_forwarded_keys (
     key_id      text NOT NULL PRIMARY KEY,
-    fingerprint text NOT NULL
+    fingerprint text NOT NULL,
+    project     text NOT NULL,
+    on_behalf_of text
 );
-INSERT INTO plainly_forwarded_keys (key_id, fingerprint)
-SELECT k.id, k.fingerprint FROM idempotency_keys k JOIN invocations i ON i.id = k.invocation_id
+INSERT INTO plainly_forwarded_keys (key_id, fingerprint, project, on_behalf_of)
+SELECT k.id, k.fingerprint, i.project, i.on_behalf_of FROM idempotency_keys k JOIN invocations i ON i.id = k.invocation_id
 WHERE k.expires_at_ms IS NULL AND i.possible_write
   AND (k.id = i.business_key_id OR NOT EXISTS (
     SELECT 1 FROM invocations other
     WHERE other.idempotency_key = i.idempotency_key AND other.id <> i.id AND other.executed AND other.possible_write
       AND (other.caller <> i.caller OR (k.turn_id IS NULL AND other.status = 'success'))));
+-- Their records say which key that was. A call of a turn had `KEY#POSITION`, and its position was not stored.
+UPDATE invocations SET forwarded_key = coalesce(business_key_id, idempotency_key)
+WHERE possible_write AND (in_doubt OR status = 'running')
+  AND (business_key_id IS NOT NULL
+    OR NOT EXISTS (SELECT 1 FROM idempotency_keys k WHERE k.id = invocations.key_id AND k.turn_id IS NOT NULL));
 
 -- A business key lasts for good once its write has taken effect. One that has expired comes back from its record, without
 -- its fingerprint.
@@ -59,3 +66,6 @@ ALTER TABLE attachments ADD COLUMN expires boolean NOT NULL DEFAULT TRUE;
 UPDATE attachments SET expires = FALSE
 WHERE EXISTS (SELECT 1 FROM invocations i WHERE i.id = attachments.invocation_id AND i.possible_write);
 CREATE INDEX attachments_expiring ON attachments (invocation_id) WHERE expires;
+
+-- A sensitive value is masked only in the questions of the end user who gave it.
+ALTER TABLE questions ADD COLUMN on_behalf_of text;

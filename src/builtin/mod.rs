@@ -16,7 +16,7 @@ use crate::{
     runtime::{Attempt, Outcome, Ran, Runtime},
     schema::Parameters,
     skill::{Kind, Permissions, Run, Skill},
-    store::{Record, Store},
+    store::{Record, Store, questions::Asker},
     text,
     trust::Caller,
     yaml,
@@ -112,7 +112,13 @@ impl Builtins {
         let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
         let ask = Ask { query, limit, threshold: None, keep: &|skill| resolve::may_call(caller, skill) };
         let (routed, _) = self.router.route(ask).await?;
-        self.router.note(caller, context.conversation_id, query, &routed);
+        let asker = Asker {
+            caller: context.caller.into(),
+            project: context.project.into(),
+            on_behalf_of: context.on_behalf_of.map(String::from),
+            conversation_id: context.conversation_id.map(String::from),
+        };
+        self.router.note(asker, query, &routed);
         let line =
             |skill: &Skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)});
         let skills: Vec<_> = routed.candidates.iter().map(|found| line(&found.skill)).collect();

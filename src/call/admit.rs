@@ -131,8 +131,7 @@ impl CallPath {
             *repeat_of = repeats::take_id(arguments, name).or(repeat_of.take());
         }
         if named.name == builtin::SEARCH {
-            let Origin { caller, conversation_id, .. } = &*invocation.origin;
-            invocation.learned.values.extend(self.parts.router.sensitive.of(caller, conversation_id.as_deref()));
+            invocation.learned.values.extend(self.parts.router.sensitive.of(&invocation.origin.asker()));
         }
         let argument_key = arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(keys::ARGUMENT));
         call.key = sent_key(&call.keying, call.key.take(), argument_key);

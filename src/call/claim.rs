@@ -10,7 +10,6 @@ use super::{
     admitted::Admitted,
     cache::Found,
     earlier::KeyState,
-    forwarded::Forwarded,
     keys::{self, Hold},
     lease::Lease,
     slots::{Holder, NoSlot, Slot},
@@ -220,8 +219,8 @@ impl CallPath {
             Claimed::Yes
         });
         invocation.record.forwarded_key = None;
-        if let Claimed::Retry(key) = &claimed {
-            admitted.keys.forwarded = Some(Forwarded::Opaque(key.clone()));
+        if let (Claimed::Retry(forwarded), Some(derived)) = (&claimed, derived_key) {
+            admitted.keys.forwarded = Some(self.forward_again(&derived.key, forwarded.clone()));
         }
         match claimed {
             Claimed::Yes | Claimed::Retry(_) => {

@@ -36,7 +36,7 @@ enum Seen {
 impl CallPath {
     pub(super) async fn await_keys(
         &self,
-        invocation: &Invocation,
+        invocation: &mut Invocation,
         keys: &CallKeys,
         holding: &mut Holding,
     ) -> Result<KeyState, Failure> {
@@ -47,9 +47,10 @@ impl CallPath {
         }
         let Some(derived @ (DerivedKey { key, .. }, basis)) = &keys.derived else { return Ok(KeyState::Ours) };
         match (self.await_key(invocation, key, Some(derived), &mut holding.derived_key).await?, basis) {
-            (KeyState::Taken(first), Basis::Arguments { repeat_argument })
+            (KeyState::Taken(mut first), Basis::Arguments { repeat_argument })
                 if !first.in_doubt && !first.is_running() =>
             {
+                invocation.take_masked_arguments(&mut first);
                 Err(repeats::refusal(invocation, *first, repeat_argument))
             }
             (state, _) => Ok(state),
@@ -107,7 +108,7 @@ impl CallPath {
             {
                 (id, ended_ago.is_some())
             }
-            (Some(row), _) if row.fingerprint.is_empty() => return Err(keys::spent()),
+            (Some(row), _) if row.is_restored() => return Err(keys::spent()),
             (Some(_), Some(Basis::Business(names))) => return Err(keys::business_conflict(names)),
             (Some(_), _) => return Err(keys::reused()),
         };

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use uuid::{Builder, Uuid};
 
 use super::{CallPath, Origin};
-use crate::store::{DerivedKey, FOR_GOOD, Key, Store};
+use crate::store::{DerivedKey, FOR_GOOD, Key, PlainKey, Store};
 
 #[derive(Clone)]
 pub enum Forwarded {
@@ -18,16 +18,16 @@ pub enum Forwarded {
     Plain(String),
 }
 
-/// The fingerprints of those writes, by the ids of their keys.
-pub struct PlainlyForwarded(HashMap<String, String>);
+/// The keys of those writes, by their ids.
+pub struct PlainlyForwarded(HashMap<String, PlainKey>);
 
 impl PlainlyForwarded {
     pub async fn load(store: &Store) -> anyhow::Result<Self> {
-        Ok(Self(store.plainly_forwarded_keys().await?.into_iter().map(|key| (key.id, key.fingerprint)).collect()))
+        Ok(Self(store.plainly_forwarded_keys().await?.into_iter().map(|it| (it.key.id.clone(), it)).collect()))
     }
 
-    fn has(&self, key: &Key) -> bool {
-        self.0.get(&key.id) == Some(&key.fingerprint)
+    fn find(&self, key: &Key) -> Option<&PlainKey> {
+        self.0.get(&key.id).filter(|plain| plain.key.fingerprint == key.fingerprint)
     }
 }
 
@@ -41,7 +41,8 @@ impl Forwarded {
 impl CallPath {
     /// `key` already stands for the caller, the skill, the arguments and the position in a turn.
     pub(super) fn forward_sent(&self, origin: &Origin, key: &Key, as_sent: impl FnOnce() -> String) -> Forwarded {
-        if self.plainly_forwarded.has(key) {
+        let is_theirs = |it: &PlainKey| *it.project == *origin.caller.project && it.on_behalf_of == origin.on_behalf_of;
+        if self.plainly_forwarded.find(key).is_some_and(is_theirs) {
             return Forwarded::Plain(as_sent());
         }
         let principal = self.keys.principal(origin);
@@ -51,10 +52,15 @@ impl CallPath {
     /// A key that expires serves one write after another, so each gets a random key. The store keeps it for a retry.
     pub(super) fn forward_derived(&self, DerivedKey { key, lifetime, .. }: &DerivedKey) -> Forwarded {
         match *lifetime {
-            FOR_GOOD if self.plainly_forwarded.has(key) => Forwarded::Plain(key.id.clone()),
-            FOR_GOOD => Forwarded::Opaque(key.id.clone()),
+            FOR_GOOD => self.forward_again(key, key.id.clone()),
             _ => as_uuid(self.keys.digest(|mac| mac.text("forwarded once").text(&Uuid::now_v7().to_string()))),
         }
+    }
+
+    /// `forwarded` is the key that an earlier try under this derived key had.
+    pub(super) fn forward_again(&self, key: &Key, forwarded: String) -> Forwarded {
+        let was_plain = forwarded == key.id && self.plainly_forwarded.find(key).is_some();
+        if was_plain { Forwarded::Plain(forwarded) } else { Forwarded::Opaque(forwarded) }
     }
 
     /// `place` is a step's number with its item, or a nested call's number.

@@ -1,6 +1,6 @@
 //! One call on its way through the path: its record so far, its deadlines and its one reply.
 
-use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
+use std::{borrow::Cow, sync::Arc};
 
 use serde_json::{Map, Value};
 use tokio::{sync::oneshot, time::Instant};
@@ -16,7 +16,7 @@ use crate::{
     catalog::Catalog,
     envelope::{Envelope, Failure},
     schema,
-    skill::Skill,
+    skill::{Passage, Skill},
     store::Record,
     telemetry::{Span, Telemetry},
     text,
@@ -45,7 +45,7 @@ pub struct Invocation {
     /// The values that calls above or below it have declared.
     pub learned: Sensitive,
     /// The fields of its envelope that its pipeline passes to an `x-sensitive` argument.
-    pub sensitive_result: BTreeSet<String>,
+    pub sensitive_result: Vec<Passage>,
     /// Once its schema has accepted the arguments, that says exactly where the sensitive ones are. In arguments that
     /// were refused, a value may be in the wrong place too.
     pub is_masked_by_position: bool,
@@ -142,11 +142,18 @@ impl Invocation {
     pub fn mask_accepted_arguments(&mut self, secrets: &Mask) {
         sensitive::mask_arguments(&mut self.record, secrets);
         if !self.learned.is_empty() {
-            sensitive::mask_arguments(&mut self.record, &self.learned.mask());
+            sensitive::mask_arguments(&mut self.record, &self.learned.beyond(&self.declared).mask());
         }
         if !self.declared.is_empty() {
             self.declared.note_shown(&self.record.arguments);
         }
+        self.is_masked_by_position = true;
+    }
+
+    /// Takes the arguments of the first call under its key, whose record knows better what to mask: the schema may be
+    /// gone, or a call below that one may have shown an argument to be sensitive.
+    pub fn take_masked_arguments(&mut self, first: &mut Record) {
+        (self.record.arguments, self.record.normalized) = (first.arguments.take(), first.normalized.take());
         self.is_masked_by_position = true;
     }
 
@@ -179,7 +186,7 @@ impl Invocation {
         self.record.duration_ms = Some(self.started.elapsed().as_micros() as f64 / 1000.0);
         if let (Ok(data), false) = (&result, self.sensitive_result.is_empty()) {
             let mut envelope = serde_json::json!({"data": data, "extra": self.record.extra});
-            self.learned.values.extend(schema::mask_by_name(&mut envelope, &self.sensitive_result));
+            self.learned.values.extend(self.sensitive_result.iter().flat_map(|passage| passage.mask(&mut envelope)));
         }
         self.record.conclude(result);
         if let Some(parent) = &self.origin.parent {

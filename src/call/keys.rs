@@ -206,9 +206,9 @@ pub fn business_conflict(names: &[String]) -> Failure {
     Failure::new(Code::IdempotencyKeyReused, message)
 }
 
-/// For a key that has outlived the record of its write.
+/// For a key that has outlived the record of its write, or its own fingerprint.
 pub fn spent() -> Failure {
-    let message = "This has been done already, and does not run twice. Its result is no longer kept. Tell the user.";
+    let message = "This has been done already, and does not run twice. Its result cannot be replayed. Tell the user.";
     Failure::new(Code::RepeatedCall, message)
 }
 

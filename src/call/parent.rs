@@ -39,6 +39,7 @@ pub struct Parent {
     pub is_covered: bool,
     /// Values that its children's records must not hold either.
     pub sensitive: Sensitive,
+    pub has_running_record: bool,
     below: Mutex<Below>,
 }
 
@@ -50,8 +51,8 @@ pub struct Below {
     pub has_given_up: bool,
     /// Kept by the root: the calls that have ended.
     pub descendants: Vec<Descendant>,
-    /// The parent's own arguments as its `running` record has them, or null if it has no such record.
-    stored_arguments: Value,
+    /// The parent's own arguments, without the sensitive values that are known so far.
+    arguments: Value,
     /// A child was answered with a stored result in which `***` stands for a sensitive value.
     has_masked_result: bool,
     writes: Vec<Write>,
@@ -101,7 +102,6 @@ impl CallPath {
             let above = invocation.origin.parent.clone();
             let mut sensitive = invocation.all_sensitive();
             sensitive.values.extend(admitted.secrets.values().cloned());
-            let stored_arguments = admitted.holding.lease.as_ref().map(|_| invocation.record.arguments.clone()).into();
             let parent = Parent {
                 id: invocation.record.id.clone(),
                 skill: admitted.skill.clone(),
@@ -110,7 +110,8 @@ impl CallPath {
                 key: admitted.keys.forwarded.clone().unwrap_or_else(|| Forwarded::Opaque(invocation.record.id.clone())),
                 sensitive,
                 is_covered: admitted.keys.is_keyed() || admitted.keys.is_waived,
-                below: Mutex::new(Below { stored_arguments, ..Below::default() }),
+                below: Mutex::new(Below { arguments: invocation.record.arguments.clone(), ..Below::default() }),
+                has_running_record: admitted.holding.lease.is_some(),
                 above,
             };
             let trace = invocation.span.as_ref().map(|span| span.trace.clone());
@@ -194,12 +195,19 @@ impl Parent {
         self.line().for_each(|parent| parent.below().has_masked_result = true);
     }
 
-    /// True if the arguments of its `running` record have something to mask.
-    pub fn mask_stored_arguments(&self, mask: &Mask) -> bool {
-        let stored = &mut self.below().stored_arguments;
-        let before = stored.clone();
-        mask.value(stored);
-        *stored != before
+    /// Notes which of its arguments hold one of a child's sensitive values only by chance.
+    pub fn note_shown(&self, declared: &mut Sensitive) {
+        let below = self.below();
+        declared.note_shown_by(&below.trail.sensitive);
+        declared.note_shown_by_parent(&below.arguments);
+    }
+
+    /// True if its arguments had something to mask.
+    pub fn mask_arguments(&self, mask: &Mask) -> bool {
+        let arguments = &mut self.below().arguments;
+        let before = arguments.clone();
+        mask.value(arguments);
+        *arguments != before
     }
 
     pub fn has_made_a_write(&self) -> bool {

@@ -42,10 +42,12 @@ impl CallPath {
             _ = self.redact_questions(&invocation.origin, &invocation.declared).await;
             return;
         };
-        parent.follow(&Trail { sensitive: invocation.declared.clone(), ..Trail::default() });
+        let mut declared = invocation.declared.clone();
+        parent.line().for_each(|ancestor| ancestor.note_shown(&mut declared));
+        parent.follow(&Trail { sensitive: declared.clone(), ..Trail::default() });
         for ancestor in parent.line() {
-            let mask = invocation.declared.beyond(&ancestor.sensitive).mask();
-            if ancestor.mask_stored_arguments(&mask) {
+            let mask = declared.beyond(&ancestor.sensitive).mask();
+            if ancestor.mask_arguments(&mask) && ancestor.has_running_record {
                 _ = self.redact_record(&ancestor.id, &mask, true).await;
             }
         }
@@ -94,10 +96,9 @@ impl CallPath {
     }
 
     async fn redact_questions(&self, origin: &Origin, sensitive: &Sensitive) -> store::Result<()> {
-        let (caller, conversation_id, mask) = (&origin.caller, origin.conversation_id.as_deref(), sensitive.mask());
-        self.parts.router.sensitive.remember(caller, conversation_id, &sensitive.values);
-        let has_changed =
-            self.parts.store.redact_questions(&caller.name, conversation_id, &|query| mask.excerpt(query)).await?;
+        let (asker, mask) = (origin.asker(), sensitive.mask());
+        self.parts.router.sensitive.remember(&asker, &sensitive.values);
+        let has_changed = self.parts.store.redact_questions(&asker, &|query| mask.excerpt(query)).await?;
         // A search by the model is a question, and also a call with a record of its own.
         if has_changed || self.parts.config.retention.questions.is_zero() {
             let searches = Filter { skill: Some(builtin::SEARCH.into()), ..Filter::default() };
@@ -112,8 +113,10 @@ impl CallPath {
 
     async fn redact_latest(&self, origin: &Origin, filter: Filter, mask: &Mask) -> store::Result<()> {
         let filter = Filter { caller: Some(origin.caller.name.to_string()), ..filter };
+        let asker = origin.asker();
         for mut record in self.parts.store.search(&filter, LATEST_RECORDS).await?.0 {
-            if mask_record(&mut record, mask, true) {
+            let is_own = asker.may_have_asked(&record.project, &record.on_behalf_of, &record.conversation_id);
+            if is_own && mask_record(&mut record, mask, true) {
                 self.redact_record(&record.id, mask, true).await?;
             }
         }

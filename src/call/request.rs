@@ -1,6 +1,6 @@
 //! A call as it arrives, whatever route it came by.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 
@@ -9,7 +9,8 @@ use crate::{
     builtin,
     envelope::Failure,
     schema::{self, Repair},
-    store::Record,
+    skill::Passage,
+    store::{Record, questions::Asker},
     telemetry::Trace,
     trust::Caller,
 };
@@ -45,7 +46,7 @@ pub struct Call {
     /// Run the skill even if its result is cached.
     pub skips_cache: bool,
     /// For a step: the fields of its envelope that a later step takes as an `x-sensitive` argument.
-    pub sensitive_result: BTreeSet<String>,
+    pub sensitive_result: Vec<Passage>,
     /// Set when the edge has found that the call must not run. It is recorded all the same.
     pub refusal: Option<Failure>,
 }
@@ -84,6 +85,15 @@ pub enum HeldBack {
 }
 
 impl Origin {
+    pub fn asker(&self) -> Asker {
+        Asker {
+            caller: self.caller.name.to_string(),
+            project: self.caller.project.to_string(),
+            on_behalf_of: self.on_behalf_of.clone(),
+            conversation_id: self.conversation_id.clone(),
+        }
+    }
+
     pub fn new(caller: Caller) -> Self {
         Self { caller, conversation_id: None, on_behalf_of: None, request_id: None, trace: None, parent: None }
     }

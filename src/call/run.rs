@@ -217,6 +217,7 @@ impl CallPath {
             idempotency_key: admitted.keys.forwarded.as_ref().map(Forwarded::as_str),
             caller: &caller.name,
             project: &caller.project,
+            on_behalf_of: invocation.origin.on_behalf_of.as_deref(),
             conversation_id: invocation.origin.conversation_id.as_deref(),
             attempt: number,
             traceparent: invocation.span.as_ref().map(|span| &*span.traceparent),

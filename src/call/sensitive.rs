@@ -7,14 +7,17 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::{store::Record, trust::Mask};
+use crate::{
+    store::Record,
+    trust::{Mask, Spared},
+};
 
 #[derive(Default, Clone)]
 pub struct Sensitive {
     pub values: BTreeSet<String>,
     /// Other arguments that have one of the values inside them, as an account number may hold the digits of a PIN. A
     /// record shows them by position, so masking them elsewhere would protect nothing and misstate what was done.
-    shown: BTreeSet<String>,
+    shown: BTreeSet<Spared>,
 }
 
 impl Sensitive {
@@ -32,26 +35,50 @@ impl Sensitive {
         Self { values: &self.values - &known.values, shown: &self.shown | &known.shown }
     }
 
-    /// Notes the texts of arguments that were masked by position, and that still have a value inside them.
+    /// Notes the arguments that were masked by position, and that still have a value inside them or equal one.
     pub fn note_shown(&mut self, arguments: &Value) {
-        let (mask, mut unseen) = (self.mask(), vec![arguments]);
-        while let Some(value) = unseen.pop() {
-            match value {
-                Value::Array(items) => unseen.extend(items),
-                Value::Object(fields) => unseen.extend(fields.values()),
-                Value::String(text) => {
-                    let mut masked = text.clone();
-                    mask.text(&mut masked);
-                    self.shown.extend((masked != *text).then(|| text.clone()));
-                }
-                _ => {}
+        let mask = self.mask();
+        for (name, text) in leaves(arguments) {
+            if self.values.contains(text) {
+                self.shown.extend(name.map(|name| Spared::Field { name: name.into(), text: text.into() }));
+            } else if mask.finds_in(text) {
+                self.shown.insert(Spared::Text(text.into()));
             }
         }
+    }
+
+    /// The same for the arguments of a call that passed the values on. Where a value is a whole argument, it came from
+    /// there, and is inside another one only by chance.
+    pub fn note_shown_by_parent(&mut self, arguments: &Value) {
+        let texts: BTreeSet<_> = leaves(arguments).into_iter().map(|(_, text)| text).collect();
+        let (whole, others): (Vec<_>, Vec<_>) = self.values.iter().cloned().partition(|it| texts.contains(&**it));
+        let (whole, others) = (Mask::new(whole), Mask::new(others));
+        let is_chance = |text: &&str| !self.values.contains(*text) && whole.finds_in(text) && !others.finds_in(text);
+        self.shown.extend(texts.into_iter().filter(is_chance).map(|text| Spared::Text(text.into())));
+    }
+
+    pub fn note_shown_by(&mut self, other: &Self) {
+        self.shown.extend(other.shown.iter().cloned());
     }
 
     pub fn mask(&self) -> Mask {
         Mask::new(self.values.iter().cloned()).sparing(self.shown.iter().cloned())
     }
+}
+
+/// The strings and numbers in a value, each with the name of its field.
+fn leaves(value: &Value) -> Vec<(Option<&str>, &str)> {
+    let (mut leaves, mut unseen) = (Vec::new(), vec![(None, value)]);
+    while let Some((name, value)) = unseen.pop() {
+        match value {
+            Value::Array(items) => unseen.extend(items.iter().map(|item| (None, item))),
+            Value::Object(fields) => unseen.extend(fields.iter().map(|(name, field)| (Some(name.as_str()), field))),
+            Value::String(text) => leaves.push((name, text.as_str())),
+            Value::Number(number) => leaves.push((name, number.as_str())),
+            _ => {}
+        }
+    }
+    leaves
 }
 
 pub fn mask_arguments(record: &mut Record, mask: &Mask) {

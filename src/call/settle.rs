@@ -30,11 +30,9 @@ impl CallPath {
         if let Err(error) = self.parts.store.restore_result(&mut earlier).await {
             return self.answer(invocation, Err(error.into())).await;
         }
+        invocation.take_masked_arguments(&mut earlier);
         let record = &mut invocation.record;
         record.replay_of = Some(earlier.id.clone());
-        // The schema that said what to mask may be gone.
-        (record.arguments, record.normalized) = (earlier.arguments.take(), earlier.normalized.take());
-        invocation.is_masked_by_position = true;
         (record.skill, record.version) = (earlier.skill.clone(), earlier.version.clone());
         (record.revision, record.extra) = (earlier.revision.clone(), earlier.extra.clone());
         // Under a business key the first call may be someone else's, whose record is not for this one to read.
@@ -80,8 +78,10 @@ impl CallPath {
             }
             Outcome::Failed(failure) if possible_write && failure.retryable => (Err(failure), None, Ending::Declined),
             Outcome::Failed(failure) if possible_write && admitted.keys.is_by_arguments() => {
-                (Err(failure), None, Ending::Forgotten)
+                let ending = if broke_off(&failure) { Ending::Declined } else { Ending::Forgotten };
+                (Err(failure), None, ending)
             }
+            Outcome::Failed(failure) if possible_write && broke_off(&failure) => (Err(failure), None, Ending::BrokeOff),
             Outcome::Failed(failure) if possible_write => (Err(failure), None, Ending::Failed),
             Outcome::Failed(failure) | Outcome::Lost(failure) | Outcome::NotStarted(failure) => {
                 (Err(failure), None, Ending::Freed)
@@ -155,6 +155,12 @@ impl CallPath {
 /// Whether a write that failed has changed something: only its result was unusable, or a call below it has written.
 fn took_effect(failure: &Failure, admitted: &Admitted) -> bool {
     failure.code == Code::InvalidOutput || admitted.as_parent().is_some_and(|parent| parent.has_made_a_write())
+}
+
+/// Whether the skill raised or exited instead of giving a verdict. Its request may have arrived before that, so its
+/// retry must carry the same key for the upstream to know it by.
+fn broke_off(failure: &Failure) -> bool {
+    ["exception", "exit_code"].iter().any(|detail| failure.details.contains_key(*detail))
 }
 
 fn attachment(File { name, content }: File, secrets: &Mask) -> Attachment {

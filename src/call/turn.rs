@@ -128,6 +128,8 @@ fn holds_back(envelope: &Envelope, skill: Option<&Skill>) -> Option<HeldBack> {
     let is_waiting = matches!(failure.code, Code::InProgress | Code::ConfirmationRequired) || failure.may_have_run();
     match skill {
         _ if is_waiting => Some(HeldBack::Unsettled),
+        // A later call that is not discarded too comes from the model that took over, which never made this one.
+        _ if failure.code == Code::Skipped && failure.details.contains_key("stop_reason") => None,
         Some(read) if !read.is_possible_write() => {
             let is_turned_away = matches!(failure.code, Code::RateLimited | Code::Overloaded | Code::StoreUnavailable);
             (read.confirmation_required && is_turned_away).then_some(HeldBack::Unsettled)

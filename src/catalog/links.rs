@@ -1,16 +1,11 @@
 //! Links pipelines to the skills that they name, and derives from those what each pipeline is.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::{Arc, LazyLock},
-};
+use std::{collections::HashMap, sync::Arc};
 
-use regex::Regex;
 use serde_json::Value;
 
 use crate::{
-    schema::ANY_NAME,
-    skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Pipeline, Skill, Step, tool_name},
+    skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Passage, Pipeline, Skill, Step, tool_name},
     template::Tree,
     text::nearest,
 };
@@ -61,6 +56,9 @@ impl<'a> Linker<'a> {
             }
         }
         self.open.pop();
+        if skill.confirmation_required || steps.iter().any(|(_, target)| target.confirmation_required) {
+            errors.extend(steps.iter().filter_map(|(step, target)| check_legible(step, target)));
+        }
         let linked = if errors.is_empty() { Ok(Arc::new(derive(skill, pipeline, &steps))) } else { Err(errors) };
         self.done.insert(skill.revision.clone(), linked.clone());
         linked
@@ -179,60 +177,22 @@ fn derive(unlinked: &Arc<Skill>, pipeline: &Pipeline, steps: &[(&Step, Arc<Skill
     Skill { links, ..skill }
 }
 
-/// Finds the pipeline's arguments, and the fields of earlier steps' results, that reach a step's `x-sensitive` arguments.
-fn trace_sensitive(links: &mut Links, step: &Step, target: &Skill) {
-    let names: BTreeSet<_> = target.sensitive_names().map(|name| name.to_lowercase()).collect();
-    if names.is_empty() {
-        return;
-    }
-    let list = step.for_each.as_ref().map(Tree::variables).unwrap_or_default();
-    let root = |path: &str| path.split('.').next().unwrap_or_default().to_owned();
-    let last = |path: &str| path.rsplit_once('.').map_or(ANY_NAME.into(), |(_, name)| name.to_lowercase());
-    // Each is the root of a template's path, and the name of a sensitive field below it. A bare root, as in
-    // `params[name]`, leaves it to the run which field that is.
-    let mut sources = Vec::new();
-    for path in step.input.iter().flat_map(|input| feeding(input, &names)) {
-        match root(&path).as_str() {
-            // An item's own place is the list that it comes from.
-            "item" if path == "item" => sources.extend(list.iter().map(|list| (root(list), last(list)))),
-            "item" => sources.extend(list.iter().map(|list| (root(list), last(&path)))),
-            _ => sources.push((root(&path), last(&path))),
+fn trace_sensitive(links: &mut Links, step: &Step, target: &Arc<Skill>) {
+    links.sensitive_names.extend(target.sensitive_names().cloned());
+    for passage in Passage::all_of(step, target) {
+        if INPUT.contains(&&*passage.root) {
+            links.sensitive_names.extend(passage.sensitive_name().map(String::from));
+            links.sensitive_arguments.push(passage);
+        } else {
+            links.sensitive_results.entry(passage.root.clone()).or_default().push(passage);
         }
-    }
-    // An object that is passed on whole keeps the names of its fields.
-    sources.extend(step.variables.iter().flat_map(|path| names.iter().map(|name| (root(path), name.clone()))));
-    for (root, name) in sources {
-        match INPUT.contains(&&*root) {
-            true => links.sensitive_names.insert(name),
-            false => links.sensitive_results.entry(root).or_default().insert(name),
-        };
-    }
-    links.sensitive_names.extend(names);
-}
-
-/// The paths that a template reads for its fields with one of these names.
-fn feeding(template: &Tree, names: &BTreeSet<String>) -> BTreeSet<String> {
-    let of_field = |(name, field): &(String, Tree)| match names.contains(&name.to_lowercase()) {
-        true => subscripted_path(field).map_or_else(|| field.variables(), |path| [path].into()),
-        false => feeding(field, names),
-    };
-    match template {
-        Tree::Object(fields) => fields.iter().flat_map(of_field).collect(),
-        Tree::Array(items) => items.iter().flat_map(|item| feeding(item, names)).collect(),
-        // A plain path keeps the names of its fields.
-        Tree::Template(built)
-            if built.whole().is_some_and(|it| it.source().contains('{') || it.source().contains("dict(")) =>
-        {
-            built.variables()
-        }
-        _ => BTreeSet::new(),
     }
 }
 
-/// `params["card-pin"]` as a dotted path. The engine knows only that it reads `params`, which would have every argument
-/// masked, also for the approver.
-fn subscripted_path(template: &Tree) -> Option<String> {
-    static SUBSCRIPT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"^([\w.]+)\[["']([^"'.\\]+)["']\]$"#).unwrap());
-    let Tree::Template(template) = template else { return None };
-    SUBSCRIPT.captures(template.whole()?.source()).map(|found| format!("{}.{}", &found[1], &found[2]))
+/// An approver who saw every argument as `***` would not know what is to run.
+fn check_legible(step: &Step, target: &Arc<Skill>) -> Option<Diagnostic> {
+    let hides_all = |passage: &Passage| passage.hides_its_whole_root() && INPUT.contains(&&*passage.root);
+    let message = "any argument could reach its sensitive one, so the approver would see none of them";
+    let diagnostic = Diagnostic::error("invalid-template", message).hint("name the argument, as in `params.pin`");
+    Passage::all_of(step, target).iter().any(hides_all).then(|| step.blame(diagnostic))
 }

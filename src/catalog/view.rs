@@ -82,8 +82,7 @@ impl Catalog {
         }
         let mut serving: Vec<_> = entries.iter().filter_map(|entry| entry.serving.clone()).collect();
         serving.sort_by(|a, b| a.tool_name.cmp(&b.tool_name));
-        let declared =
-            serving.iter().flat_map(|skill| skill.sensitive_names()).filter(|name| *name != crate::schema::ANY_NAME);
+        let declared = serving.iter().flat_map(|skill| skill.sensitive_names());
         let sensitive_names =
             declared.map(|name| name.to_lowercase()).chain(self.sensitive_names.iter().cloned()).collect();
         Some(Self { entries, problems, positions, serving, sensitive_names })

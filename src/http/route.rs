@@ -96,9 +96,7 @@ pub async fn route(State(gateway): App, caller: Caller, headers: HeaderMap, body
     caller.require(Role::Agent)?;
     let (origin, labelled) = request::origin(caller, &headers);
     let request: Request = labelled.and(request::fields(body, &headers, &gateway.config).await)?;
-    let note = |routed: &Routed| {
-        gateway.router.note(&origin.caller, origin.conversation_id.as_deref(), &request.query, routed)
-    };
+    let note = |routed: &Routed| gateway.router.note(origin.asker(), &request.query, routed);
     request.answer(&gateway, &origin.caller, note).await.map(Json)
 }
 

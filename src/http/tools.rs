@@ -98,7 +98,7 @@ impl Options {
         let (list, routed) =
             gateway.tools.list(&origin.caller, provider, self.strict == Some(true), &self.selection()?).await?;
         if let (Some(query), Some(routed)) = (&self.q, routed) {
-            gateway.router.note(&origin.caller, origin.conversation_id.as_deref(), query, &routed);
+            gateway.router.note(origin.asker(), query, &routed);
         }
         Ok(list)
     }

@@ -37,11 +37,11 @@ use crate::{
     embed::Vector,
     envelope::Failure,
     skill::Skill,
-    store::{Store, questions::Question},
+    store::{Store, questions::Asker},
     task::blocking,
     telemetry::Telemetry,
     text::clip,
-    trust::{Caller, Mask},
+    trust::Mask,
 };
 
 /// The rest of a longer query is ignored.
@@ -134,21 +134,12 @@ impl Router {
     }
 
     /// Keeps an agent's request, to learn from what follows it.
-    pub fn note(&self, caller: &Caller, conversation_id: Option<&str>, query: &str, routed: &Routed) {
+    pub fn note(&self, asker: Asker, query: &str, routed: &Routed) {
         self.telemetry.metrics.routed(routed.mode.into(), !routed.candidates.is_empty());
         let mut query = clip(query.trim(), MAX_QUERY_CHARS).into_owned();
-        Mask::new(self.sensitive.of(caller, conversation_id)).excerpt(&mut query);
-        self.store.keep_question(Question {
-            id: uuid::Uuid::now_v7().to_string(),
-            asked_at: chrono::Utc::now(),
-            caller: caller.name.to_string(),
-            project: caller.project.to_string(),
-            conversation_id: conversation_id.map(String::from),
-            query,
-            mode: <&str>::from(routed.mode).into(),
-            candidates: routed.candidates.iter().map(|found| found.skill.name.clone()).collect(),
-            invocation_id: None,
-        });
+        Mask::new(self.sensitive.of(&asker)).excerpt(&mut query);
+        let candidates = routed.candidates.iter().map(|found| found.skill.name.clone()).collect();
+        self.store.keep_question(asker, query, routed.mode.into(), candidates);
     }
 
     pub async fn route_in(&self, index: &Index, ask: Ask<'_>) -> Routed {

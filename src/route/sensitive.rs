@@ -1,10 +1,10 @@
 //! Remembers a conversation's sensitive values for a while, since agents route the same request again after each call.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use moka::sync::Cache;
 
-use crate::trust::Caller;
+use crate::store::questions::Asker;
 
 const REMEMBERED_FOR: Duration = Duration::from_hours(1);
 const VALUES_PER_CONVERSATION: usize = 32;
@@ -12,8 +12,8 @@ const MAX_BYTES: u64 = 8 << 20;
 /// What an entry costs beside its values.
 const OVERHEAD_BYTES: usize = 400;
 
-/// By caller and conversation, newest first. They are only ever in this replica's memory.
-pub struct RecentSensitive(Cache<(Arc<str>, Option<String>), Vec<String>>);
+/// By asker, newest first. They are only ever in this replica's memory.
+pub struct RecentSensitive(Cache<Asker, Vec<String>>);
 
 impl RecentSensitive {
     pub fn new() -> Self {
@@ -23,14 +23,14 @@ impl RecentSensitive {
         Self(Cache::builder().max_capacity(MAX_BYTES).weigher(weigh).time_to_live(REMEMBERED_FOR).build())
     }
 
-    pub fn remember(&self, caller: &Caller, conversation_id: Option<&str>, values: &BTreeSet<String>) {
-        self.0.entry((caller.name.clone(), conversation_id.map(String::from))).and_upsert_with(|known| {
+    pub fn remember(&self, asker: &Asker, values: &BTreeSet<String>) {
+        self.0.entry_by_ref(asker).and_upsert_with(|known| {
             let older = known.into_iter().flat_map(|known| known.into_value()).filter(|value| !values.contains(value));
             values.iter().cloned().chain(older).take(VALUES_PER_CONVERSATION).collect()
         });
     }
 
-    pub fn of(&self, caller: &Caller, conversation_id: Option<&str>) -> Vec<String> {
-        self.0.get(&(caller.name.clone(), conversation_id.map(String::from))).unwrap_or_default()
+    pub fn of(&self, asker: &Asker) -> Vec<String> {
+        self.0.get(asker).unwrap_or_default()
     }
 }

@@ -27,6 +27,8 @@ pub struct Context<'a> {
     pub idempotency_key: Option<&'a str>,
     pub caller: &'a str,
     pub project: &'a str,
+    #[serde(skip)]
+    pub on_behalf_of: Option<&'a str>,
     pub conversation_id: Option<&'a str>,
     /// From 1.
     pub attempt: u32,

@@ -145,8 +145,8 @@ fn curl_was_interrupted(exit_code: Option<i32>, stderr: &str) -> bool {
         Some((28, message)) => {
             !["Failed to connect", "Connection time", "Resolving"].iter().any(|it| message.starts_with(it))
         }
-        // With `--fail`, a proxy's report that its own connection broke or timed out.
-        Some((22, message)) => ["error: 502", "error: 504"].iter().any(|status| message.contains(status)),
+        // With `--fail`, the message has the reply's status.
+        Some((22, message)) => exception::stated_status_leaves_doubt(message),
         _ => false,
     }
 }

@@ -10,9 +10,6 @@ use super::{
 };
 use crate::{json, text::MASK};
 
-/// Among the names to mask, it stands for all.
-pub const ANY_NAME: &str = "\0";
-
 pub fn mask(graph: &Graph, value: &mut Value) -> Vec<String> {
     let mut masker = Masker { graph, found: Vec::new(), inside_text: 0 };
     if graph[ROOT].holds_sensitive {
@@ -31,7 +28,7 @@ pub fn mask_by_name(value: &mut Value, names: &BTreeSet<String>) -> Vec<String> 
         Value::Array(items) => found.extend(items.iter_mut().flat_map(|item| mask_by_name(item, names))),
         Value::Object(fields) => {
             for (name, field) in fields {
-                if names.contains(ANY_NAME) || names.contains(&name.to_lowercase()) {
+                if names.contains(&name.to_lowercase()) {
                     collect(std::mem::replace(field, MASK.into()), &mut found);
                 } else {
                     found.extend(mask_by_name(field, names));
@@ -39,6 +36,15 @@ pub fn mask_by_name(value: &mut Value, names: &BTreeSet<String>) -> Vec<String> 
             }
         }
         _ => {}
+    }
+    found
+}
+
+/// Masks a value and all that is inside it.
+pub fn mask_whole(value: &mut Value) -> Vec<String> {
+    let mut found = Vec::new();
+    if !value.is_null() {
+        collect(std::mem::replace(value, MASK.into()), &mut found);
     }
     found
 }
@@ -107,9 +113,7 @@ impl Masker<'_> {
     }
 
     fn replace(&mut self, value: &mut Value) {
-        if !value.is_null() {
-            collect(std::mem::replace(value, MASK.into()), &mut self.found);
-        }
+        self.found.extend(mask_whole(value));
     }
 }
 

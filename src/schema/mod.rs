@@ -23,7 +23,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     decode::decode,
-    mask::{ANY_NAME, mask_by_name},
+    mask::{mask_by_name, mask_whole},
     tree::key_alias,
 };
 use self::{

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::Passage;
 use super::Pipeline;
-use crate::schema::{self, Output, Parameters};
+use crate::schema::{Output, Parameters};
 
 /// One revision of a skill. It never changes once loaded.
 #[derive(Debug, Clone)]
@@ -115,9 +116,7 @@ impl Skill {
     /// Masks those arguments, and returns the text of what it replaced.
     pub fn mask(&self, arguments: &mut Value) -> Vec<String> {
         let mut found = self.parameters.mask(arguments);
-        if !self.links.sensitive_names.is_empty() {
-            found.extend(schema::mask_by_name(arguments, &self.links.sensitive_names));
-        }
+        found.extend(self.links.sensitive_arguments.iter().flat_map(|passage| passage.mask(arguments)));
         found
     }
 }
@@ -129,10 +128,11 @@ pub struct Links {
     pub unlinked: Option<Arc<Skill>>,
     /// Each skill's revision, by its name.
     pub revisions: BTreeMap<String, String>,
-    /// In lower case: the arguments that reach a step's `x-sensitive` one.
+    /// Those of its steps' `x-sensitive` arguments, and of its own arguments that reach them.
     pub sensitive_names: BTreeSet<String>,
-    /// By a step's alias, in lower case: the fields of its envelope that reach a later step's `x-sensitive` argument.
-    pub sensitive_results: BTreeMap<String, BTreeSet<String>>,
+    pub sensitive_arguments: Vec<Passage>,
+    /// From a step's envelope, by the step's alias.
+    pub sensitive_results: BTreeMap<String, Vec<Passage>>,
     /// Levels of calls below it.
     pub depth: usize,
 }

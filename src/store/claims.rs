@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Attachment, DerivedKey, Finding, Key, Record, Result, Store, TurnKey,
+    Attachment, DerivedKey, Finding, Key, PlainKey, Record, Result, Store, TurnKey,
     dialect::Dialect,
     groups::Keyed,
     millis,
@@ -40,22 +40,23 @@ pub enum Claimed {
     ApprovalGone,
 }
 
-/// What becomes of a claim's key and approval.
+/// How a call ended, as far as its keys and its approval care. `key_endings.rs` has a table of what each does.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Ending {
-    /// A read succeeded or a write took effect. Each key replays this outcome for its lifetime.
+    /// A read succeeded or a write took effect.
     Kept,
-    /// A write failed for good, with no effect. The keys replay that for no longer than `retention.keys`.
+    /// A write said that it failed for good.
     Failed,
-    /// The same for a write whose client sends no keys. The key is free, and its next call is a new write.
+    /// A write raised or exited, so it may have sent its request first.
+    BrokeOff,
+    /// As `Failed`, for a write whose client sends no keys.
     Forgotten,
-    /// A write failed and may be tried again: the key that was sent replays that, and the derived key is free.
+    /// A write failed and may be tried again.
     Declined,
-    /// The key replays this outcome until someone resolves it.
     InDoubt,
-    /// A read failed or nothing was written, so the key can be used again.
+    /// A read failed or nothing was written.
     Freed,
-    /// The skill never started, so the key and the approval can be used again.
+    /// The skill never started, so its approval can be used again too.
     Undone,
 }
 
@@ -195,10 +196,8 @@ impl Store {
                     if take.execute(&mut *transaction).await?.rows_affected() == 0 {
                         break 'claim Claimed::KeyTaken;
                     }
-                    if claim.record.forwarded_key.as_ref() != Some(&key.id) {
-                        let sql = "SELECT forwarded_key FROM unspent_forwarded_keys WHERE key_id = $1";
-                        unspent = sqlx::query_scalar(sql).bind(&key.id).fetch_optional(&mut *transaction).await?;
-                    }
+                    let sql = "SELECT forwarded_key FROM unspent_forwarded_keys WHERE key_id = $1";
+                    unspent = sqlx::query_scalar(sql).bind(&key.id).fetch_optional(&mut *transaction).await?;
                 }
                 if let Some(skill) = claim.lock {
                     let sql = "INSERT INTO locks (skill, invocation_id) VALUES ($1, $2) ON CONFLICT (skill) DO NOTHING";
@@ -232,10 +231,12 @@ impl Store {
     }
 
     /// The keys of the writes that were unsettled when forwarded keys became opaque. Nothing adds to them.
-    pub async fn plainly_forwarded_keys(&self) -> Result<Vec<Key>> {
-        let sql = "SELECT key_id, fingerprint FROM plainly_forwarded_keys";
-        let keys: Vec<(String, String)> = with_pool!(self, read, |pool| sqlx::query_as(sql).fetch_all(pool).await)?;
-        Ok(keys.into_iter().map(|(id, fingerprint)| Key { id, fingerprint }).collect())
+    pub async fn plainly_forwarded_keys(&self) -> Result<Vec<PlainKey>> {
+        let sql = "SELECT key_id, fingerprint, project, on_behalf_of FROM plainly_forwarded_keys";
+        let rows: Vec<_> = with_pool!(self, read, |pool| sqlx::query_as(sql).fetch_all(pool).await)?;
+        let plain =
+            |(id, fingerprint, project, on_behalf_of)| PlainKey { key: Key { id, fingerprint }, project, on_behalf_of };
+        Ok(rows.into_iter().map(plain).collect())
     }
 
     /// Whether a skill's lock is held. If so, its holder learns that it is wanted.
@@ -253,7 +254,7 @@ impl Store {
     /// Records the outcome and ends the claim, also when its lease has ended already. `key` and `lock` are the claim's.
     pub async fn finish(&self, closing: &Closing, key: Option<&Key>, lock: Option<&str>) -> Result<Finished> {
         let Closing { id, row, attachments, derived_key_id, ending, .. } = closing;
-        let is_usual = matches!(ending, Ending::Kept | Ending::Failed)
+        let is_usual = matches!(ending, Ending::Kept | Ending::Failed | Ending::BrokeOff)
             && derived_key_id.is_none()
             && lock.is_none()
             && attachments.is_empty();

@@ -28,9 +28,15 @@ pub struct DerivedKey {
     pub replaces: Option<String>,
 }
 
+/// A key that an upstream has as it was sent, and for whom it was sent.
+pub struct PlainKey {
+    pub key: Key,
+    pub project: String,
+    pub on_behalf_of: Option<String>,
+}
+
 #[derive(Clone)]
 pub struct KeyRow {
-    /// Empty for a business key that a migration restored from its record.
     pub fingerprint: String,
     /// The call that holds the key. A turn's own key has none.
     pub invocation_id: Option<String>,
@@ -38,6 +44,13 @@ pub struct KeyRow {
     pub principal: Option<String>,
     /// Set for a derived key whose call has ended and is not in doubt.
     pub ended_ago: Option<Duration>,
+}
+
+impl KeyRow {
+    /// A business key that a migration restored from its record has no fingerprint, so no call can be told to match it.
+    pub fn is_restored(&self) -> bool {
+        self.fingerprint.is_empty()
+    }
 }
 
 impl DerivedKey {

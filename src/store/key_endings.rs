@@ -1,11 +1,24 @@
 //! What the end of a call does to its keys. Each macro runs inside the transaction that records that end, and changes a
 //! key only while that call holds it, so it is safe to repeat.
+//!
+//! | Ending            | The key that was sent | The derived key        | The next call's forwarded key |
+//! |-------------------|-----------------------|------------------------|-------------------------------|
+//! | `Kept`            | Replays               | Holds for its lifetime | New                           |
+//! | `Failed`          | Replays               | Replays                | New                           |
+//! | `BrokeOff`        | Replays               | Replays                | The same                      |
+//! | `Forgotten`       | There is none         | Free                   | New                           |
+//! | `Declined`        | Replays               | Free                   | The same                      |
+//! | `Freed`, `Undone` | Free                  | Free                   | The same                      |
+//! | `InDoubt`         | Holds until resolved  | Holds until resolved   | As the resolution says        |
+//!
+//! A key replays for `retention.keys`. The last column is for a derived key that expires: any other is forwarded as a
+//! function of itself.
 
 pub const FREE: &str = "DELETE FROM idempotency_keys WHERE id = $1 AND invocation_id = $2";
 
 macro_rules! end_sent_key {
     ($transaction:ident, $closing:ident, $key_id:ident, $usual_lifetime:ident) => {{
-        let query = if matches!($closing.ending, Ending::Kept | Ending::Failed | Ending::Declined) {
+        let query = if matches!($closing.ending, Ending::Kept | Ending::Failed | Ending::BrokeOff | Ending::Declined) {
             let sql = concat!(
                 "UPDATE idempotency_keys SET expires_at_ms = ",
                 now_ms!(),
@@ -23,7 +36,7 @@ pub(super) use end_sent_key;
 macro_rules! end_derived_key {
     ($transaction:ident, $closing:ident, $key_id:ident, $usual_lifetime:ident) => {{
         let mut changed = 0;
-        if matches!($closing.ending, Ending::Kept | Ending::Failed) {
+        if matches!($closing.ending, Ending::Kept | Ending::Failed | Ending::BrokeOff) {
             let sql = concat!(
                 "UPDATE idempotency_keys SET replaced_id = NULL, replaced_ended_at_ms = NULL, ended_at_ms = ",
                 now_ms!(),
@@ -46,8 +59,7 @@ macro_rules! end_derived_key {
                 changed += free.execute(&mut *$transaction).await?.rows_affected();
             }
         }
-        // A business key that lasts for good is forwarded as its own id, and needs no memory.
-        if let Some(forwarded) = $closing.forwarded_key.as_ref().filter(|it| changed > 0 && *it != $key_id) {
+        if let Some(forwarded) = $closing.forwarded_key.as_ref().filter(|_| changed > 0) {
             let query = if matches!($closing.ending, Ending::Kept | Ending::Failed | Ending::Forgotten) {
                 sqlx::query("DELETE FROM unspent_forwarded_keys WHERE key_id = $1").bind($key_id)
             } else {
@@ -56,7 +68,9 @@ macro_rules! end_derived_key {
                     now_ms!(),
                     " + $3) ON CONFLICT (key_id) DO UPDATE SET forwarded_key = $2, expires_at_ms = excluded.expires_at_ms"
                 );
-                sqlx::query(sql).bind($key_id).bind(forwarded).bind($usual_lifetime)
+                // After `BrokeOff`, no retry can run until the key has stopped replaying.
+                let lifetime = $usual_lifetime.saturating_mul(if $closing.ending == Ending::BrokeOff { 2 } else { 1 });
+                sqlx::query(sql).bind($key_id).bind(forwarded).bind(lifetime)
             };
             query.execute(&mut *$transaction).await?;
         }

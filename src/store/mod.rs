@@ -135,7 +135,7 @@ pub use claims::{Claim, Claimed, Closing, Ending};
 pub use clock::now;
 use connect::{Opened, Pool, Pools};
 pub use follow::FollowCursor;
-pub use key::{DerivedKey, FOR_GOOD, Key, KeyRow, TurnKey};
+pub use key::{DerivedKey, FOR_GOOD, Key, KeyRow, PlainKey, TurnKey};
 pub use leases::SeenLeases;
 pub use record::*;
 pub use row::Attachment;

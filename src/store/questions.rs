@@ -47,8 +47,35 @@ pub struct Question {
     pub invocation_id: Option<String>,
 }
 
+/// Where a question comes from.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Asker {
+    pub caller: String,
+    pub project: String,
+    pub on_behalf_of: Option<String>,
+    pub conversation_id: Option<String>,
+}
+
+impl Asker {
+    /// For a request of the same caller. Agents often leave the end user or the conversation out when they route, so only
+    /// naming another one makes it someone else's.
+    pub fn may_have_asked(&self, project: &str, on_behalf_of: &Option<String>, conversation: &Option<String>) -> bool {
+        self.project == project
+            && (on_behalf_of.is_none() || *on_behalf_of == self.on_behalf_of)
+            && (conversation.is_none() || self.conversation_id.is_none() || *conversation == self.conversation_id)
+    }
+}
+
+pub struct NewQuestion {
+    id: String,
+    asker: Asker,
+    query: String,
+    mode: &'static str,
+    candidates: Vec<String>,
+}
+
 pub enum Queued {
-    Question(Question),
+    Question(NewQuestion),
     /// Answered once all before it is written.
     Flush(oneshot::Sender<()>),
 }
@@ -72,10 +99,9 @@ pub enum Which {
 type Row = (String, String, String, Option<String>, String, String, String, Option<String>);
 
 impl Store {
-    /// The question gets its id and time here, from the log's clock, so that it sorts among the calls.
-    pub fn keep_question(&self, question: Question) {
-        let id = new_id();
-        let question = Question { id: id.to_string(), asked_at: time_of(id), ..question };
+    /// Its id is from the log's clock, so that it sorts among the calls.
+    pub fn keep_question(&self, asker: Asker, query: String, mode: &'static str, candidates: Vec<String>) {
+        let question = NewQuestion { id: new_id().to_string(), asker, query, mode, candidates };
         self.0.questions.0.iter().zip([question]).for_each(|(queue, it)| _ = queue.try_send(Queued::Question(it)));
     }
 
@@ -103,13 +129,15 @@ impl Store {
         }
     }
 
-    async fn insert_questions(&self, questions: &[&Question]) -> Result<()> {
+    async fn insert_questions(&self, questions: &[&NewQuestion]) -> Result<()> {
         with_pool!(self, write, |pool| {
-            let mut query = QueryBuilder::new(format!("INSERT INTO questions ({}) ", COLUMNS.replace("q.", "")));
+            let columns = COLUMNS.replace("q.", "");
+            let mut query = QueryBuilder::new(format!("INSERT INTO questions ({columns}, on_behalf_of) "));
             query.push_values(questions, |mut row, it| {
-                row.push_bind(&it.id).push_bind(&it.caller).push_bind(&it.project);
-                row.push_bind(it.conversation_id.as_deref().map(storable)).push_bind(storable(&it.query));
-                row.push_bind(&it.mode).push_bind(serde_json::json!(it.candidates).to_string());
+                row.push_bind(&it.id).push_bind(&it.asker.caller).push_bind(&it.asker.project);
+                row.push_bind(it.asker.conversation_id.as_deref().map(storable)).push_bind(storable(&it.query));
+                row.push_bind(it.mode).push_bind(serde_json::json!(it.candidates).to_string());
+                row.push_bind(it.asker.on_behalf_of.as_deref().map(storable));
             });
             query.build().execute(pool).await.map(drop)
         })

@@ -6,6 +6,7 @@ use sqlx::QueryBuilder;
 use super::{
     Record, Result, Store,
     dialect::{Dialect, Existing},
+    questions::Asker,
     row::{self, Encoded, WHOLE_RESULT},
     storable,
 };
@@ -53,28 +54,24 @@ impl Store {
         })
     }
 
-    /// The same for a caller's latest questions, and for those of one of its conversations. True if any has changed.
-    pub async fn redact_questions(
-        &self,
-        caller: &str,
-        conversation_id: Option<&str>,
-        mask: &(dyn Fn(&mut String) + Sync),
-    ) -> Result<bool> {
+    /// The same for an asker's latest questions, and for those of its conversation. True if any has changed.
+    pub async fn redact_questions(&self, asker: &Asker, mask: &(dyn Fn(&mut String) + Sync)) -> Result<bool> {
         self.flush_questions().await;
         // The inner limits bound the work, however many questions other callers have asked.
-        let sql =
-            "SELECT id, query FROM (SELECT * FROM questions WHERE conversation_id = $2 ORDER BY id DESC LIMIT 100) own
-                   WHERE caller = $1
-                   UNION
-                   SELECT id, query FROM (SELECT * FROM questions ORDER BY id DESC LIMIT 200) latest WHERE caller = $1";
-        let questions: Vec<(String, String)> = with_pool!(self, lookup, |pool| {
-            sqlx::query_as(sql).bind(storable(caller)).bind(conversation_id.map(storable)).fetch_all(pool).await
-        })?;
+        let sql = "SELECT id, query, project, on_behalf_of, conversation_id FROM (
+                       SELECT * FROM (SELECT * FROM questions WHERE conversation_id = $2 ORDER BY id DESC LIMIT 100) own
+                       UNION SELECT * FROM (SELECT * FROM questions ORDER BY id DESC LIMIT 200) latest
+                   ) recent WHERE caller = $1";
+        let questions: Vec<(String, String, String, Option<String>, Option<String>)> =
+            with_pool!(self, lookup, |pool| {
+                let find = sqlx::query_as(sql).bind(storable(&asker.caller));
+                find.bind(asker.conversation_id.as_deref().map(storable)).fetch_all(pool).await
+            })?;
         let mut has_changed = false;
-        for (id, query) in questions {
+        for (id, query, project, on_behalf_of, conversation_id) in questions {
             let mut masked = query.clone();
             mask(&mut masked);
-            if masked != query {
+            if masked != query && asker.may_have_asked(&project, &on_behalf_of, &conversation_id) {
                 let sql = "UPDATE questions SET query = $2 WHERE id = $1";
                 with_pool!(self, write, |pool| sqlx::query(sql).bind(&id).bind(&masked).execute(pool).await.map(drop))?;
                 has_changed = true;

@@ -76,6 +76,10 @@ impl Expression {
         &self.source
     }
 
+    pub fn is_path(&self) -> bool {
+        self.compiled.is_none()
+    }
+
     /// The dotted paths that it reads, such as `params.sku`.
     pub fn variables(&self) -> &BTreeSet<String> {
         &self.variables
@@ -150,6 +154,18 @@ impl Template {
         match &self.0 {
             Form::Parts(parts) => variables_of(parts),
             Form::Program { engine, .. } => without_functions(program(engine).undeclared_variables(true)),
+        }
+    }
+
+    /// A template that reads just what this one does.
+    pub fn code(&self) -> String {
+        let code = |part: &Part| match part {
+            Part::Value(expression) => ["{{ ", &expression.source, " }}"].concat(),
+            Part::Literal(_) => String::new(),
+        };
+        match &self.0 {
+            Form::Parts(parts) => parts.iter().map(code).collect(),
+            Form::Program { source, .. } => source.clone(),
         }
     }
 

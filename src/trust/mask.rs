@@ -34,7 +34,16 @@ pub struct Mask {
     values: HashSet<String>,
     longest: Vec<String>,
     others: Option<AhoCorasick>,
-    spared: HashSet<String>,
+    spared: HashSet<Spared>,
+}
+
+/// What a mask leaves as it is.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Spared {
+    /// This whole text, although a value is inside it.
+    Text(String),
+    /// A field with this name and text, although that equals a value.
+    Field { name: String, text: String },
 }
 
 impl Mask {
@@ -56,9 +65,12 @@ impl Mask {
         Self { values, longest, others, spared: HashSet::new() }
     }
 
-    /// Leaves these whole texts as they are, although a value is inside them.
-    pub fn sparing(self, texts: impl IntoIterator<Item = String>) -> Self {
-        Self { spared: texts.into_iter().collect(), ..self }
+    pub fn sparing(self, spared: impl IntoIterator<Item = Spared>) -> Self {
+        Self { spared: spared.into_iter().collect(), ..self }
+    }
+
+    pub fn finds_in(&self, text: &str) -> bool {
+        matches!(self.within(text), Cow::Owned(_))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,7 +81,7 @@ impl Mask {
         if self.values.contains(text) {
             *text = MASK.into();
         } else if let Cow::Owned(masked) = self.within(text)
-            && !self.spared.contains(text)
+            && !self.spared.contains(&Spared::Text(text.clone()))
         {
             *text = masked;
         }
@@ -92,7 +104,7 @@ impl Mask {
             Value::Number(number) if self.values.contains(number.as_str()) => *value = MASK.into(),
             Value::Array(items) => items.iter_mut().for_each(|item| self.value(item)),
             Value::Object(fields) => {
-                fields.values_mut().for_each(|field| self.value(field));
+                fields.iter_mut().filter(|(name, field)| !self.spares(name, field)).for_each(|(_, it)| self.value(it));
                 self.keys(fields);
             }
             _ => {}
@@ -112,8 +124,14 @@ impl Mask {
         }
     }
 
+    fn spares(&self, name: &str, field: &Value) -> bool {
+        let text = field.as_str().or(field.as_number().map(|number| number.as_str()));
+        text.filter(|text| !self.spared.is_empty() && self.values.contains(*text))
+            .is_some_and(|text| self.spared.contains(&Spared::Field { name: name.into(), text: text.into() }))
+    }
+
     fn keys(&self, fields: &mut Map<String, Value>) {
-        if fields.keys().all(|key| matches!(self.within(key), Cow::Borrowed(_))) {
+        if !fields.keys().any(|key| self.finds_in(key)) {
             return;
         }
         for (position, (key, field)) in mem::take(fields).into_iter().enumerate() {

@@ -14,5 +14,5 @@ pub use authenticator::Authenticator;
 pub use caller::{Caller, DEFAULT_PROJECT, Role, Scope};
 pub use grants::Grants;
 pub use loopback::{Sender, is_known_origin, is_loopback};
-pub use mask::Mask;
+pub use mask::{Mask, Spared};
 pub use rate_limits::RateLimits;

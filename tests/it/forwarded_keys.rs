@@ -64,3 +64,21 @@ fn a_business_key_that_has_run_its_time_is_a_new_write() {
     let keys = site.effects();
     assert!(keys.len() == 3 && keys[0] == keys[1] && keys[1] != keys[2], "{keys:?}");
 }
+
+#[test]
+fn a_write_that_raised_is_retried_under_the_same_key() {
+    let site = Site::new();
+    let body = format!("{REPORT}; raise KeyError('receipt')");
+    site.python("pay", "", &body).manifest("exits", "run: {command: [sh, -c, 'exit 3']}");
+    let keys = "idempotency: {by: [order], for: 200ms}\nparameters: [{name: order}]";
+    let gateway = site.python("once", keys, &body).start();
+    for skill in ["pay", "pay", "exits", "exits"] {
+        has!(gateway.tool(skill, json!({})), {"error": {"code": "skill_error"}});
+    }
+    let exits = gateway.audit("skill=exits");
+    assert_eq!(text(&exits[0]["forwarded_key"]), text(&exits[1]["forwarded_key"]));
+    gateway.call("once", json!({"order": "81"})).fails(200, "skill_error");
+    eventually("the key has expired", || gateway.call("once", json!({"order": "81"}))["meta"]["replayed"] == false);
+    let keys = site.effects();
+    assert!(keys.len() == 4 && keys[0] == keys[1] && keys[2] == keys[3], "{keys:?}");
+}

@@ -27,7 +27,7 @@ fn an_approver_and_the_log_see_the_other_arguments_as_they_run() {
     for skill in ["transfer", "steps"] {
         has!(gateway.record(&gateway.call(skill, sent.clone())), {"arguments": shown, "result": "acct-12345678"});
     }
-    has!(gateway.audit("skill=transfer")[0], {"reason": "step 1", "arguments": {"to": "acct-12345678", "pin": "***"}});
+    has!(gateway.audit("skill=transfer")[0], {"reason": "step 1", "arguments": shown});
 }
 
 #[test]
@@ -109,10 +109,95 @@ fn a_mask_is_never_sent_to_a_skill() {
 #[test]
 fn a_pipeline_masks_only_the_arguments_that_feed_a_sensitive_one() {
     let site = Site::new();
-    let steps = r#"
-        confirmation_required: true
-        pipeline: [{skill_id: card, input_template: {pin: "{{ params['card-code'] }}"}}]"#;
-    let gateway = site.echo("card", CARD).manifest("steps", steps).start();
-    let asked = gateway.call("steps", json!({"card-code": "zq4711", "to": "{shipping}"}));
-    assert_eq!(gateway.get(&approval_of(&asked))["arguments"], json!({"card-code": "***", "to": "{shipping}"}));
+    let card = json!({"type": "object", "properties": {"number": {"x-sensitive": true}, "owner": {}}});
+    let account = json!({"type": "object", "properties": {"number": {}}});
+    let schema = json!({"type": "object", "properties": {"card": card, "account": account, "amount": {}}});
+    site.echo("charge", &format!("parameters: {schema}"));
+    site.manifest("inner", "pipeline: [{skill_id: charge, input_template: {card: {number: '{{ params.n }}'}}}]");
+    let plain = json!({
+        "card": {"number": "zq4711", "owner": "Ada"}, "card-code": "zq4712", "account": {"number": "A-1"},
+        "amount": 30, "payments": [{"code": "zq4713", "amount": 31}], "to": "{shipping}",
+    });
+    let number =
+        |template: &str| json!({"input_template": {"card": {"number": template}, "amount": "{{ params.amount }}"}});
+    let cases = [
+        (number("{{ params['card-code'] }}"), "/card-code"),
+        (number("{{ params[\"card-code\"] | trim }}"), "/card-code"),
+        (number("no. {{ params['card']['number'] }}"), "/card/number"),
+        (number("{% if true %}{{ params.card.number }}{% endif %}"), "/card/number"),
+        (number("{{ params.payments[0].code }}"), "/payments/0/code"),
+        (json!({}), "/card/number"),
+        (json!({"input_template": {"card": "{{ params.card }}", "account": "{{ params.account }}"}}), "/card/number"),
+        (json!({"input_template": {"card": "{{ params.card if params.amount else none }}"}}), "/card/number"),
+        (
+            json!({"input_template": {"card": "{{ {'owner': params.to, 'number': params['card-code']} }}"}}),
+            "/card-code",
+        ),
+        (json!({"input_template": {"card": "{{ dict(number=params['card-code'], owner=params.to) }}"}}), "/card-code"),
+        (
+            json!({"for_each": "{{ params.payments }}", "input_template": number("{{ item.code }}")["input_template"]}),
+            "/payments/0/code",
+        ),
+        (
+            json!({
+                "for_each": [{"number": "{{ params['card-code'] }}", "owner": "{{ params.to }}"}],
+                "input_template": {"card": "{{ item }}"},
+            }),
+            "/card-code",
+        ),
+        (json!({"skill_id": "inner", "input_template": {"n": "{{ params.card.number }}"}}), "/card/number"),
+    ];
+    for (number, (step, _)) in cases.iter().enumerate() {
+        let mut step = step.clone();
+        step.as_object_mut().unwrap().entry("skill_id").or_insert("charge".into());
+        site.manifest(&format!("p{number}"), &format!("confirmation_required: true\npipeline: [{step}]"));
+    }
+    let mut unknowable = number("{{ params[params.to] }}");
+    unknowable["skill_id"] = "charge".into();
+    let gateway = site.manifest("blind", &format!("confirmation_required: true\npipeline: [{unknowable}]")).start();
+    for (number, (step, masked)) in cases.iter().enumerate() {
+        let mut shown = plain.clone();
+        *shown.pointer_mut(masked).unwrap() = "***".into();
+        let asked = gateway.call(&format!("p{number}"), plain.clone());
+        assert_eq!(gateway.get(&approval_of(&asked))["arguments"], shown, "{step}");
+    }
+    says!(gateway.get("/skills/blind").text, "the approver would see none of them");
+}
+
+#[test]
+fn a_parent_keeps_the_arguments_that_only_resemble_a_value_that_it_passed_on() {
+    let site = Site::new();
+    let body = "
+        for _ in range(2): context.call('transfer', {'amount': params['amount'], 'pin': params['code']})";
+    let gateway = site.python("transfer", TRANSFER, "pass").python("pay", "confirmation_required: true", body).start();
+    let sent = json!({"to": "acct-12345678", "amount": 12345678, "code": "12345678"});
+    let approval = approval_of(&gateway.call("pay", sent.clone()));
+    decide(&gateway, &approval, "approve").ok();
+    gateway.call("pay", sent).data();
+    let shown = json!({"arguments": {"to": "acct-12345678", "amount": 12345678, "code": "***"}});
+    has!(gateway.get(&approval).ok(), shown);
+    has!(gateway.audit("skill=pay"), [shown, shown]);
+}
+
+#[test]
+fn a_refused_repeat_does_not_keep_a_value_that_the_first_call_passed_on() {
+    let site = Site::new();
+    let gateway = site.echo("card", CARD).python("pay", "", "context.call('card', {'pin': params['code']})").start();
+    gateway.tool("pay", json!({"code": "zq4711"}));
+    has!(gateway.tool("pay", json!({"code": "zq4711"})), {"error": {"code": "repeated_call"}});
+    assert!(!kept(&gateway).contains("zq4711"), "{}", kept(&gateway));
+}
+
+#[test]
+fn a_call_does_not_change_the_questions_of_other_users_or_conversations() {
+    let gateway = Site::new().echo("card", CARD).start();
+    let asking = |user, chat| gateway.with("x-on-behalf-of", user).with("x-conversation-id", chat);
+    for client in [asking("bob", "one"), asking("ada", "two")] {
+        client.call("skillgate_search", json!({"query": "refund my order"})).data();
+    }
+    asking("ada", "one").call("card", json!({"pin": "refund"})).data();
+    asking("bob", "one").call("skillgate_search", json!({"query": "refund my order"})).data();
+    gateway.get("/conversations/one").ok();
+    assert_eq!(gateway.site.sql("SELECT query FROM questions"), ["refund my order"; 3]);
+    assert!(!gateway.audit("skill=skillgate_search").to_string().contains("***"));
 }

@@ -58,12 +58,17 @@ fn a_write_in_doubt_in_format_1_keeps_its_upstream_key_unless_another_caller_use
         let client = gateway.bearer(text(&stored["key"])).key("lost");
         let doubt = client.run("ship");
         has!(doubt["error"], {"details": {"may_have_run": true}});
+        has!(client.record(&doubt), {"forwarded_key": "lost"});
         client
             .post(&format!("/invocations/{}/resolve", doubt.id()), json!({"outcome": "not_applied", "note": "seen"}))
             .ok();
         client.run("ship").data();
         let keys = site.effects();
         assert!(keys.len() == 1 && (keys[0] == "lost") != is_shared, "{keys:?}");
+
+        site.sql("UPDATE idempotency_keys SET expires_at_ms = 1");
+        client.with("x-on-behalf-of", "another user").run("ship").data();
+        assert!(!["lost", &keys[0]].contains(&&*site.effects()[1]));
     }
 }
 

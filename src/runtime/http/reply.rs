@@ -14,7 +14,7 @@ use crate::{
     config::Limits,
     envelope::{Code, Failure},
     json,
-    runtime::attempt::Outcome,
+    runtime::{attempt::Outcome, output::exception::status_leaves_doubt},
     skill::Skill,
     text,
     trust::Mask,
@@ -113,9 +113,9 @@ fn failure(response: &Response, quoted: &str, is_possible_write: bool) -> Outcom
             Outcome::NotStarted(Failure { code: Code::SkillUnavailable, ..failure }.retryable(true))
         }
         (501 | 505, _) => Outcome::Failed(failure),
-        // A server can fail after its commit, a proxy answers 502, 503 or 504 for one that is still working, and a
-        // form answers 302 or 303 both when it is done and when it wants a login.
-        (302 | 303 | 500.., true) => Outcome::Lost(failure),
+        // A form answers 302 or 303 both when it is done and when it wants a login.
+        (302 | 303, true) => Outcome::Lost(failure),
+        (status, true) if status_leaves_doubt(status) => Outcome::Lost(failure),
         (408 | 425 | 429 | 500.., false) => Outcome::Failed(failure.retryable(true)),
         _ => Outcome::Failed(failure),
     }

@@ -19,6 +19,8 @@ const WHILE_CONNECTING: &str = "ConnectionRefusedError gaierror ConnectError Con
     ConnectionTimeoutError SSLCertVerificationError UND_ERR_CONNECT_TIMEOUT";
 /// The functions of Python's standard library that make a connection.
 const CONNECTING_FUNCTIONS: &str = "create_connection _sock_connect_cb _tunnel do_handshake _on_handshake_complete";
+/// The functions by which `urllib` and `requests` follow a redirect, which they get only after a request has arrived.
+const REDIRECTING_FUNCTIONS: &str = "http_error_302 resolve_redirects";
 /// A timeout or a broken connection that may have come at any point.
 const INTERRUPTIONS: &str = "timeout Timeout TimeoutError TimeoutException TimeoutExpired ConnectionError \
     ConnectionResetError ConnectionAbortedError BrokenPipeError SSLEOFError IncompleteReadError ClientOSError \
@@ -40,8 +42,7 @@ static NODE_CONNECTING: LazyLock<Regex> =
 static OWN_TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?i)^(.*\b(request|socket|connection|response|read) )?(timeout|timed out)( after .*)?\W*$").unwrap()
 });
-/// With 502 and 504, a proxy reports that its own connection broke or timed out.
-static PROXY_STATUS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\D*50[24]\b").unwrap());
+static STATUS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\D*(\d{3})\b").unwrap());
 
 /// An exception, and then the ones that led to it.
 pub type Chain = Vec<Exception>;
@@ -51,9 +52,19 @@ pub struct Exception {
     /// In Python, its class and then any known base classes, as a traceback spells them. In Node, its name and code.
     pub names: Vec<String>,
     pub message: String,
-    /// The Python function that raised it.
+    /// The Python functions that it passed through. The last one raised it.
     #[serde(default)]
-    pub function: String,
+    pub functions: Vec<String>,
+}
+
+/// A server can fail after its commit, and a proxy answers 502, 503 or 504 for one that is still working.
+pub fn status_leaves_doubt(status: u16) -> bool {
+    status >= 500 && !matches!(status, 501 | 505)
+}
+
+/// The same for the first number in a message.
+pub fn stated_status_leaves_doubt(message: &str) -> bool {
+    STATUS.captures(message).is_some_and(|found| found[1].parse().is_ok_and(status_leaves_doubt))
 }
 
 pub fn leaves_doubt(chains: &[Chain]) -> bool {
@@ -77,12 +88,13 @@ impl Exception {
         self.is_among(AFTER_SENDING)
             // `HPE_` starts the codes of Node's HTTP parser, for a reply that is garbled.
             || self.names.iter().any(|name| HTTPX_BROKEN.is_match(name) || name.starts_with("HPE_"))
-            || self.is_among(STATUS_ERRORS) && PROXY_STATUS.is_match(&self.message)
+            || self.is_among(STATUS_ERRORS) && stated_status_leaves_doubt(&self.message)
+            || self.functions.iter().any(|function| is_in(REDIRECTING_FUNCTIONS, function))
     }
 
     fn came_while_connecting(&self) -> bool {
         self.is_among(WHILE_CONNECTING)
-            || is_in(CONNECTING_FUNCTIONS, &self.function)
+            || self.functions.last().is_some_and(|function| is_in(CONNECTING_FUNCTIONS, function))
             || NODE_CONNECTING.is_match(&self.message)
     }
 
@@ -102,7 +114,7 @@ mod tests {
         let exception = |&(names, message, function): &(&str, &str, &str)| Exception {
             names: names.split(' ').map(String::from).collect(),
             message: message.into(),
-            function: function.into(),
+            functions: vec![function.into()],
         };
         leaves_doubt(&[chain.iter().map(exception).collect()])
     }

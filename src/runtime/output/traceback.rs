@@ -24,21 +24,21 @@ pub fn chains(stderr: &str) -> Vec<Chain> {
 
 fn python(stderr: &str) -> Vec<Chain> {
     let mut chains = Vec::<Chain>::new();
-    // `function` is set between a traceback's frames and the line that names its exception.
-    let (mut function, mut continues_chain) = (None, false);
+    // `functions` is set between a traceback's frames and the line that names its exception.
+    let (mut functions, mut continues_chain) = (None::<Vec<String>>, false);
     for line in stderr.lines().map(|line| GROUP_MARGIN.replace(line, "")) {
         if let Some(frame) = PYTHON_FRAME.captures(&line) {
-            function = Some(frame[1].to_owned());
+            functions.get_or_insert_default().push(frame[1].to_owned());
         } else if GROUP_DIVIDER.is_match(&line) {
             // A member that was never raised has no frames.
-            (function, continues_chain) = (Some(String::new()), false);
+            (functions, continues_chain) = (Some(Vec::new()), false);
         } else if line.starts_with("During handling of the above") || line.starts_with("The above exception was") {
             continues_chain = true;
         } else if let Some(found) = PYTHON_EXCEPTION.captures(&line)
-            && let Some(function) = function.take()
+            && let Some(functions) = functions.take()
         {
             let message = found.get(2).map_or("", |it| it.as_str()).into();
-            let exception = Exception { names: vec![found[1].into()], message, function };
+            let exception = Exception { names: vec![found[1].into()], message, functions };
             match chains.last_mut() {
                 // Python prints a cause before the exception that it led to.
                 Some(chain) if continues_chain => chain.insert(0, exception),
@@ -60,7 +60,7 @@ fn node(stderr: &str) -> Vec<Exception> {
         } else if has_stack && let Some(found) = NODE_ERROR.captures(line) {
             let names = [found.get(1), found.get(2)].into_iter().flatten().map(|name| name.as_str().into()).collect();
             let message = found.get(3).map_or("", |it| it.as_str()).into();
-            errors.push(Exception { names, message, function: String::new() });
+            errors.push(Exception { names, message, functions: Vec::new() });
         }
     }
     errors
@@ -93,7 +93,7 @@ mod tests {
             let link = "\nDuring handling of the above exception, another exception occurred:\n\n";
             let printed = parts.iter().rev().map(print).collect::<Vec<_>>().join(link);
             let printed = printed.lines().map(|line| [margin, line].concat()).collect::<Vec<_>>().join("\n");
-            let exception = |(name, message, function)| Exception { names: vec![name], message, function };
+            let exception = |(name, message, function)| Exception { names: vec![name], message, functions: vec![function] };
             prop_assert_eq!(chains(&printed), [parts.into_iter().map(exception).collect::<Chain>()]);
         }
     }

@@ -21,6 +21,7 @@ DEEPEST = 128
 MAX_MESSAGE_CHARS = 4000
 # Of the exceptions behind the one that escaped: how many are reported, and how much of each one's message.
 MAX_CAUSES = 1000
+MAX_CAUSE_FUNCTIONS = 30
 MAX_CAUSE_CHARS = 120
 
 
@@ -151,7 +152,7 @@ def summary(error: BaseException) -> dict[str, Any]:
     return {
         "names": [f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.") for kind in classes],
         "message": text(message(error)[:MAX_CAUSE_CHARS]),
-        "function": functions[-1] if functions else "",
+        "functions": functions[-MAX_CAUSE_FUNCTIONS:],
     }
 
 

@@ -28,16 +28,16 @@ impl Faulty {
         let closed = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         closed.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
         let service = Self { address: listener.local_addr().unwrap(), paths: Arc::default(), closed };
-        let paths = service.paths.clone();
+        let (paths, closed) = (service.paths.clone(), service.closed.local_addr().unwrap().as_socket().unwrap());
         thread::spawn(move || {
             for (stream, paths) in listener.incoming().flatten().zip(std::iter::repeat(paths)) {
-                thread::spawn(move || Self::answer(stream, &paths));
+                thread::spawn(move || Self::answer(stream, &paths, closed));
             }
         });
         service
     }
 
-    fn answer(mut stream: TcpStream, paths: &Mutex<Vec<String>>) -> std::io::Result<()> {
+    fn answer(mut stream: TcpStream, paths: &Mutex<Vec<String>>, closed: SocketAddr) -> std::io::Result<()> {
         let mut request = [0; 8192];
         let length = stream.read(&mut request)?;
         let request = String::from_utf8_lossy(&request[..length]);
@@ -49,6 +49,7 @@ impl Faulty {
             "hang" => stream.read_to_end(&mut Vec::new()).map(drop),
             "reset" => SockRef::from(&stream).set_linger(Some(Duration::ZERO)),
             "cut" => stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nab"),
+            "303" => write!(stream, "HTTP/1.1 303 Done\r\nLocation: http://{closed}/\r\nContent-Length: 0\r\n\r\n"),
             status => write!(stream, "HTTP/1.1 {status} No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"),
         }
     }
@@ -120,7 +121,10 @@ fn pythons_clients_leave_doubt_only_once_the_request_may_have_arrived() {
     let python = need!(python_with_libraries(), "Python's venv module");
     let gateway = posting("run.py").set(json!({"workers": {"python": python}})).start();
     let clients = ["urlopen", "http_client", "requests", "httpx", "async_httpx", "aiohttp"];
-    Faulty::start().check(&gateway, &BOTH, &clients, "hang close reset cut 504", "refused unresolved handshake 409");
+    let service = Faulty::start();
+    service.check(&gateway, &BOTH, &clients, "hang close reset cut 500 504", "refused unresolved handshake 409 501");
+    // The request has arrived, and only the redirect's connection is refused.
+    service.check(&gateway, &BOTH, &["urlopen", "requests"], "303 close", "refused");
 }
 
 #[test]
