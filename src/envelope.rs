@@ -135,6 +135,11 @@ impl Failure {
     pub fn may_have_run(&self) -> bool {
         self.details.get("may_have_run") == Some(&Value::Bool(true))
     }
+
+    /// Whether the skill raised or exited, instead of returning this failure.
+    pub fn is_from_breaking_off(&self) -> bool {
+        ["exception", "exit_code"].iter().any(|detail| self.details.contains_key(*detail))
+    }
 }
 
 #[derive(

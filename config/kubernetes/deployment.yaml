@@ -16,7 +16,6 @@ spec:
       # `http.shutdown_delay` plus `http.drain_timeout`, and time to record the last calls.
       terminationGracePeriodSeconds: 80
       automountServiceAccountToken: false
-      # The Service would otherwise add variables that start with SKILLGATE_, like the settings.
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true

@@ -8,7 +8,7 @@ use tokio::{sync::oneshot, time::Instant};
 use super::{
     Call, Origin,
     admit::Named,
-    parent::Descendant,
+    parent::{Descendant, Trail},
     sensitive::{self, Sensitive},
 };
 use crate::{
@@ -186,7 +186,12 @@ impl Invocation {
         self.record.duration_ms = Some(self.started.elapsed().as_micros() as f64 / 1000.0);
         if let (Ok(data), false) = (&result, self.sensitive_result.is_empty()) {
             let mut envelope = serde_json::json!({"data": data, "extra": self.record.extra});
-            self.learned.values.extend(self.sensitive_result.iter().flat_map(|passage| passage.mask(&mut envelope)));
+            let mut fed = Sensitive::default();
+            fed.values.extend(self.sensitive_result.iter().flat_map(|passage| passage.mask(&mut envelope)));
+            self.learned.add(&fed);
+            // The calls below this one may have given it the value.
+            let trail = Trail { sensitive: fed, ..Trail::default() };
+            self.origin.parent.iter().for_each(|parent| parent.follow(&trail));
         }
         self.record.conclude(result);
         if let Some(parent) = &self.origin.parent {

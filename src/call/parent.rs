@@ -49,6 +49,8 @@ pub struct Below {
     pub trail: Trail,
     /// A read has failed every one of its attempts.
     pub has_given_up: bool,
+    /// A write has raised or exited.
+    pub has_broken_off: bool,
     /// Kept by the root: the calls that have ended.
     pub descendants: Vec<Descendant>,
     /// The parent's own arguments, without the sensitive values that are known so far.
@@ -226,6 +228,7 @@ impl Parent {
         });
         for mut below in self.line().map(Self::below) {
             below.writes.extend(write.clone());
+            below.has_broken_off |= has_written && outcome.failure().is_some_and(Failure::is_from_breaking_off);
             below.has_given_up |= child.record.attempts > 1 && outcome.failure().is_some();
         }
     }

@@ -19,7 +19,7 @@ use crate::{
     envelope::{Code, Envelope, Failure, Meta},
     result,
     runtime::Outcome,
-    skill::{INPUT, Pipeline, Skill, Step},
+    skill::{INPUT, Passage, Pipeline, Skill, Step},
     template::{self, Scope, Tree},
 };
 
@@ -208,6 +208,8 @@ impl<'a> Run<'a> {
         let sensitive_results = &self.admitted.skill.links.sensitive_results;
         let sensitive_result =
             step.alias.as_ref().and_then(|alias| sensitive_results.get(alias)).cloned().unwrap_or_default();
+        let for_this_call = |passage: Passage| if item.is_some() { passage.for_one_item() } else { passage };
+        let sensitive_result = sensitive_result.into_iter().map(for_this_call).collect();
         let call =
             Call { reason: Some(format!("step {place}")), sensitive_result, ..Call::new(&step.skill, arguments) };
         match self.path.child((self.invocation, self.admitted), call, Some(place), self.deadline).await {

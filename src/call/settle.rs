@@ -78,10 +78,12 @@ impl CallPath {
             }
             Outcome::Failed(failure) if possible_write && failure.retryable => (Err(failure), None, Ending::Declined),
             Outcome::Failed(failure) if possible_write && admitted.keys.is_by_arguments() => {
-                let ending = if broke_off(&failure) { Ending::Declined } else { Ending::Forgotten };
+                let ending = if broke_off(&failure, &admitted) { Ending::Declined } else { Ending::Forgotten };
                 (Err(failure), None, ending)
             }
-            Outcome::Failed(failure) if possible_write && broke_off(&failure) => (Err(failure), None, Ending::BrokeOff),
+            Outcome::Failed(failure) if possible_write && broke_off(&failure, &admitted) => {
+                (Err(failure), None, Ending::BrokeOff)
+            }
             Outcome::Failed(failure) if possible_write => (Err(failure), None, Ending::Failed),
             Outcome::Failed(failure) | Outcome::Lost(failure) | Outcome::NotStarted(failure) => {
                 (Err(failure), None, Ending::Freed)
@@ -157,10 +159,10 @@ fn took_effect(failure: &Failure, admitted: &Admitted) -> bool {
     failure.code == Code::InvalidOutput || admitted.as_parent().is_some_and(|parent| parent.has_made_a_write())
 }
 
-/// Whether the skill raised or exited instead of giving a verdict. Its request may have arrived before that, so its
-/// retry must carry the same key for the upstream to know it by.
-fn broke_off(failure: &Failure) -> bool {
-    ["exception", "exit_code"].iter().any(|detail| failure.details.contains_key(*detail))
+/// Whether the write, or one below it, may have sent its request before it failed. Its retry must then carry the same key
+/// for the upstream to know it by.
+fn broke_off(failure: &Failure, admitted: &Admitted) -> bool {
+    failure.is_from_breaking_off() || admitted.as_parent().is_some_and(|parent| parent.below().has_broken_off)
 }
 
 fn attachment(File { name, content }: File, secrets: &Mask) -> Attachment {

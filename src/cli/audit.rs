@@ -200,6 +200,7 @@ async fn follow(
 
 #[derive(serde::Deserialize)]
 struct Page {
+    #[serde(deserialize_with = "crate::json::exact::list")]
     items: Vec<Value>,
     next_cursor: Option<String>,
     #[serde(default)]

@@ -27,6 +27,11 @@ pub fn object<'de, D: Deserializer<'de>, T: From<Map<String, Value>>>(deserializ
     }
 }
 
+/// The same for a field that holds a list.
+pub fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Value>, D::Error> {
+    Ok(Vec::deserialize(deserializer)?.into_iter().map(|Exact(item)| item).collect())
+}
+
 /// Makes a value safe for a library that deserializes it in serde_json's own way.
 pub fn remove_reserved_keys(value: &mut Value) {
     match value {

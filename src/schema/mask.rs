@@ -1,7 +1,8 @@
 //! Masks `x-sensitive` values. Arguments may be invalid here, so in doubt it masks more.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::LazyLock};
 
+use regex::Regex;
 use serde_json::Value;
 
 use super::{
@@ -46,6 +47,29 @@ pub fn mask_whole(value: &mut Value) -> Vec<String> {
     if !value.is_null() {
         collect(std::mem::replace(value, MASK.into()), &mut found);
     }
+    found
+}
+
+/// Masks a field in text that may be JSON, whole or broken. The rest stays, or a model could hide it from an approver.
+pub fn mask_in_text(text: &mut String, name: &str) -> Vec<String> {
+    /// The end of an object or a list is not looked for.
+    static VALUE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"(?s)^\s*:\s*(?:"((?:[^"\\]|\\.)*)|([{\[].*|[^,}\s]+))"#).unwrap());
+    let (key, mut found) = (format!("\"{name}\""), Vec::new());
+    if !text.contains('{') || !text.contains(&key) {
+        return found;
+    }
+    let (mut masked, mut rest) = (String::new(), &text[..]);
+    while let Some((before, after)) = rest.split_once(&key) {
+        masked.extend([before, &key]);
+        rest = after;
+        if let Some(value) = VALUE.captures(after).and_then(|it| it.get(1).or(it.get(2))) {
+            masked.extend([&after[..value.start()], MASK]);
+            found.push(value.as_str().into());
+            rest = &after[value.end()..];
+        }
+    }
+    *text = masked + rest;
     found
 }
 
@@ -94,12 +118,8 @@ impl Masker<'_> {
                     self.visit(item, &graph.possible_item(ids, index));
                 }
             }
-            Value::String(text)
-                if ids.is_empty()
-                    && text.contains('{')
-                    && graph.sensitive_names.iter().any(|name| text.contains(&format!("\"{name}\""))) =>
-            {
-                self.replace(value);
+            Value::String(text) if ids.is_empty() => {
+                self.found.extend(graph.sensitive_names.iter().flat_map(|name| mask_in_text(text, name)));
             }
             _ => {}
         }

@@ -23,7 +23,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     decode::decode,
-    mask::{mask_by_name, mask_whole},
+    mask::{mask_by_name, mask_in_text, mask_whole},
     tree::key_alias,
 };
 use self::{

@@ -138,9 +138,9 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
     sqlx::migrate!("migrations/sqlite").run_direct(None, &mut *transaction, false).await?;
     let database_id = identify!(Sqlite, transaction);
     transaction.commit().await?;
-    sqlite_files::mark(&mut connection).await?;
+    let mark = sqlite_files::mark(&mut connection).await?;
     sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(&mut connection).await?;
-    let sqlite_files = Some(SqliteFiles::watch(options.get_filename())?);
+    let sqlite_files = Some(SqliteFiles::watch(options.get_filename(), mark)?);
 
     // Only the start may create the file. Later, a missing one is a loss.
     let options = options.create_if_missing(false);

@@ -4,8 +4,9 @@ use serde_json::Value;
 use sqlx::{PgPool, Postgres, QueryBuilder, Sqlite, SqlitePool, Transaction};
 
 use super::{
-    DATABASE_ID,
+    IDENTITY, Identity,
     row::{Cell, EXACT, Encoded, LEASE, as_recordset},
+    sqlite_files::database_id_since,
     storable,
 };
 
@@ -214,7 +215,7 @@ impl Dialect for SqlitePool {
         query.push(unbound.repeat(rows.len().next_power_of_two() - rows.len())).push(")) ");
         // The clock keeps a number from coming round again after retention has deleted the newest record.
         let number = concat!("(SELECT max(", next_sqlite_write!(), ", 1000 * ", clock!(Sqlite), "))");
-        push_insert(query, columns(), clock!(Sqlite), number, database_id!(Sqlite));
+        push_insert(query, columns(), clock!(Sqlite), number, &database_id_since(IDENTITY.with(|it| it.mark)));
         push_update(query.push("sent WHERE id IS NOT NULL"), &[], existing);
     }
 
@@ -277,7 +278,7 @@ fn push_insert<'a, D: sqlx::Database>(
         others.clone(),
     );
     // In any database but the one that was opened, the id is null, which fails the statement and costs no round trip.
-    DATABASE_ID.with(|id| _ = query.push(format_args!(") SELECT CASE WHEN {database_id} = '{id}'")));
+    IDENTITY.with(|Identity { id, .. }| _ = query.push(format_args!(") SELECT CASE WHEN {database_id} = '{id}'")));
     push_list(query.push(format_args!(" THEN id END, {write_number}, {LEASE}, {LEASE} + {now}, ")), others);
     query.push(" FROM ");
 }

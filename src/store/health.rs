@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use sqlx::{Connection, PgConnection, SqliteConnection};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, SqliteConnection};
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, timeout},
@@ -142,7 +142,8 @@ impl Store {
             }
             Probe::Sqlite { connection, marked } => {
                 self.check_files()?;
-                let find = sqlx::query_scalar(concat!("SELECT ", database_id!(Sqlite))).fetch_one(&mut *connection);
+                let sql = AssertSqlSafe(format!("SELECT {}", sqlite_files::database_id_since(self.last_mark())));
+                let find = sqlx::query_scalar(sql).fetch_one(&mut *connection);
                 self.check_id(self.timed(find).await?)?;
                 let Pool::Sqlite(writer) = &self.pools().write else { return Ok(()) };
                 let writing = async {
@@ -153,7 +154,8 @@ impl Store {
                         sqlx::query(CLEAR_PROBE).execute(writer).await?;
                     }
                     if marked.elapsed() >= MARK_EVERY {
-                        sqlite_files::mark(&mut *writer.acquire().await?).await?;
+                        let mark = sqlite_files::mark(&mut *writer.acquire().await?).await?;
+                        self.0.sqlite_files.iter().for_each(|files| files.note_mark(mark));
                         *marked = Instant::now();
                     }
                     Ok(())

@@ -149,9 +149,16 @@ use crate::{
 /// Postgres's code for a write to a server that only reads, as a demoted primary does.
 const READ_ONLY: &str = "25006";
 
+/// What tells the database that the store opened from any other. Records are written to no other.
+struct Identity {
+    id: Arc<str>,
+    /// On SQLite, the latest mark that this process has made.
+    mark: i32,
+}
+
 tokio::task_local! {
-    /// Within `with_pool!`, the id of the database that the store opened. Records are written to no other.
-    static DATABASE_ID: Arc<str>;
+    /// Set within `with_pool!`.
+    static IDENTITY: Identity;
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -268,12 +275,16 @@ impl Store {
         self.check_files()?;
         let result = tokio::select! {
             biased;
-            result = self.timed(DATABASE_ID.scope(self.0.database_id.clone(), operation)) => result,
+            result = self.timed(IDENTITY.scope(Identity { id: self.0.database_id.clone(), mark: self.last_mark() }, operation)) => result,
             error = self.0.health.goes_down() => return Err(error),
         };
         // A commit counts only if it went to the files that the next start will open.
         self.check_files()?;
         result.inspect_err(|error| self.0.health.suspect(error))
+    }
+
+    fn last_mark(&self) -> i32 {
+        self.0.sqlite_files.as_ref().map_or(0, sqlite_files::SqliteFiles::last_mark)
     }
 
     fn check_files(&self) -> Result<()> {

@@ -62,11 +62,10 @@ impl Store {
                        SELECT * FROM (SELECT * FROM questions WHERE conversation_id = $2 ORDER BY id DESC LIMIT 100) own
                        UNION SELECT * FROM (SELECT * FROM questions ORDER BY id DESC LIMIT 200) latest
                    ) recent WHERE caller = $1";
-        let questions: Vec<(String, String, String, Option<String>, Option<String>)> =
-            with_pool!(self, lookup, |pool| {
-                let find = sqlx::query_as(sql).bind(storable(&asker.caller));
-                find.bind(asker.conversation_id.as_deref().map(storable)).fetch_all(pool).await
-            })?;
+        let questions: Vec<(String, String, String, _, _)> = with_pool!(self, lookup, |pool| {
+            let find = sqlx::query_as(sql).bind(storable(&asker.caller));
+            find.bind(asker.conversation_id.as_deref().map(storable)).fetch_all(pool).await
+        })?;
         let mut has_changed = false;
         for (id, query, project, on_behalf_of, conversation_id) in questions {
             let mut masked = query.clone();

@@ -8,7 +8,10 @@ use std::{
     io::{self, ErrorKind},
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
-    sync::Mutex,
+    sync::{
+        Mutex,
+        atomic::{AtomicI32, Ordering::Relaxed},
+    },
 };
 
 use anyhow::ensure;
@@ -27,6 +30,7 @@ pub struct SqliteFiles {
     log_index: Watched,
     /// The main file as it last was, or the loss, which is final.
     seen: Mutex<Result<MainFile>>,
+    last_mark: AtomicI32,
 }
 
 struct Watched {
@@ -44,15 +48,24 @@ struct MainFile {
 
 impl SqliteFiles {
     /// For a database that a connection holds open, so that its log exists.
-    pub fn watch(main: &Path) -> io::Result<Self> {
+    pub fn watch(main: &Path, mark: i32) -> io::Result<Self> {
         let files = Self {
             log: Watched::open(beside(main, "-wal"))?,
             log_index: Watched::open(beside(main, "-shm"))?,
             main: Watched::open(std::path::absolute(main)?)?,
             seen: Mutex::new(Ok(MainFile::default())),
+            last_mark: mark.into(),
         };
         files.check().map_err(io::Error::other)?;
         Ok(files)
+    }
+
+    pub fn last_mark(&self) -> i32 {
+        self.last_mark.load(Relaxed)
+    }
+
+    pub fn note_mark(&self, mark: i32) {
+        self.last_mark.fetch_max(mark, Relaxed);
     }
 
     pub fn check(&self) -> Result<()> {
@@ -134,15 +147,21 @@ impl Watched {
 }
 
 /// Marks the main file's header, so that neither another database nor an older copy of this one passes for it. The
-/// application id is chosen once, and the user version counts up.
-pub async fn mark(connection: &mut SqliteConnection) -> sqlx::Result<()> {
+/// application id is chosen once, and the user version, which this returns, counts up.
+pub async fn mark(connection: &mut SqliteConnection) -> sqlx::Result<i32> {
     let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await?;
     let sql = "SELECT application_id, user_version FROM pragma_application_id, pragma_user_version";
     let (id, version): (i32, i32) = sqlx::query_as(sql).fetch_one(&mut *transaction).await?;
     let (id, version) = (if id == 0 { fastrand::i32(1..) } else { id }, version.saturating_add(1));
     let sql = format!("PRAGMA application_id = {id}; PRAGMA user_version = {version}");
     sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut *transaction).await?;
-    transaction.commit().await
+    transaction.commit().await.map(|()| version)
+}
+
+/// SQL for the database's id, which is null in an older copy. SQLite's own restore goes through the log, and so leaves no
+/// sign on the files.
+pub fn database_id_since(mark: i32) -> String {
+    format!("(SELECT {} FROM pragma_user_version WHERE user_version >= {mark})", database_id!(Sqlite))
 }
 
 /// SQLite would delete such a log, which holds the latest commits, and start an empty database.

@@ -76,10 +76,6 @@ impl Expression {
         &self.source
     }
 
-    pub fn is_path(&self) -> bool {
-        self.compiled.is_none()
-    }
-
     /// The dotted paths that it reads, such as `params.sku`.
     pub fn variables(&self) -> &BTreeSet<String> {
         &self.variables

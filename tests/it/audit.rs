@@ -61,7 +61,7 @@ fn the_cursor_visits_each_record_once_while_calls_arrive() {
 #[test]
 fn retention_frees_keys_and_results_but_keeps_records_until_told() {
     let site = Site::new();
-    site.python("big", "", "effect(); return 'x' * 100_000").python("crash", "", "os._exit(1)");
+    site.python("big", "readonly: true", "effect(); return 'x' * 100_000").python("crash", "", "os._exit(1)");
     let gateway = site.set(json!({"retention": {"keys": "300ms", "results": "300ms", "interval": "50ms"}})).start();
     let (doubt, big) = (gateway.key("d").run("crash"), gateway.key("k").run("big"));
     let result = format!("/invocations/{}/result", big.id());
@@ -118,7 +118,9 @@ impl Follower {
         command.args(["audit", "--follow", "--json", "--url", &gateway.url]).args(flags);
         let mut process = programs::Background(command.stdout(Stdio::piped()).spawn().unwrap());
         let (lines, (sender, records)) = (BufReader::new(process.0.stdout.take().unwrap()).lines(), mpsc::channel());
-        thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(parse(&line))));
+        // The tests' own parser would stumble over a reserved key.
+        let record = |line: String| parse(&line.replace("$serde_json", "serde_json"));
+        thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(record(line))));
         Self { _process: process, records }
     }
 
@@ -183,6 +185,17 @@ fn following_since_a_time_prints_every_record_once_however_many_pages_they_fill(
     assert!(printed == stored);
     let last = gateway.run("echo");
     assert_eq!(follower.next()["id"], last.id());
+}
+
+#[test]
+fn following_goes_on_past_a_key_that_the_json_library_reserves() {
+    let site = Site::new();
+    let gateway = site.python("quiet", "", "pass").start();
+    let first = gateway.run("quiet");
+    let follower = Follower::start(&mut site.command(), &gateway, &["--since", "1h"]);
+    assert_eq!(follower.next()["id"], first.id());
+    let odd = gateway.call("quiet", json!({"x": {"$serde_json::private::RawValue": "not JSON"}}));
+    assert_eq!(follower.next()["id"], odd.id());
 }
 
 #[test]

@@ -68,6 +68,18 @@ fn a_form_counts_only_from_the_consoles_own_page_and_runs_once() {
 }
 
 #[test]
+fn typing_a_default_does_not_make_another_write() {
+    let site = Site::new();
+    let keys = "readonly: false\nparameters: [{name: currency, default: EUR}, {name: amount, type: integer}]";
+    let gateway = site.python("pay", keys, "effect(); os._exit(1)").closed().start();
+    let client = signed_in(&gateway, &site.create_key("own", "--role agent"));
+    for fields in ["arg.amount=10", "arg.amount=10&arg.currency=EUR"] {
+        assert_eq!(client.post_raw("/ui/skills/pay", format!("token={}&key=k&{fields}", token(&client))).status, 200);
+    }
+    assert_eq!(site.effects().len(), 1);
+}
+
+#[test]
 fn the_form_sends_digits_to_an_optional_string_and_shows_no_sensitive_value() {
     let site = Site::new();
     let schema = "parameters: {properties: {zip: {type: [string, 'null']}, pin: {type: string, x-sensitive: true}}}";

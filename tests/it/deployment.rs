@@ -98,11 +98,12 @@ impl ComposePostgres {
 #[test]
 fn compose_has_no_default_for_any_secret() {
     let compose = yaml("docker-compose.yml");
+    let required = Regex::new(r"^\$\{\w+:\?[^}]+\}$").unwrap();
     for (service, name) in
         [("skillgate", "SKILLGATE_ADMIN_KEY"), ("skillgate", "PGPASSWORD"), ("postgres", "POSTGRES_PASSWORD")]
     {
         let written = text(&compose["services"][service]["environment"][name]);
-        assert!(Regex::new(r"^\$\{\w+:\?[^}]+\}$").unwrap().is_match(written), "{name}: {written}");
+        assert!(required.is_match(written), "{name}: {written}");
     }
 }
 

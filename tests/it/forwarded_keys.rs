@@ -70,9 +70,10 @@ fn a_write_that_raised_is_retried_under_the_same_key() {
     let site = Site::new();
     let body = format!("{REPORT}; raise KeyError('receipt')");
     site.python("pay", "", &body).manifest("exits", "run: {command: [sh, -c, 'exit 3']}");
+    site.python("nested", "", "return context.call('pay')");
     let keys = "idempotency: {by: [order], for: 200ms}\nparameters: [{name: order}]";
     let gateway = site.python("once", keys, &body).start();
-    for skill in ["pay", "pay", "exits", "exits"] {
+    for skill in ["pay", "pay", "nested", "nested", "exits", "exits"] {
         has!(gateway.tool(skill, json!({})), {"error": {"code": "skill_error"}});
     }
     let exits = gateway.audit("skill=exits");
@@ -80,5 +81,5 @@ fn a_write_that_raised_is_retried_under_the_same_key() {
     gateway.call("once", json!({"order": "81"})).fails(200, "skill_error");
     eventually("the key has expired", || gateway.call("once", json!({"order": "81"}))["meta"]["replayed"] == false);
     let keys = site.effects();
-    assert!(keys.len() == 4 && keys[0] == keys[1] && keys[2] == keys[3], "{keys:?}");
+    assert!(keys.len() == 6 && keys.chunks(2).all(|pair| pair[0] == pair[1]), "{keys:?}");
 }

@@ -43,7 +43,8 @@ fn values_stay_values_in_the_url_the_headers_and_the_body() {
     let request = &server.requests()[0];
     assert_eq!(request.target, "/stock/a%2Fb%3Fc%23%E5%BA%93?note=%22%26x%3D%7B%7B+1+%2B+1+%7D%7D");
     assert_eq!((&*request.method, parse(&request.body)), ("POST", json!({"n": 2, "text": "Note: \"&x={{ 1 + 1 }}"})));
-    assert_eq!([&request.headers["authorization"], &request.headers["idempotency-key"]], ["Bearer t0ken-value", "k"]);
+    assert_eq!(request.headers["authorization"], "Bearer t0ken-value");
+    assert_eq!(request.headers["idempotency-key"], text(&gateway.audit("")[0]["forwarded_key"]));
 
     for dots in ["..", "a/../b"] {
         order("dots", dots, "").fails(422, "invalid_arguments");

@@ -97,6 +97,18 @@ fn a_file_that_is_overwritten_by_another_database_or_an_older_copy_refuses_calls
 }
 
 #[test]
+fn a_backup_that_sqlite_restores_into_the_live_file_refuses_calls() {
+    let site = on_sqlite();
+    site.start().stop();
+    site.sql(&format!("VACUUM INTO '{}'", site.path("backup.db").display()));
+    refuses_after(&site, || {
+        let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).backup(sqlite3.connect(sys.argv[2]))";
+        let files = [site.path("backup.db"), database(&site, "")];
+        programs::run(Command::new(programs::python()).args(["-c", script]).args(files));
+    });
+}
+
+#[test]
 fn backups_and_upkeep_of_a_live_file_refuse_nothing() {
     let site = on_sqlite();
     let gateway = site.start();

@@ -117,15 +117,26 @@ fn a_pipeline_masks_only_the_arguments_that_feed_a_sensitive_one() {
     let plain = json!({
         "card": {"number": "zq4711", "owner": "Ada"}, "card-code": "zq4712", "account": {"number": "A-1"},
         "amount": 30, "payments": [{"code": "zq4713", "amount": 31}], "to": "{shipping}",
+        "orders": [{"payment": {"code": "zq4714", "amount": 32}}],
     });
     let number =
         |template: &str| json!({"input_template": {"card": {"number": template}, "amount": "{{ params.amount }}"}});
+    let each = |list: &str, field: &str| json!({"for_each": list, "input_template": {"card": {"number": format!("{{{{ item.{field} }}}}")}}});
     let cases = [
         (number("{{ params['card-code'] }}"), "/card-code"),
         (number("{{ params[\"card-code\"] | trim }}"), "/card-code"),
         (number("no. {{ params['card']['number'] }}"), "/card/number"),
         (number("{% if true %}{{ params.card.number }}{% endif %}"), "/card/number"),
         (number("{{ params.payments[0].code }}"), "/payments/0/code"),
+        (number("{{ params.payments.0.code }}"), "/payments/0/code"),
+        (number("{{ params.payments[params.amount].code }}"), "/payments/0/code"),
+        (number("{{ (params.payments | first).code }}"), "/payments/0/code"),
+        (number("{{ params.payments | map(attribute='code') | first }}"), "/payments/0/code"),
+        (number("{{ params.card.number if params.amount > 10 else '' }}"), "/card/number"),
+        (each("{{ params.payments | selectattr('amount', 'le', params.amount) | list }}", "code"), "/payments/0/code"),
+        (each("{{ params.orders | map(attribute='payment') | list }}", "code"), "/orders/0/payment/code"),
+        (each("{{ [params.card] }}", "number"), "/card/number"),
+        (each("{{ params.payments }}", "code"), "/payments/0/code"),
         (json!({}), "/card/number"),
         (json!({"input_template": {"card": "{{ params.card }}", "account": "{{ params.account }}"}}), "/card/number"),
         (json!({"input_template": {"card": "{{ params.card if params.amount else none }}"}}), "/card/number"),
@@ -134,10 +145,6 @@ fn a_pipeline_masks_only_the_arguments_that_feed_a_sensitive_one() {
             "/card-code",
         ),
         (json!({"input_template": {"card": "{{ dict(number=params['card-code'], owner=params.to) }}"}}), "/card-code"),
-        (
-            json!({"for_each": "{{ params.payments }}", "input_template": number("{{ item.code }}")["input_template"]}),
-            "/payments/0/code",
-        ),
         (
             json!({
                 "for_each": [{"number": "{{ params['card-code'] }}", "owner": "{{ params.to }}"}],
@@ -200,4 +207,41 @@ fn a_call_does_not_change_the_questions_of_other_users_or_conversations() {
     gateway.get("/conversations/one").ok();
     assert_eq!(gateway.site.sql("SELECT query FROM questions"), ["refund my order"; 3]);
     assert!(!gateway.audit("skill=skillgate_search").to_string().contains("***"));
+}
+
+#[test]
+fn only_the_sensitive_field_is_masked_in_text_that_looks_like_json() {
+    let site = Site::new();
+    let keys = "parameters: [{name: options, type: object}, {name: pin, sensitive: true}]\nconfirmation_required: true";
+    let card = json!({"type": "object", "properties": {"pin": {"x-sensitive": true}}});
+    site.echo("pay", keys).echo("charge", &format!("parameters: {}", json!({"properties": {"card": card}})));
+    let step = json!({"skill_id": "charge", "input_template": {"card": "{{ params.card | default({}) }}"}});
+    let gateway = site.manifest("steps", &format!("pipeline: [{step}]")).start();
+    let asked =
+        gateway.call("pay", json!({"options": {"a": r#"to Eve {"pin""#, "b": r#"{"pin": 4711, "to": "Eve"}"#}}));
+    let shown = json!({"a": r#"to Eve {"pin""#, "b": r#"{"pin": ***, "to": "Eve"}"#});
+    assert_eq!(gateway.get(&approval_of(&asked))["arguments"]["options"], shown);
+    gateway.call("steps", json!({"card": r#"{"no": "1", "pin": "zq4711"}"#})).data();
+    assert!(!kept(&gateway).contains("zq4711"), "{}", kept(&gateway));
+}
+
+#[test]
+fn items_and_inner_steps_lose_only_the_field_that_feeds_a_sensitive_argument() {
+    let site = Site::new();
+    site.python("transfer", TRANSFER, "pass");
+    site.python("lookup", "readonly: true", "return {'to': 'acct-1', 'amount': 30, 'pin': 'zq' + '4711'}");
+    site.manifest("inner", "pipeline: [{skill_id: lookup}]");
+    let each = "
+        pipeline:
+          - {skill_id: lookup, for_each: [1, 2], output_alias: found}
+          - {skill_id: transfer, for_each: '{{ found.data }}', input_template: {to: '{{ item.to }}', pin: '{{ item.pin }}'}}";
+    let outer = "
+        pipeline:
+          - {skill_id: inner, output_alias: found}
+          - {skill_id: transfer, when: 'false', input_template: {pin: '{{ found.data.pin }}'}}";
+    let gateway = site.manifest("each", each).manifest("outer", outer).start();
+    ["each", "outer"].iter().for_each(|skill| _ = gateway.run(skill).data());
+    let shown = json!({"result": {"to": "acct-1", "amount": 30, "pin": "***"}});
+    has!(gateway.audit("skill=lookup"), [shown, shown, shown]);
+    assert!(!kept(&gateway).contains("zq4711"), "{}", kept(&gateway));
 }

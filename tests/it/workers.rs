@@ -40,8 +40,9 @@ fn run_takes_a_context_or_none_and_may_be_async() {
     let gateway = site.manifest("async", "").file("async/run.py", code).start();
     assert_eq!(gateway.run("plain").data(), json!({}));
     let reply = gateway.key("k").with("x-conversation-id", "c").run("async");
+    let key = text(&gateway.record(&reply)["forwarded_key"]).to_owned();
     has!(reply.data(), {
-        "invocation_id": reply.id(), "idempotency_key": "k", "caller": "local", "project": "default",
+        "invocation_id": reply.id(), "idempotency_key": key, "caller": "local", "project": "default",
         "conversation_id": "c", "attempt": 1, "secrets": {}, "settings": {}, "calls": "x",
     });
     site.manifest("async", "version: 2");
@@ -201,7 +202,7 @@ fn a_worker_that_lost_its_directories_is_replaced() {
         fs::remove_dir_all(site.path(".skillgate").join(dir)).unwrap();
         eventually(&format!("a new worker serves after the loss of {dir}"), || {
             let reply = gateway.run("a");
-            reply.status == 200 && reply.data() != old
+            reply["success"] == true && reply.data() != old
         });
         eventually("the old worker has ended", || !is_running(&old));
     }

@@ -10,6 +10,7 @@ use super::model::{Api, Model};
 use crate::{
     cli::remote::Remote,
     envelope::{Envelope, Failure},
+    json::exact::Exact,
     provider::Provider,
     result,
     text::clip,
@@ -99,7 +100,8 @@ impl Conversation<'_> {
             messages.extend(turn.messages);
             let provider = if api == Api::Openai { Provider::Openai } else { Provider::Anthropic };
             for (call, answer) in provider.calls(&reply.response)?.into_iter().zip(turn.results) {
-                let decoded = call.arguments.as_str().and_then(|text| serde_json::from_str(text).ok());
+                let decoded =
+                    call.arguments.as_str().and_then(|text| serde_json::from_str(text).ok()).map(|Exact(it)| it);
                 let name = answer.meta.skill.clone().unwrap_or(call.name);
                 transcript.calls.push(Called { name, arguments: decoded.unwrap_or(call.arguments), answer });
                 witness.called(transcript.calls.last().expect("it was just pushed"));

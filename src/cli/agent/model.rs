@@ -10,6 +10,7 @@ use url::Url;
 
 use crate::{
     client,
+    json::exact::Exact,
     task::doubled,
     text::{MASK, clip},
 };
@@ -130,7 +131,7 @@ impl Model {
             let may_pass = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
             return Err((anyhow!("it answered {status}: {}", shown()), may_pass.then_some(pause)));
         }
-        let reply = serde_json::from_str(&text).ok().and_then(|response| self.read(response));
+        let reply = serde_json::from_str(&text).ok().and_then(|Exact(response)| self.read(response));
         reply.ok_or_else(|| (anyhow!("its answer is not a message of {}: {}", self.api, shown()), Some(pause)))
     }
 

@@ -46,8 +46,9 @@ pub async fn context(visit: &Visit, name: &str, sent: &Fields) -> Result<Value, 
     let skill = catalog.find(name).and_then(|entry| entry.serving.as_ref());
     let tool = |provider: &Provider| {
         let definition = Definition::new(*provider, skill?, gateway.config.limits.description_chars);
-        let tool =
-            definition.map(|definition| serde_json::from_str::<Value>(definition.text(None)).unwrap_or_default());
+        let tool = definition.map(|definition| {
+            crate::json::parse(definition.text(None).as_bytes(), crate::json::MAX_NESTING).unwrap_or_default()
+        });
         Some(json!({"provider": provider.to_string(), "tool": tool.as_ref().ok(), "problem": tool.as_ref().err()}))
     };
     let steps = skill.and_then(|skill| skill.pipeline()).map(|pipeline| pipeline.all_steps()).unwrap_or_default();

@@ -10,7 +10,7 @@ use axum::{
     http::{HeaderMap, header},
     response::{IntoResponse, Redirect, Response},
 };
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
 use super::skills;
@@ -48,11 +48,15 @@ pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Resp
     let tried = async {
         let skill = resolve::skill(&visit.gateway.loader.catalog(), &visit.caller, &name)?;
         let sent = form::with_kept_values(&visit, &skill, sent)?;
-        let arguments = form::arguments(&skill, &sent, visit.gateway.config.limits.nesting);
+        let nesting = visit.gateway.config.limits.nesting;
+        let arguments = form::arguments(&skill, &sent, nesting);
         let form_key = sent.given("key").map_or_else(|| Uuid::now_v7().to_string(), String::from);
-        let first_key = visit.seal.fingerprint(&json!([form_key, skill.name, arguments]).to_string());
         let dry_run = sent.given("dry_run").is_some();
         let is_write = skill.is_possible_write() && !dry_run;
+        // Typing a default that Validate has shown must not make it another write.
+        let accept = |sent: &Map<_, _>| skill.parameters.accept(sent.clone(), nesting, &mut Vec::new()).ok();
+        let arguments = arguments.as_object().filter(|_| is_write).and_then(accept).unwrap_or(arguments);
+        let first_key = visit.seal.fingerprint(&json!([form_key, skill.name, in_order(&arguments)]).to_string());
         // A read gets a new key each time, so that its answer is never an old one.
         let key = if is_write { write_key(&sent, &first_key).into() } else { Uuid::now_v7().to_string() };
 
@@ -73,6 +77,12 @@ pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Resp
         Ok::<Value, _>(context)
     };
     visit.show("skill.html", tried).await
+}
+
+fn in_order(arguments: &Value) -> Value {
+    let mut sorted = arguments.clone();
+    sorted.sort_all_objects();
+    sorted
 }
 
 /// A key for running a write again starts with the key of its first run, so it counts only for the same arguments.

@@ -21,7 +21,7 @@ static READS: LazyLock<Regex> = LazyLock::new(|| {
 static LINK: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"href=["']([^"']+)"#).unwrap());
 
 /// A large mirror keeps all its files in one folder, which its first pages already show.
-const MAX_ENTRIES: usize = 5000;
+const MAX_PAGES: usize = 5000;
 
 /// Blocking.
 pub fn of(settings: &Settings, wheelhouse: Option<&Path>) -> BTreeSet<PathBuf> {
@@ -50,15 +50,14 @@ fn local(url: &Url) -> Option<PathBuf> {
 
 /// What a folder's symbolic links lead to, and the pages of an index on disk, which keeps its files beside it.
 fn linked_from(location: &Path) -> BTreeSet<PathBuf> {
-    let mut targets = links_in(location);
-    for entry in fs::read_dir(location).into_iter().flatten().flatten().take(MAX_ENTRIES) {
-        targets.extend(links_in(&entry.path().join("index.html")));
-        targets.push(entry.path());
-    }
-    let real = targets.iter().filter_map(|target| target.canonicalize().ok());
-    let neighbour = |target: &Path| target.ancestors().find(|it| it.parent() == location.parent()).map(Path::to_owned);
+    let entries: Vec<_> = fs::read_dir(location).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let pages = entries.iter().take(MAX_PAGES).map(|entry| entry.join("index.html")).chain([location.into()]);
     // A link to a parent folder is only there for people who browse.
-    real.filter(|target| target.is_file()).map(|target| neighbour(&target).unwrap_or(target)).collect()
+    let real_file = |link: &PathBuf| link.canonicalize().ok().filter(|target| target.is_file());
+    let neighbour = |target: &Path| target.ancestors().find(|it| it.parent() == location.parent()).map(Path::to_owned);
+    let listed = pages.flat_map(|page| links_in(&page)).filter_map(|link| real_file(&link));
+    let linked = entries.iter().filter(|entry| entry.is_symlink()).filter_map(real_file);
+    listed.map(|target| neighbour(&target).unwrap_or(target)).chain(linked).collect()
 }
 
 fn links_in(page: &Path) -> Vec<PathBuf> {
@@ -88,5 +87,8 @@ mod tests {
         );
         settings.set("NPM_CONFIG_CACHE", at("cache").to_str().unwrap());
         assert_eq!(of(&settings, None), [at("files"), at("simple")].into());
+
+        std::os::unix::fs::symlink(at("files/ab/a.whl"), at("other/a.whl")).unwrap();
+        assert_eq!(of(&Settings::default(), Some(&at("other"))), [at("files/ab/a.whl"), at("other")].into());
     }
 }

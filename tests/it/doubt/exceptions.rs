@@ -72,7 +72,8 @@ impl Faulty {
             for (skill, (fault, is_doubt)) in skills.iter().flat_map(|skill| faults.clone().map(move |it| (skill, it)))
             {
                 let case = format!("{skill}-{}-{fault}", clients[number]);
-                let call = || gateway.key(&case).call(skill, self.arguments(clients[number], fault));
+                let key = format!("{case}-{doubted}");
+                let call = || gateway.key(&key).call(skill, self.arguments(clients[number], fault));
                 let reply = call();
                 reply.fails(200, "skill_error");
                 let record = gateway.record(&reply);
