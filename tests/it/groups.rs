@@ -114,7 +114,8 @@ fn a_claim_that_is_stuck_in_the_database_holds_back_no_other() {
         assert!(!has_ended.load(Ordering::SeqCst));
         site.sql("INSERT INTO go DEFAULT VALUES");
     });
-    assert_eq!(site.effects(), ["free", "stuck"]);
+    let forwarded = |key| site.sql(&format!("SELECT forwarded_key FROM invocations WHERE idempotency_key = '{key}'"));
+    assert_eq!(site.effects(), ["free", "stuck"].map(forwarded).concat());
 }
 
 #[test]
