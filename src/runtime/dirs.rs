@@ -14,10 +14,11 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
-const RUNNERS: [(&str, &str); 4] = [
+const RUNNERS: [(&str, &str); 5] = [
     ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
     ("skillgate_report.py", include_str!("runners/skillgate_report.py")),
     ("worker.cjs", include_str!("runners/worker.cjs")),
+    ("redirects.cjs", include_str!("runners/redirects.cjs")),
     ("modules.cjs", include_str!("runners/modules.cjs")),
 ];
 

@@ -55,6 +55,9 @@ pub struct Exception {
     /// The Python functions that it passed through. The last one raised it.
     #[serde(default)]
     pub functions: Vec<String>,
+    /// Whether the worker saw that a client was following a redirect. A printed traceback does not show that.
+    #[serde(default)]
+    pub after_redirect: bool,
 }
 
 /// A server can fail after its commit, and a proxy answers 502, 503 or 504 for one that is still working.
@@ -89,6 +92,7 @@ impl Exception {
             // `HPE_` starts the codes of Node's HTTP parser, for a reply that is garbled.
             || self.names.iter().any(|name| HTTPX_BROKEN.is_match(name) || name.starts_with("HPE_"))
             || self.is_among(STATUS_ERRORS) && stated_status_leaves_doubt(&self.message)
+            || self.after_redirect
             || self.functions.iter().any(|function| is_in(REDIRECTING_FUNCTIONS, function))
     }
 
@@ -115,6 +119,7 @@ mod tests {
             names: names.split(' ').map(String::from).collect(),
             message: message.into(),
             functions: vec![function.into()],
+            after_redirect: false,
         };
         leaves_doubt(&[chain.iter().map(exception).collect()])
     }

@@ -38,7 +38,7 @@ fn python(stderr: &str) -> Vec<Chain> {
             && let Some(functions) = functions.take()
         {
             let message = found.get(2).map_or("", |it| it.as_str()).into();
-            let exception = Exception { names: vec![found[1].into()], message, functions };
+            let exception = Exception { names: vec![found[1].into()], message, functions, ..Exception::default() };
             match chains.last_mut() {
                 // Python prints a cause before the exception that it led to.
                 Some(chain) if continues_chain => chain.insert(0, exception),
@@ -60,7 +60,7 @@ fn node(stderr: &str) -> Vec<Exception> {
         } else if has_stack && let Some(found) = NODE_ERROR.captures(line) {
             let names = [found.get(1), found.get(2)].into_iter().flatten().map(|name| name.as_str().into()).collect();
             let message = found.get(3).map_or("", |it| it.as_str()).into();
-            errors.push(Exception { names, message, functions: Vec::new() });
+            errors.push(Exception { names, message, ..Exception::default() });
         }
     }
     errors
@@ -93,7 +93,12 @@ mod tests {
             let link = "\nDuring handling of the above exception, another exception occurred:\n\n";
             let printed = parts.iter().rev().map(print).collect::<Vec<_>>().join(link);
             let printed = printed.lines().map(|line| [margin, line].concat()).collect::<Vec<_>>().join("\n");
-            let exception = |(name, message, function)| Exception { names: vec![name], message, functions: vec![function] };
+            let exception = |(name, message, function)| Exception {
+                names: vec![name],
+                message,
+                functions: vec![function],
+                after_redirect: false,
+            };
             prop_assert_eq!(chains(&printed), [parts.into_iter().map(exception).collect::<Chain>()]);
         }
     }

@@ -23,6 +23,8 @@ MAX_MESSAGE_CHARS = 4000
 MAX_CAUSES = 1000
 MAX_CAUSE_FUNCTIONS = 30
 MAX_CAUSE_CHARS = 120
+# These clients follow redirects in a loop, so only its `history` variable shows that an earlier request has arrived.
+REDIRECT_LOOPS = {("aiohttp.client", "_request"), ("httpx._client", "_send_handling_redirects")}
 
 
 class UnusableError(Exception):
@@ -148,11 +150,13 @@ def chains(escaped: BaseException) -> list[list[dict[str, Any]]]:
 
 def summary(error: BaseException) -> dict[str, Any]:
     classes = [kind for kind in type(error).__mro__ if kind not in Exception.__mro__]
-    functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    loops = [frame for frame in frames if (frame.f_globals.get("__name__"), frame.f_code.co_name) in REDIRECT_LOOPS]
     return {
         "names": [f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.") for kind in classes],
         "message": text(message(error)[:MAX_CAUSE_CHARS]),
-        "functions": functions[-MAX_CAUSE_FUNCTIONS:],
+        "functions": [frame.f_code.co_name for frame in frames[-MAX_CAUSE_FUNCTIONS:]],
+        "after_redirect": any(loop.f_locals.get("history") for loop in loops),
     }
 
 

@@ -7,6 +7,8 @@ const path = require("node:path");
 const { pathToFileURL } = require("node:url");
 const { inspect, types } = require("node:util");
 
+const { cameAfterRedirect, forgetRedirects } = require("./redirects.cjs");
+
 const ROOT = process.cwd();
 // Past any `limits.nesting`, which the gateway checks.
 const DEEPEST = 128;
@@ -142,6 +144,7 @@ function chains(escaped) {
     {
       names: [error?.name, error?.code].filter((name) => typeof name === "string"),
       message: typeof error?.message === "string" ? error.message.slice(0, MAX_CAUSE_CHARS) : "",
+      after_redirect: cameAfterRedirect(error),
     },
   ]);
 }
@@ -202,6 +205,7 @@ async function answer(run, line) {
         ? ["unusable", encode({ message: error.describe() })]
         : ["raised", encode({ ...fault(error), chains: chains(error) })];
   }
+  forgetRedirects();
   await endCalls();
   send(kind, payload, Number((process.hrtime.bigint() - started) / 1000n));
 }

@@ -126,6 +126,7 @@ fn pythons_clients_leave_doubt_only_once_the_request_may_have_arrived() {
     service.check(&gateway, &BOTH, &clients, "hang close reset cut 500 504", "refused unresolved handshake 409 501");
     // The request has arrived, and only the redirect's connection is refused.
     service.check(&gateway, &BOTH, &["urlopen", "requests"], "303 close", "refused");
+    service.check(&gateway, &["worker"], &["httpx", "async_httpx", "aiohttp"], "close 303", "refused");
 }
 
 #[test]
@@ -146,13 +147,10 @@ fn a_python_exception_is_judged_by_its_causes_and_its_members() {
 fn nodes_clients_leave_doubt_only_once_the_request_may_have_arrived() {
     need!(programs::find("node"), "Node");
     let clients = ["fetch", "fetch_with_controller", "http", "http_with_timeout", "wrapper", "group"];
-    Faulty::start().check(
-        &posting("run.js").start(),
-        &BOTH,
-        &clients,
-        "hang close reset cut",
-        "refused unresolved handshake",
-    );
+    let (gateway, service) = (posting("run.js").start(), Faulty::start());
+    service.check(&gateway, &BOTH, &clients, "hang close reset cut", "refused unresolved handshake");
+    // The refused URL is the one that the earlier call was redirected to, which must not count against this call.
+    service.check(&gateway, &["worker"], &["fetch", "wrapper"], "close 303", "refused");
 }
 
 #[test]

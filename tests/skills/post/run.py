@@ -40,14 +40,14 @@ def with_requests(url: str, seconds: float) -> None:
 def with_httpx(url: str, seconds: float) -> None:
     import httpx
 
-    httpx.post(url, timeout=httpx.Timeout(60, read=seconds)).raise_for_status()
+    httpx.post(url, follow_redirects=True, timeout=httpx.Timeout(60, read=seconds)).raise_for_status()
 
 
 async def with_async_httpx(url: str, seconds: float) -> None:
     import httpx
 
     async with httpx.AsyncClient(timeout=httpx.Timeout(60, read=seconds)) as client:
-        (await client.post(url)).raise_for_status()
+        (await client.post(url, follow_redirects=True)).raise_for_status()
 
 
 async def with_aiohttp(url: str, seconds: float) -> None:
