@@ -186,17 +186,24 @@ fn it_runs_no_call_of_a_filtered_reply() {
 fn the_example_agents_run_no_call_of_a_filtered_reply() {
     need!(programs::find("curl").and(programs::find("jq")), "curl and jq");
     let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
+    let packages = need!(programs::node_packages("examples/agents/package.json"), "npm");
+    let example = |name| Path::new(ROOT).join("examples/agents").join(name);
+    // The copy finds the installed packages. Its name keeps it apart from the copy that another test runs.
+    fs::copy(example("agent.ts"), packages.join("filtered.ts")).unwrap();
     let gateway = refunds();
-    for name in ["agent.sh", "openai_chat.py", "openai_responses.py", "anthropic_messages.py"] {
+    for (program, file) in [
+        ("bash".into(), example("agent.sh")),
+        (python.clone(), example("openai_chat.py")),
+        (python.clone(), example("openai_responses.py")),
+        (python.clone(), example("anthropic_messages.py")),
+        (packages.join("node_modules/.bin/tsx"), packages.join("filtered.ts")),
+    ] {
         let model = filtered_model();
-        let mut agent = Command::new(if name.ends_with(".py") { &python } else { Path::new("bash") });
-        agent
-            .arg(format!("{ROOT}/examples/agents/{name}"))
-            .env("SKILLGATE_URL", &gateway.url)
-            .env_remove("SKILLGATE_KEY");
+        let mut agent = Command::new(program);
+        agent.arg(&file).env("SKILLGATE_URL", &gateway.url).env_remove("SKILLGATE_KEY");
         agent.env("OPENAI_BASE_URL", format!("{}/v1", model.url)).env("ANTHROPIC_BASE_URL", &model.url);
         agent.env("OPENAI_API_KEY", "none").env("ANTHROPIC_API_KEY", "none");
         programs::run(agent.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1"));
-        assert!(!model.requests().is_empty() && gateway.site.effects().is_empty(), "{name}");
+        assert!(!model.requests().is_empty() && gateway.site.effects().is_empty(), "{file:?}");
     }
 }
