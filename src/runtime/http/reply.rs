@@ -113,8 +113,6 @@ fn failure(response: &Response, quoted: &str, is_possible_write: bool) -> Outcom
             Outcome::NotStarted(Failure { code: Code::SkillUnavailable, ..failure }.retryable(true))
         }
         (501 | 505, _) => Outcome::Failed(failure),
-        // A form answers 302 or 303 both when it is done and when it wants a login.
-        (302 | 303, true) => Outcome::Lost(failure),
         (status, true) if status_leaves_doubt(status) => Outcome::Lost(failure),
         (408 | 425 | 429 | 500.., false) => Outcome::Failed(failure.retryable(true)),
         _ => Outcome::Failed(failure),

@@ -60,9 +60,10 @@ pub struct Exception {
     pub after_redirect: bool,
 }
 
-/// A server can fail after its commit, and a proxy answers 502, 503 or 504 for one that is still working.
+/// A server can fail after its commit, and a proxy answers 502, 503 or 504 for one that is still working. A form
+/// answers 302 or 303 both when it is done and when it wants a login.
 pub fn status_leaves_doubt(status: u16) -> bool {
-    status >= 500 && !matches!(status, 501 | 505)
+    matches!(status, 302 | 303 | 500..) && !matches!(status, 501 | 505)
 }
 
 /// The same for the first number in a message.

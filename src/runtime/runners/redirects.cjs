@@ -1,43 +1,35 @@
-// Notices the errors that `fetch` meets while it follows a redirect. Such an error reads as if nothing was sent, although
-// the first request has arrived and may have taken effect.
+// Notices when a request that may change something is answered with a redirect. A client that then cannot follow it fails
+// as if nothing was sent, although that request has arrived and may have taken effect.
 // @ts-check
 "use strict";
 
 const diagnostics = require("node:diagnostics_channel");
 
-const REDIRECT_STATUSES = [301, 302, 303, 307, 308];
+/** Matches the codes and types that clients give to a request that they could not make, or to a redirect that they refuse. */
+const REQUEST_FAILURE = /ECONNREFUSED|ENOTFOUND|EAI_AGAIN|UNREACH|ETIMEDOUT|ECONNRESET|UND_ERR|CERT|REDIRECT/i;
 
-/** @type {Set<string>} */
-const targets = new Set();
-/** @type {WeakSet<object>} */
-const errors = new WeakSet();
+let wasRedirected = false;
 
-/**
- * Spells a URL as it is requested, which is without its fragment.
- * @param {URL} url
- * @returns {string}
- */
-const requested = (url) => url.origin + url.pathname + url.search;
+/** @param {any} message */
+function notice({ request, response }) {
+  if ([301, 302, 303, 307, 308].includes(response.statusCode) && !["GET", "HEAD"].includes(request.method)) {
+    wasRedirected = true;
+  }
+}
 
-diagnostics.subscribe("undici:request:headers", (/** @type {any} */ { request, response }) => {
-  if (!REDIRECT_STATUSES.includes(response.statusCode) || !Array.isArray(response.headers)) return;
-  /** @type {string[]} */
-  const headers = response.headers.map(String);
-  // Names and values alternate in the list.
-  const at = headers.findIndex((text, index) => index % 2 === 0 && text.toLowerCase() === "location");
-  const base = request.origin + request.path;
-  if (at >= 0 && URL.canParse(headers[at + 1], base)) targets.add(requested(new URL(headers[at + 1], base)));
-});
-
-diagnostics.subscribe("undici:request:error", (/** @type {any} */ { request, error }) => {
-  if (error instanceof Error && targets.has(request.origin + request.path)) errors.add(error);
-});
+// `fetch` reports on the first channel, and the clients built on `node:http` on the second.
+for (const channel of ["undici:request:headers", "http.client.response.finish"]) diagnostics.subscribe?.(channel, notice);
 
 /**
  * @param {any} error
  * @returns {boolean}
  */
-exports.cameAfterRedirect = (error) => errors.has(error);
+exports.cameAfterRedirect = (error) =>
+  wasRedirected &&
+  (error?.message === "fetch failed" ||
+    [error?.code, error?.type].some((name) => typeof name === "string" && REQUEST_FAILURE.test(name)));
 
-/** A worker calls this between calls, so that one call's redirects do not put the next in doubt. */
-exports.forgetRedirects = () => targets.clear();
+/** A worker calls this before each call, so that one call's redirects do not put the next in doubt. */
+exports.forgetRedirects = () => {
+  wasRedirected = false;
+};

@@ -14,6 +14,7 @@ import sys
 import traceback
 import uuid
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, Set, ValuesView
+from types import FrameType
 from typing import Any
 
 # Past any `limits.nesting`, which the gateway checks.
@@ -23,8 +24,6 @@ MAX_MESSAGE_CHARS = 4000
 MAX_CAUSES = 1000
 MAX_CAUSE_FUNCTIONS = 30
 MAX_CAUSE_CHARS = 120
-# These clients follow redirects in a loop, so only its `history` variable shows that an earlier request has arrived.
-REDIRECT_LOOPS = {("aiohttp.client", "_request"), ("httpx._client", "_send_handling_redirects")}
 
 
 class UnusableError(Exception):
@@ -151,13 +150,23 @@ def chains(escaped: BaseException) -> list[list[dict[str, Any]]]:
 def summary(error: BaseException) -> dict[str, Any]:
     classes = [kind for kind in type(error).__mro__ if kind not in Exception.__mro__]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    loops = [frame for frame in frames if (frame.f_globals.get("__name__"), frame.f_code.co_name) in REDIRECT_LOOPS]
     return {
         "names": [f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.") for kind in classes],
         "message": text(message(error)[:MAX_CAUSE_CHARS]),
         "functions": [frame.f_code.co_name for frame in frames[-MAX_CAUSE_FUNCTIONS:]],
-        "after_redirect": any(loop.f_locals.get("history") for loop in loops),
+        "after_redirect": any(map(is_following_redirect, frames)),
     }
+
+
+def is_following_redirect(frame: FrameType) -> bool:
+    """These clients send each request from one function, so only its variables show that an earlier one arrived."""
+    function = frame.f_globals.get("__name__"), frame.f_code.co_name
+    if function == ("aiohttp.client", "_request"):
+        return bool(frame.f_locals.get("history"))
+    if function == ("httpx._client", "_send_handling_redirects"):
+        # Its history also has the replies of an authentication flow.
+        return any(response.is_redirect for response in frame.f_locals.get("history", ()))
+    return function == ("urllib3.poolmanager", "urlopen") and bool(frame.f_locals.get("redirect_location"))
 
 
 def message(error: BaseException) -> str:

@@ -197,6 +197,7 @@ async function answer(run, line) {
   let kind, payload;
   const call = decode(line.slice("call ".length));
   const endCalls = allowCalls(call.context);
+  forgetRedirects();
   try {
     [kind, payload] = ["result", encode(await run(call.arguments, call.context))];
   } catch (error) {
@@ -205,7 +206,6 @@ async function answer(run, line) {
         ? ["unusable", encode({ message: error.describe() })]
         : ["raised", encode({ ...fault(error), chains: chains(error) })];
   }
-  forgetRedirects();
   await endCalls();
   send(kind, payload, Number((process.hrtime.bigint() - started) / 1000n));
 }

@@ -126,7 +126,9 @@ fn pythons_clients_leave_doubt_only_once_the_request_may_have_arrived() {
     service.check(&gateway, &BOTH, &clients, "hang close reset cut 500 504", "refused unresolved handshake 409 501");
     // The request has arrived, and only the redirect's connection is refused.
     service.check(&gateway, &BOTH, &["urlopen", "requests"], "303 close", "refused");
-    service.check(&gateway, &["worker"], &["httpx", "async_httpx", "aiohttp"], "close 303", "refused");
+    service.check(&gateway, &["worker"], &["httpx", "async_httpx", "aiohttp", "urllib3"], "close 303", "refused");
+    service.check(&gateway, &BOTH, &["httpx_unfollowed"], "close 303", "409");
+    service.check(&gateway, &["worker"], &["httpx_login"], "close", "200");
 }
 
 #[test]
@@ -149,8 +151,9 @@ fn nodes_clients_leave_doubt_only_once_the_request_may_have_arrived() {
     let clients = ["fetch", "fetch_with_controller", "http", "http_with_timeout", "wrapper", "group"];
     let (gateway, service) = (posting("run.js").start(), Faulty::start());
     service.check(&gateway, &BOTH, &clients, "hang close reset cut", "refused unresolved handshake");
-    // The refused URL is the one that the earlier call was redirected to, which must not count against this call.
-    service.check(&gateway, &["worker"], &["fetch", "wrapper"], "close 303", "refused");
+    // The refused call follows a redirected one in the same worker, which must not count against it.
+    let clients = ["fetch", "fetch_unfollowed", "http_following", "wrapper"];
+    service.check(&gateway, &["worker"], &clients, "close 303", "refused");
 }
 
 #[test]

@@ -24,6 +24,12 @@ const clients = {
   },
   http: (url, ms) => request(url, { signal: AbortSignal.timeout(ms) }),
   http_with_timeout: (url, ms) => request(url, { timeout: ms }, (sent) => sent.destroy(new Error("Request timed out"))),
+  fetch_unfollowed: (url) => fetch(url, { method: "POST", redirect: "error" }),
+  http_following: (url) =>
+    new Promise((resolve, reject) => {
+      const follow = (response) => request(response.resume().headers.location, { method: "GET" }).then(resolve, reject);
+      require("node:http").request(url, { method: "POST" }, follow).on("error", reject).end();
+    }),
   wrapper: (url, ms) => clients.fetch(url, ms).catch((cause) => Promise.reject(new Error("No payment", { cause }))),
   group: (url, ms) => Promise.any([clients.http("http://other.invalid/", 60000), clients.http(url, ms)]),
 };

@@ -43,6 +43,30 @@ def with_httpx(url: str, seconds: float) -> None:
     httpx.post(url, follow_redirects=True, timeout=httpx.Timeout(60, read=seconds)).raise_for_status()
 
 
+def with_httpx_unfollowed(url: str, seconds: float) -> None:
+    import httpx
+
+    httpx.post(url, timeout=seconds).raise_for_status()
+
+
+def with_httpx_login(url: str, seconds: float) -> None:
+    """Gets an answer to a login at `url`, and then cannot send the write."""
+    import httpx
+
+    class Login(httpx.Auth):
+        def auth_flow(self, request: httpx.Request) -> Any:
+            yield httpx.Request("POST", url)
+            yield request
+
+    httpx.post("http://bank.invalid/", auth=Login(), timeout=seconds)
+
+
+def with_urllib3(url: str, seconds: float) -> None:
+    import urllib3
+
+    urllib3.PoolManager().request("POST", url, timeout=seconds, retries=urllib3.Retry(connect=0, read=0))
+
+
 async def with_async_httpx(url: str, seconds: float) -> None:
     import httpx
 
