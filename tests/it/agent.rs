@@ -1,11 +1,8 @@
 //! `skillgate agent`, with a scripted model.
 
-use std::{
-    io::Write,
-    process::{Command, Stdio},
-};
+use std::{io::Write, process::Stdio};
 
-use crate::support::{model::*, *};
+use crate::support::{model::*, programs::example, *};
 
 fn ask(gateway: &Gateway, model: &str, question: &str, typed: &str) -> (bool, String) {
     let mut command = gateway.site.command();
@@ -187,7 +184,6 @@ fn the_example_agents_run_no_call_of_a_filtered_reply() {
     need!(programs::find("curl").and(programs::find("jq")), "curl and jq");
     let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
     let packages = need!(programs::node_packages("examples/agents/package.json"), "npm");
-    let example = |name| Path::new(ROOT).join("examples/agents").join(name);
     // The copy finds the installed packages. Its name keeps it apart from the copy that another test runs.
     fs::copy(example("agent.ts"), packages.join("filtered.ts")).unwrap();
     let gateway = refunds();
@@ -199,11 +195,7 @@ fn the_example_agents_run_no_call_of_a_filtered_reply() {
         (packages.join("node_modules/.bin/tsx"), packages.join("filtered.ts")),
     ] {
         let model = filtered_model();
-        let mut agent = Command::new(program);
-        agent.arg(&file).env("SKILLGATE_URL", &gateway.url).env_remove("SKILLGATE_KEY");
-        agent.env("OPENAI_BASE_URL", format!("{}/v1", model.url)).env("ANTHROPIC_BASE_URL", &model.url);
-        agent.env("OPENAI_API_KEY", "none").env("ANTHROPIC_API_KEY", "none");
-        programs::run(agent.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1"));
+        programs::run(programs::agent(program, &gateway, &model.url).arg(&file));
         assert!(!model.requests().is_empty() && gateway.site.effects().is_empty(), "{file:?}");
     }
 }

@@ -6,15 +6,10 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::support::{programs::run, *};
-
-/// It reaches nothing but loopback, and leaves nothing in the checkout.
-fn command(program: impl AsRef<std::ffi::OsStr>, gateway: &Gateway) -> Command {
-    let mut command = Command::new(program);
-    command.env("SKILLGATE_URL", &gateway.url).env_remove("SKILLGATE_KEY").env("PYTHONDONTWRITEBYTECODE", "1");
-    command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1");
-    command
-}
+use crate::support::{
+    programs::{example, run},
+    *,
+};
 
 fn serving_a_copy(skills: &str) -> Gateway {
     let site = Site::new();
@@ -26,7 +21,7 @@ fn serving_a_copy(skills: &str) -> Gateway {
 fn the_official_sdks_accept_our_lists_and_messages() {
     let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
     let gateway = serving_a_copy("tests/sdks/skills");
-    let mut pytest = command(python, &gateway);
+    let mut pytest = programs::client(python, &gateway);
     pytest.args(["-m", "pytest", "-q"]).current_dir(format!("{ROOT}/tests/sdks"));
     says!(run(pytest.env("SKILLS_DIR", gateway.site.path("skills"))), " passed");
 }
@@ -35,23 +30,12 @@ fn the_official_sdks_accept_our_lists_and_messages() {
 fn check_agent(program: impl AsRef<std::ffi::OsStr>, arguments: &[&Path]) {
     let gateway = serving_a_copy("skills");
     let mut model = Command::new(programs::python());
-    model.arg(format!("{ROOT}/examples/agents/scripted_model.py")).arg("0").stderr(Stdio::null());
+    model.arg(example("scripted_model.py")).arg("0").stderr(Stdio::null());
     let mut model = programs::Background(model.stdout(Stdio::piped()).spawn().unwrap());
     let url = BufReader::new(model.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-    let mut agent = command(program, &gateway);
-    agent.args(arguments).env("OPENAI_BASE_URL", format!("{url}/v1")).env("ANTHROPIC_BASE_URL", url);
-    says!(
-        run(agent.env("OPENAI_API_KEY", "none").env("ANTHROPIC_API_KEY", "none")),
-        "Thursday",
-        "must be one of",
-        "300"
-    );
+    says!(run(programs::agent(program, &gateway, &url).args(arguments)), "Thursday", "must be one of", "300");
     let records = gateway.audit("");
     assert!(items(&records).len() == 3 && records[0]["conversation_id"] == records[2]["conversation_id"], "{records}");
-}
-
-fn example(name: &str) -> PathBuf {
-    Path::new(ROOT).join("examples/agents").join(name)
 }
 
 #[test]
@@ -84,7 +68,7 @@ fn the_mcp_conformance_suite_passes_but_for_what_a_tools_only_server_lacks() {
     let dir = need!(programs::node_packages("tests/conformance/package.json"), "npm");
     let gateway = serving_a_copy("tests/conformance/skills");
     for revision in ["2025-11-25", "2026-07-28"] {
-        let mut suite = command(&node, &gateway);
+        let mut suite = programs::client(&node, &gateway);
         suite.arg(dir.join("node_modules/.bin/conformance")).current_dir(gateway.site.path("out"));
         suite.args(["server", "--url", &format!("{}/mcp", gateway.url), "--requirements", revision]);
         run(suite.arg("--expected-failures").arg(format!("{ROOT}/tests/conformance/{revision}.yml")));

@@ -75,6 +75,27 @@ pub fn node_packages(package: &str) -> Option<PathBuf> {
     }))
 }
 
+/// A client of `gateway`. It reaches nothing but loopback, and leaves nothing in the checkout.
+pub fn client(program: impl AsRef<std::ffi::OsStr>, gateway: &super::Gateway) -> Command {
+    let mut command = Command::new(program);
+    command.env("SKILLGATE_URL", &gateway.url).env_remove("SKILLGATE_KEY").env("PYTHONDONTWRITEBYTECODE", "1");
+    command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1");
+    command
+}
+
+/// A client of `gateway` whose OpenAI and Anthropic SDKs ask the scripted model at `model_url`.
+pub fn agent(program: impl AsRef<std::ffi::OsStr>, gateway: &super::Gateway, model_url: &str) -> Command {
+    let mut command = client(program, gateway);
+    command.env("OPENAI_BASE_URL", format!("{model_url}/v1")).env("ANTHROPIC_BASE_URL", model_url);
+    command.env("OPENAI_API_KEY", "none").env("ANTHROPIC_API_KEY", "none");
+    command
+}
+
+/// A file of the example agents.
+pub fn example(name: &str) -> PathBuf {
+    Path::new(ROOT).join("examples/agents").join(name)
+}
+
 /// Dropping it kills the process.
 pub struct Background(pub std::process::Child);
 
