@@ -73,11 +73,20 @@ pub struct Failure {
     #[schema(value_type = Object)]
     #[serde(deserialize_with = "exact::object")]
     pub details: Box<Map<String, Value>>,
+    /// Whether the skill raised an exception or exited with an error, instead of returning this failure.
+    #[serde(skip)]
+    pub was_raised: bool,
 }
 
 impl Failure {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, retryable: code.is_retryable(), message: message.into(), details: Box::default() }
+        Self {
+            code,
+            retryable: code.is_retryable(),
+            message: message.into(),
+            details: Box::default(),
+            was_raised: false,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -136,9 +145,8 @@ impl Failure {
         self.details.get("may_have_run") == Some(&Value::Bool(true))
     }
 
-    /// Whether the skill raised or exited, instead of returning this failure.
-    pub fn is_from_breaking_off(&self) -> bool {
-        ["exception", "exit_code"].iter().any(|detail| self.details.contains_key(*detail))
+    pub fn raised(self) -> Self {
+        Self { was_raised: true, ..self }
     }
 }
 

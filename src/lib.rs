@@ -44,6 +44,7 @@ mod template;
 
 // What all of those share.
 mod config;
+mod effect;
 mod envelope;
 mod json;
 mod program;

@@ -11,7 +11,7 @@ use crate::{
     catalog::{Catalog, resolve},
     envelope::{Code, Failure},
     result,
-    runtime::{Attempt, File, Outcome, Ran, Script},
+    runtime::{Attempt, File, Outcome, Output, Script},
     skill::{Run, Skill, manifest::is_manifest_name},
     text,
     trust::Caller,
@@ -20,10 +20,10 @@ use crate::{
 const NOT_IN_A_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 /// What a call of an instruction skill returns.
-pub fn instructions(skill: &Skill, body: &str, arguments: &Value) -> Ran {
+pub fn instructions(skill: &Skill, body: &str, arguments: &Value) -> Outcome {
     let (files, scripts): (Vec<_>, Vec<_>) = (listed(skill).collect(), skill.snapshot.scripts().collect());
     let data = json!({"instructions": body, "arguments": arguments, "files": files, "scripts": scripts});
-    Outcome::Success { data, extra: None }.into()
+    Outcome::success(data)
 }
 
 /// The bundled files, without the manifests: the model has the body, and the rest is not meant for it.
@@ -65,13 +65,13 @@ impl Builtins {
         Ok((skill, script))
     }
 
-    pub(super) async fn run_script(&self, attempt: Attempt<'_>, catalog: &Catalog, caller: &Caller) -> Ran {
+    pub(super) async fn run_script(&self, attempt: Attempt<'_>, catalog: &Catalog, caller: &Caller) -> Outcome {
         let (skill, script) = match self.script(attempt.arguments, catalog, caller).await {
             Ok(found) => found,
-            Err(failure) => return Outcome::NotStarted(failure).into(),
+            Err(failure) => return Outcome::not_started(failure),
         };
         let mut ran = self.runtime.run_script(&skill, script, attempt).await;
-        if let Outcome::Success { data, .. } = &mut ran.outcome {
+        if let Ok(Output { data, .. }) = &mut ran.result {
             let id = attempt.context.invocation_id;
             let entry = |file: &File| {
                 let url = format!("/invocations/{id}/files/{}", utf8_percent_encode(&file.name, NOT_IN_A_PATH));

@@ -13,7 +13,7 @@ use crate::{
     envelope::{Code, Failure},
     result,
     route::{Ask, NOTHING_FITS, Router},
-    runtime::{Attempt, Outcome, Ran, Runtime},
+    runtime::{Attempt, Outcome, Runtime},
     schema::Parameters,
     skill::{Kind, Permissions, Run, Skill},
     store::{Record, Store, questions::Asker},
@@ -92,7 +92,7 @@ impl Builtins {
         })
     }
 
-    pub async fn run(&self, tool: &Skill, attempt: Attempt<'_>, catalog: &Catalog, caller: &Caller) -> Ran {
+    pub async fn run(&self, tool: &Skill, attempt: Attempt<'_>, catalog: &Catalog, caller: &Caller) -> Outcome {
         let arguments = attempt.arguments;
         let data = match &*tool.name {
             RUN_SCRIPT => return self.run_script(attempt, catalog, caller).await,
@@ -105,7 +105,7 @@ impl Builtins {
                 Err(Failure::new(Code::InvalidArguments, "`skill` must name the skill to call, not `skillgate_call`."))
             }
         };
-        data.map_or_else(Outcome::Failed, |data| Outcome::Success { data, extra: None }).into()
+        data.map_or_else(Outcome::failed, Outcome::success)
     }
 
     async fn search(&self, Attempt { arguments, context, .. }: Attempt<'_>, caller: &Caller) -> Result<Value, Failure> {

@@ -14,7 +14,13 @@ use tokio::{
 };
 
 use super::parent::Trail;
-use crate::{envelope::Failure, json::exact::Exact, runtime::Outcome, skill::Skill};
+use crate::{
+    effect::Effect,
+    envelope::Failure,
+    json::exact::Exact,
+    runtime::{Outcome, Output},
+    skill::Skill,
+};
 
 /// What an entry costs beside its result.
 const OVERHEAD_BYTES: usize = 400;
@@ -120,12 +126,10 @@ impl Cache {
     }
 
     pub fn share(&self, flight: Flight, skill: &Arc<Skill>, outcome: &Outcome, trail: Trail) {
-        let result = match outcome {
-            Outcome::Success { data, extra } => {
-                Ok(serde_json::to_string(&(data, extra)).expect("values are JSON").into())
-            }
-            Outcome::Failed(failure) | Outcome::Lost(failure) => Err(failure.clone()),
-            Outcome::NotStarted(_) => return,
+        let result = match &outcome.result {
+            _ if outcome.effect == Effect::NotStarted => return,
+            Ok(Output { data, extra }) => Ok(serde_json::to_string(&(data, extra)).expect("values are JSON").into()),
+            Err(failure) => Err(failure.clone()),
         };
         let lifetime = skill.cache.unwrap_or_default();
         let shared = Arc::new(Shared { result, skill: Arc::downgrade(skill), trail, lifetime });
@@ -144,9 +148,9 @@ impl Shared {
             Ok(json) => {
                 let (Exact(data), Exact(extra)) = serde_json::from_str(json).expect("it was JSON");
                 let extra = if let Value::Object(extra) = extra { Some(extra) } else { None };
-                Outcome::Success { data, extra }
+                Outcome::success_with_extra(data, extra)
             }
-            Err(failure) => Outcome::Failed(failure.clone()),
+            Err(failure) => Outcome::failed(failure.clone()),
         }
     }
 }

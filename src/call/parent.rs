@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     config::Limits,
+    effect::Effect,
     envelope::{Code, Envelope, Failure},
     runtime::Outcome,
     skill::Skill,
@@ -212,10 +213,6 @@ impl Parent {
         *arguments != before
     }
 
-    pub fn has_made_a_write(&self) -> bool {
-        self.below().writes.iter().any(|write| write.is_made)
-    }
-
     /// Learns how a child has ended.
     pub fn note(&self, child: &Invocation, skill: &Skill, outcome: &Outcome) {
         let has_written = skill.is_possible_write() && skill.pipeline().is_none() && child.record.executed;
@@ -223,12 +220,12 @@ impl Parent {
             skill: skill.name.clone(),
             invocation_id: child.record.id.clone(),
             status: outcome.failure().map_or(SUCCESS, |failure| failure.code.as_str()),
-            in_doubt: matches!(outcome, Outcome::Lost(_)),
-            is_made: outcome.failure().is_none_or(|failure| failure.code == Code::InvalidOutput),
+            in_doubt: outcome.effect == Effect::Unknown,
+            is_made: outcome.effect == Effect::TookEffect,
         });
         for mut below in self.line().map(Self::below) {
             below.writes.extend(write.clone());
-            below.has_broken_off |= has_written && outcome.failure().is_some_and(Failure::is_from_breaking_off);
+            below.has_broken_off |= has_written && outcome.failure().is_some_and(|failure| failure.was_raised);
             below.has_given_up |= child.record.attempts > 1 && outcome.failure().is_some();
         }
     }
@@ -244,7 +241,7 @@ impl Parent {
         let Some(mut failure) = outcome.failure().cloned().or(ignored).filter(|_| !below.writes.is_empty()) else {
             return below.writes.is_empty();
         };
-        let in_doubt = matches!(outcome, Outcome::Lost(_)) || failure.may_have_run() || doubted.is_some();
+        let in_doubt = outcome.effect == Effect::Unknown || failure.may_have_run() || doubted.is_some();
         let mut made: Vec<_> = below.writes.iter().filter(|write| write.is_made).map(|it| &*it.skill).collect();
         let count = made.len();
         made.dedup();
@@ -269,9 +266,10 @@ impl Parent {
             _ => Code::SkillError,
         };
         failure = failure.with("writes", json!(below.writes));
-        *outcome = match in_doubt {
-            true => Outcome::Lost(failure.with("invocation_id", Value::from(&*self.id))),
-            false => Outcome::Failed(failure),
+        (outcome.result, outcome.effect) = match in_doubt {
+            true => (Err(failure.with("invocation_id", Value::from(&*self.id))), Effect::Unknown),
+            false if count > 0 || failure.code == Code::InvalidOutput => (Err(failure), Effect::TookEffect),
+            false => (Err(failure), Effect::NoEffect),
         };
         false
     }

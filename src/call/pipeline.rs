@@ -72,8 +72,9 @@ impl<'a> Run<'a> {
             (End::Last(data) | End::Branch(data), _) => Ok(data),
         });
         match data {
-            Ok(data) => Outcome::Success { data, extra: None },
-            Err(failure) => Outcome::Failed(failure.with("writes", json!([]))),
+            Ok(data) => Outcome::success(data),
+            Err(failure) if failure.code == Code::InvalidOutput => Outcome::unusable(failure.with("writes", json!([]))),
+            Err(failure) => Outcome::failed(failure.with("writes", json!([]))),
         }
     }
 

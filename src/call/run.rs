@@ -18,8 +18,9 @@ use super::{
 };
 use crate::{
     builtin,
+    effect::Effect,
     envelope::{Code, Envelope, Failure},
-    runtime::{Attempt, Context, Outcome, Ran},
+    runtime::{Attempt, Context, Outcome, Output},
     skill::Run,
     task::doubled,
 };
@@ -30,9 +31,9 @@ const GRACE: Duration = Duration::from_millis(50);
 const PIPELINE_TIMEOUT: Duration = Duration::from_mins(10);
 
 impl CallPath {
-    pub(super) async fn run(self: &Arc<Self>, invocation: &mut Invocation, admitted: &mut Admitted) -> Ran {
+    pub(super) async fn run(self: &Arc<Self>, invocation: &mut Invocation, admitted: &mut Admitted) -> Outcome {
         if let Some(failure) = admitted.holding.unconfirmed.take() {
-            return Outcome::NotStarted(failure).into();
+            return Outcome::not_started(failure);
         }
         if admitted.skill.parameters.declares(keys::ARGUMENT) {
             let key = admitted.keys.forwarded.as_ref().map_or(&*invocation.record.id, Forwarded::as_str);
@@ -42,29 +43,29 @@ impl CallPath {
         let mut ran = tokio::select! {
             biased;
             cause = self.watch(invocation, admitted, &mut reply) => {
-                Outcome::Lost(Failure::interrupted(cause, &invocation.record.id, admitted.skill.is_possible_write())).into()
+                Outcome::unknown(Failure::interrupted(cause, &invocation.record.id, admitted.skill.is_possible_write()))
             }
             ran = self.share_or_attempt(invocation, admitted, &mut progress) => ran,
         };
         invocation.reply = reply;
         let record = &mut invocation.record;
-        record.executed =
-            progress.shared.is_none() && (progress.started || !matches!(ran.outcome, Outcome::NotStarted(_)));
-        (record.attempts, record.cached) =
-            (progress.attempts, progress.shared.is_some() && ran.outcome.failure().is_none());
+        record.executed = progress.shared.is_none() && (progress.started || ran.effect != Effect::NotStarted);
+        (record.attempts, record.cached) = (progress.attempts, progress.shared.is_some() && ran.failure().is_none());
 
-        let wrote_nothing = admitted.as_parent().is_none_or(|parent| parent.end(&mut ran.outcome));
-        admitted.changed_nothing =
-            wrote_nothing && admitted.skill.pipeline().is_some() && matches!(ran.outcome, Outcome::Failed(_));
+        let wrote_nothing = admitted.as_parent().is_none_or(|parent| parent.end(&mut ran));
+        admitted.changed_nothing = wrote_nothing
+            && admitted.skill.pipeline().is_some()
+            && ran.result.is_err()
+            && matches!(ran.effect, Effect::NoEffect | Effect::TookEffect);
         admitted.as_parent().iter().for_each(|parent| invocation.learn(&parent.below().trail.sensitive));
         progress.shared.iter().for_each(|shared| invocation.learn(&shared.trail.sensitive));
         if let Some(parent) = &invocation.origin.parent {
-            parent.note(invocation, &admitted.skill, &ran.outcome);
+            parent.note(invocation, &admitted.skill, &ran);
         }
         if admitted.skill.is_possible_write() && invocation.record.executed {
             self.upstreams.written(&admitted.owner.depends_on);
         }
-        Ran { logs: progress.logs, ..ran }
+        Outcome { logs: progress.logs, ..ran }
     }
 
     /// Uses the result of the same read if there is one, and otherwise offers its own.
@@ -73,7 +74,7 @@ impl CallPath {
         invocation: &Invocation,
         admitted: &Admitted,
         progress: &mut Progress,
-    ) -> Ran {
+    ) -> Outcome {
         let skill = &admitted.skill;
         let found = match &admitted.shared {
             Some(shared) => Found::Shared(shared.clone()),
@@ -84,10 +85,10 @@ impl CallPath {
             Found::Shared(shared) => {
                 progress.shared = Some(shared.clone());
                 invocation.origin.parent.iter().for_each(|parent| parent.follow(&shared.trail));
-                return shared.outcome().into();
+                return shared.outcome();
             }
             Found::Nothing if !skill.is_possible_write() && invocation.is_overdue() => {
-                return Outcome::NotStarted(overdue()).into();
+                return Outcome::not_started(overdue());
             }
             Found::Nothing => None,
             Found::Flight(flight) => Some(flight),
@@ -96,9 +97,9 @@ impl CallPath {
         // One caller's deadline is not the others'.
         if let Some(flight) = flight.filter(|_| !invocation.is_overdue()) {
             // A secret may be replaced while its old value is cached.
-            ran.outcome.mask(&admitted.secret_mask);
+            ran.mask_result(&admitted.secret_mask);
             let trail = admitted.as_parent().map(|parent| parent.below().trail.clone()).unwrap_or_default();
-            self.cache.share(flight, skill, &ran.outcome, trail);
+            self.cache.share(flight, skill, &ran, trail);
         }
         ran
     }
@@ -153,7 +154,12 @@ impl CallPath {
         }
     }
 
-    async fn attempts(self: &Arc<Self>, invocation: &Invocation, admitted: &Admitted, progress: &mut Progress) -> Ran {
+    async fn attempts(
+        self: &Arc<Self>,
+        invocation: &Invocation,
+        admitted: &Admitted,
+        progress: &mut Progress,
+    ) -> Outcome {
         let config = &self.parts.config;
         let usual = if admitted.skill.pipeline().is_some() { PIPELINE_TIMEOUT } else { config.calls.timeout };
         let limit = admitted.owner.timeout.unwrap_or(usual);
@@ -166,10 +172,9 @@ impl CallPath {
                 None => self.attempt(invocation, admitted, progress.attempts, limit).await,
                 Some(left) => {
                     let attempt = Box::pin(self.attempt(invocation, admitted, progress.attempts, limit.min(left)));
-                    let mut ran =
-                        timeout(left + GRACE, attempt).await.unwrap_or_else(|_| Outcome::Lost(overdue()).into());
-                    if invocation.is_overdue() && matches!(ran.outcome, Outcome::Lost(_)) {
-                        ran.outcome = Outcome::Lost(overdue());
+                    let mut ran = timeout(left + GRACE, attempt).await.unwrap_or_else(|_| Outcome::unknown(overdue()));
+                    if invocation.is_overdue() && ran.effect == Effect::Unknown {
+                        ran.result = Err(overdue());
                     }
                     ran
                 }
@@ -182,10 +187,10 @@ impl CallPath {
                 has_given_up = below.has_given_up;
             }
             if !(is_read && invocation.is_overdue()) {
-                self.upstreams.observe(&upstreams, &ran.outcome);
+                self.upstreams.observe(&upstreams, &ran);
             }
             let is_hopeless = has_given_up || self.upstreams.check(&upstreams).is_err();
-            let Some(failure) = ran.outcome.failure().filter(|_| !is_hopeless) else { return ran };
+            let Some(failure) = ran.failure().filter(|_| !is_hopeless) else { return ran };
             let backoff = doubled(config.calls.retry_delay, (progress.attempts - 1).min(6));
             let asked = failure.retry_after().unwrap_or_default();
             // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
@@ -206,7 +211,7 @@ impl CallPath {
         admitted: &Admitted,
         number: u32,
         timeout: Duration,
-    ) -> Ran {
+    ) -> Outcome {
         let Admitted { skill, owner, arguments, .. } = admitted;
         let caller = &invocation.origin.caller;
         let ends = Instant::now() + timeout;
@@ -235,15 +240,15 @@ impl CallPath {
             Run::Instructions(body) => return builtin::instructions(skill, body, arguments),
             Run::Pipeline(steps) => {
                 let run = pipeline::Run { path: self, invocation, admitted, deadline };
-                Box::pin(run.play(steps)).await.into()
+                Box::pin(run.play(steps)).await
             }
             Run::Builtin => Box::pin(self.parts.builtins.run(skill, attempt, &invocation.catalog, caller)).await,
             _ => self.parts.runtime.run(skill, attempt).await,
         };
-        if let (Outcome::Success { data, .. }, Some(output)) = (&ran.outcome, &skill.output)
+        if let (Ok(Output { data, .. }), Some(output)) = (&ran.result, &skill.output)
             && let Err(failure) = output.check(data)
         {
-            ran.outcome = Outcome::Failed(failure);
+            ran.result = Err(failure);
         }
         ran
     }
@@ -260,8 +265,8 @@ struct Progress {
 }
 
 impl Progress {
-    fn add(&mut self, ran: &mut Ran, max_bytes: usize) {
-        self.started |= !matches!(ran.outcome, Outcome::NotStarted(_));
+    fn add(&mut self, ran: &mut Outcome, max_bytes: usize) {
+        self.started |= ran.effect != Effect::NotStarted;
         if self.logs.is_empty() {
             self.logs = std::mem::take(&mut ran.logs);
         } else if !ran.logs.is_empty() {

@@ -7,8 +7,9 @@ use tokio::time::sleep;
 
 use super::{CallPath, Invocation, admitted::Admitted, claim::LOCK_POLL};
 use crate::{
+    effect::Effect,
     envelope::{Code, Envelope, Failure, Meta},
-    runtime::{File, Outcome, Ran},
+    runtime::{File, Outcome, Output},
     store::{Attachment, Closing, Ending, Record},
     trust::Mask,
 };
@@ -59,35 +60,34 @@ impl CallPath {
         false
     }
 
-    pub(super) async fn settle(&self, invocation: &mut Invocation, admitted: Box<Admitted>, ran: Ran) {
-        let (Ran { mut outcome, mut logs, files }, secrets) = (ran, &admitted.secret_mask);
-        outcome.mask(secrets);
+    pub(super) async fn settle(&self, invocation: &mut Invocation, admitted: Box<Admitted>, ran: Outcome) {
+        let (mut ran, secrets) = (ran, &admitted.secret_mask);
+        ran.mask_result(secrets);
+        let Outcome { result, effect, mut logs, files } = ran;
         secrets.excerpt(&mut logs);
         let (possible_write, id) =
             (admitted.skill.is_possible_write() && !admitted.changed_nothing, &invocation.record.id);
-        let (result, extra, ending) = match outcome {
-            Outcome::Success { data, extra } => (Ok(data), extra, Ending::Kept),
-            Outcome::NotStarted(failure) if !invocation.record.executed => (Err(failure), None, Ending::Undone),
-            Outcome::Lost(failure) if possible_write => (Err(failure.in_doubt(id)), None, Ending::InDoubt),
-            Outcome::Failed(failure) if possible_write && took_effect(&failure, &admitted) => {
-                (Err(failure), None, Ending::Kept)
-            }
+        let (result, extra, ending) = match (result, effect) {
+            (Ok(Output { data, extra }), _) => (Ok(data), extra, Ending::Kept),
+            (Err(failure), Effect::NotStarted) if !invocation.record.executed => (Err(failure), None, Ending::Undone),
+            (Err(failure), Effect::Unknown) if possible_write => (Err(failure.in_doubt(id)), None, Ending::InDoubt),
+            (Err(failure), Effect::TookEffect) if possible_write => (Err(failure), None, Ending::Kept),
             // Its key replays this failure, so sending the same request again would not help.
-            Outcome::Failed(failure) if possible_write && admitted.keys.own.is_some() && failure.retryable => {
+            (Err(failure), Effect::NoEffect) if possible_write && admitted.keys.own.is_some() && failure.retryable => {
                 (Err(failure.retryable(false).with("retry_under_new_key", true)), None, Ending::Declined)
             }
-            Outcome::Failed(failure) if possible_write && failure.retryable => (Err(failure), None, Ending::Declined),
-            Outcome::Failed(failure) if possible_write && admitted.keys.is_by_arguments() => {
+            (Err(failure), Effect::NoEffect) if possible_write && failure.retryable => {
+                (Err(failure), None, Ending::Declined)
+            }
+            (Err(failure), Effect::NoEffect) if possible_write && admitted.keys.is_by_arguments() => {
                 let ending = if broke_off(&failure, &admitted) { Ending::Declined } else { Ending::Forgotten };
                 (Err(failure), None, ending)
             }
-            Outcome::Failed(failure) if possible_write && broke_off(&failure, &admitted) => {
+            (Err(failure), Effect::NoEffect) if possible_write && broke_off(&failure, &admitted) => {
                 (Err(failure), None, Ending::BrokeOff)
             }
-            Outcome::Failed(failure) if possible_write => (Err(failure), None, Ending::Failed),
-            Outcome::Failed(failure) | Outcome::Lost(failure) | Outcome::NotStarted(failure) => {
-                (Err(failure), None, Ending::Freed)
-            }
+            (Err(failure), Effect::NoEffect) if possible_write => (Err(failure), None, Ending::Failed),
+            (Err(failure), _) => (Err(failure), None, Ending::Freed),
         };
 
         let files = files.into_iter().map(|file| attachment(file, secrets)).collect();
@@ -154,15 +154,10 @@ impl CallPath {
     }
 }
 
-/// Whether a write that failed has changed something: only its result was unusable, or a call below it has written.
-fn took_effect(failure: &Failure, admitted: &Admitted) -> bool {
-    failure.code == Code::InvalidOutput || admitted.as_parent().is_some_and(|parent| parent.has_made_a_write())
-}
-
 /// Whether the write, or one below it, may have sent its request before it failed. Its retry must then carry the same key
 /// for the upstream to know it by.
 fn broke_off(failure: &Failure, admitted: &Admitted) -> bool {
-    failure.is_from_breaking_off() || admitted.as_parent().is_some_and(|parent| parent.below().has_broken_off)
+    failure.was_raised || admitted.as_parent().is_some_and(|parent| parent.below().has_broken_off)
 }
 
 fn attachment(File { name, content }: File, secrets: &Mask) -> Attachment {

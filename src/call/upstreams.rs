@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 
 use crate::{
     config,
+    effect::Effect,
     envelope::{Code, Failure},
     runtime::Outcome,
 };
@@ -144,11 +145,11 @@ impl Known {
 
 /// `None` when the attempt says nothing of the service. An ordinary error, such as an unknown order, shows it is up.
 fn blames_upstream(outcome: &Outcome) -> Option<bool> {
-    match outcome {
-        Outcome::Success { .. } => Some(false),
-        Outcome::Lost(_) => Some(true),
-        Outcome::NotStarted(failure) => failure.details.contains_key("unreachable").then_some(true),
-        Outcome::Failed(failure) => {
+    let Some(failure) = outcome.failure() else { return Some(false) };
+    match outcome.effect {
+        Effect::Unknown => Some(true),
+        Effect::NotStarted => failure.details.contains_key("unreachable").then_some(true),
+        Effect::NoEffect | Effect::TookEffect => {
             let exception = failure.details.get("exception").and_then(|name| name.as_str()).unwrap_or_default();
             let is_network = ["Connect", "Timeout", "URLError"].iter().any(|word| exception.contains(word));
             Some(failure.retryable || is_network || failure.message == "fetch failed")

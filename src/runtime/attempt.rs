@@ -1,4 +1,4 @@
-//! What goes into one attempt at a skill, and what comes out.
+//! What goes into one attempt at a skill.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,10 +6,7 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::{
-    envelope::{Envelope, Failure},
-    trust::Mask,
-};
+use crate::envelope::Envelope;
 
 #[derive(Clone, Copy)]
 pub struct Attempt<'a> {
@@ -81,49 +78,4 @@ pub struct File {
     /// Relative to the scratch directory.
     pub name: String,
     pub content: Vec<u8>,
-}
-
-pub struct Ran {
-    pub outcome: Outcome,
-    /// The skill's output and any traceback, within `limits.logs`.
-    pub logs: String,
-    /// What a script produced.
-    pub files: Vec<File>,
-}
-
-pub enum Outcome {
-    Success {
-        data: Value,
-        extra: Option<Map<String, Value>>,
-    },
-    /// The skill ran to its end, and failed or returned something unusable.
-    Failed(Failure),
-    /// The skill got the call, and what it did is unknown: it timed out or crashed, or its connection broke.
-    Lost(Failure),
-    /// The skill certainly did not get the call.
-    NotStarted(Failure),
-}
-
-impl From<Outcome> for Ran {
-    fn from(outcome: Outcome) -> Self {
-        Self { outcome, logs: String::new(), files: Vec::new() }
-    }
-}
-
-impl Outcome {
-    pub fn mask(&mut self, mask: &Mask) {
-        match self {
-            Self::Success { data, extra } => {
-                extra.iter_mut().flat_map(Map::values_mut).chain([data]).for_each(|value| mask.value(value));
-            }
-            Self::Failed(failure) | Self::Lost(failure) | Self::NotStarted(failure) => mask.failure(failure),
-        }
-    }
-
-    pub fn failure(&self) -> Option<&Failure> {
-        match self {
-            Self::Success { .. } => None,
-            Self::Failed(failure) | Self::Lost(failure) | Self::NotStarted(failure) => Some(failure),
-        }
-    }
 }

@@ -12,14 +12,16 @@ use serde_json::Value;
 use tokio::{io::AsyncWriteExt, net::unix::pipe::Sender, process::Command, time::sleep};
 
 use super::{
-    attempt::{Attempt, Context, FullContext, Outcome, Ran},
+    attempt::{Attempt, Context, FullContext},
     capture::{Capture, Excerpt},
     launch::{Launch, cannot_start},
+    outcome::Outcome,
     output::{self, exception, traceback},
     process,
 };
 use crate::{
     config::Limits,
+    effect::Effect,
     envelope::{Code, Failure},
     json,
     skill::{Diagnostic, Language, Skill},
@@ -82,22 +84,22 @@ pub async fn call(
     command: Command,
     attempt: &Attempt<'_>,
     limits: &Limits,
-) -> Result<Ran, Diagnostic> {
+) -> Result<Outcome, Diagnostic> {
     let stdin = format!("{}\n", attempt.arguments);
     let is_curl = Path::new(command.as_std().get_program()).ends_with("curl");
     let ended = run(launch, command, &stdin, attempt.context, attempt.timeout, limits).await?;
     let Ended { exit, mut stdout, stderr } = ended;
     let outcome = match exit {
-        Err(failure) => Outcome::Lost(failure),
-        Ok(_) if stdout.is_cut() => Outcome::Failed(output::too_large(limits)),
+        Err(failure) => Outcome::unknown(failure),
+        Ok(_) if stdout.is_cut() => Outcome::unusable(output::too_large(limits)),
         // How a shell reports that a signal killed the program that it ran.
         Ok(code @ 129..=159) => {
-            Outcome::Lost(process::crashed(&process::ending(Some(ExitStatus::from_raw(code - 128)))))
+            Outcome::unknown(process::crashed(&process::ending(Some(ExitStatus::from_raw(code - 128)))))
         }
         Ok(0) => result(&stdout.take_bytes(), limits),
         Ok(code) => failure(code, is_curl, &stdout.take_bytes(), &stderr, limits),
     };
-    Ok(Ran { outcome, logs: stderr, files: Vec::new() })
+    Ok(outcome.with_logs(stderr))
 }
 
 /// JSON if it is, and otherwise text, unless it sets out to be JSON and breaks off.
@@ -107,17 +109,17 @@ fn result(stdout: &[u8], limits: &Limits) -> Outcome {
     match json::parse(trimmed.as_bytes(), limits.nesting) {
         Ok(value) => output::interpret(value),
         Err(error) if ["{", "[{", "[\"", "[["].iter().any(|start| trimmed.starts_with(start)) => {
-            Outcome::Failed(output::unusable(error))
+            Outcome::unusable(output::unusable(error))
         }
-        Err(_) if trimmed.is_empty() => Outcome::Success { data: Value::Null, extra: None },
-        Err(_) => Outcome::Success { data: printed.trim_end().into(), extra: None },
+        Err(_) if trimmed.is_empty() => Outcome::success(Value::Null),
+        Err(_) => Outcome::success(printed.trim_end().into()),
     }
 }
 
 fn failure(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &Limits) -> Outcome {
     let (failure, may_have_run) = match output::parse(stdout, limits) {
-        Outcome::Lost(reported) => (reported, true),
-        Outcome::Failed(reported) if reported.code == Code::SkillError => (reported, false),
+        Outcome { result: Err(reported), effect: Effect::Unknown, .. } => (reported, true),
+        Outcome { result: Err(reported), effect: Effect::NoEffect, .. } => (reported, false),
         _ => {
             let stdout = String::from_utf8_lossy(stdout);
             let said = stdout.lines().chain(stderr.lines()).rfind(|line| !line.trim().is_empty());
@@ -129,7 +131,7 @@ fn failure(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &Limit
             (Failure::new(Code::SkillError, message), was_interrupted)
         }
     };
-    output::failed(failure.with("exit_code", code), may_have_run)
+    output::failed(failure.raised().with("exit_code", code), may_have_run)
 }
 
 /// Goes by curl's last line, such as `curl: (52) Empty reply from server`, or by its exit code if it was silent.

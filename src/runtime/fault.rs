@@ -42,7 +42,10 @@ impl Fault {
         if let Some(module) = self.module {
             let message =
                 format!("The skill needs the module `{module}`, which is not installed. Its author must declare it.");
-            return Failure::new(Code::SkillError, message).with("exception", exception).with("module", module);
+            return Failure::new(Code::SkillError, message)
+                .raised()
+                .with("exception", exception)
+                .with("module", module);
         }
         let message = match exception.as_str() {
             _ if self.message.trim().is_empty() => format!("The skill raised {exception}."),
@@ -54,7 +57,7 @@ impl Fault {
             "KeyError" => format!("KeyError: {}", self.message),
             _ => self.message,
         };
-        Failure::new(Code::SkillError, message).with("exception", exception)
+        Failure::new(Code::SkillError, message).raised().with("exception", exception)
     }
 
     pub fn diagnostic(self, entry: &str, logs: &str) -> Diagnostic {

@@ -11,6 +11,7 @@ mod footing;
 mod http;
 mod interpreter;
 mod launch;
+mod outcome;
 mod output;
 pub mod peer;
 mod pool;
@@ -30,6 +31,7 @@ use std::{
 use arc_swap::ArcSwapOption;
 pub use attempt::*;
 use launch::Launcher;
+pub use outcome::{Outcome, Output};
 use pool::{Grant, Need, Pools};
 pub use sandbox::Confinement;
 use tokio::sync::Semaphore;
@@ -97,7 +99,7 @@ impl Runtime {
     }
 
     /// Dropping the future kills the skill's process group.
-    pub async fn run(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Ran {
+    pub async fn run(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
         match &skill.run {
             Run::Python(_) | Run::Node(_) => self.run_in_worker(skill, attempt).await,
             Run::Http(_) if !(attempt.context.may_start)() => lease_lost(),
@@ -120,22 +122,22 @@ impl Runtime {
     }
 
     /// On any exit code the data is `{exit_code, stdout, stderr}`. Dropping the future kills the process group.
-    pub async fn run_script(&self, skill: &Arc<Skill>, script: Script, attempt: Attempt<'_>) -> Ran {
+    pub async fn run_script(&self, skill: &Arc<Skill>, script: Script, attempt: Attempt<'_>) -> Outcome {
         if let Err(failure) = script::check(&script) {
-            return Outcome::NotStarted(failure).into();
+            return Outcome::not_started(failure);
         }
         let run = script::run(&self.launcher, skill, script, attempt.context, attempt.timeout);
         self.run_in_place(skill, &attempt, run).await
     }
 
-    async fn run_in_worker(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Ran {
+    async fn run_in_worker(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
         let (limits, mut call) = (&self.launcher.config.limits, self.pools.for_group(skill, &attempt));
         // An idle worker may have died unnoticed, and so may all the others of its pool.
         for _ in 0..self.launcher.config.workers.max + 2 {
             let may_be_sent = call.is_some();
             let mut loan = match self.pools.request(skill, Need::Worker, &attempt, call.take()).await {
                 Ok(Grant::Loan(loan)) => loan,
-                Ok(Grant::Result(json)) => return output::parse(&json, limits).into(),
+                Ok(Grant::Result(json)) => return output::parse(&json, limits),
                 Ok(Grant::Nothing) => continue,
                 Err(refusal) => return refusal.into(),
             };
@@ -171,8 +173,8 @@ impl Runtime {
         &self,
         skill: &Arc<Skill>,
         attempt: &Attempt<'_>,
-        run: impl Future<Output = Result<Ran, Diagnostic>>,
-    ) -> Ran {
+        run: impl Future<Output = Result<Outcome, Diagnostic>>,
+    ) -> Outcome {
         let loan = match self.pools.request(skill, Need::Place, attempt, None).await {
             Ok(Grant::Loan(loan)) => loan,
             Ok(_) => unreachable!("it joined no group"),
@@ -180,8 +182,8 @@ impl Runtime {
         };
         let started = Instant::now();
         let ran = run.await.unwrap_or_else(|diagnostic| unavailable(&diagnostic.message));
-        match &ran.outcome {
-            Outcome::Lost(failure) if failure.code == Code::SkillCrashed => loan.crashed(attempt.arguments),
+        match ran.failure() {
+            Some(failure) if failure.code == Code::SkillCrashed => loan.crashed(attempt.arguments),
             _ => loan.answered(started.elapsed(), false),
         }
         ran
@@ -216,11 +218,11 @@ async fn collect(runtime: Weak<Runtime>, keep_unused: Duration) {
     }
 }
 
-fn unavailable(cause: &str) -> Ran {
-    Outcome::NotStarted(Failure::new(Code::SkillUnavailable, format!("The skill cannot start: {cause}."))).into()
+fn unavailable(cause: &str) -> Outcome {
+    Outcome::not_started(Failure::new(Code::SkillUnavailable, format!("The skill cannot start: {cause}.")))
 }
 
-fn lease_lost() -> Ran {
+fn lease_lost() -> Outcome {
     let message = "The gateway lost its database before the skill started, so nothing ran. Try again.";
-    Outcome::NotStarted(Failure::new(Code::StoreUnavailable, message)).into()
+    Outcome::not_started(Failure::new(Code::StoreUnavailable, message))
 }

@@ -13,9 +13,10 @@ use std::{
 use serde_json::json;
 
 use super::{
-    attempt::{Context, File, Outcome, Ran, Script},
+    attempt::{Context, File, Script},
     command::{self, Ended},
     launch::{Launcher, cannot_start},
+    outcome::Outcome,
 };
 use crate::{
     envelope::{Code, Failure},
@@ -51,12 +52,12 @@ pub async fn run(
     script: Script,
     context: Context<'_>,
     timeout: Duration,
-) -> Result<Ran, Diagnostic> {
+) -> Result<Outcome, Diagnostic> {
     let (limits, scratch) = (&launcher.config.limits, launcher.dirs.scratch().map_err(cannot_start)?);
     let dir = scratch.path().to_owned();
     let given = match blocking(move || put(&dir, script.files)).await {
         Ok(given) => given,
-        Err(failure) => return Ok(Outcome::NotStarted(failure).into()),
+        Err(failure) => return Ok(Outcome::not_started(failure)),
     };
     let mut launch = launcher.launch(skill, Some(context.project)).await?;
     launch.work_dir = Some(scratch.path().into());
@@ -69,7 +70,7 @@ pub async fn run(
         command::run(launch, command, &script.stdin, context, timeout, limits).await?;
     let exit_code = match exit {
         Ok(code) => code,
-        Err(failure) => return Ok(Ran { outcome: Outcome::Lost(failure), logs: stderr, files: Vec::new() }),
+        Err(failure) => return Ok(Outcome::unknown(failure).with_logs(stderr)),
     };
 
     let room = limits.result.as_u64();
@@ -83,7 +84,7 @@ pub async fn run(
         )
         .into();
     }
-    Ok(Ran { outcome: Outcome::Success { data, extra: None }, logs: stderr, files })
+    Ok(Outcome { logs: stderr, files, ..Outcome::success(data) })
 }
 
 type Given = HashMap<std::path::PathBuf, Vec<u8>>;

@@ -12,7 +12,7 @@ use std::{
 
 use plan::Plan;
 
-use super::attempt::{Attempt, Outcome, Ran};
+use super::{attempt::Attempt, outcome::Outcome};
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
@@ -60,7 +60,7 @@ impl HttpRunner {
         self.plans.write().unwrap().retain(|revision, _| is_live(revision));
     }
 
-    pub async fn run(&self, skill: &Skill, request: &HttpRequest, attempt: Attempt<'_>) -> Ran {
+    pub async fn run(&self, skill: &Skill, request: &HttpRequest, attempt: Attempt<'_>) -> Outcome {
         let known = self.plans.read().unwrap().get(&skill.revision).cloned();
         let plan = known.map_or_else(|| self.compile(skill, request).map(|(plan, _)| plan), Ok);
         let request = plan
@@ -68,7 +68,7 @@ impl HttpRunner {
             .and_then(|plan| plan.request(&self.client, skill, &attempt, &self.limits));
         let mut request = match request {
             Ok(request) => request,
-            Err(refusal) => return Outcome::NotStarted(refusal.into()).into(),
+            Err(refusal) => return Outcome::not_started(refusal.into()),
         };
         *request.timeout_mut() = Some(attempt.timeout);
         // Any address may lead to an open gateway. The label comes last, so that no header of the skill replaces it.
@@ -88,15 +88,15 @@ fn broken(error: reqwest::Error, attempt: &Attempt) -> Outcome {
     let cause = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last().unwrap_or(&error);
     if error.is_connect() {
         let message = format!("The skill's service cannot be reached ({cause}). Nothing was sent; try again later.");
-        Outcome::NotStarted(Failure::new(Code::SkillUnavailable, message).retryable(true).with("unreachable", true))
+        Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with("unreachable", true))
     } else if error.is_builder() {
-        Outcome::NotStarted(Refusal::Setup(cause.to_string()).into())
+        Outcome::not_started(Refusal::Setup(cause.to_string()).into())
     } else if error.is_timeout() {
         let timeout = humantime::format_duration(attempt.timeout);
-        Outcome::Lost(Failure::new(Code::Timeout, format!("The skill's service did not answer within {timeout}.")))
+        Outcome::unknown(Failure::new(Code::Timeout, format!("The skill's service did not answer within {timeout}.")))
     } else {
         let message = format!("The connection to the skill's service broke before it had answered ({cause}).");
-        Outcome::Lost(Failure::new(Code::SkillCrashed, message))
+        Outcome::unknown(Failure::new(Code::SkillCrashed, message))
     }
 }
 

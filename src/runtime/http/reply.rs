@@ -14,7 +14,7 @@ use crate::{
     config::Limits,
     envelope::{Code, Failure},
     json,
-    runtime::{attempt::Outcome, output::exception::status_leaves_doubt},
+    runtime::{outcome::Outcome, output::exception::status_leaves_doubt},
     skill::Skill,
     text,
     trust::Mask,
@@ -50,10 +50,10 @@ pub async fn read(
         false => Err(format!("it is larger than {} (the `limits.result` setting)", limits.result)),
     };
     Ok(match data {
-        Ok(data) => Outcome::Success { data, extra: None },
+        Ok(data) => Outcome::success(data),
         Err(problem) => {
             let message = format!("The skill's service accepted the request, but its reply cannot be used: {problem}.");
-            Outcome::Failed(Failure::new(Code::InvalidOutput, message).with("status", response.status().as_u16()))
+            Outcome::unusable(Failure::new(Code::InvalidOutput, message).with("status", response.status().as_u16()))
         }
     })
 }
@@ -110,12 +110,12 @@ fn failure(response: &Response, quoted: &str, is_possible_write: bool) -> Outcom
     match (status.as_u16(), is_possible_write) {
         // Turned away before it was handled, so the same key may be used again.
         (408 | 425 | 429, true) => {
-            Outcome::NotStarted(Failure { code: Code::SkillUnavailable, ..failure }.retryable(true))
+            Outcome::not_started(Failure { code: Code::SkillUnavailable, ..failure }.retryable(true))
         }
-        (501 | 505, _) => Outcome::Failed(failure),
-        (status, true) if status_leaves_doubt(status) => Outcome::Lost(failure),
-        (408 | 425 | 429 | 500.., false) => Outcome::Failed(failure.retryable(true)),
-        _ => Outcome::Failed(failure),
+        (501 | 505, _) => Outcome::failed(failure),
+        (status, true) if status_leaves_doubt(status) => Outcome::unknown(failure),
+        (408 | 425 | 429 | 500.., false) => Outcome::failed(failure.retryable(true)),
+        _ => Outcome::failed(failure),
     }
 }
 

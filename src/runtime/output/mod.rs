@@ -5,7 +5,7 @@ pub mod traceback;
 
 use serde_json::{Map, Value};
 
-use super::attempt::Outcome;
+use super::outcome::Outcome;
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
@@ -16,7 +16,7 @@ const MAX_MESSAGE_CHARS: usize = 4000;
 
 /// Applies the conventions by which a skill reports success or failure.
 pub fn interpret(value: Value) -> Outcome {
-    let Value::Object(mut fields) = value else { return Outcome::Success { data: value, extra: None } };
+    let Value::Object(mut fields) = value else { return Outcome::success(value) };
     let succeeded = if let Some(&Value::Bool(success)) = fields.get("success") {
         fields.shift_remove("success");
         success
@@ -24,7 +24,7 @@ pub fn interpret(value: Value) -> Outcome {
         fields.shift_remove("status");
         success
     } else {
-        return Outcome::Success { data: fields.into(), extra: None };
+        return Outcome::success(fields.into());
     };
     if !succeeded {
         return reported(fields);
@@ -33,8 +33,8 @@ pub fn interpret(value: Value) -> Outcome {
         fields.shift_remove("error");
     }
     match fields.shift_remove("data") {
-        Some(data) => Outcome::Success { data, extra: (!fields.is_empty()).then_some(fields) },
-        None => Outcome::Success { data: fields.into(), extra: None },
+        Some(data) => Outcome::success_with_extra(data, (!fields.is_empty()).then_some(fields)),
+        None => Outcome::success(fields.into()),
     }
 }
 
@@ -83,19 +83,19 @@ fn reported(mut fields: Map<String, Value>) -> Outcome {
     failed(if fields.is_empty() { failure } else { failure.with("extra", fields) }, may_have_run)
 }
 
-/// The call path puts a possible write that is `Lost` in doubt, and answers a read with the failure as it is.
+/// The call path puts a possible write whose effect is unknown in doubt, and answers a read with the failure as it is.
 pub fn failed(failure: Failure, may_have_run: bool) -> Outcome {
-    if may_have_run { Outcome::Lost(failure) } else { Outcome::Failed(failure) }
+    if may_have_run { Outcome::unknown(failure) } else { Outcome::failed(failure) }
 }
 
 /// Reads a result that must be JSON.
 pub fn parse(bytes: &[u8], limits: &Limits) -> Outcome {
     if bytes.len() as u64 > limits.result.as_u64() {
-        return Outcome::Failed(too_large(limits));
+        return Outcome::unusable(too_large(limits));
     }
     match json::parse(bytes, limits.nesting) {
         Ok(value) => interpret(value),
-        Err(error) => Outcome::Failed(unusable(error)),
+        Err(error) => Outcome::unusable(unusable(error)),
     }
 }
 
@@ -117,13 +117,15 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::effect::Effect;
 
     fn check(returned: Value, expected: Value) {
         let seen = match interpret(returned) {
-            Outcome::Success { data, extra } => json!({"data": data, "extra": extra}),
-            Outcome::Failed(failure) => json!([failure.message, failure.retryable, failure.details]),
-            Outcome::Lost(failure) => json!({"lost": [failure.message, failure.details]}),
-            Outcome::NotStarted(_) => unreachable!(),
+            Outcome { result: Ok(output), .. } => json!({"data": output.data, "extra": output.extra}),
+            Outcome { result: Err(failure), effect: Effect::Unknown, .. } => {
+                json!({"lost": [failure.message, failure.details]})
+            }
+            Outcome { result: Err(failure), .. } => json!([failure.message, failure.retryable, failure.details]),
         };
         assert_eq!(seen, expected);
     }

@@ -18,9 +18,10 @@ use state::{Actions, Pace, Pool, State, Waiter};
 use tokio::sync::{Notify, oneshot};
 
 use super::{
-    attempt::{Attempt, Outcome, Ran},
+    attempt::Attempt,
     crashes::Crashes,
     launch::Launcher,
+    outcome::Outcome,
     worker::{Broken, Worker},
 };
 use crate::{
@@ -258,7 +259,7 @@ impl Drop for Loan {
     }
 }
 
-impl From<Refusal> for Ran {
+impl From<Refusal> for Outcome {
     fn from(refusal: Refusal) -> Self {
         let paused = |message: String, pause: Duration| {
             let message = format!("{message} Try again in {} s.", pause.as_millis().div_ceil(1000));
@@ -278,6 +279,6 @@ impl From<Refusal> for Ran {
             }
         };
         let logs = if let Refusal::Broken(broken, _) = refusal { broken.logs.clone() } else { String::new() };
-        Self { outcome: Outcome::NotStarted(failure), logs, files: Vec::new() }
+        Self::not_started(failure).with_logs(logs)
     }
 }

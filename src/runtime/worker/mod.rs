@@ -32,10 +32,11 @@ use tokio::{
 };
 
 use super::{
-    attempt::{Attempt, FullContext, Outcome, Ran},
+    attempt::{Attempt, FullContext},
     capture::{Capture, Excerpt},
     fault::Fault,
     launch::{Launcher, cannot_start},
+    outcome::Outcome,
     output::{
         self,
         exception::{self, Chain},
@@ -99,12 +100,12 @@ impl From<Diagnostic> for Broken {
 pub enum Called {
     /// The worker can take another call. `busy` is the time by its own clock.
     Answered {
-        ran: Ran,
+        ran: Outcome,
         busy: Duration,
     },
     /// The gateway ended the worker.
-    Stopped(Ran),
-    Crashed(Ran),
+    Stopped(Outcome),
+    Crashed(Outcome),
     /// The worker died without reading the call.
     Undelivered,
     /// The worker left the call out of its group, and can take another.
@@ -240,11 +241,11 @@ impl Worker {
             },
             Ok(Err(Silence::Undelivered)) => return Called::Undelivered,
             Ok(Err(Silence::Closed)) => process::crashed(&self.ending().await),
-            Ok(Err(Silence::TooLarge)) => return self.stop(Outcome::Failed(output::too_large(limits))),
-            Err(_) => return self.stop(Outcome::Lost(process::timed_out(attempt.timeout))),
+            Ok(Err(Silence::TooLarge)) => return self.stop(Outcome::unusable(output::too_large(limits))),
+            Err(_) => return self.stop(Outcome::unknown(process::timed_out(attempt.timeout))),
         };
         self.process.kill();
-        Called::Crashed(self.ran(Outcome::Lost(failure)))
+        Called::Crashed(self.ran(Outcome::unknown(failure)))
     }
 
     fn begin(&mut self, kind: &[u8]) {
@@ -259,7 +260,7 @@ impl Worker {
         let outcome = match message {
             Message::Result(json) => output::parse(json, limits),
             Message::Raised(fault, causes) => output::failed(fault.failure(), exception::leaves_doubt(&causes.chains)),
-            Message::Unusable(fault) => Outcome::Failed(output::unusable(fault.message)),
+            Message::Unusable(fault) => Outcome::unusable(output::unusable(fault.message)),
             Message::Ready(_) | Message::Broken(_) => return None,
         };
         Some((outcome, busy))
@@ -354,8 +355,8 @@ impl Worker {
         Called::Stopped(self.ran(outcome))
     }
 
-    fn ran(&mut self, outcome: Outcome) -> Ran {
-        Ran { outcome, logs: self.output.take_text(), files: Vec::new() }
+    fn ran(&mut self, outcome: Outcome) -> Outcome {
+        outcome.with_logs(self.output.take_text())
     }
 
     pub async fn end(mut self: Box<Self>) {

@@ -1,0 +1,17 @@
+//! What a call did to the world outside the gateway.
+
+/// The executor states this for every attempt. Keys, turns and pipelines decide by it whether a write may run again.
+///
+/// A read changes nothing, so for a read it only says how far the attempt got.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Effect {
+    /// The skill certainly did not get the call.
+    #[default]
+    NotStarted,
+    /// The skill got the call and reported a failure.
+    NoEffect,
+    /// The skill did its work, or a part of it. The call may still have failed, for example with an unusable result.
+    TookEffect,
+    /// The skill got the call, and then timed out, crashed or lost its connection. A write that ends so is in doubt.
+    Unknown,
+}

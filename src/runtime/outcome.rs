@@ -1,0 +1,75 @@
+//! What comes out of one attempt at a skill.
+
+use serde_json::{Map, Value};
+
+use super::attempt::File;
+use crate::{effect::Effect, envelope::Failure, trust::Mask};
+
+/// There is one constructor for each effect, so that an executor cannot return a failure without stating its effect.
+pub struct Outcome {
+    pub result: Result<Output, Failure>,
+    pub effect: Effect,
+    /// What the skill printed, and any traceback, within `limits.logs`.
+    pub logs: String,
+    /// The files that a script produced.
+    pub files: Vec<File>,
+}
+
+/// What a skill returned.
+pub struct Output {
+    pub data: Value,
+    /// The fields that the skill returned beside its `data`.
+    pub extra: Option<Map<String, Value>>,
+}
+
+impl Outcome {
+    pub fn success(data: Value) -> Self {
+        Self::success_with_extra(data, None)
+    }
+
+    pub fn success_with_extra(data: Value, extra: Option<Map<String, Value>>) -> Self {
+        Self::new(Ok(Output { data, extra }), Effect::TookEffect)
+    }
+
+    /// The skill certainly did not get the call.
+    pub fn not_started(failure: Failure) -> Self {
+        Self::new(Err(failure), Effect::NotStarted)
+    }
+
+    /// The skill ran to its end and failed, so it has had no effect.
+    pub fn failed(failure: Failure) -> Self {
+        Self::new(Err(failure), Effect::NoEffect)
+    }
+
+    /// The skill did its work, but its result cannot be used.
+    pub fn unusable(failure: Failure) -> Self {
+        Self::new(Err(failure), Effect::TookEffect)
+    }
+
+    /// The skill got the call, and nobody knows what it did.
+    pub fn unknown(failure: Failure) -> Self {
+        Self::new(Err(failure), Effect::Unknown)
+    }
+
+    pub fn new(result: Result<Output, Failure>, effect: Effect) -> Self {
+        Self { result, effect, logs: String::new(), files: Vec::new() }
+    }
+
+    pub fn with_logs(self, logs: String) -> Self {
+        Self { logs, ..self }
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        self.result.as_ref().err()
+    }
+
+    /// Masks values in the result or the failure. The logs and the files are left as they are.
+    pub fn mask_result(&mut self, mask: &Mask) {
+        match &mut self.result {
+            Ok(Output { data, extra }) => {
+                extra.iter_mut().flat_map(Map::values_mut).chain([data]).for_each(|value| mask.value(value));
+            }
+            Err(failure) => mask.failure(failure),
+        }
+    }
+}
