@@ -26,6 +26,8 @@ mod call;
 // Finding skills, and running them.
 mod catalog;
 mod embed;
+#[allow(dead_code, unused_imports)]
+mod executor;
 mod route;
 mod runtime;
 
@@ -47,6 +49,7 @@ mod config;
 mod effect;
 mod envelope;
 mod json;
+mod principal;
 mod program;
 mod task;
 #[cfg(test)]

@@ -10,26 +10,15 @@ use super::{Builtins, RUN_SCRIPT, count, string};
 use crate::{
     catalog::{Catalog, resolve},
     envelope::{Code, Failure},
+    executor::{Attempt, File, Outcome, Output},
     result,
-    runtime::{Attempt, File, Outcome, Output, Script},
-    skill::{Run, Skill, manifest::is_manifest_name},
+    runtime::{Script, instructions::bundled_files},
+    skill::{Run, Skill},
     text,
     trust::Caller,
 };
 
 const NOT_IN_A_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
-
-/// What a call of an instruction skill returns.
-pub fn instructions(skill: &Skill, body: &str, arguments: &Value) -> Outcome {
-    let (files, scripts): (Vec<_>, Vec<_>) = (listed(skill).collect(), skill.snapshot.scripts().collect());
-    let data = json!({"instructions": body, "arguments": arguments, "files": files, "scripts": scripts});
-    Outcome::success(data)
-}
-
-/// The bundled files, without the manifests: the model has the body, and the rest is not meant for it.
-pub(super) fn listed(skill: &Skill) -> impl Iterator<Item = &str> {
-    skill.snapshot.files.iter().map(String::as_str).filter(|file| !is_manifest_name(file))
-}
 
 impl Builtins {
     /// For a call of `skillgate_run_script`, the skill that owns the script.
@@ -137,8 +126,8 @@ impl Builtins {
     }
 
     async fn bundled_file(&self, skill: &Skill, name: &str) -> Result<Vec<u8>, Failure> {
-        let path = skill.snapshot.file(name).filter(|_| listed(skill).any(|file| file == name));
-        let path = path.ok_or_else(|| not_listed(skill, "file", name, listed(skill)))?;
+        let path = skill.snapshot.file(name).filter(|_| bundled_files(skill).any(|file| file == name));
+        let path = path.ok_or_else(|| not_listed(skill, "file", name, bundled_files(skill)))?;
         let unreadable = |error| Failure::new(Code::InternalError, format!("The file cannot be read: {error}."));
         let limit = self.config.limits.result;
         if tokio::fs::metadata(&path).await.map_err(unreadable)?.len() > limit.as_u64() {

@@ -4,16 +4,16 @@ mod files;
 
 use std::sync::Arc;
 
-pub use files::instructions;
 use serde_json::{Value, json};
 
 use crate::{
     catalog::{Catalog, resolve},
     config::Config,
     envelope::{Code, Failure},
+    executor::{Attempt, Outcome},
     result,
     route::{Ask, NOTHING_FITS, Router},
-    runtime::{Attempt, Outcome, Runtime},
+    runtime::{Runtime, instructions::bundled_files},
     schema::Parameters,
     skill::{Kind, Permissions, Run, Skill},
     store::{Record, Store, questions::Asker},
@@ -79,7 +79,7 @@ impl Builtins {
         for skill in skills {
             any = true;
             if matches!(skill.run, Run::Instructions(_)) {
-                files = files || files::listed(skill).next().is_some();
+                files = files || bundled_files(skill).next().is_some();
                 scripts = scripts || skill.snapshot.scripts().next().is_some();
             }
         }
@@ -108,14 +108,18 @@ impl Builtins {
         data.map_or_else(Outcome::failed, Outcome::success)
     }
 
-    async fn search(&self, Attempt { arguments, context, .. }: Attempt<'_>, caller: &Caller) -> Result<Value, Failure> {
+    async fn search(
+        &self,
+        Attempt { arguments, context, host, .. }: Attempt<'_>,
+        caller: &Caller,
+    ) -> Result<Value, Failure> {
         let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
         let ask = Ask { query, limit, threshold: None, keep: &|skill| resolve::may_call(caller, skill) };
         let (routed, _) = self.router.route(ask).await?;
         let asker = Asker {
             caller: context.caller.into(),
             project: context.project.into(),
-            on_behalf_of: context.on_behalf_of.map(String::from),
+            on_behalf_of: host.principal().on_behalf_of.map(String::from),
             conversation_id: context.conversation_id.map(String::from),
         };
         self.router.note(asker, query, &routed);

@@ -17,8 +17,8 @@ use super::parent::Trail;
 use crate::{
     effect::Effect,
     envelope::Failure,
+    executor::{Outcome, Output},
     json::exact::Exact,
-    runtime::{Outcome, Output},
     skill::Skill,
 };
 

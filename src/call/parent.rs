@@ -19,7 +19,7 @@ use crate::{
     config::Limits,
     effect::Effect,
     envelope::{Code, Envelope, Failure},
-    runtime::Outcome,
+    executor::Outcome,
     skill::Skill,
     store::{Decision, SUCCESS},
     text::MASK,

@@ -17,8 +17,8 @@ use super::{Call, CallPath, Invocation, admitted::Admitted};
 use crate::{
     config::Limits,
     envelope::{Code, Envelope, Failure, Meta},
+    executor::Outcome,
     result,
-    runtime::Outcome,
     skill::{INPUT, Passage, Pipeline, Skill, Step},
     template::{self, Scope, Tree},
 };

@@ -17,10 +17,9 @@ use super::{
     pipeline,
 };
 use crate::{
-    builtin,
     effect::Effect,
     envelope::{Code, Envelope, Failure},
-    runtime::{Attempt, Context, Outcome, Output},
+    executor::{Attempt, Context, Outcome, Output},
     skill::Run,
     task::doubled,
 };
@@ -222,28 +221,23 @@ impl CallPath {
             idempotency_key: admitted.keys.forwarded.as_ref().map(Forwarded::as_str),
             caller: &caller.name,
             project: &caller.project,
-            on_behalf_of: invocation.origin.on_behalf_of.as_deref(),
             conversation_id: invocation.origin.conversation_id.as_deref(),
             attempt: number,
             traceparent: invocation.span.as_ref().map(|span| &*span.traceparent),
             tracestate: invocation.span.as_ref().and_then(|span| span.trace.state.as_deref()),
             secrets: &admitted.secrets,
             settings: &self.parts.grants.settings(owner, &caller.project),
-            may_start: &|| admitted.holding.may_start(),
-            call: &|skill, arguments| {
-                Box::pin(self.child((invocation, admitted), Call::new(skill, arguments), None, deadline))
-            },
-            level: invocation.origin.parent.as_ref().map_or(0, |parent| parent.level()),
         };
-        let attempt = Attempt { arguments, context, timeout };
+        let host = &CallHost { path: self, invocation, admitted, deadline };
+        let attempt = Attempt { arguments, context, timeout, host };
         let mut ran = match &skill.run {
-            Run::Instructions(body) => return builtin::instructions(skill, body, arguments),
+            Run::Instructions(_) => return self.parts.runtime.run(skill, attempt).await,
             Run::Pipeline(steps) => {
                 let run = pipeline::Run { path: self, invocation, admitted, deadline };
                 Box::pin(run.play(steps)).await
             }
             Run::Builtin => Box::pin(self.parts.builtins.run(skill, attempt, &invocation.catalog, caller)).await,
-            _ => self.parts.runtime.run(skill, attempt).await,
+            _ => self.parts.runtime.executor(skill).expect("it runs").run(skill, attempt).await,
         };
         if let (Ok(Output { data, .. }), Some(output)) = (&ran.result, &skill.output)
             && let Err(failure) = output.check(data)
@@ -281,4 +275,51 @@ impl Progress {
 
 fn overdue() -> Failure {
     Failure::new(Code::Timeout, "The call did not finish within its `timeout_ms`. Allow it more time, or ask for less.")
+}
+
+struct CallHost<'a> {
+    path: &'a Arc<CallPath>,
+    invocation: &'a Invocation,
+    admitted: &'a Admitted,
+    deadline: Instant,
+}
+
+impl crate::executor::Host for CallHost<'_> {
+    fn principal(&self) -> crate::principal::Principal<'_> {
+        let origin = &self.invocation.origin;
+        crate::principal::Principal {
+            caller: &origin.caller.name,
+            project: &origin.caller.project,
+            on_behalf_of: origin.on_behalf_of.as_deref(),
+        }
+    }
+    fn caller(&self) -> &crate::trust::Caller {
+        &self.invocation.origin.caller
+    }
+    fn may_start(&self) -> bool {
+        self.admitted.holding.may_start()
+    }
+    fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+    fn nesting_level(&self) -> usize {
+        self.invocation.origin.parent.as_ref().map_or(0, |parent| parent.level())
+    }
+    fn call(&self, child: crate::executor::ChildCall) -> futures_util::future::BoxFuture<'static, Envelope> {
+        Box::pin(self.path.child(
+            (self.invocation, self.admitted),
+            Call::new(child.skill, child.arguments),
+            None,
+            self.deadline,
+        ))
+    }
+    fn find_skill(&self, name: &str) -> Option<Arc<crate::skill::Skill>> {
+        self.path.look_up(&self.invocation.catalog, name, &mut Vec::new()).skill.cloned()
+    }
+    fn resolve_skill(&self, name: &str) -> Result<Arc<crate::skill::Skill>, Failure> {
+        crate::catalog::resolve::skill(&self.invocation.catalog, self.caller(), name)
+    }
+    fn concurrency_of(&self, skill: &crate::skill::Skill) -> usize {
+        self.path.room_for(skill)
+    }
 }

@@ -9,7 +9,7 @@ use super::{CallPath, Invocation, admitted::Admitted, claim::LOCK_POLL};
 use crate::{
     effect::Effect,
     envelope::{Code, Envelope, Failure, Meta},
-    runtime::{File, Outcome, Output},
+    executor::{File, Outcome, Output},
     store::{Attachment, Closing, Ending, Record},
     trust::Mask,
 };

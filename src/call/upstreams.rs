@@ -10,7 +10,7 @@ use crate::{
     config,
     effect::Effect,
     envelope::{Code, Failure},
-    runtime::Outcome,
+    executor::Outcome,
 };
 
 const CONCURRENCY: usize = 64;

@@ -12,10 +12,9 @@ use serde_json::Value;
 use tokio::{io::AsyncWriteExt, net::unix::pipe::Sender, process::Command, time::sleep};
 
 use super::{
-    attempt::{Attempt, Context, FullContext},
     capture::{Capture, Excerpt},
+    context::FullContext,
     launch::{Launch, cannot_start},
-    outcome::Outcome,
     output::{self, exception, traceback},
     process,
 };
@@ -23,6 +22,7 @@ use crate::{
     config::Limits,
     effect::Effect,
     envelope::{Code, Failure},
+    executor::{Attempt, Context, Outcome},
     json,
     skill::{Diagnostic, Language, Skill},
     text,

@@ -1,17 +1,17 @@
 //! Runs one attempt at a skill. Retries, keys and records belong to the call path.
 
-mod attempt;
 mod capture;
 mod command;
+mod context;
 mod crashes;
 mod dirs;
 mod environment;
 mod fault;
 mod footing;
 mod http;
+pub mod instructions;
 mod interpreter;
 mod launch;
-mod outcome;
 mod output;
 pub mod peer;
 mod pool;
@@ -29,17 +29,18 @@ use std::{
 };
 
 use arc_swap::ArcSwapOption;
-pub use attempt::*;
+use futures_util::future::BoxFuture;
 use launch::Launcher;
-pub use outcome::{Outcome, Output};
 use pool::{Grant, Need, Pools};
 pub use sandbox::Confinement;
+pub use script::Script;
 use tokio::sync::Semaphore;
 use worker::Called;
 
 use crate::{
     config::Config,
     envelope::{Code, Failure},
+    executor::{Attempt, Executor, Outcome},
     skill::{Diagnostic, Run, Skill},
     task::blocking,
 };
@@ -98,24 +99,30 @@ impl Runtime {
         self.default_concurrency(skill) + if has_more { 2 * worker::group::MAX_CALLS } else { 0 }
     }
 
+    /// The executor of a skill. There is none here for pipelines and built-in tools, which need the layers above.
+    pub fn executor(&self, skill: &Skill) -> Option<&dyn Executor> {
+        (!matches!(skill.run, Run::Pipeline(_) | Run::Draft | Run::Builtin)).then_some(self)
+    }
+
     /// Dropping the future kills the skill's process group.
     pub async fn run(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
         match &skill.run {
             Run::Python(_) | Run::Node(_) => self.run_in_worker(skill, attempt).await,
-            Run::Http(_) if !(attempt.context.may_start)() => lease_lost(),
+            Run::Http(_) if !attempt.host.may_start() => lease_lost(),
             Run::Http(request) => Box::pin(self.http.run(skill, request, attempt)).await,
             Run::Command(words) => {
                 let run = async {
                     let launch = self.launcher.launch(skill, Some(attempt.context.project)).await?;
                     let command = command::of(&launch, skill, words)?;
-                    if !(attempt.context.may_start)() {
+                    if !attempt.host.may_start() {
                         return Ok(lease_lost());
                     }
                     command::call(launch, command, &attempt, &self.launcher.config.limits).await
                 };
                 Box::pin(self.run_in_place(skill, &attempt, run)).await
             }
-            Run::Pipeline(_) | Run::Draft | Run::Instructions(_) | Run::Builtin => {
+            Run::Instructions(body) => instructions::run(skill, body, attempt.arguments),
+            Run::Pipeline(_) | Run::Draft | Run::Builtin => {
                 unreachable!("the call path answers these itself")
             }
         }
@@ -126,7 +133,7 @@ impl Runtime {
         if let Err(failure) = script::check(&script) {
             return Outcome::not_started(failure);
         }
-        let run = script::run(&self.launcher, skill, script, attempt.context, attempt.timeout);
+        let run = script::run(&self.launcher, skill, script, attempt);
         self.run_in_place(skill, &attempt, run).await
     }
 
@@ -141,7 +148,7 @@ impl Runtime {
                 Ok(Grant::Nothing) => continue,
                 Err(refusal) => return refusal.into(),
             };
-            if !may_be_sent && !(attempt.context.may_start)() {
+            if !may_be_sent && !attempt.host.may_start() {
                 loan.answered(Duration::ZERO, false);
                 return lease_lost();
             }
@@ -200,6 +207,12 @@ impl Runtime {
     /// Ends every worker.
     pub async fn stop(&self) {
         self.pools.stop().await;
+    }
+}
+
+impl Executor for Runtime {
+    fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
+        Box::pin(self.run(skill, attempt))
     }
 }
 

@@ -7,23 +7,31 @@ use std::{
     os::unix::fs::OpenOptionsExt,
     path::{Component, Path},
     sync::Arc,
-    time::Duration,
 };
 
 use serde_json::json;
 
 use super::{
-    attempt::{Context, File, Script},
     command::{self, Ended},
     launch::{Launcher, cannot_start},
-    outcome::Outcome,
 };
 use crate::{
     envelope::{Code, Failure},
+    executor::{Attempt, File, Outcome},
     skill::{Diagnostic, Skill},
     task::blocking,
     text,
 };
+
+/// A run of one bundled script.
+pub struct Script {
+    /// Relative to the skill.
+    pub path: String,
+    pub args: Vec<String>,
+    pub stdin: String,
+    /// Put in the scratch directory first.
+    pub files: Vec<File>,
+}
 
 const MAX_FILES: usize = 1000;
 /// Linux refuses a longer argument.
@@ -50,8 +58,7 @@ pub async fn run(
     launcher: &Launcher,
     skill: &Arc<Skill>,
     script: Script,
-    context: Context<'_>,
-    timeout: Duration,
+    Attempt { context, timeout, host, .. }: Attempt<'_>,
 ) -> Result<Outcome, Diagnostic> {
     let (limits, scratch) = (&launcher.config.limits, launcher.dirs.scratch().map_err(cannot_start)?);
     let dir = scratch.path().to_owned();
@@ -63,7 +70,7 @@ pub async fn run(
     launch.work_dir = Some(scratch.path().into());
     let mut command = command::bundled(&launch, skill, &script.path)?;
     command.args(script.args);
-    if !(context.may_start)() {
+    if !host.may_start() {
         return Ok(super::lease_lost());
     }
     let Ended { exit, mut stdout, stderr } =

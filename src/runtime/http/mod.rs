@@ -12,10 +12,10 @@ use std::{
 
 use plan::Plan;
 
-use super::{attempt::Attempt, outcome::Outcome};
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
+    executor::{Attempt, Outcome},
     skill::{Diagnostic, HttpRequest, Skill},
     template::{self, Scope},
     trust::Sender,

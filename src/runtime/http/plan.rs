@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     config::Limits,
-    runtime::attempt::Attempt,
+    executor::Attempt,
     skill::{Diagnostic, HttpRequest, Skill},
     template::{self, Scope, Tree, text_of},
     text,

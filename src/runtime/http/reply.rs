@@ -13,8 +13,9 @@ use serde_json::Value;
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
+    executor::Outcome,
     json,
-    runtime::{outcome::Outcome, output::exception::status_leaves_doubt},
+    runtime::output::exception::status_leaves_doubt,
     skill::Skill,
     text,
     trust::Mask,

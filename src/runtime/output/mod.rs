@@ -5,10 +5,10 @@ pub mod traceback;
 
 use serde_json::{Map, Value};
 
-use super::outcome::Outcome;
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
+    executor::Outcome,
     json, text,
 };
 

@@ -18,14 +18,13 @@ use state::{Actions, Pace, Pool, State, Waiter};
 use tokio::sync::{Notify, oneshot};
 
 use super::{
-    attempt::Attempt,
     crashes::Crashes,
     launch::Launcher,
-    outcome::Outcome,
     worker::{Broken, Worker},
 };
 use crate::{
     envelope::{Code, Failure},
+    executor::{Attempt, Outcome},
     skill::{Run, Skill},
 };
 
@@ -91,7 +90,7 @@ impl Pools {
     /// The call as a group would hold it, if it may join one.
     pub fn for_group(&self, skill: &Arc<Skill>, attempt: &Attempt) -> Option<Vec<u8>> {
         let mut state = self.state();
-        let pool = state.pool(skill, &attempt.context, Need::Worker, Instant::now());
+        let pool = state.pool(skill, attempt, Need::Worker, Instant::now());
         let calling = pool.calling.clone().filter(|_| pool.takes_groups() && pool.idle.is_empty());
         drop(state);
         calling?.for_group(attempt)
@@ -112,7 +111,7 @@ impl Pools {
                 return Err(Refusal::Stopping);
             }
             let is_tended = state.is_tended;
-            let pool = state.pool(skill, &attempt.context, need, now);
+            let pool = state.pool(skill, attempt, need, now);
             if let Some(pause) = pool.crashes.refuses(attempt.arguments, now) {
                 return Err(Refusal::Crashing(pause));
             }

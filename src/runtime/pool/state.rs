@@ -11,8 +11,8 @@ use tokio::sync::oneshot;
 use super::{Grant, Need, Refusal};
 use crate::{
     config::Config,
+    executor::Attempt,
     runtime::{
-        Context,
         crashes::Crashes,
         footing::Footing,
         worker::{Broken, Calling, Worker, group},
@@ -191,8 +191,8 @@ impl State {
         self.pools.iter_mut().find(|pool| pool.id == id)
     }
 
-    pub fn pool(&mut self, skill: &Arc<Skill>, context: &Context, need: Need, now: Instant) -> &mut Pool {
-        let Context { project, level, .. } = *context;
+    pub fn pool(&mut self, skill: &Arc<Skill>, attempt: &Attempt, need: Need, now: Instant) -> &mut Pool {
+        let (project, level) = (attempt.context.project, attempt.host.nesting_level());
         let found = self.pools.iter_mut().position(|pool| {
             pool.serves(skill)
                 && (&*pool.project, pool.level, pool.need) == (project, level, need)

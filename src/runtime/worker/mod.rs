@@ -32,11 +32,10 @@ use tokio::{
 };
 
 use super::{
-    attempt::{Attempt, FullContext},
     capture::{Capture, Excerpt},
+    context::FullContext,
     fault::Fault,
     launch::{Launcher, cannot_start},
-    outcome::Outcome,
     output::{
         self,
         exception::{self, Chain},
@@ -46,6 +45,7 @@ use super::{
 use crate::{
     config::Limits,
     envelope::{Envelope, Failure},
+    executor::{Attempt, ChildCall, Outcome},
     skill::{Diagnostic, Run, Skill},
 };
 
@@ -375,7 +375,7 @@ fn nested(line: &[u8], attempt: &Attempt, limits: &Limits) -> Option<(u64, BoxFu
     let (id, call) = str::from_utf8(line.strip_prefix(NESTED)?).ok()?.split_once(' ')?;
     let id = id.parse().ok()?;
     Some(match crate::json::parse_into(call.as_bytes(), limits.nesting) {
-        Ok(Nested { skill, arguments }) => (id, (attempt.context.call)(skill, arguments)),
+        Ok(Nested { skill, arguments }) => (id, attempt.host.call(ChildCall { skill, arguments, step: None })),
         Err(error) => {
             let message = format!("`context.call` takes a skill's name and its arguments: {error}.");
             (id, Box::pin(std::future::ready(Failure::invalid(message).into())))

@@ -2,7 +2,6 @@
 
 use serde_json::{Map, Value};
 
-use super::attempt::File;
 use crate::{effect::Effect, envelope::Failure, trust::Mask};
 
 /// There is one constructor for each effect, so that an executor cannot return a failure without stating its effect.
@@ -20,6 +19,13 @@ pub struct Output {
     pub data: Value,
     /// The fields that the skill returned beside its `data`.
     pub extra: Option<Map<String, Value>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct File {
+    /// The path relative to the script's working directory.
+    pub name: String,
+    pub content: Vec<u8>,
 }
 
 impl Outcome {

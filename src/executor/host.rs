@@ -1,0 +1,59 @@
+//! What an executor may ask of the call path while it runs.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+use serde_json::Value;
+
+use crate::{
+    envelope::{Envelope, Failure},
+    principal::Principal,
+    skill::{Passage, Skill},
+    trust::Caller,
+};
+
+/// The call that an attempt belongs to, as its executor sees it.
+pub trait Host: Sync {
+    fn principal(&self) -> Principal<'_>;
+
+    /// The roles and the allow list of whoever is asking.
+    fn caller(&self) -> &Caller;
+
+    /// Whether the call still holds its lease. An executor asks just before the skill gets the call, because the wait
+    /// for a worker may have outlasted the lease.
+    fn may_start(&self) -> bool;
+
+    /// How long this attempt may go on starting child calls.
+    fn time_left(&self) -> Duration;
+
+    /// How many workers above this call are waiting for it. Calls at different levels never share a worker, or a
+    /// parent could wait for a child that waits for the parent's worker.
+    fn nesting_level(&self) -> usize;
+
+    /// Starts a child call at once. It passes the same guards as any other call, and gets a record of its own.
+    fn call(&self, child: ChildCall) -> BoxFuture<'static, Envelope>;
+
+    /// The skill or built-in tool that a child call with this name would run.
+    fn find_skill(&self, name: &str) -> Option<Arc<Skill>>;
+
+    /// A skill of the catalog that the caller may use, or else the error to give the caller.
+    fn resolve_skill(&self, name: &str) -> Result<Arc<Skill>, Failure>;
+
+    /// How many calls of a skill can run at once, given its own limit and those of its upstreams.
+    fn concurrency_of(&self, skill: &Skill) -> usize;
+}
+
+/// A step of a pipeline, or a call that a skill makes with `context.call`.
+pub struct ChildCall {
+    pub skill: String,
+    pub arguments: Value,
+    /// Absent for `context.call`, whose calls are numbered in the order in which they are made.
+    pub step: Option<StepOptions>,
+}
+
+pub struct StepOptions {
+    /// The step's number, followed by the item's index under `for_each`, as in `2[7]`.
+    pub position: String,
+    /// The fields of the step's envelope that a later step takes as an `x-sensitive` argument.
+    pub sensitive_result: Vec<Passage>,
+}

@@ -1,0 +1,46 @@
+//! The one interface between the call path and everything that runs a skill.
+//!
+//! An executor makes one attempt and states its effect. Guards, keys, retries and records belong to the call path, so
+//! every kind of skill gets them alike.
+
+mod attempt;
+mod host;
+mod outcome;
+
+use std::sync::Arc;
+
+pub use attempt::{Attempt, Context};
+use futures_util::future::BoxFuture;
+pub use host::{ChildCall, Host, StepOptions};
+pub use outcome::{File, Outcome, Output};
+
+use crate::skill::{Diagnostic, Skill};
+
+/// How many calls of a skill that needs no process may run at once.
+const UNPOOLED_CONCURRENCY: usize = 128;
+
+pub trait Executor: Send + Sync {
+    /// Gets a new revision ready, before it has any call. An error among the diagnostics keeps it from serving.
+    fn prepare<'a>(&'a self, _skill: &'a Arc<Skill>) -> BoxFuture<'a, Vec<Diagnostic>> {
+        Box::pin(async { Vec::new() })
+    }
+
+    /// Makes one attempt. Dropping the future must stop the skill, because that is how the call path interrupts it.
+    fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome>;
+
+    /// Ends whatever the executor keeps running between calls. The gateway calls it once, after the last call.
+    fn stop(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+
+    /// How many calls of a skill that states no `concurrency` can run at once.
+    fn default_concurrency(&self) -> usize {
+        UNPOOLED_CONCURRENCY
+    }
+
+    /// How many calls of such a skill the call path lets in at once. It is more than can run where the executor gains
+    /// from having a queue of its own.
+    fn default_slots(&self, _skill: &Skill) -> usize {
+        self.default_concurrency()
+    }
+}
