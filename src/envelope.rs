@@ -35,7 +35,7 @@ pub struct Meta {
     /// Fields that the skill returned beside its `data`.
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "exact::object")]
     pub extra: Option<Map<String, Value>>,
-    /// Past this many characters a model gets a digest of the data. `None`: always the whole.
+    /// Past this many characters a model gets a digest of the data. With `None` it always gets the whole.
     #[serde(skip)]
     pub result_chars: Option<usize>,
     #[serde(skip)]
@@ -76,6 +76,9 @@ pub struct Failure {
     /// Whether the skill raised an exception or exited with an error, instead of returning this failure.
     #[serde(skip)]
     pub was_raised: bool,
+    /// Whether this failure tells the caller that a write may have run. Callers read that in `details.may_have_run`.
+    #[serde(skip)]
+    pub is_in_doubt: bool,
 }
 
 impl Failure {
@@ -86,6 +89,7 @@ impl Failure {
             message: message.into(),
             details: Box::default(),
             was_raised: false,
+            is_in_doubt: false,
         }
     }
 
@@ -117,7 +121,7 @@ impl Failure {
         Self::new(Code::InProgress, message).with("invocation_id", invocation_id)
     }
 
-    /// For a running call that the gateway lost track of, for the reason in the sentence `cause`.
+    /// The failure of a running call that the gateway lost track of. `cause` is a sentence that says why.
     pub fn interrupted(cause: &str, invocation_id: &str, possible_write: bool) -> Self {
         let message = format!("The call was interrupted. {cause}");
         if possible_write {
@@ -127,9 +131,9 @@ impl Failure {
         }
     }
 
-    /// This failure, as the end of a possible write that may have been applied.
+    /// Turns this into the failure of a possible write that may have been applied, which nobody should retry.
     pub fn in_doubt(mut self, invocation_id: &str) -> Self {
-        if self.may_have_run() {
+        if self.is_in_doubt {
             return self;
         }
         if !self.message.ends_with(['.', '!', '?', '。']) {
@@ -138,11 +142,8 @@ impl Failure {
         self.message +=
             " It may or may not have taken effect. Do not call it again: tell the user that it must be checked.";
         self.details.shift_remove("retry_after_ms");
+        self.is_in_doubt = true;
         self.retryable(false).with("may_have_run", true).with("invocation_id", invocation_id)
-    }
-
-    pub fn may_have_run(&self) -> bool {
-        self.details.get("may_have_run") == Some(&Value::Bool(true))
     }
 
     pub fn raised(self) -> Self {

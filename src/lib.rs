@@ -26,7 +26,6 @@ mod call;
 // Finding skills, and running them.
 mod catalog;
 mod embed;
-#[allow(dead_code, unused_imports)]
 mod executor;
 mod route;
 mod runtime;

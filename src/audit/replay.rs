@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::{Log, Reply};
 use crate::{
-    call::{Call, Keying, Origin},
+    call::{Call, KeyMode, Origin},
     envelope::{Envelope, Failure},
     json::join,
     result,
@@ -68,7 +68,7 @@ impl Log<'_> {
         let mut caller = self.caller.clone();
         caller.project = if caller.has(Role::Admin) { record.project.as_str().into() } else { caller.project };
         let call = Call {
-            keying: Keying::Optional,
+            keying: KeyMode::Optional,
             skips_cache: true,
             reason: Some(format!("a replay of {id}")),
             ..Call::new(name, record.arguments.take())

@@ -1,4 +1,4 @@
-//! Instruction skills: their text, their bundled files and their scripts.
+//! The built-in tools that read the bundled files of instruction skills, and run their scripts.
 
 use std::sync::Arc;
 
@@ -8,9 +8,8 @@ use serde_json::{Value, json};
 
 use super::{Builtins, RUN_SCRIPT, count, string};
 use crate::{
-    catalog::{Catalog, resolve},
     envelope::{Code, Failure},
-    executor::{Attempt, File, Outcome, Output},
+    executor::{Attempt, File, Host, Outcome, Output},
     result,
     runtime::{Script, instructions::bundled_files},
     skill::{Run, Skill},
@@ -21,63 +20,56 @@ use crate::{
 const NOT_IN_A_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 impl Builtins {
-    /// For a call of `skillgate_run_script`, the skill that owns the script.
+    /// The skill that owns the script, if this is a call of `skillgate_run_script`.
     pub fn script_owner(
         &self,
         tool: &Skill,
         arguments: &Value,
-        catalog: &Catalog,
-        caller: &Caller,
+        resolve_skill: impl Fn(&str) -> Result<Arc<Skill>, Failure>,
     ) -> Result<Option<Arc<Skill>>, Failure> {
         if tool.name != RUN_SCRIPT {
             Ok(None)
         } else {
-            self.find_script(arguments, catalog, caller).map(|(owner, _)| Some(owner))
+            self.find_script(arguments, resolve_skill).map(|(owner, _)| Some(owner))
         }
     }
 
     fn find_script<'a>(
         &self,
         arguments: &'a Value,
-        catalog: &Catalog,
-        caller: &Caller,
+        resolve_skill: impl Fn(&str) -> Result<Arc<Skill>, Failure>,
     ) -> Result<(Arc<Skill>, &'a str), Failure> {
         if !self.runtime.runs_scripts() {
             let message =
                 "Scripts are off, because this gateway has no sandbox (`sandbox.unconfined_scripts`). Do without.";
             return Err(Failure::new(Code::SkillUnavailable, message));
         }
-        let (skill, script) = (instruction_skill(arguments, catalog, caller)?, relative(string(arguments, "script")));
+        let (skill, script) = (instruction_skill(arguments, resolve_skill)?, relative(string(arguments, "script")));
         if !skill.snapshot.scripts().any(|listed| listed == script) {
             return Err(not_listed(&skill, "script", script, skill.snapshot.scripts()));
         }
         Ok((skill, script))
     }
 
-    pub(super) async fn run_script(&self, attempt: Attempt<'_>, catalog: &Catalog, caller: &Caller) -> Outcome {
-        let (skill, script) = match self.script(attempt.arguments, catalog, caller).await {
+    pub(super) async fn run_script(&self, attempt: Attempt<'_>) -> Outcome {
+        let (skill, script) = match self.prepare_script(attempt.arguments, attempt.host).await {
             Ok(found) => found,
             Err(failure) => return Outcome::not_started(failure),
         };
-        let mut ran = self.runtime.run_script(&skill, script, attempt).await;
-        if let Ok(Output { data, .. }) = &mut ran.result {
+        let mut outcome = self.runtime.run_script(&skill, script, attempt).await;
+        if let Ok(Output { data, .. }) = &mut outcome.result {
             let id = attempt.context.invocation_id;
             let entry = |file: &File| {
                 let url = format!("/invocations/{id}/files/{}", utf8_percent_encode(&file.name, NOT_IN_A_PATH));
                 json!({"name": file.name, "size": file.content.len(), "invocation_id": id, "url": url})
             };
-            data["files"] = ran.files.iter().map(entry).collect();
+            data["files"] = outcome.files.iter().map(entry).collect();
         }
-        ran
+        outcome
     }
 
-    async fn script(
-        &self,
-        arguments: &Value,
-        catalog: &Catalog,
-        caller: &Caller,
-    ) -> Result<(Arc<Skill>, Script), Failure> {
-        let (skill, path) = self.find_script(arguments, catalog, caller)?;
+    async fn prepare_script(&self, arguments: &Value, host: &dyn Host) -> Result<(Arc<Skill>, Script), Failure> {
+        let (skill, path) = self.find_script(arguments, |name| host.resolve_skill(name))?;
         let items = |name: &str| arguments[name].as_array().map_or(&[][..], Vec::as_slice);
         let (mut files, mut room) =
             (Vec::new(), self.config.limits.result.as_u64() + self.config.limits.request_body.as_u64());
@@ -91,7 +83,7 @@ impl Builtins {
                 (None, Some(encoded), None) => {
                     BASE64_STANDARD.decode(encoded).map_err(|_| invalid("is not valid base64"))?
                 }
-                (None, None, Some(id)) => self.produced_file(id, name, caller).await?,
+                (None, None, Some(id)) => self.produced_file(id, name, host.caller()).await?,
                 _ => return Err(invalid("needs exactly one of `content`, `base64` and `invocation_id`")),
             };
             let too_large =
@@ -103,15 +95,11 @@ impl Builtins {
         Ok((skill, Script { path: path.into(), args, stdin: string(arguments, "stdin").into(), files }))
     }
 
-    pub(super) async fn read_file(
-        &self,
-        arguments: &Value,
-        catalog: &Catalog,
-        caller: &Caller,
-    ) -> Result<Value, Failure> {
-        let (skill, name) = (instruction_skill(arguments, catalog, caller)?, relative(string(arguments, "path")));
+    pub(super) async fn read_file(&self, arguments: &Value, host: &dyn Host) -> Result<Value, Failure> {
+        let (skill, name) =
+            (instruction_skill(arguments, |name| host.resolve_skill(name))?, relative(string(arguments, "path")));
         let content = match arguments["invocation_id"].as_str().filter(|id| !id.is_empty()) {
-            Some(id) => self.produced_file(id, name, caller).await?,
+            Some(id) => self.produced_file(id, name, host.caller()).await?,
             None => self.bundled_file(&skill, name).await?,
         };
         let (size, offset) = (content.len(), count(arguments, "offset"));
@@ -143,8 +131,11 @@ impl Builtins {
 }
 
 /// Other skills' code runs only through their own schema and guards, and is not for models to read.
-fn instruction_skill(arguments: &Value, catalog: &Catalog, caller: &Caller) -> Result<Arc<Skill>, Failure> {
-    let skill = resolve::skill(catalog, caller, string(arguments, "skill"))?;
+fn instruction_skill(
+    arguments: &Value,
+    resolve_skill: impl Fn(&str) -> Result<Arc<Skill>, Failure>,
+) -> Result<Arc<Skill>, Failure> {
+    let skill = resolve_skill(string(arguments, "skill"))?;
     if !matches!(skill.run, Run::Instructions(_)) {
         let message = format!("`{}` has no files or scripts to use. Call it as a tool instead.", skill.tool_name);
         return Err(Failure::new(Code::InvalidArguments, message));

@@ -4,13 +4,14 @@ mod files;
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
 use crate::{
-    catalog::{Catalog, resolve},
+    catalog::resolve,
     config::Config,
     envelope::{Code, Failure},
-    executor::{Attempt, Outcome},
+    executor::{Attempt, Executor, Host, Outcome},
     result,
     route::{Ask, NOTHING_FITS, Router},
     runtime::{Runtime, instructions::bundled_files},
@@ -30,12 +31,18 @@ const READ_RESULT: &str = "skillgate_read_result";
 const RUN_SCRIPT: &str = "skillgate_run_script";
 
 pub struct Builtins {
-    /// Sorted by name.
+    /// The tools, sorted by name.
     tools: Vec<Arc<Skill>>,
     config: Arc<Config>,
     store: Store,
     runtime: Arc<Runtime>,
     router: Arc<Router>,
+}
+
+impl Executor for Builtins {
+    fn run<'a>(&'a self, tool: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
+        Box::pin(self.run_tool(tool, attempt))
+    }
 }
 
 impl Builtins {
@@ -48,7 +55,7 @@ impl Builtins {
                 kind: if matches!(name, CALL | RUN_SCRIPT) { Kind::Unstated } else { Kind::Read },
                 retries: Some(0),
                 permissions: Permissions { network: matches!(name, CALL | RUN_SCRIPT), ..Permissions::default() },
-                // A page is as long as it should be, and a digest of it would need another page.
+                // These tools return one page, which must not be cut to a digest that would need paging again.
                 result_chars: matches!(name, READ_FILE | READ_RESULT).then_some(usize::MAX),
                 ..Skill::new(name, description, parameters, Run::Builtin)
             })
@@ -92,14 +99,19 @@ impl Builtins {
         })
     }
 
-    pub async fn run(&self, tool: &Skill, attempt: Attempt<'_>, catalog: &Catalog, caller: &Caller) -> Outcome {
-        let arguments = attempt.arguments;
+    /// Built-in tools are open to every agent, because each checks the skills that it is asked about.
+    pub fn check_allow_list(&self, caller: &Caller, skill: Option<&str>) -> Result<(), Failure> {
+        skill.filter(|name| !self.has(name)).map_or(Ok(()), |name| resolve::allow(caller, name))
+    }
+
+    async fn run_tool(&self, tool: &Skill, attempt: Attempt<'_>) -> Outcome {
+        let Attempt { arguments, host, .. } = attempt;
         let data = match &*tool.name {
-            RUN_SCRIPT => return self.run_script(attempt, catalog, caller).await,
-            READ_FILE => self.read_file(arguments, catalog, caller).await,
-            READ_RESULT => self.read_result(arguments, caller).await,
-            SEARCH => self.search(attempt, caller).await,
-            DESCRIBE => self.describe(string(arguments, "skill"), catalog, caller),
+            RUN_SCRIPT => return self.run_script(attempt).await,
+            READ_FILE => self.read_file(arguments, host).await,
+            READ_RESULT => self.read_result(arguments, host.caller()).await,
+            SEARCH => self.search(attempt).await,
+            DESCRIBE => self.describe(string(arguments, "skill"), host),
             // The call path unwraps every `skillgate_call` but one that carries another.
             _ => {
                 Err(Failure::new(Code::InvalidArguments, "`skill` must name the skill to call, not `skillgate_call`."))
@@ -108,29 +120,20 @@ impl Builtins {
         data.map_or_else(Outcome::failed, Outcome::success)
     }
 
-    async fn search(
-        &self,
-        Attempt { arguments, context, host, .. }: Attempt<'_>,
-        caller: &Caller,
-    ) -> Result<Value, Failure> {
+    async fn search(&self, Attempt { arguments, context, host, .. }: Attempt<'_>) -> Result<Value, Failure> {
+        let caller = host.caller();
         let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
         let ask = Ask { query, limit, threshold: None, keep: &|skill| resolve::may_call(caller, skill) };
         let (routed, _) = self.router.route(ask).await?;
-        let asker = Asker {
-            caller: context.caller.into(),
-            project: context.project.into(),
-            on_behalf_of: host.principal().on_behalf_of.map(String::from),
-            conversation_id: context.conversation_id.map(String::from),
-        };
-        self.router.note(asker, query, &routed);
+        self.router.note(Asker::new(host.principal(), context.conversation_id), query, &routed);
         let line =
             |skill: &Skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)});
         let skills: Vec<_> = routed.candidates.iter().map(|found| line(&found.skill)).collect();
         Ok(if skills.is_empty() { json!({"skills": [], "note": NOTHING_FITS}) } else { json!({"skills": skills}) })
     }
 
-    fn describe(&self, name: &str, catalog: &Catalog, caller: &Caller) -> Result<Value, Failure> {
-        let skill = self.find(name).cloned().map_or_else(|| resolve::skill(catalog, caller, name), Ok)?;
+    fn describe(&self, name: &str, host: &dyn Host) -> Result<Value, Failure> {
+        let skill = self.find(name).cloned().map_or_else(|| host.resolve_skill(name), Ok)?;
         Ok(json!({
             "skill": skill.tool_name,
             "description": crate::provider::describe(&skill, self.config.limits.description_chars),
@@ -155,7 +158,7 @@ impl Builtins {
         result::page(&record.result, string(arguments, "pointer"), count(arguments, "offset"), self.page_chars())
     }
 
-    /// Another caller's record is as absent as one that never was, whatever the caller's roles.
+    /// Another caller's record gets the same error as one that does not exist, whatever the caller's roles.
     async fn own_record(&self, id: &str, caller: &Caller) -> Result<Record, Failure> {
         let record = self
             .store
@@ -167,10 +170,7 @@ impl Builtins {
                 format!("You have no invocation `{}`. Copy the id exactly as it was given.", text::clip(id, 64));
             Failure::new(Code::NotFound, message)
         })?;
-        match record.skill.as_deref() {
-            Some(skill) if !self.has(skill) => resolve::allow(caller, skill)?,
-            _ => {}
-        }
+        self.check_allow_list(caller, record.skill.as_deref())?;
         Ok(record)
     }
 
@@ -183,7 +183,8 @@ fn string<'a>(arguments: &'a Value, name: &str) -> &'a str {
     arguments[name].as_str().unwrap_or_default()
 }
 
-/// A validated whole number that has a default. One too large for this machine is past the end of anything.
+/// Reads an argument that the tool's schema has made a whole number. One too large for `usize` becomes the largest, which
+/// is past the end of any result.
 fn count(arguments: &Value, name: &str) -> usize {
     arguments[name].as_f64().map_or(usize::MAX, |number| number as usize)
 }

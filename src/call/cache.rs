@@ -1,4 +1,4 @@
-//! Results of reads that others may use: for a while after they end, and while they are still running.
+//! Results of reads that other calls may use: for a while after they end, and while they are still running.
 
 use std::{
     collections::HashMap,
@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::parent::Trail;
+use super::{compose::CacheDependencies, invocation::Invocation, keys::Keys, upstreams::Upstreams};
 use crate::{
     effect::Effect,
     envelope::Failure,
@@ -25,124 +25,159 @@ use crate::{
 /// What an entry costs beside its result.
 const OVERHEAD_BYTES: usize = 400;
 
-type Flights = Mutex<HashMap<String, watch::Receiver<Option<Arc<Shared>>>>>;
+type RunningReads = Mutex<HashMap<CacheKey, watch::Receiver<Option<Arc<CachedResult>>>>>;
 
 pub struct Cache {
-    entries: moka::sync::Cache<String, Arc<Shared>>,
-    flights: Arc<Flights>,
+    entries: moka::sync::Cache<String, Arc<CachedResult>>,
+    running: Arc<RunningReads>,
+    keys: Arc<Keys>,
+    upstreams: Arc<Upstreams>,
 }
 
 /// What tells two reads apart.
-pub struct Key {
-    /// An HMAC of the revision, the caller, the arguments and the upstreams' generations.
-    pub id: String,
-    /// A call that workers wait for must not wait for one that needs those workers, so levels do not merge.
-    pub level: usize,
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct CacheKey {
+    /// An HMAC of the revision, the principal, the arguments and the upstreams' generations.
+    id: String,
+    /// A read waits only for a running read at its own nesting level. One at another level may need the workers that are
+    /// waiting for this one.
+    nesting_level: usize,
 }
 
-pub struct Shared {
-    /// The data and the extras as JSON text, whose size is known. A failure is shared only with calls that waited.
+pub struct CachedResult {
+    /// The data and the extras as JSON text, whose size is known. A failure goes only to the calls that waited for it.
     result: Result<Box<str>, Failure>,
-    /// A revision that is loaded again starts afresh.
+    /// The result is used only by this very instance of the skill, so a revision that is loaded again starts afresh.
     skill: Weak<Skill>,
-    pub trail: Trail,
+    pub dependencies: CacheDependencies,
     lifetime: Duration,
 }
 
-pub enum Found {
-    Shared(Arc<Shared>),
-    /// Nobody has it, so this call runs, and those that follow wait for it.
-    Flight(Flight),
-    Nothing,
+/// What the cache has for a call that does not have its slot yet.
+pub enum CacheState {
+    /// The skill's results are not cached, or the call asks for a fresh one.
+    Unused,
+    Hit(Arc<CachedResult>),
+    Miss(CacheKey),
 }
 
-/// Dropping it without a result has the waiting calls try by themselves.
-pub struct Flight {
-    id: String,
-    name: String,
-    flights: Arc<Flights>,
-    result: watch::Sender<Option<Arc<Shared>>>,
+/// What the cache has for a call that is about to run.
+pub enum CacheRole {
+    Hit(Arc<CachedResult>),
+    /// No call has the result or is getting it. This one runs, and those that follow wait for it.
+    Lead(Leader),
+    /// The call runs by itself, and its result is not kept.
+    RunAlone,
+}
+
+/// The duty to give a result to the calls that wait. Dropping it without one has them try by themselves.
+pub struct Leader {
+    key: CacheKey,
+    running: Arc<RunningReads>,
+    result: watch::Sender<Option<Arc<CachedResult>>>,
 }
 
 struct OwnLifetime;
 
-impl Expiry<String, Arc<Shared>> for OwnLifetime {
-    fn expire_after_create(&self, _: &String, shared: &Arc<Shared>, _: std::time::Instant) -> Option<Duration> {
-        Some(shared.lifetime)
+impl Expiry<String, Arc<CachedResult>> for OwnLifetime {
+    fn expire_after_create(&self, _: &String, cached: &Arc<CachedResult>, _: std::time::Instant) -> Option<Duration> {
+        Some(cached.lifetime)
     }
 }
 
 impl Cache {
-    pub fn new(bytes: u64) -> Self {
-        let weigh = |_: &String, shared: &Arc<Shared>| {
-            u32::try_from(shared.result.as_ref().map_or(0, |json| json.len()) + OVERHEAD_BYTES).unwrap_or(u32::MAX)
+    pub fn new(max_bytes: u64, keys: Arc<Keys>, upstreams: Arc<Upstreams>) -> Self {
+        let weigh = |_: &String, cached: &Arc<CachedResult>| {
+            u32::try_from(cached.result.as_ref().map_or(0, |json| json.len()) + OVERHEAD_BYTES).unwrap_or(u32::MAX)
         };
-        let entries = moka::sync::Cache::builder().max_capacity(bytes).weigher(weigh).expire_after(OwnLifetime);
-        Self { entries: entries.eviction_policy(EvictionPolicy::lru()).build(), flights: Arc::default() }
+        let entries = moka::sync::Cache::builder().max_capacity(max_bytes).weigher(weigh).expire_after(OwnLifetime);
+        let entries = entries.eviction_policy(EvictionPolicy::lru()).build();
+        Self { entries, running: Arc::default(), keys, upstreams }
     }
 
-    /// Waits for the same read if it is running. Only a call that has its slot `may_lead`, so none waits for a queued one.
-    pub async fn find(
-        &self,
-        key: &Key,
-        skill: &Arc<Skill>,
-        holds: &(dyn Fn(&Trail) -> bool + Sync),
-        may_lead: bool,
-        by: Option<Instant>,
-    ) -> Found {
-        let name = format!("{} {}", key.id, key.level);
-        let is_usable = |shared: &Arc<Shared>| shared.skill.as_ptr() == Arc::as_ptr(skill) && holds(&shared.trail);
+    /// Looks before the call queues for a slot, and waits for the same read if that is running. The call does not lead
+    /// yet, so that no call ever waits for one that is still queued.
+    pub async fn look_up(&self, invocation: &Invocation, skill: &Arc<Skill>, arguments: &Value) -> CacheState {
+        let id = self.keys.hmac(|mac| {
+            let mac = mac.text("cache").text(&skill.revision).principal(invocation.origin.principal()).value(arguments);
+            skill.depends_on.iter().fold(mac, |mac, name| mac.text(&self.upstreams.generation(name).to_string()))
+        });
+        let key = CacheKey { id, nesting_level: invocation.nesting_level() };
+        match self.find(invocation, skill, &key, false).await {
+            CacheRole::Hit(cached) => CacheState::Hit(cached),
+            CacheRole::Lead(_) | CacheRole::RunAlone => CacheState::Miss(key),
+        }
+    }
+
+    /// Looks again once the call has its slot, since another call may have got the result meanwhile.
+    pub async fn look_up_or_lead(&self, invocation: &Invocation, skill: &Arc<Skill>, key: &CacheKey) -> CacheRole {
+        self.find(invocation, skill, key, true).await
+    }
+
+    async fn find(&self, invocation: &Invocation, skill: &Arc<Skill>, key: &CacheKey, has_slot: bool) -> CacheRole {
+        // The read that is running may need a slot which an ancestor of this call holds.
+        let must_not_wait = invocation.parent().is_some_and(|parent| !parent.contested_slots.is_empty());
+        // Once the call has its slot, the execute stage gives the early answer while the wait goes on.
+        let answer_at = invocation.answer_at.filter(|_| !has_slot);
+        let until = [invocation.deadline, answer_at, must_not_wait.then(Instant::now)].into_iter().flatten().min();
+        let is_usable = |cached: &Arc<CachedResult>| {
+            cached.skill.as_ptr() == Arc::as_ptr(skill) && self.still_hold(&cached.dependencies, invocation)
+        };
         loop {
-            let mut flight = {
-                let mut flights = self.flights.lock().unwrap();
-                match (self.entries.get(&key.id).filter(is_usable), flights.get(&name)) {
-                    (Some(shared), _) => return Found::Shared(shared),
-                    (None, Some(flight)) => flight.clone(),
-                    (None, None) if !may_lead => return Found::Nothing,
+            let mut result = {
+                let mut running = self.running.lock().unwrap();
+                match (self.entries.get(&key.id).filter(is_usable), running.get(key)) {
+                    (Some(cached), _) => return CacheRole::Hit(cached),
+                    (None, Some(result)) => result.clone(),
+                    (None, None) if !has_slot => return CacheRole::RunAlone,
                     (None, None) => {
                         let result = watch::Sender::new(None);
-                        flights.insert(name.clone(), result.subscribe());
-                        return Found::Flight(Flight {
-                            id: key.id.clone(),
-                            name,
-                            flights: self.flights.clone(),
-                            result,
-                        });
+                        running.insert(key.clone(), result.subscribe());
+                        return CacheRole::Lead(Leader { key: key.clone(), running: self.running.clone(), result });
                     }
                 }
             };
-            // The sender is dropped only once the flight is off the list.
-            let ended = async { while flight.changed().await.is_ok() {} };
-            match by {
-                Some(by) => {
-                    let Ok(()) = timeout_at(by, ended).await else { return Found::Nothing };
+            // The leader drops its sender only after it has left `running`, so the next round cannot find it again.
+            let ended = async { while result.changed().await.is_ok() {} };
+            match until {
+                Some(until) => {
+                    let Ok(()) = timeout_at(until, ended).await else { return CacheRole::RunAlone };
                 }
                 None => ended.await,
             }
-            if let Some(shared) = flight.borrow().clone().filter(is_usable) {
-                return Found::Shared(shared);
+            if let Some(cached) = result.borrow().clone().filter(is_usable) {
+                return CacheRole::Hit(cached);
             }
         }
     }
 
-    pub fn share(&self, flight: Flight, skill: &Arc<Skill>, outcome: &Outcome, trail: Trail) {
+    /// Whether the caller may still use each skill that went into a result, and no skill or upstream has changed since.
+    fn still_hold(&self, dependencies: &CacheDependencies, Invocation { catalog, origin, .. }: &Invocation) -> bool {
+        let live = |name| catalog.find(name)?.serving.as_ref().map(|skill| &skill.revision);
+        dependencies.skills.iter().all(|(name, revision)| origin.caller.allows(name) && live(name) == Some(revision))
+            && dependencies.upstreams.iter().all(|(name, generation)| self.upstreams.generation(name) == *generation)
+    }
+
+    /// Gives a leader's outcome to the calls that wait for it, and keeps it for later ones if it is a success.
+    pub fn publish(&self, leader: Leader, skill: &Arc<Skill>, outcome: &Outcome, dependencies: CacheDependencies) {
         let result = match &outcome.result {
             _ if outcome.effect == Effect::NotStarted => return,
             Ok(Output { data, extra }) => Ok(serde_json::to_string(&(data, extra)).expect("values are JSON").into()),
             Err(failure) => Err(failure.clone()),
         };
         let lifetime = skill.cache.unwrap_or_default();
-        let shared = Arc::new(Shared { result, skill: Arc::downgrade(skill), trail, lifetime });
-        if shared.result.is_ok() {
-            self.entries.invalidate(&flight.id);
-            self.entries.insert(flight.id.clone(), shared.clone());
+        let cached = Arc::new(CachedResult { result, skill: Arc::downgrade(skill), dependencies, lifetime });
+        if cached.result.is_ok() {
+            // An entry that is replaced would keep the old one's expiry.
+            self.entries.invalidate(&leader.key.id);
+            self.entries.insert(leader.key.id.clone(), cached.clone());
             self.entries.run_pending_tasks();
         }
-        flight.result.send_replace(Some(shared));
+        leader.result.send_replace(Some(cached));
     }
 }
 
-impl Shared {
+impl CachedResult {
     pub fn outcome(&self) -> Outcome {
         match &self.result {
             Ok(json) => {
@@ -155,8 +190,8 @@ impl Shared {
     }
 }
 
-impl Drop for Flight {
+impl Drop for Leader {
     fn drop(&mut self) {
-        self.flights.lock().unwrap().remove(&self.name);
+        self.running.lock().unwrap().remove(&self.key);
     }
 }

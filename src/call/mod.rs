@@ -1,40 +1,60 @@
-//! The one call path. REST, MCP, turns, steps and nested calls all enter here, and it knows none of their formats.
-//!
-//! ```text
-//! admit.rs    authorize → look up key (earlier.rs) → resolve → normalize → validate
-//! claim.rs    check approval → wait for a slot → one transaction (claim key, take lock, spend approval, record)
-//! run.rs      run, with timeout and retries, under a lease
-//! settle.rs   record → reply
-//! ```
+//! The one call path. REST, MCP, turns, pipeline steps and nested calls all enter here, and it knows none of their
+//! formats. Start at `CallPath::run_stages`.
 
-mod admit;
-mod admitted;
-mod cache;
+// The stages, in the order in which a call passes them.
+mod resolve;
+
+mod guards;
+
 mod claim;
-mod earlier;
-mod forwarded;
+
+mod execute;
+
+mod record;
+
+// What travels through the stages.
+mod answer;
+mod draft;
 mod invocation;
-mod keys;
-mod lease;
-mod parent;
-mod pipeline;
-mod redaction;
-mod repeats;
 mod request;
-mod run;
-mod sensitive;
-mod settle;
-mod slots;
+
+// Calls that are made of other calls.
+mod compose;
 mod turn;
+
+// What the stages work with.
+mod cache;
+mod capacity;
+mod duplicate;
+mod executors;
+mod keys;
+mod lookup;
+mod redaction;
+mod sensitive;
+mod slots;
 mod upstreams;
 
 use std::sync::Arc;
 
-use admit::Admission;
+use answer::{EarlyAnswer, ReplySender};
+use cache::Cache;
+use capacity::Capacity;
+use claim::{ApprovalCheck, ClaimStage};
+use duplicate::Duplicates;
+use execute::{ExecuteStage, Executed};
+use executors::Executors;
+use guards::Guards;
 use invocation::Invocation;
-pub use request::{Call, Keying, Origin};
-use tokio::sync::{Semaphore, oneshot};
+pub use keys::KeyMode;
+pub use keys::KeyMode as Keying; // TEMPORARY-ALIAS
+use keys::Keys;
+use record::RecordStage;
+use redaction::Redactor;
+pub use request::{Call, Origin};
+use resolve::ResolveStage;
+use serde_json::Value;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use turn::{TurnResult, Turns};
 pub use upstreams::{Upstream, Upstreams};
 
 use crate::{
@@ -50,7 +70,7 @@ use crate::{
     trust::{Grants, RateLimits},
 };
 
-/// What the call path works with.
+/// The parts of the gateway that the call path is built from.
 pub struct Parts {
     pub config: Arc<Config>,
     pub replica: String,
@@ -65,41 +85,51 @@ pub struct Parts {
 }
 
 pub struct CallPath {
-    parts: Parts,
-    keys: keys::Keys,
-    plainly_forwarded: forwarded::PlainlyForwarded,
-    slots: Arc<slots::Slots>,
-    /// Places for repeats that wait for their first call to end.
-    waiting_repeats: Semaphore,
-    rate_limits: RateLimits,
-    cache: cache::Cache,
-    pub upstreams: Upstreams,
+    resolve: ResolveStage,
+    guards: Guards,
+    claim: ClaimStage,
+    execute: ExecuteStage,
+    record: RecordStage,
+    turns: Turns,
+    pub upstreams: Arc<Upstreams>,
+    config: Arc<Config>,
+    loader: Arc<Loader>,
+    builtins: Arc<Builtins>,
+    telemetry: Arc<Telemetry>,
+    keys: Arc<Keys>,
+    /// One task for each call and each turn in progress.
     tasks: TaskTracker,
-    /// Cancelled when a drain has run out of time.
+    /// Cancelled when the gateway is shutting down and the time for calls to finish has passed.
     abort: CancellationToken,
 }
 
 impl CallPath {
-    pub async fn start(parts: Parts) -> anyhow::Result<Arc<Self>> {
-        let config = &parts.config;
-        tokio::spawn(lease::end_lapsed(parts.store.clone(), config.calls.lease));
-        Ok(Arc::new(Self {
-            keys: keys::Keys::load(config, &parts.store).await?,
-            slots: slots::Slots::new(config.calls.max_running, config.calls.max_queued),
-            plainly_forwarded: forwarded::PlainlyForwarded::load(&parts.store).await?,
-            waiting_repeats: Semaphore::new(config.calls.max_queued.min(Semaphore::MAX_PERMITS)),
-            rate_limits: RateLimits::new(config),
-            cache: cache::Cache::new(config.limits.cache.as_u64()),
-            upstreams: Upstreams::new(&config.upstreams),
-            tasks: TaskTracker::new(),
-            abort: CancellationToken::new(),
-            parts,
-        }))
+    /// Takes a call through the stages that can run its skill. A stage that has the answer already, such as a refusal
+    /// or a stored result, returns it early.
+    async fn run_stages(
+        self: &Arc<Self>,
+        invocation: &Invocation,
+        call: Call,
+        reply: &mut ReplySender,
+    ) -> Result<Executed, EarlyAnswer> {
+        let resolved = self.resolve.run(invocation, call);
+        let accepted = self.guards.run(invocation, resolved).await?;
+        let claimed = self.claim.run(invocation, accepted).await?;
+        let start_child = |origin: &_, call| Box::pin(self.spawn(origin, call, invocation.catalog.clone())) as _;
+        Ok(self.execute.run(invocation, claimed, reply, &start_child).await)
+    }
+
+    /// Every call ends in the record stage, which commits its record and only then replies.
+    async fn answer(self: &Arc<Self>, invocation: &Invocation, call: Call, mut reply: ReplySender) {
+        match self.run_stages(invocation, call, &mut reply).await {
+            Ok(executed) => self.record.run(invocation, executed, reply).await,
+            Err(early) => self.record.run_early(invocation, early, reply).await,
+        }
     }
 
     /// Answers one call. Dropping the future cancels neither the call nor its record.
     pub async fn invoke(self: &Arc<Self>, origin: &Arc<Origin>, call: Call) -> Envelope {
-        self.spawn(origin, call, self.parts.loader.catalog()).await
+        self.spawn(origin, call, self.loader.catalog()).await
     }
 
     /// Records a request that is too broken to be a call, and answers it.
@@ -107,16 +137,61 @@ impl CallPath {
         self.invoke(origin, Call { refusal: Some(failure), ..Call::default() }).await
     }
 
+    /// Starts a call on a given catalog. It runs on a task of its own, so that a client's disconnect cannot come
+    /// between running a skill and recording it.
+    pub fn spawn(
+        self: &Arc<Self>,
+        origin: &Arc<Origin>,
+        call: Call,
+        catalog: Arc<Catalog>,
+    ) -> impl Future<Output = Envelope> + use<> {
+        let (reply, envelope) = ReplySender::new();
+        let invocation = Invocation::begin(origin.clone(), catalog, &call, self.telemetry.begin(origin.trace.as_ref()));
+        let id = invocation.id.clone();
+        self.spawn_task(invocation, call, reply);
+        async move {
+            envelope.await.unwrap_or_else(|_| {
+                Failure::new(Code::InternalError, "The gateway failed during this call.").in_doubt(&id).into()
+            })
+        }
+    }
+
+    /// This is apart from `spawn` because a call spawns its children, and the compiler cannot work out a return type
+    /// that depends on itself.
+    fn spawn_task(self: &Arc<Self>, invocation: Invocation, call: Call, reply: ReplySender) {
+        let path = self.clone();
+        self.tasks.spawn(async move { path.answer(&invocation, call, reply).await });
+    }
+
+    /// Answers all the calls of one model reply. It runs on a task of its own, so that a disconnect does not leave the
+    /// turn half done.
+    pub async fn turn(self: &Arc<Self>, origin: &Arc<Origin>, key: Option<String>, calls: Vec<Call>) -> TurnResult {
+        let (path, origin, catalog) = (self.clone(), origin.clone(), self.loader.catalog());
+        let turn = self.tasks.spawn(async move {
+            let start = |call| path.spawn(&origin, call, catalog.clone());
+            path.turns.run(&origin, &catalog, key, calls, start).await
+        });
+        turn.await.unwrap_or_else(|_| {
+            let failure = Failure::new(Code::InternalError, "The gateway failed during this turn.");
+            Err(Box::new(failure.with("may_have_run", true).into()))
+        })
+    }
+
     pub fn in_progress(&self) -> usize {
         self.tasks.len()
     }
 
-    /// A key for another purpose than the call path's, which every replica derives alike.
+    /// The name and the schema of the argument that repeats a tool, which MCP clients see among its parameters.
+    pub fn repeat_parameter(&self, tool: &str) -> Option<(&'static str, Value)> {
+        keys::repeats::parameter(lookup::find(&self.builtins, &self.loader.catalog(), tool).skill()?)
+    }
+
+    /// A secret key for a purpose outside the call path. Every replica derives the same one.
     pub fn derive_key(&self, purpose: &str) -> [u8; 32] {
         <sha2::Sha256 as sha2::Digest>::digest(self.keys.hmac(|mac| mac.text("derived").text(purpose))).into()
     }
 
-    /// Returns once no call is running. For when no more can arrive.
+    /// Returns once no call is running. Call it only when no more calls can arrive.
     pub async fn idle(&self) {
         self.tasks.close();
         self.tasks.wait().await;
@@ -128,57 +203,72 @@ impl CallPath {
             tracing::warn!(calls = self.tasks.len(), "the time to drain has passed; interrupting the running calls");
         }
         self.abort.cancel();
-        _ = tokio::time::timeout(self.parts.config.database.timeout, self.idle()).await;
+        _ = tokio::time::timeout(self.config.database.timeout, self.idle()).await;
     }
 
-    /// The call starts at once, on a task of its own, so that a client's disconnect cannot come between running a
-    /// skill and recording it.
-    pub fn spawn(
-        self: &Arc<Self>,
-        origin: &Arc<Origin>,
-        call: Call,
-        catalog: Arc<Catalog>,
-    ) -> impl Future<Output = Envelope> + use<> {
-        let (reply, answer) = oneshot::channel();
-        let mut invocation = Box::new(Invocation::begin(origin.clone(), catalog, &call, &self.parts.replica, reply));
-        invocation.span = self.parts.telemetry.begin(origin.trace.as_ref());
-        let id = invocation.record.id.clone();
-        self.launch(invocation, call);
-        async move {
-            answer.await.unwrap_or_else(|_| {
-                Failure::new(Code::InternalError, "The gateway failed during this call.").in_doubt(&id).into()
-            })
-        }
-    }
-
-    /// Apart from `spawn`, whose type could not be worked out if it held a call that spawns others.
-    fn launch(self: &Arc<Self>, invocation: Box<Invocation>, call: Call) {
-        let path = self.clone();
-        self.tasks.spawn(async move { path.pass(invocation, call).await });
-    }
-
-    async fn pass(self: &Arc<Self>, mut invocation: Box<Invocation>, call: Call) {
-        let invocation = &mut *invocation;
-        let admission = self.admit(invocation, call).await;
-        if !invocation.declared.is_empty() {
-            Box::pin(self.report_sensitive(invocation)).await;
-        }
-        let admission = match admission {
-            Ok(Admission::Run(admitted)) => self.claim(invocation, admitted).await,
-            ended => ended,
-        };
-        match admission {
-            Err(refusal) => self.answer(invocation, Err(refusal)).await,
-            Ok(Admission::DryRun(arguments)) => self.answer(invocation, Ok(arguments)).await,
-            Ok(Admission::Repeat(earlier)) => Box::pin(self.replay(invocation, *earlier)).await,
-            Ok(Admission::Run(mut admitted)) => {
-                let ran = self.run(invocation, &mut admitted).await;
-                let unfinished = self.redact_below(invocation, &admitted).await;
-                self.settle(invocation, admitted, ran).await;
-                if let Some(redaction) = unfinished {
-                    Box::pin(self.retry_redaction(&invocation.origin, redaction)).await;
-                }
-            }
-        }
+    /// Builds the stages, and gives each only the parts that it uses.
+    pub async fn start(parts: Parts) -> anyhow::Result<Arc<Self>> {
+        let Parts { config, replica, store, loader, runtime, builtins, router, grants, approvals, telemetry } = parts;
+        tokio::spawn(claim::end_lapsed_leases(store.clone(), config.calls.lease));
+        let (tasks, abort) = (TaskTracker::new(), CancellationToken::new());
+        let keys = Arc::new(Keys::load(&config, &store).await?);
+        let upstreams = Arc::new(Upstreams::new(&config.upstreams));
+        let executors = Arc::new(Executors::new(config.clone(), runtime, builtins.clone()));
+        let capacity = Arc::new(Capacity::new(&config, executors.clone(), upstreams.clone(), abort.clone()));
+        let cache = Arc::new(Cache::new(config.limits.cache.as_u64(), keys.clone(), upstreams.clone()));
+        let duplicates = Arc::new(Duplicates::new(&config, store.clone(), builtins.clone(), abort.clone()));
+        let redactor = Arc::new(Redactor::new(&config, store.clone(), router.clone(), abort.clone()));
+        Ok(Arc::new(Self {
+            resolve: ResolveStage { config: config.clone(), replica, builtins: builtins.clone(), router },
+            guards: Guards {
+                config: config.clone(),
+                store: store.clone(),
+                loader: loader.clone(),
+                builtins: builtins.clone(),
+                grants: grants.clone(),
+                rate_limits: RateLimits::new(&config),
+                keys: keys.clone(),
+                duplicates: duplicates.clone(),
+                upstreams: upstreams.clone(),
+                redactor: redactor.clone(),
+            },
+            claim: ClaimStage {
+                config: config.clone(),
+                store: store.clone(),
+                keys: keys.clone(),
+                approval: ApprovalCheck { approvals, keys: keys.clone(), duplicates: duplicates.clone() },
+                duplicates,
+                cache: cache.clone(),
+                capacity: capacity.clone(),
+                abort: abort.clone(),
+            },
+            execute: ExecuteStage {
+                config: config.clone(),
+                store: store.clone(),
+                executors,
+                builtins: builtins.clone(),
+                grants,
+                cache,
+                capacity,
+                upstreams: upstreams.clone(),
+                abort: abort.clone(),
+            },
+            record: RecordStage {
+                store: store.clone(),
+                telemetry: telemetry.clone(),
+                redactor,
+                tasks: tasks.clone(),
+                abort: abort.clone(),
+            },
+            turns: Turns { config: config.clone(), store, builtins: builtins.clone(), keys: keys.clone() },
+            upstreams,
+            config,
+            loader,
+            builtins,
+            telemetry,
+            keys,
+            tasks,
+            abort,
+        }))
     }
 }

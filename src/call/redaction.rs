@@ -3,21 +3,23 @@
 //! Only the skill that marks an argument `x-sensitive` says so. By then the value may be in the question that led to
 //! the call, in the record of the parent that passes it on, or in the result of an earlier step.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde_json::json;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    CallPath, Invocation, Origin,
-    admitted::Admitted,
-    parent::{Descendant, Trail},
+    compose::{CacheDependencies, Descendant, Parent},
+    request::Origin,
     sensitive::{self, Sensitive},
 };
 use crate::{
     builtin,
+    config::Config,
     envelope::Code,
-    store::{self, Filter},
+    route::Router,
+    store::{self, Decision, Filter, Store},
     trust::Mask,
 };
 
@@ -25,6 +27,13 @@ use crate::{
 const LATEST_RECORDS: usize = 100;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const RETRIES: u32 = 600;
+
+pub struct Redactor {
+    store: Store,
+    router: Arc<Router>,
+    stores_questions: bool,
+    abort: CancellationToken,
+}
 
 /// What is left to mask when a root call ends.
 pub struct Redaction {
@@ -34,42 +43,49 @@ pub struct Redaction {
     approval: Option<(String, String)>,
 }
 
-impl CallPath {
-    /// Tells those above a call of its sensitive values, before it runs or is refused.
-    pub(super) async fn report_sensitive(&self, invocation: &Invocation) {
-        // The store logs a failure. A root's end tries again for its children, and a root itself is about to be refused.
-        let Some(parent) = &invocation.origin.parent else {
-            _ = self.redact_questions(&invocation.origin, &invocation.declared).await;
+impl Redactor {
+    pub fn new(config: &Config, store: Store, router: Arc<Router>, abort: CancellationToken) -> Self {
+        Self { store, router, stores_questions: !config.retention.questions.is_zero(), abort }
+    }
+
+    /// Masks a call's sensitive values in what came before it: a root's questions, or the records of a child's ancestors.
+    pub async fn mask_earlier_records(&self, origin: &Origin, declared: &Sensitive) {
+        // A database error is only logged here. A child's values are masked again when its root ends, and a root is
+        // about to be refused for the same error.
+        let Some(parent) = &origin.parent else {
+            _ = self.redact_questions(origin, declared).await;
             return;
         };
-        let mut declared = invocation.declared.clone();
-        parent.line().for_each(|ancestor| ancestor.note_shown(&mut declared));
-        parent.follow(&Trail { sensitive: declared.clone(), ..Trail::default() });
-        for ancestor in parent.line() {
-            let mask = declared.beyond(&ancestor.sensitive).mask();
+        let mut declared = declared.clone();
+        parent.lineage().for_each(|ancestor| ancestor.exempt_visible_arguments(&mut declared));
+        parent.add_dependencies(&CacheDependencies::on_sensitive(declared.clone()));
+        for ancestor in parent.lineage() {
+            let mask = declared.without(&ancestor.sensitive).mask();
             if ancestor.mask_arguments(&mask) && ancestor.has_running_record {
                 _ = self.redact_record(&ancestor.id, &mask, true).await;
             }
         }
     }
 
-    /// Returns what could not be done yet, because the database failed.
-    pub(super) async fn redact_below(&self, root: &Invocation, admitted: &Admitted) -> Option<Redaction> {
-        let parent = admitted.as_parent().filter(|_| root.origin.parent.is_none())?;
-        let (learned, mut records) = {
-            let mut below = parent.below();
-            (below.trail.sensitive.beyond(&parent.sensitive), std::mem::take(&mut below.descendants))
-        };
+    /// Masks what a root's descendants have declared, in the records of all of them. If the database fails, it returns
+    /// the work for `retry`.
+    pub async fn mask_descendants(
+        &self,
+        origin: &Origin,
+        root: &Parent,
+        approval: Option<&Decision>,
+    ) -> Option<Redaction> {
+        let (learned, mut records) = (root.dependencies().sensitive.without(&root.sensitive), root.take_descendants());
         if learned.is_empty() {
             return None;
         }
-        records.push(Descendant { id: parent.id.clone(), marks_arguments: false });
-        let approval = root.record.approval.as_ref().map(|approval| (admitted.skill.name.clone(), approval.id.clone()));
+        records.push(Descendant { id: root.id.clone(), marks_arguments: false });
+        let approval = approval.map(|approval| (root.skill.name.clone(), approval.id.clone()));
         let redaction = Redaction { learned, records, approval };
-        Box::pin(self.redact(&root.origin, &redaction)).await.is_err().then_some(redaction)
+        self.redact(origin, &redaction).await.is_err().then_some(redaction)
     }
 
-    pub(super) async fn retry_redaction(&self, origin: &Origin, redaction: Redaction) {
+    pub async fn retry(&self, origin: &Origin, redaction: Redaction) {
         for _ in 0..RETRIES {
             if self.abort.run_until_cancelled(sleep(RETRY_PAUSE)).await.is_none() {
                 break;
@@ -82,7 +98,7 @@ impl CallPath {
     }
 
     async fn redact(&self, origin: &Origin, Redaction { learned, records, approval }: &Redaction) -> store::Result<()> {
-        let (store, mask) = (&self.parts.store, learned.mask());
+        let (store, mask) = (&self.store, learned.mask());
         for record in records {
             self.redact_record(&record.id, &mask, !record.marks_arguments).await?;
         }
@@ -97,10 +113,10 @@ impl CallPath {
 
     async fn redact_questions(&self, origin: &Origin, sensitive: &Sensitive) -> store::Result<()> {
         let (asker, mask) = (origin.asker(), sensitive.mask());
-        self.parts.router.sensitive.remember(&asker, &sensitive.values);
-        let has_changed = self.parts.store.redact_questions(&asker, &|query| mask.excerpt(query)).await?;
+        self.router.sensitive.remember(&asker, &sensitive.values);
+        let has_changed = self.store.redact_questions(&asker, &|query| mask.excerpt(query)).await?;
         // A search by the model is a question, and also a call with a record of its own.
-        if has_changed || self.parts.config.retention.questions.is_zero() {
+        if has_changed || !self.stores_questions {
             let searches = Filter { skill: Some(builtin::SEARCH.into()), ..Filter::default() };
             if origin.conversation_id.is_some() {
                 let in_conversation = Filter { conversation_id: origin.conversation_id.clone(), ..searches.clone() };
@@ -114,7 +130,7 @@ impl CallPath {
     async fn redact_latest(&self, origin: &Origin, filter: Filter, mask: &Mask) -> store::Result<()> {
         let filter = Filter { caller: Some(origin.caller.name.to_string()), ..filter };
         let asker = origin.asker();
-        for mut record in self.parts.store.search(&filter, LATEST_RECORDS).await?.0 {
+        for mut record in self.store.search(&filter, LATEST_RECORDS).await?.0 {
             let is_own = asker.may_have_asked(&record.project, &record.on_behalf_of, &record.conversation_id);
             if is_own && mask_record(&mut record, mask, true) {
                 self.redact_record(&record.id, mask, true).await?;
@@ -124,11 +140,11 @@ impl CallPath {
     }
 
     async fn redact_record(&self, id: &str, mask: &Mask, with_arguments: bool) -> store::Result<()> {
-        self.parts.store.redact_record(id, &|record| mask_record(record, mask, with_arguments)).await
+        self.store.redact_record(id, &|record| mask_record(record, mask, with_arguments)).await
     }
 }
 
-/// True if that changed the record.
+/// Returns whether the record changed.
 fn mask_record(record: &mut store::Record, mask: &Mask, with_arguments: bool) -> bool {
     let before = json!(record);
     if with_arguments {

@@ -4,13 +4,17 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{parent::Parent, repeats};
+use super::{
+    compose::Parent,
+    keys::{KeyMode, repeats},
+};
 use crate::{
     builtin,
     envelope::Failure,
+    principal::Principal,
     schema::{self, Repair},
     skill::Passage,
-    store::{Record, questions::Asker},
+    store::questions::Asker,
     telemetry::Trace,
     trust::Caller,
 };
@@ -23,7 +27,7 @@ pub struct Origin {
     pub on_behalf_of: Option<String>,
     pub request_id: Option<String>,
     pub trace: Option<Trace>,
-    /// For a step or a nested call.
+    /// The call that made this one, as a pipeline's step or with `context.call`. A call without one is a root.
     pub parent: Option<Arc<Parent>>,
 }
 
@@ -31,49 +35,27 @@ pub struct Origin {
 pub struct Call {
     /// A skill's name or tool name, perhaps with `@version`.
     pub skill: String,
-    /// As sent: an object, JSON text, or null.
+    /// The arguments as they were sent: an object, JSON text, or null.
     pub arguments: Value,
+    /// The idempotency key that the caller sent.
     pub key: Option<String>,
-    pub keying: Keying,
+    pub keying: KeyMode,
     /// Bounds the whole call, but interrupts no possible write.
     pub timeout: Option<Duration>,
-    /// Answer `in_progress` once the call has started and this long has passed, and let it run on.
+    /// Once the call has started and this long has passed, the caller gets `in_progress` and the call runs on.
     pub answer_after: Option<Duration>,
     pub reason: Option<String>,
     pub dry_run: bool,
     /// A dry run if it is a possible write.
     pub spares_writes: bool,
-    /// Run the skill even if its result is cached.
+    /// Runs the skill even if its result is cached.
     pub skips_cache: bool,
-    /// For a step: the fields of its envelope that a later step takes as an `x-sensitive` argument.
+    /// For a pipeline's step, the fields of its envelope that a later step takes as an `x-sensitive` argument.
     pub sensitive_result: Vec<Passage>,
-    /// Set when the edge has found that the call must not run. It is recorded all the same.
+    /// Set when the route has found that the call must not run. It is recorded all the same.
     pub refusal: Option<Failure>,
-}
-
-/// How a route treats idempotency keys.
-#[derive(Default)]
-pub enum Keying {
-    /// A skill that requires a key does not run without one.
-    #[default]
-    Enforced,
-    /// For the gateway's own calls, which nothing retries.
-    Optional,
-    /// For clients that need send no key. A possible write that has none is known by its arguments.
-    ByArguments {
-        /// The invocation that this call repeats on purpose.
-        repeat_of: Option<String>,
-    },
-    /// The root's key covers it, and the skill sees one made from its place.
-    Child { place: String },
-    /// The key is the turn's, and this call is keyed by its place in it.
-    Turn {
-        position: usize,
-        /// The fingerprint of all the turn's calls.
-        fingerprint: String,
-        /// Why a possible write must not start.
-        held_back: Option<HeldBack>,
-    },
+    /// Set when an earlier call of the same turn keeps this one from starting, if it is a possible write.
+    pub held_back: Option<HeldBack>,
 }
 
 #[derive(Clone, Copy)]
@@ -85,24 +67,20 @@ pub enum HeldBack {
 }
 
 impl Origin {
-    pub fn asker(&self) -> Asker {
-        Asker {
-            caller: self.caller.name.to_string(),
-            project: self.caller.project.to_string(),
-            on_behalf_of: self.on_behalf_of.clone(),
-            conversation_id: self.conversation_id.clone(),
-        }
-    }
-
     pub fn new(caller: Caller) -> Self {
         Self { caller, conversation_id: None, on_behalf_of: None, request_id: None, trace: None, parent: None }
     }
 
-    /// Whether the record is of the same caller, in the same project and for the same end user.
-    pub fn is_principal_of(&self, record: &Record) -> bool {
-        *record.caller == *self.caller.name
-            && *record.project == *self.caller.project
-            && record.on_behalf_of == self.on_behalf_of
+    pub fn principal(&self) -> Principal<'_> {
+        Principal {
+            caller: &self.caller.name,
+            project: &self.caller.project,
+            on_behalf_of: self.on_behalf_of.as_deref(),
+        }
+    }
+
+    pub fn asker(&self) -> Asker {
+        Asker::new(self.principal(), self.conversation_id.as_deref())
     }
 }
 
@@ -116,21 +94,38 @@ impl Call {
         if self.skill.strip_prefix("functions.").unwrap_or(&self.skill) != builtin::CALL {
             return;
         }
-        let mut made = Vec::new();
-        let Ok(mut carried) = schema::decode(self.arguments.clone(), max_nesting, &mut made) else { return };
+        let mut new_repairs = Vec::new();
+        let Ok(mut carried) = schema::decode(self.arguments.clone(), max_nesting, &mut new_repairs) else { return };
         let arguments = carried.shift_remove("arguments").unwrap_or_default();
-        let is_listed = matches!(self.keying, Keying::ByArguments { .. });
-        let repeat_of = is_listed.then(|| repeats::take_id(&mut carried, repeats::ARGUMENT));
-        // One that carries another stays wrapped, so that unwrapping twice is the same as once.
+        let takes_repeat_of = matches!(self.keying, KeyMode::ByArguments { .. });
+        let repeat_of = takes_repeat_of.then(|| repeats::take_id(&mut carried, repeats::ARGUMENT));
+        // A `skillgate_call` that carries another stays wrapped, so that unwrapping twice is the same as once.
         if let Some(Value::String(skill)) = carried.shift_remove("skill")
             && carried.is_empty()
             && !skill.ends_with(builtin::CALL)
         {
             (self.skill, self.arguments) = (skill, arguments);
-            repairs.append(&mut made);
+            repairs.append(&mut new_repairs);
             if let Some(repeat_of) = repeat_of {
-                self.keying = Keying::ByArguments { repeat_of };
+                self.keying = KeyMode::ByArguments { repeat_of };
             }
         }
+    }
+}
+
+// TEMPORARY-ALIAS: these move to the store.
+impl Asker {
+    pub fn new(principal: Principal, conversation_id: Option<&str>) -> Self {
+        Self {
+            caller: principal.caller.into(),
+            project: principal.project.into(),
+            on_behalf_of: principal.on_behalf_of.map(String::from),
+            conversation_id: conversation_id.map(String::from),
+        }
+    }
+}
+impl crate::store::Record {
+    pub fn principal(&self) -> Principal<'_> {
+        Principal { caller: &self.caller, project: &self.project, on_behalf_of: self.on_behalf_of.as_deref() }
     }
 }

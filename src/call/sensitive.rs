@@ -17,52 +17,56 @@ pub struct Sensitive {
     pub values: BTreeSet<String>,
     /// Other arguments that have one of the values inside them, as an account number may hold the digits of a PIN. A
     /// record shows them by position, so masking them elsewhere would protect nothing and misstate what was done.
-    shown: BTreeSet<Spared>,
+    exempt: BTreeSet<Spared>,
 }
 
 impl Sensitive {
+    pub fn new(values: impl IntoIterator<Item = String>) -> Self {
+        Self { values: values.into_iter().collect(), exempt: BTreeSet::new() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.values.is_empty()
     }
 
     pub fn add(&mut self, other: &Self) {
         self.values.extend(other.values.iter().cloned());
-        self.shown.extend(other.shown.iter().cloned());
+        self.exempt.extend(other.exempt.iter().cloned());
     }
 
-    /// Without the values that `known` has.
-    pub fn beyond(&self, known: &Self) -> Self {
-        Self { values: &self.values - &known.values, shown: &self.shown | &known.shown }
+    /// The values that `known` does not have, with the exemptions of both.
+    pub fn without(&self, known: &Self) -> Self {
+        Self { values: &self.values - &known.values, exempt: &self.exempt | &known.exempt }
     }
 
-    /// Notes the arguments that were masked by position, and that still have a value inside them or equal one.
-    pub fn note_shown(&mut self, arguments: &Value) {
+    /// Exempts the arguments that are still visible after masking by position, and that contain or equal a value.
+    pub fn exempt_visible(&mut self, arguments: &Value) {
         let mask = self.mask();
         for (name, text) in leaves(arguments) {
             if self.values.contains(text) {
-                self.shown.extend(name.map(|name| Spared::Field { name: name.into(), text: text.into() }));
+                self.exempt.extend(name.map(|name| Spared::Field { name: name.into(), text: text.into() }));
             } else if mask.finds_in(text) {
-                self.shown.insert(Spared::Text(text.into()));
+                self.exempt.insert(Spared::Text(text.into()));
             }
         }
     }
 
-    /// The same for the arguments of a call that passed the values on. Where a value is a whole argument, it came from
-    /// there, and is inside another one only by chance.
-    pub fn note_shown_by_parent(&mut self, arguments: &Value) {
+    /// Exempts arguments of the parent that passed the values on. Where a value is a whole argument of the parent, it came
+    /// from there, so another argument contains it only by chance.
+    pub fn exempt_visible_in_parent(&mut self, arguments: &Value) {
         let texts: BTreeSet<_> = leaves(arguments).into_iter().map(|(_, text)| text).collect();
         let (whole, others): (Vec<_>, Vec<_>) = self.values.iter().cloned().partition(|it| texts.contains(&**it));
         let (whole, others) = (Mask::new(whole), Mask::new(others));
         let is_chance = |text: &&str| !self.values.contains(*text) && whole.finds_in(text) && !others.finds_in(text);
-        self.shown.extend(texts.into_iter().filter(is_chance).map(|text| Spared::Text(text.into())));
+        self.exempt.extend(texts.into_iter().filter(is_chance).map(|text| Spared::Text(text.into())));
     }
 
-    pub fn note_shown_by(&mut self, other: &Self) {
-        self.shown.extend(other.shown.iter().cloned());
+    pub fn add_exemptions(&mut self, other: &Self) {
+        self.exempt.extend(other.exempt.iter().cloned());
     }
 
     pub fn mask(&self) -> Mask {
-        Mask::new(self.values.iter().cloned()).sparing(self.shown.iter().cloned())
+        Mask::new(self.values.iter().cloned()).sparing(self.exempt.iter().cloned())
     }
 }
 
@@ -86,7 +90,7 @@ pub fn mask_arguments(record: &mut Record, mask: &Mask) {
     mask.value(&mut record.normalized);
 }
 
-/// Everything in a record that is free text or comes from the skill.
+/// Masks everything in a record that is free text or comes from the skill.
 pub fn mask_outcome(record: &mut Record, mask: &Mask) {
     let result = record.result.clone();
     mask.value(&mut record.result);

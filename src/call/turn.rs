@@ -6,74 +6,91 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::{Call, CallPath, Keying, Origin, keys, request::HeldBack};
+use super::{
+    keys::{self, KeyMode, Keys},
+    lookup::{self, Lookup},
+    request::{Call, HeldBack, Origin},
+};
 use crate::{
+    builtin::Builtins,
     catalog::Catalog,
+    config::Config,
     envelope::{Code, Envelope, Failure},
     schema,
     skill::{self, Idempotency, Skill},
-    store::KeyRow,
+    store::{KeyRow, Store},
     trust::Role,
 };
 
 /// One envelope per call, in order, or one envelope that refuses the whole turn.
-type Played = Result<Vec<Envelope>, Box<Envelope>>;
+pub type TurnResult = Result<Vec<Envelope>, Box<Envelope>>;
 
-impl CallPath {
-    pub async fn turn(self: &Arc<Self>, origin: &Arc<Origin>, key: Option<String>, calls: Vec<Call>) -> Played {
-        let (path, origin) = (self.clone(), origin.clone());
-        // On a task of its own, so that a disconnect does not leave the turn half done.
-        let turn = self.tasks.spawn(async move { path.play(&origin, key, calls).await });
-        turn.await.unwrap_or_else(|_| {
-            let failure = Failure::new(Code::InternalError, "The gateway failed during this turn.");
-            Err(Box::new(failure.with("may_have_run", true).into()))
-        })
-    }
+pub struct Turns {
+    pub config: Arc<Config>,
+    pub store: Store,
+    pub builtins: Arc<Builtins>,
+    pub keys: Arc<Keys>,
+}
 
-    async fn play(self: &Arc<Self>, origin: &Arc<Origin>, key: Option<String>, mut calls: Vec<Call>) -> Played {
-        let limits = &self.parts.config.limits;
+/// The key that a turn was sent under.
+struct SentTurnKey {
+    text: String,
+    fingerprint: String,
+}
+
+impl Turns {
+    /// `start_call` sends one call down the call path at once, where it passes every guard.
+    pub async fn run<F: Future<Output = Envelope>>(
+        &self,
+        origin: &Origin,
+        catalog: &Catalog,
+        key: Option<String>,
+        mut calls: Vec<Call>,
+        start_call: impl Fn(Call) -> F,
+    ) -> TurnResult {
+        let limits = &self.config.limits;
         if calls.len() > limits.turn_calls {
             let message = format!(
                 "A turn may have {} calls (`limits.turn_calls`); this one has {}.",
                 limits.turn_calls,
                 calls.len()
             );
-            return Err(Box::new(self.refuse(origin, Failure::new(Code::TooLarge, message)).await));
+            let refusal = Some(Failure::new(Code::TooLarge, message));
+            return Err(Box::new(start_call(Call { refusal, ..Call::default() }).await));
         }
-        let catalog = self.parts.loader.catalog();
         calls.iter_mut().for_each(|call| call.unwrap_lazy(limits.nesting, &mut Vec::new()));
-        let skills: Vec<_> =
-            calls.iter().map(|call| self.look_up(&catalog, &call.skill, &mut Vec::new()).skill.cloned()).collect();
-        let fingerprint = if key.is_some() { self.fingerprint(&catalog, &calls) } else { String::new() };
+        let lookups: Vec<_> = calls.iter().map(|call| lookup::find(&self.builtins, catalog, &call.skill)).collect();
+        let skills: Vec<_> = lookups.iter().map(|lookup| lookup.skill().map(Arc::as_ref)).collect();
+        let key = key.map(|text| SentTurnKey { text, fingerprint: self.fingerprint(&calls, &lookups) });
         let start = |call: Call, position, held_back| {
-            let keying = Keying::Turn { position, fingerprint: fingerprint.clone(), held_back };
-            self.spawn(origin, Call { key: key.clone(), keying, ..call }, catalog.clone())
+            let keying = match &key {
+                Some(key) => KeyMode::Turn { position, fingerprint: key.fingerprint.clone() },
+                None => KeyMode::TurnWithoutKey,
+            };
+            start_call(Call { key: key.as_ref().map(|key| key.text.clone()), keying, held_back, ..call })
         };
 
-        if let Err(failure) = self.check_turn(origin, key.as_deref(), &fingerprint, &skills).await {
+        if let Err(failure) = self.check_whole_turn(origin, key.as_ref(), &skills).await {
+            // Each call gets a record of the refusal. The caller gets one of them: that of a call which needs the key, if any.
             let refuse = |(position, call)| start(Call { refusal: Some(failure.clone()), ..call }, position, None);
             let refusals = join_all(calls.into_iter().enumerate().map(refuse)).await;
-            // Of several, the call that needs the key.
             let recorded =
                 refusals.into_iter().zip(&skills).filter(|(envelope, _)| envelope.code() == Some(failure.code));
-            let recorded = recorded
-                .min_by_key(|(_, skill)| !skill.as_ref().is_some_and(|skill| needs_key(skill)))
-                .map(|(envelope, _)| envelope);
-            return Err(Box::new(recorded.unwrap_or_else(|| failure.into())));
+            let recorded = recorded.min_by_key(|(_, skill)| !skill.is_some_and(needs_key));
+            return Err(Box::new(recorded.map_or_else(|| failure.into(), |(envelope, _)| envelope)));
         }
 
         let mut results: Vec<Envelope> = Vec::with_capacity(calls.len());
-        let (mut reads, mut judged, mut held_back) = (Vec::new(), 0, None);
+        let (mut reads, mut checked, mut held_back) = (Vec::new(), 0, None);
         for (position, (call, skill)) in calls.into_iter().zip(&skills).enumerate() {
             // A skill that is gone may have left a write to replay, so it keeps its place too.
-            if skill.as_ref().is_some_and(|skill| !skill.is_possible_write()) {
+            if skill.is_some_and(|skill| !skill.is_possible_write()) {
                 reads.push(start(call, position, None));
             } else {
                 results.extend(join_all(reads.drain(..)).await);
-                let mut unjudged = results.iter().zip(&skills).skip(judged);
-                held_back =
-                    held_back.or_else(|| unjudged.find_map(|(result, skill)| holds_back(result, skill.as_deref())));
-                judged = results.len();
+                let mut unchecked = results.iter().zip(&skills).skip(checked);
+                held_back = held_back.or_else(|| unchecked.find_map(|(result, skill)| holds_back(result, *skill)));
+                checked = results.len();
                 results.push(start(call, position, held_back).await);
             }
         }
@@ -81,12 +98,13 @@ impl CallPath {
         Ok(results)
     }
 
-    /// Names and arguments, in order. Call ids do not count: providers repeat them, and retries change them.
-    fn fingerprint(&self, catalog: &Catalog, calls: &[Call]) -> String {
+    /// Covers the calls' names and arguments, in order. Call ids do not count, because providers repeat them and retries
+    /// change them.
+    fn fingerprint(&self, calls: &[Call], lookups: &[Lookup]) -> String {
         self.keys.hmac(|mac| {
-            calls.iter().fold(mac.text("turn"), |mac, call| {
-                let mac = mac.text(&skill::tool_name(self.look_up(catalog, &call.skill, &mut Vec::new()).name));
-                match schema::decode(call.arguments.clone(), self.parts.config.limits.nesting, &mut Vec::new()) {
+            calls.iter().zip(lookups).fold(mac.text("turn"), |mac, (call, lookup)| {
+                let mac = mac.text(&skill::tool_name(&lookup.name));
+                match schema::decode(call.arguments.clone(), self.config.limits.nesting, &mut Vec::new()) {
                     Ok(arguments) => mac.object(&arguments),
                     Err(_) => mac.value(&call.arguments),
                 }
@@ -94,24 +112,25 @@ impl CallPath {
         })
     }
 
-    async fn check_turn(
+    /// Finds before any call starts what would refuse the turn halfway: a missing key, or one that belongs to another turn.
+    async fn check_whole_turn(
         &self,
         origin: &Origin,
-        key: Option<&str>,
-        fingerprint: &str,
-        skills: &[Option<Arc<Skill>>],
+        key: Option<&SentTurnKey>,
+        skills: &[Option<&Skill>],
     ) -> Result<(), Failure> {
         let caller = &origin.caller;
         caller.require(Role::Agent)?;
-        self.parts.store.check()?;
-        let Some(key) = key else {
+        self.store.check()?;
+        let Some(SentTurnKey { text, fingerprint }) = key else {
             let needy = skills.iter().flatten().find(|skill| needs_key(skill) && caller.allows(&skill.name));
-            return needy.map_or(Ok(()), |skill| Err(keys::required(&skill.name)));
+            return needy.map_or(Ok(()), |skill| Err(keys::errors::required(&skill.name)));
         };
-        keys::check(key)?;
-        match self.parts.store.key_row(&self.keys.sent(&caller.name, key, fingerprint.into())).await? {
-            Some(bound) if bound.fingerprint != fingerprint => Err(keys::reused()),
-            Some(KeyRow { principal: Some(first), .. }) if first != self.keys.principal(origin) => Err(keys::reused()),
+        keys::check_length(text)?;
+        let is_another = |principal: &String| *principal != self.keys.principal_id(origin.principal());
+        match self.store.key_row(&self.keys.stored(&caller.name, text, fingerprint.clone())).await? {
+            Some(row) if row.fingerprint != *fingerprint => Err(keys::errors::reused()),
+            Some(KeyRow { principal: Some(first), .. }) if is_another(&first) => Err(keys::errors::reused()),
             _ => Ok(()),
         }
     }
@@ -125,10 +144,11 @@ fn needs_key(skill: &Skill) -> bool {
 /// back those after it. A skill that is not known may have been meant as a write.
 fn holds_back(envelope: &Envelope, skill: Option<&Skill>) -> Option<HeldBack> {
     let failure = envelope.error.as_ref()?;
-    let is_waiting = matches!(failure.code, Code::InProgress | Code::ConfirmationRequired) || failure.may_have_run();
+    let is_waiting = matches!(failure.code, Code::InProgress | Code::ConfirmationRequired) || failure.is_in_doubt;
     match skill {
         _ if is_waiting => Some(HeldBack::Unsettled),
-        // A later call that is not discarded too comes from the model that took over, which never made this one.
+        // The provider discarded this call. A later one that it kept comes from the model that took over, which never made
+        // this one and so does not depend on it.
         _ if failure.code == Code::Skipped && failure.details.contains_key("stop_reason") => None,
         Some(read) if !read.is_possible_write() => {
             let is_turned_away = matches!(failure.code, Code::RateLimited | Code::Overloaded | Code::StoreUnavailable);

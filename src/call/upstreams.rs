@@ -13,21 +13,23 @@ use crate::{
     executor::Outcome,
 };
 
-const CONCURRENCY: usize = 64;
-const FAILURES: u32 = 5;
-const PAUSE: Duration = Duration::from_secs(10);
+/// These three apply to an upstream that the configuration does not name.
+const DEFAULT_CONCURRENCY: usize = 64;
+const DEFAULT_FAILURES: u32 = 5;
+const DEFAULT_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct Upstreams {
     settings: Vec<config::Upstream>,
-    known: Mutex<HashMap<String, Known>>,
+    health: Mutex<HashMap<String, Health>>,
 }
 
 #[derive(Default, Clone, Copy)]
-struct Known {
-    /// In a row.
+struct Health {
+    /// How many attempts in a row have failed.
     failures: u32,
+    /// The breaker refuses calls until then, and afterwards lets one through as a trial.
     open_until: Option<Instant>,
-    /// Part of the cache's keys, so that a write leaves the reads before it out of reach.
+    /// Counts the writes. It is part of the cache's keys, so that no read from before a write is served after it.
     generation: u64,
 }
 
@@ -53,7 +55,7 @@ pub enum Breaker {
 
 impl Upstreams {
     pub fn new(settings: &[config::Upstream]) -> Self {
-        Self { settings: settings.into(), known: Mutex::default() }
+        Self { settings: settings.into(), health: Mutex::default() }
     }
 
     fn setting<T>(&self, name: &str, field: impl Fn(&config::Upstream) -> Option<T>) -> Option<T> {
@@ -61,15 +63,15 @@ impl Upstreams {
     }
 
     fn pause(&self, name: &str) -> Duration {
-        self.setting(name, |settings| settings.pause).unwrap_or(PAUSE)
+        self.setting(name, |settings| settings.pause).unwrap_or(DEFAULT_PAUSE)
     }
 
-    fn get(&self, name: &str) -> Known {
-        self.known.lock().unwrap().get(name).copied().unwrap_or_default()
+    fn get(&self, name: &str) -> Health {
+        self.health.lock().unwrap().get(name).copied().unwrap_or_default()
     }
 
     pub fn concurrency(&self, name: &str) -> usize {
-        self.setting(name, |settings| settings.concurrency).map_or(CONCURRENCY, usize::from)
+        self.setting(name, |settings| settings.concurrency).map_or(DEFAULT_CONCURRENCY, usize::from)
     }
 
     pub fn generation(&self, name: &str) -> u64 {
@@ -81,31 +83,32 @@ impl Upstreams {
         names.into_iter().try_for_each(|name| self.get(name).check(name))
     }
 
-    /// The same for a call that starts now. After a pause only one passes, as the trial.
-    pub fn enter(&self, names: &[&String]) -> Result<(), Failure> {
+    /// Checks the breakers for a call that starts now. The first call after a pause is the trial, and begins a new pause
+    /// for all others.
+    pub fn check_and_start_trial(&self, names: &[&String]) -> Result<(), Failure> {
         if names.is_empty() {
             return Ok(());
         }
-        let mut known = self.known.lock().unwrap();
-        names.iter().try_for_each(|name| known.get(*name).map_or(Ok(()), |known| known.check(name)))?;
+        let mut health = self.health.lock().unwrap();
+        names.iter().try_for_each(|name| health.get(*name).map_or(Ok(()), |health| health.check(name)))?;
         for name in names {
-            if let Some(until) = known.get_mut(*name).and_then(|known| known.open_until.as_mut()) {
+            if let Some(until) = health.get_mut(*name).and_then(|health| health.open_until.as_mut()) {
                 *until = Instant::now() + self.pause(name);
             }
         }
         Ok(())
     }
 
-    /// Counts one attempt.
+    /// Counts one attempt for or against each upstream, and opens or closes its breaker.
     pub fn observe(&self, names: &[String], outcome: &Outcome) {
         let Some(has_failed) = names.first().and_then(|_| blames_upstream(outcome)) else { return };
-        let mut known = self.known.lock().unwrap();
+        let mut health = self.health.lock().unwrap();
         for name in names {
-            let known = known.entry(name.clone()).or_default();
-            known.failures = if has_failed { known.failures.saturating_add(1) } else { 0 };
-            let is_open = known.failures >= self.setting(name, |it| it.failures).map_or(FAILURES, u32::from);
+            let health = health.entry(name.clone()).or_default();
+            health.failures = if has_failed { health.failures.saturating_add(1) } else { 0 };
+            let is_open = health.failures >= self.setting(name, |it| it.failures).map_or(DEFAULT_FAILURES, u32::from);
             match (
-                std::mem::replace(&mut known.open_until, is_open.then(|| Instant::now() + self.pause(name))),
+                std::mem::replace(&mut health.open_until, is_open.then(|| Instant::now() + self.pause(name))),
                 is_open,
             ) {
                 (None, true) => tracing::warn!(upstream = name, "an upstream keeps failing; refusing its calls"),
@@ -115,23 +118,23 @@ impl Upstreams {
         }
     }
 
-    /// A possible write has ended, however.
-    pub fn written(&self, names: &[String]) {
-        names.iter().for_each(|name| self.known.lock().unwrap().entry(name.clone()).or_default().generation += 1);
+    /// Makes the cached reads of these upstreams stale. Call it when a possible write has ended, with any outcome.
+    pub fn count_write(&self, names: &[String]) {
+        names.iter().for_each(|name| self.health.lock().unwrap().entry(name.clone()).or_default().generation += 1);
     }
 
     pub fn describe(&self, name: &str) -> Upstream {
-        let known = self.get(name);
-        let state = match known.open_until {
+        let health = self.get(name);
+        let state = match health.open_until {
             None => Breaker::Closed,
             Some(until) if Instant::now() < until => Breaker::Open,
             Some(_) => Breaker::HalfOpen,
         };
-        Upstream { name: name.into(), state, failures: known.failures, concurrency: self.concurrency(name) }
+        Upstream { name: name.into(), state, failures: health.failures, concurrency: self.concurrency(name) }
     }
 }
 
-impl Known {
+impl Health {
     fn check(&self, name: &str) -> Result<(), Failure> {
         let Some(left) = self.open_until.and_then(|until| until.checked_duration_since(Instant::now())) else {
             return Ok(());
@@ -143,7 +146,8 @@ impl Known {
     }
 }
 
-/// `None` when the attempt says nothing of the service. An ordinary error, such as an unknown order, shows it is up.
+/// Whether an attempt shows that the service is failing, or `None` if it shows nothing. An ordinary error, such as an
+/// unknown order, shows that the service is up.
 fn blames_upstream(outcome: &Outcome) -> Option<bool> {
     let Some(failure) = outcome.failure() else { return Some(false) };
     match outcome.effect {

@@ -1,9 +1,10 @@
 //! What an executor may ask of the call path while it runs.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use serde_json::Value;
+use tokio::time::Instant;
 
 use crate::{
     envelope::{Envelope, Failure},
@@ -23,8 +24,8 @@ pub trait Host: Sync {
     /// for a worker may have outlasted the lease.
     fn may_start(&self) -> bool;
 
-    /// How long this attempt may go on starting child calls.
-    fn time_left(&self) -> Duration;
+    /// When this attempt's time is up. Its child calls have this as their deadline.
+    fn deadline(&self) -> Instant;
 
     /// How many workers above this call are waiting for it. Calls at different levels never share a worker, or a
     /// parent could wait for a child that waits for the parent's worker.

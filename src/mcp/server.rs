@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::{
-    call::{Call, Keying, Origin},
+    call::{Call, KeyMode, Origin},
     envelope::{Code, Failure},
     gateway::Gateway,
     http::tools::Options,
@@ -87,7 +87,7 @@ impl ServerHandler for Server {
         let call = Call {
             key,
             refusal,
-            keying: Keying::ByArguments { repeat_of: None },
+            keying: KeyMode::ByArguments { repeat_of: None },
             ..Call::new(&*request.name, arguments)
         };
         let (origin, meta) = (&client(&context)?.origin, |name| context.meta.get(name).and_then(Value::as_str));

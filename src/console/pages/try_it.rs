@@ -93,6 +93,6 @@ fn write_key<'a>(sent: &'a Fields, first_key: &'a str) -> &'a str {
 
 /// Whether the skill ran, and is neither still running nor in doubt.
 fn has_known_outcome(answer: &Envelope) -> bool {
-    let is_open = answer.error.as_ref().is_some_and(|it| it.may_have_run() || it.code == Code::InProgress);
+    let is_open = answer.error.as_ref().is_some_and(|it| it.is_in_doubt || it.code == Code::InProgress);
     answer.meta.attempts > 0 && !is_open
 }

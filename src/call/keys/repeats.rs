@@ -5,7 +5,6 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{CallPath, Invocation};
 use crate::{
     envelope::{Code, Failure},
     result,
@@ -14,7 +13,7 @@ use crate::{
 };
 
 pub const ARGUMENT: &str = "repeat_of";
-/// For a skill that has a `repeat_of` of its own.
+/// The argument has this name for a skill that has a parameter `repeat_of` of its own.
 const OTHER_ARGUMENT: &str = "skillgate_repeat_of";
 
 /// The name of the argument that repeats a skill, if repeats of it are refused.
@@ -28,17 +27,14 @@ pub fn take_id(arguments: &mut Map<String, Value>, name: &str) -> Option<String>
     arguments.shift_remove(name)?.as_str().map(|id| id.trim().to_owned()).filter(|id| !id.is_empty())
 }
 
-impl CallPath {
-    /// The name and the schema of the argument that a tool lists for clients that send no key.
-    pub fn repeat_parameter(&self, tool: &str) -> Option<(&'static str, Value)> {
-        let name = argument(self.look_up(&self.parts.loader.catalog(), tool, &mut Vec::new()).skill?)?;
-        let description = "Leave empty, unless a repeated_call error gave you an id and a second run is really wanted";
-        Some((name, json!({"type": "string", "description": description})))
-    }
+/// The name and the schema of that argument, for a tool's definition.
+pub fn parameter(skill: &Skill) -> Option<(&'static str, Value)> {
+    let description = "Leave empty, unless a repeated_call error gave you an id and a second run is really wanted";
+    Some((argument(skill)?, json!({"type": "string", "description": description})))
 }
 
-/// `first` is the record of the same call, which has taken effect.
-pub fn refusal(invocation: &Invocation, first: Record, argument: &str) -> Failure {
+/// The error for a repeat. `first` is the record of the same call, which has taken effect.
+pub fn refusal(first: Record, argument: &str, result_chars: usize) -> Failure {
     let Record { id, skill, result: data, error, .. } = first;
     let skill = skill.unwrap_or_default();
     let outcome = if error.is_some() { "but then failed with `first_error`" } else { "with the result `first_result`" };
@@ -48,10 +44,9 @@ pub fn refusal(invocation: &Invocation, first: Record, argument: &str) -> Failur
          arguments and `{argument}` set to \"{id}\"."
     );
     let failure = Failure::new(Code::RepeatedCall, message).with("invocation_id", &*id);
-    let fits = |limit| result::chars_within(&data, limit).is_some();
     match error {
         Some(error) => failure.with("first_error", json!({"code": error.code, "message": error.message})),
-        None if invocation.result_chars.is_none_or(fits) => failure.with("first_result", data),
+        None if result::chars_within(&data, result_chars).is_some() => failure.with("first_result", data),
         None => failure.with("first_result", result::digest(&data, &id)),
     }
 }

@@ -1,0 +1,223 @@
+//! The third stage: gets a call the right to start.
+//!
+//! The call waits for its slots. Then one transaction takes its keys and its skill's lock, spends its approval and
+//! commits its record as `running`, so that no possible write starts before its record exists. A read with no key and no
+//! approval skips that transaction.
+
+mod approval;
+mod lease;
+
+use std::{sync::Arc, time::Duration};
+
+pub use approval::ApprovalCheck;
+pub use lease::{Lease, end_lapsed_leases};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    answer::{Answer, EarlyAnswer},
+    cache::{Cache, CacheState},
+    capacity::{self, Capacity, HeldSlots},
+    draft::Draft,
+    duplicate::{Duplicates, KeyLocks},
+    guards::{Accepted, ValidCall},
+    invocation::Invocation,
+    keys::{Keys, errors},
+    slots::NoSlot,
+};
+use crate::{
+    config::Config,
+    envelope::Failure,
+    skill::Skill,
+    store::{Claim, Claimed as ClaimResult, Store},
+};
+
+/// How often a replica asks whether a skill's lock is free, while another replica holds it.
+pub const LOCK_POLL: Duration = Duration::from_millis(10);
+
+pub struct ClaimStage {
+    pub config: Arc<Config>,
+    pub store: Store,
+    pub keys: Arc<Keys>,
+    pub approval: ApprovalCheck,
+    pub duplicates: Arc<Duplicates>,
+    pub cache: Arc<Cache>,
+    pub capacity: Arc<Capacity>,
+    pub abort: CancellationToken,
+}
+
+pub struct Claimed {
+    pub draft: Box<Draft>,
+    pub call: Box<ValidCall>,
+    pub reservations: Reservations,
+    pub cache: CacheState,
+}
+
+/// What a call keeps other calls from, until this is dropped.
+pub struct Reservations {
+    _key_locks: KeyLocks,
+    pub slots: HeldSlots,
+    pub claim: ClaimState,
+}
+
+/// What the database holds for a call that is about to run.
+pub enum ClaimState {
+    /// Nothing. The call is a read that is recorded only when it ends.
+    Unneeded,
+    /// The claim is committed, and lasts for as long as its lease is renewed.
+    Confirmed(Lease),
+    /// The database did not answer, but may have committed the claim. The skill must not start, and the claim must be
+    /// undone.
+    Unconfirmed(Failure),
+}
+
+impl ClaimState {
+    pub fn may_start(&self) -> bool {
+        match self {
+            Self::Unneeded => true,
+            Self::Confirmed(lease) => lease.is_held(),
+            Self::Unconfirmed(_) => false,
+        }
+    }
+}
+
+/// What one try at the claim's transaction comes to.
+enum Commit {
+    Done(ClaimState),
+    /// Another replica runs the skill, which takes one call at a time.
+    Locked,
+    /// Another replica took the key or spent the approval first.
+    LostRace,
+}
+
+impl ClaimStage {
+    pub async fn run(&self, invocation: &Invocation, accepted: Accepted) -> Result<Claimed, EarlyAnswer> {
+        let Accepted { mut draft, mut call, mut key_locks } = accepted;
+        let cache = match call.skill.cache.filter(|_| !call.skips_cache) {
+            Some(_) => Box::pin(self.cache.look_up(invocation, &call.skill, &call.arguments)).await,
+            None => CacheState::Unused,
+        };
+        let needs_slots = !matches!(cache, CacheState::Hit(_));
+        match self.reserve(invocation, &mut draft, &mut call, &mut key_locks, needs_slots).await {
+            Ok((slots, claim)) => {
+                Ok(Claimed { draft, call, reservations: Reservations { _key_locks: key_locks, slots, claim }, cache })
+            }
+            Err(answer) => Err(EarlyAnswer { draft, answer }),
+        }
+    }
+
+    /// The slots come before the transaction, so that a call does not hold its key or a lock while it is queued.
+    async fn reserve(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        call: &mut ValidCall,
+        key_locks: &mut KeyLocks,
+        needs_slots: bool,
+    ) -> Result<(HeldSlots, ClaimState), Answer> {
+        // A child is covered by its pipeline's approval, or has been refused by the guards.
+        let needs_approval = call.owner.confirmation_required && invocation.is_root();
+        // A caller that may be answered early needs a record to ask for the result by.
+        let needs_claim =
+            call.skill.is_possible_write() || call.keys.is_keyed() || needs_approval || invocation.answer_at.is_some();
+        let queue_until = invocation.cap_at_deadline(Instant::now() + self.config.calls.queue_timeout);
+        loop {
+            if needs_approval {
+                Box::pin(self.approval.require(invocation, draft, call, key_locks)).await?;
+            }
+            let slots = match needs_slots {
+                true => self.capacity.acquire(invocation, &call.owner, queue_until).await?,
+                false => HeldSlots::default(),
+            };
+            if !needs_claim {
+                return Ok((slots, ClaimState::Unneeded));
+            }
+            loop {
+                match Box::pin(self.commit(invocation, draft, call)).await? {
+                    Commit::Done(claim) => return Ok((slots, claim)),
+                    Commit::Locked => Box::pin(self.wait_for_lock(invocation, &call.owner, queue_until)).await?,
+                    Commit::LostRace => break,
+                }
+            }
+            // The other replica's call either gives this one its answer, or leaves the key and the approval free again.
+            drop(slots);
+            self.duplicates.check(invocation, call.keys.sent.as_ref(), call.keys.derived.as_ref(), key_locks).await?;
+            if Instant::now() >= queue_until {
+                return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut).into());
+            }
+        }
+    }
+
+    async fn commit(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        call: &mut ValidCall,
+    ) -> Result<Commit, Failure> {
+        self.store.check()?;
+        if invocation.is_overdue() {
+            return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut));
+        }
+        let lease = Lease::starting_now(self.config.calls.lease);
+        let forwarded_key = |call: &ValidCall| call.keys.forwarded().map(|key| key.as_str().into());
+        draft.record.forwarded_key = forwarded_key(call);
+        let claim = Claim {
+            record: &draft.storable(),
+            spends_approval: invocation.is_root(),
+            key: call.keys.sent.as_ref().map(|key| &key.stored),
+            turn: call.keys.sent.as_ref().and_then(|key| key.turn.as_ref()),
+            derived_key: call.keys.derived.as_ref().map(|key| &key.stored),
+            lock: skill_lock(call),
+            possible_write: call.skill.is_possible_write(),
+            lease: lease.length,
+        };
+        let result = self.store.claim(&claim).await;
+        // A record shows the forwarded key only once it is certain, since the store may have kept another for a retry.
+        draft.record.forwarded_key = None;
+        let claim = match result {
+            Ok(ClaimResult::Yes) => ClaimState::Confirmed(lease),
+            Ok(ClaimResult::Retry(earlier_key)) => {
+                if let Some(derived) = &mut call.keys.derived {
+                    derived.forwarded = self.keys.forward_again(&derived.stored.key, earlier_key);
+                }
+                ClaimState::Confirmed(lease)
+            }
+            Err(error) => ClaimState::Unconfirmed(error.into()),
+            Ok(ClaimResult::Locked) => return Ok(Commit::Locked),
+            Ok(lost @ (ClaimResult::KeyTaken | ClaimResult::ApprovalGone | ClaimResult::OtherTurn)) => {
+                // This call has not spent the approval, so its record must not name it.
+                draft.record.approval.take_if(|_| invocation.is_root());
+                return if matches!(lost, ClaimResult::OtherTurn) {
+                    Err(errors::reused())
+                } else {
+                    Ok(Commit::LostRace)
+                };
+            }
+        };
+        if let ClaimState::Confirmed(_) = claim {
+            draft.record.forwarded_key = forwarded_key(call);
+        }
+        draft.record.key_id = call.keys.sent.as_ref().map(|key| key.stored.id.clone());
+        draft.record.derived_key_id = call.keys.derived.as_ref().map(|key| key.stored.key.id.clone());
+        Ok(Commit::Done(claim))
+    }
+
+    async fn wait_for_lock(&self, invocation: &Invocation, skill: &Skill, until: Instant) -> Result<(), Failure> {
+        loop {
+            if self.abort.is_cancelled() {
+                return Err(capacity::overloaded(invocation, skill, NoSlot::Stopping));
+            } else if Instant::now() >= until {
+                return Err(capacity::overloaded(invocation, skill, NoSlot::TimedOut));
+            } else if !self.store.is_locked(&skill.name).await? {
+                return Ok(());
+            }
+            sleep(LOCK_POLL.mul_f64(0.5 + fastrand::f64())).await;
+        }
+    }
+}
+
+/// The name of the lock that a call takes in the database, if its skill runs one call at a time across all replicas.
+pub fn skill_lock(call: &ValidCall) -> Option<&str> {
+    let is_serial = call.skill.is_possible_write() && capacity::stated_concurrency(&call.owner) == Some(1);
+    is_serial.then_some(&call.owner.name)
+}

@@ -1,0 +1,351 @@
+//! Runs a pipeline's steps as child calls.
+//!
+//! A read starts as soon as the aliases that it uses are there. A possible write waits for every step before it, and
+//! holds back those after it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use serde_json::{Value, json};
+use tokio::{task::block_in_place, time::Instant};
+
+use crate::{
+    config::{Config, Limits},
+    effect::Effect,
+    envelope::{Code, Envelope, Failure, Meta},
+    executor::{Attempt, ChildCall, Executor, Host, Outcome, StepOptions},
+    result,
+    skill::{INPUT, Passage, Pipeline, Skill, Step},
+    template::{self, Scope, Tree},
+};
+
+/// The most items of one `for_each` that run at once, whatever their skill allows.
+const MAX_ITEMS_AT_ONCE: usize = 128;
+/// The time limit for rendering the arguments of all the items of one `for_each`.
+const MAX_RENDERING: Duration = Duration::from_secs(5);
+
+/// The values that templates can name beside the input: the envelope of each step with an alias, and `error`.
+type Variables<'a> = Vec<(&'a str, Value)>;
+
+pub struct Pipelines {
+    pub config: Arc<Config>,
+}
+
+impl Executor for Pipelines {
+    fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
+        let pipeline = skill.pipeline().expect("only pipelines get this executor");
+        let run = PipelineRun { skill, arguments: attempt.arguments, host: attempt.host, limits: &self.config.limits };
+        Box::pin(async move { run.run(pipeline).await })
+    }
+}
+
+struct PipelineRun<'a> {
+    skill: &'a Skill,
+    arguments: &'a Value,
+    host: &'a dyn Host,
+    limits: &'a Limits,
+}
+
+/// The calls that a step makes, by their arguments.
+enum StepCalls {
+    /// The step's `when` is false.
+    Skipped,
+    One(Value),
+    Each(Vec<Value>),
+}
+
+enum StepError {
+    /// The step's skill failed, which an error branch can make up for.
+    Failed { envelope: Box<Envelope>, item: Option<usize> },
+    /// The pipeline itself cannot go on, as after a mistake in a template. No error branch runs.
+    Fatal(Failure),
+}
+
+/// The data that a list of steps ends with.
+enum FinalData {
+    OfLastStep(Value),
+    /// An error branch ran. Its data is the pipeline's, and `returns` does not apply.
+    OfErrorBranch(Value),
+}
+
+impl<'a> PipelineRun<'a> {
+    async fn run(&'a self, pipeline: &'a Pipeline) -> Outcome {
+        let mut variables = Variables::new();
+        let data =
+            self.run_steps(&pipeline.steps, &mut variables).await.and_then(|end| match (end, &pipeline.returns) {
+                (FinalData::OfLastStep(_), Some(returns)) => {
+                    let data = self.render(returns, &variables).map(Option::unwrap_or_default);
+                    let data = data.and_then(|data| self.charge_size(&data, &mut self.size_budget()).map(|()| data));
+                    data.map_err(|failure| Failure {
+                        message: format!("`returns` failed: {}", failure.message),
+                        ..failure
+                    })
+                }
+                (FinalData::OfLastStep(data) | FinalData::OfErrorBranch(data), _) => Ok(data),
+            });
+        data.map_or_else(failed_outcome, Outcome::success)
+    }
+
+    fn run_steps<'b>(
+        &'a self,
+        steps: &'a [Step],
+        variables: &'b mut Variables<'a>,
+    ) -> BoxFuture<'b, Result<FinalData, Failure>> {
+        Box::pin(async move {
+            let (last, first_error) = self.run_until_error(steps, variables).await;
+            let Some((step, error)) = first_error else { return Ok(FinalData::OfLastStep(last)) };
+            match error {
+                StepError::Failed { envelope, .. }
+                    if !step.error_branch.is_empty() && !self.may_have_written(step, &envelope) =>
+                {
+                    variables.push(("error", json!(envelope.error)));
+                    variables.extend(step.alias.as_deref().map(|alias| (alias, json!(envelope))));
+                    let (FinalData::OfLastStep(data) | FinalData::OfErrorBranch(data)) =
+                        self.run_steps(&step.error_branch, variables).await?;
+                    Ok(FinalData::OfErrorBranch(data))
+                }
+                error => Err(pipeline_failure(step, error)),
+            }
+        })
+    }
+
+    /// Returns the last step's data, and the first step in order that failed. Every step before that one has succeeded.
+    async fn run_until_error(
+        &self,
+        steps: &'a [Step],
+        variables: &mut Variables<'a>,
+    ) -> (Value, Option<(&'a Step, StepError)>) {
+        let is_read: Vec<_> = steps
+            .iter()
+            .map(|step| self.host.find_skill(&step.skill).is_some_and(|it| !it.is_possible_write()))
+            .collect();
+        let (mut is_started, mut is_done) = (vec![false; steps.len()], vec![false; steps.len()]);
+        let (mut running, mut last, mut first_error) =
+            (FuturesUnordered::new(), Value::Null, None::<(usize, StepError)>);
+        loop {
+            for (position, step) in steps.iter().enumerate().take(first_error.as_ref().map_or(steps.len(), |it| it.0)) {
+                let waits_for = |earlier: usize| {
+                    let is_used = steps[earlier].alias.as_ref().is_some_and(|alias| step.reads(alias));
+                    !is_done[earlier] && (is_used || !is_read[earlier] || !is_read[position])
+                };
+                if !is_started[position] && !(0..position).any(waits_for) {
+                    is_started[position] = true;
+                    let calls = self.render_calls(step, variables).map_err(StepError::Fatal);
+                    running.push(async move { (position, async { self.run_step(step, calls?).await }.await) });
+                }
+            }
+            match running.next().await {
+                Some((position, Ok(envelope))) => {
+                    is_done[position] = true;
+                    variables.extend(steps[position].alias.as_deref().map(|alias| (alias, json!(envelope))));
+                    last = if position + 1 == steps.len() { envelope.data } else { last };
+                }
+                Some((position, Err(error))) if first_error.as_ref().is_none_or(|(first, _)| position < *first) => {
+                    first_error = Some((position, error));
+                }
+                Some(_) => {}
+                None => return (last, first_error.map(|(position, error)| (&steps[position], error))),
+            }
+        }
+    }
+
+    /// Every item's arguments are made first, so that a mistake in them stops the step before any item runs.
+    fn render_calls(&self, step: &Step, variables: &Variables) -> Result<StepCalls, Failure> {
+        let when = step.when.as_ref().map(|when| self.render(when, variables)).transpose()?;
+        if when.is_some_and(|value| !value.as_ref().is_some_and(is_truthy)) {
+            return Ok(StepCalls::Skipped);
+        }
+        let (mut budget, until) = (self.size_budget(), self.host.deadline().min(Instant::now() + MAX_RENDERING));
+        let scope = self.scope(&step.variables, variables);
+        let mut arguments = |item: Option<(usize, &Value)>| {
+            let index = json!(item.map(|(index, _)| index));
+            let inner = scope.with(item.into_iter().flat_map(|(_, item)| [("item", item), ("index", &index)]));
+            let rendered = step.input.as_ref().map(|input| self.render_in(input, &inner)).transpose()?;
+            let arguments = rendered.map_or_else(|| self.input_for(step), Option::unwrap_or_default);
+            if item.is_some() && Instant::now() > until {
+                return Err(
+                    Failure::new(Code::Timeout, "Its templates take too long for so many items.").retryable(false)
+                );
+            }
+            self.charge_size(&arguments, &mut budget).map(|()| arguments)
+        };
+        let Some(list) = &step.for_each else { return arguments(None).map(StepCalls::One) };
+        let most = self.limits.for_each;
+        match self.render(list, variables)?.unwrap_or_default() {
+            Value::Array(items) if items.len() > most => {
+                let message = format!("`for_each` takes {most} items (`limits.for_each`), and got {}.", items.len());
+                Err(Failure::new(Code::TooLarge, message + " Ask for fewer."))
+            }
+            Value::Array(items) => {
+                // Rendering many items takes long, so the other tasks of this thread are moved to another.
+                block_in_place(|| items.iter().enumerate().map(|item| arguments(Some(item))).collect::<Result<_, _>>())
+                    .map(StepCalls::Each)
+            }
+            other => Err(author_error(&format!("`for_each` needs a list, and got {}", crate::json::type_name(&other)))),
+        }
+    }
+
+    /// The arguments of a step with no `input_template`: those of the pipeline's that its skill declares.
+    fn input_for(&self, step: &Step) -> Value {
+        let input = self.arguments;
+        self.host.find_skill(&step.skill).map_or_else(|| input.clone(), |skill| skill.parameters.select(input))
+    }
+
+    async fn run_step(&self, step: &Step, calls: StepCalls) -> Result<Envelope, StepError> {
+        let whole = |data| Envelope::new(Ok(data), Meta { skill: Some(step.skill.clone()), ..Meta::default() });
+        let items = match calls {
+            StepCalls::Skipped => return Ok(whole(Value::Null)),
+            StepCalls::One(arguments) => return self.call_skill(step, arguments, None).await,
+            StepCalls::Each(items) => items,
+        };
+        // No more items start than can run, because the others would time out in the queue.
+        let reads = self.host.find_skill(&step.skill).filter(|skill| !skill.is_possible_write());
+        let at_once = reads.map_or(1, |skill| self.host.concurrency_of(&skill).min(MAX_ITEMS_AT_ONCE));
+        let (mut data, mut budget) = (vec![Value::Null; items.len()], self.size_budget());
+        let (mut items, mut running, mut errors) = (items.into_iter().enumerate(), FuturesUnordered::new(), Vec::new());
+        loop {
+            while errors.is_empty()
+                && running.len() < at_once
+                && let Some((item, arguments)) = items.next()
+            {
+                running.push(async move { (item, self.call_skill(step, arguments, Some(item)).await) });
+            }
+            let Some((item, answer)) = running.next().await else { break };
+            match answer
+                .and_then(|it| self.charge_size(&it.data, &mut budget).map(|()| it.data).map_err(StepError::Fatal))
+            {
+                Ok(own) => data[item] = own,
+                Err(error) => errors.push((item, error)),
+            }
+        }
+        errors.into_iter().min_by_key(|(item, _)| *item).map_or(Ok(whole(data.into())), |(_, error)| Err(error))
+    }
+
+    async fn call_skill(&self, step: &Step, arguments: Value, item: Option<usize>) -> Result<Envelope, StepError> {
+        if self.host.deadline() <= Instant::now() {
+            return Err(StepError::Fatal(Failure::new(
+                Code::Timeout,
+                "The pipeline's time ran out before it started.",
+            )));
+        } else if !self.host.may_start() {
+            return Err(StepError::Fatal(Failure::new(Code::StoreUnavailable, "The gateway lost its database.")));
+        }
+        let position = item.map_or_else(|| step.number.clone(), |item| format!("{}[{item}]", step.number));
+        let sensitive_results = &self.skill.links.sensitive_results;
+        let sensitive_result =
+            step.alias.as_ref().and_then(|alias| sensitive_results.get(alias)).cloned().unwrap_or_default();
+        let for_this_call = |path: Passage| if item.is_some() { path.for_one_item() } else { path };
+        let sensitive_result = sensitive_result.into_iter().map(for_this_call).collect();
+        let options = StepOptions { position, sensitive_result };
+        match self.host.call(ChildCall { skill: step.skill.clone(), arguments, step: Some(options) }).await {
+            envelope if envelope.success => Ok(envelope),
+            envelope => Err(StepError::Failed { envelope: Box::new(envelope), item }),
+        }
+    }
+
+    fn render(&self, tree: &Tree, variables: &Variables) -> Result<Option<Value>, Failure> {
+        self.render_in(tree, &self.scope(&tree.variables(), variables))
+    }
+
+    /// The scope holds only the variables that these paths start at, since the template engine copies it.
+    fn scope<'b>(&'b self, paths: &BTreeSet<String>, variables: &'b Variables) -> Scope<'b> {
+        let used: BTreeSet<_> = paths.iter().filter_map(|path| path.split('.').next()).collect();
+        let input = INPUT.map(|name| (name, self.arguments));
+        // Of two variables with one name the later counts, since an error branch inside another has an `error` of its own.
+        let roots = input.into_iter().chain(variables.iter().map(|(name, value)| (*name, value)));
+        Scope::new(roots.filter(|(name, _)| used.contains(name)).collect::<BTreeMap<_, _>>(), self.limits)
+    }
+
+    /// A field whose template names a declared argument that was not given is left out.
+    fn render_in(&self, tree: &Tree, scope: &Scope) -> Result<Option<Value>, Failure> {
+        let parameters = &self.skill.parameters;
+        let is_optional = |path: &str| match Pipeline::parameter(path) {
+            Some(name) if self.arguments.get(name).is_none() => parameters.declares(name),
+            Some(_) => parameters.declares_below(path.split('.').skip(1)),
+            None => false,
+        };
+        tree.render(scope, &is_optional).map_err(|error| match error {
+            template::Error::TooLarge => Failure::new(Code::TooLarge, format!("In a template, {error}. Ask for less.")),
+            error => author_error(&error.to_string()),
+        })
+    }
+
+    /// Whether a failed step's write has happened or may yet happen. An error branch must not make up for such a step.
+    fn may_have_written(&self, step: &Step, answer: &Envelope) -> bool {
+        let is_write = self.host.find_skill(&step.skill).is_some_and(|skill| skill.is_possible_write());
+        answer.error.as_ref().is_some_and(|failure| match failure.code {
+            Code::InProgress | Code::IdempotencyKeyReused | Code::RepeatedCall | Code::InvalidOutput => is_write,
+            _ => failure.is_in_doubt,
+        })
+    }
+
+    fn size_budget(&self) -> usize {
+        self.limits.result.as_u64() as usize
+    }
+
+    /// Takes a value's size in characters from the budget, and fails if it does not fit.
+    fn charge_size(&self, value: &Value, budget: &mut usize) -> Result<(), Failure> {
+        let too_large = || {
+            let most = self.limits.result;
+            Failure::new(Code::TooLarge, format!("Its data is larger than {most} (`limits.result`). Ask for less."))
+        };
+        *budget -= result::chars_within(value, *budget).ok_or_else(too_large)?;
+        Ok(())
+    }
+}
+
+fn is_truthy(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(truth) => *truth,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+    }
+}
+
+fn author_error(problem: &str) -> Failure {
+    Failure::new(
+        Code::SkillError,
+        format!("{problem}. If the arguments are right, the pipeline's author must fix this."),
+    )
+}
+
+/// The pipeline has the effect of the step that it failed at. `Parent::end` adds that of the writes before it, and fills
+/// in `writes`.
+fn failed_outcome(failure: Failure) -> Outcome {
+    let effect = match failure.code {
+        _ if failure.is_in_doubt => Effect::Unknown,
+        Code::InvalidOutput => Effect::TookEffect,
+        _ => Effect::NoEffect,
+    };
+    Outcome::new(Err(failure.with("writes", json!([]))), effect)
+}
+
+/// The pipeline's failure. It keeps the step's code where that means the same for the whole.
+fn pipeline_failure(step: &Step, error: StepError) -> Failure {
+    let (cause, invocation_id, item) = match error {
+        StepError::Fatal(cause) => (cause, None, None),
+        StepError::Failed { envelope, item } => (envelope.error.expect("it failed"), envelope.meta.invocation_id, item),
+    };
+    let of_item = item.map(|item| format!(" at item {item}")).unwrap_or_default();
+    let message = format!("Step {} (`{}`) failed{of_item}: {}", step.number, step.skill, cause.message);
+    let code = match cause.code {
+        Code::UnknownSkill
+        | Code::NotFound
+        | Code::IdempotencyKeyReused
+        | Code::RepeatedCall
+        | Code::InvalidRequest => Code::SkillError,
+        code => code,
+    };
+    let step = json!({
+        "number": step.number, "skill": step.skill, "alias": step.alias, "item": item,
+        "invocation_id": invocation_id, "code": cause.code,
+    });
+    Failure { code, message, ..cause }.with("step", step)
+}

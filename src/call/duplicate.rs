@@ -1,0 +1,187 @@
+//! Looks for an earlier call under the same key, and waits for it if it has not ended.
+//!
+//! This only spares a duplicate the queue and gives it its answer. What keeps two calls from both running is the unique
+//! index that the claim stage inserts the key into.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    answer::Answer,
+    invocation::Invocation,
+    keys::{ArgumentKey, KeyBasis, SentKey, errors},
+};
+use crate::{
+    builtin::Builtins,
+    catalog::resolve,
+    config::Config,
+    envelope::{Code, Failure},
+    store::{Key as StoredKey, KeyRow, Record, Store},
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(4);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+type LockedKeys = Arc<Mutex<HashSet<String>>>;
+
+pub struct Duplicates {
+    store: Store,
+    builtins: Arc<Builtins>,
+    key_wait: Duration,
+    /// The ids of the keys that calls on this replica are about to claim or have claimed.
+    locked: LockedKeys,
+    /// Bounds how many calls with no sent key wait for their first call to end, since each may wait long.
+    waiting_repeats: Semaphore,
+    abort: CancellationToken,
+}
+
+/// The keys that a call has locked on this replica. Until this is dropped, a duplicate here waits for the call, even
+/// while the call is still queued and so has nothing in the database.
+#[derive(Default)]
+pub struct KeyLocks {
+    sent: Option<KeyLock>,
+    derived: Option<KeyLock>,
+}
+
+struct KeyLock {
+    locked: LockedKeys,
+    id: String,
+}
+
+impl Drop for KeyLock {
+    fn drop(&mut self) {
+        self.locked.lock().unwrap().remove(&self.id);
+    }
+}
+
+/// What the database says of a key at one moment.
+enum KeyState {
+    Free,
+    /// An earlier call has the key and has not ended. Its record is absent if it could not be read in that state.
+    Unfinished(Option<Box<Record>>),
+    Ended(Box<Record>),
+}
+
+impl Duplicates {
+    pub fn new(config: &Config, store: Store, builtins: Arc<Builtins>, abort: CancellationToken) -> Self {
+        let waiting_repeats = Semaphore::new(config.calls.max_queued.min(Semaphore::MAX_PERMITS));
+        Self { store, builtins, key_wait: config.calls.key_wait, locked: LockedKeys::default(), waiting_repeats, abort }
+    }
+
+    /// Passes when no earlier call has either key, and then has both locked. Otherwise it returns the call's answer.
+    pub async fn check(
+        &self,
+        invocation: &Invocation,
+        sent: Option<&SentKey>,
+        derived: Option<&ArgumentKey>,
+        locks: &mut KeyLocks,
+    ) -> Result<(), Answer> {
+        if let Some(key) = sent
+            && let Some(earlier) = self.wait_for_key(invocation, &key.stored, None, &mut locks.sent).await?
+        {
+            return Err(self.replay(invocation, earlier));
+        }
+        let Some(key) = derived else { return Ok(()) };
+        match (self.wait_for_key(invocation, &key.stored.key, derived, &mut locks.derived).await?, &key.basis) {
+            (None, _) => Ok(()),
+            (Some(first), KeyBasis::AllArguments { repeat_argument }) if !first.in_doubt && !first.is_running() => {
+                Err(Answer::Repeat { first, repeat_argument })
+            }
+            (Some(earlier), _) => Err(self.replay(invocation, earlier)),
+        }
+    }
+
+    /// A caller that has lost its right to a skill has lost the skill's stored results too.
+    fn replay(&self, Invocation { catalog, origin, .. }: &Invocation, earlier: Box<Record>) -> Answer {
+        let live = earlier.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
+        let allowed = (self.builtins.check_allow_list(&origin.caller, earlier.skill.as_deref()))
+            .and_then(|()| live.map_or(Ok(()), |skill| resolve::allow_steps(&origin.caller, skill)));
+        allowed.map_or_else(Answer::Refusal, |()| Answer::Replay(earlier))
+    }
+
+    /// Returns the record of the earlier call that has the key, or `None` once the key is free and locked.
+    ///
+    /// A client that has sent a key can ask again, so it waits only for `calls.key_wait`. One that has none waits for the
+    /// earlier call's end, which that call's own timeout and lease bound.
+    async fn wait_for_key(
+        &self,
+        invocation: &Invocation,
+        key: &StoredKey,
+        derived: Option<&ArgumentKey>,
+        lock: &mut Option<KeyLock>,
+    ) -> Result<Option<Box<Record>>, Failure> {
+        let waits_for_the_end = derived.is_some_and(|key| matches!(key.basis, KeyBasis::AllArguments { .. }));
+        let key_wait = (!waits_for_the_end).then(|| Instant::now() + self.key_wait);
+        let until = [key_wait, invocation.deadline, invocation.answer_at].into_iter().flatten().min();
+        let (mut pause, mut permit) = (FIRST_PAUSE, None);
+        loop {
+            *lock = lock.take().or_else(|| self.try_lock(key));
+            let running = match self.read_key(invocation, key, derived).await? {
+                KeyState::Free if lock.is_some() => return Ok(None),
+                KeyState::Free => None,
+                KeyState::Unfinished(running) => running,
+                KeyState::Ended(earlier) => return Ok(Some(earlier)),
+            };
+            if waits_for_the_end && permit.is_none() {
+                permit = self.waiting_repeats.try_acquire().ok();
+            }
+            let now = Instant::now();
+            let too_many_wait = waits_for_the_end && permit.is_none();
+            if until.is_some_and(|until| now >= until) || too_many_wait || self.abort.is_cancelled() {
+                let message = "The same call is waiting to start. Repeat this request shortly.";
+                let waiting = || Failure::new(Code::InProgress, message).with_retry_after(Duration::from_secs(1));
+                return running.map(Some).ok_or_else(waiting);
+            }
+            sleep_until(until.map_or(now + pause, |until| until.min(now + pause))).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    fn try_lock(&self, key: &StoredKey) -> Option<KeyLock> {
+        let is_new = self.locked.lock().unwrap().insert(key.id.clone());
+        is_new.then(|| KeyLock { locked: self.locked.clone(), id: key.id.clone() })
+    }
+
+    async fn read_key(
+        &self,
+        invocation: &Invocation,
+        key: &StoredKey,
+        derived: Option<&ArgumentKey>,
+    ) -> Result<KeyState, Failure> {
+        let basis = derived.map(|derived| &derived.basis);
+        let row = self.store.key_row(key).await?.filter(|row| !derived.is_some_and(|it| it.stored.can_take(row)));
+        let (id, key_has_ended) = match (row, basis) {
+            (None, _) => return Ok(KeyState::Free),
+            (Some(KeyRow { fingerprint, invocation_id: Some(id), ended_ago, .. }), _)
+                if fingerprint == key.fingerprint =>
+            {
+                (id, ended_ago.is_some())
+            }
+            (Some(row), _) if row.is_restored() => return Err(errors::spent()),
+            (Some(_), Some(KeyBasis::Business(names))) => return Err(errors::business_conflict(names)),
+            (Some(_), _) => return Err(errors::reused()),
+        };
+        let Some(earlier) = Box::pin(self.store.find(&id)).await?.map(Box::new) else {
+            return if key_has_ended { Err(errors::spent()) } else { Ok(KeyState::Unfinished(None)) };
+        };
+        match basis {
+            // One API key may serve many projects and end users, who must not get each other's results.
+            None if invocation.origin.principal() != earlier.principal() => Err(errors::reused()),
+            _ if earlier.is_running() => Ok(KeyState::Unfinished(Some(earlier))),
+            // The call ended after its key was read. Only the key says whether it took effect, so that is read again.
+            Some(KeyBasis::AllArguments { .. }) if !key_has_ended && !earlier.in_doubt => {
+                Ok(KeyState::Unfinished(None))
+            }
+            _ => Ok(KeyState::Ended(earlier)),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Hands a call to its executor: once for a possible write, and again after a passing failure for a read.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{ExecuteStage, host::AttemptHost, running::Running};
+use crate::{
+    call::keys::ForwardedKey,
+    effect::Effect,
+    envelope::{Code, Failure},
+    executor::{Attempt, Context, Outcome},
+    skill::Run,
+    task::doubled,
+};
+
+/// The executor's own timeout keeps the skill's logs, so it gets this long to come before the caller's deadline does.
+const GRACE: Duration = Duration::from_millis(50);
+/// The time limit of a pipeline that states none. Each of its steps has a limit of its own too.
+const PIPELINE_TIMEOUT: Duration = Duration::from_mins(10);
+
+pub struct Attempts<'a> {
+    pub stage: &'a ExecuteStage,
+    pub running: &'a Running<'a>,
+}
+
+/// What the attempts so far add up to. It is kept outside their future, so that it survives an interruption.
+#[derive(Default)]
+pub struct Progress {
+    pub attempts: u32,
+    /// Whether any attempt has reached the skill.
+    pub has_started: bool,
+    pub logs: String,
+}
+
+impl Attempts<'_> {
+    pub async fn run(&self, progress: &mut Progress) -> Outcome {
+        let (config, Running { invocation, call, .. }) = (&self.stage.config, self.running);
+        let usual_limit = if call.skill.pipeline().is_some() { PIPELINE_TIMEOUT } else { config.calls.timeout };
+        let limit = call.owner.timeout.unwrap_or(usual_limit);
+        // A possible write is never tried again, and its caller's deadline does not interrupt it.
+        let is_read = !call.skill.is_possible_write();
+        let retries = if is_read { call.skill.retries.unwrap_or(config.calls.retries) } else { 0 };
+        let deadline = invocation.deadline.filter(|_| is_read);
+        loop {
+            progress.attempts += 1;
+            let mut outcome = match deadline {
+                None => self.attempt(progress.attempts, limit).await,
+                Some(deadline) => Box::pin(self.attempt_before(deadline, progress.attempts, limit)).await,
+            };
+            progress.add(&mut outcome, config.limits.logs.as_u64() as usize);
+            let is_hopeless = self.report_to_upstreams(&outcome);
+            let Some(failure) = outcome.failure().filter(|_| !is_hopeless) else { return outcome };
+            let asked = failure.retry_after().unwrap_or_default();
+            // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
+            if progress.attempts > retries || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
+                return outcome;
+            }
+            let backoff = doubled(config.calls.retry_delay, (progress.attempts - 1).min(6));
+            let pause = backoff.mul_f64(0.5 + fastrand::f64()).max(asked);
+            if deadline.is_some_and(|deadline| Instant::now() + pause >= deadline) {
+                return outcome;
+            }
+            sleep(pause).await;
+        }
+    }
+
+    async fn attempt_before(&self, deadline: Instant, number: u32, limit: Duration) -> Outcome {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let attempt = timeout(left + GRACE, self.attempt(number, limit.min(left)));
+        let mut outcome = attempt.await.unwrap_or_else(|_| Outcome::unknown(overdue()));
+        if outcome.effect == Effect::Unknown && self.running.invocation.is_overdue() {
+            outcome.result = Err(overdue());
+        }
+        outcome
+    }
+
+    async fn attempt(&self, number: u32, timeout: Duration) -> Outcome {
+        let Running { invocation, call, .. } = self.running;
+        let (origin, skill, span) = (&invocation.origin, &call.skill, invocation.span.as_ref());
+        let ends = Instant::now() + timeout;
+        // A root's deadline is its caller's, which must not cut short the children of a write that has started.
+        let deadline = if invocation.is_root() { ends } else { invocation.cap_at_deadline(ends) };
+        let context = Context {
+            invocation_id: &invocation.id,
+            idempotency_key: call.keys.forwarded().map(ForwardedKey::as_str),
+            caller: &origin.caller.name,
+            project: &origin.caller.project,
+            conversation_id: origin.conversation_id.as_deref(),
+            attempt: number,
+            traceparent: span.map(|span| &*span.traceparent),
+            tracestate: span.and_then(|span| span.trace.state.as_deref()),
+            secrets: &call.secrets,
+            settings: &self.stage.grants.settings(&call.owner, &origin.caller.project),
+        };
+        let host = &AttemptHost { stage: self.stage, running: self.running, deadline };
+        let attempt = Attempt { arguments: &call.arguments, context, timeout, host };
+        let mut outcome = self.stage.executors.of(skill).run(skill, attempt).await;
+        // An instruction skill's data is its text, which its `output` schema does not describe.
+        let schema = skill.output.as_ref().filter(|_| !matches!(skill.run, Run::Instructions(_)));
+        if let (Ok(output), Some(schema)) = (&outcome.result, schema)
+            && let Err(failure) = schema.check(&output.data)
+        {
+            // The effect stays as it is, because the skill has done its work.
+            outcome.result = Err(failure);
+        }
+        outcome
+    }
+
+    /// Counts an attempt in the circuit breakers. Returns true if another attempt would be of no use, because a breaker
+    /// is open or a child has used up its own retries.
+    fn report_to_upstreams(&self, outcome: &Outcome) -> bool {
+        let Running { invocation, call, .. } = self.running;
+        let (mut upstreams, parent) = (call.owner.own_upstreams().to_vec(), self.running.as_parent());
+        // The children have counted their own attempts against the upstreams that they used.
+        upstreams.retain(|name| !parent.is_some_and(|parent| parent.depends_on_upstream(name)));
+        // A read that its caller's deadline cut short says nothing of the upstream.
+        if call.skill.is_possible_write() || !invocation.is_overdue() {
+            self.stage.upstreams.observe(&upstreams, outcome);
+        }
+        parent.is_some_and(|parent| parent.has_exhausted_child()) || self.stage.upstreams.check(&upstreams).is_err()
+    }
+}
+
+impl Progress {
+    fn add(&mut self, outcome: &mut Outcome, max_log_bytes: usize) {
+        self.has_started |= outcome.effect != Effect::NotStarted;
+        if self.logs.is_empty() {
+            self.logs = std::mem::take(&mut outcome.logs);
+        } else if !outcome.logs.is_empty() {
+            // The latest attempt explains the outcome, so the logs of earlier ones give way.
+            let heading = format!("\n--- attempt {} ---\n", self.attempts);
+            let room = max_log_bytes.saturating_sub(outcome.logs.len() + heading.len());
+            self.logs.truncate(self.logs.floor_char_boundary(room));
+            let heading = if self.logs.is_empty() { "" } else { &heading };
+            self.logs.extend([heading, &outcome.logs]);
+        }
+    }
+}
+
+pub fn overdue() -> Failure {
+    Failure::new(Code::Timeout, "The call did not finish within its `timeout_ms`. Allow it more time, or ask for less.")
+}

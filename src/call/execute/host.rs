@@ -1,0 +1,62 @@
+//! Answers what an executor asks during one attempt.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+
+use super::{ExecuteStage, running::Running};
+use crate::{
+    call::lookup,
+    catalog::resolve,
+    envelope::{Envelope, Failure},
+    executor::{ChildCall, Host},
+    principal::Principal,
+    skill::Skill,
+    trust::Caller,
+};
+
+pub struct AttemptHost<'a> {
+    pub stage: &'a ExecuteStage,
+    pub running: &'a Running<'a>,
+    pub deadline: Instant,
+}
+
+impl Host for AttemptHost<'_> {
+    fn principal(&self) -> Principal<'_> {
+        self.running.invocation.origin.principal()
+    }
+
+    fn caller(&self) -> &Caller {
+        &self.running.invocation.origin.caller
+    }
+
+    fn may_start(&self) -> bool {
+        self.running.reservations.claim.may_start()
+    }
+
+    fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    fn nesting_level(&self) -> usize {
+        self.running.invocation.nesting_level()
+    }
+
+    fn call(&self, child: ChildCall) -> BoxFuture<'static, Envelope> {
+        let timeout = self.deadline.saturating_duration_since(Instant::now());
+        self.running.start_child(child, timeout, self.stage.config.limits.child_calls)
+    }
+
+    fn find_skill(&self, name: &str) -> Option<Arc<Skill>> {
+        lookup::find(&self.stage.builtins, &self.running.invocation.catalog, name).skill().cloned()
+    }
+
+    fn resolve_skill(&self, name: &str) -> Result<Arc<Skill>, Failure> {
+        resolve::skill(&self.running.invocation.catalog, self.caller(), name)
+    }
+
+    fn concurrency_of(&self, skill: &Skill) -> usize {
+        self.stage.capacity.concurrency_of(skill)
+    }
+}

@@ -1,0 +1,198 @@
+//! The fourth stage: runs the skill, for as long as the call holds its lease. It cannot fail, because a failure is an
+//! outcome like any other.
+
+mod attempts;
+mod host;
+mod running;
+
+use std::{future::pending, sync::Arc};
+
+use attempts::{Attempts, Progress};
+use running::Running;
+pub use running::StartChild;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    answer::ReplySender,
+    cache::{Cache, CacheRole, CacheState, CachedResult},
+    capacity::Capacity,
+    claim::{ClaimState, Claimed, Reservations},
+    compose::{ChildEnd, Parent},
+    draft::Draft,
+    executors::Executors,
+    guards::ValidCall,
+    invocation::Invocation,
+    keys::{self, ForwardedKey},
+    upstreams::Upstreams,
+};
+use crate::{
+    builtin::Builtins,
+    config::Config,
+    effect::Effect,
+    envelope::{Envelope, Failure},
+    executor::Outcome,
+    store::Store,
+    trust::Grants,
+};
+
+pub struct ExecuteStage {
+    pub config: Arc<Config>,
+    pub store: Store,
+    pub executors: Arc<Executors>,
+    pub builtins: Arc<Builtins>,
+    pub grants: Arc<Grants>,
+    pub cache: Arc<Cache>,
+    pub capacity: Arc<Capacity>,
+    pub upstreams: Arc<Upstreams>,
+    pub abort: CancellationToken,
+}
+
+pub struct Executed {
+    pub draft: Box<Draft>,
+    pub call: Box<ValidCall>,
+    pub reservations: Reservations,
+    pub outcome: Outcome,
+    /// Whether the outcome is that of a write. It is not for a read, or for a pipeline that failed before its first write.
+    pub is_write: bool,
+    /// The call as its children knew it, if it had any.
+    pub as_parent: Option<Arc<Parent>>,
+}
+
+/// Where a call's outcome comes from.
+enum Source {
+    /// The call's own attempts, if it got to make any.
+    Own,
+    Cache(Arc<CachedResult>),
+    /// The gateway stopped the skill before it had ended.
+    Interruption,
+}
+
+impl ExecuteStage {
+    pub async fn run(
+        &self,
+        invocation: &Invocation,
+        claimed: Claimed,
+        reply: &mut ReplySender,
+        start_child: &StartChild<'_>,
+    ) -> Executed {
+        let Claimed { mut draft, mut call, reservations, cache } = claimed;
+        let is_possible_write = call.skill.is_possible_write();
+        if let ClaimState::Unconfirmed(failure) = &reservations.claim {
+            let outcome = Outcome::not_started(failure.clone());
+            return Executed { draft, call, reservations, outcome, is_write: is_possible_write, as_parent: None };
+        }
+        if call.skill.parameters.declares(keys::ARGUMENT) {
+            call.arguments[keys::ARGUMENT] = call.keys.forwarded().map_or(&*invocation.id, ForwardedKey::as_str).into();
+        }
+
+        let running = Running::new(invocation, &draft, &call, &reservations, start_child);
+        let mut progress = Progress::default();
+        let (mut outcome, source) = tokio::select! {
+            biased;
+            cause = self.supervise(&running, reply) => {
+                (Outcome::unknown(Failure::interrupted(cause, &invocation.id, is_possible_write)), Source::Interruption)
+            }
+            ended = self.use_cache_or_attempt(&running, cache, &mut progress) => ended,
+        };
+        let as_parent = running.into_parent();
+
+        let is_from_cache = matches!(source, Source::Cache(_));
+        let has_run = !is_from_cache && (progress.has_started || outcome.effect != Effect::NotStarted);
+        let record = &mut draft.record;
+        (record.executed, record.attempts) = (has_run, progress.attempts);
+        record.cached = is_from_cache && outcome.result.is_ok();
+        outcome.logs = progress.logs;
+
+        if let Some(parent) = &as_parent {
+            outcome = parent.end(outcome);
+            draft.learn(&parent.dependencies().sensitive);
+        } else if let Source::Cache(cached) = &source {
+            draft.learn(&cached.dependencies.sensitive);
+        }
+        if let Some(parent) = invocation.parent() {
+            let (id, skill) = (&invocation.id, &call.skill);
+            parent.child_ended(ChildEnd { id, skill, outcome: &outcome, has_run, attempts: progress.attempts });
+        }
+        if is_possible_write && has_run {
+            self.upstreams.count_write(&call.owner.depends_on);
+        }
+        // An interrupted pipeline may have a write that is still running, and so is not counted yet.
+        let failed_before_any_write = call.skill.pipeline().is_some()
+            && outcome.result.is_err()
+            && !matches!(source, Source::Interruption)
+            && as_parent.as_ref().is_none_or(|parent| !parent.has_run_a_write());
+        Executed {
+            draft,
+            call,
+            reservations,
+            outcome,
+            is_write: is_possible_write && !failed_before_any_write,
+            as_parent,
+        }
+    }
+
+    /// Renews the lease, and answers a caller that will not wait. It returns only when the skill must be stopped, with a
+    /// sentence that says why.
+    async fn supervise(&self, running: &Running<'_>, reply: &mut ReplySender) -> &'static str {
+        let Running { invocation, draft, call, reservations, .. } = running;
+        let answer_early = async {
+            // A write runs on past its caller's deadline. Only a root is answered then, since a parent must learn how its
+            // child's write ends.
+            let deadline = invocation.deadline.filter(|_| call.skill.is_possible_write() && invocation.is_root());
+            if let Some(at) = invocation.answer_at.into_iter().chain(deadline).min() {
+                // Sleeping on a timer that is already due would still let a quick skill answer first.
+                if at > Instant::now() {
+                    sleep_until(at).await;
+                }
+                reply.send(Envelope::new(Err(Failure::in_progress(&invocation.id)), draft.record.meta()));
+            }
+            pending().await
+        };
+        let lose_lease = async {
+            let ClaimState::Confirmed(lease) = &reservations.claim else { return pending().await };
+            lease.renew_until_lost(|| Box::pin(self.store.renew(&invocation.id, lease.length))).await;
+            "The gateway lost its database, and stopped the skill."
+        };
+        tokio::select! {
+            cause = answer_early => cause,
+            cause = lose_lease => cause,
+            () = self.abort.cancelled() => "The gateway shut down, and stopped the skill.",
+        }
+    }
+
+    /// Uses the result of the same read if there is one. Otherwise it runs the skill, and offers the result to others.
+    async fn use_cache_or_attempt(
+        &self,
+        running: &Running<'_>,
+        cache: CacheState,
+        progress: &mut Progress,
+    ) -> (Outcome, Source) {
+        let Running { invocation, call, .. } = running;
+        let role = match cache {
+            CacheState::Unused => CacheRole::RunAlone,
+            CacheState::Hit(cached) => CacheRole::Hit(cached),
+            CacheState::Miss(key) => Box::pin(self.cache.look_up_or_lead(invocation, &call.skill, &key)).await,
+        };
+        let leader = match role {
+            CacheRole::Hit(cached) => {
+                invocation.parent().inspect(|parent| parent.add_dependencies(&cached.dependencies));
+                return (cached.outcome(), Source::Cache(cached));
+            }
+            CacheRole::RunAlone if !call.skill.is_possible_write() && invocation.is_overdue() => {
+                return (Outcome::not_started(attempts::overdue()), Source::Own);
+            }
+            CacheRole::RunAlone => None,
+            CacheRole::Lead(leader) => Some(leader),
+        };
+        let mut outcome = Attempts { stage: self, running }.run(progress).await;
+        // A timeout that comes from this caller's deadline is no answer for the callers that wait.
+        if let Some(leader) = leader.filter(|_| !invocation.is_overdue()) {
+            // A secret may be replaced while the result is cached, and later calls could then not mask its old value.
+            outcome.mask_result(&call.secret_mask);
+            let dependencies = running.as_parent().map(|parent| parent.dependencies()).unwrap_or_default();
+            self.cache.publish(leader, &call.skill, &outcome, dependencies);
+        }
+        (outcome, Source::Own)
+    }
+}

@@ -1,0 +1,111 @@
+//! A call while its skill runs, and the children that it starts.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+
+use crate::{
+    call::{
+        claim::{ClaimState, Reservations},
+        compose::Parent,
+        draft::Draft,
+        guards::ValidCall,
+        invocation::Invocation,
+        keys::{ForwardedKey, KeyMode},
+        request::{Call, Origin},
+    },
+    envelope::{Code, Envelope, Failure},
+    executor::ChildCall,
+};
+
+/// Sends a child down the call path from its top, on its parent's catalog.
+pub type StartChild<'a> = dyn Fn(&Arc<Origin>, Call) -> BoxFuture<'static, Envelope> + Sync + 'a;
+
+pub struct Running<'a> {
+    pub invocation: &'a Invocation,
+    pub draft: &'a Draft,
+    pub call: &'a ValidCall,
+    pub reservations: &'a Reservations,
+    start_child: &'a StartChild<'a>,
+    /// Most calls have no children, so this is created by the first of them.
+    children: OnceLock<Children>,
+}
+
+/// What a call's steps and nested calls share.
+struct Children {
+    parent: Arc<Parent>,
+    origin: Arc<Origin>,
+    /// How many nested calls have been started. It numbers them, starting at 1.
+    nested_calls: AtomicUsize,
+}
+
+impl<'a> Running<'a> {
+    pub fn new(
+        invocation: &'a Invocation,
+        draft: &'a Draft,
+        call: &'a ValidCall,
+        reservations: &'a Reservations,
+        start_child: &'a StartChild<'a>,
+    ) -> Self {
+        Self { invocation, draft, call, reservations, start_child, children: OnceLock::new() }
+    }
+
+    /// This call as its children know it, if it has had any.
+    pub fn as_parent(&self) -> Option<&Parent> {
+        self.children.get().map(|children| &*children.parent)
+    }
+
+    pub fn into_parent(self) -> Option<Arc<Parent>> {
+        self.children.into_inner().map(|children| children.parent)
+    }
+
+    /// Starts a child at once. `max_calls` bounds all the calls below one root.
+    pub fn start_child(&self, child: ChildCall, timeout: Duration, max_calls: usize) -> BoxFuture<'static, Envelope> {
+        let Children { parent, origin, nested_calls } = self.children.get_or_init(|| self.become_parent());
+        let (position, reason, sensitive_result) = match child.step {
+            Some(step) => (step.position.clone(), Some(format!("step {}", step.position)), step.sensitive_result),
+            None => ((nested_calls.fetch_add(1, Ordering::Relaxed) + 1).to_string(), None, Vec::new()),
+        };
+        let refusal = (parent.count_call() > max_calls).then(|| {
+            let message = format!("One call may have {max_calls} calls below it (`limits.child_calls`).");
+            Failure::new(Code::TooLarge, message)
+        });
+        let call = Call {
+            keying: KeyMode::Child { position },
+            timeout: Some(timeout),
+            reason,
+            sensitive_result,
+            refusal,
+            ..Call::new(child.skill, child.arguments)
+        };
+        (self.start_child)(origin, call)
+    }
+
+    fn become_parent(&self) -> Children {
+        let Self { invocation, draft, call, reservations, .. } = self;
+        let mut sensitive = draft.all_sensitive();
+        sensitive.values.extend(call.secrets.values().cloned());
+        let parent = Arc::new(Parent {
+            id: invocation.id.clone(),
+            skill: call.skill.clone(),
+            grandparent: invocation.parent().cloned(),
+            contested_slots: reservations.slots.contested.clone(),
+            approval: draft.record.approval.clone().filter(|_| call.skill.pipeline().is_some()),
+            key: call.keys.forwarded().cloned().unwrap_or_else(|| ForwardedKey::Opaque(invocation.id.clone())),
+            covers_children: call.keys.is_keyed() || call.keys.is_waived,
+            sensitive,
+            has_running_record: !matches!(reservations.claim, ClaimState::Unneeded),
+            arguments: draft.record.arguments.clone().into(),
+            subtree: Default::default(),
+        });
+        let trace = invocation.span.as_ref().map(|span| span.trace.clone());
+        let origin = Arc::new(Origin { trace, parent: Some(parent.clone()), ..Origin::clone(&invocation.origin) });
+        Children { parent, origin, nested_calls: AtomicUsize::new(0) }
+    }
+}

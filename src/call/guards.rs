@@ -1,0 +1,287 @@
+//! The second stage: every check that decides whether a call may run.
+//!
+//! `Guards::check_in_order` is the one list of them, and the place to add one. Every call passes it, whichever way it
+//! came in. An approval is checked in the next stage, because it is spent in the transaction that claims the call.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde_json::{Map, Value};
+
+use super::{
+    answer::{Answer, EarlyAnswer},
+    compose::{CacheDependencies, Parent},
+    draft::Draft,
+    duplicate::{Duplicates, KeyLocks},
+    invocation::Invocation,
+    keys::{self, ArgumentKey, CallKeys, ForwardedKey, KeyBasis, KeyMode, Keys, SentKey},
+    lookup::{Lookup, Target},
+    redaction::Redactor,
+    request::HeldBack,
+    resolve::{DecodedCall, Resolved},
+    upstreams::Upstreams,
+};
+use crate::{
+    builtin::Builtins,
+    catalog::{Loader, resolve},
+    config::Config,
+    envelope::{Code, Failure},
+    skill::{Idempotency, Skill},
+    store::Store,
+    text,
+    trust::{Grants, Mask, RateLimits, Role},
+};
+
+pub struct Guards {
+    pub config: Arc<Config>,
+    pub store: Store,
+    pub loader: Arc<Loader>,
+    pub builtins: Arc<Builtins>,
+    pub grants: Arc<Grants>,
+    pub rate_limits: RateLimits,
+    pub keys: Arc<Keys>,
+    pub duplicates: Arc<Duplicates>,
+    pub upstreams: Arc<Upstreams>,
+    pub redactor: Arc<Redactor>,
+}
+
+pub struct Accepted {
+    pub draft: Box<Draft>,
+    pub call: Box<ValidCall>,
+    pub key_locks: KeyLocks,
+}
+
+/// A call that has passed every guard, with all that its skill needs in order to run.
+pub struct ValidCall {
+    pub skill: Arc<Skill>,
+    /// The skill whose guards, secrets and limits apply. That is `skill` itself, except for `skillgate_run_script`,
+    /// where it is the skill that the script belongs to.
+    pub owner: Arc<Skill>,
+    /// The arguments, normalized and valid.
+    pub arguments: Value,
+    pub secrets: BTreeMap<String, String>,
+    pub secret_mask: Mask,
+    pub keys: CallKeys,
+    pub skips_cache: bool,
+}
+
+impl Guards {
+    pub async fn run(&self, invocation: &Invocation, resolved: Resolved) -> Result<Accepted, EarlyAnswer> {
+        let Resolved { mut draft, call } = resolved;
+        let checked = self.check_in_order(invocation, &mut draft, call).await;
+        // Whether it runs or not, the call has shown which values are sensitive, and other records may hold them.
+        if !draft.declared.is_empty() {
+            Box::pin(self.redactor.mask_earlier_records(&invocation.origin, &draft.declared)).await;
+        }
+        match checked {
+            Ok((call, key_locks)) => Ok(Accepted { draft, call, key_locks }),
+            Err(answer) => Err(EarlyAnswer { draft, answer }),
+        }
+    }
+
+    /// Each line with a `?` is a guard, and the first that fails answers the call.
+    async fn check_in_order(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        call: DecodedCall,
+    ) -> Result<(Box<ValidCall>, KeyLocks), Answer> {
+        let (caller, mut key_locks) = (&invocation.origin.caller, KeyLocks::default());
+
+        // 1. May this caller ask at all? These cost little, and tell the caller nothing about a skill.
+        caller.require(Role::Agent)?;
+        self.builtins.check_allow_list(caller, call.lookup.own_name())?;
+        self.check_rate_limits(invocation, call.lookup.own_name())?;
+        call.refusal.clone().map_or(Ok(()), Err)?;
+        call.key.as_deref().map_or(Ok(()), keys::check_length)?;
+        self.store.check().map_err(Failure::from)?;
+
+        // 2. Is it a retry? This comes before the skill's own checks, so that a result outlives edits to its skill.
+        let sent = self.sent_key(invocation, &call);
+        self.duplicates.check(invocation, sent.as_ref(), None, &mut key_locks).await?;
+
+        // 3. May this skill run with these arguments? A dry run passes these too. A new guard usually belongs here.
+        let skill = self.require_serving(invocation, &call.lookup)?;
+        check_version(&skill, call.lookup.version.as_deref())?;
+        let arguments = self.validate_arguments(draft, &skill, call.arguments?)?;
+        let owner = self.check_script_owner(invocation, draft, &skill, &arguments)?;
+        resolve::allow_steps(caller, &skill)?;
+        let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, &arguments)?;
+        let secrets = self.require_secrets(invocation, &owner, call.is_dry_run)?;
+
+        let secret_mask = Mask::new(secrets.values().cloned());
+        draft.mask_accepted_arguments(&secret_mask);
+        if call.is_dry_run {
+            return Err(Answer::DryRun(arguments));
+        }
+
+        // 4. Could running it repeat a write, or put two writes out of order?
+        let derived = self.argument_key(invocation, draft, &call.key_mode, &skill, &arguments, sent.is_some())?;
+        if derived.is_some() {
+            self.duplicates.check(invocation, sent.as_ref(), derived.as_ref(), &mut key_locks).await?;
+        }
+        let is_waived = invocation.parent().map_or(call.key_mode.needs_no_key(), |parent| parent.covers_children);
+        let keys = CallKeys { sent, derived, inherited, is_waived };
+        require_key(&owner, &keys)?;
+        check_turn_order(&skill, call.held_back)?;
+
+        let skips_cache = call.skips_cache;
+        Ok((Box::new(ValidCall { skill, owner, arguments, secrets, secret_mask, keys, skips_cache }), key_locks))
+    }
+
+    /// A child counts only against its skill's limits, because its root has counted against the caller's.
+    fn check_rate_limits(&self, invocation: &Invocation, skill: Option<&str>) -> Result<(), Failure> {
+        let caller = &invocation.origin.caller;
+        if invocation.is_root() {
+            return self.rate_limits.check(caller, skill);
+        }
+        skill.map_or(Ok(()), |skill| self.rate_limits.check_skill(caller, skill))
+    }
+
+    /// A dry run neither uses up its key nor replays what is stored under it.
+    fn sent_key(&self, invocation: &Invocation, call: &DecodedCall) -> Option<SentKey> {
+        let (key, principal) = (call.key.as_deref().filter(|_| !call.is_dry_run)?, invocation.origin.principal());
+        match &call.key_mode {
+            KeyMode::Turn { position, fingerprint } => {
+                Some(self.keys.sent_in_turn(principal, key, fingerprint, *position))
+            }
+            _ => Some(self.keys.sent_alone(principal, key, &call.lookup.name, call.arguments.as_ref().ok()?)),
+        }
+    }
+
+    fn require_serving(&self, invocation: &Invocation, lookup: &Lookup) -> Result<Arc<Skill>, Failure> {
+        match &lookup.target {
+            Target::Serving(skill) => Ok(skill.clone()),
+            Target::Unknown if !self.loader.is_ready() => {
+                let message = "The gateway is still loading its skills. Try again in a moment.";
+                Err(Failure::new(Code::SkillUnavailable, message).retryable(true))
+            }
+            // The catalog words the error, with the cause or with similar names.
+            _ => resolve::skill(&invocation.catalog, &invocation.origin.caller, &lookup.name),
+        }
+    }
+
+    /// Returns the arguments with defaults filled in and a model's common slips repaired.
+    fn validate_arguments(&self, draft: &mut Draft, skill: &Skill, sent: Map<String, Value>) -> Result<Value, Failure> {
+        let arguments = skill.parameters.accept(sent, self.config.limits.nesting, &mut draft.record.repairs)?;
+        draft.add_normalized_arguments(skill, &arguments);
+        Ok(arguments)
+    }
+
+    /// A script runs under the allow list and the rate limits of the skill that it belongs to. Returns that skill, or
+    /// `skill` itself for any call that is not a script's.
+    fn check_script_owner(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        skill: &Arc<Skill>,
+        arguments: &Value,
+    ) -> Result<Arc<Skill>, Failure> {
+        let caller = &invocation.origin.caller;
+        let resolve_skill = |name: &str| resolve::skill(&invocation.catalog, caller, name);
+        let Some(owner) = self.builtins.script_owner(skill, arguments, resolve_skill)? else {
+            return Ok(skill.clone());
+        };
+        draft.set_revision(&owner);
+        self.rate_limits.check_skill(caller, &owner.name)?;
+        Ok(owner)
+    }
+
+    /// Asks a child's parent whether it may make this call. Returns the key that a possible write inherits from it.
+    fn check_child(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        key_mode: &KeyMode,
+        skill: &Skill,
+        owner: &Skill,
+        arguments: &Value,
+    ) -> Result<Option<ForwardedKey>, Failure> {
+        let (Some(parent), KeyMode::Child { position }) = (invocation.parent(), key_mode) else { return Ok(None) };
+        self.add_to_cache_dependencies(parent, owner);
+        parent.check_child(skill, owner, arguments, &self.config.limits)?;
+        draft.record.approval = parent.approval.clone().filter(|_| owner.confirmation_required);
+        let inherited =
+            skill.is_possible_write().then(|| self.keys.forward_to_child(&parent.key, position, &skill.name));
+        draft.record.idempotency_key = inherited.as_ref().map(|key| key.as_str().into());
+        Ok(inherited)
+    }
+
+    /// The parent's result now depends on this skill, even if the child is refused.
+    fn add_to_cache_dependencies(&self, parent: &Parent, owner: &Skill) {
+        let generation = |name: &String| (name.clone(), self.upstreams.generation(name));
+        parent.add_dependencies(&CacheDependencies {
+            skills: (!owner.is_builtin()).then(|| (owner.name.clone(), owner.revision.clone())).into_iter().collect(),
+            upstreams: owner.depends_on.iter().map(generation).collect(),
+            ..CacheDependencies::default()
+        });
+    }
+
+    /// `skillgate eval` validates calls on machines that lack the secrets, so its dry runs go without them.
+    fn require_secrets(
+        &self,
+        invocation: &Invocation,
+        owner: &Skill,
+        is_dry_run: bool,
+    ) -> Result<BTreeMap<String, String>, Failure> {
+        match self.grants.secrets(owner, &invocation.origin.caller.project) {
+            Err(_) if is_dry_run && self.config.evaluates => Ok(BTreeMap::new()),
+            secrets => secrets,
+        }
+    }
+
+    /// The key that comes from the arguments, if the call has one. It fails when a business key's arguments are missing.
+    fn argument_key(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        key_mode: &KeyMode,
+        skill: &Skill,
+        arguments: &Value,
+        has_sent_key: bool,
+    ) -> Result<Option<ArgumentKey>, Failure> {
+        let (principal, conversation) = (invocation.origin.principal(), invocation.origin.conversation_id.as_deref());
+        let key = match (&skill.idempotency, key_mode) {
+            (Idempotency::By(business), _) => {
+                Some(self.keys.business(principal.project, skill, business, arguments)?)
+            }
+            (_, KeyMode::ByArguments { repeat_of }) if !has_sent_key => {
+                self.keys.of_all_arguments(principal, conversation, skill, arguments, repeat_of.clone())
+            }
+            _ => None,
+        };
+        if let Some(ArgumentKey { stored, basis: KeyBasis::Business(_), .. }) = &key {
+            draft.record.idempotency_key.get_or_insert_with(|| stored.key.id.clone());
+        }
+        Ok(key)
+    }
+}
+
+fn check_version(skill: &Skill, wanted: Option<&str>) -> Result<(), Failure> {
+    let Some(wanted) = wanted.filter(|wanted| skill.version.as_deref() != Some(wanted)) else { return Ok(()) };
+    let live = skill.version.as_deref().map_or("has no version".into(), |live| format!("is at version {live}"));
+    let (name, wanted) = (&skill.name, text::clip(wanted, 64));
+    let message = format!("`{name}` {live}, not {wanted}. Fetch its definition again, then call it.");
+    Err(Failure::new(Code::UnknownSkill, message).with("live_version", skill.version.clone()))
+}
+
+fn require_key(owner: &Skill, keys: &CallKeys) -> Result<(), Failure> {
+    if owner.idempotency == Idempotency::Required && !keys.is_keyed() && !keys.is_waived {
+        return Err(keys::errors::required(&owner.name));
+    }
+    Ok(())
+}
+
+/// A possible write does not start while an earlier call of its turn has failed or is unsettled.
+fn check_turn_order(skill: &Skill, held_back: Option<HeldBack>) -> Result<(), Failure> {
+    match held_back.filter(|_| skill.is_possible_write()) {
+        None => Ok(()),
+        Some(HeldBack::Unsettled) => {
+            let message = "Not run, because an earlier call of this turn is still unsettled. Settle that one first.";
+            Err(Failure::new(Code::Skipped, message))
+        }
+        Some(HeldBack::Failed) => {
+            let message = "Not run, because an earlier write of this turn failed. Call it again if it is still wanted.";
+            Err(Failure::new(Code::Skipped, message).retryable(false))
+        }
+    }
+}

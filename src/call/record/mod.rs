@@ -1,0 +1,232 @@
+//! The last stage: commits a call's record, and only then replies. Every call ends here, whether it ran or not.
+
+mod disposition;
+
+use std::{sync::Arc, time::Duration};
+
+use disposition::FailedCall;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{
+    answer::{Answer, EarlyAnswer, ReplySender},
+    claim::{self, ClaimState, LOCK_POLL},
+    compose::{CacheDependencies, Descendant},
+    draft::Draft,
+    execute::Executed,
+    guards::ValidCall,
+    invocation::Invocation,
+    keys::repeats,
+    redaction::Redactor,
+    sensitive::Sensitive,
+};
+use crate::{
+    envelope::{Code, Envelope, Failure, Meta},
+    executor::{File, Outcome, Output},
+    store::{Attachment, Closing as Completion, Ending as KeyDisposition, Record, Store},
+    telemetry::Telemetry,
+    trust::Mask,
+};
+
+/// The pause between tries to commit the outcome of a claimed call.
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+pub struct RecordStage {
+    pub store: Store,
+    pub telemetry: Arc<Telemetry>,
+    pub redactor: Arc<Redactor>,
+    /// The store waits briefly for more records to commit together, and goes by how many calls are in progress.
+    pub tasks: TaskTracker,
+    pub abort: CancellationToken,
+}
+
+impl RecordStage {
+    /// Records a call that has been through the execute stage.
+    pub async fn run(&self, invocation: &Invocation, executed: Executed, reply: ReplySender) {
+        let unmasked = match executed.as_parent.as_ref().filter(|_| invocation.is_root()) {
+            Some(root) => {
+                let approval = executed.draft.record.approval.as_ref();
+                Box::pin(self.redactor.mask_descendants(&invocation.origin, root, approval)).await
+            }
+            None => None,
+        };
+        self.record_outcome(invocation, executed, reply).await;
+        if let Some(redaction) = unmasked {
+            Box::pin(self.redactor.retry(&invocation.origin, redaction)).await;
+        }
+    }
+
+    /// Records a call that a stage has answered without running its skill.
+    pub async fn run_early(&self, invocation: &Invocation, early: EarlyAnswer, mut reply: ReplySender) {
+        let EarlyAnswer { mut draft, answer } = early;
+        let is_dry_run = matches!(answer, Answer::DryRun(_));
+        let recorded = match answer {
+            Answer::Refusal(failure) => self.insert(invocation, &mut draft, Err(failure)).await,
+            Answer::DryRun(arguments) => self.insert(invocation, &mut draft, Ok(arguments)).await,
+            Answer::Replay(earlier) => Box::pin(self.replay(invocation, &mut draft, *earlier)).await,
+            Answer::Repeat { mut first, repeat_argument } => {
+                draft.take_masked_arguments(&mut first);
+                let failure = repeats::refusal(*first, repeat_argument, draft.result_chars);
+                self.insert(invocation, &mut draft, Err(failure)).await
+            }
+        };
+        let mut envelope = recorded.unwrap_or_else(|unrecorded| *unrecorded);
+        envelope.meta.dry_run = is_dry_run;
+        reply.send(draft.for_caller(envelope));
+    }
+
+    async fn record_outcome(&self, invocation: &Invocation, executed: Executed, mut reply: ReplySender) {
+        let Executed { mut draft, call, reservations, mut outcome, is_write, as_parent } = executed;
+        outcome.mask_result(&call.secret_mask);
+        let Outcome { result, effect, mut logs, files } = outcome;
+        call.secret_mask.excerpt(&mut logs);
+        let (result, extra, disposition) = match result {
+            Ok(Output { data, extra }) => (Ok(data), extra, KeyDisposition::Kept),
+            Err(failure) => {
+                let failed = FailedCall {
+                    effect,
+                    is_write,
+                    has_run: draft.record.executed,
+                    has_sent_key: call.keys.sent.is_some(),
+                    is_keyed_by_arguments: call.keys.is_by_all_arguments(),
+                    was_raised: failure.was_raised || as_parent.is_some_and(|parent| parent.has_raising_write()),
+                };
+                let (failure, disposition) = disposition::after_failure(failed, failure, &invocation.id);
+                (Err(failure), None, disposition)
+            }
+        };
+        let record = &mut draft.record;
+        (record.extra, record.in_doubt) = (extra, disposition == KeyDisposition::InDoubt);
+        record.logs = Some(logs).filter(|logs| !logs.is_empty());
+
+        if let ClaimState::Unneeded = reservations.claim {
+            // The next call can run while this record waits for its commit.
+            drop((reservations, call));
+            let envelope = self.insert(invocation, &mut draft, result).await.unwrap_or_else(|unrecorded| *unrecorded);
+            return reply.send(draft.for_caller(envelope));
+        }
+        self.conclude(invocation, &mut draft, result);
+        let files = files.into_iter().map(|file| attachment(file, &call.secret_mask)).collect();
+        let completion = Completion::new(&draft.storable(), files, disposition);
+        let may_have_written = is_write && disposition != KeyDisposition::Undone;
+        Box::pin(self.finish_claim(&mut draft, &call, &completion, may_have_written, reply)).await;
+        // The slots are held until now, so that they bound how many outcomes wait for a database that is down.
+        drop(reservations);
+    }
+
+    /// Answers with the outcome of the first call under the same key. The replay gets a record of its own.
+    async fn replay(&self, invocation: &Invocation, draft: &mut Draft, mut earlier: Record) -> Recorded {
+        if let Err(error) = self.store.restore_result(&mut earlier).await {
+            return self.insert(invocation, draft, Err(error.into())).await;
+        }
+        draft.take_masked_arguments(&mut earlier);
+        let record = &mut draft.record;
+        record.replay_of = Some(earlier.id.clone());
+        (record.skill, record.version) = (earlier.skill.clone(), earlier.version.clone());
+        (record.revision, record.extra) = (earlier.revision.clone(), earlier.extra.clone());
+        // Under a business key the first call may be someone else's, whose record is not for this caller to read.
+        let is_own = invocation.origin.principal() == earlier.principal();
+        let readable_id = if is_own { &earlier.id } else { &invocation.id }.clone();
+        if let (Some(parent), true) = (invocation.parent(), earlier.result_is_masked) {
+            parent.note_masked_result();
+        }
+        let (replayed, in_doubt) = (!earlier.is_running(), earlier.in_doubt);
+        let Envelope { data, mut error, meta, .. } = earlier.into_envelope();
+        error.iter_mut().for_each(|failure| failure.is_in_doubt = in_doubt); // TEMPORARY-ALIAS: into_envelope
+        let envelope = self.insert(invocation, draft, error.map_or(Ok(data), Err)).await?;
+        Ok(Envelope { meta: Meta { invocation_id: Some(readable_id), replayed, ..meta }, ..envelope })
+    }
+
+    /// Commits the only record of a call that has no claim.
+    async fn insert(&self, invocation: &Invocation, draft: &mut Draft, result: Result<Value, Failure>) -> Recorded {
+        self.conclude(invocation, draft, result);
+        if let Err(error) = self.store.record(&draft.storable(), self.tasks.len()).await {
+            let meta = Meta { invocation_id: None, extra: None, ..draft.record.meta() };
+            return Err(Box::new(Envelope::new(Err(error.into()), meta)));
+        }
+        Ok(std::mem::take(&mut draft.record).into_envelope())
+    }
+
+    /// Replaces the `running` record with the outcome, and settles the keys and the lock in the same transaction. It keeps
+    /// trying for as long as the gateway lives, since the outcome exists nowhere else.
+    async fn finish_claim(
+        &self,
+        draft: &mut Draft,
+        call: &ValidCall,
+        completion: &Completion,
+        may_have_written: bool,
+        mut reply: ReplySender,
+    ) {
+        let record = std::mem::take(&mut draft.record);
+        let mut send = |envelope| reply.send(draft.for_caller(envelope));
+        let in_doubt = |cause: &str| {
+            let failure = Failure::new(Code::OutcomeUnknown, cause).in_doubt(&record.id);
+            Envelope::new(Err(failure), Meta { extra: None, ..record.meta() })
+        };
+        let sent_key = call.keys.sent.as_ref().map(|key| &key.stored);
+        let finished = loop {
+            match self.store.finish(completion, sent_key, claim::skill_lock(call)).await {
+                Ok(finished) => break finished,
+                Err(_) if may_have_written => send(in_doubt("The call's outcome could not be recorded yet.")),
+                Err(error) => send(Failure::from(error).into()),
+            }
+            if self.abort.is_cancelled() {
+                return tracing::error!(
+                    invocation_id = record.id,
+                    status = record.status,
+                    "an outcome was never recorded"
+                );
+            }
+            sleep(RETRY_PAUSE).await;
+        };
+        if finished.recorded {
+            send(record.into_envelope());
+        } else {
+            tracing::error!(
+                invocation_id = record.id,
+                status = record.status,
+                "a call ended after an admin had resolved it"
+            );
+            send(in_doubt("The call ended only after an admin had resolved it."));
+        }
+        if finished.lock_wanted {
+            // The slot is kept a moment longer, or this replica's next call would always beat the other's next poll.
+            sleep(LOCK_POLL * 2).await;
+        }
+    }
+
+    /// Puts the result and the duration in the record, and reports the call to its root and to telemetry.
+    fn conclude(&self, invocation: &Invocation, draft: &mut Draft, result: Result<Value, Failure>) {
+        draft.record.duration_ms = Some(invocation.started.elapsed().as_micros() as f64 / 1000.0);
+        if let (Ok(data), false) = (&result, invocation.sensitive_result.is_empty()) {
+            let mut envelope = json!({"data": data, "extra": draft.record.extra});
+            let passed_on =
+                Sensitive::new(invocation.sensitive_result.iter().flat_map(|path| path.mask(&mut envelope)));
+            draft.learned.add(&passed_on);
+            // The step may have got these values from its own children, whose records the root masks when it ends.
+            invocation.parent().inspect(|parent| parent.add_dependencies(&CacheDependencies::on_sensitive(passed_on)));
+        }
+        draft.record.conclude(result);
+        if let Some(parent) = invocation.parent() {
+            parent
+                .add_descendant(Descendant { id: invocation.id.clone(), marks_arguments: !draft.declared.is_empty() });
+        }
+        self.telemetry.end(&draft.record, draft.skill.as_deref(), invocation.span.as_ref());
+    }
+}
+
+/// The reply to a call whose record is committed, or else the `store_unavailable` that takes its place.
+type Recorded = Result<Envelope, Box<Envelope>>;
+
+/// A file that a script produced, with the skill's secrets masked if it is text.
+fn attachment(File { name, content }: File, secrets: &Mask) -> Attachment {
+    let content = String::from_utf8(content).map_or_else(
+        |binary| binary.into_bytes(),
+        |mut text| {
+            secrets.text(&mut text);
+            text.into_bytes()
+        },
+    );
+    Attachment { name, content }
+}
