@@ -90,11 +90,12 @@ impl Gateway {
             tools,
             stopping,
         });
-        tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().tidy()));
+        tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().clean_up()));
         Ok(gateway)
     }
 
-    async fn tidy(self: Arc<Self>) {
+    /// Deletes what is past its retention, and forgets the prepared tool lists whenever the catalog changes.
+    async fn clean_up(self: Arc<Self>) {
         let purge = async {
             loop {
                 tokio::time::sleep(self.config.retention.interval).await;
@@ -111,7 +112,7 @@ impl Gateway {
         tokio::join!(purge, forget_lists);
     }
 
-    /// For after the calls have been drained.
+    /// Stops the gateway's parts. Call it only after the calls have been drained.
     pub async fn stop(&self) {
         _ = tokio::time::timeout(self.config.database.timeout, self.loader.stop()).await;
         self.runtime.stop().await;

@@ -64,7 +64,8 @@ impl Log<'_> {
             return Err(result::expired());
         }
 
-        // With the secrets and settings that it had. Only an admin can read another project's records.
+        // The replay runs in the record's project, for the secrets and settings that the first call had. Only an admin can
+        // read another project's records.
         let mut caller = self.caller.clone();
         caller.project = if caller.has(Role::Admin) { record.project.as_str().into() } else { caller.project };
         let call = Call {

@@ -111,16 +111,24 @@ pub async fn invoke(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (origin, labelled) = request::origin(caller, &headers);
+    let (origin, valid_headers) = request::origin(caller, &headers);
     let body = request::json(body, &headers, &gateway.config).await;
-    let answer = match (labelled.and(options), body, key(&headers)) {
+    let answer = match (valid_headers.and(options), body, idempotency_key(&headers)) {
         (Err(failure), ..) | (_, Err(failure), _) | (.., Err(failure)) => Err(failure),
         (Ok(Query(Options { provider: None, dry_run, .. })), Ok(body), Ok(key)) => {
-            Ok(single(&gateway, &origin, body, key, asynchronous(&headers), dry_run.is_some()).await)
+            Ok(invoke_one(&gateway, &origin, body, key, answer_after(&headers), dry_run.is_some()).await)
         }
         (Ok(Query(Options { provider: Some(provider), error_status, dry_run })), Ok(body), Ok(key)) => {
-            Box::pin(turn(&gateway, &origin, provider, body, key, error_status.unwrap_or(true), dry_run.is_some()))
-                .await
+            Box::pin(invoke_turn(
+                &gateway,
+                &origin,
+                provider,
+                body,
+                key,
+                error_status.unwrap_or(true),
+                dry_run.is_some(),
+            ))
+            .await
         }
     };
     match answer {
@@ -129,7 +137,7 @@ pub async fn invoke(
     }
 }
 
-async fn single(
+async fn invoke_one(
     gateway: &Gateway,
     origin: &Arc<Origin>,
     body: Value,
@@ -161,7 +169,7 @@ async fn single(
 }
 
 impl Fields {
-    /// Keeps every field that it can, so that a refusal's record still says what was asked.
+    /// Reads a body. Even when it fails it keeps every field that it can, so that a refusal's record still says what was asked.
     fn read(&mut self, body: Value) -> Result<(), Failure> {
         const SHAPE: &str = "Send {\"skill\": NAME, \"arguments\": {...}}, or a model's output to /invoke?provider=P.";
         let Value::Object(fields) = body else {
@@ -193,7 +201,7 @@ impl Fields {
     }
 }
 
-async fn turn(
+async fn invoke_turn(
     gateway: &Gateway,
     origin: &Arc<Origin>,
     provider: Provider,
@@ -224,14 +232,14 @@ async fn turn(
     Ok((is_replay.then_some([("idempotent-replayed", "true")]), Json(Answer::Turn(turn))).into_response())
 }
 
-/// Bare, or quoted as the IETF draft has it.
-fn key(headers: &HeaderMap) -> Result<Option<String>, Failure> {
+/// Clients send the key bare, or in quotes as the IETF's draft for this header has it.
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Failure> {
     let key = request::text(headers, "idempotency-key")?;
     Ok(key.map(|key| serde_json::from_str(key).unwrap_or_else(|_| key.into())))
 }
 
 /// How long the client waits before it wants a 202, under `Prefer: respond-async`.
-fn asynchronous(headers: &HeaderMap) -> Option<Duration> {
+fn answer_after(headers: &HeaderMap) -> Option<Duration> {
     let lines = headers.get_all("prefer").into_iter().filter_map(|line| line.to_str().ok());
     let preferences: Vec<_> =
         lines.flat_map(|line| line.split([',', ';'])).map(|it| it.trim().to_lowercase()).collect();

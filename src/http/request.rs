@@ -80,7 +80,7 @@ impl Wait {
     }
 }
 
-/// The size of a page.
+/// The size of a page, from the `limit` in a query.
 pub fn limit(asked: Option<u32>) -> Result<u32, Failure> {
     match asked {
         Some(0) => Err(Failure::invalid("`limit` must be at least 1.")),
@@ -88,7 +88,8 @@ pub fn limit(asked: Option<u32>) -> Result<u32, Failure> {
     }
 }
 
-/// Who is calling and for whom. With a header that is wrong, also the reason to refuse the request.
+/// Reads who is calling and for whom. If a header is wrong, the origin comes with the reason to refuse the request, so
+/// that the refusal can still be recorded.
 pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), Failure>) {
     let mut verdict = Ok(());
     let mut label = |name: &str| {
@@ -107,6 +108,7 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), F
     (Arc::new(Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller) }), verdict)
 }
 
+/// Reads a header that may be given once, or several times with one value.
 pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, Failure> {
     let mut values = headers.get_all(name).into_iter();
     let Some(value) = values.next() else { return Ok(None) };
@@ -118,7 +120,7 @@ pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, F
         .map_err(|_| Failure::invalid(format!("The header {name} must be UTF-8.")))
 }
 
-/// The whole body, without a byte-order mark.
+/// Reads the whole body, and drops a byte-order mark at its start.
 pub async fn bytes(mut body: Body, headers: &HeaderMap, config: &Config) -> Result<Vec<u8>, Failure> {
     let most = config.limits.request_body;
     let mut bytes = Vec::new();
@@ -135,7 +137,7 @@ pub async fn bytes(mut body: Body, headers: &HeaderMap, config: &Config) -> Resu
     };
     let too_slow = |_| Failure::invalid("The request's body did not arrive within the `http.body_timeout` setting.");
     let outcome = timeout(config.http.body_timeout, read).await.map_err(too_slow)?;
-    // Most clients send everything before they read, and would see a reset instead of the refusal.
+    // Most clients send the whole body before they read, and would see a reset instead of the refusal.
     if outcome.is_err() && !headers.contains_key(header::EXPECT) {
         tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
     }
@@ -145,7 +147,7 @@ pub async fn bytes(mut body: Body, headers: &HeaderMap, config: &Config) -> Resu
     outcome.map(|()| bytes)
 }
 
-/// Whatever the `Content-Type`, since `curl -d` sends the wrong one. An empty body is null.
+/// Reads the body as JSON whatever its `Content-Type`, since `curl -d` sends the wrong one. An empty body is null.
 pub async fn json(body: Body, headers: &HeaderMap, config: &Config) -> Result<Value, Failure> {
     let bytes = bytes(body, headers, config).await?;
     if bytes.trim_ascii().is_empty() { Ok(Value::Null) } else { parse(&bytes, config) }
@@ -158,7 +160,7 @@ fn parse(bytes: &[u8], config: &Config) -> Result<Value, Failure> {
     })
 }
 
-/// A body that is an object with known fields. An empty body has none.
+/// Reads a body that is an object with known fields. An empty body counts as an object with no fields.
 pub async fn fields<T: DeserializeOwned>(body: Body, headers: &HeaderMap, config: &Config) -> Result<T, Failure> {
     let object = match json(body, headers, config).await? {
         Value::Null => Value::Object(Default::default()),

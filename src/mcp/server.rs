@@ -24,8 +24,9 @@ use crate::{
     telemetry::Trace,
 };
 
-const KEY: &str = "skillgate/idempotency-key";
-/// As long as an edit may take to go live anyway.
+/// The name under which a client sends an idempotency key in a request's `_meta`.
+const KEY_FIELD: &str = "skillgate/idempotency-key";
+/// How long a client may cache the list of tools. An edit may take that long to go live anyway.
 const LIST_TTL_MS: u64 = 2000;
 
 pub struct Server(pub Arc<Gateway>);
@@ -35,7 +36,8 @@ pub struct Server(pub Arc<Gateway>);
 pub struct Client {
     pub origin: Arc<Origin>,
     pub options: Options,
-    /// The arguments of a `tools/call`, which the call takes. rmcp shares a request only by reference.
+    /// The arguments of a `tools/call`. They are behind a lock so that the call can take them, because rmcp shares a request
+    /// only by reference.
     pub arguments: Arc<Mutex<Value>>,
 }
 
@@ -78,10 +80,10 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (key, refusal) = match context.meta.get(KEY) {
+        let (key, refusal) = match context.meta.get(KEY_FIELD) {
             None | Some(Value::Null) => (None, None),
             Some(Value::String(key)) => (Some(key.clone()), None),
-            Some(_) => (None, Some(Failure::invalid(format!("`_meta[\"{KEY}\"]` must be a string.")))),
+            Some(_) => (None, Some(Failure::invalid(format!("`_meta[\"{KEY_FIELD}\"]` must be a string.")))),
         };
         let arguments = client(&context)?.arguments.lock().unwrap().take();
         let call = Call {
@@ -102,7 +104,7 @@ impl ServerHandler for Server {
         }
         let any_json = context.protocol_version().is_some_and(|version| version >= ProtocolVersion::V_2026_07_28);
         let mut written = provider::mcp_result(&envelope, any_json);
-        // Put in afterwards, since rmcp's own reading of a result cannot hold every number.
+        // The structured content is put in afterwards, since rmcp's own reading of a result cannot hold every number.
         let structured = written.as_object_mut().and_then(|result| result.shift_remove("structuredContent"));
         let mut result: CallToolResult = serde_json::from_value(written).map_err(internal)?;
         (result.structured_content, result.result_type) = (structured, CallToolResult::default().result_type);
@@ -117,7 +119,7 @@ impl ServerHandler for Server {
         let mut changes = Changes::new(&self.0);
         let notify = async {
             while changes.next().await {
-                // It fails for a client that did not ask for this notice.
+                // Sending fails for a client that did not ask for this notice.
                 _ = context.sink().notify_tool_list_changed().await;
             }
         };
@@ -129,7 +131,7 @@ impl ServerHandler for Server {
     }
 }
 
-/// Changes to the skills that serve.
+/// Watches for changes to the skills that serve, which MCP clients are told of.
 pub struct Changes {
     gateway: Arc<Gateway>,
     swaps: watch::Receiver<()>,
@@ -141,7 +143,7 @@ impl Changes {
         Self { swaps: gateway.loader.changes(), revisions: revisions(gateway), gateway: gateway.clone() }
     }
 
-    /// False once the gateway is stopping.
+    /// Waits for the next change. It returns false once the gateway is stopping.
     pub async fn next(&mut self) -> bool {
         while let Some(Ok(())) = self.gateway.stopping.run_until_cancelled(self.swaps.changed()).await {
             let now = revisions(&self.gateway);

@@ -19,12 +19,13 @@ use crate::{
     trust::{Caller, Role},
 };
 
-/// The caller in the records of its calls.
+/// The caller's name in the records of the gate's own calls.
 const CALLER: &str = "skillgate-gate";
-const AT_ONCE: usize = 4;
-/// Of each kind.
+const CASES_AT_ONCE: usize = 4;
+/// The most findings of each kind that are reported for one revision.
 const MAX_FINDINGS: usize = 10;
-/// Routing is tried among this many of the nearest skills, on this many of their questions, whatever the catalog.
+/// Routing is tried among this many of the most similar skills, on this many of their questions, so that the gate's
+/// work does not grow with the catalog.
 const NEIGHBOURS: usize = 200;
 
 pub struct Gatekeeper {
@@ -38,16 +39,17 @@ impl Gate for Gatekeeper {
         Box::pin(async move {
             let (config, skill) = (self.config.clone(), new.clone());
             let places = blocking(move || Places::of(&skill, &config.limits)).await;
-            // A skill with no earlier revision has nothing to fall back on, and would serve after a restart anyway.
-            let graded = |holds: bool| {
-                let severity = if holds && old.is_some() { Severity::Error } else { Severity::Warning };
+            // A new skill gets only warnings, since it has no earlier revision to keep serving.
+            let with_severity = |holds_revision: bool| {
+                let severity = if holds_revision && old.is_some() { Severity::Error } else { Severity::Warning };
                 move |finding| Diagnostic { severity, ..finding }
             };
             let (settings, mut findings) = (&self.config.gate, Vec::new());
             if let Some(old) = &old {
                 let breaking = changes::breaking(old, &new, &places).into_iter().take(MAX_FINDINGS);
                 // A rollback must not have to wait for a setting.
-                findings.extend(breaking.map(graded(settings.hold_breaking && !changes::is_rollback(old, &new))));
+                findings
+                    .extend(breaking.map(with_severity(settings.hold_breaking && !changes::is_rollback(old, &new))));
                 if let (Some(file), None) = (old.cases_file(), new.cases_file()) {
                     findings.push(
                         Diagnostic::warning("cases-removed", "its cases are gone, so this revision was not tried")
@@ -56,11 +58,13 @@ impl Gate for Gatekeeper {
                 }
             }
             let tried = self.failed_cases(&live, &new).await.into_iter();
-            findings.extend(tried.map(|finding| graded(finding.is_error())(finding)));
+            findings.extend(tried.map(|finding| with_severity(finding.is_error())(finding)));
             if old.as_ref().is_none_or(|old| !crate::route::routes_alike(old, &new)) {
                 let regressions = self.regressions(&live, &new).await.into_iter().take(MAX_FINDINGS);
                 findings.extend(
-                    regressions.map(|it| places.key(it, Key::Description)).map(graded(settings.hold_regressions)),
+                    regressions
+                        .map(|it| places.key(it, Key::Description))
+                        .map(with_severity(settings.hold_regressions)),
                 );
             }
             findings
@@ -73,7 +77,8 @@ impl Gatekeeper {
         let Some(trial) = new.cases_file().and_then(|_| live.with(new, self.config.limits.call_depth)) else {
             return Vec::new();
         };
-        // A pipeline's kind is known only once it is linked. Nobody is there to approve a call.
+        // The gate runs no possible write, and no call that needs an approval. Whether a pipeline is either is known
+        // only once it is linked to its steps.
         let linked = trial.find(&new.name).and_then(|entry| entry.serving.as_ref());
         if linked.is_none_or(|skill| skill.is_possible_write() || skill.confirmation_required) {
             return Vec::new();
@@ -81,7 +86,7 @@ impl Gatekeeper {
         let (config, skill) = (self.config.clone(), new.clone());
         let mut cases = match blocking(move || cases::of(&skill, &config.limits)).await {
             Ok(cases) => cases,
-            // A package may have another tool's file of that name.
+            // A `SKILL.md` package may have a file of that name which is meant for another tool.
             Err(error) if matches!(new.run, Run::Instructions(_)) => {
                 return vec![Diagnostic { severity: Severity::Warning, ..error }];
             }
@@ -97,7 +102,7 @@ impl Gatekeeper {
             let message = format!("the case {} fails: {}", clip(&case.shown(Some(new)), 100), clip(&problem, 300));
             Some(Diagnostic::warning("case-failed", message).at(&case.file, case.line))
         };
-        let answers: Vec<_> = stream::iter(cases).map(failure).buffered(AT_ONCE).collect().await;
+        let answers: Vec<_> = stream::iter(cases).map(failure).buffered(CASES_AT_ONCE).collect().await;
         let mut findings: Vec<_> = answers.into_iter().flatten().collect();
         let (passed, needed) = (total - findings.len(), self.config.gate.min_pass);
         findings.extend(unknown);
@@ -113,7 +118,7 @@ impl Gatekeeper {
         findings
     }
 
-    /// The questions of other skills that are routed well now, and would not be.
+    /// Finds the questions of other skills that are routed well now, and that the new revision would attract.
     async fn regressions(&self, live: &Catalog, new: &Arc<Skill>) -> Vec<Diagnostic> {
         let (old, others): (Vec<_>, Vec<_>) = live.serving().cloned().partition(|skill| skill.name == new.name);
         if others.iter().all(|skill| skill.cases_file().is_none()) {

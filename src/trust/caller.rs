@@ -10,13 +10,13 @@ use crate::{
 
 pub use crate::store::DEFAULT_PROJECT;
 
-/// The one caller of a gateway that has no keys yet.
+/// The name of the one caller of a gateway that has no keys yet.
 pub(super) const LOCAL: &str = "local";
 
-/// The caller of the `admin_key` setting.
+/// The name of the caller that uses the `admin_key` setting.
 pub(super) const ADMIN: &str = "admin";
 
-/// An allow list can come from a request, and compiling it takes time and stack.
+/// Allow lists are limited because one can come from a request, and compiling it takes time and stack.
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_CHARS: usize = 200;
 
@@ -44,20 +44,21 @@ impl Role {
 pub enum Scope<'a> {
     All,
     Project(&'a str),
-    /// Those of the caller with this name.
+    /// Only those of the caller with this name.
     Own(&'a str),
 }
 
-/// Who sent a request, after any narrowing by `X-Allow-Skills`. Cheap to clone.
+/// Who sent a request, with its roles and the skills that it may use. It is cheap to clone.
 #[derive(Debug, Clone)]
 pub struct Caller {
     pub name: Arc<str>,
-    /// `default` when none was given.
+    /// The caller's project, which is `default` when none was given.
     pub project: Arc<str>,
+    /// One bit for each role.
     roles: u8,
-    /// What the key or token allows. `None`: every skill.
+    /// The skills that the key or token allows. `None` allows every skill.
     allowed: Option<Arc<Globs>>,
-    /// What the request narrowed that to.
+    /// The skills that the request's `X-Allow-Skills` header narrows that to.
     narrowed: Option<Arc<Globs>>,
 }
 
@@ -67,7 +68,7 @@ impl Caller {
         Self { name: name.into(), project: project.into(), roles, allowed: allowed.map(Arc::new), narrowed: None }
     }
 
-    /// The caller of an open gateway.
+    /// The caller of an open gateway, which is one that has no keys yet.
     pub fn local() -> Self {
         Self::new(LOCAL, DEFAULT_PROJECT, [Role::Admin], None)
     }
@@ -86,12 +87,11 @@ impl Caller {
         self.roles & (role.bit() | Role::Admin.bit()) != 0
     }
 
-    /// Fails with `forbidden`.
     pub fn require(&self, role: Role) -> Result<(), Failure> {
         self.require_any(&[role])
     }
 
-    /// Fails with `forbidden`.
+    /// Fails with `forbidden` unless the caller has one of these roles.
     pub fn require_any(&self, roles: &[Role]) -> Result<(), Failure> {
         if roles.iter().any(|role| self.has(*role)) {
             return Ok(());
@@ -115,11 +115,11 @@ impl Caller {
         self.allowed.is_none() && self.narrowed.is_none()
     }
 
-    /// `overseer` is the role that sees a whole project's: `Auditor` for records, `Approver` for approvals.
-    pub fn scope(&self, overseer: Role) -> Scope<'_> {
+    /// `project_role` is the role that sees a whole project: `Auditor` for records, `Approver` for approvals.
+    pub fn scope(&self, project_role: Role) -> Scope<'_> {
         if self.has(Role::Admin) {
             Scope::All
-        } else if self.has(overseer) {
+        } else if self.has(project_role) {
             Scope::Project(&self.project)
         } else {
             Scope::Own(&self.name)
@@ -128,8 +128,8 @@ impl Caller {
 
     /// Whether this caller may read a record or an approval that `owner` made in `project`. Its skill must also
     /// pass [`Self::allows`].
-    pub fn may_read(&self, overseer: Role, owner: &str, project: &str) -> bool {
-        match self.scope(overseer) {
+    pub fn may_read(&self, project_role: Role, owner: &str, project: &str) -> bool {
+        match self.scope(project_role) {
             Scope::All => true,
             Scope::Project(own) => own == project,
             Scope::Own(name) => name == owner && self.has(Role::Agent),

@@ -56,7 +56,8 @@ pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Resp
         // Typing a default that Validate has shown must not make it another write.
         let accept = |sent: &Map<_, _>| skill.parameters.accept(sent.clone(), nesting, &mut Vec::new()).ok();
         let arguments = arguments.as_object().filter(|_| is_write).and_then(accept).unwrap_or(arguments);
-        let first_key = visit.seal.fingerprint(&json!([form_key, skill.name, in_order(&arguments)]).to_string());
+        let first_key =
+            visit.seal.fingerprint(&json!([form_key, skill.name, with_sorted_keys(&arguments)]).to_string());
         // A read gets a new key each time, so that its answer is never an old one.
         let key = if is_write { write_key(&sent, &first_key).into() } else { Uuid::now_v7().to_string() };
 
@@ -79,7 +80,7 @@ pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Resp
     visit.show("skill.html", tried).await
 }
 
-fn in_order(arguments: &Value) -> Value {
+fn with_sorted_keys(arguments: &Value) -> Value {
     let mut sorted = arguments.clone();
     sorted.sort_all_objects();
     sorted
