@@ -1,31 +1,32 @@
-//! `skillgate approvals`.
+//! `skillgate approvals`: lists, shows and decides the approvals of a running gateway.
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{print, remote::Remote};
+use super::{print, remote::RemoteGateway};
 use crate::{approval::legible, template::text_of};
 
 const MAX_LISTED: usize = 1000;
-/// The most characters of one value in a summary, which says when it has left some out.
-const SUMMARY_CHARS: usize = 500;
-const COLUMNS: usize = 80;
+/// The most characters of one name or value in a summary. The summary says when it has left some out.
+const MAX_SUMMARY_CHARS: usize = 500;
+/// The width at which the lines of a summary are wrapped.
+const LINE_WIDTH: usize = 80;
 
 #[derive(Args)]
-pub struct Approvals {
+pub struct ApprovalsCommand {
     #[command(subcommand)]
-    action: Option<Action>,
+    action: Option<ApprovalsAction>,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(flatten)]
-    remote: Remote,
+    remote: RemoteGateway,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum ApprovalsAction {
     /// List approvals, newest first. This is the default
     List {
         /// pending, approved, denied, used or expired
@@ -38,33 +39,33 @@ enum Action {
     /// Show one approval with all its arguments
     Show { id: String },
     /// Let the call run once, when its caller repeats it
-    Approve(Decision),
+    Approve(DecisionArgs),
     /// Refuse the call
-    Deny(Decision),
+    Deny(DecisionArgs),
 }
 
 #[derive(Args)]
-struct Decision {
+struct DecisionArgs {
     id: String,
     /// Goes in the call's record. After a denial the model sees it too
     #[arg(long)]
     note: Option<String>,
 }
 
-impl Approvals {
+impl ApprovalsCommand {
     pub async fn run(self) -> Result<()> {
         let remote = &self.remote;
-        let (verb, Decision { id, note }) =
-            match self.action.unwrap_or(Action::List { status: "pending".into(), all: false }) {
-                Action::Approve(decision) => ("approve", decision),
-                Action::Deny(decision) => ("deny", decision),
-                Action::Show { id } => {
-                    print_whole(remote.send(remote.request(Method::GET, &["approvals", &id])?).await?);
+        let (verb, DecisionArgs { id, note }) =
+            match self.action.unwrap_or(ApprovalsAction::List { status: "pending".into(), all: false }) {
+                ApprovalsAction::Approve(decision) => ("approve", decision),
+                ApprovalsAction::Deny(decision) => ("deny", decision),
+                ApprovalsAction::Show { id } => {
+                    print_in_full(remote.send(remote.request(Method::GET, &["approvals", &id])?).await?);
                     return Ok(());
                 }
-                Action::List { status, all } => {
+                ApprovalsAction::List { status, all } => {
                     let filter = (!all).then(|| ("status".into(), status));
-                    let (items, next_cursor) = remote.page("approvals", filter.as_slice(), MAX_LISTED).await?;
+                    let (items, next_cursor) = remote.list("approvals", filter.as_slice(), MAX_LISTED).await?;
                     if self.json {
                         print_json(&json!({"items": items, "next_cursor": next_cursor}));
                     } else if items.is_empty() {
@@ -86,12 +87,14 @@ impl Approvals {
     }
 }
 
+/// Prints JSON in which every character of the caller's text is visible.
 fn print_json(value: &Value) {
     print::line(&format!("{value:#}").lines().map(legible::for_terminal).collect::<Vec<_>>().join("\n"));
 }
 
-/// The short arguments come last, where they stay in sight however long the others are.
-fn print_whole(mut approval: Value) {
+/// Prints an approval with nothing left out. The short arguments come last, where they stay on the screen however long
+/// the others are.
+fn print_in_full(mut approval: Value) {
     if let Some(fields) = approval.as_object_mut()
         && let Some(mut arguments) = fields.shift_remove("arguments")
     {
@@ -101,7 +104,8 @@ fn print_whole(mut approval: Value) {
     print_json(&approval);
 }
 
-/// A heading, and then a line for each fact and each argument. The short arguments come last here too.
+/// Describes an approval with a heading, and then a line for each fact and each argument. The short arguments come
+/// last, where they stay on the screen.
 fn summary(approval: &Value) -> String {
     let [id, status, skill] = ["id", "status", "skill"].map(|field| text_of(approval[field].clone()));
     let mut lines = vec![legible::for_terminal(&format!("{id}  {status}  {skill}"))];
@@ -126,22 +130,23 @@ fn summary(approval: &Value) -> String {
     lines.join("\n")
 }
 
-/// The text within `SUMMARY_CHARS`, and whether anything was left out.
+/// Cuts the text to `MAX_SUMMARY_CHARS`, and returns whether anything was left out.
 fn shortened(text: &str) -> (String, bool) {
-    match text.char_indices().nth(SUMMARY_CHARS) {
+    match text.char_indices().nth(MAX_SUMMARY_CHARS) {
         Some((end, _)) => (format!("{}… ({} more characters)", &text[..end], text[end..].chars().count()), true),
         None => (text.into(), false),
     }
 }
 
-/// Marks each further line of a long value. Left to the terminal's wrapping, a value could pass for another argument.
+/// Wraps a long line and marks each continuation. If the terminal wrapped it, part of a value could look like another
+/// argument.
 fn wrapped(line: &str) -> String {
     const CONTINUED: &str = "      | ";
     let (mut lines, mut column) = (String::new(), 0);
     for character in line.trim_end().chars() {
         // No character is wider than two columns, and none before U+1100 is wider than one.
         let width = if character < '\u{1100}' { 1 } else { 2 };
-        if column + width > COLUMNS {
+        if column + width > LINE_WIDTH {
             lines.extend(["\n", CONTINUED]);
             column = CONTINUED.len();
         }

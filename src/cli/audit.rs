@@ -1,4 +1,4 @@
-//! `skillgate audit`.
+//! `skillgate audit`: searches, exports and follows the records of a running gateway.
 
 use std::{
     io::{ErrorKind, Write, stdout},
@@ -11,15 +11,15 @@ use clap::Args;
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 
-use super::{print, remote::Remote};
+use super::{print, remote::RemoteGateway};
 
 const COLUMNS: [&str; 9] =
     ["started_at", "id", "skill", "caller", "status", "executed", "decided_by", "duration_ms", "arguments"];
-const POLL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const DEFAULT_LIMIT: usize = 20;
 
 #[derive(Args)]
-pub struct Audit {
+pub struct AuditCommand {
     /// Show this one record in full
     id: Option<String>,
     #[arg(long)]
@@ -70,10 +70,10 @@ pub struct Audit {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    remote: Remote,
+    remote: RemoteGateway,
 }
 
-impl Audit {
+impl AuditCommand {
     pub async fn run(self) -> Result<()> {
         let remote = &self.remote;
         if let Some(id) = &self.id {
@@ -115,12 +115,12 @@ impl Audit {
         {
             return remote.send(remote.request(Method::GET, &["conversations", id])?).await.map(print_timeline);
         }
-        let (items, next_cursor) = remote.page("audit", &filters, limit).await?;
+        let (items, next_cursor) = remote.list("audit", &filters, limit).await?;
         if self.json {
             print::json(&json!({"items": items, "next_cursor": next_cursor}));
             return Ok(());
         }
-        print::table(&COLUMNS, &items.into_iter().map(flattened).collect::<Vec<_>>());
+        print::table(&COLUMNS, &items.into_iter().map(with_decided_by).collect::<Vec<_>>());
         if next_cursor.is_some() {
             eprintln!("There are older records. Raise --limit to see them.");
         }
@@ -128,13 +128,14 @@ impl Audit {
     }
 }
 
-fn flattened(mut record: Value) -> Value {
+/// Copies the approver's name to the top level of a record, where the table looks for its columns.
+fn with_decided_by(mut record: Value) -> Value {
     record["decided_by"] = record["approval"]["decided_by"].clone();
     record
 }
 
-async fn export(remote: &Remote, request: RequestBuilder) -> Result<()> {
-    let mut response = remote.open(request).await?;
+async fn export(remote: &RemoteGateway, request: RequestBuilder) -> Result<()> {
+    let mut response = remote.send_streaming(request).await?;
     while let Some(chunk) = response.chunk().await.context("the export broke off")? {
         match stdout().write_all(&chunk) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
@@ -144,46 +145,52 @@ async fn export(remote: &Remote, request: RequestBuilder) -> Result<()> {
     Ok(())
 }
 
-/// Prints the records up to a cursor, and then what is written after it. No clock has a say in what comes next.
+/// Takes a cursor for the end of the log, prints the records before it, and then polls for those written after it. The
+/// cursor alone divides the two, so no record is missed because clocks differ.
 async fn follow(
-    remote: &Remote,
+    remote: &RemoteGateway,
     filters: &[(String, String)],
     limit: Option<NonZeroUsize>,
     as_json: bool,
 ) -> Result<()> {
     let wants_running = filters.iter().any(|(name, _)| name == "status");
-    // False once nobody reads the output.
+    // This returns false once nobody reads the output.
     let print = |records: &[Value]| {
         let shown = records.iter().filter(|record| wants_running || record["status"] != crate::store::RUNNING);
-        shown.cloned().map(flattened).all(|record| {
+        shown.cloned().map(with_decided_by).all(|record| {
             let cells = || COLUMNS.map(|column| print::cell(&record[column])).join("  ");
             writeln!(stdout(), "{}", if as_json { print::one_line(&record) } else { cells() }).is_ok()
         })
     };
     let start = read_page(remote, filters, &[("follow", "now")]).await?;
     let mut cursor = start.next_cursor.context("the gateway cannot be followed")?;
-    // An age moves on while the pages are read, and a call that ends now may have started before it.
-    let lasting: Vec<_> = filters.iter().filter(|(name, _)| name != "since").cloned().collect();
+    // `since` only says where to start. An age such as `2h` moves on while the pages are read, and a call that ends
+    // later may have started before it.
+    let without_since: Vec<_> = filters.iter().filter(|(name, _)| name != "since").cloned().collect();
 
-    if limit.is_none() && lasting.len() < filters.len() {
-        let (mut filters, mut after) = (filters, Some(String::new()));
-        while let Some(id) = after {
-            let page = read_page(remote, filters, &[("as_of", &cursor), ("order", "oldest"), ("cursor", &id)]).await?;
+    if limit.is_none() && without_since.len() < filters.len() {
+        let (mut filters, mut last_id) = (filters, None::<String>);
+        loop {
+            let position =
+                [("as_of", &*cursor), ("order", "oldest"), ("cursor", last_id.as_deref().unwrap_or_default())];
+            let page = read_page(remote, filters, &position).await?;
             if !print(&page.items) {
                 return Ok(());
+            } else if page.next_cursor.is_none() {
+                break;
             }
-            (filters, after) = (&lasting, page.next_cursor);
+            (filters, last_id) = (&without_since, page.next_cursor);
         }
     } else {
         let filters = [filters, &[("as_of".into(), cursor.clone())]].concat();
-        let (mut latest, _) = remote.page("audit", &filters, limit.map_or(DEFAULT_LIMIT, usize::from)).await?;
+        let (mut latest, _) = remote.list("audit", &filters, limit.map_or(DEFAULT_LIMIT, usize::from)).await?;
         latest.reverse();
         if !print(&latest) {
             return Ok(());
         }
     }
     loop {
-        match read_page(remote, &lasting, &[("follow", &cursor)]).await {
+        match read_page(remote, &without_since, &[("follow", &cursor)]).await {
             Ok(page) if !print(&page.items) => return Ok(()),
             Ok(page) => {
                 cursor = page.next_cursor.unwrap_or(cursor);
@@ -191,13 +198,14 @@ async fn follow(
                     continue;
                 }
             }
-            // The cursor stays, so the next look covers the gap, as during a restart.
+            // The cursor is kept, so the next poll returns whatever was missed, as during a restart of the gateway.
             Err(error) => print::error(&error),
         }
-        tokio::time::sleep(POLL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
+/// One page of `GET /audit`. Only a page of `follow` has `has_more`.
 #[derive(serde::Deserialize)]
 struct Page {
     #[serde(deserialize_with = "crate::json::exact::list")]
@@ -207,9 +215,9 @@ struct Page {
     has_more: bool,
 }
 
-async fn read_page(remote: &Remote, filters: &[(String, String)], place: &[(&str, &str)]) -> Result<Page> {
-    let request = remote.request(Method::GET, &["audit"])?.query(filters).query(place).query(&[("limit", 1000)]);
-    remote.open(request).await?.json().await.context("the reply is not a page of records")
+async fn read_page(remote: &RemoteGateway, filters: &[(String, String)], position: &[(&str, &str)]) -> Result<Page> {
+    let request = remote.request(Method::GET, &["audit"])?.query(filters).query(position).query(&[("limit", 1000)]);
+    remote.send_streaming(request).await?.json().await.context("the reply is not a page of records")
 }
 
 fn print_timeline(mut timeline: Value) {
@@ -233,7 +241,7 @@ fn print_timeline(mut timeline: Value) {
     }
 }
 
-/// YAML, which `skillgate eval --cases` reads as it is.
+/// Prints the cases and suggestions as YAML, which `skillgate eval --cases` reads as it is.
 fn print_cases(lessons: &Value) {
     print::line("cases:");
     lessons["cases"]

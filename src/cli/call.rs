@@ -1,4 +1,4 @@
-//! `skillgate call`.
+//! `skillgate call`: calls one skill on a running gateway.
 
 use std::{io, process::ExitCode};
 
@@ -7,10 +7,10 @@ use clap::Args;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{print, remote::Remote};
+use super::{print, remote::RemoteGateway};
 
 #[derive(Args)]
-pub struct Call {
+pub struct CallCommand {
     /// The skill's name or tool name
     skill: String,
     /// The arguments as a JSON object, or - to read them from standard input
@@ -26,10 +26,10 @@ pub struct Call {
     #[arg(long)]
     reason: Option<String>,
     #[command(flatten)]
-    remote: Remote,
+    remote: RemoteGateway,
 }
 
-impl Call {
+impl CallCommand {
     /// Prints the envelope, and fails unless it is a success.
     pub async fn run(self) -> Result<ExitCode> {
         let text = if self.arguments == "-" { io::read_to_string(io::stdin())? } else { self.arguments };
@@ -40,12 +40,12 @@ impl Call {
         let body = json!({
             "skill": self.skill, "arguments": arguments, "idempotency_key": key, "dry_run": self.dry_run, "reason": self.reason,
         });
-        let answer = self.remote.exchange(self.remote.request(Method::POST, &["invoke"])?.json(&body)).await;
-        let is_open = match &answer {
+        let answer = self.remote.send_unchecked(self.remote.request(Method::POST, &["invoke"])?.json(&body)).await;
+        let may_be_running = match &answer {
             Ok((_, envelope)) => envelope["error"]["code"] == "in_progress",
             Err(error) => error.is::<reqwest::Error>(),
         };
-        if is_open {
+        if may_be_running {
             eprintln!("The call may be running. To repeat it safely, add --idempotency-key {}", print::plain(&key));
         }
         let (_, envelope) = answer?;

@@ -1,4 +1,4 @@
-//! `skillgate check`.
+//! `skillgate check`: loads and lints skills without serving them.
 
 use std::{
     path::{Path, PathBuf},
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 
-use super::{print, settings::Settings};
+use super::{print, settings::SettingsFlags};
 use crate::{
     catalog::{Catalog, Entry, Loader},
     client,
@@ -25,7 +25,7 @@ use crate::{
 const MANIFEST_SCHEMA: &str = include_str!("../../config/skill.schema.json");
 
 #[derive(Args)]
-pub struct Check {
+pub struct CheckCommand {
     /// Directories of skills, or single skills [default: those that `serve` would scan]
     #[arg(value_name = "DIR")]
     skills: Vec<PathBuf>,
@@ -36,7 +36,7 @@ pub struct Check {
     #[arg(long, value_name = "DIR")]
     against: Option<PathBuf>,
     #[arg(long, value_enum, default_value = "text")]
-    format: Format,
+    format: OutputFormat,
     /// Short for --format json
     #[arg(long)]
     json: bool,
@@ -44,22 +44,22 @@ pub struct Check {
     #[arg(long)]
     schema: bool,
     #[command(flatten)]
-    settings: Settings,
+    settings: SettingsFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
+enum OutputFormat {
     Text,
     Json,
 }
 
-/// A diagnostic whose `file` is a whole path.
-struct Finding {
+/// A diagnostic that is ready to print: its `file` includes the path of the skill's directory.
+struct CheckFinding {
     skill: Option<String>,
     diagnostic: Diagnostic,
 }
 
-impl Check {
+impl CheckCommand {
     pub async fn run(self) -> Result<ExitCode> {
         if self.schema {
             print::line(MANIFEST_SCHEMA.trim_end());
@@ -72,66 +72,69 @@ impl Check {
         let state = tempfile::tempdir()?;
         config.prepare_for_one_command(state.path());
         let catalog = inspect(&config, &focus, focus.clone()).await?;
-        // Nothing is in focus there, so none of the old code runs.
+        // The focus for the old skills is the state directory, which holds none of them, so none of their code runs.
         let earlier = match against {
             Some(against) => Some(inspect(&config, &[against], vec![state.path().into()]).await?),
             None => None,
         };
         ensure!(earlier.iter().all(|earlier| !earlier.entries().is_empty()), "there is no skill in --against");
 
-        let is_asked = |entry: &&Entry| {
+        let is_in_focus = |entry: &&Entry| {
             let path = Path::new(&entry.path).canonicalize();
             focus.is_empty() || path.is_ok_and(|path| focus.iter().any(|it| path.starts_with(it)))
         };
-        let entries: Vec<_> = catalog.entries().iter().filter(is_asked).collect();
+        let entries: Vec<_> = catalog.entries().iter().filter(is_in_focus).collect();
         let index = Index::new(catalog.entries().iter().filter_map(|entry| entry.newest.clone()));
-        let of_no_skill = |diagnostic| Finding { skill: None, diagnostic };
+        let without_skill = |diagnostic| CheckFinding { skill: None, diagnostic };
         let problems = catalog.problems().iter().map(|it| Diagnostic::error("mount", &it.message).at(&it.root, None));
-        let mut findings: Vec<_> = problems.map(of_no_skill).collect();
+        let mut findings: Vec<_> = problems.map(without_skill).collect();
         for entry in &entries {
             let diagnostics = diagnose(entry, &catalog, &index, earlier.as_deref(), &config).into_iter();
-            findings.extend(diagnostics.map(|diagnostic| Finding::of(entry, diagnostic)));
+            findings.extend(diagnostics.map(|diagnostic| CheckFinding::of(entry, diagnostic)));
         }
+        // A skill can be reported as removed only when the whole catalog is being checked.
         let is_one_skill = |path: &PathBuf| entries.iter().any(|entry| Path::new(&entry.path) == path);
-        let is_whole = entries.len() == catalog.entries().len() && !focus.iter().any(is_one_skill);
-        let is_gone = |old: &&Entry| is_whole && catalog.find(&old.name).is_none();
+        let checks_whole_catalog = entries.len() == catalog.entries().len() && !focus.iter().any(is_one_skill);
+        let is_gone = |old: &&Entry| checks_whole_catalog && catalog.find(&old.name).is_none();
         for old in earlier.iter().flat_map(|earlier| earlier.entries()).filter(is_gone) {
             let removed = Diagnostic::warning("removed-skill", "the skill is gone").hint("tell those who call it");
-            findings.push(Finding::of(old, removed));
+            findings.push(CheckFinding::of(old, removed));
         }
         if entries.is_empty() {
             let hint = "name a directory that has skills, or write one with `skillgate new`";
-            findings.push(of_no_skill(Diagnostic::error("no-skills", "there is no skill here").hint(hint)));
+            findings.push(without_skill(Diagnostic::error("no-skills", "there is no skill here").hint(hint)));
         }
 
         let errors = findings.iter().filter(|finding| finding.diagnostic.is_error()).count();
         let (found, ready) = (entries.len(), entries.iter().filter(|entry| entry.serving.is_some()).count());
         let warnings = findings.len() - errors;
-        if self.json || self.format == Format::Json {
-            let diagnostics: Value = findings.iter().map(Finding::json).collect();
+        if self.json || self.format == OutputFormat::Json {
+            let diagnostics: Value = findings.iter().map(CheckFinding::json).collect();
             print::json(
                 &json!({"skills": found, "ready": ready, "errors": errors, "warnings": warnings, "diagnostics": diagnostics}),
             );
         } else {
-            findings.iter().for_each(Finding::print);
+            findings.iter().for_each(CheckFinding::print);
             print::line(&format!("{ready} of {found} skills are ready. Errors: {errors}. Warnings: {warnings}."));
         }
         Ok(ExitCode::from(u8::from(errors > 0 || ready < found || self.strict && warnings > 0)))
     }
 }
 
-/// Loads the skills in and around `paths`, and tries the code of those in `focus`.
+/// Loads all the skills in the roots that hold `paths`. Only the skills in `focus` have their code loaded as a test, or
+/// all of them if `focus` is empty.
 async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Result<Arc<Catalog>> {
     let mut config = config.clone();
     if !paths.is_empty() {
-        (config.skills, config.git) = (roots_around(paths, &config.skills), Vec::new());
+        (config.skills, config.git) = (enclosing_roots(paths, &config.skills), Vec::new());
     }
     let config = Arc::new(config);
     let runtime = Runtime::start(config.clone(), client::builder().build()?)?;
     Loader::inspect(config.clone(), runtime, Arc::new(Grants::new(&config)?), focus).await
 }
 
-/// The loader's own errors cannot be switched off.
+/// Collects the loader's diagnostics and the lints of one skill, errors first. A manifest can switch lints off, but not
+/// the loader's errors.
 fn diagnose(
     entry: &Entry,
     catalog: &Catalog,
@@ -160,7 +163,7 @@ fn diagnose(
     errors
 }
 
-impl Finding {
+impl CheckFinding {
     fn of(entry: &Entry, diagnostic: Diagnostic) -> Self {
         let file = Some(print::path(&entry.path, diagnostic.file.as_deref()));
         Self { skill: Some(entry.name.clone()), diagnostic: Diagnostic { file, ..diagnostic } }
@@ -172,7 +175,7 @@ impl Finding {
         fields
     }
 
-    /// As compilers do, so that editors can jump to the line.
+    /// Prints the finding in the format of a compiler's message, so that editors can jump to the line.
     fn print(&self) {
         let Diagnostic { rule, message, hint, .. } = &self.diagnostic;
         let severity = if self.diagnostic.is_error() { "error" } else { "warning" };
@@ -183,12 +186,13 @@ impl Finding {
     }
 }
 
-/// A skill's links may lead anywhere in its root, so it is loaded as part of that.
-fn roots_around(paths: &[PathBuf], configured: &[PathBuf]) -> Vec<PathBuf> {
+/// Returns the directories to scan for `paths`. A path inside a configured root stands for that whole root, because a
+/// skill's symbolic links may lead anywhere in it.
+fn enclosing_roots(paths: &[PathBuf], configured: &[PathBuf]) -> Vec<PathBuf> {
     let configured: Vec<_> = configured.iter().filter_map(|root| root.canonicalize().ok()).collect();
-    let around = |path: &PathBuf| match configured.iter().find(|root| path.starts_with(root)) {
+    let enclosing = |path: &PathBuf| match configured.iter().find(|root| path.starts_with(root)) {
         Some(root) => root.clone(),
         None => path.parent().filter(|_| path.is_file()).unwrap_or(path).to_owned(),
     };
-    paths.iter().map(around).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    paths.iter().map(enclosing).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }

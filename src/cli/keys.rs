@@ -1,4 +1,5 @@
-//! `skillgate keys`, which works on the database itself, so that it can make the first key.
+//! `skillgate keys`: manages API keys. It works on the database rather than through a gateway, so that it can make the
+//! first key.
 
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{print, settings::Settings};
+use super::{print, settings::SettingsFlags};
 use crate::{
     config::parse_duration,
     store::{Store, api_keys::ApiKey},
@@ -15,15 +16,15 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct Keys {
+pub struct KeysCommand {
     #[command(subcommand)]
-    action: Action,
+    action: KeysAction,
     #[command(flatten)]
-    settings: Settings,
+    settings: SettingsFlags,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum KeysAction {
     /// Make a caller's key and print it. It cannot be shown again
     Create {
         /// The caller's name, which its records keep
@@ -56,7 +57,7 @@ enum Action {
     Revoke { name: String },
 }
 
-impl Keys {
+impl KeysCommand {
     pub async fn run(self) -> Result<()> {
         let store = Store::open(&self.settings.load(Vec::new(), None)?).await?;
         let outcome = self.action.run(&store).await;
@@ -65,8 +66,8 @@ impl Keys {
     }
 }
 
-impl Action {
-    /// Returns only when every gateway that can reach the database acts on the change.
+impl KeysAction {
+    /// After a change, this waits until every gateway that can reach the database has had time to act on it.
     async fn run(self, store: &Store) -> Result<()> {
         let no_key = |name: &str| format!("`{name}` has no key here; `skillgate keys list` shows the callers");
         match self {

@@ -1,4 +1,13 @@
-//! The gateway's log, on standard error.
+//! Writes the gateway's log to standard error, in batches and from a thread of its own.
+//!
+//! The `non_blocking` writer of tracing-appender 0.2.5 is not used, because it would lose three behaviours:
+//!
+//! - Its backlog is bounded in lines and not in bytes, so long lines behind a stalled reader could take any amount of
+//!   memory.
+//! - It does not gather lines. Each is allocated and sent by itself, wakes the thread if that is idle, and is written
+//!   at once. A `BufWriter` would join only the lines that are already queued.
+//! - When its queue is full at exit, it reports that with `println!`. If standard output goes to the same stalled
+//!   reader, the process then does not exit.
 
 use std::{
     io::{self, IsTerminal, Write, stderr},
@@ -13,23 +22,26 @@ use tracing_subscriber::EnvFilter;
 
 use crate::config::{Log, LogFormat};
 
-/// Past this many unwritten bytes, new lines are dropped: a reader that stalls must not stall calls.
-const BACKLOG: usize = 1 << 20;
-/// Lines gather for this long, since waking a thread for each one would cost a busy gateway a tenth of its calls.
-const GATHER: Duration = Duration::from_millis(20);
+/// Past this many unwritten bytes, new lines are dropped, because a reader that stalls must not stall calls.
+const MAX_BACKLOG_BYTES: usize = 1 << 20;
+/// The thread pauses for this long after each write, while lines gather. Waking it for each line would cost a busy
+/// gateway a tenth of its calls.
+const BATCH_INTERVAL: Duration = Duration::from_millis(20);
 
 static UNWRITTEN: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-static ADDED: Condvar = Condvar::new();
+/// Wakes the thread when `UNWRITTEN` gets its first line.
+static HAS_LINES: Condvar = Condvar::new();
 
-struct Gathering;
+/// Appends each line to `UNWRITTEN`, and never waits for standard error.
+struct BatchWriter;
 
-impl Write for Gathering {
+impl Write for BatchWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut unwritten = UNWRITTEN.lock().unwrap();
         if unwritten.is_empty() {
-            ADDED.notify_one();
+            HAS_LINES.notify_one();
         }
-        if unwritten.len() < BACKLOG {
+        if unwritten.len() < MAX_BACKLOG_BYTES {
             unwritten.extend_from_slice(line);
         }
         Ok(line.len())
@@ -40,25 +52,29 @@ impl Write for Gathering {
     }
 }
 
-/// Dropping it gives the last lines time to be written.
-pub struct Flush;
+/// Dropping this gives the last lines time to be written. It waits for about a second at most, so that a stalled reader
+/// cannot hold up the exit.
+pub struct FlushGuard;
 
-impl Drop for Flush {
+impl Drop for FlushGuard {
     fn drop(&mut self) {
-        (0..50).take_while(|_| !UNWRITTEN.lock().unwrap().is_empty()).for_each(|_| thread::sleep(GATHER));
-        thread::sleep(GATHER);
+        (0..50).take_while(|_| !UNWRITTEN.lock().unwrap().is_empty()).for_each(|_| thread::sleep(BATCH_INTERVAL));
+        // The thread empties the buffer before it writes, so its last batch may still be on the way.
+        thread::sleep(BATCH_INTERVAL);
     }
 }
 
-pub fn start(settings: &Log) -> Result<Flush> {
-    // A bare level is the gateway's own. Libraries say a line or two per request at `info`, and quote what was sent.
+/// Installs the global logger and starts its thread. Keep the guard until the process ends.
+pub fn start(settings: &Log) -> Result<FlushGuard> {
+    // A bare level such as `debug` applies to the gateway's own lines. Libraries are held to warnings, because at
+    // `info` they log a line or two per request and quote what was sent.
     let directives = match settings.level.parse::<LevelFilter>() {
         Ok(level) => format!("{},rmcp=error,skillgate={level}", level.min(LevelFilter::WARN)),
         Err(error) if !settings.level.contains('=') => return Err(error).context("`log.level` is wrong"),
         Err(_) => settings.level.clone(),
     };
     let filter = EnvFilter::try_new(directives).context("`log.level` is wrong")?;
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| Gathering).with_target(false);
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| BatchWriter).with_target(false);
     if settings.format == LogFormat::Text || settings.format == LogFormat::Auto && stderr().is_terminal() {
         log.init();
     } else {
@@ -66,10 +82,11 @@ pub fn start(settings: &Log) -> Result<Flush> {
     }
     thread::Builder::new().name("log".into()).spawn(|| {
         loop {
-            let lines = std::mem::take(&mut *ADDED.wait_while(UNWRITTEN.lock().unwrap(), |it| it.is_empty()).unwrap());
+            let lines =
+                std::mem::take(&mut *HAS_LINES.wait_while(UNWRITTEN.lock().unwrap(), |it| it.is_empty()).unwrap());
             _ = stderr().write_all(&lines);
-            thread::sleep(GATHER);
+            thread::sleep(BATCH_INTERVAL);
         }
     })?;
-    Ok(Flush)
+    Ok(FlushGuard)
 }

@@ -1,4 +1,6 @@
-//! The command line.
+//! The command line: parses the arguments and runs one command, each of which has a module of its own.
+//!
+//! The doc comments on items that derive one of clap's traits are published as the text of `--help`.
 
 mod agent;
 mod approvals;
@@ -11,13 +13,13 @@ mod logging;
 mod new;
 mod print;
 mod remote;
+mod serve;
 mod settings;
 
-use std::{process::ExitCode, sync::Arc};
+use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use clap::{Parser, Subcommand};
 
 #[derive(Parser)]
 #[command(name = "skillgate", version, about)]
@@ -29,35 +31,23 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the gateway
-    Serve(Serve),
+    Serve(serve::ServeCommand),
     /// Load and lint skills without serving them
-    Check(check::Check),
+    Check(check::CheckCommand),
     /// Score the router, the skills and models on the skills' cases
-    Eval(eval::Eval),
+    Eval(eval::EvalCommand),
     /// Have a model answer a question with the skills of a running gateway
-    Agent(agent::Agent),
+    Agent(agent::AgentCommand),
     /// Write a new skill that works as it is
-    New(new::New),
+    New(new::NewCommand),
     /// Call a skill on a running gateway
-    Call(call::Call),
+    Call(call::CallCommand),
     /// Search the records of a running gateway
-    Audit(audit::Audit),
+    Audit(audit::AuditCommand),
     /// Create, list, rotate and revoke API keys
-    Keys(keys::Keys),
+    Keys(keys::KeysCommand),
     /// List and decide approvals on a running gateway
-    Approvals(approvals::Approvals),
-}
-
-#[derive(Args)]
-struct Serve {
-    /// A directory of skills. Repeat it for several [default: ./skills]
-    #[arg(long, value_name = "DIR")]
-    skills: Vec<String>,
-    /// The address to listen on [default: 127.0.0.1:8080]
-    #[arg(long, value_name = "ADDR")]
-    listen: Option<String>,
-    #[command(flatten)]
-    settings: settings::Settings,
+    Approvals(approvals::ApprovalsCommand),
 }
 
 /// Runs the `skillgate` command with this process's arguments.
@@ -89,17 +79,5 @@ impl Command {
             Self::Approvals(approvals) => approvals.run().await,
         }
         .map(|()| ExitCode::SUCCESS)
-    }
-}
-
-impl Serve {
-    async fn run(self) -> Result<()> {
-        let config = self.settings.load(self.skills, self.listen)?;
-        let _flush_on_exit = logging::start(&config.log)?;
-        // The usual soft limit of 1,024 descriptors is less than `http.max_connections`.
-        let limit = getrlimit(Resource::Nofile);
-        let raised = limit.maximum.unwrap_or(u64::MAX).min(65_536);
-        _ = setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|now| now.max(raised)), ..limit });
-        crate::server::serve(Arc::new(config)).await
     }
 }

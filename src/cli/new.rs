@@ -1,4 +1,4 @@
-//! `skillgate new`.
+//! `skillgate new`: writes a working skill from the files in `templates/`.
 
 use std::{fs, path::PathBuf};
 
@@ -8,18 +8,18 @@ use clap::{Args, ValueEnum};
 use super::print;
 
 #[derive(Args)]
-pub struct New {
+pub struct NewCommand {
     /// The skill's name, such as greet or orders:refund
     name: String,
     #[arg(long, value_enum, default_value = "python")]
-    kind: Kind,
+    kind: TemplateKind,
     /// The directory of skills to put it in
     #[arg(long, value_name = "DIR", default_value = "skills")]
     skills: PathBuf,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Kind {
+enum TemplateKind {
     /// skill.yaml and run.py
     Python,
     /// skill.yaml and run.js
@@ -28,7 +28,7 @@ enum Kind {
     Instructions,
 }
 
-impl New {
+impl NewCommand {
     pub fn run(self) -> Result<()> {
         let name = &self.name;
         ensure!(
@@ -41,9 +41,9 @@ impl New {
         let manifest = ("skill.yaml", include_str!("templates/skill.yaml"));
         let cases = ("evals.yaml", include_str!("templates/evals.yaml"));
         let files: &[_] = match self.kind {
-            Kind::Python => &[("run.py", include_str!("templates/run.py")), cases, manifest],
-            Kind::Node => &[("run.js", include_str!("templates/run.js")), cases, manifest],
-            Kind::Instructions => &[("SKILL.md", include_str!("templates/SKILL.md"))],
+            TemplateKind::Python => &[("run.py", include_str!("templates/run.py")), cases, manifest],
+            TemplateKind::Node => &[("run.js", include_str!("templates/run.js")), cases, manifest],
+            TemplateKind::Instructions => &[("SKILL.md", include_str!("templates/SKILL.md"))],
         };
         let dir = self.skills.join(name.replace(':', "_"));
         let created = fs::create_dir_all(&self.skills).and_then(|()| fs::create_dir(&dir));
@@ -52,7 +52,7 @@ impl New {
             fs::write(dir.join(file), template.replace("SKILL_NAME", name))?;
             print::line(&format!("Wrote {}", dir.join(file).display()));
         }
-        let arguments = if matches!(self.kind, Kind::Instructions) { "" } else { r#" '{"name": "Ada"}'"# };
+        let arguments = if matches!(self.kind, TemplateKind::Instructions) { "" } else { r#" '{"name": "Ada"}'"# };
         print::line(&format!("With the gateway running, try: skillgate call {name}{arguments}"));
         Ok(())
     }

@@ -1,4 +1,7 @@
-//! Output for people. Records hold what models and users wrote, which must not steer a terminal.
+//! Prints the commands' output.
+//!
+//! Records hold text that models and users wrote, so the functions that format it escape every character that could
+//! control the terminal or reorder what it shows.
 
 use std::{
     io::{Write, stdout},
@@ -7,23 +10,25 @@ use std::{
 
 use serde_json::Value;
 
-/// A closed pipe, as under `| head`, is no error.
+/// Prints `text` as it is, with no escaping. A closed pipe, as under `| head`, is not an error.
 pub fn line(text: &str) {
     _ = writeln!(stdout(), "{text}");
 }
 
 pub fn json(value: &Value) {
-    line(&escaped(&format!("{value:#}")));
+    line(&escape_json(&format!("{value:#}")));
 }
 
+/// Formats a value as compact JSON that is safe to print.
 pub fn one_line(value: &Value) -> String {
-    escaped(&value.to_string())
+    escape_json(&value.to_string())
 }
 
-fn escaped(json: &str) -> String {
-    json.chars().map(|c| if c != '\n' && is_steering(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
+fn escape_json(json: &str) -> String {
+    json.chars().map(|c| if c != '\n' && needs_escape(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
 }
 
+/// Formats a value for a table: short, on one line, and `-` for null.
 pub fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
@@ -31,17 +36,18 @@ pub fn cell(value: &Value) -> String {
     }
 }
 
-/// `text` on one line, with control characters spelled out.
+/// Returns `text` on one line, with control characters spelled out.
 pub fn plain(text: &str) -> String {
-    text.chars().map(|c| if is_steering(c) { c.escape_default().to_string() } else { c.into() }).collect()
+    text.chars().map(|c| if needs_escape(c) { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
-fn is_steering(c: char) -> bool {
+/// Whether `c` is a control character, changes the direction of text, separates lines or is a noncharacter.
+fn needs_escape(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61C}' | '\u{200E}' | '\u{200F}' | '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}' | '\u{FFFE}' | '\u{FFFF}')
 }
 
-/// The fields named in `columns`, with one row per item.
+/// Prints the fields named in `columns`, with one row per item.
 pub fn table(columns: &[&str], items: &[Value]) {
     let mut rows = vec![columns.iter().map(|column| column.to_uppercase()).collect::<Vec<_>>()];
     rows.extend(items.iter().map(|item| columns.iter().map(|column| cell(&item[column])).collect()));
@@ -53,7 +59,7 @@ pub fn table(columns: &[&str], items: &[Value]) {
     }
 }
 
-/// A file of the skill at `skill`, from the working directory if it is below that.
+/// Returns the path of a file of the skill at `skill`, relative to the working directory if it is below that.
 pub fn path(skill: &str, file: Option<&str>) -> String {
     let skill = Path::new(skill);
     let whole = file.filter(|_| skill.is_dir()).map_or(skill.into(), |file| skill.join(file));

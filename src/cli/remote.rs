@@ -1,4 +1,4 @@
-//! A running gateway, as the commands that talk to one see it.
+//! The HTTP client of the commands that talk to a running gateway, and its `--url` and `--key` flags.
 
 use std::sync::OnceLock;
 
@@ -11,7 +11,7 @@ use url::Url;
 use crate::client;
 
 #[derive(Args)]
-pub struct Remote {
+pub struct RemoteGateway {
     /// The gateway's address
     #[arg(long, env = "SKILLGATE_URL", default_value = "http://127.0.0.1:8080", global = true)]
     url: String,
@@ -22,11 +22,12 @@ pub struct Remote {
     client: OnceLock<Client>,
 }
 
-impl Remote {
+impl RemoteGateway {
     pub fn new(url: String, key: String) -> Self {
         Self { url, key: Some(key), client: OnceLock::new() }
     }
 
+    /// Starts a request that carries the key. Each item of `path` is escaped as one segment.
     pub fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
         let address = if self.url.contains("://") { self.url.clone() } else { format!("http://{}", self.url) };
         let mut url = Url::parse(&address).context("--url is not an address such as http://127.0.0.1:8080")?;
@@ -39,7 +40,8 @@ impl Remote {
         Ok(key.iter().filter(|key| !key.is_empty()).fold(request, |request, key| request.bearer_auth(key.trim())))
     }
 
-    async fn reach(&self, request: RequestBuilder) -> Result<Response> {
+    /// Sends the request. If nothing listens at the address, the error says how to start a gateway.
+    async fn send_raw(&self, request: RequestBuilder) -> Result<Response> {
         match request.send().await {
             Err(error) if error.is_connect() => {
                 let cause = anyhow::Error::from(error).root_cause().to_string();
@@ -49,35 +51,36 @@ impl Remote {
         }
     }
 
-    async fn read(&self, response: Response) -> Result<Value> {
+    async fn read_json(&self, response: Response) -> Result<Value> {
         let status = response.status();
         let body = response.json().await.map(|crate::json::exact::Exact(body)| body);
         body.with_context(|| format!("{} answered {status}, and not as Skillgate does", self.url))
     }
 
-    /// The reply's JSON, whatever its status, and whether that status is a success.
-    pub async fn exchange(&self, request: RequestBuilder) -> Result<(bool, Value)> {
-        let response = self.reach(request).await?;
-        Ok((response.status().is_success(), self.read(response).await?))
+    /// Returns whether the reply's status is a success, and the reply's JSON in either case.
+    pub async fn send_unchecked(&self, request: RequestBuilder) -> Result<(bool, Value)> {
+        let response = self.send_raw(request).await?;
+        Ok((response.status().is_success(), self.read_json(response).await?))
     }
 
-    /// A successful reply, with its body unread.
-    pub async fn open(&self, request: RequestBuilder) -> Result<Response> {
-        let response = self.reach(request).await?;
+    /// Returns a successful reply with its body unread. Any other reply becomes an error with the gateway's message.
+    pub async fn send_streaming(&self, request: RequestBuilder) -> Result<Response> {
+        let response = self.send_raw(request).await?;
         if response.status().is_success() {
             return Ok(response);
         }
-        let error = self.read(response).await?["error"].take();
+        let error = self.read_json(response).await?["error"].take();
         ensure!(error["code"] != "unauthenticated", "the gateway needs a valid key: pass --key, or set SKILLGATE_KEY");
         bail!("{}", error["message"].as_str().unwrap_or("the gateway refused"))
     }
 
+    /// Returns the JSON of a successful reply. Any other reply becomes an error with the gateway's message.
     pub async fn send(&self, request: RequestBuilder) -> Result<Value> {
-        self.read(self.open(request).await?).await
+        self.read_json(self.send_streaming(request).await?).await
     }
 
-    /// Up to `limit` items of a list that comes in pages, and the cursor of the rest.
-    pub async fn page(
+    /// Reads pages of a list until it has `limit` items. Returns them, and the cursor of the rest if there are more.
+    pub async fn list(
         &self,
         path: &str,
         filters: &[(String, String)],

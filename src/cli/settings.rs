@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::config::{Config, variables};
 
 #[derive(Args)]
-pub struct Settings {
+pub struct SettingsFlags {
     /// A settings file
     #[arg(long, value_name = "FILE", env = "SKILLGATE_CONFIG", global = true)]
     config: Option<OsString>,
@@ -21,9 +21,11 @@ pub struct Settings {
     state_dir: Option<String>,
 }
 
-impl Settings {
+impl SettingsFlags {
+    /// Loads the settings, with these flags and the command's own `skills` and `listen` overriding the other sources.
     pub fn load(&self, skills: Vec<String>, listen: Option<String>) -> Result<Config> {
-        // Clap has read it already, but would not say that an empty file name came from this variable.
+        // Clap has read `SKILLGATE_CONFIG` already. It is checked again so that the error for an empty value names the
+        // variable.
         variables::read("CONFIG")?;
         let flags = [
             ("skills", Value::from(Some(skills).filter(|skills| !skills.is_empty()))),

@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::model::{Api, Model};
+use super::model::{ChatModel, ModelApi};
 use crate::{
-    cli::remote::Remote,
+    cli::remote::RemoteGateway,
     envelope::{Envelope, Failure},
     json::exact::Exact,
     provider::Provider,
@@ -16,47 +16,62 @@ use crate::{
     text::clip,
 };
 
-const SYSTEM: &str = "Answer the user with the tools where they fit. Never invent an argument: ask for what is missing. \
-    Answer briefly, in the user's language.";
-/// An older result that is longer becomes a digest.
-const KEPT_CHARS: usize = 500;
+const SYSTEM_PROMPT: &str = "Answer the user with the tools where they fit. Never invent an argument: ask for what \
+    is missing. Answer briefly, in the user's language.";
+/// Once the model has acted on a result, it is shortened if it has more characters than this.
+const MAX_OLD_RESULT_CHARS: usize = 500;
 
+/// The settings for answering a question with a model and a gateway's skills.
 pub struct Conversation<'a> {
-    pub gateway: &'a Remote,
-    pub model: &'a Model,
+    pub gateway: &'a RemoteGateway,
+    pub model: &'a ChatModel,
+    /// The most times that the model is asked.
     pub rounds: usize,
-    /// Skills to offer the model.
+    /// The most skills that the model is offered.
     pub limit: usize,
-    /// A glob of the only skills that are routed to.
+    /// A glob that limits which skills the router may offer.
     pub only: Option<String>,
-    pub spares_writes: bool,
+    /// Whether possible writes are only validated. Reads run in either case.
+    pub dry_run_writes: bool,
 }
 
-/// Who follows a conversation.
-pub trait Witness {
-    fn routed(&mut self, _route: &Value) {}
-    fn called(&mut self, _call: &Called) {}
-    /// True if the approval has been decided, either way.
+/// Is told of each step of a conversation, and decides the approvals that its calls need.
+pub trait Observer {
+    fn on_route(&mut self, _route: &Value) {}
+    fn on_call(&mut self, _call: &AnsweredCall) {}
+    /// Returns true if the approval has been approved or denied, and false if it is still undecided.
     async fn decide(&mut self, approval_id: &str) -> Result<bool>;
 }
 
-pub struct Called {
+/// A tool call that the model made, and the gateway's answer to it.
+pub struct AnsweredCall {
     pub name: String,
-    /// As the model sent them.
+    /// The arguments as the model sent them, before any repair.
     pub arguments: Value,
     pub answer: Envelope,
 }
 
 #[derive(Default)]
 pub struct Transcript {
-    /// What the router offered. If that is nothing, the model was not asked.
+    /// The skills that the router offered.
     pub candidates: Vec<String>,
-    pub calls: Vec<Called>,
-    /// The model's last words, or why there are none.
-    pub answer: Option<Result<String, String>>,
+    pub calls: Vec<AnsweredCall>,
+    pub end: ConversationEnd,
     pub tokens: u64,
 }
 
+#[derive(Default)]
+pub enum ConversationEnd {
+    /// The router offered no skill, so the model was not asked.
+    #[default]
+    NoSkill,
+    /// The model gave this final answer.
+    Answered(String),
+    /// The model gave no final answer, for this reason.
+    Failed(String),
+}
+
+/// The reply of `/invoke` to a turn.
 #[derive(Deserialize)]
 struct Turn {
     messages: Vec<Value>,
@@ -64,14 +79,22 @@ struct Turn {
     pending_approvals: Vec<Value>,
 }
 
+impl Transcript {
+    fn failed(self, reason: String) -> Self {
+        Self { end: ConversationEnd::Failed(reason), ..self }
+    }
+}
+
 impl Conversation<'_> {
-    pub async fn hold(&self, question: &str, witness: &mut impl Witness) -> Result<Transcript> {
+    /// Answers one question. An error means that the gateway or the model's endpoint failed. A failure of the model
+    /// itself is in the transcript.
+    pub async fn run(&self, question: &str, observer: &mut impl Observer) -> Result<Transcript> {
         let (id, api) = (Uuid::now_v7().to_string(), self.model.api);
         let request = self.gateway.request(Method::POST, &["route"])?.header("x-conversation-id", &id);
         let request = self.only.iter().fold(request, |request, only| request.header("x-allow-skills", only.as_bytes()));
         let body = json!({"query": question, "provider": api.to_string(), "limit": self.limit, "builtins": true});
         let route = self.gateway.send(request.json(&body)).await?;
-        witness.routed(&route);
+        observer.on_route(&route);
         let candidates =
             route["candidates"].as_array().into_iter().flatten().filter_map(|found| found["skill"].as_str());
         let mut transcript = Transcript { candidates: candidates.map(String::from).collect(), ..Transcript::default() };
@@ -81,44 +104,45 @@ impl Conversation<'_> {
 
         let (mut messages, mut last_results) = (vec![json!({"role": "user", "content": question})], 0..0);
         for _ in 0..self.rounds {
-            let reply = self.model.ask(SYSTEM, &messages, &route["tools"]).await?;
+            let reply = self.model.ask(SYSTEM_PROMPT, &messages, &route["tools"]).await?;
             transcript.tokens += reply.tokens;
-            let turn = match self.turn(&id, &reply.response, witness).await? {
+            let turn = match self.run_turn(&id, &reply.response, observer).await? {
                 Ok(turn) if !turn.results.is_empty() => turn,
-                ended => {
-                    let answer =
-                        ended.map(|_| reply.text).map_err(|refusal| format!("its calls were refused: {refusal}"));
-                    let answer = answer.and_then(|text| {
-                        if text.trim().is_empty() { Err("its answer is empty".into()) } else { Ok(text) }
-                    });
-                    return Ok(Transcript { answer: Some(answer), ..transcript });
-                }
+                Ok(_) if reply.text.trim().is_empty() => return Ok(transcript.failed("its answer is empty".into())),
+                Ok(_) => return Ok(Transcript { end: ConversationEnd::Answered(reply.text), ..transcript }),
+                Err(refusal) => return Ok(transcript.failed(format!("its calls were refused: {refusal}"))),
             };
-            compact(&mut messages[last_results], &transcript.calls, api);
+            shorten_results(&mut messages[last_results], &transcript.calls, api);
             messages.push(reply.message);
             last_results = messages.len()..messages.len() + turn.messages.len();
             messages.extend(turn.messages);
-            let provider = if api == Api::Openai { Provider::Openai } else { Provider::Anthropic };
+            let provider = if api == ModelApi::Openai { Provider::Openai } else { Provider::Anthropic };
             for (call, answer) in provider.calls(&reply.response)?.into_iter().zip(turn.results) {
                 let decoded =
                     call.arguments.as_str().and_then(|text| serde_json::from_str(text).ok()).map(|Exact(it)| it);
                 let name = answer.meta.skill.clone().unwrap_or(call.name);
-                transcript.calls.push(Called { name, arguments: decoded.unwrap_or(call.arguments), answer });
-                witness.called(transcript.calls.last().expect("it was just pushed"));
+                transcript.calls.push(AnsweredCall { name, arguments: decoded.unwrap_or(call.arguments), answer });
+                observer.on_call(transcript.calls.last().expect("it was just pushed"));
             }
         }
-        Ok(Transcript { answer: Some(Err(format!("it had no answer after {} rounds", self.rounds))), ..transcript })
+        Ok(transcript.failed(format!("it had no answer after {} rounds", self.rounds)))
     }
 
-    /// Posts the turn again under its key after each decision. The inner error is the model's fault.
-    async fn turn(&self, id: &str, response: &Value, witness: &mut impl Witness) -> Result<Result<Turn, Failure>> {
+    /// Posts the model's response as a turn, and posts it again under the same key after each approval is decided. The
+    /// inner error is the gateway's refusal of a malformed or oversized turn, which is the model's fault.
+    async fn run_turn(
+        &self,
+        id: &str,
+        response: &Value,
+        observer: &mut impl Observer,
+    ) -> Result<Result<Turn, Failure>> {
         let key = Uuid::now_v7().to_string();
         let options =
-            [("provider", Some(self.model.api.to_string())), ("dry_run", self.spares_writes.then(|| "writes".into()))];
+            [("provider", Some(self.model.api.to_string())), ("dry_run", self.dry_run_writes.then(|| "writes".into()))];
         loop {
             let request = self.gateway.request(Method::POST, &["invoke"])?.query(&options).json(response);
             let request = request.header("idempotency-key", &key).header("x-conversation-id", id);
-            let turn: Turn = match self.gateway.exchange(request).await? {
+            let turn: Turn = match self.gateway.send_unchecked(request).await? {
                 (true, turn) => serde_json::from_value(turn)?,
                 (false, mut refusal) => {
                     let failure: Failure = serde_json::from_value(refusal["error"].take())?;
@@ -130,28 +154,30 @@ impl Conversation<'_> {
                 }
             };
             match turn.pending_approvals.first().and_then(|pending| pending["approval_id"].as_str()) {
-                Some(approval) if witness.decide(approval).await? => {}
+                Some(approval) if observer.decide(approval).await? => {}
                 _ => return Ok(Ok(turn)),
             }
         }
     }
 }
 
-/// Shortens the results that the model has already acted on. They are those of the last of `calls`.
-fn compact(messages: &mut [Value], calls: &[Called], api: Api) {
+/// Shortens the tool results in `messages`, which the model has already acted on. They belong to the last items of
+/// `calls`. A success becomes a digest, and an error is clipped.
+fn shorten_results(messages: &mut [Value], calls: &[AnsweredCall], api: ModelApi) {
     let results: Vec<_> = match api {
-        Api::Openai => messages.iter_mut().collect(),
-        Api::Anthropic => {
+        ModelApi::Openai => messages.iter_mut().collect(),
+        ModelApi::Anthropic => {
             messages.iter_mut().filter_map(|message| message["content"].as_array_mut()).flatten().collect()
         }
     };
-    for (result, Called { answer, .. }) in results.into_iter().rev().zip(calls.iter().rev()) {
-        let Some(text) = result["content"].as_str().filter(|text| text.chars().nth(KEPT_CHARS).is_some()) else {
+    for (result, AnsweredCall { answer, .. }) in results.into_iter().rev().zip(calls.iter().rev()) {
+        let Some(text) = result["content"].as_str().filter(|text| text.chars().nth(MAX_OLD_RESULT_CHARS).is_some())
+        else {
             continue;
         };
         result["content"] = match answer.meta.invocation_id.as_deref().filter(|_| answer.success) {
             Some(id) => result::digest(&answer.data, id).into(),
-            None => clip(text, KEPT_CHARS).into(),
+            None => clip(text, MAX_OLD_RESULT_CHARS).into(),
         };
     }
 }

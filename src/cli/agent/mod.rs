@@ -1,4 +1,4 @@
-//! `skillgate agent`.
+//! `skillgate agent`: has a model answer one question with the skills of a running gateway, and prints each step.
 
 pub mod conversation;
 pub mod model;
@@ -7,22 +7,22 @@ use std::{num::NonZeroUsize, process::ExitCode};
 
 use anyhow::{Result, bail};
 use clap::Args;
-use conversation::{Called, Conversation, Witness};
+use conversation::{AnsweredCall, Conversation, ConversationEnd, Observer};
 use reqwest::Method;
 use serde_json::Value;
 
-use super::{print, remote::Remote};
+use super::{print, remote::RemoteGateway};
 use crate::text::clip;
 
 #[derive(Args)]
-pub struct Agent {
+pub struct AgentCommand {
     /// What the user asks
     question: String,
     /// The model, as NAME or PROVIDER:NAME
     #[arg(long, env = "SKILLGATE_MODEL")]
     model: String,
     #[command(flatten)]
-    endpoint: model::Endpoint,
+    endpoint: model::EndpointFlags,
     /// The most times to ask the model
     #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
@@ -33,13 +33,13 @@ pub struct Agent {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    remote: Remote,
+    remote: RemoteGateway,
 }
 
-/// Prints each step, and asks the person at the keyboard.
-struct Terminal<'a>(&'a Remote);
+/// Prints each step of the conversation, and asks the person at the keyboard to decide approvals.
+struct Terminal<'a>(&'a RemoteGateway);
 
-impl Agent {
+impl AgentCommand {
     pub async fn run(self) -> Result<ExitCode> {
         let conversation = Conversation {
             gateway: &self.remote,
@@ -47,53 +47,53 @@ impl Agent {
             rounds: self.rounds.get(),
             limit: self.limit.get(),
             only: None,
-            spares_writes: self.dry_run,
+            dry_run_writes: self.dry_run,
         };
-        match conversation.hold(&self.question, &mut Terminal(&self.remote)).await?.answer {
-            None => print::line("No skill fits this request, so the model was not asked."),
-            Some(Ok(answer)) => answer.lines().for_each(|line| print::line(&print::plain(line))),
-            Some(Err(problem)) => bail!("the model did not finish: {problem}"),
+        match conversation.run(&self.question, &mut Terminal(&self.remote)).await?.end {
+            ConversationEnd::NoSkill => print::line("No skill fits this request, so the model was not asked."),
+            ConversationEnd::Answered(answer) => answer.lines().for_each(|line| print::line(&print::plain(line))),
+            ConversationEnd::Failed(problem) => bail!("the model did not finish: {problem}"),
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn step(label: &str, text: &str) {
+fn print_step(label: &str, text: &str) {
     print::line(&format!("{label:>7}  {}", print::plain(&clip(text, 300))));
 }
 
-impl Witness for Terminal<'_> {
-    fn routed(&mut self, route: &Value) {
+impl Observer for Terminal<'_> {
+    fn on_route(&mut self, route: &Value) {
         let each = |found: &Value| format!("{} {}", found["skill"].as_str().unwrap_or_default(), found["score"]);
         let candidates: Vec<_> = route["candidates"].as_array().into_iter().flatten().map(each).collect();
         let found = if candidates.is_empty() { "unknown".into() } else { candidates.join(", ") };
-        step("route", &format!("{found} ({})", route["mode"].as_str().unwrap_or_default()));
+        print_step("route", &format!("{found} ({})", route["mode"].as_str().unwrap_or_default()));
     }
 
-    fn called(&mut self, Called { name, arguments, answer }: &Called) {
-        step("call", &format!("{name} {arguments}"));
+    fn on_call(&mut self, AnsweredCall { name, arguments, answer }: &AnsweredCall) {
+        print_step("call", &format!("{name} {arguments}"));
         match &answer.error {
-            Some(failure) => step("error", &format!("{}: {failure}", failure.code.as_str())),
-            None => step(if answer.meta.dry_run { "dry run" } else { "result" }, &answer.data.to_string()),
+            Some(failure) => print_step("error", &format!("{}: {failure}", failure.code.as_str())),
+            None => print_step(if answer.meta.dry_run { "dry run" } else { "result" }, &answer.data.to_string()),
         }
     }
 
     async fn decide(&mut self, id: &str) -> Result<bool> {
         let (remote, mut typed) = (self.0, String::new());
         let approval = remote.send(remote.request(Method::GET, &["approvals", id])?).await?;
-        // In full: this is what the person agrees to.
+        // The arguments are not clipped here, because they are what the person agrees to.
         let call = format!("{} {}", approval["skill"].as_str().unwrap_or_default(), approval["arguments"]);
         print::line(&format!("Approve {}? [y/N]", print::plain(&call)));
         if tokio::task::block_in_place(|| std::io::stdin().read_line(&mut typed))? == 0 {
             bail!("nobody answered, so it stays pending. Ask again after: skillgate approvals approve {id}");
         }
-        let is_wanted = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
-        let verb = if is_wanted { "approve" } else { "deny" };
-        let (is_decided, _) = remote.exchange(remote.request(Method::POST, &["approvals", id, verb])?).await?;
-        if is_decided && !is_wanted {
-            step("denied", &format!("until {}", approval["expires_at"].as_str().unwrap_or_default()));
+        let said_yes = ["y", "yes"].contains(&typed.trim().to_lowercase().as_str());
+        let verb = if said_yes { "approve" } else { "deny" };
+        let (is_decided, _) = remote.send_unchecked(remote.request(Method::POST, &["approvals", id, verb])?).await?;
+        if is_decided && !said_yes {
+            print_step("denied", &format!("until {}", approval["expires_at"].as_str().unwrap_or_default()));
         }
-        if is_decided || !is_wanted {
+        if is_decided || !said_yes {
             return Ok(is_decided);
         }
         print::line(&format!(

@@ -1,4 +1,4 @@
-//! What an evaluation found: as a table, as JSON and as JUnit XML.
+//! The results of an evaluation, and their output as a table, as JSON and as JUnit XML.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -9,16 +9,16 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::calibrate::Calibration;
 use crate::{
     cli::print,
     quality::cases::{Case, Expect},
     text::clip,
 };
 
+/// What the report shows in place of a skill's name when no skill was expected or chosen.
 const NOTHING: &str = "nothing";
-/// The run of the `arguments` cases.
-pub const CALLS: &str = "skills";
+/// The name of the run whose cases give `arguments`, and so call a skill directly.
+pub const DIRECT_CALLS_RUN: &str = "skills";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
@@ -28,14 +28,14 @@ pub struct Report {
     pub calibration: Option<Calibration>,
 }
 
-/// The router's, one model's, or the skills' own.
+/// The results of one pass over the cases: by the router alone, by one model, or by calling the skills directly.
 #[derive(Serialize, Deserialize)]
 struct Run {
     name: String,
     passed: usize,
     failed: usize,
     skipped: usize,
-    /// Percentages of the cases that each applies to. Null where there is none.
+    /// This and the five rates after it are percentages of the cases to which each applies, or null if there are none.
     pass_rate: Option<f64>,
     skill_hit_rate: Option<f64>,
     arguments_valid: Option<f64>,
@@ -43,11 +43,12 @@ struct Run {
     tasks_completed: Option<f64>,
     pipelines_completed: Option<f64>,
     tokens: u64,
-    /// The most frequent first.
+    /// The wrong choices of skill, the most frequent first.
     confusions: Vec<Confusion>,
     cases: Vec<Scored>,
 }
 
+/// How often one skill was chosen when another was expected.
 #[derive(Serialize, Deserialize)]
 struct Confusion {
     expected: String,
@@ -61,17 +62,18 @@ struct Regression {
     case: Scored,
 }
 
+/// The result of one case.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Scored {
     pub file: String,
     pub line: Option<usize>,
-    /// The question, or the arguments.
+    /// The case's question, or its arguments as JSON.
     pub input: String,
     pub reworded: Option<String>,
     pub expected: String,
-    /// The first skill that was chosen.
+    /// The first skill that was chosen. A possible write that should not have been called takes its place.
     pub got: Option<String>,
-    pub status: Status,
+    pub status: CaseStatus,
     pub reason: Option<String>,
     pub checks: Checks,
     pub tokens: u64,
@@ -79,20 +81,39 @@ pub struct Scored {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum CaseStatus {
     Passed,
     Failed,
     Skipped,
 }
 
-/// Null where one does not apply.
+/// The separate checks from which a run's rates are computed. A check is null where it does not apply.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Checks {
+    /// The right skill was chosen.
     pub skill: Option<bool>,
+    /// The model's first call of that skill passed validation.
     pub valid: Option<bool>,
+    /// That first call lacked no required argument, and had those that the case expects.
     pub complete: Option<bool>,
+    /// The case passed as a whole.
     pub task: Option<bool>,
+    /// The case passed as a whole, and its skill is a pipeline.
     pub pipeline: Option<bool>,
+}
+
+/// The routing threshold that `--calibrate` proposes.
+#[derive(Serialize, Deserialize)]
+pub struct Calibration {
+    pub threshold: f64,
+    /// The percentage of the questions with a skill that reach the threshold.
+    pub valid_kept: f64,
+    /// The percentage of the questions with no skill that reach it too.
+    pub unknown_accepted: f64,
+    /// How many questions have a skill.
+    pub valid: usize,
+    /// How many questions have none.
+    pub unknown: usize,
 }
 
 impl Scored {
@@ -108,7 +129,7 @@ impl Scored {
                 Expect::Other => format!("not {}", case.reject.join(" or ")),
             },
             got: None,
-            status: if verdict.is_ok() { Status::Passed } else { Status::Failed },
+            status: if verdict.is_ok() { CaseStatus::Passed } else { CaseStatus::Failed },
             reason: verdict.err(),
             checks: Checks::default(),
             tokens: 0,
@@ -116,7 +137,7 @@ impl Scored {
     }
 
     pub fn skipped(self, reason: &str) -> Self {
-        Self { status: Status::Skipped, reason: Some(reason.into()), ..self }
+        Self { status: CaseStatus::Skipped, reason: Some(reason.into()), ..self }
     }
 
     fn print(&self, label: &str) {
@@ -133,6 +154,7 @@ impl Report {
             .with_context(|| format!("{} is not a report of `skillgate eval --json`", path.display()))
     }
 
+    /// Adds a run and computes its rates. A run with no cases is left out.
     pub fn add(&mut self, name: &str, cases: Vec<Scored>) {
         if cases.is_empty() {
             return;
@@ -151,10 +173,10 @@ impl Report {
         confusions.sort_by_key(|confusion| std::cmp::Reverse(confusion.count));
         self.runs.push(Run {
             name: name.into(),
-            passed: count(Status::Passed),
-            failed: count(Status::Failed),
-            skipped: count(Status::Skipped),
-            pass_rate: rate(|case| (case.status != Status::Skipped).then_some(case.status == Status::Passed)),
+            passed: count(CaseStatus::Passed),
+            failed: count(CaseStatus::Failed),
+            skipped: count(CaseStatus::Skipped),
+            pass_rate: rate(|case| (case.status != CaseStatus::Skipped).then_some(case.status == CaseStatus::Passed)),
             skill_hit_rate: rate(|case| case.checks.skill),
             arguments_valid: rate(|case| case.checks.valid),
             arguments_complete: rate(|case| case.checks.complete),
@@ -166,28 +188,33 @@ impl Report {
         });
     }
 
-    /// A case is known by what it asks and expects, so that it may move. A run is compared with the one of its name,
-    /// or else with the first.
+    /// Finds the cases that pass in the baseline and fail here.
+    ///
+    /// Cases are matched by their input and expectation, so that they may move between lines and files. A run is
+    /// compared with the baseline's run of the same name, or else with its first.
     pub fn compare(&mut self, baseline: &Self) {
         for run in &self.runs {
             let before = baseline.runs.iter().find(|before| before.name == run.name).or(baseline.runs.first());
-            let passed = before.iter().flat_map(|before| &before.cases).filter(|case| case.status == Status::Passed);
+            let passed =
+                before.iter().flat_map(|before| &before.cases).filter(|case| case.status == CaseStatus::Passed);
             let passed: HashSet<_> = passed.map(|case| (&case.input, &case.expected)).collect();
-            let lost = run
+            let regressed = run
                 .cases
                 .iter()
-                .filter(|it| it.status == Status::Failed && passed.contains(&(&it.input, &it.expected)));
-            self.regressions.extend(lost.map(|case| Regression { run: run.name.clone(), case: case.clone() }));
+                .filter(|it| it.status == CaseStatus::Failed && passed.contains(&(&it.input, &it.expected)));
+            self.regressions.extend(regressed.map(|case| Regression { run: run.name.clone(), case: case.clone() }));
         }
     }
 
+    /// Returns a message for each way in which the evaluation misses `--min-pass` or `--min-cases`.
     pub fn shortfalls(&self, min_pass: f64, min_cases: usize) -> Vec<String> {
         let shortfall = |Run { name, pass_rate, .. }: &Run| {
             pass_rate
                 .filter(|rate| rate + 1e-9 < min_pass)
                 .map(|rate| format!("{name}: {rate:.1}% pass, and --min-pass is {min_pass}%."))
         };
-        let counted = self.runs.iter().enumerate().filter(|(nth, run)| *nth == 0 || run.name == CALLS);
+        // Every model is asked the same questions, so only the first run of them is counted.
+        let counted = self.runs.iter().enumerate().filter(|(nth, run)| *nth == 0 || run.name == DIRECT_CALLS_RUN);
         let ran: usize = counted.map(|(_, run)| run.passed + run.failed).sum();
         let too_few = (ran < min_cases).then(|| format!("{ran} cases ran, and --min-cases is {min_cases}."));
         self.runs.iter().filter_map(shortfall).chain(too_few).collect()
@@ -196,7 +223,7 @@ impl Report {
     pub fn print(&self, has_baseline: bool) {
         for run in &self.runs {
             let label = if self.runs.len() > 1 { format!("FAIL [{}]", run.name) } else { "FAIL".into() };
-            run.cases.iter().filter(|case| case.status == Status::Failed).for_each(|case| case.print(&label));
+            run.cases.iter().filter(|case| case.status == CaseStatus::Failed).for_each(|case| case.print(&label));
         }
         let confusions = self.runs.iter().flat_map(|run| run.confusions.iter().map(move |confusion| (run, confusion)));
         let row = |(run, it): (&Run, &Confusion)| json!({"run": run.name, "expected": it.expected, "got": it.got, "times": it.count});
@@ -236,17 +263,17 @@ impl Report {
     pub fn junit(&self) -> String {
         let mut xml = String::from("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n");
         for Run { name, failed, skipped, cases, .. } in &self.runs {
-            let (name, tests) = (escaped(name), cases.len());
+            let (name, tests) = (escape_xml(name), cases.len());
             xml += &format!(
                 "  <testsuite name=\"{name}\" tests=\"{tests}\" failures=\"{failed}\" skipped=\"{skipped}\">\n"
             );
             for case in cases {
-                let [name, class, file] = [&case.input, &case.expected, &case.file].map(|text| escaped(text));
-                let reason = escaped(case.reason.as_deref().unwrap_or_default());
+                let [name, class, file] = [&case.input, &case.expected, &case.file].map(|text| escape_xml(text));
+                let reason = escape_xml(case.reason.as_deref().unwrap_or_default());
                 let outcome = match case.status {
-                    Status::Passed => String::new(),
-                    Status::Failed => format!("<failure message=\"{reason}\"/>"),
-                    Status::Skipped => format!("<skipped message=\"{reason}\"/>"),
+                    CaseStatus::Passed => String::new(),
+                    CaseStatus::Failed => format!("<failure message=\"{reason}\"/>"),
+                    CaseStatus::Skipped => format!("<skipped message=\"{reason}\"/>"),
                 };
                 let place = format!("file=\"{file}\" line=\"{}\"", case.line.unwrap_or(1));
                 xml += &format!("    <testcase name=\"{name}\" classname=\"{class}\" {place}>{outcome}</testcase>\n");
@@ -257,7 +284,8 @@ impl Report {
     }
 }
 
-/// XML cannot hold most control characters, even as references.
-fn escaped(text: &str) -> String {
+/// Escapes text for an XML attribute. Control characters are spelled out, because XML cannot hold most of them even as
+/// character references.
+fn escape_xml(text: &str) -> String {
     minijinja::HtmlEscape(&print::plain(text).replace(['\u{FFFE}', '\u{FFFF}'], "\u{FFFD}")).to_string()
 }

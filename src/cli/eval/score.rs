@@ -1,4 +1,4 @@
-//! Runs cases and judges them.
+//! Runs eval cases against the gateway, and judges each as passed, failed or skipped.
 
 use std::sync::Arc;
 
@@ -14,10 +14,10 @@ use crate::{
     catalog::Catalog,
     cli::{
         agent::{
-            conversation::{Called, Conversation, Transcript, Witness},
-            model::Model,
+            conversation::{AnsweredCall, Conversation, ConversationEnd, Observer, Transcript},
+            model::ChatModel,
         },
-        remote::Remote,
+        remote::RemoteGateway,
     },
     envelope::Code,
     gateway::Gateway,
@@ -28,48 +28,55 @@ use crate::{
 };
 
 const NO_RESULT: &str = "a dry run has no result to check";
-const ROUNDS: usize = 5;
-const REWORD: &str = "Reword the user's message as another person might say it, in the same language and with different \
-    words. Keep its meaning, and every name, code and number. Do not answer it. Reply with the reworded message alone.";
+const MAX_ROUNDS: usize = 5;
+const REWORD_PROMPT: &str = "Reword the user's message as another person might say it, in the same language and \
+    with different words. Keep its meaning, and every name, code and number. Do not answer it. Reply with the reworded \
+    message alone.";
 
-pub struct Bench<'a> {
+/// Runs cases on the gateway that `skillgate eval` has started.
+pub struct CaseRunner<'a> {
     pub gateway: &'a Arc<Gateway>,
-    pub remote: Remote,
+    /// The same gateway over HTTP, which is how the agent's loop reaches it.
+    pub remote: RemoteGateway,
     pub catalog: Arc<Catalog>,
+    /// The only skill that may be routed to, from `--only`.
     pub only: Option<String>,
+    /// The most skills that the router offers for a question.
     pub limit: usize,
     pub allows_writes: bool,
     pub jobs: usize,
     pub progress: ProgressBar,
 }
 
-/// Only a call that may really run asks for an approval.
-struct Approver<'a>(&'a Gateway);
+/// Approves every call. A dry run asks for no approval, so this reaches only calls that are allowed to run.
+struct AutoApprover<'a>(&'a Gateway);
 
-impl Witness for Approver<'_> {
+impl Observer for AutoApprover<'_> {
     async fn decide(&mut self, id: &str) -> Result<bool> {
         Ok(self.0.approvals.decide(&Caller::local(), id, Choice::Approve, None).await.is_ok())
     }
 }
 
-impl Bench<'_> {
-    /// Writes that really run keep the order of their cases.
-    async fn each(
+impl CaseRunner<'_> {
+    /// Scores the cases, several at a time, and shows the progress. When writes really run, the cases run one at a time
+    /// and in order.
+    async fn score_each(
         &self,
-        what: &str,
+        label: &str,
         cases: &[Case],
         score: impl AsyncFn(&Case) -> Result<Scored>,
     ) -> Result<Vec<Scored>> {
         self.progress.reset();
         self.progress.set_length(cases.len() as u64);
-        self.progress.set_message(what.to_owned());
+        self.progress.set_message(label.to_owned());
         if self.progress.is_hidden() && !cases.is_empty() {
-            eprintln!("{}: {} cases", crate::cli::print::plain(what), cases.len());
+            eprintln!("{}: {} cases", crate::cli::print::plain(label), cases.len());
         }
         let jobs = if self.allows_writes { 1 } else { self.jobs };
         stream::iter(cases).map(|case| score(case)).buffered(jobs).inspect(|_| self.progress.inc(1)).try_collect().await
     }
 
+    /// Routes one question. It fails if the router fell back to words although it should use an embedding model.
     pub async fn route(&self, query: &str, threshold: Option<f32>) -> Result<Routed> {
         let keep = |skill: &Skill| self.only.iter().all(|only| *only == skill.name);
         let (routed, _) = self.gateway.router.route(Ask { query, limit: self.limit, threshold, keep: &keep }).await?;
@@ -78,8 +85,9 @@ impl Bench<'_> {
         Ok(routed)
     }
 
+    /// Scores the router alone on each question.
     pub async fn route_all(&self, cases: &[Case]) -> Result<Vec<Scored>> {
-        self.each("routing", cases, async |case| {
+        self.score_each("routing", cases, async |case| {
             let routed = self.route(&case.text(), None).await?;
             let (verdict, got) =
                 (case.judge_route(&routed), routed.candidates.first().map(|best| best.skill.name.clone()));
@@ -89,9 +97,10 @@ impl Bench<'_> {
         .await
     }
 
+    /// Calls each case's skill directly with the case's arguments.
     pub async fn call_all(&self, cases: &[Case]) -> Result<Vec<Scored>> {
         let origin = Arc::new(Origin::new(Caller::local()));
-        self.each("calling", cases, async |case| {
+        self.score_each("calling", cases, async |case| {
             let call = async || {
                 case.call(&self.gateway.calls, &origin, &self.catalog, self.allows_writes)
                     .await
@@ -99,7 +108,7 @@ impl Bench<'_> {
             };
             let mut answer = call().await;
             if let Some(failure) = answer.error.as_ref().filter(|failure| failure.code == Code::ConfirmationRequired) {
-                Approver(self.gateway).decide(failure.details["approval_id"].as_str().unwrap_or_default()).await?;
+                AutoApprover(self.gateway).decide(failure.details["approval_id"].as_str().unwrap_or_default()).await?;
                 answer = call().await;
             }
             let skill = case.skill().and_then(|name| self.catalog.find(name)?.serving.as_ref());
@@ -109,13 +118,16 @@ impl Bench<'_> {
         .await
     }
 
-    pub async fn converse_all(&self, model: &Model, cases: &[Case]) -> Result<Vec<Scored>> {
-        self.each(&model.name, cases, async |case| self.converse(model, case, &case.text()).await).await
+    /// Runs the agent's loop with `model` on each question.
+    pub async fn converse_all(&self, model: &ChatModel, cases: &[Case]) -> Result<Vec<Scored>> {
+        self.score_each(&model.name, cases, async |case| self.converse(model, case, &case.text()).await).await
     }
 
-    pub async fn reword_all(&self, model: &Model, cases: &[Case]) -> Result<Vec<Scored>> {
-        self.each(&format!("{}, reworded", model.name), cases, async |case| {
-            let reply = model.ask(REWORD, &[json!({"role": "user", "content": case.text()})], &Value::Null).await?;
+    /// Has `model` reword each question, and runs the agent's loop on the new wording.
+    pub async fn reword_all(&self, model: &ChatModel, cases: &[Case]) -> Result<Vec<Scored>> {
+        self.score_each(&format!("{}, reworded", model.name), cases, async |case| {
+            let reply =
+                model.ask(REWORD_PROMPT, &[json!({"role": "user", "content": case.text()})], &Value::Null).await?;
             let reworded = reply.text.trim();
             if reworded.is_empty() {
                 return Ok(Scored::new(case, Ok(())).skipped("the model did not reword it"));
@@ -125,18 +137,19 @@ impl Bench<'_> {
         .await
     }
 
-    async fn converse(&self, model: &Model, case: &Case, question: &str) -> Result<Scored> {
-        // The loop itself would go on by words alone, if the embedding model failed.
+    async fn converse(&self, model: &ChatModel, case: &Case, question: &str) -> Result<Scored> {
+        // This only checks that the embedding model works. If it failed, the agent's loop would silently go on by words
+        // alone.
         self.route(question, None).await?;
         let conversation = Conversation {
             gateway: &self.remote,
             model,
-            rounds: ROUNDS,
+            rounds: MAX_ROUNDS,
             limit: self.limit,
             only: self.only.as_deref().map(|name| globset::escape(name).replace(',', "?")),
-            spares_writes: !self.allows_writes,
+            dry_run_writes: !self.allows_writes,
         };
-        let transcript = conversation.hold(question, &mut Approver(self.gateway)).await?;
+        let transcript = conversation.run(question, &mut AutoApprover(self.gateway)).await?;
         Ok(self.judge(case, &transcript))
     }
 
@@ -150,39 +163,48 @@ impl Bench<'_> {
         let is_write = |name: &str| {
             self.catalog.find(name).and_then(|it| it.serving.as_ref()).is_some_and(|it| it.is_possible_write())
         };
-        let stray = chosen.iter().find(|name| case.skill().is_some() && !case.expects(name) && is_write(name));
+        let unexpected_write =
+            chosen.iter().find(|name| case.skill().is_some() && !case.expects(name) && is_write(name));
         let choice = case.judge_choice(&chosen).map_err(|problem| match case.skill() {
             Some(name) if !transcript.candidates.iter().any(|it| it == name) => {
                 problem + "; the router did not offer it"
             }
             _ => problem,
         });
-        let choice = choice.and(stray.map_or(Ok(()), |name| Err(format!("it also called `{name}`, a possible write"))));
+        let choice = choice
+            .and(unexpected_write.map_or(Ok(()), |name| Err(format!("it also called `{name}`, a possible write"))));
         let mut checks = Checks { skill: Some(choice.is_ok()), ..Checks::default() };
-        let mut verdict = choice.and(transcript.answer.clone().transpose().map(drop));
+        let mut verdict = choice.and(match &transcript.end {
+            ConversationEnd::NoSkill | ConversationEnd::Answered(_) => Ok(()),
+            ConversationEnd::Failed(reason) => Err(reason.clone()),
+        });
 
         let skill = case.skill().and_then(|name| self.catalog.find(name)?.serving.as_ref());
-        let own: Vec<_> = transcript.calls.iter().filter(|call| case.expects(&call.name)).collect();
-        if let (Some(skill), [first, ..]) = (skill, &own[..]) {
-            // A model may correct itself, so these two measure its first try, and the case its best.
+        let expected_calls: Vec<_> = transcript.calls.iter().filter(|call| case.expects(&call.name)).collect();
+        if let (Some(skill), [first, ..]) = (skill, &expected_calls[..]) {
+            // A model may correct itself. So `valid` and `complete` measure its first call, while the case passes if
+            // any of its calls does.
             let missing = first.answer.error.as_ref().and_then(|failure| failure.details.get("missing")?.as_array());
             checks.valid = Some(first.answer.code() != Some(Code::InvalidArguments));
             checks.complete =
                 Some(missing.is_none_or(Vec::is_empty) && self.judge_arguments(case, skill, first).is_ok());
-            let each =
-                own.iter().map(|call| self.judge_arguments(case, skill, call).and(case.judge_answer(&call.answer)));
-            verdict = verdict.and(each.reduce(Result::or).expect("there is a first"));
+            let verdicts = expected_calls
+                .iter()
+                .map(|call| self.judge_arguments(case, skill, call).and(case.judge_answer(&call.answer)));
+            verdict = verdict.and(verdicts.reduce(Result::or).expect("there is a first"));
         }
         checks.task = skill.map(|_| verdict.is_ok());
         checks.pipeline = checks.task.filter(|_| skill.is_some_and(|skill| skill.pipeline().is_some()));
-        let is_unchecked = verdict.is_ok() && case.needs_a_result() && own.iter().any(|call| call.answer.meta.dry_run);
-        let got = stray.or(chosen.first()).map(|name| (*name).into());
+        let is_unchecked =
+            verdict.is_ok() && case.needs_a_result() && expected_calls.iter().any(|call| call.answer.meta.dry_run);
+        let got = unexpected_write.or(chosen.first()).map(|name| (*name).into());
         let scored = Scored { got, checks, tokens: transcript.tokens, ..Scored::new(case, verdict) };
         if is_unchecked { scored.skipped(NO_RESULT) } else { scored }
     }
 
-    /// As the skill gets them, so that an alias or a number sent as text is no mistake.
-    fn judge_arguments(&self, case: &Case, skill: &Skill, call: &Called) -> Result<(), String> {
+    /// Compares the expected arguments with the call's after they are normalized, as the skill gets them. So an alias
+    /// or a number sent as text is no mistake.
+    fn judge_arguments(&self, case: &Case, skill: &Skill, call: &AnsweredCall) -> Result<(), String> {
         let nesting = self.gateway.config.limits.nesting;
         let decoded = crate::schema::decode(call.arguments.clone(), nesting, &mut Vec::new());
         let normalized = decoded.and_then(|arguments| skill.parameters.accept(arguments, nesting, &mut Vec::new()));
