@@ -1,4 +1,4 @@
-//! Accepts connections within the limits, and drains them when the process is told to stop.
+//! Accepts HTTP connections up to the configured limit, and drains them when the process is told to stop.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -20,7 +20,9 @@ use tower::ServiceExt;
 
 use crate::{config::Config, console, gateway::Gateway, http, mcp, runtime::peer, task::blocking, trust::Sender};
 
-const BACKLOG: u32 = 4096;
+/// How many connections the kernel may queue before they are accepted.
+const LISTEN_BACKLOG: u32 = 4096;
+/// The size limit of a connection's buffer, and so of a request's line and headers together.
 const MAX_HEAD_BYTES: usize = 128 * 1024;
 
 fn router(gateway: &Arc<Gateway>) -> Result<Router> {
@@ -31,32 +33,33 @@ fn router(gateway: &Arc<Gateway>) -> Result<Router> {
 /// Runs a gateway until SIGTERM or SIGINT. A second signal ends the wait for running calls.
 pub async fn serve(config: Arc<Config>) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut told_to_stop = async || {
+    let mut stop_signal = async || {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     };
-    // A terminal that closes and a log rotation both send this signal, which would otherwise end the process at once.
+    // A terminal that closes and a log rotation both send SIGHUP, which would otherwise end the process at once.
     let mut hangup = signal(SignalKind::hangup())?;
     tokio::spawn(async move {
         while hangup.recv().await.is_some() {
             tracing::info!("ignoring SIGHUP; SIGTERM stops the gateway");
         }
     });
-    // Bound first, since the port names the replica. It takes no connection until the guards are up.
+    // The socket is bound first, because its port is part of the replica's name. It starts to listen only when the
+    // gateway has started and can check requests.
     let socket = bind(&config).with_context(|| format!("cannot listen on {}", config.listen))?;
     let address = socket.local_addr()?;
     let gateway = Gateway::start(config.clone(), address).await?;
     let router = router(&gateway)?;
-    let listener = socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
+    let listener = socket.listen(LISTEN_BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
     tracing::info!(%address, open = gateway.authenticator.is_open(), "listening on http://{address}");
 
     let connections = GracefulShutdown::new();
     tokio::select! {
         () = accept(listener, router, &gateway, &connections) => {}
         () = async {
-            told_to_stop().await;
+            stop_signal().await;
             tracing::info!("stopping: running calls may finish");
             gateway.stopping.cancel();
             sleep(config.http.shutdown_delay).await;
@@ -66,12 +69,13 @@ pub async fn serve(config: Arc<Config>) -> Result<()> {
     let deadline = Instant::now() + config.http.drain_timeout;
     let mut closed = tokio::spawn(connections.shutdown());
     tokio::select! {
-        // A call can outlive its connection, and a connection can still be sending a call.
+        // Both waits are needed: a call can outlive its connection, and an open connection can still send a call.
         () = async { _ = (&mut closed).await; gateway.calls.idle().await } => {}
         () = sleep_until(deadline) => {}
-        () = told_to_stop() => {}
+        () = stop_signal() => {}
     }
     gateway.calls.interrupt().await;
+    // The replies to the interrupted calls get a moment to be sent.
     if !closed.is_finished() {
         _ = timeout(Duration::from_millis(500), closed).await;
     }
@@ -79,9 +83,9 @@ pub async fn serve(config: Arc<Config>) -> Result<()> {
     Ok(())
 }
 
-/// A gateway for one command, which ends with the process.
+/// Starts a gateway for a command such as `skillgate eval`. It accepts connections until the process ends.
 pub async fn serve_in_background(config: Arc<Config>) -> Result<(Arc<Gateway>, SocketAddr)> {
-    let listener = bind(&config)?.listen(BACKLOG)?;
+    let listener = bind(&config)?.listen(LISTEN_BACKLOG)?;
     let address = listener.local_addr()?;
     let gateway = Gateway::start(config, address).await?;
     let (router, served) = (router(&gateway)?, gateway.clone());
@@ -96,28 +100,30 @@ fn bind(config: &Config) -> std::io::Result<TcpSocket> {
     Ok(socket)
 }
 
+/// Serves each connection on a task of its own. It never returns: dropping the future closes the listener.
 async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connections: &GracefulShutdown) {
     let config = &gateway.config;
-    let places = Arc::new(Semaphore::new(config.http.max_connections));
+    let permits = Arc::new(Semaphore::new(config.http.max_connections));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(config.http.idle_timeout).max_buf_size(MAX_HEAD_BYTES);
     loop {
-        let place = places.clone().acquire_owned().await;
+        let permit = permits.clone().acquire_owned().await;
         let (stream, peer) = match listener.accept().await {
             Ok(accepted) => accepted,
             Err(error) => {
-                // Most likely out of descriptors, which only time can mend.
+                // The likeliest cause is a lack of file descriptors, so wait for some to be closed.
                 tracing::warn!(%error, "cannot accept a connection");
                 sleep(Duration::from_millis(100)).await;
                 continue;
             }
         };
         _ = stream.set_nodelay(true);
-        // Closes the connection of a client that leaves its reply unread.
+        // This timeout closes the connection of a client that leaves its reply unread.
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(config.http.idle_timeout));
         let (http, router, watcher) = (http.clone(), router.clone(), connections.watcher());
-        // A gateway never reopens, so one with keys has no need to know who is connecting.
+        // An open gateway, which has no keys, must refuse requests from its own skills, so it looks up the process
+        // behind each connection. A gateway with keys never becomes open again, and can skip that.
         let is_open = gateway.authenticator.is_open();
         tokio::spawn(async move {
             let sender = match is_open.then(|| stream.local_addr()) {
@@ -125,14 +131,14 @@ async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connec
                 Some(Err(_)) => Some(Sender::Unknown),
                 None => None,
             };
-            let labelled = router.map_request(move |mut request: Request<Incoming>| {
+            let service = router.map_request(move |mut request: Request<Incoming>| {
                 if let Some(sender) = sender {
                     sender.label(request.headers_mut());
                 }
                 request
             });
-            _ = watcher.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(labelled))).await;
-            drop(place);
+            _ = watcher.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))).await;
+            drop(permit);
         });
     }
 }

@@ -1,4 +1,6 @@
-//! Feedback on calls, and what questions, their calls and that feedback teach about the skills.
+//! Stores feedback on calls, and derives eval cases and suggestions for manifests from it.
+//!
+//! A lesson comes from a routed question, the call that followed it, and the latest feedback on that call, if any.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -7,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{Log, Reply, check_note};
+use super::{AuditLog, AuditResult, check_note};
 use crate::{
     envelope::Failure,
     store::{
@@ -43,16 +45,21 @@ struct Suggestions {
     negative_examples: Vec<String>,
 }
 
-impl Log<'_> {
-    /// It replaces this caller's earlier feedback on the call.
-    pub async fn give_feedback(self, id: &str, Opinion { rating, expected_skill, note }: Opinion) -> Reply<Feedback> {
+impl AuditLog<'_> {
+    /// Stores feedback, replacing this caller's earlier feedback on the same call. Without a `rating`, the call is good
+    /// if it used the expected skill, and bad otherwise.
+    pub async fn give_feedback(
+        self,
+        id: &str,
+        Opinion { rating, expected_skill, note }: Opinion,
+    ) -> AuditResult<Feedback> {
         note.iter().try_for_each(|note| check_note(note))?;
         let (record, catalog) = (self.find(id).await?, self.gateway.loader.catalog());
-        let own_name = |name: String| match catalog.find(&name).filter(|entry| self.caller.allows(&entry.name)) {
+        let canonical_name = |name: String| match catalog.find(&name).filter(|entry| self.caller.allows(&entry.name)) {
             Some(entry) => Ok(entry.name.clone()),
             None => Err(crate::catalog::resolve::unknown(&catalog, self.caller, &name)),
         };
-        let expected_skill = expected_skill.map(own_name).transpose()?;
+        let expected_skill = expected_skill.map(canonical_name).transpose()?;
         let implied = expected_skill
             .as_ref()
             .map(|it| if record.skill.as_ref() == Some(it) { Rating::Good } else { Rating::Bad });
@@ -65,31 +72,32 @@ impl Log<'_> {
         Ok(feedback)
     }
 
-    /// From the latest `limit` questions that a call could have followed.
-    pub async fn lessons(self, filter: &Filter, limit: usize) -> Reply<Lessons> {
-        let Some(filter) = self.confine(filter) else { return Ok(Lessons::default()) };
+    /// Derives cases and suggestions from the latest `limit` questions that belong to a conversation. Only those can be
+    /// linked to a call.
+    pub async fn lessons(self, filter: &Filter, limit: usize) -> AuditResult<Lessons> {
+        let Some(filter) = self.restrict_to_caller(filter) else { return Ok(Lessons::default()) };
         let (store, catalog) = (&self.gateway.store, self.gateway.loader.catalog());
         let questions = store.questions(&filter, Which::Linkable, limit).await?;
         let next_cursor = questions.last().filter(|_| questions.len() == limit).map(|last| last.id.clone());
-        let mut pairs = Vec::new();
+        let mut followed = Vec::new();
         for question in questions {
             let Some(id) = &question.invocation_id else { continue };
             if let Some(record) = store.find(id).await?.filter(|record| self.may_read(record)) {
-                pairs.push((store.feedback(id).await?.into_iter().next(), question, record));
+                followed.push((store.feedback(id).await?.into_iter().next(), question, record));
             }
         }
-        // Of two lessons from the same words, one that was rated counts.
-        pairs.sort_by_key(|(feedback, ..)| feedback.is_none());
+        // Only the first question with a given text is used, so those whose call has feedback go first.
+        followed.sort_by_key(|(feedback, ..)| feedback.is_none());
         let (mut lessons, mut seen) = (Lessons { next_cursor, ..Lessons::default() }, HashSet::new());
-        for (feedback, question, record) in &pairs {
-            let live = |name: &String| {
+        for (feedback, question, record) in &followed {
+            let visible_name = |name: &String| {
                 catalog.find(name).filter(|entry| self.caller.allows(&entry.name)).map(|it| it.name.as_str())
             };
-            let Some((right, wrong)) = verdict(record, feedback.as_ref()) else { continue };
-            let (right, wrong) = (right.and_then(live), wrong.and_then(live));
+            let Some((right, wrong)) = right_and_wrong_skill(record, feedback.as_ref()) else { continue };
+            let (right, wrong) = (right.and_then(visible_name), wrong.and_then(visible_name));
             let is_wanted = |skill: &str| filter.skill.as_deref().is_none_or(|wanted| wanted == skill);
             if right.into_iter().chain(wrong).any(is_wanted) && seen.insert(&question.query) {
-                lessons.learn(question, record, feedback.as_ref(), right, wrong);
+                lessons.add(question, record, feedback.as_ref(), right, wrong);
             }
         }
         for (name, suggestions) in &mut lessons.suggestions {
@@ -102,8 +110,12 @@ impl Log<'_> {
     }
 }
 
-/// The skill that was right for the call's question, and the one that was wrong.
-fn verdict<'a>(record: &'a Record, feedback: Option<&'a Feedback>) -> Option<(Option<&'a String>, Option<&'a String>)> {
+/// Returns the skill that was right for the call's question and the skill that was wrong, as far as each is known. A
+/// successful call with no feedback counts as right. A failed one with no feedback gives `None`.
+fn right_and_wrong_skill<'a>(
+    record: &'a Record,
+    feedback: Option<&'a Feedback>,
+) -> Option<(Option<&'a String>, Option<&'a String>)> {
     let called = record.skill.as_ref();
     match feedback {
         Some(Feedback { expected_skill: Some(expected), .. }) => {
@@ -116,7 +128,8 @@ fn verdict<'a>(record: &'a Record, feedback: Option<&'a Feedback>) -> Option<(Op
 }
 
 impl Lessons {
-    fn learn(
+    /// Adds one question as an eval case, and suggests it for the manifests of the right and the wrong skill.
+    fn add(
         &mut self,
         question: &Question,
         record: &Record,
@@ -127,7 +140,7 @@ impl Lessons {
         let (query, mut case) = (&question.query, json!({"question": question.query}));
         if let Some(skill) = right {
             case["expect_skill"] = skill.into();
-            // The router needs no scene for what it already ranks first.
+            // An `applicable_scenes` entry is not needed where the router already ranks the right skill first.
             if wrong.is_some() || question.candidates.first().is_none_or(|best| best != skill) {
                 self.suggestions.entry(skill.into()).or_default().applicable_scenes.push(query.clone());
             }
@@ -136,9 +149,9 @@ impl Lessons {
             case["reject_skill"] = skill.into();
             self.suggestions.entry(skill.into()).or_default().negative_examples.push(query.clone());
         }
-        let is_praised = feedback.is_some_and(|it| it.rating == Rating::Good) && right == record.skill.as_deref();
+        let is_rated_good = feedback.is_some_and(|it| it.rating == Rating::Good) && right == record.skill.as_deref();
         let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
-        if is_praised && arguments.is_object() && !arguments.to_string().contains(MASK) {
+        if is_rated_good && arguments.is_object() && !arguments.to_string().contains(MASK) {
             case["expect_arguments"] = arguments.clone();
         }
         let source = feedback.map_or("not rated".into(), |it| format!("rated by {}", it.given_by));

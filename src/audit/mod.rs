@@ -1,7 +1,11 @@
-//! Answers from the audit log, within what a caller may see. The REST API and the console both ask here.
+//! Reads the audit log on behalf of one caller, showing only what that caller may see.
+//!
+//! The REST API and the console both go through [`AuditLog`], so the rules on visibility are written once.
 
 pub mod export;
 pub mod feedback;
+mod follow;
+pub mod format;
 pub mod replay;
 pub mod resolve;
 pub mod search;
@@ -23,14 +27,17 @@ use crate::{
     trust::{Caller, Role, Scope},
 };
 
-/// Of each kind, in one conversation.
+/// The most calls, and separately the most questions, in the timeline of one conversation.
 const MAX_EVENTS: usize = 1000;
 
-type Reply<T> = Result<T, Failure>;
+pub type AuditResult<T> = Result<T, Failure>;
 
-/// The log as one caller sees it.
+pub use AuditLog as Log; // TEMPORARY-ALIAS
+pub use AuditResult as Reply; // TEMPORARY-ALIAS
+
+/// The audit log as one caller may see it. The other files of this folder add methods to it.
 #[derive(Clone, Copy)]
-pub struct Log<'a> {
+pub struct AuditLog<'a> {
     gateway: &'a Gateway,
     caller: &'a Caller,
 }
@@ -68,19 +75,21 @@ enum Event {
     Call(Box<Record>),
 }
 
-impl<'a> Log<'a> {
-    pub fn of(gateway: &'a Gateway, caller: &'a Caller) -> Reply<Self> {
+impl<'a> AuditLog<'a> {
+    /// Fails unless the caller is an agent or an auditor.
+    pub fn for_caller(gateway: &'a Gateway, caller: &'a Caller) -> AuditResult<Self> {
         caller.require_any(&[Role::Agent, Role::Auditor])?;
         Ok(Self { gateway, caller })
     }
 
-    /// `None` if the filter asks for what the caller may not see.
-    fn confine(self, filter: &Filter) -> Option<Filter> {
+    /// Narrows a filter to the caller's own records or project, as its roles require, and turns a tool name in it into
+    /// the skill's name. Returns `None` if the filter asks for another caller or project than the one allowed.
+    fn restrict_to_caller(self, filter: &Filter) -> Option<Filter> {
         let mut filter = filter.clone();
-        if let Some(entry) =
+        if let Some(name) =
             filter.skill.as_ref().and_then(|name| Some(self.gateway.loader.catalog().find(name)?.name.clone()))
         {
-            filter.skill = Some(entry);
+            filter.skill = Some(name);
         }
         let (asked, own) = match self.caller.scope(Role::Auditor) {
             Scope::All => return Some(filter),
@@ -90,39 +99,43 @@ impl<'a> Log<'a> {
         (asked.get_or_insert_with(|| own.into()) == own).then_some(filter)
     }
 
-    fn may_see(self, skill: &str) -> bool {
+    fn may_see_skill(self, skill: &str) -> bool {
         self.caller.allows(skill) || self.gateway.builtins.has(skill)
     }
 
-    /// An allow list hides a skill's records too, except the caller's own refusals, which hold nothing of the skill's.
+    /// An allow list that hides a skill also hides its records. The exception is a record of this caller being refused
+    /// the skill, which holds none of the skill's data.
     fn may_read(self, record: &Record) -> bool {
         let is_own_refusal = *record.caller == *self.caller.name && record.status == Code::Forbidden.as_str();
         self.caller.may_read(Role::Auditor, &record.caller, &record.project)
-            && record.skill.as_ref().is_none_or(|skill| self.may_see(skill) || is_own_refusal)
+            && record.skill.as_ref().is_none_or(|skill| self.may_see_skill(skill) || is_own_refusal)
     }
 
-    pub async fn search(self, filter: &Filter, limit: usize) -> Reply<Records> {
-        let Some(filter) = self.confine(filter) else { return Ok(Records::default()) };
+    /// Returns one page of records. The allow list is applied after the page is read, so the page can be short.
+    pub async fn search(self, filter: &Filter, limit: usize) -> AuditResult<Records> {
+        let Some(filter) = self.restrict_to_caller(filter) else { return Ok(Records::default()) };
         let (mut items, has_more) = self.gateway.store.search(&filter, limit).await?;
         let next_cursor = items.last().filter(|_| has_more).map(|last| last.id.clone());
         items.retain(|record| self.may_read(record));
         Ok(Records { items, next_cursor })
     }
 
-    /// A record that the caller may not read is as absent as one that never was.
-    pub async fn find(self, id: &str) -> Reply<Record> {
+    /// A record that the caller may not read gives the same error as one that does not exist.
+    pub async fn find(self, id: &str) -> AuditResult<Record> {
         let record = self.gateway.store.find(id).await?.filter(|record| self.may_read(record));
         record.ok_or_else(|| Failure::new(Code::NotFound, format!("This caller has no invocation `{}`.", clip(id, 64))))
     }
 
-    pub async fn complete(self, record: Record) -> Reply<Invocation> {
+    /// Adds the routed question that led to a call, and the feedback on the call.
+    pub async fn with_details(self, record: Record) -> AuditResult<Invocation> {
         let store = &self.gateway.store;
         let (question, mut feedback) = tokio::try_join!(store.question_before(&record), store.feedback(&record.id))?;
-        feedback.iter_mut().for_each(|it| _ = it.expected_skill.take_if(|skill| !self.may_see(skill)));
-        Ok(Invocation { record, question: question.map(|question| self.without_hidden(question)), feedback })
+        feedback.iter_mut().for_each(|it| _ = it.expected_skill.take_if(|skill| !self.may_see_skill(skill)));
+        Ok(Invocation { record, question: question.map(|question| self.without_hidden_skills(question)), feedback })
     }
 
-    pub async fn timeline(self, conversation_id: &str) -> Reply<Timeline> {
+    /// Merges a conversation's routed questions and calls. Their ids sort by time, which gives the order.
+    pub async fn timeline(self, conversation_id: &str) -> AuditResult<Timeline> {
         let filter = Filter { conversation_id: Some(conversation_id.into()), ..Filter::default() };
         let (calls, questions) =
             (self.search(&filter, MAX_EVENTS).await?, self.questions(&filter, Which::All, MAX_EVENTS).await?);
@@ -136,17 +149,18 @@ impl<'a> Log<'a> {
         Ok(Timeline { events, truncated })
     }
 
-    async fn questions(self, filter: &Filter, which: Which, limit: usize) -> Reply<Vec<Question>> {
-        let Some(filter) = self.confine(filter) else { return Ok(Vec::new()) };
+    async fn questions(self, filter: &Filter, which: Which, limit: usize) -> AuditResult<Vec<Question>> {
+        let Some(filter) = self.restrict_to_caller(filter) else { return Ok(Vec::new()) };
         let questions = self.gateway.store.questions(&filter, which, limit).await?;
-        // One that was offered only hidden skills is about those, and would pass for an unknown one.
+        // A question whose candidates are all hidden is left out. It is about those skills, and with its candidates
+        // removed it would look like a question that no skill fits.
         let is_shown =
-            |it: &Question| it.candidates.is_empty() || it.candidates.iter().any(|skill| self.may_see(skill));
-        Ok(questions.into_iter().filter(is_shown).map(|question| self.without_hidden(question)).collect())
+            |it: &Question| it.candidates.is_empty() || it.candidates.iter().any(|skill| self.may_see_skill(skill));
+        Ok(questions.into_iter().filter(is_shown).map(|question| self.without_hidden_skills(question)).collect())
     }
 
-    fn without_hidden(self, mut question: Question) -> Question {
-        question.candidates.retain(|skill| self.may_see(skill));
+    fn without_hidden_skills(self, mut question: Question) -> Question {
+        question.candidates.retain(|skill| self.may_see_skill(skill));
         question
     }
 }

@@ -1,10 +1,10 @@
-//! Ends the doubt about a write.
+//! Resolves a write in doubt: an admin records whether it took effect.
 
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Log, Reply, check_note};
+use super::{AuditLog, AuditResult, check_note};
 use crate::{
     envelope::Failure,
     store::{Filter, Finding, Record, Resolution, SUCCESS},
@@ -23,8 +23,9 @@ pub struct Verdict {
     pub data: Value,
 }
 
-impl Log<'_> {
-    pub async fn resolve(self, id: &str, Verdict { outcome, note, data }: Verdict) -> Reply<Record> {
+impl AuditLog<'_> {
+    /// Sending the same outcome again succeeds and changes nothing. The opposite outcome is refused.
+    pub async fn resolve(self, id: &str, Verdict { outcome, note, data }: Verdict) -> AuditResult<Record> {
         self.caller.require(Role::Admin)?;
         check_note(&note)?;
         if outcome == Finding::NotApplied && !data.is_null() {
@@ -33,7 +34,7 @@ impl Log<'_> {
         let mut record = self.find(id).await?;
         if record.in_doubt {
             if outcome == Finding::NotApplied
-                && let Some(child) = self.standing_write(&record).await?
+                && let Some(child) = self.child_that_may_have_written(&record).await?
             {
                 return Err(Failure::invalid(format!(
                     "The call {child} below this one has written, or may have, and freeing the key would let a retry \
@@ -43,7 +44,7 @@ impl Log<'_> {
             let resolved_by = self.caller.name.to_string();
             record.resolve(Resolution { outcome, note, resolved_by, resolved_at: chrono::Utc::now() }, data);
             self.gateway.store.resolve(&record, outcome).await?;
-            // Another admin, or the call's own late result, may have been first.
+            // The record is read again, because another admin or the call's own late result may have got there first.
             record = self.find(id).await?;
         }
         match &record.resolution {
@@ -57,20 +58,20 @@ impl Log<'_> {
         }
     }
 
-    /// A child that is a possible write, and is not known to have changed nothing.
-    async fn standing_write(self, parent: &Record) -> Reply<Option<String>> {
+    /// Returns the id of a step or nested call of `parent` that has written, or may have.
+    async fn child_that_may_have_written(self, parent: &Record) -> AuditResult<Option<String>> {
         let has_written = |status: &str| [SUCCESS, "invalid_output"].contains(&status);
-        let stands = |child: &&Record| {
+        let may_have_written = |child: &&Record| {
             let writes = child.error.as_ref().and_then(|failure| failure.details.get("writes")?.as_array());
-            let below = writes.into_iter().flatten().filter_map(|write| write["status"].as_str());
-            // Of children, only possible writes have keys.
+            let nested_statuses = writes.into_iter().flatten().filter_map(|write| write["status"].as_str());
+            // A step or nested call has a key only if it is a possible write.
             child.idempotency_key.is_some()
-                && (child.is_running() || child.in_doubt || below.chain([&*child.status]).any(has_written))
+                && (child.is_running() || child.in_doubt || nested_statuses.chain([&*child.status]).any(has_written))
         };
         let mut filter = Filter { parent_id: Some(parent.id.clone()), executed: Some(true), ..Filter::default() };
         loop {
             let (children, has_more) = self.gateway.store.search(&filter, 1000).await?;
-            match children.iter().find(stands) {
+            match children.iter().find(may_have_written) {
                 None if has_more => filter.cursor = children.last().map(|last| last.id.clone()),
                 found => return Ok(found.map(|child| child.id.clone())),
             }

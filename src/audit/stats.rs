@@ -1,4 +1,4 @@
-//! Statistics over the records of a search.
+//! Computes the statistics of `/audit/stats`, by adding up the counts that the store returns a slice at a time.
 
 use std::{
     cmp::Reverse,
@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Log, Reply, search::Search};
+use super::{AuditLog, AuditResult, search::AuditSearch};
 use crate::{
     envelope::Failure,
     json,
@@ -24,14 +24,16 @@ use crate::{
     text::clip,
 };
 
+/// How far back the statistics reach when the search has no `since`.
 const DEFAULT_SPAN: Duration = Duration::from_hours(24);
-/// The default interval is the first of these that gives at most `USUAL_PERIODS`.
-const INTERVALS: [u64; 9] = [10, 60, 300, 1800, 3600, 3 * 3600, 12 * 3600, 24 * 3600, 7 * 24 * 3600];
+/// Lengths of a period, in seconds. The default is the first that gives at most `USUAL_PERIODS` periods.
+const DEFAULT_INTERVALS: [u64; 9] = [10, 60, 300, 1800, 3600, 3 * 3600, 12 * 3600, 24 * 3600, 7 * 24 * 3600];
 const USUAL_PERIODS: i64 = 60;
 const MAX_PERIODS: i64 = 1000;
-const MAX_UNKNOWN: usize = 5000;
-/// After this long, older records are left out.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// How many of the latest questions that no skill fits are read for `unknown_requests`.
+const MAX_UNKNOWN_QUESTIONS: usize = 5000;
+/// Counting goes from the newest record to the oldest. After this long it stops, and the reply says `truncated`.
+const TIME_BUDGET: Duration = Duration::from_secs(15);
 
 #[derive(Serialize, ToSchema)]
 pub struct Stats {
@@ -83,7 +85,7 @@ struct Period {
 #[derive(Serialize, ToSchema)]
 struct Group {
     #[serde(flatten)]
-    name: Name,
+    name: GroupName,
     #[serde(flatten)]
     figures: Figures,
     /// Only the periods with calls.
@@ -91,8 +93,7 @@ struct Group {
 }
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
-#[schema(as = GroupName)]
-struct Name {
+struct GroupName {
     #[serde(skip_serializing_if = "Option::is_none")]
     skill: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -122,83 +123,91 @@ struct Unknown {
     last_asked_at: DateTime<Utc>,
 }
 
+/// The running totals of one period. The percentiles in `figures` stay empty: `summarize` computes them.
 #[derive(Default)]
-struct Counts {
+struct PeriodTotals {
     figures: Figures,
-    /// Calls, by hundredths of a millisecond.
+    /// A histogram, from a duration in hundredths of a millisecond to the number of calls that took so long.
     durations: BTreeMap<i64, i64>,
 }
 
-/// By the start of the period.
-type Periods = BTreeMap<i64, Counts>;
+/// Totals for each period that has calls, keyed by the period's start in Unix milliseconds.
+type Periods = BTreeMap<i64, PeriodTotals>;
 
+/// Everything that has been added up so far.
 #[derive(Default)]
-struct Sums {
+struct Accumulator {
     all: Periods,
     statuses: BTreeMap<String, i64>,
-    /// By skill, by version and by caller.
-    groups: [BTreeMap<Name, Periods>; 3],
+    by_skill: BTreeMap<GroupName, Periods>,
+    by_version: BTreeMap<GroupName, Periods>,
+    by_caller: BTreeMap<GroupName, Periods>,
+    /// The key is a skill and one of its top-level arguments.
     mistakes: BTreeMap<(String, String), Mistake>,
 }
 
-impl Log<'_> {
-    pub async fn stats(self, search: &Search) -> Reply<Stats> {
+impl AuditLog<'_> {
+    pub async fn stats(self, search: &AuditSearch) -> AuditResult<Stats> {
         let until = search.filter.until.unwrap_or_else(crate::store::now).max(DateTime::UNIX_EPOCH);
         let since = search.filter.since.unwrap_or(until - DEFAULT_SPAN).max(DateTime::UNIX_EPOCH);
-        let step_ms = 1000 * interval_seconds((until - since).num_seconds(), search.interval)?;
+        let period_ms = 1000 * interval_seconds((until - since).num_seconds(), search.interval)?;
         let filter = Filter { since: Some(since), cursor: None, oldest_first: false, ..search.filter.clone() };
-        let (store, confined) = (&self.gateway.store, self.confine(&filter));
-        let (started, mut sums, mut repeats, mut rest) =
-            (Instant::now(), Sums::default(), Vec::new(), confined.clone());
-        while let Some(filter) = rest.take_if(|_| started.elapsed() < PATIENCE) {
-            let slice = store.tally(&filter, step_ms).await?;
+        let (store, restricted) = (&self.gateway.store, self.restrict_to_caller(&filter));
+        let (started, mut totals, mut repeats, mut uncounted) =
+            (Instant::now(), Accumulator::default(), Vec::new(), restricted.clone());
+        while let Some(filter) = uncounted.take_if(|_| started.elapsed() < TIME_BUDGET) {
+            let slice = store.tally(&filter, period_ms).await?;
             slice
                 .tallies
                 .iter()
-                .filter(|it| it.skill.iter().all(|skill| self.may_see(skill)))
-                .for_each(|it| sums.add(it));
-            repeats.extend(slice.repeats.into_iter().filter(|repeat| self.may_see(&repeat.skill)));
-            rest = slice.next.map(|cursor| Filter { cursor: Some(cursor), ..filter });
+                .filter(|it| it.skill.iter().all(|skill| self.may_see_skill(skill)))
+                .for_each(|it| totals.add(it));
+            repeats.extend(slice.repeats.into_iter().filter(|repeat| self.may_see_skill(&repeat.skill)));
+            uncounted = slice.next.map(|cursor| Filter { cursor: Some(cursor), ..filter });
         }
 
         let catalog = self.gateway.loader.catalog();
         let was_called =
-            |name: &str| sums.groups[0].contains_key(&Name { skill: Some(name.into()), ..Name::default() });
+            |name: &str| totals.by_skill.contains_key(&GroupName { skill: Some(name.into()), ..GroupName::default() });
         let is_asked =
-            |name: &str| confined.as_ref().is_some_and(|it| it.skill.as_deref().is_none_or(|asked| asked == name));
+            |name: &str| restricted.as_ref().is_some_and(|it| it.skill.as_deref().is_none_or(|asked| asked == name));
         let names = catalog.serving().map(|skill| skill.name.as_str());
-        let idle: Vec<_> = names.filter(|name| self.may_see(name) && is_asked(name) && !was_called(name)).collect();
-        let never_called = store.never_called(&idle, confined.as_ref().unwrap_or(&filter)).await?;
+        let not_called_in_span: Vec<_> =
+            names.filter(|name| self.may_see_skill(name) && is_asked(name) && !was_called(name)).collect();
+        let never_called = store.never_called(&not_called_in_span, restricted.as_ref().unwrap_or(&filter)).await?;
 
         let mut unknown = HashMap::new();
-        for question in self.questions(&filter, Which::Unknown, MAX_UNKNOWN).await? {
+        for question in self.questions(&filter, Which::Unknown, MAX_UNKNOWN_QUESTIONS).await? {
             let first = || Unknown { query: question.query.clone(), count: 0, last_asked_at: question.asked_at };
             unknown.entry(question.query.to_lowercase()).or_insert_with(first).count += 1;
         }
 
-        let starts = (since.timestamp_millis() / step_ms..=until.timestamp_millis() / step_ms).map(|nth| nth * step_ms);
-        let [by_skill, by_version, by_caller] = sums.groups.map(groups);
+        let starts =
+            (since.timestamp_millis() / period_ms..=until.timestamp_millis() / period_ms).map(|nth| nth * period_ms);
+        let [by_skill, by_version, by_caller] =
+            [totals.by_skill, totals.by_version, totals.by_caller].map(busiest_groups);
         Ok(Stats {
             since,
             until,
-            interval_seconds: step_ms / 1000,
-            truncated: rest.is_some(),
-            total: figures(sums.all.values()),
-            statuses: sums.statuses,
-            series: starts.map(|start| period(start, sums.all.get(&start))).collect(),
+            interval_seconds: period_ms / 1000,
+            truncated: uncounted.is_some(),
+            total: summarize(totals.all.values()),
+            statuses: totals.statuses,
+            series: starts.map(|start| period(start, totals.all.get(&start))).collect(),
             by_skill,
             by_version,
             by_caller,
             never_called,
-            mistakes: most(sums.mistakes.into_values(), |it| (it.invalid + it.repaired, it.invalid)),
-            repeats: most(repeats, |it| it.calls),
-            unknown_requests: most(unknown.into_values(), |it| (it.count, it.last_asked_at)),
+            mistakes: top_by(totals.mistakes.into_values(), |it| (it.invalid + it.repaired, it.invalid)),
+            repeats: top_by(repeats, |it| it.calls),
+            unknown_requests: top_by(unknown.into_values(), |it| (it.count, it.last_asked_at)),
         })
     }
 }
 
-fn interval_seconds(span: i64, asked: Option<Duration>) -> Reply<i64> {
-    let usual = || INTERVALS.into_iter().map(|it| it as i64).find(|it| span / it <= USUAL_PERIODS);
+/// Chooses the length of a period for a span of `span` seconds, or checks the length that was asked for.
+fn interval_seconds(span: i64, asked: Option<Duration>) -> AuditResult<i64> {
+    let usual = || DEFAULT_INTERVALS.into_iter().map(|it| it as i64).find(|it| span / it <= USUAL_PERIODS);
     match asked.map(|asked| asked.as_secs() as i64) {
         _ if span < 0 => Err(Failure::invalid("`since` must be before `until`, and before now.")),
         None => Ok(usual().unwrap_or((span / USUAL_PERIODS / 86400) * 86400)),
@@ -209,19 +218,20 @@ fn interval_seconds(span: i64, asked: Option<Duration>) -> Reply<i64> {
     }
 }
 
-impl Sums {
+impl Accumulator {
     fn add(&mut self, tally: &Tally) {
         let Tally { skill, version, caller, period, calls, .. } = tally;
-        // A model can invent any number of names.
+        // Unknown skills get no group, because a model can invent any number of names.
         let skill = &skill.clone().filter(|_| tally.status != "unknown_skill");
         *self.statuses.entry(tally.status.clone()).or_default() += calls;
         let names = [
-            skill.is_some().then(|| Name { skill: skill.clone(), ..Name::default() }),
-            skill.is_some().then(|| Name { skill: skill.clone(), version: version.clone(), caller: None }),
-            Some(Name { caller: Some(caller.clone()), ..Name::default() }),
+            skill.is_some().then(|| GroupName { skill: skill.clone(), ..GroupName::default() }),
+            skill.is_some().then(|| GroupName { skill: skill.clone(), version: version.clone(), caller: None }),
+            Some(GroupName { caller: Some(caller.clone()), ..GroupName::default() }),
         ];
-        let own = self.groups.iter_mut().zip(names).filter_map(|(groups, name)| Some(groups.entry(name?).or_default()));
-        for Counts { figures, durations } in
+        let groups = [&mut self.by_skill, &mut self.by_version, &mut self.by_caller];
+        let own = groups.into_iter().zip(names).filter_map(|(groups, name)| Some(groups.entry(name?).or_default()));
+        for PeriodTotals { figures, durations } in
             own.chain([&mut self.all]).map(|periods| periods.entry(*period).or_default())
         {
             figures.calls += calls;
@@ -262,9 +272,10 @@ impl Sums {
     }
 }
 
-fn figures<'a>(parts: impl IntoIterator<Item = &'a Counts>) -> Figures {
+/// Adds totals up, and computes the percentiles of their durations.
+fn summarize<'a>(parts: impl IntoIterator<Item = &'a PeriodTotals>) -> Figures {
     let (mut sum, mut durations) = (Figures::default(), BTreeMap::<_, i64>::new());
-    for Counts { figures, durations: own } in parts {
+    for PeriodTotals { figures, durations: own } in parts {
         (sum.calls, sum.errors) = (sum.calls + figures.calls, sum.errors + figures.errors);
         (sum.retries, sum.cache_hits) = (sum.retries + figures.retries, sum.cache_hits + figures.cache_hits);
         own.iter().for_each(|(duration, calls)| *durations.entry(*duration).or_default() += calls);
@@ -281,21 +292,22 @@ fn figures<'a>(parts: impl IntoIterator<Item = &'a Counts>) -> Figures {
     Figures { p50_ms: percentile(50), p95_ms: percentile(95), p99_ms: percentile(99), ..sum }
 }
 
-fn period(start_ms: i64, counts: Option<&Counts>) -> Period {
-    Period { start: DateTime::from_timestamp_millis(start_ms).unwrap_or_default(), figures: figures(counts) }
+fn period(start_ms: i64, counts: Option<&PeriodTotals>) -> Period {
+    Period { start: DateTime::from_timestamp_millis(start_ms).unwrap_or_default(), figures: summarize(counts) }
 }
 
-fn groups(all: BTreeMap<Name, Periods>) -> Vec<Group> {
-    let busiest = most(all, |(_, periods)| periods.values().map(|counts| counts.figures.calls).sum::<i64>());
-    let group = |(name, periods): (Name, Periods)| Group {
+fn busiest_groups(all: BTreeMap<GroupName, Periods>) -> Vec<Group> {
+    let busiest = top_by(all, |(_, periods)| periods.values().map(|counts| counts.figures.calls).sum::<i64>());
+    let group = |(name, periods): (GroupName, Periods)| Group {
         name,
-        figures: figures(periods.values()),
+        figures: summarize(periods.values()),
         series: periods.iter().map(|(start, counts)| period(*start, Some(counts))).collect(),
     };
     busiest.into_iter().map(group).collect()
 }
 
-fn most<T, K: Ord>(items: impl IntoIterator<Item = T>, weight: impl Fn(&T) -> K) -> Vec<T> {
+/// Keeps the `MAX_ENTRIES` items of the greatest weight, greatest first.
+fn top_by<T, K: Ord>(items: impl IntoIterator<Item = T>, weight: impl Fn(&T) -> K) -> Vec<T> {
     let mut items: Vec<_> = items.into_iter().collect();
     items.sort_by_cached_key(|item| Reverse(weight(item)));
     items.truncate(MAX_ENTRIES);

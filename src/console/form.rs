@@ -1,11 +1,11 @@
-//! What a browser's forms send, and the form for a skill's arguments.
+//! The "Try it" form of a skill: builds its controls from the skill's parameters, and reads the arguments back.
+//!
+//! The parameter `NAME` has the field `arg.NAME`. A sensitive value is never sent back to the browser as plain text. It
+//! is encrypted into the hidden field `kept.FIELD`, so that it need not be typed again.
 
-use std::convert::Infallible;
-
-use axum::{extract::FromRequestParts, http::request::Parts};
 use serde_json::{Map, Value, json};
 
-use super::session::Visit;
+use super::{fields::FormFields, request::PageRequest};
 use crate::{
     envelope::Failure,
     json::{self, one_or_many},
@@ -14,70 +14,44 @@ use crate::{
     template::text_of,
 };
 
-/// For a skill that declares no parameters, all its arguments as JSON.
-const WHOLE: &str = "arguments";
+pub use super::fields::FormFields as Fields; // TEMPORARY-ALIAS
 
-/// Of a query string or a body.
-#[derive(Default)]
-pub struct Fields(pub Vec<(String, String)>);
+/// The single field that a skill with no declared parameters gets. It holds all the arguments as JSON.
+const ALL_ARGUMENTS_FIELD: &str = "arguments";
 
-impl<S: Sync> FromRequestParts<S> for Fields {
-    type Rejection = Infallible;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
-        Ok(Self::parse(parts.uri.query().unwrap_or_default().as_bytes()))
-    }
-}
-
-impl Fields {
-    /// A browser sends the fields that were left empty too, and each line break as two characters.
-    pub fn parse(bytes: &[u8]) -> Self {
-        let pairs = url::form_urlencoded::parse(bytes).filter(|(_, value)| !value.is_empty());
-        Self(pairs.map(|(name, value)| (name.into(), value.replace("\r\n", "\n"))).collect())
-    }
-
-    pub fn given(&self, name: &str) -> Option<&str> {
-        self.0.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
-    }
-
-    pub fn text(&self, name: &str) -> &str {
-        self.given(name).unwrap_or_default()
-    }
-
-    pub fn json(&self) -> Value {
-        self.0.iter().cloned().collect()
-    }
-}
-
+/// The skill's visible top-level parameters, each with its schema. A `$ref` is replaced by its definition.
 fn properties(skill: &Skill) -> impl Iterator<Item = (&String, &Value)> {
     let schema = skill.parameters.visible();
     let resolved = |own| tree::referenced(own).map_or(own, |name| &schema["$defs"][name]);
     schema["properties"].as_object().into_iter().flatten().map(move |(name, own)| (name, resolved(own)))
 }
 
-/// What a field's value is sealed for, so that it opens for no other caller, skill or field.
-fn kept_purpose(visit: &Visit, skill: &Skill, field: &str) -> String {
-    json!(["kept", visit.caller.name, skill.name, field]).to_string()
+/// The purpose under which a kept value is encrypted, so that it decrypts for no other caller, skill or field.
+fn kept_purpose(request: &PageRequest, skill: &Skill, field: &str) -> String {
+    json!(["kept", request.caller.name, skill.name, field]).to_string()
 }
 
-/// Puts back the sensitive values that the form kept sealed in `kept.FIELD`, unless the field was typed again. The
-/// checkbox `omit.FIELD` leaves a field out.
-pub fn with_kept_values(visit: &Visit, skill: &Skill, sent: Fields) -> Result<Fields, Failure> {
+/// Restores each sensitive value from `kept.FIELD`, unless the field was typed again. The checkbox `omit.FIELD` leaves
+/// a field out.
+pub fn with_kept_values(request: &PageRequest, skill: &Skill, sent: FormFields) -> Result<FormFields, Failure> {
     let is_omitted = |field: &str| sent.given(&format!("omit.{field}")).is_some();
     let mut fields = Vec::new();
     for (name, value) in sent.0.iter().filter(|(name, _)| !is_omitted(name)) {
         fields.push((name.clone(), value.clone()));
         if let Some(field) = name.strip_prefix("kept.").filter(|it| sent.given(it).is_none() && !is_omitted(it)) {
-            let lost = || Failure::invalid("The sensitive value that this form kept has expired. Type it again.");
-            fields.push((field.into(), visit.seal.open(&kept_purpose(visit, skill, field), value).ok_or_else(lost)?));
+            let expired = || Failure::invalid("The sensitive value that this form kept has expired. Type it again.");
+            fields.push((
+                field.into(),
+                request.seal.decrypt(&kept_purpose(request, skill, field), value).ok_or_else(expired)?,
+            ));
         }
     }
-    Ok(Fields(fields))
+    Ok(FormFields(fields))
 }
 
-/// One control for each top-level parameter, filled in as it was sent. A sensitive value goes back only sealed.
-pub fn controls(visit: &Visit, skill: &Skill, sent: &Fields) -> Vec<Value> {
-    // A value that was kept stays sealed even if an edit of the skill has made its field an ordinary one.
+/// Describes one control for each top-level parameter, filled in as it was sent. A sensitive value is encrypted.
+pub fn controls(request: &PageRequest, skill: &Skill, sent: &FormFields) -> Vec<Value> {
+    // A value that was kept stays encrypted even if an edit of the skill has made its field an ordinary one.
     let is_sensitive = |field: &str, arguments: Value| {
         let mut masked = arguments.clone();
         skill.mask(&mut masked);
@@ -87,7 +61,7 @@ pub fn controls(visit: &Visit, skill: &Skill, sent: &Fields) -> Vec<Value> {
         control["field"] = field.into();
         match sent.given(field) {
             Some(text) if is_sensitive => {
-                control["kept"] = visit.seal.close(&kept_purpose(visit, skill, field), text).into();
+                control["kept"] = request.seal.encrypt(&kept_purpose(request, skill, field), text).into();
             }
             text => control["value"] = text.unwrap_or_default().into(),
         }
@@ -121,25 +95,27 @@ pub fn controls(visit: &Visit, skill: &Skill, sent: &Fields) -> Vec<Value> {
     if !controls.is_empty() {
         return controls;
     }
-    let control = json!({"label": WHOLE, "kind": "textarea", "type": "object", "default": "{}"});
-    let whole = arguments(skill, sent, visit.gateway.config.limits.nesting);
-    vec![filled_in(control, WHOLE, is_sensitive(WHOLE, whole))]
+    let control = json!({"label": ALL_ARGUMENTS_FIELD, "kind": "textarea", "type": "object", "default": "{}"});
+    let whole = arguments(skill, sent, request.gateway.config.limits.nesting);
+    vec![filled_in(control, ALL_ARGUMENTS_FIELD, is_sensitive(ALL_ARGUMENTS_FIELD, whole))]
 }
 
-/// What is not JSON stays text, for validation to explain.
-pub fn arguments(skill: &Skill, sent: &Fields, nesting: usize) -> Value {
+/// Builds a call's arguments from the form. A field is parsed as JSON unless its parameter takes it as a string. Text
+/// that is not JSON stays a string, so that validation can say what was expected.
+pub fn arguments(skill: &Skill, sent: &FormFields, nesting: usize) -> Value {
     let read = |text: &str| json::parse(text.as_bytes(), nesting).unwrap_or_else(|_| Value::from(text));
     let argument = |(name, schema): (&String, &Value)| {
         let text = sent.given(&format!("arg.{name}"))?;
         let is_text =
-            is_only_text(schema) || schema["enum"].as_array().is_some_and(|all| all.iter().any(|it| it == text));
+            is_string_schema(schema) || schema["enum"].as_array().is_some_and(|all| all.iter().any(|it| it == text));
         Some((name.clone(), if is_text { text.into() } else { read(text) }))
     };
-    sent.given(WHOLE).map_or_else(|| properties(skill).filter_map(argument).collect::<Map<_, _>>().into(), read)
+    sent.given(ALL_ARGUMENTS_FIELD)
+        .map_or_else(|| properties(skill).filter_map(argument).collect::<Map<_, _>>().into(), read)
 }
 
-/// A string, or a string that may be null.
-fn is_only_text(schema: &Value) -> bool {
+/// Whether the schema accepts only strings, or only strings and null.
+fn is_string_schema(schema: &Value) -> bool {
     let choices = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
     let types = choices.map_or(vec![&schema["type"]], |all| all.iter().map(|choice| &choice["type"]).collect());
     let each = types.into_iter().flat_map(one_or_many);

@@ -1,10 +1,12 @@
 //! The console at `/ui`: pages that the server renders, with no script and no outside asset.
 //!
-//! Each page asks the same functions as the REST API, as the caller who signed in.
+//! Each page calls the same functions as the REST API, with the rights of the caller who signed in.
 
+mod fields;
 mod form;
 mod pages;
 mod render;
+mod request;
 mod seal;
 mod session;
 
@@ -17,11 +19,11 @@ use axum::{
     response::{Redirect, Response},
     routing::{get, post},
 };
-use pages::{approvals, audit, skills, try_it};
+use pages::{approvals, audit, login, skills, try_it};
 
 use crate::gateway::Gateway;
 
-const POLICY: &str =
+const CONTENT_SECURITY_POLICY: &str =
     "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
@@ -41,17 +43,17 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/skills", get(skills::list))
         .route("/ui/skills/{name}", get(try_it::show).post(try_it::send))
         .route("/ui/routing", get(skills::routing))
-        .route("/ui/login", get(session::ask).post(session::sign_in))
-        .route("/ui/logout", post(session::sign_out))
+        .route("/ui/login", get(login::show).post(login::sign_in))
+        .route("/ui/logout", post(login::sign_out))
         .route("/ui/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
         .route("/ui/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
         .layer(Extension(seal::Seal::new(gateway)))
-        .layer(map_response(harden))
+        .layer(map_response(add_security_headers))
 }
 
-async fn harden(mut response: Response) -> Response {
+async fn add_security_headers(mut response: Response) -> Response {
     let headers = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "same-origin"),
         (header::CACHE_CONTROL, "no-store"),

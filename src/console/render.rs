@@ -1,4 +1,6 @@
-//! From JSON to a page. Every value is escaped, and no template may mark one as safe.
+//! Renders a template with a JSON context as an HTML page.
+//!
+//! Every value is escaped. The `safe` filter is removed, so no template can turn that off.
 
 use std::sync::LazyLock;
 
@@ -9,7 +11,6 @@ use axum::{
 use minijinja::{Environment, Error, HtmlEscape, State, UndefinedBehavior, Value as Jinja};
 use serde_json::{Value, json};
 
-use super::session::Visit;
 use crate::{
     approval::legible::{self, Piece},
     config::Limits,
@@ -18,11 +19,11 @@ use crate::{
     skill::tool_name,
     template::{Scope, as_json, text_of},
     text::clip,
-    trust::Role,
 };
 
-/// The most characters that `pretty` shows of one value. The arguments of an approval are never cut.
-const SHOWN_CHARS: usize = 100_000;
+/// The most characters of one value that the `pretty` filter shows. The arguments of an approval do not go through it,
+/// and are never cut.
+const MAX_PRETTY_CHARS: usize = 100_000;
 
 macro_rules! templates {
     ($($name:literal),*) => { [$((concat!($name, ".html"), include_str!(concat!("templates/", $name, ".html")))),*] };
@@ -37,7 +38,7 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         false => minijinja::escape_formatter(output, state, value),
     });
     engine.add_filter("pretty", |state: &State, value: &Jinja| {
-        Ok::<_, Error>(clip(&format!("{:#}", as_json(state, value)?), SHOWN_CHARS).into_owned())
+        Ok::<_, Error>(clip(&format!("{:#}", as_json(state, value)?), MAX_PRETTY_CHARS).into_owned())
     });
     engine.add_filter("legible", |text: &str| Jinja::from_safe_string(legible_html(text)));
     engine.add_filter("legible_lines", |text: &str| {
@@ -48,8 +49,8 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     });
     engine.add_filter("tool_name", |name: &str| tool_name(name));
     engine.add_filter("time", |time: &str| time.get(..19).unwrap_or(time).replace('T', " "));
-    engine.add_filter("number", number);
-    engine.add_filter("duration", duration);
+    engine.add_filter("number", format_count);
+    engine.add_filter("duration", format_duration);
     let all = templates![
         "base",
         "parts",
@@ -73,7 +74,8 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     engine
 });
 
-/// A caller's text as HTML in which every character can be seen, and only right-to-left words are drawn from the right.
+/// Renders a caller's text so that it cannot mislead its reader: every character is visible, and only right-to-left
+/// words are drawn from the right.
 fn legible_html(text: &str) -> String {
     let html = legible::pieces(text).map(|piece| match piece {
         Piece::Plain(text) => HtmlEscape(text).to_string(),
@@ -83,12 +85,13 @@ fn legible_html(text: &str) -> String {
     format!("<span class=\"legible\">{}</span>", html.collect::<String>())
 }
 
-fn number(count: i64) -> String {
+/// Formats a count with commas between the thousands.
+fn format_count(count: i64) -> String {
     let digits = count.to_string();
     digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect::<Vec<_>>().join(",")
 }
 
-fn duration(milliseconds: Option<f64>) -> String {
+fn format_duration(milliseconds: Option<f64>) -> String {
     match milliseconds {
         None => "–".into(),
         Some(ms @ ..10.0) => format!("{ms:.1} ms"),
@@ -97,8 +100,10 @@ fn duration(milliseconds: Option<f64>) -> String {
     }
 }
 
+/// Renders a page. If the template fails, the cause is logged and the reply is a plain 500.
 pub fn page(gateway: &Gateway, template: &str, context: Value) -> Response {
-    // What was stored passed the limits in a smaller form, or under other settings.
+    // The limits on templates are raised here. Stored values passed the gateway's limits in a smaller form or under
+    // other settings, and must still be shown.
     let limits = Limits { request_body: bytesize::ByteSize::gib(1), nesting: 256, ..gateway.config.limits.clone() };
     let roots = context.as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
     match ENGINE.get_template(template).and_then(|template| template.render(Scope::new(roots, &limits).for_engine())) {
@@ -111,39 +116,9 @@ pub fn page(gateway: &Gateway, template: &str, context: Value) -> Response {
     }
 }
 
-/// A page that shows a failure, under that failure's status.
-pub fn refusal(gateway: &Gateway, template: &str, failure: &Failure, mut context: Value) -> Response {
+/// Renders a page with `failure` added to its context, under that failure's HTTP status.
+pub fn failure_page(gateway: &Gateway, template: &str, failure: &Failure, mut context: Value) -> Response {
     context["failure"] = json!(failure);
     (StatusCode::from_u16(failure.code.http_status()).unwrap_or_default(), page(gateway, template, context))
         .into_response()
-}
-
-impl Visit {
-    /// The page, or the reason why there is none.
-    pub async fn show(&self, template: &str, context: impl Future<Output = Result<Value, Failure>>) -> Response {
-        match context.await {
-            Ok(context) => page(&self.gateway, template, self.framed(context)),
-            Err(failure) => self.error(&failure),
-        }
-    }
-
-    pub fn error(&self, failure: &Failure) -> Response {
-        self.refusal("error.html", failure, json!({}))
-    }
-
-    pub fn refusal(&self, template: &str, failure: &Failure, context: Value) -> Response {
-        refusal(&self.gateway, template, failure, self.framed(context))
-    }
-
-    fn framed(&self, mut context: Value) -> Value {
-        let has = |role| self.caller.has(role);
-        context["token"] = self.token.as_str().into();
-        context["has_referrer"] = self.has_referrer.into();
-        context["me"] = json!({
-            "name": self.caller.name, "project": self.caller.project, "has_session": self.session_id.is_some(),
-            "calls": has(Role::Agent), "reads": has(Role::Agent) || has(Role::Auditor),
-            "decides": has(Role::Approver), "is_admin": has(Role::Admin),
-        });
-        context
-    }
 }

@@ -1,4 +1,4 @@
-//! Values that the console hands to a browser, which the browser can send back but can neither read nor alter.
+//! Encrypts the values that the console hands to a browser, which can send them back but neither read nor alter them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,10 +11,10 @@ use chrono::Utc;
 
 use crate::gateway::Gateway;
 
-/// How long a sealed value opens, and so how long a session or a form lasts.
+/// How long an encrypted value is accepted, and so how long a session or a form lasts.
 pub const LIFETIME: Duration = Duration::from_hours(12);
 
-/// Every replica derives the same keys.
+/// The console's keys. Every replica derives the same ones, so each can decrypt what another has encrypted.
 #[derive(Clone)]
 pub struct Seal {
     cipher: Arc<LessSafeKey>,
@@ -28,18 +28,19 @@ impl Seal {
         Self { cipher: Arc::new(LessSafeKey::new(key)), mac: Arc::new(mac) }
     }
 
-    /// What is sealed for one purpose opens for no other.
-    pub fn close(&self, purpose: &str, text: &str) -> String {
+    /// Encrypts `text` together with its expiry time. The result decrypts only under the same `purpose`.
+    pub fn encrypt(&self, purpose: &str, text: &str) -> String {
         let (mut nonce, expires) = ([0; NONCE_LEN], (Utc::now() + LIFETIME).timestamp());
         getrandom::fill(&mut nonce).expect("the system has random numbers");
         let mut sealed = format!("{expires} {text}").into_bytes();
-        let closed =
+        let outcome =
             self.cipher.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(purpose), &mut sealed);
-        closed.expect("the text fits in a request");
+        outcome.expect("the text fits in a request");
         BASE64.encode([&nonce[..], &sealed].concat())
     }
 
-    pub fn open(&self, purpose: &str, sealed: &str) -> Option<String> {
+    /// Returns `None` if the value was altered, has expired or was encrypted for another purpose.
+    pub fn decrypt(&self, purpose: &str, sealed: &str) -> Option<String> {
         let mut bytes = BASE64.decode(sealed).ok()?;
         let (nonce, sealed) = bytes.split_first_chunk_mut()?;
         let plain = self.cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(purpose), sealed).ok()?;
@@ -47,7 +48,7 @@ impl Seal {
         (Utc::now().timestamp() < expires.parse().ok()?).then(|| text.into())
     }
 
-    /// The same for the same text, and no help in guessing that text.
+    /// Returns a keyed hash, which is the same for the same text and is no help in guessing that text.
     pub fn fingerprint(&self, text: &str) -> String {
         hex::encode(&hmac::sign(&self.mac, text.as_bytes()).as_ref()[..16])
     }

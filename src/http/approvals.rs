@@ -1,11 +1,11 @@
-//! `/approvals`.
+//! `/approvals`: lists the calls that need a person's approval, and takes the decisions.
 
 use axum::{Json, body::Body, extract::State, http::HeaderMap};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    App, Reply,
+    ApiResult, GatewayState,
     request::{self, Path, Query, Wait},
 };
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Options {
+pub struct ApprovalsQuery {
     status: Option<ApprovalStatus>,
     skill: Option<String>,
     caller: Option<String>,
@@ -46,25 +46,29 @@ struct Note {
 
 /// List approvals
 #[utoipa::path(
-    get, path = "/approvals", tag = "approvals", params(Options),
+    get, path = "/approvals", tag = "approvals", params(ApprovalsQuery),
     responses((status = 200, description = "One page of the approvals that the caller may see", body = Approvals)),
 )]
 pub async fn list_approvals(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
-    Query(options): Query<Options>,
-) -> Reply<Json<Approvals>> {
-    let before =
-        options.cursor.as_deref().filter(|cursor| !cursor.is_empty()).map(crate::audit::search::cursor).transpose()?;
+    Query(query): Query<ApprovalsQuery>,
+) -> ApiResult<Json<Approvals>> {
+    let before = query
+        .cursor
+        .as_deref()
+        .filter(|cursor| !cursor.is_empty())
+        .map(crate::audit::search::parse_cursor)
+        .transpose()?;
     let filter = ApprovalFilter {
-        status: options.status,
-        caller: options.caller.as_deref(),
-        project: options.project.as_deref(),
-        skill: options.skill.as_deref(),
-        conversation_id: options.conversation_id.as_deref(),
+        status: query.status,
+        caller: query.caller.as_deref(),
+        project: query.project.as_deref(),
+        skill: query.skill.as_deref(),
+        conversation_id: query.conversation_id.as_deref(),
         before: before.as_deref(),
     };
-    let (items, next_cursor) = gateway.approvals.list(&caller, filter, request::limit(options.limit)?).await?;
+    let (items, next_cursor) = gateway.approvals.list(&caller, filter, request::limit(query.limit)?).await?;
     Ok(Json(Approvals { items, next_cursor }))
 }
 
@@ -74,11 +78,11 @@ pub async fn list_approvals(
     responses((status = 200, description = "The approval", body = Approval)),
 )]
 pub async fn get_approval(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
-) -> Reply<Json<Approval>> {
+) -> ApiResult<Json<Approval>> {
     gateway.approvals.wait(&caller, &id, wait.duration()?, &gateway.stopping).await.map(Json)
 }
 
@@ -88,12 +92,12 @@ pub async fn get_approval(
     responses((status = 200, description = "The approval", body = Approval)),
 )]
 pub async fn approve(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
     headers: HeaderMap,
     body: Body,
-) -> Reply<Json<Approval>> {
+) -> ApiResult<Json<Approval>> {
     decide(&gateway, &caller, &id, Choice::Approve, &headers, body).await
 }
 
@@ -103,12 +107,12 @@ pub async fn approve(
     responses((status = 200, description = "The approval", body = Approval)),
 )]
 pub async fn deny(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
     headers: HeaderMap,
     body: Body,
-) -> Reply<Json<Approval>> {
+) -> ApiResult<Json<Approval>> {
     decide(&gateway, &caller, &id, Choice::Deny, &headers, body).await
 }
 
@@ -119,7 +123,7 @@ async fn decide(
     choice: Choice,
     headers: &HeaderMap,
     body: Body,
-) -> Reply<Json<Approval>> {
+) -> ApiResult<Json<Approval>> {
     let Note { note } = request::fields(body, headers, &gateway.config).await?;
     gateway.approvals.decide(caller, id, choice, note.as_deref()).await.map(Json)
 }

@@ -1,4 +1,4 @@
-//! `/audit`: searching, exporting and counting the records.
+//! `/audit` and `/conversations`: search, export and count the records.
 
 use std::sync::Arc;
 
@@ -12,27 +12,28 @@ use axum::{
 use utoipa::IntoParams;
 
 use super::{
-    App, Reply,
+    ApiResult, GatewayState,
     request::{Path, Query},
 };
 use crate::{
     audit::{
-        Log, Records, Timeline,
-        export::{self, Format},
+        AuditLog, Records, Timeline, export,
         feedback::Lessons,
-        search::Search,
+        format::ExportFormat,
+        search::{AuditSearch, Delivery},
         stats::Stats,
     },
     gateway::Gateway,
     trust::Caller,
 };
 
-type Pairs = Query<Vec<(String, String)>>;
+/// The raw query string. `AuditSearch` parses it, since a name such as `arg.order` cannot be a field of a struct.
+type QueryPairs = Query<Vec<(String, String)>>;
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
-#[expect(dead_code, reason = "it only describes what `Search` reads")]
-struct Filters {
+#[expect(dead_code, reason = "it only describes what `AuditSearch` reads")]
+struct FilterParams {
     /// A name or a tool name.
     skill: Option<String>,
     version: Option<String>,
@@ -60,7 +61,7 @@ struct Filters {
 #[utoipa::path(
     get, path = "/audit", tag = "records",
     params(
-        Filters,
+        FilterParams,
         ("ended_since" = Option<String>, Query, description = "Like `since`, for the time at which a call ended"),
         ("order" = Option<String>, Query, description = "`newest` first, which is the default, or `oldest`"),
         ("limit" = Option<u32>, Query, description = "50 by default, and at most 1,000. An export has no default and no most"),
@@ -74,18 +75,27 @@ struct Filters {
         content((Records = "application/json"), (String = "application/x-ndjson"), (String = "text/csv")),
     )),
 )]
-pub async fn search_records(State(gateway): App, caller: Caller, Query(pairs): Pairs) -> Reply<Response> {
-    let (log, mut search) = (Log::of(&gateway, &caller)?, Search::parse(&pairs)?);
-    if let Some(from) = search.follow.take() {
-        return Ok(Json(log.follow(&search.filter, from, search.page()).await?).into_response());
-    }
-    match search.format {
-        Some(format) => download(gateway, caller, search, format).await,
-        None => Ok(Json(log.search(&search.filter, search.page()).await?).into_response()),
+pub async fn search_records(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Query(pairs): QueryPairs,
+) -> ApiResult<Response> {
+    let (log, search) = (AuditLog::for_caller(&gateway, &caller)?, AuditSearch::parse(&pairs)?);
+    let page_size = search.page_size();
+    match search.delivery {
+        Delivery::Page => Ok(Json(log.search(&search.filter, page_size).await?).into_response()),
+        Delivery::Export(format) => download(gateway, caller, search, format).await,
+        Delivery::Follow(from) => Ok(Json(log.follow(&search.filter, from, page_size).await?).into_response()),
     }
 }
 
-pub async fn download(gateway: Arc<Gateway>, caller: Caller, search: Search, format: Format) -> Reply<Response> {
+/// Replies with an export as a file to save. The console's export uses it too.
+pub async fn download(
+    gateway: Arc<Gateway>,
+    caller: Caller,
+    search: AuditSearch,
+    format: ExportFormat,
+) -> ApiResult<Response> {
     let file = format!("attachment; filename=\"audit.{format}\"");
     let headers = [(header::CONTENT_TYPE, format.media_type()), (header::CONTENT_DISPOSITION, &file)];
     Ok((headers, Body::from_stream(export::stream(gateway, caller, search, format).await?)).into_response())
@@ -96,11 +106,15 @@ pub async fn download(gateway: Arc<Gateway>, caller: Caller, search: Search, for
 /// It takes the filters of `/audit`, and covers the last 24 hours unless `since` is given.
 #[utoipa::path(
     get, path = "/audit/stats", tag = "records",
-    params(Filters, ("interval" = Option<String>, Query, description = "The length of a period, such as 1h")),
+    params(FilterParams, ("interval" = Option<String>, Query, description = "The length of a period, such as 1h")),
     responses((status = 200, description = "Over the records that the caller may read", body = Stats)),
 )]
-pub async fn count_records(State(gateway): App, caller: Caller, Query(pairs): Pairs) -> Reply<Json<Stats>> {
-    Log::of(&gateway, &caller)?.stats(&Search::parse(&pairs)?).await.map(Json)
+pub async fn count_records(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Query(pairs): QueryPairs,
+) -> ApiResult<Json<Stats>> {
+    AuditLog::for_caller(&gateway, &caller)?.stats(&AuditSearch::parse(&pairs)?).await.map(Json)
 }
 
 /// Turn routed questions and their calls into cases and suggestions
@@ -109,14 +123,18 @@ pub async fn count_records(State(gateway): App, caller: Caller, Query(pairs): Pa
 #[utoipa::path(
     get, path = "/audit/cases", tag = "records",
     params(
-        Filters,
+        FilterParams,
         ("limit" = Option<u32>, Query, description = "The questions to look at: 1,000 by default and at most"),
         ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
     ),
     responses((status = 200, description = "What the latest questions teach", body = Lessons)),
 )]
-pub async fn export_cases(State(gateway): App, caller: Caller, Query(pairs): Pairs) -> Reply<Json<Lessons>> {
-    let (log, search) = (Log::of(&gateway, &caller)?, Search::parse(&pairs)?);
+pub async fn export_cases(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Query(pairs): QueryPairs,
+) -> ApiResult<Json<Lessons>> {
+    let (log, search) = (AuditLog::for_caller(&gateway, &caller)?, AuditSearch::parse(&pairs)?);
     log.lessons(&search.filter, search.limit.unwrap_or(usize::MAX).min(1000)).await.map(Json)
 }
 
@@ -125,6 +143,10 @@ pub async fn export_cases(State(gateway): App, caller: Caller, Query(pairs): Pai
     get, path = "/conversations/{id}", tag = "records", params(("id" = String, Path)),
     responses((status = 200, description = "Its routed questions and its calls", body = Timeline)),
 )]
-pub async fn get_conversation(State(gateway): App, caller: Caller, Path(id): Path<String>) -> Reply<Json<Timeline>> {
-    Log::of(&gateway, &caller)?.timeline(&id).await.map(Json)
+pub async fn get_conversation(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Path(id): Path<String>,
+) -> ApiResult<Json<Timeline>> {
+    AuditLog::for_caller(&gateway, &caller)?.timeline(&id).await.map(Json)
 }

@@ -1,4 +1,4 @@
-//! `/invocations/{id}`: one record, and what can be done with it.
+//! `/invocations/{id}`: reads one call's record, result and files, and resolves, replays or rates the call.
 
 use std::time::Duration;
 
@@ -14,11 +14,11 @@ use tokio::time::{Instant, sleep_until};
 use utoipa::IntoParams;
 
 use super::{
-    App, Reply,
+    ApiResult, GatewayState,
     request::{self, Path, Query, Wait},
 };
 use crate::{
-    audit::{Invocation, Log, feedback::Opinion, replay::Replay, resolve::Verdict},
+    audit::{AuditLog, Invocation, feedback::Opinion, replay::Replay, resolve::Verdict},
     envelope::Envelope,
     result,
     store::{Record, feedback::Feedback},
@@ -28,7 +28,7 @@ use crate::{
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Part {
+pub struct ResultPageQuery {
     /// A JSON pointer. With this or `offset`, `data` is one page of the result.
     pointer: Option<String>,
     /// The first item, field or character of the page.
@@ -41,18 +41,18 @@ pub struct Part {
     responses((status = 200, description = "The record", body = Invocation)),
 )]
 pub async fn get_invocation(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
-) -> Reply<Json<Invocation>> {
-    let log = Log::of(&gateway, &caller)?;
+) -> ApiResult<Json<Invocation>> {
+    let log = AuditLog::for_caller(&gateway, &caller)?;
     let (deadline, mut pause) = (Instant::now() + wait.duration()?, Duration::from_millis(10));
     loop {
-        // The call may be on another replica, so the database is the only one to ask.
+        // The call may be running on another replica, so the only way to see it end is to poll the database.
         let record = log.find(&id).await?;
         if !record.is_running() || Instant::now() >= deadline || gateway.stopping.is_cancelled() {
-            return log.complete(record).await.map(Json);
+            return log.with_details(record).await.map(Json);
         }
         gateway.stopping.run_until_cancelled(sleep_until(deadline.min(Instant::now() + pause))).await;
         pause = pause.mul_f32(1.5).min(Duration::from_millis(500));
@@ -61,23 +61,23 @@ pub async fn get_invocation(
 
 /// Read a call's whole result
 #[utoipa::path(
-    get, path = "/invocations/{id}/result", tag = "records", params(("id" = String, Path), Part),
+    get, path = "/invocations/{id}/result", tag = "records", params(("id" = String, Path), ResultPageQuery),
     responses((status = 200, description = "The call's envelope, under the status that the call had", body = Envelope)),
 )]
 pub async fn get_result(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
-    Query(part): Query<Part>,
-) -> Reply<Envelope> {
-    let mut record = Log::of(&gateway, &caller)?.find(&id).await?;
+    Query(page): Query<ResultPageQuery>,
+) -> ApiResult<Envelope> {
+    let mut record = AuditLog::for_caller(&gateway, &caller)?.find(&id).await?;
     gateway.store.restore_result(&mut record).await?;
     if record.result_is_digest {
         return Err(result::expired());
     }
     let mut envelope = record.into_envelope();
-    if envelope.success && (part.pointer.is_some() || part.offset.is_some()) {
-        let (pointer, offset) = (part.pointer.unwrap_or_default(), part.offset.unwrap_or_default());
+    if envelope.success && (page.pointer.is_some() || page.offset.is_some()) {
+        let (pointer, offset) = (page.pointer.unwrap_or_default(), page.offset.unwrap_or_default());
         envelope.data = result::page(&envelope.data, &pointer, offset, gateway.config.limits.result_chars)?;
     }
     Ok(envelope)
@@ -89,13 +89,13 @@ pub async fn get_result(
     responses((status = 200, description = "The file", content_type = "application/octet-stream")),
 )]
 pub async fn get_file(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     Path((id, name)): Path<(String, String)>,
-) -> Reply<impl IntoResponse> {
-    let record = Log::of(&gateway, &caller)?.find(&id).await?;
+) -> ApiResult<impl IntoResponse> {
+    let record = AuditLog::for_caller(&gateway, &caller)?.find(&id).await?;
     let content = gateway.store.file(&record, &name).await?.ok_or_else(|| result::no_file(&name))?;
-    // A script's HTML must never run as a page of the gateway.
+    // These headers make a browser save the file. HTML from a script must never run as a page of the gateway.
     Ok(([(header::CONTENT_DISPOSITION, "attachment"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")], content))
 }
 
@@ -107,15 +107,15 @@ pub async fn get_file(
     responses((status = 200, description = "The resolved record", body = Record)),
 )]
 pub async fn resolve_invocation(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
     headers: HeaderMap,
     body: Body,
-) -> Reply<Json<Record>> {
+) -> ApiResult<Json<Record>> {
     caller.require(Role::Admin)?;
     let verdict = request::fields(body, &headers, &gateway.config).await?;
-    Log::of(&gateway, &caller)?.resolve(&id, verdict).await.map(Json)
+    AuditLog::for_caller(&gateway, &caller)?.resolve(&id, verdict).await.map(Json)
 }
 
 /// Run a recorded read again on the live revision, and show the difference
@@ -123,8 +123,12 @@ pub async fn resolve_invocation(
     post, path = "/invocations/{id}/replay", tag = "records", params(("id" = String, Path)),
     responses((status = 200, description = "Both answers, and where they differ", body = Replay)),
 )]
-pub async fn replay_invocation(State(gateway): App, caller: Caller, Path(id): Path<String>) -> Reply<Json<Replay>> {
-    Log::of(&gateway, &caller)?.replay(&id).await.map(Json)
+pub async fn replay_invocation(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Path(id): Path<String>,
+) -> ApiResult<Json<Replay>> {
+    AuditLog::for_caller(&gateway, &caller)?.replay(&id).await.map(Json)
 }
 
 /// Rate a call, or name the skill that should have been used
@@ -133,12 +137,12 @@ pub async fn replay_invocation(State(gateway): App, caller: Caller, Path(id): Pa
     responses((status = 200, description = "It replaces this caller's earlier feedback", body = Feedback)),
 )]
 pub async fn give_feedback(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
     headers: HeaderMap,
     body: Body,
-) -> Reply<Json<Feedback>> {
-    let log = Log::of(&gateway, &caller)?;
+) -> ApiResult<Json<Feedback>> {
+    let log = AuditLog::for_caller(&gateway, &caller)?;
     log.give_feedback(&id, request::fields(body, &headers, &gateway.config).await?).await.map(Json)
 }

@@ -1,4 +1,4 @@
-//! What wraps every request: its id, its log line and CORS.
+//! The middleware around every request: its id, its log line and CORS.
 
 use std::time::Instant;
 
@@ -13,15 +13,18 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
 use url::Url;
 use uuid::Uuid;
 
-use super::reply::Summary;
+use super::reply::LogFields;
 use crate::text::clip;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
-/// Keeps a sane `X-Request-Id` or makes one, so that a reply, its log line and its records can be matched.
-pub async fn observe(mut request: Request, next: Next) -> Response {
-    let is_sane = |id: &&HeaderValue| (1..=128).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic);
-    let id = request.headers().get(REQUEST_ID).filter(is_sane).cloned().unwrap_or_else(|| {
+/// Gives the request an id, and logs one line when its reply is ready.
+///
+/// The id is the client's `X-Request-Id` if that is short and printable, and a random one otherwise. It matches a reply
+/// with its log line and its records.
+pub async fn identify_and_log(mut request: Request, next: Next) -> Response {
+    let is_usable = |id: &&HeaderValue| (1..=128).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic);
+    let id = request.headers().get(REQUEST_ID).filter(is_usable).cloned().unwrap_or_else(|| {
         let id = Uuid::from_u128(fastrand::u128(..)).simple();
         HeaderValue::from_str(id.encode_lower(&mut Uuid::encode_buffer())).expect("hex digits fit a header")
     });
@@ -30,7 +33,7 @@ pub async fn observe(mut request: Request, next: Next) -> Response {
 
     let mut response = next.run(request).await;
 
-    let Summary { code, skill, invocation_id } = response.extensions_mut().remove().unwrap_or_default();
+    let LogFields { code, skill, invocation_id } = response.extensions_mut().remove().unwrap_or_default();
     // The query is left out, since it can hold an argument's value.
     let (request_id, path, status) = (id.to_str().unwrap_or_default(), uri.path(), response.status().as_u16());
     macro_rules! log {
@@ -49,6 +52,7 @@ pub async fn observe(mut request: Request, next: Next) -> Response {
     response
 }
 
+/// Builds the layer for the `http.cors_origins` setting. With no origins there is none.
 pub fn cors(origins: &[String]) -> anyhow::Result<Option<CorsLayer>> {
     if origins.is_empty() {
         return Ok(None);

@@ -1,4 +1,7 @@
-//! The REST API. Handlers extract, call one function and shape the reply. Their comments are the OpenAPI text.
+//! The REST API and its OpenAPI document.
+//!
+//! A handler reads the request, calls one function of a lower layer and shapes the reply. The doc comments on handlers,
+//! and on types that derive `ToSchema` or `IntoParams`, are published as the text of the OpenAPI document.
 
 mod approvals;
 pub mod audit;
@@ -32,8 +35,10 @@ use crate::{
     store::approvals::ApprovalStatus,
 };
 
-type App = axum::extract::State<Arc<Gateway>>;
-type Reply<T> = Result<T, Failure>;
+pub type GatewayState = axum::extract::State<Arc<Gateway>>;
+pub type ApiResult<T> = Result<T, Failure>;
+
+pub use GatewayState as App; // TEMPORARY-ALIAS
 
 #[derive(OpenApi)]
 #[openapi(
@@ -41,12 +46,12 @@ type Reply<T> = Result<T, Failure>;
     components(schemas(Envelope, Provider, ApprovalStatus, invoke::DryRun, tools::Mode, skills::View)),
     security(("key" = [])),
 )]
-struct Api;
+struct ApiDoc;
 
-/// What holds for every route.
-struct Conventions;
+/// Adds to the OpenAPI document what all routes have in common: the bearer key and the error reply.
+struct SharedApiDetails;
 
-impl Modify for Conventions {
+impl Modify for SharedApiDetails {
     fn modify(&self, api: &mut utoipa::openapi::OpenApi) {
         let key = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
         api.components.get_or_insert_default().add_security_scheme("key", key);
@@ -61,9 +66,9 @@ impl Modify for Conventions {
     }
 }
 
-/// The REST routes and `others`, under the same logging, CORS and error replies.
+/// Builds the whole server: the REST routes and `others`, all with the same logging, CORS and error replies.
 pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::Result<Router> {
-    let (router, mut api) = OpenApiRouter::with_openapi(Api::openapi())
+    let (router, mut api) = OpenApiRouter::with_openapi(ApiDoc::openapi())
         .routes(routes!(tools::list_tools))
         .routes(routes!(invoke::invoke))
         .routes(routes!(route::route))
@@ -88,7 +93,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(probes::readyz))
         .routes(routes!(probes::metrics))
         .split_for_parts();
-    Conventions.modify(&mut api);
+    SharedApiDetails.modify(&mut api);
     // Swagger UI would otherwise send the document's address to an outside validator.
     let offline = utoipa_swagger_ui::Config::default().validator_url("none");
     let router = router
@@ -97,7 +102,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .fallback(reply::no_route)
         .method_not_allowed_fallback(reply::wrong_method);
     let layers = tower::ServiceBuilder::new()
-        .layer(middleware::from_fn(layers::observe))
+        .layer(middleware::from_fn(layers::identify_and_log))
         .option_layer(layers::cors(&gateway.config.http.cors_origins)?)
         .layer(tower_http::catch_panic::CatchPanicLayer::custom(reply::panicked));
     Ok(router.layer(layers).with_state(gateway.clone()))

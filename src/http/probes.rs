@@ -1,4 +1,4 @@
-//! `/healthz` and `/readyz`, which need no key, and `/metrics`.
+//! The routes for monitoring: `/healthz` and `/readyz`, which need no key, and `/metrics`, which needs an auditor's.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use axum::{Json, extract::State, http::header, response::IntoResponse};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{App, Reply};
+use super::{ApiResult, GatewayState};
 use crate::{
     catalog::Status,
     envelope::{Code, Failure},
@@ -33,7 +33,7 @@ pub async fn healthz() -> Json<Health> {
     get, path = "/readyz", tag = "probes", security(()),
     responses((status = 200, description = "The first scan is live and the database answers", body = Health)),
 )]
-pub async fn readyz(State(gateway): App) -> Reply<Json<Health>> {
+pub async fn readyz(State(gateway): GatewayState) -> ApiResult<Json<Health>> {
     if gateway.stopping.is_cancelled() {
         return Err(Failure::new(Code::Overloaded, "The gateway is shutting down."));
     }
@@ -49,12 +49,12 @@ pub async fn readyz(State(gateway): App) -> Reply<Json<Health>> {
     get, path = "/metrics", tag = "probes",
     responses((status = 200, description = "This replica's, over all projects", content_type = "text/plain", body = String)),
 )]
-pub async fn metrics(State(gateway): App, caller: Caller) -> Reply<impl IntoResponse> {
+pub async fn metrics(State(gateway): GatewayState, caller: Caller) -> ApiResult<impl IntoResponse> {
     caller.require(Role::Auditor)?;
     if !caller.allows_all() {
         return Err(Failure::new(Code::Forbidden, "Metrics name every skill, so they need a key with no allow list."));
     }
-    let one = |name, help, value: Option<i64>| Reading {
+    let unlabelled = |name, help, value: Option<i64>| Reading {
         name,
         help,
         label: None,
@@ -63,8 +63,8 @@ pub async fn metrics(State(gateway): App, caller: Caller) -> Reply<impl IntoResp
     let (catalog, backlog) = (gateway.loader.catalog(), gateway.store.backlog().await.ok());
     let count =
         |status: Status| (status.to_string(), catalog.entries().iter().filter(|it| it.status == status).count() as i64);
-    let names: BTreeSet<_> = catalog.serving().flat_map(|skill| &skill.depends_on).collect();
-    let is_open = |name: &String| (name.clone(), gateway.calls.upstreams.check([name]).is_err().into());
+    let upstreams: BTreeSet<_> = catalog.serving().flat_map(|skill| &skill.depends_on).collect();
+    let breaker_is_open = |name: &String| (name.clone(), gateway.calls.upstreams.check([name]).is_err().into());
     let readings = vec![
         Reading {
             name: "skills",
@@ -76,12 +76,12 @@ pub async fn metrics(State(gateway): App, caller: Caller) -> Reply<impl IntoResp
             name: "upstream_open",
             help: "Whether an upstream's circuit breaker refuses calls",
             label: Some("upstream"),
-            values: names.into_iter().map(is_open).collect(),
+            values: upstreams.into_iter().map(breaker_is_open).collect(),
         },
-        one("calls_in_progress", "Calls that run or wait", Some(gateway.calls.in_progress() as i64)),
-        one("store_up", "Whether the database answers", Some(gateway.store.check().is_ok().into())),
-        one("writes_in_doubt", "Writes that wait to be resolved, on all replicas", backlog.map(|it| it.0)),
-        one("approvals_pending", "Approvals that wait for a decision, on all replicas", backlog.map(|it| it.1)),
+        unlabelled("calls_in_progress", "Calls that run or wait", Some(gateway.calls.in_progress() as i64)),
+        unlabelled("store_up", "Whether the database answers", Some(gateway.store.check().is_ok().into())),
+        unlabelled("writes_in_doubt", "Writes that wait to be resolved, on all replicas", backlog.map(|it| it.0)),
+        unlabelled("approvals_pending", "Approvals that wait for a decision, on all replicas", backlog.map(|it| it.1)),
     ];
     Ok((
         [(header::CONTENT_TYPE, prometheus_client::encoding::prometheus_text::CONTENT_TYPE)],

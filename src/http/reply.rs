@@ -1,4 +1,4 @@
-//! Envelopes as HTTP responses, also for the errors that no handler sees.
+//! Turns envelopes into HTTP responses, and answers the requests that reach no handler or whose handler panics.
 
 use std::any::Any;
 
@@ -13,9 +13,10 @@ use crate::{
     text::clip,
 };
 
-/// What the request's log line says of its outcome.
+/// What the request's log line says about its outcome. It travels to the logging middleware in the response's
+/// extensions.
 #[derive(Clone, Default)]
-pub struct Summary {
+pub struct LogFields {
     pub code: Option<&'static str>,
     pub skill: Option<String>,
     pub invocation_id: Option<String>,
@@ -36,7 +37,7 @@ impl IntoResponse for Envelope {
             headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         let code = self.code().map(Code::as_str);
-        response.extensions_mut().insert(Summary {
+        response.extensions_mut().insert(LogFields {
             code,
             skill: self.meta.skill,
             invocation_id: self.meta.invocation_id,

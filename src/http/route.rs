@@ -1,11 +1,11 @@
-//! `/route`: from a request to the few skills that fit it.
+//! `/route`: picks the few skills that fit a user's request.
 
 use axum::{Json, body::Body, extract::State, http::HeaderMap};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{App, Reply, request};
+use super::{ApiResult, GatewayState, request};
 use crate::{
     envelope::Failure,
     gateway::Gateway,
@@ -23,8 +23,8 @@ const MAX_CANDIDATES: usize = 100;
 /// A rule whose field is left out is skipped.
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-#[schema(as = RouteRequest, examples(json!({"query": "Is A-100 in stock?"})))]
-pub struct Request {
+#[schema(examples(json!({"query": "Is A-100 in stock?"})))]
+pub struct RouteRequest {
     /// The user's request. Only its first 1,000 characters count.
     pub query: String,
     /// 3 by default, and at most 100.
@@ -48,8 +48,8 @@ pub struct Request {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Route)]
-pub struct Answer {
-    pub decision: Decision,
+pub struct RouteResponse {
+    pub decision: RouteDecision,
     pub mode: Mode,
     /// Best first.
     pub candidates: Vec<Candidate>,
@@ -71,8 +71,7 @@ pub struct Answer {
 
 #[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-#[schema(as = RouteDecision)]
-pub enum Decision {
+pub enum RouteDecision {
     Match,
     Unknown,
 }
@@ -88,20 +87,32 @@ pub struct Candidate {
 
 /// Pick the skills that fit a request
 #[utoipa::path(
-    post, path = "/route", tag = "calls", request_body = Request,
+    post, path = "/route", tag = "calls", request_body = RouteRequest,
     params(("X-Conversation-Id" = Option<String>, Header, description = "Links the request to the call that follows it")),
-    responses((status = 200, description = "A shortlist, or `unknown`", body = Answer)),
+    responses((status = 200, description = "A shortlist, or `unknown`", body = RouteResponse)),
 )]
-pub async fn route(State(gateway): App, caller: Caller, headers: HeaderMap, body: Body) -> Reply<Json<Answer>> {
+pub async fn route(
+    State(gateway): GatewayState,
+    caller: Caller,
+    headers: HeaderMap,
+    body: Body,
+) -> ApiResult<Json<RouteResponse>> {
     caller.require(Role::Agent)?;
-    let (origin, labelled) = request::origin(caller, &headers);
-    let request: Request = labelled.and(request::fields(body, &headers, &gateway.config).await)?;
-    let note = |routed: &Routed| gateway.router.note(origin.asker(), &request.query, routed);
-    request.answer(&gateway, &origin.caller, note).await.map(Json)
+    let (origin, header_check) = request::origin(caller, &headers);
+    let request: RouteRequest = header_check.and(request::fields(body, &headers, &gateway.config).await)?;
+    let keep_question = |routed: &Routed| gateway.router.note(origin.asker(), &request.query, routed);
+    request.answer(&gateway, &origin.caller, keep_question).await.map(Json)
 }
 
-impl Request {
-    pub async fn answer(&self, gateway: &Gateway, caller: &Caller, note: impl FnOnce(&Routed)) -> Reply<Answer> {
+impl RouteRequest {
+    /// Routes the request. `on_routed` is given the ranking, so that the API can keep the question while the console's
+    /// playground does not.
+    pub async fn answer(
+        &self,
+        gateway: &Gateway,
+        caller: &Caller,
+        on_routed: impl FnOnce(&Routed),
+    ) -> ApiResult<RouteResponse> {
         let entities = self.entities.as_ref().map(entity_names).transpose()?;
         let selection = Selection {
             query: Some(self.query.clone()),
@@ -114,23 +125,24 @@ impl Request {
         let (provider, strict) = (self.provider.unwrap_or_default(), self.strict == Some(true));
         let (list, routed) = gateway.tools.list(caller, provider, strict, &selection).await?;
         let routed = routed.expect("a query is routed");
-        note(&routed);
+        on_routed(&routed);
         let Exact(mut listed) = serde_json::from_slice(&list.body).expect("a tool list is JSON");
         let is_match = !routed.candidates.is_empty();
-        let shown = |score: f32| (f64::from(score) * 1e4).round() / 1e4;
-        Ok(Answer {
-            decision: if is_match { Decision::Match } else { Decision::Unknown },
+        let rounded = |score: f32| (f64::from(score) * 1e4).round() / 1e4;
+        Ok(RouteResponse {
+            decision: if is_match { RouteDecision::Match } else { RouteDecision::Unknown },
             mode: routed.mode,
-            intent_schema: is_match.then(|| intent::schema(routed.candidates.iter().map(|found| &*found.skill))),
+            intent_schema: is_match
+                .then(|| intent::schema(routed.candidates.iter().map(|candidate| &*candidate.skill))),
             candidates: (routed.candidates.into_iter())
-                .map(|found| Candidate {
-                    skill: found.skill.name.clone(),
-                    score: shown(found.score),
-                    reason: found.reason,
+                .map(|candidate| Candidate {
+                    skill: candidate.skill.name.clone(),
+                    score: rounded(candidate.score),
+                    reason: candidate.reason,
                 })
                 .collect(),
-            score: shown(routed.score),
-            threshold: shown(routed.threshold),
+            score: rounded(routed.score),
+            threshold: rounded(routed.threshold),
             message: (!is_match).then_some(NOTHING_FITS),
             tools: listed["tools"].take(),
             omitted: listed.get_mut("omitted").map(Value::take),
@@ -138,7 +150,8 @@ impl Request {
     }
 }
 
-fn entity_names(entities: &Value) -> Reply<Vec<String>> {
+/// Reads `entities`, which is a list of names or an object. In an object, a name whose value is null does not count.
+fn entity_names(entities: &Value) -> ApiResult<Vec<String>> {
     let names = match entities {
         Value::Object(known) => {
             Some(known.iter().filter(|(_, it)| !it.is_null()).map(|(name, _)| name.clone()).collect())

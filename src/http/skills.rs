@@ -1,4 +1,4 @@
-//! `/skills`: what is loaded, and why not.
+//! `/skills`: reports which skills are loaded, and why any of them is not.
 
 use axum::{Json, extract::State};
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    App, Reply,
+    ApiResult, GatewayState,
     request::{Path, Query},
 };
 use crate::{
@@ -22,13 +22,13 @@ use crate::{
     trust::{Caller, Role},
 };
 
-const SUMMARY_CHARS: usize = 120;
-const KEYWORDS: usize = 8;
+const MAX_SUMMARY_CHARS: usize = 120;
+const MAX_INDEX_KEYWORDS: usize = 8;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Options {
+pub struct SkillsQuery {
     /// `index` gives each serving skill's `name`, `summary`, `keywords` and `revision`, for a system prompt.
     view: Option<View>,
 }
@@ -44,13 +44,12 @@ pub enum View {
 #[serde(untagged)]
 pub enum Listing {
     Full(Box<Skills>),
-    Index(Index),
+    Index(SkillIndex),
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-#[schema(as = SkillIndex)]
-pub struct Index {
+pub struct SkillIndex {
     skills: Vec<IndexLine>,
 }
 
@@ -64,7 +63,7 @@ pub struct IndexLine {
 
 #[derive(Serialize, ToSchema)]
 pub struct Skills {
-    skills: Vec<Listed>,
+    skills: Vec<ListedSkill>,
     sandbox: Confinement,
     routing: route::State,
     /// The services that those skills name in `depends_on`.
@@ -75,7 +74,7 @@ pub struct Skills {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Skill)]
-struct Listed {
+struct ListedSkill {
     name: String,
     tool_name: String,
     /// Of the revision that serves.
@@ -88,10 +87,9 @@ struct Listed {
 }
 
 #[derive(Serialize, ToSchema)]
-#[schema(as = SkillDetails)]
-pub struct Details {
+pub struct SkillDetails {
     #[serde(flatten)]
-    listed: Listed,
+    listed: ListedSkill,
     description: Option<String>,
     /// As a model may see them.
     parameters: Option<Value>,
@@ -105,17 +103,21 @@ pub struct Details {
 
 /// List the skills and their diagnostics
 #[utoipa::path(
-    get, path = "/skills", tag = "skills", params(Options),
+    get, path = "/skills", tag = "skills", params(SkillsQuery),
     responses((status = 200, description = "The skills that the caller may use", body = Listing)),
 )]
-pub async fn list_skills(State(gateway): App, caller: Caller, Query(options): Query<Options>) -> Json<Listing> {
-    if options.view != Some(View::Index) {
-        return Json(Listing::Full(skills(&gateway, &gateway.loader.catalog(), &caller).into()));
+pub async fn list_skills(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Query(query): Query<SkillsQuery>,
+) -> Json<Listing> {
+    if query.view != Some(View::Index) {
+        return Json(Listing::Full(describe_skills(&gateway, &gateway.loader.catalog(), &caller).into()));
     }
     let catalog = gateway.loader.loaded().await;
     let lines: Vec<_> =
         catalog.serving().filter(|skill| resolve::may_call(&caller, skill)).map(|it| index_line(it)).collect();
-    Json(Listing::Index(Index { skills: lines }))
+    Json(Listing::Index(SkillIndex { skills: lines }))
 }
 
 /// Rescan the mounts now
@@ -123,7 +125,7 @@ pub async fn list_skills(State(gateway): App, caller: Caller, Query(options): Qu
     post, path = "/skills/reload", tag = "skills",
     responses((status = 200, description = "The rescan is live on this replica", body = Skills)),
 )]
-pub async fn reload_skills(State(gateway): App, caller: Caller) -> Reply<Json<Skills>> {
+pub async fn reload_skills(State(gateway): GatewayState, caller: Caller) -> ApiResult<Json<Skills>> {
     caller.require(Role::Admin)?;
     if !gateway.loader.reload().await {
         return Err(Failure::new(
@@ -131,23 +133,33 @@ pub async fn reload_skills(State(gateway): App, caller: Caller) -> Reply<Json<Sk
             "A skill directory did not answer in time. The old catalog still serves.",
         ));
     }
-    Ok(Json(skills(&gateway, &gateway.loader.catalog(), &caller)))
+    Ok(Json(describe_skills(&gateway, &gateway.loader.catalog(), &caller)))
 }
 
 /// Show one skill, its revisions, and what each replica serves
 #[utoipa::path(
     get, path = "/skills/{name}", tag = "skills", params(("name" = String, Path, description = "A name or a tool name")),
-    responses((status = 200, description = "The skill", body = Details)),
+    responses((status = 200, description = "The skill", body = SkillDetails)),
 )]
-pub async fn get_skill(State(gateway): App, caller: Caller, Path(name): Path<String>) -> Reply<Json<Details>> {
-    details(&gateway, &gateway.loader.catalog(), &caller, &name).await.map(Json)
+pub async fn get_skill(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Path(name): Path<String>,
+) -> ApiResult<Json<SkillDetails>> {
+    describe_skill(&gateway, &gateway.loader.catalog(), &caller, &name).await.map(Json)
 }
 
-pub async fn details(gateway: &Gateway, catalog: &Catalog, caller: &Caller, name: &str) -> Reply<Details> {
+/// Builds the body of `GET /skills/{name}`, which the console shows too.
+pub async fn describe_skill(
+    gateway: &Gateway,
+    catalog: &Catalog,
+    caller: &Caller,
+    name: &str,
+) -> ApiResult<SkillDetails> {
     let entry = catalog.find(name).filter(|entry| caller.allows(&entry.name));
     let entry = entry.ok_or_else(|| resolve::unknown(catalog, caller, name))?;
     let skill = entry.serving.as_deref();
-    Ok(Details {
+    Ok(SkillDetails {
         listed: listed(entry),
         description: skill.map(|skill| skill.description.clone()),
         parameters: skill.map(|skill| skill.parameters.visible().clone()),
@@ -159,7 +171,9 @@ pub async fn details(gateway: &Gateway, catalog: &Catalog, caller: &Caller, name
     })
 }
 
-pub fn skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) -> Skills {
+/// Builds the body of `GET /skills`, which the console shows too. Problems of a whole directory or git source are shown
+/// only to a caller with no allow list.
+pub fn describe_skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) -> Skills {
     let allowed = catalog.serving().filter(|skill| caller.allows(&skill.name));
     let upstreams: std::collections::BTreeSet<_> = allowed.flat_map(|skill| &skill.depends_on).collect();
     Skills {
@@ -171,8 +185,8 @@ pub fn skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) -> Skills {
     }
 }
 
-fn listed(entry: &Entry) -> Listed {
-    Listed {
+fn listed(entry: &Entry) -> ListedSkill {
+    ListedSkill {
         name: entry.name.clone(),
         tool_name: entry.tool_name.clone(),
         version: entry.serving.as_ref().and_then(|skill| skill.version.clone()),
@@ -183,10 +197,11 @@ fn listed(entry: &Entry) -> Listed {
     }
 }
 
+/// Summarizes a skill by the first sentence of its description and a few keywords.
 fn index_line(skill: &Skill) -> IndexLine {
     let line = skill.description.split_whitespace().collect::<Vec<_>>().join(" ");
     let sentence_end = [". ", "。"].iter().filter_map(|stop| Some(line.find(stop)? + stop.trim_end().len())).min();
-    let summary = text::clip(&line[..sentence_end.unwrap_or(line.len())], SUMMARY_CHARS);
-    let keywords = skill.trigger_keywords.iter().chain(&skill.tags).take(KEYWORDS).cloned().collect();
+    let summary = text::clip(&line[..sentence_end.unwrap_or(line.len())], MAX_SUMMARY_CHARS);
+    let keywords = skill.trigger_keywords.iter().chain(&skill.tags).take(MAX_INDEX_KEYWORDS).cloned().collect();
     IndexLine { name: skill.name.clone(), summary: summary.into(), keywords, revision: skill.revision.clone() }
 }

@@ -1,4 +1,4 @@
-//! `/tools`.
+//! `/tools`: lists the skills as tool definitions in a provider's format. `/mcp` takes the same query parameters.
 
 use std::num::NonZeroUsize;
 
@@ -12,7 +12,7 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    App, Reply,
+    ApiResult, GatewayState,
     request::{self, Query},
 };
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
 #[derive(Clone, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Options {
+pub struct ToolsQuery {
     /// The default is `openai`.
     provider: Option<Provider>,
     /// Ask the provider to enforce each schema that it can.
@@ -50,6 +50,8 @@ pub struct Options {
     builtins: Option<bool>,
 }
 
+pub use ToolsQuery as Options; // TEMPORARY-ALIAS
+
 #[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
@@ -67,33 +69,35 @@ struct Tools {
 
 /// List the skills as a provider's tools
 #[utoipa::path(
-    get, path = "/tools", tag = "calls", params(Options),
+    get, path = "/tools", tag = "calls", params(ToolsQuery),
     responses(
         (status = 200, description = "The same bytes for the same catalog", body = Tools),
         (status = 304, description = "The list still has the `ETag` in `If-None-Match`"),
     ),
 )]
 pub async fn list_tools(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
-    Query(options): Query<Options>,
+    Query(query): Query<ToolsQuery>,
     headers: HeaderMap,
-) -> Reply<Response> {
-    let (origin, labelled) = request::origin(caller, &headers);
-    labelled?;
-    let List { body, etag } = options.list(&gateway, &origin, options.provider.unwrap_or_default()).await?;
-    let known = headers.get_all(header::IF_NONE_MATCH).into_iter().filter_map(|line| line.to_str().ok());
-    let is_known =
-        known.flat_map(|line| line.split(',')).any(|it| ["*", &etag].contains(&it.trim().trim_start_matches("W/")));
+) -> ApiResult<Response> {
+    let (origin, header_check) = request::origin(caller, &headers);
+    header_check?;
+    let List { body, etag } = query.list(&gateway, &origin, query.provider.unwrap_or_default()).await?;
+    let cached_etags = headers.get_all(header::IF_NONE_MATCH).into_iter().filter_map(|line| line.to_str().ok());
+    let is_unchanged = cached_etags
+        .flat_map(|line| line.split(','))
+        .any(|it| ["*", &etag].contains(&it.trim().trim_start_matches("W/")));
     let headers = [(header::ETAG, &*etag), (header::CACHE_CONTROL, "private, no-cache")];
-    if is_known {
+    if is_unchanged {
         return Ok((StatusCode::NOT_MODIFIED, headers).into_response());
     }
     Ok((headers, [(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
-impl Options {
-    pub async fn list(&self, gateway: &Gateway, origin: &Origin, provider: Provider) -> Reply<List> {
+impl ToolsQuery {
+    /// Builds the tool list. A request in `q` is also kept as a routed question of the caller.
+    pub async fn list(&self, gateway: &Gateway, origin: &Origin, provider: Provider) -> ApiResult<List> {
         origin.caller.require(Role::Agent)?;
         let (list, routed) =
             gateway.tools.list(&origin.caller, provider, self.strict == Some(true), &self.selection()?).await?;
@@ -103,12 +107,13 @@ impl Options {
         Ok(list)
     }
 
-    pub fn selection(&self) -> Reply<Selection> {
-        let words =
+    /// Says which skills to list. It fails for an empty `q`, and for parameters that `mode=lazy` cannot honour.
+    pub fn selection(&self) -> ApiResult<Selection> {
+        let split_commas =
             |list: &String| list.split(',').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect();
         let selection = Selection {
-            names: self.names.as_ref().map(words),
-            rules: Rules { tags: self.tags.as_ref().map(words), ..Rules::default() },
+            names: self.names.as_ref().map(split_commas),
+            rules: Rules { tags: self.tags.as_ref().map(split_commas), ..Rules::default() },
             threshold: self.threshold,
             query: self.q.clone(),
             limit: self.limit.map(usize::from),

@@ -1,4 +1,7 @@
-//! Takes a call's arguments out of an MCP message, because rmcp would not read every key as text.
+//! Takes a call's arguments out of an MCP message before rmcp parses it.
+//!
+//! serde_json gives a few reserved object keys a special meaning, so rmcp could change or refuse arguments that use
+//! one. They are read here instead, with every key as plain text.
 
 use serde_json::Value;
 
@@ -7,22 +10,24 @@ use crate::{
     json::{self, exact},
 };
 
-pub struct Message {
+/// A JSON-RPC message, with the arguments of a tool call set apart.
+pub struct SplitMessage {
     pub method: Option<String>,
-    /// Those of a `tools/call`, or null.
+    /// The arguments if the message is a `tools/call`, and null otherwise.
     pub arguments: Value,
-    /// The message for rmcp.
+    /// The rest of the message, which is what rmcp gets.
     pub rest: Vec<u8>,
 }
 
-impl Message {
-    pub fn split(body: &[u8], max_nesting: usize) -> Result<Self, Failure> {
+impl SplitMessage {
+    pub fn parse(body: &[u8], max_nesting: usize) -> Result<Self, Failure> {
         let mut message = match json::parse(body, max_nesting) {
             Ok(message) => message,
             Err(error @ json::Error::TooDeep(_)) => {
                 return Err(Failure::invalid(format!("The body was refused: {error}.")));
             }
-            // rmcp answers a body that is not JSON with the protocol's own error. It must not read any part of this one.
+            // rmcp must not read any part of a body that was refused here. It gets a placeholder that is not JSON, and
+            // answers that with the protocol's own error.
             Err(json::Error::Invalid(_)) => return Ok(Self { method: None, arguments: Value::Null, rest: "?".into() }),
         };
         let method = message["method"].as_str().map(String::from);

@@ -1,6 +1,7 @@
-//! `/mcp`: the skills as an MCP server's tools, on the same call path as `/invoke`.
+//! `/mcp`: serves the skills as the tools of an MCP server, on the same call path as `/invoke`.
 //!
-//! No revision keeps state here, so any replica can take any request.
+//! The older revisions of the protocol start with an `initialize` handshake, and the newest has none. The gateway keeps
+//! no session for any of them, so any replica can take any request.
 
 mod message;
 mod server;
@@ -21,7 +22,7 @@ use axum::{
     },
 };
 use futures_util::stream;
-use message::Message;
+use message::SplitMessage;
 use rmcp::transport::streamable_http_server::{
     StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
 };
@@ -32,17 +33,18 @@ use crate::{
     gateway::Gateway,
     http::{
         request::{self, Query},
-        tools::Options,
+        tools::ToolsQuery,
     },
     trust::{Caller, Role, is_known_origin},
 };
 
-const SESSION: &str = "mcp-session-id";
+const SESSION_HEADER: &str = "mcp-session-id";
 
 pub type Transport = Arc<StreamableHttpService<Server, NeverSessionManager>>;
 
+/// Builds rmcp's HTTP service, to which `handle` passes each request that it has checked.
 pub fn transport(gateway: &Arc<Gateway>) -> Transport {
-    // `handle` checks the caller, the host and the origin.
+    // rmcp's own check of the host is off, because the caller, the host and the origin are checked before it runs.
     let config = StreamableHttpServerConfig::default()
         .disable_allowed_hosts()
         .with_legacy_session_mode(false)
@@ -52,11 +54,12 @@ pub fn transport(gateway: &Arc<Gateway>) -> Transport {
     Arc::new(StreamableHttpService::new(move || Ok(Server(gateway.clone())), Arc::default(), config))
 }
 
+/// Checks the caller and the origin, reads the body within the gateway's limits, and passes the message to rmcp.
 pub async fn handle(
     State(gateway): State<Arc<Gateway>>,
     Extension(transport): Extension<Transport>,
     caller: Caller,
-    Query(options): Query<Options>,
+    Query(options): Query<ToolsQuery>,
     request: Request,
 ) -> Result<Response, Failure> {
     let (mut parts, body) = request.into_parts();
@@ -64,34 +67,35 @@ pub async fn handle(
     options.selection()?;
     if !is_known_origin(&parts.headers, &gateway.config.http.cors_origins) {
         return Err(Failure::new(Code::Forbidden, "This origin is not in the `http.cors_origins` setting."));
-    } else if parts.method == Method::GET && wants_notices(&parts.headers) {
-        return Ok(notices(&gateway).into_response());
+    } else if parts.method == Method::GET && wants_notifications(&parts.headers) {
+        return Ok(notification_stream(&gateway).into_response());
     }
-    let (origin, labelled) = request::origin(caller, &parts.headers);
-    labelled?;
+    let (origin, header_check) = request::origin(caller, &parts.headers);
+    header_check?;
     let body = request::bytes(body, &parts.headers, &gateway.config).await?;
-    let Message { method, arguments, rest } = Message::split(&body, gateway.config.limits.nesting)?;
-    parts.headers.remove(SESSION);
+    let SplitMessage { method, arguments, rest } = SplitMessage::parse(&body, gateway.config.limits.nesting)?;
+    parts.headers.remove(SESSION_HEADER);
     parts.extensions.insert(Client { origin, options, arguments: Arc::new(Mutex::new(arguments)) });
     let mut response = transport.handle(Request::from_parts(parts, Body::from(rest))).await.into_response();
-    // Clients of the handshake open their stream of notices only when they are given a session. It names nothing.
+    // A client that uses the handshake opens its notification stream only if it is given a session id. So it gets one,
+    // although nothing is stored under it.
     if method.as_deref() == Some("initialize") && response.status().is_success() {
         let session = HeaderValue::try_from(uuid::Uuid::now_v7().to_string()).expect("a UUID fits a header");
-        response.headers_mut().insert(SESSION, session);
+        response.headers_mut().insert(SESSION_HEADER, session);
     }
     Ok(response)
 }
 
-fn wants_notices(headers: &HeaderMap) -> bool {
+fn wants_notifications(headers: &HeaderMap) -> bool {
     let accepts = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
-    headers.contains_key(SESSION) && accepts.is_some_and(|accepts| accepts.contains("text/event-stream"))
+    headers.contains_key(SESSION_HEADER) && accepts.is_some_and(|accepts| accepts.contains("text/event-stream"))
 }
 
-/// The stream on which a client of the handshake hears that the tools have changed.
-fn notices(gateway: &Arc<Gateway>) -> impl IntoResponse + use<> {
-    const NOTICE: &str = r#"{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}"#;
+/// The event stream that tells a client of the handshake revisions when the list of tools has changed.
+fn notification_stream(gateway: &Arc<Gateway>) -> impl IntoResponse + use<> {
+    const LIST_CHANGED: &str = r#"{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}"#;
     let events = stream::unfold(server::Changes::new(gateway), async |mut changes| {
-        changes.next().await.then(|| (Ok::<_, Infallible>(Event::default().data(NOTICE)), changes))
+        changes.next().await.then(|| (Ok::<_, Infallible>(Event::default().data(LIST_CHANGED)), changes))
     });
     Sse::new(events).keep_alive(KeepAlive::default())
 }

@@ -1,6 +1,7 @@
-//! What each page shows, and what its forms do.
+//! The handlers of the console's pages and of their forms.
 
 pub mod approvals;
 pub mod audit;
+pub mod login;
 pub mod skills;
 pub mod try_it;

@@ -1,25 +1,23 @@
-//! The skills, and the routing playground.
+//! The list of skills, the content of a skill's page, and the routing playground.
 
 use axum::response::Response;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
 use crate::{
-    console::{
-        form::{self, Fields},
-        session::Visit,
-    },
+    console::{fields::FormFields, form, request::PageRequest},
     envelope::Failure,
     http::{self, route},
     provider::{Definition, Provider},
     trust::Role,
 };
 
+/// The most skills shown in the list, which has a search box but no paging.
 const MAX_LISTED: usize = 300;
 
-pub async fn list(visit: Visit, query: Fields) -> Response {
-    let (catalog, wanted) = (visit.gateway.loader.catalog(), query.text("q").trim().to_lowercase());
-    let mut listed = json!(http::skills::skills(&visit.gateway, &catalog, &visit.caller));
+pub async fn list(request: PageRequest, query: FormFields) -> Response {
+    let (catalog, wanted) = (request.gateway.loader.catalog(), query.text("q").trim().to_lowercase());
+    let mut listed = json!(http::skills::describe_skills(&request.gateway, &catalog, &request.caller));
     let mut skills = listed["skills"].as_array_mut().map(std::mem::take).unwrap_or_default();
     for skill in &mut skills {
         let serving = skill["name"].as_str().and_then(|name| catalog.find(name)?.serving.as_ref());
@@ -29,20 +27,21 @@ pub async fn list(visit: Visit, query: Fields) -> Response {
     let mentions =
         |skill: &Value, field: &&str| skill[field].as_str().is_some_and(|text| text.to_lowercase().contains(&wanted));
     skills.retain(|skill| ["name", "description", "status"].iter().any(|field| mentions(skill, field)));
+    // Skills that are not ready come first, since they need attention.
     skills.sort_by_key(|skill| skill["status"] == "ready");
     let found = skills.len();
     skills.truncate(MAX_LISTED);
-    visit
+    request
         .show("skills.html", async {
             Ok(json!({"q": query.text("q"), "found": found, "skills": skills, "catalog": listed}))
         })
         .await
 }
 
-/// What a skill's page shows, with its form filled in as it was `sent`.
-pub async fn context(visit: &Visit, name: &str, sent: &Fields) -> Result<Value, Failure> {
-    let (gateway, catalog) = (&visit.gateway, visit.gateway.loader.catalog());
-    let details = http::skills::details(gateway, &catalog, &visit.caller, name).await?;
+/// Builds the template context of a skill's page, with its form filled in as it was `sent`.
+pub async fn context(request: &PageRequest, name: &str, sent: &FormFields) -> Result<Value, Failure> {
+    let (gateway, catalog) = (&request.gateway, request.gateway.loader.catalog());
+    let details = http::skills::describe_skill(gateway, &catalog, &request.caller, name).await?;
     let skill = catalog.find(name).and_then(|entry| entry.serving.as_ref());
     let tool = |provider: &Provider| {
         let definition = Definition::new(*provider, skill?, gateway.config.limits.description_chars);
@@ -55,38 +54,38 @@ pub async fn context(visit: &Visit, name: &str, sent: &Fields) -> Result<Value, 
     Ok(json!({
         "skill": details,
         "tools": Provider::VARIANTS.iter().filter_map(tool).collect::<Value>(),
-        "controls": skill.map(|skill| form::controls(visit, skill, sent)),
+        "controls": skill.map(|skill| form::controls(request, skill, sent)),
         "steps": steps.iter().map(|step| json!({"number": step.number, "skill": step.skill})).collect::<Value>(),
     }))
 }
 
-pub async fn routing(visit: Visit, query: Fields) -> Response {
+pub async fn routing(request: PageRequest, query: FormFields) -> Response {
     let mut context = json!({"form": query.json()});
     let routed = async {
-        visit.caller.require(Role::Agent)?;
+        request.caller.require(Role::Agent)?;
         let Some(text) = query.given("query") else { return Ok(None) };
-        let words =
+        let comma_list =
             |name| query.given(name).map(|list| list.split(',').map(|word| word.trim().to_owned()).collect::<Vec<_>>());
         let threshold = query.given("threshold").map(|text| text.trim().parse().unwrap_or(f32::NAN));
-        let request = route::Request {
+        let route_request = route::RouteRequest {
             query: text.into(),
             limit: Some(5),
-            entities: words("entities").map(Value::from),
+            entities: comma_list("entities").map(Value::from),
             state: query.given("state").map(String::from),
-            tags: words("tags"),
+            tags: comma_list("tags"),
             threshold,
             ..Default::default()
         };
-        // A try is no agent's question, so it is not kept.
-        request.answer(&visit.gateway, &visit.caller, |_| {}).await.map(Some)
+        // A query in the playground does not come from an agent, so it is not kept as a routed question.
+        route_request.answer(&request.gateway, &request.caller, |_| {}).await.map(Some)
     };
     let routed = routed.await;
-    context["state"] = json!(*visit.gateway.router.state().borrow());
+    context["state"] = json!(*request.gateway.router.state().borrow());
     match routed {
         Ok(route) => {
             context["route"] = json!(route);
-            visit.show("routing.html", async { Ok(context) }).await
+            request.show("routing.html", async { Ok(context) }).await
         }
-        Err(failure) => visit.refusal("routing.html", &failure, context),
+        Err(failure) => request.show_error_on("routing.html", &failure, context),
     }
 }

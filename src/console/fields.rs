@@ -1,0 +1,40 @@
+//! The fields that a browser sends, in a query string or in the body of a form.
+
+use std::convert::Infallible;
+
+use axum::{extract::FromRequestParts, http::request::Parts};
+use serde_json::Value;
+
+/// Names and values, in the order in which they were sent. As an extractor, it reads the query string.
+#[derive(Default)]
+pub struct FormFields(pub Vec<(String, String)>);
+
+impl<S: Sync> FromRequestParts<S> for FormFields {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self::parse(parts.uri.query().unwrap_or_default().as_bytes()))
+    }
+}
+
+impl FormFields {
+    /// Drops the fields that were left empty, which a browser sends too, and turns its CRLF line breaks into LF.
+    pub fn parse(bytes: &[u8]) -> Self {
+        let pairs = url::form_urlencoded::parse(bytes).filter(|(_, value)| !value.is_empty());
+        Self(pairs.map(|(name, value)| (name.into(), value.replace("\r\n", "\n"))).collect())
+    }
+
+    /// The field's value, or `None` if it is missing or was left empty.
+    pub fn given(&self, name: &str) -> Option<&str> {
+        self.0.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
+    }
+
+    /// The field's value, or an empty string if it has none.
+    pub fn text(&self, name: &str) -> &str {
+        self.given(name).unwrap_or_default()
+    }
+
+    pub fn json(&self) -> Value {
+        self.0.iter().cloned().collect()
+    }
+}

@@ -1,0 +1,137 @@
+//! The extractors that the console's pages take. They identify the caller, and refuse a form that another site sent.
+
+use std::sync::Arc;
+
+use axum::{
+    body::Body,
+    extract::{FromRequest, FromRequestParts, Request},
+    http::{HeaderMap, Method, header, request::Parts},
+    response::{IntoResponse, Redirect, Response},
+};
+use serde_json::{Value, json};
+use url::form_urlencoded;
+
+use super::{
+    fields::FormFields,
+    render,
+    seal::Seal,
+    session::{Session, authenticate},
+};
+use crate::{
+    envelope::{Code, Failure},
+    gateway::Gateway,
+    http,
+    trust::{Caller, Role},
+};
+
+/// A request from an authenticated caller. Extracting it redirects anyone else to the sign-in page.
+pub struct PageRequest {
+    pub gateway: Arc<Gateway>,
+    pub caller: Caller,
+    /// The token that every form on the page must send back. It is the caller's name, encrypted.
+    csrf_token: String,
+    pub seal: Seal,
+    /// The id is `None` on an open gateway, and for a request that sent its key in a header.
+    pub session_id: Option<String>,
+    /// Whether a click on another page may have led here. If so, the page's risky buttons ignore the pointer for a
+    /// moment, in case that click was the first of a double click.
+    has_referrer: bool,
+}
+
+/// A form that has passed the checks against cross-site request forgery (CSRF), and the request that brought it.
+pub struct PostedForm(pub PageRequest, pub FormFields);
+
+impl PageRequest {
+    /// Renders `template` with the context, or the error page if building the context fails.
+    pub async fn show(&self, template: &str, context: impl Future<Output = Result<Value, Failure>>) -> Response {
+        match context.await {
+            Ok(context) => render::page(&self.gateway, template, self.with_shared_context(context)),
+            Err(failure) => self.show_error(&failure),
+        }
+    }
+
+    pub fn show_error(&self, failure: &Failure) -> Response {
+        self.show_error_on("error.html", failure, json!({}))
+    }
+
+    /// Shows a failure on the given page rather than on the error page, so that a form keeps what was typed.
+    pub fn show_error_on(&self, template: &str, failure: &Failure, context: Value) -> Response {
+        render::failure_page(&self.gateway, template, failure, self.with_shared_context(context))
+    }
+
+    /// Adds the values that `base.html` and the forms need on every page.
+    fn with_shared_context(&self, mut context: Value) -> Value {
+        let has = |role| self.caller.has(role);
+        context["token"] = self.csrf_token.as_str().into();
+        context["has_referrer"] = self.has_referrer.into();
+        context["me"] = json!({
+            "name": self.caller.name, "project": self.caller.project, "has_session": self.session_id.is_some(),
+            "calls": has(Role::Agent), "reads": has(Role::Agent) || has(Role::Auditor),
+            "decides": has(Role::Approver), "is_admin": has(Role::Admin),
+        });
+        context
+    }
+}
+
+impl FromRequestParts<Arc<Gateway>> for PageRequest {
+    type Rejection = Response;
+
+    async fn from_request_parts(parts: &mut Parts, gateway: &Arc<Gateway>) -> Result<Self, Response> {
+        let seal = parts.extensions.get::<Seal>().expect("the console's router adds it");
+        let session = Session::find(gateway, seal, &parts.headers).await;
+        let session = session.map_err(|failure| render::failure_page(gateway, "error.html", &failure, json!({})))?;
+        let (session_id, key) = session.map(|session| (session.id, session.key)).unzip();
+        match authenticate(gateway, &parts.headers, key.as_deref()).await {
+            Ok(caller) => Ok(Self {
+                gateway: gateway.clone(),
+                csrf_token: seal.encrypt("form", &caller.name),
+                caller,
+                seal: seal.clone(),
+                session_id,
+                has_referrer: parts.headers.contains_key(header::REFERER),
+            }),
+            Err(failure) if failure.code == Code::Unauthenticated => {
+                let return_path =
+                    parts.uri.path_and_query().filter(|_| parts.method == Method::GET).map_or("/ui", |it| it.as_str());
+                let next: String = form_urlencoded::byte_serialize(return_path.as_bytes()).collect();
+                Err(Redirect::to(&format!("/ui/login?next={next}")).into_response())
+            }
+            Err(failure) => Err(render::failure_page(gateway, "error.html", &failure, json!({}))),
+        }
+    }
+}
+
+impl FromRequest<Arc<Gateway>> for PostedForm {
+    type Rejection = Response;
+
+    async fn from_request(raw: Request, gateway: &Arc<Gateway>) -> Result<Self, Response> {
+        let (mut parts, body) = raw.into_parts();
+        let request = PageRequest::from_request_parts(&mut parts, gateway).await?;
+        let fields = read_form(gateway, &parts.headers, body).await.map_err(|failure| request.show_error(&failure))?;
+        if request.seal.decrypt("form", fields.text("token")).as_deref() != Some(&*request.caller.name) {
+            return Err(request.show_error(&csrf_failure()));
+        }
+        Ok(Self(request, fields))
+    }
+}
+
+/// Reads a form's body, and refuses it if the browser says that another site sent it.
+///
+/// `Sec-Fetch-Site` is preferred to `Origin`, because behind a proxy the `Host` header may not match the origin.
+pub async fn read_form(gateway: &Gateway, headers: &HeaderMap, body: Body) -> Result<FormFields, Failure> {
+    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let is_same_origin = match (text("sec-fetch-site"), text("origin")) {
+        (Some(site), _) => ["same-origin", "none"].contains(&site),
+        (None, Some(origin)) => origin.split_once("://").map(|(_, host)| host) == text("host"),
+        (None, None) => true,
+    };
+    let bytes = http::request::bytes(body, headers, &gateway.config).await?;
+    is_same_origin.then(|| FormFields::parse(&bytes)).ok_or_else(csrf_failure)
+}
+
+fn csrf_failure() -> Failure {
+    Failure::new(
+        Code::Forbidden,
+        "This form has expired, or came from another site. Reload the page and send it again.",
+    )
+}
