@@ -32,9 +32,6 @@ const MAX_EVENTS: usize = 1000;
 
 pub type AuditResult<T> = Result<T, Failure>;
 
-pub use AuditLog as Log; // TEMPORARY-ALIAS
-pub use AuditResult as Reply; // TEMPORARY-ALIAS
-
 /// The audit log as one caller may see it. The other files of this folder add methods to it.
 #[derive(Clone, Copy)]
 pub struct AuditLog<'a> {

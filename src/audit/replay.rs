@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{Log, Reply};
+use super::{AuditLog, AuditResult};
 use crate::{
     call::{Call, KeyMode, Origin},
     envelope::{Envelope, Failure},
@@ -41,8 +41,8 @@ pub struct Difference {
     live: Option<Value>,
 }
 
-impl Log<'_> {
-    pub async fn replay(self, id: &str) -> Reply<Replay> {
+impl AuditLog<'_> {
+    pub async fn replay(self, id: &str) -> AuditResult<Replay> {
         self.caller.require(Role::Agent)?;
         let mut record = self.find(id).await?;
         let refuse = |reason: &str| Err(Failure::invalid(format!("This call cannot be replayed: {reason}.")));

@@ -14,8 +14,6 @@ use crate::{
     template::text_of,
 };
 
-pub use super::fields::FormFields as Fields; // TEMPORARY-ALIAS
-
 /// The single field that a skill with no declared parameters gets. It holds all the arguments as JSON.
 const ALL_ARGUMENTS_FIELD: &str = "arguments";
 

@@ -15,9 +15,6 @@ use crate::{
     trust::Caller,
 };
 
-pub use super::request::PageRequest as Visit; // TEMPORARY-ALIAS
-pub use super::request::PostedForm as Posted; // TEMPORARY-ALIAS
-
 const COOKIE_NAME: &str = "skillgate_session";
 /// Browsers drop a larger cookie.
 const MAX_COOKIE_BYTES: usize = 4000;

@@ -14,7 +14,7 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    App,
+    GatewayState,
     request::{self, Query},
 };
 use crate::{
@@ -105,15 +105,15 @@ enum Answer {
     ),
 )]
 pub async fn invoke(
-    State(gateway): App,
+    State(gateway): GatewayState,
     caller: Caller,
     options: Result<Query<Options>, Failure>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (origin, valid_headers) = request::origin(caller, &headers);
+    let (origin, header_check) = request::origin(caller, &headers);
     let body = request::json(body, &headers, &gateway.config).await;
-    let answer = match (valid_headers.and(options), body, idempotency_key(&headers)) {
+    let answer = match (header_check.and(options), body, idempotency_key(&headers)) {
         (Err(failure), ..) | (_, Err(failure), _) | (.., Err(failure)) => Err(failure),
         (Ok(Query(Options { provider: None, dry_run, .. })), Ok(body), Ok(key)) => {
             Ok(invoke_one(&gateway, &origin, body, key, answer_after(&headers), dry_run.is_some()).await)

@@ -38,8 +38,6 @@ use crate::{
 pub type GatewayState = axum::extract::State<Arc<Gateway>>;
 pub type ApiResult<T> = Result<T, Failure>;
 
-pub use GatewayState as App; // TEMPORARY-ALIAS
-
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Skillgate", description = "Lists skills as tools, runs a model's calls, and records them."),

@@ -50,8 +50,6 @@ pub struct ToolsQuery {
     builtins: Option<bool>,
 }
 
-pub use ToolsQuery as Options; // TEMPORARY-ALIAS
-
 #[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {

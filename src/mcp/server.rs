@@ -18,7 +18,7 @@ use crate::{
     call::{Call, KeyMode, Origin},
     envelope::{Code, Failure},
     gateway::Gateway,
-    http::tools::Options,
+    http::tools::ToolsQuery,
     json,
     provider::{self, Provider},
     telemetry::Trace,
@@ -35,7 +35,7 @@ pub struct Server(pub Arc<Gateway>);
 #[derive(Clone)]
 pub struct Client {
     pub origin: Arc<Origin>,
-    pub options: Options,
+    pub options: ToolsQuery,
     /// The arguments of a `tools/call`. They are behind a lock so that the call can take them, because rmcp shares a request
     /// only by reference.
     pub arguments: Arc<Mutex<Value>>,

@@ -18,8 +18,9 @@ use crate::{
     call::{Call, Origin},
     catalog::resolve,
     console::{
-        form::{self, Fields},
-        session::{Posted, Visit},
+        fields::FormFields,
+        form,
+        request::{PageRequest, PostedForm},
     },
     envelope::{Code, Envelope},
     http::request::Path,
@@ -28,27 +29,27 @@ use crate::{
 /// The skill's page, with an empty form.
 ///
 /// A browser is sent on to an address that names the form, so that Back and a reload return to the same form.
-pub async fn show(visit: Visit, Path(name): Path<String>, query: Fields, headers: HeaderMap) -> Response {
+pub async fn show(request: PageRequest, Path(name): Path<String>, query: FormFields, headers: HeaderMap) -> Response {
     let new_key = Uuid::now_v7().to_string();
     let is_browser = headers.get(header::ACCEPT).is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
-    let is_write = resolve::skill(&visit.gateway.loader.catalog(), &visit.caller, &name)
+    let is_write = resolve::skill(&request.gateway.loader.catalog(), &request.caller, &name)
         .is_ok_and(|skill| skill.is_possible_write());
     if is_browser && is_write && query.given("form").is_none() {
         return Redirect::to(&format!("?form={new_key}")).into_response();
     }
     let context = async {
-        let mut context = skills::context(&visit, &name, &Fields::default()).await?;
+        let mut context = skills::context(&request, &name, &FormFields::default()).await?;
         context["keys"] = json!({"key": query.given("form").unwrap_or(&new_key)});
         Ok(context)
     };
-    visit.show("skill.html", context).await
+    request.show("skill.html", context).await
 }
 
-pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Response {
+pub async fn send(Path(name): Path<String>, PostedForm(request, sent): PostedForm) -> Response {
     let tried = async {
-        let skill = resolve::skill(&visit.gateway.loader.catalog(), &visit.caller, &name)?;
-        let sent = form::with_kept_values(&visit, &skill, sent)?;
-        let nesting = visit.gateway.config.limits.nesting;
+        let skill = resolve::skill(&request.gateway.loader.catalog(), &request.caller, &name)?;
+        let sent = form::with_kept_values(&request, &skill, sent)?;
+        let nesting = request.gateway.config.limits.nesting;
         let arguments = form::arguments(&skill, &sent, nesting);
         let form_key = sent.given("key").map_or_else(|| Uuid::now_v7().to_string(), String::from);
         let dry_run = sent.given("dry_run").is_some();
@@ -57,18 +58,18 @@ pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Resp
         let accept = |sent: &Map<_, _>| skill.parameters.accept(sent.clone(), nesting, &mut Vec::new()).ok();
         let arguments = arguments.as_object().filter(|_| is_write).and_then(accept).unwrap_or(arguments);
         let first_key =
-            visit.seal.fingerprint(&json!([form_key, skill.name, with_sorted_keys(&arguments)]).to_string());
+            request.seal.fingerprint(&json!([form_key, skill.name, with_sorted_keys(&arguments)]).to_string());
         // A read gets a new key each time, so that its answer is never an old one.
         let key = if is_write { write_key(&sent, &first_key).into() } else { Uuid::now_v7().to_string() };
 
         let reason = Some("tried in the console".into());
         let call = Call { key: Some(key.clone()), dry_run, reason, ..Call::new(&skill.name, arguments) };
-        let mut answer = visit.gateway.calls.invoke(&Arc::new(Origin::new(visit.caller.clone())), call).await;
+        let mut answer = request.gateway.calls.invoke(&Arc::new(Origin::new(request.caller.clone())), call).await;
         if answer.meta.dry_run {
             skill.mask(&mut answer.data);
         }
 
-        let mut context = skills::context(&visit, &name, &sent).await?;
+        let mut context = skills::context(&request, &name, &sent).await?;
         context["keys"] = json!({
             "key": form_key,
             "last_key": if is_write { &key } else { sent.text("last_key") },
@@ -77,7 +78,7 @@ pub async fn send(Path(name): Path<String>, Posted(visit, sent): Posted) -> Resp
         context["answer"] = json!(answer);
         Ok::<Value, _>(context)
     };
-    visit.show("skill.html", tried).await
+    request.show("skill.html", tried).await
 }
 
 fn with_sorted_keys(arguments: &Value) -> Value {
@@ -87,7 +88,7 @@ fn with_sorted_keys(arguments: &Value) -> Value {
 }
 
 /// A key for running a write again starts with the key of its first run, so it counts only for the same arguments.
-fn write_key<'a>(sent: &'a Fields, first_key: &'a str) -> &'a str {
+fn write_key<'a>(sent: &'a FormFields, first_key: &'a str) -> &'a str {
     let mut later = ["again", "last_key"].into_iter().filter_map(|field| sent.given(field));
     later.find(|key| key.starts_with(first_key)).unwrap_or(first_key)
 }
