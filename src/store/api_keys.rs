@@ -1,6 +1,7 @@
-//! API keys, stored hashed.
+//! Stores API keys, as hashes.
 //!
-//! Every change first replaces the stamp, whose row lock puts concurrent changes in order.
+//! The *stamp* is a value that tells replicas when to read the keys again. Every change first replaces it, so its row
+//! lock also puts concurrent changes in order.
 
 use std::time::Duration;
 
@@ -8,30 +9,36 @@ use chrono::{DateTime, Utc};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Result, Store, millis, time};
+use super::{
+    Result, Store,
+    values::{from_unix_ms, millis},
+};
 
-const STAMP: &str =
+pub use ApiKeyRights as Rights; // TEMPORARY-ALIAS
+pub use HashedApiKey as Digested; // TEMPORARY-ALIAS
+
+const REPLACE_STAMP: &str =
     "INSERT INTO api_keys_stamp (id, stamp) VALUES (1, $1) ON CONFLICT (id) DO UPDATE SET stamp = excluded.stamp";
 
 /// What the database keeps of a key.
-pub struct Digested {
+pub struct HashedApiKey {
     pub hash: String,
     /// The key's first characters, by which a person can tell it from others.
     pub hint: String,
 }
 
 /// Who a key stands for, and what it may do.
-pub struct Rights {
+pub struct ApiKeyRights {
     pub caller: String,
     pub project: String,
     pub roles: Vec<String>,
-    /// Empty: every skill.
+    /// The skills that the key may call. An empty list allows every skill.
     pub allow: Vec<String>,
 }
 
 pub struct ApiKey {
-    pub digested: Digested,
-    pub rights: Rights,
+    pub digested: HashedApiKey,
+    pub rights: ApiKeyRights,
     pub created_at: DateTime<Utc>,
     /// How much longer a rotated key works.
     pub grace_left: Option<Duration>,
@@ -39,7 +46,7 @@ pub struct ApiKey {
 }
 
 #[derive(sqlx::FromRow)]
-struct Row {
+struct ApiKeyRow {
     hash: String,
     hint: String,
     caller: String,
@@ -51,14 +58,14 @@ struct Row {
     revoked_at_ms: Option<i64>,
 }
 
-impl Row {
+impl ApiKeyRow {
     fn parse(self) -> sqlx::Result<ApiKey> {
         let list = |json: &str| serde_json::from_str(json).map_err(|error| sqlx::Error::Decode(error.into()));
         let (roles, allow) = (list(&self.roles)?, list(&self.allow)?);
         Ok(ApiKey {
-            digested: Digested { hash: self.hash, hint: self.hint },
-            rights: Rights { caller: self.caller, project: self.project, roles, allow },
-            created_at: time(self.created_at_ms),
+            digested: HashedApiKey { hash: self.hash, hint: self.hint },
+            rights: ApiKeyRights { caller: self.caller, project: self.project, roles, allow },
+            created_at: from_unix_ms(self.created_at_ms),
             grace_left: self.grace_left_ms.map(|left| Duration::from_millis(left.try_into().unwrap_or(0))),
             revoked: self.revoked_at_ms.is_some(),
         })
@@ -66,13 +73,13 @@ impl Row {
 }
 
 impl Store {
-    /// Differs after every change to the keys. `None` until the first key is made.
+    /// A value that differs after every change to the keys. There is none until the first key is made.
     pub async fn api_keys_stamp(&self) -> Result<Option<String>> {
         with_pool!(self, read, |pool| sqlx::query_scalar("SELECT stamp FROM api_keys_stamp").fetch_optional(pool).await)
     }
 
-    /// The keys that work, and with `ended` the others too.
-    pub async fn api_keys(&self, ended: bool) -> Result<Vec<ApiKey>> {
+    /// The keys that work, and with `include_ended` also those that were revoked or whose grace period is over.
+    pub async fn api_keys(&self, include_ended: bool) -> Result<Vec<ApiKey>> {
         with_pool!(self, read, |pool| {
             let query = sqlx::query_as(concat!(
                 "SELECT hash, hint, caller, project, roles, allow, created_at_ms, revoked_at_ms, ends_at_ms - ",
@@ -82,16 +89,16 @@ impl Store {
                 now_ms!(),
                 ")) ORDER BY caller, created_at_ms"
             ));
-            query.bind(ended).fetch_all(pool).await?.into_iter().map(Row::parse).collect()
+            query.bind(include_ended).fetch_all(pool).await?.into_iter().map(ApiKeyRow::parse).collect()
         })
     }
 
-    /// False if the caller has a key already.
-    pub async fn create_api_key(&self, key: &Digested, rights: &Rights) -> Result<bool> {
+    /// Stores a caller's key. Returns false if the caller has one already.
+    pub async fn create_api_key(&self, key: &HashedApiKey, rights: &ApiKeyRights) -> Result<bool> {
         let list = |items: &[String]| Value::from(items).to_string();
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
-            sqlx::query(STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
+            sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
             let query = sqlx::query(concat!(
                 "INSERT INTO api_keys (hash, hint, caller, current_for, project, roles, allow, created_at_ms)
                  VALUES ($1, $2, $3, $3, $4, $5, $6, ",
@@ -105,12 +112,12 @@ impl Store {
         })
     }
 
-    /// Gives the caller's rights to `key`. None of its earlier keys outlasts `grace`. False if it has no key.
-    pub async fn rotate_api_key(&self, caller: &str, key: &Digested, grace: Duration) -> Result<bool> {
+    /// Gives the caller's rights to `key`. None of its earlier keys outlasts `grace`. Returns false if it has no key.
+    pub async fn rotate_api_key(&self, caller: &str, key: &HashedApiKey, grace: Duration) -> Result<bool> {
         let grace_ms = millis(grace);
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
-            sqlx::query(STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
+            sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
             let current = sqlx::query_scalar::<_, String>("SELECT hash FROM api_keys WHERE current_for = $1");
             let Some(current) = current.bind(caller).fetch_optional(&mut *transaction).await? else {
                 return Ok(false);
@@ -135,17 +142,18 @@ impl Store {
         })
     }
 
-    /// Ends all of the caller's keys, also those in a grace period. False if it never had one.
+    /// Ends all of the caller's keys, also those in a grace period. Returns false if it never had one.
     pub async fn revoke_api_keys(&self, caller: &str) -> Result<bool> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
-            sqlx::query(STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
+            sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
             let revoke = sqlx::query(concat!(
                 "UPDATE api_keys SET current_for = NULL, revoked_at_ms = coalesce(revoked_at_ms, ",
                 now_ms!(),
                 ") WHERE caller = $1"
             ));
-            // Rolling back keeps a mistyped name from closing an open gateway that has no key.
+            // Returning rolls the stamp back. Otherwise a mistyped name would make a gateway that has no keys demand
+            // one.
             if revoke.bind(caller).execute(&mut *transaction).await?.rows_affected() == 0 {
                 return Ok(false);
             }

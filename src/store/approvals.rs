@@ -1,4 +1,7 @@
-//! Approvals. A unique index keeps one open per binding, and expiry follows the database's clock.
+//! Stores approvals.
+//!
+//! An approval's *binding* is an HMAC of the exact call that it is for. A unique index keeps at most one approval open
+//! for each binding, and expiry follows the database's clock.
 
 use std::time::Duration;
 
@@ -8,7 +11,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Decision, Result, Store, millis, storable, time};
+use super::{
+    Result, Store,
+    record::Decision,
+    row::read_value,
+    values::{from_unix_ms, millis, storable},
+};
 
 /// A page ends early once its arguments are this large.
 const PAGE_BYTES: usize = 4 << 20;
@@ -42,6 +50,7 @@ pub struct Approval {
 }
 
 impl Approval {
+    /// Who decided the approval and when, once somebody has.
     pub fn decision(&self) -> Option<Decision> {
         let (decided_by, decided_at) = self.decided_by.clone().zip(self.decided_at)?;
         Some(Decision { id: self.id.clone(), decided_by, decided_at, note: self.note.clone() })
@@ -75,6 +84,7 @@ pub struct NewApproval<'a> {
     pub expires_after: Duration,
 }
 
+/// Selects approvals. Every condition that is set must hold.
 #[derive(Default)]
 pub struct ApprovalFilter<'a> {
     pub status: Option<ApprovalStatus>,
@@ -87,9 +97,9 @@ pub struct ApprovalFilter<'a> {
 }
 
 #[derive(sqlx::FromRow)]
-struct Row {
+struct ApprovalRow {
     id: String,
-    standing: String,
+    current_status: String,
     skill: String,
     version: Option<String>,
     revision: String,
@@ -108,33 +118,33 @@ struct Row {
     invocation_id: Option<String>,
 }
 
-impl Row {
+impl ApprovalRow {
     fn parse(self) -> sqlx::Result<Approval> {
         Ok(Approval {
             id: self.id,
-            status: self.standing.parse().map_err(|error| sqlx::Error::Decode(Box::new(error)))?,
+            status: self.current_status.parse().map_err(|error| sqlx::Error::Decode(Box::new(error)))?,
             skill: self.skill,
             version: self.version,
             revision: self.revision,
             risk: self.risk,
-            arguments: super::row::read_value(&self.arguments),
+            arguments: read_value(&self.arguments),
             reason: self.reason,
             caller: self.caller,
             project: self.project,
             on_behalf_of: self.on_behalf_of,
             conversation_id: self.conversation_id,
-            created_at: time(self.created_at_ms),
-            expires_at: time(self.expires_at_ms),
+            created_at: from_unix_ms(self.created_at_ms),
+            expires_at: from_unix_ms(self.expires_at_ms),
             decided_by: self.decided_by,
-            decided_at: self.decided_at_ms.map(time),
+            decided_at: self.decided_at_ms.map(from_unix_ms),
             note: self.note,
             invocation_id: self.invocation_id,
         })
     }
 }
 
-/// SQL for the status as of now. Nothing has to write `expired`.
-macro_rules! standing {
+/// SQL for the status as of now. The status `expired` is computed here and never stored.
+macro_rules! current_status {
     ($now:expr) => {
         concat!(
             "CASE WHEN status IN ('pending', 'approved') AND expires_at_ms <= ",
@@ -144,14 +154,14 @@ macro_rules! standing {
     };
 }
 
-/// SQL for the columns of a [`Row`].
+/// SQL for the columns of an [`ApprovalRow`].
 macro_rules! columns {
     ($now:expr) => {
         concat!(
             "id, skill, version, revision, risk, arguments, reason, caller, project, on_behalf_of, conversation_id,
              created_at_ms, expires_at_ms, decided_by, decided_at_ms, note, invocation_id, ",
-            standing!($now),
-            " AS standing"
+            current_status!($now),
+            " AS current_status"
         )
     };
 }
@@ -160,11 +170,11 @@ impl Store {
     pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
         with_pool!(self, read, |pool| {
             let query = sqlx::query_as(concat!("SELECT ", columns!(now_ms!()), " FROM approvals WHERE id = $1"));
-            query.bind(storable(id)).fetch_optional(pool).await?.map(Row::parse).transpose()
+            query.bind(storable(id)).fetch_optional(pool).await?.map(ApprovalRow::parse).transpose()
         })
     }
 
-    /// What a long poll asks again and again, without the arguments.
+    /// Whether the approval still awaits a decision. A long poll asks this often, so it does not read the arguments.
     pub async fn approval_is_pending(&self, id: &str) -> Result<bool> {
         with_pool!(self, read, |pool| {
             let query = sqlx::query(concat!(
@@ -175,7 +185,7 @@ impl Store {
         })
     }
 
-    /// The pending, approved or denied approval that a call with this binding meets.
+    /// The pending, approved or denied approval that applies to a call with this binding, unless it has expired.
     pub async fn standing_approval(&self, binding: &str) -> Result<Option<Approval>> {
         with_pool!(self, write, |pool| {
             let query = sqlx::query_as(concat!(
@@ -184,11 +194,11 @@ impl Store {
                 " FROM approvals WHERE open_binding = $1 AND expires_at_ms > ",
                 now_ms!()
             ));
-            query.bind(binding).fetch_optional(pool).await?.map(Row::parse).transpose()
+            query.bind(binding).fetch_optional(pool).await?.map(ApprovalRow::parse).transpose()
         })
     }
 
-    /// Returns the new approval, or the one that already stands for its binding.
+    /// Opens an approval and returns it. If one is open for the same binding already, it returns that one instead.
     pub async fn open_approval(&self, new: &NewApproval<'_>) -> Result<Approval> {
         let expires_after_ms = millis(new.expires_after);
         with_pool!(self, write, |pool| {
@@ -214,12 +224,12 @@ impl Store {
             let query = query.bind(new.arguments.to_string()).bind(new.reason.map(storable));
             let query = query.bind(new.conversation_id.map(storable)).bind(new.on_behalf_of.map(storable));
             // Reading every row waits for the commit, which SQLite makes only after it has returned them.
-            let mut rows: Vec<Row> = query.bind(expires_after_ms).fetch_all(pool).await?;
+            let mut rows: Vec<ApprovalRow> = query.bind(expires_after_ms).fetch_all(pool).await?;
             rows.pop().ok_or(sqlx::Error::RowNotFound)?.parse()
         })
     }
 
-    /// `None` if the approval is no longer pending.
+    /// Approves or denies, and returns the approval. Returns `None` if it is not pending.
     pub async fn decide_approval(
         &self,
         id: &str,
@@ -237,7 +247,7 @@ impl Store {
                 columns!(now_ms!())
             ));
             let query = query.bind(id).bind(status.to_string()).bind(decided_by).bind(note.map(storable));
-            query.fetch_all(pool).await?.pop().map(Row::parse).transpose()
+            query.fetch_all(pool).await?.pop().map(ApprovalRow::parse).transpose()
         })
     }
 
@@ -248,7 +258,7 @@ impl Store {
                 sqlx::QueryBuilder::new(concat!("SELECT ", columns!(now_ms!()), " FROM approvals WHERE true"));
             let status = filter.status.map(|status| status.to_string());
             for (condition, value) in [
-                (concat!(" AND ", standing!(now_ms!()), " = "), status.as_deref()),
+                (concat!(" AND ", current_status!(now_ms!()), " = "), status.as_deref()),
                 (" AND caller = ", filter.caller),
                 (" AND project = ", filter.project),
                 (" AND skill = ", filter.skill),
@@ -259,13 +269,13 @@ impl Store {
                     query.push(condition).push_bind(storable(value));
                 }
             }
-            // Implied by the status, but it lets an index skip the whole history.
+            // The status implies this condition, but it lets an index skip the whole history.
             if matches!(filter.status, Some(ApprovalStatus::Pending | ApprovalStatus::Approved)) {
                 query.push(concat!(" AND expires_at_ms > ", now_ms!()));
             }
             query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit) + 1);
 
-            let mut rows = query.build_query_as::<Row>().fetch(pool);
+            let mut rows = query.build_query_as::<ApprovalRow>().fetch(pool);
             let (mut page, mut bytes) = (Vec::new(), 0);
             while let Some(row) = rows.try_next().await? {
                 if page.len() == limit as usize || bytes > PAGE_BYTES {

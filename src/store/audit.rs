@@ -1,40 +1,38 @@
-//! Reading the audit log.
-
-use chrono::{DateTime, Utc};
-use sqlx::QueryBuilder;
+//! Reads records and their attachments from the audit log.
 
 use super::{
-    DEFAULT_PROJECT, FollowCursor, Record, Result, SUCCESS, Store,
+    Result, Store,
     dialect::Dialect,
-    record::first_id_at,
-    row::{self, Row, WHOLE_RESULT},
-    storable,
+    filter::RecordFilter,
+    record::Record,
+    row::{self, DecodedRecord, WHOLE_RESULT},
+    values::storable,
 };
 
 /// A page ends early once its records are this large, whatever its limit.
 pub(super) const PAGE_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
-pub(super) struct Page {
+pub(super) struct RecordPage {
     pub records: Vec<Record>,
     pub has_more: bool,
     pub last_write_number: Option<i64>,
 }
 
-/// Runs a query for records, which lacks only its `LIMIT`, inside `with_pool!`.
+/// Adds the `LIMIT` to a query for records, runs it inside `with_pool!`, and gives a [`RecordPage`].
 macro_rules! read_page {
     ($pool:ident, $query:ident, $limit:ident) => {{
         $query.push(format_args!(" LIMIT {}", $limit + 1));
-        let mut connection = $pool.planning_afresh().await?;
+        let mut connection = $pool.search_transaction().await?;
         let mut rows = $query.build().fetch(&mut *connection);
-        let (mut page, mut bytes) = ($crate::store::audit::Page::default(), 0);
+        let (mut page, mut bytes) = ($crate::store::audit::RecordPage::default(), 0);
         while let Some(columns) = futures_util::TryStreamExt::try_next(&mut rows).await? {
             page.has_more = page.records.len() == $limit || bytes > $crate::store::audit::PAGE_BYTES;
             if page.has_more {
                 break;
             }
-            let row: $crate::store::row::Row = sqlx::FromRow::from_row(&columns)?;
-            bytes += row.weight;
+            let row: $crate::store::row::DecodedRecord = sqlx::FromRow::from_row(&columns)?;
+            bytes += row.bytes;
             page.records.push(row.record);
             page.last_write_number = sqlx::Row::try_get(&columns, "write_number").unwrap_or_default();
         }
@@ -43,107 +41,9 @@ macro_rules! read_page {
 }
 pub(super) use read_page;
 
-/// Every condition that is set must hold.
-#[derive(Debug, Default, Clone)]
-pub struct Filter {
-    pub skill: Option<String>,
-    pub version: Option<String>,
-    pub caller: Option<String>,
-    pub project: Option<String>,
-    pub on_behalf_of: Option<String>,
-    pub status: Option<String>,
-    pub conversation_id: Option<String>,
-    pub parent_id: Option<String>,
-    pub idempotency_key: Option<String>,
-    pub executed: Option<bool>,
-    pub in_doubt: Option<bool>,
-    pub arguments: Vec<(String, String)>,
-    /// Inclusive.
-    pub since: Option<DateTime<Utc>>,
-    /// Exclusive.
-    pub until: Option<DateTime<Utc>>,
-    /// For a running call, its start counts.
-    pub ended_since: Option<DateTime<Utc>>,
-    /// Only records that were last written before this place.
-    pub as_of: Option<FollowCursor>,
-    pub oldest_first: bool,
-    /// The last id of the page before.
-    pub cursor: Option<String>,
-}
-
-impl Filter {
-    /// Adds its conditions, after a `WHERE`.
-    pub(super) fn push<D: Dialect>(&self, pool: &D, query: &mut QueryBuilder<D::Database>)
-    where
-        for<'a> String: sqlx::Encode<'a, D::Database> + sqlx::Type<D::Database>,
-    {
-        self.push_conditions(pool, query, true);
-    }
-
-    /// Without `picks_index`, the query has a better index than any that the conditions could use.
-    pub(super) fn push_conditions<D: Dialect>(&self, pool: &D, query: &mut QueryBuilder<D::Database>, picks_index: bool)
-    where
-        for<'a> String: sqlx::Encode<'a, D::Database> + sqlx::Type<D::Database>,
-    {
-        // Spelled as the partial indexes spell them, or the planner would not use those.
-        let failed = self.status.as_ref().filter(|status| *status != SUCCESS);
-        let conditions = [
-            failed.map(|_| "status <> 'success'"),
-            self.project.as_ref().filter(|project| *project != DEFAULT_PROJECT).map(|_| "project <> 'default'"),
-            self.executed.map(|executed| if executed { "executed" } else { "NOT executed" }),
-            self.in_doubt.map(|in_doubt| if in_doubt { "in_doubt" } else { "NOT in_doubt" }),
-        ];
-        query.push("TRUE");
-        for condition in conditions.into_iter().flatten() {
-            query.push(" AND ").push(condition);
-        }
-        // The one that is likely to hold for the fewest records comes first.
-        let equalities = [
-            ("parent_id", self.parent_id.as_ref()),
-            ("idempotency_key", self.idempotency_key.as_ref()),
-            ("conversation_id", self.conversation_id.as_ref()),
-            ("status", failed),
-            ("skill", self.skill.as_ref()),
-            ("caller", self.caller.as_ref()),
-            ("project", self.project.as_ref()),
-            ("status", self.status.as_ref().filter(|_| failed.is_none())),
-            ("version", self.version.as_ref()),
-            ("on_behalf_of", self.on_behalf_of.as_ref()),
-        ];
-        for (nth, (column, value)) in
-            equalities.into_iter().filter_map(|(column, value)| Some((column, value?))).enumerate()
-        {
-            let demoted = if !picks_index || nth > 0 || self.in_doubt == Some(true) { pool.no_index() } else { "" };
-            query.push(format_args!(" AND {column}{demoted} = ")).push_bind(storable(value));
-        }
-        // One bound on each side, since SQLite seeks to only one.
-        let (cursor, since, until) = (self.cursor.clone(), self.since.map(first_id_at), self.until.map(first_id_at));
-        let (after, before) =
-            if self.oldest_first { (cursor.max(since), until) } else { (since, cursor.into_iter().chain(until).min()) };
-        for (comparison, id) in [(" AND id > ", after), (" AND id < ", before)] {
-            id.into_iter().for_each(|id| _ = query.push(comparison).push_bind(id));
-        }
-        if let Some(time) = self.ended_since {
-            query.push(format_args!(
-                " AND {} + coalesce(duration_ms, 0) >= {}",
-                pool.started_ms(),
-                time.timestamp_millis()
-            ));
-        }
-        if let Some(cursor) = &self.as_of {
-            query.push(format_args!(" AND (write_number IS NULL OR NOT {})", cursor.listed.lacks(pool)));
-        }
-        for (name, text) in &self.arguments {
-            pool.push_field_is(query.push(" AND ("), "arguments", name, text);
-            pool.push_field_is(query.push(" OR "), "normalized", name, text);
-            query.push(")");
-        }
-    }
-}
-
 impl Store {
-    /// With whether more records follow.
-    pub async fn search(&self, filter: &Filter, limit: usize) -> Result<(Vec<Record>, bool)> {
+    /// Returns up to `limit` records that fit the filter, and whether more follow.
+    pub async fn search(&self, filter: &RecordFilter, limit: usize) -> Result<(Vec<Record>, bool)> {
         let page = with_pool!(self, read, |pool| {
             let mut query = pool.select_records();
             filter.push(pool, &mut query);
@@ -157,7 +57,7 @@ impl Store {
         with_pool!(self, lookup, |pool| {
             let mut query = pool.select_records();
             query.push("id = ").push_bind(storable(id));
-            Ok(query.build_query_as::<Row>().fetch_optional(pool).await?.map(|row| row.record))
+            Ok(query.build_query_as::<DecodedRecord>().fetch_optional(pool).await?.map(|row| row.record))
         })
     }
 
@@ -178,6 +78,7 @@ impl Store {
     }
 
     async fn attachment(&self, record: &Record, name: &str) -> Result<Option<Vec<u8>>> {
+        // A replay has no attachments of its own, and shares those of the call that it replays.
         let holder = record.replay_of.as_ref().unwrap_or(&record.id);
         let sql = "SELECT content FROM attachments WHERE invocation_id = $1 AND name = $2";
         with_pool!(self, read, |pool| sqlx::query_scalar(sql)

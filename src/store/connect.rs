@@ -1,42 +1,30 @@
-//! Opening and migrating either engine.
+//! Opens the database that the settings name, and runs its migrations.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use sqlx::{
-    ConnectOptions, Connection, PgPool, SqlitePool,
-    postgres::{PgConnectOptions, PgPoolOptions},
+    ConnectOptions, Connection,
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
 };
 use tokio::time::Instant;
 
 use super::{
     health::Probe,
+    pools::{EnginePool, Pools},
     postgres::Servers,
     sqlite_files::{self, SqliteFiles},
 };
 use crate::config::{Config, Database};
 
-pub struct Opened {
+pub struct OpenedDatabase {
     pub pools: Pools,
     pub probe: Probe,
     pub database_id: String,
     pub sqlite_files: Option<SqliteFiles>,
 }
 
-pub enum Pool {
-    Postgres(PgPool),
-    Sqlite(SqlitePool),
-}
-
-/// Separate, so that slow searches cannot take the connections that calls need.
-pub struct Pools {
-    pub read: Pool,
-    pub lookup: Pool,
-    pub write: Pool,
-}
-
-pub async fn open(config: &Config) -> Result<Opened> {
+pub async fn open(config: &Config) -> Result<OpenedDatabase> {
     let options = match config.database_url.as_ref().map(|url| url.expose().trim()) {
         Some(url) if url.starts_with("postgres://") || url.starts_with("postgresql://") => {
             return open_postgres(url, &config.database).await.context("cannot open the Postgres database");
@@ -50,7 +38,7 @@ pub async fn open(config: &Config) -> Result<Opened> {
 }
 
 /// Gives the database an id unless it has one, and returns that id.
-macro_rules! identify {
+macro_rules! ensure_database_id {
     ($engine:ident, $transaction:ident) => {{
         let values: i64 =
             sqlx::query_scalar("SELECT count(*) FROM shared_values").fetch_one(&mut *$transaction).await?;
@@ -61,63 +49,38 @@ macro_rules! identify {
         sqlx::query(sql).bind(uuid::Uuid::now_v7().to_string()).execute(&mut *$transaction).await?;
         let id: String =
             sqlx::query_scalar(concat!("SELECT ", database_id!($engine))).fetch_one(&mut *$transaction).await?;
-        // It becomes a literal in statements.
+        // The id becomes a literal in statements, so it must not be able to carry SQL.
         ensure!(id.chars().all(|c| c.is_ascii_hexdigit() || "- ".contains(c)), "its `database_id` has been edited");
         id
     }};
 }
 
-impl Pools {
-    pub fn postgres(options: &PgConnectOptions, settings: &Database) -> Self {
-        let pool = || {
-            PgPoolOptions::new()
-                .max_connections(settings.connections.get())
-                .acquire_timeout(settings.timeout)
-                // A connection that was just used needs no round trip to prove itself.
-                .test_before_acquire(false)
-                .before_acquire(|connection, state| {
-                    Box::pin(async move { Ok(state.idle_for.as_millis() < 100 || connection.ping().await.is_ok()) })
-                })
-                .connect_lazy_with(options.clone())
-        };
-        let calls = pool();
-        Self { read: Pool::Postgres(pool()), lookup: Pool::Postgres(calls.clone()), write: Pool::Postgres(calls) }
-    }
-
-    pub async fn close(&self) {
-        for pool in [&self.read, &self.lookup, &self.write] {
-            match pool {
-                Pool::Postgres(pool) => pool.close().await,
-                Pool::Sqlite(pool) => pool.close().await,
-            }
-        }
-    }
-}
-
-async fn open_postgres(url: &str, settings: &Database) -> Result<Opened> {
-    let servers = Servers::named_by(url, settings.timeout)?;
+async fn open_postgres(url: &str, settings: &Database) -> Result<OpenedDatabase> {
+    let servers = Servers::from_url(url, settings.timeout)?;
     let (mut connection, options) = servers.connect().await?;
 
-    // sqlx's own lock belongs to a session, which a transaction-mode pooler does not keep.
+    // The migrations run under a lock of this transaction. sqlx's own lock belongs to a session, which a pooler in
+    // transaction mode does not keep.
     let mut transaction = connection.begin().await?;
     let encoding: String =
         sqlx::query_scalar("SELECT current_setting('server_encoding')").fetch_one(&mut *transaction).await?;
     ensure!(encoding == "UTF8", "its encoding is {encoding}; create it with ENCODING 'UTF8'");
     sqlx::raw_sql("SELECT pg_advisory_xact_lock(hashtext('skillgate migrations'))").execute(&mut *transaction).await?;
     sqlx::migrate!("migrations/postgres").set_locking(false).run_direct(None, &mut *transaction, false).await?;
-    let database_id = identify!(Postgres, transaction);
+    let database_id = ensure_database_id!(Postgres, transaction);
     transaction.commit().await?;
     let probe = Probe::Postgres { servers, connection: Some(connection), settings: settings.clone() };
-    Ok(Opened { pools: Pools::postgres(&options, settings), probe, database_id, sqlite_files: None })
+    Ok(OpenedDatabase { pools: Pools::postgres(&options, settings), probe, database_id, sqlite_files: None })
 }
 
-async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Result<Opened> {
+async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Result<OpenedDatabase> {
     sqlite_files::refuse_orphaned_log(options.get_filename())?;
     let options = options
         .create_if_missing(true)
         .journal_mode(SqliteJournalMode::Wal)
         .synchronous(SqliteSynchronous::Full)
-        // Pages. The same few change in every commit, and a longer log copies them less often.
+        // The log is folded in at 4,000 pages. The same few change in every commit, so a long log copies them less
+        // often.
         .pragma("wal_autocheckpoint", "4000")
         .busy_timeout(settings.timeout)
         .disable_statement_logging();
@@ -136,21 +99,21 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
 
     let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await?;
     sqlx::migrate!("migrations/sqlite").run_direct(None, &mut *transaction, false).await?;
-    let database_id = identify!(Sqlite, transaction);
+    let database_id = ensure_database_id!(Sqlite, transaction);
     transaction.commit().await?;
     let mark = sqlite_files::mark(&mut connection).await?;
     sqlx::raw_sql("PRAGMA wal_checkpoint(PASSIVE)").execute(&mut connection).await?;
     let sqlite_files = Some(SqliteFiles::watch(options.get_filename(), mark)?);
 
-    // Only the start may create the file. Later, a missing one is a loss.
+    // Only the first connection may create the file. If it is missing later, the data has been lost.
     let options = options.create_if_missing(false);
     let pool = |size| {
         let pool = SqlitePoolOptions::new().max_connections(size).acquire_timeout(settings.timeout);
-        Pool::Sqlite(pool.test_before_acquire(false).connect_lazy_with(options.clone()))
+        EnginePool::Sqlite(pool.test_before_acquire(false).connect_lazy_with(options.clone()))
     };
     let readers = settings.connections.get();
     let pools = Pools { read: pool(readers), lookup: pool(readers), write: pool(1) };
-    Ok(Opened { pools, probe: Probe::Sqlite { connection, marked: Instant::now() }, database_id, sqlite_files })
+    Ok(OpenedDatabase { pools, probe: Probe::Sqlite { connection, marked: Instant::now() }, database_id, sqlite_files })
 }
 
 fn is_busy(error: &sqlx::Error) -> bool {

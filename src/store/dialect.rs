@@ -4,84 +4,99 @@ use serde_json::Value;
 use sqlx::{PgPool, Postgres, QueryBuilder, Sqlite, SqlitePool, Transaction};
 
 use super::{
-    IDENTITY, Identity,
-    row::{Cell, EXACT, Encoded, LEASE, as_recordset},
+    DATABASE_IDENTITY, DatabaseIdentity,
+    row::{Cell, EXACT_COLUMNS, EncodedRecord, LEASE_COLUMN, as_recordset},
     sqlite_files::database_id_since,
-    storable,
+    values::storable,
 };
 
 /// Columns that are known when a call starts.
-const FIXED: &str = "id, started_at, skill, version, revision, caller, project, on_behalf_of, conversation_id, \
+const FIXED_COLUMNS: &str = "id, started_at, skill, version, revision, caller, project, on_behalf_of, conversation_id, \
                      parent_id, request_id, replica, idempotency_key, forwarded_key, reason, replay_of, key_id, business_key_id";
 
 /// Columns that a later write of the same record replaces.
-const OUTCOME: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, extra, error, approval, resolution, logs";
+const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, extra, error, approval, resolution, logs";
 
 /// Columns that can hold a sensitive value.
-const CONTENT: &str = "arguments, normalized, reason, result, result_is_digest, result_is_masked, extra, error, logs";
+const CONTENT_COLUMNS: &str =
+    "arguments, normalized, reason, result, result_is_digest, result_is_masked, extra, error, logs";
 
-/// What becomes of a record that is there already.
+/// What writing a record does when one with the same id is there already.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Existing {
+pub enum IfRecorded {
     /// The statement fails.
-    Refused,
-    /// It gets the new outcome, unless it was resolved.
-    Updated,
-    /// It gets the new content, unless its outcome has changed since it was read.
-    Redacted,
+    Fail,
+    /// The stored record gets the new outcome, unless an admin has resolved it.
+    UpdateOutcome,
+    /// The stored record gets the new, redacted content, unless its outcome has changed since it was read.
+    UpdateContent,
 }
 
-/// Builds a statement that ends in a `WHERE` clause and what follows that, and takes a further condition for it.
-pub type Conditional<'a, Database> = &'a (dyn Fn(&mut QueryBuilder<Database>, &str) + Sync);
+/// Adds a statement to the query. The statement must change nothing unless the SQL condition that is passed holds.
+pub type ConditionalStatement<'a, Database> = &'a (dyn Fn(&mut QueryBuilder<Database>, &str) + Sync);
 
+/// What a statement needs from the engine that it runs on. Each engine's pool implements it.
 pub trait Dialect {
     type Database: sqlx::Database;
-    /// A record's start, in Unix milliseconds.
+
+    /// `now_ms!()`, for statements that are built outside `with_pool!`.
+    const NOW_MS: &str;
+    /// `key_expired!(now_ms!())`, for statements that are built outside `with_pool!`.
+    const KEY_EXPIRED: &str;
+
+    /// SQL for a record's start, in Unix milliseconds.
     fn started_ms(&self) -> &'static str;
 
-    /// A table of the lists in the JSON list `rows`. Their items are `value ->> 0` and so on.
+    /// Adds a table with one row for each list in the JSON list `rows`. Its columns are `value ->> 0` and so on.
     fn push_table(&self, query: &mut QueryBuilder<Self::Database>, rows: &Value);
 
-    /// After a column, it keeps the planner from an index that is known to be the worse one.
-    fn no_index(&self) -> &'static str;
+    /// SQL to put after a text column's name, to keep the planner from that column's index when a better one is known.
+    fn index_suppressor(&self) -> &'static str;
 
+    /// Begins a transaction that writes.
     async fn transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
-    /// For a search, whose best plan depends on its values, such as how rare a skill is. It only reads.
-    async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
+    /// Begins a transaction that only reads, and in which no cached plan is used. A search's best plan depends on its
+    /// values, such as how rare a skill is.
+    async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
-    /// A statement that writes these records.
-    fn push_records(&self, query: &mut QueryBuilder<Self::Database>, rows: &[&Encoded], existing: Existing);
+    /// Adds a statement that writes these records.
+    fn push_records(&self, query: &mut QueryBuilder<Self::Database>, rows: &[&EncodedRecord], if_recorded: IfRecorded);
 
-    /// Writes the records and, if all of them were written, runs `keys`, in one commit. True if they all were.
+    /// Writes the records and, if all of them were written, runs `keys`, in one commit. Returns whether they all were.
     async fn write_with_keys(
         &self,
-        rows: &[&Encoded],
-        existing: Existing,
-        keys: Conditional<'_, Self::Database>,
+        rows: &[&EncodedRecord],
+        if_recorded: IfRecorded,
+        keys: ConditionalStatement<'_, Self::Database>,
     ) -> sqlx::Result<bool>;
 
-    /// The `write_number` below which every write has ended, except the ones in the list.
+    /// Returns a `write_number` below which every write has ended, and the list of the exceptions that are still
+    /// pending.
     async fn next_and_pending_writes(&self) -> sqlx::Result<(i64, Vec<i64>)>;
 
-    /// A condition: a record's `write_number` was given by this server, and did not come with a restored dump.
+    /// SQL for whether a record's `write_number` was given by this server, and did not come with a restored dump.
     fn is_numbered_here(&self) -> &'static str;
 
-    /// Up to and including `WHERE`.
+    /// Starts a query for whole records. It ends in `WHERE`, so a condition has to follow.
     fn select_records(&self) -> QueryBuilder<Self::Database>;
 
-    /// A record's normalized arguments, equal whatever the order of their names.
+    /// SQL for a record's normalized arguments, in a form that compares equal whatever the order of their names.
     fn comparable_arguments(&self) -> String;
 
-    /// An expression that holds JSON, as null where the engine cannot read it, since that would fail the whole query.
+    /// Wraps an expression that holds JSON, so that JSON which the engine cannot read is null and does not fail the
+    /// query.
     fn readable(&self, json: &str) -> String;
 
-    /// A condition: the field `name` of the JSON `column` is `text`, be it a string, a number or a boolean.
+    /// Adds the condition that the field `name` of the JSON `column` is `text`, be it a string, a number or a boolean.
     fn push_field_is(&self, query: &mut QueryBuilder<Self::Database>, column: &str, name: &str, text: &str);
 }
 
 impl Dialect for PgPool {
     type Database = Postgres;
+
+    const NOW_MS: &str = wall_clock_ms!(Postgres);
+    const KEY_EXPIRED: &str = key_expired!(wall_clock_ms!(Postgres));
 
     fn started_ms(&self) -> &'static str {
         "CAST(date_part('epoch', started_at) * 1000 AS bigint)"
@@ -91,7 +106,7 @@ impl Dialect for PgPool {
         query.push("jsonb_array_elements(CAST(").push_bind(rows.to_string()).push(" AS jsonb))");
     }
 
-    fn no_index(&self) -> &'static str {
+    fn index_suppressor(&self) -> &'static str {
         ""
     }
 
@@ -101,31 +116,32 @@ impl Dialect for PgPool {
             .await
     }
 
-    async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
+    async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
         self.begin_with("BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off").await
     }
 
-    fn push_records(&self, query: &mut QueryBuilder<Postgres>, rows: &[&Encoded], existing: Existing) {
-        let columns = || rows[0].cells.iter().map(|(column, _)| *column).chain(EXACT.map(|(_, exact)| exact));
-        push_insert(query, columns(), clock!(Postgres), "txid_current()", database_id!(Postgres));
+    fn push_records(&self, query: &mut QueryBuilder<Postgres>, rows: &[&EncodedRecord], if_recorded: IfRecorded) {
+        let columns = || rows[0].cells.iter().map(|(column, _)| *column).chain(EXACT_COLUMNS.map(|(_, exact)| exact));
+        push_insert(query, columns(), wall_clock_ms!(Postgres), "txid_current()", database_id!(Postgres));
         query.push("jsonb_populate_recordset(NULL::invocations, ");
         query.push_bind(as_recordset(rows)).push("::jsonb)");
-        push_update(query, &EXACT, existing);
+        push_update(query, &EXACT_COLUMNS, if_recorded);
     }
 
-    /// As one statement, since a round trip costs as much as ten rows.
+    /// Everything is sent as one statement, since a round trip costs as much as writing ten rows.
     async fn write_with_keys(
         &self,
-        rows: &[&Encoded],
-        existing: Existing,
-        keys: Conditional<'_, Postgres>,
+        rows: &[&EncodedRecord],
+        if_recorded: IfRecorded,
+        keys: ConditionalStatement<'_, Postgres>,
     ) -> sqlx::Result<bool> {
         let mut query = QueryBuilder::new("WITH written AS (");
-        self.push_records(&mut query, rows, existing);
+        self.push_records(&mut query, rows, if_recorded);
         query.push(" RETURNING 1), whole AS (SELECT count(*) = ").push_bind(rows.len() as i64);
         query.push(" AS is_whole FROM written), keyed AS (");
         keys(&mut query, "(SELECT is_whole FROM whole)");
-        // The keys are written last. The others of a group must not wait long for one that another replica holds.
+        // Postgres writes the keys last, after this has set the timeout. So a group does not wait long for one key that
+        // another replica's transaction holds.
         query.push(") SELECT is_whole, set_config('lock_timeout', '100', TRUE) FROM whole");
         Ok(query.build_query_scalar::<bool>().fetch_all(self).await? == [true])
     }
@@ -143,7 +159,7 @@ impl Dialect for PgPool {
 
     fn select_records(&self) -> QueryBuilder<Postgres> {
         QueryBuilder::new(format!(
-            "SELECT {FIXED}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest,
+            "SELECT {FIXED_COLUMNS}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest,
                     result_is_masked, logs, write_number, arguments_exact AS arguments, result_exact AS result,
                     repairs::text, normalized::text, extra::text, error::text, approval::text, resolution::text
              FROM invocations WHERE "
@@ -163,7 +179,7 @@ impl Dialect for PgPool {
     }
 }
 
-/// SQL for one more than the highest `write_number`. Its condition is the partial index's.
+/// SQL for one more than the highest `write_number`. Its condition lets the planner use the partial index.
 macro_rules! next_sqlite_write {
     () => {
         "coalesce((SELECT max(write_number) FROM invocations WHERE write_number IS NOT NULL), 0) + 1"
@@ -173,6 +189,9 @@ macro_rules! next_sqlite_write {
 impl Dialect for SqlitePool {
     type Database = Sqlite;
 
+    const NOW_MS: &str = wall_clock_ms!(Sqlite);
+    const KEY_EXPIRED: &str = key_expired!(wall_clock_ms!(Sqlite));
+
     fn started_ms(&self) -> &'static str {
         "CAST(unixepoch(started_at, 'subsec') * 1000 AS integer)"
     }
@@ -181,8 +200,8 @@ impl Dialect for SqlitePool {
         query.push("json_each(").push_bind(rows.to_string()).push(")");
     }
 
-    /// Without statistics, it would pick any.
-    fn no_index(&self) -> &'static str {
+    /// SQLite has no statistics here, so it would pick any of the indexes that fit.
+    fn index_suppressor(&self) -> &'static str {
         " || ''"
     }
 
@@ -190,11 +209,11 @@ impl Dialect for SqlitePool {
         self.begin_with("BEGIN IMMEDIATE").await
     }
 
-    async fn planning_afresh(&self) -> sqlx::Result<Transaction<'static, Sqlite>> {
+    async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Sqlite>> {
         self.begin().await
     }
 
-    fn push_records(&self, query: &mut QueryBuilder<Sqlite>, rows: &[&Encoded], existing: Existing) {
+    fn push_records(&self, query: &mut QueryBuilder<Sqlite>, rows: &[&EncodedRecord], if_recorded: IfRecorded) {
         let columns = || rows[0].cells.iter().map(|(column, _)| *column);
         push_list(query.push("WITH sent ("), columns());
         query.push(") AS (VALUES ");
@@ -210,23 +229,30 @@ impl Dialect for SqlitePool {
                 };
             }
         }
-        // Unbound rows are null. They keep the prepared statements few.
+        // Rows of unbound parameters, which are null, pad the list to a power of two. That keeps the prepared
+        // statements few.
         let unbound = format!("), (?{}", ",?".repeat(rows[0].cells.len() - 1));
         query.push(unbound.repeat(rows.len().next_power_of_two() - rows.len())).push(")) ");
         // The clock keeps a number from coming round again after retention has deleted the newest record.
-        let number = concat!("(SELECT max(", next_sqlite_write!(), ", 1000 * ", clock!(Sqlite), "))");
-        push_insert(query, columns(), clock!(Sqlite), number, &database_id_since(IDENTITY.with(|it| it.mark)));
-        push_update(query.push("sent WHERE id IS NOT NULL"), &[], existing);
+        let number = concat!("(SELECT max(", next_sqlite_write!(), ", 1000 * ", wall_clock_ms!(Sqlite), "))");
+        push_insert(
+            query,
+            columns(),
+            wall_clock_ms!(Sqlite),
+            number,
+            &database_id_since(DATABASE_IDENTITY.with(|it| it.mark)),
+        );
+        push_update(query.push("sent WHERE id IS NOT NULL"), &[], if_recorded);
     }
 
     async fn write_with_keys(
         &self,
-        rows: &[&Encoded],
-        existing: Existing,
-        keys: Conditional<'_, Sqlite>,
+        rows: &[&EncodedRecord],
+        if_recorded: IfRecorded,
+        keys: ConditionalStatement<'_, Sqlite>,
     ) -> sqlx::Result<bool> {
         let (mut records, mut then) = (QueryBuilder::new(""), QueryBuilder::new(""));
-        self.push_records(&mut records, rows, existing);
+        self.push_records(&mut records, rows, if_recorded);
         keys(&mut then, "TRUE");
         let mut transaction = self.transaction().await?;
         let is_whole = records.build().execute(&mut *transaction).await?.rows_affected() == rows.len() as u64;
@@ -264,7 +290,8 @@ impl Dialect for SqlitePool {
     }
 }
 
-/// Up to and including `FROM`. The last three arguments are the engine's SQL for those values.
+/// Adds the `INSERT` of records, up to and including `FROM`. The last three arguments are the engine's SQL for those
+/// values.
 fn push_insert<'a, D: sqlx::Database>(
     query: &mut QueryBuilder<D>,
     columns: impl Iterator<Item = &'a str> + Clone,
@@ -272,30 +299,34 @@ fn push_insert<'a, D: sqlx::Database>(
     write_number: &str,
     database_id: &str,
 ) {
-    let others = columns.filter(|column| !["id", LEASE].contains(column));
+    let others = columns.filter(|column| !["id", LEASE_COLUMN].contains(column));
     push_list(
-        query.push(format_args!("INSERT INTO invocations (id, write_number, lease_ms, {LEASE}, ")),
+        query.push(format_args!("INSERT INTO invocations (id, write_number, lease_ms, {LEASE_COLUMN}, ")),
         others.clone(),
     );
     // In any database but the one that was opened, the id is null, which fails the statement and costs no round trip.
-    IDENTITY.with(|Identity { id, .. }| _ = query.push(format_args!(") SELECT CASE WHEN {database_id} = '{id}'")));
-    push_list(query.push(format_args!(" THEN id END, {write_number}, {LEASE}, {LEASE} + {now}, ")), others);
+    DATABASE_IDENTITY
+        .with(|DatabaseIdentity { id, .. }| _ = query.push(format_args!(") SELECT CASE WHEN {database_id} = '{id}'")));
+    push_list(
+        query.push(format_args!(" THEN id END, {write_number}, {LEASE_COLUMN}, {LEASE_COLUMN} + {now}, ")),
+        others,
+    );
     query.push(" FROM ");
 }
 
-/// `copies` pairs columns with those that hold a second form of them.
-fn push_update<D: sqlx::Database>(query: &mut QueryBuilder<D>, copies: &[(&str, &str)], existing: Existing) {
-    let (columns, condition) = match existing {
-        Existing::Refused => return,
-        Existing::Updated => (OUTCOME, "invocations.resolution IS NULL"),
-        Existing::Redacted => {
-            (CONTENT, "invocations.status = excluded.status AND invocations.in_doubt = excluded.in_doubt")
+/// Adds the `ON CONFLICT` clause. `copies` pairs columns with those that hold a second form of the same value.
+fn push_update<D: sqlx::Database>(query: &mut QueryBuilder<D>, copies: &[(&str, &str)], if_recorded: IfRecorded) {
+    let (columns, condition) = match if_recorded {
+        IfRecorded::Fail => return,
+        IfRecorded::UpdateOutcome => (OUTCOME_COLUMNS, "invocations.resolution IS NULL"),
+        IfRecorded::UpdateContent => {
+            (CONTENT_COLUMNS, "invocations.status = excluded.status AND invocations.in_doubt = excluded.in_doubt")
         }
     };
     let copies = copies.iter().filter(|(column, _)| columns.split(", ").any(|it| it == *column));
     let columns = columns.split(", ").chain(copies.map(|(_, copy)| *copy));
     // Those who follow the log get a record again with its outcome, but not when it is only masked.
-    let columns = columns.chain((existing == Existing::Updated).then_some("write_number"));
+    let columns = columns.chain((if_recorded == IfRecorded::UpdateOutcome).then_some("write_number"));
     push_list(query.push(" ON CONFLICT (id) DO UPDATE SET "), columns.map(|it| format!("{it} = excluded.{it}")));
     query.push(" WHERE ").push(condition);
 }

@@ -1,10 +1,13 @@
-//! What people and agents think of a call.
+//! Stores the ratings that people and agents give to calls.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Result, Store, storable};
+use super::{
+    Result, Store,
+    values::{from_unix_ms, storable},
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -25,9 +28,10 @@ pub struct Feedback {
     pub note: Option<String>,
 }
 
-type Row = (String, i64, String, Option<String>, Option<String>);
+type FeedbackRow = (String, i64, String, Option<String>, Option<String>);
 
 impl Store {
+    /// Stores the feedback, in place of any that the same caller gave on this call before.
     pub async fn give_feedback(&self, invocation_id: &str, feedback: &Feedback) -> Result<()> {
         let sql = "INSERT INTO feedback (invocation_id, given_by, given_at_ms, rating, expected_skill, note)
                    VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (invocation_id, given_by)
@@ -42,15 +46,15 @@ impl Store {
         })
     }
 
-    /// Newest first.
+    /// The feedback on one call, newest first.
     pub async fn feedback(&self, invocation_id: &str) -> Result<Vec<Feedback>> {
         let sql = "SELECT given_by, given_at_ms, rating, expected_skill, note FROM feedback
                    WHERE invocation_id = $1 ORDER BY given_at_ms DESC LIMIT 100";
-        let rows: Vec<Row> =
+        let rows: Vec<FeedbackRow> =
             with_pool!(self, lookup, |pool| sqlx::query_as(sql).bind(invocation_id).fetch_all(pool).await)?;
-        let feedback = |(given_by, at_ms, rating, expected_skill, note): Row| Feedback {
+        let feedback = |(given_by, at_ms, rating, expected_skill, note): FeedbackRow| Feedback {
             given_by,
-            given_at: super::time(at_ms),
+            given_at: from_unix_ms(at_ms),
             rating: if rating == Rating::Good.to_string() { Rating::Good } else { Rating::Bad },
             expected_skill,
             note,

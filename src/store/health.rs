@@ -1,4 +1,4 @@
-//! Knows whether the database works, so that an outage costs a call no waiting and ends by itself.
+//! Probes the database in the background, so that calls fail at once during an outage and work again once it is over.
 
 use std::{
     sync::{
@@ -14,12 +14,18 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Error, Pool, Pools, Result, Store, postgres::Servers, sqlite_files};
+use super::{
+    Error, Result, Store,
+    pools::{EnginePool, Pools},
+    postgres::Servers,
+    sqlite_files,
+};
 use crate::config::Database;
 
-const PAUSE: Duration = Duration::from_millis(500);
-/// The pause between probes, however often one is asked for.
-const LEAST_PAUSE: Duration = Duration::from_millis(20);
+const PROBE_EVERY: Duration = Duration::from_millis(500);
+/// The shortest pause between two probes, however often one is asked for.
+const MIN_PROBE_PAUSE: Duration = Duration::from_millis(20);
+/// How often SQLite's header is marked. A restored copy is noticed if it is older than the last mark.
 const MARK_EVERY: Duration = Duration::from_secs(5);
 
 /// A full disk still takes a small write for a while, so the probe's is larger than most records.
@@ -27,15 +33,19 @@ const PROBE_CHARS: usize = 64 * 1024;
 const PROBE: &str = "INSERT INTO shared_values (name, value) VALUES ('probe', $1)
                      ON CONFLICT (name) DO UPDATE SET value = excluded.value";
 const CLEAR_PROBE: &str = "DELETE FROM shared_values WHERE name = 'probe'";
+/// Postgres's code for a table that does not exist.
 const UNDEFINED_TABLE: &str = "42P01";
 
 #[derive(Default)]
-pub struct Health {
+pub struct DatabaseHealth {
+    /// The cause of the present outage, or `None` while the database works.
     outage: watch::Sender<Option<Error>>,
     /// When the last finished probe began.
     probed: watch::Sender<Option<Instant>>,
     probe_wanted: Notify,
+    /// Whether an operation has failed since the last probe, which makes the next one try a write too.
     suspected: AtomicBool,
+    /// Whether a server has refused a write as read-only since the last probe, which makes the next one reconnect.
     met_read_only: AtomicBool,
 }
 
@@ -53,8 +63,8 @@ pub enum Probe {
     },
 }
 
-impl Health {
-    /// One failed operation proves little, as it may only have been slow. The probe decides.
+impl DatabaseHealth {
+    /// Notes a failed operation. It may only have been slow, so the next probe decides whether there is an outage.
     pub fn suspect(&self, error: &Error) {
         tracing::warn!(%error, "a database operation failed");
         self.suspected.store(true, Relaxed);
@@ -67,7 +77,8 @@ impl Health {
         }
     }
 
-    pub async fn goes_down(&self) -> Error {
+    /// Waits until there is an outage, and returns its cause.
+    pub async fn next_outage(&self) -> Error {
         let mut outage = self.outage.subscribe();
         let error = outage.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
         error.expect("`self` holds the sender")
@@ -80,22 +91,22 @@ impl Store {
         self.0.health.outage.borrow().clone().map_or(Ok(()), Err)
     }
 
-    /// Like `check`, but it waits a moment for a new probe.
+    /// Asks for a new probe, waits a moment for its result, and then fails if there is an outage.
     pub async fn check_afresh(&self) -> Result<()> {
         self.check()?;
         let (health, asked) = (&self.0.health, Some(Instant::now()));
         health.probe_wanted.notify_one();
-        _ = timeout(PAUSE, health.probed.subscribe().wait_for(|began| *began >= asked)).await;
+        _ = timeout(PROBE_EVERY, health.probed.subscribe().wait_for(|began| *began >= asked)).await;
         self.check()
     }
 
-    /// Returns once the store is closed.
+    /// Probes the database again and again, until the store is closed.
     pub(super) async fn watch_health(self, mut probe: Probe) {
         let health = &self.0.health;
         let probing = async {
             loop {
-                sleep(LEAST_PAUSE).await;
-                _ = timeout(PAUSE - LEAST_PAUSE, health.probe_wanted.notified()).await;
+                sleep(MIN_PROBE_PAUSE).await;
+                _ = timeout(PROBE_EVERY - MIN_PROBE_PAUSE, health.probe_wanted.notified()).await;
                 let (began, was_down) = (Instant::now(), self.check().is_err());
                 match self.probe(&mut probe, was_down).await {
                     Err(error) => health.declare_outage(&error),
@@ -124,7 +135,7 @@ impl Store {
                 // After a failover, the calls' connections can lead to the old primary while the probe's does not.
                 let is_trusted = !health.met_read_only.swap(false, Relaxed) && !was_down;
                 if let Some(mut connection) = kept.take().filter(|_| is_trusted)
-                    && self.timed(async { Ok(connection.ping().await.is_ok()) }).await?
+                    && self.with_timeout(async { Ok(connection.ping().await.is_ok()) }).await?
                 {
                     self.probe_postgres(&mut connection, write).await?;
                     *kept = Some(connection);
@@ -132,8 +143,11 @@ impl Store {
                 }
                 let connecting = async { servers.connect().await.map_err(|error| Error::new(format!("{error:#}"))) };
                 // Trying several hosts can take long, and calls are refused meanwhile rather than kept waiting.
-                let (mut connection, options) =
-                    if was_down { connecting.await? } else { self.timed(async { Ok(connecting.await) }).await?? };
+                let (mut connection, options) = if was_down {
+                    connecting.await?
+                } else {
+                    self.with_timeout(async { Ok(connecting.await) }).await??
+                };
                 self.probe_postgres(&mut connection, write).await?;
                 // Connections that were cut in silence would hold their places until TCP gives up.
                 self.0.pools.store(Arc::new(Pools::postgres(&options, settings)));
@@ -144,8 +158,8 @@ impl Store {
                 self.check_files()?;
                 let sql = AssertSqlSafe(format!("SELECT {}", sqlite_files::database_id_since(self.last_mark())));
                 let find = sqlx::query_scalar(sql).fetch_one(&mut *connection);
-                self.check_id(self.timed(find).await?)?;
-                let Pool::Sqlite(writer) = &self.pools().write else { return Ok(()) };
+                self.check_id(self.with_timeout(find).await?)?;
+                let EnginePool::Sqlite(writer) = &self.pools().write else { return Ok(()) };
                 let writing = async {
                     if write {
                         // A log that could not grow is reused only once it has been folded in.
@@ -160,12 +174,13 @@ impl Store {
                     }
                     Ok(())
                 };
-                self.timed(writing).await
+                self.with_timeout(writing).await
             }
         }
     }
 
-    /// It runs a query, because a pooler answers a ping by itself even when its server is gone.
+    /// Checks the database's id, and with `write` that it takes a write. A ping would not do, because a pooler answers
+    /// one by itself even when its server is gone.
     async fn probe_postgres(&self, connection: &mut PgConnection, write: bool) -> Result<()> {
         let find = async {
             match sqlx::query_scalar(concat!("SELECT ", database_id!(Postgres))).fetch_one(&mut *connection).await {
@@ -173,10 +188,10 @@ impl Store {
                 found => found,
             }
         };
-        self.check_id(self.timed(find).await?)?;
+        self.check_id(self.with_timeout(find).await?)?;
         if write {
-            self.timed(sqlx::query(PROBE).bind(filler()).execute(&mut *connection)).await?;
-            self.timed(sqlx::query(CLEAR_PROBE).execute(connection)).await?;
+            self.with_timeout(sqlx::query(PROBE).bind(filler()).execute(&mut *connection)).await?;
+            self.with_timeout(sqlx::query(CLEAR_PROBE).execute(connection)).await?;
         }
         Ok(())
     }
@@ -187,7 +202,7 @@ impl Store {
     }
 }
 
-/// Random, so that compression cannot shrink it.
+/// The text that a probe writes. It is random, so that compression cannot shrink it.
 fn filler() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(PROBE_CHARS).collect()
 }

@@ -1,46 +1,26 @@
-//! Leases: a running record stays its gateway's only while the gateway renews it.
+//! Leases: a running call stays its gateway's only while that gateway renews the lease in the call's record.
 //!
-//! No wall clock decides when one ends, since that can step. A renewal changes the lease's value, and a replica ends a
-//! lease once it has seen the same value for the lease's length, on its own monotonic clock.
+//! This file has the statements that renew a lease and end one. `seen_leases.rs` decides when a lease has lapsed.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Closing, Ending, Record, Result, Store, claims::close, dialect::Dialect, millis, write::write_alone};
+use super::{
+    Result, Store, clock,
+    completions::{Completion, KeyDisposition, write_completion},
+    dialect::Dialect,
+    record::Record,
+    seen_leases::{RunningLease, SeenLeases},
+    values::millis,
+};
 use crate::envelope::Failure;
 
-/// When this replica first saw each running call's lease with its present value.
-#[derive(Default)]
-pub struct SeenLeases(HashMap<(String, i64), Instant>);
-
-#[derive(sqlx::FromRow)]
-struct RunningLease {
-    id: String,
-    possible_write: bool,
-    lease_ends_ms: i64,
-    lease_ms: i64,
-}
-
-impl SeenLeases {
-    /// Takes in the leases that are running now, and returns those that have lapsed.
-    fn lapsed(&mut self, mut running: Vec<RunningLease>) -> Vec<RunningLease> {
-        let (before, now) = (std::mem::take(&mut self.0), Instant::now());
-        running.retain(|lease| {
-            let value = (lease.id.clone(), lease.lease_ends_ms);
-            let first_seen = before.get(&value).copied().unwrap_or(now);
-            self.0.insert(value, first_seen);
-            millis(now - first_seen) >= lease.lease_ms
-        });
-        running
-    }
-}
-
 impl Store {
-    /// False if the lease has ended.
+    /// Extends a running call's lease. Returns false if the call is not running, as when another replica has ended it.
     pub async fn renew(&self, id: &str, lease: Duration) -> Result<bool> {
         with_pool!(self, write, |pool| {
-            // The value grows even while the clock is behind it.
+            // Other replicas recognize a renewal by a new value, so it has to grow even while the clock is behind it.
             let sql = concat!(
                 "UPDATE invocations SET lease_ends_ms = CASE WHEN lease_ends_ms < $2 + ",
                 now_ms!(),
@@ -52,39 +32,45 @@ impl Store {
         })
     }
 
-    /// Ends the leases that nobody renewed, and returns their records. A possible write keeps its key. `usual_length`
-    /// is for a lease that does not state its own.
-    pub async fn end_lapsed_leases(&self, seen: &mut SeenLeases, usual_length: Duration) -> Result<Vec<Record>> {
+    /// Ends the calls whose leases nobody renewed, and returns their records. A possible write is put in doubt and
+    /// keeps its keys. `default_length` is used for a lease that does not state its own length.
+    pub async fn end_lapsed_leases(&self, seen: &mut SeenLeases, default_length: Duration) -> Result<Vec<Record>> {
         let running = with_pool!(self, lookup, |pool| {
-            // The first condition is the partial index's.
+            // The first condition is redundant, but lets the planner use the partial index on `status`.
             let sql = "SELECT id, possible_write, lease_ends_ms, coalesce(lease_ms, $1) AS lease_ms FROM invocations
                        WHERE status <> 'success' AND status = 'running' AND lease_ends_ms IS NOT NULL";
-            sqlx::query_as(sql).bind(millis(usual_length)).fetch_all(&mut *pool.planning_afresh().await?).await
+            sqlx::query_as(sql).bind(millis(default_length)).fetch_all(&mut *pool.search_transaction().await?).await
         })?;
         let mut ended = Vec::new();
-        for RunningLease { id, possible_write, lease_ends_ms, .. } in seen.lapsed(running) {
-            let mut record = self.find(&id).await?.unwrap_or_default();
-            record.in_doubt = possible_write;
-            record.duration_ms = Some((super::now() - record.started_at).num_milliseconds().max(0) as f64);
-            record.conclude(Err(Failure::interrupted("Its gateway stopped answering.", &id, possible_write)));
-            let closing =
-                Closing::new(&record, Vec::new(), if possible_write { Ending::InDoubt } else { Ending::Freed });
-            let was_running = with_pool!(self, write, |pool| {
-                let mut transaction = pool.transaction().await?;
-                let sql = "UPDATE invocations SET status = status WHERE id = $1 AND status = 'running' AND lease_ends_ms = $2";
-                let take = sqlx::query(sql).bind(&id).bind(lease_ends_ms);
-                let is_ours = take.execute(&mut *transaction).await?.rows_affected() == 1;
-                if is_ours {
-                    close!(self, pool, transaction, closing);
-                    sqlx::query("DELETE FROM locks WHERE invocation_id = $1")
-                        .bind(&id)
-                        .execute(&mut *transaction)
-                        .await?;
-                }
-                transaction.commit().await.map(|()| is_ours)
-            })?;
-            ended.extend(was_running.then_some(record));
+        // The time is taken after the query, so that a slow answer cannot make a lease look older than it is.
+        for lease in seen.observe(running, Instant::now()) {
+            ended.extend(self.end_lease(lease).await?);
         }
         Ok(ended)
+    }
+
+    /// Records the call as interrupted. Returns `None` if it has been renewed or has ended since its lease was read.
+    async fn end_lease(&self, lease: RunningLease) -> Result<Option<Record>> {
+        let RunningLease { id, possible_write, lease_ends_ms, .. } = lease;
+        let mut record = self.find(&id).await?.unwrap_or_default();
+        record.in_doubt = possible_write;
+        record.duration_ms = Some((clock::now() - record.started_at).num_milliseconds().max(0) as f64);
+        record.conclude(Err(Failure::interrupted("Its gateway stopped answering.", &id, possible_write)));
+        let disposition = if possible_write { KeyDisposition::InDoubt } else { KeyDisposition::Freed };
+        let completion = Completion::new(&record, Vec::new(), disposition);
+        let has_lapsed = with_pool!(self, write, |pool| {
+            let mut transaction = pool.transaction().await?;
+            // The update changes nothing. It locks the record, provided that the lease still has the value that lapsed.
+            let sql =
+                "UPDATE invocations SET status = status WHERE id = $1 AND status = 'running' AND lease_ends_ms = $2";
+            let lock_record = sqlx::query(sql).bind(&id).bind(lease_ends_ms);
+            let has_lapsed = lock_record.execute(&mut *transaction).await?.rows_affected() == 1;
+            if has_lapsed {
+                write_completion!(self, pool, transaction, completion);
+                sqlx::query("DELETE FROM locks WHERE invocation_id = $1").bind(&id).execute(&mut *transaction).await?;
+            }
+            transaction.commit().await.map(|()| has_lapsed)
+        })?;
+        Ok(has_lapsed.then_some(record))
     }
 }

@@ -1,6 +1,7 @@
-//! Routed requests, and the calls that followed them.
+//! Stores questions, which are the requests that were routed, and links each to the call that followed it.
 //!
-//! Nothing waits for one to be written, and under overload some are dropped: they inform, and prove nothing.
+//! Questions only serve statistics and tuning, so no request waits for one to be written, and under overload some are
+//! dropped.
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
@@ -10,17 +11,24 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Filter, Record, Result, Store,
-    clock::new_id,
-    record::{IS_DRY_RUN, first_id_at, time_of},
-    row, storable,
+    Result, Store,
+    clock::{first_id_at, new_id, time_of},
+    filter::RecordFilter,
+    record::{IS_DRY_RUN, Record},
+    row,
+    values::storable,
 };
 use crate::config::Retention;
 
-const QUEUED: usize = 4096;
-const BATCH: usize = 500;
+pub use QuestionSelection as Which; // TEMPORARY-ALIAS
+
+const MAX_QUEUED: usize = 4096;
+const MAX_BATCH: usize = 500;
 const COLUMNS: &str = "q.id, q.caller, q.project, q.conversation_id, q.query, q.mode, q.candidates";
-/// Of the caller's own calls before its next question in the conversation, the first that was more than an attempt.
+
+/// SQL for the id of the call that followed the question `q`. It is the first of the caller's own calls before its next
+/// question in the conversation. A dry run, or a call that lacked an approval or valid arguments, counts only if there
+/// is no other.
 fn following_call() -> String {
     format!(
         "(SELECT c.id FROM invocations c
@@ -57,8 +65,8 @@ pub struct Asker {
 }
 
 impl Asker {
-    /// For a request of the same caller. Agents often leave the end user or the conversation out when they route, so only
-    /// naming another one makes it someone else's.
+    /// Whether a request by the same caller may be this asker's. Agents often leave the end user or the conversation
+    /// out when they route, so only naming another one makes it someone else's.
     pub fn may_have_asked(&self, project: &str, on_behalf_of: &Option<String>, conversation: &Option<String>) -> bool {
         self.project == project
             && (on_behalf_of.is_none() || *on_behalf_of == self.on_behalf_of)
@@ -74,55 +82,61 @@ pub struct NewQuestion {
     candidates: Vec<String>,
 }
 
-pub enum Queued {
+pub enum QueuedQuestion {
     Question(NewQuestion),
-    /// Answered once all before it is written.
+    /// A marker that is answered once every question before it has been written.
     Flush(oneshot::Sender<()>),
 }
 
-pub struct Backlog(Option<mpsc::Sender<Queued>>);
+/// The questions that wait to be written. There is no queue if `retention.questions` is zero.
+pub struct QuestionQueue(Option<mpsc::Sender<QueuedQuestion>>);
 
-pub fn queue(retention: &Retention) -> (Backlog, mpsc::Receiver<Queued>) {
-    let (sender, receiver) = mpsc::channel(QUEUED);
-    (Backlog((!retention.questions.is_zero()).then_some(sender)), receiver)
+pub fn queue(retention: &Retention) -> (QuestionQueue, mpsc::Receiver<QueuedQuestion>) {
+    let (sender, receiver) = mpsc::channel(MAX_QUEUED);
+    (QuestionQueue((!retention.questions.is_zero()).then_some(sender)), receiver)
 }
 
 /// Which questions to read.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Which {
+pub enum QuestionSelection {
     All,
+    /// Those for which the router found no skill.
     Unknown,
     /// Those in a conversation, which a call may have followed.
     Linkable,
 }
 
-type Row = (String, String, String, Option<String>, String, String, String, Option<String>);
+type QuestionRow = (String, String, String, Option<String>, String, String, String, Option<String>);
 
 impl Store {
-    /// Its id is from the log's clock, so that it sorts among the calls.
+    /// Queues a question for writing. Its id is from the log's clock, so that it sorts among the calls.
     pub fn keep_question(&self, asker: Asker, query: String, mode: &'static str, candidates: Vec<String>) {
         let question = NewQuestion { id: new_id().to_string(), asker, query, mode, candidates };
-        self.0.questions.0.iter().zip([question]).for_each(|(queue, it)| _ = queue.try_send(Queued::Question(it)));
+        if let Some(queue) = &self.0.questions.0 {
+            _ = queue.try_send(QueuedQuestion::Question(question));
+        }
     }
 
+    /// Waits until the questions that are queued have been written, unless the queue is full.
     pub(super) async fn flush_questions(&self) {
         let (done, flushed) = oneshot::channel();
-        if self.0.questions.0.as_ref().is_some_and(|queue| queue.try_send(Queued::Flush(done)).is_ok()) {
+        if self.0.questions.0.as_ref().is_some_and(|queue| queue.try_send(QueuedQuestion::Flush(done)).is_ok()) {
             _ = flushed.await;
         }
     }
 
-    pub(super) async fn write_questions(self, mut queue: mpsc::Receiver<Queued>) {
+    pub(super) async fn write_questions(self, mut queue: mpsc::Receiver<QueuedQuestion>) {
         let mut batch = Vec::new();
-        while queue.recv_many(&mut batch, BATCH).await > 0 {
-            let questions = batch.iter().filter_map(|it| if let Queued::Question(it) = it { Some(it) } else { None });
+        while queue.recv_many(&mut batch, MAX_BATCH).await > 0 {
+            let questions =
+                batch.iter().filter_map(|it| if let QueuedQuestion::Question(it) = it { Some(it) } else { None });
             let questions: Vec<_> = questions.collect();
             if !questions.is_empty() {
                 // The store logs a failure.
                 _ = self.insert_questions(&questions).await;
             }
             batch.drain(..).for_each(|it| {
-                if let Queued::Flush(done) = it {
+                if let QueuedQuestion::Flush(done) = it {
                     _ = done.send(())
                 }
             });
@@ -143,16 +157,22 @@ impl Store {
         })
     }
 
-    /// Newest first. Of the filter, only the caller, the project, the conversation and the times count.
-    pub async fn questions(&self, filter: &Filter, which: Which, limit: usize) -> Result<Vec<Question>> {
+    /// Lists questions, newest first. Of the filter, only the caller, the project, the conversation, `since`, `until`
+    /// and the cursor count.
+    pub async fn questions(
+        &self,
+        filter: &RecordFilter,
+        selection: QuestionSelection,
+        limit: usize,
+    ) -> Result<Vec<Question>> {
         self.flush_questions().await;
-        let rows: Vec<Row> = with_pool!(self, read, |pool| {
+        let rows: Vec<QuestionRow> = with_pool!(self, read, |pool| {
             let mut query =
                 QueryBuilder::new(format!("SELECT {COLUMNS}, {} FROM questions q WHERE ", following_call()));
-            query.push(match which {
-                Which::All => "TRUE",
-                Which::Unknown => "candidates = '[]'",
-                Which::Linkable => "conversation_id IS NOT NULL",
+            query.push(match selection {
+                QuestionSelection::All => "TRUE",
+                QuestionSelection::Unknown => "candidates = '[]'",
+                QuestionSelection::Linkable => "conversation_id IS NOT NULL",
             });
             for (comparison, value) in [
                 (" AND caller = ", &filter.caller),
@@ -166,17 +186,18 @@ impl Store {
             }
             query.push(format!(" ORDER BY q.id DESC LIMIT {limit}")).build_query_as().fetch_all(pool).await
         })?;
-        let question = |(id, caller, project, conversation_id, query, mode, candidates, invocation_id): Row| Question {
-            asked_at: time_of(Uuid::try_parse(&id).unwrap_or_default()),
-            candidates: row::parse(Some(candidates)).unwrap_or_default(),
-            id,
-            caller,
-            project,
-            conversation_id,
-            query,
-            mode,
-            invocation_id,
-        };
+        let question =
+            |(id, caller, project, conversation_id, query, mode, candidates, invocation_id): QuestionRow| Question {
+                asked_at: time_of(Uuid::try_parse(&id).unwrap_or_default()),
+                candidates: row::parse(Some(candidates)).unwrap_or_default(),
+                id,
+                caller,
+                project,
+                conversation_id,
+                query,
+                mode,
+                invocation_id,
+            };
         Ok(rows.into_iter().map(question).collect())
     }
 
@@ -186,8 +207,9 @@ impl Store {
             return Ok(None);
         }
         let (caller, conversation_id) = (Some(record.caller.clone()), record.conversation_id.clone());
-        let filter = Filter { caller, conversation_id, cursor: Some(record.id.clone()), ..Filter::default() };
-        let last = self.questions(&filter, Which::All, 1).await?.pop();
+        let filter =
+            RecordFilter { caller, conversation_id, cursor: Some(record.id.clone()), ..RecordFilter::default() };
+        let last = self.questions(&filter, QuestionSelection::All, 1).await?.pop();
         Ok(last.filter(|question| question.invocation_id.as_ref() == Some(&record.id)))
     }
 }

@@ -4,14 +4,15 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
-use uuid::Uuid;
 
+use super::clock::{new_id, time_of};
 use crate::{
     envelope::{Envelope, Failure, Meta},
     schema::Repair,
 };
 
 pub const DEFAULT_PROJECT: &str = "default";
+/// The status of a call that has not ended.
 pub const RUNNING: &str = "running";
 pub const SUCCESS: &str = "success";
 /// SQL for `Record::is_dry_run`.
@@ -100,9 +101,10 @@ pub enum Finding {
 }
 
 impl Record {
-    /// `started_at` is the time inside the id, so that a range of times is a range of the primary key.
+    /// A `running` record with a new id. `started_at` is the time inside the id, so that a range of times is a range
+    /// of the primary key.
     pub fn begin() -> Self {
-        let id = super::clock::new_id();
+        let id = new_id();
         Self { id: id.to_string(), started_at: time_of(id), status: RUNNING.into(), ..Self::default() }
     }
 
@@ -114,6 +116,7 @@ impl Record {
         self.status == SUCCESS && !self.executed && !self.cached && self.replay_of.is_none()
     }
 
+    /// Sets the status, and the result or the error.
     pub fn conclude(&mut self, result: Result<Value, Failure>) {
         self.status = result.as_ref().map_or_else(|failure| failure.code.as_str(), |_| SUCCESS).into();
         (self.result, self.error) = match result {
@@ -156,14 +159,4 @@ impl Record {
         };
         Envelope::new(result, meta)
     }
-}
-
-/// Sorts before the id of every call from `time` on, and after every earlier one.
-pub(super) fn first_id_at(time: DateTime<Utc>) -> String {
-    let millis = time.timestamp_millis() + i64::from(!time.timestamp_subsec_nanos().is_multiple_of(1_000_000));
-    Uuid::from_u128((millis.clamp(0, (1 << 48) - 1) as u128) << 80).to_string()
-}
-
-pub(super) fn time_of(id: Uuid) -> DateTime<Utc> {
-    super::time((id.as_u128() >> 80) as i64)
 }

@@ -4,15 +4,17 @@ use serde_json::Value;
 use sqlx::QueryBuilder;
 
 use super::{
-    Record, Result, Store,
-    dialect::{Dialect, Existing},
+    Result, Store,
+    dialect::{Dialect, IfRecorded},
     questions::Asker,
-    row::{self, Encoded, WHOLE_RESULT},
-    storable,
+    record::Record,
+    row::{self, EncodedRecord, WHOLE_RESULT},
+    values::storable,
 };
 
 impl Store {
-    /// Lets `mask` change a record's arguments, reason and outcome. It returns whether it changed anything.
+    /// Lets `mask` change a record's arguments, reason and outcome. `mask` returns whether it changed anything. If the
+    /// call ends between the read and the write, the record is read and masked again.
     pub async fn redact_record(&self, id: &str, mask: &(dyn Fn(&mut Record) -> bool + Sync)) -> Result<()> {
         while let Some(mut record) = self.find(id).await? {
             self.restore_result(&mut record).await?;
@@ -20,10 +22,10 @@ impl Store {
                 break;
             }
             let mut attachments = Vec::new();
-            let row = Encoded::new(&record, &mut attachments);
+            let row = EncodedRecord::new(&record, &mut attachments);
             let is_written = with_pool!(self, write, |pool| {
                 let (mut transaction, mut query) = (pool.transaction().await?, QueryBuilder::new(""));
-                pool.push_records(&mut query, &[&row], Existing::Redacted);
+                pool.push_records(&mut query, &[&row], IfRecorded::UpdateContent);
                 let is_written = query.build().execute(&mut *transaction).await?.rows_affected() == 1;
                 if is_written {
                     // A result that masking has made small is in the record now, and leaves an empty attachment.
@@ -40,7 +42,7 @@ impl Store {
         Ok(())
     }
 
-    /// The same for the arguments and the reason of an approval.
+    /// Lets `mask` change the arguments and the reason of an approval.
     pub async fn redact_approval(&self, id: &str, mask: &(dyn Fn(&mut Value) + Sync)) -> Result<()> {
         with_pool!(self, write, |pool| {
             let find = sqlx::query_as("SELECT arguments, reason FROM approvals WHERE id = $1").bind(id);
@@ -54,7 +56,7 @@ impl Store {
         })
     }
 
-    /// The same for an asker's latest questions, and for those of its conversation. True if any has changed.
+    /// Lets `mask` change an asker's latest questions, and those of its conversation. Returns whether any has changed.
     pub async fn redact_questions(&self, asker: &Asker, mask: &(dyn Fn(&mut String) + Sync)) -> Result<bool> {
         self.flush_questions().await;
         // The inner limits bound the work, however many questions other callers have asked.

@@ -1,15 +1,19 @@
 //! Deletes what has expired, in small batches with pauses, so that calls never wait long for the database.
 
-use super::{Result, Store, millis, record::first_id_at};
+use super::{
+    Result, Store,
+    clock::{self, first_id_at},
+    values::millis,
+};
 use crate::config::Retention;
 
-const ROWS: i64 = 500;
-/// An attachment can be many megabytes.
-const ATTACHMENTS: i64 = 8;
+const ROWS_PER_BATCH: i64 = 500;
+/// Attachments go in small batches, because each can be many megabytes.
+const ATTACHMENTS_PER_BATCH: i64 = 8;
 
-/// What a key can replay stays for `retention.keys`, given as `$3`, whatever its age. A derived key can last far longer,
-/// and then outlives its record.
-macro_rules! unkeyed {
+/// SQL for whether no key needs the record `i` for a replay. A record that a key can replay stays for `retention.keys`,
+/// given as `$3`, whatever its age. A derived key can last far longer, and then outlives its record.
+macro_rules! no_key_replays {
     ($now:expr) => {
         concat!(
             "NOT EXISTS (SELECT 1 FROM idempotency_keys k WHERE k.id IN (i.key_id, i.business_key_id)
@@ -23,7 +27,7 @@ macro_rules! unkeyed {
 /// Deletes in batches. The statement gets the first id that is young enough as `$1`, and the batch's size as `$2`.
 macro_rules! delete_older {
     ($store:ident, $age:expr, $batch:expr, $sql:expr $(, $more:expr)?) => {{
-        let bound = first_id_at(super::now() - $age);
+        let bound = first_id_at(clock::now() - $age);
         in_batches($batch, || async {
             with_pool!($store, write, |pool| {
                 let query = sqlx::query($sql).bind(&bound).bind($batch)$(.bind($more))?;
@@ -35,8 +39,9 @@ macro_rules! delete_older {
 }
 
 impl Store {
+    /// Deletes the keys, attachments, questions, records and approvals that `retention` says are too old.
     pub async fn purge(&self, retention: &Retention) -> Result<()> {
-        in_batches(ROWS, || async {
+        in_batches(ROWS_PER_BATCH, || async {
             with_pool!(self, write, |pool| {
                 // The outer condition spares a key that was claimed again while this statement waited for it.
                 let sql = concat!(
@@ -46,12 +51,12 @@ impl Store {
                     key_expired!(now_ms!()),
                     " LIMIT $1)"
                 );
-                Ok(sqlx::query(sql).bind(ROWS).execute(pool).await?.rows_affected())
+                Ok(sqlx::query(sql).bind(ROWS_PER_BATCH).execute(pool).await?.rows_affected())
             })
         })
         .await?;
 
-        in_batches(ROWS, || async {
+        in_batches(ROWS_PER_BATCH, || async {
             with_pool!(self, write, |pool| {
                 let sql = concat!(
                     "DELETE FROM unspent_forwarded_keys WHERE expires_at_ms <= ",
@@ -60,7 +65,7 @@ impl Store {
                     now_ms!(),
                     " LIMIT $1)"
                 );
-                Ok(sqlx::query(sql).bind(ROWS).execute(pool).await?.rows_affected())
+                Ok(sqlx::query(sql).bind(ROWS_PER_BATCH).execute(pool).await?.rows_affected())
             })
         })
         .await?;
@@ -74,36 +79,42 @@ impl Store {
                       WHERE a.invocation_id < $1 AND ",
                     $condition,
                     " AND ",
-                    unkeyed!(now_ms!()),
+                    no_key_replays!(now_ms!()),
                     " LIMIT $2)"
                 )
             };
         }
-        delete_older!(self, retention.results, ATTACHMENTS, attachments!("a.expires"), keys);
+        delete_older!(self, retention.results, ATTACHMENTS_PER_BATCH, attachments!("a.expires"), keys);
 
         let sql = "DELETE FROM questions WHERE id IN (SELECT id FROM questions WHERE id < $1 ORDER BY id LIMIT $2)";
-        delete_older!(self, retention.records.map_or(retention.questions, |it| it.min(retention.questions)), ROWS, sql);
+        delete_older!(
+            self,
+            retention.records.map_or(retention.questions, |it| it.min(retention.questions)),
+            ROWS_PER_BATCH,
+            sql
+        );
         if let Some(records) = retention.records {
-            // Before their records, which would take hundreds of them along in one statement.
-            delete_older!(self, records, ATTACHMENTS, attachments!("NOT i.in_doubt"), keys);
+            // Attachments go first. Deleting a batch of records would take hundreds of them along in one statement.
+            delete_older!(self, records, ATTACHMENTS_PER_BATCH, attachments!("NOT i.in_doubt"), keys);
             delete_older!(
                 self,
                 records,
-                ROWS,
+                ROWS_PER_BATCH,
                 concat!(
                     "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i
                      WHERE id < $1 AND status <> 'running' AND NOT in_doubt AND ",
-                    unkeyed!(now_ms!()),
+                    no_key_replays!(now_ms!()),
                     " ORDER BY id LIMIT $2)"
                 ),
                 keys
             );
-            in_batches(ROWS, || self.purge_approvals(records, ROWS as _)).await?;
+            in_batches(ROWS_PER_BATCH, || self.purge_approvals(records, ROWS_PER_BATCH as _)).await?;
         }
         Ok(())
     }
 }
 
+/// Repeats `delete` until it removes fewer rows than a full batch.
 async fn in_batches<F: Future<Output = Result<u64>>>(batch: i64, delete: impl Fn() -> F) -> Result<()> {
     loop {
         let started = tokio::time::Instant::now();

@@ -1,4 +1,4 @@
-//! Revisions, their snapshots, and what each replica serves.
+//! Stores each skill's last good revision, the archives of those revisions' files, and what each replica serves.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -10,27 +10,36 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::{Result, Store, millis, storable, time};
+use super::{
+    Result, Store,
+    values::{from_unix_ms, millis, storable},
+};
+
+pub use ServedSkill as Served; // TEMPORARY-ALIAS
 
 /// How often a replica says that it is alive. After three silent periods it is no longer listed.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
-const SILENCE_MS: i64 = 3 * HEARTBEAT.as_millis() as i64;
-const HISTORY: i64 = 100;
+const MAX_SILENCE_MS: i64 = 3 * HEARTBEAT.as_millis() as i64;
+/// The most revisions that a skill's history lists.
+const MAX_HISTORY: i64 = 100;
 
-/// The last revision that served from one place on a mount.
+/// The last revision that served from one skill directory, which is at `path` below the mount `root`.
 #[derive(Debug, Clone)]
 pub struct LastGood {
     pub root: String,
     pub path: String,
+    /// Identifies the directory that was mounted at `root`, to tell an emptied volume from a missing one.
     pub volume: String,
     pub name: String,
     pub version: Option<String>,
     pub revision: String,
+    /// Names the archive that holds the files of this revision.
     pub digest: String,
-    /// Since when the place has had this name. The store sets it.
+    /// Since when the skill in this directory has had this name, in Unix milliseconds. The store sets it.
     pub since_ms: i64,
 }
 
+/// One piece of the archive of a revision's files.
 pub struct ArchivePart<'a> {
     pub digest: &'a str,
     pub number: i64,
@@ -38,9 +47,9 @@ pub struct ArchivePart<'a> {
     pub is_last: bool,
 }
 
-/// What a replica does with one skill.
+/// Which revision of a skill a replica serves, and the status of the skill there.
 #[derive(Serialize, Deserialize)]
-pub struct Served {
+pub struct ServedSkill {
     pub revision: Option<String>,
     pub status: String,
 }
@@ -83,7 +92,8 @@ impl Store {
         Ok(rows.into_iter().map(last_good).collect())
     }
 
-    /// Also adds to the history, unless another replica has already recorded the same.
+    /// Stores these as the last good revisions and adds them to the history, unless another replica has done so
+    /// already.
     pub async fn record_last_good(&self, rows: &[LastGood]) -> Result<()> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
@@ -115,11 +125,11 @@ impl Store {
         })
     }
 
-    /// Each place is a root and a path.
-    pub async fn forget_last_good(&self, places: &[(&str, &str)]) -> Result<()> {
+    /// Deletes the last good revisions of these skill directories, each given as a root and a path.
+    pub async fn forget_last_good(&self, directories: &[(&str, &str)]) -> Result<()> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
-            for (root, path) in places {
+            for (root, path) in directories {
                 let delete = sqlx::query("DELETE FROM last_good_revisions WHERE root = $1 AND path = $2");
                 delete.bind(root).bind(path).execute(&mut *transaction).await?;
             }
@@ -127,8 +137,8 @@ impl Store {
         })
     }
 
-    /// Keeps the collector off these archives for now, and returns those that are complete. Every replica takes them
-    /// in the same order, so two cannot deadlock.
+    /// Marks these archives as in use, so that `collect_revisions` spares them for a while, and returns those that are
+    /// complete. Every replica takes them in the same order, so two cannot deadlock.
     pub async fn reserve_archives(&self, digests: &BTreeSet<&str>) -> Result<HashSet<String>> {
         with_pool!(self, write, |pool| {
             let mut complete = HashSet::new();
@@ -148,7 +158,7 @@ impl Store {
         })
     }
 
-    /// An archive's parts must come in order, after `reserve_archives`.
+    /// Stores pieces of archives. An archive's parts must come in order, after `reserve_archives`.
     pub async fn store_archive_parts(&self, parts: &[ArchivePart<'_>]) -> Result<()> {
         let mut parts: Vec<_> = parts.iter().collect();
         parts.sort_by_key(|part| (part.digest, part.number));
@@ -177,10 +187,10 @@ impl Store {
 
     /// Deletes a batch of the archives that are no skill's last good one, and replicas that are long gone.
     pub async fn collect_revisions(&self, keep_unused: Duration) -> Result<()> {
-        // Never so soon that an archive goes between its upload and the row that names it.
+        // The minimum keeps an archive from being deleted between its upload and the write of the row that names it.
         let keep_ms = millis(keep_unused.max(self.0.timeout * 2));
         with_pool!(self, write, |pool| {
-            // The outer test is made again on a row that another replica reserves meanwhile.
+            // The outer condition spares an archive that another replica reserved while this statement waited for it.
             let archives = sqlx::query(concat!(
                 "DELETE FROM archives WHERE used_ms < ",
                 now_ms!(),
@@ -190,28 +200,28 @@ impl Store {
             ));
             archives.bind(keep_ms).execute(pool).await?;
             let replicas = sqlx::query(concat!("DELETE FROM replicas WHERE seen_ms < ", now_ms!(), " - $1"));
-            replicas.bind(10 * SILENCE_MS).execute(pool).await.map(drop)
+            replicas.bind(10 * MAX_SILENCE_MS).execute(pool).await.map(drop)
         })
     }
 
-    /// Newest first.
+    /// The revisions of a skill that have served, newest first.
     pub async fn revision_history(&self, name: &str) -> Result<Vec<PastRevision>> {
         const SQL: &str = "SELECT revision, version, first_live_ms, last_live_ms FROM revision_history
                            WHERE name = $1 ORDER BY last_live_ms DESC, revision LIMIT $2";
         let name = storable(name);
         let rows: Vec<_> =
-            with_pool!(self, read, |pool| sqlx::query_as(SQL).bind(&name).bind(HISTORY).fetch_all(pool).await)?;
+            with_pool!(self, read, |pool| sqlx::query_as(SQL).bind(&name).bind(MAX_HISTORY).fetch_all(pool).await)?;
         let past = |(revision, version, first, last)| PastRevision {
             revision,
             version,
-            first_live_at: time(first),
-            last_live_at: time(last),
+            first_live_at: from_unix_ms(first),
+            last_live_at: from_unix_ms(last),
         };
         Ok(rows.into_iter().map(past).collect())
     }
 
-    /// One row holds all that a replica serves, so a swap is one write however many skills it changed.
-    pub async fn announce_replica(&self, replica: &str, skills: &BTreeMap<&str, Served>) -> Result<()> {
+    /// Stores what a replica serves. One row holds it all, so a reload is one write however many skills it changed.
+    pub async fn announce_replica(&self, replica: &str, skills: &BTreeMap<&str, ServedSkill>) -> Result<()> {
         let skills = serde_json::to_string(skills).expect("text keys and values always serialize");
         with_pool!(self, write, |pool| {
             let upsert = sqlx::query(concat!(
@@ -223,7 +233,7 @@ impl Store {
         })
     }
 
-    /// False if the replica is not listed, and must announce itself again.
+    /// Records a replica's heartbeat. Returns false if the replica is not listed, and must announce itself again.
     pub async fn renew_replica(&self, replica: &str) -> Result<bool> {
         with_pool!(self, write, |pool| {
             let update = sqlx::query(concat!("UPDATE replicas SET seen_ms = ", now_ms!(), " WHERE name = $1"));
@@ -236,7 +246,7 @@ impl Store {
         with_pool!(self, write, |pool| sqlx::query(SQL).bind(replica).execute(pool).await.map(drop))
     }
 
-    /// What each running replica does with this skill.
+    /// The revision and the status of this skill on each running replica.
     pub async fn replica_states(&self, skill: &str) -> Result<Vec<ReplicaState>> {
         let rows: Vec<(String, String, i64)> = with_pool!(self, read, |pool| {
             let select = sqlx::query_as(concat!(
@@ -244,13 +254,14 @@ impl Store {
                 now_ms!(),
                 " - $1 ORDER BY name"
             ));
-            select.bind(SILENCE_MS).fetch_all(pool).await
+            select.bind(MAX_SILENCE_MS).fetch_all(pool).await
         })?;
         let state = |(replica, skills, seen_ms): (String, String, i64)| {
             let skills: HashMap<String, &RawValue> = serde_json::from_str(&skills).unwrap_or_default();
             let served = skills.get(skill).and_then(|served| serde_json::from_str(served.get()).ok());
-            let Served { revision, status } = served.unwrap_or(Served { revision: None, status: "absent".into() });
-            ReplicaState { replica, revision, status, seen_at: time(seen_ms) }
+            let ServedSkill { revision, status } =
+                served.unwrap_or(ServedSkill { revision: None, status: "absent".into() });
+            ReplicaState { replica, revision, status, seen_at: from_unix_ms(seen_ms) }
         };
         Ok(rows.into_iter().map(state).collect())
     }

@@ -1,4 +1,4 @@
-//! Records to and from rows.
+//! Converts a record to the cells of its row, and a row back to a record.
 
 use std::{
     borrow::Cow,
@@ -10,7 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 use sqlx::{FromRow, Row as _, postgres::PgRow, sqlite::SqliteRow};
 
-use super::{Record, record::time_of, storable};
+use super::{clock::time_of, record::Record, values::storable};
 use crate::{
     envelope::{Code, Failure},
     json, result,
@@ -19,36 +19,40 @@ use crate::{
 /// A longer result becomes an attachment, which keeps searches fast and can expire before its record.
 const INLINE_RESULT_BYTES: usize = 64 * 1024;
 
-/// The attachment that holds a large result. No file has this name.
+/// The name of the attachment that holds a large result. No file has this name.
 pub const WHOLE_RESULT: &str = "";
 
 /// The field that holds the text of a damaged column, where an object is expected.
 const UNREADABLE: &str = "unreadable";
 
-/// It is encoded as a length, and the database adds its own clock.
-pub const LEASE: &str = "lease_ends_ms";
+/// The column for the end of a lease. Its cell holds the lease's length, to which the `INSERT` adds the database's
+/// time.
+pub const LEASE_COLUMN: &str = "lease_ends_ms";
 
-/// On Postgres, the `jsonb` columns whose text is kept too.
-pub const EXACT: [(&str, &str); 2] = [("arguments", "arguments_exact"), ("result", "result_exact")];
+/// Postgres's `jsonb` reorders keys and respells numbers, so each of these columns has a second one with the exact
+/// text.
+pub const EXACT_COLUMNS: [(&str, &str); 2] = [("arguments", "arguments_exact"), ("result", "result_exact")];
 
+/// Content that is stored beside a record: a file that a script produced, or a large result.
 pub struct Attachment {
     pub name: String,
     pub content: Vec<u8>,
 }
 
 /// A record, ready to write.
-pub struct Encoded {
-    /// Every row has the same columns, in the same order.
+pub struct EncodedRecord {
+    /// Each column's name and value. Every record has the same columns, in the same order.
     pub cells: Vec<(&'static str, Cell)>,
 }
 
+/// The value of one column.
 pub enum Cell {
     Null,
     Flag(bool),
     Integer(i64),
     Real(f64),
     Text(String),
-    /// JSON text. It is no `RawValue`, which refuses a key that serde_json reserves.
+    /// JSON text. A `RawValue` would not do, because it refuses an object key that serde_json reserves.
     Json(String),
 }
 
@@ -73,8 +77,9 @@ impl Cell {
     }
 }
 
-impl Encoded {
-    /// A large result joins the attachments.
+impl EncodedRecord {
+    /// Encodes the record. A large result is replaced by its digest, and is added to `attachments` unless it is a
+    /// replay.
     pub fn new(record: &Record, attachments: &mut Vec<Attachment>) -> Self {
         let mut result = Cell::value(&record.result);
         let is_large = result.bytes() > INLINE_RESULT_BYTES;
@@ -123,7 +128,7 @@ impl Encoded {
             ("key_id", Cell::text(record.key_id.as_deref())),
             ("business_key_id", Cell::text(record.derived_key_id.as_deref())),
             ("possible_write", Cell::Null),
-            (LEASE, Cell::Null),
+            (LEASE_COLUMN, Cell::Null),
         ];
         Self { cells }
     }
@@ -137,14 +142,15 @@ impl Encoded {
     }
 }
 
-/// As Postgres reads rows: a list of objects, with `jsonb` where it can be searched and the exact text beside it.
-pub fn as_recordset(rows: &[&Encoded]) -> String {
+/// The rows as the JSON list of objects that Postgres's `jsonb_populate_recordset` reads, with [`EXACT_COLUMNS`] filled
+/// in.
+pub fn as_recordset(rows: &[&EncodedRecord]) -> String {
     let mut list = Vec::with_capacity(rows.iter().map(|row| 2 * row.bytes() + 1024).sum());
     write_recordset(&mut list, rows).expect("memory takes every row");
     String::from_utf8(list).expect("JSON is UTF-8")
 }
 
-fn write_recordset(out: &mut Vec<u8>, rows: &[&Encoded]) -> io::Result<()> {
+fn write_recordset(out: &mut Vec<u8>, rows: &[&EncodedRecord]) -> io::Result<()> {
     out.push(b'[');
     for (number, row) in rows.iter().enumerate() {
         out.extend((number > 0).then_some(b','));
@@ -159,7 +165,7 @@ fn write_recordset(out: &mut Vec<u8>, rows: &[&Encoded]) -> io::Result<()> {
                 Cell::Text(text) => serde_json::to_writer(&mut *out, text)?,
                 Cell::Json(json) => {
                     out.extend_from_slice(searchable(json).as_bytes());
-                    if let Some((_, exact)) = EXACT.iter().find(|(searched, _)| searched == column) {
+                    if let Some((_, exact)) = EXACT_COLUMNS.iter().find(|(searched, _)| searched == column) {
                         write!(out, ",\"{exact}\":")?;
                         serde_json::to_writer(&mut *out, json)?;
                     }
@@ -173,22 +179,25 @@ fn write_recordset(out: &mut Vec<u8>, rows: &[&Encoded]) -> io::Result<()> {
 
 /// The nearest value that `jsonb` takes: it refuses NUL, and numbers beyond the range of `numeric`.
 fn searchable(json: &str) -> Cow<'_, str> {
-    fn mend(value: Value) -> Value {
+    fn make_storable(value: Value) -> Value {
         match value {
             Value::String(text) => storable(&text).into(),
             Value::Number(number) if may_overflow(number.as_str()) => number.to_string().into(),
-            Value::Array(items) => items.into_iter().map(mend).collect(),
-            Value::Object(fields) => fields.into_iter().map(|(key, value)| (storable(&key), mend(value))).collect(),
+            Value::Array(items) => items.into_iter().map(make_storable).collect(),
+            Value::Object(fields) => {
+                fields.into_iter().map(|(key, value)| (storable(&key), make_storable(value))).collect()
+            }
             other => other,
         }
     }
     if !json.contains("\\u0000") && !may_overflow(json) {
         return Cow::Borrowed(json);
     }
-    Cow::Owned(mend(read_value(json)).to_string())
+    Cow::Owned(make_storable(read_value(json)).to_string())
 }
 
-/// Whether the text has a thousand digits in a row, or an exponent of three, which `jsonb` would write out in full.
+/// Whether the text has a thousand digits in a row, or an exponent of three digits, which `jsonb` would write out in
+/// full.
 fn may_overflow(text: &str) -> bool {
     let (mut digits, mut in_exponent) = (0, false);
     text.bytes().any(|byte| {
@@ -201,16 +210,17 @@ fn may_overflow(text: &str) -> bool {
     })
 }
 
-/// A record as it was read, with the bytes of the columns that can be large.
-pub struct Row {
+/// A record as it was read.
+pub struct DecodedRecord {
     pub record: Record,
-    pub weight: usize,
+    /// The total size of the columns that can be large.
+    pub bytes: usize,
 }
 
 /// Each column is read by itself, and one that is damaged gets a default, so that one row never fails a page.
 macro_rules! read_rows_of {
     ($engine:ty) => {
-        impl FromRow<'_, $engine> for Row {
+        impl FromRow<'_, $engine> for DecodedRecord {
             fn from_row(row: &$engine) -> sqlx::Result<Self> {
                 let id: String = row.try_get("id")?;
                 let text = |column: &str| row.try_get::<Option<&str>, _>(column).ok().flatten();
@@ -255,7 +265,7 @@ macro_rules! read_rows_of {
                     derived_key_id: owned("business_key_id"),
                 };
                 let large = ["arguments", "repairs", "normalized", "result", "extra", "error", "logs"];
-                Ok(Self { record, weight: large.into_iter().filter_map(text).map(str::len).sum() })
+                Ok(Self { record, bytes: large.into_iter().filter_map(text).map(str::len).sum() })
             }
         }
     };
@@ -263,7 +273,7 @@ macro_rules! read_rows_of {
 read_rows_of!(PgRow);
 read_rows_of!(SqliteRow);
 
-/// JSON that cannot be read is given as its text, so that one damaged row fails no page and loses nothing.
+/// Parses stored JSON. What cannot be read is given as text, so that one damaged row fails no page and loses nothing.
 pub fn read_value(stored: &str) -> Value {
     json::parse(stored.as_bytes(), json::MAX_NESTING).unwrap_or_else(|_| stored.into())
 }
@@ -281,7 +291,7 @@ fn read_failure(stored: &str) -> Failure {
     })
 }
 
-/// For columns that hold only the gateway's own types.
+/// Parses a column that holds one of the gateway's own types. A null column gives the default.
 pub fn parse<T: DeserializeOwned + Default>(json: Option<impl AsRef<[u8]>>) -> sqlx::Result<T> {
     let parsed = json.map_or_else(|| Ok(T::default()), |json| serde_json::from_slice(json.as_ref()));
     parsed.map_err(|error| sqlx::Error::Decode(error.into()))

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Result, Store, millis};
+use super::{Result, Store, values::millis};
 
 impl Store {
-    /// Also deletes the sessions that have expired. Only this adds rows, so the table needs no other cleaning.
+    /// Stores a session, and deletes those that have expired. Only this adds rows, so the table needs no other
+    /// cleaning.
     pub async fn start_session(&self, id: &str, lifetime: Duration) -> Result<()> {
         with_pool!(self, write, |pool| {
             sqlx::query(concat!("DELETE FROM console_sessions WHERE expires_at_ms <= ", now_ms!()))

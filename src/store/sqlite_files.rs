@@ -1,7 +1,8 @@
 //! Notices when SQLite's files are deleted, replaced or truncated.
 //!
 //! SQLite goes on committing to the files that it has open, whatever became of them, so the store looks at them before
-//! and after every operation. The offsets are from sqlite.org's pages "Database File Format" and "WAL-mode File Format".
+//! and after every operation. The offsets are from sqlite.org's pages "Database File Format" and "WAL-mode File
+//! Format".
 
 use std::{
     fs::{self, File},
@@ -23,37 +24,40 @@ const LOG_MAGIC: [u8; 3] = [0x37, 0x7f, 0x06];
 const LOG_HEADER_BYTES: u64 = 32;
 const FRAME_HEADER_BYTES: u64 = 24;
 
-/// It has to outlive the connections: closing a file drops every lock that the process holds on it, SQLite's too.
+/// The database's three files, held open.
+///
+/// This has to outlive the connections: closing a file drops every lock that the process holds on it, SQLite's too.
 pub struct SqliteFiles {
-    main: Watched,
-    log: Watched,
-    log_index: Watched,
-    /// The main file as it last was, or the loss, which is final.
-    seen: Mutex<Result<MainFile>>,
+    main: WatchedFile,
+    log: WatchedFile,
+    log_index: WatchedFile,
+    /// The main file as the last check found it. Once a check has found data lost, this holds that error for good.
+    seen: Mutex<Result<MainFileState>>,
+    /// The highest version that [`mark`] has returned to this process.
     last_mark: AtomicI32,
 }
 
-struct Watched {
+struct WatchedFile {
     path: PathBuf,
     file: File,
     device_and_inode: (u64, u64),
 }
 
 #[derive(Clone, Copy, Default)]
-struct MainFile {
+struct MainFileState {
     length: u64,
     application_id: u32,
     user_version: u32,
 }
 
 impl SqliteFiles {
-    /// For a database that a connection holds open, so that its log exists.
+    /// Opens the files. A connection must hold the database open, or its log would not exist.
     pub fn watch(main: &Path, mark: i32) -> io::Result<Self> {
         let files = Self {
-            log: Watched::open(beside(main, "-wal"))?,
-            log_index: Watched::open(beside(main, "-shm"))?,
-            main: Watched::open(std::path::absolute(main)?)?,
-            seen: Mutex::new(Ok(MainFile::default())),
+            log: WatchedFile::open(sibling_file(main, "-wal"))?,
+            log_index: WatchedFile::open(sibling_file(main, "-shm"))?,
+            main: WatchedFile::open(std::path::absolute(main)?)?,
+            seen: Mutex::new(Ok(MainFileState::default())),
             last_mark: mark.into(),
         };
         files.check().map_err(io::Error::other)?;
@@ -68,6 +72,7 @@ impl SqliteFiles {
         self.last_mark.fetch_max(mark, Relaxed);
     }
 
+    /// Fails if a file has been deleted, replaced, truncated or overwritten.
     pub fn check(&self) -> Result<()> {
         let mut seen = self.seen.lock().unwrap();
         let before = seen.clone()?;
@@ -80,14 +85,16 @@ impl SqliteFiles {
         seen.clone().map(drop)
     }
 
-    fn compare(&self, before: MainFile) -> io::Result<MainFile> {
+    /// Reads the files and compares them with the last check. An error of the kind `InvalidData` means that data was
+    /// lost.
+    fn compare(&self, before: MainFileState) -> io::Result<MainFileState> {
         let (length, header) = (self.main.length()?, self.main.start::<72>()?);
         let number = |at: usize| u32::from_be_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]]);
         let page_bytes = match u16::from_be_bytes([header[16], header[17]]) {
             1 => 65_536,
             bytes => u64::from(bytes),
         };
-        let now = MainFile { length, application_id: number(68), user_version: number(60) };
+        let now = MainFileState { length, application_id: number(68), user_version: number(60) };
         // `VACUUM` shrinks the file too, but says so in the header first.
         let is_cut = length < before.length && length < (u64::from(number(28)) * page_bytes).max(1);
         self.main.expect(!is_cut, "truncated")?;
@@ -111,14 +118,14 @@ impl SqliteFiles {
     }
 }
 
-impl Watched {
+impl WatchedFile {
     fn open(path: PathBuf) -> io::Result<Self> {
         let file = File::open(&path)?;
         let metadata = file.metadata()?;
         Ok(Self { path, file, device_and_inode: (metadata.dev(), metadata.ino()) })
     }
 
-    /// Fails unless the path still leads to the file that was opened.
+    /// The file's length. It fails unless the path still leads to the file that was opened.
     fn length(&self) -> io::Result<u64> {
         match fs::metadata(&self.path) {
             Ok(found) => {
@@ -158,15 +165,17 @@ pub async fn mark(connection: &mut SqliteConnection) -> sqlx::Result<i32> {
     transaction.commit().await.map(|()| version)
 }
 
-/// SQL for the database's id, which is null in an older copy. SQLite's own restore goes through the log, and so leaves no
-/// sign on the files.
+/// SQL for the database's id, which is null in a copy from before `mark`. This catches SQLite's own restore, which goes
+/// through the log and so leaves no sign on the files.
 pub fn database_id_since(mark: i32) -> String {
     format!("(SELECT {} FROM pragma_user_version WHERE user_version >= {mark})", database_id!(Sqlite))
 }
 
-/// SQLite would delete such a log, which holds the latest commits, and start an empty database.
+/// Fails if there is a log but no main file. SQLite would delete that log, which holds the latest commits, and start an
+/// empty database.
 pub fn refuse_orphaned_log(main: &Path) -> anyhow::Result<()> {
-    let (log, has_content) = (beside(main, "-wal"), |file: &Path| fs::metadata(file).is_ok_and(|it| it.len() > 0));
+    let (log, has_content) =
+        (sibling_file(main, "-wal"), |file: &Path| fs::metadata(file).is_ok_and(|it| it.len() > 0));
     ensure!(
         !has_content(&log) || has_content(main),
         "it is missing or empty, but its log {} is there. Move the log aside, then restore a backup or start afresh",
@@ -175,8 +184,8 @@ pub fn refuse_orphaned_log(main: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// SQLite keeps its other files beside the target of a link.
-fn beside(main: &Path, suffix: &str) -> PathBuf {
+/// The path of the log or of its index. If the main file is a link, SQLite keeps them beside the link's target.
+fn sibling_file(main: &Path, suffix: &str) -> PathBuf {
     let mut path = fs::canonicalize(main).unwrap_or_else(|_| main.into()).into_os_string();
     path.push(suffix);
     path.into()

@@ -4,20 +4,23 @@ use serde::Serialize;
 use sqlx::QueryBuilder;
 use utoipa::ToSchema;
 
-use super::{Filter, Result, Store, dialect::Dialect, record::IS_DRY_RUN, storable};
+use super::{Result, Store, dialect::Dialect, filter::RecordFilter, record::IS_DRY_RUN, values::storable};
 
-const SLICE: usize = 100_000;
-/// Of each list in the statistics.
+pub use CallTally as Tally; // TEMPORARY-ALIAS
+
+const RECORDS_PER_SLICE: usize = 100_000;
+/// The most entries that any list in the statistics has.
 pub const MAX_ENTRIES: usize = 200;
-/// In hundredths of a millisecond, to two significant digits, so that equal durations can be counted together.
+/// SQL for a call's duration in hundredths of a millisecond. It is rounded to about two significant digits, so that
+/// similar durations can be counted together.
 const ROUNDED_DURATION: &str = "CAST(CASE WHEN NOT executed OR status = 'outcome_unknown' THEN NULL
     WHEN duration_ms < 1 THEN round(duration_ms * 100) WHEN duration_ms < 10 THEN round(duration_ms * 10) * 10
     WHEN duration_ms < 100 THEN round(duration_ms) * 100 WHEN duration_ms < 1000 THEN round(duration_ms / 10) * 1000
     WHEN duration_ms < 10000 THEN round(duration_ms / 100) * 10000 ELSE round(duration_ms / 1000) * 100000 END AS bigint)";
 
-/// Records that are alike in all of this.
+/// The number of calls, and of their retries, among the records that agree in all the other fields.
 #[derive(sqlx::FromRow)]
-pub struct Tally {
+pub struct CallTally {
     pub skill: Option<String>,
     pub version: Option<String>,
     pub caller: String,
@@ -25,11 +28,11 @@ pub struct Tally {
     pub period: i64,
     pub status: String,
     pub cached: bool,
-    /// In hundredths of a millisecond. `None` unless they ran to an end.
+    /// Their rounded duration, in hundredths of a millisecond. Calls that did not run to an end have none.
     pub duration: Option<i64>,
-    /// JSON, for a root call.
+    /// The repairs to their arguments, as JSON. Only calls with no parent have it.
     pub repaired: Option<String>,
-    /// JSON, for a root call with `invalid_arguments`.
+    /// The details of their `invalid_arguments` error, as JSON. Only calls with no parent have it.
     pub refused: Option<String>,
     pub calls: i64,
     pub retries: i64,
@@ -47,30 +50,31 @@ pub struct Repeat {
     pub invocation_id: String,
 }
 
-pub struct Slice {
-    pub tallies: Vec<Tally>,
+/// The counts over one slice of the records.
+pub struct StatsSlice {
+    pub tallies: Vec<CallTally>,
     pub repeats: Vec<Repeat>,
     /// The cursor of the older records, if there may be any.
     pub next: Option<String>,
 }
 
 impl Store {
-    /// Of the newest records that fit the filter.
-    pub async fn tally(&self, filter: &Filter, period_ms: i64) -> Result<Slice> {
+    /// Counts the newest slice of the records that fit the filter, in periods of `period_ms`.
+    pub async fn tally(&self, filter: &RecordFilter, period_ms: i64) -> Result<StatsSlice> {
         let next: Option<String> = with_pool!(self, read, |pool| {
             let mut query = QueryBuilder::new("SELECT id FROM invocations WHERE ");
             filter.push(pool, &mut query);
-            query.push(format_args!(" ORDER BY id DESC LIMIT 1 OFFSET {SLICE}"));
-            query.build_query_scalar().fetch_optional(&mut *pool.planning_afresh().await?).await
+            query.push(format_args!(" ORDER BY id DESC LIMIT 1 OFFSET {RECORDS_PER_SLICE}"));
+            query.build_query_scalar().fetch_optional(&mut *pool.search_transaction().await?).await
         })?;
         // The slice's own bound replaces the filter's, since SQLite seeks to only one.
-        let filter = &Filter { since: filter.since.filter(|_| next.is_none()), ..filter.clone() };
+        let filter = &RecordFilter { since: filter.since.filter(|_| next.is_none()), ..filter.clone() };
         macro_rules! within_slice {
             ($pool:ident, $start:expr, $end:expr) => {{
                 let mut query = QueryBuilder::new($start);
                 filter.push($pool, &mut query);
                 next.iter().for_each(|oldest| _ = query.push(" AND id >= ").push_bind(oldest));
-                query.push($end).build_query_as().fetch_all(&mut *$pool.planning_afresh().await?).await
+                query.push($end).build_query_as().fetch_all(&mut *$pool.search_transaction().await?).await
             }};
         }
         let tallies = with_pool!(self, read, |pool| {
@@ -90,7 +94,7 @@ impl Store {
             let start =
                 "SELECT conversation_id, skill, count(*) AS calls, count(*) FILTER (WHERE executed) AS executed,
                          max(id) AS invocation_id FROM invocations WHERE ";
-            // Two masked values look alike, whatever they were.
+            // Calls with masked arguments are left out, because two masked values look alike whatever they were.
             let end = format!(
                 " AND conversation_id || skill IS NOT NULL AND coalesce(parent_id, replay_of) IS NULL
                   AND status <> 'confirmation_required' AND NOT {IS_DRY_RUN}
@@ -101,26 +105,27 @@ impl Store {
             );
             within_slice!(pool, start, end)
         })?;
-        Ok(Slice { tallies, repeats, next })
+        Ok(StatsSlice { tallies, repeats, next })
     }
 
-    /// Those of the skills that have no record, from the filter's caller and project.
-    pub async fn never_called(&self, skills: &[&str], filter: &Filter) -> Result<Vec<String>> {
+    /// Returns those of `skills` that have no record from the filter's caller and project.
+    pub async fn never_called(&self, skills: &[&str], filter: &RecordFilter) -> Result<Vec<String>> {
         with_pool!(self, read, |pool| {
-            let (mut query, no_index) = (QueryBuilder::new("SELECT value ->> 0 FROM "), pool.no_index());
+            let (mut query, index_suppressor) =
+                (QueryBuilder::new("SELECT value ->> 0 FROM "), pool.index_suppressor());
             pool.push_table(&mut query, &skills.iter().map(|skill| vec![*skill]).collect());
-            // A subquery with a limit, so that each skill is one look into the index.
+            // A subquery with a limit makes each skill a single lookup in the index.
             query.push(" WHERE (SELECT id FROM invocations WHERE skill = value ->> 0");
             for (column, own) in [("caller", &filter.caller), ("project", &filter.project)] {
                 own.iter().for_each(|own| {
-                    _ = query.push(format_args!(" AND {column}{no_index} = ")).push_bind(storable(own))
+                    _ = query.push(format_args!(" AND {column}{index_suppressor} = ")).push_bind(storable(own))
                 });
             }
             query.push(" ORDER BY id DESC LIMIT 1) IS NULL").build_query_scalar().fetch_all(pool).await
         })
     }
 
-    /// The writes in doubt, and the approvals that are pending.
+    /// Counts the writes that are in doubt, and the approvals that are pending.
     pub async fn backlog(&self) -> Result<(i64, i64)> {
         with_pool!(self, read, |pool| {
             let sql = concat!(

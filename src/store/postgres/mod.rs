@@ -1,4 +1,4 @@
-//! From a Postgres URL to a connection, by libpq's rules.
+//! Turns a Postgres URL into a connection, by libpq's rules.
 //!
 //! sqlx reads URLs by rules of its own, and logs what it does not understand, so it never sees the user's. No error
 //! here quotes the URL, since a password that was not percent-encoded can end up in any part of it.

@@ -7,10 +7,12 @@ use anyhow::{Result, bail, ensure};
 use super::url;
 use crate::text::{is_in, nearest};
 
+/// How far the gateway honours a parameter.
 enum Support {
     /// Every value has the effect that it has in libpq.
     Full,
-    /// The values that describe what the gateway does anyway, and why it cannot do otherwise.
+    /// Only the values that describe what the gateway does anyway are accepted. The first text lists them, separated by
+    /// spaces, and the second says why no other can work.
     Only(&'static str, &'static str),
 }
 
@@ -22,7 +24,7 @@ const NO_REVOCATION: &str = "the gateway cannot check lists of revoked certifica
 const TLS_VERSIONS: &str = "the gateway offers TLS 1.2 and 1.3; limit the versions on the server";
 const PROTOCOL: &str = "the gateway speaks version 3.0 of the protocol";
 
-/// Every parameter of libpq 18, with its variable.
+/// Every parameter of libpq 18, with its environment variable if it has one.
 const PARAMETERS: &[(&str, &str, Support)] = &[
     ("host", "PGHOST", Full),
     ("hostaddr", "PGHOSTADDR", Full),
@@ -39,7 +41,7 @@ const PARAMETERS: &[(&str, &str, Support)] = &[
     ("sslrootcert", "PGSSLROOTCERT", Full),
     ("sslcert", "PGSSLCERT", Full),
     ("sslkey", "PGSSLKEY", Full),
-    // It only matters for an encrypted key, which is refused when it is read.
+    // This only matters for an encrypted key, which is refused when it is read.
     ("sslpassword", "", Full),
     // These only matter once a server asks for GSSAPI, and the connection then fails.
     ("krbsrvname", "PGKRBSRVNAME", Full),
@@ -86,9 +88,10 @@ const PARAMETERS: &[(&str, &str, Support)] = &[
 const NOT_CLEARED: &str = "user hostaddr application_name sslcert sslkey";
 
 /// The parameters that have a value.
-pub struct Parameters(HashMap<&'static str, String>);
+pub struct LibpqParameters(HashMap<&'static str, String>);
 
-impl Parameters {
+impl LibpqParameters {
+    /// Takes each parameter from the URL or else from its variable, and refuses a value that the gateway cannot honour.
     pub fn read(url: &str) -> Result<Self> {
         let mut in_url = named_in(url)?;
         let mut values = HashMap::new();
@@ -127,6 +130,7 @@ impl Parameters {
     }
 }
 
+/// The parameters that the URL sets, under libpq's names. An unknown one is an error.
 fn named_in(url: &str) -> Result<HashMap<&'static str, String>> {
     let names = || PARAMETERS.iter().map(|(name, ..)| *name);
     let mut values = HashMap::new();

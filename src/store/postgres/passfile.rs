@@ -1,4 +1,4 @@
-//! libpq's password file, whose lines are `host:port:database:user:password`.
+//! Reads libpq's password file, whose lines are `host:port:database:user:password`.
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
@@ -16,7 +16,7 @@ pub fn look_up(file: &Path, wanted: [&str; 4]) -> Option<String> {
     })
 }
 
-/// A backslash makes the next character part of the field.
+/// Splits a line at its colons. A backslash makes the next character part of the field.
 fn fields(line: &str) -> Vec<String> {
     let (mut fields, mut field, mut characters) = (Vec::new(), String::new(), line.chars());
     while let Some(character) = characters.next() {

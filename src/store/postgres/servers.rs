@@ -15,52 +15,54 @@ use sqlx::{
 };
 use tokio::{net::lookup_host, time::timeout};
 
-use super::{parameters::Parameters, passfile, tls};
+use super::{parameters::LibpqParameters, passfile, tls};
 use crate::text::RESERVED;
 
 /// Postgres's code for a server that is starting up or shutting down.
 const CANNOT_CONNECT_NOW: &str = "57P03";
 
+/// The hosts that a URL names, and the parameters for connecting to them.
 pub struct Servers {
-    parameters: Parameters,
+    parameters: LibpqParameters,
     hosts: Vec<Host>,
     /// How long each address has to answer.
-    patience: Duration,
+    connect_timeout: Duration,
 }
 
 struct Host {
     /// A name, an address, or the directory of a socket.
     name: String,
-    /// From `hostaddr`. The name then only serves to check the certificate and to look up the password.
+    /// The value of `hostaddr`. With it, the name only serves to check the certificate and to look up the password.
     address: Option<IpAddr>,
     port: u16,
 }
 
 impl Servers {
-    pub fn named_by(url: &str, default_patience: Duration) -> Result<Self> {
-        let parameters = Parameters::read(url)?;
+    pub fn from_url(url: &str, default_timeout: Duration) -> Result<Self> {
+        let parameters = LibpqParameters::read(url)?;
         let seconds = parameters.get("connect_timeout").map_or(Ok(0), |seconds| seconds.trim().parse::<i32>());
-        let patience = match seconds.ok().context("`connect_timeout` (or PGCONNECT_TIMEOUT) must be whole seconds")? {
-            ..=0 => default_patience,
-            seconds => Duration::from_secs(seconds.unsigned_abs().into()),
-        };
-        Ok(Self { hosts: hosts(&parameters)?, parameters, patience })
+        let connect_timeout =
+            match seconds.ok().context("`connect_timeout` (or PGCONNECT_TIMEOUT) must be whole seconds")? {
+                ..=0 => default_timeout,
+                seconds => Duration::from_secs(seconds.unsigned_abs().into()),
+            };
+        Ok(Self { hosts: hosts(&parameters)?, parameters, connect_timeout })
     }
 
     /// A connection to the first server that takes writes, and the options that open more like it.
     pub async fn connect(&self) -> Result<(PgConnection, PgConnectOptions)> {
         let mut failures = Vec::new();
-        'hosts: for host in self.in_order(self.hosts.iter().collect()) {
+        'hosts: for host in self.shuffled_if_balancing(self.hosts.iter().collect()) {
             let attempts = self.attempts(host)?;
             let mut note = |error: &anyhow::Error| failures.push(format!("{} port {}: {error}", host.name, host.port));
             for address in self.addresses(host).await.inspect_err(&mut note).unwrap_or_default() {
-                let error = match timeout(self.patience, open(&attempts, address)).await {
+                let error = match timeout(self.connect_timeout, open(&attempts, address)).await {
                     Ok(Ok(opened)) => return Ok(opened),
                     Ok(Err(error)) => error,
                     Err(_) => anyhow!("no answer within `connect_timeout` or `database.timeout`"),
                 };
                 note(&error);
-                // Like libpq, it offers the password to no further host once a server has turned it away.
+                // As in libpq, the password is offered to no further host once a server has turned it away.
                 let refusal = error.downcast_ref().and_then(sqlx::Error::as_database_error);
                 if refusal.is_some_and(|refusal| refusal.code().is_none_or(|code| code != CANNOT_CONNECT_NOW)) {
                     break 'hosts;
@@ -71,23 +73,25 @@ impl Servers {
         bail!("{}", failures.join("; "))
     }
 
-    fn in_order<T>(&self, mut items: Vec<T>) -> Vec<T> {
+    fn shuffled_if_balancing<T>(&self, mut items: Vec<T>) -> Vec<T> {
         if self.parameters.get("load_balance_hosts") == Some("random") {
             fastrand::shuffle(&mut items);
         }
         items
     }
 
-    /// A name with one address gives `None`, so that each new connection looks it up again.
+    /// The addresses to try for a host. A name with one address gives `None`, so that each new connection looks it up
+    /// again.
     async fn addresses(&self, host: &Host) -> Result<Vec<Option<IpAddr>>> {
         if host.address.is_some() || host.is_socket() {
             return Ok(vec![host.address]);
         }
-        let found = timeout(self.patience, lookup_host((&*host.name, host.port))).await;
+        let found = timeout(self.connect_timeout, lookup_host((&*host.name, host.port))).await;
         let found: Vec<_> = found.context("its name was not resolved in time")??.map(|it| Some(it.ip())).collect();
-        Ok(if found.len() == 1 { vec![None] } else { self.in_order(found) })
+        Ok(if found.len() == 1 { vec![None] } else { self.shuffled_if_balancing(found) })
     }
 
+    /// The ways to connect to a host, with and without TLS, in the order in which to try them.
     fn attempts(&self, host: &Host) -> Result<Vec<PgConnectOptions>> {
         let parameters = &self.parameters;
         // sqlx takes `options` only from a URL or from PGOPTIONS. The empty password keeps it out of the password file.
@@ -123,7 +127,7 @@ impl Host {
     }
 }
 
-fn hosts(parameters: &Parameters) -> Result<Vec<Host>> {
+fn hosts(parameters: &LibpqParameters) -> Result<Vec<Host>> {
     let [names, addresses, ports] = ["host", "hostaddr", "port"].map(|name| parameters.list(name));
     let count = names.len().max(addresses.len()).max(1);
     ensure!(
@@ -151,12 +155,13 @@ fn hosts(parameters: &Parameters) -> Result<Vec<Host>> {
     (0..count).map(host).collect()
 }
 
-/// libpq has its own compiled in: the first on most Linux distributions, and the second elsewhere.
+/// Guesses the directory that is compiled into libpq: `/var/run/postgresql` on most Linux distributions, or else
+/// `/tmp`.
 fn default_socket_dir() -> &'static str {
     if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
 }
 
-/// Goes on to the next attempt when the server refuses this one, or when TLS fails.
+/// Connects to one address. It goes on to the next attempt when the server refuses one, or when TLS fails.
 async fn open(attempts: &[PgConnectOptions], address: Option<IpAddr>) -> Result<(PgConnection, PgConnectOptions)> {
     let mut failure = None;
     for options in attempts {

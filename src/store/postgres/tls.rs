@@ -1,4 +1,4 @@
-//! What `sslmode` and the certificate files mean to libpq, in sqlx's terms.
+//! Translates libpq's `sslmode` and certificate files into sqlx's options.
 
 use std::{env, fs, path::PathBuf};
 
@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
 
-use super::parameters::Parameters;
+use super::parameters::LibpqParameters;
 
 // Without the patch, sqlx would trust every public authority beside the ones that are given to it here.
 const _: () = assert!(webpki_roots::TLS_SERVER_ROOTS.is_empty(), "build with the `[patch]` of Skillgate's Cargo.toml");
 
 /// The ways to connect over TCP, in the order in which to try them. The files are read anew each time.
-pub fn attempts(parameters: &Parameters, options: &PgConnectOptions) -> Result<Vec<PgConnectOptions>> {
+pub fn attempts(parameters: &LibpqParameters, options: &PgConnectOptions) -> Result<Vec<PgConnectOptions>> {
     let wants_system = parameters.get("sslrootcert") == Some("system");
     let mode = parameters.get("sslmode").unwrap_or(if wants_system { "verify-full" } else { "prefer" });
     ensure!(!wants_system || mode == "verify-full", "`sslrootcert=system` needs `sslmode=verify-full`");
@@ -48,7 +48,7 @@ pub fn attempts(parameters: &Parameters, options: &PgConnectOptions) -> Result<V
     })
 }
 
-fn with_client_certificate(parameters: &Parameters, options: PgConnectOptions) -> Result<PgConnectOptions> {
+fn with_client_certificate(parameters: &LibpqParameters, options: PgConnectOptions) -> Result<PgConnectOptions> {
     let Some(certificate) = read(parameters, "sslcert", "postgresql.crt")? else { return Ok(options) };
     let key = read(parameters, "sslkey", "postgresql.key")?.context("the client certificate needs an `sslkey`")?;
     ensure!(
@@ -58,8 +58,8 @@ fn with_client_certificate(parameters: &Parameters, options: PgConnectOptions) -
     Ok(options.ssl_client_cert_from_pem(certificate).ssl_client_key_from_pem(key))
 }
 
-/// The file that the parameter names, or else libpq's default if that exists.
-fn read(parameters: &Parameters, name: &str, default: &str) -> Result<Option<String>> {
+/// Reads the file that the parameter names, or else libpq's default file if that exists.
+fn read(parameters: &LibpqParameters, name: &str, default: &str) -> Result<Option<String>> {
     let Some(file) = parameters.get(name).map(PathBuf::from).or_else(|| default_file(default)) else { return Ok(None) };
     ensure!(!file.to_string_lossy().contains("-----BEGIN"), "`{name}` must be the name of a file, not its content");
     let content = fs::read(&file).with_context(|| format!("cannot read `{name}` from {}", file.display()))?;

@@ -1,4 +1,4 @@
-//! The syntax of a Postgres URL: `postgres://user:password@host:port,host:port/dbname?name=value&name=value`.
+//! Parses a Postgres URL: `postgres://user:password@host:port,host:port/dbname?name=value&name=value`.
 
 use anyhow::{Context, Result, bail, ensure};
 use percent_encoding::percent_decode_str;
@@ -45,7 +45,7 @@ fn host_and_port(address: &str) -> Result<(&str, &str)> {
     parts.filter(|(host, _)| !host.is_empty()).context("an IPv6 address in the URL must be like [::1] or [::1]:5432")
 }
 
-/// Unlike in a web form, `+` stays as it is.
+/// Decodes percent escapes. Unlike in a web form, `+` stays as it is.
 fn decode(text: &str) -> Result<String> {
     let is_escape = |after: &str| after.get(..2).is_some_and(|hex| hex::decode(hex).is_ok_and(|byte| byte != [0]));
     ensure!(text.split('%').skip(1).all(is_escape), "the URL has a `%` that starts no valid escape; {ENCODE}");
