@@ -25,7 +25,7 @@ use crate::{
     catalog::resolve,
     config::Config,
     envelope::{Code, Failure},
-    store::{Key as StoredKey, KeyRow, Record, Store},
+    store::{KeyRow, Record, Store, StoredKey},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(4);

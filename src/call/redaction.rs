@@ -19,7 +19,7 @@ use crate::{
     config::Config,
     envelope::Code,
     route::Router,
-    store::{self, Decision, Filter, Store},
+    store::{self, Decision, RecordFilter, Store},
     trust::Mask,
 };
 
@@ -105,8 +105,12 @@ impl Redactor {
         if let Some((skill, approval_id)) = approval {
             store.redact_approval(approval_id, &|value| mask.value(value)).await?;
             let status = Some(Code::ConfirmationRequired.as_str().into());
-            self.redact_latest(origin, Filter { skill: Some(skill.clone()), status, ..Filter::default() }, &mask)
-                .await?;
+            self.redact_latest(
+                origin,
+                RecordFilter { skill: Some(skill.clone()), status, ..RecordFilter::default() },
+                &mask,
+            )
+            .await?;
         }
         self.redact_questions(origin, learned).await
     }
@@ -117,9 +121,10 @@ impl Redactor {
         let has_changed = self.store.redact_questions(&asker, &|query| mask.excerpt(query)).await?;
         // A search by the model is a question, and also a call with a record of its own.
         if has_changed || !self.stores_questions {
-            let searches = Filter { skill: Some(builtin::SEARCH.into()), ..Filter::default() };
+            let searches = RecordFilter { skill: Some(builtin::SEARCH.into()), ..RecordFilter::default() };
             if origin.conversation_id.is_some() {
-                let in_conversation = Filter { conversation_id: origin.conversation_id.clone(), ..searches.clone() };
+                let in_conversation =
+                    RecordFilter { conversation_id: origin.conversation_id.clone(), ..searches.clone() };
                 self.redact_latest(origin, in_conversation, &mask).await?;
             }
             self.redact_latest(origin, searches, &mask).await?;
@@ -127,8 +132,8 @@ impl Redactor {
         Ok(())
     }
 
-    async fn redact_latest(&self, origin: &Origin, filter: Filter, mask: &Mask) -> store::Result<()> {
-        let filter = Filter { caller: Some(origin.caller.name.to_string()), ..filter };
+    async fn redact_latest(&self, origin: &Origin, filter: RecordFilter, mask: &Mask) -> store::Result<()> {
+        let filter = RecordFilter { caller: Some(origin.caller.name.to_string()), ..filter };
         let asker = origin.asker();
         for mut record in self.store.search(&filter, LATEST_RECORDS).await?.0 {
             let is_own = asker.may_have_asked(&record.project, &record.on_behalf_of, &record.conversation_id);

@@ -112,20 +112,3 @@ impl Call {
         }
     }
 }
-
-// TEMPORARY-ALIAS: these move to the store.
-impl Asker {
-    pub fn new(principal: Principal, conversation_id: Option<&str>) -> Self {
-        Self {
-            caller: principal.caller.into(),
-            project: principal.project.into(),
-            on_behalf_of: principal.on_behalf_of.map(String::from),
-            conversation_id: conversation_id.map(String::from),
-        }
-    }
-}
-impl crate::store::Record {
-    pub fn principal(&self) -> Principal<'_> {
-        Principal { caller: &self.caller, project: &self.project, on_behalf_of: self.on_behalf_of.as_deref() }
-    }
-}

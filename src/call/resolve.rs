@@ -22,7 +22,7 @@ use crate::{
     route::Router,
     schema::{self, Repair},
     skill::Run,
-    store::Record,
+    store::{RUNNING, Record},
     text,
 };
 
@@ -114,7 +114,7 @@ impl ResolveStage {
         Record {
             id: id.clone(),
             started_at: *started_at,
-            status: "running".into(),
+            status: RUNNING.into(),
             caller: origin.caller.name.to_string(),
             project: origin.caller.project.to_string(),
             on_behalf_of: origin.on_behalf_of.clone(),

@@ -14,9 +14,6 @@ use super::{
     values::{from_unix_ms, millis},
 };
 
-pub use ApiKeyRights as Rights; // TEMPORARY-ALIAS
-pub use HashedApiKey as Digested; // TEMPORARY-ALIAS
-
 const REPLACE_STAMP: &str =
     "INSERT INTO api_keys_stamp (id, stamp) VALUES (1, $1) ON CONFLICT (id) DO UPDATE SET stamp = excluded.stamp";
 

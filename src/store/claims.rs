@@ -37,22 +37,22 @@ pub struct Claim<'a> {
     pub lease: Duration,
 }
 
-/// The answer to a claim. After `Yes` and `Retry` the call holds everything that it asked for, and after the others it
+/// The answer to a claim. After `Granted` and `GrantedAsRetry` the call holds everything that it asked for, and after the others it
 /// holds nothing and has no record.
 pub enum ClaimResult {
     /// The claim and the `running` record are committed.
-    Yes,
+    Granted,
     /// The claim and the record are committed, and an earlier try under the same derived key left this forwarded key
     /// unspent. The call must be forwarded under it, so that the upstream knows the two tries for one write.
-    Retry(String),
+    GrantedAsRetry(String),
     /// Another call holds the sent key or the derived key.
     KeyTaken,
     /// The turn's key is bound to a different list of calls, or to another project or end user.
-    OtherTurn,
+    TurnKeyReused,
     /// Another call holds the skill's lock.
-    Locked,
+    SkillLocked,
     /// The approval has expired, or another call has spent it.
-    ApprovalGone,
+    ApprovalUnavailable,
 }
 
 impl Claim<'_> {
@@ -157,7 +157,7 @@ impl Store {
         if claim.can_join_group() {
             let member = KeyedRow { id: claim.record.id.clone(), row: row.clone(), key: claim.key.cloned() };
             if self.claim_in_group(member).await? == GroupOutcome::Committed {
-                return Ok(ClaimResult::Yes);
+                return Ok(ClaimResult::Granted);
             }
         }
         Box::pin(self.claim_alone(claim, &row)).await
@@ -172,7 +172,7 @@ impl Store {
                 if let Some(turn) = claim.turn
                     && !bind_turn_key!(transaction, turn, self.0.key_lifetime)
                 {
-                    break 'steps ClaimResult::OtherTurn;
+                    break 'steps ClaimResult::TurnKeyReused;
                 }
                 if let Some(key) = claim.key
                     && !take_sent_key!(pool, transaction, id, key, claim.turn)
@@ -191,13 +191,13 @@ impl Store {
                 if let Some(skill) = claim.lock
                     && !take_lock!(transaction, id, skill)
                 {
-                    break 'steps ClaimResult::Locked;
+                    break 'steps ClaimResult::SkillLocked;
                 }
                 if let Some(approval) = &claim.record.approval
                     && claim.spends_approval
                     && !spend_approval!(transaction, id, approval)
                 {
-                    break 'steps ClaimResult::ApprovalGone;
+                    break 'steps ClaimResult::ApprovalUnavailable;
                 }
                 write_record!(pool, transaction, id, row, &[]);
                 if let Some(forwarded_key) = &unspent_forwarded_key {
@@ -205,7 +205,7 @@ impl Store {
                     sqlx::query(sql).bind(id).bind(forwarded_key).execute(&mut *transaction).await?;
                 }
                 transaction.commit().await?;
-                return Ok(unspent_forwarded_key.map_or(ClaimResult::Yes, ClaimResult::Retry));
+                return Ok(unspent_forwarded_key.map_or(ClaimResult::Granted, ClaimResult::GrantedAsRetry));
             };
             transaction.rollback().await.map(|()| refusal)
         })

@@ -19,12 +19,12 @@ use super::{
 ///
 /// | Disposition       | The sent key         | The derived key        | The next call's forwarded key |
 /// |-------------------|----------------------|------------------------|-------------------------------|
-/// | `Kept`            | Replays              | Holds for its lifetime | New                           |
-/// | `Failed`          | Replays              | Replays                | New                           |
-/// | `BrokeOff`        | Replays              | Replays                | The same                      |
-/// | `Forgotten`       | There is none        | Free                   | New                           |
-/// | `Declined`        | Replays              | Free                   | The same                      |
-/// | `Freed`, `Undone` | Free                 | Free                   | The same                      |
+/// | `Keep`            | Replays              | Holds for its lifetime | New                           |
+/// | `ReplayFailure`   | Replays              | Replays                | New                           |
+/// | `ReplayException` | Replays              | Replays                | The same                      |
+/// | `AllowNewWrite`   | There is none        | Free                   | New                           |
+/// | `AllowRetry`      | Replays              | Free                   | The same                      |
+/// | `Free`, `Undo`    | Free                 | Free                   | The same                      |
 /// | `InDoubt`         | Holds until resolved | Holds until resolved   | As the resolution says        |
 ///
 /// A key replays for `retention.keys`, or for a derived key's own lifetime if that is shorter. A derived key that a
@@ -33,37 +33,37 @@ use super::{
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum KeyDisposition {
     /// The call succeeded, or it is a write that took effect although it ended in an error.
-    Kept,
+    Keep,
     /// A write reported a failure that a retry would not cure.
-    Failed,
+    ReplayFailure,
     /// A write failed for good by raising or exiting, or a write below it did. It may have sent its request first, so
     /// its upstream must be able to recognize a later try.
-    BrokeOff,
+    ReplayException,
     /// A write whose client sends no keys reported a failure that a retry would not cure. Nothing replays the failure,
     /// and the same arguments count as a new write.
-    Forgotten,
-    /// A write failed and may be tried again: its failure is retryable, or it broke off and its client sends no keys.
-    Declined,
+    AllowNewWrite,
+    /// A write failed and may be tried again: its failure is retryable, or it raised and its client sends no keys.
+    AllowRetry,
     /// Nobody knows whether a possible write took effect. Its keys stay held until an admin resolves it.
     InDoubt,
     /// The call failed and changed nothing: it is a read, or a write that is known to have had no effect.
-    Freed,
+    Free,
     /// The skill never started. The keys are freed, and the approval can be used again too.
-    Undone,
+    Undo,
 }
 
 impl KeyDisposition {
     pub(super) fn keeps_sent_key(self) -> bool {
-        matches!(self, Self::Kept | Self::Failed | Self::BrokeOff | Self::Declined)
+        matches!(self, Self::Keep | Self::ReplayFailure | Self::ReplayException | Self::AllowRetry)
     }
 
     pub(super) fn keeps_derived_key(self) -> bool {
-        matches!(self, Self::Kept | Self::Failed | Self::BrokeOff)
+        matches!(self, Self::Keep | Self::ReplayFailure | Self::ReplayException)
     }
 
     /// Whether the next call under the same derived key is a new write to its upstream, and not a retry.
     pub(super) fn spends_forwarded_key(self) -> bool {
-        matches!(self, Self::Kept | Self::Failed | Self::Forgotten)
+        matches!(self, Self::Keep | Self::ReplayFailure | Self::AllowNewWrite)
     }
 }
 
@@ -103,8 +103,10 @@ impl Completion {
 
     /// Whether a group's single statement can do everything: write the record, and keep the sent key if there is one.
     fn can_join_group(&self) -> bool {
-        matches!(self.disposition, KeyDisposition::Kept | KeyDisposition::Failed | KeyDisposition::BrokeOff)
-            && self.derived_key_id.is_none()
+        matches!(
+            self.disposition,
+            KeyDisposition::Keep | KeyDisposition::ReplayFailure | KeyDisposition::ReplayException
+        ) && self.derived_key_id.is_none()
             && self.attachments.is_empty()
     }
 }
@@ -165,7 +167,7 @@ macro_rules! settle_derived_key {
                  WHERE id = $1 AND invocation_id = $2"
             );
             let keep = sqlx::query(sql).bind($key_id).bind(&$completion.id).bind($replay_ms);
-            let took_effect = disposition == KeyDisposition::Kept;
+            let took_effect = disposition == KeyDisposition::Keep;
             changed += keep.bind(took_effect).execute(&mut *$transaction).await?.rows_affected();
         } else {
             // A deliberate repeat that had no effect hands the key back to the write that it repeated.
@@ -188,8 +190,8 @@ macro_rules! settle_derived_key {
                     now_ms!(),
                     " + $3) ON CONFLICT (key_id) DO UPDATE SET forwarded_key = $2, expires_at_ms = excluded.expires_at_ms"
                 );
-                // After `BrokeOff`, no retry can run until the key has stopped replaying, so the wait is twice as long.
-                let periods = if disposition == KeyDisposition::BrokeOff { 2 } else { 1 };
+                // After `ReplayException`, no retry can run until the key has stopped replaying, so the wait is twice as long.
+                let periods = if disposition == KeyDisposition::ReplayException { 2 } else { 1 };
                 sqlx::query(sql).bind($key_id).bind(forwarded).bind($replay_ms.saturating_mul(periods))
             };
             query.execute(&mut *$transaction).await?;
@@ -227,7 +229,7 @@ impl Store {
                 wanted = unlock.bind(storable(skill)).bind(&completion.id).fetch_all(&mut *transaction).await?;
             }
             if let Some(approval_id) = &completion.approval_id
-                && completion.disposition == KeyDisposition::Undone
+                && completion.disposition == KeyDisposition::Undo
             {
                 // The approval is given back, unless a newer one has been opened for the same call.
                 let sql = "UPDATE approvals SET status = 'approved', open_binding = binding, invocation_id = NULL
@@ -242,7 +244,7 @@ impl Store {
 
     /// Writes a record that an admin has resolved, and settles its keys. Returns false if it was no longer in doubt.
     pub async fn resolve(&self, record: &Record, finding: Finding) -> Result<bool> {
-        let disposition = if finding == Finding::Applied { KeyDisposition::Kept } else { KeyDisposition::Freed };
+        let disposition = if finding == Finding::Applied { KeyDisposition::Keep } else { KeyDisposition::Free };
         let completion = Completion::new(record, Vec::new(), disposition);
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;

@@ -18,7 +18,7 @@ use crate::envelope::Failure;
 
 impl Store {
     /// Extends a running call's lease. Returns false if the call is not running, as when another replica has ended it.
-    pub async fn renew(&self, id: &str, lease: Duration) -> Result<bool> {
+    pub async fn renew_lease(&self, id: &str, lease: Duration) -> Result<bool> {
         with_pool!(self, write, |pool| {
             // Other replicas recognize a renewal by a new value, so it has to grow even while the clock is behind it.
             let sql = concat!(
@@ -56,7 +56,7 @@ impl Store {
         record.in_doubt = possible_write;
         record.duration_ms = Some((clock::now() - record.started_at).num_milliseconds().max(0) as f64);
         record.conclude(Err(Failure::interrupted("Its gateway stopped answering.", &id, possible_write)));
-        let disposition = if possible_write { KeyDisposition::InDoubt } else { KeyDisposition::Freed };
+        let disposition = if possible_write { KeyDisposition::InDoubt } else { KeyDisposition::Free };
         let completion = Completion::new(&record, Vec::new(), disposition);
         let has_lapsed = with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;

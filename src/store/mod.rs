@@ -60,14 +60,6 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::config::Config;
 
-pub use ClaimResult as Claimed; // TEMPORARY-ALIAS
-pub use Completion as Closing; // TEMPORARY-ALIAS
-pub use FOREVER as FOR_GOOD; // TEMPORARY-ALIAS
-pub use KeyDisposition as Ending; // TEMPORARY-ALIAS
-pub use PlainlyForwardedKey as PlainKey; // TEMPORARY-ALIAS
-pub use RecordFilter as Filter; // TEMPORARY-ALIAS
-pub use StoredKey as Key; // TEMPORARY-ALIAS
-
 /// Tells the database that the store opened from any other, and from an older copy of itself. Every statement that
 /// writes a record checks it, so that no record goes to a database that has been replaced.
 struct DatabaseIdentity {

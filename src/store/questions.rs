@@ -18,9 +18,7 @@ use super::{
     row,
     values::storable,
 };
-use crate::config::Retention;
-
-pub use QuestionSelection as Which; // TEMPORARY-ALIAS
+use crate::{config::Retention, principal::Principal};
 
 const MAX_QUEUED: usize = 4096;
 const MAX_BATCH: usize = 500;
@@ -65,6 +63,15 @@ pub struct Asker {
 }
 
 impl Asker {
+    pub fn new(principal: Principal, conversation_id: Option<&str>) -> Self {
+        Self {
+            caller: principal.caller.into(),
+            project: principal.project.into(),
+            on_behalf_of: principal.on_behalf_of.map(String::from),
+            conversation_id: conversation_id.map(String::from),
+        }
+    }
+
     /// Whether a request by the same caller may be this asker's. Agents often leave the end user or the conversation
     /// out when they route, so only naming another one makes it someone else's.
     pub fn may_have_asked(&self, project: &str, on_behalf_of: &Option<String>, conversation: &Option<String>) -> bool {

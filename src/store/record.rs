@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use super::clock::{new_id, time_of};
 use crate::{
     envelope::{Envelope, Failure, Meta},
+    principal::Principal,
     schema::Repair,
 };
 
@@ -108,6 +109,10 @@ impl Record {
         Self { id: id.to_string(), started_at: time_of(id), status: RUNNING.into(), ..Self::default() }
     }
 
+    pub fn principal(&self) -> Principal<'_> {
+        Principal { caller: &self.caller, project: &self.project, on_behalf_of: self.on_behalf_of.as_deref() }
+    }
+
     pub fn is_running(&self) -> bool {
         self.status == RUNNING
     }
@@ -154,7 +159,8 @@ impl Record {
         let meta = self.meta();
         let result = match self.error {
             _ if self.status == RUNNING => Err(Failure::in_progress(&self.id)),
-            Some(failure) => Err(failure),
+            // A failure that was read from the database has lost this flag, which the record has as a column.
+            Some(failure) => Err(Failure { is_in_doubt: failure.is_in_doubt || self.in_doubt, ..failure }),
             None => Ok(self.result),
         };
         Envelope::new(result, meta)

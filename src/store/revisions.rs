@@ -15,8 +15,6 @@ use super::{
     values::{from_unix_ms, millis, storable},
 };
 
-pub use ServedSkill as Served; // TEMPORARY-ALIAS
-
 /// How often a replica says that it is alive. After three silent periods it is no longer listed.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
 const MAX_SILENCE_MS: i64 = 3 * HEARTBEAT.as_millis() as i64;

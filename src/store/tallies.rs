@@ -6,8 +6,6 @@ use utoipa::ToSchema;
 
 use super::{Result, Store, dialect::Dialect, filter::RecordFilter, record::IS_DRY_RUN, values::storable};
 
-pub use CallTally as Tally; // TEMPORARY-ALIAS
-
 const RECORDS_PER_SLICE: usize = 100_000;
 /// The most entries that any list in the statistics has.
 pub const MAX_ENTRIES: usize = 200;

@@ -29,7 +29,7 @@ use crate::{
     config::Config,
     envelope::Failure,
     skill::Skill,
-    store::{Claim, Claimed as ClaimResult, Store},
+    store::{Claim, ClaimResult, Store},
 };
 
 /// How often a replica asks whether a skill's lock is free, while another replica holds it.
@@ -175,19 +175,19 @@ impl ClaimStage {
         // A record shows the forwarded key only once it is certain, since the store may have kept another for a retry.
         draft.record.forwarded_key = None;
         let claim = match result {
-            Ok(ClaimResult::Yes) => ClaimState::Confirmed(lease),
-            Ok(ClaimResult::Retry(earlier_key)) => {
+            Ok(ClaimResult::Granted) => ClaimState::Confirmed(lease),
+            Ok(ClaimResult::GrantedAsRetry(earlier_key)) => {
                 if let Some(derived) = &mut call.keys.derived {
                     derived.forwarded = self.keys.forward_again(&derived.stored.key, earlier_key);
                 }
                 ClaimState::Confirmed(lease)
             }
             Err(error) => ClaimState::Unconfirmed(error.into()),
-            Ok(ClaimResult::Locked) => return Ok(Commit::Locked),
-            Ok(lost @ (ClaimResult::KeyTaken | ClaimResult::ApprovalGone | ClaimResult::OtherTurn)) => {
+            Ok(ClaimResult::SkillLocked) => return Ok(Commit::Locked),
+            Ok(lost @ (ClaimResult::KeyTaken | ClaimResult::ApprovalUnavailable | ClaimResult::TurnKeyReused)) => {
                 // This call has not spent the approval, so its record must not name it.
                 draft.record.approval.take_if(|_| invocation.is_root());
-                return if matches!(lost, ClaimResult::OtherTurn) {
+                return if matches!(lost, ClaimResult::TurnKeyReused) {
                     Err(errors::reused())
                 } else {
                     Ok(Commit::LostRace)

@@ -151,7 +151,7 @@ impl ExecuteStage {
         };
         let lose_lease = async {
             let ClaimState::Confirmed(lease) = &reservations.claim else { return pending().await };
-            lease.renew_until_lost(|| Box::pin(self.store.renew(&invocation.id, lease.length))).await;
+            lease.renew_until_lost(|| Box::pin(self.store.renew_lease(&invocation.id, lease.length))).await;
             "The gateway lost its database, and stopped the skill."
         };
         tokio::select! {

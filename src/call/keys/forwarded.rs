@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use uuid::Builder;
 
-use crate::store::{Key as StoredKey, PlainKey, Store};
+use crate::store::{PlainlyForwardedKey, Store, StoredKey};
 
 #[derive(Clone)]
 pub enum ForwardedKey {
@@ -31,14 +31,14 @@ impl ForwardedKey {
 }
 
 /// The stored keys that must be forwarded as `ForwardedKey::Plain`, by their ids.
-pub struct PlainlyForwarded(HashMap<String, PlainKey>);
+pub struct PlainlyForwarded(HashMap<String, PlainlyForwardedKey>);
 
 impl PlainlyForwarded {
     pub async fn load(store: &Store) -> anyhow::Result<Self> {
         Ok(Self(store.plainly_forwarded_keys().await?.into_iter().map(|it| (it.key.id.clone(), it)).collect()))
     }
 
-    pub fn find(&self, key: &StoredKey) -> Option<&PlainKey> {
+    pub fn find(&self, key: &StoredKey) -> Option<&PlainlyForwardedKey> {
         self.0.get(&key.id).filter(|plain| plain.key.fingerprint == key.fingerprint)
     }
 }

@@ -24,7 +24,7 @@ use crate::{
     envelope::Failure,
     principal::Principal,
     skill::{self, BusinessKey, Skill},
-    store::{DerivedKey, FOR_GOOD, Key as StoredKey, PlainKey, Store, TurnKey},
+    store::{DerivedKey, FOREVER, PlainlyForwardedKey, Store, StoredKey, TurnKey},
 };
 
 /// The name of the key among a call's arguments.
@@ -145,7 +145,7 @@ impl Keys {
             values.iter().fold(mac.text("business").text(project).text(&skill.name), |mac, value| mac.identifier(value))
         });
         let key = StoredKey { id, fingerprint: self.hmac(|mac| mac.text("business").value(arguments)) };
-        let lifetime = lifetime.unwrap_or(if skill.is_possible_write() { FOR_GOOD } else { self.usual_lifetime });
+        let lifetime = lifetime.unwrap_or(if skill.is_possible_write() { FOREVER } else { self.usual_lifetime });
         Ok(self.argument_key(DerivedKey { key, lifetime, replaces: None }, KeyBasis::Business(names.clone())))
     }
 
@@ -171,7 +171,7 @@ impl Keys {
     /// that for a retry.
     fn argument_key(&self, stored: DerivedKey, basis: KeyBasis) -> ArgumentKey {
         let forwarded = match stored.lifetime {
-            FOR_GOOD => self.forward_again(&stored.key, stored.key.id.clone()),
+            FOREVER => self.forward_again(&stored.key, stored.key.id.clone()),
             _ => self.opaque(|mac| mac.text("forwarded once").text(&Uuid::now_v7().to_string())),
         };
         ArgumentKey { stored, basis, forwarded }
@@ -179,7 +179,7 @@ impl Keys {
 
     /// `key` already stands for the caller, the skill, the arguments and the position in a turn.
     fn forward_sent(&self, principal: Principal, key: &StoredKey, as_sent: impl FnOnce() -> String) -> ForwardedKey {
-        let is_theirs = |plain: &PlainKey| {
+        let is_theirs = |plain: &PlainlyForwardedKey| {
             plain.project == principal.project && plain.on_behalf_of.as_deref() == principal.on_behalf_of
         };
         if self.plainly_forwarded.find(key).is_some_and(is_theirs) {

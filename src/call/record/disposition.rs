@@ -1,6 +1,6 @@
 //! Decides from a call's effect what becomes of its keys: whether a retry gets the stored answer, or runs the skill.
 
-use crate::{effect::Effect, envelope::Failure, store::Ending as KeyDisposition};
+use crate::{effect::Effect, envelope::Failure, store::KeyDisposition};
 
 /// What is known of a call that has failed.
 #[derive(Debug, Clone, Copy)]
@@ -20,21 +20,21 @@ pub struct FailedCall {
 /// Returns the failure as the caller gets it, and what becomes of the keys.
 pub fn after_failure(call: FailedCall, failure: Failure, invocation_id: &str) -> (Failure, KeyDisposition) {
     match call.effect {
-        Effect::NotStarted if !call.has_run => (failure, KeyDisposition::Undone),
-        Effect::NotStarted => (failure, KeyDisposition::Freed),
-        _ if !call.is_write => (failure, KeyDisposition::Freed),
+        Effect::NotStarted if !call.has_run => (failure, KeyDisposition::Undo),
+        Effect::NotStarted => (failure, KeyDisposition::Free),
+        _ if !call.is_write => (failure, KeyDisposition::Free),
         Effect::Unknown => (failure.in_doubt(invocation_id), KeyDisposition::InDoubt),
-        Effect::TookEffect => (failure, KeyDisposition::Kept),
+        Effect::TookEffect => (failure, KeyDisposition::Keep),
         // The sent key replays this failure, so sending the same request again would not help.
         Effect::NoEffect if failure.retryable && call.has_sent_key => {
-            (failure.retryable(false).with("retry_under_new_key", true), KeyDisposition::Declined)
+            (failure.retryable(false).with("retry_under_new_key", true), KeyDisposition::AllowRetry)
         }
-        Effect::NoEffect if failure.retryable => (failure, KeyDisposition::Declined),
+        Effect::NoEffect if failure.retryable => (failure, KeyDisposition::AllowRetry),
         Effect::NoEffect => match (call.is_keyed_by_arguments, call.was_raised) {
-            (true, true) => (failure, KeyDisposition::Declined),
-            (true, false) => (failure, KeyDisposition::Forgotten),
-            (false, true) => (failure, KeyDisposition::BrokeOff),
-            (false, false) => (failure, KeyDisposition::Failed),
+            (true, true) => (failure, KeyDisposition::AllowRetry),
+            (true, false) => (failure, KeyDisposition::AllowNewWrite),
+            (false, true) => (failure, KeyDisposition::ReplayException),
+            (false, false) => (failure, KeyDisposition::ReplayFailure),
         },
     }
 }
@@ -64,7 +64,7 @@ mod tests {
 
     #[test]
     fn a_write_that_took_effect_keeps_its_keys_however_it_failed() {
-        assert!(failed_writes(Effect::TookEffect).all(|(_, _, keys)| keys == KeyDisposition::Kept));
+        assert!(failed_writes(Effect::TookEffect).all(|(_, _, keys)| keys == KeyDisposition::Keep));
     }
 
     #[test]

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     envelope::{Code, Envelope, Failure, Meta},
     executor::{File, Outcome, Output},
-    store::{Attachment, Closing as Completion, Ending as KeyDisposition, Record, Store},
+    store::{Attachment, Completion, KeyDisposition, Record, Store},
     telemetry::Telemetry,
     trust::Mask,
 };
@@ -82,7 +82,7 @@ impl RecordStage {
         let Outcome { result, effect, mut logs, files } = outcome;
         call.secret_mask.excerpt(&mut logs);
         let (result, extra, disposition) = match result {
-            Ok(Output { data, extra }) => (Ok(data), extra, KeyDisposition::Kept),
+            Ok(Output { data, extra }) => (Ok(data), extra, KeyDisposition::Keep),
             Err(failure) => {
                 let failed = FailedCall {
                     effect,
@@ -109,7 +109,7 @@ impl RecordStage {
         self.conclude(invocation, &mut draft, result);
         let files = files.into_iter().map(|file| attachment(file, &call.secret_mask)).collect();
         let completion = Completion::new(&draft.storable(), files, disposition);
-        let may_have_written = is_write && disposition != KeyDisposition::Undone;
+        let may_have_written = is_write && disposition != KeyDisposition::Undo;
         Box::pin(self.finish_claim(&mut draft, &call, &completion, may_have_written, reply)).await;
         // The slots are held until now, so that they bound how many outcomes wait for a database that is down.
         drop(reservations);
@@ -131,9 +131,8 @@ impl RecordStage {
         if let (Some(parent), true) = (invocation.parent(), earlier.result_is_masked) {
             parent.note_masked_result();
         }
-        let (replayed, in_doubt) = (!earlier.is_running(), earlier.in_doubt);
-        let Envelope { data, mut error, meta, .. } = earlier.into_envelope();
-        error.iter_mut().for_each(|failure| failure.is_in_doubt = in_doubt); // TEMPORARY-ALIAS: into_envelope
+        let replayed = !earlier.is_running();
+        let Envelope { data, error, meta, .. } = earlier.into_envelope();
         let envelope = self.insert(invocation, draft, error.map_or(Ok(data), Err)).await?;
         Ok(Envelope { meta: Meta { invocation_id: Some(readable_id), replayed, ..meta }, ..envelope })
     }
