@@ -1,21 +1,23 @@
-//! A process's output, read as it comes and kept within a limit.
+//! Reads a process's output as it comes, and keeps as much of it as a limit allows.
 
 use std::{collections::VecDeque, future, io, os::fd::OwnedFd};
 
 use tokio::net::unix::pipe::Receiver;
 
-const CHUNK: usize = 16 * 1024;
-/// The most that an unprivileged process can make a pipe hold. Reading more would be chasing a live writer.
+const CHUNK_BYTES: usize = 16 * 1024;
+/// The most that an unprivileged process can make a pipe hold. One drain reads no more than this.
 const PIPE_CAPACITY: usize = 1024 * 1024;
-/// Left free for the note that says how much was cut.
-const NOTE_ROOM: usize = 96;
+/// The part of the limit that is left free for the note that says how much was cut.
+const NOTE_BYTES: usize = 96;
 
-/// Keeps the start and the end of a stream, since a traceback comes last.
+/// The start and the end of a stream. The end is kept because a traceback comes last.
 pub struct Excerpt {
     limit: usize,
+    /// The name of the setting that gave the limit, for the note in a text that was cut.
     setting: &'static str,
     head: Vec<u8>,
     tail: VecDeque<u8>,
+    /// How many bytes the stream has had, including those that were dropped.
     total: u64,
 }
 
@@ -44,6 +46,7 @@ impl Excerpt {
         bytes
     }
 
+    /// Empties the excerpt into a text within the limit, with a note in the middle if anything was cut.
     pub fn take_text(&mut self) -> String {
         let (total, is_cut) = (self.total, self.is_cut());
         let bytes = self.take_bytes();
@@ -51,27 +54,28 @@ impl Excerpt {
         if !is_cut && text.len() <= self.limit {
             return text.into_owned();
         }
-        // The room for the note also drops any character that was split where head and tail meet.
-        let kept = self.limit.saturating_sub(NOTE_ROOM) / 2;
+        // Making room for the note also drops any character that was split where head and tail meet.
+        let kept = self.limit.saturating_sub(NOTE_BYTES) / 2;
         let (head, tail) = (text.floor_char_boundary(kept), text.ceil_char_boundary(text.len() - kept));
         format!("{}\n[output cut: {total} bytes is more than `{}`]\n{}", &text[..head], self.setting, &text[tail..])
     }
 }
 
+/// The reading end of a pipe that a process writes to, and what has been read from it.
 pub struct Capture {
     pipe: Receiver,
     is_open: bool,
-    pub kept: Excerpt,
+    pub excerpt: Excerpt,
 }
 
 impl Capture {
-    /// Also returns the end that the process writes to.
-    pub fn new(kept: Excerpt) -> io::Result<(Self, OwnedFd)> {
+    /// Makes a pipe, and returns its capture and the end to give to the process.
+    pub fn new(excerpt: Excerpt) -> io::Result<(Self, OwnedFd)> {
         let (reader, writer) = io::pipe()?;
-        Ok((Self { pipe: Receiver::from_owned_fd(reader.into())?, is_open: true, kept }, writer.into()))
+        Ok((Self { pipe: Receiver::from_owned_fd(reader.into())?, is_open: true, excerpt }, writer.into()))
     }
 
-    /// Reads one chunk. Never returns once the pipe has closed, so that it can sit in a `select!` loop.
+    /// Reads one chunk. It never returns once the pipe has closed, so that it can sit in a `select!` loop.
     pub async fn read(&mut self) {
         if !self.is_open || self.pipe.readable().await.is_err() {
             return future::pending().await;
@@ -81,23 +85,22 @@ impl Capture {
         tokio::task::yield_now().await;
     }
 
-    fn try_read(&mut self) -> bool {
-        let mut chunk = [0; CHUNK];
+    fn try_read(&mut self) {
+        let mut chunk = [0; CHUNK_BYTES];
         match self.pipe.try_read(&mut chunk) {
             Ok(0) => self.is_open = false,
-            Ok(count) => self.kept.push(&chunk[..count]),
-            Err(_) => return false,
+            Ok(count) => self.excerpt.push(&chunk[..count]),
+            Err(_) => {}
         }
-        self.is_open
     }
 
-    /// Takes what is in the pipe now. Asks the kernel, because the reactor may not have heard of it yet.
+    /// Reads what is in the pipe at this moment. It asks the kernel, because tokio may not know of those bytes yet.
     pub fn drain(&mut self) {
         let waiting = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0) as usize;
         if waiting > 0 {
             let mut bytes = vec![0; waiting.min(PIPE_CAPACITY)];
             let count = rustix::io::read(&self.pipe, &mut bytes[..]).unwrap_or(0);
-            self.kept.push(&bytes[..count]);
+            self.excerpt.push(&bytes[..count]);
         }
     }
 
@@ -106,12 +109,12 @@ impl Capture {
         if self.pipe.try_io(|| Ok(())).is_ok() {
             self.drain();
         }
-        self.kept.take_bytes();
+        self.excerpt.take_bytes();
     }
 
     pub fn take_text(&mut self) -> String {
         self.drain();
-        self.kept.take_text()
+        self.excerpt.take_text()
     }
 }
 

@@ -1,109 +1,114 @@
-//! A process that serves one call and ends: a `command` skill, or a bundled script.
+//! The executor of `command` skills, which start a program for each call and give it the arguments on its input.
 
-use std::{
-    io::{self, BufRead, BufReader, Read},
-    os::unix::process::ExitStatusExt,
-    path::Path,
-    process::{ExitStatus, Stdio},
-    time::Duration,
-};
+use std::{os::unix::process::ExitStatusExt, path::Path, process::ExitStatus, sync::Arc};
 
+use futures_util::future::BoxFuture;
 use serde_json::Value;
-use tokio::{io::AsyncWriteExt, net::unix::pipe::Sender, process::Command, time::sleep};
+use tokio::process::Command;
 
 use super::{
-    capture::{Capture, Excerpt},
-    context::FullContext,
-    launch::{Launch, cannot_start},
+    launch::{Launch, Launcher},
+    not_started,
+    one_shot::{self, ProcessOutput},
     output::{self, exception, traceback},
     process,
+    worker::pool::Pools,
 };
 use crate::{
     config::Limits,
     effect::Effect,
     envelope::{Code, Failure},
-    executor::{Attempt, Context, Outcome},
+    executor::{Attempt, Executor, Outcome},
     json,
-    skill::{Diagnostic, Language, Skill},
+    skill::{Diagnostic, Run, Skill},
     text,
 };
 
 /// The exit code of the `timeout` program when it has stopped its command.
 const TIMED_OUT: i32 = 124;
 
-/// How a process ended, and what it wrote.
-pub struct Ended {
-    /// Its exit code, or why it has none.
-    pub exit: Result<i32, Failure>,
-    pub stdout: Excerpt,
-    pub stderr: String,
+pub struct CommandExecutor {
+    launcher: Arc<Launcher>,
+    pools: Arc<Pools>,
 }
 
-/// A bundled file goes through its language's interpreter, so that neither its mode nor its first line matters.
-pub fn bundled(launch: &Launch, skill: &Skill, file: &str) -> Result<Command, Diagnostic> {
-    let path = skill.snapshot.dir.join(file);
-    let interpreter = match Language::of(file) {
-        Some(Language::Python) => launch.python()?,
-        Some(Language::Node) => launch.node()?,
-        Some(Language::Shell) => launch.find("bash").or_else(|_| launch.find("sh"))?,
-        None => return Ok(launch.command(path)),
+impl CommandExecutor {
+    pub fn new(launcher: Arc<Launcher>, pools: Arc<Pools>) -> Self {
+        Self { launcher, pools }
+    }
+
+    async fn run_process(&self, skill: &Arc<Skill>, attempt: &Attempt<'_>) -> Result<Outcome, Diagnostic> {
+        let launch = self.launcher.launch(skill, Some(attempt.context.project)).await?;
+        let command = build_command(&launch, skill)?;
+        if !attempt.host.may_start() {
+            return Ok(not_started::lease_lost());
+        }
+        let (stdin, limits) = (format!("{}\n", attempt.arguments), &self.launcher.config.limits);
+        let is_curl = Path::new(command.as_std().get_program()).ends_with("curl");
+        let output = one_shot::run(launch, command, &stdin, attempt.context, attempt.timeout, limits).await?;
+        Ok(outcome_of(output, is_curl, limits))
+    }
+}
+
+impl Executor for CommandExecutor {
+    /// Installs the skill's dependencies, and checks that its program exists.
+    fn prepare<'a>(&'a self, skill: &'a Arc<Skill>) -> BoxFuture<'a, Vec<Diagnostic>> {
+        Box::pin(async move {
+            let mut diagnostics = self.launcher.sandbox.check(skill);
+            diagnostics.extend(command_line(skill).iter().filter_map(|word| one_shot::check_line_endings(skill, word)));
+            let launch = self.launcher.launch(skill, None).await;
+            diagnostics.extend(launch.and_then(|launch| build_command(&launch, skill)).err());
+            diagnostics
+        })
+    }
+
+    fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
+        Box::pin(async move {
+            let run = self.run_process(skill, &attempt);
+            one_shot::with_permit(&self.pools, skill, &attempt, run).await
+        })
+    }
+
+    fn default_concurrency(&self) -> usize {
+        self.launcher.config.workers.per_skill
+    }
+}
+
+/// The program and its arguments, as the manifest's `command` gives them.
+fn command_line(skill: &Skill) -> &[String] {
+    let Run::Command(words) = &skill.run else { unreachable!("this executor gets only `command` skills") };
+    words
+}
+
+/// As in a shell, a program is a file of the skill only if its name has a slash. Any other is looked up on the path.
+fn build_command(launch: &Launch, skill: &Skill) -> Result<Command, Diagnostic> {
+    let words = command_line(skill);
+    let (program, args) = (&words[0], &words[1..]);
+    let mut command = match skill.snapshot.file(program).filter(|_| program.contains('/')) {
+        Some(_) => one_shot::command_for_file(launch, skill, program)?,
+        None => launch.command(launch.find_program(program)?),
     };
-    let mut command = launch.command(interpreter);
-    // Packages expect to be run from their own directory, as in `from scripts.utils import load`.
-    command.env("PYTHONPATH", &skill.snapshot.dir);
-    command.arg(path);
+    command.args(args);
     Ok(command)
 }
 
-/// Python and Node read any line ending, but a shell and the kernel take the carriage return for part of a word.
-pub fn line_endings(skill: &Skill, file: &str) -> Option<Diagnostic> {
-    let language = Language::of(file);
-    let mut first = Vec::new();
-    let content = std::fs::File::open(skill.snapshot.file(file)?).ok()?;
-    BufReader::new(content.take(1024)).read_until(b'\n', &mut first).ok()?;
-    let is_affected = language == Some(Language::Shell) || language.is_none() && first.starts_with(b"#!");
-    (is_affected && first.ends_with(b"\r\n")).then(|| {
-        Diagnostic::warning("line-endings", "the script has Windows line endings, which a shell cannot read")
-            .at(file, Some(1))
-            .hint("save it with LF line endings")
-    })
-}
-
-/// The process that a manifest's `command` names.
-pub fn of(launch: &Launch, skill: &Skill, words: &[String]) -> Result<Command, Diagnostic> {
-    let mut command = match skill.snapshot.file(&words[0]).filter(|_| words[0].contains('/')) {
-        Some(_) => bundled(launch, skill, &words[0])?,
-        None => launch.command(launch.find(&words[0])?),
-    };
-    command.args(&words[1..]);
-    Ok(command)
-}
-
-pub async fn call(
-    launch: Launch<'_>,
-    command: Command,
-    attempt: &Attempt<'_>,
-    limits: &Limits,
-) -> Result<Outcome, Diagnostic> {
-    let stdin = format!("{}\n", attempt.arguments);
-    let is_curl = Path::new(command.as_std().get_program()).ends_with("curl");
-    let ended = run(launch, command, &stdin, attempt.context, attempt.timeout, limits).await?;
-    let Ended { exit, mut stdout, stderr } = ended;
+fn outcome_of(ProcessOutput { exit, mut stdout, stderr }: ProcessOutput, is_curl: bool, limits: &Limits) -> Outcome {
     let outcome = match exit {
         Err(failure) => Outcome::unknown(failure),
         Ok(_) if stdout.is_cut() => Outcome::unusable(output::too_large(limits)),
-        // How a shell reports that a signal killed the program that it ran.
+        // A shell exits with 128 plus the signal's number when a signal killed the program that it ran.
         Ok(code @ 129..=159) => {
             Outcome::unknown(process::crashed(&process::ending(Some(ExitStatus::from_raw(code - 128)))))
         }
-        Ok(0) => result(&stdout.take_bytes(), limits),
-        Ok(code) => failure(code, is_curl, &stdout.take_bytes(), &stderr, limits),
+        Ok(0) => parse_stdout(&stdout.take_bytes(), limits),
+        Ok(code) => nonzero_exit(code, is_curl, &stdout.take_bytes(), &stderr, limits),
     };
-    Ok(outcome.with_logs(stderr))
+    outcome.with_logs(stderr)
 }
 
-/// JSON if it is, and otherwise text, unless it sets out to be JSON and breaks off.
-fn result(stdout: &[u8], limits: &Limits) -> Outcome {
+/// The result is the output as JSON if it parses, and as text otherwise. Output that starts like JSON but does not
+/// parse is unusable, since it has probably been cut short.
+fn parse_stdout(stdout: &[u8], limits: &Limits) -> Outcome {
     let printed = String::from_utf8_lossy(stdout);
     let trimmed = printed.trim();
     match json::parse(trimmed.as_bytes(), limits.nesting) {
@@ -116,15 +121,17 @@ fn result(stdout: &[u8], limits: &Limits) -> Outcome {
     }
 }
 
-fn failure(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &Limits) -> Outcome {
+/// Uses the failure that the skill printed as an envelope, or else its last line. The effect is unknown if the output
+/// shows that a request of the skill's own may have arrived.
+fn nonzero_exit(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &Limits) -> Outcome {
     let (failure, may_have_run) = match output::parse(stdout, limits) {
         Outcome { result: Err(reported), effect: Effect::Unknown, .. } => (reported, true),
         Outcome { result: Err(reported), effect: Effect::NoEffect, .. } => (reported, false),
         _ => {
             let stdout = String::from_utf8_lossy(stdout);
-            let said = stdout.lines().chain(stderr.lines()).rfind(|line| !line.trim().is_empty());
-            let said = said.map(|line| format!(": {}", text::clip(line.trim(), 1000)));
-            let message = format!("The skill exited with code {code}{}", said.as_deref().unwrap_or("."));
+            let last_line = stdout.lines().chain(stderr.lines()).rfind(|line| !line.trim().is_empty());
+            let last_line = last_line.map(|line| format!(": {}", text::clip(line.trim(), 1000)));
+            let message = format!("The skill exited with code {code}{}", last_line.as_deref().unwrap_or("."));
             let was_interrupted = code == TIMED_OUT
                 || curl_was_interrupted(is_curl.then_some(code), stderr)
                 || exception::leaves_doubt(&traceback::chains(stderr));
@@ -134,7 +141,9 @@ fn failure(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &Limit
     output::failed(failure.raised().with("exit_code", code), may_have_run)
 }
 
-/// Goes by curl's last line, such as `curl: (52) Empty reply from server`, or by its exit code if it was silent.
+/// Whether curl failed after its request may have arrived. This goes by curl's last error, such as
+/// `curl: (52) Empty reply from server`. If it printed none, `exit_code` decides, which is given only when curl is the
+/// skill's own program.
 fn curl_was_interrupted(exit_code: Option<i32>, stderr: &str) -> bool {
     let printed = stderr.lines().rev().find_map(|line| {
         let (code, message) = line.split_once("curl: (")?.1.split_once(") ")?;
@@ -143,7 +152,7 @@ fn curl_was_interrupted(exit_code: Option<i32>, stderr: &str) -> bool {
     match printed.or(exit_code.map(|code| (code, ""))) {
         // The reply was cut short or empty, or the connection broke while sending or receiving.
         Some((18 | 52 | 55 | 56, _)) => true,
-        // A timeout, which may have come before there was a connection.
+        // A timeout leaves doubt, unless it came before there was a connection.
         Some((28, message)) => {
             !["Failed to connect", "Connection time", "Resolving"].iter().any(|it| message.starts_with(it))
         }
@@ -151,52 +160,4 @@ fn curl_was_interrupted(exit_code: Option<i32>, stderr: &str) -> bool {
         Some((22, message)) => exception::stated_status_leaves_doubt(message),
         _ => false,
     }
-}
-
-/// Feeds the process and drains both its outputs at once, so that no pipe can fill and stall it.
-pub async fn run(
-    launch: Launch<'_>,
-    mut command: Command,
-    stdin: &str,
-    context: Context<'_>,
-    timeout: Duration,
-    limits: &Limits,
-) -> Result<Ended, Diagnostic> {
-    let data_dir = launch.data_dir.to_string_lossy();
-    // Variables are easily printed, so each secret stands alone and this one holds none.
-    let public = FullContext { context: Context { secrets: &Default::default(), ..context }, data_dir: &data_dir };
-    command.envs(context.trace_headers().map(|(name, value)| (name.to_uppercase(), value)));
-    command.envs(context.secrets).env("SKILL_CONTEXT", serde_json::json!(public).to_string());
-    let spawn = || {
-        let (stdout, to_stdout) = Capture::new(Excerpt::new(limits.result.0, "limits.result"))?;
-        let (stderr, to_stderr) = Capture::new(Excerpt::new(limits.logs.0, "limits.logs"))?;
-        let (from_input, input) = io::pipe()?;
-        command.stdin(Stdio::from(from_input)).stdout(to_stdout).stderr(to_stderr);
-        Ok((Sender::from_owned_fd(input.into())?, stdout, stderr, launch.spawn(command, None)?))
-    };
-    let (mut input, mut stdout, mut stderr, mut process) = spawn().map_err(cannot_start)?;
-
-    let mut feed_then_expire = std::pin::pin!(async {
-        // A process need not read its input.
-        let feed = async move { _ = input.write_all(stdin.as_bytes()).await };
-        tokio::select! {
-            () = async { feed.await; std::future::pending().await } => {}
-            () = sleep(timeout) => {}
-        }
-    });
-    let exit = loop {
-        tokio::select! {
-            status = process.exited() => break code(status),
-            () = &mut feed_then_expire => break Err(process::timed_out(timeout)),
-            () = stdout.read() => {}
-            () = stderr.read() => {}
-        }
-    };
-    process.kill();
-    stdout.drain();
-    Ok(Ended { exit, stdout: stdout.kept, stderr: stderr.take_text() })
-}
-
-fn code(status: Option<ExitStatus>) -> Result<i32, Failure> {
-    status.and_then(|status| status.code()).ok_or_else(|| process::crashed(&process::ending(status)))
 }

@@ -1,4 +1,4 @@
-//! The runtime's part of the state directory: runners, scratch space, skills' data and passed checks.
+//! The runtime's part of the state directory: the runners, scratch space, skills' data and passed import checks.
 
 use std::{
     fs::{self, File},
@@ -14,6 +14,7 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
+/// The runners are the gateway's own code that runs inside a skill's process. Each is written to disk under its name.
 const RUNNERS: [(&str, &str); 5] = [
     ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
     ("skillgate_report.py", include_str!("runners/skillgate_report.py")),
@@ -22,18 +23,24 @@ const RUNNERS: [(&str, &str); 5] = [
     ("modules.cjs", include_str!("runners/modules.cjs")),
 ];
 
-pub struct Dirs {
-    /// Named for its content, so that two versions of the gateway can share a state directory.
+pub struct RuntimeDirs {
+    /// The directory of the runners. It is named for their content, so that two versions of the gateway can share a
+    /// state directory.
     pub runners: PathBuf,
-    pub checks: PathBuf,
+    /// Holds one file for each revision that has passed its import check.
+    pub import_checks: PathBuf,
+    /// Holds each skill's `data_dir`, by skill and then by project.
     data: PathBuf,
+    /// This gateway's own directory for temporary files. Other gateways have theirs beside it.
     scratch: PathBuf,
-    scratches: AtomicU64,
-    /// The lock on this file tells other gateways that `scratch` is in use. The mutex lets one thread restore at a time.
+    /// The number that names the next directory in `scratch`.
+    next_scratch: AtomicU64,
+    /// `scratch`, opened and locked, which tells other gateways that it is in use. The mutex lets only one thread at a
+    /// time `restore`.
     lock: Mutex<File>,
 }
 
-impl Dirs {
+impl RuntimeDirs {
     pub fn create(state_dir: &Path) -> io::Result<Self> {
         let make = |name: &str| {
             let dir = state_dir.join(name);
@@ -42,7 +49,14 @@ impl Dirs {
         let runners = make(&format!("runners/{}", digest(RUNNERS.map(|(_, source)| source))))?;
         let scratch = tempfile::Builder::new().prefix("").tempdir_in(make("scratch")?)?.keep();
         let lock = Mutex::new(lock(&scratch)?);
-        let dirs = Self { runners, checks: make("checks")?, data: make("data")?, scratch, scratches: 0.into(), lock };
+        let dirs = Self {
+            runners,
+            import_checks: make("checks")?,
+            data: make("data")?,
+            scratch,
+            next_scratch: 0.into(),
+            lock,
+        };
         dirs.restore().map(|()| dirs)
     }
 
@@ -64,18 +78,19 @@ impl Dirs {
         Ok(())
     }
 
-    /// Blocking. Deletes the scratch space of gateways that are gone.
-    pub fn clear_abandoned(&self) {
+    /// Deletes the scratch space of gateways that are gone. This blocks.
+    pub fn delete_abandoned_scratch(&self) {
         for entry in self.scratch.parent().and_then(|all| fs::read_dir(all).ok()).into_iter().flatten().flatten() {
-            // A new one may be about to be locked.
+            // A directory that has just been made may belong to a gateway that is about to lock it.
             if is_older(&entry, Duration::from_secs(10))
                 && File::open(entry.path()).is_ok_and(|it| it.try_lock().is_ok())
             {
-                remove(&entry.path());
+                force_remove(&entry.path());
             }
         }
     }
 
+    /// The `data_dir` of a skill and a project, which is made if it is missing.
     pub fn data(&self, skill: &str, project: &str) -> io::Result<PathBuf> {
         let dir = self.data_path(skill, project);
         create_private(&dir).map(|()| dir)
@@ -85,23 +100,23 @@ impl Dirs {
         self.data.join(safe_name(skill)).join(safe_name(project))
     }
 
-    /// What a worker of this skill and project needs here for as long as it runs.
-    pub fn needed_by(&self, skill: &str, project: &str) -> impl Iterator<Item = PathBuf> + use<> {
+    /// The paths here that a worker of this skill and project needs for as long as it runs.
+    pub fn required_by_worker(&self, skill: &str, project: &str) -> impl Iterator<Item = PathBuf> + use<> {
         let runners = RUNNERS.map(|(name, _)| self.runners.join(name));
         runners.into_iter().chain([self.scratch.clone(), self.data_path(skill, project)])
     }
 
-    /// Every process gets one, so this is also where whatever has been deleted is put back.
+    /// Makes a temporary directory. Every process gets one, so this is also the moment to restore deleted files.
     pub fn scratch(&self) -> io::Result<Scratch> {
         self.restore()?;
-        let dir = self.scratch.join(self.scratches.fetch_add(1, Ordering::Relaxed).to_string());
+        let dir = self.scratch.join(self.next_scratch.fetch_add(1, Ordering::Relaxed).to_string());
         fs::create_dir_all(&dir).map(|()| Scratch(dir))
     }
 }
 
-impl Drop for Dirs {
+impl Drop for RuntimeDirs {
     fn drop(&mut self) {
-        remove(&self.scratch);
+        force_remove(&self.scratch);
     }
 }
 
@@ -119,27 +134,28 @@ impl Drop for Scratch {
         if fs::remove_dir(&self.0).is_err() {
             let dir = std::mem::take(&mut self.0);
             match tokio::runtime::Handle::try_current() {
-                Ok(tokio) => drop(tokio.spawn_blocking(move || remove(&dir))),
-                Err(_) => remove(&dir),
+                Ok(tokio) => drop(tokio.spawn_blocking(move || force_remove(&dir))),
+                Err(_) => force_remove(&dir),
             }
         }
     }
 }
 
-/// The state directory may have to be made again on the way, and it is only for the gateway's user.
+/// Makes a directory and its missing parents, for the gateway's user alone. The state directory itself may be among
+/// those parents, if someone has deleted it.
 pub fn create_private(dir: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }
 
 fn lock(dir: &Path) -> io::Result<File> {
     let file = File::open(dir)?;
-    // Some network file systems cannot lock. There nobody can take the lock, so nothing is cleared.
+    // Some network file systems cannot lock. No other gateway can take the lock there either, so none deletes `dir`.
     _ = file.try_lock();
     Ok(file)
 }
 
-/// A skill may leave directories that even their owner cannot empty.
-fn remove(dir: &Path) {
+/// Deletes a tree. A skill may leave directories whose mode keeps even their owner out, so those are opened up first.
+fn force_remove(dir: &Path) {
     let mut pending = vec![dir.to_owned()];
     if fs::remove_dir_all(dir).is_err() {
         while let Some(dir) = pending.pop() {
@@ -155,12 +171,13 @@ pub fn is_older(entry: &fs::DirEntry, age: Duration) -> bool {
     entry.metadata().and_then(|it| it.modified()).is_ok_and(|time| time.elapsed().is_ok_and(|since| since > age))
 }
 
+/// A short hash of some strings, fit for a file name.
 pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     let hasher = parts.into_iter().fold(Sha256::new(), |hasher, part| hasher.chain_update(part).chain_update([0xff]));
     hex::encode(&hasher.finalize()[..12])
 }
 
-/// Readable, and distinct for distinct names even where the file system ignores case.
+/// A file name that is readable, and is distinct for distinct names even where the file system ignores case.
 fn safe_name(name: &str) -> String {
     let readable: String = name.chars().take(48).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
     format!("{readable}-{}", digest([name]))
@@ -175,18 +192,18 @@ mod tests {
     #[test]
     fn scratch_space_that_comes_back_is_not_taken_for_abandoned() {
         let state = tempfile::tempdir().unwrap();
-        let dirs = Dirs::create(state.path()).unwrap();
+        let dirs = RuntimeDirs::create(state.path()).unwrap();
         fs::remove_dir_all(state.path()).unwrap();
         let scratch = dirs.scratch().unwrap();
         File::open(&dirs.scratch).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-        dirs.clear_abandoned();
+        dirs.delete_abandoned_scratch();
         assert!(scratch.path().exists());
     }
 
     #[test]
     fn every_name_gets_its_own_directory_one_level_down() {
         let state = tempfile::tempdir().unwrap();
-        let dirs = Dirs::create(state.path()).unwrap();
+        let dirs = RuntimeDirs::create(state.path()).unwrap();
         let names = ["", ".", "..", "a/b", "a:b", "a_b", "A_b", "库存", "价格", "nul\0", &"x".repeat(999)];
         let made: HashSet<_> =
             names.iter().map(|name| dirs.data(name, name).unwrap().canonicalize().unwrap()).collect();

@@ -1,20 +1,49 @@
-//! Instruction skills, whose call returns their text.
+//! The executor of instruction skills, whose call returns their text and the names of their files.
 
-use serde_json::{Value, json};
+use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+use serde_json::json;
+
+use super::{launch::Launcher, one_shot};
 use crate::{
-    executor::Outcome,
-    skill::{Skill, manifest::is_manifest_name},
+    executor::{Attempt, Executor, Outcome},
+    skill::{Diagnostic, Run, Skill, manifest::is_manifest_name},
 };
 
-/// What a call of an instruction skill returns.
-pub fn run(skill: &Skill, body: &str, arguments: &Value) -> Outcome {
-    let (files, scripts): (Vec<_>, Vec<_>) = (bundled_files(skill).collect(), skill.snapshot.scripts().collect());
-    let data = json!({"instructions": body, "arguments": arguments, "files": files, "scripts": scripts});
-    Outcome::success(data)
+pub(super) struct InstructionsExecutor {
+    launcher: Arc<Launcher>,
 }
 
-/// The bundled files, without the manifests: the model has the body, and the rest is not meant for it.
+impl InstructionsExecutor {
+    pub fn new(launcher: Arc<Launcher>) -> Self {
+        Self { launcher }
+    }
+}
+
+impl Executor for InstructionsExecutor {
+    /// A call starts no process, but the model may go on to run the skill's scripts. This gets them ready.
+    fn prepare<'a>(&'a self, skill: &'a Arc<Skill>) -> BoxFuture<'a, Vec<Diagnostic>> {
+        Box::pin(async move {
+            let mut diagnostics = self.launcher.sandbox.check(skill);
+            diagnostics.extend(skill.snapshot.scripts().filter_map(|file| one_shot::check_line_endings(skill, file)));
+            diagnostics.extend(self.launcher.environment(skill).await.err());
+            diagnostics
+        })
+    }
+
+    fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
+        let Run::Instructions(body) = &skill.run else { unreachable!("this executor gets only instruction skills") };
+        Box::pin(async move {
+            let files: Vec<_> = bundled_files(skill).collect();
+            let scripts: Vec<_> = skill.snapshot.scripts().collect();
+            let arguments = attempt.arguments;
+            Outcome::success(json!({"instructions": body, "arguments": arguments, "files": files, "scripts": scripts}))
+        })
+    }
+}
+
+/// The files that a model may read. The manifests are left out: it has their body, and the rest is not meant for it.
 pub fn bundled_files(skill: &Skill) -> impl Iterator<Item = &str> {
     skill.snapshot.files.iter().map(String::as_str).filter(|file| !is_manifest_name(file))
 }

@@ -1,4 +1,7 @@
-//! Finds the real Python and Node behind their names, since a version manager's shim is slow and needs its home.
+//! Finds programs, and the real Python and Node behind their names.
+//!
+//! A name often leads to a version manager's shim, which is slow to start and needs the home directory that a skill's
+//! process does not get.
 
 use std::{
     env, fs,
@@ -11,9 +14,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
+/// The system's directories on the `PATH` of the processes that the runtime starts.
+pub const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Also caches the runners' bytecode, which a confined worker cannot write.
+/// Prints Python's executable, its two prefixes and its import path, with NULs between them. It also caches the
+/// runners' bytecode, which a confined worker could not write.
 const PYTHON_PROBE: &str = "
 import os, sys
 if sys.version_info < (3, 9): sys.exit('it is Python %d.%d, and skills need 3.9 or later' % sys.version_info[:2])
@@ -23,34 +30,37 @@ for name in 'skillgate_worker', 'skillgate_report':
 sys.stdout.write('\\0'.join([sys.executable, sys.prefix, sys.base_prefix] + sys.path))
 ";
 
-/// What an installation keeps under its prefix. The prefix itself may be a home or a project.
-const INSTALLED: [&str; 7] = ["bin", "lib", "lib64", "include", "ssl", "share/zoneinfo", "pyvenv.cfg"];
+/// What an installation keeps under its prefix. Skills may read only these, because the prefix itself may be someone's
+/// home or project.
+const INSTALLATION_PARTS: [&str; 7] = ["bin", "lib", "lib64", "include", "ssl", "share/zoneinfo", "pyvenv.cfg"];
 
 #[derive(Debug, Clone)]
 pub struct Interpreter {
     pub path: PathBuf,
-    /// What it reads in order to run.
+    /// The files and directories that the interpreter reads in order to run, which the sandbox must allow.
     pub files: Vec<PathBuf>,
-    /// Changes when it is replaced or upgraded.
+    /// A text that changes when the interpreter is replaced or upgraded.
     pub identity: String,
 }
 
 impl Interpreter {
     pub async fn python(name: &Path, runners: &Path) -> Result<Self> {
-        let said = ask(Command::new(find(name)?).args(["-I", "-X", "utf8", "-c", PYTHON_PROBE]).arg(runners)).await?;
-        let paths: Vec<_> = said.split('\0').map(PathBuf::from).collect();
+        let mut python = Command::new(find_on_gateway_path(name)?);
+        let printed = probe(python.args(["-I", "-X", "utf8", "-c", PYTHON_PROBE]).arg(runners)).await?;
+        let paths: Vec<_> = printed.split('\0').map(PathBuf::from).collect();
         let [path, prefix, base_prefix, imports @ ..] = &paths[..] else { anyhow::bail!("it does not act as Python") };
-        Self::new(path.clone(), installed(prefix).chain(installed(base_prefix)).chain(imports.to_vec()).collect())
+        let files = installation_paths(prefix).chain(installation_paths(base_prefix)).chain(imports.to_vec());
+        Self::new(path.clone(), files.collect())
     }
 
     pub async fn node(name: &Path) -> Result<Self> {
-        let found = find(name)?;
-        // Starting Node just to ask costs 40 ms.
+        let found = find_on_gateway_path(name)?;
+        // Node is asked for its path only behind a shim, because starting it costs 40 ms.
         let path = match unless_shim(&found, "node") {
             Some(path) => path,
-            None => ask(Command::new(found).args(["-p", "process.execPath"])).await?.trim_end().into(),
+            None => probe(Command::new(found).args(["-p", "process.execPath"])).await?.trim_end().into(),
         };
-        let files = path.ancestors().nth(2).into_iter().flat_map(installed).collect();
+        let files = path.ancestors().nth(2).into_iter().flat_map(installation_paths).collect();
         Self::new(path, files)
     }
 
@@ -62,17 +72,18 @@ impl Interpreter {
     }
 }
 
-/// Where a program really is. A shim is a small script, or a link to its version manager.
+/// The real path of the program `name` that was found at `found`, or `None` if that looks like a shim. A shim is a
+/// small script, or a link to a version manager with another name.
 pub fn unless_shim(found: &Path, name: &str) -> Option<PathBuf> {
     let real = fs::canonicalize(found).ok()?;
     (real.ends_with(name) && fs::metadata(&real).ok()?.len() >= 16 * 1024).then_some(real)
 }
 
-fn installed(prefix: &Path) -> impl Iterator<Item = PathBuf> {
-    INSTALLED.iter().map(|part| prefix.join(part))
+fn installation_paths(prefix: &Path) -> impl Iterator<Item = PathBuf> {
+    INSTALLATION_PARTS.iter().map(|part| prefix.join(part))
 }
 
-fn find(name: &Path) -> Result<PathBuf> {
+fn find_on_gateway_path(name: &Path) -> Result<PathBuf> {
     if name.components().count() > 1 {
         ensure!(name.is_file(), "there is no such file");
         return Ok(std::path::absolute(name)?);
@@ -86,7 +97,8 @@ pub fn search(name: &Path, dirs: impl IntoIterator<Item = PathBuf>) -> Option<Pa
     dirs.into_iter().map(|dir| dir.join(name)).find(is_program)
 }
 
-async fn ask(command: &mut Command) -> Result<String> {
+/// Runs an interpreter briefly, and returns what it printed.
+async fn probe(command: &mut Command) -> Result<String> {
     let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
     let output = tokio::time::timeout(PROBE_TIMEOUT, output).await.context("it does not answer")??;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());

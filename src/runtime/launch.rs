@@ -1,4 +1,4 @@
-//! Starts a skill's processes: with its interpreter and dependencies, a clean environment, and the sandbox.
+//! Starts a skill's processes with its interpreter, its dependencies, clean environment variables and the sandbox.
 
 use std::{
     collections::HashMap,
@@ -14,10 +14,10 @@ use std::{
 use anyhow::Context;
 use tokio::{process::Command, sync::OnceCell};
 
+pub use super::interpreter::SYSTEM_PATH; // TEMPORARY-ALIAS
 use super::{
-    dirs::{Dirs, Scratch},
+    dirs::{RuntimeDirs, Scratch},
     environment::{Environment, Environments},
-    footing::Footing,
     interpreter::{self, Interpreter},
     process::{Holdings, Process},
     sandbox::{Reach, Sandbox},
@@ -28,39 +28,41 @@ use crate::{
     skill::{Diagnostic, Skill},
 };
 
-pub const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
-
-/// The gateway's variables that describe the machine rather than the gateway. A proxy's URL may hold a password, so
-/// it is passed as a secret or not at all.
+/// Skills inherit these variables, because they describe the machine rather than the gateway. The proxy variables are
+/// not among them: a proxy's URL may hold a password, so a skill gets it as a secret or not at all.
 const CERTIFICATE_VARIABLES: [&str; 5] =
     ["SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
 
+/// What all skill processes are started with. The gateway has one.
 pub struct Launcher {
     pub config: Arc<Config>,
-    pub dirs: Dirs,
+    pub dirs: RuntimeDirs,
     pub sandbox: Arc<Sandbox>,
     warden: Arc<Warden>,
-    tools: OnceCell<Tools>,
-    /// By revision. Holding them keeps them on disk.
+    toolchain: OnceCell<Toolchain>,
+    /// Each live revision's installed dependencies. An environment stays on disk while something holds it.
     installed: Mutex<HashMap<String, Arc<Environment>>>,
 }
 
-pub struct Tools {
+/// The interpreters and the installer of dependencies. A missing interpreter is an error only for the skills that need
+/// it.
+pub struct Toolchain {
     pub python: Result<Interpreter, Diagnostic>,
     pub node: Result<Interpreter, Diagnostic>,
     pub environments: Environments,
 }
 
-/// All that one process of a skill runs with.
+/// The setup of one process. `command` builds its command line, and `spawn` starts it.
 pub struct Launch<'a> {
     launcher: &'a Launcher,
-    pub tools: &'a Tools,
+    toolchain: &'a Toolchain,
     skill: &'a Arc<Skill>,
     project: Option<&'a str>,
     environment: Arc<Environment>,
+    /// The process's `HOME` and `TMPDIR`.
     home: Scratch,
     pub data_dir: PathBuf,
-    /// A script's working directory.
+    /// A script's writable working directory. Other processes run in their skill's snapshot.
     pub work_dir: Option<PathBuf>,
 }
 
@@ -69,21 +71,22 @@ impl Launcher {
         Ok(Self {
             sandbox: Sandbox::new(config.clone())?.into(),
             warden: Warden::start().context("cannot start the process that cleans up after skills")?.into(),
-            dirs: Dirs::create(&config.state_dir)
+            dirs: RuntimeDirs::create(&config.state_dir)
                 .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?,
-            tools: OnceCell::new(),
+            toolchain: OnceCell::new(),
             installed: Mutex::default(),
             config,
         })
     }
 
-    pub async fn tools(&self) -> &Tools {
-        self.tools.get_or_init(|| Box::pin(self.find_tools())).await
+    /// The first call looks for the interpreters, and its result is kept until the gateway stops.
+    pub async fn toolchain(&self) -> &Toolchain {
+        self.toolchain.get_or_init(|| Box::pin(self.find_toolchain())).await
     }
 
-    async fn find_tools(&self) -> Tools {
+    async fn find_toolchain(&self) -> Toolchain {
         let names = &self.config.workers;
-        // Python's probe reads the runners, and its answer is kept for good.
+        // Python's probe reads the runners. It runs only once, so a deleted runner must not make it fail.
         _ = self.dirs.restore();
         let (python, node) =
             tokio::join!(Interpreter::python(&names.python, &self.dirs.runners), Interpreter::node(&names.node));
@@ -95,14 +98,15 @@ impl Launcher {
         let node = node.map_err(|error| missing("node", &names.node, error));
         let (config, sandbox, warden) = (self.config.clone(), self.sandbox.clone(), self.warden.clone());
         let environments = Environments::new(config, sandbox, warden, python.clone().ok(), node.clone().ok());
-        Tools { environments, python, node }
+        Toolchain { environments, python, node }
     }
 
+    /// The skill's dependencies, which are installed first if they are missing or have been deleted.
     pub async fn environment(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
         if let Some(environment) = self.installed(skill).filter(|environment| environment.is_intact()) {
             return Ok(environment);
         }
-        let environment = Box::pin(self.tools().await.environments.install(skill)).await?;
+        let environment = Box::pin(self.toolchain().await.environments.install(skill)).await?;
         self.installed.lock().unwrap().insert(skill.revision.clone(), environment.clone());
         Ok(environment)
     }
@@ -111,18 +115,19 @@ impl Launcher {
         self.installed.lock().unwrap().get(&skill.revision).cloned()
     }
 
-    /// The files in the state directory that a worker which has just started depends on.
-    pub fn footing(&self, skill: &Skill, project: &str) -> Footing {
+    /// The paths in the state directory that a worker of this skill and project needs for as long as it runs.
+    pub fn required_by_worker(&self, skill: &Skill, project: &str) -> Vec<PathBuf> {
         let environment = self.installed(skill);
         let own = environment.iter().flat_map(|it| it.markers()).chain([skill.snapshot.dir.clone()]);
-        Footing::of(own.chain(self.dirs.needed_by(&data_owner(skill), project)))
+        own.chain(self.dirs.required_by_worker(&data_owner(skill), project)).collect()
     }
 
+    /// Lets go of the environments of the revisions that are not live, so that they can be deleted.
     pub fn retain(&self, is_live: impl Fn(&str) -> bool) {
         self.installed.lock().unwrap().retain(|revision, _| is_live(revision));
     }
 
-    /// With no project it is the import check, which gets no project's data.
+    /// Sets up one process. `project` is `None` for the checks of a new revision, which get a temporary `data_dir`.
     pub async fn launch<'a>(
         &'a self,
         skill: &'a Arc<Skill>,
@@ -134,27 +139,27 @@ impl Launcher {
             Some(project) => self.dirs.data(&data_owner(skill), project).map_err(cannot_start)?,
             None => home.path().into(),
         };
-        let tools = self.tools().await;
-        Ok(Launch { launcher: self, tools, skill, project, environment, home, data_dir, work_dir: None })
+        let toolchain = self.toolchain().await;
+        Ok(Launch { launcher: self, toolchain, skill, project, environment, home, data_dir, work_dir: None })
     }
 }
 
 impl Launch<'_> {
     pub fn python(&self) -> Result<PathBuf, Diagnostic> {
-        let base = self.tools.python.as_ref().map_err(Clone::clone)?;
+        let base = self.toolchain.python.as_ref().map_err(Clone::clone)?;
         Ok(self.environment.venv.as_ref().map_or_else(|| base.path.clone(), |venv| venv.join("bin/python")))
     }
 
     pub fn node(&self) -> Result<PathBuf, Diagnostic> {
-        Ok(self.tools.node.as_ref().map_err(Clone::clone)?.path.clone())
+        Ok(self.toolchain.node.as_ref().map_err(Clone::clone)?.path.clone())
     }
 
     /// Looks a program up as the skill's own processes would.
-    pub fn find(&self, name: &str) -> Result<PathBuf, Diagnostic> {
+    pub fn find_program(&self, name: &str) -> Result<PathBuf, Diagnostic> {
         match name {
             "python" | "python3" => self.python(),
             "node" => self.node(),
-            _ => interpreter::search(name.as_ref(), self.path()).ok_or_else(|| {
+            _ => interpreter::search(name.as_ref(), self.search_path()).ok_or_else(|| {
                 Diagnostic::error("missing-program", format!("the program `{name}` is not installed")).hint(format!(
                     "install it in one of {}, or write `./{name}` for a file of the skill",
                     SYSTEM_PATH.join(", ")
@@ -164,16 +169,18 @@ impl Launch<'_> {
     }
 
     fn interpreters(&self) -> impl Iterator<Item = &Interpreter> {
-        self.tools.python.iter().chain(&self.tools.node)
+        self.toolchain.python.iter().chain(&self.toolchain.node)
     }
 
-    fn path(&self) -> Vec<PathBuf> {
+    /// The process's `PATH`: its dependencies' programs, then the interpreters, then the system's.
+    fn search_path(&self) -> Vec<PathBuf> {
         let Environment { venv, node_modules, .. } = &*self.environment;
         let installed = venv.iter().map(|dir| dir.join("bin")).chain(node_modules.iter().map(|dir| dir.join(".bin")));
         let interpreters = self.interpreters().filter_map(|it| it.path.parent().map(Path::to_owned));
         installed.chain(interpreters).chain(SYSTEM_PATH.map(PathBuf::from)).collect()
     }
 
+    /// A command with the working directory and the variables that every process of a skill gets.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command
@@ -187,7 +194,7 @@ impl Launch<'_> {
                 ("PYTHONUNBUFFERED", "1"),
                 ("PYTHONDONTWRITEBYTECODE", "1"),
             ])
-            .env("PATH", env::join_paths(self.path()).unwrap_or_else(|_| SYSTEM_PATH.join(":").into()))
+            .env("PATH", env::join_paths(self.search_path()).unwrap_or_else(|_| SYSTEM_PATH.join(":").into()))
             .env("HOME", self.home.path())
             .env("TMPDIR", self.home.path())
             .env("SKILL_DIR", &self.skill.snapshot.dir)
@@ -200,7 +207,7 @@ impl Launch<'_> {
         command
     }
 
-    /// `channel` becomes descriptor 3.
+    /// Starts the process in the sandbox. `channel` is a worker's socket, and becomes its descriptor 3.
     pub fn spawn(self, command: Command, channel: Option<OwnedFd>) -> io::Result<Process> {
         let Environment { venv, node_modules, .. } = &*self.environment;
         let certificates = CERTIFICATE_VARIABLES.iter().filter_map(env::var_os).map(PathBuf::from);
@@ -222,10 +229,11 @@ impl Launch<'_> {
     }
 }
 
-/// No skill's own name has a line break.
+/// The name from which a skill's `data_dir` is derived. Skills with `shared_data` use the first part of their names and
+/// a line break. No skill's name has a line break, so a shared directory is never also one skill's own.
 fn data_owner(skill: &Skill) -> String {
     match skill.name.split_once(':').filter(|_| skill.shared_data) {
-        Some((group, _)) => format!("{group}\n"),
+        Some((prefix, _)) => format!("{prefix}\n"),
         None => skill.name.clone(),
     }
 }

@@ -1,21 +1,22 @@
-//! Runs one attempt at a skill. Retries, keys and records belong to the call path.
+//! The executors of the skills that run outside the gateway's own code, and what they need in order to start processes.
+//!
+//! [`Runtime::executor`] chooses a skill's executor. The kinds are in `worker`, `command`, `http` and `instructions`.
+//! Each makes one attempt at a time: retries, keys and records belong to the call path.
 
 mod capture;
 mod command;
 mod context;
-mod crashes;
 mod dirs;
 mod environment;
-mod fault;
-mod footing;
 mod http;
+mod http_executor;
 pub mod instructions;
 mod interpreter;
 mod launch;
+mod not_started;
+mod one_shot;
 mod output;
 pub mod peer;
-mod pool;
-mod prepare;
 mod process;
 mod sandbox;
 mod script;
@@ -25,177 +26,93 @@ mod worker;
 use std::{
     collections::HashSet,
     sync::{Arc, Weak},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use arc_swap::ArcSwapOption;
-use futures_util::future::BoxFuture;
+use command::CommandExecutor;
+use futures_util::future::join_all;
+use http_executor::HttpExecutor;
+use instructions::InstructionsExecutor;
 use launch::Launcher;
-use pool::{Grant, Need, Pools};
 pub use sandbox::Confinement;
 pub use script::Script;
-use tokio::sync::Semaphore;
-use worker::Called;
+use worker::{WorkerExecutor, pool::Pools};
 
 use crate::{
     config::Config,
-    envelope::{Code, Failure},
     executor::{Attempt, Executor, Outcome},
     skill::{Diagnostic, Run, Skill},
     task::blocking,
 };
 
-/// Calls at once of a skill that needs no process.
-const UNPOOLED_CONCURRENCY: usize = 128;
-
 pub struct Runtime {
+    workers: WorkerExecutor,
+    commands: CommandExecutor,
+    http: HttpExecutor,
+    instructions: InstructionsExecutor,
     launcher: Arc<Launcher>,
+    /// Workers, commands and scripts share the pools, because `workers.max` bounds their processes together.
     pools: Arc<Pools>,
-    http: http::HttpRunner,
-    /// Import checks that run at once, and those that are taking long.
-    checks: Semaphore,
-    slow_checks: Semaphore,
-    /// Revisions, once the loader has named them.
-    live: ArcSwapOption<HashSet<String>>,
+    /// The revisions given to the latest `retain`. Before the first one, nothing is known to be unused.
+    live_revisions: ArcSwapOption<HashSet<String>>,
 }
 
 impl Runtime {
     /// `client` is the gateway's one HTTP client. It follows no redirects.
     pub fn start(config: Arc<Config>, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
         let launcher = Arc::new(Launcher::new(config.clone())?);
+        let pools = Pools::start(launcher.clone());
         let runtime = Arc::new(Self {
-            pools: Pools::new(launcher.clone()),
-            http: http::HttpRunner::new(client, &config.limits),
-            checks: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from) + 1),
-            slow_checks: Semaphore::new(config.workers.max),
-            live: ArcSwapOption::empty(),
+            workers: WorkerExecutor::new(launcher.clone(), pools.clone()),
+            commands: CommandExecutor::new(launcher.clone(), pools.clone()),
+            http: HttpExecutor::new(client, &config.limits),
+            instructions: InstructionsExecutor::new(launcher.clone()),
             launcher,
+            pools,
+            live_revisions: ArcSwapOption::empty(),
         });
-        tokio::spawn(collect(Arc::downgrade(&runtime), config.scan.keep_unused));
+        tokio::spawn(delete_unused_files(Arc::downgrade(&runtime), config.scan.keep_unused));
         Ok(runtime)
     }
 
-    /// Tells which revisions serve or are being prepared. Others lose their idle workers now, and their environments
-    /// after `scan.keep_unused`. A call that already holds one can still run it.
+    /// The executor of a skill. Pipelines and built-in tools have theirs in the layers above, and a draft never runs.
+    pub fn executor(&self, skill: &Skill) -> Option<&dyn Executor> {
+        match skill.run {
+            Run::Python(_) | Run::Node(_) => Some(&self.workers),
+            Run::Command(_) => Some(&self.commands),
+            Run::Http(_) => Some(&self.http),
+            Run::Instructions(_) => Some(&self.instructions),
+            Run::Pipeline(_) | Run::Draft | Run::Builtin => None,
+        }
+    }
+
+    /// Installs a revision's dependencies and checks that it can run. Any error keeps the revision from serving.
+    pub async fn prepare(&self, skill: &Arc<Skill>) -> Vec<Diagnostic> {
+        match self.executor(skill) {
+            Some(executor) => executor.prepare(skill).await,
+            // There is nothing to install, but the manifest may still declare paths that nobody has granted.
+            None => self.launcher.sandbox.check(skill),
+        }
+    }
+
+    /// Names the revisions that serve or are being prepared. The others lose their idle workers at once, and their
+    /// environments after `scan.keep_unused`. A call that already holds one of the others can still run it.
     pub fn retain(&self, skills: &[Arc<Skill>]) {
         let live: HashSet<_> = skills.iter().map(|skill| skill.revision.clone()).collect();
         self.pools.retain(|skill| live.contains(&skill.revision));
         self.launcher.retain(|revision| live.contains(revision));
         self.http.retain(|revision| live.contains(revision));
-        self.live.store(Some(Arc::new(live)));
+        self.live_revisions.store(Some(Arc::new(live)));
     }
 
-    /// How many calls of this skill may run at once when it states no `concurrency`.
-    pub fn default_concurrency(&self, skill: &Skill) -> usize {
-        match skill.run {
-            Run::Python(_) | Run::Node(_) | Run::Command(_) => self.launcher.config.workers.per_skill,
-            _ => UNPOOLED_CONCURRENCY,
-        }
-    }
-
-    /// The same, but more while they go to its workers in groups. Not with upstreams, whose slots a waiting call holds.
-    pub fn default_slots(&self, skill: &Skill) -> usize {
-        let has_more = skill.own_upstreams().is_empty() && self.pools.groups(skill);
-        self.default_concurrency(skill) + if has_more { 2 * worker::group::MAX_CALLS } else { 0 }
-    }
-
-    /// The executor of a skill. There is none here for pipelines and built-in tools, which need the layers above.
-    pub fn executor(&self, skill: &Skill) -> Option<&dyn Executor> {
-        (!matches!(skill.run, Run::Pipeline(_) | Run::Draft | Run::Builtin)).then_some(self)
-    }
-
-    /// Dropping the future kills the skill's process group.
-    pub async fn run(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
-        match &skill.run {
-            Run::Python(_) | Run::Node(_) => self.run_in_worker(skill, attempt).await,
-            Run::Http(_) if !attempt.host.may_start() => lease_lost(),
-            Run::Http(request) => Box::pin(self.http.run(skill, request, attempt)).await,
-            Run::Command(words) => {
-                let run = async {
-                    let launch = self.launcher.launch(skill, Some(attempt.context.project)).await?;
-                    let command = command::of(&launch, skill, words)?;
-                    if !attempt.host.may_start() {
-                        return Ok(lease_lost());
-                    }
-                    command::call(launch, command, &attempt, &self.launcher.config.limits).await
-                };
-                Box::pin(self.run_in_place(skill, &attempt, run)).await
-            }
-            Run::Instructions(body) => instructions::run(skill, body, attempt.arguments),
-            Run::Pipeline(_) | Run::Draft | Run::Builtin => {
-                unreachable!("the call path answers these itself")
-            }
-        }
-    }
-
-    /// On any exit code the data is `{exit_code, stdout, stderr}`. Dropping the future kills the process group.
+    /// Runs a script that an instruction skill bundles. Whatever its exit code, the data is
+    /// `{exit_code, stdout, stderr}`. Dropping the future kills the script's process group.
     pub async fn run_script(&self, skill: &Arc<Skill>, script: Script, attempt: Attempt<'_>) -> Outcome {
-        if let Err(failure) = script::check(&script) {
-            return Outcome::not_started(failure);
-        }
-        let run = script::run(&self.launcher, skill, script, attempt);
-        self.run_in_place(skill, &attempt, run).await
+        script::run(&self.launcher, &self.pools, skill, script, attempt).await
     }
 
-    async fn run_in_worker(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
-        let (limits, mut call) = (&self.launcher.config.limits, self.pools.for_group(skill, &attempt));
-        // An idle worker may have died unnoticed, and so may all the others of its pool.
-        for _ in 0..self.launcher.config.workers.max + 2 {
-            let may_be_sent = call.is_some();
-            let mut loan = match self.pools.request(skill, Need::Worker, &attempt, call.take()).await {
-                Ok(Grant::Loan(loan)) => loan,
-                Ok(Grant::Result(json)) => return output::parse(&json, limits),
-                Ok(Grant::Nothing) => continue,
-                Err(refusal) => return refusal.into(),
-            };
-            if !may_be_sent && !attempt.host.may_start() {
-                loan.answered(Duration::ZERO, false);
-                return lease_lost();
-            }
-            let worker = loan.worker.as_mut().expect("the loan is for a worker");
-            return match worker.call(&attempt, limits).await {
-                Called::Answered { ran, busy } => {
-                    loan.answered(busy, !ran.logs.is_empty());
-                    ran
-                }
-                Called::Skipped => {
-                    loan.answered(Duration::ZERO, false);
-                    continue;
-                }
-                Called::Stopped(ran) => ran,
-                Called::Crashed(ran) => {
-                    loan.crashed(attempt.arguments);
-                    ran
-                }
-                Called::Undelivered => {
-                    loan.crashed(attempt.arguments);
-                    continue;
-                }
-            };
-        }
-        unavailable("its workers end before they take a call")
-    }
-
-    async fn run_in_place(
-        &self,
-        skill: &Arc<Skill>,
-        attempt: &Attempt<'_>,
-        run: impl Future<Output = Result<Outcome, Diagnostic>>,
-    ) -> Outcome {
-        let loan = match self.pools.request(skill, Need::Place, attempt, None).await {
-            Ok(Grant::Loan(loan)) => loan,
-            Ok(_) => unreachable!("it joined no group"),
-            Err(refusal) => return refusal.into(),
-        };
-        let started = Instant::now();
-        let ran = run.await.unwrap_or_else(|diagnostic| unavailable(&diagnostic.message));
-        match ran.failure() {
-            Some(failure) if failure.code == Code::SkillCrashed => loan.crashed(attempt.arguments),
-            _ => loan.answered(started.elapsed(), false),
-        }
-        ran
-    }
-
+    /// Whether bundled scripts may run. They need the sandbox, unless `sandbox.unconfined_scripts` is set.
     pub fn runs_scripts(&self) -> bool {
         self.confinement().enabled || self.launcher.config.sandbox.unconfined_scripts
     }
@@ -204,38 +121,40 @@ impl Runtime {
         &self.launcher.sandbox.confinement
     }
 
-    /// Ends every worker.
+    /// Stops every executor.
     pub async fn stop(&self) {
-        self.pools.stop().await;
+        let executors: [&dyn Executor; _] = [&self.workers, &self.commands, &self.http, &self.instructions];
+        join_all(executors.map(Executor::stop)).await;
+    }
+
+    // TEMPORARY-ALIAS
+    pub async fn run(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
+        self.executor(skill).expect("the call path answers the others itself").run(skill, attempt).await
+    }
+
+    // TEMPORARY-ALIAS
+    pub fn default_concurrency(&self, skill: &Skill) -> usize {
+        self.executor(skill).unwrap_or(&self.instructions).default_concurrency()
+    }
+
+    // TEMPORARY-ALIAS
+    pub fn default_slots(&self, skill: &Skill) -> usize {
+        self.executor(skill).unwrap_or(&self.instructions).default_slots(skill)
     }
 }
 
-impl Executor for Runtime {
-    fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
-        Box::pin(self.run(skill, attempt))
-    }
-}
-
-/// Deletes what no revision uses.
-async fn collect(runtime: Weak<Runtime>, keep_unused: Duration) {
+/// Periodically deletes the environments and import checks that no revision uses, and the scratch directories of
+/// gateways that are gone. It ends when the runtime has been dropped.
+async fn delete_unused_files(runtime: Weak<Runtime>, keep_unused: Duration) {
     loop {
         tokio::time::sleep((keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))).await;
         let Some(runtime) = runtime.upgrade() else { return };
-        let Some(live) = runtime.live.load_full() else { continue };
-        runtime.launcher.tools().await.environments.collect().await;
-        let clear = move || {
-            runtime.forget_checks(&live);
-            runtime.launcher.dirs.clear_abandoned();
+        let Some(live) = runtime.live_revisions.load_full() else { continue };
+        runtime.launcher.toolchain().await.environments.collect().await;
+        let delete = move || {
+            runtime.workers.import_checks.delete_unused(&live);
+            runtime.launcher.dirs.delete_abandoned_scratch();
         };
-        blocking(clear).await;
+        blocking(delete).await;
     }
-}
-
-fn unavailable(cause: &str) -> Outcome {
-    Outcome::not_started(Failure::new(Code::SkillUnavailable, format!("The skill cannot start: {cause}.")))
-}
-
-fn lease_lost() -> Outcome {
-    let message = "The gateway lost its database before the skill started, so nothing ran. Try again.";
-    Outcome::not_started(Failure::new(Code::StoreUnavailable, message))
 }

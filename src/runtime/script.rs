@@ -1,19 +1,21 @@
-//! A bundled script's run: its scratch directory, the files that go in, and those that come out.
+//! Runs a bundled script in a scratch directory, with the files that the caller gives, and collects those it produces.
 
 use std::{
     collections::HashMap,
     fs,
-    io::Read,
-    os::unix::fs::OpenOptionsExt,
-    path::{Component, Path},
+    io::{self, Read},
+    path::{Component, Path, PathBuf},
     sync::Arc,
 };
 
+use rustix::fs::{Mode, OFlags};
 use serde_json::json;
 
 use super::{
-    command::{self, Ended},
     launch::{Launcher, cannot_start},
+    not_started,
+    one_shot::{self, ProcessOutput},
+    worker::pool::Pools,
 };
 use crate::{
     envelope::{Code, Failure},
@@ -23,21 +25,36 @@ use crate::{
     text,
 };
 
-/// A run of one bundled script.
+/// A request to run one bundled script.
 pub struct Script {
-    /// Relative to the skill.
+    /// The script's path, relative to its skill's directory.
     pub path: String,
     pub args: Vec<String>,
     pub stdin: String,
-    /// Put in the scratch directory first.
+    /// The files to write into the working directory before the script starts.
     pub files: Vec<File>,
 }
 
+/// The max_bytes files that are kept from one run.
 const MAX_FILES: usize = 1000;
 /// Linux refuses a longer argument.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
-pub fn check(script: &Script) -> Result<(), Failure> {
+pub async fn run(
+    launcher: &Launcher,
+    pools: &Arc<Pools>,
+    skill: &Arc<Skill>,
+    script: Script,
+    attempt: Attempt<'_>,
+) -> Outcome {
+    if let Err(failure) = validate(&script) {
+        return Outcome::not_started(failure);
+    }
+    one_shot::with_permit(pools, skill, &attempt, run_process(launcher, skill, script, attempt)).await
+}
+
+/// Refuses arguments that no process can take, and file names that lead outside the working directory.
+fn validate(script: &Script) -> Result<(), Failure> {
     let invalid = |message: String| Err(Failure::new(Code::InvalidArguments, message));
     if script.args.iter().any(|arg| arg.contains('\0') || arg.len() > MAX_ARGUMENT_BYTES) {
         return invalid("An entry of `args` holds a NUL or is over 128 KiB. Pass it in `stdin` or `files`.".into());
@@ -54,7 +71,7 @@ pub fn check(script: &Script) -> Result<(), Failure> {
     Ok(())
 }
 
-pub async fn run(
+async fn run_process(
     launcher: &Launcher,
     skill: &Arc<Skill>,
     script: Script,
@@ -62,26 +79,26 @@ pub async fn run(
 ) -> Result<Outcome, Diagnostic> {
     let (limits, scratch) = (&launcher.config.limits, launcher.dirs.scratch().map_err(cannot_start)?);
     let dir = scratch.path().to_owned();
-    let given = match blocking(move || put(&dir, script.files)).await {
-        Ok(given) => given,
+    let inputs = match blocking(move || write_inputs(&dir, script.files)).await {
+        Ok(inputs) => inputs,
         Err(failure) => return Ok(Outcome::not_started(failure)),
     };
     let mut launch = launcher.launch(skill, Some(context.project)).await?;
     launch.work_dir = Some(scratch.path().into());
-    let mut command = command::bundled(&launch, skill, &script.path)?;
+    let mut command = one_shot::command_for_file(&launch, skill, &script.path)?;
     command.args(script.args);
     if !host.may_start() {
-        return Ok(super::lease_lost());
+        return Ok(not_started::lease_lost());
     }
-    let Ended { exit, mut stdout, stderr } =
-        command::run(launch, command, &script.stdin, context, timeout, limits).await?;
+    let ProcessOutput { exit, mut stdout, stderr } =
+        one_shot::run(launch, command, &script.stdin, context, timeout, limits).await?;
     let exit_code = match exit {
         Ok(code) => code,
         Err(failure) => return Ok(Outcome::unknown(failure).with_logs(stderr)),
     };
 
-    let room = limits.result.as_u64();
-    let produced = blocking(move || collect(scratch.path(), &given, room));
+    let bytes_left = limits.result.as_u64();
+    let produced = blocking(move || read_outputs(scratch.path(), &inputs, bytes_left));
     let (files, left_out) = produced.await;
     let mut data = json!({"exit_code": exit_code, "stdout": stdout.take_text(), "stderr": stderr});
     if left_out > 0 {
@@ -94,9 +111,10 @@ pub async fn run(
     Ok(Outcome { logs: stderr, files, ..Outcome::success(data) })
 }
 
-type Given = HashMap<std::path::PathBuf, Vec<u8>>;
+/// The content of each file that the caller gave, by its full path.
+type InputFiles = HashMap<PathBuf, Vec<u8>>;
 
-fn put(dir: &Path, files: Vec<File>) -> Result<Given, Failure> {
+fn write_inputs(dir: &Path, files: Vec<File>) -> Result<InputFiles, Failure> {
     let write = |File { name, content }| {
         let path = dir.join(&name);
         let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, &content));
@@ -108,31 +126,36 @@ fn put(dir: &Path, files: Vec<File>) -> Result<Given, Failure> {
     files.into_iter().map(write).collect()
 }
 
-/// The regular files that are new or changed, and how many of them did not fit. The gateway reads outside the
-/// sandbox, so it follows no link.
-fn collect(dir: &Path, given: &Given, mut room: u64) -> (Vec<File>, usize) {
+/// Returns the regular files that are new or changed, and the number of others that did not fit or could not be read.
+/// The gateway reads them from outside the sandbox, so it follows no link.
+fn read_outputs(dir: &Path, inputs: &InputFiles, mut bytes_left: u64) -> (Vec<File>, usize) {
     let (mut files, mut left_out) = (Vec::new(), 0);
     let entries = walkdir::WalkDir::new(dir).follow_root_links(false).sort_by_file_name().into_iter().flatten();
     for entry in entries.filter(|entry| entry.file_type().is_file()) {
-        let known = given.get(entry.path());
-        let most = room.max(known.map_or(0, |content| content.len() as u64));
+        let input = inputs.get(entry.path());
+        // An input is read even when it does not fit, to find out whether the script has changed it.
+        let max_bytes = bytes_left.max(input.map_or(0, |content| content.len() as u64));
         let mut content = Vec::new();
         let is_read = files.len() < MAX_FILES
-            && entry.metadata().is_ok_and(|file| file.len() <= most)
-            && (fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(entry.path()))
-                .and_then(|file| file.take(most).read_to_end(&mut content))
-                .is_ok();
-        if is_read && known == Some(&content) {
+            && entry.metadata().is_ok_and(|file| file.len() <= max_bytes)
+            && open_output(entry.path()).and_then(|file| file.take(max_bytes).read_to_end(&mut content)).is_ok();
+        if is_read && input == Some(&content) {
             continue;
         }
-        match room.checked_sub(content.len() as u64).filter(|_| is_read) {
+        match bytes_left.checked_sub(content.len() as u64).filter(|_| is_read) {
             Some(left) => {
                 let name = entry.path().strip_prefix(dir).unwrap_or(entry.path()).to_string_lossy().into_owned();
                 files.push(File { name, content });
-                room = left;
+                bytes_left = left;
             }
             None => left_out += 1,
         }
     }
     (files, left_out)
+}
+
+/// The flags keep the gateway from following a link, or waiting on a pipe, that has taken a listed file's place.
+fn open_output(path: &Path) -> io::Result<fs::File> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+    Ok(rustix::io::retry_on_intr(|| rustix::fs::open(path, flags, Mode::empty()))?.into())
 }

@@ -1,4 +1,4 @@
-//! An exception in a skill, worded for the model that called it or for the author whose code does not import.
+//! Turns a worker's report of an exception into a failure for the caller, or into a diagnostic for the skill's author.
 
 use std::sync::LazyLock;
 
@@ -11,12 +11,15 @@ use crate::{
     text,
 };
 
-/// How Node heads an uncaught error in an ES module: the only place where it gives a syntax error's position.
-static MODULE_PLACE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^file://\S*/([^/\s]+):(\d+)$").unwrap());
+/// Matches the line that Node prints above an uncaught error in an ES module. Node gives the position of such a
+/// module's syntax error nowhere else.
+static MODULE_POSITION: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^file://\S*/([^/\s]+):(\d+)$").unwrap());
 
+/// What a worker sends when the skill does not import, raises an exception, or returns something with no JSON form.
 #[derive(Default, Deserialize)]
-pub struct Fault {
+pub struct ErrorReport {
     pub message: String,
+    /// The name of the exception's class.
     exception: Option<String>,
     /// The module that could not be found.
     module: Option<String>,
@@ -25,19 +28,21 @@ pub struct Fault {
     hint: Option<String>,
 }
 
-impl Fault {
-    pub fn from_death(ending: &str, logs: &str) -> Self {
-        let said = logs.lines().rfind(|line| !line.trim().is_empty()).map(|line| text::clip(line, 300));
+impl ErrorReport {
+    /// Stands in for the report of a worker that ended without sending one. `how_it_ended` follows the word "it".
+    pub fn from_exit(how_it_ended: &str, logs: &str) -> Self {
+        let last_line = logs.lines().rfind(|line| !line.trim().is_empty()).map(|line| text::clip(line, 300));
         Self {
             message: format!(
-                "its process {ending}{}",
-                said.map(|it| format!(" after printing: {it}")).unwrap_or_default()
+                "its process {how_it_ended}{}",
+                last_line.map(|it| format!(" after printing: {it}")).unwrap_or_default()
             ),
             ..Self::default()
         }
     }
 
-    pub fn failure(self) -> Failure {
+    /// Words an exception from `run` for the model that called the skill.
+    pub fn into_failure(self) -> Failure {
         let exception = self.exception.unwrap_or_default();
         if let Some(module) = self.module {
             let message =
@@ -53,17 +58,18 @@ impl Fault {
                 "{} The skill's sandbox or the file's mode forbids it.",
                 self.message.trim_end_matches('.').to_owned() + "."
             ),
-            // Its message is only the key.
+            // A `KeyError`'s message is only the key, which says nothing by itself.
             "KeyError" => format!("KeyError: {}", self.message),
             _ => self.message,
         };
         Failure::new(Code::SkillError, message).raised().with("exception", exception)
     }
 
-    pub fn diagnostic(self, entry: &str, logs: &str) -> Diagnostic {
-        let printed = MODULE_PLACE.captures(logs).map(|place| {
-            let name = percent_encoding::percent_decode_str(&place[1]).decode_utf8_lossy().into_owned();
-            (if entry.ends_with(&format!("/{name}")) { entry.into() } else { name }, place[2].parse().ok())
+    /// Words a failed import for the skill's author. `entry` is the file that was imported.
+    pub fn into_diagnostic(self, entry: &str, logs: &str) -> Diagnostic {
+        let printed = MODULE_POSITION.captures(logs).map(|position| {
+            let name = percent_encoding::percent_decode_str(&position[1]).decode_utf8_lossy().into_owned();
+            (if entry.ends_with(&format!("/{name}")) { entry.into() } else { name }, position[2].parse().ok())
         });
         let (file, line) = self.file.map(|file| (file, self.line)).or(printed).unwrap_or((entry.into(), None));
         if let Some(module) = self.module {

@@ -1,0 +1,17 @@
+//! The outcomes that several executors give for an attempt that they did not start.
+
+use crate::{
+    envelope::{Code, Failure},
+    executor::Outcome,
+};
+
+/// The skill's process could not be started. `cause` completes the sentence "The skill cannot start: ...".
+pub fn unavailable(cause: &str) -> Outcome {
+    Outcome::not_started(Failure::new(Code::SkillUnavailable, format!("The skill cannot start: {cause}.")))
+}
+
+/// The call lost its lease while it waited, so `Host::may_start` forbade the attempt.
+pub fn lease_lost() -> Outcome {
+    let message = "The gateway lost its database before the skill started, so nothing ran. Try again.";
+    Outcome::not_started(Failure::new(Code::StoreUnavailable, message))
+}

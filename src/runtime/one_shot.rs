@@ -1,0 +1,135 @@
+//! Runs a process that serves one call and then exits. Both `command` skills and bundled scripts run this way.
+
+use std::{
+    io::{self, BufRead, BufReader, Read},
+    process::{ExitStatus, Stdio},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{io::AsyncWriteExt, net::unix::pipe::Sender, process::Command, time::sleep};
+
+use super::{
+    capture::{Capture, Excerpt},
+    context::ProcessContext,
+    launch::{Launch, cannot_start},
+    not_started, process,
+    worker::pool::{AnswerStats, Pools},
+};
+use crate::{
+    config::Limits,
+    envelope::{Code, Failure},
+    executor::{Attempt, Context, Outcome},
+    skill::{Diagnostic, Language, Skill},
+};
+
+/// How a process ended, and what it wrote.
+pub struct ProcessOutput {
+    /// The exit code, or the failure to report if the process timed out or a signal killed it.
+    pub exit: Result<i32, Failure>,
+    pub stdout: Excerpt,
+    pub stderr: String,
+}
+
+/// Waits until the pools have room for one more process, awaits `run`, and tells them whether the skill crashed.
+/// An error from `run` means that the process did not start.
+pub async fn with_permit(
+    pools: &Arc<Pools>,
+    skill: &Arc<Skill>,
+    attempt: &Attempt<'_>,
+    run: impl Future<Output = Result<Outcome, Diagnostic>>,
+) -> Outcome {
+    let permit = match pools.acquire_one_shot(skill, attempt).await {
+        Ok(permit) => permit,
+        Err(refusal) => return refusal.into(),
+    };
+    let started = Instant::now();
+    let outcome = run.await.unwrap_or_else(|diagnostic| not_started::unavailable(&diagnostic.message));
+    match outcome.failure() {
+        Some(failure) if failure.code == Code::SkillCrashed => permit.crashed(attempt.arguments),
+        _ => permit.answered(AnswerStats { busy: started.elapsed(), has_printed: false }),
+    }
+    outcome
+}
+
+/// The command that runs a bundled file. A file in a known language goes through that language's interpreter, so that
+/// neither its mode nor its `#!` line matters.
+pub fn command_for_file(launch: &Launch, skill: &Skill, file: &str) -> Result<Command, Diagnostic> {
+    let path = skill.snapshot.dir.join(file);
+    let interpreter = match Language::of(file) {
+        Some(Language::Python) => launch.python()?,
+        Some(Language::Node) => launch.node()?,
+        Some(Language::Shell) => launch.find_program("bash").or_else(|_| launch.find_program("sh"))?,
+        None => return Ok(launch.command(path)),
+    };
+    let mut command = launch.command(interpreter);
+    // Scripts import relative to their skill's directory, as in `from scripts.utils import load`.
+    command.env("PYTHONPATH", &skill.snapshot.dir);
+    command.arg(path);
+    Ok(command)
+}
+
+/// Warns of a bundled file that Windows line endings would break. Python and Node read any line ending, but a shell,
+/// and the kernel on a `#!` line, take the carriage return for part of a word.
+pub fn check_line_endings(skill: &Skill, file: &str) -> Option<Diagnostic> {
+    let language = Language::of(file);
+    let mut first_line = Vec::new();
+    let content = std::fs::File::open(skill.snapshot.file(file)?).ok()?;
+    BufReader::new(content.take(1024)).read_until(b'\n', &mut first_line).ok()?;
+    let is_affected = language == Some(Language::Shell) || language.is_none() && first_line.starts_with(b"#!");
+    (is_affected && first_line.ends_with(b"\r\n")).then(|| {
+        Diagnostic::warning("line-endings", "the script has Windows line endings, which a shell cannot read")
+            .at(file, Some(1))
+            .hint("save it with LF line endings")
+    })
+}
+
+/// Runs the process until it exits or times out. Its input is written while both of its outputs are read, so that no
+/// pipe can fill up and stall it.
+pub async fn run(
+    launch: Launch<'_>,
+    mut command: Command,
+    stdin: &str,
+    context: Context<'_>,
+    timeout: Duration,
+    limits: &Limits,
+) -> Result<ProcessOutput, Diagnostic> {
+    let data_dir = launch.data_dir.to_string_lossy();
+    // A skill may well print `SKILL_CONTEXT`, so it holds no secrets. Each secret gets a variable of its own.
+    let without_secrets =
+        ProcessContext { context: Context { secrets: &Default::default(), ..context }, data_dir: &data_dir };
+    command.envs(context.trace_headers().map(|(name, value)| (name.to_uppercase(), value)));
+    command.envs(context.secrets).env("SKILL_CONTEXT", serde_json::json!(without_secrets).to_string());
+    let spawn = || {
+        let (stdout, stdout_writer) = Capture::new(Excerpt::new(limits.result.0, "limits.result"))?;
+        let (stderr, stderr_writer) = Capture::new(Excerpt::new(limits.logs.0, "limits.logs"))?;
+        let (stdin_reader, stdin_writer) = io::pipe()?;
+        command.stdin(Stdio::from(stdin_reader)).stdout(stdout_writer).stderr(stderr_writer);
+        Ok((Sender::from_owned_fd(stdin_writer.into())?, stdout, stderr, launch.spawn(command, None)?))
+    };
+    let (mut stdin_writer, mut stdout, mut stderr, mut process) = spawn().map_err(cannot_start)?;
+
+    let mut write_until_timeout = std::pin::pin!(async {
+        // A process need not read its input, so a failed write is no error.
+        let write = async move { _ = stdin_writer.write_all(stdin.as_bytes()).await };
+        tokio::select! {
+            () = async { write.await; std::future::pending().await } => {}
+            () = sleep(timeout) => {}
+        }
+    });
+    let exit = loop {
+        tokio::select! {
+            status = process.exited() => break exit_code(status),
+            () = &mut write_until_timeout => break Err(process::timed_out(timeout)),
+            () = stdout.read() => {}
+            () = stderr.read() => {}
+        }
+    };
+    process.kill();
+    stdout.drain();
+    Ok(ProcessOutput { exit, stdout: stdout.excerpt, stderr: stderr.take_text() })
+}
+
+fn exit_code(status: Option<ExitStatus>) -> Result<i32, Failure> {
+    status.and_then(|status| status.code()).ok_or_else(|| process::crashed(&process::ending(status)))
+}

@@ -1,0 +1,291 @@
+//! Shares `workers.max` among the pools: it decides which of them grow and which give way.
+//!
+//! The scheduler starts no process, kills none and reads no clock. Its methods take the time and return what is to be
+//! done, so that the slow work happens outside its lock and its tests need no processes.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+use tokio::sync::oneshot;
+
+use super::{
+    process_pool::{AnswerStats, Assignment, PoolId, PoolKey, ProcessKind, ProcessPool, QueuedCall, StartedWorker},
+    refusal::PoolRefusal,
+};
+use crate::{
+    runtime::worker::{handle::StartError, protocol::CallEncoder},
+    skill::Skill,
+};
+
+/// The `workers` settings of the same names, and `calls.queue_timeout`.
+#[derive(Debug, Clone, Copy)]
+pub struct PoolLimits {
+    pub max: usize,
+    pub per_skill: usize,
+    pub idle_timeout: Duration,
+    pub queue_timeout: Duration,
+}
+
+/// `W` is a worker, and `A` is what a queued call is sent when its wait ends.
+pub struct Scheduler<W, A> {
+    limits: PoolLimits,
+    /// A pool is removed once it has no processes, queued calls or recent failures, so a linear search is short.
+    pools: Vec<ProcessPool<W, A>>,
+    pools_made: u64,
+    /// The neediest pool that found no room in the latest `balance`. The next worker to come free may give way to it.
+    starved: Option<Demand>,
+    expects_balance_soon: bool,
+    is_stopping: bool,
+}
+
+/// How badly a pool needs another process. The least is the neediest: the smallest pool, and then the longest wait.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Demand {
+    size: usize,
+    waiting_since: Instant,
+}
+
+/// What a call gets when it asks for a process.
+pub enum Requested<W, A> {
+    /// A worker was idle. It counts as in use until `release`.
+    IdleWorker(PoolId, W),
+    /// The call has to wait. With `balance_now`, the next `balance` should not wait for its usual time.
+    Queued { reply: oneshot::Receiver<Result<A, PoolRefusal>>, balance_now: bool },
+}
+
+/// What becomes of a process that a call has finished with.
+pub enum Released<W, A> {
+    Idle,
+    Reassigned(Assignment<W, A>),
+    /// The process has left its pool, so `balance` has room to give out. A worker is handed back to be killed.
+    Removed(Option<W>),
+}
+
+/// What the caller of `balance` has to do once it has released the lock.
+pub struct BalanceActions<W, A> {
+    pub to_kill: Vec<W>,
+    /// Each of these must end in `finish_start`.
+    pub to_start: Vec<WorkerToStart>,
+    /// The calls that may start a command or a script.
+    pub one_shots: Vec<Assignment<W, A>>,
+}
+
+pub struct WorkerToStart {
+    pub pool: PoolId,
+    pub skill: Arc<Skill>,
+    pub project: String,
+}
+
+impl<W, A> Scheduler<W, A> {
+    pub fn new(limits: PoolLimits) -> Self {
+        Self {
+            limits,
+            pools: Vec::new(),
+            pools_made: 0,
+            starved: None,
+            expects_balance_soon: false,
+            is_stopping: false,
+        }
+    }
+
+    /// Gives a call an idle worker, or queues it. `group_call` is its JSON, if it may join a group.
+    pub fn request(
+        &mut self,
+        key: PoolKey,
+        arguments: &Value,
+        group_call: Option<Vec<u8>>,
+        now: Instant,
+    ) -> Result<Requested<W, A>, PoolRefusal> {
+        if self.is_stopping {
+            return Err(PoolRefusal::Stopping);
+        }
+        let expects_balance_soon = self.expects_balance_soon;
+        let pool = self.find_or_create(key, now);
+        if let Some(retry_after) = pool.crashes.pause_for(arguments, now) {
+            return Err(PoolRefusal::Crashing { retry_after });
+        }
+        if let Some(worker) = pool.take_idle(now) {
+            return Ok(Requested::IdleWorker(pool.id, worker));
+        }
+        let (sender, reply) = oneshot::channel();
+        pool.queue.push_back(QueuedCall { since: now, reply: sender, group_call });
+        // Only `balance` can serve a one-shot call, or a call whose pool has no worker that could come free.
+        let balance_now = !expects_balance_soon || key.kind == ProcessKind::OneShot || pool.size() == 0;
+        self.expects_balance_soon = true;
+        Ok(Requested::Queued { reply, balance_now })
+    }
+
+    /// Takes back a process that was in use. `answer` is `None` if the skill did not answer.
+    pub fn release(
+        &mut self,
+        id: PoolId,
+        worker: Option<W>,
+        answer: Option<AnswerStats>,
+        now: Instant,
+    ) -> Released<W, A> {
+        let Some(pool) = self.pools.iter_mut().find(|pool| pool.id == id) else { return Released::Removed(worker) };
+        let size = pool.size();
+        if !pool.finish_use(answer) {
+            return Released::Removed(worker);
+        }
+        // Giving way evens out the pools' shares. When there are more pools than workers, they go in order of arrival.
+        let gives_way = |starved: &mut Demand| {
+            let has_waited_longer = || pool.queue.front().is_none_or(|own| own.since > starved.waiting_since);
+            size > starved.size + 1 || starved.size == 0 && has_waited_longer()
+        };
+        match (self.starved.take_if(gives_way), worker) {
+            (None, Some(worker)) => pool.assign_worker(worker, now).map_or(Released::Idle, Released::Reassigned),
+            (_, worker) => Released::Removed(worker),
+        }
+    }
+
+    /// Counts a crash towards the pool's pause. The process still has to be released.
+    pub fn record_crash(&mut self, id: PoolId, arguments: &Value, now: Instant) {
+        if let Some(pool) = self.find(id) {
+            pool.crashes.record(arguments, now);
+        }
+    }
+
+    /// Ends a start that `balance` asked for. After `stop`, the worker is dropped.
+    pub fn finish_start(
+        &mut self,
+        id: PoolId,
+        started: Result<StartedWorker<W>, StartError>,
+        now: Instant,
+    ) -> Option<Assignment<W, A>> {
+        self.find(id)?.finish_start(started, now)
+    }
+
+    /// Whether any pool of this skill sends its waiting calls in groups.
+    pub fn takes_groups(&self, skill: &Skill) -> bool {
+        self.pools.iter().any(|pool| pool.group_encoder().is_some() && pool.serves(skill))
+    }
+
+    /// The encoder for a call that is about to queue in a pool that takes groups. With an idle worker it will not
+    /// queue.
+    pub fn group_encoder(&mut self, key: PoolKey, now: Instant) -> Option<CallEncoder> {
+        let pool = self.find_or_create(key, now);
+        pool.group_encoder().filter(|_| pool.idle.is_empty()).cloned()
+    }
+
+    /// Marks which pools' revisions are live. The next `balance` takes the idle workers of the others.
+    pub fn retain(&mut self, is_live: impl Fn(&Skill) -> bool) {
+        self.pools.iter_mut().for_each(|pool| pool.is_live = is_live(&pool.skill));
+    }
+
+    /// Refuses all later calls, and returns the idle workers. Queued calls see their channels close.
+    pub fn stop(&mut self) -> impl Iterator<Item = W> + use<W, A> {
+        self.is_stopping = true;
+        std::mem::take(&mut self.pools).into_iter().flat_map(|pool| pool.idle).map(|idle| idle.worker)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping
+    }
+
+    /// Whether a call has queued since the latest `balance`, or was left waiting by it. If so, the next one must follow
+    /// within milliseconds.
+    pub fn expects_balance_soon(&self) -> bool {
+        self.expects_balance_soon
+    }
+
+    /// Applies the timeouts, and gives the room that there is to the pools whose calls are waiting.
+    pub fn balance(&mut self, now: Instant) -> BalanceActions<W, A> {
+        let mut actions = BalanceActions { to_kill: Vec::new(), to_start: Vec::new(), one_shots: Vec::new() };
+        for pool in &mut self.pools {
+            pool.prune_queue(self.limits.queue_timeout, now);
+            actions.to_kill.extend(pool.take_expired(self.limits.idle_timeout, now));
+        }
+        self.pools.retain(|pool| pool.is_needed(now));
+
+        self.starved = None;
+        let mut needy: Vec<_> = (self.pools.iter().enumerate())
+            .filter_map(|(index, pool)| {
+                let demand = Demand { size: pool.size(), waiting_since: pool.queue.front()?.since };
+                Some((demand, index, pool.wanted_processes(now)))
+            })
+            .filter(|(.., wanted)| *wanted > 0)
+            .collect();
+        // Processes go one at a time to the neediest pool, so that scarce room is shared out evenly.
+        while let Some(neediest) = (0..needy.len()).min_by_key(|at| needy[*at]) {
+            let (demand, index, wanted) = &mut needy[neediest];
+            let grew = self.grow(*index, *demand, &mut actions, now);
+            demand.size += 1;
+            *wanted -= 1;
+            if !grew || *wanted == 0 {
+                needy.swap_remove(neediest);
+            }
+        }
+        self.expects_balance_soon = self.pools.iter().any(|pool| !pool.queue.is_empty());
+        actions
+    }
+
+    /// Adds one process to a pool if the limits allow it, evicting an idle worker if that makes the room.
+    fn grow(&mut self, index: usize, demand: Demand, actions: &mut BalanceActions<W, A>, now: Instant) -> bool {
+        let PoolLimits { max, per_skill, .. } = self.limits;
+        let (skill, level) = (self.pools[index].skill.clone(), self.pools[index].nesting_level);
+        let pool_limit = skill.concurrency.unwrap_or(per_skill);
+        if demand.size >= pool_limit {
+            return false;
+        }
+        let level_pools = || self.pools.iter().filter(|pool| pool.nesting_level == level);
+        let skill_pools = || level_pools().filter(|pool| pool.serves(&skill));
+        // The last quarter of `max` is for skills with nothing running, so that slow calls cannot make them wait.
+        let is_rest_reserved = skill_pools().any(|pool| pool.active() > 0)
+            && level_pools().map(ProcessPool::active).sum::<usize>() >= max - max.div_ceil(4);
+        // A skill that runs one call at a time may still keep a worker warm for each of several projects.
+        let is_skill_full = skill_pools().map(ProcessPool::size).sum::<usize>() >= pool_limit.max(per_skill);
+        let is_full = is_skill_full || level_pools().map(ProcessPool::size).sum::<usize>() >= max;
+        if is_rest_reserved || is_full && !self.evict(level, is_skill_full.then_some(&skill), actions) {
+            // No one need give way to a skill that has all it may have, unless this project has no process at all.
+            if !is_skill_full || demand.size == 0 {
+                self.starved.get_or_insert(demand);
+            }
+            return false;
+        }
+        let pool = &mut self.pools[index];
+        match pool.kind {
+            ProcessKind::Worker => {
+                pool.starting += 1;
+                actions.to_start.push(WorkerToStart { pool: pool.id, skill, project: pool.project.clone() });
+            }
+            ProcessKind::OneShot => {
+                let Some(assignment) = pool.assign_one_shot(now) else { return false };
+                actions.one_shots.push(assignment);
+            }
+        }
+        true
+    }
+
+    /// Removes the worker at this nesting level that has been idle longest, and returns whether there was one.
+    fn evict(&mut self, level: usize, only_of: Option<&Skill>, actions: &mut BalanceActions<W, A>) -> bool {
+        let candidates = self.pools.iter_mut().filter(|pool| {
+            pool.nesting_level == level && !pool.idle.is_empty() && only_of.is_none_or(|skill| pool.serves(skill))
+        });
+        let Some(pool) = candidates.min_by_key(|pool| pool.idle[0].since) else { return false };
+        actions.to_kill.push(pool.idle.remove(0).worker);
+        true
+    }
+
+    #[cfg(test)]
+    pub fn pools(&self) -> &[ProcessPool<W, A>] {
+        &self.pools
+    }
+
+    fn find(&mut self, id: PoolId) -> Option<&mut ProcessPool<W, A>> {
+        self.pools.iter_mut().find(|pool| pool.id == id)
+    }
+
+    fn find_or_create(&mut self, key: PoolKey, now: Instant) -> &mut ProcessPool<W, A> {
+        let found = self.pools.iter_mut().position(|pool| pool.accepts(key, now));
+        let index = found.unwrap_or_else(|| {
+            self.pools_made += 1;
+            self.pools.push(ProcessPool::new(PoolId(self.pools_made), key, now));
+            self.pools.len() - 1
+        });
+        &mut self.pools[index]
+    }
+}

@@ -1,0 +1,5 @@
+//! Tests of the scheduler, with numbers for workers and a clock that the test moves.
+
+mod properties;
+mod scenarios;
+mod simulation;
