@@ -4,6 +4,7 @@
 ///
 /// A read changes nothing, so for a read it only says how far the attempt got.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[expect(clippy::enum_variant_names, reason = "the manual says \"took effect\" and \"had no effect\"")]
 pub enum Effect {
     /// The skill certainly did not get the call.
     #[default]

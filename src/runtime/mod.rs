@@ -126,21 +126,6 @@ impl Runtime {
         let executors: [&dyn Executor; _] = [&self.workers, &self.commands, &self.http, &self.instructions];
         join_all(executors.map(Executor::stop)).await;
     }
-
-    // TEMPORARY-ALIAS
-    pub async fn run(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
-        self.executor(skill).expect("the call path answers the others itself").run(skill, attempt).await
-    }
-
-    // TEMPORARY-ALIAS
-    pub fn default_concurrency(&self, skill: &Skill) -> usize {
-        self.executor(skill).unwrap_or(&self.instructions).default_concurrency()
-    }
-
-    // TEMPORARY-ALIAS
-    pub fn default_slots(&self, skill: &Skill) -> usize {
-        self.executor(skill).unwrap_or(&self.instructions).default_slots(skill)
-    }
 }
 
 /// Periodically deletes the environments and import checks that no revision uses, and the scratch directories of
