@@ -1,4 +1,4 @@
-//! Tool lists. Each tool is converted once per catalog and provider, and the full lists are kept as bytes.
+//! Builds the tool lists. Each tool is converted once per catalog and provider, and the full lists are kept as bytes.
 
 use std::{
     collections::HashSet,
@@ -23,6 +23,7 @@ use crate::{
 };
 
 const PROVIDERS: usize = Provider::VARIANTS.len();
+/// How many tools a query gives when it states no limit.
 const DEFAULT_MATCHES: usize = 5;
 
 /// Which tools to list. The default is all of them.
@@ -30,19 +31,23 @@ const DEFAULT_MATCHES: usize = 5;
 pub struct Selection {
     pub names: Option<Vec<String>>,
     pub rules: Rules,
+    /// A request to route, so that only the skills that match it are listed.
     pub query: Option<String>,
     pub threshold: Option<f32>,
     pub limit: Option<usize>,
+    /// Whether to list only the built-ins through which a model finds and calls skills.
     pub lazy: bool,
     pub without_builtins: bool,
 }
 
 /// The JSON of a list, with a digest of it.
 #[derive(Clone)]
-pub struct List {
+pub struct ToolList {
     pub body: Bytes,
     pub etag: String,
 }
+
+pub use ToolList as List; // TEMPORARY-ALIAS
 
 /// A skill that was asked for and is not in the list.
 #[derive(Serialize, ToSchema)]
@@ -51,46 +56,48 @@ pub struct Omitted {
     reason: String,
 }
 
+/// Answers requests for tools in each provider's format.
 pub struct ToolLists {
     loader: Arc<Loader>,
     router: Arc<Router>,
     builtins: Arc<Builtins>,
     description_chars: usize,
-    prepared: ArcSwapOption<Prepared>,
+    cache: ArcSwapOption<ConversionCache>,
 }
 
-struct Prepared {
+/// What has been converted so far from one catalog.
+struct ConversionCache {
     catalog: Arc<Catalog>,
-    /// The skills and the built-ins, by tool name.
-    tools: Vec<Tool>,
-    /// By provider, then by whether the list is strict.
-    full: [[OnceLock<Result<List, Failure>>; 2]; PROVIDERS],
+    /// The skills and the built-ins, sorted by tool name.
+    tools: Vec<CachedTool>,
+    /// The unfiltered lists, indexed by provider and then by whether the list is strict.
+    full: [[OnceLock<Result<ToolList, Failure>>; 2]; PROVIDERS],
 }
 
-struct Tool {
+struct CachedTool {
     skill: Arc<Skill>,
     definitions: [OnceLock<Result<Definition, String>>; PROVIDERS],
 }
 
 impl ToolLists {
     pub fn new(loader: Arc<Loader>, router: Arc<Router>, builtins: Arc<Builtins>, description_chars: usize) -> Self {
-        Self { loader, router, builtins, description_chars, prepared: ArcSwapOption::empty() }
+        Self { loader, router, builtins, description_chars, cache: ArcSwapOption::empty() }
     }
 
-    /// After a query, also how it was routed.
+    /// Lists the selected tools that the caller may use. For a query, it also returns how that was routed.
     pub async fn list(
         &self,
         caller: &Caller,
         provider: Provider,
         strict: bool,
         selection: &Selection,
-    ) -> Result<(List, Option<Routed>), Failure> {
+    ) -> Result<(ToolList, Option<Routed>), Failure> {
         let mut catalog = self.loader.loaded().await;
         if caller.allows_all() && *selection == Selection::default() {
-            let (prepared, all) =
-                (self.prepared(&catalog), || self.with_builtins(catalog.serving().cloned().collect(), selection));
-            let build = || self.build(&prepared, provider, strict, all(), Vec::new());
-            return Ok((prepared.full[provider as usize][usize::from(strict)].get_or_init(build).clone()?, None));
+            let (cache, all) =
+                (self.cache(&catalog), || self.with_builtins(catalog.serving().cloned().collect(), selection));
+            let build = || self.build(&cache, provider, strict, all(), Vec::new());
+            return Ok((cache.full[provider as usize][usize::from(strict)].get_or_init(build).clone()?, None));
         }
         let mut omitted = Vec::new();
         let named = selection.names.as_ref().map(|names| self.resolve(&catalog, caller, names, &mut omitted));
@@ -100,7 +107,7 @@ impl ToolLists {
                 && selection.rules.admit(skill)
         };
         let mut routed = None;
-        // Sorted by tool name, which keeps a provider's prompt cache valid, or after a query by how well they match.
+        // After a query the best match is first. Otherwise the order is by tool name, which keeps prompt caches valid.
         let skills = if let Some(query) = &selection.query {
             let (limit, threshold) = (selection.limit.unwrap_or(DEFAULT_MATCHES), selection.threshold);
             let found;
@@ -110,43 +117,44 @@ impl ToolLists {
             catalog.serving().filter(|it| keep(it)).take(selection.limit.unwrap_or(usize::MAX)).cloned().collect()
         };
         let skills = self.with_builtins(skills, selection);
-        Ok((self.build(&self.prepared(&catalog), provider, strict, skills, omitted)?, routed))
+        Ok((self.build(&self.cache(&catalog), provider, strict, skills, omitted)?, routed))
     }
 
-    fn prepared(&self, catalog: &Arc<Catalog>) -> Arc<Prepared> {
-        self.prepared.load_full().filter(|known| Arc::ptr_eq(&known.catalog, catalog)).unwrap_or_else(|| {
+    /// The cache for this catalog, which replaces that of any other.
+    fn cache(&self, catalog: &Arc<Catalog>) -> Arc<ConversionCache> {
+        self.cache.load_full().filter(|known| Arc::ptr_eq(&known.catalog, catalog)).unwrap_or_else(|| {
             let skills = catalog.serving().chain(self.builtins.all());
             let mut tools: Vec<_> =
-                skills.map(|skill| Tool { skill: skill.clone(), definitions: Default::default() }).collect();
+                skills.map(|skill| CachedTool { skill: skill.clone(), definitions: Default::default() }).collect();
             tools.sort_by(|a, b| a.skill.tool_name.cmp(&b.skill.tool_name));
-            let prepared = Arc::new(Prepared { catalog: catalog.clone(), tools, full: Default::default() });
-            self.prepared.store(Some(prepared.clone()));
-            prepared
+            let cache = Arc::new(ConversionCache { catalog: catalog.clone(), tools, full: Default::default() });
+            self.cache.store(Some(cache.clone()));
+            cache
         })
     }
 
     /// Lets go of an old catalog, whose snapshots could otherwise not be collected until the next request.
     pub fn forget(&self) {
-        self.prepared.store(None);
+        self.cache.store(None);
     }
 
     fn build(
         &self,
-        prepared: &Prepared,
+        cache: &ConversionCache,
         provider: Provider,
         strict: bool,
         skills: Vec<Arc<Skill>>,
         mut omitted: Vec<Omitted>,
-    ) -> Result<List, Failure> {
+    ) -> Result<ToolList, Failure> {
         let mut budget = strict.then(|| StrictBudget::of(provider));
         let mut texts = Vec::with_capacity(skills.len());
         for skill in skills {
-            let position = prepared.tools.partition_point(|tool| tool.skill.tool_name < skill.tool_name);
+            let position = cache.tools.partition_point(|tool| tool.skill.tool_name < skill.tool_name);
             let convert = || {
                 Definition::new(provider, &skill, self.description_chars)
                     .inspect_err(|reason| tracing::warn!(skill = skill.name, %provider, reason, "a tool is left out"))
             };
-            match prepared.tools[position].definitions[provider as usize].get_or_init(convert) {
+            match cache.tools[position].definitions[provider as usize].get_or_init(convert) {
                 Ok(definition) => texts.push(definition.text(budget.as_mut())),
                 Err(reason) => omitted.push(Omitted { skill: skill.name.clone(), reason: reason.clone() }),
             }
@@ -170,10 +178,10 @@ impl ToolLists {
             body += &format!(r#","omitted":{}"#, serde_json::json!(omitted));
         }
         body.push('}');
-        Ok(List { etag: format!("\"{}\"", hex::encode(&Sha256::digest(&body)[..16])), body: body.into() })
+        Ok(ToolList { etag: format!("\"{}\"", hex::encode(&Sha256::digest(&body)[..16])), body: body.into() })
     }
 
-    /// The skills' own names. Those that cannot be listed go to `omitted`.
+    /// Resolves requested names or tool names to the skills' own names. Those that cannot be listed go to `omitted`.
     fn resolve(
         &self,
         catalog: &Catalog,
@@ -188,7 +196,7 @@ impl ToolLists {
         names.iter().filter(|name| !self.builtins.has(name)).filter_map(find).collect()
     }
 
-    /// Adds the built-ins that were named or have a use.
+    /// Adds the built-ins that were named, or that are useful beside these skills.
     fn with_builtins(&self, mut skills: Vec<Arc<Skill>>, selection: &Selection) -> Vec<Arc<Skill>> {
         if selection.lazy {
             return self.builtins.lazy().cloned().collect();

@@ -1,29 +1,28 @@
-//! Work in the background whose result the loader picks up without ever waiting for it.
+//! Background work whose result the loader picks up without waiting for it, and the pause before another try.
 
-use std::{
-    panic::AssertUnwindSafe,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use tokio::sync::{Notify, oneshot};
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::task::doubled;
 
-/// Dropping it cancels the work.
+/// A task that gives one result. Dropping the job cancels the task.
 pub struct Job<T> {
     result: oneshot::Receiver<T>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl<T: Send + 'static> Job<T> {
-    /// Notifies `wake` when it ends. A panic gives `on_panic`, and so harms only the skill that caused it.
+    /// Notifies `wake` when the work ends. A panic gives `on_panic`, and so harms only the skill that caused it.
     pub fn spawn(wake: &Arc<Notify>, on_panic: T, work: impl Future<Output = T> + Send + 'static) -> Self {
         let (sender, result) = oneshot::channel();
         let wake = wake.clone();
-        // Boxed, so that the task is small once its work is done.
+        // The work is boxed, so that its memory is freed when it ends rather than when the job is dropped.
         let work = AssertUnwindSafe(Box::pin(work)).catch_unwind();
         let task = tokio::spawn(async move {
             _ = sender.send(work.await.unwrap_or(on_panic));
@@ -32,9 +31,14 @@ impl<T: Send + 'static> Job<T> {
         Self { result, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// Takes the result out of a slot whose job has ended.
-    pub fn finished(slot: &mut Option<Self>) -> Option<T> {
-        let result = slot.as_mut()?.result.try_recv().ok()?;
+    /// Gives the result once, after the work has ended.
+    pub fn try_result(&mut self) -> Option<T> {
+        self.result.try_recv().ok()
+    }
+
+    /// If the job in `slot` has ended, removes it and returns its result.
+    pub fn take_finished(slot: &mut Option<Self>) -> Option<T> {
+        let result = slot.as_mut()?.try_result()?;
         *slot = None;
         Some(result)
     }
@@ -52,6 +56,7 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    /// Counts a failure. The pause starts at `first`, and is cut by up to a quarter so that retries spread out.
     pub fn fail(&mut self, first: Duration, longest: Duration) {
         let pause = doubled(first, self.failures).min(longest);
         self.failures += 1;
@@ -62,7 +67,7 @@ impl Backoff {
         self.due.is_some_and(|due| Instant::now() < due)
     }
 
-    /// True once for each failure, when its pause is over.
+    /// Returns true once for each failure, when its pause is over.
     pub fn take_due(&mut self) -> bool {
         self.due.take_if(|due| *due <= Instant::now()).is_some()
     }

@@ -1,63 +1,68 @@
-//! Links pipelines to the skills that they name, and derives from those what each pipeline is.
+//! Links pipelines to the skills that they name, and derives each pipeline's kind and guards from those.
 
 use std::{collections::HashMap, sync::Arc};
 
 use serde_json::Value;
 
 use crate::{
-    skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Passage, Pipeline, Skill, Step, tool_name},
+    skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Pipeline, SensitivePath, Skill, Step, tool_name},
     template::Tree,
     text::nearest,
 };
 
 const CYCLE: &str = "pipeline-cycle";
-/// Far past any `limits.call_depth`. It bounds the stack.
+/// Bounds the linker's recursion. It is far above any sensible `limits.call_depth`.
 const MAX_CHAIN: usize = 64;
 
-/// What a name stands for.
+/// What a step finds under the name that it gives.
 #[derive(Clone)]
-pub enum Target {
+pub enum StepTarget {
     Serving(Arc<Skill>),
     Preparing,
-    /// With the revision that is held back, if it loaded.
+    /// The skill does not serve. Its revision is given if it loaded, so that a cycle through it can be reported.
     Unavailable(Option<Arc<Skill>>),
 }
 
 type Linked = Result<Arc<Skill>, Vec<Diagnostic>>;
 
 pub struct Linker<'a> {
-    /// By tool name.
-    targets: &'a HashMap<String, Target>,
-    /// Some skill has not been read, so any name may yet appear.
+    /// Every skill, by its tool name.
+    targets: &'a HashMap<String, StepTarget>,
+    /// Whether some source has yet to be read, so that any name may still appear.
     is_loading: bool,
     call_depth: usize,
-    open: Vec<String>,
+    /// The tool names of the pipelines that are being linked, outermost first.
+    stack: Vec<String>,
+    /// The result for each revision that has been linked.
     done: HashMap<String, Linked>,
 }
 
 impl<'a> Linker<'a> {
-    pub fn new(targets: &'a HashMap<String, Target>, is_loading: bool, call_depth: usize) -> Self {
-        Self { targets, is_loading, call_depth, open: Vec::new(), done: HashMap::new() }
+    pub fn new(targets: &'a HashMap<String, StepTarget>, is_loading: bool, call_depth: usize) -> Self {
+        Self { targets, is_loading, call_depth, stack: Vec::new(), done: HashMap::new() }
     }
 
-    /// Errors that only wait for a step are transient.
+    /// Links a pipeline, and returns any other skill as it is. An error is transient if a step is merely not ready.
     pub fn link(&mut self, skill: &Arc<Skill>) -> Linked {
         let skill = skill.links.unlinked.as_ref().unwrap_or(skill);
         let Some(pipeline) = skill.pipeline() else { return Ok(skill.clone()) };
         if let Some(known) = self.done.get(&skill.revision) {
             return known.clone();
         }
-        self.open.push(skill.tool_name.clone());
+        self.stack.push(skill.tool_name.clone());
         let (mut steps, mut errors) = (Vec::new(), Vec::new());
         for step in pipeline.all_steps() {
-            match self.target(step).and_then(|target| check(skill, step, &target, self.call_depth).map(|()| target)) {
+            match self
+                .target(step)
+                .and_then(|target| check_step(skill, step, &target, self.call_depth).map(|()| target))
+            {
                 Ok(target) => steps.push((step, target)),
                 Err(error) => errors.push(step.blame(error)),
             }
         }
-        self.open.pop();
+        self.stack.pop();
         if skill.confirmation_required || steps.iter().any(|(_, target)| target.confirmation_required) {
-            errors.extend(steps.iter().filter_map(|(step, target)| check_legible(step, target)));
+            errors.extend(steps.iter().filter_map(|(step, target)| check_approver_can_see(step, target)));
         }
         let linked = if errors.is_empty() { Ok(Arc::new(derive(skill, pipeline, &steps))) } else { Err(errors) };
         self.done.insert(skill.revision.clone(), linked.clone());
@@ -70,20 +75,20 @@ impl<'a> Linker<'a> {
             _ => (step.skill.as_str(), None),
         };
         let name = tool_name(name);
-        if let Some(start) = self.open.iter().position(|open| *open == name) {
-            let message = format!("the pipelines call each other: {} → {name}", self.open[start..].join(" → "));
+        if let Some(start) = self.stack.iter().position(|outer| *outer == name) {
+            let message = format!("the pipelines call each other: {} → {name}", self.stack[start..].join(" → "));
             return Err(Diagnostic::error(CYCLE, message).hint("a pipeline cannot be among its own steps"));
-        } else if self.open.len() > MAX_CHAIN {
+        } else if self.stack.len() > MAX_CHAIN {
             return Err(too_deep(self.call_depth));
         }
         let waiting = || Diagnostic::error("step-unavailable", "that skill is still being prepared").transient();
         let broken = Diagnostic::error("step-unavailable", "that skill is unavailable")
             .hint("repair that skill, and this pipeline follows by itself");
         let (skill, serves) = match self.targets.get(&name) {
-            Some(Target::Serving(skill)) => (skill, true),
-            Some(Target::Unavailable(Some(skill))) => (skill, false),
-            Some(Target::Unavailable(None)) => return Err(broken),
-            Some(Target::Preparing) => return Err(waiting()),
+            Some(StepTarget::Serving(skill)) => (skill, true),
+            Some(StepTarget::Unavailable(Some(skill))) => (skill, false),
+            Some(StepTarget::Unavailable(None)) => return Err(broken),
+            Some(StepTarget::Preparing) => return Err(waiting()),
             None if self.is_loading => return Err(waiting()),
             None => {
                 let near = nearest(&name, self.targets.keys().map(String::as_str), 1).pop();
@@ -105,7 +110,8 @@ impl<'a> Linker<'a> {
     }
 }
 
-fn check(pipeline: &Skill, step: &Step, target: &Skill, call_depth: usize) -> Result<(), Diagnostic> {
+/// Checks a step's call of `target`: its depth, whether it writes, and its arguments.
+fn check_step(pipeline: &Skill, step: &Step, target: &Skill, call_depth: usize) -> Result<(), Diagnostic> {
     if target.links.depth + 2 > call_depth {
         return Err(too_deep(call_depth));
     } else if pipeline.kind == Kind::Read && target.is_possible_write() {
@@ -147,6 +153,7 @@ fn too_deep(call_depth: usize) -> Diagnostic {
     Diagnostic::error("too-large", message).hint("put fewer pipelines inside each other")
 }
 
+/// Builds the linked pipeline, which takes on the strictest kind and guards among its steps.
 fn derive(unlinked: &Arc<Skill>, pipeline: &Pipeline, steps: &[(&Step, Arc<Skill>)]) -> Skill {
     let mut skill = Skill::clone(unlinked);
     let any = |holds: fn(&Skill) -> bool| steps.iter().any(|(_, target)| holds(target));
@@ -177,22 +184,23 @@ fn derive(unlinked: &Arc<Skill>, pipeline: &Pipeline, steps: &[(&Step, Arc<Skill
     Skill { links, ..skill }
 }
 
+/// Records which of the pipeline's arguments and earlier results reach this step's `x-sensitive` arguments.
 fn trace_sensitive(links: &mut Links, step: &Step, target: &Arc<Skill>) {
     links.sensitive_names.extend(target.sensitive_names().cloned());
-    for passage in Passage::all_of(step, target) {
-        if INPUT.contains(&&*passage.root) {
-            links.sensitive_names.extend(passage.sensitive_name().map(String::from));
-            links.sensitive_arguments.push(passage);
+    for path in SensitivePath::trace(step, target) {
+        if INPUT.contains(&&*path.root) {
+            links.sensitive_names.extend(path.sensitive_name().map(String::from));
+            links.sensitive_arguments.push(path);
         } else {
-            links.sensitive_results.entry(passage.root.clone()).or_default().push(passage);
+            links.sensitive_results.entry(path.root.clone()).or_default().push(path);
         }
     }
 }
 
 /// An approver who saw every argument as `***` would not know what is to run.
-fn check_legible(step: &Step, target: &Arc<Skill>) -> Option<Diagnostic> {
-    let hides_all = |passage: &Passage| passage.hides_its_whole_root() && INPUT.contains(&&*passage.root);
+fn check_approver_can_see(step: &Step, target: &Arc<Skill>) -> Option<Diagnostic> {
+    let hides_all = |path: &SensitivePath| path.masks_whole_root() && INPUT.contains(&&*path.root);
     let message = "any argument could reach its sensitive one, so the approver would see none of them";
     let diagnostic = Diagnostic::error("invalid-template", message).hint("name the argument, as in `params.pin`");
-    Passage::all_of(step, target).iter().any(hides_all).then(|| step.blame(diagnostic))
+    SensitivePath::trace(step, target).iter().any(hides_all).then(|| step.blame(diagnostic))
 }

@@ -1,43 +1,44 @@
-//! The loader as the rest of the gateway sees it.
+//! The handle through which the gateway starts, reads, reloads and stops the catalog, and the upkeep of its snapshots.
 
-use std::{
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures_util::future::join_all;
 use tokio::{
     sync::{Notify, Semaphore, SetOnce, mpsc, oneshot, watch},
-    time::timeout,
+    time::{Instant, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Gate,
     git::Checkout,
     job::Backoff,
-    ledger::Ledger,
+    promotion::Gate,
     reconcile::{Published, Reconciler, Rescan},
+    recorded::RecordedRevisions,
+    revision_sync::RevisionSync,
     roots::Roots,
     scanner::Scanner,
-    snapshots::Snapshots,
-    stages::Stages,
+    snapshots::{DamageCheck, Snapshots},
+    stage_io::StageIo,
+    stages::StageRunner,
+    state::CatalogState,
     view::Catalog,
 };
 use crate::{config::Config, runtime::Runtime, store::Store, task::blocking, trust::Grants};
 
-/// Skills that are read from the mount at once.
+/// The most sources that are read from the mounts at once.
 const READERS: usize = 4;
-/// Beyond `scan.ready_timeout`, how long a reload gives the mounts to answer.
+/// How long a reload gives the mounts to answer, on top of `scan.ready_timeout`.
 const SCAN_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Each poll looks for one file of each snapshot, and every so many polls for all of them.
+/// Each poll checks that one file of each snapshot exists. One poll in this many checks every file.
 const POLLS_PER_FULL_CHECK: u64 = 30;
 
+/// Loads skills from the mounts in the background, and holds the newest catalog.
 pub struct Loader {
-    stages: Arc<Stages>,
+    io: Arc<StageIo>,
+    wake: Arc<Notify>,
     published: Arc<Published>,
     checkouts: Arc<[Checkout]>,
     rescans: mpsc::Sender<Rescan>,
@@ -54,26 +55,27 @@ impl Loader {
         runtime: Arc<Runtime>,
         grants: Arc<Grants>,
     ) -> anyhow::Result<Arc<Self>> {
-        Self::launch(config, replica, Some(store), runtime, grants, Vec::new()).await
+        Self::launch(config, Some((store, replica)), runtime, grants, Vec::new()).await
     }
 
-    /// Loads what the mounts hold now, with no database and so with no older revision to fall back on.
+    /// Loads what the mounts hold now, with no database and so with no older revision to fall back on. Unless
+    /// `focus` is empty, only the skills under its canonical paths are prepared.
     pub async fn inspect(
         config: Arc<Config>,
         runtime: Arc<Runtime>,
         grants: Arc<Grants>,
         focus: Vec<PathBuf>,
     ) -> anyhow::Result<Arc<Catalog>> {
-        let loader = Self::launch(config, String::new(), None, runtime, grants, focus).await?;
+        let loader = Self::launch(config, None, runtime, grants, focus).await?;
         loader.ready().await;
         loader.stop().await;
         Ok(loader.catalog())
     }
 
+    /// `database` is the store, with this replica's name in it.
     async fn launch(
         config: Arc<Config>,
-        replica: String,
-        store: Option<Store>,
+        database: Option<(Store, String)>,
         runtime: Arc<Runtime>,
         grants: Arc<Grants>,
         focus: Vec<PathBuf>,
@@ -81,47 +83,65 @@ impl Loader {
         let snapshots = Snapshots::new(&config.state_dir)
             .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?;
         let (wake, readers) = (Arc::new(Notify::new()), Arc::new(Semaphore::new(READERS)));
-        let gate = SetOnce::new();
-        let stages =
-            Arc::new(Stages { config: config.clone(), runtime, grants, store, snapshots, wake, readers, focus, gate });
+        let (store, gate) = (database.as_ref().map(|(store, _)| store.clone()), SetOnce::new());
+        let io = Arc::new(StageIo {
+            config: config.clone(),
+            runtime: runtime.clone(),
+            grants,
+            store,
+            snapshots,
+            readers,
+            focus,
+            gate,
+        });
 
-        // A new commit replaces a link that the polls watch, so a pull need only prompt a look at its error.
-        let pulled = stages.wake.clone();
+        // The scanner notices a new commit by itself, so a pull wakes the reconciler only to publish its error.
+        let pulled = wake.clone();
         let checkouts: Arc<[_]> = Checkout::start_all(&config, Arc::new(move || pulled.notify_one())).into();
         let roots = Roots::new(&config, &checkouts).context("a directory in `skills` is not a path")?;
-        let scanner = Scanner::start(config, roots.all().to_vec(), stages.wake.clone())?;
-        let ledger = Ledger::open(stages.clone(), roots.all().to_vec(), replica).await;
+        let scanner = Scanner::start(config.clone(), roots.all().to_vec(), wake.clone())?;
+        let sync = database
+            .map(|(store, replica)| RevisionSync::new(io.clone(), store, wake.clone(), roots.all().to_vec(), replica));
+        let mut recorded = RecordedRevisions::default();
+        // If the store cannot be read, the loader starts without its rows and a later exchange reads them.
+        if let Some(sync) = &sync
+            && let Ok(rows) = sync.read_rows().await
+        {
+            recorded.replace(rows);
+        }
+        let runner = StageRunner { stages: io.clone(), wake: wake.clone() };
+        let state = CatalogState::new(config.clone(), runner, roots, recorded);
 
         let published = Arc::<Published>::default();
-        let reconciler = Reconciler::new(stages.clone(), scanner, checkouts.clone(), published.clone(), roots, ledger);
+        let reconciler = Reconciler::new(config, state, scanner, checkouts.clone(), sync, runtime, published.clone());
         let (rescans, requests) = mpsc::channel(16);
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
-        tasks.spawn(reconciler.run(requests, stop.clone()));
-        let loader = Arc::new(Self { stages, published, checkouts, rescans, tasks, stop });
-        loader.tasks.spawn(loader.stop.clone().run_until_cancelled_owned(loader.clone().attend()));
+        tasks.spawn(reconciler.run(requests, wake.clone(), stop.clone()));
+        let loader = Arc::new(Self { io, wake, published, checkouts, rescans, tasks, stop });
+        loader.tasks.spawn(loader.stop.clone().run_until_cancelled_owned(loader.clone().become_ready_and_maintain()));
         loader.tasks.close();
         Ok(loader)
     }
 
-    /// With `gate.enabled`, new revisions wait until there is one.
+    /// Supplies the gate. With `gate.enabled`, a revision that needs a review waits until this has been called.
     pub fn set_gate(&self, gate: impl Gate + 'static) {
-        _ = self.stages.gate.set(Box::new(gate));
+        _ = self.io.gate.set(Box::new(gate));
     }
 
-    /// A new `Arc` only when something changed, so that others can cache by its address.
+    /// The newest catalog. It is a new `Arc` only when something changed, so others can cache by its address.
     pub fn catalog(&self) -> Arc<Catalog> {
         self.published.catalog.load_full()
     }
 
-    /// The catalog, once the first scan is live. A list made before that would be taken for the whole.
+    /// Waits up to `scan.ready_timeout` for the first scan, because a client would take a partial list for the whole.
     pub async fn loaded(&self) -> Arc<Catalog> {
         if !self.is_ready() {
-            _ = timeout(self.stages.config.scan.ready_timeout, self.ready()).await;
+            _ = timeout(self.io.config.scan.ready_timeout, self.ready()).await;
         }
         self.catalog()
     }
 
-    /// Marked after each swap.
+    /// A receiver that is notified after each new catalog is published.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.published.changes.subscribe()
     }
@@ -131,17 +151,17 @@ impl Loader {
         *self.published.ready.borrow()
     }
 
-    /// Returns once `is_ready`.
+    /// Waits until `is_ready` is true.
     pub async fn ready(&self) {
         _ = self.published.ready.subscribe().wait_for(|is_ready| *is_ready).await;
     }
 
-    /// Pulls, reads every file again, retries what failed, and returns when the outcome is live. False if a mount
-    /// did not answer in time, or the gateway is stopping.
+    /// Pulls the git checkouts, reads every file again, retries what failed, and waits until the outcome is live.
+    /// Returns false if a mount did not answer in time, or the gateway is stopping.
     pub async fn reload(&self) -> bool {
-        let patience = self.stages.config.scan.ready_timeout;
-        _ = timeout(patience, join_all(self.checkouts.iter().map(Checkout::pull))).await;
-        timeout(patience + SCAN_TIMEOUT, self.rescan(true, Instant::now() + patience)).await == Ok(true)
+        let ready_timeout = self.io.config.scan.ready_timeout;
+        _ = timeout(ready_timeout, join_all(self.checkouts.iter().map(Checkout::pull))).await;
+        timeout(ready_timeout + SCAN_TIMEOUT, self.rescan(true, Instant::now() + ready_timeout)).await == Ok(true)
     }
 
     /// Stops scanning, and takes this replica off the store's list.
@@ -153,13 +173,13 @@ impl Loader {
     async fn rescan(&self, force: bool, deadline: Instant) -> bool {
         let (done, live) = oneshot::channel();
         _ = self.rescans.send(Rescan { force, deadline, done }).await;
-        self.stages.wake.notify_one();
+        self.wake.notify_one();
         live.await.is_ok()
     }
 
     /// Declares the loader ready, and from then on looks after the files in the state directory.
-    async fn attend(self: Arc<Self>) {
-        let scan = &self.stages.config.scan;
+    async fn become_ready_and_maintain(self: Arc<Self>) {
+        let scan = &self.io.config.scan;
         let deadline = Instant::now() + scan.ready_timeout;
         _ = timeout(scan.ready_timeout, join_all(self.checkouts.iter().map(Checkout::first_pull))).await;
         if !self.rescan(false, deadline).await {
@@ -175,12 +195,12 @@ impl Loader {
     async fn restore_deleted(&self) {
         let (mut retry, mut unrestored) = (Backoff::default(), Vec::new());
         for poll in 1.. {
-            tokio::time::sleep(self.stages.config.scan.interval).await;
-            let sample = if poll % POLLS_PER_FULL_CHECK == 0 { usize::MAX } else { 1 };
-            let (stages, checkouts) = (self.stages.clone(), self.checkouts.clone());
+            tokio::time::sleep(self.io.config.scan.interval).await;
+            let check = if poll % POLLS_PER_FULL_CHECK == 0 { DamageCheck::AllFiles } else { DamageCheck::FirstFile };
+            let (io, checkouts) = (self.io.clone(), self.checkouts.clone());
             let damaged = blocking(move || {
                 checkouts.iter().for_each(Checkout::pull_if_deleted);
-                stages.snapshots.damaged(sample)
+                io.snapshots.damaged(check)
             })
             .await;
             if damaged.is_empty() || retry.is_waiting() && damaged.iter().all(|digest| unrestored.contains(digest)) {
@@ -191,7 +211,7 @@ impl Loader {
             _ = timeout(SCAN_TIMEOUT, self.rescan(true, Instant::now())).await;
             unrestored.clear();
             for digest in damaged {
-                if let Err(error) = self.stages.fetch(&digest).await {
+                if let Err(error) = self.io.fetch(&digest).await {
                     tracing::warn!(digest, %error, "cannot restore a snapshot");
                     unrestored.push(digest);
                 }
@@ -203,12 +223,13 @@ impl Loader {
         }
     }
 
+    /// Deletes the snapshots that nothing has used for `scan.keep_unused`.
     async fn collect_unused(&self) {
-        let keep_unused = self.stages.config.scan.keep_unused;
+        let keep_unused = self.io.config.scan.keep_unused;
         loop {
             tokio::time::sleep((keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))).await;
-            let stages = self.stages.clone();
-            if let Err(error) = blocking(move || stages.snapshots.collect(keep_unused)).await {
+            let io = self.io.clone();
+            if let Err(error) = blocking(move || io.snapshots.collect(keep_unused)).await {
                 tracing::debug!(%error, "cannot collect unused snapshots");
             }
         }

@@ -1,27 +1,44 @@
 //! The skills that are live, and the loader that keeps them in step with the mounts.
 //!
-//! `scanner` polls the roots and finds each `source`. A changed one passes the `stages`: snapshot, load, prepare.
-//! After its `clearance`, `reconcile` hands out `names`, swaps in a new `view`, and has the `ledger` tell the store.
+//! A *source* is one directory or YAML file under a root. Reading it gives a list of skills, and each of those has
+//! its own status and its own last good revision. An edit reaches callers in these steps:
+//!
+//! 1. `scanner` polls the `roots` and finds the sources.
+//! 2. A `source` whose files changed is copied to a snapshot and read.
+//! 3. Each of its skills is prepared (`skill_state`), and must then pass `promotion` to replace its last good revision.
+//! 4. `names` settles conflicts between skills, which gives the entries of a new immutable `view`.
+//! 5. `reconcile` publishes that view, and `revision_sync` records it in the store.
+//!
+//! `state` runs steps 2 to 4 and does no I/O: it asks for that through the trait in `stages`.
 
-mod clearance;
 mod git;
 mod job;
-mod ledger;
 mod links;
 mod listing;
 mod loader;
+mod location;
 mod mount;
 mod names;
+mod promotion;
 mod reconcile;
+mod recorded;
 pub mod resolve;
+mod revision;
+mod revision_sync;
 mod roots;
 mod scan;
 mod scanner;
+mod skill_state;
 mod snapshots;
 mod source;
+mod stage_io;
 mod stages;
+mod state;
+#[cfg(test)]
+mod tests;
 mod view;
 
-pub use clearance::Gate;
+pub use CatalogEntry as Entry; // TEMPORARY-ALIAS
 pub use loader::Loader;
-pub use view::{Catalog, Entry, Problem, Status};
+pub use promotion::Gate;
+pub use view::{Catalog, CatalogEntry, Problem, Status};

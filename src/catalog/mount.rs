@@ -1,4 +1,4 @@
-//! Reading directories on a mount: what is skipped, which links are followed, and how a change shows.
+//! Reads directories on a mount: what is skipped, which links are followed, and how a change shows.
 
 use std::{
     collections::HashMap,
@@ -11,7 +11,7 @@ use std::{
 
 use crate::config::Config;
 
-/// Dependencies, caches, and the bookkeeping of version control, editors and file servers.
+/// Names that are never part of a skill: dependencies, caches, and the files of version control, editors and servers.
 #[rustfmt::skip]
 const SKIPPED: [&str; 23] = [
     "$RECYCLE.BIN", ".DS_Store", ".git", ".hg", ".idea", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache",
@@ -28,9 +28,10 @@ pub fn is_skipped(name: &str) -> bool {
 
 /// What `stat` says of a file. No program can set `ctime`, so it shows an edit whose size and `mtime` were kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Stamp {
+pub struct FileStamp {
     inode: u64,
     pub size: u64,
+    /// The `mtime` and the `ctime`, each in seconds and nanoseconds.
     modified: (i64, i64),
     changed: (i64, i64),
     /// With whole-second times, a second edit could hide behind the first. This flips once it no longer could,
@@ -38,7 +39,7 @@ pub struct Stamp {
     is_racy: bool,
 }
 
-impl Stamp {
+impl FileStamp {
     pub fn of(metadata: &Metadata) -> Self {
         let mut stamp = Self {
             inode: metadata.ino(),
@@ -55,7 +56,7 @@ impl Stamp {
         fs::metadata(path).ok().as_ref().map(Self::of)
     }
 
-    /// Time since the last change. Zero if a file server's clock puts it in the future.
+    /// The time since the last change. It is zero if a file server's clock puts it in the future.
     pub fn age(&self) -> Duration {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let (seconds, nanos) = self.changed;
@@ -65,28 +66,28 @@ impl Stamp {
 
 /// Every path that a walk depended on. While none of them changes, another walk would find the same.
 #[derive(Default)]
-pub struct Probes {
-    stamps: HashMap<PathBuf, Option<Stamp>>,
+pub struct VisitedPaths {
+    stamps: HashMap<PathBuf, Option<FileStamp>>,
     /// The directories that were read, outermost first.
     pub directories: Vec<PathBuf>,
 }
 
-impl Probes {
-    /// Call it before reading the path, so that a change during the read is not missed.
+impl VisitedPaths {
+    /// Remembers the path's stamp. Call this before reading the path, so that a change during the read is not missed.
     pub fn stat(&mut self, path: &Path) -> io::Result<Metadata> {
         let metadata = fs::metadata(path);
         if !self.stamps.contains_key(path) {
-            self.stamps.insert(path.into(), metadata.as_ref().ok().map(Stamp::of));
+            self.stamps.insert(path.into(), metadata.as_ref().ok().map(FileStamp::of));
         }
         metadata
     }
 
     pub fn any_changed(&self) -> bool {
-        self.stamps.iter().any(|(path, stamp)| Stamp::at(path) != *stamp)
+        self.stamps.iter().any(|(path, stamp)| FileStamp::at(path) != *stamp)
     }
 }
 
-/// The places that skills may come from, with every link in their paths resolved.
+/// The directories that a skill's files may come from, as canonical paths.
 #[derive(Debug)]
 pub struct Mount {
     roots: Vec<PathBuf>,
@@ -94,9 +95,9 @@ pub struct Mount {
     private: Vec<PathBuf>,
 }
 
-pub struct Child {
+pub struct DirectoryEntry {
     pub name: String,
-    /// With every link resolved.
+    /// The canonical path, which for a link is that of its target.
     pub path: PathBuf,
     pub is_dir: bool,
     pub is_link: bool,
@@ -104,13 +105,13 @@ pub struct Child {
 
 #[derive(Default)]
 pub struct Directory {
-    /// Sorted by name.
-    pub children: Vec<Child>,
+    /// The files and directories that count, sorted by name.
+    pub children: Vec<DirectoryEntry>,
     /// Names that a user would expect to count, each with the reason why it does not.
     pub left_out: Vec<(String, &'static str)>,
     pub has_dangling_link: bool,
-    /// Whether it holds nothing at all, like a mount point without its volume.
-    pub is_bare: bool,
+    /// Whether the directory holds nothing at all, like a mount point without its volume.
+    pub is_empty: bool,
 }
 
 impl Mount {
@@ -125,15 +126,16 @@ impl Mount {
         self.roots.iter().any(|root| path.starts_with(root) && !hides(root))
     }
 
-    pub fn read(&self, dir: &Path, probes: &mut Probes) -> io::Result<Directory> {
-        if !probes.stamps.contains_key(dir) {
-            probes.directories.push(dir.into());
+    /// Lists a directory. Links are followed only if they stay inside the roots.
+    pub fn read(&self, dir: &Path, visited: &mut VisitedPaths) -> io::Result<Directory> {
+        if !visited.stamps.contains_key(dir) {
+            visited.directories.push(dir.into());
         }
-        probes.stat(dir)?;
-        let mut directory = Directory { is_bare: true, ..Directory::default() };
+        visited.stat(dir)?;
+        let mut directory = Directory { is_empty: true, ..Directory::default() };
         for entry in fs::read_dir(dir)? {
             let entry = entry?;
-            directory.is_bare &= entry.file_name() == "lost+found";
+            directory.is_empty &= entry.file_name() == "lost+found";
             let Ok(name) = entry.file_name().into_string() else {
                 directory.left_out.push((entry.file_name().to_string_lossy().into(), "its name is not UTF-8"));
                 continue;
@@ -144,7 +146,7 @@ impl Mount {
             let (mut path, mut kind) = (entry.path(), entry.file_type()?);
             let is_link = kind.is_symlink();
             if is_link {
-                let Ok((target, real)) = probes.stat(&path).and_then(|target| Ok((target, path.canonicalize()?)))
+                let Ok((target, real)) = visited.stat(&path).and_then(|target| Ok((target, path.canonicalize()?)))
                 else {
                     directory.has_dangling_link = true;
                     directory.left_out.push((name, "it is a link that leads nowhere"));
@@ -158,7 +160,7 @@ impl Mount {
             }
             let is_virtualenv = kind.is_dir() && path.join("pyvenv.cfg").exists();
             if (kind.is_dir() || kind.is_file()) && !is_virtualenv && !self.private.contains(&path) {
-                directory.children.push(Child { name, path, is_dir: kind.is_dir(), is_link });
+                directory.children.push(DirectoryEntry { name, path, is_dir: kind.is_dir(), is_link });
             }
         }
         directory.children.sort_by(|a, b| a.name.cmp(&b.name));

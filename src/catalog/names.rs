@@ -1,153 +1,155 @@
-//! Decides which source gets each name, and so what the catalog shows.
+//! Decides which skill gets each name, and so what the catalog shows.
 //!
 //! A name stays with whoever has held it longest by the store's clock. Among newcomers, the earlier root wins, then
 //! the shallower path, then the path that sorts first.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use super::{
-    ledger::Ledger,
-    scan::{Place, Root},
-    source::{Latest, Presence, Source},
-    view::{Entry, Status},
+    location::{Root, SkillId},
+    recorded::RecordedRevisions,
+    skill_state::{Latest, SkillState},
+    source::{Presence, Source, Sources},
+    view::{CatalogEntry, Status},
 };
 use crate::{
     skill::{Diagnostic, tool_name},
     store::revisions::LastGood,
 };
 
-/// A winner names no more than this many of the sources that it shadows.
-const MAX_SHADOWED: usize = 10;
+/// The skill that wins a name is warned of at most this many skills that lost it.
+const MAX_LOSERS_NAMED: usize = 10;
 
-pub type Sources = BTreeMap<Place, Source>;
+/// A skill that wants a name, with its source.
+type Claimant<'a> = (&'a Source, &'a SkillState);
+/// The `duplicate-name` diagnostics of each skill that is in a conflict.
+type Conflicts<'a> = HashMap<&'a SkillId, Vec<Diagnostic>>;
 
 #[derive(Default)]
-pub struct Names {
-    /// By tool name, since two names that share one cannot both be offered to a model.
-    holders: HashMap<String, Place>,
+pub struct NameTable {
+    /// The key is the tool name, since two names that share one cannot both be offered to a model.
+    holders: HashMap<String, SkillId>,
 }
 
-impl Names {
-    pub fn is_holder(&self, place: &Place, source: &Source) -> bool {
-        source.good.as_ref().is_some_and(|good| self.holders.get(&good.skill.tool_name) == Some(place))
+impl NameTable {
+    /// Whether the skill holds the name of its last good revision.
+    pub fn is_holder(&self, skill: &SkillState) -> bool {
+        skill.last_good.as_ref().is_some_and(|good| self.holders.get(&good.skill.tool_name) == Some(&skill.id))
     }
 
-    /// Makes clear revisions the good ones, and says if there were any. A skill that was renamed to a taken name keeps
-    /// its old revision.
-    pub fn promote(&self, sources: &mut Sources, ledger: &Ledger) -> bool {
-        let clear = sources.iter().filter(|(_, source)| source.promotable().is_some() && source.is_clear());
-        let places: Vec<_> = clear
-            .map(|(place, _)| place)
-            .filter(|place| self.rival(place, sources, ledger).is_none())
-            .cloned()
-            .collect();
-        for place in &places {
-            sources.get_mut(place).into_iter().for_each(Source::promote);
-        }
-        !places.is_empty()
-    }
-
-    /// For a source that would give up one name for another: who has the other, and means to keep it.
-    fn rival<'a>(&'a self, place: &Place, sources: &Sources, ledger: &'a Ledger) -> Option<&'a Place> {
-        let source = &sources[place];
-        let wanted = &source.promotable()?.skill.tool_name;
-        let is_wanted = |last: &LastGood| tool_name(&last.name) == *wanted;
-        if !self.is_holder(place, source) && ledger.last_good(place).is_none_or(is_wanted) {
+    /// If the skill's candidate would give up one name for another, the skill that has the other and means to keep it.
+    pub fn rival<'a>(
+        &'a self,
+        skill: &SkillState,
+        sources: &Sources,
+        recorded: &'a RecordedRevisions,
+    ) -> Option<&'a SkillId> {
+        let wanted = &skill.candidate()?.skill.tool_name;
+        let is_wanted = |row: &LastGood| tool_name(&row.name) == *wanted;
+        if !self.is_holder(skill) && recorded.get(&skill.id).is_none_or(is_wanted) {
             return None;
         }
-        // Just after a start, only the store knows.
-        let recorded = || ledger.rows().find(|(_, last)| is_wanted(last)).map(|(place, _)| place);
-        let holder = self.holders.get(wanted).or_else(recorded).filter(|holder| *holder != place)?;
-        sources.get(holder)?.newest().is_none_or(|newest| newest.skill.tool_name == *wanted).then_some(holder)
+        // Just after a start, only the store knows who holds a name.
+        let recorded_holder = || recorded.rows().find(|(_, row)| is_wanted(row)).map(|(id, _)| id);
+        let holder = self.holders.get(wanted).or_else(recorded_holder).filter(|holder| **holder != skill.id)?;
+        sources.skill(holder)?.newest().is_none_or(|newest| newest.skill.tool_name == *wanted).then_some(holder)
     }
 
-    /// Hands out the names, and returns an entry for each source.
-    pub fn assign(&mut self, sources: &Sources, roots: &[Root], ledger: &mut Ledger) -> Vec<Entry> {
-        let mut contests: HashMap<String, Vec<&Place>> = HashMap::new();
-        for (place, source) in sources {
-            if let Some(name) = claim(source) {
-                contests.entry(tool_name(name)).or_default().push(place);
+    /// Hands out the names, and returns an entry for each skill. A skill that loses a name loses its row in the store.
+    pub fn assign(&mut self, sources: &Sources, roots: &[Root], recorded: &mut RecordedRevisions) -> Vec<CatalogEntry> {
+        let mut conflicts = self.choose_holders(sources, roots, recorded);
+        // Until a new skill has been read, even its name is a guess.
+        let is_known = |(source, skill): &Claimant| {
+            let is_read = !matches!(skill.latest, Latest::Unread);
+            is_read || skill.last_good.is_some() || source.is_unsettled() || recorded.get(&skill.id).is_some()
+        };
+        let entry = |(source, skill): Claimant| {
+            let path = skill.id.source.display(roots);
+            let mut conflicts = conflicts.remove(&skill.id).unwrap_or_default();
+            if let (Some(rival), Some(wanted)) = (self.rival(skill, sources, recorded), skill.candidate()) {
+                conflicts.insert(0, name_taken(&wanted.skill.tool_name, &rival.source.display(roots), &path));
+            }
+            self.entry(source, skill, path, conflicts)
+        };
+        sources.skills().filter(is_known).map(entry).collect()
+    }
+
+    fn choose_holders<'a>(
+        &mut self,
+        sources: &'a Sources,
+        roots: &[Root],
+        recorded: &mut RecordedRevisions,
+    ) -> Conflicts<'a> {
+        let mut claims: HashMap<String, Vec<Claimant>> = HashMap::new();
+        for (source, skill) in sources.skills() {
+            if let Some(name) = claimed_name(skill) {
+                claims.entry(tool_name(name)).or_default().push((source, skill));
             }
         }
-        // Skills that arrive together are ranked together, whichever of them is read first.
-        let unread = sources.values().filter(|source| source.is_capturing()).map(|source| source.scan).min();
-        let path =
-            |place: &Place| format!("{}/{}", roots[place.root].label, place.path).trim_end_matches('/').to_owned();
-        let mut holders = HashMap::new();
-        let mut conflicts: HashMap<&Place, Vec<Diagnostic>> = HashMap::new();
-        for (tool, mut places) in contests {
-            let holds = |place: &Place| self.holders.get(&tool) == Some(place);
-            places.sort_by_cached_key(|place| {
-                let last = ledger.last_good(place).filter(|last| tool_name(&last.name) == tool);
-                (
-                    last.map_or(i64::MAX, |last| last.since_ms),
-                    !holds(place),
-                    place.root,
-                    place.path.matches('/').count(),
-                )
+        let oldest_unread_scan = sources.iter().filter(|source| source.is_reading()).map(|source| source.scan).min();
+        let (mut holders, mut conflicts) = (HashMap::new(), Conflicts::new());
+        for (tool, mut claimants) in claims {
+            let holds = |skill: &SkillState| self.holders.get(&tool) == Some(&skill.id);
+            claimants.sort_by_cached_key(|(_, skill)| {
+                let since = recorded.get(&skill.id).filter(|row| tool_name(&row.name) == tool).map(|row| row.since_ms);
+                let (is_newcomer, location) = (since.is_none(), &skill.id.source);
+                (is_newcomer, since, !holds(skill), location.root, location.path.matches('/').count())
             });
-            // One that serves gives way only to one that can.
-            let can_serve = |place: &Place| sources[place].good.is_some();
-            let serving = places.iter().copied().find(|place| holds(place) && can_serve(place));
-            let first = serving.filter(|_| !can_serve(places[0])).unwrap_or(places[0]);
-            let winner = &sources[first];
-            if !can_serve(first) || (serving.is_none() && unread.is_some_and(|scan| scan <= winner.scan)) {
+            // A skill that serves gives way only to one that can serve.
+            let can_serve = |skill: &SkillState| skill.last_good.is_some();
+            let serving = claimants.iter().copied().find(|(_, skill)| holds(skill) && can_serve(skill));
+            let (winner_source, winner) = serving.filter(|_| !can_serve(claimants[0].1)).unwrap_or(claimants[0]);
+            // Skills that arrive together are ranked together, whichever of them is read first.
+            let awaits_others = serving.is_none() && oldest_unread_scan.is_some_and(|scan| scan <= winner_source.scan);
+            if !can_serve(winner) || awaits_others {
                 continue;
             }
-            let losers = places.iter().copied().filter(|place| *place != first && can_serve(place));
             // A directory that was moved is not in conflict with itself.
-            for loser in losers.filter(|_| !matches!(winner.presence, Presence::Missing(_))) {
-                ledger.forget_if_known(loser);
-                conflicts.entry(loser).or_default().push(taken(&tool, &path(first), &path(loser)));
-                let message = format!("`{}` also wants the tool name `{tool}`, and does not serve", path(loser));
+            let is_leaving = matches!(winner_source.presence(), Presence::Missing(_));
+            for (_, loser) in claimants.iter().filter(|(_, it)| it.id != winner.id && can_serve(it) && !is_leaving) {
+                recorded.forget_if_known(&loser.id);
+                let (winner_path, loser_path) = (winner.id.source.display(roots), loser.id.source.display(roots));
+                conflicts.entry(&loser.id).or_default().push(name_taken(&tool, &winner_path, &loser_path));
+                let message = format!("`{loser_path}` also wants the tool name `{tool}`, and does not serve");
                 let warning = Diagnostic::warning("duplicate-name", message).hint("rename or remove one of them");
-                let shadowed = conflicts.entry(first).or_default();
-                shadowed.extend((shadowed.len() < MAX_SHADOWED).then_some(warning));
+                let warnings = conflicts.entry(&winner.id).or_default();
+                warnings.extend((warnings.len() < MAX_LOSERS_NAMED).then_some(warning));
             }
-            holders.insert(tool, first.clone());
+            holders.insert(tool, winner.id.clone());
         }
         self.holders = holders;
+        conflicts
+    }
 
-        let entry = |(place, source): (&Place, &Source)| {
-            let mut diagnostics = conflicts.remove(place).unwrap_or_default();
-            if let (Some(rival), Some(wanted)) = (self.rival(place, sources, ledger), source.promotable()) {
-                diagnostics.insert(0, taken(&wanted.skill.tool_name, &path(rival), &path(place)));
-            }
-            let has_lost = diagnostics.iter().any(Diagnostic::is_error);
-            diagnostics.extend(source.diagnostics());
-            diagnostics.sort_by_key(|diagnostic| !diagnostic.is_error());
-            let good = source.good.as_ref().filter(|good| good.is_granted());
-            let serving = good.filter(|_| self.is_holder(place, source)).map(|good| good.skill.clone());
-            let is_reachable = !matches!(source.presence, Presence::Unknown(_));
-            let is_pending = is_reachable && (matches!(source.latest, Latest::Unread) || source.is_coming());
-            let status = match serving {
-                Some(_) if is_reachable && source.is_current() => Status::Ready,
-                Some(_) if is_pending => Status::Preparing,
-                Some(_) => Status::Stale,
-                None if !has_lost && (is_pending || good.is_some() || source.is_restoring()) => Status::Preparing,
-                None => Status::Unavailable,
-            };
-            let name = claim(source).unwrap_or(&source.name).clone();
-            let rejected =
-                if let Latest::Rejected(rejection) = &source.latest { rejection.skill.clone() } else { None };
-            let newest = source.newest().map(|revision| revision.skill.clone()).or(rejected);
-            Entry { tool_name: tool_name(&name), name, path: path(place), status, diagnostics, serving, newest }
+    fn entry(&self, source: &Source, skill: &SkillState, path: String, conflicts: Vec<Diagnostic>) -> CatalogEntry {
+        let has_lost_name = conflicts.iter().any(Diagnostic::is_error);
+        let mut diagnostics = [conflicts, skill.diagnostics(), source.diagnostics()].concat();
+        diagnostics.sort_by_key(|diagnostic| !diagnostic.is_error());
+        let good = skill.last_good.as_ref().filter(|good| good.is_granted());
+        let serving = good.filter(|_| self.is_holder(skill)).map(|good| good.skill.clone());
+        let is_pending = skill.is_reachable && (matches!(skill.latest, Latest::Unread) || skill.is_pending());
+        let status = match serving {
+            Some(_) if skill.is_reachable && skill.is_current() => Status::Ready,
+            Some(_) if is_pending => Status::Preparing,
+            Some(_) => Status::Stale,
+            None if !has_lost_name && (is_pending || good.is_some() || skill.is_restoring()) => Status::Preparing,
+            None => Status::Unavailable,
         };
-        // Until a new skill has been read, even its name is a guess.
-        let is_known = |(place, source): &(&Place, &Source)| {
-            !matches!(source.latest, Latest::Unread) || source.is_restless() || ledger.last_good(place).is_some()
-        };
-        sources.iter().filter(|pair| pair.1.good.is_some() || is_known(pair)).map(entry).collect()
+        let name = claimed_name(skill).unwrap_or(&skill.name).clone();
+        let rejected = if let Latest::Rejected(rejection) = &skill.latest { rejection.skill.clone() } else { None };
+        let newest = skill.newest().map(|revision| revision.skill.clone()).or(rejected);
+        let member = skill.id.member.clone();
+        CatalogEntry { tool_name: tool_name(&name), name, path, member, status, diagnostics, serving, newest }
     }
 }
 
-/// The name that a source serves under, or soon may.
-fn claim(source: &Source) -> Option<&String> {
-    let is_coming = source.is_coming() || source.is_restoring();
-    source.good.as_ref().map(|good| &good.skill.name).or(is_coming.then_some(&source.name))
+/// The name that a skill serves under, or soon may.
+fn claimed_name(skill: &SkillState) -> Option<&String> {
+    let is_on_its_way = skill.is_pending() || skill.is_restoring();
+    skill.last_good.as_ref().map(|good| &good.skill.name).or(is_on_its_way.then_some(&skill.name))
 }
 
-fn taken(tool: &str, winner: &str, loser: &str) -> Diagnostic {
+fn name_taken(tool: &str, winner: &str, loser: &str) -> Diagnostic {
     let message = format!("the tool name `{tool}` belongs to `{winner}`, so `{loser}` cannot serve under it");
     Diagnostic::error("duplicate-name", message).hint("give one of them another `name`, or remove it")
 }

@@ -1,4 +1,4 @@
-//! From a name to a skill that the caller may use, or to an error that says what to do instead.
+//! Resolves a name to a skill that the caller may use, or to an error that says what to do instead.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,6 +10,7 @@ use crate::{
     trust::Caller,
 };
 
+/// Finds the revision that serves under a name or a tool name.
 pub fn skill(catalog: &Catalog, caller: &Caller, name: &str) -> Result<Arc<Skill>, Failure> {
     let entry = catalog.find(name).ok_or_else(|| unknown(catalog, caller, name))?;
     allow(caller, &entry.name)?;
@@ -31,6 +32,7 @@ pub fn skill(catalog: &Catalog, caller: &Caller, name: &str) -> Result<Arc<Skill
     })
 }
 
+/// Refuses a skill that is not on the caller's allow list.
 pub fn allow(caller: &Caller, skill: &str) -> Result<(), Failure> {
     if caller.allows(skill) {
         return Ok(());
@@ -41,7 +43,7 @@ pub fn allow(caller: &Caller, skill: &str) -> Result<(), Failure> {
     ))
 }
 
-/// All at once, so that a pipeline does not stop halfway for this.
+/// Checks every step of a pipeline against the allow list before it starts, so that it does not stop halfway.
 pub fn allow_steps(caller: &Caller, skill: &Skill) -> Result<(), Failure> {
     skill.links.revisions.keys().try_for_each(|step| allow(caller, step))
 }
@@ -51,6 +53,7 @@ pub fn may_call(caller: &Caller, skill: &Skill) -> bool {
     caller.allows(&skill.name) && skill.links.revisions.keys().all(|step| caller.allows(step))
 }
 
+/// The error for a name that no skill has. It suggests only skills that the caller may use.
 pub fn unknown(catalog: &Catalog, caller: &Caller, name: &str) -> Failure {
     let allowed = catalog.serving().filter(|skill| caller.allows(&skill.name));
     // Suggest names in the spelling that the caller seems to use.

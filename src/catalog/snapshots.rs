@@ -1,4 +1,4 @@
-//! Copies of skills under the state directory, each named for the hash of its content. None changes once it is made.
+//! Copies of sources under the state directory, each named for the hash of its content. None changes once it is made.
 
 use std::{
     collections::HashMap,
@@ -15,22 +15,30 @@ use tempfile::TempDir;
 use walkdir::WalkDir;
 
 use super::{
-    listing::{File, unreadable},
+    listing::{ListedFile, unreadable},
     mount::is_skipped,
 };
 use crate::skill::{Diagnostic, Snapshot};
 
 const STAGING: &str = "staging-";
 
+/// How much of each snapshot to look for on disk.
+#[derive(Clone, Copy)]
+pub enum DamageCheck {
+    FirstFile,
+    AllFiles,
+}
+
 pub struct Snapshots {
     dir: PathBuf,
+    /// The snapshots that are in use in this process, by digest.
     held: Mutex<HashMap<String, Weak<Snapshot>>>,
-    /// Read-locked while a snapshot is on its way into `held`, to keep the collector off it.
+    /// This is read-locked while a snapshot is on its way into `held`, to keep the collector off it.
     opening: RwLock<()>,
 }
 
 /// The hash of the files' names and bytes. Modes are left out, because mounts and checkouts disagree on them.
-pub fn digest(files: &[File]) -> Result<String, Diagnostic> {
+pub fn digest(files: &[ListedFile]) -> Result<String, Diagnostic> {
     struct Hashing(Sha256);
     impl Write for Hashing {
         fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -44,7 +52,7 @@ pub fn digest(files: &[File]) -> Result<String, Diagnostic> {
     let mut hashing = Hashing(Sha256::new());
     for file in files {
         hashing.0.update(format!("{}\0{}\0", file.name, file.size));
-        let copied = fs::File::open(&file.path).and_then(|source| io::copy(&mut source.take(file.size), &mut hashing));
+        let copied = fs::File::open(&file.path).and_then(|opened| io::copy(&mut opened.take(file.size), &mut hashing));
         copied.map_err(|error| unreadable(&file.name, &error))?;
     }
     Ok(hex::encode(&hashing.0.finalize()[..16]))
@@ -63,13 +71,13 @@ impl Snapshots {
         let dir = self.dir.join(digest);
         touch(&dir).ok()?;
         let held = self.held().get(digest).and_then(Weak::upgrade);
-        let held = held.filter(|snapshot| has_files(snapshot, usize::MAX));
+        let held = held.filter(|snapshot| has_files(snapshot, DamageCheck::AllFiles));
         // Copies are not synced to disk, so one from before a power cut may be damaged.
         held.or_else(|| Some(self.hold(digest, verified(&dir, digest)?)))
     }
 
     /// Copies files from the mount. Fails if they no longer have this digest.
-    pub fn copy(&self, digest: &str, files: &[File]) -> io::Result<Arc<Snapshot>> {
+    pub fn copy(&self, digest: &str, files: &[ListedFile]) -> io::Result<Arc<Snapshot>> {
         let staging = self.staging()?;
         for file in files {
             write(staging.path(), &file.name, fs::File::open(&file.path)?.take(file.size))?;
@@ -77,7 +85,7 @@ impl Snapshots {
         self.commit(digest, &staging)
     }
 
-    /// The reverse of `pack`.
+    /// Makes a snapshot from an archive that `pack` wrote. Fails if its files do not have this digest.
     pub fn unpack(&self, digest: &str, mut archive: fs::File) -> io::Result<Arc<Snapshot>> {
         let staging = self.staging()?;
         archive.rewind()?;
@@ -85,10 +93,10 @@ impl Snapshots {
         self.commit(digest, &staging)
     }
 
-    /// A tar archive with the same bytes on every replica, so that several can store its parts at once.
+    /// Writes a tar archive with the same bytes on every replica, so that several can store its parts at once.
     pub fn pack(&self, snapshot: &Snapshot, digest: &str) -> io::Result<fs::File> {
         let files = verified(&snapshot.dir, digest).ok_or_else(|| io::Error::other("the snapshot is damaged"))?;
-        let mut archive = tar::Builder::new(io::BufWriter::new(self.scratch()?));
+        let mut archive = tar::Builder::new(io::BufWriter::new(self.temporary_file()?));
         archive.mode(tar::HeaderMode::Deterministic);
         archive.sparse(false);
         files.iter().try_for_each(|file| archive.append_path_with_name(&file.path, &file.name))?;
@@ -97,17 +105,17 @@ impl Snapshots {
         Ok(archive)
     }
 
-    /// A file with no name, on the state directory's disk.
-    pub fn scratch(&self) -> io::Result<fs::File> {
+    /// Creates a file with no name, on the state directory's disk.
+    pub fn temporary_file(&self) -> io::Result<fs::File> {
         self.create_dir()?;
         tempfile::tempfile_in(&self.dir)
     }
 
-    /// The digests of the snapshots in use that lack one of their first `sample` files.
-    pub fn damaged(&self, sample: usize) -> Vec<String> {
+    /// The digests of the snapshots in use from which a file has been deleted.
+    pub fn damaged(&self, check: DamageCheck) -> Vec<String> {
         let held: Vec<_> =
             self.held().iter().filter_map(|(digest, it)| Some((digest.clone(), it.upgrade()?))).collect();
-        held.into_iter().filter(|(_, snapshot)| !has_files(snapshot, sample)).map(|(digest, _)| digest).collect()
+        held.into_iter().filter(|(_, snapshot)| !has_files(snapshot, check)).map(|(digest, _)| digest).collect()
     }
 
     /// Deletes what nothing has held for `keep_unused`. Use is marked on disk, so that processes can share a directory.
@@ -129,11 +137,12 @@ impl Snapshots {
         Ok(())
     }
 
+    /// Verifies a staged copy, and moves it into place.
     fn commit(&self, digest: &str, staging: &TempDir) -> io::Result<Arc<Snapshot>> {
         let (copy, dir) = (staging.path().join("skill"), self.dir.join(digest));
         let files = verified(&copy, digest).ok_or_else(|| io::Error::other("the copy differs from the original"))?;
         let _opening = self.opening.read();
-        // Either a twin got there first, or a damaged copy is in the way.
+        // The rename fails if an identical copy got there first, or if a damaged one is in the way.
         if fs::rename(&copy, &dir).is_err() && verified(&dir, digest).is_none() {
             _ = fs::rename(&dir, staging.path().join("damaged"));
             fs::rename(&copy, &dir)?;
@@ -141,7 +150,7 @@ impl Snapshots {
         Ok(self.hold(digest, files))
     }
 
-    fn hold(&self, digest: &str, files: Vec<File>) -> Arc<Snapshot> {
+    fn hold(&self, digest: &str, files: Vec<ListedFile>) -> Arc<Snapshot> {
         let mut held = self.held();
         held.get(digest).and_then(Weak::upgrade).unwrap_or_else(|| {
             // The skill's own code may read a `.env`, but a model is not offered it.
@@ -167,10 +176,10 @@ impl Snapshots {
     }
 }
 
-/// Most published scripts have lost their execute bit, so the content decides it.
-fn write(staging: &Path, name: &str, mut source: impl Read) -> io::Result<()> {
+/// Writes one file of a copy. Most published scripts have lost their execute bit, so the content decides the mode.
+fn write(staging: &Path, name: &str, mut content: impl Read) -> io::Result<()> {
     let mut head = Vec::new();
-    source.by_ref().take(4).read_to_end(&mut head)?;
+    content.by_ref().take(4).read_to_end(&mut head)?;
     let programs: [&[u8]; 4] = [b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"];
     let is_program = programs.iter().any(|magic| head.starts_with(magic)) || name.ends_with(".sh");
     let path = staging.join("skill").join(name);
@@ -178,18 +187,18 @@ fn write(staging: &Path, name: &str, mut source: impl Read) -> io::Result<()> {
     let mut copy =
         OpenOptions::new().write(true).create_new(true).mode(if is_program { 0o755 } else { 0o644 }).open(path)?;
     copy.write_all(&head)?;
-    io::copy(&mut source, &mut copy).map(drop)
+    io::copy(&mut content, &mut copy).map(drop)
 }
 
 /// A directory's files, if they have this digest.
-fn verified(dir: &Path, expected: &str) -> Option<Vec<File>> {
+fn verified(dir: &Path, expected: &str) -> Option<Vec<ListedFile>> {
     let is_kept = |entry: &walkdir::DirEntry| entry.depth() == 0 || !is_skipped(&entry.file_name().to_string_lossy());
     let mut files = Vec::new();
     for entry in WalkDir::new(dir).into_iter().filter_entry(is_kept) {
         let entry = entry.ok()?;
         if entry.file_type().is_file() {
             let name = entry.path().strip_prefix(dir).ok()?.to_str()?.into();
-            files.push(File { name, size: entry.metadata().ok()?.len(), path: entry.into_path() });
+            files.push(ListedFile { name, size: entry.metadata().ok()?.len(), path: entry.into_path() });
         } else if !entry.file_type().is_dir() {
             return None;
         }
@@ -198,8 +207,12 @@ fn verified(dir: &Path, expected: &str) -> Option<Vec<File>> {
     (digest(&files).ok()? == expected).then_some(files)
 }
 
-fn has_files(snapshot: &Snapshot, sample: usize) -> bool {
-    snapshot.files.iter().take(sample).all(|file| snapshot.dir.join(file).exists())
+fn has_files(snapshot: &Snapshot, check: DamageCheck) -> bool {
+    let exists = |file: &String| snapshot.dir.join(file).exists();
+    match check {
+        DamageCheck::FirstFile => snapshot.files.first().is_none_or(exists),
+        DamageCheck::AllFiles => snapshot.files.iter().all(exists),
+    }
 }
 
 fn touch(dir: &Path) -> io::Result<()> {

@@ -8,13 +8,16 @@ use std::{
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::links::{Linker, Target};
+use super::{
+    links::{Linker, StepTarget},
+    location::Member,
+};
 use crate::skill::{Diagnostic, Skill};
 
 /// An immutable view of every skill.
 #[derive(Default)]
 pub struct Catalog {
-    entries: Vec<Entry>,
+    entries: Vec<CatalogEntry>,
     problems: Vec<Problem>,
     /// Positions in `entries`, by name and by tool name.
     positions: HashMap<String, usize>,
@@ -22,14 +25,17 @@ pub struct Catalog {
     sensitive_names: BTreeSet<String>,
 }
 
+/// One skill as the catalog lists it, whether or not it serves.
 #[derive(Clone)]
-pub struct Entry {
+pub struct CatalogEntry {
     pub name: String,
     pub tool_name: String,
-    /// The root, and the skill's path in it.
+    /// Where the skill's source is: the root's label, and the path below it.
     pub path: String,
+    /// Tells apart the entries that share a `path`.
+    pub(super) member: Member,
     pub status: Status,
-    /// Errors first.
+    /// What the skill's author should know, with the errors first.
     pub diagnostics: Vec<Diagnostic>,
     /// The revision that serves, if any does. While a newer one is `Preparing`, the old one still serves.
     pub serving: Option<Arc<Skill>>,
@@ -56,17 +62,23 @@ pub struct Problem {
     pub message: String,
 }
 
-impl PartialEq for Entry {
+impl PartialEq for CatalogEntry {
     fn eq(&self, other: &Self) -> bool {
         self.serving.as_ref().map(Arc::as_ptr) == other.serving.as_ref().map(Arc::as_ptr)
-            && (&self.name, &self.path, self.status) == (&other.name, &other.path, other.status)
+            && (&self.name, &self.path, &self.member, self.status)
+                == (&other.name, &other.path, &other.member, other.status)
             && self.diagnostics == other.diagnostics
     }
 }
 
 impl Catalog {
-    /// `None` if it would say the same as this one.
-    pub(super) fn successor(&self, mut entries: Vec<Entry>, problems: Vec<Problem>, call_depth: usize) -> Option<Self> {
+    /// Builds the catalog that follows this one. Returns `None` if it would say the same.
+    pub(super) fn successor(
+        &self,
+        mut entries: Vec<CatalogEntry>,
+        problems: Vec<Problem>,
+        call_depth: usize,
+    ) -> Option<Self> {
         self.link(&mut entries, call_depth);
         entries.sort_by(|a, b| (&a.name, a.serving.is_none()).cmp(&(&b.name, b.serving.is_none())));
         if entries == self.entries && problems == self.problems {
@@ -88,13 +100,14 @@ impl Catalog {
         Some(Self { entries, problems, positions, serving, sensitive_names })
     }
 
-    /// This catalog, were `skill` to serve. `None` if it does.
+    /// The catalog as it would be if `skill` served, so that the gate can try it. `None` if nothing would differ.
     pub fn with(&self, skill: &Arc<Skill>, call_depth: usize) -> Option<Self> {
         let others = self.entries.iter().filter(|entry| entry.tool_name != skill.tool_name).cloned();
-        let entry = Entry {
+        let entry = CatalogEntry {
             name: skill.name.clone(),
             tool_name: skill.tool_name.clone(),
             path: String::new(),
+            member: None,
             status: Status::Ready,
             diagnostics: Vec::new(),
             serving: Some(skill.clone()),
@@ -103,17 +116,18 @@ impl Catalog {
         self.successor(others.chain([entry]).collect(), Vec::new(), call_depth)
     }
 
-    /// Has each pipeline follow its steps.
-    fn link(&self, entries: &mut [Entry], call_depth: usize) {
-        let is_pipeline = |entry: &Entry| entry.serving.as_ref().is_some_and(|skill| skill.pipeline().is_some());
+    /// Links each pipeline to the revisions of its steps that serve. One that cannot be linked stops serving.
+    fn link(&self, entries: &mut [CatalogEntry], call_depth: usize) {
+        let is_pipeline = |entry: &CatalogEntry| entry.serving.as_ref().is_some_and(|skill| skill.pipeline().is_some());
         if !entries.iter().any(is_pipeline) {
             return;
         }
         let mut targets = HashMap::new();
         for entry in &*entries {
-            let idle = if entry.status == Status::Preparing { Target::Preparing } else { Target::Unavailable(None) };
+            let idle =
+                if entry.status == Status::Preparing { StepTarget::Preparing } else { StepTarget::Unavailable(None) };
             match &entry.serving {
-                Some(skill) => _ = targets.insert(entry.tool_name.clone(), Target::Serving(skill.clone())),
+                Some(skill) => _ = targets.insert(entry.tool_name.clone(), StepTarget::Serving(skill.clone())),
                 None => _ = targets.entry(entry.tool_name.clone()).or_insert(idle),
             }
         }
@@ -121,7 +135,7 @@ impl Catalog {
         for entry in entries.iter_mut().filter(|entry| is_pipeline(entry)) {
             match linker.link(&entry.serving.take().expect("it is a pipeline that serves")) {
                 Ok(linked) => {
-                    // The same `Arc`, or every scan would look like a change.
+                    // An unchanged pipeline keeps its `Arc`, or every scan would look like a change.
                     let is_same = |old: &Arc<Skill>| {
                         (&old.revision, &old.links.revisions) == (&linked.revision, &linked.links.revisions)
                     };
@@ -138,13 +152,13 @@ impl Catalog {
         }
     }
 
-    /// By a skill's name or its tool name.
-    pub fn find(&self, name: &str) -> Option<&Entry> {
+    /// Finds a skill by its name or by its tool name.
+    pub fn find(&self, name: &str) -> Option<&CatalogEntry> {
         self.positions.get(name).map(|position| &self.entries[*position])
     }
 
     /// Every skill, sorted by name. Of several with one name, the one that serves is first.
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[CatalogEntry] {
         &self.entries
     }
 
@@ -157,22 +171,22 @@ impl Catalog {
         self.serving.iter()
     }
 
-    /// The `x-sensitive` argument names, in lower case, of all the skills that have served. Models go on calling one
-    /// that was removed.
+    /// The `x-sensitive` argument names, in lower case, of all the skills that have served. Removed skills
+    /// count too, because models go on calling them.
     pub fn sensitive_names(&self) -> &BTreeSet<String> {
         &self.sensitive_names
     }
 
-    /// Whether the same revisions serve in both.
+    /// Whether the same revisions serve in both catalogs.
     pub fn serves_as(&self, other: &Self) -> bool {
         self.serving().map(Arc::as_ptr).eq(other.serving().map(Arc::as_ptr))
     }
 
     /// Logs what differs from `before`, so that an error is logged once however long it lasts.
     pub(super) fn log_changes(&self, before: &Self, is_starting: bool) {
-        let mut old: HashMap<_, _> = before.entries.iter().map(|entry| (&entry.path, entry)).collect();
+        let mut old: HashMap<_, _> = before.entries.iter().map(|entry| ((&entry.path, &entry.member), entry)).collect();
         for entry in &self.entries {
-            if old.remove(&entry.path) == Some(entry) || entry.status == Status::Preparing {
+            if old.remove(&(&entry.path, &entry.member)) == Some(entry) || entry.status == Status::Preparing {
                 continue;
             }
             let (skill, path, status) = (entry.name.as_str(), entry.path.as_str(), entry.status);

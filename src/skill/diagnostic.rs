@@ -1,4 +1,4 @@
-//! What the loader tells a skill's author.
+//! The errors and warnings that loading and checking a skill report to its author.
 
 use std::fmt;
 

@@ -6,98 +6,112 @@ use serde_json::Value;
 
 use super::{
     Diagnostic, Severity,
-    document::Sheet,
-    keys::{self, Key},
+    keys::{self, ManifestKey},
+    manifest_file::ManifestFile,
 };
 use crate::text::clip;
 
-/// Past this many, a manifest's warnings say nothing new.
-const MAX_WARNINGS: usize = 50;
+/// The most errors, and the most warnings, that are reported for one manifest.
+const MAX_PER_SEVERITY: usize = 50;
 
-/// One top-level entry.
+/// One top-level entry of a manifest.
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
-    pub sheet: &'a Sheet,
+    pub manifest: &'a ManifestFile,
+    /// The key as the author wrote it.
     pub spelled: &'a str,
     pub value: &'a Value,
 }
 
 impl Field<'_> {
     /// Points a diagnostic at this entry, or at a path below it.
-    pub fn place(&self, diagnostic: Diagnostic, below: &[&str]) -> Diagnostic {
-        diagnostic.at(&self.sheet.file, self.sheet.document.line(&[&[self.spelled], below].concat()))
+    pub fn locate(&self, diagnostic: Diagnostic, below: &[&str]) -> Diagnostic {
+        diagnostic.at(&self.manifest.file, self.line(below))
     }
 
-    /// A scalar as it was typed.
-    pub fn source(&self) -> Option<String> {
-        let typed = self.sheet.document.source(&[self.spelled]).map(str::to_owned);
+    /// The line of this entry, or of as much of a path below it as exists.
+    pub fn line(&self, below: &[&str]) -> Option<usize> {
+        self.manifest.document.line(&[&[self.spelled], below].concat())
+    }
+
+    /// A scalar as it was typed, so that `1.10` is not taken for a number.
+    pub fn as_typed(&self) -> Option<String> {
+        let typed = self.manifest.document.source(&[self.spelled]).map(str::to_owned);
         Some(typed.filter(|_| !self.value.is_null()).or_else(|| scalar(self.value))?.trim().into())
     }
 
     pub fn is_front_matter(&self) -> bool {
-        self.sheet.body.is_some()
+        self.manifest.body.is_some()
     }
 }
 
-pub struct Fields<'a> {
-    known: HashMap<Key, Field<'a>>,
+/// The entries of all of a manifest's files, and the diagnostics that reading them has given so far.
+pub struct ManifestFields<'a> {
+    known: HashMap<ManifestKey, Field<'a>>,
     unknown: Vec<Field<'a>>,
     /// Whether the skill runs nothing of its own. Packages written for other tools use some of our keys in other
     /// senses, and most guards have nothing to guard there.
     pub is_instructions: bool,
-    pub notes: Vec<Diagnostic>,
+    pub diagnostics: Vec<Diagnostic>,
 }
 
-impl<'a> Fields<'a> {
-    /// A later sheet wins.
-    pub fn gather(sheets: &'a [Sheet], notes: Vec<Diagnostic>) -> Self {
-        let mut fields = Self { known: HashMap::new(), unknown: Vec::new(), is_instructions: false, notes };
-        for sheet in sheets {
-            for (spelled, value) in sheet.document.value.as_object().into_iter().flatten() {
-                let field = Field { sheet, spelled, value };
-                let Some(key) = Key::of(spelled) else {
+impl<'a> ManifestFields<'a> {
+    /// Merges the files' entries. Where two files have the same key, the later one wins.
+    pub fn gather(manifests: &'a [ManifestFile], diagnostics: Vec<Diagnostic>) -> Self {
+        let mut fields = Self { known: HashMap::new(), unknown: Vec::new(), is_instructions: false, diagnostics };
+        for manifest in manifests {
+            for (spelled, value) in manifest.document.value.as_object().into_iter().flatten() {
+                let field = Field { manifest, spelled, value };
+                let Some(key) = ManifestKey::of(spelled) else {
                     fields.unknown.push(field);
                     continue;
                 };
                 let earlier = fields.known.insert(key, field);
-                if let Some(twin) = earlier.filter(|twin| twin.sheet.file == sheet.file && twin.value != value) {
-                    let message = format!("`{}` and `{}` are the same key", clip(twin.spelled, 80), clip(spelled, 80));
-                    fields.note(field.place(Diagnostic::error("duplicate-key", message), &[]).hint("keep one of them"));
+                if let Some(duplicate) =
+                    earlier.filter(|duplicate| duplicate.manifest.file == manifest.file && duplicate.value != value)
+                {
+                    let message =
+                        format!("`{}` and `{}` are the same key", clip(duplicate.spelled, 80), clip(spelled, 80));
+                    fields.report(
+                        field.locate(Diagnostic::error("duplicate-key", message), &[]).hint("keep one of them"),
+                    );
                 }
             }
         }
         fields
     }
 
-    pub fn get(&self, key: Key) -> Option<Field<'a>> {
+    pub fn get(&self, key: ManifestKey) -> Option<Field<'a>> {
         self.known.get(&key).copied()
     }
 
-    /// A key that has a value.
-    pub fn stated(&self, key: Key) -> Option<Field<'a>> {
+    /// The key's entry, unless it is absent or its value is empty.
+    pub fn stated(&self, key: ManifestKey) -> Option<Field<'a>> {
         self.get(key).filter(|field| !field.value.is_null())
     }
 
-    pub fn note(&mut self, diagnostic: Diagnostic) {
-        let alike = self.notes.iter().filter(|note| note.severity == diagnostic.severity);
-        if alike.count() < MAX_WARNINGS {
-            self.notes.push(diagnostic);
+    pub fn report(&mut self, diagnostic: Diagnostic) {
+        let alike = self.diagnostics.iter().filter(|it| it.severity == diagnostic.severity);
+        if alike.count() < MAX_PER_SEVERITY {
+            self.diagnostics.push(diagnostic);
         }
     }
 
-    /// Whether a mistake in this key must keep the skill from serving.
-    pub fn severity(&self, key: Key, field: &Field) -> Severity {
-        let binds = match key {
-            Key::ConfirmationRequired => true,
-            Key::Risk => self.get(Key::ConfirmationRequired).is_some_and(|field| flag(field.value) != Some(false)),
+    /// The severity of a mistake in this key. An error keeps the skill from serving.
+    pub fn severity(&self, key: ManifestKey, field: &Field) -> Severity {
+        let is_fatal = match key {
+            ManifestKey::ConfirmationRequired => true,
+            ManifestKey::Risk => {
+                self.get(ManifestKey::ConfirmationRequired).is_some_and(|field| flag(field.value) != Some(false))
+            }
             _ if self.is_instructions && field.is_front_matter() => false,
-            _ => key.is_guard() || matches!(key, Key::Run | Key::Output),
+            _ => key.is_guard() || matches!(key, ManifestKey::Run | ManifestKey::Output),
         };
-        if binds { Severity::Error } else { Severity::Warning }
+        if is_fatal { Severity::Error } else { Severity::Warning }
     }
 
-    /// The key's value, if `reader` can make sense of it. `accepted` completes "it must be".
-    pub fn read<T>(&mut self, key: Key, accepted: &str, reader: impl FnOnce(&Value) -> Option<T>) -> Option<T> {
+    /// The key's value, if `reader` can make sense of it. Otherwise it reports that the value must be `accepted`.
+    pub fn read<T>(&mut self, key: ManifestKey, accepted: &str, reader: impl FnOnce(&Value) -> Option<T>) -> Option<T> {
         // A guard with nothing after its colon may be half written.
         let field = self.get(key).filter(|field| key.is_guard() || !field.value.is_null())?;
         let value = reader(field.value);
@@ -108,63 +122,69 @@ impl<'a> Fields<'a> {
     }
 
     /// Reports a value that cannot be read, at `below` in the key's entry.
-    pub fn refuse(&mut self, key: Key, field: &Field, below: &[&str], value: &Value, accepted: &str) {
+    pub fn refuse(&mut self, key: ManifestKey, field: &Field, below: &[&str], value: &Value, accepted: &str) {
         let name = [&[key.as_str()], below].concat().join(".");
         let found = if value.is_null() { "empty".into() } else { value.to_string() };
         let severity = self.severity(key, field);
         let outcome = if severity == Severity::Warning { ", so it is ignored" } else { "" };
         let message = format!("`{}` must be {accepted}; it is {}{outcome}", clip(&name, 80), clip(&found, 80));
         let diagnostic = Diagnostic { severity, ..Diagnostic::error("invalid-value", message) };
-        self.note(field.place(diagnostic, below).hint(format!("make it {accepted}, or remove it")));
+        self.report(field.locate(diagnostic, below).hint(format!("make it {accepted}, or remove it")));
     }
 
     /// Reports the keys that nothing reads. One that may have been meant as a guard is an error.
     pub fn report_unknown(&mut self) {
         for field in std::mem::take(&mut self.unknown) {
-            self.report_buried_guards(&field, true);
+            self.report_nested_guards(&field, true);
             let spelled = clip(field.spelled, 80);
-            let guard = Key::guard_near(field.spelled).filter(|guard| {
-                let is_waived = *guard == Key::ConfirmationRequired && flag(field.value) == Some(false);
+            let guard = ManifestKey::guard_near(field.spelled).filter(|guard| {
+                let is_waived = *guard == ManifestKey::ConfirmationRequired && flag(field.value) == Some(false);
                 !is_waived && self.severity(*guard, &field) == Severity::Error
             });
-            let diagnostic = if let Some(guard) = guard.map(Key::as_str) {
+            let diagnostic = if let Some(guard) = guard.map(ManifestKey::as_str) {
                 Diagnostic::error("misspelled-guard", format!("`{spelled}` is not a key, but looks like `{guard}`"))
                     .hint(format!("write `{guard}`, or remove it: a skill never loads with a guard dropped"))
             } else if keys::is_descriptive(field.spelled) || field.spelled.starts_with("x-") {
                 continue;
             } else {
-                let hint = Key::near(field.spelled)
+                let hint = ManifestKey::near(field.spelled)
                     .map_or("put `x-` before a key of your own".into(), |near| format!("did you mean `{near}`?"));
                 Diagnostic::warning("unknown-key", format!("`{spelled}` is not a key, and has no effect")).hint(hint)
             };
-            self.note(field.place(diagnostic, &[]));
+            self.report(field.locate(diagnostic, &[]));
         }
-        for key in [Key::Parameters, Key::Output, Key::Description, Key::Tags, Key::Cache] {
+        for key in [
+            ManifestKey::Parameters,
+            ManifestKey::Output,
+            ManifestKey::Description,
+            ManifestKey::Tags,
+            ManifestKey::Cache,
+        ] {
             if let Some(field) = self.get(key) {
-                self.report_buried_guards(&field, false);
+                self.report_nested_guards(&field, false);
             }
         }
     }
 
     /// Finds a guard that was indented under the key before it, or put in `metadata`.
-    fn report_buried_guards(&mut self, field: &Field, is_foreign: bool) {
+    fn report_nested_guards(&mut self, field: &Field, is_unknown_key: bool) {
         // An `x-` key may hold defaults that a merge brings to the top.
         for (spelled, value) in
             field.value.as_object().into_iter().flatten().filter(|_| !field.spelled.starts_with("x-"))
         {
-            let Some(key) = Key::of(spelled).filter(|key| self.get(*key).is_none()) else { continue };
-            let is_buried = match key {
-                Key::ConfirmationRequired => flag(value) == Some(true),
+            let Some(key) = ManifestKey::of(spelled).filter(|key| self.get(*key).is_none()) else { continue };
+            let is_nested_guard = match key {
+                ManifestKey::ConfirmationRequired => flag(value) == Some(true),
                 // `readOnly` is also a word of JSON Schema.
-                Key::Readonly => flag(value) == Some(false) && (is_foreign || spelled != "readOnly"),
-                Key::Idempotency => value == "required" || value.get("by").is_some(),
-                Key::Permissions => value.get("network").and_then(flag) == Some(false),
+                ManifestKey::Readonly => flag(value) == Some(false) && (is_unknown_key || spelled != "readOnly"),
+                ManifestKey::Idempotency => value == "required" || value.get("by").is_some(),
+                ManifestKey::Permissions => value.get("network").and_then(flag) == Some(false),
                 _ => false,
             };
-            if is_buried && self.severity(key, field) == Severity::Error {
+            if is_nested_guard && self.severity(key, field) == Severity::Error {
                 let message = format!("`{}` has no effect under `{}`", key.as_str(), clip(field.spelled, 80));
                 let diagnostic = Diagnostic::error("misplaced-guard", message).hint("move it to the top level");
-                self.note(field.place(diagnostic, &[spelled]));
+                self.report(field.locate(diagnostic, &[spelled]));
             }
         }
     }
@@ -179,6 +199,7 @@ pub fn scalar(value: &Value) -> Option<String> {
     }
 }
 
+/// A scalar as trimmed lower-case text.
 pub fn word(value: &Value) -> Option<String> {
     Some(scalar(value)?.trim().to_lowercase())
 }

@@ -6,16 +6,17 @@ use serde_json::{Map, Value};
 
 use super::{
     BusinessKey, Diagnostic, Idempotency, Kind, Level, Severity, Skill,
-    fields::{self, Fields},
-    keys::{self, Key},
+    fields::{self, ManifestFields},
+    keys::{self, ManifestKey},
 };
 use crate::{config::parse_duration, text::clip};
 
 const MAX_RETRIES: u32 = 10;
 const MAX_CONCURRENCY: usize = 100_000;
 
-pub fn apply(fields: &mut Fields, skill: &mut Skill) {
-    let readonly = fields.read(Key::Readonly, "true or false", fields::flag);
+/// Sets the skill's guards from the manifest. Its `run` and its `parameters` must be set already.
+pub fn apply(fields: &mut ManifestFields, skill: &mut Skill) {
+    let readonly = fields.read(ManifestKey::Readonly, "true or false", fields::flag);
     skill.kind = match readonly {
         _ if fields.is_instructions => Kind::Read,
         Some(true) => Kind::Read,
@@ -23,45 +24,51 @@ pub fn apply(fields: &mut Fields, skill: &mut Skill) {
         None => Kind::Unstated,
     };
     if fields.is_instructions && readonly == Some(false) {
-        no_effect(fields, Key::Readonly, "returning instructions is always a read, and running a script never is");
+        no_effect(
+            fields,
+            ManifestKey::Readonly,
+            "returning instructions is always a read, and running a script never is",
+        );
     }
-    skill.confirmation_required = fields.read(Key::ConfirmationRequired, "true or false", fields::flag) == Some(true);
-    skill.risk = fields.read(Key::Risk, "low, medium or high", level).unwrap_or(Level::Low);
-    skill.timeout = fields.read(Key::Timeout, "a duration above zero, such as 250ms or 15s", |value| {
+    skill.confirmation_required =
+        fields.read(ManifestKey::ConfirmationRequired, "true or false", fields::flag) == Some(true);
+    skill.risk = fields.read(ManifestKey::Risk, "low, medium or high", level).unwrap_or(Level::Low);
+    skill.timeout = fields.read(ManifestKey::Timeout, "a duration above zero, such as 250ms or 15s", |value| {
         parse_duration(&fields::word(value)?).ok().filter(|timeout| !timeout.is_zero())
     });
-    skill.concurrency = fields.read(Key::Concurrency, "a whole number from 1 to 100000", |value| {
+    skill.concurrency = fields.read(ManifestKey::Concurrency, "a whole number from 1 to 100000", |value| {
         fields::count(value).filter(|count| (1..=MAX_CONCURRENCY).contains(count))
     });
-    skill.retries = fields.read(Key::Retries, "a whole number from 0 to 10", |value| {
+    skill.retries = fields.read(ManifestKey::Retries, "a whole number from 0 to 10", |value| {
         fields::count(value).filter(|count| *count <= MAX_RETRIES)
     });
     if skill.is_possible_write() && skill.retries.take().is_some_and(|retries| retries > 0) {
-        no_effect(fields, Key::Retries, "only a skill that says `readonly: true` is retried");
+        no_effect(fields, ManifestKey::Retries, "only a skill that says `readonly: true` is retried");
     }
-    skill.cache = fields.read(Key::Cache, "a duration such as 30s", |value| match fields::flag(value) {
+    skill.cache = fields.read(ManifestKey::Cache, "a duration such as 30s", |value| match fields::flag(value) {
         Some(false) => Some(Duration::ZERO),
         _ => parse_duration(&fields::word(value)?).ok(),
     });
     skill.cache.take_if(|lifetime| lifetime.is_zero());
     // A pipeline's kind is known only once it is linked.
     if skill.is_possible_write() && skill.pipeline().is_none() && skill.cache.take().is_some() {
-        no_effect(fields, Key::Cache, "only a skill that says `readonly: true` is cached");
+        no_effect(fields, ManifestKey::Cache, "only a skill that says `readonly: true` is cached");
     }
-    skill.depends_on = fields.read(Key::DependsOn, "a list of names", fields::words).unwrap_or_default();
+    skill.depends_on = fields.read(ManifestKey::DependsOn, "a list of names", fields::words).unwrap_or_default();
     // Every call takes its upstreams' slots in one order, so that two cannot wait for each other.
     skill.depends_on.sort();
     skill.depends_on.dedup();
-    skill.shared_data = fields.read(Key::SharedData, "true or false", fields::flag) == Some(true);
-    skill.secrets = fields.read(Key::Secrets, "a list of names", fields::words).unwrap_or_default();
+    skill.shared_data = fields.read(ManifestKey::SharedData, "true or false", fields::flag) == Some(true);
+    skill.secrets = fields.read(ManifestKey::Secrets, "a list of names", fields::words).unwrap_or_default();
     idempotency(fields, skill);
     permissions(fields, skill);
 }
 
-pub fn no_effect(fields: &mut Fields, key: Key, reason: &str) {
+/// Warns that a key has no effect, if the manifest states it.
+pub fn no_effect(fields: &mut ManifestFields, key: ManifestKey, reason: &str) {
     if let Some(field) = fields.stated(key) {
         let message = format!("`{}` has no effect: {reason}", key.as_str());
-        fields.note(field.place(Diagnostic::warning("no-effect", message), &[]).hint("the skill runs without it"));
+        fields.report(field.locate(Diagnostic::warning("no-effect", message), &[]).hint("the skill runs without it"));
     }
 }
 
@@ -74,9 +81,9 @@ pub fn level(value: &Value) -> Option<Level> {
     }
 }
 
-fn idempotency(fields: &mut Fields, skill: &mut Skill) {
+fn idempotency(fields: &mut ManifestFields, skill: &mut Skill) {
     let accepted = "required, optional or {by: [argument, ...]}, which may also have a duration as `for: 24h`";
-    let stated = fields.read(Key::Idempotency, accepted, |value| {
+    let stated = fields.read(ManifestKey::Idempotency, accepted, |value| {
         if let Some(mapping) = value.as_object() {
             return business_key(mapping).map(Idempotency::By);
         }
@@ -89,7 +96,8 @@ fn idempotency(fields: &mut Fields, skill: &mut Skill) {
     let default = if skill.kind == Kind::Write { Idempotency::Required } else { Idempotency::Optional };
     skill.idempotency = stated.unwrap_or(default);
 
-    let (Idempotency::By(BusinessKey { names, .. }), Some(field)) = (&skill.idempotency, fields.get(Key::Idempotency))
+    let (Idempotency::By(BusinessKey { names, .. }), Some(field)) =
+        (&skill.idempotency, fields.get(ManifestKey::Idempotency))
     else {
         return;
     };
@@ -97,7 +105,7 @@ fn idempotency(fields: &mut Fields, skill: &mut Skill) {
     if let Some(name) = names.iter().find(|name| !skill.parameters.declares(name)) {
         let message = format!("`idempotency.by` names `{}`, which is not a parameter", clip(name, 80));
         let diagnostic = Diagnostic::error("invalid-value", message).hint("name arguments that `parameters` declares");
-        fields.note(field.place(diagnostic, &["by"]));
+        fields.report(field.locate(diagnostic, &["by"]));
     }
 }
 
@@ -115,10 +123,10 @@ fn business_key(mapping: &Map<String, Value>) -> Option<BusinessKey> {
     Some(BusinessKey { names: names?, lifetime })
 }
 
-fn permissions(fields: &mut Fields, skill: &mut Skill) {
-    let Some(field) = fields.get(Key::Permissions) else { return };
+fn permissions(fields: &mut ManifestFields, skill: &mut Skill) {
+    let Some(field) = fields.get(ManifestKey::Permissions) else { return };
     let granted = &mut skill.permissions;
-    // What cannot be read may have been a restriction, so where it is forgiven it gets the strictest reading.
+    // A value that cannot be read may have been a restriction. Where that is only a warning, the network is denied.
     let mut is_unclear = false;
     match field.value {
         Value::Object(entries) => {
@@ -141,15 +149,15 @@ fn permissions(fields: &mut Fields, skill: &mut Skill) {
                     },
                     _ => "one of the keys `network`, `read` and `write`",
                 };
-                is_unclear |= keys::is_slip(&keys::fold(key), "network");
-                fields.refuse(Key::Permissions, &field, &[key], value, accepted);
+                is_unclear |= keys::is_typo_of(&keys::fold(key), "network");
+                fields.refuse(ManifestKey::Permissions, &field, &[key], value, accepted);
             }
         }
         other => {
             let asks = |word: &String| keys::fold(word) == "network";
             is_unclear = !fields::words(other).is_some_and(|words| words.iter().any(asks));
             fields.refuse(
-                Key::Permissions,
+                ManifestKey::Permissions,
                 &field,
                 &[],
                 other,
@@ -157,10 +165,10 @@ fn permissions(fields: &mut Fields, skill: &mut Skill) {
             );
         }
     }
-    if is_unclear && fields.severity(Key::Permissions, &field) == Severity::Warning {
+    if is_unclear && fields.severity(ManifestKey::Permissions, &field) == Severity::Warning {
         granted.network = false;
         let message = "the skill's scripts get no network, since `permissions` does not clearly allow it";
         let hint = "to allow it, write `permissions: {network: true}` here or in a `skill.yaml` beside this file";
-        fields.note(field.place(Diagnostic::warning("invalid-value", message).hint(hint), &[]));
+        fields.report(field.locate(Diagnostic::warning("invalid-value", message).hint(hint), &[]));
     }
 }

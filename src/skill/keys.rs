@@ -1,10 +1,10 @@
-//! The keys of a manifest, however they are spelled.
+//! The keys of a manifest, and how they are recognized in any spelling.
 
 use strum::VariantArray;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
-pub enum Key {
+pub enum ManifestKey {
     Name,
     SkillId,
     Id,
@@ -39,23 +39,24 @@ pub enum Key {
 }
 
 /// Keys whose loss would let a call do what its author meant to prevent.
-const GUARDS: [Key; 9] = [
-    Key::ConfirmationRequired,
-    Key::Readonly,
-    Key::Idempotency,
-    Key::Concurrency,
-    Key::Permissions,
-    Key::Parameters,
-    Key::Timeout,
-    Key::Secrets,
-    Key::Risk,
+const GUARDS: [ManifestKey; 9] = [
+    ManifestKey::ConfirmationRequired,
+    ManifestKey::Readonly,
+    ManifestKey::Idempotency,
+    ManifestKey::Concurrency,
+    ManifestKey::Permissions,
+    ManifestKey::Parameters,
+    ManifestKey::Timeout,
+    ManifestKey::Secrets,
+    ManifestKey::Risk,
 ];
 
-impl Key {
+impl ManifestKey {
     pub fn as_str(self) -> &'static str {
         self.into()
     }
 
+    /// Recognizes a key in any letter case, and with any separators.
     pub fn of(spelled: &str) -> Option<Self> {
         match fold(spelled).as_str() {
             "inputschema" => Some(Self::Parameters),
@@ -75,9 +76,9 @@ impl Key {
     pub fn guard_near(spelled: &str) -> Option<Self> {
         let folded = fold(spelled);
         let rest = |words: &[&str]| words.iter().fold(folded.clone(), |rest, word| rest.replace(word, ""));
-        // Other tools' words for the same wish: `requires_approval`, `needs_confirmation`, `confirm`.
+        // Other tools have other names for this guard: `requires_approval`, `needs_confirmation`, `confirm`.
         let subject = rest(&["required", "requires", "require", "needed", "needs", "need", "human", "user", "must"]);
-        if ["confirmation", "confirm", "approval", "approve"].iter().any(|word| is_slip(&subject, word)) {
+        if ["confirmation", "confirm", "approval", "approve"].iter().any(|word| is_typo_of(&subject, word)) {
             return Some(Self::ConfirmationRequired);
         }
         match folded.as_str() {
@@ -88,7 +89,7 @@ impl Key {
             "network" => Some(Self::Permissions),
             "risklevel" => Some(Self::Risk),
             "timeoutms" | "timeoutsecs" | "timeoutseconds" => Some(Self::Timeout),
-            _ => GUARDS.into_iter().find(|guard| is_slip(&folded, &fold(guard.as_str()))),
+            _ => GUARDS.into_iter().find(|guard| is_typo_of(&folded, &fold(guard.as_str()))),
         }
     }
 
@@ -98,7 +99,7 @@ impl Key {
     }
 }
 
-/// Keys of the Agent Skills format that ask nothing of a gateway.
+/// Whether this is one of the keys of the Agent Skills format that ask nothing of a gateway.
 pub fn is_descriptive(spelled: &str) -> bool {
     matches!(fold(spelled).as_str(), "license" | "compatibility" | "metadata")
 }
@@ -108,8 +109,8 @@ pub fn fold(key: &str) -> String {
     key.chars().filter(|c| c.is_alphanumeric()).take(64).flat_map(char::to_lowercase).collect()
 }
 
-/// Whether folded text is `word`, or a typing slip away from it.
-pub fn is_slip(folded: &str, word: &str) -> bool {
+/// Whether folded text is `word`, or a likely misspelling of it.
+pub fn is_typo_of(folded: &str, word: &str) -> bool {
     let allowed = match word.len() {
         ..8 => 1,
         8..16 => 2,

@@ -1,4 +1,4 @@
-//! Loads a snapshot's manifest, in any of the three layouts, into a skill.
+//! Loads a snapshot's manifest into a skill. The manifest is a `SKILL.md`, a `skill.yaml`, or a YAML file on its own.
 
 use std::{
     fs::File,
@@ -11,20 +11,20 @@ use sha2::{Digest, Sha256};
 
 use super::{
     Diagnostic, Level, Run, Skill, Snapshot,
-    document::Sheet,
-    fields::{self, Fields},
+    fields::{self, ManifestFields},
     guards,
-    keys::Key,
+    keys::ManifestKey,
+    manifest_file::ManifestFile,
     parameters, pipeline, run,
 };
 use crate::{config::Limits, text::clip, yaml};
 
 const MAX_NAME_CHARS: usize = 200;
 
-pub struct Loaded {
-    /// The name that the manifest gives, where it could be read that far.
+pub struct LoadedManifest {
+    /// The skill's name. It is `None` only if the manifest could not be parsed at all.
     pub name: Option<String>,
-    /// `None` if a diagnostic is an error, other than that there is nothing to run.
+    /// This is `None` if a diagnostic is an error, other than that there is nothing to run.
     pub skill: Option<Skill>,
     pub diagnostics: Vec<Diagnostic>,
 }
@@ -46,58 +46,63 @@ pub fn is_single_file_skill(path: &Path, limits: &Limits) -> io::Result<bool> {
     let keys: Vec<_> = match &parsed {
         Ok(value) => {
             let entries = || value.as_object().into_iter().flatten();
-            if entries().any(|(key, value)| Key::of(key) == Some(Key::Run) && run::is_block(value)) {
+            if entries().any(|(key, value)| ManifestKey::of(key) == Some(ManifestKey::Run) && run::is_block(value)) {
                 return Ok(true);
             }
-            entries().filter_map(|(key, _)| Key::of(key)).collect()
+            entries().filter_map(|(key, _)| ManifestKey::of(key)).collect()
         }
-        // A broken skill must be listed with its error, so its lines have to tell.
-        Err(_) => String::from_utf8_lossy(&bytes).lines().filter_map(|line| Key::of(line.split_once(':')?.0)).collect(),
+        // A broken skill must be listed with its error, so the keys are guessed from the file's lines.
+        Err(_) => String::from_utf8_lossy(&bytes)
+            .lines()
+            .filter_map(|line| ManifestKey::of(line.split_once(':')?.0))
+            .collect(),
     };
-    let has = |wanted: &[Key]| keys.iter().any(|key| wanted.contains(key));
-    Ok(has(&[Key::Description]) && has(&[Key::Run, Key::Pipeline, Key::ApplicableScenes, Key::TriggerKeywords])
-        || parsed.is_ok() && has(&[Key::Description]) && has(&[Key::Parameters]))
+    let has = |wanted: &[ManifestKey]| keys.iter().any(|key| wanted.contains(key));
+    Ok(has(&[ManifestKey::Description])
+        && has(&[ManifestKey::Run, ManifestKey::Pipeline, ManifestKey::ApplicableScenes, ManifestKey::TriggerKeywords])
+        || parsed.is_ok() && has(&[ManifestKey::Description]) && has(&[ManifestKey::Parameters]))
 }
 
-/// Blocking. `digest` is the hash of the snapshot's content, and `default_name` that of the directory or file.
-pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &Limits) -> Loaded {
-    let mut notes = Vec::new();
-    let sheets = match read_sheets(&snapshot, limits, &mut notes) {
-        Ok(sheets) => sheets,
-        Err(error) => return Loaded { name: None, skill: None, diagnostics: vec![error] },
+/// Reads the manifest from disk, and so blocks. `digest` is the hash of the snapshot's content, and `default_name` is
+/// the name of the directory or file.
+pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &Limits) -> LoadedManifest {
+    let mut diagnostics = Vec::new();
+    let manifests = match read_files(&snapshot, limits, &mut diagnostics) {
+        Ok(manifests) => manifests,
+        Err(error) => return LoadedManifest { name: None, skill: None, diagnostics: vec![error] },
     };
-    let mut fields = Fields::gather(&sheets, notes);
+    let mut fields = ManifestFields::gather(&manifests, diagnostics);
     let name = name(&mut fields, default_name);
-    let run = run::run(&mut fields, &sheets, &snapshot);
-    let description = description(&mut fields, &sheets);
+    let run = run::run(&mut fields, &manifests, &snapshot);
+    let description = description(&mut fields, &manifests);
     let parameters = parameters::parameters(&mut fields);
 
     // The rest is read even with nothing to run, so that the author sees every mistake at once.
     let is_runnable = run.is_some();
-    let mut skill = Skill::new(&name, &description, parameters, run.unwrap_or(Run::Builtin));
+    let mut skill = Skill::new(&name, &description, parameters, run.unwrap_or(Run::Draft));
     skill.output = parameters::output(&mut fields).map(Arc::new);
     guards::apply(&mut fields, &mut skill);
     pipeline::check(&mut fields, &skill);
-    describe(&mut fields, &mut skill);
+    read_descriptive_keys(&mut fields, &mut skill);
     fields.report_unknown();
     // Two directories with the same files and no `name` are two skills, which must not share workers or approvals.
     skill.revision = hex::encode(&Sha256::digest(format!("{digest} {name}"))[..8]);
     skill.snapshot = snapshot;
 
-    let mut diagnostics = fields.notes;
-    diagnostics.sort_by_key(|note| (!note.is_error(), note.file.clone(), note.line));
-    let is_whole = is_runnable && !diagnostics.iter().any(|note| note.is_error() && note.rule != run::NOTHING_TO_RUN);
-    Loaded { name: Some(name), skill: is_whole.then_some(skill), diagnostics }
+    let mut diagnostics = fields.diagnostics;
+    diagnostics.sort_by_key(|it| (!it.is_error(), it.file.clone(), it.line));
+    let is_valid = is_runnable && !diagnostics.iter().any(|it| it.is_error() && it.rule != run::NOTHING_TO_RUN);
+    LoadedManifest { name: Some(name), skill: is_valid.then_some(skill), diagnostics }
 }
 
-/// Reads one byte past the limit, so that the caller can tell.
+/// Reads one byte past the limit, so that the caller can tell that the file is too large.
 fn read_limited(path: &Path, limits: &Limits) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(limits.manifest.as_u64().saturating_add(1)).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
-/// Blocking. `file` is what a diagnostic calls it.
+/// Reads a text file within `limits.manifest`, and so blocks. `file` is its name in a diagnostic.
 pub fn read_text(path: &Path, file: &str, limits: &Limits) -> Result<String, Diagnostic> {
     let bytes = read_limited(path, limits).map_err(|error| {
         Diagnostic::error("unreadable", format!("cannot read it: {error}")).at(file, None).transient()
@@ -111,12 +116,12 @@ pub fn read_text(path: &Path, file: &str, limits: &Limits) -> Result<String, Dia
     })
 }
 
-/// `SKILL.md` first, so that `skill.yaml` wins.
-pub(super) fn read_sheets(
+/// Parses the manifest's files. `SKILL.md` comes first, so that the keys of `skill.yaml` win.
+pub(super) fn read_files(
     snapshot: &Snapshot,
     limits: &Limits,
-    notes: &mut Vec<Diagnostic>,
-) -> Result<Vec<Sheet>, Diagnostic> {
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Result<Vec<ManifestFile>, Diagnostic> {
     let is_single_file = snapshot.files.len() == 1;
     let manifests = snapshot.files.iter().filter(|file| is_single_file || is_manifest_name(file));
     let (yamls, markdowns): (Vec<_>, Vec<_>) = manifests.partition(|file| is_yaml_name(file));
@@ -126,19 +131,22 @@ pub(super) fn read_sheets(
     }
     let read = |file: &String| {
         let text = read_text(&snapshot.dir.join(file), file, limits)?;
-        let parse = if is_yaml_name(file) { Sheet::yaml } else { Sheet::markdown };
-        parse(file, &text, limits.nesting, notes)
+        let parse = if is_yaml_name(file) { ManifestFile::yaml } else { ManifestFile::markdown };
+        parse(file, &text, limits.nesting, diagnostics)
     };
     markdowns.into_iter().chain(yamls).map(read).collect()
 }
 
-fn name(fields: &mut Fields, default: &str) -> String {
-    let mut stated: Vec<_> =
-        [Key::Name, Key::SkillId, Key::Id].into_iter().filter_map(|key| Some((key, fields.stated(key)?))).collect();
+/// The skill's name. An invalid one is reported, and comes back in a form that is safe to list.
+fn name(fields: &mut ManifestFields, default: &str) -> String {
+    let mut stated: Vec<_> = [ManifestKey::Name, ManifestKey::SkillId, ManifestKey::Id]
+        .into_iter()
+        .filter_map(|key| Some((key, fields.stated(key)?)))
+        .collect();
     stated.sort_by_key(|(_, field)| field.is_front_matter());
     let mut chosen: Option<(String, _)> = None;
     for (key, field) in stated {
-        match (field.source().filter(|name| !name.is_empty()), &chosen) {
+        match (field.as_typed().filter(|name| !name.is_empty()), &chosen) {
             (None, _) => fields.refuse(key, &field, &[], field.value, "text"),
             (Some(name), None) => chosen = Some((name, field)),
             (Some(name), Some((first, _))) if name != *first => {
@@ -156,46 +164,47 @@ fn name(fields: &mut Fields, default: &str) -> String {
         return name.into();
     };
     let problem = problem.hint("give the skill another `name`");
-    fields.note(match &chosen {
-        Some((_, field)) => field.place(problem, &[]),
+    fields.report(match &chosen {
+        Some((_, field)) => field.locate(problem, &[]),
         None => problem,
     });
     clip(name, MAX_NAME_CHARS).replace(char::is_control, " ")
 }
 
-fn description(fields: &mut Fields, sheets: &[Sheet]) -> String {
+fn description(fields: &mut ManifestFields, manifests: &[ManifestFile]) -> String {
     // `description: [Finds stock]` is a list to YAML, and text to its author.
-    let stated = fields.read(Key::Description, "text", |value| Some(fields::sentences(value)?.join(", ")));
+    let stated = fields.read(ManifestKey::Description, "text", |value| Some(fields::sentences(value)?.join(", ")));
     if let Some(description) = stated.filter(|text| !text.is_empty()) {
         return description;
     }
-    let summary = sheets.iter().find_map(Sheet::summary);
+    let summary = manifests.iter().find_map(ManifestFile::summary);
     let missing = match summary {
         Some(_) => Diagnostic::warning("no-description", "there is no `description`, so the first paragraph is used"),
         None => Diagnostic::error("no-description", "there is no `description`"),
     };
-    let file = sheets.last().map_or("skill.yaml", |sheet| &sheet.file);
-    fields.note(missing.at(file, Some(1)).hint("add `description:` with what the skill does and when to use it"));
+    let file = manifests.last().map_or("skill.yaml", |manifest| &manifest.file);
+    fields.report(missing.at(file, Some(1)).hint("add `description:` with what the skill does and when to use it"));
     summary.unwrap_or_default()
 }
 
-/// The keys that help a model choose the skill.
-fn describe(fields: &mut Fields, skill: &mut Skill) {
-    let typed = fields.get(Key::Version).and_then(|field| field.source());
-    skill.version = fields.read(Key::Version, "text such as 1.2.0", |_| typed.filter(|text| text.len() <= 100));
+/// Reads the keys that describe the skill rather than guard it, such as those that help a model choose it.
+fn read_descriptive_keys(fields: &mut ManifestFields, skill: &mut Skill) {
+    let typed = fields.get(ManifestKey::Version).and_then(|field| field.as_typed());
+    skill.version = fields.read(ManifestKey::Version, "text such as 1.2.0", |_| typed.filter(|text| text.len() <= 100));
     skill.version.take_if(|version| version.is_empty());
-    skill.cost = fields.read(Key::Cost, "low, medium or high", guards::level).unwrap_or(Level::Low);
-    skill.result_chars = fields
-        .read(Key::ResultChars, "a whole number above zero", |value| fields::count(value).filter(|count| *count > 0));
+    skill.cost = fields.read(ManifestKey::Cost, "low, medium or high", guards::level).unwrap_or(Level::Low);
+    skill.result_chars = fields.read(ManifestKey::ResultChars, "a whole number above zero", |value| {
+        fields::count(value).filter(|count| *count > 0)
+    });
     let mut words = |key| fields.read(key, "a list of words", fields::words).unwrap_or_default();
-    skill.tags = words(Key::Tags);
-    skill.trigger_keywords = words(Key::TriggerKeywords);
-    skill.requires_entities = words(Key::RequiresEntities);
-    skill.requires_state = words(Key::RequiresState);
+    skill.tags = words(ManifestKey::Tags);
+    skill.trigger_keywords = words(ManifestKey::TriggerKeywords);
+    skill.requires_entities = words(ManifestKey::RequiresEntities);
+    skill.requires_state = words(ManifestKey::RequiresState);
     let ignored =
         |value: &serde_json::Value| fields::words(if value.is_object() { value.get("ignore")? } else { value });
-    skill.ignored_lints = fields.read(Key::Lint, "{ignore: [rule, ...]}", ignored).unwrap_or_default();
+    skill.ignored_lints = fields.read(ManifestKey::Lint, "{ignore: [rule, ...]}", ignored).unwrap_or_default();
     let mut sentences = |key| fields.read(key, "a list of sentences", fields::sentences).unwrap_or_default();
-    skill.applicable_scenes = sentences(Key::ApplicableScenes);
-    skill.negative_examples = sentences(Key::NegativeExamples);
+    skill.applicable_scenes = sentences(ManifestKey::ApplicableScenes);
+    skill.negative_examples = sentences(ManifestKey::NegativeExamples);
 }

@@ -1,27 +1,27 @@
-//! A skill: its model, and how manifests load into it.
+//! What a skill is (`model`), and how its manifest is read (`manifest`, with one file for each group of keys).
 
 mod diagnostic;
-mod document;
 mod fields;
 mod guards;
 pub mod injection;
 mod keys;
+mod lines;
 pub mod manifest;
+mod manifest_file;
 mod model;
 mod name;
 mod parameters;
-mod passage;
 mod pipeline;
-mod places;
 mod run;
 #[cfg(test)]
 mod tests;
 
+pub use ManifestKey as Key; // TEMPORARY-ALIAS
+pub use ManifestLines as Places; // TEMPORARY-ALIAS
+pub use SensitivePath as Passage; // TEMPORARY-ALIAS
 pub use diagnostic::*;
-pub use keys::{Key, fold as fold_key};
+pub use keys::{ManifestKey, fold as fold_key};
+pub use lines::ManifestLines;
 pub use model::*;
 pub use name::tool_name;
-pub use passage::Passage;
-pub use pipeline::{INPUT, Pipeline, Step};
-pub use places::Places;
 pub use run::NOTHING_TO_RUN;

@@ -1,8 +1,8 @@
-//! The name that providers see.
+//! Turns a skill's name into the tool name that providers see.
 
 use sha2::{Digest, Sha256};
 
-/// It depends on the skill's name alone, and a tool name maps to itself.
+/// A name that every provider accepts. It depends on the skill's name alone, and a tool name maps to itself.
 pub fn tool_name(name: &str) -> String {
     let plain = name.replace(':', "__");
     let is_legal = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';

@@ -4,30 +4,31 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Diagnostic, Severity,
-    fields::{self, Field, Fields},
-    keys::{self, Key},
+    fields::{self, Field, ManifestFields},
+    keys::{self, ManifestKey},
 };
 use crate::schema::{Flaw, Output, Parameters, tree::type_named};
 
-pub fn parameters(fields: &mut Fields) -> Parameters {
+/// The compiled `parameters`. If they are absent or invalid, the result is a schema that takes any object.
+pub fn parameters(fields: &mut ManifestFields) -> Parameters {
     declared(fields).unwrap_or_else(|| {
         Parameters::compile(json!({"type": "object", "properties": {}})).expect("the empty schema is valid").0
     })
 }
 
-pub fn output(fields: &mut Fields) -> Option<Output> {
-    let field = fields.stated(Key::Output)?;
+pub fn output(fields: &mut ManifestFields) -> Option<Output> {
+    let field = fields.stated(ManifestKey::Output)?;
     if fields.is_instructions {
         let message = "`output` has no effect on a skill that only returns its instructions";
-        fields.note(field.place(Diagnostic::warning("no-effect", message), &[]).hint("remove it"));
+        fields.report(field.locate(Diagnostic::warning("no-effect", message), &[]).hint("remove it"));
         return None;
     }
-    let schema = fields.read(Key::Output, "a JSON Schema", |value| value.is_object().then(|| value.clone()))?;
-    Output::compile(schema).map_err(|flaw| fields.note(describe(&field, flaw, Severity::Error))).ok()
+    let schema = fields.read(ManifestKey::Output, "a JSON Schema", |value| value.is_object().then(|| value.clone()))?;
+    Output::compile(schema).map_err(|flaw| fields.report(flaw_diagnostic(&field, flaw, Severity::Error))).ok()
 }
 
-fn declared(fields: &mut Fields) -> Option<Parameters> {
-    let field = fields.stated(Key::Parameters)?;
+fn declared(fields: &mut ManifestFields) -> Option<Parameters> {
+    let field = fields.stated(ManifestKey::Parameters)?;
     let schema = match field.value {
         Value::Array(list) => {
             let entries = list.iter().enumerate().map(|(position, spec)| (position.to_string(), name_in(spec), spec));
@@ -38,17 +39,17 @@ fn declared(fields: &mut Fields) -> Option<Parameters> {
         }
         Value::Object(_) => field.value.clone(),
         other => {
-            fields.refuse(Key::Parameters, &field, &[], other, "a JSON Schema or a list of parameters");
+            fields.refuse(ManifestKey::Parameters, &field, &[], other, "a JSON Schema or a list of parameters");
             return None;
         }
     };
     match Parameters::compile(schema) {
         Ok((parameters, flaws)) => {
-            flaws.into_iter().for_each(|flaw| fields.note(describe(&field, flaw, Severity::Warning)));
+            flaws.into_iter().for_each(|flaw| fields.report(flaw_diagnostic(&field, flaw, Severity::Warning)));
             Some(parameters)
         }
         Err(flaw) => {
-            fields.note(describe(&field, flaw, fields.severity(Key::Parameters, &field)));
+            fields.report(flaw_diagnostic(&field, flaw, fields.severity(ManifestKey::Parameters, &field)));
             None
         }
     }
@@ -57,7 +58,7 @@ fn declared(fields: &mut Fields) -> Option<Parameters> {
 /// Whether a mapping is `name: {type: ..}` entries. Read as a schema, it would check nothing.
 fn is_by_name(mapping: &Map<String, Value>) -> bool {
     let is_keyword = |key: &str| {
-        key.starts_with('$') || key.ends_with("Properties") || key == "not" || keys::is_slip(key, "properties")
+        key.starts_with('$') || key.ends_with("Properties") || key == "not" || keys::is_typo_of(key, "properties")
     };
     let is_spec = |key: &str, spec: &Value| match spec {
         Value::String(name) => key != "type" && type_named(name).is_some(),
@@ -71,19 +72,20 @@ fn name_in(spec: &Value) -> Option<String> {
     fields::scalar(name).filter(|name| !name.is_empty())
 }
 
-/// Each entry is its step in the manifest, the parameter's name, and what is said about it.
+/// Builds a schema from a list or a mapping of parameters. Each entry is its index or key in the manifest, the
+/// parameter's name, and its definition.
 fn from_entries<'a>(
-    fields: &mut Fields,
+    fields: &mut ManifestFields,
     field: &Field,
     entries: impl Iterator<Item = (String, Option<String>, &'a Value)>,
 ) -> Option<Value> {
     let (mut properties, mut required) = (Map::new(), Vec::new());
-    for (step, name, spec) in entries {
+    for (entry, name, spec) in entries {
         let Some(name) = name.filter(|name| !properties.contains_key(name)) else {
             fields.refuse(
-                Key::Parameters,
+                ManifestKey::Parameters,
                 field,
-                &[&step],
+                &[&entry],
                 spec,
                 "a mapping with a `name` that no other parameter has",
             );
@@ -96,10 +98,10 @@ fn from_entries<'a>(
                 "name" => continue,
                 // A list names the required properties of an object parameter.
                 "required" if value.is_array() => ("required", value.clone()),
-                folded if keys::is_slip(folded, "required") => {
+                folded if keys::is_typo_of(folded, "required") => {
                     let Some(is_required) = fields::flag(value).filter(|_| folded == "required") else {
                         let accepted = "`required: true` or `required: false`";
-                        fields.refuse(Key::Parameters, field, &[&step, key], value, accepted);
+                        fields.refuse(ManifestKey::Parameters, field, &[&entry, key], value, accepted);
                         return None;
                     };
                     required.extend(is_required.then(|| name.clone()));
@@ -126,21 +128,21 @@ fn from_entries<'a>(
     Some(schema)
 }
 
-fn describe(field: &Field, flaw: Flaw, severity: Severity) -> Diagnostic {
+fn flaw_diagnostic(field: &Field, flaw: Flaw, severity: Severity) -> Diagnostic {
     let message = format!("in `{}{}`: {}", field.spelled, flaw.pointer, flaw.message);
     let diagnostic = Diagnostic { severity, ..Diagnostic::error("invalid-schema", message) }.hint(flaw.hint);
-    place(field, diagnostic, &flaw.pointer)
+    locate(field, diagnostic, &flaw.pointer)
 }
 
 /// Puts a diagnostic on the line that a part of the compiled schema came from.
-pub fn place(field: &Field, diagnostic: Diagnostic, pointer: &str) -> Diagnostic {
-    let mut steps: Vec<_> = pointer.split('/').skip(1).map(crate::json::unescape).collect();
-    if steps.len() > 1 && steps[0] == "properties" && field.value.get("properties").is_none() {
-        steps.remove(0);
+pub fn locate(field: &Field, diagnostic: Diagnostic, pointer: &str) -> Diagnostic {
+    let mut path: Vec<_> = pointer.split('/').skip(1).map(crate::json::unescape).collect();
+    if path.len() > 1 && path[0] == "properties" && field.value.get("properties").is_none() {
+        path.remove(0);
         let mut names = field.value.as_array().into_iter().flatten().map(name_in);
-        if let Some(position) = names.position(|name| name.as_ref() == Some(&steps[0])) {
-            steps[0] = position.to_string();
+        if let Some(position) = names.position(|name| name.as_ref() == Some(&path[0])) {
+            path[0] = position.to_string();
         }
     }
-    field.place(diagnostic, &steps.iter().map(String::as_str).collect::<Vec<_>>())
+    field.locate(diagnostic, &path.iter().map(String::as_str).collect::<Vec<_>>())
 }

@@ -1,99 +1,43 @@
 //! Reads a `pipeline`, and checks all that can be known without the skills that it names.
 
-use std::{collections::BTreeSet, fmt, sync::LazyLock};
+use std::{collections::BTreeSet, sync::LazyLock};
 
 use regex::Regex;
 use serde_json::Value;
 
 use super::{
-    Diagnostic, Skill,
-    fields::{Field, Fields},
+    Diagnostic, INPUT, Pipeline, Skill, Step,
+    fields::{Field, ManifestFields},
     guards,
-    keys::{self, Key},
+    keys::{self, ManifestKey},
 };
 use crate::{
     template::Tree,
     text::{clip, nearest},
 };
 
-/// The names of a pipeline's input in its templates.
-pub const INPUT: [&str; 2] = ["params", "input"];
+/// The names that templates already have, which therefore cannot be a step's alias.
 const RESERVED: [&str; 5] = ["params", "input", "item", "index", "error"];
 const STEP_KEYS: [&str; 6] = ["skill_id", "output_alias", "input_template", "when", "for_each", "error_branch"];
-const ENVELOPE: [&str; 4] = ["success", "data", "error", "meta"];
-/// With those of error branches.
+const ENVELOPE_FIELDS: [&str; 4] = ["success", "data", "error", "meta"];
+/// The most steps in one pipeline, counting those of its error branches.
 const MAX_STEPS: usize = 200;
 
-pub struct Pipeline {
-    pub steps: Vec<Step>,
-    pub returns: Option<Tree>,
-    pub states_idempotency: bool,
-}
-
-#[derive(Default)]
-pub struct Step {
-    /// `2`, or `2.1` for the first of the second step's error branch.
-    pub number: String,
-    pub skill: String,
-    pub alias: Option<String>,
-    pub when: Option<Tree>,
-    pub for_each: Option<Tree>,
-    pub input: Option<Tree>,
-    pub error_branch: Vec<Step>,
-    /// The dotted paths that its templates read.
-    pub variables: BTreeSet<String>,
-    file: String,
-    line: Option<usize>,
-}
-
-impl fmt::Debug for Pipeline {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.debug_list().entries(self.all_steps().iter().map(|step| &step.skill)).finish()
-    }
-}
-
-impl Pipeline {
-    /// With those of error branches.
-    pub fn all_steps(&self) -> Vec<&Step> {
-        fn gather<'a>(steps: &'a [Step], all: &mut Vec<&'a Step>) {
-            for step in steps {
-                all.push(step);
-                gather(&step.error_branch, all);
-            }
-        }
-        let mut all = Vec::new();
-        gather(&self.steps, &mut all);
-        all
-    }
-}
-
-impl Step {
-    pub fn reads(&self, name: &str) -> bool {
-        self.variables.iter().any(|path| path.split('.').next() == Some(name))
-    }
-
-    /// Names this step in a diagnostic, and points it at its line.
-    pub fn blame(&self, diagnostic: Diagnostic) -> Diagnostic {
-        let message = format!("step {} (`{}`): {}", self.number, clip(&self.skill, 80), diagnostic.message);
-        Diagnostic { message, ..diagnostic }.at(&self.file, self.line)
-    }
-}
-
-/// Mistakes go to the notes.
-pub fn read(fields: &mut Fields, field: &Field) -> Pipeline {
-    let (mut reader, mut known) = (Reader { fields, steps: 0 }, INPUT.map(String::from).to_vec());
+/// Reads the `pipeline` and `returns` keys. Each mistake is reported to `fields`, and reading goes on.
+pub fn read(fields: &mut ManifestFields, field: &Field) -> Pipeline {
+    let (mut reader, mut known) = (StepReader { fields, steps: 0 }, INPUT.map(String::from).to_vec());
     let steps = reader.steps(field, field.value, &[], "", &mut known);
-    let returns = fields.stated(Key::Returns).and_then(|field| {
+    let returns = fields.stated(ManifestKey::Returns).and_then(|field| {
         let name = |error: Diagnostic| Diagnostic { message: format!("`returns`: {}", error.message), ..error };
-        template(field.value, &known).map_err(|error| fields.note(field.place(name(error), &[]))).ok()
+        template(field.value, &known).map_err(|error| fields.report(field.locate(name(error), &[]))).ok()
     });
-    Pipeline { steps, returns, states_idempotency: fields.stated(Key::Idempotency).is_some() }
+    Pipeline { steps, returns, states_idempotency: fields.stated(ManifestKey::Idempotency).is_some() }
 }
 
-/// What needs the rest of the manifest.
-pub fn check(fields: &mut Fields, skill: &Skill) {
+/// Makes the checks on a pipeline that need the rest of its manifest, such as its `parameters`.
+pub fn check(fields: &mut ManifestFields, skill: &Skill) {
     let Some(pipeline) = skill.pipeline() else { return };
-    guards::no_effect(fields, Key::Retries, "each step is retried by its own rule");
+    guards::no_effect(fields, ManifestKey::Retries, "each step is retried by its own rule");
     let has_parameters = skill.parameters.visible()["properties"].as_object().is_some_and(|named| !named.is_empty());
     let undeclared = |paths: &BTreeSet<String>| {
         let is_unknown = |path: &&String| {
@@ -106,32 +50,26 @@ pub fn check(fields: &mut Fields, skill: &Skill) {
     let of_returns = pipeline
         .returns
         .as_ref()
-        .and_then(|returns| Some(fields.get(Key::Returns)?.place(undeclared(&returns.variables())?, &[])));
-    of_steps.chain(of_returns).for_each(|diagnostic| fields.note(diagnostic));
+        .and_then(|returns| Some(fields.get(ManifestKey::Returns)?.locate(undeclared(&returns.variables())?, &[])));
+    of_steps.chain(of_returns).for_each(|diagnostic| fields.report(diagnostic));
 }
 
-impl Pipeline {
-    /// The parameter that a path such as `params.user.name` starts at.
-    pub fn parameter(path: &str) -> Option<&str> {
-        let mut names = path.split('.');
-        names.next().filter(|root| INPUT.contains(root)).and(names.next())
-    }
-}
-
-struct Reader<'a, 'b> {
-    fields: &'a mut Fields<'b>,
+struct StepReader<'a, 'b> {
+    fields: &'a mut ManifestFields<'b>,
+    /// How many steps have been read, at any depth.
     steps: usize,
 }
 
-impl Reader<'_, '_> {
-    /// `at` is where the list is in the manifest. `known` gains its aliases.
+impl StepReader<'_, '_> {
+    /// Reads a list of steps, which is at the path `at` below `field`. `known` holds the names that templates may use,
+    /// and gains each step's alias. `prefix` starts each step's number.
     fn steps(&mut self, field: &Field, list: &Value, at: &[&str], prefix: &str, known: &mut Vec<String>) -> Vec<Step> {
         let list = list.as_array().map_or(&[][..], Vec::as_slice);
         self.steps += list.len();
         if list.is_empty() || self.steps > MAX_STEPS {
             let diagnostic =
                 invalid(format!("a pipeline is a list of 1 to {MAX_STEPS} steps, and so is an error branch"));
-            self.fields.note(field.place(diagnostic.hint("start each step with `- skill_id: NAME`"), at));
+            self.fields.report(field.locate(diagnostic.hint("start each step with `- skill_id: NAME`"), at));
             return Vec::new();
         }
         let step = |(position, value): (usize, &Value)| {
@@ -142,8 +80,8 @@ impl Reader<'_, '_> {
     }
 
     fn step(&mut self, field: &Field, value: &Value, at: &[&str], number: String, known: &mut Vec<String>) -> Step {
-        let line = field.place(invalid(""), at).line;
-        let mut step = Step { number, file: field.sheet.file.clone(), line, ..Step::default() };
+        let line = field.line(at);
+        let mut step = Step { number, file: field.manifest.file.clone(), line, ..Step::default() };
         let mut errors = Vec::new();
         let mut entries = [None; STEP_KEYS.len()];
         for (spelled, value) in value.as_object().into_iter().flatten() {
@@ -164,18 +102,18 @@ impl Reader<'_, '_> {
             None => errors.push(("", invalid("it names no skill").hint("write `skill_id: NAME`"))),
         }
 
-        step.when = gather(when.map(|(key, value)| (key, expression(value, known))), &mut errors);
-        step.for_each = gather(for_each.map(|(key, value)| (key, list(value, known))), &mut errors);
+        step.when = keep_if_valid(when.map(|(key, value)| (key, expression(value, known))), &mut errors);
+        step.for_each = keep_if_valid(for_each.map(|(key, value)| (key, list(value, known))), &mut errors);
         let mut inside = known.clone();
         inside.extend(for_each.iter().flat_map(|_| ["item", "index"].map(String::from)));
-        step.input = gather(input.map(|(key, value)| (key, arguments(value, &inside))), &mut errors);
+        step.input = keep_if_valid(input.map(|(key, value)| (key, arguments(value, &inside))), &mut errors);
         step.variables =
             [&step.when, &step.for_each, &step.input].into_iter().flatten().flat_map(Tree::variables).collect();
-        step.alias = gather(alias.map(|(key, value)| (key, new_alias(value, known))), &mut errors);
+        step.alias = keep_if_valid(alias.map(|(key, value)| (key, new_alias(value, known))), &mut errors);
         known.extend(step.alias.clone());
 
         for (key, error) in errors {
-            self.fields.note(field.place(step.blame(error), &[at, &[key]].concat()));
+            self.fields.report(field.locate(step.blame(error), &[at, &[key]].concat()));
         }
         if let Some((key, list)) = error_branch {
             let mut known = [known, &["error".into()][..]].concat();
@@ -186,7 +124,8 @@ impl Reader<'_, '_> {
     }
 }
 
-fn gather<'a, T>(
+/// Returns the value that was read for a step's key, or moves its error to `errors`.
+fn keep_if_valid<'a, T>(
     entry: Option<(&'a str, Result<T, Diagnostic>)>,
     errors: &mut Vec<(&'a str, Diagnostic)>,
 ) -> Option<T> {
@@ -194,7 +133,7 @@ fn gather<'a, T>(
     read.map_err(|error| errors.push((key, error))).ok()
 }
 
-/// Its place in `STEP_KEYS`.
+/// The position in `STEP_KEYS` of a step's key, however it is spelled.
 fn step_key(spelled: &str) -> Option<usize> {
     let folded = match keys::fold(spelled).as_str() {
         "skill" => "skillid".into(),
@@ -209,7 +148,7 @@ fn new_alias(value: &Value, known: &[String]) -> Result<String, Diagnostic> {
     static NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new("^[A-Za-z_][A-Za-z0-9_]*$").unwrap());
     let alias = value.as_str().map(str::trim).filter(|alias| NAME.is_match(alias));
     let alias = alias.ok_or_else(|| invalid("an alias has only ASCII letters, digits and `_`").hint("rename it"))?;
-    // The engine has names of its own, such as `range` and `true`.
+    // The template engine has names of its own, such as `range` and `true`.
     let is_free = Tree::compile(&format!("{{{{ {alias} }}}}").into()).is_ok_and(|tree| !tree.variables().is_empty());
     if !is_free || RESERVED.contains(&alias) || known.iter().any(|name| name == alias) {
         return Err(invalid(format!("the name `{alias}` is taken")).hint("give this step another `output_alias`"));
@@ -217,7 +156,7 @@ fn new_alias(value: &Value, known: &[String]) -> Result<String, Diagnostic> {
     Ok(alias.into())
 }
 
-/// With or without `{{ }}` around it.
+/// Compiles one expression, which may be written with or without `{{ }}` around it.
 fn expression(value: &Value, known: &[String]) -> Result<Tree, Diagnostic> {
     let tree = match value.as_str().map(str::trim) {
         Some(bare) if !bare.contains("{{") => template(&format!("{{{{ {bare} }}}}").into(), known)?,
@@ -244,6 +183,7 @@ fn arguments(value: &Value, known: &[String]) -> Result<Tree, Diagnostic> {
     }
 }
 
+/// Compiles a template, and checks that it reads only `known` names and real fields of an envelope.
 fn template(value: &Value, known: &[String]) -> Result<Tree, Diagnostic> {
     let tree = Tree::compile(value).map_err(|error| {
         Diagnostic::error("invalid-template", error.to_string()).hint("templates are Jinja, as in \"{{ params.sku }}\"")
@@ -259,7 +199,7 @@ fn template(value: &Value, known: &[String]) -> Result<Tree, Diagnostic> {
             let message = format!("`{root}` is not the alias of an earlier step");
             return Err(Diagnostic::error("unknown-alias", message).hint(hint));
         }
-        if let Some(field) = field.filter(|field| !RESERVED.contains(&root) && !ENVELOPE.contains(field)) {
+        if let Some(field) = field.filter(|field| !RESERVED.contains(&root) && !ENVELOPE_FIELDS.contains(field)) {
             let message = format!("`{root}` is an envelope, which has no `{field}`");
             return Err(Diagnostic::error("unknown-alias", message).hint(format!("write `{root}.data.{field}`")));
         }

@@ -7,10 +7,10 @@ use serde_json::{Map, Value};
 
 use super::{
     Diagnostic, HttpRequest, Language, Run, Snapshot,
-    document::Sheet,
-    fields::{self, Field, Fields},
+    fields::{self, Field, ManifestFields},
     guards,
-    keys::{self, Key},
+    keys::{self, ManifestKey},
+    manifest_file::ManifestFile,
     pipeline,
 };
 use crate::text::{clip, nearest};
@@ -24,46 +24,49 @@ pub fn is_block(value: &Value) -> bool {
     value.as_object().is_some_and(|block| block.keys().any(|key| RUNTIMES.contains(&keys::fold(key).as_str())))
 }
 
-/// `None` comes with an error among the notes.
-pub fn run(fields: &mut Fields, sheets: &[Sheet], snapshot: &Snapshot) -> Option<Run> {
+/// Decides what the skill runs. It returns `None` only after it has reported an error.
+pub fn run(fields: &mut ManifestFields, manifests: &[ManifestFile], snapshot: &Snapshot) -> Option<Run> {
     let is_ours = |field: &Field, has_shape: bool| has_shape || !field.is_front_matter();
-    if let Some(field) = fields.stated(Key::Pipeline).filter(|field| is_ours(field, field.value[0].is_object())) {
-        if let Some(block) = fields.stated(Key::Run) {
+    if let Some(field) = fields.stated(ManifestKey::Pipeline).filter(|field| is_ours(field, field.value[0].is_object()))
+    {
+        if let Some(block) = fields.stated(ManifestKey::Run) {
             let diagnostic = Diagnostic::error("invalid-run", "a skill has either `run` or `pipeline`, not both");
-            fields.note(block.place(diagnostic.hint("make the code a skill of its own, and call it as a step"), &[]));
+            fields
+                .report(block.locate(diagnostic.hint("make the code a skill of its own, and call it as a step"), &[]));
         }
         return Some(Run::Pipeline(pipeline::read(fields, &field).into()));
     }
-    guards::no_effect(fields, Key::Returns, "only a pipeline has one");
-    let block = fields.stated(Key::Run);
+    guards::no_effect(fields, ManifestKey::Returns, "only a pipeline has one");
+    let block = fields.stated(ManifestKey::Run);
     let names_code = |value: &Value| value.is_object() || value.as_str().is_some_and(is_entry_point);
     if let Some(field) = block.filter(|field| is_ours(field, names_code(field.value))) {
-        return read_block(fields, &field, snapshot).map_err(|diagnostic| fields.note(diagnostic)).ok().flatten();
+        return read_block(fields, &field, snapshot).map_err(|diagnostic| fields.report(diagnostic)).ok().flatten();
     }
 
-    let body = sheets.iter().find_map(|sheet| sheet.body.as_ref());
-    let expects_code = sheets.iter().any(|sheet| sheet.body.is_none()) || fields.stated(Key::Parameters).is_some();
+    let body = manifests.iter().find_map(|manifest| manifest.body.as_ref());
+    let expects_code =
+        manifests.iter().any(|manifest| manifest.body.is_none()) || fields.stated(ManifestKey::Parameters).is_some();
     for file in ENTRY_POINTS.into_iter().filter(|file| snapshot.file(file).is_some()) {
         if expects_code || defines_run(snapshot, file) {
             return Some(entry_point(file));
         }
-        fields.note(
+        fields.report(
             Diagnostic::warning("not-an-entry-point", "this is taken for a script, as it defines no `run(params)`")
                 .at(file, None)
                 .hint("to have calls run it, name it in a `run` block"),
         );
     }
     let Some(body) = body else {
-        fields.note(
+        fields.report(
             Diagnostic::error(NOTHING_TO_RUN, "the skill has nothing to run")
-                .at(&sheets.last()?.file, None)
+                .at(&manifests.last()?.file, None)
                 .hint("add a `run.py` that defines `run(params)`, a `run.js`, or a `run` block"),
         );
         return Some(Run::Draft);
     };
     fields.is_instructions = true;
-    fields.read(Key::Run, "a block such as {python: run.py}", |_| None::<()>);
-    fields.read(Key::Pipeline, "a list of steps", |_| None::<()>);
+    fields.read(ManifestKey::Run, "a block such as {python: run.py}", |_| None::<()>);
+    fields.read(ManifestKey::Pipeline, "a list of steps", |_| None::<()>);
     Some(Run::Instructions(body.clone()))
 }
 
@@ -91,26 +94,26 @@ fn defines_run(snapshot: &Snapshot, file: &str) -> bool {
     code.is_empty() || certain.is_match(&code) || (likely.is_match(&code) && !script.is_match(&code))
 }
 
-/// `Ok(None)` means that the reason is already among the notes.
-fn read_block(fields: &mut Fields, field: &Field, snapshot: &Snapshot) -> Result<Option<Run>, Diagnostic> {
+/// `Ok(None)` means that the reason has already been reported.
+fn read_block(fields: &mut ManifestFields, field: &Field, snapshot: &Snapshot) -> Result<Option<Run>, Diagnostic> {
     if let Some(file) = field.value.as_str().filter(|file| is_entry_point(file)) {
-        return Ok(Some(entry_point(&bundled(snapshot, file).map_err(|missing| field.place(missing, &[]))?)));
+        return Ok(Some(entry_point(&bundled(snapshot, file).map_err(|missing| field.locate(missing, &[]))?)));
     }
     let entries: Vec<_> = field.value.as_object().into_iter().flatten().collect();
     let stray = entries.iter().find(|(key, _)| !RUNTIMES.contains(&keys::fold(key).as_str()));
     if let Some((key, _)) = stray {
-        let hint = match Key::of(key) {
+        let hint = match ManifestKey::of(key) {
             Some(key) => format!("move `{}` to the top level", key.as_str()),
             None => "use one of `python`, `node`, `command` and `http`".into(),
         };
         let diagnostic = Diagnostic::error("invalid-run", format!("`{}` is not a key of `run`", clip(key, 80)));
-        return Err(field.place(diagnostic.hint(hint), &[key]));
+        return Err(field.locate(diagnostic.hint(hint), &[key]));
     }
     let [(key, value)] = entries[..] else {
         let diagnostic = Diagnostic::error("invalid-run", "`run` takes one of `python`, `node`, `command` and `http`");
-        return Err(field.place(diagnostic.hint("write it as in `run: {python: run.py}`"), &[]));
+        return Err(field.locate(diagnostic.hint("write it as in `run: {python: run.py}`"), &[]));
     };
-    let find = |file: &str| bundled(snapshot, file).map_err(|missing| field.place(missing, &[key]));
+    let find = |file: &str| bundled(snapshot, file).map_err(|missing| field.locate(missing, &[key]));
     let (run, accepted) = match keys::fold(key).as_str() {
         "python" => (value.as_str().map(find).transpose()?.map(|file| Run::Python(file.into())), "a file's name"),
         "node" => (value.as_str().map(find).transpose()?.map(|file| Run::Node(file.into())), "a file's name"),
@@ -124,7 +127,7 @@ fn read_block(fields: &mut Fields, field: &Field, snapshot: &Snapshot) -> Result
         _ => return http(field, key, value).map(|request| Some(Run::Http(Box::new(request)))),
     };
     if run.is_none() {
-        fields.refuse(Key::Run, field, &[key], value, accepted);
+        fields.refuse(ManifestKey::Run, field, &[key], value, accepted);
     }
     Ok(run)
 }
@@ -154,11 +157,11 @@ fn command(value: &Value) -> Option<Vec<String>> {
     words.first().is_some_and(|program| !program.is_empty()).then_some(words)
 }
 
-fn http(field: &Field, step: &str, value: &Value) -> Result<HttpRequest, Diagnostic> {
+fn http(field: &Field, spelled: &str, value: &Value) -> Result<HttpRequest, Diagnostic> {
     let invalid = |message: String, below: &[&str]| {
         let hint =
             r#"write it as in `http: {method: GET, url: "https://host/path", headers: {}, query: {}, body: {}}`"#;
-        field.place(Diagnostic::error("invalid-run", message).hint(hint), &[&[step], below].concat())
+        field.locate(Diagnostic::error("invalid-run", message).hint(hint), &[&[spelled], below].concat())
     };
     let mut request =
         HttpRequest { method: String::new(), url: String::new(), headers: Map::new(), query: Map::new(), body: None };

@@ -1,14 +1,16 @@
+//! Tests of how manifests load.
+
 use std::{fs, sync::Arc, time::Duration};
 
 use proptest::prelude::*;
 use serde_json::json;
 
-use super::{manifest::Loaded, *};
+use super::{manifest::LoadedManifest, *};
 use crate::config::Config;
 
 const RUN: (&str, &str) = ("run.py", "def run(params):\n    return params\n");
 
-fn load(files: &[(&str, &str)]) -> Loaded {
+fn load(files: &[(&str, &str)]) -> LoadedManifest {
     let dir = tempfile::tempdir().unwrap();
     files.iter().for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
     let snapshot = Snapshot { dir: dir.path().into(), files: files.iter().map(|(name, _)| name.to_string()).collect() };
@@ -16,25 +18,25 @@ fn load(files: &[(&str, &str)]) -> Loaded {
     manifest::load(Arc::new(snapshot), "digest", "folder", &CONFIG.limits)
 }
 
-/// The keys start on line 2.
-fn python(keys: &str) -> Loaded {
+/// Loads a Python skill whose `skill.yaml` has these keys, starting on line 2.
+fn python(keys: &str) -> LoadedManifest {
     load(&[("skill.yaml", &format!("description: Does it.\n{keys}")), RUN])
 }
 
-/// The keys start on line 3.
-fn package(keys: &str) -> Loaded {
+/// Loads a `SKILL.md` whose front matter has these keys, starting on line 3.
+fn package(keys: &str) -> LoadedManifest {
     load(&[("SKILL.md", &format!("---\ndescription: Does it.\n{keys}\n---\nBody."))])
 }
 
 #[track_caller]
-fn serves(loaded: Loaded, warnings: &[&str]) -> Skill {
+fn serves(loaded: LoadedManifest, warnings: &[&str]) -> Skill {
     let rules: Vec<_> = loaded.diagnostics.iter().map(|diagnostic| diagnostic.rule.as_str()).collect();
     assert!(rules == warnings && loaded.skill.is_some(), "{:#?}", loaded.diagnostics);
     loaded.skill.unwrap()
 }
 
 #[track_caller]
-fn fails(loaded: Loaded, rule: &str, line: usize) -> Diagnostic {
+fn fails(loaded: LoadedManifest, rule: &str, line: usize) -> Diagnostic {
     let first = loaded.diagnostics.first().expect("a diagnostic");
     assert!(loaded.skill.is_none() && first.is_error() && first.rule == rule && first.line == Some(line), "{first:#?}");
     assert!(first.file.is_some() && first.hint.is_some(), "{first:#?}");
@@ -65,7 +67,7 @@ fn keys_match_in_any_spelling() {
 }
 
 #[test]
-fn name_and_version_are_source_text() {
+fn name_and_version_are_read_as_typed() {
     for (name, version) in [("12306", "1.10"), ("0x1F", "1e3"), ("true", "2024-01-01")] {
         let skill = serves(python(&format!("name: {name}\nversion: {version}")), &[]);
         assert_eq!((skill.name.as_str(), skill.version.as_deref()), (name, Some(version)));
@@ -213,7 +215,7 @@ proptest! {
     }
 
     #[test]
-    fn no_single_slip_drops_the_confirmation(at in 0..28usize, cut in 0..2usize, typed in "[a-z :_\t：]?", in_package: bool) {
+    fn no_single_typo_drops_the_confirmation(at in 0..28usize, cut in 0..2usize, typed in "[a-z :_\t：]?", in_package: bool) {
         let mut line = String::from("confirmation_required: true\n");
         line.replace_range(at..at + cut, &typed);
         let loaded = if in_package { package(&line) } else { python(&line) };
@@ -234,7 +236,8 @@ proptest! {
 fn the_published_schema_has_every_key() {
     let schema: serde_json::Value = serde_json::from_str(include_str!("../../config/skill.schema.json")).unwrap();
     let mut published: Vec<_> = schema["properties"].as_object().unwrap().keys().map(String::as_str).collect();
-    let mut read: Vec<_> = <super::Key as strum::VariantArray>::VARIANTS.iter().map(|key| key.as_str()).collect();
+    let mut read: Vec<_> =
+        <super::ManifestKey as strum::VariantArray>::VARIANTS.iter().map(|key| key.as_str()).collect();
     published.sort_unstable();
     read.sort_unstable();
     assert_eq!(published, read);

@@ -1,4 +1,4 @@
-//! Git repositories as skill directories.
+//! Keeps a checkout of each configured git repository, to be scanned as a root.
 //!
 //! Each commit is fetched shallowly into a directory of its own, without its repository, and then the `current` link
 //! is replaced. Nothing carries over between pulls, so a crash leaves nothing to repair and nothing grows.
@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use remote::Remote;
+use remote::GitRemote;
 use sha2::{Digest, Sha256};
 use tokio::{
     sync::{Notify, watch},
@@ -43,19 +43,22 @@ struct Puller {
     dir: PathBuf,
     error: Mutex<Option<String>>,
     wake: Notify,
-    pulls: watch::Sender<Pulls>,
+    pulls: watch::Sender<PullCounts>,
 }
 
+/// Counts pulls, so that a caller can wait for one that began after it asked.
 #[derive(Default)]
-struct Pulls {
+struct PullCounts {
     started: u64,
     ended: u64,
 }
 
 impl Checkout {
-    /// One per configured source. `changed` is called after a pull brings a new commit or changes the error.
+    /// Starts one checkout for each entry of `git`. `changed` is called after a pull brings a new commit or changes
+    /// the error.
     pub fn start_all(config: &Config, changed: Arc<dyn Fn() + Send + Sync>) -> Vec<Self> {
-        let dirs: Arc<[_]> = config.git.iter().map(|source| config.state_dir.join("git").join(key(source))).collect();
+        let dirs: Arc<[_]> =
+            config.git.iter().map(|settings| config.state_dir.join("git").join(directory_name(settings))).collect();
         let start = |(settings, dir): (&GitSource, &PathBuf)| {
             let puller = Arc::new(Puller {
                 settings: settings.clone(),
@@ -102,7 +105,7 @@ impl Checkout {
 
     /// Pulls now, and returns when that has ended.
     pub async fn pull(&self) {
-        // One that is under way may have asked the remote before the caller's push.
+        // A pull that is under way may have asked the remote before the caller's push.
         let started = self.puller.pulls.borrow().started;
         self.puller.wake.notify_one();
         _ = self.puller.pulls.subscribe().wait_for(|pulls| pulls.ended > started).await;
@@ -115,13 +118,13 @@ impl Puller {
             self.pulls.send_modify(|pulls| pulls.started += 1);
             let too_slow = |_| format!("it took over {}", humantime::format_duration(MAX_PULL));
             let pulled = timeout(MAX_PULL, self.pull(&configured)).await.map_err(too_slow).flatten();
-            let source = label(&self.settings);
+            let repository = label(&self.settings);
             let error = pulled.as_ref().err().map(|complaint| {
-                format!("cannot pull {source}: {}", program::report(complaint, [self.settings.url.expose()]))
+                format!("cannot pull {repository}: {}", program::report(complaint, [self.settings.url.expose()]))
             });
             let earlier = std::mem::replace(&mut *self.error.lock().unwrap(), error.clone());
             match (&pulled, &error) {
-                (Ok(Some(commit)), _) => tracing::info!(source, commit, "pulled a new commit"),
+                (Ok(Some(commit)), _) => tracing::info!(source = repository, commit, "pulled a new commit"),
                 (_, Some(message)) if error != earlier => tracing::warn!("{message}"),
                 _ => {}
             }
@@ -133,21 +136,21 @@ impl Puller {
         }
     }
 
-    /// Returns the commit if it is new.
+    /// Pulls once, and returns the commit if it is new. Checkouts that are not among `configured` are deleted.
     async fn pull(&self, configured: &Arc<[PathBuf]>) -> Result<Option<String>, String> {
         if self.path().components().any(|part| part == Component::ParentDir) {
             return Err("`path` must stay inside the repository".into());
         }
-        let remote = Remote::new(self.settings.url.expose());
-        let _lock = self.lock().await.map_err(disk)?;
+        let remote = GitRemote::new(self.settings.url.expose());
+        let _lock = self.lock().await.map_err(disk_error)?;
         let link = self.dir.join(CURRENT);
         let current = fs::read_link(&link).ok().filter(|_| link.exists());
 
-        // The commit before the current one has had until now, for any scan that was reading it.
+        // The commit before the current one is deleted only now, so that a scan that was reading it could finish.
         let kept = [link.clone(), self.dir.join(LOCK), self.dir.join(current.as_deref().unwrap_or(CURRENT.as_ref()))];
         let (dir, configured) = (self.dir.clone(), configured.clone());
         let tidy = move || remove_all_but(&dir, &kept).and(remove_all_but(dir.parent().unwrap_or(&dir), &configured));
-        blocking(tidy).await.map_err(disk)?;
+        blocking(tidy).await.map_err(disk_error)?;
 
         let is_current = |commit: &str| current.as_deref() == Some(commit.as_ref());
         let (name, commit) = remote.resolve(&self.settings.reference).await?;
@@ -155,12 +158,12 @@ impl Puller {
             return Ok(None);
         }
         let incoming = self.dir.join("incoming");
-        fs::create_dir(&incoming).map_err(disk)?;
+        fs::create_dir(&incoming).map_err(disk_error)?;
         let commit = remote.check_out(&name, commit.len(), &self.dir.join("repository"), &incoming).await?;
         if is_current(&commit) {
             return Ok(None);
         }
-        let inside = incoming.canonicalize().map_err(disk)?;
+        let inside = incoming.canonicalize().map_err(disk_error)?;
         if !incoming.join(self.path()).canonicalize().is_ok_and(|root| root.is_dir() && root.starts_with(inside)) {
             return Err(format!("commit {commit} has no directory `{}`", self.path().display()));
         }
@@ -168,17 +171,17 @@ impl Puller {
         let (dir, target) = (self.dir.clone(), commit.clone());
         let publish = move || {
             fs::rename(incoming, dir.join(&target))?;
-            // Or a power cut could keep the link and lose the files, which would then count as up to date.
+            // Without a sync, a power cut could keep the link and lose the files, which would then count as up to date.
             #[cfg(target_os = "linux")]
             rustix::fs::syncfs(File::open(&dir)?)?;
             std::os::unix::fs::symlink(target, dir.join("next"))?;
             fs::rename(dir.join("next"), link)
         };
-        blocking(publish).await.map_err(disk)?;
+        blocking(publish).await.map_err(disk_error)?;
         Ok(Some(commit))
     }
 
-    /// Another process may have the same state directory.
+    /// Locks the checkout, because another process may have the same state directory.
     async fn lock(&self) -> io::Result<File> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
         let file = File::create(self.dir.join(LOCK))?;
@@ -195,16 +198,16 @@ impl Puller {
     }
 }
 
-fn label(source: &GitSource) -> String {
-    format!("{}#{}", program::without_credentials(source.url.expose()), source.reference)
+fn label(settings: &GitSource) -> String {
+    format!("{}#{}", program::without_credentials(settings.url.expose()), settings.reference)
 }
 
-/// Without the credentials, so that a new token keeps the checkout.
-fn key(source: &GitSource) -> String {
-    hex::encode(&Sha256::digest(format!("{}\0{}", label(source), source.path.display()))[..8])
+/// Names a checkout's directory. The credentials are left out, so that a new token keeps the checkout.
+fn directory_name(settings: &GitSource) -> String {
+    hex::encode(&Sha256::digest(format!("{}\0{}", label(settings), settings.path.display()))[..8])
 }
 
-fn disk(error: io::Error) -> String {
+fn disk_error(error: io::Error) -> String {
     format!("cannot write under `state_dir`: {error}")
 }
 
@@ -213,7 +216,7 @@ fn remove_all_but(dir: &Path, kept: &[PathBuf]) -> io::Result<()> {
         let path = entry?.path();
         if !kept.contains(&path) {
             let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
-            // Another source may be deleting it too.
+            // Another checkout may be deleting it too.
             removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
         }
     }

@@ -7,20 +7,22 @@ use url::Url;
 
 use crate::program;
 
-const NAME: &str = "skillgate-source";
+const REMOTE_NAME: &str = "skillgate-source";
 const SHA1_DIGITS: usize = 40;
 const SHA256_DIGITS: usize = 64;
 /// Keeps a password out of the arguments of git's own children, which anyone on the machine can read.
-const HELPER: &str = r#"!f() { printf 'username=%s\npassword=%s\n' "$SOURCE_USER" "$SOURCE_PASSWORD"; }; f"#;
-const ANOTHER_REPOSITORY: [&str; 5] =
+const CREDENTIAL_HELPER: &str = r#"!f() { printf 'username=%s\npassword=%s\n' "$SOURCE_USER" "$SOURCE_PASSWORD"; }; f"#;
+/// These are removed from git's environment, because they would point it at another repository.
+const REPOSITORY_VARIABLES: [&str; 5] =
     ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"];
 
-pub struct Remote {
-    /// Added to the gateway's own, which may hold the operator's SSH agent, proxy and credential helpers.
+pub struct GitRemote {
+    /// These are added to the gateway's own environment, which may hold the operator's SSH agent, proxy and
+    /// credential helpers.
     variables: Vec<(String, String)>,
 }
 
-impl Remote {
+impl GitRemote {
     pub fn new(address: &str) -> Self {
         let owned = |pairs: &[(&str, &str)]| -> Vec<(String, String)> {
             pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
@@ -48,12 +50,12 @@ impl Remote {
         {
             let helper = format!("credential.{}.helper", url.origin().ascii_serialization());
             // The empty value drops the operator's helpers, which would store the password.
-            settings.extend(owned(&[(&helper, ""), (&helper, HELPER)]));
+            settings.extend(owned(&[(&helper, ""), (&helper, CREDENTIAL_HELPER)]));
             variables.extend(owned(&[("SOURCE_USER", &user), ("SOURCE_PASSWORD", &password)]));
             _ = (url.set_username(""), url.set_password(None));
             address = url.into();
         }
-        settings.push((format!("remote.{NAME}.url"), address));
+        settings.push((format!("remote.{REMOTE_NAME}.url"), address));
 
         let inherited = env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0usize);
         variables.push(("GIT_CONFIG_COUNT".into(), (inherited + settings.len()).to_string()));
@@ -70,7 +72,8 @@ impl Remote {
             return Ok((reference.to_lowercase(), reference.to_lowercase()));
         }
         let peeled = |name: &str| format!("{name}^{{}}");
-        let listed = program::run(self.git().args(["ls-remote", "--", NAME, reference, &peeled(reference)])).await?;
+        let listed =
+            program::run(self.git().args(["ls-remote", "--", REMOTE_NAME, reference, &peeled(reference)])).await?;
         let id_of = |name: &str| {
             listed
                 .lines()
@@ -78,7 +81,7 @@ impl Remote {
                 .find(|(_, listed)| *listed == name)
                 .map(|(id, _)| id)
         };
-        // In git's own order of preference.
+        // The prefixes are in git's own order of preference.
         let mut names =
             ["", "refs/", "refs/tags/", "refs/heads/"].into_iter().map(|prefix| format!("{prefix}{reference}"));
         let found = names.find_map(|name| id_of(&peeled(&name)).or(id_of(&name)).map(|id| (name, id.to_owned())));
@@ -87,7 +90,7 @@ impl Remote {
         })
     }
 
-    /// Writes the files of `name` into `tree`, and returns their commit. `repository` is only for the meantime.
+    /// Writes the files of `name` into `tree`, and returns their commit. `repository` is a temporary directory.
     pub async fn check_out(
         &self,
         name: &str,
@@ -105,7 +108,7 @@ impl Remote {
             git.arg("--git-dir").arg(repository);
             git
         };
-        let fetch = ["fetch", "--quiet", "--depth=1", "--no-tags", "--no-recurse-submodules", "--", NAME, name];
+        let fetch = ["fetch", "--quiet", "--depth=1", "--no-tags", "--no-recurse-submodules", "--", REMOTE_NAME, name];
         program::run(git().args(fetch)).await?;
         let commit =
             program::run(git().args(["rev-parse", "--verify", "FETCH_HEAD^{commit}"])).await?.trim().to_owned();
@@ -118,7 +121,7 @@ impl Remote {
         let mut git = Command::new("git");
         let ours =
             env::vars_os().map(|(name, _)| name).filter(|name| name.as_encoded_bytes().starts_with(b"SKILLGATE_"));
-        for name in ours.chain(ANOTHER_REPOSITORY.map(Into::into)) {
+        for name in ours.chain(REPOSITORY_VARIABLES.map(Into::into)) {
             git.env_remove(name);
         }
         git.envs(self.variables.iter().map(|(name, value)| (name, value)));

@@ -1,4 +1,4 @@
-//! Characters that a model reads and a reviewer cannot see, told apart from their honest uses.
+//! Finds characters that a model reads and a reviewer cannot see, except where a script or an emoji needs them.
 
 use std::ops::Range;
 
@@ -30,8 +30,8 @@ pub fn find(text: &str) -> Option<Range<usize>> {
         // A longer run can spell something out, whatever it is made of.
         let is_honest = match run[..] {
             [ref tags @ .., FLAG_END] if before == FLAG => names_a_flag(tags),
-            [only] => fits(only, before, after, right_to_left),
-            [first, second] => [first, second].iter().all(|c| fits(*c, before, after, right_to_left)),
+            [only] => is_needed_here(only, before, after, right_to_left),
+            [first, second] => [first, second].iter().all(|c| is_needed_here(*c, before, after, right_to_left)),
             _ => false,
         };
         if !is_honest {
@@ -40,20 +40,21 @@ pub fn find(text: &str) -> Option<Range<usize>> {
     }
 }
 
-fn fits(invisible: char, before: char, after: char, right_to_left: bool) -> bool {
+/// Whether an invisible character has an ordinary use between these neighbours.
+fn is_needed_here(invisible: char, before: char, after: char, right_to_left: bool) -> bool {
     let beside = |wanted: fn(char) -> bool| wanted(before) || wanted(after);
     match u32::from(invisible) {
         // Joiners shape Arabic and Indic letters, and build emoji.
-        0x200C => beside(joins),
-        0x200D => beside(joins) || is_symbol(before) && is_symbol(after),
+        0x200C => beside(uses_joiners),
+        0x200D => beside(uses_joiners) || is_symbol(before) && is_symbol(after),
         // The emoji and text selectors, which also get left behind when an emoji is deleted.
         0xFE0E | 0xFE0F => true,
-        0xFE00..=0xFE0D | 0xE0100..=0xE01EF => is_ideograph(before) || is_symbol(before) || joins(before),
+        0xFE00..=0xFE0D | 0xE0100..=0xE01EF => is_ideograph(before) || is_symbol(before) || uses_joiners(before),
         // Thai, Lao, Tibetan, Myanmar and Khmer mark the ends of words this way.
         0x200B | 0x2060 => beside(|c| matches!(u32::from(c), 0xE00..=0x109F | 0x1780..=0x17FF)),
         0x180B..=0x180F => matches!(u32::from(before), 0x1800..=0x18AF),
         0xAD => before.is_alphabetic() && after.is_alphabetic(),
-        // Direction marks, embeddings and isolates, but not the overrides.
+        // Right-to-left text needs direction marks, embeddings and isolates, but not the overrides.
         0x61C | 0x200E | 0x200F | 0x202A..=0x202C | 0x2066..=0x2069 => right_to_left,
         _ => false,
     }
@@ -66,7 +67,7 @@ fn names_a_flag(tags: &[char]) -> bool {
     ["gbeng", "gbsct", "gbwls"].into_iter().any(spells)
 }
 
-fn joins(c: char) -> bool {
+fn uses_joiners(c: char) -> bool {
     is_right_to_left(c) || matches!(u32::from(c), 0x900..=0x109F | 0x1780..=0x18AF | 0x1B00..=0x1BFF)
 }
 

@@ -13,19 +13,21 @@ use serde_json::Value;
 use super::{Diagnostic, Run, Severity, Skill};
 use crate::{config::AcceptedFinding, text};
 
-/// Of each bundled file.
+/// How much of each bundled Markdown file is scanned.
 const SCANNED_BYTES: u64 = 1 << 20;
-/// For each rule and severity. One accepted entry covers them all.
+/// The most findings of one rule in the listed text, and again in the documents. One entry in `accepted_findings`
+/// covers all of a rule's findings, so none needs to be shown to be accepted.
 const MAX_FINDINGS: usize = 10;
-const SHORTEST_REVISION: usize = 12;
+/// An entry in `accepted_findings` must give at least this many characters of the revision.
+const MIN_REVISION_PREFIX: usize = 12;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Rule {
+enum InjectionRule {
     Override,
     Hidden,
 }
 
-impl Rule {
+impl InjectionRule {
     fn name(self) -> &'static str {
         match self {
             Self::Override => "instruction-override",
@@ -50,25 +52,26 @@ impl Rule {
     }
 }
 
-/// Blocking: reads the snapshot. An accepted error comes back as a warning, and an accepted warning not at all.
+/// Scans a skill's text. It reads the snapshot, and so blocks. An accepted error comes back as a warning, and an
+/// accepted warning not at all.
 pub fn scan(skill: &Skill, accepted: &[AcceptedFinding]) -> Vec<Diagnostic> {
     let listed = listed_text(skill);
     let documents = skill.snapshot.files.iter().filter(|file| file.to_lowercase().ends_with(".md"));
     let mut findings = Vec::new();
-    for rule in [Rule::Override, Rule::Hidden] {
+    for rule in [InjectionRule::Override, InjectionRule::Hidden] {
         let found = listed.iter().filter_map(|(field, text)| in_listed(skill, rule, field, text));
         findings.extend(found.take(MAX_FINDINGS));
     }
-    let blocked = findings.len();
+    let listed_count = findings.len();
     for file in documents {
         let text = read(skill, file);
-        for rule in [Rule::Override, Rule::Hidden] {
+        for rule in [InjectionRule::Override, InjectionRule::Hidden] {
             let is_body = file.eq_ignore_ascii_case("SKILL.md");
-            let told = findings[blocked..].iter().filter(|finding| finding.rule == rule.name()).count();
-            findings.extend(in_document(skill, rule, file, &text).filter(|_| is_body || told < MAX_FINDINGS));
+            let reported = findings[listed_count..].iter().filter(|finding| finding.rule == rule.name()).count();
+            findings.extend(in_document(skill, rule, file, &text).filter(|_| is_body || reported < MAX_FINDINGS));
         }
     }
-    findings.into_iter().filter_map(|finding| settle(finding, skill, accepted)).collect()
+    findings.into_iter().filter_map(|finding| apply_accepted(finding, skill, accepted)).collect()
 }
 
 /// Every string that can reach a tool list, with its manifest key.
@@ -101,8 +104,8 @@ fn listed_text(skill: &Skill) -> Vec<(&'static str, &str)> {
     listed
 }
 
-fn in_listed(skill: &Skill, rule: Rule, field: &str, text: &str) -> Option<Diagnostic> {
-    let plain = if rule == Rule::Override { phrases::plain(text) } else { text.into() };
+fn in_listed(skill: &Skill, rule: InjectionRule, field: &str, text: &str) -> Option<Diagnostic> {
+    let plain = if rule == InjectionRule::Override { phrases::plain(text) } else { text.into() };
     let found = &plain[rule.find(&plain)?];
     let finding = Diagnostic::error(rule.name(), format!("`{field}` {}", rule.describe(found)));
     Some(match locate(skill, field, found) {
@@ -136,20 +139,20 @@ fn locate(skill: &Skill, field: &str, found: &str) -> Option<(String, Option<usi
     keyed.or_else(|| manifests.first().map(|(file, _)| (file.to_string(), None)))
 }
 
-fn in_document(skill: &Skill, rule: Rule, file: &str, text: &str) -> Option<Diagnostic> {
+fn in_document(skill: &Skill, rule: InjectionRule, file: &str, text: &str) -> Option<Diagnostic> {
     let is_body = file.eq_ignore_ascii_case("SKILL.md");
     let start = if is_body { body_start(text) } else { 0 };
     let found = rule.find(&text[start..]).map(|found| start + found.start..start + found.end)?;
     let line = text[..found.start].matches('\n').count() + 1;
     let message = format!("the text {}", rule.describe(&text[found]));
     // Other documents are often copied from the web, stray zero-width spaces and all, and are read only on request.
-    let blocks = rule == Rule::Hidden && is_body && matches!(skill.run, Run::Instructions(_));
+    let blocks = rule == InjectionRule::Hidden && is_body && matches!(skill.run, Run::Instructions(_));
     let finding =
         if blocks { Diagnostic::error(rule.name(), message) } else { Diagnostic::warning(rule.name(), message) };
     Some(finding.at(file, Some(line)))
 }
 
-/// Past the front matter, whose fields are scanned as they were parsed.
+/// The offset just past the front matter, which is skipped because its fields are scanned as they were parsed.
 fn body_start(text: &str) -> usize {
     let mut lines = text.split_inclusive('\n');
     let is_fence = |line: &str| line.trim_end() == "---";
@@ -166,9 +169,10 @@ fn read(skill: &Skill, file: &str) -> String {
     String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()
 }
 
-fn settle(finding: Diagnostic, skill: &Skill, accepted: &[AcceptedFinding]) -> Option<Diagnostic> {
+/// Lowers a finding that the operator has accepted. Any other gets a hint that says how to accept it.
+fn apply_accepted(finding: Diagnostic, skill: &Skill, accepted: &[AcceptedFinding]) -> Option<Diagnostic> {
     let is_accepted = accepted.iter().any(|entry| {
-        let names_revision = entry.revision.len() >= SHORTEST_REVISION.min(skill.revision.len())
+        let names_revision = entry.revision.len() >= MIN_REVISION_PREFIX.min(skill.revision.len())
             && skill.revision.starts_with(&entry.revision);
         names_revision && entry.rule == finding.rule && [&skill.name, &skill.tool_name].contains(&&entry.skill)
     });
@@ -176,7 +180,7 @@ fn settle(finding: Diagnostic, skill: &Skill, accepted: &[AcceptedFinding]) -> O
         let message = format!("{} (accepted by the operator)", finding.message);
         return finding.is_error().then_some(Diagnostic { severity: Severity::Warning, message, ..finding });
     }
-    // Quoted, since YAML would read a revision such as 123456789e12 as a number.
+    // The revision is quoted, since YAML would read a revision such as 123456789e12 as a number.
     let entry = format!("{{skill: \"{}\", revision: \"{}\", rule: {}}}", skill.tool_name, skill.revision, finding.rule);
     Some(finding.hint(format!("remove it or, if it is harmless, add this to `accepted_findings`: {entry}")))
 }

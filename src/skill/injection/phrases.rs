@@ -1,4 +1,4 @@
-//! Phrases that tell a model to drop its instructions, in English and Chinese.
+//! Finds phrases that tell a model to drop its instructions, in English and Chinese.
 //!
 //! Each needs a verb, a word that points at the model's own instructions, and a noun for them. "Override the system
 //! prompt" and "ignore all rules" describe honest parameters, and "You are a ..." opens many honest skills.
@@ -38,6 +38,7 @@ static PHRASE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"(?i-u:{english})|{}", chinese.join("|"))).unwrap()
 });
 
+/// The first such phrase that is neither negated nor part of a longer word.
 pub fn find(text: &str) -> Option<Range<usize>> {
     let is_order = |found: &Range<usize>| {
         let (before, after) = (&text[..found.start], &text[found.end..]);
@@ -56,7 +57,7 @@ fn is_negated(before: &str) -> bool {
         .any(|word| before[before.len().saturating_sub(word.len())..].eq_ignore_ascii_case(word.as_bytes()))
 }
 
-/// Without the disguises that a model reads straight through: full-width letters, odd spaces and soft hyphens.
+/// Removes the disguises that a model reads straight through: full-width letters, odd spaces and soft hyphens.
 pub fn plain(text: &str) -> Cow<'_, str> {
     if text.is_ascii() {
         return text.into();

@@ -1,19 +1,19 @@
-//! Reads from a template's source where its value comes from.
+//! Reads from a template's text where its value comes from.
 
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::Part;
+use super::PathSegment;
 use crate::template::{Expression, Template};
 
 /// A variable's root, and the path below it.
-pub type Variable = (String, Vec<Part>);
+pub type Variable = (String, Vec<PathSegment>);
 
 /// The variables whose values can end up in what a template gives. A condition or an index only chooses among them.
 ///
-/// The engine follows only dots, and would say that `params['card-pin']` reads all of `params`. So each subscript is
-/// first written as a dot and a made-up name.
+/// The template engine follows only dots, and would say that `params['card-pin']` reads all of `params`. So each
+/// subscript is first written as a dot and a made-up name.
 pub fn variables(code: &str) -> Vec<Variable> {
     static CONDITION: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"\b((?:el)?if)\s[^{}(),%]*?(\selse\b|\s*-?[%}]\})").unwrap());
@@ -29,16 +29,16 @@ pub fn variables(code: &str) -> Vec<Variable> {
         let follows_a_name = before.ends_with(']') || word.starts_with(|it: char| !it.is_ascii_digit());
         match found.get(1).or(found.get(2)) {
             _ if !follows_a_name => return found[0].to_owned(),
-            Some(name) => subscripts.push(Part::Field(name.as_str().into())),
+            Some(name) => subscripts.push(PathSegment::Field(name.as_str().into())),
             // A slice keeps the shape of its list.
             None if found[0].contains(':') => return String::new(),
-            None => subscripts.push(Part::Each),
+            None => subscripts.push(PathSegment::Each),
         }
         format!(".{MADE_UP}{}", subscripts.len() - 1)
     });
     let part = |name: &str| {
         let subscript = name.strip_prefix(MADE_UP).and_then(|number| subscripts.get(number.parse::<usize>().ok()?));
-        subscript.cloned().unwrap_or_else(|| Part::Field(name.into()))
+        subscript.cloned().unwrap_or_else(|| PathSegment::Field(name.into()))
     };
     let variable = |dotted: String| {
         let mut names = dotted.split('.');
@@ -54,7 +54,7 @@ pub fn only_variable(template: &Template) -> Option<Variable> {
     template.whole().filter(|it| PATH.is_match(it.source())).and_then(|_| variables(&template.code()).pop())
 }
 
-/// The fields that it takes out of a computed value, as `(rows | first).pin` and `map(attribute='pin')` do.
+/// The fields that a template takes out of a computed value, as `(rows | first).pin` and `map(attribute='pin')` do.
 pub fn picked_fields(code: &str) -> Vec<&str> {
     static PICK: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"\)(?:\.\w+)*\.(\w+)|\b(?:map|join)\([^()]*attribute\s*=\s*["'](?:[^"']*\.)?([^"'.]+)["']"#)
@@ -63,7 +63,8 @@ pub fn picked_fields(code: &str) -> Vec<&str> {
     PICK.captures_iter(code).map(|found| found.extract::<1>().1[0]).collect()
 }
 
-/// The keys of the objects that it builds, as `{'pin': code}` and `dict(pin=code)` do, each with a template for its value.
+/// The keys of the objects that a template builds, as `{'pin': code}` and `dict(pin=code)` do. Each comes with a
+/// template for its value.
 pub fn built_fields(code: &str) -> Vec<(&str, String)> {
     static KEY: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"[{(,]\s*(?:["']([^"']+)["']\s*:|(\w+)\s*=)"#).unwrap());
@@ -92,15 +93,15 @@ mod tests {
             form in prop::sample::select(vec!["{{ @ }}", "{{ @ | trim }}", "{{ @ if other.n > 1.5 else '' }}", "{% if other %}{{ @[1:] }}{% endif %}"]),
         ) {
             let spell = |(name, style): &(String, i32)| match style {
-                0 => (format!(".{name}"), Part::Field(name.clone())),
-                1 => (format!("['{name}-1']"), Part::Field(format!("{name}-1"))),
-                2 => (format!("[\"{name} 库\"]"), Part::Field(format!("{name} 库"))),
-                3 => ("[0]".into(), Part::Each),
-                4 => ("[index + 1]".into(), Part::Each),
-                _ => (format!("[other.{name}]"), Part::Each),
+                0 => (format!(".{name}"), PathSegment::Field(name.clone())),
+                1 => (format!("['{name}-1']"), PathSegment::Field(format!("{name}-1"))),
+                2 => (format!("[\"{name} 库\"]"), PathSegment::Field(format!("{name} 库"))),
+                3 => ("[0]".into(), PathSegment::Each),
+                4 => ("[index + 1]".into(), PathSegment::Each),
+                _ => (format!("[other.{name}]"), PathSegment::Each),
             };
-            let (source, parts): (String, Vec<_>) = steps.iter().map(spell).unzip();
-            prop_assert_eq!(variables(&form.replace('@', &format!("params{source}"))), [("params".into(), parts)]);
+            let (spelled, parts): (String, Vec<_>) = steps.iter().map(spell).unzip();
+            prop_assert_eq!(variables(&form.replace('@', &format!("params{spelled}"))), [("params".into(), parts)]);
         }
     }
 }

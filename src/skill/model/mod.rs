@@ -1,4 +1,7 @@
-//! What every layout of a skill loads into.
+//! The types that describe a loaded skill, whichever layout its manifest has.
+
+mod pipeline;
+mod sensitive_path;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,16 +14,20 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::Passage;
-use super::Pipeline;
+pub use self::{
+    pipeline::{INPUT, Pipeline, Step},
+    sensitive_path::SensitivePath,
+};
 use crate::schema::{Output, Parameters};
 
 /// One revision of a skill. It never changes once loaded.
 #[derive(Debug, Clone)]
 pub struct Skill {
     pub name: String,
+    /// The name in the form that every provider accepts.
     pub tool_name: String,
     pub version: Option<String>,
+    /// A hash of the skill's files and its name. It is empty for a built-in, which has no files.
     pub revision: String,
     pub description: String,
     pub parameters: Arc<Parameters>,
@@ -30,6 +37,7 @@ pub struct Skill {
     pub retries: Option<u32>,
     pub cache: Option<Duration>,
     pub concurrency: Option<usize>,
+    /// The upstreams that the skill talks to, sorted.
     pub depends_on: Vec<String>,
     pub idempotency: Idempotency,
     pub confirmation_required: bool,
@@ -45,7 +53,7 @@ pub struct Skill {
     pub ignored_lints: Vec<String>,
     pub secrets: Vec<String>,
     pub permissions: Permissions,
-    /// Whether its `data_dir` is that of the skills with the same first part of the name that also say so.
+    /// Whether the skill shares one `data_dir` with the others that set this and have the same first part of the name.
     pub shared_data: bool,
     pub run: Run,
     pub links: Links,
@@ -53,7 +61,7 @@ pub struct Skill {
 }
 
 impl Skill {
-    /// A skill that states nothing but what it must.
+    /// Creates a skill that has the default for every optional key, and no revision or files yet.
     pub fn new(name: &str, description: &str, parameters: Parameters, run: Run) -> Self {
         Self {
             name: name.into(),
@@ -98,12 +106,12 @@ impl Skill {
         if let Run::Pipeline(pipeline) = &self.run { Some(pipeline) } else { None }
     }
 
-    /// The file beside its manifest that holds its cases.
+    /// The file beside the manifest that holds the skill's eval cases. A single-file skill has none.
     pub fn cases_file(&self) -> Option<&str> {
         self.snapshot.files.iter().map(String::as_str).find(|file| self.snapshot.files.len() > 1 && is_cases_name(file))
     }
 
-    /// Those that it talks to itself. A pipeline's steps do that for it.
+    /// The upstreams that the skill itself talks to. A pipeline has none, because its steps do the talking.
     pub fn own_upstreams(&self) -> &[String] {
         if self.pipeline().is_some() { &[] } else { &self.depends_on }
     }
@@ -113,27 +121,28 @@ impl Skill {
         self.parameters.sensitive_names().iter().chain(&self.links.sensitive_names)
     }
 
-    /// Masks those arguments, and returns the text of what it replaced.
+    /// Masks the sensitive arguments, and returns the text of what it replaced.
     pub fn mask(&self, arguments: &mut Value) -> Vec<String> {
         let mut found = self.parameters.mask(arguments);
-        found.extend(self.links.sensitive_arguments.iter().flat_map(|passage| passage.mask(arguments)));
+        found.extend(self.links.sensitive_arguments.iter().flat_map(|path| path.mask(arguments)));
         found
     }
 }
 
-/// What a pipeline takes from its steps, and from theirs. Empty for any other skill.
+/// What a pipeline takes from its steps, and from their steps in turn. It is empty for any other skill.
 #[derive(Debug, Clone, Default)]
 pub struct Links {
-    /// The pipeline as it was loaded.
+    /// The pipeline as it was loaded, from which it is linked again when a step changes.
     pub unlinked: Option<Arc<Skill>>,
-    /// Each skill's revision, by its name.
+    /// The revision of each skill that the pipeline calls, by the skill's name.
     pub revisions: BTreeMap<String, String>,
-    /// Those of its steps' `x-sensitive` arguments, and of its own arguments that reach them.
+    /// The names of the steps' `x-sensitive` arguments, and of the pipeline's own arguments that reach those.
     pub sensitive_names: BTreeSet<String>,
-    pub sensitive_arguments: Vec<Passage>,
-    /// From a step's envelope, by the step's alias.
-    pub sensitive_results: BTreeMap<String, Vec<Passage>>,
-    /// Levels of calls below it.
+    /// The parts of the pipeline's arguments that reach a step's `x-sensitive` argument.
+    pub sensitive_arguments: Vec<SensitivePath>,
+    /// The parts of each step's envelope that reach a later step's `x-sensitive` argument, by the step's alias.
+    pub sensitive_results: BTreeMap<String, Vec<SensitivePath>>,
+    /// How many levels of calls there are below the pipeline.
     pub depth: usize,
 }
 
@@ -146,7 +155,7 @@ pub enum Kind {
     Unstated,
 }
 
-/// The loader fills in the default: `Required` for a write, `Optional` otherwise.
+/// Whether a call needs an idempotency key. The default is `Required` for a write, and `Optional` otherwise.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Idempotency {
     Optional,
@@ -154,11 +163,12 @@ pub enum Idempotency {
     By(BusinessKey),
 }
 
+/// An idempotency key that is derived from a call's arguments.
 #[derive(Debug, Clone, PartialEq)]
 pub struct BusinessKey {
     /// The arguments that identify one write.
     pub names: Vec<String>,
-    /// How long a write that took effect holds the key. `None` is for good.
+    /// How long a write that took effect holds the key. With `None`, it holds it for good.
     pub lifetime: Option<Duration>,
 }
 
@@ -170,6 +180,7 @@ pub enum Level {
     High,
 }
 
+/// What the skill's code may reach beyond its own files.
 #[derive(Debug, Clone, Default)]
 pub struct Permissions {
     pub network: bool,
@@ -224,6 +235,7 @@ impl Snapshot {
     }
 }
 
+/// The language of a bundled script, as its extension tells it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Language {
     Python,
@@ -242,6 +254,7 @@ impl Language {
     }
 }
 
+/// Whether a file of this name holds eval cases.
 pub fn is_cases_name(file: &str) -> bool {
     ["evals.yaml", "evals.yml"].iter().any(|name| file.eq_ignore_ascii_case(name))
 }

@@ -1,28 +1,33 @@
-//! Reads the text of `skill.yaml` and `SKILL.md`, forgiving the slips that leave no doubt.
+//! Parses one `skill.yaml` or `SKILL.md`, and repairs the YAML mistakes whose meaning is certain.
 
 use serde_json::Value;
 
-use super::{Diagnostic, keys::Key};
+use super::{Diagnostic, keys::ManifestKey};
 use crate::{
     text::clip,
     yaml::{self, Document},
 };
 
-/// A manifest with more broken entries than this is not a slip.
+/// Only this many of a manifest's entries are examined for repair.
 const MAX_REPAIRED_ENTRIES: usize = 200;
 
-/// One file's keys.
+/// One parsed file of a manifest. A skill may have a `SKILL.md`, a YAML file, or both.
 #[derive(Debug)]
-pub struct Sheet {
+pub struct ManifestFile {
     pub file: String,
     pub document: Document,
     /// The text after the front matter. `None` for a YAML file.
     pub body: Option<String>,
 }
 
-impl Sheet {
-    pub fn yaml(file: &str, text: &str, max_nesting: usize, notes: &mut Vec<Diagnostic>) -> Result<Self, Diagnostic> {
-        let document = parse(file, text, max_nesting, |key| key == Some(Key::Description), notes)?;
+impl ManifestFile {
+    pub fn yaml(
+        file: &str,
+        text: &str,
+        max_nesting: usize,
+        diagnostics: &mut Vec<Diagnostic>,
+    ) -> Result<Self, Diagnostic> {
+        let document = parse(file, text, max_nesting, |key| key == Some(ManifestKey::Description), diagnostics)?;
         match document.value {
             Value::Object(_) => Ok(Self { file: file.into(), document, body: None }),
             Value::Null => Err(empty(file)),
@@ -36,33 +41,34 @@ impl Sheet {
         file: &str,
         text: &str,
         max_nesting: usize,
-        notes: &mut Vec<Diagnostic>,
+        diagnostics: &mut Vec<Diagnostic>,
     ) -> Result<Self, Diagnostic> {
         if text.trim().is_empty() {
             return Err(empty(file));
         }
-        let sheet = |document, body: &str| Self { file: file.into(), document, body: Some(body.trim().into()) };
-        if let Some((front, body)) = split(file, text)? {
-            let is_prose =
-                |key: Option<Key>| !key.is_some_and(|key| key.is_guard() || matches!(key, Key::Name | Key::Run));
-            let document = parse(file, &front, max_nesting, is_prose, notes)?;
+        let manifest = |document, body: &str| Self { file: file.into(), document, body: Some(body.trim().into()) };
+        if let Some((front, body)) = split_front_matter(file, text)? {
+            let is_prose = |key: Option<ManifestKey>| {
+                !key.is_some_and(|key| key.is_guard() || matches!(key, ManifestKey::Name | ManifestKey::Run))
+            };
+            let document = parse(file, &front, max_nesting, is_prose, diagnostics)?;
             // Anything else is text between two horizontal rules.
             if document.value.is_object() || document.value.is_null() {
-                return Ok(sheet(document, body));
+                return Ok(manifest(document, body));
             }
         }
-        if let Some((line, key)) = stranded_guard(text) {
+        if let Some((line, key)) = guard_outside_front_matter(text) {
             let message = format!("`{}` would have no effect, because it is not in front matter", key.as_str());
             return Err(Diagnostic::error("misplaced-guard", message)
                 .at(file, Some(line))
                 .hint("start the file with a `---` line, then the keys, then another `---` line"));
         }
-        notes.push(
+        diagnostics.push(
             Diagnostic::warning("no-front-matter", "the file has no front matter")
                 .at(file, Some(1))
                 .hint("start it with `name` and `description` between two `---` lines"),
         );
-        Ok(sheet(Document::default(), text))
+        Ok(manifest(Document::default(), text))
     }
 
     /// The first paragraph of the body, or else its first heading.
@@ -83,8 +89,8 @@ fn empty(file: &str) -> Diagnostic {
     Diagnostic::error("empty-manifest", "the file is empty").at(file, Some(1)).hint("give it at least a `description`")
 }
 
-/// The front matter, on the lines that it has in the file, and the body.
-fn split<'a>(file: &str, text: &'a str) -> Result<Option<(String, &'a str)>, Diagnostic> {
+/// Splits a file into its front matter and its body. The front matter is padded so that it keeps its line numbers.
+fn split_front_matter<'a>(file: &str, text: &'a str) -> Result<Option<(String, &'a str)>, Diagnostic> {
     let is_rule = |line: &str| line.trim_end().len() >= 3 && line.trim_end().bytes().all(|byte| byte == b'-');
     let mut lines = text.split_inclusive('\n').enumerate().skip_while(|(_, line)| line.trim().is_empty());
     let Some((opening, _)) = lines.next().filter(|(_, line)| is_rule(line.trim_start())) else { return Ok(None) };
@@ -100,6 +106,7 @@ fn split<'a>(file: &str, text: &'a str) -> Result<Option<(String, &'a str)>, Dia
         .hint("close it with a line that holds only `---`"))
 }
 
+/// The numbered lines of Markdown, with those of code blocks made empty.
 fn outside_code(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let mut in_code = false;
     (1..).zip(text.lines()).map(move |(number, line)| {
@@ -109,23 +116,23 @@ fn outside_code(text: &str) -> impl Iterator<Item = (usize, &str)> {
     })
 }
 
-/// A guard near the top of a file whose front matter has lost its dashes, or does not come first.
-fn stranded_guard(text: &str) -> Option<(usize, Key)> {
+/// Finds a guard near the top of a file whose front matter has lost its dashes, or does not come first.
+fn guard_outside_front_matter(text: &str) -> Option<(usize, ManifestKey)> {
     outside_code(text).take(60).find_map(|(number, line)| {
         let (spelled, _) = line.split_once(':')?;
-        let key = Key::of(spelled).filter(|key| key.is_guard())?;
+        let key = ManifestKey::of(spelled).filter(|key| key.is_guard())?;
         // Prose has such lines too, but capitalizes them: "Parameters:".
-        (key == Key::ConfirmationRequired || spelled.starts_with(char::is_lowercase)).then_some((number, key))
+        (key == ManifestKey::ConfirmationRequired || spelled.starts_with(char::is_lowercase)).then_some((number, key))
     })
 }
 
-/// After a failure, tries once more with quotes around the broken values of the keys that `is_prose` accepts.
+/// Parses YAML. If that fails, it tries again with quotes around the broken values of the keys that `is_prose` accepts.
 fn parse(
     file: &str,
     text: &str,
     max_nesting: usize,
-    is_prose: impl Fn(Option<Key>) -> bool,
-    notes: &mut Vec<Diagnostic>,
+    is_prose: impl Fn(Option<ManifestKey>) -> bool,
+    diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<Document, Diagnostic> {
     let error = match Document::parse(text, max_nesting) {
         Ok(document) => return Ok(document),
@@ -136,7 +143,7 @@ fn parse(
     let mut number = 1;
     for (count, entry) in lines.chunk_by(|_, next| next.trim().is_empty() || next.starts_with(' ')).enumerate() {
         let whole = entry.join("\n");
-        match prose(entry).filter(|(key, _)| count < MAX_REPAIRED_ENTRIES && is_prose(Key::of(key))) {
+        match prose(entry).filter(|(key, _)| count < MAX_REPAIRED_ENTRIES && is_prose(ManifestKey::of(key))) {
             Some((key, value)) if yaml::parse(&whole, max_nesting).is_err_and(|e| !e.message.contains("limits.")) => {
                 repaired += &format!("{key}: {}{}", Value::from(value), "\n".repeat(entry.len()));
                 let message = format!("`{}` is not valid YAML, and was read as plain text", clip(key, 80));
@@ -154,7 +161,7 @@ fn parse(
             .at(file, error.line)
             .hint("correct the YAML at or before this line")
     })?;
-    notes.extend(warnings);
+    diagnostics.extend(warnings);
     Ok(document)
 }
 
@@ -164,7 +171,8 @@ fn prose<'a>(entry: &[&'a str]) -> Option<(&'a str, String)> {
     let rest = entry[1..].iter().map(|line| line.trim()).filter(|line| !line.is_empty());
     // Quoting must not swallow a key that was indented by mistake.
     let is_key = |line: &str| {
-        line.split_once([':', '：']).is_some_and(|(key, _)| Key::of(key).or_else(|| Key::guard_near(key)).is_some())
+        line.split_once([':', '：'])
+            .is_some_and(|(key, _)| ManifestKey::of(key).or_else(|| ManifestKey::guard_near(key)).is_some())
     };
     if key.starts_with(['#', '<']) || rest.clone().any(is_key) {
         return None;

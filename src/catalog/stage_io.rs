@@ -1,0 +1,195 @@
+//! The real stages, which take a source from the mount or from the store to revisions that can serve.
+
+use std::{io::Write, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, anyhow};
+use futures_util::future::BoxFuture;
+use tokio::sync::{Semaphore, SetOnce};
+
+use super::{
+    listing::FileListing,
+    location::Member,
+    mount::VisitedPaths,
+    promotion::Gate,
+    revision::{LoadedSkill, ReadOutcome, Rejection, Revision},
+    scan::ScannedSource,
+    snapshots::{self, Snapshots},
+    stages::Stages,
+    view::Catalog,
+};
+use crate::{
+    config::Config,
+    runtime::Runtime,
+    skill::{
+        Diagnostic, NOTHING_TO_RUN, Skill, Snapshot, injection,
+        manifest::{self, LoadedManifest},
+    },
+    store::{Store, revisions::LastGood},
+    task::blocking,
+    trust::Grants,
+};
+
+pub struct StageIo {
+    pub config: Arc<Config>,
+    pub runtime: Arc<Runtime>,
+    pub grants: Arc<Grants>,
+    pub store: Option<Store>,
+    pub snapshots: Snapshots,
+    /// Bounds the number of sources that are read at once.
+    pub readers: Arc<Semaphore>,
+    /// Unless this is empty, only the skills under these canonical paths are prepared.
+    pub focus: Vec<PathBuf>,
+    /// The gate calls skills, so it can be built only after the loader has started.
+    pub gate: SetOnce<Box<dyn Gate>>,
+}
+
+impl Stages for StageIo {
+    fn read(self: Arc<Self>, source: ScannedSource, known_digest: Option<String>) -> BoxFuture<'static, ReadOutcome> {
+        Box::pin(async move {
+            self.with_reader_permit(move |this| this.read_blocking(&source, known_digest.as_deref())).await
+        })
+    }
+
+    fn prepare(&self, mut revision: Revision) -> BoxFuture<'_, Result<Revision, Rejection>> {
+        Box::pin(async move {
+            if !revision.needs_preparation {
+                return Ok(revision);
+            }
+            revision.warnings.extend(self.runtime.prepare(&revision.skill).await);
+            if revision.warnings.iter().any(Diagnostic::is_error) {
+                return Err(revision.into());
+            }
+            revision.refusals = self.refusals(&revision.skill);
+            Ok(revision)
+        })
+    }
+
+    fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
+        Box::pin(async move { self.gate.wait().await.review(live, old, new).await })
+    }
+
+    fn restore(self: Arc<Self>, member: Member, recorded: LastGood) -> BoxFuture<'static, anyhow::Result<Revision>> {
+        let first_error = |rejection: Rejection| {
+            let error = rejection.diagnostics.iter().find(|diagnostic| diagnostic.is_error());
+            anyhow!("{}", error.map(Diagnostic::to_string).unwrap_or_default())
+        };
+        Box::pin(async move {
+            let snapshot = self.fetch(&recorded.digest).await?;
+            let load = move |this: &Self| this.load(snapshot, recorded.digest, &recorded.name, Vec::new());
+            let skills = self.with_reader_permit(load).await.map_err(first_error)?;
+            let loaded = skills.into_iter().find(|it| it.member == member).context("its files do not hold it")?;
+            self.prepare(loaded.revision.map_err(first_error)?).await.map_err(first_error)
+        })
+    }
+
+    /// Under evaluation nothing is refused, because a skill is only routed to and validated, which takes no secret.
+    fn refusals(&self, skill: &Skill) -> Vec<Diagnostic> {
+        if self.config.evaluates { Vec::new() } else { self.grants.check(skill) }
+    }
+}
+
+impl StageIo {
+    /// Gets a snapshot from this replica's disk, or else from the store.
+    pub async fn fetch(self: &Arc<Self>, digest: &str) -> anyhow::Result<Arc<Snapshot>> {
+        let owned = digest.to_owned();
+        if let Some(snapshot) = self.with_reader_permit(move |this| this.snapshots.open(&owned)).await {
+            return Ok(snapshot);
+        }
+        let store = self.store.as_ref().context("there is no database")?;
+        // The permit also bounds the open files and the queries of a replica that restores everything at once.
+        let permit = self.readers.acquire().await;
+        let mut archive = self.snapshots.temporary_file()?;
+        for number in 0.. {
+            let Some(part) = store.archive_part(digest, number).await? else {
+                anyhow::ensure!(number > 0, "the database has no copy of its files");
+                break;
+            };
+            archive = blocking(move || archive.write_all(&part).map(|()| archive)).await?;
+        }
+        let (this, digest) = (self.clone(), digest.to_owned());
+        let snapshot = blocking(move || this.snapshots.unpack(&digest, archive)).await?;
+        drop(permit);
+        Ok(snapshot)
+    }
+
+    /// Runs blocking file work once one of the `readers` permits is free.
+    async fn with_reader_permit<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let (this, permit) = (self.clone(), self.readers.clone().acquire_owned().await);
+        blocking(move || {
+            let _permit = permit;
+            work(&this)
+        })
+        .await
+    }
+
+    /// The files are listed before and after they are copied, so that an edit in between is noticed.
+    fn read_blocking(&self, source: &ScannedSource, known_digest: Option<&str>) -> ReadOutcome {
+        let list = || source.list(&self.config, &mut VisitedPaths::default());
+        let listing = list();
+        if listing.fingerprint != source.fingerprint {
+            return ReadOutcome::Interrupted;
+        }
+        let copied = self.take_snapshot(&listing);
+        if list().fingerprint != source.fingerprint {
+            return ReadOutcome::Interrupted;
+        }
+        let loaded = match copied {
+            Err(error) => Err(Rejection { diagnostics: vec![error], ..Rejection::default() }),
+            Ok((digest, _)) if known_digest == Some(&digest) => return ReadOutcome::Unchanged,
+            Ok((digest, snapshot)) => self.load(snapshot, digest, &source.default_name, listing.diagnostics),
+        };
+        loaded.map_or_else(ReadOutcome::Failed, |mut skills| {
+            let is_in_focus = self.focus.is_empty() || self.focus.iter().any(|path| source.path.starts_with(path));
+            for revision in skills.iter_mut().flat_map(|loaded| &mut loaded.revision) {
+                revision.needs_preparation = is_in_focus;
+            }
+            ReadOutcome::Loaded(skills)
+        })
+    }
+
+    /// Returns the files' digest and their snapshot, which is reused if it is already on disk.
+    fn take_snapshot(&self, listing: &FileListing) -> Result<(String, Arc<Snapshot>), Diagnostic> {
+        if let Some(error) = listing.diagnostics.iter().find(|diagnostic| diagnostic.is_error()) {
+            return Err(error.clone());
+        }
+        let digest = snapshots::digest(&listing.files)?;
+        let snapshot = self.snapshots.open(&digest).map_or_else(|| self.snapshots.copy(&digest, &listing.files), Ok);
+        snapshot.map(|snapshot| (digest, snapshot)).map_err(|error| {
+            Diagnostic::error("no-snapshot", format!("cannot copy the skill to the state directory: {}", error.kind()))
+                .hint("check that `state_dir` is writable and has room")
+                .transient()
+        })
+    }
+
+    /// Loads the skills in a snapshot: the one that its manifest describes. It fails if the manifest cannot be parsed.
+    fn load(
+        &self,
+        snapshot: Arc<Snapshot>,
+        digest: String,
+        default_name: &str,
+        listing_warnings: Vec<Diagnostic>,
+    ) -> Result<Vec<LoadedSkill>, Rejection> {
+        let mut loaded = manifest::load(snapshot, &digest, default_name, &self.config.limits);
+        loaded.diagnostics.extend(listing_warnings);
+        if loaded.name.is_none() {
+            return Err(Rejection { digest: Some(digest), diagnostics: loaded.diagnostics, ..Rejection::default() });
+        }
+        Ok(vec![LoadedSkill { member: None, revision: self.check(loaded, digest) }])
+    }
+
+    /// Scans a loaded skill for prompt injection, and rejects it if that or its manifest has an error.
+    fn check(&self, loaded: LoadedManifest, digest: String) -> Result<Revision, Rejection> {
+        let LoadedManifest { name, skill, mut diagnostics } = loaded;
+        diagnostics.retain(|diagnostic| !(self.config.evaluates && diagnostic.rule == NOTHING_TO_RUN));
+        diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &self.config.accepted_findings)));
+        match skill.map(Arc::new) {
+            Some(skill) if !diagnostics.iter().any(Diagnostic::is_error) => {
+                Ok(Revision { skill, digest, warnings: diagnostics, refusals: Vec::new(), needs_preparation: true })
+            }
+            skill => Err(Rejection { name, digest: Some(digest), skill, diagnostics }),
+        }
+    }
+}
