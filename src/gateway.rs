@@ -106,7 +106,7 @@ impl Gateway {
         let forget_lists = async {
             let mut changes = self.loader.changes();
             while changes.changed().await.is_ok() {
-                self.tools.forget();
+                self.tools.clear_cache();
             }
         };
         tokio::join!(purge, forget_lists);

@@ -47,7 +47,6 @@ pub struct ToolList {
     pub etag: String,
 }
 
-pub use ToolList as List; // TEMPORARY-ALIAS
 
 /// A skill that was asked for and is not in the list.
 #[derive(Serialize, ToSchema)]
@@ -134,7 +133,7 @@ impl ToolLists {
     }
 
     /// Lets go of an old catalog, whose snapshots could otherwise not be collected until the next request.
-    pub fn forget(&self) {
+    pub fn clear_cache(&self) {
         self.cache.store(None);
     }
 

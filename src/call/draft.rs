@@ -104,10 +104,3 @@ impl Draft {
         envelope
     }
 }
-
-// TEMPORARY-ALIAS
-impl Skill {
-    pub fn is_builtin(&self) -> bool {
-        matches!(self.run, crate::skill::Run::Builtin)
-    }
-}

@@ -9,7 +9,7 @@ use super::{
     compose::Parent,
     request::{Call, Origin},
 };
-use crate::{catalog::Catalog, skill::Passage, store::Record, telemetry::Span};
+use crate::{catalog::Catalog, skill::SensitivePath, store::Record, telemetry::Span};
 
 pub struct Invocation {
     /// The id of the call's record.
@@ -26,7 +26,7 @@ pub struct Invocation {
     /// When a caller that sent `Prefer: respond-async` wants an answer, even if the call is still running.
     pub answer_at: Option<Instant>,
     /// For a pipeline's step, the fields of its envelope that a later step takes as an `x-sensitive` argument.
-    pub sensitive_result: Vec<Passage>,
+    pub sensitive_result: Vec<SensitivePath>,
 }
 
 impl Invocation {

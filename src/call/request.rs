@@ -13,7 +13,7 @@ use crate::{
     envelope::Failure,
     principal::Principal,
     schema::{self, Repair},
-    skill::Passage,
+    skill::SensitivePath,
     store::questions::Asker,
     telemetry::Trace,
     trust::Caller,
@@ -51,7 +51,7 @@ pub struct Call {
     /// Runs the skill even if its result is cached.
     pub skips_cache: bool,
     /// For a pipeline's step, the fields of its envelope that a later step takes as an `x-sensitive` argument.
-    pub sensitive_result: Vec<Passage>,
+    pub sensitive_result: Vec<SensitivePath>,
     /// Set when the route has found that the call must not run. It is recorded all the same.
     pub refusal: Option<Failure>,
     /// Set when an earlier call of the same turn keeps this one from starting, if it is a possible write.

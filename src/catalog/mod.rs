@@ -38,7 +38,6 @@ mod state;
 mod tests;
 mod view;
 
-pub use CatalogEntry as Entry; // TEMPORARY-ALIAS
 pub use loader::Loader;
 pub use promotion::Gate;
 pub use view::{Catalog, CatalogEntry, Problem, Status};

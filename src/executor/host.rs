@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{
     envelope::{Envelope, Failure},
     principal::Principal,
-    skill::{Passage, Skill},
+    skill::{SensitivePath, Skill},
     trust::Caller,
 };
 
@@ -56,5 +56,5 @@ pub struct StepOptions {
     /// The step's number, followed by the item's index under `for_each`, as in `2[7]`.
     pub position: String,
     /// The fields of the step's envelope that a later step takes as an `x-sensitive` argument.
-    pub sensitive_result: Vec<Passage>,
+    pub sensitive_result: Vec<SensitivePath>,
 }

@@ -16,9 +16,6 @@ mod run;
 #[cfg(test)]
 mod tests;
 
-pub use ManifestKey as Key; // TEMPORARY-ALIAS
-pub use ManifestLines as Places; // TEMPORARY-ALIAS
-pub use SensitivePath as Passage; // TEMPORARY-ALIAS
 pub use diagnostic::*;
 pub use keys::{ManifestKey, fold as fold_key};
 pub use lines::ManifestLines;

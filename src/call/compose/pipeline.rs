@@ -19,7 +19,7 @@ use crate::{
     envelope::{Code, Envelope, Failure, Meta},
     executor::{Attempt, ChildCall, Executor, Host, Outcome, StepOptions},
     result,
-    skill::{INPUT, Passage, Pipeline, Skill, Step},
+    skill::{INPUT, SensitivePath, Pipeline, Skill, Step},
     template::{self, Scope, Tree},
 };
 
@@ -238,7 +238,7 @@ impl<'a> PipelineRun<'a> {
         let sensitive_results = &self.skill.links.sensitive_results;
         let sensitive_result =
             step.alias.as_ref().and_then(|alias| sensitive_results.get(alias)).cloned().unwrap_or_default();
-        let for_this_call = |path: Passage| if item.is_some() { path.for_one_item() } else { path };
+        let for_this_call = |path: SensitivePath| if item.is_some() { path.for_one_item() } else { path };
         let sensitive_result = sensitive_result.into_iter().map(for_this_call).collect();
         let options = StepOptions { position, sensitive_result };
         match self.host.call(ChildCall { skill: step.skill.clone(), arguments, step: Some(options) }).await {

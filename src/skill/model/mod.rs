@@ -102,6 +102,11 @@ impl Skill {
         self.kind != Kind::Read
     }
 
+    /// Whether this is one of the gateway's own tools, which have no files and so no revision.
+    pub fn is_builtin(&self) -> bool {
+        matches!(self.run, Run::Builtin)
+    }
+
     pub fn pipeline(&self) -> Option<&Pipeline> {
         if let Run::Pipeline(pipeline) = &self.run { Some(pipeline) } else { None }
     }
