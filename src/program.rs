@@ -10,23 +10,29 @@ use tokio::{
 };
 use url::Url;
 
-/// Kept from the end of each output, where a tool says what went wrong.
+pub use run_with_guard as run_holding; // TEMPORARY-ALIAS
+pub use summarize_error as report; // TEMPORARY-ALIAS
+
+/// How much is always kept of the end of each output, which is where a tool says what went wrong.
 const KEPT_BYTES: usize = 256 * 1024;
 const REPORTED_LINES: usize = 12;
 const REPORTED_CHARS: usize = 1500;
 
-/// Returns the standard output, or else what the tool said was wrong. Dropping the future kills its process group.
+/// Runs a command, and returns its standard output or else what it said was wrong. Dropping the future kills its
+/// process group.
 pub async fn run(command: &mut Command) -> Result<String, String> {
-    run_holding(command, ()).await
+    run_with_guard(command, ()).await
 }
 
-/// As `run`, and drops `guard` as soon as the tool exits, so that the guard can end whatever still holds its outputs.
-pub async fn run_holding(command: &mut Command, guard: impl Send) -> Result<String, String> {
+/// Runs a command as [`run`] does, and drops `guard` as soon as it exits, so that the guard can end any process that
+/// still holds the command's outputs open.
+pub async fn run_with_guard(command: &mut Command, guard: impl Send) -> Result<String, String> {
     let name = command.as_std().get_program().to_string_lossy().into_owned();
     let cannot_run = |error: io::Error| format!("cannot run `{name}`: {error}");
 
-    // The group's leader kills the group when this pipe closes. Unlike a destructor, that also works when the
-    // gateway itself is killed, and unlike a parent-death signal it reaches grandchildren.
+    // This shell leads the command's process group, and kills the group when its standard input closes. Unlike a
+    // destructor, that also works when the gateway itself is killed, and unlike a parent-death signal it reaches
+    // grandchildren.
     let mut leader = Command::new("/bin/sh")
         .args(["-c", "read -r line; kill -s KILL 0"])
         .env_clear()
@@ -36,7 +42,7 @@ pub async fn run_holding(command: &mut Command, guard: impl Send) -> Result<Stri
         .process_group(0)
         .spawn()
         .map_err(cannot_run)?;
-    let lifeline = leader.stdin.take();
+    let leader_stdin = leader.stdin.take();
     let group = leader.id().expect("the leader has not been waited for").cast_signed();
 
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(group);
@@ -44,7 +50,7 @@ pub async fn run_holding(command: &mut Command, guard: impl Send) -> Result<Stri
     let (stdout, stderr) = (child.stdout.take().expect("piped"), child.stderr.take().expect("piped"));
     let exit = async {
         let status = child.wait().await;
-        drop((lifeline, guard));
+        drop((leader_stdin, guard));
         _ = leader.wait().await;
         status
     };
@@ -56,6 +62,7 @@ pub async fn run_holding(command: &mut Command, guard: impl Send) -> Result<Stri
     }
 }
 
+/// Reads a pipe until it closes, and returns the end of what came through it.
 async fn tail(mut pipe: impl AsyncRead + Unpin) -> String {
     let mut kept = Vec::with_capacity(4096);
     while pipe.read_buf(&mut kept).await.is_ok_and(|read| read > 0) {
@@ -66,21 +73,21 @@ async fn tail(mut pipe: impl AsyncRead + Unpin) -> String {
     String::from_utf8_lossy(&kept).into_owned()
 }
 
-/// The end of a tool's complaint on one line, without the credentials of `urls` or of any URL that it quotes.
-pub fn report<'a>(complaint: &str, urls: impl IntoIterator<Item = &'a str>) -> String {
-    let mut complaint = without_credentials(complaint);
+/// Puts the end of a tool's error output on one line, without the credentials of `urls` or of any URL that it quotes.
+pub fn summarize_error<'a>(output: &str, urls: impl IntoIterator<Item = &'a str>) -> String {
+    let mut output = without_credentials(output);
     for (user, password) in urls.into_iter().filter_map(|url| credentials(&Url::parse(url).ok()?)) {
-        // A token often stands alone as the user name. So does `git`, which is too short to be one.
+        // A token often stands alone as the user name. So does `git`, which the length check below leaves unmasked.
         let secret = if password.is_empty() { user } else { password };
         if secret.len() > 3 {
-            complaint = complaint.replace(&secret, crate::text::MASK);
+            output = output.replace(&secret, crate::text::MASK);
         }
     }
-    let lines: Vec<_> = complaint.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     crate::text::clip(&lines[lines.len().saturating_sub(REPORTED_LINES)..].join(" "), REPORTED_CHARS).into_owned()
 }
 
-/// `text` with the user, password and query removed from every URL in it.
+/// Removes the user, password and query from every URL in `text`.
 pub fn without_credentials(text: &str) -> String {
     static URL: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"://(?:[^\s/]*@|[^\s/:]*:\d*[^\d\s/]\S*@)?([^\s?'"`]*)(?:\?[^\s'"`]*)?"#).unwrap()
@@ -100,11 +107,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_report_holds_no_credentials() {
+    fn a_summary_holds_no_credentials() {
         let url = "https://bot:p%40ssword@index.example/simple";
         let said = format!("cannot reach {url}\n\n  tried p@ssword\nand 'http://t0ken@b.example/x?key=1'");
         assert_eq!(
-            report(&said, [url]),
+            summarize_error(&said, [url]),
             "cannot reach https://index.example/simple tried *** and 'http://b.example/x'"
         );
         assert_eq!(without_credentials("https://u:a/b@host/r.git"), "https://host/r.git");

@@ -1,10 +1,12 @@
-//! Work that blocks, or that is tried again.
+//! Helpers for async tasks: running blocking work, and pausing between retries.
 
 use std::time::Duration;
 
-/// The pause before another try.
-pub fn doubled(first: Duration, times: u32) -> Duration {
-    first.saturating_mul(2_u32.saturating_pow(times))
+pub use exponential_backoff as doubled; // TEMPORARY-ALIAS
+
+/// The pause before another try, which is `first` doubled `doublings` times.
+pub fn exponential_backoff(first: Duration, doublings: u32) -> Duration {
+    first.saturating_mul(2_u32.saturating_pow(doublings))
 }
 
 /// Runs blocking work off the runtime's threads, and passes its panic on.
@@ -12,7 +14,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
     match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
         Ok(result) => result,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is shutting down, and drops this task too.
+        // The work was cancelled, which means that the runtime is shutting down and will drop this task too.
         Err(Err(_)) => std::future::pending().await,
     }
 }

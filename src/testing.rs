@@ -1,16 +1,18 @@
-//! What the property tests share.
+//! The configuration and the generators that the property tests share.
 
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::{Map, Value, json};
 
+/// A configuration with a fixed seed, so that every run tries the same cases.
 pub fn seeded() -> ProptestConfig {
     ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() }
 }
 
 /// A JSON Schema, and a value that is valid for it.
-type Case = (Value, Value);
+type SchemaWithInstance = (Value, Value);
 
-pub fn object_with_instance() -> impl Strategy<Value = Case> {
+/// Generates the schema of an object, with nested members, unions and references, and a value that is valid for it.
+pub fn object_with_instance() -> impl Strategy<Value = SchemaWithInstance> {
     let text = select(vec!["a", "库存", "7", "[1]", "null", "}\"{"]);
     let leaf = prop_oneof![
         text.prop_map(|text| (json!({"type": "string", "minLength": 1}), json!(text))),
@@ -45,8 +47,8 @@ pub fn object_with_instance() -> impl Strategy<Value = Case> {
     })
 }
 
-/// Some properties are named like keywords, and some as no provider allows.
-fn object_of(property: impl Strategy<Value = Case>) -> impl Strategy<Value = Case> {
+/// Generates an object of up to three properties. Some are named like keywords, and some have names that need an alias.
+fn object_of(property: impl Strategy<Value = SchemaWithInstance>) -> impl Strategy<Value = SchemaWithInstance> {
     let name = select(vec!["a", "b", "type", "properties", "x-a", "filter[size]", "库存"]);
     prop::collection::btree_map(name, (property, any::<bool>(), any::<bool>()), 1..4).prop_map(|entries| {
         let (mut properties, mut required, mut value) = (Map::new(), Vec::new(), Map::new());

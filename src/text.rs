@@ -4,17 +4,17 @@ use std::borrow::Cow;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
-/// What stands for a value that may not be shown.
+/// The text that is shown in place of a secret or sensitive value.
 pub const MASK: &str = "***";
-/// What is percent-encoded in a value that fills one place of a URL.
+/// The characters to percent-encode in one component of a URL: all but those that RFC 3986 calls unreserved.
 pub const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// Whether `word` is among `words`, which have spaces between them.
+/// Whether `word` is in `words`, a list that is separated by whitespace.
 pub fn is_in(words: &str, word: &str) -> bool {
     words.split_whitespace().any(|listed| listed == word)
 }
 
-/// `text`, cut to at most `max_chars` characters with an ellipsis as the last.
+/// Cuts `text` to at most `max_chars` characters, of which the last is an ellipsis if anything was cut.
 pub fn clip(text: &str, max_chars: usize) -> Cow<'_, str> {
     let mut starts = text.char_indices().map(|(start, _)| start).skip(max_chars.saturating_sub(1));
     match (starts.next(), starts.next()) {
@@ -23,7 +23,7 @@ pub fn clip(text: &str, max_chars: usize) -> Cow<'_, str> {
     }
 }
 
-/// Up to `limit` of `names` that `wanted` may be a slip for, the likeliest first.
+/// Returns up to `limit` of the `names` that `wanted` may be a misspelling of, the likeliest first.
 pub fn nearest<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>, limit: usize) -> Vec<&'a str> {
     let fold = |name: &str| name.chars().filter(|c| c.is_alphanumeric()).take(128).collect::<String>().to_lowercase();
     let wanted = fold(wanted);
@@ -31,13 +31,13 @@ pub fn nearest<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>, limit
         .into_iter()
         .map(|name| {
             let folded = fold(name);
-            let likeness = strsim::normalized_damerau_levenshtein(&wanted, &folded);
-            // A dropped or an added prefix is far by edit distance, but a common slip.
+            let similarity = strsim::normalized_damerau_levenshtein(&wanted, &folded);
+            // A dropped or an added prefix is far by edit distance, but a common mistake.
             let overlaps =
                 wanted.len().min(folded.len()) >= 4 && (folded.contains(&wanted) || wanted.contains(&folded));
-            (if overlaps { likeness.max(0.7) } else { likeness }, name)
+            (if overlaps { similarity.max(0.7) } else { similarity }, name)
         })
-        .filter(|(likeness, _)| *likeness >= 0.6)
+        .filter(|(similarity, _)| *similarity >= 0.6)
         .collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));
     scored.into_iter().take(limit).map(|(_, name)| name).collect()
@@ -54,7 +54,7 @@ mod tests {
     }
 
     #[test]
-    fn suggests_slips_but_not_strangers() {
+    fn suggests_similar_names_but_not_unrelated_ones() {
         let names = ["inventory:query:stock", "date_utils", "weekly-report"];
         assert_eq!(nearest("weekly.report", names, 3), ["weekly-report"]);
         assert_eq!(nearest("stock", names, 3), ["inventory:query:stock"]);

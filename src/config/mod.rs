@@ -9,17 +9,20 @@ use std::{fs, os::unix::fs::DirBuilderExt, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 pub use settings::*;
-pub use values::{Globs, Hidden, parse_duration};
+pub use values::{Globs, SecretString, parse_duration};
+
+pub use SecretString as Hidden; // TEMPORARY-ALIAS
 
 use crate::{text, yaml};
 
 const DEFAULTS: &str = include_str!("../../config/skillgate.yaml");
 
-/// `serde_json` stops at 128 levels, and an envelope or a turn wraps a value in a few more.
-const DEEPEST: usize = 100;
+/// The highest value of `limits.nesting`, and the nesting limit of the settings themselves. `serde_json` stops at 128
+/// levels, and an envelope or a turn wraps a value in a few more.
+const MAX_NESTING_LIMIT: usize = 100;
 
 impl Config {
-    /// `flags` has the shape of the file.
+    /// Reads and checks the settings. `flags` holds those from the command line, in the shape of the file.
     pub fn load(file: Option<&Path>, flags: Map<String, Value>) -> Result<Self> {
         let mut tree = defaults();
         if let Some(file) = file {
@@ -39,14 +42,15 @@ impl Config {
         Ok(config)
     }
 
-    /// Only for this user, since it holds the skills' data and, on SQLite, the records.
+    /// Creates the state directory for this user alone, since it holds the skills' data and, on SQLite, the records.
     pub fn create_state_dir(&self) -> Result<&Path> {
         let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.state_dir);
         created.with_context(|| format!("cannot create the state directory {}", self.state_dir.display()))?;
         Ok(&self.state_dir)
     }
 
-    /// For a command that loads skills beside a gateway, and must touch nothing of its own but the model's cache.
+    /// Adapts the settings for a command that loads skills itself, such as `check`. A gateway may be running with the
+    /// same settings, so the command gets its own `state_dir` and database, and shares only the model's cache.
     pub fn prepare_for_one_command(&mut self, state_dir: &Path) {
         (self.state_dir, self.database_url, self.gate.enabled) = (state_dir.into(), None, false);
         self.scan.ready_timeout = self.dependencies.install_timeout + self.workers.start_timeout;
@@ -59,7 +63,10 @@ impl Config {
     }
 
     fn check(&self) -> Result<()> {
-        ensure!((8..=DEEPEST).contains(&self.limits.nesting), "`limits.nesting` must be from 8 to {DEEPEST}");
+        ensure!(
+            (8..=MAX_NESTING_LIMIT).contains(&self.limits.nesting),
+            "`limits.nesting` must be from 8 to {MAX_NESTING_LIMIT}"
+        );
         ensure!(
             self.routing.threshold.is_none_or(|it| (0.0..=1.0).contains(&it)),
             "`routing.threshold` must be from 0 to 1"
@@ -90,16 +97,18 @@ impl Config {
 }
 
 fn defaults() -> Value {
-    yaml::parse(DEFAULTS, DEEPEST).expect("the compiled-in settings are valid YAML")
+    yaml::parse(DEFAULTS, MAX_NESTING_LIMIT).expect("the compiled-in settings are valid YAML")
 }
 
 fn read(file: &Path) -> Result<Value> {
-    Ok(yaml::parse(&yaml::decode(fs::read(file)?)?, DEEPEST)?)
+    Ok(yaml::parse(&yaml::decode(fs::read(file)?)?, MAX_NESTING_LIMIT)?)
 }
 
+/// Lays `layer` over `base`, and refuses a key that `base` does not have. `path` is their dotted name, which is empty
+/// at the top.
 fn overlay(base: &mut Value, layer: Value, path: &str) -> Result<()> {
     match (base, layer) {
-        // A section or list whose lines are all commented out.
+        // YAML reads a section or a list whose lines are all commented out as null.
         (Value::Object(_) | Value::Array(_), Value::Null) => {}
         (Value::Object(base), Value::Object(layer)) => {
             for (key, value) in layer {

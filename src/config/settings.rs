@@ -1,4 +1,6 @@
 //! The typed settings. `config/skillgate.yaml` holds their defaults and explains each one.
+//!
+//! Serde quotes a struct's name when its section has the wrong type, so these names are part of the error messages.
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +14,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::values::{Globs, Hidden, duration, optional_duration, optional_number, size, text};
+use super::values::{Globs, SecretString, duration, optional_duration, optional_number, size, text};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,9 +23,9 @@ pub struct Config {
     pub git: Vec<GitSource>,
     pub listen: SocketAddr,
     pub state_dir: PathBuf,
-    pub database_url: Option<Hidden>,
-    pub admin_key: Option<Hidden>,
-    pub fingerprint_key: Option<Hidden>,
+    pub database_url: Option<SecretString>,
+    pub admin_key: Option<SecretString>,
+    pub fingerprint_key: Option<SecretString>,
     pub replica: Option<String>,
     pub log: Log,
     pub database: Database,
@@ -48,7 +50,7 @@ pub struct Config {
     /// The file that these settings came from, which skills must not read.
     #[serde(skip)]
     pub file: Option<PathBuf>,
-    /// Set by `skillgate eval`, for which a skill with no code or no secrets serves too.
+    /// Whether `skillgate eval` is running, under which a skill serves even if it lacks its code or its secrets.
     #[serde(skip)]
     pub evaluates: bool,
 }
@@ -56,8 +58,8 @@ pub struct Config {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GitSource {
-    pub url: Hidden,
-    #[serde(rename = "ref", default = "head", deserialize_with = "text")]
+    pub url: SecretString,
+    #[serde(rename = "ref", default = "default_ref", deserialize_with = "text")]
     pub reference: String,
     #[serde(default)]
     pub path: PathBuf,
@@ -166,11 +168,11 @@ pub struct Calls {
 #[serde(deny_unknown_fields)]
 pub struct Routing {
     pub model: String,
-    pub endpoint: Option<Hidden>,
+    pub endpoint: Option<SecretString>,
     pub batch: NonZeroUsize,
     #[cfg_attr(not(feature = "embeddings"), expect(dead_code, reason = "only a local model is downloaded"))]
     pub hub: String,
-    pub api_key: Option<Hidden>,
+    pub api_key: Option<SecretString>,
     pub cache_dir: Option<PathBuf>,
     pub preload: bool,
     #[serde(deserialize_with = "optional_number")]
@@ -179,6 +181,12 @@ pub struct Routing {
     pub timeout: Duration,
     pub query_prefix: String,
     pub skill_prefix: String,
+}
+
+impl Routing {
+    pub fn cache_dir(&self) -> &Path {
+        self.cache_dir.as_deref().expect("loading fills it in")
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -201,12 +209,6 @@ pub struct Upstream {
     pub pause: Option<Duration>,
 }
 
-impl Routing {
-    pub fn cache_dir(&self) -> &Path {
-        self.cache_dir.as_deref().expect("loading fills it in")
-    }
-}
-
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Workers {
@@ -223,8 +225,8 @@ pub struct Workers {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Dependencies {
-    pub python_index: Option<Hidden>,
-    pub npm_registry: Option<Hidden>,
+    pub python_index: Option<SecretString>,
+    pub npm_registry: Option<SecretString>,
     pub wheelhouse: Option<PathBuf>,
     #[serde(deserialize_with = "duration")]
     pub install_timeout: Duration,
@@ -251,6 +253,7 @@ pub enum SandboxMode {
     Off,
 }
 
+/// An entry of `sandbox.paths`: a path that the matching skills may use if their manifests also list it.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PathGrant {
@@ -262,6 +265,7 @@ pub struct PathGrant {
     pub projects: Globs,
 }
 
+/// An entry of `secrets`: a secret that the matching skills get if their manifests also name it.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SecretGrant {
@@ -273,6 +277,7 @@ pub struct SecretGrant {
     pub projects: Globs,
 }
 
+/// An entry of `settings`: values that the matching skills see as `context.settings`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SkillSettings {
@@ -283,6 +288,7 @@ pub struct SkillSettings {
     pub values: Map<String, Value>,
 }
 
+/// An entry of `oidc`: an issuer whose bearer tokens are accepted.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Issuer {
@@ -324,10 +330,11 @@ pub enum RateScope {
 pub struct Approvals {
     #[serde(deserialize_with = "duration")]
     pub expires_after: Duration,
-    pub webhook_url: Option<Hidden>,
-    pub webhook_secret: Option<Hidden>,
+    pub webhook_url: Option<SecretString>,
+    pub webhook_secret: Option<SecretString>,
 }
 
+/// A finding of the injection scan that the operator accepts for one revision of a skill.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AcceptedFinding {
@@ -356,13 +363,13 @@ pub struct Retention {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Telemetry {
-    pub otlp_endpoint: Option<Hidden>,
-    pub otlp_headers: Option<Hidden>,
+    pub otlp_endpoint: Option<SecretString>,
+    pub otlp_headers: Option<SecretString>,
     pub service_name: String,
     pub sample: f64,
 }
 
-fn head() -> String {
+fn default_ref() -> String {
     "HEAD".into()
 }
 

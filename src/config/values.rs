@@ -1,4 +1,4 @@
-//! Kinds of value that settings and manifests share.
+//! Kinds of value that settings and manifests share: durations, sizes, secrets and globs.
 
 use std::{fmt, time::Duration};
 
@@ -7,8 +7,8 @@ use globset::{Glob, GlobSet};
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::Value;
 
-/// Far enough for any retention, and near enough that adding it to a clock cannot overflow.
-const LONGEST: Duration = Duration::from_hours(100 * 366 * 24);
+/// The longest duration that is accepted. It suits any retention, and adding it to a clock cannot overflow.
+const MAX_DURATION: Duration = Duration::from_hours(100 * 366 * 24);
 
 /// Reads `250ms`, `1h 30m` or a bare number of seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
@@ -17,7 +17,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         Err(_) => humantime::parse_duration(text.trim()).ok(),
     };
     parsed
-        .filter(|duration| *duration <= LONGEST)
+        .filter(|duration| *duration <= MAX_DURATION)
         .ok_or_else(|| format!("`{text}` is not a duration; write one like 250ms, 15s or 24h"))
 }
 
@@ -29,7 +29,8 @@ pub(super) fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> R
     Option::<Value>::deserialize(deserializer)?.map(duration).transpose().map_err(Error::custom)
 }
 
-/// With no default to go by, a variable's value arrives as text.
+/// Reads a number that may be written as text. A variable arrives as text when its setting has no default to show the
+/// type.
 pub(super) fn optional_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f32>, D::Error> {
     let text = Option::<Value>::deserialize(deserializer)?.map(text).transpose().map_err(Error::custom)?;
     text.map(|text| text.trim().parse().map_err(|_| Error::custom(format!("`{text}` is not a number")))).transpose()
@@ -40,7 +41,7 @@ pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ByteSiz
     text.trim().parse().map_err(|_| Error::custom(format!("`{text}` is not a size; write one like 64 KiB or 8 MiB")))
 }
 
-/// Text that YAML may have read as a number.
+/// Reads text, including text that YAML took for a number.
 pub(super) fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     match Value::deserialize(deserializer)? {
         Value::String(text) => Ok(text),
@@ -51,9 +52,9 @@ pub(super) fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String,
 
 /// Text that may hold a credential, and so never shows in `Debug` output.
 #[derive(Clone, Deserialize)]
-pub struct Hidden(#[serde(deserialize_with = "text")] String);
+pub struct SecretString(#[serde(deserialize_with = "text")] String);
 
-impl Hidden {
+impl SecretString {
     pub fn new(text: &str) -> Self {
         Self(text.into())
     }
@@ -63,13 +64,13 @@ impl Hidden {
     }
 }
 
-impl fmt::Debug for Hidden {
+impl fmt::Debug for SecretString {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(crate::text::MASK)
     }
 }
 
-/// Patterns such as `inventory:*`. An empty list matches nothing.
+/// A list of name patterns such as `inventory:*`. An empty list matches nothing.
 #[derive(Debug, Clone)]
 pub struct Globs(GlobSet);
 

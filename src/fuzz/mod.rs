@@ -1,13 +1,14 @@
-//! What must hold for any input to the parsers and converters. `tests/fuzz/run` feeds these, and a check that fails panics.
+//! Checks of what must hold for any input to the parsers and converters. `tests/fuzz/run` feeds them, and a check that
+//! fails panics.
 
-mod dice;
+mod generator;
 
 use std::{
     fs,
     sync::{Arc, LazyLock},
 };
 
-use dice::Dice;
+use generator::Generator;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
@@ -21,7 +22,7 @@ use crate::{
 
 static CONFIG: LazyLock<Config> = LazyLock::new(Config::defaults);
 
-/// libFuzzer's entry. The variable `CHECK` names the check.
+/// The entry point that libFuzzer calls. The environment variable `CHECK` names the check.
 #[cfg(fuzzing)]
 #[unsafe(export_name = "LLVMFuzzerTestOneInput")]
 unsafe extern "C" fn feed(start: *const u8, length: usize) -> i32 {
@@ -37,7 +38,8 @@ unsafe extern "C" fn feed(start: *const u8, length: usize) -> i32 {
     0
 }
 
-/// A manifest loads or says why not, and as Windows saves it, it gives the same.
+/// Checks that a manifest loads or says why not, and that a byte-order mark and Windows line ends change neither its
+/// name nor its diagnostics.
 fn manifest(bytes: &[u8]) {
     let file = if bytes.trim_ascii_start().starts_with(b"-") { "SKILL.md" } else { "skill.yaml" };
     let dir = tempfile::tempdir().unwrap();
@@ -58,9 +60,9 @@ fn manifest(bytes: &[u8]) {
     }
 }
 
-/// A turn is refused, or each of its calls gets a result.
+/// Checks that a turn is refused, or that each of its calls gets a result.
 fn turn(bytes: &[u8]) {
-    let output = Dice::new(bytes).value(dice::TURN_WORDS);
+    let output = Generator::new(bytes).value(generator::TURN_WORDS);
     for provider in Provider::VARIANTS {
         let Ok(calls) = provider.calls(&output) else { continue };
         let mut results = Vec::new();
@@ -75,10 +77,11 @@ fn turn(bytes: &[u8]) {
     }
 }
 
-/// Arguments are refused with a reason, or any change to them is recorded. As JSON text, they give the same.
+/// Checks that arguments are refused with a reason, or that any change to them is recorded. They must also decode to
+/// the same object when they are sent as JSON text.
 fn arguments(bytes: &[u8]) {
-    let (mut dice, nesting) = (Dice::new(bytes), CONFIG.limits.nesting);
-    let (schema, sent) = (dice.schema(), dice.value(dice::ARGUMENT_WORDS));
+    let (mut generator, nesting) = (Generator::new(bytes), CONFIG.limits.nesting);
+    let (schema, sent) = (generator.schema(), generator.value(generator::ARGUMENT_WORDS));
     let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
     let Ok(decoded) = schema::decode(sent.clone(), nesting, &mut Vec::new()) else { return };
     let sent = Value::from(decoded.clone());
@@ -93,13 +96,13 @@ fn arguments(bytes: &[u8]) {
     }
 }
 
-/// Every provider gets a valid schema of an object, or no tool.
+/// Checks that every provider gets a valid schema of an object, or no tool.
 fn converters(bytes: &[u8]) {
-    let schema = Dice::new(bytes).schema();
+    let schema = Generator::new(bytes).schema();
     let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
     for tool in tools(&Skill::new("tool", "A tool.", parameters, Run::Draft)) {
-        let places = "/function/parameters /parameters /input_schema /parametersJsonSchema /toolSpec/inputSchema/json /inputSchema";
-        let converted = places.split(' ').find_map(|place| tool.pointer(place)).unwrap();
+        let pointers = "/function/parameters /parameters /input_schema /parametersJsonSchema /toolSpec/inputSchema/json /inputSchema";
+        let converted = pointers.split(' ').find_map(|pointer| tool.pointer(pointer)).unwrap();
         assert_eq!(converted["type"], "object", "{schema}");
         if let Err(error) = jsonschema::draft202012::options().offline().build(converted) {
             panic!("{error} in {converted} from {schema}");
@@ -107,6 +110,7 @@ fn converters(bytes: &[u8]) {
     }
 }
 
+/// The skill's loose and strict definitions for every provider that can have it.
 fn tools(skill: &Skill) -> Vec<Value> {
     let mut tools = Vec::new();
     for &provider in Provider::VARIANTS {

@@ -1,8 +1,9 @@
 //! Deserializes a JSON value with every key taken as text.
 //!
 //! serde_json passes long numbers and raw text to its own `Value` as objects with a reserved first key, and cannot tell
-//! those from an object that a user wrote with the same key. Such an object would turn into a number, be parsed a second
-//! time past the nesting limit, or fail to be read at all. So no JSON from outside goes through `Value::deserialize`.
+//! those from an object that a user wrote with the same key. Such an object would turn into a number, be parsed a
+//! second time past the nesting limit, or fail to be read at all. So no JSON from outside goes through
+//! `Value::deserialize`.
 
 use std::fmt;
 
@@ -12,14 +13,15 @@ use serde_json::{Map, Number, Value};
 /// The keys that serde_json reserves all start with this.
 const RESERVED_PREFIX: &str = "$serde_json::private::";
 
+/// A JSON value that deserializes exactly as it was written. Use it in place of `Value` for JSON from outside.
 pub struct Exact(pub Value);
 
-/// For `#[serde(deserialize_with)]` on a field that holds a user's JSON.
+/// Deserializes a field that holds a user's JSON. Name it in `#[serde(deserialize_with)]`.
 pub fn value<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
     deserializer.deserialize_any(ValueVisitor)
 }
 
-/// The same for a field that holds an object, in whatever wrapper.
+/// Deserializes a field that holds a user's JSON object, into any type that can wrap one.
 pub fn object<'de, D: Deserializer<'de>, T: From<Map<String, Value>>>(deserializer: D) -> Result<T, D::Error> {
     match value(deserializer)? {
         Value::Object(fields) => Ok(fields.into()),
@@ -27,12 +29,13 @@ pub fn object<'de, D: Deserializer<'de>, T: From<Map<String, Value>>>(deserializ
     }
 }
 
-/// The same for a field that holds a list.
+/// Deserializes a field that holds a list of a user's JSON values.
 pub fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Value>, D::Error> {
     Ok(Vec::deserialize(deserializer)?.into_iter().map(|Exact(item)| item).collect())
 }
 
-/// Makes a value safe for a library that deserializes it in serde_json's own way.
+/// Removes serde_json's reserved keys at any depth, so that a library can safely deserialize the value in the usual
+/// way.
 pub fn remove_reserved_keys(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(remove_reserved_keys),
@@ -93,8 +96,8 @@ impl<'de> Visitor<'de> for ValueVisitor {
         let mut fields = Map::new();
         while let Some(key) = access.next_key()? {
             match key {
-                Key::Written(key) => _ = fields.insert(key, access.next_value::<Exact>()?.0),
-                Key::NumberMarker => {
+                MapKey::Written(key) => _ = fields.insert(key, access.next_value::<Exact>()?.0),
+                MapKey::NumberMarker => {
                     return access.next_value::<String>()?.parse::<Number>().map(Value::Number).map_err(Error::custom);
                 }
             }
@@ -103,33 +106,34 @@ impl<'de> Visitor<'de> for ValueVisitor {
     }
 }
 
-/// Asked for an option, a key that was written answers `Some`, while serde_json's marker answers with its bare text.
-enum Key {
+/// A key as serde_json hands it over. The two kinds are told apart by asking for an option: a key that was written
+/// answers `Some`, while the marker of a long number answers with its bare text.
+enum MapKey {
     Written(String),
     NumberMarker,
 }
 
-impl<'de> Deserialize<'de> for Key {
+impl<'de> Deserialize<'de> for MapKey {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_option(KeyVisitor)
+        deserializer.deserialize_option(MapKeyVisitor)
     }
 }
 
-struct KeyVisitor;
+struct MapKeyVisitor;
 
-impl<'de> Visitor<'de> for KeyVisitor {
-    type Value = Key;
+impl<'de> Visitor<'de> for MapKeyVisitor {
+    type Value = MapKey;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a key")
     }
 
-    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<Key, D::Error> {
-        String::deserialize(deserializer).map(Key::Written)
+    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<MapKey, D::Error> {
+        String::deserialize(deserializer).map(MapKey::Written)
     }
 
-    fn visit_str<E>(self, _: &str) -> Result<Key, E> {
-        Ok(Key::NumberMarker)
+    fn visit_str<E>(self, _: &str) -> Result<MapKey, E> {
+        Ok(MapKey::NumberMarker)
     }
 }
 

@@ -8,6 +8,8 @@ use regex::bytes::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use join_pointer as join; // TEMPORARY-ALIAS
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("it is nested more than {0} levels deep (the `limits.nesting` setting)")]
@@ -16,27 +18,28 @@ pub enum Error {
     Invalid(#[from] serde_json::Error),
 }
 
-/// For JSON that the gateway wrote, whose parts passed `limits.nesting` when they came in. It leaves room to wrap the
-/// value and stay within the 128 levels that serde_json reads.
+/// The nesting limit for JSON that the gateway wrote, whose parts passed `limits.nesting` when they came in. It leaves
+/// room to wrap the value and stay within the 128 levels that serde_json reads.
 pub const MAX_NESTING: usize = 120;
 
 pub fn parse(bytes: &[u8], max_nesting: usize) -> Result<Value, Error> {
     parse_into(bytes, max_nesting).map(|exact::Exact(value)| value)
 }
 
-/// Fields of `T` that hold any JSON must be deserialized with [`exact`].
+/// Parses JSON into a type. Fields of `T` that hold arbitrary JSON must be deserialized with [`exact`].
 pub fn parse_into<T: DeserializeOwned>(bytes: &[u8], max_nesting: usize) -> Result<T, Error> {
     if nests_deeper_than(bytes, max_nesting) {
         return Err(Error::TooDeep(max_nesting));
     }
-    Ok(serde_json::from_slice(bytes).or_else(|error| match without_half_pairs(bytes) {
-        Cow::Owned(mended) => serde_json::from_slice(&mended),
+    Ok(serde_json::from_slice(bytes).or_else(|error| match without_lone_surrogates(bytes) {
+        Cow::Owned(repaired) => serde_json::from_slice(&repaired),
         Cow::Borrowed(_) => Err(error),
     })?)
 }
 
-/// Half a surrogate pair, as from an emoji that was cut in two, becomes U+FFFD instead of failing a whole turn.
-fn without_half_pairs(bytes: &[u8]) -> Cow<'_, [u8]> {
+/// Replaces each escape of half a surrogate pair with U+FFFD, so that an emoji that was cut in two does not fail a
+/// whole turn.
+fn without_lone_surrogates(bytes: &[u8]) -> Cow<'_, [u8]> {
     static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?-u)\\u(?i:d[89ab]\w\w)\\u(?i:d[c-f]\w\w)|(\\u(?i:d[89a-f]\w\w))|\\\\")
             .expect("the pattern is valid")
@@ -65,8 +68,13 @@ pub fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// A JSON pointer, one step further.
-pub fn join(pointer: &str, step: &str) -> String {
+/// The first field among `keys` that is not null, or null if there is none.
+pub fn first_non_null<'a>(object: &'a Value, keys: &[&str]) -> &'a Value {
+    keys.iter().map(|key| &object[key]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
+}
+
+/// Appends a key to a JSON pointer, with the escapes that it needs.
+pub fn join_pointer(pointer: &str, step: &str) -> String {
     format!("{pointer}/{}", step.replace('~', "~0").replace('/', "~1"))
 }
 

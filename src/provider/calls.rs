@@ -1,15 +1,16 @@
-//! Finds the calls in a model's output, as any SDK dumps it: with nulls for absent fields, and in either key style.
+//! Finds the calls in a model's output, as any SDK dumps it: with nulls for absent fields, and with keys in snake case
+//! or camel case.
 
 use serde_json::Value;
 use strum::VariantArray;
 
 use super::{
     Provider,
-    stop::{self, Stop},
+    stop::{self, StopKind},
 };
 use crate::{
     envelope::{Code, Failure},
-    json::one_or_many,
+    json::{first_non_null, one_or_many},
 };
 
 /// One call in a model's output.
@@ -17,23 +18,21 @@ use crate::{
 pub struct ToolCall {
     pub id: Option<Value>,
     pub name: String,
-    /// As sent: an object, JSON text, or null.
+    /// The arguments as they were sent: an object, JSON text, or null.
     pub arguments: Value,
-    /// Set when the call must not run, as when the provider marks it incomplete or filters its reply.
+    /// Why the call must not run, such as that the provider marked it incomplete or filtered its reply.
     pub refusal: Option<Failure>,
 }
-
-/// Why the output is not a turn.
-type Found<T> = Result<T, &'static str>;
 
 const UNKNOWN_SHAPE: &str = "it is not a response, a message, a list of calls or a call";
 
 impl Provider {
-    /// The calls in a whole response, a message, a list of calls or one call.
+    /// Reads the calls from a whole response, a message, a list of calls or one call.
     pub fn calls(self, output: &Value) -> Result<Vec<ToolCall>, Failure> {
-        let found = self.find(output);
+        let found = self.find_calls(output);
         // Another provider's message would pass for one with no calls, and the agent would never learn why.
-        let other = || Self::VARIANTS.iter().find(|other| other.find(output).is_ok_and(|calls| !calls.is_empty()));
+        let other =
+            || Self::VARIANTS.iter().find(|other| other.find_calls(output).is_ok_and(|calls| !calls.is_empty()));
         let message = match found {
             Ok(calls) if !calls.is_empty() => return Ok(calls),
             found => match (other(), found) {
@@ -49,12 +48,13 @@ impl Provider {
         Err(Failure::invalid(message))
     }
 
-    fn find(self, output: &Value) -> Found<Vec<ToolCall>> {
-        let (mut node, mut ending) = (output, Stop::Finished);
+    /// Reads the calls in this provider's format, or says why the output is not a turn.
+    fn find_calls(self, output: &Value) -> Result<Vec<ToolCall>, &'static str> {
+        let (mut node, mut stop_kind) = (output, StopKind::Finished);
         while node.is_object() && !self.is_call(node) {
-            ending = ending.max(Stop::of(self, node));
-            let alternatives = field(node, &["choices", "candidates"]).as_array().map(Vec::as_slice);
-            node = match (alternatives, field(node, self.wrappers())) {
+            stop_kind = stop_kind.max(StopKind::of(self, node));
+            let alternatives = first_non_null(node, &["choices", "candidates"]).as_array().map(Vec::as_slice);
+            node = match (alternatives, first_non_null(node, self.wrapper_keys())) {
                 (Some([only]), _) => only,
                 (Some([]), _) => return Ok(Vec::new()),
                 (Some(_), _) => return Err("it has several choices, and only the chosen one's calls should run"),
@@ -65,18 +65,19 @@ impl Provider {
         }
         let items = one_or_many(node);
         if items.iter().any(stop::is_refusal) {
-            ending = ending.max(Stop::Discarded("refusal".into()));
+            stop_kind = stop_kind.max(StopKind::Discarded("refusal".into()));
         }
         // Anthropic puts this block where one model refused and another took over.
         let fallback = items.iter().rposition(|item| item["type"] == "fallback");
         let mut calls = Vec::new();
         for (position, item) in items.iter().enumerate() {
             if self.is_call(item) {
-                let mut call = self.call(item);
+                let mut call = self.read_call(item);
                 // Arguments that were cut off can still be valid JSON.
-                let is_cut = ending == Stop::CutOff && position + 1 == items.len() && item["status"] != "completed"
-                    || matches!(item["status"].as_str(), Some("incomplete" | "in_progress"));
-                if let Stop::Discarded(reason) = &ending {
+                let is_cut =
+                    stop_kind == StopKind::CutOff && position + 1 == items.len() && item["status"] != "completed"
+                        || matches!(item["status"].as_str(), Some("incomplete" | "in_progress"));
+                if let StopKind::Discarded(reason) = &stop_kind {
                     call.refusal = Some(stop::discarded(reason));
                 } else if fallback.is_some_and(|fallback| position < fallback) {
                     call.refusal = Some(stop::discarded("refusal"));
@@ -96,7 +97,7 @@ impl Provider {
     }
 
     /// The keys that lead from a response towards its calls.
-    fn wrappers(self) -> &'static [&'static str] {
+    fn wrapper_keys(self) -> &'static [&'static str] {
         match self {
             Self::Openai => &["tool_calls", "toolCalls", "message"],
             Self::OpenaiResponses => &["output"],
@@ -111,11 +112,11 @@ impl Provider {
         let is_bare =
             |arguments| item["name"].is_string() && item.get("type").is_none() && item.get(arguments).is_some();
         match self {
-            Self::Openai => field(item, &["function", "custom"]).is_object(),
+            Self::Openai => first_non_null(item, &["function", "custom"]).is_object(),
             Self::OpenaiResponses => item["type"] == "function_call",
             Self::Anthropic => item["type"] == "tool_use",
             Self::Gemini => {
-                field(item, &["functionCall", "function_call"]).is_object() && item.get("role").is_none()
+                first_non_null(item, &["functionCall", "function_call"]).is_object() && item.get("role").is_none()
                     || is_bare("args")
                     || is_only_a_name(item)
             }
@@ -127,7 +128,7 @@ impl Provider {
         }
     }
 
-    /// Text, reasoning and the provider's own tools, which stand beside calls.
+    /// Whether an item is something that may stand beside calls: text, reasoning or one of the provider's own tools.
     fn is_other_content(self, item: &Value) -> bool {
         let kind = item["type"].as_str();
         match self {
@@ -138,8 +139,8 @@ impl Provider {
         }
     }
 
-    fn call(self, item: &Value) -> ToolCall {
-        let inner = field(item, &["function", "custom", "functionCall", "function_call", "toolUse", "params"]);
+    fn read_call(self, item: &Value) -> ToolCall {
+        let inner = first_non_null(item, &["function", "custom", "functionCall", "function_call", "toolUse", "params"]);
         let inner = if inner.is_object() { inner } else { item };
         let id = match self {
             Self::OpenaiResponses => &item["call_id"],
@@ -152,25 +153,23 @@ impl Provider {
         ToolCall {
             id: Some(id).filter(|id| !id.is_null() && *id != "").cloned(),
             name: name.into(),
-            arguments: field(inner, &["arguments", "input", "args"]).clone(),
+            arguments: first_non_null(inner, &["arguments", "input", "args"]).clone(),
             refusal: name.is_empty().then(nameless),
         }
     }
 }
 
-/// The first of `keys` that is not null.
-pub(super) fn field<'a>(object: &'a Value, keys: &[&str]) -> &'a Value {
-    keys.iter().map(|key| &object[key]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
-}
-
-/// A call with no arguments, in the formats where those may be absent.
+/// Whether an item is a call with no arguments, in the formats where those may be absent.
 fn is_only_a_name(item: &Value) -> bool {
     let mut keys = item.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
     item["name"].is_string() && keys.all(|key| matches!(key, "name" | "id" | "_meta"))
 }
 
+/// Whether a level of the output that has nothing below it is still a model's reply, such as a blocked one. A call in
+/// OpenAI's older `function_call` form is not read, so its message must not pass for a reply with no calls.
 fn is_reply_with_no_calls(node: &Value) -> bool {
-    let is_blocked = !field(node, &["finishReason", "finish_reason", "promptFeedback", "prompt_feedback"]).is_null();
+    let is_blocked =
+        !first_non_null(node, &["finishReason", "finish_reason", "promptFeedback", "prompt_feedback"]).is_null();
     let has_old_call = node["function_call"].is_object();
     (matches!(node["role"].as_str(), Some("assistant" | "model")) || is_blocked) && !has_old_call
 }

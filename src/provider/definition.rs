@@ -1,32 +1,35 @@
-//! One skill as one provider's tool.
+//! Writes a skill as a tool definition in one provider's format.
 
 use serde_json::{Value, json};
 
 use super::{
     Provider,
-    convert::{self, Target, Usage},
+    convert::{self, SchemaTarget, StrictUsage},
     describe,
 };
 use crate::skill::{Idempotency, Kind, Skill};
 
-/// A tool's JSON text, in its ordinary form and, if it has one, its strict form.
+/// A tool's JSON text in its loose form and, if it has one, its strict form, whose schema the provider enforces while
+/// the model writes.
 pub struct Definition {
     loose: String,
-    strict: Option<(String, Usage)>,
+    strict: Option<(String, StrictUsage)>,
 }
 
-/// What is left of a provider's limits on the strict tools of one request.
-pub struct StrictBudget(Option<Usage>);
+/// What is left of a provider's limits on the strict tools of one request. It holds `None` for a provider with no such
+/// limits.
+pub struct StrictBudget(Option<StrictUsage>);
 
 impl StrictBudget {
     pub fn of(provider: Provider) -> Self {
         let is_limited = matches!(provider, Provider::Anthropic | Provider::Bedrock);
-        Self(is_limited.then_some(Usage { tools: 20, optionals: 24, unions: 16 }))
+        Self(is_limited.then_some(StrictUsage { tools: 20, optionals: 24, unions: 16 }))
     }
 
-    fn spend(&mut self, usage: Usage) -> Option<()> {
+    /// Takes a tool's usage from the budget, or returns `None` and takes nothing if it does not fit.
+    fn spend(&mut self, usage: StrictUsage) -> Option<()> {
         if let Some(left) = &mut self.0 {
-            *left = Usage {
+            *left = StrictUsage {
                 tools: left.tools.checked_sub(usage.tools)?,
                 optionals: left.optionals.checked_sub(usage.optionals)?,
                 unions: left.unions.checked_sub(usage.unions)?,
@@ -37,14 +40,14 @@ impl StrictBudget {
 }
 
 impl Definition {
-    /// Fails with the reason why the provider cannot have this tool.
+    /// Writes a skill's definition, or fails with the reason why the provider cannot have this tool.
     pub fn new(provider: Provider, skill: &Skill, description_chars: usize) -> Result<Self, String> {
         let (name, description) = (&skill.tool_name, describe(skill, description_chars));
         let target = match provider {
-            Provider::Openai | Provider::OpenaiResponses => Target::Openai,
-            Provider::Anthropic | Provider::Bedrock => Target::Anthropic,
-            Provider::Gemini => Target::Gemini,
-            Provider::Mcp => return Ok(Self { loose: mcp(skill, &description).to_string(), strict: None }),
+            Provider::Openai | Provider::OpenaiResponses => SchemaTarget::Openai,
+            Provider::Anthropic | Provider::Bedrock => SchemaTarget::Anthropic,
+            Provider::Gemini => SchemaTarget::Gemini,
+            Provider::Mcp => return Ok(Self { loose: mcp_tool(skill, &description).to_string(), strict: None }),
         };
         let write = |schema: &Value, strict: bool| {
             let mut tool = json!({"name": name, "description": description});
@@ -54,7 +57,8 @@ impl Definition {
                 Provider::Gemini => tool["parametersJsonSchema"] = schema.clone(),
                 _ => tool["parameters"] = schema.clone(),
             }
-            // To the Responses API an absent `strict` means "if possible", and the model then invents optionals.
+            // To the Responses API an absent `strict` means "if possible", and the model then invents values for
+            // optional parameters.
             if strict || provider == Provider::OpenaiResponses {
                 tool["strict"] = strict.into();
             }
@@ -73,21 +77,21 @@ impl Definition {
         Ok(Self { loose: write(&schema, false).to_string(), strict })
     }
 
-    /// The strict form, if there is a budget and it has room.
+    /// Returns the strict form if a budget is given and has room for it, and otherwise the loose form.
     pub fn text(&self, budget: Option<&mut StrictBudget>) -> &str {
         let strict = self.strict.as_ref().zip(budget);
         strict.and_then(|((text, usage), budget)| budget.spend(*usage).map(|()| text)).unwrap_or(&self.loose)
     }
 }
 
-fn mcp(skill: &Skill, description: &str) -> Value {
+fn mcp_tool(skill: &Skill, description: &str) -> Value {
     let mut input = convert::without_extensions(skill.parameters.visible());
     if input.get("properties").is_none() {
         input["properties"] = json!({});
     }
     let mut tool =
         json!({"name": skill.tool_name, "title": skill.name, "description": description, "inputSchema": input});
-    // Revisions before 2026-07-28 allow only objects.
+    // MCP revisions before 2026-07-28 allow only an object as the output schema.
     if let Some(output) = skill.output.as_ref().filter(|output| output.schema()["type"] == "object") {
         tool["outputSchema"] = convert::without_extensions(output.schema());
     }

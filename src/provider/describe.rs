@@ -1,4 +1,5 @@
-//! A tool's description: the author's text, then what else helps a model to choose, within a budget.
+//! Writes a tool's description: the author's text, then examples and a caution that help a model to choose, within a
+//! limit on its length.
 
 use crate::{
     skill::{Level, Skill},
@@ -17,13 +18,15 @@ pub fn describe(skill: &Skill, max_chars: usize) -> String {
     let lists = [("\nUse for: ", &skill.applicable_scenes), ("\nNot for: ", &skill.negative_examples)];
     let room = max_chars.saturating_sub(caution.len());
 
-    // The caution always fits, and a long description leaves the examples a quarter of the rest.
-    let wanted = examples(lists, room / 4).chars().count();
-    let text = clip(skill.description.trim(), room - wanted);
+    // The caution is never cut. However long the author's text is, the examples may take a quarter of the remaining
+    // room.
+    let reserved = examples(lists, room / 4).chars().count();
+    let text = clip(skill.description.trim(), room - reserved);
     format!("{text}{}{caution}", examples(lists, room.saturating_sub(text.chars().count())))
 }
 
-/// Takes whole examples from each list in turn, so that neither crowds out the other.
+/// Writes the examples that fit in `room` characters. It takes whole ones from each list in turn, so that neither list
+/// crowds out the other.
 fn examples(lists: [(&str, &Vec<String>); 2], mut room: usize) -> String {
     let mut lines = [String::new(), String::new()];
     for index in 0..lists[0].1.len().max(lists[1].1.len()) {

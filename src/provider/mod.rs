@@ -1,4 +1,5 @@
-//! Providers' formats, as pure functions: tool lists out, turns in, tool results out.
+//! The formats of model providers, as pure functions: tool definitions for a request, the calls in a model's reply, and
+//! the tool results that answer them.
 
 mod calls;
 mod convert;

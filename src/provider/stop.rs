@@ -2,45 +2,46 @@
 
 use serde_json::Value;
 
-use super::{Provider, calls::field};
+use super::Provider;
 use crate::{
     envelope::{Code, Failure},
+    json::first_non_null,
     text::{clip, is_in},
 };
 
-/// The usual ends of a reply, in lower case, with the words of servers that imitate a provider. Providers keep adding
-/// reasons to discard a reply, so any reason that is not listed here or below counts as one.
+/// The stop reasons of a reply that ended normally, in lower case, including those of servers that imitate a provider.
+/// Providers keep adding reasons to discard a reply, so any reason that is neither here nor in `CUT_OFF` counts as one.
 const FINISHED: &str = "stop tool_calls tool_call function_call tool_use end_turn stop_sequence pause_turn compaction \
     completed complete eos eos_token finish_reason_unspecified null none";
-/// The reply ran out of room or time.
+/// The stop reasons of a reply that ran out of tokens or time.
 const CUT_OFF: &str = "length model_length max_tokens model_context_window_exceeded incomplete max_output_tokens \
     max_messages steered reasoning_deadline_exceeded continuation";
 
-/// From the mildest to the gravest.
+/// How a reply ended. The variants are ordered from the mildest to the gravest, so `max` picks the one that counts.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stop {
+pub enum StopKind {
     Finished,
     /// The last call may be incomplete.
     CutOff,
-    /// No call may run, for this reason of the provider's.
+    /// No call may run. The text is the provider's stop reason.
     Discarded(String),
 }
 
-impl Stop {
-    /// What one level of the output says: the response, its choice or its message.
+impl StopKind {
+    /// Reads the stop reason at one level of the output: the response, its choice or its message.
     pub fn of(provider: Provider, node: &Value) -> Self {
         if has_refusal(node) {
             return Self::Discarded("refusal".into());
         }
         let reason = match provider {
             Provider::OpenaiResponses => {
-                let details = field(node, &["incomplete_details", "incompleteDetails"]);
+                let details = first_non_null(node, &["incomplete_details", "incompleteDetails"]);
                 details.get("reason").filter(|reason| !reason.is_null()).unwrap_or(&node["status"])
             }
-            _ => field(node, &["finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"]),
+            _ => first_non_null(node, &["finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"]),
         };
         match reason {
-            Value::String(reason) => Self::named(reason),
+            Value::String(reason) => Self::from_reason(reason),
             // Protocol buffers can dump an enum as its number.
             Value::Number(number) if provider == Provider::Gemini => match number.as_u64() {
                 Some(0 | 1) => Self::Finished,
@@ -51,7 +52,7 @@ impl Stop {
         }
     }
 
-    fn named(reason: &str) -> Self {
+    fn from_reason(reason: &str) -> Self {
         match reason.to_lowercase().as_str() {
             word if word.is_empty() || is_in(FINISHED, word) => Self::Finished,
             word if is_in(CUT_OFF, word) => Self::CutOff,
@@ -70,12 +71,14 @@ pub fn is_refusal(item: &Value) -> bool {
     item["type"] == "message" && item["content"].as_array().into_iter().flatten().any(has_refusal)
 }
 
+/// The refusal of a call that the reply did not finish writing.
 pub fn truncated() -> Failure {
     let message = "The reply was cut off before this call was complete, so its arguments may be truncated and nothing \
                    ran. Call it again, and split long arguments over several calls.";
     Failure::new(Code::InvalidArguments, message)
 }
 
+/// The refusal of a call whose reply the provider stopped for `reason`.
 pub fn discarded(reason: &str) -> Failure {
     let reason = clip(reason, 64);
     let message = format!(

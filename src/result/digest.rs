@@ -1,35 +1,36 @@
-//! A few hundred characters that tell a model what a large result holds and how to read it.
+//! Writes a digest: a few hundred characters that tell a model what a large result holds and how to read it.
 
 use serde_json::{Map, Value, json};
 
 use super::measure::{chars, chars_within, count, prefix};
-use crate::{json::join, text::clip};
+use crate::{json::join_pointer, text::clip};
 
 const MAX_CHARS: usize = 500;
-/// What each value of an object gets before any of them gets more.
-const FIRST_SHARE: usize = 24;
+/// The characters that each value of an object gets before any of them gets more.
+const SHORT_VALUE_CHARS: usize = 24;
 const MAX_KEY_CHARS: usize = 32;
 const MAX_POINTER_CHARS: usize = 80;
-/// Bounds the passes over the data.
+/// The most steps in the suggested pointer. Each step costs a pass over the data.
 const MAX_POINTER_DEPTH: usize = 4;
 
-/// At most 500 characters on the shape of `data`, including how to read the rest.
+/// Describes the shape of `data`, and how to read the rest, in at most 500 characters.
 pub fn digest(data: &Value, invocation_id: &str) -> String {
     let total = chars(data);
-    let arguments = json!({"invocation_id": invocation_id, "pointer": bulk(data, total), "offset": 0});
+    let arguments =
+        json!({"invocation_id": invocation_id, "pointer": pointer_to_largest_field(data, total), "offset": 0});
     let head = format!("Large result ({total} characters), in outline: ");
     let tail = format!("\nTo read it, call skillgate_read_result with {arguments} or any other JSON pointer.");
-    let room = MAX_CHARS.saturating_sub(width(&head) + width(&tail));
+    let room = MAX_CHARS.saturating_sub(char_count(&head) + char_count(&tail));
     format!("{head}{}{tail}", clip(&outline(data, room), room))
 }
 
 /// The pointer of the field that holds most of the data, which saves the model a step down to it.
-fn bulk(mut value: &Value, total: usize) -> String {
+fn pointer_to_largest_field(mut value: &Value, total: usize) -> String {
     let mut found = String::new();
     for _ in 0..MAX_POINTER_DEPTH {
         let largest = value.as_object().and_then(|entries| entries.iter().find(|(_, child)| chars(child) > total / 2));
         let Some((key, child)) = largest else { break };
-        let deeper = join(&found, key);
+        let deeper = join_pointer(&found, key);
         if chars_within(&deeper, MAX_POINTER_CHARS).is_none() {
             break;
         }
@@ -38,7 +39,8 @@ fn bulk(mut value: &Value, total: usize) -> String {
     found
 }
 
-/// `value` in about `room` characters. Its type and size are always given, even where they take a few more.
+/// Writes `value` in about `room` characters. If it is cut, its type and size are given even where they take a few
+/// more.
 fn outline(value: &Value, room: usize) -> String {
     if chars_within(value, room).is_some() {
         return value.to_string();
@@ -50,23 +52,23 @@ fn outline(value: &Value, room: usize) -> String {
         }
         Value::Array(items) => outline_array(items, room),
         Value::Object(entries) => outline_object(entries, room),
-        scalar => clip(&scalar.to_string(), room.max(FIRST_SHARE)).into(),
+        scalar => clip(&scalar.to_string(), room.max(SHORT_VALUE_CHARS)).into(),
     }
 }
 
-/// The first item in as much detail as fits, since the others are usually like it, and then whole items.
+/// Writes the first item in as much detail as fits, since the others are usually like it, and then whole items.
 fn outline_array(items: &[Value], room: usize) -> String {
     let mut text = format!("[{}", count(items.len(), "item"));
-    let mut room = room.saturating_sub(text.len() + width(", …]"));
+    let mut room = room.saturating_sub(text.len() + char_count(", …]"));
     let mut shown = 0;
     for item in items {
         let Some(left) = room.checked_sub(2) else { break };
-        let detailed = shown == 0 && left >= FIRST_SHARE;
+        let detailed = shown == 0 && left >= SHORT_VALUE_CHARS;
         if !detailed && chars_within(item, left).is_none() {
             break;
         }
         let item = outline(item, left);
-        room = left.saturating_sub(width(&item));
+        room = left.saturating_sub(char_count(&item));
         text += if shown == 0 { ": " } else { ", " };
         text += &item;
         shown += 1;
@@ -74,27 +76,27 @@ fn outline_array(items: &[Value], room: usize) -> String {
     text + if (1..items.len()).contains(&shown) { ", …]" } else { "]" }
 }
 
-/// As many keys as fit, each with a short value. What room is left goes to the values that were cut.
+/// Writes as many keys as fit, each with a short value. The room that is left goes to the values that were cut.
 fn outline_object(entries: &Map<String, Value>, room: usize) -> String {
     let size = count(entries.len(), "key");
-    let mut room = room.saturating_sub(size.len() + width("{, … }"));
+    let mut room = room.saturating_sub(size.len() + char_count("{, … }"));
     let mut shown = Vec::new();
-    for (key, value) in entries.iter().take(if room > FIRST_SHARE { usize::MAX } else { 0 }) {
-        let (key, short) = (quote(key, MAX_KEY_CHARS), outline(value, FIRST_SHARE));
-        let Some(left) = room.checked_sub(width(&key) + width(&short) + width(", : ")) else { break };
+    for (key, value) in entries.iter().take(if room > SHORT_VALUE_CHARS { usize::MAX } else { 0 }) {
+        let (key, short) = (quote(key, MAX_KEY_CHARS), outline(value, SHORT_VALUE_CHARS));
+        let Some(left) = room.checked_sub(char_count(&key) + char_count(&short) + char_count(", : ")) else { break };
         room = left;
-        shown.push((key, short, chars_within(value, FIRST_SHARE).is_none().then_some(value)));
+        shown.push((key, short, chars_within(value, SHORT_VALUE_CHARS).is_none().then_some(value)));
     }
     if shown.is_empty() {
         return format!("{{{size}}}");
     }
-    let mut waiting = shown.iter().filter(|(.., cut)| cut.is_some()).count();
+    let mut cut_values_left = shown.iter().filter(|(.., cut)| cut.is_some()).count();
     let mut parts = Vec::new();
     for (key, mut text, cut) in shown {
         if let Some(value) = cut {
-            let longer = outline(value, width(&text) + room / waiting);
-            waiting -= 1;
-            if let Some(left) = (room + width(&text)).checked_sub(width(&longer)) {
+            let longer = outline(value, char_count(&text) + room / cut_values_left);
+            cut_values_left -= 1;
+            if let Some(left) = (room + char_count(&text)).checked_sub(char_count(&longer)) {
                 (text, room) = (longer, left);
             }
         }
@@ -106,13 +108,13 @@ fn outline_object(entries: &Map<String, Value>, room: usize) -> String {
     format!("{{{}}}", parts.join(", "))
 }
 
-/// `text` as a JSON string of about `room` characters, with an ellipsis where it was cut.
+/// Writes `text` as a JSON string of about `room` characters, with an ellipsis where it was cut.
 fn quote(text: &str, room: usize) -> String {
-    let start = prefix(text, room.saturating_sub(width("\"…\"")));
+    let start = prefix(text, room.saturating_sub(char_count("\"…\"")));
     if start.len() == text.len() { json!(text) } else { json!(format!("{start}…")) }.to_string()
 }
 
-fn width(text: &str) -> usize {
+fn char_count(text: &str) -> usize {
     text.chars().count()
 }
 
@@ -162,7 +164,7 @@ mod tests {
         #[test]
         fn is_short_and_names_a_pointer_that_exists(data in awkward_json()) {
             let text = digest(&data, ID);
-            prop_assert!(width(&text) <= MAX_CHARS, "{text}");
+            prop_assert!(char_count(&text) <= MAX_CHARS, "{text}");
             let (_, call) = text.split_once("\nTo read it, call skillgate_read_result with ").unwrap();
             let arguments: Value = call.strip_suffix(" or any other JSON pointer.").unwrap().parse().unwrap();
             prop_assert_eq!(&arguments["invocation_id"], ID);

@@ -1,4 +1,4 @@
-//! The sizes and shapes of values.
+//! Measures values as JSON, and describes their sizes in words.
 
 use std::io;
 
@@ -14,16 +14,17 @@ pub fn chars(value: &(impl Serialize + ?Sized)) -> usize {
 
 /// The length of `value` as JSON, or `None` as soon as it is known to pass `limit`.
 pub fn chars_within(value: &(impl Serialize + ?Sized), limit: usize) -> Option<usize> {
-    let mut counter = Counter { chars: 0, limit };
+    let mut counter = CharCounter { chars: 0, limit };
     serde_json::to_writer(&mut counter, value).ok().map(|()| counter.chars)
 }
 
-struct Counter {
+/// A writer that only counts UTF-8 characters, and fails once they pass `limit`.
+struct CharCounter {
     chars: usize,
     limit: usize,
 }
 
-impl io::Write for Counter {
+impl io::Write for CharCounter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let starts_a_character = |byte: &&u8| **byte & 0xC0 != 0x80;
         self.chars += bytes.iter().filter(starts_a_character).count();
@@ -45,7 +46,7 @@ pub fn prefix(text: &str, room: usize) -> &str {
     end.map_or(text, |(end, _)| &text[..end])
 }
 
-/// Such as `array of 3 items`.
+/// Describes a value by its type and size, such as `array of 3 items`.
 pub fn shape(value: &Value) -> String {
     match value {
         Value::String(text) => format!("string of {}", count(text.chars().count(), "character")),
@@ -55,6 +56,7 @@ pub fn shape(value: &Value) -> String {
     }
 }
 
+/// Writes a number with its noun, such as `1 item` or `3 items`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -16,10 +16,12 @@ use crate::{
     text::clip,
 };
 
+/// The failure for a result that retention has removed from its record.
 pub fn expired() -> Failure {
     Failure::new(Code::NotFound, "That result is no longer kept (`retention.results`).")
 }
 
+/// The failure for a file that a call did not produce, or that is no longer kept.
 pub fn no_file(name: &str) -> Failure {
     Failure::new(Code::NotFound, format!("That run produced no file `{}`, or it is no longer kept.", clip(name, 100)))
 }
@@ -41,7 +43,8 @@ mod tests {
     use super::*;
     use crate::envelope::Meta;
 
-    /// Values with every awkward part: escapes, wide characters, and keys, strings and numbers longer than a page.
+    /// Generates values with every awkward part: escapes, wide characters, and keys, strings and numbers longer than a
+    /// page.
     pub fn awkward_json() -> impl Strategy<Value = Value> {
         let text = || {
             let piece = prop::sample::select(vec!["a", "测", "😀", "\"", "\\", "\n", "\0", "~", "/", "~k0", "0", " "]);

@@ -10,17 +10,17 @@ use super::{
 };
 use crate::{
     envelope::{Code, Failure},
-    json::{join, type_name},
+    json::{join_pointer, type_name},
 };
 
-/// The least that a page holds beside its own fields, so that any limit makes progress.
+/// The fewest characters that a page has for content beside its own fields, so that paging advances under any limit.
 const MIN_ROOM: usize = 400;
-/// An item under a longer key is pointed to by its position.
+/// The longest key that is written in the pointer to an oversized item. Under a longer key, its position is used.
 const MAX_KEY_CHARS: usize = 100;
-/// Holds the place of an item that must be read through its own pointer.
+/// The text that stands in for an item that must be read through its own pointer.
 const PLACEHOLDER: &str = "(see too_large)";
 
-/// The part of `data` at `pointer`, from `offset`, whose JSON takes at most `max_chars` characters.
+/// Returns a page of the value at `pointer`, starting at `offset`, whose JSON takes at most `max_chars` characters.
 /// `offset` counts items, keys or characters. A limit of a few hundred characters is raised to fit [`MIN_ROOM`].
 pub fn page(data: &Value, pointer: &str, offset: usize, max_chars: usize) -> Result<Value, Failure> {
     // Models write "/" for the root, though it names the empty key.
@@ -37,20 +37,22 @@ pub fn page(data: &Value, pointer: &str, offset: usize, max_chars: usize) -> Res
         return Err(past_the_end(value, offset, total));
     }
 
-    // The fields at their widest, so that what is left is the room for the content.
+    // The page's own fields start at their widest, so that what is left of the limit is the room for the content.
     let mut page = json!({
         "pointer": pointer, "type": type_name(value), "total": total, "offset": offset, "next_offset": total.max(1000),
         "value": [], "too_large": [],
     });
     let room = max_chars.saturating_sub(chars(&page)).max(MIN_ROOM);
     let part = match value {
-        Value::Array(items) => Part::of_items(items.iter().map(|item| (None, item)), false, pointer, offset, room),
-        Value::Object(entries) => {
-            Part::of_items(entries.iter().map(|(key, item)| (Some(key), item)), true, pointer, offset, room)
+        Value::Array(items) => {
+            PageContent::of_items(items.iter().map(|item| (None, item)), false, pointer, offset, room)
         }
-        Value::String(text) => Part::of_text(text, offset, room),
-        Value::Number(number) if total > 1 => Part::of_text(number.as_str(), offset, room),
-        scalar => Part { value: scalar.clone(), taken: 1, too_large: Vec::new() },
+        Value::Object(entries) => {
+            PageContent::of_items(entries.iter().map(|(key, item)| (Some(key), item)), true, pointer, offset, room)
+        }
+        Value::String(text) => PageContent::of_text(text, offset, room),
+        Value::Number(number) if total > 1 => PageContent::of_text(number.as_str(), offset, room),
+        scalar => PageContent { value: scalar.clone(), taken: 1, too_large: Vec::new() },
     };
     page["next_offset"] = Some(offset + part.taken).filter(|next| *next < total).into();
     page["value"] = part.value;
@@ -69,19 +71,23 @@ fn past_the_end(value: &Value, offset: usize, total: usize) -> Failure {
     Failure::new(Code::InvalidArguments, message).with("violations", violations).with("missing", json!([]))
 }
 
-struct Part {
+/// The part of a value that one page holds.
+struct PageContent {
     value: Value,
+    /// How many items, keys or characters the page advances by.
     taken: usize,
+    /// Where to read each item that was too large to include.
     too_large: Vec<Value>,
 }
 
-impl Part {
+impl PageContent {
     fn of_text(text: &str, offset: usize, room: usize) -> Self {
         let start = text.char_indices().nth(offset).map_or(text.len(), |(start, _)| start);
         let part = prefix(&text[start..], room);
         Self { value: part.into(), taken: part.chars().count(), too_large: Vec::new() }
     }
 
+    /// Takes the items from `offset` that fit in `room`, and at least one. An array's items have no keys.
     fn of_items<'a>(
         items: impl Iterator<Item = (Option<&'a String>, &'a Value)>,
         is_object: bool,
@@ -92,14 +98,14 @@ impl Part {
         let (mut array, mut object, mut too_large) = (Vec::new(), Map::new(), Vec::new());
         let (mut used, mut taken) = (0, 0);
         for (position, (key, item)) in items.enumerate().skip(offset) {
-            let beside = key.map_or(1, |key| chars(key) + 2);
-            let (shown, reference, cost) = match room.checked_sub(beside).and_then(|left| chars_within(item, left)) {
-                Some(size) => (Some(item.clone()), None, beside + size),
+            let overhead = key.map_or(1, |key| chars(key) + 2);
+            let (shown, reference, cost) = match room.checked_sub(overhead).and_then(|left| chars_within(item, left)) {
+                Some(size) => (Some(item.clone()), None, overhead + size),
                 None => {
-                    let named = beside <= MAX_KEY_CHARS;
-                    let reference = reference(parent, position, key, named, item);
-                    let cost = chars(&reference) + 1 + if named { beside + chars(PLACEHOLDER) } else { 0 };
-                    (named.then(|| PLACEHOLDER.into()), Some(reference), cost)
+                    let key_fits = overhead <= MAX_KEY_CHARS;
+                    let reference = reference(parent, position, key, key_fits, item);
+                    let cost = chars(&reference) + 1 + if key_fits { overhead + chars(PLACEHOLDER) } else { 0 };
+                    (key_fits.then(|| PLACEHOLDER.into()), Some(reference), cost)
                 }
             };
             if taken > 0 && used + cost > room {
@@ -116,11 +122,11 @@ impl Part {
     }
 }
 
-/// Where to read an item that no page of its parent can hold.
-fn reference(parent: &str, position: usize, key: Option<&String>, named: bool, item: &Value) -> Value {
+/// Says where to read an item that no page of its parent can hold.
+fn reference(parent: &str, position: usize, key: Option<&String>, key_fits: bool, item: &Value) -> Value {
     match key {
         None => json!({"pointer": format!("{parent}/{position}"), "shape": shape(item)}),
-        Some(key) if named => json!({"pointer": join(parent, key), "shape": shape(item)}),
+        Some(key) if key_fits => json!({"pointer": join_pointer(parent, key), "shape": shape(item)}),
         Some(_) => {
             let (key_pointer, pointer) = pointer::entry(parent, position);
             json!({"pointer": pointer, "shape": shape(item), "key_pointer": key_pointer})

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::measure::shape;
 use crate::{
     envelope::{Code, Failure},
-    json::{join, unescape},
+    json::{join_pointer, unescape},
     text::{clip, nearest},
 };
 
@@ -22,6 +22,7 @@ pub fn entry(parent: &str, position: usize) -> (String, String) {
     (format!("{parent}/~k{position}"), format!("{parent}/~v{position}"))
 }
 
+/// Finds the value at `pointer`. The result is owned only when the pointer names a key by its position.
 pub fn resolve<'a>(data: &'a Value, pointer: &str) -> Result<Cow<'a, Value>, Failure> {
     if !pointer.is_empty() && !pointer.starts_with('/') {
         return Err(refusal(format!(
@@ -49,10 +50,11 @@ pub fn resolve<'a>(data: &'a Value, pointer: &str) -> Result<Cow<'a, Value>, Fai
     Ok(Cow::Borrowed(value))
 }
 
-fn by_position<'a>(entries: &'a Map<String, Value>, token: &str, mark: &str) -> Option<(&'a String, &'a Value)> {
-    entries.iter().nth(token.strip_prefix(mark)?.parse().ok()?)
+fn by_position<'a>(entries: &'a Map<String, Value>, token: &str, prefix: &str) -> Option<(&'a String, &'a Value)> {
+    entries.iter().nth(token.strip_prefix(prefix)?.parse().ok()?)
 }
 
+/// The failure for a step that `parent` does not have, with advice on what to read instead.
 fn missing(parent: &Value, at: &str, token: &str) -> Failure {
     let advice = match parent {
         _ if token.is_empty() => format!("Leave out the trailing slash: {}.", quote(at)),
@@ -62,7 +64,7 @@ fn missing(parent: &Value, at: &str, token: &str) -> Failure {
             let others: Vec<_> =
                 entries.keys().map(String::as_str).filter(|key| !keys.contains(key)).take(LISTED_KEYS).collect();
             keys.extend(others);
-            let pointers: Vec<_> = keys.iter().map(|key| quote(&join(at, key))).collect();
+            let pointers: Vec<_> = keys.iter().map(|key| quote(&join_pointer(at, key))).collect();
             format!("Try {}{}.", pointers.join(", "), if keys.len() < entries.len() { ", …" } else { "" })
         }
         _ => format!("Read {} itself, with `offset` to go further.", quote(at)),

@@ -1,4 +1,5 @@
-//! From what a model sent as arguments to an object. Wrappings are removed; JSON that is broken or cut is refused.
+//! Turns what a model sent as arguments into an object. A code fence, trailing prose or a second encoding is removed,
+//! while JSON that is broken or cut off is refused.
 
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
@@ -12,7 +13,8 @@ const FENCE: &str = "```";
 pub fn decode(sent: Value, max_nesting: usize, repairs: &mut Vec<Repair>) -> Result<Map<String, Value>, Failure> {
     let mut rules = Vec::new();
     let mut value = sent;
-    // The first round is the format's own encoding, and the second a model's mistake.
+    // The first round undoes the provider's own encoding of arguments as text. A second is needed only when the model
+    // encoded them again.
     for round in 0..2 {
         let Value::String(text) = &value else { break };
         if round == 1 {
@@ -31,20 +33,21 @@ pub fn decode(sent: Value, max_nesting: usize, repairs: &mut Vec<Repair>) -> Res
     Ok(arguments)
 }
 
+/// Parses JSON text, and adds the name of each repair that it makes to `rules`.
 fn parse(text: &str, max_nesting: usize, rules: &mut Vec<&'static str>) -> Result<Value, String> {
     if text.is_empty() || text == "null" {
         rules.push("empty_arguments");
         return Ok(Value::Null);
     }
     json::parse(text.as_bytes(), max_nesting).or_else(|error| {
-        let (object, rule) = unwrap(text).ok_or_else(|| explain(&error))?;
+        let (object, rule) = extract_object(text).ok_or_else(|| explain(&error))?;
         rules.push(rule);
         json::parse(object.as_bytes(), max_nesting).map_err(|error| explain(&error))
     })
 }
 
-/// The one object in a code fence or before prose.
-fn unwrap(text: &str) -> Option<(&str, &'static str)> {
+/// Finds the one object in a code fence or before prose, and returns its text with the name of that repair.
+fn extract_object(text: &str) -> Option<(&str, &'static str)> {
     let (before, rest) = text.split_at(text.find('{')?);
     let fenced = before.contains(FENCE);
     if !(before.is_empty() || fenced && is_prose(before)) {
@@ -52,7 +55,7 @@ fn unwrap(text: &str) -> Option<(&str, &'static str)> {
     }
     let mut values = serde_json::Deserializer::from_str(rest).into_iter::<IgnoredAny>();
     if values.next()?.is_err() {
-        // Parsing this part again gives the reason.
+        // The object is broken. The caller parses it again, and so learns the reason.
         return Some((rest.trim_end_matches('`').trim_end(), "code_fence"));
     }
     let (object, after) = rest.split_at(values.byte_offset());
@@ -65,7 +68,7 @@ fn is_prose(text: &str) -> bool {
     !text.contains(['{', '}', '[', ']']) && !text.contains("\":")
 }
 
-/// The parser's messages give a position, and never the text, which may be sensitive.
+/// Says why the text was refused. The parser's messages give a position but never the text, which may be sensitive.
 fn explain(error: &json::Error) -> String {
     match error {
         json::Error::Invalid(error) if error.is_eof() => {
@@ -79,5 +82,5 @@ fn explain(error: &json::Error) -> String {
 }
 
 fn refusal(message: String) -> Failure {
-    Violations::whole(message).into_refusal()
+    Violations::single(message).into_refusal()
 }

@@ -8,12 +8,12 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Flaw, number,
-    tree::{self, DEFS_PREFIX, Holds},
+    SchemaProblem, number,
+    tree::{self, DEFS_PREFIX, SubschemaLayout},
     types::Types,
 };
 use crate::{
-    json::{join, one_or_many},
+    json::{join_pointer, one_or_many},
     text::{clip, is_in},
 };
 
@@ -22,28 +22,31 @@ const PLAIN_KEYWORDS: &str = "type enum const default examples title description
     maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems uniqueItems minContains \
     maxContains minProperties maxProperties dependentRequired deprecated readOnly writeOnly contentEncoding \
     contentMediaType discriminator $anchor $comment";
-const GUARDS: [&str; 2] = ["x-sensitive", "x-hidden"];
+/// The keywords that keep a value or a property from being seen. A misspelling of one is an error, not a warning.
+const PROTECTIVE_KEYWORDS: [&str; 2] = ["x-sensitive", "x-hidden"];
 
-pub struct Document {
+/// A schema that has been rewritten as draft 2020-12.
+pub struct UpgradedSchema {
     pub schema: Value,
-    pub warnings: Vec<Flaw>,
-    /// Where the author wrote each member of `$defs`.
+    pub warnings: Vec<SchemaProblem>,
+    /// For each member of `$defs`, the pointer at which the author wrote it.
     origins: HashMap<String, String>,
 }
 
-impl Document {
-    /// Makes a flaw's pointer lead to the place that the author wrote.
-    pub fn locate(&self, mut flaw: Flaw) -> Flaw {
-        if let Some(inside) = flaw.pointer.strip_prefix("/$defs/") {
+impl UpgradedSchema {
+    /// Makes a problem's pointer lead into the schema as the author wrote it, rather than into the rewritten one.
+    pub fn locate(&self, mut problem: SchemaProblem) -> SchemaProblem {
+        if let Some(inside) = problem.pointer.strip_prefix("/$defs/") {
             let (name, rest) = inside.split_at(inside.find('/').unwrap_or(inside.len()));
             if let Some(origin) = self.origins.get(name) {
-                flaw.pointer = format!("{origin}{rest}");
+                problem.pointer = format!("{origin}{rest}");
             }
         }
-        flaw
+        problem
     }
 
-    pub fn require_object_root(&mut self) -> Result<(), Flaw> {
+    /// Sets the root's `type` to `object`, and fails if the author ruled objects out.
+    pub fn require_object_root(&mut self) -> Result<(), SchemaProblem> {
         let hint = "write `type: object`, and put each parameter under `properties`";
         if self.schema == true {
             self.schema = json!({});
@@ -55,19 +58,20 @@ impl Document {
                 }
                 Ok(())
             }
-            _ => Err(Flaw::new("/type", "the parameters must describe an object", hint)),
+            _ => Err(SchemaProblem::new("/type", "the parameters must describe an object", hint)),
         }
     }
 }
 
-pub fn upgrade(source: &Value) -> Result<Document, Flaw> {
+/// Rewrites `source` as draft 2020-12, with every reference in the form `#/$defs/NAME`.
+pub fn upgrade(source: &Value) -> Result<UpgradedSchema, SchemaProblem> {
     if !number::all_in_range(source) {
         let hint =
             format!("use at most {} digits and an exponent within ±{}", number::MAX_DIGITS, number::MAX_EXPONENT);
-        return Err(Flaw::new("", "the schema holds a number that is too large to compare", hint));
+        return Err(SchemaProblem::new("", "the schema holds a number that is too large to compare", hint));
     }
     let mut upgrader = Upgrader { source, ..Upgrader::default() };
-    upgrader.index(source, "");
+    upgrader.index_labels(source, "");
     let mut schema = upgrader.schema(source, "")?;
     let (mut defs, mut origins) = (Map::new(), HashMap::new());
     while let Some((name, pointer, target)) = upgrader.targets.get(defs.len()).cloned() {
@@ -78,8 +82,8 @@ pub fn upgrade(source: &Value) -> Result<Document, Flaw> {
         schema["$defs"] = defs.into();
     }
     let mut seen = HashSet::new();
-    upgrader.warnings.retain(|flaw| seen.insert(flaw.pointer.clone()));
-    Ok(Document { schema, warnings: upgrader.warnings, origins })
+    upgrader.warnings.retain(|problem| seen.insert(problem.pointer.clone()));
+    Ok(UpgradedSchema { schema, warnings: upgrader.warnings, origins })
 }
 
 #[derive(Default)]
@@ -87,15 +91,18 @@ struct Upgrader<'a> {
     source: &'a Value,
     /// The pointer of each `$id`, and of each anchor as `#name`.
     labels: HashMap<String, String>,
-    /// What references lead to, in the order found: its name in `$defs`, its pointer and its source.
+    /// The subschemas that references lead to, in the order found. Each has its name in `$defs`, its pointer and its
+    /// source.
     targets: Vec<(String, String, &'a Value)>,
     names_by_pointer: HashMap<String, String>,
+    /// The names in `$defs` that are taken.
     names: HashSet<String>,
-    warnings: Vec<Flaw>,
+    warnings: Vec<SchemaProblem>,
 }
 
 impl Upgrader<'_> {
-    fn index(&mut self, value: &Value, at: &str) {
+    /// Records every `$id` and anchor at or below `value` in `labels`.
+    fn index_labels(&mut self, value: &Value, at: &str) {
         match value {
             Value::Object(fields) => {
                 for (key, field) in fields {
@@ -103,7 +110,7 @@ impl Upgrader<'_> {
                         ("$id" | "id", Value::String(id)) => id.trim_end_matches('#').to_owned(),
                         ("$anchor" | "$dynamicAnchor", Value::String(anchor)) => format!("#{anchor}"),
                         _ => {
-                            self.index(field, &join(at, key));
+                            self.index_labels(field, &join_pointer(at, key));
                             continue;
                         }
                     };
@@ -111,25 +118,32 @@ impl Upgrader<'_> {
                 }
             }
             Value::Array(items) => {
-                items.iter().enumerate().for_each(|(i, item)| self.index(item, &format!("{at}/{i}")))
+                items.iter().enumerate().for_each(|(i, item)| self.index_labels(item, &format!("{at}/{i}")))
             }
             _ => {}
         }
     }
 
-    fn schema(&mut self, source: &Value, at: &str) -> Result<Value, Flaw> {
+    /// Rewrites the subschema at the pointer `at`.
+    fn schema(&mut self, source: &Value, at: &str) -> Result<Value, SchemaProblem> {
         let keywords = match source {
             Value::Object(keywords) => keywords,
             Value::Bool(_) => return Ok(source.clone()),
             Value::Null => return Ok(json!({})),
             Value::String(_) => return self.schema(&json!({"type": source}), at),
-            _ => return Err(Flaw::new(at, "this is not a schema", "write a mapping, such as `{type: string}`")),
+            _ => {
+                return Err(SchemaProblem::new(
+                    at,
+                    "this is not a schema",
+                    "write a mapping, such as `{type: string}`",
+                ));
+            }
         };
         let mut schema = Map::new();
         for (keyword, value) in keywords {
             // YAML reads a key with nothing after it as null.
             if !value.is_null() || matches!(keyword.as_str(), "default" | "const" | "type") {
-                self.keyword(keyword, value, keywords, &join(at, keyword), &mut schema)?;
+                self.keyword(keyword, value, keywords, &join_pointer(at, keyword), &mut schema)?;
             }
         }
         gather_required(keywords, &mut schema);
@@ -146,6 +160,7 @@ impl Upgrader<'_> {
         Ok(schema.into())
     }
 
+    /// Rewrites one keyword into `schema`, or drops it.
     fn keyword(
         &mut self,
         keyword: &str,
@@ -153,7 +168,7 @@ impl Upgrader<'_> {
         siblings: &Map<String, Value>,
         at: &str,
         schema: &mut Map<String, Value>,
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), SchemaProblem> {
         let (keyword, value) = match (keyword, value) {
             ("$schema", Value::String(uri)) if at == "/$schema" && uri.contains("/2020-12/") => {
                 (keyword, "https://json-schema.org/draft/2020-12/schema".into())
@@ -171,7 +186,7 @@ impl Upgrader<'_> {
                 Some(names) => (keyword, names),
                 None => return Ok(()),
             },
-            ("items", Value::Array(_)) => ("prefixItems", self.subschemas(Holds::List, value, at)?),
+            ("items", Value::Array(_)) => ("prefixItems", self.subschemas(SubschemaLayout::List, value, at)?),
             ("additionalItems", _) if siblings.get("items").is_some_and(Value::is_array) => {
                 ("items", self.schema(value, at)?)
             }
@@ -181,7 +196,7 @@ impl Upgrader<'_> {
                     let (keyword, needs) = match needs {
                         Value::Array(_) => ("dependentRequired", needs.clone()),
                         Value::String(_) => ("dependentRequired", json!([needs])),
-                        _ => ("dependentSchemas", self.schema(needs, &join(at, name))?),
+                        _ => ("dependentSchemas", self.schema(needs, &join_pointer(at, name))?),
                     };
                     if let Value::Object(named) = schema.entry(keyword).or_insert_with(|| json!({})) {
                         named.insert(name.clone(), needs);
@@ -193,8 +208,8 @@ impl Upgrader<'_> {
             ("examples", Value::Array(_)) => (keyword, value.clone()),
             ("example" | "examples", _) => ("examples", json!([value])),
             ("title" | "description", Value::Number(_) | Value::Bool(_)) => (keyword, value.to_string().into()),
-            _ => match tree::holds(keyword) {
-                Some(holds) => (keyword, self.subschemas(holds, value, at)?),
+            _ => match tree::subschema_layout(keyword) {
+                Some(layout) => (keyword, self.subschemas(layout, value, at)?),
                 None if is_in(PLAIN_KEYWORDS, keyword) => (keyword, value.clone()),
                 None => match self.extension(keyword, value, siblings.contains_key("properties"), at)? {
                     Some(keyword) => (keyword, value.clone()),
@@ -206,38 +221,43 @@ impl Upgrader<'_> {
         Ok(())
     }
 
-    fn subschemas(&mut self, holds: Holds, value: &Value, at: &str) -> Result<Value, Flaw> {
-        match (holds, value) {
-            (Holds::One, _) => self.schema(value, at),
-            (Holds::List, Value::Array(list)) => {
+    fn subschemas(&mut self, layout: SubschemaLayout, value: &Value, at: &str) -> Result<Value, SchemaProblem> {
+        match (layout, value) {
+            (SubschemaLayout::One, _) => self.schema(value, at),
+            (SubschemaLayout::List, Value::Array(list)) => {
                 list.iter().enumerate().map(|(i, item)| self.schema(item, &format!("{at}/{i}"))).collect()
             }
-            (Holds::Named, Value::Object(named)) => {
-                named.iter().map(|(name, item)| Ok((name.clone(), self.schema(item, &join(at, name))?))).collect()
+            (SubschemaLayout::Named, Value::Object(named)) => named
+                .iter()
+                .map(|(name, item)| Ok((name.clone(), self.schema(item, &join_pointer(at, name))?)))
+                .collect(),
+            (SubschemaLayout::List, _) => {
+                Err(SchemaProblem::new(at, "this must be a list of schemas", "write `[{type: string}, ...]`"))
             }
-            (Holds::List, _) => Err(Flaw::new(at, "this must be a list of schemas", "write `[{type: string}, ...]`")),
-            (Holds::Named, _) => Err(Flaw::new(at, "this must map names to schemas", "write `NAME: {type: string}`")),
+            (SubschemaLayout::Named, _) => {
+                Err(SchemaProblem::new(at, "this must map names to schemas", "write `NAME: {type: string}`"))
+            }
         }
     }
 
-    /// The name under which to keep a keyword that JSON Schema does not define.
+    /// Returns the name under which to keep a keyword that JSON Schema does not define, or `None` to drop it.
     fn extension<'k>(
         &mut self,
         keyword: &'k str,
         value: &Value,
         has_properties: bool,
         at: &str,
-    ) -> Result<Option<&'k str>, Flaw> {
+    ) -> Result<Option<&'k str>, SchemaProblem> {
         let fold = |word: &str| word.replace(['-', '_'], "").to_lowercase();
         let folded = fold(&clip(keyword, 64));
         let (bare, shown) = (folded.trim_start_matches('x'), clip(keyword, 64));
-        for guard in GUARDS {
-            match strsim::damerau_levenshtein(bare, &guard[2..]) {
-                0 if value.is_boolean() => return Ok(Some(guard)),
-                // A schema must never load with a guard dropped.
+        for protective in PROTECTIVE_KEYWORDS {
+            match strsim::damerau_levenshtein(bare, &protective[2..]) {
+                0 if value.is_boolean() => return Ok(Some(protective)),
+                // A schema must never load with a protection lost to a typing mistake.
                 0..=2 => {
                     let message = format!("`{shown}` has no effect as it is written");
-                    return Err(Flaw::new(at, message, format!("write `{guard}: true`")));
+                    return Err(SchemaProblem::new(at, message, format!("write `{protective}: true`")));
                 }
                 _ => {}
             }
@@ -249,13 +269,18 @@ impl Upgrader<'_> {
             return Ok(Some(keyword));
         }
         let message = format!("`{shown}` is not a JSON Schema keyword, so it has no effect");
-        if ["type", "description", "enum", "$ref"].iter().chain(&GUARDS).any(|key| value.get(key).is_some()) {
-            let flaw = Flaw::new(at, message, "if it is a property, put it under `properties`");
-            // Beside `properties` it is more likely another tool's annotation, and the schema still checks something.
-            if !has_properties || GUARDS.iter().any(|guard| value.get(guard).is_some()) {
-                return Err(flaw);
+        if ["type", "description", "enum", "$ref"]
+            .iter()
+            .chain(&PROTECTIVE_KEYWORDS)
+            .any(|key| value.get(key).is_some())
+        {
+            let problem = SchemaProblem::new(at, message, "if it is a property, put it under `properties`");
+            // Beside `properties`, such a keyword is more likely another tool's annotation than a misplaced property,
+            // and the schema still checks something. So it is only warned of, unless it holds a protective keyword.
+            if !has_properties || PROTECTIVE_KEYWORDS.iter().any(|protective| value.get(protective).is_some()) {
+                return Err(problem);
             }
-            self.warnings.push(flaw);
+            self.warnings.push(problem);
             return Ok(None);
         }
         let known = PLAIN_KEYWORDS.split(' ').chain(["properties", "additionalProperties", "items", "anyOf", "oneOf"]);
@@ -263,15 +288,16 @@ impl Upgrader<'_> {
             Some(near) => format!("did you mean `{near}`?"),
             None => "remove it, or start its name with `x-`".into(),
         };
-        let flaw = Flaw::new(at, message, hint);
+        let problem = SchemaProblem::new(at, message, hint);
         if folded.len() >= 8 && strsim::damerau_levenshtein(&folded, "properties") <= 2 {
-            return Err(flaw);
+            return Err(problem);
         }
-        self.warnings.push(flaw);
+        self.warnings.push(problem);
         Ok(None)
     }
 
-    fn reference(&mut self, uri: &str, at: &str) -> Result<String, Flaw> {
+    /// Resolves a `$ref`, queues its target to be copied into `$defs`, and returns the new reference.
+    fn reference(&mut self, uri: &str, at: &str) -> Result<String, SchemaProblem> {
         let shown = clip(uri, 200);
         let (document, fragment) = uri.split_once('#').unwrap_or((uri, ""));
         let fragment = percent_decode_str(fragment).decode_utf8_lossy();
@@ -280,7 +306,11 @@ impl Upgrader<'_> {
             Some(base) => base,
             None => {
                 let message = format!("`{shown}` is outside this schema, and nothing is ever fetched");
-                return Err(Flaw::new(at, message, "copy it under `$defs`, and refer to it as `#/$defs/NAME`"));
+                return Err(SchemaProblem::new(
+                    at,
+                    message,
+                    "copy it under `$defs`, and refer to it as `#/$defs/NAME`",
+                ));
             }
         };
         let pointers = match self.labels.get(&format!("#{fragment}")) {
@@ -290,7 +320,7 @@ impl Upgrader<'_> {
         let source = self.source;
         let Some((target, pointer)) = pointers.into_iter().find_map(|at| Some((source.pointer(&at)?, at))) else {
             let hint = "a reference starts at the schema's own root, as in `#/$defs/NAME`";
-            return Err(Flaw::new(at, format!("`{shown}` leads nowhere"), hint));
+            return Err(SchemaProblem::new(at, format!("`{shown}` leads nowhere"), hint));
         };
         let name = self.names_by_pointer.entry(pointer).or_insert_with_key(|pointer| {
             let last = pointer.rsplit('/').next().unwrap_or_default();
@@ -317,8 +347,8 @@ impl Upgrader<'_> {
     }
 }
 
-/// `None` when any type is allowed.
-fn type_names(written: &Value, at: &str) -> Result<Option<Value>, Flaw> {
+/// Rewrites a `type` keyword with JSON Schema's own names. Returns `None` when it allows any type.
+fn type_names(written: &Value, at: &str) -> Result<Option<Value>, SchemaProblem> {
     let mut names = Vec::new();
     for name in one_or_many(written) {
         let name = match name.as_str().map_or_else(|| name.to_string(), str::to_lowercase).as_str() {
@@ -326,7 +356,7 @@ fn type_names(written: &Value, at: &str) -> Result<Option<Value>, Flaw> {
             "any" => return Ok(None),
             other => tree::type_named(other).ok_or_else(|| {
                 let hint = "use string, integer, number, boolean, array, object or null";
-                Flaw::new(at, format!("`{}` is not a type", clip(other, 64)), hint)
+                SchemaProblem::new(at, format!("`{}` is not a type", clip(other, 64)), hint)
             })?,
         };
         if !names.contains(&name) {
@@ -336,7 +366,7 @@ fn type_names(written: &Value, at: &str) -> Result<Option<Value>, Flaw> {
     Ok(Some(if let [name] = names[..] { name.into() } else { names.into() }))
 }
 
-/// Draft 3 and OpenAPI parameters say `required: true` on the property itself.
+/// Adds to `required` the properties that say `required: true` themselves, as in draft 3 and OpenAPI parameters.
 fn gather_required(source: &Map<String, Value>, schema: &mut Map<String, Value>) {
     let properties = source.get("properties").and_then(Value::as_object).into_iter().flatten();
     let marked = properties.filter(|(_, property)| property["required"] == true).map(|(name, _)| json!(name));
@@ -353,6 +383,7 @@ fn gather_required(source: &Map<String, Value>, schema: &mut Map<String, Value>)
     }
 }
 
+/// Rewrites OpenAPI's `nullable: true` by making the schema accept null.
 fn allow_null(schema: &mut Map<String, Value>) {
     let applied = ["$ref", "allOf", "anyOf", "oneOf", "const"];
     let inner: Map<_, _> = applied.into_iter().filter_map(|keyword| schema.shift_remove_entry(keyword)).collect();

@@ -1,4 +1,7 @@
-//! Masks `x-sensitive` values. Arguments may be invalid here, so in doubt it masks more.
+//! Masks `x-sensitive` values. The arguments may be invalid here, so wherever their shape is unclear, more is masked.
+//!
+//! Each public function returns the text of the strings and numbers that it replaced, so that callers can mask those in
+//! logs and errors too.
 
 use std::{collections::BTreeSet, sync::LazyLock};
 
@@ -6,20 +9,22 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::{
-    graph::{Graph, Id, ROOT},
+    graph::{Graph, NodeId, ROOT},
     types::Types,
 };
 use crate::{json, text::MASK};
 
+/// Masks the parts of `value` that the schema marks as sensitive.
 pub fn mask(graph: &Graph, value: &mut Value) -> Vec<String> {
-    let mut masker = Masker { graph, found: Vec::new(), inside_text: 0 };
+    let mut masker = Masker { graph, found: Vec::new(), text_depth: 0 };
     if graph[ROOT].holds_sensitive {
-        masker.visit(value, &graph.possible(vec![ROOT]));
+        masker.visit(value, &graph.possibly_applied(vec![ROOT]));
     }
     masker.found
 }
 
-/// With no schema: masks the fields with one of these lower-case names, and text that may be JSON with such a field.
+/// Masks without a schema: the fields that have one of these lower-case names, and any text that may be JSON with such
+/// a field. Such text is replaced whole and is not returned.
 pub fn mask_by_name(value: &mut Value, names: &BTreeSet<String>) -> Vec<String> {
     let is_key = |after: &str| after.trim_start_matches(['"', '\'', '\\', ' ']).starts_with(':');
     let mentions = |text: &str| names.iter().any(|name| text.split(name.as_str()).skip(1).any(is_key));
@@ -30,7 +35,7 @@ pub fn mask_by_name(value: &mut Value, names: &BTreeSet<String>) -> Vec<String> 
         Value::Object(fields) => {
             for (name, field) in fields {
                 if names.contains(&name.to_lowercase()) {
-                    collect(std::mem::replace(field, MASK.into()), &mut found);
+                    collect_texts(std::mem::replace(field, MASK.into()), &mut found);
                 } else {
                     found.extend(mask_by_name(field, names));
                 }
@@ -45,14 +50,15 @@ pub fn mask_by_name(value: &mut Value, names: &BTreeSet<String>) -> Vec<String> 
 pub fn mask_whole(value: &mut Value) -> Vec<String> {
     let mut found = Vec::new();
     if !value.is_null() {
-        collect(std::mem::replace(value, MASK.into()), &mut found);
+        collect_texts(std::mem::replace(value, MASK.into()), &mut found);
     }
     found
 }
 
-/// Masks a field in text that may be JSON, whole or broken. The rest stays, or a model could hide it from an approver.
+/// Masks one field in text that may be JSON, whole or broken. The rest of the text stays, or a model could use the
+/// field to hide it from an approver.
 pub fn mask_in_text(text: &mut String, name: &str) -> Vec<String> {
-    /// The end of an object or a list is not looked for.
+    /// Matches the value after a key. An object or a list is taken to run to the end of the text.
     static VALUE: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"(?s)^\s*:\s*(?:"((?:[^"\\]|\\.)*)|([{\[].*|[^,}\s]+))"#).unwrap());
     let (key, mut found) = (format!("\"{name}\""), Vec::new());
@@ -77,12 +83,12 @@ struct Masker<'a> {
     graph: &'a Graph,
     found: Vec<String>,
     /// How many strings of JSON text are open around the current value.
-    inside_text: usize,
+    text_depth: usize,
 }
 
 impl Masker<'_> {
-    /// `ids` is empty where the schema says nothing.
-    fn visit(&mut self, value: &mut Value, ids: &[Id]) {
+    /// Masks `value`, to which any of `ids` may apply. `ids` is empty where the schema says nothing.
+    fn visit(&mut self, value: &mut Value, ids: &[NodeId]) {
         let graph = self.graph;
         let nodes = || ids.iter().map(|&id| &graph[id]);
         if nodes().any(|node| node.sensitive) {
@@ -90,14 +96,15 @@ impl Masker<'_> {
         }
         let holds_sensitive = nodes().any(|node| node.holds_sensitive);
         if holds_sensitive && !self.is_laid_out_as_declared(value, ids) {
-            // The skill will see the values inside the text, and may log them.
-            if self.inside_text < 2
+            // The value is masked whole. If it is JSON text, the skill will see the values inside and may log them, so
+            // they are collected too.
+            if self.text_depth < 2
                 && let Some(mut decoded) =
                     value.as_str().and_then(|text| json::parse(text.as_bytes(), json::MAX_NESTING).ok())
             {
-                self.inside_text += 1;
+                self.text_depth += 1;
                 self.visit(&mut decoded, ids);
-                self.inside_text -= 1;
+                self.text_depth -= 1;
             }
             return self.replace(value);
         }
@@ -109,13 +116,13 @@ impl Masker<'_> {
                     if !is_declared && graph.sensitive_names.iter().any(|name| name.eq_ignore_ascii_case(key)) {
                         self.replace(field);
                     } else {
-                        self.visit(field, &graph.possible_field(ids, key));
+                        self.visit(field, &graph.possibly_applied_to_field(ids, key));
                     }
                 }
             }
             Value::Array(items) => {
                 for (index, item) in items.iter_mut().enumerate() {
-                    self.visit(item, &graph.possible_item(ids, index));
+                    self.visit(item, &graph.possibly_applied_to_item(ids, index));
                 }
             }
             Value::String(text) if ids.is_empty() => {
@@ -126,7 +133,7 @@ impl Masker<'_> {
     }
 
     /// Whether the schema tells which parts of `value` are the sensitive ones.
-    fn is_laid_out_as_declared(&self, value: &Value, ids: &[Id]) -> bool {
+    fn is_laid_out_as_declared(&self, value: &Value, ids: &[NodeId]) -> bool {
         let is_json_text = value.as_str().is_some_and(|text| text.contains(['{', '[']));
         let typed = || ids.iter().map(|&id| self.graph[id].types).filter(|types| *types != Types::ANY);
         !is_json_text && (typed().any(|types| types.admits(value)) || value.is_object() && typed().next().is_none())
@@ -137,12 +144,13 @@ impl Masker<'_> {
     }
 }
 
-fn collect(value: Value, found: &mut Vec<String>) {
+/// Adds the text of every number and non-empty string in `value` to `found`.
+fn collect_texts(value: Value, found: &mut Vec<String>) {
     match value {
         Value::String(text) if !text.is_empty() => found.push(text),
         Value::Number(number) => found.push(number.to_string()),
-        Value::Array(items) => items.into_iter().for_each(|item| collect(item, found)),
-        Value::Object(fields) => fields.into_iter().for_each(|(_, field)| collect(field, found)),
+        Value::Array(items) => items.into_iter().for_each(|item| collect_texts(item, found)),
+        Value::Object(fields) => fields.into_iter().for_each(|(_, field)| collect_texts(field, found)),
         _ => {}
     }
 }

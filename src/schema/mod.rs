@@ -1,7 +1,7 @@
-//! A skill's JSON Schemas: normalizing and validating arguments, and checking output.
+//! A skill's JSON Schemas: normalizing, validating and masking arguments, and checking output.
 //!
-//! A schema is first rewritten as draft 2020-12 (`dialect`), then indexed as a `graph` that guides normalizing,
-//! masking and explaining. Only the `jsonschema` crate decides whether a value is valid.
+//! A schema is first rewritten as draft 2020-12 (`dialect`), then indexed as a `graph` that guides normalizing, masking
+//! and error messages. Only the `jsonschema` crate decides whether a value is valid.
 
 mod decode;
 mod dialect;
@@ -9,6 +9,8 @@ mod graph;
 mod mask;
 mod normalize;
 mod number;
+mod problem;
+mod repair;
 #[cfg(test)]
 mod tests;
 pub mod tree;
@@ -17,62 +19,45 @@ mod violations;
 mod visible;
 mod wording;
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use utoipa::ToSchema;
 
 pub use self::{
     decode::decode,
     mask::{mask_by_name, mask_in_text, mask_whole},
+    problem::SchemaProblem,
+    repair::Repair,
     tree::key_alias,
 };
 use self::{
-    graph::{Graph, Node, Purpose, ROOT},
+    graph::{Graph, Purpose, ROOT, SchemaNode},
     types::Types,
     violations::Violations,
 };
 use crate::envelope::{Code, Failure};
 
+pub use OutputSchema as Output; // TEMPORARY-ALIAS
+pub use SchemaProblem as Flaw; // TEMPORARY-ALIAS
+
 const IDEMPOTENCY_KEY: &str = "idempotency_key";
 
-/// One change that normalization made. It holds no argument's value, since that may be sensitive.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Repair {
-    /// A JSON pointer into the arguments.
-    pub path: String,
-    pub rule: String,
-}
-
-/// Something wrong with a schema itself.
-#[derive(Debug)]
-pub struct Flaw {
-    /// A JSON pointer into the schema.
-    pub pointer: String,
-    pub message: String,
-    pub hint: String,
-}
-
-impl Flaw {
-    fn new(pointer: impl Into<String>, message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { pointer: pointer.into(), message: message.into(), hint: hint.into() }
-    }
-}
-
+/// The compiled schema of a skill's arguments.
 #[derive(Debug)]
 pub struct Parameters {
     graph: Graph,
+    /// The schema that is shown to models.
     visible: Value,
-    declares_key: bool,
+    /// Whether the author declared `idempotency_key`, which is left out of both `graph` and `visible`.
+    declares_idempotency_key: bool,
 }
 
 impl Parameters {
-    /// Also returns the flaws that only deserve a warning.
-    pub fn compile(schema: Value) -> Result<(Self, Vec<Flaw>), Flaw> {
-        let mut document = dialect::upgrade(&schema)?;
-        document.require_object_root()?;
-        let declares_key = visible::remove_root_property(&mut document.schema, IDEMPOTENCY_KEY);
-        let (graph, warnings) = Graph::compile(document, Purpose::Arguments)?;
-        Ok((Self { visible: visible::of(&graph), graph, declares_key }, warnings))
+    /// Compiles a schema as its author wrote it, and also returns the problems that only deserve a warning.
+    pub fn compile(schema: Value) -> Result<(Self, Vec<SchemaProblem>), SchemaProblem> {
+        let mut upgraded = dialect::upgrade(&schema)?;
+        upgraded.require_object_root()?;
+        let declares_idempotency_key = visible::remove_root_property(&mut upgraded.schema, IDEMPOTENCY_KEY);
+        let (graph, warnings) = Graph::compile(upgraded, Purpose::Arguments)?;
+        Ok((Self { visible: visible::for_model(&graph), graph, declares_idempotency_key }, warnings))
     }
 
     /// The schema as a model may see it: no hidden properties, and no `idempotency_key`. It is draft 2020-12 with
@@ -83,48 +68,49 @@ impl Parameters {
 
     /// Whether the root object has this property.
     pub fn declares(&self, name: &str) -> bool {
-        (self.declares_key && name == IDEMPOTENCY_KEY)
-            || self.graph.possible(vec![ROOT]).iter().any(|&id| self.graph[id].properties.contains_key(name))
+        (self.declares_idempotency_key && name == IDEMPOTENCY_KEY)
+            || self.graph.possibly_applied(vec![ROOT]).iter().any(|&id| self.graph[id].properties.contains_key(name))
     }
 
-    /// The same for a path of properties inside each other.
+    /// Whether each name of `path` is a declared property of the one before it, starting at the root object.
     pub fn declares_below<'a>(&self, mut path: impl Iterator<Item = &'a str>) -> bool {
         let step = |ids: Vec<_>, name| {
             let is_declared = ids.iter().any(|&id| self.graph[id].properties.contains_key(name));
-            is_declared.then(|| self.graph.possible_field(&ids, name))
+            is_declared.then(|| self.graph.possibly_applied_to_field(&ids, name))
         };
-        path.try_fold(self.graph.possible(vec![ROOT]), step).is_some()
+        path.try_fold(self.graph.possibly_applied(vec![ROOT]), step).is_some()
     }
 
-    /// Those of `arguments` that the schema provides for. A schema that says nothing of its properties takes them all.
+    /// Keeps only the arguments that the schema provides for. A schema that says nothing of its properties takes them
+    /// all.
     pub fn select(&self, arguments: &Value) -> Value {
         let (graph, mut selected) = (&self.graph, arguments.clone());
-        let roots = graph.possible(vec![ROOT]);
+        let roots = graph.possibly_applied(vec![ROOT]);
         let nodes = || roots.iter().map(|&id| &graph[id]);
-        let is_silent = |node: &Node| {
+        let says_nothing_of_properties = |node: &SchemaNode| {
             node.properties.is_empty()
                 && node.patterns.is_empty()
                 && node.additional.is_none()
                 && node.some_members.is_empty()
         };
-        if let Some(fields) = selected.as_object_mut().filter(|_| !nodes().all(is_silent)) {
+        if let Some(fields) = selected.as_object_mut().filter(|_| !nodes().all(says_nothing_of_properties)) {
             fields.retain(|name, _| {
                 nodes().any(|node| node.required.contains(name))
-                    || graph.possible_field(&roots, name).iter().any(|&id| graph[id].types != Types::NONE)
+                    || graph.possibly_applied_to_field(&roots, name).iter().any(|&id| graph[id].types != Types::NONE)
             });
         }
         selected
     }
 
-    /// Normalizes, then validates. The result is an object. A declared `idempotency_key` is neither required nor
-    /// checked, since the call path fills it in afterwards.
+    /// Normalizes the arguments, validates them, and returns them as an object. A declared `idempotency_key` is neither
+    /// required nor checked, since the call path fills it in afterwards.
     pub fn accept(
         &self,
         mut arguments: Map<String, Value>,
         max_nesting: usize,
         repairs: &mut Vec<Repair>,
     ) -> Result<Value, Failure> {
-        let key = self.declares_key.then(|| arguments.shift_remove(IDEMPOTENCY_KEY)).flatten();
+        let key = self.declares_idempotency_key.then(|| arguments.shift_remove(IDEMPOTENCY_KEY)).flatten();
         let mut arguments = Value::Object(arguments);
         if !number::all_in_range(&arguments) {
             return Err(Violations::of_range(&self.graph, &arguments).into_refusal());
@@ -154,23 +140,24 @@ impl Parameters {
     }
 }
 
+/// The compiled schema of a skill's result.
 #[derive(Debug)]
-pub struct Output {
+pub struct OutputSchema {
     graph: Graph,
 }
 
-impl Output {
-    pub fn compile(schema: Value) -> Result<Self, Flaw> {
+impl OutputSchema {
+    pub fn compile(schema: Value) -> Result<Self, SchemaProblem> {
         let (graph, _) = Graph::compile(dialect::upgrade(&schema)?, Purpose::Output)?;
         Ok(Self { graph })
     }
 
-    /// As draft 2020-12.
+    /// The schema, rewritten as draft 2020-12.
     pub fn schema(&self) -> &Value {
         &self.graph.schema
     }
 
-    /// Fails with `invalid_output`.
+    /// Checks a result against the schema, and fails with `invalid_output` if it does not match.
     pub fn check(&self, data: &Value) -> Result<(), Failure> {
         let violations = if !number::all_in_range(data) {
             Violations::of_range(&self.graph, data)

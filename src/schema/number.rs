@@ -1,12 +1,13 @@
-//! Numbers as text, since passing through a float would change their digits.
+//! Examines JSON numbers as text, since passing them through a float would change their digits.
 
 use serde_json::{Number, Value};
 
-/// Validation is exact, so its cost grows with a number's magnitude. These bounds hold every float.
+/// Validation is exact, so its cost grows with a number's magnitude. This bound and `MAX_EXPONENT` limit that cost, and
+/// every double is within them.
 pub const MAX_DIGITS: usize = 1000;
 pub const MAX_EXPONENT: u32 = 400;
 
-/// The part before any exponent, and the exponent. `None` past the bounds.
+/// Splits a number into the part before any exponent, and the exponent. Returns `None` if either is past its bound.
 fn split(number: &Number) -> Option<(&str, i32)> {
     let (digits, exponent) = match number.as_str().split_once(['e', 'E']) {
         Some((digits, exponent)) => (digits, exponent.parse::<i32>().ok()?),
@@ -33,8 +34,8 @@ pub fn all_in_range(value: &Value) -> bool {
     !any(value, is_out_of_range)
 }
 
-/// The double that a skill reads, unless it surely gets the number as written. Workers keep every digit of an integer,
-/// and a double keeps any 15 digits.
+/// The double that a skill would read, or `None` if it surely gets the number as written. Workers keep every digit of
+/// an integer, and a double keeps any 15 digits.
 fn inexact_double(number: &Number) -> Option<f64> {
     let text = number.as_str();
     let is_kept = is_written_as_integer(number) || text.len() <= 16 && !text.contains(['e', 'E']);
@@ -45,12 +46,12 @@ pub fn may_be_rounded(number: &Number) -> bool {
     inexact_double(number).is_some()
 }
 
-/// Whether a skill would read it as infinity.
+/// Whether a skill would read the number as infinity.
 pub fn overflows(number: &Number) -> bool {
     inexact_double(number).is_some_and(f64::is_infinite)
 }
 
-/// Whether a skill would read it as zero, although it is not.
+/// Whether a skill would read the number as zero, although it is not.
 pub fn underflows(number: &Number) -> bool {
     let mut digits = number.as_str().chars().take_while(|character| !matches!(character, 'e' | 'E'));
     inexact_double(number) == Some(0.0) && digits.any(|digit| matches!(digit, '1'..='9'))
@@ -60,7 +61,7 @@ pub fn fits_no_double(number: &Number) -> bool {
     overflows(number) || underflows(number)
 }
 
-/// `value` as a skill reads it. A number that overflows stays as it is.
+/// Copies `value` with each number as a skill reads it. A number that overflows stays as it is.
 pub fn rounded(value: &Value) -> Value {
     match value {
         Value::Number(number) => inexact_double(number).and_then(Number::from_f64).unwrap_or(number.clone()).into(),
@@ -74,7 +75,7 @@ pub fn is_written_as_integer(number: &Number) -> bool {
     !number.as_str().contains(['.', 'e', 'E'])
 }
 
-/// `3.0` as `3` and `1.2e3` as `1200`. `None` if there is a fraction.
+/// Rewrites `3.0` as `3` and `1.2e3` as `1200`. Returns `None` if the number has a fraction or is out of range.
 pub fn as_integer(number: &Number) -> Option<Number> {
     let (digits, exponent) = split(number)?;
     let (sign, digits) = digits.strip_prefix('-').map_or(("", digits), |digits| ("-", digits));

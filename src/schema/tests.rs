@@ -1,3 +1,5 @@
+//! Tests of compiling schemas, and of decoding and accepting arguments.
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 

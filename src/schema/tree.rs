@@ -1,4 +1,4 @@
-//! Moving through a draft 2020-12 schema whose references are all `#/$defs/NAME`.
+//! Helpers for the JSON of a draft 2020-12 schema whose references are all `#/$defs/NAME`.
 
 use std::collections::HashSet;
 
@@ -10,15 +10,16 @@ use crate::json;
 
 pub const DEFS_PREFIX: &str = "#/$defs/";
 
-/// How a keyword holds subschemas. Any other keyword holds data, even if the data looks like a schema.
+/// How a keyword's value holds subschemas: as a single one, as a list, or by name.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Holds {
+pub enum SubschemaLayout {
     One,
     List,
     Named,
 }
 
-pub fn holds(keyword: &str) -> Option<Holds> {
+/// Returns `None` for a keyword that holds data, even if the data looks like a schema.
+pub fn subschema_layout(keyword: &str) -> Option<SubschemaLayout> {
     match keyword {
         "items"
         | "contains"
@@ -30,9 +31,9 @@ pub fn holds(keyword: &str) -> Option<Holds> {
         | "else"
         | "unevaluatedItems"
         | "unevaluatedProperties"
-        | "contentSchema" => Some(Holds::One),
-        "allOf" | "anyOf" | "oneOf" | "prefixItems" => Some(Holds::List),
-        "properties" | "patternProperties" | "dependentSchemas" | "$defs" => Some(Holds::Named),
+        | "contentSchema" => Some(SubschemaLayout::One),
+        "allOf" | "anyOf" | "oneOf" | "prefixItems" => Some(SubschemaLayout::List),
+        "properties" | "patternProperties" | "dependentSchemas" | "$defs" => Some(SubschemaLayout::Named),
         _ => None,
     }
 }
@@ -41,10 +42,10 @@ pub fn holds(keyword: &str) -> Option<Holds> {
 pub fn children(schema: &Value) -> Vec<&Value> {
     let mut found = Vec::new();
     for (keyword, value) in schema.as_object().into_iter().flatten() {
-        match (holds(keyword), value) {
-            (Some(Holds::One), _) => found.push(value),
-            (Some(Holds::List), Value::Array(list)) => found.extend(list),
-            (Some(Holds::Named), Value::Object(named)) => found.extend(named.values()),
+        match (subschema_layout(keyword), value) {
+            (Some(SubschemaLayout::One), _) => found.push(value),
+            (Some(SubschemaLayout::List), Value::Array(list)) => found.extend(list),
+            (Some(SubschemaLayout::Named), Value::Object(named)) => found.extend(named.values()),
             _ => {}
         }
     }
@@ -54,22 +55,22 @@ pub fn children(schema: &Value) -> Vec<&Value> {
 pub fn children_mut(schema: &mut Map<String, Value>) -> Vec<&mut Value> {
     let mut found = Vec::new();
     for (keyword, value) in schema {
-        match (holds(keyword), value) {
-            (Some(Holds::One), value) => found.push(value),
-            (Some(Holds::List), Value::Array(list)) => found.extend(list),
-            (Some(Holds::Named), Value::Object(named)) => found.extend(named.values_mut()),
+        match (subschema_layout(keyword), value) {
+            (Some(SubschemaLayout::One), value) => found.push(value),
+            (Some(SubschemaLayout::List), Value::Array(list)) => found.extend(list),
+            (Some(SubschemaLayout::Named), Value::Object(named)) => found.extend(named.values_mut()),
             _ => {}
         }
     }
     found
 }
 
-/// The definition that `schema` refers to.
+/// The name of the member of `$defs` that `schema` refers to.
 pub fn referenced(schema: &Value) -> Option<&str> {
     schema.get("$ref")?.as_str()?.strip_prefix(DEFS_PREFIX)
 }
 
-/// `schema` with exactly those of `defs` that it needs.
+/// Sets the `$defs` of `schema` to exactly those of `defs` that it refers to, directly or through others.
 pub fn with_defs(mut schema: Value, defs: &Value) -> Value {
     if let Some(keywords) = schema.as_object_mut() {
         keywords.shift_remove("$defs");
@@ -95,8 +96,8 @@ pub fn is_key_character(character: char) -> bool {
     character.is_ascii_alphanumeric() || matches!(character, '_' | '.' | '-')
 }
 
-/// What stands for a property key that does not match `^[a-zA-Z0-9_.-]{1,64}$`, which some providers demand.
-/// It depends on the key alone, so arguments map back without knowing which provider they came from.
+/// Returns a substitute for a property key that does not match `^[a-zA-Z0-9_.-]{1,64}$`, which some providers demand.
+/// The alias depends on the key alone, so arguments map back without knowing which provider they came from.
 pub fn key_alias(key: &str) -> Option<String> {
     if (1..=64).contains(&key.len()) && key.chars().all(is_key_character) {
         return None;

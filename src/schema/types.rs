@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::number;
 
+/// A set of JSON types, with one bit for each.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Types(u8);
 
@@ -14,6 +15,7 @@ impl Types {
     pub const NULL: Self = Self(1);
     pub const BOOLEAN: Self = Self(2);
     pub const INTEGER: Self = Self(4);
+    /// The numbers that are not integers.
     pub const FRACTION: Self = Self(8);
     pub const NUMBER: Self = Self(4 | 8);
     pub const STRING: Self = Self(16);
@@ -21,6 +23,7 @@ impl Types {
     pub const OBJECT: Self = Self(64);
     pub const ANY: Self = Self(127);
 
+    /// Each type with its name in a schema and its name in a sentence.
     const NAMES: [(Self, &str, &str); 7] = [
         (Self::STRING, "string", "a string"),
         (Self::NUMBER, "number", "a number"),
@@ -31,7 +34,7 @@ impl Types {
         (Self::NULL, "null", "null"),
     ];
 
-    /// What a `type` keyword allows.
+    /// The types that a `type` keyword allows. An absent keyword allows all of them.
     pub fn named(names: &Value) -> Self {
         match names {
             Value::Array(names) => names.iter().map(Self::named).fold(Self::NONE, Self::bitor),
@@ -59,10 +62,11 @@ impl Types {
         self.overlaps(Self::of(value))
     }
 
-    /// Such as "a string or null".
+    /// The set as a sentence writes it, such as "a string or null".
     pub fn in_words(self) -> String {
-        let widest = if self.overlaps(Self::FRACTION) { Self::INTEGER } else { Self::NUMBER };
-        let names = Self::NAMES.iter().filter(|(types, ..)| self.overlaps(*types) && *types != widest);
+        // A set with fractions is called "a number" and one without them "an integer", never both.
+        let omitted = if self.overlaps(Self::FRACTION) { Self::INTEGER } else { Self::NUMBER };
+        let names = Self::NAMES.iter().filter(|(types, ..)| self.overlaps(*types) && *types != omitted);
         names.map(|found| found.2).collect::<Vec<_>>().join(" or ")
     }
 }

@@ -1,14 +1,14 @@
 //! Finds everything that is wrong with an invalid value, up to a bound.
 //!
 //! The validator's own list would hold an error for every bad member and for every branch of every union. This walk
-//! follows only the branch that was meant, and stops when it has enough.
+//! follows only the branch that the sender seems to have meant, and stops when it has enough.
 
 use std::collections::HashSet;
 
 use serde_json::{Map, Number, Value, json};
 
 use super::{
-    graph::{Condition, Graph, Id, Purpose, ROOT, Union},
+    graph::{Condition, Graph, NodeId, Purpose, ROOT, Union},
     mask::mask,
     normalize::candidates,
     number,
@@ -17,108 +17,127 @@ use super::{
 };
 use crate::{
     envelope::{Code, Failure},
-    json::join,
+    json::join_pointer,
     text::{MASK, clip, nearest},
 };
 
 const MAX_VIOLATIONS: usize = 25;
 const MAX_MISSING: usize = 100;
 
+#[derive(PartialEq)]
+struct Violation {
+    pointer: String,
+    sentence: String,
+}
+
+/// The ways in which one value breaks its schema. No sentence in it shows a sensitive value.
 #[derive(Default)]
 pub struct Violations {
-    /// Each one's JSON pointer and sentence.
-    found: Vec<(String, String)>,
+    found: Vec<Violation>,
+    /// The names of the required properties that are absent.
     missing: Vec<String>,
+    /// Whether there were more than `MAX_VIOLATIONS`.
     has_more: bool,
 }
 
 impl Violations {
+    /// Lists the violations of a value that is known to be invalid.
     pub fn of(graph: &Graph, value: &Value) -> Self {
-        Self::search(graph, value, |search, spot| search.visit(ROOT, spot))
+        Self::collect(graph, value, |collector, located| collector.visit(ROOT, located))
     }
 
-    /// The numbers that are too large to validate.
+    /// Lists the numbers that are too large to validate.
     pub fn of_range(graph: &Graph, value: &Value) -> Self {
-        Self::search(graph, value, |search, spot| search.visit_numbers(spot, number::is_out_of_range))
+        Self::collect(graph, value, |collector, located| collector.visit_numbers(located, number::is_out_of_range))
     }
 
-    /// What is wrong with valid arguments once a skill has read their numbers as doubles, if anything.
+    /// Lists what is wrong with valid arguments once a skill has read their numbers as doubles, if anything is.
     pub fn of_rounding(graph: &Graph, value: &Value) -> Option<Self> {
         if !number::any(value, number::may_be_rounded) {
             return None;
         } else if number::any(value, number::fits_no_double) {
-            return Some(Self::search(graph, value, |search, spot| search.visit_numbers(spot, number::fits_no_double)));
+            return Some(Self::collect(graph, value, |collector, located| {
+                collector.visit_numbers(located, number::fits_no_double)
+            }));
         }
         let rounded = number::rounded(value);
         let mut violations = (!graph.is_valid(ROOT, &rounded)).then(|| Self::of(graph, &rounded))?;
-        for (_, sentence) in &mut violations.found {
+        for Violation { sentence, .. } in &mut violations.found {
             sentence.insert_str(0, "With numbers rounded to doubles, as the skill reads them: ");
         }
         Some(violations)
     }
 
-    /// One violation by the arguments as a whole.
-    pub fn whole(sentence: String) -> Self {
-        Self { found: vec![(String::new(), sentence)], ..Self::default() }
+    /// A single violation that concerns the arguments as a whole.
+    pub fn single(sentence: String) -> Self {
+        Self { found: vec![Violation { pointer: String::new(), sentence }], ..Self::default() }
     }
 
-    fn search(graph: &Graph, value: &Value, visit: impl Fn(&mut Search, &Spot)) -> Self {
-        let masked = graph[ROOT].holds_sensitive.then(|| {
+    fn collect(graph: &Graph, value: &Value, visit: impl Fn(&mut ViolationCollector, &LocatedValue)) -> Self {
+        let masked_copy = graph[ROOT].holds_sensitive.then(|| {
             let mut copy = value.clone();
             mask(graph, &mut copy);
             copy
         });
-        let mut search = Search { graph, violations: Self::default(), seen: HashSet::new() };
-        let shown = Some(masked.as_ref().unwrap_or(value));
-        visit(&mut search, &Spot { value, shown, pointer: String::new(), name: String::new() });
-        search.violations
+        let mut collector = ViolationCollector { graph, violations: Self::default(), seen: HashSet::new() };
+        let masked = Some(masked_copy.as_ref().unwrap_or(value));
+        visit(&mut collector, &LocatedValue { value, masked, pointer: String::new(), name: String::new() });
+        collector.violations
     }
 
     pub fn sentences(&self) -> String {
         let more = self.has_more.then_some("There are more problems than are listed here.");
-        self.found.iter().map(|(_, sentence)| sentence.as_str()).chain(more).collect::<Vec<_>>().join(" ")
+        self.found.iter().map(|violation| violation.sentence.as_str()).chain(more).collect::<Vec<_>>().join(" ")
     }
 
+    /// The `invalid_arguments` failure that asks the model to correct these violations.
     pub fn into_refusal(self) -> Failure {
         let them = if self.found.len() == 1 { "it" } else { "these" };
         let message = format!("{} Correct {them} and call again.", self.sentences());
         self.attach(Failure::new(Code::InvalidArguments, message))
     }
 
+    /// Adds the violations and the missing properties to a failure's details.
     pub fn attach(self, failure: Failure) -> Failure {
-        let violations = self.found.into_iter().map(|(path, message)| json!({"path": path, "message": message}));
+        let violations = self.found.into_iter().map(|it| json!({"path": it.pointer, "message": it.sentence}));
         failure.with("violations", violations.collect::<Value>()).with("missing", self.missing)
     }
 }
 
-/// A value and where it is.
-struct Spot<'a> {
+/// A part of the checked value, with its position in the whole.
+struct LocatedValue<'a> {
     value: &'a Value,
-    /// The same place in the masked copy. `None` inside something that was masked whole.
-    shown: Option<&'a Value>,
+    /// The same part of the masked copy. It is `None` inside something that was masked whole.
+    masked: Option<&'a Value>,
     pointer: String,
-    /// Such as `lines[0].sku`.
+    /// The position as a sentence writes it, such as `lines[0].sku`.
     name: String,
 }
 
-impl<'a> Spot<'a> {
+impl<'a> LocatedValue<'a> {
     fn is_masked(&self) -> bool {
-        self.shown.is_none_or(|shown| shown == MASK)
+        self.masked.is_none_or(|masked| masked == MASK)
     }
 
-    /// An undeclared key is part of its object's value, so it is as sensitive as that.
+    /// Steps into a field. An undeclared key is data, so it is written as `*` inside a masked value.
     fn field(&self, key: &str, value: &'a Value, is_declared: bool) -> Self {
         let label = if is_declared || !self.is_masked() { clip(key, 64) } else { "*".into() };
         let name = if self.name.is_empty() { label.to_string() } else { format!("{}.{label}", self.name) };
-        Self { value, shown: self.shown.and_then(|shown| shown.get(key)), pointer: join(&self.pointer, &label), name }
+        Self {
+            value,
+            masked: self.masked.and_then(|masked| masked.get(key)),
+            pointer: join_pointer(&self.pointer, &label),
+            name,
+        }
     }
 
     fn item(&self, index: usize, value: &'a Value) -> Self {
         let (pointer, name) = (format!("{}/{index}", self.pointer), format!("{}[{index}]", self.name));
-        Self { value, shown: self.shown.and_then(|shown| shown.get(index)), pointer, name }
+        Self { value, masked: self.masked.and_then(|masked| masked.get(index)), pointer, name }
     }
 
-    fn got(&self) -> String {
+    /// Describes the value for the end of a sentence, after the word "got".
+    fn describe(&self) -> String {
         match self.value {
             Value::Array(_) | Value::Object(_) => Types::of(self.value).in_words(),
             _ if self.is_masked() => format!("{} (not shown)", Types::of(self.value).in_words()),
@@ -127,21 +146,21 @@ impl<'a> Spot<'a> {
     }
 }
 
-struct Search<'a> {
+struct ViolationCollector<'a> {
     graph: &'a Graph,
     violations: Violations,
-    /// The definitions already checked against each value, by its address, since many paths can lead to one.
-    seen: HashSet<(Id, *const Value)>,
+    /// The pairs of a node and a value's address that have been checked, since many paths can lead to one definition.
+    seen: HashSet<(NodeId, *const Value)>,
 }
 
-impl Search<'_> {
-    fn report(&mut self, spot: &Spot, problem: &str) {
-        let subject = match (spot.pointer.is_empty(), self.graph.purpose) {
+impl ViolationCollector<'_> {
+    fn report(&mut self, located: &LocatedValue, problem: &str) {
+        let subject = match (located.pointer.is_empty(), self.graph.purpose) {
             (true, Purpose::Arguments) => "The arguments object".into(),
             (true, Purpose::Output) => "The result".into(),
-            (false, _) => format!("`{}`", clip(&spot.name, 200)),
+            (false, _) => format!("`{}`", clip(&located.name, 200)),
         };
-        let violation = (spot.pointer.clone(), format!("{subject} {problem}."));
+        let violation = Violation { pointer: located.pointer.clone(), sentence: format!("{subject} {problem}.") };
         let violations = &mut self.violations;
         if violations.found.contains(&violation) {
         } else if violations.found.len() < MAX_VIOLATIONS {
@@ -151,35 +170,35 @@ impl Search<'_> {
         }
     }
 
-    fn visit(&mut self, id: Id, spot: &Spot) {
-        let (graph, value) = (self.graph, spot.value);
+    fn visit(&mut self, id: NodeId, located: &LocatedValue) {
+        let (graph, value) = (self.graph, located.value);
         if self.violations.has_more || graph.is_valid(id, value) || !self.seen.insert((id, value)) {
             return;
         }
         let node = &graph[id];
         if !node.types.admits(value) {
             return match wording::expected(graph, id) {
-                Some(expected) => self.report(spot, &format!("must be {expected}; got {}", spot.got())),
-                None => self.report(spot, "is not accepted; leave it out"),
+                Some(expected) => self.report(located, &format!("must be {expected}; got {}", located.describe())),
+                None => self.report(located, "is not accepted; leave it out"),
             };
         }
-        let earlier = self.violations.found.len();
+        let found_before = self.violations.found.len();
         for error in graph.own_validator(id).into_iter().flat_map(|validator| validator.iter_errors(value)) {
-            self.report_error(&error, spot);
+            self.report_error(&error, located);
         }
         match value {
-            Value::Object(fields) => self.visit_object(id, fields, spot),
+            Value::Object(fields) => self.visit_object(id, fields, located),
             Value::Array(items) => {
                 for (index, item) in items.iter().enumerate() {
                     if let Some(id) = node.item(index).filter(|_| !self.violations.has_more) {
-                        self.visit(id, &spot.item(index, item));
+                        self.visit(id, &located.item(index, item));
                     }
                 }
             }
             _ => {}
         }
-        node.all.iter().for_each(|&id| self.visit(id, spot));
-        node.unions.iter().for_each(|union| self.visit_union(union, spot));
+        node.all_of.iter().for_each(|&id| self.visit(id, located));
+        node.unions.iter().for_each(|union| self.visit_union(union, located));
         for conditional in &node.conditionals {
             let applies = match &conditional.when {
                 Condition::Matches(test) => graph.is_valid(*test, value),
@@ -187,54 +206,55 @@ impl Search<'_> {
                 Condition::Has(key) => value.get(key).is_some(),
             };
             if applies {
-                self.visit(conditional.then, spot);
+                self.visit(conditional.then, located);
             }
         }
-        // What is left are `unevaluated*` and unreadable patterns, which depend on everything above.
-        let has_leftovers = !node.some_members.is_empty() || !node.patterns.is_empty();
-        if self.violations.found.len() == earlier
-            && (has_leftovers || earlier == 0)
+        // The walk above does not check `unevaluated*`, or patterns that `regex` cannot compile. If it found nothing,
+        // the node's whole validator gives the reason.
+        let has_unwalked_keywords = !node.some_members.is_empty() || !node.patterns.is_empty();
+        if self.violations.found.len() == found_before
+            && (has_unwalked_keywords || found_before == 0)
             && let Some(Err(error)) = graph.validator(id).map(|validator| validator.validate(value))
         {
-            self.report_error(&error, spot);
+            self.report_error(&error, located);
         }
     }
 
-    fn report_error(&mut self, error: &jsonschema::ValidationError, spot: &Spot) {
+    fn report_error(&mut self, error: &jsonschema::ValidationError, located: &LocatedValue) {
         if let jsonschema::error::ValidationErrorKind::Required { property: Value::String(key) } = error.kind()
             && error.instance_path().is_empty()
         {
-            return self.report_missing(spot, key, None);
+            return self.report_missing(located, key, None);
         }
-        self.report(spot, &wording::problem(error, &spot.got(), spot.is_masked()));
+        self.report(located, &wording::problem(error, &located.describe(), located.is_masked()));
     }
 
-    fn report_missing(&mut self, object: &Spot, key: &str, schema: Option<Id>) {
-        let spot = object.field(key, &Value::Null, true);
+    fn report_missing(&mut self, object: &LocatedValue, key: &str, schema: Option<NodeId>) {
+        let located = object.field(key, &Value::Null, true);
         match schema.and_then(|id| wording::expected(self.graph, id)) {
-            Some(expected) => self.report(&spot, &format!("is required and must be {expected}")),
-            None => self.report(&spot, "is required"),
+            Some(expected) => self.report(&located, &format!("is required and must be {expected}")),
+            None => self.report(&located, "is required"),
         }
         let missing = &mut self.violations.missing;
-        if missing.len() < MAX_MISSING && !missing.contains(&spot.name) {
-            missing.push(spot.name);
+        if missing.len() < MAX_MISSING && !missing.contains(&located.name) {
+            missing.push(located.name);
         }
     }
 
-    fn visit_object(&mut self, id: Id, fields: &Map<String, Value>, spot: &Spot) {
+    fn visit_object(&mut self, id: NodeId, fields: &Map<String, Value>, located: &LocatedValue) {
         let graph = self.graph;
         let node = &graph[id];
         for key in node.required.iter().filter(|key| !fields.contains_key(*key)) {
-            self.report_missing(spot, key, node.properties.get(key).copied());
+            self.report_missing(located, key, node.properties.get(key).copied());
         }
         for (key, field) in fields {
             if self.violations.has_more {
                 return;
             }
-            let place = spot.field(key, field, node.properties.contains_key(key));
+            let located_field = located.field(key, field, node.properties.contains_key(key));
             for schema in node.field(key) {
                 if Some(schema) != node.additional || graph[schema].types != Types::NONE {
-                    self.visit(schema, &place);
+                    self.visit(schema, &located_field);
                     continue;
                 }
                 let known = wording::visible_properties(graph, id);
@@ -246,57 +266,59 @@ impl Search<'_> {
                     _ if known.is_empty() => "leave it out".into(),
                     _ => format!("the known ones are {listed}"),
                 };
-                self.report(&place, &format!("is not a known property; {advice}"));
+                self.report(&located_field, &format!("is not a known property; {advice}"));
             }
         }
     }
 
-    fn visit_union(&mut self, union: &Union, spot: &Spot) {
-        let (graph, value) = (self.graph, spot.value);
+    /// Reports the violations of the one branch that the value seems meant for, or else lists the branches.
+    fn visit_union(&mut self, union: &Union, located: &LocatedValue) {
+        let (graph, value) = (self.graph, located.value);
         let matches = union.branches.iter().filter(|&&branch| graph.is_valid(branch, value)).count();
         if matches == 1 || matches > 1 && !union.exclusive {
             return;
         }
-        let mut meant = union.branches.clone();
-        meant.retain(|&branch| graph[branch].types.admits(value));
-        if meant.len() > 1 {
-            meant = candidates(graph, union, value);
+        let mut intended = union.branches.clone();
+        intended.retain(|&branch| graph[branch].types.admits(value));
+        if intended.len() > 1 {
+            intended = candidates(graph, union, value);
         }
-        if meant.len() > 1 && value.is_object() {
-            let required = |branch| graph.certain(vec![branch]).into_iter().flat_map(|id| &graph[id].required);
-            meant.retain(|&branch| required(branch).all(|key| value.get(key).is_some()));
+        if intended.len() > 1 && value.is_object() {
+            let required =
+                |branch| graph.certainly_applied(vec![branch]).into_iter().flat_map(|id| &graph[id].required);
+            intended.retain(|&branch| required(branch).all(|key| value.get(key).is_some()));
         }
-        let forms = || wording::list(union.branches.iter().map(|&branch| wording::form(graph, branch)));
-        match meant[..] {
+        let listed = || wording::list(union.branches.iter().map(|&branch| wording::branch(graph, branch)));
+        match intended[..] {
             _ if matches > 1 => {
-                self.report(spot, &format!("must be exactly one of: {}; it is {matches} of them", forms()))
+                self.report(located, &format!("must be exactly one of: {}; it is {matches} of them", listed()))
             }
-            [branch] if graph[branch].types.admits(value) => self.visit(branch, spot),
-            _ if value.is_object() => self.report(spot, &format!("must be one of: {}", forms())),
-            _ => self.report(spot, &format!("must be one of: {}; got {}", forms(), spot.got())),
+            [branch] if graph[branch].types.admits(value) => self.visit(branch, located),
+            _ if value.is_object() => self.report(located, &format!("must be one of: {}", listed())),
+            _ => self.report(located, &format!("must be one of: {}; got {}", listed(), located.describe())),
         }
     }
 
-    fn visit_numbers(&mut self, spot: &Spot, is_wrong: fn(&Number) -> bool) {
-        match spot.value {
+    fn visit_numbers(&mut self, located: &LocatedValue, is_wrong: fn(&Number) -> bool) {
+        match located.value {
             value if self.violations.has_more || !number::any(value, is_wrong) => {}
             Value::Array(items) => {
                 items
                     .iter()
                     .enumerate()
-                    .for_each(|(index, item)| self.visit_numbers(&spot.item(index, item), is_wrong));
+                    .for_each(|(index, item)| self.visit_numbers(&located.item(index, item), is_wrong));
             }
             Value::Object(fields) => {
-                fields.iter().for_each(|(key, field)| self.visit_numbers(&spot.field(key, field, false), is_wrong));
+                fields.iter().for_each(|(key, field)| self.visit_numbers(&located.field(key, field, false), is_wrong));
             }
             Value::Number(number) if number::is_out_of_range(number) => {
                 let (digits, exponent) = (number::MAX_DIGITS, number::MAX_EXPONENT);
-                self.report(spot, &format!("must have at most {digits} digits and an exponent within ±{exponent}"));
+                self.report(located, &format!("must have at most {digits} digits and an exponent within ±{exponent}"));
             }
             Value::Number(number) if number::underflows(number) => {
-                self.report(spot, "is too close to zero for a double, so the skill would read it as 0");
+                self.report(located, "is too close to zero for a double, so the skill would read it as 0");
             }
-            _ => self.report(spot, "is too large for a double, so the skill would read it as infinity"),
+            _ => self.report(located, "is too large for a double, so the skill would read it as infinity"),
         }
     }
 }

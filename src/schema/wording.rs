@@ -1,16 +1,17 @@
-//! What a schema asks for, in words that a model can act on.
+//! Puts what a schema asks for into words that a model can act on.
 
 use jsonschema::{ValidationError, error::ValidationErrorKind as Kind};
 use serde_json::Value;
 
 use super::{
-    graph::{Graph, Id},
+    graph::{Graph, NodeId},
     types::Types,
 };
 use crate::text::clip;
 
 const MAX_LIST_CHARS: usize = 600;
 
+/// Writes a value as JSON, cut to a length that fits in a sentence.
 pub fn quote(value: &Value) -> String {
     match value {
         Value::String(text) => Value::from(clip(text, 80)).to_string(),
@@ -18,6 +19,7 @@ pub fn quote(value: &Value) -> String {
     }
 }
 
+/// Joins items with commas, and only counts those that come after `MAX_LIST_CHARS`.
 pub fn list(mut items: impl ExactSizeIterator<Item = String>) -> String {
     let mut text = String::new();
     while let Some(item) = items.next() {
@@ -38,47 +40,48 @@ fn one_of(options: &[Value]) -> String {
     }
 }
 
-/// The options or types that a schema allows. `None` when it allows everything or nothing.
-pub fn expected(graph: &Graph, id: Id) -> Option<String> {
+/// Describes the options or types that a schema allows. Returns `None` when it allows everything or nothing.
+pub fn expected(graph: &Graph, id: NodeId) -> Option<String> {
     let types = graph[id].types;
-    match graph.certain(vec![id]).into_iter().find_map(|id| graph[id].options.as_ref()) {
+    match graph.certainly_applied(vec![id]).into_iter().find_map(|id| graph[id].options.as_ref()) {
         Some(options) => Some(one_of(options)),
         None => (types != Types::ANY && types != Types::NONE).then(|| types.in_words()),
     }
 }
 
-/// In the author's order.
-pub fn visible_properties(graph: &Graph, id: Id) -> Vec<&str> {
+/// The names of the properties that are not hidden, in the author's order.
+pub fn visible_properties(graph: &Graph, id: NodeId) -> Vec<&str> {
     let mut properties: Vec<_> = graph[id].properties.iter().filter(|(_, id)| !graph.is_hidden(**id)).collect();
     properties.sort_by_key(|(_, id)| **id);
     properties.into_iter().map(|(name, _)| name.as_str()).collect()
 }
 
-/// One branch of a union, with what tells it from the others.
-pub fn form(graph: &Graph, branch: Id) -> String {
-    let mut marks = Vec::new();
-    for id in graph.certain(vec![branch]) {
+/// Describes one branch of a union by what tells it from the others.
+pub fn branch(graph: &Graph, branch: NodeId) -> String {
+    let mut traits = Vec::new();
+    for id in graph.certainly_applied(vec![branch]) {
         let node = &graph[id];
         for key in visible_properties(graph, id) {
             let schema = node.properties[key];
             let is_tag = graph[schema].options.as_ref().is_some_and(|options| options.len() == 1);
             if is_tag || node.required.iter().any(|required| required == key) {
-                marks.push(expected(graph, schema).map_or(format!("`{key}`"), |what| format!("`{key}` as {what}")));
+                traits.push(expected(graph, schema).map_or(format!("`{key}`"), |what| format!("`{key}` as {what}")));
             }
         }
-        marks.extend(
+        traits.extend(
             node.required.iter().filter(|key| !node.properties.contains_key(*key)).map(|key| format!("`{key}`")),
         );
         for keyword in ["format", "pattern", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"] {
-            marks.extend(graph.source(id).get(keyword).map(|limit| format!("{keyword} {}", quote(limit))));
+            traits.extend(graph.source(id).get(keyword).map(|limit| format!("{keyword} {}", quote(limit))));
         }
-        marks.extend(node.items.and_then(|items| expected(graph, items)).map(|what| format!("each item {what}")));
+        traits.extend(node.items.and_then(|items| expected(graph, items)).map(|what| format!("each item {what}")));
     }
     let what = expected(graph, branch).unwrap_or_else(|| "a value".into());
-    if marks.is_empty() { what } else { format!("{what} with {}", marks.join(" and ")) }
+    if traits.is_empty() { what } else { format!("{what} with {}", traits.join(" and ")) }
 }
 
-/// What follows the name of the value in a sentence. The validator's own text is never used, as it quotes values.
+/// Describes an error, as the part of a sentence that follows the value's name. The validator's own text is never used,
+/// because it quotes values that may be sensitive.
 pub fn problem(error: &ValidationError, got: &str, is_masked: bool) -> String {
     let value = error.instance().as_ref();
     let count = || match value {

@@ -3,6 +3,7 @@
 //! A template that is one whole expression keeps its JSON type, and numbers keep their digits. Values are never
 //! evaluated as templates. Printing something undefined is an error, and both work and output are bounded.
 
+mod error;
 mod scope;
 
 use std::{
@@ -11,17 +12,23 @@ use std::{
     sync::LazyLock,
 };
 
-use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, syntax::SyntaxConfig};
+pub use error::Error;
+use minijinja::{AutoEscape, Environment, UndefinedBehavior, syntax::SyntaxConfig};
 use regex::Regex;
-pub use scope::{Scope, as_json};
+pub use scope::{TemplateScope, as_json, text_of};
 use serde_json::Value;
 
-/// About one unit per instruction. Templates run on the async threads, so this is kept to a fraction of a second.
+pub use JsonTemplate as Tree; // TEMPORARY-ALIAS
+pub use TemplatePart as Part; // TEMPORARY-ALIAS
+pub use TemplateScope as Scope; // TEMPORARY-ALIAS
+
+/// The engine's limit on one evaluation, at about one unit per instruction. Templates run on the async threads, so this
+/// is kept to a fraction of a second.
 const FUEL: u64 = 1_000_000;
 
 static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut engine = Environment::new();
-    // Not `Strict`, so that `a if params.optional` can ask whether something was given.
+    // `Strict` would refuse `a if params.optional`, which is how a template asks whether something was given.
     engine.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     engine.set_fuel(Some(FUEL));
     engine.set_auto_escape_callback(|_| AutoEscape::None);
@@ -30,158 +37,144 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     engine
 });
 
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Error {
-    #[error("`{0}` uses a value that is not defined")]
-    Undefined(String),
-    #[error("the result is larger than the `limits.request_body` or `limits.nesting` setting allows")]
-    TooLarge,
-    #[error("{0}")]
-    Invalid(String),
-}
-
-impl Error {
-    fn of(source: &str, error: &minijinja::Error) -> Self {
-        let source = crate::text::clip(source.trim(), 100);
-        match (error.kind(), error.detail()) {
-            (ErrorKind::UndefinedError, _) => Self::Undefined(source.into()),
-            (ErrorKind::WriteFailure, _) => Self::TooLarge,
-            (ErrorKind::OutOfFuel, _) => Self::Invalid(format!("`{source}` takes more than {FUEL} steps")),
-            (kind, Some(detail)) => Self::Invalid(format!("`{source}`: {kind}: {detail}")),
-            (kind, None) => Self::Invalid(format!("`{source}`: {kind}")),
-        }
-    }
-}
-
-/// What stands between `{{` and `}}`.
+/// The code between `{{` and `}}`.
 pub struct Expression {
     source: String,
-    /// `None` for a plain path such as `params.sku`, which is looked up in the JSON without the engine.
-    compiled: Option<minijinja::Expression<'static, 'static>>,
+    evaluation: Evaluation,
     variables: BTreeSet<String>,
+}
+
+enum Evaluation {
+    /// The source is a plain path such as `params.sku`, which is looked up in the JSON without the engine.
+    Lookup,
+    Engine(minijinja::Expression<'static, 'static>),
 }
 
 impl Expression {
     pub fn compile(source: &str) -> Result<Self, Error> {
         static PATH: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^(?-u:\w+(\.[A-Za-z_]\w*)*)$").unwrap());
         let source = source.trim();
-        let compiled = ENGINE.compile_expression_owned(source.to_owned()).map_err(|error| Error::of(source, &error))?;
+        let compiled =
+            ENGINE.compile_expression_owned(source.to_owned()).map_err(|error| Error::from_engine(source, &error))?;
         let variables = without_functions(compiled.undeclared_variables(true));
         // A literal, such as `true` or `12`, looks like a path but names no variable.
         let is_path = PATH.is_match(source) && !variables.is_empty();
-        Ok(Self { source: source.into(), compiled: (!is_path).then_some(compiled), variables })
+        let evaluation = if is_path { Evaluation::Lookup } else { Evaluation::Engine(compiled) };
+        Ok(Self { source: source.into(), evaluation, variables })
     }
 
     pub fn source(&self) -> &str {
         &self.source
     }
 
-    /// The dotted paths that it reads, such as `params.sku`.
+    /// The dotted paths that the expression reads, such as `params.sku`.
     pub fn variables(&self) -> &BTreeSet<String> {
         &self.variables
     }
 
-    /// `None` when it chooses to have no value, as `a if false` does.
-    pub fn evaluate(&self, scope: &Scope) -> Result<Option<Value>, Error> {
+    /// Returns the expression's value, or `None` when it deliberately has none, as `a if false` does.
+    pub fn evaluate(&self, scope: &TemplateScope) -> Result<Option<Value>, Error> {
         let undefined = || Error::Undefined(self.source.clone());
-        let Some(compiled) = &self.compiled else {
+        let Evaluation::Engine(compiled) = &self.evaluation else {
             return scope.get(&self.source).cloned().map(Some).ok_or_else(undefined);
         };
-        let value = compiled.eval(scope.for_engine()).map_err(|error| Error::of(&self.source, &error))?;
+        let value = compiled.eval(scope.for_engine()).map_err(|error| Error::from_engine(&self.source, &error))?;
         if !value.is_undefined() {
             return scope.to_json(&value, &self.source).map(Some);
         }
-        // Only printing tells a missing `else` from a missing variable.
+        // A missing `else` and a missing variable both give an undefined value, but only the second fails when it is
+        // printed.
         let printed = ENGINE.render_str("{{ value }}", minijinja::context! { value });
         printed.map(|_| None).map_err(|_| undefined())
     }
 
-    pub fn text(&self, scope: &Scope) -> Result<String, Error> {
+    /// Evaluates the expression as it reads inside text. Having no value reads as nothing.
+    pub fn text(&self, scope: &TemplateScope) -> Result<String, Error> {
         Ok(self.evaluate(scope)?.map(text_of).unwrap_or_default())
     }
 }
 
-pub enum Part {
+/// A piece of a template that has no statements.
+pub enum TemplatePart {
     Literal(String),
     Value(Expression),
 }
 
-/// One string of a manifest.
-pub struct Template(Form);
+/// One string of a manifest, compiled.
+pub struct Template(TemplateForm);
 
-enum Form {
-    Parts(Vec<Part>),
-    /// With statements, such as `{% for %}`.
-    Program {
-        source: String,
-        engine: Box<Environment<'static>>,
-    },
+enum TemplateForm {
+    /// The template has only literal text and expressions.
+    Parts(Vec<TemplatePart>),
+    /// The template has statements such as `{% for %}`, or whitespace control, so the engine renders all of it.
+    Program { source: String, engine: Box<Environment<'static>> },
 }
 
 impl Template {
     pub fn compile(source: &str) -> Result<Self, Error> {
         if !["{%", "{{-", "-}}"].iter().any(|mark| source.contains(mark)) {
-            return split(source).map(|parts| Self(Form::Parts(parts)));
+            return split_into_parts(source).map(|parts| Self(TemplateForm::Parts(parts)));
         }
         let mut engine = Box::new(ENGINE.clone());
-        engine.add_template_owned("", source.to_owned()).map_err(|error| Error::of(source, &error))?;
-        Ok(Self(Form::Program { source: source.into(), engine }))
+        engine.add_template_owned("", source.to_owned()).map_err(|error| Error::from_engine(source, &error))?;
+        Ok(Self(TemplateForm::Program { source: source.into(), engine }))
     }
 
-    /// Its literal text and expressions in order, unless it has statements.
-    pub fn into_parts(self) -> Option<Vec<Part>> {
+    /// The template's literal text and expressions in order, unless it has statements.
+    pub fn into_parts(self) -> Option<Vec<TemplatePart>> {
         match self.0 {
-            Form::Parts(parts) => Some(parts),
-            Form::Program { .. } => None,
+            TemplateForm::Parts(parts) => Some(parts),
+            TemplateForm::Program { .. } => None,
         }
     }
 
     /// The expression, if the template is nothing else. A YAML block ends with a line break, which does not count.
     pub fn whole(&self) -> Option<&Expression> {
-        let Form::Parts(parts) = &self.0 else { return None };
+        let TemplateForm::Parts(parts) = &self.0 else { return None };
         match &parts[..] {
-            [Part::Value(expression)] => Some(expression),
-            [Part::Value(expression), Part::Literal(end)] if end == "\n" => Some(expression),
+            [TemplatePart::Value(expression)] => Some(expression),
+            [TemplatePart::Value(expression), TemplatePart::Literal(end)] if end == "\n" => Some(expression),
             _ => None,
         }
     }
 
     pub fn variables(&self) -> BTreeSet<String> {
         match &self.0 {
-            Form::Parts(parts) => variables_of(parts),
-            Form::Program { engine, .. } => without_functions(program(engine).undeclared_variables(true)),
+            TemplateForm::Parts(parts) => variables_of(parts),
+            TemplateForm::Program { engine, .. } => without_functions(program(engine).undeclared_variables(true)),
         }
     }
 
-    /// A template that reads just what this one does.
+    /// The source of a template that reads the same variables in the same way. Literal text is left out, unless the
+    /// template has statements.
     pub fn code(&self) -> String {
-        let code = |part: &Part| match part {
-            Part::Value(expression) => ["{{ ", &expression.source, " }}"].concat(),
-            Part::Literal(_) => String::new(),
+        let code = |part: &TemplatePart| match part {
+            TemplatePart::Value(expression) => ["{{ ", &expression.source, " }}"].concat(),
+            TemplatePart::Literal(_) => String::new(),
         };
         match &self.0 {
-            Form::Parts(parts) => parts.iter().map(code).collect(),
-            Form::Program { source, .. } => source.clone(),
+            TemplateForm::Parts(parts) => parts.iter().map(code).collect(),
+            TemplateForm::Program { source, .. } => source.clone(),
         }
     }
 
-    /// Text, unless the template is one whole expression.
-    pub fn render(&self, scope: &Scope) -> Result<Option<Value>, Error> {
+    /// Renders the template as text, unless it is one whole expression, which keeps its JSON type or has no value.
+    pub fn render(&self, scope: &TemplateScope) -> Result<Option<Value>, Error> {
         if let Some(expression) = self.whole() {
             return expression.evaluate(scope);
         }
-        let mut output = Bounded { bytes: Vec::new(), limit: scope.max_bytes() };
+        let mut output = BoundedBuffer { bytes: Vec::new(), limit: scope.max_bytes() };
         match &self.0 {
-            Form::Parts(parts) => parts.iter().try_for_each(|part| {
+            TemplateForm::Parts(parts) => parts.iter().try_for_each(|part| {
                 match part {
-                    Part::Literal(text) => output.write_all(text.as_bytes()),
-                    Part::Value(expression) => output.write_all(expression.text(scope)?.as_bytes()),
+                    TemplatePart::Literal(text) => output.write_all(text.as_bytes()),
+                    TemplatePart::Value(expression) => output.write_all(expression.text(scope)?.as_bytes()),
                 }
                 .map_err(|_| Error::TooLarge)
             })?,
-            Form::Program { source, engine } => {
+            TemplateForm::Program { source, engine } => {
                 let rendered = program(engine).render_captured_to(scope.for_engine(), &mut output);
-                rendered.map_err(|error| Error::of(source, &error))?;
+                rendered.map_err(|error| Error::from_engine(source, &error))?;
             }
         }
         Ok(Some(String::from_utf8_lossy(&output.bytes).into()))
@@ -189,14 +182,14 @@ impl Template {
 }
 
 /// A JSON value whose strings are templates. Keys are literal.
-pub enum Tree {
+pub enum JsonTemplate {
     Literal(Value),
     Template(Template),
-    Array(Vec<Tree>),
-    Object(Vec<(String, Tree)>),
+    Array(Vec<JsonTemplate>),
+    Object(Vec<(String, JsonTemplate)>),
 }
 
-impl Tree {
+impl JsonTemplate {
     pub fn compile(value: &Value) -> Result<Self, Error> {
         Ok(match value {
             Value::String(source) => Self::Template(Template::compile(source)?),
@@ -218,9 +211,9 @@ impl Tree {
         }
     }
 
-    /// A whole expression is left out of its array or object when it has no value, or when it fails for want of
-    /// variables that `is_optional` all accepts.
-    pub fn render(&self, scope: &Scope, is_optional: &dyn Fn(&str) -> bool) -> Result<Option<Value>, Error> {
+    /// Renders every template in the value. A whole expression is left out of its array or object when it has no value,
+    /// or when it fails for want of variables and `is_optional` accepts all of those.
+    pub fn render(&self, scope: &TemplateScope, is_optional: &dyn Fn(&str) -> bool) -> Result<Option<Value>, Error> {
         match self {
             Self::Literal(value) => Ok(Some(value.clone())),
             Self::Template(template) => match (template.render(scope), template.whole()) {
@@ -244,17 +237,10 @@ impl Tree {
     }
 }
 
-/// How a value reads inside text: a string as it is, null as nothing, and the rest as JSON.
-pub fn text_of(value: Value) -> String {
-    match value {
-        Value::String(text) => text,
-        Value::Null => String::new(),
-        other => other.to_string(),
-    }
-}
-
-pub fn variables_of(parts: &[Part]) -> BTreeSet<String> {
-    let expressions = parts.iter().filter_map(|part| if let Part::Value(value) = part { Some(value) } else { None });
+/// The dotted paths that the expressions among `parts` read.
+pub fn variables_of(parts: &[TemplatePart]) -> BTreeSet<String> {
+    let expressions =
+        parts.iter().filter_map(|part| if let TemplatePart::Value(value) = part { Some(value) } else { None });
     expressions.flat_map(|expression| expression.variables.iter().cloned()).collect()
 }
 
@@ -262,24 +248,26 @@ fn program<'a>(engine: &'a Environment<'static>) -> minijinja::Template<'a, 'a> 
     engine.get_template("").expect("added when it was compiled")
 }
 
+/// Drops the names of the engine's own functions, such as `range`, which it lists among a template's variables.
 fn without_functions(variables: impl IntoIterator<Item = String>) -> BTreeSet<String> {
     variables.into_iter().filter(|name| !ENGINE.globals().any(|(global, _)| global == name)).collect()
 }
 
-fn split(mut source: &str) -> Result<Vec<Part>, Error> {
+/// Splits a template that has no statements into its literal text and expressions.
+fn split_into_parts(mut source: &str) -> Result<Vec<TemplatePart>, Error> {
     let mut parts = Vec::new();
     while let Some((literal, rest)) = source.split_once("{{") {
         let unclosed = || Error::Invalid(format!("`{{{{{}` has no closing `}}}}`", crate::text::clip(rest, 60)));
         let end = expression_end(rest).ok_or_else(unclosed)?;
-        parts.extend((!literal.is_empty()).then(|| Part::Literal(literal.into())));
-        parts.push(Part::Value(Expression::compile(&rest[..end])?));
+        parts.extend((!literal.is_empty()).then(|| TemplatePart::Literal(literal.into())));
+        parts.push(TemplatePart::Value(Expression::compile(&rest[..end])?));
         source = &rest[end + 2..];
     }
-    parts.extend((!source.is_empty()).then(|| Part::Literal(source.into())));
+    parts.extend((!source.is_empty()).then(|| TemplatePart::Literal(source.into())));
     Ok(parts)
 }
 
-/// The first `}}` that is outside strings and mappings.
+/// The position of the first `}}` that is outside strings and mappings.
 fn expression_end(source: &str) -> Option<usize> {
     let (mut depth, mut quote) = (0usize, None);
     let mut bytes = source.bytes().enumerate();
@@ -297,12 +285,13 @@ fn expression_end(source: &str) -> Option<usize> {
     None
 }
 
-struct Bounded {
+/// A buffer that refuses to grow past `limit` bytes.
+struct BoundedBuffer {
     bytes: Vec<u8>,
     limit: usize,
 }
 
-impl Write for Bounded {
+impl Write for BoundedBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.bytes.len() + bytes.len() > self.limit {
             return Err(io::ErrorKind::FileTooLarge.into());

@@ -1,4 +1,4 @@
-//! The values that templates see, and their way into the engine and back.
+//! The variables that templates see, and their conversion from JSON to the engine's values and back.
 
 use std::{cell::OnceCell, collections::HashMap, sync::Arc};
 
@@ -8,22 +8,26 @@ use minijinja::{
 };
 use serde_json::{Map, Number, Value};
 
-use super::{Error, text_of};
+use super::error::Error;
 use crate::config::Limits;
 
-/// Where the formatter finds the `Exporter`. It is no identifier, so no template can name it.
+/// The variable under which the formatter finds the `JsonExporter`. It is not an identifier, so no template can name
+/// it.
 const EXPORTER: &str = "<exporter>";
 
-pub struct Scope<'a> {
+/// The named JSON values that a template can read, and the limits on what it produces.
+pub struct TemplateScope<'a> {
     roots: Vec<(&'a str, &'a Value)>,
-    outer: Option<&'a Scope<'a>>,
+    /// The scope that this one extends.
+    outer: Option<&'a TemplateScope<'a>>,
     max_bytes: usize,
     max_nesting: usize,
-    /// Made on first use, since most templates are plain paths.
-    converted: OnceCell<(Jinja, Arc<Exporter>)>,
+    /// The roots as the engine's values, with their exporter. They are converted on first use, since most templates are
+    /// plain paths.
+    converted: OnceCell<(Jinja, Arc<JsonExporter>)>,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> TemplateScope<'a> {
     pub fn new(roots: impl IntoIterator<Item = (&'a str, &'a Value)>, limits: &Limits) -> Self {
         Self {
             roots: roots.into_iter().collect(),
@@ -34,7 +38,8 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// With more names. Those that it has are converted once for all such scopes.
+    /// Makes an inner scope that adds `roots` to this one's. This scope's values are converted only once, however many
+    /// inner scopes it has.
     pub fn with(&'a self, roots: impl IntoIterator<Item = (&'a str, &'a Value)>) -> Self {
         Self { roots: roots.into_iter().collect(), outer: Some(self), converted: OnceCell::new(), ..*self }
     }
@@ -51,17 +56,18 @@ impl<'a> Scope<'a> {
         self.max_bytes
     }
 
+    /// The scope as a context that the engine can render with.
     pub fn for_engine(&self) -> Jinja {
         self.converted().0.clone()
     }
 
     pub(super) fn to_json(&self, value: &Jinja, source: &str) -> Result<Value, Error> {
-        self.converted().1.export(value).map_err(|error| Error::of(source, &error))
+        self.converted().1.export(value).map_err(|error| Error::from_engine(source, &error))
     }
 
-    fn converted(&self) -> &(Jinja, Arc<Exporter>) {
+    fn converted(&self) -> &(Jinja, Arc<JsonExporter>) {
         self.converted.get_or_init(|| {
-            let mut digits = Digits::new();
+            let mut digits = WrittenNumbers::new();
             let mut roots: Vec<_> =
                 self.roots.iter().map(|(name, value)| (*name, import(value, &mut digits))).collect();
             let outer = self.outer.map(|outer| outer.converted().1.clone());
@@ -71,18 +77,19 @@ impl<'a> Scope<'a> {
                 roots.extend(scope.converted().0.get_attr(name).ok().map(|value| (*name, value)));
             }
             let exporter =
-                Arc::new(Exporter { digits, outer, max_bytes: self.max_bytes, max_nesting: self.max_nesting });
+                Arc::new(JsonExporter { digits, outer, max_bytes: self.max_bytes, max_nesting: self.max_nesting });
             roots.push((EXPORTER, Jinja::from_dyn_object(exporter.clone())));
             (Jinja::from_pairs(roots), exporter)
         })
     }
 }
 
-/// The engine computes with doubles. This tells how each double was written in the scope, so that one which passes
-/// through unchanged comes out with the same digits. `None` when it was written in two ways.
-type Digits = HashMap<u64, Option<Number>>;
+/// Maps the bits of each double in the scope to the number as it was written, or to `None` if it was written in two
+/// ways. The engine computes with doubles, and this lets one that passes through unchanged keep its digits.
+type WrittenNumbers = HashMap<u64, Option<Number>>;
 
-fn import(value: &Value, digits: &mut Digits) -> Jinja {
+/// Converts JSON to the engine's value, and records in `digits` how its numbers were written.
+fn import(value: &Value, digits: &mut WrittenNumbers) -> Jinja {
     match value {
         Value::Null => ().into(),
         Value::Bool(flag) => (*flag).into(),
@@ -90,19 +97,19 @@ fn import(value: &Value, digits: &mut Digits) -> Jinja {
         Value::Number(number) => import_number(number, digits),
         Value::Array(items) => items.iter().map(|item| import(item, digits)).collect::<Vec<_>>().into(),
         Value::Object(fields) => {
-            let mut mapping = Mapping::default();
+            let mut map = OrderedMap::default();
             for (key, value) in fields {
                 let key = Arc::<str>::from(key.as_str());
-                mapping.values.insert(key.clone(), import(value, digits));
-                mapping.keys.push(key);
-                mapping.numbers.push(value.as_number().cloned());
+                map.values.insert(key.clone(), import(value, digits));
+                map.keys.push(key);
+                map.numbers.push(value.as_number().cloned());
             }
-            Jinja::from_object(mapping)
+            Jinja::from_object(map)
         }
     }
 }
 
-fn import_number(number: &Number, digits: &mut Digits) -> Jinja {
+fn import_number(number: &Number, digits: &mut WrittenNumbers) -> Jinja {
     if let Some(integer) = number.as_i64() {
         return integer.into();
     }
@@ -117,14 +124,14 @@ fn import_number(number: &Number, digits: &mut Digits) -> Jinja {
 
 /// An object that keeps its keys in order, which the engine's own maps do not.
 #[derive(Debug, Default)]
-struct Mapping {
+struct OrderedMap {
     keys: Vec<Arc<str>>,
     values: HashMap<Arc<str>, Jinja>,
     /// For each key whose value is a number, that number as it was written.
     numbers: Vec<Option<Number>>,
 }
 
-impl Object for Mapping {
+impl Object for OrderedMap {
     fn get_value(self: &Arc<Self>, key: &Jinja) -> Option<Jinja> {
         self.values.get(key.as_str()?).cloned()
     }
@@ -134,22 +141,24 @@ impl Object for Mapping {
     }
 }
 
+/// Converts the engine's values back to JSON, within the scope's limits.
 #[derive(Debug)]
-struct Exporter {
-    digits: Digits,
-    outer: Option<Arc<Exporter>>,
+struct JsonExporter {
+    digits: WrittenNumbers,
+    outer: Option<Arc<JsonExporter>>,
     max_bytes: usize,
     max_nesting: usize,
 }
 
-impl Object for Exporter {}
+impl Object for JsonExporter {}
 
-impl Exporter {
+impl JsonExporter {
     fn export(&self, value: &Jinja) -> Result<Value, minijinja::Error> {
         self.convert(value, self.max_nesting, &mut self.max_bytes.clone())
     }
 
-    /// The engine's sequences can be lazy and can share items, so a cheap value may be huge once written out.
+    /// Converts a value within `levels` of nesting and what is left of `bytes`. The engine's sequences can be lazy and
+    /// can share items, so a cheap value may be huge once written out.
     fn convert(&self, value: &Jinja, levels: usize, bytes: &mut usize) -> Result<Value, minijinja::Error> {
         let size = 2 + value.as_str().map_or(0, str::len);
         *bytes = bytes.checked_sub(size).ok_or(ErrorKind::WriteFailure)?;
@@ -175,7 +184,7 @@ impl Exporter {
                 value.try_iter()?.checked().map(|item| self.convert(&item?, deeper()?, bytes)).collect()
             }
             ValueKind::Map => {
-                let numbers = value.downcast_object_ref::<Mapping>().map_or(&[][..], |mapping| &mapping.numbers);
+                let numbers = value.downcast_object_ref::<OrderedMap>().map_or(&[][..], |map| &map.numbers);
                 let mut fields = Map::new();
                 for (index, key) in value.try_iter()?.enumerate() {
                     let name = text_of(self.convert(&key, deeper()?, bytes)?);
@@ -192,15 +201,24 @@ impl Exporter {
     }
 }
 
-/// A value of the scope that a template is rendered in, as the JSON that it came from.
+/// Writes a value as it reads inside text: a string as it is, null as nothing, and the rest as JSON.
+pub fn text_of(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+/// Converts a value to JSON from inside a filter, with the digits and limits of the scope that is being rendered.
 pub fn as_json(state: &State, value: &Jinja) -> Result<Value, minijinja::Error> {
-    let exporter = state.lookup(EXPORTER).and_then(|exporter| exporter.downcast_object::<Exporter>());
+    let exporter = state.lookup(EXPORTER).and_then(|exporter| exporter.downcast_object::<JsonExporter>());
     exporter.ok_or(ErrorKind::InvalidOperation)?.export(value)
 }
 
-/// Makes a value print the same inside a statement as outside one.
+/// The engine's formatter. It makes a value print the same in a template with statements as in one without.
 pub(super) fn print(output: &mut Output, state: &mut State, value: &Jinja) -> Result<(), minijinja::Error> {
-    let exporter = state.lookup(EXPORTER).and_then(|exporter| exporter.downcast_object::<Exporter>());
+    let exporter = state.lookup(EXPORTER).and_then(|exporter| exporter.downcast_object::<JsonExporter>());
     match exporter {
         Some(exporter) if !value.is_undefined() => Ok(output.write_str(&text_of(exporter.export(value)?))?),
         _ => Ok(()),

@@ -1,3 +1,5 @@
+//! Tests of compiling and rendering templates.
+
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -6,8 +8,8 @@ use crate::config::Limits;
 
 fn render(template: Value, params: &Value) -> Result<Option<Value>, Error> {
     static LIMITS: LazyLock<Limits> = LazyLock::new(|| crate::config::Config::defaults().limits);
-    let scope = Scope::new([("params", params)], &LIMITS);
-    Tree::compile(&template)?.render(&scope, &|path| path.starts_with("params.optional"))
+    let scope = TemplateScope::new([("params", params)], &LIMITS);
+    JsonTemplate::compile(&template)?.render(&scope, &|path| path.starts_with("params.optional"))
 }
 
 #[track_caller]

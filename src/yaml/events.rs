@@ -5,7 +5,9 @@
 
 use std::{ffi::CStr, marker::PhantomData, mem::MaybeUninit, slice};
 
-pub enum Event {
+/// What the parser has just read. `Open` and `Close` surround a mapping or a sequence, and a plain scalar is one with
+/// no quotes or block marker.
+pub enum ParserEvent {
     Scalar { text: String, is_plain: bool, anchor: Option<String> },
     Open { is_mapping: bool, anchor: Option<String> },
     Close,
@@ -13,13 +15,13 @@ pub enum Event {
 }
 
 /// Yields each event with its line, and ends at the first syntax error.
-pub struct Events<'a> {
-    /// Boxed, because the parser points into itself.
+pub struct ParserEvents<'a> {
+    /// The parser is on the heap and never moves, because it points into itself.
     parser: *mut unsafe_libyaml::yaml_parser_t,
     text: PhantomData<&'a str>,
 }
 
-impl<'a> Events<'a> {
+impl<'a> ParserEvents<'a> {
     pub fn new(text: &'a str) -> Self {
         let parser = Box::into_raw(Box::<unsafe_libyaml::yaml_parser_t>::new_uninit()).cast();
         // SAFETY: the first call initializes the allocation, and `text` outlives the parser.
@@ -32,8 +34,8 @@ impl<'a> Events<'a> {
     }
 }
 
-impl Iterator for Events<'_> {
-    type Item = (Event, usize);
+impl Iterator for ParserEvents<'_> {
+    type Item = (ParserEvent, usize);
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
@@ -59,7 +61,7 @@ impl Iterator for Events<'_> {
     }
 }
 
-impl Drop for Events<'_> {
+impl Drop for ParserEvents<'_> {
     fn drop(&mut self) {
         // SAFETY: `new` made and initialized the box, and nothing else frees it.
         unsafe {
@@ -69,9 +71,11 @@ impl Drop for Events<'_> {
     }
 }
 
+/// Copies an event out of the parser, or returns `None` for a kind that `ParserEvent` has no variant for.
+///
 /// # Safety
 /// `raw` came from `yaml_parser_parse` and has not been deleted.
-unsafe fn copy(raw: &unsafe_libyaml::yaml_event_t) -> Option<Event> {
+unsafe fn copy(raw: &unsafe_libyaml::yaml_event_t) -> Option<ParserEvent> {
     // SAFETY: `type_` says which member of the union is set. Anchors are null or end in NUL.
     unsafe {
         let name =
@@ -79,20 +83,20 @@ unsafe fn copy(raw: &unsafe_libyaml::yaml_event_t) -> Option<Event> {
         Some(match raw.type_ {
             unsafe_libyaml::YAML_SCALAR_EVENT => {
                 let scalar = raw.data.scalar;
-                Event::Scalar {
+                ParserEvent::Scalar {
                     text: String::from_utf8_lossy(slice::from_raw_parts(scalar.value, scalar.length as usize)).into(),
                     is_plain: scalar.style == unsafe_libyaml::YAML_PLAIN_SCALAR_STYLE,
                     anchor: name(scalar.anchor),
                 }
             }
             unsafe_libyaml::YAML_MAPPING_START_EVENT => {
-                Event::Open { is_mapping: true, anchor: name(raw.data.mapping_start.anchor) }
+                ParserEvent::Open { is_mapping: true, anchor: name(raw.data.mapping_start.anchor) }
             }
             unsafe_libyaml::YAML_SEQUENCE_START_EVENT => {
-                Event::Open { is_mapping: false, anchor: name(raw.data.sequence_start.anchor) }
+                ParserEvent::Open { is_mapping: false, anchor: name(raw.data.sequence_start.anchor) }
             }
-            unsafe_libyaml::YAML_MAPPING_END_EVENT | unsafe_libyaml::YAML_SEQUENCE_END_EVENT => Event::Close,
-            unsafe_libyaml::YAML_ALIAS_EVENT => Event::Alias(name(raw.data.alias.anchor)?),
+            unsafe_libyaml::YAML_MAPPING_END_EVENT | unsafe_libyaml::YAML_SEQUENCE_END_EVENT => ParserEvent::Close,
+            unsafe_libyaml::YAML_ALIAS_EVENT => ParserEvent::Alias(name(raw.data.alias.anchor)?),
             _ => return None,
         })
     }

@@ -1,28 +1,19 @@
 //! Reads YAML into JSON values. This is the only module that knows the YAML library.
 
+mod error;
 mod events;
 mod outline;
 #[cfg(test)]
 mod tests;
 
-use outline::{Node, outline};
+pub use error::Error;
+use outline::{OutlineNode, outline};
 use serde::Deserialize;
 use serde_json::Value;
 
-#[derive(Debug, thiserror::Error)]
-#[error("{}{message}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
-pub struct Error {
-    pub line: Option<usize>,
-    pub message: String,
-}
+pub use YamlDocument as Document; // TEMPORARY-ALIAS
 
-impl Error {
-    fn at(line: usize, message: impl Into<String>) -> Self {
-        Self { line: Some(line), message: message.into() }
-    }
-}
-
-/// A file's text, without a byte-order mark and with `\n` line ends.
+/// Decodes a file as UTF-8, removes its byte-order mark, and turns its line ends into `\n`.
 pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
     match String::from_utf8(bytes) {
         // UTF-16 without a byte-order mark is valid UTF-8 that is full of NULs.
@@ -36,19 +27,20 @@ pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
     }
 }
 
+/// Parses a text as [`YamlDocument::parse`] does, and keeps only its value.
 pub fn parse(text: &str, max_nesting: usize) -> Result<Value, Error> {
-    Document::parse(text, max_nesting).map(|document| document.value)
+    YamlDocument::parse(text, max_nesting).map(|document| document.value)
 }
 
-/// A value that remembers how it was written.
+/// A parsed value, with the line and the spelling of each of its parts.
 #[derive(Debug, Default)]
-pub struct Document {
+pub struct YamlDocument {
     pub value: Value,
-    outline: Node,
+    outline: OutlineNode,
 }
 
-impl Document {
-    /// Refuses duplicate keys, applies `<<` merges, and keeps every digit of a number.
+impl YamlDocument {
+    /// Parses one document. It refuses duplicate keys, applies `<<` merges, and keeps every digit of a number.
     pub fn parse(text: &str, max_nesting: usize) -> Result<Self, Error> {
         let text = text.trim_start_matches('\u{feff}');
         let outline = outline(text, max_nesting)?;
@@ -57,7 +49,7 @@ impl Document {
         if let Some(error) = documents.find_map(Result::err) {
             return Err(explain(&error, text));
         }
-        finish(&mut value, Some(&outline))?;
+        restore_digits_and_merge(&mut value, Some(&outline))?;
         Ok(Self { value, outline })
     }
 
@@ -77,7 +69,7 @@ impl Document {
 }
 
 /// Restores the digits that a float lost, and applies merges.
-fn finish(value: &mut Value, node: Option<&Node>) -> Result<(), Error> {
+fn restore_digits_and_merge(value: &mut Value, node: Option<&OutlineNode>) -> Result<(), Error> {
     let child = |step: &str| node?.children.get(step);
     match value {
         Value::Number(number) => {
@@ -87,11 +79,11 @@ fn finish(value: &mut Value, node: Option<&Node>) -> Result<(), Error> {
         }
         Value::Array(items) => {
             for (position, item) in items.iter_mut().enumerate() {
-                finish(item, child(&position.to_string()))?;
+                restore_digits_and_merge(item, child(&position.to_string()))?;
             }
         }
         Value::Object(entries) => {
-            entries.iter_mut().try_for_each(|(key, value)| finish(value, child(key)))?;
+            entries.iter_mut().try_for_each(|(key, value)| restore_digits_and_merge(value, child(key)))?;
             let merged = match entries.shift_remove("<<") {
                 Some(Value::Array(several)) => several,
                 one => Vec::from_iter(one),
@@ -111,11 +103,11 @@ fn finish(value: &mut Value, node: Option<&Node>) -> Result<(), Error> {
     Ok(())
 }
 
-/// The parser's own words, with the likely cause where the line shows one.
+/// Reports an error in the parser's own words, and adds the likely cause where the line shows one.
 fn explain(error: &serde_yaml::Error, text: &str) -> Error {
     let line = error.location().map(|at| at.line());
     let words = error.to_string();
-    // The parser often notices a slip only on the line after it.
+    // The parser often notices a mistake only on the line after it.
     let near: Vec<_> = text.lines().take(line.unwrap_or(0)).skip(line.unwrap_or(0).saturating_sub(2)).collect();
     let shows = |test: fn(&str) -> bool| near.iter().any(|line| test(line));
     let cause = if shows(|line| line.trim_start_matches(' ').starts_with('\t')) {

@@ -3,87 +3,104 @@
 use std::collections::HashMap;
 
 use super::{
-    Error,
-    events::{Event, Events},
+    error::Error,
+    events::{ParserEvent, ParserEvents},
 };
 use crate::text::clip;
 
-/// What aliases may add to a document, in bytes and with each value counted as `VALUE_COST` more.
+/// How many bytes aliases may add to a document. Each value counts as its text and `VALUE_COST` more.
 const MAX_EXPANSION: usize = 4 << 20;
 const VALUE_COST: usize = 32;
 
+/// Where and how one value was written.
 #[derive(Debug, Default)]
-pub struct Node {
-    /// For a mapping's entry, the line of its key.
+pub struct OutlineNode {
+    /// The line on which the value starts or, for a mapping's entry, the line of its key.
     pub line: usize,
-    /// A scalar, as it was typed.
+    /// The value as it was typed, if it is a scalar.
     pub text: Option<String>,
-    /// By key, or by position in a sequence.
-    pub children: HashMap<String, Node>,
+    /// The values inside this one, by key or by position in a sequence.
+    pub children: HashMap<String, OutlineNode>,
 }
 
 /// A value's size once its aliases are expanded.
 #[derive(Clone, Copy)]
-struct Extent {
+struct ExpandedSize {
     cost: usize,
     depth: usize,
 }
 
-struct Open {
-    node: Node,
-    extent: Extent,
+/// What an anchor's name stands for.
+enum Anchored {
+    /// The value is a collection that has not ended, so an alias to it would be a cycle.
+    Open,
+    Complete {
+        size: ExpandedSize,
+        text: Option<String>,
+    },
+}
+
+/// A mapping or a sequence whose end has not been read yet.
+struct OpenCollection {
+    node: OutlineNode,
+    size: ExpandedSize,
     is_mapping: bool,
     anchor: Option<String>,
     /// The key that waits for its value, and its line.
     key: Option<(String, usize)>,
 }
 
-/// The first document's outline. After a syntax error it is incomplete, and `serde_yaml` reports the error.
-pub fn outline(text: &str, max_nesting: usize) -> Result<Node, Error> {
-    let mut open: Vec<Open> = Vec::new();
-    let mut anchors: HashMap<String, (Extent, Option<String>)> = HashMap::new();
+/// Returns the outline of the text's one document. After a syntax error the outline is incomplete, and `serde_yaml`
+/// reports the error.
+pub fn outline(text: &str, max_nesting: usize) -> Result<OutlineNode, Error> {
+    let mut open: Vec<OpenCollection> = Vec::new();
+    let mut anchors: HashMap<String, Anchored> = HashMap::new();
     let mut expansion = 0;
     let mut root = None;
-    for (event, line) in Events::new(text) {
+    for (event, line) in ParserEvents::new(text) {
         let too_deep = || {
             Error::at(line, format!("it is nested more than {max_nesting} levels deep (the `limits.nesting` setting)"))
         };
-        let (node, extent, anchor) = match event {
-            Event::Open { .. } if open.len() == max_nesting => return Err(too_deep()),
-            Event::Open { is_mapping, anchor } => {
-                // Until it closes, an alias to this anchor would be a cycle.
-                anchors.extend(anchor.clone().map(|name| (name, (Extent { cost: 0, depth: max_nesting }, None))));
-                let (node, extent) = (Node { line, ..Node::default() }, Extent { cost: VALUE_COST, depth: 1 });
-                open.push(Open { node, extent, is_mapping, anchor, key: None });
+        let (node, size, anchor) = match event {
+            ParserEvent::Open { .. } if open.len() == max_nesting => return Err(too_deep()),
+            ParserEvent::Open { is_mapping, anchor } => {
+                anchors.extend(anchor.clone().map(|name| (name, Anchored::Open)));
+                let (node, size) =
+                    (OutlineNode { line, ..OutlineNode::default() }, ExpandedSize { cost: VALUE_COST, depth: 1 });
+                open.push(OpenCollection { node, size, is_mapping, anchor, key: None });
                 continue;
             }
-            Event::Close => {
+            ParserEvent::Close => {
                 let Some(closed) = open.pop() else { break };
-                (closed.node, closed.extent, closed.anchor)
+                (closed.node, closed.size, closed.anchor)
             }
-            Event::Scalar { text, is_plain, anchor } => {
+            ParserEvent::Scalar { text, is_plain, anchor } => {
                 let is_key = open.last().is_some_and(|parent| parent.is_mapping && parent.key.is_none());
                 if is_key && is_plain && text.starts_with(char::is_whitespace) {
                     return Err(Error::at(line, "it is indented with no-break or wide spaces; use ordinary spaces"));
                 }
-                let extent = Extent { cost: VALUE_COST + text.len(), depth: 0 };
-                (Node { line, text: Some(text), ..Node::default() }, extent, anchor)
+                let size = ExpandedSize { cost: VALUE_COST + text.len(), depth: 0 };
+                (OutlineNode { line, text: Some(text), ..OutlineNode::default() }, size, anchor)
             }
-            Event::Alias(name) => {
-                let Some((extent, text)) = anchors.get(&name) else { break };
-                expansion += extent.cost;
+            ParserEvent::Alias(name) => {
+                let (size, text) = match anchors.get(&name) {
+                    Some(Anchored::Complete { size, text }) => (size, text),
+                    Some(Anchored::Open) => return Err(too_deep()),
+                    None => break,
+                };
+                expansion += size.cost;
                 if expansion > MAX_EXPANSION {
                     return Err(Error::at(line, "its aliases expand to more than 4 MiB; use fewer of them"));
                 }
-                if open.len() + extent.depth > max_nesting {
+                if open.len() + size.depth > max_nesting {
                     return Err(too_deep());
                 }
-                (Node { line, text: text.clone(), ..Node::default() }, *extent, None)
+                (OutlineNode { line, text: text.clone(), ..OutlineNode::default() }, *size, None)
             }
         };
-        anchors.extend(anchor.map(|name| (name, (extent, node.text.clone()))));
+        anchors.extend(anchor.map(|name| (name, Anchored::Complete { size, text: node.text.clone() })));
         match open.last_mut() {
-            Some(parent) => parent.add(node, extent)?,
+            Some(parent) => parent.add(node, size)?,
             None if root.is_none() => root = Some(node),
             // A closing `---` starts a second, empty document.
             None if node.text.as_deref() == Some("") => {}
@@ -93,14 +110,15 @@ pub fn outline(text: &str, max_nesting: usize) -> Result<Node, Error> {
     Ok(root.unwrap_or_default())
 }
 
-impl Open {
-    fn add(&mut self, node: Node, extent: Extent) -> Result<(), Error> {
-        self.extent.cost += extent.cost;
-        self.extent.depth = self.extent.depth.max(extent.depth + 1);
+impl OpenCollection {
+    /// Adds the next node: a sequence's item, a mapping's key, or the value of the key before it.
+    fn add(&mut self, node: OutlineNode, size: ExpandedSize) -> Result<(), Error> {
+        self.size.cost += size.cost;
+        self.size.depth = self.size.depth.max(size.depth + 1);
         if !self.is_mapping {
             self.node.children.insert(self.node.children.len().to_string(), node);
         } else if let Some((key, line)) = self.key.take() {
-            self.node.children.insert(key, Node { line, ..node });
+            self.node.children.insert(key, OutlineNode { line, ..node });
         } else {
             let Some(key) = node.text else {
                 return Err(Error::at(

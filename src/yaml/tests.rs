@@ -1,3 +1,5 @@
+//! Tests of reading YAML.
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -78,7 +80,7 @@ fn refuses_aliases_that_multiply() {
 
 #[test]
 fn knows_where_and_how_a_value_was_written() {
-    let document = Document::parse("# top\nversion: 0x10\nlist:\n  - a\n  - name: b\n    type: c\n", 8).unwrap();
+    let document = YamlDocument::parse("# top\nversion: 0x10\nlist:\n  - a\n  - name: b\n    type: c\n", 8).unwrap();
     assert_eq!(document.source(&["version"]), Some("0x10"));
     assert_eq!(document.line(&["list", "1", "type"]), Some(6));
     assert_eq!(document.line(&["list", "1", "absent"]), Some(5));

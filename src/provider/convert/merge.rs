@@ -2,14 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::{Node, is_in, names, note, one_or_list};
+use super::keywords::{Keywords, append_to_description, listed_names, type_keyword};
+use crate::text::is_in;
 
+/// Whether a keyword only describes a value, and does not constrain it.
 pub fn is_annotation(keyword: &str) -> bool {
     is_in("description title default examples deprecated", keyword)
 }
 
-/// Makes `node` say what both say.
-pub fn both(node: &mut Node, other: Node) {
+/// Adds the rules of `other` to `node`, as `allOf` would. Where both have a keyword that cannot be combined, the one in
+/// `node` stays.
+pub fn intersect(node: &mut Keywords, other: Keywords) {
     if node.contains_key("$ref") {
         return;
     } else if other.contains_key("$ref") {
@@ -19,7 +22,7 @@ pub fn both(node: &mut Node, other: Node) {
         return;
     }
     if node.contains_key("type") && other.contains_key("type") {
-        let (ours, theirs) = (names(node, "type"), names(&other, "type"));
+        let (ours, theirs) = (listed_names(node, "type"), listed_names(&other, "type"));
         let admits = |types: &[&str], name| types.contains(&name) || name == "integer" && types.contains(&"number");
         let all = ["string", "number", "integer", "boolean", "array", "object", "null"];
         let mut shared: Vec<_> = all.into_iter().filter(|name| admits(&ours, name) && admits(&theirs, name)).collect();
@@ -27,7 +30,7 @@ pub fn both(node: &mut Node, other: Node) {
             shared.retain(|name| *name != "integer");
         }
         if !shared.is_empty() {
-            node["type"] = one_or_list(shared);
+            node["type"] = type_keyword(shared);
         }
     }
     for (keyword, theirs) in other {
@@ -36,12 +39,12 @@ pub fn both(node: &mut Node, other: Node) {
             ("properties", Some(Value::Object(ours)), Value::Object(theirs)) => {
                 for (name, property) in theirs {
                     match (ours.get_mut(&name), property) {
-                        (Some(Value::Object(ours)), Value::Object(property)) => both(ours, property),
+                        (Some(Value::Object(ours)), Value::Object(property)) => intersect(ours, property),
                         (_, property) => _ = ours.insert(name, property),
                     }
                 }
             }
-            ("items", Some(Value::Object(ours)), Value::Object(theirs)) => both(ours, theirs),
+            ("items", Some(Value::Object(ours)), Value::Object(theirs)) => intersect(ours, theirs),
             ("required", Some(Value::Array(ours)), Value::Array(theirs)) => extend_unique(ours, theirs),
             ("enum", Some(Value::Array(ours)), Value::Array(theirs)) if ours.iter().any(|it| theirs.contains(it)) => {
                 ours.retain(|option| theirs.contains(option));
@@ -54,12 +57,13 @@ pub fn both(node: &mut Node, other: Node) {
     }
 }
 
-pub fn take_branches(node: &mut Node) -> Option<Vec<Node>> {
+/// Removes a node's `anyOf`, and returns its branches.
+pub fn take_branches(node: &mut Keywords) -> Option<Vec<Keywords>> {
     serde_json::from_value(node.shift_remove("anyOf")?).ok()
 }
 
 /// Adds, as optional, the properties of a schema that only sometimes applies.
-pub fn offer_properties(node: &mut Node, mut other: Node) {
+pub fn add_optional_properties(node: &mut Keywords, mut other: Keywords) {
     let Some(Value::Object(offered)) = other.shift_remove("properties") else { return };
     let properties = node.entry("properties").or_insert(json!({}));
     for (name, property) in offered {
@@ -69,36 +73,37 @@ pub fn offer_properties(node: &mut Node, mut other: Node) {
     }
 }
 
-/// One object with every branch's properties, requiring what all of them require.
-pub fn into_object(node: &mut Node, branches: Vec<Node>) {
-    let may_be_object = |branch: &Node| !branch.contains_key("type") || names(branch, "type").contains(&"object");
+/// Merges a union into `node` as one object, which has every branch's properties and requires what all of them require.
+pub fn into_object(node: &mut Keywords, branches: Vec<Keywords>) {
+    let may_be_object =
+        |branch: &Keywords| !branch.contains_key("type") || listed_names(branch, "type").contains(&"object");
     let branches =
         branches.into_iter().flat_map(|mut branch| take_branches(&mut branch).unwrap_or_else(|| vec![branch]));
     let branches: Vec<_> = branches.filter(may_be_object).collect();
-    let required: Vec<_> = branches.iter().map(|branch| names(branch, "required")).collect();
+    let required: Vec<_> = branches.iter().map(|branch| listed_names(branch, "required")).collect();
     let always = |name: &&str| required.iter().all(|names| names.contains(name));
 
-    let mut variants = Node::new();
+    let mut variants = Keywords::new();
     for (name, property) in branches.iter().filter_map(|branch| branch.get("properties")?.as_object()).flatten() {
         if let Value::Array(known) = variants.entry(name).or_insert(json!([])) {
             extend_unique(known, vec![property.clone()]);
         }
     }
-    let properties: Node = variants.into_iter().map(|(name, variants)| (name, either(variants))).collect();
-    offer_properties(node, Node::from_iter([("properties".into(), properties.into())]));
+    let properties: Keywords = variants.into_iter().map(|(name, variants)| (name, any_of(variants))).collect();
+    add_optional_properties(node, Keywords::from_iter([("properties".into(), properties.into())]));
 
     let shared: Vec<_> = required.first().into_iter().flatten().copied().filter(always).map(Value::from).collect();
     if !shared.is_empty() {
-        both(node, Node::from_iter([("required".into(), shared.into())]));
+        intersect(node, Keywords::from_iter([("required".into(), shared.into())]));
     }
     let sets: Vec<_> = required.iter().map(|names| names.join(" and ")).collect();
     if !required.iter().flatten().all(always) && !sets.contains(&String::new()) {
-        note(node, &format!("Give {}.", sets.join(", or ")));
+        append_to_description(node, &format!("Give {}.", sets.join(", or ")));
     }
 }
 
-/// A schema for any of `variants`. Plain choices, such as a discriminator's, become one `enum`.
-fn either(variants: Value) -> Value {
+/// Returns a schema that allows any of `variants`. Plain choices, such as a discriminator's, become one `enum`.
+fn any_of(variants: Value) -> Value {
     let Value::Array(mut variants) = variants else { return variants };
     if variants.iter().all(|variant| variant["enum"].is_array() && variant["type"] == variants[0]["type"]) {
         let mut options = Vec::new();
@@ -112,12 +117,14 @@ fn either(variants: Value) -> Value {
     if variants.len() == 1 { variants.remove(0) } else { json!({"anyOf": variants}) }
 }
 
-/// A union that stands alone, with the node's other rules repeated in each branch.
-pub fn into_union(node: &mut Node, branches: Vec<Node>) {
-    let (annotations, rules): (Node, Node) = std::mem::take(node).into_iter().partition(|(it, _)| is_annotation(it));
-    let with_rules = |mut branch: Node| {
+/// Turns `node` into an `anyOf` that has only annotations beside it. The node's other rules are repeated in each
+/// branch.
+pub fn into_union(node: &mut Keywords, branches: Vec<Keywords>) {
+    let (annotations, rules): (Keywords, Keywords) =
+        std::mem::take(node).into_iter().partition(|(it, _)| is_annotation(it));
+    let with_rules = |mut branch: Keywords| {
         if !rules.is_empty() {
-            both(&mut branch, rules.clone());
+            intersect(&mut branch, rules.clone());
         }
         Value::from(branch)
     };

@@ -1,65 +1,75 @@
-//! The forms that OpenAI and Anthropic can enforce while the model writes. Their rules differ: OpenAI wants every
-//! property required and an optional one nullable, while Anthropic counts each nullable against a small budget.
+//! The strict forms of a schema, which OpenAI and Anthropic can enforce while the model writes. Their rules differ:
+//! OpenAI wants every property required and an optional one nullable, while Anthropic counts each nullable against a
+//! small budget.
 
 use serde_json::{Value, json};
 
-use super::{Node, STRUCTURE, Target, is_in, move_to_description, names};
-use crate::schema::tree;
+use super::{
+    SchemaTarget,
+    keywords::{Keywords, STRUCTURAL_KEYWORDS, listed_names, move_to_description},
+};
+use crate::{schema::tree, text::is_in};
 
-const FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uuid";
+/// The formats that both providers enforce.
+const ENFORCED_FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uuid";
 const OPENAI_BOUNDS: &str = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minItems maxItems";
 
-/// What a tool takes of Anthropic's limits on one request.
+/// How much a strict tool takes of Anthropic's limits on one request.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Usage {
+pub struct StrictUsage {
     pub tools: usize,
     pub optionals: usize,
     pub unions: usize,
 }
 
+/// What a schema holds of the things that providers limit in strict mode.
 #[derive(Default)]
-struct Tally {
-    usage: Usage,
+struct SchemaCounts {
+    usage: StrictUsage,
     properties: usize,
     options: usize,
-    /// In property names and options.
+    /// The total length of the property names and the `enum` options.
     characters: usize,
 }
 
-/// `None` if the schema has free-form values, or is past the provider's limits. `schema` is a loose form.
-pub fn strict(schema: &Value, target: Target) -> Option<(Value, Usage)> {
-    let (mut schema, mut tally) = (schema.clone(), Tally::default());
-    if target == Target::Gemini {
+/// Converts a loose form to the strict form. Returns `None` if the target has no strict mode, or if the schema has
+/// free-form values or is past the target's limits.
+pub fn strict(schema: &Value, target: SchemaTarget) -> Option<(Value, StrictUsage)> {
+    let (mut schema, mut counts) = (schema.clone(), SchemaCounts::default());
+    if target == SchemaTarget::Gemini {
         return None;
     }
-    close(schema.as_object_mut()?, target, 1, &mut tally)?;
-    let fits =
-        target != Target::Openai || tally.properties <= 5000 && tally.options <= 1000 && tally.characters <= 120_000;
-    fits.then_some((schema, Usage { tools: 1, ..tally.usage }))
+    make_strict(schema.as_object_mut()?, target, 1, &mut counts)?;
+    let fits = target != SchemaTarget::Openai
+        || counts.properties <= 5000 && counts.options <= 1000 && counts.characters <= 120_000;
+    fits.then_some((schema, StrictUsage { tools: 1, ..counts.usage }))
 }
 
-fn close(node: &mut Node, target: Target, depth: usize, tally: &mut Tally) -> Option<()> {
-    let is_openai = target == Target::Openai;
+/// Makes `node` and its subschemas strict, and adds them to `counts`. Returns `None` if one cannot be made strict.
+fn make_strict(node: &mut Keywords, target: SchemaTarget, depth: usize, counts: &mut SchemaCounts) -> Option<()> {
+    let is_openai = target == SchemaTarget::Openai;
     if node.contains_key("$ref") {
         return is_openai.then_some(());
     }
-    let (types, is_union) = (names(node, "type"), node.contains_key("anyOf"));
+    let (types, is_union) = (listed_names(node, "type"), node.contains_key("anyOf"));
     let (is_object, is_array) = (types.contains(&"object"), types.contains(&"array"));
-    tally.usage.unions += usize::from(is_union || types.len() > 1);
+    counts.usage.unions += usize::from(is_union || types.len() > 1);
     let options = node.get("enum").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
     let option_characters: usize = options.iter().map(|option| option.to_string().chars().count()).sum();
-    (tally.options, tally.characters) =
-        (tally.options + options.len() + 1.min(options.len()), tally.characters + option_characters);
-    let is_free =
+    (counts.options, counts.characters) =
+        (counts.options + options.len() + 1.min(options.len()), counts.characters + option_characters);
+    let is_free_form =
         types.is_empty() && !is_union || node.contains_key("prefixItems") || node.contains_key("patternProperties");
     let is_too_large = is_openai && (depth > 10 || options.len() > 250 && option_characters > 15_000);
-    if is_free || is_too_large || options.iter().any(|option| option.is_object() || option.is_array()) {
+    if is_free_form || is_too_large || options.iter().any(|option| option.is_object() || option.is_array()) {
         return None;
     }
 
-    move_to_description(node, |keyword, value| !is_in(STRUCTURE, keyword) && !is_enforced(keyword, value, target));
+    move_to_description(node, |keyword, value| {
+        !is_in(STRUCTURAL_KEYWORDS, keyword) && !is_enforced(keyword, value, target)
+    });
     if is_object {
-        let is_empty = node.get("properties").and_then(Value::as_object).is_none_or(Node::is_empty);
+        let is_empty = node.get("properties").and_then(Value::as_object).is_none_or(Keywords::is_empty);
         match node.insert("additionalProperties".into(), false.into()) {
             Some(Value::Bool(false)) => {}
             // A tool that lists no parameters takes none, but a nested object that lists none is a map.
@@ -74,15 +84,15 @@ fn close(node: &mut Node, target: Target, depth: usize, tally: &mut Tally) -> Op
         node.shift_remove("items");
     }
     for child in tree::children_mut(node).into_iter().filter_map(Value::as_object_mut) {
-        close(child, target, depth + usize::from(!is_union), tally)?;
+        make_strict(child, target, depth + usize::from(!is_union), counts)?;
     }
 
-    let required: Vec<_> = names(node, "required").into_iter().map(String::from).collect();
+    let required: Vec<_> = listed_names(node, "required").into_iter().map(String::from).collect();
     if let Some(Value::Object(properties)) = node.get_mut("properties") {
-        tally.properties += properties.len();
-        tally.characters += properties.keys().map(|name| name.chars().count()).sum::<usize>();
+        counts.properties += properties.len();
+        counts.characters += properties.keys().map(|name| name.chars().count()).sum::<usize>();
         for (_, property) in properties.iter_mut().filter(|(name, _)| !required.contains(name)) {
-            tally.usage.optionals += 1;
+            counts.usage.optionals += 1;
             if is_openai {
                 allow_null(property);
             }
@@ -95,24 +105,26 @@ fn close(node: &mut Node, target: Target, depth: usize, tally: &mut Tally) -> Op
     Some(())
 }
 
-fn is_enforced(keyword: &str, value: &Value, target: Target) -> bool {
+/// Whether the target accepts a keyword with this value in a strict schema.
+fn is_enforced(keyword: &str, value: &Value, target: SchemaTarget) -> bool {
     let text = value.as_str().unwrap_or_default();
     match (keyword, target) {
-        ("format", _) => is_in(FORMATS, text) || text == "uri" && target == Target::Anthropic,
-        ("pattern", _) => is_simple(text),
-        (_, Target::Openai) => is_in(OPENAI_BOUNDS, keyword),
+        ("format", _) => is_in(ENFORCED_FORMATS, text) || text == "uri" && target == SchemaTarget::Anthropic,
+        ("pattern", _) => is_simple_pattern(text),
+        (_, SchemaTarget::Openai) => is_in(OPENAI_BOUNDS, keyword),
         ("minItems", _) => *value == 0 || *value == 1,
         _ => keyword == "default",
     }
 }
 
-/// With no look-around, back-reference or word boundary.
-fn is_simple(pattern: &str) -> bool {
+/// Whether a pattern has no look-around, back-reference, word boundary or Unicode class.
+fn is_simple_pattern(pattern: &str) -> bool {
     let is_special = |after: &str| after.starts_with(|next: char| next.is_ascii_digit() || "bBkpP".contains(next));
     !pattern.replace("(?:", "").contains("(?") && !pattern.split('\\').skip(1).any(is_special)
 }
 
-/// Normalization drops the null again, unless the original allows it.
+/// Lets a property be null, which is how a model omits it under OpenAI's rules. Normalization drops the null again,
+/// unless the original schema allows it.
 fn allow_null(property: &mut Value) {
     let add = |list: &mut Value, null: Value| {
         if !list.is_array() {

@@ -1,22 +1,24 @@
+//! Tests that converted schemas obey their provider's rules, and that arguments written for them map back.
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::{Target, loose, strict};
+use super::{SchemaTarget, loose, strict};
 use crate::{
     schema::{Parameters, key_alias},
     testing::{object_with_instance, seeded},
 };
 
 /// Checks a subschema against the providers' rules.
-fn check(node: &Value, target: Target, is_strict: bool) {
+fn check(node: &Value, target: SchemaTarget, is_strict: bool) {
     let Some(keywords) = node.as_object() else { return };
     let has = |keyword: &str| keywords.contains_key(keyword);
     assert!(!["allOf", "oneOf", "const", "not"].into_iter().any(has), "{node}");
     assert!(!keywords.keys().any(|keyword| keyword.starts_with("x-")), "{node}");
     assert!(node["type"] != "array" || has("items"), "{node}");
-    assert!(!has("$ref") || keywords.len() == 1 && target != Target::Gemini, "{node}");
+    assert!(!has("$ref") || keywords.len() == 1 && target != SchemaTarget::Gemini, "{node}");
     let names: Vec<_> = node["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str()).collect();
-    if target == Target::Anthropic {
+    if target == SchemaTarget::Anthropic {
         assert!(
             names.iter().all(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))),
             "{node}"
@@ -26,7 +28,7 @@ fn check(node: &Value, target: Target, is_strict: bool) {
         assert!(["type", "anyOf", "$ref"].into_iter().any(has) && !has("minLength") && !has("pattern"), "{node}");
         assert!(!has("properties") || node["additionalProperties"] == false, "{node}");
         match target {
-            Target::Openai => assert!(!has("properties") || node["required"] == json!(names), "{node}"),
+            SchemaTarget::Openai => assert!(!has("properties") || node["required"] == json!(names), "{node}"),
             _ => assert!(!["$ref", "maximum", "exclusiveMinimum", "multipleOf"].into_iter().any(has), "{node}"),
         }
     }
@@ -61,7 +63,7 @@ fn as_written(value: &Value, schema: &Value) -> Value {
 #[test]
 fn a_root_union_offers_every_branch_and_requires_what_they_share() {
     let branch = |name: &str| json!({"required": ["id", name], "properties": {"id": {"type": "integer"}, name: {}}});
-    let converted = loose(&json!({"oneOf": [branch("a"), branch("b")]}), Target::Openai).unwrap();
+    let converted = loose(&json!({"oneOf": [branch("a"), branch("b")]}), SchemaTarget::Openai).unwrap();
     assert_eq!(converted["properties"].as_object().unwrap().keys().collect::<Vec<_>>(), ["id", "a", "b"]);
     assert_eq!((&converted["type"], &converted["required"]), (&json!("object"), &json!(["id"])));
 }
@@ -73,12 +75,12 @@ fn a_reference_that_only_reaches_the_description_is_written_out_and_leaves_no_de
     let (parameters, _) = Parameters::compile(schema).unwrap();
     let stock = json!({"type": "object", "description": r#"(propertyNames: {"enum":["S","M"]})"#});
     let expected = json!({"type": "object", "properties": {"stock": stock}});
-    let mut converted = loose(parameters.visible(), Target::Openai).unwrap();
+    let mut converted = loose(parameters.visible(), SchemaTarget::Openai).unwrap();
     converted.as_object_mut().unwrap().shift_remove("additionalProperties");
     assert_eq!(converted, expected);
 
     let (parameters, _) = Parameters::compile(json!({"type": "object", "propertyNames": {"$ref": "#"}})).unwrap();
-    assert_eq!(loose(parameters.visible(), Target::Openai).unwrap().get("$defs"), None);
+    assert_eq!(loose(parameters.visible(), SchemaTarget::Openai).unwrap().get("$defs"), None);
 }
 
 #[test]
@@ -88,7 +90,7 @@ fn only_an_outcome_that_can_apply_offers_its_properties() {
     {
         let mut schema = json!({"then": {"properties": {"a": {}}}, "else": {"properties": {"b": {}}}});
         schema.as_object_mut().unwrap().extend(condition.map(|condition| ("if".into(), condition)));
-        let converted = loose(&schema, Target::Openai).unwrap();
+        let converted = loose(&schema, SchemaTarget::Openai).unwrap();
         assert_eq!(converted["properties"].as_object().unwrap().keys().cloned().collect::<String>(), offered);
     }
 }
@@ -99,10 +101,10 @@ proptest! {
     #[test]
     fn every_form_obeys_its_provider_and_its_arguments_map_back((schema, arguments) in object_with_instance()) {
         let (parameters, _) = Parameters::compile(schema).unwrap();
-        for target in [Target::Openai, Target::Anthropic, Target::Gemini] {
-            let ordinary = loose(parameters.visible(), target).unwrap();
-            let strict = strict(&ordinary, target).map(|(schema, _)| (schema, true));
-            for (converted, is_strict) in strict.into_iter().chain([(ordinary, false)]) {
+        for target in [SchemaTarget::Openai, SchemaTarget::Anthropic, SchemaTarget::Gemini] {
+            let loose_form = loose(parameters.visible(), target).unwrap();
+            let strict = strict(&loose_form, target).map(|(schema, _)| (schema, true));
+            for (converted, is_strict) in strict.into_iter().chain([(loose_form, false)]) {
                 prop_assert!(converted["type"] == "object" && converted.get("anyOf").is_none());
                 check(&converted, target, is_strict);
                 let written = as_written(&arguments, &converted);

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use regex::Regex;
 use serde_json::Value;
 
-use super::{Condition, Conditional, Graph, Id, Node, Purpose, Union};
+use super::{Condition, ConditionalSchema, Graph, NodeId, Purpose, SchemaNode, Union};
 use crate::{
-    json::{join, one_or_many},
+    json::{join_pointer, one_or_many},
     schema::{
-        Flaw,
-        dialect::Document,
+        SchemaProblem,
+        dialect::UpgradedSchema,
         number,
         tree::{self, key_alias},
         types::Types,
@@ -18,28 +18,37 @@ use crate::{
     text::clip,
 };
 
-/// Schemas applied through each other to one value. Validation recurses this far at each level of the value.
+/// The longest chain of schemas that may apply one another to the same value. Validation recurses this far at each
+/// level of the value.
 const MAX_CHAIN: usize = 32;
 
 impl Graph {
-    pub fn compile(mut document: Document, purpose: Purpose) -> Result<(Self, Vec<Flaw>), Flaw> {
-        let schema = std::mem::take(&mut document.schema);
+    /// Builds the graph, and also returns the problems that only deserve a warning.
+    pub fn compile(
+        mut upgraded: UpgradedSchema,
+        purpose: Purpose,
+    ) -> Result<(Self, Vec<SchemaProblem>), SchemaProblem> {
+        let schema = std::mem::take(&mut upgraded.schema);
         let mut warnings = Vec::new();
-        let graph = Self::assemble(schema, purpose, &mut warnings).map_err(|flaw| document.locate(flaw))?;
-        let mut warnings: Vec<_> = warnings.into_iter().map(|flaw| document.locate(flaw)).collect();
-        warnings.append(&mut document.warnings);
+        let graph = Self::assemble(schema, purpose, &mut warnings).map_err(|problem| upgraded.locate(problem))?;
+        let mut warnings: Vec<_> = warnings.into_iter().map(|problem| upgraded.locate(problem)).collect();
+        warnings.append(&mut upgraded.warnings);
         Ok((graph, warnings))
     }
 
-    fn assemble(schema: Value, purpose: Purpose, warnings: &mut Vec<Flaw>) -> Result<Self, Flaw> {
-        let mut builder = Builder::new(&schema);
+    fn assemble(schema: Value, purpose: Purpose, warnings: &mut Vec<SchemaProblem>) -> Result<Self, SchemaProblem> {
+        let mut builder = GraphBuilder::new(&schema);
         builder.add_all()?;
         let nodes = builder.nodes;
         let has_hidden = nodes.iter().any(|node| node.hidden);
         let mut graph = Self { schema, purpose, nodes, has_hidden, sensitive_names: Vec::new() };
-        graph.build(graph.schema.clone()).map_err(|error| {
+        graph.build_validator(graph.schema.clone()).map_err(|error| {
             let message = format!("this is not valid JSON Schema: {}", clip(&error.to_string(), 300));
-            Flaw::new(error.instance_path().as_str(), message, "see how JSON Schema 2020-12 defines this keyword")
+            SchemaProblem::new(
+                error.instance_path().as_str(),
+                message,
+                "see how JSON Schema 2020-12 defines this keyword",
+            )
         })?;
         graph.list_sensitive_names();
         if purpose == Purpose::Arguments {
@@ -49,7 +58,8 @@ impl Graph {
             }
             graph.check_hidden()?;
         }
-        // Validators are most of a skill's memory, and in a large catalog most skills are not called.
+        // The validators that the checks above compiled are dropped until a call needs them. They are most of a skill's
+        // memory, and in a large catalog most skills are not called.
         graph.nodes.iter_mut().for_each(|node| (node.validator, node.own_validator) = Default::default());
         graph.nodes.shrink_to_fit();
         Ok(graph)
@@ -58,7 +68,7 @@ impl Graph {
     fn list_sensitive_names(&mut self) {
         let properties = self.nodes.iter().filter(|node| node.holds_sensitive).flat_map(|node| &node.properties);
         let mut names: Vec<_> = properties
-            .filter(|(_, id)| self.possible(vec![**id]).iter().any(|&id| self[id].sensitive))
+            .filter(|(_, id)| self.possibly_applied(vec![**id]).iter().any(|&id| self[id].sensitive))
             .flat_map(|(name, _)| key_alias(name).into_iter().chain([name.clone()]))
             .collect();
         names.sort();
@@ -66,21 +76,22 @@ impl Graph {
         self.sensitive_names = names;
     }
 
-    fn read_aliases(&self, id: Id, warnings: &mut Vec<Flaw>) -> HashMap<String, Value> {
+    /// Reads a node's `x-aliases`. An entry that cannot be used is left out, with a warning.
+    fn read_aliases(&self, id: NodeId, warnings: &mut Vec<SchemaProblem>) -> HashMap<String, Value> {
         let Some(written) = self.source(id).get("x-aliases") else { return HashMap::new() };
         let mut warn = |message: String, hint: &str| {
-            warnings.push(Flaw::new(join(&self[id].pointer, "x-aliases"), message, hint));
+            warnings.push(SchemaProblem::new(join_pointer(&self[id].pointer, "x-aliases"), message, hint));
         };
         let Value::Object(written) = written else {
             warn("`x-aliases` has no effect as it is written".into(), "write `x-aliases: {VALUE: [ALIAS, ...]}`");
             return HashMap::new();
         };
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let options = self.possible(vec![id]).into_iter().flat_map(|id| self[id].options.iter().flatten());
+        let options = self.possibly_applied(vec![id]).into_iter().flat_map(|id| self[id].options.iter().flatten());
         let options: HashMap<_, _> = options.map(|option| (text(option), option)).collect();
         let (mut aliases, mut ambiguous) = (HashMap::new(), Vec::new());
         for (name, names) in written {
-            let meant = match options.get(name) {
+            let target = match options.get(name) {
                 Some(&option) => option.clone(),
                 None if self.is_valid(id, &name.as_str().into()) => name.as_str().into(),
                 None => {
@@ -91,7 +102,7 @@ impl Graph {
             };
             for alias in one_or_many(names) {
                 let alias = text(alias).trim().to_lowercase();
-                if aliases.insert(alias.clone(), meant.clone()).is_some_and(|earlier| earlier != meant) {
+                if aliases.insert(alias.clone(), target.clone()).is_some_and(|earlier| earlier != target) {
                     ambiguous.push(alias);
                 }
             }
@@ -103,38 +114,41 @@ impl Graph {
         aliases
     }
 
-    fn read_defaults(&mut self, object: Id, warnings: &mut Vec<Flaw>) {
+    /// Keeps the valid defaults of an object's properties, and warns of the others.
+    fn read_defaults(&mut self, object: NodeId, warnings: &mut Vec<SchemaProblem>) {
         let mut properties: Vec<_> = self[object].properties.iter().map(|(name, id)| (*id, name.clone())).collect();
         properties.sort();
         for (id, name) in properties {
-            let holder = self.certain(vec![id]).into_iter().find(|&id| self.source(id).get("default").is_some());
-            let Some(holder) = holder else { continue };
-            let default = self.source(holder)["default"].clone();
-            // Not `is_valid`, which would keep a validator for every default.
-            let validator = self.build(self.source(id).clone());
+            let with_default =
+                self.certainly_applied(vec![id]).into_iter().find(|&id| self.source(id).get("default").is_some());
+            let Some(with_default) = with_default else { continue };
+            let default = self.source(with_default)["default"].clone();
+            // `Graph::is_valid` is avoided here, because it would keep a validator for every default.
+            let validator = self.build_validator(self.source(id).clone());
             let is_valid = validator.is_ok_and(|it| it.is_valid(&default) && it.is_valid(&number::rounded(&default)));
             if is_valid && !number::any(&default, number::fits_no_double) {
                 self.nodes[object].defaults.push((name, default));
                 continue;
             }
-            self.nodes[holder].has_broken_default = true;
-            warnings.push(Flaw::new(
-                join(&self[holder].pointer, "default"),
+            self.nodes[with_default].has_broken_default = true;
+            warnings.push(SchemaProblem::new(
+                join_pointer(&self[with_default].pointer, "default"),
                 format!("the default of `{}` breaks its own schema, so it is not applied", clip(&name, 64)),
                 "give a value that the schema accepts, or remove `default`",
             ));
         }
     }
 
-    fn check_hidden(&self) -> Result<(), Flaw> {
+    /// Refuses a hidden property that is required and has no valid default, since no call could supply it.
+    fn check_hidden(&self) -> Result<(), SchemaProblem> {
         for id in (0..self.nodes.len()).filter(|_| self.has_hidden) {
-            let object: Vec<_> = self.certain(vec![id]).into_iter().map(|id| &self[id]).collect();
+            let object: Vec<_> = self.certainly_applied(vec![id]).into_iter().map(|id| &self[id]).collect();
             for name in object.iter().flat_map(|node| &node.required) {
                 let mut declared = object.iter().filter_map(|node| node.properties.get(name));
                 if let Some(&hidden) = declared.find(|&&property| self.is_hidden(property))
                     && !object.iter().flat_map(|node| &node.defaults).any(|(key, _)| key == name)
                 {
-                    return Err(Flaw::new(
+                    return Err(SchemaProblem::new(
                         &self[hidden].pointer,
                         format!(
                             "`{}` is hidden and required but has no valid default, so no call can pass",
@@ -149,31 +163,34 @@ impl Graph {
     }
 }
 
-/// Works through lists rather than by recursion, since a chain of references can be as long as the file allows.
-struct Builder<'a> {
+/// Turns subschemas into nodes. It works through a queue rather than by recursion, since a chain of references can be
+/// as long as the file allows.
+struct GraphBuilder<'a> {
     root: &'a Value,
-    nodes: Vec<Node>,
+    nodes: Vec<SchemaNode>,
+    /// The subschema and pointer of every node found so far, by id. Those past the end of `nodes` are the queue.
     sources: Vec<(&'a Value, String)>,
-    defs: HashMap<&'a str, Id>,
+    /// The node of each member of `$defs` that has been referred to.
+    defs: HashMap<&'a str, NodeId>,
     /// For each node, the nodes that lead to it.
-    parents: Vec<Vec<Id>>,
+    parents: Vec<Vec<NodeId>>,
     /// For each node, its `if` and `not`, which are evaluated on the same value without applying to it.
-    tests: Vec<Vec<Id>>,
+    predicates: Vec<Vec<NodeId>>,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> GraphBuilder<'a> {
     fn new(root: &'a Value) -> Self {
         let (sources, parents) = (vec![(root, String::new())], vec![Vec::new()]);
-        Self { root, nodes: Vec::new(), sources, defs: HashMap::new(), parents, tests: Vec::new() }
+        Self { root, nodes: Vec::new(), sources, defs: HashMap::new(), parents, predicates: Vec::new() }
     }
 
-    fn add_all(&mut self) -> Result<(), Flaw> {
+    fn add_all(&mut self) -> Result<(), SchemaProblem> {
         while let Some((source, pointer)) = self.sources.get(self.nodes.len()).cloned() {
             self.add(source, pointer);
         }
-        let mut heights = vec![None; self.nodes.len()];
+        let mut chain_lengths = vec![None; self.nodes.len()];
         for id in 0..self.nodes.len() {
-            self.narrow_types(id, 0, &mut heights)?;
+            self.narrow_types(id, 0, &mut chain_lengths)?;
         }
         let mut pending: Vec<_> = (0..self.nodes.len()).filter(|&id| self.nodes[id].sensitive).collect();
         while let Some(id) = pending.pop() {
@@ -184,76 +201,81 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn enqueue(&mut self, source: &'a Value, pointer: String) -> Id {
+    /// Queues a subschema of the node that is being added, and returns the id that it will have.
+    fn enqueue(&mut self, source: &'a Value, pointer: String) -> NodeId {
         self.sources.push((source, pointer));
         self.parents.push(vec![self.nodes.len()]);
         self.sources.len() - 1
     }
 
-    fn list(&mut self, value: &'a Value, at: &str) -> Vec<Id> {
+    fn enqueue_list(&mut self, value: &'a Value, at: &str) -> Vec<NodeId> {
         let items = value.as_array().into_iter().flatten().enumerate();
         items.map(|(index, item)| self.enqueue(item, format!("{at}/{index}"))).collect()
     }
 
-    fn named(&mut self, value: &'a Value, at: &str) -> Vec<(String, Id)> {
+    fn enqueue_named(&mut self, value: &'a Value, at: &str) -> Vec<(String, NodeId)> {
         let fields = value.as_object().into_iter().flatten();
-        fields.map(|(name, field)| (name.clone(), self.enqueue(field, join(at, name)))).collect()
+        fields.map(|(name, field)| (name.clone(), self.enqueue(field, join_pointer(at, name)))).collect()
     }
 
-    fn definition(&mut self, name: &'a str) -> Id {
+    /// Returns the node of a member of `$defs`, and queues it if this is the first reference to it.
+    fn definition(&mut self, name: &'a str) -> NodeId {
         if let Some(&id) = self.defs.get(name) {
             self.parents[id].push(self.nodes.len());
             return id;
         }
-        let id = self.enqueue(&self.root["$defs"][name], join("/$defs", name));
+        let id = self.enqueue(&self.root["$defs"][name], join_pointer("/$defs", name));
         self.defs.insert(name, id);
         id
     }
 
     fn add(&mut self, source: &'a Value, pointer: String) {
         let types = if source == false { Types::NONE } else { Types::named(&source["type"]) };
-        let mut node = Node { pointer, types, ..Node::default() };
-        let mut tests = Vec::new();
+        let mut node = SchemaNode { pointer, types, ..SchemaNode::default() };
+        let mut predicates = Vec::new();
         for (keyword, value) in source.as_object().into_iter().flatten() {
-            let at = join(&node.pointer, keyword);
+            let at = join_pointer(&node.pointer, keyword);
             match keyword.as_str() {
                 "enum" if node.options.is_none() => node.options = value.as_array().cloned(),
                 "const" => node.options = Some(vec![value.clone()]),
                 "x-hidden" => node.hidden = value == true,
                 "x-sensitive" => node.sensitive = value == true,
-                "$ref" => node.all.extend(tree::referenced(source).map(|name| self.definition(name))),
-                "allOf" => node.all.extend(self.list(value, &at)),
+                "$ref" => node.all_of.extend(tree::referenced(source).map(|name| self.definition(name))),
+                "allOf" => node.all_of.extend(self.enqueue_list(value, &at)),
                 "anyOf" | "oneOf" => {
-                    node.unions.push(Union { branches: self.list(value, &at), exclusive: keyword == "oneOf" });
+                    node.unions.push(Union { branches: self.enqueue_list(value, &at), exclusive: keyword == "oneOf" });
                 }
-                "not" => tests.push(self.enqueue(value, at)),
+                "not" => predicates.push(self.enqueue(value, at)),
                 "if" => {
-                    let test = self.enqueue(value, at);
-                    tests.push(test);
-                    for (branch, when) in [("then", Condition::Matches(test)), ("else", Condition::Fails(test))] {
+                    let predicate = self.enqueue(value, at);
+                    predicates.push(predicate);
+                    for (branch, when) in
+                        [("then", Condition::Matches(predicate)), ("else", Condition::Fails(predicate))]
+                    {
                         if let Some(source) = source.get(branch) {
-                            let then = self.enqueue(source, join(&node.pointer, branch));
-                            node.conditionals.push(Conditional { when, then });
+                            let then = self.enqueue(source, join_pointer(&node.pointer, branch));
+                            node.conditionals.push(ConditionalSchema { when, then });
                         }
                     }
                 }
                 "dependentSchemas" => node.conditionals.extend(
-                    self.named(value, &at)
+                    self.enqueue_named(value, &at)
                         .into_iter()
-                        .map(|(key, then)| Conditional { when: Condition::Has(key), then }),
+                        .map(|(key, then)| ConditionalSchema { when: Condition::Has(key), then }),
                 ),
-                "properties" => node.properties.extend(self.named(value, &at)),
+                "properties" => node.properties.extend(self.enqueue_named(value, &at)),
                 "required" => node.required = serde_json::from_value(value.clone()).unwrap_or_default(),
                 "patternProperties" => {
-                    node.patterns.extend(self.named(value, &at).iter().map(|(p, id)| (Regex::new(p).ok(), *id)));
+                    node.patterns
+                        .extend(self.enqueue_named(value, &at).iter().map(|(p, id)| (Regex::new(p).ok(), *id)));
                 }
                 "additionalProperties" => node.additional = Some(self.enqueue(value, at)),
-                "prefixItems" => node.prefix = self.list(value, &at),
+                "prefixItems" => node.prefix = self.enqueue_list(value, &at),
                 "items" => node.items = Some(self.enqueue(value, at)),
                 "contains" | "unevaluatedItems" | "unevaluatedProperties" | "contentSchema" => {
                     node.some_members.push(self.enqueue(value, at));
                 }
-                // Only so that references inside it are checked for cycles.
+                // This subschema gets a node only so that references inside it are checked for cycles.
                 "propertyNames" => _ = self.enqueue(value, at),
                 _ => {}
             }
@@ -262,32 +284,37 @@ impl<'a> Builder<'a> {
             node.types = node.types & options.iter().fold(Types::NONE, |types, option| types | Types::of(option));
         }
         let keys = node.properties.keys().chain(&node.required);
-        node.renamed = keys.filter_map(|key| Some((key_alias(key)?, key.clone()))).collect();
+        node.keys_by_alias = keys.filter_map(|key| Some((key_alias(key)?, key.clone()))).collect();
         self.nodes.push(node);
-        self.tests.push(tests);
+        self.predicates.push(predicates);
     }
 
     /// Narrows a node's types by the schemas that it applies, and returns the length of their longest chain.
-    fn narrow_types(&mut self, id: Id, depth: usize, heights: &mut [Option<usize>]) -> Result<usize, Flaw> {
-        if depth + heights[id].unwrap_or(0) > MAX_CHAIN {
-            return Err(Flaw::new(
+    fn narrow_types(
+        &mut self,
+        id: NodeId,
+        depth: usize,
+        chain_lengths: &mut [Option<usize>],
+    ) -> Result<usize, SchemaProblem> {
+        if depth + chain_lengths[id].unwrap_or(0) > MAX_CHAIN {
+            return Err(SchemaProblem::new(
                 &self.nodes[id].pointer,
                 format!("references here go round in a circle, or through more than {MAX_CHAIN} schemas in a row"),
                 "a schema may refer to itself only from inside `properties` or `items`",
             ));
         }
-        if let Some(height) = heights[id] {
-            return Ok(height);
+        if let Some(chain_length) = chain_lengths[id] {
+            return Ok(chain_length);
         }
-        let mut height = 0;
-        for next in self.nodes[id].applied().chain(self.tests[id].iter().copied()).collect::<Vec<_>>() {
-            height = height.max(1 + self.narrow_types(next, depth + 1, heights)?);
+        let mut chain_length = 0;
+        for next in self.nodes[id].applied().chain(self.predicates[id].iter().copied()).collect::<Vec<_>>() {
+            chain_length = chain_length.max(1 + self.narrow_types(next, depth + 1, chain_lengths)?);
         }
         let node = &self.nodes[id];
         let either = |union: &Union| union.branches.iter().fold(Types::NONE, |types, &id| types | self.nodes[id].types);
-        let applied = node.all.iter().map(|&id| self.nodes[id].types).chain(node.unions.iter().map(either));
+        let applied = node.all_of.iter().map(|&id| self.nodes[id].types).chain(node.unions.iter().map(either));
         self.nodes[id].types = applied.fold(node.types, |types, more| types & more);
-        heights[id] = Some(height);
-        Ok(height)
+        chain_lengths[id] = Some(chain_length);
+        Ok(chain_length)
     }
 }

@@ -14,89 +14,106 @@ use serde_json::{Map, Value};
 
 use super::{tree, types::Types};
 
-pub type Id = usize;
-pub const ROOT: Id = 0;
+/// A node's index in `Graph::nodes`.
+pub type NodeId = usize;
+pub const ROOT: NodeId = 0;
 
-/// Formats that authors use loosely (`time` for 10:30), which would refuse what their skill expects.
+/// The formats that are not checked. Authors use them loosely (`time` for 10:30), so a check would refuse values that
+/// their skill expects.
 const UNCHECKED_FORMATS: &str = "time duration hostname idn-hostname idn-email iri iri-reference uri-reference \
     uri-template json-pointer relative-json-pointer regex";
 
+/// What a schema describes. Formats, aliases and defaults apply only to arguments.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Purpose {
     Arguments,
     Output,
 }
 
+/// A compiled schema, with one node for each subschema that can be reached from its root.
 #[derive(Debug)]
 pub struct Graph {
+    /// The schema as draft 2020-12, which the nodes' pointers lead into.
     pub schema: Value,
     pub purpose: Purpose,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<SchemaNode>,
+    /// Whether any node is `x-hidden`.
     pub has_hidden: bool,
+    /// The names of the `x-sensitive` properties at any depth, with their key aliases.
     pub sensitive_names: Vec<String>,
 }
 
+/// The keywords of one subschema that are needed to walk a value.
 #[derive(Debug, Default)]
-pub struct Node {
+pub struct SchemaNode {
+    /// The JSON pointer of this subschema in `Graph::schema`.
     pub pointer: String,
-    /// What the node allows, given its `enum` and the schemas that it applies.
+    /// The types that the node allows, given its `type`, its `enum` and the schemas that it applies.
     pub types: Types,
-    /// `enum` or `const`.
+    /// The values that `enum` or `const` allows.
     pub options: Option<Vec<Value>>,
-    /// `x-aliases`: the value that each lowercase alias stands for.
+    /// The value that each alias in `x-aliases` stands for. The aliases are in lower case.
     pub aliases: HashMap<String, Value>,
     pub hidden: bool,
     pub sensitive: bool,
     /// Whether this node or anything below it is sensitive.
     pub holds_sensitive: bool,
+    /// Whether the node's `default` is invalid. Such a default is neither applied nor shown to models.
     pub has_broken_default: bool,
 
-    /// `$ref` and `allOf`.
-    pub all: Vec<Id>,
-    /// `anyOf` and `oneOf`.
+    /// The schemas under `$ref` and `allOf`, which always apply to the same value.
+    pub all_of: Vec<NodeId>,
     pub unions: Vec<Union>,
-    pub conditionals: Vec<Conditional>,
+    pub conditionals: Vec<ConditionalSchema>,
 
-    pub properties: HashMap<String, Id>,
-    /// The key behind each alias that a provider may have been given.
-    pub renamed: HashMap<String, String>,
+    pub properties: HashMap<String, NodeId>,
+    /// The real key behind each key alias that a provider may have been given (see `tree::key_alias`).
+    pub keys_by_alias: HashMap<String, String>,
     /// Each property that has a valid default, in the author's order.
     pub defaults: Vec<(String, Value)>,
     pub required: Vec<String>,
-    /// A pattern that `regex` cannot compile, such as one with a look-around, is `None`.
-    pub patterns: Vec<(Option<Regex>, Id)>,
-    pub additional: Option<Id>,
-    pub prefix: Vec<Id>,
-    pub items: Option<Id>,
-    /// `contains` and `unevaluated*`, which apply to only some of the members.
-    pub some_members: Vec<Id>,
+    /// The entries of `patternProperties`. A pattern that `regex` cannot compile, such as one with a look-around, is
+    /// `None`.
+    pub patterns: Vec<(Option<Regex>, NodeId)>,
+    pub additional: Option<NodeId>,
+    pub prefix: Vec<NodeId>,
+    pub items: Option<NodeId>,
+    /// The schemas under `contains`, `unevaluated*` and `contentSchema`. The graph cannot tell which of a value's
+    /// members these apply to.
+    pub some_members: Vec<NodeId>,
 
     validator: OnceLock<Option<Arc<Validator>>>,
     own_validator: OnceLock<Option<Arc<Validator>>>,
 }
 
+/// An `anyOf` or a `oneOf`.
 #[derive(Debug)]
 pub struct Union {
-    pub branches: Vec<Id>,
+    pub branches: Vec<NodeId>,
+    /// Whether exactly one branch must match, as in `oneOf`.
     pub exclusive: bool,
 }
 
+/// A schema that applies only under a condition: a `then`, an `else` or an entry of `dependentSchemas`.
 #[derive(Debug)]
-pub struct Conditional {
+pub struct ConditionalSchema {
     pub when: Condition,
-    pub then: Id,
+    pub then: NodeId,
 }
 
 #[derive(Debug)]
 pub enum Condition {
-    Matches(Id),
-    Fails(Id),
+    /// The value matches this `if` schema.
+    Matches(NodeId),
+    /// The value does not match this `if` schema.
+    Fails(NodeId),
+    /// The value has this property.
     Has(String),
 }
 
-impl Node {
+impl SchemaNode {
     /// The schemas that certainly apply to a field.
-    pub fn field(&self, key: &str) -> impl Iterator<Item = Id> {
+    pub fn field(&self, key: &str) -> impl Iterator<Item = NodeId> {
         let declared = self.properties.get(key).copied();
         let matching = move || self.patterns.iter().filter(move |(p, _)| p.as_ref().is_some_and(|p| p.is_match(key)));
         let is_additional =
@@ -104,86 +121,94 @@ impl Node {
         declared.into_iter().chain(matching().map(|(_, id)| *id)).chain(self.additional.filter(|_| is_additional))
     }
 
-    pub fn item(&self, index: usize) -> Option<Id> {
+    /// The schema that applies to an array's item.
+    pub fn item(&self, index: usize) -> Option<NodeId> {
         self.prefix.get(index).copied().or(self.items)
     }
 
     /// The schemas that may apply to the same value as this one.
-    pub fn applied(&self) -> impl Iterator<Item = Id> {
+    pub fn applied(&self) -> impl Iterator<Item = NodeId> {
         let branches = self.unions.iter().flat_map(|union| &union.branches);
-        self.all.iter().chain(branches).copied().chain(self.conditionals.iter().map(|conditional| conditional.then))
+        self.all_of.iter().chain(branches).copied().chain(self.conditionals.iter().map(|conditional| conditional.then))
     }
 }
 
 impl Graph {
-    /// `ids`, and every schema that applies whenever they do.
-    pub fn certain(&self, ids: Vec<Id>) -> Vec<Id> {
-        close(ids, |id| self[id].all.iter().copied())
+    /// Returns `ids` and every schema that applies whenever they do, through `$ref` and `allOf`.
+    pub fn certainly_applied(&self, ids: Vec<NodeId>) -> Vec<NodeId> {
+        transitive_closure(ids, |id| self[id].all_of.iter().copied())
     }
 
-    /// `ids`, and every schema that may apply to the same value.
-    pub fn possible(&self, ids: Vec<Id>) -> Vec<Id> {
-        close(ids, |id| self[id].applied())
+    /// Returns `ids` and every schema that may apply to the same value, including unions' branches and conditionals.
+    pub fn possibly_applied(&self, ids: Vec<NodeId>) -> Vec<NodeId> {
+        transitive_closure(ids, |id| self[id].applied())
     }
 
     /// Every schema that may apply to a field, given all that may apply to its object.
-    pub fn possible_field(&self, object: &[Id], key: &str) -> Vec<Id> {
+    pub fn possibly_applied_to_field(&self, object: &[NodeId], key: &str) -> Vec<NodeId> {
         let mut ids = Vec::new();
         for node in object.iter().map(|&id| &self[id]) {
-            let key = node.renamed.get(key).map_or(key, String::as_str);
+            let key = node.keys_by_alias.get(key).map_or(key, String::as_str);
             ids.extend(node.field(key));
             if !node.properties.contains_key(key) {
-                let unreadable = node.patterns.iter().filter(|(pattern, _)| pattern.is_none());
-                ids.extend(unreadable.flat_map(|(_, id)| node.additional.into_iter().chain([*id])));
+                let uncompiled = node.patterns.iter().filter(|(pattern, _)| pattern.is_none());
+                ids.extend(uncompiled.flat_map(|(_, id)| node.additional.into_iter().chain([*id])));
                 ids.extend(&node.some_members);
             }
         }
-        self.possible(ids)
+        self.possibly_applied(ids)
     }
 
-    pub fn possible_item(&self, array: &[Id], index: usize) -> Vec<Id> {
+    /// Every schema that may apply to an item, given all that may apply to its array.
+    pub fn possibly_applied_to_item(&self, array: &[NodeId], index: usize) -> Vec<NodeId> {
         let nodes = array.iter().map(|&id| &self[id]);
-        self.possible(nodes.flat_map(|node| node.item(index).into_iter().chain(node.some_members.clone())).collect())
+        self.possibly_applied(
+            nodes.flat_map(|node| node.item(index).into_iter().chain(node.some_members.clone())).collect(),
+        )
     }
 
-    /// What all of `ids` allow.
-    pub fn types(&self, ids: &[Id]) -> Types {
+    /// The types that all of `ids` allow.
+    pub fn types(&self, ids: &[NodeId]) -> Types {
         ids.iter().fold(Types::ANY, |types, &id| types & self[id].types)
     }
 
-    pub fn is_hidden(&self, property: Id) -> bool {
-        self.has_hidden && self.possible(vec![property]).iter().any(|&id| self[id].hidden)
+    pub fn is_hidden(&self, property: NodeId) -> bool {
+        self.has_hidden && self.possibly_applied(vec![property]).iter().any(|&id| self[id].hidden)
     }
 
-    pub fn source(&self, id: Id) -> &Value {
+    /// The JSON of a node's subschema.
+    pub fn source(&self, id: NodeId) -> &Value {
         self.schema.pointer(&self[id].pointer).unwrap_or(&Value::Null)
     }
 
-    /// Most nodes are never asked, so each is compiled on first use.
-    pub fn validator(&self, id: Id) -> Option<&Validator> {
-        self[id].validator.get_or_init(|| self.build(self.source(id).clone()).ok()).as_deref()
+    /// The validator of a node's whole subschema. It is compiled on first use, since most nodes never need one.
+    pub fn validator(&self, id: NodeId) -> Option<&Validator> {
+        self[id].validator.get_or_init(|| self.build_validator(self.source(id).clone()).ok()).as_deref()
     }
 
-    pub fn is_valid(&self, id: Id, value: &Value) -> bool {
+    pub fn is_valid(&self, id: NodeId, value: &Value) -> bool {
         self.validator(id).is_some_and(|validator| validator.is_valid(value))
     }
 
-    /// Checks only the keywords that the graph has no field for, so it never descends into members.
-    pub fn own_validator(&self, id: Id) -> Option<&Validator> {
+    /// A validator of only those keywords that `SchemaNode` has no field for. It leaves a value's members to the
+    /// caller's own walk.
+    pub fn own_validator(&self, id: NodeId) -> Option<&Validator> {
         let is_own = |keyword: &str| match keyword {
             "not" | "contains" | "propertyNames" => true,
             "$ref" | "type" | "required" => false,
-            _ => tree::holds(keyword).is_none(),
+            _ => tree::subschema_layout(keyword).is_none(),
         };
         let build = || {
             let keywords = self.source(id).as_object()?.iter().filter(|(keyword, _)| is_own(keyword));
-            self.build(keywords.map(|(keyword, value)| (keyword.clone(), value.clone())).collect::<Map<_, _>>().into())
-                .ok()
+            self.build_validator(
+                keywords.map(|(keyword, value)| (keyword.clone(), value.clone())).collect::<Map<_, _>>().into(),
+            )
+            .ok()
         };
         self[id].own_validator.get_or_init(build).as_deref()
     }
 
-    fn build(&self, schema: Value) -> Result<Arc<Validator>, ValidationError<'static>> {
+    fn build_validator(&self, schema: Value) -> Result<Arc<Validator>, ValidationError<'static>> {
         let options = jsonschema::options()
             .with_draft(Draft::Draft202012)
             .offline()
@@ -193,16 +218,20 @@ impl Graph {
     }
 }
 
-impl Index<Id> for Graph {
-    type Output = Node;
+impl Index<NodeId> for Graph {
+    type Output = SchemaNode;
 
-    fn index(&self, id: Id) -> &Node {
+    fn index(&self, id: NodeId) -> &SchemaNode {
         &self.nodes[id]
     }
 }
 
-fn close<Next: Iterator<Item = Id>>(mut ids: Vec<Id>, next: impl Fn(Id) -> Next) -> Vec<Id> {
-    // Without this, a recursive schema could double the list at each level of the value.
+/// Returns `ids` and every node that `next` leads to from them, each once.
+fn transitive_closure<Next: Iterator<Item = NodeId>>(
+    mut ids: Vec<NodeId>,
+    next: impl Fn(NodeId) -> Next,
+) -> Vec<NodeId> {
+    // If duplicates stayed, a recursive schema could double the list at each level of the value.
     ids.sort_unstable();
     ids.dedup();
     let mut done = 0;
