@@ -1,9 +1,10 @@
 //! Approvals: a person's consent to one exact call.
 //!
-//! All of their state is in the database, so any replica can open, decide, await or spend any approval.
+//! This file looks approvals up and opens them for the call path, and `review` serves the people who decide them. All
+//! of their state is in the database, so any replica can open, decide, await or spend any approval.
 
-pub mod legible;
 mod review;
+pub mod safe_display;
 mod webhook;
 
 use std::{sync::Arc, time::Duration};
@@ -25,30 +26,38 @@ use crate::{
     trust::Caller,
 };
 
+pub use ApprovalLookup as Standing; // TEMPORARY-ALIAS
+pub use ApprovalRequest as Request; // TEMPORARY-ALIAS
+pub use safe_display as legible; // TEMPORARY-ALIAS
+
+/// How `risk: high` is stored in an approval.
 const HIGH_RISK: &str = "high";
 
 /// A call that needs approval.
-pub struct Request<'a> {
-    /// An HMAC of the caller, the revision and the normalized arguments.
+pub struct ApprovalRequest<'a> {
+    /// An HMAC of the caller, the revision and the normalized arguments. It binds the approval to this exact call.
     pub binding: &'a str,
     pub caller: &'a Caller,
     pub skill: &'a Skill,
-    /// Normalized and masked.
+    /// The arguments as the approver will see them: normalized, and with the sensitive ones masked.
     pub arguments: &'a Value,
     pub reason: Option<&'a str>,
     pub conversation_id: Option<&'a str>,
     pub on_behalf_of: Option<&'a str>,
 }
 
-pub enum Standing {
-    /// Approved and not yet spent. The claim spends it.
+/// What the database says about the approval of one call.
+pub enum ApprovalLookup {
+    /// The call is approved, and the approval has not been spent. The call's claim will spend it.
     Approved(Decision),
-    /// Pending (`confirmation_required`) or denied (`approval_denied`, with the decision).
+    /// The call must not run. Its approval is pending (`confirmation_required`), or was denied (`approval_denied`, with
+    /// the decision).
     Refused(Failure, Option<Decision>),
-    /// No approval is open for this binding.
+    /// The call has no approval, or only one that has expired or been spent.
     Absent,
 }
 
+/// Opens, looks up and decides approvals, and tells the webhook about them.
 pub struct Approvals {
     store: Store,
     expires_after: Duration,
@@ -62,17 +71,18 @@ impl Approvals {
         Ok(Arc::new(Self { store, expires_after, webhook: Webhook::new(&config.approvals, client)? }))
     }
 
-    pub async fn standing(&self, binding: &str) -> Result<Standing, Failure> {
-        let Some(approval) = self.store.standing_approval(binding).await? else { return Ok(Standing::Absent) };
+    /// Looks up the approval of the call with this [`binding`](ApprovalRequest::binding).
+    pub async fn standing(&self, binding: &str) -> Result<ApprovalLookup, Failure> {
+        let Some(approval) = self.store.standing_approval(binding).await? else { return Ok(ApprovalLookup::Absent) };
         Ok(match (approval.status, approval.decision()) {
-            (ApprovalStatus::Approved, Some(decision)) => Standing::Approved(decision),
-            (_, decision) => Standing::Refused(refusal(&approval), decision),
+            (ApprovalStatus::Approved, Some(decision)) => ApprovalLookup::Approved(decision),
+            (_, decision) => ApprovalLookup::Refused(refusal(&approval), decision),
         })
     }
 
-    /// Opens a pending approval, unless a racing request just has, and returns the error that says so.
-    pub async fn open(&self, request: Request<'_>) -> Failure {
-        let Request { binding, caller, skill, arguments, reason, conversation_id, on_behalf_of } = request;
+    /// Opens a pending approval, unless a racing request just has. Returns the failure with which to answer the call.
+    pub async fn open(&self, request: ApprovalRequest<'_>) -> Failure {
+        let ApprovalRequest { binding, caller, skill, arguments, reason, conversation_id, on_behalf_of } = request;
         let new = NewApproval {
             id: &Uuid::now_v7().to_string(),
             binding,
@@ -95,7 +105,7 @@ impl Approvals {
         match self.store.open_approval(&new).await {
             Ok(approval) => {
                 if approval.id == new.id {
-                    self.announce(&approval);
+                    self.notify(&approval);
                 }
                 refusal(&approval)
             }
@@ -103,7 +113,8 @@ impl Approvals {
         }
     }
 
-    fn announce(&self, approval: &Approval) {
+    /// Reports a new approval or a decision to the log and to the webhook.
+    fn notify(&self, approval: &Approval) {
         let Approval { id, status, skill, caller, decided_by, .. } = approval;
         tracing::info!(approval = id, skill, caller, decided_by, "an approval is {status}");
         if let Some(webhook) = &self.webhook {
@@ -112,6 +123,7 @@ impl Approvals {
     }
 }
 
+/// The answer to a call whose approval is pending or denied.
 fn refusal(approval: &Approval) -> Failure {
     let Approval { id, skill, .. } = approval;
     let failure = if approval.status == ApprovalStatus::Denied {

@@ -1,4 +1,4 @@
-//! Who may see, await and decide an approval.
+//! Lists, awaits and decides approvals, each under the rights of the caller who asks.
 
 use std::time::Duration;
 
@@ -13,12 +13,14 @@ use crate::{
     trust::{Caller, Role, Scope},
 };
 
-/// A decision may be made on another replica, and a transaction-mode pooler passes on no notifications.
-const FIRST_POLL: Duration = Duration::from_millis(100);
-const SLOWEST_POLL: Duration = Duration::from_secs(1);
+/// A wait polls the database, ever more slowly. The decision may be made on another replica, and a transaction-mode
+/// pooler passes on no notifications.
+const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 const MAX_NOTE_CHARS: usize = 2000;
 
+/// What an approver answers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Choice {
     Approve,
@@ -26,7 +28,7 @@ pub enum Choice {
 }
 
 impl Approvals {
-    /// One page of what the caller may see, and the cursor of the next.
+    /// Returns one page of the approvals that the caller may see, and the cursor of the next page.
     pub async fn list<'a>(
         &self,
         caller: &'a Caller,
@@ -34,12 +36,13 @@ impl Approvals {
         limit: u32,
     ) -> Result<(Vec<Approval>, Option<String>), Failure> {
         caller.require_any(&[Role::Agent, Role::Approver])?;
-        let confined = match caller.scope(Role::Approver) {
+        let restriction = match caller.scope(Role::Approver) {
             Scope::All => None,
             Scope::Project(project) => Some((&mut filter.project, project)),
             Scope::Own(name) => Some((&mut filter.caller, name)),
         };
-        if confined.is_some_and(|(asked, own)| *asked.get_or_insert(own) != own) {
+        // The filter is narrowed to the caller's own project or name. One that asks for another's finds nothing.
+        if restriction.is_some_and(|(asked, own)| *asked.get_or_insert(own) != own) {
             return Ok((Vec::new(), None));
         }
         let (mut page, has_more) = self.store.approvals(&filter, limit).await?;
@@ -60,28 +63,30 @@ impl Approvals {
         })
     }
 
-    /// The approval once it is no longer pending, or as it is after `patience` or when the gateway is `stopping`.
+    /// Returns the approval as soon as it is not pending. After `max_wait`, or when the gateway is `stopping`, it
+    /// returns the pending approval.
     pub async fn wait(
         &self,
         caller: &Caller,
         id: &str,
-        patience: Duration,
+        max_wait: Duration,
         stopping: &CancellationToken,
     ) -> Result<Approval, Failure> {
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + max_wait;
         let approval = self.get(caller, id).await?;
-        let mut pause = FIRST_POLL;
+        let mut interval = FIRST_POLL_INTERVAL;
         while approval.status == ApprovalStatus::Pending && Instant::now() < deadline && !stopping.is_cancelled() {
-            stopping.run_until_cancelled(sleep_until(deadline.min(Instant::now() + pause))).await;
+            stopping.run_until_cancelled(sleep_until(deadline.min(Instant::now() + interval))).await;
             if !self.store.approval_is_pending(id).await? {
                 return self.get(caller, id).await;
             }
-            pause = SLOWEST_POLL.min(pause.mul_f32(1.25));
+            interval = MAX_POLL_INTERVAL.min(interval.mul_f32(1.25));
         }
         Ok(approval)
     }
 
-    /// The first decision stands. Sending the same choice again succeeds and changes nothing.
+    /// Approves or denies a call. The first decision is final: sending the same choice again succeeds and changes
+    /// nothing.
     pub async fn decide(
         &self,
         caller: &Caller,
@@ -92,6 +97,7 @@ impl Approvals {
         caller.require(Role::Approver)?;
         note.map_or(Ok(()), check_note)?;
         let approval = self.get(caller, id).await?;
+        // An open gateway has only one caller, so nobody else could approve its calls.
         let is_own = approval.caller == *caller.name && !caller.is_local();
         if choice == Choice::Approve && approval.risk == HIGH_RISK && is_own {
             let message = format!(
@@ -103,9 +109,10 @@ impl Approvals {
 
         let status = if choice == Choice::Approve { ApprovalStatus::Approved } else { ApprovalStatus::Denied };
         if let Some(decided) = self.store.decide_approval(id, status, &caller.name, note).await? {
-            self.announce(&decided);
+            self.notify(&decided);
             return Ok(decided);
         }
+        // The approval was not pending, so read it again to learn why.
         let approval = self.get(caller, id).await?;
         let problem = match (approval.status, choice) {
             (ApprovalStatus::Approved | ApprovalStatus::Used, Choice::Approve)
@@ -119,7 +126,7 @@ impl Approvals {
     }
 }
 
-/// For whatever a person writes beside a decision or a rating.
+/// Checks the length of a note that a person writes beside a decision or a rating.
 pub fn check_note(note: &str) -> Result<(), Failure> {
     match note.chars().nth(MAX_NOTE_CHARS) {
         Some(_) => Err(Failure::invalid(format!("`note` may have at most {MAX_NOTE_CHARS} characters. Shorten it."))),

@@ -1,4 +1,4 @@
-//! Telling a chat tool of new approvals and decisions, in the background and with a signature.
+//! Posts a signed event to `approvals.webhook_url` for each new approval and each decision, in the background.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,11 +25,14 @@ pub struct Webhook {
     url: Url,
     signer: Hmac<Sha256>,
     client: reqwest::Client,
+    /// An event holds one of these permits until it is delivered or given up, through all of its retries.
     queued: Arc<Semaphore>,
+    /// An event holds one of these permits during each request.
     sending: Semaphore,
 }
 
 impl Webhook {
+    /// Returns `None` when no webhook is configured.
     pub fn new(settings: &config::Approvals, client: reqwest::Client) -> Result<Option<Arc<Self>>> {
         let Some(url) = &settings.webhook_url else { return Ok(None) };
         let url = Url::parse(url.expose()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
@@ -44,13 +47,13 @@ impl Webhook {
 
     /// Returns at once. An event that cannot be delivered is logged and dropped; the approval is not affected.
     pub fn send(self: &Arc<Self>, approval: &Approval) {
-        let Ok(place) = self.queued.clone().try_acquire_owned() else {
+        let Ok(permit) = self.queued.clone().try_acquire_owned() else {
             tracing::warn!(approval = approval.id, "dropped a webhook event, because {MAX_QUEUED} are waiting");
             return;
         };
-        let (webhook, id, body) = (self.clone(), approval.id.clone(), event(approval));
+        let (webhook, id, body) = (self.clone(), approval.id.clone(), event_body(approval));
         tokio::spawn(async move {
-            let _place = place;
+            let _permit = permit;
             let mut delays = RETRY_DELAYS.into_iter();
             while let Err(error) = webhook.post(body.clone()).await {
                 let Some(delay) = delays.next() else {
@@ -69,14 +72,14 @@ impl Webhook {
         let signature = format!("t={timestamp},v1={}", hex::encode(signature.into_bytes()));
         let request = self.client.post(self.url.clone()).timeout(TIMEOUT).header(CONTENT_TYPE, "application/json");
         let sent = request.header("skillgate-signature", signature).body(body).send().await;
-        // A chat tool's URL is itself a credential.
+        // The error leaves out the URL, because a chat tool's webhook URL is itself a credential.
         let status = sent.map_err(reqwest::Error::without_url)?.status();
         ensure!(status.is_success(), "the receiver answered {status}");
         Ok(())
     }
 }
 
-fn event(approval: &Approval) -> Bytes {
+fn event_body(approval: &Approval) -> Bytes {
     let Approval { id, status, .. } = approval;
     let mut event = json!({"id": format!("{id}.{status}"), "type": format!("approval.{status}"), "approval": approval});
     let mut body = event.to_string();

@@ -1,4 +1,7 @@
-//! From a request's headers to its caller.
+//! Works out the caller of a request from its headers.
+//!
+//! A bearer token is tried as the admin key, then as an API key, then as an OIDC token. A gateway that has none of
+//! these is open, and serves its own machine without a token.
 
 use std::sync::Arc;
 
@@ -7,7 +10,7 @@ use axum::http::{HeaderMap, header::AUTHORIZATION};
 
 use super::{
     caller::{ADMIN, Caller, DEFAULT_PROJECT, Role, allow_list},
-    keys::{self, Keys},
+    keys::{self, ApiKeys},
     loopback,
     oidc::Issuers,
 };
@@ -21,15 +24,15 @@ const MIN_ADMIN_KEY_CHARS: usize = 16;
 
 /// Turns credentials into callers.
 pub struct Authenticator {
-    keys: Keys,
-    /// Hashed, so that the time a comparison takes says nothing of the key.
+    keys: ApiKeys,
+    /// The admin key is compared by its hash, so that the time a comparison takes says nothing about the key.
     admin_hash: Option<String>,
     issuers: Issuers,
     cors_origins: Vec<String>,
 }
 
 impl Authenticator {
-    /// Fails if `listen` is beyond loopback while no key or issuer exists.
+    /// Fails if the gateway is open and `listen` is not a loopback address.
     pub async fn start(config: &Config, store: Store, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
         // A key that was put in a file or a Kubernetes secret by `echo` ends in a line break.
         let admin_key = config.admin_key.as_ref().map(|key| key.expose().trim());
@@ -38,7 +41,7 @@ impl Authenticator {
             "`admin_key` must have at least {MIN_ADMIN_KEY_CHARS} characters; `openssl rand -hex 24` makes a good one"
         );
         let authenticator = Self {
-            keys: Keys::start(store, config.database.timeout).await.context("cannot read the API keys")?,
+            keys: ApiKeys::start(store, config.database.timeout).await.context("cannot read the API keys")?,
             admin_hash: admin_key.map(keys::hash),
             issuers: Issuers::start(&config.oidc, &client)?,
             cors_origins: config.http.cors_origins.clone(),
@@ -57,10 +60,10 @@ impl Authenticator {
         !self.has_configured_credentials() && !self.keys.ever_made()
     }
 
-    /// Fails with `unauthenticated`, or with `forbidden` for a foreign request to an open gateway.
+    /// Fails with `unauthenticated`, or with `forbidden` when an open gateway gets a request that is not local.
     pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Caller, Failure> {
         let caller = self.identify(headers).await?;
-        narrow(caller, headers)
+        apply_allow_header(caller, headers)
     }
 
     fn has_configured_credentials(&self) -> bool {
@@ -68,7 +71,7 @@ impl Authenticator {
     }
 
     async fn identify(&self, headers: &HeaderMap) -> Result<Caller, Failure> {
-        let token = bearer(headers);
+        let token = bearer_token(headers);
         if let Some(token) = token {
             let hash = keys::hash(token);
             if self.admin_hash.as_ref() == Some(&hash) {
@@ -83,7 +86,7 @@ impl Authenticator {
         }
         // Clients that insist on a key send a placeholder, which an open gateway ignores.
         if !self.has_configured_credentials() && !self.keys.confirm_ever_made().await? {
-            loopback::check(headers, &self.cors_origins)?;
+            loopback::require_local(headers, &self.cors_origins)?;
             return Ok(Caller::local());
         }
         let message = match token {
@@ -94,13 +97,14 @@ impl Authenticator {
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Option<&str> {
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = str::from_utf8(headers.get(AUTHORIZATION)?.as_bytes()).ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-/// A header that is present but empty allows nothing: an end user with no skills must not get them all.
-fn narrow(caller: Caller, headers: &HeaderMap) -> Result<Caller, Failure> {
+/// Limits the caller to the skills in the `X-Allow-Skills` header, if there is one. A header that is present but empty
+/// allows nothing, because an end user with no skills must not get them all.
+fn apply_allow_header(caller: Caller, headers: &HeaderMap) -> Result<Caller, Failure> {
     let lines = headers.get_all("x-allow-skills");
     if lines.iter().next().is_none() {
         return Ok(caller);

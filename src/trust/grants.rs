@@ -18,46 +18,51 @@ use crate::{
     skill::{Diagnostic, Skill},
 };
 
-/// Reading a small file again costs about as much as asking whether it changed, and cannot miss a change.
+/// A secret's file is read again after this long. That costs about as much as asking whether a small file has changed,
+/// and cannot miss a change.
 const REREAD_AFTER: Duration = Duration::from_millis(250);
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// The `secrets` and `settings` entries of the configuration, each of which applies to some skills and projects.
 pub struct Grants {
-    secrets: Vec<Secret>,
+    secrets: Vec<GrantedSecret>,
     settings: Vec<SkillSettings>,
 }
 
-struct Secret {
+struct GrantedSecret {
     grant: SecretGrant,
-    origin: Origin,
+    source: SecretSource,
 }
 
-enum Origin {
+/// Where the value of a secret comes from.
+enum SecretSource {
+    /// An environment variable, which is read once at start. `value` is `None` if it is unset or empty.
     Variable { name: String, value: Option<String> },
-    File { path: PathBuf, last: ArcSwapOption<(Instant, String)> },
+    /// A file, which may change while the gateway runs. `cached` has the time and the result of the last good read.
+    File { path: PathBuf, cached: ArcSwapOption<(Instant, String)> },
 }
 
 impl Grants {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
         let secrets = config.secrets.iter().map(|grant| {
-            let origin = match (&grant.env, &grant.file) {
-                (Some(name), None) => Origin::Variable {
+            let source = match (&grant.env, &grant.file) {
+                (Some(name), None) => SecretSource::Variable {
                     name: name.clone(),
-                    value: std::env::var(name).ok().and_then(|text| tidy(&text)),
+                    value: std::env::var(name).ok().and_then(|text| trim_value(&text)),
                 },
-                (None, Some(path)) => Origin::File { path: path.clone(), last: ArcSwapOption::empty() },
+                (None, Some(path)) => SecretSource::File { path: path.clone(), cached: ArcSwapOption::empty() },
                 _ => bail!("the `secrets` entry `{}` needs either `env` or `file`, and not both", grant.name),
             };
-            Ok(Secret { grant: grant.clone(), origin })
+            Ok(GrantedSecret { grant: grant.clone(), source })
         });
         Ok(Self { secrets: secrets.collect::<Result<_, _>>()?, settings: config.settings.clone() })
     }
 
-    /// An error for each declared secret that no project is granted, or that has no value. The answer can change
-    /// while the gateway runs, as when a secret's file appears.
+    /// Returns an error for each secret that the skill declares and that no project is granted, or that has no value.
+    /// The answer can change while the gateway runs, as when a secret's file appears.
     pub fn check(&self, skill: &Skill) -> Vec<Diagnostic> {
         let problem = |name: &String| {
-            let values: Vec<_> = self.granted(skill, name).map(|secret| secret.origin.value()).collect();
+            let values: Vec<_> = self.granted(skill, name).map(|secret| secret.source.value()).collect();
             if values.iter().any(Result::is_ok) {
                 return None;
             }
@@ -78,12 +83,13 @@ impl Grants {
         skill.secrets.iter().filter_map(problem).collect()
     }
 
-    /// Fails with `skill_unavailable` when this project lacks one.
+    /// Returns the values of the skill's secrets for a call in `project`. Fails with `skill_unavailable` when the
+    /// project lacks one.
     pub fn secrets(&self, skill: &Skill, project: &str) -> Result<BTreeMap<String, String>, Failure> {
         let value = |name: &String| {
             // A grant with no value does not fall through to the next, which may be another team's account.
             let secret = self.granted(skill, name).find(|secret| secret.grant.projects.matches(project));
-            let problem = match secret.map(|secret| secret.origin.value()) {
+            let problem = match secret.map(|secret| secret.source.value()) {
                 Some(Ok(value)) => return Ok((name.clone(), value)),
                 Some(Err(_)) => "has no value for",
                 None => "is not granted to",
@@ -98,43 +104,46 @@ impl Grants {
         skill.secrets.iter().map(value).collect()
     }
 
+    /// Merges the entries that apply to the skill and the project. Where two have the same key, the later one wins.
     pub fn settings(&self, skill: &Skill, project: &str) -> Map<String, Value> {
-        let fits = |entry: &&SkillSettings| entry.skills.matches(&skill.name) && entry.projects.matches(project);
-        self.settings.iter().filter(fits).flat_map(|entry| entry.values.clone()).collect()
+        let applies = |entry: &&SkillSettings| entry.skills.matches(&skill.name) && entry.projects.matches(project);
+        self.settings.iter().filter(applies).flat_map(|entry| entry.values.clone()).collect()
     }
 
-    fn granted(&self, skill: &Skill, name: &str) -> impl Iterator<Item = &Secret> {
+    fn granted(&self, skill: &Skill, name: &str) -> impl Iterator<Item = &GrantedSecret> {
         self.secrets.iter().filter(move |secret| secret.grant.name == name && secret.grant.skills.matches(&skill.name))
     }
 }
 
-impl Origin {
+impl SecretSource {
     fn value(&self) -> anyhow::Result<String> {
         match self {
             Self::Variable { name, value } => {
                 value.clone().with_context(|| format!("the gateway's variable {name} is not set, or is empty"))
             }
-            Self::File { path, last } => {
-                if let Some((_, value)) = last.load().as_deref().filter(|(read, _)| read.elapsed() < REREAD_AFTER) {
+            Self::File { path, cached } => {
+                if let Some((_, value)) =
+                    cached.load().as_deref().filter(|(read_at, _)| read_at.elapsed() < REREAD_AFTER)
+                {
                     return Ok(value.clone());
                 }
-                let value = read(path).with_context(|| format!("cannot use {}", path.display()))?;
-                last.store(Some(Arc::new((Instant::now(), value.clone()))));
+                let value = read_secret_file(path).with_context(|| format!("cannot use {}", path.display()))?;
+                cached.store(Some(Arc::new((Instant::now(), value.clone()))));
                 Ok(value)
             }
         }
     }
 }
 
-fn read(path: &Path) -> anyhow::Result<String> {
+fn read_secret_file(path: &Path) -> anyhow::Result<String> {
     let metadata = fs::metadata(path)?;
     ensure!(metadata.is_file(), "it is not a regular file");
     ensure!(metadata.len() <= MAX_FILE_BYTES, "it is larger than 1 MiB");
-    tidy(&fs::read_to_string(path)?).context("it is empty")
+    trim_value(&fs::read_to_string(path)?).context("it is empty")
 }
 
-/// Drops what editors and `echo` add around a value.
-fn tidy(text: &str) -> Option<String> {
+/// Drops the byte order mark and the line breaks that editors and `echo` add. Returns `None` if nothing is left.
+fn trim_value(text: &str) -> Option<String> {
     let value = text.trim_start_matches('\u{FEFF}').trim_end_matches(['\r', '\n']);
     (!value.is_empty()).then(|| value.into())
 }
@@ -148,9 +157,9 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         for saved in ["pass word", "pass word\n", "\u{FEFF}pass word\r\n"] {
             fs::write(&file, saved).unwrap();
-            assert_eq!(read(file.path()).unwrap(), "pass word");
+            assert_eq!(read_secret_file(file.path()).unwrap(), "pass word");
         }
         fs::write(&file, "\n").unwrap();
-        assert_eq!(read(file.path()).unwrap_err().to_string(), "it is empty");
+        assert_eq!(read_secret_file(file.path()).unwrap_err().to_string(), "it is empty");
     }
 }

@@ -1,4 +1,4 @@
-//! API keys: making them, and checking them against a copy of the database's that is kept in memory.
+//! Makes API keys, and checks them against an in-memory copy of those in the database.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     caller::{ADMIN, Caller, LOCAL, Role, allow_list},
-    mirror::{Mirror, Pace, Reading, Source},
+    refreshed::{Fetched, Fetcher, RefreshSchedule, Refreshed},
 };
 use crate::{
     envelope::{Code, Failure},
@@ -18,27 +18,27 @@ use crate::{
     },
 };
 
-const PREFIX: &str = "sg_";
+const KEY_PREFIX: &str = "sg_";
 const MAX_NAME_CHARS: usize = 64;
 
-/// A gateway whose database answers has seen a revocation after this long.
+/// Every replica that can reach its database refuses a key at most this long after it was revoked.
 pub const REVOKED_WITHIN: Duration = Duration::from_secs(1);
 
-/// An open gateway whose database answers has seen the first key after this long.
+/// Every open replica that can reach its database demands a key at most this long after the first one was made.
 pub const CLOSED_WITHIN: Duration = Duration::from_millis(200);
 
-/// A gateway that is cut off cannot learn of revocations, so after this long it accepts no stored key.
-const TRUSTED_FOR: Duration = Duration::from_mins(1);
+/// A replica that cannot reach its database cannot learn of revocations, so after this long it accepts no stored key.
+const MAX_STALENESS: Duration = Duration::from_mins(1);
 
-/// How long a request waits for an overdue copy to be confirmed, before it makes do with it.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// How long a request waits for an overdue copy of the keys to be refreshed, before it uses the copy as it is.
+const MAX_REFRESH_WAIT: Duration = Duration::from_millis(500);
 
-/// A new key, and what the database keeps of it.
+/// Returns a new key, and the hash and hint that the database keeps in its place.
 pub fn generate() -> Result<(String, Digested)> {
     let mut bytes = [0; 24];
     getrandom::fill(&mut bytes).map_err(|error| anyhow!("the system gave no random bytes: {error}"))?;
-    let key = format!("{PREFIX}{}", hex::encode(bytes));
-    let digested = Digested { hash: hash(&key), hint: key[..PREFIX.len() + 6].into() };
+    let key = format!("{KEY_PREFIX}{}", hex::encode(bytes));
+    let digested = Digested { hash: hash(&key), hint: key[..KEY_PREFIX.len() + 6].into() };
     Ok((key, digested))
 }
 
@@ -47,9 +47,9 @@ pub(super) fn hash(key: &str) -> String {
     hex::encode(Sha256::digest(key))
 }
 
-/// Checks what a new key is to be given. No patterns means every skill.
+/// Validates the caller, roles, project and allow list of a new key. An empty allow list allows every skill.
 pub fn rights(name: &str, roles: &[Role], project: &str, allow: &[String]) -> Result<Rights> {
-    // Leaving out `#` keeps these names apart from those of OIDC callers.
+    // Every OIDC caller has a `#` in its name, so refusing that character keeps the two kinds of name apart.
     for (what, text) in [("caller", name), ("project", project)] {
         ensure!(
             (1..=MAX_NAME_CHARS).contains(&text.chars().count())
@@ -70,111 +70,135 @@ pub fn rights(name: &str, roles: &[Role], project: &str, allow: &[String]) -> Re
     Ok(Rights { caller: name.into(), project: project.into(), roles, allow: allow.to_vec() })
 }
 
-struct Entry {
+struct ActiveKey {
     caller: Caller,
     /// The end of a rotated key's grace period.
-    ends: Option<Instant>,
+    expires_at: Option<Instant>,
 }
 
+/// Which state of the database's keys a copy was made from.
+#[derive(Default, PartialEq)]
+enum KeySetVersion {
+    /// No key has ever been made.
+    #[default]
+    NeverMade,
+    /// The database's stamp, which changes whenever the keys do.
+    Stamped(String),
+    /// The database had a stamp and has none any more, as when it is swapped for an empty one. That must not reopen a
+    /// running gateway. No stamp tells of changes, so the keys are read on every fetch.
+    StampLost,
+}
+
+/// The keys that worked when the database was last read.
 #[derive(Default)]
-struct Ring {
-    /// Changes whenever the keys do. `None` until the first is made.
-    stamp: Option<String>,
-    by_hash: HashMap<String, Entry>,
+struct KeySet {
+    version: KeySetVersion,
+    by_hash: HashMap<String, ActiveKey>,
 }
 
-impl Ring {
+impl KeySet {
+    fn ever_made(&self) -> bool {
+        self.version != KeySetVersion::NeverMade
+    }
+
     fn find(&self, hash: &str) -> Option<Caller> {
         let entry = self.by_hash.get(hash)?;
-        entry.ends.is_none_or(|ends| Instant::now() < ends).then(|| entry.caller.clone())
+        entry.expires_at.is_none_or(|expires_at| Instant::now() < expires_at).then(|| entry.caller.clone())
     }
 }
 
-struct Stored(Store);
+struct KeySetFetcher(Store);
 
-impl Source for Stored {
-    type Value = Ring;
+impl Fetcher for KeySetFetcher {
+    type Value = KeySet;
 
     fn name(&self) -> String {
         "the API keys".into()
     }
 
-    async fn fetch(&self, known: Arc<Ring>) -> Result<Arc<Ring>> {
-        // The stamp comes first, so that a change between the two reads is fetched again.
-        let stamp = self.0.api_keys_stamp().await?;
-        if stamp == known.stamp {
-            return Ok(known);
+    async fn fetch(&self, previous: Arc<KeySet>) -> Result<Arc<KeySet>> {
+        // The stamp is read before the keys, so that a change between the two reads is fetched again next time.
+        let version = match self.0.api_keys_stamp().await? {
+            Some(stamp) => KeySetVersion::Stamped(stamp),
+            None if previous.ever_made() => KeySetVersion::StampLost,
+            None => KeySetVersion::NeverMade,
+        };
+        if version == previous.version && version != KeySetVersion::StampLost {
+            return Ok(previous);
         }
         let now = Instant::now();
         let mut by_hash = HashMap::new();
         for key in self.0.api_keys(false).await? {
             let Rights { caller, project, roles, allow } = &key.rights;
-            // A list that does not compile was edited by hand. That key stops working, and the others go on.
+            // An allow list that does not compile was edited by hand. Only that key stops working.
             let Ok(allowed) = (!allow.is_empty()).then(|| allow_list(allow)).transpose() else {
                 tracing::warn!(caller, "ignoring a key whose allow list is not valid");
                 continue;
             };
             let caller = Caller::new(caller, project, roles.iter().filter_map(|role| role.parse().ok()), allowed);
-            by_hash.insert(key.digested.hash, Entry { caller, ends: key.grace_left.map(|left| now + left) });
+            by_hash.insert(key.digested.hash, ActiveKey { caller, expires_at: key.grace_left.map(|left| now + left) });
         }
-        // A database that was swapped for an empty one must not reopen a running gateway.
-        Ok(Arc::new(Ring { stamp: stamp.or_else(|| known.stamp.as_ref().map(|_| String::new())), by_hash }))
+        Ok(Arc::new(KeySet { version, by_hash }))
     }
 }
 
-pub(super) struct Keys {
-    mirror: Mirror<Ring>,
+/// Checks API keys against a copy of the database's, so that a request with a known key runs no query.
+pub(super) struct ApiKeys {
+    copy: Refreshed<KeySet>,
     database_timeout: Duration,
 }
 
-impl Keys {
+impl ApiKeys {
     pub async fn start(store: Store, database_timeout: Duration) -> Result<Self> {
         let started = Instant::now();
-        let stored = Stored(store);
-        let ring = stored.fetch(Arc::default()).await?;
-        let pace = Pace { period: REVOKED_WITHIN / 2, gap: Duration::from_millis(25) };
-        Ok(Self { mirror: Mirror::spawn(stored, pace, ring, Some(started)), database_timeout })
+        let fetcher = KeySetFetcher(store);
+        let key_set = fetcher.fetch(Arc::default()).await?;
+        let schedule = RefreshSchedule { period: REVOKED_WITHIN / 2, min_gap: Duration::from_millis(25) };
+        Ok(Self { copy: Refreshed::spawn(fetcher, schedule, key_set, Some(started)), database_timeout })
     }
 
     /// Whether a key has ever been made, as far as is known without waiting.
     pub fn ever_made(&self) -> bool {
-        self.mirror.read().value.stamp.is_some()
+        self.copy.latest().value.ever_made()
     }
 
-    /// Whether a key had been made [`CLOSED_WITHIN`] ago.
+    /// Whether a key has ever been made. While the database answers, a "no" is at most [`CLOSED_WITHIN`] old.
     pub async fn confirm_ever_made(&self) -> Result<bool, Failure> {
-        let reading = self.mirror.read();
-        if reading.value.stamp.is_some() {
+        let fetched = self.copy.latest();
+        if fetched.value.ever_made() {
             return Ok(true);
         }
-        // Asking early means that steady traffic never has to wait.
-        if reading.age() > CLOSED_WITHIN / 2 {
-            self.mirror.hurry();
+        // Refreshing before the copy is overdue means that steady traffic never has to wait.
+        if fetched.age() > CLOSED_WITHIN / 2 {
+            self.copy.request_refresh();
         }
-        Ok(self.no_older_than(CLOSED_WITHIN).await?.value.stamp.is_some())
+        Ok(self.fresh_copy(CLOSED_WITHIN).await?.value.ever_made())
     }
 
+    /// Returns the caller that a key belongs to. Fails with `store_unavailable` when the copy is too old to tell.
     pub async fn find(&self, key: &str, hash: &str) -> Result<Option<Caller>, Failure> {
-        if !key.starts_with(PREFIX) {
+        if !key.starts_with(KEY_PREFIX) {
             return Ok(None);
         }
-        if let Some(caller) = self.no_older_than(REVOKED_WITHIN).await?.value.find(hash) {
+        if let Some(caller) = self.fresh_copy(REVOKED_WITHIN).await?.value.find(hash) {
             return Ok(Some(caller));
         }
-        // It may have been made a moment ago.
-        let reading = self.mirror.reread(self.database_timeout).await;
-        if reading.failing || reading.age() > self.database_timeout {
+        // The key may have been made since the last fetch.
+        let fetched = self.copy.refresh(self.database_timeout).await;
+        if fetched.failing || fetched.age() > self.database_timeout {
             return Err(unavailable());
         }
-        Ok(reading.value.find(hash))
+        Ok(fetched.value.find(hash))
     }
 
-    async fn no_older_than(&self, age: Duration) -> Result<Arc<Reading<Ring>>, Failure> {
-        let mut reading = self.mirror.read();
-        if reading.age() > age {
-            reading = self.mirror.reread(PATIENCE).await;
+    /// Returns the copy, after trying to refresh it if it is older than `max_age`. If that fails, the old copy serves
+    /// until [`MAX_STALENESS`].
+    async fn fresh_copy(&self, max_age: Duration) -> Result<Arc<Fetched<KeySet>>, Failure> {
+        let mut fetched = self.copy.latest();
+        if fetched.age() > max_age {
+            fetched = self.copy.refresh(MAX_REFRESH_WAIT).await;
         }
-        if reading.age() > TRUSTED_FOR { Err(unavailable()) } else { Ok(reading) }
+        if fetched.age() > MAX_STALENESS { Err(unavailable()) } else { Ok(fetched) }
     }
 }
 
@@ -197,22 +221,22 @@ mod tests {
 
     #[tokio::test]
     async fn a_gateway_that_is_cut_off_stops_trusting_its_copy() {
-        struct Down;
-        impl Source for Down {
-            type Value = Ring;
+        struct FailingFetcher;
+        impl Fetcher for FailingFetcher {
+            type Value = KeySet;
             fn name(&self) -> String {
                 "nothing".into()
             }
-            async fn fetch(&self, _: Arc<Ring>) -> Result<Arc<Ring>> {
+            async fn fetch(&self, _: Arc<KeySet>) -> Result<Arc<KeySet>> {
                 Err(anyhow!("down"))
             }
         }
         let find = async |key: &str, cut_off_for: Duration| {
-            let by_hash = [(hash("sg_known"), Entry { caller: Caller::local(), ends: None })].into();
-            let ring = Arc::new(Ring { stamp: Some("1".into()), by_hash });
-            let pace = Pace { period: REVOKED_WITHIN, gap: REVOKED_WITHIN };
-            let mirror = Mirror::spawn(Down, pace, ring, Some(Instant::now() - cut_off_for));
-            let found = Keys { mirror, database_timeout: TRUSTED_FOR }.find(key, &hash(key)).await;
+            let by_hash = [(hash("sg_known"), ActiveKey { caller: Caller::local(), expires_at: None })].into();
+            let key_set = Arc::new(KeySet { version: KeySetVersion::Stamped("1".into()), by_hash });
+            let schedule = RefreshSchedule { period: REVOKED_WITHIN, min_gap: REVOKED_WITHIN };
+            let copy = Refreshed::spawn(FailingFetcher, schedule, key_set, Some(Instant::now() - cut_off_for));
+            let found = ApiKeys { copy, database_timeout: MAX_STALENESS }.find(key, &hash(key)).await;
             found.map(|caller| caller.is_some()).map_err(|failure| failure.code)
         };
         assert_eq!(find("sg_known", Duration::from_secs(10)).await, Ok(true));

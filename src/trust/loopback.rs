@@ -1,4 +1,5 @@
-//! What an open gateway accepts: requests from this machine's programs, and none that a skill, a web page or a proxy made.
+//! Decides which requests an open gateway (one without keys) accepts: those from this machine's programs, but none that
+//! a skill, a web page or a proxy made.
 
 use std::net::IpAddr;
 
@@ -14,9 +15,9 @@ use crate::{
     text,
 };
 
-const SENDER: HeaderName = HeaderName::from_static("skillgate-sender");
+const SENDER_HEADER: HeaderName = HeaderName::from_static("skillgate-sender");
 
-/// Who sent a request that is not known to come from the person at the machine.
+/// Marks a request that an open gateway must refuse, because it comes or may come from a skill.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Sender {
     Skill,
@@ -25,17 +26,18 @@ pub enum Sender {
 }
 
 impl Sender {
-    /// The label is a header, so that every way in shows it to the authenticator, and so that it travels with the
-    /// request of an `http` skill to any gateway. A client that forges it only locks itself out.
+    /// Marks a request with a header. As a header, the mark reaches the authenticator by every way in, and travels with
+    /// the request of an `http` skill to any gateway. A client that forges it only locks itself out.
     pub fn label(self, headers: &mut HeaderMap) {
-        headers.insert(SENDER, HeaderValue::from_static(if self == Self::Skill { "skill" } else { "unknown" }));
+        headers.insert(SENDER_HEADER, HeaderValue::from_static(if self == Self::Skill { "skill" } else { "unknown" }));
     }
 }
 
-pub fn check(headers: &HeaderMap, cors_origins: &[String]) -> Result<(), Failure> {
+/// Fails with `forbidden` unless an open gateway may serve the request.
+pub fn require_local(headers: &HeaderMap, cors_origins: &[String]) -> Result<(), Failure> {
     let values = |name| headers.get_all(name).into_iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
 
-    match headers.get(SENDER) {
+    match headers.get(SENDER_HEADER) {
         Some(sender) if sender == "skill" => {
             return Err(refusal("requests from skills", "Call other skills with `context.call`"));
         }
@@ -45,7 +47,8 @@ pub fn check(headers: &HeaderMap, cors_origins: &[String]) -> Result<(), Failure
         }
         None => {}
     }
-    // A page can point its own host name at 127.0.0.1, but cannot choose the Host that its browser sends.
+    // This stops DNS rebinding: a page can point its own host name at 127.0.0.1, but cannot choose the Host header that
+    // its browser sends.
     if let Some(host) = values(HOST).find(|host| !is_loopback(host)) {
         return Err(refusal(&format!("the host `{}`", text::clip(&host, 100)), "Use localhost or 127.0.0.1"));
     }
@@ -59,7 +62,7 @@ pub fn check(headers: &HeaderMap, cors_origins: &[String]) -> Result<(), Failure
     Ok(())
 }
 
-/// Whether the request names no origin, or the gateway's own, or one that is listed.
+/// Whether the request's `Origin` header is absent, is the gateway's own, or is listed in `cors_origins`.
 pub fn is_known_origin(headers: &HeaderMap, cors_origins: &[String]) -> bool {
     headers.get_all(ORIGIN).into_iter().all(|origin| {
         let own = headers.get(HOST).and_then(|host| host.to_str().ok()).map(|host| format!("http://{host}"));
@@ -67,6 +70,7 @@ pub fn is_known_origin(headers: &HeaderMap, cors_origins: &[String]) -> bool {
     })
 }
 
+/// Whether a `host` or `host:port` is `localhost` or a loopback address. The name is not resolved.
 pub fn is_loopback(authority: &str) -> bool {
     let Ok(parsed) = authority.parse::<Authority>() else { return false };
     let host = parsed.host().trim_matches(['[', ']']);
@@ -76,7 +80,7 @@ pub fn is_loopback(authority: &str) -> bool {
 }
 
 fn same_origin(a: &str, b: &str) -> bool {
-    // Origins of other schemes than the web's, such as a browser extension's, compare only as text.
+    // An origin whose scheme is not a web one, such as a browser extension's, can only be compared as text.
     (a == b && a != "null") || matches!((Url::parse(a), Url::parse(b)), (Ok(a), Ok(b)) if a.origin() == b.origin())
 }
 
@@ -94,7 +98,7 @@ mod tests {
 
     fn accepts(headers: &[(&'static str, &str)]) -> bool {
         let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        check(&headers, &["https://App.example/".into(), "*".into()]).is_ok()
+        require_local(&headers, &["https://App.example/".into(), "*".into()]).is_ok()
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Hiding secrets and sensitive arguments in text and JSON.
+//! Hides secrets and the values of sensitive arguments in text and JSON, by searching for them.
 
 use std::{borrow::Cow, collections::HashSet, fmt::Write, mem, ops::Range};
 
@@ -12,91 +12,100 @@ use crate::{
 };
 
 /// A value with fewer characters is masked only as a whole string or between quotes.
-const WORD_CHARS: usize = 3;
+const MIN_WORD_CHARS: usize = 3;
 
 /// A value with fewer characters is not masked inside a longer word or number.
-const ANYWHERE_CHARS: usize = 6;
+const MIN_SUBSTRING_CHARS: usize = 6;
 
-/// A shorter piece of a value may as well be a common prefix, such as `https://`.
-const FRAGMENT_BYTES: usize = 12;
-/// This many of the longest forms are searched for one by one. That spares the usual call from building an automaton,
-/// and a huge value from costing many times its size.
-const SEARCHED_SINGLY: usize = 16;
+/// The start or the end of a value is masked by itself only from this length on. A shorter piece may as well be a
+/// common prefix, such as `https://`.
+const MIN_FRAGMENT_BYTES: usize = 12;
+
+/// This many of the longest patterns are searched for one by one, and the rest with an Aho-Corasick automaton. So the
+/// usual call builds no automaton, and a huge value does not cost many times its size in memory.
+const MAX_DIRECT_PATTERNS: usize = 16;
 
 const RESERVED_IN_PATHS: &AsciiSet = &RESERVED.remove(b'/');
 
-/// Details that the gateway writes and clients act on.
-const OWN_DETAILS: [&str; 3] = ["retry_after_ms", "approval_id", "invocation_id"];
+/// These details of a failure are never masked, because the gateway writes them and clients act on them.
+const UNMASKED_DETAILS: [&str; 3] = ["retry_after_ms", "approval_id", "invocation_id"];
 
-/// Replaces given values with `***` wherever they appear. Free when there are none.
+/// Replaces given values with `***` wherever they appear. A mask without values costs nothing.
 #[derive(Default)]
 pub struct Mask {
     values: HashSet<String>,
-    longest: Vec<String>,
-    others: Option<AhoCorasick>,
-    spared: HashSet<Spared>,
+    /// The patterns that are searched for one by one, longest first. A pattern is one of a value's [`encodings`].
+    longest_patterns: Vec<String>,
+    /// Searches for the remaining patterns, if there are any.
+    automaton: Option<AhoCorasick>,
+    exemptions: HashSet<MaskExemption>,
 }
 
-/// What a mask leaves as it is.
+/// Something that a mask leaves as it is, although it matches.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Spared {
-    /// This whole text, although a value is inside it.
+pub enum MaskExemption {
+    /// A string that equals this text, although a masked value is inside it.
     Text(String),
-    /// A field with this name and text, although that equals a value.
+    /// A field with this name and this text, although the text equals a masked value.
     Field { name: String, text: String },
 }
 
 impl Mask {
     pub fn new(values: impl IntoIterator<Item = String>) -> Self {
         let values: HashSet<_> = values.into_iter().filter(|value| !value.trim().is_empty()).collect();
-        let mut longest: Vec<_> = values.iter().flat_map(|value| forms(value)).collect();
-        longest.sort_unstable_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
-        longest.dedup();
+        let mut longest_patterns: Vec<_> = values.iter().flat_map(|value| encodings(value)).collect();
+        longest_patterns.sort_unstable_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
+        longest_patterns.dedup();
 
-        let mut others = None;
-        if longest.len() > SEARCHED_SINGLY {
+        let mut automaton = None;
+        if longest_patterns.len() > MAX_DIRECT_PATTERNS {
             let mut builder = AhoCorasick::builder();
             builder.match_kind(MatchKind::LeftmostLongest).kind(Some(AhoCorasickKind::NoncontiguousNFA));
-            others = builder.build(&longest[SEARCHED_SINGLY..]).ok();
-            if others.is_some() {
-                longest.truncate(SEARCHED_SINGLY);
+            automaton = builder.build(&longest_patterns[MAX_DIRECT_PATTERNS..]).ok();
+            if automaton.is_some() {
+                longest_patterns.truncate(MAX_DIRECT_PATTERNS);
             }
         }
-        Self { values, longest, others, spared: HashSet::new() }
+        Self { values, longest_patterns, automaton, exemptions: HashSet::new() }
     }
 
-    pub fn sparing(self, spared: impl IntoIterator<Item = Spared>) -> Self {
-        Self { spared: spared.into_iter().collect(), ..self }
+    /// Replaces the mask's exemptions.
+    pub fn sparing(self, exemptions: impl IntoIterator<Item = MaskExemption>) -> Self {
+        Self { exemptions: exemptions.into_iter().collect(), ..self }
     }
 
+    /// Whether the search finds a value inside `text`. Exemptions are not considered.
     pub fn finds_in(&self, text: &str) -> bool {
-        matches!(self.within(text), Cow::Owned(_))
+        matches!(self.mask_matches(text), Cow::Owned(_))
     }
 
     pub fn is_empty(&self) -> bool {
         self.values.is_empty()
     }
 
+    /// Masks the values in a complete text.
     pub fn text(&self, text: &mut String) {
         if self.values.contains(text) {
             *text = MASK.into();
-        } else if let Cow::Owned(masked) = self.within(text)
-            && !self.spared.contains(&Spared::Text(text.clone()))
+        } else if let Cow::Owned(masked) = self.mask_matches(text)
+            && !self.exemptions.contains(&MaskExemption::Text(text.clone()))
         {
             *text = masked;
         }
     }
 
-    /// For text that may have been cut in the middle of a value, as logs and messages are.
+    /// Masks a text that may have been cut in the middle of a value, as logs and messages are. Besides whole values, it
+    /// masks a long start or end of the longest patterns.
     pub fn excerpt(&self, text: &mut String) {
         self.text(text);
-        for form in &self.longest {
-            if let Cow::Owned(masked) = replace(text, ends(text, form)) {
+        for pattern in &self.longest_patterns {
+            if let Cow::Owned(masked) = mask_spans(text, fragment_spans(text, pattern)) {
                 *text = masked;
             }
         }
     }
 
+    /// Masks the strings, numbers and object keys of a JSON value, at any depth.
     pub fn value(&self, value: &mut Value) {
         match value {
             _ if self.is_empty() => {}
@@ -104,8 +113,11 @@ impl Mask {
             Value::Number(number) if self.values.contains(number.as_str()) => *value = MASK.into(),
             Value::Array(items) => items.iter_mut().for_each(|item| self.value(item)),
             Value::Object(fields) => {
-                fields.iter_mut().filter(|(name, field)| !self.spares(name, field)).for_each(|(_, it)| self.value(it));
-                self.keys(fields);
+                fields
+                    .iter_mut()
+                    .filter(|(name, field)| !self.is_exempt_field(name, field))
+                    .for_each(|(_, it)| self.value(it));
+                self.mask_keys(fields);
             }
             _ => {}
         }
@@ -114,7 +126,7 @@ impl Mask {
     /// Masks the message and the details.
     pub fn failure(&self, failure: &mut Failure) {
         self.excerpt(&mut failure.message);
-        let details = failure.details.iter_mut().filter(|(name, _)| !OWN_DETAILS.contains(&name.as_str()));
+        let details = failure.details.iter_mut().filter(|(name, _)| !UNMASKED_DETAILS.contains(&name.as_str()));
         details.for_each(|(_, detail)| self.value(detail));
         let violations = failure.details.get_mut("violations").and_then(Value::as_array_mut).into_iter().flatten();
         for violation in violations {
@@ -124,19 +136,20 @@ impl Mask {
         }
     }
 
-    fn spares(&self, name: &str, field: &Value) -> bool {
+    fn is_exempt_field(&self, name: &str, field: &Value) -> bool {
         let text = field.as_str().or(field.as_number().map(|number| number.as_str()));
-        text.filter(|text| !self.spared.is_empty() && self.values.contains(*text))
-            .is_some_and(|text| self.spared.contains(&Spared::Field { name: name.into(), text: text.into() }))
+        text.filter(|text| !self.exemptions.is_empty() && self.values.contains(*text)).is_some_and(|text| {
+            self.exemptions.contains(&MaskExemption::Field { name: name.into(), text: text.into() })
+        })
     }
 
-    fn keys(&self, fields: &mut Map<String, Value>) {
+    fn mask_keys(&self, fields: &mut Map<String, Value>) {
         if !fields.keys().any(|key| self.finds_in(key)) {
             return;
         }
         for (position, (key, field)) in mem::take(fields).into_iter().enumerate() {
-            let mut key = self.within(&key).into_owned();
-            // Two keys that mask alike must not lose a field.
+            let mut key = self.mask_matches(&key).into_owned();
+            // Two keys may become the same when they are masked. The later one is numbered, so that no field is lost.
             while fields.contains_key(&key) {
                 _ = write!(key, " ({})", position + 1);
             }
@@ -144,15 +157,17 @@ impl Mask {
         }
     }
 
-    fn within<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let singly = self.longest.iter().filter(|form| form.len() <= text.len());
-        let singly = singly.flat_map(|form| text.match_indices(form).map(|(start, form)| start..start + form.len()));
-        let others = self.others.iter().flat_map(|others| others.find_iter(text).map(|found| found.range()));
-        replace(text, singly.chain(others).filter(|span| stands_out(text, span)).collect())
+    /// Returns `text` with every match masked. The result is borrowed exactly when nothing matched.
+    fn mask_matches<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let direct = self.longest_patterns.iter().filter(|pattern| pattern.len() <= text.len());
+        let direct =
+            direct.flat_map(|pattern| text.match_indices(pattern).map(|(start, pattern)| start..start + pattern.len()));
+        let others = self.automaton.iter().flat_map(|automaton| automaton.find_iter(text).map(|found| found.range()));
+        mask_spans(text, direct.chain(others).filter(|span| is_real_match(text, span)).collect())
     }
 }
 
-fn replace(text: &str, mut spans: Vec<Range<usize>>) -> Cow<'_, str> {
+fn mask_spans(text: &str, mut spans: Vec<Range<usize>>) -> Cow<'_, str> {
     if spans.is_empty() {
         return text.into();
     }
@@ -170,34 +185,35 @@ fn replace(text: &str, mut spans: Vec<Range<usize>>) -> Cow<'_, str> {
     (masked + &text[end..]).into()
 }
 
-/// Where `text` has a long start or end of `form`.
-fn ends(text: &str, form: &str) -> Vec<Range<usize>> {
-    let shared = |pairs: &mut dyn Iterator<Item = (char, char)>| -> usize {
+/// Finds where `text` has the start or the end of `pattern`, with at least [`MIN_FRAGMENT_BYTES`] of it.
+fn fragment_spans(text: &str, pattern: &str) -> Vec<Range<usize>> {
+    let common_bytes = |pairs: &mut dyn Iterator<Item = (char, char)>| -> usize {
         pairs.take_while(|(ours, theirs)| ours == theirs).map(|(same, _)| same.len_utf8()).sum()
     };
     let mut spans = Vec::new();
-    if form.len() <= FRAGMENT_BYTES {
+    if pattern.len() <= MIN_FRAGMENT_BYTES {
         return spans;
     }
     let (head, tail) = (
-        &form[..form.ceil_char_boundary(FRAGMENT_BYTES)],
-        &form[form.floor_char_boundary(form.len() - FRAGMENT_BYTES)..],
+        &pattern[..pattern.ceil_char_boundary(MIN_FRAGMENT_BYTES)],
+        &pattern[pattern.floor_char_boundary(pattern.len() - MIN_FRAGMENT_BYTES)..],
     );
     let mut from = 0;
     while let Some(start) = text[from..].find(head).map(|offset| from + offset) {
-        from = start + shared(&mut text[start..].chars().zip(form.chars()));
+        from = start + common_bytes(&mut text[start..].chars().zip(pattern.chars()));
         spans.push(start..from);
     }
     let mut until = text.len();
     while let Some(end) = text[..until].rfind(tail).map(|start| start + tail.len()) {
-        until = end - shared(&mut text[..end].chars().rev().zip(form.chars().rev()));
+        until = end - common_bytes(&mut text[..end].chars().rev().zip(pattern.chars().rev()));
         spans.push(until..end);
     }
     spans
 }
 
-/// Whether a match is the value itself, and not by chance a piece of other text.
-fn stands_out(text: &str, span: &Range<usize>) -> bool {
+/// Whether a match is the value itself, and not by chance a piece of other text. The shorter the match, the more its
+/// surroundings must set it apart.
+fn is_real_match(text: &str, span: &Range<usize>) -> bool {
     let found = &text[span.clone()];
     let (before, after) = (text[..span.start].chars().next_back(), text[span.end..].chars().next());
     let continues = |a: Option<char>, b: Option<char>| {
@@ -205,16 +221,16 @@ fn stands_out(text: &str, span: &Range<usize>) -> bool {
             (a.is_ascii_digit() && b.is_ascii_digit()) || (a.is_ascii_alphabetic() && b.is_ascii_alphabetic())
         })
     };
-    match found.chars().take(ANYWHERE_CHARS).count() {
-        ANYWHERE_CHARS => true,
-        WORD_CHARS.. => !continues(before, found.chars().next()) && !continues(found.chars().next_back(), after),
-        // Two characters of Chinese are a whole name.
-        _ => found.len() >= ANYWHERE_CHARS || (before == after && matches!(before, Some('"' | '\'' | '`'))),
+    match found.chars().take(MIN_SUBSTRING_CHARS).count() {
+        MIN_SUBSTRING_CHARS => true,
+        MIN_WORD_CHARS.. => !continues(before, found.chars().next()) && !continues(found.chars().next_back(), after),
+        // The length in bytes lets two Chinese characters through, which can be a whole name.
+        _ => found.len() >= MIN_SUBSTRING_CHARS || (before == after && matches!(before, Some('"' | '\'' | '`'))),
     }
 }
 
-/// A value as itself, and as it looks inside JSON, a Python `repr` and a URL.
-fn forms(value: &str) -> Vec<String> {
+/// Returns a value as itself, and as it looks inside JSON, a Python `repr` and a URL.
+fn encodings(value: &str) -> Vec<String> {
     if value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)) {
         return vec![value.into()];
     }
@@ -280,7 +296,7 @@ mod tests {
     }
 
     #[test]
-    fn a_short_value_does_not_shred_other_text() {
+    fn a_short_value_is_not_masked_inside_other_words() {
         check(&["a", "", " "], "a cat sat, got \"a\"", "a cat sat, got \"***\"");
         check(&["a"], "a", "***");
         check(&["1234"], "order 9912345, pin1234, 密码1234。", "order 9912345, pin***, 密码***。");

@@ -1,4 +1,5 @@
-//! Who is calling, and what callers and skills may do and see.
+//! Decides who is calling, and what callers and skills may do and see: authentication, rate limits, secrets and
+//! masking.
 
 mod authenticator;
 mod caller;
@@ -6,13 +7,15 @@ mod grants;
 pub mod keys;
 mod loopback;
 mod mask;
-mod mirror;
 mod oidc;
 mod rate_limits;
+mod refreshed;
 
 pub use authenticator::Authenticator;
 pub use caller::{Caller, DEFAULT_PROJECT, Role, Scope};
 pub use grants::Grants;
 pub use loopback::{Sender, is_known_origin, is_loopback};
-pub use mask::{Mask, Spared};
+pub use mask::{Mask, MaskExemption};
 pub use rate_limits::RateLimits;
+
+pub use MaskExemption as Spared; // TEMPORARY-ALIAS

@@ -1,4 +1,4 @@
-//! Calls allowed per caller and per skill, counted on each replica.
+//! Limits the rate of calls by each caller and to each skill. Each replica counts on its own.
 
 use std::{
     sync::{
@@ -16,23 +16,31 @@ use crate::{
     envelope::{Code, Failure},
 };
 
-/// Counters that have refilled are forgotten once per this many calls, or per as many calls as there are counters.
-const SWEEP_CALLS: usize = 1024;
+/// Counters that have refilled are dropped once in this many calls. With more counters than this, the interval is their
+/// number, so that a sweep's cost per call stays constant.
+const SWEEP_INTERVAL_CALLS: usize = 1024;
 
 pub struct RateLimits {
-    rules: Vec<Rule>,
+    rules: Vec<RateRule>,
 }
 
-struct Rule {
+/// One entry of the `rate_limits` setting, with its counters.
+struct RateRule {
     settings: RateLimit,
-    /// By caller and skill. What the rule does not tell apart is `None`.
-    counters: DefaultKeyedRateLimiter<(Option<Arc<str>>, Option<String>)>,
-    until_sweep: AtomicUsize,
+    counters: DefaultKeyedRateLimiter<CounterKey>,
+    calls_until_sweep: AtomicUsize,
+}
+
+/// Whose calls one counter counts. A field is `None` when the counter is not specific to one caller or one skill.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct CounterKey {
+    caller: Option<Arc<str>>,
+    skill: Option<String>,
 }
 
 impl RateLimits {
     pub fn new(config: &Config) -> Self {
-        let mut rules: Vec<_> = config.rate_limits.iter().map(Rule::new).collect();
+        let mut rules: Vec<_> = config.rate_limits.iter().map(RateRule::new).collect();
         // Shared limits come last, so that a caller who is over its own cannot use up everyone's.
         rules.sort_by_key(|rule| match rule.settings.per {
             RateScope::Both => 0,
@@ -42,24 +50,31 @@ impl RateLimits {
         Self { rules }
     }
 
-    /// Counts one call. Fails with `rate_limited`. `skill` is `None` when the name is unknown.
+    /// Counts one call, or fails with `rate_limited`. `skill` is `None` when the call names no known skill.
     pub fn check(&self, caller: &Caller, skill: Option<&str>) -> Result<(), Failure> {
         self.rules.iter().try_for_each(|rule| rule.check(caller, skill))
     }
 
-    /// Counts a call that [`Self::check`] has seen under another name, as a script's run counts against its skill.
+    /// Counts a call against a second skill, after [`Self::check`] has counted it under another name. A script's run,
+    /// for example, also counts against the skill that owns the script.
     pub fn check_skill(&self, caller: &Caller, skill: &str) -> Result<(), Failure> {
+        // A rule for each caller that covers every skill, as one that matches the empty name does, has counted the call
+        // already.
         let counts_every_call =
-            |rule: &Rule| rule.settings.per == RateScope::Caller && rule.settings.skills.matches("");
+            |rule: &RateRule| rule.settings.per == RateScope::Caller && rule.settings.skills.matches("");
         self.rules.iter().filter(|rule| !counts_every_call(rule)).try_for_each(|rule| rule.check(caller, Some(skill)))
     }
 }
 
-impl Rule {
+impl RateRule {
     fn new(settings: &RateLimit) -> Self {
         let period = (settings.every / settings.calls.get()).max(Duration::from_nanos(1));
         let quota = Quota::with_period(period).expect("the period is not zero").allow_burst(settings.calls);
-        Self { settings: settings.clone(), counters: RateLimiter::keyed(quota), until_sweep: SWEEP_CALLS.into() }
+        Self {
+            settings: settings.clone(),
+            counters: RateLimiter::keyed(quota),
+            calls_until_sweep: SWEEP_INTERVAL_CALLS.into(),
+        }
     }
 
     fn check(&self, caller: &Caller, skill: Option<&str>) -> Result<(), Failure> {
@@ -68,26 +83,26 @@ impl Rule {
             return Ok(());
         }
         let key = match (per, skill) {
-            (RateScope::Caller, _) => (Some(caller.name.clone()), None),
-            (RateScope::Both, _) => (Some(caller.name.clone()), skill.map(String::from)),
-            (RateScope::Skill, Some(skill)) => (None, Some(skill.into())),
+            (RateScope::Caller, _) => CounterKey { caller: Some(caller.name.clone()), skill: None },
+            (RateScope::Both, _) => CounterKey { caller: Some(caller.name.clone()), skill: skill.map(String::from) },
+            (RateScope::Skill, Some(skill)) => CounterKey { caller: None, skill: Some(skill.into()) },
             (RateScope::Skill, None) => return Ok(()),
         };
-        if self.until_sweep.fetch_sub(1, Ordering::Relaxed) == 1 {
+        if self.calls_until_sweep.fetch_sub(1, Ordering::Relaxed) == 1 {
             self.counters.retain_recent();
             self.counters.shrink_to_fit();
-            self.until_sweep.store(self.counters.len().max(SWEEP_CALLS), Ordering::Relaxed);
+            self.calls_until_sweep.store(self.counters.len().max(SWEEP_INTERVAL_CALLS), Ordering::Relaxed);
         }
         self.counters.check_key(&key).map_err(|refusal| {
-            let pause = refusal.wait_time_from(self.counters.clock().now()) + Duration::from_millis(1);
-            let by = key.0.map(|caller| format!(" by `{caller}`")).unwrap_or_default();
-            let to = key.1.map(|skill| format!(" to `{skill}`")).unwrap_or_default();
+            let retry_after = refusal.wait_time_from(self.counters.clock().now()) + Duration::from_millis(1);
+            let by = key.caller.map(|caller| format!(" by `{caller}`")).unwrap_or_default();
+            let to = key.skill.map(|skill| format!(" to `{skill}`")).unwrap_or_default();
             let message = format!(
                 "Too many calls{by}{to}: the `rate_limits` setting allows {calls} every {}. Call again in {} s.",
                 humantime::format_duration(*every),
-                pause.as_millis().div_ceil(1000)
+                retry_after.as_millis().div_ceil(1000)
             );
-            Failure::new(Code::RateLimited, message).with_retry_after(pause)
+            Failure::new(Code::RateLimited, message).with_retry_after(retry_after)
         })
     }
 }
@@ -99,7 +114,7 @@ mod tests {
     use super::*;
 
     fn limits(rules: Value) -> RateLimits {
-        RateLimits { rules: serde_json::from_value::<Vec<_>>(rules).unwrap().iter().map(Rule::new).collect() }
+        RateLimits { rules: serde_json::from_value::<Vec<_>>(rules).unwrap().iter().map(RateRule::new).collect() }
     }
 
     fn caller(name: &str) -> Caller {
@@ -126,9 +141,9 @@ mod tests {
     #[test]
     fn callers_who_have_gone_are_forgotten() {
         let limits = limits(json!([{"per": "caller", "calls": 1, "every": "1ns"}]));
-        for number in 0..10 * SWEEP_CALLS {
+        for number in 0..10 * SWEEP_INTERVAL_CALLS {
             limits.check(&caller(&number.to_string()), None).unwrap();
         }
-        assert!(limits.rules[0].counters.len() <= SWEEP_CALLS + 1);
+        assert!(limits.rules[0].counters.len() <= SWEEP_INTERVAL_CALLS + 1);
     }
 }

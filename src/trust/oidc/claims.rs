@@ -1,4 +1,4 @@
-//! From a verified token's claims to a caller.
+//! Turns the claims of a verified token into a caller.
 
 use std::collections::BTreeMap;
 
@@ -10,16 +10,17 @@ use crate::{
     trust::caller::{Caller, DEFAULT_PROJECT, Role, allow_list},
 };
 
-/// OpenID Connect's own limit on a subject.
+/// The longest subject or project. OpenID Connect sets this limit for a subject.
 const MAX_NAME_BYTES: usize = 255;
 
-pub struct Mapping {
+/// Which claims of one issuer's tokens give a caller's project, roles and allow list.
+pub struct ClaimMapping {
     settings: config::Issuer,
-    /// `None`: a claim's values are the roles' own names.
+    /// The roles that each value of the roles claim gives. Without this table, the values must be role names.
     roles: Option<BTreeMap<String, Vec<Role>>>,
 }
 
-impl Mapping {
+impl ClaimMapping {
     pub fn new(settings: &config::Issuer) -> anyhow::Result<Self> {
         let role = |name: &String| {
             name.parse().map_err(|_| anyhow!("`{name}` is not a role; use agent, approver, auditor or admin"))
@@ -33,47 +34,50 @@ impl Mapping {
         Ok(Self { settings: settings.clone(), roles: Option::<anyhow::Result<_>>::transpose(roles)? })
     }
 
-    /// A claim that the operator named and the token lacks never widens what the caller gets.
+    /// A token that lacks a claim which the operator named never gets more rights for that. The error completes the
+    /// sentence "The token is refused: ...".
     pub fn caller(&self, claims: &Value) -> Result<Caller, String> {
         let settings = &self.settings;
-        let subject = name(&claims["sub"]).ok_or("its `sub` claim is missing or malformed")?;
+        let subject = as_name(&claims["sub"]).ok_or("its `sub` claim is missing or malformed")?;
 
         let project_claim = settings.project_claim.as_deref().unwrap_or("project");
         let project = match claim(claims, project_claim) {
             Value::Null if settings.project_claim.is_none() => DEFAULT_PROJECT.into(),
-            value => name(value).ok_or_else(|| format!("its `{project_claim}` claim must name one project"))?,
+            value => as_name(value).ok_or_else(|| format!("its `{project_claim}` claim must name one project"))?,
         };
 
-        let values = list(claim(claims, settings.roles_claim.as_deref().unwrap_or("roles")));
+        let values = as_list(claim(claims, settings.roles_claim.as_deref().unwrap_or("roles")));
         let roles: Vec<Role> = match &self.roles {
             Some(roles) => values.iter().filter_map(|value| roles.get(*value)).flatten().copied().collect(),
             None => values.iter().filter_map(|value| value.parse().ok()).collect(),
         };
 
         let allowed = settings.allow_claim.as_ref().map(|allow_claim| {
-            allow_list(&list(claim(claims, allow_claim)))
+            allow_list(&as_list(claim(claims, allow_claim)))
                 .map_err(|problem| format!("its `{allow_claim}` claim {problem}"))
         });
         Ok(Caller::new(&format!("{}#{subject}", settings.issuer), &project, roles, allowed.transpose()?))
     }
 }
 
+/// Looks up a claim by its name, or by a JSON pointer if the name starts with `/`. A missing claim is null.
 fn claim<'a>(claims: &'a Value, name: &str) -> &'a Value {
     if name.starts_with('/') { claims.pointer(name).unwrap_or(&Value::Null) } else { &claims[name] }
 }
 
-fn name(value: &Value) -> Option<String> {
+/// Reads a subject or a project, which may be a string, a number, or a list of exactly one.
+fn as_name(value: &Value) -> Option<String> {
     let name = match value {
         Value::String(text) => text.clone(),
         Value::Number(number) => number.to_string(),
-        Value::Array(values) if values.len() == 1 => return name(&values[0]),
+        Value::Array(values) if values.len() == 1 => return as_name(&values[0]),
         _ => return None,
     };
     ((1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)).then_some(name)
 }
 
-/// A JSON list, or one string of values between spaces as in `scope`.
-fn list(value: &Value) -> Vec<&str> {
+/// Reads a JSON list of strings, or one string with spaces between its values, as `scope` has.
+fn as_list(value: &Value) -> Vec<&str> {
     match value {
         Value::Array(values) => values.iter().filter_map(Value::as_str).collect(),
         Value::String(text) => text.split_whitespace().collect(),
@@ -90,7 +94,7 @@ mod tests {
     fn caller(mut settings: Value, claims: Value) -> Result<Caller, String> {
         settings["issuer"] = "https://login.example".into();
         settings["audience"] = "skillgate".into();
-        Mapping::new(&serde_json::from_value(settings).unwrap()).unwrap().caller(&claims)
+        ClaimMapping::new(&serde_json::from_value(settings).unwrap()).unwrap().caller(&claims)
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Finding and fetching an issuer's signing keys.
+//! Finds and fetches an issuer's JSON Web Key Set (JWKS), which holds its public signing keys.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use url::Url;
 
 use crate::{
     config,
-    trust::{loopback::is_loopback, mirror::Source},
+    trust::{loopback::is_loopback, refreshed::Fetcher},
 };
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
@@ -20,13 +20,14 @@ pub struct SigningKeys(Vec<SigningKey>);
 
 struct SigningKey {
     id: Option<String>,
-    /// The only algorithm that the issuer uses it with, if it says.
+    /// The only algorithm that the key may be used with, if the issuer names one.
     algorithm: Option<Value>,
     key: DecodingKey,
 }
 
 impl SigningKeys {
-    /// Skips keys that are for encryption, symmetric or of an unknown type, so that one cannot spoil the set.
+    /// Skips keys that are for encryption, symmetric or of an unknown type, so that one such key does not make the
+    /// whole set unusable.
     fn parse(document: &Value) -> Result<Self> {
         let keys = document["keys"].as_array().context("the key set has no `keys` list")?;
         let usable =
@@ -39,7 +40,7 @@ impl SigningKeys {
     }
 
     /// The keys that may have signed a token with this header.
-    pub fn fitting<'a>(&'a self, header: &'a Header) -> impl Iterator<Item = &'a DecodingKey> {
+    pub fn candidates_for<'a>(&'a self, header: &'a Header) -> impl Iterator<Item = &'a DecodingKey> {
         let algorithm = serde_json::to_value(header.alg).ok();
         let fits = move |key: &&SigningKey| {
             key.key.family() == header.alg.family()
@@ -50,19 +51,20 @@ impl SigningKeys {
     }
 }
 
-pub struct Endpoint {
+pub struct JwksFetcher {
     issuer: String,
+    /// The configured URL of the key set. Without one, each fetch starts with OpenID Connect discovery.
     jwks_url: Option<Url>,
     client: reqwest::Client,
 }
 
-impl Endpoint {
+impl JwksFetcher {
     pub fn new(settings: &config::Issuer, client: reqwest::Client) -> Result<Self> {
-        // A caller's name is the issuer, `#` and the subject, which must split in only one way.
+        // A caller's name is the issuer, `#` and the subject. A `#` in an issuer could give two callers the same name.
         ensure!(!settings.issuer.contains('#'), "`issuer` cannot contain `#`");
         let jwks_url = settings.jwks_url.as_deref().map(web_url).transpose().context("`jwks_url`")?;
-        let first = jwks_url.clone().map_or_else(|| web_url(&settings.issuer).context("`issuer`"), Ok)?;
-        if first.scheme() == "http" && !is_loopback(first.authority()) {
+        let first_url = jwks_url.clone().map_or_else(|| web_url(&settings.issuer).context("`issuer`"), Ok)?;
+        if first_url.scheme() == "http" && !is_loopback(first_url.authority()) {
             tracing::warn!(
                 issuer = settings.issuer,
                 "signing keys are fetched without TLS, so the network can forge them"
@@ -71,9 +73,10 @@ impl Endpoint {
         Ok(Self { issuer: settings.issuer.clone(), jwks_url, client })
     }
 
+    /// Reads the URL of the key set from the issuer's discovery document.
     async fn discover(&self) -> Result<Url> {
         let url = web_url(&format!("{}/.well-known/openid-configuration", self.issuer.trim_end_matches('/')))?;
-        let document = self.get(&url).await?;
+        let document = self.get_json(&url).await?;
         let named = &document["issuer"];
         ensure!(*named == self.issuer, "{url} names the issuer {named}; the `issuer` setting must be exactly that");
         let jwks_url = web_url(document["jwks_uri"].as_str().with_context(|| format!("{url} has no `jwks_uri`"))?)?;
@@ -81,7 +84,7 @@ impl Endpoint {
         Ok(jwks_url)
     }
 
-    async fn get(&self, url: &Url) -> Result<Value> {
+    async fn get_json(&self, url: &Url) -> Result<Value> {
         let mut response = self.client.get(url.clone()).timeout(TIMEOUT).send().await?;
         ensure!(response.status().is_success(), "{url} answered {}", response.status());
         let mut body = Vec::new();
@@ -93,7 +96,7 @@ impl Endpoint {
     }
 }
 
-impl Source for Endpoint {
+impl Fetcher for JwksFetcher {
     type Value = SigningKeys;
 
     fn name(&self) -> String {
@@ -105,7 +108,7 @@ impl Source for Endpoint {
             Some(url) => url.clone(),
             None => self.discover().await?,
         };
-        SigningKeys::parse(&self.get(&url).await?).map(Arc::new)
+        SigningKeys::parse(&self.get_json(&url).await?).map(Arc::new)
     }
 }
 

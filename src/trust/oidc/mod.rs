@@ -1,4 +1,4 @@
-//! OIDC bearer tokens, checked against each issuer's cached signing keys.
+//! Verifies OIDC bearer tokens against each issuer's cached signing keys.
 
 mod claims;
 mod jwks;
@@ -6,14 +6,14 @@ mod jwks;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
-use claims::Mapping;
+use claims::ClaimMapping;
 use jsonwebtoken::{AlgorithmFamily, Header, Validation, errors::ErrorKind};
-use jwks::{Endpoint, SigningKeys};
+use jwks::{JwksFetcher, SigningKeys};
 use serde_json::Value;
 
 use super::{
     caller::Caller,
-    mirror::{Mirror, Pace},
+    refreshed::{RefreshSchedule, Refreshed},
 };
 use crate::{
     config,
@@ -21,26 +21,28 @@ use crate::{
 };
 
 /// However many tokens name an unknown key, the issuer is asked no more often than this.
-const REFETCH_GAP: Duration = Duration::from_secs(2);
+const MIN_REFETCH_GAP: Duration = Duration::from_secs(2);
 
-/// How long past `refresh` the keys of an issuer that does not answer are still used.
-const OUTAGE: Duration = Duration::from_hours(24);
+/// The keys of an issuer that does not answer are still used for this long after they were due to be refreshed.
+const OUTAGE_GRACE: Duration = Duration::from_hours(24);
 
 const CLOCK_SKEW_SECONDS: u64 = 30;
 
-pub struct Issuers(Vec<Issuer>);
+/// The issuers of the `oidc` setting.
+pub struct Issuers(Vec<TrustedIssuer>);
 
-struct Issuer {
+struct TrustedIssuer {
     settings: config::Issuer,
-    mapping: Mapping,
-    keys: Mirror<SigningKeys>,
+    mapping: ClaimMapping,
+    keys: Refreshed<SigningKeys>,
 }
 
 impl Issuers {
     /// Does not wait for any issuer, so one that is down cannot keep the gateway from starting.
     pub fn start(settings: &[config::Issuer], client: &reqwest::Client) -> anyhow::Result<Self> {
         let issuers = settings.iter().map(|settings| {
-            Issuer::start(settings, client).with_context(|| format!("the `oidc` entry {} is wrong", settings.issuer))
+            TrustedIssuer::start(settings, client)
+                .with_context(|| format!("the `oidc` entry {} is wrong", settings.issuer))
         });
         issuers.collect::<Result<_, _>>().map(Self)
     }
@@ -49,16 +51,17 @@ impl Issuers {
         self.0.is_empty()
     }
 
+    /// Returns the caller that a token stands for, or fails with `unauthenticated`.
     pub async fn verify(&self, token: &str) -> Result<Caller, Failure> {
         let header = jsonwebtoken::decode_header(token).map_err(|_| refusal("it is not a signed JWT"))?;
         if header.alg.family() == AlgorithmFamily::Hmac {
             return Err(refusal("it is signed with a shared secret, and only an issuer's public keys are accepted"));
         }
-        // Read before it is verified only to choose whose keys verify it.
+        // The claims are read before they are verified only to choose the issuer whose keys will verify them.
         let unverified: Value =
             jsonwebtoken::dangerous::insecure_decode_claims(token).map_err(|_| refusal("its claims are not JSON"))?;
 
-        // An issuer is listed once for each audience.
+        // An issuer is listed once for each audience, so every entry that has its name is tried.
         let mut outcome = Err(refusal("its issuer is not in the gateway's `oidc` setting"));
         for issuer in self.0.iter().filter(|issuer| unverified["iss"] == issuer.settings.issuer) {
             outcome = issuer.verify(token, &header).await;
@@ -70,20 +73,20 @@ impl Issuers {
     }
 }
 
-impl Issuer {
+impl TrustedIssuer {
     fn start(settings: &config::Issuer, client: &reqwest::Client) -> anyhow::Result<Self> {
-        let mapping = Mapping::new(settings)?;
-        let pace = Pace { period: settings.refresh, gap: REFETCH_GAP };
-        let keys = Mirror::spawn(Endpoint::new(settings, client.clone())?, pace, Arc::default(), None);
+        let mapping = ClaimMapping::new(settings)?;
+        let schedule = RefreshSchedule { period: settings.refresh, min_gap: MIN_REFETCH_GAP };
+        let keys = Refreshed::spawn(JwksFetcher::new(settings, client.clone())?, schedule, Arc::default(), None);
         Ok(Self { settings: settings.clone(), mapping, keys })
     }
 
     async fn verify(&self, token: &str, header: &Header) -> Result<Caller, Failure> {
-        let mut keys = self.keys.read();
-        if keys.value.fitting(header).next().is_none() {
-            keys = self.keys.reread(REFETCH_GAP + jwks::TIMEOUT).await;
+        let mut keys = self.keys.latest();
+        if keys.value.candidates_for(header).next().is_none() {
+            keys = self.keys.refresh(MIN_REFETCH_GAP + jwks::TIMEOUT).await;
         }
-        if keys.age() > self.settings.refresh + OUTAGE {
+        if keys.age() > self.settings.refresh + OUTAGE_GRACE {
             let message = "The token cannot be checked, because the gateway cannot fetch its issuer's keys. Try again \
                            shortly; the gateway's log has the cause.";
             return Err(Failure::new(Code::Unauthenticated, message).retryable(true));
@@ -96,7 +99,7 @@ impl Issuer {
         validation.validate_nbf = true;
         validation.leeway = CLOCK_SKEW_SECONDS;
 
-        for key in keys.value.fitting(header) {
+        for key in keys.value.candidates_for(header) {
             let reason = match jsonwebtoken::decode::<Value>(token, key, &validation).map_err(|e| e.into_kind()) {
                 Ok(token) => return self.mapping.caller(&token.claims).map_err(|reason| refusal(&reason)),
                 Err(ErrorKind::ExpiredSignature) => "it has expired".into(),
@@ -109,8 +112,8 @@ impl Issuer {
             };
             return Err(refusal(&reason));
         }
-        // An issuer that does not name its keys may have replaced one.
-        self.keys.hurry();
+        // An issuer whose keys have no ids may have replaced one, which only a new fetch can show.
+        self.keys.request_refresh();
         Err(refusal("none of its issuer's keys signed it"))
     }
 }

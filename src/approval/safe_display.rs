@@ -1,4 +1,5 @@
-//! Lays out a call for the person who must judge it. A model wrote the call, and may have written it to mislead.
+//! Prepares a call's arguments for display to the person who must judge them. A model wrote the call, and may have
+//! written it to mislead.
 //!
 //! No value can push a shorter one out of sight, hide a character, or change the order in which digits are drawn.
 
@@ -7,6 +8,9 @@ use std::{cmp::Reverse, sync::LazyLock};
 use regex::Regex;
 use serde::Serialize;
 use serde_json::Value;
+
+pub use TextSegment as Piece; // TEMPORARY-ALIAS
+pub use segments as pieces; // TEMPORARY-ALIAS
 
 /// A row that takes more characters than this to draw comes after all the shorter ones.
 const LONG_CHARS: usize = 200;
@@ -17,18 +21,19 @@ const MAX_ROWS: usize = 2000;
 const MAX_PREFIX_BYTES: usize = 100;
 const MAX_LIST_ROWS: usize = 50;
 
-/// The blocks that Unicode reserves for scripts that are written from the right.
+/// The blocks that Unicode reserves for scripts that are written from right to left.
 const RIGHT_TO_LEFT: &str = r"[\u0590-\u08FF\uFB1D-\uFDFF\uFE70-\uFEFF\u{10800}-\u{10FFF}\u{1E800}-\u{1EFFF}]";
 
-/// Matches either characters that cannot be seen (the first group), or a phrase of right-to-left words.
-static SPECIAL: LazyLock<Regex> = LazyLock::new(|| {
-    // Controls, format and unassigned characters, spaces but the plain one, and the blank Braille and object signs.
-    let unseen = r"[[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800\uFFFC]--\x20]+";
-    // A tall pile of accents would be drawn over the neighbouring rows.
-    let pile = r"\p{M}{5,}";
+/// Matches either characters that must be escaped (the first group), or a phrase of right-to-left words.
+static SPECIAL_TEXT: LazyLock<Regex> = LazyLock::new(|| {
+    // These are control, format and unassigned characters, every space but the plain one, the blank Braille pattern and
+    // the object replacement character.
+    let invisible = r"[[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800\uFFFC]--\x20]+";
+    // A tall stack of combining accents would be drawn over the neighbouring rows.
+    let stacked_marks = r"\p{M}{5,}";
     let letter = format!(r"[{RIGHT_TO_LEFT}&&\p{{L}}][{RIGHT_TO_LEFT}&&\p{{M}}]{{0,4}}");
     let between = format!(r"[\x20,.'\-[{RIGHT_TO_LEFT}&&\p{{P}}]]*");
-    Regex::new(&format!("({unseen}|{pile})|{letter}(?:{between}{letter})*")).expect("the pattern is valid")
+    Regex::new(&format!("({invisible}|{stacked_marks})|{letter}(?:{between}{letter})*")).expect("the pattern is valid")
 });
 
 static RIGHT_TO_LEFT_RUN: LazyLock<Regex> =
@@ -36,25 +41,26 @@ static RIGHT_TO_LEFT_RUN: LazyLock<Regex> =
 
 /// One argument, or one part of a nested argument.
 #[derive(Debug, Serialize)]
-pub struct Row {
+pub struct ArgumentRow {
     /// A path such as `lines[0].sku`. A name that is not a plain ASCII word is in quotes.
     pub name: String,
-    /// As JSON, so that `"5"` differs from `5`, and the ends of a text can be seen.
+    /// The value as JSON, so that `"5"` differs from `5`, and the ends of a text can be seen.
     pub value: String,
+    /// Whether the name and the value take more than [`LONG_CHARS`] characters to draw.
     pub is_long: bool,
 }
 
-/// A stretch of a text, by how it must be drawn.
-pub enum Piece<'a> {
-    /// To be drawn from left to right in the order in which it is stored, whatever stands around it.
+/// A stretch of a text that is all drawn in the same way.
+pub enum TextSegment<'a> {
+    /// Text that must be drawn from left to right in the order in which it is stored, whatever stands around it.
     Plain(&'a str),
-    /// Words that read from the right. They hold no digit.
+    /// Words that read from right to left. They hold no digit.
     RightToLeft(&'a str),
-    /// Characters that cannot be seen, as JSON's escapes.
+    /// Characters that are invisible or would cover others, written as JSON escapes.
     Escaped(String),
 }
 
-impl Piece<'_> {
+impl TextSegment<'_> {
     fn text(&self) -> &str {
         match self {
             Self::Plain(text) | Self::RightToLeft(text) => text,
@@ -63,8 +69,8 @@ impl Piece<'_> {
     }
 }
 
-/// Every part of the arguments, with the short rows first.
-pub fn rows(arguments: &Value) -> Vec<Row> {
+/// Flattens the arguments into rows, with the short rows first. Nothing is left out.
+pub fn rows(arguments: &Value) -> Vec<ArgumentRow> {
     let (mut rows, mut rows_left) = (Vec::new(), MAX_ROWS);
     if arguments.as_object().is_none_or(|fields| !fields.is_empty()) {
         add_rows(String::new(), arguments, &mut rows_left, &mut rows);
@@ -73,15 +79,17 @@ pub fn rows(arguments: &Value) -> Vec<Row> {
     rows
 }
 
-fn add_rows(name: String, value: &Value, rows_left: &mut usize, rows: &mut Vec<Row>) {
-    let most = if name.len() > MAX_PREFIX_BYTES { 0 } else { *rows_left };
+/// Adds a value as one row, or as the rows of its parts. `name` is the value's path, which is empty at the root.
+fn add_rows(name: String, value: &Value, rows_left: &mut usize, rows: &mut Vec<ArgumentRow>) {
+    let max_parts = if name.len() > MAX_PREFIX_BYTES { 0 } else { *rows_left };
     let parts: Vec<_> = match value {
-        Value::Object(fields) if fields.len() <= most => {
+        Value::Object(fields) if fields.len() <= max_parts => {
             let mut fields: Vec<_> = fields.iter().map(|(key, field)| (field_name(&name, key), field)).collect();
+            // Small fields go first, so that a large one cannot use up the rows before them.
             fields.sort_by_cached_key(|(_, field)| count_values(field));
             fields
         }
-        Value::Array(items) if items.len() <= most.min(MAX_LIST_ROWS) => {
+        Value::Array(items) if items.len() <= max_parts.min(MAX_LIST_ROWS) => {
             items.iter().enumerate().map(|(index, item)| (format!("{name}[{index}]"), item)).collect()
         }
         _ => Vec::new(),
@@ -89,7 +97,7 @@ fn add_rows(name: String, value: &Value, rows_left: &mut usize, rows: &mut Vec<R
     if parts.is_empty() {
         let (name, value) = (if name.is_empty() { "(all)".into() } else { name }, value.to_string());
         let is_long = is_long(&format!("{name}{value}"));
-        return rows.push(Row { name, value, is_long });
+        return rows.push(ArgumentRow { name, value, is_long });
     }
     *rows_left -= parts.len();
     for (name, part) in parts {
@@ -100,7 +108,7 @@ fn add_rows(name: String, value: &Value, rows_left: &mut usize, rows: &mut Vec<R
 fn is_long(text: &str) -> bool {
     let exceeds = |count: usize| count > LONG_CHARS;
     // Escapes only lengthen a text, so one that is long already need not be searched.
-    exceeds(text.chars().count()) || exceeds(pieces(text).map(|piece| piece.text().chars().count()).sum())
+    exceeds(text.chars().count()) || exceeds(segments(text).map(|segment| segment.text().chars().count()).sum())
 }
 
 fn field_name(parent: &str, key: &str) -> String {
@@ -131,28 +139,31 @@ pub fn put_long_fields_first(value: &mut Value) {
     }
 }
 
-pub fn pieces(mut text: &str) -> impl Iterator<Item = Piece<'_>> {
+/// Splits a text into segments, by how each must be drawn.
+pub fn segments(mut text: &str) -> impl Iterator<Item = TextSegment<'_>> {
     let next = move || {
-        let found = SPECIAL.captures(text);
+        let found = SPECIAL_TEXT.captures(text);
         let span = found.as_ref().map_or(text.len()..text.len(), |found| found.get_match().range());
         let (plain, special) = (&text[..span.start], &text[span.clone()]);
         text = &text[span.end..];
-        let is_unseen = found.is_some_and(|found| found.get(1).is_some());
-        let special = if is_unseen { Piece::Escaped(escape(special)) } else { Piece::RightToLeft(special) };
-        (span.end > 0).then_some([Piece::Plain(plain), special])
+        let must_escape = found.is_some_and(|found| found.get(1).is_some());
+        let special =
+            if must_escape { TextSegment::Escaped(escape(special)) } else { TextSegment::RightToLeft(special) };
+        (span.end > 0).then_some([TextSegment::Plain(plain), special])
     };
-    std::iter::from_fn(next).flatten().filter(|piece| !piece.text().is_empty())
+    std::iter::from_fn(next).flatten().filter(|segment| !segment.text().is_empty())
 }
 
-/// One line for a terminal. A line of JSON keeps its meaning.
+/// Makes one line safe to print in a terminal. A line of JSON keeps its meaning.
 ///
-/// Terminals differ in whether they reorder right-to-left text, and cannot be told not to. So such text stays readable
-/// only where reordering could move nothing else: in a line's only such phrase, with no digit after it.
+/// Terminals differ in whether they reorder right-to-left text, and cannot be told not to. So such text is left
+/// readable only where reordering could move nothing else: when it is the line's only such phrase, and no digit follows
+/// it. Otherwise it is escaped.
 pub fn for_terminal(line: &str) -> String {
-    let pieces: Vec<_> = pieces(line).collect();
-    let line: String = pieces.iter().map(Piece::text).collect();
+    let segments: Vec<_> = segments(line).collect();
+    let line: String = segments.iter().map(TextSegment::text).collect();
     let Some(first) = RIGHT_TO_LEFT_RUN.find(&line) else { return line };
-    let phrase = pieces.iter().find(|piece| matches!(piece, Piece::RightToLeft(_)));
+    let phrase = segments.iter().find(|segment| matches!(segment, TextSegment::RightToLeft(_)));
     let after_phrase = phrase.and_then(|phrase| line[first.start()..].strip_prefix(phrase.text()));
     if after_phrase.is_some_and(|rest| !rest.contains(char::is_numeric) && !RIGHT_TO_LEFT_RUN.is_match(rest)) {
         return line;
@@ -176,7 +187,7 @@ mod tests {
     }
 
     #[test]
-    fn different_places_have_different_names() {
+    fn different_paths_have_different_names() {
         assert_eq!(
             listed(&json!({"l": [1, "1"], "a": {"b": null}, "a.b": {}, "": [], "l[0]": 2, "\u{430}": 3})),
             ["a.b: null", r#""a.b": {}"#, r#""": []"#, r#""l[0]": 2"#, "\"\u{430}\": 3", "l[0]: 1", r#"l[1]: "1""#]
