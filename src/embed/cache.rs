@@ -1,7 +1,8 @@
-//! Vectors on disk, by their text, so that nothing is embedded twice.
+//! Keeps vectors on disk under the hash of their text, so that no text is embedded twice.
 //!
-//! One file per model holds entries end to end: a text's hash, the lengths of the two parts, and their numbers. It is
-//! only a cache, so whatever cannot be read is embedded again.
+//! Each model has one file, to which entries are appended. An entry is a text's hash (16 bytes), the lengths of the
+//! vector's two parts (a `u16` each) and their numbers (`f32`), all little-endian. The file is only a cache, so
+//! whatever cannot be read is embedded again.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,50 +15,55 @@ use sha2::{Digest, Sha256};
 
 use super::Vector;
 
-/// Entries that nothing needs stay until there are this many, and more than of the others.
-const SPARE_ENTRIES: usize = 5000;
+/// The file is compacted when its unused entries outnumber both this and the used ones.
+const MAX_UNUSED_ENTRIES: usize = 5000;
+/// The bytes of an entry before its numbers: the hash and the two lengths.
+const ENTRY_HEADER_BYTES: u64 = 20;
 
-pub type Key = [u8; 16];
+pub type TextHash = [u8; 16];
 
-pub fn key(text: &str) -> Key {
+pub fn text_hash(text: &str) -> TextHash {
     *Sha256::digest(text).first_chunk().expect("SHA-256 has 32 bytes")
 }
 
+/// The cache file of one model.
 #[derive(Clone)]
-pub struct Cache(PathBuf);
+pub struct VectorCache(PathBuf);
 
-impl Cache {
-    pub fn new(dir: &Path, model: &str) -> Self {
-        Self(dir.join(format!("{}.vectors", hex::encode(key(model)))))
+impl VectorCache {
+    pub fn new(dir: &Path, model_identity: &str) -> Self {
+        Self(dir.join(format!("{}.vectors", hex::encode(text_hash(model_identity)))))
     }
 
-    /// Blocking. With `is_all`, nothing else is needed, so the file may be cut down to these.
-    pub fn read(&self, wanted: &HashSet<Key>, is_all: bool) -> HashMap<Key, Vector> {
-        let (mut found, mut spare, mut whole_bytes) = (HashMap::new(), 0, 0);
+    /// Returns those of the `wanted` vectors that the file has. Blocks on file I/O.
+    ///
+    /// `may_compact` says that no other vector is needed, so that the file may be rewritten with only these.
+    pub fn read(&self, wanted: &HashSet<TextHash>, may_compact: bool) -> HashMap<TextHash, Vector> {
+        let (mut found, mut unused, mut valid_bytes) = (HashMap::new(), 0, 0);
         let Ok(file) = File::open(&self.0) else { return found };
         let mut reader = BufReader::new(&file);
-        while let Ok((key, vector)) = read_entry(&mut reader) {
-            whole_bytes += 20 + 4 * (vector.sentence.len() + vector.words.len()) as u64;
-            spare += usize::from(!wanted.contains(&key) || found.insert(key, vector).is_some());
+        while let Ok((hash, vector)) = read_entry(&mut reader) {
+            valid_bytes += ENTRY_HEADER_BYTES + 4 * (vector.sentence.len() + vector.words.len()) as u64;
+            unused += usize::from(!wanted.contains(&hash) || found.insert(hash, vector).is_some());
         }
-        // A crash can leave half an entry, after which no later one could be read.
-        let is_torn = file.metadata().is_ok_and(|file| file.len() != whole_bytes);
-        if is_all && (is_torn || spare > found.len().max(SPARE_ENTRIES)) {
-            _ = self.replace(&found);
+        // A crash can leave half an entry at the end, and no entry that is appended after it could be read.
+        let is_torn = file.metadata().is_ok_and(|file| file.len() != valid_bytes);
+        if may_compact && (is_torn || unused > found.len().max(MAX_UNUSED_ENTRIES)) {
+            _ = self.rewrite(&found);
         }
         found
     }
 
-    /// Blocking.
-    pub fn add(&self, entries: &[(Key, Vector)]) -> io::Result<()> {
+    /// Appends entries to the file. Blocks on file I/O.
+    pub fn add(&self, entries: &[(TextHash, Vector)]) -> io::Result<()> {
         fs::create_dir_all(self.dir())?;
-        let bytes: Vec<_> = entries.iter().flat_map(|(key, vector)| entry(key, vector)).collect();
+        let bytes: Vec<_> = entries.iter().flat_map(|(hash, vector)| encode_entry(hash, vector)).collect();
         File::options().create(true).append(true).open(&self.0)?.write_all(&bytes)
     }
 
-    fn replace(&self, entries: &HashMap<Key, Vector>) -> io::Result<()> {
+    fn rewrite(&self, entries: &HashMap<TextHash, Vector>) -> io::Result<()> {
         let mut file = BufWriter::new(tempfile::NamedTempFile::new_in(self.dir())?);
-        entries.iter().try_for_each(|(key, vector)| file.write_all(&entry(key, vector)))?;
+        entries.iter().try_for_each(|(hash, vector)| file.write_all(&encode_entry(hash, vector)))?;
         file.into_inner()?.persist(&self.0)?;
         Ok(())
     }
@@ -67,19 +73,19 @@ impl Cache {
     }
 }
 
-fn entry(key: &Key, Vector { sentence, words }: &Vector) -> Vec<u8> {
+fn encode_entry(hash: &TextHash, Vector { sentence, words }: &Vector) -> Vec<u8> {
     let lengths = [sentence, words].map(|part| (part.len() as u16).to_le_bytes());
     let numbers = sentence.iter().chain(words).flat_map(|number| number.to_le_bytes());
-    key.iter().chain(lengths.as_flattened()).copied().chain(numbers).collect()
+    hash.iter().chain(lengths.as_flattened()).copied().chain(numbers).collect()
 }
 
-fn read_entry(reader: &mut impl Read) -> io::Result<(Key, Vector)> {
-    let (mut key, mut lengths) = (Key::default(), [[0; 2]; 2]);
-    reader.read_exact(&mut key)?;
+fn read_entry(reader: &mut impl Read) -> io::Result<(TextHash, Vector)> {
+    let (mut hash, mut lengths) = (TextHash::default(), [[0; 2]; 2]);
+    reader.read_exact(&mut hash)?;
     reader.read_exact(lengths.as_flattened_mut())?;
     let [sentence, words] = lengths.map(|length| {
         let mut bytes = vec![[0; 4]; u16::from_le_bytes(length).into()];
         reader.read_exact(bytes.as_flattened_mut()).map(|()| bytes.into_iter().map(f32::from_le_bytes).collect())
     });
-    Ok((key, Vector { sentence: sentence?, words: words? }))
+    Ok((hash, Vector { sentence: sentence?, words: words? }))
 }

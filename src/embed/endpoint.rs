@@ -1,4 +1,4 @@
-//! An OpenAI-compatible `/embeddings` endpoint.
+//! The client of an OpenAI-compatible `/embeddings` endpoint.
 
 use std::time::Duration;
 
@@ -11,50 +11,51 @@ use crate::{client, config::Routing};
 
 const TIMEOUT: Duration = Duration::from_mins(2);
 
-pub struct Endpoint {
+pub struct EmbeddingEndpoint {
     client: reqwest::Client,
     url: url::Url,
-    key: Option<String>,
+    api_key: Option<String>,
     model: String,
-    pub batch: usize,
+    pub batch_size: usize,
     pub identity: String,
 }
 
 #[derive(Deserialize)]
-struct Reply {
-    data: Vec<Item>,
+struct EmbeddingsReply {
+    data: Vec<EmbeddingItem>,
 }
 
 #[derive(Deserialize)]
-struct Item {
+struct EmbeddingItem {
     #[serde(default)]
     index: usize,
     embedding: Vec<f32>,
 }
 
-impl Endpoint {
+impl EmbeddingEndpoint {
     pub fn new(base: &str, settings: &Routing) -> Result<Self> {
         let url = client::below(base, "embeddings").context("`routing.endpoint` is not a URL")?;
         Ok(Self {
             client: client::builder_for(&url).timeout(TIMEOUT).build()?,
             identity: format!("{url} {}", settings.model),
             url,
-            key: settings.api_key.as_ref().map(|key| key.expose().trim().into()),
+            api_key: settings.api_key.as_ref().map(|key| key.expose().trim().into()),
             model: settings.model.clone(),
-            batch: settings.batch.get(),
+            batch_size: settings.batch.get(),
         })
     }
 
+    /// Returns one vector for each text, in order.
     pub async fn embed(&self, texts: &[String]) -> Result<Vec<Vector>> {
         let request = self.client.post(self.url.clone()).json(&json!({"model": self.model, "input": texts}));
-        let request = self.key.iter().fold(request, |request, key| request.bearer_auth(key));
-        // The URL may hold a key, and so may an error's body.
+        let request = self.api_key.iter().fold(request, |request, key| request.bearer_auth(key));
+        // Errors leave out the URL and the response's body, because either may hold an API key.
         let response = request.send().await.map_err(reqwest::Error::without_url)?;
         ensure!(response.status().is_success(), "the endpoint answered {}", response.status());
         let reply = response.json().await.map_err(reqwest::Error::without_url);
-        let Reply { mut data } = reply.context("the endpoint's answer is not a list of embeddings")?;
+        let EmbeddingsReply { mut data } = reply.context("the endpoint's answer is not a list of embeddings")?;
         ensure!(data.len() == texts.len(), "the endpoint gave {} vectors for {} texts", data.len(), texts.len());
-        let is_usable = |item: &Item| {
+        let is_usable = |item: &EmbeddingItem| {
             item.embedding.len() == data[0].embedding.len().max(1) && item.embedding.iter().all(|it| it.is_finite())
         };
         ensure!(data.iter().all(is_usable), "the endpoint's vectors are empty, infinite or of different lengths");

@@ -1,4 +1,4 @@
-//! Cases: what an `evals.yaml` expects of the router, of a model and of a skill.
+//! Reads the test cases of an `evals.yaml`, and judges whether the router, a model or a skill did what a case expects.
 
 use std::{path::Path, sync::Arc};
 
@@ -9,13 +9,16 @@ use crate::{
     catalog::Catalog,
     config::Limits,
     envelope::Envelope,
-    route::Routed,
+    route::RouteResult,
     skill::{Diagnostic, Skill, fold_key, manifest, tool_name},
     text::{clip, nearest},
     yaml::Document,
 };
 
-const KEYS: [&str; 9] = [
+pub use read_for_skill as of; // TEMPORARY-ALIAS
+
+/// The keys that a case may have, besides those that start with `x-`.
+const CASE_KEYS: [&str; 9] = [
     "question",
     "arguments",
     "skill",
@@ -27,43 +30,49 @@ const KEYS: [&str; 9] = [
     "note",
 ];
 
+/// One input, and what is expected of it.
 #[derive(Debug, Clone)]
 pub struct Case {
     pub file: String,
     pub line: Option<usize>,
-    pub input: Input,
+    pub input: CaseInput,
     pub expect: Expect,
-    /// Skills that must not be chosen.
+    /// The skills that must not be chosen.
     pub reject: Vec<String>,
+    /// What the arguments that a model writes for the question must include.
     pub expect_arguments: Option<Value>,
+    /// What the skill's result must include.
     pub expect_data: Option<Value>,
-    /// An error code, or the skill's own.
+    /// The code with which the call must fail: one of the gateway's, or the skill's own.
     pub expect_error: Option<String>,
 }
 
 #[derive(Debug, Clone)]
-pub enum Input {
+pub enum CaseInput {
+    /// A request in a user's words, for the router or a model to choose a skill for.
     Question(String),
-    /// They go straight to the expected skill.
+    /// Arguments that go straight to the expected skill.
     Arguments(Value),
 }
 
+/// Which skill a case expects to be chosen.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Expect {
     Skill(String),
+    /// No skill may be chosen.
     Nothing,
-    /// Any skill but the rejected ones, or none.
+    /// Any skill but the rejected ones may be chosen, or none.
     Other,
 }
 
-/// Blocking. Those beside a skill's manifest.
-pub fn of(skill: &Skill, limits: &Limits) -> Result<Vec<Case>, Diagnostic> {
+/// Reads the cases in the file beside a skill's manifest, if there is one. Blocks on file I/O.
+pub fn read_for_skill(skill: &Skill, limits: &Limits) -> Result<Vec<Case>, Diagnostic> {
     skill
         .cases_file()
         .map_or(Ok(Vec::new()), |file| read(&skill.snapshot.dir.join(file), file, Some(&skill.name), limits))
 }
 
-/// A warning for each name in these cases that is no skill's.
+/// Returns a warning for each case that names a skill which does not exist.
 pub fn unknown_names(cases: &[Case], is_known: impl Fn(&str) -> bool) -> Vec<Diagnostic> {
     let unknown = |case: &Case| {
         let name =
@@ -74,7 +83,8 @@ pub fn unknown_names(cases: &[Case], is_known: impl Fn(&str) -> bool) -> Vec<Dia
     cases.iter().filter_map(unknown).collect()
 }
 
-/// Blocking. A case that names no skill is about the `owner`.
+/// Reads a file of cases, which diagnostics call `file`. A case that names no skill expects the `owner`. Blocks on file
+/// I/O.
 pub fn read(path: &Path, file: &str, owner: Option<&str>, limits: &Limits) -> Result<Vec<Case>, Diagnostic> {
     let text = manifest::read_text(path, file, limits)?;
     let document =
@@ -90,9 +100,11 @@ pub fn read(path: &Path, file: &str, owner: Option<&str>, limits: &Limits) -> Re
     for (position, entry) in list.as_array().into_iter().flatten().enumerate() {
         let position = position.to_string();
         let line = document.line(&[at, &[&position]].concat());
-        // As it was typed, so that a question such as 1.10 stays itself.
+        // The question is also taken as it was typed, so that one such as 1.10 is not read as the number 1.1.
         let question = document.source(&[at, &[&position, "question"]].concat());
-        cases.extend(parse(entry, question, owner, file, line).map_err(|problem| invalid(problem).at(file, line))?);
+        cases.extend(
+            parse_entry(entry, question, owner, file, line).map_err(|problem| invalid(problem).at(file, line))?,
+        );
     }
     Ok(cases)
 }
@@ -102,22 +114,25 @@ fn invalid(message: impl Into<String>) -> Diagnostic {
         .hint("write each case like {question: Is it in stock?, expect_skill: stock}")
 }
 
-/// An entry with both a question and arguments is two cases.
-fn parse(
+/// Parses one entry of the file. An entry with both a question and arguments gives two cases.
+fn parse_entry(
     entry: &Value,
-    typed: Option<&str>,
+    question_source: Option<&str>,
     owner: Option<&str>,
     file: &str,
     line: Option<usize>,
 ) -> Result<Vec<Case>, String> {
-    let usual = |key: &String| {
-        KEYS.into_iter().find(|known| fold_key(known) == fold_key(key)).map_or(key.clone(), String::from)
+    let canonical_key = |key: &String| {
+        CASE_KEYS.into_iter().find(|known| fold_key(known) == fold_key(key)).map_or(key.clone(), String::from)
     };
-    let fields =
-        entry.as_object().ok_or("a case must be a mapping")?.iter().map(|(key, value)| (usual(key), value.clone()));
+    let fields = entry
+        .as_object()
+        .ok_or("a case must be a mapping")?
+        .iter()
+        .map(|(key, value)| (canonical_key(key), value.clone()));
     let fields: serde_json::Map<_, _> = fields.collect();
-    if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str()) && !key.starts_with("x-")) {
-        let advice = match nearest(key, KEYS, 1).first() {
+    if let Some(key) = fields.keys().find(|key| !CASE_KEYS.contains(&key.as_str()) && !key.starts_with("x-")) {
+        let advice = match nearest(key, CASE_KEYS, 1).first() {
             Some(near) => format!("did you mean `{near}`?"),
             None => "if it is the rest of a question with a comma, put quotes around the question".into(),
         };
@@ -142,12 +157,13 @@ fn parse(
     };
     let question = match fields.get("question") {
         Some(value) => {
-            let text = value.as_str().or(typed.filter(|_| !value.is_null())).filter(|text| !text.trim().is_empty());
-            Some(Input::Question(text.ok_or("`question` must be text")?.trim().into()))
+            let text =
+                value.as_str().or(question_source.filter(|_| !value.is_null())).filter(|text| !text.trim().is_empty());
+            Some(CaseInput::Question(text.ok_or("`question` must be text")?.trim().into()))
         }
         None => None,
     };
-    let (arguments, expect_arguments) = (object("arguments")?.map(Input::Arguments), object("expect_arguments")?);
+    let (arguments, expect_arguments) = (object("arguments")?.map(CaseInput::Arguments), object("expect_arguments")?);
     let expect_data = fields.get("expect_data").cloned();
     let expect_error = fields
         .get("expect_error")
@@ -177,28 +193,32 @@ fn parse(
 
 impl Case {
     pub fn question(&self) -> Option<&str> {
-        if let Input::Question(question) = &self.input { Some(question) } else { None }
+        if let CaseInput::Question(question) = &self.input { Some(question) } else { None }
     }
 
-    /// The question, or the arguments.
+    /// Returns the question, or the arguments as JSON.
     pub fn text(&self) -> String {
         match &self.input {
-            Input::Question(question) => question.clone(),
-            Input::Arguments(arguments) => arguments.to_string(),
+            CaseInput::Question(question) => question.clone(),
+            CaseInput::Arguments(arguments) => arguments.to_string(),
         }
     }
 
-    /// As `text`, without the skill's sensitive arguments.
+    /// Returns [`Self::text`] with the skill's sensitive arguments masked.
     pub fn shown(&self, skill: Option<&Arc<Skill>>) -> String {
-        let (Input::Arguments(mut arguments), Some(skill)) = (self.input.clone(), skill) else { return self.text() };
+        let (CaseInput::Arguments(mut arguments), Some(skill)) = (self.input.clone(), skill) else {
+            return self.text();
+        };
         skill.mask(&mut arguments);
         arguments.to_string()
     }
 
+    /// Whether the case can only be judged by running the skill.
     pub fn needs_a_result(&self) -> bool {
         self.expect_data.is_some() || self.expect_error.is_some()
     }
 
+    /// The name of the expected skill, if the case expects one.
     pub fn skill(&self) -> Option<&str> {
         if let Expect::Skill(name) = &self.expect { Some(name) } else { None }
     }
@@ -211,7 +231,7 @@ impl Case {
         self.reject.iter().any(|name| tool_name(name) == tool_name(skill))
     }
 
-    /// Why it is wrong to have chosen these skills, if it is.
+    /// Judges the skills that were chosen for the question. The error says what is wrong with them.
     pub fn judge_choice(&self, chosen: &[&str]) -> Result<(), String> {
         let got = if chosen.is_empty() { "nothing".into() } else { format!("`{}`", chosen.join("`, `")) };
         match (&self.expect, chosen.iter().find(|skill| self.rejects(skill))) {
@@ -224,7 +244,8 @@ impl Case {
         }
     }
 
-    pub fn judge_route(&self, routed: &Routed) -> Result<(), String> {
+    /// Judges the router's candidates. The error includes the router's reason, or its score if it found none.
+    pub fn judge_route(&self, routed: &RouteResult) -> Result<(), String> {
         // A rejected skill may be on a shortlist, as long as it is not first.
         let names = routed.candidates.iter().map(|found| found.skill.name.as_str());
         let chosen: Vec<_> =
@@ -237,7 +258,8 @@ impl Case {
         })
     }
 
-    /// A dry run shows only that the arguments are valid.
+    /// Judges the outcome of a call. A dry run that succeeds always passes, since it shows only that the arguments are
+    /// valid.
     pub fn judge_answer(&self, answer: &Envelope) -> Result<(), String> {
         match (&answer.error, &self.expect_error) {
             (Some(failure), Some(code)) => {
@@ -252,7 +274,8 @@ impl Case {
         }
     }
 
-    /// Sends its arguments to its skill, past any cache. `None` for a question.
+    /// Calls the expected skill with the case's arguments, bypassing the cache. Without `allows_writes`, a possible
+    /// write is only a dry run. Returns `None` for a question.
     pub async fn call(
         &self,
         calls: &Arc<CallPath>,
@@ -260,7 +283,7 @@ impl Case {
         catalog: &Arc<Catalog>,
         allows_writes: bool,
     ) -> Option<Envelope> {
-        let Input::Arguments(arguments) = &self.input else { return None };
+        let CaseInput::Arguments(arguments) = &self.input else { return None };
         let call = Call {
             keying: Keying::Optional,
             skips_cache: true,
@@ -272,12 +295,13 @@ impl Case {
     }
 }
 
-/// An object may have more fields than are expected, and `3` is `3.0`. The error names the first difference.
+/// Checks that `found` includes `expected`: an object may have more fields than are expected, and `3` equals `3.0`. The
+/// error names the first difference by its path, which starts with `at`.
 pub fn includes(found: &Value, expected: &Value, at: &str) -> Result<(), String> {
     match (found, expected) {
         (Value::Object(fields), Value::Object(parts)) => {
             parts.iter().try_for_each(|(key, part)| match fields.get(key) {
-                None if !part.is_null() => Err(format!("{at}.{key} is missing; expected {}", shown(part))),
+                None if !part.is_null() => Err(format!("{at}.{key} is missing; expected {}", clipped_json(part))),
                 field => includes(field.unwrap_or(&Value::Null), part, &format!("{at}.{key}")),
             })
         }
@@ -287,10 +311,10 @@ pub fn includes(found: &Value, expected: &Value, at: &str) -> Result<(), String>
         }
         (Value::Number(a), Value::Number(b)) if (a.is_f64() || b.is_f64()) && a.as_f64() == b.as_f64() => Ok(()),
         _ if found == expected => Ok(()),
-        _ => Err(format!("{at} is {}; expected {}", shown(found), shown(expected))),
+        _ => Err(format!("{at} is {}; expected {}", clipped_json(found), clipped_json(expected))),
     }
 }
 
-fn shown(value: &Value) -> String {
+fn clipped_json(value: &Value) -> String {
     clip(&value.to_string(), 100).into()
 }

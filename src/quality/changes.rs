@@ -1,4 +1,4 @@
-//! What a new revision does to those who call the old one.
+//! Compares two revisions of a skill, to find changes that would break its callers or that its version does not show.
 
 use std::fs;
 
@@ -9,36 +9,42 @@ use crate::{
     skill::{Diagnostic, Key, Places, Skill, is_cases_name},
 };
 
+pub use unversioned_change as unannounced; // TEMPORARY-ALIAS
+
 const CHANGELOG: &str = "changelog.md";
-/// Bounds the walk through schemas that refer to themselves.
+/// The most pairs of schemas that are compared. References can make a small schema expand enormously.
 const MAX_COMPARISONS: usize = 10_000;
 
-/// An error for each change that would break a caller, unless the version says so.
+/// Returns an error for each change that would break a caller, unless the major version has gone up.
 pub fn breaking(old: &Skill, new: &Skill, places: &Places) -> Vec<Diagnostic> {
-    if major(old).zip(major(new)).is_some_and(|(old, new)| new > old) {
+    if major_version(old).zip(major_version(new)).is_some_and(|(old, new)| new > old) {
         return Vec::new();
     }
     let roots = [old, new].map(|skill| skill.parameters.visible());
-    let mut comparison = Comparison { roots, open: Vec::new(), left: MAX_COMPARISONS, found: Vec::new() };
+    let mut comparison =
+        SchemaComparison { roots, ancestors: Vec::new(), comparisons_left: MAX_COMPARISONS, changes: Vec::new() };
     comparison.compare(roots, &[]);
     let hint = format!("undo it, or raise the major `version` above {}", old.version.as_deref().unwrap_or("0"));
     let diagnostic = |message| Diagnostic::error("breaking-change", message).hint(&hint);
-    let mut found: Vec<_> = (comparison.found.into_iter())
+    let mut findings: Vec<_> = (comparison.changes.into_iter())
         .map(|(path, change)| places.parameter(diagnostic(format!("`{}` {change}", path.join("."))), &path[0]))
         .collect();
     if !old.is_possible_write() && new.is_possible_write() && new.pipeline().is_none() {
-        found.push(places.key(diagnostic("the skill was a read, and no longer is".into()), Key::Readonly));
+        findings.push(places.key(diagnostic("the skill was a read, and no longer is".into()), Key::Readonly));
     }
-    found
+    findings
 }
 
-/// Blocking. Whether a change to anything but the cases is announced.
-pub fn unannounced(old: &Skill, new: &Skill, places: &Places) -> Option<Diagnostic> {
-    // A checkout on Windows may have other line ends.
-    let without_returns = |bytes: Vec<u8>| String::from_utf8(bytes).map(|text| text.replace("\r\n", "\n"));
+/// Reports a change of content that lacks a higher `version` or a changelog entry. Changes to the cases and to the
+/// changelog itself need neither. Blocks on file I/O.
+pub fn unversioned_change(old: &Skill, new: &Skill, places: &Places) -> Option<Diagnostic> {
+    // Line ends are ignored, because a checkout on Windows may change them.
+    let normalize_line_ends = |bytes: Vec<u8>| String::from_utf8(bytes).map(|text| text.replace("\r\n", "\n"));
     let contents = |skill: &Skill, is_wanted: &dyn Fn(&str) -> bool| -> Vec<_> {
         let files = skill.snapshot.files.iter().filter(|file| is_wanted(&file.to_lowercase()));
-        files.map(|file| (file.clone(), fs::read(skill.snapshot.dir.join(file)).ok().map(without_returns))).collect()
+        files
+            .map(|file| (file.clone(), fs::read(skill.snapshot.dir.join(file)).ok().map(normalize_line_ends)))
+            .collect()
     };
     let differs = |is_wanted: &dyn Fn(&str) -> bool| contents(old, is_wanted) != contents(new, is_wanted);
     if old.revision == new.revision || !differs(&|file| file != CHANGELOG && !is_cases_name(file)) {
@@ -63,92 +69,108 @@ pub fn unannounced(old: &Skill, new: &Skill, places: &Places) -> Option<Diagnost
     Some(places.key(diagnostic, Key::Version))
 }
 
+/// Whether the new revision has a lower version than the old one.
 pub fn is_rollback(old: &Skill, new: &Skill) -> bool {
-    !numbers(new).is_empty() && numbers(new) < numbers(old)
+    !version_numbers(new).is_empty() && version_numbers(new) < version_numbers(old)
 }
 
-fn numbers(skill: &Skill) -> Vec<u64> {
+/// Returns the first three numbers of the skill's version, or as many as it starts with. No version counts as 0.
+fn version_numbers(skill: &Skill) -> Vec<u64> {
     let version = skill.version.as_deref().unwrap_or("0").trim_start_matches(['v', 'V']);
     version.split(['.', '-', '+']).take(3).map_while(|number| number.parse().ok()).collect()
 }
 
-/// Below 1.0 the minor number is the major one. No version is 0.0.
-fn major(skill: &Skill) -> Option<(u64, u64)> {
-    match numbers(skill)[..] {
+/// Returns the part of the version that a breaking change must raise: the major number, or below 1.0 the minor one. A
+/// skill without a version counts as 0.0, and one whose version starts with no number gives `None`.
+fn major_version(skill: &Skill) -> Option<(u64, u64)> {
+    match version_numbers(skill)[..] {
         [] => None,
         [0, minor, ..] => Some((0, minor)),
         [major, ..] => Some((major, 0)),
     }
 }
 
-struct Comparison<'a> {
-    /// The old one, then the new one, as everywhere here.
+/// A walk through the old and the new parameter schema side by side.
+///
+/// Every pair here has the old schema first and the new one second, and `side` is an index into such a pair.
+struct SchemaComparison<'a> {
+    /// The whole schemas, in which references are resolved.
     roots: [&'a Value; 2],
-    open: Vec<[*const Value; 2]>,
-    left: usize,
-    found: Vec<(Vec<String>, String)>,
+    /// The pairs that enclose the current one. Meeting one of them again means that the schema refers to itself.
+    ancestors: Vec<[*const Value; 2]>,
+    comparisons_left: usize,
+    /// The path of each parameter that has a breaking change, and the words that describe the change.
+    changes: Vec<(Vec<String>, String)>,
 }
 
-impl<'a> Comparison<'a> {
+impl<'a> SchemaComparison<'a> {
+    /// Compares the types, the allowed values and the required properties at `path`, and then everything below it.
     fn compare(&mut self, pair: [&'a Value; 2], path: &[String]) {
         let pair = [0, 1].map(|side| self.resolve(pair[side], side));
         let ([old, new], addresses) = (pair, pair.map(std::ptr::from_ref));
-        if self.left == 0 || self.open.contains(&addresses) {
+        if self.comparisons_left == 0 || self.ancestors.contains(&addresses) {
             return;
         }
-        self.left -= 1;
-        let [old_types, new_types] = [0, 1].map(|side| self.gather(pair[side], side, types));
-        let [old_options, new_options] = [0, 1].map(|side| self.gather(pair[side], side, options));
+        self.comparisons_left -= 1;
+        let [old_types, new_types] = [0, 1].map(|side| self.allowed_by(pair[side], side, types));
+        let [old_values, new_values] = [0, 1].map(|side| self.allowed_by(pair[side], side, allowed_values));
         let mut report =
-            |path: &[String], change: String| self.found.extend((!path.is_empty()).then(|| (path.into(), change)));
-        let takes =
+            |path: &[String], change: String| self.changes.extend((!path.is_empty()).then(|| (path.into(), change)));
+        let accepts =
             |types: &[Value], old: &Value| types.contains(old) || old == "integer" && types.contains(&"number".into());
         if let Some(now) = new_types.filter(|now| {
-            !path.is_empty() && old_types.as_ref().is_none_or(|all| all.iter().any(|old| !takes(now, old)))
+            !path.is_empty() && old_types.as_ref().is_none_or(|all| all.iter().any(|old| !accepts(now, old)))
         }) {
             return report(
                 path,
-                format!("was {}, and is now {}", old_types.map_or("anything".into(), |all| listed(&all)), listed(&now)),
+                format!(
+                    "was {}, and is now {}",
+                    old_types.map_or("anything".into(), |all| join_with_or(&all)),
+                    join_with_or(&now)
+                ),
             );
         }
-        match (old_options, new_options) {
+        match (old_values, new_values) {
             (Some(mut before), Some(now)) => {
                 before.retain(|option| !now.contains(option));
-                before.first().into_iter().for_each(|_| report(path, format!("no longer takes {}", listed(&before))));
+                if !before.is_empty() {
+                    report(path, format!("no longer takes {}", join_with_or(&before)));
+                }
             }
-            (None, Some(now)) => report(path, format!("now takes only {}", listed(&now))),
+            (None, Some(now)) => report(path, format!("now takes only {}", join_with_or(&now))),
             (_, None) => {}
         }
         let [old, new] = [0, 1].map(|side| self.without_null([old, new][side], side));
-        let mut report = |path: &[String], change: String| self.found.push((path.into(), change));
-        let below = |name: &str| [path, &[name.into()]].concat();
+        let mut report = |path: &[String], change: String| self.changes.push((path.into(), change));
+        let child_path = |name: &str| [path, &[name.into()]].concat();
         let is_required = |schema: &Value, name: &str| {
             let mut required = schema["required"].as_array().into_iter().flatten();
             required.any(|it| it == name) && schema["properties"][name].get("default").is_none()
         };
         for name in new["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
             if is_required(new, name) && !is_required(old, name) {
-                report(&below(name), "is now required".into());
+                report(&child_path(name), "is now required".into());
             }
         }
-        self.open.push(addresses);
+        self.ancestors.push(addresses);
         for (name, before) in old["properties"].as_object().into_iter().flatten() {
             match new["properties"].get(name) {
-                Some(now) => self.compare([before, now], &below(name)),
-                None => self.found.push((below(name), "was removed".into())),
+                Some(now) => self.compare([before, now], &child_path(name)),
+                None => self.changes.push((child_path(name), "was removed".into())),
             }
         }
         if let (Some(before), Some(now)) = (old.get("items"), new.get("items")) {
-            self.compare([before, now], &below("*"));
+            self.compare([before, now], &child_path("*"));
         }
-        self.open.pop();
+        self.ancestors.pop();
     }
 
+    /// Follows the schema's `$ref`, if it has one.
     fn resolve(&self, schema: &'a Value, side: usize) -> &'a Value {
         tree::referenced(schema).map_or(schema, |name| &self.roots[side]["$defs"][name])
     }
 
-    /// The other alternative of an "or null", which is how optional values are often written.
+    /// Unwraps a schema of the form "X or null" to X, since optional values are often written that way.
     fn without_null(&self, schema: &'a Value, side: usize) -> &'a Value {
         let alternatives = schema.get("anyOf").or(schema.get("oneOf")).and_then(Value::as_array).into_iter().flatten();
         match alternatives.filter(|one| one["type"] != "null").collect::<Vec<_>>()[..] {
@@ -157,31 +179,39 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// What a schema, or all of its alternatives together, allows. `None` is anything.
-    fn gather(&self, schema: &'a Value, side: usize, own: fn(&Value) -> Option<Vec<Value>>) -> Option<Vec<Value>> {
-        own(schema).or_else(|| {
+    /// Returns the types or values that `extract` finds in a schema, or else in all of its alternatives together.
+    /// `None` means that the schema allows any.
+    fn allowed_by(
+        &self,
+        schema: &'a Value,
+        side: usize,
+        extract: fn(&Value) -> Option<Vec<Value>>,
+    ) -> Option<Vec<Value>> {
+        extract(schema).or_else(|| {
             let alternatives = schema.get("anyOf").or(schema.get("oneOf"))?.as_array()?;
-            let each: Option<Vec<_>> = alternatives.iter().map(|one| own(self.resolve(one, side))).collect();
+            let each: Option<Vec<_>> = alternatives.iter().map(|one| extract(self.resolve(one, side))).collect();
             Some(each?.concat())
         })
     }
 }
 
+/// The types that a schema states, or else those of the values that it lists.
 fn types(schema: &Value) -> Option<Vec<Value>> {
     let stated = schema.get("type").map(|named| crate::json::one_or_many(named).to_vec());
     let mut all =
-        stated.or_else(|| Some(options(schema)?.iter().map(|option| tree::type_of(option).into()).collect()))?;
+        stated.or_else(|| Some(allowed_values(schema)?.iter().map(|option| tree::type_of(option).into()).collect()))?;
     all.dedup();
     Some(all)
 }
 
-fn options(schema: &Value) -> Option<Vec<Value>> {
+/// The only values that a schema allows, if it lists them with `enum`, `const` or the type `null`.
+fn allowed_values(schema: &Value) -> Option<Vec<Value>> {
     schema["enum"]
         .as_array()
         .cloned()
         .or_else(|| Some(vec![schema.get("const").or((schema["type"] == "null").then_some(&Value::Null))?.clone()]))
 }
 
-fn listed(values: &[Value]) -> String {
+fn join_with_or(values: &[Value]) -> String {
     crate::text::clip(&values.iter().map(Value::to_string).collect::<Vec<_>>().join(" or "), 200).into()
 }

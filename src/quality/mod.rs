@@ -1,4 +1,5 @@
-//! Whether a skill is good, beyond whether it loads: lints, its cases, breaking changes, and the gate that uses them.
+//! Judges whether a skill is good, beyond whether it loads: lint rules, its test cases, breaking changes, and the gate
+//! that applies the last two to each new revision.
 
 pub mod cases;
 pub mod changes;

@@ -1,6 +1,8 @@
-//! The three stages over one set of skills: recall, rules and the decision.
+//! Ranks one set of skills for a query, in three stages.
 //!
-//! The same skills and query give the same answer on every replica.
+//! Recall scores each skill by its words and its embedding. The rules remove the skills that the request may not have.
+//! The decision returns the best skills, or none if even the best is below the threshold. The same skills and query
+//! give the same answer on every replica.
 
 use std::sync::Arc;
 
@@ -10,42 +12,51 @@ use utoipa::ToSchema;
 
 use super::{
     MAX_QUERY_CHARS,
-    lexical::{self, Lexicon},
-    semantic::Meaning,
+    lexical::{self, LexicalIndex},
+    semantic::SkillEmbedding,
     terms::{self, Terms},
 };
 use crate::{embed::Vector, skill::Skill, text::clip};
 
-/// The share of BM25 in a hybrid rank, and in a hybrid confidence.
-const LEXICAL_RANK: f32 = 0.33;
-const LEXICAL_CONFIDENCE: f32 = 0.25;
-/// BM25 is scaled by its best score plus that of this many rare terms, so that the best of weak matches stays weak.
-const DAMPING: f32 = 4.0;
-/// What a trigger keyword adds to both.
-const KEYWORD: f32 = 0.2;
-/// Negative examples are weighed for this many more skills than were asked for.
-const SHORTLIST: usize = 16;
-/// A negative example counts from this likeness on: in words, and in meaning.
-const NEAR: [f32; 2] = [0.35, 0.5];
-/// The default threshold, at its lowest and its highest. Scenes bring every request nearer to a skill, and among more
-/// skills one is nearer by chance, so it rises up to `SCENES` of the best skill and a `CROWD` of skills.
+/// The weight of BM25 in a hybrid rank. The embeddings have the rest.
+const LEXICAL_RANK_WEIGHT: f32 = 0.33;
+/// The weight of BM25 in a hybrid confidence, which is the score that is compared with the threshold.
+const LEXICAL_CONFIDENCE_WEIGHT: f32 = 0.25;
+/// BM25 scores are divided by the best of them plus the score of this many rare terms, so that the best of several weak
+/// matches stays weak.
+const DAMPING_TERMS: f32 = 4.0;
+/// What a trigger keyword in the query adds to a skill's rank and to its confidence.
+const KEYWORD_BONUS: f32 = 0.2;
+/// Negative examples are checked for this many more skills than were asked for, since they can change the order.
+const EXTRA_SHORTLIST: usize = 16;
+/// A negative example counts when its terms are at least this similar to the query's.
+const MIN_NEGATIVE_TERM_SIMILARITY: f32 = 0.35;
+/// A negative example also counts when its embedding has at least this cosine with the query's.
+const MIN_NEGATIVE_COSINE: f32 = 0.5;
+/// The default threshold in each mode, at its lowest and its highest. See [`SkillIndex::default_threshold`].
 const HYBRID_THRESHOLD: [f32; 2] = [0.22, 0.425];
 const LEXICAL_THRESHOLD: [f32; 2] = [0.07, 0.16];
-const SCENES: usize = 5;
-const CROWD: f32 = 150.0;
-/// Scores are shown to four places, and one must pass as its own threshold.
-const ROUNDING: f32 = 6e-5;
+/// The default threshold is highest when the best skill has this many scenes, and the index this many skills.
+const SCENES_AT_MAX_THRESHOLD: usize = 5;
+const SKILLS_AT_MAX_THRESHOLD: f32 = 150.0;
+/// Scores are shown rounded to four places. This margin lets a skill pass when its shown score is sent as the
+/// threshold.
+const ROUNDING_MARGIN: f32 = 6e-5;
 
-pub type Keep<'a> = &'a (dyn Fn(&Skill) -> bool + Sync);
+/// Says whether a skill may be a candidate.
+pub type SkillFilter<'a> = &'a (dyn Fn(&Skill) -> bool + Sync);
 
+/// A request to rank skills.
 #[derive(Clone, Copy)]
-pub struct Ask<'a> {
+pub struct RouteQuery<'a> {
+    /// What the user wants, in their own words.
     pub query: &'a str,
+    /// The most candidates to return.
     pub limit: usize,
-    /// `None` for the default, and 0 for no gate.
+    /// The score that the best skill must reach. `None` selects the default, and with 0 any score is enough.
     pub threshold: Option<f32>,
-    /// The rules.
-    pub keep: Keep<'a>,
+    /// Applies the caller's rights and the request's rules. It runs before the list is cut to `limit`.
+    pub keep: SkillFilter<'a>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, ToSchema, strum::IntoStaticStr)]
@@ -57,133 +68,160 @@ pub enum Mode {
     Lexical,
 }
 
-pub struct Routed {
+/// The router's answer to one query.
+pub struct RouteResult {
     pub mode: Mode,
-    /// Best first. Empty when the decision is `unknown`.
-    pub candidates: Vec<Candidate>,
-    /// The best score, also when it was too low, and what it had to reach.
+    /// The skills that fit, best first. There are none when the decision is `unknown`.
+    pub candidates: Vec<RouteCandidate>,
+    /// The score of the best skill, even when it was too low.
     pub score: f32,
+    /// The score that the best skill had to reach.
     pub threshold: f32,
 }
 
-pub struct Candidate {
+pub struct RouteCandidate {
     pub skill: Arc<Skill>,
     pub score: f32,
+    /// Why the skill was chosen, in words for a person.
     pub reason: String,
 }
 
-pub struct Index {
-    /// Sorted by name, which breaks ties.
+/// A set of skills, prepared for ranking. The other fields refer to a skill by its position in `skills`.
+pub struct SkillIndex {
+    /// The skills are sorted by name, which breaks ties between equal ranks.
     pub skills: Vec<Arc<Skill>>,
-    lexicon: Lexicon,
-    /// One per skill, once they are embedded.
-    pub meanings: SetOnce<Vec<Meaning>>,
+    lexical: LexicalIndex,
+    /// The embedding of each skill. Routing is lexical until they are set.
+    pub embeddings: SetOnce<Vec<SkillEmbedding>>,
 }
 
-struct Ranked {
+struct RankedSkill {
     position: usize,
     rank: f32,
-    /// What is left of its scores after its negative examples.
-    factor: f32,
+    /// The factor by which the skill's negative examples lower its rank and its confidence. It is 1 if none applies.
+    negative_factor: f32,
 }
 
-impl Index {
+impl SkillIndex {
     pub fn new(skills: impl IntoIterator<Item = Arc<Skill>>) -> Self {
         let mut skills: Vec<_> = skills.into_iter().collect();
         skills.sort_by(|a, b| a.name.cmp(&b.name));
-        Self { lexicon: Lexicon::new(&skills), skills, meanings: SetOnce::new() }
+        Self { lexical: LexicalIndex::new(&skills), skills, embeddings: SetOnce::new() }
     }
 
-    pub fn route(&self, ask: &Ask, vector: Option<&Vector>) -> Routed {
-        let query = &*clip(ask.query.trim(), MAX_QUERY_CHARS + 1);
-        let (terms, semantic) = (terms::of(query), self.meanings.get().zip(vector));
-        let (words, triggered) = (self.lexicon.bm25.scores(&terms), self.lexicon.triggered(&terms));
+    /// Ranks the skills. The ranking is hybrid if both the query's `vector` and the skills' embeddings are there.
+    pub fn route(&self, request: &RouteQuery, vector: Option<&Vector>) -> RouteResult {
+        // `clip` counts its own ellipsis, hence the one more.
+        let query = &*clip(request.query.trim(), MAX_QUERY_CHARS + 1);
+        let (terms, semantic) = (terms::of(query), self.embeddings.get().zip(vector));
+        let (bm25_scores, triggered) = (self.lexical.bm25.scores(&terms), self.lexical.triggered(&terms));
         let is_named = |position: usize| {
             [&self.skills[position].name, &self.skills[position].tool_name].map(|it| it == query).contains(&true)
         };
         let bonus = |position| match triggered.contains_key(&position) {
             _ if is_named(position) => 1.0,
-            true => KEYWORD,
+            true => KEYWORD_BONUS,
             false => 0.0,
         };
 
-        let is_open = semantic.is_some() || ask.threshold == Some(0.0);
-        let is_possible = |position: &usize| is_open || words[*position] > 0.0 || is_named(*position);
+        // Lexical routing considers only the skills that share a term with the query, unless any score is enough.
+        let considers_all = semantic.is_some() || request.threshold == Some(0.0);
+        let is_recalled = |position: &usize| considers_all || bm25_scores[*position] > 0.0 || is_named(*position);
         let kept: Vec<_> =
-            (0..self.skills.len()).filter(is_possible).filter(|at| (ask.keep)(&self.skills[*at])).collect();
-        let best_words = kept.iter().map(|position| words[*position]).fold(0.0, f32::max);
-        let scale = best_words + DAMPING * (self.skills.len().max(2) as f32).ln();
+            (0..self.skills.len()).filter(is_recalled).filter(|at| (request.keep)(&self.skills[*at])).collect();
+        let best_bm25 = kept.iter().map(|position| bm25_scores[*position]).fold(0.0, f32::max);
+        let scale = best_bm25 + DAMPING_TERMS * (self.skills.len().max(2) as f32).ln();
         let rank = |position: usize| {
-            let lexical = words[position] / scale;
-            let rank = semantic.map_or(lexical, |(meanings, vector)| {
-                (1.0 - LEXICAL_RANK) * meanings[position].similarity(vector).max(0.0) + LEXICAL_RANK * lexical
+            let lexical = bm25_scores[position] / scale;
+            let rank = semantic.map_or(lexical, |(embeddings, vector)| {
+                (1.0 - LEXICAL_RANK_WEIGHT) * embeddings[position].similarity(vector).max(0.0)
+                    + LEXICAL_RANK_WEIGHT * lexical
             });
-            Ranked { position, rank: rank + bonus(position), factor: 1.0 }
+            RankedSkill { position, rank: rank + bonus(position), negative_factor: 1.0 }
         };
         let mut ranked: Vec<_> = kept.into_iter().map(rank).collect();
-        keep_best(&mut ranked, ask.limit.saturating_add(SHORTLIST));
-        for one in ranked.iter_mut().filter(|one| !is_named(one.position)) {
-            one.factor = self.after_negatives(one.position, &terms, vector);
-            one.rank *= one.factor;
+        keep_best(&mut ranked, request.limit.saturating_add(EXTRA_SHORTLIST));
+        for entry in ranked.iter_mut().filter(|entry| !is_named(entry.position)) {
+            entry.negative_factor = self.negative_example_factor(entry.position, &terms, vector);
+            entry.rank *= entry.negative_factor;
         }
-        keep_best(&mut ranked, ask.limit);
+        keep_best(&mut ranked, request.limit);
 
-        let (mode, [low, high]) =
-            semantic.map_or((Mode::Lexical, LEXICAL_THRESHOLD), |_| (Mode::Hybrid, HYBRID_THRESHOLD));
+        let mode = if semantic.is_some() { Mode::Hybrid } else { Mode::Lexical };
         let scenes = ranked.first().map_or(0, |best| self.skills[best.position].applicable_scenes.len());
-        let crowding = ((self.skills.len().max(1) as f32).ln() / CROWD.ln()).min(1.0);
-        let threshold =
-            ask.threshold.unwrap_or(low + (high - low) * crowding * scenes.min(SCENES) as f32 / SCENES as f32);
+        let threshold = request.threshold.unwrap_or(self.default_threshold(mode, scenes));
         // A rank only compares skills. Whether the best fits at all depends on how much of the query it explains.
         let score = ranked.first().map_or(0.0, |best| {
-            let lexical = self.lexicon.bm25.share(&terms, best.position);
-            let confidence = semantic.map_or(lexical, |(meanings, vector)| {
-                (1.0 - LEXICAL_CONFIDENCE) * meanings[best.position].cosine(vector) + LEXICAL_CONFIDENCE * lexical
+            let lexical = self.lexical.bm25.coverage(&terms, best.position);
+            let confidence = semantic.map_or(lexical, |(embeddings, vector)| {
+                (1.0 - LEXICAL_CONFIDENCE_WEIGHT) * embeddings[best.position].cosine(vector)
+                    + LEXICAL_CONFIDENCE_WEIGHT * lexical
             });
-            (confidence + bonus(best.position)).clamp(0.0, 1.0) * best.factor
+            (confidence + bonus(best.position)).clamp(0.0, 1.0) * best.negative_factor
         });
 
-        let candidate = |one: &Ranked| {
-            let (mut shared, position) = (self.lexicon.shared_words(query, one.position), one.position);
+        let candidate = |entry: &RankedSkill| {
+            let (mut shared, position) = (self.lexical.shared_words(query, entry.position), entry.position);
             shared.truncate(6);
             let reasons = [
                 is_named(position).then(|| "the query is its name".into()),
                 triggered.get(&position).map(|keyword| format!("has the trigger keyword \"{keyword}\"")),
                 (!shared.is_empty()).then(|| format!("shares \"{}\"", shared.join("\", \""))),
-                semantic.map(|(meanings, vector)| format!("meaning {:.2} alike", meanings[position].cosine(vector))),
-                (one.factor < 1.0).then(|| "pushed down by a negative example".into()),
+                semantic
+                    .map(|(embeddings, vector)| format!("meaning {:.2} alike", embeddings[position].cosine(vector))),
+                (entry.negative_factor < 1.0).then(|| "pushed down by a negative example".into()),
             ];
             let reason = reasons.into_iter().flatten().reduce(|all: String, one| format!("{all}; {one}"));
-            let faint = if words[position] > 0.0 { "shares common words or parts of words" } else { "shares no word" };
-            Candidate {
+            let fallback_reason =
+                if bm25_scores[position] > 0.0 { "shares common words or parts of words" } else { "shares no word" };
+            RouteCandidate {
                 skill: self.skills[position].clone(),
-                score: score * one.rank / ranked[0].rank.max(f32::MIN_POSITIVE),
-                reason: reason.unwrap_or(faint.into()),
+                score: score * entry.rank / ranked[0].rank.max(f32::MIN_POSITIVE),
+                reason: reason.unwrap_or(fallback_reason.into()),
             }
         };
         let candidates =
-            if score + ROUNDING >= threshold { ranked.iter().map(candidate).collect() } else { Vec::new() };
-        Routed { mode, candidates, score, threshold }
+            if score + ROUNDING_MARGIN >= threshold { ranked.iter().map(candidate).collect() } else { Vec::new() };
+        RouteResult { mode, candidates, score, threshold }
     }
 
-    /// Below 1 when the query is nearer to one of the skill's negative examples than to anything that it is for.
-    fn after_negatives(&self, position: usize, query: &Terms, vector: Option<&Vector>) -> f32 {
+    /// The threshold for a best skill that has this many `scenes`. It rises with the scenes, because they bring every
+    /// request nearer to a skill, and with the size of the index, because among more skills one is nearer by chance.
+    fn default_threshold(&self, mode: Mode, scenes: usize) -> f32 {
+        let [low, high] = match mode {
+            Mode::Hybrid => HYBRID_THRESHOLD,
+            Mode::Lexical => LEXICAL_THRESHOLD,
+        };
+        let size_factor = ((self.skills.len().max(1) as f32).ln() / SKILLS_AT_MAX_THRESHOLD.ln()).min(1.0);
+        low + (high - low) * size_factor * scenes.min(SCENES_AT_MAX_THRESHOLD) as f32 / SCENES_AT_MAX_THRESHOLD as f32
+    }
+
+    /// Returns a factor below 1 when the query is nearer to one of the skill's negative examples than to its
+    /// description or any of its scenes.
+    fn negative_example_factor(&self, position: usize, query: &Terms, vector: Option<&Vector>) -> f32 {
         let skill = &self.skills[position];
         if skill.negative_examples.is_empty() {
             return 1.0;
         }
         let positive = skill.applicable_scenes.iter().chain([&skill.description]);
-        let in_words = [lexical::overlap(query, &skill.negative_examples), lexical::overlap(query, positive)];
-        let in_meaning = self.meanings.get().zip(vector).map(|(meanings, vector)| meanings[position].nearest(vector));
-        let leads = [in_words, in_meaning.unwrap_or_default()].into_iter().zip(NEAR);
-        let lead =
-            leads.filter(|([negative, _], near)| negative >= near).map(|([negative, positive], _)| negative - positive);
-        (1.0 - 2.0 * lead.fold(0.0, f32::max)).max(0.05)
+        let by_terms = [
+            lexical::max_term_similarity(query, &skill.negative_examples),
+            lexical::max_term_similarity(query, positive),
+        ];
+        let by_embedding =
+            self.embeddings.get().zip(vector).map(|(embeddings, vector)| embeddings[position].nearest(vector));
+        let margins =
+            [(by_terms, MIN_NEGATIVE_TERM_SIMILARITY), (by_embedding.unwrap_or_default(), MIN_NEGATIVE_COSINE)]
+                .into_iter()
+                .filter(|([negative, _], minimum)| negative >= minimum)
+                .map(|([negative, positive], _)| negative - positive);
+        (1.0 - 2.0 * margins.fold(0.0, f32::max)).max(0.05)
     }
 }
 
-fn keep_best(ranked: &mut Vec<Ranked>, count: usize) {
-    let order = |a: &Ranked, b: &Ranked| b.rank.total_cmp(&a.rank).then(a.position.cmp(&b.position));
+/// Keeps the `count` highest ranks, sorted with the best first.
+fn keep_best(ranked: &mut Vec<RankedSkill>, count: usize) {
+    let order = |a: &RankedSkill, b: &RankedSkill| b.rank.total_cmp(&a.rank).then(a.position.cmp(&b.position));
     if ranked.len() > count {
         ranked.select_nth_unstable_by(count, order);
         ranked.truncate(count);
@@ -203,7 +241,7 @@ mod tests {
         Skill::new(name, description, parameters, Run::Builtin)
     }
 
-    fn shop() -> Index {
+    fn shop() -> SkillIndex {
         let mut stock = skill("inventory:query:stock", "Live stock of one product.", json!({}));
         stock.applicable_scenes = vec!["还有货吗".into()];
         stock.negative_examples = vec!["How much is it?".into()];
@@ -212,11 +250,11 @@ mod tests {
         let lines = json!({"type": "array", "items": {"properties": {"reason": {"description": "Such as damage"}}}});
         let secret = json!({"type": "string", "default": "", "description": "ledger", "x-hidden": true});
         let refund = skill("refundOrder", "Pays back a product.", json!({"lines": lines, "book": secret}));
-        Index::new([stock, price, refund].map(Arc::new))
+        SkillIndex::new([stock, price, refund].map(Arc::new))
     }
 
-    fn search(index: &Index, query: &str, limit: usize, keep: Keep) -> Vec<String> {
-        let routed = index.route(&Ask { query, limit, threshold: Some(0.01), keep }, None);
+    fn search(index: &SkillIndex, query: &str, limit: usize, keep: SkillFilter) -> Vec<String> {
+        let routed = index.route(&RouteQuery { query, limit, threshold: Some(0.01), keep }, None);
         routed.candidates.iter().map(|found| found.skill.name.clone()).collect()
     }
 
@@ -240,12 +278,13 @@ mod tests {
         for query in ["ledger", "how much", "", " ?! ", "the"] {
             assert!(search(&shop(), query, 5, &|_| true).is_empty(), "{query}");
         }
-        assert!(search(&Index::new([]), "stock", 5, &|_| true).is_empty());
+        assert!(search(&SkillIndex::new([]), "stock", 5, &|_| true).is_empty());
     }
 
     #[test]
     fn filters_before_the_cut_and_breaks_ties_by_name() {
-        let index = Index::new(["mail_3", "mail_1", "mail_2"].map(|name| Arc::new(skill(name, "Sends.", json!({})))));
+        let index =
+            SkillIndex::new(["mail_3", "mail_1", "mail_2"].map(|name| Arc::new(skill(name, "Sends.", json!({})))));
         assert_eq!(search(&index, "send", 2, &|_| true), ["mail_1", "mail_2"]);
         assert_eq!(search(&index, "send", 2, &|skill| skill.name != "mail_1"), ["mail_2", "mail_3"]);
     }
@@ -253,7 +292,7 @@ mod tests {
     #[test]
     fn an_exact_name_comes_first() {
         let skills = [skill("log", "Writes a line to a file.", json!({})), skill("log_log", "Logs logs.", json!({}))];
-        assert_eq!(search(&Index::new(skills.map(Arc::new)), "log", 1, &|_| true), ["log"]);
+        assert_eq!(search(&SkillIndex::new(skills.map(Arc::new)), "log", 1, &|_| true), ["log"]);
     }
 
     #[test]

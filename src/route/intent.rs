@@ -1,4 +1,4 @@
-//! The schema in which a model declares the call that it means to make.
+//! Builds the JSON schema in which a model declares the call that it means to make, to one of some skills.
 
 use serde_json::{Map, Value, json};
 
@@ -8,7 +8,7 @@ use crate::{
     text::clip,
 };
 
-/// `{skill, reason, arguments}`, which `/invoke` takes as it is.
+/// Returns the schema of `{skill, reason, arguments}`, an object that `/invoke` takes as it is.
 ///
 /// No argument is required, or a model would invent those that the user has not given; a dry run names them instead.
 /// The root is a plain object, because providers refuse alternatives there.
@@ -16,7 +16,7 @@ pub fn schema<'a>(skills: impl Iterator<Item = &'a Skill>) -> Value {
     let (mut names, mut alternatives, mut definitions) = (Vec::new(), Vec::new(), Map::new());
     for (number, skill) in skills.enumerate() {
         let mut schema = crate::provider::without_extensions(skill.parameters.visible());
-        rename_definitions(&mut schema, number);
+        rename_references(&mut schema, number);
         let Value::Object(mut schema) = schema else { continue };
         if let Some(Value::Object(own)) = schema.shift_remove("$defs") {
             definitions.extend(own.into_iter().map(|(name, schema)| (format!("{name}_{number}"), schema)));
@@ -43,11 +43,12 @@ pub fn schema<'a>(skills: impl Iterator<Item = &'a Skill>) -> Value {
     schema
 }
 
-/// Two skills may each have a definition of one name.
-fn rename_definitions(schema: &mut Value, number: usize) {
+/// Appends the skill's `number` to each `$ref`. The `$defs` of all the skills are merged, and two of them may use the
+/// same name.
+fn rename_references(schema: &mut Value, number: usize) {
     if let Some(name) = tree::referenced(schema) {
         schema["$ref"] = format!("{DEFS_PREFIX}{name}_{number}").into();
     }
     let children = schema.as_object_mut().map(tree::children_mut).unwrap_or_default();
-    children.into_iter().for_each(|child| rename_definitions(child, number));
+    children.into_iter().for_each(|child| rename_references(child, number));
 }

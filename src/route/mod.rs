@@ -1,9 +1,11 @@
-//! The router behind `/route`, `/tools?q=` and `skillgate_search`.
+//! The router behind `/route`, `/tools?q=` and `skillgate_search`, which ranks skills for a request in plain words.
 //!
-//! It does nothing until it is first asked. From then on one task fetches the model and keeps the skills embedded,
-//! and requests are answered lexically whenever that task is not done.
+//! Routing is lexical (by shared words) or hybrid (by embeddings too). Unless `routing.preload` is set, the router does
+//! nothing until it is first asked. From then on a background task fetches the model and keeps the skills embedded, and
+//! requests are answered lexically whenever that task is not done. The ranking itself is in `index`.
 
 mod bm25;
+mod cached_embedder;
 mod index;
 pub mod intent;
 mod lexical;
@@ -11,7 +13,6 @@ mod rules;
 mod semantic;
 mod sensitive;
 pub mod terms;
-mod vectors;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -19,9 +20,10 @@ use std::{
 };
 
 use arc_swap::ArcSwapOption;
-pub use index::{Ask, Index, Keep, Mode, Routed};
-pub use lexical::{likeness, overlap};
-pub use rules::Rules;
+use cached_embedder::CachedEmbedder;
+pub use index::{Mode, RouteQuery, RouteResult, SkillFilter, SkillIndex};
+pub use lexical::{max_term_similarity, term_similarity};
+pub use rules::RouteRules;
 use sensitive::RecentSensitive;
 use serde::Serialize;
 use tokio::{
@@ -29,12 +31,11 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 use utoipa::ToSchema;
-use vectors::Vectors;
 
 use crate::{
     catalog::{Catalog, Loader},
     config::Routing,
-    embed::Vector,
+    embed::{Progress, Vector},
     envelope::Failure,
     skill::Skill,
     store::{Store, questions::Asker},
@@ -44,11 +45,18 @@ use crate::{
     trust::Mask,
 };
 
+pub use RouteQuery as Ask; // TEMPORARY-ALIAS
+pub use RouteResult as Routed; // TEMPORARY-ALIAS
+pub use RouteRules as Rules; // TEMPORARY-ALIAS
+pub use SkillIndex as Index; // TEMPORARY-ALIAS
+
 /// The rest of a longer query is ignored.
 const MAX_QUERY_CHARS: usize = 1000;
-/// After a failure, how long queries leave the model alone. Preparing it waits twice as long each time.
-const PAUSE: Duration = Duration::from_secs(2);
-const MAX_PAUSE: Duration = Duration::from_mins(5);
+/// After a query could not be embedded, queries are routed lexically for this long without trying the model.
+const QUERY_PAUSE: Duration = Duration::from_secs(2);
+/// Preparing the model is tried again after this long. The delay doubles with each failure, up to the maximum.
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(2);
+const MAX_RETRY_DELAY: Duration = Duration::from_mins(5);
 
 /// What a model is told when no skill fits.
 pub const NOTHING_FITS: &str =
@@ -78,17 +86,21 @@ pub enum Status {
     Failed,
 }
 
+/// Routes queries over the live catalog, and owns the task that prepares the embedding model.
 pub struct Router {
     pub sensitive: RecentSensitive,
     settings: Routing,
     loader: Arc<Loader>,
     store: Store,
     telemetry: Arc<Telemetry>,
-    current: Mutex<Option<(Arc<Catalog>, Arc<Index>)>>,
-    wanted: Notify,
+    /// The catalog that was last routed over, and its index.
+    current: Mutex<Option<(Arc<Catalog>, Arc<SkillIndex>)>>,
+    /// The background task does nothing until this is notified, unless `routing.preload` is set.
+    start_requested: Notify,
     state: watch::Sender<State>,
-    /// Set once the first catalog is embedded.
-    vectors: OnceLock<Arc<Vectors>>,
+    /// The model. It is set once the first catalog has been embedded, and queries do not use it before.
+    embedder: OnceLock<Arc<CachedEmbedder>>,
+    /// The end of the current [`QUERY_PAUSE`]. It stays set until a query is embedded again.
     paused_until: ArcSwapOption<Instant>,
 }
 
@@ -102,62 +114,68 @@ impl Router {
             store,
             telemetry,
             current: Mutex::default(),
-            wanted: Notify::new(),
+            start_requested: Notify::new(),
             state: watch::Sender::new(State { model: settings.model.clone(), status, detail: None }),
-            vectors: OnceLock::new(),
+            embedder: OnceLock::new(),
             paused_until: ArcSwapOption::empty(),
         });
-        tokio::spawn(router.clone().follow());
+        tokio::spawn(router.clone().keep_catalog_embedded());
         router
     }
 
+    /// Returns a receiver with which to read or await the state of the embedding model.
     pub fn state(&self) -> watch::Receiver<State> {
         self.state.subscribe()
     }
 
-    /// Has the model prepared, if it is not.
+    /// Makes the background task start preparing the model, if it has not started yet.
     pub fn want(&self) {
-        self.wanted.notify_one();
+        self.start_requested.notify_one();
     }
 
-    /// Also returns the catalog that the candidates are from.
-    pub async fn route(&self, ask: Ask<'_>) -> Result<(Routed, Arc<Catalog>), Failure> {
+    /// Validates a query and routes it over the live catalog. Also returns the catalog that the candidates are from.
+    pub async fn route(&self, request: RouteQuery<'_>) -> Result<(RouteResult, Arc<Catalog>), Failure> {
         let invalid = |message: &str| Err(Failure::invalid(message));
-        if ask.query.trim().is_empty() {
+        if request.query.trim().is_empty() {
             return invalid("The query is empty. Give the user's request in their own words.");
-        } else if ask.threshold.is_some_and(|threshold| !(0.0..=1.0).contains(&threshold)) {
+        } else if request.threshold.is_some_and(|threshold| !(0.0..=1.0).contains(&threshold)) {
             return invalid("`threshold` must be from 0 to 1. With 0, the best skills are returned however poor.");
         }
         self.want();
-        let (catalog, index) = self.index().await;
-        Ok((self.route_in(&index, ask).await, catalog))
+        let (catalog, index) = self.live_index().await;
+        Ok((self.route_in(&index, request).await, catalog))
     }
 
-    /// Keeps an agent's request, to learn from what follows it.
-    pub fn note(&self, asker: Asker, query: &str, routed: &Routed) {
-        self.telemetry.metrics.routed(routed.mode.into(), !routed.candidates.is_empty());
+    /// Counts an agent's request and stores it, masked, so that it can be compared with the calls that follow it.
+    pub fn note(&self, asker: Asker, query: &str, routed: &RouteResult) {
+        self.telemetry.metrics.count_route(routed.mode.into(), !routed.candidates.is_empty());
         let mut query = clip(query.trim(), MAX_QUERY_CHARS).into_owned();
         Mask::new(self.sensitive.of(&asker)).excerpt(&mut query);
         let candidates = routed.candidates.iter().map(|found| found.skill.name.clone()).collect();
         self.store.keep_question(asker, query, routed.mode.into(), candidates);
     }
 
-    pub async fn route_in(&self, index: &Index, ask: Ask<'_>) -> Routed {
-        let vector = self.vector(index, ask.query).await;
-        index.route(&Ask { threshold: ask.threshold.or(self.settings.threshold), ..ask }, vector.as_deref())
+    /// Routes a query over the given index, which need not be that of the live catalog.
+    pub async fn route_in(&self, index: &SkillIndex, request: RouteQuery<'_>) -> RouteResult {
+        let vector = self.embed_query(index, request.query).await;
+        index.route(
+            &RouteQuery { threshold: request.threshold.or(self.settings.threshold), ..request },
+            vector.as_deref(),
+        )
     }
 
-    /// An index of skills that need not serve. It is hybrid if the router is, and never causes a download.
-    pub async fn trial(&self, skills: Vec<Arc<Skill>>) -> anyhow::Result<Arc<Index>> {
-        let index = Arc::new(blocking(|| Index::new(skills)).await);
-        if let Some(vectors) = self.vectors.get() {
-            vectors.fill(&index, false, &drop).await?;
+    /// Builds an index of skills that need not be serving, such as a revision that the gate is trying. It has
+    /// embeddings only if the model is ready already, so it never causes a download.
+    pub async fn trial(&self, skills: Vec<Arc<Skill>>) -> anyhow::Result<Arc<SkillIndex>> {
+        let index = Arc::new(blocking(|| SkillIndex::new(skills)).await);
+        if let Some(embedder) = self.embedder.get() {
+            embedder.embed_index(&index, false, &drop).await?;
         }
         Ok(index)
     }
 
-    /// The live catalog, and its index.
-    async fn index(&self) -> (Arc<Catalog>, Arc<Index>) {
+    /// Returns the live catalog and its index. The index is rebuilt only when the revisions that serve have changed.
+    async fn live_index(&self) -> (Arc<Catalog>, Arc<SkillIndex>) {
         self.loader.loaded().await;
         let mut current = self.current.lock().await;
         let catalog = self.loader.catalog();
@@ -165,24 +183,30 @@ impl Router {
             Some((known, index)) if Arc::ptr_eq(known, &catalog) || known.serves_as(&catalog) => index.clone(),
             _ => {
                 let skills: Vec<_> = catalog.serving().cloned().collect();
-                Arc::new(blocking(|| Index::new(skills)).await)
+                Arc::new(blocking(|| SkillIndex::new(skills)).await)
             }
         };
         current.insert((catalog, index)).clone()
     }
 
-    async fn vector(&self, index: &Index, query: &str) -> Option<Arc<Vector>> {
-        let vectors = self.vectors.get()?;
+    /// Embeds a query. Returns `None` when it must be routed lexically, because the model is not ready or is failing.
+    async fn embed_query(&self, index: &SkillIndex, query: &str) -> Option<Arc<Vector>> {
+        let embedder = self.embedder.get()?;
         let is_paused = self.paused_until.load().as_deref().is_some_and(|until| Instant::now() < *until);
-        if is_paused || !index.meanings.initialized() && self.state.borrow().status == Status::Failed {
+        if is_paused || !index.embeddings.initialized() && self.state.borrow().status == Status::Failed {
             return None;
         }
-        // An edit is embedded in a moment, which is worth the wait.
-        let embedded = async { tokio::join!(vectors.of_query(query), index.meanings.wait()).0 };
+        // The index of an edited catalog gets its embeddings within a moment, so the query waits for those too.
+        let embedded = async { tokio::join!(embedder.embed_query(query), index.embeddings.wait()).0 };
         let error = match timeout(self.settings.timeout, embedded).await {
-            Ok(Ok(vector)) if index.meanings.get().is_some_and(|all| all.iter().take(1).all(|it| it.fits(&vector))) => {
+            Ok(Ok(vector))
+                if index
+                    .embeddings
+                    .get()
+                    .is_some_and(|all| all.iter().take(1).all(|it| it.has_same_length(&vector))) =>
+            {
                 if self.paused_until.load().is_some() && self.paused_until.swap(None).is_some() {
-                    self.report(Status::Ready, None);
+                    self.set_state(Status::Ready, None);
                 }
                 return Some(vector);
             }
@@ -191,64 +215,71 @@ impl Router {
             Err(_) => "no answer within `routing.timeout`".into(),
         };
         tracing::warn!(error, "cannot embed a query; routing lexically for a moment");
-        if index.meanings.initialized() {
-            self.report(Status::Failed, Some(error));
+        if index.embeddings.initialized() {
+            self.set_state(Status::Failed, Some(error));
         }
-        self.paused_until.store(Some(Arc::new(Instant::now() + PAUSE)));
+        self.paused_until.store(Some(Arc::new(Instant::now() + QUERY_PAUSE)));
         None
     }
 
-    async fn follow(self: Arc<Self>) {
+    /// The background task. It indexes and embeds each new catalog, and retries with backoff when the model fails.
+    async fn keep_catalog_embedded(self: Arc<Self>) {
         if !self.settings.preload {
-            self.wanted.notified().await;
+            self.start_requested.notified().await;
         }
-        let (mut changes, mut opened, mut pause) = (self.loader.changes(), None, PAUSE);
+        let (mut changes, mut opened, mut retry_delay) = (self.loader.changes(), None, FIRST_RETRY_DELAY);
         loop {
             changes.mark_unchanged();
-            // Also without a model, so that an old index does not keep old snapshots.
-            let (_, index) = self.index().await;
-            let is_due = self.state.borrow().status != Status::Off && !index.meanings.initialized();
-            if is_due && let Err(error) = self.embed(&index, &mut opened).await {
+            // The index is rebuilt even without a model, so that an old index does not keep old snapshots alive.
+            let (_, index) = self.live_index().await;
+            let needs_embedding = self.state.borrow().status != Status::Off && !index.embeddings.initialized();
+            if needs_embedding && let Err(error) = self.embed_skills(&index, &mut opened).await {
                 let error = format!("{error:#}");
                 tracing::warn!(model = self.settings.model, error, "cannot use the model; routing lexically");
-                self.report(Status::Failed, Some(error));
-                sleep(pause).await;
-                pause = MAX_PAUSE.min(pause * 2);
+                self.set_state(Status::Failed, Some(error));
+                sleep(retry_delay).await;
+                retry_delay = MAX_RETRY_DELAY.min(retry_delay * 2);
                 continue;
             }
             drop(index);
-            pause = PAUSE;
+            retry_delay = FIRST_RETRY_DELAY;
             if changes.changed().await.is_err() {
                 return;
             }
         }
     }
 
-    async fn embed(&self, index: &Arc<Index>, opened: &mut Option<Arc<Vectors>>) -> anyhow::Result<()> {
-        let progress = |detail: String| {
-            // While it is tried again, the failure stays in view.
-            if self.state.borrow().status != Status::Failed || detail.starts_with("download") {
+    /// Embeds the skills of the live index. `opened` keeps the model from one attempt to the next.
+    async fn embed_skills(
+        &self,
+        index: &Arc<SkillIndex>,
+        opened: &mut Option<Arc<CachedEmbedder>>,
+    ) -> anyhow::Result<()> {
+        let progress = |step: Progress| {
+            // During a retry the state keeps showing the last failure, unless a download is making progress.
+            if self.state.borrow().status != Status::Failed || matches!(step, Progress::Downloading { .. }) {
+                let detail = step.to_string();
                 tracing::info!("routing: {detail}");
-                self.report(Status::Preparing, Some(detail));
+                self.set_state(Status::Preparing, Some(detail));
             }
         };
-        let vectors = match opened {
-            Some(vectors) => vectors,
-            None => opened.insert(Arc::new(Vectors::open(&self.settings, &progress).await?)),
+        let embedder = match opened {
+            Some(embedder) => embedder,
+            None => opened.insert(Arc::new(CachedEmbedder::open(&self.settings, &progress).await?)),
         };
-        let embedded = vectors.fill(index, true, &progress).await?;
-        self.vectors.get_or_init(|| vectors.clone());
+        let embedded = embedder.embed_index(index, true, &progress).await?;
+        self.embedder.get_or_init(|| embedder.clone());
         tracing::info!(skills = index.skills.len(), embedded, "routing is hybrid");
-        self.report(Status::Ready, None);
+        self.set_state(Status::Ready, None);
         Ok(())
     }
 
-    fn report(&self, status: Status, detail: Option<String>) {
+    fn set_state(&self, status: Status, detail: Option<String>) {
         self.state.send_modify(|state| (state.status, state.detail) = (status, detail));
     }
 }
 
-/// Whether two revisions give the router the same words.
+/// Whether two revisions have the same texts in every field that ranking reads.
 pub fn routes_alike(a: &Skill, b: &Skill) -> bool {
     let words = |skill: &Skill| {
         let lists = [&skill.applicable_scenes, &skill.negative_examples, &skill.trigger_keywords, &skill.tags];

@@ -1,18 +1,21 @@
-//! The rules that a skill must pass before it can be a candidate. One whose field is absent is skipped.
+//! The rules that a request sets, and that a skill must pass to be a candidate.
 
 use crate::skill::{Level, Skill};
 
+/// A rule whose field is `None` is skipped. Names are compared without regard to case.
 #[derive(Default, PartialEq)]
-pub struct Rules {
-    /// The names of what is known. A skill needs all of its `requires_entities`.
+pub struct RouteRules {
+    /// The names of the entities that the agent knows. They must include all of a skill's `requires_entities`.
     pub entities: Option<Vec<String>>,
+    /// The state of the conversation. It must be one of a skill's `requires_state`, if the skill lists any.
     pub state: Option<String>,
-    /// A skill needs any one of them.
+    /// A skill must have at least one of these tags, unless the list is empty.
     pub tags: Option<Vec<String>>,
     pub max_cost: Option<Level>,
 }
 
-impl Rules {
+impl RouteRules {
+    /// Whether the skill passes every rule.
     pub fn admit(&self, skill: &Skill) -> bool {
         let has = |list: &[String], word: &String| list.iter().any(|own| own.to_lowercase() == word.to_lowercase());
         self.entities.iter().all(|known| skill.requires_entities.iter().all(|entity| has(known, entity)))

@@ -1,4 +1,4 @@
-//! Matching by meaning: which texts of a skill are embedded, and how their vectors are compared with a query's.
+//! Semantic matching: which texts of a skill are embedded, and how their vectors are compared with a query's.
 
 use super::{MAX_QUERY_CHARS, lexical, terms};
 use crate::{
@@ -7,31 +7,32 @@ use crate::{
     text::clip,
 };
 
-/// Of each kind. Further examples count only lexically.
+/// This many scenes and this many negative examples of a skill are embedded. Further ones count only lexically.
 const MAX_EXAMPLES: usize = 32;
-const PARAMETER_CHARS: usize = 200;
-/// What the parameters count in a skill's centroid, beside its description and each scene.
-const PARAMETERS: f32 = 0.5;
-/// The share of the word vectors in a similarity.
-const WORDS: f32 = 0.33;
+const MAX_PARAMETER_CHARS: usize = 200;
+/// The weight of the parameters in a skill's centroid. The description and each scene have the weight 1.
+const PARAMETERS_WEIGHT: f32 = 0.5;
+/// The weight of the word vectors in a similarity. The sentence vectors have the rest.
+const WORD_VECTOR_WEIGHT: f32 = 0.33;
 
-/// What is embedded of one skill.
-pub struct Texts {
-    /// The name with the description, then the scenes.
+/// The texts of one skill that are embedded.
+pub struct SkillTexts {
+    /// The first is the name with the description, and the others are the scenes.
     positive: Vec<String>,
     parameters: Option<String>,
     negative: Vec<String>,
 }
 
-impl Texts {
+impl SkillTexts {
+    /// `prefix` is `routing.skill_prefix`, which some models expect in front of every document.
     pub fn of(skill: &Skill, prefix: &str) -> Self {
         let text = |text: &str| format!("{prefix}{}", clip(text, MAX_QUERY_CHARS));
         let examples = |list: &[String]| list.iter().take(MAX_EXAMPLES).map(|it| text(it)).collect::<Vec<_>>();
-        let head = text(&format!("{}: {}", terms::spaced(&skill.name), skill.description));
+        let head = text(&format!("{}: {}", terms::split_name(&skill.name), skill.description));
         let parameters = lexical::parameter_texts(skill).join(" ");
         Self {
             positive: [vec![head], examples(&skill.applicable_scenes)].concat(),
-            parameters: (!parameters.trim().is_empty()).then(|| text(&clip(&parameters, PARAMETER_CHARS))),
+            parameters: (!parameters.trim().is_empty()).then(|| text(&clip(&parameters, MAX_PARAMETER_CHARS))),
             negative: examples(&skill.negative_examples),
         }
     }
@@ -41,44 +42,53 @@ impl Texts {
     }
 }
 
-/// Where one skill stands among meanings.
-pub struct Meaning {
-    /// One centroid ranks better than the nearest single example.
+/// The vectors with which one skill is compared with a query.
+pub struct SkillEmbedding {
+    /// The weighted mean of the positive texts and the parameters. It ranks better than the nearest single text does.
     centroid: Vector,
-    /// Sentence vectors, kept only for a skill that has negative examples.
+    /// The sentence vectors of the positive texts. They are only compared with `negative`, so a skill without negative
+    /// examples keeps none.
     positive: Vec<Vec<f32>>,
+    /// The sentence vectors of the negative examples.
     negative: Vec<Vec<f32>>,
 }
 
-impl Meaning {
-    pub fn new<'a>(texts: &Texts, vector: impl Fn(&String) -> &'a Vector) -> Self {
+impl SkillEmbedding {
+    /// `vector` looks up the embedding of each of the texts.
+    pub fn new<'a>(texts: &SkillTexts, vector: impl Fn(&String) -> &'a Vector) -> Self {
         let weighted = texts.positive.iter().map(|text| (vector(text), 1.0));
         let sentences = |list: &[String]| list.iter().map(|text| vector(text).sentence.clone()).collect();
         Self {
-            centroid: Vector::centroid(weighted.chain(texts.parameters.iter().map(|text| (vector(text), PARAMETERS)))),
+            centroid: Vector::centroid(
+                weighted.chain(texts.parameters.iter().map(|text| (vector(text), PARAMETERS_WEIGHT))),
+            ),
             positive: if texts.negative.is_empty() { Vec::new() } else { sentences(&texts.positive) },
             negative: sentences(&texts.negative),
         }
     }
 
-    pub fn fits(&self, query: &Vector) -> bool {
+    /// Whether the two can be compared. They cannot after the model behind an endpoint has changed its vectors' length.
+    pub fn has_same_length(&self, query: &Vector) -> bool {
         self.centroid.sentence.len() == query.sentence.len()
     }
 
-    /// For ranking.
+    /// The similarity by which skills are ranked. It uses the word vectors too, if the model gives any.
     pub fn similarity(&self, query: &Vector) -> f32 {
         match query.words.is_empty() {
             true => self.cosine(query),
-            false => (1.0 - WORDS) * self.cosine(query) + WORDS * dot(&self.centroid.words, &query.words),
+            false => {
+                (1.0 - WORD_VECTOR_WEIGHT) * self.cosine(query)
+                    + WORD_VECTOR_WEIGHT * dot(&self.centroid.words, &query.words)
+            }
         }
     }
 
-    /// Of the sentence vectors alone, which tell a request that fits nothing better.
+    /// The cosine of the sentence vectors alone. It is better than [`Self::similarity`] at showing that no skill fits.
     pub fn cosine(&self, query: &Vector) -> f32 {
         dot(&self.centroid.sentence, &query.sentence)
     }
 
-    /// The cosines of the nearest negative example and the nearest other text.
+    /// Returns the query's cosine with the nearest negative example, and then with the nearest positive text.
     pub fn nearest(&self, query: &Vector) -> [f32; 2] {
         [&self.negative, &self.positive].map(|list| list.iter().map(|it| dot(it, &query.sentence)).fold(0.0, f32::max))
     }

@@ -1,4 +1,5 @@
-//! Remembers a conversation's sensitive values for a while, since agents route the same request again after each call.
+//! Remembers a conversation's sensitive values for a while, so that they can be masked in its later requests. Agents
+//! route the same request again after each call, and it may hold a value that the call showed to be sensitive.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -9,10 +10,10 @@ use crate::store::questions::Asker;
 const REMEMBERED_FOR: Duration = Duration::from_hours(1);
 const VALUES_PER_CONVERSATION: usize = 32;
 const MAX_BYTES: u64 = 8 << 20;
-/// What an entry costs beside its values.
+/// An estimate of the memory that an entry takes beside its values.
 const OVERHEAD_BYTES: usize = 400;
 
-/// By asker, newest first. They are only ever in this replica's memory.
+/// The sensitive values of each asker, newest first. They are only ever kept in this replica's memory.
 pub struct RecentSensitive(Cache<Asker, Vec<String>>);
 
 impl RecentSensitive {
@@ -23,6 +24,7 @@ impl RecentSensitive {
         Self(Cache::builder().max_capacity(MAX_BYTES).weigher(weigh).time_to_live(REMEMBERED_FOR).build())
     }
 
+    /// Adds values, and forgets the oldest beyond [`VALUES_PER_CONVERSATION`].
     pub fn remember(&self, asker: &Asker, values: &BTreeSet<String>) {
         self.0.entry_by_ref(asker).and_upsert_with(|known| {
             let older = known.into_iter().flat_map(|known| known.into_value()).filter(|value| !values.contains(value));

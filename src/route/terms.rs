@@ -1,18 +1,18 @@
-//! Cutting text into the terms that a query and a skill can share.
+//! Splits text into the terms that a query and a skill can share.
 //!
-//! Words are split at punctuation, case changes and digits, then folded and stemmed. Scripts without spaces give each
-//! character and each pair of neighbours, which needs no dictionary.
+//! Words are split at punctuation, case changes and digits, then lowercased and stemmed. A script without spaces gives
+//! each character and each pair of neighbours, which needs no dictionary.
 
 use std::{collections::BTreeSet, sync::LazyLock};
 
-/// No word is this long, but a hash or a blob of base64 can be.
+/// Longer words are dropped. No real word is this long, but a hash or a blob of base64 can be.
 const MAX_WORD_BYTES: usize = 64;
 
 /// Calls `emit` with each term of `text`, in order.
-pub fn each(text: &str, mut emit: impl FnMut(&str)) {
+pub fn for_each_term(text: &str, mut emit: impl FnMut(&str)) {
     let mut word = String::new();
     let mut previous = ' ';
-    let mut characters = text.chars().map(narrow).peekable();
+    let mut characters = text.chars().map(to_half_width).peekable();
     while let Some(character) = characters.next() {
         let in_word = character.is_alphanumeric() && !is_unspaced(character);
         if !in_word || starts_a_word(previous, character, characters.peek()) {
@@ -33,18 +33,21 @@ pub fn each(text: &str, mut emit: impl FnMut(&str)) {
 
 pub type Terms = BTreeSet<String>;
 
+/// Returns the distinct terms of a text.
 pub fn of(text: &str) -> Terms {
     let mut terms = Terms::new();
-    each(text, |term| _ = terms.insert(term.into()));
+    for_each_term(text, |term| _ = terms.insert(term.into()));
     terms
 }
 
-/// The start of a long word, which `translate` shares with `translation`.
-pub fn start(term: &str) -> Option<String> {
+/// Returns an extra term for the first five letters of a long word, so that `translate` matches `translation`. It ends
+/// in `*` to keep it apart from whole words.
+pub fn prefix(term: &str) -> Option<String> {
     (term.len() >= 5 && term.bytes().all(|byte| byte.is_ascii_alphabetic())).then(|| format!("{}*", &term[..5]))
 }
 
-/// Requests are full of these and descriptions are not, which makes them look more telling than they are.
+/// Whether a term is a filler word. Requests are full of these and descriptions are not, so their rarity among skills
+/// makes them look more informative than they are.
 pub fn is_filler(term: &str) -> bool {
     static FILLERS: LazyLock<Terms> = LazyLock::new(|| {
         of("about above after again all also always anything because been before being both but did don each ever few \
@@ -57,8 +60,8 @@ pub fn is_filler(term: &str) -> bool {
     FILLERS.contains(term)
 }
 
-/// `getHTTPStatus` as `get http status`, which a language model reads better.
-pub fn spaced(name: &str) -> String {
+/// Turns a name such as `getHTTPStatus` into `get http status`, which a language model reads better.
+pub fn split_name(name: &str) -> String {
     let (mut words, mut previous, mut characters) = (String::new(), ' ', name.chars().peekable());
     while let Some(character) = characters.next() {
         if !character.is_alphanumeric() || starts_a_word(previous, character, characters.peek()) {
@@ -70,6 +73,7 @@ pub fn spaced(name: &str) -> String {
     words.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
+/// Emits the word that has been collected, unless it is too long or a stop word, and clears it.
 fn flush(word: &mut String, emit: &mut impl FnMut(&str)) {
     if !word.is_empty() && word.len() <= MAX_WORD_BYTES && !is_stop_word(word) {
         stem(word);
@@ -78,29 +82,31 @@ fn flush(word: &mut String, emit: &mut impl FnMut(&str)) {
     word.clear();
 }
 
-/// Chinese keyboards type Latin letters and digits in their full-width forms.
-fn narrow(character: char) -> char {
+/// Maps a full-width form to its ASCII character. Chinese keyboards type Latin letters and digits in those forms.
+fn to_half_width(character: char) -> char {
     match character {
         '！'..='～' => char::from_u32(u32::from(character) - 0xFEE0).unwrap_or(character),
         _ => character,
     }
 }
 
-/// Han characters, kana and Hangul.
+/// Whether a character is Han, kana or Hangul. These scripts are split by character, and not at spaces.
 pub fn is_unspaced(character: char) -> bool {
     matches!(character, '\u{3040}'..='\u{30FF}' | '\u{3400}'..='\u{9FFF}' | '\u{AC00}'..='\u{D7AF}'
         | '\u{F900}'..='\u{FAFF}' | '\u{20000}'..='\u{323AF}')
 }
 
-/// Where `getHTTPStatus2` comes apart. The `s` of `URLs` is a plural, not the start of a word.
+/// Whether a new word starts at `character`, as at the `H`, the `S` and the `2` of `getHTTPStatus2`. The `s` of `URLs`
+/// is a plural, so its `L` starts no word.
 fn starts_a_word(previous: char, character: char, next: Option<&char>) -> bool {
     let ends_an_acronym = previous.is_uppercase() && next.is_some_and(|next| next.is_lowercase() && *next != 's');
     previous.is_numeric() != character.is_numeric()
         || character.is_uppercase() && (previous.is_lowercase() || ends_an_acronym)
 }
 
-/// In a small catalog these are rare enough to look informative.
+/// Whether a word is dropped altogether. In a small catalog, these are rare enough to look informative.
 fn is_stop_word(word: &str) -> bool {
+    // The list must stay sorted for the binary search.
     const WORDS: [&str; 40] = [
         "a", "am", "an", "and", "any", "are", "as", "at", "be", "by", "can", "could", "d", "do", "does", "for", "i",
         "in", "is", "it", "ll", "m", "me", "of", "on", "or", "please", "re", "s", "some", "t", "that", "the", "this",
@@ -135,7 +141,7 @@ mod tests {
 
     fn terms(text: &str) -> String {
         let mut terms = Vec::new();
-        each(text, |term| terms.push(term.to_owned()));
+        for_each_term(text, |term| terms.push(term.to_owned()));
         terms.join(" ")
     }
 
@@ -150,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn inflections_meet() {
+    fn inflections_share_a_stem() {
         for forms in ["query queries queried querying", "ship ships shipped shipping", "price prices priced pricing"] {
             let stems: std::collections::HashSet<_> = forms.split(' ').map(terms).collect();
             assert_eq!(stems.len(), 1, "{stems:?}");

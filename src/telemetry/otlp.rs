@@ -1,4 +1,5 @@
-//! Sends spans to a collector, as OTLP over HTTP in its JSON encoding. No call waits for that.
+//! Exports spans to a collector, as OTLP over HTTP in its JSON encoding. A background task sends them in batches, so no
+//! call waits for the collector.
 
 use std::time::{Duration, SystemTime};
 
@@ -11,30 +12,36 @@ use tokio::sync::{mpsc, oneshot};
 use super::Span;
 use crate::{client, config, skill::Skill, store::Record, text::clip};
 
-/// Further spans are dropped.
-const QUEUED: usize = 8192;
-const BATCH: usize = 512;
-const GATHER: Duration = Duration::from_millis(500);
+/// Spans that arrive while this many are waiting are dropped.
+const MAX_QUEUED_SPANS: usize = 8192;
+const MAX_BATCH_SPANS: usize = 512;
+/// After a batch that was not full, the task waits this long for more spans to gather.
+const BATCH_DELAY: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(5);
+// These two are values of OTLP's `SpanKind` and `StatusCode`.
 const KIND_INTERNAL: u8 = 1;
 const STATUS_ERROR: u8 = 2;
 
-pub struct Exporter(mpsc::Sender<Queued>);
+pub struct SpanExporter(mpsc::Sender<ExportJob>);
 
-enum Queued {
+enum ExportJob {
     Span(Value),
+    /// Asks to be told when the spans that were queued before it have been sent or dropped.
     Flush(oneshot::Sender<()>),
 }
 
-impl Exporter {
+impl SpanExporter {
+    /// Returns `None` when no endpoint is set, either in the settings or in OpenTelemetry's environment variable.
     pub fn start(settings: &config::Telemetry, replica: &str) -> Result<Option<Self>> {
-        let standard = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
-        let own = |setting: &Option<config::Hidden>| setting.as_ref().map(|value| value.expose().to_owned());
-        let Some(base) = own(&settings.otlp_endpoint).or(standard("OTEL_EXPORTER_OTLP_ENDPOINT")) else {
+        let from_environment = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+        let from_setting = |setting: &Option<config::Hidden>| setting.as_ref().map(|value| value.expose().to_owned());
+        let Some(base) = from_setting(&settings.otlp_endpoint).or(from_environment("OTEL_EXPORTER_OTLP_ENDPOINT"))
+        else {
             return Ok(None);
         };
         let url = client::below(&base, "v1/traces").context("`telemetry.otlp_endpoint` is not a URL")?;
-        let headers = own(&settings.otlp_headers).or(standard("OTEL_EXPORTER_OTLP_HEADERS")).unwrap_or_default();
+        let headers =
+            from_setting(&settings.otlp_headers).or(from_environment("OTEL_EXPORTER_OTLP_HEADERS")).unwrap_or_default();
         let headers =
             parse_headers(&headers).context("`telemetry.otlp_headers` must read like name=value,other=value")?;
         let client = client::builder_for(&url).default_headers(headers).timeout(TIMEOUT).build()?;
@@ -44,15 +51,15 @@ impl Exporter {
             ("service.instance.id", Some(replica)),
         ])});
 
-        let (sender, mut queue) = mpsc::channel(QUEUED);
+        let (sender, mut queue) = mpsc::channel(MAX_QUEUED_SPANS);
         tokio::spawn(async move {
             let (mut batch, mut is_failing) = (Vec::new(), false);
-            while queue.recv_many(&mut batch, BATCH).await > 0 {
+            while queue.recv_many(&mut batch, MAX_BATCH_SPANS).await > 0 {
                 let (mut spans, mut flushes) = (Vec::new(), Vec::new());
-                for queued in batch.drain(..) {
-                    match queued {
-                        Queued::Span(span) => spans.push(span),
-                        Queued::Flush(done) => flushes.push(done),
+                for job in batch.drain(..) {
+                    match job {
+                        ExportJob::Span(span) => spans.push(span),
+                        ExportJob::Flush(done) => flushes.push(done),
                     }
                 }
                 let (count, scope) = (spans.len(), json!({"scope": {"name": "skillgate"}, "spans": spans}));
@@ -61,22 +68,24 @@ impl Exporter {
                     .json(&json!({"resourceSpans": [{"resource": resource, "scopeSpans": [scope]}]}));
                 if count > 0 {
                     let error = request.send().await.and_then(|response| response.error_for_status()).err();
+                    // Only the first failure of an outage is logged.
                     if let (false, Some(error)) = (std::mem::replace(&mut is_failing, error.is_some()), error) {
                         tracing::warn!(error = %error.without_url(), "cannot send spans; dropping them meanwhile");
                     }
                 }
                 flushes.into_iter().for_each(|done| _ = done.send(()));
-                if count < BATCH {
-                    tokio::time::sleep(GATHER).await;
+                if count < MAX_BATCH_SPANS {
+                    tokio::time::sleep(BATCH_DELAY).await;
                 }
             }
         });
         Ok(Some(Self(sender)))
     }
 
-    /// By the GenAI conventions for `execute_tool`. Arguments, results and messages stay in the audit log.
+    /// Queues the span of a call that has ended. Its attributes follow OpenTelemetry's GenAI conventions for
+    /// `execute_tool`. Arguments, results and error messages are left out, and stay in the audit log.
     pub fn send(&self, record: &Record, skill: Option<&Skill>, span: &Span) {
-        let Ok(place) = self.0.try_reserve() else { return };
+        let Ok(permit) = self.0.try_reserve() else { return };
         let nanos =
             |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos().to_string();
         let (description, attempts) = (skill.map(|skill| clip(&skill.description, 300)), record.attempts.to_string());
@@ -94,7 +103,7 @@ impl Exporter {
         ]);
         fields.push(json!({"key": "skillgate.attempts", "value": {"intValue": attempts}}));
         fields.push(json!({"key": "skillgate.executed", "value": {"boolValue": record.executed}}));
-        place.send(Queued::Span(json!({
+        permit.send(ExportJob::Span(json!({
             "traceId": format!("{:032x}", span.trace.trace_id),
             "spanId": format!("{:016x}", span.trace.span_id),
             "parentSpanId": span.parent_id.map(|id| format!("{id:016x}")).unwrap_or_default(),
@@ -108,19 +117,21 @@ impl Exporter {
         })));
     }
 
+    /// Waits up to [`TIMEOUT`] for the queued spans to be sent. It does not wait if the queue is full.
     pub async fn flush(&self) {
         let (done, flushed) = oneshot::channel();
-        if self.0.try_send(Queued::Flush(done)).is_ok() {
+        if self.0.try_send(ExportJob::Flush(done)).is_ok() {
             _ = tokio::time::timeout(TIMEOUT, flushed).await;
         }
     }
 }
 
+/// Builds OTLP string attributes, leaving out those that have no value.
 fn attributes<'a>(pairs: impl IntoIterator<Item = (&'a str, Option<&'a str>)>) -> Vec<Value> {
     pairs.into_iter().filter_map(|(key, text)| Some(json!({"key": key, "value": {"stringValue": text?}}))).collect()
 }
 
-/// As OpenTelemetry's own variable has them: with commas between, and percent-encoded.
+/// Parses the format of `OTEL_EXPORTER_OTLP_HEADERS`: `name=value` pairs between commas, with percent-encoded values.
 fn parse_headers(text: &str) -> Option<HeaderMap> {
     let header = |pair: &str| {
         let (name, value) = pair.split_once('=')?;

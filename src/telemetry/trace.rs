@@ -1,33 +1,36 @@
-//! W3C Trace Context.
+//! Reads and writes the `traceparent` and `tracestate` headers of W3C Trace Context.
 
 use std::{sync::Arc, time::SystemTime};
 
 const MAX_STATE_BYTES: usize = 512;
 
-/// A place in a trace.
+/// Identifies one span of a distributed trace.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Trace {
+pub struct TraceContext {
     pub trace_id: u128,
     pub span_id: u64,
     pub is_sampled: bool,
+    /// The `tracestate` header, which is passed on unchanged.
     pub state: Option<Arc<str>>,
 }
 
-/// One call's.
+/// The span of one call.
 pub struct Span {
-    pub trace: Trace,
+    pub trace: TraceContext,
     pub parent_id: Option<u64>,
     pub started: SystemTime,
-    /// What the skill and its upstream get.
+    /// The `traceparent` header that the skill and its upstream get.
     pub traceparent: String,
 }
 
-impl Trace {
+impl TraceContext {
+    /// Starts a new trace.
     pub fn new(is_sampled: bool) -> Self {
         Self { trace_id: fastrand::u128(1..), span_id: fastrand::u64(1..), is_sampled, state: None }
     }
 
-    /// A header that is wrong starts a new trace, as the standard asks.
+    /// Returns `None` for a malformed `traceparent`, so that the call starts a new trace, as the standard asks. A
+    /// `tracestate` that is too long or not printable ASCII is dropped.
     pub fn parse(traceparent: &str, tracestate: Option<&str>) -> Option<Self> {
         let mut fields = traceparent.trim().split('-');
         let mut hex = |digits: usize| {
@@ -37,20 +40,21 @@ impl Trace {
             u128::from_str_radix(field?, 16).ok()
         };
         let (version, trace_id, span_id, flags) = (hex(2)?, hex(32)?, hex(16)? as u64, hex(2)?);
-        // Later versions may add fields.
+        // Only a version after 0 may have more fields.
         let is_valid = version != 0xff && trace_id != 0 && span_id != 0 && (version > 0 || fields.next().is_none());
         let state = tracestate
             .filter(|state| state.len() <= MAX_STATE_BYTES && state.bytes().all(|b| matches!(b, b' '..=b'~')));
         is_valid.then(|| Self { trace_id, span_id, is_sampled: flags & 1 == 1, state: state.map(Arc::from) })
     }
 
+    /// Returns the context of a new span in the same trace.
     pub fn child(&self) -> Self {
         Self { span_id: fastrand::u64(1..), ..self.clone() }
     }
 }
 
 impl Span {
-    pub fn new(trace: Trace, parent_id: Option<u64>) -> Self {
+    pub fn new(trace: TraceContext, parent_id: Option<u64>) -> Self {
         let traceparent =
             format!("00-{:032x}-{:016x}-{:02x}", trace.trace_id, trace.span_id, u8::from(trace.is_sampled));
         Self { trace, parent_id, started: SystemTime::now(), traceparent }
@@ -68,11 +72,11 @@ mod tests {
 
         #[test]
         fn only_a_whole_header_is_read(trace_id in 1u128.., span_id in 1u64.., is_sampled: bool, cut in 0usize..55) {
-            let trace = Trace { trace_id, span_id, is_sampled, state: None };
+            let trace = TraceContext { trace_id, span_id, is_sampled, state: None };
             let header = Span::new(trace.clone(), None).traceparent;
-            prop_assert_eq!(Trace::parse(&header, Some("a\nb")), Some(trace));
-            prop_assert_eq!(Trace::parse(&header[..cut], None), None);
-            prop_assert_eq!(Trace::parse(&format!("{header}-00"), None), None);
+            prop_assert_eq!(TraceContext::parse(&header, Some("a\nb")), Some(trace));
+            prop_assert_eq!(TraceContext::parse(&header[..cut], None), None);
+            prop_assert_eq!(TraceContext::parse(&format!("{header}-00"), None), None);
         }
     }
 }

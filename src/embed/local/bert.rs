@@ -1,7 +1,8 @@
-//! The BERT encoder. Between its matrix products are single passes over plain numbers.
+//! The BERT encoder. Matrix products go to `gemm`, and every other step is a plain loop.
 //!
-//! Activations have a row per feature and a column per token, so each product reads its weights once and in order.
-//! The texts of a batch stand side by side, without padding. The table of tokens, most of the file, stays on disk.
+//! Activations have a row per feature and a column per token, so each product reads its weights once and in order. The
+//! texts of a batch stand side by side, without padding. The table of token embeddings, which is most of the file,
+//! stays on disk.
 
 use std::{ops::Range, path::Path};
 
@@ -12,11 +13,12 @@ use serde_json::Value;
 
 use super::{
     matrix::Matrix,
-    weights::{Place, Weights},
+    weights::{StoredTensor, Weights},
 };
 
+/// The parts of the model's `config.json` that are used.
 #[derive(Deserialize)]
-struct Config {
+struct BertConfig {
     num_hidden_layers: usize,
     num_attention_heads: usize,
     layer_norm_eps: f32,
@@ -24,14 +26,22 @@ struct Config {
     pad_token_id: Option<usize>,
 }
 
+/// How the outputs at a text's tokens become one vector.
+#[derive(Clone, Copy)]
+pub enum Pooling {
+    FirstToken,
+    /// The outputs are only summed, since the vector is scaled to length 1 afterwards.
+    Mean,
+}
+
 pub struct Bert {
     weights: Weights,
-    tokens: Place,
-    /// What is added to the token at each position.
+    token_table: StoredTensor,
+    /// The embedding that is added to the token at each position. It includes that of the first token type.
     positions: Vec<Vec<f32>>,
-    norm: Norm,
+    norm: LayerNorm,
     layers: Vec<Layer>,
-    /// Features of one attention head.
+    /// The number of features in one attention head.
     head_width: usize,
 }
 
@@ -40,14 +50,17 @@ struct Layer {
     feed_forward: Block,
 }
 
-/// Two products with a step between them. Each thread takes a share of the features in between, from start to end,
-/// so threads meet only twice in a layer.
+/// One half of a layer: input projections, an activation (attention or GELU) and an output projection, followed by the
+/// residual sum and a normalization.
+///
+/// The features between the projections are split into shards. A thread takes a shard from input to output, so the
+/// threads synchronize only twice in a layer.
 struct Block {
-    /// Attention has three first products: its queries, keys and values.
-    firsts: Vec<Linear>,
-    second: Linear,
-    norm: Norm,
-    shares: usize,
+    /// Attention has three input projections: the queries, the keys and the values. The feed-forward block has one.
+    input_projections: Vec<Linear>,
+    output_projection: Linear,
+    norm: LayerNorm,
+    shards: usize,
 }
 
 struct Linear {
@@ -55,7 +68,7 @@ struct Linear {
     bias: Vec<f32>,
 }
 
-struct Norm {
+struct LayerNorm {
     scale: Vec<f32>,
     shift: Vec<f32>,
     epsilon: f32,
@@ -66,23 +79,29 @@ impl Bert {
         let family = config["model_type"].as_str().unwrap_or("bert").to_owned();
         let advice = "serve it behind `routing.endpoint`";
         ensure!(["bert", "roberta", "xlm-roberta"].contains(&&*family), "{family} models are not supported; {advice}");
-        let config = Config::deserialize(config).context("cannot use config.json")?;
+        let config = BertConfig::deserialize(config).context("cannot use config.json")?;
         ensure!(config.hidden_act == "gelu", "the activation {} is not supported; {advice}", config.hidden_act);
 
         let weights = Weights::open(path).with_context(|| format!("cannot use {}", path.display()))?;
         let heads = config.num_attention_heads.max(1);
-        let shares = (1..=threads).rfind(|count| heads.is_multiple_of(*count)).unwrap_or(1);
+        // The number of shards must divide the number of heads, so that no head is split between two threads.
+        let shards = (1..=threads).rfind(|count| heads.is_multiple_of(*count)).unwrap_or(1);
         let norm = |name: String| {
             let part = |part| anyhow::Ok(weights.matrix(&format!("{name}.LayerNorm.{part}"))?.numbers);
-            anyhow::Ok(Norm { scale: part("weight")?, shift: part("bias")?, epsilon: config.layer_norm_eps })
+            anyhow::Ok(LayerNorm { scale: part("weight")?, shift: part("bias")?, epsilon: config.layer_norm_eps })
         };
         let linear = |name: &String| {
             let (weight, bias) = (weights.matrix(&format!("{name}.weight"))?, weights.matrix(&format!("{name}.bias"))?);
             anyhow::Ok(Linear { weight, bias: bias.numbers })
         };
-        let block = |firsts: &[String], second: String| {
-            let firsts = firsts.iter().map(linear).collect::<Result<_>>()?;
-            anyhow::Ok(Block { firsts, second: linear(&format!("{second}.dense"))?, norm: norm(second)?, shares })
+        let block = |input_projections: &[String], output_name: String| {
+            let input_projections = input_projections.iter().map(linear).collect::<Result<_>>()?;
+            anyhow::Ok(Block {
+                input_projections,
+                output_projection: linear(&format!("{output_name}.dense"))?,
+                norm: norm(output_name)?,
+                shards,
+            })
         };
         let layer = |number| {
             let name = |part: &str| format!("encoder.layer.{number}.{part}");
@@ -99,7 +118,7 @@ impl Bert {
         // RoBERTa counts positions from after its padding token.
         let unused = if family == "bert" { 0 } else { config.pad_token_id.unwrap_or(1) + 1 };
         Ok(Self {
-            tokens: weights.place("embeddings.word_embeddings.weight")?,
+            token_table: weights.locate("embeddings.word_embeddings.weight")?,
             positions: positions.numbers.chunks(positions.columns).skip(unused).map(with_first_type).collect(),
             norm: norm("embeddings".into())?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
@@ -108,17 +127,18 @@ impl Bert {
         })
     }
 
-    pub fn most_tokens(&self) -> usize {
+    /// The most tokens that a text can have.
+    pub fn max_tokens(&self) -> usize {
         self.positions.len()
     }
 
-    /// Each token's own vector.
-    pub fn look_up(&self, ids: &[u32]) -> Result<Vec<Vec<f32>>> {
-        ids.iter().map(|id| self.weights.row(&self.tokens, *id as usize)).collect()
+    /// Reads the input embedding of each token from the file.
+    pub fn token_embeddings(&self, ids: &[u32]) -> Result<Vec<Vec<f32>>> {
+        ids.iter().map(|id| self.weights.row(&self.token_table, *id as usize)).collect()
     }
 
-    /// For each text's looked-up tokens, the output at its first token, or else the sum over all of them.
-    pub fn encode(&self, texts: &[Vec<Vec<f32>>], pools_first: bool) -> Vec<Vec<f32>> {
+    /// Returns one vector for each text. A text is given as the result of [`Self::token_embeddings`].
+    pub fn encode(&self, texts: &[Vec<Vec<f32>>], pooling: Pooling) -> Vec<Vec<f32>> {
         let columns = texts.iter().map(Vec::len).sum();
         let (mut hidden, mut spans) = (vec![0.0; self.norm.scale.len() * columns], Vec::<Range<usize>>::new());
         for text in texts {
@@ -139,23 +159,27 @@ impl Bert {
             });
         }
         let pool = |span: Range<usize>| {
-            let pooled = if pools_first { span.start..span.start + 1 } else { span };
+            let pooled = match pooling {
+                Pooling::FirstToken => span.start..span.start + 1,
+                Pooling::Mean => span,
+            };
             hidden.numbers.chunks(columns).map(|row| row[pooled.clone()].iter().sum()).collect()
         };
         spans.into_iter().map(pool).collect()
     }
 
-    /// Lets each token attend to those of its own text.
+    /// Lets each token attend to those of its own text. `projected` holds the queries, the keys and the values of one
+    /// shard, and `spans` the columns of each text.
     fn attend(&self, projected: &[Matrix], spans: &[Range<usize>]) -> Matrix {
         let (width, columns) = (self.head_width, projected[0].columns);
         let mut numbers = vec![0.0; projected[0].numbers.len()];
         for (head, output) in numbers.chunks_mut(width * columns).enumerate() {
             for span in spans {
                 let [queries, keys, values] =
-                    [0, 1, 2].map(|nth| projected[nth].part(head * width..(head + 1) * width, span.clone()));
-                let mut scores = queries.transposed().times(keys);
+                    [0, 1, 2].map(|nth| projected[nth].slice(head * width..(head + 1) * width, span.clone()));
+                let mut scores = queries.transposed().multiply(keys);
                 scores.numbers.chunks_mut(span.len()).for_each(|row| softmax(row, (width as f32).sqrt().recip()));
-                let attended = values.times(scores.whole().transposed());
+                let attended = values.multiply(scores.view().transposed());
                 for (row, own) in output.chunks_mut(columns).zip(attended.numbers.chunks(span.len())) {
                     row[span.clone()].copy_from_slice(own);
                 }
@@ -166,39 +190,41 @@ impl Bert {
 }
 
 impl Block {
-    fn apply(&self, hidden: &mut Matrix, between: impl Fn(Vec<Matrix>) -> Matrix + Sync) {
-        let (features, width, columns) = (hidden.rows(), self.second.weight.columns, hidden.columns);
-        let share = |share: usize| {
-            let own = share * width / self.shares..(share + 1) * width / self.shares;
-            let first = |Linear { weight, bias }: &Linear| {
-                let mut inner = weight.part(own.clone(), 0..features).times(hidden.whole());
+    fn apply(&self, hidden: &mut Matrix, activation: impl Fn(Vec<Matrix>) -> Matrix + Sync) {
+        let (features, width, columns) = (hidden.rows(), self.output_projection.weight.columns, hidden.columns);
+        let run_shard = |shard: usize| {
+            let own = shard * width / self.shards..(shard + 1) * width / self.shards;
+            let project = |Linear { weight, bias }: &Linear| {
+                let mut inner = weight.slice(own.clone(), 0..features).multiply(hidden.view());
                 add_bias(&mut inner.numbers, &bias[own.clone()], columns);
                 inner
             };
-            let inner = between(self.firsts.iter().map(first).collect());
-            self.second.weight.part(0..features, own).times(inner.whole())
+            let inner = activation(self.input_projections.iter().map(project).collect());
+            self.output_projection.weight.slice(0..features, own).multiply(inner.view())
         };
-        for output in (0..self.shares).into_par_iter().map(share).collect::<Vec<_>>() {
+        for output in (0..self.shards).into_par_iter().map(run_shard).collect::<Vec<_>>() {
             hidden.numbers.iter_mut().zip(output.numbers).for_each(|(number, added)| *number += added);
         }
-        add_bias(&mut hidden.numbers, &self.second.bias, columns);
+        add_bias(&mut hidden.numbers, &self.output_projection.bias, columns);
         self.norm.apply(&mut hidden.numbers, columns);
     }
 }
 
-impl Norm {
+impl LayerNorm {
     fn apply(&self, hidden: &mut [f32], columns: usize) {
-        let (mut means, mut spreads, share) = (vec![0.0; columns], vec![0.0; columns], 1.0 / self.scale.len() as f32);
+        let (mut means, mut variances, per_feature) =
+            (vec![0.0; columns], vec![0.0; columns], 1.0 / self.scale.len() as f32);
         for row in hidden.chunks(columns) {
-            means.iter_mut().zip(row).for_each(|(mean, number)| *mean += share * number);
+            means.iter_mut().zip(row).for_each(|(mean, number)| *mean += per_feature * number);
         }
         for row in hidden.chunks_mut(columns) {
             row.iter_mut().zip(&means).for_each(|(number, mean)| *number -= mean);
-            spreads.iter_mut().zip(row).for_each(|(spread, number)| *spread += share * *number * *number);
+            variances.iter_mut().zip(row).for_each(|(variance, number)| *variance += per_feature * *number * *number);
         }
-        spreads.iter_mut().for_each(|spread: &mut f32| *spread = (*spread + self.epsilon).sqrt().recip());
+        let mut factors: Vec<f32> = variances;
+        factors.iter_mut().for_each(|factor| *factor = (*factor + self.epsilon).sqrt().recip());
         for (row, (scale, shift)) in hidden.chunks_mut(columns).zip(self.scale.iter().zip(&self.shift)) {
-            row.iter_mut().zip(&spreads).for_each(|(number, spread)| *number = *number * spread * scale + shift);
+            row.iter_mut().zip(&factors).for_each(|(number, factor)| *number = *number * factor * scale + shift);
         }
     }
 }
@@ -216,7 +242,8 @@ fn softmax(scores: &mut [f32], scale: f32) {
     scores.iter_mut().for_each(|score| *score /= total);
 }
 
-/// With formula 7.1.28 of Abramowitz and Stegun for the error function, which needs no branch or library call.
+/// The GELU activation. Its error function is formula 7.1.28 of Abramowitz and Stegun, which needs no branch or library
+/// call.
 fn gelu(x: f32) -> f32 {
     let z = x.abs().min(8.0) * std::f32::consts::FRAC_1_SQRT_2;
     let upper = 0.000_152_014_3 + z * (0.000_276_567_2 + z * 0.000_043_063_8);

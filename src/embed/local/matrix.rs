@@ -1,18 +1,18 @@
-//! Matrices of plain numbers, and their product.
+//! Matrices of `f32`, and their product.
 
 use std::ops::Range;
 
 pub struct Matrix {
-    /// Row after row.
+    /// The numbers in row-major order.
     pub numbers: Vec<f32>,
     pub columns: usize,
 }
 
-/// A part of a matrix, perhaps transposed.
+/// A rectangular part of a matrix, which may be transposed.
 #[derive(Clone, Copy)]
-pub struct View<'a> {
+pub struct MatrixView<'a> {
     numbers: &'a [f32],
-    /// For the rows and then the columns: how many there are, and how far apart.
+    /// The length and the stride of each axis: first the rows, then the columns.
     axes: [(usize, usize); 2],
 }
 
@@ -21,35 +21,37 @@ impl Matrix {
         self.numbers.len() / self.columns
     }
 
-    pub fn whole(&self) -> View<'_> {
-        self.part(0..self.rows(), 0..self.columns)
+    pub fn view(&self) -> MatrixView<'_> {
+        self.slice(0..self.rows(), 0..self.columns)
     }
 
-    pub fn part(&self, rows: Range<usize>, columns: Range<usize>) -> View<'_> {
+    pub fn slice(&self, rows: Range<usize>, columns: Range<usize>) -> MatrixView<'_> {
         assert!(!rows.is_empty() && !columns.is_empty() && rows.end <= self.rows() && columns.end <= self.columns);
         let numbers = &self.numbers[rows.start * self.columns + columns.start..];
-        View { numbers, axes: [(rows.len(), self.columns), (columns.len(), 1)] }
+        MatrixView { numbers, axes: [(rows.len(), self.columns), (columns.len(), 1)] }
     }
 }
 
-impl View<'_> {
+impl MatrixView<'_> {
     pub fn transposed(mut self) -> Self {
         self.axes.reverse();
         self
     }
 
-    pub fn times(self, other: View) -> Matrix {
-        let ([(rows, down), (depth, across)], [(inner, other_down), (columns, other_across)]) = (self.axes, other.axes);
-        assert_eq!(depth, inner);
+    pub fn multiply(self, other: MatrixView) -> Matrix {
+        let [(rows, row_stride), (depth, column_stride)] = self.axes;
+        let [(other_depth, other_row_stride), (columns, other_column_stride)] = other.axes;
+        assert_eq!(depth, other_depth);
         let mut numbers = vec![0.0; rows * columns];
-        // SAFETY: `part` has checked that both views lie inside their matrices, and the product has just this room.
+        // SAFETY: `slice` has checked that both views lie inside their matrices, and `numbers` has room for exactly the
+        // product.
         #[rustfmt::skip]
         unsafe {
             gemm::gemm(
                 rows, columns, depth,
                 numbers.as_mut_ptr(), 1, columns as isize, false,
-                self.numbers.as_ptr(), across as isize, down as isize,
-                other.numbers.as_ptr(), other_across as isize, other_down as isize,
+                self.numbers.as_ptr(), column_stride as isize, row_stride as isize,
+                other.numbers.as_ptr(), other_column_stride as isize, other_row_stride as isize,
                 0.0, 1.0, false, false, false, gemm::Parallelism::None,
             );
         };

@@ -1,7 +1,8 @@
-//! From text to a model's token ids.
+//! Turns a text into a model's token ids.
 //!
-//! The `tokenizers` crate does all of it but the search of a Unigram vocabulary, because its trie of a multilingual
-//! one takes more memory than the rest of the gateway. Text that spells a special token, such as `<s>`, stays text.
+//! The `tokenizers` crate does everything except search a Unigram vocabulary, because its trie of a multilingual
+//! vocabulary takes more memory than the rest of the gateway. Text that spells a special token, such as `<s>`, is
+//! treated as ordinary text.
 
 use std::collections::HashMap;
 
@@ -14,7 +15,7 @@ use tokenizers::{
     tokenizer::{Normalizer, PreTokenizer},
 };
 
-/// How much less likely than the rarest piece an unknown character is, as in SentencePiece.
+/// How far the log probability of an unknown character is below that of the rarest piece, as in SentencePiece.
 const UNKNOWN_PENALTY: f64 = 10.0;
 
 pub struct Tokenizer {
@@ -22,8 +23,8 @@ pub struct Tokenizer {
     pre_tokenizer: Option<PreTokenizerWrapper>,
     vocabulary: Vocabulary,
     /// The tokens that open and close every text.
-    ends: [u32; 2],
-    most_tokens: usize,
+    delimiters: [u32; 2],
+    max_tokens: usize,
     lowercase: bool,
 }
 
@@ -32,16 +33,19 @@ enum Vocabulary {
     Other(Box<ModelWrapper>),
 }
 
+/// A SentencePiece vocabulary, in which each piece of a word has a probability.
 struct Unigram {
     ids: HashMap<Box<str>, u32>,
-    /// Log probabilities, by id.
+    /// The log probability of each piece, indexed by its id.
     scores: Vec<f64>,
+    /// The id and the log probability of a character that no piece covers.
     unknown: (u32, f64),
-    longest_bytes: usize,
+    max_piece_bytes: usize,
 }
 
+/// The parts of `tokenizer.json` that are used.
 #[derive(Deserialize)]
-struct File<'a> {
+struct TokenizerFile<'a> {
     normalizer: Option<NormalizerWrapper>,
     pre_tokenizer: Option<PreTokenizerWrapper>,
     post_processor: PostProcessorWrapper,
@@ -49,6 +53,7 @@ struct File<'a> {
     model: &'a RawValue,
 }
 
+/// The `model` field of `tokenizer.json`, when the vocabulary is a Unigram one.
 #[derive(Deserialize)]
 struct UnigramFile {
     unk_id: u32,
@@ -56,30 +61,32 @@ struct UnigramFile {
 }
 
 impl Tokenizer {
-    pub fn new(json: &str, most_tokens: usize, lowercase: bool) -> Result<Self> {
-        let File { normalizer, pre_tokenizer, post_processor, model } = serde_json::from_str(json)?;
+    pub fn new(json: &str, max_tokens: usize, lowercase: bool) -> Result<Self> {
+        let TokenizerFile { normalizer, pre_tokenizer, post_processor, model } = serde_json::from_str(json)?;
         let empty = post_processor.process(Encoding::default(), None, true).map_err(|error| anyhow!(error))?;
         let &[first, last] = empty.get_ids() else { bail!("it does not put one token on each side of a text") };
         let vocabulary = match serde_json::from_str(model.get()) {
             Ok(file) => Vocabulary::Unigram(Unigram::new(file)),
             Err(_) => Vocabulary::Other(serde_json::from_str(model.get())?),
         };
-        Ok(Self { normalizer, pre_tokenizer, vocabulary, ends: [first, last], most_tokens, lowercase })
+        Ok(Self { normalizer, pre_tokenizer, vocabulary, delimiters: [first, last], max_tokens, lowercase })
     }
 
+    /// Returns the ids of a text between the two delimiters, cut to the model's limit.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let mut ids = vec![self.ends[0]];
+        let mut ids = vec![self.delimiters[0]];
         let text = if self.lowercase { text.trim().to_lowercase() } else { text.trim().into() };
         self.push_ids(text, &mut ids).map_err(|error| anyhow!(error))?;
-        ids.truncate(self.most_tokens.saturating_sub(1));
-        ids.push(self.ends[1]);
+        ids.truncate(self.max_tokens.saturating_sub(1));
+        ids.push(self.delimiters[1]);
         Ok(ids)
     }
 
-    /// How much a token says by itself.
+    /// The weight of a token in [`Vector::words`](crate::embed::Vector::words). Only a Unigram vocabulary knows which
+    /// tokens are rare; in any other they all count alike.
     pub fn rarity(&self, id: u32) -> f32 {
         match &self.vocabulary {
-            _ if self.ends.contains(&id) => 0.0,
+            _ if self.delimiters.contains(&id) => 0.0,
             Vocabulary::Unigram(unigram) => unigram.scores.get(id as usize).map_or(0.0, |score| -*score as f32),
             Vocabulary::Other(_) => 1.0,
         }
@@ -104,20 +111,20 @@ impl Unigram {
         let scores: Vec<_> = vocab.iter().map(|(_, score)| *score).collect();
         Self {
             unknown: (unk_id, scores.iter().copied().fold(0.0, f64::min) - UNKNOWN_PENALTY),
-            longest_bytes: vocab.iter().map(|(piece, _)| piece.len()).fold(4, usize::max),
+            max_piece_bytes: vocab.iter().map(|(piece, _)| piece.len()).fold(4, usize::max),
             ids: vocab.into_iter().map(|(piece, _)| piece).zip(0..).collect(),
             scores,
         }
     }
 
-    /// The likeliest way to spell `word` in pieces.
+    /// Finds the likeliest way to spell `word` in pieces, with the Viterbi algorithm.
     fn split(&self, word: &str) -> Vec<u32> {
-        // For each prefix: the score of its best spelling, and that spelling's last piece and where it starts.
+        // Each prefix has the score of its best spelling, the id of that spelling's last piece, and where it starts.
         let mut best = vec![(f64::NEG_INFINITY, 0, 0); word.len() + 1];
         best[0].0 = 0.0;
         for (start, _) in word.char_indices() {
             let ends = word[start..].char_indices().map(|(at, character)| start + at + character.len_utf8());
-            for (nth, end) in ends.take_while(|end| end - start <= self.longest_bytes).enumerate() {
+            for (nth, end) in ends.take_while(|end| end - start <= self.max_piece_bytes).enumerate() {
                 let known = self.ids.get(&word[start..end]).map(|id| (*id, self.scores[*id as usize]));
                 if let Some((id, score)) = known.or((nth == 0).then_some(self.unknown))
                     && best[start].0 + score > best[end].0
