@@ -1,7 +1,8 @@
-//! Environments on disk, safe against crashes and against other processes with the same state directory.
+//! Keeps environments on disk, safe against crashes and against other processes with the same state directory.
 //!
-//! `KEY/` counts only once it holds the marker, which is written last; a virtual environment cannot be built elsewhere
-//! and renamed. `KEY.lock` is locked shared by those who use it, and exclusively to install or delete it.
+//! An environment is the directory `KEY/`. A virtual environment cannot be built elsewhere and renamed, so the
+//! directory counts as installed only once it holds a marker file, which is written last. Each process that uses the
+//! environment has a shared lock on `KEY.lock`, and one that installs or deletes it has the exclusive lock.
 
 use std::{
     collections::HashMap,
@@ -17,49 +18,51 @@ use crate::{runtime::dirs::create_private, task::blocking};
 
 const MARKER: &str = ".complete";
 
-pub struct Cache {
+pub struct EnvironmentCache {
     root: PathBuf,
-    /// Not kept on disk, so that time spent switched off does not count as unused.
+    /// When each environment was first seen unlocked, by its key. This is not kept on disk, so that the time for which
+    /// the gateway was switched off does not count.
     unused_since: Mutex<HashMap<String, Instant>>,
 }
 
-pub enum Claim {
-    Installed(Hold),
-    Vacant(Vacancy),
+pub enum CacheLookup {
+    Installed(InstalledDir),
+    Missing(PendingInstall),
 }
 
-/// Keeps an environment from being collected.
+/// The directory of a complete environment. Its shared lock keeps every gateway from deleting it.
 #[derive(Debug)]
-pub struct Hold {
+pub struct InstalledDir {
     pub dir: PathBuf,
     lock: File,
 }
 
-/// The right to install into `dir`.
-pub struct Vacancy {
+/// An empty directory to install into, with the exclusive lock on it. It ends with `finish` or `discard`.
+pub struct PendingInstall {
     pub dir: PathBuf,
-    /// Empty, private, and deleted afterwards.
+    /// An empty, private directory for the installer's temporary files. It is deleted when the install ends.
     pub work: PathBuf,
     lock: File,
 }
 
-impl Cache {
+impl EnvironmentCache {
     pub fn new(root: PathBuf) -> Self {
         Self { root, unused_since: Mutex::default() }
     }
 
-    /// Waits while another process installs or deletes this environment.
-    pub async fn claim(self: &Arc<Self>, key: &str) -> Result<Claim, String> {
+    /// Finds and locks an environment. This waits while another process installs or deletes it.
+    pub async fn look_up(self: &Arc<Self>, key: &str) -> Result<CacheLookup, String> {
         loop {
             let (cache, key) = (self.clone(), key.to_owned());
-            if let Some(claim) = on_disk(move || cache.try_claim(&key)).await? {
-                return Ok(claim);
+            if let Some(lookup) = in_state_dir(move || cache.try_look_up(&key)).await? {
+                return Ok(lookup);
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(50..150))).await;
         }
     }
 
-    fn try_claim(&self, key: &str) -> io::Result<Option<Claim>> {
+    /// Returns `None` if another process is installing or deleting the environment, or has just done so.
+    fn try_look_up(&self, key: &str) -> io::Result<Option<CacheLookup>> {
         self.unused_since.lock().unwrap().remove(key);
         create_private(&self.root)?;
         let dir = self.root.join(key);
@@ -67,17 +70,17 @@ impl Cache {
         let lock = lock(&dir, if is_installed { File::try_lock_shared } else { File::try_lock })?;
         let Some(lock) = lock.filter(|_| dir.join(MARKER).exists() == is_installed) else { return Ok(None) };
         if is_installed {
-            return Ok(Some(Claim::Installed(Hold { dir, lock })));
+            return Ok(Some(CacheLookup::Installed(InstalledDir { dir, lock })));
         }
         let work = dir.with_extension("work");
         remove(&dir)?;
         fs::create_dir(&dir)?;
         fs::DirBuilder::new().mode(0o700).create(&work)?;
-        Ok(Some(Claim::Vacant(Vacancy { dir, work, lock })))
+        Ok(Some(CacheLookup::Missing(PendingInstall { dir, work, lock })))
     }
 
-    /// Blocking.
-    pub fn collect(&self, keep_unused: Duration) {
+    /// Deletes the environments that no process has had locked for `keep_unused`. This blocks.
+    pub fn remove_unused(&self, keep_unused: Duration) {
         for entry in fs::read_dir(&self.root).into_iter().flatten().flatten() {
             let name = entry.file_name();
             let Some(key) = name.to_str().and_then(|name| name.strip_suffix(".lock")) else { continue };
@@ -97,8 +100,8 @@ impl Cache {
     }
 }
 
-impl Hold {
-    /// False if someone has emptied the cache by hand.
+impl InstalledDir {
+    /// Whether the directory is still complete. Someone may have emptied the cache by hand.
     pub fn is_intact(&self) -> bool {
         self.marker().exists()
     }
@@ -107,35 +110,36 @@ impl Hold {
         self.dir.join(MARKER)
     }
 
-    /// Lets a deleted environment be installed again while its old workers are still running.
-    pub fn release(&self) {
+    /// Gives up the lock early, so that a deleted environment can be installed again while its old workers still run.
+    pub fn unlock(&self) {
         _ = self.lock.unlock();
     }
 }
 
-impl Vacancy {
-    pub async fn finish(self) -> Result<Hold, String> {
-        on_disk(move || {
+impl PendingInstall {
+    /// Marks the install as complete, and exchanges the exclusive lock for a shared one.
+    pub async fn finish(self) -> Result<InstalledDir, String> {
+        in_state_dir(move || {
             fs::remove_dir_all(&self.work)?;
-            // Or a power cut could keep the marker and lose the packages.
+            // Without this, a power cut could keep the marker and lose the packages.
             #[cfg(target_os = "linux")]
             rustix::fs::syncfs(&self.lock)?;
             // Build code may have left a link by this name, and the gateway must not write through it.
             _ = fs::remove_file(self.dir.join(MARKER));
             File::create_new(self.dir.join(MARKER))?;
             self.lock.lock_shared()?;
-            Ok(Hold { dir: self.dir, lock: self.lock })
+            Ok(InstalledDir { dir: self.dir, lock: self.lock })
         })
         .await
     }
 
     pub async fn discard(self) {
         // What cannot be deleted now has no marker, so it is deleted before the next install or when it is collected.
-        _ = on_disk(move || remove(&self.dir).map(|()| drop(self.lock))).await;
+        _ = in_state_dir(move || remove(&self.dir).map(|()| drop(self.lock))).await;
     }
 }
 
-/// `None` when someone else has it, or has just collected it.
+/// Locks the lock file of `dir`. Returns `None` when another process has the lock, or has just deleted the file.
 fn lock(dir: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<File>> {
     let file = File::options().read(true).append(true).create(true).open(dir.with_extension("lock"))?;
     match try_lock(&file) {
@@ -145,7 +149,8 @@ fn lock(dir: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Resu
     }
 }
 
-/// The marker goes first, so that a half-deleted environment is never used.
+/// Deletes an environment and its work directory. The marker goes first, so that a half-deleted environment is never
+/// used.
 fn remove(dir: &Path) -> io::Result<()> {
     let unless_gone = |removed: io::Result<()>| match removed {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -156,7 +161,10 @@ fn remove(dir: &Path) -> io::Result<()> {
     unless_gone(fs::remove_dir_all(dir.with_extension("work")))
 }
 
-pub async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T, String> {
+/// Runs blocking file work, and words its error as a failure to write to the state directory.
+pub async fn in_state_dir<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Result<T, String> {
     let done = blocking(work).await;
     done.map_err(|error| format!("cannot write under `state_dir`: {error}"))
 }
@@ -168,27 +176,27 @@ mod tests {
     #[tokio::test]
     async fn only_a_finished_install_is_used_and_only_an_unheld_one_is_collected() {
         let root = tempfile::tempdir().unwrap();
-        let [ours, theirs] = [(); 2].map(|()| Arc::new(Cache::new(root.path().into())));
-        let Ok(Claim::Vacant(crashed)) = ours.claim("a").await else { panic!("nothing is installed yet") };
+        let [ours, theirs] = [(); 2].map(|()| Arc::new(EnvironmentCache::new(root.path().into())));
+        let Ok(CacheLookup::Missing(crashed)) = ours.look_up("a").await else { panic!("nothing is installed yet") };
         fs::write(crashed.dir.join("half"), "").unwrap();
-        assert!(theirs.try_claim("a").unwrap().is_none());
+        assert!(theirs.try_look_up("a").unwrap().is_none());
         drop(crashed);
 
-        let Ok(Claim::Vacant(vacancy)) = ours.claim("a").await else { panic!("the install did not finish") };
-        assert!(!vacancy.dir.join("half").exists());
-        let hold = vacancy.finish().await.unwrap();
-        assert!(matches!(theirs.claim("a").await, Ok(Claim::Installed(_))));
-        theirs.collect(Duration::ZERO);
-        assert!(hold.is_intact());
+        let Ok(CacheLookup::Missing(pending)) = ours.look_up("a").await else { panic!("the install did not finish") };
+        assert!(!pending.dir.join("half").exists());
+        let installed = pending.finish().await.unwrap();
+        assert!(matches!(theirs.look_up("a").await, Ok(CacheLookup::Installed(_))));
+        theirs.remove_unused(Duration::ZERO);
+        assert!(installed.is_intact());
 
-        // Unlocked rather than closed, since a process that another test is starting may have a copy of the file.
-        hold.release();
-        theirs.collect(Duration::from_hours(1));
-        assert!(hold.is_intact());
+        // Closing the file might not unlock it, since a process that another test is starting may have a copy.
+        installed.unlock();
+        theirs.remove_unused(Duration::from_hours(1));
+        assert!(installed.is_intact());
         let deadline = Instant::now() + Duration::from_secs(30);
         while root.path().read_dir().unwrap().count() > 0 {
             assert!(Instant::now() < deadline, "it was not collected");
-            theirs.collect(Duration::ZERO);
+            theirs.remove_unused(Duration::ZERO);
         }
     }
 }

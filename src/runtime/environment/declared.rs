@@ -1,4 +1,4 @@
-//! What a skill asks to have installed, and where it asks for it.
+//! The packages that a skill declares, and the files and lines that declare them. `python` and `node` fill this in.
 
 use std::{fs::File, io::Read, os::unix::fs::MetadataExt, path::Path};
 
@@ -7,10 +7,10 @@ use sha2::{Digest, Sha256};
 
 use crate::skill::{Diagnostic, Snapshot};
 
-pub const RULE: &str = "install-failed";
+const RULE: &str = "install-failed";
 
-/// Where a skill's dependency files are looked for.
-pub const FOLDERS: [&str; 2] = ["", "scripts/"];
+/// The folders of a skill in which its dependency files are looked for.
+pub const DEPENDENCY_FOLDERS: [&str; 2] = ["", "scripts/"];
 
 #[derive(Debug, Clone, Copy)]
 pub enum Ecosystem {
@@ -18,27 +18,30 @@ pub enum Ecosystem {
     Node,
 }
 
-pub struct Declared {
+/// All that one skill needs from one ecosystem.
+pub struct Dependencies {
     pub ecosystem: Ecosystem,
     pub packages: Vec<Package>,
-    /// The files that the installer reads, by name.
+    /// The name and the text of each file to write for the installer.
     pub inputs: Vec<(&'static str, String)>,
-    /// Set when a package comes from the skill's own files: the folder that such paths start in.
+    /// The folder of the skill that paths to its own packages are relative to, if any package comes from its own files.
     pub local_folder: Option<String>,
 }
 
+/// One declared package, and where it is declared, so that a failed install can point there.
 pub struct Package {
     pub name: String,
     pub file: String,
     pub line: Option<usize>,
 }
 
-impl Declared {
+impl Dependencies {
     pub fn new(ecosystem: Ecosystem) -> Self {
         Self { ecosystem, packages: Vec::new(), inputs: Vec::new(), local_folder: None }
     }
 
-    /// Names the environment. An interpreter that is upgraded in place counts as another.
+    /// The environment's key in the cache. It changes with the installer's inputs and with the interpreter, even one
+    /// that is upgraded in place. It changes with the revision only if a package comes from the skill's own files.
     pub fn key(&self, interpreter: &Path, revision: &str) -> String {
         let build = interpreter.metadata().map(|file| (file.len(), file.mtime())).ok();
         let local = self.local_folder.as_ref().map(|_| revision);
@@ -47,17 +50,19 @@ impl Declared {
         format!("{:?}-{hash}", self.ecosystem).to_lowercase()
     }
 
-    /// Points at the package that the installer's complaint names first.
-    pub fn blame(&self, complaint: &str) -> Diagnostic {
-        let fold = |text: &str| text.to_lowercase().replace(['_', '.'], "-").replace("%2f", "/");
-        let folded = fold(complaint);
-        let continues = |c: char| c.is_alphanumeric() || c == '-';
-        let mention = |package: &Package| {
-            let name = fold(&package.name);
-            let mut starts = folded.match_indices(&name).map(|(start, _)| start);
-            starts.find(|&at| !folded[..at].ends_with(continues) && !folded[at + name.len()..].starts_with(continues))
+    /// Describes a failed install, and points at the package that the installer's error names first.
+    pub fn diagnose_failure(&self, error_text: &str) -> Diagnostic {
+        let normalize = |text: &str| text.to_lowercase().replace(['_', '.'], "-").replace("%2f", "/");
+        let normalized = normalize(error_text);
+        let is_name_char = |c: char| c.is_alphanumeric() || c == '-';
+        let first_mention = |package: &Package| {
+            let name = normalize(&package.name);
+            let mut starts = normalized.match_indices(&name).map(|(start, _)| start);
+            starts.find(|&at| {
+                !normalized[..at].ends_with(is_name_char) && !normalized[at + name.len()..].starts_with(is_name_char)
+            })
         };
-        let named = self.packages.iter().filter_map(|package| Some((mention(package)?, package)));
+        let named = self.packages.iter().filter_map(|package| Some((first_mention(package)?, package)));
         let named = named.min_by_key(|(at, _)| *at).map(|(_, package)| package);
         let first = &self.packages[0];
         let (what, package, line) = match named.or((self.packages.len() == 1).then_some(first)) {
@@ -68,7 +73,7 @@ impl Declared {
             Ecosystem::Python => "`dependencies.python_index` or `dependencies.wheelhouse`",
             Ecosystem::Node => "`dependencies.npm_registry`",
         };
-        let hint = match ["Permission denied", "EACCES"].iter().any(|refusal| complaint.contains(refusal)) {
+        let hint = match ["Permission denied", "EACCES"].iter().any(|refusal| error_text.contains(refusal)) {
             true => {
                 "installers are confined; use a built package, or have `permissions.read` and `sandbox.paths` open \
                      the path that it needs"
@@ -76,18 +81,19 @@ impl Declared {
             }
             false => format!("check the name and version, and that {settings} offers it"),
         };
-        Diagnostic::error(RULE, format!("cannot install {what} from {}: {complaint}", package.file))
+        Diagnostic::error(RULE, format!("cannot install {what} from {}: {error_text}", package.file))
             .at(&package.file, line)
             .hint(hint)
     }
 }
 
+/// The diagnostic for a dependency file that cannot be read or understood.
 pub fn unreadable(file: &str, line: Option<usize>, problem: impl std::fmt::Display) -> Diagnostic {
     let problem = crate::program::without_credentials(&problem.to_string());
     Diagnostic::error(RULE, format!("cannot read the dependencies in {file}: {problem}")).at(file, line)
 }
 
-/// A bundled file's text, if there is such a file.
+/// Reads a file of the skill, if there is one by this name. A file that is larger than `limit` is an error.
 pub fn read(snapshot: &Snapshot, file: &str, limit: ByteSize) -> Result<Option<String>, Diagnostic> {
     let Some(path) = snapshot.file(file) else { return Ok(None) };
     if path.metadata().is_ok_and(|metadata| metadata.len() > limit.as_u64()) {
@@ -96,15 +102,16 @@ pub fn read(snapshot: &Snapshot, file: &str, limit: ByteSize) -> Result<Option<S
     read_start(snapshot, file, limit).map(Some)
 }
 
+/// Reads at most the first `limit` bytes of a file of the skill.
 pub fn read_start(snapshot: &Snapshot, file: &str, limit: ByteSize) -> Result<String, Diagnostic> {
     let mut bytes = Vec::new();
     let read = File::open(snapshot.dir.join(file)).and_then(|file| file.take(limit.as_u64()).read_to_end(&mut bytes));
     read.map_err(|error| unreadable(file, None, error))?;
-    // This follows a byte-order mark, which `pip freeze > requirements.txt` writes in Windows PowerShell.
+    // A byte-order mark overrides UTF-8 here. `pip freeze > requirements.txt` writes UTF-16 in Windows PowerShell.
     Ok(encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n"))
 }
 
-/// The first line that holds `needle`.
+/// The number of the first line that holds `needle`, counting from 1.
 pub fn line_of(text: &str, needle: &str) -> Option<usize> {
     text.lines().position(|line| line.contains(needle)).map(|index| index + 1)
 }

@@ -1,15 +1,16 @@
 //! Reads the INI files of pip and npm.
 
 #[derive(Debug, PartialEq)]
-pub struct Entry {
+pub struct IniEntry {
     pub section: String,
     pub key: String,
     pub value: String,
 }
 
-/// A line that is indented further than the key above it continues that key's value, on a new line.
-pub fn parse(text: &str, delimiters: &[char]) -> Vec<Entry> {
-    let (mut entries, mut section, mut key_indent) = (Vec::<Entry>::new(), "", None);
+/// Lists the entries in order. `delimiters` may stand between a key and its value. A line that is indented further than
+/// the key above it continues that key's value, on a new line.
+pub fn parse(text: &str, delimiters: &[char]) -> Vec<IniEntry> {
+    let (mut entries, mut section, mut key_indent) = (Vec::<IniEntry>::new(), "", None);
     for line in text.lines() {
         let (content, indent) = (line.trim(), line.len() - line.trim_start().len());
         if content.is_empty() || content.starts_with(['#', ';']) {
@@ -20,7 +21,7 @@ pub fn parse(text: &str, delimiters: &[char]) -> Vec<Entry> {
         } else if let Some((name, _)) = content.strip_prefix('[').and_then(|rest| rest.rsplit_once(']')) {
             (section, key_indent) = (name, None);
         } else if let Some((key, value)) = content.split_once(delimiters) {
-            entries.push(Entry { section: section.into(), key: key.trim().into(), value: value.trim().into() });
+            entries.push(IniEntry { section: section.into(), key: key.trim().into(), value: value.trim().into() });
             key_indent = Some(indent);
         }
     }
@@ -47,7 +48,7 @@ mod tests {
                 format!("{indent}{key}{delimiter}{}{end}", items.join(&format!("{end}    ")))
             };
             let text = format!("[global]{end}{}", pairs.iter().map(line).collect::<String>());
-            let entry = |(key, items): (String, Vec<String>)| Entry { section: "global".into(), key, value: items.join("\n") };
+            let entry = |(key, items): (String, Vec<String>)| IniEntry { section: "global".into(), key, value: items.join("\n") };
             prop_assert_eq!(parse(&text, &['=', ':']), pairs.into_iter().map(entry).collect::<Vec<_>>());
         }
     }

@@ -12,44 +12,45 @@ use tokio::process::Command;
 use url::Url;
 
 use super::{
-    cache::on_disk,
-    declared::Declared,
-    named_paths, node,
+    cache::in_state_dir,
+    declared::Dependencies,
+    node,
     python::{self, CONSTRAINTS, INDEXES, REQUIREMENTS},
+    readable_paths,
     relay::Relays,
-    settings::Settings,
+    settings::InstallerSettings,
 };
 use crate::{
     config::Config,
     program,
     runtime::{
         interpreter::{self, Interpreter},
-        launch::SYSTEM_PATH,
-        process,
+        process::{self, SYSTEM_PATH, reaper::Reaper},
         sandbox::Sandbox,
-        warden::Warden,
     },
     skill::Skill,
     task::blocking,
 };
 
+/// One install of one skill's Python or Node packages.
 pub struct Installer<'a> {
     pub config: &'a Arc<Config>,
     pub sandbox: &'a Sandbox,
-    pub warden: &'a Warden,
+    pub reaper: &'a Reaper,
     pub interpreter: &'a Interpreter,
     pub skill: &'a Skill,
-    pub declared: &'a Declared,
-    /// The environment.
+    pub declared: &'a Dependencies,
+    /// The directory of the environment to install into.
     pub dir: &'a Path,
-    /// A directory for the time of the install. Build code can write only here and to the environment.
+    /// A directory that lasts for the install. Build code can write only here and to the environment.
     pub work: &'a Path,
 }
 
 impl Installer<'_> {
+    /// Creates a virtual environment and installs into it, with uv if there is one, and otherwise with pip.
     pub async fn python(&self) -> Result<(), String> {
         let (config, configured) = (self.config.clone(), &self.config.dependencies);
-        let mut settings = blocking(move || Settings::for_python(&config)).await?;
+        let mut settings = blocking(move || InstallerSettings::for_python(&config)).await?;
         let is_configured = configured.python_index.is_some() || configured.wheelhouse.is_some();
 
         let (python, uv) = (self.dir.join("bin/python"), self.find_uv().await);
@@ -58,7 +59,8 @@ impl Installer<'_> {
             create = Command::new(uv);
             create.args(["venv", "--no-project", "--python"]).arg(&self.interpreter.path);
             install = Command::new(uv);
-            // Copied, since a link into the cache would dangle. Compiled now, since a skill cannot write here.
+            // Files are copied, since links into uv's cache would dangle after the install. Bytecode is compiled now,
+            // since a skill cannot write to its environment.
             install.args(["pip", "install", "--link-mode=copy", "--compile-bytecode", "--python"]).arg(python);
             install.args(settings.adapt_to_uv(!is_configured && python::names_index(self.declared)));
             // A package in the skill could otherwise name an index in its `tool.uv.sources`.
@@ -83,34 +85,37 @@ impl Installer<'_> {
         }
 
         let relays = Relays::start(&mut settings).await.map_err(|error| format!("cannot use the index: {error:#}"))?;
-        let inputs = self.declared.inputs.iter().map(|(name, text)| (*name, relays.redirect(text)));
-        // Empty, so that neither the skill's settings for uv apply, nor those of a project that happens to hold the
-        // state directory.
-        self.stage(inputs.chain([("uv.toml", String::new())]).collect()).await?;
+        let inputs = self.declared.inputs.iter().map(|(name, text)| (*name, relays.rewrite_links(text)));
+        // An empty `uv.toml` keeps uv from using the skill's own settings, or those of a project that happens to hold
+        // the state directory.
+        self.write_inputs(inputs.chain([("uv.toml", String::new())]).collect()).await?;
         let ran = self.run([create, install], settings, uv).await;
-        ran.map_err(|complaint| relays.explain(&complaint))
+        ran.map_err(|error_text| relays.rewrite_error(&error_text))
     }
 
+    /// Runs npm in the work directory, and moves the `node_modules` that it makes into the environment.
     pub async fn node(&self) -> Result<(), String> {
         let (config, node) = (self.config.clone(), self.interpreter.path.clone());
-        let mut settings = blocking(move || Settings::for_node(&config, &node)).await;
-        let npm = find("npm", self.interpreter.path.parent().map(PathBuf::from).into_iter().chain(inherited_path()));
+        let mut settings = blocking(move || InstallerSettings::for_node(&config, &node)).await;
+        let npm =
+            find_program("npm", self.interpreter.path.parent().map(PathBuf::from).into_iter().chain(inherited_path()));
         let npm = npm.ok_or("npm was not found beside Node or in PATH")?;
-        let own_files = npm.canonicalize().ok().and_then(|file| match file.ends_with("bin/npm-cli.js") {
+        let program_files = npm.canonicalize().ok().and_then(|file| match file.ends_with("bin/npm-cli.js") {
             true => file.ancestors().nth(2).map(PathBuf::from),
             false => Some(file),
         });
 
-        let project = self.project();
+        let project_dir = self.project_dir();
         let mut install = Command::new(npm);
         install.args(["install", "--ignore-scripts", "--omit=dev", "--install-links"]);
         install.args(["--global=false", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]);
-        install.arg("--logs-max=0").arg("--prefix").arg(&project).arg("--cache").arg(self.work.join("cache"));
+        install.arg("--logs-max=0").arg("--prefix").arg(&project_dir).arg("--cache").arg(self.work.join("cache"));
         // Some versions of npm run the `prepare` script of a folder or a repository in spite of `--ignore-scripts`.
+        // With the program `true` as their shell, scripts do nothing.
         settings.variables.retain(|name, _| !name.eq_ignore_ascii_case("npm_config_script_shell"));
         settings.set("npm_config_script_shell", "true");
 
-        // This file is written even when it is empty, so that the skill's own does not apply.
+        // `.npmrc` is written even when it is empty, so that the skill's own does not apply.
         let mut npmrc = String::new();
         let configured = self.config.dependencies.npm_registry.as_ref();
         if let Some(registry) = configured {
@@ -123,15 +128,15 @@ impl Installer<'_> {
             node::forget_registry_urls(&mut inputs);
         }
         inputs.push((".npmrc", npmrc));
-        self.stage(inputs).await?;
+        self.write_inputs(inputs).await?;
         // npm follows the cause with advice that is the same for every error.
         let cause =
-            |complaint: String| complaint.lines().take(6).collect::<Vec<_>>().join("\n").replace("npm error", "");
-        self.run([install], settings, own_files).await.map_err(cause)?;
+            |error_text: String| error_text.lines().take(6).collect::<Vec<_>>().join("\n").replace("npm error", "");
+        self.run([install], settings, program_files).await.map_err(cause)?;
 
-        let (installed, target) = (project.join("node_modules"), self.dir.join("node_modules"));
+        let (installed, target) = (project_dir.join("node_modules"), self.dir.join("node_modules"));
         let work = self.work.to_owned();
-        on_disk(move || match installed.canonicalize() {
+        in_state_dir(move || match installed.canonicalize() {
             // The gateway is not confined, so it must not follow a link that the install has left.
             Ok(real) if real.starts_with(work.canonicalize()?) => fs::rename(real, target),
             Ok(_) => Err(io::Error::other("`node_modules` is a link that leads out of the install")),
@@ -142,40 +147,40 @@ impl Installer<'_> {
     }
 
     /// Writes the installer's inputs, over a copy of the skill if they refer to its files.
-    async fn stage(&self, inputs: Vec<(&'static str, String)>) -> Result<(), String> {
-        let (copy, project) = (self.work.join("skill"), self.project());
+    async fn write_inputs(&self, inputs: Vec<(&'static str, String)>) -> Result<(), String> {
+        let (copy, project_dir) = (self.work.join("skill"), self.project_dir());
         let snapshot = self.declared.local_folder.as_ref().map(|_| self.skill.snapshot.clone());
-        on_disk(move || {
+        in_state_dir(move || {
             for (snapshot, file) in snapshot.iter().flat_map(|all| all.files.iter().map(move |file| (all, file))) {
                 let (from, to) = (snapshot.dir.join(file), copy.join(file));
                 fs::create_dir_all(to.parent().unwrap_or(&copy))?;
                 fs::copy(&from, &to)?;
                 fs::set_permissions(&to, fs::Permissions::from_mode(from.metadata()?.permissions().mode() | 0o200))?;
             }
-            fs::create_dir_all(&project)?;
-            inputs.into_iter().try_for_each(|(name, text)| fs::write(project.join(name), text))
+            fs::create_dir_all(&project_dir)?;
+            inputs.into_iter().try_for_each(|(name, text)| fs::write(project_dir.join(name), text))
         })
         .await
     }
 
-    /// Runs the commands in order. `own_files` is where their program is installed.
+    /// Runs the commands in order, each in the sandbox. `program_files` is where their program is installed.
     async fn run<const N: usize>(
         &self,
         commands: [Command; N],
-        mut settings: Settings,
-        own_files: Option<PathBuf>,
+        mut settings: InstallerSettings,
+        program_files: Option<PathBuf>,
     ) -> Result<(), String> {
         let (is_confined, home) = (self.sandbox.confinement.enabled, self.work.join("home"));
         let wheelhouse = self.config.dependencies.wheelhouse.clone();
-        let (settings, mut readable) = on_disk(move || {
-            let named = Vec::from_iter(named_paths::of(&settings, wheelhouse.as_deref()));
+        let (settings, mut readable) = in_state_dir(move || {
+            let named = Vec::from_iter(readable_paths::find(&settings, wheelhouse.as_deref()));
             if is_confined {
-                move_home(&mut settings, &home)?;
+                create_private_home(&mut settings, &home)?;
             }
             Ok((settings, named))
         })
         .await?;
-        readable.extend(self.interpreter.files.iter().cloned().chain(own_files));
+        readable.extend(self.interpreter.files.iter().cloned().chain(program_files));
 
         // npm runs on the first `node` in the path, which must be the one that runs the skill. The system's programs
         // come next, since the sandbox would refuse a git or a compiler from anywhere else.
@@ -184,21 +189,21 @@ impl Installer<'_> {
         let path = env::join_paths(folders.chain(inherited_path())).map_err(|error| error.to_string())?;
         let cache = self.work.join("cache");
         for mut command in commands {
-            command.env_clear().envs(&settings.variables).env("PATH", &path).current_dir(self.project());
-            // In a shared cache, one package's build code could replace another package.
+            command.env_clear().envs(&settings.variables).env("PATH", &path).current_dir(self.project_dir());
+            // Each install has its own cache. In a shared one, a package's build code could replace another package.
             command.env("UV_CACHE_DIR", &cache).env("PIP_CACHE_DIR", &cache).env("TMPDIR", self.work);
             command.env("NO_COLOR", "1").env("GIT_TERMINAL_PROMPT", "0").env("UV_PYTHON_DOWNLOADS", "never");
             let restriction = self.sandbox.installer_restriction(self.skill, &readable, &[self.dir, self.work]);
             let restriction = restriction.map_err(|error| format!("cannot confine the installer: {error}"))?;
-            let descendants = process::confine(&mut command, restriction, self.warden.mark());
+            let descendants = process::confine(&mut command, restriction, self.reaper.mark());
             program::run_holding(&mut command, descendants).await?;
         }
         Ok(())
     }
 
-    /// The real program, since a version manager's shim needs files that the sandbox does not show.
+    /// Finds uv itself, and not a version manager's shim, which needs files that the sandbox does not show.
     async fn find_uv(&self) -> Option<PathBuf> {
-        let found = find("uv", inherited_path())?;
+        let found = find_program("uv", inherited_path())?;
         if let Some(real) = interpreter::unless_shim(&found, "uv") {
             return Some(real);
         }
@@ -210,13 +215,14 @@ impl Installer<'_> {
         program::run(&mut ask).await.ok().map(PathBuf::from).filter(|real| real.is_file())
     }
 
-    fn project(&self) -> PathBuf {
+    /// The installer's working directory, where its input files are written.
+    fn project_dir(&self) -> PathBuf {
         self.work.join("skill").join(self.declared.local_folder.as_deref().unwrap_or_default())
     }
 }
 
 /// Gives the installer a home that it may write to, with copies of its own configuration files and nothing else.
-fn move_home(settings: &mut Settings, home: &Path) -> io::Result<()> {
+fn create_private_home(settings: &mut InstallerSettings, home: &Path) -> io::Result<()> {
     fs::create_dir(home)?;
     for (original, copy) in settings.files.iter().filter_map(|file| Some((&file.path, home.join(file.in_home?)))) {
         fs::create_dir_all(copy.parent().unwrap_or(home))?;
@@ -231,11 +237,12 @@ fn inherited_path() -> Vec<PathBuf> {
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
 }
 
-fn find(program: &str, folders: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {
+fn find_program(program: &str, folders: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {
     std::path::absolute(interpreter::search(program.as_ref(), folders)?).ok()
 }
 
-/// The registry without its credentials, and those as a line of `.npmrc`, where they also cover its tarballs.
+/// Splits the credentials off a registry's URL, and returns them as a line of `.npmrc`. There they also apply to the
+/// registry's tarballs.
 fn npm_login(registry: &str) -> Result<(Url, String), String> {
     let not_a_url = |error| format!("`dependencies.npm_registry` is not a URL: {error}");
     let mut url = Url::parse(&format!("{}/", registry.trim_end_matches('/'))).map_err(not_a_url)?;

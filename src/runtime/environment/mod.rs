@@ -1,4 +1,4 @@
-//! Skills' dependencies, installed into environments that are cached by content.
+//! Installs skills' dependencies into environments, which are cached by content.
 //!
 //! Skills that declare the same packages share one environment, which is installed once. An installer works on
 //! copies, so nothing is written to a snapshot.
@@ -7,9 +7,9 @@ mod cache;
 mod declared;
 mod ini;
 mod installer;
-mod named_paths;
 mod node;
 mod python;
+mod readable_paths;
 mod relay;
 mod settings;
 
@@ -20,12 +20,12 @@ use std::{
     time::Instant,
 };
 
-use cache::{Cache, Claim, Hold};
-use declared::{Declared, Ecosystem};
+use cache::{CacheLookup, EnvironmentCache, InstalledDir};
+use declared::{Dependencies, Ecosystem};
 use installer::Installer;
 use tokio::sync::Semaphore;
 
-use super::{interpreter::Interpreter, sandbox::Sandbox, warden::Warden};
+use super::{interpreter::Interpreter, process::reaper::Reaper, sandbox::Sandbox};
 use crate::{
     config::Config,
     program,
@@ -33,7 +33,7 @@ use crate::{
     task::blocking,
 };
 
-/// Installers are heavy on disk and network, and calls are being served meanwhile.
+/// The most installs that run at once. They are heavy on disk and network, and calls are being served meanwhile.
 const CONCURRENT_INSTALLS: usize = 4;
 
 /// What was installed for one revision. It stays on disk while anything holds it.
@@ -43,56 +43,59 @@ pub struct Environment {
     pub venv: Option<PathBuf>,
     /// A `node_modules` directory.
     pub node_modules: Option<PathBuf>,
-    holds: Vec<Arc<Hold>>,
+    /// The cache's directories that those paths lie in.
+    dirs: Vec<Arc<InstalledDir>>,
 }
 
+/// Installs each environment once, and deletes those that no revision uses.
 pub struct Environments {
     config: Arc<Config>,
     sandbox: Arc<Sandbox>,
-    warden: Arc<Warden>,
+    reaper: Arc<Reaper>,
     python: Option<Interpreter>,
     node: Option<Interpreter>,
-    cache: Arc<Cache>,
-    slots: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Slot>>>>,
-    installs: Semaphore,
+    cache: Arc<EnvironmentCache>,
+    /// The state of each environment, by its key in the cache.
+    states: Mutex<HashMap<String, Arc<tokio::sync::Mutex<InstallState>>>>,
+    install_permits: Semaphore,
 }
 
-/// One environment's state. Whoever installs it holds its lock.
+/// What this gateway knows of one environment. The task that installs the environment holds the lock around this.
 #[derive(Default)]
-struct Slot {
-    hold: Weak<Hold>,
-    /// For those who were waiting when the install failed. A later caller tries again.
+struct InstallState {
+    installed: Weak<InstalledDir>,
+    /// When and why the last install failed. The tasks that were waiting then share its error; a later one tries again.
     failure: Option<(Instant, String)>,
 }
 
 impl Environment {
-    /// False if someone has deleted it from the state directory.
+    /// Whether the environment is still on disk. Someone may have deleted it from the state directory.
     pub fn is_intact(&self) -> bool {
-        self.holds.iter().all(|hold| hold.is_intact())
+        self.dirs.iter().all(|dir| dir.is_intact())
     }
 
-    /// The files that are made anew each time that it is installed.
+    /// The files that mark its installs as complete. Each install makes them anew, so they also show a reinstall.
     pub fn markers(&self) -> impl Iterator<Item = PathBuf> {
-        self.holds.iter().map(|hold| hold.marker())
+        self.dirs.iter().map(|dir| dir.marker())
     }
 }
 
 impl Environments {
-    /// `python` and `node` are the real interpreters, where they were found.
+    /// `python` and `node` are the interpreters to install for, or `None` where one was not found.
     pub fn new(
         config: Arc<Config>,
         sandbox: Arc<Sandbox>,
-        warden: Arc<Warden>,
+        reaper: Arc<Reaper>,
         python: Option<Interpreter>,
         node: Option<Interpreter>,
     ) -> Self {
-        let cache = Arc::new(Cache::new(config.state_dir.join("environments")));
-        let installs = Semaphore::new(CONCURRENT_INSTALLS);
-        Self { config, sandbox, warden, python, node, cache, slots: Mutex::default(), installs }
+        let cache = Arc::new(EnvironmentCache::new(config.state_dir.join("environments")));
+        let install_permits = Semaphore::new(CONCURRENT_INSTALLS);
+        Self { config, sandbox, reaper, python, node, cache, states: Mutex::default(), install_permits }
     }
 
-    /// Quick when the skill declares nothing or its environment is cached. For an instruction skill a failure is only
-    /// a warning, since its text can serve without its scripts.
+    /// Returns the skill's environment, and installs it first unless it is empty or cached. For an instruction skill a
+    /// failure is only a warning, since its text can serve without its scripts.
     pub async fn install(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
         match skill.run {
             Run::Http(_) | Run::Builtin => Ok(Arc::default()),
@@ -111,54 +114,56 @@ impl Environments {
 
         let mut environment = Environment::default();
         for declared in all.into_iter().filter(|declared| !declared.packages.is_empty()) {
-            let hold = self.hold(skill, &declared).await.map_err(|complaint| self.explain(&declared, &complaint))?;
+            let installed =
+                self.find_or_install(skill, &declared).await.map_err(|error| self.diagnose(&declared, &error))?;
             match declared.ecosystem {
-                Ecosystem::Python => environment.venv = Some(hold.dir.clone()),
-                Ecosystem::Node => environment.node_modules = Some(hold.dir.join("node_modules")),
+                Ecosystem::Python => environment.venv = Some(installed.dir.clone()),
+                Ecosystem::Node => environment.node_modules = Some(installed.dir.join("node_modules")),
             }
-            environment.holds.push(hold);
+            environment.dirs.push(installed);
         }
         Ok(Arc::new(environment))
     }
 
-    async fn hold(&self, skill: &Skill, declared: &Declared) -> Result<Arc<Hold>, String> {
+    /// Returns the directory that has these packages. An error is the installer's own text, and may hold credentials.
+    async fn find_or_install(&self, skill: &Skill, declared: &Dependencies) -> Result<Arc<InstalledDir>, String> {
         let interpreter = match declared.ecosystem {
             Ecosystem::Python => self.python.as_ref().ok_or("Python was not found (the `workers.python` setting)"),
             Ecosystem::Node => self.node.as_ref().ok_or("Node was not found (the `workers.node` setting)"),
         }?;
         let key = declared.key(&interpreter.path, &skill.revision);
-        let asked = Instant::now();
-        let slot = self.slots.lock().unwrap().entry(key.clone()).or_default().clone();
-        let mut slot = slot.lock().await;
-        match slot.hold.upgrade() {
-            Some(hold) if hold.is_intact() => return Ok(hold),
-            Some(deleted) => deleted.release(),
+        let asked_at = Instant::now();
+        let state = self.states.lock().unwrap().entry(key.clone()).or_default().clone();
+        let mut state = state.lock().await;
+        match state.installed.upgrade() {
+            Some(installed) if installed.is_intact() => return Ok(installed),
+            Some(deleted) => deleted.unlock(),
             None => {}
         }
-        if let Some((_, complaint)) = slot.failure.as_ref().filter(|(failed, _)| *failed > asked) {
-            return Err(complaint.clone());
+        if let Some((_, error_text)) = state.failure.as_ref().filter(|(failed_at, _)| *failed_at > asked_at) {
+            return Err(error_text.clone());
         }
 
         let timeout = self.config.dependencies.install_timeout;
         let too_slow = |_| {
             format!("it took over {} (the `dependencies.install_timeout` setting)", humantime::format_duration(timeout))
         };
-        let held = async {
-            let vacancy = match tokio::time::timeout(timeout, self.cache.claim(&key)).await.map_err(too_slow)?? {
-                Claim::Installed(hold) => return Ok(hold),
-                Claim::Vacant(vacancy) => vacancy,
+        let result = async {
+            let pending = match tokio::time::timeout(timeout, self.cache.look_up(&key)).await.map_err(too_slow)?? {
+                CacheLookup::Installed(installed) => return Ok(installed),
+                CacheLookup::Missing(pending) => pending,
             };
-            let _turn = self.installs.acquire().await;
+            let _permit = self.install_permits.acquire().await;
             tracing::info!(skill = skill.name, environment = key, "installing dependencies");
             let installer = Installer {
                 config: &self.config,
                 sandbox: &self.sandbox,
-                warden: &self.warden,
+                reaper: &self.reaper,
                 interpreter,
                 skill,
                 declared,
-                dir: &vacancy.dir,
-                work: &vacancy.work,
+                dir: &pending.dir,
+                work: &pending.work,
             };
             let install = async {
                 match declared.ecosystem {
@@ -167,33 +172,34 @@ impl Environments {
                 }
             };
             match tokio::time::timeout(timeout, install).await.map_err(too_slow).flatten() {
-                Ok(()) => vacancy.finish().await,
-                Err(complaint) => {
-                    vacancy.discard().await;
-                    Err(complaint)
+                Ok(()) => pending.finish().await,
+                Err(error_text) => {
+                    pending.discard().await;
+                    Err(error_text)
                 }
             }
         };
-        let held = held.await.map(Arc::new);
-        match &held {
-            Ok(hold) => *slot = Slot { hold: Arc::downgrade(hold), failure: None },
-            Err(complaint) => slot.failure = Some((Instant::now(), complaint.clone())),
+        let result = result.await.map(Arc::new);
+        match &result {
+            Ok(installed) => *state = InstallState { installed: Arc::downgrade(installed), failure: None },
+            Err(error_text) => state.failure = Some((Instant::now(), error_text.clone())),
         }
-        held
+        result
     }
 
-    fn explain(&self, declared: &Declared, complaint: &str) -> Diagnostic {
+    /// Turns an installer's error into a diagnostic, without the credentials of the configured indexes.
+    fn diagnose(&self, declared: &Dependencies, error_text: &str) -> Diagnostic {
         let settings = &self.config.dependencies;
         let urls = [&settings.python_index, &settings.npm_registry].into_iter().flatten().map(|url| url.expose());
-        declared.blame(&program::report(complaint, urls))
+        declared.diagnose_failure(&program::report(error_text, urls))
     }
 
     /// Deletes environments that nothing has held for `scan.keep_unused`.
     pub async fn collect(&self) {
-        self.slots.lock().unwrap().retain(|_, slot| {
-            Arc::strong_count(slot) > 1 || slot.try_lock().is_ok_and(|slot| slot.hold.strong_count() > 0)
+        self.states.lock().unwrap().retain(|_, state| {
+            Arc::strong_count(state) > 1 || state.try_lock().is_ok_and(|state| state.installed.strong_count() > 0)
         });
         let (cache, keep_unused) = (self.cache.clone(), self.config.scan.keep_unused);
-        blocking(move || cache.collect(keep_unused)).await;
+        blocking(move || cache.remove_unused(keep_unused)).await;
     }
 }

@@ -5,25 +5,27 @@ use std::collections::HashSet;
 use bytesize::ByteSize;
 use serde_json::{Map, Value};
 
-use super::declared::{self, Declared, Ecosystem, FOLDERS, Package, line_of, unreadable};
+use super::declared::{self, DEPENDENCY_FOLDERS, Dependencies, Ecosystem, Package, line_of, unreadable};
 use crate::skill::{Diagnostic, Snapshot};
 
-const LISTS: [&str; 3] = ["dependencies", "optionalDependencies", "peerDependencies"];
+const DEPENDENCY_LISTS: [&str; 3] = ["dependencies", "optionalDependencies", "peerDependencies"];
 const LOCK_FILES: [&str; 2] = ["package-lock.json", "npm-shrinkwrap.json"];
-const LARGEST_LOCK_FILE: ByteSize = ByteSize::mib(16);
+const MAX_LOCK_FILE_SIZE: ByteSize = ByteSize::mib(16);
 
-/// Blocking. Takes the first `package.json` that lists anything.
-pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Declared, Diagnostic> {
-    let mut declared = Declared::new(Ecosystem::Node);
-    for folder in FOLDERS {
+/// Reads the first `package.json` that lists any package, with the lock files beside it. This blocks.
+pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Dependencies, Diagnostic> {
+    let mut declared = Dependencies::new(Ecosystem::Node);
+    for folder in DEPENDENCY_FOLDERS {
         let file = format!("{folder}package.json");
         let Some(text) = declared::read(snapshot, &file, limit)? else { continue };
         let mut manifest: Map<String, Value> =
             serde_json::from_str(&text).map_err(|error| unreadable(&file, Some(error.line()), &error))?;
-        // So that a new version, script or development tool does not make a new environment.
-        manifest.retain(|key, _| LISTS.contains(&&**key) || ["overrides", "peerDependenciesMeta"].contains(&&**key));
+        // The other keys are dropped, so that a new version, script or development tool keeps the same environment.
+        manifest.retain(|key, _| {
+            DEPENDENCY_LISTS.contains(&&**key) || ["overrides", "peerDependenciesMeta"].contains(&&**key)
+        });
 
-        for list in LISTS {
+        for list in DEPENDENCY_LISTS {
             let Some(packages) = manifest.get(list).filter(|packages| !packages.is_null()) else { continue };
             let malformed = || unreadable(&file, line_of(&text, list), format!("`{list}` must map names to versions"));
             for (name, version) in packages.as_object().ok_or_else(malformed)? {
@@ -41,7 +43,7 @@ pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Declared, Diagnostic
             for name in LOCK_FILES {
                 let lock = format!("{folder}{name}");
                 if snapshot.file(&lock).is_some() {
-                    declared.inputs.push((name, declared::read_start(snapshot, &lock, LARGEST_LOCK_FILE)?));
+                    declared.inputs.push((name, declared::read_start(snapshot, &lock, MAX_LOCK_FILE_SIZE)?));
                 }
             }
             break;
@@ -54,24 +56,25 @@ pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Declared, Diagnostic
 /// locked versions, and still checks their checksums. An address stays if a dependency is declared by it.
 pub fn forget_registry_urls(inputs: &mut [(&'static str, String)]) {
     let mut parsed: Vec<Option<Value>> = inputs.iter().map(|(_, text)| serde_json::from_str(text).ok()).collect();
-    let mut declared = HashSet::new();
+    let mut declared_urls = HashSet::new();
     for file in parsed.iter_mut().flatten() {
         each_object(file, &mut |object| {
             let others = object.iter().filter(|(key, _)| *key != "resolved");
-            declared.extend(others.filter_map(|(_, value)| web_address(value)).map(String::from));
+            declared_urls.extend(others.filter_map(|(_, value)| http_url(value)).map(String::from));
         });
     }
     for ((name, text), file) in inputs.iter_mut().zip(parsed) {
         let Some(mut file) = file.filter(|_| LOCK_FILES.contains(name)) else { continue };
         each_object(&mut file, &mut |object| {
-            object
-                .retain(|key, value| key != "resolved" || web_address(value).is_none_or(|url| declared.contains(url)));
+            object.retain(|key, value| {
+                key != "resolved" || http_url(value).is_none_or(|url| declared_urls.contains(url))
+            });
         });
         *text = file.to_string();
     }
 }
 
-fn web_address(value: &Value) -> Option<&str> {
+fn http_url(value: &Value) -> Option<&str> {
     value.as_str().filter(|text| url::Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https")))
 }
 

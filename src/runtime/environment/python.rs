@@ -9,23 +9,25 @@ use bytesize::ByteSize;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::declared::{self, Declared, Ecosystem, FOLDERS, Package, line_of, unreadable};
+use super::declared::{self, DEPENDENCY_FOLDERS, Dependencies, Ecosystem, Package, line_of, unreadable};
 use crate::{
     program::without_credentials,
     skill::{Diagnostic, Snapshot},
 };
 
+// The gathered lines are written to these three files for the installer.
 pub const REQUIREMENTS: &str = "skillgate-requirements.txt";
 pub const CONSTRAINTS: &str = "skillgate-constraints.txt";
-/// The skill's own choice of indexes, which the operator's replaces.
+/// This file holds the skill's own choice of indexes. It is not used when the operator has configured a source.
 pub const INDEXES: &str = "skillgate-indexes.txt";
 
-const MAIN_INDEX: [&str; 3] = ["-i", "--index-url", "--pypi-url"];
-const OTHER_SOURCES: [&str; 4] = ["--extra-index-url", "-f", "--find-links", "--trusted-host"];
+const MAIN_INDEX_FLAGS: [&str; 3] = ["-i", "--index-url", "--pypi-url"];
+const OTHER_SOURCE_FLAGS: [&str; 4] = ["--extra-index-url", "-f", "--find-links", "--trusted-host"];
 
-/// Files that one skill's `-r` and `-c` lines may bring in.
+/// The most requirements files of one skill, including those that `-r` and `-c` lines bring in.
 const MAX_FILES: usize = 64;
 
+/// The `[project]` table of a `pyproject.toml`, or a script's PEP 723 block. TOML errors quote this type's name.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Metadata {
@@ -38,47 +40,55 @@ struct PyProject {
     project: Metadata,
 }
 
-struct Reader<'a> {
+/// Whether the lines of a file ask for packages, or only limit their versions.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum FileRole {
+    Requirements,
+    Constraints,
+}
+
+struct RequirementsReader<'a> {
     snapshot: &'a Snapshot,
     limit: ByteSize,
-    declared: Declared,
-    seen: HashSet<(String, bool)>,
-    /// Sorted, so that order and comments do not change the environment's key.
+    declared: Dependencies,
+    /// The files that have been read. A file may be read once in each role.
+    files_read: HashSet<(String, FileRole)>,
+    /// These two are sorted, so that the order of the lines does not change the environment's key.
     requirements: BTreeSet<String>,
     constraints: BTreeSet<String>,
-    /// In their order, which matters.
+    /// These two keep the order in which they were written, because it matters to the installer.
     options: Vec<String>,
     indexes: Vec<String>,
 }
 
-/// Blocking.
-pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Declared, Diagnostic> {
-    let mut reader = Reader {
+/// Reads every declaration of Python packages in the skill. This blocks.
+pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Dependencies, Diagnostic> {
+    let mut reader = RequirementsReader {
         snapshot,
         limit,
-        declared: Declared::new(Ecosystem::Python),
-        seen: HashSet::new(),
+        declared: Dependencies::new(Ecosystem::Python),
+        files_read: HashSet::new(),
         requirements: BTreeSet::new(),
         constraints: BTreeSet::new(),
         options: Vec::new(),
         indexes: Vec::new(),
     };
-    for folder in FOLDERS {
-        reader.requirements_file(&format!("{folder}requirements.txt"), false)?;
+    for folder in DEPENDENCY_FOLDERS {
+        reader.add_requirements_file(&format!("{folder}requirements.txt"), FileRole::Requirements)?;
         let file = format!("{folder}pyproject.toml");
         if let Some(text) = declared::read(snapshot, &file, limit)? {
             let parsed: PyProject = parse_toml(&text, &file, 0)?;
-            reader.listed(parsed.project, &file, &text)?;
+            reader.add_metadata(parsed.project, &file, &text)?;
         }
     }
     for file in snapshot.files.iter().filter(|file| file.ends_with(".py")) {
         let text = declared::read_start(snapshot, file, limit)?;
         if let Some((line, block)) = script_block(&text) {
-            reader.listed(parse_toml(&block, file, line)?, file, &text)?;
+            reader.add_metadata(parse_toml(&block, file, line)?, file, &text)?;
         }
     }
 
-    let Reader { mut declared, requirements, constraints, options, indexes, .. } = reader;
+    let RequirementsReader { mut declared, requirements, constraints, options, indexes, .. } = reader;
     declared.inputs = vec![
         (REQUIREMENTS, options.into_iter().chain(requirements).collect()),
         (CONSTRAINTS, constraints.into_iter().collect()),
@@ -88,64 +98,70 @@ pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Declared, Diagnostic
 }
 
 /// Whether the skill names an index in place of the default one.
-pub fn names_index(declared: &Declared) -> bool {
+pub fn names_index(declared: &Dependencies) -> bool {
     let mut lines = declared.inputs.iter().filter(|(name, _)| *name == INDEXES).flat_map(|(_, text)| text.lines());
-    lines.any(|line| is_one_of(option(line).0, &MAIN_INDEX))
+    lines.any(|line| is_one_of(split_flag(line).0, &MAIN_INDEX_FLAGS))
 }
 
-impl Reader<'_> {
-    fn listed(&mut self, metadata: Metadata, file: &str, text: &str) -> Result<(), Diagnostic> {
+impl RequirementsReader<'_> {
+    fn add_metadata(&mut self, metadata: Metadata, file: &str, text: &str) -> Result<(), Diagnostic> {
         for requirement in metadata.dependencies {
             let (line, requirement) = (line_of(text, &requirement), requirement.trim());
             if !requirement.starts_with(char::is_alphanumeric) || requirement.contains(['\n', '\r']) {
                 return Err(unreadable(file, line, format!("{requirement:?} is not a requirement such as `rich>=13`")));
             }
-            self.require(requirement, file, line);
+            self.add_requirement(requirement, file, line);
         }
         Ok(())
     }
 
-    fn require(&mut self, requirement: &str, file: &str, line: Option<usize>) {
+    fn add_requirement(&mut self, requirement: &str, file: &str, line: Option<usize>) {
         let name = requirement.split(|c: char| c.is_whitespace() || "<>=!~;[(".contains(c)).next().unwrap_or_default();
         let name = if name.is_empty() { requirement } else { name };
         self.declared.packages.push(Package { name: without_credentials(name), file: file.into(), line });
         self.requirements.insert(format!("{requirement}\n"));
     }
 
-    fn requirements_file(&mut self, file: &str, constrains: bool) -> Result<(), Diagnostic> {
+    fn add_requirements_file(&mut self, file: &str, role: FileRole) -> Result<(), Diagnostic> {
         let Some(text) = declared::read(self.snapshot, file, self.limit)? else { return Ok(()) };
-        if !self.seen.insert((file.into(), constrains)) {
+        if !self.files_read.insert((file.into(), role)) {
             return Ok(());
         }
-        if self.seen.len() > MAX_FILES {
+        if self.files_read.len() > MAX_FILES {
             return Err(unreadable(file, None, format!("`-r` and `-c` may bring in at most {MAX_FILES} files")));
         }
-        for (number, line) in logical_lines(&text).into_iter().flat_map(one_option_each) {
+        for (number, line) in logical_lines(&text).into_iter().flat_map(split_options) {
             let outside =
                 |path: &str| unreadable(file, Some(number), format!("`{path}` is not one of the skill's files"));
-            match option(&line) {
+            match split_flag(&line) {
                 (flag @ ("-r" | "--requirement" | "-c" | "--constraint"), path) => {
-                    let included = beside(file, path).filter(|included| self.snapshot.file(included).is_some());
-                    let constrains = constrains || matches!(flag, "-c" | "--constraint");
-                    self.requirements_file(&included.ok_or_else(|| outside(path))?, constrains)?;
+                    let included =
+                        resolve_relative(file, path).filter(|included| self.snapshot.file(included).is_some());
+                    let role = if matches!(flag, "-c" | "--constraint") { FileRole::Constraints } else { role };
+                    self.add_requirements_file(&included.ok_or_else(|| outside(path))?, role)?;
                 }
                 ("-f" | "--find-links", path) if !path.contains("://") && !path.starts_with('/') => {
-                    self.options.push(format!("--find-links ./{}\n", beside(file, path).ok_or_else(|| outside(path))?));
+                    self.options.push(format!(
+                        "--find-links ./{}\n",
+                        resolve_relative(file, path).ok_or_else(|| outside(path))?
+                    ));
                     self.declared.local_folder = Some(String::new());
                 }
-                (flag, _) if is_one_of(flag, &MAIN_INDEX) || is_one_of(flag, &OTHER_SOURCES) => {
+                (flag, _) if is_one_of(flag, &MAIN_INDEX_FLAGS) || is_one_of(flag, &OTHER_SOURCE_FLAGS) => {
                     self.indexes.push(format!("{line}\n"));
                 }
-                ("", constraint) if constrains => _ = self.constraints.insert(format!("{constraint}\n")),
-                // The skill itself, whose directory is importable as it is.
+                ("", constraint) if role == FileRole::Constraints => {
+                    _ = self.constraints.insert(format!("{constraint}\n"))
+                }
+                // This names the skill itself, which needs no install, because its directory is importable as it is.
                 ("" | "-e" | "--editable", "." | "./") if !file.contains('/') => {}
-                // Never editable, since the copy that it would point at is deleted.
+                // A local package is never installed as editable, since the copy that it would point at is deleted.
                 ("" | "-e" | "--editable", path) if is_local(path) => {
-                    let path = beside(file, path).ok_or_else(|| outside(path))?;
-                    self.require(&format!("./{path}"), file, Some(number));
+                    let path = resolve_relative(file, path).ok_or_else(|| outside(path))?;
+                    self.add_requirement(&format!("./{path}"), file, Some(number));
                     self.declared.local_folder = Some(String::new());
                 }
-                ("" | "-e" | "--editable", requirement) => self.require(requirement, file, Some(number)),
+                ("" | "-e" | "--editable", requirement) => self.add_requirement(requirement, file, Some(number)),
                 _ => self.options.push(format!("{line}\n")),
             }
         }
@@ -153,7 +169,7 @@ impl Reader<'_> {
     }
 }
 
-/// Without comments and with continuations joined, each with the number of its first line.
+/// Drops comments and joins continued lines. Each result comes with the number of its first line.
 fn logical_lines(text: &str) -> Vec<(usize, String)> {
     static COMMENT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(^|[ \t])#.*").unwrap());
     let mut lines: Vec<(usize, String)> = Vec::new();
@@ -171,21 +187,21 @@ fn logical_lines(text: &str) -> Vec<(usize, String)> {
     lines.into_iter().map(tidy).filter(|(_, line)| !line.is_empty()).collect()
 }
 
-/// pip takes several options on one line, where an index could hide behind another option.
-fn one_option_each((number, line): (usize, String)) -> Vec<(usize, String)> {
-    match option(&line).0 {
+/// Splits a line into its options. pip takes several on one line, where an index could hide behind another option.
+fn split_options((number, line): (usize, String)) -> Vec<(usize, String)> {
+    match split_flag(&line).0 {
         "" | "-e" | "--editable" => vec![(number, line)],
         _ => line.replace(" -", "\n-").lines().map(|option| (number, option.into())).collect(),
     }
 }
 
-/// pip also takes the start of a long flag for the whole.
+/// Whether pip would read `flag` as one of `flags`. It also accepts the start of a long flag.
 fn is_one_of(flag: &str, flags: &[&str]) -> bool {
     flags.iter().any(|known| *known == flag || flag.len() > 2 && known.starts_with(flag))
 }
 
-/// A line's flag, or nothing, and the rest.
-fn option(line: &str) -> (&str, &str) {
+/// Splits a line into its flag and the rest. The flag is empty if the line is a plain requirement.
+fn split_flag(line: &str) -> (&str, &str) {
     let (flag, rest) = match line.as_bytes() {
         [b'-', b'-', ..] => line.split_once([' ', '=']).unwrap_or((line, "")),
         [b'-', letter, ..] if letter.is_ascii() => line.split_at(2),
@@ -194,6 +210,7 @@ fn option(line: &str) -> (&str, &str) {
     (flag, rest.trim())
 }
 
+/// Whether a requirement is a relative path, rather than a name, a URL or an absolute path.
 fn is_local(requirement: &str) -> bool {
     let first = requirement.split([' ', ';']).next().unwrap_or_default();
     let is_path =
@@ -201,8 +218,8 @@ fn is_local(requirement: &str) -> bool {
     is_path && !first.starts_with('/') && !first.contains(':')
 }
 
-/// `path`, which is relative to `file`, from the skill's root. `None` if it leaves the skill.
-fn beside(file: &str, path: &str) -> Option<String> {
+/// Turns a `path` that is relative to `file` into one from the skill's root. Returns `None` if it leaves the skill.
+fn resolve_relative(file: &str, path: &str) -> Option<String> {
     let mut parts: Vec<_> = file.split('/').collect();
     parts.pop();
     for part in path.split('/') {
@@ -215,7 +232,7 @@ fn beside(file: &str, path: &str) -> Option<String> {
     (!path.starts_with('/')).then(|| parts.join("/"))
 }
 
-/// The TOML of a PEP 723 block, and the line that opens it.
+/// Finds a script's PEP 723 block, and returns the number of the line that opens it and the TOML inside.
 fn script_block(source: &str) -> Option<(usize, String)> {
     let mut lines = source.lines().map(str::trim_end);
     let opening = lines.position(|line| line == "# /// script")? + 1;
@@ -240,7 +257,7 @@ mod tests {
 
     use super::*;
 
-    fn gather<T: AsRef<[u8]>>(files: &[(&str, T)]) -> Result<Declared, Diagnostic> {
+    fn gather<T: AsRef<[u8]>>(files: &[(&str, T)]) -> Result<Dependencies, Diagnostic> {
         let dir = tempfile::tempdir().unwrap();
         fs::create_dir(dir.path().join("scripts")).unwrap();
         for (name, content) in files {
@@ -263,8 +280,8 @@ mod tests {
         let inputs: Vec<_> = declared.inputs.iter().map(|(_, text)| text).collect();
         let requirements = "--pre\n./scripts/lib\na[x]>=1\nb==1 --hash=sha256:00\nc_d\n";
         assert_eq!(inputs, [requirements, "z<2\n", "-i http://own/simple\n"]);
-        let blamed = declared.blame("No version of C-D==2 suits");
-        assert_eq!((blamed.file.as_deref(), blamed.line), (Some("scripts/t.py"), Some(4)));
+        let diagnostic = declared.diagnose_failure("No version of C-D==2 suits");
+        assert_eq!((diagnostic.file.as_deref(), diagnostic.line), (Some("scripts/t.py"), Some(4)));
     }
 
     #[test]
@@ -297,7 +314,7 @@ mod tests {
         #[test]
         fn no_requirements_file_panics(text in r"(-r|-e|--|requirements\.txt|[-a测 #=./\\\n]){0,12}") {
             if let Ok(declared) = gather(&[("requirements.txt", &text)]) && !declared.packages.is_empty() {
-                prop_assert!(declared.blame(&text).is_error());
+                prop_assert!(declared.diagnose_failure(&text).is_error());
             }
         }
     }

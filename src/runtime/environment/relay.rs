@@ -22,40 +22,43 @@ use tokio::net::TcpListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use url::{Position, Url};
 
-use super::settings::{SOURCES, Settings, without_name};
+use super::settings::{InstallerSettings, SOURCE_VARIABLES, without_index_name};
 use crate::{client, program};
 
 const USER: &str = "installer";
-/// A page of links is held in memory while its links are rewritten.
+/// The largest page of an index that is relayed. A page is held in memory while its links are rewritten.
 const MAX_PAGE_BYTES: usize = 64 << 20;
-const AUTHORITIES: [&str; 3] = ["PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
+/// The variables that name a file of certificate authorities.
+const CA_VARIABLES: [&str; 3] = ["PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
 
 /// The relays of one install. Dropping it stops them.
 #[derive(Default)]
 pub struct Relays(Vec<(Arc<Relay>, DropGuard)>);
 
+/// A server on loopback that forwards to one index.
 struct Relay {
     client: reqwest::Client,
     /// The index's origin, with its user and password.
-    login: String,
+    origin_with_login: String,
     index_origin: String,
     /// Matches the start of a link to the index.
     index_link: Regex,
     /// The relay's own host and port.
     address: String,
+    /// The password that the installer must give the relay.
     password: String,
     /// Why the index last failed to answer. An installer would show only the relay's status code.
     failure: Mutex<Option<String>>,
 }
 
 impl Relays {
-    /// Replaces each source that has credentials with its address at a relay.
-    pub async fn start(settings: &mut Settings) -> anyhow::Result<Self> {
+    /// Starts a relay for each package source in `settings` that has credentials, and points the setting at the relay.
+    pub async fn start(settings: &mut InstallerSettings) -> anyhow::Result<Self> {
         let mut relays = Self::default();
-        for name in SOURCES {
+        for name in SOURCE_VARIABLES {
             let mut items = settings.list(name);
             for item in &mut items {
-                let written = without_name(item);
+                let written = without_index_name(item);
                 let url = Url::parse(written).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
                 let Some(url) = url.filter(|url| program::credentials(url).is_some()) else { continue };
                 let relay = relays.relay_for(&url, settings).await?;
@@ -65,17 +68,18 @@ impl Relays {
             }
             settings.set_list(name, items);
         }
-        let direct = settings.get("no_proxy").or(settings.get("NO_PROXY"));
-        if !relays.0.is_empty() && direct != Some("*") {
-            let direct = direct.into_iter().chain(["127.0.0.1"]).collect::<Vec<_>>().join(",");
-            ["no_proxy", "NO_PROXY"].iter().for_each(|name| settings.set(name, &direct));
+        // The installer must reach the relays without going through a proxy.
+        let no_proxy = settings.get("no_proxy").or(settings.get("NO_PROXY"));
+        if !relays.0.is_empty() && no_proxy != Some("*") {
+            let no_proxy = no_proxy.into_iter().chain(["127.0.0.1"]).collect::<Vec<_>>().join(",");
+            ["no_proxy", "NO_PROXY"].iter().for_each(|name| settings.set(name, &no_proxy));
         }
         Ok(relays)
     }
 
-    async fn relay_for(&mut self, index: &Url, settings: &Settings) -> anyhow::Result<Arc<Relay>> {
-        let login = &index[..Position::BeforePath];
-        if let Some((relay, _)) = self.0.iter().find(|(relay, _)| relay.login == login) {
+    async fn relay_for(&mut self, index: &Url, settings: &InstallerSettings) -> anyhow::Result<Arc<Relay>> {
+        let origin_with_login = &index[..Position::BeforePath];
+        if let Some((relay, _)) = self.0.iter().find(|(relay, _)| relay.origin_with_login == origin_with_login) {
             return Ok(relay.clone());
         }
         let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -86,14 +90,14 @@ impl Relays {
         let index_link = format!("{}(:{port})?/", regex::escape(&index_origin)).replace('/', r"\\?/");
         let relay = Arc::new(Relay {
             client: client_for(index, settings)?,
-            login: login.into(),
+            origin_with_login: origin_with_login.into(),
             index_link: Regex::new(&index_link)?,
             index_origin,
             address: listener.local_addr()?.to_string(),
             password: hex::encode(password),
             failure: Mutex::default(),
         });
-        let (router, stop) = (Router::new().fallback(answer).with_state(relay.clone()), CancellationToken::new());
+        let (router, stop) = (Router::new().fallback(handle).with_state(relay.clone()), CancellationToken::new());
         tokio::spawn(
             axum::serve(listener, router).with_graceful_shutdown(stop.clone().cancelled_owned()).into_future(),
         );
@@ -101,26 +105,26 @@ impl Relays {
         Ok(relay)
     }
 
-    /// `text` with its links to the indexes leading through the relays.
-    pub fn redirect(&self, text: &str) -> String {
-        self.0.iter().fold(text.into(), |text, (relay, _)| relay.redirect(&text))
+    /// Rewrites the links to the indexes in `text`, so that they lead through the relays.
+    pub fn rewrite_links(&self, text: &str) -> String {
+        self.0.iter().fold(text.into(), |text, (relay, _)| relay.rewrite_links(&text))
     }
 
-    /// An installer's complaint, about the indexes rather than their relays.
-    pub fn explain(&self, complaint: &str) -> String {
-        self.0.iter().fold(program::without_credentials(complaint), |complaint, (relay, _)| {
-            let complaint = complaint.replace(&format!("http://{}", relay.address), &relay.index_origin);
-            format!("{complaint}\n{}", relay.failure.lock().unwrap().as_deref().unwrap_or_default())
+    /// Rewrites an installer's error to name the indexes instead of their relays, and adds why an index did not answer.
+    pub fn rewrite_error(&self, error_text: &str) -> String {
+        self.0.iter().fold(program::without_credentials(error_text), |error_text, (relay, _)| {
+            let error_text = error_text.replace(&format!("http://{}", relay.address), &relay.index_origin);
+            format!("{error_text}\n{}", relay.failure.lock().unwrap().as_deref().unwrap_or_default())
         })
     }
 }
 
-/// A client that connects as the installer would have.
-fn client_for(index: &Url, settings: &Settings) -> anyhow::Result<reqwest::Client> {
+/// Builds a client that connects as the installer would have, with its certificates, proxy and trusted hosts.
+fn client_for(index: &Url, settings: &InstallerSettings) -> anyhow::Result<reqwest::Client> {
     let read = |path: &str| fs::read(path).with_context(|| format!("cannot read {path}"));
     let mut client = client::builder_for(index).connect_timeout(std::time::Duration::from_secs(30));
     for path in
-        AUTHORITIES.iter().filter_map(|name| settings.get(name)).filter(|path| std::path::Path::new(path).is_file())
+        CA_VARIABLES.iter().filter_map(|name| settings.get(name)).filter(|path| std::path::Path::new(path).is_file())
     {
         client = client.tls_certs_merge(reqwest::Certificate::from_pem_bundle(&read(path)?)?);
     }
@@ -139,7 +143,7 @@ fn client_for(index: &Url, settings: &Settings) -> anyhow::Result<reqwest::Clien
     Ok(client.tls_danger_accept_invalid_certs(is_trusted).build()?)
 }
 
-async fn answer(State(relay): State<Arc<Relay>>, request: Request) -> Response {
+async fn handle(State(relay): State<Arc<Relay>>, request: Request) -> Response {
     let expected = format!("Basic {}", BASE64_STANDARD.encode(format!("{USER}:{}", relay.password)));
     if request.headers().get(header::AUTHORIZATION).is_none_or(|sent| *sent != expected) {
         return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic")]).into_response();
@@ -158,7 +162,7 @@ impl Relay {
         let (request, _) = request.into_parts();
         let target = request.uri.path_and_query().map_or("/", |target| target.as_str());
         // The builder moves a URL's user and password into an `Authorization` header.
-        let mut outgoing = self.client.request(request.method.clone(), format!("{}{target}", self.login));
+        let mut outgoing = self.client.request(request.method.clone(), format!("{}{target}", self.origin_with_login));
         for (name, value) in request.headers.iter().filter(|(name, _)| [header::ACCEPT, header::RANGE].contains(name)) {
             outgoing = outgoing.header(name, value);
         }
@@ -168,7 +172,7 @@ impl Relay {
             headers.remove(name);
         }
         if let Some(location) = headers.get_mut(header::LOCATION) {
-            *location = HeaderValue::try_from(self.redirect(location.to_str()?))?;
+            *location = HeaderValue::try_from(self.rewrite_links(location.to_str()?))?;
         }
         let media_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let is_page = request.method == Method::GET && ["html", "json"].iter().any(|kind| media_type.contains(kind));
@@ -178,11 +182,11 @@ impl Relay {
         headers.remove(header::CONTENT_LENGTH);
         let page = axum::body::to_bytes(Body::new(body), MAX_PAGE_BYTES).await?;
         // Some servers label every file as a page.
-        let page = str::from_utf8(&page).map_or_else(|_| page.clone().into(), |text| self.redirect(text).into());
+        let page = str::from_utf8(&page).map_or_else(|_| page.clone().into(), |text| self.rewrite_links(text).into());
         Ok(Response::from_parts(reply, page))
     }
 
-    fn redirect(&self, text: &str) -> String {
+    fn rewrite_links(&self, text: &str) -> String {
         self.index_link.replace_all(text, format!("http://{}/", self.address)).into()
     }
 }

@@ -13,7 +13,8 @@ use serde_json::Value;
 use super::ini;
 use crate::config::Config;
 
-const PASSED: [&str; 12] = [
+/// The gateway's variables that every installer inherits, in upper or lower case.
+const INHERITED: [&str; 12] = [
     "PATH",
     "HOME",
     "LANG",
@@ -27,10 +28,12 @@ const PASSED: [&str; 12] = [
     "SSL_CERT_DIR",
     "SSL_CERT_FILE",
 ];
-const PASSED_FOR_PYTHON: [&str; 6] = ["PIP_", "UV_", "PYENV_", "GIT_SSL_", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
-const PASSED_FOR_NODE: [&str; 4] = ["NPM_CONFIG_", "GIT_SSL_", "NODE_EXTRA_CA_CERTS", "CURL_CA_BUNDLE"];
-/// Variables that start with these would write outside the environment, or have nothing to do with installing.
-const WITHHELD: [&str; 10] = [
+// The installers of each ecosystem also inherit the variables that start with these.
+const PYTHON_PREFIXES: [&str; 6] = ["PIP_", "UV_", "PYENV_", "GIT_SSL_", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
+const NODE_PREFIXES: [&str; 4] = ["NPM_CONFIG_", "GIT_SSL_", "NODE_EXTRA_CA_CERTS", "CURL_CA_BUNDLE"];
+/// Variables that start with these are never passed on. They would make an installer write outside the environment, or
+/// have nothing to do with installing.
+const WITHHELD_PREFIXES: [&str; 10] = [
     "PIP_TARGET",
     "PIP_PREFIX",
     "PIP_ROOT",
@@ -44,7 +47,7 @@ const WITHHELD: [&str; 10] = [
 ];
 
 /// The variables that say where Python packages come from.
-pub const SOURCES: [&str; 9] = [
+pub const SOURCE_VARIABLES: [&str; 9] = [
     "PIP_INDEX_URL",
     "PIP_EXTRA_INDEX_URL",
     "PIP_FIND_LINKS",
@@ -55,7 +58,7 @@ pub const SOURCES: [&str; 9] = [
     "UV_EXTRA_INDEX_URL",
     "UV_FIND_LINKS",
 ];
-/// A variable of pip, and those of uv that mean the same.
+/// Pairs each variable of pip with those of uv that mean the same.
 const EQUIVALENTS: [(&str, &[&str]); 8] = [
     ("PIP_INDEX_URL", &["UV_DEFAULT_INDEX", "UV_INDEX_URL"]),
     ("PIP_EXTRA_INDEX_URL", &["UV_EXTRA_INDEX_URL", "UV_INDEX"]),
@@ -68,8 +71,8 @@ const EQUIVALENTS: [(&str, &[&str]); 8] = [
 ];
 
 #[derive(Default)]
-pub struct Settings {
-    /// The installer's variables.
+pub struct InstallerSettings {
+    /// The environment variables that the installer runs with.
     pub variables: BTreeMap<String, String>,
     /// The configuration files that the installer reads for itself.
     pub files: Vec<ConfigFile>,
@@ -79,14 +82,16 @@ pub struct ConfigFile {
     pub path: PathBuf,
     /// Where the installer looks for it within a home directory, if it is the user's own file.
     pub in_home: Option<&'static str>,
+    /// The file's keys and values, without their sections.
     pub entries: Vec<(String, String)>,
 }
 
-impl Settings {
-    /// Blocking. The `dependencies` settings replace every other source.
+impl InstallerSettings {
+    /// Gathers the settings for uv and pip. An index or a wheelhouse in the gateway's `dependencies` settings replaces
+    /// the package sources in the variables. This blocks.
     pub fn for_python(config: &Config) -> Result<Self, String> {
-        let mut settings = Self::inherit(config, &PASSED_FOR_PYTHON);
-        settings.absorb_pip_files()?;
+        let mut settings = Self::inherit(config, &PYTHON_PREFIXES);
+        settings.pip_files_to_variables()?;
         let user = settings.config_home().map(|dir| (dir.join("uv/uv.toml"), Some(".config/uv/uv.toml")));
         let others = settings.get("UV_CONFIG_FILE").into_iter().chain(["/etc/uv/uv.toml", "/etc/xdg/uv/uv.toml"]);
         let files: Vec<_> = user.into_iter().chain(others.map(|path| (path.into(), None))).collect();
@@ -94,35 +99,36 @@ impl Settings {
 
         let configured = &config.dependencies;
         if configured.python_index.is_some() || configured.wheelhouse.is_some() {
-            settings.variables.retain(|name, _| !SOURCES.contains(&name.as_str()));
+            settings.variables.retain(|name, _| !SOURCE_VARIABLES.contains(&name.as_str()));
         }
         if let Some(index) = &configured.python_index {
-            // It is not passed as an argument, which anyone on the machine can read.
+            // The URL may hold a password, so it is not passed as an argument, which anyone on the machine can read.
             ["PIP_INDEX_URL", "UV_DEFAULT_INDEX"].iter().for_each(|name| settings.set(name, index.expose().trim()));
         }
         if let Some(proxy) = settings.variables.remove("PIP_PROXY") {
             ["HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy"].iter().for_each(|it| settings.set(it, &proxy));
         }
         for name in ["PIP_FIND_LINKS", "PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"] {
-            let resolved = settings.list(name).iter().map(|item| settings.resolve(item)).collect();
+            let resolved = settings.list(name).iter().map(|item| settings.make_absolute(item)).collect();
             settings.set_list(name, resolved);
         }
         Ok(settings)
     }
 
-    /// Blocking. `node` is the interpreter.
+    /// Gathers the settings for npm. `node` is the interpreter's path. This blocks.
     pub fn for_node(config: &Config, node: &Path) -> Self {
-        let mut settings = Self::inherit(config, &PASSED_FOR_NODE);
-        let user = match settings.npm("userconfig") {
+        let mut settings = Self::inherit(config, &NODE_PREFIXES);
+        let user = match settings.npm_variable("userconfig") {
             Some(path) => Some((path.into(), None)),
             None => settings.get("HOME").map(|home| (Path::new(home).join(".npmrc"), Some(".npmrc"))),
         };
         // Given `--prefix`, npm would look for its global file there, among the skill's own files.
-        let prefix = settings.npm("prefix").map(Path::new).or(node.ancestors().nth(2)).unwrap_or(Path::new("/"));
+        let prefix =
+            settings.npm_variable("prefix").map(Path::new).or(node.ancestors().nth(2)).unwrap_or(Path::new("/"));
         let usual = Some(prefix.join("etc/npmrc")).filter(|file| file.exists()).unwrap_or("/etc/npmrc".into());
-        let global = settings.npm("globalconfig").map_or(usual, PathBuf::from);
+        let global = settings.npm_variable("globalconfig").map_or(usual, PathBuf::from);
         settings.set("NPM_CONFIG_GLOBALCONFIG", &global.to_string_lossy());
-        // No value of npm continues on a second line.
+        // Each line is parsed alone, because npm's values never continue on a second line.
         let entries = |text: &str| {
             text.lines().flat_map(|line| ini::parse(line, &['='])).map(|entry| (entry.key, entry.value)).collect()
         };
@@ -130,10 +136,12 @@ impl Settings {
         settings
     }
 
+    /// Starts from the gateway's own variables, except those that are empty or that hold one of its secrets.
     fn inherit(config: &Config, prefixes: &[&str]) -> Self {
         let is_secret = |name: &str| config.secrets.iter().any(|secret| secret.env.as_deref() == Some(name));
         let is_passed = |name: String| {
-            PASSED.contains(&&*name) || starts_with_any(&name, prefixes) && !starts_with_any(&name, &WITHHELD)
+            INHERITED.contains(&&*name)
+                || starts_with_any(&name, prefixes) && !starts_with_any(&name, &WITHHELD_PREFIXES)
         };
         let all =
             env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
@@ -143,7 +151,7 @@ impl Settings {
     }
 
     /// Turns pip's files into its variables, so that uv can be given them and build code need not read them.
-    fn absorb_pip_files(&mut self) -> Result<(), String> {
+    fn pip_files_to_variables(&mut self) -> Result<(), String> {
         let chosen = self.variables.insert("PIP_CONFIG_FILE".into(), "/dev/null".into()).map(PathBuf::from);
         if chosen.as_deref() == Some(Path::new("/dev/null")) {
             return Ok(());
@@ -167,7 +175,7 @@ impl Settings {
         for section in ["install", "global"] {
             for entry in entries.iter().rev().filter(|entry| entry.section == section && !entry.value.is_empty()) {
                 let name = format!("PIP_{}", entry.key.trim_start_matches('-').to_uppercase().replace('-', "_"));
-                if !starts_with_any(&name, &WITHHELD) {
+                if !starts_with_any(&name, &WITHHELD_PREFIXES) {
                     self.variables.entry(name).or_insert_with(|| entry.value.clone());
                 }
             }
@@ -221,14 +229,15 @@ impl Settings {
             if self.get(pip).is_none() {
                 let items = uv.iter().filter(|name| name.starts_with("UV_")).flat_map(|name| self.list(name));
                 let most = if pip == "PIP_INDEX_URL" { 1 } else { usize::MAX };
-                self.set_list(pip, items.map(|item| without_name(&item).to_owned()).take(most).collect());
+                self.set_list(pip, items.map(|item| without_index_name(&item).to_owned()).take(most).collect());
             }
         }
     }
 
     /// Whether npm's own variables or files choose its registry, for all packages or for a scope.
     pub fn names_npm_registry(&self) -> bool {
-        self.npm("registry").is_some() || self.file_entries().any(|(key, _)| key.rsplit(':').next() == Some("registry"))
+        self.npm_variable("registry").is_some()
+            || self.file_entries().any(|(key, _)| key.rsplit(':').next() == Some("registry"))
     }
 
     pub fn file_entries(&self) -> impl Iterator<Item = (&str, &str)> {
@@ -243,7 +252,7 @@ impl Settings {
         self.variables.insert(name.into(), value.into());
     }
 
-    /// The items of a variable that holds several.
+    /// Splits a variable that holds a list into its items.
     pub fn list(&self, name: &str) -> Vec<String> {
         let separator = separator(name);
         let items = self.get(name).into_iter().flat_map(|value| value.split([separator, '\n']));
@@ -256,8 +265,8 @@ impl Settings {
         }
     }
 
-    /// npm reads its variables in either case.
-    fn npm(&self, key: &str) -> Option<&str> {
+    /// Looks up the variable for one of npm's settings, which npm accepts in upper or lower case.
+    fn npm_variable(&self, key: &str) -> Option<&str> {
         let wanted = format!("npm_config_{key}");
         self.variables.iter().find(|(name, _)| name.eq_ignore_ascii_case(&wanted)).map(|(_, value)| value.as_str())
     }
@@ -266,16 +275,16 @@ impl Settings {
         self.get("XDG_CONFIG_HOME").map(PathBuf::from).or(self.get("HOME").map(|home| Path::new(home).join(".config")))
     }
 
-    /// An installer has another working directory and another home, so a path is made absolute.
-    fn resolve(&self, item: &str) -> String {
+    /// Makes `item` absolute if it is a path that exists, because an installer has another working directory and home.
+    fn make_absolute(&self, item: &str) -> String {
         let in_home = item.strip_prefix("~/").zip(self.get("HOME")).map(|(rest, home)| Path::new(home).join(rest));
         let path = in_home.unwrap_or(item.into()).canonicalize();
         path.map_or_else(|_| item.into(), |path| path.to_string_lossy().into())
     }
 }
 
-/// uv lets an index be written as `name=URL`.
-pub fn without_name(item: &str) -> &str {
+/// Returns the URL of an index, which uv also lets be written as `name=URL`.
+pub fn without_index_name(item: &str) -> &str {
     item.split_once('=').filter(|(name, _)| !name.contains('/')).map_or(item, |(_, url)| url)
 }
 
@@ -296,7 +305,8 @@ fn read_text(file: &Path) -> std::io::Result<String> {
     Ok(encoding_rs::UTF_8.decode(&fs::read(file)?).0.into())
 }
 
-/// Each value with the key that is nearest to it. uv itself reports a file that is not TOML.
+/// Flattens a TOML file into its values, each with its innermost key. A file that is not TOML names no paths or indexes
+/// here, and uv itself reports it.
 fn toml_entries(text: &str) -> Vec<(String, String)> {
     let (mut pending, mut entries) = (vec![(String::new(), toml::from_str(text).unwrap_or_default())], Vec::new());
     while let Some((key, value)) = pending.pop() {
@@ -314,9 +324,9 @@ fn toml_entries(text: &str) -> Vec<(String, String)> {
 mod tests {
     use super::*;
 
-    fn with(variables: &[(&str, &str)]) -> Settings {
+    fn with(variables: &[(&str, &str)]) -> InstallerSettings {
         let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        Settings { variables, files: Vec::new() }
+        InstallerSettings { variables, files: Vec::new() }
     }
 
     #[test]

@@ -1,4 +1,8 @@
-//! Confinement on Linux: Landlock for files and signals, a socket filter for the network, and no capabilities.
+//! Confinement on Linux: Landlock for files and signals, seccomp for sockets, and dropped capabilities.
+//!
+//! The `landlock` crate builds each ruleset before the fork. Three Landlock calls go through `libc`, as rustix has
+//! none: the crate keeps its query of the kernel's version private, and its `add_rule` and `restrict_self` consume the
+//! ruleset and do not promise to be safe between `fork` and `exec`.
 
 use std::{
     io,
@@ -8,109 +12,139 @@ use std::{
 };
 
 use landlock::{ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules};
-use rustix::fs::{Mode, OFlags};
+use rustix::{
+    fs::{Mode, OFlags},
+    thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs},
+};
 
-use super::seccomp::Filter;
-use crate::runtime::process::check;
+use super::{seccomp::SeccompFilter, syscall::check_errno};
 
-/// The newest version whose rights these rules were written for.
-const KNOWN: ABI = ABI::V9;
+/// The newest version of Landlock whose rights these rules were written for.
+const TARGET_ABI: ABI = ABI::V9;
 
+// These are the first versions of Landlock that control truncation, signals and connections to Unix sockets.
+const TRUNCATE_ABI: i64 = 3;
+const SIGNAL_ABI: i64 = 6;
+const UNIX_SOCKET_ABI: i64 = 9;
+
+/// What the running kernel can enforce.
 pub struct Kernel {
-    /// Zero without Landlock.
-    landlock: i64,
-    filters: bool,
+    /// The version of Landlock, or `None` if Landlock is missing or blocked.
+    landlock_abi: Option<i64>,
+    has_seccomp: bool,
 }
 
-pub struct Rules {
+/// The Landlock ruleset and the seccomp filters for one process.
+pub struct KernelRules {
     ruleset: Option<OwnedFd>,
-    filters: Vec<Filter>,
+    filters: Vec<SeccompFilter>,
 }
 
 impl Kernel {
     pub fn probe() -> Self {
-        const VERSION: u32 = 1;
+        const LANDLOCK_CREATE_RULESET_VERSION: u32 = 1;
         // SAFETY: with this flag the call reads no memory.
-        let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0, VERSION) };
-        Self { landlock: version.max(0), filters: Filter::is_supported() }
+        let version = unsafe {
+            libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0, LANDLOCK_CREATE_RULESET_VERSION)
+        };
+        Self { landlock_abi: (version > 0).then_some(version), has_seccomp: SeccompFilter::is_supported() }
     }
 
     pub fn confines_files(&self) -> bool {
-        self.landlock > 0
+        self.landlock_abi.is_some()
     }
 
+    fn has_landlock_abi(&self, version: i64) -> bool {
+        self.landlock_abi.is_some_and(|abi| abi >= version)
+    }
+
+    /// Describes, for the operator, each protection that this kernel cannot give.
     pub fn gaps(&self) -> Vec<String> {
         let gaps = [
-            (self.landlock == 0, "a skill can use any file of the gateway's user, as Landlock is missing or blocked"),
-            ((1..3).contains(&self.landlock), "a skill can empty any file of the gateway's user before Linux 6.2"),
-            (self.landlock < 6, "a skill can signal the gateway without the Landlock of Linux 6.12"),
-            (!self.filters, "`network: false` has no effect, as seccomp filters are not available"),
+            (
+                !self.confines_files(),
+                "a skill can use any file of the gateway's user, as Landlock is missing or blocked",
+            ),
+            (
+                self.confines_files() && !self.has_landlock_abi(TRUNCATE_ABI),
+                "a skill can empty any file of the gateway's user before Linux 6.2",
+            ),
+            (!self.has_landlock_abi(SIGNAL_ABI), "a skill can signal the gateway without the Landlock of Linux 6.12"),
+            (!self.has_seccomp, "`network: false` has no effect, as seccomp filters are not available"),
         ];
         gaps.into_iter().filter(|(is_open, _)| *is_open).map(|(_, gap)| gap.into()).collect()
     }
 
-    /// `has_granted_writes`: the operator has granted a path, which may be that of a Unix socket.
+    /// Builds the rules for a process that may use only these paths. `has_granted_writes` says that the operator has
+    /// granted it a path for writing, which may be that of a Unix socket.
     pub fn rules(
         &self,
         read: &[PathBuf],
         write: &[PathBuf],
-        network: bool,
+        allow_network: bool,
         has_granted_writes: bool,
-    ) -> io::Result<Rules> {
+    ) -> io::Result<KernelRules> {
         let ruleset = || {
-            let all = AccessFs::from_all(KNOWN);
+            let all = AccessFs::from_all(TARGET_ABI);
             Ruleset::default()
                 .handle_access(all)?
-                .scope(Scope::from_all(KNOWN))?
+                .scope(Scope::from_all(TARGET_ABI))?
                 .create()?
-                .add_rules(path_beneath_rules(read, AccessFs::from_read(KNOWN)))?
+                .add_rules(path_beneath_rules(read, AccessFs::from_read(TARGET_ABI)))?
                 .add_rules(path_beneath_rules(write, all & !(AccessFs::MakeBlock | AccessFs::MakeChar)))
         };
         let ruleset = if self.confines_files() { ruleset().map_err(io::Error::other)?.into() } else { None };
-        // An older Landlock lets a process connect to any Unix socket, such as the database's or Docker's.
-        let unix = self.landlock >= 9 || has_granted_writes;
-        let sockets = (self.filters && !(network && unix)).then(|| Filter::sockets(network, unix));
-        Ok(Rules { ruleset, filters: self.filters.then(Filter::keep_mark).into_iter().chain(sockets).collect() })
+        // An older Landlock lets a process connect to any Unix socket, such as the database's or Docker's. There the
+        // filter denies Unix sockets altogether, unless the skill may have been granted one.
+        let allow_unix = self.has_landlock_abi(UNIX_SOCKET_ABI) || has_granted_writes;
+        let mut filters = Vec::new();
+        if self.has_seccomp {
+            filters.push(SeccompFilter::protect_mark());
+            if !(allow_network && allow_unix) {
+                filters.push(SeccompFilter::deny_sockets(allow_network, allow_unix));
+            }
+        }
+        Ok(KernelRules { ruleset, filters })
     }
 }
 
-impl Rules {
-    /// Only makes system calls.
+impl KernelRules {
+    /// Confines the calling process. This only makes system calls, so it is safe between `fork` and `exec`.
     pub fn apply(&self) -> io::Result<()> {
-        // SAFETY: the call takes only numbers.
-        check(unsafe { libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) })?;
+        set_no_new_privs(true)?;
         drop_capabilities()?;
         if let Some(ruleset) = &self.ruleset {
-            allow_own_proc(ruleset);
+            allow_proc_self(ruleset);
             // SAFETY: the call takes only numbers.
-            check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })?;
+            check_errno(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })?;
         }
-        self.filters.iter().try_for_each(Filter::apply)
+        self.filters.iter().try_for_each(SeccompFilter::apply)
     }
 }
 
-/// Root could otherwise lift its limits or load a module. It keeps only its way past file modes, which Landlock bounds.
+/// A skill that runs as root could otherwise raise its limits or load a kernel module. It keeps only the right to
+/// ignore file modes, which Landlock bounds.
 fn drop_capabilities() -> io::Result<()> {
-    const VERSION_3: u32 = 0x2008_0522;
-    const DAC_OVERRIDE: u32 = 1 << 1;
-    // SAFETY: the kernel reads a header of two words, and two sets of three.
-    let keep =
-        |kept: u32| check(unsafe { libc::syscall(libc::SYS_capset, &mut [VERSION_3, 0], &[kept, kept, 0, 0, 0, 0]) });
-    keep(DAC_OVERRIDE).or_else(|_| keep(0))
+    let keep_only = |kept| {
+        set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() })
+    };
+    // The first call fails for a process that does not have that right to begin with.
+    Ok(keep_only(CapabilitySet::DAC_OVERRIDE).or_else(|_| keep_only(CapabilitySet::empty()))?)
 }
 
-/// Runtimes read their own memory use there. The path exists only once the process does.
-fn allow_own_proc(ruleset: &OwnedFd) {
-    const PATH_BENEATH: u32 = 1;
+/// Lets the process read its own directory in `/proc`, where language runtimes look up their memory use. The rule is
+/// added after the fork, because the directory does not exist before it.
+fn allow_proc_self(ruleset: &OwnedFd) {
+    const LANDLOCK_RULE_PATH_BENEATH: u32 = 1;
     #[repr(C, packed)]
-    struct Rule {
+    struct PathBeneathAttr {
         access: u64,
         directory: i32,
     }
     let Ok(own) = rustix::fs::open(c"/proc/self", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else { return };
-    let rule = Rule { access: (AccessFs::ReadFile | AccessFs::ReadDir).bits(), directory: own.as_raw_fd() };
+    let rule = PathBeneathAttr { access: (AccessFs::ReadFile | AccessFs::ReadDir).bits(), directory: own.as_raw_fd() };
     // SAFETY: `rule` has the layout of `landlock_path_beneath_attr`.
-    unsafe { libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), PATH_BENEATH, &rule, 0) };
+    unsafe { libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0) };
 }
 
 #[cfg(test)]
@@ -119,10 +153,11 @@ mod tests {
 
     #[test]
     fn each_older_kernel_names_what_it_lacks() {
-        let gaps = |landlock| Kernel { landlock, filters: true }.gaps().join("; ");
-        assert!(gaps(0).contains("use any file") && gaps(0).contains("signal"));
-        assert!(gaps(2).contains("empty any file") && !gaps(2).contains("use any file"));
-        assert!(gaps(5).contains("signal") && !gaps(5).contains("file"));
-        assert_eq!(gaps(6), "");
+        let gaps = |landlock_abi| Kernel { landlock_abi, has_seccomp: true }.gaps().join("; ");
+        assert!(gaps(None).contains("use any file") && gaps(None).contains("signal"));
+        assert!(!gaps(None).contains("empty any file"));
+        assert!(gaps(Some(2)).contains("empty any file") && !gaps(Some(2)).contains("use any file"));
+        assert!(gaps(Some(5)).contains("signal") && !gaps(Some(5)).contains("file"));
+        assert_eq!(gaps(Some(6)), "");
     }
 }

@@ -1,9 +1,9 @@
-//! Systems other than Linux, where only resource limits apply.
+//! Stands in for `kernel.rs` on systems other than Linux, where only resource limits apply.
 
 use std::{io, path::PathBuf};
 
 pub struct Kernel;
-pub struct Rules;
+pub struct KernelRules;
 
 impl Kernel {
     pub fn probe() -> Self {
@@ -22,12 +22,12 @@ impl Kernel {
         ]
     }
 
-    pub fn rules(&self, _: &[PathBuf], _: &[PathBuf], _: bool, _: bool) -> io::Result<Rules> {
-        Ok(Rules)
+    pub fn rules(&self, _: &[PathBuf], _: &[PathBuf], _: bool, _: bool) -> io::Result<KernelRules> {
+        Ok(KernelRules)
     }
 }
 
-impl Rules {
+impl KernelRules {
     pub fn apply(&self) -> io::Result<()> {
         Ok(())
     }

@@ -7,8 +7,9 @@ use std::{
 
 use crate::{config::Config, skill::Skill};
 
-/// `/etc` and `/proc` are opened by name only: the rest holds passwords, and other processes' command lines.
-const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /var/cache/fontconfig \
+/// The paths that every skill may read. `/etc` and `/proc` are not opened whole, because they also hold passwords and
+/// other processes' command lines.
+const SYSTEM_READABLE: &str = "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /var/cache/fontconfig \
     /etc/ssl/certs /etc/ssl/openssl.cnf /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/tls/openssl.cnf /etc/pki/ca-trust \
     /etc/ca-certificates /etc/crypto-policies /etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf \
     /etc/nsswitch.conf /etc/services /etc/protocols /etc/passwd /etc/group /etc/localtime /etc/timezone \
@@ -18,19 +19,20 @@ const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /var/cache/f
     /proc/sys/vm/overcommit_memory /sys/devices/system/cpu /sys/fs/cgroup /sys/kernel/mm/transparent_hugepage \
     /dev/random /dev/urandom";
 
-pub const DEVICES: [&str; 3] = ["/dev/null", "/dev/zero", "/dev/full"];
+pub const WRITABLE_DEVICES: [&str; 3] = ["/dev/null", "/dev/zero", "/dev/full"];
 
 pub fn system() -> impl Iterator<Item = PathBuf> {
-    SYSTEM.split_whitespace().map(PathBuf::from)
+    SYSTEM_READABLE.split_whitespace().map(PathBuf::from)
 }
 
-/// The paths of a manifest's `permissions`, each with whether it is for writing.
+/// Lists the paths of a manifest's `permissions`, each with whether it is for writing.
 pub fn declared(skill: &Skill) -> impl Iterator<Item = (&Path, bool)> {
     let permissions = &skill.permissions;
     (permissions.read.iter().map(|path| (&**path, false))).chain(permissions.write.iter().map(|path| (&**path, true)))
 }
 
-/// Where a declared path really is, if that is within a grant. With no project, any project's grant counts.
+/// Resolves a declared path, and returns it if it lies within one of the `sandbox.paths` grants. With no project, any
+/// project's grant counts.
 pub fn granted(config: &Config, skill: &Skill, project: Option<&str>, path: &Path, write: bool) -> Option<PathBuf> {
     let real = fs::canonicalize(path).ok()?;
     let mut grants = config.sandbox.paths.iter().filter(|grant| {
@@ -38,28 +40,33 @@ pub fn granted(config: &Config, skill: &Skill, project: Option<&str>, path: &Pat
             && grant.skills.matches(&skill.name)
             && project.is_none_or(|project| grant.projects.matches(project))
     });
-    grants.any(|grant| fs::canonicalize(&grant.path).is_ok_and(|within| real.starts_with(within))).then_some(real)
+    grants
+        .any(|grant| fs::canonicalize(&grant.path).is_ok_and(|granted_dir| real.starts_with(granted_dir)))
+        .then_some(real)
 }
 
-/// The gateway's state, configuration and secrets, and the other skills.
+/// Lists what stays closed even inside an open directory: the gateway's state, database, configuration and secrets, and
+/// the directories of the skills.
 pub fn private(config: &Config) -> Vec<PathBuf> {
     let sqlite = config.database_url.as_ref().and_then(|url| url.expose().strip_prefix("sqlite:"));
     let sqlite = sqlite.and_then(|rest| rest.strip_prefix("//").unwrap_or(rest).split('?').next());
-    let database = sqlite.into_iter().flat_map(|file| ["", "-wal", "-shm"].map(|end| format!("{file}{end}").into()));
+    let database =
+        sqlite.into_iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| format!("{file}{suffix}").into()));
     let secrets = config.secrets.iter().filter_map(|secret| secret.file.as_ref());
     let paths = [&config.state_dir].into_iter().chain(&config.file).chain(&config.skills).chain(secrets);
     paths.cloned().chain(database).filter_map(|path| fs::canonicalize(path).ok()).collect()
 }
 
-/// Landlock can only allow, so a directory that holds something private is replaced by its other entries.
-pub fn without(open: Vec<PathBuf>, private: &[PathBuf]) -> Vec<PathBuf> {
+/// Takes the `private` paths out of the `open` ones. Landlock can only allow, so a directory that holds something
+/// private is replaced by its other entries.
+pub fn excluding(open: Vec<PathBuf>, private: &[PathBuf]) -> Vec<PathBuf> {
     let mut pending: Vec<_> = open.into_iter().filter_map(|path| fs::canonicalize(path).ok()).collect();
     let mut kept = Vec::new();
     while let Some(path) = pending.pop() {
         if !private.iter().any(|private| private.starts_with(&path)) {
             kept.push(path);
         } else if !private.contains(&path) {
-            // A link is judged by its target.
+            // Links are left out. Landlock checks a link's target, and a rule for the link would open that target.
             let entries = fs::read_dir(path).into_iter().flatten().flatten();
             pending
                 .extend(entries.filter(|it| it.file_type().is_ok_and(|kind| !kind.is_symlink())).map(|it| it.path()));

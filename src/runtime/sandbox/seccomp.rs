@@ -1,97 +1,117 @@
 //! Seccomp filters, for what Landlock's own rules do not cover.
+//!
+//! The filters are classic BPF, written out here, because the `seccompiler` crate cannot express them:
+//! - Each of its filters kills a process that makes a call of another architecture, such as a 32-bit call on x86-64.
+//!   Here `deny_sockets` answers such a call with `EACCES`, and `protect_mark` allows it.
+//! - It matches only exact call numbers, so it cannot deny the whole range of x32 calls, as `deny_sockets` does.
 
 use std::{io, ptr};
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
 
-use crate::runtime::process::check;
+use super::syscall::check_errno;
 
-/// The kernel's `AUDIT_ARCH_*`, where calls are numbered as this filter expects.
-const ARCHITECTURE: Option<u32> = cfg_select! {
+/// The kernel's `AUDIT_ARCH_*` value for this build. It is `None` where these filters were not written for the
+/// architecture.
+const NATIVE_ARCH: Option<u32> = cfg_select! {
     target_arch = "x86_64" => Some(0xC000_003E),
     all(target_arch = "aarch64", target_endian = "little") => Some(0xC000_00B7),
     _ => None,
 };
-/// The x32 calls are numbered from here.
-const FOREIGN_CALLS: u32 = 0x4000_0000;
+/// The x32 ABI shares the architecture value of x86-64, and numbers its calls from here.
+const FIRST_X32_SYSCALL: u32 = 0x4000_0000;
 
-/// Where `seccomp_data` has the call's number, the architecture and the arguments.
-const CALL: u32 = 0;
-const CALLING_ARCHITECTURE: u32 = 4;
-const ARGUMENTS: [u32; 3] = [16, 24, 32];
+// These are offsets into `seccomp_data`, the kernel's description of a call. An argument has 64 bits, and a load reads
+// the lower 32.
+const SYSCALL_OFFSET: u32 = 0;
+const ARCH_OFFSET: u32 = 4;
+const ARGUMENT_OFFSETS: [u32; 3] = [16, 24, 32];
 
-pub struct Filter(Vec<sock_filter>);
+/// A BPF program that the kernel runs for each system call. A call that it denies fails with `EACCES`.
+pub struct SeccompFilter(Vec<sock_filter>);
 
-impl Filter {
+impl SeccompFilter {
     pub fn is_supported() -> bool {
         // SAFETY: a kernel with filters fails to read the null program, and one without them never tries.
-        let tried = check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, ptr::null::<u8>()) });
-        ARCHITECTURE.is_some() && tried.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+        let probe = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, ptr::null::<u8>()) };
+        NATIVE_ARCH.is_some() && check_errno(probe).is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
     }
 
-    /// Refuses new sockets. `socketpair`, which event loops need, is always allowed.
-    pub fn sockets(network: bool, unix: bool) -> Self {
+    /// Denies new sockets, except for the kinds that the arguments allow. `socketpair`, which event loops need, is
+    /// always allowed.
+    pub fn deny_sockets(allow_network: bool, allow_unix: bool) -> Self {
         Self(vec![
-            load(CALLING_ARCHITECTURE),
-            skip_if(ARCHITECTURE.unwrap_or_default(), 0, 9),
-            load(CALL),
-            step(BPF_JMP | BPF_JGE, FOREIGN_CALLS, 7, 0),
-            // io_uring opens sockets with no system call.
-            skip_if(libc::SYS_io_uring_setup as u32, 6, 0),
-            skip_if(libc::SYS_socket as u32, 0, 4),
-            load(ARGUMENTS[0]),
-            skip_if(libc::AF_UNIX as u32, 0, 1),
-            allow_if(unix),
-            allow_if(network),
+            // Other architectures and x32 number their calls differently, so all their calls are denied.
+            load(ARCH_OFFSET),
+            skip_if_equal(NATIVE_ARCH.unwrap_or_default(), 0, 9),
+            load(SYSCALL_OFFSET),
+            instruction(BPF_JMP | BPF_JGE, FIRST_X32_SYSCALL, 7, 0),
+            // io_uring is denied, because it opens sockets with no system call.
+            skip_if_equal(libc::SYS_io_uring_setup as u32, 6, 0),
+            // Any other call than `socket` is allowed. For `socket`, the address family decides.
+            skip_if_equal(libc::SYS_socket as u32, 0, 4),
+            load(ARGUMENT_OFFSETS[0]),
+            skip_if_equal(libc::AF_UNIX as u32, 0, 1),
+            allow_if(allow_unix),
+            allow_if(allow_network),
+            // The jumps above end at one of these two.
             allow_if(true),
             allow_if(false),
         ])
     }
 
-    /// Refuses to change the limit that holds the warden's mark.
-    pub fn keep_mark() -> Self {
+    /// Denies changes to `RLIMIT_LOCKS`, the limit that holds the process's mark (see `process::reaper`).
+    pub fn protect_mark() -> Self {
         const RLIMIT_LOCKS: u32 = 10;
         Self(vec![
-            load(CALLING_ARCHITECTURE),
-            skip_if(ARCHITECTURE.unwrap_or_default(), 0, 11),
-            load(CALL),
-            skip_if(libc::SYS_setrlimit as u32, 0, 2),
-            load(ARGUMENTS[0]),
-            skip_if(RLIMIT_LOCKS, 8, 7),
-            skip_if(libc::SYS_prlimit64 as u32, 0, 6),
-            load(ARGUMENTS[1]),
-            skip_if(RLIMIT_LOCKS, 0, 4),
-            // The call only reads the limit when both halves of its pointer to a new one are zero.
-            load(ARGUMENTS[2]),
-            skip_if(0, 0, 3),
-            load(ARGUMENTS[2] + 4),
-            skip_if(0, 0, 1),
+            // Calls of other architectures are allowed.
+            load(ARCH_OFFSET),
+            skip_if_equal(NATIVE_ARCH.unwrap_or_default(), 0, 11),
+            load(SYSCALL_OFFSET),
+            // `setrlimit(resource, new)` is denied for this resource, and allowed for any other.
+            skip_if_equal(libc::SYS_setrlimit as u32, 0, 2),
+            load(ARGUMENT_OFFSETS[0]),
+            skip_if_equal(RLIMIT_LOCKS, 8, 7),
+            // `prlimit64(pid, resource, new, old)` is denied for this resource too, unless it only reads the limit.
+            skip_if_equal(libc::SYS_prlimit64 as u32, 0, 6),
+            load(ARGUMENT_OFFSETS[1]),
+            skip_if_equal(RLIMIT_LOCKS, 0, 4),
+            // It only reads when both halves of the pointer `new` are zero.
+            load(ARGUMENT_OFFSETS[2]),
+            skip_if_equal(0, 0, 3),
+            load(ARGUMENT_OFFSETS[2] + 4),
+            skip_if_equal(0, 0, 1),
+            // The jumps above end at one of these two.
             allow_if(true),
             allow_if(false),
         ])
     }
 
+    /// Installs the filter in the calling thread, for good. This is safe to call between `fork` and `exec`.
     pub fn apply(&self) -> io::Result<()> {
         let program = libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
+        // rustix can set the seccomp mode, but cannot pass a program with it.
         // SAFETY: the kernel copies the program, and does not write to it.
-        check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) })
+        check_errno(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) })
     }
 }
 
-fn step(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-    sock_filter { code: code as u16, jt, jf, k }
+fn instruction(code: u32, operand: u32, skip_if_true: u8, skip_if_false: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt: skip_if_true, jf: skip_if_false, k: operand }
 }
 
+/// Loads the 32-bit word at this offset of `seccomp_data`, for the comparisons that follow.
 fn load(offset: u32) -> sock_filter {
-    step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0)
+    instruction(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0)
 }
 
 /// Skips `then` instructions if the loaded word is `value`, and `otherwise` instructions if it is not.
-fn skip_if(value: u32, then: u8, otherwise: u8) -> sock_filter {
-    step(BPF_JMP | BPF_JEQ, value, then, otherwise)
+fn skip_if_equal(value: u32, then: u8, otherwise: u8) -> sock_filter {
+    instruction(BPF_JMP | BPF_JEQ, value, then, otherwise)
 }
 
+/// Ends the program, and allows or denies the call.
 fn allow_if(is_allowed: bool) -> sock_filter {
-    let refusal = libc::SECCOMP_RET_ERRNO | libc::EACCES as u32;
-    step(BPF_RET, if is_allowed { libc::SECCOMP_RET_ALLOW } else { refusal }, 0, 0)
+    let denial = libc::SECCOMP_RET_ERRNO | libc::EACCES as u32;
+    instruction(BPF_RET, if is_allowed { libc::SECCOMP_RET_ALLOW } else { denial }, 0, 0)
 }

@@ -1,4 +1,4 @@
-//! The files that the operator's settings send an installer to, and that its sandbox must therefore let it read.
+//! Finds the files that the operator's settings send an installer to, and that its sandbox must therefore let it read.
 
 use std::{
     collections::BTreeSet,
@@ -10,54 +10,57 @@ use std::{
 use regex::Regex;
 use url::Url;
 
-use super::settings::{Settings, without_name};
+use super::settings::{InstallerSettings, without_index_name};
 
-/// The settings that name something to read. Others, such as a cache or a prefix, name places that stay closed.
-static READS: LazyLock<Regex> = LazyLock::new(|| {
+/// Matches the settings that name something to read. The paths in others, such as a cache or a prefix, stay closed.
+static READ_SETTING: LazyLock<Regex> = LazyLock::new(|| {
     let packages = "index|url|find.links|constraint|override|exclude|requirement";
     let certificates = "certs?|cert.?(file|dir)|ca.?(bundle|file|info|path)|ssl.key|keyfile";
     Regex::new(&format!("(?i)({packages}|{certificates}|netrc|library.path)$")).unwrap()
 });
-static LINK: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"href=["']([^"']+)"#).unwrap());
+static HREF: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"href=["']([^"']+)"#).unwrap());
 
-/// A large mirror keeps all its files in one folder, which its first pages already show.
+/// The most pages that are read of an index on disk. A large mirror keeps all its files in one folder, which its first
+/// pages already lead to.
 const MAX_PAGES: usize = 5000;
 
-/// Blocking.
-pub fn of(settings: &Settings, wheelhouse: Option<&Path>) -> BTreeSet<PathBuf> {
+/// Lists the paths that the settings name, the files that those link to, and the configuration files. This blocks.
+pub fn find(settings: &InstallerSettings, wheelhouse: Option<&Path>) -> BTreeSet<PathBuf> {
     let variables = settings.variables.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-    let values = variables.chain(settings.file_entries()).filter(|(name, _)| READS.is_match(name));
+    let values = variables.chain(settings.file_entries()).filter(|(name, _)| READ_SETTING.is_match(name));
     let named = values.flat_map(|(_, value)| paths_in(value)).chain(wheelhouse.map(PathBuf::from));
     let named: BTreeSet<_> = named.filter_map(|path| path.canonicalize().ok()).collect();
     let files = settings.files.iter().map(|file| file.path.clone());
     named.iter().flat_map(|path| linked_from(path)).chain(named.iter().cloned()).chain(files).collect()
 }
 
-/// A value is one path or a list, and each tool has its own separator.
+/// Finds the absolute paths in a setting's value. It may be one path or a list, and each tool has its own separator.
 fn paths_in(value: &str) -> Vec<PathBuf> {
     let value = value.trim_matches(['"', '\'']);
-    let items = value.split([' ', ',', '\n']).chain([value]).map(without_name);
+    let items = value.split([' ', ',', '\n']).chain([value]).map(without_index_name);
     let paths = items.flat_map(|item| match Url::parse(item) {
-        Ok(url) => Vec::from_iter(local(&url)),
+        Ok(url) => Vec::from_iter(local_path(&url)),
         Err(_) => std::env::split_paths(item).collect(),
     });
     paths.filter(|path| path.is_absolute()).collect()
 }
 
-fn local(url: &Url) -> Option<PathBuf> {
+fn local_path(url: &Url) -> Option<PathBuf> {
     url.to_file_path().ok().filter(|_| url.scheme() == "file")
 }
 
-/// What a folder's symbolic links lead to, and the pages of an index on disk, which keeps its files beside it.
+/// Finds the files that a folder's symbolic links lead to, and those that its pages link to if it is an index. An index
+/// usually keeps its files in a sibling folder, which is then returned in place of each file.
 fn linked_from(location: &Path) -> BTreeSet<PathBuf> {
     let entries: Vec<_> = fs::read_dir(location).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     let pages = entries.iter().take(MAX_PAGES).map(|entry| entry.join("index.html")).chain([location.into()]);
     // A link to a parent folder is only there for people who browse.
     let real_file = |link: &PathBuf| link.canonicalize().ok().filter(|target| target.is_file());
-    let neighbour = |target: &Path| target.ancestors().find(|it| it.parent() == location.parent()).map(Path::to_owned);
+    let sibling_folder =
+        |target: &Path| target.ancestors().find(|it| it.parent() == location.parent()).map(Path::to_owned);
     let listed = pages.flat_map(|page| links_in(&page)).filter_map(|link| real_file(&link));
     let linked = entries.iter().filter(|entry| entry.is_symlink()).filter_map(real_file);
-    listed.map(|target| neighbour(&target).unwrap_or(target)).chain(linked).collect()
+    listed.map(|target| sibling_folder(&target).unwrap_or(target)).chain(linked).collect()
 }
 
 fn links_in(page: &Path) -> Vec<PathBuf> {
@@ -65,7 +68,7 @@ fn links_in(page: &Path) -> Vec<PathBuf> {
     let Some((html, base)) = base.and_then(|base| Some((fs::read_to_string(page).ok()?, base))) else {
         return Vec::new();
     };
-    LINK.captures_iter(&html).filter_map(|link| local(&base.join(&link[1]).ok()?)).collect()
+    HREF.captures_iter(&html).filter_map(|link| local_path(&base.join(&link[1]).ok()?)).collect()
 }
 
 #[cfg(test)]
@@ -80,15 +83,15 @@ mod tests {
         fs::write(at("files/ab/a.whl"), "").unwrap();
         fs::write(at("simple/a/index.html"), r#"<a href="../../files/ab/a.whl#sha256=0"><a href="../../other">"#)
             .unwrap();
-        let mut settings = Settings::default();
+        let mut settings = InstallerSettings::default();
         settings.set(
             "UV_INDEX",
             &format!("disk=file://{} http://localhost{}", at("simple").display(), at("other").display()),
         );
         settings.set("NPM_CONFIG_CACHE", at("cache").to_str().unwrap());
-        assert_eq!(of(&settings, None), [at("files"), at("simple")].into());
+        assert_eq!(find(&settings, None), [at("files"), at("simple")].into());
 
         std::os::unix::fs::symlink(at("files/ab/a.whl"), at("other/a.whl")).unwrap();
-        assert_eq!(of(&Settings::default(), Some(&at("other"))), [at("files/ab/a.whl"), at("other")].into());
+        assert_eq!(find(&InstallerSettings::default(), Some(&at("other"))), [at("files/ab/a.whl"), at("other")].into());
     }
 }
