@@ -10,10 +10,10 @@ use serde::Deserialize;
 
 use crate::text::is_in;
 
-/// Raised only after a request was sent, at least in part.
+/// These exceptions are raised only after a request was sent, at least in part.
 const AFTER_SENDING: &str = "RemoteDisconnected IncompleteRead BadStatusLine ReadTimeout ReadTimeoutError WriteTimeout \
     RemoteProtocolError ChunkedEncodingError ServerDisconnectedError SocketTimeoutError ClientPayloadError";
-/// Raised while connecting, when nothing has been sent.
+/// These exceptions are raised while connecting, when nothing has been sent.
 const WHILE_CONNECTING: &str = "ConnectionRefusedError gaierror ConnectError ConnectTimeout ConnectTimeoutError \
     PoolTimeout NewConnectionError NameResolutionError ClientConnectorError ClientConnectorDNSError \
     ConnectionTimeoutError SSLCertVerificationError UND_ERR_CONNECT_TIMEOUT";
@@ -21,7 +21,7 @@ const WHILE_CONNECTING: &str = "ConnectionRefusedError gaierror ConnectError Con
 const CONNECTING_FUNCTIONS: &str = "create_connection _sock_connect_cb _tunnel do_handshake _on_handshake_complete";
 /// The functions by which `urllib` and `requests` follow a redirect, which they get only after a request has arrived.
 const REDIRECTING_FUNCTIONS: &str = "http_error_302 resolve_redirects";
-/// A timeout or a broken connection that may have come at any point.
+/// These names and codes stand for a timeout or a broken connection, which may have come at any point.
 const INTERRUPTIONS: &str = "timeout Timeout TimeoutError TimeoutException TimeoutExpired ConnectionError \
     ConnectionResetError ConnectionAbortedError BrokenPipeError SSLEOFError IncompleteReadError ClientOSError \
     ClientConnectionResetError SMTPServerDisconnected AbortError ECONNRESET ECONNABORTED EPIPE ETIMEDOUT \
@@ -30,26 +30,29 @@ const INTERRUPTIONS: &str = "timeout Timeout TimeoutError TimeoutException Timeo
 /// The operating system's own errors. Whatever lies behind one in a chain belongs to an earlier request.
 const SYSTEM_ERRORS: &str = "TimeoutError ConnectionRefusedError ConnectionResetError ConnectionAbortedError \
     BrokenPipeError socket.timeout socket.gaierror ssl.SSLEOFError ssl.SSLCertVerificationError";
-/// Raised for a reply's status, which is the first number in the message.
+/// These exceptions are raised for a reply's status, which is the first number in the message.
 const STATUS_ERRORS: &str = "HTTPError HTTPStatusError ClientResponseError";
 
-/// These names need their module, because `tarfile` and `shutil` have a `ReadError` too.
-static HTTPX_BROKEN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^http(x|core)\d*\.(Read|Write)Error$").unwrap());
+/// Matches httpx's errors for a broken connection. The module must match too, because `tarfile` and `shutil` also have
+/// a `ReadError`.
+static HTTPX_BROKEN_CONNECTION: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^http(x|core)\d*\.(Read|Write)Error$").unwrap());
 /// Node gives a failure to connect the same codes as a later one, and tells them apart only in the message.
 static NODE_CONNECTING: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("^(connect|getaddrinfo) E|before secure TLS connection was established").unwrap());
 /// Node's `http` has no error for its `timeout` option, so authors write `request.destroy(new Error("timeout"))`.
-static OWN_TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
+static HANDWRITTEN_TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?i)^(.*\b(request|socket|connection|response|read) )?(timeout|timed out)( after .*)?\W*$").unwrap()
 });
-static STATUS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\D*(\d{3})\b").unwrap());
+static FIRST_NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\D*(\d{3})\b").unwrap());
 
 /// An exception, and then the ones that led to it.
 pub type Chain = Vec<Exception>;
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 pub struct Exception {
-    /// In Python, its class and then any known base classes, as a traceback spells them. In Node, its name and code.
+    /// The names that the exception goes by. In Python they are its class and then any known base classes, as a
+    /// traceback spells them. In Node they are its name and its code.
     pub names: Vec<String>,
     pub message: String,
     /// The Python functions that it passed through. The last one raised it.
@@ -60,17 +63,20 @@ pub struct Exception {
     pub after_redirect: bool,
 }
 
+/// Whether a request that got this HTTP status may still have taken effect.
+///
 /// A server can fail after its commit, and a proxy answers 502, 503 or 504 for one that is still working. A form
 /// answers 302 or 303 both when it is done and when it wants a login.
 pub fn status_leaves_doubt(status: u16) -> bool {
     matches!(status, 302 | 303 | 500..) && !matches!(status, 501 | 505)
 }
 
-/// The same for the first number in a message.
+/// Whether the first number in a message is an HTTP status that leaves doubt.
 pub fn stated_status_leaves_doubt(message: &str) -> bool {
-    STATUS.captures(message).is_some_and(|found| found[1].parse().is_ok_and(status_leaves_doubt))
+    FIRST_NUMBER.captures(message).is_some_and(|found| found[1].parse().is_ok_and(status_leaves_doubt))
 }
 
+/// Whether these exceptions show a request that may have taken effect.
 pub fn leaves_doubt(chains: &[Chain]) -> bool {
     // A skill may catch one failure and try again, so each request in a chain is judged alone.
     chains.iter().flat_map(|chain| chain.split_inclusive(Exception::is_system_error)).any(|request| {
@@ -80,7 +86,7 @@ pub fn leaves_doubt(chains: &[Chain]) -> bool {
 }
 
 impl Exception {
-    fn is_among(&self, names: &str) -> bool {
+    fn has_name_in(&self, names: &str) -> bool {
         self.names.iter().any(|name| is_in(names, name.rsplit('.').next().unwrap_or_default()))
     }
 
@@ -89,24 +95,24 @@ impl Exception {
     }
 
     fn came_after_sending(&self) -> bool {
-        self.is_among(AFTER_SENDING)
+        self.has_name_in(AFTER_SENDING)
             // `HPE_` starts the codes of Node's HTTP parser, for a reply that is garbled.
-            || self.names.iter().any(|name| HTTPX_BROKEN.is_match(name) || name.starts_with("HPE_"))
-            || self.is_among(STATUS_ERRORS) && stated_status_leaves_doubt(&self.message)
+            || self.names.iter().any(|name| HTTPX_BROKEN_CONNECTION.is_match(name) || name.starts_with("HPE_"))
+            || self.has_name_in(STATUS_ERRORS) && stated_status_leaves_doubt(&self.message)
             || self.after_redirect
             || self.functions.iter().any(|function| is_in(REDIRECTING_FUNCTIONS, function))
     }
 
     fn came_while_connecting(&self) -> bool {
-        self.is_among(WHILE_CONNECTING)
+        self.has_name_in(WHILE_CONNECTING)
             || self.functions.last().is_some_and(|function| is_in(CONNECTING_FUNCTIONS, function))
             || NODE_CONNECTING.is_match(&self.message)
     }
 
     fn is_interruption(&self) -> bool {
         // An `AggregateError` copies the code of its first member, and its members are judged themselves.
-        self.is_among(INTERRUPTIONS) && !self.is_among("AggregateError")
-            || self.names == ["Error"] && OWN_TIMEOUT.is_match(&self.message)
+        self.has_name_in(INTERRUPTIONS) && !self.has_name_in("AggregateError")
+            || self.names == ["Error"] && HANDWRITTEN_TIMEOUT.is_match(&self.message)
     }
 }
 
@@ -114,8 +120,8 @@ impl Exception {
 mod tests {
     use super::*;
 
-    /// Each exception is its names, its message and its function.
-    fn judge(chain: &[(&str, &str, &str)]) -> bool {
+    /// Whether one chain leaves doubt. Each exception is given as its names, its message and its function.
+    fn is_in_doubt(chain: &[(&str, &str, &str)]) -> bool {
         let exception = |&(names, message, function): &(&str, &str, &str)| Exception {
             names: names.split(' ').map(String::from).collect(),
             message: message.into(),
@@ -127,19 +133,22 @@ mod tests {
 
     #[test]
     fn a_timeout_while_connecting_is_no_doubt() {
-        assert!(!judge(&[("urllib.error.URLError", "", "do_open"), ("TimeoutError", "", "create_connection")]));
-        assert!(!judge(&[("httpx.ConnectTimeout httpx.TimeoutException", "", ""), ("TimeoutError", "", "fail_at")]));
-        assert!(!judge(&[("Error ETIMEDOUT", "connect ETIMEDOUT 127.0.0.1:80", "")]));
-        assert!(!judge(&[("AggregateError ETIMEDOUT", "", "")]));
-        assert!(judge(&[("urllib.error.URLError", "", "do_open"), ("TimeoutError", "", "sendall")]));
-        assert!(judge(&[("Error ETIMEDOUT", "read ETIMEDOUT", "")]));
+        assert!(!is_in_doubt(&[("urllib.error.URLError", "", "do_open"), ("TimeoutError", "", "create_connection")]));
+        assert!(!is_in_doubt(&[
+            ("httpx.ConnectTimeout httpx.TimeoutException", "", ""),
+            ("TimeoutError", "", "fail_at")
+        ]));
+        assert!(!is_in_doubt(&[("Error ETIMEDOUT", "connect ETIMEDOUT 127.0.0.1:80", "")]));
+        assert!(!is_in_doubt(&[("AggregateError ETIMEDOUT", "", "")]));
+        assert!(is_in_doubt(&[("urllib.error.URLError", "", "do_open"), ("TimeoutError", "", "sendall")]));
+        assert!(is_in_doubt(&[("Error ETIMEDOUT", "read ETIMEDOUT", "")]));
     }
 
     #[test]
     fn names_and_messages_that_only_resemble_an_interruption_are_no_doubt() {
-        assert!(!judge(&[("tarfile.ReadError", "truncated header", "")]));
-        assert!(!judge(&[("ValueError", "timeout", "")]));
-        assert!(!judge(&[("Error", "Invalid timeout", "")]));
-        assert!(!judge(&[("urllib.error.HTTPError", "HTTP Error 404: No order 504", "")]));
+        assert!(!is_in_doubt(&[("tarfile.ReadError", "truncated header", "")]));
+        assert!(!is_in_doubt(&[("ValueError", "timeout", "")]));
+        assert!(!is_in_doubt(&[("Error", "Invalid timeout", "")]));
+        assert!(!is_in_doubt(&[("urllib.error.HTTPError", "HTTP Error 404: No order 504", "")]));
     }
 }

@@ -1,4 +1,4 @@
-//! What a skill's answer means: plain data, an envelope of its own, or an exception.
+//! Turns a skill's answer into an outcome. The answer is plain data, an envelope of the skill's own, or an exception.
 
 pub mod exception;
 pub mod traceback;
@@ -20,14 +20,14 @@ pub fn interpret(value: Value) -> Outcome {
     let succeeded = if let Some(&Value::Bool(success)) = fields.get("success") {
         fields.shift_remove("success");
         success
-    } else if let Some(success) = status(&fields) {
+    } else if let Some(success) = status_envelope(&fields) {
         fields.shift_remove("status");
         success
     } else {
         return Outcome::success(fields.into());
     };
     if !succeeded {
-        return reported(fields);
+        return reported_failure(fields);
     }
     if fields.get("error") == Some(&Value::Null) {
         fields.shift_remove("error");
@@ -38,8 +38,9 @@ pub fn interpret(value: Value) -> Outcome {
     }
 }
 
-/// An order or a job has a `status` too, so only this exact shape is an envelope.
-fn status(fields: &Map<String, Value>) -> Option<bool> {
+/// Whether a `{"status": ...}` envelope reports success, or `None` if the object is not such an envelope. An order or a
+/// job has a `status` too, so any other key makes the object plain data.
+fn status_envelope(fields: &Map<String, Value>) -> Option<bool> {
     let success = match fields.get("status")?.as_str()? {
         "success" => true,
         "error" => false,
@@ -51,9 +52,10 @@ fn status(fields: &Map<String, Value>) -> Option<bool> {
         .then_some(success)
 }
 
-fn reported(mut fields: Map<String, Value>) -> Outcome {
+/// Reads the remaining fields of an envelope in which the skill reports a failure.
+fn reported_failure(mut fields: Map<String, Value>) -> Outcome {
     fields.retain(|_, value| !value.is_null());
-    // `error` may be an object that holds the message, the code and the flag.
+    // `error` may be an object that holds the message, the code and flags such as `retryable`.
     if let Some(Value::Object(error)) = fields.get_mut("error")
         && error.get("message").is_some_and(Value::is_string)
     {
@@ -61,12 +63,12 @@ fn reported(mut fields: Map<String, Value>) -> Outcome {
         fields.shift_remove("error");
         fields.extend(error.into_iter().filter(|(_, value)| !value.is_null()));
     }
-    let said = ["error", "message", "msg"].into_iter().find_map(|key| match fields.shift_remove(key)? {
+    let reason = ["error", "message", "msg"].into_iter().find_map(|key| match fields.shift_remove(key)? {
         Value::String(text) => (!text.trim().is_empty()).then_some(text),
         Value::Bool(_) => None,
         other => Some(other.to_string()),
     });
-    let message = said.as_deref().unwrap_or("The skill reported a failure and gave no reason.");
+    let message = reason.as_deref().unwrap_or("The skill reported a failure and gave no reason.");
     let mut failure = Failure::new(Code::SkillError, text::clip(message, MAX_MESSAGE_CHARS))
         .retryable(fields.shift_remove("retryable") == Some(Value::Bool(true)));
     if let Some(code) = fields.shift_remove("code") {
@@ -79,11 +81,13 @@ fn reported(mut fields: Map<String, Value>) -> Outcome {
         failure = failure.with("data", data);
     }
     let may_have_run = fields.shift_remove("may_have_run") == Some(Value::Bool(true));
-    // Kept apart, so that a skill cannot set a detail that the gateway acts on, such as `retry_after_ms`.
+    // The other fields go under `extra`, so that a skill cannot set a detail that the gateway acts on, such as
+    // `retry_after_ms`.
     failed(if fields.is_empty() { failure } else { failure.with("extra", fields) }, may_have_run)
 }
 
-/// The call path puts a possible write whose effect is unknown in doubt, and answers a read with the failure as it is.
+/// The outcome of a skill's own failure. With `may_have_run` its effect is unknown: the call path then puts a possible
+/// write in doubt, and answers a read with the failure as it is.
 pub fn failed(failure: Failure, may_have_run: bool) -> Outcome {
     if may_have_run { Outcome::unknown(failure) } else { Outcome::failed(failure) }
 }
@@ -99,6 +103,7 @@ pub fn parse(bytes: &[u8], limits: &Limits) -> Outcome {
     }
 }
 
+/// The failure of a skill that ran, but whose result is not acceptable JSON.
 pub fn unusable(reason: impl std::fmt::Display) -> Failure {
     let message = format!("The skill ran, but its result cannot be used: {reason}. The skill's author must fix this.");
     Failure::new(Code::InvalidOutput, message)
@@ -120,14 +125,14 @@ mod tests {
     use crate::effect::Effect;
 
     fn check(returned: Value, expected: Value) {
-        let seen = match interpret(returned) {
+        let actual = match interpret(returned) {
             Outcome { result: Ok(output), .. } => json!({"data": output.data, "extra": output.extra}),
             Outcome { result: Err(failure), effect: Effect::Unknown, .. } => {
-                json!({"lost": [failure.message, failure.details]})
+                json!({"unknown": [failure.message, failure.details]})
             }
             Outcome { result: Err(failure), .. } => json!([failure.message, failure.retryable, failure.details]),
         };
-        assert_eq!(seen, expected);
+        assert_eq!(actual, expected);
     }
 
     #[test]
@@ -160,9 +165,12 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_that_may_have_run_is_lost() {
-        check(json!({"success": false, "message": "no", "may_have_run": true}), json!({"lost": ["no", {}]}));
-        check(json!({"success": false, "error": {"message": "no", "may_have_run": true}}), json!({"lost": ["no", {}]}));
+    fn a_failure_that_may_have_run_has_an_unknown_effect() {
+        check(json!({"success": false, "message": "no", "may_have_run": true}), json!({"unknown": ["no", {}]}));
+        check(
+            json!({"success": false, "error": {"message": "no", "may_have_run": true}}),
+            json!({"unknown": ["no", {}]}),
+        );
         check(json!({"success": false, "message": "no", "may_have_run": false}), json!(["no", false, {}]));
     }
 }

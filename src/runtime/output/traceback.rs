@@ -11,18 +11,20 @@ static GROUP_MARGIN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^ +\| ?").u
 static GROUP_DIVIDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^ +\+[-+]+ \d+ -+$").unwrap());
 static PYTHON_FRAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"^  File ".*", line \d+, in (.*)$"#).unwrap());
 static PYTHON_EXCEPTION: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^([\w.<>]+)(?:: (.*))?$").unwrap());
-/// Such as `TypeError: fetch failed` or `[cause]: DOMException [TimeoutError]: The operation was aborted`.
+/// Matches the line above a Node stack, such as `TypeError: fetch failed` or
+/// `[cause]: DOMException [TimeoutError]: The operation was aborted`.
 static NODE_ERROR: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(?:\[?cause\]?: )?(\w+)(?: \[(\w+)\])?(?:: (.*)|:)?$").unwrap());
 static NODE_CODE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^code: '(\w+)',?$").unwrap());
 
+/// Finds every printed exception. A Python exception is chained with its causes, and each Node error stands alone.
 pub fn chains(stderr: &str) -> Vec<Chain> {
-    let mut chains = python(stderr);
-    chains.extend(node(stderr).into_iter().map(|error| vec![error]));
+    let mut chains = python_chains(stderr);
+    chains.extend(node_errors(stderr).into_iter().map(|error| vec![error]));
     chains
 }
 
-fn python(stderr: &str) -> Vec<Chain> {
+fn python_chains(stderr: &str) -> Vec<Chain> {
     let mut chains = Vec::<Chain>::new();
     // `functions` is set between a traceback's frames and the line that names its exception.
     let (mut functions, mut continues_chain) = (None::<Vec<String>>, false);
@@ -30,7 +32,7 @@ fn python(stderr: &str) -> Vec<Chain> {
         if let Some(frame) = PYTHON_FRAME.captures(&line) {
             functions.get_or_insert_default().push(frame[1].to_owned());
         } else if GROUP_DIVIDER.is_match(&line) {
-            // A member that was never raised has no frames.
+            // The divider starts a member of an exception group. A member that was never raised has no frames.
             (functions, continues_chain) = (Some(Vec::new()), false);
         } else if line.starts_with("During handling of the above") || line.starts_with("The above exception was") {
             continues_chain = true;
@@ -50,7 +52,7 @@ fn python(stderr: &str) -> Vec<Chain> {
     chains
 }
 
-fn node(stderr: &str) -> Vec<Exception> {
+fn node_errors(stderr: &str) -> Vec<Exception> {
     let mut errors = Vec::<Exception>::new();
     let mut lines = stderr.lines().map(str::trim).peekable();
     while let Some(line) = lines.next() {

@@ -1,4 +1,5 @@
-// Lets ES modules import a skill's installed packages. They ignore NODE_PATH, and the snapshot is immutable.
+// Lets ES modules import a skill's installed packages. They ignore NODE_PATH, and `node_modules` cannot be put beside
+// them, because the snapshot is immutable.
 // @ts-check
 "use strict";
 

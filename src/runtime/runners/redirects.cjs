@@ -11,16 +11,19 @@ const REQUEST_FAILURE = /ECONNREFUSED|ENOTFOUND|EAI_AGAIN|UNREACH|ETIMEDOUT|ECON
 let wasRedirected = false;
 
 /** @param {any} message */
-function notice({ request, response }) {
+function recordRedirect({ request, response }) {
   if ([301, 302, 303, 307, 308].includes(response.statusCode) && !["GET", "HEAD"].includes(request.method)) {
     wasRedirected = true;
   }
 }
 
 // `fetch` reports on the first channel, and the clients built on `node:http` on the second.
-for (const channel of ["undici:request:headers", "http.client.response.finish"]) diagnostics.subscribe?.(channel, notice);
+for (const channel of ["undici:request:headers", "http.client.response.finish"]) {
+  diagnostics.subscribe?.(channel, recordRedirect);
+}
 
 /**
+ * Whether the error is a failed request, and an earlier request of this call that may change something was redirected.
  * @param {any} error
  * @returns {boolean}
  */

@@ -17,17 +17,17 @@ from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Se
 from types import FrameType
 from typing import Any
 
-# Past any `limits.nesting`, which the gateway checks.
-DEEPEST = 128
+# Stops the recursion into a value that contains itself. It is above any `limits.nesting`, which the gateway checks.
+MAX_DEPTH = 128
 MAX_MESSAGE_CHARS = 4000
-# Of the exceptions behind the one that escaped: how many are reported, and how much of each one's message.
+# These bound the report of an exception's causes: their number, and the functions and message of each.
 MAX_CAUSES = 1000
 MAX_CAUSE_FUNCTIONS = 30
 MAX_CAUSE_CHARS = 120
 
 
 class UnusableError(Exception):
-    """A value with no JSON form. `path` is gathered from the inside out."""
+    """Raised for a value with no JSON form. `path` holds the keys that lead to the value, innermost first."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
@@ -44,8 +44,8 @@ def text(value: str) -> str:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """Converts `value` by the table in the skill author's guide."""
-    if depth > DEEPEST:
+    """Converts `value` to plain JSON types, by the table under "Results" in docs/writing-skills.md."""
+    if depth > MAX_DEPTH:
         raise UnusableError("contains itself, or is nested deeper than `limits.nesting`")
     if isinstance(value, enum.Enum):
         return plain(value.value, depth + 1)
@@ -86,6 +86,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def inner(value: object, key: object, depth: int) -> Any:
+    """Converts one member of a container, and adds its key to the path of any error."""
     try:
         return plain(value, depth + 1)
     except UnusableError as error:
@@ -106,19 +107,20 @@ def members(mapping: Mapping[Any, Any], depth: int) -> dict[Any, Any]:
 def fault(error: BaseException, root: str) -> dict[str, Any]:
     """Logs the traceback, and says what went wrong and where in the skill."""
     frames = error.__traceback__
+    # The traceback starts after the worker's own frames.
     while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(__file__):
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames)).replace(root + os.sep, "")
     with open(2, "wb", closefd=False) as log:
         log.write(text(trace).encode())
 
-    places: list[tuple[str, int | None]] = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(frames)]
+    locations: list[tuple[str, int | None]] = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(frames)]
     if isinstance(error, SyntaxError):
-        places.append((error.filename or "", error.lineno))
-    own = [(os.path.relpath(file, root), line) for file, line in places if file.startswith(root + os.sep)]
-    file, line = own[-1] if own else (None, None)
+        locations.append((error.filename or "", error.lineno))
+    in_skill = [(os.path.relpath(file, root), line) for file, line in locations if file.startswith(root + os.sep)]
+    file, line = in_skill[-1] if in_skill else (None, None)
     return {
-        "message": text(message(error).replace(root + os.sep, "")[:MAX_MESSAGE_CHARS]),
+        "message": text(message_of(error).replace(root + os.sep, "")[:MAX_MESSAGE_CHARS]),
         "exception": type(error).__name__,
         "module": error.name if isinstance(error, ModuleNotFoundError) else None,
         "file": file,
@@ -135,7 +137,7 @@ def chains(escaped: BaseException) -> list[list[dict[str, Any]]]:
         error, chain = starts.pop(), []
         while error is not None and id(error) not in seen and len(seen) < MAX_CAUSES:
             seen.add(id(error))
-            chain.append(summary(error))
+            chain.append(summarize(error))
             members = getattr(error, "exceptions", None)
             if isinstance(members, (list, tuple)):
                 starts += [member for member in members if isinstance(member, BaseException)]
@@ -147,19 +149,23 @@ def chains(escaped: BaseException) -> list[list[dict[str, Any]]]:
     return found
 
 
-def summary(error: BaseException) -> dict[str, Any]:
+def summarize(error: BaseException) -> dict[str, Any]:
+    """Describes one exception, in the form of `Exception` in output/exception.rs."""
     classes = [kind for kind in type(error).__mro__ if kind not in Exception.__mro__]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return {
         "names": [f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.") for kind in classes],
-        "message": text(message(error)[:MAX_CAUSE_CHARS]),
+        "message": text(message_of(error)[:MAX_CAUSE_CHARS]),
         "functions": [frame.f_code.co_name for frame in frames[-MAX_CAUSE_FUNCTIONS:]],
         "after_redirect": any(map(is_following_redirect, frames)),
     }
 
 
 def is_following_redirect(frame: FrameType) -> bool:
-    """These clients send each request from one function, so only its variables show that an earlier one arrived."""
+    """Whether the frame is that of an HTTP client which is following a redirect.
+
+    These clients send each request from one function, so only its variables show that an earlier one arrived.
+    """
     function = frame.f_globals.get("__name__"), frame.f_code.co_name
     if function == ("aiohttp.client", "_request"):
         return bool(frame.f_locals.get("history"))
@@ -169,7 +175,7 @@ def is_following_redirect(frame: FrameType) -> bool:
     return function == ("urllib3.poolmanager", "urlopen") and bool(frame.f_locals.get("redirect_location"))
 
 
-def message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return error.code if isinstance(error.code, str) else f"the skill called exit({error.code or 0})"
     if isinstance(error, MemoryError):
@@ -182,7 +188,7 @@ def message(error: BaseException) -> str:
 
 
 def arity(run: Callable[..., Any]) -> int | None:
-    """How many arguments to call `run` with."""
+    """Returns how many arguments to call `run` with, or None if it can take neither one nor two."""
     signature = inspect.signature(run)
     second = list(signature.parameters.values())[1:2]
     # In `run(params, retries=3)` the second parameter is the skill's own.

@@ -22,10 +22,13 @@ if TYPE_CHECKING:
 
 CHANNEL = 3
 RUNNERS = os.path.dirname(__file__)
-VARARGS = 0x04
-# A longer result ends its group.
-GROUPED_BYTES = 16384
-NOTHING = bytes(4)
+# The flag of a code object whose function takes `*args`.
+CO_VARARGS = 0x04
+# A result that is longer than this ends its group of calls.
+MAX_GROUPED_RESULT_BYTES = 16384
+# A C `int` of zero, which is what `FIONREAD` answers for an empty pipe.
+ZERO_INT = bytes(4)
+RUN_HINT = "define `run(params)` or `run(params, context)`"
 
 
 class Fields(dict):  # type: ignore[type-arg]
@@ -50,10 +53,13 @@ class Envelope(Fields):
 
 
 class Context(Fields):
+    # This is the second argument of a skill's `run`. Its class attributes are the state of the whole worker.
     channel: BinaryIO
-    # The context of the call in progress, and the lock under which threads take turns with the channel.
+    # The context of the call in progress.
     live: Context | None = None
+    # A skill's threads take turns with the channel under this lock.
     lock = _thread.allocate_lock()
+    # Whether a nested call has been made since the current group of calls began.
     has_called = False
 
     def call(self, skill: str, arguments: Mapping[str, Any] | None = None) -> Envelope:
@@ -74,7 +80,7 @@ class Context(Fields):
             return Envelope(scan(Context.channel.readline().decode(), len("reply "))[0]["envelope"])
 
 
-class Decoding:
+class ScannerOptions:
     """The options that the C scanner reads from a `json.JSONDecoder`."""
 
     strict = True
@@ -84,11 +90,13 @@ class Decoding:
 
 
 def refuse(_value: object) -> NoReturn:
+    """The C encoder calls this for a value that is not plain JSON, which sends the caller to the slow path."""
     raise TypeError
 
 
+# The C half of `json` is used directly, because importing `json` itself would slow every start.
 c_json: Any = _json
-scan = c_json.make_scanner(Decoding)
+scan = c_json.make_scanner(ScannerOptions)
 chunks = c_json.make_encoder(None, refuse, c_json.encode_basestring, None, ":", ",", False, False, False)
 
 
@@ -123,6 +131,7 @@ def is_top_level_of_skill(module: ModuleType) -> bool:
 
 
 def load(entry: str) -> Callable[..., Any]:
+    """Imports the skill's entry file and returns its `run`."""
     path = os.path.join(ROOT, entry)
     folder = os.path.dirname(path)
     sys.path[:0] = dict.fromkeys([folder, ROOT])
@@ -140,22 +149,25 @@ def load(entry: str) -> Callable[..., Any]:
     exec(code, module.__dict__)
     run: Callable[..., Any] | None = module.__dict__.get("run")
     if not callable(run):
-        give_up({"message": "it defines no function `run`", "hint": "define `run(params)` or `run(params, context)`"})
+        exit_broken({"message": "it defines no function `run`", "hint": RUN_HINT})
     return run
 
 
 def takes_context(run: Callable[..., Any]) -> bool:
+    # A plain function is judged by its code object, which avoids importing `inspect`.
     if type(run) is type(load) and not hasattr(run, "__wrapped__"):
         code = run.__code__
-        if code.co_argcount in (1, 2) and not (code.co_kwonlyargcount or code.co_flags & VARARGS or run.__defaults__):
+        is_unusual = code.co_kwonlyargcount or code.co_flags & CO_VARARGS or run.__defaults__
+        if code.co_argcount in (1, 2) and not is_unusual:
             return code.co_argcount == 2
     count = reporting().arity(run)
     if count is None:
-        give_up({"message": "`run` has other parameters", "hint": "define `run(params)` or `run(params, context)`"})
+        exit_broken({"message": "`run` has other parameters", "hint": RUN_HINT})
     return bool(count == 2)
 
 
-def give_up(fault: dict[str, Any]) -> NoReturn:
+def exit_broken(fault: dict[str, Any]) -> NoReturn:
+    """Tells the gateway that the skill cannot be loaded, and exits."""
     send(b"broken", encode(fault))
     os._exit(1)
 
@@ -176,6 +188,7 @@ class Loop:
 
 
 def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]:
+    """Runs one call, and returns the kind and the payload of the message that answers it."""
     try:
         if "context" in call:
             Context.live = Context(call["context"])
@@ -206,7 +219,7 @@ def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]
 
 
 def flush() -> None:
-    """The standard streams are unbuffered, unless the skill has replaced them."""
+    """Flushes the standard streams. They are unbuffered unless the skill has replaced them."""
     for stream in sys.stdout, sys.stderr:
         try:  # noqa: SIM105 - `contextlib` is slow to import
             stream.flush()
@@ -219,38 +232,38 @@ def micros_since(started: int) -> int:
 
 
 def answer_group(run: Callable[..., Any], message: str, logs: int) -> None:
-    """Keeps the promises that worker/group.rs lists."""
+    """Answers a group's calls in order, until one of the conditions in worker/group.rs ends the group."""
     head, *calls = message.split("\t")
-    deadline, left, Context.has_called = int(head[len("group ") :]), len(calls), False
+    deadline, remaining, Context.has_called = int(head[len("group ") :]), len(calls), False
     for call in calls:
-        started, left = clock_gettime_ns(CLOCK_MONOTONIC), left - 1
+        started, remaining = clock_gettime_ns(CLOCK_MONOTONIC), remaining - 1
         if started >= deadline:
             send(b"skipped", b"null")
             return
         kind, payload = answer(run, scan(call, 0)[0])
-        is_plain = kind == b"result" and len(payload) <= GROUPED_BYTES and not Context.has_called
-        if not (left and is_plain and ioctl(logs, FIONREAD, NOTHING) == NOTHING):
+        is_plain = kind == b"result" and len(payload) <= MAX_GROUPED_RESULT_BYTES and not Context.has_called
+        if not (remaining and is_plain and ioctl(logs, FIONREAD, ZERO_INT) == ZERO_INT):
             send(kind, payload, micros_since(started))
             return
         send(b"more", payload, micros_since(started))
 
 
-def disown_channel() -> None:
-    """A forked copy of the worker must not answer, or read the next call."""
+def detach_channel() -> None:
+    """Takes the channel away from a forked copy of the worker, which must not answer or read the next call."""
     os.dup2(0, CHANNEL, inheritable=False)
 
 
 def main() -> None:
     os.set_inheritable(CHANNEL, False)
     logs = os.dup(1)
-    os.register_at_fork(after_in_child=disown_channel)
+    os.register_at_fork(after_in_child=detach_channel)
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
     try:
         run = load(sys.argv[1])
         ready = {"context": takes_context(run)}
     except BaseException as error:
-        give_up(reporting().fault(error, ROOT))
+        exit_broken(reporting().fault(error, ROOT))
     flush()
     send(b"ready", encode(ready))
     with open(CHANNEL, "rb", 65536) as channel:

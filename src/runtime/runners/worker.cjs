@@ -10,16 +10,16 @@ const { inspect, types } = require("node:util");
 const { cameAfterRedirect, forgetRedirects } = require("./redirects.cjs");
 
 const ROOT = process.cwd();
-// Past any `limits.nesting`, which the gateway checks.
-const DEEPEST = 128;
+// Stops the recursion into a value that contains itself. It is above any `limits.nesting`, which the gateway checks.
+const MAX_DEPTH = 128;
 const MAX_MESSAGE_CHARS = 4000;
-// Of the errors behind the one that escaped: how many are reported, and how much of each one's message.
+// These bound the report of an error's causes: their number, and the message of each.
 const MAX_CAUSES = 1000;
 const MAX_CAUSE_CHARS = 120;
 
 const channel = new net.Socket({ fd: 3 });
 
-/** A value with no JSON form. `keys` is gathered from the inside out. */
+/** Thrown for a value with no JSON form. `keys` holds the keys that lead to the value, innermost first. */
 class Unusable extends Error {
   /** @type {string[]} */
   keys = [];
@@ -33,7 +33,7 @@ class Unusable extends Error {
 }
 
 /**
- * `JSON.parse`, except that an integer which a number would round becomes a BigInt.
+ * Parses as `JSON.parse` does, except that an integer which a number would round becomes a BigInt.
  * @param {string} json
  * @returns {any}
  */
@@ -51,7 +51,7 @@ function decode(json) {
 }
 
 /**
- * Converts by the table in the skill author's guide.
+ * Converts a value to JSON text, by the table under "Results" in docs/writing-skills.md.
  * @param {any} value
  * @param {number} depth
  * @returns {string}
@@ -71,7 +71,7 @@ function encode(value, depth = 0) {
     case "symbol":
       throw new Unusable(`is a ${typeof value}, which has no JSON form`);
   }
-  if (depth > DEEPEST) throw new Unusable("contains itself, or is nested deeper than `limits.nesting`");
+  if (depth > MAX_DEPTH) throw new Unusable("contains itself, or is nested deeper than `limits.nesting`");
   if (types.isPromise(value)) throw new Unusable("is a promise that was not awaited");
   if (types.isUint8Array(value) || types.isAnyArrayBuffer(value)) {
     return `"${Buffer.from(new Uint8Array(value)).toString("base64")}"`;
@@ -91,6 +91,7 @@ function encode(value, depth = 0) {
 }
 
 /**
+ * Encodes one member of a container, and adds its key to the path of any error.
  * @param {unknown} value
  * @param {unknown} key
  * @param {number} depth
@@ -115,20 +116,23 @@ function fault(error) {
   const relative = (text, prefix = "") =>
     text.replaceAll(`${pathToFileURL(ROOT)}/`, prefix).replaceAll(`${ROOT}/`, prefix);
   process.stderr.write(`${relative(inspect(error))}\n`);
-  const said = typeof error === "string" ? error : typeof error?.message === "string" ? error.message : inspect(error);
-  const place = /\0([^\n\0]+?):(\d+)/.exec(relative(String(error?.stack), "\0"));
+  const message =
+    typeof error === "string" ? error : typeof error?.message === "string" ? error.message : inspect(error);
+  // The skill's directory is replaced by a NUL, so that the first frame in one of its files can be found.
+  const location = /\0([^\n\0]+?):(\d+)/.exec(relative(String(error?.stack), "\0"));
   const isMissing = String(error?.code).endsWith("MODULE_NOT_FOUND");
   return {
-    message: relative(isMissing ? said.split("\n")[0] : said).slice(0, MAX_MESSAGE_CHARS),
+    message: relative(isMissing ? message.split("\n")[0] : message).slice(0, MAX_MESSAGE_CHARS),
     exception: typeof error?.name === "string" ? error.name : "Error",
-    module: isMissing ? /'([^']+)'/.exec(relative(said, "./"))?.[1] : undefined,
-    file: place?.[1],
-    line: place ? Number(place[2]) : undefined,
+    module: isMissing ? /'([^']+)'/.exec(relative(message, "./"))?.[1] : undefined,
+    file: location?.[1],
+    line: location ? Number(location[2]) : undefined,
   };
 }
 
 /**
- * Lists an error, its causes and its members, for output/exception.rs. Each says alone what happened, so each is a chain.
+ * Lists an error, its causes and its members, for output/exception.rs. A Node error can be judged without its causes,
+ * so each becomes a chain of its own.
  * @param {unknown} escaped
  * @returns {object[][]}
  */
@@ -158,12 +162,15 @@ function send(kind, payload, micros = 0) {
   channel.write(`${kind} ${micros} ${payload}\n`);
 }
 
-/** @type {Map<number, (envelope: unknown) => void>} */
-const awaited = new Map();
+/**
+ * The function that resolves each unanswered nested call, by the call's id.
+ * @type {Map<number, (envelope: unknown) => void>}
+ */
+const pendingCalls = new Map();
 let lastId = 0;
 
 /**
- * Gives a context its `call`. The function that it returns ends that, once every nested call has its answer.
+ * Adds `context.call`. Returns a function that waits until every nested call has its answer, and then disables it.
  * @param {object} context
  * @returns {() => Promise<void>}
  */
@@ -175,7 +182,7 @@ function allowCalls(context) {
   const call = async (skill, args = {}) => {
     if (!isLive) throw new Error("context.call works only until `run` returns");
     const payload = encode({ skill, arguments: args });
-    started.push(new Promise((resolve) => awaited.set(++lastId, resolve)));
+    started.push(new Promise((resolve) => pendingCalls.set(++lastId, resolve)));
     send("call", payload, lastId);
     return started.at(-1);
   };
@@ -189,6 +196,7 @@ function allowCalls(context) {
 /** @typedef {(params: unknown, context: unknown) => unknown} Run */
 
 /**
+ * Runs the call in one line from the gateway, and sends its answer.
  * @param {Run} run
  * @param {string} line
  */
@@ -241,8 +249,8 @@ async function main(entry) {
         void answer(run, line);
       } else {
         const { id, envelope } = decode(line.slice("reply ".length));
-        awaited.get(id)?.(envelope);
-        awaited.delete(id);
+        pendingCalls.get(id)?.(envelope);
+        pendingCalls.delete(id);
       }
     }
   });

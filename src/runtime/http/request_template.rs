@@ -1,4 +1,4 @@
-//! A manifest's request, checked and compiled once, and filled in for each call.
+//! Checks and compiles the request in a manifest once, and renders it for each call.
 
 use std::collections::BTreeSet;
 
@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 use url::form_urlencoded;
 
 use super::{
-    Refusal,
-    address::{Address, are_the_operators},
+    error::BuildError,
+    url_template::UrlTemplate,
+    variables::{are_set_by_operator, is_argument, parameter_name},
 };
 use crate::{
     config::Limits,
@@ -23,88 +24,96 @@ use crate::{
 };
 
 const RULE: &str = "invalid-http";
-const ROOTS: [&str; 4] = ["params", "secrets", "settings", "context"];
-const CONTEXT: [&str; 6] = ["invocation_id", "idempotency_key", "caller", "project", "conversation_id", "attempt"];
-/// What the HTTP library can send.
+const ROOT_VARIABLES: [&str; 4] = ["params", "secrets", "settings", "context"];
+const CONTEXT_FIELDS: [&str; 6] =
+    ["invocation_id", "idempotency_key", "caller", "project", "conversation_id", "attempt"];
+/// The HTTP library cannot send a URL that is much longer than this.
 const MAX_URL_BYTES: usize = 65_000;
 
-pub struct Plan {
+pub struct RequestTemplate {
     method: Method,
-    address: Address,
+    url: UrlTemplate,
     query: Tree,
     headers: Vec<(HeaderName, Tree)>,
-    body: Option<(Tree, Encoding)>,
+    body: Option<(Tree, BodyEncoding)>,
+    /// Whether the templates read nothing but arguments. A call then does not pay for serializing its context.
     reads_only_params: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Encoding {
+enum BodyEncoding {
     Json,
     Form,
     Text,
 }
 
-impl Plan {
-    /// Also returns warnings.
+impl RequestTemplate {
+    /// Returns the compiled request with any warnings about it, or else the first error.
     pub fn compile(skill: &Skill, request: &HttpRequest) -> Result<(Self, Vec<Diagnostic>), Diagnostic> {
         if !skill.permissions.network {
             return Err(Diagnostic::error(RULE, "an `http` skill needs the network, but has `network: false`")
                 .hint("remove `network: false` from `permissions`"));
         }
         let method = Method::from_bytes(request.method.trim().to_uppercase().as_bytes()).ok();
-        let mut plan = Self {
+        let mut compiled = Self {
             method: method
                 .filter(|method| method != Method::CONNECT)
-                .ok_or_else(|| flaw("method", "it must be a method such as GET or POST"))?,
-            address: Address::compile(&request.url).map_err(|problem| flaw("url", problem))?,
-            query: Tree::compile(&request.query.clone().into()).map_err(|error| flaw("query", error))?,
-            headers: request.headers.iter().map(|(name, value)| header(name, value)).collect::<Result<_, _>>()?,
-            body: body(request)?,
+                .ok_or_else(|| invalid_key("method", "it must be a method such as GET or POST"))?,
+            url: UrlTemplate::compile(&request.url).map_err(|problem| invalid_key("url", problem))?,
+            query: Tree::compile(&request.query.clone().into()).map_err(|error| invalid_key("query", error))?,
+            headers: request
+                .headers
+                .iter()
+                .map(|(name, value)| compile_header(name, value))
+                .collect::<Result<_, _>>()?,
+            body: compile_body(request)?,
             reads_only_params: false,
         };
-        plan.reads_only_params = plan.variables().iter().all(|path| super::is_argument(path));
-        let warnings = plan.variables().iter().filter_map(|path| check_variable(skill, path)).collect::<Vec<_>>();
+        compiled.reads_only_params = compiled.variables().iter().all(|path| is_argument(path));
+        let warnings = compiled.variables().iter().filter_map(|path| check_variable(skill, path)).collect::<Vec<_>>();
         match warnings.iter().find(|diagnostic| diagnostic.is_error()) {
             Some(error) => Err(error.clone()),
-            None => Ok((plan, warnings)),
+            None => Ok((compiled, warnings)),
         }
     }
 
     fn variables(&self) -> BTreeSet<String> {
         let trees = self.headers.iter().map(|(_, tree)| tree).chain(self.body.iter().map(|(tree, _)| tree));
-        let mut variables = template::variables_of(&self.address.parts);
+        let mut variables = template::variables_of(&self.url.parts);
         variables.extend(trees.chain([&self.query]).flat_map(Tree::variables));
         variables
     }
 
-    pub fn request(
+    /// Builds the request for one attempt.
+    pub fn render(
         &self,
         client: &reqwest::Client,
         skill: &Skill,
         attempt: &Attempt,
         limits: &Limits,
-    ) -> Result<Request, Refusal> {
+    ) -> Result<Request, BuildError> {
         let context = if self.reads_only_params { Value::Null } else { json!(attempt.context) };
         let values = [attempt.arguments, &context["secrets"], &context["settings"], &context];
-        let scope = Scope::new(ROOTS.into_iter().zip(values), limits);
-        let is_optional = |path: &str| parameter(path).is_some_and(|name| skill.parameters.declares(name));
+        let scope = Scope::new(ROOT_VARIABLES.into_iter().zip(values), limits);
+        let is_optional = |path: &str| parameter_name(path).is_some_and(|name| skill.parameters.declares(name));
         let render = |tree: &Tree| {
-            tree.render(&scope, &is_optional).map_err(|error| Refusal::of(error, &tree.variables(), &scope))
+            tree.render(&scope, &is_optional)
+                .map_err(|error| BuildError::from_template(error, &tree.variables(), &scope))
         };
 
-        let mut url = self.address.render(&scope)?;
-        for (name, value) in pairs(render(&self.query)?.unwrap_or_default()) {
+        let mut url = self.url.render(&scope)?;
+        for (name, value) in form_pairs(render(&self.query)?.unwrap_or_default()) {
             url.query_pairs_mut().append_pair(&name, &value);
         }
         if url.as_str().len() > MAX_URL_BYTES {
-            return Err(Refusal::Value(
+            return Err(BuildError::Value(
                 self.variables(),
                 format!("the URL would be longer than {MAX_URL_BYTES} bytes"),
             ));
         }
         // The builder moves a URL's user and password into an `Authorization` header.
         let built = client.request(self.method.clone(), url).build();
-        let mut request = built.map_err(|error| Refusal::Setup(error.without_url().to_string()))?;
+        let mut request = built.map_err(|error| BuildError::Setup(error.without_url().to_string()))?;
 
         let headers = request.headers_mut();
         headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*;q=0.8"));
@@ -123,7 +132,7 @@ impl Plan {
             let Some(value) = render(tree)?.filter(|value| !value.is_null()) else { continue };
             let value = HeaderValue::try_from(text_of(value)).map_err(|_| {
                 let problem = format!("the `{name}` header cannot hold line breaks or other control characters");
-                Refusal::Value(tree.variables(), problem)
+                BuildError::Value(tree.variables(), problem)
             })?;
             headers.insert(name, value);
         }
@@ -133,63 +142,63 @@ impl Plan {
         {
             headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
             let body = match encoding {
-                Encoding::Json => body.to_string(),
-                Encoding::Text => text_of(body),
-                Encoding::Form if !body.is_object() => {
-                    return Err(Refusal::Value(tree.variables(), "a form must be an object of fields".into()));
+                BodyEncoding::Json => body.to_string(),
+                BodyEncoding::Text => text_of(body),
+                BodyEncoding::Form if !body.is_object() => {
+                    return Err(BuildError::Value(tree.variables(), "a form must be an object of fields".into()));
                 }
-                Encoding::Form => form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs(body)).finish(),
+                BodyEncoding::Form => {
+                    form_urlencoded::Serializer::new(String::new()).extend_pairs(form_pairs(body)).finish()
+                }
             };
             *request.body_mut() = Some(body.into());
         } else if [Method::POST, Method::PUT, Method::PATCH].contains(&self.method) {
-            // Some servers answer 411 without it.
+            // Some servers answer 411 to these methods when they come with no length.
             headers.insert(CONTENT_LENGTH, 0.into());
         }
         Ok(request)
     }
 }
 
-/// The parameter that a variable such as `params.address.city` reads.
-fn parameter(path: &str) -> Option<&str> {
-    path.strip_prefix("params.")?.split('.').next()
-}
-
-fn flaw(key: &str, problem: impl std::fmt::Display) -> Diagnostic {
+/// The diagnostic for a mistake under `run.http.KEY` in the manifest.
+fn invalid_key(key: &str, problem: impl std::fmt::Display) -> Diagnostic {
     Diagnostic::error(RULE, format!("`run.http.{key}` is wrong: {problem}"))
 }
 
-fn header(name: &str, value: &Value) -> Result<(HeaderName, Tree), Diagnostic> {
+fn compile_header(name: &str, value: &Value) -> Result<(HeaderName, Tree), Diagnostic> {
     let key = format!("headers.{name}");
-    let name = HeaderName::try_from(name).map_err(|_| flaw(&key, "a header's name has letters, digits and `-`"))?;
+    let name =
+        HeaderName::try_from(name).map_err(|_| invalid_key(&key, "a header's name has letters, digits and `-`"))?;
     if [CONTENT_LENGTH, TRANSFER_ENCODING, CONNECTION].contains(&name) {
-        return Err(flaw(&key, "the gateway sets this header; remove it"));
+        return Err(invalid_key(&key, "the gateway sets this header; remove it"));
     }
     // A YAML block ends with a line break that its author does not mean to send.
     let value = value.as_str().map_or_else(|| value.clone(), |text| text.trim().into());
-    let tree = Tree::compile(&value).map_err(|error| flaw(&key, error))?;
-    if name == HOST && !are_the_operators(&tree.variables()) {
-        return Err(flaw(&key, "it chooses the server, so it may use only `settings` and `secrets`"));
+    let tree = Tree::compile(&value).map_err(|error| invalid_key(&key, error))?;
+    if name == HOST && !are_set_by_operator(&tree.variables()) {
+        return Err(invalid_key(&key, "it chooses the server, so it may use only `settings` and `secrets`"));
     }
     Ok((name, tree))
 }
 
-fn body(request: &HttpRequest) -> Result<Option<(Tree, Encoding)>, Diagnostic> {
+/// Compiles the body, if there is one, and chooses its encoding by the `Content-Type` header.
+fn compile_body(request: &HttpRequest) -> Result<Option<(Tree, BodyEncoding)>, Diagnostic> {
     let is_get = request.method.trim().eq_ignore_ascii_case("GET");
     let body = request.body.as_ref().filter(|body| !(body.is_null() || is_get && **body == json!({})));
     let Some(body) = body else { return Ok(None) };
-    let tree = Tree::compile(body).map_err(|error| flaw("body", error))?;
+    let tree = Tree::compile(body).map_err(|error| invalid_key("body", error))?;
 
     let content_type = request.headers.iter().find(|(name, _)| CONTENT_TYPE == name.as_str());
     let encoding = match content_type.and_then(|(_, value)| value.as_str()).map(str::to_lowercase) {
-        Some(name) if name.contains("x-www-form-urlencoded") => Encoding::Form,
-        Some(name) if !name.contains("json") => Encoding::Text,
-        _ => Encoding::Json,
+        Some(name) if name.contains("x-www-form-urlencoded") => BodyEncoding::Form,
+        Some(name) if !name.contains("json") => BodyEncoding::Text,
+        _ => BodyEncoding::Json,
     };
     let is_text = matches!(&tree, Tree::Template(template) if template.whole().is_none());
     match encoding {
-        _ if is_text && tree.variables().is_empty() => Ok(Some((tree, Encoding::Text))),
-        Encoding::Json | Encoding::Form if is_text => {
-            Err(flaw("body", "a value placed in JSON or form text could add fields of its own")
+        _ if is_text && tree.variables().is_empty() => Ok(Some((tree, BodyEncoding::Text))),
+        BodyEncoding::Json | BodyEncoding::Form if is_text => {
+            Err(invalid_key("body", "a value placed in JSON or form text could add fields of its own")
                 .hint("write the body as a mapping, or set a `Content-Type` such as text/plain"))
         }
         _ => Ok(Some((tree, encoding))),
@@ -203,14 +212,14 @@ fn check_variable(skill: &Skill, path: &str) -> Option<Diagnostic> {
         Diagnostic::error(RULE, message).hint(format!("use one of: {}", accepted.join(", ")))
     };
     match (names.next()?, names.next()) {
-        (root, _) if !ROOTS.contains(&root) => Some(unknown(&ROOTS)),
-        ("context", Some(name)) if !CONTEXT.contains(&name) && !["secrets", "settings"].contains(&name) => {
-            Some(unknown(&CONTEXT))
+        (root, _) if !ROOT_VARIABLES.contains(&root) => Some(unknown(&ROOT_VARIABLES)),
+        ("context", Some(name)) if !CONTEXT_FIELDS.contains(&name) && !["secrets", "settings"].contains(&name) => {
+            Some(unknown(&CONTEXT_FIELDS))
         }
         ("secrets", Some(name)) if !skill.secrets.iter().any(|secret| secret == name) => {
             Some(unknown(&[]).hint(format!("add `{name}` to the manifest's `secrets`")))
         }
-        // Only a warning, since a schema may accept more than it lists.
+        // This is only a warning, since a schema may accept more than it lists.
         ("params", Some(name)) if !skill.parameters.declares(name) => {
             let declared = skill.parameters.visible()["properties"].as_object();
             let near = text::nearest(name, declared.iter().flat_map(|map| map.keys()).map(String::as_str), 1);
@@ -224,8 +233,8 @@ fn check_variable(skill: &Skill, path: &str) -> Option<Diagnostic> {
     }
 }
 
-/// An object as query or form fields. An array repeats its name, and null is left out.
-fn pairs(fields: Value) -> impl Iterator<Item = (String, String)> {
+/// Turns an object into query or form fields. An array repeats its name, and null is left out.
+fn form_pairs(fields: Value) -> impl Iterator<Item = (String, String)> {
     let fields = if let Value::Object(fields) = fields { fields } else { Default::default() };
     fields.into_iter().flat_map(|(name, value)| {
         let values = if let Value::Array(values) = value { values } else { vec![value] };

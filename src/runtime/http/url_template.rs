@@ -1,11 +1,12 @@
-//! The URL of an `http` skill: the operator's values may choose the origin, and a call's values only fill places in it.
-
-use std::collections::BTreeSet;
+//! Renders the URL of an `http` skill.
+//!
+//! Only the operator's values may choose the origin. A call's values are percent-encoded, and stay within the path
+//! segment or query value where the template puts them.
 
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 use url::Url;
 
-use super::Refusal;
+use super::{error::BuildError, variables::are_set_by_operator};
 use crate::{
     template::{Expression, Part, Scope, Template},
     text::RESERVED,
@@ -15,13 +16,13 @@ fn encode(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-pub struct Address {
+pub struct UrlTemplate {
     pub parts: Vec<Part>,
-    /// How many of the parts it takes to fix the scheme, host and port.
+    /// How many parts, from the start, it takes to settle the scheme, host and port.
     origin_parts: usize,
 }
 
-impl Address {
+impl UrlTemplate {
     pub fn compile(source: &str) -> Result<Self, String> {
         let template = Template::compile(source.trim()).map_err(|error| error.to_string())?;
         let parts = template.into_parts().ok_or("it takes no `{% %}`; write `{{ a if condition else b }}`")?;
@@ -29,11 +30,12 @@ impl Address {
             |part: &Part| matches!(part, Part::Literal(text) if text.replacen("://", "", 1).contains(['/', '?']));
         let origin_parts = parts.iter().position(ends_origin).map_or(parts.len(), |last| last + 1);
 
+        // An origin that has no values in it can be checked now, before any call.
         let mut literal_origin = Some(String::new());
         for part in &parts[..origin_parts] {
             match part {
                 Part::Literal(text) => literal_origin.iter_mut().for_each(|origin| origin.push_str(text)),
-                Part::Value(value) if are_the_operators(value.variables()) => literal_origin = None,
+                Part::Value(value) if are_set_by_operator(value.variables()) => literal_origin = None,
                 Part::Value(value) => {
                     return Err(format!(
                         "`{}` could change its scheme, host or port; only `settings` and `secrets` may stand before \
@@ -52,26 +54,28 @@ impl Address {
         Ok(Self { parts, origin_parts })
     }
 
-    pub fn render(&self, scope: &Scope) -> Result<Url, Refusal> {
+    pub fn render(&self, scope: &Scope) -> Result<Url, BuildError> {
         let (origin_parts, later_parts) = self.parts.split_at(self.origin_parts);
         let mut text = render_origin(origin_parts, scope)?;
-        let not_a_url = || Refusal::Setup("its `url` does not come out as an http:// or https:// address".into());
+        let not_a_url = || BuildError::Setup("its `url` does not come out as an http:// or https:// address".into());
         let origin = parse(&text).ok_or_else(not_a_url)?.origin();
 
-        let mut places = Vec::new();
+        let mut value_offsets = Vec::new();
         for part in later_parts {
             match part {
                 Part::Literal(literal) => text.push_str(literal),
                 Part::Value(value) => {
-                    places.push((text.len(), value));
+                    value_offsets.push((text.len(), value));
                     text.push_str(&encode(&text_of(value, scope)?));
                 }
             }
         }
 
         let path = text.split(['?', '#']).next().unwrap_or_default();
-        if let Some((_, value)) = places.iter().find(|(at, _)| *at <= path.len() && leaves_its_place(path, *at)) {
-            return Err(Refusal::Value(
+        if let Some((_, value)) =
+            value_offsets.iter().find(|(at, _)| *at <= path.len() && is_empty_or_dot_segment(path, *at))
+        {
+            return Err(BuildError::Value(
                 value.variables().clone(),
                 format!("`{}` is part of a URL's path, so it cannot be empty, `.` or `..`", value.source()),
             ));
@@ -80,25 +84,24 @@ impl Address {
     }
 }
 
-pub fn are_the_operators(variables: &BTreeSet<String>) -> bool {
-    variables.iter().all(|path| matches!(path.split('.').next(), Some("settings" | "secrets")))
-}
-
-fn text_of(value: &Expression, scope: &Scope) -> Result<String, Refusal> {
-    value.text(scope).map_err(|error| Refusal::of(error, value.variables(), scope))
+fn text_of(value: &Expression, scope: &Scope) -> Result<String, BuildError> {
+    value.text(scope).map_err(|error| BuildError::from_template(error, value.variables(), scope))
 }
 
 fn is_http(scheme: &str) -> bool {
     scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https")
 }
 
-/// The parser finds a host in `https:///path` and `https:path`, where an empty setting would make the path the host.
+/// Parses an HTTP URL strictly. `Url::parse` alone finds a host in `https:///path` and `https:path`, so an empty
+/// setting would make the path the host.
 fn parse(text: &str) -> Option<Url> {
     let (scheme, rest) = text.split_once("://")?;
     Url::parse(text).ok().filter(|_| is_http(scheme) && !rest.starts_with(['/', '\\']))
 }
 
-fn render_origin(parts: &[Part], scope: &Scope) -> Result<String, Refusal> {
+/// Renders the parts up to the start of the path. A value before an `@` is a user or a password, and is encoded. Any
+/// other is inserted as it is, except for spaces around it and a final slash that the template would repeat.
+fn render_origin(parts: &[Part], scope: &Scope) -> Result<String, BuildError> {
     let mut text = String::new();
     for (index, part) in parts.iter().enumerate() {
         let mut later = parts[index + 1..].iter();
@@ -119,9 +122,9 @@ fn render_origin(parts: &[Part], scope: &Scope) -> Result<String, Refusal> {
     Ok(text)
 }
 
-/// Whether the segment around `at` names a parent or its own collection. Some proxies decode `%2F` before they
-/// resolve dots, so dots between encoded slashes count too.
-fn leaves_its_place(path: &str, at: usize) -> bool {
+/// Whether the path segment around the offset `at` is empty, `.` or `..`, so that the URL would name another resource.
+/// Some proxies decode `%2F` before they resolve dots, so dots between encoded slashes count too.
+fn is_empty_or_dot_segment(path: &str, at: usize) -> bool {
     let start = path[..at].rfind(['/', '\\']).map_or(0, |slash| slash + 1);
     let segment = path[start..].split(['/', '\\']).next().unwrap_or_default();
     let decoded = percent_decode_str(segment).decode_utf8_lossy();
@@ -143,7 +146,7 @@ mod tests {
         static LIMITS: LazyLock<Limits> = LazyLock::new(|| Config::defaults().limits);
         let (settings, params) = (json!({"s": setting}), json!({"a": a, "b": b}));
         let scope = Scope::new([("settings", &settings), ("params", &params)], &LIMITS);
-        Address::compile(template).unwrap().render(&scope).ok()
+        UrlTemplate::compile(template).unwrap().render(&scope).ok()
     }
 
     #[test]
@@ -163,7 +166,7 @@ mod tests {
             "a.example/x",
             "",
         ] {
-            assert!(Address::compile(template).is_err(), "{template}");
+            assert!(UrlTemplate::compile(template).is_err(), "{template}");
         }
     }
 

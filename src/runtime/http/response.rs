@@ -1,4 +1,4 @@
-//! What a service's reply means: its data, or whether the request took effect and may be sent again.
+//! Turns a service's response into an outcome: its data, or whether the request took effect and may be sent again.
 
 use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 
@@ -21,11 +21,14 @@ use crate::{
     trust::Mask,
 };
 
-/// Of a failure's body: what is read, and what the model is shown.
-const READ_BYTES: u64 = 64 * 1024;
-const QUOTED_CHARS: usize = 1000;
-const MAX_PAUSE: Duration = Duration::from_hours(24);
+/// How much of a failed response's body is read.
+const MAX_ERROR_BODY_BYTES: u64 = 64 * 1024;
+/// How much of that body is quoted in the error that the model sees.
+const MAX_QUOTED_CHARS: usize = 1000;
+/// A longer `Retry-After` is shortened to this.
+const MAX_RETRY_AFTER: Duration = Duration::from_hours(24);
 
+/// Reads the response to its end, or to a limit. An error means that the body of a successful response broke off.
 pub async fn read(
     mut response: Response,
     skill: &Skill,
@@ -35,8 +38,8 @@ pub async fn read(
     let mut body = Vec::new();
     if !response.status().is_success() {
         // The status has said what happened, even if the body breaks off.
-        _ = read_within(&mut response, READ_BYTES, &mut body).await;
-        return Ok(failure(
+        _ = read_within(&mut response, MAX_ERROR_BODY_BYTES, &mut body).await;
+        return Ok(status_outcome(
             &response,
             &quote(decode(response.headers(), &body).into_owned(), secrets),
             skill.is_possible_write(),
@@ -47,7 +50,7 @@ pub async fn read(
     let fits = response.content_length().is_none_or(|length| length <= limit)
         && read_within(&mut response, limit, &mut body).await?;
     let data = match fits {
-        true => data(response.headers(), &body, limits.nesting),
+        true => parse_body(response.headers(), &body, limits.nesting),
         false => Err(format!("it is larger than {} (the `limits.result` setting)", limits.result)),
     };
     Ok(match data {
@@ -59,7 +62,7 @@ pub async fn read(
     })
 }
 
-/// Whether the whole body fitted.
+/// Reads into `body`, and stops once that is longer than `limit`. Returns whether the whole body fitted.
 async fn read_within(response: &mut Response, limit: u64, body: &mut Vec<u8>) -> reqwest::Result<bool> {
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);
@@ -76,40 +79,42 @@ fn decode<'a>(headers: &HeaderMap, body: &'a [u8]) -> Cow<'a, str> {
     charset.unwrap_or(UTF_8).decode(body).0
 }
 
-fn data(headers: &HeaderMap, body: &[u8], max_nesting: usize) -> Result<Value, String> {
+/// Reads a successful body as JSON or as text, by its `Content-Type`. With no type, it is JSON if it parses.
+fn parse_body(headers: &HeaderMap, body: &[u8], max_nesting: usize) -> Result<Value, String> {
     let decoded = decode(headers, body);
     let body = decoded.as_bytes();
     let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-    let says_json = media_type.map(|name| name.trim().to_lowercase()).map(|name| {
-        // Not `application/x-ndjson` and its like, which are many values.
+    let is_labelled_json = media_type.map(|name| name.trim().to_lowercase()).map(|name| {
+        // This leaves out `application/x-ndjson` and its like, which hold many values.
         name.ends_with("/json") || name.ends_with("+json")
     });
     let text = || Ok(decoded.as_ref().into());
-    match says_json {
+    match is_labelled_json {
         _ if body.is_empty() => Ok(Value::Null),
         Some(false) => text(),
         _ => json::parse(body, max_nesting).or_else(|error| match error {
-            json::Error::Invalid(_) if says_json.is_none() => text(),
+            json::Error::Invalid(_) if is_labelled_json.is_none() => text(),
             json::Error::Invalid(error) => Err(format!("it is labelled as JSON but is not ({error})")),
             too_deep => Err(too_deep.to_string()),
         }),
     }
 }
 
-fn failure(response: &Response, quoted: &str, is_possible_write: bool) -> Outcome {
+/// The outcome of a response whose status is not a success.
+fn status_outcome(response: &Response, quoted: &str, is_possible_write: bool) -> Outcome {
     let status = response.status();
-    let said = match quoted {
+    let detail = match quoted {
         _ if status.is_redirection() => ". Redirects are not followed.".into(),
         "" => ".".into(),
         quoted => format!(": {quoted}"),
     };
-    let message = format!("The skill's service answered {status}{said}");
+    let message = format!("The skill's service answered {status}{detail}");
     let mut failure = Failure::new(Code::SkillError, message).with("status", status.as_u16());
     if let Some(pause) = retry_after(response.headers(), Utc::now()) {
         failure = failure.with_retry_after(pause);
     }
     match (status.as_u16(), is_possible_write) {
-        // Turned away before it was handled, so the same key may be used again.
+        // The service turned the request away before handling it, so the same key may be used again.
         (408 | 425 | 429, true) => {
             Outcome::not_started(Failure { code: Code::SkillUnavailable, ..failure }.retryable(true))
         }
@@ -120,11 +125,11 @@ fn failure(response: &Response, quoted: &str, is_possible_write: bool) -> Outcom
     }
 }
 
-/// Error pages often repeat the request's URL. Secrets are masked here because, once encoded or cut short, they would
-/// not be recognized later.
+/// Shortens an error page for a message. Such pages often repeat the request's URL, so secrets are masked here: once
+/// encoded or cut short, they would not be recognized later.
 fn quote(mut text: String, secrets: &BTreeMap<String, String>) -> String {
     Mask::new(secrets.values().cloned()).excerpt(&mut text);
-    text::clip(text.trim(), QUOTED_CHARS).into_owned()
+    text::clip(text.trim(), MAX_QUOTED_CHARS).into_owned()
 }
 
 fn retry_after(headers: &HeaderMap, now: DateTime<Utc>) -> Option<Duration> {
@@ -132,10 +137,10 @@ fn retry_after(headers: &HeaderMap, now: DateTime<Utc>) -> Option<Duration> {
     let value = header(RETRY_AFTER)?;
     let pause = match value.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
-        // By the service's own clock, which may differ from ours.
+        // A date is compared with the service's own clock, which may differ from the gateway's.
         Err(_) => (http_date(value)? - header(DATE).and_then(http_date).unwrap_or(now)).to_std().unwrap_or_default(),
     };
-    Some(pause.min(MAX_PAUSE))
+    Some(pause.min(MAX_RETRY_AFTER))
 }
 
 fn http_date(text: &str) -> Option<DateTime<Utc>> {

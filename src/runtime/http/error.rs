@@ -1,0 +1,58 @@
+//! Why the request of an `http` skill could not be built, and whether the caller or the operator has to fix that.
+
+use std::collections::BTreeSet;
+
+use super::variables::is_argument;
+use crate::{
+    envelope::{Code, Failure},
+    template::{self, Scope},
+};
+
+#[derive(Debug)]
+pub enum BuildError {
+    /// A template rendered to more than the limits allow.
+    TooLarge,
+    /// One of these variables has a value that cannot go where it is used. The text says what is wrong.
+    Value(BTreeSet<String>, String),
+    /// The manifest or a setting is wrong, which only the skill's author or the operator can fix.
+    Setup(String),
+}
+
+impl BuildError {
+    /// Classifies a template's error. `variables` are those that the template reads.
+    pub fn from_template(error: template::Error, variables: &BTreeSet<String>, scope: &Scope) -> Self {
+        match error {
+            template::Error::TooLarge => Self::TooLarge,
+            template::Error::Invalid(problem) => Self::Value(variables.clone(), problem),
+            // A missing setting is not the caller's fault, even where an argument is missing too.
+            template::Error::Undefined(_) => {
+                match variables.iter().any(|path| !is_argument(path) && scope.get(path).is_none()) {
+                    true => Self::Setup(error.to_string()),
+                    false => Self::Value(variables.clone(), error.to_string()),
+                }
+            }
+        }
+    }
+}
+
+impl From<BuildError> for Failure {
+    fn from(error: BuildError) -> Self {
+        let (is_callers_fault, problem) = match error {
+            BuildError::TooLarge => {
+                let error = template::Error::TooLarge;
+                return Self::new(Code::TooLarge, format!("The request was not sent: {error}. Send less."));
+            }
+            BuildError::Value(variables, problem) => (variables.iter().any(|path| is_argument(path)), problem),
+            BuildError::Setup(problem) => (false, problem),
+        };
+        if is_callers_fault {
+            let message = format!("The request was not sent: {problem}. Correct the arguments and call again.");
+            Self::new(Code::InvalidArguments, message)
+        } else {
+            Self::new(
+                Code::SkillUnavailable,
+                format!("The skill is not set up correctly: {problem}. Tell its operator."),
+            )
+        }
+    }
+}
