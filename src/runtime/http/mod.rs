@@ -74,7 +74,7 @@ impl HttpRunner {
             Ok(response) => response::read(response, skill, attempt.context.secrets, &self.limits).await,
             Err(error) => Err(error),
         };
-        outcome.unwrap_or_else(|error| transport_failure(error, &attempt)).into()
+        outcome.unwrap_or_else(|error| transport_failure(error, &attempt))
     }
 }
 
