@@ -7,8 +7,6 @@ use url::Url;
 
 use crate::trust::is_loopback;
 
-pub use endpoint_url as below; // TEMPORARY-ALIAS
-
 /// Starts a client that neither retries nor follows redirects. It must never send a request twice by itself, since that
 /// request may be a write.
 pub fn builder() -> ClientBuilder {

@@ -12,7 +12,7 @@ use crate::{
     catalog::Loader,
     client,
     config::Config,
-    quality::Gatekeeper,
+    quality::RevisionGate,
     route::Router,
     runtime::Runtime,
     store::Store,
@@ -73,7 +73,7 @@ impl Gateway {
             telemetry: telemetry.clone(),
         })
         .await?;
-        loader.set_gate(Gatekeeper { config: config.clone(), calls: calls.clone(), router: router.clone() });
+        loader.set_gate(RevisionGate { config: config.clone(), calls: calls.clone(), router: router.clone() });
         let tools = ToolLists::new(loader.clone(), router.clone(), builtins.clone(), config.limits.description_chars);
         let stopping = CancellationToken::new();
         let gateway = Arc::new(Self {

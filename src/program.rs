@@ -10,9 +10,6 @@ use tokio::{
 };
 use url::Url;
 
-pub use run_with_guard as run_holding; // TEMPORARY-ALIAS
-pub use summarize_error as report; // TEMPORARY-ALIAS
-
 /// How much is always kept of the end of each output, which is where a tool says what went wrong.
 const KEPT_BYTES: usize = 256 * 1024;
 const REPORTED_LINES: usize = 12;

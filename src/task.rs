@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-pub use exponential_backoff as doubled; // TEMPORARY-ALIAS
-
 /// The pause before another try, which is `first` doubled `doublings` times.
 pub fn exponential_backoff(first: Duration, doublings: u32) -> Duration {
     first.saturating_mul(2_u32.saturating_pow(doublings))

@@ -17,7 +17,7 @@ use crate::{
     catalog::{Catalog, Loader, resolve},
     envelope::Failure,
     provider::{Definition, Provider, StrictBudget},
-    route::{Ask, Routed, Router, Rules},
+    route::{RouteQuery, RouteResult, RouteRules, Router},
     skill::Skill,
     trust::Caller,
 };
@@ -30,7 +30,7 @@ const DEFAULT_MATCHES: usize = 5;
 #[derive(Default, PartialEq)]
 pub struct Selection {
     pub names: Option<Vec<String>>,
-    pub rules: Rules,
+    pub rules: RouteRules,
     /// A request to route, so that only the skills that match it are listed.
     pub query: Option<String>,
     pub threshold: Option<f32>,
@@ -46,7 +46,6 @@ pub struct ToolList {
     pub body: Bytes,
     pub etag: String,
 }
-
 
 /// A skill that was asked for and is not in the list.
 #[derive(Serialize, ToSchema)]
@@ -90,7 +89,7 @@ impl ToolLists {
         provider: Provider,
         strict: bool,
         selection: &Selection,
-    ) -> Result<(ToolList, Option<Routed>), Failure> {
+    ) -> Result<(ToolList, Option<RouteResult>), Failure> {
         let mut catalog = self.loader.loaded().await;
         if caller.allows_all() && *selection == Selection::default() {
             let (cache, all) =
@@ -100,20 +99,20 @@ impl ToolLists {
         }
         let mut omitted = Vec::new();
         let named = selection.names.as_ref().map(|names| self.resolve(&catalog, caller, names, &mut omitted));
-        let keep = |skill: &Skill| {
+        let filter = |skill: &Skill| {
             resolve::may_call(caller, skill)
                 && named.iter().all(|named| named.contains(&skill.name))
-                && selection.rules.admit(skill)
+                && selection.rules.allows(skill)
         };
         let mut routed = None;
         // After a query the best match is first. Otherwise the order is by tool name, which keeps prompt caches valid.
         let skills = if let Some(query) = &selection.query {
             let (limit, threshold) = (selection.limit.unwrap_or(DEFAULT_MATCHES), selection.threshold);
             let found;
-            (found, catalog) = self.router.route(Ask { query, limit, threshold, keep: &keep }).await?;
+            (found, catalog) = self.router.route(RouteQuery { query, limit, threshold, filter: &filter }).await?;
             routed.insert(found).candidates.iter().map(|found| found.skill.clone()).collect()
         } else {
-            catalog.serving().filter(|it| keep(it)).take(selection.limit.unwrap_or(usize::MAX)).cloned().collect()
+            catalog.serving().filter(|it| filter(it)).take(selection.limit.unwrap_or(usize::MAX)).cloned().collect()
         };
         let skills = self.with_builtins(skills, selection);
         Ok((self.build(&self.cache(&catalog), provider, strict, skills, omitted)?, routed))

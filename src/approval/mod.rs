@@ -26,10 +26,6 @@ use crate::{
     trust::Caller,
 };
 
-pub use ApprovalLookup as Standing; // TEMPORARY-ALIAS
-pub use ApprovalRequest as Request; // TEMPORARY-ALIAS
-pub use safe_display as legible; // TEMPORARY-ALIAS
-
 /// How `risk: high` is stored in an approval.
 const HIGH_RISK: &str = "high";
 
@@ -72,7 +68,7 @@ impl Approvals {
     }
 
     /// Looks up the approval of the call with this [`binding`](ApprovalRequest::binding).
-    pub async fn standing(&self, binding: &str) -> Result<ApprovalLookup, Failure> {
+    pub async fn look_up(&self, binding: &str) -> Result<ApprovalLookup, Failure> {
         let Some(approval) = self.store.standing_approval(binding).await? else { return Ok(ApprovalLookup::Absent) };
         Ok(match (approval.status, approval.decision()) {
             (ApprovalStatus::Approved, Some(decision)) => ApprovalLookup::Approved(decision),

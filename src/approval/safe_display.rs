@@ -9,9 +9,6 @@ use regex::Regex;
 use serde::Serialize;
 use serde_json::Value;
 
-pub use TextSegment as Piece; // TEMPORARY-ALIAS
-pub use segments as pieces; // TEMPORARY-ALIAS
-
 /// A row that takes more characters than this to draw comes after all the shorter ones.
 const LONG_CHARS: usize = 200;
 

@@ -13,9 +13,9 @@ use super::{AuditLog, AuditResult, check_note};
 use crate::{
     envelope::Failure,
     store::{
-        Filter, Record, SUCCESS,
+        Record, RecordFilter, SUCCESS,
         feedback::{Feedback, Rating},
-        questions::{Question, Which},
+        questions::{Question, QuestionSelection},
     },
     text::MASK,
 };
@@ -74,10 +74,10 @@ impl AuditLog<'_> {
 
     /// Derives cases and suggestions from the latest `limit` questions that belong to a conversation. Only those can be
     /// linked to a call.
-    pub async fn lessons(self, filter: &Filter, limit: usize) -> AuditResult<Lessons> {
+    pub async fn lessons(self, filter: &RecordFilter, limit: usize) -> AuditResult<Lessons> {
         let Some(filter) = self.restrict_to_caller(filter) else { return Ok(Lessons::default()) };
         let (store, catalog) = (&self.gateway.store, self.gateway.loader.catalog());
-        let questions = store.questions(&filter, Which::Linkable, limit).await?;
+        let questions = store.questions(&filter, QuestionSelection::Linkable, limit).await?;
         let next_cursor = questions.last().filter(|_| questions.len() == limit).map(|last| last.id.clone());
         let mut followed = Vec::new();
         for question in questions {

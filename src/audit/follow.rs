@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{AuditLog, AuditResult, search::FollowFrom};
-use crate::store::{Filter, Record};
+use crate::store::{Record, RecordFilter};
 
 /// The records that were written after a cursor, in the order of their writes.
 #[derive(Serialize)]
@@ -17,7 +17,7 @@ pub struct FollowPage {
 impl AuditLog<'_> {
     /// Starting from `Now` returns no records, only the cursor of the end of the log. So does a filter for records that
     /// the caller may not see.
-    pub async fn follow(self, filter: &Filter, from: FollowFrom, limit: usize) -> AuditResult<FollowPage> {
+    pub async fn follow(self, filter: &RecordFilter, from: FollowFrom, limit: usize) -> AuditResult<FollowPage> {
         let store = &self.gateway.store;
         let (mut items, cursor) = match (from, self.restrict_to_caller(filter)) {
             (FollowFrom::After(cursor), Some(filter)) => store.follow(&filter, cursor, limit).await?,

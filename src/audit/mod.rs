@@ -19,9 +19,9 @@ use crate::{
     envelope::{Code, Failure},
     gateway::Gateway,
     store::{
-        Filter, Record,
+        Record, RecordFilter,
         feedback::Feedback,
-        questions::{Question, Which},
+        questions::{Question, QuestionSelection},
     },
     text::clip,
     trust::{Caller, Role, Scope},
@@ -81,7 +81,7 @@ impl<'a> AuditLog<'a> {
 
     /// Narrows a filter to the caller's own records or project, as its roles require, and turns a tool name in it into
     /// the skill's name. Returns `None` if the filter asks for another caller or project than the one allowed.
-    fn restrict_to_caller(self, filter: &Filter) -> Option<Filter> {
+    fn restrict_to_caller(self, filter: &RecordFilter) -> Option<RecordFilter> {
         let mut filter = filter.clone();
         if let Some(name) =
             filter.skill.as_ref().and_then(|name| Some(self.gateway.loader.catalog().find(name)?.name.clone()))
@@ -109,7 +109,7 @@ impl<'a> AuditLog<'a> {
     }
 
     /// Returns one page of records. The allow list is applied after the page is read, so the page can be short.
-    pub async fn search(self, filter: &Filter, limit: usize) -> AuditResult<Records> {
+    pub async fn search(self, filter: &RecordFilter, limit: usize) -> AuditResult<Records> {
         let Some(filter) = self.restrict_to_caller(filter) else { return Ok(Records::default()) };
         let (mut items, has_more) = self.gateway.store.search(&filter, limit).await?;
         let next_cursor = items.last().filter(|_| has_more).map(|last| last.id.clone());
@@ -133,9 +133,11 @@ impl<'a> AuditLog<'a> {
 
     /// Merges a conversation's routed questions and calls. Their ids sort by time, which gives the order.
     pub async fn timeline(self, conversation_id: &str) -> AuditResult<Timeline> {
-        let filter = Filter { conversation_id: Some(conversation_id.into()), ..Filter::default() };
-        let (calls, questions) =
-            (self.search(&filter, MAX_EVENTS).await?, self.questions(&filter, Which::All, MAX_EVENTS).await?);
+        let filter = RecordFilter { conversation_id: Some(conversation_id.into()), ..RecordFilter::default() };
+        let (calls, questions) = (
+            self.search(&filter, MAX_EVENTS).await?,
+            self.questions(&filter, QuestionSelection::All, MAX_EVENTS).await?,
+        );
         let truncated = calls.next_cursor.is_some() || questions.len() == MAX_EVENTS;
         let calls = calls.items.into_iter().map(|record| Event::Call(record.into()));
         let mut events: Vec<_> = calls.chain(questions.into_iter().map(Event::Question)).collect();
@@ -146,7 +148,12 @@ impl<'a> AuditLog<'a> {
         Ok(Timeline { events, truncated })
     }
 
-    async fn questions(self, filter: &Filter, which: Which, limit: usize) -> AuditResult<Vec<Question>> {
+    async fn questions(
+        self,
+        filter: &RecordFilter,
+        which: QuestionSelection,
+        limit: usize,
+    ) -> AuditResult<Vec<Question>> {
         let Some(filter) = self.restrict_to_caller(filter) else { return Ok(Vec::new()) };
         let questions = self.gateway.store.questions(&filter, which, limit).await?;
         // A question whose candidates are all hidden is left out. It is about those skills, and with its candidates

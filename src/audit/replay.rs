@@ -10,7 +10,7 @@ use super::{AuditLog, AuditResult};
 use crate::{
     call::{Call, KeyMode, Origin},
     envelope::{Envelope, Failure},
-    json::join,
+    json::join_pointer,
     result,
     text::MASK,
     trust::Role,
@@ -69,7 +69,7 @@ impl AuditLog<'_> {
         let mut caller = self.caller.clone();
         caller.project = if caller.has(Role::Admin) { record.project.as_str().into() } else { caller.project };
         let call = Call {
-            keying: KeyMode::Optional,
+            key_mode: KeyMode::Optional,
             skips_cache: true,
             reason: Some(format!("a replay of {id}")),
             ..Call::new(name, record.arguments.take())
@@ -99,7 +99,7 @@ fn compare(recorded: Option<&Value>, live: Option<&Value>, path: String, found: 
         _ if found.len() == MAX_DIFFERENCES => {}
         (Some(Value::Object(before)), Some(Value::Object(after))) => {
             for key in before.keys().chain(after.keys().filter(|key| !before.contains_key(*key))) {
-                compare(before.get(key), after.get(key), join(&path, key), found);
+                compare(before.get(key), after.get(key), join_pointer(&path, key), found);
             }
         }
         (Some(Value::Array(before)), Some(Value::Array(after))) => {

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use super::{AuditLog, AuditResult, check_note};
 use crate::{
     envelope::Failure,
-    store::{Filter, Finding, Record, Resolution, SUCCESS},
+    store::{Finding, Record, RecordFilter, Resolution, SUCCESS},
     trust::Role,
 };
 
@@ -68,7 +68,8 @@ impl AuditLog<'_> {
             child.idempotency_key.is_some()
                 && (child.is_running() || child.in_doubt || nested_statuses.chain([&*child.status]).any(has_written))
         };
-        let mut filter = Filter { parent_id: Some(parent.id.clone()), executed: Some(true), ..Filter::default() };
+        let mut filter =
+            RecordFilter { parent_id: Some(parent.id.clone()), executed: Some(true), ..RecordFilter::default() };
         loop {
             let (children, has_more) = self.gateway.store.search(&filter, 1000).await?;
             match children.iter().find(may_have_written) {

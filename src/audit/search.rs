@@ -9,7 +9,7 @@ use super::{AuditResult, format::ExportFormat};
 use crate::{
     config::parse_duration,
     envelope::{Code, Failure},
-    store::{self, Filter, FollowCursor, RUNNING, SUCCESS},
+    store::{self, FollowCursor, RUNNING, RecordFilter, SUCCESS},
     text::{clip, is_in},
 };
 
@@ -22,7 +22,7 @@ const MAX_FILTERS: usize = 64;
 /// A parsed search: which records are wanted, and how they are to be delivered.
 #[derive(Default)]
 pub struct AuditSearch {
-    pub filter: Filter,
+    pub filter: RecordFilter,
     pub limit: Option<usize>,
     pub delivery: Delivery,
     /// The length of each period in the statistics. Other searches ignore it.

@@ -17,9 +17,9 @@ use crate::{
     json,
     schema::Repair,
     store::{
-        Filter, RUNNING, SUCCESS,
-        questions::Which,
-        tallies::{MAX_ENTRIES, Repeat, Tally},
+        RUNNING, RecordFilter, SUCCESS,
+        questions::QuestionSelection,
+        tallies::{CallTally, MAX_ENTRIES, Repeat},
     },
     text::clip,
 };
@@ -151,7 +151,7 @@ impl AuditLog<'_> {
         let until = search.filter.until.unwrap_or_else(crate::store::now).max(DateTime::UNIX_EPOCH);
         let since = search.filter.since.unwrap_or(until - DEFAULT_SPAN).max(DateTime::UNIX_EPOCH);
         let period_ms = 1000 * interval_seconds((until - since).num_seconds(), search.interval)?;
-        let filter = Filter { since: Some(since), cursor: None, oldest_first: false, ..search.filter.clone() };
+        let filter = RecordFilter { since: Some(since), cursor: None, oldest_first: false, ..search.filter.clone() };
         let (store, restricted) = (&self.gateway.store, self.restrict_to_caller(&filter));
         let (started, mut totals, mut repeats, mut uncounted) =
             (Instant::now(), Accumulator::default(), Vec::new(), restricted.clone());
@@ -163,7 +163,7 @@ impl AuditLog<'_> {
                 .filter(|it| it.skill.iter().all(|skill| self.may_see_skill(skill)))
                 .for_each(|it| totals.add(it));
             repeats.extend(slice.repeats.into_iter().filter(|repeat| self.may_see_skill(&repeat.skill)));
-            uncounted = slice.next.map(|cursor| Filter { cursor: Some(cursor), ..filter });
+            uncounted = slice.next.map(|cursor| RecordFilter { cursor: Some(cursor), ..filter });
         }
 
         let catalog = self.gateway.loader.catalog();
@@ -177,7 +177,7 @@ impl AuditLog<'_> {
         let never_called = store.never_called(&not_called_in_span, restricted.as_ref().unwrap_or(&filter)).await?;
 
         let mut unknown = HashMap::new();
-        for question in self.questions(&filter, Which::Unknown, MAX_UNKNOWN_QUESTIONS).await? {
+        for question in self.questions(&filter, QuestionSelection::Unknown, MAX_UNKNOWN_QUESTIONS).await? {
             let first = || Unknown { query: question.query.clone(), count: 0, last_asked_at: question.asked_at };
             unknown.entry(question.query.to_lowercase()).or_insert_with(first).count += 1;
         }
@@ -219,8 +219,8 @@ fn interval_seconds(span: i64, asked: Option<Duration>) -> AuditResult<i64> {
 }
 
 impl Accumulator {
-    fn add(&mut self, tally: &Tally) {
-        let Tally { skill, version, caller, period, calls, .. } = tally;
+    fn add(&mut self, tally: &CallTally) {
+        let CallTally { skill, version, caller, period, calls, .. } = tally;
         // Unknown skills get no group, because a model can invent any number of names.
         let skill = &skill.clone().filter(|_| tally.status != "unknown_skill");
         *self.statuses.entry(tally.status.clone()).or_default() += calls;
@@ -244,7 +244,7 @@ impl Accumulator {
     }
 
     /// A call counts once for each top-level argument, however much was wrong inside it.
-    fn add_mistakes(&mut self, skill: &str, tally: &Tally) {
+    fn add_mistakes(&mut self, skill: &str, tally: &CallTally) {
         let argument =
             |pointer: &str| clip(&json::unescape(pointer.split('/').nth(1).unwrap_or_default()), 100).into_owned();
         let repairs: Vec<Repair> =

@@ -13,7 +13,7 @@ use crate::{
     envelope::{Code, Failure},
     executor::{Attempt, Executor, Host, Outcome},
     result,
-    route::{Ask, NOTHING_FITS, Router},
+    route::{NOTHING_FITS, RouteQuery, Router},
     runtime::{Runtime, instructions::bundled_files},
     schema::Parameters,
     skill::{Kind, Permissions, Run, Skill},
@@ -123,9 +123,9 @@ impl Builtins {
     async fn search(&self, Attempt { arguments, context, host, .. }: Attempt<'_>) -> Result<Value, Failure> {
         let caller = host.caller();
         let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
-        let ask = Ask { query, limit, threshold: None, keep: &|skill| resolve::may_call(caller, skill) };
-        let (routed, _) = self.router.route(ask).await?;
-        self.router.note(Asker::new(host.principal(), context.conversation_id), query, &routed);
+        let request = RouteQuery { query, limit, threshold: None, filter: &|skill| resolve::may_call(caller, skill) };
+        let (routed, _) = self.router.route(request).await?;
+        self.router.record_query(Asker::new(host.principal(), context.conversation_id), query, &routed);
         let line =
             |skill: &Skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)});
         let skills: Vec<_> = routed.candidates.iter().map(|found| line(&found.skill)).collect();

@@ -224,7 +224,7 @@ impl Guards {
         is_dry_run: bool,
     ) -> Result<BTreeMap<String, String>, Failure> {
         match self.grants.secrets(owner, &invocation.origin.caller.project) {
-            Err(_) if is_dry_run && self.config.evaluates => Ok(BTreeMap::new()),
+            Err(_) if is_dry_run && self.config.is_evaluation => Ok(BTreeMap::new()),
             secrets => secrets,
         }
     }

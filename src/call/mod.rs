@@ -46,11 +46,10 @@ use executors::Executors;
 use guards::Guards;
 use invocation::Invocation;
 pub use keys::KeyMode;
-pub use keys::KeyMode as Keying; // TEMPORARY-ALIAS
 use keys::Keys;
 use record::RecordStage;
 use redaction::Redactor;
-pub use request::{Call, Origin};
+pub use request::{Call, DryRunMode, Origin};
 use resolve::ResolveStage;
 use serde_json::Value;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -146,7 +145,8 @@ impl CallPath {
         catalog: Arc<Catalog>,
     ) -> impl Future<Output = Envelope> + use<> {
         let (reply, envelope) = ReplySender::new();
-        let invocation = Invocation::begin(origin.clone(), catalog, &call, self.telemetry.begin(origin.trace.as_ref()));
+        let invocation =
+            Invocation::begin(origin.clone(), catalog, &call, self.telemetry.start_span(origin.trace.as_ref()));
         let id = invocation.id.clone();
         self.spawn_task(invocation, call, reply);
         async move {

@@ -15,7 +15,7 @@ use crate::{
     schema::{self, Repair},
     skill::SensitivePath,
     store::questions::Asker,
-    telemetry::Trace,
+    telemetry::TraceContext,
     trust::Caller,
 };
 
@@ -26,7 +26,7 @@ pub struct Origin {
     pub conversation_id: Option<String>,
     pub on_behalf_of: Option<String>,
     pub request_id: Option<String>,
-    pub trace: Option<Trace>,
+    pub trace: Option<TraceContext>,
     /// The call that made this one, as a pipeline's step or with `context.call`. A call without one is a root.
     pub parent: Option<Arc<Parent>>,
 }
@@ -39,15 +39,13 @@ pub struct Call {
     pub arguments: Value,
     /// The idempotency key that the caller sent.
     pub key: Option<String>,
-    pub keying: KeyMode,
+    pub key_mode: KeyMode,
     /// Bounds the whole call, but interrupts no possible write.
     pub timeout: Option<Duration>,
     /// Once the call has started and this long has passed, the caller gets `in_progress` and the call runs on.
     pub answer_after: Option<Duration>,
     pub reason: Option<String>,
-    pub dry_run: bool,
-    /// A dry run if it is a possible write.
-    pub spares_writes: bool,
+    pub dry_run: DryRunMode,
     /// Runs the skill even if its result is cached.
     pub skips_cache: bool,
     /// For a pipeline's step, the fields of its envelope that a later step takes as an `x-sensitive` argument.
@@ -56,6 +54,16 @@ pub struct Call {
     pub refusal: Option<Failure>,
     /// Set when an earlier call of the same turn keeps this one from starting, if it is a possible write.
     pub held_back: Option<HeldBack>,
+}
+
+/// A dry run passes the guards and returns the normalized arguments, without running the skill.
+#[derive(Default, Clone, Copy)]
+pub enum DryRunMode {
+    #[default]
+    Never,
+    /// A read runs, and a possible write is a dry run.
+    IfPossibleWrite,
+    Always,
 }
 
 #[derive(Clone, Copy)]
@@ -97,7 +105,7 @@ impl Call {
         let mut new_repairs = Vec::new();
         let Ok(mut carried) = schema::decode(self.arguments.clone(), max_nesting, &mut new_repairs) else { return };
         let arguments = carried.shift_remove("arguments").unwrap_or_default();
-        let takes_repeat_of = matches!(self.keying, KeyMode::ByArguments { .. });
+        let takes_repeat_of = matches!(self.key_mode, KeyMode::ByArguments { .. });
         let repeat_of = takes_repeat_of.then(|| repeats::take_id(&mut carried, repeats::ARGUMENT));
         // A `skillgate_call` that carries another stays wrapped, so that unwrapping twice is the same as once.
         if let Some(Value::String(skill)) = carried.shift_remove("skill")
@@ -107,7 +115,7 @@ impl Call {
             (self.skill, self.arguments) = (skill, arguments);
             repairs.append(&mut new_repairs);
             if let Some(repeat_of) = repeat_of {
-                self.keying = KeyMode::ByArguments { repeat_of };
+                self.key_mode = KeyMode::ByArguments { repeat_of };
             }
         }
     }

@@ -11,7 +11,7 @@ use super::{
     invocation::Invocation,
     keys::{self, KeyMode, repeats},
     lookup::{self, Lookup, Target},
-    request::{Call, HeldBack},
+    request::{Call, DryRunMode, HeldBack},
     sensitive::Sensitive,
 };
 use crate::{
@@ -70,7 +70,7 @@ impl ResolveStage {
             arguments.as_ref().map_or_else(|_| undecoded.unwrap_or_default(), |arguments| arguments.clone().into());
         let declared = Sensitive::new(mask_sent_arguments(&mut recorded_arguments, &lookup, &invocation.catalog));
 
-        let mut key_mode = call.keying;
+        let mut key_mode = call.key_mode;
         if let (KeyMode::ByArguments { repeat_of }, Ok(arguments), Some(name)) =
             (&mut key_mode, &mut arguments, skill.and_then(|skill| repeats::argument(skill)))
         {
@@ -99,10 +99,13 @@ impl ResolveStage {
         if let Some(skill) = skill {
             draft.set_revision(skill);
         }
-        let is_dry_run = call.dry_run
-            || skill.is_some_and(|skill| {
-                matches!(skill.run, Run::Draft) || call.spares_writes && skill.is_possible_write()
-            });
+        let is_dry_run = match (call.dry_run, skill) {
+            // A draft has no code to run yet.
+            (_, Some(skill)) if matches!(skill.run, Run::Draft) => true,
+            (DryRunMode::Never, _) => false,
+            (DryRunMode::IfPossibleWrite, _) => skill.is_some_and(|skill| skill.is_possible_write()),
+            (DryRunMode::Always, _) => true,
+        };
         let Call { skips_cache, refusal, held_back, .. } = call;
         Resolved {
             draft,

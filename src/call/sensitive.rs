@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{
     store::Record,
-    trust::{Mask, Spared},
+    trust::{Mask, MaskExemption},
 };
 
 #[derive(Default, Clone)]
@@ -17,7 +17,7 @@ pub struct Sensitive {
     pub values: BTreeSet<String>,
     /// Other arguments that have one of the values inside them, as an account number may hold the digits of a PIN. A
     /// record shows them by position, so masking them elsewhere would protect nothing and misstate what was done.
-    exempt: BTreeSet<Spared>,
+    exempt: BTreeSet<MaskExemption>,
 }
 
 impl Sensitive {
@@ -44,9 +44,9 @@ impl Sensitive {
         let mask = self.mask();
         for (name, text) in leaves(arguments) {
             if self.values.contains(text) {
-                self.exempt.extend(name.map(|name| Spared::Field { name: name.into(), text: text.into() }));
+                self.exempt.extend(name.map(|name| MaskExemption::Field { name: name.into(), text: text.into() }));
             } else if mask.finds_in(text) {
-                self.exempt.insert(Spared::Text(text.into()));
+                self.exempt.insert(MaskExemption::Text(text.into()));
             }
         }
     }
@@ -58,7 +58,7 @@ impl Sensitive {
         let (whole, others): (Vec<_>, Vec<_>) = self.values.iter().cloned().partition(|it| texts.contains(&**it));
         let (whole, others) = (Mask::new(whole), Mask::new(others));
         let is_chance = |text: &&str| !self.values.contains(*text) && whole.finds_in(text) && !others.finds_in(text);
-        self.exempt.extend(texts.into_iter().filter(is_chance).map(|text| Spared::Text(text.into())));
+        self.exempt.extend(texts.into_iter().filter(is_chance).map(|text| MaskExemption::Text(text.into())));
     }
 
     pub fn add_exemptions(&mut self, other: &Self) {
@@ -66,7 +66,7 @@ impl Sensitive {
     }
 
     pub fn mask(&self) -> Mask {
-        Mask::new(self.values.iter().cloned()).sparing(self.exempt.iter().cloned())
+        Mask::new(self.values.iter().cloned()).with_exemptions(self.exempt.iter().cloned())
     }
 }
 

@@ -63,11 +63,11 @@ impl Turns {
         let skills: Vec<_> = lookups.iter().map(|lookup| lookup.skill().map(Arc::as_ref)).collect();
         let key = key.map(|text| SentTurnKey { text, fingerprint: self.fingerprint(&calls, &lookups) });
         let start = |call: Call, position, held_back| {
-            let keying = match &key {
+            let key_mode = match &key {
                 Some(key) => KeyMode::Turn { position, fingerprint: key.fingerprint.clone() },
                 None => KeyMode::TurnWithoutKey,
             };
-            start_call(Call { key: key.as_ref().map(|key| key.text.clone()), keying, held_back, ..call })
+            start_call(Call { key: key.as_ref().map(|key| key.text.clone()), key_mode, held_back, ..call })
         };
 
         if let Err(failure) = self.check_whole_turn(origin, key.as_ref(), &skills).await {

@@ -9,7 +9,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::task::doubled;
+use crate::task::exponential_backoff;
 
 /// A task that gives one result. Dropping the job cancels the task.
 pub struct Job<T> {
@@ -58,7 +58,7 @@ pub struct Backoff {
 impl Backoff {
     /// Counts a failure. The pause starts at `first`, and is cut by up to a quarter so that retries spread out.
     pub fn fail(&mut self, first: Duration, longest: Duration) {
-        let pause = doubled(first, self.failures).min(longest);
+        let pause = exponential_backoff(first, self.failures).min(longest);
         self.failures += 1;
         self.due = Some(Instant::now() + pause.mul_f64(0.75 + fastrand::f64() / 4.0));
     }

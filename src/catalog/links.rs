@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Pipeline, SensitivePath, Skill, Step, tool_name},
-    template::Tree,
+    template::JsonTemplate,
     text::nearest,
 };
 
@@ -120,13 +120,13 @@ fn check_step(pipeline: &Skill, step: &Step, target: &Skill, call_depth: usize) 
         return Err(diagnostic.hint("remove `readonly`: a pipeline's kind follows from its steps"));
     }
     let is_supplied = |name: &str| match &step.input {
-        Some(Tree::Object(fields)) => fields.iter().any(|(key, _)| key == name),
+        Some(JsonTemplate::Object(fields)) => fields.iter().any(|(key, _)| key == name),
         // Only a run can tell what one expression gives, or a pipeline that takes any arguments.
         Some(_) => true,
         None => pipeline.parameters.declares(name) || properties(pipeline).next().is_none(),
     };
     let schema = target.parameters.visible();
-    if let (Some(Tree::Object(fields)), Value::Bool(false), None) =
+    if let (Some(JsonTemplate::Object(fields)), Value::Bool(false), None) =
         (&step.input, &schema["additionalProperties"], schema.get("patternProperties"))
         && let Some((name, _)) =
             fields.iter().find(|(name, _)| name != "idempotency_key" && !target.parameters.declares(name))

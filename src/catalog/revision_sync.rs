@@ -23,7 +23,7 @@ use super::{
 use crate::{
     store::{
         Store,
-        revisions::{ArchivePart, HEARTBEAT, LastGood, Served},
+        revisions::{ArchivePart, HEARTBEAT, LastGood, ServedSkill},
     },
     task::blocking,
 };
@@ -215,11 +215,11 @@ impl Exchange {
     }
 
     /// The status and the serving revision of each skill, by its name.
-    fn served(&self) -> BTreeMap<&str, Served> {
+    fn served(&self) -> BTreeMap<&str, ServedSkill> {
         // The entries are taken backwards, so that of several with one name the map keeps the first.
         let entries = self.catalog.entries().iter().rev().map(|entry| {
             let revision = entry.serving.as_ref().map(|skill| skill.revision.clone());
-            (entry.name.as_str(), Served { revision, status: entry.status.to_string() })
+            (entry.name.as_str(), ServedSkill { revision, status: entry.status.to_string() })
         });
         entries.collect()
     }

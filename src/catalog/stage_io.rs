@@ -84,7 +84,7 @@ impl Stages for StageIo {
 
     /// Under evaluation nothing is refused, because a skill is only routed to and validated, which takes no secret.
     fn refusals(&self, skill: &Skill) -> Vec<Diagnostic> {
-        if self.config.evaluates { Vec::new() } else { self.grants.check(skill) }
+        if self.config.is_evaluation { Vec::new() } else { self.grants.check(skill) }
     }
 }
 
@@ -183,7 +183,7 @@ impl StageIo {
     /// Scans a loaded skill for prompt injection, and rejects it if that or its manifest has an error.
     fn check(&self, loaded: LoadedManifest, digest: String) -> Result<Revision, Rejection> {
         let LoadedManifest { name, skill, mut diagnostics } = loaded;
-        diagnostics.retain(|diagnostic| !(self.config.evaluates && diagnostic.rule == NOTHING_TO_RUN));
+        diagnostics.retain(|diagnostic| !(self.config.is_evaluation && diagnostic.rule == NOTHING_TO_RUN));
         diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &self.config.accepted_findings)));
         match skill.map(Arc::new) {
             Some(skill) if !diagnostics.iter().any(Diagnostic::is_error) => {

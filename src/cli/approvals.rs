@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{print, remote::RemoteGateway};
-use crate::{approval::legible, template::text_of};
+use crate::{approval::safe_display, template::text_of};
 
 const MAX_LISTED: usize = 1000;
 /// The most characters of one name or value in a summary. The summary says when it has left some out.
@@ -89,7 +89,7 @@ impl ApprovalsCommand {
 
 /// Prints JSON in which every character of the caller's text is visible.
 fn print_json(value: &Value) {
-    print::line(&format!("{value:#}").lines().map(legible::for_terminal).collect::<Vec<_>>().join("\n"));
+    print::line(&format!("{value:#}").lines().map(safe_display::for_terminal).collect::<Vec<_>>().join("\n"));
 }
 
 /// Prints an approval with nothing left out. The short arguments come last, where they stay on the screen however long
@@ -98,7 +98,7 @@ fn print_in_full(mut approval: Value) {
     if let Some(fields) = approval.as_object_mut()
         && let Some(mut arguments) = fields.shift_remove("arguments")
     {
-        legible::put_long_fields_first(&mut arguments);
+        safe_display::put_long_fields_first(&mut arguments);
         fields.insert("arguments".into(), arguments);
     }
     print_json(&approval);
@@ -108,12 +108,12 @@ fn print_in_full(mut approval: Value) {
 /// last, where they stay on the screen.
 fn summary(approval: &Value) -> String {
     let [id, status, skill] = ["id", "status", "skill"].map(|field| text_of(approval[field].clone()));
-    let mut lines = vec![legible::for_terminal(&format!("{id}  {status}  {skill}"))];
+    let mut lines = vec![safe_display::for_terminal(&format!("{id}  {status}  {skill}"))];
     let mut add = |indent: &str, name: &str, value: &str| {
         let [(name, name_is_cut), (value, value_is_cut)] = [name, value].map(shortened);
-        lines.push(wrapped(&legible::for_terminal(&format!("{indent}{name}: {value}"))));
+        lines.push(wrapped(&safe_display::for_terminal(&format!("{indent}{name}: {value}"))));
         if name_is_cut || value_is_cut {
-            lines.push(legible::for_terminal(&format!("{indent}  See all of it: skillgate approvals show {id}")));
+            lines.push(safe_display::for_terminal(&format!("{indent}  See all of it: skillgate approvals show {id}")));
         }
     };
     for field in ["caller", "on_behalf_of", "project", "expires_at", "reason"] {
@@ -121,7 +121,7 @@ fn summary(approval: &Value) -> String {
             add("  ", field, &approval[field].to_string());
         }
     }
-    let mut rows = legible::rows(&approval["arguments"]);
+    let mut rows = safe_display::rows(&approval["arguments"]);
     rows.sort_by_key(|row| !row.is_long);
     add("  ", "arguments", if rows.is_empty() { "none" } else { "" });
     for row in rows {

@@ -12,13 +12,13 @@ use serde_json::{Value, json};
 
 use super::{print, settings::SettingsFlags};
 use crate::{
-    catalog::{Catalog, Entry, Loader},
+    catalog::{Catalog, CatalogEntry, Loader},
     client,
     config::Config,
     quality::{cases, changes, lint},
-    route::Index,
+    route::SkillIndex,
     runtime::Runtime,
-    skill::{Diagnostic, Places, Run, Severity, fold_key},
+    skill::{Diagnostic, ManifestLines, Run, Severity, fold_key},
     trust::Grants,
 };
 
@@ -79,12 +79,12 @@ impl CheckCommand {
         };
         ensure!(earlier.iter().all(|earlier| !earlier.entries().is_empty()), "there is no skill in --against");
 
-        let is_in_focus = |entry: &&Entry| {
+        let is_in_focus = |entry: &&CatalogEntry| {
             let path = Path::new(&entry.path).canonicalize();
             focus.is_empty() || path.is_ok_and(|path| focus.iter().any(|it| path.starts_with(it)))
         };
         let entries: Vec<_> = catalog.entries().iter().filter(is_in_focus).collect();
-        let index = Index::new(catalog.entries().iter().filter_map(|entry| entry.newest.clone()));
+        let index = SkillIndex::new(catalog.entries().iter().filter_map(|entry| entry.newest.clone()));
         let without_skill = |diagnostic| CheckFinding { skill: None, diagnostic };
         let problems = catalog.problems().iter().map(|it| Diagnostic::error("mount", &it.message).at(&it.root, None));
         let mut findings: Vec<_> = problems.map(without_skill).collect();
@@ -95,7 +95,7 @@ impl CheckCommand {
         // A skill can be reported as removed only when the whole catalog is being checked.
         let is_one_skill = |path: &PathBuf| entries.iter().any(|entry| Path::new(&entry.path) == path);
         let checks_whole_catalog = entries.len() == catalog.entries().len() && !focus.iter().any(is_one_skill);
-        let is_gone = |old: &&Entry| checks_whole_catalog && catalog.find(&old.name).is_none();
+        let is_gone = |old: &&CatalogEntry| checks_whole_catalog && catalog.find(&old.name).is_none();
         for old in earlier.iter().flat_map(|earlier| earlier.entries()).filter(is_gone) {
             let removed = Diagnostic::warning("removed-skill", "the skill is gone").hint("tell those who call it");
             findings.push(CheckFinding::of(old, removed));
@@ -136,26 +136,26 @@ async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Res
 /// Collects the loader's diagnostics and the lints of one skill, errors first. A manifest can switch lints off, but not
 /// the loader's errors.
 fn diagnose(
-    entry: &Entry,
+    entry: &CatalogEntry,
     catalog: &Catalog,
-    index: &Index,
+    index: &SkillIndex,
     earlier: Option<&Catalog>,
     config: &Config,
 ) -> Vec<Diagnostic> {
     let (mut errors, mut found): (Vec<_>, Vec<_>) = entry.diagnostics.iter().cloned().partition(Diagnostic::is_error);
     let Some(skill) = &entry.newest else { return [errors, found].concat() };
-    let places = Places::of(skill, &config.limits);
-    let cases = cases::of(skill, &config.limits).unwrap_or_else(|error| {
+    let lines = ManifestLines::of(skill, &config.limits);
+    let cases = cases::read_for_skill(skill, &config.limits).unwrap_or_else(|error| {
         let severity = if matches!(skill.run, Run::Instructions(_)) { Severity::Warning } else { Severity::Error };
         found.push(Diagnostic { severity, ..error });
         Vec::new()
     });
     found.extend(cases::unknown_names(&cases, |name| catalog.find(name).is_some()));
-    found.extend(lint::alone(skill, &cases, &places));
-    found.extend(lint::rivals(skill, &cases, index, &places));
+    found.extend(lint::check_skill(skill, &cases, &lines));
+    found.extend(lint::competing_skills(skill, &cases, index, &lines));
     if let Some(old) = earlier.and_then(|earlier| earlier.find(&skill.name)?.newest.as_ref()) {
-        found.extend(changes::breaking(old, skill, &places));
-        found.extend(changes::unannounced(old, skill, &places));
+        found.extend(changes::breaking(old, skill, &lines));
+        found.extend(changes::unversioned_change(old, skill, &lines));
     }
     found.retain(|diagnostic| !skill.ignored_lints.iter().any(|rule| fold_key(rule) == fold_key(&diagnostic.rule)));
     errors.extend(found);
@@ -164,7 +164,7 @@ fn diagnose(
 }
 
 impl CheckFinding {
-    fn of(entry: &Entry, diagnostic: Diagnostic) -> Self {
+    fn of(entry: &CatalogEntry, diagnostic: Diagnostic) -> Self {
         let file = Some(print::path(&entry.path, diagnostic.file.as_deref()));
         Self { skill: Some(entry.name.clone()), diagnostic: Diagnostic { file, ..diagnostic } }
     }

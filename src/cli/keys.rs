@@ -72,17 +72,17 @@ impl KeysAction {
         let no_key = |name: &str| format!("`{name}` has no key here; `skillgate keys list` shows the callers");
         match self {
             Self::Create { name, roles, project, allow } => {
-                let (rights, (key, digested)) = (keys::rights(&name, &roles, &project, &allow)?, keys::generate()?);
+                let (rights, (key, hashed)) = (keys::rights(&name, &roles, &project, &allow)?, keys::generate()?);
                 ensure!(
-                    store.create_api_key(&digested, &rights).await?,
+                    store.create_api_key(&hashed, &rights).await?,
                     "`{name}` has a key already. Rotate it, or revoke it and create it again"
                 );
                 print::line(&key);
                 sleep(keys::CLOSED_WITHIN).await;
             }
             Self::Rotate { name, grace } => {
-                let (key, digested) = keys::generate()?;
-                ensure!(store.rotate_api_key(&name, &digested, grace).await?, no_key(&name));
+                let (key, hashed) = keys::generate()?;
+                ensure!(store.rotate_api_key(&name, &hashed, grace).await?, no_key(&name));
                 print::line(&key);
                 sleep(keys::REVOKED_WITHIN.saturating_sub(grace)).await;
             }
@@ -111,7 +111,7 @@ fn describe(key: ApiKey) -> Value {
         Some(_) => "in grace",
         None => "active",
     };
-    let (rights, hint) = (key.rights, format!("{}…", key.digested.hint));
+    let (rights, hint) = (key.rights, format!("{}…", key.hashed.hint));
     let allow = if rights.allow.is_empty() { vec!["*".into()] } else { rights.allow };
     json!({
         "caller": rights.caller, "key": hint, "status": status, "project": rights.project, "roles": rights.roles,

@@ -11,8 +11,6 @@ use serde_json::{Map, Value};
 pub use settings::*;
 pub use values::{Globs, SecretString, parse_duration};
 
-pub use SecretString as Hidden; // TEMPORARY-ALIAS
-
 use crate::{text, yaml};
 
 const DEFAULTS: &str = include_str!("../../config/skillgate.yaml");

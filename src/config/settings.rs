@@ -52,7 +52,7 @@ pub struct Config {
     pub file: Option<PathBuf>,
     /// Whether `skillgate eval` is running, under which a skill serves even if it lacks its code or its secrets.
     #[serde(skip)]
-    pub evaluates: bool,
+    pub is_evaluation: bool,
 }
 
 #[derive(Debug, Clone, Deserialize)]

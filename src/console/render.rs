@@ -12,12 +12,12 @@ use minijinja::{Environment, Error, HtmlEscape, State, UndefinedBehavior, Value 
 use serde_json::{Value, json};
 
 use crate::{
-    approval::legible::{self, Piece},
+    approval::safe_display::{self, TextSegment},
     config::Limits,
     envelope::Failure,
     gateway::Gateway,
     skill::tool_name,
-    template::{Scope, as_json, text_of},
+    template::{TemplateScope, as_json, text_of},
     text::clip,
 };
 
@@ -77,10 +77,10 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
 /// Renders a caller's text so that it cannot mislead its reader: every character is visible, and only right-to-left
 /// words are drawn from the right.
 fn legible_html(text: &str) -> String {
-    let html = legible::pieces(text).map(|piece| match piece {
-        Piece::Plain(text) => HtmlEscape(text).to_string(),
-        Piece::RightToLeft(text) => format!("<bdi>{}</bdi>", HtmlEscape(text)),
-        Piece::Escaped(text) => format!("<mark>{}</mark>", HtmlEscape(&text)),
+    let html = safe_display::segments(text).map(|piece| match piece {
+        TextSegment::Plain(text) => HtmlEscape(text).to_string(),
+        TextSegment::RightToLeft(text) => format!("<bdi>{}</bdi>", HtmlEscape(text)),
+        TextSegment::Escaped(text) => format!("<mark>{}</mark>", HtmlEscape(&text)),
     });
     format!("<span class=\"legible\">{}</span>", html.collect::<String>())
 }
@@ -106,7 +106,10 @@ pub fn page(gateway: &Gateway, template: &str, context: Value) -> Response {
     // other settings, and must still be shown.
     let limits = Limits { request_body: bytesize::ByteSize::gib(1), nesting: 256, ..gateway.config.limits.clone() };
     let roots = context.as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
-    match ENGINE.get_template(template).and_then(|template| template.render(Scope::new(roots, &limits).for_engine())) {
+    match ENGINE
+        .get_template(template)
+        .and_then(|template| template.render(TemplateScope::new(roots, &limits).for_engine()))
+    {
         Ok(html) => Html(html).into_response(),
         Err(error) => {
             tracing::error!(template, error = format!("{error:#}"), "cannot render a page");

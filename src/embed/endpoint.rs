@@ -34,7 +34,7 @@ struct EmbeddingItem {
 
 impl EmbeddingEndpoint {
     pub fn new(base: &str, settings: &Routing) -> Result<Self> {
-        let url = client::below(base, "embeddings").context("`routing.endpoint` is not a URL")?;
+        let url = client::endpoint_url(base, "embeddings").context("`routing.endpoint` is not a URL")?;
         Ok(Self {
             client: client::builder_for(&url).timeout(TIMEOUT).build()?,
             identity: format!("{url} {}", settings.model),

@@ -18,7 +18,7 @@ use super::{
     request::{self, Query},
 };
 use crate::{
-    call::{Call, Origin},
+    call::{Call, DryRunMode, Origin},
     envelope::{Code, Envelope, Failure},
     gateway::Gateway,
     provider::{Provider, ToolCall},
@@ -116,7 +116,7 @@ pub async fn invoke(
     let answer = match (header_check.and(options), body, idempotency_key(&headers)) {
         (Err(failure), ..) | (_, Err(failure), _) | (.., Err(failure)) => Err(failure),
         (Ok(Query(Options { provider: None, dry_run, .. })), Ok(body), Ok(key)) => {
-            Ok(invoke_one(&gateway, &origin, body, key, answer_after(&headers), dry_run.is_some()).await)
+            Ok(invoke_one(&gateway, &origin, body, key, answer_after(&headers), dry_run_mode(dry_run)).await)
         }
         (Ok(Query(Options { provider: Some(provider), error_status, dry_run })), Ok(body), Ok(key)) => {
             Box::pin(invoke_turn(
@@ -126,7 +126,7 @@ pub async fn invoke(
                 body,
                 key,
                 error_status.unwrap_or(true),
-                dry_run.is_some(),
+                dry_run_mode(dry_run),
             ))
             .await
         }
@@ -143,7 +143,7 @@ async fn invoke_one(
     body: Value,
     key: Option<String>,
     answer_after: Option<Duration>,
-    spares_writes: bool,
+    dry_run: DryRunMode,
 ) -> Response {
     let mut fields = Fields::default();
     let refusal = fields.read(body).err();
@@ -151,9 +151,8 @@ async fn invoke_one(
         key: key.or(fields.idempotency_key),
         timeout: fields.timeout_ms.map(Duration::from_millis),
         reason: fields.reason,
-        dry_run: fields.dry_run.unwrap_or_default(),
+        dry_run: if fields.dry_run == Some(true) { DryRunMode::Always } else { dry_run },
         answer_after,
-        spares_writes,
         refusal,
         ..Call::new(fields.skill, fields.arguments)
     };
@@ -208,13 +207,13 @@ async fn invoke_turn(
     output: Value,
     key: Option<String>,
     error_status: bool,
-    spares_writes: bool,
+    dry_run: DryRunMode,
 ) -> Result<Response, Failure> {
     let mut calls = provider.calls(&output)?;
     drop(output);
     let take = |call: &mut ToolCall| Call {
         refusal: call.refusal.take(),
-        spares_writes,
+        dry_run,
         ..Call::new(&call.name, call.arguments.take())
     };
     let results = match gateway.calls.turn(origin, key, calls.iter_mut().map(take).collect()).await {
@@ -230,6 +229,10 @@ async fn invoke_turn(
     let is_replay = !results.is_empty() && results.iter().all(|result| result.meta.replayed);
     let turn = Turn { messages: provider.messages(&calls, &results, error_status), results, pending_approvals };
     Ok((is_replay.then_some([("idempotent-replayed", "true")]), Json(Answer::Turn(turn))).into_response())
+}
+
+fn dry_run_mode(option: Option<DryRun>) -> DryRunMode {
+    option.map_or(DryRunMode::Never, |DryRun::Writes| DryRunMode::IfPossibleWrite)
 }
 
 /// Clients send the key bare, or in quotes as the IETF's draft for this header has it.

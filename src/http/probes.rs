@@ -10,7 +10,7 @@ use super::{ApiResult, GatewayState};
 use crate::{
     catalog::Status,
     envelope::{Code, Failure},
-    telemetry::metrics::Reading,
+    telemetry::metrics::GaugeReading,
     trust::{Caller, Role},
 };
 
@@ -54,7 +54,7 @@ pub async fn metrics(State(gateway): GatewayState, caller: Caller) -> ApiResult<
     if !caller.allows_all() {
         return Err(Failure::new(Code::Forbidden, "Metrics name every skill, so they need a key with no allow list."));
     }
-    let unlabelled = |name, help, value: Option<i64>| Reading {
+    let unlabelled = |name, help, value: Option<i64>| GaugeReading {
         name,
         help,
         label: None,
@@ -66,13 +66,13 @@ pub async fn metrics(State(gateway): GatewayState, caller: Caller) -> ApiResult<
     let upstreams: BTreeSet<_> = catalog.serving().flat_map(|skill| &skill.depends_on).collect();
     let breaker_is_open = |name: &String| (name.clone(), gateway.calls.upstreams.check([name]).is_err().into());
     let readings = vec![
-        Reading {
+        GaugeReading {
             name: "skills",
             help: "Skills, by status",
             label: Some("status"),
             values: [Status::Ready, Status::Preparing, Status::Stale, Status::Unavailable].map(count).into(),
         },
-        Reading {
+        GaugeReading {
             name: "upstream_open",
             help: "Whether an upstream's circuit breaker refuses calls",
             label: Some("upstream"),

@@ -20,7 +20,7 @@ use crate::{
     envelope::{Code, Failure},
     gateway::Gateway,
     json,
-    telemetry::Trace,
+    telemetry::TraceContext,
     text::clip,
     trust::Caller,
 };
@@ -104,7 +104,7 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), F
     let (conversation_id, on_behalf_of) = (label("x-conversation-id"), label("x-on-behalf-of"));
     let request_id = label(REQUEST_ID.as_str());
     let sent = |name| text(headers, name).ok().flatten();
-    let trace = sent("traceparent").and_then(|parent| Trace::parse(parent, sent("tracestate")));
+    let trace = sent("traceparent").and_then(|parent| TraceContext::parse(parent, sent("tracestate")));
     (Arc::new(Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller) }), verdict)
 }
 

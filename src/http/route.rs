@@ -11,7 +11,7 @@ use crate::{
     gateway::Gateway,
     json::exact::Exact,
     provider::Provider,
-    route::{Mode, NOTHING_FITS, Routed, Rules, intent},
+    route::{Mode, NOTHING_FITS, RouteResult, RouteRules, intent},
     skill::Level,
     tools::{Omitted, Selection},
     trust::{Caller, Role},
@@ -100,8 +100,8 @@ pub async fn route(
     caller.require(Role::Agent)?;
     let (origin, header_check) = request::origin(caller, &headers);
     let request: RouteRequest = header_check.and(request::fields(body, &headers, &gateway.config).await)?;
-    let keep_question = |routed: &Routed| gateway.router.note(origin.asker(), &request.query, routed);
-    request.answer(&gateway, &origin.caller, keep_question).await.map(Json)
+    let queue_question = |routed: &RouteResult| gateway.router.record_query(origin.asker(), &request.query, routed);
+    request.answer(&gateway, &origin.caller, queue_question).await.map(Json)
 }
 
 impl RouteRequest {
@@ -111,14 +111,14 @@ impl RouteRequest {
         &self,
         gateway: &Gateway,
         caller: &Caller,
-        on_routed: impl FnOnce(&Routed),
+        on_routed: impl FnOnce(&RouteResult),
     ) -> ApiResult<RouteResponse> {
         let entities = self.entities.as_ref().map(entity_names).transpose()?;
         let selection = Selection {
             query: Some(self.query.clone()),
             limit: Some((request::limit(self.limit.or(Some(DEFAULT_LIMIT)))? as usize).min(MAX_CANDIDATES)),
             threshold: self.threshold,
-            rules: Rules { entities, state: self.state.clone(), tags: self.tags.clone(), max_cost: self.max_cost },
+            rules: RouteRules { entities, state: self.state.clone(), tags: self.tags.clone(), max_cost: self.max_cost },
             without_builtins: self.builtins != Some(true),
             ..Selection::default()
         };

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     call::Upstream,
-    catalog::{Catalog, Entry, Problem, Status, resolve},
+    catalog::{Catalog, CatalogEntry, Problem, Status, resolve},
     envelope::{Code, Failure},
     gateway::Gateway,
     route,
@@ -185,7 +185,7 @@ pub fn describe_skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) ->
     }
 }
 
-fn listed(entry: &Entry) -> ListedSkill {
+fn listed(entry: &CatalogEntry) -> ListedSkill {
     ListedSkill {
         name: entry.name.clone(),
         tool_name: entry.tool_name.clone(),

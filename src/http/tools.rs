@@ -20,8 +20,8 @@ use crate::{
     envelope::Failure,
     gateway::Gateway,
     provider::Provider,
-    route::Rules,
-    tools::{List, Omitted, Selection},
+    route::RouteRules,
+    tools::{Omitted, Selection, ToolList},
     trust::{Caller, Role},
 };
 
@@ -81,7 +81,7 @@ pub async fn list_tools(
 ) -> ApiResult<Response> {
     let (origin, header_check) = request::origin(caller, &headers);
     header_check?;
-    let List { body, etag } = query.list(&gateway, &origin, query.provider.unwrap_or_default()).await?;
+    let ToolList { body, etag } = query.list(&gateway, &origin, query.provider.unwrap_or_default()).await?;
     let cached_etags = headers.get_all(header::IF_NONE_MATCH).into_iter().filter_map(|line| line.to_str().ok());
     let is_unchanged = cached_etags
         .flat_map(|line| line.split(','))
@@ -95,12 +95,12 @@ pub async fn list_tools(
 
 impl ToolsQuery {
     /// Builds the tool list. A request in `q` is also kept as a routed question of the caller.
-    pub async fn list(&self, gateway: &Gateway, origin: &Origin, provider: Provider) -> ApiResult<List> {
+    pub async fn list(&self, gateway: &Gateway, origin: &Origin, provider: Provider) -> ApiResult<ToolList> {
         origin.caller.require(Role::Agent)?;
         let (list, routed) =
             gateway.tools.list(&origin.caller, provider, self.strict == Some(true), &self.selection()?).await?;
         if let (Some(query), Some(routed)) = (&self.q, routed) {
-            gateway.router.note(origin.asker(), query, &routed);
+            gateway.router.record_query(origin.asker(), query, &routed);
         }
         Ok(list)
     }
@@ -111,7 +111,7 @@ impl ToolsQuery {
             |list: &String| list.split(',').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect();
         let selection = Selection {
             names: self.names.as_ref().map(split_commas),
-            rules: Rules { tags: self.tags.as_ref().map(split_commas), ..Rules::default() },
+            rules: RouteRules { tags: self.tags.as_ref().map(split_commas), ..RouteRules::default() },
             threshold: self.threshold,
             query: self.q.clone(),
             limit: self.limit.map(usize::from),

@@ -8,8 +8,6 @@ use regex::bytes::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use join_pointer as join; // TEMPORARY-ALIAS
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("it is nested more than {0} levels deep (the `limits.nesting` setting)")]

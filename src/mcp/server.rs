@@ -21,7 +21,7 @@ use crate::{
     http::tools::ToolsQuery,
     json,
     provider::{self, Provider},
-    telemetry::Trace,
+    telemetry::TraceContext,
 };
 
 /// The name under which a client sends an idempotency key in a request's `_meta`.
@@ -89,11 +89,11 @@ impl ServerHandler for Server {
         let call = Call {
             key,
             refusal,
-            keying: KeyMode::ByArguments { repeat_of: None },
+            key_mode: KeyMode::ByArguments { repeat_of: None },
             ..Call::new(&*request.name, arguments)
         };
         let (origin, meta) = (&client(&context)?.origin, |name| context.meta.get(name).and_then(Value::as_str));
-        let trace = meta("traceparent").and_then(|parent| Trace::parse(parent, meta("tracestate")));
+        let trace = meta("traceparent").and_then(|parent| TraceContext::parse(parent, meta("tracestate")));
         let traced = trace.map(|trace| Arc::new(Origin { trace: Some(trace), ..Origin::clone(origin) }));
         let envelope = self.0.calls.invoke(traced.as_ref().unwrap_or(origin), call).await;
         // A built-in that is asked about an unknown skill is itself a known tool.

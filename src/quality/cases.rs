@@ -5,17 +5,15 @@ use std::{path::Path, sync::Arc};
 use serde_json::Value;
 
 use crate::{
-    call::{Call, CallPath, Keying, Origin},
+    call::{Call, CallPath, DryRunMode, KeyMode, Origin},
     catalog::Catalog,
     config::Limits,
     envelope::Envelope,
     route::RouteResult,
     skill::{Diagnostic, Skill, fold_key, manifest, tool_name},
     text::{clip, nearest},
-    yaml::Document,
+    yaml::YamlDocument,
 };
-
-pub use read_for_skill as of; // TEMPORARY-ALIAS
 
 /// The keys that a case may have, besides those that start with `x-`.
 const CASE_KEYS: [&str; 9] = [
@@ -62,7 +60,7 @@ pub enum Expect {
     /// No skill may be chosen.
     Nothing,
     /// Any skill but the rejected ones may be chosen, or none.
-    Other,
+    AnyButRejected,
 }
 
 /// Reads the cases in the file beside a skill's manifest, if there is one. Blocks on file I/O.
@@ -88,7 +86,7 @@ pub fn unknown_names(cases: &[Case], is_known: impl Fn(&str) -> bool) -> Vec<Dia
 pub fn read(path: &Path, file: &str, owner: Option<&str>, limits: &Limits) -> Result<Vec<Case>, Diagnostic> {
     let text = manifest::read_text(path, file, limits)?;
     let document =
-        Document::parse(&text, limits.nesting).map_err(|error| invalid(error.message).at(file, error.line))?;
+        YamlDocument::parse(&text, limits.nesting).map_err(|error| invalid(error.message).at(file, error.line))?;
     let (list, at) = match &document.value {
         Value::Object(fields) if fields.contains_key("cases") => (&fields["cases"], &["cases"][..]),
         other => (other, &[][..]),
@@ -147,7 +145,7 @@ fn parse_entry(
     let expect = match (fields.get("expect_skill").or(fields.get("skill")), owner) {
         (Some(Value::Null), _) => Expect::Nothing,
         (Some(skill), _) => Expect::Skill(name(skill)?),
-        (None, _) if !reject.is_empty() => Expect::Other,
+        (None, _) if !reject.is_empty() => Expect::AnyButRejected,
         (None, Some(owner)) => Expect::Skill(owner.into()),
         (None, None) => return Err("a case in this file needs `expect_skill` or `reject_skill`".into()),
     };
@@ -205,7 +203,7 @@ impl Case {
     }
 
     /// Returns [`Self::text`] with the skill's sensitive arguments masked.
-    pub fn shown(&self, skill: Option<&Arc<Skill>>) -> String {
+    pub fn masked_text(&self, skill: Option<&Arc<Skill>>) -> String {
         let (CaseInput::Arguments(mut arguments), Some(skill)) = (self.input.clone(), skill) else {
             return self.text();
         };
@@ -285,9 +283,9 @@ impl Case {
     ) -> Option<Envelope> {
         let CaseInput::Arguments(arguments) = &self.input else { return None };
         let call = Call {
-            keying: Keying::Optional,
+            key_mode: KeyMode::Optional,
             skips_cache: true,
-            spares_writes: !allows_writes,
+            dry_run: if allows_writes { DryRunMode::Never } else { DryRunMode::IfPossibleWrite },
             reason: Some(format!("the case at {}:{}", self.file, self.line.unwrap_or(1))),
             ..Call::new(self.skill()?, arguments.clone())
         };

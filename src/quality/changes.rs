@@ -6,17 +6,15 @@ use serde_json::Value;
 
 use crate::{
     schema::tree,
-    skill::{Diagnostic, Key, Places, Skill, is_cases_name},
+    skill::{Diagnostic, ManifestKey, ManifestLines, Skill, is_cases_name},
 };
-
-pub use unversioned_change as unannounced; // TEMPORARY-ALIAS
 
 const CHANGELOG: &str = "changelog.md";
 /// The most pairs of schemas that are compared. References can make a small schema expand enormously.
 const MAX_COMPARISONS: usize = 10_000;
 
 /// Returns an error for each change that would break a caller, unless the major version has gone up.
-pub fn breaking(old: &Skill, new: &Skill, places: &Places) -> Vec<Diagnostic> {
+pub fn breaking(old: &Skill, new: &Skill, lines: &ManifestLines) -> Vec<Diagnostic> {
     if major_version(old).zip(major_version(new)).is_some_and(|(old, new)| new > old) {
         return Vec::new();
     }
@@ -27,17 +25,17 @@ pub fn breaking(old: &Skill, new: &Skill, places: &Places) -> Vec<Diagnostic> {
     let hint = format!("undo it, or raise the major `version` above {}", old.version.as_deref().unwrap_or("0"));
     let diagnostic = |message| Diagnostic::error("breaking-change", message).hint(&hint);
     let mut findings: Vec<_> = (comparison.changes.into_iter())
-        .map(|(path, change)| places.parameter(diagnostic(format!("`{}` {change}", path.join("."))), &path[0]))
+        .map(|(path, change)| lines.parameter(diagnostic(format!("`{}` {change}", path.join("."))), &path[0]))
         .collect();
     if !old.is_possible_write() && new.is_possible_write() && new.pipeline().is_none() {
-        findings.push(places.key(diagnostic("the skill was a read, and no longer is".into()), Key::Readonly));
+        findings.push(lines.key(diagnostic("the skill was a read, and no longer is".into()), ManifestKey::Readonly));
     }
     findings
 }
 
 /// Reports a change of content that lacks a higher `version` or a changelog entry. Changes to the cases and to the
 /// changelog itself need neither. Blocks on file I/O.
-pub fn unversioned_change(old: &Skill, new: &Skill, places: &Places) -> Option<Diagnostic> {
+pub fn unversioned_change(old: &Skill, new: &Skill, lines: &ManifestLines) -> Option<Diagnostic> {
     // Line ends are ignored, because a checkout on Windows may change them.
     let normalize_line_ends = |bytes: Vec<u8>| String::from_utf8(bytes).map(|text| text.replace("\r\n", "\n"));
     let contents = |skill: &Skill, is_wanted: &dyn Fn(&str) -> bool| -> Vec<_> {
@@ -66,7 +64,7 @@ pub fn unversioned_change(old: &Skill, new: &Skill, places: &Places) -> Option<D
         }
         (true, _) => return None,
     };
-    Some(places.key(diagnostic, Key::Version))
+    Some(lines.key(diagnostic, ManifestKey::Version))
 }
 
 /// Whether the new revision has a lower version than the old one.

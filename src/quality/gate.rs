@@ -12,8 +12,8 @@ use crate::{
     call::{CallPath, Origin},
     catalog::{Catalog, Gate},
     config::Config,
-    route::{Ask, Index, Router},
-    skill::{Diagnostic, Key, Places, Run, Severity, Skill},
+    route::{RouteQuery, Router, SkillIndex},
+    skill::{Diagnostic, ManifestKey, ManifestLines, Run, Severity, Skill},
     task::blocking,
     text::clip,
     trust::{Caller, Role},
@@ -28,17 +28,17 @@ const MAX_FINDINGS: usize = 10;
 /// work does not grow with the catalog.
 const NEIGHBOURS: usize = 200;
 
-pub struct Gatekeeper {
+pub struct RevisionGate {
     pub config: Arc<Config>,
     pub calls: Arc<CallPath>,
     pub router: Arc<Router>,
 }
 
-impl Gate for Gatekeeper {
+impl Gate for RevisionGate {
     fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
         Box::pin(async move {
             let (config, skill) = (self.config.clone(), new.clone());
-            let places = blocking(move || Places::of(&skill, &config.limits)).await;
+            let lines = blocking(move || ManifestLines::of(&skill, &config.limits)).await;
             // A new skill gets only warnings, since it has no earlier revision to keep serving.
             let with_severity = |holds_revision: bool| {
                 let severity = if holds_revision && old.is_some() { Severity::Error } else { Severity::Warning };
@@ -46,7 +46,7 @@ impl Gate for Gatekeeper {
             };
             let (settings, mut findings) = (&self.config.gate, Vec::new());
             if let Some(old) = &old {
-                let breaking = changes::breaking(old, &new, &places).into_iter().take(MAX_FINDINGS);
+                let breaking = changes::breaking(old, &new, &lines).into_iter().take(MAX_FINDINGS);
                 // A rollback must not have to wait for a setting.
                 findings
                     .extend(breaking.map(with_severity(settings.hold_breaking && !changes::is_rollback(old, &new))));
@@ -63,7 +63,7 @@ impl Gate for Gatekeeper {
                 let regressions = self.regressions(&live, &new).await.into_iter().take(MAX_FINDINGS);
                 findings.extend(
                     regressions
-                        .map(|it| places.key(it, Key::Description))
+                        .map(|it| lines.key(it, ManifestKey::Description))
                         .map(with_severity(settings.hold_regressions)),
                 );
             }
@@ -72,7 +72,7 @@ impl Gate for Gatekeeper {
     }
 }
 
-impl Gatekeeper {
+impl RevisionGate {
     async fn failed_cases(&self, live: &Catalog, new: &Arc<Skill>) -> Vec<Diagnostic> {
         let Some(trial) = new.cases_file().and_then(|_| live.with(new, self.config.limits.call_depth)) else {
             return Vec::new();
@@ -84,7 +84,7 @@ impl Gatekeeper {
             return Vec::new();
         }
         let (config, skill) = (self.config.clone(), new.clone());
-        let mut cases = match blocking(move || cases::of(&skill, &config.limits)).await {
+        let mut cases = match blocking(move || cases::read_for_skill(&skill, &config.limits)).await {
             Ok(cases) => cases,
             // A `SKILL.md` package may have a file of that name which is meant for another tool.
             Err(error) if matches!(new.run, Run::Instructions(_)) => {
@@ -99,7 +99,8 @@ impl Gatekeeper {
         let origin = &Arc::new(Origin::new(Caller::new(CALLER, &self.config.gate.project, [Role::Agent], None)));
         let failure = |case: Case| async move {
             let problem = case.judge_answer(&case.call(&self.calls, origin, trial, false).await?).err()?;
-            let message = format!("the case {} fails: {}", clip(&case.shown(Some(new)), 100), clip(&problem, 300));
+            let message =
+                format!("the case {} fails: {}", clip(&case.masked_text(Some(new)), 100), clip(&problem, 300));
             Some(Diagnostic::warning("case-failed", message).at(&case.file, case.line))
         };
         let answers: Vec<_> = stream::iter(cases).map(failure).buffered(CASES_AT_ONCE).collect().await;
@@ -127,21 +128,24 @@ impl Gatekeeper {
         let (config, skill) = (self.config.clone(), new.clone());
         let (others, cases) = blocking(move || {
             let query = [&[skill.description.clone()][..], &skill.applicable_scenes].concat().join(" ");
-            let ask = Ask { query: &query, limit: NEIGHBOURS, threshold: Some(0.0), keep: &|_| true };
-            let near: Vec<_> = Index::new(others).route(&ask, None).candidates.into_iter().map(|it| it.skill).collect();
-            let cases = near.iter().flat_map(|other| cases::of(other, &config.limits).unwrap_or_default());
+            let request = RouteQuery { query: &query, limit: NEIGHBOURS, threshold: Some(0.0), filter: &|_| true };
+            let near: Vec<_> =
+                SkillIndex::new(others).route(&request, None).candidates.into_iter().map(|it| it.skill).collect();
+            let cases = near.iter().flat_map(|other| cases::read_for_skill(other, &config.limits).unwrap_or_default());
             let cases: Vec<_> = cases.filter(|case| case.question().is_some()).take(NEIGHBOURS).collect();
             (near, cases)
         })
         .await;
         let (before, after) = ([&others[..], &old].concat(), [others, vec![new.clone()]].concat());
-        let (Ok(before), Ok(after)) = (self.router.trial(before).await, self.router.trial(after).await) else {
+        let (Ok(before), Ok(after)) = (self.router.trial_index(before).await, self.router.trial_index(after).await)
+        else {
             return Vec::new();
         };
         let mut findings = Vec::new();
         for (case, query) in cases.iter().filter_map(|case| Some((case, case.question()?))) {
-            let ask = Ask { query, limit: 1, threshold: None, keep: &|_| true };
-            let (was, now) = (self.router.route_in(&before, ask).await, self.router.route_in(&after, ask).await);
+            let request = RouteQuery { query, limit: 1, threshold: None, filter: &|_| true };
+            let (was, now) =
+                (self.router.route_in(&before, request).await, self.router.route_in(&after, request).await);
             let is_taken = was.mode == now.mode && now.candidates.iter().any(|best| best.skill.name == new.name);
             if let (true, Ok(()), Err(problem)) = (is_taken, case.judge_route(&was), case.judge_route(&now)) {
                 let message = format!("it takes the question {:?}: {problem}", clip(query, 100));

@@ -11,12 +11,9 @@ use crate::{
     provider::{Definition, Provider},
     route::{self, RouteQuery, SkillIndex, terms},
     schema::tree,
-    skill::{Diagnostic, Key, Kind, Places, Skill},
+    skill::{Diagnostic, Kind, ManifestKey, ManifestLines, Skill},
     text::{clip, is_in},
 };
-
-pub use check_skill as alone; // TEMPORARY-ALIAS
-pub use competing_skills as rivals; // TEMPORARY-ALIAS
 
 /// The longest good description, counted in Chinese characters. Each says about as much as three letters.
 const MAX_DESCRIPTION_CHARS: usize = 150;
@@ -58,19 +55,21 @@ fn pattern(text: &str) -> Regex {
 }
 
 /// Applies the rules that need no other skill. `cases` are those of the skill's own file.
-pub fn check_skill(skill: &Skill, cases: &[Case], places: &Places) -> Vec<Diagnostic> {
+pub fn check_skill(skill: &Skill, cases: &[Case], lines: &ManifestLines) -> Vec<Diagnostic> {
     let warn = |rule, message: &str, hint: &str| Diagnostic::warning(rule, message).hint(hint);
-    let mut findings: Vec<_> = lint_description(skill).map(|finding| places.key(finding, Key::Description)).collect();
-    findings.extend(lint_abbreviation(&skill.name).map(|finding| places.key(finding, Key::Name)));
+    let mut findings: Vec<_> =
+        lint_description(skill).map(|finding| lines.key(finding, ManifestKey::Description)).collect();
+    findings.extend(lint_abbreviation(&skill.name).map(|finding| lines.key(finding, ManifestKey::Name)));
     if skill.kind == Kind::Unstated && skill.pipeline().is_none() {
         let hint = "write `readonly: true` to have it retried, or `readonly: false` to have it need a key";
-        findings.push(places.key(warn("unstated-readonly", "`readonly` is not stated", hint), Key::Readonly));
+        findings.push(lines.key(warn("unstated-readonly", "`readonly` is not stated", hint), ManifestKey::Readonly));
     }
     if skill.negative_examples.is_empty() {
         let hint = "list requests that sound like its own but belong elsewhere";
-        findings.push(
-            places.key(warn("no-negative-examples", "there are no `negative_examples`", hint), Key::NegativeExamples),
-        );
+        findings.push(lines.key(
+            warn("no-negative-examples", "there are no `negative_examples`", hint),
+            ManifestKey::NegativeExamples,
+        ));
     }
 
     let schema = skill.parameters.visible();
@@ -78,12 +77,12 @@ pub fn check_skill(skill: &Skill, cases: &[Case], places: &Places) -> Vec<Diagno
     if properties.len() > MAX_PARAMETERS {
         let message = format!("it has {} parameters, and models err more past {MAX_PARAMETERS}", properties.len());
         let hint = "split the skill, or hide what has a default with `x-hidden`";
-        findings.push(places.key(warn("too-many-parameters", &message, hint), Key::Parameters));
+        findings.push(lines.key(warn("too-many-parameters", &message, hint), ManifestKey::Parameters));
     }
     for (name, own) in properties {
         let referenced = tree::referenced(own).map(|name| &schema["$defs"][name]);
         let schemas: Vec<_> = [own].into_iter().chain(referenced).flat_map(with_alternatives).collect();
-        findings.extend(lint_parameter(name, &schemas).map(|finding| places.parameter(finding, name)));
+        findings.extend(lint_parameter(name, &schemas).map(|finding| lines.parameter(finding, name)));
     }
     let refusal = |provider: &Provider| Some((*provider, Definition::new(*provider, skill, 1024).err()?));
     let refusals: Vec<_> = Provider::VARIANTS.iter().filter_map(refusal).collect();
@@ -91,20 +90,23 @@ pub fn check_skill(skill: &Skill, cases: &[Case], places: &Places) -> Vec<Diagno
         let names: Vec<_> = refusals.iter().map(|(provider, _)| provider.to_string()).collect();
         let message = format!("it is left out of the tools of {}: {reason}", names.join(", "));
         findings.push(
-            places.key(warn("provider-schema", &message, "make the schema smaller and flatter"), Key::Parameters),
+            lines
+                .key(warn("provider-schema", &message, "make the schema smaller and flatter"), ManifestKey::Parameters),
         );
     }
 
     let positive = cases.iter().filter(|case| case.expects(&skill.name)).count();
     let negative = cases
         .iter()
-        .filter(|case| !case.expects(&skill.name) && (case.expect != Expect::Other || case.rejects(&skill.name)))
+        .filter(|case| {
+            !case.expects(&skill.name) && (case.expect != Expect::AnyButRejected || case.rejects(&skill.name))
+        })
         .count();
     if positive < MIN_POSITIVE_CASES || negative < MIN_NEGATIVE_CASES {
         let message = format!("it has {positive} positive and {negative} negative cases, and needs 3 and 2");
         let finding = warn("few-cases", &message, "add cases to an `evals.yaml` in a directory of the skill's own");
         findings.push(if cases.is_empty() {
-            places.key(finding, Key::Name)
+            lines.key(finding, ManifestKey::Name)
         } else {
             finding.at(&cases[0].file, Some(1))
         });
@@ -114,16 +116,16 @@ pub fn check_skill(skill: &Skill, cases: &[Case], places: &Places) -> Vec<Diagno
 
 /// Returns a warning for each other skill in `index` that would get this one's requests. It compares words only, so it
 /// needs no embedding model.
-pub fn competing_skills(skill: &Skill, cases: &[Case], index: &SkillIndex, places: &Places) -> Vec<Diagnostic> {
-    let best = |query: &str, keep: route::SkillFilter| {
-        let request = RouteQuery { query, limit: 1, threshold: None, keep };
+pub fn competing_skills(skill: &Skill, cases: &[Case], index: &SkillIndex, lines: &ManifestLines) -> Vec<Diagnostic> {
+    let best = |query: &str, filter: route::SkillFilter| {
+        let request = RouteQuery { query, limit: 1, threshold: None, filter };
         let first = index.route(&request, None).candidates.pop();
         first.map(|candidate| candidate.skill).filter(|other| other.name != skill.name)
     };
     let mut competitors = Vec::new();
     // The nearest skill by words may only share a turn of phrase, so the next few are checked too.
     let near =
-        RouteQuery { query: &skill.description, limit: 5, threshold: None, keep: &|other| other.name != skill.name };
+        RouteQuery { query: &skill.description, limit: 5, threshold: None, filter: &|other| other.name != skill.name };
     if let Some(other) =
         index.route(&near, None).candidates.iter().find(|other| have_similar_descriptions(skill, &other.skill))
     {
@@ -152,7 +154,7 @@ pub fn competing_skills(skill: &Skill, cases: &[Case], index: &SkillIndex, place
     competitors.dedup_by(|a, b| a.0 == b.0);
     let hint = "say what tells them apart, give each the other's requests as `negative_examples`, or merge them";
     let finding = |(name, cause)| Diagnostic::warning("competing-skills", format!("`{name}` {cause}")).hint(hint);
-    competitors.into_iter().map(|competitor| places.key(finding(competitor), Key::Description)).collect()
+    competitors.into_iter().map(|competitor| lines.key(finding(competitor), ManifestKey::Description)).collect()
 }
 
 /// Whether two skills have nearly the same description. They do not if each has a word in both its name and its

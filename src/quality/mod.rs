@@ -6,4 +6,4 @@ pub mod changes;
 mod gate;
 pub mod lint;
 
-pub use gate::Gatekeeper;
+pub use gate::RevisionGate;

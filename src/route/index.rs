@@ -56,7 +56,7 @@ pub struct RouteQuery<'a> {
     /// The score that the best skill must reach. `None` selects the default, and with 0 any score is enough.
     pub threshold: Option<f32>,
     /// Applies the caller's rights and the request's rules. It runs before the list is cut to `limit`.
-    pub keep: SkillFilter<'a>,
+    pub filter: SkillFilter<'a>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, ToSchema, strum::IntoStaticStr)]
@@ -128,7 +128,7 @@ impl SkillIndex {
         let considers_all = semantic.is_some() || request.threshold == Some(0.0);
         let is_recalled = |position: &usize| considers_all || bm25_scores[*position] > 0.0 || is_named(*position);
         let kept: Vec<_> =
-            (0..self.skills.len()).filter(is_recalled).filter(|at| (request.keep)(&self.skills[*at])).collect();
+            (0..self.skills.len()).filter(is_recalled).filter(|at| (request.filter)(&self.skills[*at])).collect();
         let best_bm25 = kept.iter().map(|position| bm25_scores[*position]).fold(0.0, f32::max);
         let scale = best_bm25 + DAMPING_TERMS * (self.skills.len().max(2) as f32).ln();
         let rank = |position: usize| {
@@ -253,8 +253,8 @@ mod tests {
         SkillIndex::new([stock, price, refund].map(Arc::new))
     }
 
-    fn search(index: &SkillIndex, query: &str, limit: usize, keep: SkillFilter) -> Vec<String> {
-        let routed = index.route(&RouteQuery { query, limit, threshold: Some(0.01), keep }, None);
+    fn search(index: &SkillIndex, query: &str, limit: usize, filter: SkillFilter) -> Vec<String> {
+        let routed = index.route(&RouteQuery { query, limit, threshold: Some(0.01), filter }, None);
         routed.candidates.iter().map(|found| found.skill.name.clone()).collect()
     }
 

@@ -45,11 +45,6 @@ use crate::{
     trust::Mask,
 };
 
-pub use RouteQuery as Ask; // TEMPORARY-ALIAS
-pub use RouteResult as Routed; // TEMPORARY-ALIAS
-pub use RouteRules as Rules; // TEMPORARY-ALIAS
-pub use SkillIndex as Index; // TEMPORARY-ALIAS
-
 /// The rest of a longer query is ignored.
 const MAX_QUERY_CHARS: usize = 1000;
 /// After a query could not be embedded, queries are routed lexically for this long without trying the model.
@@ -129,7 +124,7 @@ impl Router {
     }
 
     /// Makes the background task start preparing the model, if it has not started yet.
-    pub fn want(&self) {
+    pub fn prepare_model(&self) {
         self.start_requested.notify_one();
     }
 
@@ -141,18 +136,18 @@ impl Router {
         } else if request.threshold.is_some_and(|threshold| !(0.0..=1.0).contains(&threshold)) {
             return invalid("`threshold` must be from 0 to 1. With 0, the best skills are returned however poor.");
         }
-        self.want();
+        self.prepare_model();
         let (catalog, index) = self.live_index().await;
         Ok((self.route_in(&index, request).await, catalog))
     }
 
     /// Counts an agent's request and stores it, masked, so that it can be compared with the calls that follow it.
-    pub fn note(&self, asker: Asker, query: &str, routed: &RouteResult) {
+    pub fn record_query(&self, asker: Asker, query: &str, routed: &RouteResult) {
         self.telemetry.metrics.count_route(routed.mode.into(), !routed.candidates.is_empty());
         let mut query = clip(query.trim(), MAX_QUERY_CHARS).into_owned();
         Mask::new(self.sensitive.of(&asker)).excerpt(&mut query);
         let candidates = routed.candidates.iter().map(|found| found.skill.name.clone()).collect();
-        self.store.keep_question(asker, query, routed.mode.into(), candidates);
+        self.store.queue_question(asker, query, routed.mode.into(), candidates);
     }
 
     /// Routes a query over the given index, which need not be that of the live catalog.
@@ -166,7 +161,7 @@ impl Router {
 
     /// Builds an index of skills that need not be serving, such as a revision that the gate is trying. It has
     /// embeddings only if the model is ready already, so it never causes a download.
-    pub async fn trial(&self, skills: Vec<Arc<Skill>>) -> anyhow::Result<Arc<SkillIndex>> {
+    pub async fn trial_index(&self, skills: Vec<Arc<Skill>>) -> anyhow::Result<Arc<SkillIndex>> {
         let index = Arc::new(blocking(|| SkillIndex::new(skills)).await);
         if let Some(embedder) = self.embedder.get() {
             embedder.embed_index(&index, false, &drop).await?;

@@ -16,7 +16,7 @@ pub struct RouteRules {
 
 impl RouteRules {
     /// Whether the skill passes every rule.
-    pub fn admit(&self, skill: &Skill) -> bool {
+    pub fn allows(&self, skill: &Skill) -> bool {
         let has = |list: &[String], word: &String| list.iter().any(|own| own.to_lowercase() == word.to_lowercase());
         self.entities.iter().all(|known| skill.requires_entities.iter().all(|entity| has(known, entity)))
             && self.state.iter().all(|state| skill.requires_state.is_empty() || has(&skill.requires_state, state))

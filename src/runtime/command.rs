@@ -98,7 +98,7 @@ fn outcome_of(ProcessOutput { exit, mut stdout, stderr }: ProcessOutput, is_curl
         Ok(_) if stdout.is_cut() => Outcome::unusable(output::too_large(limits)),
         // A shell exits with 128 plus the signal's number when a signal killed the program that it ran.
         Ok(code @ 129..=159) => {
-            Outcome::unknown(process::crashed(&process::ending(Some(ExitStatus::from_raw(code - 128)))))
+            Outcome::unknown(process::crashed(&process::describe_exit(Some(ExitStatus::from_raw(code - 128)))))
         }
         Ok(0) => parse_stdout(&stdout.take_bytes(), limits),
         Ok(code) => nonzero_exit(code, is_curl, &stdout.take_bytes(), &stderr, limits),

@@ -14,14 +14,14 @@ use std::{
 use anyhow::Context;
 use tokio::{process::Command, sync::OnceCell};
 
-pub use super::interpreter::SYSTEM_PATH; // TEMPORARY-ALIAS
+use super::interpreter::SYSTEM_PATH;
 use super::{
     dirs::{RuntimeDirs, Scratch},
     environment::{Environment, Environments},
     interpreter::{self, Interpreter},
-    process::{Holdings, Process},
-    sandbox::{Reach, Sandbox},
-    warden::Warden,
+    process::reaper::Reaper,
+    process::{FileGuards, Process},
+    sandbox::{AccessRequest, Sandbox},
 };
 use crate::{
     config::Config,
@@ -38,7 +38,7 @@ pub struct Launcher {
     pub config: Arc<Config>,
     pub dirs: RuntimeDirs,
     pub sandbox: Arc<Sandbox>,
-    warden: Arc<Warden>,
+    reaper: Arc<Reaper>,
     toolchain: OnceCell<Toolchain>,
     /// Each live revision's installed dependencies. An environment stays on disk while something holds it.
     installed: Mutex<HashMap<String, Arc<Environment>>>,
@@ -70,7 +70,7 @@ impl Launcher {
     pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
         Ok(Self {
             sandbox: Sandbox::new(config.clone())?.into(),
-            warden: Warden::start().context("cannot start the process that cleans up after skills")?.into(),
+            reaper: Reaper::start().context("cannot start the process that cleans up after skills")?.into(),
             dirs: RuntimeDirs::create(&config.state_dir)
                 .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?,
             toolchain: OnceCell::new(),
@@ -96,8 +96,8 @@ impl Launcher {
         };
         let python = python.map_err(|error| missing("python", &names.python, error));
         let node = node.map_err(|error| missing("node", &names.node, error));
-        let (config, sandbox, warden) = (self.config.clone(), self.sandbox.clone(), self.warden.clone());
-        let environments = Environments::new(config, sandbox, warden, python.clone().ok(), node.clone().ok());
+        let (config, sandbox, reaper) = (self.config.clone(), self.sandbox.clone(), self.reaper.clone());
+        let environments = Environments::new(config, sandbox, reaper, python.clone().ok(), node.clone().ok());
         Toolchain { environments, python, node }
     }
 
@@ -211,7 +211,7 @@ impl Launch<'_> {
     pub fn spawn(self, command: Command, channel: Option<OwnedFd>) -> io::Result<Process> {
         let Environment { venv, node_modules, .. } = &*self.environment;
         let certificates = CERTIFICATE_VARIABLES.iter().filter_map(env::var_os).map(PathBuf::from);
-        let reach = Reach {
+        let reach = AccessRequest {
             skill: self.skill,
             project: self.project,
             shared: self.interpreters().flat_map(|it| it.files.clone()).chain(certificates).collect(),
@@ -224,8 +224,8 @@ impl Launch<'_> {
             write: [self.home.path(), &self.data_dir].into_iter().chain(self.work_dir.as_deref()).collect(),
         };
         let restriction = self.launcher.sandbox.restriction(&reach)?;
-        let holdings = Holdings { _skill: self.skill.clone(), _environment: self.environment, _home: self.home };
-        Process::spawn(command, channel, restriction, self.launcher.warden.mark(), holdings)
+        let file_guards = FileGuards { _skill: self.skill.clone(), _environment: self.environment, _home: self.home };
+        Process::spawn(command, channel, restriction, self.launcher.reaper.mark(), file_guards)
     }
 }
 

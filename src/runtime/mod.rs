@@ -9,7 +9,6 @@ mod context;
 mod dirs;
 mod environment;
 mod http;
-mod http_executor;
 pub mod instructions;
 mod interpreter;
 mod launch;
@@ -20,7 +19,6 @@ pub mod peer;
 mod process;
 mod sandbox;
 mod script;
-mod warden;
 mod worker;
 
 use std::{
@@ -32,7 +30,7 @@ use std::{
 use arc_swap::ArcSwapOption;
 use command::CommandExecutor;
 use futures_util::future::join_all;
-use http_executor::HttpExecutor;
+use http::HttpExecutor;
 use instructions::InstructionsExecutor;
 use launch::Launcher;
 pub use sandbox::Confinement;

@@ -131,5 +131,5 @@ pub async fn run(
 }
 
 fn exit_code(status: Option<ExitStatus>) -> Result<i32, Failure> {
-    status.and_then(|status| status.code()).ok_or_else(|| process::crashed(&process::ending(status)))
+    status.and_then(|status| status.code()).ok_or_else(|| process::crashed(&process::describe_exit(status)))
 }

@@ -35,9 +35,6 @@ use self::{
 };
 use crate::envelope::{Code, Failure};
 
-pub use OutputSchema as Output; // TEMPORARY-ALIAS
-pub use SchemaProblem as Flaw; // TEMPORARY-ALIAS
-
 const IDEMPOTENCY_KEY: &str = "idempotency_key";
 
 /// The compiled schema of a skill's arguments.
@@ -73,7 +70,7 @@ impl Parameters {
     }
 
     /// Whether each name of `path` is a declared property of the one before it, starting at the root object.
-    pub fn declares_below<'a>(&self, mut path: impl Iterator<Item = &'a str>) -> bool {
+    pub fn declares_path<'a>(&self, mut path: impl Iterator<Item = &'a str>) -> bool {
         let step = |ids: Vec<_>, name| {
             let is_declared = ids.iter().any(|&id| self.graph[id].properties.contains_key(name));
             is_declared.then(|| self.graph.possibly_applied_to_field(&ids, name))

@@ -3,7 +3,7 @@
 use super::{
     Diagnostic, ManifestKey, Skill, fields::ManifestFields, manifest, manifest_file::ManifestFile, parameters,
 };
-use crate::{config::Limits, json::join};
+use crate::{config::Limits, json::join_pointer};
 
 /// A skill's manifest files. They are read again on demand, so that a catalog need not keep them in memory.
 pub struct ManifestLines(Vec<ManifestFile>);
@@ -26,7 +26,7 @@ impl ManifestLines {
     /// Points a diagnostic at the line that declares a parameter.
     pub fn parameter(&self, diagnostic: Diagnostic, name: &str) -> Diagnostic {
         match ManifestFields::gather(&self.0, Vec::new()).get(ManifestKey::Parameters) {
-            Some(field) => parameters::locate(&field, diagnostic, &join("/properties", name)),
+            Some(field) => parameters::locate(&field, diagnostic, &join_pointer("/properties", name)),
             None => self.key(diagnostic, ManifestKey::Parameters),
         }
     }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{Diagnostic, keys::ManifestKey};
 use crate::{
     text::clip,
-    yaml::{self, Document},
+    yaml::{self, YamlDocument},
 };
 
 /// Only this many of a manifest's entries are examined for repair.
@@ -15,7 +15,7 @@ const MAX_REPAIRED_ENTRIES: usize = 200;
 #[derive(Debug)]
 pub struct ManifestFile {
     pub file: String,
-    pub document: Document,
+    pub document: YamlDocument,
     /// The text after the front matter. `None` for a YAML file.
     pub body: Option<String>,
 }
@@ -68,7 +68,7 @@ impl ManifestFile {
                 .at(file, Some(1))
                 .hint("start it with `name` and `description` between two `---` lines"),
         );
-        Ok(manifest(Document::default(), text))
+        Ok(manifest(YamlDocument::default(), text))
     }
 
     /// The first paragraph of the body, or else its first heading.
@@ -133,8 +133,8 @@ fn parse(
     max_nesting: usize,
     is_prose: impl Fn(Option<ManifestKey>) -> bool,
     diagnostics: &mut Vec<Diagnostic>,
-) -> Result<Document, Diagnostic> {
-    let error = match Document::parse(text, max_nesting) {
+) -> Result<YamlDocument, Diagnostic> {
+    let error = match YamlDocument::parse(text, max_nesting) {
         Ok(document) => return Ok(document),
         Err(error) => error,
     };
@@ -155,7 +155,7 @@ fn parse(
         }
         number += entry.len();
     }
-    let retried = if warnings.is_empty() { Err(error) } else { Document::parse(&repaired, max_nesting) };
+    let retried = if warnings.is_empty() { Err(error) } else { YamlDocument::parse(&repaired, max_nesting) };
     let document = retried.map_err(|error| {
         Diagnostic::error("invalid-yaml", error.message)
             .at(file, error.line)

@@ -7,7 +7,7 @@ use super::{
     fields::{self, Field, ManifestFields},
     keys::{self, ManifestKey},
 };
-use crate::schema::{Flaw, Output, Parameters, tree::type_named};
+use crate::schema::{OutputSchema, Parameters, SchemaProblem, tree::type_named};
 
 /// The compiled `parameters`. If they are absent or invalid, the result is a schema that takes any object.
 pub fn parameters(fields: &mut ManifestFields) -> Parameters {
@@ -16,7 +16,7 @@ pub fn parameters(fields: &mut ManifestFields) -> Parameters {
     })
 }
 
-pub fn output(fields: &mut ManifestFields) -> Option<Output> {
+pub fn output(fields: &mut ManifestFields) -> Option<OutputSchema> {
     let field = fields.stated(ManifestKey::Output)?;
     if fields.is_instructions {
         let message = "`output` has no effect on a skill that only returns its instructions";
@@ -24,7 +24,7 @@ pub fn output(fields: &mut ManifestFields) -> Option<Output> {
         return None;
     }
     let schema = fields.read(ManifestKey::Output, "a JSON Schema", |value| value.is_object().then(|| value.clone()))?;
-    Output::compile(schema).map_err(|flaw| fields.report(flaw_diagnostic(&field, flaw, Severity::Error))).ok()
+    OutputSchema::compile(schema).map_err(|flaw| fields.report(flaw_diagnostic(&field, flaw, Severity::Error))).ok()
 }
 
 fn declared(fields: &mut ManifestFields) -> Option<Parameters> {
@@ -128,7 +128,7 @@ fn from_entries<'a>(
     Some(schema)
 }
 
-fn flaw_diagnostic(field: &Field, flaw: Flaw, severity: Severity) -> Diagnostic {
+fn flaw_diagnostic(field: &Field, flaw: SchemaProblem, severity: Severity) -> Diagnostic {
     let message = format!("in `{}{}`: {}", field.spelled, flaw.pointer, flaw.message);
     let diagnostic = Diagnostic { severity, ..Diagnostic::error("invalid-schema", message) }.hint(flaw.hint);
     locate(field, diagnostic, &flaw.pointer)

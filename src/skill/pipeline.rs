@@ -12,7 +12,7 @@ use super::{
     keys::{self, ManifestKey},
 };
 use crate::{
-    template::Tree,
+    template::JsonTemplate,
     text::{clip, nearest},
 };
 
@@ -108,7 +108,7 @@ impl StepReader<'_, '_> {
         inside.extend(for_each.iter().flat_map(|_| ["item", "index"].map(String::from)));
         step.input = keep_if_valid(input.map(|(key, value)| (key, arguments(value, &inside))), &mut errors);
         step.variables =
-            [&step.when, &step.for_each, &step.input].into_iter().flatten().flat_map(Tree::variables).collect();
+            [&step.when, &step.for_each, &step.input].into_iter().flatten().flat_map(JsonTemplate::variables).collect();
         step.alias = keep_if_valid(alias.map(|(key, value)| (key, new_alias(value, known))), &mut errors);
         known.extend(step.alias.clone());
 
@@ -149,7 +149,8 @@ fn new_alias(value: &Value, known: &[String]) -> Result<String, Diagnostic> {
     let alias = value.as_str().map(str::trim).filter(|alias| NAME.is_match(alias));
     let alias = alias.ok_or_else(|| invalid("an alias has only ASCII letters, digits and `_`").hint("rename it"))?;
     // The template engine has names of its own, such as `range` and `true`.
-    let is_free = Tree::compile(&format!("{{{{ {alias} }}}}").into()).is_ok_and(|tree| !tree.variables().is_empty());
+    let is_free =
+        JsonTemplate::compile(&format!("{{{{ {alias} }}}}").into()).is_ok_and(|tree| !tree.variables().is_empty());
     if !is_free || RESERVED.contains(&alias) || known.iter().any(|name| name == alias) {
         return Err(invalid(format!("the name `{alias}` is taken")).hint("give this step another `output_alias`"));
     }
@@ -157,35 +158,35 @@ fn new_alias(value: &Value, known: &[String]) -> Result<String, Diagnostic> {
 }
 
 /// Compiles one expression, which may be written with or without `{{ }}` around it.
-fn expression(value: &Value, known: &[String]) -> Result<Tree, Diagnostic> {
+fn expression(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnostic> {
     let tree = match value.as_str().map(str::trim) {
         Some(bare) if !bare.contains("{{") => template(&format!("{{{{ {bare} }}}}").into(), known)?,
         Some(wrapped) => template(&wrapped.into(), known)?,
         None => template(value, known)?,
     };
     match &tree {
-        Tree::Literal(Value::Bool(_)) => Ok(tree),
-        Tree::Template(template) if template.whole().is_some() => Ok(tree),
+        JsonTemplate::Literal(Value::Bool(_)) => Ok(tree),
+        JsonTemplate::Template(template) if template.whole_expression().is_some() => Ok(tree),
         _ => Err(invalid("this must be one expression").hint("write it as in \"{{ cart.data.skus | length > 0 }}\"")),
     }
 }
 
-fn list(value: &Value, known: &[String]) -> Result<Tree, Diagnostic> {
+fn list(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnostic> {
     if value.is_array() { template(value, known) } else { expression(value, known) }
 }
 
-fn arguments(value: &Value, known: &[String]) -> Result<Tree, Diagnostic> {
+fn arguments(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnostic> {
     let tree = template(value, known)?;
     match &tree {
-        Tree::Object(_) => Ok(tree),
-        Tree::Template(template) if template.whole().is_some() => Ok(tree),
+        JsonTemplate::Object(_) => Ok(tree),
+        JsonTemplate::Template(template) if template.whole_expression().is_some() => Ok(tree),
         _ => Err(invalid("`input_template` must be a mapping, or one expression").hint("write {sku: \"{{ item }}\"}")),
     }
 }
 
 /// Compiles a template, and checks that it reads only `known` names and real fields of an envelope.
-fn template(value: &Value, known: &[String]) -> Result<Tree, Diagnostic> {
-    let tree = Tree::compile(value).map_err(|error| {
+fn template(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnostic> {
+    let tree = JsonTemplate::compile(value).map_err(|error| {
         Diagnostic::error("invalid-template", error.to_string()).hint("templates are Jinja, as in \"{{ params.sku }}\"")
     })?;
     for path in tree.variables() {

@@ -34,7 +34,7 @@ pub struct ApiKeyRights {
 }
 
 pub struct ApiKey {
-    pub digested: HashedApiKey,
+    pub hashed: HashedApiKey,
     pub rights: ApiKeyRights,
     pub created_at: DateTime<Utc>,
     /// How much longer a rotated key works.
@@ -60,7 +60,7 @@ impl ApiKeyRow {
         let list = |json: &str| serde_json::from_str(json).map_err(|error| sqlx::Error::Decode(error.into()));
         let (roles, allow) = (list(&self.roles)?, list(&self.allow)?);
         Ok(ApiKey {
-            digested: HashedApiKey { hash: self.hash, hint: self.hint },
+            hashed: HashedApiKey { hash: self.hash, hint: self.hint },
             rights: ApiKeyRights { caller: self.caller, project: self.project, roles, allow },
             created_at: from_unix_ms(self.created_at_ms),
             grace_left: self.grace_left_ms.map(|left| Duration::from_millis(left.try_into().unwrap_or(0))),

@@ -117,7 +117,7 @@ type QuestionRow = (String, String, String, Option<String>, String, String, Stri
 
 impl Store {
     /// Queues a question for writing. Its id is from the log's clock, so that it sorts among the calls.
-    pub fn keep_question(&self, asker: Asker, query: String, mode: &'static str, candidates: Vec<String>) {
+    pub fn queue_question(&self, asker: Asker, query: String, mode: &'static str, candidates: Vec<String>) {
         let question = NewQuestion { id: new_id().to_string(), asker, query, mode, candidates };
         if let Some(queue) = &self.0.questions.0 {
             _ = queue.try_send(QueuedQuestion::Question(question));

@@ -16,8 +16,6 @@ use crate::{
     store::{Record, SUCCESS},
 };
 
-pub use GaugeReading as Reading; // TEMPORARY-ALIAS
-
 /// This many skills get a label of their own.
 const MAX_SKILL_LABELS: usize = 500;
 /// The label that all further skills share.

@@ -12,8 +12,6 @@ pub use trace::{Span, TraceContext};
 
 use crate::{config::Config, skill::Skill, store::Record};
 
-pub use TraceContext as Trace; // TEMPORARY-ALIAS
-
 pub struct Telemetry {
     pub metrics: Metrics,
     exporter: Option<SpanExporter>,
@@ -29,7 +27,7 @@ impl Telemetry {
 
     /// Starts the span of a new call, in its caller's trace or else in a new one. Returns `None` when there is neither
     /// a trace to pass on nor an exporter.
-    pub fn begin(&self, caller: Option<&TraceContext>) -> Option<Span> {
+    pub fn start_span(&self, caller: Option<&TraceContext>) -> Option<Span> {
         match (caller, &self.exporter) {
             (None, None) => None,
             // A span that is never exported would leave a gap in the trace, so the skill gets the caller's own context.
@@ -40,7 +38,7 @@ impl Telemetry {
     }
 
     /// Counts a call that has ended, and exports its span. `skill` is `None` when the call named no skill that serves.
-    pub fn end(&self, record: &Record, skill: Option<&Skill>, span: Option<&Span>) {
+    pub fn finish_call(&self, record: &Record, skill: Option<&Skill>, span: Option<&Span>) {
         self.metrics.count_call(record, skill);
         if let (Some(exporter), Some(span)) = (&self.exporter, span.filter(|span| span.trace.is_sampled)) {
             exporter.send(record, skill, span);

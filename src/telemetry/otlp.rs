@@ -34,12 +34,13 @@ impl SpanExporter {
     /// Returns `None` when no endpoint is set, either in the settings or in OpenTelemetry's environment variable.
     pub fn start(settings: &config::Telemetry, replica: &str) -> Result<Option<Self>> {
         let from_environment = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
-        let from_setting = |setting: &Option<config::Hidden>| setting.as_ref().map(|value| value.expose().to_owned());
+        let from_setting =
+            |setting: &Option<config::SecretString>| setting.as_ref().map(|value| value.expose().to_owned());
         let Some(base) = from_setting(&settings.otlp_endpoint).or(from_environment("OTEL_EXPORTER_OTLP_ENDPOINT"))
         else {
             return Ok(None);
         };
-        let url = client::below(&base, "v1/traces").context("`telemetry.otlp_endpoint` is not a URL")?;
+        let url = client::endpoint_url(&base, "v1/traces").context("`telemetry.otlp_endpoint` is not a URL")?;
         let headers =
             from_setting(&settings.otlp_headers).or(from_environment("OTEL_EXPORTER_OTLP_HEADERS")).unwrap_or_default();
         let headers =

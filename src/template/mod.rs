@@ -18,10 +18,6 @@ use regex::Regex;
 pub use scope::{TemplateScope, as_json, text_of};
 use serde_json::Value;
 
-pub use JsonTemplate as Tree; // TEMPORARY-ALIAS
-pub use TemplatePart as Part; // TEMPORARY-ALIAS
-pub use TemplateScope as Scope; // TEMPORARY-ALIAS
-
 /// The engine's limit on one evaluation, at about one unit per instruction. Templates run on the async threads, so this
 /// is kept to a fraction of a second.
 const FUEL: u64 = 1_000_000;
@@ -129,7 +125,7 @@ impl Template {
     }
 
     /// The expression, if the template is nothing else. A YAML block ends with a line break, which does not count.
-    pub fn whole(&self) -> Option<&Expression> {
+    pub fn whole_expression(&self) -> Option<&Expression> {
         let TemplateForm::Parts(parts) = &self.0 else { return None };
         match &parts[..] {
             [TemplatePart::Value(expression)] => Some(expression),
@@ -160,7 +156,7 @@ impl Template {
 
     /// Renders the template as text, unless it is one whole expression, which keeps its JSON type or has no value.
     pub fn render(&self, scope: &TemplateScope) -> Result<Option<Value>, Error> {
-        if let Some(expression) = self.whole() {
+        if let Some(expression) = self.whole_expression() {
             return expression.evaluate(scope);
         }
         let mut output = BoundedBuffer { bytes: Vec::new(), limit: scope.max_bytes() };
@@ -216,7 +212,7 @@ impl JsonTemplate {
     pub fn render(&self, scope: &TemplateScope, is_optional: &dyn Fn(&str) -> bool) -> Result<Option<Value>, Error> {
         match self {
             Self::Literal(value) => Ok(Some(value.clone())),
-            Self::Template(template) => match (template.render(scope), template.whole()) {
+            Self::Template(template) => match (template.render(scope), template.whole_expression()) {
                 (Err(error @ Error::Undefined(_)), Some(expression)) => {
                     let mut absent = expression.variables.iter().filter(|path| scope.get(path).is_none()).peekable();
                     if absent.peek().is_some() && absent.all(|path| is_optional(path)) { Ok(None) } else { Err(error) }

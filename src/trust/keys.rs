@@ -14,7 +14,7 @@ use crate::{
     envelope::{Code, Failure},
     store::{
         Store,
-        api_keys::{Digested, Rights},
+        api_keys::{ApiKeyRights, HashedApiKey},
     },
 };
 
@@ -34,12 +34,12 @@ const MAX_STALENESS: Duration = Duration::from_mins(1);
 const MAX_REFRESH_WAIT: Duration = Duration::from_millis(500);
 
 /// Returns a new key, and the hash and hint that the database keeps in its place.
-pub fn generate() -> Result<(String, Digested)> {
+pub fn generate() -> Result<(String, HashedApiKey)> {
     let mut bytes = [0; 24];
     getrandom::fill(&mut bytes).map_err(|error| anyhow!("the system gave no random bytes: {error}"))?;
     let key = format!("{KEY_PREFIX}{}", hex::encode(bytes));
-    let digested = Digested { hash: hash(&key), hint: key[..KEY_PREFIX.len() + 6].into() };
-    Ok((key, digested))
+    let hashed = HashedApiKey { hash: hash(&key), hint: key[..KEY_PREFIX.len() + 6].into() };
+    Ok((key, hashed))
 }
 
 /// A key has 192 random bits, so a salt or a slow hash would add nothing.
@@ -48,7 +48,7 @@ pub(super) fn hash(key: &str) -> String {
 }
 
 /// Validates the caller, roles, project and allow list of a new key. An empty allow list allows every skill.
-pub fn rights(name: &str, roles: &[Role], project: &str, allow: &[String]) -> Result<Rights> {
+pub fn rights(name: &str, roles: &[Role], project: &str, allow: &[String]) -> Result<ApiKeyRights> {
     // Every OIDC caller has a `#` in its name, so refusing that character keeps the two kinds of name apart.
     for (what, text) in [("caller", name), ("project", project)] {
         ensure!(
@@ -67,7 +67,7 @@ pub fn rights(name: &str, roles: &[Role], project: &str, allow: &[String]) -> Re
     roles.sort();
     roles.dedup();
     let roles = roles.iter().map(Role::to_string).collect();
-    Ok(Rights { caller: name.into(), project: project.into(), roles, allow: allow.to_vec() })
+    Ok(ApiKeyRights { caller: name.into(), project: project.into(), roles, allow: allow.to_vec() })
 }
 
 struct ActiveKey {
@@ -129,14 +129,14 @@ impl Fetcher for KeySetFetcher {
         let now = Instant::now();
         let mut by_hash = HashMap::new();
         for key in self.0.api_keys(false).await? {
-            let Rights { caller, project, roles, allow } = &key.rights;
+            let ApiKeyRights { caller, project, roles, allow } = &key.rights;
             // An allow list that does not compile was edited by hand. Only that key stops working.
             let Ok(allowed) = (!allow.is_empty()).then(|| allow_list(allow)).transpose() else {
                 tracing::warn!(caller, "ignoring a key whose allow list is not valid");
                 continue;
             };
             let caller = Caller::new(caller, project, roles.iter().filter_map(|role| role.parse().ok()), allowed);
-            by_hash.insert(key.digested.hash, ActiveKey { caller, expires_at: key.grace_left.map(|left| now + left) });
+            by_hash.insert(key.hashed.hash, ActiveKey { caller, expires_at: key.grace_left.map(|left| now + left) });
         }
         Ok(Arc::new(KeySet { version, by_hash }))
     }

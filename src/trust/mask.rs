@@ -70,7 +70,7 @@ impl Mask {
     }
 
     /// Replaces the mask's exemptions.
-    pub fn sparing(self, exemptions: impl IntoIterator<Item = MaskExemption>) -> Self {
+    pub fn with_exemptions(self, exemptions: impl IntoIterator<Item = MaskExemption>) -> Self {
         Self { exemptions: exemptions.into_iter().collect(), ..self }
     }
 

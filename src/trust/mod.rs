@@ -17,5 +17,3 @@ pub use grants::Grants;
 pub use loopback::{Sender, is_known_origin, is_loopback};
 pub use mask::{Mask, MaskExemption};
 pub use rate_limits::RateLimits;
-
-pub use MaskExemption as Spared; // TEMPORARY-ALIAS

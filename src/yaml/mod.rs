@@ -11,8 +11,6 @@ use outline::{OutlineNode, outline};
 use serde::Deserialize;
 use serde_json::Value;
 
-pub use YamlDocument as Document; // TEMPORARY-ALIAS
-
 /// Decodes a file as UTF-8, removes its byte-order mark, and turns its line ends into `\n`.
 pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
     match String::from_utf8(bytes) {

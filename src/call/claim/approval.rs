@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    approval::{Approvals, Request, Standing},
+    approval::{ApprovalLookup, ApprovalRequest, Approvals},
     call::{
         answer::Answer,
         draft::Draft,
@@ -30,16 +30,16 @@ impl ApprovalCheck {
         key_locks: &mut KeyLocks,
     ) -> Result<(), Answer> {
         let (origin, binding) = (&invocation.origin, self.binding(invocation, call));
-        match self.approvals.standing(&binding).await? {
-            Standing::Approved(decision) => {
+        match self.approvals.look_up(&binding).await? {
+            ApprovalLookup::Approved(decision) => {
                 draft.record.approval = Some(decision);
                 Ok(())
             }
-            Standing::Refused(failure, decision) => {
+            ApprovalLookup::Refused(failure, decision) => {
                 draft.record.approval = decision;
                 Err(failure.into())
             }
-            Standing::Absent => {
+            ApprovalLookup::Absent => {
                 // A duplicate of this call may have spent the approval on another replica since the key was looked up.
                 let keys = &call.keys;
                 self.duplicates.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), key_locks).await?;
@@ -47,7 +47,7 @@ impl ApprovalCheck {
                 // hide part of another from the approver.
                 let (mut arguments, stored) = (call.arguments.clone(), draft.storable());
                 call.skill.mask(&mut arguments);
-                let request = Request {
+                let request = ApprovalRequest {
                     binding: &binding,
                     caller: &origin.caller,
                     skill: &call.owner,

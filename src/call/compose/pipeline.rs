@@ -19,8 +19,8 @@ use crate::{
     envelope::{Code, Envelope, Failure, Meta},
     executor::{Attempt, ChildCall, Executor, Host, Outcome, StepOptions},
     result,
-    skill::{INPUT, SensitivePath, Pipeline, Skill, Step},
-    template::{self, Scope, Tree},
+    skill::{INPUT, Pipeline, SensitivePath, Skill, Step},
+    template::{self, JsonTemplate, TemplateScope},
 };
 
 /// The most items of one `for_each` that run at once, whatever their skill allows.
@@ -247,25 +247,25 @@ impl<'a> PipelineRun<'a> {
         }
     }
 
-    fn render(&self, tree: &Tree, variables: &Variables) -> Result<Option<Value>, Failure> {
+    fn render(&self, tree: &JsonTemplate, variables: &Variables) -> Result<Option<Value>, Failure> {
         self.render_in(tree, &self.scope(&tree.variables(), variables))
     }
 
     /// The scope holds only the variables that these paths start at, since the template engine copies it.
-    fn scope<'b>(&'b self, paths: &BTreeSet<String>, variables: &'b Variables) -> Scope<'b> {
+    fn scope<'b>(&'b self, paths: &BTreeSet<String>, variables: &'b Variables) -> TemplateScope<'b> {
         let used: BTreeSet<_> = paths.iter().filter_map(|path| path.split('.').next()).collect();
         let input = INPUT.map(|name| (name, self.arguments));
         // Of two variables with one name the later counts, since an error branch inside another has an `error` of its own.
         let roots = input.into_iter().chain(variables.iter().map(|(name, value)| (*name, value)));
-        Scope::new(roots.filter(|(name, _)| used.contains(name)).collect::<BTreeMap<_, _>>(), self.limits)
+        TemplateScope::new(roots.filter(|(name, _)| used.contains(name)).collect::<BTreeMap<_, _>>(), self.limits)
     }
 
     /// A field whose template names a declared argument that was not given is left out.
-    fn render_in(&self, tree: &Tree, scope: &Scope) -> Result<Option<Value>, Failure> {
+    fn render_in(&self, tree: &JsonTemplate, scope: &TemplateScope) -> Result<Option<Value>, Failure> {
         let parameters = &self.skill.parameters;
         let is_optional = |path: &str| match Pipeline::parameter(path) {
             Some(name) if self.arguments.get(name).is_none() => parameters.declares(name),
-            Some(_) => parameters.declares_below(path.split('.').skip(1)),
+            Some(_) => parameters.declares_path(path.split('.').skip(1)),
             None => false,
         };
         tree.render(scope, &is_optional).map_err(|error| match error {

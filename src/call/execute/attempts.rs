@@ -11,7 +11,7 @@ use crate::{
     envelope::{Code, Failure},
     executor::{Attempt, Context, Outcome},
     skill::Run,
-    task::doubled,
+    task::exponential_backoff,
 };
 
 /// The executor's own timeout keeps the skill's logs, so it gets this long to come before the caller's deadline does.
@@ -56,7 +56,7 @@ impl Attempts<'_> {
             if progress.attempts > retries || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
                 return outcome;
             }
-            let backoff = doubled(config.calls.retry_delay, (progress.attempts - 1).min(6));
+            let backoff = exponential_backoff(config.calls.retry_delay, (progress.attempts - 1).min(6));
             let pause = backoff.mul_f64(0.5 + fastrand::f64()).max(asked);
             if deadline.is_some_and(|deadline| Instant::now() + pause >= deadline) {
                 return outcome;

@@ -77,7 +77,7 @@ impl<'a> Running<'a> {
             Failure::new(Code::TooLarge, message)
         });
         let call = Call {
-            keying: KeyMode::Child { position },
+            key_mode: KeyMode::Child { position },
             timeout: Some(timeout),
             reason,
             sensitive_result,

@@ -211,7 +211,7 @@ impl RecordStage {
             parent
                 .add_descendant(Descendant { id: invocation.id.clone(), marks_arguments: !draft.declared.is_empty() });
         }
-        self.telemetry.end(&draft.record, draft.skill.as_deref(), invocation.span.as_ref());
+        self.telemetry.finish_call(&draft.record, draft.skill.as_deref(), invocation.span.as_ref());
     }
 }
 

@@ -120,7 +120,10 @@ impl Puller {
             let pulled = timeout(MAX_PULL, self.pull(&configured)).await.map_err(too_slow).flatten();
             let repository = label(&self.settings);
             let error = pulled.as_ref().err().map(|complaint| {
-                format!("cannot pull {repository}: {}", program::report(complaint, [self.settings.url.expose()]))
+                format!(
+                    "cannot pull {repository}: {}",
+                    program::summarize_error(complaint, [self.settings.url.expose()])
+                )
             });
             let earlier = std::mem::replace(&mut *self.error.lock().unwrap(), error.clone());
             match (&pulled, &error) {

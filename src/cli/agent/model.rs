@@ -11,7 +11,7 @@ use url::Url;
 use crate::{
     client,
     json::exact::Exact,
-    task::doubled,
+    task::exponential_backoff,
     text::{MASK, clip},
 };
 
@@ -77,11 +77,11 @@ impl EndpointFlags {
         let base = own_url.or(self.base_url.clone().filter(|_| api == self.provider)).or(variable("base_url"));
         let url = match api {
             ModelApi::Openai => {
-                client::below(base.as_deref().unwrap_or("https://api.openai.com/v1"), "chat/completions")
+                client::endpoint_url(base.as_deref().unwrap_or("https://api.openai.com/v1"), "chat/completions")
             }
             ModelApi::Anthropic => {
                 let base = base.as_deref().unwrap_or("https://api.anthropic.com").trim_end_matches('/');
-                client::below(base.trim_end_matches("/v1"), "v1/messages")
+                client::endpoint_url(base.trim_end_matches("/v1"), "v1/messages")
             }
         };
         let url =
@@ -110,7 +110,7 @@ impl ChatModel {
             match self.send(&body).await {
                 Ok(reply) => return Ok(reply),
                 Err(AttemptError::Transient { retry_after, .. }) if attempt < MAX_ATTEMPTS => {
-                    tokio::time::sleep(retry_after.max(doubled(FIRST_PAUSE, attempt)).min(MAX_PAUSE)).await;
+                    tokio::time::sleep(retry_after.max(exponential_backoff(FIRST_PAUSE, attempt)).min(MAX_PAUSE)).await;
                 }
                 Err(AttemptError::Transient { error, .. } | AttemptError::Permanent(error)) => {
                     let origin = self.url.origin().ascii_serialization();

@@ -8,7 +8,7 @@ use crate::quality::cases::{Case, Expect};
 /// Tries every threshold in steps of 0.001. Where several do equally well, it takes the middle one.
 pub async fn propose(runner: &CaseRunner<'_>, questions: &[Case]) -> Result<Calibration> {
     let (mut valid, mut unknown) = (Vec::new(), Vec::new());
-    for case in questions.iter().filter(|case| case.expect != Expect::Other) {
+    for case in questions.iter().filter(|case| case.expect != Expect::AnyButRejected) {
         let score = f64::from(runner.route(&case.text(), Some(0.0)).await?.score);
         if case.expect == Expect::Nothing { unknown.push(score) } else { valid.push(score) }
     }

@@ -17,7 +17,7 @@ use score::CaseRunner;
 use super::{agent::model::EndpointFlags, print, remote::RemoteGateway, settings::SettingsFlags};
 use crate::{
     catalog::Catalog,
-    config::{Config, Hidden, Limits},
+    config::{Config, Limits, SecretString},
     gateway::Gateway,
     quality::cases::{self, Case, Expect},
     route::Status,
@@ -106,7 +106,7 @@ impl EvalCommand {
 
     /// Adjusts the settings for a gateway that only this command uses, with `key` as its admin key.
     fn adjust_settings(&self, config: &mut Config, key: &str) {
-        (config.evaluates, config.admin_key, config.routing.preload) = (true, Some(Hidden::new(key)), false);
+        (config.is_evaluation, config.admin_key, config.routing.preload) = (true, Some(SecretString::new(key)), false);
         // The router gets a long timeout, because a query that fell back to words would be scored as a mistake of the
         // embedding model.
         config.routing.timeout = config.dependencies.install_timeout;
@@ -184,7 +184,7 @@ impl EvalCommand {
                 ensure!(only.is_some_and(|only| only != entry.name), "`{}` does not load: {cause}", entry.name);
                 continue;
             };
-            for case in cases::of(skill, limits).map_err(|error| anyhow!("{}", with_full_path(&error)))? {
+            for case in cases::read_for_skill(skill, limits).map_err(|error| anyhow!("{}", with_full_path(&error)))? {
                 let is_own_negative = only == Some(&skill.name) && case.expect == Expect::Nothing;
                 all.push((Case { file: print::path(&entry.path, Some(&case.file)), ..case }, is_own_negative));
             }
@@ -223,7 +223,7 @@ fn canonical_name(catalog: &Catalog, name: &str) -> Result<String> {
 /// Has the router load its embedding model, if it uses one, and waits until that is ready.
 async fn await_embedding_model(gateway: &Gateway, progress: &ProgressBar) -> Result<()> {
     let mut states = gateway.router.state();
-    gateway.router.want();
+    gateway.router.prepare_model();
     loop {
         let state = states.borrow_and_update().clone();
         let detail = state.detail.unwrap_or_default();

@@ -126,7 +126,7 @@ impl Scored {
             expected: match &case.expect {
                 Expect::Skill(name) => name.clone(),
                 Expect::Nothing => NOTHING.into(),
-                Expect::Other => format!("not {}", case.reject.join(" or ")),
+                Expect::AnyButRejected => format!("not {}", case.reject.join(" or ")),
             },
             got: None,
             status: if verdict.is_ok() { CaseStatus::Passed } else { CaseStatus::Failed },

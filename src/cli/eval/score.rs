@@ -22,7 +22,7 @@ use crate::{
     envelope::Code,
     gateway::Gateway,
     quality::cases::{self, Case},
-    route::{Ask, Mode, Routed, Status},
+    route::{Mode, RouteQuery, RouteResult, Status},
     skill::Skill,
     trust::Caller,
 };
@@ -77,9 +77,10 @@ impl CaseRunner<'_> {
     }
 
     /// Routes one question. It fails if the router fell back to words although it should use an embedding model.
-    pub async fn route(&self, query: &str, threshold: Option<f32>) -> Result<Routed> {
-        let keep = |skill: &Skill| self.only.iter().all(|only| *only == skill.name);
-        let (routed, _) = self.gateway.router.route(Ask { query, limit: self.limit, threshold, keep: &keep }).await?;
+    pub async fn route(&self, query: &str, threshold: Option<f32>) -> Result<RouteResult> {
+        let filter = |skill: &Skill| self.only.iter().all(|only| *only == skill.name);
+        let (routed, _) =
+            self.gateway.router.route(RouteQuery { query, limit: self.limit, threshold, filter: &filter }).await?;
         let is_off = self.gateway.router.state().borrow().status == Status::Off;
         ensure!(is_off || routed.mode == Mode::Hybrid, "the embedding model failed on a question");
         Ok(routed)
@@ -112,7 +113,7 @@ impl CaseRunner<'_> {
                 answer = call().await;
             }
             let skill = case.skill().and_then(|name| self.catalog.find(name)?.serving.as_ref());
-            let scored = Scored { input: case.shown(skill), ..Scored::new(case, case.judge_answer(&answer)) };
+            let scored = Scored { input: case.masked_text(skill), ..Scored::new(case, case.judge_answer(&answer)) };
             Ok(if answer.meta.dry_run && case.needs_a_result() { scored.skipped(NO_RESULT) } else { scored })
         })
         .await

@@ -4,7 +4,7 @@ use axum::response::{IntoResponse, Redirect, Response};
 use serde_json::{Value, json};
 
 use crate::{
-    approval::{Choice, legible},
+    approval::{Choice, safe_display},
     console::{
         fields::FormFields,
         request::{PageRequest, PostedForm},
@@ -20,7 +20,7 @@ const MAX_RECENT: u32 = 25;
 /// Returns the approval as JSON, with its arguments as the rows that an approver reads.
 fn with_argument_rows(approval: &Approval) -> Value {
     let mut shown = json!(approval);
-    shown["arguments"] = json!(legible::rows(&approval.arguments));
+    shown["arguments"] = json!(safe_display::rows(&approval.arguments));
     shown
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use url::form_urlencoded::Serializer;
 
 use crate::{
-    approval::legible,
+    approval::safe_display,
     audit::{
         AuditLog, Records,
         feedback::Opinion,
@@ -19,7 +19,7 @@ use crate::{
     envelope::Failure,
     http::{self, request::Path},
     store::{
-        Filter,
+        RecordFilter,
         approvals::{ApprovalFilter, ApprovalStatus},
     },
 };
@@ -41,8 +41,8 @@ impl PageRequest {
     }
 }
 
-fn in_doubt() -> Filter {
-    Filter { in_doubt: Some(true), ..Filter::default() }
+fn in_doubt() -> RecordFilter {
+    RecordFilter { in_doubt: Some(true), ..RecordFilter::default() }
 }
 
 /// The start page. A caller who may not read the log, such as one who only approves, is sent to the approvals.
@@ -125,7 +125,7 @@ pub async fn conversation(request: PageRequest, query: FormFields) -> Response {
 pub async fn doubt(request: PageRequest) -> Response {
     let context = async {
         let records = request.log()?.search(&in_doubt(), MAX_LISTED).await?;
-        let rows: Vec<_> = records.items.iter().map(|record| legible::rows(&record.arguments)).collect();
+        let rows: Vec<_> = records.items.iter().map(|record| safe_display::rows(&record.arguments)).collect();
         Ok(json!({"records": records, "rows": rows}))
     };
     request.show("doubt.html", context).await
@@ -136,7 +136,7 @@ pub async fn invocation(request: PageRequest, Path(id): Path<String>) -> Respons
         let log = request.log()?;
         let mut record = log.find(&id).await?;
         request.gateway.store.restore_result(&mut record).await?;
-        let steps = Filter { parent_id: Some(record.id.clone()), oldest_first: true, ..Filter::default() };
+        let steps = RecordFilter { parent_id: Some(record.id.clone()), oldest_first: true, ..RecordFilter::default() };
         let catalog = request.gateway.loader.catalog();
         let live = record.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
         Ok(json!({

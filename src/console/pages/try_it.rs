@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use super::skills;
 use crate::{
-    call::{Call, Origin},
+    call::{Call, DryRunMode, Origin},
     catalog::resolve,
     console::{
         fields::FormFields,
@@ -63,6 +63,7 @@ pub async fn send(Path(name): Path<String>, PostedForm(request, sent): PostedFor
         let key = if is_write { write_key(&sent, &first_key).into() } else { Uuid::now_v7().to_string() };
 
         let reason = Some("tried in the console".into());
+        let dry_run = if dry_run { DryRunMode::Always } else { DryRunMode::Never };
         let call = Call { key: Some(key.clone()), dry_run, reason, ..Call::new(&skill.name, arguments) };
         let mut answer = request.gateway.calls.invoke(&Arc::new(Origin::new(request.caller.clone())), call).await;
         if answer.meta.dry_run {

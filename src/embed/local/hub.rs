@@ -28,7 +28,7 @@ pub async fn fetch(settings: &Routing, progress: OnProgress<'_>) -> Result<PathB
         return Ok(dir);
     }
     for file in OPTIONAL_FILES.into_iter().chain(REQUIRED_FILES) {
-        let url = client::below(&settings.hub, &format!("{name}/resolve/main/{file}"));
+        let url = client::endpoint_url(&settings.hub, &format!("{name}/resolve/main/{file}"));
         let url = url.context("`routing.hub` is not a URL")?;
         let request =
             client::builder_for(&url).redirect(Policy::default()).read_timeout(READ_TIMEOUT).build()?.get(url);

@@ -196,7 +196,7 @@ impl Installer<'_> {
             let restriction = self.sandbox.installer_restriction(self.skill, &readable, &[self.dir, self.work]);
             let restriction = restriction.map_err(|error| format!("cannot confine the installer: {error}"))?;
             let descendants = process::confine(&mut command, restriction, self.reaper.mark());
-            program::run_holding(&mut command, descendants).await?;
+            program::run_with_guard(&mut command, descendants).await?;
         }
         Ok(())
     }

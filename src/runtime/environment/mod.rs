@@ -191,7 +191,7 @@ impl Environments {
     fn diagnose(&self, declared: &Dependencies, error_text: &str) -> Diagnostic {
         let settings = &self.config.dependencies;
         let urls = [&settings.python_index, &settings.npm_registry].into_iter().flatten().map(|url| url.expose());
-        declared.diagnose_failure(&program::report(error_text, urls))
+        declared.diagnose_failure(&program::summarize_error(error_text, urls))
     }
 
     /// Deletes environments that nothing has held for `scan.keep_unused`.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::variables::is_argument;
 use crate::{
     envelope::{Code, Failure},
-    template::{self, Scope},
+    template::{self, TemplateScope},
 };
 
 #[derive(Debug)]
@@ -20,7 +20,7 @@ pub enum BuildError {
 
 impl BuildError {
     /// Classifies a template's error. `variables` are those that the template reads.
-    pub fn from_template(error: template::Error, variables: &BTreeSet<String>, scope: &Scope) -> Self {
+    pub fn from_template(error: template::Error, variables: &BTreeSet<String>, scope: &TemplateScope) -> Self {
         match error {
             template::Error::TooLarge => Self::TooLarge,
             template::Error::Invalid(problem) => Self::Value(variables.clone(), problem),

@@ -1,4 +1,4 @@
-//! Runs `http` skills. One attempt sends at most one request, and says exactly whether it may have arrived.
+//! The executor of `http` skills. One attempt sends at most one request, and says exactly whether it may have arrived.
 
 mod error;
 mod request_template;
@@ -12,39 +12,44 @@ use std::{
     sync::{Arc, RwLock},
 };
 
-use self::{error::BuildError, request_template::RequestTemplate};
+use futures_util::future::BoxFuture;
 
+use self::{error::BuildError, request_template::RequestTemplate};
+use super::not_started;
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
-    executor::{Attempt, Outcome},
-    skill::{Diagnostic, HttpRequest, Skill},
+    executor::{Attempt, Executor, Outcome},
+    skill::{Diagnostic, Run, Skill},
     trust::Sender,
 };
 
-pub struct HttpRunner {
+pub struct HttpExecutor {
     client: reqwest::Client,
     limits: Limits,
     /// The compiled request of each skill, by revision.
     templates: RwLock<HashMap<String, Arc<RequestTemplate>>>,
 }
 
-impl HttpRunner {
+impl Executor for HttpExecutor {
+    /// Compiles the request's templates for later calls.
+    fn prepare<'a>(&'a self, skill: &'a Arc<Skill>) -> BoxFuture<'a, Vec<Diagnostic>> {
+        Box::pin(async move { self.compile(skill).map_or_else(|error| vec![error], |(_, warnings)| warnings) })
+    }
+
+    fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
+        Box::pin(self.send(skill, attempt))
+    }
+}
+
+impl HttpExecutor {
     /// `client` must neither follow redirects nor retry.
     pub fn new(client: reqwest::Client, limits: &Limits) -> Self {
         Self { client, limits: limits.clone(), templates: RwLock::default() }
     }
 
-    /// Compiles the request's templates for later calls, and returns what is wrong with them.
-    pub fn prepare(&self, skill: &Skill, request: &HttpRequest) -> Vec<Diagnostic> {
-        self.compile(skill, request).map_or_else(|error| vec![error], |(_, warnings)| warnings)
-    }
-
-    fn compile(
-        &self,
-        skill: &Skill,
-        request: &HttpRequest,
-    ) -> Result<(Arc<RequestTemplate>, Vec<Diagnostic>), Diagnostic> {
+    fn compile(&self, skill: &Skill) -> Result<(Arc<RequestTemplate>, Vec<Diagnostic>), Diagnostic> {
+        let Run::Http(request) = &skill.run else { unreachable!("this executor gets only `http` skills") };
         let (template, warnings) = RequestTemplate::compile(skill, request)?;
         let template = Arc::new(template);
         self.templates.write().unwrap().insert(skill.revision.clone(), template.clone());
@@ -56,9 +61,12 @@ impl HttpRunner {
         self.templates.write().unwrap().retain(|revision, _| is_live(revision));
     }
 
-    pub async fn run(&self, skill: &Skill, request: &HttpRequest, attempt: Attempt<'_>) -> Outcome {
+    async fn send(&self, skill: &Skill, attempt: Attempt<'_>) -> Outcome {
+        if !attempt.host.may_start() {
+            return not_started::lease_lost();
+        }
         let cached = self.templates.read().unwrap().get(&skill.revision).cloned();
-        let template = cached.map_or_else(|| self.compile(skill, request).map(|(template, _)| template), Ok);
+        let template = cached.map_or_else(|| self.compile(skill).map(|(template, _)| template), Ok);
         let request = template
             .map_err(|diagnostic| BuildError::Setup(diagnostic.message))
             .and_then(|template| template.render(&self.client, skill, &attempt, &self.limits));

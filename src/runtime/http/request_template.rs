@@ -19,7 +19,7 @@ use crate::{
     config::Limits,
     executor::Attempt,
     skill::{Diagnostic, HttpRequest, Skill},
-    template::{self, Scope, Tree, text_of},
+    template::{self, JsonTemplate, TemplateScope, text_of},
     text,
 };
 
@@ -33,9 +33,9 @@ const MAX_URL_BYTES: usize = 65_000;
 pub struct RequestTemplate {
     method: Method,
     url: UrlTemplate,
-    query: Tree,
-    headers: Vec<(HeaderName, Tree)>,
-    body: Option<(Tree, BodyEncoding)>,
+    query: JsonTemplate,
+    headers: Vec<(HeaderName, JsonTemplate)>,
+    body: Option<(JsonTemplate, BodyEncoding)>,
     /// Whether the templates read nothing but arguments. A call then does not pay for serializing its context.
     reads_only_params: bool,
 }
@@ -60,7 +60,7 @@ impl RequestTemplate {
                 .filter(|method| method != Method::CONNECT)
                 .ok_or_else(|| invalid_key("method", "it must be a method such as GET or POST"))?,
             url: UrlTemplate::compile(&request.url).map_err(|problem| invalid_key("url", problem))?,
-            query: Tree::compile(&request.query.clone().into()).map_err(|error| invalid_key("query", error))?,
+            query: JsonTemplate::compile(&request.query.clone().into()).map_err(|error| invalid_key("query", error))?,
             headers: request
                 .headers
                 .iter()
@@ -80,7 +80,7 @@ impl RequestTemplate {
     fn variables(&self) -> BTreeSet<String> {
         let trees = self.headers.iter().map(|(_, tree)| tree).chain(self.body.iter().map(|(tree, _)| tree));
         let mut variables = template::variables_of(&self.url.parts);
-        variables.extend(trees.chain([&self.query]).flat_map(Tree::variables));
+        variables.extend(trees.chain([&self.query]).flat_map(JsonTemplate::variables));
         variables
     }
 
@@ -94,9 +94,9 @@ impl RequestTemplate {
     ) -> Result<Request, BuildError> {
         let context = if self.reads_only_params { Value::Null } else { json!(attempt.context) };
         let values = [attempt.arguments, &context["secrets"], &context["settings"], &context];
-        let scope = Scope::new(ROOT_VARIABLES.into_iter().zip(values), limits);
+        let scope = TemplateScope::new(ROOT_VARIABLES.into_iter().zip(values), limits);
         let is_optional = |path: &str| parameter_name(path).is_some_and(|name| skill.parameters.declares(name));
-        let render = |tree: &Tree| {
+        let render = |tree: &JsonTemplate| {
             tree.render(&scope, &is_optional)
                 .map_err(|error| BuildError::from_template(error, &tree.variables(), &scope))
         };
@@ -165,7 +165,7 @@ fn invalid_key(key: &str, problem: impl std::fmt::Display) -> Diagnostic {
     Diagnostic::error(RULE, format!("`run.http.{key}` is wrong: {problem}"))
 }
 
-fn compile_header(name: &str, value: &Value) -> Result<(HeaderName, Tree), Diagnostic> {
+fn compile_header(name: &str, value: &Value) -> Result<(HeaderName, JsonTemplate), Diagnostic> {
     let key = format!("headers.{name}");
     let name =
         HeaderName::try_from(name).map_err(|_| invalid_key(&key, "a header's name has letters, digits and `-`"))?;
@@ -174,7 +174,7 @@ fn compile_header(name: &str, value: &Value) -> Result<(HeaderName, Tree), Diagn
     }
     // A YAML block ends with a line break that its author does not mean to send.
     let value = value.as_str().map_or_else(|| value.clone(), |text| text.trim().into());
-    let tree = Tree::compile(&value).map_err(|error| invalid_key(&key, error))?;
+    let tree = JsonTemplate::compile(&value).map_err(|error| invalid_key(&key, error))?;
     if name == HOST && !are_set_by_operator(&tree.variables()) {
         return Err(invalid_key(&key, "it chooses the server, so it may use only `settings` and `secrets`"));
     }
@@ -182,11 +182,11 @@ fn compile_header(name: &str, value: &Value) -> Result<(HeaderName, Tree), Diagn
 }
 
 /// Compiles the body, if there is one, and chooses its encoding by the `Content-Type` header.
-fn compile_body(request: &HttpRequest) -> Result<Option<(Tree, BodyEncoding)>, Diagnostic> {
+fn compile_body(request: &HttpRequest) -> Result<Option<(JsonTemplate, BodyEncoding)>, Diagnostic> {
     let is_get = request.method.trim().eq_ignore_ascii_case("GET");
     let body = request.body.as_ref().filter(|body| !(body.is_null() || is_get && **body == json!({})));
     let Some(body) = body else { return Ok(None) };
-    let tree = Tree::compile(body).map_err(|error| invalid_key("body", error))?;
+    let tree = JsonTemplate::compile(body).map_err(|error| invalid_key("body", error))?;
 
     let content_type = request.headers.iter().find(|(name, _)| CONTENT_TYPE == name.as_str());
     let encoding = match content_type.and_then(|(_, value)| value.as_str()).map(str::to_lowercase) {
@@ -194,7 +194,7 @@ fn compile_body(request: &HttpRequest) -> Result<Option<(Tree, BodyEncoding)>, D
         Some(name) if !name.contains("json") => BodyEncoding::Text,
         _ => BodyEncoding::Json,
     };
-    let is_text = matches!(&tree, Tree::Template(template) if template.whole().is_none());
+    let is_text = matches!(&tree, JsonTemplate::Template(template) if template.whole_expression().is_none());
     match encoding {
         _ if is_text && tree.variables().is_empty() => Ok(Some((tree, BodyEncoding::Text))),
         BodyEncoding::Json | BodyEncoding::Form if is_text => {

@@ -8,7 +8,7 @@ use url::Url;
 
 use super::{error::BuildError, variables::are_set_by_operator};
 use crate::{
-    template::{Expression, Part, Scope, Template},
+    template::{Expression, Template, TemplatePart, TemplateScope},
     text::RESERVED,
 };
 
@@ -17,7 +17,7 @@ fn encode(text: &str) -> String {
 }
 
 pub struct UrlTemplate {
-    pub parts: Vec<Part>,
+    pub parts: Vec<TemplatePart>,
     /// How many parts, from the start, it takes to settle the scheme, host and port.
     origin_parts: usize,
 }
@@ -26,17 +26,16 @@ impl UrlTemplate {
     pub fn compile(source: &str) -> Result<Self, String> {
         let template = Template::compile(source.trim()).map_err(|error| error.to_string())?;
         let parts = template.into_parts().ok_or("it takes no `{% %}`; write `{{ a if condition else b }}`")?;
-        let ends_origin =
-            |part: &Part| matches!(part, Part::Literal(text) if text.replacen("://", "", 1).contains(['/', '?']));
+        let ends_origin = |part: &TemplatePart| matches!(part, TemplatePart::Literal(text) if text.replacen("://", "", 1).contains(['/', '?']));
         let origin_parts = parts.iter().position(ends_origin).map_or(parts.len(), |last| last + 1);
 
         // An origin that has no values in it can be checked now, before any call.
         let mut literal_origin = Some(String::new());
         for part in &parts[..origin_parts] {
             match part {
-                Part::Literal(text) => literal_origin.iter_mut().for_each(|origin| origin.push_str(text)),
-                Part::Value(value) if are_set_by_operator(value.variables()) => literal_origin = None,
-                Part::Value(value) => {
+                TemplatePart::Literal(text) => literal_origin.iter_mut().for_each(|origin| origin.push_str(text)),
+                TemplatePart::Value(value) if are_set_by_operator(value.variables()) => literal_origin = None,
+                TemplatePart::Value(value) => {
                     return Err(format!(
                         "`{}` could change its scheme, host or port; only `settings` and `secrets` may stand before \
                          the first `/` of the path",
@@ -46,7 +45,7 @@ impl UrlTemplate {
             }
         }
         let has_scheme = |text: &str| text.split_once("://").is_some_and(|(scheme, _)| is_http(scheme));
-        if matches!(parts.first(), Some(Part::Literal(start)) if !has_scheme(start))
+        if matches!(parts.first(), Some(TemplatePart::Literal(start)) if !has_scheme(start))
             || literal_origin.is_some_and(|origin| parse(&origin).is_none())
         {
             return Err("it must start with http:// or https:// and a host".into());
@@ -54,7 +53,7 @@ impl UrlTemplate {
         Ok(Self { parts, origin_parts })
     }
 
-    pub fn render(&self, scope: &Scope) -> Result<Url, BuildError> {
+    pub fn render(&self, scope: &TemplateScope) -> Result<Url, BuildError> {
         let (origin_parts, later_parts) = self.parts.split_at(self.origin_parts);
         let mut text = render_origin(origin_parts, scope)?;
         let not_a_url = || BuildError::Setup("its `url` does not come out as an http:// or https:// address".into());
@@ -63,8 +62,8 @@ impl UrlTemplate {
         let mut value_offsets = Vec::new();
         for part in later_parts {
             match part {
-                Part::Literal(literal) => text.push_str(literal),
-                Part::Value(value) => {
+                TemplatePart::Literal(literal) => text.push_str(literal),
+                TemplatePart::Value(value) => {
                     value_offsets.push((text.len(), value));
                     text.push_str(&encode(&text_of(value, scope)?));
                 }
@@ -84,7 +83,7 @@ impl UrlTemplate {
     }
 }
 
-fn text_of(value: &Expression, scope: &Scope) -> Result<String, BuildError> {
+fn text_of(value: &Expression, scope: &TemplateScope) -> Result<String, BuildError> {
     value.text(scope).map_err(|error| BuildError::from_template(error, value.variables(), scope))
 }
 
@@ -101,17 +100,17 @@ fn parse(text: &str) -> Option<Url> {
 
 /// Renders the parts up to the start of the path. A value before an `@` is a user or a password, and is encoded. Any
 /// other is inserted as it is, except for spaces around it and a final slash that the template would repeat.
-fn render_origin(parts: &[Part], scope: &Scope) -> Result<String, BuildError> {
+fn render_origin(parts: &[TemplatePart], scope: &TemplateScope) -> Result<String, BuildError> {
     let mut text = String::new();
     for (index, part) in parts.iter().enumerate() {
         let mut later = parts[index + 1..].iter();
         match part {
-            Part::Literal(literal) => text.push_str(literal),
-            Part::Value(value) => {
+            TemplatePart::Literal(literal) => text.push_str(literal),
+            TemplatePart::Value(value) => {
                 let value = text_of(value, scope)?;
-                if later.clone().any(|part| matches!(part, Part::Literal(text) if text.starts_with('@'))) {
+                if later.clone().any(|part| matches!(part, TemplatePart::Literal(text) if text.starts_with('@'))) {
                     text.push_str(&encode(&value));
-                } else if matches!(later.next(), Some(Part::Literal(next)) if next.starts_with('/')) {
+                } else if matches!(later.next(), Some(TemplatePart::Literal(next)) if next.starts_with('/')) {
                     text.push_str(value.trim().trim_end_matches('/'));
                 } else {
                     text.push_str(value.trim());
@@ -145,7 +144,7 @@ mod tests {
     fn render(template: &str, setting: &str, a: &str, b: &str) -> Option<Url> {
         static LIMITS: LazyLock<Limits> = LazyLock::new(|| Config::defaults().limits);
         let (settings, params) = (json!({"s": setting}), json!({"a": a, "b": b}));
-        let scope = Scope::new([("settings", &settings), ("params", &params)], &LIMITS);
+        let scope = TemplateScope::new([("settings", &settings), ("params", &params)], &LIMITS);
         UrlTemplate::compile(template).unwrap().render(&scope).ok()
     }
 

@@ -23,9 +23,6 @@ use reaper::{KillOnDrop, Mark};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 
-pub use self::EXIT_WAIT as LAST_WORDS; // TEMPORARY-ALIAS
-pub use self::FileGuards as Holdings; // TEMPORARY-ALIAS
-pub use self::describe_exit as ending; // TEMPORARY-ALIAS
 use super::{dirs::Scratch, sandbox::Restriction};
 use crate::{
     envelope::{Code, Failure},

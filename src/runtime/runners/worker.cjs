@@ -1,4 +1,4 @@
-// Serves one Node skill to the gateway, one call at a time, over descriptor 3. worker/mod.rs has the protocol.
+// Serves one Node skill to the gateway, one call at a time, over descriptor 3. worker/protocol.rs has the protocol.
 // @ts-check
 "use strict";
 

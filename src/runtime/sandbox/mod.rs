@@ -19,7 +19,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-pub use self::AccessRequest as Reach; // TEMPORARY-ALIAS
 use crate::{
     config::{Config, SandboxMode},
     skill::{Diagnostic, Skill},

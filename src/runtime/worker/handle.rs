@@ -24,7 +24,7 @@ use crate::{
         capture::{Capture, Excerpt},
         launch::{Launcher, cannot_start},
         output::{self, exception},
-        process::{self, LAST_WORDS, Process},
+        process::{self, EXIT_WAIT, Process},
     },
     skill::{Diagnostic, Run, Skill},
 };
@@ -289,7 +289,7 @@ impl Worker {
                 // A child of the worker may hold the socket open until `exited` has killed it, so the read gets a
                 // moment more to find a last reply or the socket's end.
                 _ = &mut exited => {
-                    return timeout(LAST_WORDS, send_and_receive).await.unwrap_or(Err(ChannelError::Closed));
+                    return timeout(EXIT_WAIT, send_and_receive).await.unwrap_or(Err(ChannelError::Closed));
                 }
                 () = output.read() => {}
             }
@@ -298,7 +298,7 @@ impl Worker {
 
     /// Waits briefly for the process to exit, and says how it ended.
     async fn describe_exit(&mut self) -> String {
-        process::ending(timeout(LAST_WORDS, self.process.exited()).await.ok().flatten())
+        process::describe_exit(timeout(EXIT_WAIT, self.process.exited()).await.ok().flatten())
     }
 
     fn kill(&mut self, outcome: Outcome) -> CallResult {

@@ -18,7 +18,7 @@ pub use self::{
     pipeline::{INPUT, Pipeline, Step},
     sensitive_path::SensitivePath,
 };
-use crate::schema::{Output, Parameters};
+use crate::schema::{OutputSchema, Parameters};
 
 /// One revision of a skill. It never changes once loaded.
 #[derive(Debug, Clone)]
@@ -31,7 +31,7 @@ pub struct Skill {
     pub revision: String,
     pub description: String,
     pub parameters: Arc<Parameters>,
-    pub output: Option<Arc<Output>>,
+    pub output: Option<Arc<OutputSchema>>,
     pub kind: Kind,
     pub timeout: Option<Duration>,
     pub retries: Option<u32>,

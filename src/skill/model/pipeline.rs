@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use crate::{skill::Diagnostic, template::Tree, text::clip};
+use crate::{skill::Diagnostic, template::JsonTemplate, text::clip};
 
 /// The names of a pipeline's input in its templates.
 pub const INPUT: [&str; 2] = ["params", "input"];
 
 pub struct Pipeline {
     pub steps: Vec<Step>,
-    pub returns: Option<Tree>,
+    pub returns: Option<JsonTemplate>,
     /// Whether the manifest has an `idempotency` key. Without one, a pipeline whose steps write requires a key.
     pub states_idempotency: bool,
 }
@@ -20,9 +20,9 @@ pub struct Step {
     pub number: String,
     pub skill: String,
     pub alias: Option<String>,
-    pub when: Option<Tree>,
-    pub for_each: Option<Tree>,
-    pub input: Option<Tree>,
+    pub when: Option<JsonTemplate>,
+    pub for_each: Option<JsonTemplate>,
+    pub input: Option<JsonTemplate>,
     pub error_branch: Vec<Step>,
     /// The dotted paths that its templates read.
     pub variables: BTreeSet<String>,

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::task::doubled;
+use crate::task::exponential_backoff;
 
 /// This many crashes in a row start a pause. They are the attempts of two calls of a read with its default retries.
 pub const CRASHES_BEFORE_PAUSE: u32 = 6;
@@ -30,7 +30,7 @@ impl Backoff {
     /// Starts the next pause. A failure during a pause was already under way before it, and does not lengthen it.
     pub fn pause(&mut self, now: Instant) {
         if self.remaining(now).is_none() {
-            self.paused_until = Some(now + doubled(FIRST_PAUSE, self.pauses).min(MAX_PAUSE));
+            self.paused_until = Some(now + exponential_backoff(FIRST_PAUSE, self.pauses).min(MAX_PAUSE));
             self.pauses += 1;
         }
         self.last_failure = Some(now);

@@ -51,7 +51,7 @@ pub fn variables(code: &str) -> Vec<Variable> {
 /// The variable, if the template is nothing else.
 pub fn only_variable(template: &Template) -> Option<Variable> {
     static PATH: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\w+(\.\w+|\[[^\[\]]*\])*$").unwrap());
-    template.whole().filter(|it| PATH.is_match(it.source())).and_then(|_| variables(&template.code()).pop())
+    template.whole_expression().filter(|it| PATH.is_match(it.source())).and_then(|_| variables(&template.code()).pop())
 }
 
 /// The fields that a template takes out of a computed value, as `(rows | first).pin` and `map(attribute='pin')` do.

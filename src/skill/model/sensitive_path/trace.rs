@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     skill::{INPUT, Skill, Step},
-    template::{Template, Tree},
+    template::{JsonTemplate, Template},
 };
 
 impl SensitivePath {
@@ -35,7 +35,7 @@ struct Tracer<'a> {
 
 impl Tracer<'_> {
     /// Finds the variables that supply what is at `path` in a tree's value. `destination` says where that ends up.
-    fn follow(&mut self, tree: &Tree, path: &[PathSegment], destination: &Destination) {
+    fn follow(&mut self, tree: &JsonTemplate, path: &[PathSegment], destination: &Destination) {
         let mut inner = |tree, segment: PathSegment| match (path.split_first(), destination) {
             (Some((first, rest)), _) if *first == segment || *first == PathSegment::Each => {
                 self.follow(tree, rest, destination)
@@ -50,12 +50,12 @@ impl Tracer<'_> {
             (None, _) => self.follow(tree, &[], destination),
         };
         match tree {
-            Tree::Literal(_) => {}
-            Tree::Array(items) => items.iter().for_each(|item| inner(item, PathSegment::Each)),
-            Tree::Object(fields) => {
+            JsonTemplate::Literal(_) => {}
+            JsonTemplate::Array(items) => items.iter().for_each(|item| inner(item, PathSegment::Each)),
+            JsonTemplate::Object(fields) => {
                 fields.iter().for_each(|(name, field)| inner(field, PathSegment::Field(name.clone())))
             }
-            Tree::Template(template) => self.template(template, path, destination),
+            JsonTemplate::Template(template) => self.template(template, path, destination),
         }
     }
 
@@ -76,7 +76,7 @@ impl Tracer<'_> {
             self.add(variable, path, if is_all_sensitive { Destination::Sensitive } else { destination.clone() });
         } else if is_all_sensitive && let Some(name) = path.iter().rev().find_map(PathSegment::name) {
             self.add_by_field_name(&code, name);
-        } else if is_all_sensitive || is_partly_sensitive && template.whole().is_none() {
+        } else if is_all_sensitive || is_partly_sensitive && template.whole_expression().is_none() {
             self.add_every_input(&code);
         } else if is_partly_sensitive {
             self.skill.sensitive_names().for_each(|name| self.add_by_field_name(&code, name));

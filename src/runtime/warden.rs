@@ -1,1 +1,0 @@
-pub use super::process::reaper::Reaper as Warden; // TEMPORARY-ALIAS
