@@ -1,7 +1,6 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /build
 COPY Cargo.toml Cargo.lock ./
-COPY .cargo .cargo
 COPY config/skillgate.yaml config/skill.schema.json config/
 COPY migrations migrations
 COPY src src

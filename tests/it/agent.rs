@@ -2,7 +2,7 @@
 
 use std::{io::Write, process::Stdio};
 
-use crate::support::{model::*, programs::example, *};
+use crate::support::{model::*, *};
 
 fn ask(gateway: &Gateway, model: &str, question: &str, typed: &str) -> (bool, String) {
     let mut command = gateway.site.command();
@@ -179,23 +179,30 @@ fn it_runs_no_call_of_a_filtered_reply() {
     assert!(gateway.site.effects().is_empty());
 }
 
-#[test]
-fn the_example_agents_run_no_call_of_a_filtered_reply() {
-    need!(programs::find("curl").and(programs::find("jq")), "curl and jq");
-    let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
-    let packages = need!(programs::node_packages("examples/agents/package.json"), "npm");
-    // The copy finds the installed packages. Its name keeps it apart from the copy that another test runs.
-    fs::copy(example("agent.ts"), packages.join("filtered.ts")).unwrap();
-    let gateway = refunds();
-    for (program, file) in [
-        ("bash".into(), example("agent.sh")),
-        (python.clone(), example("openai_chat.py")),
-        (python.clone(), example("openai_responses.py")),
-        (python.clone(), example("anthropic_messages.py")),
-        (packages.join("node_modules/.bin/tsx"), packages.join("filtered.ts")),
-    ] {
-        let model = filtered_model();
-        programs::run(programs::agent(program, &gateway, &model.url).arg(&file));
-        assert!(!model.requests().is_empty() && gateway.site.effects().is_empty(), "{file:?}");
+mod sdks {
+    use super::*;
+    use crate::support::programs::example;
+
+    #[test]
+    #[ignore = "needs curl, jq, and clients from PyPI and npm; run with `cargo test-sdks`"]
+    fn the_example_agents_run_no_call_of_a_filtered_reply() {
+        programs::require("curl");
+        programs::require("jq");
+        let python = programs::python_with_clients();
+        let packages = programs::node_packages("examples/agents/package.json");
+        // The copy finds the installed packages. Its name keeps it apart from the copy that another test runs.
+        fs::copy(example("agent.ts"), packages.join("filtered.ts")).unwrap();
+        let gateway = refunds();
+        for (program, file) in [
+            ("bash".into(), example("agent.sh")),
+            (python.clone(), example("openai_chat.py")),
+            (python.clone(), example("openai_responses.py")),
+            (python.clone(), example("anthropic_messages.py")),
+            (packages.join("node_modules/.bin/tsx"), packages.join("filtered.ts")),
+        ] {
+            let model = filtered_model();
+            programs::run(programs::agent(program, &gateway, &model.url).arg(&file));
+            assert!(!model.requests().is_empty() && gateway.site.effects().is_empty(), "{file:?}");
+        }
     }
 }

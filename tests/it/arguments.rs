@@ -153,20 +153,6 @@ fn a_number_must_also_be_valid_as_the_double_that_the_skill_gets() {
 }
 
 #[test]
-fn node_gets_the_number_that_was_validated_and_a_command_its_digits() {
-    need!(programs::find("node"), "Node");
-    let (site, keys) = (Site::new(), "parameters: {n: {type: number, exclusiveMinimum: 9007199254740992}}");
-    site.manifest("node", keys).file("node/run.js", "exports.run = ({n}) => [n > 9007199254740992, String(n)]");
-    let gateway = site.shell("command", keys, "cat").start();
-    let call = |skill: &str, number: &str| gateway.call(skill, json!({"n": parse(number)}));
-    assert_eq!(call("node", "9007199254740993").data(), json!([true, "9007199254740993"]));
-    for number in ["9007199254740992.5", "9.007199254740993e15", "1e400"] {
-        call("node", number).fails(422, "invalid_arguments");
-    }
-    assert_eq!(call("command", "12345678901234567890.12").data()["n"].to_string(), "12345678901234567890.12");
-}
-
-#[test]
 fn a_default_that_a_double_cannot_hold_warns_and_is_not_applied() {
     let gateway = Site::new().echo("page", "parameters: {rate: {exclusiveMinimum: 0, default: 1.0e-400}}").start();
     has!(gateway.skill("page"), {"status": "ready", "diagnostics": [{"severity": "warning"}]});
@@ -195,5 +181,24 @@ fn the_short_forms_refuse_an_undeclared_argument_and_name_the_declared_ones() {
     gateway.call("list", json!({"user": "ada", "idempotency_key": "k"})).data();
     for skill in ["any", "schema"] {
         assert_eq!(gateway.call(skill, sent.clone()).data(), sent);
+    }
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Node; run with `cargo test-system`"]
+    fn node_gets_the_number_that_was_validated_and_a_command_its_digits() {
+        programs::require("node");
+        let (site, keys) = (Site::new(), "parameters: {n: {type: number, exclusiveMinimum: 9007199254740992}}");
+        site.manifest("node", keys).file("node/run.js", "exports.run = ({n}) => [n > 9007199254740992, String(n)]");
+        let gateway = site.shell("command", keys, "cat").start();
+        let call = |skill: &str, number: &str| gateway.call(skill, json!({"n": parse(number)}));
+        assert_eq!(call("node", "9007199254740993").data(), json!([true, "9007199254740993"]));
+        for number in ["9007199254740992.5", "9.007199254740993e15", "1e400"] {
+            call("node", number).fails(422, "invalid_arguments");
+        }
+        assert_eq!(call("command", "12345678901234567890.12").data()["n"].to_string(), "12345678901234567890.12");
     }
 }

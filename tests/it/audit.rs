@@ -215,36 +215,6 @@ fn following_prints_the_end_of_a_call_that_started_long_ago() {
 }
 
 #[test]
-fn following_prints_a_record_that_commits_after_later_ones_on_postgres() {
-    let server = need!(postgres::Postgres::start(), "Postgres");
-    let site = server.site();
-    let gateway = site.echo("late", "").echo("echo", "").start();
-    site.sql(
-        "CREATE TABLE go (); CREATE SEQUENCE stalled;
-         CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
-           PERFORM nextval('stalled');
-           WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.01); END LOOP;
-           RETURN NEW;
-         END$$;
-         CREATE TRIGGER stall AFTER INSERT ON invocations FOR EACH ROW WHEN (NEW.skill = 'late') EXECUTE FUNCTION stall()",
-    );
-    gateway.run("echo").data();
-    let follower = Follower::start(&mut site.command(), &gateway, &[]);
-    has!(follower.next(), {"skill": "echo"});
-    thread::scope(|scope| {
-        scope.spawn(|| gateway.run("late").data());
-        eventually("its commit stalls", || site.sql("SELECT is_called::text FROM stalled") == ["true"]);
-        // The follower looks twice a second, so the commit is some five seconds late.
-        for _ in 0..10 {
-            gateway.run("echo").data();
-            has!(follower.next(), {"skill": "echo"});
-        }
-        site.sql("INSERT INTO go DEFAULT VALUES");
-    });
-    has!(follower.next(), {"skill": "late"});
-}
-
-#[test]
 fn following_over_http_pages_under_the_callers_rights() {
     let gateway = Site::new().echo("echo", "").closed().start();
     let (bot, other) = (gateway.caller("bot", "--role agent"), gateway.caller("other", "--role agent"));
@@ -267,25 +237,6 @@ fn following_over_http_pages_under_the_callers_rights() {
 }
 
 #[test]
-fn following_does_not_print_restored_records_again_on_postgres() {
-    let (old, new) = (need!(postgres::Postgres::start(), "Postgres"), postgres::Postgres::start().unwrap());
-    let site = old.site();
-    // Each server numbers its transactions by itself, and the old one is ahead.
-    site.sql("DO $$BEGIN FOR n IN 1..100 LOOP PERFORM txid_current(); COMMIT; END LOOP; END$$");
-    let restored = site.echo("echo", "").start().run("echo");
-    let (dump, url) = (site.path("dump"), postgres::create_database(&new.url()));
-    let program = |name| Command::new(old.programs.join(name));
-    programs::run(program("pg_dump").args(["-Fc", text(&site.setting("database_url")), "-f"]).arg(&dump));
-    programs::run(program("pg_restore").args(["--no-owner", "--single-transaction", "-d", &url]).arg(&dump));
-
-    let gateway = site.set(json!({"database_url": url})).start();
-    let follower = Follower::start(&mut site.command(), &gateway, &[]);
-    assert_eq!(follower.next()["id"], restored.id());
-    let later: Vec<_> = (0..200).map(|_| gateway.run("echo").id().to_owned()).collect();
-    assert_eq!(follower.ids(200), later);
-}
-
-#[test]
 fn the_sql_recipes_run() {
     let site = Site::new();
     let gateway = site.python("refund", "name: orders:refund\nconfirmation_required: true", "return 1").start();
@@ -302,4 +253,59 @@ fn the_sql_recipes_run() {
     }
     let first = format!("SELECT status || ' ' || approval_decided_by FROM ({}) r", recipes[0]);
     assert_eq!(site.sql(&first), ["success local"]);
+}
+
+mod postgres {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn following_prints_a_record_that_commits_after_later_ones_on_postgres() {
+        let server = Postgres::start();
+        let site = server.site();
+        let gateway = site.echo("late", "").echo("echo", "").start();
+        site.sql(
+            "CREATE TABLE go (); CREATE SEQUENCE stalled;
+             CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+               PERFORM nextval('stalled');
+               WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.01); END LOOP;
+               RETURN NEW;
+             END$$;
+             CREATE TRIGGER stall AFTER INSERT ON invocations FOR EACH ROW WHEN (NEW.skill = 'late') EXECUTE FUNCTION stall()",
+        );
+        gateway.run("echo").data();
+        let follower = Follower::start(&mut site.command(), &gateway, &[]);
+        has!(follower.next(), {"skill": "echo"});
+        thread::scope(|scope| {
+            scope.spawn(|| gateway.run("late").data());
+            eventually("its commit stalls", || site.sql("SELECT is_called::text FROM stalled") == ["true"]);
+            // The follower looks twice a second, so the commit is some five seconds late.
+            for _ in 0..10 {
+                gateway.run("echo").data();
+                has!(follower.next(), {"skill": "echo"});
+            }
+            site.sql("INSERT INTO go DEFAULT VALUES");
+        });
+        has!(follower.next(), {"skill": "late"});
+    }
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn following_does_not_print_restored_records_again_on_postgres() {
+        let (old, new) = (Postgres::start(), Postgres::start());
+        let site = old.site();
+        // Each server numbers its transactions by itself, and the old one is ahead.
+        site.sql("DO $$BEGIN FOR n IN 1..100 LOOP PERFORM txid_current(); COMMIT; END LOOP; END$$");
+        let restored = site.echo("echo", "").start().run("echo");
+        let (dump, url) = (site.path("dump"), database::create_database(&new.url()));
+        let program = |name| Command::new(old.programs.join(name));
+        programs::run(program("pg_dump").args(["-Fc", text(&site.setting("database_url")), "-f"]).arg(&dump));
+        programs::run(program("pg_restore").args(["--no-owner", "--single-transaction", "-d", &url]).arg(&dump));
+
+        let gateway = site.set(json!({"database_url": url})).start();
+        let follower = Follower::start(&mut site.command(), &gateway, &[]);
+        assert_eq!(follower.next()["id"], restored.id());
+        let later: Vec<_> = (0..200).map(|_| gateway.run("echo").id().to_owned()).collect();
+        assert_eq!(follower.ids(200), later);
+    }
 }

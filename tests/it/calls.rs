@@ -141,6 +141,24 @@ fn every_reply_has_its_record_even_if_the_gateway_dies_at_once() {
     assert_eq!(site.sql("SELECT id FROM invocations ORDER BY id"), ids);
 }
 
+/// `fsync` would also wait for the file's times, which makes each commit slower.
+#[cfg(target_os = "linux")]
+#[test]
+fn sqlite_commits_with_fdatasync_and_not_fsync() {
+    let site = Site::new();
+    site.python("pay", "readonly: false", "effect()").set(json!({"database_url": null}));
+    let mut serve = site.serve(".skillgate");
+    let gateway = Gateway::launch(&site, programs::without_system_call(&mut serve, libc::SYS_fsync)).ready();
+    gateway.key("k").run("pay").data();
+    gateway.stop();
+
+    // The commits do wait for the disk.
+    let mut create_key = site.command();
+    create_key.args(["keys", "create", "bot", "--role", "agent"]);
+    let refused = programs::without_system_call(&mut create_key, libc::SYS_fdatasync).output().unwrap();
+    says!(String::from_utf8_lossy(&refused.stderr), "disk I/O error");
+}
+
 #[test]
 fn sigterm_lets_running_calls_finish() {
     let site = Site::new();

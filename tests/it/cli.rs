@@ -2,14 +2,6 @@
 
 use crate::support::*;
 
-#[cfg(feature = "embeddings")]
-#[test]
-fn a_new_skill_passes_its_cases_with_the_default_model() {
-    let site = Site::new();
-    site.with_default_model().cli(&["new", "greet"]).unwrap();
-    says!(site.cli(&["eval", "--min-pass", "100"]).unwrap(), "100.0%");
-}
-
 #[test]
 fn a_new_skill_works_as_it_is_and_its_call_is_in_the_audit_log() {
     let site = Site::new();
@@ -83,5 +75,18 @@ fn a_wrong_setting_stops_the_start_and_is_named() {
         let error = error.cli(flags).unwrap_err();
         says!(error, cause);
         assert!(!error.contains("hunter2"));
+    }
+}
+
+#[cfg(feature = "embeddings")]
+mod models {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the default embedding model; run with `cargo test-models`"]
+    fn a_new_skill_passes_its_cases_with_the_default_model() {
+        let site = Site::new();
+        site.with_default_model().cli(&["new", "greet"]).unwrap();
+        says!(site.cli(&["eval", "--min-pass", "100"]).unwrap(), "100.0%");
     }
 }

@@ -91,25 +91,6 @@ fn the_form_sends_digits_to_an_optional_string_and_shows_no_sensitive_value() {
 }
 
 #[test]
-fn signing_out_ends_that_session_on_every_replica() {
-    let server = need!(postgres::Postgres::start(), "Postgres");
-    let site = server.site();
-    let (one, two) = (site.closed().replica("one"), site.replica("two"));
-    let key = site.create_key("ada", "--role auditor");
-    let (laptop, phone) = (signed_in(&one, &key), signed_in(&one, &key));
-    let status_on_each = |client: &Client| {
-        [&one, &two].map(|replica| {
-            let mut client = client.clone();
-            client.url = replica.url.clone();
-            client.get("/ui/audit").status
-        })
-    };
-    assert_eq!(status_on_each(&laptop), [200; 2]);
-    assert_eq!(laptop.post_raw("/ui/logout", format!("token={}", token(&laptop))).status, 303);
-    assert_eq!((status_on_each(&laptop), status_on_each(&phone)), ([303; 2], [200; 2]));
-}
-
-#[test]
 fn a_session_ends_when_its_browser_signs_in_again_or_it_expires() {
     let site = Site::new();
     let gateway = site.closed().start();
@@ -143,88 +124,131 @@ fn a_kept_sensitive_value_opens_only_for_its_caller_skill_and_field() {
     says!(run(&own, "echo", &format!("kept.arg.pin={kept}")).text, "S3CRT");
 }
 
-/// Runs a script of `tests/console` against the site, and expects it to print `verdict`.
-fn browse(site: &Site, script: &str, arguments: &[&str], verdict: &str) {
-    let chromium =
-        need!(["chromium", "chromium-browser", "google-chrome"].into_iter().find_map(programs::find), "Chromium");
-    let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
-    let gateway = site.closed().start();
-    let mut browse = Command::new(python);
-    browse.arg(format!("{ROOT}/tests/console/{script}")).arg(chromium).arg(&gateway.url);
-    browse.arg(text(&site.setting("admin_key"))).arg(site.create_key("support-bot", "--role agent")).args(arguments);
-    says!(programs::run(browse.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1")), verdict);
+mod postgres {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn signing_out_ends_that_session_on_every_replica() {
+        let server = Postgres::start();
+        let site = server.site();
+        let (one, two) = (site.closed().replica("one"), site.replica("two"));
+        let key = site.create_key("ada", "--role auditor");
+        let (laptop, phone) = (signed_in(&one, &key), signed_in(&one, &key));
+        let status_on_each = |client: &Client| {
+            [&one, &two].map(|replica| {
+                let mut client = client.clone();
+                client.url = replica.url.clone();
+                client.get("/ui/audit").status
+            })
+        };
+        assert_eq!(status_on_each(&laptop), [200; 2]);
+        assert_eq!(laptop.post_raw("/ui/logout", format!("token={}", token(&laptop))).status, 303);
+        assert_eq!((status_on_each(&laptop), status_on_each(&phone)), ([303; 2], [200; 2]));
+    }
 }
 
-/// Runs one scenario of `clicks.py`. Paying 13 ends in doubt.
-fn click(scenario: &str) {
-    let site = Site::new();
-    let pay = "
-        readonly: false
-        parameters: {properties: {amount: {type: integer}, pin: {type: string, x-sensitive: true}}}";
-    let body = "
-        effect(f\"{params.get('amount')} {params.get('pin')}\")
-        if params.get('amount') == 13: os._exit(1)";
-    site.python("pay", pay, body).echo("refund", "confirmation_required: true").echo("echo", "");
-    browse(&site, "clicks.py", &[site.path("out/effects").to_str().unwrap(), scenario], "done");
-}
+mod browser {
+    use super::*;
 
-#[test]
-fn a_double_click_decides_one_approval_in_chromium() {
-    click("decide");
-}
+    /// Runs a script of `tests/console` against the site, and expects it to print `verdict`.
+    fn browse(site: &Site, script: &str, arguments: &[&str], verdict: &str) {
+        let chromium = ["chromium", "chromium-browser", "google-chrome"]
+            .into_iter()
+            .find_map(programs::find)
+            .expect("Chromium is not on PATH");
+        let python = programs::python_with_clients();
+        let gateway = site.closed().start();
+        let mut browse = Command::new(python);
+        browse.arg(format!("{ROOT}/tests/console/{script}")).arg(chromium).arg(&gateway.url);
+        browse
+            .arg(text(&site.setting("admin_key")))
+            .arg(site.create_key("support-bot", "--role agent"))
+            .args(arguments);
+        says!(programs::run(browse.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1")), verdict);
+    }
 
-#[test]
-fn a_double_click_or_a_reload_runs_a_write_once_in_chromium() {
-    click("run");
-}
+    /// Runs one scenario of `clicks.py`. Paying 13 ends in doubt.
+    fn click(scenario: &str) {
+        let site = Site::new();
+        let pay = "
+            readonly: false
+            parameters: {properties: {amount: {type: integer}, pin: {type: string, x-sensitive: true}}}";
+        let body = "
+            effect(f\"{params.get('amount')} {params.get('pin')}\")
+            if params.get('amount') == 13: os._exit(1)";
+        site.python("pay", pay, body).echo("refund", "confirmation_required: true").echo("echo", "");
+        browse(&site, "clicks.py", &[site.path("out/effects").to_str().unwrap(), scenario], "done");
+    }
 
-#[test]
-fn going_back_to_the_form_repeats_no_write_in_chromium() {
-    click("go_back");
-}
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn a_double_click_decides_one_approval() {
+        click("decide");
+    }
 
-#[test]
-fn going_back_after_signing_out_shows_nothing_that_was_typed_in_chromium() {
-    click("leave_nothing_behind");
-}
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn a_double_click_or_a_reload_runs_a_write_once() {
+        click("run");
+    }
 
-#[test]
-fn a_double_click_on_a_link_presses_no_button_of_the_next_page_in_chromium() {
-    click("follow_a_link");
-}
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn going_back_to_the_form_repeats_no_write() {
+        click("go_back");
+    }
 
-#[test]
-fn run_sends_the_sensitive_value_that_was_validated_in_chromium() {
-    click("keep_a_sensitive_value");
-}
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn going_back_after_signing_out_shows_nothing_that_was_typed() {
+        click("leave_nothing_behind");
+    }
 
-#[test]
-fn nothing_on_the_form_repeats_a_write_in_doubt_in_chromium() {
-    click("stay_in_doubt");
-}
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn a_double_click_on_a_link_presses_no_button_of_the_next_page() {
+        click("follow_a_link");
+    }
 
-#[test]
-fn a_double_click_resolves_or_replays_one_call_in_chromium() {
-    click("resolve_and_replay");
-}
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn run_sends_the_sensitive_value_that_was_validated() {
+        click("keep_a_sensitive_value");
+    }
 
-#[test]
-fn an_approver_sees_every_argument_as_it_will_run_in_chromium() {
-    browse(Site::new().echo("refund", "confirmation_required: true"), "reading.py", &[], "done");
-}
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn nothing_on_the_form_repeats_a_write_in_doubt() {
+        click("stay_in_doubt");
+    }
 
-#[test]
-fn an_operator_gets_through_every_page_in_chromium() {
-    let site = Site::new();
-    let refund = "
-        name: orders:refund
-        description: Refunds one order. <img src=x id=injected>
-        readonly: false
-        confirmation_required: true
-        parameters: [{name: order, type: integer, required: true}, {name: note, type: string}]";
-    site.python("refund", refund, "print(params.get('note')); return {'refunded': params['order']}");
-    site.python("ship", "name: orders:ship\ndescription: Ships an order.", "os._exit(1)")
-        .echo("broken", "timeout: soon");
-    site.set(json!({"skills": ["skills", format!("{ROOT}/skills")]}));
-    browse(&site, "browse.py", &[], "pages are sound");
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn a_double_click_resolves_or_replays_one_call() {
+        click("resolve_and_replay");
+    }
+
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn an_approver_sees_every_argument_as_it_will_run() {
+        browse(Site::new().echo("refund", "confirmation_required: true"), "reading.py", &[], "done");
+    }
+
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn an_operator_gets_through_every_page() {
+        let site = Site::new();
+        let refund = "
+            name: orders:refund
+            description: Refunds one order. <img src=x id=injected>
+            readonly: false
+            confirmation_required: true
+            parameters: [{name: order, type: integer, required: true}, {name: note, type: string}]";
+        site.python("refund", refund, "print(params.get('note')); return {'refunded': params['order']}");
+        site.python("ship", "name: orders:ship\ndescription: Ships an order.", "os._exit(1)")
+            .echo("broken", "timeout: soon");
+        site.set(json!({"skills": ["skills", format!("{ROOT}/skills")]}));
+        browse(&site, "browse.py", &[], "pages are sound");
+    }
 }

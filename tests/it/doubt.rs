@@ -37,6 +37,7 @@ fn a_write_that_timed_out_stays_in_doubt_until_it_is_resolved() {
 fn a_killed_gateway_takes_its_skills_along_and_leaves_doubt() {
     let site = Site::new();
     let body = "
+        import subprocess
         if params: effect(os.getpid()); effect(subprocess.Popen(['sleep', '300']).pid); gate()
         return 'paid'";
     let gateway = site.python("refund", "readonly: false", body).set(json!({"calls": {"lease": "2s"}})).start();

@@ -1,6 +1,6 @@
 //! Calls that share a trip to a worker, or a statement, keep their own outcomes.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::collections::{HashMap, HashSet};
 
 use crate::support::*;
 
@@ -22,8 +22,7 @@ const SKILL: &str = r#"
         os._exit(3)
     elif kind == "stuck":
         gate()
-    # The worker's own frame tells whether the call came in a group.
-    return {**params, "grouped": sys._getframe(2).f_code.co_name == "answer_group"}
+    return {**params, "pid": os.getpid()}
 "#;
 
 fn gateway() -> Gateway {
@@ -38,11 +37,32 @@ fn burst(gateway: &Gateway, first: usize, odd: &str) -> Vec<Value> {
     items(&gateway.turn(&(0..40).map(call).collect::<Vec<_>>()).ok()["results"]).to_vec()
 }
 
+/// How many times a process has asked the kernel to read.
+fn read_calls(pid: u64) -> u64 {
+    let counters = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+    counters.lines().find_map(|line| line.strip_prefix("syscr: ")).map_or(0, |count| count.parse().unwrap())
+}
+
+/// Sends bursts until the gateway groups them. A worker reads once for each trip, so it then has fewer reads than calls.
 fn until_grouped(gateway: &Gateway) {
-    eventually("calls are grouped", || burst(gateway, 0, "plain")[20]["data"]["grouped"] == true);
+    let mut reads_before = HashMap::new();
+    eventually("calls are grouped", || {
+        let results = burst(gateway, 0, "plain");
+        let workers: HashSet<_> = results.iter().map(|result| result["data"]["pid"].as_u64().unwrap()).collect();
+        let mut trips = Some(0);
+        for pid in workers {
+            let reads = read_calls(pid);
+            assert!(reads > 0 || !is_running(pid), "this test needs the counters of /proc/PID/io");
+            // A worker that is new, or has ended, has nothing to compare with.
+            let own_trips = reads_before.insert(pid, reads).and_then(|before| reads.checked_sub(before));
+            trips = trips.zip(own_trips).map(|(others, own)| others + own);
+        }
+        trips.is_some_and(|trips| trips <= 20)
+    });
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs /proc")]
 fn an_odd_call_in_a_group_runs_once_and_touches_no_other() {
     let (gateway, mut expected) = (gateway(), Vec::new());
     for (round, odd) in ["print", "raise", "slow", "nested", "large", "crash"].repeat(2).into_iter().enumerate() {
@@ -67,6 +87,7 @@ fn an_odd_call_in_a_group_runs_once_and_touches_no_other() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs /proc")]
 fn a_call_that_hangs_in_a_group_holds_back_none_of_it() {
     let gateway = gateway();
     until_grouped(&gateway);
@@ -80,76 +101,6 @@ fn a_call_that_hangs_in_a_group_holds_back_none_of_it() {
     assert_eq!(gateway.site.effects(), ["1020"]);
 }
 
-/// A site on Postgres where `action` runs before each write to `invocations` that `when` selects.
-fn with_trigger(when: &str, action: &str) -> Option<Gateway> {
-    let site = Site::new();
-    site.setting("database_url").as_str()?;
-    site.python("pay", "readonly: false\nconcurrency: 8", "effect(context.idempotency_key); gate()");
-    let gateway = site.echo("echo", "").start();
-    site.sql(&format!(
-        "CREATE TABLE go (); CREATE SEQUENCE fired;
-         CREATE FUNCTION act() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
-           PERFORM nextval('fired'); {action}; RETURN NEW;
-         END$$;
-         CREATE TRIGGER act BEFORE INSERT ON invocations {when} EXECUTE FUNCTION act()"
-    ));
-    Some(gateway)
-}
-
-const STALL: &str = "WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.01); END LOOP";
-
-fn fired(site: &Site) -> usize {
-    site.sql("SELECT (last_value * is_called::int)::text FROM fired")[0].parse().unwrap()
-}
-
-#[test]
-fn a_claim_that_is_stuck_in_the_database_holds_back_no_other() {
-    let Some(gateway) = with_trigger("FOR EACH ROW WHEN (NEW.idempotency_key = 'stuck')", STALL) else { return };
-    let (site, has_ended) = (&gateway.site, AtomicBool::new(false));
-    site.open_gate();
-    thread::scope(|scope| {
-        scope.spawn(|| has_ended.store(gateway.key("stuck").run("pay").data().is_null(), Ordering::SeqCst));
-        eventually("it is stuck", || fired(site) == 1);
-        gateway.key("free").run("pay").data();
-        assert!(!has_ended.load(Ordering::SeqCst));
-        site.sql("INSERT INTO go DEFAULT VALUES");
-    });
-    let forwarded = |key| site.sql(&format!("SELECT forwarded_key FROM invocations WHERE idempotency_key = '{key}'"));
-    assert_eq!(site.effects(), ["free", "stuck"].map(forwarded).concat());
-}
-
-#[test]
-fn behind_a_slow_database_groups_grow_and_do_not_pile_up() {
-    let Some(gateway) = with_trigger("FOR EACH STATEMENT", STALL) else { return };
-    thread::scope(|scope| {
-        for _ in 0..5 {
-            scope.spawn(|| gateway.run("echo").data());
-            thread::sleep(Duration::from_millis(150));
-        }
-        let waiting = fired(&gateway.site);
-        gateway.site.sql("INSERT INTO go DEFAULT VALUES");
-        assert!(waiting <= 2, "{waiting}");
-    });
-}
-
-#[test]
-fn a_record_that_the_database_refuses_fails_no_other() {
-    let when = "FOR EACH ROW WHEN (NEW.arguments ->> 'nth' = '3' AND NEW.status = 'success')";
-    let Some(gateway) = with_trigger(when, "RAISE EXCEPTION 'refused'") else { return };
-    let expected = Vec::from_iter((0..8).map(|nth| nth != 3));
-    let reads = gateway.turn(&Vec::from_iter((0..8).map(|nth| ("echo", json!({"nth": nth})))));
-    assert_eq!(each(&reads["results"], "/success"), json!(expected));
-
-    let writes = thread::scope(|scope| {
-        scope.spawn(|| {
-            gateway.site.await_effects(8);
-            gateway.site.open_gate();
-        });
-        together(8, |nth| gateway.key(&nth.to_string()).call("pay", json!({"nth": nth}))["success"] == true)
-    });
-    assert_eq!(writes, expected);
-}
-
 #[test]
 fn a_quick_read_that_turns_slow_leaves_room_at_its_upstream() {
     let site = Site::new();
@@ -161,8 +112,93 @@ fn a_quick_read_that_turns_slow_leaves_room_at_its_upstream() {
     thread::scope(|scope| {
         scope.spawn(|| gateway.turn(&stuck));
         eventually("one is stuck", || !site.effects().is_empty());
-        let other = gateway.post("/invoke", json!({"skill": "other", "timeout_ms": 5000}));
+        let other = gateway.post("/invoke", json!({"skill": "other", "timeout_ms": 60_000}));
         site.open_gate();
         other.data();
     });
+}
+
+mod postgres {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use super::*;
+
+    /// A gateway on `server` where `action` runs before each write to `invocations` that `when` selects.
+    fn with_trigger(server: &Postgres, when: &str, action: &str) -> Gateway {
+        let site = server.site();
+        site.python("pay", "readonly: false\nconcurrency: 8", "effect(context.idempotency_key); gate()");
+        let gateway = site.python("read", "readonly: true", "effect()").echo("echo", "").start();
+        site.sql(&format!(
+            "CREATE TABLE go (); CREATE SEQUENCE fired;
+             CREATE FUNCTION act() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+               PERFORM nextval('fired'); {action}; RETURN NEW;
+             END$$;
+             CREATE TRIGGER act BEFORE INSERT ON invocations {when} EXECUTE FUNCTION act()"
+        ));
+        gateway
+    }
+
+    const STALL: &str = "WHILE NOT EXISTS (SELECT FROM go) LOOP PERFORM pg_sleep(0.01); END LOOP";
+
+    fn fired(site: &Site) -> usize {
+        site.sql("SELECT (last_value * is_called::int)::text FROM fired")[0].parse().unwrap()
+    }
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn a_claim_that_is_stuck_in_the_database_holds_back_no_other() {
+        let server = Postgres::start();
+        let gateway = with_trigger(&server, "FOR EACH ROW WHEN (NEW.idempotency_key = 'stuck')", STALL);
+        let (site, has_ended) = (&gateway.site, AtomicBool::new(false));
+        site.open_gate();
+        thread::scope(|scope| {
+            scope.spawn(|| has_ended.store(gateway.key("stuck").run("pay").data().is_null(), Ordering::SeqCst));
+            eventually("it is stuck", || fired(site) == 1);
+            gateway.key("free").run("pay").data();
+            assert!(!has_ended.load(Ordering::SeqCst));
+            site.sql("INSERT INTO go DEFAULT VALUES");
+        });
+        let forwarded =
+            |key| site.sql(&format!("SELECT forwarded_key FROM invocations WHERE idempotency_key = '{key}'"));
+        assert_eq!(site.effects(), ["free", "stuck"].map(forwarded).concat());
+    }
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn behind_a_slow_database_groups_grow_and_do_not_pile_up() {
+        let server = Postgres::start();
+        let gateway = with_trigger(&server, "FOR EACH STATEMENT", STALL);
+        thread::scope(|scope| {
+            for number in 1..=5 {
+                scope.spawn(|| gateway.run("read").data());
+                gateway.site.await_effects(number);
+                eventually("the first two groups are stuck", || fired(&gateway.site) >= number.min(2));
+                // A stuck group holds back the next for 100 ms. Only after that could a third one start.
+                thread::sleep(Duration::from_millis(150));
+            }
+            let waiting = fired(&gateway.site);
+            gateway.site.sql("INSERT INTO go DEFAULT VALUES");
+            assert_eq!(waiting, 2);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn a_record_that_the_database_refuses_fails_no_other() {
+        let when = "FOR EACH ROW WHEN (NEW.arguments ->> 'nth' = '3' AND NEW.status = 'success')";
+        let server = Postgres::start();
+        let gateway = with_trigger(&server, when, "RAISE EXCEPTION 'refused'");
+        let expected = Vec::from_iter((0..8).map(|nth| nth != 3));
+        let reads = gateway.turn(&Vec::from_iter((0..8).map(|nth| ("echo", json!({"nth": nth})))));
+        assert_eq!(each(&reads["results"], "/success"), json!(expected));
+
+        let writes = thread::scope(|scope| {
+            scope.spawn(|| {
+                gateway.site.await_effects(8);
+                gateway.site.open_gate();
+            });
+            together(8, |nth| gateway.key(&nth.to_string()).call("pay", json!({"nth": nth}))["success"] == true)
+        });
+        assert_eq!(writes, expected);
+    }
 }

@@ -72,10 +72,7 @@ fn a_script_gets_its_arguments_as_text_and_its_files_go_to_the_next() {
 fn scripts_run_without_their_execute_bit() {
     let site = guide();
     site.file("guide/scripts/a.sh", "#!/bin/sh\n\"$(dirname \"$0\")/b\"").file("guide/scripts/b", "#!/bin/sh\necho b");
-    let gateway = site.file("guide/scripts/c.mjs", "console.log(process.argv[2])").start();
-    has!(script(&gateway, "scripts/a.sh", json!({})).data(), {"exit_code": 0, "stdout": "b\n"});
-    need!(programs::find("node"), "Node");
-    has!(script(&gateway, "scripts/c.mjs", json!({"args": ["c"]})).data(), {"stdout": "c\n"});
+    has!(script(&site.start(), "scripts/a.sh", json!({})).data(), {"exit_code": 0, "stdout": "b\n"});
 }
 
 #[test]
@@ -91,4 +88,16 @@ fn a_script_can_import_from_its_skills_directory() {
     let site = guide();
     site.file("guide/core/words.py", "HI = 'hi'").file("guide/scripts/a.py", "from core.words import HI\nprint(HI)");
     has!(script(&site.start(), "scripts/a.py", json!({})).data(), {"stdout": "hi\n"});
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Node; run with `cargo test-system`"]
+    fn a_node_script_runs_without_its_execute_bit() {
+        programs::require("node");
+        let gateway = guide().file("guide/scripts/c.mjs", "console.log(process.argv[2])").start();
+        has!(script(&gateway, "scripts/c.mjs", json!({"args": ["c"]})).data(), {"stdout": "c\n"});
+    }
 }

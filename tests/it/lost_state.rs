@@ -2,9 +2,11 @@
 
 use std::{path::PathBuf, process::Command};
 
-use crate::support::{postgres::Postgres, *};
+use crate::support::*;
 
 fn with_skills(site: &Site) -> &Site {
+    // A write whose claim failed keeps its skill's slot, so the next one is refused only once its wait for the slot ends.
+    site.set(json!({"calls": {"queue_timeout": "10s"}}));
     site.python("refund", "readonly: false", "effect()").echo("echo", "").closed();
     site.python("slow", "readonly: false", "effect('slow'); gate(); return 'paid'")
 }
@@ -144,42 +146,49 @@ fn a_database_in_memory_is_refused() {
     }
 }
 
-#[test]
-fn an_emptied_postgres_database_refuses_calls() {
-    let server = need!(Postgres::start(), "Postgres");
-    for emptying in [
-        "TRUNCATE invocations CASCADE",
-        "TRUNCATE idempotency_keys",
-        "DELETE FROM shared_values; DELETE FROM idempotency_keys; DELETE FROM invocations",
-        "DROP SCHEMA public CASCADE; CREATE SCHEMA public",
-    ] {
-        let site = server.site();
-        refuses_after(with_skills(&site), || _ = site.sql(emptying));
+mod postgres {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn an_emptied_postgres_database_refuses_calls() {
+        let server = Postgres::start();
+        for emptying in [
+            "TRUNCATE invocations CASCADE",
+            "TRUNCATE idempotency_keys",
+            "DELETE FROM shared_values; DELETE FROM idempotency_keys; DELETE FROM invocations",
+            "DROP SCHEMA public CASCADE; CREATE SCHEMA public",
+        ] {
+            let site = server.site();
+            refuses_after(with_skills(&site), || _ = site.sql(emptying));
+        }
     }
-}
 
-#[test]
-fn a_postgres_database_that_is_made_anew_refuses_calls() {
-    let server = need!(Postgres::start(), "Postgres");
-    let site = server.site();
-    let name = site.sql("SELECT current_database()::text").concat();
-    refuses_after(with_skills(&site), || {
-        postgres::sql(&server.url(), &format!("DROP DATABASE {name} WITH (FORCE)"));
-        postgres::sql(&server.url(), &format!("CREATE DATABASE {name}"));
-        site.cli(&["keys", "list"]).unwrap();
-    });
-    assert!(site.sql("SELECT id FROM invocations").is_empty());
-    site.start().run("echo").data();
-}
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn a_postgres_database_that_is_made_anew_refuses_calls() {
+        let server = Postgres::start();
+        let site = server.site();
+        let name = site.sql("SELECT current_database()::text").concat();
+        refuses_after(with_skills(&site), || {
+            database::sql(&server.url(), &format!("DROP DATABASE {name} WITH (FORCE)"));
+            database::sql(&server.url(), &format!("CREATE DATABASE {name}"));
+            site.cli(&["keys", "list"]).unwrap();
+        });
+        assert!(site.sql("SELECT id FROM invocations").is_empty());
+        site.start().run("echo").data();
+    }
 
-#[test]
-fn a_restore_over_a_live_postgres_database_refuses_calls() {
-    let server = need!(Postgres::start(), "Postgres");
-    let site = server.site();
-    let (url, dump) = (site.setting("database_url"), site.path("dump"));
-    let program = |name| Command::new(server.programs.join(name));
-    refuses_after(with_skills(&site), || {
-        programs::run(program("pg_dump").args(["-Fc", text(&url), "-f"]).arg(&dump));
-        programs::run(program("pg_restore").args(["--clean", "-d", text(&url)]).arg(&dump));
-    });
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn a_restore_over_a_live_postgres_database_refuses_calls() {
+        let server = Postgres::start();
+        let site = server.site();
+        let (url, dump) = (site.setting("database_url"), site.path("dump"));
+        let program = |name| Command::new(server.programs.join(name));
+        refuses_after(with_skills(&site), || {
+            programs::run(program("pg_dump").args(["-Fc", text(&url), "-f"]).arg(&dump));
+            programs::run(program("pg_restore").args(["--clean", "-d", text(&url)]).arg(&dump));
+        });
+    }
 }

@@ -1,7 +1,9 @@
 //! Tests through HTTP and the command line, on the real binary with real databases and real skills.
 //!
-//! They use SQLite, or a fresh database on the server that `TEST_DATABASE_URL` names. `postgres` runs them all again on
-//! a server of its own.
+//! They use SQLite, or a fresh database on the server that `TEST_DATABASE_URL` names.
+//!
+//! A test that needs more than Python is ignored, and has the name of its run as a module in its path: `system`,
+//! `postgres`, `models`, `sdks`, `browser` or `combined`. `cargo test-NAME` runs those. `docs/testing.md` has the details.
 
 #[macro_use]
 mod support;
@@ -17,19 +19,17 @@ mod calls;
 mod check;
 mod cli;
 mod clock;
+mod combined;
 mod console;
-mod dependencies;
 mod deployment;
 mod doubt;
 mod eval;
-mod faults;
 mod forwarded_keys;
 mod gate;
 mod groups;
 mod http_skills;
 mod injection;
 mod insight;
-mod installers;
 mod instructions;
 mod keys;
 mod layers;
@@ -44,9 +44,7 @@ mod open_gateway;
 mod overload;
 mod pipelines;
 mod postgres;
-mod postgres_urls;
 mod repeats;
-mod replicas;
 mod reserved_keys;
 mod results;
 mod routing;
@@ -57,6 +55,7 @@ mod sdks;
 mod secrets;
 mod stored;
 mod surface;
+mod system;
 mod telemetry;
 mod tools;
 mod turns;

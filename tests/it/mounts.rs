@@ -52,6 +52,7 @@ fn a_running_call_finishes_on_its_own_snapshot_which_is_then_collected() {
     repoint(&site, "current", ".worktrees/b");
     fs::remove_dir_all(site.path("skills/.worktrees/a")).unwrap();
     eventually("new calls get b", || gateway.run("demo").data() == "b");
+    // Several scans get the chance to collect the snapshot too early.
     thread::sleep(Duration::from_millis(600));
     site.open_gate();
     has!(gateway.ended(&id), {"result": "a"});
@@ -61,9 +62,10 @@ fn a_running_call_finishes_on_its_own_snapshot_which_is_then_collected() {
 #[test]
 fn atomic_saves_all_take_effect_and_their_gaps_fail_no_call() {
     let site = Site::new();
-    let gateway = site.echo("demo", "version: 0").set(json!({"scan": {"settle": "500ms"}})).start();
+    let gateway = site.echo("demo", "version: 0").set(json!({"scan": {"settle": "2s"}})).start();
     for version in 1..4 {
         fs::rename(site.path("skills/demo/skill.yaml"), site.path("skills/demo/skill.yaml~")).unwrap();
+        // The gap is long enough for a scan to see it, and far shorter than `scan.settle`.
         thread::sleep(Duration::from_millis(150));
         site.manifest("demo", &format!("version: {version}"));
         eventually("the save is live", || {
@@ -129,33 +131,6 @@ fn a_link_out_of_the_mount_is_left_out() {
 }
 
 #[test]
-fn a_git_source_is_pulled_and_outlives_its_remote() {
-    let git = need!(programs::find("git"), "git");
-    let site = Site::new();
-    let commit = |version: u32| {
-        site.write("repo/tools/v.yaml", format!("description: d\nrun: {{command: [echo, '{version}']}}"));
-        site.write("repo/elsewhere/SKILL.md", "---\ndescription: Outside the path\n---\n");
-        for words in ["init -q -b live", "add .", "-c user.name=t -c user.email=t@example.com commit -qm v"] {
-            programs::run(Command::new(&git).args(words.split(' ')).current_dir(site.path("repo")));
-        }
-    };
-    commit(1);
-    let url = format!("file://{}", site.path("repo").display());
-    let gateway = site.set(json!({"git": [{"url": url, "ref": "live", "path": "tools", "interval": "200ms"}]})).start();
-    has!(gateway.get("/skills"), {"skills": [{"name": "v"}]});
-    assert_eq!(gateway.run("v").data(), 1);
-    commit(2);
-    eventually("the commit is live", || gateway.run("v").data() == 2);
-    let checkout = fs::read_dir(site.path(".skillgate/git")).unwrap().next().unwrap().unwrap().path();
-    fs::rename(site.path(".skillgate/git"), site.path("deleted")).unwrap();
-    eventually("a deleted checkout is pulled again", || checkout.join("current").exists());
-    fs::remove_dir_all(site.path("repo")).unwrap();
-    let gateway = gateway.restart();
-    eventually("the failed pull is shown", || gateway.get("/skills")["problems"] != json!([]));
-    assert_eq!(gateway.run("v").data(), 2);
-}
-
-#[test]
 fn deleted_snapshots_come_back_from_the_mount_or_the_database() {
     let site = Site::new();
     for name in ["current", "stale"] {
@@ -189,4 +164,37 @@ fn a_state_directory_that_comes_back_is_private() {
     fs::rename(site.path(".skillgate"), site.path("away")).unwrap();
     eventually("the skill serves", || gateway.run("a")["data"] == 1);
     assert_eq!(site.path(".skillgate").metadata().unwrap().mode() & 0o777, 0o700);
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs git; run with `cargo test-system`"]
+    fn a_git_source_is_pulled_and_outlives_its_remote() {
+        let git = programs::require("git");
+        let site = Site::new();
+        let commit = |version: u32| {
+            site.write("repo/tools/v.yaml", format!("description: d\nrun: {{command: [echo, '{version}']}}"));
+            site.write("repo/elsewhere/SKILL.md", "---\ndescription: Outside the path\n---\n");
+            for words in ["init -q -b live", "add .", "-c user.name=t -c user.email=t@example.com commit -qm v"] {
+                programs::run(Command::new(&git).args(words.split(' ')).current_dir(site.path("repo")));
+            }
+        };
+        commit(1);
+        let url = format!("file://{}", site.path("repo").display());
+        let gateway =
+            site.set(json!({"git": [{"url": url, "ref": "live", "path": "tools", "interval": "200ms"}]})).start();
+        has!(gateway.get("/skills"), {"skills": [{"name": "v"}]});
+        assert_eq!(gateway.run("v").data(), 1);
+        commit(2);
+        eventually("the commit is live", || gateway.run("v").data() == 2);
+        let checkout = fs::read_dir(site.path(".skillgate/git")).unwrap().next().unwrap().unwrap().path();
+        fs::rename(site.path(".skillgate/git"), site.path("deleted")).unwrap();
+        eventually("a deleted checkout is pulled again", || checkout.join("current").exists());
+        fs::remove_dir_all(site.path("repo")).unwrap();
+        let gateway = gateway.restart();
+        eventually("the failed pull is shown", || gateway.get("/skills")["problems"] != json!([]));
+        assert_eq!(gateway.run("v").data(), 2);
+    }
 }

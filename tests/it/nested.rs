@@ -5,27 +5,6 @@ use crate::support::*;
 const RELAY: &str = "return context.call(params['to'], params.get('with'))";
 
 #[test]
-fn python_and_node_call_other_skills_as_the_roots_caller() {
-    need!(programs::find("node"), "Node");
-    let site = Site::new();
-    site.python("who", "readonly: true", "return [context.caller, params['n']]");
-    let python = "
-        import asyncio
-        async def run(params, context):
-            first = await context.call('who', {'n': 1})
-            return [first.data] + [it['data'] for it in await asyncio.gather(context.call('who', {'n': 2}))]";
-    site.manifest("python", "readonly: true").file("python/run.py", python);
-    let node = "exports.run = async (params, context) =>
-        (await Promise.all(Array.from({length: 70}, (_, n) => context.call('who', {n: n + 1})))).map((it) => it.data);";
-    let gateway = site.manifest("node", "readonly: true").file("node/run.js", node).closed().start();
-    let bot = gateway.caller("bot", "--role agent");
-    let reply = bot.run("python");
-    assert_eq!(reply.data(), json!([["bot", 1], ["bot", 2]]));
-    has!(each(&bot.audit(&format!("parent_id={}", reply.id())), "/skill"), ["who", "who"]);
-    assert_eq!(bot.run("node").data(), (1..=70).map(|n| json!(["bot", n])).collect::<Value>());
-}
-
-#[test]
 fn a_nested_call_passes_every_guard_and_some_of_its_own() {
     let site = Site::new();
     let code = "return context.call(params['to'], params.get('with')).error";
@@ -114,4 +93,30 @@ fn retries_do_not_multiply() {
     let gateway = site.python("a", "readonly: true", RELAY).python("b", "readonly: true", RELAY).start();
     gateway.call("a", json!({"to": "b", "with": {"to": "leaf"}})).fails(200, "skill_error");
     assert_eq!(site.effects().len(), 3);
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Node; run with `cargo test-system`"]
+    fn python_and_node_call_other_skills_as_the_roots_caller() {
+        programs::require("node");
+        let site = Site::new();
+        site.python("who", "readonly: true", "return [context.caller, params['n']]");
+        let python = "
+            import asyncio
+            async def run(params, context):
+                first = await context.call('who', {'n': 1})
+                return [first.data] + [it['data'] for it in await asyncio.gather(context.call('who', {'n': 2}))]";
+        site.manifest("python", "readonly: true").file("python/run.py", python);
+        let node = "exports.run = async (params, context) =>
+            (await Promise.all(Array.from({length: 70}, (_, n) => context.call('who', {n: n + 1})))).map((it) => it.data);";
+        let gateway = site.manifest("node", "readonly: true").file("node/run.js", node).closed().start();
+        let bot = gateway.caller("bot", "--role agent");
+        let reply = bot.run("python");
+        assert_eq!(reply.data(), json!([["bot", 1], ["bot", 2]]));
+        has!(each(&bot.audit(&format!("parent_id={}", reply.id())), "/skill"), ["who", "who"]);
+        assert_eq!(bot.run("node").data(), (1..=70).map(|n| json!(["bot", n])).collect::<Value>());
+    }
 }

@@ -1,27 +1,22 @@
 //! What is particular to Postgres.
 
-use std::process::Command;
+mod faults;
+mod replicas;
+mod urls;
 
-use crate::support::{postgres::Postgres, *};
+use crate::support::*;
 
 #[test]
-fn the_suite_passes_on_postgres_too() {
-    if std::env::var_os("TEST_DATABASE_URL").is_some() {
-        return;
-    }
-    let server = need!(Postgres::start(), "Postgres (initdb and pg_ctl)");
-    let mut suite = Command::new(std::env::current_exe().unwrap());
-    // These start their own server, or spend their time in other programs than the gateway.
-    let own_server = ["postgres::", "postgres_urls::", "replicas::", "faults::", "lost_state::", "on_postgres"];
-    for module in own_server.into_iter().chain(["sdks::", "dependencies::", "check::", "eval::", "in_chromium"]) {
-        suite.args(["--skip", module]);
-    }
-    says!(programs::run(suite.env("TEST_DATABASE_URL", server.url())), "test result: ok");
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
+fn the_default_run_passes_on_postgres() {
+    // These never open the database that a site is given.
+    Postgres::start().run_tests("--skip check:: --skip eval:: --skip layers:: --skip lost_state::");
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn the_records_are_pleasant_to_query_with_sql() {
-    let server = need!(Postgres::start(), "Postgres");
+    let server = Postgres::start();
     let site = server.site();
     site.echo("refund", "").start().call("refund", json!({"order": 81, "note": "a\0b"})).data();
     let sql = "SELECT result ->> 'note' FROM invocations
@@ -30,8 +25,9 @@ fn the_records_are_pleasant_to_query_with_sql() {
 }
 
 #[test]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn tls_is_verified() {
-    let (server, openssl) = (need!(Postgres::start(), "Postgres"), need!(programs::find("openssl"), "openssl"));
+    let (server, openssl) = (Postgres::start(), programs::require("openssl"));
     let new_key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
     for certificate in [
         "-subj /CN=authority -keyout ca.key -out ca.crt",
@@ -52,9 +48,10 @@ fn tls_is_verified() {
 }
 
 #[test]
+#[ignore = "needs Postgres and PgBouncer; run with `cargo test-postgres`"]
 fn replicas_work_behind_a_transaction_mode_pgbouncer() {
-    let server = need!(Postgres::start(), "Postgres");
-    let pgbouncer = need!(programs::find("pgbouncer"), "PgBouncer 1.21 or later");
+    let server = Postgres::start();
+    let pgbouncer = programs::require("pgbouncer");
     let (site, port) = (server.site(), free_port());
     let settings = format!(
         "[databases]\n* = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
@@ -67,7 +64,7 @@ fn replicas_work_behind_a_transaction_mode_pgbouncer() {
     eventually("PgBouncer listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
 
     site.set(
-        json!({"database_url": postgres::through(&site.setting("database_url"), port), "calls": {"key_wait": 80}}),
+        json!({"database_url": database::through(&site.setting("database_url"), port), "calls": {"key_wait": 80}}),
     );
     site.python("refund", "readonly: false", "effect(params['n'])").echo("echo", "");
     let replicas = together(2, |n| site.replica(&format!("r{n}")));
@@ -79,8 +76,9 @@ fn replicas_work_behind_a_transaction_mode_pgbouncer() {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn an_outage_refuses_calls_and_ends_by_itself() {
-    let server = need!(Postgres::start(), "Postgres");
+    let server = Postgres::start();
     let site = server.site();
     site.python("refund", "readonly: false", "effect()").echo("echo", "").set(json!({"database": {"timeout": "3s"}}));
     let gateway = site.start();
@@ -97,8 +95,9 @@ fn an_outage_refuses_calls_and_ends_by_itself() {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn a_result_that_cannot_be_recorded_is_in_doubt_until_it_can() {
-    let server = need!(Postgres::start(), "Postgres");
+    let server = Postgres::start();
     let site = server.site();
     site.python("refund", "readonly: false", "effect(); gate(); return 'paid'")
         .set(json!({"database": {"timeout": "3s"}}));
@@ -118,13 +117,14 @@ fn a_result_that_cannot_be_recorded_is_in_doubt_until_it_can() {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn a_gateway_that_cannot_renew_its_lease_kills_the_skill() {
-    let server = need!(Postgres::start(), "Postgres");
+    let server = Postgres::start();
     let (site, network) = (server.site(), Proxy::to(server.port));
     site.python("refund", "readonly: false", "effect(os.getpid()); gate()").set(json!({"calls": {"lease": "3s"}}));
     let witness = site.replica("witness");
     let gateway =
-        site.set(json!({"database_url": postgres::through(&site.setting("database_url"), network.port)})).start();
+        site.set(json!({"database_url": database::through(&site.setting("database_url"), network.port)})).start();
     let id = gateway.key("k").start("refund", json!({}));
     let pid = site.await_effects(1).remove(0);
     network.set_down(true);

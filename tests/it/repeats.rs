@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{postgres::Postgres, *};
+use crate::support::*;
 
 const ORDER: &str = "readonly: false\nparameters: [{name: order, type: integer}]";
 
@@ -138,31 +138,6 @@ fn a_repeat_gets_the_doubt_until_it_is_resolved() {
 }
 
 #[test]
-fn repeats_on_any_replica_wait_for_the_first_call_to_end() {
-    let server = need!(Postgres::start(), "Postgres");
-    let site = server.site();
-    site.set(json!({"calls": {"key_wait": "1ms"}})).python(
-        "pay",
-        "",
-        "effect(); time.sleep(0.5); return 'x' * 100_000",
-    );
-    let replicas = together(2, |n| site.replica(&format!("r{n}")));
-    let race = |arguments: Value| {
-        let answers = together(8, |n| replicas[n % 2].tool("pay", arguments.clone()));
-        let refusals: Vec<_> = answers.iter().filter(|shown| shown.is_object()).collect();
-        assert_eq!(refusals.len(), 7);
-        says!(refusals[0]["error"]["first_result"], "Large result", "skillgate_read_result");
-        let ids: Vec<_> = refusals.into_iter().map(repeated).collect();
-        assert!(ids.iter().all(|id| *id == ids[0]));
-        ids[0].clone()
-    };
-    let first = race(json!({}));
-    assert_eq!(site.effects().len(), 1);
-    race(json!({"repeat_of": first}));
-    assert_eq!(site.effects().len(), 2);
-}
-
-#[test]
 fn repeat_of_is_listed_over_mcp_for_the_writes_that_need_it() {
     let site = Site::new();
     site.python("pay", "", "effect(); return params").echo("read", "");
@@ -188,24 +163,60 @@ fn repeat_of_is_listed_over_mcp_for_the_writes_that_need_it() {
     assert_eq!(site.effects().len(), 5);
 }
 
-fn a_framework_that_retries_writes_once(framework: &str) {
-    let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
-    let site = Site::new();
-    // The framework gives up on a request after four seconds.
-    let gateway = site.python("refund", ORDER, "effect(); time.sleep(6); return {'refund': 'R-17'}").start();
-    let mut agent = Command::new(python);
-    agent.arg(format!("{ROOT}/tests/sdks/retrying_agents.py")).args([framework, &gateway.url]);
-    let answer = programs::run(agent.env("NO_PROXY", "127.0.0.1").env("PYTHONDONTWRITEBYTECODE", "1"));
-    assert_eq!(site.effects().len(), 1);
-    says!(answer, "repeated_call", "R-17");
+mod postgres {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn repeats_on_any_replica_wait_for_the_first_call_to_end() {
+        let server = Postgres::start();
+        let site = server.site();
+        site.set(json!({"calls": {"key_wait": "1ms"}})).python(
+            "pay",
+            "",
+            "effect(); time.sleep(0.5); return 'x' * 100_000",
+        );
+        let replicas = together(2, |n| site.replica(&format!("r{n}")));
+        let race = |arguments: Value| {
+            let answers = together(8, |n| replicas[n % 2].tool("pay", arguments.clone()));
+            let refusals: Vec<_> = answers.iter().filter(|shown| shown.is_object()).collect();
+            assert_eq!(refusals.len(), 7);
+            says!(refusals[0]["error"]["first_result"], "Large result", "skillgate_read_result");
+            let ids: Vec<_> = refusals.into_iter().map(repeated).collect();
+            assert!(ids.iter().all(|id| *id == ids[0]));
+            ids[0].clone()
+        };
+        let first = race(json!({}));
+        assert_eq!(site.effects().len(), 1);
+        race(json!({"repeat_of": first}));
+        assert_eq!(site.effects().len(), 2);
+    }
 }
 
-#[test]
-fn the_openai_agents_sdk_retries_a_slow_write_and_it_runs_once() {
-    a_framework_that_retries_writes_once("openai-agents");
-}
+mod sdks {
+    use super::*;
 
-#[test]
-fn langchain_retries_a_slow_write_and_it_runs_once() {
-    a_framework_that_retries_writes_once("langchain");
+    fn a_framework_that_retries_writes_once(framework: &str) {
+        let python = programs::python_with_clients();
+        let site = Site::new();
+        // The framework gives up on a request after four seconds.
+        let gateway = site.python("refund", ORDER, "effect(); time.sleep(6); return {'refund': 'R-17'}").start();
+        let mut agent = Command::new(python);
+        agent.arg(format!("{ROOT}/tests/sdks/retrying_agents.py")).args([framework, &gateway.url]);
+        let answer = programs::run(agent.env("NO_PROXY", "127.0.0.1").env("PYTHONDONTWRITEBYTECODE", "1"));
+        assert_eq!(site.effects().len(), 1);
+        says!(answer, "repeated_call", "R-17");
+    }
+
+    #[test]
+    #[ignore = "needs clients from PyPI; run with `cargo test-sdks`"]
+    fn the_openai_agents_sdk_retries_a_slow_write_and_it_runs_once() {
+        a_framework_that_retries_writes_once("openai-agents");
+    }
+
+    #[test]
+    #[ignore = "needs clients from PyPI; run with `cargo test-sdks`"]
+    fn langchain_retries_a_slow_write_and_it_runs_once() {
+        a_framework_that_retries_writes_once("langchain");
+    }
 }

@@ -192,26 +192,35 @@ fn a_model_that_cannot_be_had_says_why() {
 }
 
 #[cfg(feature = "embeddings")]
-#[test]
-fn the_default_model_routes_the_samples_in_two_languages() {
-    let site = Site::new();
-    let gateway = site.set(json!({"skills": [format!("{ROOT}/skills")]})).with_default_model().start();
-    // A first run downloads the model, however long that takes.
-    while route(&gateway, json!({"query": "anything"}))["mode"] != "hybrid" {
-        assert_ne!(gateway.get("/skills")["routing"]["status"], "failed");
-        thread::sleep(Duration::from_millis(200));
+mod models {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the default embedding model; run with `cargo test-models`"]
+    fn the_default_model_routes_the_samples_in_two_languages() {
+        let site = Site::new();
+        let gateway = site
+            .set(json!({"skills": [format!("{ROOT}/skills")], "routing": {"preload": true}}))
+            .with_default_model()
+            .start();
+        let status = || gateway.get("/skills").ok()["routing"].take();
+        // The wait has no limit, as a first run downloads the model. It ends when the gateway succeeds or gives up.
+        while matches!(text(&status()["status"]), "idle" | "preparing") {
+            thread::sleep(Duration::from_millis(200));
+        }
+        has!(status(), {"status": "ready"});
+        for (query, skill) in [
+            ("还有货吗", json!("inventory:query:stock")),
+            ("这双鞋还有码吗", json!("inventory:query:stock")),
+            ("这个多少钱", json!("inventory:query:price")),
+            ("How expensive are those boots?", json!("inventory:query:price")),
+            ("Wie teuer ist das?", json!("inventory:query:price")),
+            ("Sing me a song about penguins", json!(null)),
+        ] {
+            assert_eq!(names(&gateway, json!({"query": query}))[0], skill, "{query}");
+        }
+        // These repeat no scene or keyword.
+        says!(names(&gateway, json!({"query": "这件外套卖完了没有"})), "inventory:query:stock");
+        says!(names(&gateway, json!({"query": "那个水壶贵不贵"})), "inventory:query:price");
     }
-    for (query, skill) in [
-        ("还有货吗", json!("inventory:query:stock")),
-        ("这双鞋还有码吗", json!("inventory:query:stock")),
-        ("这个多少钱", json!("inventory:query:price")),
-        ("How expensive are those boots?", json!("inventory:query:price")),
-        ("Wie teuer ist das?", json!("inventory:query:price")),
-        ("Sing me a song about penguins", json!(null)),
-    ] {
-        assert_eq!(names(&gateway, json!({"query": query}))[0], skill, "{query}");
-    }
-    // These repeat no scene or keyword.
-    says!(names(&gateway, json!({"query": "这件外套卖完了没有"})), "inventory:query:stock");
-    says!(names(&gateway, json!({"query": "那个水壶贵不贵"})), "inventory:query:price");
 }

@@ -3,14 +3,7 @@
 use crate::support::*;
 
 fn serving(dir: &str) -> Site {
-    Site::new().set(json!({"skills": [format!("{ROOT}/{dir}")]})).clone()
-}
-
-#[test]
-fn their_own_unit_tests_pass() {
-    need!(programs::find("git").and(programs::find("openssl")), "git and openssl");
-    let mut unittest = std::process::Command::new(programs::python());
-    programs::run(unittest.args(["-B", "-m", "unittest", "discover", "-s", &format!("{ROOT}/tests/skills")]));
+    Site::new().with_system_python().set(json!({"skills": [format!("{ROOT}/{dir}")]})).clone()
 }
 
 #[test]
@@ -61,17 +54,51 @@ fn the_cart_pipelines_check_and_repair_a_cart() {
     has!(each(&check("u-2")["stock"], "/in_stock"), [true, true]);
 }
 
-#[test]
-fn the_samples_pass_check_and_eval() {
+const SAMPLE_DIRS: [&str; 2] = ["skills", "examples/skills"];
+
+/// A site that has the secret without which the email sample would not load.
+fn with_smtp_password() -> Site {
     let site = Site::new();
     site.env("P", "password").set(json!({"secrets": {"name": "SMTP_PASSWORD", "env": "P", "skills": "email_send"}}));
+    site
+}
+
+#[test]
+fn the_samples_pass_check_and_fit_the_manifest_schema() {
+    let site = with_smtp_password();
     let schema = jsonschema::validator_for(&parse(&site.cli(&["check", "--schema"]).unwrap())).unwrap();
-    for dir in ["skills", "examples/skills"].map(|dir| format!("{ROOT}/{dir}")) {
+    for dir in SAMPLE_DIRS.map(|dir| format!("{ROOT}/{dir}")) {
         site.cli(&["check", "--strict", &dir]).unwrap();
-        #[cfg(feature = "embeddings")]
-        says!(site.with_default_model().cli(&["eval", "--skills", &dir, "--min-pass", "100"]).unwrap(), "100.0%");
         for file in walkdir::WalkDir::new(dir).into_iter().flatten().filter(|file| file.file_name() == "skill.yaml") {
             schema.validate(&serde_yaml::from_str(&fs::read_to_string(file.path()).unwrap()).unwrap()).unwrap();
+        }
+    }
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs git and openssl; run with `cargo test-system`"]
+    fn their_own_unit_tests_pass() {
+        programs::require("git");
+        programs::require("openssl");
+        let mut unittest = std::process::Command::new(programs::python());
+        programs::run(unittest.args(["-B", "-m", "unittest", "discover", "-s", &format!("{ROOT}/tests/skills")]));
+    }
+}
+
+#[cfg(feature = "embeddings")]
+mod models {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the default embedding model; run with `cargo test-models`"]
+    fn the_samples_pass_their_cases() {
+        let site = with_smtp_password();
+        site.with_default_model();
+        for dir in SAMPLE_DIRS.map(|dir| format!("{ROOT}/{dir}")) {
+            says!(site.cli(&["eval", "--skills", &dir, "--min-pass", "100"]).unwrap(), "100.0%");
         }
     }
 }

@@ -1,83 +1,17 @@
 //! The sandbox, tried by a skill on the test's own files, gateway and server.
 #![cfg(target_os = "linux")]
 
-use std::os::unix::process::CommandExt;
-
 use crate::support::*;
 
 /// Runs a statement, and returns `allowed` or the name of its exception.
 const TRY: &str = "
-    import socket
+    import socket, subprocess
     try: exec(params['code'])
     except BaseException as error: return type(error).__name__
     return 'allowed'";
 
 fn tries(gateway: &Gateway, skill: &str, code: &str) -> Value {
     gateway.call(skill, json!({"code": code})).data()
-}
-
-fn confining(site: &Site) -> Option<Gateway> {
-    Some(site.start()).filter(|gateway| gateway.get("/skills")["sandbox"]["gaps"] == json!([]))
-}
-
-#[test]
-fn a_skill_reaches_only_its_own_files() {
-    let site = Site::new();
-    site.python("a", "", TRY).python("b", "", "return [os.getcwd(), context['data_dir']]").write("private", "");
-    let gateway = need!(confining(&site), "the Landlock of Linux 6.12");
-    let (other, pid, root) = (gateway.run("b").data(), gateway.pid(), site.path(""));
-    for code in [
-        "open('run.py').read(); import sqlite3, ssl; ssl.create_default_context()",
-        "open(context['data_dir'] + '/f', 'w'); import tempfile; tempfile.TemporaryFile()",
-        "subprocess.run(['sh', '-c', 'date > /dev/null'], check=True)",
-    ] {
-        assert_eq!(tries(&gateway, "a", code), "allowed", "{code}");
-    }
-    for code in [
-        "open('run.py', 'a')".into(),
-        format!("os.listdir({})", other[0]),
-        format!("os.listdir({})", other[1]),
-        format!("os.listdir({root:?} + '.skillgate')"),
-        format!("open({root:?} + 'skillgate.yaml')"),
-        format!("open({root:?} + 'private')"),
-        format!("open({root:?} + 'skills/b/run.py')"),
-        format!("open({root:?} + 'new', 'w')"),
-        format!("open('/proc/{pid}/environ').read()"),
-        format!("open('/proc/{pid}/cmdline').read()"),
-        format!("os.kill({pid}, 0)"),
-    ] {
-        assert_eq!(tries(&gateway, "a", &code), "PermissionError", "{code}");
-    }
-}
-
-#[test]
-fn a_path_needs_both_the_manifest_and_a_grant() {
-    let site = Site::new();
-    let (root, out) = (site.path(""), site.path("out"));
-    site.python("undeclared", "permissions: {}", TRY).python("reader", "permissions: {read: [$OUT]}", TRY);
-    site.python("ungranted", &format!("permissions: {{read: [{root:?}]}}"), TRY).write("out/f", "");
-    let gateway = need!(confining(&site), "the Landlock of Linux 6.12");
-    let open = |skill: &str, mode: &str| tries(&gateway, skill, &format!("open({out:?} + '/f', '{mode}')"));
-    assert_eq!(open("reader", "r"), "allowed");
-    assert_eq!([open("reader", "w"), open("undeclared", "r"), open("ungranted", "r")], ["PermissionError"; 3]);
-    has!(gateway.skill("ungranted"), {"diagnostics": [{"rule": "path-not-granted"}]});
-}
-
-#[test]
-fn network_false_cuts_tcp_and_udp() {
-    let (site, server) = (Site::new(), Server::start(|_, _| respond(200, &[], "")));
-    site.python("online", "", TRY).python("offline", "permissions: {network: false}", TRY);
-    let gateway = need!(confining(&site), "the Landlock of Linux 6.12");
-    let address = format!("('127.0.0.1', {})", server.url.rsplit(':').next().unwrap());
-    for code in
-        [format!("socket.create_connection({address})"), format!("socket.socket(type=2).sendto(b'x', {address})")]
-    {
-        assert_eq!(
-            [tries(&gateway, "online", &code), tries(&gateway, "offline", &code)],
-            ["allowed", "PermissionError"]
-        );
-    }
-    assert_eq!(tries(&gateway, "offline", "import asyncio; asyncio.run(asyncio.sleep(0))"), "allowed");
 }
 
 #[test]
@@ -96,22 +30,7 @@ fn memory_file_size_and_open_files_are_limited() {
 
 /// Has the kernel answer as one that was built without Landlock.
 fn without_landlock(command: &mut std::process::Command) -> &mut std::process::Command {
-    let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_landlock_create_ruleset as u32),
-        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
-        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    // SAFETY: the closure makes two system calls, on memory that it owns.
-    unsafe {
-        command.pre_exec(move || {
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-            let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
-            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program);
-            Ok(())
-        })
-    }
+    programs::without_system_call(command, libc::SYS_landlock_create_ruleset)
 }
 
 #[test]
@@ -129,4 +48,77 @@ fn a_kernel_without_landlock_is_reported_and_turns_scripts_off() {
     let refused = without_landlock(&mut site.serve(".skillgate")).output().unwrap();
     assert!(!refused.status.success());
     says!(String::from_utf8_lossy(&refused.stderr), "`sandbox.mode` is required");
+}
+
+mod system {
+    use super::*;
+
+    fn confining(site: &Site) -> Gateway {
+        let gateway = site.with_system_python().start();
+        gateway.require_full_sandbox();
+        gateway
+    }
+
+    #[test]
+    #[ignore = "needs the Landlock of Linux 6.12; run with `cargo test-system`"]
+    fn a_skill_reaches_only_its_own_files() {
+        let site = Site::new();
+        site.python("a", "", TRY).python("b", "", "return [os.getcwd(), context['data_dir']]").write("private", "");
+        let gateway = confining(&site);
+        let (other, pid, root) = (gateway.run("b").data(), gateway.pid(), site.path(""));
+        for code in [
+            "open('run.py').read(); import sqlite3, ssl; ssl.create_default_context()",
+            "open(context['data_dir'] + '/f', 'w'); import tempfile; tempfile.TemporaryFile()",
+            "subprocess.run(['sh', '-c', 'date > /dev/null'], check=True)",
+        ] {
+            assert_eq!(tries(&gateway, "a", code), "allowed", "{code}");
+        }
+        for code in [
+            "open('run.py', 'a')".into(),
+            format!("os.listdir({})", other[0]),
+            format!("os.listdir({})", other[1]),
+            format!("os.listdir({root:?} + '.skillgate')"),
+            format!("open({root:?} + 'skillgate.yaml')"),
+            format!("open({root:?} + 'private')"),
+            format!("open({root:?} + 'skills/b/run.py')"),
+            format!("open({root:?} + 'new', 'w')"),
+            format!("open('/proc/{pid}/environ').read()"),
+            format!("open('/proc/{pid}/cmdline').read()"),
+            format!("os.kill({pid}, 0)"),
+        ] {
+            assert_eq!(tries(&gateway, "a", &code), "PermissionError", "{code}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs the Landlock of Linux 6.12; run with `cargo test-system`"]
+    fn a_path_needs_both_the_manifest_and_a_grant() {
+        let site = Site::new();
+        let (root, out) = (site.path(""), site.path("out"));
+        site.python("undeclared", "permissions: {}", TRY).python("reader", "permissions: {read: [$OUT]}", TRY);
+        site.python("ungranted", &format!("permissions: {{read: [{root:?}]}}"), TRY).write("out/f", "");
+        let gateway = confining(&site);
+        let open = |skill: &str, mode: &str| tries(&gateway, skill, &format!("open({out:?} + '/f', '{mode}')"));
+        assert_eq!(open("reader", "r"), "allowed");
+        assert_eq!([open("reader", "w"), open("undeclared", "r"), open("ungranted", "r")], ["PermissionError"; 3]);
+        has!(gateway.skill("ungranted"), {"diagnostics": [{"rule": "path-not-granted"}]});
+    }
+
+    #[test]
+    #[ignore = "needs the Landlock of Linux 6.12; run with `cargo test-system`"]
+    fn network_false_cuts_tcp_and_udp() {
+        let (site, server) = (Site::new(), Server::start(|_, _| respond(200, &[], "")));
+        site.python("online", "", TRY).python("offline", "permissions: {network: false}", TRY);
+        let gateway = confining(&site);
+        let address = format!("('127.0.0.1', {})", server.url.rsplit(':').next().unwrap());
+        for code in
+            [format!("socket.create_connection({address})"), format!("socket.socket(type=2).sendto(b'x', {address})")]
+        {
+            assert_eq!(
+                [tries(&gateway, "online", &code), tries(&gateway, "offline", &code)],
+                ["allowed", "PermissionError"]
+            );
+        }
+        assert_eq!(tries(&gateway, "offline", "import asyncio; asyncio.run(asyncio.sleep(0))"), "allowed");
+    }
 }

@@ -18,8 +18,9 @@ fn serving_a_copy(skills: &str) -> Gateway {
 }
 
 #[test]
+#[ignore = "needs clients from PyPI; run with `cargo test-sdks`"]
 fn the_official_sdks_accept_our_lists_and_messages() {
-    let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
+    let python = programs::python_with_clients();
     let gateway = serving_a_copy("tests/sdks/skills");
     let mut pytest = programs::client(python, &gateway);
     pytest.args(["-m", "pytest", "-q"]).current_dir(format!("{ROOT}/tests/sdks"));
@@ -39,33 +40,38 @@ fn check_agent(program: impl AsRef<std::ffi::OsStr>, arguments: &[&Path]) {
 }
 
 #[test]
+#[ignore = "needs clients from PyPI; run with `cargo test-sdks`"]
 fn the_python_agents_finish_their_loops() {
-    let python = need!(programs::python_with_clients(), "Python's venv module, or uv");
+    let python = programs::python_with_clients();
     for name in ["openai_chat.py", "openai_responses.py", "anthropic_messages.py"] {
         check_agent(&python, &[&example(name)]);
     }
 }
 
 #[test]
+#[ignore = "needs packages from npm; run with `cargo test-sdks`"]
 fn the_typescript_agent_finishes_its_loop() {
-    let dir = need!(programs::node_packages("examples/agents/package.json"), "npm");
+    let dir = programs::node_packages("examples/agents/package.json");
     fs::copy(example("agent.ts"), dir.join("agent.ts")).unwrap();
     check_agent(dir.join("node_modules/.bin/tsx"), &[&dir.join("agent.ts")]);
 }
 
 #[test]
+#[ignore = "needs curl and jq; run with `cargo test-sdks`"]
 fn the_curl_agent_finishes_its_loop() {
-    need!(programs::find("curl").and(programs::find("jq")), "curl and jq");
+    programs::require("curl");
+    programs::require("jq");
     check_agent("bash", &[&example("agent.sh")]);
 }
 
 #[test]
+#[ignore = "needs Node 22 and packages from npm; run with `cargo test-sdks`"]
 fn the_mcp_conformance_suite_passes_but_for_what_a_tools_only_server_lacks() {
     let node = std::env::var_os("CONFORMANCE_NODE").map(PathBuf::from).or(programs::find("node"));
     let node =
         node.filter(|node| run(Command::new(node).args(["-p", "parseInt(process.versions.node) >= 22"])) == "true");
-    let node = need!(node, "Node 22, on PATH or in CONFORMANCE_NODE");
-    let dir = need!(programs::node_packages("tests/conformance/package.json"), "npm");
+    let node = node.expect("there is no Node 22 on PATH or in CONFORMANCE_NODE");
+    let dir = programs::node_packages("tests/conformance/package.json");
     let gateway = serving_a_copy("tests/conformance/skills");
     for revision in ["2025-11-25", "2026-07-28"] {
         let mut suite = programs::client(&node, &gateway);

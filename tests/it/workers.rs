@@ -1,5 +1,7 @@
 //! Python workers: warm, bounded, and harmless to others when their skill misbehaves.
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::support::*;
 
 #[test]
@@ -70,7 +72,7 @@ fn stray_output_becomes_the_calls_logs() {
 #[test]
 fn a_timeout_kills_the_whole_process_group() {
     let site = Site::new();
-    site.python("worker", "timeout: 2s", "effect(subprocess.Popen(['sleep', '300']).pid); gate()");
+    site.python("worker", "timeout: 2s", "import subprocess; effect(subprocess.Popen(['sleep', '300']).pid); gate()");
     site.shell("waits", "timeout: 2s\nretries: 0", "sleep 300 & echo $! >> $OUT/effects; wait");
     let gateway = site.shell("leaves", "", "sleep 300 & echo $! >> $OUT/effects; echo done").start();
     together(2, |n| gateway.run(["worker", "waits"][n]).fails(504, "timeout"));
@@ -141,7 +143,7 @@ fn a_worker_that_died_while_idle_costs_a_write_nothing() {
     let site = Site::new();
     let gateway = site.python("write", "", "effect(); return os.getpid()").start();
     let pid = gateway.run("write").data();
-    programs::run(std::process::Command::new("kill").args(["-9", &pid.to_string()]));
+    kill_process(Pid::from_raw(pid.as_i64().unwrap() as i32).unwrap(), Signal::KILL).unwrap();
     eventually("it is dead", || !is_running(&pid));
     assert_ne!(gateway.run("write").data(), pid);
     assert_eq!(site.effects().len(), 2);
@@ -165,7 +167,7 @@ fn a_hangup_ends_neither_the_gateway_nor_its_calls() {
     let gateway = site.python("slow", "", "effect(); gate(); return 'done'").start();
     let id = gateway.start("slow", json!({}));
     site.await_effects(1);
-    gateway.signal(rustix::process::Signal::HUP);
+    gateway.signal(Signal::HUP);
     eventually("the signal is logged", || {
         assert!(is_running(gateway.pid()), "the gateway ended");
         gateway.log().contains("SIGHUP")
@@ -175,18 +177,6 @@ fn a_hangup_ends_neither_the_gateway_nor_its_calls() {
     gateway.get("/readyz").ok();
     assert_eq!(gateway.run("slow").data(), "done");
     gateway.stop();
-}
-
-#[test]
-fn deleted_runners_come_back() {
-    need!(programs::find("node"), "Node");
-    let site = Site::new();
-    site.echo("python", "").manifest("node", "").file("node/run.js", "exports.run = params => params");
-    let gateway = site.start();
-    fs::remove_dir_all(site.path(".skillgate/runners")).unwrap();
-    for skill in ["python", "node"] {
-        assert_eq!(gateway.call(skill, json!({"a": 1})).data(), json!({"a": 1}));
-    }
 }
 
 #[test]
@@ -205,5 +195,22 @@ fn a_worker_that_lost_its_directories_is_replaced() {
             reply["success"] == true && reply.data() != old
         });
         eventually("the old worker has ended", || !is_running(&old));
+    }
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Node; run with `cargo test-system`"]
+    fn deleted_runners_come_back() {
+        programs::require("node");
+        let site = Site::new();
+        site.echo("python", "").manifest("node", "").file("node/run.js", "exports.run = params => params");
+        let gateway = site.start();
+        fs::remove_dir_all(site.path(".skillgate/runners")).unwrap();
+        for skill in ["python", "node"] {
+            assert_eq!(gateway.call(skill, json!({"a": 1})).data(), json!({"a": 1}));
+        }
     }
 }

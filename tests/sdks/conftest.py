@@ -1,4 +1,4 @@
-"""`cargo test --test it sdks::` starts a gateway and runs these tests against it. Every SDK talks to loopback."""
+"""`cargo test-sdks` starts a gateway and runs these tests against it. Every SDK talks to loopback."""
 
 import json
 import os

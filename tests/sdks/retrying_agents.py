@@ -2,7 +2,7 @@
 
     python retrying_agents.py openai-agents|langchain GATEWAY_URL
 
-`repeats::` runs it. The model is scripted: it asks for one refund, and then repeats what the tool said.
+`repeats::sdks::` runs it. The model is scripted: it asks for one refund, and then repeats what the tool said.
 """
 
 import asyncio

@@ -12,8 +12,6 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::support::*;
 
-const LIBRARIES: [&str; 3] = ["requests==2.34.2", "httpx==0.29.0", "aiohttp==3.14.5"];
-
 /// A service that reads a request and then fails as its path says.
 struct Faulty {
     address: SocketAddr,
@@ -104,32 +102,7 @@ fn posting(file: &str) -> Site {
     site
 }
 
-fn python_with_libraries() -> Option<PathBuf> {
-    let python = programs::python();
-    Command::new(python).args(["-c", "import ensurepip"]).output().unwrap().status.success().then(|| {
-        let dir = programs::installed(&format!("{python} {LIBRARIES:?}"), |dir| {
-            programs::run(Command::new(python).args(["-m", "venv"]).arg(dir));
-            programs::run(Command::new(dir.join("bin/python")).args(["-m", "pip", "install", "-q"]).args(LIBRARIES));
-        });
-        dir.join("bin/python")
-    })
-}
-
 const BOTH: [&str; 2] = ["worker", "command"];
-
-#[test]
-fn pythons_clients_leave_doubt_only_once_the_request_may_have_arrived() {
-    let python = need!(python_with_libraries(), "Python's venv module");
-    let gateway = posting("run.py").set(json!({"workers": {"python": python}})).start();
-    let clients = ["urlopen", "http_client", "requests", "httpx", "async_httpx", "aiohttp"];
-    let service = Faulty::start();
-    service.check(&gateway, &BOTH, &clients, "hang close reset cut 500 504", "refused unresolved handshake 409 501");
-    // The request has arrived, and only the redirect's connection is refused.
-    service.check(&gateway, &BOTH, &["urlopen", "requests"], "303 close", "refused");
-    service.check(&gateway, &["worker"], &["httpx", "async_httpx", "aiohttp", "urllib3"], "close 303", "refused");
-    service.check(&gateway, &BOTH, &["httpx_unfollowed"], "close 303", "409");
-    service.check(&gateway, &["worker"], &["httpx_login"], "close", "200");
-}
 
 #[test]
 fn a_python_exception_is_judged_by_its_causes_and_its_members() {
@@ -146,17 +119,6 @@ fn a_python_exception_is_judged_by_its_causes_and_its_members() {
 }
 
 #[test]
-fn nodes_clients_leave_doubt_only_once_the_request_may_have_arrived() {
-    need!(programs::find("node"), "Node");
-    let clients = ["fetch", "fetch_with_controller", "http", "http_with_timeout", "wrapper", "group"];
-    let (gateway, service) = (posting("run.js").start(), Faulty::start());
-    service.check(&gateway, &BOTH, &clients, "hang close reset cut", "refused unresolved handshake");
-    // The refused call follows a redirected one in the same worker, which must not count against it.
-    let clients = ["fetch", "fetch_unfollowed", "http_following", "wrapper"];
-    service.check(&gateway, &["worker"], &clients, "close 303", "refused");
-}
-
-#[test]
 fn a_read_that_loses_its_connection_fails_plainly() {
     let (gateway, service) = (posting("run.py").start(), Faulty::start());
     for skill in ["read_worker", "read_command"] {
@@ -168,25 +130,82 @@ fn a_read_that_loses_its_connection_fails_plainly() {
     }
 }
 
-#[test]
-fn curl_and_timeout_leave_doubt_in_a_command() {
-    need!(programs::find("curl").and(programs::find("timeout")), "curl and timeout");
-    let (site, service) = (Site::new(), Faulty::start());
-    let mut cases = Vec::new();
-    for (fault, is_doubt) in [("hang", true), ("close", true), ("cut", true), ("refused", false), ("409", false)] {
-        let arguments = service.arguments("curl", fault);
-        let (seconds, url) = (arguments["seconds"].to_string(), text(&arguments["url"]));
-        cases.push((json!(["curl", "-sf", "-m", seconds, "-d", "", url]), is_doubt));
-        cases.push((json!(["sh", "-c", format!("curl -sSf -m {seconds} -d '' {url} || exit 1")]), is_doubt));
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Node; run with `cargo test-system`"]
+    fn nodes_clients_leave_doubt_only_once_the_request_may_have_arrived() {
+        programs::require("node");
+        let clients = ["fetch", "fetch_with_controller", "http", "http_with_timeout", "wrapper", "group"];
+        let (gateway, service) = (posting("run.js").start(), Faulty::start());
+        service.check(&gateway, &BOTH, &clients, "hang close reset cut", "refused unresolved handshake");
+        // The refused call follows a redirected one in the same worker, which must not count against it.
+        let clients = ["fetch", "fetch_unfollowed", "http_following", "wrapper"];
+        service.check(&gateway, &["worker"], &clients, "close 303", "refused");
     }
-    cases.push((json!(["timeout", "0.1", "sleep", "60"]), true));
-    for (number, (words, _)) in cases.iter().enumerate() {
-        site.manifest(&format!("pay{number}"), &format!("permissions: {{network: true}}\nrun: {{command: {words}}}"));
+
+    #[test]
+    #[ignore = "needs curl and timeout; run with `cargo test-system`"]
+    fn curl_and_timeout_leave_doubt_in_a_command() {
+        programs::require("curl");
+        programs::require("timeout");
+        let (site, service) = (Site::new(), Faulty::start());
+        let mut cases = Vec::new();
+        for (fault, is_doubt) in [("hang", true), ("close", true), ("cut", true), ("refused", false), ("409", false)] {
+            let arguments = service.arguments("curl", fault);
+            let (seconds, url) = (arguments["seconds"].to_string(), text(&arguments["url"]));
+            cases.push((json!(["curl", "-sf", "-m", seconds, "-d", "", url]), is_doubt));
+            cases.push((json!(["sh", "-c", format!("curl -sSf -m {seconds} -d '' {url} || exit 1")]), is_doubt));
+        }
+        cases.push((json!(["timeout", "0.1", "sleep", "60"]), true));
+        for (number, (words, _)) in cases.iter().enumerate() {
+            site.manifest(
+                &format!("pay{number}"),
+                &format!("permissions: {{network: true}}\nrun: {{command: {words}}}"),
+            );
+        }
+        let gateway = site.start();
+        for (number, (words, is_doubt)) in cases.into_iter().enumerate() {
+            let reply = gateway.run(&format!("pay{number}"));
+            reply.fails(200, "skill_error");
+            assert_eq!(reply["error"]["details"]["may_have_run"] == true, is_doubt, "{words}: {}", reply.text);
+        }
     }
-    let gateway = site.start();
-    for (number, (words, is_doubt)) in cases.into_iter().enumerate() {
-        let reply = gateway.run(&format!("pay{number}"));
-        reply.fails(200, "skill_error");
-        assert_eq!(reply["error"]["details"]["may_have_run"] == true, is_doubt, "{words}: {}", reply.text);
+}
+
+mod sdks {
+    use super::*;
+
+    const LIBRARIES: [&str; 3] = ["requests==2.34.2", "httpx==0.29.0", "aiohttp==3.14.5"];
+
+    fn python_with_libraries() -> PathBuf {
+        let python = programs::python();
+        let dir = programs::installed(&format!("{python} {LIBRARIES:?}"), |dir| {
+            programs::run(Command::new(python).args(["-m", "venv"]).arg(dir));
+            programs::run(Command::new(dir.join("bin/python")).args(["-m", "pip", "install", "-q"]).args(LIBRARIES));
+        });
+        dir.join("bin/python")
+    }
+
+    #[test]
+    #[ignore = "needs HTTP clients from PyPI; run with `cargo test-sdks`"]
+    fn pythons_clients_leave_doubt_only_once_the_request_may_have_arrived() {
+        let python = python_with_libraries();
+        let gateway = posting("run.py").set(json!({"workers": {"python": python}})).start();
+        let clients = ["urlopen", "http_client", "requests", "httpx", "async_httpx", "aiohttp"];
+        let service = Faulty::start();
+        service.check(
+            &gateway,
+            &BOTH,
+            &clients,
+            "hang close reset cut 500 504",
+            "refused unresolved handshake 409 501",
+        );
+        // The request has arrived, and only the redirect's connection is refused.
+        service.check(&gateway, &BOTH, &["urlopen", "requests"], "303 close", "refused");
+        service.check(&gateway, &["worker"], &["httpx", "async_httpx", "aiohttp", "urllib3"], "close 303", "refused");
+        service.check(&gateway, &BOTH, &["httpx_unfollowed"], "close 303", "409");
+        service.check(&gateway, &["worker"], &["httpx_login"], "close", "200");
     }
 }

@@ -13,7 +13,7 @@ use std::{
 use fastrand::Rng;
 use rustix::process::Signal;
 
-use crate::support::{postgres::Postgres, *};
+use crate::support::*;
 
 const LEASE: Duration = Duration::from_secs(2);
 const CLIENTS: usize = 12;
@@ -53,12 +53,12 @@ struct Report {
 }
 
 impl Cluster {
-    fn start() -> Option<Self> {
-        let server = Postgres::start()?;
+    fn start() -> Self {
+        let server = Postgres::start();
         let (site, database_network) = (server.site(), Proxy::to(server.port));
         site.python("pay", "readonly: false\nconcurrency: 8", PAY).python("serial", "readonly: false", PAY).set(
             json!({
-                "database_url": postgres::through(&site.setting("database_url"), database_network.port),
+                "database_url": database::through(&site.setting("database_url"), database_network.port),
                 "calls": {"lease": LEASE.as_secs()},
                 "database": {"timeout": "5s"},
                 "log": {"level": "skillgate=warn,skillgate::server=info"},
@@ -66,7 +66,7 @@ impl Cluster {
         );
         let cluster = Self { site, server, database_network, gateways: Mutex::default(), networks: RwLock::default() };
         (0..2).for_each(|number| cluster.launch(number));
-        Some(cluster)
+        cluster
     }
 
     fn launch(&self, number: usize) {
@@ -227,9 +227,10 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn no_write_runs_twice_and_none_goes_unrecorded() {
     use Fault::*;
-    let cluster = need!(Cluster::start(), "Postgres");
+    let cluster = Cluster::start();
     let (kinds, seed) = ([Kill, Freeze, CrashPostgres, CutDatabase, CutClients, Reload], setting("FAULT_SEED", 1));
     let mut faults: Vec<_> = kinds.into_iter().cycle().take(setting("FAULT_COUNT", 12) as usize).collect();
     Rng::with_seed(seed).shuffle(&mut faults);
@@ -241,8 +242,9 @@ fn no_write_runs_twice_and_none_goes_unrecorded() {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn the_suite_fails_when_the_key_claim_is_disabled() {
-    let cluster = need!(Cluster::start(), "Postgres");
+    let cluster = Cluster::start();
     cluster.site.sql(
         "CREATE FUNCTION scatter() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id := NEW.id || random(); RETURN NEW; END';
          CREATE TRIGGER scatter BEFORE INSERT ON idempotency_keys FOR EACH ROW EXECUTE FUNCTION scatter()",
@@ -253,7 +255,8 @@ fn the_suite_fails_when_the_key_claim_is_disabled() {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn a_rolling_restart_fails_no_retried_call() {
-    let report = need!(Cluster::start(), "Postgres").run(300, &[Fault::Restart; 4], 1);
+    let report = Cluster::start().run(300, &[Fault::Restart; 4], 1);
     assert!(report.is_sound() && report.in_doubt == 0, "{report:?}");
 }

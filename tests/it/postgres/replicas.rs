@@ -2,12 +2,13 @@
 
 use crate::{
     approvals::{ask, decide},
-    support::{postgres::Postgres, *},
+    support::*,
 };
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn replicas_start_together_and_share_keys_locks_approvals_results_and_revocations() {
-    let server = need!(Postgres::start(), "Postgres");
+    let server = Postgres::start();
     let site = server.site();
     site.python("pay", "readonly: false", "effect('in'); time.sleep(0.03); effect('out'); return 'x' * 100_000");
     site.python("refund", "confirmation_required: true", "effect('refund')").python("slow", "", "gate(); return 1");
@@ -36,8 +37,9 @@ fn replicas_start_together_and_share_keys_locks_approvals_results_and_revocation
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn a_new_replica_has_the_last_good_revision_while_the_mount_is_broken() {
-    let server = need!(Postgres::start(), "Postgres");
+    let server = Postgres::start();
     let site = server.site();
     let first = site.python("v", "", "import helper; return helper.V").file("v/helper.py", "V = 1").replica("first");
     let good = first.skill("v")["revision"].take();

@@ -2,7 +2,7 @@
 
 use std::{os::unix::fs::PermissionsExt, process::Command};
 
-use crate::support::{postgres::Postgres, *};
+use crate::support::*;
 
 /// It has the characters that a URL's reader could take for something else.
 const PASSWORD: &str = "hunter+2?#:";
@@ -14,8 +14,8 @@ struct Lab {
 }
 
 impl Lab {
-    fn start() -> Option<Self> {
-        let (server, openssl) = (Postgres::start()?, programs::find("openssl")?);
+    fn start() -> Self {
+        let (server, openssl) = (Postgres::start(), programs::require("openssl"));
         let new_key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
         let signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE";
         for words in [
@@ -29,8 +29,8 @@ impl Lab {
         }
         let roles = ["certified", "guarded", "plain", "secure", &programs::run(Command::new("id").arg("-un"))]
             .map(|role| format!("CREATE ROLE \"{role}\" SUPERUSER LOGIN PASSWORD '{PASSWORD}';"));
-        postgres::sql(&server.url(), &roles.concat().replace("CREATE ROLE \"postgres\"", "ALTER ROLE postgres"));
-        postgres::sql(&server.url(), "CREATE DATABASE guarded");
+        database::sql(&server.url(), &roles.concat().replace("CREATE ROLE \"postgres\"", "ALTER ROLE postgres"));
+        database::sql(&server.url(), "CREATE DATABASE guarded");
         let lab = Self { server, site: Site::new() };
         let rules = "local all guarded scram-sha-256\nlocal all all trust\nhostssl all certified all cert\n\
                      host all guarded all scram-sha-256\nhostssl all plain all reject\n\
@@ -53,7 +53,7 @@ impl Lab {
             "-k $DIR -c ssl=on -c ssl_cert_file=../db.crt -c ssl_key_file=../db.key -c ssl_ca_file=../ca.crt \
              -c log_connections=on -c log_line_prefix=%h:",
         ));
-        Some(lab)
+        lab
     }
 
     fn fill(&self, text: &str) -> String {
@@ -108,8 +108,9 @@ impl Lab {
 }
 
 #[test]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn a_url_connects_as_psql_does() {
-    let lab = need!(Lab::start(), "Postgres and openssl");
+    let lab = Lab::start();
     lab.compare(
         true,
         &[
@@ -153,8 +154,9 @@ fn a_url_connects_as_psql_does() {
 }
 
 #[test]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn a_url_that_psql_refuses_does_not_connect() {
-    let lab = need!(Lab::start(), "Postgres and openssl");
+    let lab = Lab::start();
     lab.compare(
         false,
         &[
@@ -185,8 +187,9 @@ fn a_url_that_psql_refuses_does_not_connect() {
 }
 
 #[test]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn the_systems_authorities_are_trusted_on_request_and_the_host_is_checked() {
-    let lab = need!(Lab::start(), "Postgres and openssl");
+    let lab = Lab::start();
     let trusted = "SSL_CERT_FILE=$DIR/ca.crt postgres://postgres@localhost:$PORT?sslrootcert=system";
     says!(lab.skillgate(trusted).unwrap(), "SSL enabled");
     says!(lab.skillgate(&trusted.replace("sslrootcert=system", "sslmode=verify-full")).unwrap(), "SSL enabled");
@@ -200,15 +203,16 @@ fn the_systems_authorities_are_trusted_on_request_and_the_host_is_checked() {
     says!(lab.skillgate(trusted.split_once(' ').unwrap().1).unwrap_err(), "UnknownIssuer");
     says!(lab.skillgate(weak).unwrap_err(), "verify-full");
     // libpq knows `system` from version 16 on.
-    if postgres::sql(&lab.server.url(), "SHOW server_version_num")[0].parse::<u32>().unwrap() >= 160_000 {
+    if database::sql(&lab.server.url(), "SHOW server_version_num")[0].parse::<u32>().unwrap() >= 160_000 {
         lab.compare(true, &[trusted]);
         lab.compare(false, &[&refused[..], &[weak]].concat());
     }
 }
 
 #[test]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn what_the_gateway_cannot_honour_is_refused_by_name() {
-    let lab = need!(Lab::start(), "Postgres and openssl");
+    let lab = Lab::start();
     for (case, reason) in [
         ("postgres://postgres@$AT?sslcert=$DIR/client.crt&sslkey=$DIR/locked.key&sslpassword=hunter2", "encrypted"),
         ("postgres://postgres@$AT?sslmode=require&sslrootcert=$DIR/none.crt", "none.crt"),
@@ -227,15 +231,16 @@ fn what_the_gateway_cannot_honour_is_refused_by_name() {
 }
 
 #[test]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn a_certificate_that_only_libpq_accepts_is_refused() {
-    let lab = need!(Lab::start(), "Postgres and openssl");
+    let lab = Lab::start();
     let new_key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -keyout db.key -out db.crt";
     for (extensions, authority) in [
         ("-addext subjectAltName=DNS:localhost -addext basicConstraints=CA:TRUE", "db.crt"),
         ("-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE", "ca.crt"),
     ] {
         let words = format!("{new_key} -subj /CN=localhost {extensions}");
-        programs::run(lab.server.command(programs::find("openssl").unwrap()).args(words.split(' ')));
+        programs::run(lab.server.command(programs::require("openssl")).args(words.split(' ')));
         lab.server.crash();
         lab.server.resume("-c ssl=on -c ssl_cert_file=../db.crt -c ssl_key_file=../db.key -c log_connections=on");
         let case = format!("postgres://postgres@localhost:$PORT?sslmode=verify-full&sslrootcert=$DIR/{authority}");
@@ -245,8 +250,9 @@ fn a_certificate_that_only_libpq_accepts_is_refused() {
 }
 
 #[test]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn no_password_reaches_the_log_or_an_error() {
-    let lab = need!(Lab::start(), "Postgres and openssl");
+    let lab = Lab::start();
     lab.site.set(json!({"log": {"level": "trace"}, "database": {"timeout": "5s"}}));
     for case in [
         "postgres://postgres@$AT/none?sslpassword=hunter2",
@@ -269,15 +275,16 @@ fn no_password_reaches_the_log_or_an_error() {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn a_failover_among_several_hosts_keeps_the_keys() {
-    let primary = need!(Postgres::start(), "Postgres");
+    let primary = Postgres::start();
     let (standby, site) = (primary.standby(), Site::new());
     let url = format!("postgres://postgres@127.0.0.1:{},127.0.0.1:{}/postgres", standby.port, primary.port);
     let gateway = site.set(json!({"database_url": url})).python("refund", "readonly: false", "effect()").start();
     gateway.key("k").run("refund").data();
-    let written = postgres::sql(&primary.url(), "SELECT pg_current_wal_lsn()::text").concat();
+    let written = database::sql(&primary.url(), "SELECT pg_current_wal_lsn()::text").concat();
     let has_it = format!("SELECT (pg_last_wal_replay_lsn() >= '{written}')::text");
-    eventually("the standby has the key", || postgres::sql(&standby.url(), &has_it) == ["true"]);
+    eventually("the standby has the key", || database::sql(&standby.url(), &has_it) == ["true"]);
     primary.crash();
     standby.promote();
     eventually("the key replays", || gateway.key("k").run("refund")["meta"]["replayed"] == true);
@@ -285,8 +292,9 @@ fn a_failover_among_several_hosts_keeps_the_keys() {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
 fn connections_that_became_read_only_are_replaced() {
-    let server = need!(Postgres::start(), "Postgres");
+    let server = Postgres::start();
     let site = server.site();
     let gateway = site.set(json!({"database": {"connections": 1}})).echo("echo", "").start();
     gateway.run("echo").data();

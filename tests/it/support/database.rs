@@ -21,17 +21,17 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// `None` if Postgres is not installed.
-    pub fn start() -> Option<Self> {
+    pub fn start() -> Self {
         let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
         let debian = debian.map(|version| version.path().join("bin/initdb")).filter(|file| file.exists()).max();
-        let programs = programs::find("initdb").or(debian)?.canonicalize().unwrap().parent()?.to_owned();
+        let initdb = programs::find("initdb").or(debian).expect("Postgres is not installed");
+        let programs = initdb.canonicalize().unwrap().parent().unwrap().to_owned();
         let server = Self { programs, dir: tempfile::tempdir().unwrap(), port: free_port() };
         server.own(server.dir.path());
         let flags = "-D data -U postgres -A trust -E UTF8 --no-locale --no-sync";
         run(server.command(server.programs.join("initdb")).args(flags.split(' ')));
         server.resume("");
-        Some(server)
+        server
     }
 
     /// Starts it again, with more settings.
@@ -72,6 +72,13 @@ impl Postgres {
     /// A site on a fresh database of this server.
     pub fn site(&self) -> Site {
         Site::new().set(json!({"database_url": create_database(&self.url())})).clone()
+    }
+
+    /// Runs the tests of this binary that `selection` picks, with their sites on this server.
+    pub fn run_tests(&self, selection: &str) {
+        let mut tests = Command::new(std::env::current_exe().unwrap());
+        let report = run(tests.arg("--test-threads=2").args(selection.split(' ')).env("TEST_DATABASE_URL", self.url()));
+        assert!(report.contains("test result: ok") && !report.contains("ok. 0 passed"), "{report}");
     }
 
     /// Gives a file to the server's user.

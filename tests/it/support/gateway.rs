@@ -44,6 +44,12 @@ impl Gateway {
         self.bearer(&self.site.create_key(name, rights))
     }
 
+    /// Fails unless the kernel enforces every part of the sandbox.
+    #[track_caller]
+    pub fn require_full_sandbox(&self) {
+        assert_eq!(self.get("/skills")["sandbox"]["gaps"], json!([]), "this test needs the Landlock of Linux 6.12");
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }

@@ -16,20 +16,10 @@ macro_rules! says {
     }};
 }
 
-/// The value, or else the test ends here for lack of a system program.
-macro_rules! need {
-    ($found:expr, $what:expr) => {
-        match $found {
-            Some(found) => found,
-            None => return $crate::support::programs::skip($what),
-        }
-    };
-}
-
 mod client;
+pub mod database;
 mod gateway;
 pub mod model;
-pub mod postgres;
 pub mod programs;
 mod server;
 mod site;
@@ -38,6 +28,7 @@ use std::time::Instant;
 pub use std::{fs, path::Path, thread, time::Duration};
 
 pub use client::{Client, Reply};
+pub use database::Postgres;
 pub use gateway::Gateway;
 pub use serde_json::{Value, json};
 pub use server::{Proxy, Server, free_port, respond};
@@ -96,8 +87,15 @@ pub fn parse(json: &str) -> Value {
 
 /// Whether a process runs. A zombie does not.
 pub fn is_running(pid: impl ToString) -> bool {
-    let listed = std::process::Command::new("ps").args(["-o", "stat=", "-p", &pid.to_string()]).output().unwrap();
-    listed.stdout.trim_ascii().first().is_some_and(|state| *state != b'Z')
+    let pid = pid.to_string();
+    // A minimal Linux has no `ps`.
+    let state = if cfg!(target_os = "linux") {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        status.lines().find_map(|line| line.strip_prefix("State:")).unwrap_or_default().into()
+    } else {
+        std::process::Command::new("ps").args(["-o", "stat=", "-p", &pid]).output().unwrap().stdout
+    };
+    state.trim_ascii().first().is_some_and(|state| *state != b'Z')
 }
 
 /// A turn in OpenAI's format.

@@ -1,21 +1,27 @@
 //! The system's programs, and the packages that some tests install for themselves.
 
-use std::{env, io::Write, path::PathBuf, process::Command, sync::LazyLock};
+use std::{env, path::PathBuf, process::Command, sync::LazyLock};
 
 use sha2::{Digest, Sha256};
 
 use super::*;
 
-/// Fails in CI, and elsewhere names what is skipped. It bypasses the capture of output, which hides a passing test's.
-pub fn skip(lacking: &str) {
-    let notice = format!("SKIPPED {}: it needs {lacking}\n", thread::current().name().unwrap_or_default());
-    assert!(env::var_os("CI").is_none(), "{notice}");
-    std::io::stderr().write_all(notice.as_bytes()).unwrap();
-}
-
 pub fn find(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path).chain(["/usr/sbin".into()]).map(|dir| dir.join(name)).find(|file| file.is_file())
+}
+
+/// The path of a program without which the test cannot run.
+#[track_caller]
+pub fn require(name: &str) -> PathBuf {
+    let Some(path) = find(name) else { panic!("this test needs `{name}` on PATH") };
+    path
+}
+
+/// Fails unless Python can put pip in a virtual environment. On Debian, that takes the package `python3-venv`.
+#[track_caller]
+pub fn require_pip() {
+    run(Command::new(python()).args(["-c", "import ensurepip"]));
 }
 
 /// The real interpreter, since a version manager's shim is slow.
@@ -23,6 +29,16 @@ pub fn python() -> &'static str {
     static PYTHON: LazyLock<String> =
         LazyLock::new(|| run(Command::new("python3").args(["-c", "import sys; print(sys.executable)"])));
     &PYTHON
+}
+
+/// The same interpreter with no packages. The start-up hooks of a developer's packages can triple each worker's start.
+pub fn bare_python() -> &'static Path {
+    static BARE: LazyLock<PathBuf> = LazyLock::new(|| {
+        let create = |dir: &Path| _ = run(Command::new(python()).args(["-m", "venv", "--without-pip"]).arg(dir));
+        let version = run(Command::new(python()).arg("--version"));
+        installed(&format!("{} {version}", python()), create).join("bin/python")
+    });
+    &BARE
 }
 
 /// What a command prints, if it succeeds.
@@ -48,13 +64,10 @@ pub fn installed(recipe: &str, install: impl FnOnce(&Path)) -> PathBuf {
     dir
 }
 
-/// A Python with other makers' clients and decoders. `None` if this Python cannot make virtual environments.
-pub fn python_with_clients() -> Option<PathBuf> {
+/// A Python with other makers' clients and decoders.
+pub fn python_with_clients() -> PathBuf {
     let requirements = ["tests/sdks/requirements.txt", "examples/agents/requirements.txt"];
     let uv = find("uv");
-    if uv.is_none() && !Command::new(python()).args(["-c", "import ensurepip"]).output().unwrap().status.success() {
-        return None;
-    }
     let files: Vec<_> = requirements.iter().map(|file| Path::new(ROOT).join(file)).collect();
     let recipe: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).chain([python().into()]).collect();
     let dir = installed(&recipe, |dir| {
@@ -63,16 +76,16 @@ pub fn python_with_clients() -> Option<PathBuf> {
         install.args(uv.is_none().then_some("-m")).args(["pip", "install", "--quiet"]).env("VIRTUAL_ENV", dir);
         run(files.iter().fold(&mut install, |install, file| install.arg("-r").arg(file)));
     });
-    Some(dir.join("bin/python"))
+    dir.join("bin/python")
 }
 
-/// A directory with the packages of a `package.json`. `None` without npm.
-pub fn node_packages(package: &str) -> Option<PathBuf> {
-    let (npm, package) = (find("npm")?, fs::read_to_string(Path::new(ROOT).join(package)).unwrap());
-    Some(installed(&package, |dir| {
+/// A directory with the packages of a `package.json`.
+pub fn node_packages(package: &str) -> PathBuf {
+    let (npm, package) = (require("npm"), fs::read_to_string(Path::new(ROOT).join(package)).unwrap());
+    installed(&package, |dir| {
         fs::write(dir.join("package.json"), &package).unwrap();
         run(Command::new(npm).args(["install", "--no-audit", "--no-fund"]).current_dir(dir));
-    }))
+    })
 }
 
 /// A client of `gateway`. It reaches nothing but loopback, and leaves nothing in the checkout.
@@ -94,6 +107,29 @@ pub fn agent(program: impl AsRef<std::ffi::OsStr>, gateway: &super::Gateway, mod
 /// A file of the example agents.
 pub fn example(name: &str) -> PathBuf {
     Path::new(ROOT).join("examples/agents").join(name)
+}
+
+/// Has the kernel tell the command and its children that it lacks this system call.
+#[cfg(target_os = "linux")]
+pub fn without_system_call(command: &mut Command, number: libc::c_long) -> &mut Command {
+    use std::os::unix::process::CommandExt;
+
+    let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, number as u32),
+        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    // SAFETY: the closure makes two system calls, on memory that it owns.
+    unsafe {
+        command.pre_exec(move || {
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+            let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
+            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program);
+            Ok(())
+        })
+    }
 }
 
 /// Dropping it kills the process.

@@ -11,7 +11,7 @@ use super::*;
 const ADMIN_KEY: &str = "an-admin-key-for-the-tests";
 
 /// What every Python fixture can use. Effects and gates are files outside the gateway.
-const PRELUDE: &str = r#"import os, subprocess, sys, time
+const PRELUDE: &str = r#"import os, sys, time
 OUT = "$OUT"
 def effect(line="ran"):
     with open(OUT + "/effects", "a") as effects:
@@ -38,13 +38,12 @@ impl Site {
         ["skills", "out"].iter().for_each(|name| fs::create_dir(root.join(name)).unwrap());
         let settings = json!({
             "listen": "127.0.0.1:0",
-            "database_url": std::env::var("TEST_DATABASE_URL").ok().map(|server| postgres::create_database(&server)),
+            "database_url": std::env::var("TEST_DATABASE_URL").ok().map(|server| database::create_database(&server)),
             "database": {"timeout": "30s", "connections": 4},
             "scan": {"interval": "100ms", "settle": "60ms", "ready_timeout": "80s"},
             "calls": {"retry_delay": "5ms", "timeout": "80s", "queue_timeout": "80s"},
-
-        "routing": {"model": "none", "timeout": "80s"},
-            "workers": {"python": programs::python()},
+            "routing": {"model": "none", "timeout": "80s"},
+            "workers": {"python": programs::bare_python()},
             "sandbox": {"paths": [{"path": root.join("out"), "write": true, "skills": "*"}]},
         });
         Self(Arc::new(Parts { _dir: dir, root, settings: settings.into(), variables: Mutex::default() }))
@@ -74,6 +73,11 @@ impl Site {
     pub fn with_default_model(&self) -> &Self {
         self.0.settings.lock().unwrap()["routing"].as_object_mut().unwrap().remove("model");
         self.set(json!({"routing": {"cache_dir": concat!(env!("CARGO_TARGET_TMPDIR"), "/models")}}))
+    }
+
+    /// Runs the skills on the machine's own Python, with whatever is installed in it, as a user's gateway does.
+    pub fn with_system_python(&self) -> &Self {
+        self.set(json!({"workers": {"python": programs::python()}}))
     }
 
     pub fn setting(&self, name: &str) -> Value {
@@ -185,7 +189,7 @@ impl Site {
     /// The first column of a statement's rows, which must be text.
     pub fn sql(&self, statement: &str) -> Vec<String> {
         let sqlite = format!("sqlite:{}", self.path(".skillgate/skillgate.db").display());
-        postgres::sql(self.setting("database_url").as_str().unwrap_or(&sqlite), statement)
+        database::sql(self.setting("database_url").as_str().unwrap_or(&sqlite), statement)
     }
 }
 

@@ -19,12 +19,13 @@ for version in "12":
     let site = Site::new();
     fs::create_dir(site.path("wheels")).unwrap();
     programs::run(Command::new(programs::python()).args(["-c", build]).current_dir(site.path("wheels")));
-    site.set(json!({"dependencies": {"wheelhouse": "wheels"}})).clone()
+    site.with_system_python().set(json!({"dependencies": {"wheelhouse": "wheels"}})).clone()
 }
 
 const USES: &str = "import greeting; return [greeting.VERSION, sys.prefix]";
 
 #[test]
+#[ignore = "needs uv or pip; run with `cargo test-system`"]
 fn each_way_to_declare_installs_and_equal_declarations_share() {
     let site = with_wheelhouse();
     site.python("a", "", USES).write("skills/a/requirements.txt", "\u{FEFF}greeting==1  # pinned\r\n");
@@ -41,6 +42,7 @@ fn each_way_to_declare_installs_and_equal_declarations_share() {
 }
 
 #[test]
+#[ignore = "needs uv or pip; run with `cargo test-system`"]
 fn the_old_revision_serves_until_an_install_works_and_its_environment_is_then_collected() {
     let site = with_wheelhouse();
     site.python("a", "", USES).file("a/requirements.txt", "greeting==1").set(json!({"scan": {"keep_unused": "1ms"}}));
@@ -54,9 +56,9 @@ fn the_old_revision_serves_until_an_install_works_and_its_environment_is_then_co
 }
 
 #[test]
+#[ignore = "needs pip; run with `cargo test-system`"]
 fn pip_installs_from_a_configured_index_when_there_is_no_uv() {
-    let has_pip = Command::new(programs::python()).args(["-c", "import ensurepip"]).output().unwrap().status.success();
-    need!(has_pip.then_some(()), "Python's ensurepip");
+    programs::require_pip();
     let site = with_wheelhouse();
     site.write("index/greeting/index.html", r#"<a href="../../wheels/greeting-2-py3-none-any.whl">greeting</a>"#);
     site.set(json!({"dependencies": {"wheelhouse": null, "python_index": format!("file://{}", site.path("index").display())}}));
@@ -69,8 +71,9 @@ fn pip_installs_from_a_configured_index_when_there_is_no_uv() {
 }
 
 #[test]
+#[ignore = "needs npm; run with `cargo test-system`"]
 fn npm_packages_reach_both_module_systems() {
-    need!(programs::find("npm"), "npm");
+    programs::require("npm");
     let site = Site::new();
     for (name, file, code) in [
         ("common", "run.js", "exports.run = () => require('greeting')"),
@@ -87,6 +90,7 @@ fn npm_packages_reach_both_module_systems() {
 }
 
 #[test]
+#[ignore = "needs uv or pip; run with `cargo test-system`"]
 fn a_deleted_environment_is_installed_again() {
     let site = with_wheelhouse();
     site.shell("command", "", "python -c 'import greeting; print(greeting.VERSION)'");

@@ -94,17 +94,18 @@ fn offline_site() -> Site {
     let (site, nowhere) = (Site::new(), format!("http://127.0.0.1:{}", free_port()));
     site.env("HOME", site.path("home").to_str().unwrap()).env("XDG_CONFIG_HOME", "").write("home/notes", "");
     site.env("HTTPS_PROXY", &nowhere).env("PIP_RETRIES", "0").env("UV_HTTP_RETRIES", "0").env("PIP_FIND_LINKS", "");
-    site.env("npm_config_fetch_retries", "0");
+    site.env("npm_config_fetch_retries", "0").with_system_python();
     site
 }
 
-fn with_uv() -> Option<Site> {
-    programs::find("uv").map(|_| offline_site())
+fn with_uv() -> Site {
+    programs::require("uv");
+    offline_site()
 }
 
-fn with_pip() -> Option<Site> {
-    let has_pip = Command::new(programs::python()).args(["-c", "import ensurepip"]).output().unwrap().status.success();
-    has_pip.then(|| offline_site().env("PATH", "/usr/bin:/bin").clone())
+fn with_pip() -> Site {
+    programs::require_pip();
+    offline_site().env("PATH", "/usr/bin:/bin").clone()
 }
 
 fn build_code_is_confined(site: &Site) {
@@ -119,7 +120,7 @@ fn build_code_is_confined(site: &Site) {
     let python_index = simple(&index).replace("://", &format!("://bot:{PASSWORD}@"));
     site.set(json!({"dependencies": {"python_index": python_index}}));
     let gateway = site.set(json!({"secrets": [{"name": "TOKEN", "file": "secret", "skills": ["none"]}]})).start();
-    need!((gateway.get("/skills")["sandbox"]["gaps"] == json!([])).then_some(()), "the Landlock of Linux 6.12");
+    gateway.require_full_sandbox();
     assert_eq!(value(&gateway, "neighbour"), "packages");
 
     let neighbour = gateway.run("neighbour").data()[1].take();
@@ -153,18 +154,21 @@ fn build_code_is_confined(site: &Site) {
 }
 
 #[test]
+#[ignore = "needs uv and the Landlock of Linux 6.12; run with `cargo test-system`"]
 fn build_code_under_uv_reaches_nothing_of_the_gateway_or_of_other_skills() {
-    build_code_is_confined(&need!(with_uv(), "uv"));
+    build_code_is_confined(&with_uv());
 }
 
 #[test]
+#[ignore = "needs pip and the Landlock of Linux 6.12; run with `cargo test-system`"]
 fn build_code_under_pip_reaches_nothing_of_the_gateway_or_of_other_skills() {
-    build_code_is_confined(&need!(with_pip(), "Python's ensurepip"));
+    build_code_is_confined(&with_pip());
 }
 
 #[test]
+#[ignore = "needs uv; run with `cargo test-system`"]
 fn the_gateway_follows_no_link_that_build_code_leaves() {
-    let site = need!(with_uv(), "uv");
+    let site = with_uv();
     let link = format!("os.symlink({:?}, os.getenv('TMPDIR').split('.work')[0] + '/.complete')", site.path("ledger"));
     source_package(&site, "packages", "probe", &format!("tries({link:?})"));
     uses(site.write("ledger", "kept"), "probe", "probe");
@@ -174,8 +178,9 @@ fn the_gateway_follows_no_link_that_build_code_leaves() {
 }
 
 #[test]
+#[ignore = "needs uv; run with `cargo test-system`"]
 fn uv_takes_its_sources_from_the_variables_of_pip() {
-    let site = need!(with_uv(), "uv");
+    let site = with_uv();
     let [main, extra, own] = ["main", "extra", "own"].map(|folder| index(&site, folder, None));
     for (folder, name) in [("main", "first"), ("extra", "second"), ("links", "third"), ("own", "fourth")] {
         wheel(&site, folder, name);
@@ -189,9 +194,10 @@ fn uv_takes_its_sources_from_the_variables_of_pip() {
 }
 
 #[test]
+#[ignore = "needs uv; run with `cargo test-system`"]
 fn uv_keeps_the_restrictions_that_are_set_for_pip() {
     for (variable, setting) in [("PIP_NO_INDEX", "1"), ("PIP_ONLY_BINARY", ":all:"), ("PIP_CONSTRAINT", "pins.txt")] {
-        let site = need!(with_uv(), "uv");
+        let site = with_uv();
         source_package(site.write("pins.txt", "probe>1"), "packages", "probe", "'built'");
         uses(&site, "probe", "probe");
         let index = index(&site, "packages", None);
@@ -202,6 +208,7 @@ fn uv_keeps_the_restrictions_that_are_set_for_pip() {
 }
 
 #[test]
+#[ignore = "needs uv and pip; run with `cargo test-system`"]
 fn each_installer_follows_the_operators_files_and_the_other_ones_index() {
     let pip_conf =
         "\u{FEFF}# ours\r\n[global]\r\nindex_url = http://127.0.0.1:1\r\n[install]\r\nindex-url:\r\n  URL\r\n";
@@ -211,7 +218,6 @@ fn each_installer_follows_the_operators_files_and_the_other_ones_index() {
         (with_pip(), "home/.pip/pip.conf", pip_conf),
         (with_pip(), "UV_DEFAULT_INDEX", ""),
     ] {
-        let site = need!(site, "uv and Python's ensurepip");
         wheel(&site, "packages", "greeting");
         uses(&site, "greeting", "greeting");
         let index = index(&site, "packages", None);
@@ -224,8 +230,9 @@ fn each_installer_follows_the_operators_files_and_the_other_ones_index() {
 }
 
 #[test]
+#[ignore = "needs pip; run with `cargo test-system`"]
 fn a_configured_index_replaces_a_skills_own_however_that_is_written() {
-    let site = need!(with_pip(), "Python's ensurepip");
+    let site = with_pip();
     let [ours, theirs] = ["ours", "theirs"].map(|folder| index(&site, folder, None));
     ["ours", "theirs"].iter().for_each(|folder| wheel(&site, folder, "greeting"));
     uses(&site, "greeting", &format!("--pre --extra-index {}\ngreeting", simple(&theirs)));
@@ -235,8 +242,9 @@ fn a_configured_index_replaces_a_skills_own_however_that_is_written() {
 }
 
 #[test]
+#[ignore = "needs uv; run with `cargo test-system`"]
 fn an_index_that_cannot_be_reached_is_named_without_its_password() {
-    let site = need!(with_uv(), "uv");
+    let site = with_uv();
     let address = format!("127.0.0.1:{}", free_port());
     uses(&site, "greeting", "greeting");
     let gateway = site.env("PIP_INDEX_URL", &format!("http://bot:{PASSWORD}@{address}/simple")).start();
@@ -246,21 +254,23 @@ fn an_index_that_cannot_be_reached_is_named_without_its_password() {
 }
 
 #[test]
+#[ignore = "needs uv and Landlock; run with `cargo test-system`"]
 fn an_install_reads_only_the_outside_paths_that_its_skill_is_granted() {
-    let site = need!(with_uv(), "uv");
+    let site = with_uv();
     for (folder, name) in [("out", "granted"), ("elsewhere", "ungranted")] {
         wheel(&site, folder, name);
         uses(&site, name, site.path(&format!("{folder}/{name}-1-py3-none-any.whl")).to_str().unwrap());
     }
     let gateway = site.start();
-    need!((gateway.get("/skills")["sandbox"]["enabled"] == true).then_some(()), "Landlock");
+    has!(gateway.get("/skills")["sandbox"], {"enabled": true});
     assert_eq!(value(&gateway, "granted"), "out");
     says!(gateway.skill("ungranted")["diagnostics"], "Permission denied", "sandbox.paths");
 }
 
 #[test]
+#[ignore = "needs uv; run with `cargo test-system`"]
 fn uv_is_found_behind_a_version_managers_shim() {
-    let (uv, site) = (need!(programs::find("uv"), "uv"), offline_site());
+    let (uv, site) = (programs::require("uv"), offline_site());
     site.write("shims/uv", format!("#!/bin/sh\nexec \"$(cat {:?})\" \"$@\"\n", site.path("chosen")));
     fs::set_permissions(site.path("shims/uv"), fs::Permissions::from_mode(0o755)).unwrap();
     site.write("chosen", uv.to_str().unwrap()).env("PATH", &format!("{}:/usr/bin:/bin", site.path("shims").display()));
@@ -297,8 +307,9 @@ fn locked(site: &Site, name: &str, wanted: &str, resolved: &str, integrity: &str
 }
 
 #[test]
+#[ignore = "needs npm; run with `cargo test-system`"]
 fn a_lock_file_does_not_lead_npm_past_the_configured_registry() {
-    need!(programs::find("npm"), "npm");
+    programs::require("npm");
     for setting in ["npm_registry", "npm_config_registry", "home/.npmrc"] {
         let site = offline_site();
         let ((other, _), (ours, integrity)) = (npm_registry(&site), npm_registry(&site));
@@ -315,8 +326,9 @@ fn a_lock_file_does_not_lead_npm_past_the_configured_registry() {
 }
 
 #[test]
+#[ignore = "needs npm; run with `cargo test-system`"]
 fn a_lock_files_checksums_and_a_url_in_package_json_still_count() {
-    need!(programs::find("npm"), "npm");
+    programs::require("npm");
     let site = offline_site();
     let ((ours, _), (other, integrity)) = (npm_registry(&site), npm_registry(&site));
     let url = format!("{}/greeting.tgz", other.url);
@@ -328,14 +340,15 @@ fn a_lock_files_checksums_and_a_url_in_package_json_still_count() {
 }
 
 #[test]
+#[ignore = "needs npm and Landlock; run with `cargo test-system`"]
 fn npm_cannot_pack_a_folder_from_outside_the_skill() {
-    need!(programs::find("npm"), "npm");
+    programs::require("npm");
     let site = offline_site();
     site.write("private/package.json", r#"{"name": "private", "version": "1.0.0"}"#).write("private/index.js", "");
     let package = json!({"dependencies": {"private": format!("file:{}", site.path("private").display())}});
     site.manifest("a", "").file("a/run.js", "exports.run = () => 1").file("a/package.json", &package.to_string());
     let gateway = site.start();
-    need!((gateway.get("/skills")["sandbox"]["enabled"] == true).then_some(()), "Landlock");
+    has!(gateway.get("/skills")["sandbox"], {"enabled": true});
     has!(gateway.skill("a"), {"status": "unavailable"});
     says!(gateway.skill("a")["diagnostics"], "EACCES");
 }
