@@ -133,7 +133,7 @@ async fn delete_unused_files(runtime: Weak<Runtime>, keep_unused: Duration) {
         tokio::time::sleep((keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))).await;
         let Some(runtime) = runtime.upgrade() else { return };
         let Some(live) = runtime.live_revisions.load_full() else { continue };
-        runtime.launcher.toolchain().await.environments.collect().await;
+        runtime.launcher.toolchain().await.environments.remove_unused().await;
         let delete = move || {
             runtime.workers.import_checks.delete_unused(&live);
             runtime.launcher.dirs.delete_abandoned_scratch();

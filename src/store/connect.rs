@@ -74,6 +74,7 @@ async fn open_postgres(url: &str, settings: &Database) -> Result<OpenedDatabase>
 }
 
 async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Result<OpenedDatabase> {
+    disable_memory_statistics();
     sqlite_files::refuse_orphaned_log(options.get_filename())?;
     let options = options
         .create_if_missing(true)
@@ -114,6 +115,13 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
     let readers = settings.connections.get();
     let pools = Pools { read: pool(readers), lookup: pool(readers), write: pool(1) };
     Ok(OpenedDatabase { pools, probe: Probe::Sqlite { connection, marked: Instant::now() }, database_id, sqlite_files })
+}
+
+/// SQLite keeps these statistics under one lock, which every allocation on every connection would take.
+fn disable_memory_statistics() {
+    static DISABLED: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the option takes one `int`. No other thread is inside SQLite yet, as every use of it starts with this call.
+    DISABLED.call_once(|| _ = unsafe { libsqlite3_sys::sqlite3_config(libsqlite3_sys::SQLITE_CONFIG_MEMSTATUS, 0) });
 }
 
 fn is_busy(error: &sqlx::Error) -> bool {

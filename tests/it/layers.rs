@@ -19,13 +19,13 @@ const LAYERS: &[&[&str]] = &[
     // The call path, and its guards.
     &["approval", "builtin", "call"],
     // Finding skills, and running them.
-    &["catalog", "embed", "route", "runtime"],
+    &["catalog", "embed", "executor", "route", "runtime"],
     // What is kept and reported, and who may do what.
     &["client", "store", "telemetry", "trust"],
     // Skills and their formats.
     &["provider", "result", "schema", "skill", "template"],
     // What all of those share.
-    &["config", "envelope", "json", "principal", "program", "task", "text", "yaml"],
+    &["config", "effect", "envelope", "json", "principal", "program", "task", "text", "yaml"],
 ];
 
 /// The imports from a higher layer, and the modules on which `layers` and the source disagree.

@@ -24,8 +24,8 @@ use crate::{
     config::Config,
     program,
     runtime::{
-        interpreter::{self, Interpreter},
-        process::{self, SYSTEM_PATH, reaper::Reaper},
+        interpreter::{self, Interpreter, SYSTEM_PATH},
+        process::{self, reaper::Reaper},
         sandbox::Sandbox,
     },
     skill::Skill,

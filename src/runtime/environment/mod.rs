@@ -195,7 +195,7 @@ impl Environments {
     }
 
     /// Deletes environments that nothing has held for `scan.keep_unused`.
-    pub async fn collect(&self) {
+    pub async fn remove_unused(&self) {
         self.states.lock().unwrap().retain(|_, state| {
             Arc::strong_count(state) > 1 || state.try_lock().is_ok_and(|state| state.installed.strong_count() > 0)
         });

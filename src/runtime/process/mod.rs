@@ -29,8 +29,6 @@ use crate::{
     skill::Skill,
 };
 
-/// The directories of the system's programs, which the sandbox lets every process run.
-pub const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 /// How long to wait for a process that was killed or is on its way out.
 pub const EXIT_WAIT: Duration = Duration::from_secs(1);
 /// The descriptor at which a worker finds its end of the protocol's socket.
@@ -98,7 +96,7 @@ impl Process {
     }
 
     /// Kills the process and its descendants, and waits up to `EXIT_WAIT` for the process to be gone.
-    pub async fn end(&mut self) {
+    pub async fn kill_and_wait(&mut self) {
         self.kill();
         _ = tokio::time::timeout(EXIT_WAIT, self.child.wait()).await;
     }

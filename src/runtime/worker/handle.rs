@@ -312,7 +312,7 @@ impl Worker {
 
     /// Kills the worker and waits briefly for it to be gone.
     pub async fn end(mut self: Box<Self>) {
-        self.process.end().await;
+        self.process.kill_and_wait().await;
     }
 }
 
