@@ -146,6 +146,12 @@ impl Failure {
         self.retryable(false).with("may_have_run", true).with("invocation_id", invocation_id)
     }
 
+    /// Sets the flags that JSON does not carry, in a failure that was read from the database.
+    pub fn with_stored_flags(self) -> Self {
+        let was_raised = ["exception", "exit_code"].iter().any(|detail| self.details.contains_key(*detail));
+        Self { was_raised, is_in_doubt: self.details.get("may_have_run") == Some(&Value::Bool(true)), ..self }
+    }
+
     pub fn raised(self) -> Self {
         Self { was_raised: true, ..self }
     }

@@ -2,8 +2,8 @@
 
 /// The caller, its project and the end user, and nothing else.
 ///
-/// Results, approvals and cached reads belong to a principal. Roles and allow lists travel beside it, in `Caller`, so
-/// that a retry with a fresh token is still the same principal.
+/// The replay of a sent key, an approval and a cached read each serve only one principal. Roles and allow lists travel
+/// beside it, in `Caller`, so that a retry with a fresh token is still the same principal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Principal<'a> {
     pub caller: &'a str,

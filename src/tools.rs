@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 
 use crate::{
     builtin::Builtins,
-    catalog::{Catalog, Loader, resolve},
+    catalog::{Catalog, Loader, access},
     envelope::Failure,
     provider::{Definition, Provider, StrictBudget},
     route::{RouteQuery, RouteResult, RouteRules, Router},
@@ -100,7 +100,7 @@ impl ToolLists {
         let mut omitted = Vec::new();
         let named = selection.names.as_ref().map(|names| self.resolve(&catalog, caller, names, &mut omitted));
         let filter = |skill: &Skill| {
-            resolve::may_call(caller, skill)
+            access::may_call(caller, skill)
                 && named.iter().all(|named| named.contains(&skill.name))
                 && selection.rules.allows(skill)
         };
@@ -166,12 +166,7 @@ impl ToolLists {
             return Err(Failure::invalid(message).with("tools", texts.len()).with("max_tools", most));
         }
 
-        let mut body = match texts.join(",") {
-            tools if provider == Provider::Gemini && !tools.is_empty() => {
-                format!(r#"{{"tools":[{{"functionDeclarations":[{tools}]}}]"#)
-            }
-            tools => format!(r#"{{"tools":[{tools}]"#),
-        };
+        let mut body = format!(r#"{{"tools":{}"#, provider.tool_array(&texts));
         if !omitted.is_empty() {
             body += &format!(r#","omitted":{}"#, serde_json::json!(omitted));
         }
@@ -188,7 +183,7 @@ impl ToolLists {
         omitted: &mut Vec<Omitted>,
     ) -> HashSet<String> {
         let find = |name: &String| {
-            let found = resolve::skill(catalog, caller, name).map(|skill| skill.name.clone());
+            let found = access::skill(catalog, caller, name).map(|skill| skill.name.clone());
             found.map_err(|failure| omitted.push(Omitted { skill: name.clone(), reason: failure.message })).ok()
         };
         names.iter().filter(|name| !self.builtins.has(name)).filter_map(find).collect()

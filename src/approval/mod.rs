@@ -31,7 +31,8 @@ const HIGH_RISK: &str = "high";
 
 /// A call that needs approval.
 pub struct ApprovalRequest<'a> {
-    /// An HMAC of the caller, the revision and the normalized arguments. It binds the approval to this exact call.
+    /// An HMAC of the principal, the normalized arguments, and the revisions of the skill and its steps. It binds the
+    /// approval to this exact call.
     pub binding: &'a str,
     pub caller: &'a Caller,
     pub skill: &'a Skill,

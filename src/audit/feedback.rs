@@ -57,7 +57,7 @@ impl AuditLog<'_> {
         let (record, catalog) = (self.find(id).await?, self.gateway.loader.catalog());
         let canonical_name = |name: String| match catalog.find(&name).filter(|entry| self.caller.allows(&entry.name)) {
             Some(entry) => Ok(entry.name.clone()),
-            None => Err(crate::catalog::resolve::unknown(&catalog, self.caller, &name)),
+            None => Err(crate::catalog::access::unknown(&catalog, self.caller, &name)),
         };
         let expected_skill = expected_skill.map(canonical_name).transpose()?;
         let implied = expected_skill

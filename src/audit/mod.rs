@@ -6,7 +6,7 @@ pub mod export;
 pub mod feedback;
 mod follow;
 pub mod format;
-pub mod replay;
+pub mod rerun;
 pub mod resolve;
 pub mod search;
 pub mod stats;
@@ -48,7 +48,8 @@ pub struct Records {
 
 /// A record, with what is known of its call from elsewhere.
 #[derive(Serialize, ToSchema)]
-pub struct Invocation {
+#[schema(as = Invocation)]
+pub struct RecordDetails {
     #[serde(flatten)]
     pub record: Record,
     /// The routed request that it followed.
@@ -124,11 +125,11 @@ impl<'a> AuditLog<'a> {
     }
 
     /// Adds the routed question that led to a call, and the feedback on the call.
-    pub async fn with_details(self, record: Record) -> AuditResult<Invocation> {
+    pub async fn with_details(self, record: Record) -> AuditResult<RecordDetails> {
         let store = &self.gateway.store;
         let (question, mut feedback) = tokio::try_join!(store.question_before(&record), store.feedback(&record.id))?;
         feedback.iter_mut().for_each(|it| _ = it.expected_skill.take_if(|skill| !self.may_see_skill(skill)));
-        Ok(Invocation { record, question: question.map(|question| self.without_hidden_skills(question)), feedback })
+        Ok(RecordDetails { record, question: question.map(|question| self.without_hidden_skills(question)), feedback })
     }
 
     /// Merges a conversation's routed questions and calls. Their ids sort by time, which gives the order.

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::{AuditLog, AuditResult, check_note};
 use crate::{
-    envelope::Failure,
+    envelope::{Code, Failure},
     store::{Finding, Record, RecordFilter, Resolution, SUCCESS},
     trust::Role,
 };
@@ -60,7 +60,8 @@ impl AuditLog<'_> {
 
     /// Returns the id of a step or nested call of `parent` that has written, or may have.
     async fn child_that_may_have_written(self, parent: &Record) -> AuditResult<Option<String>> {
-        let has_written = |status: &str| [SUCCESS, "invalid_output"].contains(&status);
+        // A record does not store its effect, so the status stands in for it.
+        let has_written = |status: &str| [SUCCESS, Code::InvalidOutput.as_str()].contains(&status);
         let may_have_written = |child: &&Record| {
             let writes = child.error.as_ref().and_then(|failure| failure.details.get("writes")?.as_array());
             let nested_statuses = writes.into_iter().flatten().filter_map(|write| write["status"].as_str());

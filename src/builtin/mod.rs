@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
 use crate::{
-    catalog::resolve,
+    catalog::access,
     config::Config,
     envelope::{Code, Failure},
     executor::{Attempt, Executor, Host, Outcome},
@@ -101,7 +101,7 @@ impl Builtins {
 
     /// Built-in tools are open to every agent, because each checks the skills that it is asked about.
     pub fn check_allow_list(&self, caller: &Caller, skill: Option<&str>) -> Result<(), Failure> {
-        skill.filter(|name| !self.has(name)).map_or(Ok(()), |name| resolve::allow(caller, name))
+        skill.filter(|name| !self.has(name)).map_or(Ok(()), |name| access::allow(caller, name))
     }
 
     async fn run_tool(&self, tool: &Skill, attempt: Attempt<'_>) -> Outcome {
@@ -123,7 +123,7 @@ impl Builtins {
     async fn search(&self, Attempt { arguments, context, host, .. }: Attempt<'_>) -> Result<Value, Failure> {
         let caller = host.caller();
         let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
-        let request = RouteQuery { query, limit, threshold: None, filter: &|skill| resolve::may_call(caller, skill) };
+        let request = RouteQuery { query, limit, threshold: None, filter: &|skill| access::may_call(caller, skill) };
         let (routed, _) = self.router.route(request).await?;
         self.router.record_query(Asker::new(host.principal(), context.conversation_id), query, &routed);
         let line =

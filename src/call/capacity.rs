@@ -44,7 +44,7 @@ impl Capacity {
 
     /// How many calls of a skill can run at once.
     pub fn concurrency_of(&self, skill: &Skill) -> usize {
-        let own = stated_concurrency(skill).unwrap_or_else(|| self.executors.of(skill).default_concurrency());
+        let own = concurrency_limit(skill).unwrap_or_else(|| self.executors.of(skill).default_concurrency());
         skill.own_upstreams().iter().map(|name| self.upstreams.concurrency(name)).fold(own, usize::min)
     }
 
@@ -60,13 +60,13 @@ impl Capacity {
         self.upstreams.check(upstreams.iter().copied())?;
 
         // Where the skill states no limit, a child needs no slot, and only its executor bounds it.
-        let stated = stated_concurrency(skill);
-        if invocation.is_root() || stated.is_some() {
-            let limit = stated.unwrap_or_else(|| self.executors.of(skill).default_slots(skill));
+        let own_limit = concurrency_limit(skill);
+        if invocation.is_root() || own_limit.is_some() {
+            let limit = own_limit.unwrap_or_else(|| self.executors.of(skill).default_slots(skill));
             let key = SlotKey::Skill(skill.name.as_str().into());
             let slot = self.slots.acquire(owner(key.clone(), invocation.is_root()), limit, &held.contested, until);
             held.slots.push(slot.await.map_err(refused)?);
-            held.contested.extend(stated.map(|_| key));
+            held.contested.extend(own_limit.map(|_| key));
         }
         for name in &upstreams {
             let (key, limit) = (upstream_key(name), self.upstreams.concurrency(name));
@@ -84,8 +84,8 @@ impl Capacity {
     }
 }
 
-/// A declared write runs one call at a time, unless its manifest says otherwise.
-pub fn stated_concurrency(skill: &Skill) -> Option<usize> {
+/// The limit that follows from a skill's manifest, if any. A declared write that states none runs one call at a time.
+pub fn concurrency_limit(skill: &Skill) -> Option<usize> {
     skill.concurrency.or((skill.kind == Kind::Write).then_some(1))
 }
 

@@ -97,7 +97,7 @@ impl Draft {
         Cow::Owned(record)
     }
 
-    /// Adds what a route needs to know in order to show a result to a model.
+    /// Adds what a way in needs to know in order to show a result to a model.
     pub fn for_caller(&self, mut envelope: Envelope) -> Envelope {
         envelope.meta.result_chars = Some(self.result_chars);
         envelope.meta.has_output_schema = self.skill.as_ref().is_some_and(|skill| skill.output.is_some());

@@ -18,11 +18,11 @@ use tokio_util::sync::CancellationToken;
 use super::{
     answer::Answer,
     invocation::Invocation,
-    keys::{ArgumentKey, KeyBasis, SentKey, errors},
+    keys::{DerivedKey, KeyBasis, SentKey, errors},
 };
 use crate::{
     builtin::Builtins,
-    catalog::resolve,
+    catalog::access,
     config::Config,
     envelope::{Code, Failure},
     store::{KeyRow, Record, Store, StoredKey},
@@ -82,7 +82,7 @@ impl Duplicates {
         &self,
         invocation: &Invocation,
         sent: Option<&SentKey>,
-        derived: Option<&ArgumentKey>,
+        derived: Option<&DerivedKey>,
         locks: &mut KeyLocks,
     ) -> Result<(), Answer> {
         if let Some(key) = sent
@@ -104,7 +104,7 @@ impl Duplicates {
     fn replay(&self, Invocation { catalog, origin, .. }: &Invocation, earlier: Box<Record>) -> Answer {
         let live = earlier.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
         let allowed = (self.builtins.check_allow_list(&origin.caller, earlier.skill.as_deref()))
-            .and_then(|()| live.map_or(Ok(()), |skill| resolve::allow_steps(&origin.caller, skill)));
+            .and_then(|()| live.map_or(Ok(()), |skill| access::allow_steps(&origin.caller, skill)));
         allowed.map_or_else(Answer::Refusal, |()| Answer::Replay(earlier))
     }
 
@@ -116,7 +116,7 @@ impl Duplicates {
         &self,
         invocation: &Invocation,
         key: &StoredKey,
-        derived: Option<&ArgumentKey>,
+        derived: Option<&DerivedKey>,
         lock: &mut Option<KeyLock>,
     ) -> Result<Option<Box<Record>>, Failure> {
         let waits_for_the_end = derived.is_some_and(|key| matches!(key.basis, KeyBasis::AllArguments { .. }));
@@ -155,7 +155,7 @@ impl Duplicates {
         &self,
         invocation: &Invocation,
         key: &StoredKey,
-        derived: Option<&ArgumentKey>,
+        derived: Option<&DerivedKey>,
     ) -> Result<KeyState, Failure> {
         let basis = derived.map(|derived| &derived.basis);
         let row = self.store.key_row(key).await?.filter(|row| !derived.is_some_and(|it| it.stored.can_take(row)));

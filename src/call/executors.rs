@@ -24,7 +24,8 @@ impl Executors {
         Self { runtime, builtins, pipelines: Pipelines { config } }
     }
 
-    /// The executors named here need more of the gateway than the runtime has. All others are in `Runtime::executor`.
+    /// The executors named here need more of the gateway than the runtime has. They keep nothing between calls,
+    /// so only their `run` is ever called. All others are in `Runtime::executor`.
     pub fn of(&self, skill: &Skill) -> &dyn Executor {
         match skill.run {
             Run::Pipeline(_) => &self.pipelines,
@@ -39,6 +40,6 @@ struct NoCode;
 
 impl Executor for NoCode {
     fn run<'a>(&'a self, _: &'a Arc<Skill>, _: Attempt<'a>) -> BoxFuture<'a, Outcome> {
-        unreachable!("the resolve stage makes every call of a draft a dry run")
+        unreachable!("the resolve stage makes every call of a skill with no code a dry run")
     }
 }

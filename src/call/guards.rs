@@ -13,7 +13,7 @@ use super::{
     draft::Draft,
     duplicate::{Duplicates, KeyLocks},
     invocation::Invocation,
-    keys::{self, ArgumentKey, CallKeys, ForwardedKey, KeyBasis, KeyMode, Keys, SentKey},
+    keys::{self, CallKeys, DerivedKey, ForwardedKey, KeyBasis, KeyMode, Keys, SentKey},
     lookup::{Lookup, Target},
     redaction::Redactor,
     request::HeldBack,
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     builtin::Builtins,
-    catalog::{Loader, resolve},
+    catalog::{Loader, access},
     config::Config,
     envelope::{Code, Failure},
     skill::{Idempotency, Skill},
@@ -87,7 +87,7 @@ impl Guards {
     ) -> Result<(Box<ValidCall>, KeyLocks), Answer> {
         let (caller, mut key_locks) = (&invocation.origin.caller, KeyLocks::default());
 
-        // 1. May this caller ask at all? These cost little, and tell the caller nothing about a skill.
+        // 1. May this caller ask at all? These cost little, so they come before any work on the arguments.
         caller.require(Role::Agent)?;
         self.builtins.check_allow_list(caller, call.lookup.own_name())?;
         self.check_rate_limits(invocation, call.lookup.own_name())?;
@@ -104,7 +104,7 @@ impl Guards {
         check_version(&skill, call.lookup.version.as_deref())?;
         let arguments = self.validate_arguments(draft, &skill, call.arguments?)?;
         let owner = self.check_script_owner(invocation, draft, &skill, &arguments)?;
-        resolve::allow_steps(caller, &skill)?;
+        access::allow_steps(caller, &skill)?;
         let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, &arguments)?;
         let secrets = self.require_secrets(invocation, &owner, call.is_dry_run)?;
 
@@ -115,7 +115,7 @@ impl Guards {
         }
 
         // 4. Could running it repeat a write, or put two writes out of order?
-        let derived = self.argument_key(invocation, draft, &call.key_mode, &skill, &arguments, sent.is_some())?;
+        let derived = self.derived_key(invocation, draft, &call.key_mode, &skill, &arguments, sent.is_some())?;
         if derived.is_some() {
             self.duplicates.check(invocation, sent.as_ref(), derived.as_ref(), &mut key_locks).await?;
         }
@@ -156,7 +156,7 @@ impl Guards {
                 Err(Failure::new(Code::SkillUnavailable, message).retryable(true))
             }
             // The catalog words the error, with the cause or with similar names.
-            _ => resolve::skill(&invocation.catalog, &invocation.origin.caller, &lookup.name),
+            _ => access::skill(&invocation.catalog, &invocation.origin.caller, &lookup.name),
         }
     }
 
@@ -177,7 +177,7 @@ impl Guards {
         arguments: &Value,
     ) -> Result<Arc<Skill>, Failure> {
         let caller = &invocation.origin.caller;
-        let resolve_skill = |name: &str| resolve::skill(&invocation.catalog, caller, name);
+        let resolve_skill = |name: &str| access::skill(&invocation.catalog, caller, name);
         let Some(owner) = self.builtins.script_owner(skill, arguments, resolve_skill)? else {
             return Ok(skill.clone());
         };
@@ -230,7 +230,7 @@ impl Guards {
     }
 
     /// The key that comes from the arguments, if the call has one. It fails when a business key's arguments are missing.
-    fn argument_key(
+    fn derived_key(
         &self,
         invocation: &Invocation,
         draft: &mut Draft,
@@ -238,18 +238,18 @@ impl Guards {
         skill: &Skill,
         arguments: &Value,
         has_sent_key: bool,
-    ) -> Result<Option<ArgumentKey>, Failure> {
+    ) -> Result<Option<DerivedKey>, Failure> {
         let (principal, conversation) = (invocation.origin.principal(), invocation.origin.conversation_id.as_deref());
         let key = match (&skill.idempotency, key_mode) {
             (Idempotency::By(business), _) => {
                 Some(self.keys.business(principal.project, skill, business, arguments)?)
             }
-            (_, KeyMode::ByArguments { repeat_of }) if !has_sent_key => {
+            (_, KeyMode::RepeatsRefused { repeat_of }) if !has_sent_key => {
                 self.keys.of_all_arguments(principal, conversation, skill, arguments, repeat_of.clone())
             }
             _ => None,
         };
-        if let Some(ArgumentKey { stored, basis: KeyBasis::Business(_), .. }) = &key {
+        if let Some(DerivedKey { stored, basis: KeyBasis::Business(_), .. }) = &key {
             draft.record.idempotency_key.get_or_insert_with(|| stored.key.id.clone());
         }
         Ok(key)

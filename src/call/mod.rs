@@ -118,7 +118,8 @@ impl CallPath {
         Ok(self.execute.run(invocation, claimed, reply, &start_child).await)
     }
 
-    /// Every call ends in the record stage, which commits its record and only then replies.
+    /// Every call ends in the record stage, which commits its record and only then sends its result. The only reply that can
+    /// come sooner is `in_progress`, from the execute stage to a caller that will not wait.
     async fn answer(self: &Arc<Self>, invocation: &Invocation, call: Call, mut reply: ReplySender) {
         match self.run_stages(invocation, call, &mut reply).await {
             Ok(executed) => self.record.run(invocation, executed, reply).await,
@@ -187,7 +188,7 @@ impl CallPath {
     }
 
     /// A secret key for a purpose outside the call path. Every replica derives the same one.
-    pub fn derive_key(&self, purpose: &str) -> [u8; 32] {
+    pub fn secret_for(&self, purpose: &str) -> [u8; 32] {
         <sha2::Sha256 as sha2::Digest>::digest(self.keys.hmac(|mac| mac.text("derived").text(purpose))).into()
     }
 

@@ -1,4 +1,4 @@
-//! A call as it arrives, whatever route it came by.
+//! A call as it arrives, whichever way it came in.
 
 use std::{sync::Arc, time::Duration};
 
@@ -50,7 +50,7 @@ pub struct Call {
     pub skips_cache: bool,
     /// For a pipeline's step, the fields of its envelope that a later step takes as an `x-sensitive` argument.
     pub sensitive_result: Vec<SensitivePath>,
-    /// Set when the route has found that the call must not run. It is recorded all the same.
+    /// Set when the way in has found that the call must not run. It is recorded all the same.
     pub refusal: Option<Failure>,
     /// Set when an earlier call of the same turn keeps this one from starting, if it is a possible write.
     pub held_back: Option<HeldBack>,
@@ -97,15 +97,16 @@ impl Call {
         Self { skill: skill.into(), arguments, ..Self::default() }
     }
 
-    /// Turns a call of `skillgate_call` into the call that it carries. A malformed one is left for validation.
-    pub(super) fn unwrap_lazy(&mut self, max_nesting: usize, repairs: &mut Vec<Repair>) {
+    /// Turns a call of `skillgate_call` (the tool that `mode=lazy` lists) into the call that it carries.
+    /// A malformed one is left for validation.
+    pub(super) fn unwrap_skillgate_call(&mut self, max_nesting: usize, repairs: &mut Vec<Repair>) {
         if self.skill.strip_prefix("functions.").unwrap_or(&self.skill) != builtin::CALL {
             return;
         }
         let mut new_repairs = Vec::new();
         let Ok(mut carried) = schema::decode(self.arguments.clone(), max_nesting, &mut new_repairs) else { return };
         let arguments = carried.shift_remove("arguments").unwrap_or_default();
-        let takes_repeat_of = matches!(self.key_mode, KeyMode::ByArguments { .. });
+        let takes_repeat_of = matches!(self.key_mode, KeyMode::RepeatsRefused { .. });
         let repeat_of = takes_repeat_of.then(|| repeats::take_id(&mut carried, repeats::ARGUMENT));
         // A `skillgate_call` that carries another stays wrapped, so that unwrapping twice is the same as once.
         if let Some(Value::String(skill)) = carried.shift_remove("skill")
@@ -115,7 +116,7 @@ impl Call {
             (self.skill, self.arguments) = (skill, arguments);
             repairs.append(&mut new_repairs);
             if let Some(repeat_of) = repeat_of {
-                self.key_mode = KeyMode::ByArguments { repeat_of };
+                self.key_mode = KeyMode::RepeatsRefused { repeat_of };
             }
         }
     }

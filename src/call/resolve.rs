@@ -59,7 +59,7 @@ pub struct DecodedCall {
 impl ResolveStage {
     pub fn run(&self, invocation: &Invocation, mut call: Call) -> Resolved {
         let (limits, mut repairs) = (&self.config.limits, Vec::new());
-        call.unwrap_lazy(limits.nesting, &mut repairs);
+        call.unwrap_skillgate_call(limits.nesting, &mut repairs);
         let lookup = lookup::find(&self.builtins, &invocation.catalog, &call.skill);
         repairs.extend(lookup.had_prefix.then(|| Repair { path: String::new(), rule: "name_prefix".into() }));
         let skill = lookup.skill();
@@ -71,12 +71,13 @@ impl ResolveStage {
         let declared = Sensitive::new(mask_sent_arguments(&mut recorded_arguments, &lookup, &invocation.catalog));
 
         let mut key_mode = call.key_mode;
-        if let (KeyMode::ByArguments { repeat_of }, Ok(arguments), Some(name)) =
+        if let (KeyMode::RepeatsRefused { repeat_of }, Ok(arguments), Some(name)) =
             (&mut key_mode, &mut arguments, skill.and_then(|skill| repeats::argument(skill)))
         {
             *repeat_of = repeats::take_id(arguments, name).or(repeat_of.take());
         }
-        let key_argument = arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(keys::ARGUMENT));
+        let key_argument =
+            arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(schema::IDEMPOTENCY_KEY));
         let key = key_mode.choose_key(call.key, key_argument);
 
         let name = lookup.own_name().unwrap_or(&lookup.name);
@@ -100,8 +101,7 @@ impl ResolveStage {
             draft.set_revision(skill);
         }
         let is_dry_run = match (call.dry_run, skill) {
-            // A draft has no code to run yet.
-            (_, Some(skill)) if matches!(skill.run, Run::Draft) => true,
+            (_, Some(skill)) if matches!(skill.run, Run::NoCode) => true,
             (DryRunMode::Never, _) => false,
             (DryRunMode::IfPossibleWrite, _) => skill.is_some_and(|skill| skill.is_possible_write()),
             (DryRunMode::Always, _) => true,

@@ -58,7 +58,7 @@ impl Turns {
             let refusal = Some(Failure::new(Code::TooLarge, message));
             return Err(Box::new(start_call(Call { refusal, ..Call::default() }).await));
         }
-        calls.iter_mut().for_each(|call| call.unwrap_lazy(limits.nesting, &mut Vec::new()));
+        calls.iter_mut().for_each(|call| call.unwrap_skillgate_call(limits.nesting, &mut Vec::new()));
         let lookups: Vec<_> = calls.iter().map(|call| lookup::find(&self.builtins, catalog, &call.skill)).collect();
         let skills: Vec<_> = lookups.iter().map(|lookup| lookup.skill().map(Arc::as_ref)).collect();
         let key = key.map(|text| SentTurnKey { text, fingerprint: self.fingerprint(&calls, &lookups) });

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use serde_json::Value;
 
 use crate::{
+    schema::IDEMPOTENCY_KEY,
     skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Pipeline, SensitivePath, Skill, Step, tool_name},
     template::JsonTemplate,
     text::nearest,
@@ -129,7 +130,7 @@ fn check_step(pipeline: &Skill, step: &Step, target: &Skill, call_depth: usize) 
     if let (Some(JsonTemplate::Object(fields)), Value::Bool(false), None) =
         (&step.input, &schema["additionalProperties"], schema.get("patternProperties"))
         && let Some((name, _)) =
-            fields.iter().find(|(name, _)| name != "idempotency_key" && !target.parameters.declares(name))
+            fields.iter().find(|(name, _)| name != IDEMPOTENCY_KEY && !target.parameters.declares(name))
     {
         let diagnostic = Diagnostic::error("unknown-argument", format!("that skill takes no `{name}`"));
         return Err(diagnostic.hint("take it out of the step's `input_template`"));

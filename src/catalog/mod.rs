@@ -3,14 +3,15 @@
 //! A *source* is one directory or YAML file under a root. Reading it gives a list of skills, and each of those has
 //! its own status and its own last good revision. An edit reaches callers in these steps:
 //!
-//! 1. `scanner` polls the `roots` and finds the sources.
+//! 1. `scanner` polls the `roots`, and each poll is a `scan` that finds the sources.
 //! 2. A `source` whose files changed is copied to a snapshot and read.
 //! 3. Each of its skills is prepared (`skill_state`), and must then pass `promotion` to replace its last good revision.
-//! 4. `names` settles conflicts between skills, which gives the entries of a new immutable `view`.
-//! 5. `reconcile` publishes that view, and `revision_sync` records it in the store.
+//! 4. `names` settles conflicts between skills, which gives the entries of a new immutable `Catalog` (`view`).
+//! 5. `reconcile` publishes that catalog, and `revision_sync` records it in the store.
 //!
 //! `state` runs steps 2 to 4 and does no I/O: it asks for that through the trait in `stages`.
 
+pub mod access;
 mod git;
 mod job;
 mod links;
@@ -22,7 +23,6 @@ mod names;
 mod promotion;
 mod reconcile;
 mod recorded;
-pub mod resolve;
 mod revision;
 mod revision_sync;
 mod roots;

@@ -125,7 +125,7 @@ impl CatalogState {
     }
 
     /// Moves every skill on as far as it can go without waiting. It must not be called before the first scan, or each
-    /// recorded skill would be taken for deleted.
+    /// recorded skill would be taken for deleted. `is_ready` says whether the gateway has finished its first load.
     pub fn advance(&mut self, is_ready: bool, force_grant_check: bool) -> Progress {
         let mut progress = Progress { changed: std::mem::take(&mut self.scan_changed), ..Progress::default() };
         let store_answered = std::mem::take(&mut self.store_answered);
@@ -183,8 +183,9 @@ impl CatalogState {
         self.sources.skills().filter_map(update).collect()
     }
 
-    /// Where the mount cannot say which skills exist, the store's rows do. Where it can, the first comparison deletes
-    /// the rows of skills that were removed while this replica was down.
+    /// Adds the skills that the store has a row for, but whose source is unreachable or unreadable, so that their last good
+    /// revisions serve. The first comparison also deletes the rows of skills that were removed while this replica was
+    /// down.
     fn compare_rows_with_mounts(&mut self) {
         let mut deleted = Vec::new();
         for (id, row) in self.recorded.rows() {
@@ -202,7 +203,8 @@ impl CatalogState {
             }
         }
         deleted.into_iter().for_each(|id| self.recorded.forget(id));
-        // An unreachable skill with no row is dropped, unless there is a reason why the store would not have one.
+        // An unreachable skill with no row has been deleted through another replica, and is dropped. A skill that has lost
+        // its name, or whose revision is not recorded yet, has no row either, and stays.
         self.sources.by_location.retain(|_, source| {
             if !source.is_unreachable() {
                 return true;

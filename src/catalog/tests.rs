@@ -82,7 +82,7 @@ impl FakeStages {
     fn load(&self, digest: &str) -> Option<Vec<LoadedSkill>> {
         static BLANK: LazyLock<Skill> = LazyLock::new(|| {
             let parameters = Parameters::compile(json!({"type": "object", "properties": {}})).ok().unwrap().0;
-            Skill::new("blank", "", parameters, Run::Draft)
+            Skill::new("blank", "", parameters, Run::NoCode)
         });
         let load = |(member, name, quality): FakeSkill| {
             let skill = Arc::new(Skill {

@@ -23,8 +23,8 @@ pub struct Seal {
 
 impl Seal {
     pub fn new(gateway: &Gateway) -> Self {
-        let key = UnboundKey::new(&AES_256_GCM, &gateway.calls.derive_key("console")).expect("the key has 256 bits");
-        let mac = hmac::Key::new(hmac::HMAC_SHA256, &gateway.calls.derive_key("console fingerprints"));
+        let key = UnboundKey::new(&AES_256_GCM, &gateway.calls.secret_for("console")).expect("the key has 256 bits");
+        let mac = hmac::Key::new(hmac::HMAC_SHA256, &gateway.calls.secret_for("console fingerprints"));
         Self { cipher: Arc::new(LessSafeKey::new(key)), mac: Arc::new(mac) }
     }
 

@@ -1,8 +1,8 @@
 //! Keeps vectors on disk under the hash of their text, so that no text is embedded twice.
 //!
 //! Each model has one file, to which entries are appended. An entry is a text's hash (16 bytes), the lengths of the
-//! vector's two parts (a `u16` each) and their numbers (`f32`), all little-endian. The file is only a cache, so
-//! whatever cannot be read is embedded again.
+//! vector's `sentence` and `words` (a `u16` each) and their numbers (`f32`), all little-endian. The file is only a
+//! cache, so whatever cannot be read is embedded again.
 
 use std::{
     collections::{HashMap, HashSet},

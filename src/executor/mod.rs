@@ -7,7 +7,7 @@ mod attempt;
 mod host;
 mod outcome;
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 pub use attempt::{Attempt, Context};
 use futures_util::future::BoxFuture;
@@ -27,6 +27,9 @@ pub trait Executor: Send + Sync {
 
     /// Makes one attempt. Dropping the future must stop the skill, because that is how the call path interrupts it.
     fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome>;
+
+    /// Drops whatever the executor keeps for revisions other than these. A call that has begun may still run one of those.
+    fn retain(&self, _live_revisions: &HashSet<String>) {}
 
     /// Ends whatever the executor keeps running between calls. The gateway calls it once, after the last call.
     fn stop(&self) -> BoxFuture<'_, ()> {

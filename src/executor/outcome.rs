@@ -42,7 +42,7 @@ impl Outcome {
         Self::new(Err(failure), Effect::NotStarted)
     }
 
-    /// The skill ran to its end and failed, so it has had no effect.
+    /// The skill ran to its end and failed, and is taken to have had no effect.
     pub fn failed(failure: Failure) -> Self {
         Self::new(Err(failure), Effect::NoEffect)
     }

@@ -100,7 +100,7 @@ fn arguments(bytes: &[u8]) {
 fn converters(bytes: &[u8]) {
     let schema = Generator::new(bytes).schema();
     let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
-    for tool in tools(&Skill::new("tool", "A tool.", parameters, Run::Draft)) {
+    for tool in tools(&Skill::new("tool", "A tool.", parameters, Run::NoCode)) {
         let pointers = "/function/parameters /parameters /input_schema /parametersJsonSchema /toolSpec/inputSchema/json /inputSchema";
         let converted = pointers.split(' ').find_map(|pointer| tool.pointer(pointer)).unwrap();
         assert_eq!(converted["type"], "object", "{schema}");

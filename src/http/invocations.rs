@@ -18,7 +18,7 @@ use super::{
     request::{self, Path, Query, Wait},
 };
 use crate::{
-    audit::{AuditLog, Invocation, feedback::Opinion, replay::Replay, resolve::Verdict},
+    audit::{AuditLog, RecordDetails, feedback::Opinion, rerun::Replay, resolve::Verdict},
     envelope::Envelope,
     result,
     store::{Record, feedback::Feedback},
@@ -38,14 +38,14 @@ pub struct ResultPageQuery {
 /// Read one record, or wait for a running call to end
 #[utoipa::path(
     get, path = "/invocations/{id}", tag = "records", params(("id" = String, Path), Wait),
-    responses((status = 200, description = "The record", body = Invocation)),
+    responses((status = 200, description = "The record", body = RecordDetails)),
 )]
 pub async fn get_invocation(
     State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
     Query(wait): Query<Wait>,
-) -> ApiResult<Json<Invocation>> {
+) -> ApiResult<Json<RecordDetails>> {
     let log = AuditLog::for_caller(&gateway, &caller)?;
     let (deadline, mut pause) = (Instant::now() + wait.duration()?, Duration::from_millis(10));
     loop {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     call::Upstream,
-    catalog::{Catalog, CatalogEntry, Problem, Status, resolve},
+    catalog::{Catalog, CatalogEntry, Problem, Status, access},
     envelope::{Code, Failure},
     gateway::Gateway,
     route,
@@ -116,7 +116,7 @@ pub async fn list_skills(
     }
     let catalog = gateway.loader.loaded().await;
     let lines: Vec<_> =
-        catalog.serving().filter(|skill| resolve::may_call(&caller, skill)).map(|it| index_line(it)).collect();
+        catalog.serving().filter(|skill| access::may_call(&caller, skill)).map(|it| index_line(it)).collect();
     Json(Listing::Index(SkillIndex { skills: lines }))
 }
 
@@ -157,7 +157,7 @@ pub async fn describe_skill(
     name: &str,
 ) -> ApiResult<SkillDetails> {
     let entry = catalog.find(name).filter(|entry| caller.allows(&entry.name));
-    let entry = entry.ok_or_else(|| resolve::unknown(catalog, caller, name))?;
+    let entry = entry.ok_or_else(|| access::unknown(catalog, caller, name))?;
     let skill = entry.serving.as_deref();
     Ok(SkillDetails {
         listed: listed(entry),

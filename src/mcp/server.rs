@@ -89,14 +89,15 @@ impl ServerHandler for Server {
         let call = Call {
             key,
             refusal,
-            key_mode: KeyMode::ByArguments { repeat_of: None },
+            key_mode: KeyMode::RepeatsRefused { repeat_of: None },
             ..Call::new(&*request.name, arguments)
         };
         let (origin, meta) = (&client(&context)?.origin, |name| context.meta.get(name).and_then(Value::as_str));
         let trace = meta("traceparent").and_then(|parent| TraceContext::parse(parent, meta("tracestate")));
         let traced = trace.map(|trace| Arc::new(Origin { trace: Some(trace), ..Origin::clone(origin) }));
         let envelope = self.0.calls.invoke(traced.as_ref().unwrap_or(origin), call).await;
-        // A built-in that is asked about an unknown skill is itself a known tool.
+        // Only an unknown tool is an error of the protocol. When a built-in tool is asked about an unknown skill, that is the
+        // tool's own error.
         if let Some(failure) = envelope.error.as_ref().filter(|failure| failure.code == Code::UnknownSkill)
             && !self.0.builtins.has(&request.name)
         {

@@ -146,7 +146,7 @@ impl Provider {
             Self::OpenaiResponses => &item["call_id"],
             Self::Gemini => &inner["id"],
             Self::Bedrock => &inner["toolUseId"],
-            _ => &item["id"],
+            Self::Openai | Self::Anthropic | Self::Mcp => &item["id"],
         };
         let name = inner["name"].as_str().unwrap_or_default();
         let nameless = || Failure::new(Code::UnknownSkill, "The call names no tool. Use one of the listed tools.");

@@ -22,8 +22,10 @@ pub struct StrictBudget(Option<StrictUsage>);
 
 impl StrictBudget {
     pub fn of(provider: Provider) -> Self {
-        let is_limited = matches!(provider, Provider::Anthropic | Provider::Bedrock);
-        Self(is_limited.then_some(StrictUsage { tools: 20, optionals: 24, unions: 16 }))
+        Self(match provider {
+            Provider::Anthropic | Provider::Bedrock => Some(StrictUsage { tools: 20, optionals: 24, unions: 16 }),
+            Provider::Openai | Provider::OpenaiResponses | Provider::Gemini | Provider::Mcp => None,
+        })
     }
 
     /// Takes a tool's usage from the budget, or returns `None` and takes nothing if it does not fit.
@@ -55,7 +57,7 @@ impl Definition {
                 Provider::Anthropic => tool["input_schema"] = schema.clone(),
                 Provider::Bedrock => tool["inputSchema"] = json!({"json": schema}),
                 Provider::Gemini => tool["parametersJsonSchema"] = schema.clone(),
-                _ => tool["parameters"] = schema.clone(),
+                Provider::Openai | Provider::OpenaiResponses | Provider::Mcp => tool["parameters"] = schema.clone(),
             }
             // To the Responses API an absent `strict` means "if possible", and the model then invents values for
             // optional parameters.
@@ -69,7 +71,7 @@ impl Definition {
                     tool.shift_insert(0, "type".into(), "function".into());
                     tool.into()
                 }
-                (_, tool) => tool,
+                (Provider::OpenaiResponses | Provider::Anthropic | Provider::Gemini | Provider::Mcp, tool) => tool,
             }
         };
         let schema = convert::loose(skill.parameters.visible(), target)?;

@@ -35,7 +35,18 @@ impl Provider {
         match self {
             Self::Openai => Some(128),
             Self::Gemini => Some(512),
-            _ => None,
+            Self::OpenaiResponses | Self::Anthropic | Self::Bedrock | Self::Mcp => None,
+        }
+    }
+
+    /// Makes the JSON array of a request's tools from their definitions, each of which is JSON text.
+    pub fn tool_array(self, definitions: &[&str]) -> String {
+        let tools = definitions.join(",");
+        match self {
+            Self::Gemini if !definitions.is_empty() => format!(r#"[{{"functionDeclarations":[{tools}]}}]"#),
+            Self::Openai | Self::OpenaiResponses | Self::Anthropic | Self::Gemini | Self::Bedrock | Self::Mcp => {
+                format!("[{tools}]")
+            }
         }
     }
 }

@@ -38,7 +38,9 @@ impl StopKind {
                 let details = first_non_null(node, &["incomplete_details", "incompleteDetails"]);
                 details.get("reason").filter(|reason| !reason.is_null()).unwrap_or(&node["status"])
             }
-            _ => first_non_null(node, &["finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"]),
+            Provider::Openai | Provider::Anthropic | Provider::Gemini | Provider::Bedrock | Provider::Mcp => {
+                first_non_null(node, &["finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"])
+            }
         };
         match reason {
             Value::String(reason) => Self::from_reason(reason),

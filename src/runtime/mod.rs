@@ -74,15 +74,22 @@ impl Runtime {
         Ok(runtime)
     }
 
-    /// The executor of a skill. Pipelines and built-in tools have theirs in the layers above, and a draft never runs.
+    /// The executor of a skill. Pipelines and built-in tools have theirs in the layers above, and a skill with no code
+    /// never runs.
     pub fn executor(&self, skill: &Skill) -> Option<&dyn Executor> {
         match skill.run {
             Run::Python(_) | Run::Node(_) => Some(&self.workers),
             Run::Command(_) => Some(&self.commands),
             Run::Http(_) => Some(&self.http),
             Run::Instructions(_) => Some(&self.instructions),
-            Run::Pipeline(_) | Run::Draft | Run::Builtin => None,
+            Run::Pipeline(_) | Run::NoCode | Run::Builtin => None,
         }
+    }
+
+    /// The pattern names every field, so that a new executor which is left out here does not compile.
+    fn all_executors(&self) -> [&dyn Executor; 4] {
+        let Self { workers, commands, http, instructions, launcher: _, pools: _, live_revisions: _ } = self;
+        [workers, commands, http, instructions]
     }
 
     /// Installs a revision's dependencies and checks that it can run. Any error keeps the revision from serving.
@@ -98,9 +105,9 @@ impl Runtime {
     /// environments after `scan.keep_unused`. A call that already holds one of the others can still run it.
     pub fn retain(&self, skills: &[Arc<Skill>]) {
         let live: HashSet<_> = skills.iter().map(|skill| skill.revision.clone()).collect();
+        self.all_executors().iter().for_each(|executor| executor.retain(&live));
         self.pools.retain(|skill| live.contains(&skill.revision));
         self.launcher.retain(|revision| live.contains(revision));
-        self.http.retain(|revision| live.contains(revision));
         self.live_revisions.store(Some(Arc::new(live)));
     }
 
@@ -121,8 +128,7 @@ impl Runtime {
 
     /// Stops every executor.
     pub async fn stop(&self) {
-        let executors: [&dyn Executor; _] = [&self.workers, &self.commands, &self.http, &self.instructions];
-        join_all(executors.map(Executor::stop)).await;
+        join_all(self.all_executors().map(Executor::stop)).await;
     }
 }
 

@@ -1,7 +1,8 @@
 //! A skill's JSON Schemas: normalizing, validating and masking arguments, and checking output.
 //!
 //! A schema is first rewritten as draft 2020-12 (`dialect`), then indexed as a `graph` that guides normalizing, masking
-//! and error messages. Only the `jsonschema` crate decides whether a value is valid.
+//! and error messages. The `jsonschema` crate decides whether a value is valid. The only further checks are for
+//! numbers that a double cannot hold, or that break their schema once they are rounded to one.
 
 mod decode;
 mod dialect;
@@ -35,7 +36,8 @@ use self::{
 };
 use crate::envelope::{Code, Failure};
 
-const IDEMPOTENCY_KEY: &str = "idempotency_key";
+/// The name of the idempotency key among a call's arguments.
+pub const IDEMPOTENCY_KEY: &str = "idempotency_key";
 
 /// The compiled schema of a skill's arguments.
 #[derive(Debug)]

@@ -12,10 +12,9 @@ use sha2::{Digest, Sha256};
 use super::{
     Diagnostic, Level, Run, Skill, Snapshot,
     fields::{self, ManifestFields},
-    guards,
     keys::ManifestKey,
     manifest_file::ManifestFile,
-    parameters, pipeline, run,
+    parameters, pipeline, run, run_rules,
 };
 use crate::{config::Limits, text::clip, yaml};
 
@@ -79,9 +78,9 @@ pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &
 
     // The rest is read even with nothing to run, so that the author sees every mistake at once.
     let is_runnable = run.is_some();
-    let mut skill = Skill::new(&name, &description, parameters, run.unwrap_or(Run::Draft));
+    let mut skill = Skill::new(&name, &description, parameters, run.unwrap_or(Run::NoCode));
     skill.output = parameters::output(&mut fields).map(Arc::new);
-    guards::apply(&mut fields, &mut skill);
+    run_rules::apply(&mut fields, &mut skill);
     pipeline::check(&mut fields, &skill);
     read_descriptive_keys(&mut fields, &mut skill);
     fields.report_unknown();
@@ -150,7 +149,7 @@ fn name(fields: &mut ManifestFields, default: &str) -> String {
             (None, _) => fields.refuse(key, &field, &[], field.value, "text"),
             (Some(name), None) => chosen = Some((name, field)),
             (Some(name), Some((first, _))) if name != *first => {
-                guards::no_effect(fields, key, &format!("the skill's name is `{}`", clip(first, 80)));
+                run_rules::no_effect(fields, key, &format!("the skill's name is `{}`", clip(first, 80)));
             }
             _ => {}
         }
@@ -192,7 +191,7 @@ fn read_descriptive_keys(fields: &mut ManifestFields, skill: &mut Skill) {
     let typed = fields.get(ManifestKey::Version).and_then(|field| field.as_typed());
     skill.version = fields.read(ManifestKey::Version, "text such as 1.2.0", |_| typed.filter(|text| text.len() <= 100));
     skill.version.take_if(|version| version.is_empty());
-    skill.cost = fields.read(ManifestKey::Cost, "low, medium or high", guards::level).unwrap_or(Level::Low);
+    skill.cost = fields.read(ManifestKey::Cost, "low, medium or high", run_rules::level).unwrap_or(Level::Low);
     skill.result_chars = fields.read(ManifestKey::ResultChars, "a whole number above zero", |value| {
         fields::count(value).filter(|count| *count > 0)
     });

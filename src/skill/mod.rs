@@ -2,7 +2,6 @@
 
 mod diagnostic;
 mod fields;
-mod guards;
 pub mod injection;
 mod keys;
 mod lines;
@@ -13,6 +12,7 @@ mod name;
 mod parameters;
 mod pipeline;
 mod run;
+mod run_rules;
 #[cfg(test)]
 mod tests;
 

@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::{
     Diagnostic, INPUT, Pipeline, Skill, Step,
     fields::{Field, ManifestFields},
-    guards,
     keys::{self, ManifestKey},
+    run_rules,
 };
 use crate::{
     template::JsonTemplate,
@@ -37,7 +37,7 @@ pub fn read(fields: &mut ManifestFields, field: &Field) -> Pipeline {
 /// Makes the checks on a pipeline that need the rest of its manifest, such as its `parameters`.
 pub fn check(fields: &mut ManifestFields, skill: &Skill) {
     let Some(pipeline) = skill.pipeline() else { return };
-    guards::no_effect(fields, ManifestKey::Retries, "each step is retried by its own rule");
+    run_rules::no_effect(fields, ManifestKey::Retries, "each step is retried by its own rule");
     let has_parameters = skill.parameters.visible()["properties"].as_object().is_some_and(|named| !named.is_empty());
     let undeclared = |paths: &BTreeSet<String>| {
         let is_unknown = |path: &&String| {

@@ -8,10 +8,9 @@ use serde_json::{Map, Value};
 use super::{
     Diagnostic, HttpRequest, Language, Run, Snapshot,
     fields::{self, Field, ManifestFields},
-    guards,
     keys::{self, ManifestKey},
     manifest_file::ManifestFile,
-    pipeline,
+    pipeline, run_rules,
 };
 use crate::text::{clip, nearest};
 
@@ -36,7 +35,7 @@ pub fn run(fields: &mut ManifestFields, manifests: &[ManifestFile], snapshot: &S
         }
         return Some(Run::Pipeline(pipeline::read(fields, &field).into()));
     }
-    guards::no_effect(fields, ManifestKey::Returns, "only a pipeline has one");
+    run_rules::no_effect(fields, ManifestKey::Returns, "only a pipeline has one");
     let block = fields.stated(ManifestKey::Run);
     let names_code = |value: &Value| value.is_object() || value.as_str().is_some_and(is_entry_point);
     if let Some(field) = block.filter(|field| is_ours(field, names_code(field.value))) {
@@ -62,7 +61,7 @@ pub fn run(fields: &mut ManifestFields, manifests: &[ManifestFile], snapshot: &S
                 .at(&manifests.last()?.file, None)
                 .hint("add a `run.py` that defines `run(params)`, a `run.js`, or a `run` block"),
         );
-        return Some(Run::Draft);
+        return Some(Run::NoCode);
     };
     fields.is_instructions = true;
     fields.read(ManifestKey::Run, "a block such as {python: run.py}", |_| None::<()>);
@@ -124,7 +123,8 @@ fn read_block(fields: &mut ManifestFields, field: &Field, snapshot: &Snapshot) -
             }
             (command.map(Run::Command), "a list of words such as [./lookup, --json], since no shell splits it")
         }
-        _ => return http(field, key, value).map(|request| Some(Run::Http(Box::new(request)))),
+        "http" => return http(field, key, value).map(|request| Some(Run::Http(Box::new(request)))),
+        other => unreachable!("`{other}` is in `RUNTIMES`, but is not read here"),
     };
     if run.is_none() {
         fields.refuse(ManifestKey::Run, field, &[key], value, accepted);

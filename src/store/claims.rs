@@ -11,7 +11,7 @@ use super::{
     Result, Store,
     dialect::Dialect,
     groups::{GroupOutcome, KeyedRow},
-    keys::{DerivedKey, StoredKey, TurnKey},
+    keys::{StoredDerivedKey, StoredKey, TurnKey},
     record::Record,
     row::{Cell, EncodedRecord, LEASE_COLUMN},
     sent_keys::{IfPresent, SentKeys},
@@ -26,7 +26,7 @@ pub struct Claim<'a> {
     pub spends_approval: bool,
     /// The key that the client sent.
     pub key: Option<&'a StoredKey>,
-    pub derived_key: Option<&'a DerivedKey>,
+    pub derived_key: Option<&'a StoredDerivedKey>,
     /// The key of the turn that this call is part of.
     pub turn: Option<&'a TurnKey>,
     /// The skill's name, if it runs one call at a time across all replicas.
@@ -63,6 +63,7 @@ impl Claim<'_> {
         row.set("executed", Cell::Flag(true));
         row.set("attempts", Cell::Integer(1));
         row.set("key_id", Cell::text(self.key.map(|key| &*key.id)));
+        // Despite its name, this column holds a derived key of either kind.
         row.set("business_key_id", Cell::text(self.derived_key.map(|derived| &*derived.key.id)));
         row.set("possible_write", Cell::Flag(self.possible_write));
         row.set(LEASE_COLUMN, Cell::Integer(millis(self.lease)));
@@ -114,7 +115,7 @@ macro_rules! take_sent_key {
 /// the last case the row remembers that call, which gets the key back if this one has no effect.
 macro_rules! take_derived_key {
     ($transaction:ident, $id:ident, $derived:ident) => {{
-        let DerivedKey { key, lifetime, replaces } = $derived;
+        let StoredDerivedKey { key, lifetime, replaces } = $derived;
         let sql = concat!(
             "INSERT INTO idempotency_keys AS k (id, fingerprint, invocation_id, lifetime_ms) VALUES ($1, $2, $3, $4)
              ON CONFLICT (id) DO UPDATE

@@ -23,7 +23,7 @@ use super::{
 /// | `ReplayFailure`   | Replays              | Replays                | New                           |
 /// | `ReplayException` | Replays              | Replays                | The same                      |
 /// | `AllowNewWrite`   | There is none        | Free                   | New                           |
-/// | `AllowRetry`      | Replays              | Free                   | The same                      |
+/// | `FreeDerivedKey`  | Replays              | Free                   | The same                      |
 /// | `Free`, `Undo`    | Free                 | Free                   | The same                      |
 /// | `InDoubt`         | Holds until resolved | Holds until resolved   | As the resolution says        |
 ///
@@ -42,11 +42,13 @@ pub enum KeyDisposition {
     /// A write whose client sends no keys reported a failure that a retry would not cure. Nothing replays the failure,
     /// and the same arguments count as a new write.
     AllowNewWrite,
-    /// A write failed and may be tried again: its failure is retryable, or it raised and its client sends no keys.
-    AllowRetry,
+    /// A write failed and may be tried again, though not under the same sent key. Its failure is retryable, or it raised and
+    /// its client sends no keys.
+    FreeDerivedKey,
     /// Nobody knows whether a possible write took effect. Its keys stay held until an admin resolves it.
     InDoubt,
-    /// The call failed and changed nothing: it is a read, or a write that is known to have had no effect.
+    /// The call changed nothing: it is a read that failed, a pipeline that failed before its first write, or a write that
+    /// an admin found not applied.
     Free,
     /// The skill never started. The keys are freed, and the approval can be used again too.
     Undo,
@@ -54,7 +56,7 @@ pub enum KeyDisposition {
 
 impl KeyDisposition {
     pub(super) fn keeps_sent_key(self) -> bool {
-        matches!(self, Self::Keep | Self::ReplayFailure | Self::ReplayException | Self::AllowRetry)
+        matches!(self, Self::Keep | Self::ReplayFailure | Self::ReplayException | Self::FreeDerivedKey)
     }
 
     pub(super) fn keeps_derived_key(self) -> bool {

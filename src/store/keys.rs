@@ -23,12 +23,12 @@ pub struct StoredKey {
 /// The key that binds all the calls of a turn.
 pub struct TurnKey {
     pub key: StoredKey,
-    /// An HMAC of the project and the end user, the only ones who may post the turn again.
+    /// An HMAC of the principal, who alone may post the turn again.
     pub principal: String,
 }
 
 /// A key that comes from a call's arguments: a business key, or the key of a write whose client can send none.
-pub struct DerivedKey {
+pub struct StoredDerivedKey {
     pub key: StoredKey,
     /// How long a call that took effect holds the key.
     pub lifetime: Duration,
@@ -64,7 +64,7 @@ impl KeyRow {
     }
 }
 
-impl DerivedKey {
+impl StoredDerivedKey {
     /// Whether a claim would take the key from its holder.
     pub fn can_take(&self, row: &KeyRow) -> bool {
         row.ended_ago.is_some_and(|ago| ago >= self.lifetime || row.invocation_id == self.replaces)

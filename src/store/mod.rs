@@ -51,7 +51,7 @@ use connect::OpenedDatabase;
 pub use cursor::FollowCursor;
 pub use error::{Error, Result};
 pub use filter::RecordFilter;
-pub use keys::{DerivedKey, FOREVER, KeyRow, PlainlyForwardedKey, StoredKey, TurnKey};
+pub use keys::{FOREVER, KeyRow, PlainlyForwardedKey, StoredDerivedKey, StoredKey, TurnKey};
 use pools::{EnginePool, Pools};
 pub use record::{DEFAULT_PROJECT, Decision, Finding, RUNNING, Record, Resolution, SUCCESS};
 pub use row::Attachment;

@@ -159,8 +159,7 @@ impl Record {
         let meta = self.meta();
         let result = match self.error {
             _ if self.status == RUNNING => Err(Failure::in_progress(&self.id)),
-            // A failure that was read from the database has lost this flag, which the record has as a column.
-            Some(failure) => Err(Failure { is_in_doubt: failure.is_in_doubt || self.in_doubt, ..failure }),
+            Some(failure) => Err(failure),
             None => Ok(self.result),
         };
         Envelope::new(result, meta)

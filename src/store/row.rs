@@ -257,7 +257,7 @@ macro_rules! read_rows_of {
                     result_is_digest: flag("result_is_digest"),
                     result_is_masked: flag("result_is_masked"),
                     extra: text("extra").map(read_extra),
-                    error: text("error").map(read_failure),
+                    error: text("error").map(|stored| read_failure(stored).with_stored_flags()),
                     approval: parse(text("approval")).unwrap_or_default(),
                     resolution: parse(text("resolution")).unwrap_or_default(),
                     logs: owned("logs"),

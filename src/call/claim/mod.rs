@@ -106,7 +106,7 @@ impl ClaimStage {
         }
     }
 
-    /// The slots come before the transaction, so that a call does not hold its key or a lock while it is queued.
+    /// The slots come before the transaction, so that a queued call holds nothing in the database.
     async fn reserve(
         &self,
         invocation: &Invocation,
@@ -218,6 +218,6 @@ impl ClaimStage {
 
 /// The name of the lock that a call takes in the database, if its skill runs one call at a time across all replicas.
 pub fn skill_lock(call: &ValidCall) -> Option<&str> {
-    let is_serial = call.skill.is_possible_write() && capacity::stated_concurrency(&call.owner) == Some(1);
+    let is_serial = call.skill.is_possible_write() && capacity::concurrency_limit(&call.owner) == Some(1);
     is_serial.then_some(&call.owner.name)
 }

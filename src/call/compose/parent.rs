@@ -71,6 +71,8 @@ pub struct ChildEnd<'a> {
     pub id: &'a str,
     pub skill: &'a Skill,
     pub outcome: &'a Outcome,
+    /// The effect that the child's executor stated, before the writes of its own children were added.
+    pub own_effect: Effect,
     pub has_run: bool,
     pub attempts: u32,
 }
@@ -126,13 +128,14 @@ impl Parent {
     }
 
     /// Tells this call and its ancestors how a child has ended.
-    pub fn child_ended(&self, ChildEnd { id, skill, outcome, has_run, attempts }: ChildEnd) {
+    pub fn child_ended(&self, ChildEnd { id, skill, outcome, own_effect, has_run, attempts }: ChildEnd) {
         // A pipeline is not listed as a write, because its steps are.
         let write = (has_run && skill.is_possible_write() && skill.pipeline().is_none()).then(|| ChildWrite {
             skill: skill.name.clone(),
             invocation_id: id.into(),
             status: outcome.failure().map_or(SUCCESS, |failure| failure.code.as_str()),
-            effect: outcome.effect,
+            // Doubt below the child puts it in doubt too, but the writes below it are listed by themselves.
+            effect: if outcome.effect == Effect::Unknown { Effect::Unknown } else { own_effect },
         });
         for mut subtree in self.lineage().map(Self::subtree) {
             subtree.writes.extend(write.clone());

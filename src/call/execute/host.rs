@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{ExecuteStage, running::Running};
 use crate::{
     call::lookup,
-    catalog::resolve,
+    catalog::access,
     envelope::{Envelope, Failure},
     executor::{ChildCall, Host},
     principal::Principal,
@@ -53,7 +53,7 @@ impl Host for AttemptHost<'_> {
     }
 
     fn resolve_skill(&self, name: &str) -> Result<Arc<Skill>, Failure> {
-        resolve::skill(&self.running.invocation.catalog, self.caller(), name)
+        access::skill(&self.running.invocation.catalog, self.caller(), name)
     }
 
     fn concurrency_of(&self, skill: &Skill) -> usize {

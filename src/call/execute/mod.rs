@@ -23,7 +23,7 @@ use super::{
     executors::Executors,
     guards::ValidCall,
     invocation::Invocation,
-    keys::{self, ForwardedKey},
+    keys::ForwardedKey,
     upstreams::Upstreams,
 };
 use crate::{
@@ -32,6 +32,7 @@ use crate::{
     effect::Effect,
     envelope::{Envelope, Failure},
     executor::Outcome,
+    schema::IDEMPOTENCY_KEY,
     store::Store,
     trust::Grants,
 };
@@ -82,8 +83,9 @@ impl ExecuteStage {
             let outcome = Outcome::not_started(failure.clone());
             return Executed { draft, call, reservations, outcome, is_write: is_possible_write, as_parent: None };
         }
-        if call.skill.parameters.declares(keys::ARGUMENT) {
-            call.arguments[keys::ARGUMENT] = call.keys.forwarded().map_or(&*invocation.id, ForwardedKey::as_str).into();
+        if call.skill.parameters.declares(IDEMPOTENCY_KEY) {
+            call.arguments[IDEMPOTENCY_KEY] =
+                call.keys.forwarded().map_or(&*invocation.id, ForwardedKey::as_str).into();
         }
 
         let running = Running::new(invocation, &draft, &call, &reservations, start_child);
@@ -104,6 +106,7 @@ impl ExecuteStage {
         record.cached = is_from_cache && outcome.result.is_ok();
         outcome.logs = progress.logs;
 
+        let own_effect = outcome.effect;
         if let Some(parent) = &as_parent {
             outcome = parent.end(outcome);
             draft.learn(&parent.dependencies().sensitive);
@@ -112,7 +115,14 @@ impl ExecuteStage {
         }
         if let Some(parent) = invocation.parent() {
             let (id, skill) = (&invocation.id, &call.skill);
-            parent.child_ended(ChildEnd { id, skill, outcome: &outcome, has_run, attempts: progress.attempts });
+            parent.child_ended(ChildEnd {
+                id,
+                skill,
+                outcome: &outcome,
+                own_effect,
+                has_run,
+                attempts: progress.attempts,
+            });
         }
         if is_possible_write && has_run {
             self.upstreams.count_write(&call.owner.depends_on);

@@ -13,8 +13,8 @@ use crate::store::{PlainlyForwardedKey, Store, StoredKey};
 #[derive(Clone)]
 pub enum ForwardedKey {
     Opaque(String),
-    /// The key exactly as it was sent. Databases of format 1 forwarded keys so, and a write that was unsettled when its
-    /// database was migrated must be retried under the key that its upstream already has.
+    /// The key exactly as it was sent. Keys were forwarded so before the migration `0006_write_keys.sql`, and a write
+    /// that was unsettled at that migration must be retried under the key that its upstream already has.
     Plain(String),
 }
 

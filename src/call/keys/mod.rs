@@ -24,17 +24,15 @@ use crate::{
     envelope::Failure,
     principal::Principal,
     skill::{self, BusinessKey, Skill},
-    store::{DerivedKey, FOREVER, PlainlyForwardedKey, Store, StoredKey, TurnKey},
+    store::{FOREVER, PlainlyForwardedKey, Store, StoredDerivedKey, StoredKey, TurnKey},
 };
 
-/// The name of the key among a call's arguments.
-pub const ARGUMENT: &str = "idempotency_key";
 pub const MAX_CHARS: usize = 255;
 
 /// All the keys of one call.
 pub struct CallKeys {
     pub sent: Option<SentKey>,
-    pub derived: Option<ArgumentKey>,
+    pub derived: Option<DerivedKey>,
     /// The forwarded key that a child which may write gets from its parent.
     pub inherited: Option<ForwardedKey>,
     /// Whether a skill that requires a key may run without one, because its client cannot send any or its root has one.
@@ -48,9 +46,9 @@ pub struct SentKey {
     forwarded: ForwardedKey,
 }
 
-/// A derived key, and where it comes from.
-pub struct ArgumentKey {
-    pub stored: DerivedKey,
+/// A key that comes from the arguments, with the form that is stored and the form that the skill sees.
+pub struct DerivedKey {
+    pub stored: StoredDerivedKey,
     pub basis: KeyBasis,
     pub forwarded: ForwardedKey,
 }
@@ -68,7 +66,7 @@ impl CallKeys {
     }
 
     pub fn is_by_all_arguments(&self) -> bool {
-        matches!(self.derived, Some(ArgumentKey { basis: KeyBasis::AllArguments { .. }, .. }))
+        matches!(self.derived, Some(DerivedKey { basis: KeyBasis::AllArguments { .. }, .. }))
     }
 
     /// The key that the skill sees. A derived key comes first, because it identifies the write whoever asks for it.
@@ -135,7 +133,7 @@ impl Keys {
         skill: &Skill,
         BusinessKey { names, lifetime }: &BusinessKey,
         arguments: &Value,
-    ) -> Result<ArgumentKey, Failure> {
+    ) -> Result<DerivedKey, Failure> {
         let values: Vec<_> = names.iter().map(|name| &arguments[name]).collect();
         if values.iter().all(|value| value.is_null()) {
             // Otherwise every such call would count as a repeat of the first.
@@ -146,7 +144,7 @@ impl Keys {
         });
         let key = StoredKey { id, fingerprint: self.hmac(|mac| mac.text("business").value(arguments)) };
         let lifetime = lifetime.unwrap_or(if skill.is_possible_write() { FOREVER } else { self.usual_lifetime });
-        Ok(self.argument_key(DerivedKey { key, lifetime, replaces: None }, KeyBasis::Business(names.clone())))
+        Ok(self.derived_key(StoredDerivedKey { key, lifetime, replaces: None }, KeyBasis::Business(names.clone())))
     }
 
     /// The key of a possible write whose client sends none. A read has no need of one.
@@ -157,24 +155,24 @@ impl Keys {
         skill: &Skill,
         arguments: &Value,
         repeat_of: Option<String>,
-    ) -> Option<ArgumentKey> {
+    ) -> Option<DerivedKey> {
         let repeat_argument = repeats::argument(skill)?;
         let (principal, conversation) = (self.principal_id(principal), Value::from(conversation_id));
         let id = self
             .hmac(|mac| mac.text("repeat").text(&principal).value(&conversation).text(&skill.name).value(arguments));
         let key = StoredKey { fingerprint: id.clone(), id };
-        let stored = DerivedKey { key, lifetime: self.repeat_window, replaces: repeat_of };
-        Some(self.argument_key(stored, KeyBasis::AllArguments { repeat_argument }))
+        let stored = StoredDerivedKey { key, lifetime: self.repeat_window, replaces: repeat_of };
+        Some(self.derived_key(stored, KeyBasis::AllArguments { repeat_argument }))
     }
 
     /// A key that expires serves one write after another, so each write gets a random forwarded key. The store keeps
     /// that for a retry.
-    fn argument_key(&self, stored: DerivedKey, basis: KeyBasis) -> ArgumentKey {
+    fn derived_key(&self, stored: StoredDerivedKey, basis: KeyBasis) -> DerivedKey {
         let forwarded = match stored.lifetime {
             FOREVER => self.forward_again(&stored.key, stored.key.id.clone()),
             _ => self.opaque(|mac| mac.text("forwarded once").text(&Uuid::now_v7().to_string())),
         };
-        ArgumentKey { stored, basis, forwarded }
+        DerivedKey { stored, basis, forwarded }
     }
 
     /// `key` already stands for the caller, the skill, the arguments and the position in a turn.

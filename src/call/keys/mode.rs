@@ -10,7 +10,7 @@ pub enum KeyMode {
     /// One of the gateway's own calls. Nothing retries these, so they need no key.
     Optional,
     /// A call over MCP, whose clients need send no key. A possible write that has none is known by its arguments.
-    ByArguments {
+    RepeatsRefused {
         /// The id of the invocation that this call repeats on purpose.
         repeat_of: Option<String>,
     },
@@ -29,7 +29,7 @@ pub enum KeyMode {
 impl KeyMode {
     /// Whether a root call may run without a key although its skill requires one.
     pub fn needs_no_key(&self) -> bool {
-        matches!(self, Self::Optional | Self::ByArguments { .. })
+        matches!(self, Self::Optional | Self::RepeatsRefused { .. })
     }
 
     /// Picks between the key that was sent beside the arguments and an `idempotency_key` among them. In a turn the

@@ -1,5 +1,5 @@
-//! The gateway's HMAC. Keys and fingerprints are stored only as HMACs, so that no stored value helps to guess a masked
-//! argument.
+//! The gateway's HMAC. The table of keys holds only HMACs, so that no fingerprint helps to guess a masked argument. A
+//! call's record does show its key as it was sent.
 
 use anyhow::{Context, ensure};
 use hmac::{Hmac, KeyInit, Mac};

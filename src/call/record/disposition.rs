@@ -11,7 +11,7 @@ pub struct FailedCall {
     pub has_run: bool,
     pub has_sent_key: bool,
     /// Whether the call is known only by its arguments, because its client sends no keys.
-    pub is_keyed_by_arguments: bool,
+    pub is_keyed_by_all_arguments: bool,
     /// Whether the write, or one below it, raised or exited. It may have sent its request first, so its retry must
     /// forward the same key for the upstream to know it by.
     pub was_raised: bool,
@@ -27,11 +27,11 @@ pub fn after_failure(call: FailedCall, failure: Failure, invocation_id: &str) ->
         Effect::TookEffect => (failure, KeyDisposition::Keep),
         // The sent key replays this failure, so sending the same request again would not help.
         Effect::NoEffect if failure.retryable && call.has_sent_key => {
-            (failure.retryable(false).with("retry_under_new_key", true), KeyDisposition::AllowRetry)
+            (failure.retryable(false).with("retry_under_new_key", true), KeyDisposition::FreeDerivedKey)
         }
-        Effect::NoEffect if failure.retryable => (failure, KeyDisposition::AllowRetry),
-        Effect::NoEffect => match (call.is_keyed_by_arguments, call.was_raised) {
-            (true, true) => (failure, KeyDisposition::AllowRetry),
+        Effect::NoEffect if failure.retryable => (failure, KeyDisposition::FreeDerivedKey),
+        Effect::NoEffect => match (call.is_keyed_by_all_arguments, call.was_raised) {
+            (true, true) => (failure, KeyDisposition::FreeDerivedKey),
             (true, false) => (failure, KeyDisposition::AllowNewWrite),
             (false, true) => (failure, KeyDisposition::ReplayException),
             (false, false) => (failure, KeyDisposition::ReplayFailure),
@@ -47,9 +47,16 @@ mod tests {
     /// Every failure of a write that has run, with this effect.
     fn failed_writes(effect: Effect) -> impl Iterator<Item = (FailedCall, Failure, KeyDisposition)> {
         (0..16).map(move |bits| {
-            let [has_sent_key, is_keyed_by_arguments, was_raised, retryable] = [1, 2, 4, 8].map(|bit| bits & bit != 0);
-            let call =
-                FailedCall { effect, is_write: true, has_run: true, has_sent_key, is_keyed_by_arguments, was_raised };
+            let [has_sent_key, is_keyed_by_all_arguments, was_raised, retryable] =
+                [1, 2, 4, 8].map(|bit| bits & bit != 0);
+            let call = FailedCall {
+                effect,
+                is_write: true,
+                has_run: true,
+                has_sent_key,
+                is_keyed_by_all_arguments,
+                was_raised,
+            };
             let (failure, keys) = after_failure(call, Failure::new(Code::SkillError, "No.").retryable(retryable), "id");
             (call, failure, keys)
         })

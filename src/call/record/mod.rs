@@ -89,7 +89,7 @@ impl RecordStage {
                     is_write,
                     has_run: draft.record.executed,
                     has_sent_key: call.keys.sent.is_some(),
-                    is_keyed_by_arguments: call.keys.is_by_all_arguments(),
+                    is_keyed_by_all_arguments: call.keys.is_by_all_arguments(),
                     was_raised: failure.was_raised || as_parent.is_some_and(|parent| parent.has_raising_write()),
                 };
                 let (failure, disposition) = disposition::after_failure(failed, failure, &invocation.id);

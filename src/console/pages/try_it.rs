@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::skills;
 use crate::{
     call::{Call, DryRunMode, Origin},
-    catalog::resolve,
+    catalog::access,
     console::{
         fields::FormFields,
         form,
@@ -32,7 +32,7 @@ use crate::{
 pub async fn show(request: PageRequest, Path(name): Path<String>, query: FormFields, headers: HeaderMap) -> Response {
     let new_key = Uuid::now_v7().to_string();
     let is_browser = headers.get(header::ACCEPT).is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
-    let is_write = resolve::skill(&request.gateway.loader.catalog(), &request.caller, &name)
+    let is_write = access::skill(&request.gateway.loader.catalog(), &request.caller, &name)
         .is_ok_and(|skill| skill.is_possible_write());
     if is_browser && is_write && query.given("form").is_none() {
         return Redirect::to(&format!("?form={new_key}")).into_response();
@@ -47,14 +47,14 @@ pub async fn show(request: PageRequest, Path(name): Path<String>, query: FormFie
 
 pub async fn send(Path(name): Path<String>, PostedForm(request, sent): PostedForm) -> Response {
     let tried = async {
-        let skill = resolve::skill(&request.gateway.loader.catalog(), &request.caller, &name)?;
+        let skill = access::skill(&request.gateway.loader.catalog(), &request.caller, &name)?;
         let sent = form::with_kept_values(&request, &skill, sent)?;
         let nesting = request.gateway.config.limits.nesting;
         let arguments = form::arguments(&skill, &sent, nesting);
         let form_key = sent.given("key").map_or_else(|| Uuid::now_v7().to_string(), String::from);
         let dry_run = sent.given("dry_run").is_some();
         let is_write = skill.is_possible_write() && !dry_run;
-        // Typing a default that Validate has shown must not make it another write.
+        // The arguments are normalized first, so that typing out a default gives the same key as leaving it empty.
         let accept = |sent: &Map<_, _>| skill.parameters.accept(sent.clone(), nesting, &mut Vec::new()).ok();
         let arguments = arguments.as_object().filter(|_| is_write).and_then(accept).unwrap_or(arguments);
         let first_key =

@@ -7,7 +7,7 @@ mod url_template;
 mod variables;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     error::Error,
     sync::{Arc, RwLock},
 };
@@ -40,6 +40,10 @@ impl Executor for HttpExecutor {
     fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
         Box::pin(self.send(skill, attempt))
     }
+
+    fn retain(&self, live_revisions: &HashSet<String>) {
+        self.templates.write().unwrap().retain(|revision, _| live_revisions.contains(revision));
+    }
 }
 
 impl HttpExecutor {
@@ -54,11 +58,6 @@ impl HttpExecutor {
         let template = Arc::new(template);
         self.templates.write().unwrap().insert(skill.revision.clone(), template.clone());
         Ok((template, warnings))
-    }
-
-    /// Forgets the compiled requests of the revisions that are not live.
-    pub fn retain(&self, is_live: impl Fn(&str) -> bool) {
-        self.templates.write().unwrap().retain(|revision, _| is_live(revision));
     }
 
     async fn send(&self, skill: &Skill, attempt: Attempt<'_>) -> Outcome {

@@ -202,7 +202,7 @@ pub enum Run {
     Http(Box<HttpRequest>),
     Pipeline(Arc<Pipeline>),
     /// A manifest whose code is still to be written. It serves only under evaluation, where each call is a dry run.
-    Draft,
+    NoCode,
     /// The body of a `SKILL.md` with nothing to run.
     Instructions(String),
     /// One of the gateway's own tools.

@@ -109,7 +109,7 @@ fn a_busy_pool_with_quick_calls_gives_up_a_spare_worker() {
 }
 
 #[test]
-fn a_stated_concurrency_replaces_the_limit_per_skill() {
+fn a_concurrency_limit_replaces_the_limit_per_skill() {
     for (target, expected) in [
         (Target::worker("a"), 4),
         (Target::worker("a").with_concurrency(1), 1),

@@ -1,4 +1,6 @@
 //! Runs a recorded read again on the live revision, and compares the two.
+//!
+//! The API calls this a replay. Everywhere else in the source, a replay is a stored answer for which nothing runs.
 
 use std::sync::Arc;
 
@@ -50,7 +52,7 @@ impl AuditLog<'_> {
         let Some(name) = record.skill.clone().filter(|name| !self.gateway.builtins.has(name)) else {
             return refuse("it is not the call of a skill");
         };
-        let skill = crate::catalog::resolve::skill(&catalog, self.caller, &name)?;
+        let skill = crate::catalog::access::skill(&catalog, self.caller, &name)?;
         self.gateway.store.restore_result(&mut record).await?;
         if skill.is_possible_write() {
             return refuse(&format!("`{name}` does not say `readonly: true`, so it is a possible write"));
