@@ -6,6 +6,7 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use percent_encoding::{AsciiSet, utf8_percent_encode};
 use serde_json::{Map, Value};
 
+use super::fragments::{FragmentIndex, fragment_spans};
 use crate::{
     envelope::Failure,
     text::{MASK, RESERVED},
@@ -16,10 +17,6 @@ const MIN_WORD_CHARS: usize = 3;
 
 /// A value with fewer characters is not masked inside a longer word or number.
 const MIN_SUBSTRING_CHARS: usize = 6;
-
-/// The start or the end of a value is masked by itself only from this length on. A shorter piece may as well be a
-/// common prefix, such as `https://`.
-const MIN_FRAGMENT_BYTES: usize = 12;
 
 /// This many of the longest patterns are searched for one by one, and the rest with an Aho-Corasick automaton. So the
 /// usual call builds no automaton, and a huge value does not cost many times its size in memory.
@@ -38,6 +35,8 @@ pub struct Mask {
     longest_patterns: Vec<String>,
     /// Searches for the remaining patterns, if there are any.
     automaton: Option<AhoCorasick>,
+    /// Searches for the starts and the ends of the remaining patterns.
+    fragments: FragmentIndex,
     exemptions: HashSet<MaskExemption>,
 }
 
@@ -57,16 +56,16 @@ impl Mask {
         longest_patterns.sort_unstable_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
         longest_patterns.dedup();
 
-        let mut automaton = None;
+        let (mut automaton, mut fragments) = (None, FragmentIndex::default());
         if longest_patterns.len() > MAX_DIRECT_PATTERNS {
             let mut builder = AhoCorasick::builder();
             builder.match_kind(MatchKind::LeftmostLongest).kind(Some(AhoCorasickKind::NoncontiguousNFA));
             automaton = builder.build(&longest_patterns[MAX_DIRECT_PATTERNS..]).ok();
             if automaton.is_some() {
-                longest_patterns.truncate(MAX_DIRECT_PATTERNS);
+                fragments = FragmentIndex::new(&longest_patterns.split_off(MAX_DIRECT_PATTERNS));
             }
         }
-        Self { values, longest_patterns, automaton, exemptions: HashSet::new() }
+        Self { values, longest_patterns, automaton, fragments, exemptions: HashSet::new() }
     }
 
     /// Replaces the mask's exemptions.
@@ -95,13 +94,16 @@ impl Mask {
     }
 
     /// Masks a text that may have been cut in the middle of a value, as logs and messages are. Besides whole values, it
-    /// masks a long start or end of the longest patterns.
+    /// masks a long start or end of any of them.
     pub fn excerpt(&self, text: &mut String) {
         self.text(text);
         for pattern in &self.longest_patterns {
             if let Cow::Owned(masked) = mask_spans(text, fragment_spans(text, pattern)) {
                 *text = masked;
             }
+        }
+        if let Cow::Owned(masked) = mask_spans(text, self.fragments.spans(text)) {
+            *text = masked;
         }
     }
 
@@ -183,32 +185,6 @@ fn mask_spans(text: &str, mut spans: Vec<Range<usize>>) -> Cow<'_, str> {
         end = end.max(span.end);
     }
     (masked + &text[end..]).into()
-}
-
-/// Finds where `text` has the start or the end of `pattern`, with at least [`MIN_FRAGMENT_BYTES`] of it.
-fn fragment_spans(text: &str, pattern: &str) -> Vec<Range<usize>> {
-    let common_bytes = |pairs: &mut dyn Iterator<Item = (char, char)>| -> usize {
-        pairs.take_while(|(ours, theirs)| ours == theirs).map(|(same, _)| same.len_utf8()).sum()
-    };
-    let mut spans = Vec::new();
-    if pattern.len() <= MIN_FRAGMENT_BYTES {
-        return spans;
-    }
-    let (head, tail) = (
-        &pattern[..pattern.ceil_char_boundary(MIN_FRAGMENT_BYTES)],
-        &pattern[pattern.floor_char_boundary(pattern.len() - MIN_FRAGMENT_BYTES)..],
-    );
-    let mut from = 0;
-    while let Some(start) = text[from..].find(head).map(|offset| from + offset) {
-        from = start + common_bytes(&mut text[start..].chars().zip(pattern.chars()));
-        spans.push(start..from);
-    }
-    let mut until = text.len();
-    while let Some(end) = text[..until].rfind(tail).map(|start| start + tail.len()) {
-        until = end - common_bytes(&mut text[..end].chars().rev().zip(pattern.chars().rev()));
-        spans.push(until..end);
-    }
-    spans
 }
 
 /// Whether a match is the value itself, and not by chance a piece of other text. The shorter the match, the more its
@@ -320,6 +296,19 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_value_that_was_cut_is_masked_however_many_values_there_are(
+            values in prop::collection::vec("[a-z密码]{30,40}", 1..40),
+            chosen: prop::sample::Index,
+            kept in 12..30_usize,
+        ) {
+            let value: Vec<_> = chosen.get(&values).chars().collect();
+            let (start, end) = (String::from_iter(&value[..kept]), String::from_iter(&value[value.len() - kept..]));
+            let mut text = format!("<{start}> <{end}>");
+            Mask::new(values.clone()).excerpt(&mut text);
+            prop_assert_eq!(text, "<***> <***>");
+        }
 
         #[test]
         fn no_value_survives(values in prop::collection::vec("[ab\"é密]{6,12}", 1..30), filler in "[ab é]{0,5}") {

@@ -3,6 +3,7 @@
 
 mod authenticator;
 mod caller;
+mod fragments;
 mod grants;
 pub mod keys;
 mod loopback;
