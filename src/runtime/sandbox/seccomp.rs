@@ -2,7 +2,7 @@
 //!
 //! The filters are classic BPF, written out here, because the `seccompiler` crate cannot express them:
 //! - Each of its filters kills a process that makes a call of another architecture, such as a 32-bit call on x86-64.
-//!   Here `deny_sockets` answers such a call with `EACCES`, and `protect_mark` allows it.
+//!   Here `deny_sockets` answers such a call with `EACCES`, and `protect_mark` has rules for it.
 //! - It matches only exact call numbers, so it cannot deny the whole range of x32 calls, as `deny_sockets` does.
 
 use std::{io, ptr};
@@ -20,6 +20,15 @@ const NATIVE_ARCH: Option<u32> = cfg_select! {
 };
 /// The x32 ABI shares the architecture value of x86-64, and numbers its calls from here.
 const FIRST_X32_SYSCALL: u32 = 0x4000_0000;
+
+/// The numbers of `setrlimit` and `prlimit64` in each ABI that a process can use on this machine, by architecture.
+const LIMIT_CALLS: &[(u32, u32, u32)] = cfg_select! {
+    // These are x86-64, x32 and i386.
+    target_arch = "x86_64" => &[(0xC000_003E, 160, 302), (0xC000_003E, FIRST_X32_SYSCALL + 160, FIRST_X32_SYSCALL + 302), (0x4000_0003, 75, 340)],
+    // These are AArch64 and 32-bit Arm.
+    target_arch = "aarch64" => &[(0xC000_00B7, 164, 261), (0x4000_0028, 75, 369)],
+    _ => &[],
+};
 
 // These are offsets into `seccomp_data`, the kernel's description of a call. An argument has 64 bits, and a load reads
 // the lower 32.
@@ -63,28 +72,29 @@ impl SeccompFilter {
     /// Denies changes to `RLIMIT_LOCKS`, the limit that holds the process's mark (see `process::reaper`).
     pub fn protect_mark() -> Self {
         const RLIMIT_LOCKS: u32 = 10;
-        Self(vec![
-            // Calls of other architectures are allowed.
-            load(ARCH_OFFSET),
-            skip_if_equal(NATIVE_ARCH.unwrap_or_default(), 0, 11),
-            load(SYSCALL_OFFSET),
-            // `setrlimit(resource, new)` is denied for this resource, and allowed for any other.
-            skip_if_equal(libc::SYS_setrlimit as u32, 0, 2),
-            load(ARGUMENT_OFFSETS[0]),
-            skip_if_equal(RLIMIT_LOCKS, 8, 7),
-            // `prlimit64(pid, resource, new, old)` is denied for this resource too, unless it only reads the limit.
-            skip_if_equal(libc::SYS_prlimit64 as u32, 0, 6),
-            load(ARGUMENT_OFFSETS[1]),
-            skip_if_equal(RLIMIT_LOCKS, 0, 4),
-            // It only reads when both halves of the pointer `new` are zero.
-            load(ARGUMENT_OFFSETS[2]),
-            skip_if_equal(0, 0, 3),
-            load(ARGUMENT_OFFSETS[2] + 4),
-            skip_if_equal(0, 0, 1),
-            // The jumps above end at one of these two.
-            allow_if(true),
-            allow_if(false),
-        ])
+        // Each ABI gets a block. A jump past the block's end goes on to the next one, and past the last allows the call.
+        let block = |&(arch, setrlimit, prlimit64): &(u32, u32, u32)| {
+            [
+                load(ARCH_OFFSET),
+                skip_if_equal(arch, 0, 12),
+                load(SYSCALL_OFFSET),
+                // `setrlimit(resource, new)` is denied for this resource.
+                skip_if_equal(setrlimit, 0, 2),
+                load(ARGUMENT_OFFSETS[0]),
+                skip_if_equal(RLIMIT_LOCKS, 7, 8),
+                // `prlimit64(pid, resource, new, old)` is denied for this resource too, unless it only reads the limit.
+                skip_if_equal(prlimit64, 0, 7),
+                load(ARGUMENT_OFFSETS[1]),
+                skip_if_equal(RLIMIT_LOCKS, 0, 5),
+                // It only reads when both halves of the pointer `new` are zero.
+                load(ARGUMENT_OFFSETS[2]),
+                skip_if_equal(0, 0, 2),
+                load(ARGUMENT_OFFSETS[2] + 4),
+                skip_if_equal(0, 1, 0),
+                allow_if(false),
+            ]
+        };
+        Self(LIMIT_CALLS.iter().flat_map(block).chain([allow_if(true)]).collect())
     }
 
     /// Installs the filter in the calling thread, for good. This is safe to call between `fork` and `exec`.
@@ -114,4 +124,40 @@ fn skip_if_equal(value: u32, then: u8, otherwise: u8) -> sock_filter {
 fn allow_if(is_allowed: bool) -> sock_filter {
     let denial = libc::SECCOMP_RET_ERRNO | libc::EACCES as u32;
     instruction(BPF_RET, if is_allowed { libc::SECCOMP_RET_ALLOW } else { denial }, 0, 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs a filter as the kernel does. A real call would not do, because a kernel may lack the other ABIs.
+    fn allows(filter: &SeccompFilter, arch: u32, syscall: u32, arguments: [u64; 3]) -> bool {
+        let halves = arguments.into_iter().flat_map(|argument| [argument as u32, (argument >> 32) as u32]);
+        let data: Vec<_> = [syscall, arch, 0, 0].into_iter().chain(halves).collect();
+        let (mut next, mut loaded) = (0, 0);
+        loop {
+            let sock_filter { code, jt, jf, k } = filter.0[next];
+            next += 1;
+            match u32::from(code) {
+                BPF_RET => return k == libc::SECCOMP_RET_ALLOW,
+                code if code == BPF_JMP | BPF_JEQ => next += usize::from(if loaded == k { jt } else { jf }),
+                _ => loaded = data[k as usize / 4],
+            }
+        }
+    }
+
+    #[test]
+    fn the_mark_can_be_read_but_not_changed_through_any_abi() {
+        let (filter, locks, files) = (SeccompFilter::protect_mark(), 10, 7);
+        assert_eq!(LIMIT_CALLS[0], (NATIVE_ARCH.unwrap(), libc::SYS_setrlimit as u32, libc::SYS_prlimit64 as u32));
+        for &(arch, setrlimit, prlimit64) in LIMIT_CALLS {
+            assert!(!allows(&filter, arch, setrlimit, [locks, 1, 0]));
+            assert!(!allows(&filter, arch, prlimit64, [0, locks, 1]));
+            assert!(!allows(&filter, arch, prlimit64, [0, locks, 1 << 32]));
+            assert!(allows(&filter, arch, prlimit64, [0, locks, 0]));
+            assert!(allows(&filter, arch, setrlimit, [files, 1, 0]));
+            assert!(allows(&filter, arch, prlimit64, [0, files, 1]));
+            assert!(allows(&filter, arch, setrlimit + 1, [locks, locks, 1]));
+        }
+    }
 }
