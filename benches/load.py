@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -33,6 +33,8 @@ class Case:
     mcp: bool = False
     more_skills: int = 0
     connections: int = 32
+    # Another build than `--binary`.
+    binary: Path | None = None
 
 
 ONE: dict[str, Any] = {"connections": 1, "against": "baseline-latency"}
@@ -44,6 +46,8 @@ CASES = {
     "crowded": Case("Python read, SQLite, 10,000 skills", more_skills=10_000, against="sqlite"),
     "sqlite-write": Case("Keyed write, SQLite", skill="add_write"),
     "postgres-write": Case("Keyed write, Postgres", postgres=True, skill="add_write"),
+    "sqlite-serial": Case("Keyed write, one at a time, SQLite", skill="add_serial"),
+    "postgres-serial": Case("Keyed write, one at a time, Postgres", postgres=True, skill="add_serial"),
     "toolbox": Case("MCP Toolbox, an `http` tool", "toolbox", "toolbox", mcp=True),
     "http": Case("`http` skill, SQLite", against="toolbox", skill="add_http"),
     "fastmcp": Case("FastMCP", "fastmcp", "fastmcp", mcp=True),
@@ -92,6 +96,8 @@ def start(binary: Path, case: Case, directory: Path, database: Postgres | None) 
 
 def write_skills(skills: Path, upstream_url: str, more: int) -> None:
     shutil.copytree(HERE / "skills", skills)
+    serial = shutil.copytree(skills / "add_write", skills / "add_serial") / "skill.yaml"
+    serial.write_text(serial.read_text().replace("concurrency: 64", "concurrency: 1"))
     request = {"method": "GET", "url": f"{upstream_url}/add", "query": {"a": "{{ params.a }}", "b": "{{ params.b }}"}}
     manifest = f"{(skills / 'add/skill.yaml').read_text()}run: {json.dumps({'http': request})}\n"
     for name in ("add_http", *(f"other_{number}" for number in range(more))):
@@ -125,7 +131,7 @@ def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | No
 
 
 def load(target: Target, case: Case, seconds: int) -> Sample:
-    call = [case.skill, target.bearer, secrets.token_hex(8) if case.skill == "add_write" else ""]
+    call = [case.skill, target.bearer, secrets.token_hex(8) if case.skill in ("add_write", "add_serial") else ""]
     url = target.server.url + ("/mcp" if case.mcp else "/invoke")
     flags = f"--threads 1 --connections {case.connections} --duration {seconds}s --timeout 10s"
     command = ["wrk", *flags.split(), "--script", str(HERE / "invoke.lua"), url, "--", *call]
@@ -149,7 +155,7 @@ def load(target: Target, case: Case, seconds: int) -> Sample:
 def measure(case: Case, options: argparse.Namespace, database: Postgres | None) -> Sample:
     with (
         harness.scratch(options.scratch) as directory,
-        start(options.binary, case, directory, database) as target,
+        start(case.binary or options.binary, case, directory, database) as target,
     ):
         warm_up = load(target, case, options.warm_up)
         sample = load(target, case, options.seconds)
@@ -161,15 +167,20 @@ def measure(case: Case, options: argparse.Namespace, database: Postgres | None) 
     return sample
 
 
-def row(case: Case, samples: dict[Case, list[Sample]]) -> list[str]:
+def earlier_build(case: Case, binary: Path) -> Case:
+    return replace(case, label=f"{case.label} (before)", binary=binary)
+
+
+def row(case: Case, samples: dict[Case, list[Sample]], before: Path | None) -> list[str]:
     own = samples[case]
     rates = [sample.rate for sample in own]
-    peer = samples.get(CASES[case.against]) if CASES[case.against] != case else None
+    against, other = ("before", earlier_build(case, before)) if before else (case.against, CASES[case.against])
+    peer = samples.get(other) if other != case else None
     return [
         case.label,
         f"{median(rates):,.0f}",
         f"{min(rates):,.0f} to {max(rates):,.0f}",
-        f"{median(rates) / median(sample.rate for sample in peer):.2f} × `{case.against}`" if peer else "",
+        f"{median(rates) / median(sample.rate for sample in peer):.2f} × `{against}`" if peer else "",
         f"{median(sample.p50_ms for sample in own):.2f}",
         f"{median(sample.p99_ms for sample in own):.2f}",
         f"{median(sample.rss_mb for sample in own):.0f}",
@@ -179,6 +190,7 @@ def row(case: Case, samples: dict[Case, list[Sample]]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--binary", type=harness.binary_path, default="target/release/skillgate", help="the gateway")
+    parser.add_argument("--before", type=harness.binary_path, help="an earlier build, to run in turns with it")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help="what to run")
     parser.add_argument("--seconds", type=harness.positive, default=10, help="length of one measurement")
     parser.add_argument("--warm-up", type=harness.positive, default=2, help="seconds of load before each")
@@ -187,7 +199,11 @@ def main() -> None:
     options = parser.parse_args()
     harness.output(options.binary, "--version")
 
-    samples: dict[Case, list[Sample]] = {CASES[name]: [] for name in options.cases}
+    samples: dict[Case, list[Sample]] = {}
+    for case in (CASES[name] for name in options.cases):
+        samples[case] = []
+        if options.before and case.server == "skillgate":
+            samples[earlier_build(case, options.before)] = []
     with ExitStack() as stack:
         needs_postgres = any(case.postgres for case in samples)
         database = stack.enter_context(harness.postgres(options.scratch)) if needs_postgres else None
@@ -200,7 +216,7 @@ def main() -> None:
 
     header = ["Case", "Calls/s", "Range", "Ratio", "p50 ms", "p99 ms", "RSS MB"]
     note = f"Medians of {options.rounds} rounds of {options.seconds} s."
-    harness.print_table(options.binary, note, header, [row(case, samples) for case in samples])
+    harness.print_table(options.binary, note, header, [row(case, samples, options.before) for case in samples])
 
 
 if __name__ == "__main__":
