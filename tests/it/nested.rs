@@ -30,8 +30,7 @@ fn a_step_that_fails_after_a_nested_write_is_not_reported_as_done() {
     let site = Site::new();
     site.python("pay", "readonly: false", "effect()").manifest("checkout", "pipeline: [{skill_id: order}]");
     let gateway = site.python("order", "readonly: false", "context.call('pay'); raise ValueError('no stock')").start();
-    let error = gateway.key("k").run("checkout").fails(200, "skill_error");
-    let message = error["message"].as_str().unwrap();
+    let message = gateway.key("k").run("checkout").fails(200, "skill_error");
     assert!(message.contains("1 write, by `pay`. Do not call `checkout` again"), "{message}");
     assert_eq!(site.effects().len(), 1);
 }
