@@ -43,18 +43,33 @@ impl MatrixView<'_> {
         let [(other_depth, other_row_stride), (columns, other_column_stride)] = other.axes;
         assert_eq!(depth, other_depth);
         let mut numbers = vec![0.0; rows * columns];
+        // The kernel writes its result column by column, so it gets both factors transposed and in the other order.
         // SAFETY: `slice` has checked that both views lie inside their matrices, and `numbers` has room for exactly the
         // product.
         #[rustfmt::skip]
         unsafe {
-            gemm::gemm(
-                rows, columns, depth,
-                numbers.as_mut_ptr(), 1, columns as isize, false,
-                self.numbers.as_ptr(), column_stride as isize, row_stride as isize,
-                other.numbers.as_ptr(), other_column_stride as isize, other_row_stride as isize,
-                0.0, 1.0, false, false, false, gemm::Parallelism::None,
+            gemm_f32::gemm::f32::get_gemm_fn()(
+                columns, rows, depth,
+                numbers.as_mut_ptr(), columns as isize, 1, false,
+                other.numbers.as_ptr(), other_row_stride as isize, other_column_stride as isize,
+                self.numbers.as_ptr(), row_stride as isize, column_stride as isize,
+                0.0, 1.0, false, false, false, gemm_common::Parallelism::None,
             );
         };
         Matrix { numbers, columns }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn multiplies_slices_and_transposed_views() {
+        let matrix = Matrix { numbers: vec![1.0, 2.0, 3.0, 4.0, 5.0, 6.0], columns: 3 };
+        let product = matrix.slice(0..2, 1..3).multiply(matrix.view());
+        assert_eq!((product.numbers, product.columns), (vec![14.0, 19.0, 24.0, 29.0, 40.0, 51.0], 3));
+        let column = matrix.view().multiply(matrix.slice(1..2, 0..3).transposed());
+        assert_eq!((column.numbers, column.columns), (vec![32.0, 77.0], 1));
     }
 }
