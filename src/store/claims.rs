@@ -105,7 +105,7 @@ macro_rules! bind_turn_key {
 macro_rules! take_sent_key {
     ($pool:ident, $transaction:ident, $id:ident, $key:ident, $turn:expr) => {{
         let mut query = QueryBuilder::new("");
-        let keys = SentKeys::wanted_by($id, $key, $turn.map(|turn| turn.key.id.as_str()));
+        let keys = SentKeys::One { key: $key, invocation_id: $id, turn_id: $turn.map(|turn| turn.key.id.as_str()) };
         keys.push_take($pool, &mut query, "TRUE", IfPresent::ReplaceExpired);
         query.build().execute(&mut *$transaction).await?.rows_affected() > 0
     }};

@@ -114,16 +114,14 @@ impl Completion {
 }
 
 /// Writes a [`Completion`]'s record and settles its keys, inside a transaction. It gives false, and changes nothing, if
-/// an admin has resolved the call.
+/// an admin has resolved the call. `$sent_key` is the key with its fingerprint, which only keeping it needs.
 macro_rules! write_completion {
-    ($store:ident, $pool:ident, $transaction:ident, $completion:ident) => {{
+    ($store:ident, $pool:ident, $transaction:ident, $completion:ident, $sent_key:expr) => {{
         let (id, row, attachments) = (&$completion.id, &$completion.row, &$completion.attachments);
         let written = $crate::store::write::write_record!($pool, $transaction, id, row, attachments);
         if written && $completion.disposition != $crate::store::completions::KeyDisposition::InDoubt {
             let replay_ms = $crate::store::values::millis($store.0.key_lifetime);
-            if let Some(key_id) = &$completion.key_id {
-                $crate::store::completions::settle_sent_key!($pool, $transaction, $completion, key_id, replay_ms);
-            }
+            $crate::store::completions::settle_sent_key!($pool, $transaction, $completion, $sent_key, replay_ms);
             if let Some(key_id) = &$completion.derived_key_id {
                 $crate::store::completions::settle_derived_key!($transaction, $completion, key_id, replay_ms);
             }
@@ -138,17 +136,19 @@ pub(super) const FREE_KEY: &str = "DELETE FROM idempotency_keys WHERE id = $1 AN
 
 /// Keeps the sent key for replays, or frees it.
 macro_rules! settle_sent_key {
-    ($pool:ident, $transaction:ident, $completion:ident, $key_id:ident, $replay_ms:ident) => {{
-        use $crate::store::{
-            completions::FREE_KEY,
-            sent_keys::{IfAbsent, SentKeys},
-        };
-        if $completion.disposition.keeps_sent_key() {
-            let (keys, mut query) = (SentKeys::claimed_by(&$completion.id, $key_id), sqlx::QueryBuilder::new(""));
-            keys.push_keep($pool, &mut query, "TRUE", $replay_ms, IfAbsent::Skip);
-            query.build().execute(&mut *$transaction).await?;
-        } else {
-            sqlx::query(FREE_KEY).bind($key_id).bind(&$completion.id).execute(&mut *$transaction).await?;
+    ($pool:ident, $transaction:ident, $completion:ident, $sent_key:expr, $replay_ms:ident) => {{
+        use $crate::store::{completions::FREE_KEY, sent_keys::SentKeys};
+        match ($completion.disposition.keeps_sent_key(), $sent_key, &$completion.key_id) {
+            (true, Some(key), _) => {
+                let mut query = sqlx::QueryBuilder::new("");
+                let keys = SentKeys::One { key, invocation_id: &$completion.id, turn_id: None };
+                keys.push_keep($pool, &mut query, "TRUE", $replay_ms);
+                query.build().execute(&mut *$transaction).await?;
+            }
+            (false, _, Some(key_id)) => {
+                sqlx::query(FREE_KEY).bind(key_id).bind(&$completion.id).execute(&mut *$transaction).await?;
+            }
+            (true, None, _) | (false, _, None) => {}
         }
     }};
 }
@@ -216,14 +216,19 @@ impl Store {
                 return Ok(FinishResult { recorded: true, lock_wanted: false });
             }
         }
-        Box::pin(self.finish_alone(completion, lock)).await
+        Box::pin(self.finish_alone(completion, key, lock)).await
     }
 
-    async fn finish_alone(&self, completion: &Completion, lock: Option<&str>) -> Result<FinishResult> {
+    async fn finish_alone(
+        &self,
+        completion: &Completion,
+        key: Option<&StoredKey>,
+        lock: Option<&str>,
+    ) -> Result<FinishResult> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             // The record is written first, so that the rest waits for a claim whose commit is still under way.
-            let recorded = write_completion!(self, pool, transaction, completion);
+            let recorded = write_completion!(self, pool, transaction, completion, key);
             let mut wanted: Vec<bool> = Vec::new();
             if let Some(skill) = lock {
                 let unlock =
@@ -261,7 +266,11 @@ impl Store {
             let end_doubt =
                 sqlx::query("UPDATE invocations SET in_doubt = FALSE WHERE id = $1 AND in_doubt").bind(&record.id);
             let was_in_doubt = end_doubt.execute(&mut *transaction).await?.rows_affected() == 1;
-            let resolved = was_in_doubt && write_completion!(self, pool, transaction, completion);
+            let held =
+                sqlx::query_as("SELECT id, fingerprint FROM idempotency_keys WHERE id = $1 AND invocation_id = $2");
+            let held = held.bind(&record.key_id).bind(&record.id).fetch_optional(&mut *transaction).await?;
+            let key = held.map(|(id, fingerprint)| StoredKey { id, fingerprint });
+            let resolved = was_in_doubt && write_completion!(self, pool, transaction, completion, key.as_ref());
             transaction.commit().await.map(|()| resolved)
         })
     }

@@ -50,6 +50,9 @@ pub trait Dialect {
     /// Adds a table with one row for each list in the JSON list `rows`. Its columns are `value ->> 0` and so on.
     fn push_table(&self, query: &mut QueryBuilder<Self::Database>, rows: &Value);
 
+    /// Adds a parameter of the type `text`.
+    fn push_text(&self, query: &mut QueryBuilder<Self::Database>, text: Option<&str>);
+
     /// SQL to put after a text column's name, to keep the planner from that column's index when a better one is known.
     fn index_suppressor(&self) -> &'static str;
 
@@ -100,6 +103,10 @@ impl Dialect for PgPool {
 
     fn started_ms(&self) -> &'static str {
         "CAST(date_part('epoch', started_at) * 1000 AS bigint)"
+    }
+
+    fn push_text(&self, query: &mut QueryBuilder<Postgres>, text: Option<&str>) {
+        query.push_bind(text);
     }
 
     fn push_table(&self, query: &mut QueryBuilder<Postgres>, rows: &Value) {
@@ -194,6 +201,10 @@ impl Dialect for SqlitePool {
 
     fn started_ms(&self) -> &'static str {
         "CAST(unixepoch(started_at, 'subsec') * 1000 AS integer)"
+    }
+
+    fn push_text(&self, query: &mut QueryBuilder<Sqlite>, text: Option<&str>) {
+        query.push_bind(text);
     }
 
     fn push_table(&self, query: &mut QueryBuilder<Sqlite>, rows: &Value) {

@@ -20,7 +20,7 @@ use super::{
     keys::{KeyRow, StoredKey},
     pools::EnginePool,
     row::EncodedRecord,
-    sent_keys::{IfAbsent, IfPresent, SentKeys},
+    sent_keys::{IfPresent, SentKeys},
     values::millis,
 };
 use crate::text::is_in;
@@ -148,7 +148,7 @@ impl Store {
         let ((rows, keys), lifetime_ms) = (rows_and_keys(&completions), millis(self.0.key_lifetime));
         with_pool!(self, write, |pool| {
             let keep = |query: &mut QueryBuilder<_>, condition: &str| {
-                keys.push_keep(pool, query, condition, lifetime_ms, IfAbsent::Insert);
+                keys.push_keep(pool, query, condition, lifetime_ms);
             };
             match pool.write_with_keys(&rows, IfRecorded::UpdateOutcome, &keep).await {
                 Ok(true) => Ok(GroupOutcome::Committed),
@@ -159,7 +159,7 @@ impl Store {
     }
 }
 
-fn rows_and_keys(group: &[KeyedRow]) -> (Vec<&EncodedRecord>, SentKeys) {
+fn rows_and_keys(group: &[KeyedRow]) -> (Vec<&EncodedRecord>, SentKeys<'_>) {
     let keys = group.iter().filter_map(|KeyedRow { id, key, .. }| Some((key.as_ref()?, id.as_str())));
     (group.iter().map(|member| &*member.row).collect(), SentKeys::of_group(keys))
 }

@@ -66,7 +66,7 @@ impl Store {
             let lock_record = sqlx::query(sql).bind(&id).bind(lease_ends_ms);
             let has_lapsed = lock_record.execute(&mut *transaction).await?.rows_affected() == 1;
             if has_lapsed {
-                write_completion!(self, pool, transaction, completion);
+                write_completion!(self, pool, transaction, completion, None);
                 sqlx::query("DELETE FROM locks WHERE invocation_id = $1").bind(&id).execute(&mut *transaction).await?;
             }
             transaction.commit().await.map(|()| has_lapsed)
