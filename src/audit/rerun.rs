@@ -66,8 +66,8 @@ impl AuditLog<'_> {
             return Err(result::expired());
         }
 
-        // The replay runs in the record's project, for the secrets and settings that the first call had. Only an admin can
-        // read another project's records.
+        // The replay runs in the record's project, for the secrets and settings that the first call had. Only an admin
+        // can read another project's records.
         let mut caller = self.caller.clone();
         caller.project = if caller.has(Role::Admin) { record.project.as_str().into() } else { caller.project };
         let call = Call {

@@ -183,8 +183,8 @@ fn string<'a>(arguments: &'a Value, name: &str) -> &'a str {
     arguments[name].as_str().unwrap_or_default()
 }
 
-/// Reads an argument that the tool's schema has made a whole number. One too large for `usize` becomes the largest, which
-/// is past the end of any result.
+/// Reads an argument that the tool's schema has made a whole number. One too large for `usize` becomes the largest,
+/// which is past the end of any result.
 fn count(arguments: &Value, name: &str) -> usize {
     arguments[name].as_f64().map_or(usize::MAX, |number| number as usize)
 }

@@ -39,8 +39,8 @@ pub struct Cache {
 pub struct CacheKey {
     /// An HMAC of the revision, the principal, the arguments and the upstreams' generations.
     id: String,
-    /// A read waits only for a running read at its own nesting level. One at another level may need the workers that are
-    /// waiting for this one.
+    /// A read waits only for a running read at its own nesting level. One at another level may need the workers that
+    /// are waiting for this one.
     nesting_level: usize,
 }
 

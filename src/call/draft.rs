@@ -1,7 +1,7 @@
 //! A call's record before it is stored, with the sensitive values that must be kept out of it.
 //!
-//! Each stage owns the draft in turn, and adds what it has found out. So wherever a call is refused, its record says how
-//! far it got.
+//! Each stage owns the draft in turn, and adds what it has found out. So wherever a call is refused, its record says
+//! how far it got.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -26,7 +26,8 @@ pub struct Draft {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ArgumentMasking {
-    /// No schema has accepted the arguments, so a sensitive value may be in the wrong field too. All fields are searched.
+    /// No schema has accepted the arguments, so a sensitive value may be in the wrong field too. All fields are
+    /// searched.
     BySearch,
     /// The schema says exactly where the sensitive values are, and they have been masked there.
     ByPosition,

@@ -110,8 +110,8 @@ impl Duplicates {
 
     /// Returns the record of the earlier call that has the key, or `None` once the key is free and locked.
     ///
-    /// A client that has sent a key can ask again, so it waits only for `calls.key_wait`. One that has none waits for the
-    /// earlier call's end, which that call's own timeout and lease bound.
+    /// A client that has sent a key can ask again, so it waits only for `calls.key_wait`. One that has none waits for
+    /// the earlier call's end, which that call's own timeout and lease bound.
     async fn wait_for_key(
         &self,
         invocation: &Invocation,

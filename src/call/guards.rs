@@ -229,7 +229,8 @@ impl Guards {
         }
     }
 
-    /// The key that comes from the arguments, if the call has one. It fails when a business key's arguments are missing.
+    /// The key that comes from the arguments, if the call has one. It fails when a business key's arguments are
+    /// missing.
     fn derived_key(
         &self,
         invocation: &Invocation,

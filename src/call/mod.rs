@@ -118,8 +118,8 @@ impl CallPath {
         Ok(self.execute.run(invocation, claimed, reply, &start_child).await)
     }
 
-    /// Every call ends in the record stage, which commits its record and only then sends its result. The only reply that can
-    /// come sooner is `in_progress`, from the execute stage to a caller that will not wait.
+    /// Every call ends in the record stage, which commits its record and only then sends its result. The only reply
+    /// that can come sooner is `in_progress`, from the execute stage to a caller that will not wait.
     async fn answer(self: &Arc<Self>, invocation: &Invocation, call: Call, mut reply: ReplySender) {
         match self.run_stages(invocation, call, &mut reply).await {
             Ok(executed) => self.record.run(invocation, executed, reply).await,

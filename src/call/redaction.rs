@@ -48,7 +48,8 @@ impl Redactor {
         Self { store, router, stores_questions: !config.retention.questions.is_zero(), abort }
     }
 
-    /// Masks a call's sensitive values in what came before it: a root's questions, or the records of a child's ancestors.
+    /// Masks a call's sensitive values in what came before it: a root's questions, or the records of a child's
+    /// ancestors.
     pub async fn mask_earlier_records(&self, origin: &Origin, declared: &Sensitive) {
         // A database error is only logged here. A child's values are masked again when its root ends, and a root is
         // about to be refused for the same error.

@@ -51,8 +51,8 @@ impl Sensitive {
         }
     }
 
-    /// Exempts arguments of the parent that passed the values on. Where a value is a whole argument of the parent, it came
-    /// from there, so another argument contains it only by chance.
+    /// Exempts arguments of the parent that passed the values on. Where a value is a whole argument of the parent, it
+    /// came from there, so another argument contains it only by chance.
     pub fn exempt_visible_in_parent(&mut self, arguments: &Value) {
         let texts: BTreeSet<_> = leaves(arguments).into_iter().map(|(_, text)| text).collect();
         let (whole, others): (Vec<_>, Vec<_>) = self.values.iter().cloned().partition(|it| texts.contains(&**it));

@@ -71,7 +71,8 @@ impl Turns {
         };
 
         if let Err(failure) = self.check_whole_turn(origin, key.as_ref(), &skills).await {
-            // Each call gets a record of the refusal. The caller gets one of them: that of a call which needs the key, if any.
+            // Each call gets a record of the refusal. The caller gets one of them: that of a call which needs the key,
+            // if any.
             let refuse = |(position, call)| start(Call { refusal: Some(failure.clone()), ..call }, position, None);
             let refusals = join_all(calls.into_iter().enumerate().map(refuse)).await;
             let recorded =
@@ -98,8 +99,8 @@ impl Turns {
         Ok(results)
     }
 
-    /// Covers the calls' names and arguments, in order. Call ids do not count, because providers repeat them and retries
-    /// change them.
+    /// Covers the calls' names and arguments, in order. Call ids do not count, because providers repeat them and
+    /// retries change them.
     fn fingerprint(&self, calls: &[Call], lookups: &[Lookup]) -> String {
         self.keys.hmac(|mac| {
             calls.iter().zip(lookups).fold(mac.text("turn"), |mac, (call, lookup)| {
@@ -112,7 +113,8 @@ impl Turns {
         })
     }
 
-    /// Finds before any call starts what would refuse the turn halfway: a missing key, or one that belongs to another turn.
+    /// Finds before any call starts what would refuse the turn halfway: a missing key, or one that belongs to another
+    /// turn.
     async fn check_whole_turn(
         &self,
         origin: &Origin,
@@ -147,8 +149,8 @@ fn holds_back(envelope: &Envelope, skill: Option<&Skill>) -> Option<HeldBack> {
     let is_waiting = matches!(failure.code, Code::InProgress | Code::ConfirmationRequired) || failure.is_in_doubt;
     match skill {
         _ if is_waiting => Some(HeldBack::Unsettled),
-        // The provider discarded this call. A later one that it kept comes from the model that took over, which never made
-        // this one and so does not depend on it.
+        // The provider discarded this call. A later one that it kept comes from the model that took over, which never
+        // made this one and so does not depend on it.
         _ if failure.code == Code::Skipped && failure.details.contains_key("stop_reason") => None,
         Some(read) if !read.is_possible_write() => {
             let is_turned_away = matches!(failure.code, Code::RateLimited | Code::Overloaded | Code::StoreUnavailable);

@@ -83,8 +83,8 @@ impl Upstreams {
         names.into_iter().try_for_each(|name| self.get(name).check(name))
     }
 
-    /// Checks the breakers for a call that starts now. The first call after a pause is the trial, and begins a new pause
-    /// for all others.
+    /// Checks the breakers for a call that starts now. The first call after a pause is the trial, and begins a new
+    /// pause for all others.
     pub fn check_and_start_trial(&self, names: &[&String]) -> Result<(), Failure> {
         if names.is_empty() {
             return Ok(());

@@ -183,9 +183,9 @@ impl CatalogState {
         self.sources.skills().filter_map(update).collect()
     }
 
-    /// Adds the skills that the store has a row for, but whose source is unreachable or unreadable, so that their last good
-    /// revisions serve. The first comparison also deletes the rows of skills that were removed while this replica was
-    /// down.
+    /// Adds the skills that the store has a row for, but whose source is unreachable or unreadable, so that their last
+    /// good revisions serve. The first comparison also deletes the rows of skills that were removed while this replica
+    /// was down.
     fn compare_rows_with_mounts(&mut self) {
         let mut deleted = Vec::new();
         for (id, row) in self.recorded.rows() {
@@ -203,8 +203,8 @@ impl CatalogState {
             }
         }
         deleted.into_iter().for_each(|id| self.recorded.forget(id));
-        // An unreachable skill with no row has been deleted through another replica, and is dropped. A skill that has lost
-        // its name, or whose revision is not recorded yet, has no row either, and stays.
+        // An unreachable skill with no row has been deleted through another replica, and is dropped. A skill that has
+        // lost its name, or whose revision is not recorded yet, has no row either, and stays.
         self.sources.by_location.retain(|_, source| {
             if !source.is_unreachable() {
                 return true;

@@ -28,7 +28,8 @@ pub trait Executor: Send + Sync {
     /// Makes one attempt. Dropping the future must stop the skill, because that is how the call path interrupts it.
     fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome>;
 
-    /// Drops whatever the executor keeps for revisions other than these. A call that has begun may still run one of those.
+    /// Drops whatever the executor keeps for revisions other than these. A call that has begun may still run one of
+    /// those.
     fn retain(&self, _live_revisions: &HashSet<String>) {}
 
     /// Ends whatever the executor keeps running between calls. The gateway calls it once, after the last call.

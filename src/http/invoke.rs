@@ -168,7 +168,8 @@ async fn invoke_one(
 }
 
 impl Fields {
-    /// Reads a body. Even when it fails it keeps every field that it can, so that a refusal's record still says what was asked.
+    /// Reads a body. Even when it fails it keeps every field that it can, so that a refusal's record still says what
+    /// was asked.
     fn read(&mut self, body: Value) -> Result<(), Failure> {
         const SHAPE: &str = "Send {\"skill\": NAME, \"arguments\": {...}}, or a model's output to /invoke?provider=P.";
         let Value::Object(fields) = body else {

@@ -16,8 +16,8 @@ pub enum Error {
     Invalid(#[from] serde_json::Error),
 }
 
-/// The nesting limit where `limits.nesting` does not apply, as in the command line or for JSON that the gateway wrote. It
-/// leaves room to wrap the value and stay within the 128 levels that serde_json reads.
+/// The nesting limit where `limits.nesting` does not apply, as in the command line or for JSON that the gateway wrote.
+/// It leaves room to wrap the value and stay within the 128 levels that serde_json reads.
 pub const MAX_NESTING: usize = 120;
 
 pub fn parse(bytes: &[u8], max_nesting: usize) -> Result<Value, Error> {

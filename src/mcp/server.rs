@@ -36,8 +36,8 @@ pub struct Server(pub Arc<Gateway>);
 pub struct Client {
     pub origin: Arc<Origin>,
     pub options: ToolsQuery,
-    /// The arguments of a `tools/call`. They are behind a lock so that the call can take them, because rmcp shares a request
-    /// only by reference.
+    /// The arguments of a `tools/call`. They are behind a lock so that the call can take them, because rmcp shares a
+    /// request only by reference.
     pub arguments: Arc<Mutex<Value>>,
 }
 
@@ -96,8 +96,8 @@ impl ServerHandler for Server {
         let trace = meta("traceparent").and_then(|parent| TraceContext::parse(parent, meta("tracestate")));
         let traced = trace.map(|trace| Arc::new(Origin { trace: Some(trace), ..Origin::clone(origin) }));
         let envelope = self.0.calls.invoke(traced.as_ref().unwrap_or(origin), call).await;
-        // Only an unknown tool is an error of the protocol. When a built-in tool is asked about an unknown skill, that is the
-        // tool's own error.
+        // Only an unknown tool is an error of the protocol. When a built-in tool is asked about an unknown skill, that
+        // is the tool's own error.
         if let Some(failure) = envelope.error.as_ref().filter(|failure| failure.code == Code::UnknownSkill)
             && !self.0.builtins.has(&request.name)
         {

@@ -37,8 +37,8 @@ pub struct Claim<'a> {
     pub lease: Duration,
 }
 
-/// The answer to a claim. After `Granted` and `GrantedAsRetry` the call holds everything that it asked for, and after the others it
-/// holds nothing and has no record.
+/// The answer to a claim. After `Granted` and `GrantedAsRetry` the call holds everything that it asked for, and after
+/// the others it holds nothing and has no record.
 pub enum ClaimResult {
     /// The claim and the `running` record are committed.
     Granted,

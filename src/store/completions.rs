@@ -42,13 +42,13 @@ pub enum KeyDisposition {
     /// A write whose client sends no keys reported a failure that a retry would not cure. Nothing replays the failure,
     /// and the same arguments count as a new write.
     AllowNewWrite,
-    /// A write failed and may be tried again, though not under the same sent key. Its failure is retryable, or it raised and
-    /// its client sends no keys.
+    /// A write failed and may be tried again, though not under the same sent key. Its failure is retryable, or it
+    /// raised and its client sends no keys.
     FreeDerivedKey,
     /// Nobody knows whether a possible write took effect. Its keys stay held until an admin resolves it.
     InDoubt,
-    /// The call changed nothing: it is a read that failed, a pipeline that failed before its first write, or a write that
-    /// an admin found not applied.
+    /// The call changed nothing: it is a read that failed, a pipeline that failed before its first write, or a write
+    /// that an admin found not applied.
     Free,
     /// The skill never started. The keys are freed, and the approval can be used again too.
     Undo,
@@ -192,7 +192,8 @@ macro_rules! settle_derived_key {
                     now_ms!(),
                     " + $3) ON CONFLICT (key_id) DO UPDATE SET forwarded_key = $2, expires_at_ms = excluded.expires_at_ms"
                 );
-                // After `ReplayException`, no retry can run until the key has stopped replaying, so the wait is twice as long.
+                // After `ReplayException`, no retry can run until the key has stopped replaying, so the wait is twice
+                // as long.
                 let periods = if disposition == KeyDisposition::ReplayException { 2 } else { 1 };
                 sqlx::query(sql).bind($key_id).bind(forwarded).bind($replay_ms.saturating_mul(periods))
             };

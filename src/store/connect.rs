@@ -120,7 +120,8 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
 /// SQLite keeps these statistics under one lock, which every allocation on every connection would take.
 fn disable_memory_statistics() {
     static DISABLED: std::sync::Once = std::sync::Once::new();
-    // SAFETY: the option takes one `int`. No other thread is inside SQLite yet, as every use of it starts with this call.
+    // SAFETY: the option takes one `int`. No other thread is inside SQLite yet, as every use of it starts with this
+    // call.
     DISABLED.call_once(|| _ = unsafe { libsqlite3_sys::sqlite3_config(libsqlite3_sys::SQLITE_CONFIG_MEMSTATUS, 0) });
 }
 

@@ -1,8 +1,8 @@
 //! The two statements that take a sent key and keep it for replays.
 //!
-//! Each reads its keys from a table called `wanted`, so that it serves a group of calls and a lone call alike. Each also
-//! takes a `condition` in SQL, without which it changes nothing: a group uses it to tie its keys to its records within
-//! one statement.
+//! Each reads its keys from a table called `wanted`, so that it serves a group of calls and a lone call alike. Each
+//! also takes a `condition` in SQL, without which it changes nothing: a group uses it to tie its keys to its records
+//! within one statement.
 
 use serde_json::{Value, json};
 use sqlx::QueryBuilder;
@@ -60,8 +60,8 @@ impl<'a> SentKeys<'a> {
     }
 
     /// Adds the statement that makes each key replay its call's outcome for `lifetime_ms` from now. A key that another
-    /// call holds is left alone, so the statement is safe to repeat. A read takes its key again if that was freed when its
-    /// lease lapsed.
+    /// call holds is left alone, so the statement is safe to repeat. A read takes its key again if that was freed when
+    /// its lease lapsed.
     pub fn push_keep<D: Dialect>(
         &self,
         pool: &D,

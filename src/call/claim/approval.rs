@@ -43,8 +43,8 @@ impl ApprovalCheck {
                 // A duplicate of this call may have spent the approval on another replica since the key was looked up.
                 let keys = &call.keys;
                 self.duplicates.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), key_locks).await?;
-                // The arguments are masked by position only, because a search for sensitive values would let one argument
-                // hide part of another from the approver.
+                // The arguments are masked by position only, because a search for sensitive values would let one
+                // argument hide part of another from the approver.
                 let (mut arguments, stored) = (call.arguments.clone(), draft.storable());
                 call.skill.mask(&mut arguments);
                 let request = ApprovalRequest {

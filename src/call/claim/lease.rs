@@ -1,7 +1,7 @@
 //! Leases: a running claim stays its gateway's only while the gateway keeps renewing it.
 //!
-//! A replica that ends another's lease counts its length from when it saw the last renewal. The holder counts from before
-//! it asked for that renewal, and stops short of the full length, so the holder always gives up first.
+//! A replica that ends another's lease counts its length from when it saw the last renewal. The holder counts from
+//! before it asked for that renewal, and stops short of the full length, so the holder always gives up first.
 
 use std::{sync::Mutex, time::Duration};
 
@@ -33,8 +33,8 @@ impl Lease {
         *self.usable_until.lock().unwrap()
     }
 
-    /// Renews the lease for as long as it can, and returns when the skill has to be killed. `renew` gives false when the
-    /// claim has been ended by someone else, and an error when the database did not answer.
+    /// Renews the lease for as long as it can, and returns when the skill has to be killed. `renew` gives false when
+    /// the claim has been ended by someone else, and an error when the database did not answer.
     pub async fn renew_until_lost<E, F: Future<Output = Result<bool, E>>>(&self, renew: impl Fn() -> F) {
         let (usual_pause, pause_after_error) = (self.length / 4, self.length / 20);
         let mut pause = usual_pause;
@@ -125,8 +125,8 @@ mod tests {
     proptest! {
         #![proptest_config(seeded())]
 
-        /// Another replica may end the lease one length after the last renewal reached the database, which is no earlier
-        /// than when the holder asked for it.
+        /// Another replica may end the lease one length after the last renewal reached the database, which is no
+        /// earlier than when the holder asked for it.
         #[test]
         fn the_holder_gives_up_before_another_replica_may_end_the_lease(
             answers in prop::collection::vec((0..15_000_u64, any::<bool>()), 0..20),

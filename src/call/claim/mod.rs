@@ -1,8 +1,8 @@
 //! The third stage: gets a call the right to start.
 //!
 //! The call waits for its slots. Then one transaction takes its keys and its skill's lock, spends its approval and
-//! commits its record as `running`, so that no possible write starts before its record exists. A read with no key and no
-//! approval skips that transaction.
+//! commits its record as `running`, so that no possible write starts before its record exists. A read with no key and
+//! no approval skips that transaction.
 
 mod approval;
 mod lease;

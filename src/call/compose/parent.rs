@@ -34,7 +34,8 @@ pub struct Parent {
     pub covers_children: bool,
     /// The values that the children's records must not hold either.
     pub sensitive: Sensitive,
-    /// Whether the call's record is in the database already, so that a value which a child declares must be masked there.
+    /// Whether the call's record is in the database already, so that a value which a child declares must be masked
+    /// there.
     pub has_running_record: bool,
     /// The call's own arguments, without the sensitive values that are known so far.
     pub arguments: Mutex<Value>,

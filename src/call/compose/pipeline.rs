@@ -255,7 +255,8 @@ impl<'a> PipelineRun<'a> {
     fn scope<'b>(&'b self, paths: &BTreeSet<String>, variables: &'b Variables) -> TemplateScope<'b> {
         let used: BTreeSet<_> = paths.iter().filter_map(|path| path.split('.').next()).collect();
         let input = INPUT.map(|name| (name, self.arguments));
-        // Of two variables with one name the later counts, since an error branch inside another has an `error` of its own.
+        // Of two variables with one name the later counts, since an error branch inside another has an `error` of its
+        // own.
         let roots = input.into_iter().chain(variables.iter().map(|(name, value)| (*name, value)));
         TemplateScope::new(roots.filter(|(name, _)| used.contains(name)).collect::<BTreeMap<_, _>>(), self.limits)
     }
@@ -316,8 +317,8 @@ fn author_error(problem: &str) -> Failure {
     )
 }
 
-/// The pipeline has the effect of the step that it failed at. `Parent::end` adds that of the writes before it, and fills
-/// in `writes`.
+/// The pipeline has the effect of the step that it failed at. `Parent::end` adds that of the writes before it, and
+/// fills in `writes`.
 fn failed_outcome(failure: Failure) -> Outcome {
     let effect = match failure.code {
         _ if failure.is_in_doubt => Effect::Unknown,

@@ -54,7 +54,8 @@ pub struct Executed {
     pub call: Box<ValidCall>,
     pub reservations: Reservations,
     pub outcome: Outcome,
-    /// Whether the outcome is that of a write. It is not for a read, or for a pipeline that failed before its first write.
+    /// Whether the outcome is that of a write. It is not for a read, or for a pipeline that failed before its first
+    /// write.
     pub is_write: bool,
     /// The call as its children knew it, if it had any.
     pub as_parent: Option<Arc<Parent>>,
@@ -142,13 +143,13 @@ impl ExecuteStage {
         }
     }
 
-    /// Renews the lease, and answers a caller that will not wait. It returns only when the skill must be stopped, with a
-    /// sentence that says why.
+    /// Renews the lease, and answers a caller that will not wait. It returns only when the skill must be stopped, with
+    /// a sentence that says why.
     async fn supervise(&self, running: &Running<'_>, reply: &mut ReplySender) -> &'static str {
         let Running { invocation, draft, call, reservations, .. } = running;
         let answer_early = async {
-            // A write runs on past its caller's deadline. Only a root is answered then, since a parent must learn how its
-            // child's write ends.
+            // A write runs on past its caller's deadline. Only a root is answered then, since a parent must learn how
+            // its child's write ends.
             let deadline = invocation.deadline.filter(|_| call.skill.is_possible_write() && invocation.is_root());
             if let Some(at) = invocation.answer_at.into_iter().chain(deadline).min() {
                 // Sleeping on a timer that is already due would still let a quick skill answer first.

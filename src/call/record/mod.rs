@@ -147,8 +147,8 @@ impl RecordStage {
         Ok(std::mem::take(&mut draft.record).into_envelope())
     }
 
-    /// Replaces the `running` record with the outcome, and settles the keys and the lock in the same transaction. It keeps
-    /// trying for as long as the gateway lives, since the outcome exists nowhere else.
+    /// Replaces the `running` record with the outcome, and settles the keys and the lock in the same transaction. It
+    /// keeps trying for as long as the gateway lives, since the outcome exists nowhere else.
     async fn finish_claim(
         &self,
         draft: &mut Draft,

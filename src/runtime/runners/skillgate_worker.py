@@ -1,6 +1,7 @@
 """Serves one Python skill to the gateway, one call at a time, over descriptor 3.
 
-worker/protocol.rs describes the protocol. For a quick start, `json`, `typing` and `asyncio` are imported only when needed.
+worker/protocol.rs describes the protocol. For a quick start, `json`, `typing` and `asyncio` are imported only when
+needed.
 """
 
 from __future__ import annotations

@@ -72,7 +72,8 @@ impl SeccompFilter {
     /// Denies changes to `RLIMIT_LOCKS`, the limit that holds the process's mark (see `process::reaper`).
     pub fn protect_mark() -> Self {
         const RLIMIT_LOCKS: u32 = 10;
-        // Each ABI gets a block. A jump past the block's end goes on to the next one, and past the last allows the call.
+        // Each ABI gets a block. A jump past the block's end goes on to the next one, and past the last allows the
+        // call.
         let block = |&(arch, setrlimit, prlimit64): &(u32, u32, u32)| {
             [
                 load(ARCH_OFFSET),

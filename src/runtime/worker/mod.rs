@@ -37,8 +37,8 @@ impl WorkerExecutor {
     async fn call_worker(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
         let limits = &self.launcher.config.limits;
         let mut group_call = self.pools.encode_for_group(skill, &attempt);
-        // An idle worker may have died unnoticed, and so may all the others of its pool. The two further tries are for a
-        // call that a group leaves out, and for a new worker.
+        // An idle worker may have died unnoticed, and so may all the others of its pool. The two further tries are for
+        // a call that a group leaves out, and for a new worker.
         for _ in 0..self.launcher.config.workers.max + 2 {
             let may_be_in_group = group_call.is_some();
             let mut permit = match self.pools.acquire_worker(skill, &attempt, group_call.take()).await {
