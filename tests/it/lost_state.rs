@@ -49,7 +49,7 @@ fn refuses_after(site: &Site, loss: impl FnOnce()) -> Gateway {
 #[test]
 fn a_deleted_or_moved_state_directory_refuses_calls() {
     let site = on_sqlite();
-    refuses_after(&site, || eventually("it is deleted", || fs::remove_dir_all(site.path(".skillgate")).is_ok()));
+    refuses_after(&site, || remove_while_in_use(&site.path(".skillgate")));
     assert!(!database(&site, "").exists());
 
     let site = on_sqlite();

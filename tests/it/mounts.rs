@@ -145,8 +145,7 @@ fn deleted_snapshots_come_back_from_the_mount_or_the_database() {
             eventually(&format!("{name} serves"), || gateway.run(name)["data"] == name);
         }
     };
-    // The gateway restores a snapshot as soon as it is gone, which can fill the directory again while it is deleted.
-    eventually("they are deleted", || fs::remove_dir_all(site.path(".skillgate/snapshots")).is_ok());
+    remove_while_in_use(&site.path(".skillgate/snapshots"));
     both_serve();
     for snapshot in fs::read_dir(site.path(".skillgate/snapshots")).unwrap() {
         _ = fs::remove_file(snapshot.unwrap().path().join("notes/text"));

@@ -189,7 +189,7 @@ fn a_worker_that_lost_its_directories_is_replaced() {
     let gateway = site.python("a", "readonly: true", uses_all).start();
     for dir in ["data", "scratch", "runners", "snapshots"] {
         let old = gateway.run("a").data();
-        fs::remove_dir_all(site.path(".skillgate").join(dir)).unwrap();
+        remove_while_in_use(&site.path(".skillgate").join(dir));
         eventually(&format!("a new worker serves after the loss of {dir}"), || {
             let reply = gateway.run("a");
             reply["success"] == true && reply.data() != old

@@ -106,3 +106,9 @@ pub fn turn_of(calls: &[(&str, Value)]) -> Value {
     };
     json!({"role": "assistant", "tool_calls": calls.iter().enumerate().map(call).collect::<Value>()})
 }
+
+/// Deletes a directory that a running gateway may be filling again, which makes a single try fail now and then.
+#[track_caller]
+pub fn remove_while_in_use(directory: &Path) {
+    eventually("the directory is deleted", || fs::remove_dir_all(directory).is_ok());
+}

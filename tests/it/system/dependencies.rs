@@ -98,7 +98,7 @@ fn a_deleted_environment_is_installed_again() {
     let gateway = site.python("a", "", USES).file("a/requirements.txt", "greeting==1").start();
     let environment = gateway.run("a").data()[1].take();
     for deleted in [text(&environment).into(), site.path(".skillgate/environments")] {
-        fs::remove_dir_all(deleted).unwrap();
+        remove_while_in_use(&deleted);
         assert_eq!(gateway.run("command").data(), 1);
         assert_eq!(gateway.run("a").data(), json!([1, environment]));
     }
