@@ -60,3 +60,8 @@ fn object_of(property: impl Strategy<Value = SchemaWithInstance>) -> impl Strate
         (json!({"type": "object", "properties": properties, "required": required}), value.into())
     })
 }
+
+/// A runtime whose clock moves only when every task waits. Property tests need it because they cannot be `async`.
+pub fn paused_runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
+}

@@ -87,7 +87,7 @@ impl Guards {
     ) -> Result<(Box<ValidCall>, KeyLocks), Answer> {
         let (caller, mut key_locks) = (&invocation.origin.caller, KeyLocks::default());
 
-        // 1. May this caller ask at all? These cost little, so they come before any work on the arguments.
+        // 1. May this caller ask at all? These cost little, so they come before any query or validation.
         caller.require(Role::Agent)?;
         self.builtins.check_allow_list(caller, call.lookup.own_name())?;
         self.check_rate_limits(invocation, call.lookup.own_name())?;

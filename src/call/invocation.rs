@@ -31,7 +31,7 @@ pub struct Invocation {
 
 impl Invocation {
     pub fn begin(origin: Arc<Origin>, catalog: Arc<Catalog>, call: &Call, span: Option<Span>) -> Self {
-        let (started, Record { id, started_at, .. }) = (Instant::now(), Record::begin());
+        let (started, (id, started_at)) = (Instant::now(), Record::new_id());
         Self {
             id,
             started_at,

@@ -583,7 +583,7 @@ proptest! {
     /// `Replica::tick` also checks the invariants that must hold at every moment.
     #[test]
     fn after_any_events_the_catalog_comes_to_match_the_mount(events in vec((event(), 0..12u32), 1..12)) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let runtime = crate::testing::paused_runtime();
         runtime.block_on(async {
             let mut replica = Replica::new();
             for (event, ticks) in events {

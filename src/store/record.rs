@@ -102,11 +102,11 @@ pub enum Finding {
 }
 
 impl Record {
-    /// A `running` record with a new id. `started_at` is the time inside the id, so that a range of times is a range
-    /// of the primary key.
-    pub fn begin() -> Self {
+    /// The id and the `started_at` of a new record. `started_at` is the time inside the id, so that a range of times is
+    /// a range of the primary key.
+    pub fn new_id() -> (String, DateTime<Utc>) {
         let id = new_id();
-        Self { id: id.to_string(), started_at: time_of(id), status: RUNNING.into(), ..Self::default() }
+        (id.to_string(), time_of(id))
     }
 
     pub fn principal(&self) -> Principal<'_> {

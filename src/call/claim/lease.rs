@@ -131,7 +131,7 @@ mod tests {
         fn the_holder_gives_up_before_another_replica_may_end_the_lease(
             answers in prop::collection::vec((0..15_000_u64, any::<bool>()), 0..20),
         ) {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+            let runtime = crate::testing::paused_runtime();
             runtime.block_on(async {
                 let (answers, last_renewed) = (&RefCell::new(answers.into_iter()), &Cell::new(Instant::now()));
                 let renew = || async move {

@@ -62,7 +62,7 @@ pub struct Executed {
 }
 
 /// Where a call's outcome comes from.
-enum Source {
+enum OutcomeSource {
     /// The call's own attempts, if it got to make any.
     Own,
     Cache(Arc<CachedResult>),
@@ -94,13 +94,13 @@ impl ExecuteStage {
         let (mut outcome, source) = tokio::select! {
             biased;
             cause = self.supervise(&running, reply) => {
-                (Outcome::unknown(Failure::interrupted(cause, &invocation.id, is_possible_write)), Source::Interruption)
+                (Outcome::unknown(Failure::interrupted(cause, &invocation.id, is_possible_write)), OutcomeSource::Interruption)
             }
             ended = self.use_cache_or_attempt(&running, cache, &mut progress) => ended,
         };
         let as_parent = running.into_parent();
 
-        let is_from_cache = matches!(source, Source::Cache(_));
+        let is_from_cache = matches!(source, OutcomeSource::Cache(_));
         let has_run = !is_from_cache && (progress.has_started || outcome.effect != Effect::NotStarted);
         let record = &mut draft.record;
         (record.executed, record.attempts) = (has_run, progress.attempts);
@@ -111,7 +111,7 @@ impl ExecuteStage {
         if let Some(parent) = &as_parent {
             outcome = parent.end(outcome);
             draft.learn(&parent.dependencies().sensitive);
-        } else if let Source::Cache(cached) = &source {
+        } else if let OutcomeSource::Cache(cached) = &source {
             draft.learn(&cached.dependencies.sensitive);
         }
         if let Some(parent) = invocation.parent() {
@@ -131,7 +131,7 @@ impl ExecuteStage {
         // An interrupted pipeline may have a write that is still running, and so is not counted yet.
         let failed_before_any_write = call.skill.pipeline().is_some()
             && outcome.result.is_err()
-            && !matches!(source, Source::Interruption)
+            && !matches!(source, OutcomeSource::Interruption)
             && as_parent.as_ref().is_none_or(|parent| !parent.has_run_a_write());
         Executed {
             draft,
@@ -178,7 +178,7 @@ impl ExecuteStage {
         running: &Running<'_>,
         cache: CacheState,
         progress: &mut Progress,
-    ) -> (Outcome, Source) {
+    ) -> (Outcome, OutcomeSource) {
         let Running { invocation, call, .. } = running;
         let role = match cache {
             CacheState::Unused => CacheRole::RunAlone,
@@ -188,10 +188,10 @@ impl ExecuteStage {
         let leader = match role {
             CacheRole::Hit(cached) => {
                 invocation.parent().inspect(|parent| parent.add_dependencies(&cached.dependencies));
-                return (cached.outcome(), Source::Cache(cached));
+                return (cached.outcome(), OutcomeSource::Cache(cached));
             }
             CacheRole::RunAlone if !call.skill.is_possible_write() && invocation.is_overdue() => {
-                return (Outcome::not_started(attempts::overdue()), Source::Own);
+                return (Outcome::not_started(attempts::overdue()), OutcomeSource::Own);
             }
             CacheRole::RunAlone => None,
             CacheRole::Lead(leader) => Some(leader),
@@ -204,6 +204,6 @@ impl ExecuteStage {
             let dependencies = running.as_parent().map(|parent| parent.dependencies()).unwrap_or_default();
             self.cache.publish(leader, &call.skill, &outcome, dependencies);
         }
-        (outcome, Source::Own)
+        (outcome, OutcomeSource::Own)
     }
 }

@@ -152,7 +152,7 @@ proptest! {
     ) {
         const MAX_RUNNING: usize = 4;
         const MAX_QUEUED: usize = 12;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let runtime = crate::testing::paused_runtime();
         let _entered = runtime.enter();
         let slots = Slots::new(MAX_RUNNING, MAX_QUEUED);
         let (mut running, mut queued) = (Vec::<(usize, usize, Slot)>::new(), Vec::<(usize, usize, Asking)>::new());
