@@ -15,6 +15,7 @@ from statistics import median
 
 import harness
 import load
+from cases import CASES
 from harness import BenchmarkError, Server
 
 DAY_MS = 86_400_000
@@ -94,7 +95,7 @@ def rate_against(full: Server, empty: Server) -> float:
     """The two take turns, so that a machine that drifts favours neither."""
 
     def rate(server: Server) -> float:
-        return load.load(load.Target(server), load.CASES["unguarded"], 3).rate
+        return load.load(load.Target(server), CASES["unguarded"], 3).rate
 
     return median(rate(full) / rate(empty) for _ in range(7))
 

@@ -46,6 +46,12 @@ def output(*command: str | Path, **options: Any) -> str:
     return str(result.stdout).strip()
 
 
+def machine_cpu_seconds() -> float:
+    """How long all the cores together have been at work."""
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system + times.irq + times.softirq)
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])

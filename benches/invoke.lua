@@ -1,5 +1,14 @@
--- wrk ... -- SKILL BEARER KEY_PREFIX. Calls SKILL, checks every reply, and prints one line of JSON.
--- An empty BEARER sends no Authorization, and an empty KEY_PREFIX no idempotency key.
+-- wrk ... -- SHAPE SKILL BEARER KEY_PREFIX. Calls SKILL, checks every reply, and prints one line of JSON.
+-- SHAPE is a key of BODIES. An empty BEARER sends no Authorization, and an empty KEY_PREFIX no idempotency key.
+
+local ACCOUNTS = 1000
+local BODIES = {
+  call = '{"skill":"%s","arguments":{"a":19,"b":23}}',
+  entity = '{"skill":"%s","arguments":{"a":19,"b":23,"account":%d}}',
+  turn = [[{"role":"assistant","tool_calls":[{"id":"call_1","type":"function",]]
+    .. [["function":{"name":"%s","arguments":"{\"a\":19,\"b\":23}"}}]}]],
+  mcp = '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"%s","arguments":{"a":19,"b":23}}}',
+}
 
 local threads = {}
 wrong, example = 0, ""
@@ -10,11 +19,10 @@ function setup(thread)
 end
 
 function init(args)
-  local skill, bearer, prefix = args[1], args[2], args[3]
+  local shape, skill, bearer, prefix = args[1], args[2], args[3], args[4]
   wrk.method = "POST"
-  wrk.body = '{"skill":"' .. skill .. '","arguments":{"a":19,"b":23}}'
-  if wrk.path == "/mcp" then
-    wrk.body = '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"' .. skill .. '","arguments":{"a":19,"b":23}}}'
+  wrk.body = BODIES[shape]:format(skill, 0)
+  if shape == "mcp" then
     wrk.headers["Accept"] = "application/json, text/event-stream"
     wrk.headers["MCP-Protocol-Version"] = "2025-06-18"
   end
@@ -26,6 +34,7 @@ function init(args)
     if prefix == "" then return fixed end
     sent = sent + 1
     wrk.headers["Idempotency-Key"] = prefix .. "-" .. number .. "-" .. sent
+    if shape == "entity" then wrk.body = BODIES.entity:format(skill, math.random(ACCOUNTS)) end
     return wrk.format()
   end
 end

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import resource
 import secrets
 import shutil
 import sqlite3
@@ -13,49 +14,13 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import harness
 import peers
+from cases import CASES, Case
 from harness import HERE, BenchmarkError, Postgres, Server
 
 RECORDS = "SELECT count(*) FROM invocations WHERE status = 'success' AND executed"
-
-
-@dataclass(frozen=True)
-class Case:
-    label: str
-    server: str = "skillgate"
-    against: str = "baseline"
-    postgres: bool = False
-    guards: bool = True
-    skill: str = "add"
-    mcp: bool = False
-    more_skills: int = 0
-    connections: int = 32
-    # Another build than `--binary`.
-    binary: Path | None = None
-
-
-ONE: dict[str, Any] = {"connections": 1, "against": "baseline-latency"}
-CASES = {
-    "baseline": Case("FastAPI baseline", "baseline", postgres=True),
-    "sqlite": Case("Python read, SQLite"),
-    "postgres": Case("Python read, Postgres", postgres=True),
-    "unguarded": Case("Python read, SQLite, no key or sandbox", guards=False, against="sqlite"),
-    "crowded": Case("Python read, SQLite, 10,000 skills", more_skills=10_000, against="sqlite"),
-    "sqlite-write": Case("Keyed write, SQLite", skill="add_write"),
-    "postgres-write": Case("Keyed write, Postgres", postgres=True, skill="add_write"),
-    "sqlite-serial": Case("Keyed write, one at a time, SQLite", skill="add_serial"),
-    "postgres-serial": Case("Keyed write, one at a time, Postgres", postgres=True, skill="add_serial"),
-    "toolbox": Case("MCP Toolbox, an `http` tool", "toolbox", "toolbox", mcp=True),
-    "http": Case("`http` skill, SQLite", against="toolbox", skill="add_http"),
-    "fastmcp": Case("FastMCP", "fastmcp", "fastmcp", mcp=True),
-    "mcp": Case("Python read through `/mcp`, SQLite", against="fastmcp", mcp=True),
-    "baseline-latency": Case("One connection: FastAPI baseline", "baseline", postgres=True, **ONE),
-    "sqlite-latency": Case("One connection: SQLite", **ONE),
-    "postgres-latency": Case("One connection: Postgres", postgres=True, **ONE),
-}
 
 
 @dataclass
@@ -73,6 +38,9 @@ class Sample:
     p50_ms: float
     p99_ms: float
     rss_mb: float
+    # The first counts the server and its workers. The second counts wrk and Postgres as well.
+    server_cpu_seconds: float
+    machine_cpu_seconds: float
 
     @property
     def rate(self) -> float:
@@ -97,7 +65,7 @@ def start(binary: Path, case: Case, directory: Path, database: Postgres | None) 
 def write_skills(skills: Path, upstream_url: str, more: int) -> None:
     shutil.copytree(HERE / "skills", skills)
     serial = shutil.copytree(skills / "add_write", skills / "add_serial") / "skill.yaml"
-    serial.write_text(serial.read_text().replace("concurrency: 64", "concurrency: 1"))
+    serial.write_text(serial.read_text().replace("concurrency: 64", ""))
     request = {"method": "GET", "url": f"{upstream_url}/add", "query": {"a": "{{ params.a }}", "b": "{{ params.b }}"}}
     manifest = f"{(skills / 'add/skill.yaml').read_text()}run: {json.dumps({'http': request})}\n"
     for name in ("add_http", *(f"other_{number}" for number in range(more))):
@@ -120,7 +88,6 @@ def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | No
     settings = {
         "scan": {"ready_timeout": 250},
         "database_url": url,
-        "workers": {"per_skill": peers.WORKERS},
         # `required`, so that a kernel without the sandbox cannot pass for one with it.
         "sandbox": {"mode": "required" if case.guards else "off"},
     }
@@ -131,10 +98,11 @@ def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | No
 
 
 def load(target: Target, case: Case, seconds: int) -> Sample:
-    call = [case.skill, target.bearer, secrets.token_hex(8) if case.skill in ("add_write", "add_serial") else ""]
-    url = target.server.url + ("/mcp" if case.mcp else "/invoke")
+    call = [case.request, case.skill, target.bearer, secrets.token_hex(8) if case.is_keyed else ""]
+    url = target.server.url + case.path
     flags = f"--threads 1 --connections {case.connections} --duration {seconds}s --timeout 10s"
     command = ["wrk", *flags.split(), "--script", str(HERE / "invoke.lua"), url, "--", *call]
+    server_before, machine_before = target.server.cpu_seconds(), harness.machine_cpu_seconds()
     try:
         wrk = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     except FileNotFoundError:
@@ -149,7 +117,12 @@ def load(target: Target, case: Case, seconds: int) -> Sample:
     figures = json.loads(printed.splitlines()[-1])
     if (failed := figures.pop("failed")) or not figures["replies"]:
         raise BenchmarkError(f"{case.label}: {figures['replies']} replies and {failed} failures. {complaint}")
-    return Sample(**figures, rss_mb=rss_mb)
+    return Sample(
+        **figures,
+        rss_mb=rss_mb,
+        server_cpu_seconds=target.server.cpu_seconds() - server_before,
+        machine_cpu_seconds=harness.machine_cpu_seconds() - machine_before,
+    )
 
 
 def measure(case: Case, options: argparse.Namespace, database: Postgres | None) -> Sample:
@@ -178,12 +151,17 @@ def row(case: Case, samples: dict[Case, list[Sample]], before: Path | None) -> l
     peer = samples.get(other) if other != case else None
     return [
         case.label,
+        case.settings,
+        f"{case.connections:,}",
         f"{median(rates):,.0f}",
         f"{min(rates):,.0f} to {max(rates):,.0f}",
         f"{median(rates) / median(sample.rate for sample in peer):.2f} × `{against}`" if peer else "",
-        f"{median(sample.p50_ms for sample in own):.2f}",
-        f"{median(sample.p99_ms for sample in own):.2f}",
+        f"{case.target:g}" if case.target and not before else "",
+        f"{median(sample.p50_ms for sample in own):.1f}",
+        f"{median(sample.p99_ms for sample in own):.1f}",
         f"{median(sample.rss_mb for sample in own):.0f}",
+        f"{median(1e6 * sample.server_cpu_seconds / sample.replies for sample in own):.0f}",
+        f"{median(1e6 * sample.machine_cpu_seconds / sample.replies for sample in own):.0f}",
     ]
 
 
@@ -198,6 +176,9 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, default="/var/tmp", help="where databases go: a real disk")
     options = parser.parse_args()
     harness.output(options.binary, "--version")
+    # wrk and the peers inherit this limit, and its usual value of 1,024 is too low for as many connections.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
 
     samples: dict[Case, list[Sample]] = {}
     for case in (CASES[name] for name in options.cases):
@@ -214,7 +195,8 @@ def main() -> None:
                 samples[case].append(sample)
                 print(f"round {number + 1}: {case.label}: {sample.rate:,.0f}/s", file=sys.stderr)
 
-    header = ["Case", "Calls/s", "Range", "Ratio", "p50 ms", "p99 ms", "RSS MB"]
+    header = ["Case", "Settings", "Connections", "Calls/s", "Range", "Ratio", "Target"]
+    header += ["p50 ms", "p99 ms", "RSS MB", "Server µs", "Machine µs"]
     note = f"Medians of {options.rounds} rounds of {options.seconds} s."
     harness.print_table(options.binary, note, header, [row(case, samples, options.before) for case in samples])
 
