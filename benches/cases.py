@@ -98,7 +98,12 @@ CASES = {
     "http": Case("An `http` skill, on SQLite", against="toolbox", target=3, skill="add_http", postgres=False),
     "fastmcp": Case("FastMCP", server="fastmcp", against="fastmcp", request="mcp", path="/mcp", postgres=False),
     "mcp": Case(
-        "A quick read through `/mcp`, on SQLite", against="fastmcp", target=6, request="mcp", path="/mcp", postgres=False
+        "A quick read through `/mcp`, on SQLite",
+        against="fastmcp",
+        target=6,
+        request="mcp",
+        path="/mcp",
+        postgres=False,
     ),
     "baseline-latency": replace(BASELINE, against="baseline-latency", connections=1),
     "latency": replace(READ, against="baseline-latency", target=1, connections=1),

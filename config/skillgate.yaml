@@ -104,7 +104,7 @@ calls:
   # The pause before the first retry. It doubles each time, with jitter.
   retry_delay: 100ms
   # Calls that run at once on this replica. One skill or one caller gets at most three quarters of them.
-  max_running: 512
+  max_running: 4096
   # Calls that wait for a slot. One skill or one caller gets at most half the places, and one pair of them a quarter.
   max_queued: 4096
   # How long a call waits for a slot or a worker before it is `overloaded`.

@@ -35,6 +35,7 @@ parameters:
       maxLength: 64
       description: The user's time zone, which decides the current day, such as Asia/Shanghai or +08:00.
 readonly: true
+calls_per_worker: 16
 timeout: 5s
 permissions: {network: false}
 tags: [dates]

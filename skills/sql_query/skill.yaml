@@ -32,6 +32,8 @@ output:
     rows: {type: array, items: {type: array}}
     truncated: {type: boolean}
 readonly: true
+# SQLite's limit on memory is for a whole process, so one query must not share it with another.
+calls_per_worker: 1
 # Free SQL is what this sample shows how to bound.
 lint: {ignore: [catch-all-parameter]}
 timeout: 10s

@@ -1,4 +1,5 @@
-//! Which slots a call needs before it may run: one of its skill's, and one of each upstream that the skill talks to.
+//! Which slots a call needs before it may run: its entity's, one of its skill's, and one of each upstream that the
+//! skill talks to.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +15,8 @@ use super::{
 use crate::{
     config::Config,
     envelope::{Code, Failure},
-    skill::{Kind, Skill},
+    executor::WORKERS_ARE_BUSY,
+    skill::Skill,
 };
 
 pub struct Capacity {
@@ -44,15 +46,36 @@ impl Capacity {
 
     /// How many calls of a skill can run at once.
     pub fn concurrency_of(&self, skill: &Skill) -> usize {
-        let own = concurrency_limit(skill).unwrap_or_else(|| self.executors.of(skill).default_concurrency());
+        let own = skill.concurrency_limit().unwrap_or_else(|| self.executors.of(skill).default_concurrency(skill));
         skill.own_upstreams().iter().map(|name| self.upstreams.concurrency(name)).fold(own, usize::min)
     }
 
+    /// Waits until the call is the next on this replica for its entity. It takes its other slots only then, so that
+    /// the calls which wait for a busy entity hold back no other entity.
+    pub async fn acquire_entity(
+        &self,
+        invocation: &Invocation,
+        skill: &Skill,
+        entity: &Arc<str>,
+        until: Instant,
+    ) -> Result<Slot, Failure> {
+        let key = SlotKey::Entity { id: entity.clone(), skill: skill.name.as_str().into() };
+        let owner = SlotOwner { key, caller: invocation.origin.caller.name.clone(), is_root: invocation.is_root() };
+        let slot = self.slots.acquire(owner, 1, held_above(invocation), until).await;
+        slot.map_err(|cause| overloaded(invocation, skill, cause, WaitedFor::Entity))
+    }
+
     /// Waits for the skill's slot, and for one of each upstream that no ancestor has already.
-    pub async fn acquire(&self, invocation: &Invocation, skill: &Skill, until: Instant) -> Result<HeldSlots, Failure> {
+    pub async fn acquire(
+        &self,
+        invocation: &Invocation,
+        skill: &Skill,
+        entity: Option<&Slot>,
+        until: Instant,
+    ) -> Result<HeldSlots, Failure> {
         let owner = |key, is_root| SlotOwner { key, caller: invocation.origin.caller.name.clone(), is_root };
-        let refused = |cause| overloaded(invocation, skill, cause);
-        let contested = invocation.parent().map(|parent| parent.contested_slots.clone()).unwrap_or_default();
+        let refused = |cause| overloaded(invocation, skill, cause, WaitedFor::Other);
+        let contested = held_above(invocation).iter().chain(entity.map(Slot::key)).cloned().collect();
         let mut held = HeldSlots { slots: Vec::new(), contested };
         let upstream_key = |name: &str| SlotKey::Upstream(name.into());
         let upstreams: Vec<_> =
@@ -60,12 +83,12 @@ impl Capacity {
         self.upstreams.check(upstreams.iter().copied())?;
 
         // Where the skill states no limit, a child needs no slot, and only its executor bounds it.
-        let own_limit = concurrency_limit(skill);
+        let own_limit = skill.concurrency_limit();
         if invocation.is_root() || own_limit.is_some() {
             let limit = own_limit.unwrap_or_else(|| self.executors.of(skill).default_slots(skill));
             let key = SlotKey::Skill(skill.name.as_str().into());
             let slot = self.slots.acquire(owner(key.clone(), invocation.is_root()), limit, &held.contested, until);
-            held.slots.push(slot.await.map_err(refused)?);
+            held.slots.push(slot.await.map_err(|cause| overloaded(invocation, skill, cause, WaitedFor::Skill))?);
             held.contested.extend(own_limit.map(|_| key));
         }
         for name in &upstreams {
@@ -84,13 +107,30 @@ impl Capacity {
     }
 }
 
-/// The limit that follows from a skill's manifest, if any. A declared write that states none runs one call at a time.
-pub fn concurrency_limit(skill: &Skill) -> Option<usize> {
-    skill.concurrency.or((skill.kind == Kind::Write).then_some(1))
+/// The slots of a call's ancestors that it could have to wait for.
+fn held_above(invocation: &Invocation) -> &[SlotKey] {
+    invocation.parent().map_or(&[], |parent| &parent.contested_slots)
+}
+
+/// What a call was waiting for when it gave up, which decides what would have helped.
+#[derive(Clone, Copy)]
+pub enum WaitedFor {
+    Entity,
+    Skill,
+    Other,
 }
 
 /// The error for a call that did not get to run.
-pub fn overloaded(invocation: &Invocation, skill: &Skill, cause: NoSlot) -> Failure {
+pub fn overloaded(invocation: &Invocation, skill: &Skill, cause: NoSlot, waited_for: WaitedFor) -> Failure {
+    let is_busy = matches!(cause, NoSlot::TimedOut | NoSlot::QueueFull);
+    let advice = match (waited_for, skill.concurrency_limit()) {
+        (WaitedFor::Entity, _) if is_busy => "Earlier calls with the same value under its `concurrency.by` come first.",
+        (WaitedFor::Skill, None) if is_busy && skill.runs_in_workers() => WORKERS_ARE_BUSY,
+        (WaitedFor::Skill, Some(1)) if is_busy => {
+            "It runs one call at a time: its author can let unrelated calls overlap with `concurrency: {by: [...]}`."
+        }
+        _ => "",
+    };
     let name = &skill.name;
     let cause = match cause {
         NoSlot::TimedOut if invocation.is_overdue() => {
@@ -103,6 +143,6 @@ pub fn overloaded(invocation: &Invocation, skill: &Skill, cause: NoSlot) -> Fail
         NoSlot::QueueFull => "too many calls are waiting (`calls.max_queued`)",
         NoSlot::Stopping => "this gateway is shutting down",
     };
-    Failure::new(Code::Overloaded, format!("`{name}` did not run, because {cause}. Try again in a few seconds."))
-        .with_retry_after(Duration::from_secs(1))
+    let message = format!("`{name}` did not run, because {cause}. Try again in a few seconds. {advice}");
+    Failure::new(Code::Overloaded, message.trim_end()).with_retry_after(Duration::from_secs(1))
 }

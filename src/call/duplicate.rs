@@ -2,6 +2,9 @@
 //!
 //! This only spares a duplicate the queue and gives it its answer. What keeps two calls from both running is the unique
 //! index that the claim stage inserts the key into.
+//!
+//! Most sent keys are new, so their lookup is *deferred*: the call goes straight to its claim, which says if the key is
+//! taken. The lookup is made up for before such a call waits or is refused, so a retry gets its replay all the same.
 
 use std::{
     collections::HashSet,
@@ -25,7 +28,8 @@ use crate::{
     catalog::access,
     config::Config,
     envelope::{Code, Failure},
-    store::{KeyRow, Record, Store, StoredKey},
+    skill::{Idempotency, Skill},
+    store::{KeyRow, Record, Store, StoredKey, TurnKey},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
@@ -50,6 +54,25 @@ pub struct Duplicates {
 pub struct KeyLocks {
     sent: Option<KeyLock>,
     derived: Option<KeyLock>,
+    /// The sent key, for as long as its lookup is deferred.
+    deferred: Option<Box<SentKey>>,
+}
+
+impl KeyLocks {
+    pub fn is_lookup_deferred(&self) -> bool {
+        self.deferred.is_some()
+    }
+}
+
+/// Whether a retry of this skill leaves no trace on its way to the claim. It would if it asked for an approval, led a
+/// cached read, became an upstream's trial call, or counted against the limits of a script's skill. A business key is
+/// looked up in any case.
+pub fn may_defer_lookup(skill: &Skill) -> bool {
+    !(skill.confirmation_required
+        || skill.cache.is_some()
+        || !skill.depends_on.is_empty()
+        || skill.is_builtin()
+        || matches!(skill.idempotency, Idempotency::By(_)))
 }
 
 struct KeyLock {
@@ -77,6 +100,44 @@ impl Duplicates {
         Self { store, builtins, key_wait: config.calls.key_wait, locked: LockedKeys::default(), waiting_repeats, abort }
     }
 
+    /// Locks a sent key, and looks it up unless that can be deferred.
+    pub async fn check_or_defer(
+        &self,
+        invocation: &Invocation,
+        skill: Option<&Arc<Skill>>,
+        key: &SentKey,
+        locks: &mut KeyLocks,
+    ) -> Result<(), Answer> {
+        if skill.is_some_and(|skill| may_defer_lookup(skill)) {
+            locks.deferred = Some(Box::new(key.clone()));
+            locks.sent = self.try_lock(&key.stored);
+            if locks.sent.is_some() {
+                return Ok(());
+            }
+        }
+        Box::pin(self.check(invocation, Some(key), None, locks)).await
+    }
+
+    /// Makes up for a deferred lookup, if there is one.
+    pub async fn check_deferred(&self, invocation: &Invocation, locks: &mut KeyLocks) -> Result<(), Answer> {
+        let Some(key) = locks.deferred.clone() else { return Ok(()) };
+        Box::pin(self.check(invocation, Some(&key), None, locks)).await
+    }
+
+    /// The answer that a deferred lookup would have given, or else `answer`.
+    pub async fn prefer_replay(&self, invocation: &Invocation, locks: &mut KeyLocks, answer: Answer) -> Answer {
+        self.check_deferred(invocation, locks).await.err().unwrap_or(answer)
+    }
+
+    /// Fails if a turn's key is bound to other calls, or to another principal.
+    pub async fn check_turn_key(&self, turn: &TurnKey) -> Result<(), Failure> {
+        match self.store.key_row(&turn.key).await? {
+            Some(row) if row.fingerprint != turn.key.fingerprint => Err(errors::reused()),
+            Some(KeyRow { principal: Some(first), .. }) if first != turn.principal => Err(errors::reused()),
+            _ => Ok(()),
+        }
+    }
+
     /// Passes when no earlier call has either key, and then has both locked. Otherwise it returns the call's answer.
     pub async fn check(
         &self,
@@ -85,6 +146,10 @@ impl Duplicates {
         derived: Option<&DerivedKey>,
         locks: &mut KeyLocks,
     ) -> Result<(), Answer> {
+        // A turn of one call leaves the check of its own key to that call.
+        if let Some(turn) = locks.deferred.take().and_then(|key| key.turn) {
+            self.check_turn_key(&turn).await?;
+        }
         if let Some(key) = sent
             && let Some(earlier) = self.wait_for_key(invocation, &key.stored, None, &mut locks.sent).await?
         {

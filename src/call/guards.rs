@@ -15,6 +15,7 @@ use super::{
     invocation::Invocation,
     keys::{self, CallKeys, DerivedKey, ForwardedKey, KeyBasis, KeyMode, Keys, SentKey},
     lookup::{Lookup, Target},
+    order::Order,
     redaction::Redactor,
     request::HeldBack,
     resolve::{DecodedCall, Resolved},
@@ -61,19 +62,24 @@ pub struct ValidCall {
     pub secrets: BTreeMap<String, String>,
     pub secret_mask: Mask,
     pub keys: CallKeys,
+    pub order: Order,
     pub skips_cache: bool,
 }
 
 impl Guards {
     pub async fn run(&self, invocation: &Invocation, resolved: Resolved) -> Result<Accepted, EarlyAnswer> {
         let Resolved { mut draft, call } = resolved;
-        let checked = self.check_in_order(invocation, &mut draft, call).await;
+        let mut key_locks = KeyLocks::default();
+        let checked = match self.check_in_order(invocation, &mut draft, call, &mut key_locks).await {
+            Err(answer) => Err(self.duplicates.prefer_replay(invocation, &mut key_locks, answer).await),
+            accepted => accepted,
+        };
         // Whether it runs or not, the call has shown which values are sensitive, and other records may hold them.
         if !draft.declared.is_empty() {
             Box::pin(self.redactor.mask_earlier_records(&invocation.origin, &draft.declared)).await;
         }
         match checked {
-            Ok((call, key_locks)) => Ok(Accepted { draft, call, key_locks }),
+            Ok(call) => Ok(Accepted { draft, call, key_locks }),
             Err(answer) => Err(EarlyAnswer { draft, answer }),
         }
     }
@@ -84,8 +90,9 @@ impl Guards {
         invocation: &Invocation,
         draft: &mut Draft,
         call: DecodedCall,
-    ) -> Result<(Box<ValidCall>, KeyLocks), Answer> {
-        let (caller, mut key_locks) = (&invocation.origin.caller, KeyLocks::default());
+        key_locks: &mut KeyLocks,
+    ) -> Result<Box<ValidCall>, Answer> {
+        let caller = &invocation.origin.caller;
 
         // 1. May this caller ask at all? These cost little, so they come before any query or validation.
         caller.require(Role::Agent)?;
@@ -97,7 +104,9 @@ impl Guards {
 
         // 2. Is it a retry? This comes before the skill's own checks, so that a result outlives edits to its skill.
         let sent = self.sent_key(invocation, &call);
-        self.duplicates.check(invocation, sent.as_ref(), None, &mut key_locks).await?;
+        if let Some(key) = &sent {
+            self.duplicates.check_or_defer(invocation, call.lookup.skill(), key, key_locks).await?;
+        }
 
         // 3. May this skill run with these arguments? A dry run passes these too. A new guard usually belongs here.
         let skill = self.require_serving(invocation, &call.lookup)?;
@@ -117,15 +126,15 @@ impl Guards {
         // 4. Could running it repeat a write, or put two writes out of order?
         let derived = self.derived_key(invocation, draft, &call.key_mode, &skill, &arguments, sent.is_some())?;
         if derived.is_some() {
-            self.duplicates.check(invocation, sent.as_ref(), derived.as_ref(), &mut key_locks).await?;
+            Box::pin(self.duplicates.check(invocation, sent.as_ref(), derived.as_ref(), key_locks)).await?;
         }
         let is_waived = invocation.parent().map_or(call.key_mode.needs_no_key(), |parent| parent.covers_children);
         let keys = CallKeys { sent, derived, inherited, is_waived };
         require_key(&owner, &keys)?;
         check_turn_order(&skill, call.held_back)?;
 
-        let skips_cache = call.skips_cache;
-        Ok((Box::new(ValidCall { skill, owner, arguments, secrets, secret_mask, keys, skips_cache }), key_locks))
+        let (order, skips_cache) = (Order::of(&skill, &owner, &arguments, &self.keys), call.skips_cache);
+        Ok(Box::new(ValidCall { skill, owner, arguments, secrets, secret_mask, keys, order, skips_cache }))
     }
 
     /// A child counts only against its skill's limits, because its root has counted against the caller's.

@@ -29,6 +29,7 @@ mod duplicate;
 mod executors;
 mod keys;
 mod lookup;
+mod order;
 mod redaction;
 mod sensitive;
 mod slots;
@@ -238,7 +239,7 @@ impl CallPath {
                 store: store.clone(),
                 keys: keys.clone(),
                 approval: ApprovalCheck { approvals, keys: keys.clone(), duplicates: duplicates.clone() },
-                duplicates,
+                duplicates: duplicates.clone(),
                 cache: cache.clone(),
                 capacity: capacity.clone(),
                 abort: abort.clone(),
@@ -261,7 +262,7 @@ impl CallPath {
                 tasks: tasks.clone(),
                 abort: abort.clone(),
             },
-            turns: Turns { config: config.clone(), store, builtins: builtins.clone(), keys: keys.clone() },
+            turns: Turns { config: config.clone(), store, builtins: builtins.clone(), keys: keys.clone(), duplicates },
             upstreams,
             config,
             loader,

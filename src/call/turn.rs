@@ -7,9 +7,10 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::{
+    duplicate::{self, Duplicates},
     keys::{self, KeyMode, Keys},
     lookup::{self, Lookup},
-    request::{Call, HeldBack, Origin},
+    request::{Call, DryRunMode, HeldBack, Origin},
 };
 use crate::{
     builtin::Builtins,
@@ -17,8 +18,8 @@ use crate::{
     config::Config,
     envelope::{Code, Envelope, Failure},
     schema,
-    skill::{self, Idempotency, Skill},
-    store::{KeyRow, Store},
+    skill::{self, Idempotency, Run, Skill},
+    store::Store,
     trust::Role,
 };
 
@@ -30,6 +31,7 @@ pub struct Turns {
     pub store: Store,
     pub builtins: Arc<Builtins>,
     pub keys: Arc<Keys>,
+    pub duplicates: Arc<Duplicates>,
 }
 
 /// The key that a turn was sent under.
@@ -70,7 +72,9 @@ impl Turns {
             start_call(Call { key: key.as_ref().map(|key| key.text.clone()), key_mode, held_back, ..call })
         };
 
-        if let Err(failure) = self.check_whole_turn(origin, key.as_ref(), &skills).await {
+        let lone_call_checks_key =
+            matches!((&calls[..], &skills[..]), ([call], [Some(skill)]) if checks_key(call, skill));
+        if let Err(failure) = self.check_whole_turn(origin, key.as_ref(), &skills, lone_call_checks_key).await {
             // Each call gets a record of the refusal. The caller gets one of them: that of a call which needs the key,
             // if any.
             let refuse = |(position, call)| start(Call { refusal: Some(failure.clone()), ..call }, position, None);
@@ -96,7 +100,10 @@ impl Turns {
             }
         }
         results.extend(join_all(reads).await);
-        Ok(results)
+        match results.pop_if(|last| lone_call_checks_key && last.code() == Some(Code::IdempotencyKeyReused)) {
+            Some(refusal) => Err(Box::new(refusal)),
+            None => Ok(results),
+        }
     }
 
     /// Covers the calls' names and arguments, in order. Call ids do not count, because providers repeat them and
@@ -120,6 +127,7 @@ impl Turns {
         origin: &Origin,
         key: Option<&SentTurnKey>,
         skills: &[Option<&Skill>],
+        lone_call_checks_key: bool,
     ) -> Result<(), Failure> {
         let caller = &origin.caller;
         caller.require(Role::Agent)?;
@@ -129,13 +137,18 @@ impl Turns {
             return needy.map_or(Ok(()), |skill| Err(keys::errors::required(&skill.name)));
         };
         keys::check_length(text)?;
-        let is_another = |principal: &String| *principal != self.keys.principal_id(origin.principal());
-        match self.store.key_row(&self.keys.stored(&caller.name, text, fingerprint.clone())).await? {
-            Some(row) if row.fingerprint != *fingerprint => Err(keys::errors::reused()),
-            Some(KeyRow { principal: Some(first), .. }) if is_another(&first) => Err(keys::errors::reused()),
-            _ => Ok(()),
+        if lone_call_checks_key {
+            return Ok(());
         }
+        self.duplicates.check_turn_key(&self.keys.of_turn(origin.principal(), text, fingerprint)).await
     }
+}
+
+/// Whether a call will defer the lookup of its key, and so check its turn's key too. If it is the only call, nothing can
+/// be refused halfway, and the turn needs no lookup of its own.
+fn checks_key(call: &Call, skill: &Skill) -> bool {
+    let is_real = matches!(call.dry_run, DryRunMode::Never) && !matches!(skill.run, Run::NoCode);
+    is_real && call.refusal.is_none() && duplicate::may_defer_lookup(skill)
 }
 
 fn needs_key(skill: &Skill) -> bool {

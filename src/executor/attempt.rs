@@ -14,6 +14,8 @@ pub struct Attempt<'a> {
     pub context: Context<'a>,
     /// The time limit, counted from when the skill gets the call.
     pub timeout: Duration,
+    /// How many of the call's earlier attempts have ended in a crash.
+    pub crashes: u32,
     pub host: &'a dyn Host,
 }
 

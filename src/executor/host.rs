@@ -13,6 +13,10 @@ use crate::{
     trust::Caller,
 };
 
+/// Completes when the code of an attempt that timed out has stopped. Dropping it sooner must stop a possible write at
+/// any cost, because another replica may then start the next one.
+pub type StillRunning = BoxFuture<'static, ()>;
+
 /// The call that an attempt belongs to, as its executor sees it.
 pub trait Host: Sync {
     fn principal(&self) -> Principal<'_>;
@@ -30,6 +34,10 @@ pub trait Host: Sync {
     /// How many workers above this call are waiting for it. Calls at different levels never share a worker, or a
     /// parent could wait for a child that waits for the parent's worker.
     fn nesting_level(&self) -> usize;
+
+    /// Says that the attempt is about to return although the skill's code has not stopped yet. The call then keeps its
+    /// place in any order, and its slots, until it has.
+    fn keep_place_until(&self, stopped: StillRunning);
 
     /// Starts a child call at once. It passes the same guards as any other call, and gets a record of its own.
     fn call(&self, child: ChildCall) -> BoxFuture<'static, Envelope>;

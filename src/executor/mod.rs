@@ -11,7 +11,7 @@ use std::{collections::HashSet, sync::Arc};
 
 pub use attempt::{Attempt, Context};
 use futures_util::future::BoxFuture;
-pub use host::{ChildCall, Host, StepOptions};
+pub use host::{ChildCall, Host, StepOptions, StillRunning};
 pub use outcome::{File, Outcome, Output};
 
 use crate::skill::{Diagnostic, Skill};
@@ -38,13 +38,17 @@ pub trait Executor: Send + Sync {
     }
 
     /// How many calls of a skill that states no `concurrency` can run at once.
-    fn default_concurrency(&self) -> usize {
+    fn default_concurrency(&self, _skill: &Skill) -> usize {
         UNPOOLED_CONCURRENCY
     }
 
     /// How many calls of such a skill the call path lets in at once. It is more than can run where the executor gains
     /// from having a queue of its own.
-    fn default_slots(&self, _skill: &Skill) -> usize {
-        self.default_concurrency()
+    fn default_slots(&self, skill: &Skill) -> usize {
+        self.default_concurrency(skill)
     }
 }
+
+/// What an `overloaded` answer adds when the call was waiting for a worker.
+pub const WORKERS_ARE_BUSY: &str =
+    "Its workers are busy: its author can let each serve more calls at once with `calls_per_worker`.";

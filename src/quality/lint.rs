@@ -6,7 +6,10 @@ use regex::Regex;
 use serde_json::Value;
 use strum::VariantArray;
 
-use super::cases::{Case, Expect};
+use super::{
+    async_skill,
+    cases::{Case, Expect},
+};
 use crate::{
     provider::{Definition, Provider},
     route::{self, RouteQuery, SkillIndex, terms},
@@ -64,6 +67,7 @@ pub fn check_skill(skill: &Skill, cases: &[Case], lines: &ManifestLines) -> Vec<
         let hint = "write `readonly: true` to have it retried, or `readonly: false` to have it need a key";
         findings.push(lines.key(warn("unstated-readonly", "`readonly` is not stated", hint), ManifestKey::Readonly));
     }
+    findings.extend(async_skill::suggest_calls_per_worker(skill, lines));
     if skill.negative_examples.is_empty() {
         let hint = "list requests that sound like its own but belong elsewhere";
         findings.push(lines.key(

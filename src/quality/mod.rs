@@ -1,6 +1,7 @@
 //! Judges whether a skill is good, beyond whether it loads: lint rules, its test cases, breaking changes, and the gate
 //! that applies the last two to each new revision.
 
+mod async_skill;
 pub mod cases;
 pub mod changes;
 mod gate;

@@ -69,7 +69,7 @@ impl Executor for CommandExecutor {
         })
     }
 
-    fn default_concurrency(&self) -> usize {
+    fn default_concurrency(&self, _: &Skill) -> usize {
         self.launcher.config.workers.per_skill
     }
 }

@@ -25,8 +25,8 @@ const PYTHON_PROBE: &str = "
 import os, sys
 if sys.version_info < (3, 9): sys.exit('it is Python %d.%d, and skills need 3.9 or later' % sys.version_info[:2])
 from importlib.machinery import SourceFileLoader
-for name in 'skillgate_worker', 'skillgate_report':
-    SourceFileLoader(name, os.path.join(sys.argv[1], name + '.py')).get_code(name)
+for file in os.listdir(sys.argv[1]):
+    if file.endswith('.py'): SourceFileLoader(file[:-3], os.path.join(sys.argv[1], file)).get_code(file[:-3])
 sys.stdout.write('\\0'.join([sys.executable, sys.prefix, sys.base_prefix] + sys.path))
 ";
 

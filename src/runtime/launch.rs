@@ -5,7 +5,6 @@ use std::{
     env,
     ffi::OsStr,
     io,
-    os::fd::OwnedFd,
     path::{Path, PathBuf},
     process::Stdio,
     sync::{Arc, Mutex},
@@ -20,7 +19,7 @@ use super::{
     environment::{Environment, Environments},
     interpreter::{self, Interpreter},
     process::reaper::Reaper,
-    process::{FileGuards, Process},
+    process::{Channel, FileGuards, Process},
     sandbox::{AccessRequest, Sandbox},
 };
 use crate::{
@@ -207,8 +206,8 @@ impl Launch<'_> {
         command
     }
 
-    /// Starts the process in the sandbox. `channel` is a worker's socket, and becomes its descriptor 3.
-    pub fn spawn(self, command: Command, channel: Option<OwnedFd>) -> io::Result<Process> {
+    /// Starts the process in the sandbox. Only a worker has a `channel`.
+    pub fn spawn(self, command: Command, channel: Option<Channel>) -> io::Result<Process> {
         let Environment { venv, node_modules, .. } = &*self.environment;
         let certificates = CERTIFICATE_VARIABLES.iter().filter_map(env::var_os).map(PathBuf::from);
         let reach = AccessRequest {

@@ -14,7 +14,7 @@ use super::{
     context::ProcessContext,
     launch::{Launch, cannot_start},
     not_started, process,
-    worker::pool::{AnswerStats, Pools},
+    worker::pool::{Pools, ProcessKind},
 };
 use crate::{
     config::Limits,
@@ -39,7 +39,7 @@ pub async fn with_permit(
     attempt: &Attempt<'_>,
     run: impl Future<Output = Result<Outcome, Diagnostic>>,
 ) -> Outcome {
-    let permit = match pools.acquire_one_shot(skill, attempt).await {
+    let permit = match pools.acquire(skill, attempt, ProcessKind::OneShot).await {
         Ok(permit) => permit,
         Err(refusal) => return refusal.into(),
     };
@@ -47,7 +47,7 @@ pub async fn with_permit(
     let outcome = run.await.unwrap_or_else(|diagnostic| not_started::unavailable(&diagnostic.message));
     match outcome.failure() {
         Some(failure) if failure.code == Code::SkillCrashed => permit.crashed(attempt.arguments),
-        _ => permit.answered(AnswerStats { busy: started.elapsed(), has_printed: false }),
+        _ => permit.answered(started.elapsed()),
     }
     outcome
 }

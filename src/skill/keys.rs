@@ -17,6 +17,7 @@ pub enum ManifestKey {
     Retries,
     Cache,
     Concurrency,
+    CallsPerWorker,
     Idempotency,
     ConfirmationRequired,
     DependsOn,

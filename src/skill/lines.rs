@@ -14,6 +14,10 @@ impl ManifestLines {
         Self(manifest::read_files(&skill.snapshot, limits, &mut Vec::new()).unwrap_or_default())
     }
 
+    pub fn states(&self, key: ManifestKey) -> bool {
+        ManifestFields::gather(&self.0, Vec::new()).get(key).is_some()
+    }
+
     /// Points a diagnostic at a key's line, or at the top of the manifest if it lacks the key.
     pub fn key(&self, diagnostic: Diagnostic, key: ManifestKey) -> Diagnostic {
         match (ManifestFields::gather(&self.0, Vec::new()).get(key), self.0.last()) {

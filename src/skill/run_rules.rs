@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use serde_json::{Map, Value};
 
 use super::{
-    BusinessKey, Diagnostic, Idempotency, Kind, Level, Severity, Skill,
+    BusinessKey, Diagnostic, Idempotency, Kind, Level, Run, Severity, Skill,
     fields::{self, ManifestFields},
     keys::{self, ManifestKey},
 };
@@ -13,6 +13,7 @@ use crate::{config::parse_duration, text::clip};
 
 const MAX_RETRIES: u32 = 10;
 const MAX_CONCURRENCY: usize = 100_000;
+const MAX_CALLS_PER_WORKER: usize = 4096;
 
 /// Sets the skill's guards from the manifest. Its `run` and its `parameters` must be set already.
 pub fn apply(fields: &mut ManifestFields, skill: &mut Skill) {
@@ -36,9 +37,8 @@ pub fn apply(fields: &mut ManifestFields, skill: &mut Skill) {
     skill.timeout = fields.read(ManifestKey::Timeout, "a duration above zero, such as 250ms or 15s", |value| {
         parse_duration(&fields::word(value)?).ok().filter(|timeout| !timeout.is_zero())
     });
-    skill.concurrency = fields.read(ManifestKey::Concurrency, "a whole number from 1 to 100000", |value| {
-        fields::count(value).filter(|count| (1..=MAX_CONCURRENCY).contains(count))
-    });
+    concurrency(fields, skill);
+    calls_per_worker(fields, skill);
     skill.retries = fields.read(ManifestKey::Retries, "a whole number from 0 to 10", |value| {
         fields::count(value).filter(|count| *count <= MAX_RETRIES)
     });
@@ -81,6 +81,34 @@ pub fn level(value: &Value) -> Option<Level> {
     }
 }
 
+fn concurrency(fields: &mut ManifestFields, skill: &mut Skill) {
+    let accepted = "a whole number from 1 to 100000, or {by: [argument, ...]}";
+    let stated = fields.read(ManifestKey::Concurrency, accepted, |value| match value.as_object() {
+        None => Some((Some(fields::count(value).filter(|count| (1..=MAX_CONCURRENCY).contains(count))?), Vec::new())),
+        Some(mapping) => {
+            let (_, names) = mapping.iter().find(|(key, _)| mapping.len() == 1 && keys::fold(key) == "by")?;
+            Some((None, fields::words(names).filter(|names| !names.is_empty())?))
+        }
+    });
+    (skill.concurrency, skill.ordered_by) = stated.unwrap_or_default();
+    // Replicas must agree on an entity's name while an edit that only reorders the list reaches one before the other.
+    skill.ordered_by.sort();
+    require_parameters(fields, skill, ManifestKey::Concurrency, &skill.ordered_by);
+}
+
+fn calls_per_worker(fields: &mut ManifestFields, skill: &mut Skill) {
+    let stated = fields.read(ManifestKey::CallsPerWorker, "a whole number from 1 to 4096", |value| {
+        fields::count(value).filter(|count| (1..=MAX_CALLS_PER_WORKER).contains(count))
+    });
+    match stated {
+        Some(count) if skill.runs_in_workers() => skill.calls_per_worker = count,
+        Some(_) if !matches!(skill.run, Run::NoCode) => {
+            no_effect(fields, ManifestKey::CallsPerWorker, "only Python and Node skills run in workers");
+        }
+        _ => {}
+    }
+}
+
 fn idempotency(fields: &mut ManifestFields, skill: &mut Skill) {
     let accepted = "required, optional or {by: [argument, ...]}, which may also have a duration as `for: 24h`";
     let stated = fields.read(ManifestKey::Idempotency, accepted, |value| {
@@ -95,15 +123,15 @@ fn idempotency(fields: &mut ManifestFields, skill: &mut Skill) {
     });
     let default = if skill.kind == Kind::Write { Idempotency::Required } else { Idempotency::Optional };
     skill.idempotency = stated.unwrap_or(default);
+    if let Idempotency::By(BusinessKey { names, .. }) = &skill.idempotency {
+        require_parameters(fields, skill, ManifestKey::Idempotency, names);
+    }
+}
 
-    let (Idempotency::By(BusinessKey { names, .. }), Some(field)) =
-        (&skill.idempotency, fields.get(ManifestKey::Idempotency))
-    else {
-        return;
-    };
-    // A name that no call carries would give every call the same key.
-    if let Some(name) = names.iter().find(|name| !skill.parameters.declares(name)) {
-        let message = format!("`idempotency.by` names `{}`, which is not a parameter", clip(name, 80));
+/// Checks the names under a key's `by`. With a name that no call carries, all calls would count as the same.
+fn require_parameters(fields: &mut ManifestFields, skill: &Skill, key: ManifestKey, names: &[String]) {
+    if let Some((name, field)) = names.iter().find(|name| !skill.parameters.declares(name)).zip(fields.get(key)) {
+        let message = format!("`{}.by` names `{}`, which is not a parameter", key.as_str(), clip(name, 80));
         let diagnostic = Diagnostic::error("invalid-value", message).hint("name arguments that `parameters` declares");
         fields.report(field.locate(diagnostic, &["by"]));
     }

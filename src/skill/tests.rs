@@ -86,8 +86,16 @@ fn a_guard_is_never_dropped() {
         fails(python(misspelled), "misspelled-guard", 2);
     }
     let unreadable = ["confirmation_required: maybe", "confirmation_required:", "readonly: 2", "idempotency: true"];
-    let more =
-        ["idempotency: {by: []}", "idempotency: {by: [absent]}", "timeout: soon", "timeout: 0", "concurrency: 0"];
+    let more = [
+        "idempotency: {by: []}",
+        "idempotency: {by: [absent]}",
+        "timeout: soon",
+        "timeout: 0",
+        "concurrency: 0",
+        "concurrency: {by: []}",
+        "concurrency: {by: [absent]}",
+        "concurrency: {per: [a]}",
+    ];
     for keys in unreadable.into_iter().chain(more).chain(["permissions: {netwrok: false}", "permissions: [network]"]) {
         fails(python(keys), "invalid-value", 2);
     }

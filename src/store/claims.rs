@@ -1,20 +1,18 @@
-//! Claims: a call takes its keys, its skill's lock and its approval, and commits its `running` record, before it runs.
+//! Claims: a call takes its keys, its lock and its approval, and commits its `running` record, before it runs.
 //!
 //! Unique indexes decide every race between replicas. A claim whose commit went unanswered must not be made again: the
 //! caller undoes it with [`Store::finish`], which ends a claim whether or not it was committed.
 
 use std::{sync::Arc, time::Duration};
 
-use sqlx::QueryBuilder;
-
 use super::{
     Result, Store,
     dialect::Dialect,
-    groups::{GroupOutcome, KeyedRow},
+    group_write::{CallWrite, WriteKind},
+    groups::GroupOutcome,
     keys::{StoredDerivedKey, StoredKey, TurnKey},
     record::Record,
     row::{Cell, EncodedRecord, LEASE_COLUMN},
-    sent_keys::{IfPresent, SentKeys},
     values::{millis, storable},
     write::write_record,
 };
@@ -26,10 +24,12 @@ pub struct Claim<'a> {
     pub spends_approval: bool,
     /// The key that the client sent.
     pub key: Option<&'a StoredKey>,
+    /// Whether a lookup has found the sent key free. A row that it has all the same has probably expired.
+    pub is_key_looked_up: bool,
     pub derived_key: Option<&'a StoredDerivedKey>,
     /// The key of the turn that this call is part of.
     pub turn: Option<&'a TurnKey>,
-    /// The skill's name, if it runs one call at a time across all replicas.
+    /// The name of the lock that keeps the call in order with others, across all replicas.
     pub lock: Option<&'a str>,
     /// Whether the call is in doubt if its lease lapses.
     pub possible_write: bool,
@@ -45,12 +45,13 @@ pub enum ClaimResult {
     /// The claim and the record are committed, and an earlier try under the same derived key left this forwarded key
     /// unspent. The call must be forwarded under it, so that the upstream knows the two tries for one write.
     GrantedAsRetry(String),
-    /// Another call holds the sent key or the derived key.
+    /// Another call holds the sent key or the derived key. If the sent key has not been looked up, it may only be that
+    /// an expired key is in the way.
     KeyTaken,
     /// The turn's key is bound to a different list of calls, or to another project or end user.
     TurnKeyReused,
-    /// Another call holds the skill's lock.
-    SkillLocked,
+    /// Another call holds the lock.
+    Locked,
     /// The approval has expired, or another call has spent it.
     ApprovalUnavailable,
 }
@@ -60,19 +61,19 @@ impl Claim<'_> {
     /// without another write to the database.
     fn running_row(&self) -> EncodedRecord {
         let mut row = EncodedRecord::new(self.record, &mut Vec::new());
-        row.set("executed", Cell::Flag(true));
-        row.set("attempts", Cell::Integer(1));
+        row.set("executed", Cell::flag(true));
+        row.set("attempts", Cell::Integer(Some(1)));
         row.set("key_id", Cell::text(self.key.map(|key| &*key.id)));
         // Despite its name, this column holds a derived key of either kind.
         row.set("business_key_id", Cell::text(self.derived_key.map(|derived| &*derived.key.id)));
-        row.set("possible_write", Cell::Flag(self.possible_write));
-        row.set(LEASE_COLUMN, Cell::Integer(millis(self.lease)));
+        row.set("possible_write", Cell::flag(self.possible_write));
+        row.set(LEASE_COLUMN, Cell::Integer(Some(millis(self.lease))));
         row
     }
 
-    /// Whether the claim takes at most a sent key, which is all that a group's single statement can do.
+    /// A group's write can do everything but take a derived key and spend an approval.
     fn can_join_group(&self) -> bool {
-        self.turn.is_none() && self.derived_key.is_none() && self.lock.is_none() && self.record.approval.is_none()
+        self.derived_key.is_none() && self.record.approval.is_none()
     }
 }
 
@@ -103,11 +104,15 @@ macro_rules! bind_turn_key {
 
 /// Takes a sent key that is new or has expired.
 macro_rules! take_sent_key {
-    ($pool:ident, $transaction:ident, $id:ident, $key:ident, $turn:expr) => {{
-        let mut query = QueryBuilder::new("");
-        let keys = SentKeys::One { key: $key, invocation_id: $id, turn_id: $turn.map(|turn| turn.key.id.as_str()) };
-        keys.push_take($pool, &mut query, "TRUE", IfPresent::ReplaceExpired);
-        query.build().execute(&mut *$transaction).await?.rows_affected() > 0
+    ($transaction:ident, $id:ident, $key:ident, $turn:expr) => {{
+        let sql = concat!(
+            "INSERT INTO idempotency_keys AS k (id, fingerprint, invocation_id, turn_id) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (id) DO UPDATE SET fingerprint = $2, invocation_id = $3, turn_id = $4, expires_at_ms = NULL
+             WHERE ",
+            key_expired!(now_ms!())
+        );
+        let upsert = sqlx::query(sql).bind(&$key.id).bind(&$key.fingerprint).bind($id);
+        upsert.bind($turn.map(|turn| &turn.key.id)).execute(&mut *$transaction).await?.rows_affected() > 0
     }};
 }
 
@@ -134,9 +139,9 @@ macro_rules! take_derived_key {
 }
 
 macro_rules! take_lock {
-    ($transaction:ident, $id:ident, $skill:ident) => {{
+    ($transaction:ident, $id:ident, $lock:ident) => {{
         let sql = "INSERT INTO locks (skill, invocation_id) VALUES ($1, $2) ON CONFLICT (skill) DO NOTHING";
-        sqlx::query(sql).bind(storable($skill)).bind($id).execute(&mut *$transaction).await?.rows_affected() > 0
+        sqlx::query(sql).bind(storable($lock)).bind($id).execute(&mut *$transaction).await?.rows_affected() > 0
     }};
 }
 
@@ -156,9 +161,22 @@ impl Store {
     pub async fn claim(&self, claim: &Claim<'_>) -> Result<ClaimResult> {
         let row = Arc::new(claim.running_row());
         if claim.can_join_group() {
-            let member = KeyedRow { id: claim.record.id.clone(), row: row.clone(), key: claim.key.cloned() };
-            if self.claim_in_group(member).await? == GroupOutcome::Committed {
-                return Ok(ClaimResult::Granted);
+            let write = CallWrite {
+                id: claim.record.id.clone(),
+                row: row.clone(),
+                kind: WriteKind::Claim,
+                key: claim.key.cloned(),
+                turn: claim.turn.cloned(),
+                lock: claim.lock.map(storable),
+            };
+            if let GroupOutcome::Committed(report) = self.write_in_group(write, None).await? {
+                let id = &claim.record.id;
+                match (report.left_out.contains(id), report.key_taken.contains(id)) {
+                    (false, _) => return Ok(ClaimResult::Granted),
+                    (true, false) => return Ok(ClaimResult::Locked),
+                    (true, true) if !claim.is_key_looked_up => return Ok(ClaimResult::KeyTaken),
+                    (true, true) => {}
+                }
             }
         }
         Box::pin(self.claim_alone(claim, &row)).await
@@ -176,7 +194,7 @@ impl Store {
                     break 'steps ClaimResult::TurnKeyReused;
                 }
                 if let Some(key) = claim.key
-                    && !take_sent_key!(pool, transaction, id, key, claim.turn)
+                    && !take_sent_key!(transaction, id, key, claim.turn)
                 {
                     break 'steps ClaimResult::KeyTaken;
                 }
@@ -189,10 +207,10 @@ impl Store {
                     unspent_forwarded_key =
                         sqlx::query_scalar(sql).bind(&derived.key.id).fetch_optional(&mut *transaction).await?;
                 }
-                if let Some(skill) = claim.lock
-                    && !take_lock!(transaction, id, skill)
+                if let Some(lock) = claim.lock
+                    && !take_lock!(transaction, id, lock)
                 {
-                    break 'steps ClaimResult::SkillLocked;
+                    break 'steps ClaimResult::Locked;
                 }
                 if let Some(approval) = &claim.record.approval
                     && claim.spends_approval
@@ -210,17 +228,5 @@ impl Store {
             };
             transaction.rollback().await.map(|()| refusal)
         })
-    }
-
-    /// Whether a skill's lock is held. If it is, this marks it as wanted, which its holder learns when it finishes.
-    pub async fn is_locked(&self, skill: &str) -> Result<bool> {
-        let (skill, sql) = (storable(skill), "SELECT wanted FROM locks WHERE skill = $1");
-        let wanted: Option<bool> =
-            with_pool!(self, lookup, |pool| sqlx::query_scalar(sql).bind(&skill).fetch_optional(pool).await)?;
-        if wanted == Some(false) {
-            let sql = "UPDATE locks SET wanted = TRUE WHERE skill = $1";
-            with_pool!(self, write, |pool| sqlx::query(sql).bind(&skill).execute(pool).await.map(drop))?;
-        }
-        Ok(wanted.is_some())
     }
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use super::{
     Result, Store,
     dialect::Dialect,
-    groups::{GroupOutcome, KeyedRow},
+    group_write::{CallWrite, WriteKind},
+    groups::GroupOutcome,
     keys::StoredKey,
     record::{Finding, Record},
     row::{Attachment, EncodedRecord},
@@ -85,7 +86,7 @@ pub struct Completion {
 pub struct FinishResult {
     /// Whether the outcome was recorded. It is not if an admin has resolved the call first.
     pub recorded: bool,
-    /// Whether another replica is waiting for the skill's lock.
+    /// Whether another replica is waiting for the call's lock.
     pub lock_wanted: bool,
 }
 
@@ -103,7 +104,7 @@ impl Completion {
         }
     }
 
-    /// Whether a group's single statement can do everything: write the record, and keep the sent key if there is one.
+    /// Whether a group's write can do everything: write the record, keep the sent key and free the lock.
     fn can_join_group(&self) -> bool {
         matches!(
             self.disposition,
@@ -121,7 +122,7 @@ macro_rules! write_completion {
         let written = $crate::store::write::write_record!($pool, $transaction, id, row, attachments);
         if written && $completion.disposition != $crate::store::completions::KeyDisposition::InDoubt {
             let replay_ms = $crate::store::values::millis($store.0.key_lifetime);
-            $crate::store::completions::settle_sent_key!($pool, $transaction, $completion, $sent_key, replay_ms);
+            $crate::store::completions::settle_sent_key!($transaction, $completion, $sent_key, replay_ms);
             if let Some(key_id) = &$completion.derived_key_id {
                 $crate::store::completions::settle_derived_key!($transaction, $completion, key_id, replay_ms);
             }
@@ -134,16 +135,24 @@ pub(super) use write_completion;
 /// Deletes the key `$1` if the call `$2` holds it.
 pub(super) const FREE_KEY: &str = "DELETE FROM idempotency_keys WHERE id = $1 AND invocation_id = $2";
 
+/// Deletes the lock `$1` if the call `$2` holds it, and returns whether another replica wants it.
+const FREE_LOCK: &str = "DELETE FROM locks WHERE skill = $1 AND invocation_id = $2 RETURNING wanted";
+
 /// Keeps the sent key for replays, or frees it.
 macro_rules! settle_sent_key {
-    ($pool:ident, $transaction:ident, $completion:ident, $sent_key:expr, $replay_ms:ident) => {{
-        use $crate::store::{completions::FREE_KEY, sent_keys::SentKeys};
+    ($transaction:ident, $completion:ident, $sent_key:expr, $replay_ms:ident) => {{
+        use $crate::store::{completions::FREE_KEY, keys::StoredKey};
         match ($completion.disposition.keeps_sent_key(), $sent_key, &$completion.key_id) {
-            (true, Some(key), _) => {
-                let mut query = sqlx::QueryBuilder::new("");
-                let keys = SentKeys::One { key, invocation_id: &$completion.id, turn_id: None };
-                keys.push_keep($pool, &mut query, "TRUE", $replay_ms);
-                query.build().execute(&mut *$transaction).await?;
+            (true, Some(StoredKey { id, fingerprint }), _) => {
+                // A read takes its key again if that was freed when its lease lapsed.
+                let sql = concat!(
+                    "INSERT INTO idempotency_keys AS k (id, fingerprint, invocation_id, expires_at_ms)
+                     VALUES ($1, $2, $3, $4 + ",
+                    now_ms!(),
+                    ") ON CONFLICT (id) DO UPDATE SET expires_at_ms = excluded.expires_at_ms WHERE k.invocation_id = $3"
+                );
+                let keep = sqlx::query(sql).bind(id).bind(fingerprint).bind(&$completion.id).bind($replay_ms);
+                keep.execute(&mut *$transaction).await?;
             }
             (false, _, Some(key_id)) => {
                 sqlx::query(FREE_KEY).bind(key_id).bind(&$completion.id).execute(&mut *$transaction).await?;
@@ -204,17 +213,26 @@ macro_rules! settle_derived_key {
 pub(super) use settle_derived_key;
 
 impl Store {
-    /// Records the outcome and ends the claim, even if its lease has lapsed. `key` and `lock` are those of the claim.
+    /// Records the outcome and ends the claim, even if its lease has lapsed. `key` is that of the claim, and `lock` is
+    /// freed. A lock that is not passed here stays held, under the call's lease, until [`Store::free_lock`].
     pub async fn finish(
         &self,
         completion: &Completion,
         key: Option<&StoredKey>,
         lock: Option<&str>,
     ) -> Result<FinishResult> {
-        if completion.can_join_group() && lock.is_none() {
-            let member = KeyedRow { id: completion.id.clone(), row: completion.row.clone(), key: key.cloned() };
-            if self.finish_in_group(member).await? == GroupOutcome::Committed {
-                return Ok(FinishResult { recorded: true, lock_wanted: false });
+        if completion.can_join_group() {
+            let write = CallWrite {
+                id: completion.id.clone(),
+                row: completion.row.clone(),
+                kind: WriteKind::Completion,
+                key: key.cloned(),
+                turn: None,
+                lock: lock.map(storable),
+            };
+            // Whatever went wrong with the group, a completion is safe to write again.
+            if let Ok(GroupOutcome::Committed(report)) = self.write_in_group(write, None).await {
+                return Ok(FinishResult { recorded: true, lock_wanted: report.lock_wanted.contains(&completion.id) });
             }
         }
         Box::pin(self.finish_alone(completion, key, lock)).await
@@ -231,10 +249,9 @@ impl Store {
             // The record is written first, so that the rest waits for a claim whose commit is still under way.
             let recorded = write_completion!(self, pool, transaction, completion, key);
             let mut wanted: Vec<bool> = Vec::new();
-            if let Some(skill) = lock {
-                let unlock =
-                    sqlx::query_scalar("DELETE FROM locks WHERE skill = $1 AND invocation_id = $2 RETURNING wanted");
-                wanted = unlock.bind(storable(skill)).bind(&completion.id).fetch_all(&mut *transaction).await?;
+            if let Some(lock) = lock {
+                let free = sqlx::query_scalar(FREE_LOCK).bind(storable(lock)).bind(&completion.id);
+                wanted = free.fetch_all(&mut *transaction).await?;
             }
             if let Some(approval_id) = &completion.approval_id
                 && completion.disposition == KeyDisposition::Undo
@@ -248,6 +265,14 @@ impl Store {
             transaction.commit().await?;
             Ok(FinishResult { recorded, lock_wanted: wanted.contains(&true) })
         })
+    }
+
+    /// Frees the lock of a call whose outcome is recorded already. Returns whether another replica is waiting for it.
+    pub async fn free_lock(&self, lock: &str, id: &str) -> Result<bool> {
+        let wanted: Vec<bool> = with_pool!(self, write, |pool| {
+            sqlx::query_scalar(FREE_LOCK).bind(storable(lock)).bind(id).fetch_all(pool).await
+        })?;
+        Ok(wanted.contains(&true))
     }
 
     /// Writes a record that an admin has resolved, and settles its keys. Returns false if it was no longer in doubt.

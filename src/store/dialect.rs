@@ -1,11 +1,12 @@
 //! The few statements that differ between Postgres and SQLite.
 
+use chrono::SecondsFormat;
 use serde_json::Value;
-use sqlx::{PgPool, Postgres, QueryBuilder, Sqlite, SqlitePool, Transaction};
+use sqlx::{Encode, PgPool, Postgres, QueryBuilder, Sqlite, SqlitePool, Transaction, Type, postgres::PgHasArrayType};
 
 use super::{
     DATABASE_IDENTITY, DatabaseIdentity,
-    row::{Cell, EXACT_COLUMNS, EncodedRecord, LEASE_COLUMN, as_recordset},
+    row::{Cell, EXACT_COLUMNS, EncodedRecord, LEASE_COLUMN, searchable},
     sqlite_files::database_id_since,
     values::storable,
 };
@@ -28,12 +29,12 @@ pub enum IfRecorded {
     Fail,
     /// The stored record gets the new outcome, unless an admin has resolved it.
     UpdateOutcome,
+    /// The stored record gets the new outcome. The statement fails if an admin has resolved it, or if the new record
+    /// has no outcome, as with a claim that arrives after its own completion.
+    CompleteOrFail,
     /// The stored record gets the new, redacted content, unless its outcome has changed since it was read.
     UpdateContent,
 }
-
-/// Adds a statement to the query. The statement must change nothing unless the SQL condition that is passed holds.
-pub type ConditionalStatement<'a, Database> = &'a (dyn Fn(&mut QueryBuilder<Database>, &str) + Sync);
 
 /// What a statement needs from the engine that it runs on. Each engine's pool implements it.
 pub trait Dialect {
@@ -41,17 +42,22 @@ pub trait Dialect {
 
     /// `now_ms!()`, for statements that are built outside `with_pool!`.
     const NOW_MS: &str;
-    /// `key_expired!(now_ms!())`, for statements that are built outside `with_pool!`.
-    const KEY_EXPIRED: &str;
 
     /// SQL for a record's start, in Unix milliseconds.
     fn started_ms(&self) -> &'static str;
 
-    /// Adds a table with one row for each list in the JSON list `rows`. Its columns are `value ->> 0` and so on.
-    fn push_table(&self, query: &mut QueryBuilder<Self::Database>, rows: &Value);
+    /// Adds a table of texts, in parentheses. Its SQL is the same for any number of rows, and a name has to follow it.
+    fn push_table<const N: usize>(
+        &self,
+        query: &mut QueryBuilder<Self::Database>,
+        columns: [&str; N],
+        rows: &[[Option<&str>; N]],
+    );
 
-    /// Adds a parameter of the type `text`.
-    fn push_text(&self, query: &mut QueryBuilder<Self::Database>, text: Option<&str>);
+    /// Adds such a table with a single column.
+    fn push_list_table(&self, query: &mut QueryBuilder<Self::Database>, column: &str, values: &[impl AsRef<str>]) {
+        self.push_table(query, [column], &Vec::from_iter(values.iter().map(|value| [Some(value.as_ref())])));
+    }
 
     /// SQL to put after a text column's name, to keep the planner from that column's index when a better one is known.
     fn index_suppressor(&self) -> &'static str;
@@ -63,16 +69,14 @@ pub trait Dialect {
     /// values, such as how rare a skill is.
     async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
-    /// Adds a statement that writes these records.
-    fn push_records(&self, query: &mut QueryBuilder<Self::Database>, rows: &[&EncodedRecord], if_recorded: IfRecorded);
-
-    /// Writes the records and, if all of them were written, runs `keys`, in one commit. Returns whether they all were.
-    async fn write_with_keys(
+    /// Adds a statement that writes those of these records that meet a condition in SQL.
+    fn push_records(
         &self,
+        query: &mut QueryBuilder<Self::Database>,
         rows: &[&EncodedRecord],
+        condition: &str,
         if_recorded: IfRecorded,
-        keys: ConditionalStatement<'_, Self::Database>,
-    ) -> sqlx::Result<bool>;
+    );
 
     /// Returns a `write_number` below which every write has ended, and the list of the exceptions that are still
     /// pending.
@@ -99,18 +103,25 @@ impl Dialect for PgPool {
     type Database = Postgres;
 
     const NOW_MS: &str = wall_clock_ms!(Postgres);
-    const KEY_EXPIRED: &str = key_expired!(wall_clock_ms!(Postgres));
 
     fn started_ms(&self) -> &'static str {
         "CAST(date_part('epoch', started_at) * 1000 AS bigint)"
     }
 
-    fn push_text(&self, query: &mut QueryBuilder<Postgres>, text: Option<&str>) {
-        query.push_bind(text);
-    }
-
-    fn push_table(&self, query: &mut QueryBuilder<Postgres>, rows: &Value) {
-        query.push("jsonb_array_elements(CAST(").push_bind(rows.to_string()).push(" AS jsonb))");
+    fn push_table<const N: usize>(
+        &self,
+        query: &mut QueryBuilder<Postgres>,
+        columns: [&str; N],
+        rows: &[[Option<&str>; N]],
+    ) {
+        for (at, column) in columns.iter().enumerate() {
+            // The inner `SELECT` hides the array's length. The planner would otherwise find a plan for few rows cheaper
+            // than the prepared one, and so plan the statement anew each time.
+            query.push(if at == 0 { "(SELECT " } else { ", " }).push("unnest((SELECT ");
+            query.push_bind(Vec::from_iter(rows.iter().map(|row| row[at])));
+            query.push(")) COLLATE \"C\" AS ").push(column);
+        }
+        query.push(")");
     }
 
     fn index_suppressor(&self) -> &'static str {
@@ -127,30 +138,43 @@ impl Dialect for PgPool {
         self.begin_with("BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off").await
     }
 
-    fn push_records(&self, query: &mut QueryBuilder<Postgres>, rows: &[&EncodedRecord], if_recorded: IfRecorded) {
+    /// Each column is sent as one array, so one prepared statement serves any number of records.
+    fn push_records(
+        &self,
+        query: &mut QueryBuilder<Postgres>,
+        rows: &[&EncodedRecord],
+        condition: &str,
+        if_recorded: IfRecorded,
+    ) {
         let columns = || rows[0].cells.iter().map(|(column, _)| *column).chain(EXACT_COLUMNS.map(|(_, exact)| exact));
         push_insert(query, columns(), wall_clock_ms!(Postgres), "txid_current()", database_id!(Postgres));
-        query.push("jsonb_populate_recordset(NULL::invocations, ");
-        query.push_bind(as_recordset(rows)).push("::jsonb)");
-        push_update(query, &EXACT_COLUMNS, if_recorded);
-    }
-
-    /// Everything is sent as one statement, since a round trip costs as much as writing ten rows.
-    async fn write_with_keys(
-        &self,
-        rows: &[&EncodedRecord],
-        if_recorded: IfRecorded,
-        keys: ConditionalStatement<'_, Postgres>,
-    ) -> sqlx::Result<bool> {
-        let mut query = QueryBuilder::new("WITH written AS (");
-        self.push_records(&mut query, rows, if_recorded);
-        query.push(" RETURNING 1), whole AS (SELECT count(*) = ").push_bind(rows.len() as i64);
-        query.push(" AS is_whole FROM written), keyed AS (");
-        keys(&mut query, "(SELECT is_whole FROM whole)");
-        // Postgres writes the keys last, after this has set the timeout. So a group does not wait long for one key that
-        // another replica's transaction holds.
-        query.push(") SELECT is_whole, set_config('lock_timeout', '100', TRUE) FROM whole");
-        Ok(query.build_query_scalar::<bool>().fetch_all(self).await? == [true])
+        for (at, (column, first)) in rows[0].cells.iter().enumerate() {
+            let cells = || rows.iter().map(|row| &row.cells[at].1);
+            macro_rules! values {
+                ($variant:ident) => {
+                    cells().map(|cell| if let Cell::$variant(value) = cell { Option::from(*value) } else { None })
+                };
+            }
+            query.push(if at == 0 { "(SELECT " } else { ", " });
+            match first {
+                Cell::Flag(_) => push_unnest::<bool>(query, values!(Flag)),
+                Cell::Integer(_) => push_unnest::<i64>(query, values!(Integer)),
+                Cell::Real(_) => push_unnest::<f64>(query, values!(Real)),
+                Cell::Time(_) => push_unnest::<chrono::DateTime<chrono::Utc>>(query, values!(Time)),
+                Cell::Text(_) => push_unnest(query, cells().map(Cell::as_str)),
+                Cell::Json(_) => {
+                    if let Some((_, exact)) = EXACT_COLUMNS.iter().find(|(searched, _)| searched == column) {
+                        push_unnest(query, cells().map(Cell::as_str));
+                        query.push(" AS ").push(exact).push(", ");
+                    }
+                    let json: Vec<_> = cells().map(|cell| cell.as_str().map(searchable)).collect();
+                    push_unnest(query, json.iter().map(Option::as_deref));
+                    query.push("::jsonb");
+                }
+            }
+            query.push(" AS ").push(column);
+        }
+        push_update(query.push(") sent WHERE ").push(condition), &EXACT_COLUMNS, if_recorded);
     }
 
     async fn next_and_pending_writes(&self) -> sqlx::Result<(i64, Vec<i64>)> {
@@ -186,6 +210,15 @@ impl Dialect for PgPool {
     }
 }
 
+/// Adds the values of one column. Postgres pads a shorter column with nulls, so one that has only nulls is not sent.
+fn push_unnest<'a, T>(query: &mut QueryBuilder<Postgres>, values: impl Iterator<Item = Option<T>> + Clone)
+where
+    T: Encode<'a, Postgres> + Type<Postgres> + PgHasArrayType + 'a,
+{
+    let array = values.clone().any(|value| value.is_some()).then(|| Vec::from_iter(values));
+    query.push("unnest(").push_bind(array).push(")");
+}
+
 /// SQL for one more than the highest `write_number`. Its condition lets the planner use the partial index.
 macro_rules! next_sqlite_write {
     () => {
@@ -197,18 +230,21 @@ impl Dialect for SqlitePool {
     type Database = Sqlite;
 
     const NOW_MS: &str = wall_clock_ms!(Sqlite);
-    const KEY_EXPIRED: &str = key_expired!(wall_clock_ms!(Sqlite));
 
     fn started_ms(&self) -> &'static str {
         "CAST(unixepoch(started_at, 'subsec') * 1000 AS integer)"
     }
 
-    fn push_text(&self, query: &mut QueryBuilder<Sqlite>, text: Option<&str>) {
-        query.push_bind(text);
-    }
-
-    fn push_table(&self, query: &mut QueryBuilder<Sqlite>, rows: &Value) {
-        query.push("json_each(").push_bind(rows.to_string()).push(")");
+    fn push_table<const N: usize>(
+        &self,
+        query: &mut QueryBuilder<Sqlite>,
+        columns: [&str; N],
+        rows: &[[Option<&str>; N]],
+    ) {
+        let fields = columns.iter().enumerate().map(|(at, column)| format!("value ->> {at} AS {column}"));
+        push_list(query.push("(SELECT "), fields);
+        let json = serde_json::to_string(&Vec::from_iter(rows.iter().map(|row| &row[..]))).expect("texts are JSON");
+        query.push(" FROM json_each(").push_bind(json).push("))");
     }
 
     /// SQLite has no statistics here, so it would pick any of the indexes that fit.
@@ -224,7 +260,13 @@ impl Dialect for SqlitePool {
         self.begin().await
     }
 
-    fn push_records(&self, query: &mut QueryBuilder<Sqlite>, rows: &[&EncodedRecord], if_recorded: IfRecorded) {
+    fn push_records(
+        &self,
+        query: &mut QueryBuilder<Sqlite>,
+        rows: &[&EncodedRecord],
+        condition: &str,
+        if_recorded: IfRecorded,
+    ) {
         let columns = || rows[0].cells.iter().map(|(column, _)| *column);
         push_list(query.push("WITH sent ("), columns());
         query.push(") AS (VALUES ");
@@ -232,7 +274,7 @@ impl Dialect for SqlitePool {
             let mut cells = query.push(if number == 0 { "(" } else { "), (" }).separated(",");
             for (_, cell) in &row.cells {
                 match cell {
-                    Cell::Null => cells.push_bind(None::<bool>),
+                    Cell::Time(time) => cells.push_bind(time.to_rfc3339_opts(SecondsFormat::Millis, true)),
                     Cell::Flag(flag) => cells.push_bind(flag),
                     Cell::Integer(integer) => cells.push_bind(integer),
                     Cell::Real(real) => cells.push_bind(real),
@@ -253,24 +295,7 @@ impl Dialect for SqlitePool {
             number,
             &database_id_since(DATABASE_IDENTITY.with(|it| it.mark)),
         );
-        push_update(query.push("sent WHERE id IS NOT NULL"), &[], if_recorded);
-    }
-
-    async fn write_with_keys(
-        &self,
-        rows: &[&EncodedRecord],
-        if_recorded: IfRecorded,
-        keys: ConditionalStatement<'_, Sqlite>,
-    ) -> sqlx::Result<bool> {
-        let (mut records, mut then) = (QueryBuilder::new(""), QueryBuilder::new(""));
-        self.push_records(&mut records, rows, if_recorded);
-        keys(&mut then, "TRUE");
-        let mut transaction = self.transaction().await?;
-        let is_whole = records.build().execute(&mut *transaction).await?.rows_affected() == rows.len() as u64;
-        if is_whole {
-            then.build().execute(&mut *transaction).await?;
-        }
-        transaction.commit().await.map(|()| is_whole)
+        push_update(query.push("sent WHERE id IS NOT NULL AND ").push(condition), &[], if_recorded);
     }
 
     /// There is one writer, so no write with a lower number can be pending.
@@ -330,6 +355,7 @@ fn push_update<D: sqlx::Database>(query: &mut QueryBuilder<D>, copies: &[(&str, 
     let (columns, condition) = match if_recorded {
         IfRecorded::Fail => return,
         IfRecorded::UpdateOutcome => (OUTCOME_COLUMNS, "invocations.resolution IS NULL"),
+        IfRecorded::CompleteOrFail => (OUTCOME_COLUMNS, "TRUE"),
         IfRecorded::UpdateContent => {
             (CONTENT_COLUMNS, "invocations.status = excluded.status AND invocations.in_doubt = excluded.in_doubt")
         }
@@ -337,8 +363,15 @@ fn push_update<D: sqlx::Database>(query: &mut QueryBuilder<D>, copies: &[(&str, 
     let copies = copies.iter().filter(|(column, _)| columns.split(", ").any(|it| it == *column));
     let columns = columns.split(", ").chain(copies.map(|(_, copy)| *copy));
     // Those who follow the log get a record again with its outcome, but not when it is only masked.
-    let columns = columns.chain((if_recorded == IfRecorded::UpdateOutcome).then_some("write_number"));
-    push_list(query.push(" ON CONFLICT (id) DO UPDATE SET "), columns.map(|it| format!("{it} = excluded.{it}")));
+    let columns = columns.chain((if_recorded != IfRecorded::UpdateContent).then_some("write_number"));
+    let assignments = columns.map(|column| match (column, if_recorded) {
+        // The column allows no null, which is what fails the statement.
+        ("status", IfRecorded::CompleteOrFail) => {
+            "status = CASE WHEN invocations.resolution IS NULL THEN nullif(excluded.status, 'running') END".into()
+        }
+        _ => format!("{column} = excluded.{column}"),
+    });
+    push_list(query.push(" ON CONFLICT (id) DO UPDATE SET "), assignments);
     query.push(" WHERE ").push(condition);
 }
 

@@ -1,8 +1,8 @@
 //! A queue that gathers concurrent requests into groups, and serves each group at once.
 //!
-//! Each group takes whatever queued during the one before, and the calls that are just about to join. When it is told
-//! how many calls are in progress, it waits up to a millisecond for half of them, so the other half runs while it
-//! commits.
+//! Each group takes whatever queued during the one before, and the calls that are just about to join. If all its members
+//! say how many calls are in progress, it waits up to a millisecond for half of them, so the other half runs while it
+//! commits. A member that holds what other calls may be waiting for does not say so, and is never kept waiting.
 
 use std::{
     sync::{Arc, Weak},
@@ -77,7 +77,7 @@ async fn gather<Item, Answer>(
 ) {
     let until = Instant::now() + MAX_GATHER_TIME;
     while let room @ 1.. = MAX_GROUP_SIZE - group.len() {
-        let is_complete = match group[0].in_progress {
+        let is_complete = match group.iter().map(|member| member.in_progress).min().flatten() {
             Some(in_progress) => group.len() >= in_progress / 2,
             None => {
                 // The first member wakes this task ahead of other calls that are ready to run, so they get a turn to

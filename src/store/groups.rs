@@ -1,54 +1,44 @@
-//! Lets concurrent calls share one statement and one commit, to look up keys, or to write records, claims or
-//! completions.
+//! Lets concurrent calls share their trips to the database: one queue for all that they write, and one each for looking
+//! up keys and locks.
 //!
-//! A group's write handles only the common case. When one member turns out to be special, for example because another
-//! replica took its key first, each member tries again in a transaction of its own. Those transactions are in
-//! `write.rs`, `claims.rs` and `completions.rs`, and they decide every case.
+//! A group's write (`group_write.rs`) handles only the common cases. A call that it cannot serve tries again in a
+//! transaction of its own. Those transactions are in `write.rs`, `claims.rs` and `completions.rs`, and they decide
+//! every case.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use sqlx::QueryBuilder;
+use sqlx::{QueryBuilder, error::ErrorKind};
 
 use super::{
     Result, Store, StoreInner,
-    dialect::{Dialect, IfRecorded},
+    dialect::Dialect,
     group_queue::GroupQueue,
+    group_write::{CallWrite, GroupReport, WriteGroup},
     keys::{KeyRow, StoredKey},
     pools::EnginePool,
-    row::EncodedRecord,
-    sent_keys::{IfPresent, SentKeys},
-    values::millis,
+    values::{millis, storable},
 };
 use crate::text::is_in;
 
 /// A larger record is written alone, so that small calls do not wait behind it.
 const MAX_GROUPED_ROW_BYTES: usize = 32 << 10;
 
-/// One queue for each kind of statement that calls share.
 pub struct Groups {
-    records: GroupQueue<Arc<EncodedRecord>, GroupOutcome>,
+    writes: GroupQueue<CallWrite, GroupOutcome>,
     key_lookups: GroupQueue<String, Arc<HashMap<String, KeyRow>>>,
-    claims: GroupQueue<KeyedRow, GroupOutcome>,
-    completions: GroupQueue<KeyedRow, GroupOutcome>,
+    lock_lookups: GroupQueue<String, Arc<HashSet<String>>>,
 }
 
-/// What became of a write that was offered to a group.
-#[derive(Clone, Copy, PartialEq)]
+/// What became of a group's write.
+#[derive(Clone)]
 pub enum GroupOutcome {
-    Committed,
+    Committed(Arc<GroupReport>),
     /// The call has to make the write in a transaction of its own.
     WriteAlone,
-}
-
-/// A call's id and record, and the key that was sent with the call.
-pub struct KeyedRow {
-    pub id: String,
-    pub row: Arc<EncodedRecord>,
-    pub key: Option<StoredKey>,
 }
 
 impl Groups {
@@ -56,10 +46,9 @@ impl Groups {
         // One hung connection must not stall every call. SQLite has one writer, so a second group could not overtake.
         let at_once = if matches!(pool, EnginePool::Sqlite(_)) { 1 } else { 2 };
         Self {
-            records: GroupQueue::start(store, at_once, Store::write_records),
+            writes: GroupQueue::start(store, at_once, Store::write_calls),
             key_lookups: GroupQueue::start(store, at_once, Store::look_up_keys),
-            claims: GroupQueue::start(store, at_once, Store::write_claims),
-            completions: GroupQueue::start(store, at_once, Store::write_completions),
+            lock_lookups: GroupQueue::start(store, at_once, Store::look_up_locks),
         }
     }
 }
@@ -70,28 +59,26 @@ impl Store {
         Ok(self.0.groups.key_lookups.join(key.id.clone(), None).await?.get(&key.id).cloned())
     }
 
-    /// Writes the record of a call that holds no claim. `in_progress` counts this replica's calls.
-    pub(super) async fn record_in_group(&self, row: &Arc<EncodedRecord>, in_progress: usize) -> Result<GroupOutcome> {
-        if row.bytes() > MAX_GROUPED_ROW_BYTES {
-            return Ok(GroupOutcome::WriteAlone);
-        }
-        self.0.groups.records.join(row.clone(), Some(in_progress)).await
+    /// Whether a lock is held. If it is, this marks it as wanted, which its holder learns when it frees it.
+    pub async fn is_locked(&self, lock: &str) -> Result<bool> {
+        let lock = storable(lock);
+        Ok(self.0.groups.lock_lookups.join(lock.clone(), None).await?.contains(&lock))
     }
 
-    /// Writes a call's `running` record, and takes its sent key if it has one.
-    pub(super) async fn claim_in_group(&self, claim: KeyedRow) -> Result<GroupOutcome> {
-        if claim.row.bytes() > MAX_GROUPED_ROW_BYTES {
+    /// With `in_progress`, which counts this replica's calls, the group waits a moment for more of them.
+    pub(super) async fn write_in_group(&self, write: CallWrite, in_progress: Option<usize>) -> Result<GroupOutcome> {
+        if write.row.bytes() > MAX_GROUPED_ROW_BYTES {
             return Ok(GroupOutcome::WriteAlone);
         }
-        self.0.groups.claims.join(claim, None).await
+        self.0.groups.writes.join(write, in_progress).await
     }
 
-    /// Writes a call's final record, and keeps its sent key if it has one.
-    pub(super) async fn finish_in_group(&self, completion: KeyedRow) -> Result<GroupOutcome> {
-        if completion.row.bytes() > MAX_GROUPED_ROW_BYTES {
-            return Ok(GroupOutcome::WriteAlone);
-        }
-        self.0.groups.completions.join(completion, None).await
+    async fn write_calls(self, writes: Vec<CallWrite>) -> Result<GroupOutcome> {
+        let (group, key_lifetime_ms) = (Vec::from_iter(&writes), millis(self.0.key_lifetime));
+        with_pool!(self, write, |pool| {
+            let written = pool.write_group(&group, key_lifetime_ms).await;
+            written.map(|report| GroupOutcome::Committed(report.into())).or_else(write_alone_if_refused)
+        })
     }
 
     async fn look_up_keys(self, ids: Vec<String>) -> Result<Arc<HashMap<String, KeyRow>>> {
@@ -99,17 +86,18 @@ impl Store {
             // A subquery with a limit makes each key a single lookup in the index. It can return only one column, so
             // the fields are joined with spaces, which none of them contains.
             let mut query = QueryBuilder::new(concat!(
-                "WITH looks AS MATERIALIZED (SELECT value ->> 0 AS id,
+                "WITH looks AS MATERIALIZED (SELECT id,
                    (SELECT fingerprint || ' ' || coalesce(invocation_id, '') || ' ' || coalesce(principal, '') || ' '
                       || CASE WHEN expires_at_ms IS NULL OR ended_at_ms IS NULL THEN '' ELSE CAST(",
                 key_now!("k", now_ms!()),
                 " - ended_at_ms AS text) END FROM idempotency_keys k
-                    WHERE k.id = value ->> 0 AND NOT ",
+                    WHERE k.id = asked.id AND NOT ",
                 key_expired!(now_ms!()),
                 " LIMIT 1) AS holder FROM "
             ));
-            pool.push_table(&mut query, &ids.iter().map(|id| vec![id.as_str()]).collect());
-            query.push(") SELECT id, holder FROM looks WHERE holder IS NOT NULL").build_query_as().fetch_all(pool).await
+            pool.push_list_table(&mut query, "id", &ids);
+            query.push(" asked) SELECT id, holder FROM looks WHERE holder IS NOT NULL");
+            query.build_query_as().fetch_all(pool).await
         })?;
         let decode = |(id, holder): (String, String)| {
             let mut fields = holder.split(' ').map(|field| (!field.is_empty()).then(|| field.to_owned()));
@@ -122,57 +110,31 @@ impl Store {
         Ok(Arc::new(found.into_iter().map(decode).collect()))
     }
 
-    async fn write_records(self, rows: Vec<Arc<EncodedRecord>>) -> Result<GroupOutcome> {
-        with_pool!(self, write, |pool| {
-            let mut query = QueryBuilder::new("");
-            pool.push_records(&mut query, &Vec::from_iter(rows.iter().map(Arc::as_ref)), IfRecorded::Fail);
-            query.build().execute(pool).await.map(|_| GroupOutcome::Committed).or_else(write_alone_if_refused)
-        })
-    }
-
-    /// A record that exists already fails the group, so a claim that arrives after its own completion takes nothing.
-    async fn write_claims(self, claims: Vec<KeyedRow>) -> Result<GroupOutcome> {
-        let (rows, keys) = rows_and_keys(&claims);
-        with_pool!(self, write, |pool| {
-            let take =
-                |query: &mut QueryBuilder<_>, condition: &str| keys.push_take(pool, query, condition, IfPresent::Fail);
-            match pool.write_with_keys(&rows, IfRecorded::Fail, &take).await {
-                Ok(true) => Ok(GroupOutcome::Committed),
-                Ok(false) => Ok(GroupOutcome::WriteAlone),
-                Err(error) => write_alone_if_refused(error),
-            }
-        })
-    }
-
-    async fn write_completions(self, completions: Vec<KeyedRow>) -> Result<GroupOutcome> {
-        let ((rows, keys), lifetime_ms) = (rows_and_keys(&completions), millis(self.0.key_lifetime));
-        with_pool!(self, write, |pool| {
-            let keep = |query: &mut QueryBuilder<_>, condition: &str| {
-                keys.push_keep(pool, query, condition, lifetime_ms);
-            };
-            match pool.write_with_keys(&rows, IfRecorded::UpdateOutcome, &keep).await {
-                Ok(true) => Ok(GroupOutcome::Committed),
-                // Whatever went wrong, a completion is safe to write again.
-                Ok(false) | Err(_) => Ok(GroupOutcome::WriteAlone),
-            }
-        })
+    /// Returns those of the locks that are held.
+    async fn look_up_locks(self, names: Vec<String>) -> Result<Arc<HashSet<String>>> {
+        let held: Vec<(String, bool)> = with_pool!(self, lookup, |pool| {
+            let mut query = QueryBuilder::new("SELECT skill, wanted FROM locks WHERE skill IN (SELECT name FROM ");
+            pool.push_list_table(&mut query, "name", &names);
+            query.push(" asked)").build_query_as().fetch_all(pool).await
+        })?;
+        // One lock is marked at a time, so that this never holds one row while it waits for another.
+        for (name, _) in held.iter().filter(|(_, is_wanted)| !is_wanted) {
+            let sql = "UPDATE locks SET wanted = TRUE WHERE skill = $1";
+            with_pool!(self, write, |pool| sqlx::query(sql).bind(name).execute(pool).await.map(drop))?;
+        }
+        Ok(Arc::new(held.into_iter().map(|(name, _)| name).collect()))
     }
 }
 
-fn rows_and_keys(group: &[KeyedRow]) -> (Vec<&EncodedRecord>, SentKeys<'_>) {
-    let keys = group.iter().filter_map(|KeyedRow { id, key, .. }| Some((key.as_ref()?, id.as_str())));
-    (group.iter().map(|member| &*member.row).collect(), SentKeys::of_group(keys))
-}
-
-/// When the database has refused a group's statement, nothing was committed and one member may be the cause, so each
-/// tries alone. After any other error the commit may have happened, and every member gets the error.
+/// When the database has refused a group's write, nothing was committed and one member may be the cause, so each tries
+/// alone. After any other error the commit may have happened, and every member gets the error.
 fn write_alone_if_refused(error: sqlx::Error) -> sqlx::Result<GroupOutcome> {
-    // These are Postgres's classes for bad data, a constraint, a deadlock, a limit, a lock timeout and a trigger's
-    // refusal.
+    // These are Postgres's classes for a row that is written twice, bad data, a constraint, a deadlock, a limit, a lock
+    // timeout and a trigger's refusal.
     let is_refusal =
-        |code: &str| code.len() == 5 && code.get(..2).is_some_and(|class| is_in("22 23 40 54 55 P0", class));
+        |code: &str| code.len() == 5 && code.get(..2).is_some_and(|class| is_in("21 22 23 40 54 55 P0", class));
     match error.as_database_error() {
-        Some(refusal) if refusal.is_unique_violation() || refusal.code().is_some_and(|code| is_refusal(&code)) => {
+        Some(refusal) if refusal.kind() != ErrorKind::Other || refusal.code().is_some_and(|code| is_refusal(&code)) => {
             Ok(GroupOutcome::WriteAlone)
         }
         _ => Err(error),

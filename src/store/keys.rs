@@ -21,6 +21,7 @@ pub struct StoredKey {
 }
 
 /// The key that binds all the calls of a turn.
+#[derive(Clone)]
 pub struct TurnKey {
     pub key: StoredKey,
     /// An HMAC of the principal, who alone may post the turn again.

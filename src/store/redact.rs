@@ -25,7 +25,7 @@ impl Store {
             let row = EncodedRecord::new(&record, &mut attachments);
             let is_written = with_pool!(self, write, |pool| {
                 let (mut transaction, mut query) = (pool.transaction().await?, QueryBuilder::new(""));
-                pool.push_records(&mut query, &[&row], IfRecorded::UpdateContent);
+                pool.push_records(&mut query, &[&row], "TRUE", IfRecorded::UpdateContent);
                 let is_written = query.build().execute(&mut *transaction).await?.rows_affected() == 1;
                 if is_written {
                     // A result that masking has made small is in the record now, and leaves an empty attachment.

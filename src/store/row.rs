@@ -1,11 +1,8 @@
 //! Converts a record to the cells of its row, and a row back to a record.
 
-use std::{
-    borrow::Cow,
-    io::{self, Write},
-};
+use std::borrow::Cow;
 
-use chrono::SecondsFormat;
+use chrono::{DateTime, Utc};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 use sqlx::{FromRow, Row as _, postgres::PgRow, sqlite::SqliteRow};
@@ -45,35 +42,43 @@ pub struct EncodedRecord {
     pub cells: Vec<(&'static str, Cell)>,
 }
 
-/// The value of one column.
+/// The value of one column. A column has the same variant in every record.
 pub enum Cell {
-    Null,
-    Flag(bool),
-    Integer(i64),
-    Real(f64),
-    Text(String),
+    Flag(Option<bool>),
+    Integer(Option<i64>),
+    Real(Option<f64>),
+    Time(DateTime<Utc>),
+    Text(Option<String>),
     /// JSON text. A `RawValue` would not do, because it refuses an object key that serde_json reserves.
-    Json(String),
+    Json(Option<String>),
 }
 
 impl Cell {
+    pub fn flag(flag: bool) -> Self {
+        Self::Flag(Some(flag))
+    }
+
     pub fn text(text: Option<&str>) -> Self {
-        text.map_or(Self::Null, |text| Self::Text(storable(text)))
+        Self::Text(text.map(storable))
     }
 
     fn json(value: Option<&impl Serialize>) -> Self {
-        value.map_or(Self::Null, |value| Self::Json(serde_json::to_string(value).expect("a record's fields are JSON")))
+        Self::Json(value.map(|value| serde_json::to_string(value).expect("a record's fields are JSON")))
     }
 
     fn value(value: &Value) -> Self {
         Self::json(Some(value).filter(|value| !value.is_null()))
     }
 
-    fn bytes(&self) -> usize {
+    pub fn as_str(&self) -> Option<&str> {
         match self {
-            Self::Text(text) | Self::Json(text) => text.len(),
-            _ => 0,
+            Self::Text(text) | Self::Json(text) => text.as_deref(),
+            _ => None,
         }
+    }
+
+    fn bytes(&self) -> usize {
+        self.as_str().map_or(0, str::len)
     }
 }
 
@@ -85,7 +90,7 @@ impl EncodedRecord {
         let is_large = result.bytes() > INLINE_RESULT_BYTES;
         if is_large {
             let digest = result::digest(&record.result, record.replay_of.as_ref().unwrap_or(&record.id));
-            if let (Cell::Json(whole), None) =
+            if let (Cell::Json(Some(whole)), None) =
                 (std::mem::replace(&mut result, Cell::json(Some(&digest))), &record.replay_of)
             {
                 attachments.push(Attachment { name: WHOLE_RESULT.into(), content: whole.into() });
@@ -93,7 +98,7 @@ impl EncodedRecord {
         }
         let cells = vec![
             ("id", Cell::text(Some(&record.id))),
-            ("started_at", Cell::Text(record.started_at.to_rfc3339_opts(SecondsFormat::Millis, true))),
+            ("started_at", Cell::Time(record.started_at)),
             ("skill", Cell::text(record.skill.as_deref())),
             ("version", Cell::text(record.version.as_deref())),
             ("revision", Cell::text(record.revision.as_deref())),
@@ -108,18 +113,18 @@ impl EncodedRecord {
             ("forwarded_key", Cell::text(record.forwarded_key.as_deref())),
             ("reason", Cell::text(record.reason.as_deref())),
             ("status", Cell::text(Some(&record.status))),
-            ("executed", Cell::Flag(record.executed)),
-            ("cached", Cell::Flag(record.cached)),
-            ("in_doubt", Cell::Flag(record.in_doubt)),
+            ("executed", Cell::flag(record.executed)),
+            ("cached", Cell::flag(record.cached)),
+            ("in_doubt", Cell::flag(record.in_doubt)),
             ("replay_of", Cell::text(record.replay_of.as_deref())),
-            ("attempts", Cell::Integer(record.attempts.into())),
-            ("duration_ms", record.duration_ms.map_or(Cell::Null, Cell::Real)),
+            ("attempts", Cell::Integer(Some(record.attempts.into()))),
+            ("duration_ms", Cell::Real(record.duration_ms)),
             ("arguments", Cell::value(&record.arguments)),
             ("repairs", Cell::json(Some(&record.repairs).filter(|repairs| !repairs.is_empty()))),
             ("normalized", Cell::value(&record.normalized)),
             ("result", result),
-            ("result_is_digest", Cell::Flag(is_large || record.result_is_digest)),
-            ("result_is_masked", Cell::Flag(record.result_is_masked)),
+            ("result_is_digest", Cell::flag(is_large || record.result_is_digest)),
+            ("result_is_masked", Cell::flag(record.result_is_masked)),
             ("extra", Cell::json(record.extra.as_ref())),
             ("error", Cell::json(record.error.as_ref())),
             ("approval", Cell::json(record.approval.as_ref())),
@@ -127,8 +132,8 @@ impl EncodedRecord {
             ("logs", Cell::text(record.logs.as_deref())),
             ("key_id", Cell::text(record.key_id.as_deref())),
             ("business_key_id", Cell::text(record.derived_key_id.as_deref())),
-            ("possible_write", Cell::Null),
-            (LEASE_COLUMN, Cell::Null),
+            ("possible_write", Cell::Flag(None)),
+            (LEASE_COLUMN, Cell::Integer(None)),
         ];
         Self { cells }
     }
@@ -142,43 +147,8 @@ impl EncodedRecord {
     }
 }
 
-/// The rows as the JSON list of objects that Postgres's `jsonb_populate_recordset` reads, with [`EXACT_COLUMNS`] filled
-/// in.
-pub fn as_recordset(rows: &[&EncodedRecord]) -> String {
-    let mut list = Vec::with_capacity(rows.iter().map(|row| 2 * row.bytes() + 1024).sum());
-    write_recordset(&mut list, rows).expect("memory takes every row");
-    String::from_utf8(list).expect("JSON is UTF-8")
-}
-
-fn write_recordset(out: &mut Vec<u8>, rows: &[&EncodedRecord]) -> io::Result<()> {
-    out.push(b'[');
-    for (number, row) in rows.iter().enumerate() {
-        out.extend((number > 0).then_some(b','));
-        let filled = row.cells.iter().filter(|(_, cell)| !matches!(cell, Cell::Null));
-        for (position, (column, cell)) in filled.enumerate() {
-            write!(out, "{}\"{column}\":", if position == 0 { '{' } else { ',' })?;
-            match cell {
-                Cell::Null => {}
-                Cell::Flag(flag) => serde_json::to_writer(&mut *out, flag)?,
-                Cell::Integer(integer) => serde_json::to_writer(&mut *out, integer)?,
-                Cell::Real(real) => serde_json::to_writer(&mut *out, real)?,
-                Cell::Text(text) => serde_json::to_writer(&mut *out, text)?,
-                Cell::Json(json) => {
-                    out.extend_from_slice(searchable(json).as_bytes());
-                    if let Some((_, exact)) = EXACT_COLUMNS.iter().find(|(searched, _)| searched == column) {
-                        write!(out, ",\"{exact}\":")?;
-                        serde_json::to_writer(&mut *out, json)?;
-                    }
-                }
-            }
-        }
-        out.push(b'}');
-    }
-    out.write_all(b"]")
-}
-
 /// The nearest value that `jsonb` takes: it refuses NUL, and numbers beyond the range of `numeric`.
-fn searchable(json: &str) -> Cow<'_, str> {
+pub fn searchable(json: &str) -> Cow<'_, str> {
     fn make_storable(value: Value) -> Value {
         match value {
             Value::String(text) => storable(&text).into(),

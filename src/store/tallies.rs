@@ -109,11 +109,10 @@ impl Store {
     /// Returns those of `skills` that have no record from the filter's caller and project.
     pub async fn never_called(&self, skills: &[&str], filter: &RecordFilter) -> Result<Vec<String>> {
         with_pool!(self, read, |pool| {
-            let (mut query, index_suppressor) =
-                (QueryBuilder::new("SELECT value ->> 0 FROM "), pool.index_suppressor());
-            pool.push_table(&mut query, &skills.iter().map(|skill| vec![*skill]).collect());
+            let (mut query, index_suppressor) = (QueryBuilder::new("SELECT name FROM "), pool.index_suppressor());
+            pool.push_list_table(&mut query, "name", skills);
             // A subquery with a limit makes each skill a single lookup in the index.
-            query.push(" WHERE (SELECT id FROM invocations WHERE skill = value ->> 0");
+            query.push(" asked WHERE (SELECT id FROM invocations WHERE skill = asked.name");
             for (column, own) in [("caller", &filter.caller), ("project", &filter.project)] {
                 own.iter().for_each(|own| {
                     _ = query.push(format_args!(" AND {column}{index_suppressor} = ")).push_bind(storable(own))

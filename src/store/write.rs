@@ -2,7 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Result, Store, dialect::Dialect, groups::GroupOutcome, record::Record, row::EncodedRecord};
+use super::{
+    Result, Store,
+    dialect::Dialect,
+    group_write::{CallWrite, WriteKind},
+    groups::GroupOutcome,
+    record::Record,
+    row::EncodedRecord,
+};
 
 /// Writes a record and its attachments inside a transaction. It gives false, and changes nothing, if an admin has
 /// resolved the call.
@@ -11,7 +18,7 @@ macro_rules! write_record {
         use $crate::store::{dialect::IfRecorded, row::Attachment, values::storable};
         let attachments: &[Attachment] = $attachments;
         let mut query = sqlx::QueryBuilder::new("");
-        $pool.push_records(&mut query, &[$row], IfRecorded::UpdateOutcome);
+        $pool.push_records(&mut query, &[$row], "TRUE", IfRecorded::UpdateOutcome);
         let written = query.build().execute(&mut *$transaction).await?.rows_affected() == 1;
         for Attachment { name, content } in attachments.iter().filter(|_| written) {
             // What a possible write produced cannot be computed again, so it stays as long as its record.
@@ -32,8 +39,12 @@ impl Store {
         self.check()?;
         let mut attachments = Vec::new();
         let row = Arc::new(EncodedRecord::new(record, &mut attachments));
-        if attachments.is_empty() && self.record_in_group(&row, in_progress).await? == GroupOutcome::Committed {
-            return Ok(());
+        if attachments.is_empty() {
+            let (id, row) = (record.id.clone(), row.clone());
+            let write = CallWrite { id, row, kind: WriteKind::Record, key: None, turn: None, lock: None };
+            if let GroupOutcome::Committed(_) = self.write_in_group(write, Some(in_progress)).await? {
+                return Ok(());
+            }
         }
         Box::pin(async {
             with_pool!(self, write, |pool| {

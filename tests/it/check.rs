@@ -65,6 +65,20 @@ fn each_rule_has_a_file_a_line_and_a_hint() {
 }
 
 #[test]
+fn an_async_skill_is_told_of_calls_per_worker_unless_it_has_chosen() {
+    let site = Site::new();
+    for (name, keys) in [("read", "readonly: true"), ("chosen", "calls_per_worker: 1"), ("serial", "readonly: false")] {
+        site.manifest(name, keys).file(&format!("{name}/run.py"), "async def run(params): pass");
+    }
+    site.python("plain", "readonly: true", "pass").shell("command", "calls_per_worker: 8", "true");
+    let found = check(&site, &[]);
+    let of_rule = |rule| Value::from_iter(found.iter().filter(|it| it["rule"] == rule).cloned());
+    has!(of_rule("one-call-per-worker"), [{"skill": "read", "file": "skills/read/run.py", "line": 1}]);
+    says!(of_rule("one-call-per-worker")[0]["hint"], "calls_per_worker: 256");
+    has!(of_rule("no-effect"), [{"skill": "command"}]);
+}
+
+#[test]
 fn warnings_fail_only_under_strict_and_can_be_switched_off() {
     let site = Site::new();
     let manifest =

@@ -43,3 +43,20 @@ fn a_wait_for_a_slot_ends() {
     gateway.key("first").start("slow", json!({}));
     says!(gateway.key("second").run("slow").fails(503, "overloaded"), "calls.queue_timeout");
 }
+
+#[test]
+fn a_quick_read_that_turns_slow_leaves_room_at_its_upstream() {
+    let site = Site::new();
+    site.set(json!({"workers": {"per_skill": 2}, "upstreams": [{"name": "depot", "concurrency": 8}]}));
+    site.python("quick", "readonly: true\ndepends_on: [depot]", "if params['stuck']: effect(); gate()");
+    let gateway = site.echo("other", "depends_on: [depot]").start();
+    let turn = |calls, stuck| gateway.turn(&vec![("quick", json!({"stuck": stuck})); calls]);
+    (0..10).for_each(|_| drop(turn(40, false)));
+    thread::scope(|scope| {
+        scope.spawn(|| turn(20, true));
+        eventually("one is stuck", || !site.effects().is_empty());
+        let other = gateway.post("/invoke", json!({"skill": "other", "timeout_ms": 60_000}));
+        site.open_gate();
+        other.data();
+    });
+}

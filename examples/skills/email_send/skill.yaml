@@ -31,6 +31,9 @@ parameters:
       items: {type: string, maxLength: 254}
       description: Addresses that get a copy, visible to all recipients.
 readonly: false
+# Emails to the same recipients keep their order, and a slow one holds up no other.
+concurrency: {by: [to]}
+calls_per_worker: 16
 confirmation_required: true
 risk: high
 timeout: 60s

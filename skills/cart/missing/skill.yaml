@@ -11,6 +11,7 @@ parameters:
       maxLength: 40
       description: The shopper's id, such as u-1.
 readonly: true
+calls_per_worker: 16
 shared_data: true
 permissions: {network: false}
 tags: [cart]

@@ -18,6 +18,7 @@ parameters:
       type: string
       maxLength: 40
       description: The product to put in, such as A-100.
+# All carts are in one file, so the calls run one at a time. With a row for each: `concurrency: {by: [user]}`.
 readonly: false
 depends_on: [carts]
 shared_data: true

@@ -25,6 +25,7 @@ output:
     unit_price: {type: string, description: 'A decimal amount, such as "89.00".'}
     total: {type: string}
 readonly: true
+calls_per_worker: 16
 timeout: 5s
 permissions: {network: false}
 tags: [inventory]

@@ -28,6 +28,7 @@ output:
     quantity: {type: integer}
     locations: {type: array}
 readonly: true
+calls_per_worker: 16
 timeout: 5s
 permissions: {network: false}
 tags: [inventory]

@@ -11,6 +11,7 @@ parameters:
       maxLength: 40
       description: The product to find an alternative to, such as A-102.
 readonly: true
+calls_per_worker: 16
 timeout: 5s
 permissions: {network: false}
 tags: [inventory]

@@ -1,15 +1,16 @@
 //! The third stage: gets a call the right to start.
 //!
-//! The call waits for its slots. Then one transaction takes its keys and its skill's lock, spends its approval and
-//! commits its record as `running`, so that no possible write starts before its record exists. A read with no key and
-//! no approval skips that transaction.
+//! The call waits for its slots. Then one transaction takes its keys and its lock, spends its approval and
+//! commits its record as `running`, so that no possible write starts before its record exists. A read with no key, no
+//! lock and no approval skips that transaction.
 
 mod approval;
 mod lease;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 pub use approval::ApprovalCheck;
+use futures_util::future::poll_immediate;
 pub use lease::{Lease, end_lapsed_leases};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -17,22 +18,22 @@ use tokio_util::sync::CancellationToken;
 use super::{
     answer::{Answer, EarlyAnswer},
     cache::{Cache, CacheState},
-    capacity::{self, Capacity, HeldSlots},
+    capacity::{self, Capacity, HeldSlots, WaitedFor},
     draft::Draft,
     duplicate::{Duplicates, KeyLocks},
     guards::{Accepted, ValidCall},
     invocation::Invocation,
     keys::{Keys, errors},
-    slots::NoSlot,
+    order::Order,
+    slots::{NoSlot, Slot},
 };
 use crate::{
     config::Config,
     envelope::Failure,
-    skill::Skill,
     store::{Claim, ClaimResult, Store},
 };
 
-/// How often a replica asks whether a skill's lock is free, while another replica holds it.
+/// How often a replica asks whether a lock is free, while another replica holds it.
 pub const LOCK_POLL: Duration = Duration::from_millis(10);
 
 pub struct ClaimStage {
@@ -56,6 +57,7 @@ pub struct Claimed {
 /// What a call keeps other calls from, until this is dropped.
 pub struct Reservations {
     _key_locks: KeyLocks,
+    _entity: Option<Slot>,
     pub slots: HeldSlots,
     pub claim: ClaimState,
 }
@@ -84,9 +86,9 @@ impl ClaimState {
 /// What one try at the claim's transaction comes to.
 enum Commit {
     Done(ClaimState),
-    /// Another replica runs the skill, which takes one call at a time.
+    /// A call on another replica holds the lock.
     Locked,
-    /// Another replica took the key or spent the approval first.
+    /// An earlier call has the key, or another replica spent the approval first.
     LostRace,
 }
 
@@ -99,10 +101,14 @@ impl ClaimStage {
         };
         let needs_slots = !matches!(cache, CacheState::Hit(_));
         match self.reserve(invocation, &mut draft, &mut call, &mut key_locks, needs_slots).await {
-            Ok((slots, claim)) => {
-                Ok(Claimed { draft, call, reservations: Reservations { _key_locks: key_locks, slots, claim }, cache })
+            Ok((entity, slots, claim)) => {
+                let reservations = Reservations { _key_locks: key_locks, _entity: entity, slots, claim };
+                Ok(Claimed { draft, call, reservations, cache })
             }
-            Err(answer) => Err(EarlyAnswer { draft, answer }),
+            Err(answer) => {
+                let answer = self.duplicates.prefer_replay(invocation, &mut key_locks, answer).await;
+                Err(EarlyAnswer { draft, answer })
+            }
         }
     }
 
@@ -114,38 +120,73 @@ impl ClaimStage {
         call: &mut ValidCall,
         key_locks: &mut KeyLocks,
         needs_slots: bool,
-    ) -> Result<(HeldSlots, ClaimState), Answer> {
+    ) -> Result<(Option<Slot>, HeldSlots, ClaimState), Answer> {
         // A child is covered by its pipeline's approval, or has been refused by the guards.
         let needs_approval = call.owner.confirmation_required && invocation.is_root();
-        // A caller that may be answered early needs a record to ask for the result by.
-        let needs_claim =
-            call.skill.is_possible_write() || call.keys.is_keyed() || needs_approval || invocation.answer_at.is_some();
+        if !needs_slots {
+            call.order = Order::Any;
+        }
+        let needs_claim = call.skill.is_possible_write()
+            || call.keys.is_keyed()
+            || call.order.lock().is_some()
+            || needs_approval
+            // A caller that may be answered early needs a record to ask for the result by.
+            || invocation.answer_at.is_some();
         let queue_until = invocation.cap_at_deadline(Instant::now() + self.config.calls.queue_timeout);
         loop {
             if needs_approval {
                 Box::pin(self.approval.require(invocation, draft, call, key_locks)).await?;
             }
-            let slots = match needs_slots {
-                true => self.capacity.acquire(invocation, &call.owner, queue_until).await?,
-                false => HeldSlots::default(),
-            };
-            if !needs_claim {
-                return Ok((slots, ClaimState::Unneeded));
+            let mut entity = None;
+            if let Order::Entity(id) = &call.order {
+                let slot = self.capacity.acquire_entity(invocation, &call.owner, id, queue_until);
+                entity = Some(Box::pin(self.wait_unless_retry(invocation, key_locks, slot)).await?);
             }
+            let mut slots = None;
             loop {
-                match Box::pin(self.commit(invocation, draft, call)).await? {
-                    Commit::Done(claim) => return Ok((slots, claim)),
-                    Commit::Locked => Box::pin(self.wait_for_lock(invocation, &call.owner, queue_until)).await?,
+                if needs_slots && slots.is_none() {
+                    let held = self.capacity.acquire(invocation, &call.owner, entity.as_ref(), queue_until);
+                    slots = Some(self.wait_unless_retry(invocation, key_locks, held).await?);
+                }
+                let commit = match needs_claim {
+                    true => Box::pin(self.commit(invocation, draft, call, key_locks)).await?,
+                    false => Commit::Done(ClaimState::Unneeded),
+                };
+                match commit {
+                    Commit::Done(claim) => return Ok((entity, slots.unwrap_or_default(), claim)),
+                    Commit::Locked => {
+                        // While the call waits for its entity, the skill's slots are for the other entities.
+                        slots.take_if(|_| entity.is_some());
+                        self.duplicates.check_deferred(invocation, key_locks).await?;
+                        Box::pin(self.wait_for_lock(invocation, call, queue_until)).await?;
+                    }
                     Commit::LostRace => break,
                 }
             }
-            // The other replica's call either gives this one its answer, or leaves the key and the approval free again.
-            drop(slots);
-            self.duplicates.check(invocation, call.keys.sent.as_ref(), call.keys.derived.as_ref(), key_locks).await?;
+            // The other call either gives this one its answer, or leaves the key and the approval free again.
+            drop((entity, slots));
+            let keys = &call.keys;
+            Box::pin(self.duplicates.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), key_locks)).await?;
             if Instant::now() >= queue_until {
-                return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut).into());
+                return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut, WaitedFor::Other).into());
             }
         }
+    }
+
+    /// Waits for a slot. If there is a queue, the call takes its place in it and then makes up for a deferred lookup,
+    /// since a retry must not wait for a slot that it does not need.
+    async fn wait_unless_retry<T>(
+        &self,
+        invocation: &Invocation,
+        key_locks: &mut KeyLocks,
+        slot: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Answer> {
+        let mut slot = pin!(slot);
+        if let Some(at_once) = poll_immediate(&mut slot).await {
+            return Ok(at_once?);
+        }
+        self.duplicates.check_deferred(invocation, key_locks).await?;
+        Ok(slot.await?)
     }
 
     async fn commit(
@@ -153,10 +194,11 @@ impl ClaimStage {
         invocation: &Invocation,
         draft: &mut Draft,
         call: &mut ValidCall,
+        key_locks: &KeyLocks,
     ) -> Result<Commit, Failure> {
         self.store.check()?;
         if invocation.is_overdue() {
-            return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut));
+            return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut, WaitedFor::Other));
         }
         let lease = Lease::starting_now(self.config.calls.lease);
         let forwarded_key = |call: &ValidCall| call.keys.forwarded().map(|key| key.as_str().into());
@@ -165,9 +207,10 @@ impl ClaimStage {
             record: &draft.storable(),
             spends_approval: invocation.is_root(),
             key: call.keys.sent.as_ref().map(|key| &key.stored),
+            is_key_looked_up: !key_locks.is_lookup_deferred(),
             turn: call.keys.sent.as_ref().and_then(|key| key.turn.as_ref()),
             derived_key: call.keys.derived.as_ref().map(|key| &key.stored),
-            lock: skill_lock(call),
+            lock: call.order.lock(),
             possible_write: call.skill.is_possible_write(),
             lease: lease.length,
         };
@@ -183,7 +226,7 @@ impl ClaimStage {
                 ClaimState::Confirmed(lease)
             }
             Err(error) => ClaimState::Unconfirmed(error.into()),
-            Ok(ClaimResult::SkillLocked) => return Ok(Commit::Locked),
+            Ok(ClaimResult::Locked) => return Ok(Commit::Locked),
             Ok(lost @ (ClaimResult::KeyTaken | ClaimResult::ApprovalUnavailable | ClaimResult::TurnKeyReused)) => {
                 // This call has not spent the approval, so its record must not name it.
                 draft.record.approval.take_if(|_| invocation.is_root());
@@ -202,22 +245,21 @@ impl ClaimStage {
         Ok(Commit::Done(claim))
     }
 
-    async fn wait_for_lock(&self, invocation: &Invocation, skill: &Skill, until: Instant) -> Result<(), Failure> {
+    async fn wait_for_lock(&self, invocation: &Invocation, call: &ValidCall, until: Instant) -> Result<(), Failure> {
+        let (lock, waited_for) = match &call.order {
+            Order::Any => return Ok(()),
+            Order::Serial(lock) => (lock, WaitedFor::Skill),
+            Order::Entity(lock) => (lock, WaitedFor::Entity),
+        };
         loop {
             if self.abort.is_cancelled() {
-                return Err(capacity::overloaded(invocation, skill, NoSlot::Stopping));
+                return Err(capacity::overloaded(invocation, &call.owner, NoSlot::Stopping, waited_for));
             } else if Instant::now() >= until {
-                return Err(capacity::overloaded(invocation, skill, NoSlot::TimedOut));
-            } else if !self.store.is_locked(&skill.name).await? {
+                return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut, waited_for));
+            } else if !self.store.is_locked(lock).await? {
                 return Ok(());
             }
             sleep(LOCK_POLL.mul_f64(0.5 + fastrand::f64())).await;
         }
     }
-}
-
-/// The name of the lock that a call takes in the database, if its skill runs one call at a time across all replicas.
-pub fn skill_lock(call: &ValidCall) -> Option<&str> {
-    let is_serial = call.skill.is_possible_write() && capacity::concurrency_limit(&call.owner) == Some(1);
-    is_serial.then_some(&call.owner.name)
 }

@@ -30,6 +30,7 @@ pub struct Progress {
     pub attempts: u32,
     /// Whether any attempt has reached the skill.
     pub has_started: bool,
+    crashes: u32,
     pub logs: String,
 }
 
@@ -45,8 +46,8 @@ impl Attempts<'_> {
         loop {
             progress.attempts += 1;
             let mut outcome = match deadline {
-                None => self.attempt(progress.attempts, limit).await,
-                Some(deadline) => Box::pin(self.attempt_before(deadline, progress.attempts, limit)).await,
+                None => self.attempt(progress, limit).await,
+                Some(deadline) => Box::pin(self.attempt_before(deadline, progress, limit)).await,
             };
             progress.add(&mut outcome, config.limits.logs.as_u64() as usize);
             let is_hopeless = self.report_to_upstreams(&outcome);
@@ -62,12 +63,25 @@ impl Attempts<'_> {
                 return outcome;
             }
             sleep(pause).await;
+            if !self.wait_for_earlier_attempt(deadline).await {
+                return outcome;
+            }
         }
     }
 
-    async fn attempt_before(&self, deadline: Instant, number: u32, limit: Duration) -> Outcome {
+    /// An attempt that still runs has the call's slot, so the next must wait for it. Returns false if the deadline
+    /// comes first.
+    async fn wait_for_earlier_attempt(&self, deadline: Option<Instant>) -> bool {
+        let Some(mut stopped) = self.running.take_still_running() else { return true };
+        let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+        let has_stopped = timeout(left, &mut stopped).await.is_ok();
+        *self.running.still_running.lock().unwrap() = (!has_stopped).then_some(stopped);
+        has_stopped
+    }
+
+    async fn attempt_before(&self, deadline: Instant, progress: &Progress, limit: Duration) -> Outcome {
         let left = deadline.saturating_duration_since(Instant::now());
-        let attempt = timeout(left + GRACE, self.attempt(number, limit.min(left)));
+        let attempt = timeout(left + GRACE, self.attempt(progress, limit.min(left)));
         let mut outcome = attempt.await.unwrap_or_else(|_| Outcome::unknown(overdue()));
         if outcome.effect == Effect::Unknown && self.running.invocation.is_overdue() {
             outcome.result = Err(overdue());
@@ -75,7 +89,7 @@ impl Attempts<'_> {
         outcome
     }
 
-    async fn attempt(&self, number: u32, timeout: Duration) -> Outcome {
+    async fn attempt(&self, progress: &Progress, timeout: Duration) -> Outcome {
         let Running { invocation, call, .. } = self.running;
         let (origin, skill, span) = (&invocation.origin, &call.skill, invocation.span.as_ref());
         let ends = Instant::now() + timeout;
@@ -87,14 +101,14 @@ impl Attempts<'_> {
             caller: &origin.caller.name,
             project: &origin.caller.project,
             conversation_id: origin.conversation_id.as_deref(),
-            attempt: number,
+            attempt: progress.attempts,
             traceparent: span.map(|span| &*span.traceparent),
             tracestate: span.and_then(|span| span.trace.state.as_deref()),
             secrets: &call.secrets,
             settings: &self.stage.grants.settings(&call.owner, &origin.caller.project),
         };
         let host = &AttemptHost { stage: self.stage, running: self.running, deadline };
-        let attempt = Attempt { arguments: &call.arguments, context, timeout, host };
+        let attempt = Attempt { arguments: &call.arguments, context, timeout, crashes: progress.crashes, host };
         let mut outcome = self.stage.executors.of(skill).run(skill, attempt).await;
         // An instruction skill's data is its text, which its `output` schema does not describe.
         let schema = skill.output.as_ref().filter(|_| !matches!(skill.run, Run::Instructions(_)));
@@ -124,6 +138,7 @@ impl Attempts<'_> {
 
 impl Progress {
     fn add(&mut self, outcome: &mut Outcome, max_log_bytes: usize) {
+        self.crashes += u32::from(outcome.failure().is_some_and(|failure| failure.code == Code::SkillCrashed));
         self.has_started |= outcome.effect != Effect::NotStarted;
         if self.logs.is_empty() {
             self.logs = std::mem::take(&mut outcome.logs);

@@ -10,7 +10,7 @@ use crate::{
     call::lookup,
     catalog::access,
     envelope::{Envelope, Failure},
-    executor::{ChildCall, Host},
+    executor::{ChildCall, Host, StillRunning},
     principal::Principal,
     skill::Skill,
     trust::Caller,
@@ -41,6 +41,10 @@ impl Host for AttemptHost<'_> {
 
     fn nesting_level(&self) -> usize {
         self.running.invocation.nesting_level()
+    }
+
+    fn keep_place_until(&self, stopped: StillRunning) {
+        *self.running.still_running.lock().unwrap() = Some(stopped);
     }
 
     fn call(&self, child: ChildCall) -> BoxFuture<'static, Envelope> {

@@ -31,7 +31,7 @@ use crate::{
     config::Config,
     effect::Effect,
     envelope::{Envelope, Failure},
-    executor::Outcome,
+    executor::{Outcome, StillRunning},
     schema::IDEMPOTENCY_KEY,
     store::Store,
     trust::Grants,
@@ -59,6 +59,8 @@ pub struct Executed {
     pub is_write: bool,
     /// The call as its children knew it, if it had any.
     pub as_parent: Option<Arc<Parent>>,
+    /// Present if the call has timed out and its code has not stopped yet.
+    pub still_running: Option<StillRunning>,
 }
 
 /// Where a call's outcome comes from.
@@ -82,7 +84,15 @@ impl ExecuteStage {
         let is_possible_write = call.skill.is_possible_write();
         if let ClaimState::Unconfirmed(failure) = &reservations.claim {
             let outcome = Outcome::not_started(failure.clone());
-            return Executed { draft, call, reservations, outcome, is_write: is_possible_write, as_parent: None };
+            return Executed {
+                draft,
+                call,
+                reservations,
+                outcome,
+                is_write: is_possible_write,
+                as_parent: None,
+                still_running: None,
+            };
         }
         if call.skill.parameters.declares(IDEMPOTENCY_KEY) {
             call.arguments[IDEMPOTENCY_KEY] =
@@ -98,7 +108,7 @@ impl ExecuteStage {
             }
             ended = self.use_cache_or_attempt(&running, cache, &mut progress) => ended,
         };
-        let as_parent = running.into_parent();
+        let (still_running, as_parent) = (running.take_still_running(), running.into_parent());
 
         let is_from_cache = matches!(source, OutcomeSource::Cache(_));
         let has_run = !is_from_cache && (progress.has_started || outcome.effect != Effect::NotStarted);
@@ -140,6 +150,7 @@ impl ExecuteStage {
             outcome,
             is_write: is_possible_write && !failed_before_any_write,
             as_parent,
+            still_running,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, OnceLock,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
     time::Duration,
@@ -21,7 +21,7 @@ use crate::{
         request::{Call, Origin},
     },
     envelope::{Code, Envelope, Failure},
-    executor::ChildCall,
+    executor::{ChildCall, StillRunning},
 };
 
 /// Sends a child down the call path from its top, on its parent's catalog.
@@ -32,6 +32,8 @@ pub struct Running<'a> {
     pub draft: &'a Draft,
     pub call: &'a ValidCall,
     pub reservations: &'a Reservations,
+    /// Set by an attempt that has timed out, if its code runs on.
+    pub still_running: Mutex<Option<StillRunning>>,
     start_child: &'a StartChild<'a>,
     /// Most calls have no children, so this is created by the first of them.
     children: OnceLock<Children>,
@@ -53,12 +55,24 @@ impl<'a> Running<'a> {
         reservations: &'a Reservations,
         start_child: &'a StartChild<'a>,
     ) -> Self {
-        Self { invocation, draft, call, reservations, start_child, children: OnceLock::new() }
+        Self {
+            invocation,
+            draft,
+            call,
+            reservations,
+            still_running: Mutex::default(),
+            start_child,
+            children: OnceLock::new(),
+        }
     }
 
     /// This call as its children know it, if it has had any.
     pub fn as_parent(&self) -> Option<&Parent> {
         self.children.get().map(|children| &*children.parent)
+    }
+
+    pub fn take_still_running(&self) -> Option<StillRunning> {
+        self.still_running.lock().unwrap().take()
     }
 
     pub fn into_parent(self) -> Option<Arc<Parent>> {

@@ -39,6 +39,7 @@ pub struct CallKeys {
     pub is_waived: bool,
 }
 
+#[derive(Clone)]
 pub struct SentKey {
     pub stored: StoredKey,
     /// For a call of a turn, the key that binds the whole turn. `stored` is then the key of the call's position.
@@ -99,13 +100,13 @@ impl Keys {
     }
 
     /// What the store keeps in place of a principal.
-    pub fn principal_id(&self, principal: Principal) -> String {
+    fn principal_id(&self, principal: Principal) -> String {
         let user = Value::from(principal.on_behalf_of);
         self.hmac(|mac| mac.text("principal").text(principal.caller).text(principal.project).value(&user))
     }
 
     /// What the store keeps for a key that was sent. It belongs to the caller, so two callers may use the same text.
-    pub fn stored(&self, caller: &str, key: &str, fingerprint: String) -> StoredKey {
+    fn stored(&self, caller: &str, key: &str, fingerprint: String) -> StoredKey {
         StoredKey { id: self.hmac(|mac| mac.text("sent").text(caller).text(key)), fingerprint }
     }
 
@@ -115,14 +116,19 @@ impl Keys {
         SentKey { forwarded: self.forward_sent(principal, &stored, || key.into()), stored, turn: None }
     }
 
+    /// The key that binds a whole turn.
+    pub fn of_turn(&self, principal: Principal, key: &str, fingerprint: &str) -> TurnKey {
+        TurnKey { key: self.stored(principal.caller, key, fingerprint.into()), principal: self.principal_id(principal) }
+    }
+
     pub fn sent_in_turn(&self, principal: Principal, key: &str, fingerprint: &str, position: usize) -> SentKey {
-        let of_turn = self.stored(principal.caller, key, fingerprint.into());
-        let id = self.hmac(|mac| mac.text("position").text(&of_turn.id).text(&position.to_string()));
+        let turn = self.of_turn(principal, key, fingerprint);
+        let id = self.hmac(|mac| mac.text("position").text(&turn.key.id).text(&position.to_string()));
         let stored = StoredKey { id, fingerprint: fingerprint.into() };
         SentKey {
             forwarded: self.forward_sent(principal, &stored, || format!("{key}#{position}")),
             stored,
-            turn: Some(TurnKey { key: of_turn, principal: self.principal_id(principal) }),
+            turn: Some(turn),
         }
     }
 

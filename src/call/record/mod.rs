@@ -2,16 +2,17 @@
 
 mod disposition;
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use disposition::FailedCall;
+use futures_util::future::join;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     answer::{Answer, EarlyAnswer, ReplySender},
-    claim::{self, ClaimState, LOCK_POLL},
+    claim::{ClaimState, LOCK_POLL},
     compose::{CacheDependencies, Descendant},
     draft::Draft,
     execute::Executed,
@@ -23,7 +24,7 @@ use super::{
 };
 use crate::{
     envelope::{Code, Envelope, Failure, Meta},
-    executor::{File, Outcome, Output},
+    executor::{File, Outcome, Output, StillRunning},
     store::{Attachment, Completion, KeyDisposition, Record, Store},
     telemetry::Telemetry,
     trust::Mask,
@@ -77,7 +78,7 @@ impl RecordStage {
     }
 
     async fn record_outcome(&self, invocation: &Invocation, executed: Executed, mut reply: ReplySender) {
-        let Executed { mut draft, call, reservations, mut outcome, is_write, as_parent } = executed;
+        let Executed { mut draft, call, reservations, mut outcome, is_write, as_parent, still_running } = executed;
         outcome.mask_result(&call.secret_mask);
         let Outcome { result, effect, mut logs, files } = outcome;
         call.secret_mask.excerpt(&mut logs);
@@ -101,18 +102,58 @@ impl RecordStage {
         record.logs = Some(logs).filter(|logs| !logs.is_empty());
 
         if let ClaimState::Unneeded = reservations.claim {
-            // The next call can run while this record waits for its commit.
-            drop((reservations, call));
+            // Unless this call's code still runs, the next call can run while this record waits for its commit.
+            let kept = still_running.map(move |stopped| (stopped, reservations));
+            drop(call);
             let envelope = self.insert(invocation, &mut draft, result).await.unwrap_or_else(|unrecorded| *unrecorded);
-            return reply.send(draft.for_caller(envelope));
+            reply.send(draft.for_caller(envelope));
+            if let Some((stopped, _reservations)) = kept {
+                self.abort.run_until_cancelled(stopped).await;
+            }
+            return;
         }
         self.conclude(invocation, &mut draft, result);
         let files = files.into_iter().map(|file| attachment(file, &call.secret_mask)).collect();
         let completion = Completion::new(&draft.storable(), files, disposition);
         let may_have_written = is_write && disposition != KeyDisposition::Undo;
-        Box::pin(self.finish_claim(&mut draft, &call, &completion, may_have_written, reply)).await;
+        let lock = call.order.lock();
+        let freed_lock = lock.filter(|_| still_running.is_none());
+        let finish = Box::pin(self.finish_claim(&mut draft, &call, freed_lock, &completion, may_have_written, reply));
+        let is_lock_wanted = match still_running {
+            None => finish.await,
+            Some(stopped) => {
+                let stopped = self.wait_until_stopped(&invocation.id, stopped, &reservations.claim, lock);
+                Box::pin(join(finish, stopped)).await;
+                Box::pin(self.free_lock(&invocation.id, lock)).await
+            }
+        };
+        if is_lock_wanted {
+            // The slot is kept a moment longer, or this replica's next call would always beat the other's next poll.
+            sleep(LOCK_POLL * 2).await;
+        }
         // The slots are held until now, so that they bound how many outcomes wait for a database that is down.
         drop(reservations);
+    }
+
+    /// Waits for the code of a call that has timed out, and renews the lease on its lock meanwhile. If the lease is
+    /// lost or the gateway stops, `stopped` is dropped, which kills that code.
+    async fn wait_until_stopped(&self, id: &str, stopped: StillRunning, claim: &ClaimState, lock: Option<&str>) {
+        let lose_lease = async {
+            let (ClaimState::Confirmed(lease), Some(_)) = (claim, lock) else { return pending().await };
+            lease.renew_until_lost(|| self.store.renew_lease(id, lease.length)).await;
+        };
+        tokio::select! {
+            () = stopped => {}
+            () = lose_lease => {}
+            () = self.abort.cancelled() => {}
+        }
+    }
+
+    /// Returns whether another replica is waiting for the lock. If the database does not answer, the lock is freed when
+    /// its lease lapses.
+    async fn free_lock(&self, id: &str, lock: Option<&str>) -> bool {
+        let Some(lock) = lock else { return false };
+        self.store.free_lock(lock, id).await.unwrap_or_default()
     }
 
     /// Answers with the outcome of the first call under the same key. The replay gets a record of its own.
@@ -148,15 +189,17 @@ impl RecordStage {
     }
 
     /// Replaces the `running` record with the outcome, and settles the keys and the lock in the same transaction. It
-    /// keeps trying for as long as the gateway lives, since the outcome exists nowhere else.
+    /// keeps trying for as long as the gateway lives, since the outcome exists nowhere else. Returns whether another
+    /// replica is waiting for the lock.
     async fn finish_claim(
         &self,
         draft: &mut Draft,
         call: &ValidCall,
+        lock: Option<&str>,
         completion: &Completion,
         may_have_written: bool,
         mut reply: ReplySender,
-    ) {
+    ) -> bool {
         let record = std::mem::take(&mut draft.record);
         let mut send = |envelope| reply.send(draft.for_caller(envelope));
         let in_doubt = |cause: &str| {
@@ -165,17 +208,14 @@ impl RecordStage {
         };
         let sent_key = call.keys.sent.as_ref().map(|key| &key.stored);
         let finished = loop {
-            match self.store.finish(completion, sent_key, claim::skill_lock(call)).await {
+            match self.store.finish(completion, sent_key, lock).await {
                 Ok(finished) => break finished,
                 Err(_) if may_have_written => send(in_doubt("The call's outcome could not be recorded yet.")),
                 Err(error) => send(Failure::from(error).into()),
             }
             if self.abort.is_cancelled() {
-                return tracing::error!(
-                    invocation_id = record.id,
-                    status = record.status,
-                    "an outcome was never recorded"
-                );
+                tracing::error!(invocation_id = record.id, status = record.status, "an outcome was never recorded");
+                return false;
             }
             sleep(RETRY_PAUSE).await;
         };
@@ -189,10 +229,7 @@ impl RecordStage {
             );
             send(in_doubt("The call ended only after an admin had resolved it."));
         }
-        if finished.lock_wanted {
-            // The slot is kept a moment longer, or this replica's next call would always beat the other's next poll.
-            sleep(LOCK_POLL * 2).await;
-        }
+        finished.lock_wanted
     }
 
     /// Puts the result and the duration in the record, and reports the call to its root and to telemetry.

@@ -5,6 +5,7 @@
 //! parents cannot starve them; their parents bound how many they are.
 
 use std::{
+    borrow::Cow,
     collections::{HashMap, VecDeque},
     hash::Hash,
     sync::{Arc, Mutex},
@@ -29,14 +30,38 @@ struct SlotTable {
 pub enum SlotKey {
     Skill(Arc<str>),
     Upstream(Arc<str>),
+    /// One value of the arguments that a skill's `concurrency.by` names. Its one slot is the right to be next for that
+    /// value, and the call needs a slot of its skill as well.
+    Entity {
+        id: Arc<str>,
+        skill: Arc<str>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct SlotOwner {
     pub key: SlotKey,
     pub caller: Arc<str>,
-    /// Only a root call's slot for its skill counts against the gateway's own limits too.
+    /// Only a root call's slots for its skill and its entity count against the gateway's own limits too.
     pub is_root: bool,
+}
+
+impl SlotOwner {
+    /// The key that the call counts under while it has this slot, and its caller if it counts against the gateway. A
+    /// call that has only its entity's slot does not run yet.
+    fn as_running(&self) -> Counted<'_> {
+        let counts_as_root = self.is_root && !matches!(self.key, SlotKey::Entity { .. });
+        Counted { key: Cow::Borrowed(&self.key), root_of: counts_as_root.then_some(&self.caller) }
+    }
+
+    /// The same while the call waits for this slot. All the entities of a skill share that skill's part of the queue.
+    fn as_queued(&self) -> Counted<'_> {
+        let key = match &self.key {
+            SlotKey::Entity { skill, .. } => Cow::Owned(SlotKey::Skill(skill.clone())),
+            key => Cow::Borrowed(key),
+        };
+        Counted { key, root_of: self.is_root.then_some(&self.caller) }
+    }
 }
 
 /// The calls of one caller that wait for one skill or upstream, oldest first.
@@ -95,12 +120,18 @@ impl Slots {
     }
 }
 
+impl Slot {
+    pub fn key(&self) -> &SlotKey {
+        &self.owner.key
+    }
+}
+
 impl Drop for Slot {
     fn drop(&mut self) {
         let mut state = self.slots.0.lock().unwrap();
         if !self.ticket.is_some_and(|ticket| state.leave_queue(&self.owner, ticket)) {
-            state.running.remove(&self.owner);
-            state.grant();
+            state.running.remove(self.owner.as_running());
+            state.grant(&self.owner.key);
         }
     }
 }
@@ -109,9 +140,10 @@ impl SlotTable {
     fn has_room(&self, owner: &SlotOwner, limit: usize) -> bool {
         // One skill or one caller gets at most three quarters of the gateway's slots.
         let share = (self.max_running * 3 / 4).max(1);
-        let (of_key, of_caller) = self.running.of(owner);
+        let counted = owner.as_running();
+        let (of_key, of_caller) = self.running.of(&counted);
         let fits_gateway = self.running.total < self.max_running && of_key < share && of_caller < share;
-        of_key < limit && (fits_gateway || !owner.is_root)
+        of_key < limit && (fits_gateway || counted.root_of.is_none())
     }
 
     /// Takes a slot (`None`) or a place in the queue. Whoever could run has been granted a slot already, so a
@@ -124,10 +156,10 @@ impl SlotTable {
     ) -> Result<Option<(u64, oneshot::Receiver<()>)>, NoSlot> {
         let lane = self.lanes.iter().position(|lane| lane.owner == *owner);
         if lane.is_none() && self.has_room(owner, limit) {
-            self.running.add(owner);
+            self.running.add(owner.as_running());
             return Ok(None);
         }
-        let (of_key, of_caller) = self.queued.of(owner);
+        let (of_key, of_caller) = self.queued.of(&owner.as_queued());
         let of_lane = lane.map_or(0, |lane| self.lanes[lane].waiting.len());
         // One skill or one caller gets at most half of the queue, and one lane a quarter.
         if owner.is_root && self.queued.total.max(2 * of_key.max(of_caller)).max(4 * of_lane) >= self.max_queued {
@@ -142,9 +174,9 @@ impl SlotTable {
         let (grant, granted) = oneshot::channel();
         self.tickets += 1;
         self.lanes[lane].waiting.push_back(Waiter { ticket: self.tickets, grant, held: held.into() });
-        self.queued.add(owner);
+        self.queued.add(owner.as_queued());
         if std::mem::replace(&mut self.lanes[lane].limit, limit) < limit {
-            self.grant();
+            self.grant(&owner.key);
         }
         Ok(Some((self.tickets, granted)))
     }
@@ -163,14 +195,18 @@ impl SlotTable {
         reached.iter().any(|key| held.contains(key))
     }
 
-    /// Hands out the free slots. A lane that has been served goes to the back, so that lanes take turns.
-    fn grant(&mut self) {
-        while let Some(index) = self.lanes.iter().position(|lane| self.has_room(&lane.owner, lane.limit))
+    /// Hands out the slots that are free now that `changed` has more room. A lane that has been served goes to the
+    /// back, so that lanes take turns.
+    fn grant(&mut self, changed: &SlotKey) {
+        // Thousands of entities can have lanes, and no other key's slot lets them go on.
+        let may_go_on = |lane: &Lane| lane.owner.key == *changed || lane.owner.as_running().root_of.is_some();
+        while let Some(index) =
+            self.lanes.iter().position(|lane| may_go_on(lane) && self.has_room(&lane.owner, lane.limit))
             && let Some(mut lane) = self.lanes.remove(index)
             && let Some(Waiter { grant, .. }) = lane.waiting.pop_front()
         {
-            self.queued.remove(&lane.owner);
-            self.running.add(&lane.owner);
+            self.queued.remove(lane.owner.as_queued());
+            self.running.add(lane.owner.as_running());
             // A call that has just stopped waiting finds its ticket gone, and frees the slot.
             _ = grant.send(());
             if !lane.waiting.is_empty() {
@@ -188,7 +224,7 @@ impl SlotTable {
         if waiting.is_empty() {
             self.lanes.remove(lane);
         }
-        self.queued.remove(owner);
+        self.queued.remove(owner.as_queued());
         true
     }
 }
@@ -201,24 +237,33 @@ struct Counts {
     callers: HashMap<Arc<str>, usize>,
 }
 
+/// One call, as it is counted.
+struct Counted<'a> {
+    key: Cow<'a, SlotKey>,
+    /// The caller, if the call counts as a root.
+    root_of: Option<&'a Arc<str>>,
+}
+
 impl Counts {
-    fn of(&self, owner: &SlotOwner) -> (usize, usize) {
-        (*self.keys.get(&owner.key).unwrap_or(&0), *self.callers.get(&owner.caller).unwrap_or(&0))
+    /// How many calls have the same key, and how many roots the same caller.
+    fn of(&self, call: &Counted) -> (usize, usize) {
+        let of_caller = call.root_of.and_then(|caller| self.callers.get(caller));
+        (*self.keys.get(&call.key).unwrap_or(&0), *of_caller.unwrap_or(&0))
     }
 
-    fn add(&mut self, owner: &SlotOwner) {
-        *self.keys.entry(owner.key.clone()).or_default() += 1;
-        if owner.is_root {
+    fn add(&mut self, call: Counted) {
+        *self.keys.entry(call.key.into_owned()).or_default() += 1;
+        if let Some(caller) = call.root_of {
             self.total += 1;
-            *self.callers.entry(owner.caller.clone()).or_default() += 1;
+            *self.callers.entry(caller.clone()).or_default() += 1;
         }
     }
 
-    fn remove(&mut self, owner: &SlotOwner) {
-        decrement(&mut self.keys, &owner.key);
-        if owner.is_root {
+    fn remove(&mut self, call: Counted) {
+        decrement(&mut self.keys, &call.key);
+        if let Some(caller) = call.root_of {
             self.total -= 1;
-            decrement(&mut self.callers, &owner.caller);
+            decrement(&mut self.callers, caller);
         }
     }
 }

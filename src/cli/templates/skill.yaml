@@ -10,3 +10,5 @@ parameters:
 # true: it changes nothing, so it may be retried. Write false as soon as it has an effect.
 readonly: true
 timeout: 15s
+# One process serves this many calls at once. Write 1 if they share something that is not safe to, such as a connection.
+calls_per_worker: 32

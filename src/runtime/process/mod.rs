@@ -11,11 +11,11 @@ use std::{
     io,
     mem::ManuallyDrop,
     os::{
-        fd::{FromRawFd, OwnedFd, RawFd},
+        fd::{FromRawFd, OwnedFd},
         unix::process::ExitStatusExt,
     },
     process::ExitStatus,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -31,8 +31,14 @@ use crate::{
 
 /// How long to wait for a process that was killed or is on its way out.
 pub const EXIT_WAIT: Duration = Duration::from_secs(1);
-/// The descriptor at which a worker finds its end of the protocol's socket.
-const CHANNEL_FD: RawFd = 3;
+
+/// A worker's ends of the protocol's pipes.
+pub struct Channel {
+    /// Becomes its descriptor 3.
+    pub to_gateway: OwnedFd,
+    /// Becomes its descriptor 4.
+    pub from_gateway: OwnedFd,
+}
 
 /// The values that keep a process's files on disk. Its snapshot, dependencies and home may be deleted once these drop.
 pub struct FileGuards {
@@ -45,18 +51,35 @@ pub struct FileGuards {
 /// A running process of a skill. Dropping it kills the process and all its descendants.
 pub struct Process {
     child: Child,
-    /// The process group, until it has been killed. After that the system may give its id to another group.
-    group: Option<Pid>,
-    mark: Mark,
+    killer: Killer,
     _lifeline: io::PipeWriter,
     _files: FileGuards,
 }
 
+/// Kills a process and its descendants, from wherever its `Process` is.
+#[derive(Clone)]
+pub struct Killer {
+    /// The process group, until it has been killed. After that the system may give its id to another group.
+    group: Arc<Mutex<Option<Pid>>>,
+    mark: Mark,
+}
+
+impl Killer {
+    /// It does not wait for them to be gone, but none of them runs any more once it returns.
+    pub fn kill(&self) {
+        let mut group = self.group.lock().unwrap();
+        if let Some(group) = group.take() {
+            _ = kill_process_group(group, Signal::KILL);
+            self.mark.kill_processes();
+        }
+    }
+}
+
 impl Process {
-    /// Starts `command` in a session of its own. `channel` becomes its descriptor 3.
+    /// Starts `command` in a session of its own.
     pub fn spawn(
         mut command: Command,
-        channel: Option<OwnedFd>,
+        channel: Option<Channel>,
         restriction: Option<Restriction>,
         mark: Mark,
         files: FileGuards,
@@ -77,7 +100,7 @@ impl Process {
         // SAFETY: `before_exec` only makes system calls. It neither allocates nor locks.
         let child = unsafe { command.pre_exec(before_exec) }.spawn()?;
         let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
-        Ok(Self { child, group, mark, _lifeline: lifeline, _files: files })
+        Ok(Self { child, killer: Killer { group: Arc::new(group.into()), mark }, _lifeline: lifeline, _files: files })
     }
 
     /// Waits for the process itself to exit, then kills whatever it left behind. This is cancel-safe.
@@ -87,18 +110,12 @@ impl Process {
         status
     }
 
-    /// Kills the process and its descendants, without waiting for them.
-    pub fn kill(&mut self) {
-        if let Some(group) = self.group.take() {
-            _ = kill_process_group(group, Signal::KILL);
-            self.mark.kill_processes();
-        }
+    pub fn kill(&self) {
+        self.killer.kill();
     }
 
-    /// Kills the process and its descendants, and waits up to `EXIT_WAIT` for the process to be gone.
-    pub async fn kill_and_wait(&mut self) {
-        self.kill();
-        _ = tokio::time::timeout(EXIT_WAIT, self.child.wait()).await;
+    pub fn killer(&self) -> Killer {
+        self.killer.clone()
     }
 }
 
@@ -123,18 +140,22 @@ pub fn confine(command: &mut Command, restriction: Option<Restriction>, mark: Ma
     KillOnDrop(mark)
 }
 
-/// Copies `channel` to `CHANNEL_FD`. Call it only between `fork` and `exec`.
-fn install_channel(channel: &OwnedFd) -> io::Result<()> {
-    // SAFETY: the descriptor is open, and is none of those that `spawn` uses, because the gateway has held the lowest
-    // descriptors since its reactor started. The forked child has no use for it, and this value never closes it.
-    let mut target = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(CHANNEL_FD) });
-    Ok(rustix::io::dup2(channel, &mut target)?)
+/// Copies the pipes to their descriptors. Call it only between `fork` and `exec`.
+fn install_channel(channel: &Channel) -> io::Result<()> {
+    for (pipe, descriptor) in [(&channel.to_gateway, 3), (&channel.from_gateway, 4)] {
+        // SAFETY: the descriptor is open, and is none of those that `spawn` uses, because the gateway has held the
+        // lowest descriptors since its reactor started. The forked child has no use for it, and this value never
+        // closes it.
+        let mut target = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(descriptor) });
+        rustix::io::dup2(pipe, &mut target)?;
+    }
+    Ok(())
 }
 
 /// Keeps the descriptors that the gateway itself inherited out of its children. Kernels before 5.11 refuse this.
 #[cfg(target_os = "linux")]
 fn close_inherited_descriptors_on_exec() {
-    const FIRST_AFTER_STDERR: RawFd = 3;
+    const FIRST_AFTER_STDERR: libc::c_int = 3;
     // rustix has no `close_range`.
     // SAFETY: the call takes only numbers.
     unsafe { libc::syscall(libc::SYS_close_range, FIRST_AFTER_STDERR, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };

@@ -8,12 +8,14 @@ const diagnostics = require("node:diagnostics_channel");
 /** Matches the codes and types that clients give to a request that they could not make, or to a redirect that they refuse. */
 const REQUEST_FAILURE = /ECONNREFUSED|ENOTFOUND|EAI_AGAIN|UNREACH|ETIMEDOUT|ECONNRESET|UND_ERR|CERT|REDIRECT/i;
 
-let wasRedirected = false;
+// A response arrives on a connection that calls may share, so nothing says for certain whose it is. A redirect
+// therefore counts for every call that is running, which can only add doubt.
+let redirects = 0;
 
 /** @param {any} message */
 function recordRedirect({ request, response }) {
   if ([301, 302, 303, 307, 308].includes(response.statusCode) && !["GET", "HEAD"].includes(request.method)) {
-    wasRedirected = true;
+    redirects += 1;
   }
 }
 
@@ -23,16 +25,14 @@ for (const channel of ["undici:request:headers", "http.client.response.finish"])
 }
 
 /**
- * Whether the error is a failed request, and an earlier request of this call that may change something was redirected.
+ * Whether the error is a failed request, and a request that may change something was redirected during this call.
  * @param {any} error
+ * @param {number} redirectsBefore What `countRedirects` gave when the call began.
  * @returns {boolean}
  */
-exports.cameAfterRedirect = (error) =>
-  wasRedirected &&
+exports.cameAfterRedirect = (error, redirectsBefore) =>
+  redirects > redirectsBefore &&
   (error?.message === "fetch failed" ||
     [error?.code, error?.type].some((name) => typeof name === "string" && REQUEST_FAILURE.test(name)));
 
-/** A worker calls this before each call, so that one call's redirects do not put the next in doubt. */
-exports.forgetRedirects = () => {
-  wasRedirected = false;
-};
+exports.countRedirects = () => redirects;

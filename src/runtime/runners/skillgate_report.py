@@ -104,15 +104,14 @@ def members(mapping: Mapping[Any, Any], depth: int) -> dict[Any, Any]:
     return converted
 
 
-def fault(error: BaseException, root: str) -> dict[str, Any]:
+def fault(error: BaseException, root: str, log: Callable[[bytes], None]) -> dict[str, Any]:
     """Logs the traceback, and says what went wrong and where in the skill."""
     frames = error.__traceback__
     # The traceback starts after the worker's own frames.
     while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(__file__):
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames)).replace(root + os.sep, "")
-    with open(2, "wb", closefd=False) as log:
-        log.write(text(trace).encode())
+    log(text(trace).encode())
 
     locations: list[tuple[str, int | None]] = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(frames)]
     if isinstance(error, SyntaxError):

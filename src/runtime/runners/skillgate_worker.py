@@ -1,4 +1,4 @@
-"""Serves one Python skill to the gateway, one call at a time, over descriptor 3.
+"""Imports one Python skill and serves its calls one at a time, or has skillgate_shared serve many at once.
 
 worker/protocol.rs describes the protocol. For a quick start, `json`, `typing` and `asyncio` are imported only when
 needed.
@@ -6,129 +6,38 @@ needed.
 
 from __future__ import annotations
 
-import _json
 import _thread
 import os
 import sys
-from fcntl import ioctl
-from termios import FIONREAD
-from time import CLOCK_MONOTONIC, clock_gettime_ns
+
+import skillgate_ownership
+from skillgate_call import (
+    CURRENT,
+    FROM_GATEWAY,
+    LOCK,
+    ROOT,
+    SYSTEM_PATH,
+    TO_GATEWAY,
+    Call,
+    Envelope,
+    decode,
+    encode,
+    encode_result,
+    import_runner,
+    needs_await,
+    send,
+    write_all,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-    from collections.abc import Awaitable, Callable, Generator, Mapping
-    from types import ModuleType
+    from collections.abc import Awaitable, Callable
     from typing import Any, BinaryIO, NoReturn
 
-CHANNEL = 3
-RUNNERS = os.path.dirname(__file__)
 # The flag of a code object whose function takes `*args`.
 CO_VARARGS = 0x04
-# A result that is longer than this ends its group of calls.
-MAX_GROUPED_RESULT_BYTES = 16384
-# A C `int` of zero, which is what `FIONREAD` answers for an empty pipe.
-ZERO_INT = bytes(4)
 RUN_HINT = "define `run(params)` or `run(params, context)`"
-
-
-class Fields(dict):  # type: ignore[type-arg]
-    """A mapping whose keys also read as attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            kind = type(self).__name__.lower()
-            raise AttributeError(f"the {kind} has no `{name}`; it has {', '.join(self)}") from None
-
-
-class Envelope(Fields):
-    """What `context.call` returns. Async code may also await or gather it."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-    def __await__(self) -> Generator[None, None, Envelope]:
-        yield from ()
-        return self
-
-
-class Context(Fields):
-    # This is the second argument of a skill's `run`. Its class attributes are the state of the whole worker.
-    channel: BinaryIO
-    # The context of the call in progress.
-    live: Context | None = None
-    # A skill's threads take turns with the channel under this lock.
-    lock = _thread.allocate_lock()
-    # Whether a nested call has been made since the current group of calls began.
-    has_called = False
-
-    def call(self, skill: str, arguments: Mapping[str, Any] | None = None) -> Envelope:
-        request = {"skill": skill, "arguments": arguments}
-        try:
-            payload = encode(request)
-        except (TypeError, ValueError, RecursionError):
-            report = reporting()
-            try:
-                payload = encode(report.plain(request))
-            except report.UnusableError as error:
-                raise TypeError(f"context.call: {error.describe()}") from None
-        with Context.lock:
-            if Context.live is not self:
-                raise RuntimeError("context.call works only until `run` returns")
-            Context.has_called = True
-            send(b"call", payload)
-            return Envelope(scan(Context.channel.readline().decode(), len("reply "))[0]["envelope"])
-
-
-class ScannerOptions:
-    """The options that the C scanner reads from a `json.JSONDecoder`."""
-
-    strict = True
-    object_hook = object_pairs_hook = array_hook = None
-    parse_float = parse_constant = float
-    parse_int = int
-
-
-def refuse(_value: object) -> NoReturn:
-    """The C encoder calls this for a value that is not plain JSON, which sends the caller to the slow path."""
-    raise TypeError
-
-
-# The C half of `json` is used directly, because importing `json` itself would slow every start.
-c_json: Any = _json
-scan = c_json.make_scanner(ScannerOptions)
-chunks = c_json.make_encoder(None, refuse, c_json.encode_basestring, None, ":", ",", False, False, False)
-
-
-def encode(value: object) -> bytes:
-    return "".join(chunks(value, 0)).encode()
-
-
-def send(kind: bytes, payload: bytes, micros: int = 0) -> None:
-    message = b"%b %d %b\n" % (kind, micros, payload)
-    sent = os.write(CHANNEL, message)
-    while sent < len(message):
-        sent += os.write(CHANNEL, memoryview(message)[sent:])
-
-
-def reporting() -> Any:
-    """Imports the slow paths, out of reach of a skill's own `traceback.py` or `enum.py`."""
-    if "skillgate_report" in sys.modules:
-        return sys.modules["skillgate_report"]
-    path, sys.path = sys.path, [RUNNERS, *SYSTEM_PATH]
-    own = {name: module for name, module in list(sys.modules.items()) if is_top_level_of_skill(module)}
-    for name in own:
-        del sys.modules[name]
-    try:
-        return __import__("skillgate_report")
-    finally:
-        sys.path = path
-        sys.modules.update(own)
-
-
-def is_top_level_of_skill(module: ModuleType) -> bool:
-    return str(getattr(module, "__dict__", {}).get("__file__")).startswith(ROOT + os.sep)
 
 
 def load(entry: str) -> Callable[..., Any]:
@@ -161,7 +70,7 @@ def takes_context(run: Callable[..., Any]) -> bool:
         is_unusual = code.co_kwonlyargcount or code.co_flags & CO_VARARGS or run.__defaults__
         if code.co_argcount in (1, 2) and not is_unusual:
             return code.co_argcount == 2
-    count = reporting().arity(run)
+    count = import_runner("skillgate_report").arity(run)
     if count is None:
         exit_broken({"message": "`run` has other parameters", "hint": RUN_HINT})
     return bool(count == 2)
@@ -169,7 +78,7 @@ def takes_context(run: Callable[..., Any]) -> bool:
 
 def exit_broken(fault: dict[str, Any]) -> NoReturn:
     """Tells the gateway that the skill cannot be loaded, and exits."""
-    send(b"broken", encode(fault))
+    send(b"broken", b"0", 0, encode(fault))
     os._exit(1)
 
 
@@ -188,35 +97,34 @@ class Loop:
         return cls.loop.run_until_complete(pending)
 
 
-def answer(run: Callable[..., Any], call: dict[str, Any]) -> tuple[bytes, bytes]:
-    """Runs one call, and returns the kind and the payload of the message that answers it."""
-    try:
-        if "context" in call:
-            Context.live = Context(call["context"])
-            value = run(call["arguments"], Context.live)
-        else:
-            value = run(call["arguments"])
-        kind = type(value)
-        if kind is not dict and kind is not Envelope and hasattr(kind, "__await__"):
-            value = Loop.finish(value)
+class LoneCall(Call):
+    """A call that has the worker to itself."""
+
+    from_gateway: BinaryIO
+    # The call's threads take turns to make a nested call and read its reply.
+    nested_lock = _thread.allocate_lock()
+
+    def write_output(self, data: bytes, descriptor: int) -> None:
+        write_all(descriptor, data)
+
+    def call_skill(self, payload: bytes) -> Envelope:
+        with self.nested_lock:
+            with LOCK:
+                self.require_live()
+                send(b"call", self.id, 0, payload)
+            return Envelope(decode(self.from_gateway.readline().split(b" ", 2)[2])["envelope"])
+
+    def answer(self, run: Callable[..., Any]) -> None:
+        CURRENT.set(self)
         try:
-            return b"result", encode(value)
-        except (TypeError, ValueError, RecursionError):
-            pass
-        report = reporting()
-        try:
-            return b"result", encode(report.plain(value))
-        except report.UnusableError as error:
-            return b"unusable", encode({"message": report.text(error.describe())})
-    except BaseException as error:  # `sys.exit` in a skill ends the call, not the worker.
-        report = reporting()
-        return b"raised", encode({**report.fault(error, ROOT), "chains": report.chains(error)})
-    finally:
-        if Context.live is not None:
-            with Context.lock:
-                Context.live = None
+            value = run(*self.take_arguments())
+            kind, payload = encode_result(Loop.finish(value) if needs_await(value) else value)
+        except BaseException as error:  # `sys.exit` in a skill ends the call, not the worker.
+            kind, payload = self.encode_exception(error)
         if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:
             flush()
+        with self.nested_lock:
+            self.send_answer(kind, payload)
 
 
 def flush() -> None:
@@ -228,58 +136,43 @@ def flush() -> None:
             pass
 
 
-def micros_since(started: int) -> int:
-    return (clock_gettime_ns(CLOCK_MONOTONIC) - started) // 1000
-
-
-def answer_group(run: Callable[..., Any], message: str, logs: int) -> None:
-    """Answers a group's calls in order, until one of the conditions in worker/group.rs ends the group."""
-    head, *calls = message.split("\t")
-    deadline, remaining, Context.has_called = int(head[len("group ") :]), len(calls), False
-    for call in calls:
-        started, remaining = clock_gettime_ns(CLOCK_MONOTONIC), remaining - 1
-        if started >= deadline:
-            send(b"skipped", b"null")
-            return
-        kind, payload = answer(run, scan(call, 0)[0])
-        is_plain = kind == b"result" and len(payload) <= MAX_GROUPED_RESULT_BYTES and not Context.has_called
-        if not (remaining and is_plain and ioctl(logs, FIONREAD, ZERO_INT) == ZERO_INT):
-            send(kind, payload, micros_since(started))
-            return
-        send(b"more", payload, micros_since(started))
-
-
-def detach_channel() -> None:
-    """Takes the channel away from a forked copy of the worker, which must not answer or read the next call."""
-    os.dup2(0, CHANNEL, inheritable=False)
-
-
-def main() -> None:
-    os.set_inheritable(CHANNEL, False)
-    logs = os.dup(1)
-    os.register_at_fork(after_in_child=detach_channel)
-    if hasattr(sys, "set_int_max_str_digits"):
-        sys.set_int_max_str_digits(0)
-    try:
-        run = load(sys.argv[1])
-        ready = {"context": takes_context(run)}
-    except BaseException as error:
-        exit_broken(reporting().fault(error, ROOT))
-    flush()
-    send(b"ready", encode(ready))
-    with open(CHANNEL, "rb", 65536) as channel:
-        Context.channel = channel
-        for line in channel:
+def serve_one_at_a_time(run: Callable[..., Any]) -> NoReturn:
+    with open(FROM_GATEWAY, "rb", 65536) as from_gateway:
+        LoneCall.from_gateway = from_gateway
+        for line in from_gateway:
             if not line.endswith(b"\n"):
                 break
-            if line.startswith(b"group "):
-                answer_group(run, line.decode(), logs)
-            else:
-                started = clock_gettime_ns(CLOCK_MONOTONIC)
-                kind, payload = answer(run, scan(line.decode(), len("call "))[0])
-                send(kind, payload, micros_since(started))
+            kind, call_id, message = line.split(b" ", 2)
+            # A reply is left over if an exception, as from a signal handler, has interrupted the wait for it.
+            if kind == b"call":
+                LoneCall(call_id, message).answer(run)
     os._exit(0)
 
 
-ROOT = os.getcwd()
-SYSTEM_PATH = sys.path[:] = [entry for entry in sys.path if entry != RUNNERS]
+def detach_pipes() -> None:
+    """Takes the pipes away from a forked copy of the worker, which must not answer or read the next call."""
+    for descriptor in TO_GATEWAY, FROM_GATEWAY:
+        os.dup2(0, descriptor, inheritable=False)
+
+
+def main() -> None:
+    entry, calls_per_worker = sys.argv[1], int(sys.argv[2])
+    sys.path[:] = SYSTEM_PATH
+    for descriptor in TO_GATEWAY, FROM_GATEWAY:
+        os.set_inheritable(descriptor, False)
+    os.register_at_fork(after_in_child=detach_pipes)
+    skillgate_ownership.install()
+    if hasattr(sys, "set_int_max_str_digits"):
+        sys.set_int_max_str_digits(0)
+    try:
+        run = load(entry)
+        shared = import_runner("skillgate_shared").SharedWorker(run, calls_per_worker) if calls_per_worker > 1 else None
+        # A task can be cancelled, and a thread cannot.
+        ready = {"context": takes_context(run), "cancels": bool(shared and shared.is_async)}
+    except BaseException as error:
+        exit_broken(import_runner("skillgate_report").fault(error, ROOT, lambda trace: write_all(2, trace)))
+    flush()
+    send(b"ready", b"0", 0, encode(ready))
+    if shared:
+        shared.serve()
+    serve_one_at_a_time(run)

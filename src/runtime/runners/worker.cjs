@@ -1,233 +1,93 @@
-// Serves one Node skill to the gateway, one call at a time, over descriptor 3. worker/protocol.rs has the protocol.
+// Imports one Node skill and serves its calls, as many at once as the gateway sends. worker/protocol.rs has the protocol.
 // @ts-check
 "use strict";
 
+const { AsyncLocalStorage } = require("node:async_hooks");
 const net = require("node:net");
 const path = require("node:path");
 const { pathToFileURL } = require("node:url");
-const { inspect, types } = require("node:util");
 
-const { cameAfterRedirect, forgetRedirects } = require("./redirects.cjs");
+const { Call, send } = require("./call.cjs");
+const { ROOT, decode, encode, fault } = require("./report.cjs");
 
-const ROOT = process.cwd();
-// Stops the recursion into a value that contains itself. It is above any `limits.nesting`, which the gateway checks.
-const MAX_DEPTH = 128;
-const MAX_MESSAGE_CHARS = 4000;
-// These bound the report of an error's causes: their number, and the message of each.
-const MAX_CAUSES = 1000;
-const MAX_CAUSE_CHARS = 120;
+const FROM_GATEWAY = 4;
+const STOP_POLL_MS = 20;
 
-const channel = new net.Socket({ fd: 3 });
-
-/** Thrown for a value with no JSON form. `keys` holds the keys that lead to the value, innermost first. */
-class Unusable extends Error {
-  /** @type {string[]} */
-  keys = [];
-
-  /** @returns {string} */
-  describe() {
-    const keys = this.keys.reverse().slice(0, 8);
-    const pointer = keys.map((key) => "/" + key.replaceAll("~", "~0").replaceAll("/", "~1")).join("");
-    return `${pointer ? `\`${pointer}\`` : "it"} ${this.message}`;
-  }
-}
+const [entry, callsPerWorker, kind] = process.argv.splice(2);
+const isShared = Number(callsPerWorker) > 1;
+// When `run` settles, work that it has started may still go on, and JavaScript has no way to list that. A read can be
+// taken to have stopped all the same. A possible write has stopped only when its worker has.
+const cancels = kind === "read";
 
 /**
- * Parses as `JSON.parse` does, except that an integer which a number would round becomes a BigInt.
- * @param {string} json
- * @returns {any}
+ * The call that the running code belongs to.
+ * @type {AsyncLocalStorage<Call>}
  */
-function decode(json) {
-  if (!/[:,[]-?\d{16}/.test(json)) return JSON.parse(json);
-  let inString = false;
-  // The gateway never sends a lone surrogate, so one can mark the digits.
-  const marked = json.replace(/\\.|"|-?\d[\d.eE+-]*/g, (token) => {
-    if (token === '"') inString = !inString;
-    return inString || !/^-?\d+$/.test(token) || Number.isSafeInteger(Number(token)) ? token : `"\\udfff${token}"`;
-  });
-  return JSON.parse(marked, (_, value) =>
-    typeof value === "string" && value[0] === "\udfff" ? BigInt(value.slice(1)) : value,
-  );
-}
+const current = new AsyncLocalStorage();
+/** @type {Map<string, Call>} */
+const calls = new Map();
 
 /**
- * Converts a value to JSON text, by the table under "Results" in docs/writing-skills.md.
- * @param {any} value
- * @param {number} depth
- * @returns {string}
+ * Gives what is written to a stream to the call whose code wrote it. Code that belongs to no call, such as a timer that
+ * started at import, writes to the real descriptor.
+ * @param {any} stream
  */
-function encode(value, depth = 0) {
-  if (value === null || value === undefined) return "null";
-  switch (typeof value) {
-    case "string":
-      return JSON.stringify(value.replace(/\p{Surrogate}/gu, "\ufffd"));
-    case "number":
-      if (Number.isFinite(value)) return String(value);
-      throw new Unusable(`is ${Number.isNaN(value) ? "NaN" : "infinite"}, which JSON cannot hold`);
-    case "boolean":
-    case "bigint":
-      return String(value);
-    case "function":
-    case "symbol":
-      throw new Unusable(`is a ${typeof value}, which has no JSON form`);
-  }
-  if (depth > MAX_DEPTH) throw new Unusable("contains itself, or is nested deeper than `limits.nesting`");
-  if (types.isPromise(value)) throw new Unusable("is a promise that was not awaited");
-  if (types.isUint8Array(value) || types.isAnyArrayBuffer(value)) {
-    return `"${Buffer.from(new Uint8Array(value)).toString("base64")}"`;
-  }
-  if (typeof value.toJSON === "function") return encode(value.toJSON(), depth + 1);
-  if (types.isBoxedPrimitive(value)) return encode(value.valueOf(), depth + 1);
-  if (types.isNativeError(value)) return encode({ ...value, name: value.name, message: value.message }, depth);
-  if (Symbol.iterator in value && !types.isMap(value)) {
-    return `[${Array.from(value, (item, index) => inner(item, index, depth)).join()}]`;
-  }
-  const members = [];
-  for (const [key, item] of types.isMap(value) ? value : Object.entries(value)) {
-    if (key !== null && typeof key === "object") throw new Unusable("has an object as a key, where JSON needs text");
-    if (item !== undefined) members.push(`${encode(String(key))}:${inner(item, key, depth)}`);
-  }
-  return `{${members.join()}}`;
-}
-
-/**
- * Encodes one member of a container, and adds its key to the path of any error.
- * @param {unknown} value
- * @param {unknown} key
- * @param {number} depth
- * @returns {string}
- */
-function inner(value, key, depth) {
-  try {
-    return encode(value, depth + 1);
-  } catch (error) {
-    if (error instanceof Unusable) error.keys.push(String(key));
-    throw error;
-  }
-}
-
-/**
- * Logs the stack, and says what went wrong and where in the skill.
- * @param {any} error
- * @returns {object}
- */
-function fault(error) {
-  /** @type {(text: string, prefix?: string) => string} */
-  const relative = (text, prefix = "") =>
-    text.replaceAll(`${pathToFileURL(ROOT)}/`, prefix).replaceAll(`${ROOT}/`, prefix);
-  process.stderr.write(`${relative(inspect(error))}\n`);
-  const message =
-    typeof error === "string" ? error : typeof error?.message === "string" ? error.message : inspect(error);
-  // The skill's directory is replaced by a NUL, so that the first frame in one of its files can be found.
-  const location = /\0([^\n\0]+?):(\d+)/.exec(relative(String(error?.stack), "\0"));
-  const isMissing = String(error?.code).endsWith("MODULE_NOT_FOUND");
-  return {
-    message: relative(isMissing ? message.split("\n")[0] : message).slice(0, MAX_MESSAGE_CHARS),
-    exception: typeof error?.name === "string" ? error.name : "Error",
-    module: isMissing ? /'([^']+)'/.exec(relative(message, "./"))?.[1] : undefined,
-    file: location?.[1],
-    line: location ? Number(location[2]) : undefined,
+function routeOutput(stream) {
+  // Node queues writes to a full pipe, which would put one call's output in the next call's logs.
+  stream._handle?.setBlocking(true);
+  const write = stream.write.bind(stream);
+  stream.write = (/** @type {any} */ chunk, /** @type {any} */ encoding, /** @type {any} */ callback) => {
+    const call = current.getStore();
+    if (!call || (call.isLive && !isShared)) return write(chunk, encoding, callback);
+    if (typeof encoding === "function") [encoding, callback] = [undefined, encoding];
+    if (call.isLive) call.log(Buffer.from(chunk, encoding));
+    if (callback) process.nextTick(callback);
+    return true;
   };
 }
 
 /**
- * Lists an error, its causes and its members, for output/exception.rs. A Node error can be judged without its causes,
- * so each becomes a chain of its own.
- * @param {unknown} escaped
- * @returns {object[][]}
+ * @param {import("./call.cjs").Run} run
+ * @param {Call} call
+ * @param {string} message
  */
-function chains(escaped) {
-  /** @type {Set<any>} */
-  const errors = new Set([escaped]);
-  for (const error of errors) {
-    for (const inner of [error?.cause, error?.errors].flat()) {
-      if (inner && errors.size < MAX_CAUSES) errors.add(inner);
-    }
-  }
-  return Array.from(errors, (error) => [
-    {
-      names: [error?.name, error?.code].filter((name) => typeof name === "string"),
-      message: typeof error?.message === "string" ? error.message.slice(0, MAX_CAUSE_CHARS) : "",
-      after_redirect: cameAfterRedirect(error),
-    },
-  ]);
+async function serve(run, call, message) {
+  calls.set(call.id, call);
+  await current.run(call, () => call.answer(run, decode(message)));
+  calls.delete(call.id);
+  if (call.isCancelled && cancels) reportWhenStopped(call);
 }
 
 /**
- * @param {string} kind
- * @param {string} payload
- * @param {number} micros
+ * Nothing says which call a child process belongs to, so any child may be a cancelled call's.
+ * @param {Call} call
  */
-function send(kind, payload, micros = 0) {
-  channel.write(`${kind} ${micros} ${payload}\n`);
+function reportWhenStopped(call) {
+  if (process.getActiveResourcesInfo().includes("ProcessWrap")) setTimeout(reportWhenStopped, STOP_POLL_MS, call);
+  else send("stopped", call.id, 0, "null");
 }
 
 /**
- * The function that resolves each unanswered nested call, by the call's id.
- * @type {Map<number, (envelope: unknown) => void>}
- */
-const pendingCalls = new Map();
-let lastId = 0;
-
-/**
- * Adds `context.call`. Returns a function that waits until every nested call has its answer, and then disables it.
- * @param {object} context
- * @returns {() => Promise<void>}
- */
-function allowCalls(context) {
-  /** @type {Promise<unknown>[]} */
-  const started = [];
-  let isLive = true;
-  /** @type {(skill: unknown, args?: unknown) => Promise<unknown>} */
-  const call = async (skill, args = {}) => {
-    if (!isLive) throw new Error("context.call works only until `run` returns");
-    const payload = encode({ skill, arguments: args });
-    started.push(new Promise((resolve) => pendingCalls.set(++lastId, resolve)));
-    send("call", payload, lastId);
-    return started.at(-1);
-  };
-  Object.defineProperty(context, "call", { value: call });
-  return async () => {
-    while (started.length > 0) await Promise.all(started.splice(0));
-    isLive = false;
-  };
-}
-
-/** @typedef {(params: unknown, context: unknown) => unknown} Run */
-
-/**
- * Runs the call in one line from the gateway, and sends its answer.
- * @param {Run} run
+ * @param {import("./call.cjs").Run} run
  * @param {string} line
  */
-async function answer(run, line) {
-  const started = process.hrtime.bigint();
-  let kind, payload;
-  const call = decode(line.slice("call ".length));
-  const endCalls = allowCalls(call.context);
-  forgetRedirects();
-  try {
-    [kind, payload] = ["result", encode(await run(call.arguments, call.context))];
-  } catch (error) {
-    [kind, payload] =
-      error instanceof Unusable
-        ? ["unusable", encode({ message: error.describe() })]
-        : ["raised", encode({ ...fault(error), chains: chains(error) })];
-  }
-  await endCalls();
-  send(kind, payload, Number((process.hrtime.bigint() - started) / 1000n));
+function receive(run, line) {
+  const [kind, id] = line.split(" ", 2);
+  const [message, call] = [line.slice(kind.length + id.length + 2), calls.get(id)];
+  if (kind === "call") void serve(run, new Call(id), message);
+  else if (kind === "reply") call?.receiveReply(decode(message));
+  else if (call?.isLive) current.run(call, () => call.cancel());
 }
 
-/** @param {string} entry */
-async function main(entry) {
-  // Node queues writes to a full pipe, which would put one call's output in the next call's logs.
-  for (const stream of [process.stdout, process.stderr]) /** @type {any} */ (stream)._handle?.setBlocking(true);
-  const file = path.join(ROOT, entry);
+async function main() {
+  [process.stdout, process.stderr].forEach(routeOutput);
+  // Node prints an uncaught error straight to the descriptor, which in a shared worker is no call's log.
+  if (isShared) process.on("uncaughtExceptionMonitor", (error) => current.getStore() && fault(error));
   let exported;
   try {
-    exported = await import(pathToFileURL(file).href);
+    exported = await import(pathToFileURL(path.join(ROOT, entry)).href);
   } catch (error) {
-    send("broken", encode(fault(error)));
+    send("broken", "0", 0, encode(fault(error)));
     // A module's syntax error has no position until Node itself prints it.
     throw error;
   }
@@ -235,27 +95,20 @@ async function main(entry) {
   const run = typeof owner?.run === "function" ? owner.run.bind(owner) : owner;
   if (typeof run !== "function") {
     const hint = "write `export function run(params, context)` or `exports.run = (params, context) => ...`";
-    return send("broken", encode({ message: "it exports no function `run`", hint }));
+    send("broken", "0", 0, encode({ message: "it exports no function `run`", hint }));
+    process.exit(1);
   }
-  let pending = "";
-  channel.setEncoding("utf8");
-  channel.on("data", (/** @type {string} */ chunk) => {
-    pending += chunk;
-    if (!chunk.endsWith("\n")) return;
-    const lines = pending.slice(0, -1).split("\n");
-    pending = "";
-    for (const line of lines) {
-      if (line.startsWith("call ")) {
-        void answer(run, line);
-      } else {
-        const { id, envelope } = decode(line.slice("reply ".length));
-        pendingCalls.get(id)?.(envelope);
-        pendingCalls.delete(id);
-      }
-    }
+  const fromGateway = new net.Socket({ fd: FROM_GATEWAY, readable: true, writable: false }).setEncoding("utf8");
+  let unread = "";
+  fromGateway.on("data", (/** @type {string} */ chunk) => {
+    unread += chunk;
+    if (!chunk.includes("\n")) return;
+    const lines = unread.split("\n");
+    unread = lines.pop() ?? "";
+    for (const line of lines) receive(run, line);
   });
-  channel.on("close", () => process.exit());
-  send("ready", '{"context":true}');
+  fromGateway.on("close", () => process.exit());
+  send("ready", "0", 0, encode({ context: true, cancels }));
 }
 
-void main(process.argv.splice(2)[0]);
+void main();

@@ -1,25 +1,30 @@
 //! The executor of Python and Node skills. They run in workers: processes that import a skill once and then serve its
-//! calls one at a time.
+//! calls, `calls_per_worker` at a time.
 
+mod connection;
 mod error_report;
-mod group;
+mod exchange;
 mod handle;
 mod import_check;
+mod lines;
 pub mod pool;
 mod protocol;
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use handle::CallResult;
 use import_check::ImportChecks;
-use pool::{Acquired, AnswerStats, Pools};
+use pool::{Pools, ProcessKind};
 
-use super::{launch::Launcher, not_started, output};
+use super::{launch::Launcher, not_started};
 use crate::{
     executor::{Attempt, Executor, Outcome},
     skill::{Diagnostic, Skill},
 };
+
+/// A call holds its slot while its claim and its outcome are committed, which takes far longer than a quick call does.
+/// So a quick skill lets in this many more calls than can run, to keep its workers busy and those commits shared.
+const QUICK_SKILL_EXTRA_SLOTS: usize = 64;
 
 pub struct WorkerExecutor {
     launcher: Arc<Launcher>,
@@ -35,35 +40,19 @@ impl WorkerExecutor {
     /// Gets a worker and calls it. A call that certainly did not reach the skill asks for another worker, within the
     /// same attempt.
     async fn call_worker(&self, skill: &Arc<Skill>, attempt: Attempt<'_>) -> Outcome {
-        let limits = &self.launcher.config.limits;
-        let mut group_call = self.pools.encode_for_group(skill, &attempt);
-        // An idle worker may have died unnoticed, and so may all the others of its pool. The two further tries are for
-        // a call that a group leaves out, and for a new worker.
-        for _ in 0..self.launcher.config.workers.max + 2 {
-            let may_be_in_group = group_call.is_some();
-            let mut permit = match self.pools.acquire_worker(skill, &attempt, group_call.take()).await {
-                Ok(Acquired::Permit(permit)) => permit,
-                Ok(Acquired::GroupResult(json)) => return output::parse(&json, limits),
-                Ok(Acquired::LeftOutOfGroup) => continue,
+        let config = &self.launcher.config;
+        // An idle worker may have died unnoticed, and so may all the others of its pool. The last try is for a new one.
+        for _ in 0..=config.workers.max {
+            let permit = match self.pools.acquire(skill, &attempt, ProcessKind::Worker).await {
+                Ok(permit) => permit,
                 Err(refusal) => return refusal.into(),
             };
-            // A call in a group has been sent already, so it is too late to hold it back. Only reads join groups.
-            if !may_be_in_group && !attempt.host.may_start() {
+            if !attempt.host.may_start() {
                 permit.unused();
                 return not_started::lease_lost();
             }
-            match permit.worker().call(&attempt, limits).await {
-                CallResult::Answered { outcome, busy } => {
-                    permit.answered(AnswerStats { busy, has_printed: !outcome.logs.is_empty() });
-                    return outcome;
-                }
-                CallResult::Killed(outcome) => return outcome,
-                CallResult::Crashed(outcome) => {
-                    permit.crashed(attempt.arguments);
-                    return outcome;
-                }
-                CallResult::Skipped => permit.unused(),
-                CallResult::Undelivered => permit.crashed(attempt.arguments),
+            if let Some(outcome) = exchange::run(permit, skill, &attempt, &config.limits).await {
+                return outcome;
             }
         }
         not_started::unavailable("its workers end before they take a call")
@@ -88,14 +77,13 @@ impl Executor for WorkerExecutor {
         Box::pin(self.pools.stop())
     }
 
-    fn default_concurrency(&self) -> usize {
-        self.launcher.config.workers.per_skill
+    fn default_concurrency(&self, skill: &Skill) -> usize {
+        self.launcher.config.workers.per_skill.saturating_mul(skill.calls_per_worker)
     }
 
-    /// Groups are made of the calls that wait for a worker, so a skill that takes groups lets in two groups more than
-    /// can run. A skill with upstreams does not, because each waiting call would hold a slot of those upstreams.
+    /// A skill with upstreams gets no extra slots, because each waiting call would hold a slot of those upstreams.
     fn default_slots(&self, skill: &Skill) -> usize {
-        let queues_for_groups = skill.own_upstreams().is_empty() && self.pools.takes_groups(skill);
-        self.default_concurrency() + if queues_for_groups { 2 * group::MAX_CALLS } else { 0 }
+        let has_extra = skill.own_upstreams().is_empty() && self.pools.is_quick(skill);
+        self.default_concurrency(skill).saturating_add(if has_extra { QUICK_SKILL_EXTRA_SLOTS } else { 0 })
     }
 }

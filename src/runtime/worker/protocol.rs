@@ -1,105 +1,148 @@
 //! The messages between the gateway and a worker. The files in `runners/` are the worker's side.
 //!
-//! Messages are lines on a socket that is the worker's descriptor 3, so nothing that the skill prints can disturb them.
-//! The gateway sends `KIND JSON`. The worker sends `KIND MICROSECONDS JSON`, with the time that it spent on the call.
+//! Messages are lines on two pipes, so nothing that the skill prints can disturb them. The worker reads `KIND ID JSON`
+//! from its descriptor 4, and writes `KIND ID NUMBER JSON` to its descriptor 3. `ID` names a call, and is 0 before the
+//! first. A worker is sent no more calls at once than its skill's `calls_per_worker`, and may answer in any order.
 //!
-//! | From | Kind | JSON |
-//! |---|---|---|
-//! | worker | `ready` | `{context}`: whether `run` takes one |
-//! | worker | `broken` | an error report: the skill does not import |
-//! | gateway | `call` | `{arguments, context}` |
-//! | worker | `call` | `{skill, arguments}`, with an id in place of the time: `context.call` |
-//! | gateway | `reply` | `{id, envelope}` |
-//! | worker | `result` | what `run` returned |
-//! | worker | `raised` | an error report, with the `chains` of exceptions behind it: `run` threw |
-//! | worker | `unusable` | an error report: `run` returned something with no JSON form |
-//! | gateway | `group` | a deadline, then several calls, with tabs between them: see `group.rs` |
-//! | worker | `more` | as `result`, when the group goes on |
-//! | worker | `skipped` | null: the group's deadline came before this call |
-
-use std::{sync::Arc, time::Duration};
+//! | From | Kind | Number | JSON |
+//! |---|---|---|---|
+//! | worker | `ready` | 0 | `{context, cancels}`: see [`Ready`] |
+//! | worker | `broken` | 0 | an error report: the skill does not import |
+//! | gateway | `call` | | `{arguments, context}` |
+//! | worker | `log` | 0 | not JSON, but what the call printed, in hexadecimal |
+//! | worker | `call` | counts the nested calls | `{skill, arguments}`: `context.call` |
+//! | gateway | `reply` | | `{number, envelope}` |
+//! | worker | `result` | microseconds spent | what `run` returned |
+//! | worker | `raised` | the same | an error report, with the `chains` of exceptions behind it: `run` threw |
+//! | worker | `unusable` | the same | an error report: `run` returned something with no JSON form |
+//! | gateway | `cancel` | | null: nobody waits for the call any more |
+//! | worker | `stopped` | 0 | null: nothing that the cancelled call started runs any more |
+//!
+//! A worker that serves one call at a time sends no `log` and gets no `cancel`. Its output is its call's logs, and it is
+//! killed to stop that call.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::error_report::ErrorReport;
 use crate::{
-    executor::Attempt,
-    runtime::{context::ProcessContext, output::exception::Chain},
+    config::Limits,
+    envelope::Envelope,
+    executor::{Attempt, Outcome},
+    runtime::{
+        context::ProcessContext,
+        output::{self, exception},
+    },
 };
 
-/// The start of a line on which the worker makes a nested call.
-pub const NESTED_CALL: &[u8] = b"call ";
-/// The start of a result after which the worker goes on with its group.
-pub const MORE: &[u8] = b"more ";
-/// The whole line with which the worker gives up the rest of its group.
-pub const SKIPPED: &[u8] = b"skipped 0 null\n";
+/// How many nested calls of one call may be unanswered. The runners hold further ones back.
+pub const MAX_NESTED_CALLS: usize = 32;
 
-/// Writes the JSON of a call. All the workers of a pool have the same encoder.
-#[derive(Clone)]
-pub struct CallEncoder {
-    pub data_dir: Arc<str>,
-    /// Whether the skill's `run` takes a context. If it does not, none is sent.
-    pub takes_context: bool,
-}
+/// Names a call among those of its worker.
+pub type CallId = u64;
 
-impl CallEncoder {
-    pub fn encode(&self, attempt: &Attempt, to: &mut Vec<u8>) {
-        let context =
-            self.takes_context.then_some(ProcessContext { context: attempt.context, data_dir: &self.data_dir });
-        serde_json::to_writer(to, &CallMessage { arguments: attempt.arguments, context })
-            .expect("JSON values and text always serialize");
-    }
-}
-
-#[derive(Serialize)]
-struct CallMessage<'a> {
-    arguments: &'a Value,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    context: Option<ProcessContext<'a>>,
-}
-
-/// A message with which a worker ends its start or a call.
-pub enum WorkerReply<'a> {
-    Ready(Ready),
-    ImportFailed(ErrorReport),
-    Result(&'a [u8]),
-    Raised(ErrorReport, Causes),
-    Unusable(ErrorReport),
-}
-
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize)]
 pub struct Ready {
-    /// Whether the skill's `run` takes a context.
+    /// Whether the skill's `run` takes a context. If it does not, none is sent.
     pub context: bool,
+    /// Whether the worker can stop a call and show that it has. If it cannot, a timeout always retires it.
+    pub cancels: bool,
 }
 
-/// The exceptions that led to the one that `run` raised. They show whether a request of the skill may have arrived.
-#[derive(Deserialize)]
-pub struct Causes {
-    pub chains: Vec<Chain>,
+/// A line from a worker.
+pub struct WorkerMessage<'a> {
+    pub kind: MessageKind,
+    pub id: CallId,
+    pub number: u64,
+    pub payload: &'a [u8],
 }
 
-impl<'a> WorkerReply<'a> {
-    /// Returns the reply and the time that the worker spent on it. A `skipped` line behind the reply is ignored.
-    pub fn parse(line: &'a [u8]) -> Option<(Self, Duration)> {
-        let line = line.strip_suffix(SKIPPED).unwrap_or(line);
-        let mut parts = line.strip_suffix(b"\n")?.splitn(3, |byte| *byte == b' ');
-        let (kind, micros, json) = (parts.next()?, parts.next()?, parts.next()?);
-        let report = || serde_json::from_slice(json).ok();
-        let message = match kind {
-            b"result" | b"more" => Self::Result(json),
-            b"raised" => Self::Raised(report()?, serde_json::from_slice(json).ok()?),
-            b"unusable" => Self::Unusable(report()?),
-            b"ready" => Self::Ready(serde_json::from_slice(json).ok()?),
-            b"broken" => Self::ImportFailed(report()?),
+#[derive(Clone, Copy, PartialEq)]
+pub enum MessageKind {
+    Ready,
+    Broken,
+    Log,
+    NestedCall,
+    Answer(AnswerKind),
+    Stopped,
+}
+
+/// How `run` ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AnswerKind {
+    Result,
+    Raised,
+    Unusable,
+}
+
+impl<'a> WorkerMessage<'a> {
+    pub fn parse(line: &'a [u8]) -> Option<Self> {
+        let mut parts = line.splitn(4, |byte| *byte == b' ');
+        let kind = match parts.next()? {
+            b"ready" => MessageKind::Ready,
+            b"broken" => MessageKind::Broken,
+            b"log" => MessageKind::Log,
+            b"call" => MessageKind::NestedCall,
+            b"result" => MessageKind::Answer(AnswerKind::Result),
+            b"raised" => MessageKind::Answer(AnswerKind::Raised),
+            b"unusable" => MessageKind::Answer(AnswerKind::Unusable),
+            b"stopped" => MessageKind::Stopped,
             _ => return None,
         };
-        Some((message, Duration::from_micros(str::from_utf8(micros).ok()?.parse().ok()?)))
+        let mut number = || str::from_utf8(parts.next()?).ok()?.parse().ok();
+        Some(Self { kind, id: number()?, number: number()?, payload: parts.next()? })
     }
 }
 
-/// Whether the buffer holds a `more` that came after its group's deadline, without the `skipped` that has to follow it.
-pub fn awaits_skipped(buffer: &[u8]) -> bool {
-    buffer.starts_with(MORE) && !buffer.ends_with(SKIPPED)
+impl AnswerKind {
+    /// Returns `None` if a report cannot be read.
+    pub fn outcome(self, json: &[u8], limits: &Limits) -> Option<Outcome> {
+        /// The exceptions that led to the one that `run` raised. They show whether a request may have arrived.
+        #[derive(Deserialize)]
+        struct Causes {
+            chains: Vec<exception::Chain>,
+        }
+        let report = || serde_json::from_slice::<ErrorReport>(json).ok();
+        Some(match self {
+            Self::Result => output::parse(json, limits),
+            Self::Raised => {
+                let Causes { chains } = serde_json::from_slice(json).ok()?;
+                output::failed(report()?.into_failure(), exception::leaves_doubt(&chains))
+            }
+            Self::Unusable => Outcome::unusable(output::unusable(report()?.message)),
+        })
+    }
+}
+
+/// With no `data_dir`, no context is sent.
+pub fn call_line(id: CallId, attempt: &Attempt, data_dir: Option<&str>) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Call<'a> {
+        arguments: &'a Value,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        context: Option<ProcessContext<'a>>,
+    }
+    let context = data_dir.map(|data_dir| ProcessContext { context: attempt.context, data_dir });
+    line("call", id, Call { arguments: attempt.arguments, context })
+}
+
+pub fn reply_line(id: CallId, number: u64, envelope: &Envelope) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Reply<'a> {
+        number: u64,
+        envelope: &'a Envelope,
+    }
+    line("reply", id, Reply { number, envelope })
+}
+
+pub fn cancel_line(id: CallId) -> Vec<u8> {
+    line("cancel", id, ())
+}
+
+fn line(kind: &str, id: CallId, payload: impl Serialize) -> Vec<u8> {
+    let mut line = Vec::with_capacity(128);
+    line.extend([kind.as_bytes(), b" ", id.to_string().as_bytes(), b" "].into_iter().flatten());
+    serde_json::to_writer(&mut line, &payload).expect("JSON values and text always serialize");
+    line.push(b'\n');
+    line
 }

@@ -36,7 +36,12 @@ pub struct Skill {
     pub timeout: Option<Duration>,
     pub retries: Option<u32>,
     pub cache: Option<Duration>,
+    /// The number that `concurrency` states, if it states one.
     pub concurrency: Option<usize>,
+    /// The arguments under `concurrency.by`. Calls that agree on all of them are for one *entity*, and run in order.
+    pub ordered_by: Vec<String>,
+    /// How many calls one worker serves at once. It is 1 for a skill that has no workers.
+    pub calls_per_worker: usize,
     /// The upstreams that the skill talks to, sorted.
     pub depends_on: Vec<String>,
     pub idempotency: Idempotency,
@@ -76,6 +81,8 @@ impl Skill {
             retries: None,
             cache: None,
             concurrency: None,
+            ordered_by: Vec::new(),
+            calls_per_worker: 1,
             depends_on: Vec::new(),
             idempotency: Idempotency::Optional,
             confirmation_required: false,
@@ -105,6 +112,16 @@ impl Skill {
     /// Whether this is one of the gateway's own tools, which have no files and so no revision.
     pub fn is_builtin(&self) -> bool {
         matches!(self.run, Run::Builtin)
+    }
+
+    /// The limit on all of the skill's calls that follows from its manifest, if any. A declared write that says nothing
+    /// of its `concurrency` runs one call at a time.
+    pub fn concurrency_limit(&self) -> Option<usize> {
+        self.concurrency.or((self.kind == Kind::Write && self.ordered_by.is_empty()).then_some(1))
+    }
+
+    pub fn runs_in_workers(&self) -> bool {
+        matches!(self.run, Run::Python(_) | Run::Node(_))
     }
 
     pub fn pipeline(&self) -> Option<&Pipeline> {

@@ -19,6 +19,25 @@ const LEASE: Duration = Duration::from_secs(2);
 const CLIENTS: usize = 12;
 /// The effect comes in the middle, so that a fault can land on either side of it.
 const PAY: &str = "time.sleep(0.002); effect(params['id']); time.sleep(0.002); return params['id']";
+const ASYNC_PAY: &str = "
+    import asyncio
+    async def run(params):
+        await asyncio.sleep(0.002)
+        with open('$OUT/effects', 'a') as effects: effects.write(f\"{params['id']}\\n\")
+        await asyncio.sleep(0.002)
+        return params['id']";
+/// A call holds a lock on its account's file, which the system frees however its process ends. One write in 500 runs
+/// on past its timeout.
+const ACCOUNT_PAY: &str = "
+    import fcntl
+    with open(f\"{OUT}/account {params['account']}\", 'w') as account:
+        try: fcntl.flock(account, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError: open(OUT + '/overlaps', 'a').write(f\"{params['id']}\\n\")
+        time.sleep(1.5 if params['id'] % 500 == 499 else 0.002); effect(params['id']); time.sleep(0.002)
+    return params['id']";
+const BY_ACCOUNT: &str = "readonly: false\nconcurrency: {by: [account]}\ncalls_per_worker: 8\ntimeout: 1s
+parameters: [{name: id, type: integer}, {name: account, type: integer}]";
+const ACCOUNTS: u64 = 13;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -47,6 +66,8 @@ struct Report {
     in_doubt: usize,
     retries: u64,
     twice: Vec<String>,
+    /// The writes that ran while another did for the same account.
+    overlaps: Vec<String>,
     unrecorded_replies: Vec<String>,
     unrecorded_effects: Vec<String>,
     successes_without_effect: Vec<String>,
@@ -56,14 +77,13 @@ impl Cluster {
     fn start() -> Self {
         let server = Postgres::start();
         let (site, database_network) = (server.site(), Proxy::to(server.port));
-        site.python("pay", "readonly: false\nconcurrency: 8", PAY).python("serial", "readonly: false", PAY).set(
-            json!({
-                "database_url": database::through(&site.setting("database_url"), database_network.port),
-                "calls": {"lease": LEASE.as_secs()},
-                "database": {"timeout": "5s"},
-                "log": {"level": "skillgate=warn,skillgate::server=info"},
-            }),
-        );
+        site.file("pay/run.py", ASYNC_PAY).manifest("pay", "readonly: false\nconcurrency: 8\ncalls_per_worker: 8");
+        site.python("by_account", BY_ACCOUNT, ACCOUNT_PAY).python("serial", "readonly: false", PAY).set(json!({
+            "database_url": database::through(&site.setting("database_url"), database_network.port),
+            "calls": {"lease": LEASE.as_secs()},
+            "database": {"timeout": "5s"},
+            "log": {"level": "skillgate=warn,skillgate::server=info"},
+        }));
         let cluster = Self { site, server, database_network, gateways: Mutex::default(), networks: RwLock::default() };
         (0..2).for_each(|number| cluster.launch(number));
         cluster
@@ -101,7 +121,10 @@ impl Cluster {
             }
             Fault::CutDatabase => self.database_network.cut(),
             Fault::CutClients => self.networks.read().unwrap()[number].cut(),
-            Fault::Reload => _ = self.site.code("pay", &format!("{PAY}  # {}", rng.u32(..))),
+            Fault::Reload => {
+                self.site.file("pay/run.py", &format!("{ASYNC_PAY}  # {}", rng.u32(..)));
+                self.site.code("by_account", &format!("{ACCOUNT_PAY}  # {}", rng.u32(..)));
+            }
         }
     }
 
@@ -112,10 +135,11 @@ impl Cluster {
             let mut client =
                 Client::new(format!("http://127.0.0.1:{}", self.networks.read().unwrap()[rng.usize(..2)].port));
             client.patience = Duration::from_secs(1);
-            let skill = if id.is_multiple_of(50) { "serial" } else { "pay" };
+            let skill = if id.is_multiple_of(50) { "serial" } else { ["pay", "by_account"][id as usize % 2] };
+            let arguments = json!({"id": id, "account": id % ACCOUNTS});
             let answer = match is_keyless(id) {
-                true => write_over_mcp(&client, skill, id),
-                false => client.key(&id.to_string()).try_call(skill, json!({"id": id})).map(|reply| reply.body),
+                true => write_over_mcp(&client, skill, arguments),
+                false => client.key(&id.to_string()).try_call(skill, arguments).map(|reply| reply.body),
             };
             match answer {
                 Ok(envelope) if envelope["error"]["retryable"] != true => {
@@ -160,8 +184,10 @@ impl Cluster {
             is_calm.store(true, SeqCst);
             inflicted.and(load.join()).unwrap()
         });
-        eventually("no record is left running", || {
-            self.site.sql("SELECT id FROM invocations WHERE status = 'running'").is_empty()
+        eventually("no record is left running, and no lock held", || {
+            self.site
+                .sql("SELECT id FROM invocations WHERE status = 'running' UNION ALL SELECT skill FROM locks")
+                .is_empty()
         });
         Report { retries: retries.into_inner(), ..self.compare(&answers) }
     }
@@ -184,6 +210,11 @@ impl Cluster {
             in_doubt: in_doubt.len(),
             retries: 0,
             twice: effects.iter().filter(|(_, count)| **count > 1).map(|(id, _)| id.clone()).collect(),
+            overlaps: fs::read_to_string(self.site.path("out/overlaps"))
+                .unwrap_or_default()
+                .lines()
+                .map(String::from)
+                .collect(),
             unrecorded_replies: lost.map(|(write, ..)| write.clone()).collect(),
             unrecorded_effects: effects
                 .keys()
@@ -197,9 +228,15 @@ impl Cluster {
 
 impl Report {
     fn is_sound(&self) -> bool {
-        [&self.twice, &self.unrecorded_replies, &self.unrecorded_effects, &self.successes_without_effect]
-            .iter()
-            .all(|it| it.is_empty())
+        [
+            &self.twice,
+            &self.overlaps,
+            &self.unrecorded_replies,
+            &self.unrecorded_effects,
+            &self.successes_without_effect,
+        ]
+        .iter()
+        .all(|it| it.is_empty())
     }
 }
 
@@ -209,8 +246,8 @@ fn is_keyless(id: u64) -> bool {
 }
 
 /// The answer as an envelope. A `repeated_call` stands for the success that it reports.
-fn write_over_mcp(client: &Client, skill: &str, id: u64) -> reqwest::Result<Value> {
-    let reply = client.try_mcp("tools/call", json!({"name": skill, "arguments": {"id": id}}))?;
+fn write_over_mcp(client: &Client, skill: &str, arguments: Value) -> reqwest::Result<Value> {
+    let reply = client.try_mcp("tools/call", json!({"name": skill, "arguments": arguments}))?;
     // An error of the gateway's, such as a database that is down, can come before the protocol is spoken.
     let Some(shown) = reply["result"]["content"][0]["text"].as_str().map(parse) else { return Ok(reply.body) };
     let (error, meta) =

@@ -1,13 +1,15 @@
-//! Hands out workers, and permits to start commands and scripts, within `workers.per_skill` and `workers.max`.
+//! Hands out places in workers, and permits to start commands and scripts, within `workers.per_skill` and `workers.max`.
 //!
-//! `scheduler` makes the decisions, and this file carries them out. A call takes one lock to get a worker and one to
-//! give it back, and talks to the worker on its own task. Starting workers and ending idle ones are left to one
-//! background task, the balancer, which runs often only while some call waits.
+//! `scheduler` makes the decisions, and this file carries them out. A call takes one lock to get its place and one to
+//! give it back. Starting workers and ending idle ones are left to one background task, the balancer, which runs often
+//! only while some call waits.
 //!
 //! Each level of nested calls has pools and limits of its own, so that parents cannot hold every worker that their
 //! children need.
 
 mod backoff;
+mod call_speed;
+mod pooled_worker;
 mod process_pool;
 mod refusal;
 mod required_files;
@@ -20,8 +22,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use process_pool::AnswerStats;
-use process_pool::{Assignment, PoolId, PoolKey, ProcessKind, StartedWorker};
+pub use process_pool::ProcessKind;
+use process_pool::{Assignment, Departure, Place, PoolKey, StartedWorker};
 use refusal::PoolRefusal;
 use required_files::RequiredFiles;
 use scheduler::{BalanceActions, PoolLimits, Released, Requested, Scheduler, WorkerToStart};
@@ -29,39 +31,28 @@ use serde_json::Value;
 use tokio::sync::Notify;
 
 use super::handle::Worker;
-use crate::{
-    executor::Attempt,
-    runtime::launch::Launcher,
-    skill::{Run, Skill},
-};
+use crate::{executor::Attempt, runtime::launch::Launcher, skill::Skill};
 
 /// How often the balancer runs while calls wait.
 const BALANCE_INTERVAL: Duration = Duration::from_millis(5);
+/// A read that has been in this many crashes has its next worker to itself. One of the calls in a shared worker has
+/// caused its crash, and would otherwise take the others down again on every retry.
+const CRASHES_BEFORE_RUNNING_ALONE: u32 = 2;
 
 pub struct Pools {
     launcher: Arc<Launcher>,
-    scheduler: Mutex<Scheduler<Box<Worker>, Acquired>>,
+    scheduler: Mutex<Scheduler<Arc<Worker>, Permit>>,
     wake_balancer: Notify,
 }
 
-/// The right to use one process of a pool. Dropping it without `answered` or `unused` kills its worker, which is how a
-/// cancelled call stops its skill.
+/// A call's place in a worker, or its right to start a process. Dropping it without `answered` or `unused` retires the
+/// worker, which is killed once it has no other calls.
 pub struct Permit {
     pools: Arc<Pools>,
-    pool: PoolId,
+    place: Place,
     /// Absent for a command or a script, which starts a process of its own.
-    worker: Option<Box<Worker>>,
-    /// Set once the skill has answered.
-    answer: Option<AnswerStats>,
-}
-
-/// What a call gets from its pool. A call that did not offer to join a group always gets a permit.
-pub enum Acquired {
-    Permit(Permit),
-    /// The call has run in a group, and this is the JSON that it returned.
-    GroupResult(Vec<u8>),
-    /// The call's group ended before the call had started, so it has to ask again.
-    LeftOutOfGroup,
+    worker: Option<Arc<Worker>>,
+    departure: Departure,
 }
 
 impl Pools {
@@ -79,83 +70,50 @@ impl Pools {
         pools
     }
 
-    fn scheduler(&self) -> MutexGuard<'_, Scheduler<Box<Worker>, Acquired>> {
+    fn scheduler(&self) -> MutexGuard<'_, Scheduler<Arc<Worker>, Permit>> {
         self.scheduler.lock().unwrap()
     }
 
-    /// Whether the waiting calls of this skill go to its workers in groups.
-    pub fn takes_groups(&self, skill: &Skill) -> bool {
-        self.scheduler().takes_groups(skill)
+    /// Whether the skill has been answering at once.
+    pub fn is_quick(&self, skill: &Skill) -> bool {
+        self.scheduler().is_quick(skill)
     }
 
-    /// The call's JSON for `acquire_worker`, if the call is likely to queue and may join a group.
-    pub fn encode_for_group(&self, skill: &Arc<Skill>, attempt: &Attempt) -> Option<Vec<u8>> {
-        let encoder = self.scheduler().group_encoder(pool_key(skill, attempt, ProcessKind::Worker), Instant::now());
-        encoder?.encode_for_group(attempt)
-    }
-
-    /// Waits for a worker. With a `group_call`, the call may be run in a group instead.
-    pub async fn acquire_worker(
+    /// Waits for a place in a worker, or until there is room to start a command or a script.
+    pub async fn acquire(
         self: &Arc<Self>,
         skill: &Arc<Skill>,
         attempt: &Attempt<'_>,
-        group_call: Option<Vec<u8>>,
-    ) -> Result<Acquired, PoolRefusal> {
-        self.acquire(pool_key(skill, attempt, ProcessKind::Worker), attempt.arguments, group_call).await
-    }
-
-    /// Waits until there is room to start a command or a script.
-    pub async fn acquire_one_shot(
-        self: &Arc<Self>,
-        skill: &Arc<Skill>,
-        attempt: &Attempt<'_>,
+        kind: ProcessKind,
     ) -> Result<Permit, PoolRefusal> {
-        match self.acquire(pool_key(skill, attempt, ProcessKind::OneShot), attempt.arguments, None).await? {
-            Acquired::Permit(permit) => Ok(permit),
-            Acquired::GroupResult(_) | Acquired::LeftOutOfGroup => unreachable!("the call joined no group"),
-        }
-    }
-
-    async fn acquire(
-        self: &Arc<Self>,
-        key: PoolKey<'_>,
-        arguments: &Value,
-        group_call: Option<Vec<u8>>,
-    ) -> Result<Acquired, PoolRefusal> {
-        let now = Instant::now();
-        let requested = self.scheduler().request(key, arguments, group_call, now)?;
-        match requested {
-            Requested::IdleWorker(pool, worker) => Ok(Acquired::Permit(self.permit(pool, Some(worker)))),
+        let key =
+            PoolKey { skill, project: attempt.context.project, nesting_level: attempt.host.nesting_level(), kind };
+        let (runs_alone, now) = (attempt.crashes >= CRASHES_BEFORE_RUNNING_ALONE, Instant::now());
+        let requested = self.scheduler().request(key, attempt.arguments, runs_alone, now)?;
+        let mut permit = match requested {
+            Requested::Placed(place, worker) => self.permit(place, Some(worker)),
             Requested::Queued { reply, balance_now } => {
                 if balance_now {
                     self.wake_balancer.notify_one();
                 }
-                reply.await.unwrap_or(Err(PoolRefusal::Stopping))
+                reply.await.unwrap_or(Err(PoolRefusal::Stopping))?
             }
-        }
+        };
+        permit.departure = Departure::Unanswered;
+        Ok(permit)
     }
 
-    fn permit(self: &Arc<Self>, pool: PoolId, worker: Option<Box<Worker>>) -> Permit {
-        Permit { pools: self.clone(), pool, worker, answer: None }
+    /// A permit starts out as unused, since its call may be cancelled before it gets it.
+    fn permit(self: &Arc<Self>, place: Place, worker: Option<Arc<Worker>>) -> Permit {
+        Permit { pools: self.clone(), place, worker, departure: Departure::Unused }
     }
 
-    /// Sends queued calls the process that they have been assigned. The scheduler must not be locked, because the
-    /// permit of a call that has just been cancelled is dropped here, and that takes the lock.
-    fn deliver(self: &Arc<Self>, Assignment { pool, worker, mut calls }: Assignment<Box<Worker>, Acquired>) {
-        let mut permit = self.permit(pool, worker);
-        if calls.len() == 1 {
-            return drop(calls.remove(0).reply.send(Ok(Acquired::Permit(permit))));
+    /// Sends queued calls the places that they have been assigned. The scheduler must not be locked, because the permit
+    /// of a call that has just been cancelled is dropped here, and that takes the lock.
+    fn deliver(self: &Arc<Self>, assignments: Vec<Assignment<Arc<Worker>, Permit>>) {
+        for Assignment { place, worker, reply } in assignments {
+            _ = reply.send(Ok(self.permit(place, worker)));
         }
-        // A group runs on a task of its own, because any of its calls may be cancelled.
-        tokio::spawn(async move {
-            let group: Vec<_> = calls.iter_mut().filter_map(|call| call.group_call.take()).collect();
-            let results = permit.worker().call_group(&group).await;
-            // The first call without a result gets the worker, and reads its own reply.
-            let mut replies = results.into_iter().map(Acquired::GroupResult).chain([Acquired::Permit(permit)]);
-            for call in calls {
-                _ = call.reply.send(Ok(replies.next().unwrap_or(Acquired::LeftOutOfGroup)));
-            }
-        });
     }
 
     async fn run_balancer(self: Arc<Self>) {
@@ -163,7 +121,7 @@ impl Pools {
         let idle_interval = (idle_timeout / 4).clamp(BALANCE_INTERVAL, Duration::from_secs(5));
         loop {
             let now = Instant::now();
-            let (BalanceActions { to_kill, to_start, one_shots }, interval) = {
+            let (BalanceActions { to_kill, to_start, assignments }, interval) = {
                 let mut scheduler = self.scheduler();
                 if scheduler.is_stopping() {
                     return;
@@ -171,8 +129,9 @@ impl Pools {
                 let actions = scheduler.balance(now);
                 (actions, if scheduler.expects_balance_soon() { BALANCE_INTERVAL } else { idle_interval })
             };
+            to_kill.iter().for_each(|worker| worker.kill());
             drop(to_kill);
-            one_shots.into_iter().for_each(|assignment| self.deliver(assignment));
+            self.deliver(assignments);
             for worker in to_start {
                 tokio::spawn(self.clone().start_worker(worker));
             }
@@ -185,18 +144,13 @@ impl Pools {
         if let Err(error) = &started {
             tracing::warn!(skill = skill.name, rule = error.diagnostic.rule, "a worker did not start");
         }
-        // A worker must notice when a call of its group has printed, and only Linux tells a pipe's writer that.
-        let may_group = cfg!(target_os = "linux") && matches!(skill.run, Run::Python(_)) && !skill.is_possible_write();
         let started = started.map(|worker| StartedWorker {
             files: RequiredFiles::record(self.launcher.required_by_worker(&skill, &project), Instant::now()),
-            group_encoder: may_group.then(|| worker.encoder.clone()),
-            worker,
+            worker: Arc::new(worker),
         });
         let now = Instant::now();
-        let assignment = self.scheduler().finish_start(pool, started, now);
-        if let Some(assignment) = assignment {
-            self.deliver(assignment);
-        }
+        let assignments = self.scheduler().finish_start(pool, started, now);
+        self.deliver(assignments);
     }
 
     /// Ends the idle workers of the revisions that are not live.
@@ -205,50 +159,49 @@ impl Pools {
         self.wake_balancer.notify_one();
     }
 
-    /// Refuses the waiting calls and all later ones, and ends the idle workers. A worker in use ends with its call.
+    /// Refuses the waiting calls and all later ones, and ends the idle workers. A worker in use ends with its calls.
     pub async fn stop(&self) {
         let idle = self.scheduler().stop();
         self.wake_balancer.notify_one();
-        futures_util::future::join_all(idle.map(Worker::end)).await;
+        futures_util::future::join_all(idle.map(async |worker| worker.end().await)).await;
     }
-}
-
-fn pool_key<'a>(skill: &'a Arc<Skill>, attempt: &Attempt<'a>, kind: ProcessKind) -> PoolKey<'a> {
-    PoolKey { skill, project: attempt.context.project, nesting_level: attempt.host.nesting_level(), kind }
 }
 
 impl Permit {
-    pub(super) fn worker(&mut self) -> &mut Worker {
-        self.worker.as_mut().expect("a permit from a pool of workers holds one")
+    pub(super) fn worker(&self) -> &Arc<Worker> {
+        self.worker.as_ref().expect("a permit from a pool of workers holds one")
     }
 
-    /// Gives the process back after the skill has answered, so that a worker can serve again.
-    pub fn answered(mut self, answer: AnswerStats) {
-        self.answer = Some(answer);
+    /// Gives the place back after the skill has answered. `busy` is how long it spent on the call.
+    pub fn answered(mut self, busy: Duration) {
+        self.departure = Departure::Answered(busy);
     }
 
-    /// Gives back a healthy worker that did not run the call. The pool counts that as an instant answer.
-    pub fn unused(self) {
-        self.answered(AnswerStats { busy: Duration::ZERO, has_printed: false });
+    /// Gives back a place in a healthy worker, which did not run the call or has stopped it.
+    pub fn unused(mut self) {
+        self.departure = Departure::Unused;
     }
 
     /// Gives the process up, and counts the crash towards a pause of the skill.
     pub fn crashed(self, arguments: &Value) {
-        self.pools.scheduler().record_crash(self.pool, arguments, Instant::now());
+        self.pools.scheduler().record_crash(self.place, arguments, Instant::now());
+    }
+
+    /// Keeps new calls from the worker until this permit is given back, because its call has been cancelled.
+    pub fn suspend_worker(&mut self) {
+        self.pools.scheduler().suspend(&mut self.place);
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
         let now = Instant::now();
-        let released = self.pools.scheduler().release(self.pool, self.worker.take(), self.answer, now);
-        match released {
-            Released::Idle => {}
-            Released::Reassigned(assignment) => self.pools.deliver(assignment),
-            Released::Removed(worker) => {
-                self.pools.wake_balancer.notify_one();
-                drop(worker);
-            }
+        let Released { assignments, to_kill, has_room } =
+            self.pools.scheduler().release(self.place, self.departure, now);
+        to_kill.iter().for_each(|worker| worker.kill());
+        if has_room {
+            self.pools.wake_balancer.notify_one();
         }
+        self.pools.deliver(assignments);
     }
 }

@@ -3,6 +3,7 @@
 //! A pool knows how many processes it would like. The scheduler decides how many it gets.
 
 use std::{
+    cmp::Reverse,
     collections::VecDeque,
     sync::Arc,
     time::{Duration, Instant},
@@ -12,25 +13,15 @@ use tokio::sync::oneshot;
 
 use super::{
     backoff::{Backoff, CrashBackoff},
+    call_speed::{CallSpeed, QUICK_CALL},
+    pooled_worker::{PooledWorker, WorkerId},
     refusal::PoolRefusal,
     required_files::RequiredFiles,
 };
-use crate::{
-    runtime::worker::{group, handle::StartError, protocol::CallEncoder},
-    skill::Skill,
-};
+use crate::{runtime::worker::handle::StartError, skill::Skill};
 
-/// A call is quick if the skill spends at most this long on it. Such a call costs less than passing it to a worker, so
-/// more workers would only compete for the cores.
-pub const QUICK_CALL: Duration = Duration::from_micros(300);
 /// The number of workers that a skill with only quick calls gets.
 pub const QUICK_SKILL_WORKERS: usize = 2;
-/// A skill is slow while more than this share of its recent calls are not quick.
-const SLOW_SHARE: f32 = 0.25;
-/// After this many quick calls in a row, a pool with more than `QUICK_SKILL_WORKERS` gives one worker up.
-pub const SHRINK_STREAK: u32 = 2000;
-/// After this many quick calls in a row that print nothing, a read's waiting calls go to a worker in groups.
-pub const GROUP_STREAK: u32 = 64;
 /// When no worker of a pool has taken a call for this long, one more is started.
 pub const SHORT_STALL: Duration = Duration::from_millis(25);
 /// When none has for this long, one is started for every waiting call. A busy machine alone seldom causes such a gap.
@@ -58,12 +49,26 @@ pub struct PoolKey<'a> {
     pub kind: ProcessKind,
 }
 
-/// What a pool learns from a call that the skill answered.
-#[derive(Clone, Copy)]
-pub struct AnswerStats {
-    /// How long the skill spent on the call.
-    pub busy: Duration,
-    pub has_printed: bool,
+/// What a call holds of its pool, until `Scheduler::release`.
+#[derive(Debug, Clone, Copy)]
+pub struct Place {
+    pub pool: PoolId,
+    /// A one-shot pool has no worker to give, only the right to start a process.
+    pub worker: Option<WorkerId>,
+    /// How many of the worker's places the call takes.
+    size: usize,
+    is_cancelled: bool,
+}
+
+/// How a call left its place.
+#[derive(Debug, Clone, Copy)]
+pub enum Departure {
+    /// The skill answered, after spending this long on the call.
+    Answered(Duration),
+    /// The skill did not get the call, or has stopped it.
+    Unused,
+    /// The skill may still be running the call or has crashed, which leaves its process unfit for another.
+    Unanswered,
 }
 
 /// `W` is a worker, and `A` is what a queued call is sent when its wait ends. The pool looks inside neither.
@@ -76,17 +81,15 @@ pub struct ProcessPool<W, A> {
     /// Whether the catalog still has this revision. If not, the pool keeps no idle workers.
     pub is_live: bool,
     files: FilesStatus,
-    /// The worker that was used last is at the end and is used next, so that spare ones reach their idle timeout.
-    pub idle: Vec<IdleWorker<W>>,
-    /// The number of processes that calls are using.
-    pub in_use: usize,
+    pub workers: Vec<PooledWorker<W>>,
+    workers_made: u64,
+    /// The number of commands or scripts that are running.
+    one_shots: usize,
     /// The number of workers that are still importing the skill.
     pub starting: usize,
     pub queue: VecDeque<QueuedCall<A>>,
     last_assigned_at: Instant,
-    speed: CallSpeed,
-    /// Set once a worker has started, and only for a skill whose calls may go in groups at all.
-    group_encoder: Option<CallEncoder>,
+    pub speed: CallSpeed,
     pub crashes: CrashBackoff,
     /// Set while the latest attempt to start a worker has failed.
     start_failure: Option<StartFailure>,
@@ -101,63 +104,30 @@ enum FilesStatus {
     Lost,
 }
 
-pub struct IdleWorker<W> {
-    pub worker: W,
-    pub since: Instant,
-}
-
 pub struct QueuedCall<A> {
     pub since: Instant,
     /// The receiver is dropped when the call is cancelled.
     pub reply: oneshot::Sender<Result<A, PoolRefusal>>,
-    /// The call's JSON, if it may join a group.
-    pub group_call: Option<Vec<u8>>,
+    /// How many places of one worker it needs.
+    pub size: usize,
 }
 
-/// A process of a pool, and the queued calls that get it. It counts as in use until `Scheduler::release`.
+/// A place for a call that was queued.
 pub struct Assignment<W, A> {
-    pub pool: PoolId,
-    /// A one-shot pool has no worker to give, only the right to start a process.
+    pub place: Place,
     pub worker: Option<W>,
-    /// There is one call, or several that go to the worker as a group.
-    pub calls: Vec<QueuedCall<A>>,
+    pub reply: oneshot::Sender<Result<A, PoolRefusal>>,
 }
 
 /// A worker that has just imported its skill, and what its pool learns from it.
 pub struct StartedWorker<W> {
     pub worker: W,
     pub files: RequiredFiles,
-    /// Absent if the skill's calls must never go in groups.
-    pub group_encoder: Option<CallEncoder>,
 }
 
 struct StartFailure {
     error: Arc<StartError>,
     backoff: Backoff,
-}
-
-/// How quickly a skill has been answering.
-#[derive(Default)]
-struct CallSpeed {
-    /// A moving average of the share of calls that were not quick.
-    slow_share: f32,
-    /// The number of calls since the skill was last slow, or one call took longer than `SHORT_STALL`.
-    quick_streak: u32,
-    /// How many of those calls, counting back from the latest, were answered with nothing printed.
-    silent_streak: u32,
-}
-
-impl CallSpeed {
-    fn is_slow(&self) -> bool {
-        self.slow_share > SLOW_SHARE
-    }
-
-    fn record(&mut self, AnswerStats { busy, has_printed }: AnswerStats) {
-        self.slow_share += (f32::from(busy > QUICK_CALL) - self.slow_share) / 16.0;
-        self.quick_streak = if self.is_slow() || busy > SHORT_STALL { 0 } else { self.quick_streak.saturating_add(1) };
-        self.silent_streak =
-            if has_printed || self.quick_streak == 0 { 0 } else { self.silent_streak.saturating_add(1) };
-    }
 }
 
 impl<A> QueuedCall<A> {
@@ -170,7 +140,7 @@ impl<A> QueuedCall<A> {
     }
 }
 
-impl<W, A> ProcessPool<W, A> {
+impl<W: Clone, A> ProcessPool<W, A> {
     pub fn new(id: PoolId, key: PoolKey, now: Instant) -> Self {
         Self {
             id,
@@ -180,26 +150,37 @@ impl<W, A> ProcessPool<W, A> {
             kind: key.kind,
             is_live: true,
             files: FilesStatus::Unrecorded,
-            idle: Vec::new(),
-            in_use: 0,
+            workers: Vec::new(),
+            workers_made: 0,
+            one_shots: 0,
             starting: 0,
             queue: VecDeque::new(),
             last_assigned_at: now,
             speed: CallSpeed::default(),
-            group_encoder: None,
             crashes: CrashBackoff::default(),
             start_failure: None,
         }
     }
 
-    /// The number of processes that count against the limits.
+    /// The number of processes, which all count against `workers.max`.
     pub fn size(&self) -> usize {
-        self.idle.len() + self.active()
+        self.workers.len() + self.one_shots + self.starting
+    }
+
+    /// The number of processes that count against the skill's own limit. A retired worker does not, so that it is
+    /// replaced while it finishes its calls.
+    pub fn serving(&self) -> usize {
+        self.size() - self.workers.iter().filter(|worker| worker.is_retired).count()
     }
 
     /// The number of processes that are not idle, and so cannot be evicted.
     pub fn active(&self) -> usize {
-        self.in_use + self.starting
+        self.size() - self.workers.iter().filter(|worker| worker.is_idle()).count()
+    }
+
+    /// Whether calls are running in a process that will take more afterwards.
+    fn is_in_use(&self) -> bool {
+        self.one_shots > 0 || self.workers.iter().any(|worker| !worker.is_idle() && !worker.is_retired)
     }
 
     pub fn serves(&self, skill: &Skill) -> bool {
@@ -221,109 +202,124 @@ impl<W, A> ProcessPool<W, A> {
         !matches!(self.files, FilesStatus::Lost)
     }
 
-    /// The encoder for calls that join a group, while the pool sends its waiting calls in groups.
-    pub fn group_encoder(&self) -> Option<&CallEncoder> {
-        self.group_encoder.as_ref().filter(|_| self.speed.silent_streak >= GROUP_STREAK)
+    /// Takes `size` places in the least busy worker that has them. Among equals it is the one that was used last, so
+    /// that spare ones reach their idle timeout.
+    pub fn take_place(&mut self, size: usize, now: Instant) -> Option<(Place, W)> {
+        let has_room =
+            |it: &&mut PooledWorker<W>| it.takes_calls() && it.taken_places + size <= self.skill.calls_per_worker;
+        let worker =
+            self.workers.iter_mut().filter(has_room).min_by_key(|it| (it.taken_places, Reverse(it.last_used)))?;
+        worker.taken_places += size;
+        self.last_assigned_at = now;
+        Some((Place { pool: self.id, worker: Some(worker.id), size, is_cancelled: false }, worker.worker.clone()))
     }
 
-    /// Takes the idle worker that was used last, for a call that then has no need to queue.
-    pub fn take_idle(&mut self, now: Instant) -> Option<W> {
-        let idle = self.idle.pop()?;
-        self.mark_in_use(now);
-        Some(idle.worker)
-    }
-
-    /// Gives a free worker to the first queued calls. If there are none, it becomes idle.
-    pub fn assign_worker(&mut self, worker: W, now: Instant) -> Option<Assignment<W, A>> {
-        let Some(first) = self.pop_call() else {
-            self.idle.push(IdleWorker { worker, since: now });
-            return None;
-        };
-        let forms_group = self.group_encoder().is_some() && first.group_call.is_some();
-        let mut calls = vec![first];
-        if forms_group {
-            let behind = std::iter::from_fn(|| self.queue.pop_front_if(|call| call.group_call.is_some()));
-            calls.extend(behind.filter(|call| !call.is_cancelled()).take(group::MAX_CALLS - 1));
+    /// Gives the free places in workers to the queued calls, in their order.
+    pub fn assign_places(&mut self, now: Instant) -> Vec<Assignment<W, A>> {
+        let mut assignments = Vec::new();
+        while let Some(call) = self.pop_call() {
+            let Some((place, worker)) = self.take_place(call.size, now) else {
+                self.queue.push_front(call);
+                break;
+            };
+            assignments.push(Assignment { place, worker: Some(worker), reply: call.reply });
         }
-        self.mark_in_use(now);
-        Some(Assignment { pool: self.id, worker: Some(worker), calls })
+        assignments
     }
 
     /// Lets the first queued call start a process of its own.
     pub fn assign_one_shot(&mut self, now: Instant) -> Option<Assignment<W, A>> {
-        let call = self.pop_call()?;
-        self.mark_in_use(now);
-        Some(Assignment { pool: self.id, worker: None, calls: vec![call] })
+        let QueuedCall { reply, size, .. } = self.pop_call()?;
+        self.one_shots += 1;
+        self.last_assigned_at = now;
+        Some(Assignment {
+            place: Place { pool: self.id, worker: None, size, is_cancelled: false },
+            worker: None,
+            reply,
+        })
     }
 
     fn pop_call(&mut self) -> Option<QueuedCall<A>> {
         std::iter::from_fn(|| self.queue.pop_front()).find(|call| !call.is_cancelled())
     }
 
-    fn mark_in_use(&mut self, now: Instant) {
-        self.in_use += 1;
-        self.last_assigned_at = now;
+    pub fn worker_of(&mut self, place: Place) -> Option<&mut PooledWorker<W>> {
+        self.workers.iter_mut().find(|worker| Some(worker.id) == place.worker)
     }
 
     /// Ends a start that the scheduler asked for. A failure pauses further starts, and a success ends that pause.
-    pub fn finish_start(
-        &mut self,
-        started: Result<StartedWorker<W>, StartError>,
-        now: Instant,
-    ) -> Option<Assignment<W, A>> {
+    pub fn finish_start(&mut self, started: Result<StartedWorker<W>, StartError>, now: Instant) {
         self.starting -= 1;
         let earlier_failure = self.start_failure.take();
         match started {
-            Ok(StartedWorker { worker, files, group_encoder }) => {
+            Ok(StartedWorker { worker, files }) => {
                 if matches!(self.files, FilesStatus::Unrecorded) {
                     self.files = FilesStatus::Present(files);
                 }
-                self.group_encoder = group_encoder;
-                self.assign_worker(worker, now)
+                self.workers_made += 1;
+                self.workers.push(PooledWorker::new(WorkerId(self.workers_made), worker, now));
             }
             Err(error) => {
                 let mut backoff = earlier_failure.map(|failure| failure.backoff).unwrap_or_default();
                 backoff.pause(now);
                 self.start_failure = Some(StartFailure { error: Arc::new(error), backoff });
-                None
             }
         }
     }
 
-    /// Ends one use of a process, and returns whether the pool wants to keep it. `answer` is `None` if the skill did
-    /// not answer, which leaves its process unfit for another call.
-    pub fn finish_use(&mut self, answer: Option<AnswerStats>) -> bool {
-        let size = self.size();
-        self.in_use -= 1;
-        let Some(answer) = answer else {
-            self.speed.silent_streak = 0;
-            return false;
-        };
-        self.crashes = CrashBackoff::default();
-        self.speed.record(answer);
-        // While calls are queued, no worker is ever idle, so the idle timeout would not remove the spare ones.
-        let shrinks = self.speed.quick_streak > SHRINK_STREAK && size > QUICK_SKILL_WORKERS && !self.queue.is_empty();
-        if shrinks {
-            self.speed.quick_streak = 0;
+    /// Marks a place's call as cancelled, which suspends its worker until the place is given back.
+    pub fn suspend(&mut self, place: &mut Place) {
+        if let Some(worker) = self.worker_of(*place).filter(|_| !place.is_cancelled) {
+            worker.cancelled_calls += 1;
+            place.is_cancelled = true;
         }
-        !shrinks
+        self.speed.record_no_answer();
+    }
+
+    /// Takes a place back, and retires its worker if that is unfit or spare.
+    pub fn free_place(&mut self, place: Place, departure: Departure, now: Instant) {
+        let retires = match departure {
+            Departure::Answered(busy) => {
+                self.crashes = CrashBackoff::default();
+                self.speed.record(busy);
+                // While calls are queued, no worker is ever idle, so the idle timeout would not remove the spare ones.
+                self.speed.is_time_to_shrink() && self.serving() > QUICK_SKILL_WORKERS && !self.queue.is_empty()
+            }
+            Departure::Unused => false,
+            Departure::Unanswered => {
+                self.speed.record_no_answer();
+                true
+            }
+        };
+        let Some(worker) = self.worker_of(place) else {
+            self.one_shots -= 1;
+            return;
+        };
+        worker.taken_places -= place.size;
+        worker.cancelled_calls -= usize::from(place.is_cancelled);
+        worker.is_retired |= retires;
+        worker.last_used = now;
     }
 
     /// How many more processes the queued calls justify.
     pub fn wanted_processes(&self, now: Instant) -> usize {
         let Some(first) = self.queue.front() else { return 0 };
-        let unserved = self.queue.len().saturating_sub(self.starting);
+        let (places, waited) = (self.skill.calls_per_worker, now.saturating_duration_since(first.since));
+        // A cancelled call mostly stops at once, so for a moment its worker's free places are still counted on.
+        let returning = self.workers.iter().filter(|worker| worker.is_suspended() && waited <= LONG_STALL);
+        let expected = self.starting * places + returning.map(|worker| places - worker.taken_places).sum::<usize>();
+        let unserved = self.queue.iter().map(|call| call.size).sum::<usize>().saturating_sub(expected).div_ceil(places);
         let stall = now.saturating_duration_since(self.last_assigned_at);
         let one_at_a_time = usize::from(self.starting == 0);
         let wanted = match () {
             () if self.kind == ProcessKind::OneShot => unserved,
             () if self.start_pause(now).is_some() => 0,
             // Until a worker has a call, nothing shows that one worker is too few.
-            () if self.in_use == 0 => one_at_a_time,
+            () if !self.is_in_use() => one_at_a_time,
             () if self.speed.is_slow() || stall > LONG_STALL => unserved,
             () if stall > SHORT_STALL => one_at_a_time,
-            () if self.queue.len() > 1 || now.saturating_duration_since(first.since) > QUICK_CALL * 10 => {
-                QUICK_SKILL_WORKERS.saturating_sub(self.size())
+            () if self.queue.len() > 1 || waited > QUICK_CALL * 10 => {
+                QUICK_SKILL_WORKERS.saturating_sub(self.serving())
             }
             () => 0,
         };
@@ -339,25 +335,34 @@ impl<W, A> ProcessPool<W, A> {
     /// Drops the cancelled calls, and refuses those that have waited too long or that no worker can come for.
     pub fn prune_queue(&mut self, queue_timeout: Duration, now: Instant) {
         self.queue.retain(|call| !call.is_cancelled());
-        if let (0, Some((error, retry_after))) = (self.size(), self.start_pause(now)) {
+        if let (0, Some((error, retry_after))) = (self.serving(), self.start_pause(now)) {
             let error = error.clone();
             self.queue
                 .drain(..)
                 .for_each(|call| call.refuse(PoolRefusal::StartFailed { error: error.clone(), retry_after }));
         }
-        // The call that a pool's first worker is importing for is bounded by `workers.start_timeout` instead.
-        let exempt = if self.in_use == 0 { self.starting } else { 0 };
+        // The calls that a pool's first worker is importing for are bounded by `workers.start_timeout` instead.
+        let exempt = if self.is_in_use() { 0 } else { self.starting * self.skill.calls_per_worker };
+        let waited_for_worker = self.kind == ProcessKind::Worker;
         while self.queue.get(exempt).is_some_and(|call| now.saturating_duration_since(call.since) > queue_timeout) {
-            self.queue.remove(exempt).into_iter().for_each(|call| call.refuse(PoolRefusal::QueueTimeout));
+            self.queue
+                .remove(exempt)
+                .into_iter()
+                .for_each(|call| call.refuse(PoolRefusal::QueueTimeout { waited_for_worker }));
         }
     }
 
     /// Takes out the workers that have been idle for too long, or all idle ones if the pool expects no more calls.
     pub fn take_expired(&mut self, idle_timeout: Duration, now: Instant) -> impl Iterator<Item = W> {
         let is_obsolete = !self.is_live || matches!(self.files, FilesStatus::Lost);
-        self.idle
-            .extract_if(.., move |idle| is_obsolete || now.saturating_duration_since(idle.since) > idle_timeout)
-            .map(|idle| idle.worker)
+        let has_expired = move |last_used| is_obsolete || now.saturating_duration_since(last_used) > idle_timeout;
+        self.workers.extract_if(.., move |it| it.is_idle() && has_expired(it.last_used)).map(|it| it.worker)
+    }
+
+    /// Takes out the retired worker whose last call has just left.
+    pub fn take_retired(&mut self) -> Option<W> {
+        let at = self.workers.iter().position(|worker| worker.is_retired && worker.is_idle())?;
+        Some(self.workers.remove(at).worker)
     }
 
     /// Whether the pool has processes, queued calls, or recent failures that the next call must know of.

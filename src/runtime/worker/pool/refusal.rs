@@ -4,13 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     envelope::{Code, Failure},
-    executor::Outcome,
+    executor::{Outcome, WORKERS_ARE_BUSY},
     runtime::worker::handle::StartError,
 };
 
 pub enum PoolRefusal {
     /// The call waited for longer than `calls.queue_timeout`.
-    QueueTimeout,
+    QueueTimeout { waited_for_worker: bool },
     /// The gateway is shutting down.
     Stopping,
     /// The skill keeps crashing, and is paused.
@@ -22,8 +22,13 @@ pub enum PoolRefusal {
 impl From<PoolRefusal> for Outcome {
     fn from(refusal: PoolRefusal) -> Self {
         match refusal {
-            PoolRefusal::QueueTimeout => {
-                let message = "No worker became free within `calls.queue_timeout`. Try again shortly.";
+            PoolRefusal::QueueTimeout { waited_for_worker } => {
+                let message = match waited_for_worker {
+                    true => format!(
+                        "No worker became free within `calls.queue_timeout`. Try again shortly. {WORKERS_ARE_BUSY}"
+                    ),
+                    false => "No process could start within `calls.queue_timeout`. Try again shortly.".into(),
+                };
                 Self::not_started(Failure::new(Code::Overloaded, message).with_retry_after(Duration::from_secs(1)))
             }
             PoolRefusal::Stopping => {

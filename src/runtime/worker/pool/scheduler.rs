@@ -4,6 +4,7 @@
 //! done, so that the slow work happens outside its lock and its tests need no processes.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,13 +13,12 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::{
-    process_pool::{AnswerStats, Assignment, PoolId, PoolKey, ProcessKind, ProcessPool, QueuedCall, StartedWorker},
+    process_pool::{
+        Assignment, Departure, Place, PoolId, PoolKey, ProcessKind, ProcessPool, QueuedCall, StartedWorker,
+    },
     refusal::PoolRefusal,
 };
-use crate::{
-    runtime::worker::{handle::StartError, protocol::CallEncoder},
-    skill::Skill,
-};
+use crate::{runtime::worker::handle::StartError, skill::Skill};
 
 /// The `workers` settings of the same names, and `calls.queue_timeout`.
 #[derive(Debug, Clone, Copy)]
@@ -35,8 +35,9 @@ pub struct Scheduler<W, A> {
     /// A pool is removed once it has no processes, queued calls or recent failures, so a linear search is short.
     pools: Vec<ProcessPool<W, A>>,
     pools_made: u64,
-    /// The neediest pool that found no room in the latest `balance`. The next worker to come free may give way to it.
-    starved: Option<Demand>,
+    /// By nesting level, the neediest pool that found no room in the latest `balance`. The next worker at that level to
+    /// finish a call may give way to it.
+    starved: BTreeMap<usize, Demand>,
     expects_balance_soon: bool,
     is_stopping: bool,
 }
@@ -50,18 +51,18 @@ struct Demand {
 
 /// What a call gets when it asks for a process.
 pub enum Requested<W, A> {
-    /// A worker was idle. It counts as in use until `release`.
-    IdleWorker(PoolId, W),
+    /// A worker had room.
+    Placed(Place, W),
     /// The call has to wait. With `balance_now`, the next `balance` should not wait for its usual time.
     Queued { reply: oneshot::Receiver<Result<A, PoolRefusal>>, balance_now: bool },
 }
 
-/// What becomes of a process that a call has finished with.
-pub enum Released<W, A> {
-    Idle,
-    Reassigned(Assignment<W, A>),
-    /// The process has left its pool, so `balance` has room to give out. A worker is handed back to be killed.
-    Removed(Option<W>),
+/// What the caller of `release` has to do once it has released the lock.
+pub struct Released<W, A> {
+    pub assignments: Vec<Assignment<W, A>>,
+    pub to_kill: Option<W>,
+    /// Whether a process has left its pool or been retired, so that `balance` has room to give out.
+    pub has_room: bool,
 }
 
 /// What the caller of `balance` has to do once it has released the lock.
@@ -69,8 +70,7 @@ pub struct BalanceActions<W, A> {
     pub to_kill: Vec<W>,
     /// Each of these must end in `finish_start`.
     pub to_start: Vec<WorkerToStart>,
-    /// The calls that may start a command or a script.
-    pub one_shots: Vec<Assignment<W, A>>,
+    pub assignments: Vec<Assignment<W, A>>,
 }
 
 pub struct WorkerToStart {
@@ -79,24 +79,24 @@ pub struct WorkerToStart {
     pub project: String,
 }
 
-impl<W, A> Scheduler<W, A> {
+impl<W: Clone, A> Scheduler<W, A> {
     pub fn new(limits: PoolLimits) -> Self {
         Self {
             limits,
             pools: Vec::new(),
             pools_made: 0,
-            starved: None,
+            starved: BTreeMap::new(),
             expects_balance_soon: false,
             is_stopping: false,
         }
     }
 
-    /// Gives a call an idle worker, or queues it. `group_call` is its JSON, if it may join a group.
+    /// Gives a call a place in a worker, or queues it. With `runs_alone`, it shares that worker with no other call.
     pub fn request(
         &mut self,
         key: PoolKey,
         arguments: &Value,
-        group_call: Option<Vec<u8>>,
+        runs_alone: bool,
         now: Instant,
     ) -> Result<Requested<W, A>, PoolRefusal> {
         if self.is_stopping {
@@ -107,44 +107,55 @@ impl<W, A> Scheduler<W, A> {
         if let Some(retry_after) = pool.crashes.pause_for(arguments, now) {
             return Err(PoolRefusal::Crashing { retry_after });
         }
-        if let Some(worker) = pool.take_idle(now) {
-            return Ok(Requested::IdleWorker(pool.id, worker));
+        let size = if runs_alone { key.skill.calls_per_worker } else { 1 };
+        if pool.queue.is_empty()
+            && let Some((place, worker)) = pool.take_place(size, now)
+        {
+            return Ok(Requested::Placed(place, worker));
         }
         let (sender, reply) = oneshot::channel();
-        pool.queue.push_back(QueuedCall { since: now, reply: sender, group_call });
+        pool.queue.push_back(QueuedCall { since: now, reply: sender, size });
         // Only `balance` can serve a one-shot call, or a call whose pool has no worker that could come free.
-        let balance_now = !expects_balance_soon || key.kind == ProcessKind::OneShot || pool.size() == 0;
+        let balance_now = !expects_balance_soon || key.kind == ProcessKind::OneShot || pool.serving() == 0;
         self.expects_balance_soon = true;
         Ok(Requested::Queued { reply, balance_now })
     }
 
-    /// Takes back a process that was in use. `answer` is `None` if the skill did not answer.
-    pub fn release(
-        &mut self,
-        id: PoolId,
-        worker: Option<W>,
-        answer: Option<AnswerStats>,
-        now: Instant,
-    ) -> Released<W, A> {
-        let Some(pool) = self.pools.iter_mut().find(|pool| pool.id == id) else { return Released::Removed(worker) };
-        let size = pool.size();
-        if !pool.finish_use(answer) {
-            return Released::Removed(worker);
-        }
-        // Giving way evens out the pools' shares. When there are more pools than workers, they go in order of arrival.
-        let gives_way = |starved: &mut Demand| {
-            let has_waited_longer = || pool.queue.front().is_none_or(|own| own.since > starved.waiting_since);
-            size > starved.size + 1 || starved.size == 0 && has_waited_longer()
+    /// Takes a place back. After `stop`, its worker ends when its last call lets go of it.
+    pub fn release(&mut self, place: Place, departure: Departure, now: Instant) -> Released<W, A> {
+        let Some(pool) = self.pools.iter_mut().find(|pool| pool.id == place.pool) else {
+            return Released { assignments: Vec::new(), to_kill: None, has_room: false };
         };
-        match (self.starved.take_if(gives_way), worker) {
-            (None, Some(worker)) => pool.assign_worker(worker, now).map_or(Released::Idle, Released::Reassigned),
-            (_, worker) => Released::Removed(worker),
+        let serving = pool.serving();
+        pool.free_place(place, departure, now);
+        // Giving way evens out the pools' shares. When there are more pools than workers, they go in order of arrival.
+        // A pool that is losing a process already has given way enough.
+        let gives_way = |starved: &Demand| {
+            let has_waited_longer = || pool.queue.front().is_none_or(|own| own.since > starved.waiting_since);
+            let is_whole = pool.serving() == serving && pool.size() == serving;
+            is_whole && (serving > starved.size + 1 || starved.size == 0 && has_waited_longer())
+        };
+        if self.starved.get(&pool.nesting_level).is_some_and(gives_way) {
+            self.starved.remove(&pool.nesting_level);
+            pool.worker_of(place).into_iter().for_each(|worker| worker.is_retired = true);
+        }
+        let to_kill = pool.take_retired();
+        let has_room = to_kill.is_some() || pool.serving() < serving;
+        Released { assignments: pool.assign_places(now), to_kill, has_room }
+    }
+
+    /// Keeps new calls from a place's worker until the place is released.
+    pub fn suspend(&mut self, place: &mut Place) {
+        if let Some(pool) = self.find(place.pool) {
+            pool.suspend(place);
         }
     }
 
-    /// Counts a crash towards the pool's pause. The process still has to be released.
-    pub fn record_crash(&mut self, id: PoolId, arguments: &Value, now: Instant) {
-        if let Some(pool) = self.find(id) {
+    /// Counts a crash towards the pool's pause, once for each process. The place still has to be released.
+    pub fn record_crash(&mut self, place: Place, arguments: &Value, now: Instant) {
+        if let Some(pool) = self.find(place.pool)
+            && !pool.worker_of(place).is_some_and(|worker| std::mem::replace(&mut worker.has_crashed, true))
+        {
             pool.crashes.record(arguments, now);
         }
     }
@@ -155,20 +166,15 @@ impl<W, A> Scheduler<W, A> {
         id: PoolId,
         started: Result<StartedWorker<W>, StartError>,
         now: Instant,
-    ) -> Option<Assignment<W, A>> {
-        self.find(id)?.finish_start(started, now)
+    ) -> Vec<Assignment<W, A>> {
+        let Some(pool) = self.find(id) else { return Vec::new() };
+        pool.finish_start(started, now);
+        pool.assign_places(now)
     }
 
-    /// Whether any pool of this skill sends its waiting calls in groups.
-    pub fn takes_groups(&self, skill: &Skill) -> bool {
-        self.pools.iter().any(|pool| pool.group_encoder().is_some() && pool.serves(skill))
-    }
-
-    /// The encoder for a call that is about to queue in a pool that takes groups. With an idle worker it will not
-    /// queue.
-    pub fn group_encoder(&mut self, key: PoolKey, now: Instant) -> Option<CallEncoder> {
-        let pool = self.find_or_create(key, now);
-        pool.group_encoder().filter(|_| pool.idle.is_empty()).cloned()
+    /// Whether any pool of this skill has been answering at once.
+    pub fn is_quick(&self, skill: &Skill) -> bool {
+        self.pools.iter().any(|pool| pool.speed.is_quick() && pool.serves(skill))
     }
 
     /// Marks which pools' revisions are live. The next `balance` takes the idle workers of the others.
@@ -179,7 +185,8 @@ impl<W, A> Scheduler<W, A> {
     /// Refuses all later calls, and returns the idle workers. Queued calls see their channels close.
     pub fn stop(&mut self) -> impl Iterator<Item = W> + use<W, A> {
         self.is_stopping = true;
-        std::mem::take(&mut self.pools).into_iter().flat_map(|pool| pool.idle).map(|idle| idle.worker)
+        let workers = std::mem::take(&mut self.pools).into_iter().flat_map(|pool| pool.workers);
+        workers.filter(|it| it.is_idle()).map(|it| it.worker)
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -194,17 +201,19 @@ impl<W, A> Scheduler<W, A> {
 
     /// Applies the timeouts, and gives the room that there is to the pools whose calls are waiting.
     pub fn balance(&mut self, now: Instant) -> BalanceActions<W, A> {
-        let mut actions = BalanceActions { to_kill: Vec::new(), to_start: Vec::new(), one_shots: Vec::new() };
+        let mut actions = BalanceActions { to_kill: Vec::new(), to_start: Vec::new(), assignments: Vec::new() };
         for pool in &mut self.pools {
             pool.prune_queue(self.limits.queue_timeout, now);
+            // A call that needed a whole worker may have left the queue, and held back calls that there is room for.
+            actions.assignments.extend(pool.assign_places(now));
             actions.to_kill.extend(pool.take_expired(self.limits.idle_timeout, now));
         }
         self.pools.retain(|pool| pool.is_needed(now));
 
-        self.starved = None;
+        self.starved.clear();
         let mut needy: Vec<_> = (self.pools.iter().enumerate())
             .filter_map(|(index, pool)| {
-                let demand = Demand { size: pool.size(), waiting_since: pool.queue.front()?.since };
+                let demand = Demand { size: pool.serving(), waiting_since: pool.queue.front()?.since };
                 Some((demand, index, pool.wanted_processes(now)))
             })
             .filter(|(.., wanted)| *wanted > 0)
@@ -227,7 +236,7 @@ impl<W, A> Scheduler<W, A> {
     fn grow(&mut self, index: usize, demand: Demand, actions: &mut BalanceActions<W, A>, now: Instant) -> bool {
         let PoolLimits { max, per_skill, .. } = self.limits;
         let (skill, level) = (self.pools[index].skill.clone(), self.pools[index].nesting_level);
-        let pool_limit = skill.concurrency.unwrap_or(per_skill);
+        let pool_limit = skill.concurrency.map_or(per_skill, |calls| calls.div_ceil(skill.calls_per_worker));
         if demand.size >= pool_limit {
             return false;
         }
@@ -237,12 +246,12 @@ impl<W, A> Scheduler<W, A> {
         let is_rest_reserved = skill_pools().any(|pool| pool.active() > 0)
             && level_pools().map(ProcessPool::active).sum::<usize>() >= max - max.div_ceil(4);
         // A skill that runs one call at a time may still keep a worker warm for each of several projects.
-        let is_skill_full = skill_pools().map(ProcessPool::size).sum::<usize>() >= pool_limit.max(per_skill);
+        let is_skill_full = skill_pools().map(ProcessPool::serving).sum::<usize>() >= pool_limit.max(per_skill);
         let is_full = is_skill_full || level_pools().map(ProcessPool::size).sum::<usize>() >= max;
         if is_rest_reserved || is_full && !self.evict(level, is_skill_full.then_some(&skill), actions) {
             // No one need give way to a skill that has all it may have, unless this project has no process at all.
             if !is_skill_full || demand.size == 0 {
-                self.starved.get_or_insert(demand);
+                self.starved.entry(level).or_insert(demand);
             }
             return false;
         }
@@ -254,7 +263,7 @@ impl<W, A> Scheduler<W, A> {
             }
             ProcessKind::OneShot => {
                 let Some(assignment) = pool.assign_one_shot(now) else { return false };
-                actions.one_shots.push(assignment);
+                actions.assignments.push(assignment);
             }
         }
         true
@@ -262,11 +271,15 @@ impl<W, A> Scheduler<W, A> {
 
     /// Removes the worker at this nesting level that has been idle longest, and returns whether there was one.
     fn evict(&mut self, level: usize, only_of: Option<&Skill>, actions: &mut BalanceActions<W, A>) -> bool {
-        let candidates = self.pools.iter_mut().filter(|pool| {
-            pool.nesting_level == level && !pool.idle.is_empty() && only_of.is_none_or(|skill| pool.serves(skill))
+        let pools = self.pools.iter_mut();
+        let candidates = pools.filter(|pool| pool.nesting_level == level && only_of.is_none_or(|it| pool.serves(it)));
+        let longest_idle = candidates.filter_map(|pool| {
+            let idle = pool.workers.iter().enumerate().filter(|(_, worker)| worker.is_idle());
+            let (since, at) = idle.map(|(at, worker)| (worker.last_used, at)).min()?;
+            Some((since, at, pool))
         });
-        let Some(pool) = candidates.min_by_key(|pool| pool.idle[0].since) else { return false };
-        actions.to_kill.push(pool.idle.remove(0).worker);
+        let Some((_, at, pool)) = longest_idle.min_by_key(|(since, ..)| *since) else { return false };
+        actions.to_kill.push(pool.workers.remove(at).worker);
         true
     }
 

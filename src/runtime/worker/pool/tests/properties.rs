@@ -1,7 +1,7 @@
 //! Plays random events against the scheduler, and checks its invariants after each.
 //!
-//! The simulation itself fails if a process is assigned twice, goes to a call of another pool or is killed while in
-//! use, and if a queued call is dropped without a reply.
+//! The simulation itself fails if a process gets more calls than it has places, gets one while it is unfit or suspended,
+//! goes to a call of another pool or is killed while in use, and if a queued call is dropped without a reply.
 
 use std::time::Duration;
 
@@ -15,7 +15,10 @@ use super::simulation::{
     CallId, CallStatus, IDLE_TIMEOUT, ProcessStatus, QUEUE_TIMEOUT, QUICK, SLOW, Simulation, Target,
 };
 use crate::{
-    runtime::worker::pool::{backoff::FORGET_AFTER, process_pool::ProcessKind},
+    runtime::worker::pool::{
+        backoff::FORGET_AFTER,
+        process_pool::{Departure, ProcessKind},
+    },
     testing::seeded,
 };
 
@@ -23,7 +26,9 @@ use crate::{
 #[derive(Debug, Clone)]
 enum Event {
     Calls { target: Index, count: usize },
+    CallAlone(Index),
     Cancel(Index),
+    TimeOut(Index),
     Answer { call: Index, is_slow: bool },
     Crash(Index),
     Kill(Index),
@@ -38,7 +43,9 @@ fn event() -> impl Strategy<Value = Event> {
     let long = select(vec![Duration::from_secs(2), QUEUE_TIMEOUT, IDLE_TIMEOUT]);
     prop_oneof![
         8 => (any::<Index>(), 1..5_usize).prop_map(|(target, count)| Event::Calls { target, count }),
+        1 => any::<Index>().prop_map(Event::CallAlone),
         1 => any::<Index>().prop_map(Event::Cancel),
+        2 => any::<Index>().prop_map(Event::TimeOut),
         8 => any::<(Index, bool)>().prop_map(|(call, is_slow)| Event::Answer { call, is_slow }),
         2 => any::<Index>().prop_map(Event::Crash),
         1 => any::<Index>().prop_map(Event::Kill),
@@ -60,6 +67,8 @@ fn targets() -> Vec<Target> {
         serial.in_project("other"),
         serial,
         wide,
+        Target::worker("shared").with_calls_per_worker(3),
+        Target::worker("shared and limited").with_calls_per_worker(4).with_concurrency(6),
         Target::command("command"),
     ]
 }
@@ -68,12 +77,14 @@ fn apply(sim: &mut Simulation, targets: &[Target], event: Event) {
     let pick = |index: Index, calls: Vec<CallId>| (!calls.is_empty()).then(|| *index.get(&calls)).into_iter();
     match event {
         Event::Calls { target, count } => _ = sim.calls(target.get(targets), count),
+        Event::CallAlone(target) => _ = sim.call_alone(target.get(targets)),
+        Event::TimeOut(call) => pick(call, sim.running_calls()).for_each(|call| sim.time_out(call)),
         Event::Cancel(call) => pick(call, sim.queued_calls()).for_each(|call| sim.cancel(call)),
         Event::Answer { call, is_slow } => {
-            pick(call, sim.running_calls()).for_each(|call| sim.finish(call, Some(if is_slow { SLOW } else { QUICK })));
+            pick(call, sim.running_calls()).for_each(|call| sim.finish(call, if is_slow { SLOW } else { QUICK }));
         }
         Event::Crash(call) => pick(call, sim.running_calls()).for_each(|call| sim.crash(call)),
-        Event::Kill(call) => pick(call, sim.running_calls()).for_each(|call| sim.finish(call, None)),
+        Event::Kill(call) => pick(call, sim.running_calls()).for_each(|call| sim.finish(call, Departure::Unanswered)),
         Event::WorkerReady => _ = sim.finish_start(),
         Event::WorkerFailed => _ = sim.fail_start(),
         Event::BalanceAfter(time) => {
@@ -88,10 +99,15 @@ fn assert_within_limits(sim: &Simulation, targets: &[Target], max: usize, per_sk
     for target in targets {
         let level =
             || sim.processes.values().map(|it| &it.target).filter(|it| it.nesting_level == target.nesting_level);
-        let pool_limit = target.skill.concurrency.unwrap_or(per_skill);
+        let pool_limit =
+            target.skill.concurrency.map_or(per_skill, |calls| calls.div_ceil(target.skill.calls_per_worker));
         assert!(level().count() <= max);
-        assert!(level().filter(|it| it.skill.name == target.skill.name).count() <= pool_limit.max(per_skill));
-        assert!(sim.size(target) <= pool_limit);
+        // A retired worker that is finishing its calls counts only against `max`.
+        let pools = sim.scheduler.pools().iter();
+        let pools = pools.filter(|pool| pool.nesting_level == target.nesting_level && pool.serves(&target.skill));
+        assert!(pools.clone().map(|pool| pool.serving()).sum::<usize>() <= pool_limit.max(per_skill));
+        assert!(pools.clone().all(|pool| pool.serving() <= pool_limit));
+        assert!(target.skill.calls_per_worker > 1 || pools.clone().all(|pool| pool.serving() == pool.size()));
     }
 }
 

@@ -5,17 +5,15 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::simulation::{CallId, CallStatus, IDLE_TIMEOUT, MOMENT, QUEUE_TIMEOUT, QUICK, SLOW, Simulation, Target};
-use crate::runtime::worker::{
-    group,
-    pool::{
-        backoff::{CRASHES_BEFORE_PAUSE, FIRST_PAUSE, FORGET_AFTER},
-        process_pool::{AnswerStats, GROUP_STREAK, LONG_STALL, QUICK_SKILL_WORKERS, SHORT_STALL, SHRINK_STREAK},
-        required_files::RECHECK_AFTER,
-    },
+use crate::runtime::worker::pool::{
+    backoff::{CRASHES_BEFORE_PAUSE, FIRST_PAUSE, FORGET_AFTER},
+    call_speed::{QUICK_STREAK, SHRINK_STREAK},
+    process_pool::{Departure, LONG_STALL, QUICK_SKILL_WORKERS, SHORT_STALL},
+    required_files::RECHECK_AFTER,
 };
 
 /// Makes calls that all keep running, and gives the pool the time to grow as far as it may for them.
-fn saturate(sim: &mut Simulation, target: &Target, count: usize) -> Vec<CallId> {
+pub fn saturate(sim: &mut Simulation, target: &Target, count: usize) -> Vec<CallId> {
     let calls = sim.calls(target, count);
     sim.settle();
     sim.balance_after(LONG_STALL + MOMENT);
@@ -24,10 +22,10 @@ fn saturate(sim: &mut Simulation, target: &Target, count: usize) -> Vec<CallId> 
 }
 
 /// Runs calls one after another, each with the same answer.
-fn answer_in_a_row(sim: &mut Simulation, target: &Target, count: u32, answer: AnswerStats) {
+fn answer_in_a_row(sim: &mut Simulation, target: &Target, count: u32, answer: Departure) {
     for _ in 0..count {
         let call = sim.run(target);
-        sim.finish(call, Some(answer));
+        sim.finish(call, answer);
     }
 }
 
@@ -46,7 +44,7 @@ fn a_worker_that_did_not_answer_is_never_used_again() {
     let (mut sim, skill) = (Simulation::new(8, 1), Target::worker("a"));
     let [first, second] = [sim.run(&skill), sim.run(&skill)];
     let on_worker = sim.status(first);
-    sim.finish(first, None);
+    sim.finish(first, Departure::Unanswered);
     sim.settle();
     assert!(sim.is_running(second) && sim.status(second) != on_worker);
 }
@@ -99,7 +97,7 @@ fn a_skill_known_to_be_slow_gets_a_worker_for_each_call_at_once() {
 fn a_busy_pool_with_quick_calls_gives_up_a_spare_worker() {
     let (mut sim, skill) = (Simulation::new(8, 3), Target::worker("a"));
     let mut running = saturate(&mut sim, &skill, 3)[0];
-    for _ in 0..=SHRINK_STREAK {
+    for _ in 0..SHRINK_STREAK {
         assert_eq!(sim.size(&skill), 3);
         let next = sim.call(&skill);
         sim.answer(running);
@@ -166,7 +164,7 @@ fn a_large_pool_gives_way_until_the_shares_are_even() {
     assert_eq!((sim.size(&first), sim.size(&second)), (6, 1));
     for _ in 0..5 {
         for call in sim.running_calls() {
-            sim.finish(call, Some(SLOW));
+            sim.finish(call, SLOW);
             sim.settle();
         }
     }
@@ -251,7 +249,7 @@ fn each_failed_start_refuses_calls_for_twice_as_long_until_one_succeeds() {
     };
     [1, 2, 4].into_iter().for_each(|times| fail_and_wait(&mut sim, FIRST_PAUSE * times));
     let call = sim.run(&skill);
-    sim.finish(call, None);
+    sim.finish(call, Departure::Unanswered);
     fail_and_wait(&mut sim, FIRST_PAUSE);
 }
 
@@ -310,17 +308,14 @@ fn an_empty_pool_is_kept_only_as_long_as_its_crashes_count() {
 }
 
 #[test]
-fn calls_go_in_groups_only_while_the_skill_answers_quickly_and_silently() {
+fn a_skill_is_quick_only_while_it_answers_at_once() {
     let (mut sim, skill) = (Simulation::new(8, 1), Target::worker("a"));
-    sim.allows_groups = true;
-    answer_in_a_row(&mut sim, &skill, GROUP_STREAK - 1, QUICK);
-    assert!(!sim.scheduler.takes_groups(&skill.skill));
+    answer_in_a_row(&mut sim, &skill, QUICK_STREAK - 1, QUICK);
+    assert!(!sim.scheduler.is_quick(&skill.skill));
     answer_in_a_row(&mut sim, &skill, 1, QUICK);
-    let calls = sim.calls(&skill, group::MAX_CALLS + 3);
-    sim.answer(calls[0]);
-    assert_eq!(sim.running_calls(), calls[1..=group::MAX_CALLS]);
-    sim.finish(calls[1], Some(AnswerStats { has_printed: true, ..QUICK }));
-    assert_eq!(sim.running_calls(), [calls[group::MAX_CALLS + 1]]);
+    assert!(sim.scheduler.is_quick(&skill.skill));
+    answer_in_a_row(&mut sim, &skill, 1, SLOW);
+    assert!(!sim.scheduler.is_quick(&skill.skill));
 }
 
 #[test]

@@ -11,14 +11,11 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::{
-    runtime::worker::{
-        pool::{
-            process_pool::{AnswerStats, Assignment, PoolId, PoolKey, ProcessKind, StartedWorker},
-            refusal::PoolRefusal,
-            required_files::RequiredFiles,
-            scheduler::{PoolLimits, Released, Requested, Scheduler},
-        },
-        protocol::CallEncoder,
+    runtime::worker::pool::{
+        process_pool::{Assignment, Departure, Place, PoolId, PoolKey, ProcessKind, StartedWorker},
+        refusal::PoolRefusal,
+        required_files::RequiredFiles,
+        scheduler::{PoolLimits, Released, Requested, Scheduler},
     },
     schema::Parameters,
     skill::{Diagnostic, Run, Skill},
@@ -29,8 +26,8 @@ pub const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A step that takes the clock just past a limit.
 pub const MOMENT: Duration = Duration::from_micros(1);
 
-pub const QUICK: AnswerStats = AnswerStats { busy: Duration::ZERO, has_printed: false };
-pub const SLOW: AnswerStats = AnswerStats { busy: Duration::from_millis(50), has_printed: false };
+pub const QUICK: Departure = Departure::Answered(Duration::ZERO);
+pub const SLOW: Departure = Departure::Answered(Duration::from_millis(50));
 
 pub type ProcessId = usize;
 pub type CallId = usize;
@@ -70,6 +67,10 @@ impl Target {
         Self { skill: Arc::new(Skill { concurrency: Some(concurrency), ..(*self.skill).clone() }), ..self }
     }
 
+    pub fn with_calls_per_worker(self, calls_per_worker: usize) -> Self {
+        Self { skill: Arc::new(Skill { calls_per_worker, ..(*self.skill).clone() }), ..self }
+    }
+
     pub fn shares_pool_with(&self, other: &Self) -> bool {
         (&self.skill.name, &self.project, self.nesting_level, self.kind)
             == (&other.skill.name, &other.project, other.nesting_level, other.kind)
@@ -95,7 +96,7 @@ pub enum CallStatus {
 impl From<PoolRefusal> for CallStatus {
     fn from(refusal: PoolRefusal) -> Self {
         match refusal {
-            PoolRefusal::QueueTimeout => Self::TimedOut,
+            PoolRefusal::QueueTimeout { .. } => Self::TimedOut,
             PoolRefusal::Stopping => Self::Stopping,
             PoolRefusal::Crashing { retry_after } => Self::Crashing(retry_after),
             PoolRefusal::StartFailed { retry_after, .. } => Self::StartFailed(retry_after),
@@ -108,7 +109,11 @@ pub struct SimulatedCall {
     pub status: CallStatus,
     pub asked_at: Instant,
     arguments: Value,
-    reply: Option<oneshot::Receiver<Result<ProcessId, PoolRefusal>>>,
+    pub runs_alone: bool,
+    /// Whether the call has been cancelled in its worker, and has not stopped yet.
+    pub is_stopping: bool,
+    place: Option<Place>,
+    reply: Option<oneshot::Receiver<Result<(Place, ProcessId), PoolRefusal>>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -121,19 +126,19 @@ pub enum ProcessStatus {
 pub struct SimulatedProcess {
     pub target: Target,
     pub status: ProcessStatus,
+    /// Whether a call has left it without an answer.
+    pub is_unfit: bool,
     pool: PoolId,
 }
 
 pub struct Simulation {
-    pub scheduler: Scheduler<ProcessId, ProcessId>,
+    pub scheduler: Scheduler<ProcessId, (Place, ProcessId)>,
     pub now: Instant,
     pub calls: Vec<SimulatedCall>,
     /// The processes that are starting or alive.
     pub processes: BTreeMap<ProcessId, SimulatedProcess>,
     /// The files that the workers which start from here on depend on.
     pub required_files: Vec<PathBuf>,
-    /// Whether the workers which start from here on can take groups.
-    pub allows_groups: bool,
     /// The workers that are starting, oldest first.
     starting: VecDeque<ProcessId>,
     processes_made: usize,
@@ -148,7 +153,6 @@ impl Simulation {
             calls: Vec::new(),
             processes: BTreeMap::new(),
             required_files: Vec::new(),
-            allows_groups: false,
             starting: VecDeque::new(),
             processes_made: 0,
         }
@@ -183,21 +187,53 @@ impl Simulation {
         (0..count).map(|_| self.call(target)).collect()
     }
 
-    /// Each call arrives a moment after the one before, so that their order is never a tie.
     pub fn call_with(&mut self, target: &Target, arguments: Value) -> CallId {
+        self.request(target, arguments, false)
+    }
+
+    pub fn call_alone(&mut self, target: &Target) -> CallId {
+        self.request(target, Value::Null, true)
+    }
+
+    /// Each call arrives a moment after the one before, so that their order is never a tie.
+    fn request(&mut self, target: &Target, arguments: Value, runs_alone: bool) -> CallId {
         self.now += MOMENT;
-        let group_call = self.scheduler.group_encoder(target.key(), self.now).map(|_| Vec::new());
-        let (status, reply) = match self.scheduler.request(target.key(), &arguments, group_call, self.now) {
-            Ok(Requested::IdleWorker(_, worker)) => {
-                let was = self.set_status(worker, ProcessStatus::InUse);
-                assert!(matches!(was, ProcessStatus::IdleSince(_)), "worker {worker} was {was:?}");
-                (CallStatus::Running(worker), None)
-            }
-            Ok(Requested::Queued { reply, .. }) => (CallStatus::Queued, Some(reply)),
-            Err(refusal) => (refusal.into(), None),
-        };
-        self.calls.push(SimulatedCall { target: target.clone(), status, asked_at: self.now, arguments, reply });
-        self.calls.len() - 1
+        let (call, requested) =
+            (self.calls.len(), self.scheduler.request(target.key(), &arguments, runs_alone, self.now));
+        self.calls.push(SimulatedCall {
+            target: target.clone(),
+            status: CallStatus::Queued,
+            asked_at: self.now,
+            arguments,
+            runs_alone,
+            is_stopping: false,
+            place: None,
+            reply: None,
+        });
+        match requested {
+            Ok(Requested::Placed(place, worker)) => self.place(call, place, worker),
+            Ok(Requested::Queued { reply, .. }) => self.calls[call].reply = Some(reply),
+            Err(refusal) => self.calls[call].status = refusal.into(),
+        }
+        call
+    }
+
+    /// Starts a call in a process, which must be fit for it.
+    fn place(&mut self, call: CallId, place: Place, id: ProcessId) {
+        let (process, new) = (&self.processes[&id], &self.calls[call]);
+        assert!(process.target.shares_pool_with(&new.target), "a call got another's process");
+        assert!(!process.is_unfit, "process {id} got a call although it is unfit");
+        assert!(self.calls_in(id).count() < new.target.skill.calls_per_worker, "process {id} got too many calls");
+        for other in self.calls_in(id) {
+            assert!(!other.is_stopping, "process {id} got a call while another was being cancelled");
+            assert!(!other.runs_alone && !new.runs_alone, "a call that must run alone shares process {id}");
+        }
+        self.set_status(id, ProcessStatus::InUse);
+        (self.calls[call].status, self.calls[call].place) = (CallStatus::Running(id), Some(place));
+    }
+
+    pub fn calls_in(&self, process: ProcessId) -> impl Iterator<Item = &SimulatedCall> {
+        self.calls.iter().filter(move |call| call.status == CallStatus::Running(process))
     }
 
     /// Makes a call, and lets it get a process if the limits allow.
@@ -211,33 +247,39 @@ impl Simulation {
         (self.calls[call].status, self.calls[call].reply) = (CallStatus::Cancelled, None);
     }
 
-    /// Ends a running call, and the others of its group. With no `answer`, the gateway has killed its process.
-    pub fn finish(&mut self, call: CallId, answer: Option<AnswerStats>) {
-        let status = self.status(call);
+    /// Cancels a running call in its worker. It keeps its place until `finish`.
+    pub fn time_out(&mut self, call: CallId) {
+        self.calls[call].is_stopping = true;
+        self.scheduler.suspend(self.calls[call].place.as_mut().unwrap());
+    }
+
+    /// Ends a running call.
+    pub fn finish(&mut self, call: CallId, departure: Departure) {
+        let status = std::mem::replace(&mut self.calls[call].status, CallStatus::Finished);
         let CallStatus::Running(id) = status else { panic!("call {call} is {status:?}") };
-        self.calls.iter_mut().filter(|call| call.status == status).for_each(|call| call.status = CallStatus::Finished);
-        self.set_status(id, ProcessStatus::IdleSince(self.now));
-        let process = &self.processes[&id];
-        let worker = (process.target.kind == ProcessKind::Worker).then_some(id);
-        match self.scheduler.release(process.pool, worker, answer, self.now) {
-            Released::Removed(removed) => {
-                assert_eq!(removed, worker);
-                self.kill(id);
-            }
-            _ if answer.is_none() || worker.is_none() => panic!("process {id} was kept, but cannot serve again"),
-            Released::Idle => {}
-            Released::Reassigned(assignment) => self.deliver(assignment),
+        self.processes.get_mut(&id).unwrap().is_unfit |= matches!(departure, Departure::Unanswered);
+        let is_idle = self.calls_in(id).next().is_none();
+        if is_idle {
+            self.set_status(id, ProcessStatus::IdleSince(self.now));
         }
+        let place = self.calls[call].place.unwrap();
+        let Released { assignments, to_kill, .. } = self.scheduler.release(place, departure, self.now);
+        assert!(to_kill.is_none_or(|killed| killed == id));
+        if to_kill.is_some() || place.worker.is_none() || is_idle && self.scheduler.is_stopping() {
+            self.kill(id);
+        } else {
+            assert!(!(is_idle && self.processes[&id].is_unfit), "process {id} was kept, but cannot serve again");
+        }
+        self.deliver(assignments);
     }
 
     pub fn answer(&mut self, call: CallId) {
-        self.finish(call, Some(QUICK));
+        self.finish(call, QUICK);
     }
 
     pub fn crash(&mut self, call: CallId) {
-        let CallStatus::Running(id) = self.status(call) else { panic!("call {call} is not running") };
-        self.scheduler.record_crash(self.processes[&id].pool, &self.calls[call].arguments, self.now);
-        self.finish(call, None);
+        self.scheduler.record_crash(self.calls[call].place.unwrap(), &self.calls[call].arguments, self.now);
+        self.finish(call, Departure::Unanswered);
     }
 
     /// Moves the clock, and balances once.
@@ -249,8 +291,7 @@ impl Simulation {
             let id = self.add_process(worker.pool);
             self.starting.push_back(id);
         }
-        actions.one_shots.into_iter().for_each(|assignment| self.deliver(assignment));
-        self.read_replies();
+        self.deliver(actions.assignments);
     }
 
     pub fn balance(&mut self) {
@@ -271,11 +312,9 @@ impl Simulation {
         let Some(worker) = self.starting.pop_front() else { return false };
         self.set_status(worker, ProcessStatus::IdleSince(self.now));
         let files = RequiredFiles::record(self.required_files.clone(), self.now);
-        let group_encoder = self.allows_groups.then(|| CallEncoder { data_dir: "".into(), takes_context: false });
-        let (pool, started) = (self.processes[&worker].pool, StartedWorker { worker, files, group_encoder });
-        if let Some(assignment) = self.scheduler.finish_start(pool, Ok(started), self.now) {
-            self.deliver(assignment);
-        }
+        let (pool, started) = (self.processes[&worker].pool, StartedWorker { worker, files });
+        let assignments = self.scheduler.finish_start(pool, Ok(started), self.now);
+        self.deliver(assignments);
         true
     }
 
@@ -284,7 +323,7 @@ impl Simulation {
         let Some(worker) = self.starting.pop_front() else { return false };
         let pool = self.processes.remove(&worker).unwrap().pool;
         let error = Diagnostic::error("import-failed", "it does not import").into();
-        assert!(self.scheduler.finish_start(pool, Err(error), self.now).is_none());
+        assert!(self.scheduler.finish_start(pool, Err(error), self.now).is_empty());
         true
     }
 
@@ -299,7 +338,10 @@ impl Simulation {
         for pool in pools {
             let processes = || self.processes.values().filter(|process| process.pool == pool.id);
             let count = |status| processes().filter(|process| process.status == status).count();
-            assert_eq!((pool.starting, pool.in_use), (count(ProcessStatus::Starting), count(ProcessStatus::InUse)));
+            assert_eq!(
+                (pool.starting, pool.active() - pool.starting),
+                (count(ProcessStatus::Starting), count(ProcessStatus::InUse))
+            );
             assert_eq!(pool.size(), processes().count());
         }
         assert_eq!(pools.iter().map(|pool| pool.size()).sum::<usize>(), self.processes.len());
@@ -310,13 +352,15 @@ impl Simulation {
         let (skill, project) = (pool.skill.clone(), pool.project.clone());
         let target = Target { skill, project, nesting_level: pool.nesting_level, kind: pool.kind };
         self.processes_made += 1;
-        self.processes
-            .insert(self.processes_made, SimulatedProcess { target, status: ProcessStatus::Starting, pool: id });
+        self.processes.insert(
+            self.processes_made,
+            SimulatedProcess { target, status: ProcessStatus::Starting, is_unfit: false, pool: id },
+        );
         self.processes_made
     }
 
-    fn set_status(&mut self, id: ProcessId, status: ProcessStatus) -> ProcessStatus {
-        std::mem::replace(&mut self.processes.get_mut(&id).expect("the process is alive").status, status)
+    fn set_status(&mut self, id: ProcessId, status: ProcessStatus) {
+        self.processes.get_mut(&id).expect("the process is alive").status = status;
     }
 
     fn kill(&mut self, id: ProcessId) {
@@ -324,32 +368,27 @@ impl Simulation {
         assert!(matches!(status, ProcessStatus::IdleSince(_)), "process {id} was killed while {status:?}");
     }
 
-    fn deliver(&mut self, Assignment { pool, worker, calls }: Assignment<ProcessId, ProcessId>) {
-        let id = worker.unwrap_or_else(|| self.add_process(pool));
-        assert_ne!(self.set_status(id, ProcessStatus::InUse), ProcessStatus::InUse, "process {id} was assigned twice");
-        assert!(calls.len() == 1 || calls.iter().all(|call| call.group_call.is_some()));
-        for call in calls {
-            assert!(call.reply.send(Ok(id)).is_ok(), "process {id} went to a cancelled call");
+    fn deliver(&mut self, assignments: Vec<Assignment<ProcessId, (Place, ProcessId)>>) {
+        for Assignment { place, worker, reply } in assignments {
+            let id = worker.unwrap_or_else(|| self.add_process(place.pool));
+            assert!(reply.send(Ok((place, id))).is_ok(), "process {id} went to a cancelled call");
         }
         self.read_replies();
     }
 
     fn read_replies(&mut self) {
-        for call in &mut self.calls {
-            let Some(reply) = &mut call.reply else { continue };
-            call.status = match reply.try_recv() {
+        for call in 0..self.calls.len() {
+            let Some(reply) = &mut self.calls[call].reply else { continue };
+            match reply.try_recv() {
                 Err(TryRecvError::Empty) => continue,
-                Ok(Ok(id)) => {
-                    assert!(self.processes[&id].target.shares_pool_with(&call.target), "a call got another's process");
-                    CallStatus::Running(id)
-                }
-                Ok(Err(refusal)) => refusal.into(),
+                Ok(Ok((place, id))) => self.place(call, place, id),
+                Ok(Err(refusal)) => self.calls[call].status = refusal.into(),
                 Err(TryRecvError::Closed) => {
                     assert!(self.scheduler.is_stopping(), "a queued call was dropped without a reply");
-                    CallStatus::Stopping
+                    self.calls[call].status = CallStatus::Stopping;
                 }
-            };
-            call.reply = None;
+            }
+            self.calls[call].reply = None;
         }
     }
 }

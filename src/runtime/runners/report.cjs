@@ -1,0 +1,153 @@
+// Turns the gateway's JSON into values, and a skill's results and errors into JSON.
+// @ts-check
+"use strict";
+
+const { pathToFileURL } = require("node:url");
+const { inspect, types } = require("node:util");
+
+const { cameAfterRedirect } = require("./redirects.cjs");
+
+const ROOT = process.cwd();
+// Stops the recursion into a value that contains itself. It is above any `limits.nesting`, which the gateway checks.
+const MAX_DEPTH = 128;
+const MAX_MESSAGE_CHARS = 4000;
+// These bound the report of an error's causes: their number, and the message of each.
+const MAX_CAUSES = 1000;
+const MAX_CAUSE_CHARS = 120;
+
+/** Thrown for a value with no JSON form. `keys` holds the keys that lead to the value, innermost first. */
+class Unusable extends Error {
+  /** @type {string[]} */
+  keys = [];
+
+  /** @returns {string} */
+  describe() {
+    const keys = this.keys.reverse().slice(0, 8);
+    const pointer = keys.map((key) => "/" + key.replaceAll("~", "~0").replaceAll("/", "~1")).join("");
+    return `${pointer ? `\`${pointer}\`` : "it"} ${this.message}`;
+  }
+}
+
+/**
+ * Parses as `JSON.parse` does, except that an integer which a number would round becomes a BigInt.
+ * @param {string} json
+ * @returns {any}
+ */
+function decode(json) {
+  if (!/[:,[]-?\d{16}/.test(json)) return JSON.parse(json);
+  let inString = false;
+  // The gateway never sends a lone surrogate, so one can mark the digits.
+  const marked = json.replace(/\\.|"|-?\d[\d.eE+-]*/g, (token) => {
+    if (token === '"') inString = !inString;
+    return inString || !/^-?\d+$/.test(token) || Number.isSafeInteger(Number(token)) ? token : `"\\udfff${token}"`;
+  });
+  return JSON.parse(marked, (_, value) =>
+    typeof value === "string" && value[0] === "\udfff" ? BigInt(value.slice(1)) : value,
+  );
+}
+
+/**
+ * Converts a value to JSON text, by the table under "Results" in docs/writing-skills.md.
+ * @param {any} value
+ * @param {number} depth
+ * @returns {string}
+ */
+function encode(value, depth = 0) {
+  if (value === null || value === undefined) return "null";
+  switch (typeof value) {
+    case "string":
+      return JSON.stringify(value.replace(/\p{Surrogate}/gu, "\ufffd"));
+    case "number":
+      if (Number.isFinite(value)) return String(value);
+      throw new Unusable(`is ${Number.isNaN(value) ? "NaN" : "infinite"}, which JSON cannot hold`);
+    case "boolean":
+    case "bigint":
+      return String(value);
+    case "function":
+    case "symbol":
+      throw new Unusable(`is a ${typeof value}, which has no JSON form`);
+  }
+  if (depth > MAX_DEPTH) throw new Unusable("contains itself, or is nested deeper than `limits.nesting`");
+  if (types.isPromise(value)) throw new Unusable("is a promise that was not awaited");
+  if (types.isUint8Array(value) || types.isAnyArrayBuffer(value)) {
+    return `"${Buffer.from(new Uint8Array(value)).toString("base64")}"`;
+  }
+  if (typeof value.toJSON === "function") return encode(value.toJSON(), depth + 1);
+  if (types.isBoxedPrimitive(value)) return encode(value.valueOf(), depth + 1);
+  if (types.isNativeError(value)) return encode({ ...value, name: value.name, message: value.message }, depth);
+  if (Symbol.iterator in value && !types.isMap(value)) {
+    return `[${Array.from(value, (item, index) => inner(item, index, depth)).join()}]`;
+  }
+  const members = [];
+  for (const [key, item] of types.isMap(value) ? value : Object.entries(value)) {
+    if (key !== null && typeof key === "object") throw new Unusable("has an object as a key, where JSON needs text");
+    if (item !== undefined) members.push(`${encode(String(key))}:${inner(item, key, depth)}`);
+  }
+  return `{${members.join()}}`;
+}
+
+/**
+ * Encodes one member of a container, and adds its key to the path of any error.
+ * @param {unknown} value
+ * @param {unknown} key
+ * @param {number} depth
+ * @returns {string}
+ */
+function inner(value, key, depth) {
+  try {
+    return encode(value, depth + 1);
+  } catch (error) {
+    if (error instanceof Unusable) error.keys.push(String(key));
+    throw error;
+  }
+}
+
+/**
+ * Logs the stack, and says what went wrong and where in the skill.
+ * @param {any} error
+ * @returns {object}
+ */
+function fault(error) {
+  /** @type {(text: string, prefix?: string) => string} */
+  const relative = (text, prefix = "") =>
+    text.replaceAll(`${pathToFileURL(ROOT)}/`, prefix).replaceAll(`${ROOT}/`, prefix);
+  process.stderr.write(`${relative(inspect(error))}\n`);
+  const message =
+    typeof error === "string" ? error : typeof error?.message === "string" ? error.message : inspect(error);
+  // The skill's directory is replaced by a NUL, so that the first frame in one of its files can be found.
+  const location = /\0([^\n\0]+?):(\d+)/.exec(relative(String(error?.stack), "\0"));
+  const isMissing = String(error?.code).endsWith("MODULE_NOT_FOUND");
+  return {
+    message: relative(isMissing ? message.split("\n")[0] : message).slice(0, MAX_MESSAGE_CHARS),
+    exception: typeof error?.name === "string" ? error.name : "Error",
+    module: isMissing ? /'([^']+)'/.exec(relative(message, "./"))?.[1] : undefined,
+    file: location?.[1],
+    line: location ? Number(location[2]) : undefined,
+  };
+}
+
+/**
+ * Lists an error, its causes and its members, for output/exception.rs. A Node error can be judged without its causes,
+ * so each becomes a chain of its own.
+ * @param {unknown} escaped
+ * @param {number} redirectsBefore What `countRedirects` gave when the call began.
+ * @returns {object[][]}
+ */
+function chains(escaped, redirectsBefore) {
+  /** @type {Set<any>} */
+  const errors = new Set([escaped]);
+  for (const error of errors) {
+    for (const inner of [error?.cause, error?.errors].flat()) {
+      if (inner && errors.size < MAX_CAUSES) errors.add(inner);
+    }
+  }
+  return Array.from(errors, (error) => [
+    {
+      names: [error?.name, error?.code].filter((name) => typeof name === "string"),
+      message: typeof error?.message === "string" ? error.message.slice(0, MAX_CAUSE_CHARS) : "",
+      after_redirect: cameAfterRedirect(error, redirectsBefore),
+    },
+  ]);
+}
+
+module.exports = { ROOT, Unusable, chains, decode, encode, fault };

@@ -1,0 +1,196 @@
+"""One call inside a Python worker: its context, its output and its answer."""
+
+from __future__ import annotations
+
+import _json
+import _thread
+import os
+import sys
+from _contextvars import ContextVar
+from time import monotonic_ns
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Generator, Mapping
+    from types import ModuleType
+    from typing import Any, NoReturn
+
+# The descriptors of the protocol's pipes.
+TO_GATEWAY = 3
+FROM_GATEWAY = 4
+ROOT = os.getcwd()
+RUNNERS = os.path.dirname(__file__)
+SYSTEM_PATH = [entry for entry in sys.path if entry != RUNNERS]
+
+# The call that the running code belongs to. Tasks inherit it by themselves, and threads through skillgate_ownership.
+CURRENT: ContextVar[Call | None] = ContextVar("skillgate_call", default=None)
+# Keeps messages whole, and a call's output ahead of its answer. A signal handler may print while its thread holds it.
+LOCK = _thread.RLock()
+
+
+class Fields(dict):  # type: ignore[type-arg]
+    """A mapping whose keys also read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            kind = type(self).__name__.lower()
+            raise AttributeError(f"the {kind} has no `{name}`; it has {', '.join(self)}") from None
+
+
+class Envelope(Fields):
+    """What `context.call` returns. Async code may also await or gather it."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __await__(self) -> Generator[None, None, Envelope]:
+        yield from ()
+        return self
+
+
+class Context(Fields):
+    # This is the second argument of a skill's `run`.
+    _owner: Call | None = None
+
+    def __getstate__(self) -> None:
+        """A copy of the context, as for another process, has its fields but cannot make calls."""
+
+    def call(self, skill: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        request = {"skill": skill, "arguments": arguments}
+        try:
+            payload = encode(request)
+        except (TypeError, ValueError, RecursionError):
+            report = import_runner("skillgate_report")
+            try:
+                payload = encode(report.plain(request))
+            except report.UnusableError as error:
+                raise TypeError(f"context.call: {error.describe()}") from None
+        if self._owner is None:
+            raise RuntimeError("context.call works only on the context that `run` was given")
+        return self._owner.call_skill(payload)
+
+
+class Call:
+    """The part of a call that is the same however many calls its worker serves."""
+
+    def __init__(self, call_id: bytes, message: bytes) -> None:
+        self.id = call_id
+        self.started = monotonic_ns()
+        # Once this is false, what the call's threads and tasks still print is dropped.
+        self.is_live = True
+        # The threads, tasks and pool jobs that the call has started, until each ends.
+        self.work: set[object] = set()
+        fields = decode(message)
+        self.arguments: tuple[Any, ...] = (fields["arguments"],)
+        if "context" in fields:
+            context = Context(fields["context"])
+            context._owner = self
+            self.arguments += (context,)
+
+    def write_output(self, data: bytes, descriptor: int) -> None:
+        """Adds what was written to stdout or stderr to the call's logs. The caller holds `LOCK`."""
+        raise NotImplementedError
+
+    def call_skill(self, payload: bytes) -> Any:
+        raise NotImplementedError
+
+    def log(self, data: bytes, descriptor: int = 2) -> None:
+        with LOCK:
+            if self.is_live:
+                self.write_output(data, descriptor)
+
+    def require_live(self) -> None:
+        if not self.is_live:
+            raise RuntimeError("context.call works only until `run` returns")
+
+    def take_arguments(self) -> tuple[Any, ...]:
+        """The context refers to this call, so keeping it here would leave every call to the garbage collector."""
+        arguments, self.arguments = self.arguments, ()
+        return arguments
+
+    def encode_exception(self, error: BaseException) -> tuple[bytes, bytes]:
+        """Logs the traceback, and returns the kind and the payload of the answer."""
+        report = import_runner("skillgate_report")
+        return b"raised", encode({**report.fault(error, ROOT, self.log), "chains": report.chains(error)})
+
+    def send_answer(self, kind: bytes, payload: bytes) -> None:
+        with LOCK:
+            self.is_live = False
+            send(kind, self.id, (monotonic_ns() - self.started) // 1000, payload)
+
+
+def encode_result(value: object) -> tuple[bytes, bytes]:
+    """Returns the kind and the payload of the answer to a call that has returned this value."""
+    try:
+        return b"result", encode(value)
+    except (TypeError, ValueError, RecursionError):
+        pass
+    report = import_runner("skillgate_report")
+    try:
+        return b"result", encode(report.plain(value))
+    except report.UnusableError as error:
+        return b"unusable", encode({"message": report.text(error.describe())})
+
+
+def needs_await(value: object) -> bool:
+    kind = type(value)
+    return kind is not dict and kind is not Envelope and hasattr(kind, "__await__")
+
+
+class ScannerOptions:
+    """The options that the C scanner reads from a `json.JSONDecoder`."""
+
+    strict = True
+    object_hook = object_pairs_hook = array_hook = None
+    parse_float = parse_constant = float
+    parse_int = int
+
+
+def refuse(_value: object) -> NoReturn:
+    """The C encoder calls this for a value that is not plain JSON, which sends the caller to the slow path."""
+    raise TypeError
+
+
+# The C half of `json` is used directly, because importing `json` itself would slow every start.
+c_json: Any = _json
+scan = c_json.make_scanner(ScannerOptions)
+chunks = c_json.make_encoder(None, refuse, c_json.encode_basestring, None, ":", ",", False, False, False)
+
+
+def encode(value: object) -> bytes:
+    return "".join(chunks(value, 0)).encode()
+
+
+def decode(message: bytes) -> Any:
+    return scan(message.decode(), 0)[0]
+
+
+def send(kind: bytes, call_id: bytes, number: int, payload: bytes) -> None:
+    """The caller holds `LOCK`, unless the worker has no call yet."""
+    write_all(TO_GATEWAY, b"%b %b %d %b\n" % (kind, call_id, number, payload))
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, memoryview(data)[written:])
+
+
+def import_runner(name: str) -> Any:
+    """Imports another file of the runner, out of reach of a skill's own `traceback.py` or `enum.py`."""
+    if name in sys.modules:
+        return sys.modules[name]
+    path, sys.path = sys.path, [RUNNERS, *SYSTEM_PATH]
+    own = {name: module for name, module in list(sys.modules.items()) if is_top_level_of_skill(module)}
+    for own_name in own:
+        del sys.modules[own_name]
+    try:
+        return __import__(name)
+    finally:
+        sys.path = path
+        sys.modules.update(own)
+
+
+def is_top_level_of_skill(module: ModuleType) -> bool:
+    return str(getattr(module, "__dict__", {}).get("__file__")).startswith(ROOT + os.sep)

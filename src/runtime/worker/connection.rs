@@ -1,0 +1,282 @@
+//! The task that talks to one worker. It writes what the worker's calls send, and hands each message to its call.
+
+use std::{
+    collections::HashMap,
+    io::{self, PipeReader},
+    process::ExitStatus,
+    time::Duration,
+};
+
+use bytes::BytesMut;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::unix::pipe,
+    process::Command,
+    sync::mpsc::{UnboundedReceiver, UnboundedSender},
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+
+use super::{
+    lines::{Line, Lines},
+    protocol::{self, AnswerKind, CallId, MAX_NESTED_CALLS, MessageKind, WorkerMessage},
+};
+use crate::{
+    config::Limits,
+    runtime::{
+        capture::{Capture, Excerpt},
+        launch::Launch,
+        process::{self, Channel, EXIT_WAIT, Killer},
+    },
+};
+
+/// A message may be this much longer than `limits.result`. That leaves room for its kind and numbers, and for an error
+/// report however small the limit is.
+const MESSAGE_OVERHEAD_BYTES: usize = 32 * 1024;
+
+/// What a call asks of its worker's connection. Their number is bounded by the calls that the worker has, and by
+/// `MAX_NESTED_CALLS`.
+pub enum Request {
+    Call {
+        id: CallId,
+        line: Vec<u8>,
+        events: UnboundedSender<CallEvent>,
+    },
+    Reply {
+        id: CallId,
+        line: Vec<u8>,
+    },
+    /// The call gets `CallEvent::Cancelled` unless it has ended, and `CallEvent::Ended` once its code has stopped.
+    Cancel(CallId),
+}
+
+pub enum CallEvent {
+    /// The JSON is absent if it was larger than the limit.
+    NestedCall {
+        number: u64,
+        json: Option<BytesMut>,
+    },
+    Cancelled {
+        logs: String,
+    },
+    /// This is a call's last event.
+    Ended {
+        ending: Ending,
+        logs: String,
+    },
+}
+
+pub enum Ending {
+    /// `busy` is how long the call took by the worker's own clock. The JSON is absent if it was larger than the limit.
+    Answered { kind: AnswerKind, busy: Duration, json: Option<BytesMut> },
+    /// The call was cancelled, and its code has stopped.
+    Stopped,
+    /// The worker is gone, and may have read the call first. The text follows the word "it".
+    Crashed(String),
+    /// The worker is gone, and certainly never read the call.
+    Undelivered,
+}
+
+pub struct Connection {
+    pub killer: Killer,
+    /// Waits for the process on a task of its own, because every poll of that wait costs a system call.
+    exit: JoinHandle<Option<ExitStatus>>,
+    to_worker: pipe::Sender,
+    /// A copy of the worker's end of `to_worker`, which shows how much the worker has left unread.
+    unread: PipeReader,
+    unsent: BytesMut,
+    /// How many bytes have ever been put in `unsent`.
+    queued_bytes: u64,
+    from_worker: pipe::Receiver,
+    lines: Lines,
+    /// The process's stdout and stderr.
+    output: Capture,
+    /// Whether the worker serves several calls at once. Nothing then says whose its `output` is, so no call gets it.
+    is_shared: bool,
+    max_log_bytes: u64,
+    calls: HashMap<CallId, OpenCall>,
+}
+
+struct OpenCall {
+    events: UnboundedSender<CallEvent>,
+    /// The value of `queued_bytes` just after this call's line.
+    line_ends_at: u64,
+    nested_calls: usize,
+    /// What a call in a shared worker has printed.
+    logs: Excerpt,
+}
+
+impl Connection {
+    /// Starts the worker's process.
+    pub fn open(launch: Launch, mut command: Command, limits: &Limits, is_shared: bool) -> io::Result<Self> {
+        let (output, writer) = Capture::new(Excerpt::new(limits.logs.0, "limits.logs"))?;
+        command.stdout(writer.try_clone()?).stderr(writer);
+        let ((from_worker, to_gateway), (unread, to_worker)) = (io::pipe()?, io::pipe()?);
+        let from_worker = pipe::Receiver::from_owned_fd(from_worker.into())?;
+        let to_worker = pipe::Sender::from_owned_fd(to_worker.into())?;
+        let channel = Channel { to_gateway: to_gateway.into(), from_gateway: unread.try_clone()?.into() };
+        let mut process = launch.spawn(command, Some(channel))?;
+        Ok(Self {
+            killer: process.killer(),
+            exit: tokio::spawn(async move { process.exited().await }),
+            to_worker,
+            unread,
+            unsent: BytesMut::new(),
+            queued_bytes: 0,
+            from_worker,
+            lines: Lines::new((limits.result.0 as usize).saturating_add(MESSAGE_OVERHEAD_BYTES)),
+            output,
+            is_shared,
+            max_log_bytes: limits.logs.0,
+            calls: HashMap::new(),
+        })
+    }
+
+    /// Waits for the line with which the worker ends its start. Returns `None` if it closes its pipe first.
+    pub async fn first_line(&mut self) -> Option<Line> {
+        loop {
+            tokio::select! {
+                read = self.from_worker.read_buf(self.lines.buffer()) => match (read, self.lines.next()) {
+                    (Ok(1..), None) => {}
+                    (_, line) => return line,
+                },
+                () = self.output.read() => {}
+            }
+        }
+    }
+
+    /// What the process has printed since this was last asked.
+    pub fn take_output(&mut self) -> String {
+        self.output.take_text()
+    }
+
+    /// Waits briefly for the process to exit, and says how it ended. Call it at most once.
+    pub async fn describe_exit(&mut self) -> String {
+        process::describe_exit(timeout(EXIT_WAIT, &mut self.exit).await.ok().and_then(Result::ok).flatten())
+    }
+
+    /// Serves the worker's calls until it is gone, and then ends those that are left.
+    pub async fn serve(mut self, mut requests: UnboundedReceiver<Request>) {
+        let how_it_ended = self.exchange(&mut requests).await;
+        self.killer.kill();
+        requests.close();
+        while let Some(request) = requests.recv().await {
+            self.accept(request);
+        }
+        // A worker acts only on a whole line, so a call whose line is still in the pipe has not run. If the kernel
+        // does not say what is in it, all of it counts as read.
+        let unread_bytes = self.unsent.len() as u64 + rustix::io::ioctl_fionread(&self.unread).unwrap_or(0);
+        let read_bytes = self.queued_bytes.saturating_sub(unread_bytes);
+        for (_, mut call) in std::mem::take(&mut self.calls) {
+            let is_delivered = call.line_ends_at <= read_bytes;
+            let ending = if is_delivered { Ending::Crashed(how_it_ended.clone()) } else { Ending::Undelivered };
+            let logs = self.take_logs(&mut call);
+            _ = call.events.send(CallEvent::Ended { ending, logs });
+        }
+    }
+
+    /// Returns when the worker can answer nothing more, and says why in words that can follow "it".
+    async fn exchange(&mut self, requests: &mut UnboundedReceiver<Request>) -> String {
+        // The last messages of a worker that has exited are still read, but a child of it that could not be killed
+        // must not keep its pipe open for good.
+        let (mut status, mut last_read) = (None, std::pin::pin!(sleep(Duration::MAX)));
+        loop {
+            tokio::select! {
+                Some(request) = requests.recv() => {
+                    self.accept(request);
+                    while let Ok(request) = requests.try_recv() {
+                        self.accept(request);
+                    }
+                }
+                // This gateway holds the pipe's other end too, so a write never fails.
+                _ = self.to_worker.write_buf(&mut self.unsent), if !self.unsent.is_empty() => {}
+                read = self.from_worker.read_buf(self.lines.buffer()) => {
+                    let Ok(1..) = read else { break };
+                    while let Some(line) = self.lines.next() {
+                        if self.dispatch(line).is_none() {
+                            return "wrote to descriptor 3, which belongs to the gateway".into();
+                        }
+                    }
+                }
+                () = self.output.read() => {}
+                exited = &mut self.exit, if status.is_none() => {
+                    status = Some(exited.ok().flatten());
+                    last_read.set(sleep(EXIT_WAIT));
+                }
+                () = &mut last_read, if status.is_some() => break,
+            }
+        }
+        match status {
+            Some(status) => process::describe_exit(status),
+            None => self.describe_exit().await,
+        }
+    }
+
+    fn accept(&mut self, request: Request) {
+        match request {
+            Request::Call { id, line, events } => {
+                // What has been printed between two calls belongs to neither.
+                self.output.discard();
+                self.queue(line);
+                let logs = Excerpt::new(self.max_log_bytes, "limits.logs");
+                self.calls.insert(id, OpenCall { events, line_ends_at: self.queued_bytes, nested_calls: 0, logs });
+            }
+            Request::Reply { id, line } => {
+                let Some(call) = self.calls.get_mut(&id) else { return };
+                call.nested_calls -= 1;
+                self.queue(line);
+            }
+            Request::Cancel(id) => {
+                let Some(call) = self.calls.get_mut(&id) else { return };
+                _ = call.events.send(CallEvent::Cancelled { logs: call.logs.take_text() });
+                self.queue(protocol::cancel_line(id));
+            }
+        }
+    }
+
+    fn queue(&mut self, line: Vec<u8>) {
+        self.queued_bytes += line.len() as u64;
+        if self.unsent.is_empty() {
+            // Taking the line's own buffer spares a copy, and lets go of a large one that has been sent.
+            self.unsent = bytes::Bytes::from(line).into();
+        } else {
+            self.unsent.extend_from_slice(&line);
+        }
+    }
+
+    /// Hands a message to its call. Returns `None` if it breaks the protocol.
+    fn dispatch(&mut self, Line { mut bytes, is_whole }: Line) -> Option<()> {
+        let WorkerMessage { kind, id, number, payload } = WorkerMessage::parse(&bytes)?;
+        let payload_starts_at = bytes.len() - payload.len();
+        let json = is_whole.then(|| bytes.split_off(payload_starts_at));
+        let call = self.calls.get_mut(&id)?;
+        let ending = match kind {
+            MessageKind::Answer(kind) => Ending::Answered { kind, busy: Duration::from_micros(number), json },
+            MessageKind::Stopped => Ending::Stopped,
+            MessageKind::Log => {
+                call.logs.push(&hex::decode(json?).ok()?);
+                return Some(());
+            }
+            MessageKind::NestedCall if call.nested_calls < MAX_NESTED_CALLS => {
+                call.nested_calls += 1;
+                _ = call.events.send(CallEvent::NestedCall { number, json });
+                return Some(());
+            }
+            MessageKind::NestedCall | MessageKind::Ready | MessageKind::Broken => return None,
+        };
+        let mut call = self.calls.remove(&id)?;
+        let logs = self.take_logs(&mut call);
+        _ = call.events.send(CallEvent::Ended { ending, logs });
+        Some(())
+    }
+
+    fn take_logs(&mut self, call: &mut OpenCall) -> String {
+        if self.is_shared { call.logs.take_text() } else { self.output.take_text() }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.killer.kill();
+    }
+}

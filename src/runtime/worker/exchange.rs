@@ -1,0 +1,205 @@
+//! One call's time in a worker: sending it, serving its nested calls, and stopping it when its time is up.
+//!
+//! A worker that has only this call is killed to stop it. In a shared worker the call is cancelled, and the worker takes
+//! no new calls until it says that the call has stopped. If it does not say so soon, it is *retired*: it finishes its
+//! other calls and is then killed.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::{task::JoinHandle, time::timeout};
+
+use super::{
+    connection::{CallEvent, Ending},
+    handle::{SentCall, Worker},
+    pool::Permit,
+};
+use crate::{
+    config::Limits,
+    envelope::{Code, Envelope, Failure},
+    executor::{Attempt, ChildCall, Outcome, StillRunning},
+    runtime::{output, process},
+    skill::Skill,
+};
+
+/// How long a cancelled call may take to stop before its worker is retired.
+const CANCEL_GRACE: Duration = Duration::from_millis(500);
+
+/// Returns `None` if the worker died before it had read the call, which can then go to another.
+pub async fn run(permit: Permit, skill: &Skill, attempt: &Attempt<'_>, limits: &Limits) -> Option<Outcome> {
+    let worker = permit.worker().clone();
+    let mut exchange = Exchange { skill, unfinished: Some((worker.send(attempt), permit)), worker };
+    let Ok((ending, logs)) = timeout(attempt.timeout, exchange.wait_for_end(attempt, limits)).await else {
+        return Some(Box::pin(exchange.time_out(attempt)).await);
+    };
+    let (_, permit) = exchange.take_unfinished();
+    let how_it_ended = match ending {
+        Ending::Answered { kind, busy, json } => {
+            let too_large = || Some(Outcome::unusable(output::too_large(limits)));
+            match json.map_or_else(too_large, |json| kind.outcome(&json, limits)) {
+                Some(outcome) => {
+                    permit.answered(busy);
+                    return Some(outcome.with_logs(logs));
+                }
+                None => "sent a report that cannot be read".into(),
+            }
+        }
+        Ending::Stopped => "stopped a call that was not cancelled".into(),
+        Ending::Crashed(how_it_ended) => how_it_ended,
+        Ending::Undelivered => {
+            permit.crashed(attempt.arguments);
+            return None;
+        }
+    };
+    permit.crashed(attempt.arguments);
+    Some(Outcome::unknown(process::crashed(&how_it_ended)).with_logs(logs))
+}
+
+/// A call that its worker may be running. Dropping this stops the call.
+struct Exchange<'a> {
+    skill: &'a Skill,
+    worker: Arc<Worker>,
+    unfinished: Option<(SentCall, Permit)>,
+}
+
+impl Exchange<'_> {
+    fn take_unfinished(&mut self) -> (SentCall, Permit) {
+        self.unfinished.take().expect("a call is finished only once")
+    }
+
+    fn call(&mut self) -> &mut SentCall {
+        &mut self.unfinished.as_mut().expect("the call is not finished").0
+    }
+
+    /// Runs the call's nested calls and sends it their envelopes, until it ends. Returns its ending and its logs.
+    async fn wait_for_end(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> (Ending, String) {
+        // Most calls make no nested call, and are spared the allocation.
+        let mut nested: Option<FuturesUnordered<_>> = None;
+        loop {
+            tokio::select! {
+                biased;
+                event = self.call().next_event() => match event {
+                    CallEvent::Ended { ending, logs } => return (ending, logs),
+                    CallEvent::NestedCall { number, json } => {
+                        let envelope = start_nested_call(json.as_deref(), attempt, limits);
+                        nested.get_or_insert_default().push(async move { (number, envelope.await) });
+                    }
+                    CallEvent::Cancelled { .. } => unreachable!("the call has not been cancelled"),
+                },
+                Some((number, envelope)) = async { nested.as_mut()?.next().await } => {
+                    let id = self.call().id;
+                    self.worker.reply(id, number, &envelope);
+                }
+            }
+        }
+    }
+
+    async fn time_out(mut self, attempt: &Attempt<'_>) -> Outcome {
+        if self.skill.calls_per_worker == 1 {
+            self.worker.kill();
+            let (_, logs) = self.call().ended().await;
+            return Outcome::unknown(process::timed_out(attempt.timeout)).with_logs(logs);
+        }
+        let id = self.call().id;
+        self.worker.cancel(id);
+        let limit = humantime::format_duration(Duration::from_millis(attempt.timeout.as_millis() as u64));
+        let outcome =
+            Outcome::unknown(Failure::new(Code::Timeout, format!("The skill did not finish within {limit}.")));
+        let logs = loop {
+            match self.call().next_event().await {
+                CallEvent::Cancelled { logs } => break logs,
+                CallEvent::NestedCall { .. } => {}
+                // The call, or its worker, has ended by itself at the last moment.
+                CallEvent::Ended { ending, logs } => {
+                    let (_, permit) = self.take_unfinished();
+                    if let Ending::Answered { busy, .. } = ending {
+                        permit.answered(busy);
+                    }
+                    return outcome.with_logs(logs);
+                }
+            }
+        };
+        let stopping = self.wait_for_stop_in_background();
+        let has_order = self.skill.concurrency.is_some() || !self.skill.ordered_by.is_empty();
+        if self.skill.is_possible_write() || has_order {
+            let write = self.skill.is_possible_write().then(|| self.worker.clone());
+            attempt.host.keep_place_until(still_running(stopping, write));
+        }
+        outcome.with_logs(logs)
+    }
+
+    /// Keeps a cancelled call's place in its worker until it has stopped, or retires the worker. The task ends when the
+    /// call's code has stopped, if only because the worker has been killed.
+    fn wait_for_stop_in_background(&mut self) -> JoinHandle<()> {
+        let (mut call, mut permit) = self.take_unfinished();
+        let grace = if self.worker.ready.cancels { CANCEL_GRACE } else { Duration::ZERO };
+        permit.suspend_worker();
+        tokio::spawn(async move {
+            match timeout(grace, call.ended()).await {
+                Ok((Ending::Stopped | Ending::Answered { .. }, _)) => permit.unused(),
+                Ok((Ending::Crashed(_) | Ending::Undelivered, _)) => {}
+                Err(_) => {
+                    drop(permit);
+                    call.ended().await;
+                }
+            }
+        })
+    }
+}
+
+impl Drop for Exchange<'_> {
+    /// A possible write is dropped only when its gateway stops or loses its lease. It must not run on then, even if that
+    /// costs the worker's other calls.
+    fn drop(&mut self) {
+        let Some((call, _)) = &self.unfinished else { return };
+        if self.skill.calls_per_worker == 1 || self.skill.is_possible_write() {
+            self.worker.kill();
+        } else {
+            self.worker.cancel(call.id);
+            self.wait_for_stop_in_background();
+        }
+    }
+}
+
+/// Completes with `stopping`. If it is dropped before that, the worker of a possible `write` is killed.
+fn still_running(stopping: JoinHandle<()>, write: Option<Arc<Worker>>) -> StillRunning {
+    struct KillOnDrop(Option<Arc<Worker>>);
+
+    impl Drop for KillOnDrop {
+        fn drop(&mut self) {
+            self.0.iter().for_each(|worker| worker.kill());
+        }
+    }
+
+    let mut guard = KillOnDrop(write);
+    Box::pin(async move {
+        if stopping.await.is_ok() {
+            guard.0.take();
+        }
+        drop(guard);
+    })
+}
+
+fn start_nested_call(json: Option<&[u8]>, attempt: &Attempt, limits: &Limits) -> BoxFuture<'static, Envelope> {
+    #[derive(Deserialize)]
+    struct NestedCall {
+        skill: String,
+        #[serde(default, deserialize_with = "crate::json::exact::value")]
+        arguments: Value,
+    }
+    let failure = match json.map(|json| crate::json::parse_into(json, limits.nesting)) {
+        Some(Ok(NestedCall { skill, arguments })) => {
+            return attempt.host.call(ChildCall { skill, arguments, step: None });
+        }
+        Some(Err(error)) => {
+            Failure::invalid(format!("`context.call` takes a skill's name and its arguments: {error}."))
+        }
+        None => {
+            let message = format!("A nested call may have {} of arguments (`limits.result`).", limits.result);
+            Failure::new(Code::TooLarge, message)
+        }
+    };
+    Box::pin(std::future::ready(failure.into()))
+}

@@ -1,0 +1,41 @@
+//! What a pool knows of one of its workers: how many of its places are taken, and whether it may get more calls.
+
+use std::time::Instant;
+
+/// Names a worker within its pool. An id is never used again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct WorkerId(pub u64);
+
+pub struct PooledWorker<W> {
+    pub id: WorkerId,
+    pub worker: W,
+    /// A worker has `calls_per_worker` places. A call takes one, or all of them if it must run alone.
+    pub taken_places: usize,
+    /// How many of its calls have been cancelled and have not stopped yet. While there are any, the worker is
+    /// *suspended*: it may be stuck, so it gets no new calls.
+    pub cancelled_calls: usize,
+    /// A retired worker gets no more calls, and is removed with its last one.
+    pub is_retired: bool,
+    /// All the calls of a worker report its crash, which must count only once.
+    pub has_crashed: bool,
+    /// When the worker started, or a call last left it.
+    pub last_used: Instant,
+}
+
+impl<W> PooledWorker<W> {
+    pub fn new(id: WorkerId, worker: W, now: Instant) -> Self {
+        Self { id, worker, taken_places: 0, cancelled_calls: 0, is_retired: false, has_crashed: false, last_used: now }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.taken_places == 0
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        !self.is_retired && self.cancelled_calls > 0
+    }
+
+    pub fn takes_calls(&self) -> bool {
+        !self.is_retired && self.cancelled_calls == 0
+    }
+}
