@@ -95,6 +95,10 @@ class Server:
     def rss_mb(self) -> float:
         return self.total(lambda process: process.memory_info().rss) / 1e6
 
+    def pss_mb(self) -> float:
+        """Counts a page that several processes share only once. Reading it is slow, and needs Linux."""
+        return self.total(lambda process: getattr(process.memory_full_info(), "pss", 0)) / 1e6
+
     def cpu_seconds(self) -> float:
         """User and system time, with that of children that have ended."""
         return self.total(lambda process: sum(process.cpu_times()[:4]))

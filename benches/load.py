@@ -38,6 +38,7 @@ class Sample:
     p50_ms: float
     p99_ms: float
     rss_mb: float
+    pss_mb: float
     # The first counts the server and its workers. The second counts wrk and Postgres as well.
     server_cpu_seconds: float
     machine_cpu_seconds: float
@@ -107,9 +108,10 @@ def load(target: Target, case: Case, seconds: int) -> Sample:
         wrk = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     except FileNotFoundError:
         raise BenchmarkError("wrk was not found; install it first") from None
-    rss_mb = 0.0
+    time.sleep(seconds * 0.75)
+    rss_mb, pss_mb = target.server.rss_mb(), target.server.pss_mb()
     while wrk.poll() is None:
-        time.sleep(0.5)
+        time.sleep(0.25)
         rss_mb = max(rss_mb, target.server.rss_mb())
     printed, complaint = wrk.communicate()
     if wrk.returncode != 0:
@@ -120,6 +122,7 @@ def load(target: Target, case: Case, seconds: int) -> Sample:
     return Sample(
         **figures,
         rss_mb=rss_mb,
+        pss_mb=pss_mb,
         server_cpu_seconds=target.server.cpu_seconds() - server_before,
         machine_cpu_seconds=harness.machine_cpu_seconds() - machine_before,
     )
@@ -160,6 +163,7 @@ def row(case: Case, samples: dict[Case, list[Sample]], before: Path | None) -> l
         f"{median(sample.p50_ms for sample in own):.1f}",
         f"{median(sample.p99_ms for sample in own):.1f}",
         f"{median(sample.rss_mb for sample in own):.0f}",
+        f"{median(sample.pss_mb for sample in own):.0f}",
         f"{median(1e6 * sample.server_cpu_seconds / sample.replies for sample in own):.0f}",
         f"{median(1e6 * sample.machine_cpu_seconds / sample.replies for sample in own):.0f}",
     ]
@@ -196,7 +200,7 @@ def main() -> None:
                 print(f"round {number + 1}: {case.label}: {sample.rate:,.0f}/s", file=sys.stderr)
 
     header = ["Case", "Settings", "Connections", "Calls/s", "Range", "Ratio", "Target"]
-    header += ["p50 ms", "p99 ms", "RSS MB", "Server µs", "Machine µs"]
+    header += ["p50 ms", "p99 ms", "RSS MB", "PSS MB", "Server µs", "Machine µs"]
     note = f"Medians of {options.rounds} rounds of {options.seconds} s."
     harness.print_table(options.binary, note, header, [row(case, samples, options.before) for case in samples])
 

@@ -129,12 +129,12 @@ impl Duplicates {
         self.check_deferred(invocation, locks).await.err().unwrap_or(answer)
     }
 
-    /// Fails if a turn's key is bound to other calls, or to another principal.
-    pub async fn check_turn_key(&self, turn: &TurnKey) -> Result<(), Failure> {
+    /// Returns whether a turn's key is bound. It fails if that is to other calls, or to another principal.
+    pub async fn check_turn_key(&self, turn: &TurnKey) -> Result<bool, Failure> {
         match self.store.key_row(&turn.key).await? {
             Some(row) if row.fingerprint != turn.key.fingerprint => Err(errors::reused()),
             Some(KeyRow { principal: Some(first), .. }) if first != turn.principal => Err(errors::reused()),
-            _ => Ok(()),
+            row => Ok(row.is_some()),
         }
     }
 
@@ -146,9 +146,14 @@ impl Duplicates {
         derived: Option<&DerivedKey>,
         locks: &mut KeyLocks,
     ) -> Result<(), Answer> {
-        // A turn of one call leaves the check of its own key to that call.
-        if let Some(turn) = locks.deferred.take().and_then(|key| key.turn) {
-            self.check_turn_key(&turn).await?;
+        // A turn of one call leaves the check of its own key to that call. A turn's keys come and go together, so while
+        // that key is free, the call's needs no lookup.
+        if let Some(turn) = locks.deferred.take().and_then(|key| key.turn)
+            && !self.check_turn_key(&turn).await?
+            && locks.sent.is_some()
+            && derived.is_none()
+        {
+            return Ok(());
         }
         if let Some(key) = sent
             && let Some(earlier) = self.wait_for_key(invocation, &key.stored, None, &mut locks.sent).await?

@@ -242,6 +242,7 @@ impl CallPath {
                 duplicates: duplicates.clone(),
                 cache: cache.clone(),
                 capacity: capacity.clone(),
+                executors: executors.clone(),
                 abort: abort.clone(),
             },
             execute: ExecuteStage {
@@ -256,6 +257,7 @@ impl CallPath {
                 abort: abort.clone(),
             },
             record: RecordStage {
+                config: config.clone(),
                 store: store.clone(),
                 telemetry: telemetry.clone(),
                 redactor,

@@ -140,7 +140,7 @@ impl Turns {
         if lone_call_checks_key {
             return Ok(());
         }
-        self.duplicates.check_turn_key(&self.keys.of_turn(origin.principal(), text, fingerprint)).await
+        self.duplicates.check_turn_key(&self.keys.of_turn(origin.principal(), text, fingerprint)).await.map(drop)
     }
 }
 

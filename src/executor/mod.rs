@@ -37,6 +37,11 @@ pub trait Executor: Send + Sync {
         Box::pin(async {})
     }
 
+    /// Whether all the skill's recent calls have ended within milliseconds.
+    fn is_brief(&self, _skill: &Skill) -> bool {
+        false
+    }
+
     /// How many calls of a skill that states no `concurrency` can run at once.
     fn default_concurrency(&self, _skill: &Skill) -> usize {
         UNPOOLED_CONCURRENCY

@@ -5,13 +5,16 @@
 
 use std::{sync::Arc, time::Duration};
 
+use serde_json::Value;
+
 use super::{
     Result, Store,
+    completions::{Completion, KeyDisposition},
     dialect::Dialect,
     group_write::{CallWrite, WriteKind},
     groups::GroupOutcome,
     keys::{StoredDerivedKey, StoredKey, TurnKey},
-    record::Record,
+    record::{RUNNING, Record},
     row::{Cell, EncodedRecord, LEASE_COLUMN},
     values::{millis, storable},
     write::write_record,
@@ -56,7 +59,27 @@ pub enum ClaimResult {
     ApprovalUnavailable,
 }
 
-impl Claim<'_> {
+impl<'a> Claim<'a> {
+    /// The claim of a read that needs nothing but a sent key, which a lookup has found free.
+    pub fn of_read(record: &'a Record, key: &'a StoredKey, turn: Option<&'a TurnKey>, lease: Duration) -> Self {
+        Self {
+            record,
+            spends_approval: false,
+            key: Some(key),
+            is_key_looked_up: true,
+            derived_key: None,
+            turn,
+            lock: None,
+            possible_write: false,
+            lease,
+        }
+    }
+
+    fn group_write(&self, kind: WriteKind, row: Arc<EncodedRecord>) -> CallWrite {
+        let (key, turn, lock) = (self.key.cloned(), self.turn.cloned(), self.lock.map(storable));
+        CallWrite { id: self.record.id.clone(), row, kind, key, turn, lock }
+    }
+
     /// The `running` record. It says already that the call was executed, because the skill starts after its commit
     /// without another write to the database.
     fn running_row(&self) -> EncodedRecord {
@@ -161,14 +184,7 @@ impl Store {
     pub async fn claim(&self, claim: &Claim<'_>) -> Result<ClaimResult> {
         let row = Arc::new(claim.running_row());
         if claim.can_join_group() {
-            let write = CallWrite {
-                id: claim.record.id.clone(),
-                row: row.clone(),
-                kind: WriteKind::Claim,
-                key: claim.key.cloned(),
-                turn: claim.turn.cloned(),
-                lock: claim.lock.map(storable),
-            };
+            let write = claim.group_write(WriteKind::Claim, row.clone());
             if let GroupOutcome::Committed(report) = self.write_in_group(write, None).await? {
                 let id = &claim.record.id;
                 match (report.left_out.contains(id), report.key_taken.contains(id)) {
@@ -180,6 +196,24 @@ impl Store {
             }
         }
         Box::pin(self.claim_alone(claim, &row)).await
+    }
+
+    /// Records a read that has run with no claim, and makes its key replay that record. If another replica has taken
+    /// the key meanwhile, the read is recorded without it. `in_progress` is as for [`Store::record`].
+    pub async fn record_with_key(&self, claim: &Claim<'_>, in_progress: usize) -> Result<()> {
+        let completion = Completion::new(claim.record, Vec::new(), KeyDisposition::Keep);
+        let write = claim.group_write(WriteKind::Record, completion.row.clone());
+        if completion.attachments.is_empty()
+            && let GroupOutcome::Committed(report) = self.write_in_group(write, Some(in_progress)).await?
+            && !report.left_out.contains(&completion.id)
+        {
+            return Ok(());
+        }
+        let running = Record { status: RUNNING.into(), result: Value::Null, ..claim.record.clone() };
+        let claim = Claim { record: &running, ..*claim };
+        let is_granted =
+            matches!(Box::pin(self.claim_alone(&claim, &claim.running_row())).await?, ClaimResult::Granted);
+        self.finish(&completion, claim.key.filter(|_| is_granted), None).await.map(drop)
     }
 
     /// Makes the claim in a transaction of its own, step by step, so that it can say what stood in its way.

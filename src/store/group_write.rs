@@ -27,7 +27,7 @@ pub struct CallWrite {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum WriteKind {
-    /// The only record of a call that holds nothing.
+    /// The only record of a call that has had no claim. If it has a key, it takes that key and keeps it at once.
     Record,
     /// A `running` record, which takes the key and the lock and binds the turn's key.
     Claim,
@@ -38,9 +38,9 @@ pub enum WriteKind {
 /// The ids of the calls for which a committed group has something to report.
 #[derive(Default, sqlx::FromRow)]
 pub struct GroupReport {
-    /// These claims were left out, because one of their keys has a row already. That row may have expired.
+    /// These calls were left out, because one of their keys has a row already. That row may have expired.
     pub key_taken: Vec<String>,
-    /// These claims were left out, for that reason or because another call holds their lock.
+    /// These calls were left out, for that reason or because another call holds their lock.
     pub left_out: Vec<String>,
     /// These completions freed a lock that another replica is waiting for.
     pub lock_wanted: Vec<String>,
@@ -56,8 +56,8 @@ impl WriteGroup for PgPool {
     /// The steps are the parts of one statement, since a round trip costs as much as writing ten rows.
     async fn write_group(&self, group: &[&CallWrite], key_lifetime_ms: i64) -> sqlx::Result<GroupReport> {
         let mut query = QueryBuilder::new("");
-        if let Some(if_recorded) = only_records(group) {
-            self.push_records(&mut query, &rows(group), "TRUE", if_recorded);
+        if has_only_records(group) {
+            self.push_records(&mut query, &rows(group), "TRUE", if_recorded(group));
             return query.build().execute(self).await.map(|_| GroupReport::default());
         }
         push_find_taken_keys(self, query.push("WITH key_taken AS MATERIALIZED ("), group);
@@ -80,7 +80,7 @@ impl WriteGroup for PgPool {
             key_lifetime_ms,
         );
         let goes_on = format!("id <> ALL ({left_out})");
-        self.push_records(query.push("), recorded AS ("), &rows(group), &goes_on, IfRecorded::CompleteOrFail);
+        self.push_records(query.push("), recorded AS ("), &rows(group), &goes_on, if_recorded(group));
         // The timeout is set first, so that a group does not wait long for a row that another transaction holds.
         query.push(format_args!(
             ") SELECT set_config('lock_timeout', '100', TRUE), ARRAY(TABLE key_taken) AS key_taken,
@@ -94,13 +94,13 @@ impl WriteGroup for PgPool {
 impl WriteGroup for SqlitePool {
     async fn write_group(&self, group: &[&CallWrite], key_lifetime_ms: i64) -> sqlx::Result<GroupReport> {
         let (mut report, mut group) = (GroupReport::default(), group.to_vec());
-        if let Some(if_recorded) = only_records(&group) {
+        if has_only_records(&group) {
             let mut query = QueryBuilder::new("");
-            self.push_records(&mut query, &rows(&group), "TRUE", if_recorded);
+            self.push_records(&mut query, &rows(&group), "TRUE", if_recorded(&group));
             return query.build().execute(self).await.map(|_| report);
         }
         let mut transaction = self.transaction().await?;
-        if group.iter().any(|write| write.kind == WriteKind::Claim && write.key.is_some()) {
+        if group.iter().any(|write| write.kind != WriteKind::Completion && write.key.is_some()) {
             let mut query = QueryBuilder::new("");
             push_find_taken_keys(self, &mut query, &group);
             report.key_taken = query.build_query_scalar().fetch_all(&mut *transaction).await?;
@@ -125,19 +125,22 @@ impl WriteGroup for SqlitePool {
             let (mut keys, mut records) = (QueryBuilder::new(""), QueryBuilder::new(""));
             push_write_keys(self, &mut keys, &group, "TRUE", key_lifetime_ms);
             keys.build().execute(&mut *transaction).await?;
-            self.push_records(&mut records, &rows(&group), "TRUE", IfRecorded::CompleteOrFail);
+            self.push_records(&mut records, &rows(&group), "TRUE", if_recorded(&group));
             records.build().execute(&mut *transaction).await?;
         }
         transaction.commit().await.map(|()| report)
     }
 }
 
-/// If the group has no keys and no locks, so that one plain statement can write it, how that statement must treat a
-/// record that exists.
-fn only_records(group: &[&CallWrite]) -> Option<IfRecorded> {
+/// Whether the group has no keys and no locks, so that one plain statement can write it.
+fn has_only_records(group: &[&CallWrite]) -> bool {
+    group.iter().all(|write| write.key.is_none() && write.lock.is_none())
+}
+
+/// A plain insert is cheaper, and only a completion expects to find its record.
+fn if_recorded(group: &[&CallWrite]) -> IfRecorded {
     let has_completion = group.iter().any(|write| write.kind == WriteKind::Completion);
-    let if_recorded = if has_completion { IfRecorded::CompleteOrFail } else { IfRecorded::Fail };
-    group.iter().all(|write| write.key.is_none() && write.lock.is_none()).then_some(if_recorded)
+    if has_completion { IfRecorded::CompleteOrFail } else { IfRecorded::Fail }
 }
 
 fn rows<'a>(group: &[&'a CallWrite]) -> Vec<&'a EncodedRecord> {
@@ -160,7 +163,7 @@ fn push_keys<'a, D: Dialect>(
     for CallWrite { id: call, kind, key, turn, .. } in writes {
         let (call, turn_id) = (Some(&**call), turn.as_ref().map(|turn| &*turn.key.id));
         if let Some(StoredKey { id, fingerprint }) = key {
-            let expires = YES.filter(|_| *kind == WriteKind::Completion);
+            let expires = YES.filter(|_| *kind != WriteKind::Claim);
             keys.push([call, Some(id), Some(fingerprint), call, turn_id, None, expires]);
         }
         if let Some(TurnKey { key, principal }) = turn {
@@ -183,11 +186,11 @@ macro_rules! is_same_key {
     };
 }
 
-/// Selects the claims that a stored key stands in the way of. A key whose time may be up is left to the claim's own
+/// Selects the calls that a stored key stands in the way of. A key whose time may be up is left to the call's own
 /// transaction, which knows the rules of expiry.
 fn push_find_taken_keys<D: Dialect>(pool: &D, query: &mut QueryBuilder<D::Database>, group: &[&CallWrite]) {
-    let claims = group.iter().copied().filter(|write| write.kind == WriteKind::Claim);
-    push_keys(pool, query.push("SELECT call FROM "), claims);
+    let takers = group.iter().copied().filter(|write| write.kind != WriteKind::Completion);
+    push_keys(pool, query.push("SELECT call FROM "), takers);
     // A subquery makes each key a single lookup in the index, where a join might scan the table.
     query.push(concat!(" WHERE (SELECT NOT ", is_same_key!("new"), " OR k.expires_at_ms <= "));
     query.push(D::NOW_MS).push(" FROM idempotency_keys k WHERE k.id = new.id)");

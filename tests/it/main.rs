@@ -32,6 +32,7 @@ mod http_skills;
 mod injection;
 mod insight;
 mod instructions;
+mod key_lookups;
 mod keys;
 mod layers;
 mod loading;

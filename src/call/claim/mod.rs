@@ -1,8 +1,8 @@
 //! The third stage: gets a call the right to start.
 //!
 //! The call waits for its slots. Then one transaction takes its keys and its lock, spends its approval and
-//! commits its record as `running`, so that no possible write starts before its record exists. A read with no key, no
-//! lock and no approval skips that transaction.
+//! commits its record as `running`, so that no possible write starts before its record exists. Most reads skip that
+//! transaction: see `needs_claim`.
 
 mod approval;
 mod lease;
@@ -21,6 +21,7 @@ use super::{
     capacity::{self, Capacity, HeldSlots, WaitedFor},
     draft::Draft,
     duplicate::{Duplicates, KeyLocks},
+    executors::Executors,
     guards::{Accepted, ValidCall},
     invocation::Invocation,
     keys::{Keys, errors},
@@ -44,6 +45,7 @@ pub struct ClaimStage {
     pub duplicates: Arc<Duplicates>,
     pub cache: Arc<Cache>,
     pub capacity: Arc<Capacity>,
+    pub executors: Arc<Executors>,
     pub abort: CancellationToken,
 }
 
@@ -56,7 +58,7 @@ pub struct Claimed {
 
 /// What a call keeps other calls from, until this is dropped.
 pub struct Reservations {
-    _key_locks: KeyLocks,
+    pub key_locks: KeyLocks,
     _entity: Option<Slot>,
     pub slots: HeldSlots,
     pub claim: ClaimState,
@@ -64,7 +66,7 @@ pub struct Reservations {
 
 /// What the database holds for a call that is about to run.
 pub enum ClaimState {
-    /// Nothing. The call is a read that is recorded only when it ends.
+    /// Nothing. The call is a read that is recorded only when it ends, and takes its sent key then.
     Unneeded,
     /// The claim is committed, and lasts for as long as its lease is renewed.
     Confirmed(Lease),
@@ -102,7 +104,7 @@ impl ClaimStage {
         let needs_slots = !matches!(cache, CacheState::Hit(_));
         match self.reserve(invocation, &mut draft, &mut call, &mut key_locks, needs_slots).await {
             Ok((entity, slots, claim)) => {
-                let reservations = Reservations { _key_locks: key_locks, _entity: entity, slots, claim };
+                let reservations = Reservations { key_locks, _entity: entity, slots, claim };
                 Ok(Claimed { draft, call, reservations, cache })
             }
             Err(answer) => {
@@ -126,12 +128,10 @@ impl ClaimStage {
         if !needs_slots {
             call.order = Order::Any;
         }
-        let needs_claim = call.skill.is_possible_write()
-            || call.keys.is_keyed()
-            || call.order.lock().is_some()
-            || needs_approval
-            // A caller that may be answered early needs a record to ask for the result by.
-            || invocation.answer_at.is_some();
+        let needs_claim = needs_approval || self.needs_claim(invocation, call);
+        if !needs_claim {
+            self.duplicates.check_deferred(invocation, key_locks).await?;
+        }
         let queue_until = invocation.cap_at_deadline(Instant::now() + self.config.calls.queue_timeout);
         loop {
             if needs_approval {
@@ -171,6 +171,19 @@ impl ClaimStage {
                 return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut, WaitedFor::Other).into());
             }
         }
+    }
+
+    fn needs_claim(&self, invocation: &Invocation, ValidCall { skill, keys, order, .. }: &ValidCall) -> bool {
+        // A read's claim only keeps another replica from running it under the same key at the same moment. For a brief
+        // read, that commit on every call would cost more than the rare second run.
+        let guards_sent_key = || keys.sent.is_some() && !self.executors.of(skill).is_brief(skill);
+        // A caller that may be answered early needs a record to ask for the result by.
+        let may_answer_early = invocation.answer_at.is_some();
+        skill.is_possible_write()
+            || keys.derived.is_some()
+            || order.lock().is_some()
+            || may_answer_early
+            || guards_sent_key()
     }
 
     /// Waits for a slot. If there is a queue, the call takes its place in it and then makes up for a deferred lookup,

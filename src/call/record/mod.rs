@@ -12,20 +12,21 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     answer::{Answer, EarlyAnswer, ReplySender},
-    claim::{ClaimState, LOCK_POLL},
+    claim::{ClaimState, LOCK_POLL, Reservations},
     compose::{CacheDependencies, Descendant},
     draft::Draft,
     execute::Executed,
     guards::ValidCall,
     invocation::Invocation,
-    keys::repeats,
+    keys::{SentKey, repeats},
     redaction::Redactor,
     sensitive::Sensitive,
 };
 use crate::{
+    config::Config,
     envelope::{Code, Envelope, Failure, Meta},
     executor::{File, Outcome, Output, StillRunning},
-    store::{Attachment, Completion, KeyDisposition, Record, Store},
+    store::{Attachment, Claim, Completion, KeyDisposition, Record, Store},
     telemetry::Telemetry,
     trust::Mask,
 };
@@ -34,6 +35,7 @@ use crate::{
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct RecordStage {
+    pub config: Arc<Config>,
     pub store: Store,
     pub telemetry: Arc<Telemetry>,
     pub redactor: Arc<Redactor>,
@@ -102,12 +104,15 @@ impl RecordStage {
         record.logs = Some(logs).filter(|logs| !logs.is_empty());
 
         if let ClaimState::Unneeded = reservations.claim {
-            // Unless this call's code still runs, the next call can run while this record waits for its commit.
-            let kept = still_running.map(move |stopped| (stopped, reservations));
-            drop(call);
-            let envelope = self.insert(invocation, &mut draft, result).await.unwrap_or_else(|unrecorded| *unrecorded);
-            reply.send(draft.for_caller(envelope));
-            if let Some((stopped, _reservations)) = kept {
+            // The next call can run while this record waits for its commit, unless this call's code still does.
+            let Reservations { key_locks, slots, .. } = reservations;
+            let kept = still_running.map(move |stopped| (stopped, slots));
+            let key = call.keys.sent.as_ref().filter(|_| disposition == KeyDisposition::Keep);
+            draft.record.forwarded_key = call.keys.forwarded().map(|key| key.as_str().into());
+            let recorded = self.insert_with_key(invocation, &mut draft, result, key).await;
+            drop(key_locks);
+            reply.send(draft.for_caller(recorded.unwrap_or_else(|unrecorded| *unrecorded)));
+            if let Some((stopped, _slots)) = kept {
                 self.abort.run_until_cancelled(stopped).await;
             }
             return;
@@ -180,8 +185,28 @@ impl RecordStage {
 
     /// Commits the only record of a call that has no claim.
     async fn insert(&self, invocation: &Invocation, draft: &mut Draft, result: Result<Value, Failure>) -> Recorded {
+        self.insert_with_key(invocation, draft, result, None).await
+    }
+
+    /// With a `key`, the same commit makes that key replay this record.
+    async fn insert_with_key(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        result: Result<Value, Failure>,
+        key: Option<&SentKey>,
+    ) -> Recorded {
         self.conclude(invocation, draft, result);
-        if let Err(error) = self.store.record(&draft.storable(), self.tasks.len()).await {
+        draft.record.key_id = key.map(|key| key.stored.id.clone());
+        let written = match key {
+            None => self.store.record(&draft.storable(), self.tasks.len()).await,
+            Some(SentKey { stored, turn, .. }) => {
+                let record = draft.storable();
+                let claim = Claim::of_read(&record, stored, turn.as_ref(), self.config.calls.lease);
+                Box::pin(self.store.record_with_key(&claim, self.tasks.len())).await
+            }
+        };
+        if let Err(error) = written {
             let meta = Meta { invocation_id: None, extra: None, ..draft.record.meta() };
             return Err(Box::new(Envelope::new(Err(error.into()), meta)));
         }

@@ -77,6 +77,10 @@ impl Executor for WorkerExecutor {
         Box::pin(self.pools.stop())
     }
 
+    fn is_brief(&self, skill: &Skill) -> bool {
+        self.pools.is_brief(skill)
+    }
+
     fn default_concurrency(&self, skill: &Skill) -> usize {
         self.launcher.config.workers.per_skill.saturating_mul(skill.calls_per_worker)
     }

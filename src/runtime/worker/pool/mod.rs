@@ -22,6 +22,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use call_speed::CallSpeed;
 pub use process_pool::ProcessKind;
 use process_pool::{Assignment, Departure, Place, PoolKey, StartedWorker};
 use refusal::PoolRefusal;
@@ -74,9 +75,12 @@ impl Pools {
         self.scheduler.lock().unwrap()
     }
 
-    /// Whether the skill has been answering at once.
     pub fn is_quick(&self, skill: &Skill) -> bool {
-        self.scheduler().is_quick(skill)
+        self.scheduler().has_speed(skill, CallSpeed::is_quick)
+    }
+
+    pub fn is_brief(&self, skill: &Skill) -> bool {
+        self.scheduler().has_speed(skill, CallSpeed::is_brief)
     }
 
     /// Waits for a place in a worker, or until there is room to start a command or a script.

@@ -13,6 +13,7 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::{
+    call_speed::CallSpeed,
     process_pool::{
         Assignment, Departure, Place, PoolId, PoolKey, ProcessKind, ProcessPool, QueuedCall, StartedWorker,
     },
@@ -172,9 +173,9 @@ impl<W: Clone, A> Scheduler<W, A> {
         pool.assign_places(now)
     }
 
-    /// Whether any pool of this skill has been answering at once.
-    pub fn is_quick(&self, skill: &Skill) -> bool {
-        self.pools.iter().any(|pool| pool.speed.is_quick() && pool.serves(skill))
+    /// Whether the speed of any pool of this skill passes a test.
+    pub fn has_speed(&self, skill: &Skill, test: fn(&CallSpeed) -> bool) -> bool {
+        self.pools.iter().any(|pool| test(&pool.speed) && pool.serves(skill))
     }
 
     /// Marks which pools' revisions are live. The next `balance` takes the idle workers of the others.

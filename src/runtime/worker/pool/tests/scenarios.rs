@@ -7,7 +7,7 @@ use serde_json::json;
 use super::simulation::{CallId, CallStatus, IDLE_TIMEOUT, MOMENT, QUEUE_TIMEOUT, QUICK, SLOW, Simulation, Target};
 use crate::runtime::worker::pool::{
     backoff::{CRASHES_BEFORE_PAUSE, FIRST_PAUSE, FORGET_AFTER},
-    call_speed::{QUICK_STREAK, SHRINK_STREAK},
+    call_speed::{CallSpeed, SHRINK_STREAK, STREAK},
     process_pool::{Departure, LONG_STALL, QUICK_SKILL_WORKERS, SHORT_STALL},
     required_files::RECHECK_AFTER,
 };
@@ -308,14 +308,16 @@ fn an_empty_pool_is_kept_only_as_long_as_its_crashes_count() {
 }
 
 #[test]
-fn a_skill_is_quick_only_while_it_answers_at_once() {
+fn a_skill_is_quick_or_brief_only_while_all_its_recent_calls_are() {
     let (mut sim, skill) = (Simulation::new(8, 1), Target::worker("a"));
-    answer_in_a_row(&mut sim, &skill, QUICK_STREAK - 1, QUICK);
-    assert!(!sim.scheduler.is_quick(&skill.skill));
-    answer_in_a_row(&mut sim, &skill, 1, QUICK);
-    assert!(sim.scheduler.is_quick(&skill.skill));
-    answer_in_a_row(&mut sim, &skill, 1, SLOW);
-    assert!(!sim.scheduler.is_quick(&skill.skill));
+    let mut after = |count, answer| {
+        answer_in_a_row(&mut sim, &skill, count, answer);
+        [CallSpeed::is_quick, CallSpeed::is_brief].map(|test| sim.scheduler.has_speed(&skill.skill, test))
+    };
+    assert_eq!(after(STREAK - 1, QUICK), [false, false]);
+    assert_eq!(after(1, QUICK), [true, true]);
+    assert_eq!(after(STREAK, Departure::Answered(Duration::from_millis(5))), [false, true]);
+    assert_eq!(after(1, SLOW), [false, false]);
 }
 
 #[test]
