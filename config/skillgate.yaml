@@ -159,7 +159,7 @@ workers:
   # Interpreters, by name or path.
   python: python3
   node: node
-  # Processes of one skill that states no `concurrency`.
+  # Processes of one skill that states no number as its `concurrency`. Each serves the skill's `calls_per_worker` at once.
   per_skill: 8
   # Processes of all skills.
   max: 64
