@@ -88,7 +88,11 @@ impl Capacity {
             let limit = own_limit.unwrap_or_else(|| self.executors.of(skill).default_slots(skill));
             let key = SlotKey::Skill(skill.name.as_str().into());
             let slot = self.slots.acquire(owner(key.clone(), invocation.is_root()), limit, &held.contested, until);
-            held.slots.push(slot.await.map_err(|cause| overloaded(invocation, skill, cause, WaitedFor::Skill))?);
+            held.slots.push(slot.await.map_err(|cause| {
+                // The gateway's own limit may have been the one that was reached.
+                let waited_for = if self.slots.taken(&key) >= limit { WaitedFor::Skill } else { WaitedFor::Other };
+                overloaded(invocation, skill, cause, waited_for)
+            })?);
             held.contested.extend(own_limit.map(|_| key));
         }
         for name in &upstreams {

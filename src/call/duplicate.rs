@@ -118,15 +118,24 @@ impl Duplicates {
         Box::pin(self.check(invocation, Some(key), None, locks)).await
     }
 
-    /// Makes up for a deferred lookup, if there is one.
-    pub async fn check_deferred(&self, invocation: &Invocation, locks: &mut KeyLocks) -> Result<(), Answer> {
-        let Some(key) = locks.deferred.clone() else { return Ok(()) };
-        Box::pin(self.check(invocation, Some(&key), None, locks)).await
+    /// Makes up for a deferred lookup, if there is one, and returns whether the key is new. If it is not, the caller
+    /// must give up what it holds and then `check`, which may wait.
+    pub async fn confirm_key_is_new(&self, locks: &mut KeyLocks) -> Result<bool, Failure> {
+        let Some(key) = &locks.deferred else { return Ok(true) };
+        // While any key of a turn is live, so is the turn's own. So if that is free, the call's key is free too.
+        let is_in_new_turn = match &key.turn {
+            Some(turn) => !self.check_turn_key(turn).await?,
+            None => false,
+        };
+        let is_new = is_in_new_turn || self.store.key_row(&key.stored).await?.is_none();
+        locks.deferred.take_if(|_| is_new);
+        Ok(is_new)
     }
 
     /// The answer that a deferred lookup would have given, or else `answer`.
     pub async fn prefer_replay(&self, invocation: &Invocation, locks: &mut KeyLocks, answer: Answer) -> Answer {
-        self.check_deferred(invocation, locks).await.err().unwrap_or(answer)
+        let Some(key) = locks.deferred.clone() else { return answer };
+        Box::pin(self.check(invocation, Some(&key), None, locks)).await.err().unwrap_or(answer)
     }
 
     /// Returns whether a turn's key is bound. It fails if that is to other calls, or to another principal.
@@ -146,14 +155,9 @@ impl Duplicates {
         derived: Option<&DerivedKey>,
         locks: &mut KeyLocks,
     ) -> Result<(), Answer> {
-        // A turn of one call leaves the check of its own key to that call. A turn's keys come and go together, so while
-        // that key is free, the call's needs no lookup.
-        if let Some(turn) = locks.deferred.take().and_then(|key| key.turn)
-            && !self.check_turn_key(&turn).await?
-            && locks.sent.is_some()
-            && derived.is_none()
-        {
-            return Ok(());
+        // A turn of one call leaves the check of its own key to that call.
+        if let Some(turn) = locks.deferred.take().and_then(|key| key.turn) {
+            self.check_turn_key(&turn).await?;
         }
         if let Some(key) = sent
             && let Some(earlier) = self.wait_for_key(invocation, &key.stored, None, &mut locks.sent).await?

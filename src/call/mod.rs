@@ -161,8 +161,11 @@ impl CallPath {
     /// This is apart from `spawn` because a call spawns its children, and the compiler cannot work out a return type
     /// that depends on itself.
     fn spawn_task(self: &Arc<Self>, invocation: Invocation, call: Call, reply: ReplySender) {
-        let path = self.clone();
-        self.tasks.spawn(async move { path.answer(&invocation, call, reply).await });
+        let (path, counted_by_parent) = (self.clone(), invocation.parent().map(|parent| parent.children.token()));
+        self.tasks.spawn(async move {
+            path.answer(&invocation, call, reply).await;
+            drop(counted_by_parent);
+        });
     }
 
     /// Answers all the calls of one model reply. It runs on a task of its own, so that a disconnect does not leave the

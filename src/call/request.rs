@@ -13,7 +13,7 @@ use crate::{
     envelope::Failure,
     principal::Principal,
     schema::{self, Repair},
-    skill::SensitivePath,
+    skill::{Run, SensitivePath, Skill},
     store::questions::Asker,
     telemetry::TraceContext,
     trust::Caller,
@@ -64,6 +64,18 @@ pub enum DryRunMode {
     /// A read runs, and a possible write is a dry run.
     IfPossibleWrite,
     Always,
+}
+
+impl DryRunMode {
+    /// Whether a call of this skill is a dry run. That of a skill with no code always is.
+    pub(super) fn applies_to(self, skill: Option<&Skill>) -> bool {
+        match (self, skill) {
+            (_, Some(skill)) if matches!(skill.run, Run::NoCode) => true,
+            (Self::Never, _) => false,
+            (Self::IfPossibleWrite, _) => skill.is_some_and(Skill::is_possible_write),
+            (Self::Always, _) => true,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

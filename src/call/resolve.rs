@@ -11,7 +11,7 @@ use super::{
     invocation::Invocation,
     keys::{self, KeyMode, repeats},
     lookup::{self, Lookup, Target},
-    request::{Call, DryRunMode, HeldBack},
+    request::{Call, HeldBack},
     sensitive::Sensitive,
 };
 use crate::{
@@ -21,7 +21,6 @@ use crate::{
     envelope::Failure,
     route::Router,
     schema::{self, Repair},
-    skill::Run,
     store::{RUNNING, Record},
     text,
 };
@@ -100,12 +99,7 @@ impl ResolveStage {
         if let Some(skill) = skill {
             draft.set_revision(skill);
         }
-        let is_dry_run = match (call.dry_run, skill) {
-            (_, Some(skill)) if matches!(skill.run, Run::NoCode) => true,
-            (DryRunMode::Never, _) => false,
-            (DryRunMode::IfPossibleWrite, _) => skill.is_some_and(|skill| skill.is_possible_write()),
-            (DryRunMode::Always, _) => true,
-        };
+        let is_dry_run = call.dry_run.applies_to(skill.map(Arc::as_ref));
         let Call { skips_cache, refusal, held_back, .. } = call;
         Resolved {
             draft,

@@ -10,7 +10,7 @@ use super::{
     duplicate::{self, Duplicates},
     keys::{self, KeyMode, Keys},
     lookup::{self, Lookup},
-    request::{Call, DryRunMode, HeldBack, Origin},
+    request::{Call, HeldBack, Origin},
 };
 use crate::{
     builtin::Builtins,
@@ -18,7 +18,7 @@ use crate::{
     config::Config,
     envelope::{Code, Envelope, Failure},
     schema,
-    skill::{self, Idempotency, Run, Skill},
+    skill::{self, Idempotency, Skill},
     store::Store,
     trust::Role,
 };
@@ -147,8 +147,7 @@ impl Turns {
 /// Whether a call will defer the lookup of its key, and so check its turn's key too. If it is the only call, nothing can
 /// be refused halfway, and the turn needs no lookup of its own.
 fn checks_key(call: &Call, skill: &Skill) -> bool {
-    let is_real = matches!(call.dry_run, DryRunMode::Never) && !matches!(skill.run, Run::NoCode);
-    is_real && call.refusal.is_none() && duplicate::may_defer_lookup(skill)
+    !call.dry_run.applies_to(Some(skill)) && call.refusal.is_none() && duplicate::may_defer_lookup(skill)
 }
 
 fn needs_key(skill: &Skill) -> bool {

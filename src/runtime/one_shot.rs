@@ -46,7 +46,7 @@ pub async fn with_permit(
     let started = Instant::now();
     let outcome = run.await.unwrap_or_else(|diagnostic| not_started::unavailable(&diagnostic.message));
     match outcome.failure() {
-        Some(failure) if failure.code == Code::SkillCrashed => permit.crashed(attempt.arguments),
+        Some(failure) if failure.code == Code::SkillCrashed => permit.crashed(Some(attempt.arguments)),
         _ => permit.answered(started.elapsed()),
     }
     outcome
@@ -120,7 +120,7 @@ pub async fn run(
     let exit = loop {
         tokio::select! {
             status = process.exited() => break exit_code(status),
-            () = &mut write_until_timeout => break Err(process::timed_out(timeout)),
+            () = &mut write_until_timeout => break Err(process::timed_out(timeout, "stopped")),
             () = stdout.read() => {}
             () = stderr.read() => {}
         }

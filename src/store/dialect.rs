@@ -119,7 +119,7 @@ impl Dialect for PgPool {
             // than the prepared one, and so plan the statement anew each time.
             query.push(if at == 0 { "(SELECT " } else { ", " }).push("unnest((SELECT ");
             query.push_bind(Vec::from_iter(rows.iter().map(|row| row[at])));
-            query.push(")) COLLATE \"C\" AS ").push(column);
+            query.push(")) AS ").push(column);
         }
         query.push(")");
     }

@@ -194,6 +194,10 @@ fn push_find_taken_keys<D: Dialect>(pool: &D, query: &mut QueryBuilder<D::Databa
     // A subquery makes each key a single lookup in the index, where a join might scan the table.
     query.push(concat!(" WHERE (SELECT NOT ", is_same_key!("new"), " OR k.expires_at_ms <= "));
     query.push(D::NOW_MS).push(" FROM idempotency_keys k WHERE k.id = new.id)");
+    // Binding a turn's key must not revive the other keys of an earlier turn that retention has deleted only in part.
+    // The `+ 0` keeps the planner from the index of expiries.
+    query.push(" OR new.id = new.turn_id AND (SELECT TRUE FROM idempotency_keys k WHERE k.turn_id = new.id");
+    query.push(" AND k.expires_at_ms + 0 <= ").push(D::NOW_MS).push(" LIMIT 1)");
 }
 
 /// Takes and keeps the keys of the calls that meet the condition.

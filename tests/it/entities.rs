@@ -78,8 +78,8 @@ fn reads_and_calls_without_the_argument_are_ordered_too() {
 }
 
 /// Times out a write for account 1 whose code runs on, beside a call that keeps their worker alive for four seconds more.
-fn leave_a_write_running(gateway: &Gateway) {
-    let stuck = start(gateway, on(1, "stuck", &["block"]));
+fn leave_a_write_running(gateway: &Gateway, steps: &[&str]) {
+    let stuck = start(gateway, on(1, "stuck", steps));
     gateway.site.await_effects(1);
     // The second call must still have time left when the first has none.
     thread::sleep(Duration::from_secs(4));
@@ -87,10 +87,10 @@ fn leave_a_write_running(gateway: &Gateway) {
     has!(gateway.ended(&stuck), {"status": "timeout", "in_doubt": true});
 }
 
-fn a_write_that_timed_out_keeps_its_place(style: Style, release: &str) {
+fn a_write_that_timed_out_keeps_its_place(style: Style, steps: &[&str], release: &str) {
     let site = shared_workers::site(style, &format!("{BY_ACCOUNT}\ntimeout: 6s"));
     let gateway = site.start();
-    leave_a_write_running(&gateway);
+    leave_a_write_running(&gateway, steps);
     assert_must_wait(&gateway, 1);
     site.write(&format!("out/{release}"), "");
     write(&gateway, on(1, "next", &["effect"])).data();
@@ -103,8 +103,35 @@ fn a_write_that_timed_out_keeps_its_place(style: Style, release: &str) {
 
 #[test]
 fn a_write_that_timed_out_keeps_its_place_until_its_code_ends_or_its_worker_is_killed() {
-    let cases = [(Style::Threads, "unblock"), (Style::Threads, "gate"), (Style::Async, "unblock")];
-    together(3, |n| a_write_that_timed_out_keeps_its_place(cases[n].0, cases[n].1));
+    let cases = [
+        (Style::Threads, &["block"][..], "unblock"),
+        (Style::Threads, &["block"], "gate"),
+        (Style::Async, &["block"], "unblock"),
+        (Style::Async, &["hand over", "wait"], "unblock"),
+    ];
+    together(cases.len(), |n| a_write_that_timed_out_keeps_its_place(cases[n].0, cases[n].1, cases[n].2));
+}
+
+#[test]
+fn a_write_that_was_cancelled_cleanly_frees_its_entity_and_keeps_its_worker() {
+    let site = shared_workers::site(Style::Async, &format!("{BY_ACCOUNT}\ntimeout: 1s"));
+    let gateway = site.start();
+    write(&gateway, on(1, "slow", &["print", "hang"])).fails(504, "timeout");
+    let next = write(&gateway, on(1, "next", &["effect"])).data();
+    assert_eq!(site.effects(), [&next["pid"].to_string(), "cleaned up", "next"]);
+}
+
+#[test]
+fn a_write_that_timed_out_keeps_its_place_while_its_nested_write_runs_on() {
+    let site = Site::new();
+    site.python("s", &format!("{BY_ACCOUNT}\ntimeout: 2s"), "context.call('inner', params)");
+    let gateway = site.python("inner", "", "effect(params['name']); gate(); effect('done')").start();
+    write(&gateway, on(1, "first", &[])).fails(504, "timeout");
+    site.await_effects(1);
+    assert_must_wait(&gateway, 1);
+    site.open_gate();
+    write(&gateway, on(1, "next", &[])).data();
+    assert_eq!(site.effects(), ["first", "done", "next", "done"]);
 }
 
 #[test]
@@ -120,7 +147,7 @@ mod system {
     #[test]
     #[ignore = "needs Node; run with `cargo test-system`"]
     fn a_node_write_that_timed_out_keeps_its_place_until_its_worker_is_killed() {
-        a_write_that_timed_out_keeps_its_place(Style::Node, "gate");
+        a_write_that_timed_out_keeps_its_place(Style::Node, &["block"], "gate");
     }
 }
 
@@ -185,7 +212,7 @@ mod postgres {
     fn a_write_that_timed_out_holds_its_lock_past_a_lease_but_not_past_its_gateway() {
         let server = Postgres::start();
         let (site, mut replicas) = replicas(&server, "timeout: 6s", json!({"calls": {"lease": "1500ms"}}));
-        leave_a_write_running(&replicas[0]);
+        leave_a_write_running(&replicas[0], &["block"]);
         thread::sleep(Duration::from_millis(2200));
         assert_must_wait(&replicas[1], 1);
         drop(replicas.remove(0));

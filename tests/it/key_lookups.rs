@@ -78,6 +78,19 @@ fn a_turn_of_one_call_is_refused_whole_when_its_key_belongs_to_another() {
 }
 
 #[test]
+fn a_new_turn_does_not_revive_what_retention_has_left_of_an_expired_one() {
+    let site = Site::new();
+    site.python("write", "readonly: false", "effect(params['n'])").set(json!({"retention": {"interval": "1h"}}));
+    let gateway = site.start();
+    let turn = || gateway.key("k").turn(&[("write", json!({"n": 0})), ("write", json!({"n": 1}))]).ok();
+    let last = turn()["results"][1]["meta"]["invocation_id"].take();
+    site.sql("UPDATE idempotency_keys SET expires_at_ms = 1");
+    site.sql(&format!("DELETE FROM idempotency_keys WHERE coalesce(invocation_id, '') <> '{}'", text(&last)));
+    turn();
+    assert_eq!(site.effects(), ["0", "1", "0", "1"]);
+}
+
+#[test]
 fn a_retry_is_replayed_although_its_arguments_are_no_longer_valid() {
     let site = Site::new();
     let gateway = site.python("write", "readonly: false", "effect(); return 1").start();

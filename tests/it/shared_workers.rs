@@ -6,7 +6,7 @@ use crate::support::*;
 
 /// The three fixtures are the same skill. A call does the `steps` in its arguments, and returns who it was.
 const PYTHON_HELPERS: &str = r#"
-import asyncio, gc, logging, os, subprocess, sys, threading, time
+import asyncio, contextlib, contextvars, gc, io, logging, os, subprocess, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 logging.basicConfig(format="%(message)s")
 POOL = ThreadPoolExecutor(1)
@@ -25,6 +25,12 @@ def common(step, name, context):
         POOL.submit(print, f"<{name} job>").result()
     elif step == "secret": print(context.secrets["TOKEN"])
     elif step == "print later": threading.Thread(target=print_later, args=[name]).start()
+    elif step == "redirect":
+        with contextlib.redirect_stdout(io.StringIO()) as caught: print(name); effect(name); block("gate")
+        print(repr(caught.getvalue()))
+    elif step == "unowned": contextvars.Context().run(threading.Thread(target=print_later, args=[name]).start)
+    elif step == "hand over":
+        contextvars.Context().run(threading.Thread(target=common, args=["block", name, context]).start)
     elif step == "descriptor": os.write(1, f"<{name} descriptor>".encode())
     elif step == "raise": raise ValueError(f"<{name} raised>")
     elif step == "crash": os._exit(3)
@@ -37,6 +43,7 @@ def result(params, context, nested):
 "#;
 
 const ASYNC_PYTHON: &str = r#"
+KEPT = []
 async def wait(gate):
     while not is_open(gate): await asyncio.sleep(0.01)
 async def fail(name): raise ValueError(f"<{name} abandoned>")
@@ -52,7 +59,12 @@ async def run(params, context):
         elif step == "block the loop": common("block", name, context)
         elif step == "child": effect((await asyncio.create_subprocess_exec("sleep", "300")).pid); await wait("never")
         elif step == "abandon": gc.disable(); cycle = [asyncio.create_task(fail(name))]; cycle.append(cycle)
-        elif step == "collect": gc.collect()
+        elif step == "keep": KEPT.append(asyncio.create_task(fail(name))); await asyncio.sleep(0)
+        elif step == "collect": KEPT.clear(); gc.collect()
+        elif step == "share":
+            KEPT[:] = KEPT or [asyncio.create_task(wait("never"))]
+            effect(name); await KEPT[0]
+        elif step == "wait": await wait("never")
         elif step == "nested":
             envelopes = await asyncio.gather(*(context.call("echo", {"name": name, "n": n}) for n in range(40)))
             nested = [envelope.data for envelope in envelopes]
@@ -75,6 +87,8 @@ const NODE: &str = r#"
 const fs = require("node:fs"), { setTimeout: sleep } = require("node:timers/promises");
 const effect = (line) => fs.appendFileSync("$OUT/effects", `${line}\n`);
 const wait = async (gate, signal) => { while (!fs.existsSync(`$OUT/${gate}`)) await sleep(10, null, { signal }); };
+const printLater = (name) => wait("later").then(() => { console.log(`<${name} later>`); effect("printed later"); });
+const startUnowned = require("node:async_hooks").AsyncResource.bind(printLater);
 exports.run = async ({ name, steps }, context) => {
   let nested = null;
   for (const step of steps) {
@@ -85,13 +99,18 @@ exports.run = async ({ name, steps }, context) => {
       await new Promise((done) => setTimeout(() => process.stdout.write(`<${name} thread>\n`, done)));
       await sleep(1).then(() => console.log(`<${name} job>`));
     } else if (step === "secret") console.log(context.secrets.TOKEN);
-    else if (step === "print later") wait("later").then(() => { console.log(`<${name} later>`); effect("printed later"); });
+    else if (step === "print later") printLater(name);
     else if (step === "descriptor") fs.writeSync(1, `<${name} descriptor>`);
     else if (step === "raise") throw new Error(`<${name} raised>`);
     else if (step === "crash" || (step === "crash once" && context.attempt === 1)) process.exit(3);
     else if (step === "uncaught") { setTimeout(() => { throw new Error(`<${name} uncaught>`); }); await wait("never"); }
     else if (step === "block") { effect(process.pid); await wait("unblock"); effect(`${name} went on`); }
-    else if (step === "hang") { effect(process.pid); await wait("never", context.signal).finally(() => effect("cleaned up")); }
+    else if (step === "hang") {
+      // The second promise is rejected too, and nothing handles that.
+      const waits = [wait("never", context.signal), wait("never", context.signal)];
+      effect(process.pid);
+      await waits[0].finally(() => effect("cleaned up"));
+    } else if (step === "unowned") startUnowned(name);
     else if (step === "nested") {
       const calls = Array.from({ length: 40 }, (_, n) => context.call("echo", { name, n }));
       nested = (await Promise.all(calls)).map((envelope) => envelope.data);
@@ -180,11 +199,12 @@ fn a_lone_call_gets_nothing_of_an_earlier_one(style: Style) {
     let site = site(style, "readonly: true\ncalls_per_worker: 1");
     let gateway = site.start();
     gateway.call("s", steps("first", &["print", "print later"])).data();
+    gateway.call("s", steps("nobody", &["unowned"])).data();
     let second = gateway.start("s", steps(2, &["effect", "gate", "print", "descriptor"]));
     site.await_effects(1);
-    site.write("out/later", "").await_effects(2);
+    site.write("out/later", "").await_effects(3);
     site.open_gate();
-    has!(gateway.ended(&second), {"logs": "<2>\n<2 logging>\n<2 thread>\n<2 job>\n<2 descriptor>"});
+    has!(gateway.ended(&second), {"logs": "<nobody later>\n<2>\n<2 logging>\n<2 thread>\n<2 job>\n<2 descriptor>"});
 }
 
 fn a_timeout_cancels_only_its_call(style: Style) {
@@ -265,9 +285,47 @@ fn with_one_call_per_worker_an_earlier_calls_thread_prints_into_no_record() {
 
 #[test]
 fn the_exception_of_an_abandoned_task_reaches_no_other_record() {
-    let gateway = site(Style::Async, "readonly: true").start();
-    gateway.call("s", steps("first", &["abandon"])).data();
-    has!(gateway.record(&gateway.call("s", steps("second", &["collect"]))), {"status": "success", "logs": null});
+    for keys in ["readonly: true", "readonly: true\ncalls_per_worker: 1"] {
+        let gateway = site(Style::Async, keys).start();
+        gateway.call("s", steps("first", &["abandon", "keep"])).data();
+        has!(gateway.record(&gateway.call("s", steps("second", &["collect"]))), {"status": "success", "logs": null});
+    }
+}
+
+#[test]
+fn a_redirection_catches_only_its_own_calls_output() {
+    let site = site(Style::Threads, "readonly: true");
+    let gateway = site.start();
+    let redirecting = gateway.start("s", steps("own", &["redirect"]));
+    site.await_effects(1);
+    says!(gateway.record(&gateway.call("s", steps("other", &["print"])))["logs"], "<other>");
+    site.open_gate();
+    has!(gateway.ended(&redirecting), {"logs": "'own\\n'\n"});
+}
+
+#[test]
+fn a_write_whose_shared_task_another_calls_timeout_has_cancelled_is_in_doubt() {
+    let site = site(Style::Async, "readonly: false\nconcurrency: 8\ntimeout: 3s");
+    let gateway = site.start();
+    gateway.key("first").start("s", steps("first", &["share"]));
+    site.await_effects(1);
+    // The second call must still have time left when the first has none.
+    thread::sleep(Duration::from_secs(1));
+    let second = gateway.key("second").call("s", steps("second", &["share"]));
+    has!(gateway.record(&second), {"in_doubt": true, "error": {"details": {"exception": "CancelledError"}}});
+}
+
+#[test]
+fn a_call_that_was_alone_gets_the_last_words_of_its_worker() {
+    let gateway = site(Style::Threads, "").start();
+    has!(gateway.record(&gateway.call("s", steps("a", &["descriptor", "crash"]))), {"logs": "<a descriptor>"});
+}
+
+#[test]
+fn a_skills_own_module_may_have_the_name_of_one_that_the_worker_uses() {
+    let site = Site::new();
+    site.python("s", "calls_per_worker: 2", "import queue; return queue.NAME").file("s/queue.py", "NAME = 'own'");
+    assert_eq!(site.start().run("s").data(), "own");
 }
 
 #[test]

@@ -85,6 +85,9 @@ impl ClaimState {
     }
 }
 
+/// A call's slot for its entity, its other slots, and its claim.
+type Reserved = (Option<Slot>, HeldSlots, ClaimState);
+
 /// What one try at the claim's transaction comes to.
 enum Commit {
     Done(ClaimState),
@@ -102,6 +105,9 @@ impl ClaimStage {
             None => CacheState::Unused,
         };
         let needs_slots = !matches!(cache, CacheState::Hit(_));
+        if !needs_slots {
+            call.order = Order::Any;
+        }
         match self.reserve(invocation, &mut draft, &mut call, &mut key_locks, needs_slots).await {
             Ok((entity, slots, claim)) => {
                 let reservations = Reservations { key_locks, _entity: entity, slots, claim };
@@ -114,7 +120,7 @@ impl ClaimStage {
         }
     }
 
-    /// The slots come before the transaction, so that a queued call holds nothing in the database.
+    /// Tries until the call has all that it needs, or has its answer.
     async fn reserve(
         &self,
         invocation: &Invocation,
@@ -122,49 +128,18 @@ impl ClaimStage {
         call: &mut ValidCall,
         key_locks: &mut KeyLocks,
         needs_slots: bool,
-    ) -> Result<(Option<Slot>, HeldSlots, ClaimState), Answer> {
-        // A child is covered by its pipeline's approval, or has been refused by the guards.
-        let needs_approval = call.owner.confirmation_required && invocation.is_root();
-        if !needs_slots {
-            call.order = Order::Any;
-        }
-        let needs_claim = needs_approval || self.needs_claim(invocation, call);
-        if !needs_claim {
-            self.duplicates.check_deferred(invocation, key_locks).await?;
-        }
+    ) -> Result<Reserved, Answer> {
         let queue_until = invocation.cap_at_deadline(Instant::now() + self.config.calls.queue_timeout);
         loop {
-            if needs_approval {
+            if needs_approval(invocation, call) {
                 Box::pin(self.approval.require(invocation, draft, call, key_locks)).await?;
             }
-            let mut entity = None;
-            if let Order::Entity(id) = &call.order {
-                let slot = self.capacity.acquire_entity(invocation, &call.owner, id, queue_until);
-                entity = Some(Box::pin(self.wait_unless_retry(invocation, key_locks, slot)).await?);
-            }
-            let mut slots = None;
-            loop {
-                if needs_slots && slots.is_none() {
-                    let held = self.capacity.acquire(invocation, &call.owner, entity.as_ref(), queue_until);
-                    slots = Some(self.wait_unless_retry(invocation, key_locks, held).await?);
-                }
-                let commit = match needs_claim {
-                    true => Box::pin(self.commit(invocation, draft, call, key_locks)).await?,
-                    false => Commit::Done(ClaimState::Unneeded),
-                };
-                match commit {
-                    Commit::Done(claim) => return Ok((entity, slots.unwrap_or_default(), claim)),
-                    Commit::Locked => {
-                        // While the call waits for its entity, the skill's slots are for the other entities.
-                        slots.take_if(|_| entity.is_some());
-                        self.duplicates.check_deferred(invocation, key_locks).await?;
-                        Box::pin(self.wait_for_lock(invocation, call, queue_until)).await?;
-                    }
-                    Commit::LostRace => break,
-                }
+            if let Some(reserved) =
+                self.try_reserve(invocation, draft, call, key_locks, needs_slots, queue_until).await?
+            {
+                return Ok(reserved);
             }
             // The other call either gives this one its answer, or leaves the key and the approval free again.
-            drop((entity, slots));
             let keys = &call.keys;
             Box::pin(self.duplicates.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), key_locks)).await?;
             if Instant::now() >= queue_until {
@@ -173,7 +148,53 @@ impl ClaimStage {
         }
     }
 
-    fn needs_claim(&self, invocation: &Invocation, ValidCall { skill, keys, order, .. }: &ValidCall) -> bool {
+    /// Returns `None`, and holds nothing, if another call has the key or has spent the approval. The slots come before
+    /// the transaction, so that a queued call holds nothing in the database.
+    async fn try_reserve(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        call: &mut ValidCall,
+        key_locks: &mut KeyLocks,
+        needs_slots: bool,
+        until: Instant,
+    ) -> Result<Option<Reserved>, Failure> {
+        let needs_claim = self.needs_claim(invocation, call);
+        if !needs_claim && !self.duplicates.confirm_key_is_new(key_locks).await? {
+            return Ok(None);
+        }
+        let mut entity = None;
+        if let Order::Entity(id) = &call.order {
+            let slot = self.capacity.acquire_entity(invocation, &call.owner, id, until);
+            let Some(slot) = Box::pin(self.wait_unless_retry(key_locks, slot)).await? else { return Ok(None) };
+            entity = Some(slot);
+        }
+        let (mut slots, mut has_waited_for_lock) = (None, false);
+        loop {
+            if needs_slots && slots.is_none() {
+                let held = self.capacity.acquire(invocation, &call.owner, entity.as_ref(), until);
+                let Some(held) = self.wait_unless_retry(key_locks, held).await? else { return Ok(None) };
+                slots = Some(held);
+            }
+            let commit = match needs_claim {
+                true => Box::pin(self.commit(invocation, draft, call, key_locks)).await?,
+                false => Commit::Done(ClaimState::Unneeded),
+            };
+            match commit {
+                Commit::Done(claim) => return Ok(Some((entity, slots.unwrap_or_default(), claim))),
+                Commit::Locked if self.duplicates.confirm_key_is_new(key_locks).await? => {}
+                Commit::Locked | Commit::LostRace => return Ok(None),
+            }
+            // While the call waits for its entity, the skill's slots are for the other entities. But if it has lost its
+            // turn while it queued for a slot again, it keeps that slot, or a busy replica would lose every turn.
+            slots.take_if(|_| entity.is_some() && !has_waited_for_lock);
+            has_waited_for_lock = true;
+            Box::pin(self.wait_for_lock(invocation, call, until)).await?;
+        }
+    }
+
+    fn needs_claim(&self, invocation: &Invocation, call: &ValidCall) -> bool {
+        let ValidCall { skill, keys, order, .. } = call;
         // A read's claim only keeps another replica from running it under the same key at the same moment. For a brief
         // read, that commit on every call would cost more than the rare second run.
         let guards_sent_key = || keys.sent.is_some() && !self.executors.of(skill).is_brief(skill);
@@ -182,24 +203,24 @@ impl ClaimStage {
         skill.is_possible_write()
             || keys.derived.is_some()
             || order.lock().is_some()
+            || needs_approval(invocation, call)
             || may_answer_early
             || guards_sent_key()
     }
 
     /// Waits for a slot. If there is a queue, the call takes its place in it and then makes up for a deferred lookup,
-    /// since a retry must not wait for a slot that it does not need.
+    /// since a retry must not wait for a slot that it does not need. A retry gets `None`.
     async fn wait_unless_retry<T>(
         &self,
-        invocation: &Invocation,
         key_locks: &mut KeyLocks,
         slot: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Answer> {
+    ) -> Result<Option<T>, Failure> {
         let mut slot = pin!(slot);
-        if let Some(at_once) = poll_immediate(&mut slot).await {
-            return Ok(at_once?);
+        match poll_immediate(&mut slot).await {
+            Some(at_once) => at_once.map(Some),
+            None if self.duplicates.confirm_key_is_new(key_locks).await? => slot.await.map(Some),
+            None => Ok(None),
         }
-        self.duplicates.check_deferred(invocation, key_locks).await?;
-        Ok(slot.await?)
     }
 
     async fn commit(
@@ -275,4 +296,9 @@ impl ClaimStage {
             sleep(LOCK_POLL.mul_f64(0.5 + fastrand::f64())).await;
         }
     }
+}
+
+/// A child is covered by its pipeline's approval, or has been refused by the guards.
+fn needs_approval(invocation: &Invocation, call: &ValidCall) -> bool {
+    call.owner.confirmation_required && invocation.is_root()
 }

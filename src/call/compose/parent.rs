@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::Value;
+use tokio_util::task::TaskTracker;
 
 use super::{
     dependencies::CacheDependencies,
@@ -40,6 +41,8 @@ pub struct Parent {
     /// The call's own arguments, without the sensitive values that are known so far.
     pub arguments: Mutex<Value>,
     pub subtree: Mutex<Subtree>,
+    /// Counts the children until each is recorded and its code has stopped.
+    pub children: TaskTracker,
 }
 
 /// What has happened below a parent, at any depth.

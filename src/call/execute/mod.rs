@@ -8,6 +8,7 @@ mod running;
 use std::{future::pending, sync::Arc};
 
 use attempts::{Attempts, Progress};
+use futures_util::future::OptionFuture;
 use running::Running;
 pub use running::StartChild;
 use tokio::time::{Instant, sleep_until};
@@ -59,7 +60,7 @@ pub struct Executed {
     pub is_write: bool,
     /// The call as its children knew it, if it had any.
     pub as_parent: Option<Arc<Parent>>,
-    /// Present if the call has timed out and its code has not stopped yet.
+    /// Present if the call has timed out and its code, or that of a child, may not have stopped yet.
     pub still_running: Option<StillRunning>,
 }
 
@@ -108,7 +109,7 @@ impl ExecuteStage {
             }
             ended = self.use_cache_or_attempt(&running, cache, &mut progress) => ended,
         };
-        let (still_running, as_parent) = (running.take_still_running(), running.into_parent());
+        let (mut still_running, as_parent) = (running.take_still_running(), running.into_parent());
 
         let is_from_cache = matches!(source, OutcomeSource::Cache(_));
         let has_run = !is_from_cache && (progress.has_started || outcome.effect != Effect::NotStarted);
@@ -121,6 +122,9 @@ impl ExecuteStage {
         if let Some(parent) = &as_parent {
             outcome = parent.end(outcome);
             draft.learn(&parent.dependencies().sensitive);
+            if is_possible_write && outcome.effect == Effect::Unknown {
+                still_running = Some(including_children(still_running, parent));
+            }
         } else if let OutcomeSource::Cache(cached) = &source {
             draft.learn(&cached.dependencies.sensitive);
         }
@@ -217,4 +221,14 @@ impl ExecuteStage {
         }
         (outcome, OutcomeSource::Own)
     }
+}
+
+/// A write's children are a part of it, so it keeps its place in an order until they have stopped too.
+fn including_children(own: Option<StillRunning>, parent: &Parent) -> StillRunning {
+    let children = parent.children.clone();
+    children.close();
+    Box::pin(async move {
+        OptionFuture::from(own).await;
+        children.wait().await;
+    })
 }

@@ -117,6 +117,7 @@ impl<'a> Running<'a> {
             has_running_record: !matches!(reservations.claim, ClaimState::Unneeded),
             arguments: draft.record.arguments.clone().into(),
             subtree: Default::default(),
+            children: Default::default(),
         });
         let trace = invocation.span.as_ref().map(|span| span.trace.clone());
         let origin = Arc::new(Origin { trace, parent: Some(parent.clone()), ..Origin::clone(&invocation.origin) });

@@ -102,6 +102,11 @@ impl Slots {
         Arc::new(Self(Mutex::new(SlotTable { max_running, max_queued, running, queued, lanes, tickets: 0 })))
     }
 
+    /// How many of a key's slots are taken.
+    pub fn taken(&self, key: &SlotKey) -> usize {
+        self.0.lock().unwrap().running.keys.get(key).copied().unwrap_or_default()
+    }
+
     /// Waits for one of the `limit` slots of `owner.key`. `held` has the slots that the call keeps meanwhile.
     pub async fn acquire(
         self: &Arc<Self>,

@@ -199,7 +199,8 @@ pub fn crashed(how: &str) -> Failure {
     Failure::new(Code::SkillCrashed, format!("The skill crashed before it answered: it {how}."))
 }
 
-pub fn timed_out(timeout: Duration) -> Failure {
+/// `what_was_done` follows "was".
+pub fn timed_out(timeout: Duration, what_was_done: &str) -> Failure {
     let timeout = humantime::format_duration(Duration::from_millis(timeout.as_millis() as u64));
-    Failure::new(Code::Timeout, format!("The skill did not finish within {timeout} and was stopped."))
+    Failure::new(Code::Timeout, format!("The skill did not finish within {timeout} and was {what_was_done}."))
 }

@@ -185,10 +185,16 @@ def import_runner(name: str) -> Any:
     own = {name: module for name, module in list(sys.modules.items()) if is_top_level_of_skill(module)}
     for own_name in own:
         del sys.modules[own_name]
+    loaded = set(sys.modules)
     try:
         return __import__(name)
     finally:
         sys.path = path
+        # The skill must still get its own `queue.py` if it imports that only later.
+        folders = [folder for folder in path if folder.startswith(ROOT)]
+        for new in sys.modules.keys() - loaded:
+            if any(os.path.exists(os.path.join(folder, new + ".py")) for folder in folders):
+                del sys.modules[new]
         sys.modules.update(own)
 
 

@@ -5,11 +5,10 @@ Code that belongs to no call, such as a thread that started at import, writes to
 
 from __future__ import annotations
 
-import _thread
-import gc
 import io
 import os
 import sys
+from _contextvars import ContextVar
 
 from skillgate_call import CURRENT, LOCK, Call, write_all
 
@@ -23,12 +22,11 @@ class CallOutput(io.RawIOBase):
     """Stands behind `sys.stdout` or `sys.stderr`."""
 
     mode = "wb"
-    # The thread that is collecting garbage. Finalizers then run in the middle of one call, on the objects of any other,
-    # and some print: asyncio reports there the exception of a task that nobody has awaited.
-    collector: int | None = None
 
     def __init__(self, descriptor: int, name: str) -> None:
         self.descriptor, self.name = descriptor, name
+        # What takes the text instead, while the running code is inside a `contextlib.redirect_stdout` of its own.
+        self.redirection: ContextVar[Callable[[str], object] | None] = ContextVar(name, default=None)
 
     def writable(self) -> bool:
         return True
@@ -38,16 +36,22 @@ class CallOutput(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         content = bytes(memoryview(data))
-        call = CURRENT.get()
-        if call is None:
+        call, redirection = CURRENT.get(), self.redirection.get()
+        if redirection is not None:
+            # The target may itself write to this stream.
+            token = self.redirection.set(None)
+            try:
+                redirection(content.decode(errors="replace"))
+            finally:
+                self.redirection.reset(token)
+        elif call is None:
             write_all(self.descriptor, content)
-        elif CallOutput.collector != _thread.get_ident():
+        else:
             call.log(content, self.descriptor)
         return len(content)
 
 
-def note_collection(phase: str, _details: object) -> None:
-    CallOutput.collector = _thread.get_ident() if phase == "start" else None
+OUTPUTS = {"stdout": CallOutput(1, "<stdout>"), "stderr": CallOutput(2, "<stderr>")}
 
 
 def own_threads(threading: Any) -> None:
@@ -105,6 +109,48 @@ def track(call: Call, future: Any) -> None:
     future.add_done_callback(call.work.discard)
 
 
+def own_tasks(loop: Any) -> None:
+    """Makes the loop count each task among the work of its call, and report a task's exception to that call alone.
+
+    asyncio reports an exception that nobody has awaited when the task is freed, which may be during any other call.
+    """
+    import asyncio
+
+    def create_task(loop: Any, coroutine: Any, /, **options: Any) -> Any:
+        task: Any = asyncio.Task(coroutine, loop=loop, **options)
+        if call := CURRENT.get():
+            task.skillgate_call = call
+            track(call, task)
+        return task
+
+    def report(loop: Any, details: dict[str, Any]) -> None:
+        owner = getattr(details.get("future") or details.get("task"), "skillgate_call", None)
+        run_as(owner, loop.default_exception_handler, details)
+
+    loop.set_task_factory(create_task)
+    if loop.get_exception_handler() is None:
+        loop.set_exception_handler(report)
+
+
+def redirect_for_each_call() -> None:
+    """Makes `contextlib.redirect_stdout` and `redirect_stderr` catch only the output of the code inside them.
+
+    They would replace the stream of the whole process, and so catch the output of every call in a shared worker.
+    """
+    import contextlib
+
+    def enter(manager: Any) -> Any:
+        target, redirection = manager._new_target, OUTPUTS[manager._stream].redirection
+        manager._old_targets.append(redirection.set(len if target is None else target.write))
+        return target
+
+    def leave(manager: Any, *_exception: object) -> None:
+        OUTPUTS[manager._stream].redirection.reset(manager._old_targets.pop())
+
+    for manager in contextlib.redirect_stdout, contextlib.redirect_stderr:
+        manager.__enter__, manager.__exit__ = enter, leave  # type: ignore[method-assign]
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {"threading": own_threads, "concurrent.futures.thread": own_pool_jobs}
 
 
@@ -140,14 +186,13 @@ def leave_call_after_fork() -> None:
 
 
 def install() -> None:
-    for name, descriptor in ("stdout", 1), ("stderr", 2):
-        output: Any = CallOutput(descriptor, f"<{name}>")
+    output: Any
+    for name, output in OUTPUTS.items():
         # With no buffer, one call's text can never be flushed by another.
         stream = io.TextIOWrapper(output, "utf-8", getattr(sys, name).errors, write_through=True)
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-    gc.callbacks.append(note_collection)
     os.register_at_fork(after_in_child=leave_call_after_fork)
     for name in PATCHES.keys() & sys.modules.keys():
         PATCHES[name](sys.modules[name])

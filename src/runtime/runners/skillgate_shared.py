@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 import skillgate_report  # noqa: F401 - Importing it on demand changes `sys.path`, which other threads would see.
 from skillgate_call import CURRENT, FROM_GATEWAY, LOCK, Call, Envelope, decode, encode_result, needs_await, send
-from skillgate_ownership import track
+from skillgate_ownership import own_tasks, redirect_for_each_call
 
 # `MAX_NESTED_CALLS` in worker/protocol.rs.
 MAX_NESTED_CALLS = 32
@@ -29,7 +29,7 @@ MAX_NESTED_CALLS = 32
 LOG_CHUNK_BYTES = 8192
 STOP_POLL_SECONDS = 0.002
 MAX_STOP_POLL_SECONDS = 0.1
-MIN_STACK_BYTES, MAX_STACK_BYTES = 256 << 10, 8 << 20
+MIN_STACK_BYTES, MAX_STACK_BYTES = 1 << 20, 8 << 20
 
 
 class PendingEnvelope:
@@ -100,7 +100,7 @@ class SharedCall(Call):
                 self.answer = self.task = None
 
     def cancel(self) -> None:
-        """Only the call's own task is cancelled. Another task that it has started may be serving other calls too."""
+        """Cancels the call's own task, and so what that awaits. Its other tasks may be serving other calls too."""
         self.is_cancelled, self.is_live = True, False
         for future in self.nested.values():
             future.cancel()
@@ -113,8 +113,8 @@ class SharedCall(Call):
 
 
 class SharedWorker:
-    def __init__(self, run: Callable[..., Any], calls_per_worker: int) -> None:
-        self.run = run
+    def __init__(self, run: Callable[..., Any], calls_per_worker: int, is_write: bool) -> None:
+        self.run, self.is_write = run, is_write
         self.is_async = inspect.iscoroutinefunction(run) or inspect.iscoroutinefunction(type(run).__call__)
         self.calls: dict[bytes, SharedCall] = {}
         self.unread = bytearray()
@@ -123,7 +123,8 @@ class SharedWorker:
         # Each call starts from the variables as the import has left them.
         self.variables = contextvars.copy_context()
         self.loop = event_loop()
-        self.loop.set_task_factory(create_owned_task)
+        own_tasks(self.loop)
+        redirect_for_each_call()
         # The usual pool behind `asyncio.to_thread` has only a few threads more than there are cores.
         self.loop.set_default_executor(ThreadPoolExecutor(max(calls_per_worker, 32)))
         threading.stack_size(stack_bytes(calls_per_worker))
@@ -221,8 +222,21 @@ class SharedWorker:
             call.cancel()
         self.loop.call_soon(self.report_when_stopped, call, STOP_POLL_SECONDS)
 
+    def has_background_work(self) -> bool:
+        """Whether a thread or a task is alive that may have taken over a part of a write, as a library's queue does.
+
+        The threads of pools are left out, since their jobs are counted one by one.
+        """
+        pools = __name__, ThreadPoolExecutor.__module__
+        threads = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+        if any(getattr(getattr(thread, "_target", None), "__module__", None) not in pools for thread in threads):
+            return True
+        with LOCK:
+            of_other_calls = {task for call in self.calls.values() for task in (call.task, *call.work)}
+        return not asyncio.all_tasks(self.loop) <= of_other_calls
+
     def report_when_stopped(self, call: SharedCall, pause: float) -> None:
-        if call.has_stopped():
+        if call.has_stopped() and not (self.is_write and self.has_background_work()):
             with LOCK:
                 send(b"stopped", call.id, 0, b"null")
         else:
@@ -239,15 +253,10 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def create_owned_task(loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> asyncio.Task[Any]:
-    task = asyncio.Task(coroutine, loop=loop, **options)
-    if call := CURRENT.get():
-        track(call, task)
-    return task
-
-
 def stack_bytes(threads: int) -> int:
-    """A thread's whole stack counts against `sandbox.memory`, so the stacks together get at most half of that."""
+    """A thread's whole stack counts against `sandbox.memory`, so the stacks together get at most half of that,
+    unless that leaves each too little for Python's own limit on recursion.
+    """
     memory, _ = resource.getrlimit(resource.RLIMIT_DATA)
     share = MAX_STACK_BYTES if memory == resource.RLIM_INFINITY else memory // 2 // threads
     # A stack's size must be a whole number of pages.

@@ -94,6 +94,7 @@ class Loop:
 
             cls.loop = asyncio.new_event_loop()
             asyncio.set_event_loop(cls.loop)
+            skillgate_ownership.own_tasks(cls.loop)
         return cls.loop.run_until_complete(pending)
 
 
@@ -156,7 +157,7 @@ def detach_pipes() -> None:
 
 
 def main() -> None:
-    entry, calls_per_worker = sys.argv[1], int(sys.argv[2])
+    entry, calls_per_worker, is_write = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "write"
     sys.path[:] = SYSTEM_PATH
     for descriptor in TO_GATEWAY, FROM_GATEWAY:
         os.set_inheritable(descriptor, False)
@@ -166,7 +167,9 @@ def main() -> None:
         sys.set_int_max_str_digits(0)
     try:
         run = load(entry)
-        shared = import_runner("skillgate_shared").SharedWorker(run, calls_per_worker) if calls_per_worker > 1 else None
+        shared = None
+        if calls_per_worker > 1:
+            shared = import_runner("skillgate_shared").SharedWorker(run, calls_per_worker, is_write)
         # A task can be cancelled, and a thread cannot.
         ready = {"context": takes_context(run), "cancels": bool(shared and shared.is_async)}
     except BaseException as error:

@@ -79,10 +79,20 @@ function receive(run, line) {
   else if (call?.isLive) current.run(call, () => call.cancel());
 }
 
+/**
+ * Ends the worker as Node would, but puts the stack in the logs of the call that threw. A cancelled call is the
+ * exception: its signal rejects all that it was waiting for at once, which must not cost the other calls their worker.
+ * @param {unknown} error
+ */
+function handleUncaught(error) {
+  const skillHandlesIt = process.listenerCount("uncaughtException") > 1;
+  if (skillHandlesIt || current.getStore()?.isCancelled) return;
+  fault(error);
+  process.exit(1);
+}
+
 async function main() {
   [process.stdout, process.stderr].forEach(routeOutput);
-  // Node prints an uncaught error straight to the descriptor, which in a shared worker is no call's log.
-  if (isShared) process.on("uncaughtExceptionMonitor", (error) => current.getStore() && fault(error));
   let exported;
   try {
     exported = await import(pathToFileURL(path.join(ROOT, entry)).href);
@@ -98,6 +108,7 @@ async function main() {
     send("broken", "0", 0, encode({ message: "it exports no function `run`", hint }));
     process.exit(1);
   }
+  if (isShared) process.on("uncaughtException", handleUncaught);
   const fromGateway = new net.Socket({ fd: FROM_GATEWAY, readable: true, writable: false }).setEncoding("utf8");
   let unread = "";
   fromGateway.on("data", (/** @type {string} */ chunk) => {

@@ -71,8 +71,9 @@ pub enum Ending {
     Answered { kind: AnswerKind, busy: Duration, json: Option<BytesMut> },
     /// The call was cancelled, and its code has stopped.
     Stopped,
-    /// The worker is gone, and may have read the call first. The text follows the word "it".
-    Crashed(String),
+    /// The worker is gone, and may have read the call first. `how` follows the word "it". `was_alone` says that
+    /// no other call was in the worker at any time since this one came.
+    Crashed { how: String, was_alone: bool },
     /// The worker is gone, and certainly never read the call.
     Undelivered,
 }
@@ -91,8 +92,11 @@ pub struct Connection {
     lines: Lines,
     /// The process's stdout and stderr.
     output: Capture,
-    /// Whether the worker serves several calls at once. Nothing then says whose its `output` is, so no call gets it.
+    /// Whether the worker serves several calls at once. Nothing then says whose its `output` is, so no call gets it,
+    /// except that the `lone_call` gets the last words of a worker that crashes.
     is_shared: bool,
+    /// The latest call, if it found no other in the worker.
+    lone_call: Option<CallId>,
     max_log_bytes: u64,
     calls: HashMap<CallId, OpenCall>,
 }
@@ -127,6 +131,7 @@ impl Connection {
             lines: Lines::new((limits.result.0 as usize).saturating_add(MESSAGE_OVERHEAD_BYTES)),
             output,
             is_shared,
+            lone_call: None,
             max_log_bytes: limits.logs.0,
             calls: HashMap::new(),
         })
@@ -167,9 +172,13 @@ impl Connection {
         // does not say what is in it, all of it counts as read.
         let unread_bytes = self.unsent.len() as u64 + rustix::io::ioctl_fionread(&self.unread).unwrap_or(0);
         let read_bytes = self.queued_bytes.saturating_sub(unread_bytes);
-        for (_, mut call) in std::mem::take(&mut self.calls) {
-            let is_delivered = call.line_ends_at <= read_bytes;
-            let ending = if is_delivered { Ending::Crashed(how_it_ended.clone()) } else { Ending::Undelivered };
+        for (id, mut call) in std::mem::take(&mut self.calls) {
+            let was_alone = self.lone_call == Some(id);
+            if self.is_shared && was_alone {
+                call.logs.push(self.output.take_text().as_bytes());
+            }
+            let crashed = Ending::Crashed { how: how_it_ended.clone(), was_alone };
+            let ending = if call.line_ends_at <= read_bytes { crashed } else { Ending::Undelivered };
             let logs = self.take_logs(&mut call);
             _ = call.events.send(CallEvent::Ended { ending, logs });
         }
@@ -217,6 +226,7 @@ impl Connection {
             Request::Call { id, line, events } => {
                 // What has been printed between two calls belongs to neither.
                 self.output.discard();
+                self.lone_call = self.calls.is_empty().then_some(id);
                 self.queue(line);
                 let logs = Excerpt::new(self.max_log_bytes, "limits.logs");
                 self.calls.insert(id, OpenCall { events, line_ends_at: self.queued_bytes, nested_calls: 0, logs });

@@ -41,9 +41,15 @@ impl ErrorReport {
         }
     }
 
+    /// Whether `run` was awaiting a task that something else cancelled, such as the timeout of another call that awaited
+    /// the same task. The task may have done its work by then.
+    pub fn was_cancelled(&self) -> bool {
+        self.exception.as_deref() == Some("CancelledError")
+    }
+
     /// Words an exception from `run` for the model that called the skill.
     pub fn into_failure(self) -> Failure {
-        let exception = self.exception.unwrap_or_default();
+        let (is_retryable, exception) = (self.was_cancelled(), self.exception.unwrap_or_default());
         if let Some(module) = self.module {
             let message =
                 format!("The skill needs the module `{module}`, which is not installed. Its author must declare it.");
@@ -62,7 +68,7 @@ impl ErrorReport {
             "KeyError" => format!("KeyError: {}", self.message),
             _ => self.message,
         };
-        Failure::new(Code::SkillError, message).raised().with("exception", exception)
+        Failure::new(Code::SkillError, message).raised().retryable(is_retryable).with("exception", exception)
     }
 
     /// Words a failed import for the skill's author. `entry` is the file that was imported.

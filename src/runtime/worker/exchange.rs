@@ -35,7 +35,7 @@ pub async fn run(permit: Permit, skill: &Skill, attempt: &Attempt<'_>, limits: &
         return Some(Box::pin(exchange.time_out(attempt)).await);
     };
     let (_, permit) = exchange.take_unfinished();
-    let how_it_ended = match ending {
+    let (how_it_ended, was_alone) = match ending {
         Ending::Answered { kind, busy, json } => {
             let too_large = || Some(Outcome::unusable(output::too_large(limits)));
             match json.map_or_else(too_large, |json| kind.outcome(&json, limits)) {
@@ -43,17 +43,17 @@ pub async fn run(permit: Permit, skill: &Skill, attempt: &Attempt<'_>, limits: &
                     permit.answered(busy);
                     return Some(outcome.with_logs(logs));
                 }
-                None => "sent a report that cannot be read".into(),
+                None => ("sent a report that cannot be read".into(), true),
             }
         }
-        Ending::Stopped => "stopped a call that was not cancelled".into(),
-        Ending::Crashed(how_it_ended) => how_it_ended,
+        Ending::Stopped => ("stopped a call that was not cancelled".into(), true),
+        Ending::Crashed { how, was_alone } => (how, was_alone),
         Ending::Undelivered => {
-            permit.crashed(attempt.arguments);
+            permit.crashed(None);
             return None;
         }
     };
-    permit.crashed(attempt.arguments);
+    permit.crashed(was_alone.then_some(attempt.arguments));
     Some(Outcome::unknown(process::crashed(&how_it_ended)).with_logs(logs))
 }
 
@@ -100,13 +100,11 @@ impl Exchange<'_> {
         if self.skill.calls_per_worker == 1 {
             self.worker.kill();
             let (_, logs) = self.call().ended().await;
-            return Outcome::unknown(process::timed_out(attempt.timeout)).with_logs(logs);
+            return Outcome::unknown(process::timed_out(attempt.timeout, "stopped")).with_logs(logs);
         }
         let id = self.call().id;
         self.worker.cancel(id);
-        let limit = humantime::format_duration(Duration::from_millis(attempt.timeout.as_millis() as u64));
-        let outcome =
-            Outcome::unknown(Failure::new(Code::Timeout, format!("The skill did not finish within {limit}.")));
+        let outcome = Outcome::unknown(process::timed_out(attempt.timeout, "cancelled"));
         let logs = loop {
             match self.call().next_event().await {
                 CallEvent::Cancelled { logs } => break logs,
@@ -139,7 +137,7 @@ impl Exchange<'_> {
         tokio::spawn(async move {
             match timeout(grace, call.ended()).await {
                 Ok((Ending::Stopped | Ending::Answered { .. }, _)) => permit.unused(),
-                Ok((Ending::Crashed(_) | Ending::Undelivered, _)) => {}
+                Ok((Ending::Crashed { .. } | Ending::Undelivered, _)) => {}
                 Err(_) => {
                     drop(permit);
                     call.ended().await;

@@ -65,16 +65,16 @@ impl Worker {
     pub async fn start(launcher: &Launcher, skill: &Arc<Skill>, project: Option<&str>) -> Result<Self, StartError> {
         let launch = launcher.launch(skill, project).await?;
         let (runners, calls_per_worker) = (&launcher.dirs.runners, skill.calls_per_worker.to_string());
+        let kind = if skill.is_possible_write() { "write" } else { "read" };
         let (mut command, entry);
         match &skill.run {
             Run::Python(file) => {
                 (command, entry) = (launch.command(launch.python()?), file);
                 command.args(["-I", "-B", "-u", "-X", "utf8", "-c", PYTHON_MAIN]);
-                command.arg(entry).arg(calls_per_worker).arg(runners);
+                command.arg(entry).args([&calls_per_worker, kind]).arg(runners);
             }
             Run::Node(file) => {
                 (command, entry) = (launch.command(launch.node()?), file);
-                let kind = if skill.is_possible_write() { "write" } else { "read" };
                 command.arg(runners.join("worker.cjs")).arg(entry).args([&calls_per_worker, kind]);
             }
             _ => unreachable!("only Python and Node skills have workers"),
@@ -111,7 +111,7 @@ impl Worker {
         self.killer.kill();
     }
 
-    /// Kills the worker and waits briefly for it to be gone.
+    /// Kills the worker, and waits until it is gone or `EXIT_WAIT` has passed.
     pub async fn end(&self) {
         self.kill();
         self.requests.closed().await;
@@ -126,7 +126,10 @@ impl Drop for Worker {
 
 impl SentCall {
     pub async fn next_event(&mut self) -> CallEvent {
-        let lost = || CallEvent::Ended { ending: Ending::Crashed("was lost".into()), logs: String::new() };
+        let lost = || CallEvent::Ended {
+            ending: Ending::Crashed { how: "was lost".into(), was_alone: false },
+            logs: String::new(),
+        };
         self.events.recv().await.unwrap_or_else(lost)
     }
 

@@ -107,7 +107,9 @@ impl AnswerKind {
             Self::Result => output::parse(json, limits),
             Self::Raised => {
                 let Causes { chains } = serde_json::from_slice(json).ok()?;
-                output::failed(report()?.into_failure(), exception::leaves_doubt(&chains))
+                let report = report()?;
+                let may_have_run = report.was_cancelled() || exception::leaves_doubt(&chains);
+                output::failed(report.into_failure(), may_have_run)
             }
             Self::Unusable => Outcome::unusable(output::unusable(report()?.message)),
         })

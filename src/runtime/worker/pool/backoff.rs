@@ -56,11 +56,12 @@ pub struct CrashBackoff {
 }
 
 impl CrashBackoff {
-    pub fn record(&mut self, arguments: &Value, now: Instant) {
+    /// A crash that no input is known to have caused counts as that of a new input.
+    pub fn record(&mut self, arguments: Option<&Value>, now: Instant) {
         if !self.has_recent_crash(now) {
             *self = Self::default();
         }
-        let input = hash_of(arguments);
+        let input = arguments.map_or(u64::from(self.crashes), hash_of);
         if self.inputs.len() < INPUTS_BEFORE_FULL_PAUSE && !self.inputs.contains(&input) {
             self.inputs.push(input);
         }
@@ -98,7 +99,7 @@ mod tests {
     #[test]
     fn one_bad_input_pauses_only_itself() {
         let (mut crashes, now) = (CrashBackoff::default(), Instant::now());
-        (0..50).for_each(|_| crashes.record(&json!("bad"), now));
+        (0..50).for_each(|_| crashes.record(Some(&json!("bad")), now));
         assert_eq!(crashes.pause_for(&json!("bad"), now), Some(FIRST_PAUSE));
         assert_eq!(crashes.pause_for(&json!("good"), now), None);
     }
@@ -106,10 +107,10 @@ mod tests {
     #[test]
     fn crashes_on_any_input_pause_all_calls_for_longer_each_time() {
         let (mut crashes, mut now) = (CrashBackoff::default(), Instant::now());
-        (1..CRASHES_BEFORE_PAUSE).for_each(|input| crashes.record(&json!(input), now));
+        (1..CRASHES_BEFORE_PAUSE).for_each(|input| crashes.record(Some(&json!(input)), now));
         assert_eq!(crashes.pause_for(&json!("new"), now), None);
         for seconds in [1, 2, 4, 8, 16, 30, 30] {
-            crashes.record(&json!(0), now);
+            crashes.record(Some(&json!(0)), now);
             assert_eq!(crashes.pause_for(&json!("new"), now), Some(Duration::from_secs(seconds)));
             now += Duration::from_secs(seconds + 1);
         }
@@ -118,9 +119,9 @@ mod tests {
     #[test]
     fn old_crashes_do_not_count_towards_a_pause() {
         let (mut crashes, now) = (CrashBackoff::default(), Instant::now());
-        (1..CRASHES_BEFORE_PAUSE).for_each(|_| crashes.record(&json!("bad"), now));
+        (1..CRASHES_BEFORE_PAUSE).for_each(|_| crashes.record(Some(&json!("bad")), now));
         let later = now + FORGET_AFTER + Duration::from_secs(1);
-        crashes.record(&json!("bad"), later);
+        crashes.record(Some(&json!("bad")), later);
         assert_eq!(crashes.pause_for(&json!("bad"), later), None);
     }
 }

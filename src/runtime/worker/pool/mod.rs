@@ -186,8 +186,9 @@ impl Permit {
         self.departure = Departure::Unused;
     }
 
-    /// Gives the process up, and counts the crash towards a pause of the skill.
-    pub fn crashed(self, arguments: &Value) {
+    /// Gives the process up, and counts the crash towards a pause of the skill. `arguments` are the call's, if
+    /// nothing else can be to blame.
+    pub fn crashed(self, arguments: Option<&Value>) {
         self.pools.scheduler().record_crash(self.place, arguments, Instant::now());
     }
 

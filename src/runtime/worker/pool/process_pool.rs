@@ -26,6 +26,9 @@ pub const QUICK_SKILL_WORKERS: usize = 2;
 pub const SHORT_STALL: Duration = Duration::from_millis(25);
 /// When none has for this long, one is started for every waiting call. A busy machine alone seldom causes such a gap.
 pub const LONG_STALL: Duration = Duration::from_millis(100);
+/// A call that should run alone waits this long for a whole worker, and then shares one. It holds back the calls behind
+/// it meanwhile, and a crash can leave hundreds like it.
+pub const LONE_WAIT: Duration = Duration::from_secs(2);
 
 /// Names a pool. An id is never used again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -306,8 +309,8 @@ impl<W: Clone, A> ProcessPool<W, A> {
         let Some(first) = self.queue.front() else { return 0 };
         let (places, waited) = (self.skill.calls_per_worker, now.saturating_duration_since(first.since));
         // A cancelled call mostly stops at once, so for a moment its worker's free places are still counted on.
-        let returning = self.workers.iter().filter(|worker| worker.is_suspended() && waited <= LONG_STALL);
-        let expected = self.starting * places + returning.map(|worker| places - worker.taken_places).sum::<usize>();
+        let suspended = self.workers.iter().filter(|worker| worker.is_suspended() && waited <= LONG_STALL);
+        let expected = self.starting * places + suspended.map(|worker| places - worker.taken_places).sum::<usize>();
         let unserved = self.queue.iter().map(|call| call.size).sum::<usize>().saturating_sub(expected).div_ceil(places);
         let stall = now.saturating_duration_since(self.last_assigned_at);
         let one_at_a_time = usize::from(self.starting == 0);
@@ -335,6 +338,9 @@ impl<W: Clone, A> ProcessPool<W, A> {
     /// Drops the cancelled calls, and refuses those that have waited too long or that no worker can come for.
     pub fn prune_queue(&mut self, queue_timeout: Duration, now: Instant) {
         self.queue.retain(|call| !call.is_cancelled());
+        let waited_long =
+            self.queue.iter_mut().take_while(|call| now.saturating_duration_since(call.since) > LONE_WAIT);
+        waited_long.for_each(|call| call.size = 1);
         if let (0, Some((error, retry_after))) = (self.serving(), self.start_pause(now)) {
             let error = error.clone();
             self.queue

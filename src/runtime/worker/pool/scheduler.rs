@@ -80,6 +80,12 @@ pub struct WorkerToStart {
     pub project: String,
 }
 
+/// The most processes that serve one pool. Shared workers start only when the others are full, so `concurrency` needs
+/// to allow few. It allows up to `per_skill` all the same, for the calls that must run alone.
+pub fn pool_limit(skill: &Skill, per_skill: usize) -> usize {
+    skill.concurrency.map_or(per_skill, |calls| calls.div_ceil(skill.calls_per_worker).max(calls.min(per_skill)))
+}
+
 impl<W: Clone, A> Scheduler<W, A> {
     pub fn new(limits: PoolLimits) -> Self {
         Self {
@@ -153,7 +159,7 @@ impl<W: Clone, A> Scheduler<W, A> {
     }
 
     /// Counts a crash towards the pool's pause, once for each process. The place still has to be released.
-    pub fn record_crash(&mut self, place: Place, arguments: &Value, now: Instant) {
+    pub fn record_crash(&mut self, place: Place, arguments: Option<&Value>, now: Instant) {
         if let Some(pool) = self.find(place.pool)
             && !pool.worker_of(place).is_some_and(|worker| std::mem::replace(&mut worker.has_crashed, true))
         {
@@ -205,7 +211,7 @@ impl<W: Clone, A> Scheduler<W, A> {
         let mut actions = BalanceActions { to_kill: Vec::new(), to_start: Vec::new(), assignments: Vec::new() };
         for pool in &mut self.pools {
             pool.prune_queue(self.limits.queue_timeout, now);
-            // A call that needed a whole worker may have left the queue, and held back calls that there is room for.
+            // A call that needed a whole worker may have given up on that, so that it and those behind it fit now.
             actions.assignments.extend(pool.assign_places(now));
             actions.to_kill.extend(pool.take_expired(self.limits.idle_timeout, now));
         }
@@ -237,7 +243,7 @@ impl<W: Clone, A> Scheduler<W, A> {
     fn grow(&mut self, index: usize, demand: Demand, actions: &mut BalanceActions<W, A>, now: Instant) -> bool {
         let PoolLimits { max, per_skill, .. } = self.limits;
         let (skill, level) = (self.pools[index].skill.clone(), self.pools[index].nesting_level);
-        let pool_limit = skill.concurrency.map_or(per_skill, |calls| calls.div_ceil(skill.calls_per_worker));
+        let pool_limit = pool_limit(&skill, per_skill);
         if demand.size >= pool_limit {
             return false;
         }

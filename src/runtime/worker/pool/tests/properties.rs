@@ -18,6 +18,7 @@ use crate::{
     runtime::worker::pool::{
         backoff::FORGET_AFTER,
         process_pool::{Departure, ProcessKind},
+        scheduler::pool_limit,
     },
     testing::seeded,
 };
@@ -99,8 +100,7 @@ fn assert_within_limits(sim: &Simulation, targets: &[Target], max: usize, per_sk
     for target in targets {
         let level =
             || sim.processes.values().map(|it| &it.target).filter(|it| it.nesting_level == target.nesting_level);
-        let pool_limit =
-            target.skill.concurrency.map_or(per_skill, |calls| calls.div_ceil(target.skill.calls_per_worker));
+        let pool_limit = pool_limit(&target.skill, per_skill);
         assert!(level().count() <= max);
         // A retired worker that is finishing its calls counts only against `max`.
         let pools = sim.scheduler.pools().iter();

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::runtime::worker::pool::{
     backoff::CRASHES_BEFORE_PAUSE,
-    process_pool::{Departure, LONG_STALL},
+    process_pool::{Departure, LONE_WAIT, LONG_STALL},
 };
 
 fn shared(calls_per_worker: usize) -> Target {
@@ -71,6 +71,17 @@ fn a_call_that_must_run_alone_waits_for_a_whole_worker_and_is_not_overtaken() {
         assert_eq!(sim.running_calls(), [call]);
         sim.answer(call);
     }
+}
+
+#[test]
+fn calls_that_must_run_alone_get_more_workers_and_stall_the_queue_only_briefly() {
+    let (mut sim, skill) = (Simulation::new(32, 3), shared(8).with_concurrency(8));
+    (0..5).for_each(|_| _ = sim.call_alone(&skill));
+    let ordinary = saturate(&mut sim, &skill, 1)[0];
+    assert_eq!(sim.running_calls(), [0, 1, 2]);
+    sim.balance_after(LONE_WAIT);
+    sim.answer(0);
+    assert_eq!(sim.running_calls(), [1, 2, 3, 4, ordinary]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::{
     runtime::worker::pool::{
-        process_pool::{Assignment, Departure, Place, PoolId, PoolKey, ProcessKind, StartedWorker},
+        process_pool::{Assignment, Departure, LONE_WAIT, Place, PoolId, PoolKey, ProcessKind, StartedWorker},
         refusal::PoolRefusal,
         required_files::RequiredFiles,
         scheduler::{PoolLimits, Released, Requested, Scheduler},
@@ -220,6 +220,7 @@ impl Simulation {
 
     /// Starts a call in a process, which must be fit for it.
     fn place(&mut self, call: CallId, place: Place, id: ProcessId) {
+        self.calls[call].runs_alone &= self.now - self.calls[call].asked_at <= LONE_WAIT;
         let (process, new) = (&self.processes[&id], &self.calls[call]);
         assert!(process.target.shares_pool_with(&new.target), "a call got another's process");
         assert!(!process.is_unfit, "process {id} got a call although it is unfit");
@@ -278,7 +279,7 @@ impl Simulation {
     }
 
     pub fn crash(&mut self, call: CallId) {
-        self.scheduler.record_crash(self.calls[call].place.unwrap(), &self.calls[call].arguments, self.now);
+        self.scheduler.record_crash(self.calls[call].place.unwrap(), Some(&self.calls[call].arguments), self.now);
         self.finish(call, Departure::Unanswered);
     }
 
