@@ -199,12 +199,12 @@ impl Store {
     }
 
     /// Records a read that has run with no claim, and makes its key replay that record. If another replica has taken
-    /// the key meanwhile, the read is recorded without it. `in_progress` is as for [`Store::record`].
-    pub async fn record_with_key(&self, claim: &Claim<'_>, in_progress: usize) -> Result<()> {
+    /// the key meanwhile, the read is recorded without it.
+    pub async fn record_with_key(&self, claim: &Claim<'_>) -> Result<()> {
         let completion = Completion::new(claim.record, Vec::new(), KeyDisposition::Keep);
         let write = claim.group_write(WriteKind::Record, completion.row.clone());
         if completion.attachments.is_empty()
-            && let GroupOutcome::Committed(report) = self.write_in_group(write, Some(in_progress)).await?
+            && let GroupOutcome::Committed(report) = self.write_in_group(write, None).await?
             && !report.left_out.contains(&completion.id)
         {
             return Ok(());

@@ -1,8 +1,10 @@
 //! A queue that gathers concurrent requests into groups, and serves each group at once.
 //!
-//! Each group takes whatever queued during the one before, and the calls that are just about to join. If all its members
-//! say how many calls are in progress, it waits up to a millisecond for half of them, so the other half runs while it
-//! commits. A member that holds what other calls may be waiting for does not say so, and is never kept waiting.
+//! A group takes whatever queued during the one before, and starts at once, so that the database works on it while the
+//! calls of the last group go on. If nothing has queued, it takes the calls that are just about to join.
+//!
+//! Where every member says how many calls are in progress, the group instead waits up to a millisecond for half of them.
+//! A member that holds something which other calls may be waiting for does not say so, and is never kept waiting.
 
 use std::{
     sync::{Arc, Weak},
@@ -42,11 +44,12 @@ impl<Item: Send + 'static, Answer: Clone + Send + 'static> GroupQueue<Item, Answ
         let ((sender, mut queue), store) = (mpsc::channel::<GroupMember<Item, Answer>>(MAX_QUEUED), store.clone());
         tokio::spawn(async move {
             let (mut group, running) = (Vec::new(), Arc::new(Semaphore::new(at_once)));
+            let mut has_queued = false;
             while let Ok(permit) = running.clone().acquire_owned().await
                 && queue.recv_many(&mut group, MAX_GROUP_SIZE).await > 0
                 && let Some(store) = store.upgrade()
             {
-                gather(&mut queue, &mut group).await;
+                gather(&mut queue, &mut group, has_queued).await;
                 let (items, answers): (_, Vec<_>) = group.drain(..).map(|it| (it.item, it.answer)).unzip();
                 let mut served = Box::pin(async move {
                     let outcome = serve(Store(store), items).await;
@@ -56,9 +59,14 @@ impl<Item: Send + 'static, Answer: Clone + Send + 'static> GroupQueue<Item, Answ
                 if timeout(OVERTAKE_AFTER, &mut served).await.is_err() {
                     tokio::spawn(served);
                 }
+                has_queued = !queue.is_empty();
             }
         });
         Self(sender)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.capacity() == MAX_QUEUED
     }
 
     /// Adds the item to the next group, and waits for its answer. It fails at once if the queue is full.
@@ -70,15 +78,18 @@ impl<Item: Send + 'static, Answer: Clone + Send + 'static> GroupQueue<Item, Answ
     }
 }
 
-/// Adds the members that are about to arrive to a group that has at least one.
+/// Adds the members that are about to arrive to a group that has at least one. `has_queued` says that it was waiting
+/// already when the group before it ended.
 async fn gather<Item, Answer>(
     queue: &mut mpsc::Receiver<GroupMember<Item, Answer>>,
     group: &mut Vec<GroupMember<Item, Answer>>,
+    has_queued: bool,
 ) {
     let until = Instant::now() + MAX_GATHER_TIME;
     while let room @ 1.. = MAX_GROUP_SIZE - group.len() {
         let is_complete = match group.iter().map(|member| member.in_progress).min().flatten() {
             Some(in_progress) => group.len() >= in_progress / 2,
+            None if has_queued => true,
             None => {
                 // The first member wakes this task ahead of other calls that are ready to run, so they get a turn to
                 // join.

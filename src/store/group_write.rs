@@ -6,10 +6,11 @@
 
 use std::sync::Arc;
 
-use sqlx::{PgPool, QueryBuilder, SqlitePool};
+use sqlx::{PgPool, Postgres, QueryBuilder, SqlitePool};
 
 use super::{
     dialect::{Dialect, IfRecorded},
+    kept_connection::KeptConnection,
     keys::{StoredKey, TurnKey},
     row::EncodedRecord,
 };
@@ -48,51 +49,69 @@ pub struct GroupReport {
 
 /// Each engine runs the same steps, in the way that is quickest for it.
 pub trait WriteGroup {
-    /// A key that is kept, and a turn's key, last for `key_lifetime_ms` from now.
-    async fn write_group(&self, group: &[&CallWrite], key_lifetime_ms: i64) -> sqlx::Result<GroupReport>;
+    /// A key that is kept, and a turn's key, last for `key_lifetime_ms` from now. Postgres leaves its connection
+    /// in `kept`.
+    async fn write_group(
+        &self,
+        group: &[&CallWrite],
+        key_lifetime_ms: i64,
+        kept: &KeptConnection,
+    ) -> sqlx::Result<GroupReport>;
 }
 
 impl WriteGroup for PgPool {
-    /// The steps are the parts of one statement, since a round trip costs as much as writing ten rows.
-    async fn write_group(&self, group: &[&CallWrite], key_lifetime_ms: i64) -> sqlx::Result<GroupReport> {
+    async fn write_group(
+        &self,
+        group: &[&CallWrite],
+        key_lifetime_ms: i64,
+        kept: &KeptConnection,
+    ) -> sqlx::Result<GroupReport> {
         let mut query = QueryBuilder::new("");
         if has_only_records(group) {
             self.push_records(&mut query, &rows(group), "TRUE", if_recorded(group));
-            return query.build().execute(self).await.map(|_| GroupReport::default());
-        }
-        push_find_taken_keys(self, query.push("WITH key_taken AS MATERIALIZED ("), group);
-        let (left_out, lock_wanted) = if group.iter().any(|write| write.lock.is_some()) {
-            let has_its_keys = "call <> ALL (ARRAY(TABLE key_taken))";
-            push_take_locks(self, query.push("), locked AS ("), group, has_its_keys);
-            push_free_locks(self, query.push("), freed AS ("), group);
-            query.push("), left_out AS MATERIALIZED (TABLE key_taken UNION ALL SELECT call FROM ");
-            push_locks(self, &mut query, group, WriteKind::Claim);
-            query.push(" WHERE call <> ALL (ARRAY(TABLE locked))");
-            ("ARRAY(TABLE left_out)", "ARRAY(SELECT invocation_id FROM freed WHERE wanted)")
         } else {
-            ("ARRAY(TABLE key_taken)", "CAST('{}' AS text[])")
-        };
-        push_write_keys(
-            self,
-            query.push("), keyed AS ("),
-            group,
-            &format!("call <> ALL ({left_out})"),
-            key_lifetime_ms,
-        );
-        let goes_on = format!("id <> ALL ({left_out})");
-        self.push_records(query.push("), recorded AS ("), &rows(group), &goes_on, if_recorded(group));
-        // The timeout is set first, so that a group does not wait long for a row that another transaction holds.
-        query.push(format_args!(
-            ") SELECT set_config('lock_timeout', '100', TRUE), ARRAY(TABLE key_taken) AS key_taken,
-                      {left_out} AS left_out, {lock_wanted} AS lock_wanted"
-        ));
-        // Every row is fetched, so that the answer comes only after the commit.
-        query.build_query_as().fetch_all(self).await?.pop().ok_or(sqlx::Error::RowNotFound)
+            push_all_steps(self, &mut query, group, key_lifetime_ms);
+        }
+        let mut borrowed = kept.take_or_acquire(self).await?;
+        // Every row is fetched, so that the answer comes only after the commit. Plain records give none.
+        let mut report = query.build_query_as().fetch_all(&mut *borrowed.connection).await?;
+        kept.keep(borrowed);
+        Ok(report.pop().unwrap_or_default())
     }
 }
 
+/// Adds the steps as the parts of one statement, since a round trip costs as much as writing ten rows. It selects the
+/// group's report.
+fn push_all_steps(pool: &PgPool, query: &mut QueryBuilder<Postgres>, group: &[&CallWrite], key_lifetime_ms: i64) {
+    push_find_taken_keys(pool, query.push("WITH key_taken AS MATERIALIZED ("), group);
+    let (left_out, lock_wanted) = if group.iter().any(|write| write.lock.is_some()) {
+        let has_its_keys = "call <> ALL (ARRAY(TABLE key_taken))";
+        push_take_locks(pool, query.push("), locked AS ("), group, has_its_keys);
+        push_free_locks(pool, query.push("), freed AS ("), group);
+        query.push("), left_out AS MATERIALIZED (TABLE key_taken UNION ALL SELECT call FROM ");
+        push_locks(pool, query, group, WriteKind::Claim);
+        query.push(" WHERE call <> ALL (ARRAY(TABLE locked))");
+        ("ARRAY(TABLE left_out)", "ARRAY(SELECT invocation_id FROM freed WHERE wanted)")
+    } else {
+        ("ARRAY(TABLE key_taken)", "CAST('{}' AS text[])")
+    };
+    push_write_keys(pool, query.push("), keyed AS ("), group, &format!("call <> ALL ({left_out})"), key_lifetime_ms);
+    let goes_on = format!("id <> ALL ({left_out})");
+    pool.push_records(query.push("), recorded AS ("), &rows(group), &goes_on, if_recorded(group));
+    // The timeout is set first, so that a group does not wait long for a row that another transaction holds.
+    query.push(format_args!(
+        ") SELECT set_config('lock_timeout', '100', TRUE), ARRAY(TABLE key_taken) AS key_taken,
+                      {left_out} AS left_out, {lock_wanted} AS lock_wanted"
+    ));
+}
+
 impl WriteGroup for SqlitePool {
-    async fn write_group(&self, group: &[&CallWrite], key_lifetime_ms: i64) -> sqlx::Result<GroupReport> {
+    async fn write_group(
+        &self,
+        group: &[&CallWrite],
+        key_lifetime_ms: i64,
+        _: &KeptConnection,
+    ) -> sqlx::Result<GroupReport> {
         let (mut report, mut group) = (GroupReport::default(), group.to_vec());
         if has_only_records(&group) {
             let mut query = QueryBuilder::new("");

@@ -18,6 +18,7 @@ use super::{
     dialect::Dialect,
     group_queue::GroupQueue,
     group_write::{CallWrite, GroupReport, WriteGroup},
+    kept_connection::KeptConnection,
     keys::{KeyRow, StoredKey},
     pools::EnginePool,
     values::{millis, storable},
@@ -29,6 +30,7 @@ const MAX_GROUPED_ROW_BYTES: usize = 32 << 10;
 
 pub struct Groups {
     writes: GroupQueue<CallWrite, GroupOutcome>,
+    write_connection: KeptConnection,
     key_lookups: GroupQueue<String, Arc<HashMap<String, KeyRow>>>,
     lock_lookups: GroupQueue<String, Arc<HashSet<String>>>,
 }
@@ -47,6 +49,7 @@ impl Groups {
         let at_once = if matches!(pool, EnginePool::Sqlite(_)) { 1 } else { 2 };
         Self {
             writes: GroupQueue::start(store, at_once, Store::write_calls),
+            write_connection: KeptConnection::default(),
             key_lookups: GroupQueue::start(store, at_once, Store::look_up_keys),
             lock_lookups: GroupQueue::start(store, at_once, Store::look_up_locks),
         }
@@ -75,10 +78,15 @@ impl Store {
 
     async fn write_calls(self, writes: Vec<CallWrite>) -> Result<GroupOutcome> {
         let (group, key_lifetime_ms) = (Vec::from_iter(&writes), millis(self.0.key_lifetime));
-        with_pool!(self, write, |pool| {
-            let written = pool.write_group(&group, key_lifetime_ms).await;
+        let Groups { writes: queue, write_connection, .. } = &self.0.groups;
+        let outcome = with_pool!(self, write, |pool| {
+            let written = pool.write_group(&group, key_lifetime_ms, write_connection).await;
             written.map(|report| GroupOutcome::Committed(report.into())).or_else(write_alone_if_refused)
-        })
+        });
+        if queue.is_empty() || outcome.is_err() {
+            write_connection.return_to_pool();
+        }
+        outcome
     }
 
     async fn look_up_keys(self, ids: Vec<String>) -> Result<Arc<HashMap<String, KeyRow>>> {

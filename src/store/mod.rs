@@ -24,6 +24,7 @@ mod group_queue;
 mod group_write;
 mod groups;
 mod health;
+mod kept_connection;
 mod keys;
 mod leases;
 mod pools;

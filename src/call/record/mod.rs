@@ -203,7 +203,7 @@ impl RecordStage {
             Some(SentKey { stored, turn, .. }) => {
                 let record = draft.storable();
                 let claim = Claim::of_read(&record, stored, turn.as_ref(), self.config.calls.lease);
-                Box::pin(self.store.record_with_key(&claim, self.tasks.len())).await
+                Box::pin(self.store.record_with_key(&claim)).await
             }
         };
         if let Err(error) = written {
