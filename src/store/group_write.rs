@@ -26,6 +26,12 @@ pub struct CallWrite {
     pub lock: Option<String>,
 }
 
+impl CallWrite {
+    fn has_key_or_lock(&self) -> bool {
+        self.key.is_some() || self.lock.is_some()
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum WriteKind {
     /// The only record of a call that has had no claim. If it has a key, it takes that key and keeps it at once.
@@ -72,7 +78,8 @@ impl WriteGroup for PgPool {
         } else {
             push_all_steps(self, &mut query, group, key_lifetime_ms);
         }
-        let mut borrowed = kept.take_or_acquire(self).await?;
+        let mut borrowed =
+            kept.take_or_acquire(self, group.iter().filter(|write| write.has_key_or_lock()).count()).await?;
         // Every row is fetched, so that the answer comes only after the commit. Plain records give none.
         let mut report = query.build_query_as().fetch_all(&mut *borrowed.connection).await?;
         kept.keep(borrowed);
@@ -153,7 +160,7 @@ impl WriteGroup for SqlitePool {
 
 /// Whether the group has no keys and no locks, so that one plain statement can write it.
 fn has_only_records(group: &[&CallWrite]) -> bool {
-    group.iter().all(|write| write.key.is_none() && write.lock.is_none())
+    !group.iter().any(|write| write.has_key_or_lock())
 }
 
 /// A plain insert is cheaper, and only a completion expects to find its record.

@@ -91,6 +91,14 @@ impl Store {
 
     async fn look_up_keys(self, ids: Vec<String>) -> Result<Arc<HashMap<String, KeyRow>>> {
         let found: Vec<(String, String)> = with_pool!(self, lookup, |pool| {
+            // Most keys are new, and the rules of expiry make a statement slow to start, so those are sifted out first.
+            let mut stored = QueryBuilder::new("SELECT id FROM ");
+            pool.push_list_table(&mut stored, "id", &ids);
+            stored.push(" asked WHERE (SELECT TRUE FROM idempotency_keys k WHERE k.id = asked.id)");
+            let ids: Vec<String> = stored.build_query_scalar().fetch_all(pool).await?;
+            if ids.is_empty() {
+                return Ok(Vec::new());
+            }
             // A subquery with a limit makes each key a single lookup in the index. It can return only one column, so
             // the fields are joined with spaces, which none of them contains.
             let mut query = QueryBuilder::new(concat!(
