@@ -144,8 +144,8 @@ impl Turns {
     }
 }
 
-/// Whether a call will defer the lookup of its key, and so check its turn's key too. If it is the only call, nothing can
-/// be refused halfway, and the turn needs no lookup of its own.
+/// Whether a call will defer the lookup of its key, and so check its turn's key too. If it is the only call, nothing
+/// can be refused halfway, and the turn needs no lookup of its own.
 fn checks_key(call: &Call, skill: &Skill) -> bool {
     !call.dry_run.applies_to(Some(skill)) && call.refusal.is_none() && duplicate::may_defer_lookup(skill)
 }

@@ -3,8 +3,8 @@
 //! A group takes whatever queued during the one before, and starts at once, so that the database works on it while the
 //! calls of the last group go on. If nothing has queued, it takes the calls that are just about to join.
 //!
-//! Where every member says how many calls are in progress, the group instead waits up to a millisecond for half of them.
-//! A member that holds something which other calls may be waiting for does not say so, and is never kept waiting.
+//! Where every member says how many calls are in progress, the group instead waits up to a millisecond for half of
+//! them. A member that holds something which other calls may be waiting for does not say so, and is never kept waiting.
 
 use std::{
     sync::{Arc, Weak},

@@ -57,8 +57,8 @@ impl Store {
         Ok(ended)
     }
 
-    /// Frees the call's lock, and records the call as interrupted. Returns `None` if its lease has been renewed since it
-    /// was read, or if its record has an outcome.
+    /// Frees the call's lock, and records the call as interrupted. Returns `None` if its lease has been renewed since
+    /// it was read, or if its record has an outcome.
     async fn end_lease(&self, lease: RunningLease) -> Result<Option<Record>> {
         let RunningLease { id, possible_write, lease_ends_ms, .. } = lease;
         let mut record = self.find(&id).await?.unwrap_or_default();

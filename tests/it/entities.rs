@@ -77,7 +77,8 @@ fn reads_and_calls_without_the_argument_are_ordered_too() {
     gateway.call("s", on(1, "other", &[])).data();
 }
 
-/// Times out a write for account 1 whose code runs on, beside a call that keeps their worker alive for four seconds more.
+/// Times out a write for account 1 whose code runs on, beside a call that keeps their worker alive for four seconds
+/// more.
 fn leave_a_write_running(gateway: &Gateway, steps: &[&str]) {
     let stuck = start(gateway, on(1, "stuck", steps));
     gateway.site.await_effects(1);

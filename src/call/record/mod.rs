@@ -1,22 +1,21 @@
 //! The last stage: commits a call's record, and only then replies. Every call ends here, whether it ran or not.
 
+mod claimed;
 mod disposition;
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::sync::Arc;
 
+use claimed::ClaimEnding;
 use disposition::FailedCall;
-use futures_util::future::join;
 use serde_json::{Value, json};
-use tokio::time::sleep;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     answer::{Answer, EarlyAnswer, ReplySender},
-    claim::{ClaimState, LOCK_POLL, Reservations},
+    claim::{ClaimState, Reservations},
     compose::{CacheDependencies, Descendant},
     draft::Draft,
     execute::Executed,
-    guards::ValidCall,
     invocation::Invocation,
     keys::{SentKey, repeats},
     redaction::Redactor,
@@ -24,15 +23,12 @@ use super::{
 };
 use crate::{
     config::Config,
-    envelope::{Code, Envelope, Failure, Meta},
-    executor::{File, Outcome, Output, StillRunning},
+    envelope::{Envelope, Failure, Meta},
+    executor::{File, Outcome, Output},
     store::{Attachment, Claim, Completion, KeyDisposition, Record, Store},
     telemetry::Telemetry,
     trust::Mask,
 };
-
-/// The pause between tries to commit the outcome of a claimed call.
-const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct RecordStage {
     pub config: Arc<Config>,
@@ -121,44 +117,10 @@ impl RecordStage {
         let files = files.into_iter().map(|file| attachment(file, &call.secret_mask)).collect();
         let completion = Completion::new(&draft.storable(), files, disposition);
         let may_have_written = is_write && disposition != KeyDisposition::Undo;
-        let lock = call.order.lock();
-        let freed_lock = lock.filter(|_| still_running.is_none());
-        let finish = Box::pin(self.finish_claim(&mut draft, &call, freed_lock, &completion, may_have_written, reply));
-        let is_lock_wanted = match still_running {
-            None => finish.await,
-            Some(stopped) => {
-                let stopped = self.wait_until_stopped(&invocation.id, stopped, &reservations.claim, lock);
-                Box::pin(join(finish, stopped)).await;
-                Box::pin(self.free_lock(&invocation.id, lock)).await
-            }
-        };
-        if is_lock_wanted {
-            // The slot is kept a moment longer, or this replica's next call would always beat the other's next poll.
-            sleep(LOCK_POLL * 2).await;
-        }
+        let ending = ClaimEnding { call: &call, claim: &reservations.claim, completion: &completion, may_have_written };
+        Box::pin(self.end_claim(&mut draft, ending, still_running, reply)).await;
         // The slots are held until now, so that they bound how many outcomes wait for a database that is down.
         drop(reservations);
-    }
-
-    /// Waits for the code of a call that has timed out, and renews the lease on its lock meanwhile. If the lease is
-    /// lost or the gateway stops, `stopped` is dropped, which kills that code.
-    async fn wait_until_stopped(&self, id: &str, stopped: StillRunning, claim: &ClaimState, lock: Option<&str>) {
-        let lose_lease = async {
-            let (ClaimState::Confirmed(lease), Some(_)) = (claim, lock) else { return pending().await };
-            lease.renew_until_lost(|| self.store.renew_lease(id, lease.length)).await;
-        };
-        tokio::select! {
-            () = stopped => {}
-            () = lose_lease => {}
-            () = self.abort.cancelled() => {}
-        }
-    }
-
-    /// Returns whether another replica is waiting for the lock. If the database does not answer, the lock is freed when
-    /// its lease lapses.
-    async fn free_lock(&self, id: &str, lock: Option<&str>) -> bool {
-        let Some(lock) = lock else { return false };
-        self.store.free_lock(lock, id).await.unwrap_or_default()
     }
 
     /// Answers with the outcome of the first call under the same key. The replay gets a record of its own.
@@ -211,50 +173,6 @@ impl RecordStage {
             return Err(Box::new(Envelope::new(Err(error.into()), meta)));
         }
         Ok(std::mem::take(&mut draft.record).into_envelope())
-    }
-
-    /// Replaces the `running` record with the outcome, and settles the keys and the lock in the same transaction. It
-    /// keeps trying for as long as the gateway lives, since the outcome exists nowhere else. Returns whether another
-    /// replica is waiting for the lock.
-    async fn finish_claim(
-        &self,
-        draft: &mut Draft,
-        call: &ValidCall,
-        lock: Option<&str>,
-        completion: &Completion,
-        may_have_written: bool,
-        mut reply: ReplySender,
-    ) -> bool {
-        let record = std::mem::take(&mut draft.record);
-        let mut send = |envelope| reply.send(draft.for_caller(envelope));
-        let in_doubt = |cause: &str| {
-            let failure = Failure::new(Code::OutcomeUnknown, cause).in_doubt(&record.id);
-            Envelope::new(Err(failure), Meta { extra: None, ..record.meta() })
-        };
-        let sent_key = call.keys.sent.as_ref().map(|key| &key.stored);
-        let finished = loop {
-            match self.store.finish(completion, sent_key, lock).await {
-                Ok(finished) => break finished,
-                Err(_) if may_have_written => send(in_doubt("The call's outcome could not be recorded yet.")),
-                Err(error) => send(Failure::from(error).into()),
-            }
-            if self.abort.is_cancelled() {
-                tracing::error!(invocation_id = record.id, status = record.status, "an outcome was never recorded");
-                return false;
-            }
-            sleep(RETRY_PAUSE).await;
-        };
-        if finished.recorded {
-            send(record.into_envelope());
-        } else {
-            tracing::error!(
-                invocation_id = record.id,
-                status = record.status,
-                "a call ended after an admin had resolved it"
-            );
-            send(in_doubt("The call ended only after an admin had resolved it."));
-        }
-        finished.lock_wanted
     }
 
     /// Puts the result and the duration in the record, and reports the call to its root and to telemetry.

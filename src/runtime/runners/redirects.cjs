@@ -1,5 +1,5 @@
-// Notices when a request that may change something is answered with a redirect. A client that then cannot follow it fails
-// as if nothing was sent, although that request has arrived and may have taken effect.
+// Notices when a request that may change something is answered with a redirect. A client that then cannot follow it
+// fails as if nothing was sent, although that request has arrived and may have taken effect.
 // @ts-check
 "use strict";
 

@@ -1,4 +1,5 @@
-// Imports one Node skill and serves its calls, as many at once as the gateway sends. worker/protocol.rs has the protocol.
+// Imports one Node skill and serves its calls, as many at once as the gateway sends. worker/protocol.rs has the
+// protocol.
 // @ts-check
 "use strict";
 

@@ -41,8 +41,8 @@ impl ErrorReport {
         }
     }
 
-    /// Whether `run` was awaiting a task that something else cancelled, such as the timeout of another call that awaited
-    /// the same task. The task may have done its work by then.
+    /// Whether `run` was awaiting a task that something else cancelled, such as the timeout of another call that
+    /// awaited the same task. The task may have done its work by then.
     pub fn was_cancelled(&self) -> bool {
         self.exception.as_deref() == Some("CancelledError")
     }

@@ -1,8 +1,8 @@
 //! One call's time in a worker: sending it, serving its nested calls, and stopping it when its time is up.
 //!
-//! A worker that has only this call is killed to stop it. In a shared worker the call is cancelled, and the worker takes
-//! no new calls until it says that the call has stopped. If it does not say so soon, it is *retired*: it finishes its
-//! other calls and is then killed.
+//! A worker that has only this call is killed to stop it. In a shared worker the call is cancelled, and the worker
+//! takes no new calls until it says that the call has stopped. If it does not say so soon, it is *retired*: it finishes
+//! its other calls and is then killed.
 
 use std::{sync::Arc, time::Duration};
 
@@ -148,8 +148,8 @@ impl Exchange<'_> {
 }
 
 impl Drop for Exchange<'_> {
-    /// A possible write is dropped only when its gateway stops or loses its lease. It must not run on then, even if that
-    /// costs the worker's other calls.
+    /// A possible write is dropped only when its gateway stops or loses its lease. It must not run on then, even if
+    /// that costs the worker's other calls.
     fn drop(&mut self) {
         let Some((call, _)) = &self.unfinished else { return };
         if self.skill.calls_per_worker == 1 || self.skill.is_possible_write() {

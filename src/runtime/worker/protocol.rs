@@ -18,8 +18,8 @@
 //! | gateway | `cancel` | | null: nobody waits for the call any more |
 //! | worker | `stopped` | 0 | null: nothing that the cancelled call started runs any more |
 //!
-//! A worker that serves one call at a time sends no `log` and gets no `cancel`. Its output is its call's logs, and it is
-//! killed to stop that call.
+//! A worker that serves one call at a time sends no `log` and gets no `cancel`. Its output is its call's logs, and it
+//! is killed to stop that call.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -128,7 +128,8 @@ impl Cluster {
         }
     }
 
-    /// Repeats a write, on either gateway, until the answer is final. Returns its invocation id, and whether it succeeded.
+    /// Repeats a write, on either gateway, until the answer is final. Returns its invocation id, and whether it
+    /// succeeded.
     fn write(&self, id: u64, rng: &mut Rng, retries: &AtomicU64) -> (String, bool) {
         let started = std::time::Instant::now();
         loop {

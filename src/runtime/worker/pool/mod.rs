@@ -1,4 +1,5 @@
-//! Hands out places in workers, and permits to start commands and scripts, within `workers.per_skill` and `workers.max`.
+//! Hands out places in workers, and permits to start commands and scripts, within `workers.per_skill` and
+//! `workers.max`.
 //!
 //! `scheduler` makes the decisions, and this file carries them out. A call takes one lock to get its place and one to
 //! give it back. Starting workers and ending idle ones are left to one background task, the balancer, which runs often

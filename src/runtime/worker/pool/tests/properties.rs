@@ -1,7 +1,8 @@
 //! Plays random events against the scheduler, and checks its invariants after each.
 //!
-//! The simulation itself fails if a process gets more calls than it has places, gets one while it is unfit or suspended,
-//! goes to a call of another pool or is killed while in use, and if a queued call is dropped without a reply.
+//! The simulation itself fails if a process gets more calls than it has places, gets one while it is unfit or
+//! suspended, goes to a call of another pool or is killed while in use, and if a queued call is dropped without a
+//! reply.
 
 use std::time::Duration;
 
