@@ -60,9 +60,13 @@ http:
   cors_origins: []
 
 limits:
+  # What requests, results and the cache may hold together. Work that does not fit waits, and is then `overloaded`.
+  memory: 320 MiB
   request_body: 8 MiB
   # Levels of JSON or YAML. At most 100.
   nesting: 64
+  # Objects, lists, texts, numbers, booleans and nulls in one request, or in one call's arguments with their defaults.
+  values: 1000000
   turn_calls: 128
   # Calls inside each other, through pipelines and `context.call`. The first counts too.
   call_depth: 8

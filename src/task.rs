@@ -16,3 +16,11 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
         Err(Err(_)) => std::future::pending().await,
     }
 }
+
+/// Work on more bytes than this takes long enough to delay the other calls of its thread.
+pub const LARGE_WORK_BYTES: usize = 32 * 1024;
+
+/// Runs work whose time grows with `bytes`. If that is large, the other tasks of this thread move to another first.
+pub fn off_async_threads<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > LARGE_WORK_BYTES { tokio::task::block_in_place(work) } else { work() }
+}

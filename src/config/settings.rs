@@ -109,8 +109,11 @@ pub struct Http {
 #[serde(deny_unknown_fields)]
 pub struct Limits {
     #[serde(deserialize_with = "size")]
+    pub memory: ByteSize,
+    #[serde(deserialize_with = "size")]
     pub request_body: ByteSize,
     pub nesting: usize,
+    pub values: usize,
     pub turn_calls: usize,
     pub call_depth: usize,
     pub for_each: usize,

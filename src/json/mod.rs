@@ -1,12 +1,17 @@
-//! Reading untrusted JSON within the nesting limit, and small operations on its values.
+//! Reading untrusted JSON within the nesting limit, as text or as a tree, and small operations on its values.
 
+mod compact;
 pub mod exact;
+mod text;
+mod view;
 
 use std::{borrow::Cow, sync::LazyLock};
 
 use regex::bytes::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+pub use text::JsonText;
+pub use view::{JsonKind, JsonView, TreeSize};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -1,0 +1,234 @@
+//! Reads the parts of a [`JsonText`](super::JsonText) in place, without building a tree.
+//!
+//! Finding the end of a part takes one pass over it, so `get` and `items` are linear in the size of their container.
+
+use std::borrow::Cow;
+
+use serde::{Serialize, Serializer, ser::Error as _};
+use serde_json::{Map, Value, value::RawValue};
+
+/// One value inside a `JsonText`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct JsonView<'a>(pub(super) &'a str);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum JsonKind {
+    Null,
+    Boolean,
+    Number,
+    String,
+    Array,
+    Object,
+}
+
+/// What a value would come to as a tree of `serde_json::Value`.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct TreeSize {
+    /// Every object, array, string, number, boolean and null counts as one value. Keys do not count.
+    pub values: usize,
+    /// A little more than the memory that [`JsonView::to_value`] takes.
+    pub bytes: usize,
+}
+
+/// What a tree takes for each part beside its text, with the allocator's rounding.
+const VALUE_BYTES: usize = size_of::<Value>();
+const ALLOCATION_BYTES: usize = 16;
+const OBJECT_BYTES: usize = 64;
+const KEY_BYTES: usize = 64;
+
+impl<'a> JsonView<'a> {
+    pub const NULL: Self = Self("null");
+
+    /// The value as compact JSON.
+    pub fn json(self) -> &'a str {
+        self.0
+    }
+
+    pub fn kind(self) -> JsonKind {
+        match self.0.as_bytes()[0] {
+            b'n' => JsonKind::Null,
+            b't' | b'f' => JsonKind::Boolean,
+            b'"' => JsonKind::String,
+            b'[' => JsonKind::Array,
+            b'{' => JsonKind::Object,
+            _ => JsonKind::Number,
+        }
+    }
+
+    pub fn type_name(self) -> &'static str {
+        match self.kind() {
+            JsonKind::Null => "null",
+            JsonKind::Boolean => "boolean",
+            JsonKind::Number => "number",
+            JsonKind::String => "string",
+            JsonKind::Array => "array",
+            JsonKind::Object => "object",
+        }
+    }
+
+    pub fn is_null(self) -> bool {
+        self.kind() == JsonKind::Null
+    }
+
+    pub fn is_object(self) -> bool {
+        self.kind() == JsonKind::Object
+    }
+
+    pub fn as_bool(self) -> Option<bool> {
+        (self.kind() == JsonKind::Boolean).then_some(self.0 == "true")
+    }
+
+    /// The digits of a number.
+    pub fn as_number(self) -> Option<&'a str> {
+        (self.kind() == JsonKind::Number).then_some(self.0)
+    }
+
+    /// The text of a string. It is copied only if it has an escape.
+    pub fn as_text(self) -> Option<Cow<'a, str>> {
+        let written = self.0.strip_prefix('"')?.strip_suffix('"')?;
+        Some(match written.contains('\\') {
+            true => Cow::Owned(serde_json::from_str(self.0).expect("the string has been checked")),
+            false => Cow::Borrowed(written),
+        })
+    }
+
+    /// The items of an array. Any other value has none.
+    pub fn items(self) -> impl Iterator<Item = Self> + Clone + use<'a> {
+        self.parts(JsonKind::Array)
+    }
+
+    /// The keys and values of an object, in order. Any other value has none.
+    pub fn entries(self) -> impl Iterator<Item = (Cow<'a, str>, Self)> + Clone + use<'a> {
+        self.written_entries().map(|(key, value)| (key.as_text().expect("a key is a string"), value))
+    }
+
+    /// The same as `entries`, with each key as a JSON string.
+    pub fn written_entries(self) -> impl Iterator<Item = (Self, Self)> + Clone + use<'a> {
+        let mut parts = self.parts(JsonKind::Object);
+        std::iter::from_fn(move || parts.next().zip(parts.next()))
+    }
+
+    pub fn get(self, key: &str) -> Option<Self> {
+        self.entries().find(|(name, _)| name == key).map(|(_, value)| value)
+    }
+
+    /// The value under `key`, or null if there is none.
+    pub fn field(self, key: &str) -> Self {
+        self.get(key).unwrap_or(Self::NULL)
+    }
+
+    /// Every key, string, number, boolean and null in the value, in order and at any depth. It takes one pass.
+    pub fn scalars(self) -> impl Iterator<Item = Scalar<'a>> + use<'a> {
+        let (bytes, mut at, mut last_key) = (self.0.as_bytes(), 0, None);
+        std::iter::from_fn(move || {
+            at += bytes[at..].iter().position(|byte| !matches!(byte, b'{' | b'}' | b'[' | b']' | b',' | b':'))?;
+            let (start, end) = (at, at + value_length(&bytes[at..]));
+            let (value, is_key) = (Self(&self.0[start..end]), bytes.get(end) == Some(&b':'));
+            let key = last_key.filter(|_| bytes[start - 1] == b':');
+            (at, last_key) = (end, is_key.then_some(value));
+            Some(Scalar { value, start, is_key, key })
+        })
+    }
+
+    pub fn tree_size(self) -> TreeSize {
+        let (bytes, mut at) = (self.0.as_bytes(), 0);
+        let mut size = TreeSize { values: 0, bytes: bytes.len() };
+        while let Some(byte) = bytes.get(at) {
+            let (length, values, more_bytes) = match byte {
+                b'}' | b']' | b',' | b':' => (1, 0, 0),
+                b'{' => (1, 1, VALUE_BYTES + OBJECT_BYTES),
+                b'[' => (1, 1, VALUE_BYTES + ALLOCATION_BYTES),
+                _ => match value_length(&bytes[at..]) {
+                    length if bytes.get(at + length) == Some(&b':') => (length, 0, KEY_BYTES),
+                    length => (length, 1, VALUE_BYTES + ALLOCATION_BYTES),
+                },
+            };
+            (at, size.values, size.bytes) = (at + length, size.values + values, size.bytes + more_bytes);
+        }
+        size
+    }
+
+    /// Builds the tree, which can take sixty times the text's size. Check [`Self::tree_size`] first, unless the value
+    /// is known to be small.
+    pub fn to_value(self) -> Value {
+        // The members are counted first, because a container that grows takes room for four of them at least.
+        match self.kind() {
+            JsonKind::Null => Value::Null,
+            JsonKind::Boolean => Value::Bool(self.0 == "true"),
+            JsonKind::Number => Value::Number(self.0.parse().expect("the number has been checked")),
+            JsonKind::String => Value::String(self.as_text().unwrap_or_default().into_owned()),
+            JsonKind::Array => {
+                let mut items = Vec::with_capacity(self.items().count());
+                items.extend(self.items().map(Self::to_value));
+                Value::Array(items)
+            }
+            JsonKind::Object => {
+                let mut fields = Map::with_capacity(self.written_entries().count());
+                for (key, value) in self.entries() {
+                    fields.insert(key.into_owned(), value.to_value());
+                }
+                Value::Object(fields)
+            }
+        }
+    }
+
+    /// What lies between the commas and colons of a container of this kind.
+    fn parts(self, kind: JsonKind) -> impl Iterator<Item = Self> + Clone + use<'a> {
+        let mut rest = if self.kind() == kind && self.0.len() > 2 { &self.0[1..] } else { "" };
+        std::iter::from_fn(move || {
+            let (part, after) = rest.split_at(rest.bytes().next().map(|_| value_length(rest.as_bytes()))?);
+            rest = &after[1..];
+            Some(Self(part))
+        })
+    }
+}
+
+/// A key, or a value that has no members.
+#[derive(Clone, Copy)]
+pub struct Scalar<'a> {
+    pub value: JsonView<'a>,
+    /// Where it starts in the JSON that is being walked.
+    pub start: usize,
+    pub is_key: bool,
+    /// The key that it is the value of, if it is a field of an object.
+    pub key: Option<JsonView<'a>>,
+}
+
+/// The length of the value that valid JSON starts with.
+pub(super) fn value_length(json: &[u8]) -> usize {
+    match json[0] {
+        b'"' => string_length(json),
+        b'[' | b'{' => {
+            let (mut at, mut depth) = (1, 1);
+            while depth > 0 {
+                match json[at] {
+                    b'"' => at += string_length(&json[at..]) - 1,
+                    b'[' | b'{' => depth += 1,
+                    b']' | b'}' => depth -= 1,
+                    _ => {}
+                }
+                at += 1;
+            }
+            at
+        }
+        _ => json.iter().position(|byte| matches!(byte, b',' | b']' | b'}' | ..=b' ')).unwrap_or(json.len()),
+    }
+}
+
+fn string_length(json: &[u8]) -> usize {
+    let mut at = 1;
+    loop {
+        at += memchr::memchr2(b'"', b'\\', &json[at..]).expect("the string has been checked");
+        if json[at] == b'"' {
+            return at + 1;
+        }
+        at += 2;
+    }
+}
+
+/// Only serde_json's writers take this as JSON. Any other serializer needs [`JsonView::to_value`].
+impl Serialize for JsonView<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serde_json::from_str::<&RawValue>(self.0).map_err(S::Error::custom)?.serialize(serializer)
+    }
+}
