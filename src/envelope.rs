@@ -6,17 +6,25 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::json::exact;
+use crate::{
+    json::{JsonText, JsonView, exact, tree_bytes},
+    memory::{NoMemory, Reservation},
+};
+
+const MAX_DETAIL_VALUES: usize = 10_000;
 
 /// The answer to one call, and the body of every error.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Envelope {
     pub success: bool,
     /// What the skill returned. Null after an error.
-    #[serde(deserialize_with = "exact::value")]
-    pub data: Value,
+    #[schema(value_type = Value)]
+    pub data: JsonText,
     pub error: Option<Failure>,
     pub meta: Meta,
+    /// What has been reserved for the envelope's content.
+    #[serde(skip)]
+    pub memory: Reservation,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -33,21 +41,29 @@ pub struct Meta {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub dry_run: bool,
     /// Fields that the skill returned beside its `data`.
-    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "exact::object")]
-    pub extra: Option<Map<String, Value>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Map<String, Value>>)]
+    pub extra: Option<JsonText>,
     /// Past this many characters a model gets a digest of the data. With `None` it always gets the whole.
     #[serde(skip)]
     pub result_chars: Option<usize>,
     #[serde(skip)]
     pub has_output_schema: bool,
+    /// Whether the call's record lacks a sensitive value that this answer may have.
+    #[serde(skip)]
+    pub differs_from_record: bool,
 }
 
 impl Envelope {
-    pub fn new(result: Result<Value, Failure>, meta: Meta) -> Self {
-        match result {
-            Ok(data) => Self { success: true, data, error: None, meta },
-            Err(failure) => Self { success: false, data: Value::Null, error: Some(failure), meta },
-        }
+    pub fn new(result: Result<JsonText, Failure>, meta: Meta) -> Self {
+        let (data, error) = result.map_or_else(|failure| (JsonText::NULL, Some(failure)), |data| (data, None));
+        Self { success: error.is_none(), data, error, meta, memory: Reservation::default() }
+    }
+
+    /// About how much memory the envelope's content takes.
+    pub fn size(&self) -> usize {
+        let extra = self.meta.extra.as_ref().map_or(0, JsonText::size);
+        self.data.size() + extra + self.error.as_ref().map_or(0, Failure::size)
     }
 
     pub fn code(&self) -> Option<Code> {
@@ -58,6 +74,13 @@ impl Envelope {
 impl From<Failure> for Envelope {
     fn from(failure: Failure) -> Self {
         Self::new(Err(failure), Meta::default())
+    }
+}
+
+impl From<NoMemory> for Failure {
+    fn from(_: NoMemory) -> Self {
+        let message = "The gateway has no memory free for this now (`limits.memory`). Try again in a few seconds.";
+        Self::new(Code::Overloaded, message).with_retry_after(Duration::from_secs(1))
     }
 }
 
@@ -100,6 +123,20 @@ impl Failure {
     pub fn with(mut self, detail: &str, value: impl Into<Value>) -> Self {
         self.details.insert(detail.into(), value.into());
         self
+    }
+
+    /// Adds a detail that comes from outside. One with very many values is given as a string that holds its JSON,
+    /// because the details are a tree.
+    pub fn with_json(self, detail: &str, value: JsonView) -> Self {
+        match value.tree_size().values > MAX_DETAIL_VALUES {
+            true => self.with(detail, value.json()),
+            false => self.with(detail, value.to_value()),
+        }
+    }
+
+    /// About how much memory the failure takes.
+    pub fn size(&self) -> usize {
+        self.message.len() + self.details.values().map(tree_bytes).sum::<usize>()
     }
 
     pub fn retryable(self, retryable: bool) -> Self {

@@ -1,6 +1,6 @@
 //! One running gateway: its parts, the order in which they start, and the order in which they stop.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
@@ -12,18 +12,23 @@ use crate::{
     catalog::Loader,
     client,
     config::Config,
+    memory::{Memory, release},
     quality::RevisionGate,
     route::Router,
     runtime::Runtime,
     store::Store,
+    task::blocking,
     telemetry::Telemetry,
     tools::ToolLists,
     trust::{Authenticator, Grants},
 };
 
+const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(1);
+
 pub struct Gateway {
     pub config: Arc<Config>,
     pub store: Store,
+    pub memory: Memory,
     pub loader: Arc<Loader>,
     pub runtime: Arc<Runtime>,
     pub authenticator: Arc<Authenticator>,
@@ -39,10 +44,12 @@ pub struct Gateway {
 
 impl Gateway {
     pub async fn start(config: Arc<Config>, address: SocketAddr) -> Result<Arc<Self>> {
+        release::return_large_blocks_at_once();
         let client = client::builder().build().context("cannot set up the HTTP client")?;
         let grants = Arc::new(Grants::new(&config)?);
         config.create_state_dir()?;
-        let store = Store::open(&config).await?;
+        let memory = Memory::for_config(&config);
+        let store = Store::open(&config, memory.clone()).await?;
         let authenticator = Authenticator::start(&config, store.clone(), client.clone()).await?;
         if store.is_sqlite() && !address.ip().to_canonical().is_loopback() {
             tracing::warn!(
@@ -64,6 +71,7 @@ impl Gateway {
             config: config.clone(),
             replica,
             store: store.clone(),
+            memory: memory.clone(),
             loader: loader.clone(),
             runtime: runtime.clone(),
             builtins: builtins.clone(),
@@ -79,6 +87,7 @@ impl Gateway {
         let gateway = Arc::new(Self {
             config,
             store,
+            memory,
             loader,
             runtime,
             authenticator,
@@ -94,7 +103,7 @@ impl Gateway {
         Ok(gateway)
     }
 
-    /// Deletes what is past its retention, and forgets the prepared tool lists whenever the catalog changes.
+    /// Deletes what is past its retention, returns freed memory, and forgets the prepared tool lists whenever the catalog changes.
     async fn clean_up(self: Arc<Self>) {
         let purge = async {
             loop {
@@ -109,7 +118,18 @@ impl Gateway {
                 self.tools.clear_cache();
             }
         };
-        tokio::join!(purge, forget_lists);
+        let release_memory = async {
+            loop {
+                tokio::time::sleep(RELEASE_MEMORY_EVERY).await;
+                let calls = self.calls.clone();
+                blocking(move || {
+                    calls.drop_expired_results();
+                    release::return_freed_memory();
+                })
+                .await;
+            }
+        };
+        tokio::join!(purge, forget_lists, release_memory);
     }
 
     /// Stops the gateway's parts. Call it only after the calls have been drained.

@@ -48,6 +48,7 @@ mod config;
 mod effect;
 mod envelope;
 mod json;
+mod memory;
 mod principal;
 mod program;
 mod task;

@@ -22,8 +22,9 @@ use crate::{config::Config, console, gateway::Gateway, http, mcp, runtime::peer,
 
 /// How many connections the kernel may queue before they are accepted.
 const LISTEN_BACKLOG: u32 = 4096;
-/// The size limit of a connection's buffer, and so of a request's line and headers together.
-const MAX_HEAD_BYTES: usize = 128 * 1024;
+/// The size limit of a connection's buffer, and so of a request's line and headers together. Every
+/// connection may fill it, before any key is checked.
+const MAX_HEAD_BYTES: usize = 32 * 1024;
 
 fn router(gateway: &Arc<Gateway>) -> Result<Router> {
     let mcp = any(mcp::handle).layer(Extension(mcp::transport(gateway)));

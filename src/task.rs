@@ -1,6 +1,8 @@
-//! Helpers for async tasks: running blocking work, and pausing between retries.
+//! Helpers for async tasks: running blocking or long work, and pausing between retries.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
+
+use tokio::sync::Semaphore;
 
 /// The pause before another try, which is `first` doubled `doublings` times.
 pub fn exponential_backoff(first: Duration, doublings: u32) -> Duration {
@@ -23,4 +25,13 @@ pub const LARGE_WORK_BYTES: usize = 32 * 1024;
 /// Runs work whose time grows with `bytes`. If that is large, the other tasks of this thread move to another first.
 pub fn off_async_threads<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     if bytes > LARGE_WORK_BYTES { tokio::task::block_in_place(work) } else { work() }
+}
+
+/// The same as `off_async_threads`, but large work first waits for its turn. Only two such jobs run for each core, so
+/// that the async threads keep their share of the cores however many are asked for.
+pub async fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    static TURNS: LazyLock<Semaphore> =
+        LazyLock::new(|| Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)));
+    let _turn = if bytes > LARGE_WORK_BYTES { Some(Box::pin(TURNS.acquire()).await) } else { None };
+    off_async_threads(bytes, work)
 }

@@ -11,13 +11,13 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::ensure;
 pub use review::{Choice, check_note};
-use serde_json::Value;
 use uuid::Uuid;
 use webhook::Webhook;
 
 use crate::{
     config::Config,
     envelope::{Code, Failure},
+    json::JsonText,
     skill::{Level, Skill},
     store::{
         Decision, Store,
@@ -37,7 +37,7 @@ pub struct ApprovalRequest<'a> {
     pub caller: &'a Caller,
     pub skill: &'a Skill,
     /// The arguments as the approver will see them: normalized, and with the sensitive ones masked.
-    pub arguments: &'a Value,
+    pub arguments: &'a JsonText,
     pub reason: Option<&'a str>,
     pub conversation_id: Option<&'a str>,
     pub on_behalf_of: Option<&'a str>,

@@ -73,16 +73,20 @@ impl Approvals {
         stopping: &CancellationToken,
     ) -> Result<Approval, Failure> {
         let deadline = Instant::now() + max_wait;
-        let approval = self.get(caller, id).await?;
+        // The approval is not kept during the wait, since its arguments may be large.
+        match self.get(caller, id).await? {
+            approval if approval.status != ApprovalStatus::Pending || max_wait.is_zero() => return Ok(approval),
+            pending => drop(pending),
+        }
         let mut interval = FIRST_POLL_INTERVAL;
-        while approval.status == ApprovalStatus::Pending && Instant::now() < deadline && !stopping.is_cancelled() {
+        while Instant::now() < deadline && !stopping.is_cancelled() {
             stopping.run_until_cancelled(sleep_until(deadline.min(Instant::now() + interval))).await;
             if !self.store.approval_is_pending(id).await? {
-                return self.get(caller, id).await;
+                break;
             }
             interval = MAX_POLL_INTERVAL.min(interval.mul_f32(1.25));
         }
-        Ok(approval)
+        self.get(caller, id).await
     }
 
     /// Approves or denies a call. The first decision is final: sending the same choice again succeeds and changes
@@ -113,6 +117,7 @@ impl Approvals {
             return Ok(decided);
         }
         // The approval was not pending, so read it again to learn why.
+        drop(approval);
         let approval = self.get(caller, id).await?;
         let problem = match (approval.status, choice) {
             (ApprovalStatus::Approved | ApprovalStatus::Used, Choice::Approve)

@@ -9,6 +9,8 @@ use regex::Regex;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::json::JsonView;
+
 /// A row that takes more characters than this to draw comes after all the shorter ones.
 const LONG_CHARS: usize = 200;
 
@@ -67,9 +69,9 @@ impl TextSegment<'_> {
 }
 
 /// Flattens the arguments into rows, with the short rows first. Nothing is left out.
-pub fn rows(arguments: &Value) -> Vec<ArgumentRow> {
+pub fn rows(arguments: JsonView) -> Vec<ArgumentRow> {
     let (mut rows, mut rows_left) = (Vec::new(), MAX_ROWS);
-    if arguments.as_object().is_none_or(|fields| !fields.is_empty()) {
+    if arguments.json() != "{}" {
         add_rows(String::new(), arguments, &mut rows_left, &mut rows);
     }
     rows.sort_by_key(|row| row.is_long);
@@ -77,22 +79,19 @@ pub fn rows(arguments: &Value) -> Vec<ArgumentRow> {
 }
 
 /// Adds a value as one row, or as the rows of its parts. `name` is the value's path, which is empty at the root.
-fn add_rows(name: String, value: &Value, rows_left: &mut usize, rows: &mut Vec<ArgumentRow>) {
+fn add_rows(name: String, value: JsonView, rows_left: &mut usize, rows: &mut Vec<ArgumentRow>) {
     let max_parts = if name.len() > MAX_PREFIX_BYTES { 0 } else { *rows_left };
-    let parts: Vec<_> = match value {
-        Value::Object(fields) if fields.len() <= max_parts => {
-            let mut fields: Vec<_> = fields.iter().map(|(key, field)| (field_name(&name, key), field)).collect();
-            // Small fields go first, so that a large one cannot use up the rows before them.
-            fields.sort_by_cached_key(|(_, field)| count_values(field));
-            fields
-        }
-        Value::Array(items) if items.len() <= max_parts.min(MAX_LIST_ROWS) => {
-            items.iter().enumerate().map(|(index, item)| (format!("{name}[{index}]"), item)).collect()
-        }
-        _ => Vec::new(),
-    };
+    let mut parts = Vec::new();
+    if value.written_entries().nth(max_parts).is_none() {
+        parts.extend(value.entries().map(|(key, field)| (field_name(&name, &key), field)));
+        // Small fields go first, so that a large one cannot use up the rows before them.
+        parts.sort_by_cached_key(|(_, field)| count_values(*field));
+    }
+    if value.items().nth(max_parts.min(MAX_LIST_ROWS)).is_none() {
+        parts.extend(value.items().enumerate().map(|(index, item)| (format!("{name}[{index}]"), item)));
+    }
     if parts.is_empty() {
-        let (name, value) = (if name.is_empty() { "(all)".into() } else { name }, value.to_string());
+        let (name, value) = (if name.is_empty() { "(all)".into() } else { name }, value.json().to_owned());
         let is_long = is_long(&format!("{name}{value}"));
         return rows.push(ArgumentRow { name, value, is_long });
     }
@@ -114,12 +113,8 @@ fn field_name(parent: &str, key: &str) -> String {
     if parent.is_empty() { own } else { format!("{parent}.{own}") }
 }
 
-fn count_values(value: &Value) -> usize {
-    match value {
-        Value::Object(fields) => fields.values().map(count_values).sum::<usize>().max(1),
-        Value::Array(items) => items.iter().map(count_values).sum::<usize>().max(1),
-        _ => 1,
-    }
+fn count_values(value: JsonView) -> usize {
+    value.scalars().filter(|scalar| !scalar.is_key).count().max(1)
 }
 
 /// Moves the long fields of every object to its start, because a terminal keeps the end of its output in sight.
@@ -180,7 +175,10 @@ mod tests {
     use super::*;
 
     fn listed(arguments: &Value) -> Vec<String> {
-        rows(arguments).iter().map(|row| format!("{}: {}", row.name, row.value)).collect()
+        rows(crate::json::JsonText::of(arguments).view())
+            .iter()
+            .map(|row| format!("{}: {}", row.name, row.value))
+            .collect()
     }
 
     #[test]

@@ -6,12 +6,15 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use hmac::{Hmac, KeyInit, Mac};
 use reqwest::header::CONTENT_TYPE;
-use serde_json::{Value, json};
 use sha2::Sha256;
 use tokio::sync::Semaphore;
 use url::Url;
 
-use crate::{config, store::approvals::Approval};
+use crate::{
+    config,
+    json::{JsonText, json_text},
+    store::approvals::Approval,
+};
 
 const MAX_QUEUED: usize = 1024;
 const MAX_SENDING: usize = 8;
@@ -81,11 +84,8 @@ impl Webhook {
 
 fn event_body(approval: &Approval) -> Bytes {
     let Approval { id, status, .. } = approval;
-    let mut event = json!({"id": format!("{id}.{status}"), "type": format!("approval.{status}"), "approval": approval});
-    let mut body = event.to_string();
-    if body.len() > MAX_EVENT_BYTES {
-        event["approval"]["arguments"] = Value::Null;
-        body = event.to_string();
-    }
-    body.into()
+    let event = |approval: &Approval| json_text!({"id": format!("{id}.{status}"), "type": format!("approval.{status}"), "approval": approval});
+    let whole = (approval.arguments.size() <= MAX_EVENT_BYTES).then(|| event(approval));
+    let without_arguments = || event(&Approval { arguments: JsonText::NULL, ..approval.clone() });
+    whole.filter(|whole| whole.size() <= MAX_EVENT_BYTES).unwrap_or_else(without_arguments).into_bytes()
 }

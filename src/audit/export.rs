@@ -5,9 +5,14 @@ use std::sync::Arc;
 use futures_util::{Stream, StreamExt, stream};
 
 use super::{AuditLog, AuditResult, format::ExportFormat, search::AuditSearch};
-use crate::{gateway::Gateway, trust::Caller};
+use crate::{gateway::Gateway, memory::Reservation, store::Record, task::compute, trust::Caller};
 
 const PAGE_SIZE: usize = 1000;
+
+pub struct ExportedPage {
+    pub content: Vec<u8>,
+    _memory: Reservation,
+}
 
 /// Streams the export, one chunk for each page.
 ///
@@ -18,7 +23,7 @@ pub async fn stream(
     caller: Caller,
     search: AuditSearch,
     format: ExportFormat,
-) -> AuditResult<impl Stream<Item = AuditResult<Vec<u8>>>> {
+) -> AuditResult<impl Stream<Item = AuditResult<ExportedPage>>> {
     let remaining = search.limit.unwrap_or(usize::MAX);
     let pages = stream::try_unfold(
         (gateway, caller, Some(search.filter), remaining, true),
@@ -27,7 +32,10 @@ pub async fn stream(
             let page = AuditLog::for_caller(&gateway, &caller)?.search(&filter, remaining.min(PAGE_SIZE)).await?;
             filter.cursor = page.next_cursor;
             let (next, remaining) = (filter.cursor.is_some().then_some(filter), remaining - page.items.len());
-            Ok(Some((format.encode(&page.items, is_first), (gateway, caller, next, remaining, false))))
+            let size = page.items.iter().map(Record::size).sum();
+            let content = compute(size, || format.encode(&page.items, is_first)).await;
+            let page = ExportedPage { _memory: gateway.memory.charge(content.len()), content };
+            Ok(Some((page, (gateway, caller, next, remaining, false))))
         },
     );
     let mut pages = Box::pin(pages);

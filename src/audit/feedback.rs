@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 use super::{AuditLog, AuditResult, check_note};
 use crate::{
     envelope::Failure,
+    json::JsonText,
     store::{
         Record, RecordFilter, SUCCESS,
         feedback::{Feedback, Rating},
@@ -19,6 +20,10 @@ use crate::{
     },
     text::MASK,
 };
+
+/// A case expects no longer arguments than these. A model would not write them twice alike.
+const MAX_CASE_BYTES: usize = 8 * 1024;
+const MAX_CASE_VALUES: usize = 200;
 
 /// Give a `rating`, an `expected_skill`, or both.
 #[derive(Deserialize, ToSchema)]
@@ -82,7 +87,8 @@ impl AuditLog<'_> {
         let mut followed = Vec::new();
         for question in questions {
             let Some(id) = &question.invocation_id else { continue };
-            if let Some(record) = store.find(id).await?.filter(|record| self.may_read(record)) {
+            if let Some(record) = store.find(id).await?.filter(|record| self.may_read(record)).map(with_short_arguments)
+            {
                 followed.push((store.feedback(id).await?.into_iter().next(), question, record));
             }
         }
@@ -108,6 +114,16 @@ impl AuditLog<'_> {
         lessons.suggestions.retain(|_, it| !it.applicable_scenes.is_empty() || !it.negative_examples.is_empty());
         Ok(lessons)
     }
+}
+
+/// Keeps only what a lesson needs of a record. Its arguments are the normalized ones, or null if they are too long for a
+/// case.
+fn with_short_arguments(record: Record) -> Record {
+    let Record { id, skill, status, arguments, normalized, arguments_are_cut, .. } = record;
+    let arguments = Some(if normalized.is_null() { arguments } else { normalized });
+    let is_short = |it: &JsonText| it.size() <= MAX_CASE_BYTES && it.view().tree_size().values <= MAX_CASE_VALUES;
+    let arguments = arguments.filter(|it| !arguments_are_cut && is_short(it)).unwrap_or_default();
+    Record { id, skill, status, arguments, ..Record::default() }
 }
 
 /// Returns the skill that was right for the call's question and the skill that was wrong, as far as each is known. A
@@ -150,9 +166,8 @@ impl Lessons {
             self.suggestions.entry(skill.into()).or_default().negative_examples.push(query.clone());
         }
         let is_rated_good = feedback.is_some_and(|it| it.rating == Rating::Good) && right == record.skill.as_deref();
-        let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
-        if is_rated_good && arguments.is_object() && !arguments.to_string().contains(MASK) {
-            case["expect_arguments"] = arguments.clone();
+        if is_rated_good && record.arguments.view().is_object() && !record.arguments.json().contains(MASK) {
+            case["expect_arguments"] = record.arguments.view().to_value();
         }
         let source = feedback.map_or("not rated".into(), |it| format!("rated by {}", it.given_by));
         case["note"] = format!("{}, {source}", record.id).into();

@@ -1,8 +1,11 @@
 //! The file formats in which records are exported.
 
-use serde_json::Value;
+use std::collections::HashMap;
 
-use crate::store::Record;
+use crate::{
+    json::{JsonText, JsonView},
+    store::Record,
+};
 
 const CSV_COLUMNS: [&str; 28] = [
     "started_at",
@@ -62,24 +65,23 @@ impl ExportFormat {
             .quote_style(csv::QuoteStyle::NonNumeric)
             .from_writer(start.into_bytes());
         for record in records {
-            let mut fields = serde_json::json!(record);
-            table
-                .write_record(CSV_COLUMNS.map(|column| csv_cell(fields[column].take())))
-                .expect("memory takes every row");
+            let fields = JsonText::of(record);
+            let fields: HashMap<_, _> = fields.view().entries().collect();
+            table.write_record(CSV_COLUMNS.map(|column| csv_cell(fields[column]))).expect("memory takes every row");
         }
         table.into_inner().expect("memory takes every row")
     }
 }
 
 /// Formats a value for CSV. Text that a spreadsheet would run as a formula gets an apostrophe before it.
-fn csv_cell(value: Value) -> String {
-    match value {
-        Value::String(text)
+fn csv_cell(value: JsonView) -> String {
+    match value.as_text() {
+        Some(text)
             if text.starts_with(['\t', '\r'])
                 || text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) =>
         {
             format!("'{text}")
         }
-        other => crate::template::text_of(other),
+        _ => crate::template::text_of(value),
     }
 }

@@ -2,18 +2,20 @@
 //!
 //! The API calls this a replay. Everywhere else in the source, a replay is a stored answer for which nothing runs.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use utoipa::ToSchema;
 
 use super::{AuditLog, AuditResult};
 use crate::{
     call::{Call, KeyMode, Origin},
     envelope::{Envelope, Failure},
-    json::join_pointer,
+    json::{JsonKind, JsonText, JsonView, join_pointer},
+    memory::{ARGUMENT_COPIES, CALL_BYTES},
     result,
+    task::compute,
     text::MASK,
     trust::Role,
 };
@@ -38,9 +40,11 @@ pub struct Difference {
     path: String,
     /// Absent where that side has nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
-    recorded: Option<Value>,
+    #[schema(value_type = Option<Value>)]
+    recorded: Option<JsonText>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    live: Option<Value>,
+    #[schema(value_type = Option<Value>)]
+    live: Option<JsonText>,
 }
 
 impl AuditLog<'_> {
@@ -56,8 +60,10 @@ impl AuditLog<'_> {
         self.gateway.store.restore_result(&mut record).await?;
         if skill.is_possible_write() {
             return refuse(&format!("`{name}` does not say `readonly: true`, so it is a possible write"));
-        } else if record.arguments.to_string().contains(MASK) {
+        } else if record.arguments.json().contains(MASK) {
             return refuse("its arguments hold `***`, as masked values do, so what was sent is not known");
+        } else if record.arguments_are_cut {
+            return refuse("it did not run, and its long arguments were not kept");
         } else if record.is_dry_run() {
             return refuse("it was a dry run, so it has no result to compare");
         } else if record.is_running() {
@@ -65,6 +71,9 @@ impl AuditLog<'_> {
         } else if record.result_is_digest {
             return Err(result::expired());
         }
+
+        let bytes = CALL_BYTES + record.size() + record.arguments.size() * ARGUMENT_COPIES;
+        self.gateway.memory.hold_instead(&mut record.memory, bytes).await?;
 
         // The replay runs in the record's project, for the secrets and settings that the first call had. Only an admin
         // can read another project's records.
@@ -74,17 +83,19 @@ impl AuditLog<'_> {
             key_mode: KeyMode::Optional,
             skips_cache: true,
             reason: Some(format!("a replay of {id}")),
-            ..Call::new(name, record.arguments.take())
+            ..Call::new(name, std::mem::take(&mut record.arguments))
         };
         let live = self.gateway.calls.spawn(&Arc::new(Origin::new(caller)), call, catalog).await;
         let (recorded_revision, recorded) = (record.revision.clone(), record.into_envelope());
-        let [before, after] = [&recorded, &live].map(|envelope| {
-            let error =
-                envelope.error.as_ref().map(|failure| json!({"code": failure.code, "message": failure.message}));
-            json!({"data": envelope.data, "error": error})
-        });
+        let error = |envelope: &Envelope| {
+            JsonText::of(&envelope.error.as_ref().map(|it| json!({"code": it.code, "message": it.message})))
+        };
         let mut differences = Vec::new();
-        compare(Some(&before), Some(&after), String::new(), &mut differences);
+        let find_differences = || {
+            compare(Some(recorded.data.view()), Some(live.data.view()), "/data".into(), &mut differences);
+            compare(Some(error(&recorded).view()), Some(error(&live).view()), "/error".into(), &mut differences);
+        };
+        compute(recorded.size() + live.size(), find_differences).await;
         Ok(Replay {
             same: differences.is_empty(),
             differences,
@@ -96,20 +107,26 @@ impl AuditLog<'_> {
     }
 }
 
-fn compare(recorded: Option<&Value>, live: Option<&Value>, path: String, found: &mut Vec<Difference>) {
+fn compare(recorded: Option<JsonView>, live: Option<JsonView>, path: String, found: &mut Vec<Difference>) {
     match (recorded, live) {
-        _ if found.len() == MAX_DIFFERENCES => {}
-        (Some(Value::Object(before)), Some(Value::Object(after))) => {
-            for key in before.keys().chain(after.keys().filter(|key| !before.contains_key(*key))) {
-                compare(before.get(key), after.get(key), join_pointer(&path, key), found);
+        _ if found.len() == MAX_DIFFERENCES || recorded == live => {}
+        (Some(before), Some(after)) if before.is_object() && after.is_object() => {
+            let mut unseen: HashMap<_, _> = after.written_entries().map(|(key, value)| (key.json(), value)).collect();
+            let field = |key: JsonView| join_pointer(&path, &key.as_text().unwrap_or_default());
+            for (key, value) in before.written_entries() {
+                compare(Some(value), unseen.remove(key.json()), field(key), found);
+            }
+            for (key, value) in after.written_entries().filter(|(key, _)| unseen.contains_key(key.json())) {
+                compare(None, Some(value), field(key), found);
             }
         }
-        (Some(Value::Array(before)), Some(Value::Array(after))) => {
-            for at in 0..before.len().max(after.len()) {
-                compare(before.get(at), after.get(at), format!("{path}/{at}"), found);
+        (Some(before), Some(after)) if [before.kind(), after.kind()] == [JsonKind::Array; 2] => {
+            let (mut before, mut after) = (before.items(), after.items());
+            let pairs = std::iter::from_fn(|| Some((before.next(), after.next())).filter(|pair| *pair != (None, None)));
+            for (at, (before, after)) in pairs.enumerate().filter(|(_, (before, after))| before != after) {
+                compare(before, after, format!("{path}/{at}"), found);
             }
         }
-        _ if recorded == live => {}
-        _ => found.push(Difference { path, recorded: recorded.cloned(), live: live.cloned() }),
+        _ => found.push(Difference { path, recorded: recorded.map(Into::into), live: live.map(Into::into) }),
     }
 }

@@ -1,12 +1,12 @@
 //! Resolves a write in doubt: an admin records whether it took effect.
 
 use serde::Deserialize;
-use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{AuditLog, AuditResult, check_note};
 use crate::{
     envelope::{Code, Failure},
+    json::JsonText,
     store::{Finding, Record, RecordFilter, Resolution, SUCCESS},
     trust::Role,
 };
@@ -19,8 +19,9 @@ pub struct Verdict {
     /// How it was checked.
     pub note: String,
     /// With `applied`, the result that the call's key replays from now on.
-    #[serde(default, deserialize_with = "crate::json::exact::value")]
-    pub data: Value,
+    #[serde(default)]
+    #[schema(value_type = Value)]
+    pub data: JsonText,
 }
 
 impl AuditLog<'_> {

@@ -10,13 +10,20 @@ use super::{Builtins, RUN_SCRIPT, count, string};
 use crate::{
     envelope::{Code, Failure},
     executor::{Attempt, File, Host, Outcome, Output},
+    json::{JsonText, JsonView},
+    memory::Reservation,
     result,
     runtime::{Script, instructions::bundled_files},
     skill::{Run, Skill},
+    task::compute,
     text,
     trust::Caller,
 };
 
+/// What each of a script's arguments takes beside its text, here and in its command.
+const ARGUMENT_BYTES: usize = 96;
+/// A file that is read is held as it is, and as base64 if it is not text.
+const FILE_COPIES: usize = 3;
 const NOT_IN_A_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 impl Builtins {
@@ -24,7 +31,7 @@ impl Builtins {
     pub fn script_owner(
         &self,
         tool: &Skill,
-        arguments: &Value,
+        arguments: JsonView<'_>,
         resolve_skill: impl Fn(&str) -> Result<Arc<Skill>, Failure>,
     ) -> Result<Option<Arc<Skill>>, Failure> {
         if tool.name != RUN_SCRIPT {
@@ -34,25 +41,25 @@ impl Builtins {
         }
     }
 
-    fn find_script<'a>(
+    fn find_script(
         &self,
-        arguments: &'a Value,
+        arguments: JsonView,
         resolve_skill: impl Fn(&str) -> Result<Arc<Skill>, Failure>,
-    ) -> Result<(Arc<Skill>, &'a str), Failure> {
+    ) -> Result<(Arc<Skill>, String), Failure> {
         if !self.runtime.runs_scripts() {
             let message =
                 "Scripts are off, because this gateway has no sandbox (`sandbox.unconfined_scripts`). Do without.";
             return Err(Failure::new(Code::SkillUnavailable, message));
         }
-        let (skill, script) = (instruction_skill(arguments, resolve_skill)?, relative(string(arguments, "script")));
+        let (skill, script) = (instruction_skill(arguments, resolve_skill)?, relative(&string(arguments, "script")));
         if !skill.snapshot.scripts().any(|listed| listed == script) {
-            return Err(not_listed(&skill, "script", script, skill.snapshot.scripts()));
+            return Err(not_listed(&skill, "script", &script, skill.snapshot.scripts()));
         }
         Ok((skill, script))
     }
 
     pub(super) async fn run_script(&self, attempt: Attempt<'_>) -> Outcome {
-        let (skill, script) = match self.prepare_script(attempt.arguments, attempt.host).await {
+        let (skill, script, _inputs) = match self.prepare_script(attempt.arguments.view(), attempt.host).await {
             Ok(found) => found,
             Err(failure) => return Outcome::not_started(failure),
         };
@@ -63,27 +70,37 @@ impl Builtins {
                 let url = format!("/invocations/{id}/files/{}", utf8_percent_encode(&file.name, NOT_IN_A_PATH));
                 json!({"name": file.name, "size": file.content.len(), "invocation_id": id, "url": url})
             };
-            data["files"] = outcome.files.iter().map(entry).collect();
+            let files = JsonText::from(Value::from_iter(outcome.files.iter().map(entry)));
+            *data = data.with_field("files", Some(files.view()));
         }
         outcome
     }
 
-    async fn prepare_script(&self, arguments: &Value, host: &dyn Host) -> Result<(Arc<Skill>, Script), Failure> {
+    /// The reservation is for the files that earlier runs produced, which the request's own does not cover.
+    async fn prepare_script(
+        &self,
+        arguments: JsonView<'_>,
+        host: &dyn Host,
+    ) -> Result<(Arc<Skill>, Script, Reservation), Failure> {
         let (skill, path) = self.find_script(arguments, |name| host.resolve_skill(name))?;
-        let items = |name: &str| arguments[name].as_array().map_or(&[][..], Vec::as_slice);
+        let (items, mut held) = (|name: &str| arguments.field(name).items(), Reservation::default());
         let (mut files, mut room) =
             (Vec::new(), self.config.limits.result.as_u64() + self.config.limits.request_body.as_u64());
         for file in items("files") {
-            let name = string(file, "name");
+            let (name, given) = (&*string(file, "name"), |key| file.field(key).as_text());
             let invalid = |fault: &str| {
                 Failure::new(Code::InvalidArguments, format!("The file `{}` {fault}.", text::clip(name, 100)))
             };
-            let content = match (file["content"].as_str(), file["base64"].as_str(), file["invocation_id"].as_str()) {
-                (Some(text), None, None) => text.into(),
+            let content = match (given("content"), given("base64"), given("invocation_id")) {
+                (Some(text), None, None) => text.into_owned().into(),
                 (None, Some(encoded), None) => {
-                    BASE64_STANDARD.decode(encoded).map_err(|_| invalid("is not valid base64"))?
+                    BASE64_STANDARD.decode(&*encoded).map_err(|_| invalid("is not valid base64"))?
                 }
-                (None, None, Some(id)) => self.produced_file(id, name, host.caller()).await?,
+                (None, None, Some(id)) => {
+                    let (content, _read) = self.produced_file(&id, name, host.caller()).await?;
+                    held.absorb(host.memory().hold(content.len(), None).await?);
+                    content
+                }
                 _ => return Err(invalid("needs exactly one of `content`, `base64` and `invocation_id`")),
             };
             let too_large =
@@ -91,51 +108,63 @@ impl Builtins {
             room = room.checked_sub(content.len() as u64).ok_or_else(too_large)?;
             files.push(File { name: name.into(), content });
         }
-        let args = items("args").iter().map(|arg| arg.as_str().map_or_else(|| arg.to_string(), String::from)).collect();
-        Ok((skill, Script { path: path.into(), args, stdin: string(arguments, "stdin").into(), files }))
+        held.absorb(host.memory().charge(items("args").count() * ARGUMENT_BYTES));
+        let args = items("args").map(|arg| arg.as_text().unwrap_or(arg.json().into()).into()).collect();
+        Ok((skill, Script { path, args, stdin: string(arguments, "stdin").into(), files }, held))
     }
 
-    pub(super) async fn read_file(&self, arguments: &Value, host: &dyn Host) -> Result<Value, Failure> {
+    pub(super) async fn read_file(&self, arguments: JsonView<'_>, host: &dyn Host) -> Result<Value, Failure> {
         let (skill, name) =
-            (instruction_skill(arguments, |name| host.resolve_skill(name))?, relative(string(arguments, "path")));
-        let content = match arguments["invocation_id"].as_str().filter(|id| !id.is_empty()) {
-            Some(id) => self.produced_file(id, name, host.caller()).await?,
-            None => self.bundled_file(&skill, name).await?,
+            (instruction_skill(arguments, |name| host.resolve_skill(name))?, &relative(&string(arguments, "path")));
+        let (content, _memory) = match arguments.field("invocation_id").as_text().filter(|id| !id.is_empty()) {
+            Some(id) => self.produced_file(&id, name, host.caller()).await?,
+            None => self.bundled_file(&skill, name, host).await?,
         };
         let (size, offset) = (content.len(), count(arguments, "offset"));
-        let (encoding, whole) = match String::from_utf8(content) {
-            Ok(text) => ("utf-8", text),
-            Err(binary) => ("base64", BASE64_STANDARD.encode(binary.as_bytes())),
+        let page = || {
+            let (encoding, whole) = match String::from_utf8(content) {
+                Ok(text) => ("utf-8", text),
+                Err(binary) => ("base64", BASE64_STANDARD.encode(binary.as_bytes())),
+            };
+            let mut rest = whole.chars().skip(offset);
+            let page: String = rest.by_ref().take(self.page_chars()).collect();
+            let next_offset = rest.next().map(|_| offset + self.page_chars());
+            json!({"path": name, "size": size, "encoding": encoding, "content": page, "next_offset": next_offset})
         };
-        let mut rest = whole.chars().skip(offset);
-        let page: String = rest.by_ref().take(self.page_chars()).collect();
-        let next_offset = rest.next().map(|_| offset + self.page_chars());
-        Ok(json!({"path": name, "size": size, "encoding": encoding, "content": page, "next_offset": next_offset}))
+        Ok(compute(size, page).await)
     }
 
-    async fn bundled_file(&self, skill: &Skill, name: &str) -> Result<Vec<u8>, Failure> {
+    async fn bundled_file(
+        &self,
+        skill: &Skill,
+        name: &str,
+        host: &dyn Host,
+    ) -> Result<(Vec<u8>, Reservation), Failure> {
         let path = skill.snapshot.file(name).filter(|_| bundled_files(skill).any(|file| file == name));
         let path = path.ok_or_else(|| not_listed(skill, "file", name, bundled_files(skill)))?;
         let unreadable = |error| Failure::new(Code::InternalError, format!("The file cannot be read: {error}."));
         let limit = self.config.limits.result;
-        if tokio::fs::metadata(&path).await.map_err(unreadable)?.len() > limit.as_u64() {
+        let size = tokio::fs::metadata(&path).await.map_err(unreadable)?.len();
+        if size > limit.as_u64() {
             return Err(Failure::new(Code::TooLarge, format!("The file is larger than {limit} (`limits.result`).")));
         }
-        tokio::fs::read(path).await.map_err(unreadable)
+        let memory = host.memory().reserve(size as usize * FILE_COPIES).await?;
+        Ok((tokio::fs::read(path).await.map_err(unreadable)?, memory))
     }
 
-    async fn produced_file(&self, id: &str, name: &str, caller: &Caller) -> Result<Vec<u8>, Failure> {
-        let record = self.own_record(id, caller).await?;
-        self.store.file(&record, name).await?.ok_or_else(|| result::no_file(name))
+    async fn produced_file(&self, id: &str, name: &str, caller: &Caller) -> Result<(Vec<u8>, Reservation), Failure> {
+        let mut record = self.own_record(id, caller).await?;
+        let content = self.store.file(&mut record, name).await?.ok_or_else(|| result::no_file(name))?;
+        Ok((content, record.memory))
     }
 }
 
 /// Other skills' code runs only through their own schema and guards, and is not for models to read.
 fn instruction_skill(
-    arguments: &Value,
+    arguments: JsonView<'_>,
     resolve_skill: impl Fn(&str) -> Result<Arc<Skill>, Failure>,
 ) -> Result<Arc<Skill>, Failure> {
-    let skill = resolve_skill(string(arguments, "skill"))?;
+    let skill = resolve_skill(&string(arguments, "skill"))?;
     if !matches!(skill.run, Run::Instructions(_)) {
         let message = format!("`{}` has no files or scripts to use. Call it as a tool instead.", skill.tool_name);
         return Err(Failure::new(Code::InvalidArguments, message));
@@ -143,8 +172,8 @@ fn instruction_skill(
     Ok(skill)
 }
 
-fn relative(path: &str) -> &str {
-    path.strip_prefix("./").unwrap_or(path)
+fn relative(path: &str) -> String {
+    path.strip_prefix("./").unwrap_or(path).into()
 }
 
 fn not_listed<'a>(skill: &Skill, kind: &str, name: &str, listed: impl Iterator<Item = &'a str>) -> Failure {

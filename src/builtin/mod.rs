@@ -2,7 +2,7 @@
 
 mod files;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
@@ -12,12 +12,14 @@ use crate::{
     config::Config,
     envelope::{Code, Failure},
     executor::{Attempt, Executor, Host, Outcome},
+    json::{JsonText, JsonView},
     result,
     route::{NOTHING_FITS, RouteQuery, Router},
     runtime::{Runtime, instructions::bundled_files},
     schema::Parameters,
     skill::{Kind, Permissions, Run, Skill},
     store::{Record, Store, questions::Asker},
+    task::compute,
     text,
     trust::Caller,
     yaml,
@@ -49,7 +51,8 @@ impl Builtins {
     pub fn new(config: Arc<Config>, store: Store, runtime: Arc<Runtime>, router: Arc<Router>) -> Self {
         let definitions = yaml::parse(include_str!("tools.yaml"), 16).expect("the built-in tools are valid YAML");
         let tools = [CALL, DESCRIBE, READ_FILE, READ_RESULT, RUN_SCRIPT, SEARCH].map(|name| {
-            let (description, schema) = (string(&definitions[name], "description"), &definitions[name]["parameters"]);
+            let (description, schema) =
+                (definitions[name]["description"].as_str().unwrap_or_default(), &definitions[name]["parameters"]);
             let (parameters, _) = Parameters::compile(schema.clone()).expect("the built-in tools have valid schemas");
             Arc::new(Skill {
                 kind: if matches!(name, CALL | RUN_SCRIPT) { Kind::Unstated } else { Kind::Read },
@@ -105,13 +108,13 @@ impl Builtins {
     }
 
     async fn run_tool(&self, tool: &Skill, attempt: Attempt<'_>) -> Outcome {
-        let Attempt { arguments, host, .. } = attempt;
+        let (arguments, host) = (attempt.arguments.view(), attempt.host);
         let data = match &*tool.name {
             RUN_SCRIPT => return self.run_script(attempt).await,
-            READ_FILE => self.read_file(arguments, host).await,
+            READ_FILE => self.read_file(arguments, host).await.map(JsonText::from),
             READ_RESULT => self.read_result(arguments, host.caller()).await,
-            SEARCH => self.search(attempt).await,
-            DESCRIBE => self.describe(string(arguments, "skill"), host),
+            SEARCH => self.search(attempt).await.map(JsonText::from),
+            DESCRIBE => self.describe(&string(arguments, "skill"), host).map(JsonText::from),
             // The call path unwraps every `skillgate_call` but one that carries another.
             _ => {
                 Err(Failure::new(Code::InvalidArguments, "`skill` must name the skill to call, not `skillgate_call`."))
@@ -122,7 +125,7 @@ impl Builtins {
 
     async fn search(&self, Attempt { arguments, context, host, .. }: Attempt<'_>) -> Result<Value, Failure> {
         let caller = host.caller();
-        let (query, limit) = (string(arguments, "query"), count(arguments, "limit"));
+        let (query, limit) = (&*string(arguments.view(), "query"), count(arguments.view(), "limit"));
         let request = RouteQuery { query, limit, threshold: None, filter: &|skill| access::may_call(caller, skill) };
         let (routed, _) = self.router.route(request).await?;
         self.router.record_query(Asker::new(host.principal(), context.conversation_id), query, &routed);
@@ -142,8 +145,8 @@ impl Builtins {
         }))
     }
 
-    async fn read_result(&self, arguments: &Value, caller: &Caller) -> Result<Value, Failure> {
-        let mut record = self.own_record(string(arguments, "invocation_id"), caller).await?;
+    async fn read_result(&self, arguments: JsonView<'_>, caller: &Caller) -> Result<JsonText, Failure> {
+        let mut record = self.own_record(&string(arguments, "invocation_id"), caller).await?;
         self.store.restore_result(&mut record).await?;
         if record.is_running() {
             return Err(Failure::in_progress(&record.id));
@@ -155,7 +158,8 @@ impl Builtins {
         } else if record.result_is_digest {
             return Err(result::expired());
         }
-        result::page(&record.result, string(arguments, "pointer"), count(arguments, "offset"), self.page_chars())
+        let (pointer, offset) = (string(arguments, "pointer"), count(arguments, "offset"));
+        compute(record.result.size(), || result::page(record.result.view(), &pointer, offset, self.page_chars())).await
     }
 
     /// Another caller's record gets the same error as one that does not exist, whatever the caller's roles.
@@ -179,12 +183,12 @@ impl Builtins {
     }
 }
 
-fn string<'a>(arguments: &'a Value, name: &str) -> &'a str {
-    arguments[name].as_str().unwrap_or_default()
+fn string<'a>(arguments: JsonView<'a>, name: &str) -> Cow<'a, str> {
+    arguments.field(name).as_text().unwrap_or_default()
 }
 
 /// Reads an argument that the tool's schema has made a whole number. One too large for `usize` becomes the largest,
 /// which is past the end of any result.
-fn count(arguments: &Value, name: &str) -> usize {
-    arguments[name].as_f64().map_or(usize::MAX, |number| number as usize)
+fn count(arguments: JsonView, name: &str) -> usize {
+    arguments.field(name).json().parse().map_or(usize::MAX, |number: f64| number as usize)
 }

@@ -1,11 +1,11 @@
 //! How a call is answered without running its skill, and the channel that carries any answer to the caller.
 
-use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::draft::Draft;
 use crate::{
     envelope::{Envelope, Failure},
+    json::JsonText,
     store::Record,
 };
 
@@ -18,7 +18,7 @@ pub struct EarlyAnswer {
 pub enum Answer {
     Refusal(Failure),
     /// The call was only to be validated. This holds its normalized arguments.
-    DryRun(Value),
+    DryRun(JsonText),
     /// An earlier call has the same key, and its outcome is this call's too. It may still be running.
     Replay(Box<Record>),
     /// The same write has just taken effect, for a client that sends no keys. The caller gets an error, which names

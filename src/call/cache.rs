@@ -7,18 +7,20 @@ use std::{
 };
 
 use moka::{Expiry, policy::EvictionPolicy};
-use serde_json::Value;
 use tokio::{
     sync::watch,
     time::{Instant, timeout_at},
 };
 
-use super::{compose::CacheDependencies, invocation::Invocation, keys::Keys, upstreams::Upstreams};
+use super::{
+    compose::CacheDependencies, invocation::Invocation, keys::Keys, result_holders::ResultHolders, upstreams::Upstreams,
+};
 use crate::{
     effect::Effect,
     envelope::Failure,
     executor::{Outcome, Output},
-    json::exact::Exact,
+    json::{JsonText, JsonView},
+    memory::Memory,
     skill::Skill,
 };
 
@@ -32,6 +34,7 @@ pub struct Cache {
     running: Arc<RunningReads>,
     keys: Arc<Keys>,
     upstreams: Arc<Upstreams>,
+    memory: Memory,
 }
 
 /// What tells two reads apart.
@@ -45,8 +48,9 @@ pub struct CacheKey {
 }
 
 pub struct CachedResult {
-    /// The data and the extras as JSON text, whose size is known. A failure goes only to the calls that waited for it.
-    result: Result<Box<str>, Failure>,
+    /// The data and the extra fields. A failure goes only to the calls that waited for it.
+    result: Result<(JsonText, Option<JsonText>), Failure>,
+    pub holders: ResultHolders,
     /// The result is used only by this very instance of the skill, so a revision that is loaded again starts afresh.
     skill: Weak<Skill>,
     pub dependencies: CacheDependencies,
@@ -86,18 +90,20 @@ impl Expiry<String, Arc<CachedResult>> for OwnLifetime {
 }
 
 impl Cache {
-    pub fn new(max_bytes: u64, keys: Arc<Keys>, upstreams: Arc<Upstreams>) -> Self {
-        let weigh = |_: &String, cached: &Arc<CachedResult>| {
-            u32::try_from(cached.result.as_ref().map_or(0, |json| json.len()) + OVERHEAD_BYTES).unwrap_or(u32::MAX)
-        };
+    pub fn new(max_bytes: u64, keys: Arc<Keys>, upstreams: Arc<Upstreams>, memory: Memory) -> Self {
+        if max_bytes > memory.max_cached() as u64 {
+            tracing::warn!("the cache gets only a fifth of `limits.memory`, which is less than `limits.cache`");
+        }
+        let max_bytes = max_bytes.min(memory.max_cached() as u64);
+        let weigh = |_: &String, cached: &Arc<CachedResult>| u32::try_from(cached.size()).unwrap_or(u32::MAX);
         let entries = moka::sync::Cache::builder().max_capacity(max_bytes).weigher(weigh).expire_after(OwnLifetime);
         let entries = entries.eviction_policy(EvictionPolicy::lru()).build();
-        Self { entries, running: Arc::default(), keys, upstreams }
+        Self { entries, running: Arc::default(), keys, upstreams, memory }
     }
 
     /// Looks before the call queues for a slot, and waits for the same read if that is running. The call does not lead
     /// yet, so that no call ever waits for one that is still queued.
-    pub async fn look_up(&self, invocation: &Invocation, skill: &Arc<Skill>, arguments: &Value) -> CacheState {
+    pub async fn look_up(&self, invocation: &Invocation, skill: &Arc<Skill>, arguments: JsonView<'_>) -> CacheState {
         let id = self.keys.hmac(|mac| {
             let mac = mac.text("cache").text(&skill.revision).principal(invocation.origin.principal()).value(arguments);
             skill.depends_on.iter().fold(mac, |mac, name| mac.text(&self.upstreams.generation(name).to_string()))
@@ -151,6 +157,11 @@ impl Cache {
         }
     }
 
+    /// The cache otherwise frees an expired result only while it is being used.
+    pub fn drop_expired(&self) {
+        self.entries.run_pending_tasks();
+    }
+
     /// Whether the caller may still use each skill that went into a result, and no skill or upstream has changed since.
     fn still_hold(&self, dependencies: &CacheDependencies, Invocation { catalog, origin, .. }: &Invocation) -> bool {
         let live = |name| catalog.find(name)?.serving.as_ref().map(|skill| &skill.revision);
@@ -159,33 +170,51 @@ impl Cache {
     }
 
     /// Gives a leader's outcome to the calls that wait for it, and keeps it for later ones if it is a success.
-    pub fn publish(&self, leader: Leader, skill: &Arc<Skill>, outcome: &Outcome, dependencies: CacheDependencies) {
+    /// Returns the cached result, whose bytes the leader should use too.
+    pub fn publish(
+        &self,
+        leader: Leader,
+        skill: &Arc<Skill>,
+        outcome: &Outcome,
+        dependencies: CacheDependencies,
+    ) -> Option<Arc<CachedResult>> {
         let result = match &outcome.result {
-            _ if outcome.effect == Effect::NotStarted => return,
-            Ok(Output { data, extra }) => Ok(serde_json::to_string(&(data, extra)).expect("values are JSON").into()),
+            _ if outcome.effect == Effect::NotStarted => return None,
+            // The texts are copied, since they may be slices of larger ones.
+            Ok(Output { data, extra }) => Ok((data.view().into(), extra.as_ref().map(|it| it.view().into()))),
             Err(failure) => Err(failure.clone()),
         };
-        let lifetime = skill.cache.unwrap_or_default();
-        let cached = Arc::new(CachedResult { result, skill: Arc::downgrade(skill), dependencies, lifetime });
-        if cached.result.is_ok() {
+        let (skill, lifetime) = (Arc::downgrade(skill), skill.cache.unwrap_or_default());
+        let mut cached = CachedResult { result, holders: Default::default(), skill, dependencies, lifetime };
+        let size = cached.size();
+        // While replies still use many results that have been evicted, the cache's share has no room for a new one.
+        let is_kept = cached.result.is_ok() && self.memory.has_room_to_cache();
+        if let Ok((data, _)) = &mut cached.result {
+            *data = std::mem::take(data).keeping(self.memory.charge_cache(size));
+        }
+        let cached = Arc::new(cached);
+        if is_kept {
             // An entry that is replaced would keep the old one's expiry.
             self.entries.invalidate(&leader.key.id);
             self.entries.insert(leader.key.id.clone(), cached.clone());
             self.entries.run_pending_tasks();
         }
-        leader.result.send_replace(Some(cached));
+        leader.result.send_replace(Some(cached.clone()));
+        Some(cached)
     }
 }
 
 impl CachedResult {
+    fn size(&self) -> usize {
+        let texts = self.result.iter().flat_map(|(data, extra)| extra.iter().chain([data]));
+        let sensitive = self.dependencies.sensitive.values.iter().map(|value| size_of::<String>() + value.len());
+        OVERHEAD_BYTES + texts.map(JsonText::size).chain(sensitive).sum::<usize>()
+    }
+
     pub fn outcome(&self) -> Outcome {
-        match &self.result {
-            Ok(json) => {
-                let (Exact(data), Exact(extra)) = serde_json::from_str(json).expect("it was JSON");
-                let extra = if let Value::Object(extra) = extra { Some(extra) } else { None };
-                Outcome::success_with_extra(data, extra)
-            }
-            Err(failure) => Outcome::failed(failure.clone()),
+        match self.result.clone() {
+            Ok((data, extra)) => Outcome::success_with_extra(data, extra),
+            Err(failure) => Outcome::failed(failure),
         }
     }
 }

@@ -3,12 +3,16 @@
 //! Each stage owns the draft in turn, and adds what it has found out. So wherever a call is refused, its record says
 //! how far it got.
 
-use std::{borrow::Cow, sync::Arc};
-
-use serde_json::Value;
+use std::{borrow::Cow, mem::take, sync::Arc};
 
 use super::sensitive::{self, Sensitive};
-use crate::{envelope::Envelope, skill::Skill, store::Record, trust::Mask};
+use crate::{
+    envelope::Envelope, json::JsonText, memory::Reservation, result, skill::Skill, store::Record,
+    task::off_async_threads, trust::Mask,
+};
+
+/// The record of a call that did not run keeps this much of its arguments, so that refusals cannot fill the database.
+const MAX_REFUSED_ARGUMENT_BYTES: usize = 8 * 1024;
 
 pub struct Draft {
     /// Pass only `storable()` to the store, because this holds sensitive values that the caller may still see.
@@ -22,6 +26,8 @@ pub struct Draft {
     /// The values that calls above or below this one have declared as sensitive.
     pub learned: Sensitive,
     pub argument_masking: ArgumentMasking,
+    /// What the call holds beside its request's memory: a child's arguments, and the search for sensitive values.
+    pub held: Reservation,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,14 +46,12 @@ impl Draft {
         self.record.revision = (!skill.is_builtin()).then(|| skill.revision.clone());
     }
 
-    /// Adds the arguments as the skill gets them. Defaults and repairs can bring sensitive values that were not sent.
-    pub fn add_normalized_arguments(&mut self, skill: &Skill, arguments: &Value) {
-        if skill.sensitive_names().next().is_some() {
-            self.declared.values.extend(skill.mask(&mut arguments.clone()));
-        }
+    /// Adds the arguments as the skill gets them, masked by position. Defaults and repairs can bring `sensitive` values
+    /// that were not sent.
+    pub fn add_normalized_arguments(&mut self, masked: &JsonText, sensitive: &Sensitive) {
+        self.declared.add(sensitive);
         if !self.record.repairs.is_empty() {
-            self.record.normalized = arguments.clone();
-            skill.mask(&mut self.record.normalized);
+            self.record.normalized = masked.clone();
         }
     }
 
@@ -66,8 +70,34 @@ impl Draft {
     /// Takes the arguments from the record of the first call under the same key, which knows better what to mask. The
     /// schema may be gone, or a child of that call may have shown an argument to be sensitive.
     pub fn take_masked_arguments(&mut self, first: &mut Record) {
-        (self.record.arguments, self.record.normalized) = (first.arguments.take(), first.normalized.take());
+        (self.record.arguments, self.record.normalized) = (take(&mut first.arguments), take(&mut first.normalized));
+        self.record.arguments_are_cut = first.arguments_are_cut;
         self.argument_masking = ArgumentMasking::ByPosition;
+    }
+
+    /// Cuts long arguments down, for a call that will not run. They are masked first, since the start of a sensitive
+    /// value would not be found afterwards.
+    pub fn cut_arguments(&mut self) {
+        let is_long = |arguments: &JsonText| arguments.size() > MAX_REFUSED_ARGUMENT_BYTES;
+        if !is_long(&self.record.arguments) && !is_long(&self.record.normalized) {
+            return;
+        }
+        if self.argument_masking == ArgumentMasking::BySearch {
+            let mask = self.all_sensitive().mask();
+            sensitive::mask_arguments(&mut self.record, &mask);
+        }
+        for arguments in [&mut self.record.arguments, &mut self.record.normalized] {
+            if is_long(arguments) {
+                *arguments = off_async_threads(arguments.size(), || {
+                    result::shorten(arguments.view(), MAX_REFUSED_ARGUMENT_BYTES)
+                });
+            }
+        }
+        self.record.arguments_are_cut = true;
+    }
+
+    pub fn has_sensitive(&self) -> bool {
+        !self.declared.is_empty() || !self.learned.is_empty()
     }
 
     /// Adds the sensitive values that the call's descendants have declared.
@@ -87,7 +117,7 @@ impl Draft {
 
     /// The record with every sensitive value masked.
     pub fn storable(&self) -> Cow<'_, Record> {
-        if self.declared.is_empty() && self.learned.is_empty() {
+        if !self.has_sensitive() {
             return Cow::Borrowed(&self.record);
         }
         let (mask, mut record) = (self.all_sensitive().mask(), self.record.clone());
@@ -101,6 +131,7 @@ impl Draft {
     /// Adds what a way in needs to know in order to show a result to a model.
     pub fn for_caller(&self, mut envelope: Envelope) -> Envelope {
         envelope.meta.result_chars = Some(self.result_chars);
+        envelope.meta.differs_from_record = self.has_sensitive();
         envelope.meta.has_output_schema = self.skill.as_ref().is_some_and(|skill| skill.output.is_some());
         envelope
     }

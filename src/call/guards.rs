@@ -5,10 +5,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use serde_json::{Map, Value};
-
 use super::{
     answer::{Answer, EarlyAnswer},
+    arguments,
     compose::{CacheDependencies, Parent},
     draft::Draft,
     duplicate::{Duplicates, KeyLocks},
@@ -19,6 +18,7 @@ use super::{
     redaction::Redactor,
     request::HeldBack,
     resolve::{DecodedCall, Resolved},
+    sensitive::Sensitive,
     upstreams::Upstreams,
 };
 use crate::{
@@ -26,6 +26,8 @@ use crate::{
     catalog::{Loader, access},
     config::Config,
     envelope::{Code, Failure},
+    json::{JsonText, JsonView},
+    memory::{ARGUMENT_COPIES, Memory, NEGLIGIBLE_BYTES},
     skill::{Idempotency, Skill},
     store::Store,
     text,
@@ -43,6 +45,7 @@ pub struct Guards {
     pub duplicates: Arc<Duplicates>,
     pub upstreams: Arc<Upstreams>,
     pub redactor: Arc<Redactor>,
+    pub memory: Memory,
 }
 
 pub struct Accepted {
@@ -58,7 +61,9 @@ pub struct ValidCall {
     /// where it is the skill that the script belongs to.
     pub owner: Arc<Skill>,
     /// The arguments, normalized and valid.
-    pub arguments: Value,
+    pub arguments: JsonText,
+    /// The same, with the sensitive ones masked by position.
+    pub masked_arguments: JsonText,
     pub secrets: BTreeMap<String, String>,
     pub secret_mask: Mask,
     pub keys: CallKeys,
@@ -111,10 +116,10 @@ impl Guards {
         // 3. May this skill run with these arguments? A dry run passes these too. A new guard usually belongs here.
         let skill = self.require_serving(invocation, &call.lookup)?;
         check_version(&skill, call.lookup.version.as_deref())?;
-        let arguments = self.validate_arguments(draft, &skill, call.arguments?)?;
-        let owner = self.check_script_owner(invocation, draft, &skill, &arguments)?;
+        let (arguments, masked_arguments) = self.validate_arguments(draft, &skill, call.arguments?).await?;
+        let owner = self.check_script_owner(invocation, draft, &skill, arguments.view())?;
         access::allow_steps(caller, &skill)?;
-        let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, &arguments)?;
+        let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, arguments.view())?;
         let secrets = self.require_secrets(invocation, &owner, call.is_dry_run)?;
 
         let secret_mask = Mask::new(secrets.values().cloned());
@@ -124,7 +129,7 @@ impl Guards {
         }
 
         // 4. Could running it repeat a write, or put two writes out of order?
-        let derived = self.derived_key(invocation, draft, &call.key_mode, &skill, &arguments, sent.is_some())?;
+        let derived = self.derived_key(invocation, draft, &call.key_mode, &skill, arguments.view(), sent.is_some())?;
         if derived.is_some() {
             Box::pin(self.duplicates.check(invocation, sent.as_ref(), derived.as_ref(), key_locks)).await?;
         }
@@ -133,8 +138,18 @@ impl Guards {
         require_key(&owner, &keys)?;
         check_turn_order(&skill, call.held_back)?;
 
-        let (order, skips_cache) = (Order::of(&skill, &owner, &arguments, &self.keys), call.skips_cache);
-        Ok(Box::new(ValidCall { skill, owner, arguments, secrets, secret_mask, keys, order, skips_cache }))
+        let (order, skips_cache) = (Order::of(&skill, &owner, arguments.view(), &self.keys), call.skips_cache);
+        Ok(Box::new(ValidCall {
+            skill,
+            owner,
+            arguments,
+            masked_arguments,
+            secrets,
+            secret_mask,
+            keys,
+            order,
+            skips_cache,
+        }))
     }
 
     /// A child counts only against its skill's limits, because its root has counted against the caller's.
@@ -153,7 +168,7 @@ impl Guards {
             KeyMode::Turn { position, fingerprint } => {
                 Some(self.keys.sent_in_turn(principal, key, fingerprint, *position))
             }
-            _ => Some(self.keys.sent_alone(principal, key, &call.lookup.name, call.arguments.as_ref().ok()?)),
+            _ => Some(self.keys.sent_alone(principal, key, &call.lookup.name, call.arguments.as_ref().ok()?.view())),
         }
     }
 
@@ -169,11 +184,28 @@ impl Guards {
         }
     }
 
-    /// Returns the arguments with defaults filled in and a model's common slips repaired.
-    fn validate_arguments(&self, draft: &mut Draft, skill: &Skill, sent: Map<String, Value>) -> Result<Value, Failure> {
-        let arguments = skill.parameters.accept(sent, self.config.limits.nesting, &mut draft.record.repairs)?;
-        draft.add_normalized_arguments(skill, &arguments);
-        Ok(arguments)
+    /// Returns the normalized arguments, and the same with the sensitive ones masked.
+    async fn validate_arguments(
+        &self,
+        draft: &mut Draft,
+        skill: &Skill,
+        sent: JsonText,
+    ) -> Result<(JsonText, JsonText), Failure> {
+        let (memory, limits) = (&self.memory, &self.config.limits);
+        let normalized = arguments::normalized(skill, &sent, memory, limits, &mut draft.record.repairs).await?;
+        let added_bytes = normalized.size().saturating_sub(sent.size()) * ARGUMENT_COPIES;
+        if added_bytes >= NEGLIGIBLE_BYTES {
+            draft.held.absorb(Box::pin(memory.hold(added_bytes, None)).await?);
+        }
+        let (mut masked, mut sensitive) = (normalized.clone(), Sensitive::default());
+        if skill.has_sensitive_arguments() {
+            let found;
+            (masked, found) = Box::pin(arguments::masked(&normalized, memory, limits, |it| skill.mask(it))).await?;
+            sensitive = Sensitive::new(found).without(&draft.declared);
+            Box::pin(sensitive.hold(memory, &mut draft.held, normalized.size())).await?;
+        }
+        draft.add_normalized_arguments(&masked, &sensitive);
+        Ok((normalized, masked))
     }
 
     /// A script runs under the allow list and the rate limits of the skill that it belongs to. Returns that skill, or
@@ -183,7 +215,7 @@ impl Guards {
         invocation: &Invocation,
         draft: &mut Draft,
         skill: &Arc<Skill>,
-        arguments: &Value,
+        arguments: JsonView,
     ) -> Result<Arc<Skill>, Failure> {
         let caller = &invocation.origin.caller;
         let resolve_skill = |name: &str| access::skill(&invocation.catalog, caller, name);
@@ -203,7 +235,7 @@ impl Guards {
         key_mode: &KeyMode,
         skill: &Skill,
         owner: &Skill,
-        arguments: &Value,
+        arguments: JsonView,
     ) -> Result<Option<ForwardedKey>, Failure> {
         let (Some(parent), KeyMode::Child { position }) = (invocation.parent(), key_mode) else { return Ok(None) };
         self.add_to_cache_dependencies(parent, owner);
@@ -246,7 +278,7 @@ impl Guards {
         draft: &mut Draft,
         key_mode: &KeyMode,
         skill: &Skill,
-        arguments: &Value,
+        arguments: JsonView,
         has_sent_key: bool,
     ) -> Result<Option<DerivedKey>, Failure> {
         let (principal, conversation) = (invocation.origin.principal(), invocation.origin.conversation_id.as_deref());

@@ -21,8 +21,10 @@ mod request;
 // Calls that are made of other calls.
 mod compose;
 mod turn;
+mod turn_results;
 
 // What the stages work with.
+mod arguments;
 mod cache;
 mod capacity;
 mod duplicate;
@@ -31,6 +33,7 @@ mod keys;
 mod lookup;
 mod order;
 mod redaction;
+mod result_holders;
 mod sensitive;
 mod slots;
 mod upstreams;
@@ -38,6 +41,7 @@ mod upstreams;
 use std::sync::Arc;
 
 use answer::{EarlyAnswer, ReplySender};
+pub use arguments::{check_values, masked, normalized};
 use cache::Cache;
 use capacity::Capacity;
 use claim::{ApprovalCheck, ClaimStage};
@@ -55,6 +59,7 @@ use resolve::ResolveStage;
 use serde_json::Value;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use turn::{TurnResult, Turns};
+pub use turn_results::TurnAnswer;
 pub use upstreams::{Upstream, Upstreams};
 
 use crate::{
@@ -63,6 +68,8 @@ use crate::{
     catalog::{Catalog, Loader},
     config::Config,
     envelope::{Code, Envelope, Failure},
+    json::JsonText,
+    memory::{Memory, Reservation},
     route::Router,
     runtime::Runtime,
     store::Store,
@@ -75,6 +82,7 @@ pub struct Parts {
     pub config: Arc<Config>,
     pub replica: String,
     pub store: Store,
+    pub memory: Memory,
     pub loader: Arc<Loader>,
     pub runtime: Arc<Runtime>,
     pub builtins: Arc<Builtins>,
@@ -112,7 +120,7 @@ impl CallPath {
         call: Call,
         reply: &mut ReplySender,
     ) -> Result<Executed, EarlyAnswer> {
-        let resolved = self.resolve.run(invocation, call);
+        let resolved = self.resolve.run(invocation, call).await;
         let accepted = self.guards.run(invocation, resolved).await?;
         let claimed = self.claim.run(invocation, accepted).await?;
         let start_child = |origin: &_, call| Box::pin(self.spawn(origin, call, invocation.catalog.clone())) as _;
@@ -169,10 +177,17 @@ impl CallPath {
     }
 
     /// Answers all the calls of one model reply. It runs on a task of its own, so that a disconnect does not leave the
-    /// turn half done.
-    pub async fn turn(self: &Arc<Self>, origin: &Arc<Origin>, key: Option<String>, calls: Vec<Call>) -> TurnResult {
+    /// turn half done. `memory` is what the calls hold beside their request's.
+    pub async fn turn(
+        self: &Arc<Self>,
+        origin: &Arc<Origin>,
+        key: Option<String>,
+        calls: Vec<Call>,
+        memory: Option<Reservation>,
+    ) -> TurnResult {
         let (path, origin, catalog) = (self.clone(), origin.clone(), self.loader.catalog());
         let turn = self.tasks.spawn(async move {
+            let _memory = memory;
             let start = |call| path.spawn(&origin, call, catalog.clone());
             path.turns.run(&origin, &catalog, key, calls, start).await
         });
@@ -182,6 +197,10 @@ impl CallPath {
         })
     }
 
+    pub fn drop_expired_results(&self) {
+        self.claim.cache.drop_expired();
+    }
+
     pub fn in_progress(&self) -> usize {
         self.tasks.len()
     }
@@ -189,6 +208,11 @@ impl CallPath {
     /// The name and the schema of the argument that repeats a tool, which MCP clients see among its parameters.
     pub fn repeat_parameter(&self, tool: &str) -> Option<(&'static str, Value)> {
         keys::repeats::parameter(lookup::find(&self.builtins, &self.loader.catalog(), tool).skill()?)
+    }
+
+    /// Names a value without showing it. The order of its keys does not count, and every replica gives the same name.
+    pub fn fingerprint(&self, value: &JsonText) -> String {
+        self.keys.hmac(|mac| mac.text("fingerprint").value(value.view()))
     }
 
     /// A secret key for a purpose outside the call path. Every replica derives the same one.
@@ -213,18 +237,25 @@ impl CallPath {
 
     /// Builds the stages, and gives each only the parts that it uses.
     pub async fn start(parts: Parts) -> anyhow::Result<Arc<Self>> {
-        let Parts { config, replica, store, loader, runtime, builtins, router, grants, approvals, telemetry } = parts;
+        let Parts { config, replica, store, memory, loader, runtime, builtins, router, grants, approvals, telemetry } =
+            parts;
         tokio::spawn(claim::end_lapsed_leases(store.clone(), config.calls.lease));
         let (tasks, abort) = (TaskTracker::new(), CancellationToken::new());
         let keys = Arc::new(Keys::load(&config, &store).await?);
         let upstreams = Arc::new(Upstreams::new(&config.upstreams));
         let executors = Arc::new(Executors::new(config.clone(), runtime, builtins.clone()));
         let capacity = Arc::new(Capacity::new(&config, executors.clone(), upstreams.clone(), abort.clone()));
-        let cache = Arc::new(Cache::new(config.limits.cache.as_u64(), keys.clone(), upstreams.clone()));
+        let cache = Arc::new(Cache::new(config.limits.cache.as_u64(), keys.clone(), upstreams.clone(), memory.clone()));
         let duplicates = Arc::new(Duplicates::new(&config, store.clone(), builtins.clone(), abort.clone()));
         let redactor = Arc::new(Redactor::new(&config, store.clone(), router.clone(), abort.clone()));
         Ok(Arc::new(Self {
-            resolve: ResolveStage { config: config.clone(), replica, builtins: builtins.clone(), router },
+            resolve: ResolveStage {
+                config: config.clone(),
+                replica,
+                builtins: builtins.clone(),
+                router,
+                memory: memory.clone(),
+            },
             guards: Guards {
                 config: config.clone(),
                 store: store.clone(),
@@ -236,6 +267,7 @@ impl CallPath {
                 duplicates: duplicates.clone(),
                 upstreams: upstreams.clone(),
                 redactor: redactor.clone(),
+                memory: memory.clone(),
             },
             claim: ClaimStage {
                 config: config.clone(),
@@ -257,6 +289,7 @@ impl CallPath {
                 cache,
                 capacity,
                 upstreams: upstreams.clone(),
+                memory: memory.clone(),
                 abort: abort.clone(),
             },
             record: RecordStage {
@@ -265,9 +298,17 @@ impl CallPath {
                 telemetry: telemetry.clone(),
                 redactor,
                 tasks: tasks.clone(),
+                memory: memory.clone(),
                 abort: abort.clone(),
             },
-            turns: Turns { config: config.clone(), store, builtins: builtins.clone(), keys: keys.clone(), duplicates },
+            turns: Turns {
+                config: config.clone(),
+                store,
+                builtins: builtins.clone(),
+                keys: keys.clone(),
+                duplicates,
+                memory,
+            },
             upstreams,
             config,
             loader,

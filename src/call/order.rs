@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use super::keys::Keys;
-use crate::skill::Skill;
+use crate::{json::JsonView, skill::Skill};
 
 /// The text in a variant names the lock that the call takes in the database.
 pub enum Order {
@@ -18,11 +16,11 @@ pub enum Order {
 
 impl Order {
     /// `owner` is the skill whose limits apply, and `arguments` are normalized.
-    pub fn of(skill: &Skill, owner: &Skill, arguments: &Value, keys: &Keys) -> Self {
+    pub fn of(skill: &Skill, owner: &Skill, arguments: JsonView, keys: &Keys) -> Self {
         if !owner.ordered_by.is_empty() {
             // The name is an HMAC, because an argument may be sensitive. It leaves out the project, since two projects
             // may well mean the same account.
-            let values = owner.ordered_by.iter().map(|name| &arguments[name]);
+            let values = owner.ordered_by.iter().map(|name| arguments.field(name));
             let id = keys.hmac(|mac| values.fold(mac.text("entity").text(&owner.name), |mac, it| mac.identifier(it)));
             Self::Entity(id.into())
         } else if skill.is_possible_write() && owner.concurrency_limit() == Some(1) {

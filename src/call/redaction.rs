@@ -5,7 +5,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -104,7 +103,7 @@ impl Redactor {
             self.redact_record(&record.id, &mask, !record.marks_arguments).await?;
         }
         if let Some((skill, approval_id)) = approval {
-            store.redact_approval(approval_id, &|value| mask.value(value)).await?;
+            store.redact_approval(approval_id, &|json| mask.json(json)).await?;
             let status = Some(Code::ConfirmationRequired.as_str().into());
             self.redact_latest(
                 origin,
@@ -152,10 +151,5 @@ impl Redactor {
 
 /// Returns whether the record changed.
 fn mask_record(record: &mut store::Record, mask: &Mask, with_arguments: bool) -> bool {
-    let before = json!(record);
-    if with_arguments {
-        sensitive::mask_arguments(record, mask);
-    }
-    sensitive::mask_outcome(record, mask);
-    json!(record) != before
+    (with_arguments && sensitive::mask_arguments(record, mask)) | sensitive::mask_outcome(record, mask)
 }

@@ -2,8 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::Value;
-
 use super::{
     compose::Parent,
     keys::{KeyMode, repeats},
@@ -11,6 +9,8 @@ use super::{
 use crate::{
     builtin,
     envelope::Failure,
+    json::JsonText,
+    memory::Reservation,
     principal::Principal,
     schema::{self, Repair},
     skill::{Run, SensitivePath, Skill},
@@ -29,6 +29,8 @@ pub struct Origin {
     pub trace: Option<TraceContext>,
     /// The call that made this one, as a pipeline's step or with `context.call`. A call without one is a root.
     pub parent: Option<Arc<Parent>>,
+    /// What is held for the request's body and its root calls, until the last of them has ended.
+    pub memory: Option<Arc<Reservation>>,
 }
 
 #[derive(Default)]
@@ -36,7 +38,9 @@ pub struct Call {
     /// A skill's name or tool name, perhaps with `@version`.
     pub skill: String,
     /// The arguments as they were sent: an object, JSON text, or null.
-    pub arguments: Value,
+    pub arguments: JsonText,
+    /// What a child's parent has reserved for the arguments.
+    pub memory: Reservation,
     /// The idempotency key that the caller sent.
     pub key: Option<String>,
     pub key_mode: KeyMode,
@@ -88,7 +92,15 @@ pub enum HeldBack {
 
 impl Origin {
     pub fn new(caller: Caller) -> Self {
-        Self { caller, conversation_id: None, on_behalf_of: None, request_id: None, trace: None, parent: None }
+        Self {
+            caller,
+            conversation_id: None,
+            on_behalf_of: None,
+            request_id: None,
+            trace: None,
+            parent: None,
+            memory: None,
+        }
     }
 
     pub fn principal(&self) -> Principal<'_> {
@@ -105,8 +117,8 @@ impl Origin {
 }
 
 impl Call {
-    pub fn new(skill: impl Into<String>, arguments: Value) -> Self {
-        Self { skill: skill.into(), arguments, ..Self::default() }
+    pub fn new(skill: impl Into<String>, arguments: impl Into<JsonText>) -> Self {
+        Self { skill: skill.into(), arguments: arguments.into(), ..Self::default() }
     }
 
     /// Turns a call of `skillgate_call` (the tool that `mode=lazy` lists) into the call that it carries.
@@ -117,12 +129,12 @@ impl Call {
         }
         let mut new_repairs = Vec::new();
         let Ok(mut carried) = schema::decode(self.arguments.clone(), max_nesting, &mut new_repairs) else { return };
-        let arguments = carried.shift_remove("arguments").unwrap_or_default();
+        let arguments = carried.take_field("arguments").unwrap_or_default();
         let takes_repeat_of = matches!(self.key_mode, KeyMode::RepeatsRefused { .. });
         let repeat_of = takes_repeat_of.then(|| repeats::take_id(&mut carried, repeats::ARGUMENT));
         // A `skillgate_call` that carries another stays wrapped, so that unwrapping twice is the same as once.
-        if let Some(Value::String(skill)) = carried.shift_remove("skill")
-            && carried.is_empty()
+        if let Some(skill) = carried.take_field("skill").and_then(|it| it.view().as_text().map(String::from))
+            && carried.json() == "{}"
             && !skill.ends_with(builtin::CALL)
         {
             (self.skill, self.arguments) = (skill, arguments);

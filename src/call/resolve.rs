@@ -4,9 +4,10 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{
+    arguments,
     draft::{ArgumentMasking, Draft},
     invocation::Invocation,
     keys::{self, KeyMode, repeats},
@@ -19,9 +20,12 @@ use crate::{
     catalog::Catalog,
     config::Config,
     envelope::Failure,
+    json::JsonText,
+    memory::{ARGUMENT_COPIES, CALL_BYTES, Memory, Reservation},
     route::Router,
     schema::{self, Repair},
     store::{RUNNING, Record},
+    task::compute,
     text,
 };
 
@@ -34,6 +38,7 @@ pub struct ResolveStage {
     pub replica: String,
     pub builtins: Arc<Builtins>,
     pub router: Arc<Router>,
+    pub memory: Memory,
 }
 
 pub struct Resolved {
@@ -45,7 +50,7 @@ pub struct Resolved {
 pub struct DecodedCall {
     pub lookup: Lookup,
     /// The arguments as an object, without those that are meant for the gateway, or else why they are not an object.
-    pub arguments: Result<Map<String, Value>, Failure>,
+    pub arguments: Result<JsonText, Failure>,
     /// The idempotency key, whether it came beside the arguments or among them.
     pub key: Option<String>,
     pub key_mode: KeyMode,
@@ -56,28 +61,42 @@ pub struct DecodedCall {
 }
 
 impl ResolveStage {
-    pub fn run(&self, invocation: &Invocation, mut call: Call) -> Resolved {
-        let (limits, mut repairs) = (&self.config.limits, Vec::new());
-        call.unwrap_skillgate_call(limits.nesting, &mut repairs);
-        let lookup = lookup::find(&self.builtins, &invocation.catalog, &call.skill);
-        repairs.extend(lookup.had_prefix.then(|| Repair { path: String::new(), rule: "name_prefix".into() }));
-        let skill = lookup.skill();
-
-        let undecoded = (!call.arguments.is_object()).then(|| call.arguments.clone());
-        let mut arguments = schema::decode(call.arguments, limits.nesting, &mut repairs);
-        let mut recorded_arguments =
-            arguments.as_ref().map_or_else(|_| undecoded.unwrap_or_default(), |arguments| arguments.clone().into());
-        let declared = Sensitive::new(mask_sent_arguments(&mut recorded_arguments, &lookup, &invocation.catalog));
-
-        let mut key_mode = call.key_mode;
-        if let (KeyMode::RepeatsRefused { repeat_of }, Ok(arguments), Some(name)) =
-            (&mut key_mode, &mut arguments, skill.and_then(|skill| repeats::argument(skill)))
-        {
-            *repeat_of = repeats::take_id(arguments, name).or(repeat_of.take());
+    pub async fn run(&self, invocation: &Invocation, mut call: Call) -> Resolved {
+        let mut held = Reservation::default();
+        if !invocation.is_root() {
+            // A root's arguments are held by its request.
+            match Box::pin(self.memory.hold(CALL_BYTES + call.arguments.size() * ARGUMENT_COPIES, None)).await {
+                Ok(memory) => (held, call.memory) = (memory, Reservation::default()),
+                Err(refusal) => call.refusal = call.refusal.or(Some(refusal.into())),
+            }
         }
-        let key_argument =
-            arguments.as_mut().ok().and_then(|arguments| arguments.shift_remove(schema::IDEMPOTENCY_KEY));
+        let (limits, mut repairs, size) = (&self.config.limits, Vec::new(), call.arguments.size());
+        let decode = || {
+            call.unwrap_skillgate_call(limits.nesting, &mut repairs);
+            let lookup = lookup::find(&self.builtins, &invocation.catalog, &call.skill);
+            repairs.extend(lookup.had_prefix.then(|| Repair { path: String::new(), rule: "name_prefix".into() }));
+            let mut arguments = schema::decode(call.arguments.clone(), limits.nesting, &mut repairs);
+            let sent = arguments.clone().unwrap_or(std::mem::take(&mut call.arguments));
+            if let (KeyMode::RepeatsRefused { repeat_of }, Ok(arguments), Some(name)) =
+                (&mut call.key_mode, &mut arguments, lookup.skill().and_then(|skill| repeats::argument(skill)))
+            {
+                *repeat_of = repeats::take_id(arguments, name).or(repeat_of.take());
+            }
+            let key_argument = arguments.as_mut().ok().and_then(|it| it.take_field(schema::IDEMPOTENCY_KEY));
+            (lookup, sent, arguments, key_argument)
+        };
+        let (lookup, sent, arguments, key_argument) = compute(size, decode).await;
+        let (skill, key_mode) = (lookup.skill(), call.key_mode);
         let key = key_mode.choose_key(call.key, key_argument);
+
+        let (recorded_arguments, declared) = match self.mask_sent(invocation, sent, &lookup, &mut held).await {
+            Ok(masked) => masked,
+            // Nothing says which of the arguments are sensitive, so the record gets none of them.
+            Err(failure) => {
+                call.refusal = call.refusal.or(Some(failure));
+                (JsonText::of(text::MASK), Sensitive::default())
+            }
+        };
 
         let name = lookup.own_name().unwrap_or(&lookup.name);
         let record = Record {
@@ -95,6 +114,7 @@ impl ResolveStage {
             declared,
             learned: self.known_sensitive(invocation, &lookup),
             argument_masking: ArgumentMasking::BySearch,
+            held,
         });
         if let Some(skill) = skill {
             draft.set_revision(skill);
@@ -105,6 +125,29 @@ impl ResolveStage {
             draft,
             call: DecodedCall { lookup, arguments, key, key_mode, is_dry_run, skips_cache, refusal, held_back },
         }
+    }
+
+    /// Masks the record's copy of the arguments, and returns it with the sensitive values that it took out.
+    async fn mask_sent(
+        &self,
+        Invocation { catalog, .. }: &Invocation,
+        sent: JsonText,
+        lookup: &Lookup,
+        held: &mut Reservation,
+    ) -> Result<(JsonText, Sensitive), Failure> {
+        let has_nothing_to_mask = match &lookup.target {
+            Target::Serving(skill) if skill.name != builtin::CALL => !skill.has_sensitive_arguments(),
+            Target::Serving(_) | Target::Unknown => catalog.sensitive_names().is_empty(),
+            Target::NotServing(_) => false,
+        };
+        if has_nothing_to_mask {
+            return Ok((sent, Sensitive::default()));
+        }
+        let mask = |tree: &mut Value| mask_sent_arguments(tree, lookup, catalog);
+        let (masked, found) = Box::pin(arguments::masked(&sent, &self.memory, &self.config.limits, mask)).await?;
+        let declared = Sensitive::new(found);
+        Box::pin(declared.hold(&self.memory, held, sent.size())).await?;
+        Ok((masked, declared))
     }
 
     fn new_record(&self, Invocation { id, started_at, origin, .. }: &Invocation) -> Record {
@@ -134,11 +177,10 @@ impl ResolveStage {
     }
 }
 
-/// Masks the record's copy of the arguments, and returns the sensitive values that it took out.
+/// Returns the sensitive values that it took out.
 fn mask_sent_arguments(arguments: &mut Value, lookup: &Lookup, catalog: &Catalog) -> Vec<String> {
     match (&lookup.target, arguments) {
         (Target::Serving(skill), arguments) if skill.name != builtin::CALL => match arguments {
-            _ if skill.sensitive_names().next().is_none() => {}
             Value::Object(_) => return skill.mask(arguments),
             _ => *arguments = text::MASK.into(),
         },

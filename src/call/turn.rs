@@ -11,20 +11,23 @@ use super::{
     keys::{self, KeyMode, Keys},
     lookup::{self, Lookup},
     request::{Call, HeldBack, Origin},
+    turn_results::{Keeper, TurnAnswer},
 };
 use crate::{
     builtin::Builtins,
     catalog::Catalog,
     config::Config,
     envelope::{Code, Envelope, Failure},
+    memory::Memory,
     schema,
     skill::{self, Idempotency, Skill},
     store::Store,
+    task::compute,
     trust::Role,
 };
 
-/// One envelope per call, in order, or one envelope that refuses the whole turn.
-pub type TurnResult = Result<Vec<Envelope>, Box<Envelope>>;
+/// One answer per call, in order, or one envelope that refuses the whole turn.
+pub type TurnResult = Result<Vec<TurnAnswer>, Box<Envelope>>;
 
 pub struct Turns {
     pub config: Arc<Config>,
@@ -32,6 +35,7 @@ pub struct Turns {
     pub builtins: Arc<Builtins>,
     pub keys: Arc<Keys>,
     pub duplicates: Arc<Duplicates>,
+    pub memory: Memory,
 }
 
 /// The key that a turn was sent under.
@@ -51,19 +55,13 @@ impl Turns {
         start_call: impl Fn(Call) -> F,
     ) -> TurnResult {
         let limits = &self.config.limits;
-        if calls.len() > limits.turn_calls {
-            let message = format!(
-                "A turn may have {} calls (`limits.turn_calls`); this one has {}.",
-                limits.turn_calls,
-                calls.len()
-            );
-            let refusal = Some(Failure::new(Code::TooLarge, message));
-            return Err(Box::new(start_call(Call { refusal, ..Call::default() }).await));
-        }
-        calls.iter_mut().for_each(|call| call.unwrap_skillgate_call(limits.nesting, &mut Vec::new()));
+        let size = calls.iter().map(|call| call.arguments.size()).sum();
+        let unwrap = |call: &mut Call| call.unwrap_skillgate_call(limits.nesting, &mut Vec::new());
+        compute(size, || calls.iter_mut().for_each(unwrap)).await;
         let lookups: Vec<_> = calls.iter().map(|call| lookup::find(&self.builtins, catalog, &call.skill)).collect();
         let skills: Vec<_> = lookups.iter().map(|lookup| lookup.skill().map(Arc::as_ref)).collect();
-        let key = key.map(|text| SentTurnKey { text, fingerprint: self.fingerprint(&calls, &lookups) });
+        let with_fingerprint = |text| SentTurnKey { text, fingerprint: self.fingerprint(&calls, &lookups) };
+        let key = compute(size, || key.map(with_fingerprint)).await;
         let start = |call: Call, position, held_back| {
             let key_mode = match &key {
                 Some(key) => KeyMode::Turn { position, fingerprint: key.fingerprint.clone() },
@@ -85,23 +83,26 @@ impl Turns {
             return Err(Box::new(recorded.map_or_else(|| failure.into(), |(envelope, _)| envelope)));
         }
 
-        let mut results: Vec<Envelope> = Vec::with_capacity(calls.len());
+        let keeper = &Keeper::new(&self.memory, limits.result.as_u64() as usize);
+        let mut results: Vec<TurnAnswer> = Vec::with_capacity(calls.len());
         let (mut reads, mut checked, mut held_back) = (Vec::new(), 0, None);
         for (position, (call, skill)) in calls.into_iter().zip(&skills).enumerate() {
             // A skill that is gone may have left a write to replay, so it keeps its place too.
             if skill.is_some_and(|skill| !skill.is_possible_write()) {
-                reads.push(start(call, position, None));
+                let answer = start(call, position, None);
+                reads.push(async move { keeper.keep(answer.await, true).await });
             } else {
                 results.extend(join_all(reads.drain(..)).await);
                 let mut unchecked = results.iter().zip(&skills).skip(checked);
-                held_back = held_back.or_else(|| unchecked.find_map(|(result, skill)| holds_back(result, *skill)));
+                held_back =
+                    held_back.or_else(|| unchecked.find_map(|(result, skill)| holds_back(&result.envelope, *skill)));
                 checked = results.len();
-                results.push(start(call, position, held_back).await);
+                results.push(keeper.keep(start(call, position, held_back).await, false).await);
             }
         }
         results.extend(join_all(reads).await);
-        match results.pop_if(|last| lone_call_checks_key && last.code() == Some(Code::IdempotencyKeyReused)) {
-            Some(refusal) => Err(Box::new(refusal)),
+        match results.pop_if(|last| lone_call_checks_key && last.envelope.code() == Some(Code::IdempotencyKeyReused)) {
+            Some(refusal) => Err(Box::new(refusal.envelope)),
             None => Ok(results),
         }
     }
@@ -113,8 +114,8 @@ impl Turns {
             calls.iter().zip(lookups).fold(mac.text("turn"), |mac, (call, lookup)| {
                 let mac = mac.text(&skill::tool_name(&lookup.name));
                 match schema::decode(call.arguments.clone(), self.config.limits.nesting, &mut Vec::new()) {
-                    Ok(arguments) => mac.object(&arguments),
-                    Err(_) => mac.value(&call.arguments),
+                    Ok(arguments) => mac.value(arguments.view()),
+                    Err(_) => mac.value(call.arguments.view()),
                 }
             })
         })

@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{print, remote::RemoteGateway};
-use crate::{approval::safe_display, template::text_of};
+use crate::{approval::safe_display, json::JsonText, template::text_of};
 
 const MAX_LISTED: usize = 1000;
 /// The most characters of one name or value in a summary. The summary says when it has left some out.
@@ -107,7 +107,7 @@ fn print_in_full(mut approval: Value) {
 /// Describes an approval with a heading, and then a line for each fact and each argument. The short arguments come
 /// last, where they stay on the screen.
 fn summary(approval: &Value) -> String {
-    let [id, status, skill] = ["id", "status", "skill"].map(|field| text_of(approval[field].clone()));
+    let [id, status, skill] = ["id", "status", "skill"].map(|field| text_of(JsonText::of(&approval[field]).view()));
     let mut lines = vec![safe_display::for_terminal(&format!("{id}  {status}  {skill}"))];
     let mut add = |indent: &str, name: &str, value: &str| {
         let [(name, name_is_cut), (value, value_is_cut)] = [name, value].map(shortened);
@@ -121,7 +121,7 @@ fn summary(approval: &Value) -> String {
             add("  ", field, &approval[field].to_string());
         }
     }
-    let mut rows = safe_display::rows(&approval["arguments"]);
+    let mut rows = safe_display::rows(JsonText::of(&approval["arguments"]).view());
     rows.sort_by_key(|row| !row.is_long);
     add("  ", "arguments", if rows.is_empty() { "none" } else { "" });
     for row in rows {

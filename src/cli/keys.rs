@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use super::{print, settings::SettingsFlags};
 use crate::{
     config::parse_duration,
+    memory::Memory,
     store::{Store, api_keys::ApiKey},
     trust::{DEFAULT_PROJECT, Role, keys},
 };
@@ -59,7 +60,8 @@ enum KeysAction {
 
 impl KeysCommand {
     pub async fn run(self) -> Result<()> {
-        let store = Store::open(&self.settings.load(Vec::new(), None)?).await?;
+        let config = self.settings.load(Vec::new(), None)?;
+        let store = Store::open(&config, Memory::for_config(&config)).await?;
         let outcome = self.action.run(&store).await;
         store.close().await;
         outcome

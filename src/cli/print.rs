@@ -32,7 +32,7 @@ fn escape_json(json: &str) -> String {
 pub fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
-        other => plain(&crate::text::clip(&crate::template::text_of(other.clone()), 60)),
+        other => plain(&crate::text::clip(&crate::template::text_of(crate::json::JsonText::of(other).view()), 60)),
     }
 }
 

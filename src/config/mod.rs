@@ -69,12 +69,14 @@ impl Config {
             self.routing.threshold.is_none_or(|it| (0.0..=1.0).contains(&it)),
             "`routing.threshold` must be from 0 to 1"
         );
+        ensure!(self.limits.memory >= bytesize::ByteSize::mib(16), "`limits.memory` must be at least 16 MiB");
         ensure!((1..=32).contains(&self.limits.call_depth), "`limits.call_depth` must be from 1 to 32");
         ensure!((0.0..=100.0).contains(&self.gate.min_pass), "`gate.min_pass` must be a percentage from 0 to 100");
         ensure!((0.0..=1.0).contains(&self.telemetry.sample), "`telemetry.sample` must be from 0 to 1");
         ensure!(self.calls.lease >= Duration::from_secs(1), "`calls.lease` must be at least 1s");
         for (name, is_zero) in [
             ("database.timeout", self.database.timeout.is_zero()),
+            ("limits.values", self.limits.values == 0),
             ("http.max_connections", self.http.max_connections == 0),
             ("http.idle_timeout", self.http.idle_timeout.is_zero()),
             ("http.body_timeout", self.http.body_timeout.is_zero()),

@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 
 use super::{fields::FormFields, request::PageRequest};
 use crate::{
-    envelope::Failure,
-    json::{self, one_or_many},
+    envelope::{Code, Failure},
+    json::{self, JsonText, one_or_many},
     schema::tree,
     skill::Skill,
     template::text_of,
@@ -16,6 +16,9 @@ use crate::{
 
 /// The single field that a skill with no declared parameters gets. It holds all the arguments as JSON.
 const ALL_ARGUMENTS_FIELD: &str = "arguments";
+
+/// The most JSON values in a form's fields. The page works on several copies of them as trees.
+const MAX_VALUES: usize = 20_000;
 
 /// The skill's visible top-level parameters, each with its schema. A `$ref` is replaced by its definition.
 fn properties(skill: &Skill) -> impl Iterator<Item = (&String, &Value)> {
@@ -44,6 +47,12 @@ pub fn with_kept_values(request: &PageRequest, skill: &Skill, sent: FormFields) 
             ));
         }
     }
+    let values_in =
+        |text: &str| JsonText::read(text.as_bytes(), json::MAX_NESTING).map_or(0, |it| it.view().tree_size().values);
+    if fields.iter().map(|(_, text)| values_in(text)).sum::<usize>() > MAX_VALUES {
+        let message = format!("This form takes {MAX_VALUES} JSON values. Send a larger call to /invoke.");
+        return Err(Failure::new(Code::TooLarge, message));
+    }
     Ok(FormFields(fields))
 }
 
@@ -67,7 +76,7 @@ pub fn controls(request: &PageRequest, skill: &Skill, sent: &FormFields) -> Vec<
     };
     let required = &skill.parameters.visible()["required"];
     let control = |(name, schema): (&String, &Value)| {
-        let (field, text) = (format!("arg.{name}"), |value: &Value| text_of(value.clone()));
+        let (field, text) = (format!("arg.{name}"), |value: &Value| text_of(JsonText::of(value).view()));
         let options = schema["enum"]
             .as_array()
             .cloned()

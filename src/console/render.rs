@@ -9,14 +9,15 @@ use axum::{
     response::{Html, IntoResponse, Response},
 };
 use minijinja::{Environment, Error, HtmlEscape, State, UndefinedBehavior, Value as Jinja};
-use serde_json::{Value, json};
 
 use crate::{
     approval::safe_display::{self, TextSegment},
     config::Limits,
     envelope::Failure,
     gateway::Gateway,
+    json::{self, JsonText},
     skill::tool_name,
+    task::off_async_threads,
     template::{TemplateScope, as_json, text_of},
     text::clip,
 };
@@ -38,14 +39,17 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         false => minijinja::escape_formatter(output, state, value),
     });
     engine.add_filter("pretty", |state: &State, value: &Jinja| {
-        Ok::<_, Error>(clip(&format!("{:#}", as_json(state, value)?), MAX_PRETTY_CHARS).into_owned())
+        Ok::<_, Error>(
+            clip(&json::pretty(as_json(state, value)?.view(), MAX_PRETTY_CHARS * char::MAX_LEN_UTF8), MAX_PRETTY_CHARS)
+                .into_owned(),
+        )
     });
     engine.add_filter("legible", |text: &str| Jinja::from_safe_string(legible_html(text)));
     engine.add_filter("legible_lines", |text: &str| {
         Jinja::from_safe_string(text.split('\n').map(legible_html).collect::<Vec<_>>().join("\n"))
     });
     engine.add_filter("brief", |state: &State, value: &Jinja, chars: Option<usize>| {
-        Ok::<_, Error>(clip(&text_of(as_json(state, value)?), chars.unwrap_or(80)).into_owned())
+        Ok::<_, Error>(clip(&text_of(as_json(state, value)?.view()), chars.unwrap_or(80)).into_owned())
     });
     engine.add_filter("tool_name", |name: &str| tool_name(name));
     engine.add_filter("time", |time: &str| time.get(..19).unwrap_or(time).replace('T', " "));
@@ -101,15 +105,17 @@ fn format_duration(milliseconds: Option<f64>) -> String {
 }
 
 /// Renders a page. If the template fails, the cause is logged and the reply is a plain 500.
-pub fn page(gateway: &Gateway, template: &str, context: Value) -> Response {
+pub fn page(gateway: &Gateway, template: &str, context: JsonText) -> Response {
     // The limits on templates are raised here. Stored values passed the gateway's limits in a smaller form or under
     // other settings, and must still be shown.
     let limits = Limits { request_body: bytesize::ByteSize::gib(1), nesting: 256, ..gateway.config.limits.clone() };
-    let roots = context.as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
-    match ENGINE
-        .get_template(template)
-        .and_then(|template| template.render(TemplateScope::new(roots, &limits).for_engine()))
-    {
+    let (names, values): (Vec<_>, Vec<_>) =
+        context.view().entries().map(|(name, it)| (name, context.slice(it))).unzip();
+    let render = || {
+        let scope = TemplateScope::new(names.iter().map(AsRef::as_ref).zip(values), &limits);
+        ENGINE.get_template(template)?.render(scope.for_engine())
+    };
+    match off_async_threads(context.size(), render) {
         Ok(html) => Html(html).into_response(),
         Err(error) => {
             tracing::error!(template, error = format!("{error:#}"), "cannot render a page");
@@ -120,8 +126,8 @@ pub fn page(gateway: &Gateway, template: &str, context: Value) -> Response {
 }
 
 /// Renders a page with `failure` added to its context, under that failure's HTTP status.
-pub fn failure_page(gateway: &Gateway, template: &str, failure: &Failure, mut context: Value) -> Response {
-    context["failure"] = json!(failure);
+pub fn failure_page(gateway: &Gateway, template: &str, failure: &Failure, context: impl Into<JsonText>) -> Response {
+    let context = context.into().with_field("failure", Some(JsonText::of(failure).view()));
     (StatusCode::from_u16(failure.code.http_status()).unwrap_or_default(), page(gateway, template, context))
         .into_response()
 }

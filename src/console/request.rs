@@ -8,7 +8,7 @@ use axum::{
     http::{HeaderMap, Method, header, request::Parts},
     response::{IntoResponse, Redirect, Response},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 use url::form_urlencoded;
 
 use super::{
@@ -20,9 +20,15 @@ use super::{
 use crate::{
     envelope::{Code, Failure},
     gateway::Gateway,
-    http,
+    http::body::{self, Received},
+    json::{JsonText, json_text},
+    memory::Reservation,
     trust::{Caller, Role},
 };
+
+/// A page takes up to this many times the size of its context, where every other character must be escaped and marked.
+const PAGE_BYTES_PER_BYTE: usize = 16;
+const MAX_FORM_FIELDS: usize = 2000;
 
 /// A request from an authenticated caller. Extracting it redirects anyone else to the sign-in page.
 pub struct PageRequest {
@@ -36,6 +42,8 @@ pub struct PageRequest {
     /// Whether a click on another page may have led here. If so, the page's risky buttons ignore the pointer for a
     /// moment, in case that click was the first of a double click.
     has_referrer: bool,
+    /// What is held for a form that came with the request.
+    pub memory: Option<Arc<Reservation>>,
 }
 
 /// A form that has passed the checks against cross-site request forgery (CSRF), and the request that brought it.
@@ -43,11 +51,17 @@ pub struct PostedForm(pub PageRequest, pub FormFields);
 
 impl PageRequest {
     /// Renders `template` with the context, or the error page if building the context fails.
-    pub async fn show(&self, template: &str, context: impl Future<Output = Result<Value, Failure>>) -> Response {
-        match context.await {
-            Ok(context) => render::page(&self.gateway, template, self.with_shared_context(context)),
-            Err(failure) => self.show_error(&failure),
-        }
+    pub async fn show(
+        &self,
+        template: &str,
+        context: impl Future<Output = Result<impl Into<JsonText>, Failure>>,
+    ) -> Response {
+        let page = async {
+            let context = self.with_shared_context(context.await?.into());
+            let _page = self.gateway.memory.reserve(context.size() * PAGE_BYTES_PER_BYTE).await?;
+            Ok(render::page(&self.gateway, template, context))
+        };
+        page.await.unwrap_or_else(|failure| self.show_error(&failure))
     }
 
     pub fn show_error(&self, failure: &Failure) -> Response {
@@ -55,21 +69,20 @@ impl PageRequest {
     }
 
     /// Shows a failure on the given page rather than on the error page, so that a form keeps what was typed.
-    pub fn show_error_on(&self, template: &str, failure: &Failure, context: Value) -> Response {
-        render::failure_page(&self.gateway, template, failure, self.with_shared_context(context))
+    pub fn show_error_on(&self, template: &str, failure: &Failure, context: impl Into<JsonText>) -> Response {
+        render::failure_page(&self.gateway, template, failure, self.with_shared_context(context.into()))
     }
 
     /// Adds the values that `base.html` and the forms need on every page.
-    fn with_shared_context(&self, mut context: Value) -> Value {
+    fn with_shared_context(&self, context: JsonText) -> JsonText {
         let has = |role| self.caller.has(role);
-        context["token"] = self.csrf_token.as_str().into();
-        context["has_referrer"] = self.has_referrer.into();
-        context["me"] = json!({
+        let me = json!({
             "name": self.caller.name, "project": self.caller.project, "has_session": self.session_id.is_some(),
             "calls": has(Role::Agent), "reads": has(Role::Agent) || has(Role::Auditor),
             "decides": has(Role::Approver), "is_admin": has(Role::Admin),
         });
-        context
+        let shared = json_text!({"token": self.csrf_token, "has_referrer": self.has_referrer, "me": me});
+        JsonText::object(context.view().entries().chain(shared.view().entries()))
     }
 }
 
@@ -89,6 +102,7 @@ impl FromRequestParts<Arc<Gateway>> for PageRequest {
                 seal: seal.clone(),
                 session_id,
                 has_referrer: parts.headers.contains_key(header::REFERER),
+                memory: None,
             }),
             Err(failure) if failure.code == Code::Unauthenticated => {
                 let return_path =
@@ -106,8 +120,10 @@ impl FromRequest<Arc<Gateway>> for PostedForm {
 
     async fn from_request(raw: Request, gateway: &Arc<Gateway>) -> Result<Self, Response> {
         let (mut parts, body) = raw.into_parts();
-        let request = PageRequest::from_request_parts(&mut parts, gateway).await?;
-        let fields = read_form(gateway, &parts.headers, body).await.map_err(|failure| request.show_error(&failure))?;
+        let mut request = PageRequest::from_request_parts(&mut parts, gateway).await?;
+        let received = read_form(gateway, &parts.headers, body, Some(&request.caller)).await;
+        let Received { content: fields, memory } = received.map_err(|failure| request.show_error(&failure))?;
+        request.memory = Some(memory.into());
         if request.seal.decrypt("form", fields.text("token")).as_deref() != Some(&*request.caller.name) {
             return Err(request.show_error(&csrf_failure()));
         }
@@ -118,15 +134,23 @@ impl FromRequest<Arc<Gateway>> for PostedForm {
 /// Reads a form's body, and refuses it if the browser says that another site sent it.
 ///
 /// `Sec-Fetch-Site` is preferred to `Origin`, because behind a proxy the `Host` header may not match the origin.
-pub async fn read_form(gateway: &Gateway, headers: &HeaderMap, body: Body) -> Result<FormFields, Failure> {
+pub async fn read_form(
+    gateway: &Gateway,
+    headers: &HeaderMap,
+    body: Body,
+    caller: Option<&Caller>,
+) -> Result<Received<FormFields>, Failure> {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let is_same_origin = match (text("sec-fetch-site"), text("origin")) {
         (Some(site), _) => ["same-origin", "none"].contains(&site),
         (None, Some(origin)) => origin.split_once("://").map(|(_, host)| host) == text("host"),
         (None, None) => true,
     };
-    let bytes = http::request::bytes(body, headers, &gateway.config).await?;
-    is_same_origin.then(|| FormFields::parse(&bytes)).ok_or_else(csrf_failure)
+    let Received { content, memory } = body::bytes(body, headers, gateway, caller).await?;
+    if memchr::memchr_iter(b'&', &content).nth(MAX_FORM_FIELDS).is_some() {
+        return Err(Failure::new(Code::TooLarge, format!("A form may have {MAX_FORM_FIELDS} fields.")));
+    }
+    is_same_origin.then(|| Received { content: FormFields::parse(&content), memory }).ok_or_else(csrf_failure)
 }
 
 fn csrf_failure() -> Failure {

@@ -2,10 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aws_lc_rs::{
-    aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
-    hmac,
-};
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use chrono::Utc;
 
@@ -14,18 +11,16 @@ use crate::gateway::Gateway;
 /// How long an encrypted value is accepted, and so how long a session or a form lasts.
 pub const LIFETIME: Duration = Duration::from_hours(12);
 
-/// The console's keys. Every replica derives the same ones, so each can decrypt what another has encrypted.
+/// The console's key. Every replica derives the same one, so each can decrypt what another has encrypted.
 #[derive(Clone)]
 pub struct Seal {
     cipher: Arc<LessSafeKey>,
-    mac: Arc<hmac::Key>,
 }
 
 impl Seal {
     pub fn new(gateway: &Gateway) -> Self {
         let key = UnboundKey::new(&AES_256_GCM, &gateway.calls.secret_for("console")).expect("the key has 256 bits");
-        let mac = hmac::Key::new(hmac::HMAC_SHA256, &gateway.calls.secret_for("console fingerprints"));
-        Self { cipher: Arc::new(LessSafeKey::new(key)), mac: Arc::new(mac) }
+        Self { cipher: Arc::new(LessSafeKey::new(key)) }
     }
 
     /// Encrypts `text` together with its expiry time. The result decrypts only under the same `purpose`.
@@ -46,10 +41,5 @@ impl Seal {
         let plain = self.cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(purpose), sealed).ok()?;
         let (expires, text) = str::from_utf8(plain).ok()?.split_once(' ')?;
         (Utc::now().timestamp() < expires.parse().ok()?).then(|| text.into())
-    }
-
-    /// Returns a keyed hash, which is the same for the same text and is no help in guessing that text.
-    pub fn fingerprint(&self, text: &str) -> String {
-        hex::encode(&hmac::sign(&self.mac, text.as_bytes()).as_ref()[..16])
     }
 }

@@ -6,11 +6,12 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::host::Host;
+use crate::json::JsonText;
 
 #[derive(Clone, Copy)]
 pub struct Attempt<'a> {
     /// The arguments, normalized and valid.
-    pub arguments: &'a Value,
+    pub arguments: &'a JsonText,
     pub context: Context<'a>,
     /// The time limit, counted from when the skill gets the call.
     pub timeout: Duration,

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::{
     envelope::{Envelope, Failure},
+    json::JsonText,
+    memory::{Memory, Reservation},
     principal::Principal,
     skill::{SensitivePath, Skill},
     trust::Caller,
@@ -27,6 +28,9 @@ pub trait Host: Sync {
     /// Whether the call still holds its lease. An executor asks just before the skill gets the call, because the wait
     /// for a worker may have outlasted the lease.
     fn may_start(&self) -> bool;
+
+    /// The budget from which an executor reserves what it reads, and puts that in its outcome.
+    fn memory(&self) -> &Memory;
 
     /// When this attempt's time is up. Its child calls have this as their deadline.
     fn deadline(&self) -> Instant;
@@ -55,7 +59,9 @@ pub trait Host: Sync {
 /// A step of a pipeline, or a call that a skill makes with `context.call`.
 pub struct ChildCall {
     pub skill: String,
-    pub arguments: Value,
+    pub arguments: JsonText,
+    /// What has been reserved for the arguments, until the child holds its own.
+    pub memory: Reservation,
     /// Absent for `context.call`, whose calls are numbered in the order in which they are made.
     pub step: Option<StepOptions>,
 }

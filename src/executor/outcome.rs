@@ -1,8 +1,6 @@
 //! What comes out of one attempt at a skill.
 
-use serde_json::{Map, Value};
-
-use crate::{effect::Effect, envelope::Failure, trust::Mask};
+use crate::{effect::Effect, envelope::Failure, json::JsonText, memory::Reservation, trust::Mask};
 
 /// There is one constructor for each effect, so that an executor cannot return a failure without stating its effect.
 pub struct Outcome {
@@ -12,13 +10,15 @@ pub struct Outcome {
     pub logs: String,
     /// The files that a script produced.
     pub files: Vec<File>,
+    /// What has been reserved for the result and the files.
+    pub memory: Reservation,
 }
 
 /// What a skill returned.
 pub struct Output {
-    pub data: Value,
+    pub data: JsonText,
     /// The fields that the skill returned beside its `data`.
-    pub extra: Option<Map<String, Value>>,
+    pub extra: Option<JsonText>,
 }
 
 #[derive(Debug, Clone)]
@@ -29,11 +29,11 @@ pub struct File {
 }
 
 impl Outcome {
-    pub fn success(data: Value) -> Self {
+    pub fn success(data: JsonText) -> Self {
         Self::success_with_extra(data, None)
     }
 
-    pub fn success_with_extra(data: Value, extra: Option<Map<String, Value>>) -> Self {
+    pub fn success_with_extra(data: JsonText, extra: Option<JsonText>) -> Self {
         Self::new(Ok(Output { data, extra }), Effect::TookEffect)
     }
 
@@ -58,11 +58,15 @@ impl Outcome {
     }
 
     pub fn new(result: Result<Output, Failure>, effect: Effect) -> Self {
-        Self { result, effect, logs: String::new(), files: Vec::new() }
+        Self { result, effect, logs: String::new(), files: Vec::new(), memory: Reservation::default() }
     }
 
     pub fn with_logs(self, logs: String) -> Self {
         Self { logs, ..self }
+    }
+
+    pub fn with_memory(self, memory: Reservation) -> Self {
+        Self { memory, ..self }
     }
 
     pub fn failure(&self) -> Option<&Failure> {
@@ -73,7 +77,8 @@ impl Outcome {
     pub fn mask_result(&mut self, mask: &Mask) {
         match &mut self.result {
             Ok(Output { data, extra }) => {
-                extra.iter_mut().flat_map(Map::values_mut).chain([data]).for_each(|value| mask.value(value));
+                mask.json(data);
+                extra.iter_mut().for_each(|extra| mask.fields(extra));
             }
             Err(failure) => mask.failure(failure),
         }

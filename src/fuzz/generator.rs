@@ -55,7 +55,11 @@ impl<'a> Generator<'a> {
             1 => (self.choose(2) == 1).into(),
             2 => self.pick(NUMBERS).parse().unwrap(),
             3 | 4 => self.pick(words).into(),
-            5 => self.several::<_, String>(|generator| crate::template::text_of(generator.value(words))).into(),
+            5 => self
+                .several::<_, String>(|generator| {
+                    crate::template::text_of(crate::json::JsonText::from(generator.value(words)).view())
+                })
+                .into(),
             6 => self.several::<_, String>(|generator| char::from(generator.choose(256) as u8)).into(),
             7 | 8 => self.several(|generator| generator.value(words)),
             _ => self.several(|generator| (generator.pick(words), generator.value(words))),

@@ -15,8 +15,9 @@ use strum::VariantArray;
 use crate::{
     config::Config,
     envelope::{Envelope, Meta},
+    json::{JsonText, json_text},
     provider::{Definition, Provider, StrictBudget},
-    schema::{self, Parameters},
+    schema::{self, Bounds, Parameters, Rejection},
     skill::{self, Diagnostic, Run, Skill, Snapshot},
 };
 
@@ -64,16 +65,16 @@ fn manifest(bytes: &[u8]) {
 fn turn(bytes: &[u8]) {
     let output = Generator::new(bytes).value(generator::TURN_WORDS);
     for provider in Provider::VARIANTS {
-        let Ok(calls) = provider.calls(&output) else { continue };
-        let mut results = Vec::new();
+        let Ok(calls) = provider.calls(&output, usize::MAX) else { continue };
         for (position, call) in calls.iter().enumerate() {
             assert!(!call.name.is_empty() || call.refusal.is_some(), "{output}");
             let decoded = schema::decode(call.arguments.clone(), CONFIG.limits.nesting, &mut Vec::new());
-            let data = json!({"position": format!("<{position}>"), "arguments": decoded.ok()});
-            results.push(Envelope::new(Ok(data), Meta::default()));
+            let data = json_text!({"position": format!("<{position}>"), "arguments": decoded.ok()});
+            let result = provider.result(position, call, &Envelope::new(Ok(data), Meta::default()), true);
+            let (before, after) = provider.around_results();
+            let message = JsonText::read([before, result.json(), after].concat().as_bytes(), usize::MAX).unwrap();
+            assert!(message.json().contains(&format!("<{position}>")), "{output}");
         }
-        let messages = Value::from(provider.messages(&calls, &results, true)).to_string();
-        assert!((0..calls.len()).all(|position| messages.contains(&format!("<{position}>"))), "{output}");
     }
 }
 
@@ -83,16 +84,17 @@ fn arguments(bytes: &[u8]) {
     let (mut generator, nesting) = (Generator::new(bytes), CONFIG.limits.nesting);
     let (schema, sent) = (generator.schema(), generator.value(generator::ARGUMENT_WORDS));
     let Ok((parameters, _)) = Parameters::compile(schema.clone()) else { return };
-    let Ok(decoded) = schema::decode(sent.clone(), nesting, &mut Vec::new()) else { return };
-    let sent = Value::from(decoded.clone());
+    let Ok(decoded) = schema::decode(sent.into(), nesting, &mut Vec::new()) else { return };
+    let sent = decoded.view().to_value();
     for text in [sent.to_string(), format!("```json\n{sent:#}\n```"), Value::from(sent.to_string()).to_string()] {
-        assert_eq!(schema::decode(text.into(), nesting, &mut Vec::new()).ok().as_ref(), Some(&decoded));
+        assert_eq!(schema::decode(JsonText::of(&text), nesting, &mut Vec::new()).ok().as_ref(), Some(&decoded));
     }
     let mut repairs = Vec::new();
     parameters.mask(&mut sent.clone());
-    match parameters.accept(decoded, nesting, &mut repairs) {
+    match parameters.accept_text(decoded.view(), Bounds::generous(nesting), &mut repairs) {
         Ok(accepted) => assert!(accepted == sent || !repairs.is_empty(), "{sent} for {schema}"),
-        Err(refusal) => assert_ne!(refusal.details["violations"], json!([]), "{sent} for {schema}"),
+        Err(Rejection::NoRoom) => {}
+        Err(Rejection::Invalid(refusal)) => assert_ne!(refusal.details["violations"], json!([]), "{sent} for {schema}"),
     }
 }
 

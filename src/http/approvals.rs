@@ -6,6 +6,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     ApiResult, GatewayState,
+    body::{self, Received},
     request::{self, Path, Query, Wait},
 };
 use crate::{
@@ -124,6 +125,6 @@ async fn decide(
     headers: &HeaderMap,
     body: Body,
 ) -> ApiResult<Json<Approval>> {
-    let Note { note } = request::fields(body, headers, &gateway.config).await?;
+    let Received { content: Note { note }, memory: _memory } = body::fields(body, headers, gateway, caller).await?;
     gateway.approvals.decide(caller, id, choice, note.as_deref()).await.map(Json)
 }

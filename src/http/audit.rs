@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use axum::{
     Json,
-    body::Body,
     extract::State,
     http::header,
     response::{IntoResponse, Response},
 };
+use futures_util::TryStreamExt;
 use utoipa::IntoParams;
 
 use super::{
-    ApiResult, GatewayState,
+    ApiResult, GatewayState, large_reply,
     request::{Path, Query},
 };
 use crate::{
@@ -98,7 +98,14 @@ pub async fn download(
 ) -> ApiResult<Response> {
     let file = format!("attachment; filename=\"audit.{format}\"");
     let headers = [(header::CONTENT_TYPE, format.media_type()), (header::CONTENT_DISPOSITION, &file)];
-    Ok((headers, Body::from_stream(export::stream(gateway, caller, search, format).await?)).into_response())
+    let mut pages = export::stream(gateway, caller, search, format).await?;
+    let body = large_reply::written_by(async move |writer| {
+        while let Some(page) = pages.try_next().await? {
+            writer.write(&page.content).await?;
+        }
+        Ok(())
+    });
+    Ok((headers, body).into_response())
 }
 
 /// Count calls, and find what goes wrong

@@ -14,14 +14,15 @@ use tokio::time::{Instant, sleep_until};
 use utoipa::IntoParams;
 
 use super::{
-    ApiResult, GatewayState,
-    request::{self, Path, Query, Wait},
+    ApiResult, GatewayState, body,
+    request::{Path, Query, Wait},
 };
 use crate::{
     audit::{AuditLog, RecordDetails, feedback::Opinion, rerun::Replay, resolve::Verdict},
     envelope::Envelope,
     result,
     store::{Record, feedback::Feedback},
+    task::compute,
     trust::{Caller, Role},
 };
 
@@ -54,6 +55,7 @@ pub async fn get_invocation(
         if !record.is_running() || Instant::now() >= deadline || gateway.stopping.is_cancelled() {
             return log.with_details(record).await.map(Json);
         }
+        drop(record);
         gateway.stopping.run_until_cancelled(sleep_until(deadline.min(Instant::now() + pause))).await;
         pause = pause.mul_f32(1.5).min(Duration::from_millis(500));
     }
@@ -78,7 +80,8 @@ pub async fn get_result(
     let mut envelope = record.into_envelope();
     if envelope.success && (page.pointer.is_some() || page.offset.is_some()) {
         let (pointer, offset) = (page.pointer.unwrap_or_default(), page.offset.unwrap_or_default());
-        envelope.data = result::page(&envelope.data, &pointer, offset, gateway.config.limits.result_chars)?;
+        let page = || result::page(envelope.data.view(), &pointer, offset, gateway.config.limits.result_chars);
+        envelope.data = compute(envelope.data.size(), page).await?;
     }
     Ok(envelope)
 }
@@ -93,8 +96,8 @@ pub async fn get_file(
     caller: Caller,
     Path((id, name)): Path<(String, String)>,
 ) -> ApiResult<impl IntoResponse> {
-    let record = AuditLog::for_caller(&gateway, &caller)?.find(&id).await?;
-    let content = gateway.store.file(&record, &name).await?.ok_or_else(|| result::no_file(&name))?;
+    let mut record = AuditLog::for_caller(&gateway, &caller)?.find(&id).await?;
+    let content = gateway.store.file(&mut record, &name).await?.ok_or_else(|| result::no_file(&name))?;
     // These headers make a browser save the file. HTML from a script must never run as a page of the gateway.
     Ok(([(header::CONTENT_DISPOSITION, "attachment"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")], content))
 }
@@ -114,8 +117,8 @@ pub async fn resolve_invocation(
     body: Body,
 ) -> ApiResult<Json<Record>> {
     caller.require(Role::Admin)?;
-    let verdict = request::fields(body, &headers, &gateway.config).await?;
-    AuditLog::for_caller(&gateway, &caller)?.resolve(&id, verdict).await.map(Json)
+    let verdict = body::fields(body, &headers, &gateway, &caller).await?;
+    AuditLog::for_caller(&gateway, &caller)?.resolve(&id, verdict.content).await.map(Json)
 }
 
 /// Run a recorded read again on the live revision, and show the difference
@@ -144,5 +147,6 @@ pub async fn give_feedback(
     body: Body,
 ) -> ApiResult<Json<Feedback>> {
     let log = AuditLog::for_caller(&gateway, &caller)?;
-    log.give_feedback(&id, request::fields(body, &headers, &gateway.config).await?).await.map(Json)
+    let opinion = body::fields(body, &headers, &gateway, &caller).await?;
+    log.give_feedback(&id, opinion.content).await.map(Json)
 }

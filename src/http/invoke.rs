@@ -3,25 +3,27 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Json,
     body::Body,
     extract::State,
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
     GatewayState,
+    body::{self, Received},
     request::{self, Query},
+    turn::{self, Turn, TurnRequest},
 };
 use crate::{
     call::{Call, DryRunMode, Origin},
     envelope::{Code, Envelope, Failure},
     gateway::Gateway,
-    provider::{Provider, ToolCall},
+    json::{JsonKind, JsonText},
+    provider::Provider,
+    task::compute,
     text::clip,
     trust::Caller,
 };
@@ -51,7 +53,7 @@ pub struct Fields {
     /// A skill's name or tool name. `name@1.2.0` asserts the live version.
     skill: String,
     #[schema(value_type = Option<Object>)]
-    arguments: Value,
+    arguments: JsonText,
     /// Used when there is no `Idempotency-Key` header.
     idempotency_key: Option<String>,
     /// Bounds the whole call. A possible write that has started runs on, and the answer is `in_progress`.
@@ -62,28 +64,10 @@ pub struct Fields {
     dry_run: Option<bool>,
 }
 
-/// The answer to a turn.
-#[derive(Serialize, ToSchema)]
-struct Turn {
-    /// The tool results, ready to append to the conversation.
-    messages: Vec<Value>,
-    /// One envelope per call, in order.
-    results: Vec<Envelope>,
-    pending_approvals: Vec<PendingApproval>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct PendingApproval {
-    approval_id: String,
-    skill: Option<String>,
-    /// The call's place in `results`.
-    position: usize,
-}
-
-#[derive(Serialize, ToSchema)]
+#[derive(serde::Serialize, ToSchema)]
 #[serde(untagged)]
+#[expect(dead_code, reason = "it only describes the replies")]
 enum Answer {
-    #[expect(dead_code, reason = "it only describes the reply to one call")]
     Call(Box<Envelope>),
     Turn(Turn),
 }
@@ -111,24 +95,21 @@ pub async fn invoke(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (origin, header_check) = request::origin(caller, &headers);
-    let body = request::json(body, &headers, &gateway.config).await;
+    let (mut origin, header_check) = request::origin(caller, &headers);
+    let body = body::json(body, &headers, &gateway, &origin.caller).await.map(|Received { content, memory }| {
+        origin.memory = Some(memory.into());
+        content
+    });
+    let origin = Arc::new(origin);
     let answer = match (header_check.and(options), body, idempotency_key(&headers)) {
         (Err(failure), ..) | (_, Err(failure), _) | (.., Err(failure)) => Err(failure),
         (Ok(Query(Options { provider: None, dry_run, .. })), Ok(body), Ok(key)) => {
             Ok(invoke_one(&gateway, &origin, body, key, answer_after(&headers), dry_run_mode(dry_run)).await)
         }
-        (Ok(Query(Options { provider: Some(provider), error_status, dry_run })), Ok(body), Ok(key)) => {
-            Box::pin(invoke_turn(
-                &gateway,
-                &origin,
-                provider,
-                body,
-                key,
-                error_status.unwrap_or(true),
-                dry_run_mode(dry_run),
-            ))
-            .await
+        (Ok(Query(Options { provider: Some(provider), error_status, dry_run })), Ok(output), Ok(key)) => {
+            let (error_status, dry_run) = (error_status.unwrap_or(true), dry_run_mode(dry_run));
+            Box::pin(turn::invoke(&gateway, &origin, TurnRequest { provider, output, key, error_status, dry_run }))
+                .await
         }
     };
     match answer {
@@ -140,13 +121,13 @@ pub async fn invoke(
 async fn invoke_one(
     gateway: &Gateway,
     origin: &Arc<Origin>,
-    body: Value,
+    body: JsonText,
     key: Option<String>,
     answer_after: Option<Duration>,
     dry_run: DryRunMode,
 ) -> Response {
     let mut fields = Fields::default();
-    let refusal = fields.read(body).err();
+    let refusal = compute(body.size(), || fields.read(body)).await.err();
     let call = Call {
         key: key.or(fields.idempotency_key),
         timeout: fields.timeout_ms.map(Duration::from_millis),
@@ -170,21 +151,23 @@ async fn invoke_one(
 impl Fields {
     /// Reads a body. Even when it fails it keeps every field that it can, so that a refusal's record still says what
     /// was asked.
-    fn read(&mut self, body: Value) -> Result<(), Failure> {
+    fn read(&mut self, body: JsonText) -> Result<(), Failure> {
         const SHAPE: &str = "Send {\"skill\": NAME, \"arguments\": {...}}, or a model's output to /invoke?provider=P.";
-        let Value::Object(fields) = body else {
+        if !body.view().is_object() {
             return Err(Failure::invalid(format!("The body must be a JSON object. {SHAPE}")));
-        };
+        }
         let mut problem = None;
-        for (name, value) in fields {
-            match (name.as_str(), value) {
-                ("arguments", arguments) => self.arguments = arguments,
-                ("skill", Value::String(skill)) => self.skill = skill,
-                ("idempotency_key", Value::String(key)) => self.idempotency_key = Some(key),
-                ("reason", Value::String(reason)) => self.reason = Some(reason),
-                ("dry_run", Value::Bool(dry_run)) => self.dry_run = Some(dry_run),
-                ("timeout_ms", number) if number.as_u64().is_some_and(|ms| ms > 0) => self.timeout_ms = number.as_u64(),
-                ("idempotency_key" | "reason" | "dry_run" | "timeout_ms", Value::Null) => {}
+        for (name, value) in body.view().entries() {
+            let (text, milliseconds) =
+                (|| value.as_text().map(String::from), || value.json().parse().ok().filter(|ms| *ms > 0));
+            match (&*name, value.kind()) {
+                ("arguments", _) => self.arguments = body.slice(value),
+                ("skill", JsonKind::String) => self.skill = text().unwrap_or_default(),
+                ("idempotency_key", JsonKind::String) => self.idempotency_key = text(),
+                ("reason", JsonKind::String) => self.reason = text(),
+                ("dry_run", JsonKind::Boolean) => self.dry_run = value.as_bool(),
+                ("timeout_ms", _) if milliseconds().is_some() => self.timeout_ms = milliseconds(),
+                ("idempotency_key" | "reason" | "dry_run" | "timeout_ms", JsonKind::Null) => {}
                 ("skill" | "idempotency_key" | "reason", _) => problem = Some(format!("`{name}` must be a string.")),
                 ("dry_run", _) => problem = Some("`dry_run` must be true or false.".into()),
                 ("timeout_ms", _) => problem = Some("`timeout_ms` must be a whole number above zero.".into()),
@@ -199,37 +182,6 @@ impl Fields {
         let problem = problem.or_else(|| self.skill.is_empty().then(|| format!("`skill` is missing. {SHAPE}")));
         problem.map_or(Ok(()), |problem| Err(Failure::invalid(problem)))
     }
-}
-
-async fn invoke_turn(
-    gateway: &Gateway,
-    origin: &Arc<Origin>,
-    provider: Provider,
-    output: Value,
-    key: Option<String>,
-    error_status: bool,
-    dry_run: DryRunMode,
-) -> Result<Response, Failure> {
-    let mut calls = provider.calls(&output)?;
-    drop(output);
-    let take = |call: &mut ToolCall| Call {
-        refusal: call.refusal.take(),
-        dry_run,
-        ..Call::new(&call.name, call.arguments.take())
-    };
-    let results = match gateway.calls.turn(origin, key, calls.iter_mut().map(take).collect()).await {
-        Ok(results) => results,
-        Err(refusal) => return Ok(refusal.into_response()),
-    };
-    let pending = |(position, result): (usize, &Envelope)| {
-        let failure = result.error.as_ref().filter(|failure| failure.code == Code::ConfirmationRequired)?;
-        let approval_id = failure.details.get("approval_id")?.as_str()?.into();
-        Some(PendingApproval { approval_id, skill: result.meta.skill.clone(), position })
-    };
-    let pending_approvals = results.iter().enumerate().filter_map(pending).collect();
-    let is_replay = !results.is_empty() && results.iter().all(|result| result.meta.replayed);
-    let turn = Turn { messages: provider.messages(&calls, &results, error_status), results, pending_approvals };
-    Ok((is_replay.then_some([("idempotent-replayed", "true")]), Json(Answer::Turn(turn))).into_response())
 }
 
 fn dry_run_mode(option: Option<DryRun>) -> DryRunMode {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Context;
 use axum::{
-    extract::Request,
+    extract::{Request, State},
     http::{HeaderName, HeaderValue, Method},
     middleware::Next,
     response::Response,
@@ -13,16 +13,16 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
 use url::Url;
 use uuid::Uuid;
 
-use super::reply::LogFields;
+use super::{GatewayState, large_reply, reply::LogFields};
 use crate::text::clip;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
-/// Gives the request an id, and logs one line when its reply is ready.
+/// Gives the request an id, logs one line when its reply is ready, and starts sending that reply.
 ///
 /// The id is the client's `X-Request-Id` if that is short and printable, and a random one otherwise. It matches a reply
 /// with its log line and its records.
-pub async fn identify_and_log(mut request: Request, next: Next) -> Response {
+pub async fn identify_and_log(State(gateway): GatewayState, mut request: Request, next: Next) -> Response {
     let is_usable = |id: &&HeaderValue| (1..=128).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic);
     let id = request.headers().get(REQUEST_ID).filter(is_usable).cloned().unwrap_or_else(|| {
         let id = Uuid::from_u128(fastrand::u128(..)).simple();
@@ -49,7 +49,7 @@ pub async fn identify_and_log(mut request: Request, next: Next) -> Response {
         log!(info)
     }
     response.headers_mut().insert(REQUEST_ID, id);
-    response
+    large_reply::deliver(&gateway, response)
 }
 
 /// Builds the layer for the `http.cors_origins` setting. With no origins there is none.

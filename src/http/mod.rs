@@ -5,8 +5,10 @@
 
 mod approvals;
 pub mod audit;
+pub mod body;
 mod invocations;
 mod invoke;
+pub mod large_reply;
 mod layers;
 mod probes;
 mod reply;
@@ -14,6 +16,7 @@ pub mod request;
 pub mod route;
 pub mod skills;
 pub mod tools;
+mod turn;
 
 use std::sync::Arc;
 
@@ -100,7 +103,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .fallback(reply::no_route)
         .method_not_allowed_fallback(reply::wrong_method);
     let layers = tower::ServiceBuilder::new()
-        .layer(middleware::from_fn(layers::identify_and_log))
+        .layer(middleware::from_fn_with_state(gateway.clone(), layers::identify_and_log))
         .option_layer(layers::cors(&gateway.config.http.cors_origins)?)
         .layer(tower_http::catch_panic::CatchPanicLayer::custom(reply::panicked));
     Ok(router.layer(layers).with_state(gateway.clone()))

@@ -79,6 +79,16 @@ pub async fn metrics(State(gateway): GatewayState, caller: Caller) -> ApiResult<
             values: upstreams.into_iter().map(breaker_is_open).collect(),
         },
         unlabelled("calls_in_progress", "Calls that run or wait", Some(gateway.calls.in_progress() as i64)),
+        unlabelled(
+            "memory_reserved_bytes",
+            "How much of `limits.memory` is in use",
+            Some(gateway.memory.used() as i64),
+        ),
+        unlabelled(
+            "memory_waiting",
+            "Requests and results that wait for memory",
+            Some(gateway.memory.waiting() as i64),
+        ),
         unlabelled("store_up", "Whether the database answers", Some(gateway.store.check().is_ok().into())),
         unlabelled("writes_in_doubt", "Writes that wait to be resolved, on all replicas", backlog.map(|it| it.0)),
         unlabelled("approvals_pending", "Approvals that wait for a decision, on all replicas", backlog.map(|it| it.1)),

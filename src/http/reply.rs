@@ -3,13 +3,15 @@
 use std::any::Any;
 
 use axum::{
-    Json,
     http::{HeaderValue, Method, StatusCode, Uri, header},
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
 
+use super::large_reply;
 use crate::{
-    envelope::{Code, Envelope, Failure},
+    envelope::{Code, Envelope, Failure, Meta},
+    json::JsonText,
     text::clip,
 };
 
@@ -22,10 +24,21 @@ pub struct LogFields {
     pub invocation_id: Option<String>,
 }
 
+/// The envelope as JSON, in parts that share its data and its extra fields instead of copying them.
+pub fn envelope_parts(Envelope { success, data, error, meta, .. }: &Envelope) -> Vec<Bytes> {
+    let start = if *success { r#"{"success":true,"data":"# } else { r#"{"success":false,"data":"# };
+    let others = JsonText::of(&Meta { extra: None, ..meta.clone() });
+    let others = others.json().strip_suffix('}').expect("it is an object");
+    let middle = [r#","error":"#, JsonText::of(error).json(), r#","meta":"#, others].concat();
+    let extra = meta.extra.iter().flat_map(|extra| [r#","extra":"#.into(), extra.clone().into_bytes()]);
+    [start.into(), data.clone().into_bytes(), middle.into()].into_iter().chain(extra).chain(["}}".into()]).collect()
+}
+
 impl IntoResponse for Envelope {
-    fn into_response(self) -> Response {
+    fn into_response(mut self) -> Response {
         let status = StatusCode::from_u16(self.code().map_or(200, Code::http_status)).unwrap_or_default();
-        let mut response = (status, Json(&self)).into_response();
+        let mut response = large_reply::of_parts(envelope_parts(&self), std::mem::take(&mut self.memory));
+        *response.status_mut() = status;
         let headers = response.headers_mut();
         if self.meta.replayed {
             headers.insert("idempotent-replayed", HeaderValue::from_static("true"));

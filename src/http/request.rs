@@ -1,34 +1,19 @@
-//! The parts of a request, with every rejection as a `Failure`.
+//! The parts of a request's head, with every rejection as a `Failure`.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    body::Body,
     extract::FromRequestParts,
-    http::{HeaderMap, header, request::Parts},
+    http::{HeaderMap, request::Parts},
 };
-use http_body_util::BodyExt;
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
-use tokio::time::timeout;
 use utoipa::IntoParams;
 
 use super::layers::REQUEST_ID;
-use crate::{
-    call::Origin,
-    config::Config,
-    envelope::{Code, Failure},
-    gateway::Gateway,
-    json,
-    telemetry::TraceContext,
-    text::clip,
-    trust::Caller,
-};
+use crate::{call::Origin, envelope::Failure, gateway::Gateway, telemetry::TraceContext, text::clip, trust::Caller};
 
 const MAX_LABEL_CHARS: usize = 256;
 const MAX_WAIT: Duration = Duration::from_mins(5);
-/// How long the rest of a refused body is read and dropped.
-const LINGER: Duration = Duration::from_secs(5);
 
 impl FromRequestParts<Arc<Gateway>> for Caller {
     type Rejection = Failure;
@@ -90,7 +75,7 @@ pub fn limit(asked: Option<u32>) -> Result<u32, Failure> {
 
 /// Reads who is calling and for whom. If a header is wrong, the origin comes with the reason to refuse the request, so
 /// that the refusal can still be recorded.
-pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), Failure>) {
+pub fn origin(caller: Caller, headers: &HeaderMap) -> (Origin, Result<(), Failure>) {
     let mut verdict = Ok(());
     let mut label = |name: &str| {
         let label = text(headers, name).and_then(|label| match label {
@@ -105,7 +90,7 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Arc<Origin>, Result<(), F
     let request_id = label(REQUEST_ID.as_str());
     let sent = |name| text(headers, name).ok().flatten();
     let trace = sent("traceparent").and_then(|parent| TraceContext::parse(parent, sent("tracestate")));
-    (Arc::new(Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller) }), verdict)
+    (Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller) }, verdict)
 }
 
 /// Reads a header that may be given once, or several times with one value.
@@ -118,55 +103,4 @@ pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, F
     str::from_utf8(value.as_bytes())
         .map(Some)
         .map_err(|_| Failure::invalid(format!("The header {name} must be UTF-8.")))
-}
-
-/// Reads the whole body, and drops a byte-order mark at its start.
-pub async fn bytes(mut body: Body, headers: &HeaderMap, config: &Config) -> Result<Vec<u8>, Failure> {
-    let most = config.limits.request_body;
-    let mut bytes = Vec::new();
-    let read = async {
-        while bytes.len() as u64 + hyper::body::Body::size_hint(&body).lower() <= most.as_u64() {
-            match body.frame().await {
-                Some(Ok(frame)) => bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
-                Some(Err(_)) => return Err(Failure::invalid("The request's body broke off. Send it again.")),
-                None => return Ok(()),
-            }
-        }
-        let message = format!("The request is larger than {most} (the `limits.request_body` setting). Send less.");
-        Err(Failure::new(Code::TooLarge, message))
-    };
-    let too_slow = |_| Failure::invalid("The request's body did not arrive within the `http.body_timeout` setting.");
-    let outcome = timeout(config.http.body_timeout, read).await.map_err(too_slow)?;
-    // Most clients send the whole body before they read, and would see a reset instead of the refusal.
-    if outcome.is_err() && !headers.contains_key(header::EXPECT) {
-        tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
-    }
-    if bytes.starts_with("\u{FEFF}".as_bytes()) {
-        bytes.drain(..3);
-    }
-    outcome.map(|()| bytes)
-}
-
-/// Reads the body as JSON whatever its `Content-Type`, since `curl -d` sends the wrong one. An empty body is null.
-pub async fn json(body: Body, headers: &HeaderMap, config: &Config) -> Result<Value, Failure> {
-    let bytes = bytes(body, headers, config).await?;
-    if bytes.trim_ascii().is_empty() { Ok(Value::Null) } else { parse(&bytes, config) }
-}
-
-fn parse(bytes: &[u8], config: &Config) -> Result<Value, Failure> {
-    json::parse(bytes, config.limits.nesting).map_err(|error| match error {
-        json::Error::TooDeep(_) => Failure::invalid(format!("The body was refused: {error}. Send flatter JSON.")),
-        json::Error::Invalid(_) => Failure::invalid(format!("The body is not valid JSON in UTF-8: {error}.")),
-    })
-}
-
-/// Reads a body that is an object with known fields. An empty body counts as an object with no fields.
-pub async fn fields<T: DeserializeOwned>(body: Body, headers: &HeaderMap, config: &Config) -> Result<T, Failure> {
-    let object = match json(body, headers, config).await? {
-        Value::Null => Value::Object(Default::default()),
-        object @ Value::Object(_) => object,
-        _ => return Err(Failure::invalid("The body must be a JSON object.")),
-    };
-    serde_path_to_error::deserialize(object)
-        .map_err(|error| Failure::invalid(format!("The body is wrong: {}.", clip(&error.to_string(), 400))))
 }

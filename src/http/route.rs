@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{ApiResult, GatewayState, request};
+use super::{ApiResult, GatewayState, body, request};
 use crate::{
     envelope::Failure,
     gateway::Gateway,
@@ -99,7 +99,8 @@ pub async fn route(
 ) -> ApiResult<Json<RouteResponse>> {
     caller.require(Role::Agent)?;
     let (origin, header_check) = request::origin(caller, &headers);
-    let request: RouteRequest = header_check.and(request::fields(body, &headers, &gateway.config).await)?;
+    let received = header_check.and(body::fields::<RouteRequest>(body, &headers, &gateway, &origin.caller).await)?;
+    let request = &received.content;
     let queue_question = |routed: &RouteResult| gateway.router.record_query(origin.asker(), &request.query, routed);
     request.answer(&gateway, &origin.caller, queue_question).await.map(Json)
 }

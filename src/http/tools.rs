@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use axum::{
+    Extension,
     extract::State,
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
@@ -13,6 +14,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     ApiResult, GatewayState,
+    large_reply::SharedBody,
     request::{self, Query},
 };
 use crate::{
@@ -90,7 +92,7 @@ pub async fn list_tools(
     if is_unchanged {
         return Ok((StatusCode::NOT_MODIFIED, headers).into_response());
     }
-    Ok((headers, [(header::CONTENT_TYPE, "application/json")], body).into_response())
+    Ok((headers, [(header::CONTENT_TYPE, "application/json")], Extension(SharedBody), body).into_response())
 }
 
 impl ToolsQuery {

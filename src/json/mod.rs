@@ -2,16 +2,27 @@
 
 mod compact;
 pub mod exact;
+mod pretty;
 mod text;
 mod view;
 
 use std::{borrow::Cow, sync::LazyLock};
 
+pub use pretty::pretty;
 use regex::bytes::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 pub use text::JsonText;
-pub use view::{JsonKind, JsonView, TreeSize};
+pub use view::{JsonKind, JsonView, Scalar, TreeSize};
+
+/// Builds an object as a `JsonText`. Use it in place of `json!` where a field holds a `JsonText`, which `json!` would
+/// parse into a tree.
+macro_rules! json_text {
+    ({ $($key:literal: $value:expr),* $(,)? }) => {
+        $crate::json::JsonText::object([$(($key, $crate::json::JsonText::of(&$value).view())),*])
+    };
+}
+pub(crate) use json_text;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -84,6 +95,19 @@ pub fn join_pointer(pointer: &str, step: &str) -> String {
 /// The key that a step of a JSON pointer names.
 pub fn unescape(step: &str) -> String {
     step.replace("~1", "/").replace("~0", "~")
+}
+
+/// About how much memory a tree takes.
+pub fn tree_bytes(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(tree_bytes).sum(),
+            Value::Object(fields) => {
+                fields.iter().map(|(key, field)| size_of::<Value>() + key.len() + tree_bytes(field)).sum()
+            }
+            _ => 0,
+        }
 }
 
 pub fn type_name(value: &Value) -> &'static str {

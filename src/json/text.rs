@@ -6,10 +6,10 @@
 use std::fmt;
 
 use bytes::Bytes;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
-use serde_json::{Value, value::RawValue};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
 
-use super::{Error, JsonView, MAX_NESTING, compact::compact};
+use super::{Error, JsonView, compact::compact, exact, view::Scalar};
 
 /// One valid JSON value, exactly as serde_json writes it: with no spaces, no needless escapes and no key twice in an
 /// object. Clones and slices share the bytes.
@@ -40,12 +40,26 @@ impl JsonText {
 
     /// The keys must differ from each other.
     pub fn object<'a>(entries: impl IntoIterator<Item = (impl AsRef<str>, JsonView<'a>)>) -> Self {
+        Self::write_object(entries, |view| view.json())
+    }
+
+    /// The same as `object`, but a key may come again, and then keeps its first place and its last value.
+    pub fn merged_object<'a>(entries: impl IntoIterator<Item = (impl AsRef<str>, JsonView<'a>)>) -> Self {
+        Self::read(&Self::object(entries).0, usize::MAX).expect("its parts are JSON")
+    }
+
+    /// The same as `object`, for values that are made one at a time.
+    pub fn object_of(entries: impl IntoIterator<Item = (impl AsRef<str>, Self)>) -> Self {
+        Self::write_object(entries, Self::json)
+    }
+
+    fn write_object<T>(entries: impl IntoIterator<Item = (impl AsRef<str>, T)>, json_of: fn(&T) -> &str) -> Self {
         let mut json = b"{".to_vec();
         for (key, value) in entries {
             json.extend((json.len() > 1).then_some(b','));
             serde_json::to_writer(&mut json, key.as_ref()).expect("a vector takes any write");
             json.push(b':');
-            json.extend_from_slice(value.json().as_bytes());
+            json.extend_from_slice(json_of(&value).as_bytes());
         }
         json.push(b'}');
         Self(json.into())
@@ -84,6 +98,25 @@ impl JsonText {
         Self::object(others.chain(value.map(|value| (key.into(), value))))
     }
 
+    /// Removes a field from an object, and returns it.
+    pub fn take_field(&mut self, key: &str) -> Option<Self> {
+        let field = Self::from(self.view().get(key)?);
+        *self = self.with_field(key, None);
+        Some(field)
+    }
+
+    /// The same value with a string in place of each scalar that `replace` gives a text for, or `None` if it gives none.
+    /// Keys stay as they are.
+    pub fn replace_values(&self, mut replace: impl FnMut(Scalar) -> Option<String>) -> Option<Self> {
+        let json = self.view().replace_scalars(|scalar| if scalar.is_key { None } else { replace(scalar) });
+        json.map(|json| Self(json.into()))
+    }
+
+    /// Whether the two share their bytes, so that neither costs memory of its own.
+    pub fn shares_bytes_with(&self, other: &Self) -> bool {
+        std::ptr::eq(self.json(), other.json())
+    }
+
     /// Ties `companion` to the bytes, so that it is dropped with their last clone or slice.
     pub fn keeping(self, companion: impl Send + 'static) -> Self {
         struct Pair<T>(Bytes, T);
@@ -116,6 +149,13 @@ impl From<Value> for JsonText {
     }
 }
 
+#[cfg(test)]
+impl PartialEq<Value> for JsonText {
+    fn eq(&self, value: &Value) -> bool {
+        self.view().to_value() == *value
+    }
+}
+
 impl fmt::Debug for JsonText {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(self.json())
@@ -128,9 +168,10 @@ impl Serialize for JsonText {
     }
 }
 
+/// This builds a tree on the way.
 impl<'de> Deserialize<'de> for JsonText {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::read(Box::<RawValue>::deserialize(deserializer)?.get().as_bytes(), MAX_NESTING).map_err(D::Error::custom)
+        exact::value(deserializer).map(Self::from)
     }
 }
 
@@ -153,6 +194,7 @@ mod tests {
             r#""cut \ud83d""#,
             r#""\\ud83d""#,
             r#""$serde_json::private::Number""#,
+            r#""$serde_json::private::RawValue""#,
         ]);
         let other = select(vec!["null", "true", "false", "0", "-0", "-0.0", "1.50", "1E5", "2e-3", "1e+999"]);
         let leaf = prop_oneof![string.clone(), other, Just("123456789012345678901234567890")].prop_map(String::from);
@@ -181,6 +223,7 @@ mod tests {
             let tree = json::parse(json.as_bytes(), 64).unwrap();
             let text = JsonText::read(format!(" {json} ").as_bytes(), 64).unwrap();
             prop_assert_eq!(text.json(), tree.to_string());
+            prop_assert_eq!(json::pretty(text.view(), 1 << 20), format!("{tree:#}"));
             prop_assert_eq!(&text.view().to_value(), &tree);
             prop_assert_eq!(text.view().tree_size().values, count(&tree));
             prop_assert_eq!(serde_json::to_string(&text).unwrap(), text.json());

@@ -4,8 +4,8 @@
 
 use std::borrow::Cow;
 
-use serde::{Serialize, Serializer, ser::Error as _};
-use serde_json::{Map, Value, value::RawValue};
+use serde::{Serialize, Serializer, ser::SerializeStruct};
+use serde_json::{Map, Value};
 
 /// One value inside a `JsonText`.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -117,6 +117,27 @@ impl<'a> JsonView<'a> {
         self.get(key).unwrap_or(Self::NULL)
     }
 
+    /// Where a part of this value starts in its JSON.
+    pub fn offset_of(self, part: Self) -> usize {
+        part.0.as_ptr().addr() - self.0.as_ptr().addr()
+    }
+
+    /// The key or the value that starts at an offset from [`Self::offset_of`].
+    pub fn at(self, offset: usize) -> Self {
+        let rest = &self.0[offset..];
+        Self(&rest[..value_length(rest.as_bytes())])
+    }
+
+    /// The JSON with a string in place of each scalar that `replace` gives a text for, or `None` if it gives none.
+    pub fn replace_scalars(self, mut replace: impl FnMut(Scalar<'a>) -> Option<String>) -> Option<String> {
+        let (mut json, mut copied) = (String::new(), 0);
+        for (scalar, text) in self.scalars().filter_map(|scalar| Some((scalar.value, replace(scalar)?))) {
+            json.extend([&self.0[copied..self.offset_of(scalar)], &Value::from(text).to_string()]);
+            copied = self.offset_of(scalar) + scalar.0.len();
+        }
+        (copied > 0).then(|| json + &self.0[copied..])
+    }
+
     /// Every key, string, number, boolean and null in the value, in order and at any depth. It takes one pass.
     pub fn scalars(self) -> impl Iterator<Item = Scalar<'a>> + use<'a> {
         let (bytes, mut at, mut last_key) = (self.0.as_bytes(), 0, None);
@@ -126,7 +147,7 @@ impl<'a> JsonView<'a> {
             let (value, is_key) = (Self(&self.0[start..end]), bytes.get(end) == Some(&b':'));
             let key = last_key.filter(|_| bytes[start - 1] == b':');
             (at, last_key) = (end, is_key.then_some(value));
-            Some(Scalar { value, start, is_key, key })
+            Some(Scalar { value, is_key, key })
         })
     }
 
@@ -187,8 +208,6 @@ impl<'a> JsonView<'a> {
 #[derive(Clone, Copy)]
 pub struct Scalar<'a> {
     pub value: JsonView<'a>,
-    /// Where it starts in the JSON that is being walked.
-    pub start: usize,
     pub is_key: bool,
     /// The key that it is the value of, if it is a field of an object.
     pub key: Option<JsonView<'a>>,
@@ -229,6 +248,11 @@ fn string_length(json: &[u8]) -> usize {
 /// Only serde_json's writers take this as JSON. Any other serializer needs [`JsonView::to_value`].
 impl Serialize for JsonView<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serde_json::from_str::<&RawValue>(self.0).map_err(S::Error::custom)?.serialize(serializer)
+        // This is how a `RawValue` writes itself. Making one would read the text again, and would refuse an object that
+        // has this very key.
+        const RAW_JSON: &str = "$serde_json::private::RawValue";
+        let mut raw = serializer.serialize_struct(RAW_JSON, 1)?;
+        raw.serialize_field(RAW_JSON, self.0)?;
+        raw.end()
     }
 }

@@ -1,41 +1,90 @@
-//! Takes a call's arguments out of an MCP message before rmcp parses it.
+//! Keeps a call's arguments and its structured result away from rmcp, which would hold them as trees.
 //!
-//! serde_json gives a few reserved object keys a special meaning, so rmcp could change or refuse arguments that use
-//! one. They are read here instead, with every key as plain text.
+//! serde_json also gives a few reserved object keys a special meaning, so rmcp could change or refuse arguments that
+//! use one. They are read here instead, with every key as plain text.
 
-use serde_json::Value;
+use axum::response::Response;
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
 
 use crate::{
-    envelope::Failure,
-    json::{self, exact},
+    envelope::{Code, Failure},
+    http::large_reply,
+    json::{JsonText, exact},
+    memory::Reservation,
 };
+
+/// The most values in a message beside a call's arguments. rmcp makes several trees of them.
+const MAX_OTHER_VALUES: usize = 2000;
+const MAX_OTHER_BYTES: usize = 256 * 1024;
 
 /// A JSON-RPC message, with the arguments of a tool call set apart.
 pub struct SplitMessage {
     pub method: Option<String>,
     /// The arguments if the message is a `tools/call`, and null otherwise.
-    pub arguments: Value,
+    pub arguments: JsonText,
     /// The rest of the message, which is what rmcp gets.
     pub rest: Vec<u8>,
 }
 
 impl SplitMessage {
-    pub fn parse(body: &[u8], max_nesting: usize) -> Result<Self, Failure> {
-        let mut message = match json::parse(body, max_nesting) {
-            Ok(message) => message,
-            Err(error @ json::Error::TooDeep(_)) => {
-                return Err(Failure::invalid(format!("The body was refused: {error}.")));
-            }
-            // rmcp must not read any part of a body that was refused here. It gets a placeholder that is not JSON, and
-            // answers that with the protocol's own error.
-            Err(json::Error::Invalid(_)) => return Ok(Self { method: None, arguments: Value::Null, rest: "?".into() }),
+    pub fn new(message: serde_json::Result<JsonText>) -> Result<Self, Failure> {
+        // rmcp must not read any part of a body that was refused here. It gets a placeholder that is not JSON, and
+        // answers that with the protocol's own error.
+        let Ok(mut message) = message else {
+            return Ok(Self { method: None, arguments: JsonText::NULL, rest: "?".into() });
         };
-        let method = message["method"].as_str().map(String::from);
-        let arguments = match (method.as_deref(), message.pointer_mut("/params/arguments")) {
-            (Some("tools/call"), Some(Value::Object(arguments))) => std::mem::take(arguments).into(),
-            _ => Value::Null,
+        let (method, params) =
+            (message.view().field("method").as_text().map(String::from), message.view().field("params"));
+        let mut arguments = JsonText::NULL;
+        if method.as_deref() == Some("tools/call") && params.field("arguments").is_object() {
+            arguments = message.slice(params.field("arguments"));
+            let params = message.slice(params).with_field("arguments", Some(JsonText::from(json!({})).view()));
+            message = message.with_field("params", Some(params.view()));
+        }
+        if message.size() > MAX_OTHER_BYTES || message.view().tree_size().values > MAX_OTHER_VALUES {
+            let limit = format!("{MAX_OTHER_VALUES} JSON values and {} KiB", MAX_OTHER_BYTES / 1024);
+            return Err(Failure::new(
+                Code::TooLarge,
+                format!("Beside a tool's arguments, a message may have {limit}."),
+            ));
+        }
+        let mut rest = message.view().to_value();
+        exact::remove_reserved_keys(&mut rest);
+        Ok(Self { method, arguments, rest: rest.to_string().into() })
+    }
+}
+
+/// A call's structured result, for which rmcp writes a stand-in.
+pub struct SetAside {
+    /// This is random, so that nothing else in the reply can equal it.
+    pub stand_in: Value,
+    structured: Option<JsonText>,
+    /// What has been reserved for the result, which lasts until the reply has been sent.
+    memory: Reservation,
+}
+
+impl SetAside {
+    pub fn new(structured: Option<JsonText>, memory: Reservation) -> Self {
+        // It is an object, because rmcp turns anything else into text for the older revisions.
+        Self { stand_in: json!({"stand_in": uuid::Uuid::now_v7().to_string()}), structured, memory }
+    }
+
+    /// Puts the structured result in the place of its stand-in.
+    pub async fn put_into(self, response: Response) -> Response {
+        let Some(structured) = self.structured else { return response };
+        let (mut head, body) = response.into_parts();
+        let written = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+        let stand_in = self.stand_in.to_string();
+        let parts: Vec<Bytes> = match memchr::memmem::rfind(&written, stand_in.as_bytes()) {
+            Some(at) => vec![written.slice(..at), structured.into_bytes(), written.slice(at + stand_in.len()..)],
+            None => vec![written],
         };
-        exact::remove_reserved_keys(&mut message);
-        Ok(Self { method, arguments, rest: message.to_string().into() })
+        let mut response = large_reply::of_parts(parts, self.memory);
+        head.headers.remove(axum::http::header::CONTENT_LENGTH);
+        response.headers_mut().extend(head.headers);
+        *response.status_mut() = head.status;
+        response
     }
 }

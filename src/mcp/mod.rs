@@ -26,15 +26,17 @@ use message::SplitMessage;
 use rmcp::transport::streamable_http_server::{
     StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
 };
-use server::{Client, Server};
+use server::{CallContent, Client, Server};
 
 use crate::{
     envelope::{Code, Failure},
     gateway::Gateway,
     http::{
+        body::{self, Received},
         request::{self, Query},
         tools::ToolsQuery,
     },
+    task::compute,
     trust::{Caller, Role, is_known_origin},
 };
 
@@ -70,13 +72,21 @@ pub async fn handle(
     } else if parts.method == Method::GET && wants_notifications(&parts.headers) {
         return Ok(notification_stream(&gateway).into_response());
     }
-    let (origin, header_check) = request::origin(caller, &parts.headers);
+    let (mut origin, header_check) = request::origin(caller, &parts.headers);
     header_check?;
-    let body = request::bytes(body, &parts.headers, &gateway.config).await?;
-    let SplitMessage { method, arguments, rest } = SplitMessage::parse(&body, gateway.config.limits.nesting)?;
+    let Received { content, memory } = body::bytes(body, &parts.headers, &gateway, Some(&origin.caller)).await?;
+    origin.memory = Some(memory.into());
+    let message = body::parse(&content, &gateway).await?;
+    let SplitMessage { method, arguments, rest } = compute(content.len(), || SplitMessage::new(message)).await?;
+    drop(content);
     parts.headers.remove(SESSION_HEADER);
-    parts.extensions.insert(Client { origin, options, arguments: Arc::new(Mutex::new(arguments)) });
+    let call = Arc::new(Mutex::new(CallContent { arguments, result: None }));
+    parts.extensions.insert(Client { origin: origin.into(), options, call: call.clone() });
     let mut response = transport.handle(Request::from_parts(parts, Body::from(rest))).await.into_response();
+    let result = call.lock().unwrap().result.take();
+    if let Some(result) = result {
+        response = result.put_into(response).await;
+    }
     // A client that uses the handshake opens its notification stream only if it is given a session id. So it gets one,
     // although nothing is stored under it.
     if method.as_deref() == Some("initialize") && response.status().is_success() {

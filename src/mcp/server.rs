@@ -14,13 +14,15 @@ use rmcp::{
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use super::message::SetAside;
 use crate::{
     call::{Call, KeyMode, Origin},
     envelope::{Code, Failure},
     gateway::Gateway,
     http::tools::ToolsQuery,
-    json,
-    provider::{self, Provider},
+    json::{self, JsonText},
+    provider::{self, McpResult, Provider},
+    task::compute,
     telemetry::TraceContext,
 };
 
@@ -36,9 +38,14 @@ pub struct Server(pub Arc<Gateway>);
 pub struct Client {
     pub origin: Arc<Origin>,
     pub options: ToolsQuery,
-    /// The arguments of a `tools/call`. They are behind a lock so that the call can take them, because rmcp shares a
-    /// request only by reference.
-    pub arguments: Arc<Mutex<Value>>,
+    /// This is behind a lock so that the call can change it, because rmcp shares a request only by reference.
+    pub call: Arc<Mutex<CallContent>>,
+}
+
+/// The parts of a `tools/call` that go around rmcp.
+pub struct CallContent {
+    pub arguments: JsonText,
+    pub result: Option<SetAside>,
 }
 
 impl Server {
@@ -85,7 +92,7 @@ impl ServerHandler for Server {
             Some(Value::String(key)) => (Some(key.clone()), None),
             Some(_) => (None, Some(Failure::invalid(format!("`_meta[\"{KEY_FIELD}\"]` must be a string.")))),
         };
-        let arguments = client(&context)?.arguments.lock().unwrap().take();
+        let arguments = std::mem::take(&mut client(&context)?.call.lock().unwrap().arguments);
         let call = Call {
             key,
             refusal,
@@ -95,7 +102,7 @@ impl ServerHandler for Server {
         let (origin, meta) = (&client(&context)?.origin, |name| context.meta.get(name).and_then(Value::as_str));
         let trace = meta("traceparent").and_then(|parent| TraceContext::parse(parent, meta("tracestate")));
         let traced = trace.map(|trace| Arc::new(Origin { trace: Some(trace), ..Origin::clone(origin) }));
-        let envelope = self.0.calls.invoke(traced.as_ref().unwrap_or(origin), call).await;
+        let mut envelope = self.0.calls.invoke(traced.as_ref().unwrap_or(origin), call).await;
         // Only an unknown tool is an error of the protocol. When a built-in tool is asked about an unknown skill, that
         // is the tool's own error.
         if let Some(failure) = envelope.error.as_ref().filter(|failure| failure.code == Code::UnknownSkill)
@@ -104,11 +111,15 @@ impl ServerHandler for Server {
             return Err(ErrorData::invalid_params(failure.message.clone(), Some(json!(failure.details))));
         }
         let any_json = context.protocol_version().is_some_and(|version| version >= ProtocolVersion::V_2026_07_28);
-        let mut written = provider::mcp_result(&envelope, any_json);
-        // The structured content is put in afterwards, since rmcp's own reading of a result cannot hold every number.
-        let structured = written.as_object_mut().and_then(|result| result.shift_remove("structuredContent"));
-        let mut result: CallToolResult = serde_json::from_value(written).map_err(internal)?;
-        (result.structured_content, result.result_type) = (structured, CallToolResult::default().result_type);
+        let working_bytes = provider::text_working_bytes(&envelope);
+        self.0.memory.grow(&mut envelope.memory, working_bytes).await;
+        let McpResult { structured, others } =
+            compute(envelope.size(), || provider::mcp_result(&envelope, any_json)).await;
+        let mut result: CallToolResult = serde_json::from_str(others.json()).map_err(internal)?;
+        let (has_structure, set_aside) = (structured.is_some(), SetAside::new(structured, envelope.memory));
+        result.structured_content = has_structure.then(|| set_aside.stand_in.clone());
+        result.result_type = CallToolResult::default().result_type;
+        client(&context)?.call.lock().unwrap().result = Some(set_aside);
         Ok(result.into())
     }
 

@@ -10,16 +10,16 @@ use super::{
 };
 use crate::{
     envelope::{Code, Failure},
-    json::{first_non_null, one_or_many},
+    json::{JsonText, first_non_null, one_or_many},
 };
 
 /// One call in a model's output.
 #[derive(Debug, Clone)]
 pub struct ToolCall {
-    pub id: Option<Value>,
+    pub id: Option<JsonText>,
     pub name: String,
     /// The arguments as they were sent: an object, JSON text, or null.
-    pub arguments: Value,
+    pub arguments: JsonText,
     /// Why the call must not run, such as that the provider marked it incomplete or filtered its reply.
     pub refusal: Option<Failure>,
 }
@@ -27,17 +27,21 @@ pub struct ToolCall {
 const UNKNOWN_SHAPE: &str = "it is not a response, a message, a list of calls or a call";
 
 impl Provider {
-    /// Reads the calls from a whole response, a message, a list of calls or one call.
-    pub fn calls(self, output: &Value) -> Result<Vec<ToolCall>, Failure> {
-        let found = self.find_calls(output);
+    /// Reads the calls from a whole response, a message, a list of calls or one call. There may be `most` of them.
+    pub fn calls(self, output: &Value, most: usize) -> Result<Vec<ToolCall>, Failure> {
+        let found = self.find_calls(output, most);
         // Another provider's message would pass for one with no calls, and the agent would never learn why.
         let other =
-            || Self::VARIANTS.iter().find(|other| other.find_calls(output).is_ok_and(|calls| !calls.is_empty()));
+            || Self::VARIANTS.iter().find(|other| other.find_calls(output, 0).is_ok_and(|(_, count)| count > 0));
         let message = match found {
-            Ok(calls) if !calls.is_empty() => return Ok(calls),
+            Ok((_, count)) if count > most => {
+                let message = format!("A turn may have {most} calls (`limits.turn_calls`); this one has {count}.");
+                return Err(Failure::new(Code::TooLarge, message));
+            }
+            Ok((calls, 1..)) => return Ok(calls),
             found => match (other(), found) {
                 (Some(other), _) => format!("The body is in the format of `{other}`. Post it with `provider={other}`."),
-                (None, Ok(none)) => return Ok(none),
+                (None, Ok((none, _))) => return Ok(none),
                 (None, Err(problem)) => {
                     format!(
                         "The body is not a turn of `{self}`: {problem}. Post the model's output as the SDK gave it."
@@ -48,18 +52,18 @@ impl Provider {
         Err(Failure::invalid(message))
     }
 
-    /// Reads the calls in this provider's format, or says why the output is not a turn.
-    fn find_calls(self, output: &Value) -> Result<Vec<ToolCall>, &'static str> {
+    /// Reads up to `most` calls in this provider's format and counts them all, or says why the output is not a turn.
+    fn find_calls(self, output: &Value, most: usize) -> Result<(Vec<ToolCall>, usize), &'static str> {
         let (mut node, mut stop_kind) = (output, StopKind::Finished);
         while node.is_object() && !self.is_call(node) {
             stop_kind = stop_kind.max(StopKind::of(self, node));
             let alternatives = first_non_null(node, &["choices", "candidates"]).as_array().map(Vec::as_slice);
             node = match (alternatives, first_non_null(node, self.wrapper_keys())) {
                 (Some([only]), _) => only,
-                (Some([]), _) => return Ok(Vec::new()),
+                (Some([]), _) => return Ok(Default::default()),
                 (Some(_), _) => return Err("it has several choices, and only the chosen one's calls should run"),
                 (None, inner) if inner.is_object() || inner.is_array() => inner,
-                (None, _) if self != Self::Mcp && is_reply_with_no_calls(node) => return Ok(Vec::new()),
+                (None, _) if self != Self::Mcp && is_reply_with_no_calls(node) => return Ok(Default::default()),
                 (None, _) => return Err(UNKNOWN_SHAPE),
             };
         }
@@ -69,9 +73,13 @@ impl Provider {
         }
         // Anthropic puts this block where one model refused and another took over.
         let fallback = items.iter().rposition(|item| item["type"] == "fallback");
-        let mut calls = Vec::new();
+        let (mut calls, mut count) = (Vec::new(), 0);
         for (position, item) in items.iter().enumerate() {
             if self.is_call(item) {
+                count += 1;
+                if count > most {
+                    continue;
+                }
                 let mut call = self.read_call(item);
                 // Arguments that were cut off can still be valid JSON.
                 let is_cut =
@@ -93,7 +101,7 @@ impl Provider {
                 });
             }
         }
-        Ok(calls)
+        Ok((calls, count))
     }
 
     /// The keys that lead from a response towards its calls.
@@ -151,9 +159,9 @@ impl Provider {
         let name = inner["name"].as_str().unwrap_or_default();
         let nameless = || Failure::new(Code::UnknownSkill, "The call names no tool. Use one of the listed tools.");
         ToolCall {
-            id: Some(id).filter(|id| !id.is_null() && *id != "").cloned(),
+            id: Some(id).filter(|id| !id.is_null() && *id != "").map(JsonText::of),
             name: name.into(),
-            arguments: first_non_null(inner, &["arguments", "input", "args"]).clone(),
+            arguments: JsonText::of(first_non_null(inner, &["arguments", "input", "args"])),
             refusal: name.is_empty().then(nameless),
         }
     }

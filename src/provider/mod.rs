@@ -12,7 +12,7 @@ pub use calls::ToolCall;
 pub use convert::without_extensions;
 pub use definition::{Definition, StrictBudget};
 pub use describe::describe;
-pub use results::mcp_result;
+pub use results::{McpResult, mcp_result, text_working_bytes};
 use serde::Deserialize;
 use utoipa::ToSchema;
 

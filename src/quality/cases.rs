@@ -9,6 +9,7 @@ use crate::{
     catalog::Catalog,
     config::Limits,
     envelope::Envelope,
+    json::JsonText,
     route::RouteResult,
     skill::{Diagnostic, Skill, fold_key, manifest, tool_name},
     text::{clip, nearest},
@@ -261,14 +262,18 @@ impl Case {
     pub fn judge_answer(&self, answer: &Envelope) -> Result<(), String> {
         match (&answer.error, &self.expect_error) {
             (Some(failure), Some(code)) => {
-                let own = failure.details.get("skill_code").map(|own| crate::template::text_of(own.clone()));
+                let own =
+                    failure.details.get("skill_code").map(|own| crate::template::text_of(JsonText::of(own).view()));
                 let is_expected = failure.code.as_str() == code || own.as_ref() == Some(code);
                 is_expected.then_some(()).ok_or_else(|| format!("expected the error {code}, got: {failure}"))
             }
             (Some(failure), None) => Err(format!("{}: {failure}", failure.code.as_str())),
             (None, _) if answer.meta.dry_run => Ok(()),
             (None, Some(code)) => Err(format!("expected the error {code}, and the call succeeded")),
-            (None, None) => self.expect_data.iter().try_for_each(|expected| includes(&answer.data, expected, "data")),
+            (None, None) => self
+                .expect_data
+                .iter()
+                .try_for_each(|expected| includes(&answer.data.view().to_value(), expected, "data")),
         }
     }
 

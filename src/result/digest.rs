@@ -1,9 +1,13 @@
 //! Writes a digest: a few hundred characters that tell a model what a large result holds and how to read it.
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use super::measure::{chars, chars_within, count, prefix};
-use crate::{json::join_pointer, text::clip};
+use super::measure::{chars, chars_within, count, prefix, quoted_chars};
+use crate::{
+    json::{JsonKind, JsonView, join_pointer},
+    task::off_async_threads,
+    text::clip,
+};
 
 const MAX_CHARS: usize = 500;
 /// The characters that each value of an object gets before any of them gets more.
@@ -14,7 +18,11 @@ const MAX_POINTER_CHARS: usize = 80;
 const MAX_POINTER_DEPTH: usize = 4;
 
 /// Describes the shape of `data`, and how to read the rest, in at most 500 characters.
-pub fn digest(data: &Value, invocation_id: &str) -> String {
+pub fn digest(data: JsonView, invocation_id: &str) -> String {
+    off_async_threads(data.json().len(), || write_digest(data, invocation_id))
+}
+
+fn write_digest(data: JsonView, invocation_id: &str) -> String {
     let total = chars(data);
     let arguments =
         json!({"invocation_id": invocation_id, "pointer": pointer_to_largest_field(data, total), "offset": 0});
@@ -25,13 +33,13 @@ pub fn digest(data: &Value, invocation_id: &str) -> String {
 }
 
 /// The pointer of the field that holds most of the data, which saves the model a step down to it.
-fn pointer_to_largest_field(mut value: &Value, total: usize) -> String {
+fn pointer_to_largest_field(mut value: JsonView, total: usize) -> String {
     let mut found = String::new();
     for _ in 0..MAX_POINTER_DEPTH {
-        let largest = value.as_object().and_then(|entries| entries.iter().find(|(_, child)| chars(child) > total / 2));
+        let largest = value.entries().find(|(_, child)| chars(*child) > total / 2);
         let Some((key, child)) = largest else { break };
-        let deeper = join_pointer(&found, key);
-        if chars_within(&deeper, MAX_POINTER_CHARS).is_none() {
+        let deeper = join_pointer(&found, &key);
+        if quoted_chars(&deeper) > MAX_POINTER_CHARS {
             break;
         }
         (found, value) = (deeper, child);
@@ -41,27 +49,28 @@ fn pointer_to_largest_field(mut value: &Value, total: usize) -> String {
 
 /// Writes `value` in about `room` characters. If it is cut, its type and size are given even where they take a few
 /// more.
-fn outline(value: &Value, room: usize) -> String {
+pub fn outline(value: JsonView, room: usize) -> String {
     if chars_within(value, room).is_some() {
-        return value.to_string();
+        return value.json().into();
     }
-    match value {
-        Value::String(text) => {
+    match (value.kind(), value.as_text()) {
+        (_, Some(text)) => {
             let size = format!(" ({})", count(text.chars().count(), "char"));
-            format!("{}{size}", quote(text, room.saturating_sub(size.len())))
+            format!("{}{size}", quote(&text, room.saturating_sub(size.len())))
         }
-        Value::Array(items) => outline_array(items, room),
-        Value::Object(entries) => outline_object(entries, room),
-        scalar => clip(&scalar.to_string(), room.max(SHORT_VALUE_CHARS)).into(),
+        (JsonKind::Array, _) => outline_array(value, room),
+        (JsonKind::Object, _) => outline_object(value, room),
+        _ => clip(value.json(), room.max(SHORT_VALUE_CHARS)).into(),
     }
 }
 
 /// Writes the first item in as much detail as fits, since the others are usually like it, and then whole items.
-fn outline_array(items: &[Value], room: usize) -> String {
-    let mut text = format!("[{}", count(items.len(), "item"));
+fn outline_array(array: JsonView, room: usize) -> String {
+    let length = array.items().count();
+    let mut text = format!("[{}", count(length, "item"));
     let mut room = room.saturating_sub(text.len() + char_count(", …]"));
     let mut shown = 0;
-    for item in items {
+    for item in array.items() {
         let Some(left) = room.checked_sub(2) else { break };
         let detailed = shown == 0 && left >= SHORT_VALUE_CHARS;
         if !detailed && chars_within(item, left).is_none() {
@@ -73,16 +82,17 @@ fn outline_array(items: &[Value], room: usize) -> String {
         text += &item;
         shown += 1;
     }
-    text + if (1..items.len()).contains(&shown) { ", …]" } else { "]" }
+    text + if (1..length).contains(&shown) { ", …]" } else { "]" }
 }
 
 /// Writes as many keys as fit, each with a short value. The room that is left goes to the values that were cut.
-fn outline_object(entries: &Map<String, Value>, room: usize) -> String {
-    let size = count(entries.len(), "key");
+fn outline_object(object: JsonView, room: usize) -> String {
+    let length = object.written_entries().count();
+    let size = count(length, "key");
     let mut room = room.saturating_sub(size.len() + char_count("{, … }"));
     let mut shown = Vec::new();
-    for (key, value) in entries.iter().take(if room > SHORT_VALUE_CHARS { usize::MAX } else { 0 }) {
-        let (key, short) = (quote(key, MAX_KEY_CHARS), outline(value, SHORT_VALUE_CHARS));
+    for (key, value) in object.entries().take(if room > SHORT_VALUE_CHARS { usize::MAX } else { 0 }) {
+        let (key, short) = (quote(&key, MAX_KEY_CHARS), outline(value, SHORT_VALUE_CHARS));
         let Some(left) = room.checked_sub(char_count(&key) + char_count(&short) + char_count(", : ")) else { break };
         room = left;
         shown.push((key, short, chars_within(value, SHORT_VALUE_CHARS).is_none().then_some(value)));
@@ -102,7 +112,7 @@ fn outline_object(entries: &Map<String, Value>, room: usize) -> String {
         }
         parts.push(format!("{key}: {text}"));
     }
-    if parts.len() < entries.len() {
+    if parts.len() < length {
         parts.push(format!("… {size}"));
     }
     format!("{{{}}}", parts.join(", "))
@@ -122,10 +132,17 @@ fn char_count(text: &str) -> usize {
 mod tests {
     use proptest::prelude::*;
 
+    use serde_json::Value;
+
     use super::*;
+    use crate::json::JsonText;
     use crate::{result::tests::awkward_json, testing::seeded};
 
     const ID: &str = "019b55d0-7c3e-7a41-9f0e-5d2c8a61b7e4";
+
+    fn digest(data: &Value, id: &str) -> String {
+        write_digest(JsonText::of(data).view(), id)
+    }
 
     #[test]
     fn gives_shape_counts_first_values_and_the_way_to_the_bulk() {

@@ -1,38 +1,27 @@
 //! Measures values as JSON, and describes their sizes in words.
 
-use std::io;
-
-use serde::Serialize;
-use serde_json::Value;
-
-use crate::json::type_name;
+use crate::json::{JsonKind, JsonView};
 
 /// The length of `value` as JSON.
-pub fn chars(value: &(impl Serialize + ?Sized)) -> usize {
-    chars_within(value, usize::MAX).unwrap_or(usize::MAX)
+pub fn chars(value: JsonView) -> usize {
+    value.json().chars().count()
 }
 
-/// The length of `value` as JSON, or `None` as soon as it is known to pass `limit`.
-pub fn chars_within(value: &(impl Serialize + ?Sized), limit: usize) -> Option<usize> {
-    let mut counter = CharCounter { chars: 0, limit };
-    serde_json::to_writer(&mut counter, value).ok().map(|()| counter.chars)
+/// The length of `value` as JSON, or `None` if it passes `limit`. A very long value is not read.
+pub fn chars_within(value: JsonView, limit: usize) -> Option<usize> {
+    (value.json().len() / char::MAX_LEN_UTF8 <= limit).then(|| chars(value)).filter(|chars| *chars <= limit)
 }
 
-/// A writer that only counts UTF-8 characters, and fails once they pass `limit`.
-struct CharCounter {
-    chars: usize,
-    limit: usize,
+/// The length of `text` as a JSON string.
+pub fn quoted_chars(text: &str) -> usize {
+    text.chars().map(escaped_chars).sum::<usize>() + 2
 }
 
-impl io::Write for CharCounter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let starts_a_character = |byte: &&u8| **byte & 0xC0 != 0x80;
-        self.chars += bytes.iter().filter(starts_a_character).count();
-        if self.chars > self.limit { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes.len()) }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+fn escaped_chars(character: char) -> usize {
+    match character {
+        '"' | '\\' | '\n' | '\r' | '\t' | '\u{8}' | '\u{c}' => 2,
+        ..' ' => r"\u0000".len(),
+        _ => 1,
     }
 }
 
@@ -40,19 +29,19 @@ impl io::Write for CharCounter {
 pub fn prefix(text: &str, room: usize) -> &str {
     let mut used = 0;
     let end = text.char_indices().find(|(_, character)| {
-        used += chars(character) - 2;
+        used += escaped_chars(*character);
         used > room
     });
     end.map_or(text, |(end, _)| &text[..end])
 }
 
 /// Describes a value by its type and size, such as `array of 3 items`.
-pub fn shape(value: &Value) -> String {
-    match value {
-        Value::String(text) => format!("string of {}", count(text.chars().count(), "character")),
-        Value::Array(items) => format!("array of {}", count(items.len(), "item")),
-        Value::Object(entries) => format!("object with {}", count(entries.len(), "key")),
-        scalar => type_name(scalar).into(),
+pub fn shape(value: JsonView) -> String {
+    match (value.kind(), value.as_text()) {
+        (_, Some(text)) => format!("string of {}", count(text.chars().count(), "character")),
+        (JsonKind::Array, _) => format!("array of {}", count(value.items().count(), "item")),
+        (JsonKind::Object, _) => format!("object with {}", count(value.written_entries().count(), "key")),
+        _ => value.type_name().into(),
     }
 }
 

@@ -6,10 +6,12 @@ mod digest;
 mod measure;
 mod page;
 mod pointer;
+mod shorten;
 
 pub use digest::digest;
 pub use measure::{chars_within, count};
 pub use page::page;
+pub use shorten::shorten;
 
 use crate::{
     envelope::{Code, Envelope, Failure},
@@ -31,8 +33,8 @@ pub fn digest_for_model(envelope: &Envelope) -> Option<String> {
     let limit = envelope.meta.result_chars?;
     // Without a record there is nothing to page through, so the model must get the whole.
     let invocation_id = envelope.meta.invocation_id.as_deref()?;
-    (envelope.success && measure::chars_within(&envelope.data, limit).is_none())
-        .then(|| digest(&envelope.data, invocation_id))
+    (envelope.success && measure::chars_within(envelope.data.view(), limit).is_none())
+        .then(|| digest(envelope.data.view(), invocation_id))
 }
 
 #[cfg(test)]
@@ -70,7 +72,7 @@ mod tests {
     fn a_digest_replaces_only_what_is_past_the_limit_in_characters() {
         let digested = |result_chars| {
             let meta = Meta { invocation_id: Some("id".into()), result_chars, ..Meta::default() };
-            digest_for_model(&Envelope::new(Ok(json!("测".repeat(998))), meta)).is_some()
+            digest_for_model(&Envelope::new(Ok(json!("测".repeat(998)).into()), meta)).is_some()
         };
         assert_eq!([digested(Some(999)), digested(Some(1000)), digested(None)], [true, false, false]);
     }

@@ -2,15 +2,17 @@
 //!
 //! Following `next_offset` and the pointers under `too_large` reaches every character of the result exactly once.
 
-use serde_json::{Map, Value, json};
+use std::borrow::Cow;
+
+use serde_json::{Value, json};
 
 use super::{
-    measure::{chars, chars_within, prefix, shape},
+    measure::{chars, chars_within, prefix, quoted_chars, shape},
     pointer,
 };
 use crate::{
     envelope::{Code, Failure},
-    json::{join_pointer, type_name},
+    json::{JsonKind, JsonText, JsonView, join_pointer, json_text},
 };
 
 /// The fewest characters that a page has for content beside its own fields, so that paging advances under any limit.
@@ -22,45 +24,40 @@ const PLACEHOLDER: &str = "(see too_large)";
 
 /// Returns a page of the value at `pointer`, starting at `offset`, whose JSON takes at most `max_chars` characters.
 /// `offset` counts items, keys or characters. A limit of a few hundred characters is raised to fit [`MIN_ROOM`].
-pub fn page(data: &Value, pointer: &str, offset: usize, max_chars: usize) -> Result<Value, Failure> {
+pub fn page(data: JsonView, pointer: &str, offset: usize, max_chars: usize) -> Result<JsonText, Failure> {
     // Models write "/" for the root, though it names the empty key.
     let pointer = if pointer == "/" && data.get("").is_none() { "" } else { pointer };
-    let value = &*pointer::resolve(data, pointer)?;
-    let total = match value {
-        Value::Array(items) => items.len(),
-        Value::Object(entries) => entries.len(),
-        Value::String(text) => text.chars().count(),
-        Value::Number(number) if number.as_str().len() > MIN_ROOM => number.as_str().len(),
+    let value = pointer::resolve(data, pointer)?;
+    let long_number = value.as_number().filter(|digits| digits.len() > MIN_ROOM);
+    let text = value.as_text().or(long_number.map(Cow::Borrowed));
+    let total = match (value.kind(), &text) {
+        (_, Some(text)) => text.chars().count(),
+        (JsonKind::Array, _) => value.items().count(),
+        (JsonKind::Object, _) => value.written_entries().count(),
         _ => 1,
     };
     if offset >= total.max(1) {
         return Err(past_the_end(value, offset, total));
     }
 
-    // The page's own fields start at their widest, so that what is left of the limit is the room for the content.
-    let mut page = json!({
-        "pointer": pointer, "type": type_name(value), "total": total, "offset": offset, "next_offset": total.max(1000),
-        "value": [], "too_large": [],
-    });
-    let room = max_chars.saturating_sub(chars(&page)).max(MIN_ROOM);
-    let part = match value {
-        Value::Array(items) => {
-            PageContent::of_items(items.iter().map(|item| (None, item)), false, pointer, offset, room)
-        }
-        Value::Object(entries) => {
-            PageContent::of_items(entries.iter().map(|(key, item)| (Some(key), item)), true, pointer, offset, room)
-        }
-        Value::String(text) => PageContent::of_text(text, offset, room),
-        Value::Number(number) if total > 1 => PageContent::of_text(number.as_str(), offset, room),
-        scalar => PageContent { value: scalar.clone(), taken: 1, too_large: Vec::new() },
+    let write = |next_offset: Option<usize>, part: &JsonText, too_large: &[Value]| {
+        json_text!({
+            "pointer": pointer, "type": value.type_name(), "total": total, "offset": offset,
+            "next_offset": next_offset, "value": part, "too_large": too_large,
+        })
     };
-    page["next_offset"] = Some(offset + part.taken).filter(|next| *next < total).into();
-    page["value"] = part.value;
-    page["too_large"] = part.too_large.into();
-    Ok(page)
+    // The page's own fields are measured at their widest, so that what is left of the limit is the room for the content.
+    let widest = write(Some(total.max(1000)), &JsonText::array([]), &[]);
+    let room = max_chars.saturating_sub(chars(widest.view())).max(MIN_ROOM);
+    let part = match (value.kind(), text) {
+        (_, Some(text)) => PageContent::of_text(&text, offset, room),
+        (JsonKind::Array | JsonKind::Object, _) => PageContent::of_members(value, pointer, offset, room),
+        _ => PageContent { value: value.into(), taken: 1, too_large: Vec::new() },
+    };
+    Ok(write(Some(offset + part.taken).filter(|next| *next < total), &part.value, &part.too_large))
 }
 
-fn past_the_end(value: &Value, offset: usize, total: usize) -> Failure {
+fn past_the_end(value: JsonView, offset: usize, total: usize) -> Failure {
     let message = format!(
         "`offset` {offset} is past the end of this {}; the last offset is {}. There is no more to read once \
          `next_offset` is null.",
@@ -73,7 +70,7 @@ fn past_the_end(value: &Value, offset: usize, total: usize) -> Failure {
 
 /// The part of a value that one page holds.
 struct PageContent {
-    value: Value,
+    value: JsonText,
     /// How many items, keys or characters the page advances by.
     taken: usize,
     /// Where to read each item that was too large to include.
@@ -84,28 +81,25 @@ impl PageContent {
     fn of_text(text: &str, offset: usize, room: usize) -> Self {
         let start = text.char_indices().nth(offset).map_or(text.len(), |(start, _)| start);
         let part = prefix(&text[start..], room);
-        Self { value: part.into(), taken: part.chars().count(), too_large: Vec::new() }
+        Self { value: JsonText::of(part), taken: part.chars().count(), too_large: Vec::new() }
     }
 
-    /// Takes the items from `offset` that fit in `room`, and at least one. An array's items have no keys.
-    fn of_items<'a>(
-        items: impl Iterator<Item = (Option<&'a String>, &'a Value)>,
-        is_object: bool,
-        parent: &str,
-        offset: usize,
-        room: usize,
-    ) -> Self {
-        let (mut array, mut object, mut too_large) = (Vec::new(), Map::new(), Vec::new());
+    /// Takes the items or the entries from `offset` that fit in `room`, and at least one.
+    fn of_members(container: JsonView, parent: &str, offset: usize, room: usize) -> Self {
+        let items = container.items().map(|item| (None, item));
+        let members = items.chain(container.written_entries().map(|(key, item)| (Some(key), item)));
+        let (placeholder, mut shown_members, mut too_large) = (JsonText::of(PLACEHOLDER), Vec::new(), Vec::new());
         let (mut used, mut taken) = (0, 0);
-        for (position, (key, item)) in items.enumerate().skip(offset) {
-            let overhead = key.map_or(1, |key| chars(key) + 2);
+        for (position, (key, item)) in members.enumerate().skip(offset) {
+            let (overhead, key) = (key.map_or(1, |key| chars(key) + 2), key.and_then(JsonView::as_text));
             let (shown, reference, cost) = match room.checked_sub(overhead).and_then(|left| chars_within(item, left)) {
-                Some(size) => (Some(item.clone()), None, overhead + size),
+                Some(size) => (Some(item), None, overhead + size),
                 None => {
                     let key_fits = overhead <= MAX_KEY_CHARS;
-                    let reference = reference(parent, position, key, key_fits, item);
-                    let cost = chars(&reference) + 1 + if key_fits { overhead + chars(PLACEHOLDER) } else { 0 };
-                    (key_fits.then(|| PLACEHOLDER.into()), Some(reference), cost)
+                    let reference = reference(parent, position, key.as_deref(), key_fits, item);
+                    let in_place = if key_fits { overhead + quoted_chars(PLACEHOLDER) } else { 0 };
+                    let cost = chars(JsonText::of(&reference).view()) + 1 + in_place;
+                    (key_fits.then(|| placeholder.view()), Some(reference), cost)
                 }
             };
             if taken > 0 && used + cost > room {
@@ -113,17 +107,18 @@ impl PageContent {
             }
             (used, taken) = (used + cost, taken + 1);
             too_large.extend(reference);
-            match key {
-                Some(key) => object.extend(shown.map(|shown| (key.clone(), shown))),
-                None => array.extend(shown),
-            }
+            shown_members.extend(shown.map(|shown| (key.unwrap_or_default(), shown)));
         }
-        Self { value: if is_object { object.into() } else { array.into() }, taken, too_large }
+        let value = match container.is_object() {
+            true => JsonText::object(shown_members),
+            false => JsonText::array(shown_members.into_iter().map(|(_, item)| item)),
+        };
+        Self { value, taken, too_large }
     }
 }
 
 /// Says where to read an item that no page of its parent can hold.
-fn reference(parent: &str, position: usize, key: Option<&String>, key_fits: bool, item: &Value) -> Value {
+fn reference(parent: &str, position: usize, key: Option<&str>, key_fits: bool, item: JsonView) -> Value {
     match key {
         None => json!({"pointer": format!("{parent}/{position}"), "shape": shape(item)}),
         Some(key) if key_fits => json!({"pointer": join_pointer(parent, key), "shape": shape(item)}),
@@ -138,6 +133,8 @@ fn reference(parent: &str, position: usize, key: Option<&String>, key_fits: bool
 mod tests {
     use proptest::prelude::*;
 
+    use serde_json::Map;
+
     use super::*;
     use crate::{result::tests::awkward_json, testing::seeded};
 
@@ -148,7 +145,7 @@ mod tests {
         loop {
             let page = page(data, pointer, offset, max_chars).unwrap();
             let size = page.to_string().chars().count();
-            assert!(size <= max_chars.max(MIN_ROOM + 200 + 2 * chars(pointer)), "{size} characters: {page}");
+            assert!(size <= max_chars.max(MIN_ROOM + 200 + 2 * quoted_chars(pointer)), "{size} characters: {page}");
             match &page["value"] {
                 Value::String(part) => text += part,
                 Value::Array(part) => array.extend(part.clone()),
@@ -192,7 +189,7 @@ mod tests {
     fn a_page_is_filled_with_whole_items() {
         let data = json!({"rows": (1000..9000).collect::<Vec<_>>()});
         let page = page(&data, "/rows", 10, 1000).unwrap();
-        assert!((995..=1000).contains(&chars(&page)), "{}", chars(&page));
+        assert!((995..=1000).contains(&page.to_string().chars().count()), "{}", page.to_string().chars().count());
         assert_eq!((&page["total"], &page["value"][0]), (&json!(8000), &json!(1010)));
         assert_eq!(page["next_offset"], 10 + page["value"].as_array().unwrap().len());
     }
@@ -213,5 +210,9 @@ mod tests {
         let failure = page(&json!([1, 2, 3]), "", usize::MAX, 1000).unwrap_err();
         assert!(failure.message.contains("past the end of this array of 3 items; the last offset is 2"));
         assert_eq!(page(&json!([]), "", 0, 1000).unwrap()["value"], json!([]));
+    }
+
+    fn page(data: &Value, pointer: &str, offset: usize, max_chars: usize) -> Result<Value, Failure> {
+        super::page(JsonText::of(data).view(), pointer, offset, max_chars).map(|page| page.view().to_value())
     }
 }

@@ -3,17 +3,17 @@
 //! A key can be too long to write in a pointer. `~k3` and `~v3`, which RFC 6901 leaves unused, name the key and the
 //! value of an object's entry by its position.
 
-use std::borrow::Cow;
-
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::measure::shape;
 use crate::{
     envelope::{Code, Failure},
-    json::{join_pointer, unescape},
+    json::{JsonKind, JsonView, join_pointer, unescape},
     text::{clip, nearest},
 };
 
+/// A wrong key is compared with this many of an object's keys.
+const COMPARED_KEYS: usize = 2000;
 const LISTED_KEYS: usize = 20;
 const QUOTED_CHARS: usize = 60;
 
@@ -22,8 +22,8 @@ pub fn entry(parent: &str, position: usize) -> (String, String) {
     (format!("{parent}/~k{position}"), format!("{parent}/~v{position}"))
 }
 
-/// Finds the value at `pointer`. The result is owned only when the pointer names a key by its position.
-pub fn resolve<'a>(data: &'a Value, pointer: &str) -> Result<Cow<'a, Value>, Failure> {
+/// Finds the value at `pointer`.
+pub fn resolve<'a>(data: JsonView<'a>, pointer: &str) -> Result<JsonView<'a>, Failure> {
     if !pointer.is_empty() && !pointer.starts_with('/') {
         return Err(refusal(format!(
             "`pointer` must be a JSON pointer, such as \"/rows/0/name\", or \"\" for the whole result; got {}.",
@@ -34,38 +34,36 @@ pub fn resolve<'a>(data: &'a Value, pointer: &str) -> Result<Cow<'a, Value>, Fai
     for token in pointer.split('/').skip(1) {
         let parent = &pointer[..walked];
         walked += 1 + token.len();
-        let found = match value {
-            Value::Array(items) => token.parse().ok().and_then(|index: usize| items.get(index)),
-            Value::Object(entries) => {
-                if let Some((key, _)) = by_position(entries, token, "~k").filter(|_| walked == pointer.len()) {
-                    return Ok(Cow::Owned(key.as_str().into()));
-                }
-                let by_name = || entries.get(&unescape(token));
-                by_position(entries, token, "~v").map(|(_, value)| value).or_else(by_name)
+        let found = match by_position(value, token, "~k").filter(|_| walked == pointer.len()) {
+            Some((key, _)) => Some(key),
+            None if value.is_object() => {
+                by_position(value, token, "~v").map(|(_, value)| value).or_else(|| value.get(&unescape(token)))
             }
-            _ => None,
+            None => token.parse().ok().and_then(|index| value.items().nth(index)),
         };
         value = found.ok_or_else(|| missing(value, parent, token))?;
     }
-    Ok(Cow::Borrowed(value))
+    Ok(value)
 }
 
-fn by_position<'a>(entries: &'a Map<String, Value>, token: &str, prefix: &str) -> Option<(&'a String, &'a Value)> {
-    entries.iter().nth(token.strip_prefix(prefix)?.parse().ok()?)
+fn by_position<'a>(object: JsonView<'a>, token: &str, prefix: &str) -> Option<(JsonView<'a>, JsonView<'a>)> {
+    object.written_entries().nth(token.strip_prefix(prefix)?.parse().ok()?)
 }
 
 /// The failure for a step that `parent` does not have, with advice on what to read instead.
-fn missing(parent: &Value, at: &str, token: &str) -> Failure {
-    let advice = match parent {
+fn missing(parent: JsonView, at: &str, token: &str) -> Failure {
+    let is_empty = parent.json().len() == "[]".len();
+    let advice = match parent.kind() {
         _ if token.is_empty() => format!("Leave out the trailing slash: {}.", quote(at)),
-        Value::Array(items) if !items.is_empty() => format!("Use an index from 0 to {}.", items.len() - 1),
-        Value::Object(entries) if !entries.is_empty() => {
-            let mut keys = nearest(&unescape(token), entries.keys().map(String::as_str), 3);
+        JsonKind::Array if !is_empty => format!("Use an index from 0 to {}.", parent.items().count() - 1),
+        JsonKind::Object if !is_empty => {
+            let all: Vec<_> = parent.entries().map(|(key, _)| key).take(COMPARED_KEYS).collect();
+            let mut keys = nearest(&unescape(token), all.iter().map(AsRef::as_ref), 3);
             let others: Vec<_> =
-                entries.keys().map(String::as_str).filter(|key| !keys.contains(key)).take(LISTED_KEYS).collect();
+                all.iter().map(AsRef::as_ref).filter(|key| !keys.contains(key)).take(LISTED_KEYS).collect();
             keys.extend(others);
             let pointers: Vec<_> = keys.iter().map(|key| quote(&join_pointer(at, key))).collect();
-            format!("Try {}{}.", pointers.join(", "), if keys.len() < entries.len() { ", …" } else { "" })
+            format!("Try {}{}.", pointers.join(", "), if keys.len() < all.len() { ", …" } else { "" })
         }
         _ => format!("Read {} itself, with `offset` to go further.", quote(at)),
     };
@@ -88,7 +86,8 @@ mod tests {
 
     fn check(pointer: &str, expected: &str) {
         let data = json!({"count": 2, "rows": [{"a/b": "x"}, {"~": null}]});
-        let outcome = resolve(&data, pointer).map_or_else(|failure| failure.message, |value| value.to_string());
+        let data = crate::json::JsonText::of(&data);
+        let outcome = resolve(data.view(), pointer).map_or_else(|failure| failure.message, |value| value.json().into());
         assert_eq!(outcome, expected);
     }
 

@@ -35,6 +35,10 @@ impl Excerpt {
         self.tail.drain(..self.tail.len().saturating_sub(half));
     }
 
+    pub fn kept_bytes(&self) -> usize {
+        self.head.len() + self.tail.len()
+    }
+
     pub fn is_cut(&self) -> bool {
         self.total > self.limit as u64
     }

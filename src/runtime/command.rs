@@ -3,7 +3,6 @@
 use std::{os::unix::process::ExitStatusExt, path::Path, process::ExitStatus, sync::Arc};
 
 use futures_util::future::BoxFuture;
-use serde_json::Value;
 use tokio::process::Command;
 
 use super::{
@@ -19,8 +18,9 @@ use crate::{
     effect::Effect,
     envelope::{Code, Failure},
     executor::{Attempt, Executor, Outcome},
-    json,
+    json::JsonText,
     skill::{Diagnostic, Run, Skill},
+    task::off_async_threads,
     text,
 };
 
@@ -43,10 +43,10 @@ impl CommandExecutor {
         if !attempt.host.may_start() {
             return Ok(not_started::lease_lost());
         }
-        let (stdin, limits) = (format!("{}\n", attempt.arguments), &self.launcher.config.limits);
+        let (stdin, limits) = (format!("{}\n", attempt.arguments.json()), &self.launcher.config.limits);
         let is_curl = Path::new(command.as_std().get_program()).ends_with("curl");
-        let output = one_shot::run(launch, command, &stdin, attempt.context, attempt.timeout, limits).await?;
-        Ok(outcome_of(output, is_curl, limits))
+        let output = one_shot::run(launch, command, &stdin, *attempt, limits).await?;
+        Ok(off_async_threads(output.stdout.kept_bytes(), || outcome_of(output, is_curl, limits)))
     }
 }
 
@@ -92,7 +92,11 @@ fn build_command(launch: &Launch, skill: &Skill) -> Result<Command, Diagnostic> 
     Ok(command)
 }
 
-fn outcome_of(ProcessOutput { exit, mut stdout, stderr }: ProcessOutput, is_curl: bool, limits: &Limits) -> Outcome {
+fn outcome_of(
+    ProcessOutput { exit, mut stdout, stderr, memory }: ProcessOutput,
+    is_curl: bool,
+    limits: &Limits,
+) -> Outcome {
     let outcome = match exit {
         Err(failure) => Outcome::unknown(failure),
         Ok(_) if stdout.is_cut() => Outcome::unusable(output::too_large(limits)),
@@ -103,7 +107,7 @@ fn outcome_of(ProcessOutput { exit, mut stdout, stderr }: ProcessOutput, is_curl
         Ok(0) => parse_stdout(&stdout.take_bytes(), limits),
         Ok(code) => nonzero_exit(code, is_curl, &stdout.take_bytes(), &stderr, limits),
     };
-    outcome.with_logs(stderr)
+    outcome.with_logs(stderr).with_memory(memory)
 }
 
 /// The result is the output as JSON if it parses, and as text otherwise. Output that starts like JSON but does not
@@ -111,13 +115,13 @@ fn outcome_of(ProcessOutput { exit, mut stdout, stderr }: ProcessOutput, is_curl
 fn parse_stdout(stdout: &[u8], limits: &Limits) -> Outcome {
     let printed = String::from_utf8_lossy(stdout);
     let trimmed = printed.trim();
-    match json::parse(trimmed.as_bytes(), limits.nesting) {
+    match JsonText::read(trimmed.as_bytes(), limits.nesting) {
         Ok(value) => output::interpret(value),
         Err(error) if ["{", "[{", "[\"", "[["].iter().any(|start| trimmed.starts_with(start)) => {
             Outcome::unusable(output::unusable(error))
         }
-        Err(_) if trimmed.is_empty() => Outcome::success(Value::Null),
-        Err(_) => Outcome::success(printed.trim_end().into()),
+        Err(_) if trimmed.is_empty() => Outcome::success(JsonText::NULL),
+        Err(_) => output::text(printed.trim_end(), limits).map_or_else(Outcome::unusable, Outcome::success),
     }
 }
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use serde_json::json;
 
 use super::{launch::Launcher, one_shot};
 use crate::{
     executor::{Attempt, Executor, Outcome},
+    json::json_text,
+    memory::Intake,
     skill::{Diagnostic, Run, Skill, manifest::is_manifest_name},
 };
 
@@ -38,7 +39,10 @@ impl Executor for InstructionsExecutor {
             let files: Vec<_> = bundled_files(skill).collect();
             let scripts: Vec<_> = skill.snapshot.scripts().collect();
             let arguments = attempt.arguments;
-            Outcome::success(json!({"instructions": body, "arguments": arguments, "files": files, "scripts": scripts}))
+            let mut intake = Intake::new(attempt.host.memory());
+            intake.make_room_for(body.len()).await;
+            let data = json_text!({"instructions": body, "arguments": arguments, "files": files, "scripts": scripts});
+            Outcome::success(data).with_memory(intake.take(body.len()))
         })
     }
 }

@@ -4,10 +4,10 @@ use std::{
     io::{self, BufRead, BufReader, Read},
     process::{ExitStatus, Stdio},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-use tokio::{io::AsyncWriteExt, net::unix::pipe::Sender, process::Command, time::sleep};
+use tokio::{io::AsyncWriteExt, net::unix::pipe::Sender, process::Command, time::sleep_until};
 
 use super::{
     capture::{Capture, Excerpt},
@@ -20,6 +20,7 @@ use crate::{
     config::Limits,
     envelope::{Code, Failure},
     executor::{Attempt, Context, Outcome},
+    memory::{Deadline, Intake, Reservation},
     skill::{Diagnostic, Language, Skill},
 };
 
@@ -29,6 +30,8 @@ pub struct ProcessOutput {
     pub exit: Result<i32, Failure>,
     pub stdout: Excerpt,
     pub stderr: String,
+    /// What has been reserved for the output.
+    pub memory: Reservation,
 }
 
 /// Waits until the pools have room for one more process, awaits `run`, and tells them whether the skill crashed.
@@ -90,8 +93,7 @@ pub async fn run(
     launch: Launch<'_>,
     mut command: Command,
     stdin: &str,
-    context: Context<'_>,
-    timeout: Duration,
+    Attempt { context, timeout, host, .. }: Attempt<'_>,
     limits: &Limits,
 ) -> Result<ProcessOutput, Diagnostic> {
     let data_dir = launch.data_dir.to_string_lossy();
@@ -109,25 +111,27 @@ pub async fn run(
     };
     let (mut stdin_writer, mut stdout, mut stderr, mut process) = spawn().map_err(cannot_start)?;
 
-    let mut write_until_timeout = std::pin::pin!(async {
+    let mut write = std::pin::pin!(async move {
         // A process need not read its input, so a failed write is no error.
-        let write = async move { _ = stdin_writer.write_all(stdin.as_bytes()).await };
-        tokio::select! {
-            () = async { write.await; std::future::pending().await } => {}
-            () = sleep(timeout) => {}
-        }
+        _ = stdin_writer.write_all(stdin.as_bytes()).await;
+        drop(stdin_writer);
+        std::future::pending().await
     });
+    let (mut intake, mut deadline) = (Intake::new(host.memory()), Deadline::after(timeout));
     let exit = loop {
+        let has_time = intake.make_room_before(stdout.excerpt.kept_bytes(), &mut deadline).await;
         tokio::select! {
             status = process.exited() => break exit_code(status),
-            () = &mut write_until_timeout => break Err(process::timed_out(timeout, "stopped")),
-            () = stdout.read() => {}
+            () = sleep_until(deadline.at) => break Err(process::timed_out(timeout, "stopped")),
+            () = &mut write => {}
+            () = stdout.read(), if has_time => {}
             () = stderr.read() => {}
         }
     };
     process.kill();
     stdout.drain();
-    Ok(ProcessOutput { exit, stdout: stdout.excerpt, stderr: stderr.take_text() })
+    let memory = intake.take(stdout.excerpt.kept_bytes());
+    Ok(ProcessOutput { exit, stdout: stdout.excerpt, stderr: stderr.take_text(), memory })
 }
 
 fn exit_code(status: Option<ExitStatus>) -> Result<i32, Failure> {

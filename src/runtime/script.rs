@@ -9,19 +9,20 @@ use std::{
 };
 
 use rustix::fs::{Mode, OFlags};
-use serde_json::json;
 
 use super::{
     launch::{Launcher, cannot_start},
     not_started,
     one_shot::{self, ProcessOutput},
+    output,
     worker::pool::Pools,
 };
 use crate::{
     envelope::{Code, Failure},
     executor::{Attempt, File, Outcome},
+    json::{JsonText, json_text},
     skill::{Diagnostic, Skill},
-    task::blocking,
+    task::{blocking, off_async_threads},
     text,
 };
 
@@ -35,7 +36,7 @@ pub struct Script {
     pub files: Vec<File>,
 }
 
-/// The max_bytes files that are kept from one run.
+/// The most files that are kept from one run.
 const MAX_FILES: usize = 1000;
 /// Linux refuses a longer argument.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
@@ -75,7 +76,7 @@ async fn run_process(
     launcher: &Launcher,
     skill: &Arc<Skill>,
     script: Script,
-    Attempt { context, timeout, host, .. }: Attempt<'_>,
+    attempt @ Attempt { context, host, .. }: Attempt<'_>,
 ) -> Result<Outcome, Diagnostic> {
     let (limits, scratch) = (&launcher.config.limits, launcher.dirs.scratch().map_err(cannot_start)?);
     let dir = scratch.path().to_owned();
@@ -90,25 +91,38 @@ async fn run_process(
     if !host.may_start() {
         return Ok(not_started::lease_lost());
     }
-    let ProcessOutput { exit, mut stdout, stderr } =
-        one_shot::run(launch, command, &script.stdin, context, timeout, limits).await?;
+    let ProcessOutput { exit, mut stdout, stderr, mut memory } =
+        one_shot::run(launch, command, &script.stdin, attempt, limits).await?;
     let exit_code = match exit {
         Ok(code) => code,
         Err(failure) => return Ok(Outcome::unknown(failure).with_logs(stderr)),
     };
 
     let bytes_left = limits.result.as_u64();
+    let dir = scratch.path().to_owned();
+    // A file that is text is held twice while it is masked.
+    host.memory().grow(&mut memory, 2 * blocking(move || bytes_in(&dir, bytes_left)).await as usize).await;
     let produced = blocking(move || read_outputs(scratch.path(), &inputs, bytes_left));
     let (files, left_out) = produced.await;
-    let mut data = json!({"exit_code": exit_code, "stdout": stdout.take_text(), "stderr": stderr});
+    let stdout = match off_async_threads(stdout.kept_bytes(), || output::text(&stdout.take_text(), limits)) {
+        Ok(stdout) => stdout,
+        Err(failure) => return Ok(Outcome::unusable(failure).with_logs(stderr)),
+    };
+    let mut data = json_text!({"exit_code": exit_code, "stdout": stdout, "stderr": stderr});
     if left_out > 0 {
-        data["note"] = format!(
-            "{left_out} more files were not kept: a run keeps {MAX_FILES} files and {} (`limits.result`).",
-            limits.result
-        )
-        .into();
+        let most = limits.result;
+        let note =
+            format!("{left_out} more files were not kept: a run keeps {MAX_FILES} files and {most} (`limits.result`).");
+        data = data.with_field("note", Some(JsonText::of(&note).view()));
     }
-    Ok(Outcome { logs: stderr, files, ..Outcome::success(data) })
+    Ok(Outcome { logs: stderr, files, memory, ..Outcome::success(data) })
+}
+
+/// The size of the files in a directory, up to `most`.
+fn bytes_in(dir: &Path, most: u64) -> u64 {
+    let entries = walkdir::WalkDir::new(dir).follow_root_links(false).into_iter().flatten();
+    let files = entries.filter(|entry| entry.file_type().is_file()).filter_map(|entry| entry.metadata().ok());
+    files.map(|file| file.len()).fold(0, u64::saturating_add).min(most)
 }
 
 /// The content of each file that the caller gave, by its full path.

@@ -2,31 +2,37 @@
 //! while JSON that is broken or cut off is refused.
 
 use serde::de::IgnoredAny;
-use serde_json::{Map, Value};
+use serde_json::json;
 
 use super::{Repair, types::Types, violations::Violations};
-use crate::{envelope::Failure, json};
+use crate::{
+    envelope::Failure,
+    json::{self, JsonKind, JsonText},
+};
 
 const FENCE: &str = "```";
 
 /// Turns what a model sent (an object, JSON text, nothing) into an object.
-pub fn decode(sent: Value, max_nesting: usize, repairs: &mut Vec<Repair>) -> Result<Map<String, Value>, Failure> {
+pub fn decode(sent: JsonText, max_nesting: usize, repairs: &mut Vec<Repair>) -> Result<JsonText, Failure> {
     let mut rules = Vec::new();
     let mut value = sent;
     // The first round undoes the provider's own encoding of arguments as text. A second is needed only when the model
     // encoded them again.
     for round in 0..2 {
-        let Value::String(text) = &value else { break };
+        let Some(text) = value.view().as_text() else { break };
         if round == 1 {
             rules.push("encoded_twice");
         }
         value = parse(text.trim(), max_nesting, &mut rules).map_err(refusal)?;
     }
-    let arguments = match value {
-        Value::Object(arguments) => arguments,
-        Value::Null => Map::new(),
-        other => {
-            return Err(refusal(format!("The arguments must be a JSON object; got {}.", Types::of(&other).in_words())));
+    let arguments = match value.view().kind() {
+        JsonKind::Object => value,
+        JsonKind::Null => json!({}).into(),
+        kind => {
+            // A long array is not built only to be named.
+            let sample = if kind == JsonKind::Array { json!([]) } else { value.view().to_value() };
+            let got = Types::of(&sample).in_words();
+            return Err(refusal(format!("The arguments must be a JSON object; got {got}.")));
         }
     };
     repairs.extend(rules.into_iter().map(|rule| Repair { path: String::new(), rule: rule.into() }));
@@ -34,15 +40,15 @@ pub fn decode(sent: Value, max_nesting: usize, repairs: &mut Vec<Repair>) -> Res
 }
 
 /// Parses JSON text, and adds the name of each repair that it makes to `rules`.
-fn parse(text: &str, max_nesting: usize, rules: &mut Vec<&'static str>) -> Result<Value, String> {
+fn parse(text: &str, max_nesting: usize, rules: &mut Vec<&'static str>) -> Result<JsonText, String> {
     if text.is_empty() || text == "null" {
         rules.push("empty_arguments");
-        return Ok(Value::Null);
+        return Ok(JsonText::NULL);
     }
-    json::parse(text.as_bytes(), max_nesting).or_else(|error| {
+    JsonText::read(text.as_bytes(), max_nesting).or_else(|error| {
         let (object, rule) = extract_object(text).ok_or_else(|| explain(&error))?;
         rules.push(rule);
-        json::parse(object.as_bytes(), max_nesting).map_err(|error| explain(&error))
+        JsonText::read(object.as_bytes(), max_nesting).map_err(|error| explain(&error))
     })
 }
 

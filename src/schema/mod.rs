@@ -127,6 +127,10 @@ impl Parameters {
         Ok(arguments)
     }
 
+    pub fn has_sensitive(&self) -> bool {
+        self.graph[ROOT].holds_sensitive
+    }
+
     /// The names of `x-sensitive` properties at any depth, with the aliases that providers see.
     pub fn sensitive_names(&self) -> &[String] {
         &self.graph.sensitive_names
@@ -171,5 +175,46 @@ impl OutputSchema {
             violations.sentences()
         );
         Err(violations.attach(Failure::new(Code::InvalidOutput, message)))
+    }
+}
+
+// TEMPORARY
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub nesting: usize,
+    pub room: crate::json::TreeSize,
+}
+impl Bounds {
+    pub fn generous(nesting: usize) -> Self {
+        Self { nesting, room: crate::json::TreeSize { values: 1_000_000, bytes: 128 << 20 } }
+    }
+}
+pub enum Rejection {
+    Invalid(Failure),
+    NoRoom,
+}
+impl Parameters {
+    pub fn accept_text(
+        &self,
+        a: crate::json::JsonView,
+        b: Bounds,
+        r: &mut Vec<Repair>,
+    ) -> Result<crate::json::JsonText, Rejection> {
+        let Value::Object(m) = a.to_value() else { unreachable!() };
+        self.accept(m, b.nesting, r).map(Into::into).map_err(Rejection::Invalid)
+    }
+    pub fn select_text(&self, a: crate::json::JsonView) -> crate::json::JsonText {
+        self.select(&a.to_value()).into()
+    }
+    pub fn is_costly(&self) -> bool {
+        false
+    }
+}
+impl OutputSchema {
+    pub fn check_text(&self, a: crate::json::JsonView) -> Result<(), Failure> {
+        self.check(&a.to_value())
+    }
+    pub fn is_costly(&self) -> bool {
+        false
     }
 }

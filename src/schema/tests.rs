@@ -62,7 +62,7 @@ proptest! {
     #[test]
     fn no_prefix_of_an_object_is_accepted((_, arguments) in object_with_instance(), is_fenced: bool) {
         let (fence, whole) = (if is_fenced { "```json\n" } else { "" }, arguments.to_string());
-        let read = |text: &str| decode(format!("{fence}{text}").into(), 64, &mut Vec::new()).map(Value::from).ok();
+        let read = |text: &str| decode(Value::from(format!("{fence}{text}")).into(), 64, &mut Vec::new()).map(|it| it.view().to_value()).ok();
         prop_assert_eq!(read(&whole), Some(arguments));
         for (end, _) in whole.char_indices().skip(1) {
             prop_assert_eq!(read(&whole[..end]), None);

@@ -165,7 +165,7 @@ fn expression(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnosti
         None => template(value, known)?,
     };
     match &tree {
-        JsonTemplate::Literal(Value::Bool(_)) => Ok(tree),
+        JsonTemplate::Literal(literal) if literal.view().as_bool().is_some() => Ok(tree),
         JsonTemplate::Template(template) if template.whole_expression().is_some() => Ok(tree),
         _ => Err(invalid("this must be one expression").hint("write it as in \"{{ cart.data.skus | length > 0 }}\"")),
     }

@@ -8,15 +8,16 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
     Result, Store,
     record::Decision,
     row::read_value,
+    sizes::READ_COPIES,
     values::{from_unix_ms, millis, storable},
 };
+use crate::{json::JsonText, memory::Reservation};
 
 /// A page ends early once its arguments are this large.
 const PAGE_BYTES: usize = 4 << 20;
@@ -32,8 +33,8 @@ pub struct Approval {
     /// `low`, `medium` or `high`. A high risk needs an approver other than the caller.
     pub risk: String,
     /// What the skill will get, with sensitive values masked.
-    #[serde(deserialize_with = "crate::json::exact::value")]
-    pub arguments: Value,
+    #[schema(value_type = Value)]
+    pub arguments: JsonText,
     /// Why the caller says it is calling. A model may have written it.
     pub reason: Option<String>,
     pub caller: String,
@@ -47,6 +48,9 @@ pub struct Approval {
     pub note: Option<String>,
     /// The call that used it.
     pub invocation_id: Option<String>,
+    /// What has been reserved for the arguments.
+    #[serde(skip)]
+    pub _memory: Reservation,
 }
 
 impl Approval {
@@ -77,7 +81,7 @@ pub struct NewApproval<'a> {
     pub version: Option<&'a str>,
     pub revision: &'a str,
     pub risk: &'a str,
-    pub arguments: &'a Value,
+    pub arguments: &'a JsonText,
     pub reason: Option<&'a str>,
     pub conversation_id: Option<&'a str>,
     pub on_behalf_of: Option<&'a str>,
@@ -139,6 +143,7 @@ impl ApprovalRow {
             decided_at: self.decided_at_ms.map(from_unix_ms),
             note: self.note,
             invocation_id: self.invocation_id,
+            _memory: Reservation::default(),
         })
     }
 }
@@ -168,10 +173,16 @@ macro_rules! columns {
 
 impl Store {
     pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
-        with_pool!(self, read, |pool| {
+        let sql = "SELECT CAST(octet_length(arguments) AS bigint) FROM approvals WHERE id = $1";
+        let bytes: Option<i64> =
+            with_pool!(self, read, |pool| sqlx::query_scalar(sql).bind(storable(id)).fetch_optional(pool).await)?;
+        let Some(bytes) = bytes else { return Ok(None) };
+        let memory = self.0.memory.reserve(bytes as usize * READ_COPIES).await?;
+        let found = with_pool!(self, read, |pool| {
             let query = sqlx::query_as(concat!("SELECT ", columns!(now_ms!()), " FROM approvals WHERE id = $1"));
             query.bind(storable(id)).fetch_optional(pool).await?.map(ApprovalRow::parse).transpose()
-        })
+        })?;
+        Ok(found.map(|approval| Approval { _memory: memory, ..approval }))
     }
 
     /// Whether the approval still awaits a decision. A long poll asks this often, so it does not read the arguments.
@@ -201,6 +212,7 @@ impl Store {
     /// Opens an approval and returns it. If one is open for the same binding already, it returns that one instead.
     pub async fn open_approval(&self, new: &NewApproval<'_>) -> Result<Approval> {
         let expires_after_ms = millis(new.expires_after);
+        let _turn = self.turn_to_write(new.arguments.size()).await;
         with_pool!(self, write, |pool| {
             let release = sqlx::query(concat!(
                 "UPDATE approvals SET open_binding = NULL WHERE open_binding = $1 AND expires_at_ms <= ",
@@ -221,7 +233,7 @@ impl Store {
             let query =
                 query.bind(new.id).bind(new.binding).bind(new.caller).bind(new.project).bind(storable(new.skill));
             let query = query.bind(new.version.map(storable)).bind(new.revision).bind(new.risk);
-            let query = query.bind(new.arguments.to_string()).bind(new.reason.map(storable));
+            let query = query.bind(new.arguments.json()).bind(new.reason.map(storable));
             let query = query.bind(new.conversation_id.map(storable)).bind(new.on_behalf_of.map(storable));
             // Reading every row waits for the commit, which SQLite makes only after it has returned them.
             let mut rows: Vec<ApprovalRow> = query.bind(expires_after_ms).fetch_all(pool).await?;
@@ -253,6 +265,7 @@ impl Store {
 
     /// Up to `limit` approvals, newest first, and whether there are more.
     pub async fn approvals(&self, filter: &ApprovalFilter<'_>, limit: u32) -> Result<(Vec<Approval>, bool)> {
+        let _reserved = self.reserve_page(PAGE_BYTES, self.0.max_argument_bytes).await?;
         with_pool!(self, read, |pool| {
             let mut query =
                 sqlx::QueryBuilder::new(concat!("SELECT ", columns!(now_ms!()), " FROM approvals WHERE true"));
@@ -282,7 +295,7 @@ impl Store {
                     return Ok((page, true));
                 }
                 bytes += row.arguments.len();
-                page.push(row.parse()?);
+                page.push(Approval { _memory: self.0.memory.charge(row.arguments.len()), ..row.parse()? });
             }
             Ok((page, false))
         })

@@ -5,8 +5,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::Value;
-
 use super::{
     Result, Store,
     completions::{Completion, KeyDisposition},
@@ -209,7 +207,7 @@ impl Store {
         {
             return Ok(());
         }
-        let running = Record { status: RUNNING.into(), result: Value::Null, ..claim.record.clone() };
+        let running = Record { status: RUNNING.into(), result: Default::default(), ..claim.record.clone() };
         let claim = Claim { record: &running, ..*claim };
         let is_granted =
             matches!(Box::pin(self.claim_alone(&claim, &claim.running_row())).await?, ClaimResult::Granted);
@@ -218,7 +216,7 @@ impl Store {
 
     /// Makes the claim in a transaction of its own, step by step, so that it can say what stood in its way.
     async fn claim_alone(&self, claim: &Claim<'_>, row: &EncodedRecord) -> Result<ClaimResult> {
-        let id = &claim.record.id;
+        let (id, _turn) = (&claim.record.id, self.turn_to_write(row.bytes()).await);
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             let refusal = 'steps: {

@@ -244,6 +244,7 @@ impl Store {
         key: Option<&StoredKey>,
         lock: Option<&str>,
     ) -> Result<FinishResult> {
+        let _turn = self.turn_to_write(completion.row.bytes_with(&completion.attachments)).await;
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             // The record is written first, so that the rest waits for a claim whose commit is still under way.
@@ -279,6 +280,7 @@ impl Store {
     pub async fn resolve(&self, record: &Record, finding: Finding) -> Result<bool> {
         let disposition = if finding == Finding::Applied { KeyDisposition::Keep } else { KeyDisposition::Free };
         let completion = Completion::new(record, Vec::new(), disposition);
+        let _turn = self.turn_to_write(completion.row.bytes_with(&completion.attachments)).await;
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             // The call's turn can be posted again after this, and must then still replay the calls before this one.

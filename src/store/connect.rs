@@ -83,6 +83,8 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
         // The log is folded in at 4,000 pages. The same few change in every commit, so a long log copies them less
         // often.
         .pragma("wal_autocheckpoint", "4000")
+        // A row can have many megabytes, so few are read ahead.
+        .row_buffer_size(1)
         .busy_timeout(settings.timeout)
         .disable_statement_logging();
     // Two processes that turn a new file to WAL at once do not wait for each other: one fails as busy.

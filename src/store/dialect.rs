@@ -13,14 +13,15 @@ use super::{
 
 /// Columns that are known when a call starts.
 const FIXED_COLUMNS: &str = "id, started_at, skill, version, revision, caller, project, on_behalf_of, conversation_id, \
-                     parent_id, request_id, replica, idempotency_key, forwarded_key, reason, replay_of, key_id, business_key_id";
+                     parent_id, request_id, replica, idempotency_key, forwarded_key, reason, replay_of, key_id, business_key_id, \
+                     arguments_are_cut";
 
 /// Columns that a later write of the same record replaces.
-const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, extra, error, approval, resolution, logs";
+const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, result_of, extra, error, approval, resolution, logs";
 
 /// Columns that can hold a sensitive value.
 const CONTENT_COLUMNS: &str =
-    "arguments, normalized, reason, result, result_is_digest, result_is_masked, extra, error, logs";
+    "arguments, normalized, reason, result, result_is_digest, result_is_masked, result_of, extra, error, logs";
 
 /// What writing a record does when one with the same id is there already.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +43,9 @@ pub trait Dialect {
 
     /// `now_ms!()`, for statements that are built outside `with_pool!`.
     const NOW_MS: &str;
+
+    /// SQL for the size of those of a record's columns that can be large.
+    fn record_bytes(&self) -> &'static str;
 
     /// SQL for a record's start, in Unix milliseconds.
     fn started_ms(&self) -> &'static str;
@@ -103,6 +107,11 @@ impl Dialect for PgPool {
     type Database = Postgres;
 
     const NOW_MS: &str = wall_clock_ms!(Postgres);
+
+    fn record_bytes(&self) -> &'static str {
+        "CAST(coalesce(octet_length(arguments_exact), 0) + coalesce(octet_length(normalized::text), 0)
+              + coalesce(octet_length(extra::text), 0) + coalesce(octet_length(error::text), 0) AS bigint)"
+    }
 
     fn started_ms(&self) -> &'static str {
         "CAST(date_part('epoch', started_at) * 1000 AS bigint)"
@@ -167,7 +176,7 @@ impl Dialect for PgPool {
                         push_unnest(query, cells().map(Cell::as_str));
                         query.push(" AS ").push(exact).push(", ");
                     }
-                    let json: Vec<_> = cells().map(|cell| cell.as_str().map(searchable)).collect();
+                    let json: Vec<_> = cells().map(|cell| cell.as_json().map(searchable)).collect();
                     push_unnest(query, json.iter().map(Option::as_deref));
                     query.push("::jsonb");
                 }
@@ -191,7 +200,7 @@ impl Dialect for PgPool {
     fn select_records(&self) -> QueryBuilder<Postgres> {
         QueryBuilder::new(format!(
             "SELECT {FIXED_COLUMNS}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest,
-                    result_is_masked, logs, write_number, arguments_exact AS arguments, result_exact AS result,
+                    result_is_masked, result_of, logs, write_number, arguments_exact AS arguments, result_exact AS result,
                     repairs::text, normalized::text, extra::text, error::text, approval::text, resolution::text
              FROM invocations WHERE "
         ))
@@ -230,6 +239,11 @@ impl Dialect for SqlitePool {
     type Database = Sqlite;
 
     const NOW_MS: &str = wall_clock_ms!(Sqlite);
+
+    fn record_bytes(&self) -> &'static str {
+        "(coalesce(octet_length(arguments), 0) + coalesce(octet_length(normalized), 0)
+          + coalesce(octet_length(extra), 0) + coalesce(octet_length(error), 0))"
+    }
 
     fn started_ms(&self) -> &'static str {
         "CAST(unixepoch(started_at, 'subsec') * 1000 AS integer)"
@@ -278,7 +292,7 @@ impl Dialect for SqlitePool {
                     Cell::Flag(flag) => cells.push_bind(flag),
                     Cell::Integer(integer) => cells.push_bind(integer),
                     Cell::Real(real) => cells.push_bind(real),
-                    Cell::Text(text) | Cell::Json(text) => cells.push_bind(text),
+                    Cell::Text(_) | Cell::Json(_) => cells.push_bind(cell.as_str()),
                 };
             }
         }

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::envelope::{Code, Failure};
+use crate::{
+    envelope::{Code, Failure},
+    memory::NoMemory,
+};
 
 /// Postgres's code for a write to a server that only reads, as a demoted primary does.
 const READ_ONLY: &str = "25006";
@@ -14,13 +17,15 @@ pub struct Error {
     pub(super) message: Arc<str>,
     /// Whether the server refused a write because it only reads, which is a sign of a failover.
     pub(super) is_read_only: bool,
+    /// Whether the database was never asked, because there was no memory for its answer.
+    lacks_memory: bool,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub(super) fn new(message: impl Into<Arc<str>>) -> Self {
-        Self { message: message.into(), is_read_only: false }
+        Self { message: message.into(), is_read_only: false, lacks_memory: false }
     }
 
     /// The error for a database that has lost what was committed to it.
@@ -39,8 +44,17 @@ impl From<sqlx::Error> for Error {
     }
 }
 
+impl From<NoMemory> for Error {
+    fn from(_: NoMemory) -> Self {
+        Self { lacks_memory: true, ..Self::new("no memory is free for the rows") }
+    }
+}
+
 impl From<Error> for Failure {
-    fn from(_: Error) -> Self {
+    fn from(error: Error) -> Self {
+        if error.lacks_memory {
+            return NoMemory.into();
+        }
         Failure::new(Code::StoreUnavailable, "The gateway's database is not answering. Try again in a few seconds.")
             .with_retry_after(Duration::from_secs(1))
     }

@@ -28,7 +28,8 @@ impl Store {
             Some(partly) => partly.snapshot.clone(),
             None => self.end_of_log().await?.listed,
         };
-        let page = with_pool!(self, read, |pool| {
+        let reserved = self.reserve_record_page().await?;
+        let mut page = with_pool!(self, read, |pool| {
             let mut query = pool.select_records();
             filter.push_conditions(pool, &mut query, false);
             query.push(format_args!(" AND {} AND write_number < {}", cursor.listed.lacks(pool), snapshot.next));
@@ -40,6 +41,7 @@ impl Store {
             query.push(" ORDER BY write_number, id");
             read_page!(pool, query, limit)
         })?;
+        self.charge_records(&mut page.records, reserved);
         let next = match page.records.last().zip(page.last_write_number).filter(|_| page.has_more) {
             Some((last, last_write_number)) => FollowCursor {
                 partly_listed: Some(PartlyListed { snapshot, last_write_number, last_id: last.id.clone() }),

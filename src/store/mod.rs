@@ -37,6 +37,7 @@ pub mod revisions;
 mod row;
 mod seen_leases;
 mod sessions;
+mod sizes;
 mod sqlite_files;
 pub mod tallies;
 mod values;
@@ -55,11 +56,11 @@ pub use filter::RecordFilter;
 pub use keys::{FOREVER, KeyRow, PlainlyForwardedKey, StoredDerivedKey, StoredKey, TurnKey};
 use pools::{EnginePool, Pools};
 pub use record::{DEFAULT_PROJECT, Decision, Finding, RUNNING, Record, Resolution, SUCCESS};
-pub use row::Attachment;
+pub use row::{Attachment, INLINE_RESULT_BYTES};
 pub use seen_leases::SeenLeases;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::config::Config;
+use crate::{config::Config, memory::Memory};
 
 /// Tells the database that the store opened from any other, and from an older copy of itself. Every statement that
 /// writes a record checks it, so that no record goes to a database that has been replaced.
@@ -90,6 +91,10 @@ struct StoreInner {
     timeout: Duration,
     /// The setting `retention.keys`: how long a key replays its outcome.
     key_lifetime: Duration,
+    memory: Memory,
+    /// The setting `limits.request_body`, which is about the size of the largest arguments that are stored.
+    max_argument_bytes: usize,
+    large_writes: sizes::LargeWrites,
     health: health::DatabaseHealth,
     groups: groups::Groups,
     questions: questions::QuestionQueue,
@@ -97,7 +102,7 @@ struct StoreInner {
 
 impl Store {
     /// Connects, runs the migrations, and starts the store's background tasks.
-    pub async fn open(config: &Config) -> anyhow::Result<Self> {
+    pub async fn open(config: &Config, memory: Memory) -> anyhow::Result<Self> {
         let OpenedDatabase { pools, probe, database_id, sqlite_files } = connect::open(config).await?;
         let (questions, queued_questions) = questions::queue(&config.retention);
         let store = Self(Arc::new_cyclic(|inner| StoreInner {
@@ -110,6 +115,9 @@ impl Store {
             pools: ArcSwap::from_pointee(pools),
             timeout: config.database.timeout,
             key_lifetime: config.retention.keys,
+            memory,
+            max_argument_bytes: config.limits.request_body.as_u64() as usize,
+            large_writes: Default::default(),
             health: health::DatabaseHealth::default(),
         }));
         tokio::spawn(store.clone().write_questions(queued_questions));

@@ -34,6 +34,11 @@ impl Pools {
                 .before_acquire(|connection, state| {
                     Box::pin(async move { Ok(state.idle_for.as_millis() < 100 || connection.ping().await.is_ok()) })
                 })
+                // A connection would keep the buffers of the largest row that it has ever carried.
+                .after_release(|connection, _| {
+                    connection.shrink_buffers();
+                    Box::pin(async { Ok(true) })
+                })
                 .connect_lazy_with(options.clone())
         };
         let calls = pool();

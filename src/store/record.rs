@@ -2,12 +2,13 @@
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::clock::{new_id, time_of};
 use crate::{
     envelope::{Envelope, Failure, Meta},
+    json::JsonText,
+    memory::Reservation,
     principal::Principal,
     schema::Repair,
 };
@@ -51,16 +52,23 @@ pub struct Record {
     pub attempts: u32,
     pub duration_ms: Option<f64>,
     /// As sent, with sensitive values masked.
-    pub arguments: Value,
+    #[schema(value_type = Value)]
+    pub arguments: JsonText,
+    /// Whether the call did not run, and long values among its arguments were replaced by their outlines.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub arguments_are_cut: bool,
     pub repairs: Vec<Repair>,
     /// The arguments as the skill gets them, masked. Null where no repair made them differ.
-    pub normalized: Value,
+    #[schema(value_type = Value)]
+    pub normalized: JsonText,
     /// The skill's data.
-    pub result: Value,
+    #[schema(value_type = Value)]
+    pub result: JsonText,
     /// Whether `result` only describes a large result, which `/invocations/{id}/result` returns.
     pub result_is_digest: bool,
     /// Fields that the skill returned beside its data.
-    pub extra: Option<Map<String, Value>>,
+    #[schema(value_type = Option<Map<String, Value>>)]
+    pub extra: Option<JsonText>,
     pub error: Option<Failure>,
     pub approval: Option<Decision>,
     pub resolution: Option<Resolution>,
@@ -73,6 +81,12 @@ pub struct Record {
     pub key_id: Option<String>,
     #[serde(skip)]
     pub derived_key_id: Option<String>,
+    /// The record whose attachment holds this one's large result, as for a cache hit.
+    #[serde(skip)]
+    pub result_of: Option<String>,
+    /// What has been reserved for the record's content.
+    #[serde(skip)]
+    pub memory: Reservation,
 }
 
 /// Who decided an approval, and when.
@@ -122,16 +136,16 @@ impl Record {
     }
 
     /// Sets the status, and the result or the error.
-    pub fn conclude(&mut self, result: Result<Value, Failure>) {
+    pub fn conclude(&mut self, result: Result<JsonText, Failure>) {
         self.status = result.as_ref().map_or_else(|failure| failure.code.as_str(), |_| SUCCESS).into();
         (self.result, self.error) = match result {
             Ok(data) => (data, None),
-            Err(failure) => (Value::Null, Some(failure)),
+            Err(failure) => (JsonText::NULL, Some(failure)),
         };
     }
 
     /// Ends the doubt. `data` is the result of a call that was applied.
-    pub fn resolve(&mut self, resolution: Resolution, data: Value) {
+    pub fn resolve(&mut self, resolution: Resolution, data: JsonText) {
         match (resolution.outcome, &mut self.error) {
             (Finding::NotApplied, Some(failure)) => {
                 failure.message = "The call was interrupted, and an admin found that it took no effect.".into();
@@ -140,6 +154,13 @@ impl Record {
             _ => self.conclude(Ok(data)),
         }
         (self.in_doubt, self.resolution) = (false, Some(resolution));
+    }
+
+    /// About how much memory the record's content takes.
+    pub fn size(&self) -> usize {
+        let texts = [&self.arguments, &self.normalized, &self.result].into_iter().chain(&self.extra);
+        let others = self.error.as_ref().map_or(0, Failure::size) + self.logs.as_ref().map_or(0, String::len);
+        texts.map(JsonText::size).sum::<usize>() + others
     }
 
     pub fn meta(&self) -> Meta {
@@ -162,6 +183,6 @@ impl Record {
             Some(failure) => Err(failure),
             None => Ok(self.result),
         };
-        Envelope::new(result, meta)
+        Envelope { memory: self.memory, ..Envelope::new(result, meta) }
     }
 }

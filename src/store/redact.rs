@@ -1,6 +1,5 @@
 //! Takes a value out of what is stored already, once a later call has shown that it is sensitive.
 
-use serde_json::Value;
 use sqlx::QueryBuilder;
 
 use super::{
@@ -11,6 +10,7 @@ use super::{
     row::{self, EncodedRecord, WHOLE_RESULT},
     values::storable,
 };
+use crate::json::JsonText;
 
 impl Store {
     /// Lets `mask` change a record's arguments, reason and outcome. `mask` returns whether it changed anything. If the
@@ -18,19 +18,30 @@ impl Store {
     pub async fn redact_record(&self, id: &str, mask: &(dyn Fn(&mut Record) -> bool + Sync)) -> Result<()> {
         while let Some(mut record) = self.find(id).await? {
             self.restore_result(&mut record).await?;
+            let result = record.result.clone();
             if !mask(&mut record) {
                 break;
             }
+            // A result that another record holds stays there as it is, and this record gets a masked one of its own.
+            let was_shared = record.result_of.take_if(|_| record.result != result).is_some();
             let mut attachments = Vec::new();
             let row = EncodedRecord::new(&record, &mut attachments);
+            let _turn = self.turn_to_write(row.bytes_with(&attachments)).await;
             let is_written = with_pool!(self, write, |pool| {
                 let (mut transaction, mut query) = (pool.transaction().await?, QueryBuilder::new(""));
                 pool.push_records(&mut query, &[&row], "TRUE", IfRecorded::UpdateContent);
                 let is_written = query.build().execute(&mut *transaction).await?.rows_affected() == 1;
-                if is_written {
-                    // A result that masking has made small is in the record now, and leaves an empty attachment.
-                    let whole = attachments.first().map_or(&[][..], |whole| &whole.content);
-                    let sql = "UPDATE attachments SET content = $3 WHERE invocation_id = $1 AND name = $2";
+                if is_written && record.result != result {
+                    // A result that masking has made small is in the record now. Its attachment gets it too, for the
+                    // cache hits that name this record.
+                    let whole = record.result.json().as_bytes();
+                    let sql = match was_shared {
+                        true => {
+                            "INSERT INTO attachments (invocation_id, name, content, expires) VALUES ($1, $2, $3, TRUE)
+                                 ON CONFLICT DO NOTHING"
+                        }
+                        false => "UPDATE attachments SET content = $3 WHERE invocation_id = $1 AND name = $2",
+                    };
                     sqlx::query(sql).bind(id).bind(WHOLE_RESULT).bind(whole).execute(&mut *transaction).await?;
                 }
                 transaction.commit().await.map(|()| is_written)
@@ -43,16 +54,16 @@ impl Store {
     }
 
     /// Lets `mask` change the arguments and the reason of an approval.
-    pub async fn redact_approval(&self, id: &str, mask: &(dyn Fn(&mut Value) + Sync)) -> Result<()> {
+    pub async fn redact_approval(&self, id: &str, mask: &(dyn Fn(&mut JsonText) -> bool + Sync)) -> Result<()> {
         with_pool!(self, write, |pool| {
             let find = sqlx::query_as("SELECT arguments, reason FROM approvals WHERE id = $1").bind(id);
             let Some((arguments, reason)): Option<(String, Option<String>)> = find.fetch_optional(pool).await? else {
                 return Ok(());
             };
-            let (mut arguments, mut reason) = (row::read_value(&arguments), Value::from(reason));
-            [&mut arguments, &mut reason].into_iter().for_each(mask);
+            let (mut arguments, mut reason) = (row::read_value(&arguments), JsonText::of(&reason));
+            [&mut arguments, &mut reason].into_iter().for_each(|json| _ = mask(json));
             let update = sqlx::query("UPDATE approvals SET arguments = $2, reason = $3 WHERE id = $1").bind(id);
-            update.bind(arguments.to_string()).bind(reason.as_str()).execute(pool).await.map(drop)
+            update.bind(arguments.json()).bind(reason.view().as_text().as_deref()).execute(pool).await.map(drop)
         })
     }
 

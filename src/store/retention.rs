@@ -11,14 +11,24 @@ const ROWS_PER_BATCH: i64 = 500;
 /// Attachments go in small batches, because each can be many megabytes.
 const ATTACHMENTS_PER_BATCH: i64 = 8;
 
-/// SQL for whether no key needs the record `i` for a replay. A record that a key can replay stays for `retention.keys`,
+/// SQL for whether no key needs a record for a replay. A record that a key can replay stays for `retention.keys`,
 /// given as `$3`, whatever its age. A derived key can last far longer, and then outlives its record.
+#[rustfmt::skip]
 macro_rules! no_key_replays {
+    ($record:literal, $now:expr) => {
+        concat!(
+            "NOT EXISTS (SELECT 1 FROM idempotency_keys k WHERE k.id IN (", $record, ".key_id, ", $record, ".business_key_id)
+               AND k.invocation_id = ", $record, ".id AND (k.ended_at_ms IS NULL OR k.ended_at_ms + $3 > ", $now, "))"
+        )
+    };
+}
+
+/// SQL for whether no cache hit that is younger than `$1`, or that a key can replay, needs the result of the record `i`.
+macro_rules! no_hit_needs {
     ($now:expr) => {
         concat!(
-            "NOT EXISTS (SELECT 1 FROM idempotency_keys k WHERE k.id IN (i.key_id, i.business_key_id)
-               AND k.invocation_id = i.id AND (k.ended_at_ms IS NULL OR k.ended_at_ms + $3 > ",
-            $now,
+            "NOT EXISTS (SELECT 1 FROM invocations hit WHERE hit.result_of = i.id AND (hit.id >= $1 OR NOT ",
+            no_key_replays!("hit", $now),
             "))"
         )
     };
@@ -79,7 +89,9 @@ impl Store {
                       WHERE a.invocation_id < $1 AND ",
                     $condition,
                     " AND ",
-                    no_key_replays!(now_ms!()),
+                    no_key_replays!("i", now_ms!()),
+                    " AND ",
+                    no_hit_needs!(now_ms!()),
                     " LIMIT $2)"
                 )
             };
@@ -103,7 +115,9 @@ impl Store {
                 concat!(
                     "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i
                      WHERE id < $1 AND status <> 'running' AND NOT in_doubt AND ",
-                    no_key_replays!(now_ms!()),
+                    no_key_replays!("i", now_ms!()),
+                    " AND ",
+                    no_hit_needs!(now_ms!()),
                     " ORDER BY id LIMIT $2)"
                 ),
                 keys

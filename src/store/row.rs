@@ -2,19 +2,21 @@
 
 use std::borrow::Cow;
 
+use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Map, Value};
 use sqlx::{FromRow, Row as _, postgres::PgRow, sqlite::SqliteRow};
 
 use super::{clock::time_of, record::Record, values::storable};
 use crate::{
     envelope::{Code, Failure},
-    json, result,
+    json::{self, JsonText, JsonView},
+    result,
+    task::off_async_threads,
 };
 
 /// A longer result becomes an attachment, which keeps searches fast and can expire before its record.
-const INLINE_RESULT_BYTES: usize = 64 * 1024;
+pub const INLINE_RESULT_BYTES: usize = 64 * 1024;
 
 /// The name of the attachment that holds a large result. No file has this name.
 pub const WHOLE_RESULT: &str = "";
@@ -33,7 +35,7 @@ pub const EXACT_COLUMNS: [(&str, &str); 2] = [("arguments", "arguments_exact"), 
 /// Content that is stored beside a record: a file that a script produced, or a large result.
 pub struct Attachment {
     pub name: String,
-    pub content: Vec<u8>,
+    pub content: Bytes,
 }
 
 /// A record, ready to write.
@@ -49,8 +51,7 @@ pub enum Cell {
     Real(Option<f64>),
     Time(DateTime<Utc>),
     Text(Option<String>),
-    /// JSON text. A `RawValue` would not do, because it refuses an object key that serde_json reserves.
-    Json(Option<String>),
+    Json(Option<JsonText>),
 }
 
 impl Cell {
@@ -63,18 +64,23 @@ impl Cell {
     }
 
     fn json(value: Option<&impl Serialize>) -> Self {
-        Self::Json(value.map(|value| serde_json::to_string(value).expect("a record's fields are JSON")))
+        Self::Json(value.map(JsonText::of))
     }
 
-    fn value(value: &Value) -> Self {
-        Self::json(Some(value).filter(|value| !value.is_null()))
+    fn value(value: &JsonText) -> Self {
+        Self::Json(Some(value.clone()).filter(|value| !value.is_null()))
     }
 
     pub fn as_str(&self) -> Option<&str> {
         match self {
-            Self::Text(text) | Self::Json(text) => text.as_deref(),
+            Self::Text(text) => text.as_deref(),
+            Self::Json(json) => json.as_ref().map(JsonText::json),
             _ => None,
         }
+    }
+
+    pub fn as_json(&self) -> Option<&JsonText> {
+        if let Self::Json(json) = self { json.as_ref() } else { None }
     }
 
     fn bytes(&self) -> usize {
@@ -83,17 +89,16 @@ impl Cell {
 }
 
 impl EncodedRecord {
-    /// Encodes the record. A large result is replaced by its digest, and is added to `attachments` unless it is a
-    /// replay.
+    /// Encodes the record. A large result is replaced by its digest, and is added to `attachments` unless another
+    /// record holds it.
     pub fn new(record: &Record, attachments: &mut Vec<Attachment>) -> Self {
         let mut result = Cell::value(&record.result);
         let is_large = result.bytes() > INLINE_RESULT_BYTES;
         if is_large {
-            let digest = result::digest(&record.result, record.replay_of.as_ref().unwrap_or(&record.id));
-            if let (Cell::Json(Some(whole)), None) =
-                (std::mem::replace(&mut result, Cell::json(Some(&digest))), &record.replay_of)
-            {
-                attachments.push(Attachment { name: WHOLE_RESULT.into(), content: whole.into() });
+            let digest = result::digest(record.result.view(), record.replay_of.as_ref().unwrap_or(&record.id));
+            result = Cell::json(Some(&digest));
+            if record.replay_of.is_none() && record.result_of.is_none() {
+                attachments.push(Attachment { name: WHOLE_RESULT.into(), content: record.result.clone().into_bytes() });
             }
         }
         let cells = vec![
@@ -120,12 +125,14 @@ impl EncodedRecord {
             ("attempts", Cell::Integer(Some(record.attempts.into()))),
             ("duration_ms", Cell::Real(record.duration_ms)),
             ("arguments", Cell::value(&record.arguments)),
+            ("arguments_are_cut", Cell::Flag(record.arguments_are_cut.then_some(true))),
             ("repairs", Cell::json(Some(&record.repairs).filter(|repairs| !repairs.is_empty()))),
             ("normalized", Cell::value(&record.normalized)),
             ("result", result),
             ("result_is_digest", Cell::flag(is_large || record.result_is_digest)),
             ("result_is_masked", Cell::flag(record.result_is_masked)),
-            ("extra", Cell::json(record.extra.as_ref())),
+            ("result_of", Cell::text(record.result_of.as_deref())),
+            ("extra", Cell::Json(record.extra.clone())),
             ("error", Cell::json(record.error.as_ref())),
             ("approval", Cell::json(record.approval.as_ref())),
             ("resolution", Cell::json(record.resolution.as_ref())),
@@ -145,25 +152,23 @@ impl EncodedRecord {
     pub fn bytes(&self) -> usize {
         self.cells.iter().map(|(_, cell)| cell.bytes()).sum()
     }
+
+    pub fn bytes_with(&self, attachments: &[Attachment]) -> usize {
+        self.bytes() + attachments.iter().map(|attachment| attachment.content.len()).sum::<usize>()
+    }
 }
 
 /// The nearest value that `jsonb` takes: it refuses NUL, and numbers beyond the range of `numeric`.
-pub fn searchable(json: &str) -> Cow<'_, str> {
-    fn make_storable(value: Value) -> Value {
-        match value {
-            Value::String(text) => storable(&text).into(),
-            Value::Number(number) if may_overflow(number.as_str()) => number.to_string().into(),
-            Value::Array(items) => items.into_iter().map(make_storable).collect(),
-            Value::Object(fields) => {
-                fields.into_iter().map(|(key, value)| (storable(&key), make_storable(value))).collect()
-            }
-            other => other,
-        }
-    }
-    if !json.contains("\\u0000") && !may_overflow(json) {
-        return Cow::Borrowed(json);
-    }
-    Cow::Owned(make_storable(read_value(json)).to_string())
+pub fn searchable(json: &JsonText) -> Cow<'_, str> {
+    let storable_form = |scalar: JsonView| match scalar.as_number() {
+        Some(digits) => may_overflow(digits).then(|| digits.into()),
+        None => scalar.as_text().filter(|text| text.contains('\0')).map(|text| storable(&text)),
+    };
+    let changed = off_async_threads(json.size(), || {
+        let may_be_refused = json.json().contains("\\u0000") || may_overflow(json.json());
+        may_be_refused.then(|| json.view().replace_scalars(|scalar| storable_form(scalar.value)))?
+    });
+    changed.map_or(json.json().into(), Cow::Owned)
 }
 
 /// Whether the text has a thousand digits in a row, or an exponent of three digits, which `jsonb` would write out in
@@ -181,11 +186,7 @@ fn may_overflow(text: &str) -> bool {
 }
 
 /// A record as it was read.
-pub struct DecodedRecord {
-    pub record: Record,
-    /// The total size of the columns that can be large.
-    pub bytes: usize,
-}
+pub struct DecodedRecord(pub Record);
 
 /// Each column is read by itself, and one that is damaged gets a default, so that one row never fails a page.
 macro_rules! read_rows_of {
@@ -221,6 +222,7 @@ macro_rules! read_rows_of {
                     attempts: row.try_get::<i64, _>("attempts").ok().and_then(|it| it.try_into().ok()).unwrap_or(0),
                     duration_ms: row.try_get("duration_ms").unwrap_or_default(),
                     arguments: value("arguments"),
+                    arguments_are_cut: flag("arguments_are_cut"),
                     repairs: parse(text("repairs")).unwrap_or_default(),
                     normalized: value("normalized"),
                     result: value("result"),
@@ -233,9 +235,10 @@ macro_rules! read_rows_of {
                     logs: owned("logs"),
                     key_id: owned("key_id"),
                     derived_key_id: owned("business_key_id"),
+                    result_of: owned("result_of"),
+                    memory: Default::default(),
                 };
-                let large = ["arguments", "repairs", "normalized", "result", "extra", "error", "logs"];
-                Ok(Self { record, bytes: large.into_iter().filter_map(text).map(str::len).sum() })
+                Ok(Self(record))
             }
         }
     };
@@ -244,14 +247,15 @@ read_rows_of!(PgRow);
 read_rows_of!(SqliteRow);
 
 /// Parses stored JSON. What cannot be read is given as text, so that one damaged row fails no page and loses nothing.
-pub fn read_value(stored: &str) -> Value {
-    json::parse(stored.as_bytes(), json::MAX_NESTING).unwrap_or_else(|_| stored.into())
+pub fn read_value(stored: &str) -> JsonText {
+    let read = || JsonText::read(stored.as_bytes(), json::MAX_NESTING).unwrap_or_else(|_| JsonText::of(stored));
+    off_async_threads(stored.len(), read)
 }
 
-fn read_extra(stored: &str) -> Map<String, Value> {
+fn read_extra(stored: &str) -> JsonText {
     match read_value(stored) {
-        Value::Object(fields) => fields,
-        other => Map::from_iter([(UNREADABLE.into(), other)]),
+        fields if fields.view().is_object() => fields,
+        other => JsonText::object([(UNREADABLE, other.view())]),
     }
 }
 
@@ -274,7 +278,7 @@ mod tests {
     #[test]
     fn searchable_copies_change_only_what_jsonb_refuses() {
         let check = |json: &str, expected: &str| {
-            assert_eq!(searchable(json), expected);
+            assert_eq!(searchable(&read_value(json)), expected);
         };
         check(r#"{"a\u0000":"b\u0000😀"}"#, "{\"a\u{FFFD}\":\"b\u{FFFD}😀\"}");
         check(r#"["\\u0000",18446744073709551617,1.50]"#, r#"["\\u0000",18446744073709551617,1.50]"#);

@@ -25,7 +25,7 @@ macro_rules! write_record {
             let sql = "INSERT INTO attachments (invocation_id, name, content, expires)
                        SELECT id, $2, $3, NOT coalesce(possible_write, FALSE) FROM invocations WHERE id = $1
                        ON CONFLICT DO NOTHING";
-            sqlx::query(sql).bind($id).bind(storable(name)).bind(content).execute(&mut *$transaction).await?;
+            sqlx::query(sql).bind($id).bind(storable(name)).bind(&content[..]).execute(&mut *$transaction).await?;
         }
         written
     }};
@@ -47,6 +47,7 @@ impl Store {
             }
         }
         Box::pin(async {
+            let _turn = self.turn_to_write(row.bytes_with(&attachments)).await;
             with_pool!(self, write, |pool| {
                 let mut transaction = pool.transaction().await?;
                 write_record!(pool, transaction, &record.id, &row, &attachments);

@@ -2,7 +2,10 @@
 
 use minijinja::ErrorKind;
 
-use super::FUEL;
+use super::{
+    FUEL,
+    engine_values::{MAX_IMPORTED_BYTES, MAX_TIME},
+};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -10,6 +13,8 @@ pub enum Error {
     Undefined(String),
     #[error("the result is larger than the `limits.request_body` or `limits.nesting` setting allows")]
     TooLarge,
+    #[error("it goes through more values than one template may ({} MiB or {} s)", MAX_IMPORTED_BYTES >> 20, MAX_TIME.as_secs())]
+    TooMuchWork,
     #[error("{0}")]
     Invalid(String),
 }

@@ -3,6 +3,7 @@
 //! A template that is one whole expression keeps its JSON type, and numbers keep their digits. Values are never
 //! evaluated as templates. Printing something undefined is an error, and both work and output are bounded.
 
+mod engine_values;
 mod error;
 mod scope;
 
@@ -12,15 +13,20 @@ use std::{
     sync::LazyLock,
 };
 
+use engine_values::MAX_IMPORTED_BYTES;
+pub use engine_values::text_of;
 pub use error::Error;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, syntax::SyntaxConfig};
 use regex::Regex;
-pub use scope::{TemplateScope, as_json, text_of};
+pub use scope::{TemplateScope, as_json};
 use serde_json::Value;
 
-/// The engine's limit on one evaluation, at about one unit per instruction. Templates run on the async threads, so this
-/// is kept to a fraction of a second.
+use crate::json::JsonText;
+
+/// The engine's limit on one evaluation, at about one unit per instruction. That is a fraction of a second.
 const FUEL: u64 = 1_000_000;
+/// The engine's values take up to this many times the size of their JSON.
+const ENGINE_BYTES_PER_BYTE: usize = 24;
 
 static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut engine = Environment::new();
@@ -69,14 +75,17 @@ impl Expression {
     }
 
     /// Returns the expression's value, or `None` when it deliberately has none, as `a if false` does.
-    pub fn evaluate(&self, scope: &TemplateScope) -> Result<Option<Value>, Error> {
+    pub fn evaluate(&self, scope: &TemplateScope) -> Result<Option<JsonText>, Error> {
         let undefined = || Error::Undefined(self.source.clone());
         let Evaluation::Engine(compiled) = &self.evaluation else {
-            return scope.get(&self.source).cloned().map(Some).ok_or_else(undefined);
+            return scope.get(&self.source).map(Some).ok_or_else(undefined);
         };
-        let value = compiled.eval(scope.for_engine()).map_err(|error| Error::from_engine(&self.source, &error))?;
-        if !value.is_undefined() {
-            return scope.to_json(&value, &self.source).map(Some);
+        let (value, json) = scope.evaluate(&self.source, |context| {
+            let value = compiled.eval(context)?;
+            (!value.is_undefined()).then(|| scope.export(&value)).transpose().map(|json| (value, json))
+        })?;
+        if json.is_some() {
+            return Ok(json);
         }
         // A missing `else` and a missing variable both give an undefined value, but only the second fails when it is
         // printed.
@@ -86,7 +95,7 @@ impl Expression {
 
     /// Evaluates the expression as it reads inside text. Having no value reads as nothing.
     pub fn text(&self, scope: &TemplateScope) -> Result<String, Error> {
-        Ok(self.evaluate(scope)?.map(text_of).unwrap_or_default())
+        Ok(self.evaluate(scope)?.map(|value| text_of(value.view())).unwrap_or_default())
     }
 }
 
@@ -155,7 +164,7 @@ impl Template {
     }
 
     /// Renders the template as text, unless it is one whole expression, which keeps its JSON type or has no value.
-    pub fn render(&self, scope: &TemplateScope) -> Result<Option<Value>, Error> {
+    pub fn render(&self, scope: &TemplateScope) -> Result<Option<JsonText>, Error> {
         if let Some(expression) = self.whole_expression() {
             return expression.evaluate(scope);
         }
@@ -169,17 +178,16 @@ impl Template {
                 .map_err(|_| Error::TooLarge)
             })?,
             TemplateForm::Program { source, engine } => {
-                let rendered = program(engine).render_captured_to(scope.for_engine(), &mut output);
-                rendered.map_err(|error| Error::from_engine(source, &error))?;
+                scope.evaluate(source, |context| program(engine).render_captured_to(context, &mut output).map(drop))?;
             }
         }
-        Ok(Some(String::from_utf8_lossy(&output.bytes).into()))
+        Ok(Some(JsonText::of(&String::from_utf8_lossy(&output.bytes))))
     }
 }
 
 /// A JSON value whose strings are templates. Keys are literal.
 pub enum JsonTemplate {
-    Literal(Value),
+    Literal(JsonText),
     Template(Template),
     Array(Vec<JsonTemplate>),
     Object(Vec<(String, JsonTemplate)>),
@@ -194,7 +202,7 @@ impl JsonTemplate {
                 let fields = fields.iter().map(|(key, value)| Ok((key.clone(), Self::compile(value)?)));
                 Self::Object(fields.collect::<Result<_, _>>()?)
             }
-            literal => Self::Literal(literal.clone()),
+            literal => Self::Literal(JsonText::of(literal)),
         })
     }
 
@@ -209,7 +217,7 @@ impl JsonTemplate {
 
     /// Renders every template in the value. A whole expression is left out of its array or object when it has no value,
     /// or when it fails for want of variables and `is_optional` accepts all of those.
-    pub fn render(&self, scope: &TemplateScope, is_optional: &dyn Fn(&str) -> bool) -> Result<Option<Value>, Error> {
+    pub fn render(&self, scope: &TemplateScope, is_optional: &dyn Fn(&str) -> bool) -> Result<Option<JsonText>, Error> {
         match self {
             Self::Literal(value) => Ok(Some(value.clone())),
             Self::Template(template) => match (template.render(scope), template.whole_expression()) {
@@ -221,16 +229,42 @@ impl JsonTemplate {
             },
             Self::Array(items) => {
                 let items = items.iter().filter_map(|item| item.render(scope, is_optional).transpose());
-                items.collect::<Result<_, _>>().map(Some)
+                let items = within_size(items.map(|item| Ok(("", item?))), scope)?;
+                Ok(Some(JsonText::array(items.iter().map(|(_, item)| item.view()))))
             }
             Self::Object(fields) => {
                 let fields = fields.iter().filter_map(|(key, value)| {
-                    Some(value.render(scope, is_optional).transpose()?.map(|value| (key.clone(), value)))
+                    Some(value.render(scope, is_optional).transpose()?.map(|value| (key.as_str(), value)))
                 });
-                fields.collect::<Result<_, _>>().map(Some)
+                Ok(Some(JsonText::object_of(within_size(fields, scope)?)))
             }
         }
     }
+}
+
+/// Collects the rendered members of an array or an object. Each may be large, so their sum is bounded too.
+fn within_size<'a>(
+    members: impl Iterator<Item = Result<(&'a str, JsonText), Error>>,
+    scope: &TemplateScope,
+) -> Result<Vec<(&'a str, JsonText)>, Error> {
+    let mut room = scope.max_total_bytes();
+    let charge = |member: Result<(_, JsonText), _>| {
+        let member = member?;
+        room = room.checked_sub(member.1.size()).ok_or(Error::TooLarge)?;
+        Ok(member)
+    };
+    members.map(charge).collect()
+}
+
+/// How much memory rendering may take, where the variables that the templates read have this size as JSON.
+pub fn working_bytes(variable_bytes: usize) -> usize {
+    (variable_bytes * ENGINE_BYTES_PER_BYTE).min(MAX_IMPORTED_BYTES)
+}
+
+/// How many bytes of plain reading take as long as rendering may, for `task::compute`. A loop over one list that searches
+/// another is slow long before its variables are large.
+pub fn work_for(variable_bytes: usize) -> usize {
+    variable_bytes * ENGINE_BYTES_PER_BYTE
 }
 
 /// The dotted paths that the expressions among `parts` read.

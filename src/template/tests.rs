@@ -8,8 +8,9 @@ use crate::config::Limits;
 
 fn render(template: Value, params: &Value) -> Result<Option<Value>, Error> {
     static LIMITS: LazyLock<Limits> = LazyLock::new(|| crate::config::Config::defaults().limits);
-    let scope = TemplateScope::new([("params", params)], &LIMITS);
-    JsonTemplate::compile(&template)?.render(&scope, &|path| path.starts_with("params.optional"))
+    let scope = TemplateScope::new([("params", JsonText::of(params))], &LIMITS);
+    let rendered = JsonTemplate::compile(&template)?.render(&scope, &|path| path.starts_with("params.optional"))?;
+    Ok(rendered.map(|json| json.view().to_value()))
 }
 
 #[track_caller]
@@ -76,6 +77,37 @@ fn work_and_output_are_bounded() {
         assert_eq!(render(large.into(), &params), Err(Error::TooLarge), "{large}");
     }
     assert_eq!(render("{{ (params.text ~ params.text) | upper | length }}".into(), &params), Ok(Some(json!(2 << 20))));
+}
+
+#[test]
+fn filters_that_multiply_two_arguments_are_refused_before_they_run() {
+    let params = json!({"text": "a".repeat(1 << 20), "list": vec![0; 20_000]});
+    for large in ["{{ params.text | replace('a', params.text) }}", "{{ params.list | join(params.text) }}"] {
+        assert!(render(large.into(), &params).unwrap_err().to_string().contains("steps"), "{large}");
+    }
+    check("{{ params.a | join('-') | replace('-', '+') }}", r#"{"a": [1, "b"]}"#, r#""1+b""#);
+}
+
+#[test]
+fn a_search_of_one_long_list_for_each_item_of_another_is_stopped() {
+    let params = json!({"a": vec![0; 5000], "b": vec!["x".repeat(1000); 1000]});
+    let quadratic = "{% for item in params.a %}{{ item in params.b }}{% endfor %}";
+    assert_eq!(render(quadratic.into(), &params), Err(Error::TooMuchWork));
+}
+
+#[test]
+fn containers_can_be_indexed_sliced_and_looped_over() {
+    let params = r#"{"a": [3, 1.50, {"z": 1, "\"": [2], "b": null}]}"#;
+    check("{{ params.a[-1]['\"'][0] }}", params, "2");
+    check("{{ params.a[:2] | reverse }}", params, "[1.50,3]");
+    check("{{ params.a[2] | list }}", params, r#"["z","\"","b"]"#);
+    check("{{ params.a[2] | items | first }}", params, r#"["z",1]"#);
+    check(
+        "{{ [params.a | length, 'b' in params.a[2], params.a[:1] == [3], params.a[9] is defined] }}",
+        params,
+        "[3,true,true,false]",
+    );
+    check("{% for a in params.a %}{{ loop.revindex }}{% endfor %}", params, r#""321""#);
 }
 
 #[test]

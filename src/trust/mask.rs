@@ -1,14 +1,23 @@
 //! Hides secrets and the values of sensitive arguments in text and JSON, by searching for them.
 
-use std::{borrow::Cow, collections::HashSet, fmt::Write, mem, ops::Range};
+use std::{
+    borrow::Cow,
+    collections::HashSet,
+    fmt::Write,
+    hash::{BuildHasher, RandomState},
+    iter::Peekable,
+    ops::Range,
+};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use percent_encoding::{AsciiSet, utf8_percent_encode};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::fragments::{FragmentIndex, fragment_spans};
 use crate::{
     envelope::Failure,
+    json::{JsonKind, JsonText, JsonView, MAX_NESTING, Scalar},
+    task::off_async_threads,
     text::{MASK, RESERVED},
 };
 
@@ -22,6 +31,11 @@ const MIN_SUBSTRING_CHARS: usize = 6;
 /// usual call builds no automaton, and a huge value does not cost many times its size in memory.
 const MAX_DIRECT_PATTERNS: usize = 16;
 
+/// What a pattern takes for each of its bytes, in the automaton and in the index of fragments.
+const AUTOMATON_BYTES: usize = 40;
+/// What a value takes beside its text, in the sets that hold it.
+const VALUE_BYTES: usize = 200;
+
 const RESERVED_IN_PATHS: &AsciiSet = &RESERVED.remove(b'/');
 
 /// These details of a failure are never masked, because the gateway writes them and clients act on them.
@@ -31,7 +45,7 @@ const UNMASKED_DETAILS: [&str; 3] = ["retry_after_ms", "approval_id", "invocatio
 #[derive(Default)]
 pub struct Mask {
     values: HashSet<String>,
-    /// The patterns that are searched for one by one, longest first. A pattern is one of a value's [`encodings`].
+    /// The patterns that are searched for one by one, longest first. A pattern is one encoding of a value.
     longest_patterns: Vec<String>,
     /// Searches for the remaining patterns, if there are any.
     automaton: Option<AhoCorasick>,
@@ -52,7 +66,8 @@ pub enum MaskExemption {
 impl Mask {
     pub fn new(values: impl IntoIterator<Item = String>) -> Self {
         let values: HashSet<_> = values.into_iter().filter(|value| !value.trim().is_empty()).collect();
-        let mut longest_patterns: Vec<_> = values.iter().flat_map(|value| encodings(value)).collect();
+        let mut longest_patterns = Vec::new();
+        values.iter().for_each(|value| for_each_encoding(value, |pattern| longest_patterns.push(pattern)));
         longest_patterns.sort_unstable_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
         longest_patterns.dedup();
 
@@ -66,6 +81,16 @@ impl Mask {
             }
         }
         Self { values, longest_patterns, automaton, fragments, exemptions: HashSet::new() }
+    }
+
+    /// About how much memory a mask of these values takes, without building it.
+    pub fn size_for<'a>(values: impl Iterator<Item = &'a String> + Clone) -> usize {
+        let mut lengths = Vec::new();
+        values.clone().for_each(|value| for_each_encoding(value, |pattern| lengths.push(pattern.len())));
+        lengths.sort_unstable_by(|a, b| b.cmp(a));
+        let (direct, others) = lengths.split_at(lengths.len().min(MAX_DIRECT_PATTERNS));
+        let own: usize = values.map(|value| 2 * value.len() + VALUE_BYTES).sum();
+        own + direct.iter().sum::<usize>() + AUTOMATON_BYTES * others.iter().sum::<usize>()
     }
 
     /// Replaces the mask's exemptions.
@@ -84,13 +109,17 @@ impl Mask {
 
     /// Masks the values in a complete text.
     pub fn text(&self, text: &mut String) {
-        if self.values.contains(text) {
-            *text = MASK.into();
-        } else if let Cow::Owned(masked) = self.mask_matches(text)
-            && !self.exemptions.contains(&MaskExemption::Text(text.clone()))
-        {
+        if let Some(masked) = self.masked_text(text) {
             *text = masked;
         }
+    }
+
+    fn masked_text(&self, text: &str) -> Option<String> {
+        if self.values.contains(text) {
+            return Some(MASK.into());
+        }
+        let Cow::Owned(masked) = self.mask_matches(text) else { return None };
+        (!self.exemptions.contains(&MaskExemption::Text(text.into()))).then_some(masked)
     }
 
     /// Masks a text that may have been cut in the middle of a value, as logs and messages are. Besides whole values, it
@@ -98,31 +127,55 @@ impl Mask {
     pub fn excerpt(&self, text: &mut String) {
         self.text(text);
         for pattern in &self.longest_patterns {
-            if let Cow::Owned(masked) = mask_spans(text, fragment_spans(text, pattern)) {
+            if let Cow::Owned(masked) = mask_spans(text, sorted(fragment_spans(text, pattern))) {
                 *text = masked;
             }
         }
-        if let Cow::Owned(masked) = mask_spans(text, self.fragments.spans(text)) {
+        if let Cow::Owned(masked) = mask_spans(text, sorted(self.fragments.spans(text))) {
             *text = masked;
         }
     }
 
-    /// Masks the strings, numbers and object keys of a JSON value, at any depth.
-    pub fn value(&self, value: &mut Value) {
-        match value {
-            _ if self.is_empty() => {}
-            Value::String(text) => self.text(text),
-            Value::Number(number) if self.values.contains(number.as_str()) => *value = MASK.into(),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.value(item)),
-            Value::Object(fields) => {
-                fields
-                    .iter_mut()
-                    .filter(|(name, field)| !self.is_exempt_field(name, field))
-                    .for_each(|(_, it)| self.value(it));
-                self.mask_keys(fields);
-            }
-            _ => {}
+    /// Masks the strings, numbers and object keys of a JSON value, at any depth. Returns whether that changed it.
+    pub fn json(&self, json: &mut JsonText) -> bool {
+        if self.is_empty() {
+            return false;
         }
+        let before = json.clone();
+        off_async_threads(json.size(), || {
+            if let Some(masked) = json.replace_values(|scalar| self.masked_scalar(scalar)) {
+                *json = masked;
+            }
+            let mut keys = json.view().scalars().filter(|it| it.is_key).filter_map(|key| key.value.as_text());
+            if keys.any(|key| self.finds_in(&key)) {
+                let mut masked = String::new();
+                self.write_with_masked_keys(json.view(), &mut masked);
+                drop(keys);
+                *json = JsonText::read(masked.as_bytes(), MAX_NESTING).unwrap_or_else(|_| JsonText::of(MASK));
+            }
+        });
+        !json.shares_bytes_with(&before) && *json != before
+    }
+
+    /// The same as `json`, for a small tree.
+    pub fn value(&self, value: &mut Value) {
+        let mut json = if self.is_empty() { return } else { JsonText::of(value) };
+        if self.json(&mut json) {
+            *value = json.view().to_value();
+        }
+    }
+
+    /// Masks the values of an object and leaves its own keys, which are the names of a skill's extra fields.
+    pub fn fields(&self, object: &mut JsonText) {
+        if self.is_empty() {
+            return;
+        }
+        let mask_field = |(name, value)| {
+            let mut value = object.slice(value);
+            self.json(&mut value);
+            (name, value)
+        };
+        *object = off_async_threads(object.size(), || JsonText::object_of(object.view().entries().map(mask_field)));
     }
 
     /// Masks the message and the details.
@@ -138,43 +191,71 @@ impl Mask {
         }
     }
 
-    fn is_exempt_field(&self, name: &str, field: &Value) -> bool {
-        let text = field.as_str().or(field.as_number().map(|number| number.as_str()));
-        text.filter(|text| !self.exemptions.is_empty() && self.values.contains(*text)).is_some_and(|text| {
-            self.exemptions.contains(&MaskExemption::Field { name: name.into(), text: text.into() })
-        })
+    fn masked_scalar(&self, Scalar { value, key, .. }: Scalar) -> Option<String> {
+        let text = value.as_text().or(value.as_number().map(Cow::Borrowed))?;
+        if !self.values.contains(&*text) {
+            return (value.kind() == JsonKind::String).then(|| self.masked_text(&text))?;
+        }
+        let name = key.filter(|_| !self.exemptions.is_empty()).and_then(JsonView::as_text);
+        let field = name.map(|name| MaskExemption::Field { name: name.into(), text: text.into() });
+        field.is_none_or(|field| !self.exemptions.contains(&field)).then(|| MASK.into())
     }
 
-    fn mask_keys(&self, fields: &mut Map<String, Value>) {
-        if !fields.keys().any(|key| self.finds_in(key)) {
-            return;
+    fn write_with_masked_keys(&self, value: JsonView, json: &mut String) {
+        let (open, close) = match value.kind() {
+            JsonKind::Array => ('[', ']'),
+            JsonKind::Object => ('{', '}'),
+            _ => return json.push_str(value.json()),
+        };
+        json.push(open);
+        for (position, item) in value.items().enumerate() {
+            json.extend((position > 0).then_some(','));
+            self.write_with_masked_keys(item, json);
         }
-        for (position, (key, field)) in mem::take(fields).into_iter().enumerate() {
+        let mut masked_keys = HashSet::new();
+        for (position, (key, field)) in value.entries().enumerate() {
             let mut key = self.mask_matches(&key).into_owned();
             // Two keys may become the same when they are masked. The later one is numbered, so that no field is lost.
-            while fields.contains_key(&key) {
+            while key.contains(MASK) && !masked_keys.insert(key.clone()) {
                 _ = write!(key, " ({})", position + 1);
             }
-            fields.insert(key, field);
+            _ = write!(json, "{}{}:", if position > 0 { "," } else { "" }, Value::from(key));
+            self.write_with_masked_keys(field, json);
         }
+        json.push(close);
     }
 
     /// Returns `text` with every match masked. The result is borrowed exactly when nothing matched.
     fn mask_matches<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let direct = self.longest_patterns.iter().filter(|pattern| pattern.len() <= text.len());
-        let direct =
-            direct.flat_map(|pattern| text.match_indices(pattern).map(|(start, pattern)| start..start + pattern.len()));
-        let others = self.automaton.iter().flat_map(|automaton| automaton.find_iter(text).map(|found| found.range()));
-        mask_spans(text, direct.chain(others).filter(|span| is_real_match(text, span)).collect())
+        let direct = self.longest_patterns.iter().filter(|it| it.len() <= text.len() && text.contains(it.as_str()));
+        let mut searches: Vec<Peekable<Box<dyn Iterator<Item = Range<usize>>>>> = Vec::new();
+        for pattern in direct {
+            let matches = text.match_indices(pattern).map(|(start, pattern)| start..start + pattern.len());
+            searches.push(Iterator::peekable(Box::new(matches)));
+        }
+        if let Some(automaton) = &self.automaton {
+            searches.push(Iterator::peekable(Box::new(automaton.find_iter(text).map(|found| found.range()))));
+        }
+        // The searches are merged as they go, since a list of all their matches could take many times the text's size.
+        let earliest = || {
+            let next = searches.iter_mut().filter_map(|search| Some((search.peek()?.start, search)));
+            next.min_by_key(|(start, _)| *start)?.1.next()
+        };
+        mask_spans(text, std::iter::from_fn(earliest).filter(|span| is_real_match(text, span)))
     }
 }
 
-fn mask_spans(text: &str, mut spans: Vec<Range<usize>>) -> Cow<'_, str> {
-    if spans.is_empty() {
+fn sorted(mut spans: Vec<Range<usize>>) -> impl Iterator<Item = Range<usize>> {
+    spans.sort_unstable_by_key(|span| span.start);
+    spans.into_iter()
+}
+
+/// The spans must be in the order of their starts.
+fn mask_spans(text: &str, spans: impl Iterator<Item = Range<usize>>) -> Cow<'_, str> {
+    let mut spans = spans.peekable();
+    if spans.peek().is_none() {
         return text.into();
     }
-    spans.sort_unstable_by_key(|span| span.start);
-
     let (mut masked, mut end) = (String::new(), 0);
     for span in spans {
         // Overlapping values become one mask, so that no part of either is left.
@@ -205,32 +286,44 @@ fn is_real_match(text: &str, span: &Range<usize>) -> bool {
     }
 }
 
-/// Returns a value as itself, and as it looks inside JSON, a Python `repr` and a URL.
-fn encodings(value: &str) -> Vec<String> {
+/// Gives `take` a value as itself, and as it looks inside JSON, a Python `repr` and a URL. Each form comes once.
+fn for_each_encoding(value: &str, mut take: impl FnMut(String)) {
     if value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)) {
-        return vec![value.into()];
+        return take(value.into());
     }
     let quoted = Value::from(value).to_string();
     let json = &quoted[1..quoted.len() - 1];
-    let mut ascii_json = String::new();
-    for unit in json.encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(byte) if byte < 0x7F => ascii_json.push(byte.into()),
-            _ => _ = write!(ascii_json, "\\u{unit:04x}"),
+    let ascii_json = || {
+        let mut ascii = String::new();
+        for unit in json.encode_utf16() {
+            match u8::try_from(unit) {
+                Ok(byte) if byte < 0x7F => ascii.push(byte.into()),
+                _ => _ = write!(ascii, "\\u{unit:04x}"),
+            }
+        }
+        ascii
+    };
+    let in_url = || utf8_percent_encode(value, RESERVED).to_string();
+    // The forms are made one at a time, because those of a long value are mostly the same and would be held together.
+    let forms: [&dyn Fn() -> String; 9] = [
+        &|| value.into(),
+        &|| json.into(),
+        &ascii_json,
+        &|| json.replace("\\\"", "\"").replace('\'', "\\'"),
+        &|| json.replace("\\\"", "\""),
+        &|| utf8_percent_encode(value, RESERVED_IN_PATHS).to_string(),
+        &|| url::form_urlencoded::byte_serialize(value.as_bytes()).collect(),
+        &|| in_url().replace("%20", "+"),
+        &in_url,
+    ];
+    let (hasher, mut seen) = (RandomState::new(), Vec::new());
+    for form in forms.into_iter().map(|form| form()) {
+        let hash = hasher.hash_one(&form);
+        if !seen.contains(&hash) {
+            seen.push(hash);
+            take(form);
         }
     }
-    let in_url = utf8_percent_encode(value, RESERVED).to_string();
-    vec![
-        value.into(),
-        json.into(),
-        ascii_json,
-        json.replace("\\\"", "\"").replace('\'', "\\'"),
-        json.replace("\\\"", "\""),
-        utf8_percent_encode(value, RESERVED_IN_PATHS).to_string(),
-        url::form_urlencoded::byte_serialize(value.as_bytes()).collect(),
-        in_url.replace("%20", "+"),
-        in_url,
-    ]
 }
 
 #[cfg(test)]

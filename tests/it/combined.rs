@@ -4,7 +4,7 @@ use crate::support::*;
 
 #[test]
 #[ignore = "needs all that the system, sdks, models and postgres runs need; run with `cargo test-combined`"]
-fn the_system_sdks_and_models_runs_pass_on_postgres() {
+fn the_system_sdks_models_and_memory_runs_pass_on_postgres() {
     // `dependencies` and the top-level `sdks` are left out, as they spend their time in other programs than the gateway.
-    Postgres::start().run_tests("--ignored system:: ::sdks:: models:: --skip dependencies::");
+    Postgres::start().run_tests("--ignored system:: ::sdks:: models:: memory:: --skip dependencies::");
 }

@@ -3,7 +3,7 @@
 //! They use SQLite, or a fresh database on the server that `TEST_DATABASE_URL` names.
 //!
 //! A test that needs more than Python is ignored, and has the name of its run as a module in its path: `system`,
-//! `postgres`, `models`, `sdks`, `browser` or `combined`. `cargo test-NAME` runs those. `docs/testing.md` has the
+//! `postgres`, `models`, `sdks`, `browser`, `memory` or `combined`. `cargo test-NAME` runs those. `docs/testing.md` has the
 //! details.
 
 #[macro_use]
@@ -40,6 +40,7 @@ mod loading;
 mod lost_state;
 mod masking;
 mod mcp;
+mod memory;
 mod mounts;
 mod nested;
 mod oidc;
@@ -58,6 +59,7 @@ mod sdks;
 mod secrets;
 mod shared_workers;
 mod stored;
+mod stored_once;
 mod surface;
 mod system;
 mod telemetry;

@@ -45,13 +45,12 @@ impl ApprovalCheck {
                 self.duplicates.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), key_locks).await?;
                 // The arguments are masked by position only, because a search for sensitive values would let one
                 // argument hide part of another from the approver.
-                let (mut arguments, stored) = (call.arguments.clone(), draft.storable());
-                call.skill.mask(&mut arguments);
+                let stored = draft.storable();
                 let request = ApprovalRequest {
                     binding: &binding,
                     caller: &origin.caller,
                     skill: &call.owner,
-                    arguments: &arguments,
+                    arguments: &call.masked_arguments,
                     reason: stored.reason.as_deref(),
                     conversation_id: origin.conversation_id.as_deref(),
                     on_behalf_of: origin.on_behalf_of.as_deref(),
@@ -65,7 +64,7 @@ impl ApprovalCheck {
     fn binding(&self, invocation: &Invocation, ValidCall { skill, owner, arguments, .. }: &ValidCall) -> String {
         self.keys.hmac(|mac| {
             let mac = mac.text("approval").principal(invocation.origin.principal());
-            let mac = mac.text(&skill.name).text(&owner.name).text(&owner.revision).value(arguments);
+            let mac = mac.text(&skill.name).text(&owner.name).text(&owner.revision).value(arguments.view());
             skill.links.revisions.values().fold(mac, |mac, step| mac.text(step))
         })
     }

@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use serde_json::Value;
 use tokio_util::task::TaskTracker;
 
 use super::{
@@ -15,6 +14,7 @@ use crate::{
     effect::Effect,
     envelope::{Code, Failure},
     executor::Outcome,
+    json::{JsonText, JsonView},
     skill::Skill,
     store::{Decision, SUCCESS},
     text::MASK,
@@ -39,7 +39,7 @@ pub struct Parent {
     /// there.
     pub has_running_record: bool,
     /// The call's own arguments, without the sensitive values that are known so far.
-    pub arguments: Mutex<Value>,
+    pub arguments: Mutex<JsonText>,
     pub subtree: Mutex<Subtree>,
     /// Counts the children until each is recorded and its code has stopped.
     pub children: TaskTracker,
@@ -101,7 +101,13 @@ impl Parent {
     }
 
     /// The guard on children. `owner` is the skill whose guards apply to `child`.
-    pub fn check_child(&self, child: &Skill, owner: &Skill, arguments: &Value, limits: &Limits) -> Result<(), Failure> {
+    pub fn check_child(
+        &self,
+        child: &Skill,
+        owner: &Skill,
+        arguments: JsonView,
+        limits: &Limits,
+    ) -> Result<(), Failure> {
         let anywhere = |holds: fn(&Subtree) -> bool| self.lineage().any(|parent| holds(&parent.subtree()));
         let has_doubt = anywhere(|subtree| subtree.writes.iter().any(|write| write.effect == Effect::Unknown));
         let (name, own) = (&owner.name, &self.skill.name);
@@ -115,7 +121,7 @@ impl Parent {
             (Code::Forbidden, format!("`{own}` is a read, so it may call only reads, and `{name}` is not one"))
         } else if owner.confirmation_required && self.approval.is_none() {
             (Code::Forbidden, format!("`{name}` needs an approval, so only a caller or a pipeline may call it"))
-        } else if anywhere(|subtree| subtree.has_masked_result) && arguments.to_string().contains(MASK) {
+        } else if anywhere(|subtree| subtree.has_masked_result) && arguments.json().contains(MASK) {
             let cause = "an earlier call was replayed, and the sensitive value that it returned was never stored";
             (Code::SkillError, format!("`{name}` was not run, because it would get `{MASK}`: {cause}"))
         } else {
@@ -204,9 +210,6 @@ impl Parent {
 
     /// Returns whether the arguments had something to mask.
     pub fn mask_arguments(&self, mask: &Mask) -> bool {
-        let mut arguments = self.arguments.lock().unwrap();
-        let before = arguments.clone();
-        mask.value(&mut arguments);
-        *arguments != before
+        mask.json(&mut self.arguments.lock().unwrap())
     }
 }

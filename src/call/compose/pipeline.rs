@@ -5,21 +5,24 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use serde_json::{Value, json};
-use tokio::{task::block_in_place, time::Instant};
+use serde_json::json;
+use tokio::time::Instant;
 
 use crate::{
     config::{Config, Limits},
     effect::Effect,
     envelope::{Code, Envelope, Failure, Meta},
     executor::{Attempt, ChildCall, Executor, Host, Outcome, StepOptions},
+    json::{JsonKind, JsonText},
+    memory::{NEGLIGIBLE_BYTES, Reservation},
     result,
     skill::{INPUT, Pipeline, SensitivePath, Skill, Step},
+    task::{LARGE_WORK_BYTES, compute},
     template::{self, JsonTemplate, TemplateScope},
 };
 
@@ -29,7 +32,7 @@ const MAX_ITEMS_AT_ONCE: usize = 128;
 const MAX_RENDERING: Duration = Duration::from_secs(5);
 
 /// The values that templates can name beside the input: the envelope of each step with an alias, and `error`.
-type Variables<'a> = Vec<(&'a str, Value)>;
+type Variables<'a> = Vec<(&'a str, JsonText)>;
 
 pub struct Pipelines {
     pub config: Arc<Config>,
@@ -38,24 +41,37 @@ pub struct Pipelines {
 impl Executor for Pipelines {
     fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
         let pipeline = skill.pipeline().expect("only pipelines get this executor");
-        let run = PipelineRun { skill, arguments: attempt.arguments, host: attempt.host, limits: &self.config.limits };
+        let Attempt { arguments, host, .. } = attempt;
+        let run = PipelineRun { skill, arguments, host, limits: &self.config.limits, held: Mutex::default() };
         Box::pin(async move { run.run(pipeline).await })
     }
 }
 
 struct PipelineRun<'a> {
     skill: &'a Skill,
-    arguments: &'a Value,
+    arguments: &'a JsonText,
     host: &'a dyn Host,
     limits: &'a Limits,
+    /// What is held for the variables and the final data.
+    held: Mutex<Reservation>,
 }
 
 /// The calls that a step makes, by their arguments.
 enum StepCalls {
     /// The step's `when` is false.
     Skipped,
-    One(Value),
-    Each(Vec<Value>),
+    One(JsonText),
+    Each(Vec<JsonText>),
+}
+
+impl StepCalls {
+    fn size(&self) -> usize {
+        match self {
+            Self::Skipped => 0,
+            Self::One(arguments) => arguments.size(),
+            Self::Each(items) => items.iter().map(JsonText::size).sum(),
+        }
+    }
 }
 
 enum StepError {
@@ -65,29 +81,67 @@ enum StepError {
     Fatal(Failure),
 }
 
+/// What is kept of a step that has succeeded.
+struct StepResult {
+    /// Its envelope, if it has an alias.
+    variable: Option<JsonText>,
+    /// Its data, if it is the last step.
+    data: Option<JsonText>,
+}
+
 /// The data that a list of steps ends with.
 enum FinalData {
-    OfLastStep(Value),
+    OfLastStep(JsonText),
     /// An error branch ran. Its data is the pipeline's, and `returns` does not apply.
-    OfErrorBranch(Value),
+    OfErrorBranch(JsonText),
 }
 
 impl<'a> PipelineRun<'a> {
     async fn run(&'a self, pipeline: &'a Pipeline) -> Outcome {
         let mut variables = Variables::new();
-        let data =
-            self.run_steps(&pipeline.steps, &mut variables).await.and_then(|end| match (end, &pipeline.returns) {
-                (FinalData::OfLastStep(_), Some(returns)) => {
-                    let data = self.render(returns, &variables).map(Option::unwrap_or_default);
-                    let data = data.and_then(|data| self.charge_size(&data, &mut self.size_budget()).map(|()| data));
-                    data.map_err(|failure| Failure {
-                        message: format!("`returns` failed: {}", failure.message),
-                        ..failure
-                    })
-                }
-                (FinalData::OfLastStep(data) | FinalData::OfErrorBranch(data), _) => Ok(data),
-            });
-        data.map_or_else(failed_outcome, Outcome::success)
+        let data = match (self.run_steps(&pipeline.steps, &mut variables).await, &pipeline.returns) {
+            (Ok(FinalData::OfLastStep(_)), Some(returns)) => self
+                .render_returns(returns, &variables)
+                .await
+                .map_err(|failure| Failure { message: format!("`returns` failed: {}", failure.message), ..failure }),
+            (Ok(FinalData::OfLastStep(data) | FinalData::OfErrorBranch(data)), _) => Ok(data),
+            (Err(failure), _) => Err(failure),
+        };
+        let held = std::mem::take(&mut *self.held.lock().unwrap());
+        data.map_or_else(failed_outcome, Outcome::success).with_memory(held)
+    }
+
+    async fn render_returns(&self, returns: &JsonTemplate, variables: &Variables<'_>) -> Result<JsonText, Failure> {
+        let render = || {
+            let data = self.render(returns, variables)?.unwrap_or_default();
+            self.charge_size(&data, &mut self.size_budget()).map(|()| (data.size(), data))
+        };
+        let (data, memory) = self.with_room_to_render(self.bytes_read(&returns.variables(), variables), render).await?;
+        self.held.lock().unwrap().absorb(memory);
+        Ok(data)
+    }
+
+    /// Runs templates that read variables of this size. `render` also gives the size of what they made, which is then
+    /// held.
+    async fn with_room_to_render<T>(
+        &self,
+        variable_bytes: usize,
+        render: impl FnOnce() -> Result<(usize, T), Failure>,
+    ) -> Result<(T, Reservation), Failure> {
+        let mut memory = self.host.memory().reserve(template::working_bytes(variable_bytes)).await?;
+        let (bytes, rendered) = compute(template::work_for(variable_bytes), render).await?;
+        memory.shrink_to(bytes);
+        self.host.memory().hold_instead(&mut memory, bytes).await?;
+        Ok((rendered, memory))
+    }
+
+    /// Holds memory for a step's result until the pipeline ends, since later steps may take long.
+    async fn hold(&self, bytes: usize) -> Result<(), StepError> {
+        if bytes >= NEGLIGIBLE_BYTES {
+            let memory = self.host.memory().hold(bytes, None).await.map_err(|it| StepError::Fatal(it.into()))?;
+            self.held.lock().unwrap().absorb(memory);
+        }
+        Ok(())
     }
 
     fn run_steps<'b>(
@@ -102,8 +156,8 @@ impl<'a> PipelineRun<'a> {
                 StepError::Failed { envelope, .. }
                     if !step.error_branch.is_empty() && !self.may_have_written(step, &envelope) =>
                 {
-                    variables.push(("error", json!(envelope.error)));
-                    variables.extend(step.alias.as_deref().map(|alias| (alias, json!(envelope))));
+                    variables.push(("error", JsonText::of(&envelope.error)));
+                    variables.extend(step.alias.as_deref().map(|alias| (alias, JsonText::of(&envelope))));
                     let (FinalData::OfLastStep(data) | FinalData::OfErrorBranch(data)) =
                         self.run_steps(&step.error_branch, variables).await?;
                     Ok(FinalData::OfErrorBranch(data))
@@ -118,14 +172,14 @@ impl<'a> PipelineRun<'a> {
         &self,
         steps: &'a [Step],
         variables: &mut Variables<'a>,
-    ) -> (Value, Option<(&'a Step, StepError)>) {
+    ) -> (JsonText, Option<(&'a Step, StepError)>) {
         let is_read: Vec<_> = steps
             .iter()
             .map(|step| self.host.find_skill(&step.skill).is_some_and(|it| !it.is_possible_write()))
             .collect();
         let (mut is_started, mut is_done) = (vec![false; steps.len()], vec![false; steps.len()]);
         let (mut running, mut last, mut first_error) =
-            (FuturesUnordered::new(), Value::Null, None::<(usize, StepError)>);
+            (FuturesUnordered::new(), JsonText::NULL, None::<(usize, StepError)>);
         loop {
             for (position, step) in steps.iter().enumerate().take(first_error.as_ref().map_or(steps.len(), |it| it.0)) {
                 let waits_for = |earlier: usize| {
@@ -134,15 +188,15 @@ impl<'a> PipelineRun<'a> {
                 };
                 if !is_started[position] && !(0..position).any(waits_for) {
                     is_started[position] = true;
-                    let calls = self.render_calls(step, variables).map_err(StepError::Fatal);
-                    running.push(async move { (position, async { self.run_step(step, calls?).await }.await) });
+                    let (variables, is_last) = (variables.clone(), position + 1 == steps.len());
+                    running.push(async move { (position, self.run_and_keep(step, variables, is_last).await) });
                 }
             }
             match running.next().await {
-                Some((position, Ok(envelope))) => {
+                Some((position, Ok(StepResult { variable, data }))) => {
                     is_done[position] = true;
-                    variables.extend(steps[position].alias.as_deref().map(|alias| (alias, json!(envelope))));
-                    last = if position + 1 == steps.len() { envelope.data } else { last };
+                    variables.extend(steps[position].alias.as_deref().zip(variable));
+                    last = data.unwrap_or(last);
                 }
                 Some((position, Err(error))) if first_error.as_ref().is_none_or(|(first, _)| position < *first) => {
                     first_error = Some((position, error));
@@ -153,6 +207,25 @@ impl<'a> PipelineRun<'a> {
         }
     }
 
+    async fn run_and_keep(
+        &self,
+        step: &Step,
+        variables: Variables<'_>,
+        is_last: bool,
+    ) -> Result<StepResult, StepError> {
+        let templates = [&step.when, &step.for_each].into_iter().flatten();
+        let paths = templates.flat_map(JsonTemplate::variables).chain(step.variables.iter().cloned()).collect();
+        let read_bytes = self.bytes_read(&paths, &variables) + step.input.as_ref().map_or(self.arguments.size(), |_| 0);
+        // Even a short list can give many items, each with templates of its own.
+        let read_bytes = if step.for_each.is_some() { read_bytes.max(LARGE_WORK_BYTES) } else { read_bytes };
+        let render = || self.render_calls(step, &variables).map(|calls| (calls.size(), calls));
+        let (calls, _arguments) = self.with_room_to_render(read_bytes, render).await.map_err(StepError::Fatal)?;
+        let envelope = self.run_step(step, calls).await?;
+        self.hold(envelope.size() * (usize::from(step.alias.is_some()) + usize::from(is_last))).await?;
+        let variable = compute(envelope.size(), || step.alias.as_ref().map(|_| JsonText::of(&envelope))).await;
+        Ok(StepResult { variable, data: is_last.then_some(envelope.data) })
+    }
+
     /// Every item's arguments are made first, so that a mistake in them stops the step before any item runs.
     fn render_calls(&self, step: &Step, variables: &Variables) -> Result<StepCalls, Failure> {
         let when = step.when.as_ref().map(|when| self.render(when, variables)).transpose()?;
@@ -161,12 +234,13 @@ impl<'a> PipelineRun<'a> {
         }
         let (mut budget, until) = (self.size_budget(), self.host.deadline().min(Instant::now() + MAX_RENDERING));
         let scope = self.scope(&step.variables, variables);
-        let mut arguments = |item: Option<(usize, &Value)>| {
-            let index = json!(item.map(|(index, _)| index));
-            let inner = scope.with(item.into_iter().flat_map(|(_, item)| [("item", item), ("index", &index)]));
+        let mut arguments = |item: Option<(usize, JsonText)>| {
+            let is_item = item.is_some();
+            let inner = scope
+                .with(item.into_iter().flat_map(|(index, item)| [("item", item), ("index", JsonText::of(&index))]));
             let rendered = step.input.as_ref().map(|input| self.render_in(input, &inner)).transpose()?;
             let arguments = rendered.map_or_else(|| self.input_for(step), Option::unwrap_or_default);
-            if item.is_some() && Instant::now() > until {
+            if is_item && Instant::now() > until {
                 return Err(
                     Failure::new(Code::Timeout, "Its templates take too long for so many items.").retryable(false)
                 );
@@ -175,57 +249,69 @@ impl<'a> PipelineRun<'a> {
         };
         let Some(list) = &step.for_each else { return arguments(None).map(StepCalls::One) };
         let most = self.limits.for_each;
-        match self.render(list, variables)?.unwrap_or_default() {
-            Value::Array(items) if items.len() > most => {
-                let message = format!("`for_each` takes {most} items (`limits.for_each`), and got {}.", items.len());
-                Err(Failure::new(Code::TooLarge, message + " Ask for fewer."))
-            }
-            Value::Array(items) => {
-                // Rendering many items takes long, so the other tasks of this thread are moved to another.
-                block_in_place(|| items.iter().enumerate().map(|item| arguments(Some(item))).collect::<Result<_, _>>())
-                    .map(StepCalls::Each)
-            }
-            other => Err(author_error(&format!("`for_each` needs a list, and got {}", crate::json::type_name(&other)))),
+        let list = self.render(list, variables)?.unwrap_or_default();
+        let (items, count) = (list.view().items(), list.view().items().count());
+        if list.view().kind() != JsonKind::Array {
+            return Err(author_error(&format!("`for_each` needs a list, and got {}", list.view().type_name())));
+        } else if count > most {
+            let message = format!("`for_each` takes {most} items (`limits.for_each`), and got {count}. Ask for fewer.");
+            return Err(Failure::new(Code::TooLarge, message));
         }
+        let each = items.enumerate().map(|(index, item)| arguments(Some((index, list.slice(item)))));
+        each.collect::<Result<_, _>>().map(StepCalls::Each)
     }
 
     /// The arguments of a step with no `input_template`: those of the pipeline's that its skill declares.
-    fn input_for(&self, step: &Step) -> Value {
+    fn input_for(&self, step: &Step) -> JsonText {
         let input = self.arguments;
-        self.host.find_skill(&step.skill).map_or_else(|| input.clone(), |skill| skill.parameters.select(input))
+        self.host
+            .find_skill(&step.skill)
+            .map_or_else(|| input.clone(), |skill| skill.parameters.select_text(input.view()))
     }
 
     async fn run_step(&self, step: &Step, calls: StepCalls) -> Result<Envelope, StepError> {
         let whole = |data| Envelope::new(Ok(data), Meta { skill: Some(step.skill.clone()), ..Meta::default() });
         let items = match calls {
-            StepCalls::Skipped => return Ok(whole(Value::Null)),
+            StepCalls::Skipped => return Ok(whole(JsonText::NULL)),
             StepCalls::One(arguments) => return self.call_skill(step, arguments, None).await,
             StepCalls::Each(items) => items,
         };
         // No more items start than can run, because the others would time out in the queue.
         let reads = self.host.find_skill(&step.skill).filter(|skill| !skill.is_possible_write());
         let at_once = reads.map_or(1, |skill| self.host.concurrency_of(&skill).min(MAX_ITEMS_AT_ONCE));
-        let (mut data, mut budget) = (vec![Value::Null; items.len()], self.size_budget());
+        let (mut data, mut budget) = (vec![JsonText::NULL; items.len()], self.size_budget());
         let (mut items, mut running, mut errors) = (items.into_iter().enumerate(), FuturesUnordered::new(), Vec::new());
+        let mut held = Reservation::default();
         loop {
             while errors.is_empty()
                 && running.len() < at_once
                 && let Some((item, arguments)) = items.next()
             {
-                running.push(async move { (item, self.call_skill(step, arguments, Some(item)).await) });
+                running.push(async move { (item, self.call_for_item(step, arguments, item).await) });
             }
             let Some((item, answer)) = running.next().await else { break };
-            match answer
-                .and_then(|it| self.charge_size(&it.data, &mut budget).map(|()| it.data).map_err(StepError::Fatal))
-            {
-                Ok(own) => data[item] = own,
+            match answer.and_then(|it| self.charge_size(&it.data, &mut budget).map(|()| it).map_err(StepError::Fatal)) {
+                Ok(own) => {
+                    data[item] = own.data;
+                    held.absorb(own.memory);
+                }
                 Err(error) => errors.push((item, error)),
             }
         }
-        errors.into_iter().min_by_key(|(item, _)| *item).map_or(Ok(whole(data.into())), |(_, error)| Err(error))
+        match errors.into_iter().min_by_key(|(item, _)| *item) {
+            Some((_, error)) => Err(error),
+            None => Ok(Envelope { memory: held, ..whole(JsonText::array(data.iter().map(JsonText::view))) }),
+        }
     }
 
-    async fn call_skill(&self, step: &Step, arguments: Value, item: Option<usize>) -> Result<Envelope, StepError> {
+    /// An item's result is held, because it waits for those of the other items.
+    async fn call_for_item(&self, step: &Step, arguments: JsonText, item: usize) -> Result<Envelope, StepError> {
+        let mut envelope = self.call_skill(step, arguments, Some(item)).await?;
+        let held = self.host.memory().hold_instead(&mut envelope.memory, envelope.data.size()).await;
+        held.map(|()| envelope).map_err(|refusal| StepError::Fatal(refusal.into()))
+    }
+
+    async fn call_skill(&self, step: &Step, arguments: JsonText, item: Option<usize>) -> Result<Envelope, StepError> {
         if self.host.deadline() <= Instant::now() {
             return Err(StepError::Fatal(Failure::new(
                 Code::Timeout,
@@ -241,36 +327,58 @@ impl<'a> PipelineRun<'a> {
         let for_this_call = |path: SensitivePath| if item.is_some() { path.for_one_item() } else { path };
         let sensitive_result = sensitive_result.into_iter().map(for_this_call).collect();
         let options = StepOptions { position, sensitive_result };
-        match self.host.call(ChildCall { skill: step.skill.clone(), arguments, step: Some(options) }).await {
+        match self
+            .host
+            .call(ChildCall {
+                skill: step.skill.clone(),
+                arguments,
+                memory: Reservation::default(),
+                step: Some(options),
+            })
+            .await
+        {
             envelope if envelope.success => Ok(envelope),
-            envelope => Err(StepError::Failed { envelope: Box::new(envelope), item }),
+            envelope => {
+                // A failure is kept while an error branch runs, and must not keep that branch's results waiting.
+                let memory = self.host.memory().charge(envelope.size());
+                Err(StepError::Failed { envelope: Box::new(Envelope { memory, ..envelope }), item })
+            }
         }
     }
 
-    fn render(&self, tree: &JsonTemplate, variables: &Variables) -> Result<Option<Value>, Failure> {
+    fn render(&self, tree: &JsonTemplate, variables: &Variables) -> Result<Option<JsonText>, Failure> {
         self.render_in(tree, &self.scope(&tree.variables(), variables))
     }
 
-    /// The scope holds only the variables that these paths start at, since the template engine copies it.
-    fn scope<'b>(&'b self, paths: &BTreeSet<String>, variables: &'b Variables) -> TemplateScope<'b> {
+    /// The variables that these paths start at.
+    fn roots<'b>(&self, paths: &BTreeSet<String>, variables: &Variables<'b>) -> BTreeMap<&'b str, JsonText> {
         let used: BTreeSet<_> = paths.iter().filter_map(|path| path.split('.').next()).collect();
-        let input = INPUT.map(|name| (name, self.arguments));
+        let input = INPUT.map(|name| (name, self.arguments.clone()));
         // Of two variables with one name the later counts, since an error branch inside another has an `error` of its
         // own.
-        let roots = input.into_iter().chain(variables.iter().map(|(name, value)| (*name, value)));
-        TemplateScope::new(roots.filter(|(name, _)| used.contains(name)).collect::<BTreeMap<_, _>>(), self.limits)
+        input.into_iter().chain(variables.iter().cloned()).filter(|(name, _)| used.contains(name)).collect()
+    }
+
+    fn bytes_read(&self, paths: &BTreeSet<String>, variables: &Variables) -> usize {
+        self.roots(paths, variables).values().map(JsonText::size).sum()
+    }
+
+    fn scope<'b>(&self, paths: &BTreeSet<String>, variables: &Variables<'b>) -> TemplateScope<'b> {
+        TemplateScope::new(self.roots(paths, variables), self.limits)
     }
 
     /// A field whose template names a declared argument that was not given is left out.
-    fn render_in(&self, tree: &JsonTemplate, scope: &TemplateScope) -> Result<Option<Value>, Failure> {
+    fn render_in(&self, tree: &JsonTemplate, scope: &TemplateScope) -> Result<Option<JsonText>, Failure> {
         let parameters = &self.skill.parameters;
         let is_optional = |path: &str| match Pipeline::parameter(path) {
-            Some(name) if self.arguments.get(name).is_none() => parameters.declares(name),
+            Some(name) if self.arguments.view().get(name).is_none() => parameters.declares(name),
             Some(_) => parameters.declares_path(path.split('.').skip(1)),
             None => false,
         };
         tree.render(scope, &is_optional).map_err(|error| match error {
-            template::Error::TooLarge => Failure::new(Code::TooLarge, format!("In a template, {error}. Ask for less.")),
+            template::Error::TooLarge | template::Error::TooMuchWork => {
+                Failure::new(Code::TooLarge, format!("In a template, {error}. Ask for less."))
+            }
             error => author_error(&error.to_string()),
         })
     }
@@ -289,25 +397,19 @@ impl<'a> PipelineRun<'a> {
     }
 
     /// Takes a value's size in characters from the budget, and fails if it does not fit.
-    fn charge_size(&self, value: &Value, budget: &mut usize) -> Result<(), Failure> {
+    fn charge_size(&self, value: &JsonText, budget: &mut usize) -> Result<(), Failure> {
         let too_large = || {
             let most = self.limits.result;
             Failure::new(Code::TooLarge, format!("Its data is larger than {most} (`limits.result`). Ask for less."))
         };
-        *budget -= result::chars_within(value, *budget).ok_or_else(too_large)?;
+        *budget -= result::chars_within(value.view(), *budget).ok_or_else(too_large)?;
         Ok(())
     }
 }
 
-fn is_truthy(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Bool(truth) => *truth,
-        Value::Number(number) => number.as_f64() != Some(0.0),
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(fields) => !fields.is_empty(),
-    }
+fn is_truthy(value: &JsonText) -> bool {
+    let is_zero = value.view().as_number().is_some_and(|digits| digits.parse() == Ok(0.0));
+    !is_zero && !matches!(value.json(), "null" | "false" | r#""""# | "[]" | "{}")
 }
 
 fn author_error(problem: &str) -> Failure {

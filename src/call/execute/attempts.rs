@@ -9,9 +9,9 @@ use crate::{
     call::keys::ForwardedKey,
     effect::Effect,
     envelope::{Code, Failure},
-    executor::{Attempt, Context, Outcome},
+    executor::{Attempt, Context, Outcome, Output},
     skill::Run,
-    task::exponential_backoff,
+    task::{compute, exponential_backoff},
 };
 
 /// The executor's own timeout keeps the skill's logs, so it gets this long to come before the caller's deadline does.
@@ -62,6 +62,8 @@ impl Attempts<'_> {
             if deadline.is_some_and(|deadline| Instant::now() + pause >= deadline) {
                 return outcome;
             }
+            // The failure is short, unlike what was reserved to read it.
+            outcome.memory = Default::default();
             sleep(pause).await;
             if !self.wait_for_earlier_attempt(deadline).await {
                 return outcome;
@@ -112,11 +114,12 @@ impl Attempts<'_> {
         let mut outcome = self.stage.executors.of(skill).run(skill, attempt).await;
         // An instruction skill's data is its text, which its `output` schema does not describe.
         let schema = skill.output.as_ref().filter(|_| !matches!(skill.run, Run::Instructions(_)));
-        if let (Ok(output), Some(schema)) = (&outcome.result, schema)
-            && let Err(failure) = schema.check(&output.data)
-        {
-            // The effect stays as it is, because the skill has done its work.
-            outcome.result = Err(failure);
+        if let (Ok(Output { data, .. }), Some(schema)) = (&outcome.result, schema) {
+            let work = if schema.is_costly() { usize::MAX } else { data.size() };
+            if let Err(failure) = compute(work, || schema.check_text(data.view())).await {
+                // The effect stays as it is, because the skill has done its work.
+                outcome.result = Err(failure);
+            }
         }
         outcome
     }

@@ -11,6 +11,7 @@ use crate::{
     catalog::access,
     envelope::{Envelope, Failure},
     executor::{ChildCall, Host, StillRunning},
+    memory::Memory,
     principal::Principal,
     skill::Skill,
     trust::Caller,
@@ -33,6 +34,10 @@ impl Host for AttemptHost<'_> {
 
     fn may_start(&self) -> bool {
         self.running.reservations.claim.may_start()
+    }
+
+    fn memory(&self) -> &Memory {
+        &self.stage.memory
     }
 
     fn deadline(&self) -> Instant {

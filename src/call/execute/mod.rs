@@ -25,6 +25,7 @@ use super::{
     guards::ValidCall,
     invocation::Invocation,
     keys::ForwardedKey,
+    result_holders::ResultHolders,
     upstreams::Upstreams,
 };
 use crate::{
@@ -33,6 +34,8 @@ use crate::{
     effect::Effect,
     envelope::{Envelope, Failure},
     executor::{Outcome, StillRunning},
+    json::JsonText,
+    memory::Memory,
     schema::IDEMPOTENCY_KEY,
     store::Store,
     trust::Grants,
@@ -47,6 +50,7 @@ pub struct ExecuteStage {
     pub cache: Arc<Cache>,
     pub capacity: Arc<Capacity>,
     pub upstreams: Arc<Upstreams>,
+    pub memory: Memory,
     pub abort: CancellationToken,
 }
 
@@ -62,12 +66,16 @@ pub struct Executed {
     pub as_parent: Option<Arc<Parent>>,
     /// Present if the call has timed out and its code, or that of a child, may not have stopped yet.
     pub still_running: Option<StillRunning>,
+    /// Present if the result is shared with other calls through the cache.
+    pub holders: Option<ResultHolders>,
 }
 
 /// Where a call's outcome comes from.
 enum OutcomeSource {
     /// The call's own attempts, if it got to make any.
     Own,
+    /// The call's own attempts, whose outcome other calls get too.
+    Shared(Arc<CachedResult>),
     Cache(Arc<CachedResult>),
     /// The gateway stopped the skill before it had ended.
     Interruption,
@@ -93,11 +101,12 @@ impl ExecuteStage {
                 is_write: is_possible_write,
                 as_parent: None,
                 still_running: None,
+                holders: None,
             };
         }
         if call.skill.parameters.declares(IDEMPOTENCY_KEY) {
-            call.arguments[IDEMPOTENCY_KEY] =
-                call.keys.forwarded().map_or(&*invocation.id, ForwardedKey::as_str).into();
+            let key = JsonText::of(call.keys.forwarded().map_or(&*invocation.id, ForwardedKey::as_str));
+            call.arguments = call.arguments.with_field(IDEMPOTENCY_KEY, Some(key.view()));
         }
 
         let running = Running::new(invocation, &draft, &call, &reservations, start_child);
@@ -155,6 +164,10 @@ impl ExecuteStage {
             is_write: is_possible_write && !failed_before_any_write,
             as_parent,
             still_running,
+            holders: match source {
+                OutcomeSource::Cache(cached) | OutcomeSource::Shared(cached) => Some(cached.holders.clone()),
+                OutcomeSource::Own | OutcomeSource::Interruption => None,
+            },
         }
     }
 
@@ -217,7 +230,10 @@ impl ExecuteStage {
             // A secret may be replaced while the result is cached, and later calls could then not mask its old value.
             outcome.mask_result(&call.secret_mask);
             let dependencies = running.as_parent().map(|parent| parent.dependencies()).unwrap_or_default();
-            self.cache.publish(leader, &call.skill, &outcome, dependencies);
+            if let Some(cached) = self.cache.publish(leader, &call.skill, &outcome, dependencies) {
+                outcome.result = cached.outcome().result;
+                return (outcome, OutcomeSource::Shared(cached));
+            }
         }
         (outcome, OutcomeSource::Own)
     }

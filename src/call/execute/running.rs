@@ -96,6 +96,7 @@ impl<'a> Running<'a> {
             reason,
             sensitive_result,
             refusal,
+            memory: child.memory,
             ..Call::new(child.skill, child.arguments)
         };
         (self.start_child)(origin, call)

@@ -15,13 +15,13 @@ use std::time::Duration;
 pub use forwarded::ForwardedKey;
 use forwarded::PlainlyForwarded;
 pub use mode::KeyMode;
-use serde_json::{Map, Value};
 use signer::{MacInput, Signer};
 use uuid::Uuid;
 
 use crate::{
     config::Config,
     envelope::Failure,
+    json::JsonView,
     principal::Principal,
     skill::{self, BusinessKey, Skill},
     store::{FOREVER, PlainlyForwardedKey, Store, StoredDerivedKey, StoredKey, TurnKey},
@@ -101,8 +101,8 @@ impl Keys {
 
     /// What the store keeps in place of a principal.
     fn principal_id(&self, principal: Principal) -> String {
-        let user = Value::from(principal.on_behalf_of);
-        self.hmac(|mac| mac.text("principal").text(principal.caller).text(principal.project).value(&user))
+        let user = principal.on_behalf_of;
+        self.hmac(|mac| mac.text("principal").text(principal.caller).text(principal.project).optional_text(user))
     }
 
     /// What the store keeps for a key that was sent. It belongs to the caller, so two callers may use the same text.
@@ -110,8 +110,8 @@ impl Keys {
         StoredKey { id: self.hmac(|mac| mac.text("sent").text(caller).text(key)), fingerprint }
     }
 
-    pub fn sent_alone(&self, principal: Principal, key: &str, skill: &str, arguments: &Map<String, Value>) -> SentKey {
-        let fingerprint = self.hmac(|mac| mac.text("call").text(&skill::tool_name(skill)).object(arguments));
+    pub fn sent_alone(&self, principal: Principal, key: &str, skill: &str, arguments: JsonView) -> SentKey {
+        let fingerprint = self.hmac(|mac| mac.text("call").text(&skill::tool_name(skill)).value(arguments));
         let stored = self.stored(principal.caller, key, fingerprint);
         SentKey { forwarded: self.forward_sent(principal, &stored, || key.into()), stored, turn: None }
     }
@@ -138,15 +138,17 @@ impl Keys {
         project: &str,
         skill: &Skill,
         BusinessKey { names, lifetime }: &BusinessKey,
-        arguments: &Value,
+        arguments: JsonView,
     ) -> Result<DerivedKey, Failure> {
-        let values: Vec<_> = names.iter().map(|name| &arguments[name]).collect();
+        let values: Vec<_> = names.iter().map(|name| arguments.field(name)).collect();
         if values.iter().all(|value| value.is_null()) {
             // Otherwise every such call would count as a repeat of the first.
             return Err(errors::business_key_missing(names));
         }
         let id = self.hmac(|mac| {
-            values.iter().fold(mac.text("business").text(project).text(&skill.name), |mac, value| mac.identifier(value))
+            values
+                .iter()
+                .fold(mac.text("business").text(project).text(&skill.name), |mac, value| mac.identifier(*value))
         });
         let key = StoredKey { id, fingerprint: self.hmac(|mac| mac.text("business").value(arguments)) };
         let lifetime = lifetime.unwrap_or(if skill.is_possible_write() { FOREVER } else { self.usual_lifetime });
@@ -159,13 +161,14 @@ impl Keys {
         principal: Principal,
         conversation_id: Option<&str>,
         skill: &Skill,
-        arguments: &Value,
+        arguments: JsonView,
         repeat_of: Option<String>,
     ) -> Option<DerivedKey> {
         let repeat_argument = repeats::argument(skill)?;
-        let (principal, conversation) = (self.principal_id(principal), Value::from(conversation_id));
-        let id = self
-            .hmac(|mac| mac.text("repeat").text(&principal).value(&conversation).text(&skill.name).value(arguments));
+        let principal = self.principal_id(principal);
+        let id = self.hmac(|mac| {
+            mac.text("repeat").text(&principal).optional_text(conversation_id).text(&skill.name).value(arguments)
+        });
         let key = StoredKey { fingerprint: id.clone(), id };
         let stored = StoredDerivedKey { key, lifetime: self.repeat_window, replaces: repeat_of };
         Some(self.derived_key(stored, KeyBasis::AllArguments { repeat_argument }))

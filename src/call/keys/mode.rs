@@ -1,6 +1,6 @@
 //! How each way into the gateway treats idempotency keys.
 
-use serde_json::Value;
+use crate::json::JsonText;
 
 #[derive(Default)]
 pub enum KeyMode {
@@ -34,13 +34,14 @@ impl KeyMode {
 
     /// Picks between the key that was sent beside the arguments and an `idempotency_key` among them. In a turn the
     /// arguments come from a model, so only the turn's own key counts.
-    pub fn choose_key(&self, beside: Option<String>, argument: Option<Value>) -> Option<String> {
+    pub fn choose_key(&self, beside: Option<String>, argument: Option<JsonText>) -> Option<String> {
         match (self, beside, argument) {
             (Self::Child { .. } | Self::TurnWithoutKey, ..) => None,
             (Self::Turn { .. }, key, _) | (_, key @ Some(_), _) => key,
-            (_, None, Some(Value::String(key))) if !key.is_empty() => Some(key),
-            (_, None, Some(Value::Number(key))) => Some(key.to_string()),
-            _ => None,
+            (_, None, key) => {
+                let key = key.as_ref()?.view();
+                key.as_text().or(key.as_number().map(Into::into)).filter(|key| !key.is_empty()).map(String::from)
+            }
         }
     }
 }

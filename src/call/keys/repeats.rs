@@ -3,10 +3,11 @@
 //! Such a client's retry looks exactly like a second call that is meant. Running it could pay twice, and replaying it
 //! would report a write that did not happen, so it is an error that tells the model how to run the write again.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::{
     envelope::{Code, Failure},
+    json::JsonText,
     result,
     skill::{Idempotency, Skill},
     store::Record,
@@ -23,8 +24,8 @@ pub fn argument(skill: &Skill) -> Option<&'static str> {
 }
 
 /// Takes the argument out. A model that must fill every field sends null or an empty text, which names no call.
-pub fn take_id(arguments: &mut Map<String, Value>, name: &str) -> Option<String> {
-    arguments.shift_remove(name)?.as_str().map(|id| id.trim().to_owned()).filter(|id| !id.is_empty())
+pub fn take_id(arguments: &mut JsonText, name: &str) -> Option<String> {
+    arguments.take_field(name)?.view().as_text().map(|id| id.trim().to_owned()).filter(|id| !id.is_empty())
 }
 
 /// The name and the schema of that argument, for a tool's definition.
@@ -46,7 +47,9 @@ pub fn refusal(first: Record, argument: &str, result_chars: usize) -> Failure {
     let failure = Failure::new(Code::RepeatedCall, message).with("invocation_id", &*id);
     match error {
         Some(error) => failure.with("first_error", json!({"code": error.code, "message": error.message})),
-        None if result::chars_within(&data, result_chars).is_some() => failure.with("first_result", data),
-        None => failure.with("first_result", result::digest(&data, &id)),
+        None if result::chars_within(data.view(), result_chars).is_some() => {
+            failure.with_json("first_result", data.view())
+        }
+        None => failure.with("first_result", result::digest(data.view(), &id)),
     }
 }

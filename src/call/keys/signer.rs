@@ -3,10 +3,15 @@
 
 use anyhow::{Context, ensure};
 use hmac::{Hmac, KeyInit, Mac};
-use serde_json::{Map, Value};
 use sha2::Sha256;
 
-use crate::{config::Config, principal::Principal, store::Store};
+use crate::{
+    config::Config,
+    json::{JsonKind, JsonView},
+    principal::Principal,
+    store::Store,
+    task::off_async_threads,
+};
 
 pub struct Signer(Hmac<Sha256>);
 
@@ -64,33 +69,44 @@ impl MacInput {
 
     /// The order of an object's keys does not count, and `5`, `5.0` and `5.00` are one value, because clients rewrite
     /// both freely.
-    pub fn value(&mut self, value: &Value) -> &mut Self {
-        match value {
-            Value::Null => self.tag(b'0', 0),
-            Value::Bool(truth) => self.tag(b'b', usize::from(*truth)),
-            Value::String(text) => self.text(text),
-            Value::Number(number) => self.tag(b'n', 0).text(without_trailing_zeros(number.as_str())),
-            Value::Array(items) => items.iter().fold(self.tag(b'a', items.len()), Self::value),
-            Value::Object(fields) => self.object(fields),
+    pub fn value(&mut self, value: JsonView) -> &mut Self {
+        off_async_threads(value.json().len(), || self.write_value(value))
+    }
+
+    fn write_value(&mut self, value: JsonView) -> &mut Self {
+        match value.kind() {
+            JsonKind::Null => self.tag(b'0', 0),
+            JsonKind::Boolean => self.tag(b'b', usize::from(value.as_bool() == Some(true))),
+            JsonKind::String => self.text(&value.as_text().unwrap_or_default()),
+            JsonKind::Number => self.tag(b'n', 0).text(without_trailing_zeros(value.json())),
+            JsonKind::Array => value.items().fold(self.tag(b'a', value.items().count()), Self::write_value),
+            JsonKind::Object => {
+                let mut fields: Vec<_> = value.entries().collect();
+                fields.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
+                let input = self.tag(b'o', fields.len());
+                fields.iter().fold(input, |input, (name, field)| input.text(name).write_value(*field))
+            }
+        }
+    }
+
+    /// Writes the same as `value` does for a string or for null.
+    pub fn optional_text(&mut self, text: Option<&str>) -> &mut Self {
+        match text {
+            Some(text) => self.text(text),
+            None => self.write_value(JsonView::NULL),
         }
     }
 
     /// `81` and `"81"` are one value here, because they name one order where the schema takes either.
-    pub fn identifier(&mut self, value: &Value) -> &mut Self {
-        match value {
-            Value::Number(number) => self.text(without_trailing_zeros(number.as_str())),
-            other => self.value(other),
+    pub fn identifier(&mut self, value: JsonView) -> &mut Self {
+        match value.as_number() {
+            Some(digits) => self.text(without_trailing_zeros(digits)),
+            None => self.value(value),
         }
     }
 
     pub fn principal(&mut self, principal: Principal) -> &mut Self {
         self.text(principal.caller).text(principal.project).text(principal.on_behalf_of.unwrap_or_default())
-    }
-
-    pub fn object(&mut self, fields: &Map<String, Value>) -> &mut Self {
-        let mut fields: Vec<_> = fields.iter().collect();
-        fields.sort_unstable_by_key(|(name, _)| *name);
-        fields.iter().fold(self.tag(b'o', fields.len()), |input, (name, value)| input.text(name).value(value))
     }
 
     fn tag(&mut self, kind: u8, length: usize) -> &mut Self {
@@ -112,7 +128,7 @@ mod tests {
     use super::*;
 
     fn fingerprint(json: &str) -> String {
-        Signer::new("key").hex(|mac| mac.value(&serde_json::from_str(json).unwrap()))
+        Signer::new("key").hex(|mac| mac.value(crate::json::JsonText::read(json.as_bytes(), 8).unwrap().view()))
     }
 
     #[test]

@@ -12,6 +12,7 @@ use crate::{
         claim::{ClaimState, LOCK_POLL},
         draft::Draft,
         guards::ValidCall,
+        result_holders::HolderToBe,
     },
     envelope::{Code, Envelope, Failure, Meta},
     executor::StillRunning,
@@ -36,12 +37,13 @@ impl RecordStage {
         draft: &mut Draft,
         ending: ClaimEnding<'_>,
         still_running: Option<StillRunning>,
+        holder: Option<HolderToBe>,
         reply: ReplySender,
     ) {
         let lock = ending.call.order.lock();
         let id = draft.record.id.clone();
         let freed_lock = lock.filter(|_| still_running.is_none());
-        let finish = Box::pin(self.finish_claim(draft, ending, freed_lock, reply));
+        let finish = Box::pin(self.finish_claim(draft, ending, freed_lock, holder, reply));
         let is_lock_wanted = match still_running {
             None => finish.await,
             Some(stopped) => {
@@ -64,6 +66,7 @@ impl RecordStage {
         draft: &mut Draft,
         ClaimEnding { call, completion, may_have_written, .. }: ClaimEnding<'_>,
         lock: Option<&str>,
+        holder: Option<HolderToBe>,
         mut reply: ReplySender,
     ) -> bool {
         let record = std::mem::take(&mut draft.record);
@@ -86,6 +89,7 @@ impl RecordStage {
             sleep(RETRY_PAUSE).await;
         };
         if finished.recorded {
+            holder.into_iter().for_each(HolderToBe::confirm);
             send(record.into_envelope());
         } else {
             tracing::error!(

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use claimed::ClaimEnding;
 use disposition::FailedCall;
-use serde_json::{Value, json};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     answer::{Answer, EarlyAnswer, ReplySender},
+    arguments,
     claim::{ClaimState, Reservations},
     compose::{CacheDependencies, Descendant},
     draft::Draft,
@@ -19,13 +19,17 @@ use super::{
     invocation::Invocation,
     keys::{SentKey, repeats},
     redaction::Redactor,
+    result_holders::{HolderToBe, ResultHolders, ResultPlace},
     sensitive::Sensitive,
 };
 use crate::{
     config::Config,
-    envelope::{Envelope, Failure, Meta},
+    envelope::{Code, Envelope, Failure, Meta},
     executor::{File, Outcome, Output},
-    store::{Attachment, Claim, Completion, KeyDisposition, Record, Store},
+    json::{JsonText, json_text},
+    memory::Memory,
+    store::{Attachment, Claim, Completion, INLINE_RESULT_BYTES, KeyDisposition, Record, Store},
+    task::compute,
     telemetry::Telemetry,
     trust::Mask,
 };
@@ -37,6 +41,7 @@ pub struct RecordStage {
     pub redactor: Arc<Redactor>,
     /// The store waits briefly for more records to commit together, and goes by how many calls are in progress.
     pub tasks: TaskTracker,
+    pub memory: Memory,
     pub abort: CancellationToken,
 }
 
@@ -61,11 +66,15 @@ impl RecordStage {
         let EarlyAnswer { mut draft, answer } = early;
         let is_dry_run = matches!(answer, Answer::DryRun(_));
         let recorded = match answer {
-            Answer::Refusal(failure) => self.insert(invocation, &mut draft, Err(failure)).await,
+            Answer::Refusal(failure) => {
+                draft.cut_arguments();
+                self.insert(invocation, &mut draft, Err(failure)).await
+            }
             Answer::DryRun(arguments) => self.insert(invocation, &mut draft, Ok(arguments)).await,
             Answer::Replay(earlier) => Box::pin(self.replay(invocation, &mut draft, *earlier)).await,
             Answer::Repeat { mut first, repeat_argument } => {
                 draft.take_masked_arguments(&mut first);
+                draft.cut_arguments();
                 let failure = repeats::refusal(*first, repeat_argument, draft.result_chars);
                 self.insert(invocation, &mut draft, Err(failure)).await
             }
@@ -76,9 +85,11 @@ impl RecordStage {
     }
 
     async fn record_outcome(&self, invocation: &Invocation, executed: Executed, mut reply: ReplySender) {
-        let Executed { mut draft, call, reservations, mut outcome, is_write, as_parent, still_running } = executed;
+        let Executed { mut draft, call, reservations, mut outcome, is_write, as_parent, still_running, holders } =
+            executed;
         outcome.mask_result(&call.secret_mask);
-        let Outcome { result, effect, mut logs, files } = outcome;
+        let Outcome { result, effect, mut logs, files, memory } = outcome;
+        draft.record.memory = memory;
         call.secret_mask.excerpt(&mut logs);
         let (result, extra, disposition) = match result {
             Ok(Output { data, extra }) => (Ok(data), extra, KeyDisposition::Keep),
@@ -98,6 +109,11 @@ impl RecordStage {
         let record = &mut draft.record;
         (record.extra, record.in_doubt) = (extra, disposition == KeyDisposition::InDoubt);
         record.logs = Some(logs).filter(|logs| !logs.is_empty());
+        self.conclude(invocation, &mut draft, result).await;
+        let holder = match holders.filter(|_| draft.record.result.size() > INLINE_RESULT_BYTES) {
+            Some(holders) => Box::pin(self.place_result(&mut draft, &holders)).await,
+            None => None,
+        };
 
         if let ClaimState::Unneeded = reservations.claim {
             // The next call can run while this record waits for its commit, unless this call's code still does.
@@ -105,7 +121,8 @@ impl RecordStage {
             let kept = still_running.map(move |stopped| (stopped, slots));
             let key = call.keys.sent.as_ref().filter(|_| disposition == KeyDisposition::Keep);
             draft.record.forwarded_key = call.keys.forwarded().map(|key| key.as_str().into());
-            let recorded = self.insert_with_key(invocation, &mut draft, result, key).await;
+            let recorded = self.commit(&mut draft, key).await;
+            holder.into_iter().filter(|_| recorded.is_ok()).for_each(HolderToBe::confirm);
             drop(key_locks);
             reply.send(draft.for_caller(recorded.unwrap_or_else(|unrecorded| *unrecorded)));
             if let Some((stopped, _slots)) = kept {
@@ -113,14 +130,28 @@ impl RecordStage {
             }
             return;
         }
-        self.conclude(invocation, &mut draft, result);
         let files = files.into_iter().map(|file| attachment(file, &call.secret_mask)).collect();
         let completion = Completion::new(&draft.storable(), files, disposition);
         let may_have_written = is_write && disposition != KeyDisposition::Undo;
         let ending = ClaimEnding { call: &call, claim: &reservations.claim, completion: &completion, may_have_written };
-        Box::pin(self.end_claim(&mut draft, ending, still_running, reply)).await;
+        Box::pin(self.end_claim(&mut draft, ending, still_running, holder, reply)).await;
         // The slots are held until now, so that they bound how many outcomes wait for a database that is down.
         drop(reservations);
+    }
+
+    /// Lets the record name another that holds the same cached result, or else returns the duty to hold it.
+    async fn place_result(&self, draft: &mut Draft, holders: &ResultHolders) -> Option<HolderToBe> {
+        if draft.has_sensitive() && draft.record.cached {
+            // A hit has reserved nothing, and masking copies its result.
+            let bytes = draft.record.result.size();
+            self.memory.grow(&mut draft.record.memory, bytes).await;
+        }
+        let place = holders.place(&draft.storable(), &self.config.retention).await;
+        match place {
+            ResultPlace::Elsewhere(id) => draft.record.result_of = Some(id),
+            ResultPlace::Here(holder) => return Some(holder),
+        }
+        None
     }
 
     /// Answers with the outcome of the first call under the same key. The replay gets a record of its own.
@@ -129,7 +160,9 @@ impl RecordStage {
             return self.insert(invocation, draft, Err(error.into())).await;
         }
         draft.take_masked_arguments(&mut earlier);
+        draft.cut_arguments();
         let record = &mut draft.record;
+        (record.result_of, record.memory) = (earlier.result_of.clone(), std::mem::take(&mut earlier.memory));
         record.replay_of = Some(earlier.id.clone());
         (record.skill, record.version) = (earlier.skill.clone(), earlier.version.clone());
         (record.revision, record.extra) = (earlier.revision.clone(), earlier.extra.clone());
@@ -146,19 +179,13 @@ impl RecordStage {
     }
 
     /// Commits the only record of a call that has no claim.
-    async fn insert(&self, invocation: &Invocation, draft: &mut Draft, result: Result<Value, Failure>) -> Recorded {
-        self.insert_with_key(invocation, draft, result, None).await
+    async fn insert(&self, invocation: &Invocation, draft: &mut Draft, result: Result<JsonText, Failure>) -> Recorded {
+        self.conclude(invocation, draft, result).await;
+        self.commit(draft, None).await
     }
 
-    /// With a `key`, the same commit makes that key replay this record.
-    async fn insert_with_key(
-        &self,
-        invocation: &Invocation,
-        draft: &mut Draft,
-        result: Result<Value, Failure>,
-        key: Option<&SentKey>,
-    ) -> Recorded {
-        self.conclude(invocation, draft, result);
+    /// Commits a concluded record. With a `key`, the same commit makes that key replay it.
+    async fn commit(&self, draft: &mut Draft, key: Option<&SentKey>) -> Recorded {
         draft.record.key_id = key.map(|key| key.stored.id.clone());
         let written = match key {
             None => self.store.record(&draft.storable(), self.tasks.len()).await,
@@ -176,15 +203,12 @@ impl RecordStage {
     }
 
     /// Puts the result and the duration in the record, and reports the call to its root and to telemetry.
-    fn conclude(&self, invocation: &Invocation, draft: &mut Draft, result: Result<Value, Failure>) {
+    async fn conclude(&self, invocation: &Invocation, draft: &mut Draft, mut result: Result<JsonText, Failure>) {
         draft.record.duration_ms = Some(invocation.started.elapsed().as_micros() as f64 / 1000.0);
-        if let (Ok(data), false) = (&result, invocation.sensitive_result.is_empty()) {
-            let mut envelope = json!({"data": data, "extra": draft.record.extra});
-            let passed_on =
-                Sensitive::new(invocation.sensitive_result.iter().flat_map(|path| path.mask(&mut envelope)));
-            draft.learned.add(&passed_on);
-            // The step may have got these values from its own children, whose records the root masks when it ends.
-            invocation.parent().inspect(|parent| parent.add_dependencies(&CacheDependencies::on_sensitive(passed_on)));
+        if let (Ok(data), false) = (&result, invocation.sensitive_result.is_empty())
+            && let Err(failure) = Box::pin(self.learn_from_result(invocation, draft, data)).await
+        {
+            (result, draft.record.extra) = (Err(failure), None);
         }
         draft.record.conclude(result);
         if let Some(parent) = invocation.parent() {
@@ -192,6 +216,37 @@ impl RecordStage {
                 .add_descendant(Descendant { id: invocation.id.clone(), marks_arguments: !draft.declared.is_empty() });
         }
         self.telemetry.finish_call(&draft.record, draft.skill.as_deref(), invocation.span.as_ref());
+    }
+
+    /// Finds the values in a step's result that a later step takes as sensitive. A result that is too large to search
+    /// cannot be stored, and so cannot be used.
+    async fn learn_from_result(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        data: &JsonText,
+    ) -> Result<(), Failure> {
+        let envelope = json_text!({"data": data, "extra": draft.record.extra});
+        let size = compute(envelope.size(), || envelope.view().tree_size()).await;
+        let unusable = |failure: Failure| {
+            let message =
+                format!("The skill ran, but its result holds sensitive values and is too large. {}", failure.message);
+            Failure::new(Code::InvalidOutput, message)
+        };
+        arguments::check_values("It has", size, &self.config.limits).map_err(unusable)?;
+        let reserved = draft.record.memory.bytes();
+        self.memory.grow(&mut draft.record.memory, size.bytes).await;
+        let find = || {
+            let mut tree = envelope.view().to_value();
+            Sensitive::new(invocation.sensitive_result.iter().flat_map(|path| path.mask(&mut tree)))
+        };
+        let passed_on = compute(envelope.size(), find).await;
+        draft.record.memory.shrink_to(reserved);
+        draft.held.absorb(self.memory.charge(passed_on.mask_bytes(envelope.size()).await.map_err(unusable)?));
+        draft.learned.add(&passed_on);
+        // The step may have got these values from its own children, whose records the root masks when it ends.
+        invocation.parent().inspect(|parent| parent.add_dependencies(&CacheDependencies::on_sensitive(passed_on)));
+        Ok(())
     }
 }
 
@@ -207,5 +262,5 @@ fn attachment(File { name, content }: File, secrets: &Mask) -> Attachment {
             text.into_bytes()
         },
     );
-    Attachment { name, content }
+    Attachment { name, content: content.into() }
 }

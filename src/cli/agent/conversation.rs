@@ -117,11 +117,19 @@ impl Conversation<'_> {
             last_results = messages.len()..messages.len() + turn.messages.len();
             messages.extend(turn.messages);
             let provider = if api == ModelApi::Openai { Provider::Openai } else { Provider::Anthropic };
-            for (call, answer) in provider.calls(&reply.response)?.into_iter().zip(turn.results) {
-                let decoded =
-                    call.arguments.as_str().and_then(|text| serde_json::from_str(text).ok()).map(|Exact(it)| it);
+            for (call, answer) in provider.calls(&reply.response, usize::MAX)?.into_iter().zip(turn.results) {
+                let decoded = call
+                    .arguments
+                    .view()
+                    .as_text()
+                    .and_then(|text| serde_json::from_str(&text).ok())
+                    .map(|Exact(it)| it);
                 let name = answer.meta.skill.clone().unwrap_or(call.name);
-                transcript.calls.push(AnsweredCall { name, arguments: decoded.unwrap_or(call.arguments), answer });
+                transcript.calls.push(AnsweredCall {
+                    name,
+                    arguments: decoded.unwrap_or_else(|| call.arguments.view().to_value()),
+                    answer,
+                });
                 observer.on_call(transcript.calls.last().expect("it was just pushed"));
             }
         }
@@ -176,7 +184,7 @@ fn shorten_results(messages: &mut [Value], calls: &[AnsweredCall], api: ModelApi
             continue;
         };
         result["content"] = match answer.meta.invocation_id.as_deref().filter(|_| answer.success) {
-            Some(id) => result::digest(&answer.data, id).into(),
+            Some(id) => result::digest(answer.data.view(), id).into(),
             None => clip(text, MAX_OLD_RESULT_CHARS).into(),
         };
     }

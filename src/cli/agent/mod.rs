@@ -74,7 +74,7 @@ impl Observer for Terminal<'_> {
         print_step("call", &format!("{name} {arguments}"));
         match &answer.error {
             Some(failure) => print_step("error", &format!("{}: {failure}", failure.code.as_str())),
-            None => print_step(if answer.meta.dry_run { "dry run" } else { "result" }, &answer.data.to_string()),
+            None => print_step(if answer.meta.dry_run { "dry run" } else { "result" }, answer.data.json()),
         }
     }
 

@@ -21,8 +21,10 @@ use crate::{
     },
     envelope::Code,
     gateway::Gateway,
+    json::JsonText,
     quality::cases::{self, Case},
     route::{Mode, RouteQuery, RouteResult, Status},
+    schema::{self, Bounds},
     skill::Skill,
     trust::Caller,
 };
@@ -206,10 +208,10 @@ impl CaseRunner<'_> {
     /// Compares the expected arguments with the call's after they are normalized, as the skill gets them. So an alias
     /// or a number sent as text is no mistake.
     fn judge_arguments(&self, case: &Case, skill: &Skill, call: &AnsweredCall) -> Result<(), String> {
-        let nesting = self.gateway.config.limits.nesting;
-        let decoded = crate::schema::decode(call.arguments.clone(), nesting, &mut Vec::new());
-        let normalized = decoded.and_then(|arguments| skill.parameters.accept(arguments, nesting, &mut Vec::new()));
-        let arguments = normalized.as_ref().unwrap_or(&call.arguments);
+        let bounds = Bounds::generous(self.gateway.config.limits.nesting);
+        let decoded = schema::decode(JsonText::of(&call.arguments), bounds.nesting, &mut Vec::new()).ok();
+        let normalized = decoded.and_then(|it| skill.parameters.accept_text(it.view(), bounds, &mut Vec::new()).ok());
+        let arguments = &normalized.map_or_else(|| call.arguments.clone(), |it| it.view().to_value());
         case.expect_arguments.iter().try_for_each(|expected| cases::includes(arguments, expected, "arguments"))
     }
 }

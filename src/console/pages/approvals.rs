@@ -1,7 +1,6 @@
 //! The queue of pending approvals, and the page of a single approval.
 
 use axum::response::{IntoResponse, Redirect, Response};
-use serde_json::{Value, json};
 
 use crate::{
     approval::{Choice, safe_display},
@@ -11,17 +10,20 @@ use crate::{
     },
     envelope::Failure,
     http::request::Path,
+    json::{JsonText, json_text},
     store::approvals::{Approval, ApprovalFilter, ApprovalStatus},
+    task::off_async_threads,
 };
 
 /// How many of the latest approvals are read for the list of those that are no longer pending.
 const MAX_RECENT: u32 = 25;
 
 /// Returns the approval as JSON, with its arguments as the rows that an approver reads.
-fn with_argument_rows(approval: &Approval) -> Value {
-    let mut shown = json!(approval);
-    shown["arguments"] = json!(safe_display::rows(&approval.arguments));
-    shown
+fn with_argument_rows(approval: &Approval) -> JsonText {
+    off_async_threads(approval.arguments.size(), || {
+        let rows = JsonText::of(&safe_display::rows(approval.arguments.view()));
+        JsonText::of(&Approval { arguments: rows, ..approval.clone() })
+    })
 }
 
 pub async fn queue(request: PageRequest, query: FormFields) -> Response {
@@ -36,8 +38,8 @@ pub async fn queue(request: PageRequest, query: FormFields) -> Response {
         let (pending, next_cursor) = list(Some(ApprovalStatus::Pending), query.given("cursor"), 50).await?;
         let (mut recent, _) = list(None, None, MAX_RECENT).await?;
         recent.retain(|approval| approval.status != ApprovalStatus::Pending);
-        let pending: Value = pending.iter().map(with_argument_rows).collect();
-        Ok(json!({"pending": pending, "next_cursor": next_cursor, "recent": recent}))
+        let pending: Vec<_> = pending.iter().map(with_argument_rows).collect();
+        Ok(json_text!({"pending": pending, "next_cursor": next_cursor, "recent": recent}))
     };
     request.show("approvals.html", context).await
 }
@@ -49,7 +51,7 @@ pub async fn show(request: PageRequest, Path(id): Path<String>) -> Response {
         let pending = ApprovalFilter { status: Some(ApprovalStatus::Pending), ..Default::default() };
         let (pending, next_cursor) = approvals.list(&request.caller, pending, 2).await?;
         let others_wait = next_cursor.is_some() || pending.iter().any(|other| other.id != approval.id);
-        Ok(json!({"approval": with_argument_rows(&approval), "others_wait": others_wait}))
+        Ok(json_text!({"approval": with_argument_rows(&approval), "others_wait": others_wait}))
     };
     request.show("approval.html", context).await
 }

@@ -18,6 +18,7 @@ use crate::{
     },
     envelope::Failure,
     http::{self, request::Path},
+    json::{JsonText, json_text},
     store::{
         RecordFilter,
         approvals::{ApprovalFilter, ApprovalStatus},
@@ -71,7 +72,7 @@ enum SearchOutcome {
 
 pub async fn search(request: PageRequest, query: FormFields) -> Response {
     let without_cursor = query.0.iter().filter(|(name, _)| name != "cursor");
-    let mut context = json!({
+    let context = json!({
         "form": query.json(),
         "statuses": search::statuses().collect::<Value>(),
         "query": Serializer::new(String::new()).extend_pairs(without_cursor).finish(),
@@ -91,7 +92,8 @@ pub async fn search(request: PageRequest, query: FormFields) -> Response {
     match found.await {
         Ok(SearchOutcome::Download(download)) => download,
         Ok(SearchOutcome::Page(records)) => {
-            context["records"] = json!(records);
+            let context = JsonText::from(context).with_field("records", Some(JsonText::of(&records).view()));
+            drop(records);
             request.show("audit.html", async { Ok(context) }).await
         }
         Err(failure) => request.show_error_on("audit.html", &failure, context),
@@ -118,15 +120,15 @@ fn filters(query: &FormFields) -> Result<Vec<(String, String)>, Failure> {
 pub async fn conversation(request: PageRequest, query: FormFields) -> Response {
     let id = query.text("id");
     request
-        .show("conversation.html", async { Ok(json!({"id": id, "timeline": request.log()?.timeline(id).await?})) })
+        .show("conversation.html", async { Ok(json_text!({"id": id, "timeline": request.log()?.timeline(id).await?})) })
         .await
 }
 
 pub async fn doubt(request: PageRequest) -> Response {
     let context = async {
         let records = request.log()?.search(&in_doubt(), MAX_LISTED).await?;
-        let rows: Vec<_> = records.items.iter().map(|record| safe_display::rows(&record.arguments)).collect();
-        Ok(json!({"records": records, "rows": rows}))
+        let rows: Vec<_> = records.items.iter().map(|record| safe_display::rows(record.arguments.view())).collect();
+        Ok(json_text!({"records": records, "rows": rows}))
     };
     request.show("doubt.html", context).await
 }
@@ -135,20 +137,22 @@ pub async fn invocation(request: PageRequest, Path(id): Path<String>) -> Respons
     let context = async {
         let log = request.log()?;
         let mut record = log.find(&id).await?;
-        request.gateway.store.restore_result(&mut record).await?;
         let steps = RecordFilter { parent_id: Some(record.id.clone()), oldest_first: true, ..RecordFilter::default() };
+        let steps = log.search(&steps, MAX_LISTED).await?;
+        request.gateway.store.restore_result(&mut record).await?;
         let catalog = request.gateway.loader.catalog();
         let live = record.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
-        Ok(json!({
+        let record = log.with_details(record).await?;
+        Ok(json_text!({
             "is_live": live.is_some(), "is_read": live.is_some_and(|skill| !skill.is_possible_write()),
-            "steps": log.search(&steps, MAX_LISTED).await?, "record": log.with_details(record).await?,
+            "steps": steps, "record": record,
         }))
     };
     request.show("invocation.html", context).await
 }
 
 pub async fn replay(Path(id): Path<String>, PostedForm(request, _): PostedForm) -> Response {
-    request.show("replay.html", async { Ok(json!({"id": id, "replay": request.log()?.replay(&id).await?})) }).await
+    request.show("replay.html", async { Ok(json_text!({"id": id, "replay": request.log()?.replay(&id).await?})) }).await
 }
 
 pub async fn feedback(Path(id): Path<String>, PostedForm(request, form): PostedForm) -> Response {
@@ -163,7 +167,7 @@ pub async fn resolve(Path(id): Path<String>, PostedForm(request, form): PostedFo
         let outcome = serde_json::from_value(form.text("outcome").into())
             .map_err(|_| Failure::invalid("Say whether the write took effect."))?;
         let data =
-            crate::json::parse(form.given("data").unwrap_or("null").as_bytes(), request.gateway.config.limits.nesting);
+            JsonText::read(form.given("data").unwrap_or("null").as_bytes(), request.gateway.config.limits.nesting);
         let data = data.map_err(|error| Failure::invalid(format!("The result must be JSON: {error}.")))?;
         request.log()?.resolve(&id, Verdict { outcome, note: form.text("note").into(), data }).await
     };

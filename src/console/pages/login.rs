@@ -23,7 +23,7 @@ use crate::{
 };
 
 pub async fn show(State(gateway): State<Arc<Gateway>>, query: FormFields) -> Response {
-    render::page(&gateway, "login.html", json!({"next": query.text("next")}))
+    render::page(&gateway, "login.html", json!({"next": query.text("next")}).into())
 }
 
 pub async fn sign_in(
@@ -34,7 +34,7 @@ pub async fn sign_in(
 ) -> Response {
     let mut next = "/ui".to_owned();
     let cookie = async {
-        let fields = read_form(&gateway, &headers, body).await?;
+        let fields = read_form(&gateway, &headers, body, None).await?.content;
         // `next` may only name a page of the console. Otherwise a link to this form could redirect people anywhere.
         let is_console_path = |path: &&str| {
             (path.starts_with("/ui/") || path.starts_with("/ui?")) && path.bytes().all(|it| it.is_ascii_graphic())

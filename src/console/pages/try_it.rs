@@ -10,12 +10,12 @@ use axum::{
     http::{HeaderMap, header},
     response::{IntoResponse, Redirect, Response},
 };
-use serde_json::{Map, Value, json};
+use serde_json::json;
 use uuid::Uuid;
 
 use super::skills;
 use crate::{
-    call::{Call, DryRunMode, Origin},
+    call::{self, Call, DryRunMode, Origin},
     catalog::access,
     console::{
         fields::FormFields,
@@ -24,6 +24,7 @@ use crate::{
     },
     envelope::{Code, Envelope},
     http::request::Path,
+    json::{JsonText, json_text},
 };
 
 /// The skill's page, with an empty form.
@@ -55,19 +56,26 @@ pub async fn send(Path(name): Path<String>, PostedForm(request, sent): PostedFor
         let dry_run = sent.given("dry_run").is_some();
         let is_write = skill.is_possible_write() && !dry_run;
         // The arguments are normalized first, so that typing out a default gives the same key as leaving it empty.
-        let accept = |sent: &Map<_, _>| skill.parameters.accept(sent.clone(), nesting, &mut Vec::new()).ok();
-        let arguments = arguments.as_object().filter(|_| is_write).and_then(accept).unwrap_or(arguments);
-        let first_key =
-            request.seal.fingerprint(&json!([form_key, skill.name, with_sorted_keys(&arguments)]).to_string());
+        let (memory, limits) = (&request.gateway.memory, &request.gateway.config.limits);
+        let mut arguments = JsonText::from(arguments);
+        if is_write && arguments.view().is_object() {
+            arguments =
+                call::normalized(&skill, &arguments, memory, limits, &mut Vec::new()).await.unwrap_or(arguments);
+        }
+        let first_key = request
+            .gateway
+            .calls
+            .fingerprint(&json_text!({"form": form_key, "skill": skill.name, "arguments": arguments}));
         // A read gets a new key each time, so that its answer is never an old one.
         let key = if is_write { write_key(&sent, &first_key).into() } else { Uuid::now_v7().to_string() };
 
         let reason = Some("tried in the console".into());
         let dry_run = if dry_run { DryRunMode::Always } else { DryRunMode::Never };
         let call = Call { key: Some(key.clone()), dry_run, reason, ..Call::new(&skill.name, arguments) };
-        let mut answer = request.gateway.calls.invoke(&Arc::new(Origin::new(request.caller.clone())), call).await;
+        let origin = Origin { memory: request.memory.clone(), ..Origin::new(request.caller.clone()) };
+        let mut answer = request.gateway.calls.invoke(&Arc::new(origin), call).await;
         if answer.meta.dry_run {
-            skill.mask(&mut answer.data);
+            answer.data = call::masked(&answer.data, memory, limits, |tree| skill.mask(tree)).await?.0;
         }
 
         let mut context = skills::context(&request, &name, &sent).await?;
@@ -76,16 +84,9 @@ pub async fn send(Path(name): Path<String>, PostedForm(request, sent): PostedFor
             "last_key": if is_write { &key } else { sent.text("last_key") },
             "again": (is_write && has_known_outcome(&answer)).then(|| format!("{first_key}.{}", Uuid::now_v7())),
         });
-        context["answer"] = json!(answer);
-        Ok::<Value, _>(context)
+        Ok(JsonText::from(context).with_field("answer", Some(JsonText::of(&answer).view())))
     };
     request.show("skill.html", tried).await
-}
-
-fn with_sorted_keys(arguments: &Value) -> Value {
-    let mut sorted = arguments.clone();
-    sorted.sort_all_objects();
-    sorted
 }
 
 /// A key for running a write again starts with the key of its first run, so it counts only for the same arguments.

@@ -11,7 +11,7 @@ use crate::{
 #[derive(Debug)]
 pub enum BuildError {
     /// A template rendered to more than the limits allow.
-    TooLarge,
+    TooLarge(template::Error),
     /// One of these variables has a value that cannot go where it is used. The text says what is wrong.
     Value(BTreeSet<String>, String),
     /// The manifest or a setting is wrong, which only the skill's author or the operator can fix.
@@ -22,7 +22,7 @@ impl BuildError {
     /// Classifies a template's error. `variables` are those that the template reads.
     pub fn from_template(error: template::Error, variables: &BTreeSet<String>, scope: &TemplateScope) -> Self {
         match error {
-            template::Error::TooLarge => Self::TooLarge,
+            template::Error::TooLarge | template::Error::TooMuchWork => Self::TooLarge(error),
             template::Error::Invalid(problem) => Self::Value(variables.clone(), problem),
             // A missing setting is not the caller's fault, even where an argument is missing too.
             template::Error::Undefined(_) => {
@@ -38,8 +38,7 @@ impl BuildError {
 impl From<BuildError> for Failure {
     fn from(error: BuildError) -> Self {
         let (is_callers_fault, problem) = match error {
-            BuildError::TooLarge => {
-                let error = template::Error::TooLarge;
+            BuildError::TooLarge(error) => {
                 return Self::new(Code::TooLarge, format!("The request was not sent: {error}. Send less."));
             }
             BuildError::Value(variables, problem) => (variables.iter().any(|path| is_argument(path)), problem),

@@ -13,14 +13,18 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
+use tokio::time::timeout_at;
 
-use self::{error::BuildError, request_template::RequestTemplate};
+use self::{error::BuildError, request_template::RequestTemplate, response::Interruption};
 use super::not_started;
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
     executor::{Attempt, Executor, Outcome},
+    memory::{Deadline, Intake},
     skill::{Diagnostic, Run, Skill},
+    task::compute,
+    template,
     trust::Sender,
 };
 
@@ -61,28 +65,48 @@ impl HttpExecutor {
     }
 
     async fn send(&self, skill: &Skill, attempt: Attempt<'_>) -> Outcome {
+        let cached = self.templates.read().unwrap().get(&skill.revision).cloned();
+        let template = cached.map_or_else(|| self.compile(skill).map(|(template, _)| template), Ok);
+        let (memory, size) = (attempt.host.memory(), attempt.arguments.size());
+        let room = match memory.reserve(template::working_bytes(size)).await {
+            Ok(room) => room,
+            Err(refusal) => return Outcome::not_started(refusal.into()),
+        };
+        let render = || {
+            let template = template.map_err(|diagnostic| BuildError::Setup(diagnostic.message))?;
+            template.render(&self.client, skill, &attempt, &self.limits)
+        };
+        let request = compute(template::work_for(size), render).await;
+        drop(room);
         if !attempt.host.may_start() {
             return not_started::lease_lost();
         }
-        let cached = self.templates.read().unwrap().get(&skill.revision).cloned();
-        let template = cached.map_or_else(|| self.compile(skill).map(|(template, _)| template), Ok);
-        let request = template
-            .map_err(|diagnostic| BuildError::Setup(diagnostic.message))
-            .and_then(|template| template.render(&self.client, skill, &attempt, &self.limits));
         let mut request = match request {
             Ok(request) => request,
             Err(error) => return Outcome::not_started(error.into()),
         };
-        *request.timeout_mut() = Some(attempt.timeout);
         // Any address may lead to an open gateway. The label comes last, so that no header of the skill replaces it.
         Sender::Skill.label(request.headers_mut());
 
-        let outcome = match self.client.execute(request).await {
-            Ok(response) => response::read(response, skill, attempt.context.secrets, &self.limits).await,
-            Err(error) => Err(error),
+        let deadline = Deadline::after(attempt.timeout);
+        let outcome = match timeout_at(deadline.at, self.client.execute(request)).await {
+            Ok(Ok(response)) => {
+                let body = response::BodyReader { intake: Intake::new(memory), deadline };
+                response::read(response, body, skill, attempt.context.secrets, &self.limits).await
+            }
+            Ok(Err(error)) => Err(Interruption::Transport(error)),
+            Err(_) => Err(Interruption::TimedOut),
         };
-        outcome.unwrap_or_else(|error| transport_failure(error, &attempt))
+        outcome.unwrap_or_else(|interruption| match interruption {
+            Interruption::Transport(error) => transport_failure(error, &attempt),
+            Interruption::TimedOut => timed_out(&attempt),
+        })
     }
+}
+
+fn timed_out(attempt: &Attempt) -> Outcome {
+    let timeout = humantime::format_duration(attempt.timeout);
+    Outcome::unknown(Failure::new(Code::Timeout, format!("The skill's service did not answer within {timeout}.")))
 }
 
 /// The outcome of a request that got no complete response. Its effect is unknown unless it certainly was not sent.
@@ -96,8 +120,7 @@ fn transport_failure(error: reqwest::Error, attempt: &Attempt) -> Outcome {
     } else if error.is_builder() {
         Outcome::not_started(BuildError::Setup(cause.to_string()).into())
     } else if error.is_timeout() {
-        let timeout = humantime::format_duration(attempt.timeout);
-        Outcome::unknown(Failure::new(Code::Timeout, format!("The skill's service did not answer within {timeout}.")))
+        timed_out(attempt)
     } else {
         let message = format!("The connection to the skill's service broke before it had answered ({cause}).");
         Outcome::unknown(Failure::new(Code::SkillCrashed, message))

@@ -1,6 +1,6 @@
 //! Checks and compiles the request in a manifest once, and renders it for each call.
 
-use std::collections::BTreeSet;
+use std::{borrow::Cow, collections::BTreeSet};
 
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use reqwest::{
@@ -18,6 +18,7 @@ use super::{
 use crate::{
     config::Limits,
     executor::Attempt,
+    json::{JsonKind, JsonText},
     skill::{Diagnostic, HttpRequest, Skill},
     template::{self, JsonTemplate, TemplateScope, text_of},
     text,
@@ -92,8 +93,9 @@ impl RequestTemplate {
         attempt: &Attempt,
         limits: &Limits,
     ) -> Result<Request, BuildError> {
-        let context = if self.reads_only_params { Value::Null } else { json!(attempt.context) };
-        let values = [attempt.arguments, &context["secrets"], &context["settings"], &context];
+        let context = if self.reads_only_params { JsonText::NULL } else { JsonText::of(&attempt.context) };
+        let part = |name| context.slice(context.view().field(name));
+        let values = [attempt.arguments.clone(), part("secrets"), part("settings"), context.clone()];
         let scope = TemplateScope::new(ROOT_VARIABLES.into_iter().zip(values), limits);
         let is_optional = |path: &str| parameter_name(path).is_some_and(|name| skill.parameters.declares(name));
         let render = |tree: &JsonTemplate| {
@@ -102,7 +104,10 @@ impl RequestTemplate {
         };
 
         let mut url = self.url.render(&scope)?;
-        for (name, value) in form_pairs(render(&self.query)?.unwrap_or_default()) {
+        for (name, value) in form_pairs(&render(&self.query)?.unwrap_or_default()) {
+            if url.as_str().len() > MAX_URL_BYTES {
+                break;
+            }
             url.query_pairs_mut().append_pair(&name, &value);
         }
         if url.as_str().len() > MAX_URL_BYTES {
@@ -130,7 +135,7 @@ impl RequestTemplate {
         );
         for (name, tree) in &self.headers {
             let Some(value) = render(tree)?.filter(|value| !value.is_null()) else { continue };
-            let value = HeaderValue::try_from(text_of(value)).map_err(|_| {
+            let value = HeaderValue::try_from(text_of(value.view())).map_err(|_| {
                 let problem = format!("the `{name}` header cannot hold line breaks or other control characters");
                 BuildError::Value(tree.variables(), problem)
             })?;
@@ -142,14 +147,12 @@ impl RequestTemplate {
         {
             headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
             let body = match encoding {
-                BodyEncoding::Json => body.to_string(),
-                BodyEncoding::Text => text_of(body),
-                BodyEncoding::Form if !body.is_object() => {
+                BodyEncoding::Json => body.into_bytes(),
+                BodyEncoding::Text => text_of(body.view()).into(),
+                BodyEncoding::Form if !body.view().is_object() => {
                     return Err(BuildError::Value(tree.variables(), "a form must be an object of fields".into()));
                 }
-                BodyEncoding::Form => {
-                    form_urlencoded::Serializer::new(String::new()).extend_pairs(form_pairs(body)).finish()
-                }
+                BodyEncoding::Form => encode_form(&body, limits)?.into(),
             };
             *request.body_mut() = Some(body.into());
         } else if [Method::POST, Method::PUT, Method::PATCH].contains(&self.method) {
@@ -234,10 +237,22 @@ fn check_variable(skill: &Skill, path: &str) -> Option<Diagnostic> {
 }
 
 /// Turns an object into query or form fields. An array repeats its name, and null is left out.
-fn form_pairs(fields: Value) -> impl Iterator<Item = (String, String)> {
-    let fields = if let Value::Object(fields) = fields { fields } else { Default::default() };
-    fields.into_iter().flat_map(|(name, value)| {
-        let values = if let Value::Array(values) = value { values } else { vec![value] };
-        values.into_iter().filter(|value| !value.is_null()).map(move |value| (name.clone(), text_of(value)))
+fn form_pairs(fields: &JsonText) -> impl Iterator<Item = (Cow<'_, str>, String)> {
+    fields.view().entries().flat_map(|(name, value)| {
+        let values = value.items().chain((value.kind() != JsonKind::Array).then_some(value));
+        values.filter(|value| !value.is_null()).map(move |value| (name.clone(), text_of(value)))
     })
+}
+
+/// A form repeats a name for each item of a list, so it can be far larger than its JSON.
+fn encode_form(fields: &JsonText, limits: &Limits) -> Result<String, BuildError> {
+    let mut form = String::new();
+    for (name, value) in form_pairs(fields) {
+        form_urlencoded::Serializer::for_suffix(&mut form, 0).append_pair(&name, &value);
+        // Percent-encoding alone can triple a text.
+        if form.len() as u64 > limits.request_body.as_u64().saturating_mul(3) {
+            return Err(BuildError::TooLarge(template::Error::TooLarge));
+        }
+    }
+    Ok(form)
 }

@@ -8,15 +8,17 @@ use reqwest::{
     Response,
     header::{CONTENT_TYPE, DATE, HeaderMap, RETRY_AFTER},
 };
-use serde_json::Value;
+use tokio::time::timeout_at;
 
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
     executor::Outcome,
-    json,
-    runtime::output::exception::status_leaves_doubt,
+    json::{self, JsonText},
+    memory::{Deadline, Intake},
+    runtime::output::{self, exception::status_leaves_doubt},
     skill::Skill,
+    task::off_async_threads,
     text,
     trust::Mask,
 };
@@ -28,17 +30,29 @@ const MAX_QUOTED_CHARS: usize = 1000;
 /// A longer `Retry-After` is shortened to this.
 const MAX_RETRY_AFTER: Duration = Duration::from_hours(24);
 
+/// Why a request got no complete response.
+pub enum Interruption {
+    Transport(reqwest::Error),
+    TimedOut,
+}
+
+pub struct BodyReader {
+    pub intake: Intake,
+    pub deadline: Deadline,
+}
+
 /// Reads the response to its end, or to a limit. An error means that the body of a successful response broke off.
 pub async fn read(
     mut response: Response,
+    mut reader: BodyReader,
     skill: &Skill,
     secrets: &BTreeMap<String, String>,
     limits: &Limits,
-) -> reqwest::Result<Outcome> {
+) -> Result<Outcome, Interruption> {
     let mut body = Vec::new();
     if !response.status().is_success() {
         // The status has said what happened, even if the body breaks off.
-        _ = read_within(&mut response, MAX_ERROR_BODY_BYTES, &mut body).await;
+        _ = reader.read_within(&mut response, MAX_ERROR_BODY_BYTES, &mut body).await;
         return Ok(status_outcome(
             &response,
             &quote(decode(response.headers(), &body).into_owned(), secrets),
@@ -48,13 +62,13 @@ pub async fn read(
 
     let limit = limits.result.as_u64();
     let fits = response.content_length().is_none_or(|length| length <= limit)
-        && read_within(&mut response, limit, &mut body).await?;
+        && reader.read_within(&mut response, limit, &mut body).await?;
     let data = match fits {
-        true => parse_body(response.headers(), &body, limits.nesting),
-        false => Err(format!("it is larger than {} (the `limits.result` setting)", limits.result)),
+        true => off_async_threads(body.len(), || parse_body(response.headers(), &body, limits)),
+        false => Err(too_large(limits)),
     };
     Ok(match data {
-        Ok(data) => Outcome::success(data),
+        Ok(data) => Outcome::success(data).with_memory(reader.intake.take(body.len())),
         Err(problem) => {
             let message = format!("The skill's service accepted the request, but its reply cannot be used: {problem}.");
             Outcome::unusable(Failure::new(Code::InvalidOutput, message).with("status", response.status().as_u16()))
@@ -62,15 +76,29 @@ pub async fn read(
     })
 }
 
-/// Reads into `body`, and stops once that is longer than `limit`. Returns whether the whole body fitted.
-async fn read_within(response: &mut Response, limit: u64, body: &mut Vec<u8>) -> reqwest::Result<bool> {
-    while let Some(chunk) = response.chunk().await? {
-        body.extend_from_slice(&chunk);
-        if body.len() as u64 > limit {
-            return Ok(false);
+impl BodyReader {
+    /// Reads into `body`, and stops once that is longer than `limit`. Returns whether the whole body fitted.
+    async fn read_within(
+        &mut self,
+        response: &mut Response,
+        limit: u64,
+        body: &mut Vec<u8>,
+    ) -> Result<bool, Interruption> {
+        loop {
+            let chunk = timeout_at(self.deadline.at, response.chunk()).await.map_err(|_| Interruption::TimedOut)?;
+            let Some(chunk) = chunk.map_err(Interruption::Transport)? else { return Ok(true) };
+            body.extend_from_slice(&chunk);
+            if body.len() as u64 > limit {
+                return Ok(false);
+            } else if !self.intake.make_room_before(body.len(), &mut self.deadline).await {
+                return Err(Interruption::TimedOut);
+            }
         }
     }
-    Ok(true)
+}
+
+fn too_large(limits: &Limits) -> String {
+    format!("it is larger than {} (the `limits.result` setting)", limits.result)
 }
 
 fn decode<'a>(headers: &HeaderMap, body: &'a [u8]) -> Cow<'a, str> {
@@ -80,7 +108,7 @@ fn decode<'a>(headers: &HeaderMap, body: &'a [u8]) -> Cow<'a, str> {
 }
 
 /// Reads a successful body as JSON or as text, by its `Content-Type`. With no type, it is JSON if it parses.
-fn parse_body(headers: &HeaderMap, body: &[u8], max_nesting: usize) -> Result<Value, String> {
+fn parse_body(headers: &HeaderMap, body: &[u8], limits: &Limits) -> Result<JsonText, String> {
     let decoded = decode(headers, body);
     let body = decoded.as_bytes();
     let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
@@ -88,11 +116,11 @@ fn parse_body(headers: &HeaderMap, body: &[u8], max_nesting: usize) -> Result<Va
         // This leaves out `application/x-ndjson` and its like, which hold many values.
         name.ends_with("/json") || name.ends_with("+json")
     });
-    let text = || Ok(decoded.as_ref().into());
+    let text = || output::text(&decoded, limits).map_err(|_| too_large(limits));
     match is_labelled_json {
-        _ if body.is_empty() => Ok(Value::Null),
+        _ if body.is_empty() => Ok(JsonText::NULL),
         Some(false) => text(),
-        _ => json::parse(body, max_nesting).or_else(|error| match error {
+        _ => JsonText::read(body, limits.nesting).or_else(|error| match error {
             json::Error::Invalid(_) if is_labelled_json.is_none() => text(),
             json::Error::Invalid(error) => Err(format!("it is labelled as JSON but is not ({error})")),
             too_deep => Err(too_deep.to_string()),

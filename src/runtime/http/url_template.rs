@@ -144,7 +144,7 @@ mod tests {
     fn render(template: &str, setting: &str, a: &str, b: &str) -> Option<Url> {
         static LIMITS: LazyLock<Limits> = LazyLock::new(|| Config::defaults().limits);
         let (settings, params) = (json!({"s": setting}), json!({"a": a, "b": b}));
-        let scope = TemplateScope::new([("settings", &settings), ("params", &params)], &LIMITS);
+        let scope = TemplateScope::new([("settings", settings.into()), ("params", params.into())], &LIMITS);
         UrlTemplate::compile(template).unwrap().render(&scope).ok()
     }
 

@@ -3,87 +3,82 @@
 pub mod exception;
 pub mod traceback;
 
-use serde_json::{Map, Value};
-
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
     executor::Outcome,
-    json, text,
+    json::{JsonKind, JsonText, JsonView},
+    task::off_async_threads,
+    text,
 };
 
 const MAX_MESSAGE_CHARS: usize = 4000;
 
 /// Applies the conventions by which a skill reports success or failure.
-pub fn interpret(value: Value) -> Outcome {
-    let Value::Object(mut fields) = value else { return Outcome::success(value) };
-    let succeeded = if let Some(&Value::Bool(success)) = fields.get("success") {
-        fields.shift_remove("success");
-        success
-    } else if let Some(success) = status_envelope(&fields) {
-        fields.shift_remove("status");
-        success
-    } else {
-        return Outcome::success(fields.into());
+pub fn interpret(value: JsonText) -> Outcome {
+    let fields = value.view();
+    let (flag, succeeded) = match (fields.field("success").as_bool(), status_envelope(fields)) {
+        (Some(success), _) => ("success", success),
+        (None, Some(success)) => ("status", success),
+        (None, None) => return Outcome::success(value),
     };
     if !succeeded {
-        return reported_failure(fields);
+        return reported_failure(fields, flag);
     }
-    if fields.get("error") == Some(&Value::Null) {
-        fields.shift_remove("error");
-    }
-    match fields.shift_remove("data") {
-        Some(data) => Outcome::success_with_extra(data, (!fields.is_empty()).then_some(fields)),
-        None => Outcome::success(fields.into()),
+    let others = fields.entries().filter(|(key, field)| key != flag && !(key == "error" && field.is_null()));
+    let others = JsonText::object(others.filter(|(key, _)| key != "data"));
+    match fields.get("data") {
+        // The data is copied, since a slice would keep a second copy of the other fields alive.
+        Some(data) => Outcome::success_with_extra(data.into(), (others.json() != "{}").then_some(others)),
+        None => Outcome::success(others),
     }
 }
 
 /// Whether a `{"status": ...}` envelope reports success, or `None` if the object is not such an envelope. An order or a
 /// job has a `status` too, so any other key makes the object plain data.
-fn status_envelope(fields: &Map<String, Value>) -> Option<bool> {
-    let success = match fields.get("status")?.as_str()? {
-        "success" => true,
-        "error" => false,
-        _ => return None,
-    };
-    fields
-        .keys()
-        .all(|key| matches!(key.as_str(), "status" | "code" | "data" | "error" | "may_have_run"))
-        .then_some(success)
+fn status_envelope(fields: JsonView) -> Option<bool> {
+    let is_envelope = |key: &str| matches!(key, "status" | "code" | "data" | "error" | "may_have_run");
+    match &*fields.entries().all(|(key, _)| is_envelope(&key)).then(|| fields.field("status").as_text())?? {
+        "success" => Some(true),
+        "error" => Some(false),
+        _ => None,
+    }
 }
 
-/// Reads the remaining fields of an envelope in which the skill reports a failure.
-fn reported_failure(mut fields: Map<String, Value>) -> Outcome {
-    fields.retain(|_, value| !value.is_null());
+/// Reads an envelope in which the skill reports a failure with the field `flag`.
+fn reported_failure(envelope: JsonView, flag: &str) -> Outcome {
+    let given = |object| JsonView::entries(object).filter(|(_, value)| !value.is_null());
+    let own = given(envelope).filter(|(key, _)| key != flag);
     // `error` may be an object that holds the message, the code and flags such as `retryable`.
-    if let Some(Value::Object(error)) = fields.get_mut("error")
-        && error.get("message").is_some_and(Value::is_string)
-    {
-        let error = std::mem::take(error);
-        fields.shift_remove("error");
-        fields.extend(error.into_iter().filter(|(_, value)| !value.is_null()));
-    }
-    let reason = ["error", "message", "msg"].into_iter().find_map(|key| match fields.shift_remove(key)? {
-        Value::String(text) => (!text.trim().is_empty()).then_some(text),
-        Value::Bool(_) => None,
-        other => Some(other.to_string()),
+    let error = Some(envelope.field("error")).filter(|error| error.field("message").kind() == JsonKind::String);
+    let own = own.filter(|(key, _)| error.is_none() || key != "error");
+    let fields = JsonText::merged_object(own.chain(error.into_iter().flat_map(given)));
+    let fields = fields.view();
+
+    let mut used = vec!["retryable", "code", "data", "may_have_run"];
+    let reason = ["error", "message", "msg"].into_iter().inspect(|key| used.push(key)).find_map(|key| {
+        let reason = fields.get(key).filter(|reason| reason.kind() != JsonKind::Boolean)?;
+        Some(reason.as_text().unwrap_or(reason.json().into())).filter(|text| !text.trim().is_empty())
     });
     let message = reason.as_deref().unwrap_or("The skill reported a failure and gave no reason.");
-    let mut failure = Failure::new(Code::SkillError, text::clip(message, MAX_MESSAGE_CHARS))
-        .retryable(fields.shift_remove("retryable") == Some(Value::Bool(true)));
-    if let Some(code) = fields.shift_remove("code") {
+    let is_set = |key| fields.field(key).as_bool() == Some(true);
+    let mut failure =
+        Failure::new(Code::SkillError, text::clip(message, MAX_MESSAGE_CHARS)).retryable(is_set("retryable"));
+    if let Some(code) = fields.get("code") {
         // A nested call's envelope, passed on as it is, has the other skill's code.
-        let nested = fields.get("details").and_then(|details| details.get("skill_code"));
-        let code = nested.filter(|_| code == "skill_error").cloned().unwrap_or(code);
-        failure = failure.with("skill_code", code);
+        let nested = fields.field("details").get("skill_code").filter(|_| code.json() == r#""skill_error""#);
+        failure = failure.with_json("skill_code", nested.unwrap_or(code));
     }
-    if let Some(data) = fields.shift_remove("data") {
-        failure = failure.with("data", data);
+    if let Some(data) = fields.get("data") {
+        failure = failure.with_json("data", data);
     }
-    let may_have_run = fields.shift_remove("may_have_run") == Some(Value::Bool(true));
     // The other fields go under `extra`, so that a skill cannot set a detail that the gateway acts on, such as
     // `retry_after_ms`.
-    failed(if fields.is_empty() { failure } else { failure.with("extra", fields) }, may_have_run)
+    let extra = JsonText::object(fields.entries().filter(|(key, _)| !used.contains(&&**key)));
+    failed(
+        if extra.json() == "{}" { failure } else { failure.with_json("extra", extra.view()) },
+        is_set("may_have_run"),
+    )
 }
 
 /// The outcome of a skill's own failure. With `may_have_run` its effect is unknown: the call path then puts a possible
@@ -97,10 +92,17 @@ pub fn parse(bytes: &[u8], limits: &Limits) -> Outcome {
     if bytes.len() as u64 > limits.result.as_u64() {
         return Outcome::unusable(too_large(limits));
     }
-    match json::parse(bytes, limits.nesting) {
+    off_async_threads(bytes.len(), || match JsonText::read(bytes, limits.nesting) {
         Ok(value) => interpret(value),
         Err(error) => Outcome::unusable(unusable(error)),
-    }
+    })
+}
+
+/// Plain output as a JSON string. Control characters take six bytes each there, so its size is checked again.
+pub fn text(text: &str, limits: &Limits) -> Result<JsonText, Failure> {
+    let escapes = text.bytes().filter(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()).count();
+    let fits = (text.len() + escapes * r"\u0000".len()) as u64 <= limits.result.as_u64().saturating_mul(2);
+    fits.then(|| JsonText::of(text)).ok_or_else(|| too_large(limits))
 }
 
 /// The failure of a skill that ran, but whose result is not acceptable JSON.
@@ -119,13 +121,13 @@ pub fn too_large(limits: &Limits) -> Failure {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::effect::Effect;
 
     fn check(returned: Value, expected: Value) {
-        let actual = match interpret(returned) {
+        let actual = match interpret(returned.into()) {
             Outcome { result: Ok(output), .. } => json!({"data": output.data, "extra": output.extra}),
             Outcome { result: Err(failure), effect: Effect::Unknown, .. } => {
                 json!({"unknown": [failure.message, failure.details]})

@@ -1,20 +1,21 @@
 //! The task that talks to one worker. It writes what the worker's calls send, and hands each message to its call.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     io::{self, PipeReader},
     process::ExitStatus,
     time::Duration,
 };
 
 use bytes::BytesMut;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::unix::pipe,
     process::Command,
     sync::mpsc::{UnboundedReceiver, UnboundedSender},
     task::JoinHandle,
-    time::{sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{
@@ -23,6 +24,7 @@ use super::{
 };
 use crate::{
     config::Limits,
+    memory::{Intake, Memory, Reservation},
     runtime::{
         capture::{Capture, Excerpt},
         launch::Launch,
@@ -34,6 +36,9 @@ use crate::{
 /// report however small the limit is.
 const MESSAGE_OVERHEAD_BYTES: usize = 32 * 1024;
 
+/// While the worker's messages wait for memory, its calls get more time in steps of this length.
+const PAUSE_STEP: Duration = Duration::from_millis(50);
+
 /// What a call asks of its worker's connection. Their number is bounded by the calls that the worker has, and by
 /// `MAX_NESTED_CALLS`.
 pub enum Request {
@@ -41,10 +46,13 @@ pub enum Request {
         id: CallId,
         line: Vec<u8>,
         events: UnboundedSender<CallEvent>,
+        memory: Memory,
     },
     Reply {
         id: CallId,
         line: Vec<u8>,
+        /// This is kept until the line has been written.
+        memory: Reservation,
     },
     /// The call gets `CallEvent::Cancelled` unless it has ended, and `CallEvent::Ended` once its code has stopped.
     Cancel(CallId),
@@ -55,7 +63,10 @@ pub enum CallEvent {
     NestedCall {
         number: u64,
         json: Option<BytesMut>,
+        memory: Reservation,
     },
+    /// The gateway is not going to read from the worker for this long, because it has no memory for what comes.
+    Paused(Duration),
     Cancelled {
         logs: String,
     },
@@ -68,7 +79,7 @@ pub enum CallEvent {
 
 pub enum Ending {
     /// `busy` is how long the call took by the worker's own clock. The JSON is absent if it was larger than the limit.
-    Answered { kind: AnswerKind, busy: Duration, json: Option<BytesMut> },
+    Answered { kind: AnswerKind, busy: Duration, json: Option<BytesMut>, memory: Reservation },
     /// The call was cancelled, and its code has stopped.
     Stopped,
     /// The worker is gone, and may have read the call first. `how` follows the word "it". `was_alone` says that
@@ -88,7 +99,13 @@ pub struct Connection {
     unsent: BytesMut,
     /// How many bytes have ever been put in `unsent`.
     queued_bytes: u64,
+    /// The memory of the replies in `unsent`, each with the value of `queued_bytes` at its end.
+    unsent_memory: VecDeque<(u64, Reservation)>,
     from_worker: pipe::Receiver,
+    /// The budget comes with the first call.
+    memory: Option<Memory>,
+    /// Has the room for the line that is arriving. It is absent while it waits for more.
+    intake: Option<Intake>,
     lines: Lines,
     /// The process's stdout and stderr.
     output: Capture,
@@ -108,6 +125,7 @@ struct OpenCall {
     nested_calls: usize,
     /// What a call in a shared worker has printed.
     logs: Excerpt,
+    log_memory: Reservation,
 }
 
 impl Connection {
@@ -127,7 +145,10 @@ impl Connection {
             unread,
             unsent: BytesMut::new(),
             queued_bytes: 0,
+            unsent_memory: VecDeque::new(),
             from_worker,
+            memory: None,
+            intake: None,
             lines: Lines::new((limits.result.0 as usize).saturating_add(MESSAGE_OVERHEAD_BYTES)),
             output,
             is_shared,
@@ -189,8 +210,18 @@ impl Connection {
         // The last messages of a worker that has exited are still read, but a child of it that could not be killed
         // must not keep its pipe open for good.
         let (mut status, mut last_read) = (None, std::pin::pin!(sleep(Duration::MAX)));
+        let (mut growing, mut paused_until) = (None, Instant::now());
         loop {
+            growing = growing.or_else(|| self.make_room());
+            if growing.is_some() && paused_until <= Instant::now() {
+                paused_until = Instant::now() + PAUSE_STEP;
+                self.calls.values().for_each(|call| _ = call.events.send(CallEvent::Paused(PAUSE_STEP)));
+                last_read.set(sleep(EXIT_WAIT + PAUSE_STEP));
+            }
+            let is_paused = growing.is_some();
             tokio::select! {
+                Some(intake) = async { Some(growing.as_mut()?.await) } => (self.intake, growing) = (Some(intake), None),
+                () = async { sleep_until(paused_until).await }, if is_paused => {}
                 Some(request) = requests.recv() => {
                     self.accept(request);
                     while let Ok(request) = requests.try_recv() {
@@ -198,8 +229,8 @@ impl Connection {
                     }
                 }
                 // This gateway holds the pipe's other end too, so a write never fails.
-                _ = self.to_worker.write_buf(&mut self.unsent), if !self.unsent.is_empty() => {}
-                read = self.from_worker.read_buf(self.lines.buffer()) => {
+                _ = self.to_worker.write_buf(&mut self.unsent), if !self.unsent.is_empty() => self.release_sent(),
+                read = self.from_worker.read_buf(self.lines.buffer()), if !is_paused => {
                     let Ok(1..) = read else { break };
                     while let Some(line) = self.lines.next() {
                         if self.dispatch(line).is_none() {
@@ -221,20 +252,53 @@ impl Connection {
         }
     }
 
+    /// Reserves memory for the line that is arriving. If there is none, it returns the wait for it.
+    fn make_room(&mut self) -> Option<BoxFuture<'static, Intake>> {
+        let bytes = self.lines.unfinished_bytes();
+        let mut intake = self.intake.take_if(|intake| !intake.has_room_for(bytes))?;
+        let mut growing = Box::pin(async move {
+            intake.make_room_for(bytes).await;
+            intake
+        });
+        self.intake = (&mut growing).now_or_never();
+        self.intake.is_none().then_some(growing)
+    }
+
+    fn release_sent(&mut self) {
+        let sent_bytes = self.queued_bytes - self.unsent.len() as u64;
+        while self.unsent_memory.pop_front_if(|(end, _)| *end <= sent_bytes).is_some() {}
+        if self.unsent.is_empty() {
+            self.unsent = BytesMut::new();
+        }
+    }
+
     fn accept(&mut self, request: Request) {
         match request {
-            Request::Call { id, line, events } => {
+            Request::Call { id, line, events, memory } => {
+                if self.memory.is_none() {
+                    (self.intake, self.memory) = (Some(Intake::new(&memory)), Some(memory));
+                }
                 // What has been printed between two calls belongs to neither.
                 self.output.discard();
                 self.lone_call = self.calls.is_empty().then_some(id);
                 self.queue(line);
                 let logs = Excerpt::new(self.max_log_bytes, "limits.logs");
-                self.calls.insert(id, OpenCall { events, line_ends_at: self.queued_bytes, nested_calls: 0, logs });
+                self.calls.insert(
+                    id,
+                    OpenCall {
+                        events,
+                        line_ends_at: self.queued_bytes,
+                        nested_calls: 0,
+                        logs,
+                        log_memory: Reservation::default(),
+                    },
+                );
             }
-            Request::Reply { id, line } => {
+            Request::Reply { id, line, memory } => {
                 let Some(call) = self.calls.get_mut(&id) else { return };
                 call.nested_calls -= 1;
                 self.queue(line);
+                self.unsent_memory.push_back((self.queued_bytes, memory));
             }
             Request::Cancel(id) => {
                 let Some(call) = self.calls.get_mut(&id) else { return };
@@ -247,7 +311,7 @@ impl Connection {
     fn queue(&mut self, line: Vec<u8>) {
         self.queued_bytes += line.len() as u64;
         if self.unsent.is_empty() {
-            // Taking the line's own buffer spares a copy, and lets go of a large one that has been sent.
+            // Taking the line's own buffer spares a copy.
             self.unsent = bytes::Bytes::from(line).into();
         } else {
             self.unsent.extend_from_slice(&line);
@@ -259,17 +323,19 @@ impl Connection {
         let WorkerMessage { kind, id, number, payload } = WorkerMessage::parse(&bytes)?;
         let payload_starts_at = bytes.len() - payload.len();
         let json = is_whole.then(|| bytes.split_off(payload_starts_at));
-        let call = self.calls.get_mut(&id)?;
+        let (call, memory) =
+            (self.calls.get_mut(&id)?, self.intake.as_mut()?.take(json.as_ref().map_or(0, BytesMut::len)));
         let ending = match kind {
-            MessageKind::Answer(kind) => Ending::Answered { kind, busy: Duration::from_micros(number), json },
+            MessageKind::Answer(kind) => Ending::Answered { kind, busy: Duration::from_micros(number), json, memory },
             MessageKind::Stopped => Ending::Stopped,
             MessageKind::Log => {
                 call.logs.push(&hex::decode(json?).ok()?);
+                call.log_memory = self.memory.as_ref()?.charge(call.logs.kept_bytes());
                 return Some(());
             }
             MessageKind::NestedCall if call.nested_calls < MAX_NESTED_CALLS => {
                 call.nested_calls += 1;
-                _ = call.events.send(CallEvent::NestedCall { number, json });
+                _ = call.events.send(CallEvent::NestedCall { number, json, memory });
                 return Some(());
             }
             MessageKind::NestedCall | MessageKind::Ready | MessageKind::Broken => return None,

@@ -7,9 +7,10 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use serde::Deserialize;
-use serde_json::Value;
-use tokio::{task::JoinHandle, time::timeout};
+use tokio::{
+    task::JoinHandle,
+    time::{sleep_until, timeout},
+};
 
 use super::{
     connection::{CallEvent, Ending},
@@ -20,8 +21,11 @@ use crate::{
     config::Limits,
     envelope::{Code, Envelope, Failure},
     executor::{Attempt, ChildCall, Outcome, StillRunning},
+    json::JsonText,
+    memory::{Deadline, Reservation},
     runtime::{output, process},
     skill::Skill,
+    task::off_async_threads,
 };
 
 /// How long a cancelled call may take to stop before its worker is retired.
@@ -31,17 +35,17 @@ const CANCEL_GRACE: Duration = Duration::from_millis(500);
 pub async fn run(permit: Permit, skill: &Skill, attempt: &Attempt<'_>, limits: &Limits) -> Option<Outcome> {
     let worker = permit.worker().clone();
     let mut exchange = Exchange { skill, unfinished: Some((worker.send(attempt), permit)), worker };
-    let Ok((ending, logs)) = timeout(attempt.timeout, exchange.wait_for_end(attempt, limits)).await else {
+    let Some((ending, logs)) = exchange.wait_for_end(attempt, limits).await else {
         return Some(Box::pin(exchange.time_out(attempt)).await);
     };
     let (_, permit) = exchange.take_unfinished();
     let (how_it_ended, was_alone) = match ending {
-        Ending::Answered { kind, busy, json } => {
+        Ending::Answered { kind, busy, json, memory } => {
             let too_large = || Some(Outcome::unusable(output::too_large(limits)));
             match json.map_or_else(too_large, |json| kind.outcome(&json, limits)) {
                 Some(outcome) => {
                     permit.answered(busy);
-                    return Some(outcome.with_logs(logs));
+                    return Some(outcome.with_logs(logs).with_memory(memory));
                 }
                 None => ("sent a report that cannot be read".into(), true),
             }
@@ -73,25 +77,39 @@ impl Exchange<'_> {
         &mut self.unfinished.as_mut().expect("the call is not finished").0
     }
 
-    /// Runs the call's nested calls and sends it their envelopes, until it ends. Returns its ending and its logs.
-    async fn wait_for_end(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> (Ending, String) {
+    /// Runs the call's nested calls and sends it their envelopes, until it ends. Returns its ending and its logs, or
+    /// `None` when its time is up.
+    async fn wait_for_end(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> Option<(Ending, String)> {
+        let mut deadline = Deadline::after(attempt.timeout);
+        let mut time_is_up = std::pin::pin!(sleep_until(deadline.at));
         // Most calls make no nested call, and are spared the allocation.
         let mut nested: Option<FuturesUnordered<_>> = None;
         loop {
             tokio::select! {
                 biased;
                 event = self.call().next_event() => match event {
-                    CallEvent::Ended { ending, logs } => return (ending, logs),
-                    CallEvent::NestedCall { number, json } => {
-                        let envelope = start_nested_call(json.as_deref(), attempt, limits);
-                        nested.get_or_insert_default().push(async move { (number, envelope.await) });
+                    CallEvent::Ended { ending, logs } => return Some((ending, logs)),
+                    CallEvent::NestedCall { number, json, memory } => {
+                        let envelope = start_nested_call(json.as_deref(), memory, attempt, limits);
+                        nested.get_or_insert_default().push(async move {
+                            // The reply's line is one more copy.
+                            let mut envelope = envelope.await;
+                            let bytes = envelope.size();
+                            attempt.host.memory().grow(&mut envelope.memory, bytes).await;
+                            (number, envelope)
+                        });
+                    }
+                    CallEvent::Paused(pause) => {
+                        deadline.put_off(pause);
+                        time_is_up.as_mut().reset(deadline.at);
                     }
                     CallEvent::Cancelled { .. } => unreachable!("the call has not been cancelled"),
                 },
                 Some((number, envelope)) = async { nested.as_mut()?.next().await } => {
                     let id = self.call().id;
-                    self.worker.reply(id, number, &envelope);
+                    self.worker.reply(id, number, envelope);
                 }
+                () = &mut time_is_up => return None,
             }
         }
     }
@@ -108,7 +126,7 @@ impl Exchange<'_> {
         let logs = loop {
             match self.call().next_event().await {
                 CallEvent::Cancelled { logs } => break logs,
-                CallEvent::NestedCall { .. } => {}
+                CallEvent::NestedCall { .. } | CallEvent::Paused(_) => {}
                 // The call, or its worker, has ended by itself at the last moment.
                 CallEvent::Ended { ending, logs } => {
                     let (_, permit) = self.take_unfinished();
@@ -180,17 +198,19 @@ fn still_running(stopping: JoinHandle<()>, write: Option<Arc<Worker>>) -> StillR
     })
 }
 
-fn start_nested_call(json: Option<&[u8]>, attempt: &Attempt, limits: &Limits) -> BoxFuture<'static, Envelope> {
-    #[derive(Deserialize)]
-    struct NestedCall {
-        skill: String,
-        #[serde(default, deserialize_with = "crate::json::exact::value")]
-        arguments: Value,
-    }
-    let failure = match json.map(|json| crate::json::parse_into(json, limits.nesting)) {
-        Some(Ok(NestedCall { skill, arguments })) => {
-            return attempt.host.call(ChildCall { skill, arguments, step: None });
-        }
+fn start_nested_call(
+    json: Option<&[u8]>,
+    memory: Reservation,
+    attempt: &Attempt,
+    limits: &Limits,
+) -> BoxFuture<'static, Envelope> {
+    let read = |json: &[u8]| -> Result<_, String> {
+        let call = JsonText::read(json, limits.nesting).map_err(|error| error.to_string())?;
+        let skill = call.view().field("skill").as_text().ok_or("the name must be a string")?;
+        Ok((skill.into_owned(), call.slice(call.view().field("arguments"))))
+    };
+    let failure = match json.map(|json| off_async_threads(json.len(), || read(json))) {
+        Some(Ok((skill, arguments))) => return attempt.host.call(ChildCall { skill, arguments, memory, step: None }),
         Some(Err(error)) => {
             Failure::invalid(format!("`context.call` takes a skill's name and its arguments: {error}."))
         }

@@ -91,15 +91,23 @@ impl Worker {
     pub fn send(&self, attempt: &Attempt) -> SentCall {
         let (id, (sender, events)) = (self.calls_sent.fetch_add(1, Ordering::Relaxed) + 1, unbounded_channel());
         let line = protocol::call_line(id, attempt, self.ready.context.then_some(&self.data_dir));
-        if self.requests.send(Request::Call { id, line, events: sender.clone() }).is_err() {
+        if self
+            .requests
+            .send(Request::Call { id, line, events: sender.clone(), memory: attempt.host.memory().clone() })
+            .is_err()
+        {
             _ = sender.send(CallEvent::Ended { ending: Ending::Undelivered, logs: String::new() });
         }
         SentCall { id, events }
     }
 
     /// Answers a nested call. If the worker is gone, the call learns of that from its next event.
-    pub fn reply(&self, id: CallId, number: u64, envelope: &Envelope) {
-        _ = self.requests.send(Request::Reply { id, line: protocol::reply_line(id, number, envelope) });
+    pub fn reply(&self, id: CallId, number: u64, envelope: Envelope) {
+        _ = self.requests.send(Request::Reply {
+            id,
+            line: protocol::reply_line(id, number, &envelope),
+            memory: envelope.memory,
+        });
     }
 
     pub fn cancel(&self, id: CallId) {

@@ -33,6 +33,11 @@ impl Lines {
         Self { max_bytes, buffer: BytesMut::new(), searched: 0, is_cut: false, has_grown: false }
     }
 
+    /// How many bytes of a line that has not ended are kept.
+    pub fn unfinished_bytes(&self) -> usize {
+        self.buffer.len()
+    }
+
     /// The buffer to read into. Take all the lines with `next` before reading again.
     pub fn buffer(&mut self) -> &mut BytesMut {
         if self.has_grown && self.buffer.is_empty() {
@@ -59,6 +64,10 @@ impl Iterator for Lines {
         let length = std::mem::take(&mut self.searched) + found;
         let mut bytes = self.buffer.split_to(length + 1);
         bytes.truncate(length);
+        if length > KEPT_BUFFER_BYTES {
+            // What follows a long line would otherwise keep that line's memory alive.
+            self.buffer = self.buffer[..].into();
+        }
         Some(Line { bytes, is_whole: !std::mem::take(&mut self.is_cut) && length <= self.max_bytes })
     }
 }

@@ -22,17 +22,18 @@
 //! is killed to stop that call.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::error_report::ErrorReport;
 use crate::{
     config::Limits,
     envelope::Envelope,
     executor::{Attempt, Outcome},
+    json::JsonText,
     runtime::{
         context::ProcessContext,
         output::{self, exception},
     },
+    task::off_async_threads,
 };
 
 /// How many nested calls of one call may be unanswered. The runners hold further ones back.
@@ -41,7 +42,7 @@ pub const MAX_NESTED_CALLS: usize = 32;
 /// Names a call among those of its worker.
 pub type CallId = u64;
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 pub struct Ready {
     /// Whether the skill's `run` takes a context. If it does not, none is sent.
     pub context: bool,
@@ -120,12 +121,12 @@ impl AnswerKind {
 pub fn call_line(id: CallId, attempt: &Attempt, data_dir: Option<&str>) -> Vec<u8> {
     #[derive(Serialize)]
     struct Call<'a> {
-        arguments: &'a Value,
+        arguments: &'a JsonText,
         #[serde(skip_serializing_if = "Option::is_none")]
         context: Option<ProcessContext<'a>>,
     }
     let context = data_dir.map(|data_dir| ProcessContext { context: attempt.context, data_dir });
-    line("call", id, Call { arguments: attempt.arguments, context })
+    line("call", id, Call { arguments: attempt.arguments, context }, attempt.arguments.size())
 }
 
 pub fn reply_line(id: CallId, number: u64, envelope: &Envelope) -> Vec<u8> {
@@ -134,17 +135,19 @@ pub fn reply_line(id: CallId, number: u64, envelope: &Envelope) -> Vec<u8> {
         number: u64,
         envelope: &'a Envelope,
     }
-    line("reply", id, Reply { number, envelope })
+    line("reply", id, Reply { number, envelope }, envelope.size())
 }
 
 pub fn cancel_line(id: CallId) -> Vec<u8> {
-    line("cancel", id, ())
+    line("cancel", id, (), 0)
 }
 
-fn line(kind: &str, id: CallId, payload: impl Serialize) -> Vec<u8> {
-    let mut line = Vec::with_capacity(128);
+/// `content_bytes` is the size of the payload's part that may be large.
+fn line(kind: &str, id: CallId, payload: impl Serialize, content_bytes: usize) -> Vec<u8> {
+    let mut line = Vec::with_capacity(content_bytes + 512);
     line.extend([kind.as_bytes(), b" ", id.to_string().as_bytes(), b" "].into_iter().flatten());
-    serde_json::to_writer(&mut line, &payload).expect("JSON values and text always serialize");
+    off_async_threads(content_bytes, || serde_json::to_writer(&mut line, &payload))
+        .expect("JSON values and text always serialize");
     line.push(b'\n');
     line
 }

@@ -143,6 +143,12 @@ impl Skill {
         self.parameters.sensitive_names().iter().chain(&self.links.sensitive_names)
     }
 
+    /// A sensitive value need not have a name, as when the items of a list are marked.
+    pub fn has_sensitive_arguments(&self) -> bool {
+        let Links { sensitive_names, sensitive_arguments, .. } = &self.links;
+        self.parameters.has_sensitive() || !sensitive_names.is_empty() || !sensitive_arguments.is_empty()
+    }
+
     /// Masks the sensitive arguments, and returns the text of what it replaced.
     pub fn mask(&self, arguments: &mut Value) -> Vec<String> {
         let mut found = self.parameters.mask(arguments);

@@ -5,9 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::Value;
-
-use crate::task::exponential_backoff;
+use crate::{json::JsonText, task::exponential_backoff};
 
 /// This many crashes in a row start a pause. They are the attempts of two calls of a read with its default retries.
 pub const CRASHES_BEFORE_PAUSE: u32 = 6;
@@ -57,7 +55,7 @@ pub struct CrashBackoff {
 
 impl CrashBackoff {
     /// A crash that no input is known to have caused counts as that of a new input.
-    pub fn record(&mut self, arguments: Option<&Value>, now: Instant) {
+    pub fn record(&mut self, arguments: Option<&JsonText>, now: Instant) {
         if !self.has_recent_crash(now) {
             *self = Self::default();
         }
@@ -73,7 +71,7 @@ impl CrashBackoff {
     }
 
     /// How much longer calls with these arguments are refused, if they are.
-    pub fn pause_for(&self, arguments: &Value, now: Instant) -> Option<Duration> {
+    pub fn pause_for(&self, arguments: &JsonText, now: Instant) -> Option<Duration> {
         let remaining = self.backoff.remaining(now)?;
         (self.inputs.len() >= INPUTS_BEFORE_FULL_PAUSE || self.inputs.contains(&hash_of(arguments)))
             .then_some(remaining)
@@ -84,7 +82,7 @@ impl CrashBackoff {
     }
 }
 
-fn hash_of(arguments: &Value) -> u64 {
+fn hash_of(arguments: &JsonText) -> u64 {
     let mut hasher = DefaultHasher::new();
     arguments.hash(&mut hasher);
     hasher.finish()
@@ -99,19 +97,19 @@ mod tests {
     #[test]
     fn one_bad_input_pauses_only_itself() {
         let (mut crashes, now) = (CrashBackoff::default(), Instant::now());
-        (0..50).for_each(|_| crashes.record(Some(&json!("bad")), now));
-        assert_eq!(crashes.pause_for(&json!("bad"), now), Some(FIRST_PAUSE));
-        assert_eq!(crashes.pause_for(&json!("good"), now), None);
+        (0..50).for_each(|_| crashes.record(Some(&json!("bad").into()), now));
+        assert_eq!(crashes.pause_for(&json!("bad").into(), now), Some(FIRST_PAUSE));
+        assert_eq!(crashes.pause_for(&json!("good").into(), now), None);
     }
 
     #[test]
     fn crashes_on_any_input_pause_all_calls_for_longer_each_time() {
         let (mut crashes, mut now) = (CrashBackoff::default(), Instant::now());
-        (1..CRASHES_BEFORE_PAUSE).for_each(|input| crashes.record(Some(&json!(input)), now));
-        assert_eq!(crashes.pause_for(&json!("new"), now), None);
+        (1..CRASHES_BEFORE_PAUSE).for_each(|input| crashes.record(Some(&json!(input).into()), now));
+        assert_eq!(crashes.pause_for(&json!("new").into(), now), None);
         for seconds in [1, 2, 4, 8, 16, 30, 30] {
-            crashes.record(Some(&json!(0)), now);
-            assert_eq!(crashes.pause_for(&json!("new"), now), Some(Duration::from_secs(seconds)));
+            crashes.record(Some(&json!(0).into()), now);
+            assert_eq!(crashes.pause_for(&json!("new").into(), now), Some(Duration::from_secs(seconds)));
             now += Duration::from_secs(seconds + 1);
         }
     }
@@ -119,9 +117,9 @@ mod tests {
     #[test]
     fn old_crashes_do_not_count_towards_a_pause() {
         let (mut crashes, now) = (CrashBackoff::default(), Instant::now());
-        (1..CRASHES_BEFORE_PAUSE).for_each(|_| crashes.record(Some(&json!("bad")), now));
+        (1..CRASHES_BEFORE_PAUSE).for_each(|_| crashes.record(Some(&json!("bad").into()), now));
         let later = now + FORGET_AFTER + Duration::from_secs(1);
-        crashes.record(Some(&json!("bad")), later);
-        assert_eq!(crashes.pause_for(&json!("bad"), later), None);
+        crashes.record(Some(&json!("bad").into()), later);
+        assert_eq!(crashes.pause_for(&json!("bad").into(), later), None);
     }
 }

@@ -29,11 +29,10 @@ use process_pool::{Assignment, Departure, Place, PoolKey, StartedWorker};
 use refusal::PoolRefusal;
 use required_files::RequiredFiles;
 use scheduler::{BalanceActions, PoolLimits, Released, Requested, Scheduler, WorkerToStart};
-use serde_json::Value;
 use tokio::sync::Notify;
 
 use super::handle::Worker;
-use crate::{executor::Attempt, runtime::launch::Launcher, skill::Skill};
+use crate::{executor::Attempt, json::JsonText, runtime::launch::Launcher, skill::Skill};
 
 /// How often the balancer runs while calls wait.
 const BALANCE_INTERVAL: Duration = Duration::from_millis(5);
@@ -189,7 +188,7 @@ impl Permit {
 
     /// Gives the process up, and counts the crash towards a pause of the skill. `arguments` are the call's, if
     /// nothing else can be to blame.
-    pub fn crashed(self, arguments: Option<&Value>) {
+    pub fn crashed(self, arguments: Option<&JsonText>) {
         self.pools.scheduler().record_crash(self.place, arguments, Instant::now());
     }
 

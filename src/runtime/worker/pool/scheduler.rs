@@ -9,7 +9,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::{
@@ -19,7 +18,7 @@ use super::{
     },
     refusal::PoolRefusal,
 };
-use crate::{runtime::worker::handle::StartError, skill::Skill};
+use crate::{json::JsonText, runtime::worker::handle::StartError, skill::Skill};
 
 /// The `workers` settings of the same names, and `calls.queue_timeout`.
 #[derive(Debug, Clone, Copy)]
@@ -102,7 +101,7 @@ impl<W: Clone, A> Scheduler<W, A> {
     pub fn request(
         &mut self,
         key: PoolKey,
-        arguments: &Value,
+        arguments: &JsonText,
         runs_alone: bool,
         now: Instant,
     ) -> Result<Requested<W, A>, PoolRefusal> {
@@ -159,7 +158,7 @@ impl<W: Clone, A> Scheduler<W, A> {
     }
 
     /// Counts a crash towards the pool's pause, once for each process. The place still has to be released.
-    pub fn record_crash(&mut self, place: Place, arguments: Option<&Value>, now: Instant) {
+    pub fn record_crash(&mut self, place: Place, arguments: Option<&JsonText>, now: Instant) {
         if let Some(pool) = self.find(place.pool)
             && !pool.worker_of(place).is_some_and(|worker| std::mem::replace(&mut worker.has_crashed, true))
         {

@@ -199,7 +199,7 @@ impl Simulation {
     fn request(&mut self, target: &Target, arguments: Value, runs_alone: bool) -> CallId {
         self.now += MOMENT;
         let (call, requested) =
-            (self.calls.len(), self.scheduler.request(target.key(), &arguments, runs_alone, self.now));
+            (self.calls.len(), self.scheduler.request(target.key(), &arguments.clone().into(), runs_alone, self.now));
         self.calls.push(SimulatedCall {
             target: target.clone(),
             status: CallStatus::Queued,
@@ -279,7 +279,11 @@ impl Simulation {
     }
 
     pub fn crash(&mut self, call: CallId) {
-        self.scheduler.record_crash(self.calls[call].place.unwrap(), Some(&self.calls[call].arguments), self.now);
+        self.scheduler.record_crash(
+            self.calls[call].place.unwrap(),
+            Some(&self.calls[call].arguments.clone().into()),
+            self.now,
+        );
         self.finish(call, Departure::Unanswered);
     }
 

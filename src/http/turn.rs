@@ -1,0 +1,147 @@
+//! `/invoke?provider=P`: runs the calls of a model's reply, and writes their results in the provider's format.
+
+use std::sync::Arc;
+
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{
+    large_reply::{self, BrokenOff, PIECE_BYTES, ReplyWriter},
+    reply::envelope_parts,
+};
+use crate::{
+    call::{Call, DryRunMode, Origin, TurnAnswer},
+    envelope::{Code, Envelope, Failure},
+    gateway::Gateway,
+    json::JsonText,
+    memory::CALL_BYTES,
+    provider::{Provider, ToolCall},
+    task::compute,
+};
+
+/// The answer to a turn.
+#[derive(Serialize, ToSchema)]
+pub struct Turn {
+    /// The tool results, ready to append to the conversation.
+    messages: Vec<Value>,
+    /// One envelope per call, in order.
+    results: Vec<Envelope>,
+    pending_approvals: Vec<PendingApproval>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PendingApproval {
+    approval_id: String,
+    skill: Option<String>,
+    /// The call's place in `results`.
+    position: usize,
+}
+
+pub struct TurnRequest {
+    pub provider: Provider,
+    pub output: JsonText,
+    pub key: Option<String>,
+    pub error_status: bool,
+    pub dry_run: DryRunMode,
+}
+
+pub async fn invoke(gateway: &Arc<Gateway>, origin: &Arc<Origin>, request: TurnRequest) -> Result<Response, Failure> {
+    let TurnRequest { provider, output, key, error_status, dry_run } = request;
+    let mut calls = read_calls(gateway, provider, output).await?;
+    // The request's own memory covers one call.
+    let memory = match calls.len() {
+        0 | 1 => None,
+        count => Some(gateway.memory.hold((count - 1) * CALL_BYTES, Some(&origin.caller.name)).await?),
+    };
+    let take = |call: &mut ToolCall| Call {
+        refusal: call.refusal.take(),
+        dry_run,
+        ..Call::new(&call.name, std::mem::take(&mut call.arguments))
+    };
+    let answers = match gateway.calls.turn(origin, key, calls.iter_mut().map(take).collect(), memory).await {
+        Ok(answers) => answers,
+        Err(refusal) => return Ok(refusal.into_response()),
+    };
+    let is_replay = !answers.is_empty() && answers.iter().all(|answer| answer.envelope.meta.replayed);
+    let is_short = answers.iter().all(|answer| !answer.is_parked())
+        && answers.iter().map(|answer| answer.envelope.size()).sum::<usize>() <= PIECE_BYTES / 2;
+    let reply = TurnReply { gateway: gateway.clone(), _origin: origin.clone(), provider, error_status, calls, answers };
+    let response = if is_short {
+        let mut json = Vec::new();
+        reply.write(&mut Destination::Buffer(&mut json)).await.ok().expect("nothing is read, and a buffer takes all");
+        ([(axum::http::header::CONTENT_TYPE, "application/json")], json).into_response()
+    } else {
+        large_reply::written_by(async move |writer| reply.write(&mut Destination::Client(writer)).await)
+    };
+    Ok((is_replay.then_some([("idempotent-replayed", "true")]), response).into_response())
+}
+
+async fn read_calls(gateway: &Gateway, provider: Provider, output: JsonText) -> Result<Vec<ToolCall>, Failure> {
+    let size = compute(output.size(), || output.view().tree_size()).await;
+    let _tree = gateway.memory.reserve(size.bytes).await?;
+    compute(output.size(), || provider.calls(&output.view().to_value(), gateway.config.limits.turn_calls)).await
+}
+
+struct TurnReply {
+    gateway: Arc<Gateway>,
+    /// The calls' ids and names are held by the request's memory.
+    _origin: Arc<Origin>,
+    provider: Provider,
+    error_status: bool,
+    calls: Vec<ToolCall>,
+    answers: Vec<TurnAnswer>,
+}
+
+enum Destination<'a> {
+    Buffer(&'a mut Vec<u8>),
+    Client(ReplyWriter),
+}
+
+impl Destination<'_> {
+    async fn write(&mut self, bytes: impl AsRef<[u8]>) -> Result<(), BrokenOff> {
+        match self {
+            Self::Buffer(buffer) => buffer.extend_from_slice(bytes.as_ref()),
+            Self::Client(writer) => writer.write(bytes).await?,
+        }
+        Ok(())
+    }
+}
+
+impl TurnReply {
+    /// Writes a `Turn`. Only one message, and only one result that was parked, is in memory at a time.
+    async fn write(self, to: &mut Destination<'_>) -> Result<(), BrokenOff> {
+        let Gateway { store, memory, .. } = &*self.gateway;
+        let (before, after) = if self.calls.is_empty() { ("", "") } else { self.provider.around_results() };
+        let comma = |position| if position > 0 { "," } else { "" };
+        to.write([r#"{"messages":["#, before].concat()).await?;
+        for (position, (call, answer)) in self.calls.iter().zip(&self.answers).enumerate() {
+            let mut envelope = answer.read(store).await?;
+            if let Destination::Client(_) = to {
+                let working_bytes = self.provider.working_bytes(&envelope);
+                memory.grow(&mut envelope.memory, working_bytes).await;
+            }
+            let write = || self.provider.result(position, call, &envelope, self.error_status);
+            let message = compute(envelope.size(), write).await;
+            to.write(comma(position)).await?;
+            to.write(message.json()).await?;
+        }
+        to.write([after, r#"],"results":["#].concat()).await?;
+        let pending: Vec<_> = self.answers.iter().enumerate().filter_map(pending_approval).collect();
+        for (position, answer) in self.answers.into_iter().enumerate() {
+            let envelope = answer.read(store).await?;
+            to.write(comma(position)).await?;
+            for part in envelope_parts(&envelope) {
+                to.write(part).await?;
+            }
+        }
+        to.write([r#"],"pending_approvals":"#, JsonText::of(&pending).json(), "}"].concat()).await
+    }
+}
+
+fn pending_approval((position, TurnAnswer { envelope, .. }): (usize, &TurnAnswer)) -> Option<PendingApproval> {
+    let failure = envelope.error.as_ref().filter(|failure| failure.code == Code::ConfirmationRequired)?;
+    let approval_id = failure.details.get("approval_id")?.as_str()?.into();
+    Some(PendingApproval { approval_id, skill: envelope.meta.skill.clone(), position })
+}
