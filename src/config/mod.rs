@@ -1,5 +1,6 @@
 //! Settings: the compiled-in defaults, overlaid by a file, then variables, then flags.
 
+mod quoted;
 mod settings;
 mod values;
 pub mod variables;
@@ -7,9 +8,10 @@ pub mod variables;
 use std::{fs, os::unix::fs::DirBuilderExt, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use quoted::MaybeQuoted;
 use serde_json::{Map, Value};
 pub use settings::*;
-pub use values::{Globs, SecretString, parse_duration};
+pub use values::{Globs, SecretString, parse_duration, parse_flag};
 
 use crate::{text, yaml};
 
@@ -31,7 +33,7 @@ impl Config {
         variables::overlay(&mut tree)?;
         overlay(&mut tree, flags.into(), "")?;
 
-        let mut config: Self = serde_path_to_error::deserialize(tree)
+        let mut config: Self = serde_path_to_error::deserialize(MaybeQuoted(tree))
             .map_err(|error| anyhow!("the setting `{}` is wrong: {}", error.path(), error.inner()))?;
         config.check()?;
         config.state_dir = std::path::absolute(&config.state_dir).context("`state_dir` is not a path")?;
@@ -122,10 +124,6 @@ fn overlay(base: &mut Value, layer: Value, path: &str) -> Result<()> {
         }
         (Value::Object(_), _) if path.is_empty() => bail!("expected `setting: value` lines"),
         (Value::Array(base), one) if !one.is_array() => *base = vec![one],
-        // Templating tools put quotes around numbers and booleans.
-        (base @ (Value::Number(_) | Value::Bool(_)), Value::String(text)) => {
-            *base = serde_json::from_str(&text).unwrap_or(text.into());
-        }
         (base, layer) => *base = layer,
     }
     Ok(())

@@ -14,7 +14,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::values::{Globs, SecretString, duration, optional_duration, optional_number, size, text};
+use super::values::{Globs, SecretString, duration, optional_duration, size, text};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -178,7 +178,6 @@ pub struct Routing {
     pub api_key: Option<SecretString>,
     pub cache_dir: Option<PathBuf>,
     pub preload: bool,
-    #[serde(deserialize_with = "optional_number")]
     pub threshold: Option<f32>,
     #[serde(deserialize_with = "duration")]
     pub timeout: Duration,

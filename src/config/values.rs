@@ -1,4 +1,4 @@
-//! Kinds of value that settings and manifests share: durations, sizes, secrets and globs.
+//! Kinds of value that settings and manifests share: booleans, durations, sizes, secrets and globs.
 
 use std::{fmt, time::Duration};
 
@@ -9,6 +9,12 @@ use serde_json::Value;
 
 /// The longest duration that is accepted. It suits any retention, and adding it to a clock cannot overflow.
 const MAX_DURATION: Duration = Duration::from_hours(100 * 366 * 24);
+
+/// Reads `true`, `yes` or `on`, and `false`, `no` or `off`, in any letter case.
+pub fn parse_flag(text: &str) -> Option<bool> {
+    let is_any = |words: [&str; 3]| words.iter().any(|word| text.trim().eq_ignore_ascii_case(word));
+    is_any(["true", "yes", "on"]).then_some(true).or(is_any(["false", "no", "off"]).then_some(false))
+}
 
 /// Reads `250ms`, `1h 30m` or a bare number of seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
@@ -27,13 +33,6 @@ pub(super) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Dur
 
 pub(super) fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     Option::<Value>::deserialize(deserializer)?.map(duration).transpose().map_err(Error::custom)
-}
-
-/// Reads a number that may be written as text. A variable arrives as text when its setting has no default to show the
-/// type.
-pub(super) fn optional_number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f32>, D::Error> {
-    let text = Option::<Value>::deserialize(deserializer)?.map(text).transpose().map_err(Error::custom)?;
-    text.map(|text| text.trim().parse().map_err(|_| Error::custom(format!("`{text}` is not a number")))).transpose()
 }
 
 pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ByteSize, D::Error> {

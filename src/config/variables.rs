@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use regex::Regex;
 use serde_json::Value;
 
-use super::{MAX_NESTING_LIMIT, defaults};
+use super::{MAX_NESTING_LIMIT, defaults, parse_flag};
 use crate::{
     text::{self, is_in},
     yaml,
@@ -100,8 +100,9 @@ fn overlay_setting(setting: &mut Value, default: &Value, name: &str, known: &mut
     known.push(name.into());
     let Some(text) = read(name)? else {
         let is_empty = || env::var_os(format!("{PREFIX}{name}")).is_some();
+        let is_off = setting == default || default == false && setting.as_str().and_then(parse_flag) == Some(false);
         ensure!(
-            !(setting != default && is_in(NEVER_EMPTY_OVER_THE_FILE, name) && is_empty()),
+            is_off || !(is_in(NEVER_EMPTY_OVER_THE_FILE, name) && is_empty()),
             "the variable {PREFIX}{name} is empty, which does not undo the configuration file's value; unset the \
              variable, or take the setting out of the file"
         );

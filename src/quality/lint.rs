@@ -23,6 +23,11 @@ const MAX_DESCRIPTION_CHARS: usize = 150;
 /// A description with fewer [`informative_terms`] than this is vague.
 const MIN_DESCRIPTION_WORDS: usize = 3;
 const MAX_PARAMETERS: usize = 5;
+/// Only this many parameters are linted. Each may refer to one large definition, which is read again for every one.
+const MAX_LINTED_PARAMETERS: usize = 100;
+/// Only this many scenes, and this many questions, are tried against the other skills. Each try may read all the
+/// keywords and scenes of another skill.
+const MAX_TRIED_REQUESTS: usize = 50;
 const MIN_POSITIVE_CASES: usize = 3;
 const MIN_NEGATIVE_CASES: usize = 2;
 /// Two skills compete when the terms of their descriptions are at least this similar.
@@ -83,7 +88,7 @@ pub fn check_skill(skill: &Skill, cases: &[Case], lines: &ManifestLines) -> Vec<
         let hint = "split the skill, or hide what has a default with `x-hidden`";
         findings.push(lines.key(warn("too-many-parameters", &message, hint), ManifestKey::Parameters));
     }
-    for (name, own) in properties {
+    for (name, own) in properties.into_iter().take(MAX_LINTED_PARAMETERS) {
         let referenced = tree::referenced(own).map(|name| &schema["$defs"][name]);
         let schemas: Vec<_> = [own].into_iter().chain(referenced).flat_map(with_alternatives).collect();
         findings.extend(lint_parameter(name, &schemas).map(|finding| lines.parameter(finding, name)));
@@ -136,7 +141,7 @@ pub fn competing_skills(skill: &Skill, cases: &[Case], index: &SkillIndex, lines
         competitors.push((other.skill.name.clone(), "has nearly the same description".to_owned()));
     }
     let questions = cases.iter().filter(|case| case.expects(&skill.name)).filter_map(Case::question);
-    for scene in &skill.applicable_scenes {
+    for scene in skill.applicable_scenes.iter().take(MAX_TRIED_REQUESTS) {
         let has_same_scene =
             |other: &Skill| route::max_term_similarity(&terms::of(scene), &other.applicable_scenes) >= 0.99;
         let other =
@@ -144,7 +149,7 @@ pub fn competing_skills(skill: &Skill, cases: &[Case], index: &SkillIndex, lines
         competitors
             .extend(other.map(|other| (other.name.clone(), format!("also fits the scene {:?}", clip(scene, 80)))));
     }
-    for question in questions {
+    for question in questions.take(MAX_TRIED_REQUESTS) {
         // A question need share no word with its own skill, so being routed elsewhere proves little. The other skill
         // competes only if one of its scenes is close to the question.
         let has_similar_scene = |other: &std::sync::Arc<Skill>| {
@@ -166,7 +171,8 @@ pub fn competing_skills(skill: &Skill, cases: &[Case], index: &SkillIndex, lines
 fn have_similar_descriptions(a: &Skill, b: &Skill) -> bool {
     let (of_a, of_b) = (informative_terms(&a.description), informative_terms(&b.description));
     let has_distinguishing_word = |skill: &Skill, own: &terms::Terms, other| {
-        own.difference(other).any(|term| terms::of(&skill.name).contains(term))
+        let of_name = terms::of(&skill.name);
+        own.difference(other).any(|term| of_name.contains(term))
     };
     route::term_similarity(&of_a, &of_b) >= MIN_DESCRIPTION_SIMILARITY
         && !(has_distinguishing_word(a, &of_a, &of_b) && has_distinguishing_word(b, &of_b, &of_a))

@@ -2,6 +2,8 @@
 //!
 //! Whatever a `$ref` names is copied into the root's `$defs`, so that no later step needs to resolve a URI.
 
+mod quoted;
+
 use std::collections::{HashMap, HashSet};
 
 use percent_encoding::percent_decode_str;
@@ -22,6 +24,17 @@ const PLAIN_KEYWORDS: &str = "type enum const default examples title description
     maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems uniqueItems minContains \
     maxContains minProperties maxProperties dependentRequired deprecated readOnly writeOnly contentEncoding \
     contentMediaType discriminator $anchor $comment";
+/// The keywords whose value is a number, which may be in quotes.
+const NUMBER_KEYWORDS: &str = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems \
+    maxItems minContains maxContains minProperties maxProperties";
+/// The keywords whose value may be a boolean, which may be in quotes.
+const FLAG_KEYWORDS: &str =
+    "uniqueItems deprecated readOnly writeOnly nullable optional exclusiveMinimum exclusiveMaximum";
+/// The most bytes that the pointers of all a schema's values may have together. Compiling builds each pointer, so a
+/// long key above many values would cost their product.
+const MAX_POINTER_BYTES: usize = 64 << 20;
+/// Unknown keywords are warned of until a schema has this many warnings.
+const MAX_WARNINGS: usize = 100;
 /// The keywords that keep a value or a property from being seen. A misspelling of one is an error, not a warning.
 const PROTECTIVE_KEYWORDS: [&str; 2] = ["x-sensitive", "x-hidden"];
 
@@ -70,6 +83,10 @@ pub fn upgrade(source: &Value) -> Result<UpgradedSchema, SchemaProblem> {
             format!("use at most {} digits and an exponent within ±{}", number::MAX_DIGITS, number::MAX_EXPONENT);
         return Err(SchemaProblem::new("", "the schema holds a number that is too large to compare", hint));
     }
+    if pointer_bytes(source, 0) > MAX_POINTER_BYTES {
+        let message = "the schema has too many values under long or deeply nested names";
+        return Err(SchemaProblem::new("", message, "shorten the names, or move the large parts to `$defs`"));
+    }
     let mut upgrader = Upgrader { source, ..Upgrader::default() };
     upgrader.index_labels(source, "");
     let mut schema = upgrader.schema(source, "")?;
@@ -81,9 +98,19 @@ pub fn upgrade(source: &Value) -> Result<UpgradedSchema, SchemaProblem> {
     if !defs.is_empty() {
         schema["$defs"] = defs.into();
     }
+    quoted::unquote_values(&mut schema);
     let mut seen = HashSet::new();
     upgrader.warnings.retain(|problem| seen.insert(problem.pointer.clone()));
     Ok(UpgradedSchema { schema, warnings: upgrader.warnings, origins })
+}
+
+/// The total length of the pointers of `value` and of everything in it. `own` is the length of its own pointer.
+fn pointer_bytes(value: &Value, own: usize) -> usize {
+    own + match value {
+        Value::Object(fields) => fields.iter().map(|(key, field)| pointer_bytes(field, own + 1 + key.len())).sum(),
+        Value::Array(items) => items.iter().map(|item| pointer_bytes(item, own + 2)).sum(),
+        _ => 0,
+    }
 }
 
 #[derive(Default)]
@@ -128,7 +155,7 @@ impl Upgrader<'_> {
     fn schema(&mut self, source: &Value, at: &str) -> Result<Value, SchemaProblem> {
         let keywords = match source {
             Value::Object(keywords) => keywords,
-            Value::Bool(_) => return Ok(source.clone()),
+            _ if let Some(allows_all) = quoted::flag(source) => return Ok(allows_all.into()),
             Value::Null => return Ok(json!({})),
             Value::String(_) => return self.schema(&json!({"type": source}), at),
             _ => {
@@ -143,18 +170,20 @@ impl Upgrader<'_> {
         for (keyword, value) in keywords {
             // YAML reads a key with nothing after it as null.
             if !value.is_null() || matches!(keyword.as_str(), "default" | "const" | "type") {
+                let unquoted = unquote_keyword(keyword, value, keywords);
+                let value = unquoted.as_ref().unwrap_or(value);
                 self.keyword(keyword, value, keywords, &join_pointer(at, keyword), &mut schema)?;
             }
         }
         gather_required(keywords, &mut schema);
         for (exclusive, inclusive) in [("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")] {
-            if keywords.get(exclusive) == Some(&Value::Bool(true))
+            if keywords.get(exclusive).and_then(quoted::flag) == Some(true)
                 && let Some(limit) = schema.shift_remove(inclusive)
             {
                 schema.insert(exclusive.into(), limit);
             }
         }
-        if keywords.get("nullable") == Some(&Value::Bool(true)) && !at.is_empty() {
+        if keywords.get("nullable").and_then(quoted::flag) == Some(true) && !at.is_empty() {
             allow_null(&mut schema);
         }
         Ok(schema.into())
@@ -212,6 +241,7 @@ impl Upgrader<'_> {
                 Some(layout) => (keyword, self.subschemas(layout, value, at)?),
                 None if is_in(PLAIN_KEYWORDS, keyword) => (keyword, value.clone()),
                 None => match self.extension(keyword, value, siblings.contains_key("properties"), at)? {
+                    Some(keyword) if PROTECTIVE_KEYWORDS.contains(&keyword) => (keyword, quoted::flag(value).into()),
                     Some(keyword) => (keyword, value.clone()),
                     None => return Ok(()),
                 },
@@ -253,7 +283,7 @@ impl Upgrader<'_> {
         let (bare, shown) = (folded.trim_start_matches('x'), clip(keyword, 64));
         for protective in PROTECTIVE_KEYWORDS {
             match strsim::damerau_levenshtein(bare, &protective[2..]) {
-                0 if value.is_boolean() => return Ok(Some(protective)),
+                0 if quoted::flag(value).is_some() => return Ok(Some(protective)),
                 // A schema must never load with a protection lost to a typing mistake.
                 0..=2 => {
                     let message = format!("`{shown}` has no effect as it is written");
@@ -283,13 +313,18 @@ impl Upgrader<'_> {
             self.warnings.push(problem);
             return Ok(None);
         }
+        let is_fatal = folded.len() >= 8 && strsim::damerau_levenshtein(&folded, "properties") <= 2;
+        // Finding the nearest keyword is slow, so it is not done for a warning that nobody will see.
+        if !is_fatal && self.warnings.len() >= MAX_WARNINGS {
+            return Ok(None);
+        }
         let known = PLAIN_KEYWORDS.split(' ').chain(["properties", "additionalProperties", "items", "anyOf", "oneOf"]);
         let hint = match crate::text::nearest(keyword, known, 1).first() {
             Some(near) => format!("did you mean `{near}`?"),
             None => "remove it, or start its name with `x-`".into(),
         };
         let problem = SchemaProblem::new(at, message, hint);
-        if folded.len() >= 8 && strsim::damerau_levenshtein(&folded, "properties") <= 2 {
+        if is_fatal {
             return Err(problem);
         }
         self.warnings.push(problem);
@@ -347,6 +382,21 @@ impl Upgrader<'_> {
     }
 }
 
+/// The number or the boolean that a keyword's text stands for, if the keyword takes one.
+fn unquote_keyword(keyword: &str, value: &Value, siblings: &Map<String, Value>) -> Option<Value> {
+    let text = value.as_str()?;
+    match keyword {
+        // `required: on` may also name a property.
+        "required" if siblings.get("properties").is_some_and(|named| named.get(text).is_some()) => None,
+        "required" => quoted::flag(value).map(Value::from),
+        _ => {
+            let (takes_number, takes_flag) = (is_in(NUMBER_KEYWORDS, keyword), is_in(FLAG_KEYWORDS, keyword));
+            let spelled = (takes_number || takes_flag).then(|| quoted::spelled_by(text))??;
+            (takes_number && spelled.is_number() || takes_flag && spelled.is_boolean()).then_some(spelled)
+        }
+    }
+}
+
 /// Rewrites a `type` keyword with JSON Schema's own names. Returns `None` when it allows any type.
 fn type_names(written: &Value, at: &str) -> Result<Option<Value>, SchemaProblem> {
     let mut names = Vec::new();
@@ -369,7 +419,13 @@ fn type_names(written: &Value, at: &str) -> Result<Option<Value>, SchemaProblem>
 /// Adds to `required` the properties that say `required: true` themselves, as in draft 3 and OpenAPI parameters.
 fn gather_required(source: &Map<String, Value>, schema: &mut Map<String, Value>) {
     let properties = source.get("properties").and_then(Value::as_object).into_iter().flatten();
-    let marked = properties.filter(|(_, property)| property["required"] == true).map(|(name, _)| json!(name));
+    let is_marked = |property: &Map<String, Value>| {
+        property
+            .get("required")
+            .is_some_and(|it| unquote_keyword("required", it, property).as_ref().unwrap_or(it) == true)
+    };
+    let marked =
+        properties.filter(|(_, property)| property.as_object().is_some_and(is_marked)).map(|(name, _)| json!(name));
     let mut names = match schema.get("required") {
         Some(Value::Array(names)) => names.clone(),
         Some(_) => return,

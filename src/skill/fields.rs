@@ -9,10 +9,10 @@ use super::{
     keys::{self, ManifestKey},
     manifest_file::ManifestFile,
 };
-use crate::text::clip;
+use crate::{config::parse_flag, text::clip};
 
 /// The most errors, and the most warnings, that are reported for one manifest.
-const MAX_PER_SEVERITY: usize = 50;
+pub const MAX_PER_SEVERITY: usize = 50;
 
 /// One top-level entry of a manifest.
 #[derive(Clone, Copy)]
@@ -91,10 +91,13 @@ impl<'a> ManifestFields<'a> {
     }
 
     pub fn report(&mut self, diagnostic: Diagnostic) {
-        let alike = self.diagnostics.iter().filter(|it| it.severity == diagnostic.severity);
-        if alike.count() < MAX_PER_SEVERITY {
+        if self.has_room_for(diagnostic.severity) {
             self.diagnostics.push(diagnostic);
         }
+    }
+
+    fn has_room_for(&self, severity: Severity) -> bool {
+        self.diagnostics.iter().filter(|it| it.severity == severity).count() < MAX_PER_SEVERITY
     }
 
     /// The severity of a mistake in this key. An error keeps the skill from serving.
@@ -145,6 +148,9 @@ impl<'a> ManifestFields<'a> {
                 Diagnostic::error("misspelled-guard", format!("`{spelled}` is not a key, but looks like `{guard}`"))
                     .hint(format!("write `{guard}`, or remove it: a skill never loads with a guard dropped"))
             } else if keys::is_descriptive(field.spelled) || field.spelled.starts_with("x-") {
+                continue;
+            } else if !self.has_room_for(Severity::Warning) {
+                // Finding the nearest key is slow, and this warning would not be shown.
                 continue;
             } else {
                 let hint = ManifestKey::near(field.spelled)
@@ -205,11 +211,7 @@ pub fn word(value: &Value) -> Option<String> {
 }
 
 pub fn flag(value: &Value) -> Option<bool> {
-    match word(value)?.as_str() {
-        "true" | "yes" | "on" => Some(true),
-        "false" | "no" | "off" => Some(false),
-        _ => None,
-    }
+    parse_flag(&scalar(value)?)
 }
 
 pub fn count<T: std::str::FromStr>(value: &Value) -> Option<T> {

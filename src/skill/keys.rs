@@ -117,5 +117,6 @@ pub fn is_typo_of(folded: &str, word: &str) -> bool {
         8..16 => 2,
         16.. => 4,
     };
-    strsim::damerau_levenshtein(folded, word) <= allowed
+    // The lengths rule out most words, at a fraction of the cost.
+    folded.chars().count().abs_diff(word.len()) <= allowed && strsim::damerau_levenshtein(folded, word) <= allowed
 }

@@ -1,37 +1,52 @@
 //! Finds the line of a loaded skill's key, for findings that come after loading.
 
-use super::{
-    Diagnostic, ManifestKey, Skill, fields::ManifestFields, manifest, manifest_file::ManifestFile, parameters,
-};
-use crate::{config::Limits, json::join_pointer};
+use std::collections::HashMap;
 
-/// A skill's manifest files. They are read again on demand, so that a catalog need not keep them in memory.
-pub struct ManifestLines(Vec<ManifestFile>);
+use strum::VariantArray;
+
+use super::{Diagnostic, ManifestKey, Skill, fields::ManifestFields, manifest, parameters};
+use crate::config::Limits;
+
+/// Where a skill's manifest states each key and each parameter. The manifest is read again on demand, so that a catalog
+/// need not keep this in memory.
+pub struct ManifestLines {
+    /// The file and the line of each key.
+    keys: HashMap<ManifestKey, (String, Option<usize>)>,
+    /// The line of each parameter, in the file that has `parameters`.
+    parameters: HashMap<String, usize>,
+    /// The file in which a missing key belongs.
+    main_file: Option<String>,
+}
 
 impl ManifestLines {
     /// Reads the manifest from the skill's snapshot, and so blocks.
     pub fn of(skill: &Skill, limits: &Limits) -> Self {
-        Self(manifest::read_files(&skill.snapshot, limits, &mut Vec::new()).unwrap_or_default())
+        let manifests = manifest::read_files(&skill.snapshot, limits, &mut Vec::new()).unwrap_or_default();
+        let fields = ManifestFields::gather(&manifests, Vec::new());
+        let stated = ManifestKey::VARIANTS.iter().filter_map(|&key| Some((key, fields.get(key)?)));
+        Self {
+            keys: stated.map(|(key, field)| (key, (field.manifest.file.clone(), field.line(&[])))).collect(),
+            parameters: fields.get(ManifestKey::Parameters).as_ref().map(parameters::lines).unwrap_or_default(),
+            main_file: manifests.last().map(|manifest| manifest.file.clone()),
+        }
     }
 
     pub fn states(&self, key: ManifestKey) -> bool {
-        ManifestFields::gather(&self.0, Vec::new()).get(key).is_some()
+        self.keys.contains_key(&key)
     }
 
     /// Points a diagnostic at a key's line, or at the top of the manifest if it lacks the key.
     pub fn key(&self, diagnostic: Diagnostic, key: ManifestKey) -> Diagnostic {
-        match (ManifestFields::gather(&self.0, Vec::new()).get(key), self.0.last()) {
-            (Some(field), _) => field.locate(diagnostic, &[]),
-            (None, Some(manifest)) => diagnostic.at(&manifest.file, Some(1)),
+        match (self.keys.get(&key), &self.main_file) {
+            (Some((file, line)), _) => diagnostic.at(file, *line),
+            (None, Some(file)) => diagnostic.at(file, Some(1)),
             (None, None) => diagnostic,
         }
     }
 
     /// Points a diagnostic at the line that declares a parameter.
     pub fn parameter(&self, diagnostic: Diagnostic, name: &str) -> Diagnostic {
-        match ManifestFields::gather(&self.0, Vec::new()).get(ManifestKey::Parameters) {
-            Some(field) => parameters::locate(&field, diagnostic, &join_pointer("/properties", name)),
-            None => self.key(diagnostic, ManifestKey::Parameters),
-        }
+        let located = self.key(diagnostic, ManifestKey::Parameters);
+        Diagnostic { line: self.parameters.get(name).copied().or(located.line), ..located }
     }
 }

@@ -2,14 +2,20 @@
 
 use serde_json::Value;
 
-use super::{Diagnostic, keys::ManifestKey};
+use super::{
+    Diagnostic,
+    keys::ManifestKey,
+    markdown::{self, UnclosedFrontMatter},
+};
 use crate::{
     text::clip,
-    yaml::{self, YamlDocument},
+    yaml::{self, Fence, YamlDocument},
 };
 
 /// Only this many of a manifest's entries are examined for repair.
 const MAX_REPAIRED_ENTRIES: usize = 200;
+/// A guard that is outside the front matter is looked for in this many lines.
+const GUARD_SEARCH_LINES: usize = 60;
 
 /// One parsed file of a manifest. A skill may have a `SKILL.md`, a YAML file, or both.
 #[derive(Debug)]
@@ -47,17 +53,25 @@ impl ManifestFile {
             return Err(empty(file));
         }
         let manifest = |document, body: &str| Self { file: file.into(), document, body: Some(body.trim().into()) };
-        if let Some((front, body)) = split_front_matter(file, text)? {
+        let parts = markdown::split(text).map_err(|UnclosedFrontMatter(line)| {
+            Diagnostic::error("invalid-manifest", "the front matter never ends")
+                .at(file, Some(line))
+                .hint("close it with a line that holds only `---`")
+        })?;
+        if let Some(front) = parts.front_matter {
+            // The front matter is padded so that it keeps its line numbers.
+            let front = "\n".repeat(markdown::line_number(text, front.start) - 1) + &text[front];
             let is_prose = |key: Option<ManifestKey>| {
                 !key.is_some_and(|key| key.is_guard() || matches!(key, ManifestKey::Name | ManifestKey::Run))
             };
             let document = parse(file, &front, max_nesting, is_prose, diagnostics)?;
             // Anything else is text between two horizontal rules.
             if document.value.is_object() || document.value.is_null() {
-                return Ok(manifest(document, body));
+                return Ok(manifest(document, &text[parts.body]));
             }
         }
-        if let Some((line, key)) = guard_outside_front_matter(text) {
+        if let Some((line, key)) = guard_outside_front_matter(&text[parts.whole.clone()]) {
+            let line = line + markdown::line_number(text, parts.whole.start) - 1;
             let message = format!("`{}` would have no effect, because it is not in front matter", key.as_str());
             return Err(Diagnostic::error("misplaced-guard", message)
                 .at(file, Some(line))
@@ -68,7 +82,7 @@ impl ManifestFile {
                 .at(file, Some(1))
                 .hint("start it with `name` and `description` between two `---` lines"),
         );
-        Ok(manifest(YamlDocument::default(), text))
+        Ok(manifest(YamlDocument::default(), &text[parts.whole]))
     }
 
     /// The first paragraph of the body, or else its first heading.
@@ -89,36 +103,25 @@ fn empty(file: &str) -> Diagnostic {
     Diagnostic::error("empty-manifest", "the file is empty").at(file, Some(1)).hint("give it at least a `description`")
 }
 
-/// Splits a file into its front matter and its body. The front matter is padded so that it keeps its line numbers.
-fn split_front_matter<'a>(file: &str, text: &'a str) -> Result<Option<(String, &'a str)>, Diagnostic> {
-    let is_rule = |line: &str| line.trim_end().len() >= 3 && line.trim_end().bytes().all(|byte| byte == b'-');
-    let mut lines = text.split_inclusive('\n').enumerate().skip_while(|(_, line)| line.trim().is_empty());
-    let Some((opening, _)) = lines.next().filter(|(_, line)| is_rule(line.trim_start())) else { return Ok(None) };
-    let mut front = "\n".repeat(opening + 1);
-    for (number, line) in lines {
-        if is_rule(line) || line.trim_end() == "..." {
-            return Ok(Some((front, text.splitn(number + 2, '\n').nth(number + 1).unwrap_or_default())));
-        }
-        front.push_str(line);
-    }
-    Err(Diagnostic::error("invalid-manifest", "the front matter never ends")
-        .at(file, Some(opening + 1))
-        .hint("close it with a line that holds only `---`"))
-}
-
 /// The numbered lines of Markdown, with those of code blocks made empty.
 fn outside_code(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let mut in_code = false;
+    let mut open = None;
     (1..).zip(text.lines()).map(move |(number, line)| {
-        let is_fence = line.trim_start().starts_with("```");
-        in_code ^= is_fence;
-        (number, if in_code || is_fence { "" } else { line })
+        let (was_open, fence) = (open.is_some(), Fence::parse(line));
+        open = match open {
+            Some(opening) => Some(opening).filter(|opening| !fence.is_some_and(|fence| fence.closes(*opening))),
+            None => fence,
+        };
+        (number, if was_open || open.is_some() { "" } else { line })
     })
 }
 
 /// Finds a guard near the top of a file whose front matter has lost its dashes, or does not come first.
 fn guard_outside_front_matter(text: &str) -> Option<(usize, ManifestKey)> {
-    outside_code(text).take(60).find_map(|(number, line)| {
+    // A code block is usually an example. One with a `description` is more likely the pasted front matter.
+    let has_keys = text.lines().take(GUARD_SEARCH_LINES).any(|line| line.starts_with("description:"));
+    text.lines().zip(outside_code(text)).take(GUARD_SEARCH_LINES).find_map(|(line, (number, prose))| {
+        let line = if has_keys { line } else { prose };
         let (spelled, _) = line.split_once(':')?;
         let key = ManifestKey::of(spelled).filter(|key| key.is_guard())?;
         // Prose has such lines too, but capitalizes them: "Parameters:".

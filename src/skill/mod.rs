@@ -7,6 +7,7 @@ mod keys;
 mod lines;
 pub mod manifest;
 mod manifest_file;
+mod markdown;
 mod model;
 mod name;
 mod parameters;

@@ -1,10 +1,12 @@
 //! Turns each style of `parameters` into a compiled JSON Schema.
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value, json};
 
 use super::{
     Diagnostic, Severity,
-    fields::{self, Field, ManifestFields},
+    fields::{self, Field, MAX_PER_SEVERITY, ManifestFields},
     keys::{self, ManifestKey},
 };
 use crate::schema::{OutputSchema, Parameters, SchemaProblem, tree::type_named};
@@ -45,7 +47,9 @@ fn declared(fields: &mut ManifestFields) -> Option<Parameters> {
     };
     match Parameters::compile(schema) {
         Ok((parameters, flaws)) => {
-            flaws.into_iter().for_each(|flaw| fields.report(flaw_diagnostic(&field, flaw, Severity::Warning)));
+            // Locating a flaw searches the list of parameters, so only those that can be shown are located.
+            let flaws = flaws.into_iter().take(MAX_PER_SEVERITY);
+            flaws.for_each(|flaw| fields.report(flaw_diagnostic(&field, flaw, Severity::Warning)));
             Some(parameters)
         }
         Err(flaw) => {
@@ -134,8 +138,23 @@ fn flaw_diagnostic(field: &Field, flaw: SchemaProblem, severity: Severity) -> Di
     locate(field, diagnostic, &flaw.pointer)
 }
 
+/// The line that declares each top-level parameter.
+pub fn lines(field: &Field) -> HashMap<String, usize> {
+    let by_name = |named: &Value, below: &[&str]| {
+        let names = named.as_object().into_iter().flat_map(Map::keys);
+        names.filter_map(|name| Some((name.clone(), field.line(&[below, &[name]].concat())?))).collect()
+    };
+    match (field.value, field.value.get("properties")) {
+        (Value::Array(list), _) => (list.iter().enumerate())
+            .filter_map(|(position, spec)| name_in(spec).zip(field.line(&[&position.to_string()])))
+            .collect(),
+        (_, Some(properties)) => by_name(properties, &["properties"]),
+        (named, None) => by_name(named, &[]),
+    }
+}
+
 /// Puts a diagnostic on the line that a part of the compiled schema came from.
-pub fn locate(field: &Field, diagnostic: Diagnostic, pointer: &str) -> Diagnostic {
+fn locate(field: &Field, diagnostic: Diagnostic, pointer: &str) -> Diagnostic {
     let mut path: Vec<_> = pointer.split('/').skip(1).map(crate::json::unescape).collect();
     if path.len() > 1 && path[0] == "properties" && field.value.get("properties").is_none() {
         path.remove(0);

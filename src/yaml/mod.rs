@@ -2,27 +2,36 @@
 
 mod error;
 mod events;
+mod fence;
 mod outline;
 #[cfg(test)]
 mod tests;
 
 pub use error::Error;
+pub use fence::Fence;
 use outline::{OutlineNode, outline};
 use serde::Deserialize;
 use serde_json::Value;
 
-/// Decodes a file as UTF-8, removes its byte-order mark, and turns its line ends into `\n`.
+/// Decodes a file as UTF-8, and [normalizes](normalize) it.
 pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
     match String::from_utf8(bytes) {
-        // UTF-16 without a byte-order mark is valid UTF-8 that is full of NULs.
-        Ok(text) if !text.contains('\0') => {
-            Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+        Ok(text) if !text.contains('\0') => Ok(normalize(&text)),
+        // UTF-16 without a byte-order mark is valid UTF-8 too, but it is full of NULs.
+        Ok(text) if text.matches('\0').count() < text.len() / 4 => {
+            let line = text.lines().take_while(|line| !line.contains('\0')).count() + 1;
+            Err(Error::at(line, "the file holds a NUL character; remove it, and save the file as UTF-8"))
         }
         _ => Err(Error {
             line: None,
             message: "the file is in UTF-16 or another encoding that is not UTF-8; save it as UTF-8".into(),
         }),
     }
+}
+
+/// Removes a text's byte-order mark, and turns its line ends into `\n`.
+pub fn normalize(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Parses a text as [`YamlDocument::parse`] does, and keeps only its value.
@@ -38,9 +47,21 @@ pub struct YamlDocument {
 }
 
 impl YamlDocument {
-    /// Parses one document. It refuses duplicate keys, applies `<<` merges, and keeps every digit of a number.
+    /// Parses one document. It refuses duplicate keys, applies `<<` merges, and keeps every digit of a number. A
+    /// Markdown fence around the document is ignored.
     pub fn parse(text: &str, max_nesting: usize) -> Result<Self, Error> {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = fence::without_fence(text.trim_start_matches('\u{feff}'));
+        Self::parse_unfenced(&text, max_nesting).map_err(|error| {
+            // With other text beside a fence, nothing says which part is meant as the file.
+            let message = "this Markdown fence has text on both sides; keep only the YAML, without the fence";
+            match fence::first_fence_line(&text).filter(|line| Some(*line) <= error.line) {
+                Some(line) => Error::at(line, message),
+                None => error,
+            }
+        })
+    }
+
+    fn parse_unfenced(text: &str, max_nesting: usize) -> Result<Self, Error> {
         let outline = outline(text, max_nesting)?;
         let mut documents = serde_yaml::Deserializer::from_str(text).map(Value::deserialize);
         let mut value = documents.next().transpose().map_err(|error| explain(&error, text))?.unwrap_or_default();
@@ -54,7 +75,7 @@ impl YamlDocument {
     /// The line of the value at a path of keys and positions, or of the nearest value around it.
     pub fn line(&self, path: &[&str]) -> Option<usize> {
         let steps = path.iter().scan(&self.outline, |node, step| {
-            *node = node.children.get(*step)?;
+            *node = node.child(step)?;
             Some(node.line)
         });
         steps.last()
@@ -62,20 +83,22 @@ impl YamlDocument {
 
     /// A scalar as it was typed, so that `1.10` and `0x1F` are not taken for numbers.
     pub fn source(&self, path: &[&str]) -> Option<&str> {
-        path.iter().try_fold(&self.outline, |node, step| node.children.get(*step))?.text.as_deref()
+        path.iter().try_fold(&self.outline, |node, step| node.child(step))?.text()
     }
 }
 
 /// Restores the digits that a float lost, and applies merges.
 fn restore_digits_and_merge(value: &mut Value, node: Option<&OutlineNode>) -> Result<(), Error> {
-    let child = |step: &str| node?.children.get(step);
+    let child = |step: &str| node?.child(step);
     match value {
         Value::Number(number) => {
-            if let Some(exact) = node.and_then(|node| node.text.as_ref()?.parse().ok()) {
+            if let Some(exact) = node.and_then(|node| node.text()?.parse().ok()) {
                 *number = exact;
             }
         }
         Value::Array(items) => {
+            // A list has room for four items from the start, which adds up in a file of many short ones.
+            items.shrink_to_fit();
             for (position, item) in items.iter_mut().enumerate() {
                 restore_digits_and_merge(item, child(&position.to_string()))?;
             }

@@ -17,10 +17,41 @@ const VALUE_COST: usize = 32;
 pub struct OutlineNode {
     /// The line on which the value starts or, for a mapping's entry, the line of its key.
     pub line: usize,
+    content: OutlineContent,
+}
+
+/// A file can hold a value for every two bytes, so the members are in slices with no room to spare.
+#[derive(Debug)]
+enum OutlineContent {
+    /// A scalar as it was typed.
+    Text(Box<str>),
+    Items(Box<[OutlineNode]>),
+    /// A mapping's entries, sorted by key.
+    Entries(Box<[(Box<str>, OutlineNode)]>),
+}
+
+impl Default for OutlineContent {
+    fn default() -> Self {
+        Self::Items(Box::default())
+    }
+}
+
+impl OutlineNode {
     /// The value as it was typed, if it is a scalar.
-    pub text: Option<String>,
-    /// The values inside this one, by key or by position in a sequence.
-    pub children: HashMap<String, OutlineNode>,
+    pub fn text(&self) -> Option<&str> {
+        if let OutlineContent::Text(text) = &self.content { Some(text) } else { None }
+    }
+
+    /// The value inside this one, by key or by position in a sequence.
+    pub fn child(&self, step: &str) -> Option<&Self> {
+        match &self.content {
+            OutlineContent::Text(_) => None,
+            OutlineContent::Items(items) => items.get(step.parse::<usize>().ok()?),
+            OutlineContent::Entries(entries) => {
+                Some(&entries[entries.binary_search_by_key(&step, |(key, _)| key).ok()?].1)
+            }
+        }
+    }
 }
 
 /// A value's size once its aliases are expanded.
@@ -36,18 +67,20 @@ enum Anchored {
     Open,
     Complete {
         size: ExpandedSize,
-        text: Option<String>,
+        text: Option<Box<str>>,
     },
 }
 
 /// A mapping or a sequence whose end has not been read yet.
 struct OpenCollection {
-    node: OutlineNode,
+    line: usize,
+    items: Vec<OutlineNode>,
+    entries: HashMap<Box<str>, OutlineNode>,
     size: ExpandedSize,
     is_mapping: bool,
     anchor: Option<String>,
     /// The key that waits for its value, and its line.
-    key: Option<(String, usize)>,
+    key: Option<(Box<str>, usize)>,
 }
 
 /// Returns the outline of the text's one document. After a syntax error the outline is incomplete, and `serde_yaml`
@@ -65,14 +98,13 @@ pub fn outline(text: &str, max_nesting: usize) -> Result<OutlineNode, Error> {
             ParserEvent::Open { .. } if open.len() == max_nesting => return Err(too_deep()),
             ParserEvent::Open { is_mapping, anchor } => {
                 anchors.extend(anchor.clone().map(|name| (name, Anchored::Open)));
-                let (node, size) =
-                    (OutlineNode { line, ..OutlineNode::default() }, ExpandedSize { cost: VALUE_COST, depth: 1 });
-                open.push(OpenCollection { node, size, is_mapping, anchor, key: None });
+                let (items, entries, size) = (Vec::new(), HashMap::new(), ExpandedSize { cost: VALUE_COST, depth: 1 });
+                open.push(OpenCollection { line, items, entries, size, is_mapping, anchor, key: None });
                 continue;
             }
             ParserEvent::Close => {
                 let Some(closed) = open.pop() else { break };
-                (closed.node, closed.size, closed.anchor)
+                closed.close()
             }
             ParserEvent::Scalar { text, is_plain, anchor } => {
                 let is_key = open.last().is_some_and(|parent| parent.is_mapping && parent.key.is_none());
@@ -80,7 +112,7 @@ pub fn outline(text: &str, max_nesting: usize) -> Result<OutlineNode, Error> {
                     return Err(Error::at(line, "it is indented with no-break or wide spaces; use ordinary spaces"));
                 }
                 let size = ExpandedSize { cost: VALUE_COST + text.len(), depth: 0 };
-                (OutlineNode { line, text: Some(text), ..OutlineNode::default() }, size, anchor)
+                (OutlineNode { line, content: OutlineContent::Text(text.into()) }, size, anchor)
             }
             ParserEvent::Alias(name) => {
                 let (size, text) = match anchors.get(&name) {
@@ -95,15 +127,15 @@ pub fn outline(text: &str, max_nesting: usize) -> Result<OutlineNode, Error> {
                 if open.len() + size.depth > max_nesting {
                     return Err(too_deep());
                 }
-                (OutlineNode { line, text: text.clone(), ..OutlineNode::default() }, *size, None)
+                (OutlineNode { line, content: text.clone().map(OutlineContent::Text).unwrap_or_default() }, *size, None)
             }
         };
-        anchors.extend(anchor.map(|name| (name, Anchored::Complete { size, text: node.text.clone() })));
+        anchors.extend(anchor.map(|name| (name, Anchored::Complete { size, text: node.text().map(Box::from) })));
         match open.last_mut() {
             Some(parent) => parent.add(node, size)?,
             None if root.is_none() => root = Some(node),
             // A closing `---` starts a second, empty document.
-            None if node.text.as_deref() == Some("") => {}
+            None if node.text() == Some("") => {}
             None => return Err(Error::at(node.line, "a second document starts after `---`; keep one to a file")),
         }
     }
@@ -111,22 +143,34 @@ pub fn outline(text: &str, max_nesting: usize) -> Result<OutlineNode, Error> {
 }
 
 impl OpenCollection {
+    /// Returns the finished node, with its size and its anchor.
+    fn close(self) -> (OutlineNode, ExpandedSize, Option<String>) {
+        let content = if self.is_mapping {
+            let mut entries: Box<[_]> = self.entries.into_iter().collect();
+            entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+            OutlineContent::Entries(entries)
+        } else {
+            OutlineContent::Items(self.items.into())
+        };
+        (OutlineNode { line: self.line, content }, self.size, self.anchor)
+    }
+
     /// Adds the next node: a sequence's item, a mapping's key, or the value of the key before it.
     fn add(&mut self, node: OutlineNode, size: ExpandedSize) -> Result<(), Error> {
         self.size.cost += size.cost;
         self.size.depth = self.size.depth.max(size.depth + 1);
         if !self.is_mapping {
-            self.node.children.insert(self.node.children.len().to_string(), node);
+            self.items.push(node);
         } else if let Some((key, line)) = self.key.take() {
-            self.node.children.insert(key, OutlineNode { line, ..node });
+            self.entries.insert(key, OutlineNode { line, ..node });
         } else {
-            let Some(key) = node.text else {
+            let OutlineContent::Text(key) = node.content else {
                 return Err(Error::at(
                     node.line,
                     "a key must be text; put quotes around a value that starts with `{{`",
                 ));
             };
-            if let Some(first) = self.node.children.get(&key) {
+            if let Some(first) = self.entries.get(&key) {
                 let message = format!("`{}` is already set on line {}; keep one of them", clip(&key, 80), first.line);
                 return Err(Error::at(node.line, message));
             }

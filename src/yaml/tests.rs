@@ -32,6 +32,7 @@ fn names_the_encoding_as_the_cause() {
     for bytes in [[&[0xff, 0xfe], &utf16[..]].concat(), utf16, b"a: caf\xe9".into()] {
         assert!(decode(bytes).unwrap_err().message.contains("UTF-16 or another encoding"));
     }
+    assert!(decode("a: 1\nb: x\0y".into()).unwrap_err().to_string().starts_with("line 2: the file holds a NUL"));
 }
 
 #[test]
@@ -87,6 +88,26 @@ fn knows_where_and_how_a_value_was_written() {
     assert_eq!(document.line(&["absent"]), None);
 }
 
+#[test]
+fn a_fence_is_ignored_around_the_document_and_kept_inside_a_value() {
+    check("# skill.yaml\n```yaml\na: |+\n  ```sh\n  ls\n  ```\n```\n\n", json!({"a": "```sh\nls\n```\n"}));
+    check("```\na: |\n  ```\n", json!({"a": "```\n"}));
+    check("a: |\n  ~~~\n", json!({"a": "~~~\n"}));
+    check("  ```yml\n  a: b\n  ```", json!({"a": "b"}));
+    check("~~~: 1", json!({"~~~": 1}));
+    check("```yaml\n```", Value::Null);
+    check("```", Value::Null);
+    refuses("```yaml\na: 1\na: 2\n```", 3, "already set on line 2");
+}
+
+#[test]
+fn names_a_fence_with_text_beside_it_as_the_cause() {
+    refuses("Here it is:\n```yaml\na: 1\n```", 2, "Markdown fence");
+    refuses("Here it is\n\n~~~yaml\na: 1\n~~~", 3, "Markdown fence");
+    refuses("```yaml\na: 1\n```\nSave it as skill.yaml.", 3, "Markdown fence");
+    refuses("```yaml\na: 1\n```\n```yaml\nb: 1\n```", 3, "Markdown fence");
+}
+
 fn values() -> impl Strategy<Value = Value> {
     let text = r#"[a-z测 :#\[\]{}'"&*!|>,\n-]{0,8}"#;
     let leaf = prop_oneof![
@@ -114,7 +135,22 @@ proptest! {
     }
 
     #[test]
-    fn any_text_gives_a_shallow_value_or_an_error(text in r"(\[|\]|\{|\}|: |- |\? |, |\n|  |&a |\*a |<<|a|测|'|!|\||#|---){0,30}") {
+    fn a_fence_changes_no_value_and_moves_each_line_by_its_own(
+        value in values(),
+        opening in r"((```|````|~~~) ?(yaml|YML|json)? ?\n)?",
+        closing in r"((```|````|~~~) ?\n{0,2})?",
+        line_end in "\r?\n",
+    ) {
+        let block: serde_yaml::Value = serde_yaml::from_str(&value.to_string()).unwrap();
+        let block = serde_yaml::to_string(&std::collections::BTreeMap::from([("a", block)])).unwrap();
+        let saved = format!("\u{feff}{opening}{block}{closing}").replace('\n', &line_end);
+        let document = YamlDocument::parse(&decode(saved.into()).unwrap(), 8).unwrap();
+        prop_assert_eq!(document.line(&["a"]), Some(1 + opening.lines().count()));
+        prop_assert_eq!(document.value, json!({"a": value}));
+    }
+
+    #[test]
+    fn any_text_gives_a_shallow_value_or_an_error(text in r"(\[|\]|\{|\}|: |- |\? |, |\n|  |&a |\*a |<<|a|测|'|!|\||#|---|```|~~~){0,30}") {
         match parse(&text, 4) {
             Ok(value) => prop_assert!(crate::json::parse(value.to_string().as_bytes(), 4).is_ok()),
             Err(error) => prop_assert!(error.line.is_none_or(|line| line <= text.lines().count() + 1)),

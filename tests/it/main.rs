@@ -63,5 +63,6 @@ mod system;
 mod telemetry;
 mod tools;
 mod turns;
+mod typed_files;
 mod variables;
 mod workers;

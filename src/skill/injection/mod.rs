@@ -10,8 +10,8 @@ use std::{fs::File, io::Read, ops::Range};
 
 use serde_json::Value;
 
-use super::{Diagnostic, Run, Severity, Skill};
-use crate::{config::AcceptedFinding, text};
+use super::{Diagnostic, Run, Severity, Skill, markdown};
+use crate::{config::AcceptedFinding, text, yaml};
 
 /// How much of each bundled Markdown file is scanned.
 const SCANNED_BYTES: u64 = 1 << 20;
@@ -68,7 +68,9 @@ pub fn scan(skill: &Skill, accepted: &[AcceptedFinding]) -> Vec<Diagnostic> {
         for rule in [InjectionRule::Override, InjectionRule::Hidden] {
             let is_body = file.eq_ignore_ascii_case("SKILL.md");
             let reported = findings[listed_count..].iter().filter(|finding| finding.rule == rule.name()).count();
-            findings.extend(in_document(skill, rule, file, &text).filter(|_| is_body || reported < MAX_FINDINGS));
+            if is_body || reported < MAX_FINDINGS {
+                findings.extend(in_document(skill, rule, file, &text));
+            }
         }
     }
     findings.into_iter().filter_map(|finding| apply_accepted(finding, skill, accepted)).collect()
@@ -141,9 +143,9 @@ fn locate(skill: &Skill, field: &str, found: &str) -> Option<(String, Option<usi
 
 fn in_document(skill: &Skill, rule: InjectionRule, file: &str, text: &str) -> Option<Diagnostic> {
     let is_body = file.eq_ignore_ascii_case("SKILL.md");
-    let start = if is_body { body_start(text) } else { 0 };
+    let start = if is_body { body_start(skill, text) } else { 0 };
     let found = rule.find(&text[start..]).map(|found| start + found.start..start + found.end)?;
-    let line = text[..found.start].matches('\n').count() + 1;
+    let line = markdown::line_number(text, found.start);
     let message = format!("the text {}", rule.describe(&text[found]));
     // Other documents are often copied from the web, stray zero-width spaces and all, and are read only on request.
     let blocks = rule == InjectionRule::Hidden && is_body && matches!(skill.run, Run::Instructions(_));
@@ -153,12 +155,12 @@ fn in_document(skill: &Skill, rule: InjectionRule, file: &str, text: &str) -> Op
 }
 
 /// The offset just past the front matter, which is skipped because its fields are scanned as they were parsed.
-fn body_start(text: &str) -> usize {
-    let mut lines = text.split_inclusive('\n');
-    let is_fence = |line: &str| line.trim_end() == "---";
-    let Some(opening) = lines.next().filter(|line| is_fence(line)) else { return 0 };
-    let end = opening.len() + lines.take_while(|line| !is_fence(line)).map(str::len).sum::<usize>();
-    if end < text.len() { end } else { 0 }
+fn body_start(skill: &Skill, text: &str) -> usize {
+    match &skill.run {
+        // What looks like front matter may be prose between two rules, which is then served with the body.
+        Run::Instructions(body) => text.rfind(body.as_str()).unwrap_or(0),
+        _ => markdown::split(text).ok().and_then(|parts| parts.front_matter).map_or(0, |front| front.end),
+    }
 }
 
 fn read(skill: &Skill, file: &str) -> String {
@@ -166,7 +168,7 @@ fn read(skill: &Skill, file: &str) -> String {
     let limit = if file.eq_ignore_ascii_case("SKILL.md") { u64::MAX } else { SCANNED_BYTES };
     let mut bytes = Vec::new();
     _ = File::open(skill.snapshot.dir.join(file)).and_then(|file| file.take(limit).read_to_end(&mut bytes));
-    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()
+    yaml::normalize(&String::from_utf8_lossy(&bytes))
 }
 
 /// Lowers a finding that the operator has accepted. Any other gets a hint that says how to accept it.
