@@ -1,6 +1,6 @@
 //! Compares two revisions of a skill, to find changes that would break its callers or that its version does not show.
 
-use std::fs;
+use std::{collections::HashSet, fs};
 
 use serde_json::Value;
 
@@ -130,6 +130,7 @@ impl<'a> SchemaComparison<'a> {
         }
         match (old_values, new_values) {
             (Some(mut before), Some(now)) => {
+                let now: HashSet<_> = now.iter().collect();
                 before.retain(|option| !now.contains(option));
                 if !before.is_empty() {
                     report(path, format!("no longer takes {}", join_with_or(&before)));
@@ -141,12 +142,9 @@ impl<'a> SchemaComparison<'a> {
         let [old, new] = [0, 1].map(|side| self.without_null([old, new][side], side));
         let mut report = |path: &[String], change: String| self.changes.push((path.into(), change));
         let child_path = |name: &str| [path, &[name.into()]].concat();
-        let is_required = |schema: &Value, name: &str| {
-            let mut required = schema["required"].as_array().into_iter().flatten();
-            required.any(|it| it == name) && schema["properties"][name].get("default").is_none()
-        };
-        for name in new["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
-            if is_required(new, name) && !is_required(old, name) {
+        let already_required: HashSet<_> = must_be_sent(old).collect();
+        for name in must_be_sent(new) {
+            if !already_required.contains(name) {
                 report(&child_path(name), "is now required".into());
             }
         }
@@ -191,6 +189,12 @@ impl<'a> SchemaComparison<'a> {
             Some(each?.concat())
         })
     }
+}
+
+/// The names of the properties that are required and have no default.
+fn must_be_sent(schema: &Value) -> impl Iterator<Item = &str> {
+    let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    required.filter(|name| schema["properties"][name].get("default").is_none())
 }
 
 /// The types that a schema states, or else those of the values that it lists.

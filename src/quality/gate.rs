@@ -37,8 +37,14 @@ pub struct RevisionGate {
 impl Gate for RevisionGate {
     fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
         Box::pin(async move {
-            let (config, skill) = (self.config.clone(), new.clone());
-            let lines = blocking(move || ManifestLines::of(&skill, &config.limits)).await;
+            let (config, earlier, skill) = (self.config.clone(), old.clone(), new.clone());
+            let (lines, breaking) = blocking(move || {
+                let lines = ManifestLines::of(&skill, &config.limits);
+                let breaking = earlier.iter().flat_map(|earlier| changes::breaking(earlier, &skill, &lines));
+                let breaking: Vec<_> = breaking.take(MAX_FINDINGS).collect();
+                (lines, breaking)
+            })
+            .await;
             // A new skill gets only warnings, since it has no earlier revision to keep serving.
             let with_severity = |holds_revision: bool| {
                 let severity = if holds_revision && old.is_some() { Severity::Error } else { Severity::Warning };
@@ -46,7 +52,7 @@ impl Gate for RevisionGate {
             };
             let (settings, mut findings) = (&self.config.gate, Vec::new());
             if let Some(old) = &old {
-                let breaking = changes::breaking(old, &new, &lines).into_iter().take(MAX_FINDINGS);
+                let breaking = breaking.into_iter();
                 // A rollback must not have to wait for a setting.
                 findings
                     .extend(breaking.map(with_severity(settings.hold_breaking && !changes::is_rollback(old, &new))));
