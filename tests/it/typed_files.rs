@@ -223,6 +223,15 @@ fn a_file_full_of_findings_gets_a_short_report_with_the_right_lines() {
 }
 
 #[test]
+fn a_long_definition_that_every_parameter_refers_to_is_too_large_for_providers() {
+    let properties: String = (0..2000).map(|number| format!("    p{number}: {{$ref: '#/$defs/a'}}\n")).collect();
+    let definition = format!("{{a: {{examples: [{}]}}}}", "x".repeat(500_000));
+    let site = Site::new();
+    site.shell("wide", &format!("parameters:\n  $defs: {definition}\n  properties:\n{properties}"), "cat");
+    says!(of_rule(&check(&site), "provider-schema"), "larger than 256 KiB");
+}
+
+#[test]
 fn a_long_name_above_many_schemas_is_refused() {
     let (name, branches) = ("k".repeat(500_000), "{},".repeat(20_000));
     let site = Site::new();

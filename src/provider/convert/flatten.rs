@@ -20,6 +20,8 @@ const MAX_INLINED_DEPTH: usize = 16;
 const MAX_BYTES: usize = 256 * 1024;
 /// Flattening stops after this many subschemas, and the schema counts as too large.
 const MAX_NODES: usize = MAX_BYTES / 8;
+/// Flattening also stops after copying this much, since each reference may copy the same long description or `enum`.
+const MAX_COPIED_BYTES: usize = 16 * MAX_BYTES;
 
 struct Flattener<'a> {
     defs: &'a Value,
@@ -31,6 +33,7 @@ struct Flattener<'a> {
     kept: Vec<&'a str>,
     /// How many subschemas have been written. Rules that are repeated in a union's branches count by their size.
     nodes: usize,
+    copied_bytes: usize,
 }
 
 /// How a flattened subschema will be used.
@@ -45,8 +48,14 @@ enum Position {
 
 /// Flattens a schema, or fails if the result is too large. `keeps_refs` says whether the target follows references.
 pub fn flatten(schema: &Value, keeps_refs: bool) -> Result<Value, String> {
-    let mut flattener =
-        Flattener { defs: &schema["$defs"], keeps_refs, inlining: Vec::new(), kept: Vec::new(), nodes: 0 };
+    let mut flattener = Flattener {
+        defs: &schema["$defs"],
+        keeps_refs,
+        inlining: Vec::new(),
+        kept: Vec::new(),
+        nodes: 0,
+        copied_bytes: 0,
+    };
     let mut root = flattener.flatten(schema, Position::Root);
     root.shift_remove("enum");
     root.insert("type".into(), "object".into());
@@ -58,7 +67,7 @@ pub fn flatten(schema: &Value, keeps_refs: bool) -> Result<Value, String> {
     }
     let mut root = tree::with_defs(root.into(), &defs.into());
     make_explicit(&mut root);
-    if root.to_string().len() > MAX_BYTES || flattener.nodes > MAX_NODES {
+    if root.to_string().len() > MAX_BYTES || flattener.is_too_large() {
         return Err("its schema is larger than 256 KiB once it is written out".into());
     }
     Ok(root)
@@ -67,7 +76,7 @@ pub fn flatten(schema: &Value, keeps_refs: bool) -> Result<Value, String> {
 impl<'a> Flattener<'a> {
     fn flatten(&mut self, schema: &'a Value, position: Position) -> Keywords {
         self.nodes += 1;
-        let Some(keywords) = schema.as_object().filter(|_| self.nodes <= MAX_NODES) else { return Keywords::new() };
+        let Some(keywords) = schema.as_object().filter(|_| !self.is_too_large()) else { return Keywords::new() };
         let mut node = self.own_keywords(keywords);
         let mut parts: Vec<_> = list(schema, "allOf").iter().collect();
         let stands_alone = position == Position::Standalone && node.keys().all(|keyword| merge::is_annotation(keyword));
@@ -119,6 +128,15 @@ impl<'a> Flattener<'a> {
         node
     }
 
+    fn is_too_large(&self) -> bool {
+        self.nodes > MAX_NODES || self.copied_bytes > MAX_COPIED_BYTES
+    }
+
+    fn copy(&mut self, value: &Value) -> Value {
+        self.copied_bytes += value.to_string().len();
+        value.clone()
+    }
+
     /// Copies a schema's keywords and flattens its members' schemas. References and combinators are left to the caller.
     fn own_keywords(&mut self, keywords: &'a Keywords) -> Keywords {
         let mut node = Keywords::new();
@@ -127,7 +145,7 @@ impl<'a> Flattener<'a> {
                 ("$ref" | "$defs" | "allOf" | "anyOf" | "oneOf", _) => continue,
                 ("enum", _) if keywords.contains_key("const") => continue,
                 ("const", _) => {
-                    node.insert("enum".into(), json!([value]));
+                    node.insert("enum".into(), vec![self.copy(value)].into());
                     continue;
                 }
                 ("items", _) if *value == false => {
@@ -146,9 +164,9 @@ impl<'a> Flattener<'a> {
                 }
                 // Any other subschema ends up as text in the description, where a reference would say nothing.
                 (_, Some(SubschemaLayout::One)) => {
-                    tree::referenced(value).map_or(value, |name| &self.defs[name]).clone()
+                    self.copy(tree::referenced(value).map_or(value, |name| &self.defs[name]))
                 }
-                _ => value.clone(),
+                _ => self.copy(value),
             };
             node.entry(keyword).or_insert(value);
         }
@@ -177,10 +195,10 @@ impl<'a> Flattener<'a> {
     }
 
     /// Stands in for a definition that can be neither inlined nor referred to, with only its type and description.
-    fn loosened(&self, name: &str) -> Keywords {
+    fn loosened(&mut self, name: &str) -> Keywords {
         let target = self.defs[name].as_object().into_iter().flatten();
         let kept = target.filter(|(keyword, _)| matches!(keyword.as_str(), "type" | "description"));
-        let mut node: Keywords = kept.map(|(keyword, value)| (keyword.clone(), value.clone())).collect();
+        let mut node: Keywords = kept.map(|(keyword, value)| (keyword.clone(), self.copy(value))).collect();
         append_to_description(&mut node, "It nests the same shape as above.");
         node
     }
