@@ -194,8 +194,10 @@ impl Catalog {
             let cause = entry.diagnostics.first().map(Diagnostic::to_string);
             let warnings = entry.diagnostics.len();
             match status {
-                Status::Ready if is_starting => tracing::debug!(skill, revision, warnings, "skill is live"),
-                Status::Ready => tracing::info!(skill, revision, warnings, "skill is live"),
+                Status::Ready if is_starting && warnings == 0 => {
+                    tracing::debug!(skill, revision, warnings, "skill is live")
+                }
+                Status::Ready => tracing::info!(skill, revision, warnings, cause, "skill is live"),
                 _ => tracing::warn!(skill, path, %status, revision, cause, "skill did not load"),
             }
         }

@@ -203,6 +203,7 @@ fn quoted_text_that_fits_no_better_without_its_quotes_is_reported() {
     has!(diagnostics, [{"severity": "warning", "line": 3}, {"line": 4}, {"line": 5}]);
     says!(diagnostics, "default of `word`", "default of `large`", "default of `part`");
     assert_eq!(gateway.run("page").data(), json!({}));
+    eventually("the warning is logged", || gateway.log().contains("default of `word`"));
     has!(gateway.skill("bound"), {"status": "unavailable"});
     says!(gateway.skill("bound")["diagnostics"], "size/maximum", "1,000", "number");
 }
