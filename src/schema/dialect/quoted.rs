@@ -123,7 +123,9 @@ impl UnquotingPass<'_> {
     /// Whether `schema` may allow `value` at `path`, judging only by types and options.
     fn may_allow(&mut self, schema: &Value, path: &[Member], value: &Value, depth: usize) -> bool {
         let options = schema["enum"].as_array().filter(|_| self.checks_options && path.is_empty());
-        self.steps_left = self.steps_left.saturating_sub(1 + options.map_or(0, Vec::len));
+        // Looking a key up hashes all of it, so a long key counts as several steps.
+        let key_steps = if let [Member::Key(key), ..] = path { key.len() / 64 } else { 0 };
+        self.steps_left = self.steps_left.saturating_sub(1 + key_steps + options.map_or(0, Vec::len));
         if self.steps_left == 0 || depth > MAX_DEPTH || !schema.is_object() {
             return schema != false;
         }
