@@ -10,16 +10,21 @@ use serde_json::Value;
 
 use super::{
     graph::{Graph, NodeId, ROOT},
+    instance::Instance,
     types::Types,
 };
-use crate::{json, text::MASK};
+use crate::{
+    json::{self, JsonKind, JsonText},
+    text::MASK,
+};
+
+/// How many strings of JSON text, one inside the other, are searched for sensitive values.
+const MAX_TEXT_DEPTH: usize = 2;
 
 /// Masks the parts of `value` that the schema marks as sensitive.
 pub fn mask(graph: &Graph, value: &mut Value) -> Vec<String> {
-    let mut masker = Masker { graph, found: Vec::new(), text_depth: 0 };
-    if graph[ROOT].holds_sensitive {
-        masker.visit(value, &graph.possibly_applied(vec![ROOT]));
-    }
+    let mut masker = Masker { graph, found: Vec::new() };
+    masker.visit(value, &Sensitivity::of_root(graph, Instance::Tree(value)));
     masker.found
 }
 
@@ -79,68 +84,138 @@ pub fn mask_in_text(text: &mut String, name: &str) -> Vec<String> {
     found
 }
 
+/// How much of one part of a value is masked. It lets a walk know that without making a masked copy.
+#[derive(Clone)]
+pub enum Sensitivity {
+    /// The schema has nothing sensitive.
+    None,
+    /// Some members may be masked. Any of these schemas may apply, and there are none where the schema says nothing.
+    Members(Vec<NodeId>),
+    /// The value is masked whole, because it is not laid out as these schemas declare and one holds something sensitive.
+    Unclear(Vec<NodeId>),
+    Whole,
+}
+
+impl Sensitivity {
+    pub fn of_root(graph: &Graph, value: Instance) -> Self {
+        if graph[ROOT].holds_sensitive {
+            Self::of(graph, value, graph.possibly_applied(vec![ROOT]))
+        } else {
+            Self::None
+        }
+    }
+
+    pub fn of_field(&self, graph: &Graph, key: &str, field: Instance) -> Self {
+        let Self::Members(ids) = self else { return self.inherited() };
+        let is_declared = ids.iter().any(|&id| graph[id].properties.contains_key(key));
+        // A model may put a value at the wrong level, or change the letter case of its key.
+        if !is_declared && graph.sensitive_names.iter().any(|name| name.eq_ignore_ascii_case(key)) {
+            return Self::Whole;
+        }
+        Self::of(graph, field, graph.possibly_applied_to_field(ids, key))
+    }
+
+    pub fn of_item(&self, graph: &Graph, index: usize, item: Instance) -> Self {
+        let Self::Members(ids) = self else { return self.inherited() };
+        Self::of(graph, item, graph.possibly_applied_to_item(ids, index))
+    }
+
+    pub fn is_masked(&self) -> bool {
+        matches!(self, Self::Unclear(_) | Self::Whole)
+    }
+
+    fn inherited(&self) -> Self {
+        if self.is_masked() { Self::Whole } else { Self::None }
+    }
+
+    fn of(graph: &Graph, value: Instance, ids: Vec<NodeId>) -> Self {
+        let nodes = || ids.iter().map(|&id| &graph[id]);
+        if value.kind() == JsonKind::Null {
+            Self::Members(ids)
+        } else if nodes().any(|node| node.sensitive) {
+            Self::Whole
+        } else if nodes().any(|node| node.holds_sensitive) && !is_laid_out_as_declared(graph, value, &ids) {
+            Self::Unclear(ids)
+        } else {
+            Self::Members(ids)
+        }
+    }
+}
+
+/// Whether the schema tells which parts of `value` are the sensitive ones.
+fn is_laid_out_as_declared(graph: &Graph, value: Instance, ids: &[NodeId]) -> bool {
+    let is_json_text = value.as_text().is_some_and(|text| text.contains(['{', '[']));
+    let own = Types::of_instance(value);
+    let typed = || ids.iter().map(|&id| graph[id].types).filter(|types| *types != Types::ANY);
+    !is_json_text && (typed().any(|types| types.overlaps(own)) || own == Types::OBJECT && typed().next().is_none())
+}
+
 struct Masker<'a> {
     graph: &'a Graph,
     found: Vec<String>,
-    /// How many strings of JSON text are open around the current value.
-    text_depth: usize,
 }
 
 impl Masker<'_> {
-    /// Masks `value`, to which any of `ids` may apply. `ids` is empty where the schema says nothing.
-    fn visit(&mut self, value: &mut Value, ids: &[NodeId]) {
+    fn visit(&mut self, value: &mut Value, sensitivity: &Sensitivity) {
         let graph = self.graph;
-        let nodes = || ids.iter().map(|&id| &graph[id]);
-        if nodes().any(|node| node.sensitive) {
-            return self.replace(value);
-        }
-        let holds_sensitive = nodes().any(|node| node.holds_sensitive);
-        if holds_sensitive && !self.is_laid_out_as_declared(value, ids) {
-            // The value is masked whole. If it is JSON text, the skill will see the values inside and may log them, so
-            // they are collected too.
-            if self.text_depth < 2
-                && let Some(mut decoded) =
-                    value.as_str().and_then(|text| json::parse(text.as_bytes(), json::MAX_NESTING).ok())
-            {
-                self.text_depth += 1;
-                self.visit(&mut decoded, ids);
-                self.text_depth -= 1;
+        match (sensitivity, value) {
+            (Sensitivity::None, _) => {}
+            (Sensitivity::Whole, value) => self.found.extend(mask_whole(value)),
+            (Sensitivity::Unclear(ids), value) => {
+                let mut inside = BTreeSet::new();
+                search_text(graph, Instance::Tree(value), ids, 0, &mut inside);
+                self.found.extend(inside.into_iter().chain(mask_whole(value)));
             }
-            return self.replace(value);
-        }
-        match value {
-            Value::Object(fields) => {
+            (_, Value::Object(fields)) => {
                 for (key, field) in fields {
-                    let is_declared = nodes().any(|node| node.properties.contains_key(key));
-                    // A model may put a value at the wrong level, or change the letter case of its key.
-                    if !is_declared && graph.sensitive_names.iter().any(|name| name.eq_ignore_ascii_case(key)) {
-                        self.replace(field);
-                    } else {
-                        self.visit(field, &graph.possibly_applied_to_field(ids, key));
-                    }
+                    self.visit(field, &sensitivity.of_field(graph, key, Instance::Tree(field)));
                 }
             }
-            Value::Array(items) => {
+            (_, Value::Array(items)) => {
                 for (index, item) in items.iter_mut().enumerate() {
-                    self.visit(item, &graph.possibly_applied_to_item(ids, index));
+                    self.visit(item, &sensitivity.of_item(graph, index, Instance::Tree(item)));
                 }
             }
-            Value::String(text) if ids.is_empty() => {
+            (Sensitivity::Members(ids), Value::String(text)) if ids.is_empty() => {
                 self.found.extend(graph.sensitive_names.iter().flat_map(|name| mask_in_text(text, name)));
             }
             _ => {}
         }
     }
+}
 
-    /// Whether the schema tells which parts of `value` are the sensitive ones.
-    fn is_laid_out_as_declared(&self, value: &Value, ids: &[NodeId]) -> bool {
-        let is_json_text = value.as_str().is_some_and(|text| text.contains(['{', '[']));
-        let typed = || ids.iter().map(|&id| self.graph[id].types).filter(|types| *types != Types::ANY);
-        !is_json_text && (typed().any(|types| types.admits(value)) || value.is_object() && typed().next().is_none())
+/// Collects the sensitive values inside a string of JSON, since the skill will see them and may log them. No limit
+/// counts the values inside a string, so it is read without a tree.
+fn search_text(graph: &Graph, value: Instance, ids: &[NodeId], text_depth: usize, found: &mut BTreeSet<String>) {
+    if text_depth < MAX_TEXT_DEPTH
+        && let Some(decoded) = value.as_text().and_then(|text| JsonText::read(text.as_bytes(), json::MAX_NESTING).ok())
+    {
+        let decoded = Instance::Text(decoded.view());
+        search(graph, decoded, &Sensitivity::of(graph, decoded, ids.to_vec()), text_depth + 1, found);
     }
+}
 
-    fn replace(&mut self, value: &mut Value) {
-        self.found.extend(mask_whole(value));
+/// Collects the texts that masking `value` would replace.
+fn search(graph: &Graph, value: Instance, sensitivity: &Sensitivity, text_depth: usize, found: &mut BTreeSet<String>) {
+    if let Sensitivity::Unclear(ids) = sensitivity {
+        search_text(graph, value, ids, text_depth, found);
+    }
+    match (value.kind(), sensitivity) {
+        (JsonKind::Object, _) => value.entries().for_each(|(key, field)| {
+            search(graph, field, &sensitivity.of_field(graph, &key, field), text_depth, found);
+        }),
+        (JsonKind::Array, _) => value.items().enumerate().for_each(|(index, item)| {
+            search(graph, item, &sensitivity.of_item(graph, index, item), text_depth, found);
+        }),
+        _ if sensitivity.is_masked() => {
+            let text = value.as_text().or_else(|| value.as_number().map(Into::into));
+            found.extend(text.filter(|text| !text.is_empty()).map(String::from));
+        }
+        (JsonKind::String, Sensitivity::Members(ids)) if ids.is_empty() => {
+            let mut text = value.as_text().unwrap_or_default().into_owned();
+            found.extend(graph.sensitive_names.iter().flat_map(|name| mask_in_text(&mut text, name)));
+        }
+        _ => {}
     }
 }
 

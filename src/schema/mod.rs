@@ -3,22 +3,31 @@
 //! A schema is first rewritten as draft 2020-12 (`dialect`), then indexed as a `graph` that guides normalizing, masking
 //! and error messages. The `jsonschema` crate decides whether a value is valid. The only further checks are for
 //! numbers that a double cannot hold, or that break their schema once they are rounded to one.
+//!
+//! The crate reads values through `validator`, which also replaces its slow keywords. Each validation has a budget of
+//! `work`, and normalizing has a limited `room` to grow into, so no value can take unbounded time or memory.
 
+mod decimal;
 mod decode;
 mod dialect;
 mod graph;
+mod instance;
 mod mask;
 mod normalize;
 mod number;
+mod pattern;
 mod problem;
 mod repair;
+mod room;
 #[cfg(test)]
 mod tests;
 pub mod tree;
 mod types;
+mod validator;
 mod violations;
 mod visible;
 mod wording;
+mod work;
 
 use serde_json::{Map, Value};
 
@@ -31,13 +40,40 @@ pub use self::{
 };
 use self::{
     graph::{Graph, Purpose, ROOT, SchemaNode},
+    instance::Instance,
     types::Types,
-    violations::Violations,
+    violations::{Fault, Violations},
 };
-use crate::envelope::{Code, Failure};
+use crate::{
+    envelope::{Code, Failure},
+    json::{JsonText, JsonView, TreeSize},
+};
 
 /// The name of the idempotency key among a call's arguments.
 pub const IDEMPOTENCY_KEY: &str = "idempotency_key";
+
+/// The limits within which arguments are normalized.
+#[derive(Debug, Clone, Copy)]
+pub struct Bounds {
+    /// The most levels that the arguments may have.
+    pub nesting: usize,
+    /// How many values and bytes normalizing may add to their tree, as [`JsonView::tree_size`] counts them.
+    pub room: TreeSize,
+}
+
+/// Why arguments were not accepted.
+#[derive(Debug)]
+pub enum Rejection {
+    Invalid(Failure),
+    /// Defaults and repairs need more than `Bounds::room`. The arguments may be accepted with more.
+    NoRoom,
+}
+
+/// A `Rejection` that has not been put into words yet.
+enum Stop {
+    Fault(Fault),
+    NoRoom,
+}
 
 /// The compiled schema of a skill's arguments.
 #[derive(Debug)]
@@ -80,10 +116,19 @@ impl Parameters {
         path.try_fold(self.graph.possibly_applied(vec![ROOT]), step).is_some()
     }
 
+    /// Whether even small arguments can take more than about a millisecond to check.
+    pub fn is_costly(&self) -> bool {
+        self.graph.is_costly
+    }
+
+    pub fn select(&self, arguments: &Value) -> Value {
+        self.select_text(JsonText::of(arguments).view()).view().to_value()
+    }
+
     /// Keeps only the arguments that the schema provides for. A schema that says nothing of its properties takes them
     /// all.
-    pub fn select(&self, arguments: &Value) -> Value {
-        let (graph, mut selected) = (&self.graph, arguments.clone());
+    pub fn select_text(&self, arguments: JsonView) -> JsonText {
+        let graph = &self.graph;
         let roots = graph.possibly_applied(vec![ROOT]);
         let nodes = || roots.iter().map(|&id| &graph[id]);
         let says_nothing_of_properties = |node: &SchemaNode| {
@@ -92,39 +137,90 @@ impl Parameters {
                 && node.additional.is_none()
                 && node.some_members.is_empty()
         };
-        if let Some(fields) = selected.as_object_mut().filter(|_| !nodes().all(says_nothing_of_properties)) {
-            fields.retain(|name, _| {
-                nodes().any(|node| node.required.contains(name))
-                    || graph.possibly_applied_to_field(&roots, name).iter().any(|&id| graph[id].types != Types::NONE)
-            });
+        if !arguments.is_object() || nodes().all(says_nothing_of_properties) {
+            return arguments.into();
         }
-        selected
+        JsonText::object(arguments.entries().filter(|(name, _)| {
+            nodes().flat_map(|node| &node.required).any(|required| required == name)
+                || graph.possibly_applied_to_field(&roots, name).iter().any(|&id| graph[id].types != Types::NONE)
+        }))
     }
 
-    /// Normalizes the arguments, validates them, and returns them as an object. A declared `idempotency_key` is neither
-    /// required nor checked, since the call path fills it in afterwards.
     pub fn accept(
         &self,
-        mut arguments: Map<String, Value>,
+        arguments: Map<String, Value>,
         max_nesting: usize,
         repairs: &mut Vec<Repair>,
     ) -> Result<Value, Failure> {
-        let key = self.declares_idempotency_key.then(|| arguments.shift_remove(IDEMPOTENCY_KEY)).flatten();
-        let mut arguments = Value::Object(arguments);
-        if !number::all_in_range(&arguments) {
-            return Err(Violations::of_range(&self.graph, &arguments).into_refusal());
+        let bounds = Bounds { nesting: max_nesting, room: TreeSize { values: 1_000_000, bytes: 256 << 20 } };
+        match self.accept_text(JsonText::of(&arguments).view(), bounds, repairs) {
+            Ok(accepted) => Ok(accepted.view().to_value()),
+            Err(Rejection::Invalid(failure)) => Err(failure),
+            Err(Rejection::NoRoom) => {
+                Err(Violations::single("The arguments are too large with their defaults.".into()).into_refusal())
+            }
         }
-        normalize::normalize(&self.graph, &mut arguments, max_nesting, repairs);
-        if !self.graph.is_valid(ROOT, &arguments) {
-            return Err(Violations::of(&self.graph, &arguments).into_refusal());
+    }
+
+    /// Normalizes an object of arguments, validates it, and returns it. A declared `idempotency_key` is neither required
+    /// nor checked, since the call path fills it in afterwards. After `NoRoom`, `repairs` is as it was before the call.
+    pub fn accept_text(
+        &self,
+        arguments: JsonView,
+        bounds: Bounds,
+        repairs: &mut Vec<Repair>,
+    ) -> Result<JsonText, Rejection> {
+        let (graph, repairs_before) = (&self.graph, repairs.len());
+        let steps = work::budget(arguments.tree_size(), arguments.json().len());
+        let mut tree = arguments.to_value();
+        let fault = match work::within(steps, || self.normalize_and_validate(&mut tree, bounds, repairs)) {
+            Ok(Ok(accepted)) => return Ok(accepted),
+            Ok(Err(Stop::Fault(fault))) => fault,
+            Ok(Err(Stop::NoRoom)) => {
+                repairs.truncate(repairs_before);
+                return Err(Rejection::NoRoom);
+            }
+            Err(reason) => Fault::TooMuchWork(reason),
+        };
+        Err(Rejection::Invalid(Violations::of(graph, fault, Instance::Tree(&tree), steps).into_refusal()))
+    }
+
+    /// Returns the accepted arguments, or else leaves in `tree` the value that the fault was found in.
+    fn normalize_and_validate(
+        &self,
+        tree: &mut Value,
+        bounds: Bounds,
+        repairs: &mut Vec<Repair>,
+    ) -> Result<JsonText, Stop> {
+        let graph = &self.graph;
+        let take_key = |tree: &mut Value| {
+            tree.as_object_mut().filter(|_| self.declares_idempotency_key)?.shift_remove(IDEMPOTENCY_KEY)
+        };
+        let key = take_key(tree);
+        if !number::all_in_range(tree) {
+            return Err(Stop::Fault(Fault::Numbers(number::is_out_of_range)));
         }
-        if let Some(violations) = Violations::of_rounding(&self.graph, &arguments) {
-            return Err(violations.into_refusal());
+        normalize::normalize(graph, tree, bounds, repairs).map_err(|_| Stop::NoRoom)?;
+        if !graph.is_valid(ROOT, &*tree) {
+            return Err(Stop::Fault(Fault::Invalid));
+        }
+        let may_be_rounded = Instance::Tree(tree).any_number(number::may_be_rounded);
+        if may_be_rounded && Instance::Tree(tree).any_number(number::fits_no_double) {
+            return Err(Stop::Fault(Fault::Numbers(number::fits_no_double)));
         }
         if let Some(key) = key {
-            arguments[IDEMPOTENCY_KEY] = key;
+            tree[IDEMPOTENCY_KEY] = key;
         }
-        Ok(arguments)
+        // The text is written first, so that the tree can be rounded in place rather than copied.
+        let accepted = JsonText::of(tree);
+        if may_be_rounded {
+            take_key(tree);
+            number::round(tree);
+            if !graph.is_valid(ROOT, &*tree) {
+                return Err(Stop::Fault(Fault::InvalidOnceRounded));
+            }
+        }
+        Ok(accepted)
     }
 
     /// The names of `x-sensitive` properties at any depth, with the aliases that providers see.
@@ -156,17 +252,31 @@ impl OutputSchema {
         &self.graph.schema
     }
 
-    /// Checks a result against the schema, and fails with `invalid_output` if it does not match.
+    /// Whether even a small result can take more than about a millisecond to check.
+    pub fn is_costly(&self) -> bool {
+        self.graph.is_costly
+    }
+
     pub fn check(&self, data: &Value) -> Result<(), Failure> {
-        let violations = if !number::all_in_range(data) {
-            Violations::of_range(&self.graph, data)
-        } else if !self.graph.is_valid(ROOT, data) {
-            Violations::of(&self.graph, data)
+        self.check_text(JsonText::of(data).view())
+    }
+
+    /// Checks a result against the schema without building its tree, and fails with `invalid_output` if it does not match.
+    pub fn check_text(&self, data: JsonView) -> Result<(), Failure> {
+        let (result, steps) = (Instance::Text(data), work::budget(data.tree_size(), data.json().len()));
+        let fault = if result.any_number(number::is_out_of_range) {
+            Fault::Numbers(number::is_out_of_range)
         } else {
-            return Ok(());
+            match work::within(steps, || self.graph.is_valid(ROOT, result)) {
+                Ok(true) => return Ok(()),
+                Ok(false) => Fault::Invalid,
+                Err(reason) => Fault::TooMuchWork(reason),
+            }
         };
+        let outcome = if matches!(fault, Fault::TooMuchWork(_)) { "could not be checked against" } else { "breaks" };
+        let violations = Violations::of(&self.graph, fault, result, steps);
         let message = format!(
-            "The skill ran, but its result breaks its own output schema: {} This is a fault in the skill, not in the \
+            "The skill ran, but its result {outcome} its own output schema: {} This is a fault in the skill, not in the \
              arguments.",
             violations.sentences()
         );

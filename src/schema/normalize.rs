@@ -1,15 +1,18 @@
 //! Repairs arguments before they are validated, but only where the schema leaves no doubt about what the model meant.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use super::{
-    Repair,
-    graph::{Graph, NodeId, ROOT, Union},
+    Bounds, Repair,
+    graph::{Graph, NodeId, PropertyDefault, ROOT, Union},
+    instance::Instance,
     number,
+    room::{self, NoRoom, Room},
     types::Types,
+    work,
 };
 use crate::{
-    json::{self, join_pointer},
+    json::{JsonKind, JsonText, TreeSize, join_pointer},
     text::clip,
 };
 
@@ -18,13 +21,26 @@ const MAX_REPAIRS: usize = 100;
 /// How many values one normalization may copy to try a union's branches or to nest defaults. A recursive schema can
 /// multiply both.
 const COPY_BUDGET: usize = 200_000;
+/// What it costs to visit a value, beside what the graph charges for finding its schemas.
+const VISIT_STEPS: usize = 6;
 
 /// Changes `arguments` in place, and adds each change to `repairs`.
-pub fn normalize(graph: &Graph, arguments: &mut Value, max_nesting: usize, repairs: &mut Vec<Repair>) {
-    let mut normalizer =
-        Normalizer { graph, max_nesting, repairs: Some(repairs), budget: COPY_BUDGET, defaulting: Vec::new() };
+pub fn normalize(
+    graph: &Graph,
+    arguments: &mut Value,
+    bounds: Bounds,
+    repairs: &mut Vec<Repair>,
+) -> Result<(), NoRoom> {
+    let mut normalizer = Normalizer {
+        graph,
+        max_nesting: bounds.nesting,
+        room: Room(bounds.room),
+        repairs: Some(repairs),
+        budget: COPY_BUDGET,
+        defaulting: Vec::new(),
+    };
     let possible = if graph.has_hidden { graph.possibly_applied(vec![ROOT]) } else { Vec::new() };
-    normalizer.visit(arguments, vec![ROOT], &possible, &ValuePath::ROOT);
+    normalizer.visit(arguments, vec![ROOT], &possible, &ValuePath::ROOT)
 }
 
 /// The position of a value in the arguments. It becomes text only when a repair is recorded.
@@ -58,6 +74,7 @@ impl<'a> ValuePath<'a> {
 struct Normalizer<'a> {
     graph: &'a Graph,
     max_nesting: usize,
+    room: Room,
     /// Where repairs are recorded. It is `None` while a trial copy or a default is being normalized.
     repairs: Option<&'a mut Vec<Repair>>,
     /// What is left of `COPY_BUDGET`.
@@ -69,10 +86,17 @@ struct Normalizer<'a> {
 impl Normalizer<'_> {
     /// Normalizes `value` and its members. All of `ids` apply to it. Any of `possible` may apply, which matters only
     /// for dropping hidden properties.
-    fn visit(&mut self, value: &mut Value, ids: Vec<NodeId>, possible: &[NodeId], path: &ValuePath) {
+    fn visit(
+        &mut self,
+        value: &mut Value,
+        ids: Vec<NodeId>,
+        possible: &[NodeId],
+        path: &ValuePath,
+    ) -> Result<(), NoRoom> {
         if ids.is_empty() && possible.is_empty() {
-            return;
+            return Ok(());
         }
+        work::spend(VISIT_STEPS);
         let graph = self.graph;
         let mut ids = graph.certainly_applied(ids);
         let mut done = 0;
@@ -81,11 +105,11 @@ impl Normalizer<'_> {
         }
         // Choosing a branch adds schemas, which may have aliases, types and unions of their own.
         while done < ids.len() {
-            self.repair_scalar(value, &ids, path);
+            self.repair_scalar(value, &ids, path)?;
             let fresh = std::mem::replace(&mut done, ids.len())..ids.len();
             for index in fresh {
                 for union in &graph[ids[index]].unions {
-                    if let Some(branch) = self.choose_branch(union, value, path) {
+                    if let Some(branch) = self.choose_branch(union, value, path)? {
                         let more: Vec<_> =
                             graph.certainly_applied(vec![branch]).into_iter().filter(|id| !ids.contains(id)).collect();
                         ids.extend(more);
@@ -93,21 +117,35 @@ impl Normalizer<'_> {
                 }
             }
         }
+        if self.is_too_long(value, &ids, possible) {
+            return Ok(());
+        }
         match value {
             Value::Object(fields) => self.visit_object(fields, &ids, possible, path),
-            Value::Array(items) => {
-                for (index, item) in items.iter_mut().enumerate() {
-                    let item_ids = ids.iter().filter_map(|&id| graph[id].item(index)).collect();
-                    self.visit(
-                        item,
-                        item_ids,
-                        &graph.possibly_applied_to_item(possible, index),
-                        &path.child(PathStep::Index(index)),
-                    );
-                }
-            }
-            _ => {}
+            Value::Array(items) => items.iter_mut().enumerate().try_for_each(|(index, item)| {
+                let item_ids = ids.iter().filter_map(|&id| graph[id].item(index)).collect();
+                let item_possible = graph.possibly_applied_to_item(possible, index);
+                self.visit(item, item_ids, &item_possible, &path.child(PathStep::Index(index)))
+            }),
+            _ => Ok(()),
         }
+    }
+
+    /// Whether `value` will break `maxItems` or `maxProperties` whatever is done to its members. Filling those in could
+    /// take a great deal of memory, only for the call to be refused.
+    fn is_too_long(&self, value: &Value, ids: &[NodeId], possible: &[NodeId]) -> bool {
+        let graph = self.graph;
+        let is_hidden = |key| {
+            let may_hide = |ids| graph.possibly_applied_to_field(ids, key).iter().any(|&id| graph[id].hidden);
+            graph.has_hidden && (may_hide(ids) || may_hide(possible))
+        };
+        graph.max_members(ids, Instance::Tree(value).kind()).is_some_and(|limit| match value {
+            Value::Object(fields) if fields.len() > limit => {
+                let mut surely_kept = fields.iter().filter(|(key, it)| !it.is_null() && *it != "" && !is_hidden(key));
+                surely_kept.nth(limit).is_some()
+            }
+            _ => Instance::Tree(value).member_count() > limit,
+        })
     }
 
     /// Drops the nulls that no branch accepts. In strict mode a model sends every property of every branch, with nulls
@@ -120,80 +158,118 @@ impl Normalizer<'_> {
         }
         let possible = graph.possibly_applied(ids.to_vec());
         fields.retain(|key, field| {
+            work::spend(possible.len() * 2);
             let mut declared = possible.iter().filter_map(|&id| graph[id].properties.get(key)).peekable();
             let is_unwanted = field.is_null()
                 && declared.peek().is_some()
                 && !declared.any(|&id| graph[id].types.admits(field))
                 && !ids.iter().any(|&id| graph[id].required.contains(key));
             if is_unwanted {
+                self.room.give_back(room::size_of_entry(key, field));
                 self.record(&path.child(PathStep::Key(key)), "null_dropped");
             }
             !is_unwanted
         });
     }
 
-    fn repair_scalar(&mut self, value: &mut Value, ids: &[NodeId], path: &ValuePath) {
+    fn repair_scalar(&mut self, value: &mut Value, ids: &[NodeId], path: &ValuePath) -> Result<(), NoRoom> {
         let graph = self.graph;
         let types = graph.types(ids);
         if let Some(meant) = resolve_alias(graph, ids, value) {
-            *value = meant.clone();
-            self.record(path, "alias");
+            self.replace(value, meant.clone(), path, "alias")?;
         }
         if let Value::String(text) = value {
             if !types.overlaps(Types::STRING) {
-                let levels_left = self.max_nesting.saturating_sub(path.depth);
-                if let Some(parsed) = parse_string(text, levels_left).filter(|parsed| types.admits(parsed)) {
-                    *value = parsed;
+                let parsed = parse_string(text, self.max_nesting.saturating_sub(path.depth));
+                if let Some(parsed) = parsed.filter(|it| types.overlaps(Types::of_instance(Instance::Text(it.view()))))
+                {
+                    // The room is taken first, because a short string can stand for a large tree.
+                    self.room.exchange(room::size_of(value), parsed.view().tree_size())?;
+                    *value = parsed.view().to_value();
                     self.record(path, "parsed_string");
                 }
-            } else if let Some(option) =
-                ids.iter().find_map(|&id| option_in_other_case(graph[id].options.as_ref()?, text))
-            {
-                *text = option.into();
-                self.record(path, "enum_case");
+            } else if let Some(option) = ids.iter().find_map(|&id| graph[id].spellings()?.in_other_case(text)) {
+                self.replace(value, option.into(), path, "enum_case")?;
             }
         }
-        if let Value::Number(written) = value
+        if let Some(written) = value.as_number().map(Number::as_str)
             && !types.overlaps(Types::FRACTION)
             && !number::is_written_as_integer(written)
             && let Some(integer) = number::as_integer(written).filter(|_| types.overlaps(Types::INTEGER))
         {
-            *written = integer;
-            self.record(path, "whole_number");
+            self.replace(value, integer.into(), path, "whole_number")?;
         }
+        Ok(())
+    }
+
+    fn replace(&mut self, scalar: &mut Value, new: Value, path: &ValuePath, rule: &str) -> Result<(), NoRoom> {
+        self.room.exchange(room::size_of(scalar), room::size_of(&new))?;
+        *scalar = new;
+        self.record(path, rule);
+        Ok(())
     }
 
     /// Returns the branch that the model meant, or `None` if none fits, or several fit and would normalize the value
     /// differently.
-    fn choose_branch(&mut self, union: &Union, value: &Value, path: &ValuePath) -> Option<NodeId> {
+    fn choose_branch(&mut self, union: &Union, value: &Value, path: &ValuePath) -> Result<Option<NodeId>, NoRoom> {
         let graph = self.graph;
         let mut candidates = candidates(graph, union, value);
         if candidates.len() < 2 {
-            return candidates.pop();
+            return Ok(candidates.pop());
         }
         // Scalars cost nothing. They cannot multiply the work, so even a long list of them is normalized to its end.
-        let cost = if value.is_object() || value.is_array() { count_values(value, self.budget) } else { 0 };
-        self.spend(cost * candidates.len())?;
-        if candidates.iter().any(|&branch| graph.is_valid(branch, value)) {
-            candidates.retain(|&branch| graph.is_valid(branch, value));
+        let cost = if value.is_object() || value.is_array() { count_values(value.into(), self.budget) } else { 0 };
+        if self.spend(cost * candidates.len()).is_none() {
+            return Ok(None);
         }
-        if let [only] = candidates[..] {
-            return Some(only);
+        let valid: Vec<_> = candidates.iter().copied().filter(|&branch| graph.is_valid(branch, value)).collect();
+        if let [only] = valid[..] {
+            return Ok(Some(only));
         }
-        let mut outcomes = candidates.into_iter().filter_map(|branch| {
-            let mut copy = value.clone();
-            self.visit_unrecorded(&mut copy, vec![branch], path);
-            graph.is_valid(branch, &copy).then_some((branch, copy))
-        });
-        let (branch, outcome) = outcomes.next()?;
-        outcomes.all(|(_, other)| other == outcome).then_some(branch)
+        // The trial copies take room only until the choice is made.
+        let room = self.room;
+        let branch = self.try_branches(if valid.is_empty() { candidates } else { valid }, value, path);
+        self.room = room;
+        branch
     }
 
-    fn visit_object(&mut self, fields: &mut Map<String, Value>, ids: &[NodeId], possible: &[NodeId], path: &ValuePath) {
+    /// Normalizes a copy of `value` for each branch, and returns the first that it then fits, if all that it fits agree.
+    fn try_branches(
+        &mut self,
+        branches: Vec<NodeId>,
+        value: &Value,
+        path: &ValuePath,
+    ) -> Result<Option<NodeId>, NoRoom> {
+        let mut first = None;
+        for branch in branches {
+            work::spend_on(value.as_str().unwrap_or_default());
+            let (mut copy, room) = (value.clone(), self.room);
+            self.visit_unrecorded(&mut copy, vec![branch], path)?;
+            match &first {
+                _ if !self.graph.is_valid(branch, &copy) => self.room = room,
+                None => first = Some((branch, copy)),
+                Some((_, outcome)) if *outcome == copy => self.room = room,
+                Some(_) => return Ok(None),
+            }
+        }
+        Ok(first.map(|(branch, _)| branch))
+    }
+
+    fn visit_object(
+        &mut self,
+        fields: &mut Map<String, Value>,
+        ids: &[NodeId],
+        possible: &[NodeId],
+        path: &ValuePath,
+    ) -> Result<(), NoRoom> {
         let graph = self.graph;
         let nodes = || ids.iter().map(|&id| &graph[id]);
-        self.restore_keys(fields, ids, path);
+        self.restore_keys(fields, ids, path)?;
+        let mut outcome = Ok(());
         fields.retain(|key, field| {
+            if outcome.is_err() {
+                return true;
+            }
             let field_ids: Vec<_> = nodes().flat_map(|node| node.field(key)).collect();
             let is_declared = nodes().any(|node| node.properties.contains_key(key));
             // An undeclared key is data, which may be sensitive, so a repair's path does not show it.
@@ -203,7 +279,7 @@ impl Normalizer<'_> {
             let is_optional = || {
                 is_declared
                     && (!nodes().any(|node| node.required.contains(key))
-                        || nodes().flat_map(|node| &node.defaults).any(|(name, _)| name == key))
+                        || nodes().flat_map(|node| &node.defaults).any(|default| default.key == *key))
             };
             let is_hidden = match is_declared {
                 true => field_ids.iter().any(|&id| graph.is_hidden(id)),
@@ -213,67 +289,99 @@ impl Normalizer<'_> {
                 "hidden_dropped"
             } else if field.is_null() && !graph.types(&field_ids).admits(field) && is_optional() {
                 "null_dropped"
-            } else if field == "" && is_optional() && !field_ids.iter().all(|&id| graph.is_valid(id, field)) {
+            } else if field == "" && is_optional() && !field_ids.iter().all(|&id| graph.is_valid(id, &*field)) {
                 "empty_string_dropped"
             } else {
-                self.visit(field, field_ids, &field_possible, &path);
+                outcome = self.visit(field, field_ids, &field_possible, &path);
                 return true;
             };
+            // A hidden value may be large, and so slow to measure. Null is the least that it can have taken.
+            self.room.give_back(room::size_of_entry(key, &Value::Null));
             self.record(&path, rule);
             false
         });
-        for &id in ids {
-            self.apply_defaults(fields, id, ids, path);
-        }
+        outcome?;
+        ids.iter().try_for_each(|&id| self.apply_defaults(fields, id, ids, path))
     }
 
     /// Puts each real key back in place of the alias that a provider was given for it.
-    fn restore_keys(&mut self, fields: &mut Map<String, Value>, ids: &[NodeId], path: &ValuePath) {
+    fn restore_keys(
+        &mut self,
+        fields: &mut Map<String, Value>,
+        ids: &[NodeId],
+        path: &ValuePath,
+    ) -> Result<(), NoRoom> {
         let graph = self.graph;
         if ids.iter().all(|&id| graph[id].keys_by_alias.is_empty() && graph[id].applied().next().is_none()) {
-            return;
+            return Ok(());
         }
         let nodes: Vec<_> = graph.possibly_applied(ids.to_vec()).into_iter().map(|id| &graph[id]).collect();
         let mut keys_by_alias: Vec<_> = nodes.iter().flat_map(|node| &node.keys_by_alias).collect();
         keys_by_alias.sort();
+        keys_by_alias.dedup();
+        work::spend(keys_by_alias.len() * 4);
+        let mut restored = Vec::new();
         for (alias, key) in keys_by_alias {
             let is_free = !fields.contains_key(key) && !nodes.iter().any(|node| node.properties.contains_key(alias));
-            if is_free && let Some(field) = fields.shift_remove(alias) {
-                fields.insert(key.clone(), field);
+            if is_free && let Some(field) = fields.get_mut(alias) {
+                self.room.take(TreeSize { values: 0, bytes: key.len().saturating_sub(alias.len()) })?;
+                restored.push((alias, key, field.take()));
                 self.record(&path.child(PathStep::Key(key)), "key_restored");
             }
         }
+        // The aliases go in one pass, since removing one from a wide object moves all the entries after it.
+        if !restored.is_empty() {
+            fields.retain(|key, _| restored.binary_search_by_key(&key, |(alias, ..)| alias).is_err());
+            fields.extend(restored.into_iter().map(|(_, key, field)| (key.clone(), field)));
+        }
+        Ok(())
     }
 
-    fn apply_defaults(&mut self, fields: &mut Map<String, Value>, object: NodeId, ids: &[NodeId], path: &ValuePath) {
+    fn apply_defaults(
+        &mut self,
+        fields: &mut Map<String, Value>,
+        object: NodeId,
+        ids: &[NodeId],
+        path: &ValuePath,
+    ) -> Result<(), NoRoom> {
         let graph = self.graph;
         // A default inside a recursive schema would otherwise contain itself.
         if self.defaulting.contains(&object) {
-            return;
+            return Ok(());
         }
-        for (key, default) in &graph[object].defaults {
-            if fields.contains_key(key) {
-                continue;
-            }
-            let (mut field, path) = (default.clone(), path.child(PathStep::Key(key)));
+        work::spend(graph[object].defaults.len() * 2);
+        let absent: Vec<_> = graph[object].defaults.iter().filter(|it| !fields.contains_key(&it.key)).collect();
+        if absent.is_empty() {
+            return Ok(());
+        }
+        absent.iter().try_for_each(|default| self.room.take(default.size))?;
+        // A map that grows by itself takes up to three times the room that is counted for it.
+        work::spend(fields.len() * 4);
+        let sent = std::mem::replace(fields, Map::with_capacity(fields.len() + absent.len()));
+        sent.into_iter().for_each(|(key, field)| _ = fields.insert(key, field));
+        for PropertyDefault { key, value, size } in absent {
+            work::spend(size.bytes / 16);
+            let (mut field, path) = (value.clone(), path.child(PathStep::Key(key)));
             // `default: {}` gets its nested defaults, just as if `{}` had been sent. Any other default is used as it is
             // written, hidden properties included.
             if field.as_object().is_some_and(Map::is_empty) && path.depth < self.max_nesting && self.spend(1).is_some()
             {
                 self.defaulting.push(object);
-                self.visit_unrecorded(&mut field, ids.iter().flat_map(|&id| graph[id].field(key)).collect(), &path);
+                self.visit_unrecorded(&mut field, ids.iter().flat_map(|&id| graph[id].field(key)).collect(), &path)?;
                 self.defaulting.pop();
             }
             fields.insert(key.clone(), field);
             self.record(&path, "default");
         }
+        Ok(())
     }
 
     /// Normalizes a value without recording its repairs.
-    fn visit_unrecorded(&mut self, value: &mut Value, ids: Vec<NodeId>, path: &ValuePath) {
+    fn visit_unrecorded(&mut self, value: &mut Value, ids: Vec<NodeId>, path: &ValuePath) -> Result<(), NoRoom> {
         let repairs = self.repairs.take();
-        self.visit(value, ids, &[], path);
+        let outcome = self.visit(value, ids, &[], path);
         self.repairs = repairs;
+        outcome
     }
 
     /// Takes `cost` from the budget. If too little is left, it empties the budget and returns `None`.
@@ -312,6 +420,7 @@ pub fn candidates(graph: &Graph, union: &Union, value: &Value) -> Vec<NodeId> {
         branches.retain(|&branch| {
             let mut properties = nodes(branch).flat_map(|node| &node.properties);
             properties.all(|(key, &id)| {
+                work::spend(2);
                 let sent = fields.get(key).filter(|field| !field.is_null() && *field != "" && !graph.is_hidden(id));
                 sent.is_none_or(|field| could_become(graph, id, field))
             })
@@ -327,8 +436,8 @@ fn could_become(graph: &Graph, id: NodeId, value: &Value) -> bool {
     resolve_alias(graph, &ids, value).is_some()
         || match value {
             Value::String(text) if types.overlaps(Types::STRING) => {
-                let mut lists = ids.iter().filter_map(|&id| graph[id].options.as_ref());
-                lists.all(|options| options.contains(value) || option_in_other_case(options, text).is_some())
+                let mut lists = ids.iter().filter_map(|&id| graph[id].spellings());
+                lists.all(|options| options.contains(text) || options.in_other_case(text).is_some())
             }
             Value::String(_) => types != Types::NULL && types != Types::NONE,
             _ => types.admits(value),
@@ -345,44 +454,38 @@ fn resolve_alias<'a>(graph: &'a Graph, ids: &[NodeId], value: &Value) -> Option<
         Value::Number(_) | Value::Bool(_) => value.to_string(),
         _ => return None,
     };
+    work::spend(4 + text.len() / 4);
     let meant = ids.iter().find_map(|&id| graph[id].aliases.get(&text)).filter(|meant| *meant != value)?;
-    let mut options =
-        graph.possibly_applied(ids.to_vec()).into_iter().flat_map(|id| graph[id].options.iter().flatten());
-    (!options.any(|option| option == value)).then_some(meant)
-}
-
-/// The only option that differs from `text` in nothing but letter case.
-fn option_in_other_case<'a>(options: &'a [Value], text: &str) -> Option<&'a str> {
-    if options.iter().any(|option| option == text) {
-        return None;
-    }
-    let lower = |text: &'_ str| text.chars().flat_map(char::to_lowercase).collect::<Vec<_>>();
-    let wanted = lower(text);
-    let is_alike = |option: &&str| option.chars().flat_map(char::to_lowercase).eq(wanted.iter().copied());
-    let mut alike = options.iter().filter_map(Value::as_str).filter(is_alike);
-    alike.next().filter(|_| alike.next().is_none())
+    let is_option = |&id: &NodeId| match value {
+        Value::String(text) => graph[id].spellings().is_some_and(|options| options.contains(text)),
+        _ => graph[id].options.iter().flatten().inspect(|_| work::spend(1)).any(|option| option == value),
+    };
+    (!graph.possibly_applied(ids.to_vec()).iter().any(is_option)).then_some(meant)
 }
 
 /// Reads a string that was sent where the schema wants another type. Python's booleans are read too.
-fn parse_string(text: &str, max_nesting: usize) -> Option<Value> {
-    match text.trim() {
-        "True" | "TRUE" => Some(true.into()),
-        "False" | "FALSE" => Some(false.into()),
-        text => json::parse(text.as_bytes(), max_nesting).ok().filter(number::all_in_range),
-    }
+fn parse_string(text: &str, max_nesting: usize) -> Option<JsonText> {
+    work::spend(10 + text.len());
+    let json = match text.trim() {
+        "True" | "TRUE" => "true",
+        "False" | "FALSE" => "false",
+        json => json,
+    };
+    let parsed = JsonText::read(json.as_bytes(), max_nesting).ok()?;
+    (!Instance::Text(parsed.view()).any_number(number::is_out_of_range)).then_some(parsed)
 }
 
-/// Counts the values in `value`, with one more for each 256 bytes of a string, and stops just past `limit`.
-fn count_values(value: &Value, limit: usize) -> usize {
-    let (mut count, mut pending) = (0, vec![value]);
-    while let Some(next) = pending.pop().filter(|_| count <= limit) {
-        count += 1;
-        match next {
-            Value::Array(items) => pending.extend(items),
-            Value::Object(fields) => pending.extend(fields.values()),
-            Value::String(text) => count += text.len() / 256,
-            _ => {}
-        }
+/// Counts the values in `value`, with one more for each 256 bytes of a string, key or number, and stops just past `limit`.
+fn count_values(value: Instance, limit: usize) -> usize {
+    let mut count = 1;
+    let mut add = |key: &str, member| {
+        count += key.len() / 256 + count_values(member, limit.saturating_sub(count));
+        count <= limit
+    };
+    match value.kind() {
+        JsonKind::Array => _ = value.items().all(|item| add("", item)),
+        JsonKind::Object => _ = value.entries().all(|(key, field)| add(&key, field)),
+        _ => count += value.as_number().map(str::len).or_else(|| Some(value.as_text()?.len())).unwrap_or(0) / 256,
     }
     count
 }

@@ -2,81 +2,76 @@
 
 use serde_json::{Number, Value};
 
+use super::instance::Instance;
+
 /// Validation is exact, so its cost grows with a number's magnitude. This bound and `MAX_EXPONENT` limit that cost, and
 /// every double is within them.
 pub const MAX_DIGITS: usize = 1000;
 pub const MAX_EXPONENT: u32 = 400;
 
 /// Splits a number into the part before any exponent, and the exponent. Returns `None` if either is past its bound.
-fn split(number: &Number) -> Option<(&str, i32)> {
-    let (digits, exponent) = match number.as_str().split_once(['e', 'E']) {
+fn split(number: &str) -> Option<(&str, i32)> {
+    let (digits, exponent) = match number.split_once(['e', 'E']) {
         Some((digits, exponent)) => (digits, exponent.parse::<i32>().ok()?),
-        None => (number.as_str(), 0),
+        None => (number, 0),
     };
     (digits.len() <= MAX_DIGITS && exponent.unsigned_abs() <= MAX_EXPONENT).then_some((digits, exponent))
 }
 
-/// Whether any number in `value`, at any depth, passes `test`.
-pub fn any(value: &Value, test: fn(&Number) -> bool) -> bool {
-    match value {
-        Value::Number(number) => test(number),
-        Value::Array(items) => items.iter().any(|item| any(item, test)),
-        Value::Object(fields) => fields.values().any(|field| any(field, test)),
-        _ => false,
-    }
-}
-
-pub fn is_out_of_range(number: &Number) -> bool {
+pub fn is_out_of_range(number: &str) -> bool {
     split(number).is_none()
 }
 
 pub fn all_in_range(value: &Value) -> bool {
-    !any(value, is_out_of_range)
+    !Instance::Tree(value).any_number(is_out_of_range)
 }
 
 /// The double that a skill would read, or `None` if it surely gets the number as written. Workers keep every digit of
 /// an integer, and a double keeps any 15 digits.
-fn inexact_double(number: &Number) -> Option<f64> {
-    let text = number.as_str();
-    let is_kept = is_written_as_integer(number) || text.len() <= 16 && !text.contains(['e', 'E']);
-    if is_kept { None } else { text.parse().ok() }
+fn inexact_double(number: &str) -> Option<f64> {
+    let is_kept = is_written_as_integer(number) || number.len() <= 16 && !number.contains(['e', 'E']);
+    if is_kept { None } else { number.parse().ok() }
 }
 
-pub fn may_be_rounded(number: &Number) -> bool {
+pub fn may_be_rounded(number: &str) -> bool {
     inexact_double(number).is_some()
 }
 
 /// Whether a skill would read the number as infinity.
-pub fn overflows(number: &Number) -> bool {
+pub fn overflows(number: &str) -> bool {
     inexact_double(number).is_some_and(f64::is_infinite)
 }
 
 /// Whether a skill would read the number as zero, although it is not.
-pub fn underflows(number: &Number) -> bool {
-    let mut digits = number.as_str().chars().take_while(|character| !matches!(character, 'e' | 'E'));
+pub fn underflows(number: &str) -> bool {
+    let mut digits = number.chars().take_while(|character| !matches!(character, 'e' | 'E'));
     inexact_double(number) == Some(0.0) && digits.any(|digit| matches!(digit, '1'..='9'))
 }
 
-pub fn fits_no_double(number: &Number) -> bool {
+pub fn fits_no_double(number: &str) -> bool {
     overflows(number) || underflows(number)
 }
 
-/// Copies `value` with each number as a skill reads it. A number that overflows stays as it is.
-pub fn rounded(value: &Value) -> Value {
+/// Changes each number in `value` to what a skill reads. A number that overflows stays as it is.
+pub fn round(value: &mut Value) {
     match value {
-        Value::Number(number) => inexact_double(number).and_then(Number::from_f64).unwrap_or(number.clone()).into(),
-        Value::Array(items) => items.iter().map(rounded).collect(),
-        Value::Object(fields) => fields.iter().map(|(key, field)| (key.clone(), rounded(field))).collect(),
-        other => other.clone(),
+        Value::Number(number) => {
+            if let Some(double) = inexact_double(number.as_str()).and_then(Number::from_f64) {
+                *number = double;
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(round),
+        Value::Object(fields) => fields.values_mut().for_each(round),
+        _ => {}
     }
 }
 
-pub fn is_written_as_integer(number: &Number) -> bool {
-    !number.as_str().contains(['.', 'e', 'E'])
+pub fn is_written_as_integer(number: &str) -> bool {
+    !number.contains(['.', 'e', 'E'])
 }
 
 /// Rewrites `3.0` as `3` and `1.2e3` as `1200`. Returns `None` if the number has a fraction or is out of range.
-pub fn as_integer(number: &Number) -> Option<Number> {
+pub fn as_integer(number: &str) -> Option<Number> {
     let (digits, exponent) = split(number)?;
     let (sign, digits) = digits.strip_prefix('-').map_or(("", digits), |digits| ("-", digits));
     let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));

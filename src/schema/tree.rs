@@ -52,6 +52,16 @@ pub fn children(schema: &Value) -> Vec<&Value> {
     found
 }
 
+/// `schema` and every schema that is written inside it, at any depth.
+pub fn descendants(schema: &Value) -> Vec<&Value> {
+    let (mut found, mut done) = (vec![schema], 0);
+    while let Some(next) = found.get(done) {
+        found.extend(children(next));
+        done += 1;
+    }
+    found
+}
+
 pub fn children_mut(schema: &mut Map<String, Value>) -> Vec<&mut Value> {
     let mut found = Vec::new();
     for (keyword, value) in schema {
@@ -109,7 +119,11 @@ pub fn key_alias(key: &str) -> Option<String> {
 
 /// The narrowest `type` that holds `value` as it is written.
 pub fn type_of(value: &Value) -> &'static str {
-    if value.as_number().is_some_and(number::is_written_as_integer) { "integer" } else { json::type_name(value) }
+    if value.as_number().is_some_and(|it| number::is_written_as_integer(it.as_str())) {
+        "integer"
+    } else {
+        json::type_name(value)
+    }
 }
 
 /// The `type` that people mean by a name in any letter case, such as Python's `dict`.

@@ -4,7 +4,8 @@ use std::ops::{BitAnd, BitOr};
 
 use serde_json::Value;
 
-use super::number;
+use super::{decimal::Decimal, instance::Instance};
+use crate::json::JsonKind;
 
 /// A set of JSON types, with one bit for each.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -43,14 +44,18 @@ impl Types {
     }
 
     pub fn of(value: &Value) -> Self {
-        match value {
-            Value::Null => Self::NULL,
-            Value::Bool(_) => Self::BOOLEAN,
-            Value::Number(n) if number::is_written_as_integer(n) || number::as_integer(n).is_some() => Self::INTEGER,
-            Value::Number(_) => Self::FRACTION,
-            Value::String(_) => Self::STRING,
-            Value::Array(_) => Self::ARRAY,
-            Value::Object(_) => Self::OBJECT,
+        Self::of_instance(value.into())
+    }
+
+    pub fn of_instance(instance: Instance) -> Self {
+        match instance.kind() {
+            JsonKind::Null => Self::NULL,
+            JsonKind::Boolean => Self::BOOLEAN,
+            JsonKind::Number if instance.as_number().is_some_and(|it| Decimal::new(it).is_integer()) => Self::INTEGER,
+            JsonKind::Number => Self::FRACTION,
+            JsonKind::String => Self::STRING,
+            JsonKind::Array => Self::ARRAY,
+            JsonKind::Object => Self::OBJECT,
         }
     }
 

@@ -6,8 +6,9 @@ use serde_json::Value;
 use super::{
     graph::{Graph, NodeId},
     types::Types,
+    work::TooMuchWork,
 };
-use crate::text::clip;
+use crate::{json::JsonKind, text::clip};
 
 const MAX_LIST_CHARS: usize = 600;
 
@@ -81,29 +82,26 @@ pub fn branch(graph: &Graph, branch: NodeId) -> String {
 }
 
 /// Describes an error, as the part of a sentence that follows the value's name. The validator's own text is never used,
-/// because it quotes values that may be sensitive.
-pub fn problem(error: &ValidationError, got: &str, is_masked: bool) -> String {
-    let value = error.instance().as_ref();
-    let count = || match value {
-        Value::String(text) => text.chars().count(),
-        Value::Array(items) => items.len(),
-        _ => value.as_object().map_or(0, |fields| fields.len()),
-    };
-    let sized = |bound: &str, limit: &u64, one: &str, many: &str| {
-        let demand = format!("must have {bound} {limit} {}", if *limit == 1 { one } else { many });
-        if is_masked { demand } else { format!("{demand}; got {}", count()) }
-    };
+/// because it quotes values that may be sensitive. `members` gives the length of the value, if it is an array or an object.
+pub fn problem(error: &ValidationError, got: &str, members: &dyn Fn() -> usize, is_masked: bool) -> String {
+    let count = || error.instance().as_str().map_or_else(members, |text| text.chars().count());
+    let sized = |bound, limit: &u64, one, many| size(bound, *limit, [one, many], (!is_masked).then(count));
+    let mismatch = |pattern| format!("must match the pattern {}; got {got}", clip(pattern, 200));
     let demand = match error.kind() {
         _ if !error.instance_path().is_empty() => return "has a member that its schema does not accept".into(),
         Kind::Enum { options } => one_of(options.as_array().map_or(&[], Vec::as_slice)),
         Kind::Constant { expected_value } => quote(expected_value),
-        Kind::Minimum { limit } => format!("at least {limit}"),
-        Kind::Maximum { limit } => format!("at most {limit}"),
-        Kind::ExclusiveMinimum { limit } => format!("greater than {limit}"),
-        Kind::ExclusiveMaximum { limit } => format!("less than {limit}"),
+        Kind::Custom { keyword, message: limit } => match keyword.as_str() {
+            "minimum" => format!("at least {limit}"),
+            "maximum" => format!("at most {limit}"),
+            "exclusiveMinimum" => format!("greater than {limit}"),
+            "exclusiveMaximum" => format!("less than {limit}"),
+            "multipleOf" => format!("a multiple of {limit}"),
+            _ => return mismatch(limit),
+        },
         Kind::MultipleOf { multiple_of } => format!("a multiple of {multiple_of}"),
         Kind::Format { format } => format_in_words(format).into(),
-        Kind::Pattern { pattern } => return format!("must match the pattern {}; got {got}", clip(pattern, 200)),
+        Kind::Pattern { pattern } => return mismatch(pattern),
         Kind::MinLength { limit } => return sized("at least", limit, "character", "characters"),
         Kind::MaxLength { limit } => return sized("at most", limit, "character", "characters"),
         Kind::MinItems { limit } => return sized("at least", limit, "item", "items"),
@@ -117,7 +115,7 @@ pub fn problem(error: &ValidationError, got: &str, is_masked: bool) -> String {
         Kind::Not { schema } => return format!("must not match {}", clip(&schema.to_string(), 200)),
         Kind::PropertyNames { error } => {
             let key = if is_masked { "another".into() } else { quote(error.instance()) };
-            return format!("has a key that {}", problem(error, &key, is_masked));
+            return format!("has a key that {}", problem(error, &key, members, is_masked));
         }
         Kind::AdditionalProperties { unexpected } | Kind::UnevaluatedProperties { unexpected } if !is_masked => {
             return format!("must not have {}", list(unexpected.iter().map(|key| format!("`{}`", clip(key, 64)))));
@@ -125,6 +123,28 @@ pub fn problem(error: &ValidationError, got: &str, is_masked: bool) -> String {
         other => return format!("does not satisfy its schema's `{}`", other.keyword()),
     };
     format!("must be {demand}; got {got}")
+}
+
+/// Says that an array or an object has too many members, as the part of a sentence that follows its name.
+pub fn too_long(kind: JsonKind, limit: usize, members: usize, is_masked: bool) -> String {
+    let unit = if kind == JsonKind::Array { ["item", "items"] } else { ["property", "properties"] };
+    size("at most", limit as u64, unit, (!is_masked).then_some(members))
+}
+
+fn size(bound: &str, limit: u64, [one, many]: [&str; 2], got: Option<usize>) -> String {
+    let got = got.map(|count| format!("; got {count}")).unwrap_or_default();
+    format!("must have {bound} {limit} {}{got}", if limit == 1 { one } else { many })
+}
+
+/// Says why a validation was stopped, as the part of a sentence that follows the value's name.
+pub fn too_much_work(reason: &TooMuchWork) -> String {
+    match &reason.pattern {
+        Some(pattern) => format!(
+            "takes too much work to check against the pattern {}; it needs fewer, shorter or less repetitive strings",
+            clip(pattern, 200)
+        ),
+        None => "takes too much work to check against its schema; it needs fewer or less deeply nested values".into(),
+    }
 }
 
 fn format_in_words(format: &str) -> &'static str {

@@ -5,15 +5,17 @@ use std::collections::HashMap;
 use regex::Regex;
 use serde_json::Value;
 
-use super::{Condition, ConditionalSchema, Graph, NodeId, Purpose, SchemaNode, Union};
+use super::{Condition, ConditionalSchema, Graph, NodeId, PropertyDefault, Purpose, SchemaNode, Union};
 use crate::{
     json::{join_pointer, one_or_many},
     schema::{
         SchemaProblem,
         dialect::UpgradedSchema,
-        number,
+        instance::Instance,
+        number, pattern, room,
         tree::{self, key_alias},
         types::Types,
+        work,
     },
     text::clip,
 };
@@ -21,6 +23,8 @@ use crate::{
 /// The longest chain of schemas that may apply one another to the same value. Validation recurses this far at each
 /// level of the value.
 const MAX_CHAIN: usize = 32;
+/// The most subschemas, with every reference written out, that a small value is surely checked against in a millisecond.
+const MAX_CHEAP_SUBSCHEMAS: usize = 1000;
 
 impl Graph {
     /// Builds the graph, and also returns the problems that only deserve a warning.
@@ -41,7 +45,8 @@ impl Graph {
         builder.add_all()?;
         let nodes = builder.nodes;
         let has_hidden = nodes.iter().any(|node| node.hidden);
-        let mut graph = Self { schema, purpose, nodes, has_hidden, sensitive_names: Vec::new() };
+        let is_costly = is_costly(&schema);
+        let mut graph = Self { schema, purpose, nodes, has_hidden, sensitive_names: Vec::new(), is_costly };
         graph.build_validator(graph.schema.clone()).map_err(|error| {
             let message = format!("this is not valid JSON Schema: {}", clip(&error.to_string(), 300));
             SchemaProblem::new(
@@ -93,7 +98,7 @@ impl Graph {
         for (name, names) in written {
             let target = match options.get(name) {
                 Some(&option) => option.clone(),
-                None if self.is_valid(id, &name.as_str().into()) => name.as_str().into(),
+                None if holds_in_time(|| self.is_valid(id, Instance::Key(name))) => name.as_str().into(),
                 None => {
                     let message = format!("`{}` has aliases but is not an allowed value", clip(name, 64));
                     warn(message, "the keys of `x-aliases` are the values of the `enum` beside it");
@@ -125,9 +130,14 @@ impl Graph {
             let default = self.source(with_default)["default"].clone();
             // `Graph::is_valid` is avoided here, because it would keep a validator for every default.
             let validator = self.build_validator(self.source(id).clone());
-            let is_valid = validator.is_ok_and(|it| it.is_valid(&default) && it.is_valid(&number::rounded(&default)));
-            if is_valid && !number::any(&default, number::fits_no_double) {
-                self.nodes[object].defaults.push((name, default));
+            let mut rounded = default.clone();
+            number::round(&mut rounded);
+            let is_valid =
+                |value| validator.as_ref().is_ok_and(|it| holds_in_time(|| it.is_valid(Instance::Tree(value))));
+            if is_valid(&default) && is_valid(&rounded) && !Instance::Tree(&default).any_number(number::fits_no_double)
+            {
+                let size = room::size_of_entry(&name, &default);
+                self.nodes[object].defaults.push(PropertyDefault { key: name, value: default, size });
                 continue;
             }
             self.nodes[with_default].has_broken_default = true;
@@ -146,7 +156,7 @@ impl Graph {
             for name in object.iter().flat_map(|node| &node.required) {
                 let mut declared = object.iter().filter_map(|node| node.properties.get(name));
                 if let Some(&hidden) = declared.find(|&&property| self.is_hidden(property))
-                    && !object.iter().flat_map(|node| &node.defaults).any(|(key, _)| key == name)
+                    && !object.iter().flat_map(|node| &node.defaults).any(|default| default.key == *name)
                 {
                     return Err(SchemaProblem::new(
                         &self[hidden].pointer,
@@ -161,6 +171,29 @@ impl Graph {
         }
         Ok(())
     }
+}
+
+/// Whether `check` is true and can be told so within the work allowed for a small value.
+fn holds_in_time(check: impl FnOnce() -> bool) -> bool {
+    work::within(work::budget(Default::default(), 0), check) == Ok(true)
+}
+
+/// Whether the schema has a pattern that backtracks, or is very large once its references are written out. A recursive
+/// schema always is.
+fn is_costly(schema: &Value) -> bool {
+    let (mut pending, mut count) = (vec![schema], 0);
+    while let Some(next) = pending.pop() {
+        let key_patterns = next["patternProperties"].as_object().into_iter().flat_map(|named| named.keys());
+        count += 1 + next["enum"].as_array().map_or(0, |options| options.iter().filter(|it| !it.is_string()).count());
+        if count > MAX_CHEAP_SUBSCHEMAS
+            || key_patterns.map(String::as_str).chain(next["pattern"].as_str()).any(pattern::backtracks)
+        {
+            return true;
+        }
+        pending.extend(tree::children(next));
+        pending.extend(tree::referenced(next).map(|name| &schema["$defs"][name]));
+    }
+    false
 }
 
 /// Turns subschemas into nodes. It works through a queue rather than by recursion, since a chain of references can be
@@ -272,6 +305,8 @@ impl<'a> GraphBuilder<'a> {
                 "additionalProperties" => node.additional = Some(self.enqueue(value, at)),
                 "prefixItems" => node.prefix = self.enqueue_list(value, &at),
                 "items" => node.items = Some(self.enqueue(value, at)),
+                "maxItems" => node.max_items = value.as_f64().map(|limit| limit as usize),
+                "maxProperties" => node.max_properties = value.as_f64().map(|limit| limit as usize),
                 "contains" | "unevaluatedItems" | "unevaluatedProperties" | "contentSchema" => {
                     node.some_members.push(self.enqueue(value, at));
                 }

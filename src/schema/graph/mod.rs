@@ -1,6 +1,7 @@
 //! A schema as nodes that refer to each other by index, to be walked beside a value.
 
 mod build;
+mod spellings;
 
 use std::{
     collections::HashMap,
@@ -8,20 +9,17 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use jsonschema::{Draft, ValidationError, Validator};
+use jsonschema::ValidationError;
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use super::{tree, types::Types};
+pub use self::spellings::Spellings;
+use super::{instance::Instance, tree, types::Types, validator::Validator, work};
+use crate::json::{JsonKind, TreeSize};
 
 /// A node's index in `Graph::nodes`.
 pub type NodeId = usize;
 pub const ROOT: NodeId = 0;
-
-/// The formats that are not checked. Authors use them loosely (`time` for 10:30), so a check would refuse values that
-/// their skill expects.
-const UNCHECKED_FORMATS: &str = "time duration hostname idn-hostname idn-email iri iri-reference uri-reference \
-    uri-template json-pointer relative-json-pointer regex";
 
 /// What a schema describes. Formats, aliases and defaults apply only to arguments.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -41,6 +39,8 @@ pub struct Graph {
     pub has_hidden: bool,
     /// The names of the `x-sensitive` properties at any depth, with their key aliases.
     pub sensitive_names: Vec<String>,
+    /// Whether even a small value can take long to check.
+    pub is_costly: bool,
 }
 
 /// The keywords of one subschema that are needed to walk a value.
@@ -70,7 +70,7 @@ pub struct SchemaNode {
     /// The real key behind each key alias that a provider may have been given (see `tree::key_alias`).
     pub keys_by_alias: HashMap<String, String>,
     /// Each property that has a valid default, in the author's order.
-    pub defaults: Vec<(String, Value)>,
+    pub defaults: Vec<PropertyDefault>,
     pub required: Vec<String>,
     /// The entries of `patternProperties`. A pattern that `regex` cannot compile, such as one with a look-around, is
     /// `None`.
@@ -78,12 +78,23 @@ pub struct SchemaNode {
     pub additional: Option<NodeId>,
     pub prefix: Vec<NodeId>,
     pub items: Option<NodeId>,
+    pub max_items: Option<usize>,
+    pub max_properties: Option<usize>,
     /// The schemas under `contains`, `unevaluated*` and `contentSchema`. The graph cannot tell which of a value's
     /// members these apply to.
     pub some_members: Vec<NodeId>,
 
+    spellings: OnceLock<Box<Spellings>>,
     validator: OnceLock<Option<Arc<Validator>>>,
     own_validator: OnceLock<Option<Arc<Validator>>>,
+}
+
+#[derive(Debug)]
+pub struct PropertyDefault {
+    pub key: String,
+    pub value: Value,
+    /// What an object grows by when the default is filled in.
+    pub size: TreeSize,
 }
 
 /// An `anyOf` or a `oneOf`.
@@ -114,6 +125,7 @@ pub enum Condition {
 impl SchemaNode {
     /// The schemas that certainly apply to a field.
     pub fn field(&self, key: &str) -> impl Iterator<Item = NodeId> {
+        (0..=self.patterns.len()).for_each(|_| work::spend_on(key));
         let declared = self.properties.get(key).copied();
         let matching = move || self.patterns.iter().filter(move |(p, _)| p.as_ref().is_some_and(|p| p.is_match(key)));
         let is_additional =
@@ -124,6 +136,13 @@ impl SchemaNode {
     /// The schema that applies to an array's item.
     pub fn item(&self, index: usize) -> Option<NodeId> {
         self.prefix.get(index).copied().or(self.items)
+    }
+
+    /// The strings among `options`, if there are options. They are indexed on first use.
+    pub fn spellings(&self) -> Option<&Spellings> {
+        let options = self.options.as_ref()?;
+        work::spend(4);
+        Some(self.spellings.get_or_init(|| Spellings::of(options).into()))
     }
 
     /// The schemas that may apply to the same value as this one.
@@ -172,6 +191,16 @@ impl Graph {
         ids.iter().fold(Types::ANY, |types, &id| types & self[id].types)
     }
 
+    /// The most members that all of `ids` allow in a value of this kind, if any of them sets a limit.
+    pub fn max_members(&self, ids: &[NodeId], kind: JsonKind) -> Option<usize> {
+        let limit = |&id: &NodeId| match kind {
+            JsonKind::Array => self[id].max_items,
+            JsonKind::Object => self[id].max_properties,
+            _ => None,
+        };
+        ids.iter().filter_map(limit).min()
+    }
+
     pub fn is_hidden(&self, property: NodeId) -> bool {
         self.has_hidden && self.possibly_applied(vec![property]).iter().any(|&id| self[id].hidden)
     }
@@ -186,8 +215,8 @@ impl Graph {
         self[id].validator.get_or_init(|| self.build_validator(self.source(id).clone()).ok()).as_deref()
     }
 
-    pub fn is_valid(&self, id: NodeId, value: &Value) -> bool {
-        self.validator(id).is_some_and(|validator| validator.is_valid(value))
+    pub fn is_valid<'a>(&self, id: NodeId, value: impl Into<Instance<'a>>) -> bool {
+        self.validator(id).is_some_and(|validator| validator.is_valid(value.into()))
     }
 
     /// A validator of only those keywords that `SchemaNode` has no field for. It leaves a value's members to the
@@ -209,12 +238,8 @@ impl Graph {
     }
 
     fn build_validator(&self, schema: Value) -> Result<Arc<Validator>, ValidationError<'static>> {
-        let options = jsonschema::options()
-            .with_draft(Draft::Draft202012)
-            .offline()
-            .should_validate_formats(self.purpose == Purpose::Arguments);
-        let options = UNCHECKED_FORMATS.split(' ').fold(options, |options, name| options.with_format(name, |_| true));
-        options.build(&tree::with_defs(schema, &self.schema["$defs"])).map(Arc::new)
+        Validator::new(&tree::with_defs(schema, &self.schema["$defs"]), self.purpose == Purpose::Arguments)
+            .map(Arc::new)
     }
 }
 
@@ -236,7 +261,9 @@ fn transitive_closure<Next: Iterator<Item = NodeId>>(
     ids.dedup();
     let mut done = 0;
     while let Some(&id) = ids.get(done) {
+        work::spend(2);
         for found in next(id) {
+            work::spend(1 + ids.len() / 32);
             if !ids.contains(&found) {
                 ids.push(found);
             }

@@ -1,0 +1,120 @@
+//! The `jsonschema` crate's validator, set up to read trees and text alike and to stay within a budget of work.
+
+mod equality;
+mod keywords;
+mod representation;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
+
+use jsonschema::{Draft, ValidationError, error::ValidationErrorKind};
+use serde_json::Value;
+
+use self::representation::{Metered, Reading};
+use super::{
+    instance::Instance,
+    pattern::{self, KeyPattern},
+    tree, work,
+};
+
+/// The formats that are not checked. Authors use them loosely (`time` for 10:30), so a check would refuse values that
+/// their skill expects.
+const UNCHECKED_FORMATS: &str = "time duration hostname idn-hostname idn-email iri iri-reference uri-reference \
+    uri-template json-pointer relative-json-pointer regex";
+
+/// The keywords about a number or a string, in the order in which their errors are listed.
+const SCALAR_KEYWORDS: &str = "const enum minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength \
+    maxLength pattern format";
+
+#[derive(Debug)]
+pub struct Validator {
+    compiled: jsonschema::Validator<Metered>,
+    keys: KeyRules,
+}
+
+impl Validator {
+    /// Compiles a draft 2020-12 schema that holds all that it refers to.
+    pub fn new(schema: &Value, checks_formats: bool) -> Result<Self, ValidationError<'static>> {
+        let subschemas = tree::descendants(schema);
+        let values_of = |keyword| subschemas.iter().filter_map(move |subschema| subschema.get(keyword));
+        let mut options = jsonschema::options_for::<Metered>()
+            .with_draft(Draft::Draft202012)
+            .offline()
+            .should_validate_formats(checks_formats);
+        for name in UNCHECKED_FORMATS.split(' ') {
+            options = options.with_format(name, |_| true);
+        }
+        for (name, holds) in keywords::NUMBER_BOUNDS {
+            options = options.with_keyword(name, move |_, limit, _| keywords::number_bound(limit, holds));
+        }
+        if values_of("multipleOf").all(keywords::is_short_divisor) {
+            options = options.with_keyword("multipleOf", |_, divisor, _| keywords::multiple_of(divisor));
+        }
+        // The crate is linear on the other patterns, and has quicker ways to match the common ones.
+        if values_of("pattern").filter_map(Value::as_str).any(pattern::backtracks) {
+            options = options.with_keyword("pattern", |_, source, _| keywords::pattern(source));
+        }
+        Ok(Self { compiled: options.build(schema)?, keys: KeyRules::of(&subschemas)? })
+    }
+
+    pub fn is_valid(&self, instance: Instance) -> bool {
+        work::spend(2);
+        self.compiled.is_valid(Reading::new(&self.keys).node(instance))
+    }
+
+    /// Passes the first error to `report`, if there is one.
+    pub fn first_error(&self, instance: Instance, report: impl FnOnce(&ValidationError)) {
+        if let Err(error) = self.compiled.validate(Reading::new(&self.keys).node(instance)) {
+            report(&error);
+        }
+    }
+
+    /// Passes every error to `report`. The crate collects them all first, so there must not be many.
+    pub fn each_error(&self, instance: Instance, report: impl FnMut(&ValidationError)) {
+        let reading = Reading::new(&self.keys);
+        let mut errors: Vec<_> = self.compiled.iter_errors(reading.node(instance)).collect();
+        // The crate runs the keywords that it was given last, after even `not`.
+        let rank = |kind: &ValidationErrorKind| SCALAR_KEYWORDS.split(' ').position(|name| name == kind.keyword());
+        errors.sort_by_key(|error| rank(error.kind()).unwrap_or(usize::MAX));
+        errors.iter().for_each(report);
+    }
+
+    /// Whether the schema looks this key up in any object.
+    pub fn names_key(&self, key: &str) -> bool {
+        self.keys.names.contains(key)
+    }
+}
+
+/// What a schema does with the keys of objects.
+#[derive(Debug, Default)]
+struct KeyRules {
+    /// The keys that it looks up.
+    names: HashSet<String>,
+    /// The patterns of `patternProperties` that need backtracking.
+    patterns: Vec<KeyPattern>,
+}
+
+impl KeyRules {
+    fn of(subschemas: &[&Value]) -> Result<Self, ValidationError<'static>> {
+        let (mut rules, mut sources) = (Self::default(), HashSet::new());
+        for subschema in subschemas {
+            let entries = |keyword| subschema.get(keyword).and_then(Value::as_object).into_iter().flatten();
+            let named = ["properties", "dependentSchemas", "dependentRequired"].into_iter().flat_map(entries);
+            let lists = entries("dependentRequired").map(|(_, list)| list).chain(subschema.get("required"));
+            rules.names.extend(named.map(|(name, _)| name.clone()));
+            rules.names.extend(lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str).map(String::from));
+            for (source, _) in entries("patternProperties") {
+                if sources.insert(source) && pattern::backtracks(source) {
+                    rules.patterns.push(KeyPattern::new(source).ok_or_else(|| keywords::unusable_pattern(source))?);
+                }
+            }
+        }
+        Ok(rules)
+    }
+
+    /// Pays for the patterns that the crate may be about to match against `key`.
+    fn pay_for_matching(&self, key: &str) {
+        self.patterns.iter().for_each(|pattern| pattern.pay_for(key));
+    }
+}
