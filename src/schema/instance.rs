@@ -112,13 +112,32 @@ impl<'a> Instance<'a> {
         }
     }
 
+    /// Counts the values inside, with one more for each 256 bytes of a string, key or number, and stops just past `limit`.
+    pub fn weight(self, limit: usize) -> usize {
+        let mut weight = 1;
+        let mut add = |key: &str, member: Self| {
+            weight += key.len() / 256 + member.weight(limit.saturating_sub(weight));
+            weight <= limit
+        };
+        match self.kind() {
+            JsonKind::Array => _ = self.items().all(|item| add("", item)),
+            JsonKind::Object => _ = self.entries().all(|(key, field)| add(&key, field)),
+            JsonKind::Number => weight += self.as_number().map_or(0, str::len) / 256,
+            _ => weight += self.as_text().map_or(0, |text| text.len()) / 256,
+        }
+        weight
+    }
+
     /// Whether any number in the value, at any depth, passes `test`.
     pub fn any_number(self, test: fn(&str) -> bool) -> bool {
         match self {
             Self::Tree(Value::Array(items)) => items.iter().any(|item| Self::Tree(item).any_number(test)),
             Self::Tree(Value::Object(fields)) => fields.values().any(|field| Self::Tree(field).any_number(test)),
             Self::Tree(value) => value.as_number().is_some_and(|number| test(number.as_str())),
-            Self::Text(view) => view.scalars().any(|scalar| scalar.value.as_number().is_some_and(test)),
+            Self::Text(view) => view.scalars().any(|scalar| {
+                work::spend_on(scalar.value.json());
+                scalar.value.as_number().is_some_and(test)
+            }),
             Self::Key(_) => false,
         }
     }

@@ -12,7 +12,7 @@ use super::{
     work,
 };
 use crate::{
-    json::{JsonKind, JsonText, TreeSize, join_pointer},
+    json::{JsonText, TreeSize, join_pointer},
     text::clip,
 };
 
@@ -218,7 +218,7 @@ impl Normalizer<'_> {
             return Ok(candidates.pop());
         }
         // Scalars cost nothing. They cannot multiply the work, so even a long list of them is normalized to its end.
-        let cost = if value.is_object() || value.is_array() { count_values(value.into(), self.budget) } else { 0 };
+        let cost = if value.is_object() || value.is_array() { Instance::Tree(value).weight(self.budget) } else { 0 };
         if self.spend(cost * candidates.len()).is_none() {
             return Ok(None);
         }
@@ -473,19 +473,4 @@ fn parse_string(text: &str, max_nesting: usize) -> Option<JsonText> {
     };
     let parsed = JsonText::read(json.as_bytes(), max_nesting).ok()?;
     (!Instance::Text(parsed.view()).any_number(number::is_out_of_range)).then_some(parsed)
-}
-
-/// Counts the values in `value`, with one more for each 256 bytes of a string, key or number, and stops just past `limit`.
-fn count_values(value: Instance, limit: usize) -> usize {
-    let mut count = 1;
-    let mut add = |key: &str, member| {
-        count += key.len() / 256 + count_values(member, limit.saturating_sub(count));
-        count <= limit
-    };
-    match value.kind() {
-        JsonKind::Array => _ = value.items().all(|item| add("", item)),
-        JsonKind::Object => _ = value.entries().all(|(key, field)| add(&key, field)),
-        _ => count += value.as_number().map(str::len).or_else(|| Some(value.as_text()?.len())).unwrap_or(0) / 256,
-    }
-    count
 }

@@ -3,12 +3,20 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::{Parameters, decode};
-use crate::testing::{object_with_instance, seeded};
+use super::{Bounds, OutputSchema, Parameters, Rejection, decode};
+use crate::{
+    json::{JsonText, TreeSize},
+    testing::{object_with_instance, seeded},
+};
 
 fn accept(schema: &Value, arguments: &Value) -> Result<Value, String> {
     let (parameters, _) = Parameters::compile(schema.clone()).unwrap();
-    parameters.accept(arguments.as_object().unwrap().clone(), 64, &mut Vec::new()).map_err(|failure| failure.message)
+    let bounds = Bounds { nesting: 64, room: TreeSize { values: 1000, bytes: 1 << 20 } };
+    match parameters.accept_text(JsonText::of(arguments).view(), bounds, &mut Vec::new()) {
+        Ok(accepted) => Ok(accepted.view().to_value()),
+        Err(Rejection::Invalid(failure)) => Err(failure.message),
+        Err(Rejection::NoRoom) => Err("no room".into()),
+    }
 }
 
 #[test]
@@ -87,5 +95,56 @@ proptest! {
         let schema = json!({"properties": {"n": {"exclusiveMinimum": 0, "exclusiveMaximum": 1}}});
         let (sent, double) = (json!({"n": written.parse::<Value>().unwrap()}), written.parse::<f64>().unwrap());
         prop_assert_eq!(accept(&schema, &sent).ok(), (0.0 < double && double < 1.0).then_some(sent));
+    }
+}
+
+#[test]
+fn normalizing_needs_as_much_room_as_it_adds() {
+    for (property, sent) in [
+        (json!({"items": {"properties": {"tags": {"default": ["a", "b"]}}}}), json!([{"x": 1}, {"x": 2}])),
+        (json!({"properties": {"a": {"default": {}, "properties": {"b": {"default": 1}}}}}), json!({})),
+        (json!({"type": "array"}), json!("[{},{},[1]]")),
+        (json!({"enum": ["a much longer word"], "x-aliases": {"a much longer word": ["w"]}}), json!("w")),
+        (json!({"type": "integer"}), "1e300".parse().unwrap()),
+    ] {
+        let (parameters, _) = Parameters::compile(json!({"properties": {"p": property}})).unwrap();
+        let sent = JsonText::of(&json!({"p": sent}));
+        let accept = |values, bytes| {
+            let (bounds, mut repairs) = (Bounds { nesting: 64, room: TreeSize { values, bytes } }, Vec::new());
+            let outcome = parameters.accept_text(sent.view(), bounds, &mut repairs);
+            assert_eq!(repairs.is_empty(), matches!(outcome, Err(Rejection::NoRoom)), "{sent:?}");
+            outcome.ok()
+        };
+        let (before, after) = (sent.view().tree_size(), accept(99, 9999).unwrap().view().tree_size());
+        let (values, bytes) = (after.values - before.values, after.bytes - before.bytes);
+        // A comma is counted for each new entry, although the first in an object has none.
+        assert!(accept(values, bytes + 2).is_some(), "{sent:?}");
+        assert!(accept(values, bytes - 1).is_none(), "{sent:?}");
+        assert!(values == 0 || accept(values - 1, 9999).is_none(), "{sent:?}");
+    }
+}
+
+#[test]
+fn an_object_is_too_long_only_if_dropping_cannot_shorten_it_enough() {
+    let properties = json!({"a": {"type": "integer"}, "b": {"type": "integer"}, "c": {"x-hidden": true}});
+    let schema = json!({"maxProperties": 1, "properties": properties});
+    assert_eq!(accept(&schema, &json!({"a": "1", "b": null, "c": 3})), Ok(json!({"a": 1})));
+    let message = "The arguments object must have at most 1 property; got 2. Correct it and call again.";
+    assert_eq!(accept(&schema, &json!({"a": "1", "b": "2"})), Err(message.into()));
+}
+
+#[test]
+fn only_backtracking_recursion_and_great_size_make_a_schema_costly() {
+    let many = Value::from_iter((0..2000).map(|n| (format!("p{n}"), json!({}))));
+    for (property, is_costly) in [
+        (json!({"type": "array", "uniqueItems": true, "items": {"pattern": "^(a+)+\\b$"}}), false),
+        (json!({"not": {"pattern": "(a+)\\1"}}), true),
+        (json!({"patternProperties": {"^(?!x)": {}}}), true),
+        (json!({"items": {"$ref": "#"}}), true),
+        (json!({"properties": many}), true),
+    ] {
+        let schema = json!({"properties": {"p": property}});
+        assert_eq!(Parameters::compile(schema.clone()).unwrap().0.is_costly(), is_costly, "{schema}");
+        assert_eq!(OutputSchema::compile(schema).unwrap().is_costly(), is_costly);
     }
 }

@@ -33,8 +33,10 @@ const MAX_MISSING: usize = 100;
 const MAX_KEYS_FOR_ALL_ERRORS: usize = 1000;
 /// The work that the validator may put into one error of a whole subschema. Such an error can hold every bad member.
 const MAX_ERROR_STEPS: usize = 1_000_000;
-/// Text longer than this is walked without asking first whether it is valid, which would read it again at each level.
-const LARGE_TEXT_BYTES: usize = 64 * 1024;
+/// An array or object with more values than this is walked without asking first whether it is valid. Asking would read it
+/// again at each level above a violation. Text counts as large by its length, which is quicker to tell.
+const LARGE_VALUES: usize = 2000;
+const LARGE_TEXT_BYTES: usize = 16 * 1024;
 /// What it costs to locate a value and to word a sentence about it.
 const SENTENCE_STEPS: usize = 50;
 /// What it costs to compare an unknown key with one known name.
@@ -140,6 +142,10 @@ impl Violations {
     }
 }
 
+fn is_container(value: Instance) -> bool {
+    matches!(value.kind(), JsonKind::Array | JsonKind::Object)
+}
+
 /// What a sentence calls the value at `pointer`.
 fn subject(graph: &Graph, pointer: &str, name: &str) -> String {
     match (pointer.is_empty(), graph.purpose) {
@@ -230,7 +236,11 @@ impl ViolationCollector<'_> {
         value: Instance,
         locate: impl FnOnce() -> Located,
     ) {
-        let is_large = matches!(value, Instance::Text(view) if view.json().len() > LARGE_TEXT_BYTES);
+        let is_large = is_container(value)
+            && match value {
+                Instance::Text(view) => view.json().len() > LARGE_TEXT_BYTES,
+                _ => value.weight(LARGE_VALUES) > LARGE_VALUES,
+            };
         if !self.violations.has_more && (is_large || !self.graph.is_valid(id, value)) {
             self.explain(id, locate().borrow(), !is_large);
         }
@@ -375,10 +385,6 @@ impl ViolationCollector<'_> {
     /// Reports the violations of the one branch that the value seems meant for, or else lists the branches.
     fn visit_union(&mut self, union: &Union, located: &LocatedValue) {
         let (graph, value) = (self.graph, &*located.value);
-        let matches = union.branches.iter().filter(|&&branch| graph.is_valid(branch, located.instance)).count();
-        if matches == 1 || matches > 1 && !union.exclusive {
-            return;
-        }
         let mut intended = union.branches.clone();
         intended.retain(|&branch| graph[branch].types.admits(value));
         if intended.len() > 1 {
@@ -388,6 +394,16 @@ impl ViolationCollector<'_> {
             let required =
                 |branch| graph.certainly_applied(vec![branch]).into_iter().flat_map(|id| &graph[id].required);
             intended.retain(|&branch| required(branch).all(|key| value.get(key).is_some()));
+        }
+        // The branches that were ruled out cannot match an array or an object, so they need not read it.
+        if let [branch] = intended[..]
+            && is_container(located.instance)
+        {
+            return self.visit(branch, located.instance, || located);
+        }
+        let matches = union.branches.iter().filter(|&&branch| graph.is_valid(branch, located.instance)).count();
+        if matches == 1 || matches > 1 && !union.exclusive {
+            return;
         }
         let listed = || wording::list(union.branches.iter().map(|&branch| wording::branch(graph, branch)));
         match intended[..] {

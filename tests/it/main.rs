@@ -22,6 +22,7 @@ mod cli;
 mod clock;
 mod combined;
 mod console;
+mod costly_validation;
 mod deployment;
 mod doubt;
 mod entities;
