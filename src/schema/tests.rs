@@ -148,3 +148,14 @@ fn only_backtracking_recursion_and_great_size_make_a_schema_costly() {
         assert_eq!(OutputSchema::compile(schema).unwrap().is_costly(), is_costly);
     }
 }
+
+#[test]
+fn a_value_with_too_many_bad_members_to_list_is_told_the_keyword() {
+    let schema = OutputSchema::compile(json!({"properties": {"rows": {"unevaluatedItems": false}}})).unwrap();
+    let failure = schema.check_text(JsonText::of(&json!({"rows": vec![0; 20_000]})).view()).unwrap_err();
+    assert!(
+        failure.message.contains("`rows` does not satisfy its schema's `unevaluatedItems`."),
+        "{}",
+        failure.message
+    );
+}

@@ -292,8 +292,22 @@ impl ViolationCollector<'_> {
         {
             let report = || validator.first_error(instance, |error| self.report_error(error, located));
             if work::within(MAX_ERROR_STEPS, report).is_err() {
-                self.report(located, UNEXPLAINED);
+                self.report_unwalked_keyword(id, located);
             }
+        }
+    }
+
+    /// Names the keyword that the walk left unchecked, for a value that is too large to say which member breaks it.
+    fn report_unwalked_keyword(&mut self, id: NodeId, located: &LocatedValue) {
+        let unwalked: &[&str] = match located.instance.kind() {
+            JsonKind::Array => &["unevaluatedItems"],
+            _ if self.graph[id].patterns.iter().all(|(regex, _)| regex.is_some()) => &["unevaluatedProperties"],
+            _ => &["patternProperties", "additionalProperties", "unevaluatedProperties"],
+        };
+        let present = unwalked.iter().filter(|keyword| self.graph.source(id).get(keyword).is_some());
+        match Vec::from_iter(present.map(|keyword| format!("`{keyword}`"))).join(" or ") {
+            keywords if keywords.is_empty() => self.report(located, UNEXPLAINED),
+            keywords => self.report(located, &format!("does not satisfy its schema's {keywords}")),
         }
     }
 

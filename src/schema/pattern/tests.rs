@@ -30,16 +30,20 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn both_matchers_agree_with_the_library(
+    fn both_matchers_agree_with_the_library_and_pay_for_its_work(
         source in patterns(),
         texts in prop::collection::vec("[aaabb库1 A\n]{0,7}", 24),
     ) {
-        let library = fancy_regex::Regex::new(&jsonschema_regex::to_rust_regex(&source).unwrap()).unwrap();
         let (pattern, key_pattern) = (Pattern::new(&source).unwrap(), KeyPattern::new(&source).unwrap());
-        for text in texts {
+        let paid_for = |text: String| Some((backtrack::search(&key_pattern.program, &text, 20_000)?, text));
+        let outcomes: Vec<_> = texts.into_iter().filter_map(paid_for).collect();
+        // `KeyPattern` relies on the library backtracking no more often than was paid for.
+        let most_paid = outcomes.iter().map(|((_, steps), text)| steps + text.len()).max().unwrap_or(0);
+        let translated = jsonschema_regex::to_rust_regex(&source).unwrap();
+        let library = fancy_regex::RegexBuilder::new(&translated).backtrack_limit(most_paid).build().unwrap();
+        for ((is_match, _), text) in outcomes {
             let expected = library.is_match(&text).unwrap();
-            prop_assert_eq!(pattern.is_match(&text), expected, "{:?}", text);
-            prop_assert_eq!(run(&key_pattern.program, &source, &text, usize::MAX), expected, "{:?}", text);
+            prop_assert_eq!((is_match, pattern.is_match(&text)), (expected, expected), "{:?}", text);
         }
     }
 }

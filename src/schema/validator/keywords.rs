@@ -10,8 +10,11 @@ use serde_json::Value;
 use super::representation::{Metered, MeteredNode};
 use crate::schema::{decimal::Decimal, instance::Instance, pattern::Pattern, work};
 
-/// Each keyword that bounds a number, with the test of how a valid number compares to its limit.
-pub const NUMBER_BOUNDS: [(&str, fn(Ordering) -> bool); 4] = [
+/// The test of how a valid number compares to a limit.
+type Comparison = fn(Ordering) -> bool;
+
+/// The keywords that bound a number.
+pub const NUMBER_BOUNDS: [(&str, Comparison); 4] = [
     ("minimum", Ordering::is_ge),
     ("maximum", Ordering::is_le),
     ("exclusiveMinimum", Ordering::is_gt),
@@ -20,7 +23,7 @@ pub const NUMBER_BOUNDS: [(&str, fn(Ordering) -> bool); 4] = [
 
 type Compiled = Result<Box<dyn for<'i> Keyword<'i, Metered>>, ValidationError<'static>>;
 
-pub fn number_bound(limit: &Value, holds: fn(Ordering) -> bool) -> Compiled {
+pub fn number_bound(limit: &Value, holds: Comparison) -> Compiled {
     let limit = limit.as_number().ok_or_else(|| ValidationError::schema("the limit is not a number"))?.to_string();
     keyword(limit.clone(), move |instance| {
         instance.as_number().is_none_or(|number| holds(Decimal::new(number).cmp(&Decimal::new(&limit))))
