@@ -7,6 +7,7 @@ const { AsyncLocalStorage } = require("node:async_hooks");
 const net = require("node:net");
 const path = require("node:path");
 const { pathToFileURL } = require("node:url");
+const { getHeapStatistics } = require("node:v8");
 
 const { Call, send } = require("./call.cjs");
 const { ROOT, decode, encode, fault } = require("./report.cjs");
@@ -120,7 +121,7 @@ async function main() {
     for (const line of lines) receive(run, line);
   });
   fromGateway.on("close", () => process.exit());
-  send("ready", "0", 0, encode({ context: true, cancels }));
+  send("ready", "0", 0, encode({ context: true, cancels, heap_limit: getHeapStatistics().heap_size_limit }));
 }
 
 void main();

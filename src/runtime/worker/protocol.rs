@@ -6,7 +6,7 @@
 //!
 //! | From | Kind | Number | JSON |
 //! |---|---|---|---|
-//! | worker | `ready` | 0 | `{context, cancels}`: see [`Ready`] |
+//! | worker | `ready` | 0 | `{context, cancels, heap_limit}`: see [`Ready`] |
 //! | worker | `broken` | 0 | an error report: the skill does not import |
 //! | gateway | `call` | | `{arguments, context}` |
 //! | worker | `log` | 0 | not JSON, but what the call printed, in hexadecimal |
@@ -47,6 +47,8 @@ pub struct Ready {
     pub context: bool,
     /// Whether the worker can stop a call and show that it has. If it cannot, a timeout always retires it.
     pub cancels: bool,
+    /// The most bytes that Node lets its heap take. Python has no such limit.
+    pub heap_limit: Option<u64>,
 }
 
 /// A line from a worker.
