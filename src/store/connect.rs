@@ -83,6 +83,8 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
         // The log is folded in at 4,000 pages. The same few change in every commit, so a long log copies them less
         // often.
         .pragma("wal_autocheckpoint", "4000")
+        // A log that has grown past twice that gives its room back, or it could keep the disk full for good.
+        .pragma("journal_size_limit", "33554432")
         .busy_timeout(settings.timeout)
         .disable_statement_logging();
     // Two processes that turn a new file to WAL at once do not wait for each other: one fails as busy.
