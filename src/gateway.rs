@@ -14,7 +14,7 @@ use crate::{
     config::Config,
     quality::RevisionGate,
     route::Router,
-    runtime::Runtime,
+    runtime::{self, Runtime},
     store::Store,
     telemetry::Telemetry,
     tools::ToolLists,
@@ -41,7 +41,7 @@ impl Gateway {
     pub async fn start(config: Arc<Config>, address: SocketAddr) -> Result<Arc<Self>> {
         let client = client::builder().build().context("cannot set up the HTTP client")?;
         let grants = Arc::new(Grants::new(&config)?);
-        config.create_state_dir()?;
+        runtime::delete_abandoned_files(config.create_state_dir()?);
         let store = Store::open(&config).await?;
         let authenticator = Authenticator::start(&config, store.clone(), client.clone()).await?;
         if store.is_sqlite() && !address.ip().to_canonical().is_loopback() {

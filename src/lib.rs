@@ -45,6 +45,7 @@ mod template;
 
 // What all of those share.
 mod config;
+mod disk;
 mod effect;
 mod envelope;
 mod json;

@@ -9,7 +9,10 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::task::exponential_backoff;
+use crate::{disk::FreeSpace, task::exponential_backoff};
+
+/// The pause between room being freed and the next try. It lets a deletion finish and the database come back.
+const PAUSE_AFTER_FREED_SPACE: Duration = Duration::from_secs(1);
 
 /// A task that gives one result. Dropping the job cancels the task.
 pub struct Job<T> {
@@ -53,6 +56,10 @@ impl<T: Send + 'static> Job<T> {
 pub struct Backoff {
     failures: u32,
     due: Option<Instant>,
+    /// The room on the state directory's disk just after the last failure.
+    space_at_failure: Option<FreeSpace>,
+    /// How many pauses have been cut short because room was freed.
+    early_tries: u32,
 }
 
 impl Backoff {
@@ -60,7 +67,24 @@ impl Backoff {
     pub fn fail(&mut self, first: Duration, longest: Duration) {
         let pause = exponential_backoff(first, self.failures).min(longest);
         self.failures += 1;
+        self.space_at_failure = None;
         self.due = Some(Instant::now() + pause.mul_f64(0.75 + fastrand::f64() / 4.0));
+    }
+
+    /// Cuts the pause short once the disk has much more room than it had after the failure. A full disk makes work
+    /// fail with errors of every kind, so the error is not asked. `measure` is called only during a pause.
+    pub fn watch_free_space(&mut self, measure: impl FnOnce() -> FreeSpace) {
+        let Some(due) = self.due.filter(|_| self.is_waiting()) else { return };
+        let space = measure();
+        if space.is_much_more_than(*self.space_at_failure.get_or_insert(space)) {
+            // This pause doubles too, in case the room that comes back is only what the failed work itself had taken.
+            let pause = exponential_backoff(PAUSE_AFTER_FREED_SPACE, self.early_tries);
+            if pause < due.duration_since(Instant::now()) {
+                self.due = Some(Instant::now() + pause);
+                self.early_tries += 1;
+            }
+            self.space_at_failure = Some(space);
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -70,5 +94,21 @@ impl Backoff {
     /// Returns true once for each failure, when its pause is over.
     pub fn take_due(&mut self) -> bool {
         self.due.take_if(|due| *due <= Instant::now()).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_long_pause_ends_soon_after_much_room_is_freed_and_not_after_a_little() {
+        let (mut backoff, hour) = (Backoff::default(), Duration::from_hours(1));
+        backoff.fail(hour, hour);
+        for (megabytes, is_due) in [(50, false), (60, false), (0, false), (50, false), (500, true)] {
+            backoff.watch_free_space(|| FreeSpace { bytes: megabytes << 20, files: u64::MAX });
+            tokio::time::advance(PAUSE_AFTER_FREED_SPACE).await;
+            assert_eq!(backoff.take_due(), is_due, "with {megabytes} MB free");
+        }
     }
 }

@@ -25,7 +25,7 @@ use super::{
     state::CatalogState,
     view::Catalog,
 };
-use crate::{config::Config, runtime::Runtime, store::Store, task::blocking, trust::Grants};
+use crate::{config::Config, disk::FreeSpace, runtime::Runtime, store::Store, task::blocking, trust::Grants};
 
 /// The most sources that are read from the mounts at once.
 const READERS: usize = 4;
@@ -203,6 +203,7 @@ impl Loader {
                 io.snapshots.damaged(check)
             })
             .await;
+            retry.watch_free_space(|| FreeSpace::at(&self.io.config.state_dir));
             if damaged.is_empty() || retry.is_waiting() && damaged.iter().all(|digest| unrestored.contains(digest)) {
                 continue;
             }
@@ -220,6 +221,7 @@ impl Loader {
                 true => retry = Backoff::default(),
                 false => retry.fail(Duration::from_secs(1), Duration::from_mins(5)),
             }
+            retry.watch_free_space(|| FreeSpace::at(&self.io.config.state_dir));
         }
     }
 

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     git::Checkout, revision_sync::RevisionSync, scanner::Scanner, source::Source, state::CatalogState, view::Catalog,
 };
-use crate::{config::Config, runtime::Runtime};
+use crate::{config::Config, disk::FreeSpace, runtime::Runtime};
 
 /// How often timers are looked at while some work is under way.
 const BUSY_TICK: Duration = Duration::from_millis(100);
@@ -118,6 +118,7 @@ impl Reconciler {
         }
         let is_ready = *self.published.ready.borrow();
         let progress = self.state.advance(is_ready, self.pending.iter().any(|pending| pending.rescan.force));
+        self.state.watch_free_space(|| FreeSpace::at(&self.config.state_dir));
         if progress.needs_scan {
             self.scanner.request();
         }

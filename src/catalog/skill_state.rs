@@ -10,6 +10,7 @@ use super::{
     view::Catalog,
 };
 use crate::{
+    disk::FreeSpace,
     skill::{Diagnostic, Skill},
     store::revisions::LastGood,
 };
@@ -139,6 +140,12 @@ impl SkillState {
     /// Returns true once for each rejection, when it is time to read the source again.
     pub fn take_due_retry(&mut self) -> bool {
         self.retry.take_due() && matches!(self.latest, Latest::Rejected(_))
+    }
+
+    /// Brings the next tries forward if room has been freed on the state directory's disk.
+    pub fn watch_free_space(&mut self, measure: impl Fn() -> FreeSpace) {
+        self.retry.watch_free_space(&measure);
+        self.restore_retry.watch_free_space(&measure);
     }
 
     pub fn reset_retries(&mut self) {

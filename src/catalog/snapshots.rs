@@ -129,9 +129,11 @@ impl Snapshots {
             if self.held().contains_key(&name) {
                 _ = touch(&entry.path());
             } else if entry.metadata()?.modified()?.elapsed().is_ok_and(|unused| unused >= keep) {
-                let bin = self.staging()?;
-                fs::rename(entry.path(), bin.path().join("old"))?;
+                // The snapshot is moved aside without making a directory for it, which a full disk would refuse.
+                let unused = self.dir.join(format!("{STAGING}{:016x}", fastrand::u64(..)));
+                fs::rename(entry.path(), &unused)?;
                 drop(collecting);
+                _ = fs::remove_dir_all(unused);
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 //!
 //! It does no I/O and never waits, so tests can drive it with fake `Stages` and paused time.
 
-use std::{sync::Arc, time::Duration};
+use std::{cell::LazyCell, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
@@ -17,7 +17,7 @@ use super::{
     stages::StageRunner,
     view::{Catalog, Problem},
 };
-use crate::{config::Config, skill::Skill};
+use crate::{config::Config, disk::FreeSpace, skill::Skill};
 
 /// Grants are checked again this often, or every `scan.interval` if that is shorter.
 const GRANT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -145,6 +145,13 @@ impl CatalogState {
             progress.is_busy |= source.busy_since.is_some();
         }
         progress
+    }
+
+    /// Brings the next tries of what has failed forward, if room has been freed on the state directory's disk.
+    /// `measure` is called only while something waits for another try.
+    pub fn watch_free_space(&mut self, measure: impl FnOnce() -> FreeSpace) {
+        let space = LazyCell::new(measure);
+        self.sources.skills_mut().for_each(|skill| skill.watch_free_space(|| *space));
     }
 
     /// Hands out the names and builds the catalog that follows `live`. Returns `None` if it would be the same.

@@ -8,6 +8,7 @@ use std::{
     collections::{HashMap, HashSet},
     fs::{self, File},
     io::{self, BufReader, BufWriter, Read, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -41,14 +42,19 @@ impl VectorCache {
     pub fn read(&self, wanted: &HashSet<TextHash>, may_compact: bool) -> HashMap<TextHash, Vector> {
         let (mut found, mut unused, mut valid_bytes) = (HashMap::new(), 0, 0);
         let Ok(file) = File::open(&self.0) else { return found };
+        // The lock keeps an entry that is being appended from being taken for a torn one.
+        _ = file.lock_shared();
         let mut reader = BufReader::new(&file);
         while let Ok((hash, vector)) = read_entry(&mut reader) {
             valid_bytes += ENTRY_HEADER_BYTES + 4 * (vector.sentence.len() + vector.words.len()) as u64;
             unused += usize::from(!wanted.contains(&hash) || found.insert(hash, vector).is_some());
         }
         // A crash can leave half an entry at the end, and no entry that is appended after it could be read.
-        let is_torn = file.metadata().is_ok_and(|file| file.len() != valid_bytes);
-        if may_compact && (is_torn || unused > found.len().max(MAX_UNUSED_ENTRIES)) {
+        // Cutting it off needs no room on the disk.
+        if file.metadata().is_ok_and(|file| file.len() > valid_bytes) {
+            _ = self.cut(&file, valid_bytes);
+        }
+        if may_compact && unused > found.len().max(MAX_UNUSED_ENTRIES) {
             _ = self.rewrite(&found);
         }
         found
@@ -58,7 +64,17 @@ impl VectorCache {
     pub fn add(&self, entries: &[(TextHash, Vector)]) -> io::Result<()> {
         fs::create_dir_all(self.dir())?;
         let bytes: Vec<_> = entries.iter().flat_map(|(hash, vector)| encode_entry(hash, vector)).collect();
-        File::options().create(true).append(true).open(&self.0)?.write_all(&bytes)
+        let mut file = File::options().create(true).append(true).open(&self.0)?;
+        _ = file.lock();
+        let length = file.metadata()?.len();
+        // A full disk takes a part of the entries. The next ones would then be read as the rest of a wrong vector.
+        file.write_all(&bytes).inspect_err(|_| _ = file.set_len(length))
+    }
+
+    /// Shortens the file that was `read`, unless another process has replaced it meanwhile.
+    fn cut(&self, read: &File, length: u64) -> io::Result<()> {
+        let file = File::options().write(true).open(&self.0)?;
+        if file.metadata()?.ino() == read.metadata()?.ino() { file.set_len(length) } else { Ok(()) }
     }
 
     fn rewrite(&self, entries: &HashMap<TextHash, Vector>) -> io::Result<()> {

@@ -28,7 +28,7 @@ use sensitive::RecentSensitive;
 use serde::Serialize;
 use tokio::{
     sync::{Mutex, Notify, watch},
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 use utoipa::ToSchema;
 
@@ -232,7 +232,8 @@ impl Router {
                 let error = format!("{error:#}");
                 tracing::warn!(model = self.settings.model, error, "cannot use the model; routing lexically");
                 self.set_state(Status::Failed, Some(error));
-                sleep(retry_delay).await;
+                // A download that did not fit on the disk is tried again as soon as it may.
+                _ = timeout(retry_delay, crate::disk::wait_for_more_room(self.settings.cache_dir())).await;
                 retry_delay = MAX_RETRY_DELAY.min(retry_delay * 2);
                 continue;
             }

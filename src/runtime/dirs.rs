@@ -28,6 +28,12 @@ const RUNNERS: [(&str, &str); 10] = [
     ("modules.cjs", include_str!("runners/modules.cjs")),
 ];
 
+/// The directory that holds the scratch space of every gateway with this state directory.
+const SCRATCH: &str = "scratch";
+/// A process that has just been killed may still finish making a file, so a deletion is tried this many times.
+const DELETION_TRIES: u32 = 5;
+const DELETION_PAUSE: Duration = Duration::from_millis(50);
+
 pub struct RuntimeDirs {
     /// The directory of the runners. It is named for their content, so that two versions of the gateway can share a
     /// state directory.
@@ -52,8 +58,8 @@ impl RuntimeDirs {
             create_private(&dir).and_then(|()| fs::canonicalize(dir))
         };
         let runners = make(&format!("runners/{}", digest(RUNNERS.map(|(_, source)| source))))?;
-        let scratch = tempfile::Builder::new().prefix("").tempdir_in(make("scratch")?)?.keep();
-        let lock = Mutex::new(lock(&scratch)?);
+        let scratch = make(SCRATCH)?.join(format!("{:08x}", fastrand::u32(..)));
+        let lock = Mutex::new(create_locked(&scratch)?);
         let dirs = Self {
             runners,
             import_checks: make("checks")?,
@@ -77,22 +83,14 @@ impl RuntimeDirs {
             }
         }
         if !self.scratch.exists() {
-            create_private(&self.scratch)?;
-            *held = lock(&self.scratch)?;
+            *held = create_locked(&self.scratch)?;
         }
         Ok(())
     }
 
-    /// Deletes the scratch space of gateways that are gone. This blocks.
-    pub fn delete_abandoned_scratch(&self) {
-        for entry in self.scratch.parent().and_then(|all| fs::read_dir(all).ok()).into_iter().flatten().flatten() {
-            // A directory that has just been made may belong to a gateway that is about to lock it.
-            if is_older(&entry, Duration::from_secs(10))
-                && File::open(entry.path()).is_ok_and(|it| it.try_lock().is_ok())
-            {
-                force_remove(&entry.path());
-            }
-        }
+    /// Deletes this gateway's scratch space, once it runs no more processes. This blocks.
+    pub fn delete_scratch(&self) {
+        force_remove(&self.scratch);
     }
 
     /// The `data_dir` of a skill and a project, which is made if it is missing.
@@ -121,7 +119,7 @@ impl RuntimeDirs {
 
 impl Drop for RuntimeDirs {
     fn drop(&mut self) {
-        force_remove(&self.scratch);
+        self.delete_scratch();
     }
 }
 
@@ -152,7 +150,25 @@ pub fn create_private(dir: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }
 
-fn lock(dir: &Path) -> io::Result<File> {
+/// Deletes the scratch space of the gateways that are gone. This blocks, and needs no room on the disk.
+pub fn delete_abandoned_scratch(state_dir: &Path) {
+    let all = state_dir.join(SCRATCH);
+    let try_lock = |dir: &Path| File::open(dir).ok().filter(|file| file.try_lock().is_ok());
+    let Some(listing) = File::open(&all).ok().filter(|file| file.lock().is_ok()) else { return };
+    let dirs = fs::read_dir(&all).into_iter().flatten().flatten().map(|entry| entry.path());
+    let abandoned: Vec<_> = dirs.filter(|dir| try_lock(dir).is_some()).collect();
+    _ = listing.unlock();
+    abandoned.iter().for_each(|dir| force_remove(dir));
+}
+
+/// Makes a gateway's scratch space, and returns it opened and locked.
+fn create_locked(dir: &Path) -> io::Result<File> {
+    let all = dir.parent().expect("scratch space is in the state directory");
+    create_private(all)?;
+    // This lock keeps `delete_abandoned_scratch` from finding the directory before it has a lock of its own.
+    let creating = File::open(all)?;
+    _ = creating.lock_shared();
+    create_private(dir)?;
     let file = File::open(dir)?;
     // Some network file systems cannot lock. No other gateway can take the lock there either, so none deletes `dir`.
     _ = file.try_lock();
@@ -161,15 +177,19 @@ fn lock(dir: &Path) -> io::Result<File> {
 
 /// Deletes a tree. A skill may leave directories whose mode keeps even their owner out, so those are opened up first.
 fn force_remove(dir: &Path) {
-    let mut pending = vec![dir.to_owned()];
-    if fs::remove_dir_all(dir).is_err() {
+    for tries in 0..DELETION_TRIES {
+        if fs::remove_dir_all(dir).is_ok() || dir.symlink_metadata().is_err() {
+            return;
+        }
+        std::thread::sleep(DELETION_PAUSE * tries);
+        let mut pending = vec![dir.to_owned()];
         while let Some(dir) = pending.pop() {
             _ = fs::set_permissions(&dir, fs::Permissions::from_mode(0o700));
             let entries = fs::read_dir(dir).into_iter().flatten().flatten();
             pending.extend(entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()));
         }
-        _ = fs::remove_dir_all(dir);
     }
+    tracing::warn!(dir = %dir.display(), "cannot delete a temporary directory");
 }
 
 pub fn is_older(entry: &fs::DirEntry, age: Duration) -> bool {
@@ -200,8 +220,7 @@ mod tests {
         let dirs = RuntimeDirs::create(state.path()).unwrap();
         fs::remove_dir_all(state.path()).unwrap();
         let scratch = dirs.scratch().unwrap();
-        File::open(&dirs.scratch).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-        dirs.delete_abandoned_scratch();
+        delete_abandoned_scratch(state.path());
         assert!(scratch.path().exists());
     }
 

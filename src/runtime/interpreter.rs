@@ -21,12 +21,26 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Prints Python's executable, its two prefixes and its import path, with NULs between them. It also caches the
 /// runners' bytecode, which a confined worker could not write.
+///
+/// On a full disk the runners may be missing, and older versions of Python keep the part of the bytecode that fitted.
+/// They then fail on every import of it, so bytecode that does not load is deleted.
 const PYTHON_PROBE: &str = "
-import os, sys
+import marshal, os, sys
 if sys.version_info < (3, 9): sys.exit('it is Python %d.%d, and skills need 3.9 or later' % sys.version_info[:2])
 from importlib.machinery import SourceFileLoader
-for file in os.listdir(sys.argv[1]):
-    if file.endswith('.py'): SourceFileLoader(file[:-3], os.path.join(sys.argv[1], file)).get_code(file[:-3])
+from importlib.util import cache_from_source
+HEADER_BYTES = 16
+def delete_if_cut(cached):
+    try:
+        with open(cached, 'rb') as file: marshal.loads(file.read()[HEADER_BYTES:])
+    except FileNotFoundError: pass
+    except (EOFError, TypeError, ValueError): os.remove(cached)
+for name in os.listdir(sys.argv[1]) if os.path.isdir(sys.argv[1]) else []:
+    if name.endswith('.py'):
+        path = os.path.join(sys.argv[1], name)
+        delete_if_cut(cache_from_source(path))
+        SourceFileLoader(name[:-3], path).get_code(name[:-3])
+        delete_if_cut(cache_from_source(path))
 sys.stdout.write('\\0'.join([sys.executable, sys.prefix, sys.base_prefix] + sys.path))
 ";
 

@@ -23,6 +23,7 @@ mod worker;
 
 use std::{
     collections::HashSet,
+    path::Path,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -126,13 +127,22 @@ impl Runtime {
         &self.launcher.sandbox.confinement
     }
 
-    /// Stops every executor.
+    /// Stops every executor, and deletes what their processes have left in their temporary directories.
     pub async fn stop(&self) {
         join_all(self.all_executors().map(Executor::stop)).await;
+        let launcher = self.launcher.clone();
+        blocking(move || launcher.dirs.delete_scratch()).await;
     }
 }
 
-/// Periodically deletes the environments and import checks that no revision uses, and the scratch directories of
+/// Deletes the temporary files and unfinished installs of gateways that are gone. This blocks. A start does it before
+/// it writes anything, because those files may be what has filled the disk.
+pub fn delete_abandoned_files(state_dir: &Path) {
+    dirs::delete_abandoned_scratch(state_dir);
+    environment::delete_unfinished(state_dir);
+}
+
+/// Periodically deletes the environments and import checks that no revision uses, and the temporary files of
 /// gateways that are gone. It ends when the runtime has been dropped.
 async fn delete_unused_files(runtime: Weak<Runtime>, keep_unused: Duration) {
     loop {
@@ -142,7 +152,7 @@ async fn delete_unused_files(runtime: Weak<Runtime>, keep_unused: Duration) {
         runtime.launcher.toolchain().await.environments.remove_unused().await;
         let delete = move || {
             runtime.workers.import_checks.delete_unused(&live);
-            runtime.launcher.dirs.delete_abandoned_scratch();
+            delete_abandoned_files(&runtime.launcher.config.state_dir);
         };
         blocking(delete).await;
     }

@@ -24,13 +24,16 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     config::{Config, GitSource},
-    program,
+    disk, program,
     task::blocking,
 };
 
 const MAX_PULL: Duration = Duration::from_mins(5);
 const CURRENT: &str = "current";
 const LOCK: &str = "lock";
+/// The directories in which a pull writes a commit's files and its repository.
+const INCOMING: &str = "incoming";
+const REPOSITORY: &str = "repository";
 
 /// One repository, pulled in the background for as long as this lives.
 pub struct Checkout {
@@ -135,7 +138,10 @@ impl Puller {
                 changed();
             }
             self.pulls.send_modify(|pulls| pulls.ended += 1);
-            _ = timeout(self.settings.interval, self.wake.notified()).await;
+            tokio::select! {
+                _ = timeout(self.settings.interval, self.wake.notified()) => {}
+                () = disk::wait_for_more_room(&self.dir), if pulled.is_err() => {}
+            }
         }
     }
 
@@ -155,15 +161,30 @@ impl Puller {
         let tidy = move || remove_all_but(&dir, &kept).and(remove_all_but(dir.parent().unwrap_or(&dir), &configured));
         blocking(tidy).await.map_err(disk_error)?;
 
-        let is_current = |commit: &str| current.as_deref() == Some(commit.as_ref());
         let (name, commit) = remote.resolve(&self.settings.reference).await?;
-        if is_current(&commit) {
+        if current.as_deref() == Some(commit.as_ref()) {
             return Ok(None);
         }
-        let incoming = self.dir.join("incoming");
+        let fetched = self.fetch(&remote, &name, commit.len(), current.as_deref()).await;
+        // What a failed fetch has written may be what fills the disk, so it does not wait for the next pull.
+        for unfinished in [INCOMING, REPOSITORY] {
+            _ = tokio::fs::remove_dir_all(self.dir.join(unfinished)).await;
+        }
+        fetched
+    }
+
+    /// Fetches `name`, and makes its commit the current one. Returns that commit, unless it is `current` already.
+    async fn fetch(
+        &self,
+        remote: &GitRemote,
+        name: &str,
+        id_digits: usize,
+        current: Option<&Path>,
+    ) -> Result<Option<String>, String> {
+        let incoming = self.dir.join(INCOMING);
         fs::create_dir(&incoming).map_err(disk_error)?;
-        let commit = remote.check_out(&name, commit.len(), &self.dir.join("repository"), &incoming).await?;
-        if is_current(&commit) {
+        let commit = remote.check_out(name, id_digits, &self.dir.join(REPOSITORY), &incoming).await?;
+        if current == Some(commit.as_ref()) {
             return Ok(None);
         }
         let inside = incoming.canonicalize().map_err(disk_error)?;
@@ -178,7 +199,7 @@ impl Puller {
             #[cfg(target_os = "linux")]
             rustix::fs::syncfs(File::open(&dir)?)?;
             std::os::unix::fs::symlink(target, dir.join("next"))?;
-            fs::rename(dir.join("next"), link)
+            fs::rename(dir.join("next"), dir.join(CURRENT))
         };
         blocking(publish).await.map_err(disk_error)?;
         Ok(Some(commit))

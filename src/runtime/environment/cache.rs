@@ -79,6 +79,22 @@ impl EnvironmentCache {
         Ok(Some(CacheLookup::Missing(PendingInstall { dir, work, lock })))
     }
 
+    /// Deletes what is left of the installs that were cancelled, or whose gateway was killed. This blocks.
+    pub fn remove_unfinished(&self) {
+        for entry in fs::read_dir(&self.root).into_iter().flatten().flatten() {
+            let dir = entry.path();
+            let is_unfinished = || dir.extension().is_none() && dir.is_dir() && !dir.join(MARKER).exists();
+            // An install that was under way may have finished just before its lock was free.
+            if is_unfinished()
+                && let Ok(Some(_lock)) = lock(&dir, File::try_lock)
+                && is_unfinished()
+                && let Err(error) = remove(&dir)
+            {
+                tracing::warn!(dir = %dir.display(), %error, "cannot delete an unfinished install");
+            }
+        }
+    }
+
     /// Deletes the environments that no process has had locked for `keep_unused`. This blocks.
     pub fn remove_unused(&self, keep_unused: Duration) {
         for entry in fs::read_dir(&self.root).into_iter().flatten().flatten() {
@@ -180,6 +196,8 @@ mod tests {
         let Ok(CacheLookup::Missing(crashed)) = ours.look_up("a").await else { panic!("nothing is installed yet") };
         fs::write(crashed.dir.join("half"), "").unwrap();
         assert!(theirs.try_look_up("a").unwrap().is_none());
+        theirs.remove_unfinished();
+        assert!(crashed.dir.join("half").exists());
         drop(crashed);
 
         let Ok(CacheLookup::Missing(pending)) = ours.look_up("a").await else { panic!("the install did not finish") };
@@ -187,6 +205,7 @@ mod tests {
         let installed = pending.finish().await.unwrap();
         assert!(matches!(theirs.look_up("a").await, Ok(CacheLookup::Installed(_))));
         theirs.remove_unused(Duration::ZERO);
+        theirs.remove_unfinished();
         assert!(installed.is_intact());
 
         // Closing the file might not unlock it, since a process that another test is starting may have a copy.

@@ -15,9 +15,9 @@ mod settings;
 
 use std::{
     collections::HashMap,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, Weak},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use cache::{CacheLookup, EnvironmentCache, InstalledDir};
@@ -28,6 +28,7 @@ use tokio::sync::Semaphore;
 use super::{interpreter::Interpreter, process::reaper::Reaper, sandbox::Sandbox};
 use crate::{
     config::Config,
+    disk::FreeSpace,
     program,
     skill::{Diagnostic, Run, Severity, Skill},
     task::blocking,
@@ -35,6 +36,11 @@ use crate::{
 
 /// The most installs that run at once. They are heavy on disk and network, and calls are being served meanwhile.
 const CONCURRENT_INSTALLS: usize = 4;
+/// The directory of the environments, in the state directory.
+const ENVIRONMENTS: &str = "environments";
+/// How often an install looks at the room on its disk.
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+const DISK_IS_FULL: &str = "the disk of `state_dir` is full";
 
 /// What was installed for one revision. It stays on disk while anything holds it.
 #[derive(Debug, Default)]
@@ -89,7 +95,7 @@ impl Environments {
         python: Option<Interpreter>,
         node: Option<Interpreter>,
     ) -> Self {
-        let cache = Arc::new(EnvironmentCache::new(config.state_dir.join("environments")));
+        let cache = Arc::new(EnvironmentCache::new(config.state_dir.join(ENVIRONMENTS)));
         let install_permits = Semaphore::new(CONCURRENT_INSTALLS);
         Self { config, sandbox, reaper, python, node, cache, states: Mutex::default(), install_permits }
     }
@@ -171,6 +177,7 @@ impl Environments {
                     Ecosystem::Node => installer.node().await,
                 }
             };
+            let install = unless_disk_fills(&pending.dir, install);
             match tokio::time::timeout(timeout, install).await.map_err(too_slow).flatten() {
                 Ok(()) => pending.finish().await,
                 Err(error_text) => {
@@ -191,7 +198,12 @@ impl Environments {
     fn diagnose(&self, declared: &Dependencies, error_text: &str) -> Diagnostic {
         let settings = &self.config.dependencies;
         let urls = [&settings.python_index, &settings.npm_registry].into_iter().flatten().map(|url| url.expose());
-        declared.diagnose_failure(&program::summarize_error(error_text, urls))
+        let diagnostic = declared.diagnose_failure(&program::summarize_error(error_text, urls));
+        let signs = [DISK_IS_FULL, "No space left on device", "ENOSPC", "Disk quota exceeded"];
+        match signs.iter().any(|sign| error_text.contains(sign)) {
+            true => diagnostic.hint("free some room on the disk of `state_dir`").transient(),
+            false => diagnostic,
+        }
     }
 
     /// Deletes environments that nothing has held for `scan.keep_unused`.
@@ -201,5 +213,26 @@ impl Environments {
         });
         let (cache, keep_unused) = (self.cache.clone(), self.config.scan.keep_unused);
         blocking(move || cache.remove_unused(keep_unused)).await;
+    }
+}
+
+/// Deletes the environments whose install neither finished nor is under way. This blocks.
+pub fn delete_unfinished(state_dir: &Path) {
+    EnvironmentCache::new(state_dir.join(ENVIRONMENTS)).remove_unfinished();
+}
+
+/// Fails an install as soon as its disk is full, whatever the installer says. An installer may report success although
+/// it has cut a file of bytecode short or left an optional package out, and that environment would be kept for good.
+async fn unless_disk_fills(dir: &Path, install: impl Future<Output = Result<(), String>>) -> Result<(), String> {
+    let is_full = || FreeSpace::at(dir).is_full();
+    let fills = async {
+        while !is_full() {
+            tokio::time::sleep(DISK_CHECK_INTERVAL).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = fills => Err(DISK_IS_FULL.into()),
+        installed = install => if is_full() { Err(DISK_IS_FULL.into()) } else { installed },
     }
 }
