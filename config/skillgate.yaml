@@ -164,6 +164,7 @@ workers:
   python: python3
   node: node
   # Processes of one skill that states no number as its `concurrency`. Each serves the skill's `calls_per_worker` at once.
+  # Each further project that calls the skill adds one worker.
   per_skill: 8
   # Processes of all skills.
   max: 64

@@ -144,6 +144,10 @@ impl Launcher {
 }
 
 impl Launch<'_> {
+    pub fn temporary_dir(&self) -> &Path {
+        self.home.path()
+    }
+
     pub fn python(&self) -> Result<PathBuf, Diagnostic> {
         let base = self.toolchain.python.as_ref().map_err(Clone::clone)?;
         Ok(self.environment.venv.as_ref().map_or_else(|| base.path.clone(), |venv| venv.join("bin/python")))
@@ -237,6 +241,7 @@ fn data_owner(skill: &Skill) -> String {
     }
 }
 
+/// The system has refused something, such as room on a disk or another process, which it may well grant later.
 pub fn cannot_start(error: io::Error) -> Diagnostic {
-    Diagnostic::error("cannot-start", format!("cannot start its process: {error}"))
+    Diagnostic::error("cannot-start", format!("cannot start its process: {error}")).transient()
 }

@@ -65,6 +65,11 @@ pub struct Killer {
 }
 
 impl Killer {
+    /// The id of the process, unless it has been killed. It leads its group, so the two have the same id.
+    pub fn pid(&self) -> Option<Pid> {
+        *self.group.lock().unwrap()
+    }
+
     /// It does not wait for them to be gone, but none of them runs any more once it returns.
     pub fn kill(&self) {
         let mut group = self.group.lock().unwrap();

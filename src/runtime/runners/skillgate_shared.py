@@ -254,11 +254,11 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 
 def stack_bytes(threads: int) -> int:
-    """A thread's whole stack counts against `sandbox.memory`, so the stacks together get at most half of that,
-    unless that leaves each too little for Python's own limit on recursion.
+    """A thread's whole stack counts against `sandbox.memory`, so the stacks together get at most a quarter of that,
+    unless that leaves each too little for Python's own limit on recursion. Each call can then start a thread of its own.
     """
     memory, _ = resource.getrlimit(resource.RLIMIT_DATA)
-    share = MAX_STACK_BYTES if memory == resource.RLIM_INFINITY else memory // 2 // threads
+    share = MAX_STACK_BYTES if memory == resource.RLIM_INFINITY else memory // 4 // threads
     # A stack's size must be a whole number of pages.
     return min(max(share, MIN_STACK_BYTES), MAX_STACK_BYTES) & -MIN_STACK_BYTES
 

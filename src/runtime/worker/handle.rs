@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -17,9 +17,11 @@ use tokio::{
 use super::{
     connection::{CallEvent, Connection, Ending, Request},
     error_report::ErrorReport,
-    protocol::{self, CallId, MessageKind, Ready, WorkerMessage},
+    protocol::{self, AnswerKind, CallId, MessageKind, Ready, WorkerMessage},
+    usage::{Fitness, UsageWatch, WatchedWorker},
 };
 use crate::{
+    disk::FreeSpace,
     envelope::Envelope,
     executor::Attempt,
     runtime::{
@@ -38,6 +40,7 @@ pub struct Worker {
     killer: Killer,
     calls_sent: AtomicU64,
     data_dir: String,
+    usage: Arc<UsageWatch>,
     pub ready: Ready,
 }
 
@@ -45,11 +48,13 @@ pub struct Worker {
 pub struct StartError {
     pub diagnostic: Diagnostic,
     pub logs: String,
+    /// Whether the state directory's disk was full, which can make a start fail with any error.
+    pub is_disk_full: bool,
 }
 
 impl From<Diagnostic> for StartError {
     fn from(diagnostic: Diagnostic) -> Self {
-        Self { diagnostic, logs: String::new() }
+        Self { diagnostic, logs: String::new(), is_disk_full: false }
     }
 }
 
@@ -57,12 +62,23 @@ impl From<Diagnostic> for StartError {
 pub struct SentCall {
     pub id: CallId,
     events: UnboundedReceiver<CallEvent>,
+    sent_at: Instant,
+    /// Taken when the call ends, which is when its worker is measured.
+    usage: Option<Arc<UsageWatch>>,
 }
 
 impl Worker {
     /// Starts a worker and waits until it has imported the skill. `project` is `None` for the import check, whose
     /// worker has no project's data and must not be given calls.
     pub async fn start(launcher: &Launcher, skill: &Arc<Skill>, project: Option<&str>) -> Result<Self, StartError> {
+        // The disk is looked at first too, since a start that fails gives back the little room that it had found.
+        let is_disk_full = || FreeSpace::at(&launcher.config.state_dir).is_full();
+        let was_disk_full = is_disk_full();
+        let started = Self::launch(launcher, skill, project).await;
+        started.map_err(|error| StartError { is_disk_full: was_disk_full || is_disk_full(), ..error })
+    }
+
+    async fn launch(launcher: &Launcher, skill: &Arc<Skill>, project: Option<&str>) -> Result<Self, StartError> {
         let launch = launcher.launch(skill, project).await?;
         let (runners, calls_per_worker) = (&launcher.dirs.runners, skill.calls_per_worker.to_string());
         let kind = if skill.is_possible_write() { "write" } else { "read" };
@@ -80,12 +96,20 @@ impl Worker {
             _ => unreachable!("only Python and Node skills have workers"),
         }
         let (config, data_dir) = (&launcher.config, launch.data_dir.to_string_lossy().into());
+        let temporary_dir = launch.temporary_dir().into();
         let mut connection =
             Connection::open(launch, command, &config.limits, skill.calls_per_worker > 1).map_err(cannot_start)?;
         let ready = wait_until_ready(&mut connection, entry, config.workers.start_timeout).await?;
         let ((requests, received), killer) = (unbounded_channel(), connection.killer.clone());
         tokio::spawn(connection.serve(received));
-        Ok(Self { requests, killer, calls_sent: 0.into(), data_dir, ready })
+        let (project, pid, heap_limit) = (project.unwrap_or_default(), killer.pid(), ready.heap_limit);
+        let usage = UsageWatch::start(WatchedWorker { skill, project, pid, temporary_dir, heap_limit }, config);
+        Ok(Self { requests, killer, calls_sent: 0.into(), data_dir, usage, ready })
+    }
+
+    /// Whether the worker can take more calls, by what it held when its latest call ended.
+    pub fn fitness(&self) -> Fitness {
+        self.usage.fitness()
     }
 
     pub fn send(&self, attempt: &Attempt) -> SentCall {
@@ -94,7 +118,9 @@ impl Worker {
         if self.requests.send(Request::Call { id, line, events: sender.clone() }).is_err() {
             _ = sender.send(CallEvent::Ended { ending: Ending::Undelivered, logs: String::new() });
         }
-        SentCall { id, events }
+        let sent_at = Instant::now();
+        self.usage.call_started(sent_at);
+        SentCall { id, events, sent_at, usage: Some(self.usage.clone()) }
     }
 
     /// Answers a nested call. If the worker is gone, the call learns of that from its next event.
@@ -130,7 +156,20 @@ impl SentCall {
             ending: Ending::Crashed { how: "was lost".into(), was_alone: false },
             logs: String::new(),
         };
-        self.events.recv().await.unwrap_or_else(lost)
+        let event = self.events.recv().await.unwrap_or_else(lost);
+        if let CallEvent::Ended { ending, .. } = &event
+            && let Some(usage) = self.usage.take()
+        {
+            match ending {
+                Ending::Answered { kind: AnswerKind::Raised, json, .. } => {
+                    usage.call_ended(self.sent_at, json.as_deref())
+                }
+                Ending::Answered { .. } | Ending::Stopped => usage.call_ended(self.sent_at, None),
+                // The worker is gone, so there is nothing to measure.
+                Ending::Crashed { .. } | Ending::Undelivered => {}
+            }
+        }
+        event
     }
 
     /// Waits until the call's code has stopped, and returns how it ended and its last logs.
@@ -150,7 +189,7 @@ async fn wait_until_ready(connection: &mut Connection, entry: &Path, limit: Dura
         let diagnostic = Diagnostic::error("import-timeout", format!("importing it takes more than {limit}"))
             .at(entry, None)
             .hint("move slow work into `run`, or raise the `workers.start_timeout` setting");
-        return Err(StartError { diagnostic, logs: connection.take_output() });
+        return Err(StartError { logs: connection.take_output(), ..diagnostic.into() });
     };
     let message = line.as_ref().and_then(|line| WorkerMessage::parse(&line.bytes));
     let payload_of = |kind| message.as_ref().filter(|message| message.kind == kind).map(|message| message.payload);
@@ -162,5 +201,6 @@ async fn wait_until_ready(connection: &mut Connection, entry: &Path, limit: Dura
     let how_it_ended = connection.describe_exit().await;
     let logs = connection.take_output();
     let report = report.unwrap_or_else(|| ErrorReport::from_exit(&how_it_ended, &logs));
-    Err(StartError { diagnostic: report.into_diagnostic(&entry, &logs), logs })
+    let diagnostic = report.into_diagnostic(&entry, &logs);
+    Err(StartError { logs, ..diagnostic.into() })
 }

@@ -4,7 +4,7 @@ use std::{collections::HashSet, fs, sync::Arc, time::Duration};
 
 use tokio::sync::Semaphore;
 
-use super::handle::Worker;
+use super::handle::{StartError, Worker};
 use crate::{
     runtime::{dirs, launch::Launcher},
     skill::{Diagnostic, Run, Skill},
@@ -51,7 +51,11 @@ impl ImportChecks {
                 start.await
             }
         };
-        started.map_err(|error| error.diagnostic)?.end().await;
+        let diagnose = |error: StartError| match error.is_disk_full {
+            true => error.diagnostic.hint("the disk of `state_dir` is full; free some room").transient(),
+            false => error.diagnostic,
+        };
+        started.map_err(diagnose)?.end().await;
         _ = dirs::create_private(&launcher.dirs.import_checks).and_then(|()| fs::write(pass_file, conditions));
         Ok(())
     }

@@ -9,6 +9,7 @@ mod import_check;
 mod lines;
 pub mod pool;
 mod protocol;
+mod usage;
 
 use std::sync::Arc;
 

@@ -10,6 +10,7 @@
 
 mod backoff;
 mod call_speed;
+mod known_leak;
 mod pooled_worker;
 mod process_pool;
 mod refusal;
@@ -32,7 +33,7 @@ use scheduler::{BalanceActions, PoolLimits, Released, Requested, Scheduler, Work
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::handle::Worker;
+use super::{handle::Worker, usage::Fitness};
 use crate::{executor::Attempt, runtime::launch::Launcher, skill::Skill};
 
 /// How often the balancer runs while calls wait.
@@ -202,8 +203,9 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let now = Instant::now();
+        let fitness = self.worker.as_ref().map_or(Fitness::UNLIMITED, |worker| worker.fitness());
         let Released { assignments, to_kill, has_room } =
-            self.pools.scheduler().release(self.place, self.departure, now);
+            self.pools.scheduler().release(self.place, self.departure, fitness, now);
         to_kill.iter().for_each(|worker| worker.kill());
         if has_room {
             self.pools.wake_balancer.notify_one();

@@ -11,6 +11,8 @@ pub struct PooledWorker<W> {
     pub worker: W,
     /// A worker has `calls_per_worker` places. A call takes one, or all of them if it must run alone.
     pub taken_places: usize,
+    /// How many places may be taken. It is less than `calls_per_worker` while more calls could take it past a limit.
+    pub open_places: usize,
     /// How many of its calls have been cancelled and have not stopped yet. While there are any, the worker is
     /// *suspended*: it may be stuck, so it gets no new calls.
     pub cancelled_calls: usize,
@@ -23,8 +25,17 @@ pub struct PooledWorker<W> {
 }
 
 impl<W> PooledWorker<W> {
-    pub fn new(id: WorkerId, worker: W, now: Instant) -> Self {
-        Self { id, worker, taken_places: 0, cancelled_calls: 0, is_retired: false, has_crashed: false, last_used: now }
+    pub fn new(id: WorkerId, worker: W, open_places: usize, now: Instant) -> Self {
+        Self {
+            id,
+            worker,
+            taken_places: 0,
+            open_places,
+            cancelled_calls: 0,
+            is_retired: false,
+            has_crashed: false,
+            last_used: now,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -35,7 +46,9 @@ impl<W> PooledWorker<W> {
         !self.is_retired && self.cancelled_calls > 0
     }
 
-    pub fn takes_calls(&self) -> bool {
-        !self.is_retired && self.cancelled_calls == 0
+    /// Whether it can take a call that needs `size` places. An idle worker takes any one call.
+    pub fn has_room_for(&self, size: usize) -> bool {
+        let takes_calls = !self.is_retired && self.cancelled_calls == 0;
+        takes_calls && (self.is_idle() || self.taken_places + size <= self.open_places)
     }
 }

@@ -14,11 +14,15 @@ use tokio::sync::oneshot;
 use super::{
     backoff::{Backoff, CrashBackoff},
     call_speed::{CallSpeed, QUICK_CALL},
+    known_leak::KnownLeak,
     pooled_worker::{PooledWorker, WorkerId},
     refusal::PoolRefusal,
     required_files::RequiredFiles,
 };
-use crate::{runtime::worker::handle::StartError, skill::Skill};
+use crate::{
+    runtime::worker::{handle::StartError, usage::Fitness},
+    skill::Skill,
+};
 
 /// The number of workers that a skill with only quick calls gets.
 pub const QUICK_SKILL_WORKERS: usize = 2;
@@ -96,6 +100,7 @@ pub struct ProcessPool<W, A> {
     pub crashes: CrashBackoff,
     /// Set while the latest attempt to start a worker has failed.
     start_failure: Option<StartFailure>,
+    leak: KnownLeak,
 }
 
 /// Whether the files that a pool's workers need are still in the state directory.
@@ -162,6 +167,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
             speed: CallSpeed::default(),
             crashes: CrashBackoff::default(),
             start_failure: None,
+            leak: KnownLeak::default(),
         }
     }
 
@@ -174,6 +180,12 @@ impl<W: Clone, A> ProcessPool<W, A> {
     /// replaced while it finishes its calls.
     pub fn serving(&self) -> usize {
         self.size() - self.workers.iter().filter(|worker| worker.is_retired).count()
+    }
+
+    /// The number of processes that count against the limit which all the projects of a skill share. A project's first
+    /// worker does not, or projects that take turns would keep evicting each other's.
+    pub fn shared_with_projects(&self) -> usize {
+        self.serving().saturating_sub(usize::from(self.kind == ProcessKind::Worker))
     }
 
     /// The number of processes that are not idle, and so cannot be evicted.
@@ -208,10 +220,8 @@ impl<W: Clone, A> ProcessPool<W, A> {
     /// Takes `size` places in the least busy worker that has them. Among equals it is the one that was used last, so
     /// that spare ones reach their idle timeout.
     pub fn take_place(&mut self, size: usize, now: Instant) -> Option<(Place, W)> {
-        let has_room =
-            |it: &&mut PooledWorker<W>| it.takes_calls() && it.taken_places + size <= self.skill.calls_per_worker;
-        let worker =
-            self.workers.iter_mut().filter(has_room).min_by_key(|it| (it.taken_places, Reverse(it.last_used)))?;
+        let with_room = self.workers.iter_mut().filter(|worker| worker.has_room_for(size));
+        let worker = with_room.min_by_key(|it| (it.taken_places, Reverse(it.last_used)))?;
         worker.taken_places += size;
         self.last_assigned_at = now;
         Some((Place { pool: self.id, worker: Some(worker.id), size, is_cancelled: false }, worker.worker.clone()))
@@ -260,9 +270,12 @@ impl<W: Clone, A> ProcessPool<W, A> {
                     self.files = FilesStatus::Present(files);
                 }
                 self.workers_made += 1;
-                self.workers.push(PooledWorker::new(WorkerId(self.workers_made), worker, now));
+                let open_places = self.leak.safe_calls_when_new(now).unwrap_or(self.skill.calls_per_worker);
+                self.workers.push(PooledWorker::new(WorkerId(self.workers_made), worker, open_places, now));
             }
             Err(error) => {
+                // A full disk is not the skill's fault, so the pause stays short and ends soon after there is room.
+                let earlier_failure = earlier_failure.filter(|_| !error.is_disk_full);
                 let mut backoff = earlier_failure.map(|failure| failure.backoff).unwrap_or_default();
                 backoff.pause(now);
                 self.start_failure = Some(StartFailure { error: Arc::new(error), backoff });
@@ -279,8 +292,10 @@ impl<W: Clone, A> ProcessPool<W, A> {
         self.speed.record_no_answer();
     }
 
-    /// Takes a place back, and retires its worker if that is unfit or spare.
-    pub fn free_place(&mut self, place: Place, departure: Departure, now: Instant) {
+    /// Takes a place back, and retires its worker if that is unfit, worn out or spare.
+    pub fn free_place(&mut self, place: Place, departure: Departure, fitness: Fitness, now: Instant) {
+        self.leak.learn(fitness, self.skill.calls_per_worker, now);
+        let open_places = self.leak.safe_calls(fitness, now).min(self.skill.calls_per_worker);
         let retires = match departure {
             Departure::Answered(busy) => {
                 self.crashes = CrashBackoff::default();
@@ -300,7 +315,8 @@ impl<W: Clone, A> ProcessPool<W, A> {
         };
         worker.taken_places -= place.size;
         worker.cancelled_calls -= usize::from(place.is_cancelled);
-        worker.is_retired |= retires;
+        worker.open_places = open_places;
+        worker.is_retired |= retires || fitness.is_worn_out;
         worker.last_used = now;
     }
 
@@ -374,7 +390,8 @@ impl<W: Clone, A> ProcessPool<W, A> {
     /// Whether the pool has processes, queued calls, or recent failures that the next call must know of.
     pub fn is_needed(&self, now: Instant) -> bool {
         let has_failed = self.crashes.has_recent_crash(now)
-            || self.start_failure.as_ref().is_some_and(|failure| failure.backoff.has_recent_failure(now));
+            || self.start_failure.as_ref().is_some_and(|failure| failure.backoff.has_recent_failure(now))
+            || self.leak.safe_calls_when_new(now).is_some();
         self.size() > 0 || !self.queue.is_empty() || self.is_live && has_failed
     }
 }

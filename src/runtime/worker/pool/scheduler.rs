@@ -19,7 +19,10 @@ use super::{
     },
     refusal::PoolRefusal,
 };
-use crate::{runtime::worker::handle::StartError, skill::Skill};
+use crate::{
+    runtime::worker::{handle::StartError, usage::Fitness},
+    skill::Skill,
+};
 
 /// The `workers` settings of the same names, and `calls.queue_timeout`.
 #[derive(Debug, Clone, Copy)]
@@ -129,12 +132,12 @@ impl<W: Clone, A> Scheduler<W, A> {
     }
 
     /// Takes a place back. After `stop`, its worker ends when its last call lets go of it.
-    pub fn release(&mut self, place: Place, departure: Departure, now: Instant) -> Released<W, A> {
+    pub fn release(&mut self, place: Place, departure: Departure, fitness: Fitness, now: Instant) -> Released<W, A> {
         let Some(pool) = self.pools.iter_mut().find(|pool| pool.id == place.pool) else {
             return Released { assignments: Vec::new(), to_kill: None, has_room: false };
         };
         let serving = pool.serving();
-        pool.free_place(place, departure, now);
+        pool.free_place(place, departure, fitness, now);
         // Giving way evens out the pools' shares. When there are more pools than workers, they go in order of arrival.
         // A pool that is losing a process already has given way enough.
         let gives_way = |starved: &Demand| {
@@ -252,8 +255,12 @@ impl<W: Clone, A> Scheduler<W, A> {
         // The last quarter of `max` is for skills with nothing running, so that slow calls cannot make them wait.
         let is_rest_reserved = skill_pools().any(|pool| pool.active() > 0)
             && level_pools().map(ProcessPool::active).sum::<usize>() >= max - max.div_ceil(4);
-        // A skill that runs one call at a time may still keep a worker warm for each of several projects.
-        let is_skill_full = skill_pools().map(ProcessPool::serving).sum::<usize>() >= pool_limit.max(per_skill);
+        // Each project may have one worker. Beyond that, the projects share what a single one could add to its first.
+        let shared = skill_pools().map(ProcessPool::shared_with_projects).sum::<usize>();
+        let is_skill_full = match self.pools[index].kind {
+            ProcessKind::Worker => demand.size > 0 && shared + 1 >= pool_limit.max(per_skill),
+            ProcessKind::OneShot => shared >= pool_limit.max(per_skill),
+        };
         let is_full = is_skill_full || level_pools().map(ProcessPool::size).sum::<usize>() >= max;
         if is_rest_reserved || is_full && !self.evict(level, is_skill_full.then_some(&skill), actions) {
             // No one need give way to a skill that has all it may have, unless this project has no process at all.
@@ -276,10 +283,12 @@ impl<W: Clone, A> Scheduler<W, A> {
         true
     }
 
-    /// Removes the worker at this nesting level that has been idle longest, and returns whether there was one.
+    /// Removes the worker at this nesting level that has been idle longest, and returns whether there was one. With
+    /// `only_of`, it is one of that skill, and not the only one of its project.
     fn evict(&mut self, level: usize, only_of: Option<&Skill>, actions: &mut BalanceActions<W, A>) -> bool {
-        let pools = self.pools.iter_mut();
-        let candidates = pools.filter(|pool| pool.nesting_level == level && only_of.is_none_or(|it| pool.serves(it)));
+        let pools = self.pools.iter_mut().filter(|pool| pool.nesting_level == level);
+        let candidates =
+            pools.filter(|pool| only_of.is_none_or(|it| pool.serves(it) && pool.shared_with_projects() > 0));
         let longest_idle = candidates.filter_map(|pool| {
             let idle = pool.workers.iter().enumerate().filter(|(_, worker)| worker.is_idle());
             let (since, at) = idle.map(|(at, worker)| (worker.last_used, at)).min()?;

@@ -21,6 +21,7 @@ use crate::{
         process_pool::{Departure, ProcessKind},
         scheduler::pool_limit,
     },
+    runtime::worker::usage::Fitness,
     testing::seeded,
 };
 
@@ -32,6 +33,7 @@ enum Event {
     Cancel(Index),
     TimeOut(Index),
     Answer { call: Index, is_slow: bool },
+    Leak { call: Index, safe_calls: usize, is_worn_out: bool },
     Crash(Index),
     Kill(Index),
     WorkerReady,
@@ -49,6 +51,8 @@ fn event() -> impl Strategy<Value = Event> {
         1 => any::<Index>().prop_map(Event::Cancel),
         2 => any::<Index>().prop_map(Event::TimeOut),
         8 => any::<(Index, bool)>().prop_map(|(call, is_slow)| Event::Answer { call, is_slow }),
+        2 => (any::<(Index, bool)>(), 0..4_usize)
+            .prop_map(|((call, is_worn_out), safe_calls)| Event::Leak { call, safe_calls, is_worn_out }),
         2 => any::<Index>().prop_map(Event::Crash),
         1 => any::<Index>().prop_map(Event::Kill),
         8 => Just(Event::WorkerReady),
@@ -85,6 +89,15 @@ fn apply(sim: &mut Simulation, targets: &[Target], event: Event) {
         Event::Answer { call, is_slow } => {
             pick(call, sim.running_calls()).for_each(|call| sim.finish(call, if is_slow { SLOW } else { QUICK }));
         }
+        Event::Leak { call, safe_calls, is_worn_out } => {
+            let fitness = Fitness {
+                is_worn_out,
+                safe_calls,
+                safe_calls_at_worst: safe_calls,
+                safe_calls_when_new: Some(safe_calls),
+            };
+            pick(call, sim.running_calls()).for_each(|call| sim.finish_with(call, QUICK, fitness));
+        }
         Event::Crash(call) => pick(call, sim.running_calls()).for_each(|call| sim.crash(call)),
         Event::Kill(call) => pick(call, sim.running_calls()).for_each(|call| sim.finish(call, Departure::Unanswered)),
         Event::WorkerReady => _ = sim.finish_start(),
@@ -106,7 +119,10 @@ fn assert_within_limits(sim: &Simulation, targets: &[Target], max: usize, per_sk
         // A retired worker that is finishing its calls counts only against `max`.
         let pools = sim.scheduler.pools().iter();
         let pools = pools.filter(|pool| pool.nesting_level == target.nesting_level && pool.serves(&target.skill));
-        assert!(pools.clone().map(|pool| pool.serving()).sum::<usize>() <= pool_limit.max(per_skill));
+        // Each project after the first may add one worker to the skill's limit.
+        let projects = pools.clone().filter(|pool| pool.kind == ProcessKind::Worker && pool.serving() > 0).count();
+        let skill_limit = pool_limit.max(per_skill) + projects.saturating_sub(1);
+        assert!(pools.clone().map(|pool| pool.serving()).sum::<usize>() <= skill_limit);
         assert!(pools.clone().all(|pool| pool.serving() <= pool_limit));
         assert!(target.skill.calls_per_worker > 1 || pools.clone().all(|pool| pool.serving() == pool.size()));
     }

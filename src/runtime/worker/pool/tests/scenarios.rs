@@ -147,13 +147,15 @@ fn the_worker_that_has_been_idle_longest_makes_room_for_a_new_skill() {
 }
 
 #[test]
-fn a_skill_at_its_limit_evicts_its_own_idle_worker_for_another_project() {
-    let (mut sim, bystander, skill) = (Simulation::new(8, 1), Target::worker("bystander"), Target::worker("a"));
+fn a_skill_at_its_limit_evicts_its_own_spare_workers_and_leaves_each_project_one() {
+    let (mut sim, bystander, skill) = (Simulation::new(16, 3), Target::worker("bystander"), Target::worker("a"));
+    let [quiet, first, second] = ["quiet", "first", "second"].map(|project| skill.in_project(project));
     answer_in_a_row(&mut sim, &bystander, 1, QUICK);
-    answer_in_a_row(&mut sim, &skill, 1, QUICK);
-    let other = skill.in_project("other");
-    sim.run(&other);
-    assert_eq!([bystander, skill, other].map(|target| sim.size(&target)), [1, 0, 1]);
+    answer_in_a_row(&mut sim, &quiet, 1, QUICK);
+    saturate(&mut sim, &first, 3).into_iter().for_each(|call| sim.answer(call));
+    assert_eq!(sim.size(&first), 3);
+    saturate(&mut sim, &second, 9);
+    assert_eq!([bystander, quiet, first, second].map(|target| sim.size(&target)), [1, 1, 1, 3]);
 }
 
 #[test]

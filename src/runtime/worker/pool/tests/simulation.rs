@@ -17,6 +17,7 @@ use crate::{
         required_files::RequiredFiles,
         scheduler::{PoolLimits, Released, Requested, Scheduler},
     },
+    runtime::worker::usage::Fitness,
     schema::Parameters,
     skill::{Diagnostic, Run, Skill},
 };
@@ -126,7 +127,7 @@ pub enum ProcessStatus {
 pub struct SimulatedProcess {
     pub target: Target,
     pub status: ProcessStatus,
-    /// Whether a call has left it without an answer.
+    /// Whether a call has left it without an answer, or worn out.
     pub is_unfit: bool,
     pool: PoolId,
 }
@@ -256,15 +257,21 @@ impl Simulation {
 
     /// Ends a running call.
     pub fn finish(&mut self, call: CallId, departure: Departure) {
+        self.finish_with(call, departure, Fitness::UNLIMITED);
+    }
+
+    /// Ends a running call, after which its worker has this fitness.
+    pub fn finish_with(&mut self, call: CallId, departure: Departure, fitness: Fitness) {
         let status = std::mem::replace(&mut self.calls[call].status, CallStatus::Finished);
         let CallStatus::Running(id) = status else { panic!("call {call} is {status:?}") };
-        self.processes.get_mut(&id).unwrap().is_unfit |= matches!(departure, Departure::Unanswered);
+        self.processes.get_mut(&id).unwrap().is_unfit |=
+            fitness.is_worn_out || matches!(departure, Departure::Unanswered);
         let is_idle = self.calls_in(id).next().is_none();
         if is_idle {
             self.set_status(id, ProcessStatus::IdleSince(self.now));
         }
         let place = self.calls[call].place.unwrap();
-        let Released { assignments, to_kill, .. } = self.scheduler.release(place, departure, self.now);
+        let Released { assignments, to_kill, .. } = self.scheduler.release(place, departure, fitness, self.now);
         assert!(to_kill.is_none_or(|killed| killed == id));
         if to_kill.is_some() || place.worker.is_none() || is_idle && self.scheduler.is_stopping() {
             self.kill(id);
