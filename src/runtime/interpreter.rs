@@ -32,9 +32,10 @@ from importlib.util import cache_from_source
 HEADER_BYTES = 16
 def delete_if_cut(cached):
     try:
-        with open(cached, 'rb') as file: marshal.loads(file.read()[HEADER_BYTES:])
-    except FileNotFoundError: pass
-    except (EOFError, TypeError, ValueError): os.remove(cached)
+        with open(cached, 'rb') as file: bytecode = file.read()[HEADER_BYTES:]
+        try: marshal.loads(bytecode)
+        except (EOFError, TypeError, ValueError): os.remove(cached)
+    except OSError: pass
 for name in os.listdir(sys.argv[1]) if os.path.isdir(sys.argv[1]) else []:
     if name.endswith('.py'):
         path = os.path.join(sys.argv[1], name)

@@ -255,7 +255,7 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 def stack_bytes(threads: int) -> int:
     """A thread's whole stack counts against `sandbox.memory`, so the stacks together get at most a quarter of that,
-    unless that leaves each too little for Python's own limit on recursion. Each call can then start a thread of its own.
+    unless that leaves each too little for Python's own limit on recursion. The rest is for what the calls start.
     """
     memory, _ = resource.getrlimit(resource.RLIMIT_DATA)
     share = MAX_STACK_BYTES if memory == resource.RLIM_INFINITY else memory // 4 // threads
