@@ -77,8 +77,8 @@ mod system {
 
     use super::*;
 
-    /// A small file system as a site's state directory. It is mounted in a namespace of its own, which takes no root and
-    /// leaves nothing mounted however the test ends.
+    /// A small file system as a site's state directory. It is mounted in a namespace of its own, which takes no root
+    /// and leaves nothing mounted however the test ends.
     struct SmallDisk {
         site: Site,
         /// Keeps the namespace alive until its input closes.
@@ -242,30 +242,30 @@ with zipfile.ZipFile("large-1-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED) as w
     #[test]
     #[ignore = "needs user namespaces; run with `cargo test-system`"]
     fn vectors_that_did_not_fit_in_the_cache_do_not_spoil_the_later_ones() {
-        let endpoint = Server::start(|request, _| {
-            let item = |(index, _)| json!({"index": index, "embedding": vec![0.1; 3000]});
-            let data: Value = items(&parse(&request.body)["input"]).iter().enumerate().map(item).collect();
-            respond(200, &[], json!({"data": data}))
-        });
         let site = with_database_elsewhere();
+        let disk = SmallDisk::mount(&site, "size=16m");
+        let filler = disk.path("filler");
+        // The first skill has one text. The disk gets room between the first and the second text of the next skill.
+        let endpoint = Server::start(move |_, earlier_requests| {
+            if earlier_requests == 2 {
+                fs::remove_file(&filler).unwrap();
+            }
+            respond(200, &[], json!({"data": [{"index": 0, "embedding": vec![0.1; 3000]}]}))
+        });
         let routing = json!({"model": "m", "endpoint": endpoint.url, "preload": true, "batch": 1});
         site.set(json!({"routing": routing})).shell("first", "", "true");
-        let disk = SmallDisk::mount(&site, "size=16m");
         let await_embedded = |gateway: &Gateway, skills: usize| {
             eventually("the skills are embedded", || gateway.events().iter().any(|event| event["skills"] == skills));
         };
         let gateway = disk.start();
         await_embedded(&gateway, 1);
-        disk.fill_but_for(8 << 10);
-        site.shell("second", "", "true");
+        disk.fill_but_for(12 << 10);
+        site.shell("second", "applicable_scenes: [one, two, three]", "true");
         await_embedded(&gateway, 2);
-        disk.free();
-        site.shell("third", "", "true");
-        await_embedded(&gateway, 3);
         gateway.stop();
-        let asked = endpoint.requests().len();
-        await_embedded(&disk.start(), 3);
-        assert_eq!(endpoint.requests().len(), asked);
+        assert_eq!(endpoint.requests().len(), 5);
+        await_embedded(&disk.start(), 2);
+        assert_eq!(endpoint.requests().len(), 6, "only the text that did not fit is embedded again");
     }
 
     #[test]

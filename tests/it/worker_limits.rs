@@ -15,7 +15,7 @@ fn workers_of(client: &Client, skill: &str, clients: usize, calls: usize) -> Has
     together(clients, run).into_iter().flatten().collect()
 }
 
-/// A skill that runs `at_import` once and `in_call` in each call, and answers with its process's id. No call is retried.
+/// A skill that runs `at_import` once and `in_call` in each call, and answers with its process's id. It has no retries.
 fn python(site: &Site, name: &str, keys: &str, at_import: &str, in_call: &str) {
     let code = format!(
         "import mmap, os, tempfile, threading, time\nkept = []\n\
