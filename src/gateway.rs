@@ -15,7 +15,7 @@ use crate::{
     memory::{Memory, release},
     quality::RevisionGate,
     route::Router,
-    runtime::Runtime,
+    runtime::{self, Runtime},
     store::Store,
     task::blocking,
     telemetry::Telemetry,
@@ -47,7 +47,7 @@ impl Gateway {
         release::return_large_blocks_at_once();
         let client = client::builder().build().context("cannot set up the HTTP client")?;
         let grants = Arc::new(Grants::new(&config)?);
-        config.create_state_dir()?;
+        runtime::delete_abandoned_files(config.create_state_dir()?);
         let memory = Memory::for_config(&config);
         let store = Store::open(&config, memory.clone()).await?;
         let authenticator = Authenticator::start(&config, store.clone(), client.clone()).await?;

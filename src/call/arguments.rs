@@ -63,12 +63,11 @@ pub async fn normalized(
     check_values("The arguments have", size, limits)?;
     let most = MAX_TREE_BYTES.saturating_sub(size.bytes).max(LEAST_ROOM_BYTES);
     let mut room = TreeSize { values: limits.values - size.values, bytes: FIRST_ROOM_BYTES + size.bytes / 8 };
-    let earlier_repairs = repairs.len();
     loop {
         let _tree = memory.reserve(size.bytes + room.bytes).await?;
         let work = if skill.parameters.is_costly() { usize::MAX } else { sent.size() + room.bytes / 16 };
         let bounds = Bounds { nesting: limits.nesting, room };
-        let accepted = compute(work, || skill.parameters.accept_text(sent.view(), bounds, repairs)).await;
+        let accepted = compute(work, || skill.parameters.accept(sent.view(), bounds, repairs)).await;
         match accepted {
             Ok(accepted) if accepted.size().saturating_sub(sent.size()) as u64 <= limits.request_body.as_u64() => {
                 return Ok(sharing(sent, accepted));
@@ -82,7 +81,6 @@ pub async fn normalized(
                 return Err(Failure::new(Code::TooLarge, message));
             }
         }
-        repairs.truncate(earlier_repairs);
     }
 }
 

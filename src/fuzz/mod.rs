@@ -91,7 +91,7 @@ fn arguments(bytes: &[u8]) {
     }
     let mut repairs = Vec::new();
     parameters.mask(&mut sent.clone());
-    match parameters.accept_text(decoded.view(), Bounds::generous(nesting), &mut repairs) {
+    match parameters.accept(decoded.view(), Bounds::generous(nesting), &mut repairs) {
         Ok(accepted) => assert!(accepted == sent || !repairs.is_empty(), "{sent} for {schema}"),
         Err(Rejection::NoRoom) => {}
         Err(Rejection::Invalid(refusal)) => assert_ne!(refusal.details["violations"], json!([]), "{sent} for {schema}"),

@@ -29,7 +29,7 @@ mod visible;
 mod wording;
 mod work;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 pub use self::{
     decode::decode,
@@ -59,6 +59,13 @@ pub struct Bounds {
     pub nesting: usize,
     /// How many values and bytes normalizing may add to their tree, as [`JsonView::tree_size`] counts them.
     pub room: TreeSize,
+}
+
+impl Bounds {
+    /// Bounds for a command or a test, which has no budget of memory to ask.
+    pub fn generous(nesting: usize) -> Self {
+        Self { nesting, room: TreeSize { values: 1_000_000, bytes: 128 << 20 } }
+    }
 }
 
 /// Why arguments were not accepted.
@@ -121,13 +128,9 @@ impl Parameters {
         self.graph.is_costly
     }
 
-    pub fn select(&self, arguments: &Value) -> Value {
-        self.select_text(JsonText::of(arguments).view()).view().to_value()
-    }
-
     /// Keeps only the arguments that the schema provides for. A schema that says nothing of its properties takes them
     /// all.
-    pub fn select_text(&self, arguments: JsonView) -> JsonText {
+    pub fn select(&self, arguments: JsonView) -> JsonText {
         let graph = &self.graph;
         let roots = graph.possibly_applied(vec![ROOT]);
         let nodes = || roots.iter().map(|&id| &graph[id]);
@@ -146,25 +149,9 @@ impl Parameters {
         }))
     }
 
-    pub fn accept(
-        &self,
-        arguments: Map<String, Value>,
-        max_nesting: usize,
-        repairs: &mut Vec<Repair>,
-    ) -> Result<Value, Failure> {
-        let bounds = Bounds { nesting: max_nesting, room: TreeSize { values: 1_000_000, bytes: 256 << 20 } };
-        match self.accept_text(JsonText::of(&arguments).view(), bounds, repairs) {
-            Ok(accepted) => Ok(accepted.view().to_value()),
-            Err(Rejection::Invalid(failure)) => Err(failure),
-            Err(Rejection::NoRoom) => {
-                Err(Violations::single("The arguments are too large with their defaults.".into()).into_refusal())
-            }
-        }
-    }
-
     /// Normalizes an object of arguments, validates it, and returns it. A declared `idempotency_key` is neither required
     /// nor checked, since the call path fills it in afterwards. After `NoRoom`, `repairs` is as it was before the call.
-    pub fn accept_text(
+    pub fn accept(
         &self,
         arguments: JsonView,
         bounds: Bounds,
@@ -243,12 +230,15 @@ impl Parameters {
 #[derive(Debug)]
 pub struct OutputSchema {
     graph: Graph,
+    /// Whether a check remembers something for each part of the result.
+    remembers_parts: bool,
 }
 
 impl OutputSchema {
     pub fn compile(schema: Value) -> Result<Self, SchemaProblem> {
         let (graph, _) = Graph::compile(dialect::upgrade(&schema)?, Purpose::Output)?;
-        Ok(Self { graph })
+        let remembers_parts = graph.is_costly || graph.schema.to_string().contains("uniqueItems");
+        Ok(Self { graph, remembers_parts })
     }
 
     /// The schema, rewritten as draft 2020-12.
@@ -261,12 +251,13 @@ impl OutputSchema {
         self.graph.is_costly
     }
 
-    pub fn check(&self, data: &Value) -> Result<(), Failure> {
-        self.check_text(JsonText::of(data).view())
+    /// How much memory checking a result of this size may take.
+    pub fn working_bytes(&self, result_bytes: usize) -> usize {
+        if self.remembers_parts { 5 * result_bytes } else { 0 }
     }
 
     /// Checks a result against the schema without building its tree, and fails with `invalid_output` if it does not match.
-    pub fn check_text(&self, data: JsonView) -> Result<(), Failure> {
+    pub fn check(&self, data: JsonView) -> Result<(), Failure> {
         let (result, steps) = (Instance::Text(data), work::budget(data.tree_size(), data.json().len()));
         let fault = if result.any_number(number::is_out_of_range) {
             Fault::Numbers(number::is_out_of_range)
@@ -285,46 +276,5 @@ impl OutputSchema {
             violations.sentences()
         );
         Err(violations.attach(Failure::new(Code::InvalidOutput, message)))
-    }
-}
-
-// TEMPORARY
-#[derive(Clone, Copy)]
-pub struct Bounds {
-    pub nesting: usize,
-    pub room: crate::json::TreeSize,
-}
-impl Bounds {
-    pub fn generous(nesting: usize) -> Self {
-        Self { nesting, room: crate::json::TreeSize { values: 1_000_000, bytes: 128 << 20 } }
-    }
-}
-pub enum Rejection {
-    Invalid(Failure),
-    NoRoom,
-}
-impl Parameters {
-    pub fn accept_text(
-        &self,
-        a: crate::json::JsonView,
-        b: Bounds,
-        r: &mut Vec<Repair>,
-    ) -> Result<crate::json::JsonText, Rejection> {
-        let Value::Object(m) = a.to_value() else { unreachable!() };
-        self.accept(m, b.nesting, r).map(Into::into).map_err(Rejection::Invalid)
-    }
-    pub fn select_text(&self, a: crate::json::JsonView) -> crate::json::JsonText {
-        self.select(&a.to_value()).into()
-    }
-    pub fn is_costly(&self) -> bool {
-        false
-    }
-}
-impl OutputSchema {
-    pub fn check_text(&self, a: crate::json::JsonView) -> Result<(), Failure> {
-        self.check(&a.to_value())
-    }
-    pub fn is_costly(&self) -> bool {
-        false
     }
 }

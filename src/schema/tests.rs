@@ -12,7 +12,7 @@ use crate::{
 fn accept(schema: &Value, arguments: &Value) -> Result<Value, String> {
     let (parameters, _) = Parameters::compile(schema.clone()).unwrap();
     let bounds = Bounds { nesting: 64, room: TreeSize { values: 1000, bytes: 1 << 20 } };
-    match parameters.accept_text(JsonText::of(arguments).view(), bounds, &mut Vec::new()) {
+    match parameters.accept(JsonText::of(arguments).view(), bounds, &mut Vec::new()) {
         Ok(accepted) => Ok(accepted.view().to_value()),
         Err(Rejection::Invalid(failure)) => Err(failure.message),
         Err(Rejection::NoRoom) => Err("no room".into()),
@@ -111,7 +111,7 @@ fn normalizing_needs_as_much_room_as_it_adds() {
         let sent = JsonText::of(&json!({"p": sent}));
         let accept = |values, bytes| {
             let (bounds, mut repairs) = (Bounds { nesting: 64, room: TreeSize { values, bytes } }, Vec::new());
-            let outcome = parameters.accept_text(sent.view(), bounds, &mut repairs);
+            let outcome = parameters.accept(sent.view(), bounds, &mut repairs);
             assert_eq!(repairs.is_empty(), matches!(outcome, Err(Rejection::NoRoom)), "{sent:?}");
             outcome.ok()
         };
@@ -152,7 +152,7 @@ fn only_backtracking_recursion_and_great_size_make_a_schema_costly() {
 #[test]
 fn a_value_with_too_many_bad_members_to_list_is_told_the_keyword() {
     let schema = OutputSchema::compile(json!({"properties": {"rows": {"unevaluatedItems": false}}})).unwrap();
-    let failure = schema.check_text(JsonText::of(&json!({"rows": vec![0; 20_000]})).view()).unwrap_err();
+    let failure = schema.check(JsonText::of(&json!({"rows": vec![0; 20_000]})).view()).unwrap_err();
     assert!(
         failure.message.contains("`rows` does not satisfy its schema's `unevaluatedItems`."),
         "{}",

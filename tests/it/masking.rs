@@ -245,3 +245,18 @@ fn items_and_inner_steps_lose_only_the_field_that_feeds_a_sensitive_argument() {
     has!(gateway.audit("skill=lookup"), [shown, shown, shown]);
     assert!(!kept(&gateway).contains("zq4711"), "{}", kept(&gateway));
 }
+
+#[test]
+fn sensitive_values_that_have_no_name_of_their_own_are_masked() {
+    let site = Site::new();
+    site.echo("list", "parameters: {type: object, properties: {pins: {type: array, items: {x-sensitive: true}}}}");
+    site.echo("map", "parameters: {type: object, additionalProperties: {x-sensitive: true}}");
+    let gateway =
+        site.manifest("piped", "pipeline: [{skill_id: list, input_template: {pins: '{{ params.pins }}'}}]").start();
+    for skill in ["list", "map", "piped"] {
+        says!(gateway.call(skill, json!({"pins": ["pin-4711"]})).data(), "pin-4711");
+    }
+    gateway.call("lists", json!({"pins": ["pin-4711"]})).fails(404, "unknown_skill");
+    let records = gateway.audit("");
+    assert!(items(&records).len() == 5 && !records.to_string().contains("4711"), "{records}");
+}

@@ -264,9 +264,7 @@ impl<'a> PipelineRun<'a> {
     /// The arguments of a step with no `input_template`: those of the pipeline's that its skill declares.
     fn input_for(&self, step: &Step) -> JsonText {
         let input = self.arguments;
-        self.host
-            .find_skill(&step.skill)
-            .map_or_else(|| input.clone(), |skill| skill.parameters.select_text(input.view()))
+        self.host.find_skill(&step.skill).map_or_else(|| input.clone(), |skill| skill.parameters.select(input.view()))
     }
 
     async fn run_step(&self, step: &Step, calls: StepCalls) -> Result<Envelope, StepError> {

@@ -116,7 +116,11 @@ impl Attempts<'_> {
         let schema = skill.output.as_ref().filter(|_| !matches!(skill.run, Run::Instructions(_)));
         if let (Ok(Output { data, .. }), Some(schema)) = (&outcome.result, schema) {
             let work = if schema.is_costly() { usize::MAX } else { data.size() };
-            if let Err(failure) = compute(work, || schema.check_text(data.view())).await {
+            let reserved = outcome.memory.bytes();
+            self.stage.memory.grow(&mut outcome.memory, schema.working_bytes(data.size())).await;
+            let checked = compute(work, || schema.check(data.view())).await;
+            outcome.memory.shrink_to(reserved);
+            if let Err(failure) = checked {
                 // The effect stays as it is, because the skill has done its work.
                 outcome.result = Err(failure);
             }

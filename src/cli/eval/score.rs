@@ -210,7 +210,7 @@ impl CaseRunner<'_> {
     fn judge_arguments(&self, case: &Case, skill: &Skill, call: &AnsweredCall) -> Result<(), String> {
         let bounds = Bounds::generous(self.gateway.config.limits.nesting);
         let decoded = schema::decode(JsonText::of(&call.arguments), bounds.nesting, &mut Vec::new()).ok();
-        let normalized = decoded.and_then(|it| skill.parameters.accept_text(it.view(), bounds, &mut Vec::new()).ok());
+        let normalized = decoded.and_then(|it| skill.parameters.accept(it.view(), bounds, &mut Vec::new()).ok());
         let arguments = &normalized.map_or_else(|| call.arguments.clone(), |it| it.view().to_value());
         case.expect_arguments.iter().try_for_each(|expected| cases::includes(arguments, expected, "arguments"))
     }

@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 
 use super::{SchemaTarget, loose, strict};
 use crate::{
+    json::JsonText,
+    schema::Bounds,
     schema::{Parameters, key_alias},
     testing::{object_with_instance, seeded},
 };
@@ -109,7 +111,7 @@ proptest! {
                 check(&converted, target, is_strict);
                 let written = as_written(&arguments, &converted);
                 prop_assert!(jsonschema::is_valid(&converted, &written), "{written} for {converted}");
-                let accepted = parameters.accept(written.as_object().unwrap().clone(), 64, &mut Vec::new());
+                let accepted = parameters.accept(JsonText::of(&written).view(), Bounds::generous(64), &mut Vec::new());
                 prop_assert_eq!(&accepted.unwrap(), &arguments);
             }
         }

@@ -73,12 +73,23 @@ impl Graph {
     fn list_sensitive_names(&mut self) {
         let properties = self.nodes.iter().filter(|node| node.holds_sensitive).flat_map(|node| &node.properties);
         let mut names: Vec<_> = properties
-            .filter(|(_, id)| self.possibly_applied(vec![**id]).iter().any(|&id| self[id].sensitive))
+            .filter(|(_, id)| self.is_or_lists_sensitive(**id))
             .flat_map(|(name, _)| key_alias(name).into_iter().chain([name.clone()]))
             .collect();
         names.sort();
         names.dedup();
         self.sensitive_names = names;
+    }
+
+    /// Whether a value is sensitive itself, or has sensitive members with no name of their own, as a list's items are.
+    fn is_or_lists_sensitive(&self, id: NodeId) -> bool {
+        let unnamed_parts = |id: NodeId| {
+            let node = &self[id];
+            let members = node.items.iter().chain(&node.prefix).chain(&node.additional).chain(&node.some_members);
+            node.applied().chain(members.copied()).chain(node.patterns.iter().map(|(_, id)| *id))
+        };
+        self[id].holds_sensitive
+            && super::transitive_closure(vec![id], unnamed_parts).iter().any(|&id| self[id].sensitive)
     }
 
     /// Reads a node's `x-aliases`. An entry that cannot be used is left out, with a warning.

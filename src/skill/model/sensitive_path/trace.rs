@@ -19,7 +19,7 @@ impl SensitivePath {
     pub fn trace(step: &Step, skill: &Arc<Skill>) -> Vec<Self> {
         let mut tracer = Tracer { step, skill, paths: Vec::new() };
         match &step.input {
-            _ if skill.sensitive_names().next().is_none() => {}
+            _ if !skill.has_sensitive_arguments() => {}
             Some(input) => tracer.follow(input, &[], &Destination::At(Vec::new(), skill.clone())),
             None => tracer.add((INPUT[0].into(), Vec::new()), &[], Destination::At(Vec::new(), skill.clone())),
         }
