@@ -5,6 +5,7 @@ Each row has a gateway of its own with default settings. A small call is sent ev
 
 import argparse
 import json
+import sys
 import threading
 import time
 import urllib.error
@@ -191,11 +192,12 @@ def main() -> None:
     options = parser.parse_args()
 
     def table(postgres: harness.Postgres | None) -> list[list[str]]:
-        sizes = [(case, scale) for case in map(CASES.__getitem__, options.cases) for scale in (10, 1)]
-        return [
-            [case.title if scale == 10 else "↳ a tenth of the size", *measure(options, case, scale, postgres)]
-            for case, scale in sizes
-        ]
+        rows = []
+        for name in options.cases:
+            for title, scale in ((CASES[name].title, 10), ("↳ a tenth of the size", 1)):
+                rows.append([title, *measure(options, CASES[name], scale, postgres)])
+                print(name, *rows[-1][1:], sep="  ", file=sys.stderr)
+        return rows
 
     if options.postgres:
         with harness.postgres(options.scratch) as postgres:

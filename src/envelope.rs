@@ -152,6 +152,11 @@ impl Failure {
         self.details.get("retry_after_ms")?.as_u64().map(Duration::from_millis)
     }
 
+    /// The value of the `Retry-After` header.
+    pub fn retry_after_seconds(&self) -> Option<u64> {
+        self.retry_after().map(|pause| pause.as_millis().div_ceil(1000).max(1) as u64)
+    }
+
     pub fn in_progress(invocation_id: &str) -> Self {
         let message = "The call is still running. Do not start it again: ask for its result later, by repeating it \
                        under the same idempotency key or by its invocation id.";

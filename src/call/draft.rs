@@ -7,8 +7,14 @@ use std::{borrow::Cow, mem::take, sync::Arc};
 
 use super::sensitive::{self, Sensitive};
 use crate::{
-    envelope::Envelope, json::JsonText, memory::Reservation, result, skill::Skill, store::Record,
-    task::off_async_threads, trust::Mask,
+    envelope::Envelope,
+    json::JsonText,
+    memory::Reservation,
+    result,
+    skill::Skill,
+    store::Record,
+    task::{compute, off_async_threads},
+    trust::Mask,
 };
 
 /// The record of a call that did not run keeps this much of its arguments, so that refusals cannot fill the database.
@@ -126,6 +132,11 @@ impl Draft {
         }
         sensitive::mask_outcome(&mut record, &mask);
         Cow::Owned(record)
+    }
+
+    /// The same as `storable`, for a record whose result may be large.
+    pub async fn compute_storable(&self) -> Cow<'_, Record> {
+        compute(if self.has_sensitive() { self.record.result.size() } else { 0 }, || self.storable()).await
     }
 
     /// Adds what a way in needs to know in order to show a result to a model.

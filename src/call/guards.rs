@@ -116,7 +116,8 @@ impl Guards {
         // 3. May this skill run with these arguments? A dry run passes these too. A new guard usually belongs here.
         let skill = self.require_serving(invocation, &call.lookup)?;
         check_version(&skill, call.lookup.version.as_deref())?;
-        let (arguments, masked_arguments) = self.validate_arguments(draft, &skill, call.arguments?).await?;
+        let (arguments, masked_arguments) =
+            self.validate_arguments(draft, &skill, call.arguments?, call.is_as_recorded).await?;
         let owner = self.check_script_owner(invocation, draft, &skill, arguments.view())?;
         access::allow_steps(caller, &skill)?;
         let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, arguments.view())?;
@@ -190,6 +191,7 @@ impl Guards {
         draft: &mut Draft,
         skill: &Skill,
         sent: JsonText,
+        is_as_recorded: bool,
     ) -> Result<(JsonText, JsonText), Failure> {
         let (memory, limits) = (&self.memory, &self.config.limits);
         let normalized = arguments::normalized(skill, &sent, memory, limits, &mut draft.record.repairs).await?;
@@ -198,7 +200,9 @@ impl Guards {
             draft.held.absorb(Box::pin(memory.hold(added_bytes, None)).await?);
         }
         let (mut masked, mut sensitive) = (normalized.clone(), Sensitive::default());
-        if skill.has_sensitive_arguments() {
+        if is_as_recorded && normalized.shares_bytes_with(&sent) {
+            masked = draft.record.arguments.clone();
+        } else if skill.has_sensitive_arguments() {
             let found;
             (masked, found) = Box::pin(arguments::masked(&normalized, memory, limits, |it| skill.mask(it))).await?;
             sensitive = Sensitive::new(found).without(&draft.declared);

@@ -51,6 +51,8 @@ pub struct DecodedCall {
     pub lookup: Lookup,
     /// The arguments as an object, without those that are meant for the gateway, or else why they are not an object.
     pub arguments: Result<JsonText, Failure>,
+    /// Whether `arguments` are those that the record has masked, with nothing taken out.
+    pub is_as_recorded: bool,
     /// The idempotency key, whether it came beside the arguments or among them.
     pub key: Option<String>,
     pub key_mode: KeyMode,
@@ -86,6 +88,7 @@ impl ResolveStage {
             (lookup, sent, arguments, key_argument)
         };
         let (lookup, sent, arguments, key_argument) = compute(size, decode).await;
+        let is_as_recorded = arguments.as_ref().is_ok_and(|arguments| arguments.shares_bytes_with(&sent));
         let (skill, key_mode) = (lookup.skill(), call.key_mode);
         let key = key_mode.choose_key(call.key, key_argument);
 
@@ -123,7 +126,17 @@ impl ResolveStage {
         let Call { skips_cache, refusal, held_back, .. } = call;
         Resolved {
             draft,
-            call: DecodedCall { lookup, arguments, key, key_mode, is_dry_run, skips_cache, refusal, held_back },
+            call: DecodedCall {
+                lookup,
+                arguments,
+                is_as_recorded,
+                key,
+                key_mode,
+                is_dry_run,
+                skips_cache,
+                refusal,
+                held_back,
+            },
         }
     }
 

@@ -8,7 +8,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{config::Retention, store::Record, task::off_async_threads};
+use crate::{config::Retention, store::Record, task::compute};
 
 /// How many differently masked forms of one result are remembered.
 const MAX_HOLDERS: usize = 4;
@@ -40,7 +40,7 @@ pub struct HolderToBe {
 impl ResultHolders {
     /// Says where the result of a record, as it will be stored, belongs.
     pub async fn place(&self, record: &Record, retention: &Retention) -> ResultPlace {
-        let content = off_async_threads(record.result.size(), || Sha256::digest(record.result.json()).into());
+        let content = compute(record.result.size(), || Sha256::digest(record.result.json()).into()).await;
         let is_root = record.parent_id.is_none();
         // Retention spares a result that a record names, but it must not have come for it before that record exists.
         let max_age: Duration = retention.records.map_or(retention.results, |it| it.min(retention.results)) / 2;

@@ -53,7 +53,10 @@ enum Command {
 /// Runs the `skillgate` command with this process's arguments.
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
-    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    // A thread that has done large work keeps some of that memory for as long as it lives.
+    runtime.enable_all().thread_keep_alive(std::time::Duration::from_secs(1));
+    let outcome = runtime.build().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(command.run());
         // A thread that is stuck on a dead mount must not keep the process alive.
         runtime.shutdown_timeout(std::time::Duration::from_secs(1));

@@ -5,7 +5,7 @@
 use std::sync::LazyLock;
 
 use axum::{
-    http::StatusCode,
+    http::{StatusCode, header},
     response::{Html, IntoResponse, Response},
 };
 use minijinja::{Environment, Error, HtmlEscape, State, UndefinedBehavior, Value as Jinja};
@@ -128,6 +128,7 @@ pub fn page(gateway: &Gateway, template: &str, context: JsonText) -> Response {
 /// Renders a page with `failure` added to its context, under that failure's HTTP status.
 pub fn failure_page(gateway: &Gateway, template: &str, failure: &Failure, context: impl Into<JsonText>) -> Response {
     let context = context.into().with_field("failure", Some(JsonText::of(failure).view()));
-    (StatusCode::from_u16(failure.code.http_status()).unwrap_or_default(), page(gateway, template, context))
-        .into_response()
+    let status = StatusCode::from_u16(failure.code.http_status()).unwrap_or_default();
+    let retry_after = failure.retry_after_seconds().map(|seconds| [(header::RETRY_AFTER, seconds)]);
+    (status, retry_after, page(gateway, template, context)).into_response()
 }

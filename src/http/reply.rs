@@ -43,8 +43,8 @@ impl IntoResponse for Envelope {
         if self.meta.replayed {
             headers.insert("idempotent-replayed", HeaderValue::from_static("true"));
         }
-        if let Some(pause) = self.error.as_ref().and_then(Failure::retry_after) {
-            headers.insert(header::RETRY_AFTER, (pause.as_millis().div_ceil(1000).max(1) as u64).into());
+        if let Some(seconds) = self.error.as_ref().and_then(Failure::retry_after_seconds) {
+            headers.insert(header::RETRY_AFTER, seconds.into());
         }
         if status == StatusCode::UNAUTHORIZED {
             headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

@@ -4,6 +4,7 @@ mod compact;
 pub mod exact;
 mod pretty;
 mod text;
+mod tree;
 mod view;
 
 use std::{borrow::Cow, sync::LazyLock};
@@ -13,7 +14,8 @@ use regex::bytes::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 pub use text::JsonText;
-pub use view::{JsonKind, JsonView, Scalar, TreeSize};
+pub use tree::TreeSize;
+pub use view::{JsonKind, JsonView, Scalar};
 
 /// Builds an object as a `JsonText`. Use it in place of `json!` where a field holds a `JsonText`, which `json!` would
 /// parse into a tree.

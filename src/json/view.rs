@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 
 use serde::{Serialize, Serializer, ser::SerializeStruct};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 /// One value inside a `JsonText`.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -20,21 +20,6 @@ pub enum JsonKind {
     Array,
     Object,
 }
-
-/// What a value would come to as a tree of `serde_json::Value`.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct TreeSize {
-    /// Every object, array, string, number, boolean and null counts as one value. Keys do not count.
-    pub values: usize,
-    /// A little more than the memory that [`JsonView::to_value`] takes.
-    pub bytes: usize,
-}
-
-/// What a tree takes for each part beside its text, with the allocator's rounding.
-const VALUE_BYTES: usize = size_of::<Value>();
-const ALLOCATION_BYTES: usize = 16;
-const OBJECT_BYTES: usize = 64;
-const KEY_BYTES: usize = 64;
 
 impl<'a> JsonView<'a> {
     pub const NULL: Self = Self("null");
@@ -149,48 +134,6 @@ impl<'a> JsonView<'a> {
             (at, last_key) = (end, is_key.then_some(value));
             Some(Scalar { value, is_key, key })
         })
-    }
-
-    pub fn tree_size(self) -> TreeSize {
-        let (bytes, mut at) = (self.0.as_bytes(), 0);
-        let mut size = TreeSize { values: 0, bytes: bytes.len() };
-        while let Some(byte) = bytes.get(at) {
-            let (length, values, more_bytes) = match byte {
-                b'}' | b']' | b',' | b':' => (1, 0, 0),
-                b'{' => (1, 1, VALUE_BYTES + OBJECT_BYTES),
-                b'[' => (1, 1, VALUE_BYTES + ALLOCATION_BYTES),
-                _ => match value_length(&bytes[at..]) {
-                    length if bytes.get(at + length) == Some(&b':') => (length, 0, KEY_BYTES),
-                    length => (length, 1, VALUE_BYTES + ALLOCATION_BYTES),
-                },
-            };
-            (at, size.values, size.bytes) = (at + length, size.values + values, size.bytes + more_bytes);
-        }
-        size
-    }
-
-    /// Builds the tree, which can take sixty times the text's size. Check [`Self::tree_size`] first, unless the value
-    /// is known to be small.
-    pub fn to_value(self) -> Value {
-        // The members are counted first, because a container that grows takes room for four of them at least.
-        match self.kind() {
-            JsonKind::Null => Value::Null,
-            JsonKind::Boolean => Value::Bool(self.0 == "true"),
-            JsonKind::Number => Value::Number(self.0.parse().expect("the number has been checked")),
-            JsonKind::String => Value::String(self.as_text().unwrap_or_default().into_owned()),
-            JsonKind::Array => {
-                let mut items = Vec::with_capacity(self.items().count());
-                items.extend(self.items().map(Self::to_value));
-                Value::Array(items)
-            }
-            JsonKind::Object => {
-                let mut fields = Map::with_capacity(self.written_entries().count());
-                for (key, value) in self.entries() {
-                    fields.insert(key.into_owned(), value.to_value());
-                }
-                Value::Object(fields)
-            }
-        }
     }
 
     /// What lies between the commas and colons of a container of this kind.

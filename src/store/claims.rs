@@ -17,6 +17,7 @@ use super::{
     values::{millis, storable},
     write::write_record,
 };
+use crate::task::compute;
 
 /// Everything that a call has to hold before its skill may start.
 pub struct Claim<'a> {
@@ -199,7 +200,9 @@ impl Store {
     /// Records a read that has run with no claim, and makes its key replay that record. If another replica has taken
     /// the key meanwhile, the read is recorded without it.
     pub async fn record_with_key(&self, claim: &Claim<'_>) -> Result<()> {
-        let completion = Completion::new(claim.record, Vec::new(), KeyDisposition::Keep);
+        let completion =
+            compute(claim.record.result.size(), || Completion::new(claim.record, Vec::new(), KeyDisposition::Keep))
+                .await;
         let write = claim.group_write(WriteKind::Record, completion.row.clone());
         if completion.attachments.is_empty()
             && let GroupOutcome::Committed(report) = self.write_in_group(write, None).await?

@@ -34,7 +34,9 @@ impl Store {
     /// Waits until content of this size may be written. A write cannot wait for the budget, because it may be what
     /// frees the budget, so large ones take turns instead.
     pub(super) async fn turn_to_write(&self, bytes: usize) -> Option<WriteTurn<'_>> {
-        let share = (bytes > SMALL_ROW_BYTES).then_some(bytes.min(LARGE_WRITE_BYTES) as u32)?;
+        // SQLite has one writer, so each large write that queued for it would keep small calls waiting too.
+        let share = if self.is_sqlite() { LARGE_WRITE_BYTES } else { bytes.min(LARGE_WRITE_BYTES) };
+        let share = (bytes > SMALL_ROW_BYTES).then_some(share as u32)?;
         let permit = self.0.large_writes.0.acquire_many(share).await.ok()?;
         Some(WriteTurn { _permit: permit, _memory: self.0.memory.charge(bytes * WRITE_COPIES) })
     }

@@ -10,6 +10,7 @@ use super::{
     record::Record,
     row::EncodedRecord,
 };
+use crate::task::compute;
 
 /// Writes a record and its attachments inside a transaction. It gives false, and changes nothing, if an admin has
 /// resolved the call.
@@ -38,7 +39,7 @@ impl Store {
     pub async fn record(&self, record: &Record, in_progress: usize) -> Result<()> {
         self.check()?;
         let mut attachments = Vec::new();
-        let row = Arc::new(EncodedRecord::new(record, &mut attachments));
+        let row = Arc::new(compute(record.result.size(), || EncodedRecord::new(record, &mut attachments)).await);
         if attachments.is_empty() {
             let (id, row) = (record.id.clone(), row.clone());
             let write = CallWrite { id, row, kind: WriteKind::Record, key: None, turn: None, lock: None };

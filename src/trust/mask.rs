@@ -31,10 +31,13 @@ const MIN_SUBSTRING_CHARS: usize = 6;
 /// usual call builds no automaton, and a huge value does not cost many times its size in memory.
 const MAX_DIRECT_PATTERNS: usize = 16;
 
+/// The time to build an automaton grows with the square of its patterns, so more than this are split over several.
+const PATTERNS_PER_AUTOMATON: usize = 2048;
+
 /// What a pattern takes for each of its bytes, in the automaton and in the index of fragments.
 const AUTOMATON_BYTES: usize = 40;
-/// What a value takes beside its text, in the sets that hold it.
-const VALUE_BYTES: usize = 200;
+/// What a value takes beside its text, in the copies of the sets that hold it.
+const VALUE_BYTES: usize = 800;
 
 const RESERVED_IN_PATHS: &AsciiSet = &RESERVED.remove(b'/');
 
@@ -47,8 +50,8 @@ pub struct Mask {
     values: HashSet<String>,
     /// The patterns that are searched for one by one, longest first. A pattern is one encoding of a value.
     longest_patterns: Vec<String>,
-    /// Searches for the remaining patterns, if there are any.
-    automaton: Option<AhoCorasick>,
+    /// These search for the remaining patterns.
+    automata: Vec<AhoCorasick>,
     /// Searches for the starts and the ends of the remaining patterns.
     fragments: FragmentIndex,
     exemptions: HashSet<MaskExemption>,
@@ -71,16 +74,15 @@ impl Mask {
         longest_patterns.sort_unstable_by(|a, b| b.len().cmp(&a.len()).then_with(|| a.cmp(b)));
         longest_patterns.dedup();
 
-        let (mut automaton, mut fragments) = (None, FragmentIndex::default());
-        if longest_patterns.len() > MAX_DIRECT_PATTERNS {
+        let others = longest_patterns.split_off(longest_patterns.len().min(MAX_DIRECT_PATTERNS));
+        let build = |patterns| {
             let mut builder = AhoCorasick::builder();
             builder.match_kind(MatchKind::LeftmostLongest).kind(Some(AhoCorasickKind::NoncontiguousNFA));
-            automaton = builder.build(&longest_patterns[MAX_DIRECT_PATTERNS..]).ok();
-            if automaton.is_some() {
-                fragments = FragmentIndex::new(&longest_patterns.split_off(MAX_DIRECT_PATTERNS));
-            }
-        }
-        Self { values, longest_patterns, automaton, fragments, exemptions: HashSet::new() }
+            builder.build(patterns).expect("the limit on sensitive values is far below that of an automaton")
+        };
+        let (automata, fragments) =
+            (others.chunks(PATTERNS_PER_AUTOMATON).map(build).collect(), FragmentIndex::new(&others));
+        Self { values, longest_patterns, automata, fragments, exemptions: HashSet::new() }
     }
 
     /// About how much memory a mask of these values takes, without building it.
@@ -233,7 +235,7 @@ impl Mask {
             let matches = text.match_indices(pattern).map(|(start, pattern)| start..start + pattern.len());
             searches.push(Iterator::peekable(Box::new(matches)));
         }
-        if let Some(automaton) = &self.automaton {
+        for automaton in self.automata.iter().filter(|it| it.min_pattern_len() <= text.len() && it.is_match(text)) {
             searches.push(Iterator::peekable(Box::new(automaton.find_iter(text).map(|found| found.range()))));
         }
         // The searches are merged as they go, since a list of all their matches could take many times the text's size.
@@ -357,6 +359,14 @@ mod tests {
         let mut text = "got sk-0123456789abc… and [cut] 89abcdefghij密码, but sk-0".to_string();
         mask(&["sk-0123456789abcdefghij密码"]).excerpt(&mut text);
         assert_eq!(text, "got ***… and [cut] ***, but sk-0");
+    }
+
+    #[test]
+    fn finds_values_in_every_automaton() {
+        let mask = Mask::new((0..2 * PATTERNS_PER_AUTOMATON + 100).map(|number| format!("value-{number:05}")));
+        let mut text = "value-00000, value-02500 and value-04195, not value-09999".to_owned();
+        mask.text(&mut text);
+        assert_eq!(text, "***, *** and ***, not value-09999");
     }
 
     #[test]

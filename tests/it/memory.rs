@@ -198,7 +198,7 @@ fn a_turn_with_more_results_than_it_may_keep_still_returns_them_all() {
     site.set(json!({"limits": {"result": "200 KiB"}}));
     let code = "return {'success': True, 'data': str(params['id']) * params['bytes'], 'page': params['id']}";
     let gateway = site.python("read", "readonly: true", code).python("write", "readonly: false", code).start();
-    let bytes = |id: usize| if id % 3 == 0 { 10_000 } else { 150_000 };
+    let bytes = |id: usize| if id.is_multiple_of(3) { 10_000 } else { 150_000 };
     let calls = Vec::from_iter((0..9).map(|id| (["read", "write"][id % 2], json!({"id": id, "bytes": bytes(id)}))));
     for is_replay in [false, true] {
         let turn = gateway.key("k").turn(&calls).ok();

@@ -87,7 +87,8 @@ impl RecordStage {
     async fn record_outcome(&self, invocation: &Invocation, executed: Executed, mut reply: ReplySender) {
         let Executed { mut draft, call, reservations, mut outcome, is_write, as_parent, still_running, holders } =
             executed;
-        outcome.mask_result(&call.secret_mask);
+        let to_search = outcome.result.as_ref().ok().filter(|_| !call.secret_mask.is_empty());
+        compute(to_search.map_or(0, |output| output.data.size()), || outcome.mask_result(&call.secret_mask)).await;
         let Outcome { result, effect, mut logs, files, memory } = outcome;
         draft.record.memory = memory;
         call.secret_mask.excerpt(&mut logs);
@@ -131,7 +132,8 @@ impl RecordStage {
             return;
         }
         let files = files.into_iter().map(|file| attachment(file, &call.secret_mask)).collect();
-        let completion = Completion::new(&draft.storable(), files, disposition);
+        let completion =
+            compute(draft.record.result.size(), || Completion::new(&draft.storable(), files, disposition)).await;
         let may_have_written = is_write && disposition != KeyDisposition::Undo;
         let ending = ClaimEnding { call: &call, claim: &reservations.claim, completion: &completion, may_have_written };
         Box::pin(self.end_claim(&mut draft, ending, still_running, holder, reply)).await;
@@ -146,7 +148,7 @@ impl RecordStage {
             let bytes = draft.record.result.size();
             self.memory.grow(&mut draft.record.memory, bytes).await;
         }
-        let place = holders.place(&draft.storable(), &self.config.retention).await;
+        let place = holders.place(&*draft.compute_storable().await, &self.config.retention).await;
         match place {
             ResultPlace::Elsewhere(id) => draft.record.result_of = Some(id),
             ResultPlace::Here(holder) => return Some(holder),
@@ -188,9 +190,9 @@ impl RecordStage {
     async fn commit(&self, draft: &mut Draft, key: Option<&SentKey>) -> Recorded {
         draft.record.key_id = key.map(|key| key.stored.id.clone());
         let written = match key {
-            None => self.store.record(&draft.storable(), self.tasks.len()).await,
+            None => self.store.record(&*draft.compute_storable().await, self.tasks.len()).await,
             Some(SentKey { stored, turn, .. }) => {
-                let record = draft.storable();
+                let record = draft.compute_storable().await;
                 let claim = Claim::of_read(&record, stored, turn.as_ref(), self.config.calls.lease);
                 Box::pin(self.store.record_with_key(&claim)).await
             }
