@@ -5,6 +5,8 @@ Each row has a gateway of its own with default settings. A small call is sent ev
 
 import argparse
 import json
+import resource
+import socket
 import sys
 import threading
 import time
@@ -13,6 +15,7 @@ import urllib.request
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +24,7 @@ from harness import BenchmarkError, Server
 
 DEFAULTS = {name: {"default": 1} for name in "abcde"}
 ROWS = "return {'rows': [{'n': 100000 + n % 900000} for n in range(params['bytes'] // 13)]}"
+TEXT = "return str(params['id'] % 10) * params['bytes']"
 COUNT = "return len(params['rows'])"
 
 
@@ -37,7 +41,8 @@ SKILLS: dict[str, tuple[dict[str, object], str]] = {
     "secret": (rows_schema(items={"properties": {"pin": {"x-sensitive": True}}}), COUNT),
     "rows": ({"output": {"required": ["rows"]}}, ROWS),
     "cached": ({"cache": "10m"}, ROWS),
-    "text": ({"calls_per_worker": 8}, "return str(params['id'] % 10) * params['bytes']"),
+    "text": ({"calls_per_worker": 8}, TEXT),
+    "cached_text": ({"cache": "10m"}, TEXT),
 }
 
 Request = tuple[str, bytes | None]
@@ -95,6 +100,8 @@ class Case:
 
     title: str
     requests: Callable[[Server, int], list[Request]]
+    # So many more connections send a head of 31 KB at the larger size, and stay open without ending it.
+    long_heads: int = 0
 
 
 CASES = {
@@ -122,6 +129,10 @@ CASES = {
     ),
     "unknown": Case("32 refused calls of 8 MB", lambda _, n: [call("nothing", text="x" * 800_000 * n)] * 32),
     "hits": Case("A turn of 64 cache hits on 2 MB", lambda _, n: [turn([("cached", {"bytes": 200_000 * n})] * 64)]),
+    "pairs": Case(
+        "A turn of 56 cached results of 15 MB, each asked for twice",
+        lambda _, n: [turn([("cached_text", {"id": k // 2, "bytes": 1_500_000 * n}) for k in range(112)])],
+    ),
     "pages": Case("A turn of 32 pages of 15 MB", pages),
     "results": Case("64 results of 15 MB", lambda _, n: [call("text", id=k, bytes=1_500_000 * n) for k in range(64)]),
     "turn": Case(
@@ -138,6 +149,7 @@ def mixed(server: Server, scale: int) -> list[Request]:
 
 
 CASES["mixed"] = Case("Eight of the above at once", mixed)
+CASES["connections"] = Case("The same, beside 3,900 connections with long heads", mixed, long_heads=3900)
 
 
 def status_mb(server: Server, field: str) -> float:
@@ -169,7 +181,11 @@ def measure(options: argparse.Namespace, case: Case, scale: int, postgres: harne
                         raise BenchmarkError(f"a small call got {outcome} during: {case.title}")
                     waits.append(time.perf_counter() - started)
 
-            with ThreadPoolExecutor(len(requests) + 1) as threads:
+            with ThreadPoolExecutor(len(requests) + 1) as threads, ExitStack() as connections:
+                host, port = server.url.removeprefix("http://").split(":")
+                for _ in range(case.long_heads * scale // 10):
+                    connection = connections.enter_context(socket.create_connection((host, int(port))))
+                    connection.sendall(b"POST /invoke HTTP/1.1\r\nHost: localhost\r\nCookie: " + b"x" * 31_000)
                 small, started = threads.submit(call_small), time.perf_counter()
                 try:
                     outcomes = Counter(outcome for outcome, _ in threads.map(lambda it: send(server, it), requests))
@@ -190,6 +206,7 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, default="/var/tmp", help="where the database goes: a real disk")
     parser.add_argument("--postgres", action="store_true", help="use Postgres in place of SQLite")
     options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     def table(postgres: harness.Postgres | None) -> list[list[str]]:
         rows = []

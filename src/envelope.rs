@@ -139,6 +139,11 @@ impl Failure {
         self.message.len() + self.details.values().map(tree_bytes).sum::<usize>()
     }
 
+    /// Drops the details that a skill returned with its error, which are the ones that can be large.
+    pub fn drop_skills_output(&mut self) {
+        self.details.retain(|name, _| name != "data" && name != "extra");
+    }
+
     pub fn retryable(self, retryable: bool) -> Self {
         Self { retryable, ..self }
     }

@@ -27,11 +27,17 @@ pub fn off_async_threads<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     if bytes > LARGE_WORK_BYTES { tokio::task::block_in_place(work) } else { work() }
 }
 
-/// The same as `off_async_threads`, but large work first waits for its turn. Only two such jobs run for each core, so
-/// that the async threads keep their share of the cores however many are asked for.
+/// Work on more bytes than this can take a second or longer.
+const LONG_WORK_BYTES: usize = 512 * 1024;
+
+/// The same as `off_async_threads`, but large work first waits for its turn. Only two long jobs run for each core, so
+/// that the async threads keep their share of the cores however many are asked for. Shorter jobs have as many turns of
+/// their own, so that they do not wait behind the long ones.
 pub async fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    static TURNS: LazyLock<Semaphore> =
-        LazyLock::new(|| Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)));
-    let _turn = if bytes > LARGE_WORK_BYTES { Some(Box::pin(TURNS.acquire()).await) } else { None };
+    static TURNS: LazyLock<[Semaphore; 2]> = LazyLock::new(|| {
+        std::array::from_fn(|_| Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)))
+    });
+    let turns = (bytes > LARGE_WORK_BYTES).then(|| &TURNS[usize::from(bytes > LONG_WORK_BYTES)]);
+    let _turn = if let Some(turns) = turns { Some(Box::pin(turns.acquire()).await) } else { None };
     off_async_threads(bytes, work)
 }

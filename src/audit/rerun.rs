@@ -73,7 +73,7 @@ impl AuditLog<'_> {
         }
 
         let bytes = CALL_BYTES + record.size() + record.arguments.size() * ARGUMENT_COPIES;
-        self.gateway.memory.hold_instead(&mut record.memory, bytes).await?;
+        self.gateway.memory.for_caller(&self.caller.name).hold_instead(&mut record.memory, bytes).await?;
 
         // The replay runs in the record's project, for the secrets and settings that the first call had. Only an admin
         // can read another project's records.

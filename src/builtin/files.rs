@@ -98,7 +98,7 @@ impl Builtins {
                 }
                 (None, None, Some(id)) => {
                     let (content, _read) = self.produced_file(&id, name, host.caller()).await?;
-                    held.absorb(host.memory().hold(content.len(), None).await?);
+                    held.absorb(host.memory().hold(content.len()).await?);
                     content
                 }
                 _ => return Err(invalid("needs exactly one of `content`, `base64` and `invocation_id`")),

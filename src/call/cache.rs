@@ -20,12 +20,13 @@ use crate::{
     envelope::Failure,
     executor::{Outcome, Output},
     json::{JsonText, JsonView},
-    memory::Memory,
+    memory::{Memory, NEGLIGIBLE_BYTES},
     skill::Skill,
 };
 
 /// What an entry costs beside its result.
 const OVERHEAD_BYTES: usize = 400;
+const MAX_SHARED_FAILURE_BYTES: usize = 64 * 1024;
 
 type RunningReads = Mutex<HashMap<CacheKey, watch::Receiver<Option<Arc<CachedResult>>>>>;
 
@@ -182,6 +183,8 @@ impl Cache {
             _ if outcome.effect == Effect::NotStarted => return None,
             // The texts are copied, since they may be slices of larger ones.
             Ok(Output { data, extra }) => Ok((data.view().into(), extra.as_ref().map(|it| it.view().into()))),
+            // Each call that waits would get a copy of its own.
+            Err(failure) if failure.size() > MAX_SHARED_FAILURE_BYTES => return None,
             Err(failure) => Err(failure.clone()),
         };
         let (skill, lifetime) = (Arc::downgrade(skill), skill.cache.unwrap_or_default());
@@ -189,6 +192,9 @@ impl Cache {
         let size = cached.size();
         // While replies still use many results that have been evicted, the cache's share has no room for a new one.
         let is_kept = cached.result.is_ok() && self.memory.has_room_to_cache();
+        if !is_kept && size >= NEGLIGIBLE_BYTES {
+            return None;
+        }
         if let Ok((data, _)) = &mut cached.result {
             *data = std::mem::take(data).keeping(self.memory.charge_cache(size));
         }

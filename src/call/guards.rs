@@ -45,7 +45,6 @@ pub struct Guards {
     pub duplicates: Arc<Duplicates>,
     pub upstreams: Arc<Upstreams>,
     pub redactor: Arc<Redactor>,
-    pub memory: Memory,
 }
 
 pub struct Accepted {
@@ -117,7 +116,7 @@ impl Guards {
         let skill = self.require_serving(invocation, &call.lookup)?;
         check_version(&skill, call.lookup.version.as_deref())?;
         let (arguments, masked_arguments) =
-            self.validate_arguments(draft, &skill, call.arguments?, call.is_as_recorded).await?;
+            self.validate_arguments(&invocation.memory, draft, &skill, call.arguments?, call.is_as_recorded).await?;
         let owner = self.check_script_owner(invocation, draft, &skill, arguments.view())?;
         access::allow_steps(caller, &skill)?;
         let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, arguments.view())?;
@@ -188,16 +187,17 @@ impl Guards {
     /// Returns the normalized arguments, and the same with the sensitive ones masked.
     async fn validate_arguments(
         &self,
+        memory: &Memory,
         draft: &mut Draft,
         skill: &Skill,
         sent: JsonText,
         is_as_recorded: bool,
     ) -> Result<(JsonText, JsonText), Failure> {
-        let (memory, limits) = (&self.memory, &self.config.limits);
+        let limits = &self.config.limits;
         let normalized = arguments::normalized(skill, &sent, memory, limits, &mut draft.record.repairs).await?;
         let added_bytes = normalized.size().saturating_sub(sent.size()) * ARGUMENT_COPIES;
         if added_bytes >= NEGLIGIBLE_BYTES {
-            draft.held.absorb(Box::pin(memory.hold(added_bytes, None)).await?);
+            draft.held.absorb(Box::pin(memory.hold(added_bytes)).await?);
         }
         let (mut masked, mut sensitive) = (normalized.clone(), Sensitive::default());
         if is_as_recorded && normalized.shares_bytes_with(&sent) {

@@ -9,7 +9,7 @@ use super::{
     compose::Parent,
     request::{Call, Origin},
 };
-use crate::{catalog::Catalog, skill::SensitivePath, store::Record, telemetry::Span};
+use crate::{catalog::Catalog, memory::Memory, skill::SensitivePath, store::Record, telemetry::Span};
 
 pub struct Invocation {
     /// The id of the call's record.
@@ -27,11 +27,18 @@ pub struct Invocation {
     pub answer_at: Option<Instant>,
     /// For a pipeline's step, the fields of its envelope that a later step takes as an `x-sensitive` argument.
     pub sensitive_result: Vec<SensitivePath>,
+    /// Reserves memory in this call's name.
+    pub memory: Memory,
 }
 
 impl Invocation {
-    pub fn begin(origin: Arc<Origin>, catalog: Arc<Catalog>, call: &Call, span: Option<Span>) -> Self {
+    pub fn begin(origin: Arc<Origin>, catalog: Arc<Catalog>, call: &Call, span: Option<Span>, memory: &Memory) -> Self {
         let (started, (id, started_at)) = (Instant::now(), Record::new_id());
+        let deadline = call.timeout.and_then(|timeout| started.checked_add(timeout));
+        let memory = match (memory.for_caller(&origin.caller.name), &origin.parent) {
+            (memory, Some(parent)) => memory.for_call(parent.root().id.as_str().into(), deadline),
+            (memory, None) => memory.for_call(id.as_str().into(), None),
+        };
         Self {
             id,
             started_at,
@@ -39,7 +46,8 @@ impl Invocation {
             origin,
             catalog,
             span,
-            deadline: call.timeout.and_then(|timeout| started.checked_add(timeout)),
+            deadline,
+            memory,
             answer_at: call.answer_after.and_then(|wait| started.checked_add(wait)),
             sensitive_result: call.sensitive_result.clone(),
         }

@@ -105,6 +105,7 @@ pub struct CallPath {
     builtins: Arc<Builtins>,
     telemetry: Arc<Telemetry>,
     keys: Arc<Keys>,
+    memory: Memory,
     /// One task for each call and each turn in progress.
     tasks: TaskTracker,
     /// Cancelled when the gateway is shutting down and the time for calls to finish has passed.
@@ -155,8 +156,8 @@ impl CallPath {
         catalog: Arc<Catalog>,
     ) -> impl Future<Output = Envelope> + use<> {
         let (reply, envelope) = ReplySender::new();
-        let invocation =
-            Invocation::begin(origin.clone(), catalog, &call, self.telemetry.start_span(origin.trace.as_ref()));
+        let span = self.telemetry.start_span(origin.trace.as_ref());
+        let invocation = Invocation::begin(origin.clone(), catalog, &call, span, &self.memory);
         let id = invocation.id.clone();
         self.spawn_task(invocation, call, reply);
         async move {
@@ -249,13 +250,7 @@ impl CallPath {
         let duplicates = Arc::new(Duplicates::new(&config, store.clone(), builtins.clone(), abort.clone()));
         let redactor = Arc::new(Redactor::new(&config, store.clone(), router.clone(), abort.clone()));
         Ok(Arc::new(Self {
-            resolve: ResolveStage {
-                config: config.clone(),
-                replica,
-                builtins: builtins.clone(),
-                router,
-                memory: memory.clone(),
-            },
+            resolve: ResolveStage { config: config.clone(), replica, builtins: builtins.clone(), router },
             guards: Guards {
                 config: config.clone(),
                 store: store.clone(),
@@ -267,7 +262,6 @@ impl CallPath {
                 duplicates: duplicates.clone(),
                 upstreams: upstreams.clone(),
                 redactor: redactor.clone(),
-                memory: memory.clone(),
             },
             claim: ClaimStage {
                 config: config.clone(),
@@ -289,7 +283,6 @@ impl CallPath {
                 cache,
                 capacity,
                 upstreams: upstreams.clone(),
-                memory: memory.clone(),
                 abort: abort.clone(),
             },
             record: RecordStage {
@@ -298,7 +291,6 @@ impl CallPath {
                 telemetry: telemetry.clone(),
                 redactor,
                 tasks: tasks.clone(),
-                memory: memory.clone(),
                 abort: abort.clone(),
             },
             turns: Turns {
@@ -307,7 +299,7 @@ impl CallPath {
                 builtins: builtins.clone(),
                 keys: keys.clone(),
                 duplicates,
-                memory,
+                memory: memory.clone(),
             },
             upstreams,
             config,
@@ -315,6 +307,7 @@ impl CallPath {
             builtins,
             telemetry,
             keys,
+            memory,
             tasks,
             abort,
         }))

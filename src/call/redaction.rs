@@ -17,6 +17,7 @@ use crate::{
     builtin,
     config::Config,
     envelope::Code,
+    memory::Reservation,
     route::Router,
     store::{self, Decision, RecordFilter, Store},
     trust::Mask,
@@ -52,8 +53,9 @@ impl Redactor {
     pub async fn mask_earlier_records(&self, origin: &Origin, declared: &Sensitive) {
         // A database error is only logged here. A child's values are masked again when its root ends, and a root is
         // about to be refused for the same error.
+        let memory = &mut Reservation::default();
         let Some(parent) = &origin.parent else {
-            _ = self.redact_questions(origin, declared).await;
+            _ = self.redact_questions(origin, declared, memory).await;
             return;
         };
         let mut declared = declared.clone();
@@ -62,18 +64,19 @@ impl Redactor {
         for ancestor in parent.lineage() {
             let mask = declared.without(&ancestor.sensitive).mask();
             if ancestor.mask_arguments(&mask) && ancestor.has_running_record {
-                _ = self.redact_record(&ancestor.id, &mask, true).await;
+                _ = self.redact_record(&ancestor.id, &mask, true, memory).await;
             }
         }
     }
 
     /// Masks what a root's descendants have declared, in the records of all of them. If the database fails, it returns
-    /// the work for `retry`.
+    /// the work for `retry`. `memory` is that of the root's result.
     pub async fn mask_descendants(
         &self,
         origin: &Origin,
         root: &Parent,
         approval: Option<&Decision>,
+        memory: &mut Reservation,
     ) -> Option<Redaction> {
         let (learned, mut records) = (root.dependencies().sensitive.without(&root.sensitive), root.take_descendants());
         if learned.is_empty() {
@@ -82,14 +85,14 @@ impl Redactor {
         records.push(Descendant { id: root.id.clone(), marks_arguments: false });
         let approval = approval.map(|approval| (root.skill.name.clone(), approval.id.clone()));
         let redaction = Redaction { learned, records, approval };
-        self.redact(origin, &redaction).await.is_err().then_some(redaction)
+        self.redact(origin, &redaction, memory).await.is_err().then_some(redaction)
     }
 
     pub async fn retry(&self, origin: &Origin, redaction: Redaction) {
         for _ in 0..RETRIES {
             if self.abort.run_until_cancelled(sleep(RETRY_PAUSE)).await.is_none() {
                 break;
-            } else if self.redact(origin, &redaction).await.is_ok() {
+            } else if self.redact(origin, &redaction, &mut Reservation::default()).await.is_ok() {
                 return;
             }
         }
@@ -97,25 +100,31 @@ impl Redactor {
         tracing::error!(invocation_ids = ?ids, "a sensitive value could not be masked in these records");
     }
 
-    async fn redact(&self, origin: &Origin, Redaction { learned, records, approval }: &Redaction) -> store::Result<()> {
+    async fn redact(
+        &self,
+        origin: &Origin,
+        Redaction { learned, records, approval }: &Redaction,
+        memory: &mut Reservation,
+    ) -> store::Result<()> {
         let (store, mask) = (&self.store, learned.mask());
         for record in records {
-            self.redact_record(&record.id, &mask, !record.marks_arguments).await?;
+            self.redact_record(&record.id, &mask, !record.marks_arguments, memory).await?;
         }
         if let Some((skill, approval_id)) = approval {
             store.redact_approval(approval_id, &|json| mask.json(json)).await?;
             let status = Some(Code::ConfirmationRequired.as_str().into());
-            self.redact_latest(
-                origin,
-                RecordFilter { skill: Some(skill.clone()), status, ..RecordFilter::default() },
-                &mask,
-            )
-            .await?;
+            let requests = RecordFilter { skill: Some(skill.clone()), status, ..RecordFilter::default() };
+            self.redact_latest(origin, requests, &mask, memory).await?;
         }
-        self.redact_questions(origin, learned).await
+        self.redact_questions(origin, learned, memory).await
     }
 
-    async fn redact_questions(&self, origin: &Origin, sensitive: &Sensitive) -> store::Result<()> {
+    async fn redact_questions(
+        &self,
+        origin: &Origin,
+        sensitive: &Sensitive,
+        memory: &mut Reservation,
+    ) -> store::Result<()> {
         let (asker, mask) = (origin.asker(), sensitive.mask());
         self.router.sensitive.remember(&asker, &sensitive.values);
         let has_changed = self.store.redact_questions(&asker, &|query| mask.excerpt(query)).await?;
@@ -125,27 +134,37 @@ impl Redactor {
             if origin.conversation_id.is_some() {
                 let in_conversation =
                     RecordFilter { conversation_id: origin.conversation_id.clone(), ..searches.clone() };
-                self.redact_latest(origin, in_conversation, &mask).await?;
+                self.redact_latest(origin, in_conversation, &mask, memory).await?;
             }
-            self.redact_latest(origin, searches, &mask).await?;
+            self.redact_latest(origin, searches, &mask, memory).await?;
         }
         Ok(())
     }
 
-    async fn redact_latest(&self, origin: &Origin, filter: RecordFilter, mask: &Mask) -> store::Result<()> {
+    async fn redact_latest(
+        &self,
+        origin: &Origin,
+        filter: RecordFilter,
+        mask: &Mask,
+        memory: &mut Reservation,
+    ) -> store::Result<()> {
         let filter = RecordFilter { caller: Some(origin.caller.name.to_string()), ..filter };
         let asker = origin.asker();
-        for mut record in self.store.search(&filter, LATEST_RECORDS).await?.0 {
-            let is_own = asker.may_have_asked(&record.project, &record.on_behalf_of, &record.conversation_id);
-            if is_own && mask_record(&mut record, mask, true) {
-                self.redact_record(&record.id, mask, true).await?;
-            }
-        }
-        Ok(())
+        let mask_own = |record: &mut store::Record| {
+            asker.may_have_asked(&record.project, &record.on_behalf_of, &record.conversation_id)
+                && mask_record(record, mask, true)
+        };
+        self.store.redact_latest(&filter, LATEST_RECORDS, &mask_own, memory).await
     }
 
-    async fn redact_record(&self, id: &str, mask: &Mask, with_arguments: bool) -> store::Result<()> {
-        self.store.redact_record(id, &|record| mask_record(record, mask, with_arguments)).await
+    async fn redact_record(
+        &self,
+        id: &str,
+        mask: &Mask,
+        with_arguments: bool,
+        memory: &mut Reservation,
+    ) -> store::Result<()> {
+        self.store.redact_record(id, &|record| mask_record(record, mask, with_arguments), memory).await
     }
 }
 

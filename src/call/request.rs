@@ -41,6 +41,8 @@ pub struct Call {
     pub arguments: JsonText,
     /// What a child's parent has reserved for the arguments.
     pub memory: Reservation,
+    /// Whether the call is a step of a pipeline.
+    pub is_step: bool,
     /// The idempotency key that the caller sent.
     pub key: Option<String>,
     pub key_mode: KeyMode,

@@ -21,7 +21,7 @@ use crate::{
     config::Config,
     envelope::Failure,
     json::JsonText,
-    memory::{ARGUMENT_COPIES, CALL_BYTES, Memory, Reservation},
+    memory::{ARGUMENT_COPIES, CALL_BYTES, Reservation},
     route::Router,
     schema::{self, Repair},
     store::{RUNNING, Record},
@@ -38,7 +38,6 @@ pub struct ResolveStage {
     pub replica: String,
     pub builtins: Arc<Builtins>,
     pub router: Arc<Router>,
-    pub memory: Memory,
 }
 
 pub struct Resolved {
@@ -66,10 +65,15 @@ impl ResolveStage {
     pub async fn run(&self, invocation: &Invocation, mut call: Call) -> Resolved {
         let mut held = Reservation::default();
         if !invocation.is_root() {
-            // A root's arguments are held by its request.
-            match Box::pin(self.memory.hold(CALL_BYTES + call.arguments.size() * ARGUMENT_COPIES, None)).await {
-                Ok(memory) => (held, call.memory) = (memory, Reservation::default()),
-                Err(refusal) => call.refusal = call.refusal.or(Some(refusal.into())),
+            // A root's arguments are held by its request, and the first copy of a step's by its pipeline.
+            let copies = if call.is_step { ARGUMENT_COPIES - 1 } else { ARGUMENT_COPIES };
+            let bytes = CALL_BYTES + call.arguments.size() * copies;
+            match Box::pin(invocation.memory.hold_instead(&mut call.memory, bytes)).await {
+                Ok(()) => held = std::mem::take(&mut call.memory),
+                Err(refusal) => {
+                    held = invocation.memory.charge(std::mem::take(&mut call.memory).bytes());
+                    call.refusal = call.refusal.or(Some(refusal.into()));
+                }
             }
         }
         let (limits, mut repairs, size) = (&self.config.limits, Vec::new(), call.arguments.size());
@@ -143,7 +147,7 @@ impl ResolveStage {
     /// Masks the record's copy of the arguments, and returns it with the sensitive values that it took out.
     async fn mask_sent(
         &self,
-        Invocation { catalog, .. }: &Invocation,
+        Invocation { catalog, memory, .. }: &Invocation,
         sent: JsonText,
         lookup: &Lookup,
         held: &mut Reservation,
@@ -157,9 +161,9 @@ impl ResolveStage {
             return Ok((sent, Sensitive::default()));
         }
         let mask = |tree: &mut Value| mask_sent_arguments(tree, lookup, catalog);
-        let (masked, found) = Box::pin(arguments::masked(&sent, &self.memory, &self.config.limits, mask)).await?;
+        let (masked, found) = Box::pin(arguments::masked(&sent, memory, &self.config.limits, mask)).await?;
         let declared = Sensitive::new(found);
-        Box::pin(declared.hold(&self.memory, held, sent.size())).await?;
+        Box::pin(declared.hold(memory, held, sent.size())).await?;
         Ok((masked, declared))
     }
 

@@ -40,7 +40,9 @@ pub struct HolderToBe {
 impl ResultHolders {
     /// Says where the result of a record, as it will be stored, belongs.
     pub async fn place(&self, record: &Record, retention: &Retention) -> ResultPlace {
-        let content = compute(record.result.size(), || Sha256::digest(record.result.json()).into()).await;
+        let parts = [Some(&record.result), record.extra.as_ref()].into_iter().flatten();
+        let hash = || parts.fold(Sha256::new(), |hash, part| hash.chain_update(part.json())).finalize().into();
+        let content = compute(record.size(), hash).await;
         let is_root = record.parent_id.is_none();
         // Retention spares a result that a record names, but it must not have come for it before that record exists.
         let max_age: Duration = retention.records.map_or(retention.results, |it| it.min(retention.results)) / 2;

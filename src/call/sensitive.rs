@@ -47,7 +47,7 @@ impl Sensitive {
     pub async fn hold(&self, memory: &Memory, held: &mut Reservation, source_bytes: usize) -> Result<(), Failure> {
         let bytes = self.mask_bytes(source_bytes).await?;
         if bytes >= NEGLIGIBLE_BYTES {
-            held.absorb(memory.hold(bytes, None).await?);
+            held.absorb(memory.hold(bytes).await?);
         }
         Ok(())
     }

@@ -83,7 +83,7 @@ impl Turns {
             return Err(Box::new(recorded.map_or_else(|| failure.into(), |(envelope, _)| envelope)));
         }
 
-        let keeper = &Keeper::new(&self.memory, limits.result.as_u64() as usize);
+        let keeper = &Keeper::new(self.memory.for_caller(&origin.caller.name), limits.result.as_u64() as usize);
         let mut results: Vec<TurnAnswer> = Vec::with_capacity(calls.len());
         let (mut reads, mut checked, mut held_back) = (Vec::new(), 0, None);
         for (position, (call, skill)) in calls.into_iter().zip(&skills).enumerate() {

@@ -3,7 +3,10 @@
 //! A turn may have 128 results of 16 MiB each. Those that do not fit are *parked*: their content is dropped, and is
 //! read again from their records when the reply is written.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{
+    Mutex,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use crate::{
     envelope::{Envelope, Failure, Meta},
@@ -20,26 +23,29 @@ pub struct TurnAnswer {
     is_parked: bool,
 }
 
-pub struct Keeper<'a> {
-    memory: &'a Memory,
+pub struct Keeper {
+    memory: Memory,
     /// How many more bytes this turn keeps in memory, even where the budget has more.
     room: AtomicUsize,
+    /// The large results that are kept. Another hit on the same cached result shares their bytes.
+    kept: Mutex<Vec<JsonText>>,
 }
 
-impl<'a> Keeper<'a> {
-    pub fn new(memory: &'a Memory, max_bytes: usize) -> Self {
-        Self { memory, room: max_bytes.into() }
+impl Keeper {
+    pub fn new(memory: Memory, max_bytes: usize) -> Self {
+        Self { memory, room: max_bytes.into(), kept: Mutex::default() }
     }
 
     pub async fn keep(&self, mut envelope: Envelope, is_read: bool) -> TurnAnswer {
         let kept = |envelope| TurnAnswer { envelope, is_parked: false };
-        // A cached result shares the cache's bytes, which stay counted for as long as anything uses them.
-        let bytes = if envelope.meta.cached && !envelope.meta.replayed { 0 } else { envelope.size() };
-        if bytes < NEGLIGIBLE_BYTES {
+        let bytes = envelope.size();
+        let is_kept_already = || self.kept.lock().unwrap().iter().any(|it| it.shares_bytes_with(&envelope.data));
+        if bytes < NEGLIGIBLE_BYTES || is_kept_already() {
             return kept(Envelope { memory: Reservation::default(), ..envelope });
         }
         let has_room = self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(bytes)).is_ok();
         if let Some(memory) = has_room.then(|| self.memory.try_hold(bytes)).flatten() {
+            self.kept.lock().unwrap().extend((!envelope.data.is_null()).then(|| envelope.data.clone()));
             return kept(Envelope { memory, ..envelope });
         }
         let is_in_record = envelope.success && !envelope.meta.differs_from_record;
@@ -47,7 +53,7 @@ impl<'a> Keeper<'a> {
             match (Box::pin(self.memory.hold_instead(&mut envelope.memory, bytes)).await, &mut envelope.error) {
                 (Ok(()), _) => return kept(envelope),
                 (Err(_), Some(failure)) => {
-                    failure.details.retain(|name, _| name != "data" && name != "extra");
+                    failure.drop_skills_output();
                     return kept(Envelope { memory: Reservation::default(), ..envelope });
                 }
                 (Err(refusal), None) if is_read => {
@@ -73,7 +79,7 @@ impl TurnAnswer {
         if let Some(id) = envelope.meta.invocation_id.as_ref().filter(|_| self.is_parked) {
             let mut record = store.find(id).await?.ok_or_else(result::expired)?;
             store.restore_result(&mut record).await?;
-            if record.result_is_digest {
+            if record.result_is_digest || record.extra_is_cut {
                 return Err(result::expired());
             }
             (envelope.data, envelope.meta.extra, envelope.memory) = (record.result, record.extra, record.memory);

@@ -58,7 +58,10 @@ async fn read(body: &mut Body, gateway: &Gateway, caller: Option<&Caller>) -> Re
         let setting = if caller.is_some() { " (the `limits.request_body` setting)" } else { "" };
         Failure::new(Code::TooLarge, format!("The request is larger than {most}{setting}. Send less."))
     };
-    let hold = |bytes: usize| gateway.memory.hold(CALL_BYTES + bytes * ARGUMENT_COPIES, caller.map(|it| &it.name));
+    let hold = async |bytes: usize| match caller {
+        Some(caller) => gateway.memory.for_caller(&caller.name).hold(CALL_BYTES + bytes * ARGUMENT_COPIES).await,
+        None => gateway.memory.hold_keyless(bytes),
+    };
     let stated = body.size_hint().exact();
     if stated.is_some_and(|length| length > most.as_u64()) {
         return Err(too_large());

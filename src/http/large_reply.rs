@@ -1,11 +1,12 @@
 //! Sends large replies piece by piece, and keeps their memory counted until the client has read them.
 //!
-//! A client that reads slowly keeps that memory from other work. So once a reply has taken `http.body_timeout`, it is
-//! broken off as soon as other work waits for memory.
+//! A client that reads slowly keeps that memory from other work. So once a reply has taken `http.body_timeout`, or
+//! its client has stopped reading, it is broken off as soon as other work waits for memory.
 
 use std::{
     io,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use axum::{
@@ -18,17 +19,27 @@ use futures_util::{FutureExt, future::BoxFuture, stream};
 use http_body_util::BodyExt;
 use tokio::{sync::mpsc, time::sleep};
 
-use crate::{envelope::Failure, gateway::Gateway, memory::Reservation};
+use crate::{
+    envelope::Failure,
+    gateway::Gateway,
+    memory::{Memory, Reservation},
+};
 
 /// A reply of up to this size is handed to the connection whole, and a larger one in pieces of this size.
 pub const PIECE_BYTES: usize = 16 * 1024;
+/// A client that takes no piece for this long has stopped reading.
+const MAX_STALL: Duration = Duration::from_secs(5);
 
 /// Takes the bytes of a reply, as fast as the client reads them.
-pub struct ReplyWriter(mpsc::Sender<io::Result<Bytes>>);
+pub struct ReplyWriter {
+    pieces: mpsc::Sender<io::Result<Bytes>>,
+    memory: Memory,
+}
 
 /// Why a reply was not written to its end.
 pub enum BrokenOff {
     ClientLeft,
+    ClientStalled,
     Failed(Failure),
 }
 
@@ -52,7 +63,11 @@ impl ReplyWriter {
     /// The pieces are copies, or the connection would keep all of `bytes` alive after the reply was broken off.
     pub async fn write(&self, bytes: impl AsRef<[u8]>) -> Result<(), BrokenOff> {
         for piece in bytes.as_ref().chunks(PIECE_BYTES) {
-            let place = self.0.reserve().await.map_err(|_| BrokenOff::ClientLeft)?;
+            let place = tokio::select! {
+                biased;
+                place = self.pieces.reserve() => place.map_err(|_| BrokenOff::ClientLeft)?,
+                () = async { sleep(MAX_STALL).await; self.memory.wanted().await } => return Err(BrokenOff::ClientStalled),
+            };
             place.send(Ok(Bytes::copy_from_slice(piece)));
         }
         Ok(())
@@ -113,8 +128,9 @@ pub fn deliver(gateway: &Gateway, mut response: Response) -> Response {
     let (memory, patience) = (gateway.memory.clone(), gateway.config.http.body_timeout);
     tokio::spawn(async move {
         let cause = tokio::select! {
-            written = writing(ReplyWriter(sender.clone())) => match written {
+            written = writing(ReplyWriter { pieces: sender.clone(), memory: memory.clone() }) => match written {
                 Ok(()) | Err(BrokenOff::ClientLeft) => return,
+                Err(BrokenOff::ClientStalled) => "Its client has stopped reading, and other work needs its memory.".into(),
                 Err(BrokenOff::Failed(failure)) => failure.message,
             },
             () = sender.closed() => return,

@@ -1,22 +1,26 @@
-//! The middleware around every request: its id, its log line and CORS.
+//! The middleware around every request: its id, the memory for its head, its log line and CORS.
 
 use std::time::Instant;
 
 use anyhow::Context;
 use axum::{
     extract::{Request, State},
-    http::{HeaderName, HeaderValue, Method},
+    http::{HeaderName, HeaderValue, Method, header},
     middleware::Next,
-    response::Response,
+    response::{IntoResponse, Response},
 };
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
 use url::Url;
 use uuid::Uuid;
 
 use super::{GatewayState, large_reply, reply::LogFields};
-use crate::text::clip;
+use crate::{envelope::Failure, text::clip};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// What each header costs beside its text, in the request's map and in a handler's copy of that.
+const HEADER_BYTES: usize = 256;
+/// A request's head is a part of what every connection costs up to this size, and beyond it draws on the budget.
+const USUAL_HEAD_BYTES: usize = 8 * 1024;
 
 /// Gives the request an id, logs one line when its reply is ready, and starts sending that reply.
 ///
@@ -31,7 +35,11 @@ pub async fn identify_and_log(State(gateway): GatewayState, mut request: Request
     request.headers_mut().insert(REQUEST_ID, id.clone());
     let (started, method, uri) = (Instant::now(), request.method().clone(), request.uri().clone());
 
-    let mut response = next.run(request).await;
+    let mut response = match gateway.memory.hold_keyless(head_bytes(&request).saturating_sub(USUAL_HEAD_BYTES)) {
+        Ok(_head) => next.run(request).await,
+        // Closing the connection frees the buffer that the head came in.
+        Err(refusal) => ([(header::CONNECTION, "close")], Failure::from(refusal)).into_response(),
+    };
 
     let LogFields { code, skill, invocation_id } = response.extensions_mut().remove().unwrap_or_default();
     // The query is left out, since it can hold an argument's value.
@@ -50,6 +58,11 @@ pub async fn identify_and_log(State(gateway): GatewayState, mut request: Request
     }
     response.headers_mut().insert(REQUEST_ID, id);
     large_reply::deliver(&gateway, response)
+}
+
+fn head_bytes(request: &Request) -> usize {
+    let headers = request.headers().iter().map(|(name, value)| HEADER_BYTES + name.as_str().len() + value.len());
+    request.uri().path_and_query().map_or(0, |target| target.as_str().len()) + headers.sum::<usize>()
 }
 
 /// Builds the layer for the `http.cors_origins` setting. With no origins there is none.

@@ -53,7 +53,7 @@ pub async fn invoke(gateway: &Arc<Gateway>, origin: &Arc<Origin>, request: TurnR
     // The request's own memory covers one call.
     let memory = match calls.len() {
         0 | 1 => None,
-        count => Some(gateway.memory.hold((count - 1) * CALL_BYTES, Some(&origin.caller.name)).await?),
+        count => Some(gateway.memory.for_caller(&origin.caller.name).hold((count - 1) * CALL_BYTES).await?),
     };
     let take = |call: &mut ToolCall| Call {
         refusal: call.refusal.take(),

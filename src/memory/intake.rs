@@ -9,8 +9,10 @@ use super::{Memory, NEGLIGIBLE_BYTES, Reservation};
 
 /// Output is held as it arrived, as compact JSON, and once more where it is masked.
 const RESULT_COPIES: usize = 3;
-/// A timeout is put off by no more than this, so that every call ends whatever holds the memory.
-const MAX_PAUSE: Duration = Duration::from_mins(1);
+/// A read's timeout is put off by no more than this.
+const MAX_READ_PAUSE: Duration = Duration::from_mins(1);
+/// A write that timed out would be in doubt although it has finished, so it waits for as long as it takes.
+const MAX_WRITE_PAUSE: Duration = Duration::from_hours(24);
 
 pub struct Intake {
     memory: Memory,
@@ -61,8 +63,9 @@ impl Intake {
 }
 
 impl Deadline {
-    pub fn after(timeout: Duration) -> Self {
-        Self { at: Instant::now() + timeout, pause_left: MAX_PAUSE }
+    pub fn after(timeout: Duration, memory: &Memory) -> Self {
+        let pause_left = if memory.owner.is_possible_write { MAX_WRITE_PAUSE } else { MAX_READ_PAUSE };
+        Self { at: Instant::now() + timeout, pause_left }
     }
 
     pub fn put_off(&mut self, pause: Duration) {

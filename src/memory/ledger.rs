@@ -4,12 +4,18 @@ use std::{collections::HashMap, sync::Arc};
 
 /// A reservation of up to this size is *small*. It may use the part of the budget that large ones cannot.
 pub const SMALL_BYTES: usize = 256 * 1024;
+/// About the most that passing work takes under the default limits, which is the tree of a million nested objects.
+const LARGEST_WORK_BYTES: usize = 224 << 20;
 
 /// Bytes, by the part of the budget that they count against.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Amounts {
     pub small: usize,
     pub held: usize,
+    /// What one call and its children hold beyond the share for held bytes.
+    pub spare: usize,
+    /// What requests take before their keys have been checked.
+    pub keyless: usize,
     pub cached: usize,
     pub passing: usize,
 }
@@ -18,17 +24,25 @@ pub struct Amounts {
 #[derive(Debug, Default)]
 pub struct Grant {
     pub amounts: Amounts,
-    /// The caller whose share `amounts.held` counts against.
-    pub caller: Option<Arc<str>>,
+    /// The part of `amounts` that counts against a caller's shares.
+    pub of_caller: Option<(Arc<str>, Amounts)>,
     /// Names the reservation, from when it first asks to grow.
     pub id: Option<u64>,
 }
 
-#[derive(Debug, Clone)]
+/// For whom memory is wanted.
+#[derive(Debug, Clone, Default)]
+pub struct Owner {
+    pub caller: Option<Arc<str>>,
+    /// The id of the root call, once there is one.
+    pub root: Option<Arc<str>>,
+    pub is_possible_write: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
 pub enum Demand {
     Held {
         bytes: usize,
-        caller: Option<Arc<str>>,
     },
     Passing {
         bytes: usize,
@@ -45,44 +59,90 @@ pub enum Demand {
 #[derive(Debug, PartialEq)]
 pub enum Shortage {
     Budget,
-    /// Only the demand's own caller has used up its share, so other callers need not wait behind it.
-    CallersShare,
+    /// What the demand lacks is a share that others may have, so they need not wait behind it.
+    OwnShare,
 }
 
 pub struct Ledger {
     limit: usize,
     pub used: Amounts,
-    held_by_caller: HashMap<Arc<str>, usize>,
+    used_by_caller: HashMap<Arc<str>, Amounts>,
     /// The one reservation that may grow although the budget is used up. Without it, results that have each arrived by
     /// half would wait for each other for good.
     overdraft: Option<u64>,
+    /// The root call that has the spare share, while any of that is in use. Without that share, pipelines that have
+    /// each begun would wait for each other to make room for their steps.
+    spare_user: Option<Arc<str>>,
 }
 
 impl Amounts {
     pub fn total(self) -> usize {
-        self.small + self.held + self.cached + self.passing
+        self.small + self.large()
+    }
+
+    fn large(self) -> usize {
+        self.held + self.spare + self.keyless + self.cached + self.passing
     }
 
     pub fn combine(self, other: Self, operation: fn(usize, usize) -> usize) -> Self {
         Self {
             small: operation(self.small, other.small),
             held: operation(self.held, other.held),
+            spare: operation(self.spare, other.spare),
+            keyless: operation(self.keyless, other.keyless),
             cached: operation(self.cached, other.cached),
             passing: operation(self.passing, other.passing),
         }
     }
 }
 
+impl Grant {
+    /// Takes over another grant, except for what counts against the shares of a different caller.
+    pub fn absorb(&mut self, other: &mut Self) {
+        self.amounts = self.amounts.combine(std::mem::take(&mut other.amounts), usize::saturating_add);
+        match (&mut self.of_caller, &other.of_caller) {
+            (Some((own, _)), Some((caller, _))) if own != caller => return,
+            (Some((_, own)), Some((_, added))) => *own = own.combine(*added, usize::saturating_add),
+            (own, added) => *own = own.take().or(added.clone()),
+        }
+        other.of_caller = None;
+    }
+
+    /// Splits off what it has beyond `bytes`.
+    pub fn split_beyond(&mut self, bytes: usize) -> Self {
+        let Amounts { small, held, spare, passing, .. } = self.amounts;
+        let mut excess = self.amounts.total().saturating_sub(bytes);
+        let [passing, spare, held, small] = [passing, spare, held, small].map(|has| {
+            let freed = has.min(excess);
+            excess -= freed;
+            freed
+        });
+        let amounts = Amounts { small, held, spare, passing, ..Amounts::default() };
+        self.amounts = self.amounts.combine(amounts, usize::saturating_sub);
+        let of_caller = self.of_caller.as_mut().map(|(caller, own)| {
+            let freed = own.combine(self.amounts, usize::saturating_sub);
+            *own = own.combine(freed, usize::saturating_sub);
+            (caller.clone(), freed)
+        });
+        Self { amounts, of_caller, id: None }
+    }
+}
+
 impl Demand {
-    pub fn is_small(&self) -> bool {
-        let (Self::Held { bytes, .. } | Self::Passing { bytes } | Self::Growth { total: bytes, .. }) = *self;
+    pub fn is_small(self) -> bool {
+        let (Self::Held { bytes } | Self::Passing { bytes } | Self::Growth { total: bytes, .. }) = self;
         bytes <= SMALL_BYTES
     }
 }
 
+/// What one caller may have of a share.
+fn for_one_caller(share: usize) -> usize {
+    share / 4 * 3
+}
+
 impl Ledger {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: Amounts::default(), held_by_caller: HashMap::new(), overdraft: None }
+        Self { limit, used: Amounts::default(), used_by_caller: HashMap::new(), overdraft: None, spare_user: None }
     }
 
     pub fn max_cached(&self) -> usize {
@@ -97,76 +157,112 @@ impl Ledger {
         self.limit / 5 * 2
     }
 
-    fn max_held_by_caller(&self) -> usize {
-        self.max_held() / 4 * 3
+    fn max_spare(&self) -> usize {
+        for_one_caller(self.max_held())
+    }
+
+    fn max_keyless(&self) -> usize {
+        self.limit / 16
     }
 
     fn has_room(&self, bytes: usize) -> bool {
-        (self.used.total() - self.used.small).saturating_add(bytes) <= self.limit - self.max_small()
+        self.used.large().saturating_add(bytes) <= self.limit - self.max_small()
+    }
+
+    /// The bound on work that must be able to run although the budget has no room for it.
+    fn stays_below_ceiling(&self, bytes: usize) -> bool {
+        self.used.large() + bytes.min(LARGEST_WORK_BYTES) <= self.limit.max(LARGEST_WORK_BYTES / 2 * 3)
+    }
+
+    fn used_by(&self, owner: &Owner) -> Amounts {
+        owner.caller.as_ref().and_then(|caller| self.used_by_caller.get(caller)).copied().unwrap_or_default()
+    }
+
+    pub fn grant_keyless(&mut self, bytes: usize) -> Option<Grant> {
+        (self.used.keyless + bytes <= self.max_keyless())
+            .then(|| self.add(Amounts { keyless: bytes, ..Amounts::default() }, None))
     }
 
     /// Grants a small demand from the part that is kept for such, if that has room.
-    pub fn grant_small(&mut self, demand: &Demand) -> Option<Grant> {
-        let (Demand::Held { bytes, .. } | Demand::Passing { bytes } | Demand::Growth { bytes, .. }) = *demand;
-        (demand.is_small() && self.used.small + bytes <= self.max_small())
-            .then(|| self.add(Amounts { small: bytes, ..Amounts::default() }, None))
+    pub fn grant_small(&mut self, demand: Demand, owner: &Owner) -> Option<Grant> {
+        let (Demand::Held { bytes } | Demand::Passing { bytes } | Demand::Growth { bytes, .. }) = demand;
+        let fits = demand.is_small()
+            && self.used.small + bytes <= self.max_small()
+            && self.used_by(owner).small + bytes <= for_one_caller(self.max_small());
+        fits.then(|| self.add(Amounts { small: bytes, ..Amounts::default() }, owner.caller.as_ref()))
     }
 
-    pub fn grant(&mut self, demand: &Demand) -> Result<Grant, Shortage> {
-        if let Some(grant) = self.grant_small(demand) {
+    pub fn grant(&mut self, demand: Demand, owner: &Owner) -> Result<Grant, Shortage> {
+        if let Some(grant) = self.grant_small(demand, owner) {
             return Ok(grant);
         }
-        let mut amounts = Amounts::default();
-        match *demand {
-            Demand::Held { bytes, ref caller } => {
-                // A request that is larger than a whole share takes that share, so that it can run at all.
-                amounts.held = bytes.min(self.max_held_by_caller());
-                let caller = caller.clone().filter(|_| !demand.is_small());
-                let own = caller.as_ref().and_then(|caller| self.held_by_caller.get(caller)).map_or(0, |own| *own);
-                if own + amounts.held > self.max_held_by_caller() {
-                    return Err(Shortage::CallersShare);
-                } else if self.used.held + amounts.held <= self.max_held() && self.has_room(amounts.held) {
-                    return Ok(self.add(amounts, caller));
-                }
-                return Err(Shortage::Budget);
-            }
+        let passing = match demand {
+            Demand::Held { bytes } => return self.grant_held(bytes, owner),
+            Demand::Passing { bytes } | Demand::Growth { bytes, .. } if self.has_room(bytes) => bytes,
             // Work that is larger than the room that is left runs once nearly nothing else is passing.
-            Demand::Passing { bytes } if self.has_room(bytes) || self.used.passing <= self.limit / 32 => {
-                amounts.passing = bytes;
+            Demand::Passing { bytes } if self.used.passing <= self.limit / 32 && self.stays_below_ceiling(bytes) => {
+                bytes
             }
-            Demand::Growth { bytes, id, .. } if self.has_room(bytes) || *self.overdraft.get_or_insert(id) == id => {
-                amounts.passing = bytes;
-            }
+            Demand::Growth { bytes, id, .. } if *self.overdraft.get_or_insert(id) == id => bytes,
+            // Another caller's small work may still fit in the part that is kept for such.
+            _ if demand.is_small() => return Err(Shortage::OwnShare),
             _ => return Err(Shortage::Budget),
-        }
-        Ok(self.add(amounts, None))
+        };
+        Ok(self.add(Amounts { passing, ..Amounts::default() }, None))
     }
 
-    pub fn has_overdraft(&self, demand: &Demand) -> bool {
-        matches!(demand, Demand::Growth { id, .. } if self.overdraft == Some(*id))
+    fn grant_held(&mut self, wanted: usize, owner: &Owner) -> Result<Grant, Shortage> {
+        // A request that is larger than a whole share takes that share, so that it can run at all.
+        let bytes = wanted.min(for_one_caller(self.max_held()));
+        let is_in_own_share = self.used_by(owner).held + bytes <= for_one_caller(self.max_held());
+        if is_in_own_share && self.used.held + bytes <= self.max_held() && self.has_room(bytes) {
+            return Ok(self.add(Amounts { held: bytes, ..Amounts::default() }, owner.caller.as_ref()));
+        } else if owner.root.is_none() {
+            return Err(if is_in_own_share && wanted > SMALL_BYTES { Shortage::Budget } else { Shortage::OwnShare });
+        }
+        let has_spare_room = self.used.spare + bytes <= self.max_spare() && self.stays_below_ceiling(bytes);
+        if self.is_spare_with_another(owner) || !has_spare_room {
+            return Err(Shortage::OwnShare);
+        }
+        self.spare_user = owner.root.clone();
+        Ok(self.add(Amounts { spare: bytes, ..Amounts::default() }, None))
+    }
+
+    pub fn is_spare_with_another(&self, owner: &Owner) -> bool {
+        self.used.spare > 0 && self.spare_user != owner.root
+    }
+
+    pub fn has_overdraft(&self, id: Option<u64>) -> bool {
+        id.is_some() && self.overdraft == id
     }
 
     /// Counts bytes that are in use already, whether they fit or not.
-    pub fn add(&mut self, amounts: Amounts, caller: Option<Arc<str>>) -> Grant {
+    pub fn add(&mut self, amounts: Amounts, caller: Option<&Arc<str>>) -> Grant {
         self.used = self.used.combine(amounts, usize::saturating_add);
-        if let Some(caller) = &caller {
-            *self.held_by_caller.entry(caller.clone()).or_default() += amounts.held;
+        if let Some(caller) = caller {
+            let own = self.used_by_caller.entry(caller.clone()).or_default();
+            *own = own.combine(amounts, usize::saturating_add);
         }
-        Grant { amounts, caller, id: None }
+        Grant { amounts, of_caller: caller.map(|caller| (caller.clone(), amounts)), id: None }
     }
 
     pub fn release(&mut self, grant: &Grant) {
         self.used = self.used.combine(grant.amounts, usize::saturating_sub);
-        if let Some(caller) = &grant.caller
-            && let Some(own) = self.held_by_caller.get_mut(caller)
+        if let Some((caller, amounts)) = &grant.of_caller
+            && let Some(own) = self.used_by_caller.get_mut(caller)
         {
-            *own -= grant.amounts.held;
-            if *own == 0 {
-                self.held_by_caller.remove(caller);
+            *own = own.combine(*amounts, usize::saturating_sub);
+            if own.total() == 0 {
+                self.used_by_caller.remove(caller);
             }
         }
         if self.overdraft == grant.id || self.has_room(0) {
             self.overdraft = None;
         }
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.used.total() == 0 && self.used_by_caller.is_empty()
     }
 }

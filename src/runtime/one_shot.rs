@@ -117,7 +117,7 @@ pub async fn run(
         drop(stdin_writer);
         std::future::pending().await
     });
-    let (mut intake, mut deadline) = (Intake::new(host.memory()), Deadline::after(timeout));
+    let (mut intake, mut deadline) = (Intake::new(host.memory()), Deadline::after(timeout, host.memory()));
     let exit = loop {
         let has_time = intake.make_room_before(stdout.excerpt.kept_bytes(), &mut deadline).await;
         tokio::select! {

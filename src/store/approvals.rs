@@ -14,13 +14,10 @@ use super::{
     Result, Store,
     record::Decision,
     row::read_value,
-    sizes::READ_COPIES,
+    sizes::{PAGE_BYTES, READ_COPIES},
     values::{from_unix_ms, millis, storable},
 };
 use crate::{json::JsonText, memory::Reservation};
-
-/// A page ends early once its arguments are this large.
-const PAGE_BYTES: usize = 4 << 20;
 
 /// A request for a person's consent to one exact call.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -265,29 +262,37 @@ impl Store {
 
     /// Up to `limit` approvals, newest first, and whether there are more.
     pub async fn approvals(&self, filter: &ApprovalFilter<'_>, limit: u32) -> Result<(Vec<Approval>, bool)> {
-        let _reserved = self.reserve_page(PAGE_BYTES, self.0.max_argument_bytes).await?;
-        with_pool!(self, read, |pool| {
-            let mut query =
-                sqlx::QueryBuilder::new(concat!("SELECT ", columns!(now_ms!()), " FROM approvals WHERE true"));
-            let status = filter.status.map(|status| status.to_string());
-            for (condition, value) in [
-                (concat!(" AND ", current_status!(now_ms!()), " = "), status.as_deref()),
-                (" AND caller = ", filter.caller),
-                (" AND project = ", filter.project),
-                (" AND skill = ", filter.skill),
-                (" AND conversation_id = ", filter.conversation_id),
-                (" AND id < ", filter.before),
-            ] {
-                if let Some(value) = value {
-                    query.push(condition).push_bind(storable(value));
+        macro_rules! select {
+            ($columns:expr, $now:expr) => {{
+                let mut query = sqlx::QueryBuilder::new(concat!("SELECT ", $columns, " FROM approvals WHERE true"));
+                let status = filter.status.map(|status| status.to_string());
+                for (condition, value) in [
+                    (concat!(" AND ", current_status!($now), " = "), status.as_deref()),
+                    (" AND caller = ", filter.caller),
+                    (" AND project = ", filter.project),
+                    (" AND skill = ", filter.skill),
+                    (" AND conversation_id = ", filter.conversation_id),
+                    (" AND id < ", filter.before),
+                ] {
+                    if let Some(value) = value {
+                        query.push(condition).push_bind(storable(value));
+                    }
                 }
-            }
-            // The status implies this condition, but it lets an index skip the whole history.
-            if matches!(filter.status, Some(ApprovalStatus::Pending | ApprovalStatus::Approved)) {
-                query.push(concat!(" AND expires_at_ms > ", now_ms!()));
-            }
-            query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit) + 1);
-
+                // The status implies this condition, but it lets an index skip the whole history.
+                if matches!(filter.status, Some(ApprovalStatus::Pending | ApprovalStatus::Approved)) {
+                    query.push(concat!(" AND expires_at_ms > ", $now));
+                }
+                query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit) + 1);
+                query
+            }};
+        }
+        let sizes: Vec<i64> = with_pool!(self, read, |pool| {
+            let mut query = select!("CAST(octet_length(arguments) AS bigint)", now_ms!());
+            query.build_query_scalar().fetch_all(pool).await
+        })?;
+        let _reserved = self.reserve_page(&sizes).await?;
+        with_pool!(self, read, |pool| {
+            let mut query = select!(columns!(now_ms!()), now_ms!());
             let mut rows = query.build_query_as::<ApprovalRow>().fetch(pool);
             let (mut page, mut bytes) = (Vec::new(), 0);
             while let Some(row) = rows.try_next().await? {

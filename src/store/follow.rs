@@ -28,9 +28,7 @@ impl Store {
             Some(partly) => partly.snapshot.clone(),
             None => self.end_of_log().await?.listed,
         };
-        let reserved = self.reserve_record_page().await?;
-        let mut page = with_pool!(self, read, |pool| {
-            let mut query = pool.select_records();
+        let page = read_page!(self, limit, |pool, query| {
             filter.push_conditions(pool, &mut query, false);
             query.push(format_args!(" AND {} AND write_number < {}", cursor.listed.lacks(pool), snapshot.next));
             query.push(format_args!(" AND NOT ({})", snapshot.is_pending()));
@@ -39,9 +37,7 @@ impl Store {
                 query.push_bind(storable(last_id)).push(")");
             }
             query.push(" ORDER BY write_number, id");
-            read_page!(pool, query, limit)
-        })?;
-        self.charge_records(&mut page.records, reserved);
+        });
         let next = match page.records.last().zip(page.last_write_number).filter(|_| page.has_more) {
             Some((last, last_write_number)) => FollowCursor {
                 partly_listed: Some(PartlyListed { snapshot, last_write_number, last_id: last.id.clone() }),

@@ -4,7 +4,10 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::clock::{new_id, time_of};
+use super::{
+    clock::{new_id, time_of},
+    row::INLINE_RESULT_BYTES,
+};
 use crate::{
     envelope::{Envelope, Failure, Meta},
     json::JsonText,
@@ -54,7 +57,7 @@ pub struct Record {
     /// As sent, with sensitive values masked.
     #[schema(value_type = Value)]
     pub arguments: JsonText,
-    /// Whether the call did not run, and long values among its arguments were replaced by their outlines.
+    /// Whether the call did not run, and long values among its arguments were left out.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub arguments_are_cut: bool,
     pub repairs: Vec<Repair>,
@@ -69,6 +72,9 @@ pub struct Record {
     /// Fields that the skill returned beside its data.
     #[schema(value_type = Option<Map<String, Value>>)]
     pub extra: Option<JsonText>,
+    /// Whether the call is a cache hit or a replay, and long values among its extra fields were left out.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub extra_is_cut: bool,
     pub error: Option<Failure>,
     pub approval: Option<Decision>,
     pub resolution: Option<Resolution>,
@@ -81,7 +87,7 @@ pub struct Record {
     pub key_id: Option<String>,
     #[serde(skip)]
     pub derived_key_id: Option<String>,
-    /// The record whose attachment holds this one's large result, as for a cache hit.
+    /// The record that holds this one's large result and extra fields, as for a cache hit.
     #[serde(skip)]
     pub result_of: Option<String>,
     /// What has been reserved for the record's content.
@@ -154,6 +160,16 @@ impl Record {
             _ => self.conclude(Ok(data)),
         }
         (self.in_doubt, self.resolution) = (false, Some(resolution));
+    }
+
+    /// The other record that holds this one's result and extra fields where they are large.
+    pub(super) fn result_holder(&self) -> Option<&String> {
+        self.result_of.as_ref().or(self.replay_of.as_ref())
+    }
+
+    /// Whether the result or the extra fields are too large to be stored again for each call that gets them.
+    pub fn has_large_result(&self) -> bool {
+        self.extra.iter().chain([&self.result]).any(|part| part.size() > INLINE_RESULT_BYTES)
     }
 
     /// About how much memory the record's content takes.

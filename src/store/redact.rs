@@ -5,25 +5,75 @@ use sqlx::QueryBuilder;
 use super::{
     Result, Store,
     dialect::{Dialect, IfRecorded},
+    filter::RecordFilter,
     questions::Asker,
     record::Record,
-    row::{self, EncodedRecord, WHOLE_RESULT},
+    row::{self, DecodedRecord, EncodedRecord, WHOLE_RESULT},
+    sizes::WhenFull,
     values::storable,
 };
-use crate::json::JsonText;
+use crate::{json::JsonText, memory::Reservation};
+
+/// `redact_latest` reads records of up to this size together, with no reservation.
+const BRIEF_RECORD_BYTES: usize = 8 * 1024;
+
+/// Changes a record, and returns whether it has changed anything.
+type RecordMask<'a> = &'a (dyn Fn(&mut Record) -> bool + Sync);
 
 impl Store {
-    /// Lets `mask` change a record's arguments, reason and outcome. `mask` returns whether it changed anything. If the
-    /// call ends between the read and the write, the record is read and masked again.
-    pub async fn redact_record(&self, id: &str, mask: &(dyn Fn(&mut Record) -> bool + Sync)) -> Result<()> {
-        while let Some(mut record) = self.find(id).await? {
-            self.restore_result(&mut record).await?;
-            let result = record.result.clone();
+    /// Lets `mask` change the latest records that fit a filter, as `redact_record` does.
+    pub async fn redact_latest(
+        &self,
+        filter: &RecordFilter,
+        limit: usize,
+        mask: RecordMask<'_>,
+        memory: &mut Reservation,
+    ) -> Result<()> {
+        let (mut ids, brief) = with_pool!(self, read, |pool| {
+            let mut connection = pool.search_transaction().await?;
+            let mut query = QueryBuilder::new("SELECT id FROM invocations WHERE ");
+            filter.push(pool, &mut query);
+            query.push(format_args!(" ORDER BY id DESC LIMIT {limit}"));
+            let ids: Vec<String> = query.build_query_scalar().fetch_all(&mut *connection).await?;
+            let mut query = pool.select_records();
+            query.push(format_args!("{} <= {BRIEF_RECORD_BYTES} AND id IN (NULL", pool.record_bytes()));
+            ids.iter().for_each(|id| _ = query.push(", ").push_bind(id.clone()));
+            let brief: Vec<DecodedRecord> = query.push(")").build_query_as().fetch_all(&mut *connection).await?;
+            Ok((ids, brief))
+        })?;
+        for DecodedRecord(mut record) in brief {
+            if !mask(&mut record) {
+                ids.retain(|id| *id != record.id);
+            }
+        }
+        for id in ids {
+            self.redact_record(&id, mask, memory).await?;
+        }
+        Ok(())
+    }
+
+    /// Lets `mask` change a record's arguments, reason and outcome. If the call ends between the read and the write,
+    /// the record is read and masked again.
+    ///
+    /// A value must not stay in a record for lack of memory, so `memory` grows by what the record takes, for a while.
+    /// It must be the reservation of any result that the caller has, or the two could wait for each other.
+    pub async fn redact_record(&self, id: &str, mask: RecordMask<'_>, memory: &mut Reservation) -> Result<()> {
+        let reserved = memory.bytes();
+        let redacted = self.mask_and_write(id, mask, memory).await;
+        memory.shrink_to(reserved);
+        redacted
+    }
+
+    async fn mask_and_write(&self, id: &str, mask: RecordMask<'_>, memory: &mut Reservation) -> Result<()> {
+        while let Some(mut record) = self.find_with(id, memory, WhenFull::Wait).await? {
+            self.restore_with(&mut record, memory, WhenFull::Wait).await?;
+            let (result, extra) = (record.result.clone(), record.extra.clone());
             if !mask(&mut record) {
                 break;
             }
             // A result that another record holds stays there as it is, and this record gets a masked one of its own.
-            let was_shared = record.result_of.take_if(|_| record.result != result).is_some();
+            let has_changed = record.result != result || record.extra != extra;
+            let was_shared = record.result_of.take_if(|_| has_changed).is_some();
             let mut attachments = Vec::new();
             let row = EncodedRecord::new(&record, &mut attachments);
             let _turn = self.turn_to_write(row.bytes_with(&attachments)).await;
@@ -31,7 +81,7 @@ impl Store {
                 let (mut transaction, mut query) = (pool.transaction().await?, QueryBuilder::new(""));
                 pool.push_records(&mut query, &[&row], "TRUE", IfRecorded::UpdateContent);
                 let is_written = query.build().execute(&mut *transaction).await?.rows_affected() == 1;
-                if is_written && record.result != result {
+                if is_written && has_changed {
                     // A result that masking has made small is in the record now. Its attachment gets it too, for the
                     // cache hits that name this record.
                     let whole = record.result.json().as_bytes();

@@ -16,7 +16,10 @@ use crate::{
 };
 
 /// A longer result becomes an attachment, which keeps searches fast and can expire before its record.
-pub const INLINE_RESULT_BYTES: usize = 64 * 1024;
+pub(super) const INLINE_RESULT_BYTES: usize = 64 * 1024;
+
+/// A cache hit or a replay keeps this much of extra fields that are longer than `INLINE_RESULT_BYTES`.
+const CUT_EXTRA_BYTES: usize = 8 * 1024;
 
 /// The name of the attachment that holds a large result. No file has this name.
 pub const WHOLE_RESULT: &str = "";
@@ -97,10 +100,16 @@ impl EncodedRecord {
         if is_large {
             let digest = result::digest(record.result.view(), record.replay_of.as_ref().unwrap_or(&record.id));
             result = Cell::json(Some(&digest));
-            if record.replay_of.is_none() && record.result_of.is_none() {
+            if record.result_holder().is_none() {
                 attachments.push(Attachment { name: WHOLE_RESULT.into(), content: record.result.clone().into_bytes() });
             }
         }
+        let is_held_elsewhere = |bytes: usize| bytes > INLINE_RESULT_BYTES && record.result_holder().is_some();
+        let cut_extra = record.extra.as_ref().filter(|extra| is_held_elsewhere(extra.size()));
+        let cut_extra =
+            cut_extra.map(|it| off_async_threads(it.size(), || result::shorten(it.view(), CUT_EXTRA_BYTES)));
+        let mut error = record.error.as_ref().map(Cow::Borrowed);
+        error.iter_mut().filter(|it| is_held_elsewhere(it.size())).for_each(|it| it.to_mut().drop_skills_output());
         let cells = vec![
             ("id", Cell::text(Some(&record.id))),
             ("started_at", Cell::Time(record.started_at)),
@@ -132,8 +141,9 @@ impl EncodedRecord {
             ("result_is_digest", Cell::flag(is_large || record.result_is_digest)),
             ("result_is_masked", Cell::flag(record.result_is_masked)),
             ("result_of", Cell::text(record.result_of.as_deref())),
-            ("extra", Cell::Json(record.extra.clone())),
-            ("error", Cell::json(record.error.as_ref())),
+            ("extra_is_cut", Cell::Flag((record.extra_is_cut || cut_extra.is_some()).then_some(true))),
+            ("extra", Cell::Json(cut_extra.or(record.extra.clone()))),
+            ("error", Cell::json(error.as_ref())),
             ("approval", Cell::json(record.approval.as_ref())),
             ("resolution", Cell::json(record.resolution.as_ref())),
             ("logs", Cell::text(record.logs.as_deref())),
@@ -229,6 +239,7 @@ macro_rules! read_rows_of {
                     result_is_digest: flag("result_is_digest"),
                     result_is_masked: flag("result_is_masked"),
                     extra: text("extra").map(read_extra),
+                    extra_is_cut: flag("extra_is_cut"),
                     error: text("error").map(|stored| read_failure(stored).with_stored_flags()),
                     approval: parse(text("approval")).unwrap_or_default(),
                     resolution: parse(text("resolution")).unwrap_or_default(),

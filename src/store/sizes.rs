@@ -2,7 +2,7 @@
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::Store;
+use super::{Result, Store};
 use crate::memory::Reservation;
 
 /// A row of up to this size is read or written with no reservation made beforehand. The number of connections bounds
@@ -15,6 +15,8 @@ pub(super) const READ_COPIES: usize = 2;
 const WRITE_COPIES: usize = 4;
 /// How much large content is written at once. More would also keep small calls waiting for the connections.
 const LARGE_WRITE_BYTES: usize = 8 << 20;
+/// A page ends early once its rows are this large, whatever its limit.
+pub(super) const PAGE_BYTES: usize = 8 << 20;
 
 pub struct LargeWrites(Semaphore);
 
@@ -22,6 +24,13 @@ pub struct LargeWrites(Semaphore);
 pub(super) struct WriteTurn<'a> {
     _permit: SemaphorePermit<'a>,
     _memory: Reservation,
+}
+
+/// How a read gets the memory for large content.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum WhenFull {
+    Refuse,
+    Wait,
 }
 
 impl Default for LargeWrites {
@@ -41,9 +50,34 @@ impl Store {
         Some(WriteTurn { _permit: permit, _memory: self.0.memory.charge(bytes * WRITE_COPIES) })
     }
 
-    /// Reserves what a page of rows can take at most: `page_bytes`, and then one more row and the one after it, which
-    /// shows that there are more. `row_bytes` is the size of the largest row.
-    pub(super) async fn reserve_page(&self, page_bytes: usize, row_bytes: usize) -> super::Result<Reservation> {
-        Ok(self.0.memory.reserve(page_bytes + row_bytes * (READ_COPIES + 1)).await?)
+    /// Reserves what a page of rows can take at most, if that is free: `PAGE_BYTES`, and then one more row and the one
+    /// after it, which shows that there are more. `row_bytes` is the size of the largest row.
+    pub(super) fn try_reserve_any_page(&self, row_bytes: usize) -> Option<Reservation> {
+        self.0.memory.try_reserve(PAGE_BYTES + row_bytes * (READ_COPIES + 1))
+    }
+
+    /// Reserves what a page takes whose rows have these sizes, so that small pages are served when memory is short.
+    pub(super) async fn reserve_page(&self, sizes: &[i64]) -> Result<Reservation> {
+        let (mut bytes, mut largest) = (0, 0);
+        for size in sizes.iter().map(|size| *size as usize) {
+            let is_past_page = bytes > PAGE_BYTES;
+            (bytes, largest) = (bytes + size, largest.max(size));
+            if is_past_page {
+                break;
+            }
+        }
+        Ok(self.0.memory.reserve(bytes + largest * (READ_COPIES - 1)).await?)
+    }
+
+    /// Adds what reading content of this size takes to a record's memory.
+    pub(super) async fn make_room(&self, memory: &mut Reservation, bytes: i64, when_full: WhenFull) -> Result<()> {
+        let bytes = bytes as usize * READ_COPIES;
+        // Large records that each waited for more could keep each other waiting, unless they grow.
+        if when_full == WhenFull::Wait || memory.bytes() > SMALL_ROW_BYTES {
+            self.0.memory.grow(memory, bytes).await;
+        } else {
+            memory.absorb(self.0.memory.reserve(bytes).await?);
+        }
+        Ok(())
     }
 }

@@ -69,6 +69,21 @@ fn fetch(gateway: &Gateway, path: &str, body: Option<Value>) -> (u16, String) {
     (response.status().as_u16(), response.text().unwrap())
 }
 
+/// Sends a request's head and `body`, and leaves the reply unread.
+fn send_only(gateway: &Gateway, path: &str, headers: &str, body: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(gateway.address()).unwrap();
+    write!(stream, "POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n\r\n{body}").unwrap();
+    stream
+}
+
+/// Starts a call with a result of 16 MB, and stops reading once its reply has begun.
+fn leave_unread(gateway: &Gateway, skill: &str) -> TcpStream {
+    let body = json!({"skill": skill, "arguments": {"bytes": 16_000_000}}).to_string();
+    let mut unread = send_only(gateway, "/invoke", &format!("Content-Length: {}", body.len()), &body);
+    unread.read_exact(&mut [0; 100]).unwrap();
+    unread
+}
+
 fn invocation_id(reply: &str) -> String {
     reply.rsplit_once(r#""invocation_id":""#).unwrap().1[..36].into()
 }
@@ -134,6 +149,19 @@ fn a_turn_of_cache_hits_shares_one_result_in_memory_and_in_the_database() {
     let (status, text) = watched.stays_below(150, || fetch(&watched.gateway, "/invoke?provider=openai", Some(turn)));
     assert_eq!((status, text.matches(r#"{"n":253845}]}"#).count()), (200, 64));
     assert_eq!(site.sql("SELECT invocation_id FROM attachments").len(), 1);
+}
+
+#[test]
+#[ignore = "needs Linux, and is slow; run with `cargo test-memory`"]
+fn a_turn_of_cache_hits_does_not_keep_the_results_that_the_cache_has_dropped() {
+    let site = Site::new();
+    site.set(json!({"limits": {"memory": "40 MiB", "result": "2 MiB", "cache": "8 MiB"}}));
+    let watched = Watched::start(site.python("text", "readonly: true\ncache: 10m", TEXT));
+    let turn = turn_of(&Vec::from_iter((0..128).map(|at| ("text", json!({"id": at / 2, "bytes": 2_000_000})))));
+    let cap_mb = watched.idle_mb + 100;
+    let (status, text) = watched.stays_below(cap_mb, || fetch(&watched.gateway, "/invoke?provider=openai", Some(turn)));
+    assert_eq!((status, text.matches(r#""success":true"#).count()), (200, 128));
+    assert!(text.len() > 128 * 2_000_000);
 }
 
 #[test]
@@ -235,20 +263,74 @@ fn a_request_that_does_not_fit_is_told_to_retry_while_others_go_on() {
 #[test]
 fn a_reply_that_is_not_read_gives_way_and_the_write_that_waited_for_it_is_not_in_doubt() {
     let site = Site::new();
-    site.set(json!({"limits": {"memory": "16 MiB"}, "http": {"body_timeout": "4s"}}));
+    site.set(json!({"limits": {"memory": "16 MiB"}, "http": {"body_timeout": "10m"}}));
     site.python("read", "readonly: true", TEXT).python("write", "readonly: false\ntimeout: 3s", TEXT);
     let gateway = site.start();
     gateway.key("first").call("write", json!({"bytes": 1})).data();
-    let body = json!({"skill": "read", "arguments": {"bytes": 16_000_000}}).to_string();
-    let mut unread = TcpStream::connect(gateway.address()).unwrap();
-    write!(unread, "POST /invoke HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
-    unread.read_exact(&mut [0; 100]).unwrap();
+    let mut unread = leave_unread(&gateway, "read");
 
     assert_eq!(text(&gateway.key("second").call("write", json!({"bytes": 500_000})).data()["text"]).len(), 500_000);
     says!(gateway.log(), "a reply was broken off");
     let mut rest = Vec::new();
     _ = unread.read_to_end(&mut rest);
     assert!(rest.len() < 16_000_000);
+}
+
+#[test]
+fn pipelines_that_fill_the_budget_with_their_arguments_all_finish() {
+    let site = Site::new();
+    site.set(json!({"limits": {"memory": "40 MiB"}, "calls": {"queue_timeout": "2s"}}));
+    let takes_text = "parameters: [{name: text, type: string}]";
+    site.python("write", &format!("readonly: false\nconcurrency: 4\n{takes_text}"), "effect()");
+    site.python(
+        "read",
+        &format!("readonly: true\n{takes_text}"),
+        "import time\ntime.sleep(1)\nreturn len(params['text'])",
+    );
+    site.manifest("inner", &format!("{takes_text}\npipeline: [{{skill_id: read}}]"));
+    site.manifest(
+        "outer",
+        &format!("{takes_text}\nconcurrency: 4\npipeline: [{{skill_id: write}}, {{skill_id: inner}}]"),
+    );
+    let gateway = site.start();
+    let call = |at: usize| gateway.key(&at.to_string()).call("outer", json!({"text": "x".repeat(1_000_000)}));
+    together(4, call).iter().for_each(|reply| assert_eq!(reply.data(), 1_000_000));
+    site.await_effects(4);
+}
+
+#[test]
+fn searches_and_masking_go_on_while_large_work_has_the_memory() {
+    let site = Site::new();
+    site.set(json!({"limits": {"memory": "16 MiB"}, "calls": {"queue_timeout": "200ms"}}));
+    site.echo("unlock", "parameters: [{name: pin, type: string, sensitive: true}]");
+    let gateway = site.python("read", "readonly: true", TEXT).start();
+    let search = gateway.call("skillgate_search", json!({"query": "unlock with 4711-secret"}));
+    let _unread = leave_unread(&gateway, "read");
+
+    gateway.call("unlock", json!({"pin": "4711-secret"})).data();
+    has!(gateway.record(&search), {"arguments": {"query": "unlock with ***"}});
+    has!(gateway.audit("limit=1"), [{"skill": "unlock"}]);
+    has!(gateway.get("/approvals").ok(), {"items": []});
+}
+
+#[test]
+fn long_heads_and_sign_ins_past_their_share_are_refused_and_take_nothing_from_calls() {
+    let site = Site::new();
+    site.set(json!({"limits": {"memory": "8 MiB"}, "calls": {"queue_timeout": "200ms"}}));
+    let gateway = site.echo("small", "").closed().start();
+    let status_of = |mut stream: TcpStream| {
+        let mut start = [0; 12];
+        stream.read_exact(&mut start).unwrap();
+        String::from_utf8_lossy(&start[9..]).into_owned()
+    };
+    let long_head = format!("Cookie: a={}\r\nContent-Length: 0", "x".repeat(31_000));
+    let waiting = Vec::from_iter((0..60).map(|_| send_only(&gateway, "/ui/login", "Content-Length: 32000", "")));
+    eventually("a long head is refused", || status_of(send_only(&gateway, "/invoke", &long_head, "")) == "503");
+    gateway.call("small", json!({"text": "x".repeat(500_000)})).data();
+    assert_ne!(status_of(send_only(&gateway, "/ui/login", "Content-Length: 5", "key=k")), "503");
+
+    drop(waiting);
+    eventually("a long head is read", || status_of(send_only(&gateway, "/invoke", &long_head, "")) == "401");
 }
 
 #[test]

@@ -10,7 +10,7 @@ fn longest_arguments(site: &Site) -> usize {
 }
 
 #[test]
-fn a_call_that_does_not_run_keeps_only_the_start_of_long_arguments() {
+fn a_call_that_does_not_run_keeps_only_the_short_fields_of_long_arguments() {
     let site = Site::new();
     let schema =
         "parameters: {type: object, properties: {order: {type: integer}, pin: {type: string, x-sensitive: true}}}";
@@ -25,7 +25,7 @@ fn a_call_that_does_not_run_keeps_only_the_start_of_long_arguments() {
     let record = gateway.record(&forbidden);
     has!(record, {"arguments_are_cut": true, "arguments": {"order": 81, "pin": "***"}});
     assert!(!record.to_string().contains("a-sensitive"), "{record}");
-    says!(record["arguments"]["text"], "xxx", "chars");
+    says!(record["arguments"]["text"], "(string of 500", "bytes)");
     assert_eq!(each(&gateway.audit("arg.order=81"), "/id"), json!([forbidden.id()]));
     says!(gateway.post(&format!("/invocations/{}/replay", forbidden.id()), Value::Null)["error"], "cannot be replayed");
 
@@ -53,6 +53,32 @@ fn cache_hits_name_the_stored_result_and_each_can_be_read_and_replayed() {
     }
     let replay = gateway.audit("limit=1")[0]["id"].take();
     assert_eq!(gateway.get(&format!("/invocations/{}/result", text(&replay))).data(), stored);
+}
+
+#[test]
+fn long_extra_fields_and_errors_are_stored_once_and_every_call_gets_them_whole() {
+    let site = Site::new();
+    site.set(json!({"limits": {"result": "200 KiB"}}));
+    let code = "return {'success': params['ok'], 'error': 'No.', 'data': 1, 'page': 2, 'trace': 'x' * 150_000}";
+    let gateway = site
+        .python("read", "readonly: true\ncache: 10m", code)
+        .python("other", "readonly: true", code)
+        .python("write", "readonly: false", code)
+        .start();
+    let (ok, whole) = (json!({"ok": true}), json!({"page": 2, "trace": "x".repeat(150_000)}));
+    let replies = ["first", "hit", "hit"].map(|key| gateway.key(key).call("read", ok.clone()));
+    replies.iter().for_each(|reply| has!(reply, {"meta": {"extra": whole}}));
+    has!(gateway.record(&replies[1]), {"extra_is_cut": true, "extra": {"page": 2}});
+    for _ in 0..3 {
+        let failed = gateway.key("failed").call("write", json!({"ok": false}));
+        has!(failed, {"error": {"details": {"extra": whole}}});
+    }
+    let long = "SELECT skill FROM invocations WHERE length(CAST(coalesce(extra, error) AS text)) > 16000 ORDER BY id";
+    assert_eq!(site.sql(long), ["read", "write"]);
+
+    // The turn has room for one of its results, so the other is read from its record.
+    let turn = gateway.turn(&[("other", ok.clone()), ("nothing", json!({})), ("read", ok)]).ok();
+    has!(turn["results"], [{"meta": {"extra": whole}}, {}, {"meta": {"cached": true, "extra": whole}}]);
 }
 
 #[test]

@@ -87,7 +87,7 @@ impl Parent {
         std::iter::successors(Some(self), |parent| parent.grandparent.as_deref())
     }
 
-    fn root(&self) -> &Self {
+    pub fn root(&self) -> &Self {
         self.lineage().last().unwrap_or(self)
     }
 

@@ -19,7 +19,7 @@ use crate::{
     envelope::{Code, Envelope, Failure, Meta},
     executor::{Attempt, ChildCall, Executor, Host, Outcome, StepOptions},
     json::{JsonKind, JsonText},
-    memory::{NEGLIGIBLE_BYTES, Reservation},
+    memory::Reservation,
     result,
     skill::{INPUT, Pipeline, SensitivePath, Skill, Step},
     task::{LARGE_WORK_BYTES, compute},
@@ -136,11 +136,9 @@ impl<'a> PipelineRun<'a> {
     }
 
     /// Holds memory for a step's result until the pipeline ends, since later steps may take long.
-    async fn hold(&self, bytes: usize) -> Result<(), StepError> {
-        if bytes >= NEGLIGIBLE_BYTES {
-            let memory = self.host.memory().hold(bytes, None).await.map_err(|it| StepError::Fatal(it.into()))?;
-            self.held.lock().unwrap().absorb(memory);
-        }
+    async fn hold(&self, mut memory: Reservation, bytes: usize) -> Result<(), StepError> {
+        self.host.memory().hold_instead(&mut memory, bytes).await.map_err(|it| StepError::Fatal(it.into()))?;
+        self.held.lock().unwrap().absorb(memory);
         Ok(())
     }
 
@@ -219,9 +217,11 @@ impl<'a> PipelineRun<'a> {
         // Even a short list can give many items, each with templates of its own.
         let read_bytes = if step.for_each.is_some() { read_bytes.max(LARGE_WORK_BYTES) } else { read_bytes };
         let render = || self.render_calls(step, &variables).map(|calls| (calls.size(), calls));
-        let (calls, _arguments) = self.with_room_to_render(read_bytes, render).await.map_err(StepError::Fatal)?;
-        let envelope = self.run_step(step, calls).await?;
-        self.hold(envelope.size() * (usize::from(step.alias.is_some()) + usize::from(is_last))).await?;
+        let (calls, arguments_memory) = self.with_room_to_render(read_bytes, render).await.map_err(StepError::Fatal)?;
+        let mut envelope = self.run_step(step, calls).await?;
+        drop(arguments_memory);
+        let bytes = envelope.size() * (usize::from(step.alias.is_some()) + usize::from(is_last));
+        self.hold(std::mem::take(&mut envelope.memory), bytes).await?;
         let variable = compute(envelope.size(), || step.alias.as_ref().map(|_| JsonText::of(&envelope))).await;
         Ok(StepResult { variable, data: is_last.then_some(envelope.data) })
     }

@@ -109,7 +109,8 @@ impl Attempts<'_> {
             secrets: &call.secrets,
             settings: &self.stage.grants.settings(&call.owner, &origin.caller.project),
         };
-        let host = &AttemptHost { stage: self.stage, running: self.running, deadline };
+        let memory = invocation.memory.for_attempt(skill.is_possible_write(), skill.pipeline().map(|_| deadline));
+        let host = &AttemptHost { stage: self.stage, running: self.running, deadline, memory };
         let attempt = Attempt { arguments: &call.arguments, context, timeout, crashes: progress.crashes, host };
         let mut outcome = self.stage.executors.of(skill).run(skill, attempt).await;
         // An instruction skill's data is its text, which its `output` schema does not describe.
@@ -117,7 +118,7 @@ impl Attempts<'_> {
         if let (Ok(Output { data, .. }), Some(schema)) = (&outcome.result, schema) {
             let work = if schema.is_costly() { usize::MAX } else { data.size() };
             let reserved = outcome.memory.bytes();
-            self.stage.memory.grow(&mut outcome.memory, schema.working_bytes(data.size())).await;
+            host.memory.grow(&mut outcome.memory, schema.working_bytes(data.size())).await;
             let checked = compute(work, || schema.check(data.view())).await;
             outcome.memory.shrink_to(reserved);
             if let Err(failure) = checked {

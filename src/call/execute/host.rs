@@ -21,6 +21,7 @@ pub struct AttemptHost<'a> {
     pub stage: &'a ExecuteStage,
     pub running: &'a Running<'a>,
     pub deadline: Instant,
+    pub memory: Memory,
 }
 
 impl Host for AttemptHost<'_> {
@@ -37,7 +38,7 @@ impl Host for AttemptHost<'_> {
     }
 
     fn memory(&self) -> &Memory {
-        &self.stage.memory
+        &self.memory
     }
 
     fn deadline(&self) -> Instant {

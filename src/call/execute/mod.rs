@@ -35,7 +35,6 @@ use crate::{
     envelope::{Envelope, Failure},
     executor::{Outcome, StillRunning},
     json::JsonText,
-    memory::Memory,
     schema::IDEMPOTENCY_KEY,
     store::Store,
     trust::Grants,
@@ -50,7 +49,6 @@ pub struct ExecuteStage {
     pub cache: Arc<Cache>,
     pub capacity: Arc<Capacity>,
     pub upstreams: Arc<Upstreams>,
-    pub memory: Memory,
     pub abort: CancellationToken,
 }
 

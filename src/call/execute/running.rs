@@ -82,6 +82,7 @@ impl<'a> Running<'a> {
     /// Starts a child at once. `max_calls` bounds all the calls below one root.
     pub fn start_child(&self, child: ChildCall, timeout: Duration, max_calls: usize) -> BoxFuture<'static, Envelope> {
         let Children { parent, origin, nested_calls } = self.children.get_or_init(|| self.become_parent());
+        let is_step = child.step.is_some();
         let (position, reason, sensitive_result) = match child.step {
             Some(step) => (step.position.clone(), Some(format!("step {}", step.position)), step.sensitive_result),
             None => ((nested_calls.fetch_add(1, Ordering::Relaxed) + 1).to_string(), None, Vec::new()),
@@ -97,6 +98,7 @@ impl<'a> Running<'a> {
             sensitive_result,
             refusal,
             memory: child.memory,
+            is_step,
             ..Call::new(child.skill, child.arguments)
         };
         (self.start_child)(origin, call)

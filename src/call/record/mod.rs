@@ -27,8 +27,7 @@ use crate::{
     envelope::{Code, Envelope, Failure, Meta},
     executor::{File, Outcome, Output},
     json::{JsonText, json_text},
-    memory::Memory,
-    store::{Attachment, Claim, Completion, INLINE_RESULT_BYTES, KeyDisposition, Record, Store},
+    store::{Attachment, Claim, Completion, KeyDisposition, Record, Store},
     task::compute,
     telemetry::Telemetry,
     trust::Mask,
@@ -41,17 +40,16 @@ pub struct RecordStage {
     pub redactor: Arc<Redactor>,
     /// The store waits briefly for more records to commit together, and goes by how many calls are in progress.
     pub tasks: TaskTracker,
-    pub memory: Memory,
     pub abort: CancellationToken,
 }
 
 impl RecordStage {
     /// Records a call that has been through the execute stage.
-    pub async fn run(&self, invocation: &Invocation, executed: Executed, reply: ReplySender) {
+    pub async fn run(&self, invocation: &Invocation, mut executed: Executed, reply: ReplySender) {
         let unmasked = match executed.as_parent.as_ref().filter(|_| invocation.is_root()) {
             Some(root) => {
-                let approval = executed.draft.record.approval.as_ref();
-                Box::pin(self.redactor.mask_descendants(&invocation.origin, root, approval)).await
+                let (approval, memory) = (executed.draft.record.approval.as_ref(), &mut executed.outcome.memory);
+                Box::pin(self.redactor.mask_descendants(&invocation.origin, root, approval, memory)).await
             }
             None => None,
         };
@@ -111,8 +109,8 @@ impl RecordStage {
         (record.extra, record.in_doubt) = (extra, disposition == KeyDisposition::InDoubt);
         record.logs = Some(logs).filter(|logs| !logs.is_empty());
         self.conclude(invocation, &mut draft, result).await;
-        let holder = match holders.filter(|_| draft.record.result.size() > INLINE_RESULT_BYTES) {
-            Some(holders) => Box::pin(self.place_result(&mut draft, &holders)).await,
+        let holder = match holders.filter(|_| draft.record.has_large_result()) {
+            Some(holders) => Box::pin(self.place_result(invocation, &mut draft, &holders)).await,
             None => None,
         };
 
@@ -142,11 +140,16 @@ impl RecordStage {
     }
 
     /// Lets the record name another that holds the same cached result, or else returns the duty to hold it.
-    async fn place_result(&self, draft: &mut Draft, holders: &ResultHolders) -> Option<HolderToBe> {
+    async fn place_result(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        holders: &ResultHolders,
+    ) -> Option<HolderToBe> {
         if draft.has_sensitive() && draft.record.cached {
             // A hit has reserved nothing, and masking copies its result.
-            let bytes = draft.record.result.size();
-            self.memory.grow(&mut draft.record.memory, bytes).await;
+            let bytes = draft.record.size();
+            invocation.memory.grow(&mut draft.record.memory, bytes).await;
         }
         let place = holders.place(&*draft.compute_storable().await, &self.config.retention).await;
         match place {
@@ -165,7 +168,7 @@ impl RecordStage {
         draft.cut_arguments();
         let record = &mut draft.record;
         (record.result_of, record.memory) = (earlier.result_of.clone(), std::mem::take(&mut earlier.memory));
-        record.replay_of = Some(earlier.id.clone());
+        (record.replay_of, record.extra_is_cut) = (Some(earlier.id.clone()), earlier.extra_is_cut);
         (record.skill, record.version) = (earlier.skill.clone(), earlier.version.clone());
         (record.revision, record.extra) = (earlier.revision.clone(), earlier.extra.clone());
         // Under a business key the first call may be someone else's, whose record is not for this caller to read.
@@ -237,14 +240,14 @@ impl RecordStage {
         };
         arguments::check_values("It has", size, &self.config.limits).map_err(unusable)?;
         let reserved = draft.record.memory.bytes();
-        self.memory.grow(&mut draft.record.memory, size.bytes).await;
+        invocation.memory.grow(&mut draft.record.memory, size.bytes).await;
         let find = || {
             let mut tree = envelope.view().to_value();
             Sensitive::new(invocation.sensitive_result.iter().flat_map(|path| path.mask(&mut tree)))
         };
         let passed_on = compute(envelope.size(), find).await;
         draft.record.memory.shrink_to(reserved);
-        draft.held.absorb(self.memory.charge(passed_on.mask_bytes(envelope.size()).await.map_err(unusable)?));
+        draft.held.absorb(invocation.memory.charge(passed_on.mask_bytes(envelope.size()).await.map_err(unusable)?));
         draft.learned.add(&passed_on);
         // The step may have got these values from its own children, whose records the root masks when it ends.
         invocation.parent().inspect(|parent| parent.add_dependencies(&CacheDependencies::on_sensitive(passed_on)));

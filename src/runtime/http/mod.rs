@@ -88,7 +88,7 @@ impl HttpExecutor {
         // Any address may lead to an open gateway. The label comes last, so that no header of the skill replaces it.
         Sender::Skill.label(request.headers_mut());
 
-        let deadline = Deadline::after(attempt.timeout);
+        let deadline = Deadline::after(attempt.timeout, memory);
         let outcome = match timeout_at(deadline.at, self.client.execute(request)).await {
             Ok(Ok(response)) => {
                 let body = response::BodyReader { intake: Intake::new(memory), deadline };

@@ -80,7 +80,7 @@ impl Exchange<'_> {
     /// Runs the call's nested calls and sends it their envelopes, until it ends. Returns its ending and its logs, or
     /// `None` when its time is up.
     async fn wait_for_end(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> Option<(Ending, String)> {
-        let mut deadline = Deadline::after(attempt.timeout);
+        let mut deadline = Deadline::after(attempt.timeout, attempt.host.memory());
         let mut time_is_up = std::pin::pin!(sleep_until(deadline.at));
         // Most calls make no nested call, and are spared the allocation.
         let mut nested: Option<FuturesUnordered<_>> = None;

@@ -9,6 +9,8 @@ use super::*;
 static HTTP: LazyLock<blocking::Client> = LazyLock::new(|| {
     blocking::Client::builder()
         .no_proxy()
+        // A large body may wait unread until the gateway has memory for it.
+        .tcp_user_timeout(None)
         .redirect(reqwest::redirect::Policy::none())
         .retry(reqwest::retry::never())
         .build()

@@ -1,0 +1,132 @@
+//! The queues of the demands that wait for memory, and the order in which they are served.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use tokio::sync::oneshot;
+
+use super::{
+    Reservation,
+    ledger::{Demand, Grant, Ledger, Owner, Shortage},
+};
+
+pub struct Budget(Mutex<State>);
+
+pub struct State {
+    pub ledger: Ledger,
+    /// The demands that wait, in the order in which the queues are served. See `queue_of`.
+    queues: [VecDeque<Waiter>; 6],
+    last_id: u64,
+}
+
+struct Waiter {
+    demand: Demand,
+    owner: Owner,
+    granted: oneshot::Sender<Reservation>,
+}
+
+/// Work that has begun comes before work that has not, since finishing it frees memory. A write's result comes first of
+/// all, because the write holds back others until that is recorded.
+fn queue_of(demand: Demand, owner: &Owner) -> usize {
+    match demand {
+        Demand::Growth { .. } if owner.is_possible_write => 0,
+        Demand::Growth { .. } => 1,
+        _ if demand.is_small() => 2,
+        Demand::Passing { .. } => 3,
+        Demand::Held { .. } if owner.root.is_some() => 4,
+        Demand::Held { .. } => 5,
+    }
+}
+
+impl State {
+    pub fn waiting(&self) -> usize {
+        self.queues.iter().map(VecDeque::len).sum()
+    }
+
+    pub fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// A demand does not overtake those that wait in its queue, or a large one might never be granted.
+    fn grant_at_once(&mut self, demand: Demand, owner: &Owner) -> Option<Grant> {
+        let has_overdraft = matches!(demand, Demand::Growth { id, .. } if self.ledger.has_overdraft(Some(id)));
+        if has_overdraft || self.queues[queue_of(demand, owner)].is_empty() {
+            self.ledger.grant(demand, owner).ok()
+        } else {
+            self.ledger.grant_small(demand, owner)
+        }
+    }
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(State { ledger: Ledger::new(limit), queues: Default::default(), last_id: 0 })))
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+
+    pub fn reservation(self: &Arc<Self>, grant: Grant) -> Reservation {
+        Reservation { budget: Some(self.clone()), grant }
+    }
+
+    pub fn grant_at_once(self: &Arc<Self>, demand: Demand, owner: &Owner) -> Option<Reservation> {
+        let grant = self.state().grant_at_once(demand, owner);
+        grant.map(|grant| self.reservation(grant))
+    }
+
+    pub async fn wait(self: &Arc<Self>, demand: Demand, owner: &Owner) -> Reservation {
+        /// A waiter that gives up may have kept others waiting behind it.
+        struct ServeOnDrop<'a>(&'a Arc<Budget>);
+
+        impl Drop for ServeOnDrop<'_> {
+            fn drop(&mut self) {
+                self.0.serve_queues(self.0.state());
+            }
+        }
+
+        let _serve;
+        let granted = {
+            let mut state = self.state();
+            if let Some(grant) = state.grant_at_once(demand, owner) {
+                return self.reservation(grant);
+            }
+            let (granted, receiver) = oneshot::channel();
+            state.queues[queue_of(demand, owner)].push_back(Waiter { demand, owner: owner.clone(), granted });
+            // Those before it in the queue may be waiting only for their own shares.
+            self.serve_queues(state);
+            _serve = ServeOnDrop(self);
+            receiver
+        };
+        granted.await.expect("a waiter leaves its queue only with a grant")
+    }
+
+    pub fn release(self: &Arc<Self>, grant: &Grant) {
+        let mut state = self.state();
+        state.ledger.release(grant);
+        self.serve_queues(state);
+    }
+
+    fn serve_queues(self: &Arc<Self>, mut state: MutexGuard<State>) {
+        let (State { ledger, queues, .. }, mut served) = (&mut *state, Vec::new());
+        for queue in queues {
+            let mut position = 0;
+            while let Some(Waiter { demand, owner, granted }) = queue.get(position) {
+                match if granted.is_closed() { Ok(Grant::default()) } else { ledger.grant(*demand, owner) } {
+                    Ok(grant) => served.extend(queue.remove(position).map(|waiter| (waiter.granted, grant))),
+                    Err(Shortage::OwnShare) => position += 1,
+                    Err(Shortage::Budget) => break,
+                }
+            }
+        }
+        // A reservation that nobody takes is dropped here, which needs the lock.
+        drop(state);
+        for (granted, grant) in served.into_iter().filter(|(_, grant)| grant.amounts.total() > 0) {
+            _ = granted.send(self.reservation(grant));
+        }
+    }
+}
