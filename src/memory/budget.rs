@@ -1,4 +1,4 @@
-//! The queues of the demands that wait for memory, and the order in which they are served.
+//! Hands out reservations, keeps the demands that must wait in their queues, and takes reservations back.
 
 use std::{
     collections::VecDeque,
@@ -7,10 +7,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{
-    Reservation,
-    ledger::{Demand, Grant, Ledger, Owner, Shortage},
-};
+use super::ledger::{Demand, Grant, Ledger, Owner, Shortage};
 
 pub struct Budget(Mutex<State>);
 
@@ -19,6 +16,13 @@ pub struct State {
     /// The demands that wait, in the order in which the queues are served. See `queue_of`.
     queues: [VecDeque<Waiter>; 6],
     last_id: u64,
+}
+
+/// Bytes of the budget, which dropping this gives back.
+#[derive(Default)]
+pub struct Reservation {
+    pub(super) budget: Option<Arc<Budget>>,
+    pub(super) grant: Grant,
 }
 
 struct Waiter {
@@ -105,7 +109,7 @@ impl Budget {
         granted.await.expect("a waiter leaves its queue only with a grant")
     }
 
-    pub fn release(self: &Arc<Self>, grant: &Grant) {
+    fn release(self: &Arc<Self>, grant: &Grant) {
         let mut state = self.state();
         state.ledger.release(grant);
         self.serve_queues(state);
@@ -128,5 +132,46 @@ impl Budget {
         for (granted, grant) in served.into_iter().filter(|(_, grant)| grant.amounts.total() > 0) {
             _ = granted.send(self.reservation(grant));
         }
+    }
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> usize {
+        self.grant.amounts.total()
+    }
+
+    /// Takes over the bytes of another reservation.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.budget = self.budget.take().or(other.budget.clone());
+        self.grant.absorb(&mut other.grant);
+    }
+
+    /// Gives back what it has beyond `bytes`.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        if self.bytes() > bytes {
+            drop(Self { budget: self.budget.clone(), grant: self.grant.split_beyond(bytes) });
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let has_any = self.bytes() > 0 || self.grant.id.is_some() || self.grant.of_caller.is_some();
+        if let Some(budget) = self.budget.as_ref().filter(|_| has_any) {
+            budget.release(&self.grant);
+        }
+    }
+}
+
+/// A clone of a record or an envelope shares the original's bytes, so it reserves nothing.
+impl Clone for Reservation {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl std::fmt::Debug for Reservation {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.grant.fmt(formatter)
     }
 }

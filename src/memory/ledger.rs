@@ -28,6 +28,8 @@ pub struct Grant {
     pub of_caller: Option<(Arc<str>, Amounts)>,
     /// Names the reservation, from when it first asks to grow.
     pub id: Option<u64>,
+    /// Whether it is the one piece of passing work that runs although the budget has no room for it.
+    pub is_oversized: bool,
 }
 
 /// For whom memory is wanted.
@@ -73,6 +75,7 @@ pub struct Ledger {
     /// The root call that has the spare share, while any of that is in use. Without that share, pipelines that have
     /// each begun would wait for each other to make room for their steps.
     spare_user: Option<Arc<str>>,
+    has_oversized: bool,
 }
 
 impl Amounts {
@@ -100,6 +103,7 @@ impl Grant {
     /// Takes over another grant, except for what counts against the shares of a different caller.
     pub fn absorb(&mut self, other: &mut Self) {
         self.amounts = self.amounts.combine(std::mem::take(&mut other.amounts), usize::saturating_add);
+        self.is_oversized |= std::mem::take(&mut other.is_oversized);
         match (&mut self.of_caller, &other.of_caller) {
             (Some((own, _)), Some((caller, _))) if own != caller => return,
             (Some((_, own)), Some((_, added))) => *own = own.combine(*added, usize::saturating_add),
@@ -108,7 +112,7 @@ impl Grant {
         other.of_caller = None;
     }
 
-    /// Splits off what it has beyond `bytes`.
+    /// Splits off what it has beyond `bytes`. Oversized work is over by then, and only its product is kept.
     pub fn split_beyond(&mut self, bytes: usize) -> Self {
         let Amounts { small, held, spare, passing, .. } = self.amounts;
         let mut excess = self.amounts.total().saturating_sub(bytes);
@@ -124,7 +128,7 @@ impl Grant {
             *own = own.combine(freed, usize::saturating_sub);
             (caller.clone(), freed)
         });
-        Self { amounts, of_caller, id: None }
+        Self { amounts, of_caller, id: None, is_oversized: std::mem::take(&mut self.is_oversized) }
     }
 }
 
@@ -142,7 +146,14 @@ fn for_one_caller(share: usize) -> usize {
 
 impl Ledger {
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: Amounts::default(), used_by_caller: HashMap::new(), overdraft: None, spare_user: None }
+        Self {
+            limit,
+            used: Amounts::default(),
+            used_by_caller: HashMap::new(),
+            overdraft: None,
+            spare_user: None,
+            has_oversized: false,
+        }
     }
 
     pub fn max_cached(&self) -> usize {
@@ -165,7 +176,7 @@ impl Ledger {
         self.limit / 16
     }
 
-    fn has_room(&self, bytes: usize) -> bool {
+    pub fn has_room(&self, bytes: usize) -> bool {
         self.used.large().saturating_add(bytes) <= self.limit - self.max_small()
     }
 
@@ -199,9 +210,9 @@ impl Ledger {
         let passing = match demand {
             Demand::Held { bytes } => return self.grant_held(bytes, owner),
             Demand::Passing { bytes } | Demand::Growth { bytes, .. } if self.has_room(bytes) => bytes,
-            // Work that is larger than the room that is left runs once nearly nothing else is passing.
-            Demand::Passing { bytes } if self.used.passing <= self.limit / 32 && self.stays_below_ceiling(bytes) => {
-                bytes
+            Demand::Passing { bytes: passing } if !self.has_oversized && self.stays_below_ceiling(passing) => {
+                self.has_oversized = true;
+                return Ok(Grant { is_oversized: true, ..self.add(Amounts { passing, ..Amounts::default() }, None) });
             }
             Demand::Growth { bytes, id, .. } if *self.overdraft.get_or_insert(id) == id => bytes,
             // Another caller's small work may still fit in the part that is kept for such.
@@ -243,7 +254,7 @@ impl Ledger {
             let own = self.used_by_caller.entry(caller.clone()).or_default();
             *own = own.combine(amounts, usize::saturating_add);
         }
-        Grant { amounts, of_caller: caller.map(|caller| (caller.clone(), amounts)), id: None }
+        Grant { amounts, of_caller: caller.map(|caller| (caller.clone(), amounts)), ..Grant::default() }
     }
 
     pub fn release(&mut self, grant: &Grant) {
@@ -256,6 +267,7 @@ impl Ledger {
                 self.used_by_caller.remove(caller);
             }
         }
+        self.has_oversized &= !grant.is_oversized;
         if self.overdraft == grant.id || self.has_room(0) {
             self.overdraft = None;
         }
@@ -263,6 +275,6 @@ impl Ledger {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.used.total() == 0 && self.used_by_caller.is_empty()
+        self.used.total() == 0 && self.used_by_caller.is_empty() && !self.has_oversized
     }
 }

@@ -11,21 +11,23 @@
 //!
 //! Held and cached bytes have shares of the budget, so there is always room for passing work to finish. A reservation
 //! that is to be kept through a wait must become a held one first, with [`Memory::hold_instead`].
+//!
+//! For each way, one holder at a time may go past the usual bound, so that something can always finish: one root call
+//! has the *spare* share for its steps, one piece of passing work is *oversized*, and one result has the *overdraft*.
 
 mod budget;
 mod intake;
 mod ledger;
 pub mod release;
-mod reservation;
 #[cfg(test)]
 mod tests;
 
 use std::{sync::Arc, time::Duration};
 
 use budget::Budget;
+pub use budget::Reservation;
 pub use intake::{Deadline, Intake};
 use ledger::{Amounts, Demand, Owner};
-pub use reservation::Reservation;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::Config;
@@ -132,9 +134,10 @@ impl Memory {
         self.wait_patiently(Demand::Passing { bytes }, None).await
     }
 
-    /// Reserves the bytes if they fit at once.
+    /// Reserves the bytes if the budget has room for them at once.
     pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
-        self.budget.grant_at_once(Demand::Passing { bytes }, &self.owner)
+        let has_room = self.budget.state().ledger.has_room(bytes);
+        has_room.then(|| self.budget.grant_at_once(Demand::Passing { bytes }, &self.owner))?
     }
 
     /// Adds passing bytes to a reservation, however long that takes. Its owner must wait for no other reservation.

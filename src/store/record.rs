@@ -4,10 +4,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{
-    clock::{new_id, time_of},
-    row::INLINE_RESULT_BYTES,
-};
+use super::clock::{new_id, time_of};
 use crate::{
     envelope::{Envelope, Failure, Meta},
     json::JsonText,
@@ -15,6 +12,9 @@ use crate::{
     principal::Principal,
     schema::Repair,
 };
+
+/// A longer result becomes an attachment, which keeps searches fast and can expire before its record.
+pub(super) const INLINE_RESULT_BYTES: usize = 64 * 1024;
 
 pub const DEFAULT_PROJECT: &str = "default";
 /// The status of a call that has not ended.

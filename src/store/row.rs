@@ -7,16 +7,17 @@ use chrono::{DateTime, Utc};
 use serde::{Serialize, de::DeserializeOwned};
 use sqlx::{FromRow, Row as _, postgres::PgRow, sqlite::SqliteRow};
 
-use super::{clock::time_of, record::Record, values::storable};
+use super::{
+    clock::time_of,
+    record::{INLINE_RESULT_BYTES, Record},
+    values::storable,
+};
 use crate::{
     envelope::{Code, Failure},
     json::{self, JsonText, JsonView},
     result,
     task::off_async_threads,
 };
-
-/// A longer result becomes an attachment, which keeps searches fast and can expire before its record.
-pub(super) const INLINE_RESULT_BYTES: usize = 64 * 1024;
 
 /// A cache hit or a replay keeps this much of extra fields that are longer than `INLINE_RESULT_BYTES`.
 const CUT_EXTRA_BYTES: usize = 8 * 1024;

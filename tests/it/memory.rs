@@ -316,7 +316,7 @@ fn searches_and_masking_go_on_while_large_work_has_the_memory() {
 #[test]
 fn long_heads_and_sign_ins_past_their_share_are_refused_and_take_nothing_from_calls() {
     let site = Site::new();
-    site.set(json!({"limits": {"memory": "8 MiB"}, "calls": {"queue_timeout": "200ms"}}));
+    site.set(json!({"limits": {"memory": "16 MiB"}, "calls": {"queue_timeout": "200ms"}}));
     let gateway = site.echo("small", "").closed().start();
     let status_of = |mut stream: TcpStream| {
         let mut start = [0; 12];
@@ -324,7 +324,7 @@ fn long_heads_and_sign_ins_past_their_share_are_refused_and_take_nothing_from_ca
         String::from_utf8_lossy(&start[9..]).into_owned()
     };
     let long_head = format!("Cookie: a={}\r\nContent-Length: 0", "x".repeat(31_000));
-    let waiting = Vec::from_iter((0..60).map(|_| send_only(&gateway, "/ui/login", "Content-Length: 32000", "")));
+    let waiting = Vec::from_iter((0..60).map(|_| send_only(&gateway, "/ui/login", "Content-Length: 20000", "")));
     eventually("a long head is refused", || status_of(send_only(&gateway, "/invoke", &long_head, "")) == "503");
     gateway.call("small", json!({"text": "x".repeat(500_000)})).data();
     assert_ne!(status_of(send_only(&gateway, "/ui/login", "Content-Length: 5", "key=k")), "503");
