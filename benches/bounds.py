@@ -5,6 +5,7 @@ Each row has a gateway of its own with default settings. A small call is sent ev
 
 import argparse
 import json
+import re
 import resource
 import socket
 import sys
@@ -22,6 +23,7 @@ from pathlib import Path
 import harness
 from harness import BenchmarkError, Server
 
+KEY = "the-key-of-this-benchmark"
 DEFAULTS = {name: {"default": 1} for name in "abcde"}
 ROWS = "return {'rows': [{'n': 100000 + n % 900000} for n in range(params['bytes'] // 13)]}"
 TEXT = "return str(params['id'] % 10) * params['bytes']"
@@ -53,11 +55,11 @@ def send(server: Server, request: Request) -> tuple[str, bytes]:
     path, body = request
     try:
         with harness.DIRECT.open(urllib.request.Request(server.url + path, body), timeout=600) as reply:
-            end, has_error = b"", False
+            end, codes = b"", set()
             while piece := reply.read(1 << 20):
-                has_error |= b'"success":false' in end[-20:] + piece
+                codes.update(re.findall(rb'"error":{"code":"(\w+)"', end[-60:] + piece))
                 end = (end + piece)[-600:]
-            return ("error in 200" if has_error else "200"), end
+            return "200" + "".join(f" with `{code.decode()}`" for code in sorted(codes)), end
     except urllib.error.HTTPError as error:
         if error.code == 503 and "retry-after" not in error.headers:
             raise BenchmarkError("a 503 has no Retry-After") from None
@@ -169,7 +171,11 @@ def measure(options: argparse.Namespace, case: Case, scale: int, postgres: harne
                 return int(postgres.sql("bench", "SELECT pg_database_size('bench')")) / 1e6
             return sum(file.stat().st_size for file in directory.glob(".skillgate/skillgate.db*")) / 1e6
 
-        with harness.gateway(options.binary, directory, {"database_url": postgres and postgres.reset()}) as server:
+        routing = {"cache_dir": str(options.model.resolve())} if options.model else {}
+        settings = {"database_url": postgres and postgres.reset(), "routing": routing, "admin_key": KEY}
+        with harness.gateway(options.binary, directory, settings) as server:
+            while options.model and server.request("/route", {"query": "ready?"})["mode"] != "hybrid":
+                time.sleep(1)
             send(server, call("small"))
             idle, requests = status_mb(server, "VmRSS:"), case.requests(server, scale)
             stored, waits, is_done = stored_mb(), [0.0], threading.Event()
@@ -205,7 +211,9 @@ def main() -> None:
     parser.add_argument("--binary", type=harness.binary_path, default="target/release/skillgate", help="the gateway")
     parser.add_argument("--scratch", type=Path, default="/var/tmp", help="where the database goes: a real disk")
     parser.add_argument("--postgres", action="store_true", help="use Postgres in place of SQLite")
+    parser.add_argument("--model", type=Path, metavar="CACHE", help="load the routing model first, kept in this folder")
     options = parser.parse_args()
+    harness.DIRECT.addheaders = [("Authorization", f"Bearer {KEY}")]
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     def table(postgres: harness.Postgres | None) -> list[list[str]]:

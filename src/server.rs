@@ -25,6 +25,8 @@ const LISTEN_BACKLOG: u32 = 4096;
 /// The size limit of a connection's buffer, and so of a request's line and headers together. Every
 /// connection may fill it, before any key is checked.
 const MAX_HEAD_BYTES: usize = 32 * 1024;
+/// Each lookup of a connection's process takes a thread, and lists that process's descriptors.
+static SENDER_LOOKUPS: Semaphore = Semaphore::const_new(16);
 
 fn router(gateway: &Arc<Gateway>) -> Result<Router> {
     let mcp = any(mcp::handle).layer(Extension(mcp::transport(gateway)));
@@ -128,7 +130,10 @@ async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connec
         let is_open = gateway.authenticator.is_open();
         tokio::spawn(async move {
             let sender = match is_open.then(|| stream.local_addr()) {
-                Some(Ok(local)) => blocking(move || peer::sender(peer, local)).await,
+                Some(Ok(local)) => {
+                    let _turn = SENDER_LOOKUPS.acquire().await;
+                    blocking(move || peer::sender(peer, local)).await
+                }
                 Some(Err(_)) => Some(Sender::Unknown),
                 None => None,
             };

@@ -71,7 +71,8 @@ spec:
             failureThreshold: 2
           resources:
             requests: {cpu: 500m, memory: 512Mi}
-            limits: {memory: 2Gi}
+            # docs/capacity.md has the sum: the gateway with its routing model, and `workers.max` workers.
+            limits: {memory: 2560Mi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
