@@ -128,6 +128,7 @@ async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connec
         // An open gateway, which has no keys, must refuse requests from its own skills, so it looks up the process
         // behind each connection. A gateway with keys never becomes open again, and can skip that.
         let is_open = gateway.authenticator.is_open();
+        let memory = gateway.memory.charge_connection();
         tokio::spawn(async move {
             let sender = match is_open.then(|| stream.local_addr()) {
                 Some(Ok(local)) => {
@@ -144,7 +145,7 @@ async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connec
                 request
             });
             _ = watcher.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))).await;
-            drop(permit);
+            drop((permit, memory));
         });
     }
 }

@@ -16,6 +16,7 @@ pub struct Amounts {
     pub spare: usize,
     /// What requests take before their keys have been checked.
     pub keyless: usize,
+    pub connections: usize,
     pub cached: usize,
     pub passing: usize,
 }
@@ -84,7 +85,7 @@ impl Amounts {
     }
 
     fn large(self) -> usize {
-        self.held + self.spare + self.keyless + self.cached + self.passing
+        self.held + self.spare + self.keyless + self.connections + self.cached + self.passing
     }
 
     pub fn combine(self, other: Self, operation: fn(usize, usize) -> usize) -> Self {
@@ -93,6 +94,7 @@ impl Amounts {
             held: operation(self.held, other.held),
             spare: operation(self.spare, other.spare),
             keyless: operation(self.keyless, other.keyless),
+            connections: operation(self.connections, other.connections),
             cached: operation(self.cached, other.cached),
             passing: operation(self.passing, other.passing),
         }
@@ -192,6 +194,12 @@ impl Ledger {
     pub fn grant_keyless(&mut self, bytes: usize) -> Option<Grant> {
         (self.used.keyless + bytes <= self.max_keyless())
             .then(|| self.add(Amounts { keyless: bytes, ..Amounts::default() }, None))
+    }
+
+    /// Connections are never refused, so they count only up to a share that leaves room for any one request.
+    pub fn add_connection(&mut self, bytes: usize) -> Grant {
+        let connections = bytes.min(self.limit / 4 - self.used.connections);
+        self.add(Amounts { connections, ..Amounts::default() }, None)
     }
 
     /// Grants a small demand from the part that is kept for such, if that has room.

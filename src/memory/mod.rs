@@ -38,6 +38,8 @@ pub const CALL_BYTES: usize = 12 * 1024;
 pub const NEGLIGIBLE_BYTES: usize = 4 * 1024;
 /// Arguments are held as they were sent, as they are normalized, and on their way to the skill.
 pub const ARGUMENT_COPIES: usize = 3;
+/// What a connection usually takes. It takes twice as much while its buffer is full.
+const CONNECTION_BYTES: usize = 20 * 1024;
 /// A call that waits past its patience checks no more often than this whether it still may.
 const MIN_WAIT: Duration = Duration::from_millis(100);
 
@@ -109,6 +111,11 @@ impl Memory {
         }
         let grant = self.budget.state().ledger.grant_keyless(bytes).ok_or(NoMemory)?;
         Ok(self.budget.reservation(grant))
+    }
+
+    pub fn charge_connection(&self) -> Reservation {
+        let grant = self.budget.state().ledger.add_connection(CONNECTION_BYTES);
+        self.budget.reservation(grant)
     }
 
     /// Counts a result that the cache has, or that the calls which waited for it share.

@@ -49,6 +49,15 @@ async fn small_calls_of_one_caller_and_requests_with_no_key_leave_room_for_anoth
 }
 
 #[tokio::test(start_paused = true)]
+async fn connections_take_from_the_budget_but_leave_room_for_the_largest_request() {
+    let memory = budget();
+    let _connections = Vec::from_iter((0..100_000).map(|_| memory.charge_connection()));
+    assert_eq!(memory.used(), LIMIT / 4);
+    let _arguments = memory.hold(24 * MIB).await.unwrap();
+    assert!(memory.reserve(224 * MIB).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_result_of_a_write_goes_before_those_of_reads() {
     let (memory, [mut unread, mut of_read, mut of_write]) = (budget(), Default::default());
     memory.grow(&mut unread, LIMIT).await;
