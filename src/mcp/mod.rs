@@ -23,9 +23,13 @@ use axum::{
 };
 use futures_util::stream;
 use message::SplitMessage;
-use rmcp::transport::streamable_http_server::{
-    StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
+use rmcp::{
+    model::ErrorCode,
+    transport::streamable_http_server::{
+        StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
+    },
 };
+use serde_json::json;
 use server::{CallContent, Client, Server};
 
 use crate::{
@@ -74,11 +78,12 @@ pub async fn handle(
     }
     let (mut origin, header_check) = request::origin(caller, &parts.headers);
     header_check?;
-    let Received { content, memory } = body::bytes(body, &parts.headers, &gateway, Some(&origin.caller)).await?;
+    let Received { content: SplitMessage { method, arguments, rest }, memory } =
+        match read_message(&gateway, body, &parts.headers, &origin.caller).await {
+            Ok(received) => received,
+            Err(failure) => return Ok(refusal(failure)),
+        };
     origin.memory = Some(memory.into());
-    let message = body::parse(&content, &gateway).await?;
-    let SplitMessage { method, arguments, rest } = compute(content.len(), || SplitMessage::new(message)).await?;
-    drop(content);
     parts.headers.remove(SESSION_HEADER);
     let call = Arc::new(Mutex::new(CallContent { arguments, result: None }));
     parts.extensions.insert(Client { origin: origin.into(), options, call: call.clone() });
@@ -94,6 +99,26 @@ pub async fn handle(
         response.headers_mut().insert(SESSION_HEADER, session);
     }
     Ok(response)
+}
+
+async fn read_message(
+    gateway: &Gateway,
+    body: Body,
+    headers: &HeaderMap,
+    caller: &Caller,
+) -> Result<Received<SplitMessage>, Failure> {
+    let Received { content, memory } = body::bytes(body, headers, gateway, Some(caller)).await?;
+    let message = body::parse(&content, gateway).await?;
+    Ok(Received { content: compute(content.len(), || SplitMessage::new(message)).await?, memory })
+}
+
+/// Refuses a message with the failure's status and headers. A client shows the cause only if the body is an error of
+/// JSON-RPC.
+fn refusal(failure: Failure) -> Response {
+    let code = if failure.retryable { ErrorCode::INTERNAL_ERROR } else { ErrorCode::INVALID_REQUEST };
+    let error = json!({"code": code, "message": failure.message, "data": {"code": failure.code}});
+    let body = json!({"jsonrpc": "2.0", "id": null, "error": error});
+    failure.into_response().map(|_| body.to_string().into())
 }
 
 fn wants_notifications(headers: &HeaderMap) -> bool {

@@ -354,6 +354,18 @@ fn values_are_counted_in_arguments_that_come_as_text() {
 }
 
 #[test]
+fn an_mcp_client_is_told_which_limit_its_message_is_past() {
+    let gateway = Site::new().set(json!({"limits": {"values": 100}})).echo("echo", "").start();
+    let params = json!({"name": "echo", "arguments": {"rows": vec![0; 200]}});
+    let call = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params});
+    let (status, text) = fetch(&gateway, "/mcp", Some(call));
+    let reply: Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(status, 413);
+    has!(reply, {"jsonrpc": "2.0", "error": {"code": -32600, "data": {"code": "too_large"}}});
+    says!(reply["error"]["message"], "limits.values");
+}
+
+#[test]
 fn many_sensitive_values_are_masked_and_too_many_are_refused_unrecorded() {
     let schema = "parameters: {type: object, properties: {emails: {type: array, items: {x-sensitive: true}}}}";
     let gateway = Site::new().echo("mail", schema).start();
