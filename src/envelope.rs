@@ -142,6 +142,7 @@ impl Failure {
     /// Drops the details that a skill returned with its error, which are the ones that can be large.
     pub fn drop_skills_output(&mut self) {
         self.details.retain(|name, _| name != "data" && name != "extra");
+        self.details.insert("output_is_cut".into(), true.into());
     }
 
     pub fn retryable(self, retryable: bool) -> Self {

@@ -124,6 +124,9 @@ async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connec
         // This timeout closes the connection of a client that leaves its reply unread.
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(config.http.idle_timeout));
+        // With megabytes waiting in the kernel, a client that reads slowly would seem to have stopped.
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(128 * 1024);
         let (http, router, watcher) = (http.clone(), router.clone(), connections.watcher());
         // An open gateway, which has no keys, must refuse requests from its own skills, so it looks up the process
         // behind each connection. A gateway with keys never becomes open again, and can skip that.

@@ -9,7 +9,7 @@ use std::{
 use moka::{Expiry, policy::EvictionPolicy};
 use tokio::{
     sync::watch,
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 
 use super::{
@@ -26,6 +26,7 @@ use crate::{
 
 /// What an entry costs beside its result.
 const OVERHEAD_BYTES: usize = 400;
+const UPKEEP_ROUNDS: usize = 10;
 const MAX_SHARED_FAILURE_BYTES: usize = 64 * 1024;
 
 type RunningReads = Mutex<HashMap<CacheKey, watch::Receiver<Option<Arc<CachedResult>>>>>;
@@ -99,6 +100,7 @@ impl Cache {
         let weigh = |_: &String, cached: &Arc<CachedResult>| u32::try_from(cached.size()).unwrap_or(u32::MAX);
         let entries = moka::sync::Cache::builder().max_capacity(max_bytes).weigher(weigh).expire_after(OwnLifetime);
         let entries = entries.eviction_policy(EvictionPolicy::lru()).build();
+        tokio::spawn(empty_when_wanted(entries.clone(), memory.clone()));
         Self { entries, running: Arc::default(), keys, upstreams, memory }
     }
 
@@ -207,6 +209,18 @@ impl Cache {
         }
         leader.result.send_replace(Some(cached.clone()));
         Some(cached)
+    }
+}
+
+async fn empty_when_wanted(entries: moka::sync::Cache<String, Arc<CachedResult>>, memory: Memory) {
+    loop {
+        memory.cache_wanted().await;
+        entries.invalidate_all();
+        // The cache frees an entry only some rounds of upkeep after it has dropped it.
+        for _ in 0..UPKEEP_ROUNDS {
+            entries.run_pending_tasks();
+            sleep(Duration::from_millis(5)).await;
+        }
     }
 }
 

@@ -32,6 +32,7 @@ mod executors;
 mod keys;
 mod lookup;
 mod order;
+mod parking;
 mod redaction;
 mod result_holders;
 mod sensitive;

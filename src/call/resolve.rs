@@ -66,6 +66,7 @@ impl ResolveStage {
         let mut held = Reservation::default();
         if !invocation.is_root() {
             // A root's arguments are held by its request, and the first copy of a step's by its pipeline.
+            call.memory.shrink_to(call.arguments.size());
             let copies = if call.is_step { ARGUMENT_COPIES - 1 } else { ARGUMENT_COPIES };
             let bytes = CALL_BYTES + call.arguments.size() * copies;
             match Box::pin(invocation.memory.hold_instead(&mut call.memory, bytes)).await {

@@ -1,18 +1,13 @@
 //! Keeps the answers to a turn's calls until the whole turn can be answered.
 //!
-//! A turn may have 128 results of 16 MiB each. Those that do not fit are *parked*: their content is dropped, and is
-//! read again from their records when the reply is written.
+//! A turn may have 128 results of 16 MiB each. Those that do not fit are parked until the reply is written.
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::parking;
 use crate::{
     envelope::{Envelope, Failure, Meta},
-    json::JsonText,
     memory::{Memory, NEGLIGIBLE_BYTES, Reservation},
-    result,
     store::Store,
 };
 
@@ -27,29 +22,25 @@ pub struct Keeper {
     memory: Memory,
     /// How many more bytes this turn keeps in memory, even where the budget has more.
     room: AtomicUsize,
-    /// The large results that are kept. Another hit on the same cached result shares their bytes.
-    kept: Mutex<Vec<JsonText>>,
 }
 
 impl Keeper {
     pub fn new(memory: Memory, max_bytes: usize) -> Self {
-        Self { memory, room: max_bytes.into(), kept: Mutex::default() }
+        Self { memory, room: max_bytes.into() }
     }
 
     pub async fn keep(&self, mut envelope: Envelope, is_read: bool) -> TurnAnswer {
         let kept = |envelope| TurnAnswer { envelope, is_parked: false };
-        let bytes = envelope.size();
-        let is_kept_already = || self.kept.lock().unwrap().iter().any(|it| it.shares_bytes_with(&envelope.data));
-        if bytes < NEGLIGIBLE_BYTES || is_kept_already() {
+        // A cached result shares the cache's bytes, which count against its share for as long as anything uses them.
+        let bytes = if envelope.meta.cached && !envelope.meta.replayed { 0 } else { envelope.size() };
+        if bytes < NEGLIGIBLE_BYTES {
             return kept(Envelope { memory: Reservation::default(), ..envelope });
         }
         let has_room = self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(bytes)).is_ok();
         if let Some(memory) = has_room.then(|| self.memory.try_hold(bytes)).flatten() {
-            self.kept.lock().unwrap().extend((!envelope.data.is_null()).then(|| envelope.data.clone()));
             return kept(Envelope { memory, ..envelope });
         }
-        let is_in_record = envelope.success && !envelope.meta.differs_from_record;
-        if !is_in_record || envelope.meta.invocation_id.is_none() {
+        if !parking::is_in_record(&envelope) {
             match (Box::pin(self.memory.hold_instead(&mut envelope.memory, bytes)).await, &mut envelope.error) {
                 (Ok(()), _) => return kept(envelope),
                 (Err(_), Some(failure)) => {
@@ -63,8 +54,7 @@ impl Keeper {
                 (Err(_), None) => envelope.meta.replayed = true,
             }
         }
-        let envelope = Envelope::new(Ok(JsonText::NULL), Meta { extra: None, ..envelope.meta });
-        TurnAnswer { envelope, is_parked: true }
+        TurnAnswer { envelope: parking::park(envelope), is_parked: true }
     }
 }
 
@@ -75,15 +65,7 @@ impl TurnAnswer {
 
     /// The whole answer.
     pub async fn read(&self, store: &Store) -> Result<Envelope, Failure> {
-        let mut envelope = self.envelope.clone();
-        if let Some(id) = envelope.meta.invocation_id.as_ref().filter(|_| self.is_parked) {
-            let mut record = store.find(id).await?.ok_or_else(result::expired)?;
-            store.restore_result(&mut record).await?;
-            if record.result_is_digest || record.extra_is_cut {
-                return Err(result::expired());
-            }
-            (envelope.data, envelope.meta.extra, envelope.memory) = (record.result, record.extra, record.memory);
-        }
-        Ok(envelope)
+        let envelope = self.envelope.clone();
+        if self.is_parked { parking::read_back(envelope, store).await } else { Ok(envelope) }
     }
 }

@@ -46,6 +46,9 @@ pub trait Host: Sync {
     /// Starts a child call at once. It passes the same guards as any other call, and gets a record of its own.
     fn call(&self, child: ChildCall) -> BoxFuture<'static, Envelope>;
 
+    /// Gives a child's envelope `bytes` of held memory, so that it can be kept while other children run.
+    fn hold(&self, envelope: Envelope, bytes: usize) -> BoxFuture<'_, Result<Envelope, Failure>>;
+
     /// The skill or built-in tool that a child call with this name would run.
     fn find_skill(&self, name: &str) -> Option<Arc<Skill>>;
 

@@ -66,7 +66,7 @@ impl ReplyWriter {
             let place = tokio::select! {
                 biased;
                 place = self.pieces.reserve() => place.map_err(|_| BrokenOff::ClientLeft)?,
-                () = async { sleep(MAX_STALL).await; self.memory.wanted().await } => return Err(BrokenOff::ClientStalled),
+                () = async { sleep(MAX_STALL).await; self.memory.room_wanted().await } => return Err(BrokenOff::ClientStalled),
             };
             place.send(Ok(Bytes::copy_from_slice(piece)));
         }

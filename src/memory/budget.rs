@@ -5,16 +5,23 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use super::ledger::{Demand, Grant, Ledger, Owner, Shortage};
 
-pub struct Budget(Mutex<State>);
+/// Passing work of up to this size has a queue of its own, so that it need not wait behind the largest.
+const MODEST_BYTES: usize = 4 << 20;
+
+pub struct Budget {
+    state: Mutex<State>,
+    /// Notified when work waits for the cache to be emptied.
+    pub cache_wanted: Notify,
+}
 
 pub struct State {
     pub ledger: Ledger,
     /// The demands that wait, in the order in which the queues are served. See `queue_of`.
-    queues: [VecDeque<Waiter>; 6],
+    queues: [VecDeque<Waiter>; 7],
     last_id: u64,
 }
 
@@ -38,15 +45,21 @@ fn queue_of(demand: Demand, owner: &Owner) -> usize {
         Demand::Growth { .. } if owner.is_possible_write => 0,
         Demand::Growth { .. } => 1,
         _ if demand.is_small() => 2,
-        Demand::Passing { .. } => 3,
-        Demand::Held { .. } if owner.root.is_some() => 4,
-        Demand::Held { .. } => 5,
+        Demand::Passing { bytes: ..=MODEST_BYTES } => 3,
+        Demand::Passing { .. } => 4,
+        Demand::Held { .. } if owner.root.is_some() => 5,
+        Demand::Held { .. } => 6,
     }
 }
 
 impl State {
     pub fn waiting(&self) -> usize {
         self.queues.iter().map(VecDeque::len).sum()
+    }
+
+    /// Whether some work waits for room in the budget as a whole, and not only for a share.
+    pub fn lacks_room(&self) -> bool {
+        self.queues.iter().flatten().any(|waiter| !self.ledger.has_room(waiter.demand.bytes()))
     }
 
     pub fn new_id(&mut self) -> u64 {
@@ -67,11 +80,12 @@ impl State {
 
 impl Budget {
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { ledger: Ledger::new(limit), queues: Default::default(), last_id: 0 })))
+        let state = State { ledger: Ledger::new(limit), queues: Default::default(), last_id: 0 };
+        Arc::new(Self { state: state.into(), cache_wanted: Notify::new() })
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap()
+        self.state.lock().unwrap()
     }
 
     pub fn reservation(self: &Arc<Self>, grant: Grant) -> Reservation {
@@ -124,6 +138,10 @@ impl Budget {
                     Ok(grant) => served.extend(queue.remove(position).map(|waiter| (waiter.granted, grant))),
                     Err(Shortage::OwnShare) => position += 1,
                     Err(Shortage::Budget) => break,
+                    Err(Shortage::Cache) => {
+                        self.cache_wanted.notify_one();
+                        break;
+                    }
                 }
             }
         }
@@ -138,6 +156,10 @@ impl Budget {
 impl Reservation {
     pub fn bytes(&self) -> usize {
         self.grant.amounts.total()
+    }
+
+    pub fn has_overdraft(&self) -> bool {
+        self.budget.as_ref().is_some_and(|budget| budget.state().ledger.has_overdraft(self.grant.id))
     }
 
     /// Takes over the bytes of another reservation.

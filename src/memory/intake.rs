@@ -11,8 +11,8 @@ use super::{Memory, NEGLIGIBLE_BYTES, Reservation};
 const RESULT_COPIES: usize = 3;
 /// A read's timeout is put off by no more than this.
 const MAX_READ_PAUSE: Duration = Duration::from_mins(1);
-/// A write that timed out would be in doubt although it has finished, so it waits for as long as it takes.
-const MAX_WRITE_PAUSE: Duration = Duration::from_hours(24);
+/// A write that timed out would be in doubt although it has finished, so it waits far longer.
+const MAX_WRITE_PAUSE: Duration = Duration::from_mins(10);
 
 pub struct Intake {
     memory: Memory,

@@ -64,6 +64,8 @@ pub enum Shortage {
     Budget,
     /// What the demand lacks is a share that others may have, so they need not wait behind it.
     OwnShare,
+    /// Work that must run has no room beside the cache, which is to be emptied for it.
+    Cache,
 }
 
 pub struct Ledger {
@@ -135,6 +137,11 @@ impl Grant {
 }
 
 impl Demand {
+    pub fn bytes(self) -> usize {
+        let (Self::Held { bytes } | Self::Passing { bytes } | Self::Growth { bytes, .. }) = self;
+        bytes
+    }
+
     pub fn is_small(self) -> bool {
         let (Self::Held { bytes } | Self::Passing { bytes } | Self::Growth { total: bytes, .. }) = self;
         bytes <= SMALL_BYTES
@@ -182,9 +189,28 @@ impl Ledger {
         self.used.large().saturating_add(bytes) <= self.limit - self.max_small()
     }
 
-    /// The bound on work that must be able to run although the budget has no room for it.
-    fn stays_below_ceiling(&self, bytes: usize) -> bool {
-        self.used.large() + bytes.min(LARGEST_WORK_BYTES) <= self.limit.max(LARGEST_WORK_BYTES / 2 * 3)
+    /// Up to here, work that must be able to run is granted although the budget has no room for it.
+    fn ceiling(&self) -> usize {
+        self.limit.max(LARGEST_WORK_BYTES / 2 * 3)
+    }
+
+    /// Past the ceiling, such work runs once nothing is left that waiting could free.
+    fn check_room_beyond(&self, bytes: usize) -> Result<(), Shortage> {
+        let next_to_nothing = self.limit / 32;
+        if self.used.large() + bytes <= self.ceiling() {
+            Ok(())
+        } else if self.used.passing > next_to_nothing {
+            Err(Shortage::Budget)
+        } else if self.used.cached > next_to_nothing {
+            Err(Shortage::Cache)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether so much has been charged beyond the ceiling that no more of it may be kept waiting.
+    pub fn is_far_overdrawn(&self) -> bool {
+        self.used.large() > self.ceiling() / 4 * 5
     }
 
     fn used_by(&self, owner: &Owner) -> Amounts {
@@ -196,7 +222,7 @@ impl Ledger {
             .then(|| self.add(Amounts { keyless: bytes, ..Amounts::default() }, None))
     }
 
-    /// Connections are never refused, so they count only up to a share that leaves room for any one request.
+    /// Connections are never refused, so they count only up to a share that leaves room for any one body.
     pub fn add_connection(&mut self, bytes: usize) -> Grant {
         let connections = bytes.min(self.limit / 4 - self.used.connections);
         self.add(Amounts { connections, ..Amounts::default() }, None)
@@ -204,7 +230,7 @@ impl Ledger {
 
     /// Grants a small demand from the part that is kept for such, if that has room.
     pub fn grant_small(&mut self, demand: Demand, owner: &Owner) -> Option<Grant> {
-        let (Demand::Held { bytes } | Demand::Passing { bytes } | Demand::Growth { bytes, .. }) = demand;
+        let bytes = demand.bytes();
         let fits = demand.is_small()
             && self.used.small + bytes <= self.max_small()
             && self.used_by(owner).small + bytes <= for_one_caller(self.max_small());
@@ -218,7 +244,8 @@ impl Ledger {
         let passing = match demand {
             Demand::Held { bytes } => return self.grant_held(bytes, owner),
             Demand::Passing { bytes } | Demand::Growth { bytes, .. } if self.has_room(bytes) => bytes,
-            Demand::Passing { bytes: passing } if !self.has_oversized && self.stays_below_ceiling(passing) => {
+            Demand::Passing { bytes: passing } if !self.has_oversized && !demand.is_small() => {
+                self.check_room_beyond(passing)?;
                 self.has_oversized = true;
                 return Ok(Grant { is_oversized: true, ..self.add(Amounts { passing, ..Amounts::default() }, None) });
             }
@@ -239,15 +266,21 @@ impl Ledger {
         } else if owner.root.is_none() {
             return Err(if is_in_own_share && wanted > SMALL_BYTES { Shortage::Budget } else { Shortage::OwnShare });
         }
-        let has_spare_room = self.used.spare + bytes <= self.max_spare() && self.stays_below_ceiling(bytes);
-        if self.is_spare_with_another(owner) || !has_spare_room {
+        if self.is_spare_with_another(owner) || self.used.spare + bytes > self.max_spare() {
             return Err(Shortage::OwnShare);
         }
+        self.check_room_beyond(bytes)?;
         self.spare_user = owner.root.clone();
         Ok(self.add(Amounts { spare: bytes, ..Amounts::default() }, None))
     }
 
-    pub fn is_spare_with_another(&self, owner: &Owner) -> bool {
+    /// Whether the demand's own root has used up the spare share, so that it can only be waiting for itself.
+    pub fn has_used_up_spare(&self, demand: Demand, owner: &Owner) -> bool {
+        let Demand::Held { bytes } = demand else { return false };
+        !self.is_spare_with_another(owner) && self.used.spare + bytes.min(self.max_spare()) > self.max_spare()
+    }
+
+    fn is_spare_with_another(&self, owner: &Owner) -> bool {
         self.used.spare > 0 && self.spare_user != owner.root
     }
 

@@ -50,7 +50,7 @@ pub struct Memory {
     owner: Owner,
     /// How long work that can be refused waits.
     patience: Duration,
-    /// Until when a pipeline or a child waits for another's steps to end, since a refusal may leave it half done.
+    /// Until when a pipeline or a child waits instead, since a refusal may leave it half done.
     deadline: Option<Instant>,
 }
 
@@ -86,20 +86,34 @@ impl Memory {
         memory
     }
 
+    /// A handle for what the calls of any caller share, such as a worker's connection.
+    pub fn for_any_caller(&self) -> Self {
+        let owner = Owner { is_possible_write: self.owner.is_possible_write, ..Owner::default() };
+        Self { owner, deadline: None, ..self.clone() }
+    }
+
     pub async fn hold(&self, bytes: usize) -> Result<Reservation, NoMemory> {
-        self.wait_patiently(Demand::Held { bytes }, None).await
+        self.wait_patiently(Demand::Held { bytes }, self.deadline).await
     }
 
     /// Holds the bytes if they fit at once.
     pub fn try_hold(&self, bytes: usize) -> Option<Reservation> {
+        if bytes < NEGLIGIBLE_BYTES {
+            return Some(Reservation::default());
+        }
         self.budget.grant_at_once(Demand::Held { bytes }, &self.owner)
     }
 
     /// Replaces a reservation with a held one. If that fails, it is left as it was.
+    ///
+    /// Other work may need the passing bytes that it keeps meanwhile, so with any of those it waits only briefly. Where
+    /// a refusal would do harm, drop the bytes, `hold`, and then make them again.
     pub async fn hold_instead(&self, reservation: &mut Reservation, bytes: usize) -> Result<(), NoMemory> {
-        *reservation = match bytes {
-            ..NEGLIGIBLE_BYTES => Reservation::default(),
-            _ => self.wait_patiently(Demand::Held { bytes }, reservation.grant.id).await?,
+        let keeps_passing = reservation.grant.amounts.passing > 0;
+        *reservation = match self.try_hold(bytes) {
+            Some(held) => held,
+            None if keeps_passing && self.budget.state().ledger.is_far_overdrawn() => return Err(NoMemory),
+            None => self.wait_patiently(Demand::Held { bytes }, self.deadline.filter(|_| !keeps_passing)).await?,
         };
         Ok(())
     }
@@ -138,7 +152,7 @@ impl Memory {
         if bytes < NEGLIGIBLE_BYTES {
             return Ok(Reservation::default());
         }
-        self.wait_patiently(Demand::Passing { bytes }, None).await
+        self.wait_patiently(Demand::Passing { bytes }, self.deadline).await
     }
 
     /// Reserves the bytes if the budget has room for them at once.
@@ -173,6 +187,18 @@ impl Memory {
         }
     }
 
+    /// Returns once some work is waiting for room that any passing bytes would make.
+    pub async fn room_wanted(&self) {
+        while !self.budget.state().lacks_room() {
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    /// Returns when the cache should be emptied, for work that has no room beside it.
+    pub async fn cache_wanted(&self) {
+        self.budget.cache_wanted.notified().await;
+    }
+
     pub fn used(&self) -> usize {
         self.budget.state().ledger.used.total()
     }
@@ -186,8 +212,8 @@ impl Memory {
         self.budget.reservation(grant)
     }
 
-    /// `replaced` is the id of a reservation that its owner keeps meanwhile.
-    async fn wait_patiently(&self, demand: Demand, replaced: Option<u64>) -> Result<Reservation, NoMemory> {
+    /// With a `deadline`, it waits until then for as long as what it waits for is not its own.
+    async fn wait_patiently(&self, demand: Demand, deadline: Option<Instant>) -> Result<Reservation, NoMemory> {
         if let Some(reservation) = self.budget.grant_at_once(demand, &self.owner) {
             return Ok(reservation);
         }
@@ -197,11 +223,8 @@ impl Memory {
             if let Ok(reservation) = Box::pin(timeout(wait, &mut granted)).await {
                 return Ok(reservation);
             }
-            // The call that has the spare share never waits longer, and its results need only the overdraft. So no two
-            // calls that wait on can be waiting for each other.
-            let ledger = &self.budget.state().ledger;
-            let may_wait_on = ledger.is_spare_with_another(&self.owner) && !ledger.has_overdraft(replaced);
-            let left = self.deadline.and_then(|deadline| deadline.checked_duration_since(Instant::now()));
+            let may_wait_on = !self.budget.state().ledger.has_used_up_spare(demand, &self.owner);
+            let left = deadline.and_then(|deadline| deadline.checked_duration_since(Instant::now()));
             wait = left.filter(|left| may_wait_on && !left.is_zero()).ok_or(NoMemory)?.min(self.patience.max(MIN_WAIT));
         }
     }

@@ -58,6 +58,18 @@ async fn connections_take_from_the_budget_but_leave_room_for_the_largest_request
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_cache_gives_way_to_the_largest_work_and_modest_work_goes_past_it() {
+    let memory = budget();
+    let (cached, _bodies) = (memory.charge_cache(64 * MIB), memory.hold(96 * MIB).await.unwrap());
+    let _connections = Vec::from_iter((0..4096).map(|_| memory.charge_connection()));
+    let mut largest = Box::pin(memory.reserve(224 * MIB));
+    assert!((&mut largest).now_or_never().is_none() && memory.cache_wanted().now_or_never().is_some());
+    assert!(memory.reserve(MIB).now_or_never().is_some_and(|it| it.is_ok()));
+    drop(cached);
+    assert!(largest.now_or_never().is_some_and(|it| it.is_ok()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_result_of_a_write_goes_before_those_of_reads() {
     let (memory, [mut unread, mut of_read, mut of_write]) = (budget(), Default::default());
     memory.grow(&mut unread, LIMIT).await;
@@ -73,7 +85,7 @@ async fn the_result_of_a_write_goes_before_those_of_reads() {
 async fn a_waiter_that_gives_up_lets_the_next_one_in() {
     let memory = budget();
     let _running = memory.reserve(200 * MIB).await.unwrap();
-    let (mut large, mut modest) = (Box::pin(memory.reserve(200 * MIB)), Box::pin(memory.reserve(MIB)));
+    let (mut large, mut modest) = (Box::pin(memory.reserve(200 * MIB)), Box::pin(memory.reserve(8 * MIB)));
     assert!((&mut large).now_or_never().is_none() && (&mut modest).now_or_never().is_none());
     drop(large);
     assert!(modest.now_or_never().is_some_and(|it| it.is_ok()));

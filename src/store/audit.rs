@@ -25,13 +25,14 @@ macro_rules! read_page {
         let reserved = match $store.try_reserve_any_page(2 * $store.0.max_argument_bytes) {
             Some(reserved) => reserved,
             None => {
-                let sizes: Vec<i64> = with_pool!($store, read, |$pool| {
+                let measure = async { with_pool!($store, read, |$pool| {
                     let select = format!("SELECT {} FROM invocations WHERE ", $pool.record_bytes());
                     let mut $query = sqlx::QueryBuilder::new(select);
                     $finish
                     $query.push(format_args!(" LIMIT {}", $limit + 1));
                     $query.build_query_scalar().fetch_all(&mut *$pool.search_transaction().await?).await
-                })?;
+                }) };
+                let sizes: Vec<i64> = Box::pin(measure).await?;
                 $store.reserve_page(&sizes).await?
             }
         };
@@ -81,6 +82,15 @@ impl Store {
         let mut found = self.find_with(id, &mut reserved, WhenFull::Refuse).await?;
         self.charge_records(found.as_mut_slice(), reserved);
         Ok(found)
+    }
+
+    /// A record with its whole result, which a caller is waiting for. It waits for the memory however long that takes.
+    pub async fn find_with_result(&self, id: &str) -> Result<Option<Record>> {
+        let mut memory = Reservation::default();
+        let Some(mut record) = self.find_with(id, &mut memory, WhenFull::Wait).await? else { return Ok(None) };
+        self.restore_with(&mut record, &mut memory, WhenFull::Wait).await?;
+        memory.shrink_to(record.size());
+        Ok(Some(Record { memory, ..record }))
     }
 
     /// Adds to `memory` what a large record takes.

@@ -125,6 +125,22 @@ fn eight_bodies_of_small_objects_at_once_all_run_and_can_be_read_back() {
 
 #[test]
 #[ignore = "needs Linux, and is slow; run with `cargo test-memory`"]
+fn the_largest_trees_are_built_although_the_cache_is_full() {
+    let site = Site::new();
+    site.python("count", "readonly: true", "return len(params['rows'])");
+    let watched = Watched::start(site.python("text", "readonly: true\ncache: 10m", TEXT));
+    let gateway = &watched.gateway;
+    for id in 0..4 {
+        let call = json!({"skill": "text", "arguments": {"id": id, "bytes": 15_000_000}});
+        assert_eq!(fetch(gateway, "/invoke", Some(call)).0, 200);
+    }
+    let body = call_with_list("count", &format!("{}{{}}{}", r#"{"a":"#.repeat(49), "}".repeat(49)), 19_980);
+    let replies = watched.stays_below(CAP_MB, || together(4, |_| gateway.post_raw("/invoke", &*body)));
+    replies.iter().for_each(|reply| assert_eq!(reply.data(), 19_980));
+}
+
+#[test]
+#[ignore = "needs Linux, and is slow; run with `cargo test-memory`"]
 fn defaults_cannot_multiply_the_arguments() {
     let item = json!({"type": "object", "properties": {"a": {"default": "x".repeat(2000)}}});
     let schema = json!({"type": "object", "properties": {"rows": {"type": "array", "items": item}}});
@@ -296,6 +312,37 @@ fn pipelines_that_fill_the_budget_with_their_arguments_all_finish() {
     let call = |at: usize| gateway.key(&at.to_string()).call("outer", json!({"text": "x".repeat(1_000_000)}));
     together(4, call).iter().for_each(|reply| assert_eq!(reply.data(), 1_000_000));
     site.await_effects(4);
+}
+
+#[test]
+fn pipelines_whose_results_fill_the_budget_wait_for_each_other_after_their_writes() {
+    let site = Site::new();
+    site.set(json!({"limits": {"memory": "16 MiB"}, "calls": {"queue_timeout": "2s"}}));
+    site.python("write", "readonly: false\nconcurrency: 8\ncalls_per_worker: 8", "return 'x' * 1_000_000");
+    site.python("pause", "readonly: true\ncalls_per_worker: 8", "import time\ntime.sleep(1)");
+    let steps = "[{skill_id: write, output_alias: a}, {skill_id: pause}, {skill_id: write, output_alias: b}, {skill_id: pause}]";
+    site.manifest("twice", &format!("concurrency: 8\npipeline: {steps}\nreturns: '{{{{ a.data }}}}{{{{ b.data }}}}'"));
+    let gateway = site.start();
+    for reply in together(6, |at| gateway.key(&at.to_string()).run("twice")) {
+        assert_eq!(text(&reply.data()).len(), 2_000_000);
+    }
+}
+
+#[test]
+fn a_worker_that_sends_nested_calls_without_reading_the_replies_is_not_kept_waiting() {
+    let site = Site::new();
+    site.set(json!({"limits": {"memory": "16 MiB"}}));
+    site.python("text", "readonly: true", TEXT);
+    // The skill does not return to its event loop between the calls, so it reads no reply until it has sent them all.
+    let code = "export async function run(params, context) {
+        const calls = [0, 1, 2].map(() => {
+            Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500);
+            return context.call('text', {bytes: 8000000, padding: 'x'.repeat(1000000)});
+        });
+        return (await Promise.all(calls)).map(answer => answer.data.length);
+    }";
+    site.manifest("fan", "readonly: true\nretries: 0").write("skills/fan/run.mjs", code);
+    assert_eq!(site.start().run("fan").data(), json!([8_000_000, 8_000_000, 8_000_000]));
 }
 
 #[test]

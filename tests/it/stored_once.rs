@@ -73,12 +73,16 @@ fn long_extra_fields_and_errors_are_stored_once_and_every_call_gets_them_whole()
         let failed = gateway.key("failed").call("write", json!({"ok": false}));
         has!(failed, {"error": {"details": {"extra": whole}}});
     }
+    has!(gateway.audit("limit=1"), [{"error": {"details": {"output_is_cut": true}}}]);
     let long = "SELECT skill FROM invocations WHERE length(CAST(coalesce(extra, error) AS text)) > 16000 ORDER BY id";
     assert_eq!(site.sql(long), ["read", "write"]);
 
-    // The turn has room for one of its results, so the other is read from its record.
-    let turn = gateway.turn(&[("other", ok.clone()), ("nothing", json!({})), ("read", ok)]).ok();
-    has!(turn["results"], [{"meta": {"extra": whole}}, {}, {"meta": {"cached": true, "extra": whole}}]);
+    // The turn has room for one of its results, so the other is read from its record. The second turn is a replay.
+    for _ in 0..2 {
+        let turn =
+            gateway.key("turn").turn(&[("other", ok.clone()), ("nothing", json!({})), ("read", ok.clone())]).ok();
+        has!(turn["results"], [{"meta": {"extra": whole}}, {}, {"meta": {"cached": true, "extra": whole}}]);
+    }
 }
 
 #[test]

@@ -126,20 +126,19 @@ impl<'a> PipelineRun<'a> {
     async fn with_room_to_render<T>(
         &self,
         variable_bytes: usize,
-        render: impl FnOnce() -> Result<(usize, T), Failure>,
+        render: impl Fn() -> Result<(usize, T), Failure>,
     ) -> Result<(T, Reservation), Failure> {
-        let mut memory = self.host.memory().reserve(template::working_bytes(variable_bytes)).await?;
-        let (bytes, rendered) = compute(template::work_for(variable_bytes), render).await?;
-        memory.shrink_to(bytes);
-        self.host.memory().hold_instead(&mut memory, bytes).await?;
-        Ok((rendered, memory))
-    }
-
-    /// Holds memory for a step's result until the pipeline ends, since later steps may take long.
-    async fn hold(&self, mut memory: Reservation, bytes: usize) -> Result<(), StepError> {
-        self.host.memory().hold_instead(&mut memory, bytes).await.map_err(|it| StepError::Fatal(it.into()))?;
-        self.held.lock().unwrap().absorb(memory);
-        Ok(())
+        let (memory, mut held) = (self.host.memory(), None);
+        loop {
+            let room = memory.reserve(template::working_bytes(variable_bytes)).await?;
+            let (bytes, rendered) = compute(template::work_for(variable_bytes), &render).await?;
+            if let Some(held) = held.or_else(|| memory.try_hold(bytes)) {
+                return Ok((rendered, held));
+            }
+            // It waits with nothing in hand, so that the calls that have the memory can finish, and then renders again.
+            drop((rendered, room));
+            held = Some(memory.hold(bytes).await?);
+        }
     }
 
     fn run_steps<'b>(
@@ -218,10 +217,12 @@ impl<'a> PipelineRun<'a> {
         let read_bytes = if step.for_each.is_some() { read_bytes.max(LARGE_WORK_BYTES) } else { read_bytes };
         let render = || self.render_calls(step, &variables).map(|calls| (calls.size(), calls));
         let (calls, arguments_memory) = self.with_room_to_render(read_bytes, render).await.map_err(StepError::Fatal)?;
-        let mut envelope = self.run_step(step, calls).await?;
+        let envelope = self.run_step(step, calls).await?;
         drop(arguments_memory);
         let bytes = envelope.size() * (usize::from(step.alias.is_some()) + usize::from(is_last));
-        self.hold(std::mem::take(&mut envelope.memory), bytes).await?;
+        // The result is held until the pipeline ends, since later steps may take long.
+        let mut envelope = self.host.hold(envelope, bytes).await.map_err(StepError::Fatal)?;
+        self.held.lock().unwrap().absorb(std::mem::take(&mut envelope.memory));
         let variable = compute(envelope.size(), || step.alias.as_ref().map(|_| JsonText::of(&envelope))).await;
         Ok(StepResult { variable, data: is_last.then_some(envelope.data) })
     }
@@ -304,9 +305,9 @@ impl<'a> PipelineRun<'a> {
 
     /// An item's result is held, because it waits for those of the other items.
     async fn call_for_item(&self, step: &Step, arguments: JsonText, item: usize) -> Result<Envelope, StepError> {
-        let mut envelope = self.call_skill(step, arguments, Some(item)).await?;
-        let held = self.host.memory().hold_instead(&mut envelope.memory, envelope.data.size()).await;
-        held.map(|()| envelope).map_err(|refusal| StepError::Fatal(refusal.into()))
+        let envelope = self.call_skill(step, arguments, Some(item)).await?;
+        let bytes = envelope.data.size();
+        self.host.hold(envelope, bytes).await.map_err(StepError::Fatal)
     }
 
     async fn call_skill(&self, step: &Step, arguments: JsonText, item: Option<usize>) -> Result<Envelope, StepError> {

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{ExecuteStage, running::Running};
 use crate::{
-    call::lookup,
+    call::{lookup, parking},
     catalog::access,
     envelope::{Envelope, Failure},
     executor::{ChildCall, Host, StillRunning},
@@ -56,6 +56,10 @@ impl Host for AttemptHost<'_> {
     fn call(&self, child: ChildCall) -> BoxFuture<'static, Envelope> {
         let timeout = self.deadline.saturating_duration_since(Instant::now());
         self.running.start_child(child, timeout, self.stage.config.limits.child_calls)
+    }
+
+    fn hold(&self, envelope: Envelope, bytes: usize) -> BoxFuture<'_, Result<Envelope, Failure>> {
+        Box::pin(parking::hold(envelope, bytes, &self.memory, &self.stage.store))
     }
 
     fn find_skill(&self, name: &str) -> Option<Arc<Skill>> {

@@ -17,6 +17,7 @@ use tokio::{
     task::JoinHandle,
     time::{Instant, sleep, sleep_until, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     lines::{Line, Lines},
@@ -99,6 +100,8 @@ pub struct Connection {
     unsent: BytesMut,
     /// How many bytes have ever been put in `unsent`.
     queued_bytes: u64,
+    /// Ends the wait for memory for the line that is arriving.
+    stop_waiting: CancellationToken,
     /// The memory of the replies in `unsent`, each with the value of `queued_bytes` at its end.
     unsent_memory: VecDeque<(u64, Reservation)>,
     from_worker: pipe::Receiver,
@@ -145,6 +148,7 @@ impl Connection {
             unread,
             unsent: BytesMut::new(),
             queued_bytes: 0,
+            stop_waiting: CancellationToken::new(),
             unsent_memory: VecDeque::new(),
             from_worker,
             memory: None,
@@ -253,11 +257,17 @@ impl Connection {
     }
 
     /// Reserves memory for the line that is arriving. If there is none, it returns the wait for it.
+    ///
+    /// A worker may read no reply until it has written its line. So while a reply to it has the overdraft, which the
+    /// line may need, the line is read without a reservation, and is charged once it is whole.
     fn make_room(&mut self) -> Option<BoxFuture<'static, Intake>> {
         let bytes = self.lines.unfinished_bytes();
-        let mut intake = self.intake.take_if(|intake| !intake.has_room_for(bytes))?;
+        let has_overdraft = || self.unsent_memory.iter().any(|(_, memory)| memory.has_overdraft());
+        let mut intake = self.intake.take_if(|intake| !intake.has_room_for(bytes) && !has_overdraft())?;
+        self.stop_waiting = CancellationToken::new();
+        let stop_waiting = self.stop_waiting.clone();
         let mut growing = Box::pin(async move {
-            intake.make_room_for(bytes).await;
+            stop_waiting.run_until_cancelled(intake.make_room_for(bytes)).await;
             intake
         });
         self.intake = (&mut growing).now_or_never();
@@ -276,6 +286,7 @@ impl Connection {
         match request {
             Request::Call { id, line, events, memory } => {
                 if self.memory.is_none() {
+                    let memory = memory.for_any_caller();
                     (self.intake, self.memory) = (Some(Intake::new(&memory)), Some(memory));
                 }
                 // What has been printed between two calls belongs to neither.
@@ -298,6 +309,9 @@ impl Connection {
                 let Some(call) = self.calls.get_mut(&id) else { return };
                 call.nested_calls -= 1;
                 self.queue(line);
+                if memory.has_overdraft() {
+                    self.stop_waiting.cancel();
+                }
                 self.unsent_memory.push_back((self.queued_bytes, memory));
             }
             Request::Cancel(id) => {
