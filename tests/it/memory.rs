@@ -339,7 +339,7 @@ fn a_worker_that_sends_nested_calls_without_reading_the_replies_is_not_kept_wait
             Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500);
             return context.call('text', {bytes: 8000000, padding: 'x'.repeat(1000000)});
         });
-        return (await Promise.all(calls)).map(answer => answer.data.length);
+        return (await Promise.all(calls)).map(answer => answer.data.text.length);
     }";
     site.manifest("fan", "readonly: true\nretries: 0").write("skills/fan/run.mjs", code);
     assert_eq!(site.start().run("fan").data(), json!([8_000_000, 8_000_000, 8_000_000]));

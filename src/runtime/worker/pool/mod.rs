@@ -202,9 +202,12 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let now = Instant::now();
-        let fitness = self.worker.as_ref().map_or(Fitness::UNLIMITED, |worker| worker.fitness());
-        let Released { assignments, to_kill, has_room } =
-            self.pools.scheduler().release(self.place, self.departure, fitness, now);
+        let Released { assignments, to_kill, has_room } = {
+            // The fitness is read under the lock, or an older one could replace a newer and open too many places.
+            let mut scheduler = self.pools.scheduler();
+            let fitness = self.worker.as_ref().map_or(Fitness::UNLIMITED, |worker| worker.fitness());
+            scheduler.release(self.place, self.departure, fitness, now)
+        };
         to_kill.iter().for_each(|worker| worker.kill());
         if has_room {
             self.pools.wake_balancer.notify_one();

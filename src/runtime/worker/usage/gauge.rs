@@ -81,6 +81,12 @@ impl Gauge {
         self.calls_that_fit(self.used, self.recent_growth / recent_calls)
     }
 
+    /// The same, if each adds as much as all `calls` of the worker did. Growth that is seen before its calls end fades
+    /// sooner than they do, so the recent figure can be too low just after a burst.
+    pub fn safe_calls_over_life(&self, calls: u64) -> Option<usize> {
+        self.calls_that_fit(self.used, (self.highest - self.at_start) as f64 / calls as f64)
+    }
+
     /// The same for a new worker. Growth in a warm-up may happen only once, so it counts only if the worker wore out.
     pub fn safe_calls_when_new(&self, recent_calls: f64, is_worn_out: bool) -> Option<usize> {
         let leaked = self.highest - if is_worn_out { self.at_start } else { self.baseline };
@@ -104,5 +110,18 @@ impl fmt::Display for Gauge {
             Resource::Threads | Resource::Descriptors | Resource::TemporaryFiles => amount.to_string(),
         });
         write!(formatter, "{used} now, and {baseline} after its warm-up")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn growth_that_is_seen_before_its_calls_end_still_counts_in_full() {
+        let mut gauge = Gauge::new(Resource::Descriptors, 24, 1024, Some(1024));
+        gauge.record(24 + 15 * 50, true);
+        (0..15).for_each(|_| gauge.fade(0.95));
+        assert_eq!(gauge.safe_calls_over_life(15), Some(3));
     }
 }

@@ -156,10 +156,11 @@ impl UsageWatch {
         let state = self.state.lock().unwrap();
         let (gauges, calls, is_worn_out) = (state.gauges.iter(), state.recent_calls, state.is_worn_out);
         let safe_calls = |calls| state.gauges.iter().filter_map(|it| it.safe_calls(calls)).min().unwrap_or(usize::MAX);
+        let over_life = state.gauges.iter().filter_map(|gauge| gauge.safe_calls_over_life(state.calls_ended));
         Fitness {
             is_worn_out,
             safe_calls: safe_calls(calls),
-            safe_calls_at_worst: safe_calls(calls.min(state.recent_ended_calls)),
+            safe_calls_at_worst: over_life.fold(safe_calls(calls.min(state.recent_ended_calls)), usize::min),
             safe_calls_when_new: gauges.filter_map(|gauge| gauge.safe_calls_when_new(calls, is_worn_out)).min(),
         }
     }
