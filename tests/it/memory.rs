@@ -121,6 +121,8 @@ fn eight_bodies_of_small_objects_at_once_all_run_and_can_be_read_back() {
     for (status, text) in watched.stays_below(CAP_MB, || together(8, |at| fetch(gateway, paths[at % 4], None))) {
         assert!(status == 200 && text.contains("123456"), "{status}");
     }
+    let statuses = watched.stays_below(CAP_MB, || together(40, |_| fetch(gateway, paths[1], None).0));
+    assert!(statuses.contains(&200) && statuses.iter().all(|status| [200, 503].contains(status)), "{statuses:?}");
 }
 
 #[test]
