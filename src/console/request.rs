@@ -22,7 +22,7 @@ use crate::{
     gateway::Gateway,
     http::body::{self, Received},
     json::{JsonText, json_text},
-    memory::{NoMemory, Reservation},
+    memory::Reservation,
     trust::{Caller, Role},
 };
 
@@ -58,8 +58,7 @@ impl PageRequest {
     ) -> Response {
         let page = async {
             let context = self.with_shared_context(context.await?.into());
-            // The context exists already, so a page that cannot hold it does not wait.
-            let _context = self.gateway.memory.for_caller(&self.caller.name).try_hold(context.size()).ok_or(NoMemory)?;
+            let _context = self.gateway.memory.for_caller(&self.caller.name).hold_existing(context.size())?;
             let _page = self.gateway.memory.reserve(context.size() * PAGE_BYTES_PER_BYTE).await?;
             Ok(render::page(&self.gateway, template, context))
         };

@@ -257,12 +257,20 @@ impl Ledger {
         Ok(self.add(Amounts { passing, ..Amounts::default() }, None))
     }
 
+    /// Holds bytes within their shares, whether the budget has room or not.
+    pub fn grant_existing(&mut self, bytes: usize, owner: &Owner) -> Option<Grant> {
+        let held = bytes.min(for_one_caller(self.max_held()));
+        let fits = self.used_by(owner).held + held <= for_one_caller(self.max_held())
+            && self.used.held + held <= self.max_held();
+        fits.then(|| self.add(Amounts { held, ..Amounts::default() }, owner.caller.as_ref()))
+    }
+
     fn grant_held(&mut self, wanted: usize, owner: &Owner) -> Result<Grant, Shortage> {
         // A request that is larger than a whole share takes that share, so that it can run at all.
         let bytes = wanted.min(for_one_caller(self.max_held()));
         let is_in_own_share = self.used_by(owner).held + bytes <= for_one_caller(self.max_held());
-        if is_in_own_share && self.used.held + bytes <= self.max_held() && self.has_room(bytes) {
-            return Ok(self.add(Amounts { held: bytes, ..Amounts::default() }, owner.caller.as_ref()));
+        if let Some(grant) = self.has_room(bytes).then(|| self.grant_existing(bytes, owner)).flatten() {
+            return Ok(grant);
         } else if owner.root.is_none() {
             return Err(if is_in_own_share && wanted > SMALL_BYTES { Shortage::Budget } else { Shortage::OwnShare });
         }

@@ -104,6 +104,15 @@ impl Memory {
         self.budget.grant_at_once(Demand::Held { bytes }, &self.owner)
     }
 
+    /// Holds bytes that exist already, if their share allows it. Waiting for room would not make them any fewer.
+    pub fn hold_existing(&self, bytes: usize) -> Result<Reservation, NoMemory> {
+        if let Some(reservation) = self.try_hold(bytes) {
+            return Ok(reservation);
+        }
+        let grant = self.budget.state().ledger.grant_existing(bytes, &self.owner).ok_or(NoMemory)?;
+        Ok(self.budget.reservation(grant))
+    }
+
     /// Replaces a reservation with a held one. If that fails, it is left as it was.
     ///
     /// Other work may need the passing bytes that it keeps meanwhile, so with any of those it waits only briefly. Where
