@@ -46,6 +46,6 @@ impl From<PoolRefusal> for Outcome {
 }
 
 fn paused(reason: &str, retry_after: Duration) -> Outcome {
-    let message = format!("{reason} Try again in {} s.", retry_after.as_millis().div_ceil(1000));
+    let message = format!("{reason} Try again in {} s.", retry_after.as_millis().div_ceil(1000).max(1));
     Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(retry_after))
 }
