@@ -112,7 +112,7 @@ impl<'a> AuditLog<'a> {
     /// Returns one page of records. The allow list is applied after the page is read, so the page can be short.
     pub async fn search(self, filter: &RecordFilter, limit: usize) -> AuditResult<Records> {
         let Some(filter) = self.restrict_to_caller(filter) else { return Ok(Records::default()) };
-        let (mut items, has_more) = Box::pin(self.gateway.store.search(&filter, limit)).await?;
+        let (mut items, has_more) = self.gateway.store.search(&filter, limit).await?;
         let next_cursor = items.last().filter(|_| has_more).map(|last| last.id.clone());
         items.retain(|record| self.may_read(record));
         Ok(Records { items, next_cursor })

@@ -25,14 +25,13 @@ macro_rules! read_page {
         let reserved = match $store.try_reserve_any_page(2 * $store.0.max_argument_bytes) {
             Some(reserved) => reserved,
             None => {
-                let measure = async { with_pool!($store, read, |$pool| {
+                let sizes: Vec<i64> = with_pool!($store, read, |$pool| {
                     let select = format!("SELECT {} FROM invocations WHERE ", $pool.record_bytes());
                     let mut $query = sqlx::QueryBuilder::new(select);
                     $finish
                     $query.push(format_args!(" LIMIT {}", $limit + 1));
                     $query.build_query_scalar().fetch_all(&mut *$pool.search_transaction().await?).await
-                }) };
-                let sizes: Vec<i64> = Box::pin(measure).await?;
+                })?;
                 $store.reserve_page(&sizes).await?
             }
         };

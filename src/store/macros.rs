@@ -35,8 +35,9 @@ macro_rules! clock_vouched_ms {
 /// `write` has a single connection, so a body that holds it must not wait for another `write`.
 macro_rules! with_pool {
     ($store:expr, $mode:ident, |$pool:ident| $body:expr) => {
+        // An operation's future is large, and every caller's would hold several copies of it on the stack.
         $store
-            .run_operation(async {
+            .run_operation(Box::pin(async {
                 match &$store.pools().$mode {
                     $crate::store::pools::EnginePool::Postgres($pool) => {
                         #[allow(unused_macros)]
@@ -57,7 +58,7 @@ macro_rules! with_pool {
                         $body
                     }
                 }
-            })
+            }))
             .await
     };
 }

@@ -100,7 +100,7 @@ impl RateRule {
             let message = format!(
                 "Too many calls{by}{to}: the `rate_limits` setting allows {calls} every {}. Call again in {} s.",
                 humantime::format_duration(*every),
-                retry_after.as_millis().div_ceil(1000)
+                retry_after.as_millis().div_ceil(1000).max(1)
             );
             Failure::new(Code::RateLimited, message).with_retry_after(retry_after)
         })
