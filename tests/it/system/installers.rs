@@ -245,7 +245,10 @@ fn a_configured_index_replaces_a_skills_own_however_that_is_written() {
 #[ignore = "needs uv; run with `cargo test-system`"]
 fn an_index_that_cannot_be_reached_is_named_without_its_password() {
     let site = with_uv();
-    let address = format!("127.0.0.1:{}", free_port());
+    // A socket that is bound but does not listen refuses connections, and keeps other tests' servers off its port.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let address = closed.local_addr().unwrap().to_string();
     uses(&site, "greeting", "greeting");
     let gateway = site.env("PIP_INDEX_URL", &format!("http://bot:{PASSWORD}@{address}/simple")).start();
     let diagnostics = gateway.skill("greeting")["diagnostics"].to_string();
