@@ -77,6 +77,11 @@ impl From<Failure> for Envelope {
     }
 }
 
+/// A pause in whole seconds, as a message and the `Retry-After` header both give it. It is never 0.
+pub fn seconds_to_wait(pause: Duration) -> u64 {
+    pause.as_millis().div_ceil(1000).max(1) as u64
+}
+
 impl From<NoMemory> for Failure {
     fn from(_: NoMemory) -> Self {
         let message = "The gateway has no memory free for this now (`limits.memory`). Try again in a few seconds.";
@@ -160,7 +165,7 @@ impl Failure {
 
     /// The value of the `Retry-After` header.
     pub fn retry_after_seconds(&self) -> Option<u64> {
-        self.retry_after().map(|pause| pause.as_millis().div_ceil(1000).max(1) as u64)
+        self.retry_after().map(seconds_to_wait)
     }
 
     pub fn in_progress(invocation_id: &str) -> Self {

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use crate::{
     config,
     effect::Effect,
-    envelope::{Code, Failure},
+    envelope::{Code, Failure, seconds_to_wait},
     executor::Outcome,
 };
 
@@ -139,7 +139,7 @@ impl Health {
         let Some(left) = self.open_until.and_then(|until| until.checked_duration_since(Instant::now())) else {
             return Ok(());
         };
-        let seconds = left.as_millis().div_ceil(1000).max(1);
+        let seconds = seconds_to_wait(left);
         let message =
             format!("The service `{name}` keeps failing, so this call was not started. Try again in {seconds} s.");
         Err(Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(left).with("upstream", name))

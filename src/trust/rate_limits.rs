@@ -13,7 +13,7 @@ use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter, clock::Clock};
 use super::caller::Caller;
 use crate::{
     config::{Config, RateLimit, RateScope},
-    envelope::{Code, Failure},
+    envelope::{Code, Failure, seconds_to_wait},
 };
 
 /// Counters that have refilled are dropped once in this many calls. With more counters than this, the interval is their
@@ -100,7 +100,7 @@ impl RateRule {
             let message = format!(
                 "Too many calls{by}{to}: the `rate_limits` setting allows {calls} every {}. Call again in {} s.",
                 humantime::format_duration(*every),
-                retry_after.as_millis().div_ceil(1000).max(1)
+                seconds_to_wait(retry_after)
             );
             Failure::new(Code::RateLimited, message).with_retry_after(retry_after)
         })

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    envelope::{Code, Failure},
+    envelope::{Code, Failure, seconds_to_wait},
     executor::{Outcome, WORKERS_ARE_BUSY},
     runtime::worker::handle::StartError,
 };
@@ -46,6 +46,6 @@ impl From<PoolRefusal> for Outcome {
 }
 
 fn paused(reason: &str, retry_after: Duration) -> Outcome {
-    let message = format!("{reason} Try again in {} s.", retry_after.as_millis().div_ceil(1000).max(1));
+    let message = format!("{reason} Try again in {} s.", seconds_to_wait(retry_after));
     Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(retry_after))
 }
