@@ -331,23 +331,6 @@ fn pipelines_whose_results_fill_the_budget_wait_for_each_other_after_their_write
 }
 
 #[test]
-fn a_worker_that_sends_nested_calls_without_reading_the_replies_is_not_kept_waiting() {
-    let site = Site::new();
-    site.set(json!({"limits": {"memory": "16 MiB"}}));
-    site.python("text", "readonly: true", TEXT);
-    // The skill does not return to its event loop between the calls, so it reads no reply until it has sent them all.
-    let code = "export async function run(params, context) {
-        const calls = [0, 1, 2].map(() => {
-            Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500);
-            return context.call('text', {bytes: 8000000, padding: 'x'.repeat(1000000)});
-        });
-        return (await Promise.all(calls)).map(answer => answer.data.text.length);
-    }";
-    site.manifest("fan", "readonly: true\nretries: 0").write("skills/fan/run.mjs", code);
-    assert_eq!(site.start().run("fan").data(), json!([8_000_000, 8_000_000, 8_000_000]));
-}
-
-#[test]
 fn searches_and_masking_go_on_while_large_work_has_the_memory() {
     let site = Site::new();
     site.set(json!({"limits": {"memory": "16 MiB"}, "calls": {"queue_timeout": "200ms"}}));
@@ -426,5 +409,28 @@ fn many_sensitive_values_are_masked_and_too_many_are_refused_unrecorded() {
     says!(refused.fails(413, "too_large"), "sensitive values");
     for reply in [accepted, refused] {
         assert!(!gateway.record(&reply).to_string().contains("person-"));
+    }
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Node; run with `cargo test-system`"]
+    fn a_worker_that_sends_nested_calls_without_reading_the_replies_is_not_kept_waiting() {
+        programs::require("node");
+        let site = Site::new();
+        site.set(json!({"limits": {"memory": "16 MiB"}}));
+        site.python("text", "readonly: true", TEXT);
+        // The skill does not return to its event loop between the calls, so it reads no reply until it has sent them all.
+        let code = "export async function run(params, context) {
+            const calls = [0, 1, 2].map(() => {
+                Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500);
+                return context.call('text', {bytes: 8000000, padding: 'x'.repeat(1000000)});
+            });
+            return (await Promise.all(calls)).map(answer => answer.data.text.length);
+        }";
+        site.manifest("fan", "readonly: true\nretries: 0").write("skills/fan/run.mjs", code);
+        assert_eq!(site.start().run("fan").data(), json!([8_000_000, 8_000_000, 8_000_000]));
     }
 }
