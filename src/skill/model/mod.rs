@@ -251,6 +251,16 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// The directory that holds all of the snapshot, and that the skill's processes may read.
+    pub fn root(&self) -> &PathBuf {
+        &self.dir
+    }
+
+    /// The directories from which Python code imports, beside the one that its own file is in.
+    pub fn import_dirs(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
     /// Where a bundled file is. Only a listed name has a path, so no name leads outside the skill.
     pub fn file(&self, name: &str) -> Option<PathBuf> {
         let name = name.strip_prefix("./").unwrap_or(name);

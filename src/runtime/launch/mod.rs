@@ -1,36 +1,29 @@
 //! Starts a skill's processes with its interpreter, its dependencies, clean environment variables and the sandbox.
 
+mod spawn;
+mod variables;
+
 use std::{
     collections::HashMap,
-    env,
-    ffi::OsStr,
     io,
     path::{Path, PathBuf},
-    process::Stdio,
     sync::{Arc, Mutex},
 };
 
 use anyhow::Context;
-use tokio::{process::Command, sync::OnceCell};
+use tokio::sync::OnceCell;
 
-use super::interpreter::SYSTEM_PATH;
 use super::{
     dirs::{RuntimeDirs, Scratch},
     environment::{Environment, Environments},
-    interpreter::{self, Interpreter},
+    interpreter::{self, Interpreter, SYSTEM_PATH},
     process::reaper::Reaper,
-    process::{Channel, FileGuards, Process},
-    sandbox::{AccessRequest, Sandbox},
+    sandbox::Sandbox,
 };
 use crate::{
     config::Config,
     skill::{Diagnostic, Skill},
 };
-
-/// Skills inherit these variables, because they describe the machine rather than the gateway. The proxy variables are
-/// not among them: a proxy's URL may hold a password, so a skill gets it as a secret or not at all.
-const CERTIFICATE_VARIABLES: [&str; 5] =
-    ["SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
 
 /// What all skill processes are started with. The gateway has one.
 pub struct Launcher {
@@ -181,54 +174,6 @@ impl Launch<'_> {
         let installed = venv.iter().map(|dir| dir.join("bin")).chain(node_modules.iter().map(|dir| dir.join(".bin")));
         let interpreters = self.interpreters().filter_map(|it| it.path.parent().map(Path::to_owned));
         installed.chain(interpreters).chain(SYSTEM_PATH.map(PathBuf::from)).collect()
-    }
-
-    /// A command with the working directory and the variables that every process of a skill gets.
-    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command
-            .current_dir(self.work_dir.as_ref().unwrap_or(&self.skill.snapshot.dir))
-            .stdin(Stdio::null())
-            .env_clear()
-            .envs(CERTIFICATE_VARIABLES.iter().chain(&["TZ"]).filter_map(|name| Some((name, env::var_os(name)?))))
-            .envs([
-                ("LANG", "C.UTF-8"),
-                ("PYTHONUTF8", "1"),
-                ("PYTHONUNBUFFERED", "1"),
-                ("PYTHONDONTWRITEBYTECODE", "1"),
-            ])
-            .env("PATH", env::join_paths(self.search_path()).unwrap_or_else(|_| SYSTEM_PATH.join(":").into()))
-            .env("HOME", self.home.path())
-            .env("TMPDIR", self.home.path())
-            .env("SKILL_DIR", &self.skill.snapshot.dir)
-            .env("SKILL_DATA_DIR", &self.data_dir);
-        if let Some(node_modules) = &self.environment.node_modules {
-            let hooks = self.launcher.dirs.runners.join("modules.cjs");
-            let quoted = serde_json::Value::from(hooks.to_string_lossy());
-            command.env("NODE_PATH", node_modules).env("NODE_OPTIONS", format!("--require {quoted}"));
-        }
-        command
-    }
-
-    /// Starts the process in the sandbox. Only a worker has a `channel`.
-    pub fn spawn(self, command: Command, channel: Option<Channel>) -> io::Result<Process> {
-        let Environment { venv, node_modules, .. } = &*self.environment;
-        let certificates = CERTIFICATE_VARIABLES.iter().filter_map(env::var_os).map(PathBuf::from);
-        let reach = AccessRequest {
-            skill: self.skill,
-            project: self.project,
-            shared: self.interpreters().flat_map(|it| it.files.clone()).chain(certificates).collect(),
-            read: [&self.skill.snapshot.dir, &self.launcher.dirs.runners]
-                .into_iter()
-                .chain(venv)
-                .chain(node_modules)
-                .map(PathBuf::as_path)
-                .collect(),
-            write: [self.home.path(), &self.data_dir].into_iter().chain(self.work_dir.as_deref()).collect(),
-        };
-        let restriction = self.launcher.sandbox.restriction(&reach)?;
-        let file_guards = FileGuards { _skill: self.skill.clone(), _environment: self.environment, _home: self.home };
-        Process::spawn(command, channel, restriction, self.launcher.reaper.mark(), file_guards)
     }
 }
 

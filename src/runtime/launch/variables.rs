@@ -1,0 +1,46 @@
+//! The working directory and the environment variables of a skill's process.
+
+use std::{env, ffi::OsStr, process::Stdio};
+
+use tokio::process::Command;
+
+use super::Launch;
+use crate::runtime::interpreter::SYSTEM_PATH;
+
+/// Skills inherit these variables, because they describe the machine rather than the gateway. The proxy variables are
+/// not among them: a proxy's URL may hold a password, so a skill gets it as a secret or not at all.
+pub const CERTIFICATE_VARIABLES: [&str; 5] =
+    ["SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
+
+impl Launch<'_> {
+    /// A command with the working directory and the variables that every process of a skill gets.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(self.work_dir.as_ref().unwrap_or(&self.skill.snapshot.dir))
+            .stdin(Stdio::null())
+            .env_clear()
+            .envs(CERTIFICATE_VARIABLES.iter().chain(&["TZ"]).filter_map(|name| Some((name, env::var_os(name)?))))
+            .envs([
+                ("LANG", "C.UTF-8"),
+                ("PYTHONUTF8", "1"),
+                ("PYTHONUNBUFFERED", "1"),
+                ("PYTHONDONTWRITEBYTECODE", "1"),
+            ])
+            .env("PATH", env::join_paths(self.search_path()).unwrap_or_else(|_| SYSTEM_PATH.join(":").into()))
+            .env("HOME", self.home.path())
+            .env("TMPDIR", self.home.path())
+            .env("SKILL_DIR", &self.skill.snapshot.dir)
+            .env("SKILL_DATA_DIR", &self.data_dir);
+        let import_dirs = self.skill.snapshot.import_dirs();
+        if let Some(path) = env::join_paths(import_dirs).ok().filter(|path| !path.is_empty()) {
+            command.env("PYTHONPATH", path);
+        }
+        if let Some(node_modules) = &self.environment.node_modules {
+            let hooks = self.launcher.dirs.runners.join("modules.cjs");
+            let quoted = serde_json::Value::from(hooks.to_string_lossy());
+            command.env("NODE_PATH", node_modules).env("NODE_OPTIONS", format!("--require {quoted}"));
+        }
+        command
+    }
+}

@@ -1,0 +1,1 @@
+//! Code that several skills import from the mount.

@@ -1,0 +1,1 @@
+//! The scripts of packages that were written for other agents.

@@ -1,0 +1,1 @@
+//! The values and exceptions of existing code, as a model gets them.
