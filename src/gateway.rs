@@ -57,7 +57,7 @@ impl Gateway {
                  idempotency keys or approvals, so a retried write could run twice. Set `database_url` to Postgres"
             );
         }
-        let runtime = Runtime::start(config.clone(), client.clone())?;
+        let runtime = Runtime::start(config.clone(), client.clone(), grants.clone())?;
         let approvals = Approvals::new(&config, store.clone(), client)?;
 
         let host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port());

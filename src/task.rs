@@ -1,8 +1,12 @@
-//! Helpers for async tasks: running blocking or long work, and pausing between retries.
+//! Helpers for async tasks: running blocking, long or shared work, and pausing between retries.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock, Mutex, Weak},
+    time::Duration,
+};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OnceCell, Semaphore};
 
 /// The pause before another try, which is `first` doubled `doublings` times.
 pub fn exponential_backoff(first: Duration, doublings: u32) -> Duration {
@@ -40,4 +44,27 @@ pub async fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     let turns = (bytes > LARGE_WORK_BYTES).then(|| &TURNS[usize::from(bytes > LONG_WORK_BYTES)]);
     let _turn = if let Some(turns) = turns { Some(Box::pin(turns.acquire()).await) } else { None };
     off_async_threads(bytes, work)
+}
+
+/// Lets the tasks that ask for the same work at the same time do it once. Nothing is kept after the last has its result.
+pub struct SharedWork<T>(Mutex<HashMap<String, Weak<OnceCell<T>>>>);
+
+impl<T> Default for SharedWork<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T: Clone> SharedWork<T> {
+    /// If the task that is doing the work is cancelled, one of those that wait does it instead.
+    pub async fn run(&self, key: String, work: impl Future<Output = T>) -> T {
+        let cell = {
+            let mut cells = self.0.lock().unwrap();
+            cells.retain(|_, cell| cell.strong_count() > 0);
+            let cell = cells.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+            cells.insert(key, Arc::downgrade(&cell));
+            cell
+        };
+        cell.get_or_init(|| work).await.clone()
+    }
 }

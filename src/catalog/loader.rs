@@ -11,6 +11,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
+    collections::MemberLists,
     git::Checkout,
     job::Backoff,
     promotion::Gate,
@@ -93,6 +94,7 @@ impl Loader {
             readers,
             focus,
             gate,
+            member_lists: MemberLists::default(),
         });
 
         // The scanner notices a new commit by itself, so a pull wakes the reconciler only to publish its error.

@@ -4,7 +4,7 @@
 //! its own status and its own last good revision. An edit reaches callers in these steps:
 //!
 //! 1. `scanner` polls the `roots`, and each poll is a `scan` that finds the sources.
-//! 2. A `source` whose files changed is copied to a snapshot and read.
+//! 2. A `source` whose files changed is copied to a snapshot and read. A collection then lists its members.
 //! 3. Each of its skills is prepared (`skill_state`), and must then pass `promotion` to replace its last good revision.
 //! 4. `names` settles conflicts between skills, which gives the entries of a new immutable `Catalog` (`view`).
 //! 5. `reconcile` publishes that catalog, and `revision_sync` records it in the store.
@@ -12,6 +12,7 @@
 //! `state` runs steps 2 to 4 and does no I/O: it asks for that through the trait in `stages`.
 
 pub mod access;
+mod collections;
 mod git;
 mod job;
 mod links;

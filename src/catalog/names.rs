@@ -81,13 +81,16 @@ impl NameTable {
         recorded: &mut RecordedRevisions,
     ) -> Conflicts<'a> {
         let mut claims: HashMap<String, Vec<Claimant>> = HashMap::new();
+        let mut conflicts = self.collection_conflicts(sources, roots, recorded);
         for (source, skill) in sources.skills() {
-            if let Some(name) = claimed_name(skill) {
+            if conflicts.contains_key(&skill.id) {
+                recorded.forget_if_known(&skill.id);
+            } else if let Some(name) = claimed_name(skill) {
                 claims.entry(tool_name(name)).or_default().push((source, skill));
             }
         }
         let oldest_unread_scan = sources.iter().filter(|source| source.is_reading()).map(|source| source.scan).min();
-        let (mut holders, mut conflicts) = (HashMap::new(), Conflicts::new());
+        let mut holders = HashMap::new();
         for (tool, mut claimants) in claims {
             let holds = |skill: &SkillState| self.holders.get(&tool) == Some(&skill.id);
             claimants.sort_by_cached_key(|(_, skill)| {
@@ -118,6 +121,38 @@ impl NameTable {
             holders.insert(tool, winner.id.clone());
         }
         self.holders = holders;
+        conflicts
+    }
+
+    /// Members share their collection's `data_dir`, so a collection's name belongs to one source, by the same rules.
+    fn collection_conflicts<'a>(
+        &self,
+        sources: &'a Sources,
+        roots: &[Root],
+        recorded: &RecordedRevisions,
+    ) -> Conflicts<'a> {
+        let mut claims: HashMap<&str, Vec<&SkillState>> = HashMap::new();
+        for (source, skill) in sources.skills().filter(|(_, skill)| skill.id.member.is_some()) {
+            // A directory that was moved is not in conflict with itself.
+            let name = claimed_name(skill).filter(|_| !matches!(source.presence(), Presence::Missing(_)));
+            if let Some((collection, _)) = name.and_then(|name| name.rsplit_once(':')) {
+                claims.entry(collection).or_default().push(skill);
+            }
+        }
+        let mut conflicts = Conflicts::new();
+        for (name, members) in claims {
+            let rank = |skill: &&&SkillState| {
+                let row = recorded.get(&skill.id).filter(|row| Some(&row.name) == claimed_name(skill));
+                let (since, location) = (row.map(|row| row.since_ms), &skill.id.source);
+                (since.is_none(), since, !self.is_holder(skill), location.root, location.path.matches('/').count())
+            };
+            let owner = &members.iter().min_by_key(rank).expect("a claim has a member").id.source;
+            for loser in members.iter().filter(|member| member.id.source != *owner) {
+                let message = format!("the collection's name `{name}` belongs to `{}`", owner.display(roots));
+                let error = Diagnostic::error("duplicate-name", message).hint("give one of them another `name`");
+                conflicts.insert(&loser.id, vec![error]);
+            }
+        }
         conflicts
     }
 

@@ -39,7 +39,7 @@ pub fn promote(
         let has_pipelines =
             sources.skills().filter_map(|(_, it)| it.unchecked_candidate()).any(|new| new.skill.pipeline().is_some());
         let targets = if has_pipelines { step_targets(sources, names) } else { HashMap::new() };
-        let is_loading = sources.skills().any(|(source, skill)| source.is_reading() && skill.last_good.is_none());
+        let is_loading = sources.skills().any(|(source, skill)| source.is_loading() && skill.last_good.is_none());
         for skill in sources.skills_mut() {
             let Some(new) = skill.unchecked_candidate() else { continue };
             let gate_may_hold = new.skill.cases_file().is_some() || gate.hold_breaking || gate.hold_regressions;

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::location::Member;
-use crate::skill::{Diagnostic, Skill};
+use crate::{
+    config::Config,
+    skill::{Diagnostic, NOTHING_TO_RUN, Skill, collection::CollectionManifest, injection, manifest::LoadedManifest},
+};
 
 /// One version of a skill whose manifest has loaded.
 #[derive(Clone)]
@@ -40,9 +43,19 @@ impl From<Revision> for Rejection {
 }
 
 /// One of the skills that a source yields. It fails without affecting the others.
+#[derive(Clone)]
 pub struct LoadedSkill {
     pub member: Member,
     pub revision: Result<Revision, Rejection>,
+}
+
+/// A collection whose manifest has loaded. Only its code can say which members it has.
+pub struct UnlistedCollection {
+    pub manifest: CollectionManifest,
+    pub digest: String,
+    /// What each member is to be told about the source's files.
+    pub warnings: Vec<Diagnostic>,
+    pub needs_preparation: bool,
 }
 
 /// How an attempt to read a source ended.
@@ -55,4 +68,19 @@ pub enum ReadOutcome {
     Failed(Rejection),
     /// Every skill that the source holds.
     Loaded(Vec<LoadedSkill>),
+    /// The listing is a stage of its own, because other skills wait for a read and must not wait for an install.
+    Collection(Box<UnlistedCollection>),
+}
+
+/// Scans a loaded skill for prompt injection, and rejects it if that or its manifest has an error.
+pub fn check(loaded: LoadedManifest, digest: String, config: &Config) -> Result<Revision, Rejection> {
+    let LoadedManifest { name, skill, mut diagnostics, .. } = loaded;
+    diagnostics.retain(|diagnostic| !(config.is_evaluation && diagnostic.rule == NOTHING_TO_RUN));
+    diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &config.accepted_findings)));
+    match skill.map(Arc::new) {
+        Some(skill) if !diagnostics.iter().any(Diagnostic::is_error) => {
+            Ok(Revision { skill, digest, warnings: diagnostics, refusals: Vec::new(), needs_preparation: true })
+        }
+        skill => Err(Rejection { name, digest: Some(digest), skill, diagnostics }),
+    }
 }

@@ -178,13 +178,11 @@ impl RevisionSync {
 }
 
 /// Reads the rows under the configured roots.
-///
-/// The table's key is a source's location, with no column for `SkillId::member`. That is enough because a manifest
-/// describes one skill, which is its source as a whole.
 async fn read_rows(store: &Store, roots: &[Root]) -> anyhow::Result<Vec<(SkillId, LastGood)>> {
     let identify = |row: LastGood| {
         let root = roots.iter().position(|root| root.label == row.root)?;
-        Some((SkillId::whole(Location { root, path: row.path.clone() }), row))
+        let member = Some(row.member.clone()).filter(|member| !member.is_empty());
+        Some((SkillId { source: Location { root, path: row.path.clone() }, member }, row))
     };
     Ok(store.last_good_revisions().await?.into_iter().filter_map(identify).collect())
 }
@@ -194,8 +192,11 @@ impl Exchange {
         if !(self.is_announced && self.store.renew_replica(&self.replica).await?) {
             self.store.announce_replica(&self.replica, &self.served()).await?;
         }
-        let to_delete: Vec<_> =
-            self.to_delete.iter().map(|id| (&*self.roots[id.source.root].label, &*id.source.path)).collect();
+        let to_delete: Vec<_> = self
+            .to_delete
+            .iter()
+            .map(|id| (&*self.roots[id.source.root].label, &*id.source.path, id.member.as_deref().unwrap_or_default()))
+            .collect();
         for batch in to_delete.chunks(BATCH) {
             self.store.forget_last_good(batch).await?;
         }
@@ -228,6 +229,7 @@ impl Exchange {
         LastGood {
             root: self.roots[id.source.root].label.clone(),
             path: id.source.path.clone(),
+            member: id.member.clone().unwrap_or_default(),
             volume: volume.clone(),
             name: revision.skill.name.clone(),
             version: revision.skill.version.clone(),

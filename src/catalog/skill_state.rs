@@ -110,6 +110,21 @@ impl SkillState {
         self.reject(rejection, None);
     }
 
+    /// Notes that the source's files have become a collection with this digest, whose members are being listed.
+    pub fn await_listing(&mut self, digest: &String) {
+        // During a retry, the last failure stays in view.
+        let is_retry = matches!(&self.latest, Latest::Rejected(last) if last.digest.as_ref() == Some(digest));
+        if !is_retry && self.loaded_digest() != Some(digest) {
+            (self.latest, self.preparation, self.review) = (Latest::Preparing, None, None);
+        }
+    }
+
+    /// A listing that fails may depend on the machine or the network, as a preparation does, so it is tried again.
+    pub fn fail_to_list(&mut self, rejection: Rejection) {
+        (self.preparation, self.review) = (None, None);
+        self.reject(rejection, Some(Duration::from_mins(1)));
+    }
+
     /// Takes in the results of the jobs that have ended. Returns whether there were any.
     pub fn advance(&mut self) -> bool {
         let mut changed = false;

@@ -8,7 +8,7 @@ use super::{
     job::Job,
     location::{Location, Member, SkillId},
     recorded::RecordedRevisions,
-    revision::{LoadedSkill, ReadOutcome, Rejection},
+    revision::{LoadedSkill, ReadOutcome, Rejection, UnlistedCollection},
     scan::ScannedSource,
     skill_state::SkillState,
     stages::StageRunner,
@@ -36,6 +36,12 @@ enum Contents {
     Listed,
 }
 
+/// The work of finding out which members the collection with this digest has.
+struct Listing {
+    digest: String,
+    job: Job<Result<Vec<LoadedSkill>, Rejection>>,
+}
+
 /// One directory or YAML file under a root, and the skills that it yields.
 pub struct Source {
     location: Location,
@@ -45,6 +51,7 @@ pub struct Source {
     /// What the last scan saw. While this is `None`, the next scan that finds the source starts a read.
     scanned: Option<ScannedSource>,
     read: Option<Job<ReadOutcome>>,
+    listing: Option<Listing>,
     /// The number of the scan that started the last read.
     pub scan: u64,
     /// How many files the last complete read saw.
@@ -65,6 +72,7 @@ impl Source {
             skills: BTreeMap::new(),
             scanned: None,
             read: None,
+            listing: None,
             scan: 0,
             file_count: 0,
             interruptions: 0,
@@ -160,12 +168,23 @@ impl Source {
             self.finish_read(outcome, runner, recorded);
             changed = true;
         }
+        if let Some(listed) = self.listing.as_mut().and_then(|listing| listing.job.try_result()) {
+            self.listing = None;
+            match listed {
+                Ok(members) => self.replace_skills(members, runner, recorded),
+                Err(rejection) => {
+                    self.skills_mut().for_each(|skill| skill.fail_to_list(rejection.clone()));
+                    self.contents = Contents::Unreadable(rejection);
+                }
+            }
+            changed = true;
+        }
         let mut retries = false;
         for skill in self.skills_mut() {
             changed |= skill.advance();
             retries |= skill.take_due_retry();
         }
-        if retries && self.read.is_none() {
+        if retries && !self.is_loading() {
             self.start_read(Duration::ZERO, runner);
         }
         changed
@@ -183,6 +202,11 @@ impl Source {
         self.read.is_some()
     }
 
+    /// Whether it is not known yet which skills the source's newest files hold.
+    pub fn is_loading(&self) -> bool {
+        self.is_reading() || self.listing.is_some()
+    }
+
     /// Whether the files change so often that no read can finish.
     pub fn is_unsettled(&self) -> bool {
         self.interruptions >= MAX_INTERRUPTIONS
@@ -191,7 +215,7 @@ impl Source {
     pub fn is_busy(&self) -> bool {
         let awaits_scan = self.presence == Presence::Present && self.scanned.is_none();
         let is_leaving = matches!(self.presence, Presence::Missing(_));
-        self.is_reading() || awaits_scan || is_leaving || self.skills().any(SkillState::is_busy)
+        self.is_loading() || awaits_scan || is_leaving || self.skills().any(SkillState::is_busy)
     }
 
     /// What is wrong with the source as a whole. Each of its skills shows these.
@@ -235,19 +259,40 @@ impl Source {
                 return;
             }
             ReadOutcome::Unchanged => {}
-            ReadOutcome::Failed(rejection) => {
-                self.skills_mut().for_each(|skill| skill.fail_to_load(rejection.clone()));
-                self.contents = Contents::Unreadable(rejection);
-            }
-            ReadOutcome::Loaded(skills) => self.replace_skills(skills, runner, recorded),
+            ReadOutcome::Failed(rejection) => self.fail_to_load(rejection),
+            // A typo in `from` makes a collection look like one broken skill, which must not remove its members.
+            ReadOutcome::Loaded(skills) => match &skills[..] {
+                [LoadedSkill { member: None, revision: Err(rejection) }] if self.skills.keys().any(Option::is_some) => {
+                    self.fail_to_load(Rejection { name: None, skill: None, ..rejection.clone() });
+                }
+                _ => self.replace_skills(skills, runner, recorded),
+            },
+            ReadOutcome::Collection(collection) => self.start_listing(*collection, runner),
         }
         self.interruptions = 0;
         self.file_count = self.scanned.as_ref().map_or(0, |scanned| scanned.file_count);
     }
 
+    fn fail_to_load(&mut self, rejection: Rejection) {
+        self.skills_mut().for_each(|skill| skill.fail_to_load(rejection.clone()));
+        (self.contents, self.listing) = (Contents::Unreadable(rejection), None);
+    }
+
+    /// Until a new collection's members are known, the skill that stands in for the source is listed under its name.
+    fn start_listing(&mut self, collection: UnlistedCollection, runner: &StageRunner) {
+        let digest = collection.digest.clone();
+        if let Some(stand_in) = self.skills.get_mut(&None) {
+            stand_in.name.clone_from(&collection.manifest.name);
+        }
+        self.skills_mut().for_each(|skill| skill.await_listing(&digest));
+        if self.listing.as_ref().is_none_or(|listing| listing.digest != digest) {
+            self.listing = Some(Listing { digest, job: runner.list_members(collection) });
+        }
+    }
+
     /// Gives each skill its new revision, and removes the skills that the source has stopped yielding.
     fn replace_skills(&mut self, skills: Vec<LoadedSkill>, runner: &StageRunner, recorded: &mut RecordedRevisions) {
-        self.contents = Contents::Listed;
+        (self.contents, self.listing) = (Contents::Listed, None);
         let mut earlier = std::mem::take(&mut self.skills);
         let default_name = self.scanned.as_ref().map(|scanned| scanned.default_name.clone()).unwrap_or_default();
         for LoadedSkill { member, revision } in skills {

@@ -7,11 +7,12 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{Semaphore, SetOnce};
 
 use super::{
+    collections::MemberLists,
     listing::FileListing,
     location::Member,
     mount::VisitedPaths,
     promotion::Gate,
-    revision::{LoadedSkill, ReadOutcome, Rejection, Revision},
+    revision::{LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection, check},
     scan::ScannedSource,
     snapshots::{self, Snapshots},
     stages::Stages,
@@ -20,10 +21,7 @@ use super::{
 use crate::{
     config::Config,
     runtime::Runtime,
-    skill::{
-        Diagnostic, NOTHING_TO_RUN, Skill, Snapshot, injection,
-        manifest::{self, LoadedManifest},
-    },
+    skill::{Diagnostic, Skill, Snapshot, collection::CollectionManifest, manifest},
     store::{Store, revisions::LastGood},
     task::blocking,
     trust::Grants,
@@ -41,6 +39,7 @@ pub struct StageIo {
     pub focus: Vec<PathBuf>,
     /// The gate calls skills, so it can be built only after the loader has started.
     pub gate: SetOnce<Box<dyn Gate>>,
+    pub member_lists: MemberLists,
 }
 
 impl Stages for StageIo {
@@ -48,6 +47,10 @@ impl Stages for StageIo {
         Box::pin(async move {
             self.with_reader_permit(move |this| this.read_blocking(&source, known_digest.as_deref())).await
         })
+    }
+
+    fn list_members(&self, collection: UnlistedCollection) -> BoxFuture<'_, Result<Vec<LoadedSkill>, Rejection>> {
+        Box::pin(self.member_lists.list(collection, &self.runtime, &self.config))
     }
 
     fn prepare(&self, mut revision: Revision) -> BoxFuture<'_, Result<Revision, Rejection>> {
@@ -75,8 +78,15 @@ impl Stages for StageIo {
         };
         Box::pin(async move {
             let snapshot = self.fetch(&recorded.digest).await?;
-            let load = move |this: &Self| this.load(snapshot, recorded.digest, &recorded.name, Vec::new());
-            let skills = self.with_reader_permit(load).await.map_err(first_error)?;
+            let collection = recorded.name.rsplit_once(':').filter(|_| member.is_some());
+            let name = collection.map_or(recorded.name.clone(), |(collection, _)| collection.into());
+            let load = move |this: &Self| this.load(snapshot, recorded.digest, &name, Vec::new(), true);
+            let skills = match self.with_reader_permit(load).await {
+                ReadOutcome::Loaded(skills) => skills,
+                ReadOutcome::Collection(collection) => self.list_members(*collection).await.map_err(first_error)?,
+                ReadOutcome::Failed(rejection) => return Err(first_error(rejection)),
+                ReadOutcome::Interrupted | ReadOutcome::Unchanged => unreachable!("only a read of the mount ends so"),
+            };
             let loaded = skills.into_iter().find(|it| it.member == member).context("its files do not hold it")?;
             self.prepare(loaded.revision.map_err(first_error)?).await.map_err(first_error)
         })
@@ -136,18 +146,14 @@ impl StageIo {
         if list().fingerprint != source.fingerprint {
             return ReadOutcome::Interrupted;
         }
-        let loaded = match copied {
-            Err(error) => Err(Rejection { diagnostics: vec![error], ..Rejection::default() }),
-            Ok((digest, _)) if known_digest == Some(&digest) => return ReadOutcome::Unchanged,
-            Ok((digest, snapshot)) => self.load(snapshot, digest, &source.default_name, listing.diagnostics),
-        };
-        loaded.map_or_else(ReadOutcome::Failed, |mut skills| {
-            let is_in_focus = self.focus.is_empty() || self.focus.iter().any(|path| source.path.starts_with(path));
-            for revision in skills.iter_mut().flat_map(|loaded| &mut loaded.revision) {
-                revision.needs_preparation = is_in_focus;
+        let is_in_focus = self.focus.is_empty() || self.focus.iter().any(|path| source.path.starts_with(path));
+        match copied {
+            Err(error) => ReadOutcome::Failed(Rejection { diagnostics: vec![error], ..Rejection::default() }),
+            Ok((digest, _)) if known_digest == Some(&digest) => ReadOutcome::Unchanged,
+            Ok((digest, snapshot)) => {
+                self.load(snapshot, digest, &source.default_name, listing.diagnostics, is_in_focus)
             }
-            ReadOutcome::Loaded(skills)
-        })
+        }
     }
 
     /// Returns the files' digest and their snapshot, which is reused if it is already on disk.
@@ -164,32 +170,32 @@ impl StageIo {
         })
     }
 
-    /// Loads the skills in a snapshot: the one that its manifest describes. It fails if the manifest cannot be parsed.
+    /// Loads a snapshot's manifest, which describes one skill or a collection. `warnings` are about its files.
     fn load(
         &self,
         snapshot: Arc<Snapshot>,
         digest: String,
         default_name: &str,
-        listing_warnings: Vec<Diagnostic>,
-    ) -> Result<Vec<LoadedSkill>, Rejection> {
-        let mut loaded = manifest::load(snapshot, &digest, default_name, &self.config.limits);
-        loaded.diagnostics.extend(listing_warnings);
+        warnings: Vec<Diagnostic>,
+        needs_preparation: bool,
+    ) -> ReadOutcome {
+        let failed = |digest, diagnostics| {
+            ReadOutcome::Failed(Rejection { digest: Some(digest), diagnostics, ..Rejection::default() })
+        };
+        let mut loaded = manifest::load(snapshot.clone(), &digest, default_name, &self.config.limits);
+        if loaded.is_collection {
+            return match CollectionManifest::load(snapshot, &digest, default_name, &self.config) {
+                Ok(manifest) => {
+                    ReadOutcome::Collection(UnlistedCollection { manifest, digest, warnings, needs_preparation }.into())
+                }
+                Err(diagnostics) => failed(digest, [diagnostics, warnings].concat()),
+            };
+        }
+        loaded.diagnostics.extend(warnings);
         if loaded.name.is_none() {
-            return Err(Rejection { digest: Some(digest), diagnostics: loaded.diagnostics, ..Rejection::default() });
+            return failed(digest, loaded.diagnostics);
         }
-        Ok(vec![LoadedSkill { member: None, revision: self.check(loaded, digest) }])
-    }
-
-    /// Scans a loaded skill for prompt injection, and rejects it if that or its manifest has an error.
-    fn check(&self, loaded: LoadedManifest, digest: String) -> Result<Revision, Rejection> {
-        let LoadedManifest { name, skill, mut diagnostics } = loaded;
-        diagnostics.retain(|diagnostic| !(self.config.is_evaluation && diagnostic.rule == NOTHING_TO_RUN));
-        diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &self.config.accepted_findings)));
-        match skill.map(Arc::new) {
-            Some(skill) if !diagnostics.iter().any(Diagnostic::is_error) => {
-                Ok(Revision { skill, digest, warnings: diagnostics, refusals: Vec::new(), needs_preparation: true })
-            }
-            skill => Err(Rejection { name, digest: Some(digest), skill, diagnostics }),
-        }
+        let revision = check(loaded, digest, &self.config).map(|it| Revision { needs_preparation, ..it });
+        ReadOutcome::Loaded(vec![LoadedSkill { member: None, revision }])
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use super::{
     job::Job,
     location::Member,
-    revision::{ReadOutcome, Rejection, Revision},
+    revision::{LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection},
     scan::ScannedSource,
     view::Catalog,
 };
@@ -22,6 +22,9 @@ use crate::{
 pub trait Stages: Send + Sync {
     /// Takes a snapshot of a source and loads its skills, unless its files still have `known_digest`.
     fn read(self: Arc<Self>, source: ScannedSource, known_digest: Option<String>) -> BoxFuture<'static, ReadOutcome>;
+
+    /// Imports a collection's module, and loads a skill for each function that it serves.
+    fn list_members(&self, collection: UnlistedCollection) -> BoxFuture<'_, Result<Vec<LoadedSkill>, Rejection>>;
 
     /// Installs a revision's dependencies and checks that its code can start.
     fn prepare(&self, revision: Revision) -> BoxFuture<'_, Result<Revision, Rejection>>;
@@ -51,6 +54,11 @@ impl StageRunner {
             tokio::time::sleep(pause).await;
             stages.read(source, known_digest).await
         })
+    }
+
+    pub fn list_members(&self, collection: UnlistedCollection) -> Job<Result<Vec<LoadedSkill>, Rejection>> {
+        let stages = self.stages.clone();
+        Job::spawn(&self.wake, Err(internal_error()), async move { stages.list_members(collection).await })
     }
 
     pub fn prepare(&self, revision: Revision) -> Job<Result<Revision, Rejection>> {

@@ -18,7 +18,7 @@ use super::{
     location::{Location, Member, SkillId},
     mount::Mount,
     recorded::{RecordedRevisions, SyncReport},
-    revision::{LoadedSkill, ReadOutcome, Rejection, Revision},
+    revision::{LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection},
     roots::Roots,
     scan::{RootState, ScanResult, ScannedSource},
     stages::{StageRunner, Stages},
@@ -118,6 +118,10 @@ impl Stages for FakeStages {
             }
         };
         Box::pin(async { outcome })
+    }
+
+    fn list_members(&self, _: UnlistedCollection) -> BoxFuture<'_, Result<Vec<LoadedSkill>, Rejection>> {
+        unreachable!("a fake read gives the members at once")
     }
 
     fn prepare(&self, revision: Revision) -> BoxFuture<'_, Result<Revision, Rejection>> {
@@ -252,6 +256,7 @@ impl Replica {
             let Revision { skill, digest, .. } = update.revision;
             let same_name = self.store.get(&update.id).filter(|row| row.name == skill.name);
             let row = LastGood {
+                member: String::new(),
                 root: "/skills".into(),
                 path: update.id.source.path.clone(),
                 volume: update.volume,

@@ -201,6 +201,8 @@ impl Catalog {
                 _ => tracing::warn!(skill, path, %status, revision, cause, "skill did not load"),
             }
         }
+        // The entry that stood in for a new collection gives way to its members, which is no removal.
+        old.retain(|(path, member), _| member.is_some() || self.entries.iter().all(|entry| entry.path != **path));
         old.into_values().for_each(|entry| tracing::info!(skill = entry.name, path = entry.path, "skill was removed"));
         for problem in self.problems.iter().filter(|problem| !before.problems.contains(problem)) {
             tracing::warn!(root = problem.root, cause = problem.message, "problem with a skill directory");

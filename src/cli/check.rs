@@ -129,8 +129,9 @@ async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Res
         (config.skills, config.git) = (enclosing_roots(paths, &config.skills), Vec::new());
     }
     let config = Arc::new(config);
-    let runtime = Runtime::start(config.clone(), client::builder().build()?)?;
-    Loader::inspect(config.clone(), runtime, Arc::new(Grants::new(&config)?), focus).await
+    let grants = Arc::new(Grants::new(&config)?);
+    let runtime = Runtime::start(config.clone(), client::builder().build()?, grants.clone())?;
+    Loader::inspect(config.clone(), runtime, grants, focus).await
 }
 
 /// Collects the loader's diagnostics and the lints of one skill, errors first. A manifest can switch lints off, but not

@@ -1,11 +1,19 @@
-//! `skillgate new`: writes a working skill from the files in `templates/`.
+//! `skillgate new`: writes a working skill from the files in `templates/`, or a collection for an existing module.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 
 use super::print;
+use crate::skill::{Language, manifest::is_manifest_name};
+
+/// The files that declare a module's packages. They are copied with it.
+const PYTHON_DEPENDENCIES: [&str; 2] = ["requirements.txt", "pyproject.toml"];
+const NODE_DEPENDENCIES: [&str; 2] = ["package.json", "package-lock.json"];
 
 #[derive(Args)]
 pub struct NewCommand {
@@ -13,6 +21,9 @@ pub struct NewCommand {
     name: String,
     #[arg(long, value_enum, default_value = "python")]
     kind: TemplateKind,
+    /// Serve the functions of this Python, JavaScript or TypeScript file
+    #[arg(long, value_name = "FILE", conflicts_with = "kind")]
+    from: Option<PathBuf>,
     /// The directory of skills to put it in
     #[arg(long, value_name = "DIR", default_value = "skills")]
     skills: PathBuf,
@@ -38,6 +49,53 @@ impl NewCommand {
             "{name:?} cannot name a new skill: use up to 64 letters, digits and any of - _ : ."
         );
         ensure!(!name.to_lowercase().starts_with("skillgate"), "names that start with `skillgate` are reserved");
+        let dir = self.skills.join(name.replace(':', "_"));
+        match &self.from {
+            Some(module) => self.wrap(module, &dir),
+            None => self.write_templates(&dir),
+        }
+    }
+
+    fn create(&self, dir: &Path) -> Result<()> {
+        let created = fs::create_dir_all(&self.skills).and_then(|()| fs::create_dir(dir));
+        created.with_context(|| format!("cannot create {}", dir.display()))
+    }
+
+    /// Writes a collection's manifest beside the module, which is copied first unless it is in `dir` already.
+    fn wrap(&self, module: &Path, dir: &Path) -> Result<()> {
+        let file = module.file_name().and_then(|file| file.to_str()).unwrap_or_default();
+        let (language, dependencies) = match Language::of(file) {
+            Some(Language::Python) => ("python", PYTHON_DEPENDENCIES),
+            Some(Language::Node) => ("node", NODE_DEPENDENCIES),
+            _ => bail!("{} is not a Python, JavaScript or TypeScript file", module.display()),
+        };
+        let real = module.canonicalize().with_context(|| format!("cannot read {}", module.display()))?;
+        let inside = dir.canonicalize().ok().and_then(|dir| Some(real.strip_prefix(dir).ok()?.to_str()?.to_owned()));
+        if inside.is_some() {
+            let mut names = fs::read_dir(dir)?.flatten().map(|entry| entry.file_name());
+            ensure!(!names.any(|it| is_manifest_name(&it.to_string_lossy())), "{} is a skill already", dir.display());
+        } else {
+            self.create(dir)?;
+            let beside = dependencies.into_iter().filter(|name| module.with_file_name(name).is_file());
+            for name in [file].into_iter().chain(beside) {
+                let (from, to) = (module.with_file_name(name), dir.join(name));
+                fs::copy(&from, &to).with_context(|| format!("cannot copy {}", from.display()))?;
+                print::line(&format!("Copied {} to {}", from.display(), to.display()));
+            }
+        }
+        let source = format!("{{{language}: {}}}", serde_json::Value::from(inside.as_deref().unwrap_or(file)));
+        let manifest = include_str!("templates/collection.yaml").replace("SKILL_NAME", &self.name);
+        fs::write(dir.join("skill.yaml"), manifest.replace("SKILL_SOURCE", &source))?;
+        print::line(&format!("Wrote {}", dir.join("skill.yaml").display()));
+        print::line(
+            "It serves every public function. Say there which are reads, and copy any files that the module imports.",
+        );
+        print::line(&format!("Then try: skillgate check {}", dir.display()));
+        Ok(())
+    }
+
+    fn write_templates(&self, dir: &Path) -> Result<()> {
+        let name = &self.name;
         let manifest = ("skill.yaml", include_str!("templates/skill.yaml"));
         let cases = ("evals.yaml", include_str!("templates/evals.yaml"));
         let files: &[_] = match self.kind {
@@ -45,9 +103,7 @@ impl NewCommand {
             TemplateKind::Node => &[("run.js", include_str!("templates/run.js")), cases, manifest],
             TemplateKind::Instructions => &[("SKILL.md", include_str!("templates/SKILL.md"))],
         };
-        let dir = self.skills.join(name.replace(':', "_"));
-        let created = fs::create_dir_all(&self.skills).and_then(|()| fs::create_dir(&dir));
-        created.with_context(|| format!("cannot create {}", dir.display()))?;
+        self.create(dir)?;
         for (file, template) in files {
             fs::write(dir.join(file), template.replace("SKILL_NAME", name))?;
             print::line(&format!("Wrote {}", dir.join(file).display()));

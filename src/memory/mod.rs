@@ -87,8 +87,8 @@ impl Memory {
     }
 
     /// A handle for what the calls of any caller share, such as a worker's connection.
-    pub fn for_any_caller(&self) -> Self {
-        let owner = Owner { is_possible_write: self.owner.is_possible_write, ..Owner::default() };
+    pub fn for_any_caller(&self, is_possible_write: bool) -> Self {
+        let owner = Owner { is_possible_write, ..Owner::default() };
         Self { owner, deadline: None, ..self.clone() }
     }
 

@@ -4,7 +4,7 @@ use std::{fs, sync::LazyLock};
 
 use regex::Regex;
 
-use crate::skill::{Diagnostic, ManifestKey, ManifestLines, Run, Skill};
+use crate::skill::{Diagnostic, ManifestKey, ManifestLines, Skill};
 
 /// Matches the usual ways to define an async `run`, in Python and in JavaScript.
 static ASYNC_RUN: LazyLock<Regex> = LazyLock::new(|| {
@@ -14,7 +14,7 @@ static ASYNC_RUN: LazyLock<Regex> = LazyLock::new(|| {
 
 /// Reads the skill's entry file, and so blocks. A skill that runs one call at a time anyway has nothing to gain.
 pub fn suggest_calls_per_worker(skill: &Skill, lines: &ManifestLines) -> Option<Diagnostic> {
-    let (Run::Python(entry) | Run::Node(entry)) = &skill.run else { return None };
+    let entry = skill.entry().filter(|_| skill.function.is_none())?;
     if skill.concurrency_limit() == Some(1) || lines.states(ManifestKey::CallsPerWorker) {
         return None;
     }

@@ -11,7 +11,7 @@ use crate::{
     envelope::Envelope,
     json::JsonText,
     route::RouteResult,
-    skill::{Diagnostic, Skill, fold_key, manifest, tool_name},
+    skill::{Diagnostic, Function, Skill, fold_key, manifest, tool_name},
     text::{clip, nearest},
     yaml::YamlDocument,
 };
@@ -66,9 +66,27 @@ pub enum Expect {
 
 /// Reads the cases in the file beside a skill's manifest, if there is one. Blocks on file I/O.
 pub fn read_for_skill(skill: &Skill, limits: &Limits) -> Result<Vec<Case>, Diagnostic> {
-    skill
-        .cases_file()
-        .map_or(Ok(Vec::new()), |file| read(&skill.snapshot.dir.join(file), file, Some(&skill.name), limits))
+    let Some(file) = skill.cases_file() else { return Ok(Vec::new()) };
+    let path = skill.snapshot.dir.join(file);
+    let Some(Function { collection, .. }) = &skill.function else {
+        return read(&path, file, Some(&skill.name), limits);
+    };
+    // A collection's members share one file, in which each may go by its short name.
+    let members = &collection.members;
+    let mut cases = read(&path, file, (members.len() == 1).then_some(&skill.name), limits)?;
+    for case in &mut cases {
+        let expected = if let Expect::Skill(name) = &mut case.expect { Some(name) } else { None };
+        for name in expected.into_iter().chain(&mut case.reject) {
+            let full_name = format!("{}:{name}", collection.name);
+            if members.contains(&full_name) {
+                *name = full_name;
+            }
+        }
+    }
+    // A case that names no member, such as a question that none must get, concerns them all.
+    let names = |case: &Case, member: &str| case.expects(member) || case.rejects(member);
+    cases.retain(|case| names(case, &skill.name) || !members.iter().any(|member| names(case, member)));
+    Ok(cases)
 }
 
 /// Returns a warning for each case that names a skill which does not exist.

@@ -15,15 +15,23 @@ use std::{
 use sha2::{Digest, Sha256};
 
 /// The runners are the gateway's own code that runs inside a skill's process. Each is written to disk under its name.
-const RUNNERS: [(&str, &str); 10] = [
+const RUNNERS: [(&str, &str); 18] = [
     ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
     ("skillgate_call.py", include_str!("runners/skillgate_call.py")),
     ("skillgate_ownership.py", include_str!("runners/skillgate_ownership.py")),
     ("skillgate_shared.py", include_str!("runners/skillgate_shared.py")),
     ("skillgate_report.py", include_str!("runners/skillgate_report.py")),
+    ("skillgate_collection.py", include_str!("runners/skillgate_collection.py")),
+    ("skillgate_function.py", include_str!("runners/skillgate_function.py")),
+    ("skillgate_arguments.py", include_str!("runners/skillgate_arguments.py")),
+    ("skillgate_schemas.py", include_str!("runners/skillgate_schemas.py")),
+    ("skillgate_source.py", include_str!("runners/skillgate_source.py")),
     ("worker.cjs", include_str!("runners/worker.cjs")),
     ("call.cjs", include_str!("runners/call.cjs")),
     ("report.cjs", include_str!("runners/report.cjs")),
+    ("collection.cjs", include_str!("runners/collection.cjs")),
+    ("schemas.cjs", include_str!("runners/schemas.cjs")),
+    ("typescript.mjs", include_str!("runners/typescript.mjs")),
     ("redirects.cjs", include_str!("runners/redirects.cjs")),
     ("modules.cjs", include_str!("runners/modules.cjs")),
 ];

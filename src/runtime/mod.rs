@@ -41,8 +41,9 @@ use worker::{WorkerExecutor, pool::Pools};
 use crate::{
     config::Config,
     executor::{Attempt, Executor, Outcome},
-    skill::{Diagnostic, Run, Skill},
+    skill::{Diagnostic, Run, Skill, collection::DescribedFunction},
     task::blocking,
+    trust::Grants,
 };
 
 pub struct Runtime {
@@ -53,17 +54,17 @@ pub struct Runtime {
     launcher: Arc<Launcher>,
     /// Workers, commands and scripts share the pools, because `workers.max` bounds their processes together.
     pools: Arc<Pools>,
-    /// The revisions given to the latest `retain`. Before the first one, nothing is known to be unused.
+    /// The revisions given to the latest `retain`, and their workers' ids. Before the first one, nothing is known to be unused.
     live_revisions: ArcSwapOption<HashSet<String>>,
 }
 
 impl Runtime {
     /// `client` is the gateway's one HTTP client. It follows no redirects.
-    pub fn start(config: Arc<Config>, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
+    pub fn start(config: Arc<Config>, client: reqwest::Client, grants: Arc<Grants>) -> anyhow::Result<Arc<Self>> {
         let launcher = Arc::new(Launcher::new(config.clone())?);
         let pools = Pools::start(launcher.clone());
         let runtime = Arc::new(Self {
-            workers: WorkerExecutor::new(launcher.clone(), pools.clone()),
+            workers: WorkerExecutor::new(launcher.clone(), pools.clone(), grants),
             commands: CommandExecutor::new(launcher.clone(), pools.clone()),
             http: HttpExecutor::new(client, &config.limits),
             instructions: InstructionsExecutor::new(launcher.clone()),
@@ -102,12 +103,23 @@ impl Runtime {
         }
     }
 
+    /// Imports a collection's module as its `stand_in`, and describes its public functions and the `named` ones.
+    pub async fn describe(
+        &self,
+        stand_in: &Arc<Skill>,
+        named: &[String],
+    ) -> Result<Vec<DescribedFunction>, Vec<Diagnostic>> {
+        let described = self.workers.import_checks.describe(stand_in, named).await;
+        described.map_err(|errors| [errors, self.launcher.sandbox.check(stand_in)].concat())
+    }
+
     /// Names the revisions that serve or are being prepared. The others lose their idle workers at once, and their
     /// environments after `scan.keep_unused`. A call that already holds one of the others can still run it.
     pub fn retain(&self, skills: &[Arc<Skill>]) {
-        let live: HashSet<_> = skills.iter().map(|skill| skill.revision.clone()).collect();
+        let live: HashSet<_> =
+            skills.iter().flat_map(|skill| [&skill.revision, skill.workers_id()]).map(String::from).collect();
         self.all_executors().iter().for_each(|executor| executor.retain(&live));
-        self.pools.retain(|skill| live.contains(&skill.revision));
+        self.pools.retain(|skill| live.contains(skill.workers_id()));
         self.launcher.retain(|revision| live.contains(revision));
         self.live_revisions.store(Some(Arc::new(live)));
     }

@@ -76,6 +76,11 @@ pub enum Rejection {
     NoRoom,
 }
 
+/// Refuses arguments that fit the schema but not the function's own types, in the words of any other refusal.
+pub fn refusal(violations: Vec<(Vec<String>, String)>) -> Failure {
+    Violations::reported(violations).into_refusal()
+}
+
 /// A `Rejection` that has not been put into words yet.
 enum Stop {
     Fault(Fault),

@@ -96,6 +96,20 @@ impl Violations {
         Self { found: vec![Violation { pointer: String::new(), sentence }], ..Self::default() }
     }
 
+    /// Violations that a skill's own types have found. Each is a path of keys and positions, and what is wrong there.
+    pub fn reported(violations: Vec<(Vec<String>, String)>) -> Self {
+        let violation = |(path, problem): (Vec<String>, String)| {
+            let subject =
+                if path.is_empty() { "The arguments".into() } else { format!("`{}`", clip(&path.join("."), 200)) };
+            let sentence = format!("{subject}: {}.", clip(problem.trim_end_matches('.'), 500));
+            Violation {
+                pointer: path.iter().fold(String::new(), |pointer, step| join_pointer(&pointer, step)),
+                sentence,
+            }
+        };
+        Self { found: violations.into_iter().take(MAX_VIOLATIONS).map(violation).collect(), ..Self::default() }
+    }
+
     fn collect(
         graph: &Graph,
         value: Instance,

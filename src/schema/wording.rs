@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::{
     graph::{Graph, NodeId},
     types::Types,
+    validator::LOCAL_TIME_FORMAT,
     work::TooMuchWork,
 };
 use crate::{json::JsonKind, text::clip};
@@ -151,6 +152,7 @@ fn format_in_words(format: &str) -> &'static str {
     match format {
         "date" => "a date such as 2026-01-31",
         "date-time" => "a date and time with its offset, such as 2026-01-31T09:30:00Z",
+        LOCAL_TIME_FORMAT => "a date and time such as 2026-01-31T09:30:00",
         "email" => "an email address",
         "uuid" => "a UUID with its hyphens",
         "uri" => "an absolute URI such as https://example.com/page",

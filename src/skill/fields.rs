@@ -14,16 +14,22 @@ use crate::{config::parse_flag, text::clip};
 /// The most errors, and the most warnings, that are reported for one manifest.
 pub const MAX_PER_SEVERITY: usize = 50;
 
-/// One top-level entry of a manifest.
+/// One key of a manifest, or of an entry of its `expose`.
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
     pub manifest: &'a ManifestFile,
+    /// The path of the entry of `expose` that holds the key, unless it is at the top level.
+    entry: Option<[&'a str; 2]>,
     /// The key as the author wrote it.
     pub spelled: &'a str,
     pub value: &'a Value,
 }
 
 impl Field<'_> {
+    fn path(&self) -> Vec<&str> {
+        self.entry.into_iter().flatten().chain([self.spelled]).collect()
+    }
+
     /// Points a diagnostic at this entry, or at a path below it.
     pub fn locate(&self, diagnostic: Diagnostic, below: &[&str]) -> Diagnostic {
         diagnostic.at(&self.manifest.file, self.line(below))
@@ -31,12 +37,12 @@ impl Field<'_> {
 
     /// The line of this entry, or of as much of a path below it as exists.
     pub fn line(&self, below: &[&str]) -> Option<usize> {
-        self.manifest.document.line(&[&[self.spelled], below].concat())
+        self.manifest.document.line(&[&self.path(), below].concat())
     }
 
     /// A scalar as it was typed, so that `1.10` is not taken for a number.
     pub fn as_typed(&self) -> Option<String> {
-        let typed = self.manifest.document.source(&[self.spelled]).map(str::to_owned);
+        let typed = self.manifest.document.source(&self.path()).map(str::to_owned);
         Some(typed.filter(|_| !self.value.is_null()).or_else(|| scalar(self.value))?.trim().into())
     }
 
@@ -49,6 +55,8 @@ impl Field<'_> {
 pub struct ManifestFields<'a> {
     known: HashMap<ManifestKey, Field<'a>>,
     unknown: Vec<Field<'a>>,
+    /// The `permissions` that entries of `expose` have been laid over, in order. What those leave unsaid still holds.
+    pub earlier_permissions: Vec<Field<'a>>,
     /// Whether the skill runs nothing of its own. Packages written for other tools use some of our keys in other
     /// senses, and most guards have nothing to guard there.
     pub is_instructions: bool,
@@ -58,27 +66,37 @@ pub struct ManifestFields<'a> {
 impl<'a> ManifestFields<'a> {
     /// Merges the files' entries. Where two files have the same key, the later one wins.
     pub fn gather(manifests: &'a [ManifestFile], diagnostics: Vec<Diagnostic>) -> Self {
-        let mut fields = Self { known: HashMap::new(), unknown: Vec::new(), is_instructions: false, diagnostics };
-        for manifest in manifests {
-            for (spelled, value) in manifest.document.value.as_object().into_iter().flatten() {
-                let field = Field { manifest, spelled, value };
-                let Some(key) = ManifestKey::of(spelled) else {
-                    fields.unknown.push(field);
-                    continue;
-                };
-                let earlier = fields.known.insert(key, field);
-                if let Some(duplicate) =
-                    earlier.filter(|duplicate| duplicate.manifest.file == manifest.file && duplicate.value != value)
-                {
-                    let message =
-                        format!("`{}` and `{}` are the same key", clip(duplicate.spelled, 80), clip(spelled, 80));
-                    fields.report(
-                        field.locate(Diagnostic::error("duplicate-key", message), &[]).hint("keep one of them"),
-                    );
-                }
+        let mut fields = Self {
+            known: HashMap::new(),
+            unknown: Vec::new(),
+            earlier_permissions: Vec::new(),
+            is_instructions: false,
+            diagnostics,
+        };
+        manifests.iter().for_each(|manifest| fields.overlay(manifest, None, &manifest.document.value));
+        fields
+    }
+
+    /// Adds the keys of a file, or those of an `entry` of its `expose`. They win over the keys so far.
+    pub fn overlay(&mut self, manifest: &'a ManifestFile, entry: Option<[&'a str; 2]>, keys: &'a Value) {
+        for (spelled, value) in keys.as_object().into_iter().flatten() {
+            let field = Field { manifest, entry, spelled, value };
+            let Some(key) = ManifestKey::of(spelled) else {
+                self.unknown.push(field);
+                continue;
+            };
+            let Some(earlier) = self.known.insert(key, field) else { continue };
+            if (&earlier.manifest.file, earlier.entry) == (&manifest.file, entry) && earlier.value != value {
+                let message = format!("`{}` and `{}` are the same key", clip(earlier.spelled, 80), clip(spelled, 80));
+                self.report(field.locate(Diagnostic::error("duplicate-key", message), &[]).hint("keep one of them"));
+            } else if key == ManifestKey::Permissions && entry.is_some() {
+                self.earlier_permissions.push(earlier);
             }
         }
-        fields
+    }
+
+    pub fn remove(&mut self, key: ManifestKey) -> Option<Field<'a>> {
+        self.known.remove(&key)
     }
 
     pub fn get(&self, key: ManifestKey) -> Option<Field<'a>> {

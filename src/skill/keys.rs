@@ -33,6 +33,8 @@ pub enum ManifestKey {
     Secrets,
     Permissions,
     Run,
+    From,
+    Expose,
     Pipeline,
     Returns,
     SharedData,

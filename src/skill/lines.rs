@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use strum::VariantArray;
 
-use super::{Diagnostic, ManifestKey, Skill, fields::ManifestFields, manifest, parameters};
+use super::{Diagnostic, ManifestKey, Skill, collection, fields::ManifestFields, manifest, parameters};
 use crate::config::Limits;
 
 /// Where a skill's manifest states each key and each parameter. The manifest is read again on demand, so that a catalog
@@ -22,10 +22,14 @@ impl ManifestLines {
     /// Reads the manifest from the skill's snapshot, and so blocks.
     pub fn of(skill: &Skill, limits: &Limits) -> Self {
         let manifests = manifest::read_files(&skill.snapshot, limits, &mut Vec::new()).unwrap_or_default();
-        let fields = ManifestFields::gather(&manifests, Vec::new());
+        let mut fields = ManifestFields::gather(&manifests, Vec::new());
+        skill.function.iter().for_each(|function| collection::overlay_member_keys(&mut fields, &function.name));
         let stated = ManifestKey::VARIANTS.iter().filter_map(|&key| Some((key, fields.get(key)?)));
+        // A member has these keys from its function, unless the manifest states them.
+        let in_code = [ManifestKey::Name, ManifestKey::Description, ManifestKey::Parameters, ManifestKey::Output];
+        let in_code = skill.function.iter().flat_map(|function| in_code.map(|key| (key, function.location.clone())));
         Self {
-            keys: stated.map(|(key, field)| (key, (field.manifest.file.clone(), field.line(&[])))).collect(),
+            keys: in_code.chain(stated.map(|(key, it)| (key, (it.manifest.file.clone(), it.line(&[]))))).collect(),
             parameters: fields.get(ManifestKey::Parameters).as_ref().map(parameters::lines).unwrap_or_default(),
             main_file: manifests.last().map(|manifest| manifest.file.clone()),
         }

@@ -26,6 +26,8 @@ pub struct LoadedManifest {
     /// This is `None` if a diagnostic is an error, other than that there is nothing to run.
     pub skill: Option<Skill>,
     pub diagnostics: Vec<Diagnostic>,
+    /// Whether the manifest is a collection's. Nothing else is set then, and `collection` loads it.
+    pub is_collection: bool,
 }
 
 /// Whether a file of this name makes its directory a skill.
@@ -45,7 +47,8 @@ pub fn is_single_file_skill(path: &Path, limits: &Limits) -> io::Result<bool> {
     let keys: Vec<_> = match &parsed {
         Ok(value) => {
             let entries = || value.as_object().into_iter().flatten();
-            if entries().any(|(key, value)| ManifestKey::of(key) == Some(ManifestKey::Run) && run::is_block(value)) {
+            let is_code = |key: &str| matches!(ManifestKey::of(key), Some(ManifestKey::Run | ManifestKey::From));
+            if entries().any(|(key, value)| is_code(key) && run::is_block(value)) {
                 return Ok(true);
             }
             entries().filter_map(|(key, _)| ManifestKey::of(key)).collect()
@@ -59,6 +62,7 @@ pub fn is_single_file_skill(path: &Path, limits: &Limits) -> io::Result<bool> {
     let has = |wanted: &[ManifestKey]| keys.iter().any(|key| wanted.contains(key));
     Ok(has(&[ManifestKey::Description])
         && has(&[ManifestKey::Run, ManifestKey::Pipeline, ManifestKey::ApplicableScenes, ManifestKey::TriggerKeywords])
+        || has(&[ManifestKey::From]) && has(&[ManifestKey::Expose]) && parsed.is_err()
         || parsed.is_ok() && has(&[ManifestKey::Description]) && has(&[ManifestKey::Parameters]))
 }
 
@@ -68,30 +72,57 @@ pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &
     let mut diagnostics = Vec::new();
     let manifests = match read_files(&snapshot, limits, &mut diagnostics) {
         Ok(manifests) => manifests,
-        Err(error) => return LoadedManifest { name: None, skill: None, diagnostics: vec![error] },
+        Err(error) => {
+            return LoadedManifest { name: None, skill: None, diagnostics: vec![error], is_collection: false };
+        }
     };
     let mut fields = ManifestFields::gather(&manifests, diagnostics);
+    if is_collection(&fields) {
+        return LoadedManifest { name: None, skill: None, diagnostics: Vec::new(), is_collection: true };
+    }
     let name = name(&mut fields, default_name);
     let run = run::run(&mut fields, &manifests, &snapshot);
     let description = description(&mut fields, &manifests);
+    build(fields, name, &description, run, snapshot, digest)
+}
+
+/// `from` is an everyday word, which a manifest may use in a sense of its own.
+fn is_collection(fields: &ManifestFields) -> bool {
+    let has_expose = fields.get(ManifestKey::Expose).is_some();
+    fields.stated(ManifestKey::From).is_some_and(|from| run::is_block(from.value) || has_expose)
+}
+
+/// Reads the keys that a skill and a collection's member have alike.
+pub(super) fn build(
+    mut fields: ManifestFields,
+    name: String,
+    description: &str,
+    run: Option<Run>,
+    snapshot: Arc<Snapshot>,
+    digest: &str,
+) -> LoadedManifest {
     let parameters = parameters::parameters(&mut fields);
 
     // The rest is read even with nothing to run, so that the author sees every mistake at once.
     let is_runnable = run.is_some();
-    let mut skill = Skill::new(&name, &description, parameters, run.unwrap_or(Run::NoCode));
+    let mut skill = Skill::new(&name, description, parameters, run.unwrap_or(Run::NoCode));
     skill.output = parameters::output(&mut fields).map(Arc::new);
     run_rules::apply(&mut fields, &mut skill);
     pipeline::check(&mut fields, &skill);
     read_descriptive_keys(&mut fields, &mut skill);
     fields.report_unknown();
-    // Two directories with the same files and no `name` are two skills, which must not share workers or approvals.
-    skill.revision = hex::encode(&Sha256::digest(format!("{digest} {name}"))[..8]);
+    skill.revision = revision(digest, &name);
     skill.snapshot = snapshot;
 
     let mut diagnostics = fields.diagnostics;
     diagnostics.sort_by_key(|it| (!it.is_error(), it.file.clone(), it.line));
     let is_valid = is_runnable && !diagnostics.iter().any(|it| it.is_error() && it.rule != run::NOTHING_TO_RUN);
-    LoadedManifest { name: Some(name), skill: is_valid.then_some(skill), diagnostics }
+    LoadedManifest { name: Some(name), skill: is_valid.then_some(skill), diagnostics, is_collection: false }
+}
+
+/// Two directories with the same files and no `name` are two skills, which must not share workers or approvals.
+pub(super) fn revision(digest: &str, name: &str) -> String {
+    hex::encode(&Sha256::digest(format!("{digest} {name}"))[..8])
 }
 
 /// Reads one byte past the limit, so that the caller can tell that the file is too large.
@@ -137,7 +168,7 @@ pub(super) fn read_files(
 }
 
 /// The skill's name. An invalid one is reported, and comes back in a form that is safe to list.
-fn name(fields: &mut ManifestFields, default: &str) -> String {
+pub(super) fn name(fields: &mut ManifestFields, default: &str) -> String {
     let mut stated: Vec<_> = [ManifestKey::Name, ManifestKey::SkillId, ManifestKey::Id]
         .into_iter()
         .filter_map(|key| Some((key, fields.stated(key)?)))
@@ -170,10 +201,15 @@ fn name(fields: &mut ManifestFields, default: &str) -> String {
     clip(name, MAX_NAME_CHARS).replace(char::is_control, " ")
 }
 
+/// `description: [Finds stock]` is a list to YAML, and text to its author.
+pub(super) fn description_text(value: &serde_json::Value) -> Option<String> {
+    Some(fields::sentences(value)?.join(", "))
+}
+
 fn description(fields: &mut ManifestFields, manifests: &[ManifestFile]) -> String {
-    // `description: [Finds stock]` is a list to YAML, and text to its author.
-    let stated = fields.read(ManifestKey::Description, "text", |value| Some(fields::sentences(value)?.join(", ")));
-    if let Some(description) = stated.filter(|text| !text.is_empty()) {
+    if let Some(description) =
+        fields.read(ManifestKey::Description, "text", description_text).filter(|it| !it.is_empty())
+    {
         return description;
     }
     let summary = manifests.iter().find_map(ManifestFile::summary);

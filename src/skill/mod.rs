@@ -1,5 +1,6 @@
 //! What a skill is (`model`), and how its manifest is read (`manifest`, with one file for each group of keys).
 
+pub mod collection;
 mod diagnostic;
 mod fields;
 pub mod injection;

@@ -13,9 +13,11 @@ use crate::schema::{OutputSchema, Parameters, SchemaProblem, tree::type_named};
 
 /// The compiled `parameters`. If they are absent or invalid, the result is a schema that takes any object.
 pub fn parameters(fields: &mut ManifestFields) -> Parameters {
-    declared(fields).unwrap_or_else(|| {
-        Parameters::compile(json!({"type": "object", "properties": {}})).expect("the empty schema is valid").0
-    })
+    declared(fields).unwrap_or_else(any_object)
+}
+
+pub fn any_object() -> Parameters {
+    Parameters::compile(json!({"type": "object", "properties": {}})).expect("the empty schema is valid").0
 }
 
 pub fn output(fields: &mut ManifestFields) -> Option<OutputSchema> {

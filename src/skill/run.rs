@@ -15,7 +15,7 @@ use super::{
 use crate::text::{clip, nearest};
 
 pub const NOTHING_TO_RUN: &str = "nothing-to-run";
-const ENTRY_POINTS: [&str; 4] = ["run.py", "run.js", "run.mjs", "run.cjs"];
+const ENTRY_POINTS: [&str; 7] = ["run.py", "run.js", "run.mjs", "run.cjs", "run.ts", "run.mts", "run.cts"];
 const RUNTIMES: [&str; 4] = ["python", "node", "command", "http"];
 
 /// Whether a value has the shape of our `run` block, rather than another tool's.
@@ -25,6 +25,8 @@ pub fn is_block(value: &Value) -> bool {
 
 /// Decides what the skill runs. It returns `None` only after it has reported an error.
 pub fn run(fields: &mut ManifestFields, manifests: &[ManifestFile], snapshot: &Snapshot) -> Option<Run> {
+    run_rules::no_effect(fields, ManifestKey::From, "a collection has `from: {python: FILE}` and an `expose`");
+    run_rules::no_effect(fields, ManifestKey::Expose, "only a manifest with `from` has one");
     let is_ours = |field: &Field, has_shape: bool| has_shape || !field.is_front_matter();
     if let Some(field) = fields.stated(ManifestKey::Pipeline).filter(|field| is_ours(field, field.value[0].is_object()))
     {
@@ -46,7 +48,9 @@ pub fn run(fields: &mut ManifestFields, manifests: &[ManifestFile], snapshot: &S
     let expects_code =
         manifests.iter().any(|manifest| manifest.body.is_none()) || fields.stated(ManifestKey::Parameters).is_some();
     for file in ENTRY_POINTS.into_iter().filter(|file| snapshot.file(file).is_some()) {
-        if expects_code || defines_run(snapshot, file) {
+        // A package's `run.ts` is usually a script, so even beside a `skill.yaml` it must look like an entry point.
+        let is_expected = expects_code && !(body.is_some() && Language::is_typescript(file));
+        if is_expected || defines_run(snapshot, file) {
             return Some(entry_point(file));
         }
         fields.report(
@@ -133,7 +137,7 @@ fn read_block(fields: &mut ManifestFields, field: &Field, snapshot: &Snapshot) -
 }
 
 /// The name under which the snapshot lists a file.
-fn bundled(snapshot: &Snapshot, file: &str) -> Result<String, Diagnostic> {
+pub fn bundled(snapshot: &Snapshot, file: &str) -> Result<String, Diagnostic> {
     let file = file.replace('\\', "/");
     let file = file.strip_prefix("./").unwrap_or(&file);
     if snapshot.file(file).is_some() {

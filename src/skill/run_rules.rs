@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{
     BusinessKey, Diagnostic, Idempotency, Kind, Level, Run, Severity, Skill,
-    fields::{self, ManifestFields},
+    fields::{self, Field, ManifestFields},
     keys::{self, ManifestKey},
 };
 use crate::{config::parse_duration, text::clip};
@@ -61,7 +61,9 @@ pub fn apply(fields: &mut ManifestFields, skill: &mut Skill) {
     skill.shared_data = fields.read(ManifestKey::SharedData, "true or false", fields::flag) == Some(true);
     skill.secrets = fields.read(ManifestKey::Secrets, "a list of names", fields::words).unwrap_or_default();
     idempotency(fields, skill);
-    permissions(fields, skill);
+    for field in fields.earlier_permissions.clone().into_iter().chain(fields.get(ManifestKey::Permissions)) {
+        permissions(fields, field, skill);
+    }
 }
 
 /// Warns that a key has no effect, if the manifest states it.
@@ -151,8 +153,7 @@ fn business_key(mapping: &Map<String, Value>) -> Option<BusinessKey> {
     Some(BusinessKey { names: names?, lifetime })
 }
 
-fn permissions(fields: &mut ManifestFields, skill: &mut Skill) {
-    let Some(field) = fields.get(ManifestKey::Permissions) else { return };
+fn permissions(fields: &mut ManifestFields, field: Field, skill: &mut Skill) {
     let granted = &mut skill.permissions;
     // A value that cannot be read may have been a restriction. Where that is only a warning, the network is denied.
     let mut is_unclear = false;
@@ -170,7 +171,7 @@ fn permissions(fields: &mut ManifestFields, skill: &mut Skill) {
                     access @ ("read" | "write") => match fields::sentences(value).filter(|_| !value.is_boolean()) {
                         Some(paths) => {
                             let list = if access == "read" { &mut granted.read } else { &mut granted.write };
-                            list.extend(paths.into_iter().map(PathBuf::from));
+                            *list = paths.into_iter().map(PathBuf::from).collect();
                             continue;
                         }
                         None => "a list of paths",

@@ -26,6 +26,8 @@ const MAX_HISTORY: i64 = 100;
 pub struct LastGood {
     pub root: String,
     pub path: String,
+    /// The function's name if the directory holds a collection, and otherwise empty.
+    pub member: String,
     /// Identifies the directory that was mounted at `root`, to tell an emptied volume from a missing one.
     pub volume: String,
     pub name: String,
@@ -75,11 +77,12 @@ pub struct ReplicaState {
 impl Store {
     pub async fn last_good_revisions(&self) -> Result<Vec<LastGood>> {
         const SQL: &str =
-            "SELECT root, path, volume, name, version, revision, digest, since_ms FROM last_good_revisions";
+            "SELECT root, path, member, volume, name, version, revision, digest, since_ms FROM last_good_revisions";
         let rows: Vec<_> = with_pool!(self, read, |pool| sqlx::query_as(SQL).fetch_all(pool).await)?;
-        let last_good = |(root, path, volume, name, version, revision, digest, since_ms)| LastGood {
+        let last_good = |(root, path, member, volume, name, version, revision, digest, since_ms)| LastGood {
             root,
             path,
+            member,
             volume,
             name,
             version,
@@ -98,16 +101,17 @@ impl Store {
             for row in rows {
                 let version = row.version.as_deref().map(storable);
                 let upsert = sqlx::query(concat!(
-                    "INSERT INTO last_good_revisions AS old (root, path, volume, name, version, revision, digest, since_ms)
-                     VALUES ($1, $2, $3, $4, $5, $6, $7, ",
+                    "INSERT INTO last_good_revisions AS old (root, path, volume, name, version, revision, digest, member, since_ms)
+                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, ",
                     now_ms!(),
-                    ") ON CONFLICT (root, path) DO UPDATE SET
+                    ") ON CONFLICT (root, path, member) DO UPDATE SET
                        volume = $3, name = $4, version = $5, revision = $6, digest = $7,
                        since_ms = CASE WHEN old.name = $4 THEN old.since_ms ELSE excluded.since_ms END
                      WHERE old.revision <> $6"
                 ));
                 let upsert = upsert.bind(&row.root).bind(&row.path).bind(&row.volume).bind(&row.name).bind(&version);
-                if upsert.bind(&row.revision).bind(&row.digest).execute(&mut *transaction).await?.rows_affected() == 0 {
+                let upsert = upsert.bind(&row.revision).bind(&row.digest).bind(&row.member);
+                if upsert.execute(&mut *transaction).await?.rows_affected() == 0 {
                     continue;
                 }
                 let history = sqlx::query(concat!(
@@ -123,13 +127,14 @@ impl Store {
         })
     }
 
-    /// Deletes the last good revisions of these skill directories, each given as a root and a path.
-    pub async fn forget_last_good(&self, directories: &[(&str, &str)]) -> Result<()> {
+    /// Deletes the last good revisions of these skills, each given as a root, a path and a member.
+    pub async fn forget_last_good(&self, skills: &[(&str, &str, &str)]) -> Result<()> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
-            for (root, path) in directories {
-                let delete = sqlx::query("DELETE FROM last_good_revisions WHERE root = $1 AND path = $2");
-                delete.bind(root).bind(path).execute(&mut *transaction).await?;
+            for (root, path, member) in skills {
+                let delete =
+                    sqlx::query("DELETE FROM last_good_revisions WHERE root = $1 AND path = $2 AND member = $3");
+                delete.bind(root).bind(path).bind(member).execute(&mut *transaction).await?;
             }
             transaction.commit().await
         })

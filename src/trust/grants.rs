@@ -21,6 +21,7 @@ use crate::{
 /// A secret's file is read again after this long. That costs about as much as asking whether a small file has changed,
 /// and cannot miss a change.
 const REREAD_AFTER: Duration = Duration::from_millis(250);
+const NO_VALUE: &str = "skillgate-has-no-value-for-this-secret";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The `secrets` and `settings` entries of the configuration, each of which applies to some skills and projects.
@@ -102,6 +103,13 @@ impl Grants {
             Err(Failure::new(Code::SkillUnavailable, message).with("secret", name.as_str()))
         };
         skill.secrets.iter().map(value).collect()
+    }
+
+    /// The skill's secrets for an import that serves no project. Each has the first value that any project is granted.
+    /// One with no value gets a stand-in, so that code which only reads it can be checked where there are no secrets.
+    pub fn secrets_for_import(&self, skill: &Skill) -> BTreeMap<String, String> {
+        let value = |name: &str| self.granted(skill, name).find_map(|secret| secret.source.value().ok());
+        skill.secrets.iter().map(|name| (name.clone(), value(name).unwrap_or_else(|| NO_VALUE.into()))).collect()
     }
 
     /// Merges the entries that apply to the skill and the project. Where two have the same key, the later one wins.

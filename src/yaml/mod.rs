@@ -47,6 +47,11 @@ pub struct YamlDocument {
 }
 
 impl YamlDocument {
+    /// A document that was never text, and so has no lines.
+    pub fn of(value: Value) -> Self {
+        Self { value, outline: OutlineNode::default() }
+    }
+
     /// Parses one document. It refuses duplicate keys, applies `<<` merges, and keeps every digit of a number. A
     /// Markdown fence around the document is ignored.
     pub fn parse(text: &str, max_nesting: usize) -> Result<Self, Error> {
@@ -139,6 +144,8 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Error {
         "; write `: ` after a key, not the full-width `：`"
     } else if shows(|line| line.contains(":\u{a0}") || line.starts_with('\u{a0}')) {
         "; use ordinary spaces, not no-break spaces"
+    } else if words.contains("scanning an alias") {
+        "; put quotes around a key or a value that starts with `*`"
     } else if words.contains("invalid type: enum") {
         "; tags are not supported, so put quotes around a value that starts with `!`"
     } else if words.contains("mapping values are not allowed") {

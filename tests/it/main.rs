@@ -63,6 +63,7 @@ mod sandbox;
 mod scripts;
 mod sdks;
 mod secrets;
+mod secrets_at_import;
 mod shared_workers;
 mod stored;
 mod stored_once;

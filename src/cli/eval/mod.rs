@@ -189,6 +189,9 @@ impl EvalCommand {
                 all.push((Case { file: print::path(&entry.path, Some(&case.file)), ..case }, is_own_negative));
             }
         }
+        // Several members of a collection may have brought the same case.
+        let mut seen = std::collections::HashSet::new();
+        all.retain(|(case, is_own_negative)| seen.insert(format!("{case:?}")) || *is_own_negative);
         for path in &self.cases {
             let cases =
                 cases::read(path, &path.display().to_string(), None, limits).map_err(|error| anyhow!("{error}"))?;

@@ -12,6 +12,7 @@ mod python;
 mod readable_paths;
 mod relay;
 mod settings;
+mod support;
 
 use std::{
     collections::HashMap,
@@ -49,6 +50,8 @@ pub struct Environment {
     pub venv: Option<PathBuf>,
     /// A `node_modules` directory.
     pub node_modules: Option<PathBuf>,
+    /// The one or the other, with the packages that the runners need. See `support`.
+    pub support: Option<PathBuf>,
     /// The cache's directories that those paths lie in.
     dirs: Vec<Arc<InstalledDir>>,
 }
@@ -128,7 +131,33 @@ impl Environments {
             }
             environment.dirs.push(installed);
         }
+        if let Some(file) = skill.entry().and_then(Path::to_str) {
+            self.add_support(&mut environment, skill, file).await?;
+        }
         Ok(Arc::new(environment))
+    }
+
+    /// Adds the packages that the runners need in order to run `file`.
+    async fn add_support(&self, environment: &mut Environment, skill: &Skill, file: &str) -> Result<(), Diagnostic> {
+        let available = support::Available {
+            venv: environment.venv.as_deref(),
+            node_modules: environment.node_modules.as_deref(),
+            python_paths: self.python.as_ref().map_or(&[], |python| &python.files),
+        };
+        let Some(needed) = support::needed(skill, file, &available) else { return Ok(()) };
+        let installed = self.find_or_install(skill, &needed).await.map_err(|error| {
+            let diagnostic = self.diagnose(&needed, &error);
+            Diagnostic {
+                message: diagnostic.message.replacen(" from ", ", which the gateway needs to run ", 1),
+                ..diagnostic
+            }
+        })?;
+        environment.support = Some(match needed.ecosystem {
+            Ecosystem::Python => installed.dir.clone(),
+            Ecosystem::Node => installed.dir.join("node_modules"),
+        });
+        environment.dirs.push(installed);
+        Ok(())
     }
 
     /// Returns the directory that has these packages. An error is the installer's own text, and may hold credentials.

@@ -11,7 +11,8 @@ use std::{
 };
 
 use anyhow::Context;
-use tokio::sync::OnceCell;
+use tokio::{process::Command, sync::OnceCell};
+use url::Url;
 
 use super::{
     dirs::{RuntimeDirs, Scratch},
@@ -22,7 +23,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    skill::{Diagnostic, Skill},
+    skill::{Diagnostic, Language, Skill},
 };
 
 /// What all skill processes are started with. The gateway has one.
@@ -141,6 +142,11 @@ impl Launch<'_> {
         self.home.path()
     }
 
+    /// The virtual environment or the `node_modules` with the packages that the runners need for this process.
+    pub fn support_dir(&self) -> Option<&Path> {
+        self.environment.support.as_deref()
+    }
+
     pub fn python(&self) -> Result<PathBuf, Diagnostic> {
         let base = self.toolchain.python.as_ref().map_err(Clone::clone)?;
         Ok(self.environment.venv.as_ref().map_or_else(|| base.path.clone(), |venv| venv.join("bin/python")))
@@ -148,6 +154,16 @@ impl Launch<'_> {
 
     pub fn node(&self) -> Result<PathBuf, Diagnostic> {
         Ok(self.toolchain.node.as_ref().map_err(Clone::clone)?.path.clone())
+    }
+
+    /// A command that starts Node, ready to load `file` whether that is JavaScript or TypeScript.
+    pub fn node_command(&self, file: &str) -> Result<Command, Diagnostic> {
+        let mut command = self.command(self.node()?);
+        if let Some(support) = self.support_dir().filter(|_| Language::is_typescript(file)) {
+            let hooks = Url::from_file_path(self.launcher.dirs.runners.join("typescript.mjs"));
+            command.env("SKILLGATE_TSX", support).args(["--import", hooks.expect("the path is absolute").as_str()]);
+        }
+        Ok(command)
     }
 
     /// Looks a program up as the skill's own processes would.
@@ -178,11 +194,12 @@ impl Launch<'_> {
 }
 
 /// The name from which a skill's `data_dir` is derived. Skills with `shared_data` use the first part of their names and
-/// a line break. No skill's name has a line break, so a shared directory is never also one skill's own.
+/// a line break, and a collection's members its name after one. No name has a line break, so the three never meet.
 fn data_owner(skill: &Skill) -> String {
-    match skill.name.split_once(':').filter(|_| skill.shared_data) {
-        Some((prefix, _)) => format!("{prefix}\n"),
-        None => skill.name.clone(),
+    match (skill.name.split_once(':').filter(|_| skill.shared_data), &skill.function) {
+        (Some((prefix, _)), _) => format!("{prefix}\n"),
+        (None, Some(function)) => format!("\n{}", function.collection.name),
+        (None, None) => skill.name.clone(),
     }
 }
 

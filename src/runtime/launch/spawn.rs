@@ -24,6 +24,7 @@ impl Launch<'_> {
                 .into_iter()
                 .chain(venv)
                 .chain(node_modules)
+                .chain(&self.environment.support)
                 .map(PathBuf::as_path)
                 .collect(),
             write: [self.home.path(), &self.data_dir].into_iter().chain(self.work_dir.as_deref()).collect(),

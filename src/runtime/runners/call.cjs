@@ -26,7 +26,16 @@ function send(kind, id, number, payload) {
   for (let sent = 0; sent < message.length; ) sent += writeSync(TO_GATEWAY, message, sent);
 }
 
-/** @typedef {(params: unknown, context: unknown) => unknown} Run */
+/** @typedef {(params: unknown, context: unknown, name?: string) => unknown} Run */
+
+/** The arguments do not fit a function's own schema object, so it was not called. */
+class InvalidArguments extends Error {
+  /** @param {[path: string[], message: string][]} violations */
+  constructor(violations) {
+    super("The arguments are invalid.");
+    this.violations = violations;
+  }
+}
 
 class Call {
   /** Once this is false, what the call's timers and callbacks still print is dropped. */
@@ -42,28 +51,32 @@ class Call {
   #nested;
   #nestedCount = 0;
 
-  /** @param {string} id */
-  constructor(id) {
+  /**
+   * @param {string} id
+   * @param {"alone" | "read" | "write"} kind
+   */
+  constructor(id, kind) {
     this.id = id;
+    this.kind = kind;
   }
 
   /**
    * Runs the call, and sends its answer unless it has been cancelled.
    * @param {Run} run
-   * @param {{arguments: unknown, context: object}} message
+   * @param {{arguments: unknown, context: object, function?: string}} message
    */
-  async answer(run, { arguments: params, context }) {
+  async answer(run, { arguments: params, context, function: name }) {
     const [started, redirectsBefore] = [process.hrtime.bigint(), countRedirects()];
     Object.defineProperty(context, "call", { value: this.#callSkill.bind(this) });
     Object.defineProperty(context, "signal", { get: () => this.#controller().signal });
     let kind, payload;
     try {
-      [kind, payload] = ["result", encode(await run(params, context))];
+      const value = await (name === undefined ? run(params, context) : run(params, context, name));
+      [kind, payload] = ["result", encode(value)];
     } catch (error) {
-      [kind, payload] =
-        error instanceof Unusable
-          ? ["unusable", encode({ message: error.describe() })]
-          : ["raised", encode({ ...fault(error), chains: chains(error, redirectsBefore) })];
+      if (error instanceof Unusable) [kind, payload] = ["unusable", encode({ message: error.describe() })];
+      else if (error instanceof InvalidArguments) [kind, payload] = ["invalid", encode(error.violations)];
+      else [kind, payload] = ["raised", encode({ ...fault(error), chains: chains(error, redirectsBefore) })];
     }
     // The gateway must know the effects of the nested calls, also of those that `run` has not awaited.
     while (this.#nested?.all.length) await Promise.all(this.#nested.all.splice(0));
@@ -114,4 +127,4 @@ class Call {
   }
 }
 
-module.exports = { Call, send };
+module.exports = { Call, InvalidArguments, send };

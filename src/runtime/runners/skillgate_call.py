@@ -28,6 +28,13 @@ CURRENT: ContextVar[Call | None] = ContextVar("skillgate_call", default=None)
 LOCK = _thread.RLock()
 
 
+class InvalidArgumentsError(Exception):
+    """The arguments do not fit a function's declared types, so it was not called. Each violation has a path."""
+
+    def __init__(self, violations: list[tuple[list[str], str]]) -> None:
+        self.violations = violations
+
+
 class Fields(dict):  # type: ignore[type-arg]
     """A mapping whose keys also read as attributes."""
 
@@ -83,6 +90,10 @@ class Call:
         self.work: set[object] = set()
         fields = decode(message)
         self.arguments: tuple[Any, ...] = (fields["arguments"],)
+        # Only the call of a collection's function has these two.
+        self.is_async: bool | None = fields.get("is_async")
+        if "function" in fields:
+            self.arguments = (fields["function"], fields["arguments"], message)
         if "context" in fields:
             context = Context(fields["context"])
             context._owner = self
@@ -111,6 +122,8 @@ class Call:
 
     def encode_exception(self, error: BaseException) -> tuple[bytes, bytes]:
         """Logs the traceback, and returns the kind and the payload of the answer."""
+        if isinstance(error, InvalidArgumentsError):
+            return b"invalid", encode(error.violations)
         report = import_runner("skillgate_report")
         return b"raised", encode({**report.fault(error, ROOT, self.log), "chains": report.chains(error)})
 

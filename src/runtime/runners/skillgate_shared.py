@@ -49,9 +49,9 @@ class PendingEnvelope:
 
 
 class SharedCall(Call):
-    def __init__(self, worker: SharedWorker, call_id: bytes, message: bytes) -> None:
+    def __init__(self, worker: SharedWorker, call_id: bytes, message: bytes, is_write: bool) -> None:
         super().__init__(call_id, message)
-        self.worker = worker
+        self.worker, self.is_write = worker, is_write
         self.task: asyncio.Task[None] | None = None
         # Whether a thread has been given the call and is not done with it.
         self.is_on_thread = False
@@ -113,11 +113,13 @@ class SharedCall(Call):
 
 
 class SharedWorker:
-    def __init__(self, run: Callable[..., Any], calls_per_worker: int, is_write: bool) -> None:
-        self.run, self.is_write = run, is_write
+    def __init__(self, run: Callable[..., Any], calls_per_worker: int) -> None:
+        self.run = run
         self.is_async = inspect.iscoroutinefunction(run) or inspect.iscoroutinefunction(type(run).__call__)
         self.calls: dict[bytes, SharedCall] = {}
         self.unread = bytearray()
+        # The id and the message of a call that is to have the worker to itself.
+        self.lone_call: tuple[bytes, bytes] | None = None
         self.thread_jobs: queue.SimpleQueue[SharedCall] = queue.SimpleQueue()
         self.idle_threads = threading.Semaphore(0)
         # Each call starts from the variables as the import has left them.
@@ -133,12 +135,16 @@ class SharedWorker:
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(write_through=True)
 
-    def serve(self) -> NoReturn:
-        self.loop.add_reader(FROM_GATEWAY, self.read_messages)
-        while True:
+    def serve_until_lone_call(self) -> tuple[bytes, bytes]:
+        """Returns the id and the message of that call, which then reads the gateway's replies by itself."""
+        self.variables.copy().run(self.loop.add_reader, FROM_GATEWAY, self.read_messages)
+        while self.lone_call is None:
             # These leave the loop when a task that a call has started raises them. The call still gets them.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
+        self.loop.remove_reader(FROM_GATEWAY)
+        lone_call, self.lone_call = self.lone_call, None
+        return lone_call
 
     def read_messages(self) -> None:
         chunk = os.read(FROM_GATEWAY, 65536)
@@ -151,8 +157,11 @@ class SharedWorker:
         self.unread[:] = rest
         for line in lines:
             kind, call_id, message = line.split(b" ", 2)
-            if kind == b"call":
-                self.start(SharedCall(self, call_id, message))
+            if kind in (b"read", b"write"):
+                self.start(SharedCall(self, call_id, message, kind == b"write"))
+            elif kind == b"alone":
+                self.lone_call = call_id, message
+                self.loop.stop()
             elif kind == b"cancel":
                 self.cancel(call_id)
             elif call := self.calls.get(call_id):
@@ -160,7 +169,7 @@ class SharedWorker:
 
     def start(self, call: SharedCall) -> None:
         self.calls[call.id] = call
-        if self.is_async:
+        if self.is_async or call.is_async:
             self.start_task(call, lambda: self.run(*call.take_arguments()))
             return
         try:
@@ -236,7 +245,7 @@ class SharedWorker:
         return not asyncio.all_tasks(self.loop) <= of_other_calls
 
     def report_when_stopped(self, call: SharedCall, pause: float) -> None:
-        if call.has_stopped() and not (self.is_write and self.has_background_work()):
+        if call.has_stopped() and not (call.is_write and self.has_background_work()):
             with LOCK:
                 send(b"stopped", call.id, 0, b"null")
         else:

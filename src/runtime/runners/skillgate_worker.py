@@ -1,4 +1,4 @@
-"""Imports one Python skill and serves its calls one at a time, or has skillgate_shared serve many at once.
+"""Imports one Python skill or collection. It serves one call at a time, and has skillgate_shared serve many at once.
 
 worker/protocol.rs describes the protocol. For a quick start, `json`, `typing` and `asyncio` are imported only when
 needed.
@@ -33,6 +33,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from collections.abc import Awaitable, Callable
+    from types import ModuleType
     from typing import Any, BinaryIO, NoReturn
 
 # The flag of a code object whose function takes `*args`.
@@ -40,12 +41,9 @@ CO_VARARGS = 0x04
 RUN_HINT = "define `run(params)` or `run(params, context)`"
 
 
-def load(entry: str) -> Callable[..., Any]:
-    """Imports the skill's entry file and returns its `run`."""
+def import_file(entry: str) -> ModuleType:
     path = os.path.join(ROOT, entry)
     folder = os.path.dirname(path)
-    sys.path[:0] = dict.fromkeys([folder, ROOT])
-    sys.argv = [path]
     name = os.path.splitext(os.path.basename(path))[0]
     if name in sys.modules:
         name = "skill_" + name
@@ -57,15 +55,31 @@ def load(entry: str) -> Callable[..., Any]:
     with open(path, "rb") as source:
         code = compile(source.read(), path, "exec", dont_inherit=True)
     exec(code, module.__dict__)
-    run: Callable[..., Any] | None = module.__dict__.get("run")
+    return module
+
+
+def load_run(entry: str) -> Callable[..., Any]:
+    run: Callable[..., Any] | None = import_file(entry).__dict__.get("run")
     if not callable(run):
         exit_broken({"message": "it defines no function `run`", "hint": RUN_HINT})
     return run
 
 
+def load_collection(entry: str, support: str) -> Any:
+    """`support` is the virtual environment with the libraries that describe functions, unless the skill has them."""
+    if support:
+        packages = os.path.join(support, "lib", "python{}.{}".format(*sys.version_info), "site-packages")
+        has_pydantic = any(os.path.isdir(os.path.join(folder, "pydantic")) for folder in SYSTEM_PATH)
+        # The skill's own pydantic made its models, so it wins. Ours needs its own helpers, not the skill's older ones.
+        at = len(SYSTEM_PATH) if has_pydantic else 0
+        sys.path.insert(len(sys.path) - len(SYSTEM_PATH) + at, packages)
+        SYSTEM_PATH.insert(at, packages)
+    return import_runner("skillgate_collection").Collection(entry, import_file)
+
+
 def takes_context(run: Callable[..., Any]) -> bool:
     # A plain function is judged by its code object, which avoids importing `inspect`.
-    if type(run) is type(load) and not hasattr(run, "__wrapped__"):
+    if type(run) is type(load_run) and not hasattr(run, "__wrapped__"):
         code = run.__code__
         is_unusual = code.co_kwonlyargcount or code.co_flags & CO_VARARGS or run.__defaults__
         if code.co_argcount in (1, 2) and not is_unusual:
@@ -145,9 +159,19 @@ def serve_one_at_a_time(run: Callable[..., Any]) -> NoReturn:
                 break
             kind, call_id, message = line.split(b" ", 2)
             # A reply is left over if an exception, as from a signal handler, has interrupted the wait for it.
-            if kind == b"call":
+            if kind == b"alone":
                 LoneCall(call_id, message).answer(run)
     os._exit(0)
+
+
+def serve_many_at_once(shared: Any, run: Callable[..., Any]) -> NoReturn:
+    """A collection's worker may also get calls that have it to themselves. Those run on the main thread, where the
+    module has made its connections.
+    """
+    Loop.loop = shared.loop
+    with open(FROM_GATEWAY, "rb", 65536) as LoneCall.from_gateway:
+        while True:
+            LoneCall(*shared.serve_until_lone_call()).answer(run)
 
 
 def detach_pipes() -> None:
@@ -157,8 +181,10 @@ def detach_pipes() -> None:
 
 
 def main() -> None:
-    entry, calls_per_worker, is_write = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "write"
-    sys.path[:] = SYSTEM_PATH
+    setup = decode(sys.argv[1].encode())
+    entry, path = setup["entry"], os.path.join(ROOT, setup["entry"])
+    sys.argv = [path]
+    sys.path[:] = [*dict.fromkeys([os.path.dirname(path), ROOT]), *SYSTEM_PATH]
     for descriptor in TO_GATEWAY, FROM_GATEWAY:
         os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=detach_pipes)
@@ -166,16 +192,22 @@ def main() -> None:
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
     try:
-        run = load(entry)
+        if setup["is_collection"]:
+            collection = load_collection(entry, setup["support"])
+            run, ready = collection.run, {}
+            if setup["describe"] is not None:
+                ready["functions"] = import_runner("skillgate_report").plain(collection.describe(setup["describe"]))
+        else:
+            run = load_run(entry)
+            ready = {"takes_context": takes_context(run)}
         shared = None
-        if calls_per_worker > 1:
-            shared = import_runner("skillgate_shared").SharedWorker(run, calls_per_worker, is_write)
-        # A task can be cancelled, and a thread cannot.
-        ready = {"context": takes_context(run), "cancels": bool(shared and shared.is_async)}
+        if setup["places"] > 1:
+            shared = import_runner("skillgate_shared").SharedWorker(run, setup["places"])
+            ready["is_async"] = shared.is_async
     except BaseException as error:
         exit_broken(import_runner("skillgate_report").fault(error, ROOT, lambda trace: write_all(2, trace)))
     flush()
     send(b"ready", b"0", 0, encode(ready))
     if shared:
-        shared.serve()
+        serve_many_at_once(shared, run)
     serve_one_at_a_time(run)

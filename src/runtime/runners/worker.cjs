@@ -1,4 +1,4 @@
-// Imports one Node skill and serves its calls, as many at once as the gateway sends. worker/protocol.rs has the
+// Imports one Node skill or collection, and serves its calls, as many at once as the gateway sends. worker/protocol.rs has the
 // protocol.
 // @ts-check
 "use strict";
@@ -15,11 +15,8 @@ const { ROOT, decode, encode, fault } = require("./report.cjs");
 const FROM_GATEWAY = 4;
 const STOP_POLL_MS = 20;
 
-const [entry, callsPerWorker, kind] = process.argv.splice(2);
-const isShared = Number(callsPerWorker) > 1;
-// When `run` settles, work that it has started may still go on, and JavaScript has no way to list that. A read can be
-// taken to have stopped all the same. A possible write has stopped only when its worker has.
-const cancels = kind === "read";
+/** @type {{entry: string, places: number, is_collection: boolean, describe: string[] | null, support: string}} */
+const setup = JSON.parse(process.argv.splice(2)[0]);
 
 /**
  * The call that the running code belongs to.
@@ -40,7 +37,7 @@ function routeOutput(stream) {
   const write = stream.write.bind(stream);
   stream.write = (/** @type {any} */ chunk, /** @type {any} */ encoding, /** @type {any} */ callback) => {
     const call = current.getStore();
-    if (!call || (call.isLive && !isShared)) return write(chunk, encoding, callback);
+    if (!call || (call.isLive && call.kind === "alone")) return write(chunk, encoding, callback);
     if (typeof encoding === "function") [encoding, callback] = [undefined, encoding];
     if (call.isLive) call.log(Buffer.from(chunk, encoding));
     if (callback) process.nextTick(callback);
@@ -57,7 +54,9 @@ async function serve(run, call, message) {
   calls.set(call.id, call);
   await current.run(call, () => call.answer(run, decode(message)));
   calls.delete(call.id);
-  if (call.isCancelled && cancels) reportWhenStopped(call);
+  // When `run` settles, work that it has started may still go on, and JavaScript has no way to list that. A read can be
+  // taken to have stopped all the same. A possible write has stopped only when its worker has.
+  if (call.isCancelled && call.kind === "read") reportWhenStopped(call);
 }
 
 /**
@@ -76,7 +75,7 @@ function reportWhenStopped(call) {
 function receive(run, line) {
   const [kind, id] = line.split(" ", 2);
   const [message, call] = [line.slice(kind.length + id.length + 2), calls.get(id)];
-  if (kind === "call") void serve(run, new Call(id), message);
+  if (kind === "alone" || kind === "read" || kind === "write") void serve(run, new Call(id, kind), message);
   else if (kind === "reply") call?.receiveReply(decode(message));
   else if (call?.isLive) current.run(call, () => call.cancel());
 }
@@ -93,24 +92,34 @@ function handleUncaught(error) {
   process.exit(1);
 }
 
+/**
+ * @param {any} exported
+ * @returns {import("./call.cjs").Run}
+ */
+function findRun(exported) {
+  const owner = typeof exported.run === "function" ? exported : exported.default;
+  // A module that was compiled to CommonJS keeps its own default export under `default`.
+  const run = typeof owner?.run === "function" ? owner.run.bind(owner) : owner?.__esModule ? owner.default : owner;
+  if (typeof run === "function") return run;
+  const hint = "write `export function run(params, context)` or `exports.run = (params, context) => ...`";
+  send("broken", "0", 0, encode({ message: "it exports no function `run`", hint }));
+  process.exit(1);
+}
+
 async function main() {
   [process.stdout, process.stderr].forEach(routeOutput);
   let exported;
   try {
-    exported = await import(pathToFileURL(path.join(ROOT, entry)).href);
+    exported = await import(pathToFileURL(path.join(ROOT, setup.entry)).href);
   } catch (error) {
     send("broken", "0", 0, encode(fault(error)));
     // A module's syntax error has no position until Node itself prints it.
     throw error;
   }
-  const owner = typeof exported.run === "function" ? exported : exported.default;
-  const run = typeof owner?.run === "function" ? owner.run.bind(owner) : owner;
-  if (typeof run !== "function") {
-    const hint = "write `export function run(params, context)` or `exports.run = (params, context) => ...`";
-    send("broken", "0", 0, encode({ message: "it exports no function `run`", hint }));
-    process.exit(1);
-  }
-  if (isShared) process.on("uncaughtException", handleUncaught);
+  const collection = setup.is_collection && new (require("./collection.cjs").Collection)(exported, setup);
+  const run = collection ? collection.run.bind(collection) : findRun(exported);
+  const functions = collection && setup.describe ? collection.describe() : undefined;
+  if (setup.places > 1) process.on("uncaughtException", handleUncaught);
   const fromGateway = new net.Socket({ fd: FROM_GATEWAY, readable: true, writable: false }).setEncoding("utf8");
   let unread = "";
   fromGateway.on("data", (/** @type {string} */ chunk) => {
@@ -121,7 +130,7 @@ async function main() {
     for (const line of lines) receive(run, line);
   });
   fromGateway.on("close", () => process.exit());
-  send("ready", "0", 0, encode({ context: true, cancels, heap_limit: getHeapStatistics().heap_size_limit }));
+  send("ready", "0", 0, encode({ takes_context: true, functions, heap_limit: getHeapStatistics().heap_size_limit }));
 }
 
 void main();

@@ -46,6 +46,8 @@ pub enum Request {
     Call {
         id: CallId,
         line: Vec<u8>,
+        /// Whether the worker gets no other call until this one has ended.
+        is_alone: bool,
         events: UnboundedSender<CallEvent>,
         memory: Memory,
     },
@@ -110,11 +112,11 @@ pub struct Connection {
     /// Has the room for the line that is arriving. It is absent while it waits for more.
     intake: Option<Intake>,
     lines: Lines,
-    /// The process's stdout and stderr.
+    /// The process's stdout and stderr. Nothing says whose they are unless a call `is_alone`, so no other call gets
+    /// them, except that the `lone_call` gets the last words of a worker that crashes.
     output: Capture,
-    /// Whether the worker serves several calls at once. Nothing then says whose its `output` is, so no call gets it,
-    /// except that the `lone_call` gets the last words of a worker that crashes.
-    is_shared: bool,
+    /// Whether any of the skills that share the worker is a possible write, whose result is first in line for memory.
+    has_possible_writes: bool,
     /// The latest call, if it found no other in the worker.
     lone_call: Option<CallId>,
     max_log_bytes: u64,
@@ -125,6 +127,7 @@ struct OpenCall {
     events: UnboundedSender<CallEvent>,
     /// The value of `queued_bytes` just after this call's line.
     line_ends_at: u64,
+    is_alone: bool,
     nested_calls: usize,
     /// What a call in a shared worker has printed.
     logs: Excerpt,
@@ -133,7 +136,7 @@ struct OpenCall {
 
 impl Connection {
     /// Starts the worker's process.
-    pub fn open(launch: Launch, mut command: Command, limits: &Limits, is_shared: bool) -> io::Result<Self> {
+    pub fn open(launch: Launch, mut command: Command, limits: &Limits, has_possible_writes: bool) -> io::Result<Self> {
         let (output, writer) = Capture::new(Excerpt::new(limits.logs.0, "limits.logs"))?;
         command.stdout(writer.try_clone()?).stderr(writer);
         let ((from_worker, to_gateway), (unread, to_worker)) = (io::pipe()?, io::pipe()?);
@@ -155,7 +158,7 @@ impl Connection {
             intake: None,
             lines: Lines::new((limits.result.0 as usize).saturating_add(MESSAGE_OVERHEAD_BYTES)),
             output,
-            is_shared,
+            has_possible_writes,
             lone_call: None,
             max_log_bytes: limits.logs.0,
             calls: HashMap::new(),
@@ -199,7 +202,7 @@ impl Connection {
         let read_bytes = self.queued_bytes.saturating_sub(unread_bytes);
         for (id, mut call) in std::mem::take(&mut self.calls) {
             let was_alone = self.lone_call == Some(id);
-            if self.is_shared && was_alone {
+            if !call.is_alone && was_alone {
                 call.logs.push(self.output.take_text().as_bytes());
             }
             let crashed = Ending::Crashed { how: how_it_ended.clone(), was_alone };
@@ -284,9 +287,9 @@ impl Connection {
 
     fn accept(&mut self, request: Request) {
         match request {
-            Request::Call { id, line, events, memory } => {
+            Request::Call { id, line, is_alone, events, memory } => {
                 if self.memory.is_none() {
-                    let memory = memory.for_any_caller();
+                    let memory = memory.for_any_caller(self.has_possible_writes);
                     (self.intake, self.memory) = (Some(Intake::new(&memory)), Some(memory));
                 }
                 // What has been printed between two calls belongs to neither.
@@ -299,6 +302,7 @@ impl Connection {
                     OpenCall {
                         events,
                         line_ends_at: self.queued_bytes,
+                        is_alone,
                         nested_calls: 0,
                         logs,
                         log_memory: Reservation::default(),
@@ -361,7 +365,7 @@ impl Connection {
     }
 
     fn take_logs(&mut self, call: &mut OpenCall) -> String {
-        if self.is_shared { call.logs.take_text() } else { self.output.take_text() }
+        if call.is_alone { self.output.take_text() } else { call.logs.take_text() }
     }
 }
 

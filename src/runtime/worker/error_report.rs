@@ -72,7 +72,7 @@ impl ErrorReport {
     }
 
     /// Words a failed import for the skill's author. `entry` is the file that was imported.
-    pub fn into_diagnostic(self, entry: &str, logs: &str) -> Diagnostic {
+    pub fn into_diagnostic(self, entry: &str, is_python: bool, logs: &str) -> Diagnostic {
         let printed = MODULE_POSITION.captures(logs).map(|position| {
             let name = percent_encoding::percent_decode_str(&position[1]).decode_utf8_lossy().into_owned();
             (if entry.ends_with(&format!("/{name}")) { entry.into() } else { name }, position[2].parse().ok())
@@ -81,7 +81,7 @@ impl ErrorReport {
         if let Some(module) = self.module {
             let hint = match () {
                 () if module.starts_with('.') => "add the file to the skill, or correct its path",
-                () if entry.ends_with(".py") => "list its package in a requirements.txt beside the manifest",
+                () if is_python => "list its package in a requirements.txt beside the manifest",
                 () => "list its package under `dependencies` in a package.json beside the manifest",
             };
             let message = format!("the module `{module}` is not installed");
@@ -93,7 +93,7 @@ impl ErrorReport {
             _ if exception == "PermissionError" || self.message.contains("EACCES") => {
                 "the sandbox allows only the skill's own directories and what its `permissions` list"
             }
-            _ => "code outside `run` runs at import, with no arguments or secrets; correct it or move it into `run`",
+            _ => "code outside functions runs at import, with only the declared `secrets` as variables",
         });
         let message = if exception.is_empty() { self.message } else { format!("{exception}: {}", self.message) };
         Diagnostic::error("import-failed", message).at(file, line).hint(hint)

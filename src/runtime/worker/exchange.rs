@@ -34,7 +34,7 @@ const CANCEL_GRACE: Duration = Duration::from_millis(500);
 /// Returns `None` if the worker died before it had read the call, which can then go to another.
 pub async fn run(permit: Permit, skill: &Skill, attempt: &Attempt<'_>, limits: &Limits) -> Option<Outcome> {
     let worker = permit.worker().clone();
-    let mut exchange = Exchange { skill, unfinished: Some((worker.send(attempt), permit)), worker };
+    let mut exchange = Exchange { skill, unfinished: Some((worker.send(skill, attempt), permit)), worker };
     let Some((ending, logs)) = exchange.wait_for_end(attempt, limits).await else {
         return Some(Box::pin(exchange.time_out(attempt)).await);
     };
@@ -150,7 +150,7 @@ impl Exchange<'_> {
     /// call's code has stopped, if only because the worker has been killed.
     fn wait_for_stop_in_background(&mut self) -> JoinHandle<()> {
         let (mut call, mut permit) = self.take_unfinished();
-        let grace = if self.worker.ready.cancels { CANCEL_GRACE } else { Duration::ZERO };
+        let grace = if self.worker.can_cancel(self.skill) { CANCEL_GRACE } else { Duration::ZERO };
         permit.suspend_worker();
         tokio::spawn(async move {
             match timeout(grace, call.ended()).await {

@@ -1,4 +1,4 @@
-//! The gateway's handle on one worker: a warm Python or Node process that has imported one skill.
+//! The gateway's handle on one worker: a warm Python or Node process that has imported one skill or collection.
 
 use std::{
     path::Path,
@@ -18,6 +18,7 @@ use super::{
     connection::{CallEvent, Connection, Ending, Request},
     error_report::ErrorReport,
     protocol::{self, AnswerKind, CallId, MessageKind, Ready, WorkerMessage},
+    start::WorkerStart,
     usage::{Fitness, UsageWatch, WatchedWorker},
 };
 use crate::{
@@ -30,9 +31,6 @@ use crate::{
     },
     skill::{Diagnostic, Run, Skill},
 };
-
-/// Starts the Python runner. The last argument is the runners' directory.
-const PYTHON_MAIN: &str = "import sys; sys.path.append(sys.argv.pop()); import skillgate_worker as w; w.main()";
 
 /// Dropping a worker kills its process group.
 pub struct Worker {
@@ -68,41 +66,26 @@ pub struct SentCall {
 }
 
 impl Worker {
-    /// Starts a worker and waits until it has imported the skill. `project` is `None` for the import check, whose
-    /// worker has no project's data and must not be given calls.
-    pub async fn start(launcher: &Launcher, skill: &Arc<Skill>, project: Option<&str>) -> Result<Self, StartError> {
+    /// Starts a worker and waits until it has imported the skill.
+    pub async fn start(launcher: &Launcher, skill: &Arc<Skill>, start: WorkerStart<'_>) -> Result<Self, StartError> {
         // The disk is looked at first too, since a start that fails gives back the little room that it had found.
         let is_disk_full = || FreeSpace::at(&launcher.config.state_dir).is_full();
         let was_disk_full = is_disk_full();
-        let started = Self::launch(launcher, skill, project).await;
+        let started = Self::launch(launcher, skill, start).await;
         started.map_err(|error| StartError { is_disk_full: was_disk_full || is_disk_full(), ..error })
     }
 
-    async fn launch(launcher: &Launcher, skill: &Arc<Skill>, project: Option<&str>) -> Result<Self, StartError> {
-        let launch = launcher.launch(skill, project).await?;
-        let (runners, calls_per_worker) = (&launcher.dirs.runners, skill.calls_per_worker.to_string());
-        let kind = if skill.is_possible_write() { "write" } else { "read" };
-        let (mut command, entry);
-        match &skill.run {
-            Run::Python(file) => {
-                (command, entry) = (launch.command(launch.python()?), file);
-                command.args(["-I", "-B", "-u", "-X", "utf8", "-c", PYTHON_MAIN]);
-                command.arg(entry).args([&calls_per_worker, kind]).arg(runners);
-            }
-            Run::Node(file) => {
-                (command, entry) = (launch.command(launch.node()?), file);
-                command.arg(runners.join("worker.cjs")).arg(entry).args([&calls_per_worker, kind]);
-            }
-            _ => unreachable!("only Python and Node skills have workers"),
-        }
+    async fn launch(launcher: &Launcher, skill: &Arc<Skill>, start: WorkerStart<'_>) -> Result<Self, StartError> {
+        let launch = launcher.launch(skill, start.project).await?;
+        let command = start.command(&launch, skill, &launcher.dirs.runners)?;
         let (config, data_dir) = (&launcher.config, launch.data_dir.to_string_lossy().into());
         let temporary_dir = launch.temporary_dir().into();
-        let mut connection =
-            Connection::open(launch, command, &config.limits, skill.calls_per_worker > 1).map_err(cannot_start)?;
-        let ready = wait_until_ready(&mut connection, entry, config.workers.start_timeout).await?;
+        let has_writes = skill.worker_group().map_or(skill.is_possible_write(), |group| group.has_possible_writes);
+        let mut connection = Connection::open(launch, command, &config.limits, has_writes).map_err(cannot_start)?;
+        let ready = wait_until_ready(&mut connection, skill, config.workers.start_timeout).await?;
         let ((requests, received), killer) = (unbounded_channel(), connection.killer.clone());
         tokio::spawn(connection.serve(received));
-        let (project, pid, heap_limit) = (project.unwrap_or_default(), killer.pid(), ready.heap_limit);
+        let (project, pid, heap_limit) = (start.project.unwrap_or_default(), killer.pid(), ready.heap_limit);
         let usage = UsageWatch::start(WatchedWorker { skill, project, pid, temporary_dir, heap_limit }, config);
         Ok(Self { requests, killer, calls_sent: 0.into(), data_dir, usage, ready })
     }
@@ -112,14 +95,21 @@ impl Worker {
         self.usage.fitness()
     }
 
-    pub fn send(&self, attempt: &Attempt) -> SentCall {
+    /// Whether the worker can stop a call of this skill and show that it has. If not, a timeout always retires it.
+    pub fn can_cancel(&self, skill: &Skill) -> bool {
+        match (&skill.run, &skill.function) {
+            (Run::Node(_), _) => !skill.is_possible_write(),
+            (_, Some(function)) => function.is_async,
+            (_, None) => self.ready.is_async,
+        }
+    }
+
+    pub fn send(&self, skill: &Skill, attempt: &Attempt) -> SentCall {
         let (id, (sender, events)) = (self.calls_sent.fetch_add(1, Ordering::Relaxed) + 1, unbounded_channel());
-        let line = protocol::call_line(id, attempt, self.ready.context.then_some(&self.data_dir));
-        if self
-            .requests
-            .send(Request::Call { id, line, events: sender.clone(), memory: attempt.host.memory().clone() })
-            .is_err()
-        {
+        let takes_context = skill.function.as_ref().map_or(self.ready.takes_context, |it| it.takes_context);
+        let line = protocol::call_line(id, skill, attempt, takes_context.then_some(&self.data_dir));
+        let (memory, is_alone) = (attempt.host.memory().clone(), skill.calls_per_worker == 1);
+        if self.requests.send(Request::Call { id, line, is_alone, events: sender.clone(), memory }).is_err() {
             _ = sender.send(CallEvent::Ended { ending: Ending::Undelivered, logs: String::new() });
         }
         let sent_at = Instant::now();
@@ -190,13 +180,13 @@ impl SentCall {
     }
 }
 
-async fn wait_until_ready(connection: &mut Connection, entry: &Path, limit: Duration) -> Result<Ready, StartError> {
-    let entry = entry.to_string_lossy();
+async fn wait_until_ready(connection: &mut Connection, skill: &Skill, limit: Duration) -> Result<Ready, StartError> {
+    let entry = skill.entry().unwrap_or(Path::new("")).to_string_lossy();
     let Ok(line) = timeout(limit, connection.first_line()).await else {
         let limit = humantime::format_duration(limit);
         let diagnostic = Diagnostic::error("import-timeout", format!("importing it takes more than {limit}"))
             .at(entry, None)
-            .hint("move slow work into `run`, or raise the `workers.start_timeout` setting");
+            .hint("move slow work into a function, or raise the `workers.start_timeout` setting");
         return Err(StartError { logs: connection.take_output(), ..diagnostic.into() });
     };
     let message = line.as_ref().and_then(|line| WorkerMessage::parse(&line.bytes));
@@ -209,6 +199,6 @@ async fn wait_until_ready(connection: &mut Connection, entry: &Path, limit: Dura
     let how_it_ended = connection.describe_exit().await;
     let logs = connection.take_output();
     let report = report.unwrap_or_else(|| ErrorReport::from_exit(&how_it_ended, &logs));
-    let diagnostic = report.into_diagnostic(&entry, &logs);
+    let diagnostic = report.into_diagnostic(&entry, matches!(skill.run, Run::Python(_)), &logs);
     Err(StartError { logs, ..diagnostic.into() })
 }

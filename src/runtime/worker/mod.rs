@@ -9,6 +9,7 @@ mod import_check;
 mod lines;
 pub mod pool;
 mod protocol;
+mod start;
 mod usage;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use super::{launch::Launcher, not_started};
 use crate::{
     executor::{Attempt, Executor, Outcome},
     skill::{Diagnostic, Skill},
+    trust::Grants,
 };
 
 /// A call holds its slot while its claim and its outcome are committed, which takes far longer than a quick call does.
@@ -34,8 +36,8 @@ pub struct WorkerExecutor {
 }
 
 impl WorkerExecutor {
-    pub fn new(launcher: Arc<Launcher>, pools: Arc<Pools>) -> Self {
-        Self { import_checks: ImportChecks::new(launcher.clone()), launcher, pools }
+    pub fn new(launcher: Arc<Launcher>, pools: Arc<Pools>, grants: Arc<Grants>) -> Self {
+        Self { import_checks: ImportChecks::new(launcher.clone(), grants), launcher, pools }
     }
 
     /// Gets a worker and calls it. A call that certainly did not reach the skill asks for another worker, within the
@@ -65,7 +67,7 @@ impl Executor for WorkerExecutor {
     fn prepare<'a>(&'a self, skill: &'a Arc<Skill>) -> BoxFuture<'a, Vec<Diagnostic>> {
         Box::pin(async move {
             let mut diagnostics = self.launcher.sandbox.check(skill);
-            diagnostics.extend(self.import_checks.check(skill).await.err());
+            diagnostics.extend(self.import_checks.check(skill).await);
             diagnostics
         })
     }

@@ -2,26 +2,28 @@
 //!
 //! Messages are lines on two pipes, so nothing that the skill prints can disturb them. The worker reads `KIND ID JSON`
 //! from its descriptor 4, and writes `KIND ID NUMBER JSON` to its descriptor 3. `ID` names a call, and is 0 before the
-//! first. A worker is sent no more calls at once than its skill's `calls_per_worker`, and may answer in any order.
+//! first. A worker is sent no more calls at once than it has places, and may answer in any order.
 //!
 //! | From | Kind | Number | JSON |
 //! |---|---|---|---|
-//! | worker | `ready` | 0 | `{context, cancels, heap_limit}`: see [`Ready`] |
+//! | worker | `ready` | 0 | see [`Ready`] |
 //! | worker | `broken` | 0 | an error report: the skill does not import |
-//! | gateway | `call` | | `{arguments, context}` |
+//! | gateway | `alone`, `read` or `write` | | a call: `{arguments, context}`, and for a collection `{function, is_async}` |
 //! | worker | `log` | 0 | not JSON, but what the call printed, in hexadecimal |
 //! | worker | `call` | counts the nested calls | `{skill, arguments}`: `context.call` |
 //! | gateway | `reply` | | `{number, envelope}` |
 //! | worker | `result` | microseconds spent | what `run` returned |
 //! | worker | `raised` | the same | an error report, with the `chains` of exceptions behind it: `run` threw |
 //! | worker | `unusable` | the same | an error report: `run` returned something with no JSON form |
+//! | worker | `invalid` | the same | `[[path, message], ...]`: the function's own types refuse the arguments |
 //! | gateway | `cancel` | | null: nobody waits for the call any more |
 //! | worker | `stopped` | 0 | null: nothing that the cancelled call started runs any more |
 //!
-//! A worker that serves one call at a time sends no `log` and gets no `cancel`. Its output is its call's logs, and it
-//! is killed to stop that call.
+//! A call that is `alone` has the worker to itself, because its skill's `calls_per_worker` is 1. It sends no `log` and
+//! gets no `cancel`. The worker's output is its logs, and the worker is killed to stop it.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::error_report::ErrorReport;
 use crate::{
@@ -33,6 +35,8 @@ use crate::{
         context::ProcessContext,
         output::{self, exception},
     },
+    schema,
+    skill::Skill,
     task::off_async_threads,
 };
 
@@ -42,12 +46,15 @@ pub const MAX_NESTED_CALLS: usize = 32;
 /// Names a call among those of its worker.
 pub type CallId = u64;
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct Ready {
     /// Whether the skill's `run` takes a context. If it does not, none is sent.
-    pub context: bool,
-    /// Whether the worker can stop a call and show that it has. If it cannot, a timeout always retires it.
-    pub cancels: bool,
+    pub takes_context: bool,
+    /// Whether Python runs `run` as a task, which can be cancelled, rather than on a thread.
+    pub is_async: bool,
+    /// The module's functions, if the worker was asked to describe them.
+    pub functions: Value,
     /// The most bytes that Node lets its heap take. Python has no such limit.
     pub heap_limit: Option<u64>,
 }
@@ -76,6 +83,7 @@ pub enum AnswerKind {
     Result,
     Raised,
     Unusable,
+    Invalid,
 }
 
 impl<'a> WorkerMessage<'a> {
@@ -89,6 +97,7 @@ impl<'a> WorkerMessage<'a> {
             b"result" => MessageKind::Answer(AnswerKind::Result),
             b"raised" => MessageKind::Answer(AnswerKind::Raised),
             b"unusable" => MessageKind::Answer(AnswerKind::Unusable),
+            b"invalid" => MessageKind::Answer(AnswerKind::Invalid),
             b"stopped" => MessageKind::Stopped,
             _ => return None,
         };
@@ -115,20 +124,31 @@ impl AnswerKind {
                 output::failed(report.into_failure(), may_have_run)
             }
             Self::Unusable => Outcome::unusable(output::unusable(report()?.message)),
+            Self::Invalid => Outcome::not_started(schema::refusal(serde_json::from_slice(json).ok()?)),
         })
     }
 }
 
 /// With no `data_dir`, no context is sent.
-pub fn call_line(id: CallId, attempt: &Attempt, data_dir: Option<&str>) -> Vec<u8> {
+pub fn call_line(id: CallId, skill: &Skill, attempt: &Attempt, data_dir: Option<&str>) -> Vec<u8> {
     #[derive(Serialize)]
     struct Call<'a> {
         arguments: &'a JsonText,
         #[serde(skip_serializing_if = "Option::is_none")]
         context: Option<ProcessContext<'a>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        function: Option<&'a str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        is_async: Option<bool>,
     }
     let context = data_dir.map(|data_dir| ProcessContext { context: attempt.context, data_dir });
-    line("call", id, Call { arguments: attempt.arguments, context }, attempt.arguments.size())
+    let (function, is_async) = skill.function.as_ref().map(|function| (&*function.name, function.is_async)).unzip();
+    let kind = match skill.calls_per_worker {
+        1 => "alone",
+        _ if skill.is_possible_write() => "write",
+        _ => "read",
+    };
+    line(kind, id, Call { arguments: attempt.arguments, context, function, is_async }, attempt.arguments.size())
 }
 
 pub fn reply_line(id: CallId, number: u64, envelope: &Envelope) -> Vec<u8> {

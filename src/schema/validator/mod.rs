@@ -2,6 +2,7 @@
 
 mod equality;
 mod keywords;
+mod local_time;
 mod representation;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use std::collections::HashSet;
 use jsonschema::{Draft, ValidationError, error::ValidationErrorKind};
 use serde_json::Value;
 
+pub use self::local_time::FORMAT as LOCAL_TIME_FORMAT;
 use self::representation::{Metered, Reading};
 use super::{
     instance::Instance,
@@ -41,7 +43,8 @@ impl Validator {
         let mut options = jsonschema::options_for::<Metered>()
             .with_draft(Draft::Draft202012)
             .offline()
-            .should_validate_formats(checks_formats);
+            .should_validate_formats(checks_formats)
+            .with_format(local_time::FORMAT, local_time::is_valid);
         for name in UNCHECKED_FORMATS.split(' ') {
             options = options.with_format(name, |_| true);
         }
@@ -55,7 +58,7 @@ impl Validator {
         if values_of("pattern").filter_map(Value::as_str).any(pattern::backtracks) {
             options = options.with_keyword("pattern", |_, source, _| keywords::pattern(source));
         }
-        Ok(Self { compiled: options.build(schema)?, keys: KeyRules::of(&subschemas)? })
+        Ok(Self { compiled: options.build(&local_time::apply(schema, &subschemas))?, keys: KeyRules::of(&subschemas)? })
     }
 
     pub fn is_valid(&self, instance: Instance) -> bool {

@@ -138,7 +138,8 @@ fn locate(skill: &Skill, field: &str, found: &str) -> Option<(String, Option<usi
         }
         keyed = keyed.or(key.map(|index| (file.to_string(), Some(index + 1))));
     }
-    keyed.or_else(|| manifests.first().map(|(file, _)| (file.to_string(), None)))
+    let in_code = skill.function.as_ref().map(|function| function.location.clone());
+    in_code.or(keyed).or_else(|| manifests.first().map(|(file, _)| (file.to_string(), None)))
 }
 
 fn in_document(skill: &Skill, rule: InjectionRule, file: &str, text: &str) -> Option<Diagnostic> {

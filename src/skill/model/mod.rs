@@ -1,5 +1,6 @@
 //! The types that describe a loaded skill, whichever layout its manifest has.
 
+mod function;
 mod pipeline;
 mod sensitive_path;
 
@@ -15,6 +16,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 pub use self::{
+    function::{Collection, Function, WorkerGroup, WorkerUse},
     pipeline::{INPUT, Pipeline, Step},
     sensitive_path::SensitivePath,
 };
@@ -61,11 +63,15 @@ pub struct Skill {
     /// Whether the skill shares one `data_dir` with the others that set this and have the same first part of the name.
     pub shared_data: bool,
     pub run: Run,
+    /// Set for a member of a collection, whose `run` names the module.
+    pub function: Option<Function>,
     pub links: Links,
     pub snapshot: Arc<Snapshot>,
 }
 
 impl Skill {
+    pub const DEFAULT_PERMISSIONS: Permissions = Permissions { network: true, read: Vec::new(), write: Vec::new() };
+
     /// Creates a skill that has the default for every optional key, and no revision or files yet.
     pub fn new(name: &str, description: &str, parameters: Parameters, run: Run) -> Self {
         Self {
@@ -97,9 +103,10 @@ impl Skill {
             requires_state: Vec::new(),
             ignored_lints: Vec::new(),
             secrets: Vec::new(),
-            permissions: Permissions { network: true, read: Vec::new(), write: Vec::new() },
+            permissions: Self::DEFAULT_PERMISSIONS,
             shared_data: false,
             run,
+            function: None,
             links: Links::default(),
             snapshot: Arc::default(),
         }
@@ -121,7 +128,31 @@ impl Skill {
     }
 
     pub fn runs_in_workers(&self) -> bool {
-        matches!(self.run, Run::Python(_) | Run::Node(_))
+        self.entry().is_some()
+    }
+
+    /// What the skill's workers import, if it has workers.
+    pub fn entry(&self) -> Option<&Path> {
+        if let Run::Python(entry) | Run::Node(entry) = &self.run { Some(entry) } else { None }
+    }
+
+    /// The group of a collection's members whose workers this skill shares.
+    pub fn worker_group(&self) -> Option<&WorkerGroup> {
+        self.function.as_ref().map(|function| &*function.workers)
+    }
+
+    /// Skills that have the same id share their workers.
+    pub fn workers_id(&self) -> &str {
+        self.worker_group().map_or(&self.revision, |group| &group.id)
+    }
+
+    /// The most calls that one of the skill's workers serves at once, of all the skills that share it.
+    pub fn worker_places(&self) -> usize {
+        self.worker_group().map_or(self.calls_per_worker, |group| group.places.max(1))
+    }
+
+    pub fn worker_use(&self) -> WorkerUse {
+        WorkerUse { concurrency: self.concurrency, calls_per_worker: self.calls_per_worker }
     }
 
     pub fn pipeline(&self) -> Option<&Pipeline> {
@@ -287,8 +318,16 @@ impl Language {
             "py" => Some(Self::Python),
             "sh" | "bash" => Some(Self::Shell),
             "js" | "mjs" | "cjs" => Some(Self::Node),
-            _ => None,
+            _ => Self::is_typescript(file).then_some(Self::Node),
         }
+    }
+
+    /// A file of declarations has no code to run.
+    pub fn is_typescript(file: &str) -> bool {
+        [".ts", ".mts", ".cts"]
+            .iter()
+            .filter_map(|extension| file.strip_suffix(extension))
+            .any(|it| !it.ends_with(".d"))
     }
 }
 

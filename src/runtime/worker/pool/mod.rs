@@ -16,6 +16,7 @@ mod process_pool;
 mod refusal;
 mod required_files;
 mod scheduler;
+mod skill_record;
 #[cfg(test)]
 mod tests;
 
@@ -32,7 +33,7 @@ use required_files::RequiredFiles;
 use scheduler::{BalanceActions, PoolLimits, Released, Requested, Scheduler, WorkerToStart};
 use tokio::sync::Notify;
 
-use super::{handle::Worker, usage::Fitness};
+use super::{handle::Worker, start::WorkerStart, usage::Fitness};
 use crate::{executor::Attempt, json::JsonText, runtime::launch::Launcher, skill::Skill};
 
 /// How often the balancer runs while calls wait.
@@ -91,8 +92,8 @@ impl Pools {
         attempt: &Attempt<'_>,
         kind: ProcessKind,
     ) -> Result<Permit, PoolRefusal> {
-        let key =
-            PoolKey { skill, project: attempt.context.project, nesting_level: attempt.host.nesting_level(), kind };
+        let (project, nesting_level) = (attempt.context.project, attempt.host.nesting_level());
+        let key = PoolKey { skill, project, nesting_level, kind, secrets: attempt.context.secrets };
         let (runs_alone, now) = (attempt.crashes >= CRASHES_BEFORE_RUNNING_ALONE, Instant::now());
         let requested = self.scheduler().request(key, attempt.arguments, runs_alone, now)?;
         let mut permit = match requested {
@@ -144,8 +145,9 @@ impl Pools {
         }
     }
 
-    async fn start_worker(self: Arc<Self>, WorkerToStart { pool, skill, project }: WorkerToStart) {
-        let started = Worker::start(&self.launcher, &skill, Some(&project)).await;
+    async fn start_worker(self: Arc<Self>, WorkerToStart { pool, skill, project, secrets }: WorkerToStart) {
+        let start = WorkerStart { project: Some(&project), secrets: &secrets, describe: None };
+        let started = Worker::start(&self.launcher, &skill, start).await;
         if let Err(error) = &started {
             tracing::warn!(skill = skill.name, rule = error.diagnostic.rule, "a worker did not start");
         }

@@ -9,7 +9,8 @@ pub struct WorkerId(pub u64);
 pub struct PooledWorker<W> {
     pub id: WorkerId,
     pub worker: W,
-    /// A worker has `calls_per_worker` places. A call takes one, or all of them if it must run alone.
+    /// A call takes one place, or more if its skill allows fewer calls at once than another that shares the worker. It
+    /// takes all of them if it must run alone.
     pub taken_places: usize,
     /// How many places may be taken. It is less than `calls_per_worker` while more calls could take it past a limit.
     pub open_places: usize,

@@ -1,10 +1,11 @@
-//! One pool: the processes of one revision for one project, and the calls that wait for them.
+//! One pool: the processes of one revision for one project, and the calls that wait for them. The members of a
+//! collection that have the same grants share one.
 //!
 //! A pool knows how many processes it would like. The scheduler decides how many it gets.
 
 use std::{
     cmp::Reverse,
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,6 +19,7 @@ use super::{
     pooled_worker::{PooledWorker, WorkerId},
     refusal::PoolRefusal,
     required_files::RequiredFiles,
+    skill_record::SkillRecord,
 };
 use crate::{
     runtime::worker::{handle::StartError, usage::Fitness},
@@ -54,6 +56,8 @@ pub struct PoolKey<'a> {
     /// How many workers above the call are waiting for it.
     pub nesting_level: usize,
     pub kind: ProcessKind,
+    /// A worker has these in its variables from its start, so a secret that is rotated needs new workers.
+    pub secrets: &'a BTreeMap<String, String>,
 }
 
 /// What a call holds of its pool, until `Scheduler::release`.
@@ -64,6 +68,8 @@ pub struct Place {
     pub worker: Option<WorkerId>,
     /// How many of the worker's places the call takes.
     size: usize,
+    /// The position of the call's skill among the pool's `records`.
+    pub record: usize,
     is_cancelled: bool,
 }
 
@@ -81,8 +87,12 @@ pub enum Departure {
 /// `W` is a worker, and `A` is what a queued call is sent when its wait ends. The pool looks inside neither.
 pub struct ProcessPool<W, A> {
     pub id: PoolId,
+    /// Of the skills that share the pool, this is the one that called first.
     pub skill: Arc<Skill>,
     pub project: String,
+    pub secrets: BTreeMap<String, String>,
+    /// Whether the latest call of this skill and project came with other secrets. The pool then keeps no idle workers.
+    has_old_secrets: bool,
     pub nesting_level: usize,
     pub kind: ProcessKind,
     /// Whether the catalog still has this revision. If not, the pool keeps no idle workers.
@@ -96,8 +106,9 @@ pub struct ProcessPool<W, A> {
     pub starting: usize,
     pub queue: VecDeque<QueuedCall<A>>,
     last_assigned_at: Instant,
-    pub speed: CallSpeed,
-    pub crashes: CrashBackoff,
+    /// The speed of all its calls together, which says whether it should grow.
+    speed: CallSpeed,
+    pub records: Vec<SkillRecord>,
     /// Set while the latest attempt to start a worker has failed.
     start_failure: Option<StartFailure>,
     leak: KnownLeak,
@@ -118,6 +129,9 @@ pub struct QueuedCall<A> {
     pub reply: oneshot::Sender<Result<A, PoolRefusal>>,
     /// How many places of one worker it needs.
     pub size: usize,
+    /// How many it needs by its skill's `calls_per_worker`, which is less if it only tries to run alone after a crash.
+    pub own_size: usize,
+    pub record: usize,
 }
 
 /// A place for a call that was queued.
@@ -154,6 +168,8 @@ impl<W: Clone, A> ProcessPool<W, A> {
             id,
             skill: key.skill.clone(),
             project: key.project.into(),
+            secrets: key.secrets.clone(),
+            has_old_secrets: false,
             nesting_level: key.nesting_level,
             kind: key.kind,
             is_live: true,
@@ -165,7 +181,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
             queue: VecDeque::new(),
             last_assigned_at: now,
             speed: CallSpeed::default(),
-            crashes: CrashBackoff::default(),
+            records: Vec::new(),
             start_failure: None,
             leak: KnownLeak::default(),
         }
@@ -199,7 +215,15 @@ impl<W: Clone, A> ProcessPool<W, A> {
     }
 
     pub fn serves(&self, skill: &Skill) -> bool {
-        self.skill.revision == skill.revision && self.skill.name == skill.name
+        self.skill.workers_id() == skill.workers_id() && (skill.function.is_some() || self.skill.name == skill.name)
+    }
+
+    /// The position of a skill among `records`, to which it is added if it is new here.
+    pub fn record_of(&mut self, skill: &Skill) -> usize {
+        self.records.iter().position(|record| record.name == skill.name).unwrap_or_else(|| {
+            self.records.push(SkillRecord { name: skill.name.clone(), ..SkillRecord::default() });
+            self.records.len() - 1
+        })
     }
 
     /// Whether a new call with this key belongs here. No call does once the pool has lost its files.
@@ -207,6 +231,10 @@ impl<W: Clone, A> ProcessPool<W, A> {
         if !self.serves(key.skill)
             || (&*self.project, self.nesting_level, self.kind) != (key.project, key.nesting_level, key.kind)
         {
+            return false;
+        }
+        self.has_old_secrets = self.kind == ProcessKind::Worker && self.secrets != *key.secrets;
+        if self.has_old_secrets {
             return false;
         }
         if let FilesStatus::Present(files) = &mut self.files
@@ -218,20 +246,26 @@ impl<W: Clone, A> ProcessPool<W, A> {
     }
 
     /// Takes `size` places in the least busy worker that has them. Among equals it is the one that was used last, so
-    /// that spare ones reach their idle timeout.
-    pub fn take_place(&mut self, size: usize, now: Instant) -> Option<(Place, W)> {
+    /// that spare ones reach their idle timeout. A collection fills the busiest worker instead, so that whole ones stay
+    /// free for its members that run alone.
+    pub fn take_place(&mut self, size: usize, record: usize, now: Instant) -> Option<(Place, W)> {
+        let (fills_busiest, places) = (self.skill.function.is_some(), self.skill.worker_places());
+        let rank = |taken: usize| if fills_busiest { places.saturating_sub(taken) } else { taken };
         let with_room = self.workers.iter_mut().filter(|worker| worker.has_room_for(size));
-        let worker = with_room.min_by_key(|it| (it.taken_places, Reverse(it.last_used)))?;
+        let worker = with_room.min_by_key(|it| (rank(it.taken_places), Reverse(it.last_used)))?;
         worker.taken_places += size;
         self.last_assigned_at = now;
-        Some((Place { pool: self.id, worker: Some(worker.id), size, is_cancelled: false }, worker.worker.clone()))
+        Some((
+            Place { pool: self.id, worker: Some(worker.id), size, record, is_cancelled: false },
+            worker.worker.clone(),
+        ))
     }
 
     /// Gives the free places in workers to the queued calls, in their order.
     pub fn assign_places(&mut self, now: Instant) -> Vec<Assignment<W, A>> {
         let mut assignments = Vec::new();
         while let Some(call) = self.pop_call() {
-            let Some((place, worker)) = self.take_place(call.size, now) else {
+            let Some((place, worker)) = self.take_place(call.size, call.record, now) else {
                 self.queue.push_front(call);
                 break;
             };
@@ -242,11 +276,11 @@ impl<W: Clone, A> ProcessPool<W, A> {
 
     /// Lets the first queued call start a process of its own.
     pub fn assign_one_shot(&mut self, now: Instant) -> Option<Assignment<W, A>> {
-        let QueuedCall { reply, size, .. } = self.pop_call()?;
+        let QueuedCall { reply, size, record, .. } = self.pop_call()?;
         self.one_shots += 1;
         self.last_assigned_at = now;
         Some(Assignment {
-            place: Place { pool: self.id, worker: None, size, is_cancelled: false },
+            place: Place { pool: self.id, worker: None, size, record, is_cancelled: false },
             worker: None,
             reply,
         })
@@ -270,7 +304,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
                     self.files = FilesStatus::Present(files);
                 }
                 self.workers_made += 1;
-                let open_places = self.leak.safe_calls_when_new(now).unwrap_or(self.skill.calls_per_worker);
+                let open_places = self.leak.safe_calls_when_new(now).unwrap_or(self.skill.worker_places());
                 self.workers.push(PooledWorker::new(WorkerId(self.workers_made), worker, open_places, now));
             }
             Err(error) => {
@@ -289,23 +323,30 @@ impl<W: Clone, A> ProcessPool<W, A> {
             worker.cancelled_calls += 1;
             place.is_cancelled = true;
         }
+        self.record_no_answer(*place);
+    }
+
+    fn record_no_answer(&mut self, place: Place) {
         self.speed.record_no_answer();
+        self.records[place.record].speed.record_no_answer();
     }
 
     /// Takes a place back, and retires its worker if that is unfit, worn out or spare.
     pub fn free_place(&mut self, place: Place, departure: Departure, fitness: Fitness, now: Instant) {
-        self.leak.learn(fitness, self.skill.calls_per_worker, now);
-        let open_places = self.leak.safe_calls(fitness, now).min(self.skill.calls_per_worker);
+        self.leak.learn(fitness, self.skill.worker_places(), now);
+        let open_places = self.leak.safe_calls(fitness, now).min(self.skill.worker_places());
         let retires = match departure {
             Departure::Answered(busy) => {
-                self.crashes = CrashBackoff::default();
+                let record = &mut self.records[place.record];
+                record.crashes = CrashBackoff::default();
+                record.speed.record(busy);
                 self.speed.record(busy);
                 // While calls are queued, no worker is ever idle, so the idle timeout would not remove the spare ones.
                 self.speed.is_time_to_shrink() && self.serving() > QUICK_SKILL_WORKERS && !self.queue.is_empty()
             }
             Departure::Unused => false,
             Departure::Unanswered => {
-                self.speed.record_no_answer();
+                self.record_no_answer(place);
                 true
             }
         };
@@ -323,7 +364,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
     /// How many more processes the queued calls justify.
     pub fn wanted_processes(&self, now: Instant) -> usize {
         let Some(first) = self.queue.front() else { return 0 };
-        let (places, waited) = (self.skill.calls_per_worker, now.saturating_duration_since(first.since));
+        let (places, waited) = (self.skill.worker_places(), now.saturating_duration_since(first.since));
         // A cancelled call mostly stops at once, so for a moment its worker's free places are still counted on.
         let suspended = self.workers.iter().filter(|worker| worker.is_suspended() && waited <= LONG_STALL);
         let expected = self.starting * places + suspended.map(|worker| places - worker.taken_places).sum::<usize>();
@@ -356,7 +397,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
         self.queue.retain(|call| !call.is_cancelled());
         let waited_long =
             self.queue.iter_mut().take_while(|call| now.saturating_duration_since(call.since) > LONE_WAIT);
-        waited_long.for_each(|call| call.size = 1);
+        waited_long.for_each(|call| call.size = call.own_size);
         if let (0, Some((error, retry_after))) = (self.serving(), self.start_pause(now)) {
             let error = error.clone();
             self.queue
@@ -364,7 +405,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
                 .for_each(|call| call.refuse(PoolRefusal::StartFailed { error: error.clone(), retry_after }));
         }
         // The calls that a pool's first worker is importing for are bounded by `workers.start_timeout` instead.
-        let exempt = if self.is_in_use() { 0 } else { self.starting * self.skill.calls_per_worker };
+        let exempt = if self.is_in_use() { 0 } else { self.starting * self.skill.worker_places() };
         let waited_for_worker = self.kind == ProcessKind::Worker;
         while self.queue.get(exempt).is_some_and(|call| now.saturating_duration_since(call.since) > queue_timeout) {
             self.queue
@@ -376,7 +417,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
 
     /// Takes out the workers that have been idle for too long, or all idle ones if the pool expects no more calls.
     pub fn take_expired(&mut self, idle_timeout: Duration, now: Instant) -> impl Iterator<Item = W> {
-        let is_obsolete = !self.is_live || matches!(self.files, FilesStatus::Lost);
+        let is_obsolete = !self.is_live || self.has_old_secrets || matches!(self.files, FilesStatus::Lost);
         let has_expired = move |last_used| is_obsolete || now.saturating_duration_since(last_used) > idle_timeout;
         self.workers.extract_if(.., move |it| it.is_idle() && has_expired(it.last_used)).map(|it| it.worker)
     }
@@ -389,7 +430,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
 
     /// Whether the pool has processes, queued calls, or recent failures that the next call must know of.
     pub fn is_needed(&self, now: Instant) -> bool {
-        let has_failed = self.crashes.has_recent_crash(now)
+        let has_failed = self.records.iter().any(|record| record.crashes.has_recent_crash(now))
             || self.start_failure.as_ref().is_some_and(|failure| failure.backoff.has_recent_failure(now))
             || self.leak.safe_calls_when_new(now).is_some();
         self.size() > 0 || !self.queue.is_empty() || self.is_live && has_failed

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     json::JsonText,
     runtime::worker::{handle::StartError, usage::Fitness},
-    skill::Skill,
+    skill::{Skill, WorkerUse},
 };
 
 /// The `workers` settings of the same names, and `calls.queue_timeout`.
@@ -81,12 +81,21 @@ pub struct WorkerToStart {
     pub pool: PoolId,
     pub skill: Arc<Skill>,
     pub project: String,
+    pub secrets: BTreeMap<String, String>,
 }
 
 /// The most processes that serve one pool. Shared workers start only when the others are full, so `concurrency` needs
 /// to allow few. It allows up to `per_skill` all the same, for the calls that must run alone.
+///
+/// Each member of a collection adds what it would get by itself, so that a slow one leaves workers for the others.
 pub fn pool_limit(skill: &Skill, per_skill: usize) -> usize {
-    skill.concurrency.map_or(per_skill, |calls| calls.div_ceil(skill.calls_per_worker).max(calls.min(per_skill)))
+    let limit = |&WorkerUse { concurrency, calls_per_worker }: &WorkerUse| {
+        concurrency.map_or(per_skill, |calls| calls.div_ceil(calls_per_worker).max(calls.min(per_skill)))
+    };
+    match skill.worker_group() {
+        Some(group) => group.members.iter().map(limit).fold(0, usize::saturating_add),
+        None => limit(&skill.worker_use()),
+    }
 }
 
 impl<W: Clone, A> Scheduler<W, A> {
@@ -114,17 +123,20 @@ impl<W: Clone, A> Scheduler<W, A> {
         }
         let expects_balance_soon = self.expects_balance_soon;
         let pool = self.find_or_create(key, now);
-        if let Some(retry_after) = pool.crashes.pause_for(arguments, now) {
+        let record = pool.record_of(key.skill);
+        if let Some(retry_after) = pool.records[record].crashes.pause_for(arguments, now) {
             return Err(PoolRefusal::Crashing { retry_after });
         }
-        let size = if runs_alone { key.skill.calls_per_worker } else { 1 };
+        let places = key.skill.worker_places();
+        let own_size = places.div_ceil(key.skill.calls_per_worker);
+        let size = if runs_alone { places } else { own_size };
         if pool.queue.is_empty()
-            && let Some((place, worker)) = pool.take_place(size, now)
+            && let Some((place, worker)) = pool.take_place(size, record, now)
         {
             return Ok(Requested::Placed(place, worker));
         }
         let (sender, reply) = oneshot::channel();
-        pool.queue.push_back(QueuedCall { since: now, reply: sender, size });
+        pool.queue.push_back(QueuedCall { since: now, reply: sender, size, own_size, record });
         // Only `balance` can serve a one-shot call, or a call whose pool has no worker that could come free.
         let balance_now = !expects_balance_soon || key.kind == ProcessKind::OneShot || pool.serving() == 0;
         self.expects_balance_soon = true;
@@ -161,12 +173,12 @@ impl<W: Clone, A> Scheduler<W, A> {
         }
     }
 
-    /// Counts a crash towards the pool's pause, once for each process. The place still has to be released.
+    /// Counts a crash towards its skill's pause, once for each process. The place still has to be released.
     pub fn record_crash(&mut self, place: Place, arguments: Option<&JsonText>, now: Instant) {
         if let Some(pool) = self.find(place.pool)
             && !pool.worker_of(place).is_some_and(|worker| std::mem::replace(&mut worker.has_crashed, true))
         {
-            pool.crashes.record(arguments, now);
+            pool.records[place.record].crashes.record(arguments, now);
         }
     }
 
@@ -182,9 +194,10 @@ impl<W: Clone, A> Scheduler<W, A> {
         pool.assign_places(now)
     }
 
-    /// Whether the speed of any pool of this skill passes a test.
+    /// Whether the speed of this skill in any of its pools passes a test.
     pub fn has_speed(&self, skill: &Skill, test: fn(&CallSpeed) -> bool) -> bool {
-        self.pools.iter().any(|pool| test(&pool.speed) && pool.serves(skill))
+        let mut records = self.pools.iter().filter(|pool| pool.serves(skill)).flat_map(|pool| &pool.records);
+        records.any(|record| test(&record.speed) && record.name == skill.name)
     }
 
     /// Marks which pools' revisions are live. The next `balance` takes the idle workers of the others.
@@ -273,7 +286,8 @@ impl<W: Clone, A> Scheduler<W, A> {
         match pool.kind {
             ProcessKind::Worker => {
                 pool.starting += 1;
-                actions.to_start.push(WorkerToStart { pool: pool.id, skill, project: pool.project.clone() });
+                let (project, secrets) = (pool.project.clone(), pool.secrets.clone());
+                actions.to_start.push(WorkerToStart { pool: pool.id, skill, project, secrets });
             }
             ProcessKind::OneShot => {
                 let Some(assignment) = pool.assign_one_shot(now) else { return false };

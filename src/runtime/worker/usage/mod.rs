@@ -105,7 +105,7 @@ impl UsageWatch {
         // With the sandbox off its settings limit nothing, but they still say how much a leak may cost.
         let memory_budget = settings.memory.as_u64().min(heap_limit.unwrap_or(u64::MAX));
         // Each call of a shared worker may be using threads of a pool, which need not have started in the warm-up.
-        let thread_budget = THREAD_BUDGET + 2 * (skill.calls_per_worker as u64 - 1);
+        let thread_budget = THREAD_BUDGET + 2 * (skill.worker_places() as u64 - 1);
         let gauges = [
             Gauge::new(Resource::Memory, usage.memory, memory_budget, limits.memory),
             Gauge::new(Resource::Threads, usage.threads, thread_budget, None),

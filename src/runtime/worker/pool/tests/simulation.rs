@@ -78,7 +78,14 @@ impl Target {
     }
 
     fn key(&self) -> PoolKey<'_> {
-        PoolKey { skill: &self.skill, project: &self.project, nesting_level: self.nesting_level, kind: self.kind }
+        static NO_SECRETS: BTreeMap<String, String> = BTreeMap::new();
+        PoolKey {
+            secrets: &NO_SECRETS,
+            skill: &self.skill,
+            project: &self.project,
+            nesting_level: self.nesting_level,
+            kind: self.kind,
+        }
     }
 }
 

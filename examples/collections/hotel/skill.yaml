@@ -1,0 +1,5 @@
+from: {python: hotel.py}
+negative_examples: [Find me a flight]
+expose:
+  "*": {readonly: true}
+  book: {readonly: false}

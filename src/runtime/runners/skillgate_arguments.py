@@ -1,0 +1,170 @@
+"""A function's parameters: their JSON Schema, and how a call's JSON becomes the types that they declare."""
+
+from __future__ import annotations
+
+import decimal
+import enum
+import inspect
+import json
+import typing
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Annotated, Any
+
+import skillgate_source
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from skillgate_call import InvalidArgumentsError, encode
+from skillgate_schemas import CONFIG, Schemas, core_parts, tidy_parameters
+
+MAX_VIOLATIONS = 20
+VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
+
+
+class UndescribableError(Exception):
+    def __init__(self, problem: str, hint: str) -> None:
+        super().__init__(problem)
+        self.hint = hint
+
+
+class Arguments:
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
+        self.function, self.signature = function, signature
+        self.takes_context = False
+        self.warnings: list[str] = []
+        # The type of each parameter that a model may send.
+        self.hints: dict[str, Any] = {}
+        for parameter in signature.parameters.values():
+            self.add(parameter)
+        kinds = {parameter.kind for parameter in signature.parameters.values()}
+        if kinds and not self.hints and kinds <= set(VARIADIC):
+            hint = "name its parameters or, if a decorator hides them, use `functools.wraps` there"
+            raise UndescribableError("it has only `*args` or `**kwargs`", hint)
+        # The fields are numbered, because a model cannot have one named `copy`, `_id` or `model_config`.
+        self.fields = {name: f"field_{number}" for number, name in enumerate(self.hints)}
+        self.model = model_of(function, {self.fields[name]: self.field(name, it) for name, it in self.hints.items()})
+        self.has_decimals = any(it.get("type") == "decimal" for it in core_parts(self.model.__pydantic_core_schema__))
+
+    def add(self, parameter: Parameter) -> None:
+        name, is_untyped = parameter.name, parameter.annotation is Parameter.empty
+        if parameter.kind is Parameter.VAR_KEYWORD or (parameter.kind is Parameter.VAR_POSITIONAL and is_untyped):
+            return
+        try:
+            hint, schema = describe_type(Any if is_untyped else parameter.annotation, self.function, self.schema_of)
+        except Exception as error:
+            annotation = parameter.annotation
+            written = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+            cause = f": {error}" if isinstance(error, (NameError, SyntaxError, TypeError)) else ""
+            problem = (
+                f"`{name}` has the type `{written}`, which has no JSON form{cause.splitlines()[0] if cause else ''}"
+            )
+            if name == "context":
+                self.takes_context = True
+            elif parameter.kind is Parameter.VAR_POSITIONAL or not is_required(parameter.default):
+                self.warnings.append(f"{problem}, so it always has its default")
+            else:
+                advice = "give it a type that JSON can hold, or a default, or leave the function out of `expose`"
+                raise UndescribableError(problem, advice) from error
+            return
+        # In `answer(question: str, context: str)` the word has its everyday sense.
+        if name == "context" and may_be_mapping(schema):
+            self.takes_context = True
+        else:
+            self.hints[name] = list[hint] if parameter.kind is Parameter.VAR_POSITIONAL else hint  # type: ignore[valid-type]
+
+    def schema_of(self, hint: Any) -> Any:
+        schema = model_of(self.function, {"value": (hint, ...)}).model_json_schema(False, schema_generator=Schemas)
+        return schema["properties"]["value"]
+
+    def field(self, name: str, hint: Any) -> tuple[Any, Any]:
+        parameter = self.signature.parameters[name]
+        if isinstance(parameter.default, FieldInfo):
+            hint = Annotated[hint, parameter.default]
+        is_optional = parameter.kind is Parameter.VAR_POSITIONAL or not is_required(parameter.default)
+        # The field's own default is never used, since an argument that was not sent is not passed.
+        default: dict[str, Any] = {"default": None, "default_factory": None} if is_optional else {}
+        return hint, Field(alias=name, validation_alias=name, validate_default=False, **default)
+
+    def schema(self, descriptions: dict[str, str]) -> dict[str, Any]:
+        """`descriptions` are those of the docstring, by parameter."""
+        schema = self.model.model_json_schema(schema_generator=Schemas)
+        for name, part in schema["properties"].items():
+            texts = (it for it in getattr(self.hints[name], "__metadata__", ()) if isinstance(it, str))
+            if description := part.get("description") or next(texts, None) or descriptions.get(name):
+                part["description"] = description
+            part.update(self.stable_default(name))
+        tidy_parameters(schema)
+        return schema
+
+    def stable_default(self, name: str) -> dict[str, Any]:
+        """The gateway sends a listed default with every call, so one such as `date.today()` must not be listed."""
+        default = self.signature.parameters[name].default
+        default = default.default if isinstance(default, FieldInfo) else default
+        is_enum = isinstance(default, enum.Enum)
+        listed = default.value if is_enum else str(default) if isinstance(default, decimal.Decimal) else default
+        try:
+            is_same = TypeAdapter(self.hints[name]).validate_json(encode(listed)) == default
+        except Exception:
+            return {}
+        is_stable = is_enum or skillgate_source.is_written_out(listed, self.function)
+        return {"default": listed} if is_same and is_stable else {}
+
+    def convert(self, sent: dict[str, Any], message: bytes, context: object) -> tuple[list[Any], dict[str, Any]]:
+        """Returns the positional and the keyword arguments of a call. `message` is the JSON that `sent` came in."""
+        try:
+            if self.has_decimals:
+                # A `Decimal` must have the digits that were sent, and not those of the nearest float.
+                exact = json.loads(message, parse_float=decimal.Decimal)["arguments"]
+                model = self.model.model_validate(exact, strict=False)
+            else:
+                model = self.model.model_validate_json(encode(sent))
+        except ValidationError as error:
+            found = error.errors(include_url=False)[:MAX_VIOLATIONS]
+            raise InvalidArgumentsError([([str(step) for step in it["loc"]], it["msg"]) for it in found]) from None
+        # A manifest's own `parameters` may declare further names, for `**kwargs`.
+        named = dict(sent)
+        for name, field in self.fields.items():
+            if name in sent and self.hints[name] is not Any:
+                named[name] = getattr(model, field)
+        if self.takes_context:
+            named["context"] = context
+        return self.bind(named)
+
+    def bind(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        parameters = self.signature.parameters.values()
+        has_more = any(it.kind is Parameter.VAR_POSITIONAL and named.get(it.name) for it in parameters)
+        positional: list[Any] = []
+        for parameter in parameters:
+            name, kind, default = parameter.name, parameter.kind, parameter.default
+            if isinstance(default, FieldInfo) and name not in named:
+                named[name] = default.get_default(call_default_factory=True)
+            if kind is Parameter.VAR_POSITIONAL:
+                positional += named.pop(name, ())
+            elif kind is Parameter.POSITIONAL_ONLY or (has_more and kind is Parameter.POSITIONAL_OR_KEYWORD):
+                positional.append(named.pop(name, default))
+        return positional, named
+
+
+def describe_type(annotation: object, function: Callable[..., Any], schema_of: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Returns an annotation's type and its schema. Imports that only type checkers see are made if it needs them."""
+    try:
+        hint = skillgate_source.resolve(annotation, function)
+        return hint, schema_of(hint)
+    except Exception:
+        skillgate_source.import_for_type_checkers(function)
+    hint = skillgate_source.resolve(annotation, function)
+    return hint, schema_of(hint)
+
+
+def model_of(function: Callable[..., Any], fields: dict[str, Any]) -> type[BaseModel]:
+    module = getattr(skillgate_source.original(function), "__module__", None) or __name__
+    return typing.cast("type[BaseModel]", create_model("Arguments", __config__=CONFIG, __module__=module, **fields))
+
+
+def is_required(default: object) -> bool:
+    return default.is_required() if isinstance(default, FieldInfo) else default is Parameter.empty
+
+
+def may_be_mapping(schema: dict[str, Any]) -> bool:
+    choices = schema.get("anyOf", [schema])
+    return any(it.get("type", "object") == "object" and "$ref" not in it and "enum" not in it for it in choices)

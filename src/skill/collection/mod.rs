@@ -1,0 +1,244 @@
+//! A manifest with `from`, which yields one skill for each function of a module that its `expose` matches.
+//!
+//! Only the module itself knows its functions, so loading has two steps. [`CollectionManifest::load`] gives a stand-in
+//! skill, with which the runtime imports the module and describes it. [`CollectionManifest::members`] then builds each
+//! member from three layers of keys: the manifest's own, what the code says, and the entries of `expose`.
+
+mod expose;
+mod groups;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use expose::Expose;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{
+    Collection, Diagnostic, Function, Kind, Run, Skill, Snapshot,
+    fields::ManifestFields,
+    keys::ManifestKey,
+    manifest::{self, LoadedManifest},
+    manifest_file::ManifestFile,
+    parameters, run_rules,
+};
+use crate::{config::Config, schema::OutputSchema, text::clip, yaml::YamlDocument};
+
+/// How many calls of an async read one worker serves at once, unless the manifest says.
+const ASYNC_READS_PER_WORKER: usize = 256;
+const NAME_KEYS: [ManifestKey; 3] = [ManifestKey::Name, ManifestKey::SkillId, ManifestKey::Id];
+
+/// What a worker says of one function of its module.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct DescribedFunction {
+    pub name: String,
+    /// Whether a glob matches it. An exact name also matches a private function, or one that was only imported.
+    is_public: bool,
+    file: Option<String>,
+    line: Option<usize>,
+    description: Option<String>,
+    parameters: Option<Value>,
+    output: Option<Value>,
+    is_async: bool,
+    takes_context: bool,
+    warnings: Vec<String>,
+    /// Why the function cannot be described, if it cannot.
+    problem: Option<String>,
+    hint: Option<String>,
+}
+
+pub struct CollectionManifest {
+    pub name: String,
+    /// Stands in for the members while the module is described. It declares all that any of them does.
+    pub stand_in: Arc<Skill>,
+    /// The functions that `expose` names exactly.
+    pub named: Vec<String>,
+    files: Vec<ManifestFile>,
+    warnings: Vec<Diagnostic>,
+    digest: String,
+}
+
+impl CollectionManifest {
+    /// Reads a manifest for which [`LoadedManifest::is_collection`] is set, and so blocks.
+    pub fn load(
+        snapshot: Arc<Snapshot>,
+        digest: &str,
+        default_name: &str,
+        config: &Config,
+    ) -> Result<Self, Vec<Diagnostic>> {
+        let mut diagnostics = Vec::new();
+        let files = manifest::read_files(&snapshot, &config.limits, &mut diagnostics).map_err(|error| vec![error])?;
+        let mut fields = ManifestFields::gather(&files, diagnostics);
+        let name = manifest::name(&mut fields, default_name);
+        let from = fields.get(ManifestKey::From).expect("a collection's manifest has `from`");
+        let (run, expose) = (source::read(&from, &snapshot), read_expose(&fields));
+        for field in [ManifestKey::Run, ManifestKey::Pipeline].map(|key| fields.stated(key)).into_iter().flatten() {
+            let message = format!("a manifest has either `from` or `{}`, not both", field.spelled);
+            fields.report(field.locate(Diagnostic::error("invalid-from", message).hint("remove one of them"), &[]));
+        }
+        let mut warnings = fields.diagnostics;
+        warnings.extend(run.as_ref().err().into_iter().chain(expose.as_ref().err()).cloned());
+        let (Ok(run), Ok(expose), false) = (run, expose, warnings.iter().any(Diagnostic::is_error)) else {
+            return Err(warnings);
+        };
+
+        let stand_in_name = groups::best_granted_name(&name, config);
+        let collection = Arc::new(Collection { name: name.clone(), members: Vec::new() });
+        let stand_in = Arc::new(Skill {
+            revision: manifest::revision(digest, &stand_in_name),
+            function: Some(Function { collection, ..Function::default() }),
+            snapshot,
+            ..declaring_everything(&files, &expose, &stand_in_name, run)
+        });
+        let exact = expose.entries.iter().filter(|entry| entry.is_exact());
+        let named = exact.map(|entry| entry.pattern.trim().into()).collect();
+        Ok(Self { name, stand_in, named, files, warnings, digest: digest.into() })
+    }
+
+    /// Builds the member for each function that is served, by the function's name. It fails as a whole only if there is
+    /// none, or if a guard in `expose` has no function.
+    pub fn members(
+        &self,
+        functions: &[DescribedFunction],
+        config: &Config,
+    ) -> Result<Vec<(String, LoadedManifest)>, Vec<Diagnostic>> {
+        let expose = read_expose(&ManifestFields::gather(&self.files, Vec::new())).map_err(|error| vec![error])?;
+        let found: Vec<_> = functions.iter().map(|function| (function.name.as_str(), function.is_public)).collect();
+        let mut shared = [expose.unmatched(&found), self.warnings.clone()].concat();
+        let served = functions.iter().filter(|function| expose.serves(&function.name, function.is_public));
+        if served.clone().next().is_none() {
+            let names: Vec<_> = found.iter().map(|(name, _)| *name).collect();
+            let hint = match names.is_empty() {
+                true => "a module's public functions are those that it defines or exports, with no `_` in front".into(),
+                false => format!("it has: {}", clip(&names.join(", "), 300)),
+            };
+            let error = Diagnostic::error("no-members", "`expose` serves none of the module's functions").hint(hint);
+            shared.insert(0, expose.field.locate(error, &[]));
+        }
+        if shared.iter().any(Diagnostic::is_error) {
+            return Err(shared);
+        }
+
+        let mut members: Vec<_> =
+            served.map(|it| (it.name.clone(), self.member(it, &expose, shared.clone()))).collect();
+        let names = members.iter().filter_map(|(_, loaded)| loaded.name.clone()).collect();
+        let collection = Arc::new(Collection { name: self.name.clone(), members: names });
+        for function in members.iter_mut().filter_map(|(_, loaded)| loaded.skill.as_mut()?.function.as_mut()) {
+            function.collection = collection.clone();
+        }
+        groups::assign(members.iter_mut().filter_map(|(_, loaded)| loaded.skill.as_mut()), &self.digest, config);
+        Ok(members)
+    }
+
+    fn member(&self, function: &DescribedFunction, expose: &Expose, diagnostics: Vec<Diagnostic>) -> LoadedManifest {
+        let (Run::Python(entry) | Run::Node(entry)) = &self.stand_in.run else { unreachable!("`from` is code") };
+        let file = function.file.clone().unwrap_or_else(|| entry.to_string_lossy().into());
+        let at_function = |diagnostic: Diagnostic| diagnostic.at(&file, function.line);
+        let own_keys = ManifestFields::gather(&self.files, Vec::new());
+        let document = YamlDocument::of(function.keys(|key| own_keys.get(key).is_some()));
+        let code = ManifestFile { file: file.clone(), document, body: None };
+
+        // The manifest's name is the collection's, and its description is only for a function that has none.
+        let mut fields = ManifestFields::gather(&self.files, diagnostics);
+        [ManifestKey::From, ManifestKey::Expose].iter().chain(&NAME_KEYS).for_each(|key| _ = fields.remove(*key));
+        let general_description = fields.remove(ManifestKey::Description);
+        fields.overlay(&code, None, &code.document.value);
+        expose.overlay(&mut fields, &function.name, function.is_public);
+
+        let name = self.member_name(&mut fields, &function.name);
+        let says_nothing =
+            [ManifestKey::Description, ManifestKey::Parameters].iter().all(|it| fields.get(*it).is_none());
+        let problem = says_nothing.then_some("it has neither a `description` nor `parameters`");
+        if let Some(problem) = function.problem.as_deref().or(problem) {
+            let hint = function.hint.as_deref().unwrap_or("describe it in the code, or leave it out of `expose`");
+            let message = format!("`{}` cannot be described: {}", clip(&function.name, 80), clip(problem, 400));
+            let diagnostics = vec![at_function(Diagnostic::error("undescribable", message).hint(hint))];
+            return LoadedManifest { name: Some(name), skill: None, diagnostics, is_collection: false };
+        }
+        function.warnings.iter().for_each(|it| fields.report(at_function(Diagnostic::warning("hidden-parameter", it))));
+        let stated = fields.stated(ManifestKey::Description).or(general_description);
+        let description = stated
+            .and_then(|field| manifest::description_text(field.value))
+            .filter(|text| !text.is_empty())
+            .unwrap_or_else(|| {
+                let warning =
+                    Diagnostic::warning("no-description", "the function has no description, so its name is used");
+                fields.report(at_function(warning.hint("give it a docstring, or a `description` in `expose`")));
+                function.name.replace('_', " ")
+            });
+
+        let states_calls = fields.get(ManifestKey::CallsPerWorker).is_some();
+        let (run, snapshot) = (Some(self.stand_in.run.clone()), self.stand_in.snapshot.clone());
+        let mut loaded = manifest::build(fields, name, &description, run, snapshot, &self.digest);
+        for diagnostic in loaded.diagnostics.iter_mut().filter(|it| it.file.as_ref() == Some(&file)) {
+            diagnostic.line = function.line;
+        }
+        if let Some(skill) = &mut loaded.skill {
+            if function.is_async && skill.kind == Kind::Read && !states_calls {
+                skill.calls_per_worker = ASYNC_READS_PER_WORKER;
+            }
+            let DescribedFunction { name, is_async, takes_context, line, .. } = function.clone();
+            skill.function =
+                Some(Function { name, is_async, takes_context, location: (file, line), ..Function::default() });
+        }
+        loaded
+    }
+
+    /// A `name` in an entry of `expose` takes the place of the function's.
+    fn member_name(&self, fields: &mut ManifestFields, function: &str) -> String {
+        let prefix = format!("{}:", self.name);
+        let stated = NAME_KEYS.into_iter().filter_map(|key| fields.remove(key)?.as_typed()).next();
+        let own = stated.as_deref().map_or(function, |stated| stated.strip_prefix(&prefix).unwrap_or(stated));
+        // The store knows a collection only from its members' names, which end at their last colon.
+        manifest::name(fields, &(prefix + &own.replace(':', "_")))
+    }
+}
+
+impl DescribedFunction {
+    /// What the code says, as manifest keys. A schema that the manifest states for every member is left out.
+    fn keys(&self, is_stated: impl Fn(ManifestKey) -> bool) -> Value {
+        // Most code has no need of `output`, so a return type with no usable schema does not keep it from serving.
+        let output = self.output.clone().filter(|schema| OutputSchema::compile(schema.clone()).is_ok());
+        let schemas = [(ManifestKey::Parameters, self.parameters.clone()), (ManifestKey::Output, output)];
+        let schemas = schemas.into_iter().filter(|(key, _)| !is_stated(*key));
+        let all = schemas.chain([(ManifestKey::Description, self.description.clone().map(Value::from))]);
+        all.filter_map(|(key, value)| Some((key.as_str().to_owned(), value?))).collect::<Map<_, _>>().into()
+    }
+}
+
+/// The keys of a member that come from the manifest, for a finding that must point at one of them.
+pub(super) fn overlay_member_keys(fields: &mut ManifestFields, function: &str) {
+    if let Ok(expose) = read_expose(fields) {
+        [ManifestKey::Description].iter().chain(&NAME_KEYS).for_each(|key| _ = fields.remove(*key));
+        expose.overlay(fields, function, true);
+    }
+}
+
+fn read_expose<'a>(fields: &ManifestFields<'a>) -> Result<Expose<'a>, Diagnostic> {
+    let missing = || {
+        let error = Diagnostic::error("invalid-expose", "there is no `expose`, which says which functions to serve");
+        let error = error.hint(r#"add `expose: {"*": {}}` to serve every public function"#);
+        fields.get(ManifestKey::From).map_or(error.clone(), |from| from.locate(error, &[]))
+    };
+    Expose::read(fields.stated(ManifestKey::Expose).ok_or_else(missing)?)
+}
+
+/// A skill with the secrets and the permissions of every entry. Mistakes in them are reported for the members.
+fn declaring_everything(files: &[ManifestFile], expose: &Expose, name: &str, run: Run) -> Skill {
+    let mut all = Skill::new(name, "", parameters::any_object(), run);
+    all.permissions.network = false;
+    for entry in &expose.entries {
+        let (mut fields, mut one) = (ManifestFields::gather(files, Vec::new()), all.clone());
+        one.permissions = Skill::DEFAULT_PERMISSIONS;
+        expose.overlay_entry(&mut fields, entry);
+        run_rules::apply(&mut fields, &mut one);
+        all.secrets.extend(one.secrets);
+        all.permissions.network |= one.permissions.network;
+        all.permissions.read.extend(one.permissions.read);
+        all.permissions.write.extend(one.permissions.write);
+    }
+    all
+}
