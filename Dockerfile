@@ -14,7 +14,7 @@ FROM python:3.13-slim-bookworm
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates curl git libstdc++6 openssh-client tini tzdata \
     && rm -rf /var/lib/apt/lists/* \
-    && pip install --no-cache-dir uv==0.13.15 \
+    && pip install --no-cache-dir uv==0.13.15 pydantic==2.14.4 docstring-parser==0.18.0 \
     && groupadd --gid 10001 skillgate \
     && useradd --uid 10001 --gid 10001 --no-log-init --home-dir /var/lib/skillgate skillgate \
     && install -d -m 700 -o skillgate -g skillgate /var/lib/skillgate

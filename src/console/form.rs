@@ -90,10 +90,12 @@ pub fn controls(request: &PageRequest, skill: &Skill, sent: &FormFields) -> Vec<
             Some("array" | "object") => "textarea",
             _ => "text",
         };
+        // A description or a default that stands beside a `$ref` is the parameter's own.
+        let keyword = |key: &str| skill.parameters.visible()["properties"][name].get(key).or(schema.get(key));
         let control = json!({
             "label": name, "kind": kind,
             "options": options.iter().flatten().map(text).collect::<Value>(),
-            "type": schema["type"].as_str(), "description": schema["description"], "default": schema.get("default").map(text),
+            "type": schema["type"].as_str(), "description": keyword("description"), "default": keyword("default").map(text),
             "required": required.as_array().is_some_and(|names| names.iter().any(|it| it == name)),
         });
         filled_in(control, &field, is_sensitive)

@@ -12,7 +12,7 @@ from inspect import Parameter
 from typing import Annotated, Any
 
 import skillgate_source
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
+from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from skillgate_call import InvalidArgumentsError, encode
 from skillgate_schemas import CONFIG, Schemas, core_parts, tidy_parameters
@@ -47,14 +47,15 @@ class Arguments:
 
     def add(self, parameter: Parameter) -> None:
         name, is_untyped = parameter.name, parameter.annotation is Parameter.empty
-        if parameter.kind is Parameter.VAR_KEYWORD or (parameter.kind is Parameter.VAR_POSITIONAL and is_untyped):
+        is_catch_all = parameter.kind is Parameter.VAR_POSITIONAL and name == "args" and is_untyped
+        if parameter.kind is Parameter.VAR_KEYWORD or is_catch_all:
             return
         try:
             hint, schema = describe_type(Any if is_untyped else parameter.annotation, self.function, self.schema_of)
         except Exception as error:
             annotation = parameter.annotation
             written = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-            cause = f": {error}" if isinstance(error, (NameError, SyntaxError, TypeError)) else ""
+            cause = f": {error}" if type(error) in (NameError, SyntaxError, TypeError) else ""
             problem = (
                 f"`{name}` has the type `{written}`, which has no JSON form{cause.splitlines()[0] if cause else ''}"
             )
@@ -72,9 +73,12 @@ class Arguments:
         else:
             self.hints[name] = list[hint] if parameter.kind is Parameter.VAR_POSITIONAL else hint  # type: ignore[valid-type]
 
+    def only(self, hint: Any) -> Any:
+        """A model with one field, `value`, of this type."""
+        return model_of(self.function, {"value": (hint, ...)})
+
     def schema_of(self, hint: Any) -> Any:
-        schema = model_of(self.function, {"value": (hint, ...)}).model_json_schema(False, schema_generator=Schemas)
-        return schema["properties"]["value"]
+        return self.only(hint).model_json_schema(False, schema_generator=Schemas)["properties"]["value"]
 
     def field(self, name: str, hint: Any) -> tuple[Any, Any]:
         parameter = self.signature.parameters[name]
@@ -103,7 +107,7 @@ class Arguments:
         is_enum = isinstance(default, enum.Enum)
         listed = default.value if is_enum else str(default) if isinstance(default, decimal.Decimal) else default
         try:
-            is_same = TypeAdapter(self.hints[name]).validate_json(encode(listed)) == default
+            is_same = self.only(self.hints[name]).model_validate_json(encode({"value": listed})).value == default
         except Exception:
             return {}
         is_stable = is_enum or skillgate_source.is_written_out(listed, self.function)

@@ -56,7 +56,7 @@ class Function:
             part.pop("title", None)
         return {
             # Examples for Python's prompt say nothing that a model could use.
-            "description": re.split(r"(?m)^\s*>>>", description)[0].strip() or None,
+            "description": re.split(r"(?m)^\s*(```\w*\s+)?>>>", description)[0].strip() or None,
             "parameters": self.arguments.schema(descriptions),
             "output": self.output or None,
             "is_async": inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function),

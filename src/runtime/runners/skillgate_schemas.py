@@ -6,11 +6,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, PydanticInvalidForJsonSchema
 from pydantic.json_schema import GenerateJsonSchema
 
+# Any class is allowed, so that a union such as `str | Locale` keeps the choices that JSON has. Alone it has no schema.
+CONFIG = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="base64", ser_json_bytes="base64")
 # These are the forms that `skillgate_report.plain` gives to bytes and durations outside a model.
-CONFIG = ConfigDict(val_json_bytes="base64", ser_json_bytes="base64")
 RESULT_CONFIG = ConfigDict(ser_json_bytes="base64", ser_json_timedelta="float")
 DECIMAL_PATTERN = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
@@ -28,6 +29,12 @@ class Schemas(GenerateJsonSchema):
         default = generated.pop("default", None)
         if self.mode == "validation" and isinstance(default, (str, int, float)):
             generated["x-default"] = default
+        return generated
+
+    def union_schema(self, schema: Any) -> Any:
+        generated = super().union_schema(schema)
+        if generated.get("anyOf") == []:
+            raise PydanticInvalidForJsonSchema("no choice of the union has a schema")
         return generated
 
     def decimal_schema(self, schema: Any) -> Any:

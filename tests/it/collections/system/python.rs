@@ -91,7 +91,7 @@ fn three_lines_serve_a_module_whose_functions_get_their_declared_types() {
         assert_eq!(gateway.run(&format!("{name}:first_leg")).data(), json!({"day": "2026-03-01", "stay": 86400.0}));
     }
     for provider in ["openai", "openai&strict=true", "anthropic", "gemini"] {
-        says!(gateway.tool_names(&format!("format={provider}")), "now__book");
+        says!(gateway.tool_names(&format!("provider={provider}")), "now__book");
     }
 }
 
@@ -157,6 +157,7 @@ fn signatures_as_people_write_them_are_called_as_they_expect() {
         def counted(n: int) -> Iterator[int]: yield from range(n)
         async def streamed(n: int):
             for i in range(n): yield i
+        def either(name: str | Helper, other: Helper | Exception = None): return name
         def _private(): pass
         class Helper: pass
     "#;
@@ -168,6 +169,7 @@ fn signatures_as_people_write_them_are_called_as_they_expect() {
         ("hook", json!({"n": -1}), json!(1)),
         ("who", json!({}), json!("local")),
         ("answer", json!({"context": "text"}), json!("text")),
+        ("either", json!({"name": "text"}), json!("text")),
         ("cached", json!({"n": 1}), json!(2)),
         ("counted", json!({"n": 2}), json!([0, 1])),
         ("streamed", json!({"n": 2}), json!([0, 1])),
@@ -176,7 +178,7 @@ fn signatures_as_people_write_them_are_called_as_they_expect() {
     }
     assert_eq!(gateway.skill("shop:stamped")["parameters"]["properties"]["at"], json!({"type": "number"}));
     says!(gateway.skill("shop:hook")["diagnostics"], "hidden-parameter", "`key`");
-    assert_eq!(statuses(&gateway).len(), 10, "{:?}", statuses(&gateway));
+    assert_eq!(statuses(&gateway).len(), 11, "{:?}", statuses(&gateway));
 }
 
 #[test]
