@@ -179,6 +179,14 @@ dependencies:
   # A directory of wheels. With no `python_index`, nothing else is consulted.
   wheelhouse: null
   install_timeout: 10m
+  # How long a script waits for packages that are still being installed, before its caller is told to try again.
+  install_wait: 30s
+  # Packages for every script of an instruction skill. What a skill declares itself wins over them.
+  base_packages:
+    # Such as [python-docx, "pypdf>=5"].
+    python: []
+    # Such as [docx@9, pptxgenjs].
+    npm: []
 
 sandbox:
   # on: confine skills as far as the kernel can. required: refuse to start if it cannot do all of it. off.

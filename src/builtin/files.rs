@@ -6,18 +6,17 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
-use super::{Builtins, RUN_SCRIPT, count, string};
+use super::{Builtins, RUN_SCRIPT, continuation, count, string};
 use crate::{
     envelope::{Code, Failure},
     executor::{Attempt, File, Host, Outcome, Output},
     json::{JsonText, JsonView},
     memory::Reservation,
     result,
-    runtime::{Script, instructions::bundled_files},
+    runtime::{EarlierRun, Script, bundled_name, instructions::bundled_files, script_name},
     skill::{Run, Skill},
     task::compute,
     text,
-    trust::Caller,
 };
 
 /// What each of a script's arguments takes beside its text, here and in its command.
@@ -51,7 +50,8 @@ impl Builtins {
                 "Scripts are off, because this gateway has no sandbox (`sandbox.unconfined_scripts`). Do without.";
             return Err(Failure::new(Code::SkillUnavailable, message));
         }
-        let (skill, script) = (instruction_skill(arguments, resolve_skill)?, relative(&string(arguments, "script")));
+        let skill = instruction_skill(arguments, resolve_skill)?;
+        let script = script_name(&string(arguments, "script"), &skill);
         if !skill.snapshot.scripts().any(|listed| listed == script) {
             return Err(not_listed(&skill, "script", &script, skill.snapshot.scripts()));
         }
@@ -59,29 +59,40 @@ impl Builtins {
     }
 
     pub(super) async fn run_script(&self, attempt: Attempt<'_>) -> Outcome {
-        let (skill, script, _inputs) = match self.prepare_script(attempt.arguments.view(), attempt.host).await {
-            Ok(found) => found,
-            Err(failure) => return Outcome::not_started(failure),
+        self.try_run_script(attempt).await.unwrap_or_else(Outcome::not_started)
+    }
+
+    async fn try_run_script(&self, attempt: Attempt<'_>) -> Result<Outcome, Failure> {
+        let arguments = attempt.arguments.view();
+        let (skill, mut script, _inputs) = self.prepare_script(arguments, attempt.host).await?;
+        let earlier = match arguments.field("continue_from").as_text().filter(|id| !id.is_empty()) {
+            Some(id) => Some(self.stored_run(&id, attempt).await?),
+            None => None,
         };
-        let mut outcome = self.runtime.run_script(&skill, script, attempt).await;
-        if let Ok(Output { data, .. }) = &mut outcome.result {
-            let id = attempt.context.invocation_id;
+        script.earlier = earlier.as_ref().map(|run| run as &dyn EarlierRun);
+        let (mut outcome, leftovers) = self.runtime.run_script(&skill, script, attempt).await;
+        if let (Ok(Output { data, .. }), Some(left)) = (&mut outcome.result, leftovers) {
+            let (id, secrets) = (attempt.context.invocation_id, attempt.context.secrets);
+            let size = outcome.files.iter().chain(&left.inputs).map(|file| file.content.len()).sum();
+            outcome.continuation = compute(size, || continuation::attachments(left, &outcome.files, secrets)).await;
             let entry = |file: &File| {
                 let url = format!("/invocations/{id}/files/{}", utf8_percent_encode(&file.name, NOT_IN_A_PATH));
                 json!({"name": file.name, "size": file.content.len(), "invocation_id": id, "url": url})
             };
             let files = JsonText::from(Value::from_iter(outcome.files.iter().map(entry)));
             *data = data.with_field("files", Some(files.view()));
+            // A model sees only the data, and needs the id for `continue_from` even if the script wrote nothing.
+            *data = data.with_field("invocation_id", Some(JsonText::of(id).view()));
         }
-        outcome
+        Ok(outcome)
     }
 
     /// The reservation is for the files that earlier runs produced, which the request's own does not cover.
-    async fn prepare_script(
+    async fn prepare_script<'a>(
         &self,
         arguments: JsonView<'_>,
         host: &dyn Host,
-    ) -> Result<(Arc<Skill>, Script, Reservation), Failure> {
+    ) -> Result<(Arc<Skill>, Script<'a>, Reservation), Failure> {
         let (skill, path) = self.find_script(arguments, |name| host.resolve_skill(name))?;
         let (items, mut held) = (|name: &str| arguments.field(name).items(), Reservation::default());
         let (mut files, mut room) =
@@ -97,7 +108,7 @@ impl Builtins {
                     BASE64_STANDARD.decode(&*encoded).map_err(|_| invalid("is not valid base64"))?
                 }
                 (None, None, Some(id)) => {
-                    let (content, _read) = self.produced_file(&id, name, host.caller()).await?;
+                    let (content, _read) = self.produced_file(&id, name, host).await?;
                     held.absorb(host.memory().hold(content.len()).await?);
                     content
                 }
@@ -110,15 +121,18 @@ impl Builtins {
         }
         held.absorb(host.memory().charge(items("args").count() * ARGUMENT_BYTES));
         let args = items("args").map(|arg| arg.as_text().unwrap_or(arg.json().into()).into()).collect();
-        Ok((skill, Script { path, args, stdin: string(arguments, "stdin").into(), files }, held))
+        Ok((skill, Script { path, args, stdin: string(arguments, "stdin").into(), files, earlier: None }, held))
     }
 
     pub(super) async fn read_file(&self, arguments: JsonView<'_>, host: &dyn Host) -> Result<Value, Failure> {
-        let (skill, name) =
-            (instruction_skill(arguments, |name| host.resolve_skill(name))?, &relative(&string(arguments, "path")));
-        let (content, _memory) = match arguments.field("invocation_id").as_text().filter(|id| !id.is_empty()) {
-            Some(id) => self.produced_file(&id, name, host.caller()).await?,
-            None => self.bundled_file(&skill, name, host).await?,
+        let (skill, path) = (instruction_skill(arguments, |name| host.resolve_skill(name))?, string(arguments, "path"));
+        let name = bundled_name(&path, &skill);
+        let (name, (content, _memory)) = match arguments.field("invocation_id").as_text().filter(|id| !id.is_empty()) {
+            Some(id) => {
+                let name = path.strip_prefix("./").unwrap_or(&path);
+                (name, self.produced_file(&id, name, host).await?)
+            }
+            None => (name, self.bundled_file(&skill, name, host).await?),
         };
         let (size, offset) = (content.len(), count(arguments, "offset"));
         let page = || {
@@ -152,10 +166,18 @@ impl Builtins {
         Ok((tokio::fs::read(path).await.map_err(unreadable)?, memory))
     }
 
-    async fn produced_file(&self, id: &str, name: &str, caller: &Caller) -> Result<(Vec<u8>, Reservation), Failure> {
-        let mut record = self.own_record(id, caller).await?;
-        let content = self.store.file(&mut record, name).await?.ok_or_else(|| result::no_file(name))?;
-        Ok((content, record.memory))
+    /// A file that a run wrote, or else one that it had from its caller or from the run that it continued.
+    async fn produced_file(&self, id: &str, name: &str, host: &dyn Host) -> Result<(Vec<u8>, Reservation), Failure> {
+        let mut record = self.own_record(id, host.caller()).await?;
+        if let Some(content) = self.store.file(&mut record, name).await? {
+            return Ok((content, record.memory));
+        }
+        let holder = record.replay_of.as_ref().unwrap_or(&record.id).clone();
+        let is_own = record.principal() == host.principal();
+        drop(record);
+        let unchanged =
+            if is_own { continuation::read_unchanged_file(&self.store, &holder, name).await? } else { None };
+        unchanged.ok_or_else(|| result::no_file(name))
     }
 }
 
@@ -170,10 +192,6 @@ fn instruction_skill(
         return Err(Failure::new(Code::InvalidArguments, message));
     }
     Ok(skill)
-}
-
-fn relative(path: &str) -> String {
-    path.strip_prefix("./").unwrap_or(path).into()
 }
 
 fn not_listed<'a>(skill: &Skill, kind: &str, name: &str, listed: impl Iterator<Item = &'a str>) -> Failure {

@@ -1,5 +1,7 @@
 //! The gateway's own tools. Each is a `Skill`, so it passes the same guards and gets the same record as any other.
 
+mod continuation;
+mod encryption;
 mod files;
 
 use std::{borrow::Cow, sync::Arc};

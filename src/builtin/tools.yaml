@@ -49,7 +49,7 @@ skillgate_read_file:
 
 skillgate_run_script:
   description: >-
-    Run a script that an instruction skill lists, in an empty directory and with no shell.
+    Run a script that an instruction skill lists, with no shell, in a new directory that has a copy of the skill's files.
     Returns its exit code, its output and the files that it wrote there.
   parameters:
     type: object
@@ -60,6 +60,7 @@ skillgate_run_script:
       script: {type: string, description: "The script as it was listed, such as scripts/report.py"}
       args: {type: array, items: {type: [string, number]}, maxItems: 1000, description: Its command-line arguments}
       stdin: {type: string}
+      continue_from: {type: string, description: "An earlier run's invocation_id, to start with all the files that it left"}
       files:
         type: array
         maxItems: 100

@@ -1,6 +1,10 @@
 //! The state of one skill of a source: how far its newest revision has come, and its last good revision.
 
+mod script_install;
+
 use std::{sync::Arc, time::Duration};
+
+use script_install::ScriptInstall;
 
 use super::{
     job::{Backoff, Job},
@@ -59,6 +63,8 @@ pub struct SkillState {
     restore_retry: Backoff,
     /// Why the last attempt to restore failed. It stays set during the next attempt.
     restore_error: Option<String>,
+    /// The skill serves meanwhile, so this does not make it busy.
+    script_install: ScriptInstall,
 }
 
 impl SkillState {
@@ -78,6 +84,7 @@ impl SkillState {
             restore: None,
             restore_retry: Backoff::default(),
             restore_error: None,
+            script_install: ScriptInstall::default(),
         }
     }
 
@@ -152,6 +159,11 @@ impl SkillState {
         changed
     }
 
+    /// Keeps the packages of the last good revision's scripts installed. Returns whether its warnings have changed.
+    pub fn advance_script_install(&mut self, runner: &StageRunner) -> bool {
+        self.script_install.advance(self.last_good.as_ref().map(|good| &good.skill), runner)
+    }
+
     /// Returns true once for each rejection, when it is time to read the source again.
     pub fn take_due_retry(&mut self) -> bool {
         self.retry.take_due() && matches!(self.latest, Latest::Rejected(_))
@@ -161,10 +173,12 @@ impl SkillState {
     pub fn watch_free_space(&mut self, measure: impl Fn() -> FreeSpace) {
         self.retry.watch_free_space(&measure);
         self.restore_retry.watch_free_space(&measure);
+        self.script_install.retry.watch_free_space(&measure);
     }
 
     pub fn reset_retries(&mut self) {
         (self.retry, self.restore_retry) = Default::default();
+        self.script_install.retry_now();
     }
 
     /// Asks again whether the operator grants what the skill declares. Returns whether the answer changed.
@@ -304,6 +318,7 @@ impl SkillState {
         diagnostics.extend(self.link_errors().into_iter().flatten().filter(|error| !error.is_transient).cloned());
         let refusals = self.last_good.iter().flat_map(|good| &good.refusals);
         diagnostics.extend(refusals.filter(|refusal| !diagnostics.contains(refusal)).cloned().collect::<Vec<_>>());
+        diagnostics.extend(self.script_install.warnings.iter().cloned());
         if let Some(error) = &self.restore_error {
             let message = format!("the last good revision cannot be restored: {error}");
             diagnostics.push(Diagnostic::warning("not-restored", message));

@@ -67,6 +67,13 @@ impl Stages for StageIo {
         })
     }
 
+    /// Only a gateway that serves calls installs in the background. `skillgate check` has no store, and waits for the
+    /// installs itself.
+    fn install_for_scripts(&self, skill: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
+        let serves_calls = self.store.is_some() && !self.config.is_evaluation;
+        Box::pin(async move { if serves_calls { self.runtime.install_for_scripts(&skill).await } else { Vec::new() } })
+    }
+
     fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
         Box::pin(async move { self.gate.wait().await.review(live, old, new).await })
     }

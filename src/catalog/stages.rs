@@ -29,6 +29,9 @@ pub trait Stages: Send + Sync {
     /// Installs a revision's dependencies and checks that its code can start.
     fn prepare(&self, revision: Revision) -> BoxFuture<'_, Result<Revision, Rejection>>;
 
+    /// Installs what the scripts of an instruction skill need, and gives a warning for each failure.
+    fn install_for_scripts(&self, skill: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>>;
+
     /// Asks the gate whether `new` may replace `old`. An error among the findings holds it back.
     fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>>;
 
@@ -64,6 +67,13 @@ impl StageRunner {
     pub fn prepare(&self, revision: Revision) -> Job<Result<Revision, Rejection>> {
         let stages = self.stages.clone();
         Job::spawn(&self.wake, Err(internal_error()), async move { stages.prepare(revision).await })
+    }
+
+    pub fn install_for_scripts(&self, skill: Arc<Skill>) -> Job<Vec<Diagnostic>> {
+        let stages = self.stages.clone();
+        let on_panic =
+            Diagnostic::warning("internal-error", "the gateway failed while installing this skill's packages");
+        Job::spawn(&self.wake, vec![on_panic], async move { stages.install_for_scripts(skill).await })
     }
 
     pub fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> Job<Vec<Diagnostic>> {

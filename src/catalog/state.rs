@@ -140,6 +140,7 @@ impl CatalogState {
             promotion::promote(&mut self.sources, &self.names, &self.recorded, &self.config, is_ready);
         }
         progress.changed |= self.start_restores();
+        self.sources.skills_mut().for_each(|skill| progress.changed |= skill.advance_script_install(&self.runner));
         for source in self.sources.by_location.values_mut() {
             source.busy_since = source.is_busy().then(|| source.busy_since.unwrap_or_else(Instant::now));
             progress.is_busy |= source.busy_since.is_some();

@@ -137,6 +137,11 @@ impl Stages for FakeStages {
         })
     }
 
+    fn install_for_scripts(&self, _: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
+        let is_up = self.network_is_up.load(Ordering::Relaxed);
+        Box::pin(async move { Vec::from_iter((!is_up).then(|| Diagnostic::warning("install-failed", "it failed"))) })
+    }
+
     fn review(&self, _: Arc<Catalog>, _: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
         Box::pin(async move { if is(&new, HeldByGate) { error("case-failed") } else { Vec::new() } })
     }

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
+use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::{print, settings::SettingsFlags};
@@ -71,10 +72,10 @@ impl CheckCommand {
         let against = self.against.as_ref().map(resolve).transpose()?;
         let state = tempfile::tempdir()?;
         config.prepare_for_one_command(state.path());
-        let catalog = inspect(&config, &focus, focus.clone()).await?;
+        let (catalog, runtime) = inspect(&config, &focus, focus.clone()).await?;
         // The focus for the old skills is the state directory, which holds none of them, so none of their code runs.
         let earlier = match against {
-            Some(against) => Some(inspect(&config, &[against], vec![state.path().into()]).await?),
+            Some(against) => Some(inspect(&config, &[against], vec![state.path().into()]).await?.0),
             None => None,
         };
         ensure!(earlier.iter().all(|earlier| !earlier.entries().is_empty()), "there is no skill in --against");
@@ -88,8 +89,12 @@ impl CheckCommand {
         let without_skill = |diagnostic| CheckFinding { skill: None, diagnostic };
         let problems = catalog.problems().iter().map(|it| Diagnostic::error("mount", &it.message).at(&it.root, None));
         let mut findings: Vec<_> = problems.map(without_skill).collect();
-        for entry in &entries {
-            let diagnostics = diagnose(entry, &catalog, &index, earlier.as_deref(), &config).into_iter();
+        let install = async |entry: &&CatalogEntry| match &entry.newest {
+            Some(skill) => runtime.install_for_scripts(skill).await,
+            None => Vec::new(),
+        };
+        for (entry, from_install) in entries.iter().zip(join_all(entries.iter().map(install)).await) {
+            let diagnostics = diagnose(entry, from_install, &catalog, &index, earlier.as_deref(), &config).into_iter();
             findings.extend(diagnostics.map(|diagnostic| CheckFinding::of(entry, diagnostic)));
         }
         // A skill can be reported as removed only when the whole catalog is being checked.
@@ -123,7 +128,7 @@ impl CheckCommand {
 
 /// Loads all the skills in the roots that hold `paths`. Only the skills in `focus` have their code loaded as a test, or
 /// all of them if `focus` is empty.
-async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Result<Arc<Catalog>> {
+async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Result<(Arc<Catalog>, Arc<Runtime>)> {
     let mut config = config.clone();
     if !paths.is_empty() {
         (config.skills, config.git) = (enclosing_roots(paths, &config.skills), Vec::new());
@@ -131,19 +136,21 @@ async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Res
     let config = Arc::new(config);
     let grants = Arc::new(Grants::new(&config)?);
     let runtime = Runtime::start(config.clone(), client::builder().build()?, grants.clone())?;
-    Loader::inspect(config.clone(), runtime, grants, focus).await
+    Ok((Loader::inspect(config.clone(), runtime.clone(), grants, focus).await?, runtime))
 }
 
 /// Collects the loader's diagnostics and the lints of one skill, errors first. A manifest can switch lints off, but not
 /// the loader's errors.
 fn diagnose(
     entry: &CatalogEntry,
+    from_install: Vec<Diagnostic>,
     catalog: &Catalog,
     index: &SkillIndex,
     earlier: Option<&Catalog>,
     config: &Config,
 ) -> Vec<Diagnostic> {
     let (mut errors, mut found): (Vec<_>, Vec<_>) = entry.diagnostics.iter().cloned().partition(Diagnostic::is_error);
+    found.extend(from_install);
     let Some(skill) = &entry.newest else { return [errors, found].concat() };
     let lines = ManifestLines::of(skill, &config.limits);
     let cases = cases::read_for_skill(skill, &config.limits).unwrap_or_else(|error| {

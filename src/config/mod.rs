@@ -76,6 +76,15 @@ impl Config {
         ensure!((0.0..=100.0).contains(&self.gate.min_pass), "`gate.min_pass` must be a percentage from 0 to 100");
         ensure!((0.0..=1.0).contains(&self.telemetry.sample), "`telemetry.sample` must be from 0 to 1");
         ensure!(self.calls.lease >= Duration::from_secs(1), "`calls.lease` must be at least 1s");
+        let base = &self.dependencies.base_packages;
+        for (list, packages, example) in [("python", &base.python, "pypdf>=5"), ("npm", &base.npm, "docx@9")] {
+            let starts_a_name = |c: char| c.is_alphanumeric() || c == '@' && list == "npm";
+            if let Some(wrong) =
+                packages.iter().position(|it| !it.starts_with(starts_a_name) || it.contains(['\n', '\r']))
+            {
+                bail!("`dependencies.base_packages.{list}[{wrong}]` must name one package, such as `{example}`");
+            }
+        }
         for (name, is_zero) in [
             ("database.timeout", self.database.timeout.is_zero()),
             ("limits.values", self.limits.values == 0),

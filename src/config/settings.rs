@@ -232,6 +232,17 @@ pub struct Dependencies {
     pub wheelhouse: Option<PathBuf>,
     #[serde(deserialize_with = "duration")]
     pub install_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub install_wait: Duration,
+    pub base_packages: BasePackages,
+}
+
+/// The packages that every script of an instruction skill can import.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BasePackages {
+    pub python: Vec<String>,
+    pub npm: Vec<String>,
 }
 
 #[derive(Debug, Clone, Deserialize)]

@@ -10,6 +10,9 @@ pub struct Outcome {
     pub logs: String,
     /// The files that a script produced.
     pub files: Vec<File>,
+    /// What else must be stored so that a later script can continue in this one's files. It holds no secret in the
+    /// clear, and is stored as it is.
+    pub continuation: Vec<File>,
     /// What has been reserved for the result and the files.
     pub memory: Reservation,
 }
@@ -58,7 +61,14 @@ impl Outcome {
     }
 
     pub fn new(result: Result<Output, Failure>, effect: Effect) -> Self {
-        Self { result, effect, logs: String::new(), files: Vec::new(), memory: Reservation::default() }
+        Self {
+            result,
+            effect,
+            logs: String::new(),
+            files: Vec::new(),
+            continuation: Vec::new(),
+            memory: Reservation::default(),
+        }
     }
 
     pub fn with_logs(self, logs: String) -> Self {

@@ -23,12 +23,12 @@ impl InstructionsExecutor {
 }
 
 impl Executor for InstructionsExecutor {
-    /// A call starts no process, but the model may go on to run the skill's scripts. This gets them ready.
+    /// A call starts no process, but the model may go on to run the skill's scripts. Their packages are
+    /// installed later, by `Runtime::install_for_scripts`, so that the text serves at once.
     fn prepare<'a>(&'a self, skill: &'a Arc<Skill>) -> BoxFuture<'a, Vec<Diagnostic>> {
         Box::pin(async move {
             let mut diagnostics = self.launcher.sandbox.check(skill);
             diagnostics.extend(skill.snapshot.scripts().filter_map(|file| one_shot::check_line_endings(skill, file)));
-            diagnostics.extend(self.launcher.environment(skill).await.err());
             diagnostics
         })
     }

@@ -35,7 +35,8 @@ use http::HttpExecutor;
 use instructions::InstructionsExecutor;
 use launch::Launcher;
 pub use sandbox::Confinement;
-pub use script::Script;
+use script::Scripts;
+pub use script::{EarlierRun, KeptFile, Leftovers, Listing, Script, StoredAs, bundled_name, script_name};
 use worker::{WorkerExecutor, pool::Pools};
 
 use crate::{
@@ -51,6 +52,7 @@ pub struct Runtime {
     commands: CommandExecutor,
     http: HttpExecutor,
     instructions: InstructionsExecutor,
+    scripts: Scripts,
     launcher: Arc<Launcher>,
     /// Workers, commands and scripts share the pools, because `workers.max` bounds their processes together.
     pools: Arc<Pools>,
@@ -68,6 +70,7 @@ impl Runtime {
             commands: CommandExecutor::new(launcher.clone(), pools.clone()),
             http: HttpExecutor::new(client, &config.limits),
             instructions: InstructionsExecutor::new(launcher.clone()),
+            scripts: Scripts::new(launcher.clone(), pools.clone()),
             launcher,
             pools,
             live_revisions: ArcSwapOption::empty(),
@@ -90,7 +93,7 @@ impl Runtime {
 
     /// The pattern names every field, so that a new executor which is left out here does not compile.
     fn all_executors(&self) -> [&dyn Executor; 4] {
-        let Self { workers, commands, http, instructions, launcher: _, pools: _, live_revisions: _ } = self;
+        let Self { workers, commands, http, instructions, scripts: _, launcher: _, pools: _, live_revisions: _ } = self;
         [workers, commands, http, instructions]
     }
 
@@ -113,12 +116,20 @@ impl Runtime {
         described.map_err(|errors| [errors, self.launcher.sandbox.check(stand_in)].concat())
     }
 
+    /// Installs the packages of an instruction skill's scripts, which `prepare` does not wait for. It gives only
+    /// warnings, and tries again what has failed before.
+    pub async fn install_for_scripts(&self, skill: &Arc<Skill>) -> Vec<Diagnostic> {
+        let has_scripts = matches!(skill.run, Run::Instructions(_)) && skill.snapshot.scripts().next().is_some();
+        if has_scripts { self.scripts.installs.install_all(skill).await } else { Vec::new() }
+    }
+
     /// Names the revisions that serve or are being prepared. The others lose their idle workers at once, and their
     /// environments after `scan.keep_unused`. A call that already holds one of the others can still run it.
     pub fn retain(&self, skills: &[Arc<Skill>]) {
         let live: HashSet<_> =
             skills.iter().flat_map(|skill| [&skill.revision, skill.workers_id()]).map(String::from).collect();
         self.all_executors().iter().for_each(|executor| executor.retain(&live));
+        self.scripts.retain(&live);
         self.pools.retain(|skill| live.contains(skill.workers_id()));
         self.launcher.retain(|revision| live.contains(revision));
         self.live_revisions.store(Some(Arc::new(live)));
@@ -126,8 +137,13 @@ impl Runtime {
 
     /// Runs a script that an instruction skill bundles. Whatever its exit code, the data is
     /// `{exit_code, stdout, stderr}`. Dropping the future kills the script's process group.
-    pub async fn run_script(&self, skill: &Arc<Skill>, script: Script, attempt: Attempt<'_>) -> Outcome {
-        script::run(&self.launcher, &self.pools, skill, script, attempt).await
+    pub async fn run_script(
+        &self,
+        skill: &Arc<Skill>,
+        script: Script<'_>,
+        attempt: Attempt<'_>,
+    ) -> (Outcome, Option<Leftovers>) {
+        self.scripts.run(skill, script, attempt).await
     }
 
     /// Whether bundled scripts may run. They need the sandbox, unless `sandbox.unconfined_scripts` is set.
@@ -142,6 +158,7 @@ impl Runtime {
     /// Stops every executor, and deletes what their processes have left in their temporary directories.
     pub async fn stop(&self) {
         join_all(self.all_executors().map(Executor::stop)).await;
+        self.scripts.retain(&HashSet::new());
         let launcher = self.launcher.clone();
         blocking(move || launcher.dirs.delete_scratch()).await;
     }

@@ -1,7 +1,9 @@
 //! Runs a process that serves one call and then exits. Both `command` skills and bundled scripts run this way.
 
 use std::{
+    env,
     io::{self, BufRead, BufReader, Read},
+    path::PathBuf,
     process::{ExitStatus, Stdio},
     sync::Arc,
     time::Instant,
@@ -59,17 +61,23 @@ pub async fn with_permit(
 /// neither its mode nor its `#!` line matters.
 pub fn command_for_file(launch: &Launch, skill: &Skill, file: &str) -> Result<Command, Diagnostic> {
     let path = skill.snapshot.dir.join(file);
-    let interpreter = match Language::of(file) {
-        Some(Language::Python) => launch.python()?,
-        Some(Language::Node) => launch.node()?,
-        Some(Language::Shell) => launch.find_program("bash").or_else(|_| launch.find_program("sh"))?,
-        None => return Ok(launch.command(path)),
+    let mut command = match Language::of(file) {
+        Some(Language::Python) => launch.command(launch.python()?),
+        // The TypeScript program of a command skill gets no tsx, and names its runtime in its `#!` line.
+        Some(Language::Node) if !Language::is_typescript(file) || launch.support_dir().is_some() => {
+            launch.node_command(file)?
+        }
+        Some(Language::Shell) => launch.command(launch.find_program("bash").or_else(|_| launch.find_program("sh"))?),
+        Some(Language::Node) | None => return Ok(launch.command(path)),
     };
-    let mut command = launch.command(interpreter);
-    // Scripts import relative to their skill's directory, as in `from scripts.utils import load`.
-    command.env("PYTHONPATH", &skill.snapshot.dir);
+    command.env("PYTHONPATH", env::join_paths(import_dirs(skill)).unwrap_or_default());
     command.arg(path);
     Ok(command)
+}
+
+/// Where a bundled file's Python imports come from. The skill's directory is first, for `from scripts.utils import x`.
+pub fn import_dirs(skill: &Skill) -> Vec<PathBuf> {
+    [skill.snapshot.dir.clone()].into_iter().chain(skill.snapshot.import_dirs()).collect()
 }
 
 /// Warns of a bundled file that Windows line endings would break. Python and Node read any line ending, but a shell,

@@ -56,7 +56,7 @@ pub use filter::RecordFilter;
 pub use keys::{FOREVER, KeyRow, PlainlyForwardedKey, StoredDerivedKey, StoredKey, TurnKey};
 use pools::{EnginePool, Pools};
 pub use record::{DEFAULT_PROJECT, Decision, Finding, RUNNING, Record, Resolution, SUCCESS};
-pub use row::Attachment;
+pub use row::{Attachment, INTERNAL_PREFIX};
 pub use seen_leases::SeenLeases;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 

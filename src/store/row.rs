@@ -25,6 +25,9 @@ const CUT_EXTRA_BYTES: usize = 8 * 1024;
 /// The name of the attachment that holds a large result. No file has this name.
 pub const WHOLE_RESULT: &str = "";
 
+/// The start of the names of the attachments that are not for callers. No file's name starts so, since it is relative.
+pub const INTERNAL_PREFIX: &str = "/";
+
 /// The field that holds the text of a damaged column, where an object is expected.
 const UNREADABLE: &str = "unreadable";
 

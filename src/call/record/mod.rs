@@ -87,7 +87,7 @@ impl RecordStage {
             executed;
         let to_search = outcome.result.as_ref().ok().filter(|_| !call.secret_mask.is_empty());
         compute(to_search.map_or(0, |output| output.data.size()), || outcome.mask_result(&call.secret_mask)).await;
-        let Outcome { result, effect, mut logs, files, memory } = outcome;
+        let Outcome { result, effect, mut logs, files, continuation, memory } = outcome;
         draft.record.memory = memory;
         call.secret_mask.excerpt(&mut logs);
         let (result, extra, disposition) = match result {
@@ -129,7 +129,8 @@ impl RecordStage {
             }
             return;
         }
-        let files = files.into_iter().map(|file| attachment(file, &call.secret_mask)).collect();
+        let outputs = files.into_iter().map(|file| attachment(file, &call.secret_mask));
+        let files = outputs.chain(without_sensitive(continuation, &draft)).collect();
         let completion =
             compute(draft.record.result.size(), || Completion::new(&draft.storable(), files, disposition)).await;
         let may_have_written = is_write && disposition != KeyDisposition::Undo;
@@ -257,6 +258,18 @@ impl RecordStage {
 
 /// The reply to a call whose record is committed, or else the `store_unavailable` that takes its place.
 type Recorded = Result<Envelope, Box<Envelope>>;
+
+/// The files for a later script, except those that hold a value which the record must not. A caller's file is such a
+/// place, when a pipeline passes a sensitive argument in it.
+fn without_sensitive(continuation: Vec<File>, draft: &Draft) -> impl Iterator<Item = Attachment> + use<> {
+    let mask = (draft.has_sensitive() && !continuation.is_empty()).then(|| draft.all_sensitive().mask());
+    let is_storable =
+        move |file: &File| mask.as_ref().is_none_or(|mask| !mask.finds_in(&String::from_utf8_lossy(&file.content)));
+    continuation
+        .into_iter()
+        .filter(is_storable)
+        .map(|File { name, content }| Attachment { name, content: content.into() })
+}
 
 /// A file that a script produced, with the skill's secrets masked if it is text.
 fn attachment(File { name, content }: File, secrets: &Mask) -> Attachment {

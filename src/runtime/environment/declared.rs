@@ -19,6 +19,7 @@ pub enum Ecosystem {
 }
 
 /// All that one skill needs from one ecosystem.
+#[derive(Clone)]
 pub struct Dependencies {
     pub ecosystem: Ecosystem,
     pub packages: Vec<Package>,
@@ -29,10 +30,18 @@ pub struct Dependencies {
 }
 
 /// One declared package, and where it is declared, so that a failed install can point there.
+#[derive(Clone)]
 pub struct Package {
     pub name: String,
-    pub file: String,
-    pub line: Option<usize>,
+    pub declared_in: Place,
+}
+
+#[derive(Clone)]
+pub enum Place {
+    /// A file of the skill, and the line in it.
+    File(String, Option<usize>),
+    /// A list that is not the skill's. The text completes "cannot install this from ...".
+    List(&'static str),
 }
 
 impl Dependencies {
@@ -41,10 +50,10 @@ impl Dependencies {
     }
 
     /// The environment's key in the cache. It changes with the installer's inputs and with the interpreter, even one
-    /// that is upgraded in place. It changes with the revision only if a package comes from the skill's own files.
-    pub fn key(&self, interpreter: &Path, revision: &str) -> String {
+    /// that is upgraded in place. It changes with the skill's files only if a package comes from those.
+    pub fn key(&self, interpreter: &Path, snapshot: &Snapshot) -> String {
         let build = interpreter.metadata().map(|file| (file.len(), file.mtime())).ok();
-        let local = self.local_folder.as_ref().map(|_| revision);
+        let local = self.local_folder.as_ref().map(|_| snapshot.dir.to_string_lossy());
         let content = serde_json::json!([interpreter.to_string_lossy(), build, self.inputs, local]);
         let hash = hex::encode(&Sha256::digest(content.to_string())[..12]);
         format!("{:?}-{hash}", self.ecosystem).to_lowercase()
@@ -65,10 +74,8 @@ impl Dependencies {
         let named = self.packages.iter().filter_map(|package| Some((first_mention(package)?, package)));
         let named = named.min_by_key(|(at, _)| *at).map(|(_, package)| package);
         let first = &self.packages[0];
-        let (what, package, line) = match named.or((self.packages.len() == 1).then_some(first)) {
-            Some(package) => (format!("`{}`", package.name), package, package.line),
-            None => ("the packages".into(), first, None),
-        };
+        let named = named.or((self.packages.len() == 1).then_some(first));
+        let what = named.map_or("the packages".into(), |package| format!("`{}`", package.name));
         let settings = match self.ecosystem {
             Ecosystem::Python => "`dependencies.python_index` or `dependencies.wheelhouse`",
             Ecosystem::Node => "`dependencies.npm_registry`",
@@ -81,9 +88,11 @@ impl Dependencies {
             }
             false => format!("check the name and version, and that {settings} offers it"),
         };
-        Diagnostic::error(RULE, format!("cannot install {what} from {}: {error_text}", package.file))
-            .at(&package.file, line)
-            .hint(hint)
+        let error = |place: &str| Diagnostic::error(RULE, format!("cannot install {what} from {place}: {error_text}"));
+        match &named.unwrap_or(first).declared_in {
+            Place::File(file, line) => error(file).at(file, line.filter(|_| named.is_some())).hint(hint),
+            Place::List(list) => error(list).hint(hint),
+        }
     }
 }
 

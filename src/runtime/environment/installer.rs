@@ -24,6 +24,7 @@ use crate::{
     config::Config,
     program,
     runtime::{
+        dirs::create_private,
         interpreter::{self, Interpreter, SYSTEM_PATH},
         process::{self, reaper::Reaper},
         sandbox::Sandbox,
@@ -31,6 +32,16 @@ use crate::{
     skill::Skill,
     task::blocking,
 };
+
+const LINK_VARIABLES: [&str; 2] = ["PIP_FIND_LINKS", "UV_FIND_LINKS"];
+
+/// Where an install may look for Python packages.
+#[derive(Clone, Copy, PartialEq)]
+enum Sources {
+    All,
+    /// The skill's own files and the folders that it or the operator names, but no index.
+    ThisMachine,
+}
 
 /// One install of one skill's Python or Node packages.
 pub struct Installer<'a> {
@@ -47,11 +58,57 @@ pub struct Installer<'a> {
 }
 
 impl Installer<'_> {
-    /// Creates a virtual environment and installs into it, with uv if there is one, and otherwise with pip.
+    /// Creates a virtual environment and installs into it.
+    ///
+    /// uv fails if it cannot reach an index, even for packages that are on this machine. So a skill that brings
+    /// packages of its own is first installed with no index, and the operator's folders are the last resort.
     pub async fn python(&self) -> Result<(), String> {
-        let (config, configured) = (self.config.clone(), &self.config.dependencies);
-        let mut settings = blocking(move || InstallerSettings::for_python(&config)).await?;
+        let (settings, configured) = (self.python_settings().await?, &self.config.dependencies);
+        let brings_packages =
+            self.declared.local_folder.is_some() || python::absolute_link_folders(self.declared).next().is_some();
+        let mut operator_links = LINK_VARIABLES.iter().flat_map(|name| settings.list(name));
+        let has_operator_folders = configured.wheelhouse.is_some() && configured.python_index.is_some()
+            || operator_links.any(|location| python::is_on_this_machine(&location) && Path::new(&location).exists());
+        if brings_packages {
+            if self.python_from(Sources::ThisMachine, self.python_settings().await?).await.is_ok() {
+                return Ok(());
+            }
+            self.start_over().await?;
+        }
+        let installed = self.python_from(Sources::All, settings).await;
+        if installed.is_err() && has_operator_folders && !brings_packages {
+            self.start_over().await?;
+            return self.python_from(Sources::ThisMachine, self.python_settings().await?).await.or(installed);
+        }
+        installed
+    }
+
+    async fn python_settings(&self) -> Result<InstallerSettings, String> {
+        let config = self.config.clone();
+        blocking(move || InstallerSettings::for_python(&config)).await
+    }
+
+    /// Empties the environment and the work directory. Build code may have left links there, which the gateway must not
+    /// write through.
+    async fn start_over(&self) -> Result<(), String> {
+        let dirs = [self.dir, self.work].map(Path::to_owned);
+        in_state_dir(move || dirs.iter().try_for_each(|dir| fs::remove_dir_all(dir).and_then(|()| create_private(dir))))
+            .await
+    }
+
+    /// Installs with uv if there is one, and otherwise with pip.
+    async fn python_from(&self, sources: Sources, mut settings: InstallerSettings) -> Result<(), String> {
+        let configured = &self.config.dependencies;
         let is_configured = configured.python_index.is_some() || configured.wheelhouse.is_some();
+        if sources == Sources::ThisMachine {
+            for name in LINK_VARIABLES {
+                let local = settings.list(name).into_iter().filter(|it| python::is_on_this_machine(it)).collect();
+                settings.variables.remove(name);
+                settings.set_list(name, local);
+            }
+            // The install gets its own `--no-index`, and uv refuses to be given that twice.
+            settings.variables.remove("PIP_NO_INDEX");
+        }
 
         let (python, uv) = (self.dir.join("bin/python"), self.find_uv().await);
         let (mut create, mut install);
@@ -74,7 +131,11 @@ impl Installer<'_> {
         }
         create.arg(self.dir);
         install.args(["--quiet", "-r", REQUIREMENTS, "-c", CONSTRAINTS]);
-        if !is_configured {
+        if sources == Sources::ThisMachine {
+            install.arg("--no-index");
+            let folders = python::absolute_link_folders(self.declared).filter(|_| !is_configured);
+            install.args(folders.map(|folder| format!("--find-links={folder}")));
+        } else if !is_configured {
             install.args(["-r", INDEXES]);
         } else if configured.python_index.is_none() {
             install.arg("--no-index");

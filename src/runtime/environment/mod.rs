@@ -9,8 +9,11 @@ mod ini;
 mod installer;
 mod node;
 mod python;
+mod python_version;
 mod readable_paths;
 mod relay;
+mod script_uses;
+mod scripts;
 mod settings;
 mod support;
 
@@ -24,36 +27,57 @@ use std::{
 use cache::{CacheLookup, EnvironmentCache, InstalledDir};
 use declared::{Dependencies, Ecosystem};
 use installer::Installer;
-use tokio::sync::Semaphore;
+pub use scripts::{ScriptEnvironment, ScriptPlans};
+use tokio::{
+    process::Command,
+    sync::{OnceCell, Semaphore},
+};
 
 use super::{interpreter::Interpreter, process::reaper::Reaper, sandbox::Sandbox};
 use crate::{
     config::Config,
     disk::FreeSpace,
     program,
-    skill::{Diagnostic, Run, Severity, Skill},
+    skill::{Diagnostic, Run, Skill},
     task::blocking,
 };
 
 /// The most installs that run at once. They are heavy on disk and network, and calls are being served meanwhile.
-const CONCURRENT_INSTALLS: usize = 4;
+pub const CONCURRENT_INSTALLS: usize = 4;
 /// The directory of the environments, in the state directory.
 const ENVIRONMENTS: &str = "environments";
 /// How often an install looks at the room on its disk.
 const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const DISK_IS_FULL: &str = "the disk of `state_dir` is full";
 
-/// What was installed for one revision. It stays on disk while anything holds it.
+/// What was installed for one revision, or for one script. It stays on disk while anything holds it.
 #[derive(Debug, Default)]
 pub struct Environment {
-    /// A virtual environment, whose `bin/python` runs the skill.
-    pub venv: Option<PathBuf>,
+    pub venv: Venvs,
     /// A `node_modules` directory.
     pub node_modules: Option<PathBuf>,
-    /// The one or the other, with the packages that the runners need. See `support`.
+    /// A virtual environment or a `node_modules` with the packages that the runners need.
     pub support: Option<PathBuf>,
     /// The cache's directories that those paths lie in.
     dirs: Vec<Arc<InstalledDir>>,
+}
+
+/// The virtual environments of a process. Iterating over them gives the order in which Python imports from them.
+#[derive(Debug, Default)]
+pub struct Venvs {
+    /// The one whose `bin/python` runs the skill.
+    pub own: Option<PathBuf>,
+    /// Those that supply a script with what its own lacks.
+    pub lower: Vec<PathBuf>,
+}
+
+impl<'a> IntoIterator for &'a Venvs {
+    type Item = &'a PathBuf;
+    type IntoIter = std::iter::Chain<std::option::Iter<'a, PathBuf>, std::slice::Iter<'a, PathBuf>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.own.iter().chain(&self.lower)
+    }
 }
 
 /// Installs each environment once, and deletes those that no revision uses.
@@ -63,6 +87,8 @@ pub struct Environments {
     reaper: Arc<Reaper>,
     python: Option<Interpreter>,
     node: Option<Interpreter>,
+    /// The version of `python`, once it has been asked.
+    python_version: OnceCell<Option<String>>,
     cache: Arc<EnvironmentCache>,
     /// The state of each environment, by its key in the cache.
     states: Mutex<HashMap<String, Arc<tokio::sync::Mutex<InstallState>>>>,
@@ -87,6 +113,33 @@ impl Environment {
     pub fn markers(&self) -> impl Iterator<Item = PathBuf> {
         self.dirs.iter().map(|dir| dir.marker())
     }
+
+    /// The first virtual environment that is added runs the process, and the later ones come below it.
+    fn add_venv(&mut self, installed: Arc<InstalledDir>) {
+        if self.venv.own.is_some() {
+            return self.add_lower_venv(installed);
+        }
+        self.venv.own = Some(installed.dir.clone());
+        self.dirs.push(installed);
+    }
+
+    fn add_lower_venv(&mut self, installed: Arc<InstalledDir>) {
+        self.venv.lower.push(installed.dir.clone());
+        self.dirs.push(installed);
+    }
+
+    fn add_support(&mut self, installed: Arc<InstalledDir>, ecosystem: Ecosystem) {
+        self.support = Some(match ecosystem {
+            Ecosystem::Python => installed.dir.clone(),
+            Ecosystem::Node => installed.dir.join("node_modules"),
+        });
+        self.dirs.push(installed);
+    }
+
+    fn add_node_modules(&mut self, installed: Arc<InstalledDir>) {
+        self.node_modules = Some(installed.dir.join("node_modules"));
+        self.dirs.push(installed);
+    }
 }
 
 impl Environments {
@@ -100,74 +153,82 @@ impl Environments {
     ) -> Self {
         let cache = Arc::new(EnvironmentCache::new(config.state_dir.join(ENVIRONMENTS)));
         let install_permits = Semaphore::new(CONCURRENT_INSTALLS);
-        Self { config, sandbox, reaper, python, node, cache, states: Mutex::default(), install_permits }
-    }
-
-    /// Returns the skill's environment, and installs it first unless it is empty or cached. For an instruction skill a
-    /// failure is only a warning, since its text can serve without its scripts.
-    pub async fn install(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
-        match skill.run {
-            Run::Http(_) | Run::Builtin => Ok(Arc::default()),
-            Run::Instructions(_) if skill.snapshot.scripts().next().is_none() => Ok(Arc::default()),
-            Run::Instructions(_) => {
-                self.install_all(skill).await.map_err(|error| Diagnostic { severity: Severity::Warning, ..error })
-            }
-            _ => self.install_all(skill).await,
+        Self {
+            config,
+            sandbox,
+            reaper,
+            python,
+            node,
+            python_version: OnceCell::new(),
+            cache,
+            states: Mutex::default(),
+            install_permits,
         }
     }
 
-    async fn install_all(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
+    /// Returns the skill's environment, and installs it first unless it is empty or cached. An instruction skill has
+    /// none of its own: `ScriptPlans` has those of its scripts.
+    pub async fn install(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
+        if matches!(skill.run, Run::Http(_) | Run::Builtin | Run::Instructions(_)) {
+            return Ok(Arc::default());
+        }
         let (snapshot, limit) = (skill.snapshot.clone(), self.config.limits.manifest);
         let read = move || Ok::<_, Diagnostic>([python::read(&snapshot, limit)?, node::read(&snapshot, limit)?]);
-        let all = blocking(read).await?;
-
         let mut environment = Environment::default();
-        for declared in all.into_iter().filter(|declared| !declared.packages.is_empty()) {
-            let installed =
-                self.find_or_install(skill, &declared).await.map_err(|error| self.diagnose(&declared, &error))?;
-            match declared.ecosystem {
-                Ecosystem::Python => environment.venv = Some(installed.dir.clone()),
-                Ecosystem::Node => environment.node_modules = Some(installed.dir.join("node_modules")),
+        for declared in blocking(read).await? {
+            match (self.install_declared(skill, &declared, Instant::now()).await?, declared.ecosystem) {
+                (Some(installed), Ecosystem::Python) => environment.add_venv(installed),
+                (Some(installed), Ecosystem::Node) => environment.add_node_modules(installed),
+                (None, _) => {}
             }
-            environment.dirs.push(installed);
         }
-        if let Some(file) = skill.entry().and_then(Path::to_str) {
-            self.add_support(&mut environment, skill, file).await?;
+        let python_paths = self.python.as_ref().map_or(&[][..], |python| &python.files);
+        let (venv, node_modules) = (environment.venv.own.as_deref(), environment.node_modules.as_deref());
+        if let Some(needed) = support::for_worker(skill, venv, node_modules, python_paths)
+            && let Some(installed) = self.install_declared(skill, &needed, Instant::now()).await?
+        {
+            environment.add_support(installed, needed.ecosystem);
         }
         Ok(Arc::new(environment))
     }
 
-    /// Adds the packages that the runners need in order to run `file`.
-    async fn add_support(&self, environment: &mut Environment, skill: &Skill, file: &str) -> Result<(), Diagnostic> {
-        let available = support::Available {
-            venv: environment.venv.as_deref(),
-            node_modules: environment.node_modules.as_deref(),
-            python_paths: self.python.as_ref().map_or(&[], |python| &python.files),
-        };
-        let Some(needed) = support::needed(skill, file, &available) else { return Ok(()) };
-        let installed = self.find_or_install(skill, &needed).await.map_err(|error| {
-            let diagnostic = self.diagnose(&needed, &error);
-            Diagnostic {
-                message: diagnostic.message.replacen(" from ", ", which the gateway needs to run ", 1),
-                ..diagnostic
-            }
-        })?;
-        environment.support = Some(match needed.ecosystem {
-            Ecosystem::Python => installed.dir.clone(),
-            Ecosystem::Node => installed.dir.join("node_modules"),
-        });
-        environment.dirs.push(installed);
-        Ok(())
+    /// Returns the directory that has these packages, or `None` if there are none. If their install has failed since
+    /// `asked_at`, it returns that failure and does not try again.
+    async fn install_declared(
+        &self,
+        skill: &Skill,
+        declared: &Dependencies,
+        asked_at: Instant,
+    ) -> Result<Option<Arc<InstalledDir>>, Diagnostic> {
+        if declared.packages.is_empty() {
+            return Ok(None);
+        }
+        let installed = self.find_or_install(skill, declared, asked_at).await;
+        installed.map(Some).map_err(|error| self.diagnose(declared, &error))
     }
 
-    /// Returns the directory that has these packages. An error is the installer's own text, and may hold credentials.
-    async fn find_or_install(&self, skill: &Skill, declared: &Dependencies) -> Result<Arc<InstalledDir>, String> {
+    /// The version of the gateway's Python, such as `3.12.1`.
+    async fn python_version(&self) -> Option<&str> {
+        let ask = async || {
+            let mut python = Command::new(&self.python.as_ref()?.path);
+            python.args(["-I", "-S", "-c", "import sys; print(*sys.version_info[:3], sep='.', end='')"]);
+            program::run(&mut python).await.ok()
+        };
+        self.python_version.get_or_init(ask).await.as_deref()
+    }
+
+    /// An error is the installer's own text, and may hold credentials.
+    async fn find_or_install(
+        &self,
+        skill: &Skill,
+        declared: &Dependencies,
+        asked_at: Instant,
+    ) -> Result<Arc<InstalledDir>, String> {
         let interpreter = match declared.ecosystem {
             Ecosystem::Python => self.python.as_ref().ok_or("Python was not found (the `workers.python` setting)"),
             Ecosystem::Node => self.node.as_ref().ok_or("Node was not found (the `workers.node` setting)"),
         }?;
-        let key = declared.key(&interpreter.path, &skill.revision);
-        let asked_at = Instant::now();
+        let key = declared.key(&interpreter.path, &skill.snapshot);
         let state = self.states.lock().unwrap().entry(key.clone()).or_default().clone();
         let mut state = state.lock().await;
         match state.installed.upgrade() {

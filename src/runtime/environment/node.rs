@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use bytesize::ByteSize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::declared::{self, DEPENDENCY_FOLDERS, Dependencies, Ecosystem, Package, line_of, unreadable};
+use super::declared::{self, DEPENDENCY_FOLDERS, Dependencies, Ecosystem, Package, Place, line_of, unreadable};
 use crate::skill::{Diagnostic, Snapshot};
 
 const DEPENDENCY_LISTS: [&str; 3] = ["dependencies", "optionalDependencies", "peerDependencies"];
@@ -30,14 +30,21 @@ pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Dependencies, Diagno
             let malformed = || unreadable(&file, line_of(&text, list), format!("`{list}` must map names to versions"));
             for (name, version) in packages.as_object().ok_or_else(malformed)? {
                 let version = version.as_str().ok_or_else(malformed)?;
-                if version.starts_with("file:") || version.starts_with('.') {
+                if is_local(version) {
                     declared.local_folder = Some(folder.into());
                 }
                 let line = line_of(&text, &format!("\"{name}\""));
-                declared.packages.push(Package { name: name.clone(), file: file.clone(), line });
+                declared.packages.push(Package { name: name.clone(), declared_in: Place::File(file.clone(), line) });
             }
         }
         if !declared.packages.is_empty() {
+            if let Some(overrides) = manifest.get_mut("overrides") {
+                each_object(overrides, &mut |object| {
+                    if object.values().filter_map(Value::as_str).any(is_local) {
+                        declared.local_folder = Some(folder.into());
+                    }
+                });
+            }
             manifest.sort_keys();
             declared.inputs.push(("package.json", Value::from(manifest).to_string()));
             for name in LOCK_FILES {
@@ -50,6 +57,41 @@ pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Dependencies, Diagno
         }
     }
     Ok(declared)
+}
+
+/// Whether npm takes a version for the path of a folder or an archive.
+fn is_local(version: &str) -> bool {
+    let is_archive = [".tgz", ".tar.gz", ".tar"].iter().any(|end| version.ends_with(end)) && !version.contains(':');
+    version.starts_with("file:") || version.starts_with('.') || is_archive
+}
+
+/// The packages of a plain list, such as `docx` or `@scope/name@^2`. `origin` names the list in an error.
+pub fn from_list(list: &[impl AsRef<str>], origin: &'static str) -> Dependencies {
+    let (mut declared, mut versions) = (Dependencies::new(Ecosystem::Node), Map::new());
+    for entry in list.iter().map(|entry| entry.as_ref().trim()) {
+        let at = entry.match_indices('@').map(|(at, _)| at).find(|at| *at > 0);
+        let (name, version) = at.map_or((entry, "*"), |at| (&entry[..at], &entry[at + 1..]));
+        versions.insert(name.into(), version.into());
+        declared.packages.push(Package { name: name.into(), declared_in: Place::List(origin) });
+    }
+    versions.sort_keys();
+    declared.inputs.push(("package.json", json!({"dependencies": versions}).to_string()));
+    declared
+}
+
+/// A skill's own packages, and those of a list from `from_list` that the skill does not name itself.
+pub fn with_base(own: &Dependencies, base: &Dependencies) -> Dependencies {
+    if own.packages.is_empty() {
+        return base.clone();
+    }
+    let parse = |declared: &Dependencies| serde_json::from_str::<Value>(&declared.inputs[0].1).unwrap_or_default();
+    let (mut merged, mut manifest, versions) = (own.clone(), parse(own), parse(base));
+    for package in base.packages.iter().filter(|it| own.packages.iter().all(|own| own.name != it.name)) {
+        manifest["dependencies"][&package.name] = versions["dependencies"][&package.name].clone();
+        merged.packages.push(package.clone());
+    }
+    merged.inputs[0].1 = manifest.to_string();
+    merged
 }
 
 /// Drops the addresses that a lock file has from its author's registry. npm then asks the configured registry for the
@@ -87,8 +129,6 @@ fn each_object(value: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -1,7 +1,8 @@
-//! Gathers a skill's Python requirements from `requirements.txt`, `pyproject.toml` and PEP 723 blocks into one list.
+//! Reads a skill's Python requirements from `requirements.txt`, `pyproject.toml` and PEP 723 blocks, and joins them.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
+    path::Path,
     sync::LazyLock,
 };
 
@@ -9,7 +10,10 @@ use bytesize::ByteSize;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::declared::{self, DEPENDENCY_FOLDERS, Dependencies, Ecosystem, Package, line_of, unreadable};
+use super::{
+    declared::{self, DEPENDENCY_FOLDERS, Dependencies, Ecosystem, Package, Place, line_of, unreadable},
+    python_version::RequiredPython,
+};
 use crate::{
     program::without_credentials,
     skill::{Diagnostic, Snapshot},
@@ -22,6 +26,7 @@ pub const CONSTRAINTS: &str = "skillgate-constraints.txt";
 pub const INDEXES: &str = "skillgate-indexes.txt";
 
 const MAIN_INDEX_FLAGS: [&str; 3] = ["-i", "--index-url", "--pypi-url"];
+const LINK_FLAGS: [&str; 2] = ["-f", "--find-links"];
 const OTHER_SOURCE_FLAGS: [&str; 4] = ["--extra-index-url", "-f", "--find-links", "--trusted-host"];
 
 /// The most requirements files of one skill, including those that `-r` and `-c` lines bring in.
@@ -32,12 +37,30 @@ const MAX_FILES: usize = 64;
 #[serde(default)]
 struct Metadata {
     dependencies: Vec<String>,
+    #[serde(rename = "requires-python")]
+    requires_python: Option<String>,
+    tool: Tools,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct PyProject {
     project: Metadata,
+    tool: Tools,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Tools {
+    uv: UvTable,
+}
+
+/// Of uv's own settings, only those that lead to packages among the skill's files are read.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct UvTable {
+    find_links: Vec<String>,
+    sources: BTreeMap<String, serde_json::Value>,
 }
 
 /// Whether the lines of a file ask for packages, or only limit their versions.
@@ -47,54 +70,130 @@ enum FileRole {
     Constraints,
 }
 
-struct RequirementsReader<'a> {
-    snapshot: &'a Snapshot,
-    limit: ByteSize,
-    declared: Dependencies,
-    /// The files that have been read. A file may be read once in each role.
-    files_read: HashSet<(String, FileRole)>,
+/// What one or more declarations ask of the installer.
+#[derive(Clone, Default)]
+pub struct Requirements {
+    packages: Vec<Package>,
     /// These two are sorted, so that the order of the lines does not change the environment's key.
     requirements: BTreeSet<String>,
     constraints: BTreeSet<String>,
     /// These two keep the order in which they were written, because it matters to the installer.
     options: Vec<String>,
     indexes: Vec<String>,
+    /// Whether a requirement or a folder of links is among the skill's own files.
+    uses_own_files: bool,
+    pub python_versions: Vec<RequiredPython>,
 }
 
-/// Reads every declaration of Python packages in the skill. This blocks.
+struct RequirementsReader<'a> {
+    snapshot: &'a Snapshot,
+    limit: ByteSize,
+    /// The files that have been read. A file may be read once in each role.
+    files_read: HashSet<(String, FileRole)>,
+    found: Requirements,
+}
+
+/// Reads every declaration of Python packages in the skill, as one list. This blocks.
 pub fn read(snapshot: &Snapshot, limit: ByteSize) -> Result<Dependencies, Diagnostic> {
-    let mut reader = RequirementsReader {
-        snapshot,
-        limit,
-        declared: Dependencies::new(Ecosystem::Python),
-        files_read: HashSet::new(),
-        requirements: BTreeSet::new(),
-        constraints: BTreeSet::new(),
-        options: Vec::new(),
-        indexes: Vec::new(),
-    };
+    let mut parts = vec![read_shared(snapshot, limit)?];
+    for file in &snapshot.files {
+        parts.extend(read_block(snapshot, file, limit)?);
+    }
+    Ok(Requirements::merge(&parts).into_dependencies())
+}
+
+/// Reads the files that declare packages for the whole skill. This blocks.
+pub fn read_shared(snapshot: &Snapshot, limit: ByteSize) -> Result<Requirements, Diagnostic> {
+    let mut reader = RequirementsReader::new(snapshot, limit);
     for folder in DEPENDENCY_FOLDERS {
         reader.add_requirements_file(&format!("{folder}requirements.txt"), FileRole::Requirements)?;
         let file = format!("{folder}pyproject.toml");
         if let Some(text) = declared::read(snapshot, &file, limit)? {
-            let parsed: PyProject = parse_toml(&text, &file, 0)?;
-            reader.add_metadata(parsed.project, &file, &text)?;
+            let PyProject { project, tool } = parse_toml(&text, &file, 0)?;
+            reader.add_metadata(Metadata { tool, ..project }, &file, &text)?;
         }
     }
-    for file in snapshot.files.iter().filter(|file| file.ends_with(".py")) {
-        let text = declared::read_start(snapshot, file, limit)?;
-        if let Some((line, block)) = script_block(&text) {
-            reader.add_metadata(parse_toml(&block, file, line)?, file, &text)?;
+    Ok(reader.found)
+}
+
+/// Reads a file's PEP 723 block, if it is a Python file and has one. This blocks.
+pub fn read_block(snapshot: &Snapshot, file: &str, limit: ByteSize) -> Result<Option<Requirements>, Diagnostic> {
+    if !file.ends_with(".py") {
+        return Ok(None);
+    }
+    let text = declared::read_start(snapshot, file, limit)?;
+    let Some((line, block)) = script_block(&text) else { return Ok(None) };
+    let mut reader = RequirementsReader::new(snapshot, limit);
+    reader.add_metadata(parse_toml(&block, file, line)?, file, &text)?;
+    Ok(Some(reader.found))
+}
+
+/// The packages of a plain list of requirements, such as `rich>=13`. `origin` names the list in an error.
+pub fn from_list(list: &[impl AsRef<str>], origin: &'static str) -> Dependencies {
+    let mut found = Requirements::default();
+    list.iter().for_each(|requirement| found.add(requirement.as_ref().trim(), Place::List(origin)));
+    found.into_dependencies()
+}
+
+impl Requirements {
+    pub fn merge<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut all = Self::default();
+        for part in parts.into_iter().cloned() {
+            all.packages.extend(part.packages);
+            all.requirements.extend(part.requirements);
+            all.constraints.extend(part.constraints);
+            all.options.extend(part.options);
+            all.indexes.extend(part.indexes);
+            all.uses_own_files |= part.uses_own_files;
+        }
+        all
+    }
+
+    /// Only the lines that say where packages come from.
+    pub fn sources(&self) -> Self {
+        let is_source = |line: &&String| line.starts_with("--find-links") || line.starts_with("--no-index");
+        let options: Vec<_> = self.options.iter().filter(is_source).cloned().collect();
+        let uses_own_files = self.uses_own_files && !options.is_empty();
+        Self { options, indexes: self.indexes.clone(), uses_own_files, ..Self::default() }
+    }
+
+    pub fn has_packages(&self) -> bool {
+        !self.packages.is_empty()
+    }
+
+    pub fn into_dependencies(self) -> Dependencies {
+        Dependencies {
+            ecosystem: Ecosystem::Python,
+            packages: self.packages,
+            inputs: vec![
+                (REQUIREMENTS, self.options.into_iter().chain(self.requirements).collect()),
+                (CONSTRAINTS, self.constraints.into_iter().collect()),
+                (INDEXES, self.indexes.concat()),
+            ],
+            local_folder: self.uses_own_files.then(String::new),
         }
     }
 
-    let RequirementsReader { mut declared, requirements, constraints, options, indexes, .. } = reader;
-    declared.inputs = vec![
-        (REQUIREMENTS, options.into_iter().chain(requirements).collect()),
-        (CONSTRAINTS, constraints.into_iter().collect()),
-        (INDEXES, indexes.concat()),
-    ];
-    Ok(declared)
+    fn add(&mut self, requirement: &str, declared_in: Place) {
+        self.packages.push(Package { name: without_credentials(name_of(requirement)), declared_in });
+        self.requirements.insert(format!("{requirement}\n"));
+    }
+}
+
+fn name_of(requirement: &str) -> &str {
+    let name = requirement.split(|c: char| c.is_whitespace() || "<>=!~;[(".contains(c)).next().unwrap_or_default();
+    if name.is_empty() { requirement } else { name }
+}
+
+/// The folders of links on this machine that the skill names by their absolute paths.
+pub fn absolute_link_folders(declared: &Dependencies) -> impl Iterator<Item = &str> {
+    let lines = declared.inputs.iter().filter(|(name, _)| *name == INDEXES).flat_map(|(_, text)| text.lines());
+    let links = lines.map(split_flag).filter(|(flag, _)| is_one_of(flag, &LINK_FLAGS));
+    links.map(|(_, location)| location).filter(|location| is_on_this_machine(location))
+}
+
+pub fn is_on_this_machine(location: &str) -> bool {
+    location.starts_with("file:") || !location.contains("://")
 }
 
 /// Whether the skill names an index in place of the default one.
@@ -103,23 +202,68 @@ pub fn names_index(declared: &Dependencies) -> bool {
     lines.any(|line| is_one_of(split_flag(line).0, &MAIN_INDEX_FLAGS))
 }
 
-impl RequirementsReader<'_> {
+impl<'a> RequirementsReader<'a> {
+    fn new(snapshot: &'a Snapshot, limit: ByteSize) -> Self {
+        Self { snapshot, limit, files_read: HashSet::new(), found: Requirements::default() }
+    }
+
     fn add_metadata(&mut self, metadata: Metadata, file: &str, text: &str) -> Result<(), Diagnostic> {
+        let UvTable { find_links, sources } = metadata.tool.uv;
+        for folder in find_links.iter().filter_map(|location| relative_path(location)) {
+            _ = self.add_link_folder(folder, file);
+        }
+        let normalize = |name: &str| name.to_lowercase().replace(['_', '.'], "-");
         for requirement in metadata.dependencies {
             let (line, requirement) = (line_of(text, &requirement), requirement.trim());
             if !requirement.starts_with(char::is_alphanumeric) || requirement.contains(['\n', '\r']) {
                 return Err(unreadable(file, line, format!("{requirement:?} is not a requirement such as `rich>=13`")));
             }
-            self.add_requirement(requirement, file, line);
+            let source = sources.iter().find(|(name, _)| normalize(name) == normalize(name_of(requirement)));
+            let path = source.and_then(|(_, source)| relative_path(source["path"].as_str()?));
+            let own = path.and_then(|path| self.find_own(file, path)).filter(|path| self.exists(path));
+            self.add_requirement(&own.map_or(requirement.into(), |path| format!("./{path}")), file, line)?;
         }
+        let required = metadata.requires_python.map(|specifiers| RequiredPython {
+            specifiers,
+            file: file.into(),
+            line: line_of(text, "requires-python"),
+        });
+        self.found.python_versions.extend(required);
         Ok(())
     }
 
-    fn add_requirement(&mut self, requirement: &str, file: &str, line: Option<usize>) {
-        let name = requirement.split(|c: char| c.is_whitespace() || "<>=!~;[(".contains(c)).next().unwrap_or_default();
-        let name = if name.is_empty() { requirement } else { name };
-        self.declared.packages.push(Package { name: without_credentials(name), file: file.into(), line });
-        self.requirements.insert(format!("{requirement}\n"));
+    /// Adds a requirement. One that is a path into the skill is rewritten to start from the skill's root.
+    fn add_requirement(&mut self, requirement: &str, file: &str, line: Option<usize>) -> Result<(), Diagnostic> {
+        let place = Place::File(file.into(), line);
+        let Some((path, rest)) = split_local(requirement) else {
+            self.found.add(requirement, place);
+            return Ok(());
+        };
+        let path = self.find_own(file, path).ok_or_else(|| outside(file, line, path))?;
+        self.found.add(&format!("./{path}{rest}"), place);
+        self.found.uses_own_files = true;
+        Ok(())
+    }
+
+    /// Returns `None` if the folder is outside the skill. One that is missing is passed over, as pip does.
+    fn add_link_folder(&mut self, path: &str, file: &str) -> Option<()> {
+        let folder = self.find_own(file, path)?;
+        if self.exists(&folder) {
+            self.found.options.push(format!("--find-links ./{folder}\n"));
+            self.found.uses_own_files = true;
+        }
+        Some(())
+    }
+
+    /// Turns a path in `file` into one from the skill's root. Installers take some paths as relative to the file and
+    /// others as relative to where they run, so it is looked for beside the file first, and then in the root.
+    fn find_own(&self, file: &str, path: &str) -> Option<String> {
+        let candidates = [resolve_relative(file, path), resolve_relative("", path)];
+        candidates.iter().flatten().find(|path| self.exists(path)).cloned().or(candidates[0].clone())
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        self.snapshot.files.iter().any(|file| Path::new(file).starts_with(path))
     }
 
     fn add_requirements_file(&mut self, file: &str, role: FileRole) -> Result<(), Diagnostic> {
@@ -131,8 +275,7 @@ impl RequirementsReader<'_> {
             return Err(unreadable(file, None, format!("`-r` and `-c` may bring in at most {MAX_FILES} files")));
         }
         for (number, line) in logical_lines(&text).into_iter().flat_map(split_options) {
-            let outside =
-                |path: &str| unreadable(file, Some(number), format!("`{path}` is not one of the skill's files"));
+            let outside = |path: &str| outside(file, Some(number), path);
             match split_flag(&line) {
                 (flag @ ("-r" | "--requirement" | "-c" | "--constraint"), path) => {
                     let included =
@@ -140,29 +283,23 @@ impl RequirementsReader<'_> {
                     let role = if matches!(flag, "-c" | "--constraint") { FileRole::Constraints } else { role };
                     self.add_requirements_file(&included.ok_or_else(|| outside(path))?, role)?;
                 }
-                ("-f" | "--find-links", path) if !path.contains("://") && !path.starts_with('/') => {
-                    self.options.push(format!(
-                        "--find-links ./{}\n",
-                        resolve_relative(file, path).ok_or_else(|| outside(path))?
-                    ));
-                    self.declared.local_folder = Some(String::new());
+                (flag, location)
+                    if is_one_of(flag, &LINK_FLAGS)
+                        && let Some(path) = relative_path(location) =>
+                {
+                    self.add_link_folder(path, file).ok_or_else(|| outside(path))?;
                 }
                 (flag, _) if is_one_of(flag, &MAIN_INDEX_FLAGS) || is_one_of(flag, &OTHER_SOURCE_FLAGS) => {
-                    self.indexes.push(format!("{line}\n"));
+                    self.found.indexes.push(format!("{line}\n"));
                 }
                 ("", constraint) if role == FileRole::Constraints => {
-                    _ = self.constraints.insert(format!("{constraint}\n"))
+                    _ = self.found.constraints.insert(format!("{constraint}\n"))
                 }
                 // This names the skill itself, which needs no install, because its directory is importable as it is.
                 ("" | "-e" | "--editable", "." | "./") if !file.contains('/') => {}
                 // A local package is never installed as editable, since the copy that it would point at is deleted.
-                ("" | "-e" | "--editable", path) if is_local(path) => {
-                    let path = resolve_relative(file, path).ok_or_else(|| outside(path))?;
-                    self.add_requirement(&format!("./{path}"), file, Some(number));
-                    self.declared.local_folder = Some(String::new());
-                }
-                ("" | "-e" | "--editable", requirement) => self.add_requirement(requirement, file, Some(number)),
-                _ => self.options.push(format!("{line}\n")),
+                ("" | "-e" | "--editable", requirement) => self.add_requirement(requirement, file, Some(number))?,
+                _ => self.found.options.push(format!("{line}\n")),
             }
         }
         Ok(())
@@ -210,12 +347,29 @@ fn split_flag(line: &str) -> (&str, &str) {
     (flag, rest.trim())
 }
 
-/// Whether a requirement is a relative path, rather than a name, a URL or an absolute path.
-fn is_local(requirement: &str) -> bool {
-    let first = requirement.split([' ', ';']).next().unwrap_or_default();
-    let is_path =
-        first.starts_with('.') || first.contains('/') || first.ends_with(".whl") || first.ends_with(".tar.gz");
-    is_path && !first.starts_with('/') && !first.contains(':')
+fn outside(file: &str, line: Option<usize>, path: &str) -> Diagnostic {
+    unreadable(file, line, format!("`{path}` is not one of the skill's files"))
+}
+
+/// Splits a requirement that is a relative path, alone or after `name @`, into that path and its extras, markers and
+/// hashes. Returns `None` for a name, a URL or an absolute path.
+fn split_local(requirement: &str) -> Option<(&str, String)> {
+    static NAMED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^[\w.-]+ *(\[[^\]]*\])? *@ *").unwrap());
+    let named = NAMED.captures(requirement);
+    let location = &requirement[named.as_ref().map_or(0, |found| found[0].len())..];
+    let (location, rest) = location.split_at(location.find([' ', ';', '[']).unwrap_or(location.len()));
+    let is_archive = [".whl", ".tar.gz", ".zip"].iter().any(|end| location.ends_with(end));
+    let is_path = location.starts_with('.') || location.starts_with("file:") || location.contains('/') || is_archive;
+    let extras = named.and_then(|found| found.get(1)).map_or("", |extras| extras.as_str());
+    Some((relative_path(location).filter(|_| is_path)?, format!("{extras}{rest}")))
+}
+
+/// The path that a location means, if it is a relative one. It may be in quotes, or be written as a `file:` URL.
+fn relative_path(location: &str) -> Option<&str> {
+    let location = location.trim_matches(['"', '\'']);
+    let from_root = ["file:///${PROJECT_ROOT}/", "file://${PROJECT_ROOT}/", "${PROJECT_ROOT}/", "file://./", "file:"];
+    let path = from_root.iter().find_map(|prefix| location.strip_prefix(prefix)).unwrap_or(location);
+    (!path.starts_with(['/', '$']) && !path.contains(':') && !path.contains(char::is_control)).then_some(path)
 }
 
 /// Turns a `path` that is relative to `file` into one from the skill's root. Returns `None` if it leaves the skill.
@@ -292,6 +446,26 @@ mod tests {
             assert_eq!(key(content), key(b"a==1\nb\n"));
         }
         assert_ne!(key(b"a==2\nb\n"), key(b"a==1\nb\n"));
+    }
+
+    #[test]
+    fn every_spelling_of_a_path_into_the_skill_is_understood() {
+        for (line, expected) in [
+            ("-f scripts", "--find-links ./scripts\n"),
+            ("--find-links=\"./scripts/\"", "--find-links ./scripts\n"),
+            ("-f file:.", "--find-links ./scripts\n"),
+            ("-f missing", ""),
+            ("a.whl[x] ; os_name == 'posix'", "./scripts/a.whl[x] ; os_name == 'posix'\n"),
+            ("./scripts/a.whl --hash=sha256:00", "./scripts/a.whl --hash=sha256:00\n"),
+            ("a[x] @ file:a.whl", "./scripts/a.whl[x]\n"),
+            ("a @ file:///${PROJECT_ROOT}/scripts/a.whl", "./scripts/a.whl\n"),
+            ("a @ https://own.example/a.whl", "a @ https://own.example/a.whl\n"),
+            ("a @ file:///srv/a.whl", "a @ file:///srv/a.whl\n"),
+        ] {
+            let declared = gather(&[("scripts/requirements.txt", line), ("scripts/a.whl", "")]).unwrap();
+            assert_eq!(declared.inputs[0].1, expected, "{line}");
+            assert_eq!(declared.local_folder.is_some(), expected.contains("./scripts"), "{line}");
+        }
     }
 
     #[test]

@@ -9,52 +9,46 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
-use super::{
-    declared::{Dependencies, Ecosystem, Package},
-    python::{CONSTRAINTS, INDEXES, REQUIREMENTS},
-};
+use super::{declared::Dependencies, node, python};
 use crate::skill::{Language, Run, Skill};
 
-const PYDANTIC: (&str, &str) = ("pydantic", ">=2.10,<3");
-const DOCSTRING_PARSER: (&str, &str) = ("docstring_parser", ">=0.16,<1");
-const TSX: (&str, &str) = ("tsx", "^4.20");
+/// The libraries that describe Python functions, each with the name of its directory.
+const DESCRIBERS: [(&str, &str); 2] =
+    [("pydantic", "pydantic>=2.10,<3"), ("docstring_parser", "docstring-parser>=0.16,<1")];
+const TSX: &str = "tsx@^4.20";
 /// zod 4 gives its own JSON Schema, and zod 3 needs this.
-const ZOD_3_CONVERTER: (&str, &str) = ("zod-to-json-schema", "^3.24");
+const ZOD_3_CONVERTER: &str = "zod-to-json-schema@^3.24";
+const ORIGIN: &str = "the list of what the gateway needs for collections and TypeScript";
 
-/// Where the process that runs `file` finds its packages without any help.
-pub struct Available<'a> {
-    pub venv: Option<&'a Path>,
-    pub node_modules: Option<&'a Path>,
-    /// The import path of the gateway's Python, which a skill with a virtual environment does not have.
-    pub python_paths: &'a [PathBuf],
+/// What a skill's worker needs beside its own `venv` and `node_modules`. `python_paths` is the import path of the
+/// gateway's Python, which a skill has only if it has no virtual environment.
+pub fn for_worker(
+    skill: &Skill,
+    venv: Option<&Path>,
+    node_modules: Option<&Path>,
+    python_paths: &[PathBuf],
+) -> Option<Dependencies> {
+    let is_collection = skill.function.is_some();
+    match &skill.run {
+        Run::Python(_) if is_collection => {
+            let folders = venv.map_or_else(|| python_paths.to_vec(), site_packages);
+            let missing =
+                DESCRIBERS.iter().filter(|(name, _)| !folders.iter().any(|folder| folder.join(name).is_dir()));
+            Some(python::from_list(&Vec::from_iter(missing.map(|(_, requirement)| requirement)), ORIGIN))
+        }
+        Run::Node(entry) => {
+            let tsx = Language::is_typescript(&entry.to_string_lossy()).then_some(TSX);
+            let converter = (is_collection && node_modules.is_some_and(has_zod_3)).then_some(ZOD_3_CONVERTER);
+            Some(node::from_list(&Vec::from_iter(tsx.into_iter().chain(converter)), ORIGIN))
+        }
+        _ => None,
+    }
 }
 
-/// What a process needs in order to run `file`, which is the skill's entry or one of its scripts. This blocks.
-pub fn needed(skill: &Skill, file: &str, available: &Available) -> Option<Dependencies> {
-    let is_collection = skill.function.is_some();
-    let (ecosystem, packages) = if is_collection && matches!(skill.run, Run::Python(_)) {
-        let folders = available.venv.map_or_else(|| available.python_paths.to_vec(), site_packages);
-        let has = |(name, _): &(&str, &str)| folders.iter().any(|folder| folder.join(name).is_dir());
-        (Ecosystem::Python, [PYDANTIC, DOCSTRING_PARSER].into_iter().filter(|it| !has(it)).collect::<Vec<_>>())
-    } else {
-        let converter = (is_collection && available.node_modules.is_some_and(has_zod_3)).then_some(ZOD_3_CONVERTER);
-        (Ecosystem::Node, Language::is_typescript(file).then_some(TSX).into_iter().chain(converter).collect())
-    };
-    let inputs = match ecosystem {
-        Ecosystem::Python => {
-            let lines = packages.iter().map(|(name, versions)| format!("{name}{versions}\n")).collect();
-            vec![(REQUIREMENTS, lines), (CONSTRAINTS, String::new()), (INDEXES, String::new())]
-        }
-        Ecosystem::Node => {
-            let versions: Map<_, _> = packages.iter().map(|(name, it)| ((*name).to_owned(), json!(it))).collect();
-            vec![("package.json", json!({"dependencies": versions}).to_string())]
-        }
-    };
-    let package = |(name, _): &(&str, &str)| Package { name: (*name).into(), file: file.into(), line: None };
-    let packages: Vec<_> = packages.iter().map(package).collect();
-    (!packages.is_empty()).then(|| Dependencies { packages, inputs, ..Dependencies::new(ecosystem) })
+pub fn for_typescript_script() -> Dependencies {
+    node::from_list(&[TSX], ORIGIN)
 }
 
 fn site_packages(venv: &Path) -> Vec<PathBuf> {

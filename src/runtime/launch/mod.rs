@@ -126,7 +126,16 @@ impl Launcher {
         skill: &'a Arc<Skill>,
         project: Option<&'a str>,
     ) -> Result<Launch<'a>, Diagnostic> {
-        let environment = self.environment(skill).await?;
+        self.launch_in(self.environment(skill).await?, skill, project).await
+    }
+
+    /// Sets up a process that has other packages than those of its whole skill, as a script does.
+    pub async fn launch_in<'a>(
+        &'a self,
+        environment: Arc<Environment>,
+        skill: &'a Arc<Skill>,
+        project: Option<&'a str>,
+    ) -> Result<Launch<'a>, Diagnostic> {
         let home = self.dirs.scratch().map_err(cannot_start)?;
         let data_dir = match project {
             Some(project) => self.dirs.data(&data_owner(skill), project).map_err(cannot_start)?,
@@ -149,7 +158,7 @@ impl Launch<'_> {
 
     pub fn python(&self) -> Result<PathBuf, Diagnostic> {
         let base = self.toolchain.python.as_ref().map_err(Clone::clone)?;
-        Ok(self.environment.venv.as_ref().map_or_else(|| base.path.clone(), |venv| venv.join("bin/python")))
+        Ok(self.environment.venv.own.as_ref().map_or_else(|| base.path.clone(), |venv| venv.join("bin/python")))
     }
 
     pub fn node(&self) -> Result<PathBuf, Diagnostic> {
@@ -184,12 +193,15 @@ impl Launch<'_> {
         self.toolchain.python.iter().chain(&self.toolchain.node)
     }
 
-    /// The process's `PATH`: its dependencies' programs, then the interpreters, then the system's.
+    /// The process's `PATH`: its dependencies' programs, then the interpreters, then the system's. The lower
+    /// environments come after the interpreters, because their `python` must not be the one that is found.
     fn search_path(&self) -> Vec<PathBuf> {
         let Environment { venv, node_modules, .. } = &*self.environment;
-        let installed = venv.iter().map(|dir| dir.join("bin")).chain(node_modules.iter().map(|dir| dir.join(".bin")));
+        let installed =
+            venv.own.iter().map(|dir| dir.join("bin")).chain(node_modules.iter().map(|dir| dir.join(".bin")));
         let interpreters = self.interpreters().filter_map(|it| it.path.parent().map(Path::to_owned));
-        installed.chain(interpreters).chain(SYSTEM_PATH.map(PathBuf::from)).collect()
+        let lower = venv.lower.iter().map(|dir| dir.join("bin"));
+        installed.chain(interpreters).chain(lower).chain(SYSTEM_PATH.map(PathBuf::from)).collect()
     }
 }
 

@@ -1,0 +1,215 @@
+//! Finds what a script has made of its working directory.
+//!
+//! The gateway looks from outside the sandbox, so it follows no link.
+
+use std::{
+    collections::HashSet,
+    fs,
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use bytesize::ByteSize;
+use rustix::fs::{Mode, OFlags};
+use sha2::{Digest, Sha256};
+use walkdir::{DirEntry, WalkDir};
+
+use super::{
+    KeptFile, Listing, StoredAs,
+    work_dir::{FileOrigin, PlacedFile, Stamp, WorkDir},
+};
+use crate::executor::File;
+
+/// The most new or changed files that are kept from one run.
+const MAX_FILES: usize = 1000;
+/// A directory that is to be continued in may hold this many times what one run may write.
+const MAX_RUNS_WORTH: u64 = 10;
+const MAX_ENTRIES: usize = MAX_FILES * MAX_RUNS_WORTH as usize;
+/// What an entry of a listing takes beside its name.
+const ENTRY_BYTES: usize = 200;
+
+/// What a later run needs, beside the outputs, in order to continue in the same files.
+#[derive(Default)]
+pub struct Leftovers {
+    pub listing: Listing,
+    /// The files that the caller gave, and that the script left as they were.
+    pub inputs: Vec<File>,
+    /// How many new or changed files are missing from the outputs.
+    outputs_left_out: usize,
+}
+
+impl Leftovers {
+    /// Tells the caller what was not kept, if anything.
+    pub fn note(&self, most: ByteSize) -> Option<String> {
+        match (self.outputs_left_out, self.listing.left_out) {
+            (0, 0) => None,
+            (0, count) => Some(format!(
+                "No run can continue from this one, because {count} entries of its directory were not kept. A \
+                 directory may hold {MAX_ENTRIES} entries with UTF-8 names, and {MAX_RUNS_WORTH} times {most} \
+                 (`limits.result`)."
+            )),
+            (count, _) => Some(format!(
+                "{count} more files were not kept: a run keeps {MAX_FILES} files and {most} (`limits.result`)."
+            )),
+        }
+    }
+}
+
+/// A working directory whose entries have been sorted out. The outputs are read in a second step, so that memory can be
+/// reserved for them in between.
+pub struct Survey {
+    dir: WorkDir,
+    invocation_id: String,
+    left: Leftovers,
+    /// The name, the path and the stamp of each file that is new or changed.
+    outputs: Vec<(String, PathBuf, Stamp)>,
+    output_bytes_left: u64,
+    listed_bytes_left: u64,
+}
+
+impl Survey {
+    /// `max_bytes` bounds the outputs together. This blocks.
+    pub fn of(dir: WorkDir, invocation_id: String, max_bytes: u64) -> Self {
+        let (root, snapshot) = (dir.path.clone(), dir.skill.snapshot.clone());
+        let mut survey = Self {
+            dir,
+            invocation_id,
+            left: Leftovers::default(),
+            outputs: Vec::new(),
+            output_bytes_left: max_bytes,
+            listed_bytes_left: max_bytes.saturating_mul(MAX_RUNS_WORTH),
+        };
+        let mut gone: HashSet<_> = snapshot.files.iter().map(String::as_str).collect();
+        for entry in WalkDir::new(&root).follow_root_links(false).min_depth(1).sort_by_file_name() {
+            let added = entry.map_err(io::Error::from).and_then(|entry| {
+                let name = entry.path().strip_prefix(&root).unwrap_or(entry.path());
+                gone.remove(&*name.to_string_lossy());
+                survey.add(name, &entry)
+            });
+            survey.left.listing.left_out += usize::from(added.is_err());
+        }
+        survey.left.listing.skill.clone_from(&survey.dir.skill.name);
+        survey.left.listing.deleted = gone.into_iter().map(String::from).collect();
+        survey
+    }
+
+    /// About how many bytes the outputs, the unchanged inputs and the listing have.
+    pub fn bytes_to_store(&self) -> usize {
+        let Leftovers { listing, inputs, .. } = &self.left;
+        let others = listing.empty_dirs.iter().chain(&listing.deleted).map(String::as_str);
+        let names: usize = listing.file_names().chain(others).map(|name| name.len() + ENTRY_BYTES).sum();
+        let outputs: u64 = self.outputs.iter().map(|(.., stamp)| stamp.size).sum();
+        names + outputs as usize + inputs.iter().map(|file| file.content.len()).sum::<usize>()
+    }
+
+    /// Returns the files that are new or changed, and gives the directory back. This blocks.
+    pub fn read_outputs(mut self) -> (Vec<File>, Leftovers, WorkDir) {
+        let (mut files, mut names) = (Vec::new(), HashSet::new());
+        for (name, path, stamp) in self.outputs {
+            let mut content = Vec::with_capacity(stamp.size as usize);
+            // Two names that are not UTF-8 can come out as the same text.
+            let is_read = names.insert(name.clone())
+                && open(&path).and_then(|file| file.take(stamp.size).read_to_end(&mut content)).is_ok();
+            if is_read {
+                files.push(File { name, content });
+            } else {
+                self.left.outputs_left_out += 1;
+                self.left.listing.left_out += 1;
+            }
+        }
+        (files, self.left, self.dir)
+    }
+
+    /// An error means that a later run could not get this entry back.
+    fn add(&mut self, name: &Path, entry: &DirEntry) -> io::Result<()> {
+        let text = |path: &Path| path.to_str().map(String::from).ok_or(io::ErrorKind::InvalidFilename);
+        if entry.file_type().is_file() {
+            self.add_file(name.to_string_lossy().into(), entry)?;
+            text(name)?;
+        } else if entry.file_type().is_symlink() {
+            // The next run's directory has another path, so a link within this one is made relative.
+            let target = fs::read_link(entry.path())?;
+            let to_root = || PathBuf::from(format!("./{}", "../".repeat(entry.depth() - 1)));
+            let relative = target.strip_prefix(&self.dir.path).ok().map(|inside| to_root().join(inside));
+            self.take_room(0)?;
+            self.left.listing.links.push((text(name)?, text(&relative.unwrap_or(target))?));
+        } else if entry.file_type().is_dir() && fs::read_dir(entry.path())?.next().is_none() {
+            self.take_room(0)?;
+            self.left.listing.empty_dirs.push(text(name)?);
+        }
+        Ok(())
+    }
+
+    fn add_file(&mut self, name: String, entry: &DirEntry) -> io::Result<()> {
+        let stamp = Stamp::of(&entry.metadata()?);
+        let is_same = self.dir.placed.get(&name).is_some_and(|placed| self.is_unchanged(&name, placed, stamp));
+        let origin = self.dir.placed.get_mut(&name).filter(|_| is_same).map(|placed| &mut placed.origin);
+        let (invocation_id, stored_as) = match origin {
+            Some(FileOrigin::Bundled) => return Ok(()),
+            Some(FileOrigin::Earlier { file, .. }) => (file.invocation_id.clone(), file.stored_as.clone()),
+            Some(FileOrigin::Given(content)) => {
+                self.left.inputs.push(File { name: name.clone(), content: std::mem::take(content) });
+                (self.invocation_id.clone(), StoredAs::Input)
+            }
+            None if self.outputs.len() < MAX_FILES && stamp.size <= self.output_bytes_left => {
+                self.output_bytes_left -= stamp.size;
+                self.outputs.push((name.clone(), entry.path().into(), stamp));
+                (self.invocation_id.clone(), StoredAs::Output)
+            }
+            None => {
+                self.left.outputs_left_out += 1;
+                return Err(io::ErrorKind::FileTooLarge.into());
+            }
+        };
+        self.take_room(stamp.size)?;
+        let age = stamp.modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let (is_executable, modified) = (stamp.is_executable, age.as_micros().try_into().unwrap_or_default());
+        self.left.listing.files.push(KeptFile { name, is_executable, modified, invocation_id, stored_as });
+        Ok(())
+    }
+
+    /// Whether a file has the content that it was given. A listing cannot record another mode for one of the skill's
+    /// own files, so that counts as a change.
+    fn is_unchanged(&self, name: &str, placed: &PlacedFile, stamp: Stamp) -> bool {
+        let has_hash = |expected: [u8; 32]| sha256(&self.dir.path.join(name)).is_ok_and(|found| found == expected);
+        match &placed.origin {
+            _ if placed.stamp.size != stamp.size => false,
+            FileOrigin::Given(content) => has_hash(Sha256::digest(content).into()),
+            _ if placed.stamp == stamp => true,
+            FileOrigin::Earlier { sha256, .. } => has_hash(*sha256),
+            FileOrigin::Bundled => {
+                placed.stamp.is_executable == stamp.is_executable
+                    && sha256(&self.dir.skill.snapshot.dir.join(name)).is_ok_and(has_hash)
+            }
+        }
+    }
+
+    /// Counts one more entry of the listing, or fails if there is no room for it.
+    fn take_room(&mut self, bytes: u64) -> io::Result<()> {
+        let Listing { files, empty_dirs, links, .. } = &self.left.listing;
+        let has_place = files.len() + empty_dirs.len() + links.len() < MAX_ENTRIES;
+        let left = self.listed_bytes_left.checked_sub(bytes).filter(|_| has_place);
+        self.listed_bytes_left = left.ok_or(io::ErrorKind::FileTooLarge)?;
+        Ok(())
+    }
+}
+
+fn sha256(path: &Path) -> io::Result<[u8; 32]> {
+    let (mut reader, mut hasher) = (BufReader::with_capacity(64 * 1024, open(path)?), Sha256::new());
+    loop {
+        let part = reader.fill_buf()?;
+        if part.is_empty() {
+            return Ok(hasher.finalize().into());
+        }
+        hasher.update(part);
+        let length = part.len();
+        reader.consume(length);
+    }
+}
+
+/// The flags keep the gateway from following a link, or waiting on a pipe, that has taken a listed file's place.
+fn open(path: &Path) -> io::Result<fs::File> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+    Ok(rustix::io::retry_on_intr(|| rustix::fs::open(path, flags, Mode::empty()))?.into())
+}

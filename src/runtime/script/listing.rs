@@ -1,0 +1,51 @@
+//! What a script's working directory held when the script ended, apart from its skill's unchanged files.
+//!
+//! A listing is stored with each run, so a change to these types must still read the listings of earlier releases.
+
+use serde::{Deserialize, Serialize};
+
+/// Each file names the run that stored its content. So a listing stands alone however long its chain of runs is, and a
+/// file that no later run changes is stored once.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Listing {
+    /// The name of the skill whose script ran.
+    pub skill: String,
+    pub files: Vec<KeptFile>,
+    pub empty_dirs: Vec<String>,
+    /// Each symbolic link, with its target.
+    pub links: Vec<(String, String)>,
+    /// The skill's own files that were gone.
+    pub deleted: Vec<String>,
+    /// How many entries were not kept, because they did not fit or could not be read.
+    pub left_out: usize,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct KeptFile {
+    /// The path relative to the working directory.
+    pub name: String,
+    pub is_executable: bool,
+    /// The time of the last change, in microseconds since 1970.
+    pub modified: u64,
+    /// The run that stored the content.
+    pub invocation_id: String,
+    pub stored_as: StoredAs,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StoredAs {
+    /// One of the files that the run's result lists.
+    Output,
+    /// A file that the caller gave, and that the script left as it was.
+    Input,
+    /// An encrypted copy, because the file holds the secrets with these names.
+    Encrypted(Vec<String>),
+}
+
+impl Listing {
+    /// The names of the files and of the links.
+    pub fn file_names(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(|file| &*file.name).chain(self.links.iter().map(|(name, _)| &**name))
+    }
+}

@@ -1,0 +1,193 @@
+//! Runs the scripts that instruction skills bundle.
+//!
+//! A script runs from its skill's snapshot, so that no file of a caller can stand in for a module that it imports. Its
+//! working directory (`work_dir`) has a writable copy of the skill, the files of the run that it continues, and the
+//! caller's. `collect` finds out what the script made of them, and `installs` supplies its packages.
+
+mod collect;
+mod command;
+mod hints;
+mod installs;
+mod listing;
+mod skill_paths;
+mod work_dir;
+
+use std::{
+    collections::HashSet,
+    path::{Component, Path},
+    sync::Arc,
+};
+
+pub use collect::Leftovers;
+use futures_util::future::BoxFuture;
+use installs::Installs;
+pub use listing::{KeptFile, Listing, StoredAs};
+pub use skill_paths::{bundled_name, script_name};
+use work_dir::{SpareDirs, WorkDir};
+
+use super::{
+    environment::ScriptEnvironment,
+    launch::{Launcher, cannot_start},
+    not_started,
+    one_shot::{self, ProcessOutput},
+    output,
+    worker::pool::Pools,
+};
+use crate::{
+    envelope::{Code, Failure},
+    executor::{Attempt, File, Outcome},
+    json::{JsonText, json_text},
+    memory::Reservation,
+    skill::{Diagnostic, Skill},
+    task::{blocking, off_async_threads},
+    text,
+};
+
+/// A request to run one bundled script.
+pub struct Script<'a> {
+    /// The script's path, relative to its skill's directory.
+    pub path: String,
+    pub args: Vec<String>,
+    pub stdin: String,
+    /// The files to write into the working directory before the script starts.
+    pub files: Vec<File>,
+    pub earlier: Option<&'a dyn EarlierRun>,
+}
+
+/// The run in whose files a script continues.
+pub trait EarlierRun: Sync {
+    fn listing(&self) -> &Listing;
+
+    /// Reads one of the listing's files. They are read one at a time, so that together they may exceed the memory.
+    fn read<'a>(&'a self, file: &'a KeptFile) -> BoxFuture<'a, Result<(Vec<u8>, Reservation), Failure>>;
+}
+
+/// Linux refuses a longer argument.
+const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
+/// A file that is text is held as it is, masked, and encrypted if masking changes it.
+const FILE_COPIES: usize = 3;
+
+pub struct Scripts {
+    launcher: Arc<Launcher>,
+    pools: Arc<Pools>,
+    pub installs: Installs,
+    spare_dirs: Arc<SpareDirs>,
+}
+
+impl Scripts {
+    pub fn new(launcher: Arc<Launcher>, pools: Arc<Pools>) -> Self {
+        Self { installs: Installs::new(launcher.clone()), spare_dirs: Arc::default(), launcher, pools }
+    }
+
+    /// Lets go of what is kept for the revisions that are not live.
+    pub fn retain(&self, live_revisions: &HashSet<String>) {
+        self.installs.retain(live_revisions);
+        self.spare_dirs.retain(live_revisions);
+    }
+
+    /// A successful outcome comes with what a later run needs in order to continue in the same files.
+    pub async fn run(
+        &self,
+        skill: &Arc<Skill>,
+        mut script: Script<'_>,
+        attempt: Attempt<'_>,
+    ) -> (Outcome, Option<Leftovers>) {
+        // The wait for packages comes before the wait for a process, so that it takes up none of `workers.max`.
+        let ready = async {
+            validate(skill, &mut script)?;
+            self.installs.wait_for(skill, &script.path).await
+        };
+        let environment = match ready.await {
+            Ok(environment) => environment,
+            Err(failure) => return (Outcome::not_started(failure), None),
+        };
+        let mut leftovers = None;
+        let run = self.run_process(skill, script, &environment, attempt, &mut leftovers);
+        let outcome = one_shot::with_permit(&self.pools, skill, &attempt, Box::pin(run)).await;
+        (outcome, leftovers)
+    }
+
+    async fn run_process(
+        &self,
+        skill: &Arc<Skill>,
+        script: Script<'_>,
+        environment: &ScriptEnvironment,
+        attempt @ Attempt { context, host, .. }: Attempt<'_>,
+        leftovers: &mut Option<Leftovers>,
+    ) -> Result<Outcome, Diagnostic> {
+        let (launcher, limits) = (&self.launcher, &self.launcher.config.limits);
+        let spare = self.spare_dirs.take(skill, context.project);
+        let empty = WorkDir::create(launcher.dirs.scratch().map_err(cannot_start)?, skill).map_err(cannot_start)?;
+        let dir = match work_dir::fill(spare, empty, script.files, script.earlier).await {
+            Ok(dir) => dir,
+            Err(failure) => return Ok(Outcome::not_started(failure)),
+        };
+        let mut launch = launcher.launch_in(environment.installed.clone(), skill, Some(context.project)).await?;
+        launch.work_dir = Some(dir.path.clone());
+        let mut command = command::build(&launch, skill, &script.path, &environment.installed.venv)?;
+        command.args(script.args.iter().map(|arg| skill_paths::expand(arg, skill, &dir.path)));
+        if !host.may_start() {
+            return Ok(not_started::lease_lost());
+        }
+        let ProcessOutput { exit, mut stdout, stderr, mut memory } =
+            one_shot::run(launch, command, &script.stdin, attempt, limits).await?;
+        let exit_code = match exit {
+            Ok(code) => code,
+            Err(failure) => return Ok(Outcome::unknown(failure).with_logs(stderr)),
+        };
+
+        let (max_bytes, id) = (limits.result.as_u64(), context.invocation_id.to_owned());
+        let survey = blocking(move || collect::Survey::of(dir, id, max_bytes)).await;
+        host.memory().grow(&mut memory, FILE_COPIES * survey.bytes_to_store()).await;
+        let (spare_dirs, project) = (self.spare_dirs.clone(), context.project.to_owned());
+        let read = move || {
+            let (files, left, dir) = survey.read_outputs();
+            spare_dirs.offer(dir, project);
+            (files, left)
+        };
+        let (files, left) = blocking(read).await;
+
+        let stdout = stdout.take_text();
+        let hint = (exit_code != 0).then(|| hints::for_failure(&script.path, [&stderr, &stdout], environment));
+        let stdout = match off_async_threads(stdout.len(), || output::text(&stdout, limits)) {
+            Ok(stdout) => stdout,
+            Err(failure) => return Ok(Outcome::unusable(failure).with_logs(stderr)),
+        };
+        let mut data = json_text!({"exit_code": exit_code, "stdout": stdout, "stderr": stderr});
+        for (field, text) in [("hint", hint.flatten()), ("note", left.note(limits.result))] {
+            if let Some(text) = text {
+                data = data.with_field(field, Some(JsonText::of(&text).view()));
+            }
+        }
+        *leftovers = Some(left);
+        Ok(Outcome { logs: stderr, files, memory, ..Outcome::success(data) })
+    }
+}
+
+/// Refuses arguments that no process can take, and files that lead outside the working directory or replace the skill's
+/// code. It also spells each file's name as a listing of the directory would.
+fn validate(skill: &Skill, script: &mut Script) -> Result<(), Failure> {
+    let invalid = |message: String| Err(Failure::new(Code::InvalidArguments, message));
+    if script.args.iter().any(|arg| arg.contains('\0') || arg.len() > MAX_ARGUMENT_BYTES) {
+        return invalid("An entry of `args` holds a NUL or is over 128 KiB. Pass it in `stdin` or `files`.".into());
+    }
+    for File { name, .. } in &mut script.files {
+        let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if name.contains('\0') || Path::new(name).file_name().is_none() || !Path::new(name).components().all(is_plain) {
+            let name = text::clip(name, 100);
+            return invalid(format!(
+                "`{name}` cannot name a file. Use a relative path with no `..`, like data/in.csv."
+            ));
+        }
+        *name = name.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/");
+    }
+    // One script may start another by its relative path, which would then run with the skill's secrets and permissions.
+    let foreign = script.earlier.map(EarlierRun::listing).filter(|listing| listing.skill != skill.name);
+    let given = script.files.iter().map(|file| &*file.name);
+    let names: HashSet<_> = given.chain(foreign.into_iter().flat_map(Listing::file_names)).collect();
+    let is_replaced = |script: &&str| work_dir::ancestors(script).chain([*script]).any(|path| names.contains(path));
+    match skill.snapshot.scripts().find(is_replaced) {
+        Some(name) => invalid(format!("A file would replace the skill's own `{name}`. Give it another path.")),
+        None => Ok(()),
+    }
+}
