@@ -2,3 +2,4 @@
 
 mod dependencies;
 mod installers;
+mod script_packages;

@@ -26,7 +26,7 @@ def tries(code):
     return "allowed"
 "#;
 
-fn backend(name: &str, value: &str) -> String {
+pub fn backend(name: &str, value: &str) -> String {
     format!("{BACKEND}NAME = {name:?}\ndef value(): return {value}\n")
 }
 
@@ -45,7 +45,7 @@ fn source_package(site: &Site, folder: &str, name: &str, value: &str) {
     pack(site, &format!("{name}-1"), &format!("{folder}/{name}-1.tar.gz"));
 }
 
-fn pack(site: &Site, folder: &str, archive: &str) {
+pub fn pack(site: &Site, folder: &str, archive: &str) {
     site.write(archive, "");
     programs::run(Command::new("tar").args(["-czf", archive, folder]).current_dir(site.path("")));
 }
@@ -98,12 +98,12 @@ fn offline_site() -> Site {
     site
 }
 
-fn with_uv() -> Site {
+pub fn with_uv() -> Site {
     programs::require("uv");
     offline_site()
 }
 
-fn with_pip() -> Site {
+pub fn with_pip() -> Site {
     programs::require_pip();
     offline_site().env("PATH", "/usr/bin:/bin").clone()
 }
