@@ -53,6 +53,8 @@ enum Quality {
     HeldByGate,
     /// It does not serve while its secret is withdrawn.
     NeedsSecret,
+    /// It is an instruction skill, whose scripts' packages cannot be installed until the network is up.
+    HasScripts,
 }
 
 /// A skill in a fake source: its member key, its name and its quality.
@@ -91,6 +93,7 @@ impl FakeStages {
                 revision: format!("{name}@{digest}"),
                 description: format!("{quality:?}"),
                 secrets: Vec::from_iter((quality == NeedsSecret).then(|| "TOKEN".into())),
+                run: if quality == HasScripts { Run::Instructions(String::new()) } else { Run::NoCode },
                 ..BLANK.clone()
             });
             let (digest, warnings, refusals) = (digest.into(), Vec::new(), Vec::new());
@@ -462,6 +465,16 @@ async fn a_retry_does_not_restart_the_preparation_of_another_skill() {
     let replica = Replica::with("trips", &[("1", "book", SlowToPrepare), ("2", "cancel", NeedsNetwork)]).await;
     assert_eq!(replica.listing(), ["book@0 ready", "cancel unavailable"]);
     assert_eq!(replica.stages.preparations.lock().unwrap()[..3], ["book", "cancel", "cancel"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_install_for_scripts_is_a_warning_and_is_tried_again() {
+    let mut replica = Replica::with("guide", &[("1", "guide", HasScripts)]).await;
+    replica.run_for(Duration::from_secs(2)).await;
+    assert_eq!((replica.listing(), replica.rules(0)), (vec!["guide@0 ready".into()], vec!["install-failed"]));
+    replica.stages.network_is_up.store(true, Ordering::Relaxed);
+    replica.run_for(Duration::from_mins(1)).await;
+    assert_eq!((replica.listing(), replica.rules(0)), (vec!["guide@0 ready".into()], vec![]));
 }
 
 #[tokio::test(start_paused = true)]

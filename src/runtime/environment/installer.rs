@@ -14,7 +14,7 @@ use url::Url;
 use super::{
     cache::in_state_dir,
     declared::Dependencies,
-    node,
+    node, node_modules,
     python::{self, CONSTRAINTS, INDEXES, REQUIREMENTS},
     readable_paths,
     relay::Relays,
@@ -197,14 +197,7 @@ impl Installer<'_> {
 
         let (installed, target) = (project_dir.join("node_modules"), self.dir.join("node_modules"));
         let work = self.work.to_owned();
-        in_state_dir(move || match installed.canonicalize() {
-            // The gateway is not confined, so it must not follow a link that the install has left.
-            Ok(real) if real.starts_with(work.canonicalize()?) => fs::rename(real, target),
-            Ok(_) => Err(io::Error::other("`node_modules` is a link that leads out of the install")),
-            // There is none when every package was optional and none could be installed.
-            Err(_) => fs::create_dir(target),
-        })
-        .await
+        in_state_dir(move || node_modules::move_out(&installed, &work, &target)).await
     }
 
     /// Writes the installer's inputs, over a copy of the skill if they refer to its files.

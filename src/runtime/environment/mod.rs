@@ -8,6 +8,7 @@ mod declared;
 mod ini;
 mod installer;
 mod node;
+mod node_modules;
 mod python;
 mod python_version;
 mod readable_paths;

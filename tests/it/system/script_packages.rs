@@ -242,3 +242,22 @@ fn npm_base_packages_lose_to_a_skills_own_and_local_ones_need_no_registry() {
     assert_eq!(["guide", "own"].map(|skill| run(&gateway, skill, "a.mjs")), ["base other", "own other"]);
     says!(script(&gateway, "missing.js", json!({})).data()["hint"], "`absent`", "package.json", "base_packages.npm");
 }
+
+#[test]
+#[ignore = "needs uv and npm; run with `cargo test-system`"]
+fn a_local_npm_package_can_depend_on_another() {
+    programs::require("npm");
+    let site = with_wheelhouse();
+    site.file("guide/package.json", r#"{"dependencies": {"a": "file:./vendor/a"}}"#);
+    site.file(
+        "guide/vendor/a/package.json",
+        r#"{"name": "a", "version": "1.0.0", "dependencies": {"b": "file:../b"}}"#,
+    );
+    site.file("guide/vendor/b/package.json", r#"{"name": "b", "version": "1.0.0"}"#);
+    site.file("guide/vendor/a/index.js", "module.exports = require('b')");
+    site.file("guide/vendor/b/index.js", "module.exports = 'from b'");
+    site.file("guide/a.cjs", "console.log(require('a'))").file("guide/a.mjs", "import a from 'a'; console.log(a)");
+    let down = format!("http://127.0.0.1:{}", free_port());
+    let gateway = site.set(json!({"dependencies": {"npm_registry": down}})).start();
+    assert_eq!(["a.cjs", "a.mjs"].map(|name| run(&gateway, "guide", name)), ["from b"; 2]);
+}
