@@ -26,6 +26,8 @@ use crate::{
 
 /// The exit code of the `timeout` program when it has stopped its command.
 const TIMED_OUT: i32 = 124;
+/// The starts of Java's lines that say nothing of a failure: its notice of the gateway's options, and stack frames.
+const JAVA_NOISE: [&str; 3] = ["Picked up JAVA_TOOL_OPTIONS", "\tat ", "\t... "];
 
 pub struct CommandExecutor {
     launcher: Arc<Launcher>,
@@ -46,7 +48,8 @@ impl CommandExecutor {
         let (stdin, limits) = (format!("{}\n", attempt.arguments.json()), &self.launcher.config.limits);
         let is_curl = Path::new(command.as_std().get_program()).ends_with("curl");
         let output = one_shot::run(launch, command, &stdin, *attempt, limits).await?;
-        Ok(off_async_threads(output.stdout.kept_bytes(), || outcome_of(output, is_curl, limits)))
+        let outcome = off_async_threads(output.stdout.kept_bytes(), || outcome_of(output, is_curl, limits));
+        Ok(self.launcher.sandbox.explain_outcome(skill, attempt.context.project, outcome))
     }
 }
 
@@ -133,7 +136,8 @@ fn nonzero_exit(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &
         Outcome { result: Err(reported), effect: Effect::NoEffect, .. } => (reported, false),
         _ => {
             let stdout = String::from_utf8_lossy(stdout);
-            let last_line = stdout.lines().chain(stderr.lines()).rfind(|line| !line.trim().is_empty());
+            let is_telling = |line: &&str| !line.trim().is_empty() && !JAVA_NOISE.iter().any(|it| line.starts_with(it));
+            let last_line = stdout.lines().chain(stderr.lines()).rfind(is_telling);
             let last_line = last_line.map(|line| format!(": {}", text::clip(line.trim(), 1000)));
             let message = format!("The skill exited with code {code}{}", last_line.as_deref().unwrap_or("."));
             let was_interrupted = code == TIMED_OUT

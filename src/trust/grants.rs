@@ -12,6 +12,7 @@ use anyhow::{Context, bail, ensure};
 use arc_swap::ArcSwapOption;
 use serde_json::{Map, Value};
 
+use super::{Mask, ProxyVariables};
 use crate::{
     config::{Config, SecretGrant, SkillSettings},
     envelope::{Code, Failure},
@@ -28,6 +29,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub struct Grants {
     secrets: Vec<GrantedSecret>,
     settings: Vec<SkillSettings>,
+    proxy_passwords: Vec<String>,
 }
 
 struct GrantedSecret {
@@ -56,7 +58,11 @@ impl Grants {
             };
             Ok(GrantedSecret { grant: grant.clone(), source })
         });
-        Ok(Self { secrets: secrets.collect::<Result<_, _>>()?, settings: config.settings.clone() })
+        Ok(Self {
+            secrets: secrets.collect::<Result<_, _>>()?,
+            settings: config.settings.clone(),
+            proxy_passwords: ProxyVariables::read(config).passwords(),
+        })
     }
 
     /// Returns an error for each secret that the skill declares and that no project is granted, or that has no value.
@@ -110,6 +116,11 @@ impl Grants {
     pub fn secrets_for_import(&self, skill: &Skill) -> BTreeMap<String, String> {
         let value = |name: &str| self.granted(skill, name).find_map(|secret| secret.source.value().ok());
         skill.secrets.iter().map(|name| (name.clone(), value(name).unwrap_or_else(|| NO_VALUE.into()))).collect()
+    }
+
+    /// The mask for a call with these secrets. It also hides the proxy's password, which skills get without a grant.
+    pub fn mask(&self, secrets: &BTreeMap<String, String>) -> Mask {
+        Mask::new(secrets.values().chain(&self.proxy_passwords).cloned())
     }
 
     /// Merges the entries that apply to the skill and the project. Where two have the same key, the later one wins.

@@ -9,6 +9,7 @@ pub mod keys;
 mod loopback;
 mod mask;
 mod oidc;
+mod proxy;
 mod rate_limits;
 mod refreshed;
 
@@ -17,4 +18,5 @@ pub use caller::{Caller, DEFAULT_PROJECT, Role, Scope};
 pub use grants::Grants;
 pub use loopback::{Sender, is_known_origin, is_loopback};
 pub use mask::{Mask, MaskExemption};
+pub use proxy::ProxyVariables;
 pub use rate_limits::RateLimits;

@@ -440,7 +440,9 @@ mod tests {
 
     #[test]
     fn the_way_a_file_was_saved_does_not_change_the_key() {
-        let key = |content: &[u8]| gather(&[("requirements.txt", content)]).unwrap().key("python".as_ref(), "");
+        let key = |content: &[u8]| {
+            gather(&[("requirements.txt", content)]).unwrap().key("python".as_ref(), &Snapshot::default())
+        };
         let wide: Vec<u8> = "\u{feff}a==1\r\nb\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
         for content in [&wide[..], b"\xef\xbb\xbfa==1\r\nb", b"# caf\xe9\n\n b \t# why\na==1\n"] {
             assert_eq!(key(content), key(b"a==1\nb\n"));

@@ -5,10 +5,9 @@ use std::{env, ffi::OsStr, process::Stdio};
 use tokio::process::Command;
 
 use super::Launch;
-use crate::runtime::interpreter::SYSTEM_PATH;
+use crate::{config::SandboxMode, runtime::interpreter::SYSTEM_PATH, trust::ProxyVariables};
 
-/// Skills inherit these variables, because they describe the machine rather than the gateway. The proxy variables are
-/// not among them: a proxy's URL may hold a password, so a skill gets it as a secret or not at all.
+/// Skills inherit these variables, because they describe the machine rather than the gateway.
 pub const CERTIFICATE_VARIABLES: [&str; 5] =
     ["SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
 
@@ -28,10 +27,16 @@ impl Launch<'_> {
                 ("PYTHONDONTWRITEBYTECODE", "1"),
             ])
             .env("PATH", env::join_paths(self.search_path()).unwrap_or_else(|_| SYSTEM_PATH.join(":").into()))
-            .env("HOME", self.home.path())
-            .env("TMPDIR", self.home.path())
+            .env("HOME", self.own_dir())
+            .env("TMPDIR", self.own_dir())
             .env("SKILL_DIR", &self.skill.snapshot.dir)
             .env("SKILL_DATA_DIR", &self.data_dir);
+        if self.skill.permissions.network {
+            command.envs(ProxyVariables::read(&self.launcher.config).for_skills());
+        }
+        if self.launcher.config.sandbox.mode != SandboxMode::Off {
+            command.env("JAVA_TOOL_OPTIONS", self.java_options());
+        }
         let import_dirs = self.skill.snapshot.import_dirs();
         if let Some(path) = env::join_paths(import_dirs).ok().filter(|path| !path.is_empty()) {
             command.env("PYTHONPATH", path);
@@ -42,5 +47,15 @@ impl Launch<'_> {
             command.env("NODE_PATH", node_modules).env("NODE_OPTIONS", format!("--require {quoted}"));
         }
         command
+    }
+
+    /// Java ignores `HOME` and `TMPDIR`. It also sizes its heap by the machine's memory, and crashes when it then meets
+    /// `sandbox.memory`, so the heap gets half of that. Options on Java's command line win over these.
+    fn java_options(&self) -> String {
+        let (own_dir, heap_mib) = (self.own_dir(), (self.launcher.config.sandbox.memory.as_u64() / 2) >> 20);
+        // Java has no escapes here, but takes either kind of quote.
+        let quote = if own_dir.to_string_lossy().contains('"') { '\'' } else { '"' };
+        let own_dir = format!("{quote}{}{quote}", own_dir.display());
+        format!("-Xmx{heap_mib}m -Djava.io.tmpdir={own_dir} -Duser.home={own_dir}")
     }
 }

@@ -5,6 +5,7 @@
 //! - It holds one end of a pipe, the lifeline. If the gateway dies, the other end closes and Linux kills the group.
 //! - It carries a mark, by which `reaper` finds the descendants that have left the group.
 
+mod child;
 pub mod reaper;
 
 use std::{
@@ -19,9 +20,10 @@ use std::{
     time::Duration,
 };
 
+use child::Child;
 use reaper::{KillOnDrop, Mark};
 use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 
 use super::{dirs::Scratch, sandbox::Restriction};
 use crate::{
@@ -91,7 +93,10 @@ impl Process {
     ) -> io::Result<Self> {
         #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
         let (lifeline_reader, lifeline) = io::pipe()?;
+        let forks_again = restriction.as_ref().is_some_and(Restriction::forks_again);
+        let (forked_reader, forked) = forks_again.then(io::pipe).transpose()?.unzip();
         let before_exec = move || {
+            restriction.as_ref().map_or(Ok(()), |restriction| restriction.enter_namespaces(forked.as_ref()))?;
             rustix::process::setsid()?;
             mark.apply();
             #[cfg(target_os = "linux")]
@@ -103,8 +108,9 @@ impl Process {
             channel.as_ref().map_or(Ok(()), install_channel)
         };
         // SAFETY: `before_exec` only makes system calls. It neither allocates nor locks.
-        let child = unsafe { command.pre_exec(before_exec) }.spawn()?;
-        let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
+        unsafe { command.pre_exec(before_exec) };
+        let child = Child::spawn(command, forked_reader)?;
+        let group = child.pid();
         Ok(Self { child, killer: Killer { group: Arc::new(group.into()), mark }, _lifeline: lifeline, _files: files })
     }
 
@@ -125,7 +131,7 @@ impl Process {
 }
 
 impl Drop for Process {
-    /// No zombie remains, because Tokio waits for a dropped child in the background.
+    /// No zombie remains, because a dropped `Child` is waited for in the background.
     fn drop(&mut self) {
         self.kill();
     }

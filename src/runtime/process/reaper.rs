@@ -81,12 +81,14 @@ impl Mark {
 
 #[cfg(target_os = "linux")]
 mod system {
-    use std::{io, mem::MaybeUninit, ops::RangeInclusive, ptr};
+    use std::{io, mem::MaybeUninit, ops::RangeInclusive, os::fd::AsFd, ptr};
 
     use rustix::{
         fs::{Mode, OFlags, RawDir},
         process::{Pid, Resource, Rlimit, Signal},
     };
+
+    use crate::runtime::sandbox::syscall::{exit, wait_until_closed};
 
     /// The most scans of `/proc` for one kill. A process that forks while it is being killed makes another scan needed.
     const MAX_SCANS: usize = 32;
@@ -148,9 +150,6 @@ mod system {
     }
 
     /// Starts the reaper process, which kills the processes with these marks once the lifeline's other end has closed.
-    ///
-    /// rustix has no `close_range`, and has `fork`, signal masks and `_exit` only in an unstable module that is not
-    /// meant for programs that link a libc.
     pub fn fork_reaper(lifeline: &io::PipeReader, marks: RangeInclusive<u64>) -> io::Result<()> {
         // SAFETY: the child makes only system calls, and never returns.
         match unsafe { libc::fork() } {
@@ -162,32 +161,9 @@ mod system {
 
     /// The whole life of the reaper process. Like `kill_marked`, this must not allocate or lock.
     fn run_reaper(lifeline: &io::PipeReader, marks: RangeInclusive<u64>) -> ! {
-        // A signal for the gateway's group, or for every process of a service, must leave the reaper to do its job.
-        _ = rustix::process::setsid();
-        let mut signals = MaybeUninit::uninit();
-        // SAFETY: the first call initializes the set that the second reads.
-        unsafe {
-            libc::sigfillset(signals.as_mut_ptr());
-            libc::sigprocmask(libc::SIG_SETMASK, signals.as_ptr(), ptr::null_mut());
-        }
-        // This is the name that operators see in `ps`.
-        _ = rustix::thread::set_name(c"skill-warden");
-
-        // Only the lifeline's reading end stays open. With a copy of the writing end, the reaper would never wake.
-        _ = rustix::stdio::dup2_stdin(lifeline);
-        // SAFETY: this process never uses the closed descriptors again, and runs no destructor that would.
-        unsafe {
-            if libc::syscall(libc::SYS_close_range, 1, u32::MAX, 0) != 0 {
-                // Kernels before 5.9 lack that call. rustix's `close` may be given only descriptors that are open.
-                (1..4096).for_each(|descriptor| _ = libc::close(descriptor));
-            }
-        }
-
-        // Nothing is ever written, so this returns when the pipe closes.
-        _ = rustix::io::read(rustix::stdio::stdin(), &mut [0u8]);
+        wait_until_closed(lifeline.as_fd(), c"skill-warden");
         kill_marked(&marks);
-        // SAFETY: the call takes only a number. Unlike `exit`, it runs none of the gateway's exit handlers.
-        unsafe { libc::_exit(0) }
+        exit(0)
     }
 }
 

@@ -5,25 +5,27 @@
 //! ruleset and do not promise to be safe between `fork` and `exec`.
 
 use std::{
+    ffi::CStr,
     io,
     os::fd::{AsRawFd, OwnedFd},
     path::PathBuf,
     ptr,
 };
 
-use landlock::{ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules};
+use landlock::{ABI, Access, AccessFs, BitFlags, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules};
 use rustix::{
     fs::{Mode, OFlags},
     thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs},
 };
 
-use super::{seccomp::SeccompFilter, syscall::check_errno};
+use super::{namespaces::Isolation, seccomp::SeccompFilter, syscall::check_errno};
 
 /// The newest version of Landlock whose rights these rules were written for.
 const TARGET_ABI: ABI = ABI::V9;
 
-// These are the first versions of Landlock that control truncation, signals and connections to Unix sockets.
+// These are the first versions of Landlock that control truncation, devices, signals and connections to Unix sockets.
 const TRUNCATE_ABI: i64 = 3;
+const IOCTL_ABI: i64 = 5;
 const SIGNAL_ABI: i64 = 6;
 const UNIX_SOCKET_ABI: i64 = 9;
 
@@ -37,6 +39,8 @@ pub struct Kernel {
 /// The Landlock ruleset and the seccomp filters for one process.
 pub struct KernelRules {
     ruleset: Option<OwnedFd>,
+    /// Whether Landlock knows the right to control a device. It refuses a rule with a right that it does not know.
+    has_ioctl_right: bool,
     filters: Vec<SeccompFilter>,
 }
 
@@ -75,28 +79,37 @@ impl Kernel {
         gaps.into_iter().filter(|(is_open, _)| *is_open).map(|(_, gap)| gap.into()).collect()
     }
 
-    /// Builds the rules for a process that may use only these paths. `has_granted_writes` says that the operator has
-    /// granted it a path for writing, which may be that of a Unix socket.
+    /// Whether a process may open Unix sockets. An older Landlock would let it connect to any of them, such as the
+    /// database's or Docker's. There they are denied altogether, unless the skill may have been granted one.
+    pub fn allows_unix_sockets(&self, has_granted_writes: bool) -> bool {
+        !self.has_seccomp || self.has_landlock_abi(UNIX_SOCKET_ABI) || has_granted_writes
+    }
+
+    /// Builds the rules for a process that may use only these paths. `stand_ins` are its private temporary directories.
+    /// `has_granted_writes` says that the operator has granted it a path for writing.
     pub fn rules(
         &self,
         read: &[PathBuf],
         write: &[PathBuf],
+        stand_ins: &[&PathBuf],
         allow_network: bool,
         has_granted_writes: bool,
     ) -> io::Result<KernelRules> {
         let ruleset = || {
             let all = AccessFs::from_all(TARGET_ABI);
+            let writing = all & !(AccessFs::MakeBlock | AccessFs::MakeChar);
             Ruleset::default()
                 .handle_access(all)?
                 .scope(Scope::from_all(TARGET_ABI))?
                 .create()?
                 .add_rules(path_beneath_rules(read, AccessFs::from_read(TARGET_ABI)))?
-                .add_rules(path_beneath_rules(write, all & !(AccessFs::MakeBlock | AccessFs::MakeChar)))
+                .add_rules(path_beneath_rules(write, writing))?
+                // A process needs no right for its own sockets, and the right would reach those in a path that is
+                // carried over for reading.
+                .add_rules(path_beneath_rules(stand_ins, writing & !(AccessFs::ResolveUnix | AccessFs::IoctlDev)))
         };
         let ruleset = if self.confines_files() { ruleset().map_err(io::Error::other)?.into() } else { None };
-        // An older Landlock lets a process connect to any Unix socket, such as the database's or Docker's. There the
-        // filter denies Unix sockets altogether, unless the skill may have been granted one.
-        let allow_unix = self.has_landlock_abi(UNIX_SOCKET_ABI) || has_granted_writes;
+        let allow_unix = self.allows_unix_sockets(has_granted_writes);
         let mut filters = Vec::new();
         if self.has_seccomp {
             filters.push(SeccompFilter::protect_mark());
@@ -104,17 +117,17 @@ impl Kernel {
                 filters.push(SeccompFilter::deny_sockets(allow_network, allow_unix));
             }
         }
-        Ok(KernelRules { ruleset, filters })
+        Ok(KernelRules { ruleset, has_ioctl_right: self.has_landlock_abi(IOCTL_ABI), filters })
     }
 }
 
 impl KernelRules {
     /// Confines the calling process. This only makes system calls, so it is safe between `fork` and `exec`.
-    pub fn apply(&self) -> io::Result<()> {
+    pub fn apply(&self, isolation: Option<&Isolation>) -> io::Result<()> {
         set_no_new_privs(true)?;
         drop_capabilities()?;
         if let Some(ruleset) = &self.ruleset {
-            allow_proc_self(ruleset);
+            allow_own_dirs(ruleset, isolation, self.has_ioctl_right);
             // SAFETY: the call takes only numbers.
             check_errno(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })?;
         }
@@ -132,17 +145,35 @@ fn drop_capabilities() -> io::Result<()> {
     Ok(keep_only(CapabilitySet::DAC_OVERRIDE).or_else(|_| keep_only(CapabilitySet::empty()))?)
 }
 
-/// Lets the process read its own directory in `/proc`, where language runtimes look up their memory use. The rule is
-/// added after the fork, because the directory does not exist before it.
-fn allow_proc_self(ruleset: &OwnedFd) {
+/// Adds the rules for the directories that do not exist before the fork.
+fn allow_own_dirs(ruleset: &OwnedFd, isolation: Option<&Isolation>, has_ioctl_right: bool) {
+    let reading = AccessFs::ReadFile | AccessFs::ReadDir;
+    if isolation.is_some_and(Isolation::has_own_proc) {
+        allow(ruleset, c"/proc", reading);
+    } else {
+        // The machine's `/proc` has other processes' command lines, so only the first process can read its own files.
+        // Listings show nothing but numbers, and Chromium's processes do not start without them.
+        allow(ruleset, c"/proc/self", reading);
+        allow(ruleset, c"/proc", AccessFs::ReadDir.into());
+    }
+    if isolation.is_some_and(Isolation::has_own_terminals) {
+        let ioctl = if has_ioctl_right { AccessFs::IoctlDev.into() } else { BitFlags::EMPTY };
+        allow(ruleset, c"/dev/pts", reading | AccessFs::WriteFile | ioctl);
+        for device in [c"/dev/ptmx", c"/dev/tty"] {
+            allow(ruleset, device, AccessFs::ReadFile | AccessFs::WriteFile | ioctl);
+        }
+    }
+}
+
+fn allow(ruleset: &OwnedFd, path: &CStr, access: BitFlags<AccessFs>) {
     const LANDLOCK_RULE_PATH_BENEATH: u32 = 1;
     #[repr(C, packed)]
     struct PathBeneathAttr {
         access: u64,
         directory: i32,
     }
-    let Ok(own) = rustix::fs::open(c"/proc/self", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else { return };
-    let rule = PathBeneathAttr { access: (AccessFs::ReadFile | AccessFs::ReadDir).bits(), directory: own.as_raw_fd() };
+    let Ok(opened) = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else { return };
+    let rule = PathBeneathAttr { access: access.bits(), directory: opened.as_raw_fd() };
     // SAFETY: `rule` has the layout of `landlock_path_beneath_attr`.
     unsafe { libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0) };
 }

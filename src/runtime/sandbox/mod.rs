@@ -1,12 +1,22 @@
-//! Decides what the process of a skill or of its installer may touch. `kernel` makes the system enforce it.
+//! Decides what the process of a skill or of its installer may touch. `kernel` makes the system enforce it,
+//! `namespaces` gives the process a `/tmp` and a `/proc` of its own, and `denial` explains what it was refused.
 
+mod denial;
+mod denial_text;
 #[cfg_attr(not(target_os = "linux"), path = "no_kernel.rs")]
 mod kernel;
+#[cfg(target_os = "linux")]
+mod mounts;
+#[cfg_attr(not(target_os = "linux"), path = "no_namespaces.rs")]
+mod namespaces;
 mod paths;
+mod private_dirs;
 #[cfg(target_os = "linux")]
 mod seccomp;
 #[cfg(target_os = "linux")]
-mod syscall;
+pub mod syscall;
+#[cfg(target_os = "linux")]
+mod user_namespace;
 
 use std::{
     io,
@@ -15,6 +25,9 @@ use std::{
 };
 
 use anyhow::ensure;
+use namespaces::{Isolation, Namespaces};
+use paths::GrantedPaths;
+use private_dirs::{NeededPaths, PrivateDir};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -36,6 +49,8 @@ pub struct Confinement {
 pub struct Sandbox {
     config: Arc<Config>,
     kernel: kernel::Kernel,
+    /// Absent if processes get no directories of their own in place of the machine's.
+    namespaces: Option<Namespaces>,
     pub confinement: Confinement,
 }
 
@@ -50,18 +65,23 @@ pub struct AccessRequest<'a> {
     pub read: Vec<&'a Path>,
     /// Paths that the gateway made for the process to write, such as its home. They are opened whole.
     pub write: Vec<&'a Path>,
+    /// The process's scratch directory, which is to hold its private `/tmp`.
+    pub scratch: &'a Path,
+    pub work_dir: &'a Path,
 }
 
 /// The limits and rules for one process. They are prepared before the fork, because applying them must not allocate.
 pub struct Restriction {
     limits: Vec<(Resource, u64)>,
     rules: kernel::KernelRules,
+    isolation: Option<Isolation>,
+    private_dirs: Vec<PrivateDir>,
 }
 
 impl Sandbox {
     pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
         let kernel = kernel::Kernel::probe();
-        let confinement = match config.sandbox.mode {
+        let mut confinement = match config.sandbox.mode {
             SandboxMode::Off => Confinement { enabled: false, gaps: vec!["`sandbox.mode` is off".into()] },
             _ => Confinement { enabled: kernel.confines_files(), gaps: kernel.gaps() },
         };
@@ -73,7 +93,13 @@ impl Sandbox {
         for gap in &confinement.gaps {
             tracing::warn!("skills are not fully confined: {gap}");
         }
-        Ok(Self { config, kernel, confinement })
+        // Without namespaces a skill is denied more, and never less, so these gaps do not fail `required`.
+        let (namespaces, gap) = if confinement.enabled { Namespaces::probe() } else { (None, None) };
+        if let Some(gap) = gap {
+            tracing::warn!("some programs cannot run in the sandbox: {gap}");
+            confinement.gaps.push(gap);
+        }
+        Ok(Self { config, kernel, namespaces, confinement })
     }
 
     /// Returns a warning for each path that the skill declares and no project is granted.
@@ -94,17 +120,11 @@ impl Sandbox {
         if settings.mode == SandboxMode::Off {
             return Ok(None);
         }
-        let mut read: Vec<_> = paths::system().chain(request.shared.iter().cloned()).collect();
-        let mut write = Vec::new();
-        for (path, writes) in paths::declared(request.skill) {
-            // The import check has no project, and may read what any of them may.
-            let is_writable = writes && request.project.is_some();
-            let list = if is_writable { &mut write } else { &mut read };
-            list.extend(paths::granted(config, request.skill, request.project, path, writes));
-        }
-        let has_granted_writes = !write.is_empty();
+        let granted = GrantedPaths::of(config, request.skill, request.project);
+        let read = paths::system().chain(request.shared.iter().chain(&granted.read).cloned()).collect();
         let private = paths::private(config);
-        let (mut read, mut write) = (paths::excluding(read, &private), paths::excluding(write, &private));
+        let (mut read, mut write) =
+            (paths::excluding(read, &private), paths::excluding(granted.write.clone(), &private));
         read.extend(request.read.iter().map(PathBuf::from));
         write.extend(request.write.iter().copied().chain(paths::WRITABLE_DEVICES.map(Path::new)).map(PathBuf::from));
 
@@ -115,8 +135,25 @@ impl Sandbox {
             (Resource::Nofile, settings.open_files),
             (Resource::Core, 0),
         ];
-        let rules = self.kernel.rules(&read, &write, request.skill.permissions.network, has_granted_writes)?;
-        Ok(Some(Restriction { limits, rules }))
+        let as_named: Vec<_> = request.shared.iter().chain(&granted.as_declared).cloned().collect();
+        let needed = NeededPaths { read: &read, write: &write, as_named: &as_named };
+        let create = |(path, name)| PrivateDir::create(path, request.scratch.join(name), &needed);
+        let private_dirs: Vec<_> = self.covered_dirs(&granted).into_iter().map(create).collect::<Result<_, _>>()?;
+        let isolate = |namespaces: &Namespaces| namespaces.isolation(&private_dirs, request.work_dir, &granted);
+        let isolation = self.namespaces.as_ref().map(isolate).transpose()?;
+
+        let stand_ins: Vec<_> = private_dirs.iter().map(|dir| &dir.stand_in).collect();
+        let (network, has_granted_writes) = (request.skill.permissions.network, !granted.write.is_empty());
+        let rules = self.kernel.rules(&read, &write, &stand_ins, network, has_granted_writes)?;
+        Ok(Some(Restriction { limits, rules, isolation, private_dirs }))
+    }
+
+    /// Lists the machine's temporary directories in whose place a process gets its own. A skill that is granted the
+    /// whole of one means to share it with other programs, and so keeps the machine's.
+    fn covered_dirs(&self, granted: &GrantedPaths) -> Vec<(PathBuf, &'static str)> {
+        let mut dirs = if self.namespaces.is_some() { private_dirs::on_machine() } else { Vec::new() };
+        dirs.retain(|(path, _)| !granted.contain(path));
+        dirs
     }
 
     /// Prepares the restriction for an installer, which may read `shared` and what its skill is granted, and write only
@@ -137,15 +174,31 @@ impl Sandbox {
         let read = paths::system().chain(shared.iter().cloned()).chain(granted).collect();
         let write: Vec<_> =
             writable.iter().copied().chain(paths::WRITABLE_DEVICES.map(Path::new)).map(PathBuf::from).collect();
-        let rules = self.kernel.rules(&paths::excluding(read, &paths::private(config)), &write, true, false)?;
-        Ok(Some(Restriction { limits: vec![(Resource::Core, 0)], rules }))
+        let rules = self.kernel.rules(&paths::excluding(read, &paths::private(config)), &write, &[], true, false)?;
+        Ok(Some(Restriction { limits: vec![(Resource::Core, 0)], rules, isolation: None, private_dirs: Vec::new() }))
     }
 }
 
 impl Restriction {
+    /// One of the process's private temporary directories: the path that the process uses, and the gateway's for it.
+    pub fn private_dir(&self) -> Option<(&Path, &Path)> {
+        self.private_dirs.first().map(|dir| (&*dir.path, &*dir.stand_in))
+    }
+
+    /// Whether `enter_namespaces` goes on in another process.
+    pub fn forks_again(&self) -> bool {
+        self.isolation.as_ref().is_some_and(Isolation::forks_again)
+    }
+
+    /// Gives the calling process its own directories. If it `forks_again`, this returns in a new child of the gateway,
+    /// whose id is the last that is written to `forked`. Call it only between `fork` and `exec`, and before `apply`.
+    pub fn enter_namespaces(&self, forked: Option<&io::PipeWriter>) -> io::Result<()> {
+        self.isolation.as_ref().map_or(Ok(()), |isolation| isolation.enter(forked))
+    }
+
     /// Confines the calling process. This is safe to call between `fork` and `exec`.
     pub fn apply(&self) -> io::Result<()> {
-        self.rules.apply()?;
+        self.rules.apply(self.isolation.as_ref())?;
         for &(resource, limit) in &self.limits {
             // A limit that the gateway inherited is never raised.
             let limit = Some(getrlimit(resource).maximum.map_or(limit, |inherited| inherited.min(limit)));

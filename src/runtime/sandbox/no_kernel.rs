@@ -2,6 +2,8 @@
 
 use std::{io, path::PathBuf};
 
+use super::namespaces::Isolation;
+
 pub struct Kernel;
 pub struct KernelRules;
 
@@ -22,13 +24,17 @@ impl Kernel {
         ]
     }
 
-    pub fn rules(&self, _: &[PathBuf], _: &[PathBuf], _: bool, _: bool) -> io::Result<KernelRules> {
+    pub fn allows_unix_sockets(&self, _: bool) -> bool {
+        true
+    }
+
+    pub fn rules(&self, _: &[PathBuf], _: &[PathBuf], _: &[&PathBuf], _: bool, _: bool) -> io::Result<KernelRules> {
         Ok(KernelRules)
     }
 }
 
 impl KernelRules {
-    pub fn apply(&self) -> io::Result<()> {
+    pub fn apply(&self, _: Option<&Isolation>) -> io::Result<()> {
         Ok(())
     }
 }

@@ -14,21 +14,71 @@ const SYSTEM_READABLE: &str = "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /va
     /etc/ca-certificates /etc/crypto-policies /etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf \
     /etc/nsswitch.conf /etc/services /etc/protocols /etc/passwd /etc/group /etc/localtime /etc/timezone \
     /etc/ld.so.cache /etc/ld.so.conf /etc/ld.so.conf.d /etc/alternatives /etc/fonts /etc/mime.types /etc/magic \
-    /etc/os-release /etc/debian_version /etc/locale.alias /etc/gitconfig /etc/perl /etc/python3 \
+    /etc/os-release /etc/debian_version /etc/locale.alias /etc/gitconfig /etc/perl \
     /proc/cpuinfo /proc/meminfo /proc/stat /proc/loadavg /proc/uptime /proc/version /proc/filesystems \
     /proc/sys/vm/overcommit_memory /sys/devices/system/cpu /sys/fs/cgroup /sys/kernel/mm/transparent_hugepage \
-    /dev/random /dev/urandom";
+    /dev/random /dev/urandom \
+    /etc/hostname /etc/shells /etc/networks /etc/lsb-release /etc/inputrc /etc/terminfo /etc/magic.mime /etc/gnutls/config \
+    /etc/pki/java /etc/.java /etc/maven/m2.conf /etc/maven/logging /etc/xml /etc/sgml /etc/groff /etc/matplotlibrc \
+    /etc/papersize /etc/paperspecs /etc/ghostscript /var/lib/ghostscript /etc/texmf /var/lib/texmf \
+    /var/lib/libreoffice /var/spool/libreoffice /etc/R /etc/glvnd /etc/vulkan /etc/opt/chrome /opt/google/chrome \
+    /proc/sys/kernel/osrelease /proc/sys/kernel/pid_max /proc/sys/fs/inotify /proc/sys/vm/max_map_count \
+    /proc/cgroups /sys/devices/system/node";
+
+/// Programs whose packages keep files that they cannot run without in `/etc` or `/opt`. The directory there has this
+/// name, or adds a version or a part to it, as `java-17-openjdk` and `chromium.d` do. Servers and package managers are
+/// not listed, because their settings hold passwords.
+const PROGRAMS_WITH_OWN_DIRS: [&str; 8] =
+    ["java", "chromium", "firefox", "libreoffice", "ImageMagick", "GraphicsMagick", "python3", "gtk"];
+
+/// What may follow a program's name in the name of its directory, other than a version.
+const PROGRAM_DIR_SUFFIXES: [&str; 4] = ["", ".d", "-browser", "-esr"];
 
 pub const WRITABLE_DEVICES: [&str; 3] = ["/dev/null", "/dev/zero", "/dev/full"];
 
 pub fn system() -> impl Iterator<Item = PathBuf> {
-    SYSTEM_READABLE.split_whitespace().map(PathBuf::from)
+    let entries = ["/etc", "/opt"].into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let of_programs = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_program_dir));
+    SYSTEM_READABLE.split_whitespace().map(PathBuf::from).chain(of_programs.map(|entry| entry.path()))
+}
+
+fn is_program_dir(name: &str) -> bool {
+    let is_version = |suffix: &str| suffix.trim_start_matches(['-', '.']).starts_with(|c: char| c.is_ascii_digit());
+    let mut suffixes = PROGRAMS_WITH_OWN_DIRS.iter().filter_map(|program| name.strip_prefix(program));
+    suffixes.any(|suffix| PROGRAM_DIR_SUFFIXES.contains(&suffix) || is_version(suffix))
 }
 
 /// Lists the paths of a manifest's `permissions`, each with whether it is for writing.
 pub fn declared(skill: &Skill) -> impl Iterator<Item = (&Path, bool)> {
     let permissions = &skill.permissions;
     (permissions.read.iter().map(|path| (&**path, false))).chain(permissions.write.iter().map(|path| (&**path, true)))
+}
+
+/// The paths that a skill both declares and is granted.
+#[derive(Default)]
+pub struct GrantedPaths {
+    pub read: Vec<PathBuf>,
+    pub write: Vec<PathBuf>,
+    /// The same paths as the manifest has them, which may be through links.
+    pub as_declared: Vec<PathBuf>,
+}
+
+impl GrantedPaths {
+    /// The import check has no project, and may read what any of them may.
+    pub fn of(config: &Config, skill: &Skill, project: Option<&str>) -> Self {
+        let mut found = Self::default();
+        for (path, writes) in declared(skill) {
+            let Some(real) = granted(config, skill, project, path, writes) else { continue };
+            if writes && project.is_some() { &mut found.write } else { &mut found.read }.push(real);
+            found.as_declared.push(path.into());
+        }
+        found
+    }
+
+    /// Whether `path` is one of these paths, or lies in one.
+    pub fn contain(&self, path: &Path) -> bool {
+        self.read.iter().chain(&self.write).any(|granted| path.starts_with(granted))
+    }
 }
 
 /// Resolves a declared path, and returns it if it lies within one of the `sandbox.paths` grants. With no project, any
@@ -73,4 +123,19 @@ pub fn excluding(open: Vec<PathBuf>, private: &[PathBuf]) -> Vec<PathBuf> {
         }
     }
     kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_programs_own_directory_is_taken_for_it() {
+        for name in ["java", "java-17-openjdk", "chromium.d", "ImageMagick-6", "libreoffice25.2", "python3.11"] {
+            assert!(is_program_dir(name), "{name}");
+        }
+        for name in ["java-secrets", "javascript", "chromium.env", "postgresql"] {
+            assert!(!is_program_dir(name), "{name}");
+        }
+    }
 }

@@ -60,10 +60,6 @@ impl ErrorReport {
         }
         let message = match exception.as_str() {
             _ if self.message.trim().is_empty() => format!("The skill raised {exception}."),
-            "PermissionError" => format!(
-                "{} The skill's sandbox or the file's mode forbids it.",
-                self.message.trim_end_matches('.').to_owned() + "."
-            ),
             // A `KeyError`'s message is only the key, which says nothing by itself.
             "KeyError" => format!("KeyError: {}", self.message),
             _ => self.message,

@@ -95,7 +95,7 @@ impl ImportChecks {
                 start.await
             }
         };
-        let mask = Mask::new(secrets.values().cloned());
+        let mask = self.grants.mask(&secrets);
         let mut worker = started.map_err(|error| self.diagnose(skill, error, &mask))?;
         worker.end().await;
         let mut functions = worker.ready.functions.take();
@@ -108,6 +108,8 @@ impl ImportChecks {
             true => error.diagnostic.hint("the disk of `state_dir` is full; free some room").transient(),
             false => error.diagnostic,
         };
+        let denial = self.launcher.sandbox.explain_denial(skill, None, &diagnostic.message);
+        diagnostic.hint = denial.or(diagnostic.hint);
         diagnostic.hint.iter_mut().chain([&mut diagnostic.message]).for_each(|text| mask.excerpt(text));
         // A secret that is missing is the likely cause, and its file may be about to appear.
         let missing = self.grants.check(skill).into_iter().map(Diagnostic::transient);

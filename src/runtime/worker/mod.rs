@@ -55,7 +55,7 @@ impl WorkerExecutor {
                 return not_started::lease_lost();
             }
             if let Some(outcome) = exchange::run(permit, skill, &attempt, &config.limits).await {
-                return outcome;
+                return self.launcher.sandbox.explain_outcome(skill, attempt.context.project, outcome);
             }
         }
         not_started::unavailable("its workers end before they take a call")
