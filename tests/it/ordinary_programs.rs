@@ -85,7 +85,8 @@ mod system {
 
     /// A gateway whose user has no capability, and still owns the site's files.
     fn unprivileged(site: &Site) -> Gateway {
-        let (serve, mut command) = (site.serve(".other"), Command::new(programs::require("unshare")));
+        // It needs a key, since it may not inspect the test's process to see that it is no skill.
+        let (serve, mut command) = (site.closed().serve(".other"), Command::new(programs::require("unshare")));
         command.args(["--map-user=1000", "--map-group=1000"]).arg(serve.get_program()).args(serve.get_args());
         for (name, value) in serve.get_envs() {
             match value {
@@ -234,11 +235,7 @@ return [found, os.environ['HOME']]"
             lock = open(OUT + '/lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)
             subprocess.Popen(['sleep', '90'], stdin=lock, start_new_session=True)
             return os.getpid()";
-        let call_gateway = "
-            import urllib.request
-            try: urllib.request.urlopen(params['url'] + '/skills')
-            except urllib.error.HTTPError as error: return error.code";
-        site.python("daemon", "", daemon).python("caller", "", call_gateway);
+        site.python("daemon", "", daemon);
         site.shell("exits", "", "exit 7").shell("killed", "", "kill -TERM $$").file("broken/run", "#!/nowhere\n");
         site.manifest("broken", "run: {command: [./run]}");
         let gateway = unprivileged(&site);
@@ -246,7 +243,6 @@ return [found, os.environ['HOME']]"
         has!(gateway.run("exits")["error"], {"details": {"exit_code": 7}});
         says!(gateway.run("killed").fails(502, "skill_crashed"), "SIGTERM");
         gateway.run("broken").fails(503, "skill_unavailable");
-        assert_eq!(gateway.call("caller", json!({"url": gateway.url})).data(), 403);
 
         let children = || {
             let threads = fs::read_dir(format!("/proc/{}/task", gateway.pid())).unwrap().flatten();
@@ -277,13 +273,21 @@ return [found, os.environ['HOME']]"
         );
         site.shell("own", "", "echo a > $TMPDIR/a && cat $TMPDIR/a").set(json!({"sandbox": {"mode": "required"}}));
         site.python("pool", "", "import multiprocessing; multiprocessing.Pool(1)");
+        site.python(
+            "memory",
+            "",
+            "from multiprocessing import shared_memory; shared_memory.SharedMemory(None, True, 1)",
+        );
+        site.python("terminal", "", "os.openpty()");
         let gateway = without_namespaces(&site);
         has!(gateway.get("/skills")["sandbox"], {"enabled": true});
         says!(gateway.get("/skills")["sandbox"]["gaps"], "no private `/tmp`");
         assert_eq!(gateway.run("own").data(), "a");
         says!(gateway.run("literal").fails(200, "skill_error"), "no private `/tmp`", "`TMPDIR`");
         says!(gateway.run("proc").fails(200, "skill_error"), "its own `/proc`");
-        says!(gateway.run("pool").fails(200, "skill_error"), r#"{path: "/dev/shm", write: true"#);
+        for (skill, path) in [("pool", "/dev/shm"), ("memory", "/dev/shm"), ("terminal", "/dev/pts")] {
+            says!(gateway.run(skill).fails(200, "skill_error"), format!("{{path: {path:?}, write: true"));
+        }
     }
 
     #[test]

@@ -45,8 +45,8 @@ impl Sandbox {
         }
         let rules = Rules { sandbox: self, skill, project, granted: GrantedPaths::of(&self.config, skill, project) };
         off_async_threads(text.len(), || {
-            let of_path = denial_text::refused_paths(text).find_map(|refused| rules.explain_path(&refused));
-            of_path.or_else(|| rules.explain_without_path(text))
+            let of_path = || denial_text::refused_paths(text).find_map(|refused| rules.explain_path(&refused));
+            rules.explain_lack_of_namespaces(text).or_else(of_path).or_else(|| rules.explain_socket(text))
         })
     }
 
@@ -158,17 +158,32 @@ impl Rules<'_> {
         format!("{explanation} Or, to share the machine's with other programs, {}.", self.grant(dir, true))
     }
 
-    /// Explains the denials that programs report with no path.
-    fn explain_without_path(&self, text: &str) -> Option<String> {
+    fn explain_lack_of_namespaces(&self, text: &str) -> Option<String> {
+        let shared_memory = Path::new(SHARED_MEMORY);
+        if self.sandbox.namespaces.is_some() {
+            None
+        } else if denial_text::shows_denied_shared_memory(text) && !self.granted.contain(shared_memory) {
+            Some(format!(
+                "The sandbox denied shared memory, because this system cannot give a skill its own `{SHARED_MEMORY}` \
+                 (see `sandbox.gaps`). Use threads. Or, to share the machine's with other programs, {}.",
+                self.grant(shared_memory, true)
+            ))
+        } else if denial_text::shows_denied_terminal(text) {
+            Some(format!(
+                "The sandbox denied a terminal, because this system cannot give a skill its own (see `sandbox.gaps`). \
+                 To open all of the machine's, {}. Do the same for `/dev/ptmx`.",
+                self.grant(Path::new("/dev/pts"), true)
+            ))
+        } else {
+            None
+        }
+    }
+
+    fn explain_socket(&self, text: &str) -> Option<String> {
         let is_socket = denial_text::shows_denied_socket(text);
         let allows_unix = self.sandbox.kernel.allows_unix_sockets(!self.granted.write.is_empty());
         let is_unix = text.contains("AF_UNIX") || text.contains("multiprocessing");
-        if denial_text::shows_denied_semaphore(text) && self.sandbox.namespaces.is_none() {
-            Some(self.explain_shared_dir("The sandbox denied a lock in shared memory", Path::new(SHARED_MEMORY)))
-        } else if !self.skill.permissions.network
-            && !is_unix
-            && (is_socket || denial_text::shows_failed_connection(text))
-        {
+        if !self.skill.permissions.network && !is_unix && (is_socket || denial_text::shows_failed_connection(text)) {
             Some(
                 "The sandbox denied the network. To allow it, set `permissions: {network: true}` in the manifest."
                     .into(),

@@ -25,17 +25,19 @@ static WRITING: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// These match the path in a message. The first one that matches a line is used.
-static PATHS: LazyLock<[Regex; 5]> = LazyLock::new(|| {
+static PATHS: LazyLock<[Regex; 6]> = LazyLock::new(|| {
     [
         // Java has it after the exception's name.
         r"(?:FileNotFound|AccessDenied|NoSuchFile|FileSystem)Exception: (.+?)(?: \(.*\)|: .*| -> .*)?$",
-        // Python, Node and the GNU tools quote it. An apostrophe inside a word, as in "can't", opens no quote.
-        r#"(?:^|[\s(=]b?)(?:'([^']+)'|"([^"]+)"|‘([^’]+)’)"#,
+        // Python and Node quote it after the reason, and a move has two.
+        r#"(?:denied|system|directory)(?:: |, \w+ )b?(?:'([^']+)'|"([^"]+)")(?: -> '([^']+)')?"#,
+        // The GNU tools quote it before the reason.
+        r#" (?:'([^']+)'|"([^"]+)"|‘([^’]+)’)(?: for \w+)?: (?:\[Errno \d+\] )?(?i:permission|read-only|no such)"#,
         // Node has that of a socket or a program beside the error's code.
         r"connect E[A-Z]+ (/\S+)|spawn(?:Sync)? (/\S+) E[A-Z]+",
         // Shells and most other programs have it just before the reason.
         r"(?:^|: |\s)(/[^:]*): (?i:permission|read-only|no such|directory non)|cannot open (/[^:]*):",
-        r"(?:cannot create |cannot open |: )([^\s:]+): (?i:permission|read-only)",
+        r"(?:cannot create |cannot open |: )([^\s:]+): (?:Permission|Read-only)",
     ]
     .map(pattern)
 });
@@ -67,10 +69,10 @@ pub fn refused_paths(text: &str) -> impl Iterator<Item = RefusedPath<'_>> {
     let lines = text.lines().rev().filter(|line| line.len() <= MAX_LINE_BYTES && REFUSAL.is_match(line));
     lines.take(MAX_LINES).flat_map(|line| {
         let (is_missing, is_write) = (!DENIAL.is_match(line), WRITING.is_match(line));
-        let matches = PATHS.iter().find(|it| it.is_match(line)).into_iter().flat_map(|it| it.captures_iter(line));
-        let paths = matches.filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.as_str()));
-        // Node prints an error's code in quotes too.
-        let paths = paths.filter(|path| !REFUSAL.is_match(path));
+        let groups = PATHS.iter().find_map(|pattern| pattern.captures(line));
+        let paths: Vec<_> = groups.iter().flat_map(|groups| groups.iter().skip(1).flatten()).collect();
+        // A message may have an error's code where another has the path.
+        let paths = paths.into_iter().map(|path| path.as_str()).filter(|path| !REFUSAL.is_match(path));
         paths.map(move |path| RefusedPath { path, is_missing, is_write })
     })
 }
@@ -83,9 +85,14 @@ pub fn shows_failed_connection(text: &str) -> bool {
     NO_CONNECTION.is_match(text)
 }
 
-/// Whether Python's `multiprocessing` could not make a lock, which it reports with no path.
-pub fn shows_denied_semaphore(text: &str) -> bool {
-    text.contains("_multiprocessing.SemLock(") && DENIAL.is_match(text)
+/// Whether Python's `multiprocessing` could not make a lock or a block of memory, for which it reports no real path.
+pub fn shows_denied_shared_memory(text: &str) -> bool {
+    ["_multiprocessing.SemLock(", "shm_open("].iter().any(|call| text.contains(call)) && DENIAL.is_match(text)
+}
+
+pub fn shows_denied_terminal(text: &str) -> bool {
+    ["openpty(", "pseudo-terminal", "out of pty devices"].iter().any(|sign| text.contains(sign))
+        && DENIAL.is_match(text)
 }
 
 #[cfg(test)]
@@ -117,9 +124,17 @@ mod tests {
             let found: Vec<_> = refused_paths(line).collect();
             assert_eq!(found, [RefusedPath { path, is_missing: false, is_write }], "{line}");
         }
-        assert_eq!(
-            refused_paths("  code: 'EACCES',\nopened '/srv/a'\ngit@host: Permission denied (publickey).").count(),
-            0
-        );
+    }
+
+    #[test]
+    fn other_quoted_words_are_not_taken_for_paths() {
+        for line in [
+            "  code: 'EACCES',",
+            "Error: EACCES: permission denied",
+            "git@host: Permission denied (publickey).",
+            "HTTPConnection(host='db', port=80): Failed to establish a new connection: [Errno 13] Permission denied",
+        ] {
+            assert_eq!(refused_paths(line).next(), None, "{line}");
+        }
     }
 }

@@ -78,7 +78,9 @@ impl Mounts {
             // Landlock's right to write in the stand-in reaches all that is mounted in it, so here it is the mount
             // that keeps a path read-only.
             for (path, is_writable) in &dir.carried {
-                attach(&copy_mount(covered.as_fd(), path, *is_writable)?, stand_in.as_fd(), path)?;
+                let copy = copy_mount(covered.as_fd(), path, *is_writable);
+                // A path may have been deleted since it was planned for.
+                unless_missing(copy.and_then(|copy| attach(&copy, stand_in.as_fd(), path)))?;
             }
         }
         if self.has_own_terminals {
@@ -88,15 +90,16 @@ impl Mounts {
             // Landlock lets a process trace only those in its own sandbox, so this `/proc` lists no others.
             mount(c"proc", c"/proc", libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC, c"hidepid=ptraceable")?;
             for file in HIDDEN_IN_PROC {
-                match mount(c"/dev/null", file, libc::MS_BIND, c"") {
-                    Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                    _ => {}
-                }
+                unless_missing(mount(c"/dev/null", file, libc::MS_BIND, c""))?;
             }
         }
         // The working directory was entered before the mounts, and may be one that they have covered.
         Ok(rustix::process::chdir(&*self.work_dir)?)
     }
+}
+
+fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 fn open_dir(path: &CStr) -> io::Result<OwnedFd> {

@@ -6,7 +6,7 @@
 use std::{
     fs,
     io::{self, Read},
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
@@ -79,7 +79,7 @@ impl Namespaces {
     /// Makes the mounts in a forked process, and returns the error that it met. Each temporary directory stands in for
     /// itself there, so that nothing is written.
     fn try_out(&self, has_own_terminals: bool, has_own_proc: bool) -> io::Result<()> {
-        let over_itself = |(path, _): (std::path::PathBuf, _)| PrivateDir {
+        let over_itself = |(path, _): (PathBuf, _)| PrivateDir {
             stand_in: path.clone(),
             path,
             carried: vec![(".".into(), false)],
