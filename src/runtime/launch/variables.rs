@@ -50,9 +50,13 @@ impl Launch<'_> {
     }
 
     /// Java ignores `HOME` and `TMPDIR`. It also sizes its heap by the machine's memory, and crashes when it then meets
-    /// `sandbox.memory`, so the heap gets half of that. Options on Java's command line win over these.
+    /// `sandbox.memory`, so the heap gets at most half of that. Options on Java's command line win over these.
     fn java_options(&self) -> String {
-        let (own_dir, heap_mib) = (self.own_dir(), (self.launcher.config.sandbox.memory.as_u64() / 2) >> 20);
+        // SAFETY: the call takes only a number.
+        let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+        let default_heap = (pages as u64).saturating_mul(rustix::param::page_size() as u64) / 4;
+        let heap_mib = (self.launcher.config.sandbox.memory.as_u64() / 2).min(default_heap) >> 20;
+        let own_dir = self.own_dir();
         // Java has no escapes here, but takes either kind of quote.
         let quote = if own_dir.to_string_lossy().contains('"') { '\'' } else { '"' };
         let own_dir = format!("{quote}{}{quote}", own_dir.display());

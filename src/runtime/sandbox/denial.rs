@@ -188,14 +188,17 @@ impl Rules<'_> {
                 "The sandbox denied the network. To allow it, set `permissions: {network: true}` in the manifest."
                     .into(),
             )
+        } else if is_socket && allows_unix {
+            Some(format!(
+                "The sandbox denies another program's Unix socket. To allow the one at PATH, {}.",
+                self.grant(Path::new("PATH"), true)
+            ))
         } else if is_socket {
-            let rule = match allows_unix {
-                true => {
-                    "lets a skill connect to another program's Unix socket only if it may write to the socket's path"
-                }
-                false => "of this kernel lets a skill use Unix sockets only if it may write to some granted path",
-            };
-            Some(format!("The sandbox {rule}. To allow that, {}.", self.grant(Path::new("PATH"), true)))
+            Some(format!(
+                "The sandbox denied a Unix socket. This kernel cannot tell a skill's own sockets from others, so any \
+                 grant for writing allows them all. For one that opens no file, {}.",
+                self.grant(Path::new("/dev/null"), true)
+            ))
         } else {
             None
         }

@@ -18,7 +18,6 @@ pub const SHARED_MEMORY: &str = "/dev/shm";
 const MAX_LINKS: usize = 40;
 
 /// A directory of the machine, and the directory that one process sees in its place.
-#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 pub struct PrivateDir {
     pub path: PathBuf,
     pub stand_in: PathBuf,
