@@ -122,7 +122,7 @@ impl Guards {
         let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, arguments.view())?;
         let secrets = self.require_secrets(invocation, &owner, call.is_dry_run)?;
 
-        let secret_mask = Mask::new(secrets.values().cloned());
+        let secret_mask = self.grants.mask(&secrets);
         draft.mask_accepted_arguments(&secret_mask);
         if call.is_dry_run {
             return Err(Answer::DryRun(arguments));

@@ -38,7 +38,7 @@ fn a_killed_gateway_takes_its_skills_along_and_leaves_doubt() {
     let site = Site::new();
     let body = "
         import subprocess
-        if params: effect(os.getpid()); effect(subprocess.Popen(['sleep', '300']).pid); gate()
+        if params: effect(os.getpid()); effect(*subprocess.Popen(['sleep', f'300.{os.getpid()}']).args[1:]); gate()
         return 'paid'";
     let gateway = site.python("refund", "readonly: false", body).set(json!({"calls": {"lease": "2s"}})).start();
     let id = gateway.key("k").start("refund", json!({"hang": true}));

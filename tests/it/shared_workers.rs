@@ -57,7 +57,7 @@ async def run(params, context):
             finally: effect("cleaned up")
         elif step == "block": await asyncio.to_thread(common, step, name, context)
         elif step == "block the loop": common("block", name, context)
-        elif step == "child": effect((await asyncio.create_subprocess_exec("sleep", "300")).pid); await wait("never")
+        elif step == "child": await asyncio.create_subprocess_exec("sleep", mark := f"300.{os.getpid()}"); effect(mark); await wait("never")
         elif step == "abandon": gc.disable(); cycle = [asyncio.create_task(fail(name))]; cycle.append(cycle)
         elif step == "keep": KEPT.append(asyncio.create_task(fail(name))); await asyncio.sleep(0)
         elif step == "collect": KEPT.clear(); gc.collect()

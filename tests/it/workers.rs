@@ -72,9 +72,13 @@ fn stray_output_becomes_the_calls_logs() {
 #[test]
 fn a_timeout_kills_the_whole_process_group() {
     let site = Site::new();
-    site.python("worker", "timeout: 2s", "import subprocess; effect(subprocess.Popen(['sleep', '300']).pid); gate()");
-    site.shell("waits", "timeout: 2s\nretries: 0", "sleep 300 & echo $! >> $OUT/effects; wait");
-    let gateway = site.shell("leaves", "", "sleep 300 & echo $! >> $OUT/effects; echo done").start();
+    site.python(
+        "worker",
+        "timeout: 2s",
+        "import subprocess; effect(*subprocess.Popen(['sleep', f'300.{os.getpid()}']).args[1:]); gate()",
+    );
+    site.shell("waits", "timeout: 2s\nretries: 0", "sleep 300.$$ & echo 300.$$ >> $OUT/effects; wait");
+    let gateway = site.shell("leaves", "", "sleep 300.$$ & echo 300.$$ >> $OUT/effects; echo done").start();
     together(2, |n| gateway.run(["worker", "waits"][n]).fails(504, "timeout"));
     assert_eq!(gateway.run("leaves").data(), "done");
     for pid in site.await_effects(3) {

@@ -16,9 +16,13 @@ static MISSING_IN_NODE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"Cannot find (?:module|package) '(?<name>[@\w][\w@./-]{0,100})'|\bnpm (?:install|i)\b").unwrap()
 });
 
+pub fn end_of(output: &str) -> &str {
+    &output[output.floor_char_boundary(output.len().saturating_sub(SEARCHED_BYTES))..]
+}
+
 /// What to add to the result of a script that exited with an error and printed `outputs`.
 pub fn for_failure(script: &str, outputs: [&str; 2], environment: &ScriptEnvironment) -> Option<String> {
-    let ends = outputs.map(|text| &text[text.floor_char_boundary(text.len().saturating_sub(SEARCHED_BYTES))..]);
+    let ends = outputs.map(end_of);
     let advice = [
         (&*MISSING_IN_PYTHON, "requirements.txt or a PEP 723 block", "python"),
         (&*MISSING_IN_NODE, "package.json", "npm"),

@@ -148,13 +148,17 @@ impl Scripts {
         let (files, left) = blocking(read).await;
 
         let stdout = stdout.take_text();
-        let hint = (exit_code != 0).then(|| hints::for_failure(&script.path, [&stderr, &stdout], environment));
+        // A script may report a denial and still exit with 0, and many print their errors on standard output.
+        let explain = |text: &str| launcher.sandbox.explain_denial(skill, Some(context.project), hints::end_of(text));
+        let denial = explain(&stderr).or_else(|| explain(&stdout).filter(|_| exit_code != 0));
+        let missing = (exit_code != 0).then(|| hints::for_failure(&script.path, [&stderr, &stdout], environment));
+        let hint = denial.into_iter().chain(missing.flatten()).reduce(|first, second| format!("{first} {second}"));
         let stdout = match off_async_threads(stdout.len(), || output::text(&stdout, limits)) {
             Ok(stdout) => stdout,
             Err(failure) => return Ok(Outcome::unusable(failure).with_logs(stderr)),
         };
         let mut data = json_text!({"exit_code": exit_code, "stdout": stdout, "stderr": stderr});
-        for (field, text) in [("hint", hint.flatten()), ("note", left.note(limits.result))] {
+        for (field, text) in [("hint", hint), ("note", left.note(limits.result))] {
             if let Some(text) = text {
                 data = data.with_field(field, Some(JsonText::of(&text).view()));
             }

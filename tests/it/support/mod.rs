@@ -86,8 +86,23 @@ pub fn parse(json: &str) -> Value {
 }
 
 /// Whether a process runs. A zombie does not.
+///
+/// A skill's child may have another pid outside its namespace, so it is started as `sleep 300.PID`, with its parent's
+/// pid, and is named here by that argument.
 pub fn is_running(pid: impl ToString) -> bool {
     let pid = pid.to_string();
+    if pid.contains('.') && cfg!(target_os = "linux") {
+        let mut lines =
+            fs::read_dir("/proc").unwrap().flatten().flat_map(|process| fs::read(process.path().join("cmdline")));
+        return lines.any(|line| line == format!("sleep\0{pid}\0").as_bytes());
+    } else if pid.contains('.') {
+        return std::process::Command::new("pgrep")
+            .args(["-fx", &format!("sleep {pid}")])
+            .output()
+            .unwrap()
+            .status
+            .success();
+    }
     // A minimal Linux has no `ps`.
     let state = if cfg!(target_os = "linux") {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
