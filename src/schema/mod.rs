@@ -34,6 +34,7 @@ use serde_json::Value;
 pub use self::{
     decode::decode,
     mask::{mask_by_name, mask_in_text, mask_whole},
+    pattern::is_portable as is_portable_pattern,
     problem::SchemaProblem,
     repair::Repair,
     tree::key_alias,

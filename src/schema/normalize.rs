@@ -38,6 +38,7 @@ pub fn normalize(
         repairs: Some(repairs),
         budget: COPY_BUDGET,
         defaulting: Vec::new(),
+        quotes_numbers: true,
     };
     let possible = if graph.has_hidden { graph.possibly_applied(vec![ROOT]) } else { Vec::new() };
     normalizer.visit(arguments, vec![ROOT], &possible, &ValuePath::ROOT)
@@ -71,6 +72,14 @@ impl<'a> ValuePath<'a> {
     }
 }
 
+/// The branches of a union that a value fits once it is normalized.
+enum Fit {
+    None,
+    /// The first branch that it fits. Any other normalizes it in the same way.
+    One(NodeId),
+    Several,
+}
+
 struct Normalizer<'a> {
     graph: &'a Graph,
     max_nesting: usize,
@@ -81,6 +90,8 @@ struct Normalizer<'a> {
     budget: usize,
     /// The object schemas whose defaults are being filled in, outermost first.
     defaulting: Vec<NodeId>,
+    /// Whether a number may become a string. It may not while a union's branches are tried for one that takes the number.
+    quotes_numbers: bool,
 }
 
 impl Normalizer<'_> {
@@ -199,6 +210,13 @@ impl Normalizer<'_> {
         {
             self.replace(value, integer.into(), path, "whole_number")?;
         }
+        if let Some(written) = value.as_number().map(Number::as_str)
+            && self.quotes_numbers
+            && wants_string_for_number(types)
+        {
+            // Reading JSON puts a plus sign into an exponent that had no sign.
+            self.replace(value, written.replace('+', "").into(), path, "number_to_string")?;
+        }
         Ok(())
     }
 
@@ -228,20 +246,21 @@ impl Normalizer<'_> {
         }
         // The trial copies take room only until the choice is made.
         let room = self.room;
-        let branch = self.try_branches(if valid.is_empty() { candidates } else { valid }, value, path);
+        let branches = if valid.is_empty() { candidates } else { valid };
+        let quotes_numbers = std::mem::replace(&mut self.quotes_numbers, false);
+        let mut fit = self.try_branches(&branches, value, path);
+        self.quotes_numbers = quotes_numbers;
+        if quotes_numbers && matches!(fit, Ok(Fit::None)) && Instance::Tree(value).any_number(|_| true) {
+            fit = self.try_branches(&branches, value, path);
+        }
         self.room = room;
-        branch
+        Ok(if let Fit::One(branch) = fit? { Some(branch) } else { None })
     }
 
-    /// Normalizes a copy of `value` for each branch, and returns the first that it then fits, if all that it fits agree.
-    fn try_branches(
-        &mut self,
-        branches: Vec<NodeId>,
-        value: &Value,
-        path: &ValuePath,
-    ) -> Result<Option<NodeId>, NoRoom> {
+    /// Normalizes a copy of `value` for each branch, and tells which of them it then fits.
+    fn try_branches(&mut self, branches: &[NodeId], value: &Value, path: &ValuePath) -> Result<Fit, NoRoom> {
         let mut first = None;
-        for branch in branches {
+        for &branch in branches {
             work::spend_on(value.as_str().unwrap_or_default());
             let (mut copy, room) = (value.clone(), self.room);
             self.visit_unrecorded(&mut copy, vec![branch], path)?;
@@ -249,10 +268,10 @@ impl Normalizer<'_> {
                 _ if !self.graph.is_valid(branch, &copy) => self.room = room,
                 None => first = Some((branch, copy)),
                 Some((_, outcome)) if *outcome == copy => self.room = room,
-                Some(_) => return Ok(None),
+                Some(_) => return Ok(Fit::Several),
             }
         }
-        Ok(first.map(|(branch, _)| branch))
+        Ok(first.map_or(Fit::None, |(branch, _)| Fit::One(branch)))
     }
 
     fn visit_object(
@@ -417,16 +436,27 @@ pub fn candidates(graph: &Graph, union: &Union, value: &Value) -> Vec<NodeId> {
     }
     if let (Value::Object(fields), [_, _, ..]) = (value, &branches[..]) {
         let nodes = |branch| graph.certainly_applied(vec![branch]).into_iter().map(|id| &graph[id]);
-        branches.retain(|&branch| {
+        let could_fit = |branch, quotes_numbers: bool| {
             let mut properties = nodes(branch).flat_map(|node| &node.properties);
             properties.all(|(key, &id)| {
                 work::spend(2);
                 let sent = fields.get(key).filter(|field| !field.is_null() && *field != "" && !graph.is_hidden(id));
-                sent.is_none_or(|field| could_become(graph, id, field))
+                let is_quoted = |field: &Value| field.is_number() && wants_string_for_number(graph[id].types);
+                sent.is_none_or(|field| could_become(graph, id, field) || quotes_numbers && is_quoted(field))
             })
-        });
+        };
+        let as_sent: Vec<_> = branches.iter().copied().filter(|&branch| could_fit(branch, false)).collect();
+        if !as_sent.is_empty() {
+            return as_sent;
+        }
+        branches.retain(|&branch| could_fit(branch, true));
     }
     branches
+}
+
+/// Whether a number can only have been meant as a string where the schema allows these types.
+fn wants_string_for_number(types: Types) -> bool {
+    types.overlaps(Types::STRING) && !types.overlaps(Types::NUMBER)
 }
 
 /// Whether `value` could pass the schema's `type` and `enum` once normalized.

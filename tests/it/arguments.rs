@@ -202,3 +202,66 @@ mod system {
         assert_eq!(call("command", "12345678901234567890.12").data()["n"].to_string(), "12345678901234567890.12");
     }
 }
+
+#[test]
+fn a_number_becomes_a_string_only_where_no_number_is_allowed() {
+    let schema = "
+        parameters:
+          type: object
+          properties:
+            code: {type: string}
+            codes: {type: array, items: {properties: {id: {anyOf: [{type: string}, {type: 'null'}]}}}}
+            size: {enum: ['8', '8.5']}
+            either: {anyOf: [{type: string}, {type: integer}]}
+            lists: {anyOf: [{items: {type: string}}, {items: {type: integer}}]}
+            pay:
+              oneOf:
+                - {properties: {by: {const: card}, id: {type: string}}}
+                - {properties: {by: {const: cash}, id: {type: integer}}}";
+    let gateway = Site::new().echo("quote", schema).start();
+    let send = |arguments: &str| gateway.post_raw("/invoke", format!(r#"{{"skill": "quote", "arguments": {arguments}}}"#));
+    for digits in ["600519", "1.50", "1e3", "-0", "-0.0", "1e400", "123456789012345678901234567890"] {
+        let reply = send(&format!(r#"{{"code": {digits}}}"#));
+        assert_eq!(reply.data(), json!({"code": digits}));
+        has!(gateway.record(&reply), {"repairs": [{"path": "/code", "rule": "number_to_string"}]});
+    }
+    for (sent, expected) in [
+        (json!({"codes": [{"id": 7}, {"id": null}]}), json!({"codes": [{"id": "7"}, {"id": null}]})),
+        (json!({"size": 8.5}), json!({"size": "8.5"})),
+        (json!({"either": 7}), json!({"either": 7})),
+        (json!({"lists": [1, "2"]}), json!({"lists": [1, 2]})),
+        (json!({"pay": {"by": "card", "id": 7}}), json!({"pay": {"by": "card", "id": "7"}})),
+        (json!({"pay": {"by": "cash", "id": 7}}), json!({"pay": {"by": "cash", "id": 7}})),
+    ] {
+        assert_eq!(gateway.call("quote", sent).data(), expected);
+    }
+    for sent in [json!({"either": 1.5}), json!({"size": 9}), json!({"code": true})] {
+        gateway.call("quote", sent).fails(422, "invalid_arguments");
+    }
+}
+
+#[test]
+fn patterns_are_in_javascripts_dialect_in_arguments_keys_and_output() {
+    let pattern = r"^[\w-.]+$";
+    let properties = json!({
+        "file": {"type": "string", "pattern": pattern},
+        "counts": {"patternProperties": {pattern: {"type": "integer"}}, "additionalProperties": false},
+        "names": {"propertyNames": {"pattern": pattern}},
+        "search": {"type": "string", "format": "regex"},
+    });
+    let output = json!({"properties": {"note": {"pattern": "^{[^]*}$"}}});
+    let keys = format!("parameters: {}\noutput: {output}", json!({"type": "object", "properties": properties}));
+    let gateway = Site::new().echo("files", &keys).start();
+    let sent = json!({"file": "a-b.c", "counts": {"a.b": "1"}, "names": {"a-b": 1}, "search": pattern, "note": "{\n}"});
+    has!(gateway.call("files", sent).data(), {"counts": {"a.b": 1}});
+    says!(gateway.call("files", json!({"file": "a/b"})).fails(422, "invalid_arguments"), pattern);
+    gateway.call("files", json!({"counts": {"é": 1}})).fails(422, "invalid_arguments");
+    says!(gateway.call("files", json!({"names": {"é": 1}})).fails(422, "invalid_arguments"), pattern);
+    gateway.call("files", json!({"note": "a"})).fails(502, "invalid_output");
+    for options in ["", "&strict=true"] {
+        let tools = gateway.get(&format!("/tools?builtins=false{options}")).ok();
+        let file = &tools["tools"][0]["function"]["parameters"]["properties"]["file"];
+        has!(file, {"pattern": null});
+        says!(file["description"], "w-.]+$");
+    }
+}

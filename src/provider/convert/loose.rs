@@ -7,7 +7,7 @@ use super::{
     keywords::{Keywords, STRUCTURAL_KEYWORDS, append_to_description, move_to_description, without_extensions},
 };
 use crate::{
-    schema::{key_alias, tree},
+    schema::{is_portable_pattern, key_alias, tree},
     text::is_in,
 };
 
@@ -40,6 +40,7 @@ fn fit_to_target(schema: &mut Value, target: SchemaTarget) {
             move_to_description(node, |keyword, _| keyword == "enum");
         }
     }
+    describe_unportable_patterns(node);
     node.retain(|keyword, _| !is_in(DROPPED_KEYWORDS, keyword));
     let accepted = if target == SchemaTarget::Gemini { GEMINI_KEYWORDS } else { DEFAULT_KEYWORDS };
     move_to_description(node, |keyword, _| !is_in(STRUCTURAL_KEYWORDS, keyword) && !is_in(accepted, keyword));
@@ -47,6 +48,19 @@ fn fit_to_target(schema: &mut Value, target: SchemaTarget) {
         rename_keys(node);
     }
     tree::children_mut(node).into_iter().for_each(|child| fit_to_target(child, target));
+}
+
+/// Moves to the description the patterns that only JavaScript's engine reads. A provider that cannot compile one pattern
+/// refuses the whole request.
+fn describe_unportable_patterns(node: &mut Keywords) {
+    if node.get("pattern").and_then(Value::as_str).is_some_and(|pattern| !is_portable_pattern(pattern)) {
+        move_to_description(node, |keyword, _| keyword == "pattern");
+    }
+    let key_patterns = node.get("patternProperties").and_then(Value::as_object);
+    if key_patterns.is_some_and(|patterns| !patterns.keys().all(|pattern| is_portable_pattern(pattern))) {
+        node.shift_remove("additionalProperties");
+        move_to_description(node, |keyword, _| keyword == "patternProperties");
+    }
 }
 
 /// Replaces each property key that Anthropic refuses with its alias. Normalization restores the real keys.

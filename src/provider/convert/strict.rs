@@ -110,7 +110,7 @@ fn is_enforced(keyword: &str, value: &Value, target: SchemaTarget) -> bool {
     let text = value.as_str().unwrap_or_default();
     match (keyword, target) {
         ("format", _) => is_in(ENFORCED_FORMATS, text) || text == "uri" && target == SchemaTarget::Anthropic,
-        ("pattern", _) => is_simple_pattern(text),
+        ("pattern", _) => is_simple_pattern(text) && crate::schema::is_portable_pattern(text),
         (_, SchemaTarget::Openai) => is_in(OPENAI_BOUNDS, keyword),
         ("minItems", _) => *value == 0 || *value == 1,
         _ => keyword == "default",

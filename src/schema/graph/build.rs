@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use regex::Regex;
 use serde_json::Value;
 
 use super::{Condition, ConditionalSchema, Graph, NodeId, PropertyDefault, Purpose, SchemaNode, Union};
@@ -197,7 +196,8 @@ fn is_costly(schema: &Value) -> bool {
         let key_patterns = next["patternProperties"].as_object().into_iter().flat_map(|named| named.keys());
         count += 1 + next["enum"].as_array().map_or(0, |options| options.iter().filter(|it| !it.is_string()).count());
         if count > MAX_CHEAP_SUBSCHEMAS
-            || key_patterns.map(String::as_str).chain(next["pattern"].as_str()).any(pattern::backtracks)
+            || key_patterns.map(String::as_str).any(pattern::backtracks_on_keys)
+            || next["pattern"].as_str().is_some_and(pattern::backtracks)
         {
             return true;
         }
@@ -311,7 +311,7 @@ impl<'a> GraphBuilder<'a> {
                 "required" => node.required = serde_json::from_value(value.clone()).unwrap_or_default(),
                 "patternProperties" => {
                     node.patterns
-                        .extend(self.enqueue_named(value, &at).iter().map(|(p, id)| (Regex::new(p).ok(), *id)));
+                        .extend(self.enqueue_named(value, &at).iter().map(|(p, id)| (pattern::automaton(p), *id)));
                 }
                 "additionalProperties" => node.additional = Some(self.enqueue(value, at)),
                 "prefixItems" => node.prefix = self.enqueue_list(value, &at),

@@ -2,7 +2,7 @@
 
 use regex_automata::util::look::{Look, LookMatcher};
 
-use super::program::{Address, Instruction, Program, Register};
+use super::program::{Address, Instruction, Program, REGISTERS_PER_GROUP, Register};
 
 /// The most entries on the stack, which then takes 32 MiB.
 const MAX_STACK: usize = 1 << 20;
@@ -144,6 +144,14 @@ impl Matcher<'_> {
                 self.set(count, self.registers[count] + 1)?;
                 self.set(count + 1, at)?;
                 Some((next, at))
+            }
+            Instruction::ClearGroups(ref groups) => {
+                self.spend(groups.len())?;
+                groups.clone().step_by(REGISTERS_PER_GROUP).try_for_each(|group| self.set(group, UNSET))?;
+                Some((next, at))
+            }
+            Instruction::EndRound { count, min } => {
+                (self.registers[count] <= min || self.registers[count + 1] != at).then_some((next, at))
             }
         })
     }

@@ -1,5 +1,7 @@
 //! Compiles a parsed pattern into instructions for the backtracking matcher.
 
+use std::ops::Range;
+
 use fancy_regex::{Assertion, Expr, LookAround};
 use regex_automata::util::look::Look;
 use regex_syntax::{
@@ -13,7 +15,7 @@ pub type Address = usize;
 pub type Register = usize;
 
 /// Each group has three registers: where its last match starts, where that ends, and where the group was last entered.
-const REGISTERS_PER_GROUP: usize = 3;
+pub const REGISTERS_PER_GROUP: usize = 3;
 
 #[derive(Debug)]
 pub struct Program {
@@ -71,6 +73,22 @@ pub enum Instruction {
         exit: Address,
     },
     BeginRound(Register),
+    /// Forgets what the groups with these registers have matched.
+    ClearGroups(Range<Register>),
+    /// Fails if the round has read nothing, unless the loop needs it to reach `min` rounds.
+    EndRound {
+        count: Register,
+        min: usize,
+    },
+}
+
+/// What a loop does to the groups inside it, which only a backreference can tell.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rounds {
+    /// Each round starts with those groups unmatched, and a round that reads nothing does not count.
+    AsInJavaScript,
+    /// A group keeps its match from an earlier round.
+    AsInFancyRegex,
 }
 
 /// Sorted ranges of characters, with a quick test for ASCII.
@@ -109,13 +127,14 @@ impl CharacterSet {
 
 impl Program {
     /// Returns `None` if the pattern uses something that the matcher does not have.
-    pub fn compile(expr: &Expr) -> Option<Self> {
+    pub fn compile(expr: &Expr, rounds: Rounds) -> Option<Self> {
         let groups = count_groups(expr);
         let reads_group = |expr: &Expr| matches!(expr, Expr::Backref { .. } | Expr::BackrefExistsCondition { .. });
         let mut compiler = Compiler {
             program: Self { instructions: Vec::new(), registers: groups * REGISTERS_PER_GROUP },
             groups,
             keeps_groups: expr.has_descendant_or_self(reads_group),
+            rounds,
             is_backward: false,
         };
         compiler.expression(expr, 0)?;
@@ -129,6 +148,7 @@ struct Compiler {
     groups: usize,
     /// Whether anything refers to a group. If nothing does, groups are not recorded.
     keeps_groups: bool,
+    rounds: Rounds,
     /// Whether this is the inside of a look-behind, which is matched from right to left.
     is_backward: bool,
 }
@@ -235,13 +255,14 @@ impl Compiler {
             true => Instruction::Fork { first: round, second: exit },
             false => Instruction::Fork { first: exit, second: round },
         };
+        let groups = if self.keeps_groups && self.rounds == Rounds::AsInJavaScript { count_groups(body) } else { 0 };
         if let Some(set) = CharacterSet::of(body).filter(|_| is_greedy && !self.is_backward) {
             self.push(Instruction::Run { set, min, max });
-        } else if (min, max) == (0, 1) {
+        } else if groups == 0 && (min, max) == (0, 1) {
             let start = self.reserve();
             self.expression(body, groups_before)?;
             self.fill(start, fork(start + 1, self.here()));
-        } else if min <= 1 && max == usize::MAX && surely_advances(body) {
+        } else if groups == 0 && min <= 1 && max == usize::MAX && surely_advances(body) {
             // This loop needs no registers, so each round takes one entry on the stack instead of three.
             let start = self.reserve();
             self.expression(body, groups_before)?;
@@ -253,7 +274,14 @@ impl Compiler {
             self.push(Instruction::EnterLoop(count));
             let start = self.reserve();
             self.push(Instruction::BeginRound(count));
+            if groups > 0 {
+                let first = groups_before * REGISTERS_PER_GROUP;
+                self.push(Instruction::ClearGroups(first..first + groups * REGISTERS_PER_GROUP));
+            }
             self.expression(body, groups_before)?;
+            if groups > 0 {
+                self.push(Instruction::EndRound { count, min });
+            }
             self.push(Instruction::Jump(start));
             self.fill(start, Instruction::Loop { count, min, max, is_greedy, exit: self.here() });
         }
@@ -293,8 +321,8 @@ fn look(assertion: Assertion) -> Option<Look> {
         Assertion::StartLine { crlf: true } => Look::StartCRLF,
         Assertion::EndLine { crlf: false } => Look::EndLF,
         Assertion::EndLine { crlf: true } => Look::EndCRLF,
-        Assertion::WordBoundary => Look::WordUnicode,
-        Assertion::NotWordBoundary => Look::WordUnicodeNegate,
+        Assertion::WordBoundary => Look::WordAscii,
+        Assertion::NotWordBoundary => Look::WordAsciiNegate,
         Assertion::LeftWordBoundary => Look::WordStartUnicode,
         Assertion::RightWordBoundary => Look::WordEndUnicode,
         Assertion::LeftWordHalfBoundary => Look::WordStartHalfUnicode,

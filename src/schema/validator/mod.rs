@@ -9,8 +9,8 @@ mod tests;
 
 use std::collections::HashSet;
 
-use jsonschema::{Draft, ValidationError, error::ValidationErrorKind};
-use serde_json::Value;
+use jsonschema::{Draft, PatternOptions, PatternSyntax, ValidationError, error::ValidationErrorKind};
+use serde_json::{Map, Value};
 
 pub use self::local_time::FORMAT as LOCAL_TIME_FORMAT;
 use self::representation::{Metered, Reading};
@@ -54,11 +54,20 @@ impl Validator {
         if values_of("multipleOf").all(keywords::is_short_divisor) {
             options = options.with_keyword("multipleOf", |_, divisor, _| keywords::multiple_of(divisor));
         }
-        // The crate is linear on the other patterns, and has quicker ways to match the common ones.
-        if values_of("pattern").filter_map(Value::as_str).any(pattern::backtracks) {
-            options = options.with_keyword("pattern", |_, source, _| keywords::pattern(source));
+        let keys = KeyRules::of(&subschemas)?;
+        let key_patterns = values_of("patternProperties").filter_map(Value::as_object).flat_map(Map::keys);
+        let mut patterns = values_of("pattern").filter_map(Value::as_str).chain(key_patterns.map(String::as_str));
+        let schema = &*local_time::apply(schema, &subschemas);
+        // The crate has quicker ways to match the common patterns.
+        if patterns.all(pattern::suits_crate) {
+            return Ok(Self { compiled: options.build(schema)?, keys });
         }
-        Ok(Self { compiled: options.build(&local_time::apply(schema, &subschemas))?, keys: KeyRules::of(&subschemas)? })
+        let mut translated = schema.clone();
+        translate_key_patterns(&mut translated);
+        let options = options
+            .with_keyword("pattern", |_, source, _| keywords::pattern(source))
+            .with_pattern_options(PatternOptions::fancy_regex().syntax(PatternSyntax::Engine));
+        Ok(Self { compiled: options.build(&translated)?, keys })
     }
 
     pub fn is_valid(&self, instance: Instance) -> bool {
@@ -89,6 +98,22 @@ impl Validator {
     }
 }
 
+/// Rewrites the patterns of `patternProperties` for the crate's engine, in `schema` and below it.
+fn translate_key_patterns(schema: &mut Value) {
+    let Value::Object(keywords) = schema else { return };
+    if let Some(Value::Object(patterns)) = keywords.get_mut("patternProperties") {
+        for (source, subschema) in std::mem::take(patterns) {
+            let mut translated = pattern::for_keys(&source).unwrap_or(source);
+            // Two spellings may have one translation, and the schemas of both must stay.
+            while patterns.contains_key(&translated) {
+                translated += "(?:)";
+            }
+            patterns.insert(translated, subschema);
+        }
+    }
+    tree::children_mut(keywords).into_iter().for_each(translate_key_patterns);
+}
+
 /// What a schema does with the keys of objects.
 #[derive(Debug, Default)]
 struct KeyRules {
@@ -108,7 +133,9 @@ impl KeyRules {
             rules.names.extend(named.map(|(name, _)| name.clone()));
             rules.names.extend(lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str).map(String::from));
             for (source, _) in entries("patternProperties") {
-                if sources.insert(source) && pattern::backtracks(source) {
+                if sources.insert(source)
+                    && (pattern::backtracks_on_keys(source) || pattern::for_keys(source).is_none())
+                {
                     rules.patterns.push(KeyPattern::new(source).ok_or_else(|| keywords::unusable_pattern(source))?);
                 }
             }
