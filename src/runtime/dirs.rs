@@ -15,7 +15,7 @@ use std::{
 use sha2::{Digest, Sha256};
 
 /// The runners are the gateway's own code that runs inside a skill's process. Each is written to disk under its name.
-const RUNNERS: [(&str, &str); 18] = [
+const RUNNERS: [(&str, &str); 20] = [
     ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
     ("skillgate_call.py", include_str!("runners/skillgate_call.py")),
     ("skillgate_ownership.py", include_str!("runners/skillgate_ownership.py")),
@@ -26,6 +26,8 @@ const RUNNERS: [(&str, &str); 18] = [
     ("skillgate_arguments.py", include_str!("runners/skillgate_arguments.py")),
     ("skillgate_schemas.py", include_str!("runners/skillgate_schemas.py")),
     ("skillgate_source.py", include_str!("runners/skillgate_source.py")),
+    ("skillgate_scientific.py", include_str!("runners/skillgate_scientific.py")),
+    ("skillgate_pydantic.py", include_str!("runners/skillgate_pydantic.py")),
     ("worker.cjs", include_str!("runners/worker.cjs")),
     ("call.cjs", include_str!("runners/call.cjs")),
     ("report.cjs", include_str!("runners/report.cjs")),

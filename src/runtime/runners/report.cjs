@@ -2,6 +2,8 @@
 // @ts-check
 "use strict";
 
+const { existsSync } = require("node:fs");
+const path = require("node:path");
 const { pathToFileURL } = require("node:url");
 const { inspect, types } = require("node:util");
 
@@ -14,6 +16,10 @@ const MAX_MESSAGE_CHARS = 4000;
 // These bound the report of an error's causes: their number, and the message of each.
 const MAX_CAUSES = 1000;
 const MAX_CAUSE_CHARS = 120;
+// The most causes and members of an error that its message lists.
+const MAX_LISTED_CAUSES = 10;
+// The file at the top of a snapshot that has libraries beside its skill. catalog/layout.rs writes it.
+const LAYOUT_FILE = "..layout.json";
 
 /** Thrown for a value with no JSON form. `keys` holds the keys that lead to the value, innermost first. */
 class Unusable extends Error {
@@ -103,17 +109,72 @@ function inner(value, key, depth) {
 }
 
 /**
+ * The directory that holds the skill together with its libraries.
+ * @returns {string}
+ */
+function snapshotDirectory() {
+  for (let top = ROOT; top !== path.dirname(top); top = path.dirname(top)) {
+    if (existsSync(path.join(top, LAYOUT_FILE))) return top;
+  }
+  return ROOT;
+}
+
+/**
+ * Writes the paths of the skill and of its libraries as their author knows them, each after `prefix`.
+ * @param {string} text
+ * @param {string} prefix
+ * @returns {string}
+ */
+function relative(text, prefix = "") {
+  const top = snapshotDirectory();
+  for (const [directory, written] of [[ROOT, prefix], [top, `${prefix}${path.relative(ROOT, top)}/`]]) {
+    text = text.replaceAll(`${pathToFileURL(directory)}/`, written).replaceAll(`${directory}/`, written);
+  }
+  return text;
+}
+
+/**
+ * An error with its causes and its members, at any depth.
+ * @param {unknown} escaped
+ * @returns {Set<any>}
+ */
+function withCauses(escaped) {
+  /** @type {Set<any>} */
+  const errors = new Set([escaped]);
+  for (const error of errors) {
+    for (const inner of [error?.cause, error?.errors].flat()) {
+      if (inner && errors.size < MAX_CAUSES) errors.add(inner);
+    }
+  }
+  return errors;
+}
+
+/**
+ * The message for a model. "fetch failed" and "All promises were rejected" say nothing without the errors behind them.
+ * @param {any} error
+ * @returns {string}
+ */
+function explain(error) {
+  /** @type {(it: any) => string | undefined} */
+  const messageOf = (it) => (typeof it === "string" ? it : typeof it?.message === "string" ? it.message : undefined);
+  const own = messageOf(error) ?? inspect(error);
+  const messages = Array.from(withCauses(error), (cause) => messageOf(cause) ?? "").slice(1);
+  const causes = [...new Set(messages)].filter((message) => !own.includes(message));
+  // Each cause gets an equal part of the message, so that a long one hides no other.
+  const room = MAX_MESSAGE_CHARS / (Math.min(causes.length, MAX_LISTED_CAUSES) + 1);
+  const listed = causes.slice(0, MAX_LISTED_CAUSES).map((message) => message.slice(0, room));
+  if (causes.length > listed.length) listed.push("...");
+  return [own, listed.join("; ")].filter(Boolean).join(": ");
+}
+
+/**
  * Logs the stack, and says what went wrong and where in the skill.
  * @param {any} error
  * @returns {object}
  */
 function fault(error) {
-  /** @type {(text: string, prefix?: string) => string} */
-  const relative = (text, prefix = "") =>
-    text.replaceAll(`${pathToFileURL(ROOT)}/`, prefix).replaceAll(`${ROOT}/`, prefix);
   process.stderr.write(`${relative(inspect(error))}\n`);
-  const message =
-    typeof error === "string" ? error : typeof error?.message === "string" ? error.message : inspect(error);
+  const message = explain(error);
   // The skill's directory is replaced by a NUL, so that the first frame in one of its files can be found.
   const location = /\0([^\n\0]+?):(\d+)/.exec(relative(String(error?.stack), "\0"));
   const isMissing = String(error?.code).endsWith("MODULE_NOT_FOUND");
@@ -134,14 +195,7 @@ function fault(error) {
  * @returns {object[][]}
  */
 function chains(escaped, redirectsBefore) {
-  /** @type {Set<any>} */
-  const errors = new Set([escaped]);
-  for (const error of errors) {
-    for (const inner of [error?.cause, error?.errors].flat()) {
-      if (inner && errors.size < MAX_CAUSES) errors.add(inner);
-    }
-  }
-  return Array.from(errors, (error) => [
+  return Array.from(withCauses(escaped), (error) => [
     {
       names: [error?.name, error?.code].filter((name) => typeof name === "string"),
       message: typeof error?.message === "string" ? error.message.slice(0, MAX_CAUSE_CHARS) : "",

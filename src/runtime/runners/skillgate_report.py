@@ -8,6 +8,7 @@ import datetime
 import decimal
 import enum
 import inspect
+import json
 import math
 import os
 import sys
@@ -17,6 +18,9 @@ from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Se
 from types import FrameType
 from typing import Any
 
+import skillgate_pydantic
+import skillgate_scientific
+
 # Stops the recursion into a value that contains itself. It is above any `limits.nesting`, which the gateway checks.
 MAX_DEPTH = 128
 MAX_MESSAGE_CHARS = 4000
@@ -24,6 +28,13 @@ MAX_MESSAGE_CHARS = 4000
 MAX_CAUSES = 1000
 MAX_CAUSE_FUNCTIONS = 30
 MAX_CAUSE_CHARS = 120
+# The most members of an exception group that a message lists.
+MAX_LISTED_MEMBERS = 10
+# The messages that libraries give to their groups start with these, and say nothing of what went wrong.
+STOCK_GROUP_MESSAGES = ("unhandled errors in a TaskGroup", "Exceptions from Trio nursery", "multiple connection")
+# The file at the top of a snapshot that has libraries beside its skill. catalog/layout.rs writes it.
+LAYOUT_FILE = "..layout.json"
+BUILT_IN_TYPES = frozenset({type(None), bool, int, float, str, list, tuple, dict})
 
 
 class UnusableError(Exception):
@@ -47,13 +58,18 @@ def plain(value: Any, depth: int = 0) -> Any:
     """Converts `value` to plain JSON types, by the table under "Results" in docs/writing-skills.md."""
     if depth > MAX_DEPTH:
         raise UnusableError("contains itself, or is nested deeper than `limits.nesting`")
-    if isinstance(value, enum.Enum):
-        return plain(value.value, depth + 1)
+    if type(value) not in BUILT_IN_TYPES:
+        # This comes first because some of these values pose as built-in ones: pandas' NaT is a `datetime`.
+        simpler = value.value if isinstance(value, enum.Enum) else guarded(value, lambda: from_library(value, depth))
+        if simpler is not value:
+            return plain(simpler, depth + 1)
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, str):
         return text(value)
     if isinstance(value, float):
+        if math.isnan(value) and skillgate_scientific.nan_is_missing():
+            return None
         if not math.isfinite(value):
             raise UnusableError(f"is {'NaN' if math.isnan(value) else 'infinite'}, which JSON cannot hold")
         return value
@@ -81,8 +97,26 @@ def plain(value: Any, depth: int = 0) -> Any:
         return members({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
     for method in "model_dump", "tolist":
         if hasattr(type(value), method):
-            return plain(getattr(value, method)(), depth + 1)
+            return plain(guarded(value, getattr(value, method)), depth + 1)
     raise UnusableError(f"is a `{type(value).__name__}`, which has no JSON form")
+
+
+def from_library(value: Any, depth: int) -> Any:
+    """A simpler form of a value of pydantic or of a scientific library. Any other value is returned as it is."""
+    simpler = skillgate_pydantic.simplify(value, lambda field: plain(field, depth + 1))
+    return skillgate_scientific.simplify(value) if simpler is value else simpler
+
+
+def guarded(value: object, convert: Callable[[], Any]) -> Any:
+    """Runs a conversion that calls the code of a library, which may raise anything."""
+    try:
+        return convert()
+    except skillgate_scientific.NoJsonFormError as error:
+        raise UnusableError(str(error)) from None
+    except Exception as error:
+        # The skill has done its work by now, so this must not be reported as an exception of its own.
+        reason = message_of(error)[:MAX_MESSAGE_CHARS]
+        raise UnusableError(f"is a `{type(value).__name__}` that could not be converted: {reason}") from None
 
 
 def inner(value: object, key: object, depth: int) -> Any:
@@ -100,6 +134,9 @@ def members(mapping: Mapping[Any, Any], depth: int) -> dict[Any, Any]:
         name = inner(key, key, depth)
         if isinstance(name, (list, dict)):
             raise UnusableError(f"has a `{type(key).__name__}` as a key, where JSON needs text")
+        name = name if isinstance(name, str) else json.dumps(name)
+        if name in converted:
+            raise UnusableError(f"has two keys that are both `{name[:80]}` as text, and JSON can hold only one")
         converted[name] = inner(value, key, depth)
     return converted
 
@@ -110,21 +147,82 @@ def fault(error: BaseException, root: str, log: Callable[[bytes], None]) -> dict
     # The traceback starts after the worker's own frames.
     while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(__file__):
         frames = frames.tb_next
-    trace = "".join(traceback.format_exception(type(error), error, frames)).replace(root + os.sep, "")
-    log(text(trace).encode())
+    log(text(relative("".join(traceback.format_exception(type(error), error, frames)), root)).encode())
 
-    locations: list[tuple[str, int | None]] = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(frames)]
-    if isinstance(error, SyntaxError):
-        locations.append((error.filename or "", error.lineno))
-    in_skill = [(os.path.relpath(file, root), line) for file, line in locations if file.startswith(root + os.sep)]
+    causes = causes_in(error)
+    first = causes[0]
+    locations: list[tuple[str, int | None]] = [
+        (at.f_code.co_filename, line)
+        for start in (frames, first.__traceback__)
+        for at, line in traceback.walk_tb(start)
+    ]
+    if isinstance(first, SyntaxError):
+        locations.append((first.filename or "", first.lineno))
+    top = snapshot_of(root) + os.sep
+    in_skill = [(os.path.relpath(file, root), line) for file, line in locations if file.startswith(top)]
     file, line = in_skill[-1] if in_skill else (None, None)
+    named = first if len(causes) == 1 else error
     return {
-        "message": text(message_of(error).replace(root + os.sep, "")[:MAX_MESSAGE_CHARS]),
-        "exception": type(error).__name__,
-        "module": error.name if isinstance(error, ModuleNotFoundError) else None,
+        "message": text(relative(explain(error), root)[:MAX_MESSAGE_CHARS]),
+        "exception": type(named).__name__,
+        "module": named.name if isinstance(named, ModuleNotFoundError) else None,
         "file": file,
         "line": line,
     }
+
+
+def snapshot_of(root: str) -> str:
+    """The directory that holds the skill in `root` together with its libraries."""
+    top = root
+    while not os.path.exists(os.path.join(top, LAYOUT_FILE)):
+        if top == os.path.dirname(top):
+            return root
+        top = os.path.dirname(top)
+    return top
+
+
+def relative(message: str, root: str) -> str:
+    """Writes the paths of the skill and of its libraries as their author knows them."""
+    top = snapshot_of(root)
+    return message.replace(root + os.sep, "").replace(top + os.sep, os.path.relpath(top, root) + os.sep)
+
+
+def is_group(error: BaseException | None) -> bool:
+    """Goes by the class's name, since anyio and the `exceptiongroup` package have groups of their own."""
+    has_members = isinstance(getattr(error, "exceptions", None), (list, tuple))
+    return has_members and any(kind.__name__.endswith("ExceptionGroup") for kind in type(error).__mro__)
+
+
+def causes_in(error: BaseException) -> list[BaseException]:
+    """The distinct exceptions in a group, at any depth. An exception that is no group is its own cause."""
+    causes: dict[tuple[type, str], BaseException] = {}
+    pending: list[Any] = [error]
+    while pending and len(causes) < MAX_CAUSES:
+        member = pending.pop()
+        if is_group(member):
+            pending += reversed(member.exceptions)
+        else:
+            causes.setdefault((type(member), message_of(member)), member)
+    return list(causes.values()) or [error]
+
+
+def explain(error: BaseException) -> str:
+    """The message for a model. A group's own says only how many members it has, so theirs take its place."""
+    if not is_group(error):
+        # `raise RuntimeError(f"the sync failed: {group}")` quotes a group's message.
+        cause = error.__cause__ or error.__context__
+        quoted = message_of(cause) if cause is not None and is_group(cause) else ""
+        return message_of(error).replace(quoted, explain(cause)) if cause and quoted else message_of(error)
+    causes = causes_in(error)
+    if len(causes) == 1:
+        listed = message_of(causes[0])
+    else:
+        shown = [f"{type(cause).__name__}: {message_of(cause)}" for cause in causes[:MAX_LISTED_MEMBERS]]
+        # Each member gets an equal part of the message, so that a long one hides no other.
+        shown = [line.removesuffix(": ")[: MAX_MESSAGE_CHARS // (len(shown) + 1)] for line in shown]
+        listed = f"{len(causes)} errors: " + "; ".join(shown + ["..."] * (len(causes) > len(shown)))
+    own = str(getattr(error, "message", ""))
+    return f"{own}: {listed}" if own and not own.startswith(STOCK_GROUP_MESSAGES) else listed
 
 
 def chains(escaped: BaseException) -> list[list[dict[str, Any]]]:
