@@ -1,4 +1,4 @@
-"""The sample carts. Each skill that uses them links to this file and says `shared_data: true`."""
+"""The sample carts. Each skill that uses them says `shared_data: true`."""
 
 from __future__ import annotations
 

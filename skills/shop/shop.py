@@ -1,4 +1,4 @@
-"""The sample database. Each skill that uses it links to this file and to shop.sql."""
+"""The sample database. Each skill that uses it names this directory under `libraries`."""
 
 from __future__ import annotations
 

@@ -37,6 +37,7 @@ calls_per_worker: 1
 # Free SQL is what this sample shows how to bound.
 lint: {ignore: [catch-all-parameter]}
 timeout: 10s
+libraries: [../shop]
 permissions: {network: false}
 tags: [data]
 applicable_scenes:

@@ -15,6 +15,8 @@ pub mod access;
 mod collections;
 mod git;
 mod job;
+mod layout;
+mod libraries;
 mod links;
 mod listing;
 mod loader;
@@ -34,6 +36,7 @@ mod snapshots;
 mod source;
 mod stage_io;
 mod stages;
+mod stamped;
 mod state;
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ffi::OsStr,
     fs::{self, Metadata},
     io,
     os::unix::fs::MetadataExt,
@@ -19,11 +20,35 @@ const SKIPPED: [&str; 23] = [
     "Thumbs.db", "__MACOSX", "__pycache__", "desktop.ini", "lost+found", "node_modules",
 ];
 
+pub const NOT_IN_ROOTS: &str = "the skill directories have no such file or directory";
+
 pub fn is_skipped(name: &str) -> bool {
     SKIPPED.contains(&name)
         || ["..", "._", ".#", ".nfs", ".Trash", "~$"].iter().any(|start| name.starts_with(start))
         || ["~", ".swp", ".swo", ".swx", ".pyc", "___jb_tmp___", "___jb_old___"].iter().any(|end| name.ends_with(end))
         || (name.starts_with('#') && name.ends_with('#'))
+}
+
+/// Kubernetes keeps a volume's files in a directory such as `..2024_03_13_09_00_00.1`, and links to them from the mount
+/// point. The name changes with each update, and authors write their paths as if it were not there.
+fn is_generation(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b"..")
+}
+
+/// The names in a canonical path, as authors know it.
+pub fn lasting_names(path: &Path) -> impl Iterator<Item = &OsStr> {
+    path.iter().skip(1).filter(|name| !is_generation(name))
+}
+
+/// The directory that is so many levels above a canonical one. Returns `None` if a snapshot could not hold the way there.
+pub fn above(mut dir: &Path, levels: usize) -> Option<&Path> {
+    for _ in 0..levels {
+        if is_generation(dir.file_name()?) {
+            dir = dir.parent()?;
+        }
+        dir = dir.parent().filter(|_| dir.file_name().and_then(OsStr::to_str).is_some_and(|name| !is_skipped(name)))?;
+    }
+    Some(dir)
 }
 
 /// What `stat` says of a file. No program can set `ctime`, so it shows an edit whose size and `mtime` were kept.
@@ -82,6 +107,11 @@ impl VisitedPaths {
         metadata
     }
 
+    /// The stamp that a path had when this walk first saw it.
+    pub fn stamp(&self, path: &Path) -> Option<FileStamp> {
+        *self.stamps.get(path)?
+    }
+
     pub fn any_changed(&self) -> bool {
         self.stamps.iter().any(|(path, stamp)| FileStamp::at(path) != *stamp)
     }
@@ -93,6 +123,8 @@ pub struct Mount {
     roots: Vec<PathBuf>,
     /// The gateway's own state and settings, which are no part of a skill even when they lie in a root.
     private: Vec<PathBuf>,
+    /// The files of the gateway's secrets and of its database, which are no part of a library.
+    confidential: Vec<PathBuf>,
 }
 
 pub struct DirectoryEntry {
@@ -117,7 +149,29 @@ pub struct Directory {
 impl Mount {
     pub fn new(roots: Vec<PathBuf>, config: &Config) -> Self {
         let private = [&config.state_dir].into_iter().chain(&config.file).filter_map(|path| path.canonicalize().ok());
-        Self { roots, private: private.collect() }
+        let sqlite = config.database_url.as_ref().and_then(|url| url.expose().strip_prefix("sqlite:"));
+        let sqlite = sqlite.and_then(|rest| rest.strip_prefix("//").unwrap_or(rest).split('?').next());
+        let database =
+            sqlite.into_iter().flat_map(|file| ["", "-wal", "-shm"].map(|end| format!("{file}{end}").into()));
+        let secrets = config.secrets.iter().filter_map(|secret| secret.file.clone());
+        let confidential = secrets.chain(database).filter_map(|path: PathBuf| path.canonicalize().ok());
+        Self { roots, private: private.collect(), confidential: confidential.collect() }
+    }
+
+    pub fn is_confidential(&self, path: &Path) -> bool {
+        self.confidential.iter().any(|confidential| confidential == path)
+    }
+
+    /// The canonical path of a library and whether it is a directory, or else why `path` cannot be one.
+    pub fn resolve_library(&self, path: &Path, visited: &mut VisitedPaths) -> Result<(PathBuf, bool), &'static str> {
+        let found = visited.stat(path).and_then(|metadata| Ok((path.canonicalize()?, metadata)));
+        match found {
+            Ok((real, _)) if !self.contains(&real) || self.is_confidential(&real) => Err(NOT_IN_ROOTS),
+            Ok((real, _)) if real.join("pyvenv.cfg").exists() => Err("it is a virtual environment"),
+            Ok((real, metadata)) if metadata.is_dir() || metadata.is_file() => Ok((real, metadata.is_dir())),
+            // The answer must not tell which paths exist outside the roots.
+            _ => Err(NOT_IN_ROOTS),
+        }
     }
 
     fn contains(&self, path: &Path) -> bool {

@@ -11,13 +11,22 @@ use std::{
 };
 
 use super::{
-    listing::FileListing,
+    libraries::{LibraryFinder, Surroundings},
+    listing::{FileListing, Libraries},
     location::{Location, Root},
     mount::{DirectoryEntry, FileStamp, Mount, VisitedPaths},
+    stamped::StampedCache,
 };
-use crate::{config::Config, skill::manifest};
+use crate::{
+    config::Config,
+    skill::{
+        Diagnostic, manifest,
+        near_miss::{self, Candidate, Content},
+    },
+};
 
 const MAX_LEFT_OUT: usize = 20;
+const MAX_NEAR_MISSES: usize = 100;
 
 /// A source as the walk saw it.
 #[derive(Debug, Clone)]
@@ -34,11 +43,13 @@ pub struct ScannedSource {
     pub file_count: usize,
     /// False for a YAML file that does not look like a skill. Such a file is a source only if it has served before.
     pub looks_like_skill: bool,
+    pub libraries: Arc<Libraries>,
 }
 
 impl ScannedSource {
     pub fn list(&self, config: &Config, visited_paths: &mut VisitedPaths) -> FileListing {
-        FileListing::of(&self.path, self.file_name.as_deref(), &self.mount, &config.limits, visited_paths)
+        let Self { path, file_name, libraries, mount, .. } = self;
+        FileListing::with_libraries(path, file_name.as_deref(), libraries, mount, &config.limits, visited_paths)
     }
 }
 
@@ -58,7 +69,7 @@ pub struct RootState {
     pub has_dangling_link_and_no_sources: bool,
     /// Paths that could not be read, with the reason. An empty path is the root itself.
     pub unreadable: Vec<(String, String)>,
-    /// A message for each name outside any source that was skipped.
+    /// A message for each name outside any source that was skipped, or that is a near miss of a manifest's name.
     pub left_out: Vec<String>,
 }
 
@@ -67,15 +78,24 @@ pub struct Walker {
     config: Arc<Config>,
     roots: Vec<Root>,
     pub visited_paths: VisitedPaths,
-    /// Whether each YAML file outside a skill was a skill, so that it is read again only after a change.
-    yaml_verdicts: HashMap<PathBuf, (FileStamp, bool)>,
+    /// Whether each YAML file outside a skill is a skill.
+    yaml_verdicts: StampedCache<bool>,
+    /// What each file whose name is close to a manifest's holds.
+    near_misses: StampedCache<Content>,
+    library_finder: LibraryFinder,
 }
 
 struct Walk {
     mount: Arc<Mount>,
     scan: ScanResult,
     visited: HashSet<PathBuf>,
-    yaml_verdicts: HashMap<PathBuf, (FileStamp, bool)>,
+}
+
+/// A file that seems to be meant as its directory's manifest.
+struct NearMiss {
+    dir: Location,
+    message: String,
+    may_be_index: bool,
 }
 
 struct QueuedDirectory {
@@ -87,7 +107,8 @@ struct QueuedDirectory {
 
 impl Walker {
     pub fn new(config: Arc<Config>, roots: Vec<Root>) -> Self {
-        Self { config, roots, visited_paths: VisitedPaths::default(), yaml_verdicts: HashMap::new() }
+        let (visited_paths, yaml_verdicts, near_misses, library_finder) = Default::default();
+        Self { config, roots, visited_paths, yaml_verdicts, near_misses, library_finder }
     }
 
     pub fn walk(&mut self) -> ScanResult {
@@ -100,8 +121,7 @@ impl Walker {
         let resolved: Vec<io::Result<_>> = self.roots.iter().map(resolve).collect();
         self.visited_paths.directories = resolved.iter().flatten().map(|(path, _)| path.clone()).collect();
         let mount = Arc::new(Mount::new(self.visited_paths.directories.clone(), &self.config));
-        let mut walk =
-            Walk { mount, scan: ScanResult::default(), visited: HashSet::new(), yaml_verdicts: HashMap::new() };
+        let mut walk = Walk { mount, scan: ScanResult::default(), visited: HashSet::new() };
         for (root, resolved) in resolved.into_iter().enumerate() {
             let state = match resolved {
                 Ok((path, volume)) => RootState { volume: Some(volume), ..self.walk_root(&mut walk, root, path) },
@@ -109,7 +129,9 @@ impl Walker {
             };
             walk.scan.roots.push(state);
         }
-        self.yaml_verdicts = walk.yaml_verdicts;
+        self.yaml_verdicts.end_walk();
+        self.near_misses.end_walk();
+        self.library_finder.end_walk();
         walk.scan
     }
 
@@ -119,7 +141,7 @@ impl Walker {
         let name = self.roots[root].path.file_name().or(path.file_name()).unwrap_or_default().to_string_lossy().into();
         let top = QueuedDirectory { location: Location { root, path: String::new() }, name, path, is_in_source: false };
         let (mut direct, mut linked) = (VecDeque::from([top]), VecDeque::new());
-        let mut has_sources = false;
+        let (mut has_sources, mut near_misses) = (false, Vec::new());
         while let Some(dir) = direct.pop_front().or_else(|| linked.pop_front()) {
             if !walk.visited.insert(dir.path.clone()) {
                 continue;
@@ -141,6 +163,7 @@ impl Walker {
                 let messages =
                     directory.left_out.iter().map(|(name, why)| format!("`{}` is skipped: {why}", below(name).path));
                 state.left_out.extend(messages.take(MAX_LEFT_OUT - state.left_out.len()));
+                near_misses.extend(self.near_misses_in(&dir.location, &directory.children));
             }
             directory.children.sort_by_key(|child| child.is_link);
             for child in directory.children {
@@ -170,7 +193,42 @@ impl Walker {
             }
         }
         state.has_dangling_link_and_no_sources &= !has_sources;
+        let has_skills_below = |dir: &Location| {
+            let is_below = |at: &Location| at.root == root && Path::new(&at.path).starts_with(&dir.path);
+            walk.scan.sources.iter().any(|(at, source)| source.file_name.is_none() && is_below(at))
+        };
+        let near_misses = near_misses.into_iter().filter(|it| !it.may_be_index || !has_skills_below(&it.dir));
+        state.left_out.extend(near_misses.map(|it| it.message).take(MAX_NEAR_MISSES));
         state
+    }
+
+    /// Finds the files that were meant as the manifest of a directory that has none.
+    fn near_misses_in(&mut self, dir: &Location, children: &[DirectoryEntry]) -> Vec<NearMiss> {
+        let files = || children.iter().filter(|child| !child.is_dir);
+        let has_entry_point = files().any(|file| near_miss::is_entry_point(&file.name));
+        let near_miss = |file: &DirectoryEntry| {
+            let candidate = Candidate::named(&file.name).filter(|it| it.is_worth_reading(has_entry_point))?;
+            let stamp = FileStamp::of(&self.visited_paths.stat(&file.path).ok()?);
+            // A single-file skill may have any name, but an entry point beside it is not one of its files.
+            let is_yaml = manifest::is_yaml_name(&file.name) && !file.name.starts_with('.');
+            if is_yaml && !has_entry_point && self.is_single_file_skill(file, stamp).ok()? {
+                return None;
+            }
+            let content = self.near_misses.get(&file.path, stamp, || candidate.read(&file.path, &self.config.limits));
+            let message = format!(
+                "`{}` looks like a skill's manifest, and is not read as one because of its name; rename it to `{}`",
+                Path::new(&dir.path).join(&file.name).display(),
+                candidate.right_name(content)
+            );
+            let found = NearMiss { dir: dir.clone(), message, may_be_index: candidate.may_be_index() };
+            candidate.is_manifest(content, has_entry_point).then_some(found)
+        };
+        files().filter_map(near_miss).collect()
+    }
+
+    fn is_single_file_skill(&mut self, file: &DirectoryEntry, stamp: FileStamp) -> io::Result<bool> {
+        self.yaml_verdicts
+            .try_get(&file.path, stamp, || manifest::is_single_file_skill(&file.path, &self.config.limits))
     }
 
     /// Returns `None` for a file that the walk has already reached by another path.
@@ -179,11 +237,7 @@ impl Walker {
             return Ok(None);
         }
         let stamp = FileStamp::of(&self.visited_paths.stat(&file.path)?);
-        let is_skill = match self.yaml_verdicts.get(&file.path) {
-            Some((known, verdict)) if *known == stamp => *verdict,
-            _ => manifest::is_single_file_skill(&file.path, &self.config.limits)?,
-        };
-        walk.yaml_verdicts.insert(file.path.clone(), (stamp, is_skill));
+        let is_skill = self.is_single_file_skill(&file, stamp)?;
         let stem = Path::new(&file.name).file_stem().unwrap_or_default().to_string_lossy();
         let name = stem.strip_suffix(".skill").unwrap_or(&stem).to_owned();
         Ok(Some(ScannedSource {
@@ -199,20 +253,43 @@ impl Walker {
         file_name: Option<String>,
         default_name: String,
     ) -> ScannedSource {
-        let FileListing { files, fingerprint, age, .. } =
-            FileListing::of(&path, file_name.as_deref(), &walk.mount, &self.config.limits, &mut self.visited_paths);
-        let mount = walk.mount.clone();
+        let (mount, limits, single_file) = (&*walk.mount, &self.config.limits, file_name.as_deref());
+        let mut listing = FileListing::of(&path, single_file, mount, limits, &mut self.visited_paths);
+        let mut libraries = Libraries::default();
+        if listing.error().is_none() {
+            let dir = path.parent().filter(|_| single_file.is_some()).unwrap_or(&path);
+            let around = Surroundings { dir, single_file, mount, limits, visited: &mut self.visited_paths };
+            libraries = self.library_finder.find(&listing, around);
+        }
+        let mut list = |libraries: &Libraries| {
+            FileListing::with_libraries(&path, single_file, libraries, mount, limits, &mut self.visited_paths)
+        };
+        if !libraries.is_empty() {
+            listing = list(&libraries);
+        }
+        // A library that was only detected may serve one script of many, and must not cost the skill its other uses.
+        if let Some(error) = listing.error().filter(|_| !libraries.are_declared && !libraries.is_empty()) {
+            libraries = Libraries { diagnostics: vec![libraries_left_out(&libraries, error)], ..Libraries::default() };
+            listing = list(&libraries);
+        }
         ScannedSource {
-            mount,
+            mount: walk.mount.clone(),
             path,
             file_name,
             default_name,
-            fingerprint,
-            age,
-            file_count: files.len(),
+            fingerprint: listing.fingerprint,
+            age: listing.age,
+            file_count: listing.files.len(),
             looks_like_skill: true,
+            libraries: libraries.into(),
         }
     }
+}
+
+fn libraries_left_out(libraries: &Libraries, error: &Diagnostic) -> Diagnostic {
+    let places: Vec<_> = libraries.found.iter().map(|library| format!("`{}`", library.place.display())).collect();
+    let message = format!("the skill's code refers to {}, and runs without: {error}", places.join(", "));
+    Diagnostic::warning("left-out", message).hint("name the part that it needs under `libraries`")
 }
 
 /// git-sync names each checkout for its commit. Those are skipped, since it offers a stable link to the current one.

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use walkdir::WalkDir;
 
 use super::{
+    layout::{self, LAYOUT_FILE},
     listing::{ListedFile, unreadable},
     mount::is_skipped,
 };
@@ -52,7 +53,7 @@ pub fn digest(files: &[ListedFile]) -> Result<String, Diagnostic> {
     let mut hashing = Hashing(Sha256::new());
     for file in files {
         hashing.0.update(format!("{}\0{}\0", file.name, file.size));
-        let copied = fs::File::open(&file.path).and_then(|opened| io::copy(&mut opened.take(file.size), &mut hashing));
+        let copied = file.open().and_then(|mut opened| io::copy(&mut opened, &mut hashing));
         copied.map_err(|error| unreadable(&file.name, &error))?;
     }
     Ok(hex::encode(&hashing.0.finalize()[..16]))
@@ -80,7 +81,7 @@ impl Snapshots {
     pub fn copy(&self, digest: &str, files: &[ListedFile]) -> io::Result<Arc<Snapshot>> {
         let staging = self.staging()?;
         for file in files {
-            write(staging.path(), &file.name, fs::File::open(&file.path)?.take(file.size))?;
+            write(staging.path(), &file.name, file.open()?)?;
         }
         self.commit(digest, &staging)
     }
@@ -95,7 +96,7 @@ impl Snapshots {
 
     /// Writes a tar archive with the same bytes on every replica, so that several can store its parts at once.
     pub fn pack(&self, snapshot: &Snapshot, digest: &str) -> io::Result<fs::File> {
-        let files = verified(&snapshot.dir, digest).ok_or_else(|| io::Error::other("the snapshot is damaged"))?;
+        let files = verified(snapshot.root(), digest).ok_or_else(|| io::Error::other("the snapshot is damaged"))?;
         let mut archive = tar::Builder::new(io::BufWriter::new(self.temporary_file()?));
         archive.mode(tar::HeaderMode::Deterministic);
         archive.sparse(false);
@@ -155,10 +156,7 @@ impl Snapshots {
     fn hold(&self, digest: &str, files: Vec<ListedFile>) -> Arc<Snapshot> {
         let mut held = self.held();
         held.get(digest).and_then(Weak::upgrade).unwrap_or_else(|| {
-            // The skill's own code may read a `.env`, but a model is not offered it.
-            let is_offered = |name: &String| name != ".env" && !name.ends_with("/.env");
-            let files = files.into_iter().map(|file| file.name).filter(is_offered).collect();
-            let snapshot = Arc::new(Snapshot { dir: self.dir.join(digest), files });
+            let snapshot = Arc::new(layout::snapshot(self.dir.join(digest), files.into_iter().map(|file| file.name)));
             held.insert(digest.into(), Arc::downgrade(&snapshot));
             snapshot
         })
@@ -194,13 +192,21 @@ fn write(staging: &Path, name: &str, mut content: impl Read) -> io::Result<()> {
 
 /// A directory's files, if they have this digest.
 fn verified(dir: &Path, expected: &str) -> Option<Vec<ListedFile>> {
-    let is_kept = |entry: &walkdir::DirEntry| entry.depth() == 0 || !is_skipped(&entry.file_name().to_string_lossy());
+    let is_kept = |entry: &walkdir::DirEntry| {
+        let is_layout = entry.depth() == 1 && entry.file_name() == LAYOUT_FILE;
+        entry.depth() == 0 || is_layout || !is_skipped(&entry.file_name().to_string_lossy())
+    };
     let mut files = Vec::new();
     for entry in WalkDir::new(dir).into_iter().filter_entry(is_kept) {
         let entry = entry.ok()?;
         if entry.file_type().is_file() {
             let name = entry.path().strip_prefix(dir).ok()?.to_str()?.into();
-            files.push(ListedFile { name, size: entry.metadata().ok()?.len(), path: entry.into_path() });
+            files.push(ListedFile {
+                name,
+                size: entry.metadata().ok()?.len(),
+                path: entry.into_path(),
+                generated: None,
+            });
         } else if !entry.file_type().is_dir() {
             return None;
         }
@@ -213,7 +219,7 @@ fn has_files(snapshot: &Snapshot, check: DamageCheck) -> bool {
     let exists = |file: &String| snapshot.dir.join(file).exists();
     match check {
         DamageCheck::FirstFile => snapshot.files.first().is_none_or(exists),
-        DamageCheck::AllFiles => snapshot.files.iter().all(exists),
+        DamageCheck::AllFiles => snapshot.files.iter().chain(snapshot.library_files()).all(exists),
     }
 }
 

@@ -154,7 +154,7 @@ impl<'a> ManifestFields<'a> {
     }
 
     /// Reports the keys that nothing reads. One that may have been meant as a guard is an error.
-    pub fn report_unknown(&mut self) {
+    pub fn report_unknown(&mut self, is_read_elsewhere: fn(&Field) -> bool) {
         for field in std::mem::take(&mut self.unknown) {
             self.report_nested_guards(&field, true);
             let spelled = clip(field.spelled, 80);
@@ -165,7 +165,10 @@ impl<'a> ManifestFields<'a> {
             let diagnostic = if let Some(guard) = guard.map(ManifestKey::as_str) {
                 Diagnostic::error("misspelled-guard", format!("`{spelled}` is not a key, but looks like `{guard}`"))
                     .hint(format!("write `{guard}`, or remove it: a skill never loads with a guard dropped"))
-            } else if keys::is_descriptive(field.spelled) || field.spelled.starts_with("x-") {
+            } else if keys::is_descriptive(field.spelled)
+                || field.spelled.starts_with("x-")
+                || is_read_elsewhere(&field)
+            {
                 continue;
             } else if !self.has_room_for(Severity::Warning) {
                 // Finding the nearest key is slow, and this warning would not be shown.

@@ -39,6 +39,7 @@ pub enum ManifestKey {
     Returns,
     SharedData,
     Lint,
+    Libraries,
 }
 
 /// Keys whose loss would let a call do what its author meant to prevent.

@@ -1,20 +1,18 @@
 //! Loads a snapshot's manifest into a skill. The manifest is a `SKILL.md`, a `skill.yaml`, or a YAML file on its own.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    path::Path,
-    sync::Arc,
-};
+use std::{io, path::Path, sync::Arc};
 
 use sha2::{Digest, Sha256};
 
+pub use super::files::{is_manifest_name, is_yaml_name, read_text};
 use super::{
     Diagnostic, Level, Run, Skill, Snapshot,
     fields::{self, ManifestFields},
+    files::read_limited,
     keys::ManifestKey,
+    libraries,
     manifest_file::ManifestFile,
-    parameters, pipeline, run, run_rules,
+    near_miss, other_agents, parameters, pipeline, run, run_rules,
 };
 use crate::{config::Limits, text::clip, yaml};
 
@@ -30,14 +28,12 @@ pub struct LoadedManifest {
     pub is_collection: bool,
 }
 
-/// Whether a file of this name makes its directory a skill.
-pub fn is_manifest_name(file: &str) -> bool {
-    ["skill.md", "skill.yaml", "skill.yml"].iter().any(|name| file.eq_ignore_ascii_case(name))
-}
-
-pub fn is_yaml_name(file: &str) -> bool {
-    let extension = Path::new(file).extension().unwrap_or_default();
-    extension.eq_ignore_ascii_case("yaml") || extension.eq_ignore_ascii_case("yml")
+/// The files that a skill is built from. `digest` is their hash.
+pub(super) struct SourceFiles<'a> {
+    pub manifests: &'a [ManifestFile],
+    pub snapshot: &'a Arc<Snapshot>,
+    pub digest: &'a str,
+    pub limits: &'a Limits,
 }
 
 /// Whether a YAML file outside any skill's directory is meant as a skill, rather than for some other tool.
@@ -83,7 +79,7 @@ pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &
     let name = name(&mut fields, default_name);
     let run = run::run(&mut fields, &manifests, &snapshot);
     let description = description(&mut fields, &manifests);
-    build(fields, name, &description, run, snapshot, digest)
+    build(fields, name, &description, run, SourceFiles { manifests: &manifests, snapshot: &snapshot, digest, limits })
 }
 
 /// `from` is an everyday word, which a manifest may use in a sense of its own.
@@ -98,8 +94,7 @@ pub(super) fn build(
     name: String,
     description: &str,
     run: Option<Run>,
-    snapshot: Arc<Snapshot>,
-    digest: &str,
+    SourceFiles { manifests, snapshot, digest, limits }: SourceFiles,
 ) -> LoadedManifest {
     let parameters = parameters::parameters(&mut fields);
 
@@ -110,9 +105,12 @@ pub(super) fn build(
     run_rules::apply(&mut fields, &mut skill);
     pipeline::check(&mut fields, &skill);
     read_descriptive_keys(&mut fields, &mut skill);
-    fields.report_unknown();
+    other_agents::apply(&mut fields, manifests, &mut skill);
+    libraries::check(&mut fields);
+    near_miss::check_beside(&mut fields, snapshot, limits);
+    fields.report_unknown(other_agents::reads);
     skill.revision = revision(digest, &name);
-    skill.snapshot = snapshot;
+    skill.snapshot = snapshot.clone();
 
     let mut diagnostics = fields.diagnostics;
     diagnostics.sort_by_key(|it| (!it.is_error(), it.file.clone(), it.line));
@@ -123,27 +121,6 @@ pub(super) fn build(
 /// Two directories with the same files and no `name` are two skills, which must not share workers or approvals.
 pub(super) fn revision(digest: &str, name: &str) -> String {
     hex::encode(&Sha256::digest(format!("{digest} {name}"))[..8])
-}
-
-/// Reads one byte past the limit, so that the caller can tell that the file is too large.
-fn read_limited(path: &Path, limits: &Limits) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(limits.manifest.as_u64().saturating_add(1)).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
-/// Reads a text file within `limits.manifest`, and so blocks. `file` is its name in a diagnostic.
-pub fn read_text(path: &Path, file: &str, limits: &Limits) -> Result<String, Diagnostic> {
-    let bytes = read_limited(path, limits).map_err(|error| {
-        Diagnostic::error("unreadable", format!("cannot read it: {error}")).at(file, None).transient()
-    })?;
-    if bytes.len() as u64 > limits.manifest.as_u64() {
-        let message = format!("the file is larger than {} (the `limits.manifest` setting)", limits.manifest);
-        return Err(Diagnostic::error("too-large", message).at(file, None).hint("move long text to other files"));
-    }
-    yaml::decode(bytes).map_err(|error| {
-        Diagnostic::error("encoding", error.message).at(file, error.line).hint("choose UTF-8 in the editor")
-    })
 }
 
 /// Parses the manifest's files. `SKILL.md` comes first, so that the keys of `skill.yaml` win.

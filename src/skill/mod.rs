@@ -3,14 +3,18 @@
 pub mod collection;
 mod diagnostic;
 mod fields;
+mod files;
 pub mod injection;
 mod keys;
+pub mod libraries;
 mod lines;
 pub mod manifest;
 mod manifest_file;
 mod markdown;
 mod model;
 mod name;
+pub mod near_miss;
+mod other_agents;
 mod parameters;
 mod pipeline;
 mod run;

@@ -15,7 +15,7 @@ use super::{
 use crate::text::{clip, nearest};
 
 pub const NOTHING_TO_RUN: &str = "nothing-to-run";
-const ENTRY_POINTS: [&str; 7] = ["run.py", "run.js", "run.mjs", "run.cjs", "run.ts", "run.mts", "run.cts"];
+pub const ENTRY_POINTS: [&str; 7] = ["run.py", "run.js", "run.mjs", "run.cjs", "run.ts", "run.mts", "run.cts"];
 const RUNTIMES: [&str; 4] = ["python", "node", "command", "http"];
 
 /// Whether a value has the shape of our `run` block, rather than another tool's.

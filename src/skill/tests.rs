@@ -13,7 +13,11 @@ const RUN: (&str, &str) = ("run.py", "def run(params):\n    return params\n");
 fn load(files: &[(&str, &str)]) -> LoadedManifest {
     let dir = tempfile::tempdir().unwrap();
     files.iter().for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
-    let snapshot = Snapshot { dir: dir.path().into(), files: files.iter().map(|(name, _)| name.to_string()).collect() };
+    let snapshot = Snapshot {
+        dir: dir.path().into(),
+        files: files.iter().map(|(name, _)| name.to_string()).collect(),
+        libraries: None,
+    };
     static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(Config::defaults);
     manifest::load(Arc::new(snapshot), "digest", "folder", &CONFIG.limits)
 }

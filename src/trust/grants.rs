@@ -16,7 +16,7 @@ use super::{Mask, ProxyVariables};
 use crate::{
     config::{Config, SecretGrant, SkillSettings},
     envelope::{Code, Failure},
-    skill::{Diagnostic, Skill},
+    skill::{Diagnostic, Severity, Skill},
 };
 
 /// A secret's file is read again after this long. That costs about as much as asking whether a small file has changed,
@@ -66,14 +66,15 @@ impl Grants {
     }
 
     /// Returns an error for each secret that the skill declares and that no project is granted, or that has no value.
-    /// The answer can change while the gateway runs, as when a secret's file appears.
+    /// For an optional secret it is a warning. The answer can change while the gateway runs, as when a secret's file
+    /// appears.
     pub fn check(&self, skill: &Skill) -> Vec<Diagnostic> {
         let problem = |name: &String| {
             let values: Vec<_> = self.granted(skill, name).map(|secret| secret.source.value()).collect();
             if values.iter().any(Result::is_ok) {
                 return None;
             }
-            Some(match values.into_iter().find_map(Result::err) {
+            let error = match values.into_iter().find_map(Result::err) {
                 Some(error) => {
                     Diagnostic::error("secret-missing", format!("the secret `{name}` has no value: {error:#}"))
                 }
@@ -85,19 +86,28 @@ impl Grants {
                     "add to the gateway's configuration: secrets: [{{name: {name}, env: {name}, skills: [{:?}]}}]",
                     skill.name
                 )),
-            })
+            };
+            match skill.optional_secrets.iter().find(|optional| optional.name == *name) {
+                Some(optional) => optional.warns_if_missing.then(|| Diagnostic {
+                    severity: Severity::Warning,
+                    message: format!("{}, so the skill's code runs without it", error.message),
+                    ..error
+                }),
+                None => Some(error),
+            }
         };
         skill.secrets.iter().filter_map(problem).collect()
     }
 
     /// Returns the values of the skill's secrets for a call in `project`. Fails with `skill_unavailable` when the
-    /// project lacks one.
+    /// project lacks one that is not optional.
     pub fn secrets(&self, skill: &Skill, project: &str) -> Result<BTreeMap<String, String>, Failure> {
         let value = |name: &String| {
             // A grant with no value does not fall through to the next, which may be another team's account.
             let secret = self.granted(skill, name).find(|secret| secret.grant.projects.matches(project));
             let problem = match secret.map(|secret| secret.source.value()) {
-                Some(Ok(value)) => return Ok((name.clone(), value)),
+                Some(Ok(value)) => return Some(Ok((name.clone(), value))),
+                _ if skill.optional_secrets.iter().any(|optional| optional.name == *name) => return None,
                 Some(Err(_)) => "has no value for",
                 None => "is not granted to",
             };
@@ -106,16 +116,17 @@ impl Grants {
                  can fix that, in the `secrets` setting.",
                 skill.name
             );
-            Err(Failure::new(Code::SkillUnavailable, message).with("secret", name.as_str()))
+            Some(Err(Failure::new(Code::SkillUnavailable, message).with("secret", name.as_str())))
         };
-        skill.secrets.iter().map(value).collect()
+        skill.secrets.iter().filter_map(value).collect()
     }
 
     /// The skill's secrets for an import that serves no project. Each has the first value that any project is granted.
     /// One with no value gets a stand-in, so that code which only reads it can be checked where there are no secrets.
     pub fn secrets_for_import(&self, skill: &Skill) -> BTreeMap<String, String> {
         let value = |name: &str| self.granted(skill, name).find_map(|secret| secret.source.value().ok());
-        skill.secrets.iter().map(|name| (name.clone(), value(name).unwrap_or_else(|| NO_VALUE.into()))).collect()
+        let stand_in = |name: &str| skill.optional_secrets.iter().all(|it| it.name != name).then(|| NO_VALUE.into());
+        skill.secrets.iter().filter_map(|name| Some((name.clone(), value(name).or_else(|| stand_in(name))?))).collect()
     }
 
     /// The mask for a call with these secrets. It also hides the proxy's password, which skills get without a grant.

@@ -219,7 +219,8 @@ fn a_number_becomes_a_string_only_where_no_number_is_allowed() {
                 - {properties: {by: {const: card}, id: {type: string}}}
                 - {properties: {by: {const: cash}, id: {type: integer}}}";
     let gateway = Site::new().echo("quote", schema).start();
-    let send = |arguments: &str| gateway.post_raw("/invoke", format!(r#"{{"skill": "quote", "arguments": {arguments}}}"#));
+    let send =
+        |arguments: &str| gateway.post_raw("/invoke", format!(r#"{{"skill": "quote", "arguments": {arguments}}}"#));
     for digits in ["600519", "1.50", "1e3", "-0", "-0.0", "1e400", "123456789012345678901234567890"] {
         let reply = send(&format!(r#"{{"code": {digits}}}"#));
         assert_eq!(reply.data(), json!({"code": digits}));

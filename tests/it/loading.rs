@@ -166,3 +166,130 @@ fn the_index_follows_the_catalog() {
     fs::remove_dir_all(site.path("skills/stock")).unwrap();
     eventually("it is gone", || gateway.get("/skills?view=index")["skills"] == json!([]));
 }
+
+#[test]
+fn a_manifest_under_a_near_miss_of_its_name_is_reported() {
+    let site = Site::new();
+    let (yaml, markdown) = ("description: Refunds an order", "---\nname: a\ndescription: A guide\n---\nText");
+    let misnamed = [
+        ("a/skills.yaml", yaml),
+        ("b/skill.yaml.txt", yaml),
+        ("c/SKILL.md.txt", "Only text"),
+        ("d/SKILLS.md", markdown),
+        ("e/skil.yaml", yaml),
+        ("f/skill.json", r#"{"description": "d"}"#),
+        ("g/Skill .md", markdown),
+        ("h/manifest.yaml", yaml),
+        ("i/SKILL (1).md", markdown),
+        ("j/skill.toml", "description = \"d\""),
+        ("k/refund.yml", "description: d\nreadonly: false"),
+        ("l/skill.ymal", yaml),
+        ("m/SKILL.txt", markdown),
+    ];
+    let ordinary = [
+        ("SKILLS.md", markdown),
+        ("docs/skills.md", "---\ntitle: Skills\ndescription: What they are\n---\n"),
+        ("docs/skill.png", ""),
+        ("docs/spill.md", "# Spills"),
+        ("deploy/manifest.yaml", "kind: Service\ndescription: d"),
+        ("site/skills.json", r#"{"skills": []}"#),
+        ("off/SKILL.md.disabled", markdown),
+        ("tools/skill.py", ""),
+        ("tools/skills.yaml", "description: d\nrun: {command: [echo]}"),
+        ("h/action.yml", "description: d\nruns: {}"),
+        ("real/SKILL.md", markdown),
+        ("real/assets/SKILL.md.txt", markdown),
+    ];
+    misnamed.iter().chain(&ordinary).for_each(|(name, content)| _ = site.file(name, content));
+    let gateway = site.file("h/run.py", "").file("k/run.js", "").start();
+    let problems = || each(&gateway.get("/skills")["problems"], "/message");
+    let named: Vec<_> = items(&problems()).iter().map(|it| text(it).split('`').nth(1).unwrap().to_owned()).collect();
+    assert_eq!(named, misnamed.map(|(name, _)| name));
+    says!(site.cli(&["check"]).unwrap_err(), "`a/skills.yaml`", "rename it to `skill.yaml`", "rename it to `SKILL.md`");
+    fs::rename(site.path("skills/c/SKILL.md.txt"), site.path("skills/c/SKILL.md")).unwrap();
+    gateway.until("c", "ready");
+    assert_eq!(items(&problems()).len(), misnamed.len() - 1);
+}
+
+#[test]
+fn a_guard_in_a_misnamed_file_beside_the_manifest_is_never_dropped() {
+    let site = Site::new();
+    let cases = [
+        ("skills.yaml", "confirmation_required: true", json!([{"rule": "misplaced-guard", "file": "skills.yaml"}])),
+        ("skill.yaml.txt", "timeout: 5s", json!([{"rule": "misplaced-guard"}])),
+        ("manifest.yaml", "permissions: {network: false}", json!([{"rule": "misplaced-guard"}])),
+        ("skill.json", r#"{"requiresApproval": true}"#, json!([{"rule": "misplaced-guard"}])),
+        ("skil.yaml", "tags: [a]", json!([{"rule": "misnamed-manifest", "severity": "warning"}])),
+        ("skill.json", r#"{"name": "a", "permissions": ["network"], "timeout": 5}"#, json!([])),
+        ("skill.yaml.bak", "confirmation_required: true", json!([])),
+    ];
+    for (number, (file, content, _)) in cases.iter().enumerate() {
+        site.file(&format!("s{number}/SKILL.md"), "---\ndescription: d\n---\n")
+            .file(&format!("s{number}/{file}"), content);
+    }
+    let gateway = site.start();
+    for (number, (_, _, diagnostics)) in cases.iter().enumerate() {
+        let status = if number < 4 { "unavailable" } else { "ready" };
+        has!(gateway.skill(&format!("s{number}")), {"status": status, "diagnostics": diagnostics});
+    }
+}
+
+#[test]
+fn a_list_of_allowed_tools_is_said_not_to_be_enforced() {
+    let site = Site::new();
+    let spellings = [
+        "allowed-tools: Bash(git: *) Read",
+        "allowedTools: [Read]",
+        "disallowed_tools: Bash",
+        "metadata: {allowed-tools: Read}",
+    ];
+    for (number, keys) in spellings.iter().enumerate() {
+        site.file(&format!("s{number}/SKILL.md"), &format!("---\ndescription: d\n{keys}\n---\n"));
+    }
+    let gateway = site.echo("s4", "allowed-tools: Read").start();
+    for number in 0..=spellings.len() {
+        let skill = gateway.skill(&format!("s{number}"));
+        has!(skill, {"status": "ready"});
+        says!(skill["diagnostics"], "not-enforced", "ools` is not enforced", "`permissions`");
+        assert!(!skill.to_string().contains("unknown-key"), "{skill}");
+    }
+}
+
+#[test]
+fn secrets_declared_in_another_agents_way_are_given_when_granted_and_else_warned_of() {
+    let site = Site::new();
+    let forms = [
+        "metadata: {openclaw: {requires: {env: [TOKEN], bins: [curl]}, primaryEnv: TOKEN}}",
+        "metadata: {clawdbot: {primaryEnv: TOKEN}}",
+        r#"metadata: '{"moltbot": {"requires": {"env": ["TOKEN"],},}}'"#,
+        r#"metadata: {openclaw: '{"envVars": [{"name": "TOKEN"}, {"name": "EXTRA", "required": false}]}'}"#,
+        "required_environment_variables: [{name: TOKEN, prompt: Your token}]",
+        "prerequisites: {env_vars: [TOKEN]}",
+    ];
+    let groups = ["granted", "refused"];
+    for (group, (number, keys)) in
+        groups.iter().flat_map(|group| forms.iter().enumerate().map(move |form| (group, form)))
+    {
+        site.file(&format!("{group}{number}/SKILL.md"), &format!("---\ndescription: d\n{keys}\n---\nText"));
+        site.file(
+            &format!("{group}{number}/a.sh"),
+            r#"echo "${#TOKEN} ${#OTHER} $TOKEN" >&2; echo "${#TOKEN} ${#OTHER}""#,
+        );
+    }
+    site.file("strict/SKILL.md", &format!("---\ndescription: d\nsecrets: [TOKEN]\n{}\n---\n", forms[0]));
+    let secrets = json!([{"name": "TOKEN", "env": "VALUE", "skills": "granted*"}, {"name": "OTHER", "env": "VALUE", "skills": "*"}]);
+    site.env("VALUE", "hunter2-hunter2").set(json!({"secrets": secrets, "sandbox": {"unconfined_scripts": true}}));
+    let gateway = site.start();
+    let run = |skill: &str| gateway.call("skillgate_run_script", json!({"skill": skill, "script": "a.sh"}));
+    for number in 0..forms.len() {
+        let [granted, refused] = groups.map(|group| format!("{group}{number}"));
+        has!(gateway.skill(&granted), {"status": "ready", "diagnostics": []});
+        let reply = run(&granted);
+        has!(reply.data(), {"stdout": "15 0\n"});
+        assert!(!gateway.record(&reply).to_string().contains("hunter2"));
+        has!(gateway.skill(&refused), {"status": "ready", "diagnostics": [{"severity": "warning", "rule": "secret-not-granted"}]});
+        has!(gateway.run(&refused).data(), {"instructions": "Text"});
+        has!(run(&refused).data(), {"stdout": "0 0\n"});
+    }
+    has!(gateway.skill("strict"), {"status": "unavailable"});
+}

@@ -1,4 +1,4 @@
-"""Loads a sample skill's module as its worker would: with its own directory on the path."""
+"""Loads a sample skill's module as its worker would: with its own directory and its library on the path."""
 
 import importlib.util
 import sys
@@ -12,9 +12,9 @@ sys.dont_write_bytecode = True
 def load(directory):
     spec = importlib.util.spec_from_file_location(directory.replace("/", "_"), ROOT / directory / "run.py")
     module = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(ROOT / directory))
+    sys.path[:0] = [str(ROOT / directory), str(ROOT / "skills/shop")]
     try:
         spec.loader.exec_module(module)
     finally:
-        sys.path.pop(0)
+        del sys.path[:2]
     return module

@@ -15,6 +15,7 @@ calls_per_worker: 16
 cache: 30s
 depends_on: [carts]
 shared_data: true
+libraries: [../../shop]
 permissions: {network: false}
 tags: [cart]
 applicable_scenes: [What is in my cart?, Show my basket, 我的购物车里有什么]

@@ -13,6 +13,7 @@ parameters:
 readonly: true
 calls_per_worker: 16
 shared_data: true
+libraries: [../../shop]
 permissions: {network: false}
 tags: [cart]
 applicable_scenes: [Why has my cart disappeared?, 购物车怎么不见了]

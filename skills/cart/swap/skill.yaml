@@ -22,6 +22,7 @@ parameters:
 readonly: false
 depends_on: [carts]
 shared_data: true
+libraries: [../../shop]
 permissions: {network: false}
 tags: [cart]
 applicable_scenes: [Swap this item in my cart for that one, 把购物车里的商品换成另一款]

@@ -27,6 +27,7 @@ output:
 readonly: true
 calls_per_worker: 16
 timeout: 5s
+libraries: [../../shop]
 permissions: {network: false}
 tags: [inventory]
 applicable_scenes:

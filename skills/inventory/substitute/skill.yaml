@@ -13,6 +13,7 @@ parameters:
 readonly: true
 calls_per_worker: 16
 timeout: 5s
+libraries: [../../shop]
 permissions: {network: false}
 tags: [inventory]
 applicable_scenes: [Is there something similar?, What could I buy instead?, 有类似的商品吗]

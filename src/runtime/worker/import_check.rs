@@ -112,7 +112,7 @@ impl ImportChecks {
         diagnostic.hint = denial.or(diagnostic.hint);
         diagnostic.hint.iter_mut().chain([&mut diagnostic.message]).for_each(|text| mask.excerpt(text));
         // A secret that is missing is the likely cause, and its file may be about to appear.
-        let missing = self.grants.check(skill).into_iter().map(Diagnostic::transient);
+        let missing = self.grants.check(skill).into_iter().filter(Diagnostic::is_error).map(Diagnostic::transient);
         missing.chain([diagnostic]).collect()
     }
 

@@ -12,9 +12,9 @@ use crate::{
     text::{clip, nearest},
 };
 
-/// The keys that say what runs. A member always runs its function.
-const REFUSED_KEYS: [ManifestKey; 4] =
-    [ManifestKey::From, ManifestKey::Expose, ManifestKey::Run, ManifestKey::Pipeline];
+/// The keys that say what code there is, which is the same for all members.
+const REFUSED_KEYS: [ManifestKey; 5] =
+    [ManifestKey::From, ManifestKey::Expose, ManifestKey::Run, ManifestKey::Pipeline, ManifestKey::Libraries];
 
 /// One name or glob, and what it says of the functions that it matches.
 pub struct Entry<'a> {
@@ -51,7 +51,7 @@ impl<'a> Expose<'a> {
             let is_served = if keys.is_object() || keys.is_null() { Some(true) } else { fields::flag(keys) };
             let mut stated = keys.as_object().into_iter().flatten().filter_map(|(key, _)| ManifestKey::of(key));
             if let Some(key) = stated.find(|key| REFUSED_KEYS.contains(key)) {
-                return Err(refuse(&format!("cannot have `{}`, since a member runs its function", key.as_str())));
+                return Err(refuse(&format!("cannot have `{}`, since all members run the one module", key.as_str())));
             }
             let glob = pattern.contains(['*', '?', '[', '{']).then(|| Globs::new([pattern.trim()]));
             Ok(Entry {

@@ -20,11 +20,16 @@ use super::{
     Collection, Diagnostic, Function, Kind, Run, Skill, Snapshot,
     fields::ManifestFields,
     keys::ManifestKey,
-    manifest::{self, LoadedManifest},
+    manifest::{self, LoadedManifest, SourceFiles},
     manifest_file::ManifestFile,
     parameters, run_rules,
 };
-use crate::{config::Config, schema::OutputSchema, text::clip, yaml::YamlDocument};
+use crate::{
+    config::{Config, Limits},
+    schema::OutputSchema,
+    text::clip,
+    yaml::YamlDocument,
+};
 
 /// How many calls of an async read one worker serves at once, unless the manifest says.
 const ASYNC_READS_PER_WORKER: usize = 256;
@@ -123,7 +128,7 @@ impl CollectionManifest {
         }
 
         let mut members: Vec<_> =
-            served.map(|it| (it.name.clone(), self.member(it, &expose, shared.clone()))).collect();
+            served.map(|it| (it.name.clone(), self.member(it, &expose, shared.clone(), &config.limits))).collect();
         let names = members.iter().filter_map(|(_, loaded)| loaded.name.clone()).collect();
         let collection = Arc::new(Collection { name: self.name.clone(), members: names });
         for function in members.iter_mut().filter_map(|(_, loaded)| loaded.skill.as_mut()?.function.as_mut()) {
@@ -133,7 +138,13 @@ impl CollectionManifest {
         Ok(members)
     }
 
-    fn member(&self, function: &DescribedFunction, expose: &Expose, diagnostics: Vec<Diagnostic>) -> LoadedManifest {
+    fn member(
+        &self,
+        function: &DescribedFunction,
+        expose: &Expose,
+        diagnostics: Vec<Diagnostic>,
+        limits: &Limits,
+    ) -> LoadedManifest {
         let (Run::Python(entry) | Run::Node(entry)) = &self.stand_in.run else { unreachable!("`from` is code") };
         let file = function.file.clone().unwrap_or_else(|| entry.to_string_lossy().into());
         let at_function = |diagnostic: Diagnostic| diagnostic.at(&file, function.line);
@@ -171,8 +182,9 @@ impl CollectionManifest {
             });
 
         let states_calls = fields.get(ManifestKey::CallsPerWorker).is_some();
-        let (run, snapshot) = (Some(self.stand_in.run.clone()), self.stand_in.snapshot.clone());
-        let mut loaded = manifest::build(fields, name, &description, run, snapshot, &self.digest);
+        let Skill { run, snapshot, .. } = &*self.stand_in;
+        let files = SourceFiles { manifests: &self.files, snapshot, digest: &self.digest, limits };
+        let mut loaded = manifest::build(fields, name, &description, Some(run.clone()), files);
         for diagnostic in loaded.diagnostics.iter_mut().filter(|it| it.file.as_ref() == Some(&file)) {
             diagnostic.line = function.line;
         }

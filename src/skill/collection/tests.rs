@@ -10,7 +10,7 @@ const FUNCTIONS: [&str; 5] = ["get_trip", "get_secrets", "book", "delete_trip", 
 fn members(manifest: &str) -> Result<Vec<Skill>, Vec<Diagnostic>> {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("skill.yaml"), format!("from: {{python: trips}}\n{manifest}")).unwrap();
-    let snapshot = Arc::new(Snapshot { dir: dir.path().into(), files: vec!["skill.yaml".into()] });
+    let snapshot = Arc::new(Snapshot { dir: dir.path().into(), files: vec!["skill.yaml".into()], libraries: None });
     let describe = |name: &str| DescribedFunction {
         name: name.into(),
         is_public: true,

@@ -1,6 +1,7 @@
 //! The types that describe a loaded skill, whichever layout its manifest has.
 
 mod function;
+mod libraries;
 mod pipeline;
 mod sensitive_path;
 
@@ -17,6 +18,7 @@ use utoipa::ToSchema;
 
 pub use self::{
     function::{Collection, Function, WorkerGroup, WorkerUse},
+    libraries::SnapshotLibraries,
     pipeline::{INPUT, Pipeline, Step},
     sensitive_path::SensitivePath,
 };
@@ -58,7 +60,10 @@ pub struct Skill {
     pub requires_entities: Vec<String>,
     pub requires_state: Vec<String>,
     pub ignored_lints: Vec<String>,
+    /// The names of all the secrets that the skill declares.
     pub secrets: Vec<String>,
+    /// Those of `secrets` without which the skill still serves.
+    pub optional_secrets: Vec<OptionalSecret>,
     pub permissions: Permissions,
     /// Whether the skill shares one `data_dir` with the others that set this and have the same first part of the name.
     pub shared_data: bool,
@@ -103,6 +108,7 @@ impl Skill {
             requires_state: Vec::new(),
             ignored_lints: Vec::new(),
             secrets: Vec::new(),
+            optional_secrets: Vec::new(),
             permissions: Self::DEFAULT_PERMISSIONS,
             shared_data: false,
             run,
@@ -205,6 +211,14 @@ pub struct Links {
     pub depth: usize,
 }
 
+/// A secret that a package declares in another agent's way. Such a package's text is of use without it.
+#[derive(Debug, Clone)]
+pub struct OptionalSecret {
+    pub name: String,
+    /// This is false if the package itself calls the secret optional.
+    pub warns_if_missing: bool,
+}
+
 /// What `readonly` says.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -276,22 +290,14 @@ pub struct HttpRequest {
 /// The immutable copy of a revision's files. It stays on disk while anything holds it.
 #[derive(Debug, Default)]
 pub struct Snapshot {
+    /// The skill's own directory.
     pub dir: PathBuf,
-    /// Every file, relative to `dir`, sorted.
+    /// Every file of the skill's own, relative to `dir`, sorted.
     pub files: Vec<String>,
+    pub libraries: Option<SnapshotLibraries>,
 }
 
 impl Snapshot {
-    /// The directory that holds all of the snapshot, and that the skill's processes may read.
-    pub fn root(&self) -> &PathBuf {
-        &self.dir
-    }
-
-    /// The directories from which Python code imports, beside the one that its own file is in.
-    pub fn import_dirs(&self) -> Vec<PathBuf> {
-        Vec::new()
-    }
-
     /// Where a bundled file is. Only a listed name has a path, so no name leads outside the skill.
     pub fn file(&self, name: &str) -> Option<PathBuf> {
         let name = name.strip_prefix("./").unwrap_or(name);

@@ -1,1 +1,0 @@
-../../shop/shop.py

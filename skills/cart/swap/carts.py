@@ -1,1 +1,0 @@
-../../shop/carts.py
