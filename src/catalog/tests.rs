@@ -229,6 +229,7 @@ impl Replica {
                 age: Duration::ZERO,
                 file_count: 1,
                 looks_like_skill: true,
+                libraries: Arc::default(),
             };
             (Location { root: 0, path: path.to_string() }, source)
         };

@@ -47,7 +47,7 @@ fn manifest(bytes: &[u8]) {
     fs::write(dir.path().join("run.py"), "def run(params): pass").unwrap();
     let load = |bytes: &[u8]| {
         fs::write(dir.path().join(file), bytes).unwrap();
-        let snapshot = Snapshot { dir: dir.path().into(), files: vec![file.into(), "run.py".into()] };
+        let snapshot = Snapshot { dir: dir.path().into(), files: vec![file.into(), "run.py".into()], libraries: None };
         skill::manifest::load(Arc::new(snapshot), "digest", "folder", &CONFIG.limits)
     };
     let loaded = load(bytes);

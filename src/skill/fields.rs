@@ -19,7 +19,7 @@ pub const MAX_PER_SEVERITY: usize = 50;
 pub struct Field<'a> {
     pub manifest: &'a ManifestFile,
     /// The path of the entry of `expose` that holds the key, unless it is at the top level.
-    entry: Option<[&'a str; 2]>,
+    pub entry: Option<[&'a str; 2]>,
     /// The key as the author wrote it.
     pub spelled: &'a str,
     pub value: &'a Value,

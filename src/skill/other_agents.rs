@@ -33,7 +33,7 @@ pub fn reads(field: &Field) -> bool {
 pub fn apply(fields: &mut ManifestFields, manifests: &[ManifestFile], skill: &mut Skill) {
     for manifest in manifests {
         for (spelled, value) in manifest.document.value.as_object().into_iter().flatten() {
-            let field = Field { manifest, spelled, value };
+            let field = Field { manifest, entry: None, spelled, value };
             let entries = match keys::fold(spelled).as_str() {
                 "metadata" => metadata_entries(value),
                 _ if spelled.starts_with("x-") => continue,

@@ -176,3 +176,24 @@ fn a_python_that_a_script_rules_out_is_a_warning_and_explains_a_failure() {
     eventually("the skill warns", || gateway.skill("guide")["diagnostics"] != json!([]));
     has!(gateway.skill("guide")["diagnostics"], [{"rule": "python-version", "file": "new.py", "line": 2}]);
 }
+
+#[test]
+fn a_library_is_where_the_skills_text_says_also_from_the_working_directory() {
+    let site = guide();
+    site.file("_common/greet.sh", "echo hello").file("guide/skill.yaml", "libraries: [../_common]");
+    assert_eq!(printed(&shell(&site.start(), ". ../_common/greet.sh", json!({}))), "hello");
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the sandbox; run with `cargo test-system`"]
+    fn a_denied_path_comes_with_its_grant() {
+        let gateway = guide().start();
+        gateway.require_full_sandbox();
+        let path = format!("{ROOT}/Cargo.toml");
+        let denied = shell(&gateway, &format!("cat '{path}'"), json!({})).data();
+        says!(denied["hint"], &path, "permissions", "sandbox.paths");
+    }
+}

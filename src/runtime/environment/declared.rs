@@ -102,9 +102,14 @@ pub fn unreadable(file: &str, line: Option<usize>, problem: impl std::fmt::Displ
     Diagnostic::error(RULE, format!("cannot read the dependencies in {file}: {problem}")).at(file, line)
 }
 
+/// Where a file of the skill, or of one of its libraries, is.
+pub fn path(snapshot: &Snapshot, file: &str) -> Option<std::path::PathBuf> {
+    snapshot.file(file).or_else(|| snapshot.library_file(file))
+}
+
 /// Reads a file of the skill, if there is one by this name. A file that is larger than `limit` is an error.
 pub fn read(snapshot: &Snapshot, file: &str, limit: ByteSize) -> Result<Option<String>, Diagnostic> {
-    let Some(path) = snapshot.file(file) else { return Ok(None) };
+    let Some(path) = path(snapshot, file) else { return Ok(None) };
     if path.metadata().is_ok_and(|metadata| metadata.len() > limit.as_u64()) {
         return Err(unreadable(file, None, format!("it is larger than {limit} (the `limits.manifest` setting)")));
     }

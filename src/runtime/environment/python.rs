@@ -113,6 +113,9 @@ pub fn read_shared(snapshot: &Snapshot, limit: ByteSize) -> Result<Requirements,
             reader.add_metadata(Metadata { tool, ..project }, &file, &text)?;
         }
     }
+    for file in snapshot.library_requirements() {
+        reader.add_requirements_file(file, FileRole::Requirements)?;
+    }
     Ok(reader.found)
 }
 
@@ -278,8 +281,8 @@ impl<'a> RequirementsReader<'a> {
             let outside = |path: &str| outside(file, Some(number), path);
             match split_flag(&line) {
                 (flag @ ("-r" | "--requirement" | "-c" | "--constraint"), path) => {
-                    let included =
-                        resolve_relative(file, path).filter(|included| self.snapshot.file(included).is_some());
+                    let included = resolve_relative(file, path)
+                        .filter(|included| declared::path(self.snapshot, included).is_some());
                     let role = if matches!(flag, "-c" | "--constraint") { FileRole::Constraints } else { role };
                     self.add_requirements_file(&included.ok_or_else(|| outside(path))?, role)?;
                 }
@@ -418,7 +421,7 @@ mod tests {
             fs::write(dir.path().join(name), content).unwrap();
         }
         let files = files.iter().map(|(name, _)| name.to_string()).collect();
-        read(&Snapshot { dir: dir.path().into(), files }, ByteSize::mib(1))
+        read(&Snapshot { dir: dir.path().into(), files, libraries: None }, ByteSize::mib(1))
     }
 
     #[test]

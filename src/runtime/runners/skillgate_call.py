@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 TO_GATEWAY = 3
 FROM_GATEWAY = 4
 ROOT = os.getcwd()
+# The directories of the skill's own modules: its own, and those of its libraries.
+OWN_FOLDERS = tuple(it + os.sep for it in [ROOT, *os.environ.get("PYTHONPATH", "").split(os.pathsep)] if it)
 RUNNERS = os.path.dirname(__file__)
 SYSTEM_PATH = [entry for entry in sys.path if entry != RUNNERS]
 
@@ -204,7 +206,7 @@ def import_runner(name: str) -> Any:
     finally:
         sys.path = path
         # The skill must still get its own `queue.py` if it imports that only later.
-        folders = [folder for folder in path if folder.startswith(ROOT)]
+        folders = [folder for folder in path if f"{folder}{os.sep}".startswith(OWN_FOLDERS)]
         for new in sys.modules.keys() - loaded:
             if any(os.path.exists(os.path.join(folder, new + ".py")) for folder in folders):
                 del sys.modules[new]
@@ -212,4 +214,4 @@ def import_runner(name: str) -> Any:
 
 
 def is_top_level_of_skill(module: ModuleType) -> bool:
-    return str(getattr(module, "__dict__", {}).get("__file__")).startswith(ROOT + os.sep)
+    return str(getattr(module, "__dict__", {}).get("__file__")).startswith(OWN_FOLDERS)

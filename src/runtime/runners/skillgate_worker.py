@@ -184,7 +184,9 @@ def main() -> None:
     setup = decode(sys.argv[1].encode())
     entry, path = setup["entry"], os.path.join(ROOT, setup["entry"])
     sys.argv = [path]
-    sys.path[:] = [*dict.fromkeys([os.path.dirname(path), ROOT]), *SYSTEM_PATH]
+    # The worker starts with `-I`, which ignores PYTHONPATH, so that no library can shadow the runner's own imports.
+    libraries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:] = [*dict.fromkeys([os.path.dirname(path), ROOT, *libraries]), *SYSTEM_PATH]
     for descriptor in TO_GATEWAY, FROM_GATEWAY:
         os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=detach_pipes)

@@ -102,3 +102,15 @@ fn a_slow_import_delays_no_other_skill_and_two_collections_cannot_share_a_name()
     says!(gateway.until("shop:peek", "unavailable")["diagnostics"], "duplicate-name");
     assert_eq!(statuses(&gateway), ["other ready", "shop:peek unavailable", "shop:stock ready"]);
 }
+
+#[test]
+#[ignore = "installs pydantic; run with `cargo test-system`"]
+fn a_module_in_a_shared_library_serves_and_reloads() {
+    let site = site();
+    site.file("lib/orders.py", &version(1, "str"));
+    site.file("shop/skill.yaml", &format!("from: {{python: orders}}\nlibraries: [../lib]\n{READS}"));
+    let gateway = site.start();
+    assert_eq!(answers(&gateway), json!([1, 1]));
+    site.file("lib/orders.py", &version(2, "str"));
+    eventually("both have the edit", || answers(&gateway) == json!([2, 2]));
+}
