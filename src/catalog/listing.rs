@@ -216,7 +216,7 @@ impl<'a> Lister<'a> {
     fn file(&mut self, name: String, path: PathBuf) -> Result<(), Diagnostic> {
         if let Some(LibraryListing { libraries, taken }) = &mut self.in_libraries {
             // Code that was not declared has not asked for the credentials that lie beside it.
-            let is_withheld = self.mount.is_confidential(&path) || !libraries.are_declared && name.ends_with("/.env");
+            let is_withheld = self.mount.is_confidential(&path) || !libraries.are_declared && name.contains("/.env");
             if is_withheld || !taken.insert(libraries.layout.place(&name)) {
                 return Ok(());
             }

@@ -40,7 +40,8 @@ pub fn lasting_names(path: &Path) -> impl Iterator<Item = &OsStr> {
     path.iter().skip(1).filter(|name| !is_generation(name))
 }
 
-/// The directory that is so many levels above a canonical one. Returns `None` if a snapshot could not hold the way there.
+/// The directory that is so many levels above a canonical one. Returns `None` if a snapshot could not hold the way
+/// there.
 pub fn above(mut dir: &Path, levels: usize) -> Option<&Path> {
     for _ in 0..levels {
         if is_generation(dir.file_name()?) {

@@ -90,7 +90,8 @@ struct Normalizer<'a> {
     budget: usize,
     /// The object schemas whose defaults are being filled in, outermost first.
     defaulting: Vec<NodeId>,
-    /// Whether a number may become a string. It may not while a union's branches are tried for one that takes the number.
+    /// Whether a number may become a string. It may not while a union's branches are tried for one that takes the
+    /// number.
     quotes_numbers: bool,
 }
 

@@ -1,7 +1,7 @@
 //! Recognizes a file that was meant as a manifest, and is not read because of its name.
 //!
-//! Ordinary repositories have a `SKILLS.md` that lists their skills, and a `manifest.yaml` for some other tool. So a name
-//! is enough only if it can mean nothing else, and otherwise the file's keys decide.
+//! Ordinary repositories have a `SKILLS.md` that lists their skills, and a `manifest.yaml` for some other tool. So a
+//! name is enough only if it can mean nothing else, and otherwise the file's keys decide.
 
 use std::path::Path;
 
@@ -23,6 +23,8 @@ use crate::{
 
 /// The names that other tools give to such a file.
 const OTHER_STEMS: &str = "manifest tool meta metadata";
+/// These are one letter away from `skill`, and no misspelling of it.
+const OTHER_WORDS: &str = "kill still spill skull shill swill sill";
 
 /// How close a file's name is to a manifest's.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,6 +53,8 @@ enum Format {
 pub struct Candidate {
     likeness: Likeness,
     format: Format,
+    /// Whether the name is in capitals, as `SKILL.md` is and as pages and slash commands are not.
+    is_in_capitals: bool,
 }
 
 /// What a candidate's content shows.
@@ -63,8 +67,6 @@ pub struct Content {
     has_own_key: bool,
     /// Whether it says what to run, as a single-file skill does.
     has_run: bool,
-    /// Whether it has the `title` of a page on a documentation site.
-    has_title: bool,
 }
 
 pub fn is_entry_point(file: &str) -> bool {
@@ -89,22 +91,25 @@ impl Candidate {
         let formats: Vec<_> = extensions.iter().map(format_of).collect::<Option<_>>()?;
         let format = formats.first().copied().unwrap_or(Format::Other);
         // A download or a copy gets a name such as `SKILL (1).md` or `skill copy.yaml`.
+        let is_numbered = stem.ends_with(|last: char| last.is_ascii_digit()) && !lower.contains(['(', ' ']);
+        let is_own_extension = format == Format::Yaml || extensions.first().is_some_and(|first| first == "md");
         let likeness = match stem.trim_end_matches(|last: char| last.is_ascii_digit()).trim_end_matches("copy") {
             _ if files::is_manifest_name(file) => return None,
-            "skill" if start == 0 && format != Format::Other && lower.starts_with('s') => Likeness::Certain,
+            "skill" if start == 0 && is_own_extension && !is_numbered && lower.starts_with('s') => Likeness::Certain,
             "skills" => Likeness::Plural,
             "skillmd" | "skillyaml" | "skillyml" => Likeness::Close,
-            stem if keys::is_typo_of(stem, "skill") => Likeness::Close,
+            stem if keys::is_typo_of(stem, "skill") && !is_in(OTHER_WORDS, stem) => Likeness::Close,
             stem if is_in(OTHER_STEMS, stem) && format != Format::Markdown && !formats.is_empty() => {
                 Likeness::OtherTool
             }
             _ if format == Format::Yaml && !file.starts_with('.') => Likeness::None,
             _ => return None,
         };
-        Some(Self { likeness, format })
+        Some(Self { likeness, format, is_in_capitals: !file.chars().take(4).any(char::is_lowercase) })
     }
 
-    /// Whether the file could be a misnamed manifest in a directory that has, or lacks, an entry point such as `run.py`.
+    /// Whether the file could be a misnamed manifest in a directory that has, or lacks, an entry point such as
+    /// `run.py`.
     pub fn is_worth_reading(&self, has_entry_point: bool) -> bool {
         has_entry_point || !matches!(self.likeness, Likeness::OtherTool | Likeness::None)
     }
@@ -116,9 +121,10 @@ impl Candidate {
 
     /// Whether the file was meant as the manifest of a directory that has none.
     pub fn is_manifest(&self, content: Content, has_entry_point: bool) -> bool {
-        let is_page = content.has_title && !content.has_name;
+        let is_page = self.format == Format::Markdown && !self.is_in_capitals && !content.has_name;
         match self.likeness {
             Likeness::Certain => true,
+            Likeness::Close if self.is_in_capitals && self.format == Format::Markdown => true,
             Likeness::Close | Likeness::Plural => {
                 has_entry_point || content.has_own_key || content.has_description && !is_page
             }
@@ -144,7 +150,6 @@ impl Candidate {
             has_name: has(&[ManifestKey::Name]),
             has_own_key: has(&[ManifestKey::Readonly, ManifestKey::Parameters, ManifestKey::ConfirmationRequired]),
             has_run: has(&[ManifestKey::Run, ManifestKey::Pipeline]),
-            has_title: entries.contains_key("title"),
         }
     }
 

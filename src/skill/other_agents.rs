@@ -53,22 +53,23 @@ pub fn apply(fields: &mut ManifestFields, manifests: &[ManifestFile], skill: &mu
 
 fn not_enforced(key: &str) -> Diagnostic {
     let message = format!(
-        "`{}` is not enforced: the gateway limits neither the tools that a model uses nor the programs that scripts run",
+        "`{}` is not enforced: the gateway limits neither the tools that a model uses nor what scripts run",
         clip(key, 80)
     );
     Diagnostic::warning("not-enforced", message)
         .hint("limit the skill's code with `permissions`, and a caller's tools with its key's `--allow` list")
 }
 
-/// The entries of `metadata`, and those of each agent's block in it, such as `openclaw` or `clawdbot`. Agents are renamed
-/// and forked, so a block may have any name.
+/// The entries of `metadata`, and those of each agent's block in it, such as `openclaw` or `clawdbot`. Agents are
+/// renamed and forked, so a block may have any name.
 fn metadata_entries(metadata: &Value) -> Vec<(String, Value)> {
     let outer = entries(metadata);
     let inner: Vec<_> = outer.iter().flat_map(|(_, block)| entries(block)).collect();
     [outer, inner].concat()
 }
 
-/// A mapping's entries. The Agent Skills format allows only text under `metadata`, so a mapping may be JSON in a string.
+/// A mapping's entries. The Agent Skills format allows only text under `metadata`, so a mapping may be JSON in a
+/// string.
 fn entries(value: &Value) -> Vec<(String, Value)> {
     let parsed = match value {
         Value::String(text) if text.trim_start().starts_with('{') => yaml::parse(text, MAX_NESTING).unwrap_or_default(),

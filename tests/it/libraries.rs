@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::symlink;
 
+use sha2::{Digest, Sha256};
+
 use crate::support::*;
 
 fn site() -> Site {
@@ -149,15 +151,23 @@ fn unedited_packages_import_from_a_sibling_directory() {
 fn a_mere_word_takes_nothing_and_leaves_the_revision_as_it_was() {
     let site = site();
     let code = "# from _common import a\nimport docx, json, helper, office\nprint('../../_common')\n\
-                from pathlib import Path\nTOP = Path(__file__).parents[2]\nTOP / '.env'\nTOP / 'docx'\nTOP / 'output'";
+                from pathlib import Path\nTOP = Path(__file__).parents[2]\n\
+                TOP / '.env'\nTOP / '.aws/keys'\nTOP / 'docx'\nTOP / 'output'";
     package(&site, "a", "a.py", code);
     site.file("a/scripts/helper.py", "");
     site.python("b", "libraries: []", "import _common");
     let gateway = site.start();
     let alone = ["a", "b"].map(|skill| revision(&gateway, skill));
+    let files = ["SKILL.md", "scripts/a.py", "scripts/helper.py"].map(|name| {
+        let content = fs::read_to_string(site.path(&format!("skills/a/{name}"))).unwrap();
+        format!("{name}\0{}\0{content}", content.len())
+    });
+    // Stored revisions and `accepted_findings` rely on this hash of a skill that has no library.
+    let digest = hex::encode(&Sha256::digest(files.concat())[..16]);
+    assert_eq!(alone[0], hex::encode(&Sha256::digest(format!("{digest} a"))[..8]));
     package(&site, "docx", "a.py", "");
     package(&site, "office/word", "a.py", "");
-    for file in ["_common/a.py", "json/a.py", "helper.py", "office/a.py", ".env", "output/a.txt"] {
+    for file in ["_common/a.py", "json/a.py", "helper.py", "office/a.py", ".env", ".aws/keys", "output/a.txt"] {
         site.file(file, "");
     }
     gateway.reload();

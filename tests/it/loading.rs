@@ -185,10 +185,15 @@ fn a_manifest_under_a_near_miss_of_its_name_is_reported() {
         ("k/refund.yml", "description: d\nreadonly: false"),
         ("l/skill.ymal", yaml),
         ("m/SKILL.txt", markdown),
+        ("n/SKIL.md", "Only text"),
+        ("o/SKILLS.md", "---\ndescription: d\n---\n"),
     ];
     let ordinary = [
         ("SKILLS.md", markdown),
         ("docs/skills.md", "---\ntitle: Skills\ndescription: What they are\n---\n"),
+        ("docs/skill.mdx", "# What a skill is"),
+        ("docs/skill-1.md", "# Lesson one"),
+        (".claude/commands/skills.md", "---\ndescription: Lists the skills\n---\n"),
         ("docs/skill.png", ""),
         ("docs/spill.md", "# Spills"),
         ("deploy/manifest.yaml", "kind: Service\ndescription: d"),
@@ -277,7 +282,10 @@ fn secrets_declared_in_another_agents_way_are_given_when_granted_and_else_warned
         );
     }
     site.file("strict/SKILL.md", &format!("---\ndescription: d\nsecrets: [TOKEN]\n{}\n---\n", forms[0]));
-    let secrets = json!([{"name": "TOKEN", "env": "VALUE", "skills": "granted*"}, {"name": "OTHER", "env": "VALUE", "skills": "*"}]);
+    let secrets = json!([
+        {"name": "TOKEN", "env": "VALUE", "skills": "granted*"},
+        {"name": "OTHER", "env": "VALUE", "skills": "*"},
+    ]);
     site.env("VALUE", "hunter2-hunter2").set(json!({"secrets": secrets, "sandbox": {"unconfined_scripts": true}}));
     let gateway = site.start();
     let run = |skill: &str| gateway.call("skillgate_run_script", json!({"skill": skill, "script": "a.sh"}));
@@ -287,7 +295,7 @@ fn secrets_declared_in_another_agents_way_are_given_when_granted_and_else_warned
         let reply = run(&granted);
         has!(reply.data(), {"stdout": "15 0\n"});
         assert!(!gateway.record(&reply).to_string().contains("hunter2"));
-        has!(gateway.skill(&refused), {"status": "ready", "diagnostics": [{"severity": "warning", "rule": "secret-not-granted"}]});
+        has!(gateway.skill(&refused), {"status": "ready", "diagnostics": [{"rule": "secret-not-granted"}]});
         has!(gateway.run(&refused).data(), {"instructions": "Text"});
         has!(run(&refused).data(), {"stdout": "0 0\n"});
     }

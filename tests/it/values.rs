@@ -24,7 +24,9 @@ fn a_model_reads_the_members_of_an_exception_group() {
     has!(group("raise tasks(tasks(ValueError('no such order')), ValueError('no such order'))"), {
         "message": "no such order", "details": {"exception": "ValueError"}
     });
-    has!(group("raise tasks(ValueError('a'), tasks(KeyError('b')))"), {"message": "2 errors: ValueError: a; KeyError: 'b'"});
+    has!(group("raise tasks(ValueError('a'), tasks(KeyError('b')))"), {
+        "message": "2 errors: ValueError: a; KeyError: 'b'"
+    });
     has!(group("raise ExceptionGroup('bad rows', [ValueError('a')])"), {"message": "bad rows: a"});
     has!(group("it = tasks(ValueError('a'))\nraise OSError(f'sync: {it}') from it"), {"message": "sync: a"});
 }

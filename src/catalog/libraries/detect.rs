@@ -158,7 +158,7 @@ impl<'a, 'b> Detector<'a, 'b> {
         let Some(name) = place.file_name().and_then(|name| name.to_str()) else { return false };
         // Hidden files, such as `.env` and `.npmrc`, hold settings and credentials that are not this skill's.
         let is_hidden = |name: &str| name.starts_with('.') && name != ".." && !is_shared_name(name);
-        if is_hidden(name) || self.libraries.found.len() == MAX_LIBRARIES {
+        if place.iter().any(|name| is_hidden(&name.to_string_lossy())) || self.libraries.found.len() == MAX_LIBRARIES {
             return false;
         }
         let Ok(library) = self.around.library_at(place) else { return false };

@@ -1,8 +1,8 @@
 //! Finds the modules and the paths that a file of code refers to, without running or fully parsing it.
 //!
 //! A path counts only if the code builds it from its own place, as with `__file__`, `__dirname` or `$0`. So a word in a
-//! comment or a message never does. A path that is built in a way that this does not follow is missed, and its skill then
-//! needs the `libraries` key.
+//! comment or a message never does. A path that is built in a way that this does not follow is missed, and its skill
+//! then needs the `libraries` key.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -134,7 +134,8 @@ impl References {
     }
 }
 
-/// The lines of code without comments and docstrings. A line that leaves a parenthesis open is joined with the next ones.
+/// The lines of code without comments and docstrings. A line that leaves a parenthesis open is joined with the next
+/// ones.
 fn statements(code: &str, syntax: Syntax) -> Vec<String> {
     let (mut statements, mut is_in_docstring) = (Vec::<String>::new(), false);
     let (mut open, mut joined) = (0, 0);
@@ -286,7 +287,8 @@ mod tests {
 
     #[test]
     fn comments_docstrings_and_messages_refer_to_nothing() {
-        let code = "# import a\n\"\"\"\nimport b\nPath(__file__) / '../../c'\n\"\"\"\nprint('see ../../d, import e')\nimport f.g as h, i";
+        let code = "# import a\n\"\"\"\nimport b\nPath(__file__) / '../../c'\n\"\"\"\n\
+                    print('see ../../d, import e')\nimport f.g as h, i";
         let references = References::of(code, Syntax::Python);
         assert_eq!((Vec::from_iter(references.imports), references.paths.len()), (vec!["f.g".into(), "i".into()], 0));
         assert!(paths("a.js", "// require('../../a')\n/*\n * import '../../b'\n */").is_empty());

@@ -50,8 +50,8 @@ fn fit_to_target(schema: &mut Value, target: SchemaTarget) {
     tree::children_mut(node).into_iter().for_each(|child| fit_to_target(child, target));
 }
 
-/// Moves to the description the patterns that only JavaScript's engine reads. A provider that cannot compile one pattern
-/// refuses the whole request.
+/// Moves to the description the patterns that only JavaScript's engine reads. A provider that cannot compile one
+/// pattern refuses the whole request.
 fn describe_unportable_patterns(node: &mut Keywords) {
     if node.get("pattern").and_then(Value::as_str).is_some_and(|pattern| !is_portable_pattern(pattern)) {
         move_to_description(node, |keyword, _| keyword == "pattern");

@@ -1,9 +1,9 @@
 //! Matches the patterns that the `jsonschema` crate would misread, or would match with no bound on its work.
 //!
 //! The crate knows only a part of JavaScript's dialect, so `javascript` translates patterns. For a look-around or a
-//! backreference the crate uses `fancy-regex`, whose limit starts anew for each string, and does not count the text that
-//! a look-around reads. So it bounds neither a long list nor a long string. Here only its parser is used, with a matcher
-//! that counts every step.
+//! backreference the crate uses `fancy-regex`, whose limit starts anew for each string, and does not count the text
+//! that a look-around reads. So it bounds neither a long list nor a long string. Here only its parser is used, with a
+//! matcher that counts every step.
 
 mod backtrack;
 mod class;

@@ -72,13 +72,14 @@ fn a_match_that_needs_too_large_a_stack_is_stopped() {
 }
 
 /// Pieces of patterns, among them every form that JavaScript accepts only without the `u` flag.
-const PIECES: &str = r"a b A 1 _ - é 库 . ^ $ | * + ? *? +? {2} {1,} {0,2} {,2} { } ] [ [^ [] [^] [[] [a-] [-a] [\w-.] [\d-a] \
-    [a-\s] [^\W1] [+--] [a&&b] [~~] [\b] [\B] [\c1] [\c] [\1] [\-] && -- ( ( ) ) ) (?: (?= (?! (?<= (?<! (?<n> (a) (a|b) (a*) () \
-    \k<n> \k \1 \2 \8 \0 \01 \101 \400 \d \D \w \W \s \S \b \B \- \_ \/ \< \> \é \a \e \h \cJ \c \x41 \x4 \u0061 \u00 \n \v \\ \
-    \uD83D\uDE00 [\uD83D\uDE00-\uD83D\uDE4F] \p{L} \P{Ll} [\p{Script=Han}\d] \u{e9}";
+const PIECES: &str = r"
+    a b A 1 _ - é 库 . ^ $ | * + ? *? +? {2} {1,} {0,2} {,2} { } ] [ [^ [] [^] [[] [a-] [-a] [\w-.] [\d-a] [a-\s]
+    [^\W1] [+--] [a&&b] [~~] [\b] [\B] [\c1] [\c] [\1] [\-] && -- ( ( ) ) ) (?: (?= (?! (?<= (?<! (?<n> (a) (a|b)
+    (a*) () \k<n> \k \1 \2 \8 \0 \01 \101 \400 \d \D \w \W \s \S \b \B \- \_ \/ \< \> \é \a \e \h \cJ \c \x41 \x4
+    \u0061 \u00 \n \v \\ \uD83D\uDE00 [\uD83D\uDE00-\uD83D\uDE4F] \p{L} \P{Ll} [\p{Script=Han}\d] \u{e9}";
 
 fn javascript_patterns() -> impl Strategy<Value = String> {
-    let pieces: Vec<_> = PIECES.split_whitespace().filter(|piece| *piece != "\\").chain([" ", r"\ "]).collect();
+    let pieces: Vec<_> = PIECES.split_whitespace().chain([" ", r"\ "]).collect();
     let run = move || prop::collection::vec(select(pieces.clone()), 1..4).prop_map(|pieces| pieces.concat());
     let forms = [
         "LR",
@@ -192,7 +193,8 @@ mod system {
         console.log(JSON.stringify(JSON.parse(fs.readFileSync(process.argv[1])).map(([source, texts]) => {
             const regex = compile(source, "u") ?? (/\\[pPu]\{|\\uD8/.test(source) ? undefined : compile(source, ""));
             // V8 tries an empty match between the halves of a character too, which the standard does not.
-            const isComparable = (text) => !text.includes("😀") || (regex.unicode && !/\\B|\(\?<?[!=]|\\[1k]/.test(source));
+            const isComparable = (text) =>
+                !text.includes("😀") || (regex.unicode && !/\\B|\(\?<?[!=]|\\[1k]/.test(source));
             return regex ? texts.map((text) => (isComparable(text) ? regex.test(text) : null)) : null;
         })));"#;
 
