@@ -136,8 +136,10 @@ fn nonzero_exit(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &
         Outcome { result: Err(reported), effect: Effect::NoEffect, .. } => (reported, false),
         _ => {
             let stdout = String::from_utf8_lossy(stdout);
-            let is_telling = |line: &&str| !line.trim().is_empty() && !JAVA_NOISE.iter().any(|it| line.starts_with(it));
-            let last_line = stdout.lines().chain(stderr.lines()).rfind(is_telling);
+            // Python draws a frame around the members of an exception group.
+            let mut lines = stdout.lines().chain(stderr.lines()).map(|line| line.trim().trim_start_matches("| "));
+            let is_frame = |line: &str| line.trim_start_matches(['+', '-']).is_empty();
+            let last_line = lines.rfind(|line| !is_frame(line) && !JAVA_NOISE.iter().any(|it| line.starts_with(it)));
             let last_line = last_line.map(|line| format!(": {}", text::clip(line.trim(), 1000)));
             let message = format!("The skill exited with code {code}{}", last_line.as_deref().unwrap_or("."));
             let was_interrupted = code == TIMED_OUT

@@ -15,7 +15,7 @@ use std::{
 use sha2::{Digest, Sha256};
 
 /// The runners are the gateway's own code that runs inside a skill's process. Each is written to disk under its name.
-const RUNNERS: [(&str, &str); 20] = [
+const RUNNERS: [(&str, &str); 21] = [
     ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
     ("skillgate_call.py", include_str!("runners/skillgate_call.py")),
     ("skillgate_ownership.py", include_str!("runners/skillgate_ownership.py")),
@@ -24,6 +24,7 @@ const RUNNERS: [(&str, &str); 20] = [
     ("skillgate_collection.py", include_str!("runners/skillgate_collection.py")),
     ("skillgate_function.py", include_str!("runners/skillgate_function.py")),
     ("skillgate_arguments.py", include_str!("runners/skillgate_arguments.py")),
+    ("skillgate_docstring.py", include_str!("runners/skillgate_docstring.py")),
     ("skillgate_schemas.py", include_str!("runners/skillgate_schemas.py")),
     ("skillgate_source.py", include_str!("runners/skillgate_source.py")),
     ("skillgate_scientific.py", include_str!("runners/skillgate_scientific.py")),

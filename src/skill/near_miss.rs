@@ -149,7 +149,7 @@ impl Candidate {
             has_description: has(&[ManifestKey::Description]),
             has_name: has(&[ManifestKey::Name]),
             has_own_key: has(&[ManifestKey::Readonly, ManifestKey::Parameters, ManifestKey::ConfirmationRequired]),
-            has_run: has(&[ManifestKey::Run, ManifestKey::Pipeline]),
+            has_run: has(&[ManifestKey::Run, ManifestKey::Pipeline, ManifestKey::From]),
         }
     }
 

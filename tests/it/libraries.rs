@@ -134,9 +134,11 @@ fn unedited_packages_import_from_a_sibling_directory() {
     package(&site, "chain", "a.py", &inserting("Path(__file__).parents[2] / 'toolkit' / 'py'", "shout"));
     package(&site, "group/bare", "a.py", "from _common import greet\nprint(greet.WORD)");
     package(&site, "shell", "a.sh", "source \"$(dirname \"$0\")/../../_common/greet.sh\"\ngreet");
-    let skills = [("path", "a.py"), ("top", "a.py"), ("chain", "a.py"), ("bare", "a.py"), ("shell", "a.sh")];
+    package(&site, "moved", "a.sh", "cd \"$(dirname \"$0\")\"; . ../../_common/greet.sh\ngreet");
+    let skills =
+        [("moved", "a.sh"), ("path", "a.py"), ("top", "a.py"), ("chain", "a.py"), ("bare", "a.py"), ("shell", "a.sh")];
     let gateway = site.start();
-    assert_eq!(skills.map(|(skill, script)| printed(&gateway, skill, script)), ["one"; 5]);
+    assert_eq!(skills.map(|(skill, script)| printed(&gateway, skill, script)), ["one"; 6]);
     has!(gateway.run("path").data(), {"files": ["scripts/a.py"], "scripts": ["scripts/a.py"]});
 
     let before = skills.map(|(skill, _)| revision(&gateway, skill));
@@ -144,13 +146,13 @@ fn unedited_packages_import_from_a_sibling_directory() {
     eventually("all have a new revision", || {
         skills.iter().zip(&before).all(|((it, _), old)| revision(&gateway, it) != *old)
     });
-    assert_eq!(skills.map(|(skill, script)| printed(&gateway, skill, script)), ["two"; 5]);
+    assert_eq!(skills.map(|(skill, script)| printed(&gateway, skill, script)), ["two"; 6]);
 }
 
 #[test]
 fn a_mere_word_takes_nothing_and_leaves_the_revision_as_it_was() {
     let site = site();
-    let code = "# from _common import a\nimport docx, json, helper, office\nprint('../../_common')\n\
+    let code = "# from _common import a\nimport config, inspect, docx, json, helper, office\nprint('../../_common')\n\
                 from pathlib import Path\nTOP = Path(__file__).parents[2]\n\
                 TOP / '.env'\nTOP / '.aws/keys'\nTOP / 'docx'\nTOP / 'output'";
     package(&site, "a", "a.py", code);
@@ -167,7 +169,17 @@ fn a_mere_word_takes_nothing_and_leaves_the_revision_as_it_was() {
     assert_eq!(alone[0], hex::encode(&Sha256::digest(format!("{digest} a"))[..8]));
     package(&site, "docx", "a.py", "");
     package(&site, "office/word", "a.py", "");
-    for file in ["_common/a.py", "json/a.py", "helper.py", "office/a.py", ".env", ".aws/keys", "output/a.txt"] {
+    for file in [
+        "_common/a.py",
+        "json/a.py",
+        "config.py",
+        "inspect.py",
+        "helper.py",
+        "office/a.py",
+        ".env",
+        ".aws/keys",
+        "output/a.txt",
+    ] {
         site.file(file, "");
     }
     gateway.reload();

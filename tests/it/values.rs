@@ -32,6 +32,14 @@ fn a_model_reads_the_members_of_an_exception_group() {
 }
 
 #[test]
+fn a_commands_error_is_the_last_member_of_its_group_and_not_the_frame() {
+    let traceback = "  +-+---------------- 1 ----------------\n    | ValueError: no such order\n    +----------\n";
+    let site = Site::new();
+    site.write("skills/fail/traceback", traceback).shell("fail", "", "cat traceback >&2; exit 1");
+    says!(site.start().run("fail").fails(200, "skill_error"), "code 1: ValueError: no such order");
+}
+
+#[test]
 fn a_result_whose_conversion_fails_is_not_taken_for_a_failed_write() {
     let site = Site::new();
     let body = "effect()\nclass Odd:\n    def tolist(self): raise ValueError('no way')\nreturn Odd()";
@@ -43,8 +51,15 @@ fn a_result_whose_conversion_fails_is_not_taken_for_a_failed_write() {
 mod system {
     use super::*;
 
-    const PACKAGES: [&str; 6] =
-        ["numpy==2.4.6", "pandas==3.1.2", "polars==2.2.0", "pyarrow==27.0.0", "pydantic==2.14.4", "anyio==4.17.0"];
+    const PACKAGES: [&str; 7] = [
+        "numpy==2.4.6",
+        "pandas==3.1.2",
+        "polars==2.2.0",
+        "pyarrow==27.0.0",
+        "pydantic==2.14.4",
+        "anyio==4.17.0",
+        "scipy==1.17.1",
+    ];
 
     fn site_with_packages() -> Site {
         let uv = programs::require("uv");

@@ -11,6 +11,8 @@ import polars as pl
 import pyarrow as pa
 import pydantic
 import pydantic.v1
+import scipy.sparse
+import scipy.stats
 from pydantic import BaseModel, ConfigDict, Field, RootModel, SecretStr, field_serializer
 from pydantic.alias_generators import to_camel
 
@@ -40,6 +42,11 @@ class Scores(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True, alias_generator=to_camel, populate_by_name=True)
     all_scores: np.ndarray
     mean: float = float("nan")
+
+
+class Visit(BaseModel):
+    at: datetime.datetime
+    rows: list
 
 
 class Account(BaseModel):
@@ -79,6 +86,15 @@ TRANSFER_JSON = {"from": "a", "sum": "1.50", "wait": "PT1H", "token": "*********
 # Each result, and the JSON that it must become.
 CONVERTED = {
     "records": (DATED.to_dict("records"), DATED_ROWS),
+    "model with missing dates": (
+        Visit.model_construct(at=pd.NaT, rows=[{"at": pd.NaT}]),
+        {"at": None, "rows": [{"at": None}]},
+    ),
+    "groups that count from 0": (
+        pd.Series([5, 6, 7]).groupby([0, 1, 0]).agg(["sum"]),
+        [{"index": 0, "sum": 12}, {"index": 1, "sum": 6}],
+    ),
+    "labelled result": (scipy.stats.mode([1, 1, 2]), {"mode": 1, "count": 2}),
     "frame": (DATED, DATED_ROWS),
     "grouped": (SALES.groupby("city")["sold"].sum(), {"a": 3, "b": 4}),
     "grouped by number": (SALES.groupby(SALES.year - 1)["sold"].sum(), {"0": 5, "1": 2}),
@@ -134,6 +150,7 @@ CONVERTED = {
 
 # Each result that JSON cannot hold, and a part of the error.
 REFUSED = {
+    "sparse": (scipy.sparse.dok_array(np.eye(2)), "is sparse"),
     "repeated columns": (pd.DataFrame([[1, 2]], columns=["a", "a"]), "two columns named `a`"),
     "colliding labels": (pd.Series([1, 2], [1, "1"]), "two keys that are both `1`"),
     "infinity": (pd.DataFrame({"x": [np.inf]}), "`/0/x` is infinite"),

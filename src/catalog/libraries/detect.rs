@@ -23,12 +23,8 @@ use crate::{
     text::is_in,
 };
 
-/// A directory with one of these names, or one that starts with `_`, is there to be shared, and is taken whole.
+/// A directory with one of these names, or with a name such as `_kit` or `office_common`, is there to be shared, and is taken whole.
 const SHARED_NAMES: &str = "common shared lib libs utils helpers .shared .common";
-/// The modules of Python's standard library whose names a directory of skills is likely to use for something else.
-const STANDARD_MODULES: &str = "array base64 calendar code collections copy csv datetime email html http io json \
-    logging math numbers os platform profile queue random re resource secrets select signal site socket sqlite3 ssl \
-    statistics string sys test time token trace types typing uuid wave xml zipfile";
 /// Node adds each of these to a path that it is asked to load.
 const NODE_EXTENSIONS: [&str; 7] = ["js", "mjs", "cjs", "json", "ts", "mts", "cts"];
 /// A module that is imported with no path is looked for in this many directories above the skill.
@@ -114,12 +110,14 @@ impl<'a, 'b> Detector<'a, 'b> {
                 return;
             }
         }
-        if self.known_modules.contains(top_name) || is_in(STANDARD_MODULES, top_name) {
+        if self.known_modules.contains(top_name) {
             return;
         }
+        // Any other name may be that of an installed or a standard module, which a stray file must not replace.
+        let is_shared = |found: &PathBuf| found.file_stem().and_then(|it| it.to_str()).is_some_and(is_shared_name);
         for levels in 1..=MAX_LEVELS_SEARCHED {
             let dir = PathBuf::from_iter(std::iter::repeat_n("..", levels));
-            if self.find_module(&dir, module).is_some_and(|found| self.take(&found)) {
+            if self.find_module(&dir, module).filter(is_shared).is_some_and(|found| self.take(&found)) {
                 return add_import_dir(&mut self.libraries.layout, dir);
             }
         }
@@ -199,7 +197,7 @@ impl<'a, 'b> Detector<'a, 'b> {
 }
 
 fn is_shared_name(name: &str) -> bool {
-    name.starts_with('_') || is_in(SHARED_NAMES, name)
+    name.starts_with('_') || is_in(SHARED_NAMES, name) || name.ends_with("_common") || name.ends_with("_shared")
 }
 
 /// Whether a directory has Python files in it, or in the directories directly below it.

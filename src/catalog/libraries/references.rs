@@ -31,7 +31,9 @@ static NODE_IMPORT: LazyLock<Regex> =
     LazyLock::new(|| regex(r#"\b(?:require|import|from|URL)[ (]*["'`](\.\./[^"'`$]*)["'`]"#));
 /// Matches a load by a path that is relative to the working directory.
 static RELATIVE_LOAD: LazyLock<Regex> = LazyLock::new(|| {
-    regex(r#"(?:sys\.path\.\w+\((?:\d+, *)?(?:os\.path\.abspath\()?|^source +|^\. +)["']?(\.\.(?:/[\w./-]*)?)"#)
+    regex(
+        r#"(?:sys\.path\.\w+\((?:\d+, *)?(?:os\.path\.abspath\()?|(?:^|[;&] *)(?:source|\.) +)["']?(\.\.(?:/[\w./-]*)?)"#,
+    )
 });
 static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
     regex(
@@ -114,6 +116,7 @@ impl References {
             Self { extends_import_path: has_any(&["sys.path", "addsitedir", "PYTHONPATH"]), ..Self::default() };
         let knows_its_place =
             has_any(&["__file__", "__dirname", "__filename", "import.meta", "$0", "${0", "BASH_SOURCE", "SKILL_DIR"]);
+        let goes_to_own_dir = knows_its_place && has_any(&["cd ", "chdir("]);
         let mut variables = HashMap::new();
         for statement in statements(code, syntax) {
             if syntax == Syntax::Python && statement.contains("import") {
@@ -122,7 +125,11 @@ impl References {
             if statement.contains("..") {
                 let imported = NODE_IMPORT.captures_iter(&statement).filter(|_| syntax == Syntax::JavaScript);
                 found.paths.extend(imported.map(|it| CodePath::FromFile(Path::new("..").join(&it[1]))));
-                found.paths.extend(RELATIVE_LOAD.captures_iter(&statement).map(|it| CodePath::FromSkill(it[1].into())));
+                for load in RELATIVE_LOAD.captures_iter(&statement) {
+                    found.paths.insert(CodePath::FromSkill(load[1].into()));
+                    // The script may have gone to its own directory first, as with `cd "$(dirname "$0")"`.
+                    found.paths.extend(goes_to_own_dir.then(|| CodePath::FromFile(Path::new("..").join(&load[1]))));
+                }
             }
             if knows_its_place {
                 found.paths.extend(built_paths(&statement, syntax, &mut variables));

@@ -64,6 +64,9 @@ fn make_strict(node: &mut Keywords, target: SchemaTarget, depth: usize, counts: 
     if is_free_form || is_too_large || options.iter().any(|option| option.is_object() || option.is_array()) {
         return None;
     }
+    if is_openai && tells_null_from_absent(node, depth) {
+        return None;
+    }
 
     move_to_description(node, |keyword, value| {
         !is_in(STRUCTURAL_KEYWORDS, keyword) && !is_enforced(keyword, value, target)
@@ -103,6 +106,20 @@ fn make_strict(node: &mut Keywords, target: SchemaTarget, depth: usize, counts: 
         }
     }
     Some(())
+}
+
+/// In OpenAI's strict mode a model sends null for what it would leave out. That null would override a default, or erase
+/// a field in an object of changes, which is a nested one with no required properties.
+fn tells_null_from_absent(object: &Keywords, depth: usize) -> bool {
+    let required = listed_names(object, "required");
+    let holds_changes = depth > 1 && required.is_empty();
+    let takes_null = |schema: &Value| {
+        let choices = [schema].into_iter().chain(schema["anyOf"].as_array().into_iter().flatten());
+        choices.filter_map(Value::as_object).any(|choice| listed_names(choice, "type").contains(&"null"))
+    };
+    let properties = object.get("properties").and_then(Value::as_object).into_iter().flatten();
+    let mut optional = properties.filter(|(name, schema)| !required.contains(&name.as_str()) && takes_null(schema));
+    optional.any(|(_, schema)| schema.get("default").map_or(holds_changes, |default| !default.is_null()))
 }
 
 /// Whether the target accepts a keyword with this value in a strict schema.

@@ -12,6 +12,8 @@ const { Schemas } = require("./schemas.cjs");
 
 // An export may be an object that holds its function under one of these names.
 const FUNCTION_KEYS = ["run", "execute", "handler"];
+// These are the keys of `status_envelope` in output/mod.rs.
+const STATUS_KEYS = ["status", "code", "data", "error", "may_have_run"];
 const MAX_VIOLATIONS = 20;
 
 /** @typedef {{run: Function, isAsync: boolean, description: unknown, parameters: any, output: any}} Member */
@@ -31,7 +33,7 @@ class Collection {
     const grouped = (/** @type {any} */ value) => (value && typeof value === "object" && !member(value) ? value : {});
     const all = { ...grouped(exported.default?.default), ...grouped(exported.default), ...exported };
     for (const [name, value] of Object.entries(all)) {
-      const found = name === "default" || name === "module.exports" ? undefined : member(value);
+      const found = name === "default" || name === "module.exports" ? undefined : member(value, all);
       if (found) this.#members.set(name, found);
     }
   }
@@ -74,17 +76,22 @@ class Collection {
       for await (const item of /** @type {any} */ (result)) items.push(item);
       result = items;
     }
+    if (!output) return result;
+    const isError = result?.status === "error" && Object.keys(result).every((key) => STATUS_KEYS.includes(key));
+    const flag = result?.success === false ? "success" : isError ? "status" : undefined;
+    if (flag && (result.may_have_run === true || !this.schemas.declares(output, flag))) return result;
     // A value with a declared schema is data, even if it has a field named `success`. The envelope says so.
-    const isDoubt = result?.success === false && result.may_have_run === true;
-    return output && !isDoubt ? { success: true, data: result ?? null } : result;
+    const parsed = await this.schemas.parse(output, result);
+    return { success: true, data: (parsed.issues ? result : parsed.value) ?? null };
   }
 }
 
 /**
  * @param {any} value
+ * @param {object} [siblings] The module's exports, which a function may reach through `this`.
  * @returns {Member | undefined}
  */
-function member(value) {
+function member(value, siblings) {
   const isClass = typeof value === "function" && /^class\b/.test(Function.prototype.toString.call(value));
   if (isClass || (typeof value !== "function" && (typeof value !== "object" || !value))) return undefined;
   const { description, parameters = value.inputSchema, output = value.outputSchema } = value;
@@ -92,7 +99,7 @@ function member(value) {
   // A database client has a `run` or an `execute` too.
   if (typeof value !== "function" && !(key && (description || parameters))) return undefined;
   const own = typeof value === "function" ? value : value[String(key)];
-  const run = typeof value === "function" ? value : own.bind(value);
+  const run = own.bind(typeof value === "function" ? siblings : value);
   return { run, isAsync: types.isAsyncFunction(own), description, parameters, output };
 }
 

@@ -40,15 +40,25 @@ class Schemas {
     if (!isSchemaObject(schema)) return JSON.parse(JSON.stringify(schema?.jsonSchema ?? schema ?? null));
     const json = JSON.parse(JSON.stringify(this.#convert(schema, side)));
     delete json.$schema;
+    const constants = constantDefaults(source);
     for (const part of subschemas(json)) {
       // The gateway sends a listed default with every call, so one such as a new id or the time must not be listed.
-      if ("default" in part && !isWrittenOut(part.default, source)) delete part.default;
+      if (!constants.includes(JSON.stringify(part.default))) delete part.default;
       // zod would drop an unknown property, and the model would believe that it was honoured.
       if (side === "input" && isZod(schema) && part.properties) part.additionalProperties ??= false;
-      // The result does not go through zod, which would have dropped an unknown property.
-      if (side === "output" && part.additionalProperties === false) delete part.additionalProperties;
     }
     return json;
+  }
+
+  /**
+   * Whether a result's schema has this property at its top.
+   * @param {any} declared
+   * @param {string} name
+   * @returns {boolean}
+   */
+  declares(declared, name) {
+    const json = /** @type {any} */ (this.toJson(declared, "output", ""));
+    return [json, ...(json.anyOf ?? json.oneOf ?? json.allOf ?? [])].some((choice) => choice.properties?.[name]);
   }
 
   /**
@@ -58,7 +68,9 @@ class Schemas {
   #convert(schema, side) {
     /** @param {{zodSchema: any, jsonSchema: any}} part */
     const override = ({ zodSchema, jsonSchema }) => {
-      const { type, coerce } = zodSchema._zod.def;
+      const { type, coerce, checks = [] } = zodSchema._zod.def;
+      const steps = checks.map((/** @type {any} */ check) => check._zod.def);
+      if (type === "string") leaveToZod(jsonSchema, steps);
       if (type === "date" && (coerce || side === "output")) jsonSchema.type = "string";
       else if (side === "input" && !coerce && NOT_JSON.includes(type)) throw new Error(`no JSON value is a ${type}`);
     };
@@ -68,7 +80,13 @@ class Schemas {
     if (schema._zod) return this.require("zod/v4/core").toJSONSchema(schema, { io: side, ...libraryOptions });
     if (isZod(schema) && this.support) {
       const { zodToJsonSchema } = require(path.join(this.support, "zod-to-json-schema"));
-      return zodToJsonSchema(schema, { pipeStrategy: side });
+      const postProcess = (/** @type {any} */ jsonSchema, /** @type {any} */ { typeName, coerce, checks }) => {
+        if (typeName === "ZodString") leaveToZod(jsonSchema, checks);
+        if (typeName === "ZodDate" && side === "input" && !coerce) throw new Error("no JSON value is a date");
+        // A date that is coerced may be written in any way that `Date` reads.
+        return typeName === "ZodDate" ? { ...jsonSchema, format: undefined } : jsonSchema;
+      };
+      return zodToJsonSchema(schema, { pipeStrategy: side, postProcess });
     }
     throw new Error("it is neither JSON Schema nor zod, and has no `~standard.jsonSchema`");
   }
@@ -99,15 +117,30 @@ function isSchemaObject(value) {
 }
 
 /**
- * Whether a value stands in the source, rather than being computed.
- * @param {unknown} value
- * @param {string} source
- * @returns {boolean}
+ * Drops the constraints of a string that JSON Schema would check otherwise than zod: a pattern's flags have no place
+ * there, and zod may trim the text or change its case first.
+ * @param {any} jsonSchema
+ * @param {any[]} steps The definitions of the string's checks, in zod 3 or 4.
  */
-function isWrittenOut(value, source) {
-  if (typeof value === "string") return ['"', "'", "`"].some((quote) => source.includes(quote + value + quote));
-  if (typeof value === "number") return source.split(/[^\d.]+/).includes(String(Math.abs(value)));
-  return Object.values(value ?? {}).every((part) => isWrittenOut(part, source));
+function leaveToZod(jsonSchema, steps) {
+  const rewrites = steps.some((step) => step.check === "overwrite" || /^(trim|to\w+Case)$/.test(step.kind));
+  const hasFlags = steps.some((step) => /[ims]/.test((step.pattern ?? step.regex)?.flags ?? ""));
+  if (rewrites || hasFlags) ["pattern", "allOf"].forEach((keyword) => delete jsonSchema[keyword]);
+  if (rewrites) ["format", "maxLength"].forEach((keyword) => delete jsonSchema[keyword]);
+}
+
+/**
+ * The JSON of each literal that the source gives to `.default(...)`. Nothing says which call made which default, so there
+ * are none if any is computed.
+ * @param {string} source
+ * @returns {string[]}
+ */
+function constantDefaults(source) {
+  const calls = source.matchAll(/\.default\(\s*(?:(-?[\d.]+|true|false|null|\[\])\s*\)|(["'])([^"'\\]*)\2\s*\)|(.*))/g);
+  const found = Array.from(calls, ([, literal, , text, computed]) => ({ literal, text, computed }));
+  // A function is called anew each time, so its value is an id or a time, and not one that a literal has too.
+  if (found.some(({ computed }) => computed !== undefined && !computed.startsWith("() =>"))) return [];
+  return found.flatMap(({ literal, text }) => literal ?? (text === undefined ? [] : JSON.stringify(text)));
 }
 
 /**

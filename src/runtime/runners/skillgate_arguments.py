@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import decimal
 import enum
+import functools
 import inspect
 import json
 import typing
@@ -12,10 +13,10 @@ from inspect import Parameter
 from typing import Annotated, Any
 
 import skillgate_source
-from pydantic import BaseModel, Field, ValidationError, create_model
+from pydantic import BaseModel, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from skillgate_call import InvalidArgumentsError, encode
-from skillgate_schemas import CONFIG, Schemas, core_parts, tidy_parameters
+from skillgate_schemas import CONFIG, Digits, Schemas, choices, core_parts, tidy_parameters, with_exact_decimals
 
 MAX_VIOLATIONS = 20
 VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
@@ -45,6 +46,20 @@ class Arguments:
         self.model = model_of(function, {self.fields[name]: self.field(name, it) for name, it in self.hints.items()})
         self.has_decimals = any(it.get("type") == "decimal" for it in core_parts(self.model.__pydantic_core_schema__))
 
+    @functools.cached_property
+    def full_schema(self) -> dict[str, Any]:
+        return self.model.model_json_schema(schema_generator=Schemas)
+
+    @functools.cached_property
+    def needs_positions(self) -> bool:
+        """Whether a wrapper cannot take arguments by name, as with `singledispatch` and many memoizers."""
+        try:
+            outer = inspect.signature(self.function, follow_wrapped=False).parameters.values()
+        except (TypeError, ValueError):
+            return False
+        kinds = {parameter.kind for parameter in outer}
+        return hasattr(self.function, "dispatch") or kinds == {Parameter.VAR_POSITIONAL}
+
     def add(self, parameter: Parameter) -> None:
         name, is_untyped = parameter.name, parameter.annotation is Parameter.empty
         is_catch_all = parameter.kind is Parameter.VAR_POSITIONAL and name == "args" and is_untyped
@@ -55,7 +70,8 @@ class Arguments:
         except Exception as error:
             annotation = parameter.annotation
             written = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-            cause = f": {error}" if type(error) in (NameError, SyntaxError, TypeError) else ""
+            # pydantic's own advice on a class that it does not know is meant for the author of a model.
+            cause = "" if isinstance(error, PydanticUserError) else f": {error}"
             problem = (
                 f"`{name}` has the type `{written}`, which has no JSON form{cause.splitlines()[0] if cause else ''}"
             )
@@ -104,39 +120,53 @@ class Arguments:
         """The gateway sends a listed default with every call, so one such as `date.today()` must not be listed."""
         default = self.signature.parameters[name].default
         default = default.default if isinstance(default, FieldInfo) else default
-        is_enum = isinstance(default, enum.Enum)
-        listed = default.value if is_enum else str(default) if isinstance(default, decimal.Decimal) else default
+        if not skillgate_source.has_constant_default(self.function, name):
+            return {}
+        listed = default.value if isinstance(default, enum.Enum) else default
+        listed = str(listed) if isinstance(listed, decimal.Decimal) else listed
         try:
             is_same = self.only(self.hints[name]).model_validate_json(encode({"value": listed})).value == default
         except Exception:
             return {}
-        is_stable = is_enum or skillgate_source.is_written_out(listed, self.function)
-        return {"default": listed} if is_same and is_stable else {}
+        return {"default": listed} if is_same else {}
 
     def convert(self, sent: dict[str, Any], message: bytes, context: object) -> tuple[list[Any], dict[str, Any]]:
         """Returns the positional and the keyword arguments of a call. `message` is the JSON that `sent` came in."""
+        exact = sent
+        if self.has_decimals:
+            # A `Decimal` must have the digits that were sent, and not those of the nearest float.
+            schema = self.full_schema
+            exact = with_exact_decimals(json.loads(message, parse_float=Digits)["arguments"], [schema], schema)
         try:
-            if self.has_decimals:
-                # A `Decimal` must have the digits that were sent, and not those of the nearest float.
-                exact = json.loads(message, parse_float=decimal.Decimal)["arguments"]
-                model = self.model.model_validate(exact, strict=False)
-            else:
-                model = self.model.model_validate_json(encode(sent))
+            model = self.model.model_validate_json(encode(exact))
         except ValidationError as error:
             found = error.errors(include_url=False)[:MAX_VIOLATIONS]
             raise InvalidArgumentsError([([str(step) for step in it["loc"]], it["msg"]) for it in found]) from None
         # A manifest's own `parameters` may declare further names, for `**kwargs`.
         named = dict(sent)
         for name, field in self.fields.items():
-            if name in sent and self.hints[name] is not Any:
-                named[name] = getattr(model, field)
+            value, parameter = getattr(model, field), self.signature.parameters[name]
+            if name in sent and self.hints[name] is not Any and not self.stays_integer(name, sent[name], value):
+                named[name] = value
+            elif name not in sent and parameter.default is Parameter.empty and parameter.kind not in VARIADIC:
+                # The default is inside the type, as in `Annotated[int, Field(default=5)]`.
+                named[name] = value
         if self.takes_context:
             named["context"] = context
         return self.bind(named)
 
+    def stays_integer(self, name: str, sent: object, converted: object) -> bool:
+        """Python's typing lets an `int` stand for a `float`. Code that takes `float | str` tells them apart by type."""
+        if type(sent) is not int or type(converted) is not float:
+            return False
+        kinds = {it.get("type") for it in choices(self.full_schema["properties"][name], self.full_schema)}
+        return sent != converted or not kinds <= {"number", "null"}
+
     def bind(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         parameters = self.signature.parameters.values()
-        has_more = any(it.kind is Parameter.VAR_POSITIONAL and named.get(it.name) for it in parameters)
+        by_position = self.needs_positions or any(
+            it.kind is Parameter.VAR_POSITIONAL and named.get(it.name) for it in parameters
+        )
         positional: list[Any] = []
         for parameter in parameters:
             name, kind, default = parameter.name, parameter.kind, parameter.default
@@ -144,7 +174,7 @@ class Arguments:
                 named[name] = default.get_default(call_default_factory=True)
             if kind is Parameter.VAR_POSITIONAL:
                 positional += named.pop(name, ())
-            elif kind is Parameter.POSITIONAL_ONLY or (has_more and kind is Parameter.POSITIONAL_OR_KEYWORD):
+            elif kind is Parameter.POSITIONAL_ONLY or (by_position and kind is Parameter.POSITIONAL_OR_KEYWORD):
                 positional.append(named.pop(name, default))
         return positional, named
 
@@ -170,5 +200,10 @@ def is_required(default: object) -> bool:
 
 
 def may_be_mapping(schema: dict[str, Any]) -> bool:
-    choices = schema.get("anyOf", [schema])
-    return any(it.get("type", "object") == "object" and "$ref" not in it and "enum" not in it for it in choices)
+    """Whether the context could have this schema. It has values of every kind, so it is no `dict[str, str]`."""
+    return any(
+        it.get("type", "object") == "object"
+        and not {"$ref", "enum"} & it.keys()
+        and it.get("additionalProperties", True) is True
+        for it in schema.get("anyOf", [schema])
+    )

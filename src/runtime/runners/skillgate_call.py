@@ -137,15 +137,21 @@ class Call:
 
 def encode_result(value: object) -> tuple[bytes, bytes]:
     """Returns the kind and the payload of the answer to a call that has returned this value."""
-    try:
-        return b"result", encode(value)
-    except (TypeError, ValueError, RecursionError):
-        pass
+    if (payload := encode_if_plain(value)) is not None:
+        return b"result", payload
     report = import_runner("skillgate_report")
     try:
         return b"result", encode(report.plain(value))
     except report.UnusableError as error:
         return b"unusable", encode({"message": report.text(error.describe())})
+
+
+def encode_if_plain(value: object) -> bytes | None:
+    # SciPy's sparse matrices and results pose as dictionaries and tuples, which the quick way would write wrongly.
+    try:
+        return None if "scipy" in sys.modules else encode(value)
+    except (TypeError, ValueError, RecursionError):
+        return None
 
 
 def needs_await(value: object) -> bool:

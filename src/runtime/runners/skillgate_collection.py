@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import importlib
 import inspect
@@ -90,5 +91,18 @@ def name_in_package(file: str) -> str | None:
         parts.append(package)
     if not parts:
         return None
+    # Some packages' modules import each other by their bare names.
+    sys.path.append(os.path.join(ROOT, os.path.dirname(file)))
     sys.path.insert(0, os.path.normpath(os.path.join(ROOT, folder)))
     return ".".join([*reversed(parts), name]).removesuffix(".__init__")
+
+
+def warm_up(day: datetime.date, names: list[str]) -> datetime.date:
+    """pydantic imports most of itself on first use. That must happen now, while no file of the skill can shadow a
+    standard module.
+    """
+    return day
+
+
+Function(warm_up).describe()
+Function(warm_up).call({"day": "2000-01-01", "names": []}, b"", None)

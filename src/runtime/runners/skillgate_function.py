@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
-import docstring_parser
+import skillgate_docstring
 import skillgate_report
 import skillgate_source
 from pydantic import PydanticUserError, TypeAdapter
 from skillgate_arguments import Arguments, UndescribableError, describe_type
-from skillgate_call import encode, needs_await
-from skillgate_schemas import RESULT_CONFIG, Schemas, core_parts, subschemas
+from skillgate_call import encode_if_plain, needs_await
+from skillgate_pydantic import without_missing_dates
+from skillgate_schemas import RESULT_CONFIG, Schemas, choices, core_parts, subschemas
 
 
 class Function:
@@ -36,27 +36,17 @@ class Function:
                     self.returns, self.output = adapter_of(hint), output
         parts = list(core_parts(self.returns.core_schema)) if self.returns else []
         self.has_serializers = any("serialization_alias" in it or "return_schema" in it for it in parts)
-        self.has_fields = any("properties" in part for part in subschemas(self.output))
+        self.classes = [it["cls"] for it in parts if it.get("type") in ("model", "dataclass")]
+        self.fields = {name for it in choices(self.output, self.output) for name in it.get("properties", ())}
 
     def describe(self) -> dict[str, Any]:
         function = self.function
         text = inspect.getdoc(skillgate_source.original(function) if is_partial(function) else function) or ""
-        try:
-            docstring = docstring_parser.parse(text)
-            description = docstring.description or ""
-            descriptions = {
-                name.strip(" *\\"): " ".join(parameter.description.split())
-                for parameter in docstring.params
-                if parameter.description
-                for name in parameter.arg_name.split(",")
-            }
-        except Exception:
-            description, descriptions = text, {}
+        description, descriptions = skillgate_docstring.read(text)
         for part in subschemas(self.output):
             part.pop("title", None)
         return {
-            # Examples for Python's prompt say nothing that a model could use.
-            "description": re.split(r"(?m)^\s*(```\w*\s+)?>>>", description)[0].strip() or None,
+            "description": description or None,
             "parameters": self.arguments.schema(descriptions),
             "output": self.output or None,
             "is_async": inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function),
@@ -81,20 +71,22 @@ class Function:
         return {"success": True, "data": self.as_json(self.returns, value)}
 
     def reports_failure(self, value: object) -> bool:
-        if not isinstance(value, dict) or not (value.get("success") is False or is_error_envelope(value)):
+        if not isinstance(value, dict):
             return False
-        return not self.has_fields or value.get("may_have_run") is True
+        flag = "success" if value.get("success") is False else "status" if is_error_envelope(value) else None
+        return flag is not None and (flag not in self.fields or value.get("may_have_run") is True)
 
     def as_json(self, returns: TypeAdapter[Any], value: object) -> object:
-        """The gateway's own conversion comes first, because pydantic writes a missing pandas date as the year 1."""
-        if not self.has_serializers:
-            with contextlib.suppress(TypeError, ValueError, RecursionError):
-                encode(value)
+        """The gateway's own conversion is preferred, because it knows the scientific libraries' values.
+        Only pydantic applies a type's own serializers, and leaves out the fields that a subclass adds.
+        """
+        if not (self.has_serializers or any(kind.__subclasses__() for kind in self.classes)):
+            if encode_if_plain(value) is not None:
                 return value
             with contextlib.suppress(skillgate_report.UnusableError):
                 return skillgate_report.plain(value)
         with contextlib.suppress(Exception):
-            return returns.dump_python(value, mode="json", by_alias=True, warnings=False)
+            return returns.dump_python(without_missing_dates(value), mode="json", by_alias=True, warnings=False)
         return value
 
 

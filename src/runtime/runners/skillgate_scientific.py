@@ -1,4 +1,4 @@
-"""Turns the values of numpy, pandas, polars and pyarrow into simpler ones, which skillgate_report then converts.
+"""Turns the values of numpy, pandas, polars, pyarrow and SciPy into simpler ones, for skillgate_report.
 
 None of these libraries is imported here. A value can come from one only if the skill has imported it.
 """
@@ -91,7 +91,7 @@ def from_pandas(value: Any, pandas: Any) -> Any:
     if value is pandas.NaT or value is pandas.NA:
         return None
     if isinstance(value, pandas.DataFrame):
-        return from_frame(value)
+        return from_frame(value, pandas)
     if isinstance(value, pandas.Series):
         return from_series(value, pandas)
     if isinstance(value, pandas.Timedelta):
@@ -106,17 +106,20 @@ def from_pandas(value: Any, pandas: Any) -> Any:
     return list(value) if isinstance(value, pandas.api.extensions.ExtensionArray) else value
 
 
-def from_frame(frame: Any) -> list[dict[Any, Any]]:
+def from_frame(frame: Any, pandas: Any) -> list[dict[Any, Any]]:
     # Each column is read by itself, since reading a row would turn its integers into floats.
     columns = [(column_name(label), list(frame.iloc[:, at].array)) for at, label in enumerate(frame.columns)]
     index = frame.index
-    only_counts_rows = index.names == [None] and index.dtype.kind in "iu" and list(index) == list(range(len(index)))
-    return records(columns if only_counts_rows else with_labels(index, columns), len(frame))
+    return records(columns if only_counts_rows(index, pandas) else with_labels(index, columns), len(frame))
+
+
+def only_counts_rows(index: Any, pandas: Any) -> bool:
+    return isinstance(index, pandas.RangeIndex) and (index.name, index.start, index.step) == (None, 0, 1)
 
 
 def from_series(series: Any, pandas: Any) -> Any:
     index, values = series.index, list(series.array)
-    if isinstance(index, pandas.RangeIndex) and (index.name, index.start, index.step) == (None, 0, 1):
+    if only_counts_rows(index, pandas):
         return values
     if index.nlevels == 1 and index.is_unique and not any(isinstance(label, tuple) for label in index):
         return dict(zip(index.get_level_values(0).array, values))
@@ -189,6 +192,12 @@ def from_pyarrow(value: Any, pyarrow: Any) -> Any:
     return value.to_pylist()
 
 
+def from_scipy(value: Any, scipy: Any) -> Any:
+    if hasattr(value, "toarray"):
+        raise NoJsonFormError("is sparse; return its `toarray()`, or its rows, columns and values")
+    return value._asdict() if hasattr(value, "_asdict") else value
+
+
 def floats(column: list[Any], is_float32: bool) -> list[Any]:
     """A column of floats, with NaN as a missing value."""
     return [None if it is None or it != it else shortest_float32(it) if is_float32 else it for it in column]
@@ -202,4 +211,10 @@ def shortest_float32(number: float) -> float:
     return next(it for it in rounded if struct.pack("f", it) == struct.pack("f", number))
 
 
-SIMPLIFIERS = {"numpy": from_numpy, "pandas": from_pandas, "polars": from_polars, "pyarrow": from_pyarrow}
+SIMPLIFIERS = {
+    "numpy": from_numpy,
+    "pandas": from_pandas,
+    "polars": from_polars,
+    "pyarrow": from_pyarrow,
+    "scipy": from_scipy,
+}

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import enum
 import functools
 import inspect
 import os
 import sys
 import typing
+from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -38,14 +40,27 @@ def location(module: ModuleType, name: str) -> tuple[str | None, int | None]:
     return os.path.relpath(file, folder) if folder else os.path.basename(file), line
 
 
-def is_written_out(value: object, function: Callable[..., Any]) -> bool:
-    """Whether a value stands as a literal in the function's file, rather than being computed at import."""
-    if value is None or isinstance(value, bool):
-        return True
+def has_constant_default(function: Callable[..., Any], name: str) -> bool:
+    """Whether a parameter's default is written out, and so is the same in every worker and on every day."""
     code = getattr(original(function), "__code__", None)
-    if code is None or not isinstance(value, (str, int, float)):
+    if code is None or isinstance(inspect.unwrap(function), functools.partial):
         return False
-    return (value if isinstance(value, str) else abs(value)) in literals(code.co_filename)
+    node = default_nodes(code.co_filename).get((code.co_firstlineno, name))
+    return node is not None and is_constant(node, original(function).__globals__, code.co_filename)
+
+
+def is_constant(node: ast.expr, namespace: dict[str, Any], file: str) -> bool:
+    if isinstance(node, ast.UnaryOp):
+        return is_constant(node.operand, namespace, file)
+    if isinstance(node, ast.Name):
+        value = sole_assignments(file).get(node.id)
+        return value is not None and not isinstance(value, ast.Name) and is_constant(value, namespace, file)
+    if isinstance(node, ast.Attribute):
+        return isinstance(node.value, ast.Name) and isinstance(namespace.get(node.value.id), enum.EnumMeta)
+    if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in ("Decimal", "Field"):
+        given = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg == "default")]
+        return all(is_constant(value, namespace, file) for value in given)
+    return isinstance(node, ast.Constant)
 
 
 def resolve(annotation: object, function: Callable[..., Any]) -> Any:
@@ -82,8 +97,28 @@ def syntax_tree(file: str) -> ast.Module:
 
 
 @functools.cache
-def literals(file: str) -> set[object]:
-    return {node.value for node in ast.walk(syntax_tree(file)) if isinstance(node, ast.Constant)}
+def default_nodes(file: str) -> dict[tuple[int, str], ast.expr | None]:
+    """The default of each parameter, by its name and the line on which its function's code object starts."""
+    found = {}
+    for node in ast.walk(syntax_tree(file)):
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            line, parameters = min([node.lineno, *(it.lineno for it in node.decorator_list)]), node.args
+            positional = zip(reversed(parameters.posonlyargs + parameters.args), reversed(parameters.defaults))
+            for parameter, default in [*positional, *zip(parameters.kwonlyargs, parameters.kw_defaults)]:
+                found[line, parameter.arg] = default
+    return found
+
+
+@functools.cache
+def sole_assignments(file: str) -> dict[str, ast.expr | None]:
+    """The value of each top-level name that nothing else in the file assigns to."""
+    tree = syntax_tree(file)
+    stores = Counter(it.id for it in ast.walk(tree) if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store))
+    assigned: list[tuple[ast.expr, ast.expr | None]] = []
+    for node in tree.body:
+        if isinstance(node, (ast.Assign, ast.AnnAssign)):
+            assigned.append((node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value))
+    return {name.id: value for name, value in assigned if isinstance(name, ast.Name) and stores[name.id] == 1}
 
 
 @functools.cache

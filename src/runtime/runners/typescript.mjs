@@ -38,7 +38,9 @@ export async function load(url, context, next) {
   const loaded = await next(url, context);
   if (url !== mainUrl || !loaded.source) return loaded;
   const source = Buffer.from(loaded.source).toString();
-  return { ...loaded, source: source.replaceAll("import.meta.main", "true") };
+  if (!source.includes("import.meta.main")) return loaded;
+  // The statement goes below a `#!` line, and shares its line with the code so that no line number changes.
+  return { ...loaded, source: source.replace(/^\uFEFF?(#!.*\r?\n)?/, "$&import.meta.main ??= true;") };
 }
 
 /**

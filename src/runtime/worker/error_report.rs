@@ -77,7 +77,9 @@ impl ErrorReport {
         if let Some(module) = self.module {
             let hint = match () {
                 () if module.starts_with('.') => "add the file to the skill, or correct its path",
-                () if is_python => "list its package in a requirements.txt beside the manifest",
+                () if is_python => {
+                    "list its package in a requirements.txt beside the manifest, or its directory under `libraries`"
+                }
                 () => "list its package under `dependencies` in a package.json beside the manifest",
             };
             let message = format!("the module `{module}` is not installed");

@@ -66,22 +66,23 @@ impl<'a> Expose<'a> {
         Ok(Self { field, entries })
     }
 
-    /// The entries that match a function, in order. A glob matches only public functions.
-    fn matching(&self, name: &str, is_public: bool) -> impl Iterator<Item = &Entry<'a>> {
-        self.entries.iter().filter(move |entry| (is_public || entry.is_exact()) && entry.matches(name))
+    /// The entries that match a function, in order.
+    fn matching(&self, name: &str) -> impl Iterator<Item = &Entry<'a>> {
+        self.entries.iter().filter(move |entry| entry.matches(name))
     }
 
-    /// The last entry that matches decides, except that a `"*"` below `"delete_*": false` does not undo it.
+    /// The last entry that matches decides, except that a `"*"` below `"delete_*": false` does not undo it. Only an
+    /// exact name serves a function that is not public.
     pub fn serves(&self, name: &str, is_public: bool) -> bool {
         let is_wider = |later: &Entry, hiding: &Entry| !later.is_exact() && later.matches(hiding.pattern);
         let keep = |decided: &'_ Entry<'a>, later: &'_ Entry<'a>| decided.hides && is_wider(later, decided);
-        let deciding = self.matching(name, is_public).reduce(|it, later| if keep(it, later) { it } else { later });
-        deciding.is_some_and(|entry| !entry.hides)
+        let deciding = self.matching(name).reduce(|it, later| if keep(it, later) { it } else { later });
+        deciding.is_some_and(|entry| !entry.hides && (is_public || entry.is_exact()))
     }
 
     /// Lays the keys of the entries that match a function over the manifest's own.
-    pub fn overlay(&self, fields: &mut ManifestFields<'a>, name: &str, is_public: bool) {
-        self.matching(name, is_public).for_each(|entry| self.overlay_entry(fields, entry));
+    pub fn overlay(&self, fields: &mut ManifestFields<'a>, name: &str) {
+        self.matching(name).for_each(|entry| self.overlay_entry(fields, entry));
     }
 
     pub fn overlay_entry(&self, fields: &mut ManifestFields<'a>, entry: &Entry<'a>) {
@@ -91,9 +92,7 @@ impl<'a> Expose<'a> {
     /// Reports each entry that matches none of the module's functions, which come with whether each is public. If the
     /// name has a typo, the function that was meant may be served without the entry, so a guard there is an error.
     pub fn unmatched(&self, functions: &[(&str, bool)]) -> Vec<Diagnostic> {
-        let is_unmatched = |entry: &&Entry| {
-            !functions.iter().any(|(name, is_public)| (*is_public || entry.is_exact()) && entry.matches(name))
-        };
+        let is_unmatched = |entry: &&Entry| !functions.iter().any(|(name, _)| entry.matches(name));
         let report = |entry: &Entry| {
             let near = nearest(entry.pattern, functions.iter().map(|(name, _)| *name), 1).pop();
             let is_near_served =

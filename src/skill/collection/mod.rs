@@ -40,7 +40,7 @@ const NAME_KEYS: [ManifestKey; 3] = [ManifestKey::Name, ManifestKey::SkillId, Ma
 #[serde(default)]
 pub struct DescribedFunction {
     pub name: String,
-    /// Whether a glob matches it. An exact name also matches a private function, or one that was only imported.
+    /// Whether a glob serves it. An exact name also serves a private function, or one that was only imported.
     is_public: bool,
     file: Option<String>,
     line: Option<usize>,
@@ -157,7 +157,7 @@ impl CollectionManifest {
         [ManifestKey::From, ManifestKey::Expose].iter().chain(&NAME_KEYS).for_each(|key| _ = fields.remove(*key));
         let general_description = fields.remove(ManifestKey::Description);
         fields.overlay(&code, None, &code.document.value);
-        expose.overlay(&mut fields, &function.name, function.is_public);
+        expose.overlay(&mut fields, &function.name);
 
         let name = self.member_name(&mut fields, &function.name);
         let says_nothing =
@@ -225,7 +225,7 @@ impl DescribedFunction {
 pub(super) fn overlay_member_keys(fields: &mut ManifestFields, function: &str) {
     if let Ok(expose) = read_expose(fields) {
         [ManifestKey::Description].iter().chain(&NAME_KEYS).for_each(|key| _ = fields.remove(*key));
-        expose.overlay(fields, function, true);
+        expose.overlay(fields, function);
     }
 }
 

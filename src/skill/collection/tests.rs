@@ -13,7 +13,7 @@ fn members(manifest: &str) -> Result<Vec<Skill>, Vec<Diagnostic>> {
     let snapshot = Arc::new(Snapshot { dir: dir.path().into(), files: vec!["skill.yaml".into()], libraries: None });
     let describe = |name: &str| DescribedFunction {
         name: name.into(),
-        is_public: true,
+        is_public: name != "get_secrets",
         description: Some("Does it.".into()),
         ..DescribedFunction::default()
     };
@@ -30,11 +30,17 @@ fn served(expose: &str) -> String {
 
 #[test]
 fn only_a_narrower_entry_serves_what_an_earlier_one_hides() {
-    assert_eq!(served(r#"{"*": false, "get_*": {}}"#), "get_trip get_secrets");
+    assert_eq!(served(r#"{"*": false, "get_*": {}}"#), "get_trip");
     assert_eq!(served(r#"{"delete_*": false, "get_s*": no, "*": {}}"#), "get_trip book");
     assert_eq!(served(r#"{delete_draft: , "*": true, "*_*": false}"#), "book delete_draft");
     assert_eq!(served("[book, \"get_t*\"]"), "get_trip book");
     assert_eq!(served("book, get_trip"), "get_trip book");
+}
+
+#[test]
+fn a_globs_guard_holds_for_a_function_that_only_its_exact_name_serves() {
+    let members = members(r#"expose: {"get_s*": {confirmation_required: true}, get_secrets: {timeout: 2s}}"#).unwrap();
+    assert!(members.len() == 1 && members[0].confirmation_required);
 }
 
 #[test]
@@ -49,7 +55,7 @@ fn a_misspelled_name_is_an_error_only_where_a_function_could_go_unguarded() {
     for (entry, is_error) in [
         ("bok: {confirmation_required: true}", true),
         ("bok: {requires_approval: true}", true),
-        ("get_secret: false", true),
+        ("delete_trp: false", true),
         ("bok: {tags: [a]}", false),
         ("purge: false", false),
     ] {

@@ -10,15 +10,16 @@ const TOOLS: &str = r#"
       description: "Prices a stay.",
       parameters: z.object({
         nights: z.number().int().min(1).default(2).describe("How long"),
-        code: z.string().refine((code) => code !== "void", "the code is void").transform((code) => code.length),
+        code: z.string().trim().regex(/^[a-z]+$/i).refine((code) => code !== "void", "the code is void").transform((code) => code.length),
         id: z.string().default(() => String(Math.random())),
       }),
-      output: z.object({ success: z.boolean(), total: z.number() }),
+      output: z.object({ success: z.boolean(), total: z.number(), id: z.string(), rooms: z.number().default(1) }),
       async execute({ nights, code, id }: Stay & { code: number; id: string }) {
-        return { success: false, total: total({ nights }) + code, id };
+        return { success: false, total: total({ nights }) + code, id, password: "x" };
       },
     };
     export const broken = { description: "Takes a word.", parameters: { type: "string" }, run() {} };
+    export const pay = { output: z.object({ id: z.string() }), description: "Pays.", run: () => ({ success: false, error: "Declined." }) };
 "#;
 
 #[test]
@@ -41,8 +42,9 @@ fn typescript_exports_with_zod_serve_with_no_build_step() {
             "required": ["code"],
             "properties": {"nights": {"type": "integer", "minimum": 1, "default": 2, "description": "How long"}},
         }});
-        let [first, second] = [(); 2].map(|()| quote(json!({"code": "abc"})).data());
-        has!(first, {"success": false, "total": 203});
+        let [first, second] = [(); 2].map(|()| quote(json!({"code": " ABC "})).data());
+        has!(first, {"success": false, "total": 203, "rooms": 1, "password": null});
+        says!(gateway.run(&format!("{name}:pay")).fails(200, "skill_error"), "Declined.");
         assert_ne!(first["id"], second["id"]);
         says!(quote(json!({"code": "void"})).fails(422, "invalid_arguments"), "`code`: the code is void");
         says!(quote(json!({"code": "a", "rooms": 2})).fails(422, "invalid_arguments"), "rooms");

@@ -91,7 +91,7 @@ fn three_lines_serve_a_module_whose_functions_get_their_declared_types() {
         assert_eq!(gateway.run(&format!("{name}:first_leg")).data(), json!({"day": "2026-03-01", "stay": 86400.0}));
     }
     for provider in ["openai", "openai&strict=true", "anthropic", "gemini"] {
-        says!(gateway.tool_names(&format!("provider={provider}")), "now__book");
+        says!(gateway.get(&format!("/tools?provider={provider}")).ok(), "now__book");
     }
 }
 
@@ -105,6 +105,9 @@ fn each_style_of_docstring_describes_the_function_and_its_parameters() {
             Args:
                 city: Where to stay,
                     such as Oslo.
+
+            Note:
+                Prices are in cents.
             """
         def numpy(city: str):
             """Finds a hotel.
@@ -113,19 +116,29 @@ fn each_style_of_docstring_describes_the_function_and_its_parameters() {
             ----------
             city : str
                 Where to stay, such as Oslo.
+
+            Notes
+            -----
+            Prices are in cents.
+
+            Examples
+            --------
+            >>> numpy("Oslo")
             """
         def sphinx(city: str):
             """Finds a hotel.
 
             :param city: Where to stay, such as Oslo.
             :returns: Nothing.
+
+            Prices are in cents.
             """
         def find_rooms(): pass
     "#;
     let gateway = collection(&site(), READS, code).start();
     for style in ["google", "numpy", "sphinx"] {
         has!(gateway.skill(&format!("shop:{style}")), {
-            "description": "Finds a hotel.",
+            "description": "Finds a hotel.\n\nPrices are in cents.",
             "parameters": {"properties": {"city": {"description": "Where to stay, such as Oslo."}}},
         });
     }
@@ -139,7 +152,8 @@ fn signatures_as_people_write_them_are_called_as_they_expect() {
         from __future__ import annotations
         import functools, time
         from os.path import join
-        from typing import TYPE_CHECKING, Callable, Iterator
+        from typing import TYPE_CHECKING, Annotated, Callable, Iterator, Literal
+        from decimal import Decimal
         from pydantic import Field
         if TYPE_CHECKING:
             from datetime import date
@@ -158,6 +172,11 @@ fn signatures_as_people_write_them_are_called_as_they_expect() {
         async def streamed(n: int):
             for i in range(n): yield i
         def either(name: str | Helper, other: Helper | Exception = None): return name
+        def exact(sums: dict[str, list[Decimal]], rate: Literal[0.19], more: dict): return repr([sums, rate, more])
+        def shown(n: float | str, five: Annotated[int, Field(default=5)]): return repr([n, five])
+        def word(text: Annotated[str, Field(pattern="^(?!admin)")]): return text
+        @functools.singledispatch
+        def single(n: int): return n
         def _private(): pass
         class Helper: pass
     "#;
@@ -170,6 +189,14 @@ fn signatures_as_people_write_them_are_called_as_they_expect() {
         ("who", json!({}), json!("local")),
         ("answer", json!({"context": "text"}), json!("text")),
         ("either", json!({"name": "text"}), json!("text")),
+        (
+            "exact",
+            parse(r#"{"sums": {"a": [1.10]}, "rate": 0.19, "more": {"b": 1.5}}"#),
+            json!("[{'a': [Decimal('1.10')]}, 0.19, {'b': 1.5}]"),
+        ),
+        ("shown", json!({"n": 3}), json!("[3, 5]")),
+        ("word", json!({"text": "user"}), json!("user")),
+        ("single", json!({"n": 3}), json!(3)),
         ("cached", json!({"n": 1}), json!(2)),
         ("counted", json!({"n": 2}), json!([0, 1])),
         ("streamed", json!({"n": 2}), json!([0, 1])),
@@ -178,7 +205,7 @@ fn signatures_as_people_write_them_are_called_as_they_expect() {
     }
     assert_eq!(gateway.skill("shop:stamped")["parameters"]["properties"]["at"], json!({"type": "number"}));
     says!(gateway.skill("shop:hook")["diagnostics"], "hidden-parameter", "`key`");
-    assert_eq!(statuses(&gateway).len(), 11, "{:?}", statuses(&gateway));
+    assert_eq!(statuses(&gateway).len(), 15, "{:?}", statuses(&gateway));
 }
 
 #[test]
@@ -195,6 +222,13 @@ fn the_return_type_is_the_output_and_a_declared_field_is_never_an_envelope() {
         class Mail(BaseModel):
             sender: str = Field(alias="from")
 
+        class User(BaseModel):
+            name: str
+        class StoredUser(User):
+            password: str
+
+        def user() -> User: return StoredUser(name="a", password="b")
+        def declined() -> User: return {"success": False, "error": "Declined."}
         def job(success: bool) -> Job: return {"success": success, "data": 1}
         def mail() -> Mail: return Mail(**{"from": "a"})
         def link() -> AnyUrl: return AnyUrl("https://a.example/")
@@ -210,6 +244,8 @@ fn the_return_type_is_the_output_and_a_declared_field_is_never_an_envelope() {
             json!({"success": success, "data": 1})
         );
     }
+    assert_eq!(gateway.run("shop:user").data(), json!({"name": "a"}));
+    says!(gateway.run("shop:declined").fails(200, "skill_error"), "Declined.");
     assert_eq!(gateway.run("shop:mail").data(), json!({"from": "a"}));
     assert_eq!(gateway.run("shop:link").data(), json!("https://a.example/"));
     assert_eq!(gateway.run("shop:money").data(), json!(1.5));
@@ -252,6 +288,7 @@ fn a_module_in_a_package_is_imported_once_and_an_installed_one_needs_no_file() {
         "app/src/shop/orders.py",
         "from .db import peek\nSEEN = []\ndef add(n: int):\n    SEEN.append(n)\n    return peek()",
     );
+    site.file("app/src/shop/types.py", "").file("app/src/shop/logging.py", "").file("app/random.py", "");
     site.file("app/skill.yaml", "from: {python: src/shop/orders.py}\nexpose: \"*\"");
     site.file("text.yaml", "from: {python: textwrap}\nreadonly: true\nexpose: [shorten, dedent]");
     let gateway = site.start();
@@ -276,4 +313,21 @@ fn new_wraps_an_existing_file_and_the_sample_passes_its_check() {
     has!(gateway.call("hotel:quote", stay.clone()).data(), {"total": "260.00", "departure": "2027-03-03"});
     let booking = gateway.key("k").call("hotel:book", json!({"guest": "Ada", "stay": stay})).data();
     has!(gateway.call("hotel:find_bookings", json!({"guest": "Ada"})).data(), [(booking)]);
+}
+
+#[test]
+#[ignore = "installs pydantic; run with `cargo test-system`"]
+fn strict_mode_never_makes_a_model_send_a_null_that_would_erase_a_field() {
+    let code = r#"
+        from typing import Optional
+        from pydantic import BaseModel
+        class Changes(BaseModel):
+            name: Optional[str] = None
+        def find(name: Optional[str] = None): pass
+        def page(limit: Optional[int] = 10): pass
+        def update(changes: Changes): pass
+    "#;
+    let tools = collection(&site(), READS, code).start().get("/tools?provider=openai&strict=true").ok();
+    let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+    assert_eq!(items(&tools["tools"])[..3].iter().map(is_strict).collect::<Vec<_>>(), [true, false, false], "{tools}");
 }

@@ -103,7 +103,9 @@ fn a_secret_that_is_read_at_import_reaches_no_schema_and_no_other_project() {
     let code = r#"
         import os
         KEY = os.environ["KEY"]
-        def length(key: str = KEY): return len(key)
+        IS_FIRST = KEY.startswith("first")
+        HOST = "a.example" if IS_FIRST else "b.example"
+        def length(key: str = KEY, is_first: bool = IS_FIRST, host: str = HOST): return [len(key), is_first, host]
         length.__doc__ = f"Uses {KEY}."
     "#;
     let site = site();
@@ -114,10 +116,10 @@ fn a_secret_that_is_read_at_import_reaches_no_schema_and_no_other_project() {
     let gateway = collection(site.closed(), "secrets: [KEY]\nexpose: \"*\"", code).start();
     let shown = gateway.skill("shop:length").to_string();
     assert!(shown.contains("Uses ***") && !shown.contains("-value"), "{shown}");
-    for (project, length) in [("a", 11), ("b", 16)] {
+    for (project, seen) in [("a", json!([11, true, "a.example"])), ("b", json!([16, false, "b.example"]))] {
         assert_eq!(
             gateway.caller(project, &format!("--role agent --project {project}")).run("shop:length").data(),
-            json!(length)
+            seen
         );
     }
 }
