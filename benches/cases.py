@@ -90,6 +90,10 @@ CASES = {
     "sqlite-write": on_sqlite(WRITE),
     "sqlite-entity": on_sqlite(ENTITY_WRITE),
     "sqlite-serial": on_sqlite(SERIAL_WRITE),
+    "member": replace(on_sqlite(READ), settings="A collection's member", skill="sums:add", against="sqlite-read"),
+    "async-member": replace(
+        WAITING_READ, settings="A collection's member", skill="sums:wait", against="async", target=None
+    ),
     "unguarded": replace(on_sqlite(READ), settings="No key, `sandbox.mode: off`", guards=False, against="sqlite-read"),
     "crowded": replace(on_sqlite(READ), settings="10,000 more skills", more_skills=10_000, against="sqlite-read"),
     "toolbox": Case(

@@ -60,6 +60,9 @@ def start(binary: Path, case: Case, directory: Path, database: Postgres | None) 
             yield Target(stack.enter_context(peers.fastmcp(directory)))
         else:
             write_skills(directory / "skills", upstream.url, case.more_skills)
+            # A collection makes the gateway install pydantic, so only its own cases have it.
+            if case.skill.startswith("sums:"):
+                shutil.copytree(HERE / "sums", directory / "skills/sums")
             yield stack.enter_context(skillgate(binary, case, directory, database))
 
 

@@ -47,7 +47,8 @@ class Schemas(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> Any:
         """pydantic's own pattern has look-aheads, which providers refuse, and rules out a result such as `1E+3`."""
         if self.mode == "serialization":
-            return {"type": "string"}
+            # The `sum` of no decimals is the integer 0.
+            return {"type": ["string", "integer"]}
         names = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
         bounds = {keyword: float(schema[name]) for name, keyword in names.items() if schema.get(name) is not None}
         return {"anyOf": [{"type": "number", **bounds}, {"type": "string", "pattern": DECIMAL_PATTERN}]}

@@ -233,6 +233,7 @@ fn the_return_type_is_the_output_and_a_declared_field_is_never_an_envelope() {
         def mail() -> Mail: return Mail(**{"from": "a"})
         def link() -> AnyUrl: return AnyUrl("https://a.example/")
         def money() -> Annotated[Decimal, PlainSerializer(float, return_type=float)]: return Decimal("1.5")
+        def total() -> Decimal: return sum([])
         def liar() -> int: return "one"
         def refused() -> dict[str, Any]: return {"success": False, "error": "No such order."}
         def pay() -> dict: return {"success": False, "error": "No answer.", "may_have_run": True}
@@ -249,6 +250,7 @@ fn the_return_type_is_the_output_and_a_declared_field_is_never_an_envelope() {
     assert_eq!(gateway.run("shop:mail").data(), json!({"from": "a"}));
     assert_eq!(gateway.run("shop:link").data(), json!("https://a.example/"));
     assert_eq!(gateway.run("shop:money").data(), json!(1.5));
+    assert_eq!(gateway.run("shop:total").data(), json!(0));
     assert_eq!(gateway.run("shop:liar").code(), "invalid_output");
     says!(gateway.run("shop:refused").fails(200, "skill_error"), "No such order.");
     has!(gateway.key("k").run("shop:pay")["error"], {"details": {"may_have_run": true}});

@@ -1,0 +1,3 @@
+from: {python: sums.py}
+expose:
+  "*": {readonly: true}
