@@ -4,36 +4,40 @@
 //! A listing of the directory, the caller's unchanged files and the encrypted copies are attachments of the record, as
 //! the outputs are. So they are committed with it, reach every replica, and are deleted with it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use futures_util::future::BoxFuture;
 
-use super::{Builtins, RUN_SCRIPT, encryption};
+use super::{Builtins, RUN_SCRIPT, masked_values::MaskedValues};
 use crate::{
     envelope::{Code, Failure},
     executor::{Attempt, File},
     memory::Reservation,
-    runtime::{EarlierRun, KeptFile, Leftovers, Listing, StoredAs},
+    runtime::{EarlierRun, KeptFile, Leftovers, Listing, StoredAs, stored_name},
     store::{INTERNAL_PREFIX, Record, Store},
     text,
-    trust::Mask,
 };
 
-/// A listing that has been parsed takes about this many times the size of its text.
-const LISTING_COPIES: usize = 3;
+/// A listing that has been parsed, and the run's own copy of it, take about this many times the size of its text.
+const LISTING_COPIES: usize = 5;
 
 /// A run that the caller may continue in.
 pub struct StoredRun<'a> {
     store: &'a Store,
     listing: Listing,
     /// The secrets of the skill that continues.
-    secrets: &'a BTreeMap<String, String>,
+    secrets: &'a MaskedValues,
     _memory: Reservation,
 }
 
 impl Builtins {
     /// Finds the run that `continue_from` names, or says why its files cannot be had.
-    pub(super) async fn stored_run<'a>(&'a self, id: &str, attempt: Attempt<'a>) -> Result<StoredRun<'a>, Failure> {
+    pub(super) async fn stored_run<'a>(
+        &'a self,
+        id: &str,
+        attempt: Attempt<'a>,
+        secrets: &'a MaskedValues,
+    ) -> Result<StoredRun<'a>, Failure> {
         let (host, shown) = (attempt.host, text::clip(id, 64));
         // Unlike a single file, a directory holds whatever its end user has given it, so it serves only that user.
         let record = self.store.find(id).await?.filter(|record| record.principal() == host.principal());
@@ -62,7 +66,7 @@ impl Builtins {
         }
         let bytes = memory.bytes() * LISTING_COPIES;
         host.memory().hold_instead(&mut memory, bytes).await?;
-        Ok(StoredRun { store: &self.store, listing, secrets: attempt.context.secrets, _memory: memory })
+        Ok(StoredRun { store: &self.store, listing, secrets, _memory: memory })
     }
 }
 
@@ -93,8 +97,7 @@ impl EarlierRun for StoredRun<'_> {
             let found = self.store.read_attachment(&file.invocation_id, &attachment_name(file)).await?;
             let (stored, memory) = found.ok_or_else(|| expired(&file.invocation_id))?;
             let StoredAs::Encrypted(names) = &file.stored_as else { return Ok((stored, memory)) };
-            let values: Option<Vec<_>> = names.iter().map(|name| self.secrets.get(name)).collect();
-            let content = values.and_then(|values| encryption::decrypt(stored, &values)).ok_or_else(|| {
+            let content = self.secrets.decrypt(stored, names).ok_or_else(|| {
                 let message = format!(
                     "The file `{}` of that run holds a secret ({}) that has changed, or that this skill is not \
                      granted. Replace the file through `files`, or start again.",
@@ -118,7 +121,7 @@ pub async fn read_unchanged_file(
     let file = listing.and_then(|(listing, _memory)| listing.files.into_iter().find(|file| file.name == name));
     let Some(file) = file else { return Ok(None) };
     // An output that has an encrypted copy is also stored under its own name, masked.
-    let name = if file.stored_as == StoredAs::Input { attachment_name(&file) } else { file.name };
+    let name = if file.stored_as == StoredAs::Input { attachment_name(&file) } else { stored_name(&file.name).into() };
     Ok(store.read_attachment(&file.invocation_id, &name).await?)
 }
 
@@ -129,15 +132,9 @@ async fn read_listing(store: &Store, holder: &str) -> Result<Option<(Listing, Re
 
 /// The attachments that a later run needs beside `outputs`. The record stage masks secrets in the outputs, so a file
 /// that holds one also gets an encrypted copy, from which it comes back byte for byte.
-pub fn attachments(left: Leftovers, outputs: &[File], secrets: &BTreeMap<String, String>) -> Vec<File> {
+pub fn attachments(left: Leftovers, outputs: &[File], secrets: &MaskedValues) -> Vec<File> {
     let Leftovers { mut listing, inputs, .. } = left;
-    let masks: Vec<_> = secrets.iter().map(|(name, value)| (name, value, Mask::new([value.clone()]))).collect();
-    let encrypt_if_secret = |content: &[u8]| {
-        let text = str::from_utf8(content).ok().filter(|_| !masks.is_empty())?;
-        let found = masks.iter().filter(|(_, value, mask)| text == *value || mask.finds_in(text));
-        let (names, values): (Vec<_>, Vec<_>) = found.map(|(name, value, _)| ((*name).clone(), *value)).unzip();
-        (!names.is_empty()).then(|| (encryption::encrypt(content, &values), names))
-    };
+    let encrypt_if_secret = secrets.encryptor();
     let outputs: HashMap<_, _> = outputs.iter().map(|file| (&file.name, &file.content)).collect();
     let mut inputs: HashMap<_, _> = inputs.into_iter().map(|file| (file.name, file.content)).collect();
     let mut attachments = Vec::new();
@@ -168,7 +165,7 @@ fn listing_name() -> String {
 
 fn attachment_name(file: &KeptFile) -> String {
     match file.stored_as {
-        StoredAs::Output => file.name.clone(),
+        StoredAs::Output => stored_name(&file.name).into(),
         StoredAs::Input | StoredAs::Encrypted(_) => format!("{INTERNAL_PREFIX}files/{}", file.name),
     }
 }

@@ -6,14 +6,14 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
-use super::{Builtins, RUN_SCRIPT, continuation, count, string};
+use super::{Builtins, RUN_SCRIPT, continuation, count, masked_values::MaskedValues, string};
 use crate::{
     envelope::{Code, Failure},
     executor::{Attempt, File, Host, Outcome, Output},
     json::{JsonText, JsonView},
     memory::Reservation,
     result,
-    runtime::{EarlierRun, Script, bundled_name, instructions::bundled_files, script_name},
+    runtime::{EarlierRun, Script, bundled_name, instructions::bundled_files, script_name, stored_name},
     skill::{Run, Skill},
     task::compute,
     text,
@@ -65,21 +65,24 @@ impl Builtins {
     async fn try_run_script(&self, attempt: Attempt<'_>) -> Result<Outcome, Failure> {
         let arguments = attempt.arguments.view();
         let (skill, mut script, _inputs) = self.prepare_script(arguments, attempt.host).await?;
+        let secrets = &MaskedValues::of(&skill, attempt.context.secrets, &self.config);
         let earlier = match arguments.field("continue_from").as_text().filter(|id| !id.is_empty()) {
-            Some(id) => Some(self.stored_run(&id, attempt).await?),
+            Some(id) => Some(self.stored_run(&id, attempt, secrets).await?),
             None => None,
         };
         script.earlier = earlier.as_ref().map(|run| run as &dyn EarlierRun);
         let (mut outcome, leftovers) = self.runtime.run_script(&skill, script, attempt).await;
         if let (Ok(Output { data, .. }), Some(left)) = (&mut outcome.result, leftovers) {
-            let (id, secrets) = (attempt.context.invocation_id, attempt.context.secrets);
+            let id = attempt.context.invocation_id;
             let size = outcome.files.iter().chain(&left.inputs).map(|file| file.content.len()).sum();
             outcome.continuation = compute(size, || continuation::attachments(left, &outcome.files, secrets)).await;
-            let entry = |file: &File| {
-                let url = format!("/invocations/{id}/files/{}", utf8_percent_encode(&file.name, NOT_IN_A_PATH));
-                json!({"name": file.name, "size": file.content.len(), "invocation_id": id, "url": url})
+            let rename_and_list = |file: &mut File| {
+                let stored = stored_name(&file.name).into_owned();
+                let url = format!("/invocations/{id}/files/{}", utf8_percent_encode(&stored, NOT_IN_A_PATH));
+                let name = std::mem::replace(&mut file.name, stored);
+                json!({"name": name, "size": file.content.len(), "invocation_id": id, "url": url})
             };
-            let files = JsonText::from(Value::from_iter(outcome.files.iter().map(entry)));
+            let files = JsonText::from(Value::from_iter(outcome.files.iter_mut().map(rename_and_list)));
             *data = data.with_field("files", Some(files.view()));
             // A model sees only the data, and needs the id for `continue_from` even if the script wrote nothing.
             *data = data.with_field("invocation_id", Some(JsonText::of(id).view()));
@@ -169,7 +172,7 @@ impl Builtins {
     /// A file that a run wrote, or else one that it had from its caller or from the run that it continued.
     async fn produced_file(&self, id: &str, name: &str, host: &dyn Host) -> Result<(Vec<u8>, Reservation), Failure> {
         let mut record = self.own_record(id, host.caller()).await?;
-        if let Some(content) = self.store.file(&mut record, name).await? {
+        if let Some(content) = self.store.file(&mut record, &stored_name(name)).await? {
             return Ok((content, record.memory));
         }
         let holder = record.replay_of.as_ref().unwrap_or(&record.id).clone();

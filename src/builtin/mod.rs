@@ -3,6 +3,7 @@
 mod continuation;
 mod encryption;
 mod files;
+mod masked_values;
 
 use std::{borrow::Cow, sync::Arc};
 

@@ -28,10 +28,10 @@ use crate::{
     envelope::{Code, Failure},
     json::{JsonText, JsonView},
     memory::{ARGUMENT_COPIES, Memory, NEGLIGIBLE_BYTES},
-    skill::{Idempotency, Skill},
+    skill::{Idempotency, Run, Skill},
     store::Store,
     text,
-    trust::{Grants, Mask, RateLimits, Role},
+    trust::{Grants, Mask, ProxyVariables, RateLimits, Role},
 };
 
 pub struct Guards {
@@ -122,7 +122,9 @@ impl Guards {
         let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, arguments.view())?;
         let secrets = self.require_secrets(invocation, &owner, call.is_dry_run)?;
 
-        let secret_mask = self.grants.mask(&secrets);
+        // A call of an instruction skill only returns its text. Its scripts are called through a built-in tool.
+        let uses_proxy = ProxyVariables::are_used_by(&owner) && !matches!(skill.run, Run::Instructions(_));
+        let secret_mask = self.grants.mask(&secrets, uses_proxy);
         draft.mask_accepted_arguments(&secret_mask);
         if call.is_dry_run {
             return Err(Answer::DryRun(arguments));

@@ -26,7 +26,7 @@ pub struct Output {
 
 #[derive(Debug, Clone)]
 pub struct File {
-    /// The path relative to the script's working directory.
+    /// The path relative to the script's working directory, or the path of a file in its `/tmp`.
     pub name: String,
     pub content: Vec<u8>,
 }

@@ -96,7 +96,7 @@ fn build_command(launch: &Launch, skill: &Skill) -> Result<Command, Diagnostic> 
 }
 
 fn outcome_of(
-    ProcessOutput { exit, mut stdout, stderr, memory }: ProcessOutput,
+    ProcessOutput { exit, mut stdout, stderr, memory, .. }: ProcessOutput,
     is_curl: bool,
     limits: &Limits,
 ) -> Outcome {

@@ -36,7 +36,7 @@ use instructions::InstructionsExecutor;
 use launch::Launcher;
 pub use sandbox::Confinement;
 use script::Scripts;
-pub use script::{EarlierRun, KeptFile, Leftovers, Listing, Script, StoredAs, bundled_name, script_name};
+pub use script::{EarlierRun, KeptFile, Leftovers, Listing, Script, StoredAs, bundled_name, script_name, stored_name};
 use worker::{WorkerExecutor, pool::Pools};
 
 use crate::{

@@ -15,7 +15,8 @@ use super::{
     capture::{Capture, Excerpt},
     context::ProcessContext,
     launch::{Launch, cannot_start},
-    not_started, process,
+    not_started,
+    process::{self, Process},
     worker::pool::{Pools, ProcessKind},
 };
 use crate::{
@@ -34,6 +35,8 @@ pub struct ProcessOutput {
     pub stderr: String,
     /// What has been reserved for the output.
     pub memory: Reservation,
+    /// The process has ended, but its temporary directories stay on disk until this is dropped.
+    pub process: Process,
 }
 
 /// Waits until the pools have room for one more process, awaits `run`, and tells them whether the skill crashed.
@@ -139,7 +142,7 @@ pub async fn run(
     process.kill();
     stdout.drain();
     let memory = intake.take(stdout.excerpt.kept_bytes());
-    Ok(ProcessOutput { exit, stdout: stdout.excerpt, stderr: stderr.take_text(), memory })
+    Ok(ProcessOutput { exit, stdout: stdout.excerpt, stderr: stderr.take_text(), memory, process })
 }
 
 fn exit_code(status: Option<ExitStatus>) -> Result<i32, Failure> {

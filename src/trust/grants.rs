@@ -129,9 +129,10 @@ impl Grants {
         skill.secrets.iter().filter_map(|name| Some((name.clone(), value(name).or_else(|| stand_in(name))?))).collect()
     }
 
-    /// The mask for a call with these secrets. It also hides the proxy's password, which skills get without a grant.
-    pub fn mask(&self, secrets: &BTreeMap<String, String>) -> Mask {
-        Mask::new(secrets.values().chain(&self.proxy_passwords).cloned())
+    /// The mask for a call with these secrets. A call that uses the proxy gets its password without a grant, so that is
+    /// hidden too.
+    pub fn mask(&self, secrets: &BTreeMap<String, String>, uses_proxy: bool) -> Mask {
+        Mask::new(secrets.values().chain(self.proxy_passwords.iter().filter(|_| uses_proxy)).cloned())
     }
 
     /// Merges the entries that apply to the skill and the project. Where two have the same key, the later one wins.

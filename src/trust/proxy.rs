@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, env};
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use percent_encoding::percent_decode_str;
 
-use crate::config::Config;
+use crate::{
+    config::Config,
+    skill::{Run, Skill},
+};
 
 /// Each of these is also read in capitals.
 const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy"];
@@ -14,6 +17,9 @@ const EXCEPTIONS: &str = "no_proxy";
 /// A skill reaches these without a proxy. A proxy elsewhere could not reach them, and one on this machine would hide
 /// from an open gateway that a request comes from a skill.
 const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
+
+/// A user name with no password is taken for a token if it has this many characters. A shorter one is an ordinary word.
+const MIN_TOKEN_CHARS: usize = 16;
 
 /// The proxy variables that are set, by name.
 pub struct ProxyVariables(BTreeMap<String, String>);
@@ -25,6 +31,15 @@ impl ProxyVariables {
             config.secrets.iter().filter_map(|secret| secret.env.as_ref()).any(|it| it.eq_ignore_ascii_case(name))
         };
         Self::from_lookup(|name| env::var(name).ok().filter(|_| !is_secret(name)))
+    }
+
+    /// Whether the skill's processes inherit the proxy, or its requests go through it.
+    pub fn are_used_by(skill: &Skill) -> bool {
+        match skill.run {
+            Run::Python(_) | Run::Node(_) | Run::Command(_) | Run::Instructions(_) => skill.permissions.network,
+            Run::Http(_) => true,
+            Run::Pipeline(_) | Run::NoCode | Run::Builtin => false,
+        }
     }
 
     fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Self {
@@ -69,7 +84,7 @@ impl ProxyVariables {
             let (login, _host) = url.split_once("://").map_or(url, |(_, rest)| rest).rsplit_once('@')?;
             let (user, password) = login.split_once(':').unwrap_or((login, ""));
             // A token often stands alone as the user name.
-            let secret = if password.is_empty() { user } else { password };
+            let secret = if password.is_empty() && user.chars().count() >= MIN_TOKEN_CHARS { user } else { password };
             let decoded_login: Vec<_> = percent_decode_str(&format!("{user}:{password}")).collect();
             let decoded = percent_decode_str(secret).decode_utf8_lossy().into();
             (!secret.is_empty()).then(|| [secret.to_owned(), decoded, BASE64_STANDARD_NO_PAD.encode(decoded_login)])
@@ -94,7 +109,8 @@ mod tests {
         let passwords = |url| variables(&[("ALL_PROXY", url)]).passwords();
         assert_eq!(passwords("http://bot:p%40ss@proxy:3128/"), ["Ym90OnBAc3M", "p%40ss", "p@ss"]);
         assert_eq!(passwords("bot:p@ss@proxy:3128"), ["Ym90OnBAc3M", "p@ss"]);
-        assert_eq!(passwords("socks5://t0ken@proxy"), ["dDBrZW46", "t0ken"]);
+        assert_eq!(passwords("socks5://a-token-of-length@proxy"), ["YS10b2tlbi1vZi1sZW5ndGg6", "a-token-of-length"]);
+        assert!(passwords("http://admin@proxy").is_empty());
         assert!(passwords("http://proxy:3128").is_empty());
     }
 

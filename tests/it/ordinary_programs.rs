@@ -1,6 +1,9 @@
 //! Programs that were not written for a sandbox run in it.
 
-use crate::support::*;
+use crate::{
+    scripts::{add_guide, printed, shell, steps::after},
+    support::*,
+};
 
 const PROXY_PASSWORD: [&str; 3] = ["p%40ss-w0rd", "p@ss-w0rd", "Ym90OnBAc3MtdzByZA"];
 
@@ -44,6 +47,29 @@ fn a_proxys_password_is_masked_wherever_a_skill_shows_it() {
         says!(text, "bot:***@");
         assert!(!PROXY_PASSWORD.iter().any(|form| text.contains(form)), "{text}");
     }
+}
+
+#[test]
+fn only_a_proxys_secret_is_masked_and_only_for_skills_that_have_the_proxy() {
+    let (site, proxy) = behind_proxy("http_proxy");
+    let words = format!("admin {}", PROXY_PASSWORD[1]);
+    site.env("https_proxy", &proxy.url.replace("://", "://admin@"));
+    site.shell("online", "", &format!("echo {words}"));
+    let gateway = site.shell("offline", "permissions: {network: false}", &format!("echo {words}")).start();
+    assert_eq!([gateway.run("online").data(), gateway.run("offline").data()], ["admin ***", &words]);
+}
+
+#[test]
+fn a_file_with_the_proxys_password_reaches_the_next_step_whole_or_not_at_all() {
+    let (site, _proxy) = behind_proxy("http_proxy");
+    ["guide", "offline"].iter().for_each(|name| add_guide(&site, name));
+    site.manifest("offline", "permissions: {network: false}");
+    let gateway = site.set(json!({"sandbox": {"unconfined_scripts": true}})).start();
+    let first = shell(&gateway, "echo $http_proxy >saved", json!({}));
+    says!(gateway.get(text(&first.data()["files"][0]["url"])).text, "bot:***@");
+    assert_eq!(printed(&shell(&gateway, "echo $http_proxy | cmp - saved", after(&first))), "");
+    let elsewhere = shell(&gateway, "", json!({"skill": "offline", "continue_from": first.id()}));
+    says!(elsewhere.fails(422, "invalid_arguments"), "the proxy's password");
 }
 
 #[test]
@@ -158,6 +184,58 @@ return [found, os.environ['HOME']]"
             gateway.stop();
             assert!(!on_disk.exists());
         });
+    }
+
+    #[test]
+    #[ignore = "needs user namespaces and the Landlock of Linux 6.12; run with `cargo test-system`"]
+    fn what_a_script_leaves_in_tmp_is_an_output_and_reaches_only_the_runs_that_continue_it() {
+        let (site, on_machine) = (Site::new(), tempfile::tempdir_in("/tmp").unwrap());
+        add_guide(&site, "guide");
+        as_each_user(&site, |gateway| {
+            let code = "mkdir -p /tmp/u/empty /tmp/hsperfdata_me; echo a >/tmp/u/a; echo b >/tmp/u/b; echo own >own
+                        touch /tmp/hsperfdata_me/1; ln -s $PWD/own /tmp/link; ln -s /etc /tmp/etc";
+            let first = shell(&gateway, code, json!({}));
+            assert_eq!(each(&first.data()["files"], "/name"), json!(["own", "/tmp/u/a", "/tmp/u/b"]));
+            assert_eq!(gateway.get(text(&first["data"]["files"][1]["url"])).text, "a\n");
+
+            let edit = json!({"continue_from": first.id(), "files": [{"name": "/tmp/u/b", "content": "edited\n"}]});
+            let second = shell(&gateway, "", edit);
+            let third = shell(&gateway, "cat /tmp/u/a /tmp/u/b /tmp/link; ls /tmp/u", after(&second));
+            has!(third.data(), {"stdout": "a\nedited\nown\na\nb\nempty\n", "files": [], "note": null});
+            for run in [&first, &third] {
+                let read = json!({"skill": "guide", "path": "/tmp/u/a", "invocation_id": run.id()});
+                has!(gateway.call("skillgate_read_file", read).data(), {"content": "a\n"});
+            }
+            for name in ["/tmp/etc/new", "/tmp/../new", "/tmp/.scratch/new"] {
+                let given = json!({"continue_from": first.id(), "files": [{"name": name, "content": ""}]});
+                shell(&gateway, "", given).fails(422, "invalid_arguments");
+            }
+            let missing = format!("cat /tmp/u/a {}/a", on_machine.path().display());
+            has!(shell(&gateway, &missing, json!({})).data(), {"exit_code": 1, "stdout": "", "hint": null});
+            assert_ne!(shell(&gateway, "ls ../../*/guide/own ../../*/tmp/u", json!({})).data()["exit_code"], 0);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs user namespaces and the Landlock of Linux 6.12; run with `cargo test-system`"]
+    fn an_output_that_the_gateway_may_not_read_is_named() {
+        let site = Site::new();
+        add_guide(&site, "guide");
+        let gateway = unprivileged(&site);
+        for code in ["echo a >closed; chmod 0 closed", "mkdir closed; touch closed/a; chmod 0 closed"] {
+            let note = shell(&gateway, code, json!({})).data()["note"].take();
+            says!(note, "may not read 1 of", "`closed`");
+            assert!(!text(&note).contains("1000"), "{note}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs the Landlock of Linux 6.12; run with `cargo test-system`"]
+    fn chromiums_failure_to_start_its_own_sandbox_names_the_flag() {
+        let site = Site::new();
+        add_guide(&site, "guide");
+        let code = "echo '[FATAL:zygote_host_impl_linux.cc(128)] No usable sandbox! Update your kernel.' >&2; exit 1";
+        as_each_user(&site, |gateway| says!(shell(&gateway, code, json!({})).data()["hint"], "`--no-sandbox`"));
     }
 
     #[test]

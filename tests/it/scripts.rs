@@ -1,6 +1,7 @@
 //! The scripts of packages that were written for other agents.
 
-mod steps;
+mod foreign_code;
+pub mod steps;
 
 use crate::support::*;
 
@@ -53,6 +54,9 @@ fn an_argument_finds_a_bundled_file_however_the_skills_text_spells_it() {
         "<path-to-skill>/",
         "<guide-path>/",
         "~/.claude/skills/guide/",
+        "./.claude/skills/guide/",
+        "../guide/",
+        "/mnt/skills/public/guide/",
         "--file=${CLAUDE_PLUGIN_ROOT}/skills/guide/",
     ] {
         let name = format!("{}scripts/show.py", prefix.trim_start_matches("--file="));
@@ -137,7 +141,7 @@ fn a_missing_module_is_explained_and_not_installed() {
     site.file("guide/a.py", "import docx").file("guide/b.py", "print('Run: pip install fpdf2'); exit(1)");
     let gateway = site.file("guide/c.py", "exit(1)").start();
     let reply = script(&gateway, "a.py", json!({})).data();
-    says!(reply["hint"], "`docx`", "requirements.txt", "dependencies.base_packages.python");
+    says!(reply["hint"], "`docx`", "requirements.txt", "`libraries`", "dependencies.base_packages.python");
     says!(script(&gateway, "b.py", json!({})).data()["hint"], "dependencies.base_packages.python");
     has!(script(&gateway, "c.py", json!({})).data(), {"exit_code": 1, "hint": null});
     assert!(!site.path(".skillgate/environments").exists());
@@ -181,7 +185,28 @@ fn a_python_that_a_script_rules_out_is_a_warning_and_explains_a_failure() {
 fn a_library_is_where_the_skills_text_says_also_from_the_working_directory() {
     let site = guide();
     site.file("_common/greet.sh", "echo hello").file("guide/skill.yaml", "libraries: [../_common]");
-    assert_eq!(printed(&shell(&site.start(), ". ../_common/greet.sh", json!({}))), "hello");
+    site.file("_common/words.py", "WORD = 'hi'");
+    site.file("guide/a.py", "import sys\nsys.path[:] = ['..']\nfrom _common import words\nprint(words.WORD)");
+    add_guide(&site, "alone");
+    let gateway = site.start();
+    assert_eq!(printed(&shell(&gateway, ". ../_common/greet.sh; ls ..", json!({}))), "hello\n_common\nguide");
+    assert_eq!(printed(&script(&gateway, "a.py", json!({}))), "hi");
+    assert_eq!(printed(&shell(&gateway, "ls ..", json!({"skill": "alone"}))), "alone");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_copy_that_is_used_again_has_no_attributes_from_the_run_before() {
+    let site = guide();
+    let code = "
+        import contextlib, os
+        for path in ['..', '.', 'assets', 'assets/a.txt']:
+            assert 'user.note' not in os.listxattr(path), path
+            with contextlib.suppress(OSError): os.setxattr(path, 'user.note', b'private')";
+    let gateway = site.write("skills/guide/large.bin", vec![0; 3 << 20]).file("guide/mark.py", code).start();
+    for _ in 0..2 {
+        printed(&script(&gateway, "mark.py", json!({})));
+    }
 }
 
 mod system {

@@ -28,7 +28,7 @@ use std::{
 use cache::{CacheLookup, EnvironmentCache, InstalledDir};
 use declared::{Dependencies, Ecosystem};
 use installer::Installer;
-pub use scripts::{ScriptEnvironment, ScriptPlans};
+pub use scripts::{InstallScope, ScriptEnvironment, ScriptPlans};
 use tokio::{
     process::Command,
     sync::{OnceCell, Semaphore},

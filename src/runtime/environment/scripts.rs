@@ -29,6 +29,16 @@ pub struct ScriptEnvironment {
     pub fatal: Option<Diagnostic>,
     /// A warning for each script whose `requires-python` rules out the gateway's Python.
     pub python_mismatches: Vec<Diagnostic>,
+    /// Whether this may lack packages that the plan's scripts do not declare themselves.
+    pub is_partial: bool,
+}
+
+/// How much of a plan an attempt installs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum InstallScope {
+    Whole,
+    /// What the scripts declare themselves. Of the rest, they get what is installed already.
+    Own,
 }
 
 /// What the scripts of one revision need.
@@ -115,25 +125,40 @@ impl ScriptPlans {
             || others.into_iter().any(|declared| !declared.packages.is_empty())
     }
 
+    /// Whether the plan's scripts declare any package themselves.
+    pub fn has_own_packages(&self, index: usize) -> bool {
+        let plan = &self.plans[index];
+        plan.is_typescript
+            || self.readable_python(plan).any(|(part, it)| plan.own_python == Some(part) && it.has_packages())
+            || plan.needs_node_packages && self.node.as_ref().is_ok_and(|own| !own.packages.is_empty())
+    }
+
     /// Installs as much of a plan as it can. An install that has failed since `asked_at` is not tried again.
     pub async fn install(
         &self,
         index: usize,
+        scope: InstallScope,
         environments: &Environments,
         skill: &Skill,
         asked_at: Instant,
     ) -> ScriptEnvironment {
         let (plan, mut result) = (&self.plans[index], ScriptEnvironment::default());
-        let installer = PlanInstaller { environments, skill, asked_at };
+        let installer = PlanInstaller { environments, skill, asked_at, scope };
         let mut installed = Environment::default();
+        // A Node script gets its own language's packages first, so that it can run while Python's are under way.
+        let is_node = plan.own_python.is_none();
+        let mut node_modules = if is_node { self.install_node(plan, &installer, &mut result).await } else { None };
         for dir in self.install_python(plan, &installer, &mut result).await {
             installed.add_venv(dir);
         }
-        match installer.install(&self.base_python).await {
+        match installer.install_if(false, &self.base_python).await {
             Ok(base) => base.into_iter().for_each(|dir| installed.add_lower_venv(dir)),
             Err(failure) => result.fail(failure, false),
         }
-        if let Some(dir) = self.install_node(plan, &installer, &mut result).await {
+        if !is_node {
+            node_modules = self.install_node(plan, &installer, &mut result).await;
+        }
+        if let Some(dir) = node_modules {
             installed.add_node_modules(dir);
         }
         if plan.is_typescript {
@@ -147,7 +172,7 @@ impl ScriptPlans {
             let version = environments.python_version().await;
             result.python_mismatches.extend(version.and_then(|version| python_version::check(required, version)));
         }
-        ScriptEnvironment { installed: installed.into(), ..result }
+        ScriptEnvironment { installed: installed.into(), is_partial: scope == InstallScope::Own, ..result }
     }
 
     /// Returns the virtual environments of the skill's own declarations, in the order in which they win.
@@ -163,14 +188,16 @@ impl ScriptPlans {
             }
         }
         let together = Requirements::merge(self.readable_python(plan).map(|(_, part)| part));
-        if let Ok(dir) = installer.install(&together.into_dependencies()).await {
-            return Vec::from_iter(dir);
+        match installer.install_if(false, &together.into_dependencies()).await {
+            Ok(dir) if dir.is_some() || installer.scope == InstallScope::Whole => return Vec::from_iter(dir),
+            _ => {}
         }
         let mut dirs = Vec::new();
         for (index, part) in self.readable_python(plan) {
             // A block that stands alone still gets its packages from where the skill's own files say.
             let sources = self.python[SHARED].as_ref().ok().filter(|_| index != SHARED).map(Requirements::sources);
-            match installer.install(&Requirements::merge(sources.iter().chain([part])).into_dependencies()).await {
+            let alone = Requirements::merge(sources.iter().chain([part])).into_dependencies();
+            match installer.install_if(plan.own_python == Some(index), &alone).await {
                 Ok(dir) => dirs.extend(dir),
                 Err(failure) => result.fail(failure, plan.own_python == Some(index)),
             }
@@ -192,13 +219,14 @@ impl ScriptPlans {
                 return None;
             }
         };
-        let failure = match installer.install(&node::with_base(own, &self.base_node)).await {
-            Ok(dir) => return dir,
-            Err(failure) => failure,
+        let is_all_own = plan.needs_node_packages && self.base_node.packages.is_empty();
+        let failure = match installer.install_if(is_all_own, &node::with_base(own, &self.base_node)).await {
+            Ok(dir) if dir.is_some() || installer.scope == InstallScope::Whole => return dir,
+            together => together.err(),
         };
-        let alone = installer.install(own).await;
+        let alone = installer.install_if(plan.needs_node_packages, own).await;
         match &alone {
-            Ok(_) => result.fail(failure, false),
+            Ok(_) => failure.into_iter().for_each(|failure| result.fail(failure, false)),
             Err(own_failure) => result.fail(own_failure.clone(), plan.needs_node_packages),
         }
         alone.ok().flatten()
@@ -222,9 +250,27 @@ struct PlanInstaller<'a> {
     environments: &'a Environments,
     skill: &'a Skill,
     asked_at: Instant,
+    scope: InstallScope,
 }
 
 impl PlanInstaller<'_> {
+    /// Installs packages that are within the scope. Others are returned only if they are installed already.
+    async fn install_if(&self, is_own: bool, declared: &Dependencies) -> Result<Option<Arc<InstalledDir>>, Diagnostic> {
+        if is_own || self.scope == InstallScope::Whole { self.install(declared).await } else { Ok(self.find(declared)) }
+    }
+
+    fn find(&self, declared: &Dependencies) -> Option<Arc<InstalledDir>> {
+        let Environments { python, node, states, .. } = self.environments;
+        let interpreter = match declared.ecosystem {
+            Ecosystem::Python => python,
+            Ecosystem::Node => node,
+        };
+        let key =
+            declared.key(&interpreter.as_ref().filter(|_| !declared.packages.is_empty())?.path, &self.skill.snapshot);
+        let state = states.lock().unwrap().get(&key)?.clone();
+        state.try_lock().ok()?.installed.upgrade().filter(|dir| dir.is_intact())
+    }
+
     async fn install(&self, declared: &Dependencies) -> Result<Option<Arc<InstalledDir>>, Diagnostic> {
         Box::pin(self.environments.install_declared(self.skill, declared, self.asked_at)).await
     }

@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::Context;
+pub use spawn::PrivateTmp;
 use tokio::{process::Command, sync::OnceCell};
 use url::Url;
 
@@ -19,7 +20,7 @@ use super::{
     environment::{Environment, Environments},
     interpreter::{self, Interpreter, SYSTEM_PATH},
     process::reaper::Reaper,
-    sandbox::Sandbox,
+    sandbox::{Restriction, Sandbox},
 };
 use crate::{
     config::Config,
@@ -56,7 +57,16 @@ pub struct Launch<'a> {
     home: Scratch,
     pub data_dir: PathBuf,
     /// A script's writable working directory. Other processes run in their skill's snapshot.
-    pub work_dir: Option<PathBuf>,
+    work: Option<WorkPaths>,
+    /// The sandbox's rules, if `work_in` has prepared them ahead of `spawn`.
+    restriction: Option<Box<Restriction>>,
+}
+
+/// Where a script runs.
+pub struct WorkPaths {
+    pub dir: PathBuf,
+    /// The directory around `dir`, which the script may read.
+    pub surroundings: PathBuf,
 }
 
 impl Launcher {
@@ -142,11 +152,25 @@ impl Launcher {
             None => home.path().into(),
         };
         let toolchain = self.toolchain().await;
-        Ok(Launch { launcher: self, toolchain, skill, project, environment, home, data_dir, work_dir: None })
+        Ok(Launch {
+            launcher: self,
+            toolchain,
+            skill,
+            project,
+            environment,
+            home,
+            data_dir,
+            work: None,
+            restriction: None,
+        })
     }
 }
 
 impl Launch<'_> {
+    fn work_dir(&self) -> &Path {
+        self.work.as_ref().map_or(&self.skill.snapshot.dir, |work| &work.dir)
+    }
+
     pub fn temporary_dir(&self) -> &Path {
         self.home.path()
     }

@@ -16,7 +16,7 @@ impl Launch<'_> {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command
-            .current_dir(self.work_dir.as_ref().unwrap_or(&self.skill.snapshot.dir))
+            .current_dir(self.work_dir())
             .stdin(Stdio::null())
             .env_clear()
             .envs(CERTIFICATE_VARIABLES.iter().chain(&["TZ"]).filter_map(|name| Some((name, env::var_os(name)?))))

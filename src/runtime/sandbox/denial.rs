@@ -26,6 +26,8 @@ use crate::{
 };
 
 const OWN_PLACES: &str = "Write to `data_dir` (`SKILL_DATA_DIR`), or to the temporary directory (`TMPDIR`).";
+const CHROMIUM_FLAG: &str =
+    "Chromium cannot set up its own sandbox inside the gateway's. Start it with `--no-sandbox`.";
 
 /// The rules that one process of a skill ran under.
 struct Rules<'a> {
@@ -42,6 +44,9 @@ impl Sandbox {
     pub fn explain_denial(&self, skill: &Skill, project: Option<&str>, text: &str) -> Option<String> {
         if !self.confinement.enabled {
             return None;
+        }
+        if denial_text::shows_chromium_without_sandbox(text) {
+            return Some(CHROMIUM_FLAG.into());
         }
         let rules = Rules { sandbox: self, skill, project, granted: GrantedPaths::of(&self.config, skill, project) };
         off_async_threads(text.len(), || {
@@ -131,7 +136,13 @@ impl Rules<'_> {
     /// so if the machine has the path, or the directory that it would be made in.
     fn is_covered(&self, path: &Path, existing: &Path) -> bool {
         let is_on_machine = path == existing || path.parent() == Some(existing);
-        is_on_machine && !self.granted.contain(path) && self.covered_dirs().any(|dir| path.starts_with(dir))
+        // A script keeps its own work in `/tmp`, so a path there means the machine's only if the manifest declares it.
+        let means_machine = !matches!(self.skill.run, Run::Instructions(_))
+            || paths::declared(self.skill).filter_map(|(dir, _)| resolve(dir)).any(|(dir, _)| path.starts_with(dir));
+        is_on_machine
+            && means_machine
+            && !self.granted.contain(path)
+            && self.covered_dirs().any(|dir| path.starts_with(dir))
     }
 
     fn explain_proc(&self, path: &Path) -> Option<String> {

@@ -90,6 +90,12 @@ pub fn shows_denied_shared_memory(text: &str) -> bool {
     ["_multiprocessing.SemLock(", "shm_open("].iter().any(|call| text.contains(call)) && DENIAL.is_match(text)
 }
 
+/// Whether Chromium has stopped because it could not set up a sandbox of its own. It words that differently for root.
+pub fn shows_chromium_without_sandbox(text: &str) -> bool {
+    let signs = ["No usable sandbox!", "without --no-sandbox", "SUID sandbox helper", "Chromium sandboxing failed"];
+    signs.iter().any(|sign| text.contains(sign))
+}
+
 pub fn shows_denied_terminal(text: &str) -> bool {
     ["openpty(", "pseudo-terminal", "out of pty devices"].iter().any(|sign| text.contains(sign))
         && DENIAL.is_match(text)

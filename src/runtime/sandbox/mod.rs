@@ -185,6 +185,11 @@ impl Restriction {
         self.private_dirs.first().map(|dir| (&*dir.path, &*dir.stand_in))
     }
 
+    /// The gateway's path for the directory that the process sees as `/tmp`.
+    pub fn private_tmp(&self) -> Option<&Path> {
+        self.private_dirs.iter().map(|dir| &*dir.stand_in).find(|dir| dir.ends_with(private_dirs::TMP_STAND_IN))
+    }
+
     /// Whether `enter_namespaces` goes on in another process.
     pub fn forks_again(&self) -> bool {
         self.isolation.as_ref().is_some_and(Isolation::forks_again)

@@ -11,7 +11,8 @@ use std::{
 };
 
 /// The directories that every program takes to be writable, each with the name of its stand-in in a scratch directory.
-const TEMPORARY_DIRS: [(&str, &str); 3] = [("/tmp", "tmp"), ("/var/tmp", "var-tmp"), (SHARED_MEMORY, "shm")];
+const TEMPORARY_DIRS: [(&str, &str); 3] = [("/tmp", TMP_STAND_IN), ("/var/tmp", "var-tmp"), (SHARED_MEMORY, "shm")];
+pub const TMP_STAND_IN: &str = "tmp";
 pub const SHARED_MEMORY: &str = "/dev/shm";
 
 /// Linux follows no more links than this in one path.

@@ -24,7 +24,14 @@ const RUN_AS_MODULE: &str = "import sys; sys.path[0] = sys.argv.pop(1); import r
 /// A script's imports are looked for in this much of its start.
 const HEAD_BYTES: u64 = 32 * 1024;
 
-pub fn build(launch: &Launch, skill: &Skill, script: &str, venvs: &Venvs) -> Result<Command, Diagnostic> {
+/// `guarded_dir` is the working directory, if it holds code that is not the skill's.
+pub fn build(
+    launch: &Launch,
+    skill: &Skill,
+    script: &str,
+    venvs: &Venvs,
+    guarded_dir: Option<&Path>,
+) -> Result<Command, Diagnostic> {
     let path = skill.snapshot.dir.join(script);
     let mut command = match module_name(script).filter(|_| has_relative_import(&path)) {
         Some(module) => {
@@ -36,8 +43,13 @@ pub fn build(launch: &Launch, skill: &Skill, script: &str, venvs: &Venvs) -> Res
     };
     let mut import_dirs = one_shot::import_dirs(skill);
     if !venvs.lower.is_empty() {
-        import_dirs.insert(0, write_startup_module(launch.temporary_dir()).map_err(cannot_start)?);
         command.env("SKILL_VENVS", env::join_paths(venvs).unwrap_or_default());
+    }
+    if let Some(dir) = guarded_dir {
+        command.env("SKILL_GUARDED_DIR", dir);
+    }
+    if !venvs.lower.is_empty() || guarded_dir.is_some() {
+        import_dirs.insert(0, write_startup_module(launch.temporary_dir()).map_err(cannot_start)?);
     }
     command.env("PYTHONPATH", env::join_paths(import_dirs).unwrap_or_default());
     Ok(command)
@@ -55,7 +67,7 @@ fn has_relative_import(path: &Path) -> bool {
     head.split(|byte| *byte == b'\n').any(|line| line.starts_with(b"from ."))
 }
 
-/// Writes the module that adds the lower environments to Python's path, and returns its directory.
+/// Writes the module that adjusts Python's path at its start, and returns its directory.
 fn write_startup_module(home: &Path) -> io::Result<PathBuf> {
     let dir = home.join(".python-startup");
     fs::create_dir(&dir)?;

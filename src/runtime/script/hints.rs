@@ -13,7 +13,8 @@ const SEARCHED_BYTES: usize = 8 * 1024;
 static MISSING_IN_PYTHON: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"No module named '?(?<name>[\w.]{1,100})|\bpip3? install\b").unwrap());
 static MISSING_IN_NODE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"Cannot find (?:module|package) '(?<name>[@\w][\w@./-]{0,100})'|\bnpm (?:install|i)\b").unwrap()
+    Regex::new(r"Cannot find (?:module|package) '(?<name>(?:[@\w]|\.\./)[\w@./-]{0,100})'|\bnpm (?:install|i)\b")
+        .unwrap()
 });
 
 pub fn end_of(output: &str) -> &str {
@@ -36,7 +37,8 @@ pub fn for_failure(script: &str, outputs: [&str; 2], environment: &ScriptEnviron
         Some(format!(
             "{subject} The skill's author can declare its package in {file}, or the gateway's operator can list it \
              for all scripts in the setting `dependencies.base_packages.{list}`. The gateway installs only what is \
-             declared or listed."
+             declared or listed. Code that is elsewhere on the mount needs its path under `libraries` in the skill's \
+             manifest."
         ))
     });
     let failed_install = environment.failures.first().filter(|_| missing.is_some());

@@ -6,13 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::{OnceCell, Semaphore, watch};
+use tokio::{
+    sync::{OnceCell, Semaphore, watch},
+    time::sleep,
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     envelope::{Code, Failure},
     runtime::{
-        environment::{CONCURRENT_INSTALLS, ScriptEnvironment, ScriptPlans},
+        environment::{CONCURRENT_INSTALLS, InstallScope, ScriptEnvironment, ScriptPlans},
         launch::Launcher,
     },
     skill::{Diagnostic, Severity, Skill},
@@ -20,6 +23,8 @@ use crate::{
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
+pub const PARTIAL_NOTE: &str = "Packages that the script does not declare itself are still being installed, so it ran \
+                                without them. If it missed one, try again shortly.";
 
 pub struct Installs {
     launcher: Arc<Launcher>,
@@ -33,6 +38,8 @@ struct RevisionInstalls {
     plans: Arc<ScriptPlans>,
     /// The install of each plan, in the order of the plans.
     installs: Vec<Install>,
+    /// The installs of only what the scripts declare themselves. They serve while those of the whole plans are slow.
+    own_installs: Vec<Install>,
 }
 
 /// An install runs on a task of its own, so that it goes on when a call stops waiting for it.
@@ -47,6 +54,8 @@ struct Install {
 struct InstallTask {
     /// Closes when the attempt has ended.
     running: watch::Receiver<()>,
+    /// Whether a call has waited for this attempt in vain. Later calls then wait only for their own packages.
+    is_overdue: bool,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -66,7 +75,7 @@ impl Installs {
                 None => {
                     let has_work = revision.plans.has_packages(index);
                     let _permit = if has_work { self.unhurried.acquire().await.ok() } else { None };
-                    self.attempt(revision, index, skill, asked_at).await
+                    self.attempt(revision, index, InstallScope::Whole, skill, asked_at).await
                 }
             };
             for found in environment.failures.iter().chain(&environment.python_mismatches) {
@@ -80,7 +89,7 @@ impl Installs {
     }
 
     /// The environment of one script. If that cannot run the script yet, this starts or joins an install, and waits for
-    /// it for `dependencies.install_wait`.
+    /// it for `dependencies.install_wait`. After that, the packages that the script declares itself are enough.
     pub async fn wait_for(&self, skill: &Arc<Skill>, script: &str) -> Result<Arc<ScriptEnvironment>, Failure> {
         let entry = self.entry(skill);
         let revision = self.read(&entry, skill).await;
@@ -88,13 +97,29 @@ impl Installs {
         if let Some(environment) = revision.installs[index].latest().filter(|it| it.fatal.is_none()) {
             return Ok(environment);
         }
-        let attempt = self.attempt(revision, index, skill, Instant::now());
-        let has_work = revision.plans.has_packages(index);
-        let wait = if has_work { self.launcher.config.dependencies.install_wait } else { Duration::MAX };
-        let environment = tokio::time::timeout(wait, attempt).await.map_err(|_| {
-            let message = "The script's packages are still being installed, so it did not run. Try again shortly.";
-            Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(RETRY_AFTER)
-        })?;
+        let (install, wait) = (&revision.installs[index], self.launcher.config.dependencies.install_wait);
+        let attempt = |scope| self.attempt(revision, index, scope, skill, Instant::now());
+        let own = async {
+            let patience = if install.is_overdue() { Duration::ZERO } else { wait };
+            // Most installs end within half of the wait, and those are spared a second one.
+            let start_late = async {
+                sleep(patience / 2).await;
+                attempt(InstallScope::Own).await
+            };
+            tokio::join!(start_late, sleep(patience)).0
+        };
+        let environment = tokio::select! {
+            biased;
+            whole = attempt(InstallScope::Whole) => whole,
+            own = own, if revision.plans.has_packages(index) => {
+                install.task.lock().unwrap().iter_mut().for_each(|task| task.is_overdue = true);
+                own
+            }
+            () = sleep(wait), if revision.plans.has_own_packages(index) => {
+                let message = "The script's packages are still being installed, so it did not run. Try again shortly.";
+                return Err(Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(RETRY_AFTER));
+            }
+        };
         match &environment.fatal {
             Some(failure) => {
                 Err(Failure::new(Code::SkillUnavailable, format!("The script cannot start: {}.", failure.message)))
@@ -117,7 +142,8 @@ impl Installs {
         let read = async || {
             let (snapshot, config) = (skill.snapshot.clone(), self.launcher.config.clone());
             let plans = blocking(move || ScriptPlans::read(&snapshot, &config)).await;
-            RevisionInstalls { installs: (0..plans.count()).map(|_| Install::default()).collect(), plans: plans.into() }
+            let [installs, own_installs] = [(); 2].map(|()| (0..plans.count()).map(|_| Install::default()).collect());
+            RevisionInstalls { installs, own_installs, plans: plans.into() }
         };
         entry.get_or_init(read).await
     }
@@ -128,19 +154,23 @@ impl Installs {
         &self,
         revision: &RevisionInstalls,
         index: usize,
+        scope: InstallScope,
         skill: &Arc<Skill>,
         asked_at: Instant,
     ) -> Arc<ScriptEnvironment> {
-        let install = &revision.installs[index];
+        let install = match scope {
+            InstallScope::Whole => &revision.installs[index],
+            InstallScope::Own => &revision.own_installs[index],
+        };
         let start = || {
             let (launcher, plans, skill) = (self.launcher.clone(), revision.plans.clone(), skill.clone());
             let (result, (is_running, running)) = (install.result.clone(), watch::channel(()));
             let task = tokio::spawn(async move {
                 let environments = &launcher.toolchain().await.environments;
-                result.send_replace(Some(plans.install(index, environments, &skill, asked_at).await.into()));
+                result.send_replace(Some(plans.install(index, scope, environments, &skill, asked_at).await.into()));
                 drop(is_running);
             });
-            InstallTask { running, _task: AbortOnDropHandle::new(task) }
+            InstallTask { running, is_overdue: false, _task: AbortOnDropHandle::new(task) }
         };
         let mut running = {
             let mut task = install.task.lock().unwrap();
@@ -153,6 +183,10 @@ impl Installs {
 }
 
 impl Install {
+    fn is_overdue(&self) -> bool {
+        self.task.lock().unwrap().as_ref().is_some_and(|task| task.is_overdue && task.running.has_changed().is_ok())
+    }
+
     /// The last result, unless someone has deleted its packages since.
     fn latest(&self) -> Option<Arc<ScriptEnvironment>> {
         self.result.borrow().clone().filter(|environment| environment.installed.is_intact())

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// Each file names the run that stored its content. So a listing stands alone however long its chain of runs is, and a
 /// file that no later run changes is stored once.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Listing {
     /// The name of the skill whose script ran.
     pub skill: String,
@@ -14,6 +14,12 @@ pub struct Listing {
     pub empty_dirs: Vec<String>,
     /// Each symbolic link, with its target.
     pub links: Vec<(String, String)>,
+    /// The permission bits of each directory whose mode is not the usual one. A parent comes before its children.
+    #[serde(default)]
+    pub dir_modes: Vec<(String, u32)>,
+    /// The absolute paths that the working directory had in the last runs of the chain, the latest first.
+    #[serde(default)]
+    pub work_dirs: Vec<String>,
     /// The skill's own files that were gone.
     pub deleted: Vec<String>,
     /// How many entries were not kept, because they did not fit or could not be read.
@@ -22,9 +28,12 @@ pub struct Listing {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct KeptFile {
-    /// The path relative to the working directory.
+    /// The path relative to the working directory, or the absolute path of a file in `/tmp`.
     pub name: String,
     pub is_executable: bool,
+    /// The permission bits, which an older listing lacks.
+    #[serde(default)]
+    pub mode: Option<u32>,
     /// The time of the last change, in microseconds since 1970.
     pub modified: u64,
     /// The run that stored the content.

@@ -2,14 +2,18 @@
 //!
 //! A script runs from its skill's snapshot, so that no file of a caller can stand in for a module that it imports. Its
 //! working directory (`work_dir`) has a writable copy of the skill, the files of the run that it continues, and the
-//! caller's. `collect` finds out what the script made of them, and `installs` supplies its packages.
+//! caller's, which `foreign_code` keeps from posing as the skill's. `collect` finds out what the script made of them,
+//! and `installs` supplies its packages.
 
 mod collect;
 mod command;
+mod foreign_code;
 mod hints;
 mod installs;
 mod listing;
 mod skill_paths;
+mod spare_dirs;
+mod tmp_files;
 mod work_dir;
 
 use std::{
@@ -19,15 +23,18 @@ use std::{
 };
 
 pub use collect::Leftovers;
+use foreign_code::Protection;
 use futures_util::future::BoxFuture;
 use installs::Installs;
 pub use listing::{KeptFile, Listing, StoredAs};
 pub use skill_paths::{bundled_name, script_name};
-use work_dir::{SpareDirs, WorkDir};
+use spare_dirs::SpareDirs;
+pub use tmp_files::stored_name;
+use work_dir::WorkDir;
 
 use super::{
     environment::ScriptEnvironment,
-    launch::{Launcher, cannot_start},
+    launch::{Launcher, WorkPaths, cannot_start},
     not_started,
     one_shot::{self, ProcessOutput},
     output,
@@ -94,7 +101,7 @@ impl Scripts {
     ) -> (Outcome, Option<Leftovers>) {
         // The wait for packages comes before the wait for a process, so that it takes up none of `workers.max`.
         let ready = async {
-            validate(skill, &mut script)?;
+            validate(&mut script)?;
             self.installs.wait_for(skill, &script.path).await
         };
         let environment = match ready.await {
@@ -118,18 +125,33 @@ impl Scripts {
         let (launcher, limits) = (&self.launcher, &self.launcher.config.limits);
         let spare = self.spare_dirs.take(skill, context.project);
         let empty = WorkDir::create(launcher.dirs.scratch().map_err(cannot_start)?, skill).map_err(cannot_start)?;
-        let dir = match work_dir::fill(spare, empty, script.files, script.earlier).await {
-            Ok(dir) => dir,
+        let given: HashSet<_> = script.files.iter().map(|file| file.name.clone()).collect();
+        let mut listing = script.earlier.map(|run| run.listing().clone()).unwrap_or_default();
+        let set_up = move || {
+            let protection = Protection::plan(&empty.skill, &given, &mut listing)?;
+            let dir = work_dir::with_bundled_files(spare, empty, &given, &listing, &protection.linked)?;
+            Ok((dir, listing, protection))
+        };
+        let (mut dir, listing, protection) = match blocking(set_up).await {
+            Ok(set_up) => set_up,
             Err(failure) => return Ok(Outcome::not_started(failure)),
         };
         let mut launch = launcher.launch_in(environment.installed.clone(), skill, Some(context.project)).await?;
-        launch.work_dir = Some(dir.path.clone());
-        let mut command = command::build(&launch, skill, &script.path, &environment.installed.venv)?;
-        command.args(script.args.iter().map(|arg| skill_paths::expand(arg, skill, &dir.path)));
+        let paths = WorkPaths { dir: dir.path.clone(), surroundings: dir.surroundings().into() };
+        dir.tmp = launch.work_in(paths).map_err(cannot_start)?;
+        let earlier_dirs = listing.work_dirs.clone();
+        let dir = match work_dir::fill(dir, script.files, script.earlier, listing).await {
+            Ok(dir) => dir,
+            Err(failure) => return Ok(Outcome::not_started(failure)),
+        };
+        let guarded_dir = protection.has_foreign_code.then_some(&*dir.path);
+        let mut command = command::build(&launch, skill, &script.path, &environment.installed.venv, guarded_dir)?;
+        let args = script.args.iter().map(|arg| skill_paths::relocate(arg, &earlier_dirs, &dir.path));
+        command.args(args.map(|arg| skill_paths::expand(&arg, skill, &dir.path)));
         if !host.may_start() {
             return Ok(not_started::lease_lost());
         }
-        let ProcessOutput { exit, mut stdout, stderr, mut memory } =
+        let ProcessOutput { exit, mut stdout, stderr, mut memory, process } =
             one_shot::run(launch, command, &script.stdin, attempt, limits).await?;
         let exit_code = match exit {
             Ok(code) => code,
@@ -137,7 +159,7 @@ impl Scripts {
         };
 
         let (max_bytes, id) = (limits.result.as_u64(), context.invocation_id.to_owned());
-        let survey = blocking(move || collect::Survey::of(dir, id, max_bytes)).await;
+        let survey = blocking(move || collect::Survey::of(dir, id, max_bytes, earlier_dirs)).await;
         host.memory().grow(&mut memory, FILE_COPIES * survey.bytes_to_store()).await;
         let (spare_dirs, project) = (self.spare_dirs.clone(), context.project.to_owned());
         let read = move || {
@@ -146,6 +168,7 @@ impl Scripts {
             (files, left)
         };
         let (files, left) = blocking(read).await;
+        drop(process);
 
         let stdout = stdout.take_text();
         // A script may report a denial and still exit with 0, and many print their errors on standard output.
@@ -158,7 +181,9 @@ impl Scripts {
             Err(failure) => return Ok(Outcome::unusable(failure).with_logs(stderr)),
         };
         let mut data = json_text!({"exit_code": exit_code, "stdout": stdout, "stderr": stderr});
-        for (field, text) in [("hint", hint), ("note", left.note(limits.result))] {
+        let notes = environment.is_partial.then(|| installs::PARTIAL_NOTE.into()).into_iter().chain(protection.note());
+        let note = notes.chain(left.notes(limits.result)).reduce(|first, second| format!("{first} {second}"));
+        for (field, text) in [("hint", hint), ("note", note)] {
             if let Some(text) = text {
                 data = data.with_field(field, Some(JsonText::of(&text).view()));
             }
@@ -168,30 +193,25 @@ impl Scripts {
     }
 }
 
-/// Refuses arguments that no process can take, and files that lead outside the working directory or replace the skill's
-/// code. It also spells each file's name as a listing of the directory would.
-fn validate(skill: &Skill, script: &mut Script) -> Result<(), Failure> {
+/// Refuses arguments that no process can take, and files that lead outside the working directory and `/tmp`. It also
+/// spells each file's name as a listing would.
+fn validate(script: &mut Script) -> Result<(), Failure> {
     let invalid = |message: String| Err(Failure::new(Code::InvalidArguments, message));
     if script.args.iter().any(|arg| arg.contains('\0') || arg.len() > MAX_ARGUMENT_BYTES) {
         return invalid("An entry of `args` holds a NUL or is over 128 KiB. Pass it in `stdin` or `files`.".into());
     }
     for File { name, .. } in &mut script.files {
         let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if name.contains('\0') || Path::new(name).file_name().is_none() || !Path::new(name).components().all(is_plain) {
+        let (prefix, rest) =
+            name.split_at(if name.starts_with(tmp_files::PREFIX) { tmp_files::PREFIX.len() } else { 0 });
+        if rest.contains('\0') || Path::new(rest).file_name().is_none() || !Path::new(rest).components().all(is_plain) {
             let name = text::clip(name, 100);
             return invalid(format!(
                 "`{name}` cannot name a file. Use a relative path with no `..`, like data/in.csv."
             ));
         }
-        *name = name.split('/').filter(|part| !matches!(*part, "" | ".")).collect::<Vec<_>>().join("/");
+        let parts: Vec<_> = rest.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+        *name = format!("{prefix}{}", parts.join("/"));
     }
-    // One script may start another by its relative path, which would then run with the skill's secrets and permissions.
-    let foreign = script.earlier.map(EarlierRun::listing).filter(|listing| listing.skill != skill.name);
-    let given = script.files.iter().map(|file| &*file.name);
-    let names: HashSet<_> = given.chain(foreign.into_iter().flat_map(Listing::file_names)).collect();
-    let is_replaced = |script: &&str| work_dir::ancestors(script).chain([*script]).any(|path| names.contains(path));
-    match skill.snapshot.scripts().find(is_replaced) {
-        Some(name) => invalid(format!("A file would replace the skill's own `{name}`. Give it another path.")),
-        None => Ok(()),
-    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-"""Lets a script import from further virtual environments, after the one that runs it.
+"""Lets a script import from further virtual environments, and keeps it from importing a caller's files by accident.
 
 Python imports a module of this name at its start, so this also holds for each Python that a script starts.
 """
@@ -24,4 +24,34 @@ def add_environments() -> None:
     sys.path.extend(last)
 
 
-add_environments()
+class ReplaceCurrentDirectory:
+    """Puts the skill's own directory in the place that `python -c` and `python -m` give its copy on the path.
+
+    Python adds that entry only after this module has run, so this waits as a finder for the next import.
+    """
+
+    def __init__(self, entry: str, original: str) -> None:
+        self.entry, self.original, self.is_done = entry, original, False
+
+    def find_spec(self, *_: object) -> None:
+        if not self.is_done and self.entry in sys.path:
+            sys.path[sys.path.index(self.entry)] = self.original
+            self.is_done = True
+
+
+def guard_imports(work_dir: str) -> None:
+    mode, current = sys.argv[0], os.getcwd()
+    if mode not in ("-m", "-c", "-", "") or not (current + os.sep).startswith(work_dir + os.sep):
+        return
+    # A test runner is started in order to run the code in the current directory.
+    if mode == "-m" and getattr(sys, "orig_argv", sys.argv)[-len(sys.argv)] in ("unittest", "pytest", "doctest"):
+        return
+    original = os.environ.get("SKILL_DIR", "") + current[len(work_dir) :]
+    if os.path.isdir(original):
+        sys.meta_path.insert(0, ReplaceCurrentDirectory(current if mode == "-m" else "", original))
+
+
+if "SKILL_VENVS" in os.environ:
+    add_environments()
+if "SKILL_GUARDED_DIR" in os.environ:
+    guard_imports(os.environ["SKILL_GUARDED_DIR"])

@@ -6,6 +6,7 @@ use std::{path::Path, sync::LazyLock};
 
 use regex::{Captures, Regex};
 
+use super::tmp_files;
 use crate::skill::Skill;
 
 /// A variable of a shell or of a template, or some words in angle brackets.
@@ -53,10 +54,9 @@ pub fn expand(argument: &str, skill: &Skill, work_dir: &Path) -> String {
     // A path such as `~/.claude/skills/pdf/assets/a.txt` could be plain text or a caller's file, so it is changed only
     // where that turns a missing file into one of the skill's.
     if let Some(rest) = after_own_directory(path, skill).map(|rest| rest.trim_end_matches('/'))
-        && !path.starts_with('/')
         && !path.contains([' ', ':'])
         && skill.snapshot.files.iter().any(|file| !rest.is_empty() && Path::new(file).starts_with(rest))
-        && work_dir.join(path.split('/').next().unwrap_or_default()).symlink_metadata().is_err()
+        && leads_nowhere(path, skill, work_dir)
     {
         return format!("{flag}{dir}/{rest}");
     }
@@ -65,6 +65,32 @@ pub fn expand(argument: &str, skill: &Skill, work_dir: &Path) -> String {
         false => found[0].to_owned(),
     };
     IN_ARGUMENT.replace_all(argument, fill_in).into_owned()
+}
+
+/// Whether a path has no meaning of its own in this run, so that it can only be where the skill was once installed.
+fn leads_nowhere(path: &str, skill: &Skill, work_dir: &Path) -> bool {
+    let is_missing = |name: &str| work_dir.join(name).symlink_metadata().is_err();
+    match path.split('/').find(|part| *part != ".").unwrap_or_default() {
+        "" => {
+            let mut declared = skill.permissions.read.iter().chain(&skill.permissions.write);
+            path.contains("/skills/")
+                && !path.starts_with(tmp_files::PREFIX)
+                && !Path::new(path).starts_with(work_dir)
+                && !declared.any(|dir| Path::new(path).starts_with(dir))
+        }
+        ".." => is_missing(path),
+        first => is_missing(first),
+    }
+}
+
+/// Makes the paths in `text` that lead into one of the `earlier` working directories lead into `work_dir`.
+pub fn relocate(text: &str, earlier: &[String], work_dir: &Path) -> String {
+    let Some(old) = earlier.iter().find(|old| text.contains(&format!("{old}/")) || text.ends_with(*old)) else {
+        return text.into();
+    };
+    let new = work_dir.to_string_lossy();
+    let moved = |part: &str| part.replace(&format!("{old}/"), &format!("{new}/"));
+    text.strip_suffix(old).map_or_else(|| moved(text), |start| moved(start) + &new)
 }
 
 /// Whether a placeholder stands for the skill's directory. It may use the skill's name, as `<pdf-path>` does.
@@ -80,6 +106,6 @@ fn after_own_directory<'a>(path: &'a str, skill: &Skill) -> Option<&'a str> {
     path.split_once(&format!("/{own}")).map(|(_, rest)| rest).or_else(|| path.strip_prefix(&own))
 }
 
-fn short_name(skill: &Skill) -> &str {
+pub fn short_name(skill: &Skill) -> &str {
     skill.name.rsplit(':').next().unwrap_or_default()
 }

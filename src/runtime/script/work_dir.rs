@@ -1,35 +1,34 @@
 //! Sets up a script's working directory, and remembers what was put there so that the script's changes can be found.
 //!
 //! The skill's files are copied, because a script may write over them, and a link would pass that on to the snapshot.
+//! Only the scripts that `foreign_code` chooses are links.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{HashMap, HashSet},
     fs::{self, Metadata},
     io::{self, Write},
-    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink},
+    os::unix::fs::{MetadataExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
-use super::{EarlierRun, KeptFile, Listing};
+use super::{EarlierRun, KeptFile, Listing, skill_paths, tmp_files};
 use crate::{
     envelope::{Code, Failure},
     executor::File,
-    runtime::dirs::Scratch,
+    runtime::{dirs::Scratch, launch::PrivateTmp},
     skill::Skill,
     task::blocking,
     text,
 };
 
-/// A copy of a skill with more files or more bytes than these is kept for the next run.
-const SMALL_SKILL_FILES: usize = 100;
-const SMALL_SKILL_BYTES: u64 = 1024 * 1024;
-/// The most copies that are kept, of all skills together.
-const MAX_SPARE_DIRS: usize = 16;
+pub const DIR_MODE: u32 = 0o755;
+/// A working directory is named after its skill, unless the name is longer than this.
+const MAX_NAME_BYTES: usize = 64;
 /// New files are dated back by this much, so that a write shows even within one tick of the file system's clock.
 const BACKDATING: Duration = Duration::from_secs(2);
 
@@ -38,7 +37,11 @@ pub struct WorkDir {
     pub skill: Arc<Skill>,
     /// The files that were put there, by name.
     pub placed: HashMap<String, PlacedFile>,
-    _scratch: Scratch,
+    /// The skill's scripts that are there as links into the snapshot.
+    pub linked: HashSet<String>,
+    /// The run's own `/tmp`, if the sandbox gives it one.
+    pub tmp: Option<PrivateTmp>,
+    scratch: Scratch,
 }
 
 pub struct PlacedFile {
@@ -57,67 +60,89 @@ pub enum FileOrigin {
 pub struct Stamp {
     inode: u64,
     pub size: u64,
-    pub is_executable: bool,
+    /// The permission bits.
+    pub mode: u32,
     pub modified: SystemTime,
     changed: (i64, i64),
 }
 
 impl Stamp {
+    pub fn is_executable(&self) -> bool {
+        self.mode & 0o100 != 0
+    }
+
     pub fn of(file: &Metadata) -> Self {
         Self {
             inode: file.ino(),
             size: file.len(),
-            is_executable: file.mode() & 0o100 != 0,
+            mode: file.mode() & 0o777,
             modified: file.modified().unwrap_or(SystemTime::UNIX_EPOCH),
             changed: (file.ctime(), file.ctime_nsec()),
         }
     }
 }
 
-/// Puts the skill's files, those of the earlier run and the caller's in `spare`, or else in `empty`. Where two have the
-/// same name, the later in that order wins.
-pub async fn fill(
+/// Copies the skill's files into `spare`, or else into `empty`. It leaves room for the given files and for those of the
+/// earlier run, and for links in place of the `linked` scripts. This blocks.
+pub fn with_bundled_files(
     spare: Option<WorkDir>,
     empty: WorkDir,
+    given: &HashSet<String>,
+    earlier: &Listing,
+    linked: &HashSet<String>,
+) -> Result<WorkDir, Failure> {
+    let (linked, copied): (HashSet<_>, _) =
+        wanted_bundled_files(&empty.skill, given, earlier).into_iter().partition(|name| linked.contains(name));
+    let reused = spare.and_then(|mut dir| dir.keep_only(|name| copied.contains(name)).ok().map(|()| dir));
+    let mut dir = WorkDir { linked, ..reused.unwrap_or(empty) };
+    dir.copy_bundled(copied).map_err(|error| {
+        let message = format!("The skill cannot start: its files cannot be copied: {}.", error.kind());
+        Failure::new(Code::SkillUnavailable, message)
+    })?;
+    Ok(dir)
+}
+
+/// Adds what `listing` names of the earlier run, and the caller's files, which win where two have the same name.
+pub async fn fill(
+    mut dir: WorkDir,
     given: Vec<File>,
     earlier: Option<&dyn EarlierRun>,
+    listing: Listing,
 ) -> Result<WorkDir, Failure> {
-    let nothing = Listing::default();
-    let listing = earlier.map_or(&nothing, EarlierRun::listing);
     let given_names: HashSet<_> = given.iter().map(|file| file.name.clone()).collect();
-    let wanted = wanted_bundled_files(&empty.skill, &given_names, listing);
-    let copy = move || {
-        let reused = spare.and_then(|mut dir| dir.keep_only(|name| wanted.contains(name)).ok().map(|()| dir));
-        let mut dir = reused.unwrap_or(empty);
-        dir.copy_bundled(wanted).map_err(|error| {
-            let message = format!("The skill cannot start: its files cannot be copied: {}.", error.kind());
-            Failure::new(Code::SkillUnavailable, message)
-        })?;
-        Ok::<_, Failure>(dir)
-    };
-    let mut dir = blocking(copy).await?;
-
+    let Listing { files, empty_dirs, links, dir_modes, work_dirs, .. } = listing;
     if let Some(earlier) = earlier {
-        for file in listing.files.iter().filter(|file| !given_names.contains(&file.name)) {
-            let ((content, _memory), file) = (earlier.read(file).await?, file.clone());
+        for file in files.into_iter().filter(|file| !given_names.contains(&file.name)) {
+            let (content, _memory) = earlier.read(&file).await?;
             dir = blocking(move || dir.add_earlier(file, &content).map(|()| dir)).await?;
         }
     }
-    let (empty_dirs, mut links) = (listing.empty_dirs.clone(), listing.links.clone());
-    links.retain(|(name, _)| !given_names.contains(name));
     blocking(move || {
         given.into_iter().try_for_each(|file| dir.add_given(file))?;
         for name in empty_dirs.iter().filter(|name| !given_names.contains(*name)) {
-            fs::create_dir_all(dir.path.join(name)).map_err(|error| unwritable(name, &error))?;
+            dir.path_of(name).and_then(fs::create_dir_all).map_err(|error| unwritable(name, &error))?;
         }
         // The gateway is not confined, so the links come last: it must write nothing through one.
-        for (name, target) in &links {
+        let to_snapshot = dir.linked.iter().map(|name| (name, dir.skill.snapshot.dir.join(name)));
+        let kept = links.iter().filter(|(name, _)| !given_names.contains(name));
+        let kept = kept.map(|(name, target)| (name, skill_paths::relocate(target, &work_dirs, &dir.path).into()));
+        for (name, target) in to_snapshot.chain(kept) {
             let linked = dir.create_parent(name).and_then(|path| symlink(target, path));
             linked.map_err(|error| unwritable(name, &error))?;
+        }
+        // A directory's mode may keep the gateway out, so those below it come first.
+        for (name, mode) in dir_modes.iter().rev() {
+            let path = dir.path_of(name).ok().filter(|path| path.symlink_metadata().is_ok_and(|it| it.is_dir()));
+            let changed = path.map_or(Ok(()), |path| fs::set_permissions(path, fs::Permissions::from_mode(*mode)));
+            changed.map_err(|error| unwritable(name, &error))?;
         }
         Ok(dir)
     })
     .await
+}
+
+fn default_mode(is_executable: bool) -> u32 {
+    if is_executable { 0o755 } else { 0o644 }
 }
 
 /// The skill's files, except those that an earlier run of it deleted and those that are in the way of other files.
@@ -139,15 +164,40 @@ pub fn ancestors(name: &str) -> impl Iterator<Item = &str> {
 fn unwritable(name: &str, error: &io::Error) -> Failure {
     use io::ErrorKind::{QuotaExceeded, StorageFull};
     let is_full = matches!(error.kind(), StorageFull | QuotaExceeded);
-    let message = format!("The file `{}` cannot be written: {}.", text::clip(name, 100), error.kind());
+    let reason = error.get_ref().map_or_else(|| error.kind().to_string(), ToString::to_string);
+    let message = format!("The file `{}` cannot be written: {reason}.", text::clip(name, 100));
     Failure::new(if is_full { Code::SkillUnavailable } else { Code::InvalidArguments }, message)
 }
 
 impl WorkDir {
     /// Makes an empty working directory in `scratch`.
     pub fn create(scratch: Scratch, skill: &Arc<Skill>) -> io::Result<Self> {
-        let path = mirror_surroundings(skill.snapshot.root(), &skill.snapshot.dir, scratch.path())?;
-        Ok(Self { path, skill: skill.clone(), placed: HashMap::new(), _scratch: scratch })
+        let mut path = mirror_surroundings(skill.snapshot.root(), &skill.snapshot.dir, scratch.path())?;
+        // The script may read its directory's parent, which must therefore not be the one that holds other runs.
+        if path == scratch.path() {
+            let name = skill_paths::short_name(skill);
+            path.push(Path::new(name).file_name().filter(|_| name.len() <= MAX_NAME_BYTES).unwrap_or("skill".as_ref()));
+            fs::create_dir(&path)?;
+        }
+        Ok(Self { path, skill: skill.clone(), placed: HashMap::new(), linked: HashSet::new(), tmp: None, scratch })
+    }
+
+    /// The directory that holds the working directory, and the links to the skill's libraries.
+    pub fn surroundings(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    /// Where the gateway finds the file with this name.
+    fn path_of(&self, name: &str) -> io::Result<PathBuf> {
+        let Some(rest) = name.strip_prefix(tmp_files::PREFIX) else { return Ok(self.path.join(name)) };
+        let refuse = |reason| Err(io::Error::other(reason));
+        match &self.tmp {
+            None => refuse("this skill has no private `/tmp`, so use a relative path"),
+            Some(tmp) if rest.split('/').next().is_some_and(|top| tmp.is_reserved(top)) => {
+                refuse("the sandbox uses that part of `/tmp`")
+            }
+            Some(tmp) => Ok(tmp.path.join(rest)),
+        }
     }
 
     fn copy_bundled(&mut self, names: HashSet<String>) -> io::Result<()> {
@@ -155,9 +205,8 @@ impl WorkDir {
         for name in names {
             if !self.placed.contains_key(&name) {
                 let mut original = fs::File::open(self.skill.snapshot.dir.join(&name))?;
-                let is_executable = Stamp::of(&original.metadata()?).is_executable;
-                let stamp =
-                    self.write(&name, is_executable, modified, |copy| io::copy(&mut original, copy).map(drop))?;
+                let mode = default_mode(Stamp::of(&original.metadata()?).is_executable());
+                let stamp = self.write(&name, mode, modified, |copy| io::copy(&mut original, copy).map(drop))?;
                 self.placed.insert(name, PlacedFile { stamp, origin: FileOrigin::Bundled });
             }
         }
@@ -166,7 +215,8 @@ impl WorkDir {
 
     fn add_earlier(&mut self, file: KeptFile, content: &[u8]) -> Result<(), Failure> {
         let modified = SystemTime::UNIX_EPOCH + Duration::from_micros(file.modified);
-        let written = self.write(&file.name, file.is_executable, modified, |copy| copy.write_all(content));
+        let mode = file.mode.unwrap_or(default_mode(file.is_executable));
+        let written = self.write(&file.name, mode, modified, |copy| copy.write_all(content));
         let stamp = written.map_err(|error| unwritable(&file.name, &error))?;
         let (name, sha256) = (file.name.clone(), Sha256::digest(content).into());
         self.placed.insert(name, PlacedFile { stamp, origin: FileOrigin::Earlier { file, sha256 } });
@@ -176,7 +226,7 @@ impl WorkDir {
     /// A given file is not dated back, since it must look newer than the files of the run before. Its content is at
     /// hand, so it is compared in full after the run.
     fn add_given(&mut self, File { name, content }: File) -> Result<(), Failure> {
-        let written = self.write(&name, false, SystemTime::now(), |copy| copy.write_all(&content));
+        let written = self.write(&name, default_mode(false), SystemTime::now(), |copy| copy.write_all(&content));
         let stamp = written.map_err(|error| unwritable(&name, &error))?;
         self.placed.insert(name, PlacedFile { stamp, origin: FileOrigin::Given(content) });
         Ok(())
@@ -185,33 +235,36 @@ impl WorkDir {
     fn write(
         &self,
         name: &str,
-        is_executable: bool,
+        mode: u32,
         modified: SystemTime,
         fill: impl FnOnce(&mut fs::File) -> io::Result<()>,
     ) -> io::Result<Stamp> {
-        let (path, mode) = (self.create_parent(name)?, if is_executable { 0o755 } else { 0o644 });
-        let mut file = fs::File::options().write(true).create(true).truncate(true).mode(mode).open(path)?;
+        let mut file = fs::File::create(self.create_parent(name)?)?;
         fill(&mut file)?;
+        file.set_permissions(fs::Permissions::from_mode(mode))?;
         file.set_modified(modified)?;
         Ok(Stamp::of(&file.metadata()?))
     }
 
     /// Returns the full path of `name`, after making the directories that lead to it.
     fn create_parent(&self, name: &str) -> io::Result<PathBuf> {
-        let path = self.path.join(name);
+        let path = self.path_of(name)?;
         path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
     }
 
     /// Deletes everything but the untouched copies of the skill's files that are wanted. After an error, the directory
     /// may still hold a caller's files and must not be used again.
-    fn keep_only(&mut self, is_wanted: impl Fn(&str) -> bool) -> io::Result<()> {
+    pub fn keep_only(&mut self, is_wanted: impl Fn(&str) -> bool) -> io::Result<()> {
         let mut kept = HashMap::new();
         for entry in WalkDir::new(&self.path).follow_root_links(false).contents_first(true) {
             let entry = entry?;
             let name = entry.path().strip_prefix(&self.path).ok().and_then(Path::to_str).unwrap_or_default();
             if entry.file_type().is_dir() {
                 match entry.depth() == 0 || fs::read_dir(entry.path())?.next().is_some() {
-                    true => fs::set_permissions(entry.path(), fs::Permissions::from_mode(0o755))?,
+                    true => {
+                        fs::set_permissions(entry.path(), fs::Permissions::from_mode(DIR_MODE))?;
+                        remove_attributes(entry.path())?;
+                    }
                     false => fs::remove_dir(entry.path())?,
                 }
                 continue;
@@ -224,7 +277,12 @@ impl WorkDir {
             }
         }
         self.placed = kept;
-        Ok(())
+        // Landlock has no rule for attributes, so a script can also set them on the directories above its own.
+        self.path
+            .ancestors()
+            .skip(1)
+            .take_while(|dir| dir.starts_with(self.surroundings()))
+            .try_for_each(remove_attributes)
     }
 }
 
@@ -246,34 +304,17 @@ fn mirror_surroundings(root: &Path, dir: &Path, scratch: &Path) -> io::Result<Pa
     Ok(mirror)
 }
 
-/// Copies of large skills that a run has finished with. The next run copies only the files that the last one touched.
-///
-/// A copy serves one project, as the skill's `data_dir` does, because a script could leave marks on its directories.
-#[derive(Default)]
-pub struct SpareDirs(Mutex<VecDeque<(String, WorkDir)>>);
-
-impl SpareDirs {
-    pub fn take(&self, skill: &Skill, project: &str) -> Option<WorkDir> {
-        let mut spares = self.0.lock().unwrap();
-        let index = spares.iter().position(|(owner, dir)| owner == project && dir.skill.revision == skill.revision)?;
-        spares.remove(index).map(|(_, dir)| dir)
-    }
-
-    /// Clears a run's files out of its directory and keeps that, or else deletes it. This blocks.
-    pub fn offer(&self, mut dir: WorkDir, project: String) {
-        let bundled = dir.placed.values().filter(|file| matches!(file.origin, FileOrigin::Bundled));
-        let is_large = bundled.clone().count() > SMALL_SKILL_FILES
-            || bundled.map(|file| file.stamp.size).sum::<u64>() > SMALL_SKILL_BYTES;
-        if is_large && dir.keep_only(|_| true).is_ok() {
-            let mut spares = self.0.lock().unwrap();
-            spares.push_front((project, dir));
-            spares.truncate(MAX_SPARE_DIRS);
-        }
-    }
-
-    pub fn retain(&self, live_revisions: &HashSet<String>) {
-        self.0.lock().unwrap().retain(|(_, dir)| live_revisions.contains(&dir.skill.revision));
-    }
+/// Removes the extended attributes that a script can set, since they would carry one run's data to the next.
+fn remove_attributes(dir: &Path) -> io::Result<()> {
+    // Linux lists no more than this.
+    let mut names = vec![0_u8; 64 * 1024];
+    let length = match rustix::fs::llistxattr(dir, &mut names[..]) {
+        Err(rustix::io::Errno::NOTSUP) => 0,
+        listed => listed?,
+    };
+    let is_settable = |name: &&[u8]| !name.is_empty() && !name.starts_with(b"security.");
+    let mut settable = names[..length].split(|byte| *byte == 0).filter(is_settable);
+    Ok(settable.try_for_each(|name| rustix::fs::lremovexattr(dir, name))?)
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use crate::{
     runtime::{dirs, launch::Launcher},
     skill::{Diagnostic, Run, Skill, collection::DescribedFunction},
     task::SharedWork,
-    trust::{Grants, Mask},
+    trust::{Grants, Mask, ProxyVariables},
 };
 
 /// A check that takes longer than this stops counting against the limit on checks that run at once.
@@ -95,7 +95,7 @@ impl ImportChecks {
                 start.await
             }
         };
-        let mask = self.grants.mask(&secrets);
+        let mask = self.grants.mask(&secrets, ProxyVariables::are_used_by(skill));
         let mut worker = started.map_err(|error| self.diagnose(skill, error, &mask))?;
         worker.end().await;
         let mut functions = worker.ready.functions.take();

@@ -1,11 +1,11 @@
 //! Scripts that continue in the files of an earlier run.
 
-use super::{add_guide, guide, printed, shell};
+use super::{add_guide, guide, printed, script, shell};
 use crate::support::*;
 
 const TOKEN: &str = "a-token-for-the-guide";
 
-fn after(earlier: &Reply) -> Value {
+pub fn after(earlier: &Reply) -> Value {
     json!({"continue_from": earlier.data()["invocation_id"]})
 }
 
@@ -39,6 +39,24 @@ fn a_chain_of_runs_keeps_its_directory_on_every_replica() {
     // An earlier run is still as it was, and each file is stored once.
     assert_eq!(printed(&shell(&gateway, "cat log doomed assets/a.txt", after(&first))), "one\nx\nbundled");
     assert_eq!(site.sql("SELECT name FROM attachments WHERE name LIKE '%bytes'").len(), 1);
+}
+
+#[test]
+fn files_and_directories_keep_their_modes() {
+    let gateway = guide().start();
+    let code = "mkdir keys; touch keys/a tool; chmod 600 keys/a assets/a.txt; chmod 700 keys tool";
+    let second = shell(&gateway, "", after(&shell(&gateway, code, json!({}))));
+    let seen = shell(&gateway, "ls -ld assets/a.txt keys keys/a tool | cut -c-10 | xargs", after(&second));
+    assert_eq!(printed(&seen), "-rw------- drwx------ -rw------- -rwx------");
+}
+
+#[test]
+fn an_absolute_path_that_an_earlier_step_printed_leads_to_the_same_file() {
+    let gateway = guide().file("guide/show.sh", r#"cat "${1#--in=}" "$2/out.txt""#).start();
+    let first = shell(&gateway, "echo made >out.txt; pwd", json!({}));
+    let (dir, mut arguments) = (printed(&first), after(&shell(&gateway, "", after(&first))));
+    arguments["args"] = json!([format!("--in={dir}/out.txt"), dir]);
+    assert_eq!(printed(&script(&gateway, "show.sh", arguments)), "made\nmade");
 }
 
 #[test]

@@ -136,6 +136,33 @@ fn the_text_serves_during_an_install_and_a_needed_install_goes_ahead_of_the_queu
 }
 
 #[test]
+#[ignore = "needs uv and npm; run with `cargo test-system`"]
+fn an_index_that_hangs_stops_only_the_scripts_that_declare_its_packages() {
+    programs::require("npm");
+    let (site, silent) = (with_uv(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    ["guide", "bundled", "waits"].iter().for_each(|name| add_guide(&site, name));
+    wheel(&site, "skills/bundled/wheels", "lib", 1, "");
+    site.file("bundled/requirements.txt", "--no-index\n-f wheels\nlib").file("bundled/a.py", &versions(None, "lib"));
+    site.file("waits/requirements.txt", "remote")
+        .file("waits/a.py", "")
+        .file("waits/a.js", "console.log(require('a'))");
+    site.file("waits/package.json", r#"{"dependencies": {"a": "file:./vendor/a"}}"#);
+    site.file("waits/vendor/a/package.json", r#"{"name": "a", "version": "1.0.0"}"#);
+    site.file("waits/vendor/a/index.js", "module.exports = 'own'");
+    let index = format!("http://{}/simple", silent.local_addr().unwrap());
+    let settings = json!({"python_index": index, "npm_registry": index, "install_wait": "200ms",
+                          "base_packages": {"python": ["base"], "npm": ["base"]}});
+    let gateway = site.set(json!({"dependencies": settings})).start();
+    let reply = shell(&gateway, "echo hi", json!({}));
+    assert_eq!(printed(&reply), "hi");
+    says!(reply["data"]["note"], "still being installed");
+    for (skill, name, output) in [("bundled", "a.py", "1\n"), ("waits", "a.js", "own\n")] {
+        eventually("the script runs", || script(&gateway, name, json!({"skill": skill}))["data"]["stdout"] == output);
+    }
+    says!(script(&gateway, "a.py", json!({"skill": "waits"})).fails(503, "skill_unavailable"), "still being installed");
+}
+
+#[test]
 #[ignore = "needs uv; run with `cargo test-system`"]
 fn a_failed_install_is_a_warning_until_another_try_works() {
     let site = with_wheelhouse();
