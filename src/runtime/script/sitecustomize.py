@@ -3,6 +3,7 @@
 Python imports a module of this name at its start, so this also holds for each Python that a script starts.
 """
 
+import importlib.machinery
 import os
 import site
 import sys
@@ -39,19 +40,40 @@ class ReplaceCurrentDirectory:
             self.is_done = True
 
 
-def guard_imports(work_dir: str) -> None:
-    mode, current = sys.argv[0], os.getcwd()
-    if mode not in ("-m", "-c", "-", "") or not (current + os.sep).startswith(work_dir + os.sep):
-        return
-    # A test runner is started in order to run the code in the current directory.
-    if mode == "-m" and getattr(sys, "orig_argv", sys.argv)[-len(sys.argv)] in ("unittest", "pytest", "doctest"):
-        return
-    original = os.environ.get("SKILL_DIR", "") + current[len(work_dir) :]
-    if os.path.isdir(original):
-        sys.meta_path.insert(0, ReplaceCurrentDirectory(current if mode == "-m" else "", original))
+def guard_imports(work_dir: str, skill_dir: str) -> None:
+    def original_of(path: str) -> str:
+        """The place in the skill that a path in the working directory is the copy of, or else an empty string."""
+        path = os.path.abspath(path)
+        return skill_dir + path[len(work_dir) :] if (path + os.sep).startswith(work_dir + os.sep) else ""
+
+    def find_in_original(entry: str) -> object:
+        original = original_of(entry)
+        if original == skill_dir or not os.path.isdir(original):
+            raise ImportError
+        if not any(name.endswith(".py") for name in os.listdir(original)):
+            raise ImportError
+        source = (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES)
+        compiled = (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES)
+        return importlib.machinery.FileFinder(original, compiled, source)
+
+    main, command = sys.argv[0], getattr(sys, "orig_argv", [sys.executable, *sys.argv])
+    if main in ("-m", "-c", "-", ""):
+        # A test runner is started in order to run the code in the current directory.
+        if main == "-m" and command[-len(sys.argv)] in ("unittest", "pytest", "doctest"):
+            return
+        if os.path.isdir(original_of(".")):
+            sys.meta_path.insert(0, ReplaceCurrentDirectory(os.getcwd() if main == "-m" else "", original_of(".")))
+    elif original_of(main):
+        if not os.path.islink(main) or os.readlink(main) != original_of(main):
+            return
+        # Many scripts put the directory of `__file__` on the path, and Python leaves a link's own path there.
+        os.execv(sys.executable, [sys.executable, *command[1 : -len(sys.argv)], original_of(main), *sys.argv[1:]])
+    # This covers `sys.path.insert(0, "scripts")` and `PYTHONPATH=scripts`.
+    sys.path_hooks.insert(0, find_in_original)
+    sys.path_importer_cache.clear()
 
 
 if "SKILL_VENVS" in os.environ:
     add_environments()
 if "SKILL_GUARDED_DIR" in os.environ:
-    guard_imports(os.environ["SKILL_GUARDED_DIR"])
+    guard_imports(os.environ["SKILL_GUARDED_DIR"], os.environ.get("SKILL_DIR", ""))

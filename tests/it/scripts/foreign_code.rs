@@ -15,13 +15,17 @@ fn a_script_that_another_starts_imports_no_file_of_the_caller() {
     let show = "import json, subprocess\nprint(json.dumps('own'))";
     site.file("guide/scripts/show.py", show).file("guide/top.py", show);
     site.file("guide/scripts/start.py", "import subprocess, sys\nsubprocess.run([sys.executable, 'scripts/show.py'])");
-    let gateway = site.start();
+    let beside = format!("import os, sys\nsys.path.insert(0, os.path.dirname(__file__))\n{show}");
+    let gateway = site.file("guide/scripts/beside.py", &beside).file("guide/beside.py", &beside).start();
     let given = impostors(&["scripts/json.py", "json/__init__.py", "msvcrt.py", "scripts/__init__.py"]);
     let first = script(&gateway, "scripts/start.py", given.clone());
     has!(first.data(), {"stdout": "\"own\"\n", "files": [], "note": null});
     for code in [
         "python3 scripts/show.py",
         "python3 top.py",
+        "python3 scripts/beside.py",
+        "python3 -u beside.py a b",
+        "PYTHONPATH=scripts:$PYTHONPATH python3 -c 'import show'",
         "cd scripts && python3 show.py",
         "python3 -m scripts.show",
         "cd scripts && python3 -m show",
