@@ -46,7 +46,7 @@ def guard_imports(work_dir: str, skill_dir: str) -> None:
         path = os.path.abspath(path)
         return skill_dir + path[len(work_dir) :] if (path + os.sep).startswith(work_dir + os.sep) else ""
 
-    def find_in_original(entry: str) -> object:
+    def find_in_original(entry: str) -> importlib.machinery.FileFinder:
         original = original_of(entry)
         if original == skill_dir or not os.path.isdir(original):
             raise ImportError
