@@ -179,7 +179,8 @@ dependencies:
   # A directory of wheels. With no `python_index`, nothing else is consulted.
   wheelhouse: null
   install_timeout: 10m
-  # How long a script waits for packages that are still being installed, before its caller is told to try again.
+  # How long a script waits for packages that are still being installed. It then runs if its own are ready, or else its
+  # caller is told to try again.
   install_wait: 30s
   # Packages for every script of an instruction skill. What a skill declares itself wins over them.
   base_packages:
