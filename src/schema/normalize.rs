@@ -214,9 +214,10 @@ impl Normalizer<'_> {
         if let Some(written) = value.as_number().map(Number::as_str)
             && self.quotes_numbers
             && wants_string_for_number(types)
+            // Reading JSON respells an exponent, so a code such as `12E3` would reach the skill as another code.
+            && !written.contains(['e', 'E'])
         {
-            // Reading JSON puts a plus sign into an exponent that had no sign.
-            self.replace(value, written.replace('+', "").into(), path, "number_to_string")?;
+            self.replace(value, written.to_owned().into(), path, "number_to_string")?;
         }
         Ok(())
     }

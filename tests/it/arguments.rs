@@ -221,10 +221,14 @@ fn a_number_becomes_a_string_only_where_no_number_is_allowed() {
     let gateway = Site::new().echo("quote", schema).start();
     let send =
         |arguments: &str| gateway.post_raw("/invoke", format!(r#"{{"skill": "quote", "arguments": {arguments}}}"#));
-    for digits in ["600519", "1.50", "1e3", "-0", "-0.0", "1e400", "123456789012345678901234567890"] {
+    for digits in ["600519", "1.50", "-0", "-0.0", "123456789012345678901234567890"] {
         let reply = send(&format!(r#"{{"code": {digits}}}"#));
         assert_eq!(reply.data(), json!({"code": digits}));
         has!(gateway.record(&reply), {"repairs": [{"path": "/code", "rule": "number_to_string"}]});
+    }
+    for code in ["12E3", "12e3", "12e+3", "1.5e-7"] {
+        send(&format!(r#"{{"code": {code}}}"#)).fails(422, "invalid_arguments");
+        send(&format!(r#"{{"codes": [{{"id": {code}}}]}}"#)).fails(422, "invalid_arguments");
     }
     for (sent, expected) in [
         (json!({"codes": [{"id": 7}, {"id": null}]}), json!({"codes": [{"id": "7"}, {"id": null}]})),
