@@ -1,7 +1,7 @@
 //! The immutable catalog that calls and listings read.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -202,7 +202,8 @@ impl Catalog {
             }
         }
         // The entry that stood in for a new collection gives way to its members, which is no removal.
-        old.retain(|(path, member), _| member.is_some() || self.entries.iter().all(|entry| entry.path != **path));
+        let paths: HashSet<_> = self.entries.iter().map(|entry| &entry.path).collect();
+        old.retain(|(path, member), _| member.is_some() || !paths.contains(path));
         old.into_values().for_each(|entry| tracing::info!(skill = entry.name, path = entry.path, "skill was removed"));
         for problem in self.problems.iter().filter(|problem| !before.problems.contains(problem)) {
             tracing::warn!(root = problem.root, cause = problem.message, "problem with a skill directory");

@@ -12,6 +12,12 @@ const NOT_JSON = ["bigint", "date", "file", "function", "map", "promise", "set",
 
 class Schemas {
   /**
+   * Each call parses with these, so each is built only once.
+   * @type {Map<unknown, unknown>}
+   */
+  #wholes = new Map();
+
+  /**
    * @param {string} entry The module's file.
    * @param {string} support The `node_modules` that has the converter for zod 3.
    */
@@ -23,10 +29,14 @@ class Schemas {
   /**
    * A mapping of names to zod schemas stands for an object with those properties.
    * @param {any} schema
+   * @returns {any}
    */
   #whole(schema) {
-    const parts = schema && !isSchemaObject(schema) ? Object.values(schema) : [];
-    return parts.length && parts.every(isZod) ? this.require("zod").object(schema) : schema;
+    if (!this.#wholes.has(schema)) {
+      const parts = schema && !isSchemaObject(schema) ? Object.values(schema) : [];
+      this.#wholes.set(schema, parts.length && parts.every(isZod) ? this.require("zod").object(schema) : schema);
+    }
+    return this.#wholes.get(schema);
   }
 
   /**
