@@ -48,6 +48,7 @@ mod config;
 mod disk;
 mod effect;
 mod envelope;
+mod hash;
 mod json;
 mod memory;
 mod principal;

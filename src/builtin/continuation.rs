@@ -54,7 +54,7 @@ impl Builtins {
         if let Some(reason) = why_no_files(&record) {
             return Err(refuse(&reason));
         }
-        let holder = record.replay_of.clone().unwrap_or_else(|| record.id.clone());
+        let holder = record.original_id().to_owned();
         drop(record);
         let (listing, mut memory) = read_listing(&self.store, &holder).await?.ok_or_else(|| expired(id))?;
         self.check_allow_list(host.caller(), Some(&listing.skill))?;

@@ -175,7 +175,7 @@ impl Builtins {
         if let Some(content) = self.store.file(&mut record, &stored_name(name)).await? {
             return Ok((content, record.memory));
         }
-        let holder = record.replay_of.as_ref().unwrap_or(&record.id).clone();
+        let holder = record.original_id().to_owned();
         let is_own = record.principal() == host.principal();
         drop(record);
         let unchanged =

@@ -71,6 +71,11 @@ impl Backoff {
         self.due = Some(Instant::now() + pause.mul_f64(0.75 + fastrand::f64() / 4.0));
     }
 
+    /// Counts a failure whose cause is likely to pass by itself, as an outage does.
+    pub fn fail_transiently(&mut self) {
+        self.fail(Duration::from_secs(1), Duration::from_mins(5));
+    }
+
     /// Cuts the pause short once the disk has much more room than it had after the failure. A full disk makes work
     /// fail with errors of every kind, so the error is not asked. `measure` is called only during a pause.
     pub fn watch_free_space(&mut self, measure: impl FnOnce() -> FreeSpace) {

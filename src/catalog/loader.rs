@@ -221,7 +221,7 @@ impl Loader {
             }
             match unrestored.is_empty() {
                 true => retry = Backoff::default(),
-                false => retry.fail(Duration::from_secs(1), Duration::from_mins(5)),
+                false => retry.fail_transiently(),
             }
             retry.watch_free_space(|| FreeSpace::at(&self.io.config.state_dir));
         }

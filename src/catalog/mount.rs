@@ -150,12 +150,7 @@ pub struct Directory {
 impl Mount {
     pub fn new(roots: Vec<PathBuf>, config: &Config) -> Self {
         let private = [&config.state_dir].into_iter().chain(&config.file).filter_map(|path| path.canonicalize().ok());
-        let sqlite = config.database_url.as_ref().and_then(|url| url.expose().strip_prefix("sqlite:"));
-        let sqlite = sqlite.and_then(|rest| rest.strip_prefix("//").unwrap_or(rest).split('?').next());
-        let database =
-            sqlite.into_iter().flat_map(|file| ["", "-wal", "-shm"].map(|end| format!("{file}{end}").into()));
-        let secrets = config.secrets.iter().filter_map(|secret| secret.file.clone());
-        let confidential = secrets.chain(database).filter_map(|path: PathBuf| path.canonicalize().ok());
+        let confidential = config.confidential_files().filter_map(|path| path.canonicalize().ok());
         Self { roots, private: private.collect(), confidential: confidential.collect() }
     }
 

@@ -104,8 +104,7 @@ impl SkillState {
             (self.latest, self.preparation) = (Latest::Prepared(good), None);
             return;
         }
-        // During a retry, the last failure stays in view.
-        if !matches!(&self.latest, Latest::Rejected(last) if last.digest.as_ref() == Some(&revision.digest)) {
+        if !self.is_retry_of(&revision.digest) {
             self.latest = Latest::Preparing;
         }
         self.preparation = Some(Preparation { job: runner.prepare(revision.clone()), revision });
@@ -119,11 +118,14 @@ impl SkillState {
 
     /// Notes that the source's files have become a collection with this digest, whose members are being listed.
     pub fn await_listing(&mut self, digest: &String) {
-        // During a retry, the last failure stays in view.
-        let is_retry = matches!(&self.latest, Latest::Rejected(last) if last.digest.as_ref() == Some(digest));
-        if !is_retry && self.loaded_digest() != Some(digest) {
+        if !self.is_retry_of(digest) && self.loaded_digest() != Some(digest) {
             (self.latest, self.preparation, self.review) = (Latest::Preparing, None, None);
         }
+    }
+
+    /// Whether these files are the ones that were last rejected. That failure then stays in view during the retry.
+    fn is_retry_of(&self, digest: &String) -> bool {
+        matches!(&self.latest, Latest::Rejected(last) if last.digest.as_ref() == Some(digest))
     }
 
     /// A listing that fails may depend on the machine or the network, as a preparation does, so it is tried again.
@@ -152,7 +154,7 @@ impl SkillState {
             self.restore_error = restored.as_ref().err().map(|error| format!("{error:#}"));
             match restored {
                 Ok(revision) => self.last_good = Some(revision),
-                Err(_) => self.restore_retry.fail(Duration::from_secs(1), Duration::from_mins(5)),
+                Err(_) => self.restore_retry.fail_transiently(),
             }
             changed = true;
         }
@@ -351,7 +353,7 @@ impl SkillState {
     /// A transient failure is soon tried again. Any other is tried after `retry_after`, or never without one.
     fn reject(&mut self, rejection: Rejection, retry_after: Option<Duration>) {
         if rejection.diagnostics.iter().any(|diagnostic| diagnostic.is_transient) {
-            self.retry.fail(Duration::from_secs(1), Duration::from_mins(5));
+            self.retry.fail_transiently();
         } else if let Some(first) = retry_after {
             self.retry.fail(first, Duration::from_hours(1));
         }

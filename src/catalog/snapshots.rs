@@ -19,7 +19,10 @@ use super::{
     listing::{ListedFile, unreadable},
     mount::is_skipped,
 };
-use crate::skill::{Diagnostic, Snapshot};
+use crate::{
+    hash,
+    skill::{Diagnostic, Snapshot},
+};
 
 const STAGING: &str = "staging-";
 
@@ -40,23 +43,13 @@ pub struct Snapshots {
 
 /// The hash of the files' names and bytes. Modes are left out, because mounts and checkouts disagree on them.
 pub fn digest(files: &[ListedFile]) -> Result<String, Diagnostic> {
-    struct Hashing(Sha256);
-    impl Write for Hashing {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            self.0.update(bytes);
-            Ok(bytes.len())
-        }
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-    let mut hashing = Hashing(Sha256::new());
+    let mut hasher = Sha256::new();
     for file in files {
-        hashing.0.update(format!("{}\0{}\0", file.name, file.size));
-        let copied = file.open().and_then(|mut opened| io::copy(&mut opened, &mut hashing));
-        copied.map_err(|error| unreadable(&file.name, &error))?;
+        hasher.update(format!("{}\0{}\0", file.name, file.size));
+        let hashed = file.open().and_then(|opened| hash::update(&mut hasher, opened));
+        hashed.map_err(|error| unreadable(&file.name, &error))?;
     }
-    Ok(hex::encode(&hashing.0.finalize()[..16]))
+    Ok(hex::encode(&hasher.finalize()[..16]))
 }
 
 impl Snapshots {

@@ -5,7 +5,12 @@ mod settings;
 mod values;
 pub mod variables;
 
-use std::{fs, os::unix::fs::DirBuilderExt, path::Path, time::Duration};
+use std::{
+    fs,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use quoted::MaybeQuoted;
@@ -55,6 +60,15 @@ impl Config {
         (self.state_dir, self.database_url, self.gate.enabled) = (state_dir.into(), None, false);
         self.scan.ready_timeout = self.dependencies.install_timeout + self.workers.start_timeout;
         (self.oidc, self.rate_limits, self.approvals.webhook_url) = (Vec::new(), Vec::new(), None);
+    }
+
+    /// The files of the secrets, and those of a SQLite database that `database_url` names. They need not exist.
+    pub fn confidential_files(&self) -> impl Iterator<Item = PathBuf> {
+        let sqlite = self.database_url.as_ref().and_then(|url| url.expose().strip_prefix("sqlite:"));
+        let sqlite = sqlite.and_then(|rest| rest.strip_prefix("//").unwrap_or(rest).split('?').next());
+        let database =
+            sqlite.into_iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| format!("{file}{suffix}").into()));
+        self.secrets.iter().filter_map(|secret| secret.file.clone()).chain(database)
     }
 
     #[cfg(any(test, fuzzing))]

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{config::Limits, text::clip, yaml};
 
+pub(super) const NAME_KEYS: [ManifestKey; 3] = [ManifestKey::Name, ManifestKey::SkillId, ManifestKey::Id];
 const MAX_NAME_CHARS: usize = 200;
 
 pub struct LoadedManifest {
@@ -146,10 +147,7 @@ pub(super) fn read_files(
 
 /// The skill's name. An invalid one is reported, and comes back in a form that is safe to list.
 pub(super) fn name(fields: &mut ManifestFields, default: &str) -> String {
-    let mut stated: Vec<_> = [ManifestKey::Name, ManifestKey::SkillId, ManifestKey::Id]
-        .into_iter()
-        .filter_map(|key| Some((key, fields.stated(key)?)))
-        .collect();
+    let mut stated: Vec<_> = NAME_KEYS.into_iter().filter_map(|key| Some((key, fields.stated(key)?))).collect();
     stated.sort_by_key(|(_, field)| field.is_front_matter());
     let mut chosen: Option<(String, _)> = None;
     for (key, field) in stated {

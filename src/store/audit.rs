@@ -161,7 +161,7 @@ impl Store {
             return Ok(None);
         }
         // A replay has no attachments of its own, and shares those of the call that it replays.
-        let holder = record.replay_of.as_ref().unwrap_or(&record.id);
+        let holder = &record.original_id().to_owned();
         self.attachment(holder, name, &mut record.memory, WhenFull::Refuse).await
     }
 

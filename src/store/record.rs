@@ -133,6 +133,11 @@ impl Record {
         Principal { caller: &self.caller, project: &self.project, on_behalf_of: self.on_behalf_of.as_deref() }
     }
 
+    /// The id of the call that ran, which for a replay is not its own. That call holds the files.
+    pub fn original_id(&self) -> &str {
+        self.replay_of.as_ref().unwrap_or(&self.id)
+    }
+
     pub fn is_running(&self) -> bool {
         self.status == RUNNING
     }

@@ -102,7 +102,7 @@ impl EncodedRecord {
         let mut result = Cell::value(&record.result);
         let is_large = result.bytes() > INLINE_RESULT_BYTES;
         if is_large {
-            let digest = result::digest(record.result.view(), record.replay_of.as_ref().unwrap_or(&record.id));
+            let digest = result::digest(record.result.view(), record.original_id());
             result = Cell::json(Some(&digest));
             if record.result_holder().is_none() {
                 attachments.push(Attachment { name: WHOLE_RESULT.into(), content: record.result.clone().into_bytes() });

@@ -25,7 +25,7 @@ const LAYERS: &[&[&str]] = &[
     // Skills and their formats.
     &["provider", "result", "schema", "skill", "template"],
     // What all of those share.
-    &["config", "disk", "effect", "envelope", "json", "memory", "principal", "program", "task", "text", "yaml"],
+    &["config", "disk", "effect", "envelope", "hash", "json", "memory", "principal", "program", "task", "text", "yaml"],
 ];
 
 /// The imports from a higher layer, and the modules on which `layers` and the source disagree.

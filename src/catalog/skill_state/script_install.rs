@@ -35,7 +35,7 @@ impl ScriptInstall {
         }
         let Some(warnings) = Job::take_finished(&mut self.job) else { return false };
         if warnings.iter().any(|warning| warning.is_transient) {
-            self.retry.fail(Duration::from_secs(1), Duration::from_mins(5));
+            self.retry.fail_transiently();
         } else if !warnings.is_empty() {
             self.retry.fail(Duration::from_mins(1), Duration::from_hours(1));
         }

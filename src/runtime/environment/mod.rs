@@ -218,6 +218,13 @@ impl Environments {
         self.python_version.get_or_init(ask).await.as_deref()
     }
 
+    fn interpreter(&self, ecosystem: Ecosystem) -> Result<&Interpreter, &'static str> {
+        match ecosystem {
+            Ecosystem::Python => self.python.as_ref().ok_or("Python was not found (the `workers.python` setting)"),
+            Ecosystem::Node => self.node.as_ref().ok_or("Node was not found (the `workers.node` setting)"),
+        }
+    }
+
     /// An error is the installer's own text, and may hold credentials.
     async fn find_or_install(
         &self,
@@ -225,10 +232,7 @@ impl Environments {
         declared: &Dependencies,
         asked_at: Instant,
     ) -> Result<Arc<InstalledDir>, String> {
-        let interpreter = match declared.ecosystem {
-            Ecosystem::Python => self.python.as_ref().ok_or("Python was not found (the `workers.python` setting)"),
-            Ecosystem::Node => self.node.as_ref().ok_or("Node was not found (the `workers.node` setting)"),
-        }?;
+        let interpreter = self.interpreter(declared.ecosystem)?;
         let key = declared.key(&interpreter.path, &skill.snapshot);
         let state = self.states.lock().unwrap().entry(key.clone()).or_default().clone();
         let mut state = state.lock().await;

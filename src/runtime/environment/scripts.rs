@@ -260,14 +260,10 @@ impl PlanInstaller<'_> {
     }
 
     fn find(&self, declared: &Dependencies) -> Option<Arc<InstalledDir>> {
-        let Environments { python, node, states, .. } = self.environments;
-        let interpreter = match declared.ecosystem {
-            Ecosystem::Python => python,
-            Ecosystem::Node => node,
-        };
-        let key =
-            declared.key(&interpreter.as_ref().filter(|_| !declared.packages.is_empty())?.path, &self.skill.snapshot);
-        let state = states.lock().unwrap().get(&key)?.clone();
+        let interpreter =
+            self.environments.interpreter(declared.ecosystem).ok().filter(|_| !declared.packages.is_empty())?;
+        let key = declared.key(&interpreter.path, &self.skill.snapshot);
+        let state = self.environments.states.lock().unwrap().get(&key)?.clone();
         state.try_lock().ok()?.installed.upgrade().filter(|dir| dir.is_intact())
     }
 

@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 TO_GATEWAY = 3
 FROM_GATEWAY = 4
 ROOT = os.getcwd()
+# The worker starts with `-I`, which ignores PYTHONPATH, so that no library can shadow the runner's own imports.
+LIBRARIES = [it for it in os.environ.get("PYTHONPATH", "").split(os.pathsep) if it]
 # The directories of the skill's own modules: its own, and those of its libraries.
-OWN_FOLDERS = tuple(it + os.sep for it in [ROOT, *os.environ.get("PYTHONPATH", "").split(os.pathsep)] if it)
+OWN_FOLDERS = tuple(it + os.sep for it in [ROOT, *LIBRARIES])
 RUNNERS = os.path.dirname(__file__)
 SYSTEM_PATH = [entry for entry in sys.path if entry != RUNNERS]
 

@@ -14,6 +14,7 @@ import skillgate_ownership
 from skillgate_call import (
     CURRENT,
     FROM_GATEWAY,
+    LIBRARIES,
     LOCK,
     ROOT,
     SYSTEM_PATH,
@@ -184,13 +185,11 @@ def main() -> None:
     setup = decode(sys.argv[1].encode())
     entry, path = setup["entry"], os.path.join(ROOT, setup["entry"])
     sys.argv = [path]
-    # The worker starts with `-I`, which ignores PYTHONPATH, so that no library can shadow the runner's own imports.
-    libraries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     folder = os.path.dirname(path)
     if setup["is_collection"] and os.path.exists(os.path.join(folder, "__init__.py")):
         # A package's own `types.py` must not take the place of the standard module.
         folder = ROOT
-    sys.path[:] = [*dict.fromkeys([folder, ROOT, *libraries]), *SYSTEM_PATH]
+    sys.path[:] = [*dict.fromkeys([folder, ROOT, *LIBRARIES]), *SYSTEM_PATH]
     for descriptor in TO_GATEWAY, FROM_GATEWAY:
         os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=detach_pipes)

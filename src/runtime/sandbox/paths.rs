@@ -98,13 +98,8 @@ pub fn granted(config: &Config, skill: &Skill, project: Option<&str>, path: &Pat
 /// Lists what stays closed even inside an open directory: the gateway's state, database, configuration and secrets, and
 /// the directories of the skills.
 pub fn private(config: &Config) -> Vec<PathBuf> {
-    let sqlite = config.database_url.as_ref().and_then(|url| url.expose().strip_prefix("sqlite:"));
-    let sqlite = sqlite.and_then(|rest| rest.strip_prefix("//").unwrap_or(rest).split('?').next());
-    let database =
-        sqlite.into_iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| format!("{file}{suffix}").into()));
-    let secrets = config.secrets.iter().filter_map(|secret| secret.file.as_ref());
-    let paths = [&config.state_dir].into_iter().chain(&config.file).chain(&config.skills).chain(secrets);
-    paths.cloned().chain(database).filter_map(|path| fs::canonicalize(path).ok()).collect()
+    let paths = [&config.state_dir].into_iter().chain(&config.file).chain(&config.skills);
+    paths.cloned().chain(config.confidential_files()).filter_map(|path| fs::canonicalize(path).ok()).collect()
 }
 
 /// Takes the `private` paths out of the `open` ones. Landlock can only allow, so a directory that holds something

@@ -20,7 +20,7 @@ use super::{
     Collection, Diagnostic, Function, Kind, Run, Skill, Snapshot,
     fields::ManifestFields,
     keys::ManifestKey,
-    manifest::{self, LoadedManifest, SourceFiles},
+    manifest::{self, LoadedManifest, NAME_KEYS, SourceFiles},
     manifest_file::ManifestFile,
     parameters, run_rules,
 };
@@ -33,7 +33,6 @@ use crate::{
 
 /// How many calls of an async read one worker serves at once, unless the manifest says.
 const ASYNC_READS_PER_WORKER: usize = 256;
-const NAME_KEYS: [ManifestKey; 3] = [ManifestKey::Name, ManifestKey::SkillId, ManifestKey::Id];
 
 /// What a worker says of one function of its module.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -145,7 +144,7 @@ impl CollectionManifest {
         diagnostics: Vec<Diagnostic>,
         limits: &Limits,
     ) -> LoadedManifest {
-        let (Run::Python(entry) | Run::Node(entry)) = &self.stand_in.run else { unreachable!("`from` is code") };
+        let entry = self.stand_in.entry().expect("`from` is code");
         let file = function.file.clone().unwrap_or_else(|| entry.to_string_lossy().into());
         let at_function = |diagnostic: Diagnostic| diagnostic.at(&file, function.line);
         let own_keys = ManifestFields::gather(&self.files, Vec::new());
