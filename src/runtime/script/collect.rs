@@ -5,7 +5,7 @@
 use std::{
     collections::HashSet,
     fs,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, Read},
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -19,7 +19,7 @@ use super::{
     KeptFile, Listing, StoredAs, tmp_files,
     work_dir::{DIR_MODE, FileOrigin, PlacedFile, Stamp, WorkDir},
 };
-use crate::{executor::File, text};
+use crate::{executor::File, hash, text};
 
 /// The most new or changed files that are kept from one run.
 const MAX_FILES: usize = 1000;
@@ -215,9 +215,8 @@ impl Survey {
         };
         self.take_room(stamp.size)?;
         let age = stamp.modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let (is_executable, modified) = (stamp.is_executable(), age.as_micros().try_into().unwrap_or_default());
-        let mode = Some(stamp.mode);
-        self.left.listing.files.push(KeptFile { name, is_executable, mode, modified, invocation_id, stored_as });
+        let modified = age.as_micros().try_into().unwrap_or_default();
+        self.left.listing.files.push(KeptFile { name, mode: stamp.mode, modified, invocation_id, stored_as });
         Ok(())
     }
 
@@ -247,16 +246,9 @@ impl Survey {
 }
 
 fn sha256(path: &Path) -> io::Result<[u8; 32]> {
-    let (mut reader, mut hasher) = (BufReader::with_capacity(64 * 1024, open(path)?), Sha256::new());
-    loop {
-        let part = reader.fill_buf()?;
-        if part.is_empty() {
-            return Ok(hasher.finalize().into());
-        }
-        hasher.update(part);
-        let length = part.len();
-        reader.consume(length);
-    }
+    let mut hasher = Sha256::new();
+    hash::update(&mut hasher, open(path)?)?;
+    Ok(hasher.finalize().into())
 }
 
 /// The flags keep the gateway from following a link, or waiting on a pipe, that has taken a listed file's place.

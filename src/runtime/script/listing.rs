@@ -15,10 +15,8 @@ pub struct Listing {
     /// Each symbolic link, with its target.
     pub links: Vec<(String, String)>,
     /// The permission bits of each directory whose mode is not the usual one. A parent comes before its children.
-    #[serde(default)]
     pub dir_modes: Vec<(String, u32)>,
     /// The absolute paths that the working directory had in the last runs of the chain, the latest first.
-    #[serde(default)]
     pub work_dirs: Vec<String>,
     /// The skill's own files that were gone.
     pub deleted: Vec<String>,
@@ -30,10 +28,8 @@ pub struct Listing {
 pub struct KeptFile {
     /// The path relative to the working directory, or the absolute path of a file in `/tmp`.
     pub name: String,
-    pub is_executable: bool,
-    /// The permission bits, which an older listing lacks.
-    #[serde(default)]
-    pub mode: Option<u32>,
+    /// The permission bits.
+    pub mode: u32,
     /// The time of the last change, in microseconds since 1970.
     pub modified: u64,
     /// The run that stored the content.

@@ -67,7 +67,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    pub fn is_executable(&self) -> bool {
+    fn is_executable(&self) -> bool {
         self.mode & 0o100 != 0
     }
 
@@ -215,8 +215,7 @@ impl WorkDir {
 
     fn add_earlier(&mut self, file: KeptFile, content: &[u8]) -> Result<(), Failure> {
         let modified = SystemTime::UNIX_EPOCH + Duration::from_micros(file.modified);
-        let mode = file.mode.unwrap_or(default_mode(file.is_executable));
-        let written = self.write(&file.name, mode, modified, |copy| copy.write_all(content));
+        let written = self.write(&file.name, file.mode, modified, |copy| copy.write_all(content));
         let stamp = written.map_err(|error| unwritable(&file.name, &error))?;
         let (name, sha256) = (file.name.clone(), Sha256::digest(content).into());
         self.placed.insert(name, PlacedFile { stamp, origin: FileOrigin::Earlier { file, sha256 } });
