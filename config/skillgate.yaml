@@ -87,6 +87,10 @@ limits:
   manifest: 1 MiB
   skill_size: 256 MiB
   skill_files: 20000
+  # An OpenAPI document with the files that it refers to, or an MCP server's list of tools.
+  definitions: 32 MiB
+  # Sessions with remote MCP servers, on each replica. `workers.max` bounds those with local ones.
+  mcp_sessions: 1024
   # In a turn or over MCP, a longer result reaches the model as a digest. A manifest's `result_chars` overrides it.
   result_chars: 20000
   # A tool's description, with its scenes, negative examples and cautions.
@@ -101,6 +105,8 @@ scan:
   settle: 250ms
   # How long /readyz waits for skills that are still `preparing` after the first scan.
   ready_timeout: 30s
+  # How often a remote MCP server's tools, or an OpenAPI document at a URL, are read again.
+  remote_interval: 1m
   # Snapshots and environments that nothing uses are deleted after this long.
   keep_unused: 10m
 
@@ -170,10 +176,11 @@ workers:
   # Processes of one skill that states no number as its `concurrency`. Each serves the skill's `calls_per_worker` at once.
   # Each further project that calls the skill adds one worker.
   per_skill: 8
-  # Processes of all skills.
+  # Processes of all skills. Local MCP servers may have as many again.
   max: 64
+  # An idle worker, or an idle session with an MCP server, is ended after this long.
   idle_timeout: 5m
-  # How long a skill's code may take to import.
+  # How long a skill's code may take to import, and an MCP server or an OpenAPI URL to give its tools.
   start_timeout: 30s
 
 dependencies:

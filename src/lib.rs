@@ -38,6 +38,7 @@ mod telemetry;
 mod trust;
 
 // Skills and their formats.
+mod openapi;
 mod provider;
 mod result;
 mod schema;

@@ -1,48 +1,80 @@
-//! Lists the members of a collection, which takes an install and an import of its module.
+//! Lists the members of a collection. That takes an install and an import of its module, or a list from its source.
 
 use std::sync::Arc;
 
-use super::revision::{LoadedSkill, Rejection, UnlistedCollection, check};
+use tokio::sync::watch;
+
+use super::{
+    pins::{Follower, members_from_pins, pinned_collection},
+    revision::{Listed, ListingNews, LoadedSkill, Rejection, UnlistedCollection},
+};
 use crate::{
     config::Config,
     runtime::Runtime,
-    skill::manifest::LoadedManifest,
+    skill::Diagnostic,
+    store::Store,
     task::{SharedWork, blocking},
 };
 
-/// Each member restores its own last good revision, and those that do so together share one listing.
-#[derive(Default)]
-pub struct MemberLists(SharedWork<Result<Vec<LoadedSkill>, Rejection>>);
+type Members = Result<Vec<LoadedSkill>, Rejection>;
 
-impl MemberLists {
-    pub async fn list(
-        &self,
-        collection: UnlistedCollection,
-        runtime: &Runtime,
-        config: &Arc<Config>,
-    ) -> Result<Vec<LoadedSkill>, Rejection> {
-        let key = format!("{} {}", collection.digest, collection.manifest.name);
-        self.0.run(key, Box::pin(list(collection, runtime, config.clone()))).await
-    }
+pub struct MemberLists {
+    config: Arc<Config>,
+    runtime: Arc<Runtime>,
+    /// Without it nothing is pinned, and a remote source is taken at its word.
+    store: Option<Store>,
+    /// A collection's last good revision is restored while its newest is listed, and the two are often the same.
+    shared: SharedWork<Members>,
+    /// Tells the followers that an admin has accepted something.
+    pub accepted: watch::Sender<()>,
 }
 
-async fn list(
-    collection: UnlistedCollection,
-    runtime: &Runtime,
-    config: Arc<Config>,
-) -> Result<Vec<LoadedSkill>, Rejection> {
-    let UnlistedCollection { manifest, digest, warnings, needs_preparation } = collection;
-    let described = runtime.describe(&manifest.stand_in, &manifest.named).await;
-    blocking(move || {
-        let members = described.and_then(|functions| manifest.members(&functions, &config));
-        let reject = |diagnostics| Rejection { digest: Some(digest.clone()), diagnostics, ..Rejection::default() };
-        let member = |(name, mut loaded): (String, LoadedManifest)| {
-            loaded.diagnostics.extend(warnings.iter().cloned());
-            let mut revision = check(loaded, digest.clone(), &config);
-            revision.iter_mut().for_each(|revision| revision.needs_preparation = needs_preparation);
-            LoadedSkill { member: Some(name), revision }
+impl MemberLists {
+    pub fn new(config: Arc<Config>, runtime: Arc<Runtime>, store: Option<Store>) -> Self {
+        Self { config, runtime, store, shared: SharedWork::default(), accepted: watch::Sender::default() }
+    }
+
+    /// Lists what is on the mount, and goes on following a remote source.
+    pub async fn list(&self, collection: UnlistedCollection) -> Listed {
+        let (collection, config) = (Arc::new(collection), self.config.clone());
+        let Some(store) = self.store_of_pins(&collection) else {
+            return ListingNews::from(self.ask_once(collection).await).into();
         };
-        Ok(members.map_err(reject)?.into_iter().map(member).collect())
-    })
-    .await
+        let stand_in = &collection.manifest.stand_in;
+        if let Err(error) = self.runtime.install(stand_in).await {
+            return ListingNews::Failed(collection.rejected(vec![error])).into();
+        }
+        let source = self.runtime.definitions(stand_in);
+        Follower::new(collection, source, store.clone(), config, self.accepted.subscribe()).start().await
+    }
+
+    /// Lists a recorded revision. A remote source is not asked, so its members serve while it is away.
+    pub async fn list_recorded(&self, collection: UnlistedCollection) -> Members {
+        let (collection, config) = (Arc::new(collection), self.config.clone());
+        let Some(store) = self.store_of_pins(&collection) else { return self.ask_once(collection).await };
+        let pins = store.pins(&pinned_collection(&collection)).await;
+        let pins =
+            pins.map_err(|error| collection.rejected(vec![Diagnostic::error("pins-unreadable", error.to_string())]))?;
+        blocking(move || members_from_pins(&collection, None, &pins, &config)).await
+    }
+
+    fn store_of_pins(&self, collection: &UnlistedCollection) -> Option<&Store> {
+        self.store.as_ref().filter(|_| collection.manifest.stand_in.run.has_remote_definitions())
+    }
+
+    async fn ask_once(&self, collection: Arc<UnlistedCollection>) -> Members {
+        let (key, config) = (format!("{} {}", collection.digest, collection.manifest.name), self.config.clone());
+        let ask = async {
+            let stand_in = &collection.manifest.stand_in;
+            if stand_in.runs_in_workers() {
+                let functions = self.runtime.describe(stand_in, &collection.manifest.named).await;
+                let functions = functions.map_err(|errors| collection.rejected(errors))?;
+                return blocking(move || collection.members(&functions, &[], &config)).await;
+            }
+            let definitions =
+                self.runtime.definitions(stand_in).list().await.map_err(|errors| collection.rejected(errors))?;
+            blocking(move || collection.members_of(&definitions, &[], &config)).await
+        };
+        self.shared.run(key, Box::pin(ask)).await
+    }
 }

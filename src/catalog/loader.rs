@@ -85,6 +85,7 @@ impl Loader {
             .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?;
         let (wake, readers) = (Arc::new(Notify::new()), Arc::new(Semaphore::new(READERS)));
         let (store, gate) = (database.as_ref().map(|(store, _)| store.clone()), SetOnce::new());
+        let member_lists = MemberLists::new(config.clone(), runtime.clone(), store.clone());
         let io = Arc::new(StageIo {
             config: config.clone(),
             runtime: runtime.clone(),
@@ -94,7 +95,8 @@ impl Loader {
             readers,
             focus,
             gate,
-            member_lists: MemberLists::default(),
+            member_lists,
+            restores: Default::default(),
         });
 
         // The scanner notices a new commit by itself, so a pull wakes the reconciler only to publish its error.
@@ -164,6 +166,14 @@ impl Loader {
         let ready_timeout = self.io.config.scan.ready_timeout;
         _ = timeout(ready_timeout, join_all(self.checkouts.iter().map(Checkout::pull))).await;
         timeout(ready_timeout + SCAN_TIMEOUT, self.rescan(true, Instant::now() + ready_timeout)).await == Ok(true)
+    }
+
+    /// Has the remote collections read their pins again, and waits up to `scan.ready_timeout` for a catalog that `is_settled`.
+    pub(super) async fn take_up_acceptance(&self, is_settled: impl Fn(&Catalog) -> bool) {
+        let mut changes = self.changes();
+        self.io.member_lists.accepted.send_replace(());
+        let settled = async { while !is_settled(&self.catalog()) && changes.changed().await.is_ok() {} };
+        _ = timeout(self.io.config.scan.ready_timeout, settled).await;
     }
 
     /// Stops scanning, and takes this replica off the store's list.

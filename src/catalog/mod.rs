@@ -4,16 +4,20 @@
 //! its own status and its own last good revision. An edit reaches callers in these steps:
 //!
 //! 1. `scanner` polls the `roots`, and each poll is a `scan` that finds the sources.
-//! 2. A `source` whose files changed is copied to a snapshot and read. A collection then lists its members.
+//! 2. A `source` whose files changed is copied to a snapshot and read. A collection then lists its members, and one
+//!    whose source is remote goes on doing so (`pins`).
 //! 3. Each of its skills is prepared (`skill_state`), and must then pass `promotion` to replace its last good revision.
 //! 4. `names` settles conflicts between skills, which gives the entries of a new immutable `Catalog` (`view`).
 //! 5. `reconcile` publishes that catalog, and `revision_sync` records it in the store.
 //!
 //! `state` runs steps 2 to 4 and does no I/O: it asks for that through the trait in `stages`.
 
+mod accept;
 pub mod access;
 mod collections;
+mod difference;
 mod git;
+mod held_definition;
 mod job;
 mod layout;
 mod libraries;
@@ -23,6 +27,7 @@ mod loader;
 mod location;
 mod mount;
 mod names;
+mod pins;
 mod promotion;
 mod reconcile;
 mod recorded;
@@ -42,6 +47,9 @@ mod state;
 mod tests;
 mod view;
 
+pub use accept::{accept, digest_of_all};
+pub use difference::Change;
+pub use held_definition::HeldDefinition;
 pub use loader::Loader;
 pub use promotion::Gate;
 pub use view::{Catalog, CatalogEntry, Problem, Status};

@@ -164,7 +164,7 @@ impl NameTable {
         let serving = good.filter(|_| self.is_holder(skill)).map(|good| good.skill.clone());
         let is_pending = skill.is_reachable && (matches!(skill.latest, Latest::Unread) || skill.is_pending());
         let status = match serving {
-            Some(_) if skill.is_reachable && skill.is_current() => Status::Ready,
+            Some(_) if skill.is_reachable && skill.is_current() && skill.held.is_none() => Status::Ready,
             Some(_) if is_pending => Status::Preparing,
             Some(_) => Status::Stale,
             None if !has_lost_name && (is_pending || good.is_some() || skill.is_restoring()) => Status::Preparing,
@@ -174,7 +174,17 @@ impl NameTable {
         let rejected = if let Latest::Rejected(rejection) = &skill.latest { rejection.skill.clone() } else { None };
         let newest = skill.newest().map(|revision| revision.skill.clone()).or(rejected);
         let member = skill.id.member.clone();
-        CatalogEntry { tool_name: tool_name(&name), name, path, member, status, diagnostics, serving, newest }
+        CatalogEntry {
+            tool_name: tool_name(&name),
+            name,
+            path,
+            member,
+            status,
+            diagnostics,
+            serving,
+            newest,
+            held: skill.held.clone(),
+        }
     }
 }
 

@@ -2,10 +2,17 @@
 
 use std::sync::Arc;
 
-use super::location::Member;
+use futures_util::future::BoxFuture;
+
+use super::{held_definition::HeldDefinition, location::Member};
 use crate::{
     config::Config,
-    skill::{Diagnostic, NOTHING_TO_RUN, Skill, collection::CollectionManifest, injection, manifest::LoadedManifest},
+    skill::{
+        Diagnostic, NOTHING_TO_RUN, Skill,
+        collection::{CollectionManifest, Definition, DescribedFunction},
+        injection,
+        manifest::LoadedManifest,
+    },
 };
 
 /// One version of a skill whose manifest has loaded.
@@ -22,6 +29,11 @@ pub struct Revision {
 }
 
 impl Revision {
+    /// The digest alone would not do, since a remote definition changes while the files stay the same.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.digest == other.digest && self.skill.revision == other.skill.revision
+    }
+
     pub fn is_granted(&self) -> bool {
         !self.refusals.iter().any(Diagnostic::is_error)
     }
@@ -34,11 +46,19 @@ pub struct Rejection {
     pub digest: Option<String>,
     pub skill: Option<Arc<Skill>>,
     pub diagnostics: Vec<Diagnostic>,
+    /// Whether the fault is that of a remote source, so that the same files can still serve from their pins.
+    pub is_remote: bool,
 }
 
 impl From<Revision> for Rejection {
     fn from(Revision { skill, digest, warnings, .. }: Revision) -> Self {
-        Self { name: Some(skill.name.clone()), digest: Some(digest), skill: Some(skill), diagnostics: warnings }
+        Self {
+            name: Some(skill.name.clone()),
+            digest: Some(digest),
+            skill: Some(skill),
+            diagnostics: warnings,
+            is_remote: false,
+        }
     }
 }
 
@@ -47,15 +67,78 @@ impl From<Revision> for Rejection {
 pub struct LoadedSkill {
     pub member: Member,
     pub revision: Result<Revision, Rejection>,
+    pub held: Option<Arc<HeldDefinition>>,
 }
 
-/// A collection whose manifest has loaded. Only its code can say which members it has.
+/// A collection whose manifest has loaded. Only its source can say which members it has.
 pub struct UnlistedCollection {
     pub manifest: CollectionManifest,
     pub digest: String,
     /// What each member is to be told about the source's files.
     pub warnings: Vec<Diagnostic>,
     pub needs_preparation: bool,
+}
+
+impl UnlistedCollection {
+    /// Loads and checks a member for each function that is served. `absent` names others that the source has or had.
+    pub fn members(
+        &self,
+        functions: &[DescribedFunction],
+        absent: &[&str],
+        config: &Config,
+    ) -> Result<Vec<LoadedSkill>, Rejection> {
+        let member = |(name, mut loaded): (String, LoadedManifest)| {
+            loaded.diagnostics.extend(self.warnings.iter().cloned());
+            let mut revision = check(loaded, self.digest.clone(), config);
+            revision.iter_mut().for_each(|revision| revision.needs_preparation = self.needs_preparation);
+            LoadedSkill { member: Some(name), revision, held: None }
+        };
+        let members = self.manifest.members(functions, absent, config).map_err(|errors| self.rejected(errors))?;
+        Ok(members.into_iter().map(member).collect())
+    }
+
+    /// The same, for the tools of an MCP server or the operations of an OpenAPI document.
+    pub fn members_of(
+        &self,
+        definitions: &[Definition],
+        absent: &[&str],
+        config: &Config,
+    ) -> Result<Vec<LoadedSkill>, Rejection> {
+        let described: Vec<_> = definitions.iter().map(|it| it.describe(&self.manifest.stand_in.run)).collect();
+        self.members(&described, absent, config)
+    }
+
+    pub fn rejected(&self, diagnostics: Vec<Diagnostic>) -> Rejection {
+        Rejection { digest: Some(self.digest.clone()), diagnostics, ..Rejection::default() }
+    }
+}
+
+/// What a listing of a collection's members has given.
+pub struct Listed {
+    pub news: ListingNews,
+    /// Gives the next news of a remote source, whenever there is any.
+    pub next: Option<BoxFuture<'static, Listed>>,
+}
+
+pub enum ListingNews {
+    Members(Vec<LoadedSkill>),
+    Failed(Rejection),
+    /// The source is slow to answer, and the gateway's start is not to wait for it.
+    Waiting,
+    /// The source has stopped answering. Its members go on serving, with these warnings.
+    Unreachable(Vec<Diagnostic>),
+}
+
+impl From<Result<Vec<LoadedSkill>, Rejection>> for ListingNews {
+    fn from(members: Result<Vec<LoadedSkill>, Rejection>) -> Self {
+        members.map_or_else(Self::Failed, Self::Members)
+    }
+}
+
+impl From<ListingNews> for Listed {
+    fn from(news: ListingNews) -> Self {
+        Self { news, next: None }
+    }
 }
 
 /// How an attempt to read a source ended.
@@ -81,6 +164,6 @@ pub fn check(loaded: LoadedManifest, digest: String, config: &Config) -> Result<
         Some(skill) if !diagnostics.iter().any(Diagnostic::is_error) => {
             Ok(Revision { skill, digest, warnings: diagnostics, refusals: Vec::new(), needs_preparation: true })
         }
-        skill => Err(Rejection { name, digest: Some(digest), skill, diagnostics }),
+        skill => Err(Rejection { name, digest: Some(digest), skill, diagnostics, is_remote: false }),
     }
 }

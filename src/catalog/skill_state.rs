@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 use script_install::ScriptInstall;
 
 use super::{
+    held_definition::HeldDefinition,
     job::{Backoff, Job},
     location::SkillId,
     revision::{Rejection, Revision},
@@ -51,6 +52,8 @@ pub struct SkillState {
     pub promotion: Promotion,
     /// The revision that serves, provided that it holds its name and its secrets are granted.
     pub last_good: Option<Revision>,
+    /// What a remote source now says of the skill, if that is not what it serves with.
+    pub held: Option<Arc<HeldDefinition>>,
     /// The revision that this replica last put in the store, or found there when it first saw the source.
     pub recorded: Option<String>,
     /// The last revision that became the good one by coming from the mount, rather than from the store.
@@ -76,6 +79,7 @@ impl SkillState {
             latest: Latest::Unread,
             promotion: Promotion::Undecided,
             last_good: None,
+            held: None,
             recorded: None,
             promoted: None,
             preparation: None,
@@ -95,12 +99,12 @@ impl SkillState {
             Err(rejection) => return self.fail_to_load(rejection),
         };
         // A source is also read again to retry another of its skills, which must not disturb this one.
-        if self.loaded_digest() == Some(&revision.digest) {
+        if self.preparing().or(self.newest()).is_some_and(|loaded| loaded.is_same_as(&revision)) {
             return;
         }
         self.name.clone_from(&revision.skill.name);
         self.review = None;
-        if let Some(good) = self.last_good.clone().filter(|good| good.digest == revision.digest) {
+        if let Some(good) = self.last_good.clone().filter(|good| good.is_same_as(&revision)) {
             (self.latest, self.preparation) = (Latest::Prepared(good), None);
             return;
         }
@@ -112,7 +116,7 @@ impl SkillState {
 
     /// Rejects what is on the mount, and cancels the work on the revision before it.
     pub fn fail_to_load(&mut self, rejection: Rejection) {
-        (self.preparation, self.review) = (None, None);
+        (self.preparation, self.review, self.held) = (None, None, None);
         self.reject(rejection, None);
     }
 
@@ -130,7 +134,7 @@ impl SkillState {
 
     /// A listing that fails may depend on the machine or the network, as a preparation does, so it is tried again.
     pub fn fail_to_list(&mut self, rejection: Rejection) {
-        (self.preparation, self.review) = (None, None);
+        (self.preparation, self.review, self.held) = (None, None, None);
         self.reject(rejection, Some(Duration::from_mins(1)));
     }
 
@@ -253,7 +257,7 @@ impl SkillState {
             Latest::Unread => false,
             Latest::Preparing => self.last_good.is_none() && self.preparing().is_none_or(|it| is_other(&it.digest)),
             Latest::Prepared(latest) => self.last_good.is_none() && is_other(&latest.digest),
-            Latest::Rejected(rejection) => rejection.digest.iter().all(is_other),
+            Latest::Rejected(rejection) => rejection.is_remote || rejection.digest.iter().all(is_other),
         };
         // A revision that this replica has yet to record is newer than the store's.
         let starts = is_wanted
@@ -278,7 +282,7 @@ impl SkillState {
     /// Whether the last good revision is the one that was last read from the mount.
     pub fn is_current(&self) -> bool {
         let Latest::Prepared(latest) = &self.latest else { return false };
-        self.last_good.as_ref().is_some_and(|good| good.digest == latest.digest)
+        self.last_good.as_ref().is_some_and(|good| good.is_same_as(latest))
     }
 
     /// Whether a first attempt to restore is under way.
@@ -320,6 +324,7 @@ impl SkillState {
         diagnostics.extend(self.link_errors().into_iter().flatten().filter(|error| !error.is_transient).cloned());
         let refusals = self.last_good.iter().flat_map(|good| &good.refusals);
         diagnostics.extend(refusals.filter(|refusal| !diagnostics.contains(refusal)).cloned().collect::<Vec<_>>());
+        diagnostics.extend(self.held.iter().map(|held| held.diagnostic(&self.name)));
         diagnostics.extend(self.script_install.warnings.iter().cloned());
         if let Some(error) = &self.restore_error {
             let message = format!("the last good revision cannot be restored: {error}");

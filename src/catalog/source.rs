@@ -8,7 +8,7 @@ use super::{
     job::Job,
     location::{Location, Member, SkillId},
     recorded::RecordedRevisions,
-    revision::{LoadedSkill, ReadOutcome, Rejection, UnlistedCollection},
+    revision::{Listed, ListingNews, LoadedSkill, ReadOutcome, Rejection, UnlistedCollection},
     scan::ScannedSource,
     skill_state::SkillState,
     stages::StageRunner,
@@ -39,7 +39,7 @@ enum Contents {
 /// The work of finding out which members the collection with this digest has.
 struct Listing {
     digest: String,
-    job: Job<Result<Vec<LoadedSkill>, Rejection>>,
+    job: Job<Listed>,
 }
 
 /// One directory or YAML file under a root, and the skills that it yields.
@@ -52,6 +52,10 @@ pub struct Source {
     scanned: Option<ScannedSource>,
     read: Option<Job<ReadOutcome>>,
     listing: Option<Listing>,
+    /// Waits for news of a remote source. That can take for ever, so it does not make the source busy.
+    follow: Option<Job<Listed>>,
+    /// Why the remote source does not answer at present.
+    remote_warnings: Vec<Diagnostic>,
     /// The number of the scan that started the last read.
     pub scan: u64,
     /// How many files the last complete read saw.
@@ -73,6 +77,8 @@ impl Source {
             scanned: None,
             read: None,
             listing: None,
+            follow: None,
+            remote_warnings: Vec::new(),
             scan: 0,
             file_count: 0,
             interruptions: 0,
@@ -168,15 +174,9 @@ impl Source {
             self.finish_read(outcome, runner, recorded);
             changed = true;
         }
-        if let Some(listed) = self.listing.as_mut().and_then(|listing| listing.job.try_result()) {
-            self.listing = None;
-            match listed {
-                Ok(members) => self.replace_skills(members, runner, recorded),
-                Err(rejection) => {
-                    self.skills_mut().for_each(|skill| skill.fail_to_list(rejection.clone()));
-                    self.contents = Contents::Unreadable(rejection);
-                }
-            }
+        let listed = self.listing.as_mut().and_then(|listing| listing.job.try_result());
+        if let Some(listed) = listed.or_else(|| Job::take_finished(&mut self.follow)) {
+            self.finish_listing(listed, runner, recorded);
             changed = true;
         }
         let mut retries = false;
@@ -220,7 +220,7 @@ impl Source {
 
     /// What is wrong with the source as a whole. Each of its skills shows these.
     pub fn diagnostics(&self) -> Vec<Diagnostic> {
-        let mut diagnostics = Vec::new();
+        let mut diagnostics = self.remote_warnings.clone();
         if let Presence::Unreachable(reason) = &self.presence {
             let diagnostic =
                 Diagnostic::error("mount-unreadable", format!("the skill's files are out of reach: {reason}"));
@@ -245,13 +245,16 @@ impl Source {
         if self.skills.is_empty() {
             self.add_skill(None, &scanned.default_name);
         }
-        // Loading can be skipped only if no skill needs it.
-        let first = self.skills().next().and_then(SkillState::loaded_digest);
+        // Loading can be skipped only if no skill needs it, and no remote source has to be asked again.
+        let first = self.skills().next().and_then(SkillState::loaded_digest).filter(|_| self.follow.is_none());
         let known_digest = first.filter(|_| self.skills().all(|skill| skill.loaded_digest() == first)).cloned();
         self.read = Some(runner.read(scanned, pause, known_digest));
     }
 
     fn finish_read(&mut self, outcome: ReadOutcome, runner: &StageRunner, recorded: &mut RecordedRevisions) {
+        if !matches!(outcome, ReadOutcome::Interrupted | ReadOutcome::Unchanged) {
+            (self.follow, self.remote_warnings) = (None, Vec::new());
+        }
         match outcome {
             ReadOutcome::Interrupted => {
                 self.scanned = None;
@@ -262,7 +265,9 @@ impl Source {
             ReadOutcome::Failed(rejection) => self.fail_to_load(rejection),
             // A typo in `from` makes a collection look like one broken skill, which must not remove its members.
             ReadOutcome::Loaded(skills) => match &skills[..] {
-                [LoadedSkill { member: None, revision: Err(rejection) }] if self.skills.keys().any(Option::is_some) => {
+                [LoadedSkill { member: None, revision: Err(rejection), .. }]
+                    if self.skills.keys().any(Option::is_some) =>
+                {
                     self.fail_to_load(Rejection { name: None, skill: None, ..rejection.clone() });
                 }
                 _ => self.replace_skills(skills, runner, recorded),
@@ -290,14 +295,34 @@ impl Source {
         }
     }
 
+    fn finish_listing(
+        &mut self,
+        Listed { news, next }: Listed,
+        runner: &StageRunner,
+        recorded: &mut RecordedRevisions,
+    ) {
+        (self.listing, self.follow, self.remote_warnings) = (None, next.map(|next| runner.follow(next)), Vec::new());
+        match news {
+            ListingNews::Members(members) => self.replace_skills(members, runner, recorded),
+            ListingNews::Failed(rejection) => {
+                self.skills_mut().for_each(|skill| skill.fail_to_list(rejection.clone()));
+                self.contents = Contents::Unreadable(rejection);
+            }
+            ListingNews::Waiting => {}
+            ListingNews::Unreachable(warnings) => self.remote_warnings = warnings,
+        }
+    }
+
     /// Gives each skill its new revision, and removes the skills that the source has stopped yielding.
     fn replace_skills(&mut self, skills: Vec<LoadedSkill>, runner: &StageRunner, recorded: &mut RecordedRevisions) {
         (self.contents, self.listing) = (Contents::Listed, None);
         let mut earlier = std::mem::take(&mut self.skills);
         let default_name = self.scanned.as_ref().map(|scanned| scanned.default_name.clone()).unwrap_or_default();
-        for LoadedSkill { member, revision } in skills {
+        for LoadedSkill { member, revision, held } in skills {
             self.skills.extend(earlier.remove_entry(&member));
-            self.add_skill(member, &default_name).load(revision, runner);
+            let skill = self.add_skill(member, &default_name);
+            skill.load(revision, runner);
+            skill.held = held;
         }
         earlier.into_values().for_each(|removed| recorded.forget(removed.id));
     }

@@ -12,7 +12,7 @@ use super::{
     location::Member,
     mount::VisitedPaths,
     promotion::Gate,
-    revision::{LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection, check},
+    revision::{Listed, LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection, check},
     scan::ScannedSource,
     snapshots::{self, Snapshots},
     stages::Stages,
@@ -23,7 +23,7 @@ use crate::{
     runtime::Runtime,
     skill::{Diagnostic, Skill, Snapshot, collection::CollectionManifest, manifest},
     store::{Store, revisions::LastGood},
-    task::blocking,
+    task::{SharedWork, blocking},
     trust::Grants,
 };
 
@@ -40,6 +40,8 @@ pub struct StageIo {
     /// The gate calls skills, so it can be built only after the loader has started.
     pub gate: SetOnce<Box<dyn Gate>>,
     pub member_lists: MemberLists,
+    /// Each member restores its own last good revision, and those that do so together load their collection once.
+    pub restores: SharedWork<Result<Arc<[LoadedSkill]>, String>>,
 }
 
 impl Stages for StageIo {
@@ -49,8 +51,8 @@ impl Stages for StageIo {
         })
     }
 
-    fn list_members(&self, collection: UnlistedCollection) -> BoxFuture<'_, Result<Vec<LoadedSkill>, Rejection>> {
-        Box::pin(self.member_lists.list(collection, &self.runtime, &self.config))
+    fn list_members(&self, collection: UnlistedCollection) -> BoxFuture<'_, Listed> {
+        Box::pin(self.member_lists.list(collection))
     }
 
     fn prepare(&self, mut revision: Revision) -> BoxFuture<'_, Result<Revision, Rejection>> {
@@ -79,23 +81,20 @@ impl Stages for StageIo {
     }
 
     fn restore(self: Arc<Self>, member: Member, recorded: LastGood) -> BoxFuture<'static, anyhow::Result<Revision>> {
-        let first_error = |rejection: Rejection| {
-            let error = rejection.diagnostics.iter().find(|diagnostic| diagnostic.is_error());
-            anyhow!("{}", error.map(Diagnostic::to_string).unwrap_or_default())
-        };
         Box::pin(async move {
-            let snapshot = self.fetch(&recorded.digest).await?;
             let collection = recorded.name.rsplit_once(':').filter(|_| member.is_some());
             let name = collection.map_or(recorded.name.clone(), |(collection, _)| collection.into());
-            let load = move |this: &Self| this.load(snapshot, recorded.digest, &name, Vec::new(), true);
-            let skills = match self.with_reader_permit(load).await {
-                ReadOutcome::Loaded(skills) => skills,
-                ReadOutcome::Collection(collection) => self.list_members(*collection).await.map_err(first_error)?,
-                ReadOutcome::Failed(rejection) => return Err(first_error(rejection)),
-                ReadOutcome::Interrupted | ReadOutcome::Unchanged => unreachable!("only a read of the mount ends so"),
-            };
-            let loaded = skills.into_iter().find(|it| it.member == member).context("its files do not hold it")?;
-            self.prepare(loaded.revision.map_err(first_error)?).await.map_err(first_error)
+            let key = format!("{} {name}", recorded.digest);
+            let skills = self
+                .restores
+                .run(key, Box::pin(self.load_recorded(recorded.digest, name)))
+                .await
+                .map_err(anyhow::Error::msg)?;
+            let loaded =
+                skills.iter().find(|it| it.member == member).context("its files do not hold it")?.revision.clone();
+            drop(skills);
+            let prepared = async { self.prepare(loaded?).await };
+            prepared.await.map_err(|rejection| anyhow!(first_error(rejection)))
         })
     }
 
@@ -105,7 +104,24 @@ impl Stages for StageIo {
     }
 }
 
+fn first_error(rejection: Rejection) -> String {
+    rejection.diagnostics.iter().find(|diagnostic| diagnostic.is_error()).map(Diagnostic::to_string).unwrap_or_default()
+}
+
 impl StageIo {
+    /// Every skill of the recorded files with this digest. `name` is that of their one skill, or of their collection.
+    async fn load_recorded(self: &Arc<Self>, digest: String, name: String) -> Result<Arc<[LoadedSkill]>, String> {
+        let snapshot = self.fetch(&digest).await.map_err(|error| format!("{error:#}"))?;
+        let skills =
+            match self.with_reader_permit(move |this| this.load(snapshot, digest, &name, Vec::new(), true)).await {
+                ReadOutcome::Loaded(skills) => Ok(skills),
+                ReadOutcome::Collection(collection) => self.member_lists.list_recorded(*collection).await,
+                ReadOutcome::Failed(rejection) => Err(rejection),
+                ReadOutcome::Interrupted | ReadOutcome::Unchanged => unreachable!("only a read of the mount ends so"),
+            };
+        skills.map(Arc::from).map_err(first_error)
+    }
+
     /// Gets a snapshot from this replica's disk, or else from the store.
     pub async fn fetch(self: &Arc<Self>, digest: &str) -> anyhow::Result<Arc<Snapshot>> {
         let owned = digest.to_owned();
@@ -203,6 +219,6 @@ impl StageIo {
             return failed(digest, loaded.diagnostics);
         }
         let revision = check(loaded, digest, &self.config).map(|it| Revision { needs_preparation, ..it });
-        ReadOutcome::Loaded(vec![LoadedSkill { member: None, revision }])
+        ReadOutcome::Loaded(vec![LoadedSkill { member: None, revision, held: None }])
     }
 }

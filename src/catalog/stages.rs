@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use super::{
     job::Job,
     location::Member,
-    revision::{LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection},
+    revision::{Listed, ListingNews, ReadOutcome, Rejection, Revision, UnlistedCollection},
     scan::ScannedSource,
     view::Catalog,
 };
@@ -23,8 +23,8 @@ pub trait Stages: Send + Sync {
     /// Takes a snapshot of a source and loads its skills, unless its files still have `known_digest`.
     fn read(self: Arc<Self>, source: ScannedSource, known_digest: Option<String>) -> BoxFuture<'static, ReadOutcome>;
 
-    /// Imports a collection's module, and loads a skill for each function that it serves.
-    fn list_members(&self, collection: UnlistedCollection) -> BoxFuture<'_, Result<Vec<LoadedSkill>, Rejection>>;
+    /// Asks a collection's source what it has, and loads a skill for each of those that it serves.
+    fn list_members(&self, collection: UnlistedCollection) -> BoxFuture<'_, Listed>;
 
     /// Installs a revision's dependencies and checks that its code can start.
     fn prepare(&self, revision: Revision) -> BoxFuture<'_, Result<Revision, Rejection>>;
@@ -59,9 +59,15 @@ impl StageRunner {
         })
     }
 
-    pub fn list_members(&self, collection: UnlistedCollection) -> Job<Result<Vec<LoadedSkill>, Rejection>> {
+    pub fn list_members(&self, collection: UnlistedCollection) -> Job<Listed> {
         let stages = self.stages.clone();
-        Job::spawn(&self.wake, Err(internal_error()), async move { stages.list_members(collection).await })
+        Job::spawn(&self.wake, ListingNews::Failed(internal_error()).into(), async move {
+            stages.list_members(collection).await
+        })
+    }
+
+    pub fn follow(&self, next: BoxFuture<'static, Listed>) -> Job<Listed> {
+        Job::spawn(&self.wake, ListingNews::Failed(internal_error()).into(), next)
     }
 
     pub fn prepare(&self, revision: Revision) -> Job<Result<Revision, Rejection>> {

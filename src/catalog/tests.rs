@@ -18,7 +18,7 @@ use super::{
     location::{Location, Member, SkillId},
     mount::Mount,
     recorded::{RecordedRevisions, SyncReport},
-    revision::{LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection},
+    revision::{Listed, LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection},
     roots::Roots,
     scan::{RootState, ScanResult, ScannedSource},
     stages::{StageRunner, Stages},
@@ -102,7 +102,7 @@ impl FakeStages {
                 Invalid => Err(Rejection { diagnostics: error("invalid-value"), ..revision.into() }),
                 _ => Ok(revision),
             };
-            LoadedSkill { member: Some(member.into()), revision }
+            LoadedSkill { member: Some(member.into()), revision, held: None }
         };
         let skills = self.edits.lock().unwrap()[digest.parse::<usize>().unwrap()].clone()?;
         Some(skills.into_iter().map(load).collect())
@@ -123,7 +123,7 @@ impl Stages for FakeStages {
         Box::pin(async { outcome })
     }
 
-    fn list_members(&self, _: UnlistedCollection) -> BoxFuture<'_, Result<Vec<LoadedSkill>, Rejection>> {
+    fn list_members(&self, _: UnlistedCollection) -> BoxFuture<'_, Listed> {
         unreachable!("a fake read gives the members at once")
     }
 

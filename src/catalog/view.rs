@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
+    held_definition::HeldDefinition,
     links::{Linker, StepTarget},
     location::Member,
 };
@@ -41,6 +42,7 @@ pub struct CatalogEntry {
     pub serving: Option<Arc<Skill>>,
     /// The mount's revision, if it has loaded, whatever keeps it from serving.
     pub newest: Option<Arc<Skill>>,
+    pub held: Option<Arc<HeldDefinition>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
@@ -67,7 +69,7 @@ impl PartialEq for CatalogEntry {
         self.serving.as_ref().map(Arc::as_ptr) == other.serving.as_ref().map(Arc::as_ptr)
             && (&self.name, &self.path, &self.member, self.status)
                 == (&other.name, &other.path, &other.member, other.status)
-            && self.diagnostics == other.diagnostics
+            && (&self.diagnostics, &self.held) == (&other.diagnostics, &other.held)
     }
 }
 
@@ -112,6 +114,7 @@ impl Catalog {
             diagnostics: Vec::new(),
             serving: Some(skill.clone()),
             newest: None,
+            held: None,
         };
         self.successor(others.chain([entry]).collect(), Vec::new(), call_depth)
     }

@@ -9,6 +9,8 @@ mod call;
 mod check;
 mod download;
 mod eval;
+mod held;
+mod import;
 mod keys;
 mod logging;
 mod new;
@@ -42,6 +44,8 @@ enum Command {
     Agent(agent::AgentCommand),
     /// Write a new skill that works as it is
     New(new::NewCommand),
+    /// Write the manifest for an OpenAPI document, an MCP URL or an `mcpServers` block
+    Import(import::ImportCommand),
     /// Call a skill on a running gateway
     Call(call::CallCommand),
     /// Download a file from a running gateway
@@ -52,6 +56,10 @@ enum Command {
     Keys(keys::KeysCommand),
     /// List and decide approvals on a running gateway
     Approvals(approvals::ApprovalsCommand),
+    /// Show the definitions that have changed upstream, on a running gateway
+    Held(held::HeldCommand),
+    /// Accept a definition that has changed upstream, on a running gateway
+    Accept(held::AcceptCommand),
 }
 
 /// Runs the `skillgate` command with this process's arguments.
@@ -71,7 +79,16 @@ pub fn run() -> ExitCode {
 
 impl Command {
     async fn run(self) -> Result<ExitCode> {
-        if matches!(self, Self::Agent(_) | Self::Call(_) | Self::Download(_) | Self::Audit(_) | Self::Approvals(_)) {
+        if matches!(
+            self,
+            Self::Agent(_)
+                | Self::Call(_)
+                | Self::Download(_)
+                | Self::Audit(_)
+                | Self::Approvals(_)
+                | Self::Held(_)
+                | Self::Accept(_)
+        ) {
             crate::config::variables::check_for_client()?;
         }
         match self {
@@ -79,10 +96,13 @@ impl Command {
             Self::Eval(eval) => return Ok(eval.run().await),
             Self::Agent(agent) => return agent.run().await,
             Self::Call(call) => return call.run().await,
+            Self::Import(import) => return import.run().await,
             Self::Serve(serve) => serve.run().await,
             Self::New(new) => new.run(),
             Self::Download(download) => download.run().await,
             Self::Audit(audit) => audit.run().await,
+            Self::Held(held) => held.run().await,
+            Self::Accept(accept) => accept.run().await,
             Self::Keys(keys) => keys.run().await,
             Self::Approvals(approvals) => approvals.run().await,
         }

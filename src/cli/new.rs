@@ -39,16 +39,33 @@ enum TemplateKind {
     Instructions,
 }
 
+pub fn check_name(name: &str) -> Result<()> {
+    ensure!(
+        name.starts_with(char::is_alphanumeric)
+            && name.chars().count() <= 64
+            && name.chars().all(|c| c.is_alphanumeric() || "-_:.".contains(c)),
+        "{name:?} cannot name a new skill: use up to 64 letters, digits and any of - _ : ."
+    );
+    ensure!(!name.to_lowercase().starts_with("skillgate"), "names that start with `skillgate` are reserved");
+    Ok(())
+}
+
+/// A module's key in `from`, and the names of its file and of the lists of dependencies beside it.
+pub fn module_files(module: &Path) -> Result<(&'static str, Vec<&str>)> {
+    let file = module.file_name().and_then(|file| file.to_str()).unwrap_or_default();
+    let (language, dependencies) = match Language::of(file) {
+        Some(Language::Python) => ("python", PYTHON_DEPENDENCIES),
+        Some(Language::Node) => ("node", NODE_DEPENDENCIES),
+        _ => bail!("{} is not a Python, JavaScript or TypeScript file", module.display()),
+    };
+    let beside = dependencies.into_iter().filter(|name| module.with_file_name(name).is_file());
+    Ok((language, [file].into_iter().chain(beside).collect()))
+}
+
 impl NewCommand {
     pub fn run(self) -> Result<()> {
         let name = &self.name;
-        ensure!(
-            name.starts_with(char::is_alphanumeric)
-                && name.chars().count() <= 64
-                && name.chars().all(|c| c.is_alphanumeric() || "-_:.".contains(c)),
-            "{name:?} cannot name a new skill: use up to 64 letters, digits and any of - _ : ."
-        );
-        ensure!(!name.to_lowercase().starts_with("skillgate"), "names that start with `skillgate` are reserved");
+        check_name(name)?;
         let dir = self.skills.join(name.replace(':', "_"));
         match &self.from {
             Some(module) => self.wrap(module, &dir),
@@ -63,12 +80,8 @@ impl NewCommand {
 
     /// Writes a collection's manifest beside the module, which is copied first unless it is in `dir` already.
     fn wrap(&self, module: &Path, dir: &Path) -> Result<()> {
-        let file = module.file_name().and_then(|file| file.to_str()).unwrap_or_default();
-        let (language, dependencies) = match Language::of(file) {
-            Some(Language::Python) => ("python", PYTHON_DEPENDENCIES),
-            Some(Language::Node) => ("node", NODE_DEPENDENCIES),
-            _ => bail!("{} is not a Python, JavaScript or TypeScript file", module.display()),
-        };
+        let (language, files) = module_files(module)?;
+        let file = files[0];
         let real = module.canonicalize().with_context(|| format!("cannot read {}", module.display()))?;
         let inside = dir.canonicalize().ok().and_then(|dir| Some(real.strip_prefix(dir).ok()?.to_str()?.to_owned()));
         if inside.is_some() {
@@ -76,8 +89,7 @@ impl NewCommand {
             ensure!(!names.any(|it| is_manifest_name(&it.to_string_lossy())), "{} is a skill already", dir.display());
         } else {
             self.create(dir)?;
-            let beside = dependencies.into_iter().filter(|name| module.with_file_name(name).is_file());
-            for name in [file].into_iter().chain(beside) {
+            for name in files {
                 let (from, to) = (module.with_file_name(name), dir.join(name));
                 fs::copy(&from, &to).with_context(|| format!("cannot copy {}", from.display()))?;
                 print::line(&format!("Copied {} to {}", from.display(), to.display()));

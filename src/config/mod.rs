@@ -106,6 +106,8 @@ impl Config {
             ("http.idle_timeout", self.http.idle_timeout.is_zero()),
             ("http.body_timeout", self.http.body_timeout.is_zero()),
             ("scan.interval", self.scan.interval.is_zero()),
+            ("scan.remote_interval", self.scan.remote_interval.is_zero()),
+            ("limits.mcp_sessions", self.limits.mcp_sessions == 0),
             ("calls.timeout", self.calls.timeout.is_zero()),
             ("calls.max_running", self.calls.max_running == 0),
             ("workers.per_skill", self.workers.per_skill == 0),

@@ -133,6 +133,9 @@ pub struct Limits {
     #[serde(deserialize_with = "size")]
     pub skill_size: ByteSize,
     pub skill_files: usize,
+    #[serde(deserialize_with = "size")]
+    pub definitions: ByteSize,
+    pub mcp_sessions: usize,
     pub result_chars: usize,
     pub description_chars: usize,
 }
@@ -147,6 +150,8 @@ pub struct Scan {
     pub settle: Duration,
     #[serde(deserialize_with = "duration")]
     pub ready_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub remote_interval: Duration,
     #[serde(deserialize_with = "duration")]
     pub keep_unused: Duration,
 }

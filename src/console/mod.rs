@@ -44,6 +44,7 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/files/{id}", get(files::content))
         .route("/ui/skills", get(skills::list))
         .route("/ui/skills/{name}", get(try_it::show).post(try_it::send))
+        .route("/ui/skills/{name}/accept", post(skills::accept))
         .route("/ui/routing", get(skills::routing))
         .route("/ui/login", get(login::show).post(login::sign_in))
         .route("/ui/logout", post(login::sign_out))

@@ -84,6 +84,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(skills::list_skills))
         .routes(routes!(skills::reload_skills))
         .routes(routes!(skills::get_skill))
+        .routes(routes!(skills::accept_definition))
         .routes(routes!(audit::search_records))
         .routes(routes!(audit::count_records))
         .routes(routes!(audit::export_cases))

@@ -1,17 +1,20 @@
 //! `/skills`: reports which skills are loaded, and why any of them is not.
 
-use axum::{Json, extract::State};
+use std::sync::Arc;
+
+use axum::{Json, body::Body, extract::State, http::HeaderMap};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
     ApiResult, GatewayState,
+    body::{self, Received},
     request::{Path, Query},
 };
 use crate::{
     call::Upstream,
-    catalog::{Catalog, CatalogEntry, Problem, Status, access},
+    catalog::{self, Catalog, CatalogEntry, HeldDefinition, Problem, Status, access},
     envelope::{Code, Failure},
     gateway::Gateway,
     route,
@@ -96,9 +99,24 @@ pub struct SkillDetails {
     output: Option<Value>,
     kind: Option<Kind>,
     confirmation_required: Option<bool>,
+    /// What its MCP server or OpenAPI URL now says, if nobody has accepted that. Only admins and auditors see it.
+    #[schema(value_type = Option<HeldDefinition>)]
+    held: Option<Arc<HeldDefinition>>,
     /// Newest first. Null while the database is down.
     history: Option<Vec<PastRevision>>,
     replicas: Option<Vec<ReplicaState>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Acceptance {
+    /// The `digest` of what was reviewed. If something else is held by now, nothing is accepted.
+    digest: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Accepted {
+    accepted: Vec<ListedSkill>,
 }
 
 /// List the skills and their diagnostics
@@ -149,6 +167,25 @@ pub async fn get_skill(
     describe_skill(&gateway, &gateway.loader.catalog(), &caller, &name).await.map(Json)
 }
 
+/// Accept a definition that is new or has changed upstream
+#[utoipa::path(
+    post, path = "/skills/{name}/accept", tag = "skills", request_body = Option<Acceptance>,
+    params(("name" = String, Path, description = "A member, or a collection for all its members that are held")),
+    responses((status = 200, description = "The definitions are pinned, and live on this replica", body = Accepted)),
+)]
+pub async fn accept_definition(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Path(name): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> ApiResult<Json<Accepted>> {
+    let Received { content: Acceptance { digest }, .. } = body::fields(body, &headers, &gateway, &caller).await?;
+    let names = catalog::accept(&gateway.loader, &gateway.store, &caller, &name, digest.as_deref()).await?;
+    let catalog = gateway.loader.catalog();
+    Ok(Json(Accepted { accepted: names.iter().filter_map(|name| catalog.find(name)).map(listed).collect() }))
+}
+
 /// Builds the body of `GET /skills/{name}`, which the console shows too.
 pub async fn describe_skill(
     gateway: &Gateway,
@@ -166,6 +203,7 @@ pub async fn describe_skill(
         output: skill.and_then(|skill| Some(skill.output.as_ref()?.schema().clone())),
         kind: skill.map(|skill| skill.kind),
         confirmation_required: skill.map(|skill| skill.confirmation_required),
+        held: entry.held.clone().filter(|_| caller.has(Role::Auditor)),
         history: gateway.store.revision_history(&entry.name).await.ok(),
         replicas: gateway.store.replica_states(&entry.name).await.ok(),
     })

@@ -25,12 +25,11 @@ use crate::{
     },
     json::{self, JsonText},
     provider::{self, McpResult, Provider},
+    runtime::MCP_KEY_FIELD as KEY_FIELD,
     task::compute,
     telemetry::TraceContext,
 };
 
-/// The name under which a client sends an idempotency key in a request's `_meta`.
-const KEY_FIELD: &str = "skillgate/idempotency-key";
 /// How long a client may cache the list of tools. An edit may take that long to go live anyway.
 const LIST_TTL_MS: u64 = 2000;
 

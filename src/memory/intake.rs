@@ -20,6 +20,7 @@ pub struct Intake {
 }
 
 /// The end of a skill's time, which moves on while the gateway is not reading the skill's output.
+#[derive(Clone, Copy)]
 pub struct Deadline {
     pub at: Instant,
     pause_left: Duration,

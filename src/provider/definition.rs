@@ -75,7 +75,9 @@ impl Definition {
             }
         };
         let schema = convert::loose(skill.parameters.visible(), target)?;
-        let strict = convert::strict(&schema, target).map(|(schema, usage)| (write(&schema, true).to_string(), usage));
+        let strict =
+            convert::strict(&schema, target, skill.parameters.visible()[crate::schema::AS_SENT_KEYWORD] == true);
+        let strict = strict.map(|(schema, usage)| (write(&schema, true).to_string(), usage));
         Ok(Self { loose: write(&schema, false).to_string(), strict })
     }
 

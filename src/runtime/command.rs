@@ -3,11 +3,10 @@
 use std::{os::unix::process::ExitStatusExt, path::Path, process::ExitStatus, sync::Arc};
 
 use futures_util::future::BoxFuture;
-use tokio::process::Command;
 
 use super::{
     files::{self, InputCopies, OutputDir},
-    launch::{Launch, Launcher, cannot_start},
+    launch::{Launcher, cannot_start},
     not_started,
     one_shot::{self, ProcessOutput},
     output::{self, exception, traceback},
@@ -42,7 +41,7 @@ impl CommandExecutor {
 
     async fn run_process(&self, skill: &Arc<Skill>, attempt: &Attempt<'_>) -> Result<Outcome, Diagnostic> {
         let mut launch = self.launcher.launch(skill, Some(attempt.context.project)).await?;
-        let mut command = build_command(&launch, skill)?;
+        let mut command = one_shot::command_for_words(&launch, skill, command_line(skill))?;
         let output_dir = OutputDir::create(&launch.output_path()).map_err(cannot_start)?;
         command.env("SKILL_OUTPUT_DIR", launch.output_path());
         let input_dir = (!attempt.host.given_files().is_empty()).then(|| launch.make_input_dir()).transpose()?;
@@ -72,7 +71,9 @@ impl Executor for CommandExecutor {
             let mut diagnostics = self.launcher.sandbox.check(skill);
             diagnostics.extend(command_line(skill).iter().filter_map(|word| one_shot::check_line_endings(skill, word)));
             let launch = self.launcher.launch(skill, None).await;
-            diagnostics.extend(launch.and_then(|launch| build_command(&launch, skill)).err());
+            diagnostics.extend(
+                launch.and_then(|launch| one_shot::command_for_words(&launch, skill, command_line(skill))).err(),
+            );
             diagnostics
         })
     }
@@ -93,18 +94,6 @@ impl Executor for CommandExecutor {
 fn command_line(skill: &Skill) -> &[String] {
     let Run::Command(words) = &skill.run else { unreachable!("this executor gets only `command` skills") };
     words
-}
-
-/// As in a shell, a program is a file of the skill only if its name has a slash. Any other is looked up on the path.
-fn build_command(launch: &Launch, skill: &Skill) -> Result<Command, Diagnostic> {
-    let words = command_line(skill);
-    let (program, args) = (&words[0], &words[1..]);
-    let mut command = match skill.snapshot.file(program).filter(|_| program.contains('/')) {
-        Some(_) => one_shot::command_for_file(launch, skill, program)?,
-        None => launch.command(launch.find_program(program)?),
-    };
-    command.args(args);
-    Ok(command)
 }
 
 async fn outcome_of(

@@ -1,11 +1,15 @@
 //! The executors of the skills that run outside the gateway's own code, and what they need in order to start processes.
 //!
-//! [`Runtime::executor`] chooses a skill's executor. The kinds are in `worker`, `command`, `http` and `instructions`.
+//! [`Runtime::executor`] chooses a skill's executor. The kinds are in `worker`, `command`, `http`, `mcp`, `openapi`
+//! and `instructions`.
 //! Each makes one attempt at a time: retries, keys and records belong to the call path.
 
+mod backoff;
 mod capture;
 mod command;
 mod context;
+mod definitions;
+mod described_secrets;
 mod dirs;
 mod environment;
 mod files;
@@ -13,8 +17,12 @@ mod http;
 pub mod instructions;
 mod interpreter;
 mod launch;
+mod lines;
+mod mcp;
 mod not_started;
 mod one_shot;
+mod openapi;
+mod operator_values;
 mod output;
 pub mod peer;
 mod process;
@@ -31,10 +39,15 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 use command::CommandExecutor;
+pub use definitions::DefinitionSource;
 use futures_util::future::join_all;
 use http::HttpExecutor;
 use instructions::InstructionsExecutor;
 use launch::Launcher;
+pub use mcp::KEY_FIELD as MCP_KEY_FIELD;
+use mcp::McpExecutor;
+use openapi::OpenApiExecutor;
+pub use operator_values::OperatorValues;
 pub use sandbox::Confinement;
 use script::Scripts;
 pub use script::{
@@ -54,9 +67,12 @@ pub struct Runtime {
     workers: WorkerExecutor,
     commands: CommandExecutor,
     http: HttpExecutor,
+    mcp: McpExecutor,
+    openapi: OpenApiExecutor,
     instructions: InstructionsExecutor,
     scripts: Scripts,
     launcher: Arc<Launcher>,
+    grants: Arc<Grants>,
     /// Workers, commands and scripts share the pools, because `workers.max` bounds their processes together.
     pools: Arc<Pools>,
     /// The revisions given to the latest `retain`, and their workers' ids. Before the first one, nothing is known to be unused.
@@ -69,12 +85,15 @@ impl Runtime {
         let launcher = Arc::new(Launcher::new(config.clone())?);
         let pools = Pools::start(launcher.clone());
         let runtime = Arc::new(Self {
-            workers: WorkerExecutor::new(launcher.clone(), pools.clone(), grants),
+            workers: WorkerExecutor::new(launcher.clone(), pools.clone(), grants.clone()),
             commands: CommandExecutor::new(launcher.clone(), pools.clone()),
+            mcp: McpExecutor::start(launcher.clone(), client.clone()),
+            openapi: OpenApiExecutor::new(client.clone(), &config.limits),
             http: HttpExecutor::new(client, &config.limits),
             instructions: InstructionsExecutor::new(launcher.clone()),
             scripts: Scripts::new(launcher.clone(), pools.clone()),
             launcher,
+            grants,
             pools,
             live_revisions: ArcSwapOption::empty(),
         });
@@ -89,15 +108,29 @@ impl Runtime {
             Run::Python(_) | Run::Node(_) => Some(&self.workers),
             Run::Command(_) => Some(&self.commands),
             Run::Http(_) => Some(&self.http),
+            Run::Mcp(_) => Some(&self.mcp),
+            Run::OpenApi(_) => Some(&self.openapi),
             Run::Instructions(_) => Some(&self.instructions),
             Run::Pipeline(_) | Run::NoCode | Run::Builtin => None,
         }
     }
 
     /// The pattern names every field, so that a new executor which is left out here does not compile.
-    fn all_executors(&self) -> [&dyn Executor; 4] {
-        let Self { workers, commands, http, instructions, scripts: _, launcher: _, pools: _, live_revisions: _ } = self;
-        [workers, commands, http, instructions]
+    fn all_executors(&self) -> [&dyn Executor; 6] {
+        let Self {
+            workers,
+            commands,
+            http,
+            mcp,
+            openapi,
+            instructions,
+            scripts: _,
+            launcher: _,
+            grants: _,
+            pools: _,
+            live_revisions: _,
+        } = self;
+        [workers, commands, http, mcp, openapi, instructions]
     }
 
     /// Installs a revision's dependencies and checks that it can run. Any error keeps the revision from serving.
@@ -117,6 +150,16 @@ impl Runtime {
     ) -> Result<Vec<DescribedFunction>, Vec<Diagnostic>> {
         let described = self.workers.import_checks.describe(stand_in, named).await;
         described.map_err(|errors| [errors, self.launcher.sandbox.check(stand_in)].concat())
+    }
+
+    /// What gives the definitions of an MCP server or an OpenAPI service, as their collection's `stand_in`.
+    pub fn definitions(&self, stand_in: &Arc<Skill>) -> DefinitionSource {
+        DefinitionSource::new(stand_in.clone(), &self.mcp.connector, self.grants.clone())
+    }
+
+    /// Installs a collection's dependencies, which only a local MCP server has among the remote sources.
+    pub async fn install(&self, stand_in: &Skill) -> Result<(), Diagnostic> {
+        self.launcher.environment(stand_in).await.map(drop)
     }
 
     /// Installs the packages of an instruction skill's scripts, which `prepare` does not wait for. It gives only

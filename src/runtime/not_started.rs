@@ -1,7 +1,9 @@
 //! The outcomes that several executors give for an attempt that they did not start.
 
+use std::time::Duration;
+
 use crate::{
-    envelope::{Code, Failure},
+    envelope::{Code, Failure, seconds_to_wait},
     executor::Outcome,
 };
 
@@ -14,4 +16,10 @@ pub fn unavailable(cause: &str) -> Outcome {
 pub fn lease_lost() -> Outcome {
     let message = "The gateway lost its database before the skill started, so nothing ran. Try again.";
     Outcome::not_started(Failure::new(Code::StoreUnavailable, message))
+}
+
+/// The skill is in a pause after failures. `reason` is a sentence that says which.
+pub fn paused(reason: &str, retry_after: Duration) -> Outcome {
+    let message = format!("{reason} Try again in {} s.", seconds_to_wait(retry_after));
+    Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(retry_after))
 }

@@ -64,6 +64,20 @@ pub async fn with_permit(
     outcome
 }
 
+/// As in a shell, a program is a file of the skill only if its name has a slash. Any other is looked up on the path, and
+/// then among the npm packages.
+pub fn command_for_words(launch: &Launch, skill: &Skill, words: &[String]) -> Result<Command, Diagnostic> {
+    let (program, args) = (&words[0], &words[1..]);
+    let installed =
+        || launch.find_program(program).or_else(|error| launch.find_program_of_package(program).ok_or(error));
+    let mut command = match skill.snapshot.file(program).filter(|_| program.contains('/')) {
+        Some(_) => command_for_file(launch, skill, program)?,
+        None => launch.command(installed()?),
+    };
+    command.args(args);
+    Ok(command)
+}
+
 /// The command that runs a bundled file. A file in a known language goes through that language's interpreter, so that
 /// neither its mode nor its `#!` line matters.
 pub fn command_for_file(launch: &Launch, skill: &Skill, file: &str) -> Result<Command, Diagnostic> {

@@ -18,9 +18,10 @@ pub const NOTHING_TO_RUN: &str = "nothing-to-run";
 pub const ENTRY_POINTS: [&str; 7] = ["run.py", "run.js", "run.mjs", "run.cjs", "run.ts", "run.mts", "run.cts"];
 const RUNTIMES: [&str; 4] = ["python", "node", "command", "http"];
 
-/// Whether a value has the shape of our `run` block, rather than another tool's.
+/// Whether a value has the shape of our `run` or `from` block, rather than another tool's.
 pub fn is_block(value: &Value) -> bool {
-    value.as_object().is_some_and(|block| block.keys().any(|key| RUNTIMES.contains(&keys::fold(key).as_str())))
+    let is_ours = |key: &str| RUNTIMES.contains(&key) || matches!(key, "mcp" | "openapi");
+    value.as_object().is_some_and(|block| block.keys().any(|key| is_ours(&keys::fold(key))))
 }
 
 /// Decides what the skill runs. It returns `None` only after it has reported an error.
@@ -150,7 +151,7 @@ pub fn bundled(snapshot: &Snapshot, file: &str) -> Result<String, Diagnostic> {
     Err(Diagnostic::error("missing-entry-point", format!("the skill has no file `{}`", clip(file, 200))).hint(hint))
 }
 
-fn command(value: &Value) -> Option<Vec<String>> {
+pub fn command(value: &Value) -> Option<Vec<String>> {
     let words: Vec<_> = match value {
         Value::Array(words) => words.iter().map(fields::scalar).collect::<Option<_>>()?,
         Value::String(line) if !line.contains(|c| "\"'\\$`|&;<>*?(){}~\n".contains(c)) => {

@@ -29,6 +29,7 @@ mod health;
 mod kept_connection;
 mod keys;
 mod leases;
+pub mod pins;
 mod pools;
 mod postgres;
 pub mod questions;

@@ -129,6 +129,13 @@ impl Grants {
         skill.secrets.iter().filter_map(|name| Some((name.clone(), value(name).or_else(|| stand_in(name))?))).collect()
     }
 
+    /// The skill's settings for work that serves no project. Those for all projects win over the others.
+    pub fn settings_for_import(&self, skill: &Skill) -> Map<String, Value> {
+        let mut entries: Vec<_> = self.settings.iter().filter(|entry| entry.skills.matches(&skill.name)).collect();
+        entries.sort_by_key(|entry| entry.projects.matches("*"));
+        entries.into_iter().flat_map(|entry| entry.values.clone()).collect()
+    }
+
     /// The mask for a call with these secrets. A call that uses the proxy gets its password without a grant, so that is
     /// hidden too.
     pub fn mask(&self, secrets: &BTreeMap<String, String>, uses_proxy: bool) -> Mask {

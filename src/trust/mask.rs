@@ -10,6 +10,7 @@ use std::{
 };
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use percent_encoding::{AsciiSet, utf8_percent_encode};
 use serde_json::Value;
 
@@ -39,6 +40,9 @@ const PATTERNS_PER_AUTOMATON: usize = 2048;
 const AUTOMATON_BYTES: usize = 40;
 /// What a value takes beside its text, in the copies of the sets that hold it.
 const VALUE_BYTES: usize = 800;
+
+/// A longer value is not taken for a user and a password.
+const MAX_BASIC_BYTES: usize = 1024;
 
 const RESERVED_IN_PATHS: &AsciiSet = &RESERVED.remove(b'/');
 
@@ -356,7 +360,7 @@ fn for_each_encoding(value: &str, mut take: impl FnMut(String)) {
     };
     let in_url = || utf8_percent_encode(value, RESERVED).to_string();
     // The forms are made one at a time, because those of a long value are mostly the same and would be held together.
-    let forms: [&dyn Fn() -> String; 9] = [
+    let forms: [&dyn Fn() -> String; 10] = [
         &|| value.into(),
         &|| json.into(),
         &ascii_json,
@@ -366,6 +370,14 @@ fn for_each_encoding(value: &str, mut take: impl FnMut(String)) {
         &|| url::form_urlencoded::byte_serialize(value.as_bytes()).collect(),
         &|| in_url().replace("%20", "+"),
         &in_url,
+        // A user and a password travel like this in an `Authorization: Basic` header.
+        &|| {
+            if value.contains(':') && value.len() <= MAX_BASIC_BYTES {
+                BASE64_STANDARD_NO_PAD.encode(value)
+            } else {
+                value.into()
+            }
+        },
     ];
     let (hasher, mut seen) = (RandomState::new(), Vec::new());
     for form in forms.into_iter().map(|form| form()) {

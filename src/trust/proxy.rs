@@ -36,8 +36,10 @@ impl ProxyVariables {
     /// Whether the skill's processes inherit the proxy, or its requests go through it.
     pub fn are_used_by(skill: &Skill) -> bool {
         match skill.run {
-            Run::Python(_) | Run::Node(_) | Run::Command(_) | Run::Instructions(_) => skill.permissions.network,
-            Run::Http(_) => true,
+            Run::Python(_) | Run::Node(_) | Run::Command(_) | Run::Instructions(_) | Run::Mcp(_) => {
+                skill.permissions.network
+            }
+            Run::Http(_) | Run::OpenApi(_) => true,
             Run::Pipeline(_) | Run::NoCode | Run::Builtin => false,
         }
     }

@@ -23,7 +23,7 @@ const LAYERS: &[&[&str]] = &[
     // What is kept and reported, and who may do what.
     &["client", "files", "store", "telemetry", "trust"],
     // Skills and their formats.
-    &["provider", "result", "schema", "skill", "template"],
+    &["openapi", "provider", "result", "schema", "skill", "template"],
     // What all of those share.
     &[
         "config",

@@ -1,14 +1,20 @@
 //! The list of skills, the content of a skill's page, and the routing playground.
 
-use axum::response::Response;
+use axum::response::{IntoResponse, Redirect, Response};
 use serde_json::{Value, json};
 use strum::VariantArray;
 
 use crate::{
-    console::{fields::FormFields, form, request::PageRequest},
+    catalog::{self, Change},
+    console::{
+        fields::FormFields,
+        form,
+        request::{PageRequest, PostedForm},
+    },
     envelope::Failure,
-    http::{self, route},
+    http::{self, request::Path, route},
     provider::{Definition, Provider},
+    skill::tool_name,
     trust::Role,
 };
 
@@ -50,13 +56,28 @@ pub async fn context(request: &PageRequest, name: &str, sent: &FormFields) -> Re
         });
         Some(json!({"provider": provider.to_string(), "tool": tool.as_ref().ok(), "problem": tool.as_ref().err()}))
     };
+    let held = catalog.find(name).and_then(|entry| entry.held.as_ref());
+    // The values are written out here, since the filters for JSON would cut a long one.
+    let written =
+        |value: &Option<Value>| value.as_ref().map(|it| it.as_str().map_or_else(|| format!("{it:#}"), String::from));
+    let as_shown = |change: &Change| json!({"path": change.path, "before": written(&change.before), "after": written(&change.after)});
     let steps = skill.and_then(|skill| skill.pipeline()).map(|pipeline| pipeline.all_steps()).unwrap_or_default();
     Ok(json!({
         "skill": details,
+        "changes": held.iter().flat_map(|held| &held.changes).map(as_shown).collect::<Value>(),
         "tools": Provider::VARIANTS.iter().filter_map(tool).collect::<Value>(),
         "controls": skill.map(|skill| form::controls(request, skill, sent)),
         "steps": steps.iter().map(|step| json!({"number": step.number, "skill": step.skill})).collect::<Value>(),
     }))
+}
+
+/// The form has the digest of what its page showed.
+pub async fn accept(Path(name): Path<String>, PostedForm(request, form): PostedForm) -> Response {
+    let gateway = &request.gateway;
+    match catalog::accept(&gateway.loader, &gateway.store, &request.caller, &name, Some(form.text("digest"))).await {
+        Ok(names) => Redirect::to(&format!("/ui/skills/{}", tool_name(&names[0]))).into_response(),
+        Err(failure) => request.show_error(&failure),
+    }
 }
 
 pub async fn routing(request: PageRequest, query: FormFields) -> Response {

@@ -33,10 +33,13 @@ struct SchemaCounts {
 }
 
 /// Converts a loose form to the strict form. Returns `None` if the target has no strict mode, or if the schema has
-/// free-form values or is past the target's limits.
-pub fn strict(schema: &Value, target: SchemaTarget) -> Option<(Value, StrictUsage)> {
+/// free-form values or is past the target's limits. `is_as_sent` says that the arguments go on to another service.
+pub fn strict(schema: &Value, target: SchemaTarget, is_as_sent: bool) -> Option<(Value, StrictUsage)> {
     let (mut schema, mut counts) = (schema.clone(), SchemaCounts::default());
-    if target == SchemaTarget::Gemini {
+    let mut objects = tree::descendants(&schema).into_iter().filter_map(Value::as_object);
+    if target == SchemaTarget::Gemini
+        || target == SchemaTarget::Openai && is_as_sent && objects.any(|it| tells_null_from_absent(it, true))
+    {
         return None;
     }
     make_strict(schema.as_object_mut()?, target, 1, &mut counts)?;
@@ -64,7 +67,7 @@ fn make_strict(node: &mut Keywords, target: SchemaTarget, depth: usize, counts: 
     if is_free_form || is_too_large || options.iter().any(|option| option.is_object() || option.is_array()) {
         return None;
     }
-    if is_openai && tells_null_from_absent(node, depth) {
+    if is_openai && tells_null_from_absent(node, depth > 1 && listed_names(node, "required").is_empty()) {
         return None;
     }
 
@@ -109,10 +112,9 @@ fn make_strict(node: &mut Keywords, target: SchemaTarget, depth: usize, counts: 
 }
 
 /// In OpenAI's strict mode a model sends null for what it would leave out. That null would override a default, or erase
-/// a field in an object of changes, which is a nested one with no required properties.
-fn tells_null_from_absent(object: &Keywords, depth: usize) -> bool {
+/// a field in an object of changes. That is a nested one with no required properties, or any that a service gets as sent.
+fn tells_null_from_absent(object: &Keywords, holds_changes: bool) -> bool {
     let required = listed_names(object, "required");
-    let holds_changes = depth > 1 && required.is_empty();
     let takes_null = |schema: &Value| {
         let choices = [schema].into_iter().chain(schema["anyOf"].as_array().into_iter().flatten());
         choices.filter_map(Value::as_object).any(|choice| listed_names(choice, "type").contains(&"null"))

@@ -105,7 +105,7 @@ proptest! {
         let (parameters, _) = Parameters::compile(schema).unwrap();
         for target in [SchemaTarget::Openai, SchemaTarget::Anthropic, SchemaTarget::Gemini] {
             let loose_form = loose(parameters.visible(), target).unwrap();
-            let strict = strict(&loose_form, target).map(|(schema, _)| (schema, true));
+            let strict = strict(&loose_form, target, false).map(|(schema, _)| (schema, true));
             for (converted, is_strict) in strict.into_iter().chain([(loose_form, false)]) {
                 prop_assert!(converted["type"] == "object" && converted.get("anyOf").is_none());
                 check(&converted, target, is_strict);

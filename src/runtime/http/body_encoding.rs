@@ -119,22 +119,31 @@ fn encode_form(object: &JsonText, limits: &Limits) -> Result<String, BuildError>
 fn encode_multipart(object: &JsonText, files: &FileValues, limits: &Limits) -> Result<Multipart, BuildError> {
     let mut multipart = Multipart::new();
     for (name, value) in fields_of(object) {
-        if let Some(file) = files.get(value) {
-            multipart.add_file(&name, file);
-        } else {
-            files.refuse_in(value.json(), "the JSON or the text of a part")?;
-            match value.kind() {
-                JsonKind::Object | JsonKind::Array => multipart.add_json(&name, value.json()),
-                _ => multipart.add_text(&name, &text_of(value)),
-            }
-        }
-        check_form_size(multipart.bytes_in_memory(), limits)?;
+        add_part(&mut multipart, &name, value, files, limits)?;
     }
     Ok(multipart)
 }
 
+/// Adds a file, a JSON part for an object or a list, or else a part of plain text.
+pub fn add_part(
+    multipart: &mut Multipart,
+    name: &str,
+    value: JsonView,
+    files: &FileValues,
+    limits: &Limits,
+) -> Result<(), BuildError> {
+    if let Some(file) = files.get(value) {
+        multipart.add_file(name, file);
+    } else {
+        files.refuse_in(value.json(), "the JSON or the text of a part")?;
+        let is_json = matches!(value.kind(), JsonKind::Object | JsonKind::Array);
+        multipart.add_text(name, is_json.then_some("application/json"), &text_of(value));
+    }
+    check_form_size(multipart.bytes_in_memory(), limits)
+}
+
 /// A form repeats a name for each item of a list, so it can be far larger than its JSON.
-fn check_form_size(bytes: usize, limits: &Limits) -> Result<(), BuildError> {
+pub fn check_form_size(bytes: usize, limits: &Limits) -> Result<(), BuildError> {
     // Percent-encoding alone can triple a text.
     match bytes as u64 > limits.request_body.as_u64().saturating_mul(3) {
         true => Err(BuildError::TooLarge(template::Error::TooLarge)),

@@ -87,7 +87,7 @@ impl BodyReader {
         self.make_room_for(size.min(window as u64) as usize).await
     }
 
-    async fn make_room_for(&mut self, bytes: usize) -> Result<(), ReadError> {
+    pub async fn make_room_for(&mut self, bytes: usize) -> Result<(), ReadError> {
         if self.intake.make_room_before(bytes, &mut self.deadline).await { Ok(()) } else { Err(TIMED_OUT) }
     }
 

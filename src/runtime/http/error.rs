@@ -1,4 +1,4 @@
-//! Why the request of an `http` skill could not be built, and whether the caller or the operator has to fix that.
+//! Why the request of an `http` skill or an operation could not be built, and whether the caller or the operator has to fix that.
 
 use std::collections::BTreeSet;
 
@@ -25,11 +25,26 @@ pub enum BuildError {
     TooLarge(template::Error),
     /// One of these variables has a value that cannot go where it is used. The text says what is wrong.
     Value(BTreeSet<String>, String),
+    /// An argument has a value that cannot go where the operation takes it.
+    Argument(String),
     /// The manifest or a setting is wrong, which only the skill's author or the operator can fix.
     Setup(String),
 }
 
+/// The innermost cause of a request's failure. It leaves out the URL, which may hold a secret.
+pub fn root_cause(error: reqwest::Error) -> String {
+    anyhow::Error::from(error.without_url()).root_cause().to_string()
+}
+
 impl BuildError {
+    /// What is wrong, for a request that no argument goes into.
+    pub fn problem(self) -> String {
+        match self {
+            Self::Value(_, problem) | Self::Argument(problem) | Self::Setup(problem) => problem,
+            other => Failure::from(other).message,
+        }
+    }
+
     /// Classifies a template's error. `variables` are those that the template reads.
     pub fn from_template(error: template::Error, variables: &BTreeSet<String>, scope: &TemplateScope) -> Self {
         match error {
@@ -57,6 +72,7 @@ impl From<BuildError> for Failure {
                 return Self::new(Code::TooLarge, message);
             }
             BuildError::Value(variables, problem) => (variables.iter().any(|path| is_argument(path)), problem),
+            BuildError::Argument(problem) => (true, problem),
             BuildError::Setup(problem) => (false, problem),
         };
         if is_callers_fault {

@@ -1,13 +1,16 @@
 //! Sends a request, follows its redirects, and says exactly whether it may have taken effect.
 
-use std::error::Error;
-
 use futures_util::stream::AbortHandle;
 use reqwest::{Client, Method, header::CONTENT_LENGTH};
 use tokio::time::timeout_at;
 
 use super::{
-    body::UnreadableFile, body_reader::Interruption, error::BuildError, redirect, request::Request, response, status,
+    body::UnreadableFile,
+    body_reader::Interruption,
+    error::{BuildError, root_cause},
+    redirect,
+    request::Request,
+    response, status,
 };
 use crate::{
     config::Limits,
@@ -16,14 +19,38 @@ use crate::{
     files::Files,
     memory::Deadline,
     runtime::not_started,
+    skill::Skill,
+    task::compute,
+    template,
     trust::Sender,
 };
+
+/// Builds a request from the attempt's arguments, with memory reserved for that, and sends it.
+pub async fn build_and_run(
+    client: &Client,
+    build: impl FnOnce() -> Result<Request, BuildError>,
+    skill: &Skill,
+    attempt: &Attempt<'_>,
+    limits: &Limits,
+) -> Outcome {
+    let size = attempt.arguments.size();
+    let room = match attempt.host.memory().reserve(template::working_bytes(size)).await {
+        Ok(room) => room,
+        Err(refusal) => return Outcome::not_started(refusal.into()),
+    };
+    let request = compute(template::work_for(size), build).await;
+    drop(room);
+    match request {
+        Ok(request) => run(client, request, skill.is_possible_write(), attempt, limits).await,
+        Err(error) => Outcome::not_started(error.into()),
+    }
+}
 
 /// `client` must neither follow redirects nor retry. The attempt's timeout covers all the requests together.
 ///
 /// A possible write is sent again only when the service has said that it did not handle it. So the last request alone
 /// decides the effect, and one that cannot leave has not started even if it follows a redirect.
-pub async fn run(
+async fn run(
     client: &Client,
     mut request: Request,
     is_possible_write: bool,
@@ -100,19 +127,18 @@ fn timed_out(attempt: &Attempt) -> Outcome {
 
 /// The outcome of a request that got no complete response. Its effect is unknown unless it certainly was not sent.
 fn transport_failure(error: reqwest::Error, attempt: &Attempt, redirects: usize) -> Outcome {
-    // The URL may hold a secret.
-    let error = error.without_url();
-    let causes = std::iter::successors(Some(&error as &(dyn Error + 'static)), |&error| error.source());
-    let cause = causes.last().unwrap_or(&error);
-    if error.is_connect() {
+    let (is_connect, is_builder, is_timeout) = (error.is_connect(), error.is_builder(), error.is_timeout());
+    let is_file = anyhow::Chain::new(&error).any(|cause| cause.is::<UnreadableFile>());
+    let cause = root_cause(error);
+    if is_connect {
         let sent = if redirects == 0 { "Nothing was sent" } else { "It had only redirected the request" };
         let message = format!("The skill's service cannot be reached ({cause}). {sent}; try again later.");
         Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with("unreachable", true))
-    } else if error.is_builder() {
-        Outcome::not_started(BuildError::Setup(cause.to_string()).into())
-    } else if error.is_timeout() {
+    } else if is_builder {
+        Outcome::not_started(BuildError::Setup(cause).into())
+    } else if is_timeout {
         timed_out(attempt)
-    } else if cause.is::<UnreadableFile>() {
+    } else if is_file {
         let message = format!("The request broke off, because one of its files could not be read. {cause}");
         Outcome::unknown(Failure::new(Code::SkillCrashed, message))
     } else {

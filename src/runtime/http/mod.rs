@@ -1,25 +1,27 @@
 //! The executor of `http` skills.
 //!
 //! `request_template` renders a manifest into a `Request`, and `exchange` sends that and reads the response. Neither
-//! `exchange` nor `body_encoding` knows of templates, so they serve any other way to describe a request.
+//! `exchange` nor `body_encoding` knows of templates, so they serve the OpenAPI executor too.
 
-mod body;
-mod body_encoding;
-mod body_reader;
+pub mod body;
+pub mod body_encoding;
+pub mod body_reader;
 mod body_template;
 mod content;
 mod decompress;
-mod error;
-mod exchange;
+pub mod endpoint;
+pub mod error;
+pub mod exchange;
 mod file_name;
-mod file_values;
-mod multipart;
-mod redirect;
-mod request;
+pub mod file_values;
+pub mod headers;
+pub mod multipart;
+pub mod redirect;
+pub mod request;
 mod request_template;
 mod response;
-mod status;
-mod url_template;
+pub mod status;
+pub mod url_template;
 mod variables;
 
 use std::{
@@ -34,8 +36,6 @@ use crate::{
     config::Limits,
     executor::{Attempt, Executor, Outcome},
     skill::{Diagnostic, Run, Skill},
-    task::compute,
-    template,
 };
 
 pub struct HttpExecutor {
@@ -77,22 +77,10 @@ impl HttpExecutor {
     async fn send(&self, skill: &Skill, attempt: Attempt<'_>) -> Outcome {
         let cached = self.templates.read().unwrap().get(&skill.revision).cloned();
         let template = cached.map_or_else(|| self.compile(skill).map(|(template, _)| template), Ok);
-        let (memory, size) = (attempt.host.memory(), attempt.arguments.size());
-        let room = match memory.reserve(template::working_bytes(size)).await {
-            Ok(room) => room,
-            Err(refusal) => return Outcome::not_started(refusal.into()),
-        };
         let render = || {
             let template = template.map_err(|diagnostic| BuildError::Setup(diagnostic.message))?;
             template.render(&self.client, skill, &attempt, &self.limits)
         };
-        let request = compute(template::work_for(size), render).await;
-        drop(room);
-        match request {
-            Ok(request) => {
-                exchange::run(&self.client, request, skill.is_possible_write(), &attempt, &self.limits).await
-            }
-            Err(error) => Outcome::not_started(error.into()),
-        }
+        exchange::build_and_run(&self.client, render, skill, &attempt, &self.limits).await
     }
 }

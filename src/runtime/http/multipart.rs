@@ -32,14 +32,11 @@ impl Multipart {
         format!("{}; boundary={}", kept.join("; "), self.boundary).try_into().expect("made of a header's own text")
     }
 
-    pub fn add_text(&mut self, name: &str, text: &str) {
+    /// `media_type` must be fit for a header. A part without one is plain text.
+    pub fn add_text(&mut self, name: &str, media_type: Option<&str>, text: &str) {
         self.begin_part(name);
+        media_type.into_iter().for_each(|media_type| self.write(&["\r\nContent-Type: ", media_type]));
         self.write(&["\r\n\r\n", text, "\r\n"]);
-    }
-
-    pub fn add_json(&mut self, name: &str, json: &str) {
-        self.begin_part(name);
-        self.write(&["\r\nContent-Type: application/json\r\n\r\n", json, "\r\n"]);
     }
 
     pub fn add_file(&mut self, name: &str, file: &FileInfo) {
@@ -101,7 +98,7 @@ mod tests {
             fields in prop::collection::vec(("[a\"\r\n;= 测]{1,6}", "(\r\n|--|a|测|\"){0,6}"), 0..4),
         ) {
             let mut multipart = Multipart::new();
-            fields.iter().for_each(|(name, text)| multipart.add_text(name, text));
+            fields.iter().for_each(|(name, text)| multipart.add_text(name, None, text));
             let boundary = multipart.boundary.clone();
             let [Piece::Bytes(bytes)] = &multipart.finish().0[..] else { panic!("text alone is one piece") };
             let mut parser = multer::Multipart::new(stream::iter([Ok::<_, std::io::Error>(bytes.clone())]), boundary);

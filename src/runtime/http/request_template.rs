@@ -2,42 +2,36 @@
 
 use std::collections::BTreeSet;
 
-use percent_encoding::{CONTROLS, utf8_percent_encode};
-use reqwest::{
-    Method,
-    header::{ACCEPT, CONNECTION, CONTENT_LENGTH, HOST, HeaderName, HeaderValue, TRANSFER_ENCODING},
-};
-use serde_json::Value;
+use reqwest::Method;
 
 use super::{
     body_encoding::form_pairs,
     body_template::BodyTemplate,
     error::{BuildError, RULE, invalid_key},
     file_values::{self, FileValues},
-    request::Request,
+    headers::{HeaderTemplates, add_call_headers},
+    request::{Request, check_url_size},
     url_template::UrlTemplate,
-    variables::{are_set_by_operator, is_argument, parameter_name},
+    variables::{is_argument, parameter_name},
 };
 use crate::{
     config::Limits,
     executor::Attempt,
     json::JsonText,
     skill::{Diagnostic, HttpRequest, Skill},
-    template::{self, JsonTemplate, TemplateScope, text_of},
+    template::{self, JsonTemplate, TemplateScope},
     text,
 };
 
 const ROOT_VARIABLES: [&str; 4] = ["params", "secrets", "settings", "context"];
 const CONTEXT_FIELDS: [&str; 6] =
     ["invocation_id", "idempotency_key", "caller", "project", "conversation_id", "attempt"];
-/// The HTTP library cannot send a URL that is much longer than this.
-const MAX_URL_BYTES: usize = 65_000;
 
 pub struct RequestTemplate {
     method: Method,
     url: UrlTemplate,
     query: JsonTemplate,
-    headers: Vec<(HeaderName, JsonTemplate)>,
+    headers: HeaderTemplates,
     body: Option<BodyTemplate>,
     /// Whether the templates read nothing but arguments. A call then does not pay for serializing its context.
     reads_only_params: bool,
@@ -57,11 +51,8 @@ impl RequestTemplate {
                 .ok_or_else(|| invalid_key("method", "it must be a method such as GET or POST"))?,
             url: UrlTemplate::compile(&request.url).map_err(|problem| invalid_key("url", problem))?,
             query: JsonTemplate::compile(&request.query.clone().into()).map_err(|error| invalid_key("query", error))?,
-            headers: request
-                .headers
-                .iter()
-                .map(|(name, value)| compile_header(name, value))
-                .collect::<Result<_, _>>()?,
+            headers: HeaderTemplates::compile(&request.headers)
+                .map_err(|(name, problem)| invalid_key(&format!("headers.{name}"), problem))?,
             body: BodyTemplate::compile(request, &skill.parameters)?,
             reads_only_params: false,
         };
@@ -79,11 +70,11 @@ impl RequestTemplate {
         let refuse = |key: &str, paths| file_values::refuse_in(key, paths, &skill.parameters);
         refuse("url", template::inserted_paths_of(&self.url.parts))?;
         refuse("query", self.query.inserted_paths())?;
-        self.headers.iter().try_for_each(|(name, tree)| refuse(&format!("headers.{name}"), tree.inserted_paths()))
+        self.headers.0.iter().try_for_each(|(name, tree)| refuse(&format!("headers.{name}"), tree.inserted_paths()))
     }
 
     fn variables(&self) -> BTreeSet<String> {
-        let trees = self.headers.iter().map(|(_, tree)| tree).chain(self.body.iter().map(|body| &body.tree));
+        let trees = self.headers.0.iter().map(|(_, tree)| tree).chain(self.body.iter().map(|body| &body.tree));
         let mut variables = template::variables_of(&self.url.parts);
         variables.extend(trees.chain([&self.query]).flat_map(JsonTemplate::variables));
         variables
@@ -108,72 +99,30 @@ impl RequestTemplate {
                 .map_err(|error| BuildError::from_template(error, &tree.variables(), &scope))
         };
 
+        let check_size =
+            |url: &url::Url| check_url_size(url.as_str().len()).map_err(|it| BuildError::Value(self.variables(), it));
         let mut url = self.url.render(&scope)?;
         for (name, value) in form_pairs(&render(&self.query)?.unwrap_or_default()) {
-            if url.as_str().len() > MAX_URL_BYTES {
-                break;
-            }
             url.query_pairs_mut().append_pair(&name, &value);
+            check_size(&url)?;
         }
-        if url.as_str().len() > MAX_URL_BYTES {
-            return Err(BuildError::Value(
-                self.variables(),
-                format!("the URL would be longer than {MAX_URL_BYTES} bytes"),
-            ));
-        }
+        check_size(&url)?;
         files.refuse_in(url.as_str(), "its URL")?;
-        // The builder moves a URL's user and password into an `Authorization` header.
-        let built = client.request(self.method.clone(), url).build();
-        let mut request = built.map_err(|error| BuildError::Setup(error.without_url().to_string()))?;
 
-        let headers = request.headers_mut();
-        headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*;q=0.8"));
-        if let Some(key) = attempt.context.idempotency_key {
-            let key = utf8_percent_encode(key, CONTROLS).to_string();
-            headers.insert("idempotency-key", key.try_into().expect("encoded as visible ASCII"));
-        }
-        headers.extend(
-            attempt
-                .context
-                .trace_headers()
-                .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)))
-                .collect::<reqwest::header::HeaderMap>(),
-        );
-        for (name, tree) in &self.headers {
-            let Some(value) = render(tree)?.filter(|value| !value.is_null()) else { continue };
-            files.refuse_in(value.json(), "a header")?;
-            let value = HeaderValue::try_from(text_of(value.view())).map_err(|_| {
-                let problem = format!("the `{name}` header cannot hold line breaks or other control characters");
-                BuildError::Value(tree.variables(), problem)
-            })?;
-            headers.insert(name, value);
-        }
-
-        let mut body = None;
+        let mut request = Request::new(client, self.method.clone(), url)?;
+        add_call_headers(&mut request.headers, &attempt.context);
+        self.headers.render_into(&mut request.headers, |tree| {
+            let value = render(tree)?;
+            value.iter().try_for_each(|value| files.refuse_in(value.json(), "a header"))?;
+            Ok(value)
+        })?;
         if let Some(template) = &self.body
             && let Some(value) = render(&template.tree)?
         {
-            body = Some(template.encode(value, headers, &files, limits)?);
+            request.body = Some(template.encode(value, &mut request.headers, &files, limits)?);
         }
-        let headers = std::mem::take(headers);
-        Ok(Request { method: self.method.clone(), url: request.url().clone(), headers, body })
+        Ok(request)
     }
-}
-
-fn compile_header(name: &str, value: &Value) -> Result<(HeaderName, JsonTemplate), Diagnostic> {
-    let key = format!("headers.{name}");
-    let name =
-        HeaderName::try_from(name).map_err(|_| invalid_key(&key, "a header's name has letters, digits and `-`"))?;
-    if [CONTENT_LENGTH, TRANSFER_ENCODING, CONNECTION].contains(&name) {
-        return Err(invalid_key(&key, "the gateway sets this header; remove it"));
-    }
-    // A YAML block ends with a line break that its author does not mean to send.
-    let value = value.as_str().map_or_else(|| value.clone(), |text| text.trim().into());
-    let tree = JsonTemplate::compile(&value).map_err(|error| invalid_key(&key, error))?;
-    if name == HOST && !are_set_by_operator(&tree.variables()) {
-        return Err(invalid_key(&key, "it chooses the server, so it may use only `settings` and `secrets`"));
-    }
-    Ok((name, tree))
 }
 
 fn check_variable(skill: &Skill, path: &str) -> Option<Diagnostic> {

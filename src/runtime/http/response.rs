@@ -23,7 +23,7 @@ use crate::{
 /// How much of a failed response's body is read.
 const MAX_ERROR_BODY_BYTES: u64 = 64 * 1024;
 /// How much of that body is quoted in the error that the model sees.
-const MAX_QUOTED_CHARS: usize = 1000;
+const MAX_QUOTED_CHARS: usize = 2000;
 /// How much of a body is looked at first, so that binary content is not held in memory.
 const START_BYTES: usize = 1024;
 
@@ -167,6 +167,10 @@ async fn describe_error(reader: &mut BodyReader, label: Label, attempt: &Attempt
     let Some(mut page) = label.lossy_text(&body).map(String::from) else {
         return ", with a body that is not text.".into();
     };
+    // Indented JSON would spend most of the quote on spaces.
+    if let Ok(json) = JsonText::read(page.as_bytes(), json::MAX_NESTING) {
+        page = json.json().into();
+    }
     // Such pages often repeat the request's URL. Once encoded or cut short, a secret would not be recognized later.
     secrets_mask(attempt).excerpt(&mut page);
     match page.trim() {

@@ -12,7 +12,7 @@ use crate::{
     text::RESERVED,
 };
 
-fn encode(text: &str) -> String {
+pub fn encode(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
@@ -123,7 +123,7 @@ fn render_origin(parts: &[TemplatePart], scope: &TemplateScope) -> Result<String
 
 /// Whether the path segment around the offset `at` is empty, `.` or `..`, so that the URL would name another resource.
 /// Some proxies decode `%2F` before they resolve dots, so dots between encoded slashes count too.
-fn is_empty_or_dot_segment(path: &str, at: usize) -> bool {
+pub fn is_empty_or_dot_segment(path: &str, at: usize) -> bool {
     let start = path[..at].rfind(['/', '\\']).map_or(0, |slash| slash + 1);
     let segment = path[start..].split(['/', '\\']).next().unwrap_or_default();
     let decoded = percent_decode_str(segment).decode_utf8_lossy();

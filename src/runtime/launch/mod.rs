@@ -178,6 +178,18 @@ impl Launch<'_> {
         self.home.path()
     }
 
+    /// Gives the process a `data_dir` that only the skill's processes for the same `owner` share.
+    pub fn use_data_dir_of(&mut self, owner: &str) -> Result<(), Diagnostic> {
+        if let Some(project) = self.project {
+            self.data_dir = self
+                .launcher
+                .dirs
+                .data(&data_owner(self.skill), &format!("{project}\n{owner}"))
+                .map_err(cannot_start)?;
+        }
+        Ok(())
+    }
+
     /// Makes a directory that this process alone can read, and that it cannot write.
     pub fn make_input_dir(&mut self) -> Result<Scratch, Diagnostic> {
         let dir = self.launcher.dirs.scratch().map_err(cannot_start)?;
@@ -226,6 +238,16 @@ impl Launch<'_> {
                 ))
             }),
         }
+    }
+
+    /// The program of an installed npm package, which need not be named as the package is.
+    pub fn find_program_of_package(&self, package: &str) -> Option<PathBuf> {
+        let node_modules = self.environment.node_modules.as_ref().filter(|_| !package.contains(".."))?;
+        let manifest = std::fs::read(node_modules.join(package.trim_start_matches('/')).join("package.json")).ok()?;
+        let programs = serde_json::from_slice::<serde_json::Value>(&manifest).ok()?["bin"].take();
+        let own_name = package.rsplit('/').next()?;
+        let only_other = programs.as_object().filter(|it| !it.contains_key(own_name)).and_then(|it| it.keys().next());
+        interpreter::search(only_other.map_or(own_name, String::as_str).as_ref(), [node_modules.join(".bin")])
     }
 
     fn interpreters(&self) -> impl Iterator<Item = &Interpreter> {

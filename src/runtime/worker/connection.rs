@@ -19,13 +19,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    lines::{Line, Lines},
-    protocol::{self, AnswerKind, AskKind, CallId, MAX_NESTED_CALLS, MessageKind, WorkerMessage},
-};
+use super::protocol::{self, AnswerKind, AskKind, CallId, MAX_NESTED_CALLS, MessageKind, WorkerMessage};
 use crate::{
     config::Limits,
     memory::{Intake, Memory, Reservation},
+    runtime::lines::{Line, Lines},
     runtime::{
         capture::{Capture, Excerpt},
         launch::Launch,

@@ -11,7 +11,11 @@ use super::{
     start::WorkerStart,
 };
 use crate::{
-    runtime::{dirs, launch::Launcher},
+    runtime::{
+        described_secrets::{explain_failure, remove_secrets},
+        dirs,
+        launch::Launcher,
+    },
     skill::{Diagnostic, Run, Skill, collection::DescribedFunction},
     task::SharedWork,
     trust::{Grants, Mask, ProxyVariables},
@@ -110,10 +114,7 @@ impl ImportChecks {
         };
         let denial = self.launcher.sandbox.explain_denial(skill, None, &diagnostic.message);
         diagnostic.hint = denial.or(diagnostic.hint);
-        diagnostic.hint.iter_mut().chain([&mut diagnostic.message]).for_each(|text| mask.excerpt(text));
-        // A secret that is missing is the likely cause, and its file may be about to appear.
-        let missing = self.grants.check(skill).into_iter().filter(Diagnostic::is_error).map(Diagnostic::transient);
-        missing.chain([diagnostic]).collect()
+        explain_failure(diagnostic, skill, &self.grants, mask)
     }
 
     /// Deletes the passes that are older than `scan.keep_unused`, except those of the live workers' ids. This blocks.
@@ -124,26 +125,5 @@ impl ImportChecks {
                 _ = fs::remove_file(entry.path());
             }
         }
-    }
-}
-
-/// Code may have made a secret the default of a parameter, which the gateway would show and send to other projects.
-fn remove_secrets(described: &mut Value, mask: &Mask) {
-    match described {
-        Value::Array(items) => items.iter_mut().for_each(|item| remove_secrets(item, mask)),
-        Value::Object(fields) => fields.retain(|key, field| {
-            match (key.as_str(), &mut *field) {
-                ("description" | "problem", Value::String(text)) => mask.text(text),
-                // A parameter that is itself named `default` has a schema here.
-                ("default" | "examples", value) if value.get("type").is_none() => {
-                    let mut masked = value.clone();
-                    mask.value(&mut masked);
-                    return masked == *value;
-                }
-                (_, inner) => remove_secrets(inner, mask),
-            }
-            true
-        }),
-        _ => {}
     }
 }

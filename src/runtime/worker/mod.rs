@@ -6,7 +6,6 @@ mod error_report;
 mod exchange;
 mod handle;
 mod import_check;
-mod lines;
 pub mod pool;
 mod protocol;
 mod requests;

@@ -59,6 +59,10 @@ pub fn automaton(source: &str) -> Option<Regex> {
     compile("", &[parse(source)?])
 }
 
+pub fn is_valid(source: &str) -> bool {
+    Pattern::new(source).is_some()
+}
+
 /// The value of a `pattern` keyword.
 #[derive(Debug)]
 pub struct Pattern {

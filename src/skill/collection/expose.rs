@@ -51,7 +51,7 @@ impl<'a> Expose<'a> {
             let is_served = if keys.is_object() || keys.is_null() { Some(true) } else { fields::flag(keys) };
             let mut stated = keys.as_object().into_iter().flatten().filter_map(|(key, _)| ManifestKey::of(key));
             if let Some(key) = stated.find(|key| REFUSED_KEYS.contains(key)) {
-                return Err(refuse(&format!("cannot have `{}`, since all members run the one module", key.as_str())));
+                return Err(refuse(&format!("cannot have `{}`, since all members have the one source", key.as_str())));
             }
             let glob = pattern.contains(['*', '?', '[', '{']).then(|| Globs::new([pattern.trim()]));
             Ok(Entry {
@@ -97,7 +97,7 @@ impl<'a> Expose<'a> {
             let near = nearest(entry.pattern, functions.iter().map(|(name, _)| *name), 1).pop();
             let is_near_served =
                 functions.iter().any(|&(name, public)| Some(name) == near && self.serves(name, public));
-            let message = format!("`{}` in `expose` matches no function", clip(entry.pattern, 80));
+            let message = format!("`{}` in `expose` matches nothing", clip(entry.pattern, 80));
             let diagnostic = match entry.has_guard() || entry.hides && is_near_served {
                 true => Diagnostic::error("unmatched-entry", format!("{message}, so it would guard nothing")),
                 false => Diagnostic::warning("unmatched-entry", message),

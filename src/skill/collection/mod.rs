@@ -1,21 +1,25 @@
-//! A manifest with `from`, which yields one skill for each function of a module that its `expose` matches.
+//! A manifest with `from`, which yields one skill for each function, tool or operation that its `expose` matches.
 //!
-//! Only the module itself knows its functions, so loading has two steps. [`CollectionManifest::load`] gives a stand-in
-//! skill, with which the runtime imports the module and describes it. [`CollectionManifest::members`] then builds each
-//! member from three layers of keys: the manifest's own, what the code says, and the entries of `expose`.
+//! Only the source itself knows those, so loading has two steps. [`CollectionManifest::load`] gives a stand-in skill,
+//! with which the runtime describes the source. [`CollectionManifest::members`] then builds each member from three
+//! layers of keys: the manifest's own, what the source says, and the entries of `expose`.
 
+mod definition;
+mod described;
 mod expose;
 mod file_parameters;
 mod groups;
 mod source;
+mod source_block;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
+pub use definition::Definition;
+pub use described::DescribedFunction;
 use expose::Expose;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::{
     Collection, Diagnostic, Function, Kind, Run, Skill, Snapshot,
@@ -27,7 +31,7 @@ use super::{
 };
 use crate::{
     config::{Config, Limits},
-    schema::OutputSchema,
+    openapi::DocumentSource,
     text::clip,
     yaml::YamlDocument,
 };
@@ -35,32 +39,14 @@ use crate::{
 /// How many calls of an async read one worker serves at once, unless the manifest says.
 const ASYNC_READS_PER_WORKER: usize = 256;
 
-/// What a worker says of one function of its module.
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct DescribedFunction {
-    pub name: String,
-    /// Whether a glob serves it. An exact name also serves a private function, or one that was only imported.
-    is_public: bool,
-    file: Option<String>,
-    line: Option<usize>,
-    description: Option<String>,
-    parameters: Option<Value>,
-    output: Option<Value>,
-    is_async: bool,
-    takes_context: bool,
-    warnings: Vec<String>,
-    /// Why the function cannot be described, if it cannot.
-    problem: Option<String>,
-    hint: Option<String>,
-}
-
 pub struct CollectionManifest {
     pub name: String,
-    /// Stands in for the members while the module is described. It declares all that any of them does.
+    /// Stands in for the members while the source is described. It declares all that any of them does.
     pub stand_in: Arc<Skill>,
     /// The functions that `expose` names exactly.
     pub named: Vec<String>,
+    /// The secrets that `from` uses, which every member has.
+    source_secrets: Vec<String>,
     files: Vec<ManifestFile>,
     warnings: Vec<Diagnostic>,
     digest: String,
@@ -86,41 +72,47 @@ impl CollectionManifest {
         }
         let mut warnings = fields.diagnostics;
         warnings.extend(run.as_ref().err().into_iter().chain(expose.as_ref().err()).cloned());
-        let (Ok(run), Ok(expose), false) = (run, expose, warnings.iter().any(Diagnostic::is_error)) else {
+        let (Ok((run, source_secrets)), Ok(expose), false) = (run, expose, warnings.iter().any(Diagnostic::is_error))
+        else {
             return Err(warnings);
         };
 
         let stand_in_name = groups::best_granted_name(&name, config);
         let collection = Arc::new(Collection { name: name.clone(), members: Vec::new() });
-        let stand_in = Arc::new(Skill {
+        let mut stand_in = Skill {
             revision: manifest::revision(digest, &stand_in_name),
             function: Some(Function { collection, ..Function::default() }),
             snapshot,
             ..declaring_everything(&files, &expose, &stand_in_name, run)
-        });
+        };
+        add_secrets(&mut stand_in, &source_secrets);
         let exact = expose.entries.iter().filter(|entry| entry.is_exact());
         let named = exact.map(|entry| entry.pattern.trim().into()).collect();
-        Ok(Self { name, stand_in, named, files, warnings, digest: digest.into() })
+        Ok(Self { name, stand_in: stand_in.into(), named, source_secrets, files, warnings, digest: digest.into() })
     }
 
     /// Builds the member for each function that is served, by the function's name. It fails as a whole only if there is
-    /// none, or if a guard in `expose` has no function.
+    /// none, or if a guard in `expose` has no function. `absent` names those that a remote source has
+    /// withdrawn or that are held, so that a guard for one of them does not stop the others.
     pub fn members(
         &self,
         functions: &[DescribedFunction],
+        absent: &[&str],
         config: &Config,
     ) -> Result<Vec<(String, LoadedManifest)>, Vec<Diagnostic>> {
         let expose = read_expose(&ManifestFields::gather(&self.files, Vec::new())).map_err(|error| vec![error])?;
         let found: Vec<_> = functions.iter().map(|function| (function.name.as_str(), function.is_public)).collect();
-        let mut shared = [expose.unmatched(&found), self.warnings.clone()].concat();
+        let known: Vec<_> = found.iter().copied().chain(absent.iter().map(|name| (*name, true))).collect();
+        let mut shared = [expose.unmatched(&known), self.warnings.clone()].concat();
         let served = functions.iter().filter(|function| expose.serves(&function.name, function.is_public));
-        if served.clone().next().is_none() {
+        if served.clone().next().is_none() && !absent.iter().any(|name| expose.serves(name, true)) {
             let names: Vec<_> = found.iter().map(|(name, _)| *name).collect();
             let hint = match names.is_empty() {
+                true if self.stand_in.entry().is_none() => "its server lists no tools".into(),
                 true => "a module's public functions are those that it defines or exports, with no `_` in front".into(),
                 false => format!("it has: {}", clip(&names.join(", "), 300)),
             };
-            let error = Diagnostic::error("no-members", "`expose` serves none of the module's functions").hint(hint);
+            let error = Diagnostic::error("no-members", "`expose` serves none of what `from` has").hint(hint);
             shared.insert(0, expose.field.locate(error, &[]));
         }
         if shared.iter().any(Diagnostic::is_error) {
@@ -145,10 +137,17 @@ impl CollectionManifest {
         diagnostics: Vec<Diagnostic>,
         limits: &Limits,
     ) -> LoadedManifest {
-        let entry = self.stand_in.entry().expect("`from` is code");
-        let file = function.file.clone().unwrap_or_else(|| entry.to_string_lossy().into());
-        let at_function = |diagnostic: Diagnostic| diagnostic.at(&file, function.line);
         let own_keys = ManifestFields::gather(&self.files, Vec::new());
+        let from = own_keys.get(ManifestKey::From).expect("a collection's manifest has `from`");
+        // A remote source has no file of its own, so findings point at the `from` that names it.
+        let (file, line) = match (self.stand_in.entry(), &self.stand_in.run) {
+            (Some(entry), _) => {
+                (function.file.clone().unwrap_or_else(|| entry.to_string_lossy().into()), function.line)
+            }
+            (_, Run::OpenApi(service)) if let DocumentSource::File(file) = &service.document => (file.clone(), None),
+            _ => (from.manifest.file.clone(), from.line(&[])),
+        };
+        let at_function = |diagnostic: Diagnostic| diagnostic.at(&file, line);
         let document = YamlDocument::of(function.keys(|key| own_keys.get(key).is_some()));
         let code = ManifestFile { file: file.clone(), document, body: None };
 
@@ -195,13 +194,15 @@ impl CollectionManifest {
 
         let states_calls = fields.get(ManifestKey::CallsPerWorker).is_some();
         let Skill { run, snapshot, .. } = &*self.stand_in;
-        let files = SourceFiles { manifests: &self.files, snapshot, digest: &self.digest, limits };
+        let digest = &format!("{}{}", self.digest, function.digest);
+        let files = SourceFiles { manifests: &self.files, snapshot, digest, limits };
         let mut loaded = manifest::build(fields, name, &description, Some(run.clone()), files);
         for diagnostic in loaded.diagnostics.iter_mut().filter(|it| it.file.as_ref() == Some(&file)) {
-            diagnostic.line = function.line;
+            diagnostic.line = diagnostic.line.or(line);
         }
         if let Some(skill) = &mut loaded.skill {
-            if !skill.ignored_lints.iter().any(|rule| rule == file_parameters::PATH_RULE) {
+            add_secrets(skill, &self.source_secrets);
+            if skill.runs_in_workers() && !skill.ignored_lints.iter().any(|rule| rule == file_parameters::PATH_RULE) {
                 loaded
                     .diagnostics
                     .extend(own_parameters.iter().flat_map(file_parameters::warn_of_paths).map(at_function));
@@ -209,9 +210,14 @@ impl CollectionManifest {
             if function.is_async && skill.kind == Kind::Read && !states_calls {
                 skill.calls_per_worker = ASYNC_READS_PER_WORKER;
             }
-            let DescribedFunction { name, is_async, takes_context, line, .. } = function.clone();
-            skill.function =
-                Some(Function { name, is_async, takes_context, location: (file, line), ..Function::default() });
+            skill.function = Some(Function {
+                name: function.name.clone(),
+                is_async: function.is_async,
+                takes_context: function.takes_context,
+                location: (file, line),
+                target: function.target.clone(),
+                ..Function::default()
+            });
         }
         loaded
     }
@@ -226,16 +232,8 @@ impl CollectionManifest {
     }
 }
 
-impl DescribedFunction {
-    /// What the code says, as manifest keys. A schema that the manifest states for every member is left out.
-    fn keys(&self, is_stated: impl Fn(ManifestKey) -> bool) -> Value {
-        // Most code has no need of `output`, so a return type with no usable schema does not keep it from serving.
-        let output = self.output.clone().filter(|schema| OutputSchema::compile(schema.clone()).is_ok());
-        let schemas = [(ManifestKey::Parameters, self.parameters.clone()), (ManifestKey::Output, output)];
-        let schemas = schemas.into_iter().filter(|(key, _)| !is_stated(*key));
-        let all = schemas.chain([(ManifestKey::Description, self.description.clone().map(Value::from))]);
-        all.filter_map(|(key, value)| Some((key.as_str().to_owned(), value?))).collect::<Map<_, _>>().into()
-    }
+fn add_secrets(skill: &mut Skill, names: &[String]) {
+    skill.secrets.extend(names.iter().filter(|name| !skill.secrets.contains(name)).cloned().collect::<Vec<_>>());
 }
 
 /// The keys of a member that come from the manifest, for a finding that must point at one of them.
@@ -248,8 +246,8 @@ pub(super) fn overlay_member_keys(fields: &mut ManifestFields, function: &str) {
 
 fn read_expose<'a>(fields: &ManifestFields<'a>) -> Result<Expose<'a>, Diagnostic> {
     let missing = || {
-        let error = Diagnostic::error("invalid-expose", "there is no `expose`, which says which functions to serve");
-        let error = error.hint(r#"add `expose: {"*": {}}` to serve every public function"#);
+        let error = Diagnostic::error("invalid-expose", "there is no `expose`, which says what to serve");
+        let error = error.hint(r#"add `expose: {"*": {}}` to serve them all"#);
         fields.get(ManifestKey::From).map_or(error.clone(), |from| from.locate(error, &[]))
     };
     Expose::read(fields.stated(ManifestKey::Expose).ok_or_else(missing)?)

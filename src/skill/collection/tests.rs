@@ -1,7 +1,7 @@
 //! The rules of `expose`, which need no interpreter.
 
 use proptest::{collection::vec, prelude::*, sample::select};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::*;
 
@@ -19,7 +19,7 @@ fn members(manifest: &str) -> Result<Vec<Skill>, Vec<Diagnostic>> {
     };
     let config = Config::defaults();
     let members =
-        CollectionManifest::load(snapshot, "", "trips", &config)?.members(&FUNCTIONS.map(describe), &config)?;
+        CollectionManifest::load(snapshot, "", "trips", &config)?.members(&FUNCTIONS.map(describe), &[], &config)?;
     members.into_iter().map(|(_, loaded)| loaded.skill.ok_or(loaded.diagnostics)).collect()
 }
 

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-/// The function that a member of a collection calls.
+use super::mcp_server::MirroredArgument;
+use crate::openapi::Operation;
+
+/// The function, the MCP tool or the operation that a member of a collection calls.
 #[derive(Debug, Clone, Default)]
 pub struct Function {
-    /// The function's name in its module. It is empty for the stand-in that only imports the module to describe it.
+    /// Its name in its source. It is empty for the stand-in with which the source is described.
     pub name: String,
     pub is_async: bool,
     pub takes_context: bool,
@@ -13,6 +16,14 @@ pub struct Function {
     pub location: (String, Option<usize>),
     pub collection: Arc<Collection>,
     pub workers: Arc<WorkerGroup>,
+    pub target: Option<RemoteTarget>,
+}
+
+/// What a member of an MCP server or an OpenAPI service needs, beside its name, to be called.
+#[derive(Debug, Clone)]
+pub enum RemoteTarget {
+    Tool(Arc<[MirroredArgument]>),
+    Operation(Arc<Operation>),
 }
 
 /// One revision of a collection.

@@ -2,6 +2,7 @@
 
 mod function;
 mod libraries;
+mod mcp_server;
 mod pipeline;
 mod sensitive_path;
 
@@ -17,12 +18,16 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 pub use self::{
-    function::{Collection, Function, WorkerGroup, WorkerUse},
+    function::{Collection, Function, RemoteTarget, WorkerGroup, WorkerUse},
     libraries::SnapshotLibraries,
+    mcp_server::{McpServer, McpTransport, MirroredArgument, SessionScope},
     pipeline::{INPUT, Pipeline, Step},
     sensitive_path::SensitivePath,
 };
-use crate::schema::{OutputSchema, Parameters};
+use crate::{
+    openapi,
+    schema::{OutputSchema, Parameters},
+};
 
 /// One revision of a skill. It never changes once loaded.
 #[derive(Debug, Clone)]
@@ -31,7 +36,7 @@ pub struct Skill {
     /// The name in the form that every provider accepts.
     pub tool_name: String,
     pub version: Option<String>,
-    /// A hash of the skill's files and its name. It is empty for a built-in, which has no files.
+    /// A hash of the skill's files, its name and any definition that it came from. It is empty for a built-in, which has no files.
     pub revision: String,
     pub description: String,
     pub parameters: Arc<Parameters>,
@@ -68,7 +73,7 @@ pub struct Skill {
     /// Whether the skill shares one `data_dir` with the others that set this and have the same first part of the name.
     pub shared_data: bool,
     pub run: Run,
-    /// Set for a member of a collection, whose `run` names the module.
+    /// Set for a member of a collection, whose `run` names the module, the server or the service.
     pub function: Option<Function>,
     pub links: Links,
     pub snapshot: Arc<Snapshot>,
@@ -268,6 +273,8 @@ pub enum Run {
     Node(PathBuf),
     Command(Vec<String>),
     Http(Box<HttpRequest>),
+    Mcp(Arc<McpServer>),
+    OpenApi(Arc<openapi::Service>),
     Pipeline(Arc<Pipeline>),
     /// A manifest whose code is still to be written. It serves only under evaluation, where each call is a dry run.
     NoCode,
@@ -275,6 +282,16 @@ pub enum Run {
     Instructions(String),
     /// One of the gateway's own tools.
     Builtin,
+}
+
+impl Run {
+    /// Whether a collection's members come from outside its files, and so can change with no edit.
+    pub fn has_remote_definitions(&self) -> bool {
+        match self {
+            Self::OpenApi(service) => matches!(service.document, openapi::DocumentSource::Url(_)),
+            other => matches!(other, Self::Mcp(_)),
+        }
+    }
 }
 
 /// A request whose strings are templates.

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::backoff::FORGET_AFTER;
+use crate::runtime::backoff::FORGET_AFTER;
 use crate::runtime::worker::usage::Fitness;
 
 /// How many calls fit in a new worker, and when a worker last showed that this is fewer than `calls_per_worker`.

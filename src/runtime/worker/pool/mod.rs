@@ -8,7 +8,6 @@
 //! Each level of nested calls has pools and limits of its own, so that parents cannot hold every worker that their
 //! children need.
 
-mod backoff;
 mod call_speed;
 mod known_leak;
 mod pooled_worker;

@@ -13,7 +13,6 @@ use std::{
 use tokio::sync::oneshot;
 
 use super::{
-    backoff::{Backoff, CrashBackoff},
     call_speed::{CallSpeed, QUICK_CALL},
     known_leak::KnownLeak,
     pooled_worker::{PooledWorker, WorkerId},
@@ -21,6 +20,7 @@ use super::{
     required_files::RequiredFiles,
     skill_record::SkillRecord,
 };
+use crate::runtime::backoff::{Backoff, CrashBackoff};
 use crate::{
     runtime::worker::{handle::StartError, usage::Fitness},
     skill::Skill,

@@ -3,9 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    envelope::{Code, Failure, seconds_to_wait},
+    envelope::{Code, Failure},
     executor::{Outcome, WORKERS_ARE_BUSY},
-    runtime::worker::handle::StartError,
+    runtime::{not_started::paused, worker::handle::StartError},
 };
 
 pub enum PoolRefusal {
@@ -43,9 +43,4 @@ impl From<PoolRefusal> for Outcome {
             }
         }
     }
-}
-
-fn paused(reason: &str, retry_after: Duration) -> Outcome {
-    let message = format!("{reason} Try again in {} s.", seconds_to_wait(retry_after));
-    Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(retry_after))
 }

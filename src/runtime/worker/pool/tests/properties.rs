@@ -15,9 +15,9 @@ use proptest::{
 use super::simulation::{
     CallId, CallStatus, IDLE_TIMEOUT, ProcessStatus, QUEUE_TIMEOUT, QUICK, SLOW, Simulation, Target,
 };
+use crate::runtime::backoff::FORGET_AFTER;
 use crate::{
     runtime::worker::pool::{
-        backoff::FORGET_AFTER,
         process_pool::{Departure, ProcessKind},
         scheduler::pool_limit,
     },

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::simulation::{CallId, CallStatus, IDLE_TIMEOUT, MOMENT, QUEUE_TIMEOUT, QUICK, SLOW, Simulation, Target};
+use crate::runtime::backoff::{CRASHES_BEFORE_PAUSE, FIRST_PAUSE, FORGET_AFTER};
 use crate::runtime::worker::pool::{
-    backoff::{CRASHES_BEFORE_PAUSE, FIRST_PAUSE, FORGET_AFTER},
     call_speed::{CallSpeed, SHRINK_STREAK, STREAK},
     process_pool::{Departure, LONG_STALL, QUICK_SKILL_WORKERS, SHORT_STALL},
     required_files::RECHECK_AFTER,

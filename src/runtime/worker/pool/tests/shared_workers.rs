@@ -4,10 +4,8 @@ use super::{
     scenarios::saturate,
     simulation::{CallStatus, MOMENT, SLOW, Simulation, Target},
 };
-use crate::runtime::worker::pool::{
-    backoff::CRASHES_BEFORE_PAUSE,
-    process_pool::{Departure, LONE_WAIT, LONG_STALL},
-};
+use crate::runtime::backoff::CRASHES_BEFORE_PAUSE;
+use crate::runtime::worker::pool::process_pool::{Departure, LONE_WAIT, LONG_STALL};
 
 fn shared(calls_per_worker: usize) -> Target {
     Target::worker("shared").with_calls_per_worker(calls_per_worker)

@@ -1,11 +1,11 @@
-//! Splits what a worker sends into lines, and keeps no more than the start of a line that is too long.
+//! Splits what a process sends into lines, and keeps only the two ends of a line that is too long.
 //!
-//! That start says which call the line is for, so a result that is too large fails its own call and no other.
+//! One of them says which call the line is for, so a result that is too large fails its own call and no other.
 
 use bytes::BytesMut;
 
 /// This is enough for a message's kind, id and number.
-const KEPT_START_BYTES: usize = 64;
+const KEPT_END_BYTES: usize = 64;
 /// An empty buffer that has grown beyond this size is let go.
 const KEPT_BUFFER_BYTES: usize = 64 * 1024;
 const READ_BYTES: usize = 4096;
@@ -23,13 +23,13 @@ pub struct Lines {
 /// A line without its line break.
 pub struct Line {
     pub bytes: BytesMut,
-    /// If this is false, the line was too long, and only its start can be trusted.
+    /// If this is false, the line was too long, and only its two ends can be trusted.
     pub is_whole: bool,
 }
 
 impl Lines {
     pub fn new(max_bytes: usize) -> Self {
-        let max_bytes = max_bytes.max(KEPT_START_BYTES);
+        let max_bytes = max_bytes.max(2 * KEPT_END_BYTES);
         Self { max_bytes, buffer: BytesMut::new(), searched: 0, is_cut: false, has_grown: false }
     }
 
@@ -55,7 +55,9 @@ impl Iterator for Lines {
     fn next(&mut self) -> Option<Line> {
         let Some(found) = memchr::memchr(b'\n', &self.buffer[self.searched..]) else {
             if self.is_cut || self.buffer.len() > self.max_bytes {
-                self.buffer.truncate(KEPT_START_BYTES);
+                let length = self.buffer.len();
+                self.buffer.copy_within(length - KEPT_END_BYTES.., KEPT_END_BYTES);
+                self.buffer.truncate(2 * KEPT_END_BYTES);
                 self.is_cut = true;
             }
             self.searched = self.buffer.len();
@@ -83,11 +85,11 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn however_the_bytes_arrive_a_long_line_keeps_its_start_and_spoils_no_other(
+        fn however_the_bytes_arrive_a_long_line_keeps_its_ends_and_spoils_no_other(
             sent in vec("[a-z ]{0,200}", 0..10),
             chunk_bytes in 1..300_usize,
         ) {
-            const MAX: usize = 100;
+            const MAX: usize = 140;
             let (mut lines, mut received) = (Lines::new(MAX), Vec::new());
             for chunk in String::from_iter(sent.iter().flat_map(|line| [line, "\n"])).as_bytes().chunks(chunk_bytes) {
                 lines.buffer().extend_from_slice(chunk);
@@ -100,7 +102,8 @@ mod tests {
                 if line.is_whole {
                     prop_assert_eq!(&line.bytes, sent);
                 } else {
-                    prop_assert!(line.bytes.starts_with(&sent.as_bytes()[..KEPT_START_BYTES]));
+                    prop_assert!(line.bytes.starts_with(&sent.as_bytes()[..KEPT_END_BYTES]));
+                    prop_assert!(line.bytes.ends_with(&sent.as_bytes()[sent.len() - KEPT_END_BYTES..]));
                 }
             }
         }

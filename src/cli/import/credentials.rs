@@ -1,0 +1,250 @@
+//! Turns the credentials in what is imported into declared secrets.
+//!
+//! A value is taken for a credential unless it is plainly none. One secret too many costs a line of configuration, and
+//! one too few puts a token in a repository.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use percent_encoding::percent_decode_str;
+use regex::Regex;
+
+use crate::text::is_in;
+
+/// Words in a name that say that its value is a credential.
+static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"(?i)key|token|secret|pass|pwd|auth|cred|cookie|session|private|dsn|sign|bearer|\b(pat|pw|sig)\b")
+});
+/// How a client's settings name a value that is kept elsewhere: `${TOKEN}`, `${env:TOKEN}` or `${input:token}`.
+static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{(?:\w+:)?([A-Za-z][\w.-]*)(?::-[^}]*)?\}"));
+static LONG_WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"[A-Za-z0-9_+=-]{20,}"));
+static URL: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"(?s)^([\w+.-]+://)(?:([^/?#]*)@)?([^/?#]*)([^?#]*)(?:\?([^#]*))?"));
+
+/// The last words of the names whose values say how a server is to behave.
+const HARMLESS_ENDINGS: &str = "accept agent base debug dir directory endpoint env environment file folder format host id \
+    lang language level locale mode model name path port region root timeout timezone transport type tz uri url version";
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
+}
+
+/// The secrets of one collection, with the values that the input has for them.
+pub struct Secrets {
+    /// The collection's name, with which a secret's begins if the input has none for it.
+    prefix: String,
+    pub values: BTreeMap<String, Option<String>>,
+}
+
+impl Secrets {
+    pub fn new(collection: &str) -> Self {
+        Self { prefix: collection.into(), values: BTreeMap::new() }
+    }
+
+    /// Declares a secret under the collection's name and `purpose`, and returns the template that stands for it.
+    pub fn declare(&mut self, purpose: &str, value: Option<&str>) -> String {
+        self.declare_as(&format!("{}_{purpose}", self.prefix), value)
+    }
+
+    fn declare_as(&mut self, name: &str, value: Option<&str>) -> String {
+        let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        let stem = words.collect::<Vec<_>>().join("_").to_uppercase();
+        let stem = if stem.starts_with(char::is_alphabetic) { stem } else { format!("SECRET_{stem}") };
+        let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}_{number}")));
+        let name = names
+            .find(|name| self.values.get(name).is_none_or(|known| known.as_deref() == value))
+            .expect("they never end");
+        self.values.insert(name.clone(), value.map(String::from));
+        format!("{{{{ secrets.{name} }}}}")
+    }
+
+    /// The template for the value of a variable.
+    pub fn variable(&mut self, name: &str, value: &str) -> String {
+        self.unless_credential(name, value).unwrap_or_else(|| self.declare_as(name, Some(value)))
+    }
+
+    /// The template for the value of a header. The word before a token stays in view.
+    pub fn header(&mut self, name: &str, value: &str) -> String {
+        self.unless_credential(name, value).unwrap_or_else(|| match value.split_once(' ') {
+            Some((scheme, token)) if is_in("bearer basic token bot", &scheme.to_lowercase()) => {
+                format!("{scheme} {}", self.declare("token", Some(token.trim())))
+            }
+            _ => self.declare(name.strip_prefix("X-").unwrap_or(name), Some(value)),
+        })
+    }
+
+    /// The template for one word of a command, which follows the word `before`.
+    pub fn argument(&mut self, before: &str, word: &str) -> String {
+        let is_name =
+            |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        let flag = Some(before)
+            .filter(|it| it.starts_with('-') && !it.contains('=') && !word.starts_with("--"))
+            .unwrap_or_default();
+        match word.split_once('=').filter(|(name, _)| is_name(name)) {
+            _ if is_in("--header --headers -H", flag)
+                && let Some((name, value)) = word.split_once(':') =>
+            {
+                format!("{}: {}", literal(name), self.header(name, value.trim()))
+            }
+            _ if is_secret_name(flag) || is_in("-p -k -t", flag) => self.flag_value(flag, word),
+            Some((name, value)) if name.starts_with('-') => format!("{name}={}", self.flag_value(name, value)),
+            Some((name, value)) if !word.contains(';') => format!("{name}={}", self.variable(name, value)),
+            _ => self.flag_value(flag, word),
+        }
+    }
+
+    fn flag_value(&mut self, flag: &str, value: &str) -> String {
+        let names_secret =
+            is_secret_name(flag) || is_in("-p -k -t", flag) && !is_plain(value) && !is_in("stdio sse http", value);
+        // A connection string or a piece of JSON has names of its own inside.
+        let holds_secret = !URL.is_match(value) && value.contains(['=', '{']) && is_secret_name(value);
+        match names_secret || holds_secret || looks_random(value) || has_credential_in_url(value) {
+            true if !PLACEHOLDER.is_match(value) => {
+                self.declare(if flag.is_empty() { "argument" } else { flag }, Some(value))
+            }
+            _ => self.with_placeholders(value),
+        }
+    }
+
+    /// It is `None` if the whole value has to be a secret.
+    fn unless_credential(&mut self, name: &str, value: &str) -> Option<String> {
+        let last_word = name.rsplit(['_', '-']).next().unwrap_or_default().to_lowercase();
+        let is_setting = is_in(HARMLESS_ENDINGS, &last_word) || is_plain(value) || value.starts_with('/');
+        let is_harmless =
+            is_setting && !is_secret_name(name) && !looks_random(value) && !value.contains(['=', '@', '?']);
+        (value.is_empty() || is_harmless || PLACEHOLDER.is_match(value)).then(|| self.with_placeholders(value))
+    }
+
+    /// The template for the URL of a server or a document, with a secret for each part that may be a credential.
+    pub fn url(&mut self, text: &str) -> String {
+        let Some(parts) = URL.captures(text) else { return self.with_placeholders(text) };
+        let part = |number| parts.get(number).map(|found| found.as_str());
+        let mut url = parts[1].to_owned();
+        if let Some(user) = part(2) {
+            let (user, password) = user.split_once(':').map_or((None, user), |(user, password)| (Some(user), password));
+            url.extend(user.map(|user| self.url_part("user", user, looks_random(user) || password.is_empty()) + ":"));
+            url += &(self.url_part("password", password, true) + "@");
+        }
+        url += &self.with_placeholders(&parts[3]);
+        let segments = parts[4].split('/').map(|segment| self.url_part("path_key", segment, looks_random(segment)));
+        url += &segments.collect::<Vec<_>>().join("/");
+        let pair = |pair: &str| match pair.split_once('=') {
+            Some((name, value)) => format!(
+                "{}={}",
+                literal(name),
+                self.url_part(
+                    name,
+                    value,
+                    is_secret_name(name) || !is_plain(value) && !is_in(HARMLESS_ENDINGS, name) || looks_random(value)
+                )
+            ),
+            None => self.url_part("query", pair, looks_random(pair)),
+        };
+        url.extend(part(5).map(|query| format!("?{}", query.split('&').map(pair).collect::<Vec<_>>().join("&"))));
+        url
+    }
+
+    fn url_part(&mut self, purpose: &str, part: &str, is_secret: bool) -> String {
+        match is_secret && !part.is_empty() && !PLACEHOLDER.is_match(part) {
+            true => self.declare(purpose, Some(&percent_decode_str(part).decode_utf8_lossy())),
+            false => self.with_placeholders(part),
+        }
+    }
+
+    fn with_placeholders(&mut self, text: &str) -> String {
+        let (mut template, mut copied) = (String::new(), 0);
+        for found in PLACEHOLDER.captures_iter(text) {
+            let whole = found.get(0).expect("the pattern has matched");
+            template.extend([literal(&text[copied..whole.start()]), self.declare_as(&found[1], None)]);
+            copied = whole.end();
+        }
+        template + &literal(&text[copied..])
+    }
+}
+
+/// A template that gives exactly this text.
+pub fn literal(text: &str) -> String {
+    static OPENER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\{[{%#]|\{$"));
+    OPENER.replace_all(text, "{{ '$0' }}").into()
+}
+
+fn is_secret_name(name: &str) -> bool {
+    SECRET_NAME.is_match(&name.replace('_', " "))
+}
+
+/// Nothing would escape a part of a URL inside a command, so such a URL is a secret as a whole.
+fn has_credential_in_url(text: &str) -> bool {
+    URL.captures(text).is_some_and(|parts| parts.get(2).or(parts.get(5)).is_some())
+}
+
+fn is_plain(value: &str) -> bool {
+    is_in("true false yes no on off", &value.to_lowercase())
+        || value.len() <= 5 && value.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Whether the text has a long word that no person would choose.
+fn looks_random(text: &str) -> bool {
+    LONG_WORD.find_iter(text).any(|word| {
+        let count = |is: fn(&u8) -> bool| word.as_str().bytes().filter(is).count();
+        count(u8::is_ascii_digit) >= 3 || count(u8::is_ascii_uppercase) >= 4 && count(u8::is_ascii_lowercase) >= 4
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::select};
+
+    use super::*;
+    use crate::{
+        config::Config,
+        runtime::OperatorValues,
+        template::{Template, text_of},
+    };
+
+    /// What the gateway makes of a template, given the secrets.
+    fn render(template: &str, secrets: &Secrets) -> String {
+        let secrets = secrets.values.iter().map(|(name, value)| (name.clone(), value.clone().unwrap())).collect();
+        let scope = OperatorValues { secrets, ..OperatorValues::default() }.scope(&Config::defaults().limits);
+        text_of(Template::compile(template).unwrap().render(&scope).unwrap().unwrap().view())
+    }
+
+    #[test]
+    fn what_is_plainly_no_credential_stays_in_view() {
+        let mut secrets = Secrets::new("s");
+        for (name, value) in
+            [("LOG_LEVEL", "info"), ("API_URL", "https://a.example/v1"), ("DEBUG", "true"), ("STORE", "/srv/a")]
+        {
+            assert_eq!(secrets.variable(name, value), value);
+        }
+        for (before, word) in
+            [("", "--headless"), ("--browser", "chromium"), ("", "@scope/server-sequential-thinking"), ("-p", "8080")]
+        {
+            assert_eq!(secrets.argument(before, word), word);
+        }
+        assert!(secrets.values.is_empty());
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_credential_leaves_the_template_and_comes_back_from_its_secret(
+            password in "Zq[a-z0-9]{4,30}",
+            (before, word) in select(vec![
+                ("--api-key", "$"), ("", "--token=$"), ("-e", "DB_PW=$"), ("", "postgres://app:$@db/x"), ("-p", "$"),
+                ("--url", "https://a.example/x?k=$"), ("--header", "Authorization: Bearer $"), ("", "Server=a;Password=$"),
+                ("--config", r#"{"apiKey":"$"}"#), ("", "--url=https://$@a.example"),
+            ]),
+            name in select(vec!["GITHUB_PAT", "WHATEVER", "API_KEY_ID", "X"]),
+        ) {
+            let (mut secrets, word) = (Secrets::new("s"), word.replace('$', &password));
+            let templates = [secrets.argument(before, &word), secrets.variable(name, &password), secrets.header(name, &password)];
+            prop_assert!(!templates.concat().contains(&password), "{templates:?}");
+            prop_assert_eq!(templates.map(|it| render(&it, &secrets)), [word, password.clone(), password]);
+        }
+
+        #[test]
+        fn any_text_stays_text(text in "[a{}%# ']{1,12}") {
+            prop_assert_eq!(render(&format!("a{}a", literal(&text)), &Secrets::new("s")), format!("a{text}a"));
+        }
+    }
+}

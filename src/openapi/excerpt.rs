@@ -1,0 +1,256 @@
+//! Cuts a document into one self-contained excerpt for each operation.
+//!
+//! An excerpt has all that decides the tool and its request, and nothing of the responses but their media types. Its
+//! references are all `#/schemas/NAME`. Excerpts are stored as pins, so their form must stay readable.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use super::documents::{Documents, Node};
+use crate::{
+    schema::tree::{self, SubschemaLayout},
+    text::is_in,
+};
+
+pub(super) const SCHEMAS_PREFIX: &str = "#/schemas/";
+const METHODS: &str = "get put post delete options head patch trace";
+/// The most operations that a document may have.
+const MAX_OPERATIONS: usize = 20_000;
+/// The bytes of referenced schemas that all the excerpts share. In some documents every operation leads to every schema.
+const SCHEMA_BYTES: usize = 24 << 20;
+const MAX_SCHEMA_BYTES_EACH: usize = 256 << 10;
+
+struct ListedOperation<'a> {
+    path: &'a str,
+    method: &'a str,
+    /// The path item and the operation, or why they cannot be read.
+    nodes: Result<(Node<'a>, Node<'a>), String>,
+}
+
+impl Documents {
+    /// The name and the excerpt of each operation. The excerpt of one that cannot be read has only a `problem`.
+    pub fn excerpts(&self) -> Result<Vec<(String, Value)>, String> {
+        let operations = self.operations();
+        if operations.is_empty() {
+            return Err("it has no operations under `paths`".into());
+        } else if operations.len() > MAX_OPERATIONS {
+            return Err(format!("it has more than {MAX_OPERATIONS} operations"));
+        }
+        // The rounding keeps one more operation from changing the excerpts of all the others.
+        let room = (SCHEMA_BYTES / operations.len().next_power_of_two()).min(MAX_SCHEMA_BYTES_EACH);
+        let excerpt = |listed: &ListedOperation| {
+            let cutter = Cutter {
+                documents: self,
+                room,
+                names: HashMap::new(),
+                taken: HashSet::new(),
+                pending: VecDeque::new(),
+            };
+            let cut = listed.nodes.clone().and_then(|(item, operation)| cutter.cut(listed, item, operation));
+            cut.unwrap_or_else(|problem| json!({"problem": problem}))
+        };
+        Ok(names(&operations).into_iter().zip(operations.iter().map(excerpt)).collect())
+    }
+
+    fn operations(&self) -> Vec<ListedOperation<'_>> {
+        let (root, mut operations) = (self.root(), Vec::new());
+        for (path, item) in root.value["paths"].as_object().into_iter().flatten() {
+            match self.follow(root.at(item)) {
+                _ if path.starts_with("x-") => {}
+                Err(problem) => operations.push(ListedOperation { path, method: "path", nodes: Err(problem) }),
+                Ok(item) => {
+                    let fields = item.value.as_object().into_iter().flatten();
+                    operations.extend(fields.filter(|(key, _)| is_in(METHODS, &key.to_lowercase())).map(
+                        |(method, operation)| {
+                            let nodes = self.follow(item.at(operation)).map(|operation| (item, operation));
+                            ListedOperation { path, method, nodes }
+                        },
+                    ));
+                }
+            }
+        }
+        operations
+    }
+
+    /// Each security scheme by its name, with only what says how to send it.
+    pub fn security_schemes(&self) -> Map<String, Value> {
+        let root = self.root();
+        let schemes = root.value.get("securityDefinitions").unwrap_or(&root.value["components"]["securitySchemes"]);
+        let scheme = |(name, scheme): (&String, _)| {
+            Some((name.clone(), pick(self.follow(root.at(scheme)).ok()?.value, "type in name scheme").into()))
+        };
+        schemes.as_object().into_iter().flatten().filter_map(scheme).collect()
+    }
+}
+
+/// Each operation's `operationId`, or else its method and path. Operations that share a name all get more, since a guard
+/// under the bare name would otherwise cover only one of them.
+fn names(operations: &[ListedOperation]) -> Vec<String> {
+    let from_path = |listed: &ListedOperation| {
+        let words =
+            listed.path.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').filter(|it| !it.is_empty());
+        [listed.method.to_lowercase().as_str()].into_iter().chain(words).collect::<Vec<_>>().join("_")
+    };
+    let stated = |listed: &ListedOperation| match &listed.nodes.as_ref().ok()?.1.value["operationId"] {
+        Value::String(id) => Some(id.trim().replace(char::is_control, "_")).filter(|id| !id.is_empty()),
+        Value::Number(id) => Some(id.to_string()),
+        _ => None,
+    };
+    let mut names: Vec<_> = operations.iter().map(|it| stated(it).unwrap_or_else(|| from_path(it))).collect();
+    for is_last_resort in [false, true] {
+        let suffix = |listed: &ListedOperation| match is_last_resort {
+            false => stated(listed).map(|_| from_path(listed)),
+            true => Some(hex::encode(&Sha256::digest(listed.path)[..3])),
+        };
+        let mut counts = HashMap::<_, usize>::new();
+        // A member's name has `_` for each colon.
+        names.iter().for_each(|name| *counts.entry(name.replace(':', "_")).or_default() += 1);
+        for (name, listed) in names.iter_mut().zip(operations).filter(|(name, _)| counts[&name.replace(':', "_")] > 1) {
+            name.extend(suffix(listed).map(|suffix| format!("_{suffix}")));
+        }
+    }
+    names
+}
+
+/// The fields of an object that `keys` lists.
+fn pick(object: &Value, keys: &str) -> Map<String, Value> {
+    keys.split(' ').filter_map(|key| Some((key.into(), object.get(key).filter(|it| !it.is_null())?.clone()))).collect()
+}
+
+/// Copies one operation, and the schemas that it leads to.
+struct Cutter<'a> {
+    documents: &'a Documents,
+    /// How many more bytes of referenced schemas there is room for.
+    room: usize,
+    /// The name under `schemas` of each schema that has been referred to, by where it is in memory.
+    names: HashMap<*const Value, String>,
+    taken: HashSet<String>,
+    /// The referenced schemas that have yet to be copied, the nearest first.
+    pending: VecDeque<(String, Node<'a>)>,
+}
+
+impl<'a> Cutter<'a> {
+    fn cut(mut self, listed: &ListedOperation, item: Node<'a>, operation: Node<'a>) -> Result<Value, String> {
+        let (documents, root) = (self.documents, self.documents.root().value);
+        let mut excerpt = pick(
+            &json!({"version": documents.version(), "method": listed.method.to_uppercase(), "path": listed.path}),
+            "version method path",
+        );
+        excerpt.extend(pick(root, "host basePath schemes consumes produces security"));
+        excerpt.extend(pick(item.value, "summary description"));
+        excerpt.extend(pick(operation.value, "summary description tags deprecated schemes consumes produces security"));
+        let nearest_server = [operation.value, item.value, root].into_iter().find_map(|it| it["servers"].get(0));
+        let servers = [("server", nearest_server), ("rootServer", root["servers"].get(0))];
+        excerpt.extend(
+            servers.into_iter().filter_map(|(key, server)| Some((key.into(), pick(server?, "url variables").into()))),
+        );
+        excerpt.insert("securitySchemes".into(), documents.security_schemes().into());
+        if documents.version() != "2.0" {
+            excerpt.insert("produces".into(), self.media_types_of_success(operation).into());
+        }
+
+        let mut parameters = Map::new();
+        for list in [item.get("parameters"), operation.get("parameters")] {
+            for written in list.value.as_array().into_iter().flatten() {
+                let parameter = self.parameter(list.at(written))?;
+                parameters.insert(format!("{} {}", parameter["in"], parameter["name"]), parameter);
+            }
+        }
+        excerpt.insert("parameters".into(), parameters.into_values().collect());
+        let body = documents.follow(operation.get("requestBody"))?;
+        if body.value.is_object() {
+            let mut copy = pick(body.value, "required description");
+            copy.insert("content".into(), self.content(body.get("content"))?);
+            excerpt.insert("requestBody".into(), copy.into());
+        }
+
+        let mut schemas = Map::new();
+        while let Some((name, schema)) = self.pending.pop_front() {
+            let copy =
+                if self.room > 0 { self.schema(schema)? } else { pick(schema.value, "type readOnly nullable").into() };
+            excerpt.extend((self.room == 0).then(|| ("isShortened".into(), true.into())));
+            self.room = self.room.saturating_sub(copy.to_string().len());
+            schemas.insert(name, copy);
+        }
+        excerpt.insert("schemas".into(), schemas.into());
+        Ok(excerpt.into())
+    }
+
+    /// A response that cannot be read does not keep the request from being sent.
+    fn media_types_of_success(&self, operation: Node<'a>) -> Vec<String> {
+        let responses = operation.value["responses"].as_object().into_iter().flatten();
+        let successes = responses.filter(|(status, _)| status.starts_with('2'));
+        let contents =
+            successes.filter_map(|(_, it)| self.documents.follow(operation.at(it)).ok()?.value["content"].as_object());
+        contents.flat_map(Map::keys).cloned().collect()
+    }
+
+    fn parameter(&mut self, written: Node<'a>) -> Result<Value, String> {
+        let parameter = self.documents.follow(written)?;
+        // Swagger has a parameter's schema among its other fields.
+        let Value::Object(mut copy) = self.schema(parameter)? else {
+            return Err("a parameter is not an object".into());
+        };
+        copy.extend(pick(written.value, "description"));
+        if parameter.value.get("schema").is_some() {
+            copy.insert("schema".into(), self.schema(parameter.get("schema"))?);
+        }
+        if parameter.value.get("content").is_some() {
+            copy.insert("content".into(), self.content(parameter.get("content"))?);
+        }
+        Ok(copy.into())
+    }
+
+    fn content(&mut self, content: Node<'a>) -> Result<Value, String> {
+        let mut copy = Map::new();
+        for (media_type, media) in content.value.as_object().into_iter().flatten() {
+            let mut fields = pick(media, "encoding");
+            fields.insert("schema".into(), self.schema(content.at(&media["schema"]))?);
+            copy.insert(media_type.clone(), fields.into());
+        }
+        Ok(copy.into())
+    }
+
+    /// Copies a schema without its extensions and its larger examples, and queues what it refers to.
+    fn schema(&mut self, schema: Node<'a>) -> Result<Value, String> {
+        let Value::Object(keywords) = schema.value else { return Ok(schema.value.clone()) };
+        let mut copy = Map::new();
+        for (keyword, value) in keywords {
+            let value = match (keyword.as_str(), tree::subschema_layout(keyword), value) {
+                ("$ref", _, Value::String(uri)) => self.reference(schema, uri)?.into(),
+                ("$defs" | "definitions" | "examples" | "externalDocs" | "xml" | "schema" | "content", ..) => continue,
+                ("example", _, Value::Object(_) | Value::Array(_)) => continue,
+                (extension, ..) if extension.starts_with("x-") && !is_in("x-nullable x-sensitive", extension) => {
+                    continue;
+                }
+                (_, Some(_), Value::Array(list)) => {
+                    list.iter().map(|it| self.schema(schema.at(it))).collect::<Result<_, _>>()?
+                }
+                (_, Some(SubschemaLayout::Named), Value::Object(named)) => {
+                    let copy = |(name, it): (&String, _)| Ok((name.clone(), self.schema(schema.at(it))?));
+                    named.iter().map(copy).collect::<Result<_, String>>()?
+                }
+                (_, Some(_), _) => self.schema(schema.at(value))?,
+                (_, None, _) => value.clone(),
+            };
+            copy.insert(keyword.clone(), value);
+        }
+        Ok(copy.into())
+    }
+
+    fn reference(&mut self, from: Node<'a>, uri: &str) -> Result<String, String> {
+        let target = self.documents.target(from, uri)?;
+        let name = self.names.entry(target.value).or_insert_with(|| {
+            let last = uri.rsplit(['/', '#']).find(|part| !part.is_empty()).unwrap_or_default();
+            let mut name: String = last.chars().filter(|c| tree::is_key_character(*c)).collect();
+            while name.is_empty() || !self.taken.insert(name.clone()) {
+                name = format!("{name}_{}", self.taken.len());
+            }
+            self.pending.push_back((name.clone(), target));
+            name
+        });
+        Ok(format!("{SCHEMAS_PREFIX}{name}"))
+    }
+}

@@ -1,0 +1,96 @@
+//! Gets the definitions of an MCP server's tools or an OpenAPI document's operations, and learns when they change.
+
+use std::{future::pending, sync::Arc};
+
+use super::{
+    described_secrets::{explain_failure, remove_secrets},
+    launch::Launcher,
+    mcp::{Connector, ToolWatch},
+    openapi,
+    operator_values::OperatorValues,
+};
+use crate::{
+    openapi::Documents,
+    skill::{Diagnostic, Run, Skill, collection::Definition},
+    task::blocking,
+    trust::{Grants, Mask, ProxyVariables},
+};
+
+pub struct DefinitionSource {
+    stand_in: Arc<Skill>,
+    launcher: Arc<Launcher>,
+    client: reqwest::Client,
+    grants: Arc<Grants>,
+    tools: ToolWatch,
+    /// Stand in for what the configuration grants. `skillgate import` has them from its input.
+    pub values: Option<OperatorValues>,
+}
+
+impl DefinitionSource {
+    pub(super) fn new(stand_in: Arc<Skill>, connector: &Arc<Connector>, grants: Arc<Grants>) -> Self {
+        let (launcher, client) = (connector.launcher.clone(), connector.client.clone());
+        Self {
+            tools: ToolWatch::new(connector.clone(), stand_in.clone()),
+            stand_in,
+            launcher,
+            client,
+            grants,
+            values: None,
+        }
+    }
+
+    /// Asks the source now. Its definitions come sorted by name.
+    pub async fn list(&mut self) -> Result<Vec<Definition>, Vec<Diagnostic>> {
+        let values = self.values();
+        let listed = match &self.stand_in.run {
+            Run::OpenApi(service) => match self.documents().await {
+                Ok(documents) => openapi::definitions(documents, service.clone()).await,
+                Err(error) => Err(error),
+            },
+            _ => self.tools.list(&values).await,
+        };
+        let mask = self.mask(&values);
+        match listed {
+            Ok(definitions) => Ok(blocking(move || tidy(definitions, &mask)).await),
+            Err(error) => {
+                let refusals = self.launcher.sandbox.check(&self.stand_in);
+                Err([explain_failure(error, &self.stand_in, &self.grants, &mask), refusals].concat())
+            }
+        }
+    }
+
+    /// The OpenAPI document, with those that it refers to.
+    pub async fn documents(&self) -> Result<Documents, Diagnostic> {
+        openapi::read_documents(&self.stand_in, &self.values(), &self.client, &self.launcher.config).await
+    }
+
+    /// Waits until an MCP server says that its tools have changed. It gives them if a session has listed them already,
+    /// and otherwise the caller has to `list`. This is cancel-safe.
+    pub async fn announced(&mut self) -> Option<Vec<Definition>> {
+        if !matches!(self.stand_in.run, Run::Mcp(_)) {
+            return pending().await;
+        }
+        let values = self.values();
+        Some(tidy(self.tools.announced(&values).await?, &self.mask(&values)))
+    }
+
+    fn values(&self) -> OperatorValues {
+        self.values.clone().unwrap_or_else(|| OperatorValues::for_listing(&self.grants, &self.stand_in))
+    }
+
+    fn mask(&self, values: &OperatorValues) -> Mask {
+        self.grants.mask(&values.secrets, ProxyVariables::are_used_by(&self.stand_in))
+    }
+}
+
+/// Takes out the secrets, and all but the first of several definitions with one name.
+fn tidy(mut definitions: Vec<Definition>, mask: &Mask) -> Vec<Definition> {
+    definitions.sort_by(|a, b| a.name.cmp(&b.name));
+    definitions.dedup_by(|later, first| later.name == first.name);
+    for definition in definitions.iter_mut().filter(|it| mask.finds_in(it.json.json())) {
+        let mut json = definition.json.view().to_value();
+        remove_secrets(&mut json, mask);
+        definition.json = json.into();
+    }
+    definitions
+}

@@ -1,0 +1,269 @@
+//! Opens sessions: it starts a local server in the sandbox or addresses a remote one, and shakes hands.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use reqwest::Method;
+use serde_json::{Map, Value, json};
+use tokio::{
+    sync::{OwnedSemaphorePermit, broadcast},
+    time::{sleep, timeout},
+};
+use tokio_util::task::TaskTracker;
+
+use super::{
+    http::HttpLink,
+    message::{LinkEvents, RequestError},
+    server_log::ServerLog,
+    session::{AskError, Link, Session},
+    stdio::StdioLink,
+};
+use crate::{
+    memory::Memory,
+    runtime::{
+        http::{endpoint, error::BuildError},
+        launch::{Launcher, cannot_start},
+        one_shot,
+        operator_values::OperatorValues,
+    },
+    skill::{Diagnostic, McpTransport, Run, Skill, collection::Definition},
+    template::{JsonTemplate, text_of},
+    text::clip,
+};
+
+/// How long a gateway that stops waits for its sessions to end in good order.
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A session lists its tools no more often than this, however often its server says that they have changed.
+const LIST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_REMEMBERED_ERAS: usize = 4096;
+
+pub struct Connector {
+    pub launcher: Arc<Launcher>,
+    pub client: reqwest::Client,
+    /// The budget for lists and handshakes, which are small and belong to no call.
+    memory: Memory,
+    /// The collections whose servers are known to be legacy ones, which need not be asked again.
+    legacy_sources: Mutex<HashSet<String>>,
+    pub announcements: broadcast::Sender<Arc<Announcement>>,
+    goodbyes: TaskTracker,
+}
+
+/// The tools that a session has listed by itself, because it is new or because its server said that they had changed.
+pub struct Announcement {
+    pub source: String,
+    pub values: OperatorValues,
+    /// It is `None` if the listing failed.
+    pub tools: Option<Vec<Definition>>,
+}
+
+/// What a session is opened for. One with no project only lists tools.
+pub struct Opening {
+    pub skill: Arc<Skill>,
+    pub values: OperatorValues,
+    pub project: Option<String>,
+    /// Whose `data_dir` a local server gets, unless it is the project's.
+    pub data_owner: Option<String>,
+    /// The right to one of `workers.max` processes, which lasts as long as the process.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
+
+pub struct StartError {
+    pub diagnostic: Diagnostic,
+    pub logs: String,
+}
+
+impl From<Diagnostic> for StartError {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self { diagnostic, logs: String::new() }
+    }
+}
+
+/// Tells one revision of a collection from any other.
+pub fn source_id(skill: &Skill) -> String {
+    format!("{} {}", skill.snapshot.dir.display(), collection_name(skill))
+}
+
+pub fn collection_name(skill: &Skill) -> &str {
+    skill.function.as_ref().map_or("", |function| &function.collection.name)
+}
+
+impl Connector {
+    pub fn new(launcher: Arc<Launcher>, client: reqwest::Client) -> Self {
+        let (memory, announcements) = (Memory::for_config(&launcher.config), broadcast::Sender::new(64));
+        Self { launcher, client, memory, legacy_sources: Mutex::default(), announcements, goodbyes: TaskTracker::new() }
+    }
+
+    pub async fn open(self: &Arc<Self>, opening: Opening) -> Result<Arc<Session>, StartError> {
+        let Opening { skill, values, project, data_owner, permit } = opening;
+        let Run::Mcp(server) = &skill.run else { unreachable!("only an MCP server has sessions") };
+        let (source, permit) = (source_id(&skill), permit.map(Arc::new));
+        let mut is_legacy = project.is_some() && self.legacy_sources.lock().unwrap().contains(&source);
+        let mut is_last_try = false;
+        let session = loop {
+            let events = Arc::<LinkEvents>::default();
+            let link = match &server.transport {
+                McpTransport::Http { url, headers } => self.address(&skill, url, headers, &values, &events)?,
+                McpTransport::Stdio { command, env } => {
+                    let process = LocalProcess {
+                        skill: &skill,
+                        command,
+                        env,
+                        values: &values,
+                        project: project.as_deref(),
+                        data_owner: data_owner.as_deref(),
+                    };
+                    self.launch(process, &events, permit.clone()).await?
+                }
+            };
+            let mut session = Session::new(link, events, self.memory.clone());
+            let Err(error) = session.handshake(is_legacy, self.launcher.config.workers.start_timeout).await else {
+                break session;
+            };
+            // Some legacy servers exit on any first message but `initialize`, and a server may have been upgraded.
+            let may_be_other_era = match &error {
+                AskError::Request(RequestError::Lost(_)) => server.is_local() && !is_legacy,
+                AskError::Rpc(_) | AskError::Request(RequestError::Status(..)) => is_legacy,
+                AskError::Request(_) => false,
+            };
+            if std::mem::replace(&mut is_last_try, true) || !may_be_other_era {
+                return Err(self.explain(&skill, project.as_deref(), &error, session.take_start_logs()));
+            }
+            is_legacy = !is_legacy;
+        };
+        self.remember_era(&source, session.is_modern);
+        let session = Arc::new(session);
+        session.listen(project.is_none());
+        // A local server that has just started may be a new version, and nothing else would ask it.
+        if server.is_local() && project.is_some() {
+            session.events.tools_changed.notify_one();
+        }
+        self.announce_changes(&session, source, values);
+        Ok(session)
+    }
+
+    /// Says why a server gave no session or no list, with the last that it printed.
+    pub fn explain(&self, skill: &Skill, project: Option<&str>, error: &AskError, logs: String) -> StartError {
+        let last_lines: Vec<_> = logs.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let cause = last_lines.iter().rev().find(|line| line.contains("Error")).or(last_lines.last());
+        let printed = cause.map(|line| format!(": {}", clip(line, 400))).unwrap_or_default();
+        let message = format!("the MCP server {}{printed}", error.describe());
+        let diagnostic = match (&skill.run, error) {
+            (Run::Mcp(server), _) if server.is_local() => {
+                let hint = self.launcher.sandbox.explain_denial(skill, project, &logs);
+                Diagnostic::error("cannot-start", message)
+                    .hint(hint.unwrap_or("the gateway's log has all that it printed".into()))
+            }
+            (_, AskError::Request(RequestError::Status(response, _))) => {
+                let hint = match response.status().as_u16() {
+                    401 | 403 => "give it a token in `headers`; the gateway does not sign in through OAuth",
+                    _ => "`url` must be a Streamable HTTP endpoint, which usually ends in /mcp and not in /sse",
+                };
+                Diagnostic::error("source-unreachable", message).hint(hint).transient()
+            }
+            _ => Diagnostic::error("source-unreachable", message).transient(),
+        };
+        StartError { diagnostic, logs }
+    }
+
+    pub async fn wait_for_goodbyes(&self) {
+        self.goodbyes.close();
+        _ = timeout(GOODBYE_TIMEOUT, self.goodbyes.wait()).await;
+    }
+
+    fn remember_era(&self, source: &str, is_modern: bool) {
+        let mut legacy = self.legacy_sources.lock().unwrap();
+        if legacy.len() >= MAX_REMEMBERED_ERAS {
+            legacy.clear();
+        }
+        _ = if is_modern { legacy.remove(source) } else { legacy.insert(source.into()) };
+    }
+
+    fn address(
+        &self,
+        skill: &Skill,
+        url: &str,
+        headers: &Map<String, Value>,
+        values: &OperatorValues,
+        events: &Arc<LinkEvents>,
+    ) -> Result<Link, Diagnostic> {
+        endpoint::require_network(skill)?;
+        let config = &self.launcher.config;
+        let (url, headers, scope) =
+            (endpoint::compile_url("url", url)?, endpoint::compile_headers(headers)?, values.scope(&config.limits));
+        let request =
+            url.render(&scope).and_then(|url| endpoint::request(&self.client, Method::POST, url, &headers, &scope));
+        let link = HttpLink::new(
+            self.client.clone(),
+            request.map_err(invalid)?,
+            config.clone(),
+            events.clone(),
+            self.goodbyes.clone(),
+        );
+        Ok(Link::Http(link.into()))
+    }
+
+    async fn launch(
+        &self,
+        process: LocalProcess<'_>,
+        events: &Arc<LinkEvents>,
+        permit: Option<Arc<OwnedSemaphorePermit>>,
+    ) -> Result<Link, Diagnostic> {
+        let (LocalProcess { skill, values, .. }, limits) = (process, &self.launcher.config.limits);
+        let mut launch = self.launcher.launch(skill, process.project).await?;
+        process.data_owner.map(|owner| launch.use_data_dir_of(owner)).transpose()?;
+        let scope = values.scope_with(json!({"data_dir": launch.data_dir}).into(), limits);
+        let tree = JsonTemplate::compile(&json!([process.command, process.env]))
+            .map_err(|error| endpoint::invalid_key("mcp", error))?;
+        let rendered = endpoint::render(&tree, &scope).map_err(invalid)?.unwrap_or_default();
+        let [words, env] = [0, 1].map(|position| rendered.view().items().nth(position).expect("both are rendered"));
+        let words: Vec<_> = words.items().map(text_of).collect();
+        if words.is_empty() {
+            return Err(endpoint::invalid_key("command", "it comes out empty"));
+        }
+        let mut command = one_shot::command_for_words(&launch, skill, &words)?;
+        command.envs(&values.secrets).envs(env.entries().map(|(name, value)| (name.into_owned(), text_of(value))));
+        let log = ServerLog::new(collection_name(skill).into(), values.mask(), limits.logs.as_u64());
+        let (link, task) =
+            StdioLink::start(launch, command, log, events.clone(), limits, &self.memory).map_err(cannot_start)?;
+        self.goodbyes.spawn(async move {
+            task.await;
+            drop(permit);
+        });
+        Ok(Link::Stdio(link))
+    }
+
+    /// Lists the session's tools whenever its server says that they have changed, since that may hold for this one alone.
+    fn announce_changes(self: &Arc<Self>, session: &Arc<Session>, source: String, values: OperatorValues) {
+        let (connector, events, session) = (self.clone(), session.events.clone(), Arc::downgrade(session));
+        let closed = events.closed.clone();
+        tokio::spawn(async move {
+            while closed.run_until_cancelled(events.tools_changed.notified()).await.is_some() {
+                let (Some(session), config) = (session.upgrade(), &connector.launcher.config) else { return };
+                let tools =
+                    closed.run_until_cancelled(session.list_tools(config.workers.start_timeout, &config.limits)).await;
+                let announcement =
+                    Announcement { source: source.clone(), values: values.clone(), tools: tools.and_then(Result::ok) };
+                _ = connector.announcements.send(announcement.into());
+                drop(session);
+                sleep(LIST_PAUSE).await;
+            }
+        });
+    }
+}
+
+#[derive(Clone, Copy)]
+struct LocalProcess<'a> {
+    skill: &'a Arc<Skill>,
+    command: &'a [String],
+    env: &'a Map<String, Value>,
+    values: &'a OperatorValues,
+    project: Option<&'a str>,
+    data_owner: Option<&'a str>,
+}
+
+fn invalid(error: BuildError) -> Diagnostic {
+    endpoint::invalid_key("mcp", error.problem())
+}
