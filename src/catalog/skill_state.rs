@@ -108,7 +108,8 @@ impl SkillState {
             (self.latest, self.preparation) = (Latest::Prepared(good), None);
             return;
         }
-        if !self.is_retry_of(&revision.digest) {
+        // An acceptance brings another definition with the same files.
+        if !self.is_retry_of(&revision.digest) || self.held.is_some() {
             self.latest = Latest::Preparing;
         }
         self.preparation = Some(Preparation { job: runner.prepare(revision.clone()), revision });

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::operation::ValueSource;
+use super::placement::ValueSource;
 use crate::schema::{AS_SENT_KEYWORD, IDEMPOTENCY_KEY};
 
 pub struct Arguments<'a> {

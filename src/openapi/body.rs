@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     arguments::{Arguments, with_description},
-    operation::{Location, Placement, ValueSource},
+    placement::{Location, Placement, ValueSource},
     schema::{ObjectShape, Schemas},
     style::Style,
 };

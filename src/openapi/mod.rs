@@ -9,6 +9,7 @@ mod body;
 mod documents;
 mod excerpt;
 mod operation;
+mod placement;
 mod schema;
 mod security;
 mod servers;
@@ -19,7 +20,8 @@ mod tests;
 
 pub use body::{BodyFormat, BodyPlan};
 pub use documents::{Documents, parse};
-pub use operation::{Location, Operation, Placement, ValueSource};
+pub use operation::Operation;
+pub use placement::{Location, Placement, ValueSource};
 pub use security::{Credential, CredentialForm, schemes_to_fill};
 pub use servers::{first_server, server_beside};
 pub use service::{DocumentSource, Service};

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{
     arguments::{Arguments, with_description},
     body::{self, BodyPlan, BodyReader},
+    placement::{Location, Placement, ValueSource},
     schema::Schemas,
     security::{self, Credential},
     servers,
@@ -36,57 +37,6 @@ pub struct Operation {
     pub credentials: Vec<Credential>,
     /// The `Accept` header, unless any JSON will do.
     pub accept: Option<String>,
-}
-
-/// Where one value goes in a request.
-#[derive(Debug)]
-pub struct Placement {
-    /// The name that the service knows.
-    pub name: String,
-    pub location: Location,
-    pub style: Style,
-    pub source: ValueSource,
-    pub is_required: bool,
-    pub allows_reserved: bool,
-    /// The `Content-Type` of its part of a multipart body, if the document states one.
-    pub part_type: Option<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
-#[strum(serialize_all = "lowercase")]
-pub enum Location {
-    Path,
-    Query,
-    Header,
-    Cookie,
-    Body,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum ValueSource {
-    Argument(String),
-    /// The manifest's `arguments`, under the name that the service knows.
-    Manifest,
-    /// The call's forwarded key.
-    IdempotencyKey,
-}
-
-impl Location {
-    pub(super) fn named(name: &str) -> Option<Self> {
-        [Self::Path, Self::Query, Self::Header, Self::Cookie].into_iter().find(|it| <&str>::from(it) == name)
-    }
-}
-
-impl ValueSource {
-    pub fn argument(&self) -> Option<&str> {
-        if let Self::Argument(name) = self { Some(name) } else { None }
-    }
-}
-
-impl Placement {
-    pub(super) fn new(name: &str, location: Location, style: Style, source: ValueSource) -> Self {
-        Self { name: name.into(), location, style, source, is_required: false, allows_reserved: false, part_type: None }
-    }
 }
 
 impl Operation {

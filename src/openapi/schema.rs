@@ -102,7 +102,7 @@ impl<'a> Schemas<'a> {
             shape.others =
                 shape.others.or(part.get("additionalProperties").filter(|it| it.is_object() || **it == true));
             let mut choices = ["oneOf", "anyOf"].iter().filter_map(|it| part[it].as_array()).flatten();
-            shape.has_variants |= choices.any(describes_value) || part.get("patternProperties").is_some();
+            shape.has_variants |= choices.any(|choice| !is_rule(choice)) || part.get("patternProperties").is_some();
         }
         // A document may require a property that it does not describe.
         for name in &shape.required {
@@ -162,7 +162,7 @@ impl<'a> Schemas<'a> {
                 return Some((keyword, parts.iter().map(|part| self.convert_without(part, read_only)).collect()));
             }
             // The choices of real documents overlap, and `oneOf` would then refuse every value that fits two of them.
-            ("oneOf", Value::Array(choices)) if choices.iter().any(describes_value) && schema["anyOf"].is_null() => {
+            ("oneOf", Value::Array(choices)) if !choices.iter().all(is_rule) && schema["anyOf"].is_null() => {
                 return self.convert_keyword("anyOf", value, schema, read_only);
             }
             ("properties", Value::Object(properties)) => {
@@ -207,9 +207,10 @@ impl<'a> Schemas<'a> {
     }
 }
 
-/// Whether a choice is a schema in its own right, rather than a rule on which properties go together.
-fn describes_value(choice: &Value) -> bool {
-    ["$ref", "type", "properties", "allOf", "anyOf", "oneOf"].iter().any(|keyword| choice.get(keyword).is_some())
+/// Whether a choice only says which properties go together, and is no schema in its own right.
+fn is_rule(choice: &Value) -> bool {
+    choice["required"].is_array()
+        && ["$ref", "properties", "allOf", "anyOf", "oneOf"].iter().all(|it| choice.get(it).is_none())
 }
 
 /// Many documents put `required: true` on the property itself.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use super::operation::Location;
+use super::placement::Location;
 
 #[derive(Debug, Clone)]
 pub struct Credential {

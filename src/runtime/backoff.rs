@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{json::JsonText, task::exponential_backoff};
+use crate::task::exponential_backoff;
 
 /// This many crashes in a row start a pause. They are the attempts of two calls of a read with its default retries.
 pub const CRASHES_BEFORE_PAUSE: u32 = 6;
@@ -55,7 +55,7 @@ pub struct CrashBackoff {
 
 impl CrashBackoff {
     /// A crash that no input is known to have caused counts as that of a new input.
-    pub fn record(&mut self, arguments: Option<&JsonText>, now: Instant) {
+    pub fn record(&mut self, arguments: Option<&impl Hash>, now: Instant) {
         if !self.has_recent_crash(now) {
             *self = Self::default();
         }
@@ -71,7 +71,7 @@ impl CrashBackoff {
     }
 
     /// How much longer calls with these arguments are refused, if they are.
-    pub fn pause_for(&self, arguments: &JsonText, now: Instant) -> Option<Duration> {
+    pub fn pause_for(&self, arguments: &impl Hash, now: Instant) -> Option<Duration> {
         let remaining = self.backoff.remaining(now)?;
         (self.inputs.len() >= INPUTS_BEFORE_FULL_PAUSE || self.inputs.contains(&hash_of(arguments)))
             .then_some(remaining)
@@ -82,7 +82,7 @@ impl CrashBackoff {
     }
 }
 
-fn hash_of(arguments: &JsonText) -> u64 {
+fn hash_of(arguments: &impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     arguments.hash(&mut hasher);
     hasher.finish()

@@ -10,7 +10,7 @@ use crate::json;
 
 pub const DEFS_PREFIX: &str = "#/$defs/";
 /// At the root, it says that the arguments go on to a service that has defaults of its own, and may tell null from
-/// absent. No default is filled in, since that would overwrite a field which an update was to leave alone.
+/// absent. The default of an optional property is not filled in, since that would overwrite a field which an update was to leave alone.
 pub const AS_SENT_KEYWORD: &str = "x-as-sent";
 
 /// How a keyword's value holds subschemas: as a single one, as a list, or by name.

@@ -8,7 +8,8 @@ use crate::{config::Config, json::first_non_null, template::text_of};
 
 /// Editors allow comments in these files, and people paste them with the rest.
 pub fn without_comments(bytes: &[u8]) -> Vec<u8> {
-    let pattern = regex::bytes::Regex::new(r#"("(?:[^"\\\n]|\\.)*")|(?:^|\s)//.*"#).expect("the pattern is valid");
+    let pattern =
+        regex::bytes::Regex::new(r#"("(?:[^"\\\n]|\\.)*")|(?:^|\s|\x{FEFF})//.*"#).expect("the pattern is valid");
     pattern.replace_all(bytes, b"$1").into()
 }
 
@@ -53,8 +54,12 @@ pub fn draft(name: &str, server: &Value) -> Result<Draft> {
         None => {
             let command = local_command::adapt(words, &mut draft)?;
             let variables = first_non_null(server, &["env", "environment"]).as_object().into_iter().flatten();
-            let env: Map<_, _> =
+            let mut env: Map<_, _> =
                 variables.map(|(name, it)| (name.clone(), draft.secrets.variable(name, &as_text(it)).into())).collect();
+            // This official server would keep its graph among its installed files, which are read-only here.
+            if command[0] == "@modelcontextprotocol/server-memory" {
+                env.entry("MEMORY_FILE_PATH").or_insert("{{ context.data_dir }}/memory.jsonl".into());
+            }
             draft.from.insert("command".into(), command.into());
             draft.from.extend((!env.is_empty()).then(|| ("env".into(), env.into())));
         }

@@ -40,7 +40,7 @@ impl HeaderTemplates {
 }
 
 pub fn header_value(name: &HeaderName, text: String) -> Result<HeaderValue, String> {
-    text.try_into().map_err(|_| format!("the `{name}` header cannot hold line breaks or other control characters"))
+    text.try_into().map_err(|_| format!("the `{name}` header can hold only printable ASCII, and no line breaks"))
 }
 
 /// Asks for JSON, and passes on the call's forwarded key and its trace.

@@ -68,7 +68,7 @@ impl McpExecutor {
             };
             match &ended.answer {
                 Ok(_) => lease.answered(),
-                Err(RequestError::Lost(_) | RequestError::Closed) => lease.lost(attempt.arguments),
+                Err(RequestError::Lost(_) | RequestError::Closed) => lease.lost(skill, attempt.arguments),
                 Err(_) => {}
             }
             let may_go_again = match &ended.answer {

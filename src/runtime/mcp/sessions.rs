@@ -133,7 +133,7 @@ impl Sessions {
     ) -> Result<Option<Opened>, Outcome> {
         let (mut slots, now, config) = (self.slots.lock().unwrap(), Instant::now(), &self.connector.launcher.config);
         if let Some(slot) = slots.get_mut(key) {
-            if let Some(pause) = slot.crashes.pause_for(attempt.arguments, now) {
+            if let Some(pause) = slot.crashes.pause_for(&(&skill.name, attempt.arguments), now) {
                 return Err(paused("The skill's server keeps crashing, so this call was not started.", pause));
             } else if let Some(opened) = slot.live() {
                 return Ok(Some(opened.clone()));
@@ -214,9 +214,9 @@ impl Lease {
     }
 
     /// Counts a crash of a local server once, however many calls it had.
-    pub fn lost(&self, arguments: &JsonText) {
+    pub fn lost(&self, skill: &Skill, arguments: &JsonText) {
         if self.session.is_first_to_report_crash() {
-            self.with_slot(|slot| slot.crashes.record(Some(arguments), Instant::now()));
+            self.with_slot(|slot| slot.crashes.record(Some(&(&skill.name, arguments)), Instant::now()));
         }
     }
 

@@ -64,12 +64,18 @@ pub struct GrantedPaths {
 }
 
 impl GrantedPaths {
-    /// The import check has no project, and may read what any of them may.
+    /// The import check has no project, and may read what any of them may. An MCP server that is started only to be listed
+    /// may write there too, since servers open their databases before they answer anything.
     pub fn of(config: &Config, skill: &Skill, project: Option<&str>) -> Self {
         let mut found = Self::default();
         for (path, writes) in declared(skill) {
             let Some(real) = granted(config, skill, project, path, writes) else { continue };
-            if writes && project.is_some() { &mut found.write } else { &mut found.read }.push(real);
+            if writes && (project.is_some() || matches!(skill.run, crate::skill::Run::Mcp(_))) {
+                &mut found.write
+            } else {
+                &mut found.read
+            }
+            .push(real);
             found.as_declared.push(path.into());
         }
         found

@@ -134,8 +134,10 @@ impl Graph {
     fn read_defaults(&mut self, object: NodeId, warnings: &mut Vec<SchemaProblem>) {
         let mut properties: Vec<_> = self[object].properties.iter().map(|(name, id)| (*id, name.clone())).collect();
         properties.sort();
-        // Nobody can send a hidden property, so its default is filled in all the same.
-        properties.retain(|(id, _)| self.schema[crate::schema::tree::AS_SENT_KEYWORD] != true || self.is_hidden(*id));
+        if self.schema[tree::AS_SENT_KEYWORD] == true {
+            // These cannot be left to the service: it demands the one, and nobody can send the other.
+            properties.retain(|(id, name)| self[object].required.contains(name) || self.is_hidden(*id));
+        }
         for (id, name) in properties {
             let with_default =
                 self.certainly_applied(vec![id]).into_iter().find(|&id| self.source(id).get("default").is_some());

@@ -1,0 +1,3 @@
+from: {mcp: {command: [mcp-server-time], session: shared}}
+expose:
+  "*": {readonly: true}

@@ -1,0 +1,104 @@
+//! `skillgate import` writes manifests that serve, and that hold no credential.
+
+use crate::support::{mcp_server::*, *};
+
+/// Everything that has been written below `skills`.
+fn written(site: &Site) -> String {
+    let files =
+        walkdir::WalkDir::new(site.path("skills")).into_iter().flatten().filter(|entry| entry.file_type().is_file());
+    files.map(|file| fs::read_to_string(file.path()).unwrap()).collect()
+}
+
+/// Grants the secrets with the lines that the command has printed, and gives each its value.
+fn follow_advice(site: &Site, printed: &str, values: &[(&str, &str)]) {
+    let advice =
+        printed.lines().filter_map(|line| line.trim().strip_prefix("- {name: ").map(|rest| format!("{{name: {rest}")));
+    let grants: Vec<Value> = advice.map(|line| serde_yaml::from_str(&line).unwrap()).collect();
+    assert_eq!(Vec::from_iter(grants.iter().map(|it| text(&it["name"]))), Vec::from_iter(values.iter().map(|it| it.0)));
+    values.iter().for_each(|(name, value)| _ = site.env(name, value));
+    site.set(json!({"secrets": grants}));
+}
+
+#[test]
+fn a_document_is_copied_with_its_parts_and_its_scheme_becomes_a_secret() {
+    let (site, server) = (Site::new(), Server::start(|_, _| respond(200, &[], "[]")));
+    let schemes = json!({"basic": {"type": "http", "scheme": "basic"}, "token": {"type": "http", "scheme": "bearer"}});
+    let document = json!({
+        "openapi": "3.0.0", "info": {"title": "Pet Store API"}, "servers": [{"url": "/v1"}],
+        "security": [{"basic": []}, {"token": []}], "components": {"securitySchemes": schemes},
+        "paths": {"/pets": {"$ref": "parts/pets.yaml"}, "/x\n\"*\": a": {"get": {"operationId": "list[*]: #"}}},
+    });
+    site.write("docs/api.json", document.to_string())
+        .write("docs/parts/pets.yaml", "get: {}")
+        .write("docs/other", "private");
+    says!(site.cli(&["import", "docs/api.json"]).unwrap_err(), "--url");
+    let printed = site.cli(&["import", "docs/api.json", "--url", &format!("{}/v1", server.url)]).unwrap();
+    assert!(!written(&site).contains("private"));
+    says!(site.cli(&["import", "docs/api.json", "--url", &server.url]).unwrap_err(), "--name");
+
+    follow_advice(&site, &printed, &[("PET_STORE_TOKEN", "s3cr3t")]);
+    let gateway = site.start();
+    assert_eq!(each(&gateway.get("/skills")["skills"], "/diagnostics"), json!([[], []]));
+    gateway.run("pet_store:get_pets").data();
+    let request = &server.requests()[0];
+    assert_eq!((&*request.target, request.headers["authorization"].to_str().unwrap()), ("/v1/pets", "Bearer s3cr3t"));
+}
+
+#[test]
+fn a_servers_url_gives_its_tools_with_their_hints_and_its_token_is_not_written() {
+    let (site, elsewhere) = (Site::new(), Site::new());
+    let server = remote(&elsewhere, "modern", "", "");
+    let hinted = |hints: Value| json!({"description": "d", "annotations": hints});
+    set_tools(
+        &elsewhere,
+        json!({"echo": hinted(json!({"readOnlyHint": true})), "write": hinted(json!({"destructiveHint": true}))}),
+    );
+    let url = server.url().replace("//", "//ann:p%40ss-word@");
+    let printed = site.cli(&["import", &url, "--name", "up", "--header", "X-Api-Key: s3cr3t"]).unwrap();
+    says!(written(&site), "echo: {readonly: true}", "write: {readonly: false}  # Destructive", "pid: {}");
+    assert!(!["s3cr3t", "ss-word"].iter().any(|secret| written(&site).contains(secret) || printed.contains(secret)));
+
+    follow_advice(&site, &printed, &[("UP_API_KEY", "s3cr3t"), ("UP_PASSWORD", "p@ss-word")]);
+    let gateway = site.start();
+    assert_eq!(gateway.until("up:echo", "ready")["kind"], "read");
+    gateway.run("up:echo").data();
+    has!(parse(&noted(&elsewhere, "headers")[0]), {"x-api-key": "s3cr3t", "authorization": "Basic YW5uOnBAc3Mtd29yZA=="});
+}
+
+#[test]
+fn a_pasted_block_gives_a_collection_for_each_server_that_can_have_one() {
+    let site = Site::new();
+    site.write("elsewhere/server.py", CODE);
+    let arguments = json!([site.path("elsewhere/server.py"), site.path("out"), "legacy"]);
+    let pasted = format!(
+        "\u{feff}// From the client's settings.\r\n\"mcpServers\": {{\r\n\t\"My Tools\": {{\"command\": \"python3\", \"args\": {arguments},\r\n\
+         \t\t\"env\": {{\"SERVICE_PW\": \"hunter2\", \"LOG_LEVEL\": \"{{{{ debug\"}}}},\r\n\
+         \t\"away\": {{\"url\": \"http://127.0.0.1:{}/mcp?key=hunter3\", \"headers\": {{\"Authorization\": \"Bearer ${{AWAY_TOKEN}}\"}}}},\r\n\
+         \t\"boxed\": {{\"command\": \"docker\", \"args\": [\"run\", \"-e\", \"KEY=hunter4\"]}},\r\n}}\r\n",
+        free_port()
+    );
+    site.write("pasted.txt", pasted);
+    let printed = site.cli(&["import", "pasted.txt"]).unwrap_err();
+    says!(
+        printed,
+        "my_tools/skill.yaml, with 13 members",
+        "could not be listed",
+        "`boxed` was not imported",
+        "container"
+    );
+    assert!(!written(&site).contains("hunter") && !printed.contains("hunter"));
+
+    follow_advice(&site, &printed, &[("SERVICE_PW", "hunter2"), ("AWAY_KEY", "hunter3"), ("AWAY_TOKEN", "t")]);
+    let variables = site.start().run("my_tools:environment").data()["variables"].take();
+    has!(variables, {"SERVICE_PW": "***", "LOG_LEVEL": "{{ debug"});
+}
+
+#[test]
+fn what_is_none_of_the_three_is_refused_and_nothing_is_written() {
+    let (site, server) = (Site::new(), Server::start(|_, _| respond(200, &[], "<html>")));
+    site.write("a.json", r#"{"name": "a"}"#);
+    says!(site.cli(&["import", "a.json"]).unwrap_err(), "has no `mcpServers`");
+    says!(site.cli(&["import", "b.json"]).unwrap_err(), "cannot read b.json");
+    says!(site.cli(&["import", &server.url]).unwrap_err(), "neither an OpenAPI document nor an MCP server");
+    assert_eq!(written(&site), "");
+}

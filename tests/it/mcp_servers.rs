@@ -1,0 +1,214 @@
+//! Collections whose members are the tools of an MCP server: the protocol, and what a call gives.
+
+mod faults;
+mod sessions;
+mod system;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use crate::support::{mcp_server::*, *};
+
+/// Runs a test with a local and a remote server of each era.
+fn with_each_server(mcp: &str, keys: &str, test: impl Fn(&Gateway) + Sync) {
+    together(4, |number| {
+        let (site, era) = (Site::new(), ["legacy", "modern"][number % 2]);
+        let _remote = either(&site, number < 2, era, mcp, keys);
+        let gateway = site.start();
+        gateway.until("up:echo", "ready");
+        test(&gateway);
+    });
+}
+
+#[test]
+fn both_eras_serve_every_page_of_their_tools_over_both_transports_and_keep_every_digit() {
+    with_each_server("", "", |gateway| {
+        assert_eq!(items(&gateway.get("/skills")["skills"]).len(), 13);
+        let sent = parse(r#"{"big": 123456789012345678901234567890, "text": "a\nü"}"#);
+        assert_eq!(gateway.call("up:echo", sent.clone()).data(), sent);
+        assert_eq!(gateway.call("up:echo", json!({"http": "json"})).data(), json!({"http": "json"}));
+        assert_eq!(gateway.tool("up__echo", json!({"a": 1})), json!({"a": 1}));
+    });
+}
+
+#[test]
+fn a_legacy_server_that_ignores_the_probe_or_exits_on_it_still_serves() {
+    together(2, |number| {
+        let site = Site::new();
+        let gateway = local(&site, ["silent", "strict"][number], "", "").start();
+        gateway.until("up:echo", "ready");
+        assert_eq!(gateway.call("up:echo", json!({"a": 1})).data(), json!({"a": 1}));
+        assert_eq!(noted(&site, "methods").iter().filter(|it| *it == "server/discover").count(), 1);
+    });
+}
+
+#[test]
+fn many_calls_share_one_connection_and_each_gets_its_own_answer() {
+    with_each_server("", "", |gateway| {
+        thread::scope(|scope| {
+            let waiting = scope
+                .spawn(|| together(12, |number| gateway.call("up:wait", json!({"n": number})).data()["n"].clone()));
+            gateway.site.await_effects(12);
+            assert_eq!(gateway.call("up:echo", json!({"a": 1})).data(), json!({"a": 1}));
+            gateway.site.open_gate();
+            assert_eq!(waiting.join().unwrap(), Vec::from_iter((0..12).map(Value::from)));
+        });
+        // A local server has started once to be listed, and once for all the calls.
+        assert!(noted(&gateway.site, "starts").len() <= 2);
+    });
+}
+
+#[test]
+fn text_stays_text_and_images_and_resources_become_files_that_a_model_sees() {
+    let site = Site::new();
+    let gateway = local(&site, "legacy", "", "").start();
+    let png = fs::read(Path::new(ROOT).join("tests/images/chart.png")).unwrap();
+    let result = |content: Value| gateway.call("up:result", json!({"content": content}));
+    assert_eq!(result(json!([{"type": "text", "text": "{ \"success\": false }"}])).data(), "{ \"success\": false }");
+    assert_eq!(result(json!([])).data(), Value::Null);
+
+    let content = json!([
+        {"type": "text", "text": "A chart"},
+        {"type": "image", "mimeType": "image/png", "data": BASE64_STANDARD.encode(&png)},
+        {"type": "resource", "resource": {"uri": "demo://a/report.pdf", "mimeType": "application/pdf", "blob": "JVBERi3//gA="}},
+        {"type": "resource", "resource": {"uri": "demo://a/note", "text": "hello"}},
+        {"type": "resource_link", "uri": "demo://b", "name": "b"},
+    ]);
+    let data = result(content.clone()).data();
+    has!(data, ["A chart", {"media_type": "image/png"}, {"name": "report.pdf"}, {"uri": "demo://a/note", "text": "hello"}, {"uri": "demo://b"}]);
+    assert_eq!(
+        (gateway.download(&data[1]).bytes, gateway.download(&data[2]).bytes),
+        (png.clone(), b"%PDF-\xff\xfe\0".to_vec())
+    );
+    let shown =
+        gateway.mcp("tools/call", json!({"name": "up__result", "arguments": {"content": content}})).body["result"]
+            .take();
+    assert!(items(&shown["content"]).iter().any(|block| block["data"] == BASE64_STANDARD.encode(&png)), "{shown}");
+    says!(result(json!([{"type": "image", "data": "?"}])).fails(502, "invalid_output"), "Base64");
+
+    let both = json!({"structuredContent": {"n": 1}, "content": [{"type": "text", "text": "{\"n\": 1}"}, {"type": "text", "text": "More"}]});
+    has!(gateway.call("up:result", both), {"data": {"n": 1}, "meta": {"extra": {"content": ["More"]}}});
+}
+
+#[test]
+fn arguments_and_results_are_checked_and_a_servers_hints_only_tighten() {
+    let (site, number) = (Site::new(), json!({"type": "integer", "default": 5}));
+    set_tools(
+        &site,
+        json!({
+            "echo": {
+                "description": "Echoes.", "annotations": {"readOnlyHint": true},
+                "inputSchema": {"properties": {"a": number, "b": number}, "required": ["b"]},
+                "outputSchema": {"type": "object", "properties": {"b": {"maximum": 9}}},
+            },
+            "write": {"annotations": {"readOnlyHint": false}, "title": "Writes"},
+            "wait": {"description": "Waits.", "annotations": {"readOnlyHint": true, "destructiveHint": true}},
+            "pid": {"description": "Broken.", "inputSchema": {"properties": {"a": {"$ref": "#/nowhere"}}}},
+        }),
+    );
+    let gateway =
+        local(&site, "legacy", "", "expose: {\"*\": {}, write: {confirmation_required: true}, crash: false}").start();
+    let kinds = ["echo", "write", "wait"].map(|name| gateway.skill(&format!("up:{name}"))["kind"].clone());
+    assert_eq!(kinds, ["unstated", "write", "write"]);
+    assert_eq!(gateway.skill("up:pid")["status"], "unavailable");
+    gateway.run("up:crash").fails(404, "unknown_skill");
+
+    assert_eq!(gateway.run("up:echo").data(), json!({"b": 5}));
+    gateway.call("up:echo", json!({"a": "many"})).fails(422, "invalid_arguments");
+    gateway.call("up:echo", json!({"b": 10})).fails(502, "invalid_output");
+    gateway.run("up:write").fails(400, "idempotency_key_required");
+    gateway.key("k").run("up:write").fails(428, "confirmation_required");
+    assert!(site.effects().is_empty());
+}
+
+#[test]
+fn a_request_for_sampling_or_elicitation_is_refused_in_words() {
+    with_each_server("", "", |gateway| {
+        for method in ["sampling/createMessage", "elicitation/create"] {
+            let reply = gateway.call("up:ask", json!({"method": method}));
+            assert_eq!(reply.code(), "skill_error");
+            says!(reply["error"]["message"], "Skillgate refused", method);
+        }
+    });
+}
+
+#[test]
+fn a_local_server_is_sandboxed_gets_only_its_own_variables_and_can_be_given_a_file() {
+    let site = Site::new();
+    site.env("REAL", "s3cr3t-value").set(json!({"secrets": [{"name": "TOKEN", "env": "REAL", "skills": "up:*"}]}));
+    let env = r#"env: {KEY: "a {{ secrets.TOKEN }}", DIR: "{{ context.data_dir }}"}"#;
+    local(&site, "legacy", env, "expose: {environment: {}, read_file: {}}");
+    site.write("private", "no").file("files/server.py", CODE).file(
+        "files/skill.yaml",
+        "from: {mcp: {command: python server.py, args: [$OUT, modern]}}\npermissions: {write: [$OUT]}\nexpose: {read_file: {parameters: {path: {type: file}}}}",
+    );
+    let gateway = site.start();
+    let seen = gateway.key("k").run("up:environment").data();
+    has!(seen["variables"], {"KEY": "a ***", "REAL": null, "DIR": seen["variables"]["SKILL_DATA_DIR"]});
+    assert!(seen["meta"]["skillgate/idempotency-key"].as_str().is_some_and(|key| key != "k"));
+    says!(gateway.call("up:read_file", json!({"path": site.path("private")}))["error"]["message"], "sandbox");
+    assert_eq!(
+        gateway.call("files:read_file", json!({"path": gateway.upload("a.txt", "hello")["id"]})).data(),
+        "hello"
+    );
+}
+
+#[test]
+fn standard_error_goes_to_the_record_of_the_one_call_and_otherwise_to_the_log() {
+    let site = Site::new();
+    let gateway = local(&site, "legacy", "session: shared", "").start();
+    let alone = gateway.call("up:echo", json!({"print": "mine"}));
+    says!(gateway.record(&alone)["logs"], "starting up", "mine");
+
+    let waiting = gateway.start("up:wait", json!({}));
+    site.await_effects(1);
+    let beside = gateway.call("up:echo", json!({"print": "whose?"}));
+    site.open_gate();
+    assert!(!format!("{}{}", gateway.record(&beside)["logs"], gateway.ended(&waiting)["logs"]).contains("whose?"));
+    eventually("it is in the gateway's log", || gateway.log().contains("whose?"));
+    assert!(gateway.log().contains("a banner that is no message") && !gateway.log().contains("mine"));
+}
+
+#[test]
+fn a_modern_server_gets_the_headers_that_mirror_a_call_and_a_credential_is_masked() {
+    let site = Site::new();
+    site.env("T", "s3cr3t-value").set(json!({"secrets": [{"name": "T", "env": "T", "skills": "up:*"}]}));
+    let marked = |kind| json!({"description": "d", "inputSchema": {"properties": {"region": {"type": kind, "x-mcp-header": "Region"}}}});
+    set_tools(
+        &site,
+        json!({"echo": marked("string"), "pid": marked("object"), "big": {"description": "Use s3cr3t-value."}}),
+    );
+    let _server = remote(&site, "modern", r#"headers: {Authorization: "Bearer {{ secrets.T }}"}"#, "");
+    let gateway = site.start();
+    gateway.until("up:echo", "ready");
+    gateway.call("up:echo", json!({"region": "Köln\n"})).ok();
+    has!(parse(&noted(&site, "headers")[0]), {
+        "authorization": "Bearer s3cr3t-value", "mcp-protocol-version": "2026-07-28", "mcp-name": "echo",
+        "mcp-param-region": "=?base64?S8O2bG4K?=", "mcp-session-id": null,
+    });
+    says!(gateway.skill("up:pid")["diagnostics"], "x-mcp-header");
+    assert_eq!(gateway.skill("up:big")["description"], "Use ***.");
+    assert!(!site.sql("SELECT definition FROM pins").concat().contains("s3cr3t"));
+}
+
+#[test]
+fn a_mistake_in_from_is_named_with_its_line() {
+    let site = Site::new();
+    let cases = [
+        ("mcp: {command: [a], url: 'http://a'}", "either a `command` or a `url`"),
+        ("mcp: {command: [a], sesion: shared}", "`sesion` is not a key"),
+        ("mcp: {command: [a], session: all}", "principal, conversation or shared"),
+        ("mcp: {command: [a]}, readonly: false", "top level"),
+        ("mcp: {command: ['{{ params.a }}']}", "`params.a`"),
+        ("mcp: {command: [no-such-server]}", "not installed"),
+        ("mcp: {url: 'ftp://a'}", "http://"),
+        ("openapi: api.json", "no file `api.json`"),
+    ];
+    for (number, (from, _)) in cases.iter().enumerate() {
+        site.file(&format!("c{number}.yaml"), &format!("expose: ['*']\nfrom: {{{from}}}"));
+    }
+    let gateway = site.start();
+    for (number, (_, message)) in cases.iter().enumerate() {
+        says!(gateway.until(&format!("c{number}"), "unavailable")["diagnostics"][0]["message"], *message);
+    }
+    has!(gateway.skill("c1")["diagnostics"], [{"file": "c1.yaml", "line": 2}]);
+}
