@@ -10,7 +10,7 @@ class Case:
     label: str
     # What differs from the defaults, in the skill's manifest or in the gateway's settings.
     settings: str = ""
-    server: Literal["skillgate", "baseline", "toolbox", "fastmcp"] = "skillgate"
+    server: Literal["skillgate", "baseline", "toolbox", "fastmcp", "fastmcp-proxy", "fastmcp-proxy-kept"] = "skillgate"
     # The case whose rate this one's is divided by, and the least ratio that it should reach.
     against: str = "baseline"
     target: float | None = None
@@ -48,6 +48,10 @@ WAITING_READ = Case(
     skill="wait_async",
     connections=1024,
 )
+FASTMCP = Case("FastMCP", server="fastmcp", against="fastmcp", request="mcp", path="/mcp", postgres=False)
+PROXY = replace(FASTMCP, label="FastMCP's proxy in front of it", server="fastmcp-proxy")
+KEPT_PROXY = replace(PROXY, settings="One session for all calls", server="fastmcp-proxy-kept")
+PROXIED = replace(FASTMCP, label="Skillgate in front of it, on SQLite", server="skillgate", skill="proxied__add")
 
 
 def on_sqlite(case: Case) -> Case:
@@ -100,7 +104,10 @@ CASES = {
         "MCP Toolbox, an `http` tool", server="toolbox", against="toolbox", request="mcp", path="/mcp", postgres=False
     ),
     "http": Case("An `http` skill, on SQLite", against="toolbox", target=3, skill="add_http", postgres=False),
-    "fastmcp": Case("FastMCP", server="fastmcp", against="fastmcp", request="mcp", path="/mcp", postgres=False),
+    "fastmcp": FASTMCP,
+    "proxy": PROXY,
+    "proxy-kept": KEPT_PROXY,
+    "proxied": replace(PROXIED, against="proxy", target=3),
     "mcp": Case(
         "A quick read through `/mcp`, on SQLite",
         against="fastmcp",
@@ -110,6 +117,10 @@ CASES = {
         postgres=False,
     ),
     "baseline-latency": replace(BASELINE, against="baseline-latency", connections=1),
+    "fastmcp-latency": replace(FASTMCP, against="fastmcp-latency", connections=1),
+    "proxy-latency": replace(PROXY, against="fastmcp-latency", connections=1),
+    "proxy-kept-latency": replace(KEPT_PROXY, against="fastmcp-latency", connections=1),
+    "proxied-latency": replace(PROXIED, against="fastmcp-latency", connections=1),
     "latency": replace(READ, against="baseline-latency", target=1, connections=1),
     "sqlite-latency": replace(on_sqlite(READ), against="baseline-latency", connections=1),
 }

@@ -58,8 +58,15 @@ def start(binary: Path, case: Case, directory: Path, database: Postgres | None) 
             yield Target(stack.enter_context(peers.toolbox(directory, upstream.url)))
         elif case.server == "fastmcp":
             yield Target(stack.enter_context(peers.fastmcp(directory)))
+        elif case.server in ("fastmcp-proxy", "fastmcp-proxy-kept"):
+            proxied, keeps_session = stack.enter_context(peers.fastmcp(directory)), case.server.endswith("kept")
+            yield Target(stack.enter_context(peers.fastmcp_proxy(directory, proxied, keeps_session)))
         else:
             write_skills(directory / "skills", upstream.url, case.more_skills)
+            if case.skill.startswith("proxied__"):
+                source = {"mcp": {"url": f"{stack.enter_context(peers.fastmcp(directory)).url}/mcp"}}
+                manifest = {"from": source, "expose": {"add": {"readonly": True}}}
+                (directory / "skills/proxied.yaml").write_text(json.dumps(manifest))
             # A collection makes the gateway install pydantic, so only its own cases have it.
             if case.skill.startswith("sums:"):
                 shutil.copytree(HERE / "sums", directory / "skills/sums")

@@ -10,6 +10,7 @@ import harness
 from harness import HERE, Postgres, Server
 
 WORKERS = 2
+QUIET_FASTMCP = {"FASTMCP_CHECK_FOR_UPDATES": "off", "FASTMCP_TELEMETRY_MODE": "off"}
 BASELINE_TABLE = """
     CREATE TABLE calls (
         id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, started_at timestamptz NOT NULL DEFAULT now(),
@@ -44,9 +45,18 @@ def baseline(directory: Path, database: Postgres) -> Iterator[Server]:
 
 @contextmanager
 def fastmcp(directory: Path) -> Iterator[Server]:
+    """The server gets a directory of its own, since a proxy or a gateway may run beside it."""
     python = install(directory, "fastmcp==4.2.10", "uvloop", "httptools") / "bin/python"
-    quiet = {"FASTMCP_CHECK_FOR_UPDATES": "off", "FASTMCP_TELEMETRY_MODE": "off"}
-    with uvicorn(python, "fastmcp_peer:app", directory, quiet) as server:
+    (directory / "fastmcp").mkdir()
+    with uvicorn(python, "fastmcp_peer:app", directory / "fastmcp", QUIET_FASTMCP) as server:
+        yield server
+
+
+@contextmanager
+def fastmcp_proxy(directory: Path, upstream: Server, keeps_session: bool) -> Iterator[Server]:
+    """Runs on the Python that `fastmcp` has installed for the upstream."""
+    variables = {**QUIET_FASTMCP, "UPSTREAM_URL": f"{upstream.url}/mcp", "KEEP_SESSION": "1" if keeps_session else ""}
+    with uvicorn(directory / "venv/bin/python", "fastmcp_proxy:app", directory, variables) as server:
         yield server
 
 

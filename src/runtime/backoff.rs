@@ -90,26 +90,24 @@ fn hash_of(arguments: &impl Hash) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
     fn one_bad_input_pauses_only_itself() {
         let (mut crashes, now) = (CrashBackoff::default(), Instant::now());
-        (0..50).for_each(|_| crashes.record(Some(&json!("bad").into()), now));
-        assert_eq!(crashes.pause_for(&json!("bad").into(), now), Some(FIRST_PAUSE));
-        assert_eq!(crashes.pause_for(&json!("good").into(), now), None);
+        (0..50).for_each(|_| crashes.record(Some(&"bad"), now));
+        assert_eq!(crashes.pause_for(&"bad", now), Some(FIRST_PAUSE));
+        assert_eq!(crashes.pause_for(&"good", now), None);
     }
 
     #[test]
     fn crashes_on_any_input_pause_all_calls_for_longer_each_time() {
         let (mut crashes, mut now) = (CrashBackoff::default(), Instant::now());
-        (1..CRASHES_BEFORE_PAUSE).for_each(|input| crashes.record(Some(&json!(input).into()), now));
-        assert_eq!(crashes.pause_for(&json!("new").into(), now), None);
+        (1..CRASHES_BEFORE_PAUSE).for_each(|input| crashes.record(Some(&input), now));
+        assert_eq!(crashes.pause_for(&"new", now), None);
         for seconds in [1, 2, 4, 8, 16, 30, 30] {
-            crashes.record(Some(&json!(0).into()), now);
-            assert_eq!(crashes.pause_for(&json!("new").into(), now), Some(Duration::from_secs(seconds)));
+            crashes.record(Some(&0), now);
+            assert_eq!(crashes.pause_for(&"new", now), Some(Duration::from_secs(seconds)));
             now += Duration::from_secs(seconds + 1);
         }
     }
@@ -117,9 +115,9 @@ mod tests {
     #[test]
     fn old_crashes_do_not_count_towards_a_pause() {
         let (mut crashes, now) = (CrashBackoff::default(), Instant::now());
-        (1..CRASHES_BEFORE_PAUSE).for_each(|_| crashes.record(Some(&json!("bad").into()), now));
+        (1..CRASHES_BEFORE_PAUSE).for_each(|_| crashes.record(Some(&"bad"), now));
         let later = now + FORGET_AFTER + Duration::from_secs(1);
-        crashes.record(Some(&json!("bad").into()), later);
-        assert_eq!(crashes.pause_for(&json!("bad").into(), later), None);
+        crashes.record(Some(&"bad"), later);
+        assert_eq!(crashes.pause_for(&"bad", later), None);
     }
 }
