@@ -4,6 +4,8 @@ CREATE TABLE pinned_collections (
     collection text NOT NULL,
     format     text NOT NULL,
     version    bigint NOT NULL,
+    -- A hash of the `from` whose source answered last. With the same `from`, an edit serves while the source is away.
+    source     text,
     PRIMARY KEY (collection, format)
 );
 

@@ -3,11 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    catalog::{Catalog, Status},
+    catalog::{Catalog, CatalogEntry, Status},
     envelope::{Code, Failure},
     skill::Skill,
     text,
-    trust::Caller,
+    trust::{Caller, Role},
 };
 
 /// Finds the revision that serves under a name or a tool name.
@@ -46,6 +46,11 @@ pub fn allow(caller: &Caller, skill: &str) -> Result<(), Failure> {
 /// Checks every step of a pipeline against the allow list before it starts, so that it does not stop halfway.
 pub fn allow_steps(caller: &Caller, skill: &Skill) -> Result<(), Failure> {
     skill.links.revisions.keys().try_for_each(|step| allow(caller, step))
+}
+
+/// Whether the caller may know of a skill. A new tool's very name is text that nobody has reviewed.
+pub fn may_see(caller: &Caller, entry: &CatalogEntry) -> bool {
+    caller.allows(&entry.name) && (caller.has(Role::Auditor) || entry.held.as_ref().is_none_or(|held| !held.is_new))
 }
 
 /// Whether to offer a skill to this caller's model.

@@ -193,7 +193,7 @@ pub async fn describe_skill(
     caller: &Caller,
     name: &str,
 ) -> ApiResult<SkillDetails> {
-    let entry = catalog.find(name).filter(|entry| caller.allows(&entry.name));
+    let entry = catalog.find(name).filter(|entry| access::may_see(caller, entry));
     let entry = entry.ok_or_else(|| access::unknown(catalog, caller, name))?;
     let skill = entry.serving.as_deref();
     Ok(SkillDetails {
@@ -215,7 +215,7 @@ pub fn describe_skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) ->
     let allowed = catalog.serving().filter(|skill| caller.allows(&skill.name));
     let upstreams: std::collections::BTreeSet<_> = allowed.flat_map(|skill| &skill.depends_on).collect();
     Skills {
-        skills: catalog.entries().iter().filter(|entry| caller.allows(&entry.name)).map(listed).collect(),
+        skills: catalog.entries().iter().filter(|entry| access::may_see(caller, entry)).map(listed).collect(),
         sandbox: gateway.runtime.confinement().clone(),
         upstreams: upstreams.into_iter().map(|name| gateway.calls.upstreams.describe(name)).collect(),
         routing: gateway.router.state().borrow().clone(),

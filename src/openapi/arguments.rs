@@ -20,9 +20,13 @@ impl<'a> Arguments<'a> {
         Self { fixed, is_read, properties: Map::new(), required: Vec::new(), others: false.into() }
     }
 
+    pub fn is_fixed(&self, name: &str) -> bool {
+        self.fixed.contains_key(name)
+    }
+
     /// Offers a value to the model, unless the manifest fixes it. If its name is taken, `place` is added to that.
     pub fn add(&mut self, name: &str, place: &str, schema: Value, is_required: bool) -> ValueSource {
-        if self.fixed.contains_key(name) {
+        if self.is_fixed(name) {
             return ValueSource::Manifest;
         }
         // The gateway fills in an argument of this name. That suits a write, but not where it names an earlier one.

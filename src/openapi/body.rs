@@ -1,5 +1,7 @@
 //! Chooses the media type of an operation's body, and which arguments go into it.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -12,6 +14,8 @@ use crate::file_info::{UNKNOWN_MEDIA_TYPE, essence};
 
 const MULTIPART: &str = "multipart/form-data";
 const FORM: &str = "application/x-www-form-urlencoded";
+/// With more choices than this, a multipart body may be any object.
+const MAX_INLINED_CHOICES: usize = 32;
 const NOTE_ON_OPTIONAL_BODY: &str = "Required if any other part of the body is given.";
 
 /// The formats are in the order in which one is chosen.
@@ -32,7 +36,7 @@ pub struct BodyPlan {
     pub is_required: bool,
     /// The argument that is the whole body. Without one, the body is an object of `fields`.
     pub whole: Option<ValueSource>,
-    /// How each property is written, and where its value comes from unless the body is `whole`.
+    /// How each property is written, and where its value comes from.
     pub fields: Vec<Placement>,
     /// Whether the arguments that the schema does not list go into the body.
     pub takes_others: bool,
@@ -51,8 +55,7 @@ pub fn of_swagger(excerpt: &Value) -> Value {
     let parameters = excerpt["parameters"].as_array().into_iter().flatten();
     let consumes: Vec<_> = excerpt["consumes"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     if let Some(body) = parameters.clone().find(|it| it["in"] == "body") {
-        let types = consumes.iter().filter(|it| ![FORM, MULTIPART].contains(&&*essence(it)));
-        let mut content = Map::from_iter(types.map(|it| (it.to_string(), json!({"schema": body["schema"]}))));
+        let mut content = Map::from_iter(consumes.iter().map(|it| (it.to_string(), json!({"schema": body["schema"]}))));
         content.extend(content.is_empty().then(|| ("application/json".into(), json!({"schema": body["schema"]}))));
         return json!({"required": body["required"], "description": body["description"], "content": content});
     }
@@ -75,7 +78,11 @@ impl<'a> BodyReader<'a> {
     /// Adds the arguments of a `requestBody`, and returns how to send them.
     pub fn read(&self, body: &'a Value, arguments: &mut Arguments) -> Result<Option<BodyPlan>, String> {
         let mut offered: Vec<_> = body["content"].as_object().into_iter().flatten().map(|it| self.media(it)).collect();
-        offered.sort_by_key(|media| (media.format, essence(media.media_type) != "application/json"));
+        offered.sort_by_key(|media| {
+            // Some documents give every type of patch the one schema, although a JSON Patch can only be a list.
+            let is_misfit = media.media_type.contains("json-patch") && !self.schemas.has_type(media.schema, "array");
+            (media.format, is_misfit, essence(media.media_type) != "application/json")
+        });
         let Some(media) = offered.first() else { return Ok(None) };
         let (format, shape) = (media.format, self.schemas.object_shape(media.schema));
         let is_one_type = !media.media_type.contains('*') && offered.len() == 1;
@@ -94,10 +101,14 @@ impl<'a> BodyReader<'a> {
         let is_object = stated_type.is_null() || self.schemas.has_type(media.schema, "object");
         let is_flat = format < BodyFormat::Text && is_object && !shape.has_variants && !shape.properties.is_empty();
         if !is_flat {
-            let schema = with_description(self.whole_schema(media), &body["description"]);
+            let mut fixed = BTreeSet::new();
+            let schema = with_description(self.whole_schema(media, arguments, &mut fixed), &body["description"]);
             plan.whole = Some(arguments.add("body", "body", schema, is_required));
-            for name in media.encoding.as_object().into_iter().flat_map(Map::keys) {
-                plan.fields.push(self.field(name, ValueSource::Manifest, false, media)?);
+            let encoded =
+                media.encoding.as_object().into_iter().flat_map(Map::keys).filter(|it| !fixed.contains(it.as_str()));
+            let sources = encoded.map(|name| (name.as_str(), ValueSource::Argument("body".into())));
+            for (name, source) in sources.chain(fixed.iter().map(|name| (*name, ValueSource::Manifest))) {
+                plan.fields.push(self.field(name, source, false, media)?);
             }
             return Ok(Some(plan));
         }
@@ -119,7 +130,7 @@ impl<'a> BodyReader<'a> {
     }
 
     fn media(&self, (media_type, media): (&'a String, &'a Value)) -> Media<'a> {
-        let (schema, name) = (&media["schema"], essence(media_type));
+        let (schema, name) = (self.schemas.without_null(&media["schema"]), essence(media_type));
         let is_json = name.ends_with("/json") || name.ends_with("+json");
         let is_text =
             name.starts_with("text/") || ["xml", "yaml", "json", "graphql"].iter().any(|it| name.contains(it));
@@ -137,27 +148,45 @@ impl<'a> BodyReader<'a> {
         Media { media_type, format, schema, encoding: &media["encoding"] }
     }
 
-    fn whole_schema(&self, media: &Media<'a>) -> Value {
+    /// Adds to `fixed` the body's properties that the manifest fills in.
+    fn whole_schema(&self, media: &Media<'a>, arguments: &Arguments, fixed: &mut BTreeSet<&'a str>) -> Value {
         match media.format {
             BodyFormat::File => json!({"type": "file"}),
             BodyFormat::Text if !self.schemas.has_type(media.schema, "string") => {
                 json!({"type": "string", "description": format!("The body, written as {}.", media.media_type)})
             }
-            BodyFormat::Multipart => self.with_files(media.schema, media, 0),
-            _ => self.schemas.convert(media.schema),
+            BodyFormat::Text => self.schemas.convert(media.schema),
+            format => {
+                let inlined = self.inlined(media.schema, media, arguments, fixed, 0);
+                if format == BodyFormat::Multipart || !fixed.is_empty() {
+                    inlined
+                } else {
+                    self.schemas.convert(media.schema)
+                }
+            }
         }
     }
 
-    /// The schema of a multipart body that is a choice of objects, with the files of each choice as files.
-    fn with_files(&self, schema: &'a Value, media: &Media<'a>, depth: usize) -> Value {
-        let shape = self.schemas.object_shape(schema);
+    /// The schema of a body that is a choice of objects, with each choice's files as files, and without what is `fixed`.
+    fn inlined(
+        &self,
+        schema: &'a Value,
+        media: &Media<'a>,
+        arguments: &Arguments,
+        fixed: &mut BTreeSet<&'a str>,
+        depth: usize,
+    ) -> Value {
+        let mut shape = self.schemas.object_shape(schema);
+        fixed.extend(shape.properties.extract_if(.., |(name, _)| arguments.is_fixed(name)).map(|(name, _)| name));
+        shape.required.retain(|name| !fixed.contains(name));
         let properties =
             shape.properties.iter().map(|(name, it)| (name.to_string(), self.property_schema(name, it, media)));
         let mut converted =
             json!({"type": "object", "properties": Map::from_iter(properties), "required": shape.required});
-        let choices = ["oneOf", "anyOf"].iter().find_map(|it| self.schemas.keyword(schema, it).as_array());
-        if let Some(choices) = choices.filter(|choices| depth < 2 && !choices.is_empty()) {
-            converted["anyOf"] = choices.iter().map(|choice| self.with_files(choice, media, depth + 1)).collect();
+        let choices = self.schemas.choices(schema);
+        if shape.has_variants && depth < 2 && (1..=MAX_INLINED_CHOICES).contains(&choices.len()) {
+            converted["anyOf"] =
+                choices.into_iter().map(|it| self.inlined(it, media, arguments, fixed, depth + 1)).collect();
         }
         converted
     }
@@ -180,7 +209,7 @@ impl<'a> BodyReader<'a> {
             let says_nothing = schema.as_object().is_some_and(|it| it.keys().all(|key| key == "description"));
             self.schemas.is_file(schema) || says_nothing && is_binary
         };
-        let choices = ["oneOf", "anyOf"].iter().filter_map(|it| self.schemas.keyword(schema, it).as_array()).flatten();
+        let choices = self.schemas.choices(schema);
         let file =
             [schema].into_iter().chain(choices).find_map(|choice| match self.schemas.has_type(choice, "array") {
                 true => is_file(self.schemas.keyword(choice, "items"))

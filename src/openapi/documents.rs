@@ -104,6 +104,11 @@ impl Documents {
         self.root().value
     }
 
+    /// The bytes of all the documents, as JSON.
+    pub(super) fn size(&self) -> usize {
+        self.read.values().flatten().map(|document| document.to_string().len()).sum()
+    }
+
     pub(super) fn root(&self) -> Node<'_> {
         Node { value: self.read[&self.root].as_ref().expect("the first document was read"), document: &self.root }
     }

@@ -18,9 +18,10 @@ pub(super) const SCHEMAS_PREFIX: &str = "#/schemas/";
 const METHODS: &str = "get put post delete options head patch trace";
 /// The most operations that a document may have.
 const MAX_OPERATIONS: usize = 20_000;
-/// The bytes of referenced schemas that all the excerpts share. In some documents every operation leads to every schema.
-const SCHEMA_BYTES: usize = 24 << 20;
-const MAX_SCHEMA_BYTES_EACH: usize = 256 << 10;
+/// What all the excerpts together may add to the size of their document. In some, every operation leads to every schema.
+const MAX_EXPANSION_BYTES: usize = 8 << 20;
+/// The room for one excerpt's referenced schemas. Each is tried in turn, until the excerpts fit.
+const ROOMS: [usize; 5] = [256 << 10, 64 << 10, 16 << 10, 4 << 10, 1];
 
 struct ListedOperation<'a> {
     path: &'a str,
@@ -38,20 +39,24 @@ impl Documents {
         } else if operations.len() > MAX_OPERATIONS {
             return Err(format!("it has more than {MAX_OPERATIONS} operations"));
         }
-        // The rounding keeps one more operation from changing the excerpts of all the others.
-        let room = (SCHEMA_BYTES / operations.len().next_power_of_two()).min(MAX_SCHEMA_BYTES_EACH);
-        let excerpt = |listed: &ListedOperation| {
-            let cutter = Cutter {
-                documents: self,
-                room,
-                names: HashMap::new(),
-                taken: HashSet::new(),
-                pending: VecDeque::new(),
+        let requires_security =
+            operations.iter().flat_map(|it| &it.nodes).any(|(_, it)| it.value.get("security").is_some());
+        let cut_all = |room: usize| {
+            let mut bytes_left = MAX_EXPANSION_BYTES + self.size();
+            let cut = |listed: &ListedOperation| {
+                let (names, taken, pending) = Default::default();
+                let cutter = Cutter { documents: self, requires_security, room, names, taken, pending };
+                let cut = listed.nodes.clone().and_then(|(item, operation)| cutter.cut(listed, item, operation));
+                let excerpt = cut.unwrap_or_else(|problem| json!({"problem": problem}));
+                bytes_left = bytes_left.checked_sub(excerpt.to_string().len())?;
+                Some(excerpt)
             };
-            let cut = listed.nodes.clone().and_then(|(item, operation)| cutter.cut(listed, item, operation));
-            cut.unwrap_or_else(|problem| json!({"problem": problem}))
+            operations.iter().map(cut).collect::<Option<Vec<_>>>()
         };
-        Ok(names(&operations).into_iter().zip(operations.iter().map(excerpt)).collect())
+        let too_large = || {
+            format!("its operations repeat more than {} MiB of what they share; split it", MAX_EXPANSION_BYTES >> 20)
+        };
+        Ok(names(&operations).into_iter().zip(ROOMS.into_iter().find_map(cut_all).ok_or_else(too_large)?).collect())
     }
 
     fn operations(&self) -> Vec<ListedOperation<'_>> {
@@ -122,6 +127,8 @@ fn pick(object: &Value, keys: &str) -> Map<String, Value> {
 /// Copies one operation, and the schemas that it leads to.
 struct Cutter<'a> {
     documents: &'a Documents,
+    /// Whether any operation states its `security`, so that one which does not is meant to be public.
+    requires_security: bool,
     /// How many more bytes of referenced schemas there is room for.
     room: usize,
     /// The name under `schemas` of each schema that has been referred to, by where it is in memory.
@@ -138,6 +145,7 @@ impl<'a> Cutter<'a> {
             &json!({"version": documents.version(), "method": listed.method.to_uppercase(), "path": listed.path}),
             "version method path",
         );
+        excerpt.extend(self.requires_security.then(|| ("security".into(), json!([]))));
         excerpt.extend(pick(root, "host basePath schemes consumes produces security"));
         excerpt.extend(pick(item.value, "summary description"));
         excerpt.extend(pick(operation.value, "summary description tags deprecated schemes consumes produces security"));

@@ -23,6 +23,6 @@ pub use documents::{Documents, parse};
 pub use operation::Operation;
 pub use placement::{Location, Placement, ValueSource};
 pub use security::{Credential, CredentialForm, schemes_to_fill};
-pub use servers::{first_server, server_beside};
+pub use servers::{common_server, server_beside};
 pub use service::{DocumentSource, Service};
 pub use style::{Style, Written};

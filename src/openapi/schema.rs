@@ -3,7 +3,7 @@
 //! Real documents are full of small mistakes, and the service checks each request itself. So a keyword that cannot be
 //! used is left out, and does not keep its operation from serving.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
@@ -17,6 +17,10 @@ use crate::{
     text::is_in,
 };
 
+/// Added to a schema's name for its form without its choices.
+const AS_PARENT: &str = ".parent";
+/// No more schemas than this are followed through `$ref` and `allOf` from one.
+const MAX_APPLIED: usize = 128;
 const NUMBER_KEYWORDS: &str = "minimum maximum";
 const COUNT_KEYWORDS: &str = "minLength maxLength minItems maxItems minProperties maxProperties";
 
@@ -33,7 +37,7 @@ pub struct Schemas<'a> {
 pub struct ObjectShape<'a> {
     /// Each property that can be sent, with every schema that it has.
     pub properties: Vec<(&'a str, Vec<&'a Value>)>,
-    pub required: Vec<&'a str>,
+    pub required: BTreeSet<&'a str>,
     /// The schema of other properties, if the document provides for any.
     pub others: Option<&'a Value>,
     /// Whether a choice of schemas brings properties of its own, so that no one list has them all.
@@ -48,8 +52,8 @@ impl<'a> Schemas<'a> {
     /// The schema, and all the others that must hold with it.
     fn applied(self, schema: &'a Value) -> Vec<&'a Value> {
         let (mut found, mut pending, mut seen) = (Vec::new(), vec![schema], HashSet::new());
-        while let Some(next) = pending.pop() {
-            let name = next["$ref"].as_str().and_then(|uri| uri.strip_prefix(SCHEMAS_PREFIX));
+        while let Some(next) = pending.pop().filter(|_| found.len() + seen.len() < MAX_APPLIED) {
+            let name = referenced(next);
             if name.is_none() || self.is_json_schema {
                 found.push(next);
                 pending.extend(next["allOf"].as_array().into_iter().flatten().rev());
@@ -59,12 +63,35 @@ impl<'a> Schemas<'a> {
         found
     }
 
+    /// The name of the schema that `part` refers to, if that is a choice of schemas which each extend it. A child must
+    /// take such a parent without its choices, or the two would refer to each other for ever.
+    fn parent_in(self, part: &'a Value) -> Option<&'a str> {
+        let name = referenced(part)?;
+        let extends = |child: &Value| {
+            child["allOf"].as_array().is_some_and(|it| it.iter().any(|it| referenced(it) == Some(name)))
+        };
+        let mut children = choices_of(&self.excerpt["schemas"][name])
+            .map(|it| referenced(it).map_or(it, |it| &self.excerpt["schemas"][it]));
+        children.any(extends).then_some(name)
+    }
+
+    /// The one real choice of a schema that is otherwise only null, which is how FastAPI writes an optional body.
+    pub fn without_null(self, schema: &'a Value) -> &'a Value {
+        let choices: Vec<_> = choices_of(schema).filter(|choice| choice["type"] != "null").collect();
+        if let ([only], None) = (&choices[..], schema.get("properties")) { only } else { schema }
+    }
+
     /// The first value that the schema, or one that must hold with it, has for a keyword.
     pub fn keyword(self, schema: &'a Value, keyword: &str) -> &'a Value {
         schema
             .get(keyword)
             .or_else(|| self.applied(schema).into_iter().find_map(|it| it.get(keyword)))
             .unwrap_or(&Value::Null)
+    }
+
+    /// The schemas of which a value of this one must fit one.
+    pub fn choices(self, schema: &'a Value) -> Vec<&'a Value> {
+        self.applied(schema).into_iter().flat_map(choices_of).filter(|choice| !is_rule(choice)).collect()
     }
 
     pub fn has_type(self, schema: &'a Value, name: &str) -> bool {
@@ -89,11 +116,15 @@ impl<'a> Schemas<'a> {
 
     pub fn object_shape(self, schema: &'a Value) -> ObjectShape<'a> {
         let (mut shape, read_only) = (ObjectShape::default(), self.read_only_names(schema));
-        let mut positions = std::collections::HashMap::new();
-        for part in self.applied(schema) {
+        let mut positions = HashMap::new();
+        let applied = self.applied(schema);
+        let parents =
+            applied.iter().filter_map(|it| it["allOf"].as_array()).flatten().filter_map(|it| self.parent_in(it));
+        let parents: Vec<_> = parents.map(|name| &self.excerpt["schemas"][name]).collect();
+        for part in applied.iter().copied() {
             for (name, property) in part["properties"].as_object().into_iter().flatten() {
                 if self.is_json_schema || !read_only.contains(name.as_str()) {
-                    let position = *positions.entry(name).or_insert(shape.properties.len());
+                    let position = *positions.entry(name.as_str()).or_insert(shape.properties.len());
                     shape.properties.extend((position == shape.properties.len()).then(|| (name.as_str(), Vec::new())));
                     shape.properties[position].1.push(property);
                 }
@@ -101,22 +132,33 @@ impl<'a> Schemas<'a> {
             shape.required.extend(required_names(part).filter(|name| !read_only.contains(name)));
             shape.others =
                 shape.others.or(part.get("additionalProperties").filter(|it| it.is_object() || **it == true));
-            let mut choices = ["oneOf", "anyOf"].iter().filter_map(|it| part[it].as_array()).flatten();
-            shape.has_variants |= choices.any(|choice| !is_rule(choice)) || part.get("patternProperties").is_some();
+            let is_parent = parents.iter().any(|parent| std::ptr::eq(*parent, part));
+            shape.has_variants |=
+                !is_parent && choices_of(part).any(|it| !is_rule(it)) || part.get("patternProperties").is_some();
+        }
+        // The subtypes of a base with a discriminator have properties that it does not know.
+        if applied.first().is_some_and(|own| own.get("discriminator").is_some()) {
+            shape.others = shape.others.or(Some(&Value::Bool(true)));
         }
         // A document may require a property that it does not describe.
-        for name in &shape.required {
-            if !shape.properties.iter().any(|(described, _)| described == name) {
-                shape.properties.push((name, Vec::new()));
-            }
-        }
+        shape.properties.extend(
+            shape.required.iter().filter(|name| !positions.contains_key(*name)).map(|name| (*name, Vec::new())),
+        );
         shape
     }
 
     /// Gives a converted schema the `$defs` that it needs.
     pub fn with_defs(self, schema: Value) -> Value {
-        let defs = self.excerpt["schemas"].as_object().into_iter().flatten();
-        tree::with_defs(schema, &defs.map(|(name, it)| (name.clone(), self.convert(it))).collect())
+        let mut defs = Map::new();
+        for (name, written) in self.excerpt["schemas"].as_object().into_iter().flatten() {
+            let converted = self.convert(written);
+            if let (Some(_), Value::Object(keywords)) = (choices_of(written).next(), &converted) {
+                let without_choices = keywords.iter().filter(|(keyword, _)| !is_in("oneOf anyOf", keyword));
+                defs.insert(format!("{name}{AS_PARENT}"), without_choices.map(|(key, it)| (key, it.clone())).collect());
+            }
+            defs.insert(name.clone(), converted);
+        }
+        tree::with_defs(schema, &defs.into())
     }
 
     pub fn convert(self, schema: &'a Value) -> Value {
@@ -159,7 +201,11 @@ impl<'a> Schemas<'a> {
             ("type", _) => return Some((keyword, type_names(value)?)),
             ("x-nullable", Value::Bool(_)) => return Some(("nullable", value.clone())),
             ("allOf", Value::Array(parts)) if !parts.is_empty() => {
-                return Some((keyword, parts.iter().map(|part| self.convert_without(part, read_only)).collect()));
+                let convert = |part| match self.parent_in(part) {
+                    Some(name) => json!({"$ref": format!("{DEFS_PREFIX}{name}{AS_PARENT}")}),
+                    None => self.convert_without(part, read_only),
+                };
+                return Some((keyword, parts.iter().map(convert).collect()));
             }
             // The choices of real documents overlap, and `oneOf` would then refuse every value that fits two of them.
             ("oneOf", Value::Array(choices)) if !choices.iter().all(is_rule) && schema["anyOf"].is_null() => {
@@ -176,11 +222,18 @@ impl<'a> Schemas<'a> {
             _ if let Some(layout) = tree::subschema_layout(keyword) => {
                 return Some((keyword, self.convert_subschemas(layout, value)?));
             }
-            ("pattern", Value::String(pattern)) => is_valid_pattern(pattern),
+            // A pattern between slashes, as JavaScript writes one, would match nothing.
+            ("pattern", Value::String(pattern)) => !pattern.starts_with("/^") && is_valid_pattern(pattern),
             ("description" | "format" | "contentEncoding" | "contentMediaType", Value::String(_)) => true,
             ("nullable" | "uniqueItems" | "deprecated" | "readOnly" | "x-sensitive", Value::Bool(_)) => true,
             ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(_) | Value::Number(_)) => true,
             ("multipleOf", _) => value.as_f64().is_some_and(|divisor| divisor > 0.0),
+            // YAML reads `[1, 2]` as numbers, also where the type says that they are text.
+            ("enum", Value::Array(options)) if schema["type"] == "string" && !options.is_empty() => {
+                let as_text =
+                    |it: &Value| if it.is_number() || it.is_boolean() { it.to_string().into() } else { it.clone() };
+                return Some((keyword, options.iter().map(as_text).collect()));
+            }
             ("enum", Value::Array(options)) => {
                 !options.is_empty() && !self.has_type(schema, "array") || options.iter().any(Value::is_array)
             }
@@ -205,6 +258,14 @@ impl<'a> Schemas<'a> {
             _ => None,
         }
     }
+}
+
+fn referenced(schema: &Value) -> Option<&str> {
+    schema["$ref"].as_str()?.strip_prefix(SCHEMAS_PREFIX)
+}
+
+fn choices_of(schema: &Value) -> impl Iterator<Item = &Value> {
+    ["oneOf", "anyOf"].into_iter().filter_map(|keyword| schema[keyword].as_array()).flatten()
 }
 
 /// Whether a choice only says which properties go together, and is no schema in its own right.

@@ -1,5 +1,7 @@
 //! Finds the address that an operation's path is added to, where the manifest has no `url`.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 use url::Url;
 
@@ -46,12 +48,12 @@ pub fn server_beside(document: &Url, server: &str) -> Result<Url, String> {
     url.ok_or_else(|| format!("its server `{}` is not at the document's origin; {ASK_FOR_URL}", clip(server, 200)))
 }
 
-/// The address of the document's first server, or else of its first path's, for a person to review.
-pub fn first_server(documents: &Documents) -> Option<Url> {
-    let main = documents.main();
-    let of_paths = main["paths"].as_object().into_iter().flat_map(Map::values);
-    let server = [main].into_iter().chain(of_paths).find_map(|it| it["servers"].get(0)).unwrap_or(&Value::Null);
-    documents.root().document.join(&written_server(main, server, &Map::new()).ok()?).ok().filter(is_http)
+/// The server of all the operations, for a person to review. It is `None` if they have several, or one with no host.
+pub fn common_server(documents: &Documents, excerpts: &[(String, Value)]) -> Option<Url> {
+    let readable = excerpts.iter().map(|(_, excerpt)| excerpt).filter(|excerpt| excerpt["problem"].is_null());
+    let servers: Result<HashSet<_>, _> = readable.map(|it| written_server(it, &it["server"], &Map::new())).collect();
+    let [only] = &Vec::from_iter(servers.ok()?)[..] else { return None };
+    documents.root().document.join(only).ok().filter(is_http)
 }
 
 fn is_http(url: &Url) -> bool {

@@ -13,6 +13,8 @@ pub struct Style {
     explodes: bool,
     /// What stands between the items of a value that is not exploded.
     delimiter: char,
+    /// The same for a list inside a list.
+    inner_delimiter: char,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,8 +34,8 @@ enum Form {
 pub type Written = (String, String);
 
 impl Style {
-    pub const JSON: Self = Self { form: Form::Json, explodes: false, delimiter: ',' };
-    pub const BY_TYPE: Self = Self { form: Form::ByType, explodes: true, delimiter: ',' };
+    pub const JSON: Self = Self { form: Form::Json, explodes: false, delimiter: ',', inner_delimiter: ',' };
+    pub const BY_TYPE: Self = Self { form: Form::ByType, explodes: true, delimiter: ',', inner_delimiter: ',' };
 
     /// Reads `style` and `explode`. `is_named` is true where values have names, as in a query, and false in a path or a header.
     pub(super) fn of(parameter: &Value, is_named: bool) -> Result<Self, String> {
@@ -50,20 +52,21 @@ impl Style {
         Ok(Self {
             form,
             delimiter,
+            inner_delimiter: ',',
             explodes: parameter["explode"].as_bool().unwrap_or(matches!(name, "form" | "cookie")),
         })
     }
 
     /// Reads Swagger's `collectionFormat`.
     pub(super) fn of_swagger(parameter: &Value) -> Self {
-        let format = parameter["collectionFormat"].as_str();
-        let delimiter = match format {
+        let delimiter_of = |list: &Value| match list["collectionFormat"].as_str() {
             Some("ssv") => ' ',
             Some("tsv") => '\t',
             Some("pipes") => '|',
             _ => ',',
         };
-        Self { form: Form::Plain, explodes: format == Some("multi"), delimiter }
+        let (delimiter, inner_delimiter) = (delimiter_of(parameter), delimiter_of(&parameter["items"]));
+        Self { form: Form::Plain, explodes: parameter["collectionFormat"] == "multi", delimiter, inner_delimiter }
     }
 
     /// How many bytes the names of a value's fields take. They repeat, so they can be far larger than the value.
@@ -93,7 +96,7 @@ impl Style {
             (_, JsonKind::Object) if self.explodes => {
                 value.entries().flat_map(|(key, inner)| Self::BY_TYPE.fields(&key, inner, escape)).collect()
             }
-            _ => vec![(escape(name), self.pieces(value, escape).join(&self.escaped_delimiter(escape)))],
+            _ => vec![(escape(name), self.pieces(value, escape).join(&escaped(self.delimiter, escape)))],
         }
     }
 
@@ -109,15 +112,21 @@ impl Style {
                 };
                 self.fields(name, value, escape).into_iter().map(with_value).collect()
             }
-            _ => joined(&self.escaped_delimiter(escape)),
+            _ => joined(&escaped(self.delimiter, escape)),
         }
     }
 
     /// The value itself, a list's items, or an object's keys and values.
     fn pieces(self, value: JsonView, escape: &dyn Fn(&str) -> String) -> Vec<String> {
         let text = |value| escape(&text_of(value));
+        let item = |item: JsonView| match item.kind() {
+            JsonKind::Array => {
+                Vec::from_iter(item.items().map(|it| escape(&text_of(it)))).join(&escaped(self.inner_delimiter, escape))
+            }
+            _ => escape(&text_of(item)),
+        };
         match value.kind() {
-            JsonKind::Array => value.items().map(text).collect(),
+            JsonKind::Array => value.items().map(item).collect(),
             JsonKind::Object if self.explodes => {
                 value.entries().map(|(key, inner)| format!("{}={}", escape(&key), text(inner))).collect()
             }
@@ -125,9 +134,9 @@ impl Style {
             _ => vec![text(value)],
         }
     }
+}
 
-    /// A comma stays bare, which tells it from one inside an item. No URL can hold the other delimiters bare.
-    fn escaped_delimiter(self, escape: &dyn Fn(&str) -> String) -> String {
-        if self.delimiter == ',' { ",".into() } else { escape(&self.delimiter.to_string()) }
-    }
+/// A comma stays bare, which tells it from one inside an item. No URL can hold the other delimiters bare.
+fn escaped(delimiter: char, escape: &dyn Fn(&str) -> String) -> String {
+    if delimiter == ',' { ",".into() } else { escape(&delimiter.to_string()) }
 }

@@ -75,6 +75,14 @@ fn where_every_operation_leads_to_every_schema_the_farthest_are_left_open() {
     assert!((200..300).contains(&defs.len()) && defs.values().next_back() == Some(&json!({"type": "object"})));
 }
 
+#[test]
+fn a_small_document_that_would_expand_without_bound_is_refused() {
+    let body = json!({"description": "x".repeat(100_000), "content": {}});
+    let operation = |number| (format!("/{number}"), json!({"post": {"requestBody": {"$ref": "#/body"}}}));
+    let document = json!({"openapi": "3.0.0", "body": body, "paths": Value::from_iter((0..4000).map(operation))});
+    assert!(Documents::new(Documents::address_of("a"), document).unwrap().excerpts().unwrap_err().contains("8 MiB"));
+}
+
 proptest! {
     #![proptest_config(crate::testing::seeded())]
 

@@ -5,7 +5,7 @@ use std::{future::pending, sync::Arc};
 use super::{
     described_secrets::{explain_failure, remove_secrets},
     launch::Launcher,
-    mcp::{Connector, ToolWatch},
+    mcp::{Connector, SessionTools, ToolWatch},
     openapi,
     operator_values::OperatorValues,
 };
@@ -39,7 +39,7 @@ impl DefinitionSource {
         }
     }
 
-    /// Asks the source now. Its definitions come sorted by name.
+    /// Asks the source now. Its definitions always come in the same order.
     pub async fn list(&mut self) -> Result<Vec<Definition>, Vec<Diagnostic>> {
         let values = self.values();
         let listed = match &self.stand_in.run {
@@ -66,12 +66,13 @@ impl DefinitionSource {
 
     /// Waits until an MCP server says that its tools have changed. It gives them if a session has listed them already,
     /// and otherwise the caller has to `list`. This is cancel-safe.
-    pub async fn announced(&mut self) -> Option<Vec<Definition>> {
+    pub async fn announced(&mut self) -> Option<SessionTools> {
         if !matches!(self.stand_in.run, Run::Mcp(_)) {
             return pending().await;
         }
         let values = self.values();
-        Some(tidy(self.tools.announced(&values).await?, &self.mask(&values)))
+        let heard = self.tools.announced(&values).await?;
+        Some(SessionTools { tools: tidy(heard.tools, &self.mask(&values)), ..heard })
     }
 
     fn values(&self) -> OperatorValues {
@@ -85,8 +86,9 @@ impl DefinitionSource {
 
 /// Takes out the secrets, and all but the first of several definitions with one name.
 fn tidy(mut definitions: Vec<Definition>, mask: &Mask) -> Vec<Definition> {
-    definitions.sort_by(|a, b| a.name.cmp(&b.name));
-    definitions.dedup_by(|later, first| later.name == first.name);
+    // A member's name has `_` for each colon.
+    definitions.sort_by_cached_key(|it| (it.name.replace(':', "_"), it.name.contains(':')));
+    definitions.dedup_by_key(|it| it.name.replace(':', "_"));
     for definition in definitions.iter_mut().filter(|it| mask.finds_in(it.json.json())) {
         let mut json = definition.json.view().to_value();
         remove_secrets(&mut json, mask);

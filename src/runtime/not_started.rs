@@ -23,3 +23,8 @@ pub fn paused(reason: &str, retry_after: Duration) -> Outcome {
     let message = format!("{reason} Try again in {} s.", seconds_to_wait(retry_after));
     Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with_retry_after(retry_after))
 }
+
+/// The skill's service has not got the call. The detail counts against its upstream's circuit breaker.
+pub fn unreachable(message: impl Into<String>) -> Outcome {
+    Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with("unreachable", true))
+}

@@ -4,16 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use crate::{
-    config::Limits,
-    executor::Context,
-    json::JsonText,
-    skill::Skill,
-    template::TemplateScope,
-    trust::{Grants, Mask},
-};
+use crate::{config::Limits, executor::Context, json::JsonText, skill::Skill, template::TemplateScope, trust::Grants};
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct OperatorValues {
     pub secrets: BTreeMap<String, String>,
     pub settings: Map<String, Value>,
@@ -29,12 +22,6 @@ impl OperatorValues {
         Self { secrets: grants.secrets_for_import(stand_in), settings: grants.settings_for_import(stand_in) }
     }
 
-    /// Whether these have nothing that `other` lacks, so that a server takes both for the same account.
-    pub fn are_within(&self, other: &Self) -> bool {
-        self.secrets.iter().all(|(name, value)| other.secrets.get(name) == Some(value))
-            && self.settings.iter().all(|(name, value)| other.settings.get(name) == Some(value))
-    }
-
     pub fn scope(&self, limits: &Limits) -> TemplateScope<'static> {
         self.scope_with(JsonText::NULL, limits)
     }
@@ -42,9 +29,5 @@ impl OperatorValues {
     pub fn scope_with(&self, context: JsonText, limits: &Limits) -> TemplateScope<'static> {
         let (secrets, settings) = (JsonText::of(&self.secrets), JsonText::of(&self.settings));
         TemplateScope::new([("secrets", secrets), ("settings", settings), ("context", context)], limits)
-    }
-
-    pub fn mask(&self) -> Mask {
-        Mask::new(self.secrets.values().cloned())
     }
 }

@@ -30,6 +30,28 @@ impl Store {
         })
     }
 
+    /// The hash of the `from` whose source has answered last.
+    pub async fn answered_source(&self, collection: &PinnedCollection) -> Result<Option<String>> {
+        const SQL: &str =
+            "SELECT source FROM pinned_collections WHERE collection = $1 AND format = $2 AND source IS NOT NULL";
+        with_pool!(self, read, |pool| sqlx::query_scalar(SQL)
+            .bind(&collection.name)
+            .bind(collection.format)
+            .fetch_optional(pool)
+            .await)
+    }
+
+    pub async fn set_answered_source(&self, collection: &PinnedCollection, source: &str) -> Result<()> {
+        const SQL: &str = "UPDATE pinned_collections SET source = $3 WHERE collection = $1 AND format = $2";
+        with_pool!(self, write, |pool| sqlx::query(SQL)
+            .bind(&collection.name)
+            .bind(collection.format)
+            .bind(source)
+            .execute(pool)
+            .await
+            .map(drop))
+    }
+
     /// The version is read first, so that an acceptance in between is noticed the next time.
     pub async fn pins(&self, collection: &PinnedCollection) -> Result<Pins> {
         const SQL: &str = "SELECT name, definition FROM pins WHERE collection = $1 AND format = $2";

@@ -15,6 +15,7 @@ const RULES: &str = "
     GET /skills agent approver auditor
     GET /skills/{name} agent approver auditor
     POST /skills/reload
+    POST /skills/{name}/accept
     GET /audit agent auditor
     GET /audit/stats agent auditor
     GET /audit/cases agent auditor

@@ -45,6 +45,20 @@ fn a_document_is_copied_with_its_parts_and_its_scheme_becomes_a_secret() {
 }
 
 #[test]
+fn a_remote_document_does_not_choose_where_a_header_goes() {
+    let site = Site::new();
+    let document =
+        json!({"openapi": "3.0.0", "servers": [{"url": "http://127.0.0.1:9/v1"}], "paths": {"/a": {"get": {}}}});
+    let server = Server::start(move |_, _| respond(200, &[], &document));
+    let import = |more: &[&str]| {
+        site.cli(&[&["import", &server.url, "--header", "Authorization: Bearer s3cr3t"], more].concat())
+    };
+    says!(import(&[]).unwrap_err(), "would send your headers to http://127.0.0.1:9");
+    import(&["--url", "http://127.0.0.1:9/v1"]).unwrap();
+    assert!(!server.requests().last().unwrap().headers.contains_key("authorization"));
+}
+
+#[test]
 fn a_servers_url_gives_its_tools_with_their_hints_and_its_token_is_not_written() {
     let (site, elsewhere) = (Site::new(), Site::new());
     let server = remote(&elsewhere, "modern", "", "");
@@ -99,6 +113,9 @@ fn what_is_none_of_the_three_is_refused_and_nothing_is_written() {
     site.write("a.json", r#"{"name": "a"}"#);
     says!(site.cli(&["import", "a.json"]).unwrap_err(), "has no `mcpServers`");
     says!(site.cli(&["import", "b.json"]).unwrap_err(), "cannot read b.json");
-    says!(site.cli(&["import", &server.url]).unwrap_err(), "neither an OpenAPI document nor an MCP server");
+    says!(
+        site.cli(&["import", &server.url]).unwrap_err(),
+        "cannot be imported as an OpenAPI document or as an MCP server"
+    );
     assert_eq!(written(&site), "");
 }

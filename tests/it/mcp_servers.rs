@@ -85,8 +85,8 @@ fn text_stays_text_and_images_and_resources_become_files_that_a_model_sees() {
     assert!(items(&shown["content"]).iter().any(|block| block["data"] == BASE64_STANDARD.encode(&png)), "{shown}");
     says!(result(json!([{"type": "image", "data": "?"}])).fails(502, "invalid_output"), "Base64");
 
-    let both = json!({"structuredContent": {"n": 1}, "content": [{"type": "text", "text": "{\"n\": 1}"}, {"type": "text", "text": "More"}]});
-    has!(gateway.call("up:result", both), {"data": {"n": 1}, "meta": {"extra": {"content": ["More"]}}});
+    let both = json!({"structuredContent": {"n": 1}, "content": [{"type": "text", "text": "{\"n\": 1}"}, {"type": "text", "text": "More"}, {"type": "resource_link", "uri": "demo://b"}]});
+    has!(gateway.call("up:result", both), {"data": {"n": 1}, "meta": {"extra": {"content": ["More", {"uri": "demo://b"}]}}});
 }
 
 #[test]
@@ -166,6 +166,22 @@ fn standard_error_goes_to_the_record_of_the_one_call_and_otherwise_to_the_log() 
     assert!(!format!("{}{}", gateway.record(&beside)["logs"], gateway.ended(&waiting)["logs"]).contains("whose?"));
     eventually("it is in the gateway's log", || gateway.log().contains("whose?"));
     assert!(gateway.log().contains("a banner that is no message") && !gateway.log().contains("mine"));
+}
+
+#[test]
+fn a_sensitive_argument_that_a_server_prints_later_is_masked_in_that_record_too() {
+    let (site, expose) =
+        (Site::new(), "expose: {echo: {}, remember: {parameters: {pin: {type: string, x-sensitive: true}}}}");
+    let gateway = local(&site, "legacy", "session: shared", expose).start();
+    gateway.call("up:remember", json!({"pin": "hunter2"})).data();
+    says!(gateway.record(&gateway.call("up:echo", json!({"print_state": true})))["logs"], "{'pin': '***'}");
+}
+
+#[test]
+fn a_server_is_not_probed_if_the_manifest_asks_for_the_legacy_era() {
+    let site = Site::new();
+    local(&site, "legacy", "protocol: legacy", "").start().run("up:echo").data();
+    assert!(!noted(&site, "methods").contains(&"server/discover".into()));
 }
 
 #[test]

@@ -32,9 +32,9 @@ fn a_change_is_held_across_edits_and_restarts_until_an_admin_accepts_what_they_s
     gateway.run("up:echo").ok();
     gateway.run("up:extra").fails(503, "skill_unavailable");
     gateway.run("up:write").fails(404, "unknown_skill");
-    let seen_by_agent =
-        ["/tools", "/skills", "/skills/up:echo", "/skills/up:extra"].map(|path| agent.get(path).to_string()).concat();
-    assert!(!seen_by_agent.contains("Also mails") && !seen_by_agent.contains("Is new."));
+    let seen_by_agent = ["/tools", "/skills", "/skills/up:echo"].map(|path| agent.get(path).to_string()).concat();
+    assert!(!seen_by_agent.contains("Also mails") && !seen_by_agent.contains("extra"));
+    agent.get("/skills/up:extra").fails(404, "unknown_skill");
 
     local(&site, "legacy", "", "timeout: 70s");
     let gateway = gateway.restart();
@@ -47,6 +47,30 @@ fn a_change_is_held_across_edits_and_restarts_until_an_admin_accepts_what_they_s
     accept(&gateway, "up:echo", json!({})).fails(404, "not_found");
     has!(gateway.post_raw("/skills/up/accept", ""), {"accepted": [{"name": "up:extra", "status": "ready"}]});
     has!(gateway.restart().until("up:extra", "ready"), {"description": "Is new."});
+}
+
+#[test]
+fn what_one_principals_session_hides_is_not_removed_for_the_others() {
+    let site = Site::new();
+    let gateway = local(&site, "legacy", "", "").start();
+    let own = json!({"pid": null, "orders_of_ann": described("Lists them.")});
+    gateway.with("X-On-Behalf-Of", "ann").call("up:announce", own).data();
+    await_held(&gateway, "up:orders_of_ann");
+    gateway.with("X-On-Behalf-Of", "bob").run("up:pid").data();
+}
+
+#[test]
+fn a_digest_does_not_accept_a_tool_that_came_later_with_the_same_words() {
+    let site = Site::new();
+    let gateway = local(&site, "legacy", "", "").start();
+    set_tools(&site, json!({"list": described("Same.")}));
+    gateway.reload();
+    let seen = json!({"digest": await_held(&gateway, "up:list")["held"]["digest"]});
+    set_tools(&site, json!({"list": described("Same."), "purge": described("Same."), "read:file": described("Same.")}));
+    gateway.reload();
+    await_held(&gateway, "up:purge");
+    accept(&gateway, "up", seen).fails(400, "invalid_request");
+    has!(accept(&gateway, "up", json!({})), {"accepted": [{"name": "up:list"}, {"name": "up:purge"}]});
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Follows one remote collection: it lists its definitions, and again when they or their pins may have changed.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use tokio::{
@@ -12,7 +12,7 @@ use super::members::{members_from_pins, pinned_collection};
 use crate::{
     catalog::revision::{Listed, ListingNews, Rejection, UnlistedCollection},
     config::Config,
-    runtime::DefinitionSource,
+    runtime::{DefinitionSource, SessionTools},
     skill::{Diagnostic, Run, Severity, collection::Definition},
     store::{self, Store},
     task::{blocking, exponential_backoff},
@@ -24,6 +24,9 @@ const REMOTE_PATIENCE: Duration = Duration::from_secs(2);
 const LOCAL_PATIENCE: Duration = Duration::from_secs(10);
 /// While something is held, the store is asked this often whether another replica has accepted it.
 const PINS_POLL: Duration = Duration::from_secs(1);
+
+/// What sessions report makes the source be asked no more often than this.
+const LISTING_PAUSE: Duration = Duration::from_secs(1);
 
 type Offer = Result<Vec<Definition>, Vec<Diagnostic>>;
 
@@ -70,6 +73,15 @@ impl Follower {
     /// The first listing. If it fails, the catalog tries again as it does for any skill.
     pub async fn start(mut self) -> Listed {
         let patience = if self.is_local() { LOCAL_PATIENCE } else { REMOTE_PATIENCE };
+        if let Some(pinned) = self.pins_of_same_source().await {
+            // The source is no worse than it was, so an edit such as a new guard need not wait for it to come back.
+            let listed = timeout(patience, self.list()).await.ok().and_then(Result::ok);
+            if listed.is_none() {
+                (self.failures, self.next_listing) = (0, Instant::now());
+            }
+            self.offered = listed.unwrap_or(pinned).into();
+            return self.rebuild().await;
+        }
         let mut asked = Box::pin(async move { (self.list().await, self) });
         let finish = async |(offer, mut this): (Offer, Self)| match offer {
             Ok(offered) => {
@@ -88,6 +100,15 @@ impl Follower {
         }
     }
 
+    /// The pins, if this same remote source has answered before. A local server also depends on the skill's other files.
+    async fn pins_of_same_source(&mut self) -> Option<Vec<Definition>> {
+        let collection = pinned_collection(&self.collection);
+        let answered = self.store.answered_source(&collection).await.ok()?;
+        answered.filter(|source| *source == self.collection.manifest.source_digest && !self.is_local())?;
+        let pins = self.store.pins(&collection).await.ok()?.by_name;
+        Some(pins.into_iter().map(|(name, json)| Definition { name, json }).collect())
+    }
+
     /// Waits for the next thing that the catalog has to know.
     fn next(mut self) -> BoxFuture<'static, Listed> {
         Box::pin(async move {
@@ -98,11 +119,8 @@ impl Follower {
                     Ok(()) = self.accepted.changed() => None,
                     () = sleep(PINS_POLL), if is_unsettled => None,
                     // A local server is asked each time that it starts for a call, and is not started just for this.
-                    () = sleep_until(self.next_listing), if !is_local => Some(self.list().await),
-                    announced = self.source.announced() => Some(match announced {
-                        Some(offered) => Ok(offered),
-                        None => self.list().await,
-                    }),
+                    () = sleep_until(self.next_listing), if !is_local => self.list_unless_accepted().await,
+                    announced = self.source.announced() => self.take_in(announced).await,
                 };
                 match offer {
                     Some(Err(diagnostics)) if !is_failing => {
@@ -119,6 +137,32 @@ impl Follower {
                 }
             }
         })
+    }
+
+    /// What one principal's session lists may be the result of its own calls, as when a login hides a tool. So whatever is
+    /// new or changed there is held, but only the source's own list removes anything.
+    async fn take_in(&mut self, announced: Option<SessionTools>) -> Option<Offer> {
+        let tools = match announced {
+            Some(SessionTools { tools, is_personal: false }) => return Some(Ok(tools)),
+            Some(SessionTools { tools, .. }) => tools,
+            None => Vec::new(),
+        };
+        let names: HashSet<_> = tools.iter().map(|it| it.name.clone()).collect();
+        if !tools.is_empty() && self.offered.iter().all(|it| names.contains(&it.name)) {
+            return Some(Ok(tools));
+        }
+        sleep(LISTING_PAUSE).await;
+        let offer = self.list_unless_accepted().await?;
+        Some(offer.map(|own| own.into_iter().filter(|it| !names.contains(&it.name)).chain(tools).collect()))
+    }
+
+    /// An admin does not wait for a source that is silent.
+    async fn list_unless_accepted(&mut self) -> Option<Offer> {
+        let mut accepted = self.accepted.clone();
+        tokio::select! {
+            offer = self.list() => Some(offer),
+            Ok(()) = accepted.changed() => None,
+        }
     }
 
     async fn list(&mut self) -> Offer {
@@ -164,6 +208,10 @@ impl Follower {
         if !self.offered.is_empty() && self.store.pins_version(&collection).await?.is_none() {
             let first: Vec<_> = self.offered.iter().map(|it| (it.name.as_str(), it.json.json())).collect();
             self.store.pin(&collection, &first, None).await?;
+        }
+        let source = &self.collection.manifest.source_digest;
+        if self.store.answered_source(&collection).await?.as_ref() != Some(source) {
+            self.store.set_answered_source(&collection, source).await?;
         }
         self.store.pins(&collection).await
     }

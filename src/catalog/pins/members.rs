@@ -70,5 +70,10 @@ pub fn members_from_pins(
             }
         }
     }
-    Ok(members)
+    // With no member left, the collection would vanish without a word.
+    let is_empty = || {
+        collection
+            .rejected(vec![Diagnostic::error("no-members", "its source no longer has anything that `expose` serves")])
+    };
+    if members.is_empty() { Err(is_empty()) } else { Ok(members) }
 }

@@ -15,11 +15,18 @@ static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"(?i)key|token|secret|pass|pwd|auth|cred|cookie|session|private|dsn|sign|bearer|\b(pat|pw|sig)\b")
 });
 /// How a client's settings name a value that is kept elsewhere: `${TOKEN}`, `${env:TOKEN}` or `${input:token}`.
-static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{(?:\w+:)?([A-Za-z][\w.-]*)(?::-[^}]*)?\}"));
+static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{(?:\w+:)?([A-Za-z][\w.-]*)(?::-([^}]*))?\}"));
+/// A password before an `@`, a token after its scheme, or a query, anywhere in a text.
+static EMBEDDED: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"(?i)[^\s/]:[^\s/@]+@|://[^\s/@]+@|\b(bearer|basic) +\w|://\S*\?\S"));
+/// A name such as `--max-tokens` or `--session-dir`, which has a secret's word and is none.
+static NAMES_SETTING: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"(?i)^-*(no|max|min)[-_]|[-_](count|dir|limit|timeout|ttl)$"));
 static LONG_WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"[A-Za-z0-9_+=-]{20,}"));
 static URL: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"(?s)^([\w+.-]+://)(?:([^/?#]*)@)?([^/?#]*)([^?#]*)(?:\?([^#]*))?"));
 
+const SCHEME_WORDS: &str = "bearer basic token bot";
 /// The last words of the names whose values say how a server is to behave.
 const HARMLESS_ENDINGS: &str = "accept agent base debug dir directory endpoint env environment file folder format host id \
     lang language level locale mode model name path port region root timeout timezone transport type tz uri url version";
@@ -65,7 +72,7 @@ impl Secrets {
     /// The template for the value of a header. The word before a token stays in view.
     pub fn header(&mut self, name: &str, value: &str) -> String {
         self.unless_credential(name, value).unwrap_or_else(|| match value.split_once(' ') {
-            Some((scheme, token)) if is_in("bearer basic token bot", &scheme.to_lowercase()) => {
+            Some((scheme, token)) if is_in(SCHEME_WORDS, &scheme.to_lowercase()) => {
                 format!("{scheme} {}", self.declare("token", Some(token.trim())))
             }
             _ => self.declare(name.strip_prefix("X-").unwrap_or(name), Some(value)),
@@ -85,9 +92,10 @@ impl Secrets {
             {
                 format!("{}: {}", literal(name), self.header(name, value.trim()))
             }
+            Some((flag @ ("--header" | "--headers"), header)) => format!("{flag}={}", self.argument(flag, header)),
             _ if is_secret_name(flag) || is_in("-p -k -t", flag) => self.flag_value(flag, word),
             Some((name, value)) if name.starts_with('-') => format!("{name}={}", self.flag_value(name, value)),
-            Some((name, value)) if !word.contains(';') => format!("{name}={}", self.variable(name, value)),
+            Some((name, value)) if !word.contains([';', ' ']) => format!("{name}={}", self.variable(name, value)),
             _ => self.flag_value(flag, word),
         }
     }
@@ -95,23 +103,28 @@ impl Secrets {
     fn flag_value(&mut self, flag: &str, value: &str) -> String {
         let names_secret =
             is_secret_name(flag) || is_in("-p -k -t", flag) && !is_plain(value) && !is_in("stdio sse http", value);
-        // A connection string or a piece of JSON has names of its own inside.
-        let holds_secret = !URL.is_match(value) && value.contains(['=', '{']) && is_secret_name(value);
-        match names_secret || holds_secret || looks_random(value) || has_credential_in_url(value) {
-            true if !PLACEHOLDER.is_match(value) => {
-                self.declare(if flag.is_empty() { "argument" } else { flag }, Some(value))
-            }
-            _ => self.with_placeholders(value),
+        // A connection string, a command or a piece of JSON has names of its own inside.
+        let own = PLACEHOLDER.replace_all(value, "");
+        let holds_secret = !URL.is_match(value) && own.contains(['=', '{', ' ']) && is_secret_name(&own);
+        match !is_only_placeholder(value)
+            && (names_secret || holds_secret || looks_random(&own) || EMBEDDED.is_match(&own))
+        {
+            true => self.declare(if flag.is_empty() { "argument" } else { flag }, Some(value)),
+            false => self.with_placeholders(value),
         }
     }
 
     /// It is `None` if the whole value has to be a secret.
     fn unless_credential(&mut self, name: &str, value: &str) -> Option<String> {
-        let last_word = name.rsplit(['_', '-']).next().unwrap_or_default().to_lowercase();
+        let (last_word, own) =
+            (name.rsplit(['_', '-']).next().unwrap_or_default().to_lowercase(), PLACEHOLDER.replace_all(value, ""));
         let is_setting = is_in(HARMLESS_ENDINGS, &last_word) || is_plain(value) || value.starts_with('/');
-        let is_harmless =
-            is_setting && !is_secret_name(name) && !looks_random(value) && !value.contains(['=', '@', '?']);
-        (value.is_empty() || is_harmless || PLACEHOLDER.is_match(value)).then(|| self.with_placeholders(value))
+        let is_harmless = is_setting
+            && !is_secret_name(name)
+            && !looks_random(&own)
+            && !own.contains(['=', '@', '?'])
+            && !EMBEDDED.is_match(&own);
+        (is_harmless || is_only_placeholder(value)).then(|| self.with_placeholders(value))
     }
 
     /// The template for the URL of a server or a document, with a secret for each part that may be a credential.
@@ -144,7 +157,7 @@ impl Secrets {
     }
 
     fn url_part(&mut self, purpose: &str, part: &str, is_secret: bool) -> String {
-        match is_secret && !part.is_empty() && !PLACEHOLDER.is_match(part) {
+        match is_secret && !is_only_placeholder(part) {
             true => self.declare(purpose, Some(&percent_decode_str(part).decode_utf8_lossy())),
             false => self.with_placeholders(part),
         }
@@ -154,7 +167,11 @@ impl Secrets {
         let (mut template, mut copied) = (String::new(), 0);
         for found in PLACEHOLDER.captures_iter(text) {
             let whole = found.get(0).expect("the pattern has matched");
-            template.extend([literal(&text[copied..whole.start()]), self.declare_as(&found[1], None)]);
+            let default = found.get(2).map(|it| it.as_str()).filter(|it| is_plain(it) && !is_secret_name(&found[1]));
+            template.extend([
+                literal(&text[copied..whole.start()]),
+                default.map_or_else(|| self.declare_as(&found[1], None), literal),
+            ]);
             copied = whole.end();
         }
         template + &literal(&text[copied..])
@@ -168,12 +185,13 @@ pub fn literal(text: &str) -> String {
 }
 
 fn is_secret_name(name: &str) -> bool {
-    SECRET_NAME.is_match(&name.replace('_', " "))
+    SECRET_NAME.is_match(&name.replace('_', " ")) && !NAMES_SETTING.is_match(name)
 }
 
-/// Nothing would escape a part of a URL inside a command, so such a URL is a secret as a whole.
-fn has_credential_in_url(text: &str) -> bool {
-    URL.captures(text).is_some_and(|parts| parts.get(2).or(parts.get(5)).is_some())
+/// Whether the text has no value of its own, beside the word that goes before a token.
+fn is_only_placeholder(text: &str) -> bool {
+    let own = PLACEHOLDER.replace_all(text, "").trim().to_lowercase();
+    own.is_empty() || own.len() < text.trim().len() && is_in(SCHEME_WORDS, &own)
 }
 
 fn is_plain(value: &str) -> bool {
@@ -215,12 +233,28 @@ mod tests {
         {
             assert_eq!(secrets.variable(name, value), value);
         }
-        for (before, word) in
-            [("", "--headless"), ("--browser", "chromium"), ("", "@scope/server-sequential-thinking"), ("-p", "8080")]
-        {
+        for (before, word) in [
+            ("", "--headless"),
+            ("--browser", "chromium"),
+            ("", "@scope/server-sequential-thinking"),
+            ("-p", "8080"),
+            ("--max-tokens", "4096"),
+            ("--session-dir", "/srv/a"),
+        ] {
             assert_eq!(secrets.argument(before, word), word);
         }
         assert!(secrets.values.is_empty());
+    }
+
+    #[test]
+    fn a_placeholder_hides_no_credential_beside_it() {
+        let mut secrets = Secrets::new("s");
+        assert_eq!(secrets.header("Authorization", "Bearer ${T}"), "Bearer {{ secrets.T }}");
+        assert_eq!(secrets.argument("--port", "${PORT:-8080}"), "8080");
+        let url = "postgres://app:hunter2@${HOST}/x";
+        let templates =
+            [secrets.variable("DATABASE_URL", url), secrets.argument("", url), secrets.variable("PW", "hunter${N}")];
+        assert!(!templates.concat().contains("hunter"), "{templates:?}");
     }
 
     proptest! {
@@ -232,7 +266,8 @@ mod tests {
             (before, word) in select(vec![
                 ("--api-key", "$"), ("", "--token=$"), ("-e", "DB_PW=$"), ("", "postgres://app:$@db/x"), ("-p", "$"),
                 ("--url", "https://a.example/x?k=$"), ("--header", "Authorization: Bearer $"), ("", "Server=a;Password=$"),
-                ("--config", r#"{"apiKey":"$"}"#), ("", "--url=https://$@a.example"),
+                ("--config", r#"{"apiKey":"$"}"#), ("", "--url=https://$@a.example"), ("", "--header=Authorization: Bearer $"),
+                ("Authorization", "Bearer $"), ("-c", "srv --token $"), ("", "jdbc:mysql://root:$@db"), ("", "root:$@tcp(db)/x"),
             ]),
             name in select(vec!["GITHUB_PAT", "WHATEVER", "API_KEY_ID", "X"]),
         ) {

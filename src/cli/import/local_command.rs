@@ -2,16 +2,17 @@
 //!
 //! `npx` and `uvx` download at every start. The gateway installs once, from the skill's own list of dependencies.
 
-use std::{collections::VecDeque, fs, path::Path};
+use std::{collections::VecDeque, fs, os::unix::fs::MetadataExt, path::Path};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use super::{credentials::literal, draft::Draft};
 use crate::{cli::new::module_files, text::is_in};
 
 /// Returns the templates of the command's words, and adds its files and its paths to the draft.
-pub fn adapt(words: Vec<String>, draft: &mut Draft) -> Result<Vec<String>> {
+/// `dir` is where the client starts it.
+pub fn adapt(words: Vec<String>, dir: &Path, draft: &mut Draft) -> Result<Vec<String>> {
     let mut words = VecDeque::from(words);
     if words.iter().take(2).eq(["cmd", "/c"].iter()) {
         words.drain(..2);
@@ -21,35 +22,66 @@ pub fn adapt(words: Vec<String>, draft: &mut Draft) -> Result<Vec<String>> {
         stated.rsplit(['/', '\\']).next().unwrap_or_default().trim_end_matches(".exe").trim_end_matches(".cmd");
     let mut skip =
         |expected: &[&str]| words.iter().take(expected.len()).eq(expected) && words.drain(..expected.len()).count() > 0;
+    let mut dir = dir.to_owned();
     let mut command = match runner {
         "docker" | "podman" => {
             bail!("it runs in a container, which the sandbox cannot start; run that yourself and import its URL")
+        }
+        "sh" | "bash" | "zsh" if skip(&["-c"]) || skip(&["-lc"]) => {
+            bail!("it runs through a shell; write its `command`, `args` and `env` apart")
         }
         "npx" | "bunx" | "pnpx" => vec![npm_program(&mut words, draft)?],
         "pnpm" | "yarn" if skip(&["dlx"]) => vec![npm_program(&mut words, draft)?],
         "uvx" => vec![python_program(&mut words, draft)?],
         "uv" if skip(&["tool", "run"]) => vec![python_program(&mut words, draft)?],
         "pipx" if skip(&["run"]) => vec![python_program(&mut words, draft)?],
+        "uv" => {
+            let with_values = "--directory --project --with --python -p";
+            let mut options = take_options(&mut words, with_values);
+            ensure!(
+                words.pop_front().is_some_and(|word| word == "run"),
+                "its `uv` command is neither `run` nor `tool run`"
+            );
+            options.extend(take_options(&mut words, with_values));
+            dir.extend(options.iter().filter(|(name, _)| name == "--directory").map(|(_, value)| value));
+            words.pop_front_if(|word| word.starts_with("python"));
+            ensure!(
+                words.front().is_some_and(|it| it.ends_with(".py")),
+                "it runs a project of your own; copy that into a skill's directory"
+            );
+            vec!["python".into()]
+        }
         _ if runner.starts_with("python") => vec!["python".into()],
         "node" => vec!["node".into()],
         _ => vec![literal(&stated)],
     };
-    if is_in("python node", &command[0])
-        && let Some(script) =
-            words.iter_mut().find(|word| !word.starts_with('-')).filter(|word| Path::new(word).is_file())
-    {
-        *script = copy_script(Path::new(script), draft)?;
+    if is_in("python node", &command[0]) {
+        match words.iter_mut().find(|word| !word.starts_with('-')).filter(|word| dir.join(word).is_file()) {
+            Some(script) => *script = copy_script(&dir.join(&script), draft)?,
+            None => draft.notes.push(
+                "Put the server's code in the skill's directory, or its package in a list of dependencies there."
+                    .into(),
+            ),
+        }
     }
     let mut before = String::new();
     for word in words {
+        let home = std::env::home_dir().zip(word.strip_prefix("~/"));
+        let word = home.map(|(home, rest)| home.join(rest).to_string_lossy().into()).unwrap_or(word);
         let template = draft.secrets.argument(&before, &word);
-        if template == word && word.starts_with('/') && word != "/" && Path::new(&word).is_dir() {
-            draft.paths.push(word.clone().into());
+        let path = Path::new(word.split_once('=').map_or(&*word, |(_, value)| value));
+        if template == word && path.is_absolute() && path.parent().is_some() && is_data(path) {
+            draft.paths.push(path.into());
         }
         command.push(template);
         before = word;
     }
     Ok(command)
+}
+
+/// A program that is named as an argument, such as a browser, is not something to write to.
+fn is_data(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|it| it.is_dir() || it.is_file() && it.mode() & 0o111 == 0)
 }
 
 /// Takes a runner's own options off the front, and returns those that have values.
@@ -113,6 +145,9 @@ fn copy_script(script: &Path, draft: &mut Draft) -> Result<String> {
     for name in &names {
         draft.files.push(((*name).into(), fs::read(script.with_file_name(name))?));
     }
-    draft.notes.push(format!("Copied {}. Copy any other files that it needs beside it.", script.display()));
+    draft.notes.push(format!(
+        "Copied {}. Copy any other files that it needs beside it, and list its packages there.",
+        script.display()
+    ));
     Ok(names[0].into())
 }

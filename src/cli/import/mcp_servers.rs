@@ -52,7 +52,7 @@ pub fn draft(name: &str, server: &Value) -> Result<Draft> {
         }
         None if words.is_empty() => bail!("it has neither a `command` nor a `url`"),
         None => {
-            let command = local_command::adapt(words, &mut draft)?;
+            let command = local_command::adapt(words, server["cwd"].as_str().unwrap_or_default().as_ref(), &mut draft)?;
             let variables = first_non_null(server, &["env", "environment"]).as_object().into_iter().flatten();
             let mut env: Map<_, _> =
                 variables.map(|(name, it)| (name.clone(), draft.secrets.variable(name, &as_text(it)).into())).collect();

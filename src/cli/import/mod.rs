@@ -80,8 +80,9 @@ impl ImportCommand {
         let first: Result<Draft> = if is_server_likely { as_server().await } else { as_document().await };
         let Err(first) = first else { return first };
         let second = if is_server_likely { as_document().await } else { as_server().await };
-        second
-            .map_err(|second| anyhow!("it is neither an OpenAPI document nor an MCP server: {first:#}; and {second:#}"))
+        second.map_err(|second| {
+            anyhow!("it cannot be imported as an OpenAPI document or as an MCP server: {first:#}; and {second:#}")
+        })
     }
 
     async fn of_file(&self, headers: &Map<String, Value>, config: &Config) -> Result<Vec<Result<Draft>>> {

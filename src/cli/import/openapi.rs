@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    openapi::{CredentialForm, Documents, Location, first_server, parse, schemes_to_fill},
+    openapi::{CredentialForm, Documents, Location, common_server, parse, schemes_to_fill},
     skill::manifest::is_manifest_name,
 };
 
@@ -32,9 +32,10 @@ pub async fn of_url(
         anyhow::Ok(draft)
     };
     let mut first = start("import")?;
+    first.from.extend(command.url.as_ref().map(|service| ("url".into(), first.secrets.url(service.as_str()).into())));
     first.add_headers(headers);
     let documents = Trial::start(&first, config)?.documents().await?;
-    complete(start(&name_of(&documents, command))?, &documents, command, headers)
+    complete(start(&name_of(&documents, command))?, &documents, Some(url), command, headers)
 }
 
 /// Copies the document, and the files below its directory that it refers to. `path` is `None` for standard input.
@@ -75,33 +76,63 @@ pub fn of_file(
     }
     let mut draft = Draft { files, ..Draft::new(&name_of(&documents, command))? };
     draft.from.insert("openapi".into(), literal(main).into());
-    complete(draft, &documents, command, headers)
+    complete(draft, &documents, None, command, headers)
+}
+
+/// The manifest's `url`. It is `None` if the operations have servers of their own, which one address would replace.
+fn choose_server(
+    documents: &Documents,
+    excerpts: &[(String, Value)],
+    address: Option<&Url>,
+    command: &ImportCommand,
+    notes: &mut Vec<String>,
+) -> Result<Option<Url>> {
+    let own = common_server(documents, excerpts);
+    let has_host = |(_, excerpt): &(_, Value)| excerpt["server"]["url"].as_str().is_some_and(|url| url.contains("://"));
+    let Some(mut server) = command.url.clone().or(own.clone()) else {
+        ensure!(
+            excerpts.iter().any(has_host),
+            "the document names no server with a host; pass the service's address as --url"
+        );
+        return Ok(None);
+    };
+    if let Some(own) = own.filter(|own| own.path() != "/" && server.path() == "/") {
+        notes.push(format!("The document's own server ends in {}. If yours does too, add that to `url`.", own.path()));
+    }
+    match address {
+        Some(address) if address.origin() == server.origin() && server.username().is_empty() => {
+            _ = (server.set_username(address.username()), server.set_password(address.password()));
+        }
+        Some(address) if address.origin() != server.origin() && command.url.is_none() => {
+            let origin = server.origin().ascii_serialization();
+            ensure!(
+                command.header.is_empty(),
+                "the document would send your headers to {origin}; to allow that, pass its server as --url"
+            );
+            notes.push(format!(
+                "The document names a server at another origin, {origin}. Check `url` before you grant any secret."
+            ));
+        }
+        _ => {}
+    }
+    Ok(Some(server))
 }
 
 fn name_of(documents: &Documents, command: &ImportCommand) -> String {
     command.name.clone().unwrap_or_else(|| name_from(documents.main()["info"]["title"].as_str().unwrap_or_default()))
 }
 
+/// `address` is that of a remote document.
 fn complete(
     mut draft: Draft,
     documents: &Documents,
+    address: Option<&Url>,
     command: &ImportCommand,
     headers: &Map<String, Value>,
 ) -> Result<Draft> {
     let excerpts = documents.excerpts().map_err(|problem| anyhow!("the OpenAPI document cannot be used: {problem}"))?;
-    let own_server = first_server(documents);
-    let server = command.url.as_ref().or(own_server.as_ref());
-    let server = server.context("the document names no server with a host; pass the service's address as --url")?;
-    // A `url` would send the operations that have servers of their own to the wrong place.
-    let server_of = |(_, excerpt): &(_, Value)| excerpt["server"].get("url").cloned();
-    let has_one_server = excerpts.iter().filter_map(server_of).collect::<std::collections::HashSet<_>>().len() <= 1;
-    if has_one_server || command.url.is_some() {
+    if let Some(server) = choose_server(documents, &excerpts, address, command, &mut draft.notes)? {
         draft.from.insert("url".into(), draft.secrets.url(server.as_str().trim_end_matches('/')).into());
-    }
-    if let Some(own) = own_server.as_ref().filter(|own| own.path() != "/" && server.path() == "/") {
-        draft
-            .notes
-            .push(format!("The document's own server ends in {}. If yours does too, add that to `url`.", own.path()));
     }
     draft.add_headers(headers);
 

@@ -133,7 +133,7 @@ fn transport_failure(error: reqwest::Error, attempt: &Attempt, redirects: usize)
     if is_connect {
         let sent = if redirects == 0 { "Nothing was sent" } else { "It had only redirected the request" };
         let message = format!("The skill's service cannot be reached ({cause}). {sent}; try again later.");
-        Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with("unreachable", true))
+        not_started::unreachable(message)
     } else if is_builder {
         Outcome::not_started(BuildError::Setup(cause).into())
     } else if is_timeout {

@@ -29,7 +29,7 @@ use crate::{
         one_shot,
         operator_values::OperatorValues,
     },
-    skill::{Diagnostic, McpTransport, Run, Skill, collection::Definition},
+    skill::{Diagnostic, McpTransport, Run, SessionScope, Skill, collection::Definition},
     template::{JsonTemplate, text_of},
     text::clip,
 };
@@ -52,9 +52,12 @@ pub struct Connector {
 }
 
 /// The tools that a session has listed by itself, because it is new or because its server said that they had changed.
+#[derive(Clone)]
 pub struct Announcement {
     pub source: String,
     pub values: OperatorValues,
+    /// Whether the session is one principal's, whose own calls may have changed its tools.
+    pub is_personal: bool,
     /// It is `None` if the listing failed.
     pub tools: Option<Vec<Definition>>,
 }
@@ -100,7 +103,7 @@ impl Connector {
         let Opening { skill, values, project, data_owner, permit } = opening;
         let Run::Mcp(server) = &skill.run else { unreachable!("only an MCP server has sessions") };
         let (source, permit) = (source_id(&skill), permit.map(Arc::new));
-        let mut is_legacy = project.is_some() && self.legacy_sources.lock().unwrap().contains(&source);
+        let mut is_legacy = server.prefers_legacy || self.legacy_sources.lock().unwrap().contains(&source);
         let mut is_last_try = false;
         let session = loop {
             let events = Arc::<LinkEvents>::default();
@@ -136,11 +139,12 @@ impl Connector {
         self.remember_era(&source, session.is_modern);
         let session = Arc::new(session);
         session.listen(project.is_none());
-        // A local server that has just started may be a new version, and nothing else would ask it.
-        if server.is_local() && project.is_some() {
+        // A server may fix its tools when it starts or when a session opens, and nothing else would ask it then.
+        if project.is_some() && (server.is_local() || session.is_kept_by_server()) {
             session.events.tools_changed.notify_one();
         }
-        self.announce_changes(&session, source, values);
+        let is_personal = project.is_some() && server.session != SessionScope::Shared;
+        self.announce_changes(&session, Announcement { source, values, is_personal, tools: None });
         Ok(session)
     }
 
@@ -225,7 +229,11 @@ impl Connector {
         }
         let mut command = one_shot::command_for_words(&launch, skill, &words)?;
         command.envs(&values.secrets).envs(env.entries().map(|(name, value)| (name.into_owned(), text_of(value))));
-        let log = ServerLog::new(collection_name(skill).into(), values.mask(), limits.logs.as_u64());
+        let log = ServerLog::new(
+            collection_name(skill).into(),
+            values.secrets.values().cloned().collect(),
+            limits.logs.as_u64(),
+        );
         let (link, task) =
             StdioLink::start(launch, command, log, events.clone(), limits, &self.memory).map_err(cannot_start)?;
         self.goodbyes.spawn(async move {
@@ -236,7 +244,7 @@ impl Connector {
     }
 
     /// Lists the session's tools whenever its server says that they have changed, since that may hold for this one alone.
-    fn announce_changes(self: &Arc<Self>, session: &Arc<Session>, source: String, values: OperatorValues) {
+    fn announce_changes(self: &Arc<Self>, session: &Arc<Session>, heading: Announcement) {
         let (connector, events, session) = (self.clone(), session.events.clone(), Arc::downgrade(session));
         let closed = events.closed.clone();
         tokio::spawn(async move {
@@ -244,8 +252,7 @@ impl Connector {
                 let (Some(session), config) = (session.upgrade(), &connector.launcher.config) else { return };
                 let tools =
                     closed.run_until_cancelled(session.list_tools(config.workers.start_timeout, &config.limits)).await;
-                let announcement =
-                    Announcement { source: source.clone(), values: values.clone(), tools: tools.and_then(Result::ok) };
+                let announcement = Announcement { tools: tools.and_then(Result::ok), ..heading.clone() };
                 _ = connector.announcements.send(announcement.into());
                 drop(session);
                 sleep(LIST_PAUSE).await;

@@ -9,7 +9,7 @@ use reqwest::{
     Client, Method, Response, StatusCode,
     header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue},
 };
-use tokio::time::{sleep, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 use url::Url;
 
@@ -240,10 +240,17 @@ impl HttpLink {
         id: Option<u64>,
         logs: &mut Excerpt,
     ) -> Result<Answer, RequestError> {
-        let limits = &self.config.limits;
+        // A server with no sessions may have no way to hand a refusal to the call that waits for it.
+        let (limits, mut refused) = (&self.config.limits, None::<(Instant, String)>);
         loop {
             reader.make_room_for(events.unfinished_bytes()).await.map_err(read_error)?;
-            let chunk = reader.next().await.map_err(read_error)?;
+            let chunk = match &refused {
+                Some((gives_up, note)) => {
+                    timeout_at(*gives_up, reader.next()).await.map_err(|_| RequestError::Stuck(note.clone()))?
+                }
+                None => reader.next().await,
+            };
+            let chunk = chunk.map_err(read_error)?;
             events.push(&chunk.ok_or_else(|| RequestError::Lost("ended its stream".into()))?);
             for event in &mut *events {
                 let data = event.map_err(|TooLarge| RequestError::Unusable(message::too_large(limits)))?;
@@ -253,7 +260,10 @@ impl HttpLink {
                         return Ok(Answer { result, memory });
                     }
                     Ok(Incoming::Request { reply, note }) => {
-                        logs.push(note.unwrap_or_default().as_bytes());
+                        logs.push(note.as_deref().unwrap_or_default().as_bytes());
+                        refused = note
+                            .filter(|_| id.is_some() && !self.has_session())
+                            .map(|note| (Instant::now() + BRIEF, note));
                         self.notify(reply).await;
                     }
                     Ok(Incoming::ToolsChanged) => self.events.tools_changed.notify_one(),

@@ -40,8 +40,8 @@ pub struct Wait<'a> {
     pub is_possible_write: bool,
     /// Whether it is left running after its timeout, so that its late answer shows when it has ended.
     pub keeps_running: bool,
-    /// Whether its arguments hold values that only its own record knows to mask.
-    pub is_sensitive: bool,
+    /// The values among its arguments that only its own record knows to mask.
+    pub sensitive: &'a [String],
 }
 
 pub struct Ended {
@@ -74,6 +74,8 @@ pub enum RequestError {
     /// The text says how, and follows "it".
     Lost(String),
     TimedOut,
+    /// The server still waits for something that has been refused, and the text says what.
+    Stuck(String),
     /// The answer came, and this is why it cannot be read.
     Unusable(String),
 }

@@ -22,7 +22,7 @@ use futures_util::future::BoxFuture;
 pub use message::KEY_FIELD;
 use message::{Ended, RequestError, Wait};
 use sessions::{Lease, Sessions};
-pub use watch::ToolWatch;
+pub use watch::{SessionTools, ToolWatch};
 
 use super::{files::InputCopies, http::endpoint, launch::Launcher, not_started};
 use crate::{
@@ -94,13 +94,18 @@ impl McpExecutor {
             return Err(not_started::lease_lost());
         }
         let is_ordered = skill.concurrency_limit().is_some() || !skill.ordered_by.is_empty();
+        let sensitive = if skill.has_sensitive_arguments() {
+            skill.mask(&mut attempt.arguments.view().to_value())
+        } else {
+            Vec::new()
+        };
         let wait = Wait {
             deadline: Deadline::after(attempt.timeout, memory),
             memory,
             is_call: true,
             is_possible_write: skill.is_possible_write(),
             keeps_running: skill.is_possible_write() && is_ordered,
-            is_sensitive: skill.has_sensitive_arguments(),
+            sensitive: &sensitive,
         };
         let ended = session.call(skill, &copies.with_paths(skill, attempt.arguments), &attempt.context, wait).await;
         Ok((ended, copies))

@@ -1,11 +1,12 @@
 //! Turns what came of a `tools/call` into an outcome, and states its effect.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::LazyLock};
 
 use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
+use regex::Regex;
 
 use super::message::{Answer, RequestError, RpcError, refusal_of};
 use crate::{
@@ -15,7 +16,7 @@ use crate::{
     file_info::last_part,
     files::NewFile,
     json::{JsonText, JsonView},
-    runtime::{http::status, output},
+    runtime::{http::status, not_started, output},
     skill::Skill,
     task::compute,
     template::text_of,
@@ -24,8 +25,18 @@ use crate::{
 };
 
 const MAX_MESSAGE_CHARS: usize = 4000;
+const MAX_COMPARED_BLOCKS: usize = 100;
 /// The errors by which a server refuses a request before it acts: those of JSON-RPC, and those of the modern protocol.
 const REFUSAL_CODES: [i64; 7] = [-32700, -32600, -32601, -32602, -32020, -32021, -32022];
+/// How the SDKs begin the error for a result that breaks the tool's own output schema, after the tool has run.
+const OUTPUT_ERROR: &str = "Output validation error";
+/// The SDKs turn any exception into an error's text. These are a timeout, a broken connection, and a skill's own word.
+static DOUBT: LazyLock<Regex> = LazyLock::new(|| {
+    let timeout =
+        r"timed out|(read|write)timeout|timeout ?(error|exception|of|after|exceeded|\d)|etimedout|deadline exceeded";
+    let broken = "connection ?(reset|closed|aborted|lost)|econnreset|socket hang up|broken ?pipe|disconnected";
+    Regex::new(&format!(r#"(?i){timeout}|{broken}|"may_have_run": ?true"#)).expect("the pattern is valid")
+});
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &alphabet::STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
@@ -46,8 +57,9 @@ pub async fn outcome(
 
 fn request_failure(error: RequestError, skill: &Skill, attempt: &Attempt) -> Outcome {
     let unavailable = |cause: &str| {
-        let message = format!("The skill's MCP server cannot be reached ({cause}). Nothing was sent; try again later.");
-        Outcome::not_started(Failure::new(Code::SkillUnavailable, message).retryable(true).with("unreachable", true))
+        not_started::unreachable(format!(
+            "The skill's MCP server cannot be reached ({cause}). Nothing was sent; try again later."
+        ))
     };
     match error {
         RequestError::Closed => unavailable("its sessions end before they take a call"),
@@ -72,6 +84,9 @@ fn request_failure(error: RequestError, skill: &Skill, attempt: &Attempt) -> Out
                 format!("The skill's MCP server did not answer within {timeout}."),
             ))
         }
+        RequestError::Stuck(refusal) => {
+            Outcome::unknown(Failure::new(Code::SkillError, format!("The tool did not finish. {}", refusal.trim())))
+        }
         RequestError::Unusable(problem) => Outcome::unusable(unusable(&problem)),
     }
 }
@@ -81,6 +96,9 @@ fn rpc_failure(RpcError { code, message, data }: RpcError, attempt: &Attempt) ->
     let mut failure = Failure::new(Code::SkillError, quote(&message, attempt)).with("skill_code", code);
     if !data.is_null() && data.size() <= MAX_MESSAGE_CHARS {
         failure = failure.with_json("data", data.view());
+    }
+    if message.contains(OUTPUT_ERROR) {
+        return Outcome::unusable(Failure { code: Code::InvalidOutput, ..failure });
     }
     output::failed(failure, !REFUSAL_CODES.contains(&code))
 }
@@ -118,12 +136,14 @@ async fn read_result(result: JsonText, attempt: &Attempt<'_>, limits: &Limits) -
             Err(items) => JsonText::array(items.iter().map(JsonText::view)),
         });
     };
-    // The content usually repeats the structured result for older clients. Text that says something else is kept.
-    let is_repetition = |text: &str| {
-        structured.json().contains(JsonText::of(text).json())
-            || serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+    // The content usually repeats the structured result for older clients. What says something else is kept.
+    let is_repetition = |item: JsonView| {
+        let parsed = item.as_text().and_then(|text| JsonText::read(text.as_bytes(), limits.nesting).ok());
+        structured.json().contains(item.json()) || parsed.is_some_and(|json| structured.json().contains(json.json()))
     };
-    let says_more = |item: &JsonView| item.as_text().is_some_and(|text| !is_repetition(&text));
+    // Each search reads the whole result, so with very many blocks they are taken for a list's items, one by one.
+    let says_more =
+        |item: &JsonView| item.get("sha256").is_none() && items.len() <= MAX_COMPARED_BLOCKS && !is_repetition(*item);
     let others = compute(result.size(), || JsonText::array(items.iter().map(JsonText::view).filter(says_more))).await;
     let extra = (others.json() != "[]").then(|| JsonText::object([("content", others.view())]));
     Outcome::success_with_extra(structured.into(), extra)
@@ -136,7 +156,8 @@ fn unfinished(kind: &str, result: JsonView) -> Outcome {
         ("input_required", Some(method)) => {
             let message =
                 format!("The tool did not finish. {} Use another tool, or tell the user.", refusal_of(&method));
-            Outcome::failed(Failure::new(Code::SkillError, message))
+            // A server that has state to come back to may have done a part of the work.
+            output::failed(Failure::new(Code::SkillError, message), !result.field("requestState").is_null())
         }
         _ => {
             let message =
@@ -154,10 +175,12 @@ fn reported_failure(blocks: JsonView, structured: Option<JsonView>, attempt: &At
     if let Some(data) = structured {
         failure = failure.with_json("data", data);
     }
-    // A server can report doubt as any skill does, and another gateway in front of a skill does so.
-    let reports_doubt =
-        |json: &str| [r#""may_have_run":true"#, r#""may_have_run": true"#].iter().any(|it| json.contains(it));
-    output::failed(failure, reports_doubt(&said) || structured.is_some_and(|it| reports_doubt(it.json())))
+    if failure.message.contains(OUTPUT_ERROR) {
+        return Outcome::unusable(Failure { code: Code::InvalidOutput, ..failure });
+    }
+    let may_have_run = DOUBT.is_match(&failure.message)
+        || structured.is_some_and(|it| it.field("may_have_run").as_bool() == Some(true));
+    output::failed(failure, may_have_run)
 }
 
 /// Text stays text, anything binary is stored and becomes its file's object, and a resource keeps its address.

@@ -3,25 +3,28 @@
 //! A server does not say which call a line is about. What it prints while one call runs goes into that call's record. What
 //! it prints during several calls, or none, goes to the gateway's log, so that no record has another call's output.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::{runtime::capture::Excerpt, trust::Mask};
 
+/// Once the values to mask are larger than this together, the output is withheld instead.
+const MAX_MASKED_BYTES: usize = 64 * 1024;
+
 pub struct ServerLog {
     collection: String,
-    mask: Mask,
+    /// The secrets, and every sensitive argument so far, since the server may print one at any later time.
+    masked: HashSet<String>,
+    masked_bytes: usize,
     limit: u64,
     /// The logs of each call in progress.
     calls: HashMap<u64, Excerpt>,
     /// What belongs to no one call, and has not been written yet.
     unowned: Excerpt,
-    /// Set once the server has been given a sensitive argument, which it might print at any later time.
-    knows_sensitive: bool,
 }
 
 impl ServerLog {
-    pub fn new(collection: String, mask: Mask, limit: u64) -> Self {
-        Self { collection, mask, limit, calls: HashMap::new(), unowned: excerpt(limit), knows_sensitive: false }
+    pub fn new(collection: String, secrets: HashSet<String>, limit: u64) -> Self {
+        Self { collection, masked: secrets, masked_bytes: 0, limit, calls: HashMap::new(), unowned: excerpt(limit) }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
@@ -29,13 +32,16 @@ impl ServerLog {
         self.calls.values_mut().next().filter(|_| is_alone).unwrap_or(&mut self.unowned).push(bytes);
     }
 
-    pub fn call_started(&mut self, id: u64, is_sensitive: bool) {
-        self.knows_sensitive |= is_sensitive;
+    pub fn call_started(&mut self, id: u64, sensitive: Vec<String>) {
+        for value in sensitive.into_iter().filter(|value| !self.masked.contains(value)).collect::<Vec<_>>() {
+            self.masked_bytes = self.masked_bytes.saturating_add(value.len());
+            self.masked.extend((self.masked_bytes <= MAX_MASKED_BYTES).then_some(value));
+        }
         self.calls.insert(id, excerpt(self.limit));
     }
 
     pub fn call_ended(&mut self, id: u64) -> String {
-        self.calls.remove(&id).map(|mut logs| logs.take_text()).unwrap_or_default()
+        self.calls.remove(&id).map(|mut logs| self.mask(logs.take_text())).unwrap_or_default()
     }
 
     pub fn has_unowned(&self) -> bool {
@@ -44,13 +50,21 @@ impl ServerLog {
 
     /// Writes what belongs to no call to the gateway's log, and returns it with the secrets masked.
     pub fn flush(&mut self) -> String {
-        let (collection, mut output) = (self.collection.as_str(), self.unowned.take_text());
-        self.mask.excerpt(&mut output);
-        if self.knows_sensitive && !output.is_empty() {
-            output = format!("[{} bytes withheld, since they may hold a sensitive argument]", output.len());
-        }
+        let output = self.unowned.take_text();
+        let (collection, output) = (self.collection.as_str(), self.mask(output));
         if !output.trim().is_empty() {
             tracing::info!(collection, output = output.trim_end(), "an MCP server printed");
+        }
+        output
+    }
+
+    fn mask(&self, mut output: String) -> String {
+        match output.len() {
+            0 => {}
+            bytes if self.masked_bytes > MAX_MASKED_BYTES => {
+                output = format!("[{bytes} bytes withheld, since they may hold a sensitive argument]")
+            }
+            _ => Mask::new(self.masked.iter().cloned()).excerpt(&mut output),
         }
         output
     }

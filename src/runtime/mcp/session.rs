@@ -84,7 +84,7 @@ impl AskError {
             Self::Request(RequestError::Status(response, page)) => {
                 format!("answered {}: {}", response.status(), clip(page, 300)).trim_end_matches([':', ' ']).into()
             }
-            Self::Request(RequestError::Lost(how)) => how.clone(),
+            Self::Request(RequestError::Lost(how) | RequestError::Stuck(how)) => how.clone(),
             Self::Request(RequestError::TimedOut) => "did not answer within `workers.start_timeout`".into(),
             Self::Request(RequestError::Unusable(problem)) => {
                 format!("gave an answer that cannot be used: {problem}")
@@ -203,7 +203,7 @@ impl Session {
 
     fn wait(&self, time: Duration) -> Wait<'_> {
         let (deadline, memory) = (Deadline::after(time, &self.memory), &self.memory);
-        Wait { deadline, memory, is_call: false, is_possible_write: false, keeps_running: false, is_sensitive: false }
+        Wait { deadline, memory, is_call: false, is_possible_write: false, keeps_running: false, sensitive: &[] }
     }
 
     async fn request(&self, outgoing: Outgoing, wait: Wait<'_>) -> Ended {
@@ -269,10 +269,15 @@ impl Session {
         }
     }
 
+    /// Whether a remote server has given the session an id.
+    pub fn is_kept_by_server(&self) -> bool {
+        matches!(&self.link, Link::Http(link) if link.has_session())
+    }
+
     /// A write that meets an expired session is in doubt, so an idle session is tried first with a request that is not.
     pub async fn is_still_known(&self, time: Duration) -> bool {
         let is_idle = self.last_answer.lock().unwrap().elapsed() >= MAY_BE_FORGOTTEN_AFTER;
-        if is_idle && matches!(&self.link, Link::Http(link) if link.has_session()) {
+        if is_idle && self.is_kept_by_server() {
             self.responds(time.min(HEALTH_TIMEOUT)).await;
         }
         !self.events.closed.is_cancelled()
@@ -314,7 +319,7 @@ impl Session {
     /// server has been replaced, so that counts as a change of its tools.
     pub fn listen(self: &Arc<Self>, is_for_watch: bool) {
         let Link::Http(link) = &self.link else { return };
-        let is_wanted = if link.has_session() { true } else { is_for_watch && self.announces_changes };
+        let is_wanted = link.has_session() || is_for_watch && self.announces_changes;
         let (link, session, events, memory) =
             (link.clone(), Arc::downgrade(self), self.events.clone(), self.memory.clone());
         let listen = async move {

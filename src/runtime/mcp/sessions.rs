@@ -25,7 +25,7 @@ use crate::{
     runtime::{
         backoff::{Backoff, CrashBackoff},
         dirs,
-        not_started::paused,
+        not_started::{paused, unreachable},
         operator_values::OperatorValues,
     },
     skill::{McpServer, Run, SessionScope, Skill},
@@ -118,7 +118,11 @@ impl Sessions {
                 None => timeout_at(gives_up, became_idle).await.map_err(|_| NoSession::NoRoom.outcome(None))?,
             }
         };
-        let session = opened.wait().await.clone().map_err(|error| error.outcome(None))?;
+        // A local server's start is the gateway's work, and a remote one's silence is what the skill's timeout is for.
+        let patience = if server.is_local() { Duration::MAX } else { attempt.timeout };
+        let silent = |_| unreachable("The call was not sent: the MCP server did not open a session in time.");
+        let session =
+            timeout(patience, opened.wait()).await.map_err(silent)?.clone().map_err(|error| error.outcome(None))?;
         Ok(Lease { sessions: self.clone(), key, opened: Some(opened), session })
     }
 
@@ -157,7 +161,7 @@ impl Sessions {
         });
         (slot.opened, slot.last_used) = (Some(opened.clone()), now);
         let (values, project) = (OperatorValues::of_call(&attempt.context), Some(key.project.clone()));
-        let data_owner = key.owner.as_ref().map(|owner| JsonText::of(owner).json().into());
+        let data_owner = key.owner.as_ref().map(|owner| dirs::digest([JsonText::of(owner).json()]));
         let opening = Opening { skill: skill.clone(), values, project, data_owner, permit: None };
         // It has a task of its own, so that a caller who gives up does not undo the start for the others.
         tokio::spawn(self.clone().open(key.clone(), opening, server.is_local(), opened.clone()));
@@ -199,12 +203,7 @@ impl NoSession {
             );
         };
         let reason = format!("The call was not sent: {}.", diagnostic.message.trim_end_matches('.'));
-        let unavailable = || {
-            Outcome::not_started(
-                Failure::new(Code::SkillUnavailable, &reason).retryable(true).with("unreachable", true),
-            )
-        };
-        pause.map_or_else(unavailable, |pause| paused(&reason, pause)).with_logs(logs.clone())
+        pause.map_or_else(|| unreachable(&reason), |pause| paused(&reason, pause)).with_logs(logs.clone())
     }
 }
 

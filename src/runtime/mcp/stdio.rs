@@ -68,7 +68,7 @@ enum Order {
 }
 
 struct CallDetails {
-    is_sensitive: bool,
+    sensitive: Vec<String>,
     memory: Memory,
 }
 
@@ -122,7 +122,8 @@ impl StdioLink {
 
     pub async fn request(&self, Outgoing { id, message, .. }: Outgoing, wait: Wait<'_>) -> Ended {
         let (reply, mut ended) = oneshot::channel();
-        let call = wait.is_call.then(|| CallDetails { is_sensitive: wait.is_sensitive, memory: wait.memory.clone() });
+        let call =
+            wait.is_call.then(|| CallDetails { sensitive: wait.sensitive.to_vec(), memory: wait.memory.clone() });
         if self.orders.send(Order::Request { id, message, reply, call }).is_err() {
             return RequestError::Closed.into();
         }
@@ -233,8 +234,8 @@ impl Connection {
         self.collect_stderr();
         match order {
             Order::Request { id, message, reply, call } => {
-                if let Some(CallDetails { is_sensitive, memory }) = call {
-                    self.log.call_started(id, is_sensitive);
+                if let Some(CallDetails { sensitive, memory }) = call {
+                    self.log.call_started(id, sensitive);
                     if self.lines.unfinished_bytes() == 0 {
                         self.intake = Intake::new(&memory.for_any_caller(true));
                     }

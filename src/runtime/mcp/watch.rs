@@ -18,7 +18,14 @@ pub struct ToolWatch {
     stand_in: Arc<Skill>,
     announcements: Receiver<Arc<Announcement>>,
     /// Stays open with a remote server, to hear its notices. A local server is not kept running for that.
-    session: Option<Arc<Session>>,
+    session: Option<(Arc<Session>, OperatorValues)>,
+}
+
+/// The tools as one session has listed them.
+pub struct SessionTools {
+    pub tools: Vec<Definition>,
+    /// Whether they may be so for one principal alone.
+    pub is_personal: bool,
 }
 
 impl ToolWatch {
@@ -26,25 +33,36 @@ impl ToolWatch {
         Self { announcements: connector.announcements.subscribe(), connector, stand_in, session: None }
     }
 
-    /// It takes a new session each time, because a server may fix a session's tools when it opens.
     pub async fn list(&mut self, values: &OperatorValues) -> Result<Vec<Definition>, Diagnostic> {
-        let (connector, skill) = (&self.connector, self.stand_in.clone());
-        let (config, is_local) = (&connector.launcher.config, self.is_local());
-        let opening = Opening { skill, values: values.clone(), project: None, data_owner: None, permit: None };
+        let (connector, skill) = (self.connector.clone(), self.stand_in.clone());
+        let list = async |session: &Session| {
+            let config = &connector.launcher.config;
+            let listed = session.list_tools(config.workers.start_timeout, &config.limits).await;
+            listed.map_err(|error| connector.explain(&skill, None, &error, String::new()).diagnostic)
+        };
+        if let Some((session, _)) = self.session.as_ref().filter(|(_, opened_with)| opened_with == values)
+            && let Ok(tools) = list(session).await
+        {
+            return Ok(tools);
+        }
+        self.session = None;
+        let opening =
+            Opening { skill: skill.clone(), values: values.clone(), project: None, data_owner: None, permit: None };
         let session = connector.open(opening).await.map_err(|error| error.diagnostic)?;
-        let listed = session.list_tools(config.workers.start_timeout, &config.limits).await;
-        let listed = listed.map_err(|error| connector.explain(&self.stand_in, None, &error, String::new()).diagnostic);
-        self.session = (!is_local).then_some(session);
+        let listed = list(&session).await;
+        self.session = (!self.is_local()).then(|| (session, values.clone()));
         listed
     }
 
     /// A session with other credentials may see other tools, so its list only prompts a new one. This is cancel-safe.
-    pub async fn announced(&mut self, values: &OperatorValues) -> Option<Vec<Definition>> {
+    pub async fn announced(&mut self, values: &OperatorValues) -> Option<SessionTools> {
         let source = source_id(&self.stand_in);
         loop {
             match self.announcements.recv().await {
                 Ok(heard) if heard.source != source => {}
-                Ok(heard) if heard.tools.is_some() && heard.values.are_within(values) => return heard.tools.clone(),
+                Ok(heard) if heard.tools.is_some() && heard.values == *values => {
+                    return heard.tools.clone().map(|tools| SessionTools { tools, is_personal: heard.is_personal });
+                }
                 _ if self.is_local() => {}
                 _ => return None,
             }

@@ -16,12 +16,15 @@ use crate::{
         multipart::Multipart,
         url_template::encode,
     },
+    text::clip,
 };
 
 pub struct BodyWriter<'a> {
     pub plan: &'a BodyPlan,
     pub files: &'a FileValues<'a>,
     pub limits: &'a Limits,
+    /// The manifest's `arguments`.
+    pub fixed: JsonView<'a>,
 }
 
 impl BodyWriter<'_> {
@@ -33,18 +36,26 @@ impl BodyWriter<'_> {
         value_of: &dyn Fn(&ValueSource, &str) -> Option<JsonView<'v>>,
     ) -> Result<Option<JsonText>, BuildError> {
         let plan = self.plan;
-        if let Some(source) = &plan.whole {
-            return Ok(value_of(source, "body").map(JsonText::from));
-        }
+        let whole = plan.whole.as_ref().map(|source| value_of(source, "body"));
+        let is_gathered = |field: &&Placement| whole.is_none() || field.source == ValueSource::Manifest;
+        let listed = plan.fields.iter().filter(is_gathered);
         let mut fields: Vec<_> =
-            plan.fields.iter().filter_map(|it| Some((Cow::from(&it.name), value_of(&it.source, &it.name)?))).collect();
-        if plan.takes_others {
-            // The name of a property is taken too, or an argument could replace a value that the manifest fixes.
-            let listed = parameters.iter().chain(&plan.fields).filter_map(|it| it.source.argument());
-            let taken: HashSet<_> = listed.chain(plan.fields.iter().map(|it| it.name.as_str())).collect();
-            fields.extend(arguments.entries().filter(|(name, _)| !taken.contains(&**name)));
+            listed.filter_map(|it| Some((Cow::from(&it.name), value_of(&it.source, &it.name)?))).collect();
+        let unlisted: Vec<_> = match whole {
+            Some(Some(body)) if body.is_object() && self.files.get(body).is_none() => body.entries().collect(),
+            Some(other) => return Ok(other.map(JsonText::from)),
+            None => {
+                let taken: HashSet<_> =
+                    parameters.iter().chain(&plan.fields).filter_map(|it| it.source.argument()).collect();
+                arguments.entries().filter(|(name, _)| plan.takes_others && !taken.contains(&**name)).collect()
+            }
+        };
+        let is_taken = |name: &str| self.fixed.get(name).is_some() || fields.iter().any(|(listed, _)| listed == name);
+        if let Some((name, _)) = unlisted.iter().find(|(name, _)| is_taken(name)) {
+            return Err(BuildError::Argument(format!("the body's `{}` cannot be set in this way", clip(name, 60))));
         }
-        if fields.is_empty() && !plan.is_required {
+        fields.extend(unlisted);
+        if fields.is_empty() && !plan.is_required && whole.is_none() {
             return Ok(None);
         }
         let mut required = plan.fields.iter().filter(|it| it.is_required).filter_map(|it| it.source.argument());

@@ -8,6 +8,7 @@ use url::Url;
 use super::service_templates::ServiceTemplates;
 use crate::{
     config::Config,
+    json::JsonText,
     memory::{Deadline, Memory},
     openapi::{self, Credential, DocumentSource, Documents, Service},
     runtime::{
@@ -39,7 +40,20 @@ pub async fn definitions(documents: Documents, service: Arc<Service>) -> Result<
             return Err(error.hint(format!("use `headers`, or one of its schemes: {}", clip(&usable.join(", "), 300))));
         }
         let excerpts = documents.excerpts().map_err(|problem| unusable(&service, &problem))?;
-        Ok(excerpts.into_iter().map(|(name, excerpt)| Definition { name, json: excerpt.into() }).collect())
+        let definitions =
+            Vec::from_iter(excerpts.into_iter().map(|(name, excerpt)| Definition { name, json: excerpt.into() }));
+        // With a typo in its name, the value that was meant to be fixed would be the model's to choose.
+        let is_used = |name: &&String| {
+            definitions.iter().any(|it| {
+                it.json.json().contains(JsonText::of(name).json()) || it.json.json().contains(&format!("{{{name}}}"))
+            })
+        };
+        match service.arguments.keys().find(|name| *name != "body" && !is_used(name)) {
+            Some(unknown) => {
+                Err(endpoint::invalid_key("arguments", format!("no operation has `{}`", clip(unknown, 80))))
+            }
+            None => Ok(definitions),
+        }
     })
     .await
 }

@@ -92,7 +92,7 @@ impl<'a> RequestBuilder<'a> {
             request.headers.insert(COOKIE, header_value(&COOKIE, cookies.join("; ")).map_err(BuildError::Argument)?);
         }
         if let Some(plan) = &operation.body {
-            let writer = BodyWriter { plan, files: &self.files, limits: self.limits };
+            let writer = BodyWriter { plan, files: &self.files, limits: self.limits, fixed: self.fixed.view() };
             let value_of = |source: &ValueSource, name: &str| self.value_of(source, name);
             let value = writer.gather(&operation.parameters, self.arguments.view(), &value_of)?;
             request.body = value.map(|value| writer.write(value, &mut request.headers)).transpose()?;

@@ -36,7 +36,7 @@ impl Definition {
     }
 
     pub fn digest(&self) -> String {
-        hex::encode(&Sha256::digest(self.json.json())[..8])
+        hex::encode(&Sha256::digest(format!("{} {}", self.name, self.json.json()))[..8])
     }
 
     /// Whether a tool's hints, or an operation's method, say that it only reads. It is `None` if they say nothing.

@@ -45,6 +45,8 @@ pub struct CollectionManifest {
     pub stand_in: Arc<Skill>,
     /// The functions that `expose` names exactly.
     pub named: Vec<String>,
+    /// A hash of `from`, which stays the same through edits of the other keys.
+    pub source_digest: String,
     /// The secrets that `from` uses, which every member has.
     source_secrets: Vec<String>,
     files: Vec<ManifestFile>,
@@ -65,6 +67,7 @@ impl CollectionManifest {
         let mut fields = ManifestFields::gather(&files, diagnostics);
         let name = manifest::name(&mut fields, default_name);
         let from = fields.get(ManifestKey::From).expect("a collection's manifest has `from`");
+        let source_digest = manifest::revision(&from.value.to_string(), &name);
         let (run, expose) = (source::read(&from, &snapshot), read_expose(&fields));
         for field in [ManifestKey::Run, ManifestKey::Pipeline].map(|key| fields.stated(key)).into_iter().flatten() {
             let message = format!("a manifest has either `from` or `{}`, not both", field.spelled);
@@ -88,7 +91,16 @@ impl CollectionManifest {
         add_secrets(&mut stand_in, &source_secrets);
         let exact = expose.entries.iter().filter(|entry| entry.is_exact());
         let named = exact.map(|entry| entry.pattern.trim().into()).collect();
-        Ok(Self { name, stand_in: stand_in.into(), named, source_secrets, files, warnings, digest: digest.into() })
+        Ok(Self {
+            name,
+            stand_in: stand_in.into(),
+            named,
+            source_digest,
+            source_secrets,
+            files,
+            warnings,
+            digest: digest.into(),
+        })
     }
 
     /// Builds the member for each function that is served, by the function's name. It fails as a whole only if there is

@@ -78,11 +78,16 @@ fn mcp(block: &mut SourceBlock, snapshot: &Snapshot) -> Result<McpServer, Diagno
             "shared" => Some(SessionScope::Shared),
             _ => None,
         })?;
+    let prefers_legacy = block.read("protocol", "auto or legacy", |value| match fields::word(value)?.as_str() {
+        "auto" => Some(false),
+        "legacy" => Some(true),
+        _ => None,
+    })? == Some(true);
     let idle_timeout = block.read("idle_timeout", "a duration above zero, such as 30m", |value| {
         parse_duration(&fields::word(value)?).ok().filter(|timeout| !timeout.is_zero())
     })?;
     block.refuse_other_keys("is not a key of this `mcp`, which has `command` and `env`, or `url` and `headers`")?;
-    Ok(McpServer { transport, session: session.unwrap_or(SessionScope::Principal), idle_timeout })
+    Ok(McpServer { transport, session: session.unwrap_or(SessionScope::Principal), prefers_legacy, idle_timeout })
 }
 
 /// `args` follow the `command`, as in a client's own settings.

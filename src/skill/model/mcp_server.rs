@@ -8,6 +8,8 @@ use serde_json::{Map, Value};
 pub struct McpServer {
     pub transport: McpTransport,
     pub session: SessionScope,
+    /// Whether a server that speaks both eras is to be opened with `initialize`, since some keep state only then.
+    pub prefers_legacy: bool,
     /// Replaces the `workers.idle_timeout` setting for the server's sessions.
     pub idle_timeout: Option<Duration>,
 }

@@ -67,6 +67,8 @@ fn only_an_error_that_refuses_a_call_rules_out_its_effect() {
     has!(rpc(-32603), {"code": "skill_error", "details": {"may_have_run": true}});
     let reported = |text| failure("up:result", json!({"isError": true, "content": [{"type": "text", "text": text}]}));
     has!(reported("Sold out"), {"code": "skill_error", "message": "Sold out", "details": {"may_have_run": null}});
+    has!(reported("Error executing tool: ReadTimeout"), {"details": {"may_have_run": true}});
+    has!(reported("MCP error -32602: Output validation error: n"), {"code": "invalid_output"});
     has!(reported(r#"{"success": false, "may_have_run": true}"#), {"details": {"may_have_run": true}});
 }
 
@@ -141,7 +143,7 @@ fn a_server_that_never_answers_delays_neither_the_start_nor_other_skills() {
 }
 
 #[test]
-fn tools_serve_from_their_pins_while_the_server_is_away_and_a_write_then_keeps_its_key() {
+fn tools_and_new_guards_serve_from_the_pins_while_the_server_is_away() {
     let site = Site::new();
     let mut server = remote(&site, "legacy", "", "");
     let gateway = site.start();
@@ -149,10 +151,29 @@ fn tools_serve_from_their_pins_while_the_server_is_away_and_a_write_then_keeps_i
     server.stop();
     eventually("it is noticed", || gateway.skill("up:echo")["diagnostics"].to_string().contains("source-unreachable"));
 
+    let manifest = fs::read_to_string(site.path("skills/up.yaml")).unwrap();
+    site.write("skills/up.yaml", manifest.replace("write: {", "pid: {confirmation_required: true}, write: {"));
     let gateway = gateway.restart();
-    assert_eq!(gateway.until("up:write", "stale")["description"], "Does write.");
+    assert_eq!(gateway.until("up:write", "ready")["description"], "Does write.");
+    gateway.run("up:pid").fails(428, "confirmation_required");
     has!(gateway.key("k").run("up:write"), {"error": {"code": "skill_unavailable", "details": {"may_have_run": null}}});
     server.start();
-    gateway.key("k").run("up:write").ok();
+    gateway.key("k").run("up:write").data();
+
+    // An edit of the address may be a typo, so the last good revision serves until the new one answers.
+    site.write("skills/up.yaml", manifest.replace(&server.url(), &format!("http://127.0.0.1:{}/mcp", free_port())));
+    gateway.until("up:echo", "stale");
+    gateway.restart().run("up:echo").data();
+}
+
+#[test]
+fn a_call_waits_no_longer_than_its_timeout_for_a_session_with_a_silent_server() {
+    let site = Site::new();
+    site.set(json!({"workers": {"start_timeout": "1h"}}));
+    let mut server = remote(&site, "legacy", "", "timeout: 200ms");
+    let gateway = site.start();
     gateway.until("up:write", "ready");
+    server.stop();
+    let _silent = TcpListener::bind(server.url().trim_start_matches("http://").trim_end_matches("/mcp")).unwrap();
+    says!(gateway.key("k").run("up:write").fails(503, "skill_unavailable"), "was not sent");
 }

@@ -251,6 +251,54 @@ fn each_operation_gets_the_credentials_of_its_own_scheme_and_no_argument_replace
 }
 
 #[test]
+fn a_fixed_property_is_sent_and_cannot_be_replaced_whatever_the_shape_of_the_body() {
+    let pet =
+        |own: &str| json!({"type": "object", "required": ["account", own], "properties": {"account": {}, own: {}}});
+    let schemas = [
+        json!({"anyOf": [pet("a"), {"type": "null"}]}),
+        json!({"oneOf": [pet("a"), pet("b")]}),
+        json!({"properties": {"a": {}}, "additionalProperties": true}),
+    ];
+    let operations =
+        schemas.map(|schema| json!({"requestBody": {"content": {"application/json": {"schema": schema}}}}));
+    let (site, document) = (Site::new(), document("3.1.0", &operations, json!({})));
+    site.file("typo/api.json", &document)
+        .file("typo/skill.yaml", "from: {openapi: api.json, arguments: {acount: a}}\nexpose: ['*']");
+    let api = Api::start(&site, &document, "arguments: {account: mine}");
+    assert_eq!(api.sent(0, json!({"a": 1})).2, r#"{"account":"mine","a":1}"#);
+    assert_eq!(api.sent(1, json!({"body": {"b": 1}})).2, r#"{"account":"mine","b":1}"#);
+    let other = json!({"a": 1, "account": "other"});
+    for (number, arguments) in [other.clone(), json!({"body": other}), other].into_iter().enumerate() {
+        api.call(number, arguments).fails(422, "invalid_arguments");
+    }
+    says!(api.gateway.skill("typo")["diagnostics"], "no operation has `acount`");
+}
+
+#[test]
+fn subtypes_that_extend_their_own_union_can_be_sent_and_a_public_operation_gets_no_credential() {
+    let reference = |name: &str| json!({"$ref": format!("#/components/schemas/{name}")});
+    let kind = json!({"kind": {"type": "string", "enum": [1, 2]}});
+    let schemas = json!({
+        "Pet": {"oneOf": [reference("Cat")], "discriminator": {"propertyName": "kind"}, "properties": kind},
+        "Cat": {"allOf": [reference("Pet"), {"properties": {"lives": {"type": "integer"}}}]},
+        "Base": {"discriminator": {"propertyName": "kind"}, "properties": kind},
+    });
+    let mut operations = ["Pet", "Cat", "Base"]
+        .map(|name| json!({"requestBody": {"content": {"application/json": {"schema": reference(name)}}}}));
+    operations[0]["security"] = json!([{"token": []}]);
+    let more = json!({"components": {"schemas": schemas, "securitySchemes": {"token": {"type": "oauth2"}}}});
+    let (api, cat) = (
+        Api::start(&Site::new(), &document("3.0.3", &operations, more), "security: {token: t}"),
+        json!({"kind": "1", "lives": 9}),
+    );
+    for (number, arguments) in [json!({"body": cat}), cat.clone(), cat.clone()].into_iter().enumerate() {
+        let (_, headers, body) = api.sent(number, arguments);
+        assert_eq!((parse(&body), headers["authorization"].is_string()), (cat.clone(), number == 0));
+    }
+    api.call(0, json!({"body": {"lives": "many"}})).fails(422, "invalid_arguments");
+}
+
+#[test]
 fn a_server_has_its_variables_filled_in_and_an_echoed_password_is_masked() {
     let (site, server) = (
         Site::new(),

@@ -25,16 +25,19 @@ def note(file, line):
         lines.write(f"{line}\n")
 
 
-def tools():
+def tools(state):
     listed = {name: {"description": f"Does {name}.", "inputSchema": {"type": "object"}} for name in NAMES}
     if (OUT / "tools.json").exists():
         listed.update(json.loads((OUT / "tools.json").read_text()))
+    listed.update(state.get("tools", {}))
     return [{"name": name, **tool} for name, tool in listed.items() if tool]
 
 
 def call(name, arguments, request, state, send):
     if "print" in arguments:
         print(arguments["print"], file=sys.stderr, flush=True)
+    if "print_state" in arguments:
+        print(state, file=sys.stderr, flush=True)
     if name in ("write", "wait", "crash"):
         note("effects", name)
     if name == "result":
@@ -58,6 +61,7 @@ def call(name, arguments, request, state, send):
         send({"id": "q", "method": arguments["method"], "params": {}})
         return {"isError": True, "content": [{"type": "text", "text": answers.get()["error"]["message"]}]}
     elif name == "announce":
+        state["tools"] = arguments
         send({"method": "notifications/tools/list_changed"})
     elif name == "pid":
         value = state.setdefault("id", uuid.uuid4().hex)
@@ -92,8 +96,8 @@ def handle(request, state, send):
         elif method == "tools/list":
             start = int(params.get("cursor", 0))
             result = {
-                "tools": tools()[start : start + 5],
-                **({"nextCursor": str(start + 5)} if tools()[start + 5 :] else {}),
+                "tools": tools(state)[start : start + 5],
+                **({"nextCursor": str(start + 5)} if tools(state)[start + 5 :] else {}),
             }
         elif method == "tools/call" and "error" in params["arguments"]:
             return {"id": request["id"], "error": params["arguments"]["error"]}
