@@ -3,7 +3,7 @@
 //! A value is taken for a credential unless it is plainly none. One secret too many costs a line of configuration, and
 //! one too few puts a token in a repository.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::{collections::BTreeMap, path::Path, sync::LazyLock};
 
 use percent_encoding::percent_decode_str;
 use regex::Regex;
@@ -199,12 +199,14 @@ fn is_plain(value: &str) -> bool {
         || value.len() <= 5 && value.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Whether the text has a long word that no person would choose.
+/// Whether the text has a long word that no person would choose. The path of something on this machine is no key.
 fn looks_random(text: &str) -> bool {
-    LONG_WORD.find_iter(text).any(|word| {
-        let count = |is: fn(&u8) -> bool| word.as_str().bytes().filter(is).count();
-        count(u8::is_ascii_digit) >= 3 || count(u8::is_ascii_uppercase) >= 4 && count(u8::is_ascii_lowercase) >= 4
-    })
+    let is_path = text.starts_with('/') && Path::new(text).exists();
+    !is_path
+        && LONG_WORD.find_iter(text).any(|word| {
+            let count = |is: fn(&u8) -> bool| word.as_str().bytes().filter(is).count();
+            count(u8::is_ascii_digit) >= 3 || count(u8::is_ascii_uppercase) >= 4 && count(u8::is_ascii_lowercase) >= 4
+        })
 }
 
 #[cfg(test)]
