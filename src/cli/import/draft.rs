@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 use super::credentials::Secrets;
 use crate::{
     cli::{new::check_name, print},
+    result::count,
     skill::collection::Definition,
     text::clip,
 };
@@ -130,7 +131,7 @@ impl Draft {
         let count = if self.expose.is_empty() {
             String::new()
         } else {
-            format!(", with {} members to review", self.expose.len())
+            format!(", with {} to review", count(self.expose.len(), "member"))
         };
         print::line(&format!("Wrote {}{count}", dir.join("skill.yaml").display()));
         self.notes.iter().for_each(|note| print::line(&print::plain(note)));
