@@ -45,18 +45,13 @@ pub async fn accept(
     let mut held = held_under(&catalog, name);
     held.retain(|(entry, _)| caller.allows(&entry.name));
     let Some((_, first)) = held.first() else {
-        let is_known =
-            |entry: &CatalogEntry| entry.name.rsplit_once(':').is_some_and(|(collection, _)| collection == name);
-        return Err(
-            match catalog
-                .find(name)
-                .or(catalog.entries().iter().find(|it| is_known(it)))
-                .filter(|it| caller.allows(&it.name))
-            {
-                Some(_) => Failure::new(Code::NotFound, format!("Nothing is held for `{}`.", clip(name, 200))),
-                None => access::unknown(&catalog, caller, name),
-            },
-        );
+        let is_member =
+            |entry: &&CatalogEntry| entry.name.rsplit_once(':').is_some_and(|(collection, _)| collection == name);
+        let named = catalog.find(name).or(catalog.entries().iter().find(is_member));
+        return Err(match named.filter(|entry| caller.allows(&entry.name)) {
+            Some(_) => Failure::new(Code::NotFound, format!("Nothing is held for `{}`.", clip(name, 200))),
+            None => access::unknown(&catalog, caller, name),
+        });
     };
     if digest.is_some_and(|seen| seen != digest_of_all(held.iter().map(|(_, held)| held.digest.as_str()))) {
         return Err(Failure::invalid(

@@ -141,10 +141,9 @@ struct Cutter<'a> {
 impl<'a> Cutter<'a> {
     fn cut(mut self, listed: &ListedOperation, item: Node<'a>, operation: Node<'a>) -> Result<Value, String> {
         let (documents, root) = (self.documents, self.documents.root().value);
-        let mut excerpt = pick(
-            &json!({"version": documents.version(), "method": listed.method.to_uppercase(), "path": listed.path}),
-            "version method path",
-        );
+        let heading =
+            [("version", documents.version()), ("method", &listed.method.to_uppercase()), ("path", listed.path)];
+        let mut excerpt = Map::from_iter(heading.map(|(key, text)| (key.into(), text.into())));
         excerpt.extend(self.requires_security.then(|| ("security".into(), json!([]))));
         excerpt.extend(pick(root, "host basePath schemes consumes produces security"));
         excerpt.extend(pick(item.value, "summary description"));

@@ -13,7 +13,7 @@ use crate::{
     catalog::revision::{Listed, ListingNews, Rejection, UnlistedCollection},
     config::Config,
     runtime::{DefinitionSource, SessionTools},
-    skill::{Diagnostic, Run, Severity, collection::Definition},
+    skill::{Diagnostic, Severity, collection::Definition},
     store::{self, Store},
     task::{blocking, exponential_backoff},
 };
@@ -24,7 +24,6 @@ const REMOTE_PATIENCE: Duration = Duration::from_secs(2);
 const LOCAL_PATIENCE: Duration = Duration::from_secs(10);
 /// While something is held, the store is asked this often whether another replica has accepted it.
 const PINS_POLL: Duration = Duration::from_secs(1);
-
 /// What sessions report makes the source be asked no more often than this.
 const LISTING_PAUSE: Duration = Duration::from_secs(1);
 
@@ -217,6 +216,6 @@ impl Follower {
     }
 
     fn is_local(&self) -> bool {
-        matches!(&self.collection.manifest.stand_in.run, Run::Mcp(server) if server.is_local())
+        self.collection.manifest.stand_in.run.is_local_server()
     }
 }

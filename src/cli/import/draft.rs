@@ -128,12 +128,12 @@ impl Draft {
         let created = fs::create_dir_all(skills).and_then(|()| fs::create_dir(&dir));
         created.with_context(|| format!("cannot create {} (choose another --name, or remove it)", dir.display()))?;
         self.write_to(&dir)?;
-        let count = if self.expose.is_empty() {
+        let to_review = if self.expose.is_empty() {
             String::new()
         } else {
             format!(", with {} to review", count(self.expose.len(), "member"))
         };
-        print::line(&format!("Wrote {}{count}", dir.join("skill.yaml").display()));
+        print::line(&format!("Wrote {}{to_review}", dir.join("skill.yaml").display()));
         self.notes.iter().for_each(|note| print::line(&print::plain(note)));
         let members = scalar(&format!("{}:*", self.name).into());
         if !self.secrets.values.is_empty() {

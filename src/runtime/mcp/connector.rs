@@ -18,6 +18,7 @@ use super::{
     http::HttpLink,
     message::{LinkEvents, RequestError},
     server_log::ServerLog,
+    server_of,
     session::{AskError, Link, Session},
     stdio::StdioLink,
 };
@@ -29,7 +30,7 @@ use crate::{
         one_shot,
         operator_values::OperatorValues,
     },
-    skill::{Diagnostic, McpTransport, Run, SessionScope, Skill, collection::Definition},
+    skill::{Diagnostic, McpTransport, SessionScope, Skill, collection::Definition},
     template::{JsonTemplate, text_of},
     text::clip,
 };
@@ -101,7 +102,7 @@ impl Connector {
 
     pub async fn open(self: &Arc<Self>, opening: Opening) -> Result<Arc<Session>, StartError> {
         let Opening { skill, values, project, data_owner, permit } = opening;
-        let Run::Mcp(server) = &skill.run else { unreachable!("only an MCP server has sessions") };
+        let server = server_of(&skill);
         let (source, permit) = (source_id(&skill), permit.map(Arc::new));
         let mut is_legacy = server.prefers_legacy || self.legacy_sources.lock().unwrap().contains(&source);
         let mut is_last_try = false;
@@ -154,13 +155,13 @@ impl Connector {
         let cause = last_lines.iter().rev().find(|line| line.contains("Error")).or(last_lines.last());
         let printed = cause.map(|line| format!(": {}", clip(line, 400))).unwrap_or_default();
         let message = format!("the MCP server {}{printed}", error.describe());
-        let diagnostic = match (&skill.run, error) {
-            (Run::Mcp(server), _) if server.is_local() => {
+        let diagnostic = match error {
+            _ if skill.run.is_local_server() => {
                 let hint = self.launcher.sandbox.explain_denial(skill, project, &logs);
                 Diagnostic::error("cannot-start", message)
                     .hint(hint.unwrap_or("the gateway's log has all that it printed".into()))
             }
-            (_, AskError::Request(RequestError::Status(response, _))) => {
+            AskError::Request(RequestError::Status(response, _)) => {
                 let hint = match response.status().as_u16() {
                     401 | 403 => "give it a token in `headers`; the gateway does not sign in through OAuth",
                     _ => "`url` must be a Streamable HTTP endpoint, which usually ends in /mcp and not in /sse",

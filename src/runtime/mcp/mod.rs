@@ -125,7 +125,7 @@ impl McpExecutor {
         }
         let launcher = &self.connector.launcher;
         let outcome = result::outcome(answer, skill, attempt, &launcher.config.limits).await.with_logs(logs);
-        if server_of(skill).is_local() {
+        if skill.run.is_local_server() {
             launcher.sandbox.explain_outcome(skill, attempt.context.project, outcome)
         } else {
             outcome
@@ -138,7 +138,7 @@ impl Executor for McpExecutor {
     fn prepare<'a>(&'a self, skill: &'a Arc<Skill>) -> BoxFuture<'a, Vec<Diagnostic>> {
         Box::pin(async move {
             let launcher = &self.connector.launcher;
-            let problem = match server_of(skill).is_local() {
+            let problem = match skill.run.is_local_server() {
                 true => launcher.environment(skill).await.err(),
                 false if skill.parameters.has_files() => {
                     let error = Diagnostic::error("invalid-value", "a remote MCP server cannot be given a file");

@@ -97,10 +97,16 @@ fn rpc_failure(RpcError { code, message, data }: RpcError, attempt: &Attempt) ->
     if !data.is_null() && data.size() <= MAX_MESSAGE_CHARS {
         failure = failure.with_json("data", data.view());
     }
-    if message.contains(OUTPUT_ERROR) {
-        return Outcome::unusable(Failure { code: Code::InvalidOutput, ..failure });
+    failed(failure, !REFUSAL_CODES.contains(&code))
+}
+
+/// The outcome of an error that the server has reported, in either of its two ways.
+fn failed(failure: Failure, may_have_run: bool) -> Outcome {
+    if failure.message.contains(OUTPUT_ERROR) {
+        Outcome::unusable(Failure { code: Code::InvalidOutput, ..failure })
+    } else {
+        output::failed(failure, may_have_run)
     }
-    output::failed(failure, !REFUSAL_CODES.contains(&code))
 }
 
 fn unusable(problem: &str) -> Failure {
@@ -121,14 +127,12 @@ async fn read_result(result: JsonText, attempt: &Attempt<'_>, limits: &Limits) -
         return unfinished(&kind, view);
     }
     let (blocks, structured) = (view.field("content"), view.get("structuredContent").filter(|it| !it.is_null()));
+    // A failure's files are stored too, since a screenshot may show its cause.
     let items = match read_blocks(blocks, attempt.host, limits).await {
+        _ if view.field("isError").as_bool() == Some(true) => return reported_failure(blocks, structured, attempt),
         Ok(items) => items,
-        Err(outcome) if view.field("isError").as_bool() != Some(true) => return *outcome,
-        Err(_) => Vec::new(),
+        Err(outcome) => return *outcome,
     };
-    if view.field("isError").as_bool() == Some(true) {
-        return reported_failure(blocks, structured, attempt);
-    }
     let Some(structured) = structured else {
         return Outcome::success(match <[_; 1]>::try_from(items) {
             Ok([only]) => only,
@@ -175,12 +179,9 @@ fn reported_failure(blocks: JsonView, structured: Option<JsonView>, attempt: &At
     if let Some(data) = structured {
         failure = failure.with_json("data", data);
     }
-    if failure.message.contains(OUTPUT_ERROR) {
-        return Outcome::unusable(Failure { code: Code::InvalidOutput, ..failure });
-    }
     let may_have_run = DOUBT.is_match(&failure.message)
         || structured.is_some_and(|it| it.field("may_have_run").as_bool() == Some(true));
-    output::failed(failure, may_have_run)
+    failed(failure, may_have_run)
 }
 
 /// Text stays text, anything binary is stored and becomes its file's object, and a resource keeps its address.

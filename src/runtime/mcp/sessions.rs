@@ -16,6 +16,7 @@ use tokio::{
 
 use super::{
     connector::{Connector, Opening, StartError},
+    server_of,
     session::Session,
 };
 use crate::{
@@ -28,7 +29,7 @@ use crate::{
         not_started::{paused, unreachable},
         operator_values::OperatorValues,
     },
-    skill::{McpServer, Run, SessionScope, Skill},
+    skill::{McpServer, SessionScope, Skill},
 };
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
@@ -108,7 +109,7 @@ impl Sessions {
     }
 
     pub async fn lease(self: &Arc<Self>, skill: &Arc<Skill>, attempt: &Attempt<'_>) -> Result<Lease, Outcome> {
-        let Run::Mcp(server) = &skill.run else { unreachable!("only an MCP server has sessions") };
+        let server = server_of(skill);
         let key = key_of(skill, server, attempt);
         let gives_up = tokio::time::Instant::now() + self.connector.launcher.config.calls.queue_timeout;
         let opened = loop {

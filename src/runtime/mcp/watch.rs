@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     runtime::operator_values::OperatorValues,
-    skill::{Diagnostic, Run, Skill, collection::Definition},
+    skill::{Diagnostic, Skill, collection::Definition},
 };
 
 pub struct ToolWatch {
@@ -50,7 +50,7 @@ impl ToolWatch {
             Opening { skill: skill.clone(), values: values.clone(), project: None, data_owner: None, permit: None };
         let session = connector.open(opening).await.map_err(|error| error.diagnostic)?;
         let listed = list(&session).await;
-        self.session = (!self.is_local()).then(|| (session, values.clone()));
+        self.session = (!self.stand_in.run.is_local_server()).then(|| (session, values.clone()));
         listed
     }
 
@@ -63,13 +63,9 @@ impl ToolWatch {
                 Ok(heard) if heard.tools.is_some() && heard.values == *values => {
                     return heard.tools.clone().map(|tools| SessionTools { tools, is_personal: heard.is_personal });
                 }
-                _ if self.is_local() => {}
+                _ if self.stand_in.run.is_local_server() => {}
                 _ => return None,
             }
         }
-    }
-
-    fn is_local(&self) -> bool {
-        matches!(&self.stand_in.run, Run::Mcp(server) if server.is_local())
     }
 }

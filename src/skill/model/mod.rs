@@ -292,6 +292,11 @@ impl Run {
             other => matches!(other, Self::Mcp(_)),
         }
     }
+
+    /// Whether it is an MCP server that the gateway starts itself.
+    pub fn is_local_server(&self) -> bool {
+        matches!(self, Self::Mcp(server) if server.is_local())
+    }
 }
 
 /// A request whose strings are templates.
