@@ -83,8 +83,8 @@ fn a_servers_url_gives_its_tools_with_their_hints_and_its_token_is_not_written()
 fn a_pasted_block_gives_a_collection_for_each_server_that_can_have_one() {
     let site = Site::new();
     site.write("elsewhere/server.py", CODE);
-    site.write("quarterly-reports-2026-12/keep", "");
-    let arguments = json!([site.path("elsewhere/server.py"), site.path("quarterly-reports-2026-12"), "legacy"]);
+    site.write("out/quarterly-reports-2026-12/keep", "");
+    let arguments = json!([site.path("elsewhere/server.py"), site.path("out/quarterly-reports-2026-12"), "legacy"]);
     let pasted = format!(
         "\u{feff}// From the client's settings.\r\n\"mcpServers\": {{\r\n\t\"My Tools\": {{\"command\": \"python3\", \"args\": {arguments},\r\n\
          \t\t\"env\": {{\"SERVICE_PW\": \"hunter2\", \"LOG_LEVEL\": \"{{{{ debug\"}}}},\r\n\

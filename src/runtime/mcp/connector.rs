@@ -49,6 +49,7 @@ pub struct Connector {
     /// The collections whose servers are known to be legacy ones, which need not be asked again.
     legacy_sources: Mutex<HashSet<String>>,
     pub announcements: broadcast::Sender<Arc<Announcement>>,
+    /// Tracks every link until it has ended.
     goodbyes: TaskTracker,
 }
 
@@ -205,7 +206,7 @@ impl Connector {
             request.map_err(invalid)?,
             config.clone(),
             events.clone(),
-            self.goodbyes.clone(),
+            self.goodbyes.token(),
         );
         Ok(Link::Http(link.into()))
     }

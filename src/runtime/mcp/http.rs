@@ -10,7 +10,7 @@ use reqwest::{
     header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue},
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
-use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use url::Url;
 
 use super::{
@@ -50,8 +50,8 @@ pub struct HttpLink {
     events: Arc<LinkEvents>,
     /// The address after any redirect, and the headers of every request. The handshake adds to those.
     target: Mutex<(Url, HeaderMap)>,
-    /// Runs the messages that nobody waits for, so that a gateway which stops can let them leave.
-    goodbyes: TaskTracker,
+    /// A gateway that stops waits for the link to be dropped, so that the message which ends its session can leave.
+    _in_use: TaskTrackerToken,
 }
 
 /// Cancels a request that was not answered. In the modern protocol, closing its stream has done that already.
@@ -71,11 +71,11 @@ impl HttpLink {
         mut request: Request,
         config: Arc<Config>,
         events: Arc<LinkEvents>,
-        goodbyes: TaskTracker,
+        in_use: TaskTrackerToken,
     ) -> Self {
         request.headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
         Sender::Skill.label(&mut request.headers);
-        Self { client, config, events, target: Mutex::new((request.url, request.headers)), goodbyes }
+        Self { client, config, events, target: Mutex::new((request.url, request.headers)), _in_use: in_use }
     }
 
     pub fn set_header(&self, name: &'static str, value: HeaderValue) {
@@ -112,7 +112,7 @@ impl HttpLink {
 
     pub fn send_in_background(self: &Arc<Self>, method: Method, message: Option<JsonText>) {
         let link = self.clone();
-        self.goodbyes.spawn(async move { _ = timeout(BRIEF, link.send(method, HeaderMap::new(), message)).await });
+        tokio::spawn(async move { _ = timeout(BRIEF, link.send(method, HeaderMap::new(), message)).await });
     }
 
     /// Reads what the server sends by itself, until the stream ends. `subscription` is the modern protocol's request for

@@ -72,6 +72,6 @@ fn an_idle_session_expires_and_none_outlives_its_gateway() {
         eventually("the session has ended", || noted(&site, "exits").len() > number);
         assert_ne!(gateway.run("up:pid").data(), first);
         gateway.stop();
-        assert!(noted(&site, "exits").len() >= 3);
+        assert!(noted(&site, "exits").len() >= 3, "{:?}", noted(&site, "exits"));
     });
 }
