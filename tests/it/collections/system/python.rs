@@ -309,7 +309,7 @@ fn new_wraps_an_existing_file_and_the_sample_passes_its_check() {
     assert_eq!(site.start().call("prices:double", json!({"n": 2})).data(), json!(4));
 
     let sample = format!("{ROOT}/examples/collections");
-    site.cli(&["check", "--strict", &sample]).unwrap();
+    site.cli(&["check", "--strict", &format!("{sample}/hotel")]).unwrap();
     let gateway = site.set(json!({"skills": [sample]})).start();
     let stay = json!({"room": "double", "arrival": "2027-03-01", "nights": 2});
     has!(gateway.call("hotel:quote", stay.clone()).data(), {"total": "260.00", "departure": "2027-03-03"});
