@@ -61,9 +61,7 @@ impl StageRunner {
 
     pub fn list_members(&self, collection: UnlistedCollection) -> Job<Listed> {
         let stages = self.stages.clone();
-        Job::spawn(&self.wake, ListingNews::Failed(internal_error()).into(), async move {
-            stages.list_members(collection).await
-        })
+        self.follow(Box::pin(async move { stages.list_members(collection).await }))
     }
 
     pub fn follow(&self, next: BoxFuture<'static, Listed>) -> Job<Listed> {

@@ -21,7 +21,7 @@ mod tests;
 pub use body::{BodyFormat, BodyPlan};
 pub use documents::{Documents, parse};
 pub use operation::Operation;
-pub use placement::{Location, Placement, ValueSource};
+pub use placement::{Location, Placement, ValueSource, split_at_placeholder};
 pub use security::{Credential, CredentialForm, schemes_to_fill};
 pub use servers::{common_server, server_beside};
 pub use service::{DocumentSource, Service};

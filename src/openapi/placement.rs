@@ -34,6 +34,13 @@ pub enum ValueSource {
     IdempotencyKey,
 }
 
+/// Splits a path or a server's URL into the text before its first `{name}`, that name, and the rest.
+pub fn split_at_placeholder(template: &str) -> Option<(&str, &str, &str)> {
+    let (before, rest) = template.split_once('{')?;
+    let (name, after) = rest.split_once('}')?;
+    Some((before, name, after))
+}
+
 impl Location {
     pub(super) fn named(name: &str) -> Option<Self> {
         [Self::Path, Self::Query, Self::Header, Self::Cookie].into_iter().find(|it| <&str>::from(it) == name)

@@ -7,6 +7,7 @@ use url::Url;
 
 use super::{
     documents::Documents,
+    placement::split_at_placeholder,
     service::{DocumentSource, Service},
 };
 use crate::text::clip;
@@ -70,9 +71,7 @@ fn written_server(document: &Value, server: &Value, values: &Map<String, Value>)
         return Ok(document["host"].as_str().map_or(format!("/{path}"), |host| format!("{scheme}://{host}/{path}")));
     };
     let (mut address, mut rest) = (String::new(), template.trim());
-    while let Some((before, (name, after))) =
-        rest.split_once('{').and_then(|(it, rest)| Some((it, rest.split_once('}')?)))
-    {
+    while let Some((before, name, after)) = split_at_placeholder(rest) {
         let value = match values.get(name).unwrap_or(&server["variables"][name]["default"]) {
             Value::String(text) => text.clone(),
             Value::Null => {

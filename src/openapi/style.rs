@@ -118,12 +118,10 @@ impl Style {
 
     /// The value itself, a list's items, or an object's keys and values.
     fn pieces(self, value: JsonView, escape: &dyn Fn(&str) -> String) -> Vec<String> {
-        let text = |value| escape(&text_of(value));
+        let text = |value: JsonView| escape(&text_of(value));
         let item = |item: JsonView| match item.kind() {
-            JsonKind::Array => {
-                Vec::from_iter(item.items().map(|it| escape(&text_of(it)))).join(&escaped(self.inner_delimiter, escape))
-            }
-            _ => escape(&text_of(item)),
+            JsonKind::Array => Vec::from_iter(item.items().map(text)).join(&escaped(self.inner_delimiter, escape)),
+            _ => text(item),
         };
         match value.kind() {
             JsonKind::Array => value.items().map(item).collect(),

@@ -13,7 +13,7 @@ use crate::{
     config::Limits,
     executor::Attempt,
     json::{JsonText, JsonView},
-    openapi::{CredentialForm, Location, Operation, Placement, ValueSource, Written},
+    openapi::{CredentialForm, Location, Operation, Placement, ValueSource, Written, split_at_placeholder},
     runtime::{
         http::{
             endpoint,
@@ -181,9 +181,7 @@ impl<'a> RequestBuilder<'a> {
 
     fn fill_path(&self, mut template: &str) -> Result<String, BuildError> {
         let (mut path, mut offsets) = (String::new(), Vec::new());
-        while let Some((before, (name, after))) =
-            template.split_once('{').and_then(|(it, rest)| Some((it, rest.split_once('}')?)))
-        {
+        while let Some((before, name, after)) = split_at_placeholder(template) {
             let mut parameters = self.operation.parameters.iter();
             let parameter = parameters.find(|it| it.location == Location::Path && it.name == name);
             let parameter =

@@ -70,12 +70,8 @@ impl GrantedPaths {
         let mut found = Self::default();
         for (path, writes) in declared(skill) {
             let Some(real) = granted(config, skill, project, path, writes) else { continue };
-            if writes && (project.is_some() || matches!(skill.run, crate::skill::Run::Mcp(_))) {
-                &mut found.write
-            } else {
-                &mut found.read
-            }
-            .push(real);
+            let may_write = project.is_some() || matches!(skill.run, crate::skill::Run::Mcp(_));
+            if writes && may_write { &mut found.write } else { &mut found.read }.push(real);
             found.as_declared.push(path.into());
         }
         found

@@ -23,10 +23,10 @@ use super::protocol::{self, AnswerKind, AskKind, CallId, MAX_NESTED_CALLS, Messa
 use crate::{
     config::Limits,
     memory::{Intake, Memory, Reservation},
-    runtime::lines::{Line, Lines},
     runtime::{
         capture::{Capture, Excerpt},
         launch::Launch,
+        lines::{Line, Lines},
         process::{self, Channel, EXIT_WAIT, Killer},
     },
 };

@@ -33,13 +33,16 @@ impl<'a> SourceBlock<'a> {
         self.field.locate(Diagnostic::error("invalid-from", message).hint(self.hint), &path)
     }
 
+    fn position(&self, key: &str) -> Option<usize> {
+        self.entries.iter().position(|(spelled, _)| keys::fold(spelled) == keys::fold(key))
+    }
+
     pub fn has(&self, key: &str) -> bool {
-        self.entries.iter().any(|(spelled, _)| keys::fold(spelled) == keys::fold(key))
+        self.position(key).is_some()
     }
 
     pub fn take(&mut self, key: &str) -> Option<(&'a str, &'a Value)> {
-        let position = self.entries.iter().position(|(spelled, _)| keys::fold(spelled) == keys::fold(key))?;
-        Some(self.entries.remove(position))
+        self.position(key).map(|position| self.entries.remove(position))
     }
 
     /// The key's value, if it is stated. It is an error if `reader` can make no sense of it.
@@ -49,13 +52,8 @@ impl<'a> SourceBlock<'a> {
         accepted: &str,
         reader: impl FnOnce(&Value) -> Option<T>,
     ) -> Result<Option<T>, Diagnostic> {
-        let read = |(spelled, value)| {
-            reader(value).ok_or_else(|| self.invalid(format!("`{key}` must be {accepted}"), &[spelled]))
-        };
-        let position = self.entries.iter().position(|(spelled, _)| keys::fold(spelled) == keys::fold(key));
-        let value = position.map(|position| read(self.entries[position])).transpose();
-        self.take(key);
-        value
+        let Some((spelled, value)) = self.take(key) else { return Ok(None) };
+        reader(value).map(Some).ok_or_else(|| self.invalid(format!("`{key}` must be {accepted}"), &[spelled]))
     }
 
     pub fn template(&mut self, key: &str) -> Result<Option<String>, Diagnostic> {
