@@ -70,7 +70,7 @@ fn a_frozen_gateways_late_result_settles_only_what_nobody_resolved() {
     let (frozen, witness) = (site.set(json!({"calls": {"lease": "3s"}})).start(), site.start());
     let ids = ["late", "resolved"].map(|key| frozen.key(key).start("refund", json!({})));
     site.await_effects(2);
-    frozen.signal(Signal::STOP);
+    frozen.freeze();
     site.open_gate();
     site.await_effects(4);
     ids.iter().for_each(|id| has!(witness.ended(id), {"status": "outcome_unknown"}));

@@ -136,7 +136,7 @@ pub fn through(url: &Value, port: u16) -> String {
 
 pub fn sql(url: &str, statement: &str) -> Vec<String> {
     let query = sqlx::raw_sql(AssertSqlSafe(statement));
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+    block_on(async {
         if url.starts_with("sqlite:") {
             let rows = query.fetch_all(&mut SqliteConnection::connect(url).await.unwrap()).await.unwrap();
             rows.iter().map(|row| row.get(0)).collect()
@@ -145,4 +145,21 @@ pub fn sql(url: &str, statement: &str) -> Vec<String> {
             rows.iter().map(|row| row.get(0)).collect()
         }
     })
+}
+
+/// Runs `work` while no other process holds SQLite's one lock for writing. Postgres has no such lock.
+pub fn between_writes(url: &str, work: impl FnOnce()) {
+    if !url.starts_with("sqlite:") {
+        return work();
+    }
+    block_on(async {
+        let mut connection = SqliteConnection::connect(url).await.unwrap();
+        let transaction = connection.begin_with("BEGIN IMMEDIATE").await.unwrap();
+        work();
+        transaction.rollback().await.unwrap();
+    });
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }

@@ -5,7 +5,7 @@ use std::{
     process::{Child, Command, ExitStatus, Stdio},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use super::*;
 
@@ -68,6 +68,14 @@ impl Gateway {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    /// Stops the process until `Signal::CONT`. Frozen in the middle of a commit, it would lock the others out of SQLite.
+    pub fn freeze(&self) {
+        database::between_writes(&self.site.database_url(), || {
+            self.signal(Signal::STOP);
+            waitpid(Some(Pid::from_child(&self.process)), WaitOptions::UNTRACED).unwrap();
+        });
     }
 
     pub fn wait(mut self) -> ExitStatus {

@@ -188,8 +188,12 @@ impl Site {
 
     /// The first column of a statement's rows, which must be text.
     pub fn sql(&self, statement: &str) -> Vec<String> {
-        let sqlite = format!("sqlite:{}", self.path(".skillgate/skillgate.db").display());
-        database::sql(self.setting("database_url").as_str().unwrap_or(&sqlite), statement)
+        database::sql(&self.database_url(), statement)
+    }
+
+    pub fn database_url(&self) -> String {
+        let sqlite = || format!("sqlite:{}", self.path(".skillgate/skillgate.db").display());
+        self.setting("database_url").as_str().map_or_else(sqlite, String::from)
     }
 }
 
