@@ -2,11 +2,11 @@
 
 use std::process::{Command, Stdio};
 
-use super::{assert_valid_for_all_providers, grant};
+use super::grant;
 use crate::support::{programs::Background, *};
 
 #[test]
-#[ignore = "installs from npm; run with `cargo test-system`"]
+#[ignore = "installs from npm and PyPI; run with `cargo test-system`"]
 fn every_operation_of_readmes_example_documents_serves_for_all_providers() {
     let (site, examples) =
         (Site::new(), programs::node_packages("tests/openapi/package.json").join("node_modules/@readme/oas-examples"));
@@ -21,10 +21,7 @@ fn every_operation_of_readmes_example_documents_serves_for_all_providers() {
     let skills = gateway.get("/skills").ok()["skills"].take();
     assert!(items(&skills).len() > 500);
     assert_eq!(Value::from_iter(items(&skills).iter().filter(|it| it["status"] != "ready").cloned()), json!([]));
-    assert_valid_for_all_providers(
-        &gateway,
-        &Vec::from_iter(items(&skills).iter().map(|it| text(&it["tool_name"]).into())),
-    );
+    assert_eq!(programs::check_every_tool(&gateway), items(&skills).len());
 }
 
 #[test]

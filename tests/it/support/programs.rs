@@ -79,6 +79,11 @@ pub fn python_with_clients() -> PathBuf {
     dir.join("bin/python")
 }
 
+/// Checks each tool that is ready against every provider's SDK and rules, and returns how many there are.
+pub fn check_every_tool(gateway: &super::Gateway) -> usize {
+    run(client(python_with_clients(), gateway).arg(format!("{ROOT}/tests/sdks/check_every_tool.py"))).parse().unwrap()
+}
+
 /// A directory with the packages of a `package.json`.
 pub fn node_packages(package: &str) -> PathBuf {
     let (npm, package) = (require("npm"), fs::read_to_string(Path::new(ROOT).join(package)).unwrap());
