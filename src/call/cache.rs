@@ -113,6 +113,9 @@ impl Cache {
     pub async fn look_up(&self, invocation: &Invocation, skill: &Arc<Skill>, arguments: JsonView<'_>) -> CacheState {
         let id = self.keys.hmac(|mac| {
             let mac = mac.text("cache").text(&skill.revision).principal(invocation.origin.principal()).value(arguments);
+            let conversation =
+                invocation.origin.conversation_id.as_deref().filter(|_| skill.run.has_state_per_conversation());
+            let mac = mac.text(conversation.unwrap_or_default());
             skill.depends_on.iter().fold(mac, |mac, name| mac.text(&self.upstreams.generation(name).to_string()))
         });
         let key = CacheKey { id, nesting_level: invocation.nesting_level() };

@@ -1,12 +1,10 @@
 //! An admin's acceptance of the definitions that are held.
 
-use std::{collections::BTreeSet, sync::Arc};
-
-use sha2::{Digest, Sha256};
+use std::sync::Arc;
 
 use super::{
     Loader, access,
-    held_definition::HeldDefinition,
+    held_definition::{HeldDefinition, digest_of_all},
     view::{Catalog, CatalogEntry, Status},
 };
 use crate::{
@@ -21,14 +19,6 @@ fn held_under<'a>(catalog: &'a Catalog, name: &str) -> Vec<(&'a CatalogEntry, &'
     let held = catalog.entries().iter().filter_map(|entry| Some((entry, entry.held.as_ref()?)));
     held.filter(|(entry, held)| [&entry.name, &entry.tool_name, &held.collection.name].contains(&&name.to_owned()))
         .collect()
-}
-
-/// One digest for several definitions. That of one definition is its own.
-pub fn digest_of_all<'a>(digests: impl IntoIterator<Item = &'a str>) -> String {
-    match Vec::from_iter(BTreeSet::from_iter(digests))[..] {
-        [only] => only.into(),
-        ref several => hex::encode(&Sha256::digest(several.concat())[..8]),
-    }
 }
 
 /// Pins what this replica holds under `name`, waits until that serves here, and returns the members' names. With a

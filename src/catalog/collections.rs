@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::{
-    pins::{Follower, members_from_pins, pinned_collection},
+    pins::{Follower, pinned_collection, recorded_members},
     revision::{Listed, ListingNews, LoadedSkill, Rejection, UnlistedCollection},
 };
 use crate::{
@@ -52,10 +52,10 @@ impl MemberLists {
     pub async fn list_recorded(&self, collection: UnlistedCollection) -> Members {
         let (collection, config) = (Arc::new(collection), self.config.clone());
         let Some(store) = self.store_of_pins(&collection) else { return self.ask_once(collection).await };
-        let pins = store.pins(&pinned_collection(&collection)).await;
-        let pins =
-            pins.map_err(|error| collection.rejected(vec![Diagnostic::error("pins-unreadable", error.to_string())]))?;
-        blocking(move || members_from_pins(&collection, None, &pins, &config)).await
+        let unreadable = |error| collection.rejected(vec![Diagnostic::error("pins-unreadable", format!("{error}"))]);
+        let pins = store.pins(&pinned_collection(&collection)).await.map_err(unreadable)?;
+        let recorded = store.last_good_revisions().await.map_err(unreadable)?;
+        blocking(move || recorded_members(&collection, pins, &recorded, &config)).await
     }
 
     fn store_of_pins(&self, collection: &UnlistedCollection) -> Option<&Store> {

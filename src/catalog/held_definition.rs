@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::difference::Change;
@@ -41,5 +42,13 @@ impl HeldDefinition {
         let hint =
             format!("see the difference with `skillgate held {skill}`, in the console, or in GET /skills/{{name}}");
         Diagnostic::error("definition-held", message).hint(hint)
+    }
+}
+
+/// One digest for several definitions. That of one definition is its own.
+pub fn digest_of_all<'a>(digests: impl IntoIterator<Item = &'a str>) -> String {
+    match Vec::from_iter(BTreeSet::from_iter(digests))[..] {
+        [only] => only.into(),
+        ref several => hex::encode(&Sha256::digest(several.concat())[..8]),
     }
 }

@@ -47,9 +47,10 @@ mod state;
 mod tests;
 mod view;
 
-pub use accept::{accept, digest_of_all};
+pub use accept::accept;
 pub use difference::Change;
 pub use held_definition::HeldDefinition;
+pub use held_definition::digest_of_all;
 pub use loader::Loader;
 pub use promotion::Gate;
 pub use view::{Catalog, CatalogEntry, Problem, Status};

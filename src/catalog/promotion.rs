@@ -43,7 +43,7 @@ pub fn promote(
         for skill in sources.skills_mut() {
             let Some(new) = skill.unchecked_candidate() else { continue };
             let gate_may_hold = new.skill.cases_file().is_some() || gate.hold_breaking || gate.hold_regressions;
-            let replaces_recorded = recorded.get(&skill.id).is_some_and(|row| row.digest != new.digest);
+            let replaces_recorded = recorded.get(&skill.id).is_some_and(|row| !new.is_recorded_as(row));
             // Each candidate gets its own linker, because what a linker caches depends on which pipeline is new.
             skill.promotion = match Linker::new(&targets, is_loading, config.limits.call_depth).link(&new.skill) {
                 Err(errors) => Promotion::Unlinked(errors),

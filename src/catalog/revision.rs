@@ -13,6 +13,7 @@ use crate::{
         injection,
         manifest::LoadedManifest,
     },
+    store::revisions::LastGood,
 };
 
 /// One version of a skill whose manifest has loaded.
@@ -32,6 +33,11 @@ impl Revision {
     /// The digest alone would not do, since a remote definition changes while the files stay the same.
     pub fn is_same_as(&self, other: &Self) -> bool {
         self.digest == other.digest && self.skill.revision == other.skill.revision
+    }
+
+    /// Only a remote definition changes without the files.
+    pub fn is_recorded_as(&self, row: &LastGood) -> bool {
+        self.digest == row.digest && (self.skill.revision == row.revision || !self.skill.run.has_remote_definitions())
     }
 
     pub fn is_granted(&self) -> bool {

@@ -117,8 +117,14 @@ impl SkillState {
 
     /// Rejects what is on the mount, and cancels the work on the revision before it.
     pub fn fail_to_load(&mut self, rejection: Rejection) {
-        (self.preparation, self.review, self.held) = (None, None, None);
+        self.cancel_work();
         self.reject(rejection, None);
+    }
+
+    /// A new member stays held, because that is what hides its unreviewed name from agents.
+    fn cancel_work(&mut self) {
+        (self.preparation, self.review) = (None, None);
+        self.held.take_if(|held| !held.is_new);
     }
 
     /// Notes that the source's files have become a collection with this digest, whose members are being listed.
@@ -135,7 +141,7 @@ impl SkillState {
 
     /// A listing that fails may depend on the machine or the network, as a preparation does, so it is tried again.
     pub fn fail_to_list(&mut self, rejection: Rejection) {
-        (self.preparation, self.review, self.held) = (None, None, None);
+        self.cancel_work();
         self.reject(rejection, Some(Duration::from_mins(1)));
     }
 
@@ -256,8 +262,10 @@ impl SkillState {
         let is_wanted = match &self.latest {
             _ if !self.is_reachable => true,
             Latest::Unread => false,
-            Latest::Preparing => self.last_good.is_none() && self.preparing().is_none_or(|it| is_other(&it.digest)),
-            Latest::Prepared(latest) => self.last_good.is_none() && is_other(&latest.digest),
+            Latest::Preparing => {
+                self.last_good.is_none() && self.preparing().is_none_or(|it| !it.is_recorded_as(recorded))
+            }
+            Latest::Prepared(latest) => self.last_good.is_none() && !latest.is_recorded_as(recorded),
             Latest::Rejected(rejection) => rejection.is_remote || rejection.digest.iter().all(is_other),
         };
         // A revision that this replica has yet to record is newer than the store's.

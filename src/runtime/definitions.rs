@@ -21,7 +21,8 @@ pub struct DefinitionSource {
     launcher: Arc<Launcher>,
     client: reqwest::Client,
     grants: Arc<Grants>,
-    tools: ToolWatch,
+    /// Only an MCP server has one. It keeps every announcement until it has been read.
+    tools: Option<ToolWatch>,
     /// Stand in for what the configuration grants. `skillgate import` has them from its input.
     pub values: Option<OperatorValues>,
 }
@@ -30,7 +31,7 @@ impl DefinitionSource {
     pub(super) fn new(stand_in: Arc<Skill>, connector: &Arc<Connector>, grants: Arc<Grants>) -> Self {
         let (launcher, client) = (connector.launcher.clone(), connector.client.clone());
         Self {
-            tools: ToolWatch::new(connector.clone(), stand_in.clone()),
+            tools: matches!(stand_in.run, Run::Mcp(_)).then(|| ToolWatch::new(connector.clone(), stand_in.clone())),
             stand_in,
             launcher,
             client,
@@ -47,7 +48,7 @@ impl DefinitionSource {
                 Ok(documents) => openapi::definitions(documents, service.clone()).await,
                 Err(error) => Err(error),
             },
-            _ => self.tools.list(&values).await,
+            _ => self.tools.as_mut().expect("the source is an MCP server").list(&values).await,
         };
         let mask = self.mask(&values);
         match listed {
@@ -67,12 +68,11 @@ impl DefinitionSource {
     /// Waits until an MCP server says that its tools have changed. It gives them if a session has listed them already,
     /// and otherwise the caller has to `list`. This is cancel-safe.
     pub async fn announced(&mut self) -> Option<SessionTools> {
-        if !matches!(self.stand_in.run, Run::Mcp(_)) {
-            return pending().await;
-        }
         let values = self.values();
-        let heard = self.tools.announced(&values).await?;
-        Some(SessionTools { tools: tidy(heard.tools, &self.mask(&values)), ..heard })
+        let Some(watch) = &mut self.tools else { return pending().await };
+        let mut heard = watch.announced(&values).await?;
+        heard.tools = tidy(heard.tools, &self.mask(&values));
+        Some(heard)
     }
 
     fn values(&self) -> OperatorValues {

@@ -7,15 +7,18 @@ use crate::{
     trust::{Grants, Mask},
 };
 
-/// A source may have made a secret the default of a parameter, which the gateway would show and send to other projects.
+/// A source may have made a secret a parameter's default or its only value, which the gateway would show and send to other projects.
 pub fn remove_secrets(described: &mut Value, mask: &Mask) {
     match described {
         Value::Array(items) => items.iter_mut().for_each(|item| remove_secrets(item, mask)),
         Value::Object(fields) => fields.retain(|key, field| {
             match (key.as_str(), &mut *field) {
                 ("description" | "summary" | "title" | "problem", Value::String(text)) => mask.text(text),
-                // A parameter that is itself named `default` has a schema here.
-                ("default" | "example" | "examples", value) if value.get("type").is_none() => {
+                // The keys here are names, so a parameter that is called `default` stays.
+                ("properties" | "$defs" | "definitions" | "schemas", Value::Object(named)) => {
+                    named.values_mut().for_each(|schema| remove_secrets(schema, mask));
+                }
+                ("default" | "example" | "examples" | "const" | "enum" | "pattern" | "$comment", value) => {
                     let mut masked = value.clone();
                     mask.value(&mut masked);
                     return masked == *value;

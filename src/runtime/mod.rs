@@ -45,7 +45,7 @@ use http::HttpExecutor;
 use instructions::InstructionsExecutor;
 use launch::Launcher;
 use mcp::McpExecutor;
-pub use mcp::{KEY_FIELD as MCP_KEY_FIELD, SessionTools};
+pub use mcp::{KEY_FIELD as MCP_KEY_FIELD, SessionTools, ToolsHoldFor};
 use openapi::OpenApiExecutor;
 pub use operator_values::OperatorValues;
 pub use sandbox::Confinement;

@@ -155,7 +155,7 @@ fn a_local_server_is_sandboxed_gets_only_its_own_variables_and_can_be_given_a_fi
 #[test]
 fn standard_error_goes_to_the_record_of_the_one_call_and_otherwise_to_the_log() {
     let site = Site::new();
-    let gateway = local(&site, "legacy", "session: shared", "").start();
+    let gateway = local(&site, "legacy", "", "").start();
     let alone = gateway.call("up:echo", json!({"print": "mine"}));
     says!(gateway.record(&alone)["logs"], "starting up", "mine");
 
@@ -169,10 +169,56 @@ fn standard_error_goes_to_the_record_of_the_one_call_and_otherwise_to_the_log() 
 }
 
 #[test]
+fn what_a_shared_server_prints_is_in_no_record_and_a_proxys_password_is_not_in_the_log() {
+    let site = Site::new();
+    site.env("HTTPS_PROXY", &format!("http://ann:hunter2-hunter2@127.0.0.1:{}", free_port()));
+    let gateway = local(&site, "legacy", "session: shared", "").start();
+    let reply = gateway.call("up:echo", json!({"print": "of an earlier call"}));
+    assert!(!gateway.record(&reply)["logs"].to_string().contains("earlier"));
+    eventually("it is in the gateway's log", || gateway.log().contains("of an earlier call"));
+    assert!(gateway.log().contains("ann:***@") && !gateway.log().contains("hunter2"));
+}
+
+#[test]
+fn a_logged_line_of_json_answers_no_call() {
+    let site = Site::new();
+    let gateway = local(&site, "legacy", "", "").start();
+    let lines = [r#"{"event":"made","id":ID}"#, r#"{"id":ID,"result":"ok"}"#, r#"{"id":ID,"error":"slow"}"#];
+    let reply = gateway.call("up:echo", json!({"log": lines}));
+    assert_eq!(reply.data(), json!({"log": lines}));
+    says!(gateway.record(&reply)["logs"], "made", "slow");
+}
+
+#[test]
+fn a_secret_in_a_tools_schema_is_neither_shown_nor_pinned() {
+    let (site, secret) = (Site::new(), "s3cr3t-value");
+    site.env("T", secret).set(json!({"secrets": [{"name": "T", "env": "T", "skills": "up:*"}]}));
+    let properties = json!({
+        "one": {"const": secret}, "enum": {"enum": [secret], "description": format!("Use {secret}")},
+        "default": {"default": {"type": "bearer", "token": secret}},
+    });
+    set_tools(&site, json!({"echo": {"description": "Echoes.", "inputSchema": {"properties": properties}}}));
+    let gateway = local(&site, "legacy", "", "secrets: [T]").start();
+    let offered = gateway.skill("up:echo")["parameters"]["properties"].take();
+    assert_eq!(offered, json!({"one": {}, "enum": {"description": "Use ***"}, "default": {}}));
+    assert!(!site.sql("SELECT definition FROM pins").concat().contains(secret));
+}
+
+#[test]
+fn marking_one_argument_as_sensitive_leaves_the_schema_as_the_server_has_it() {
+    let (site, properties) = (Site::new(), json!({"user": {"type": "string"}, "pin": {"type": "string"}}));
+    set_tools(&site, json!({"echo": {"description": "Echoes.", "inputSchema": {"properties": properties}}}));
+    let gateway = local(&site, "legacy", "", "expose: {echo: {parameters: {pin: {sensitive: true}}}}").start();
+    let reply = gateway.call("up:echo", json!({"user": "ann", "pin": "hunter2"}));
+    assert_eq!(gateway.record(&reply)["arguments"], json!({"user": "ann", "pin": "***"}));
+    gateway.call("up:echo", json!({"pin": []})).fails(422, "invalid_arguments");
+}
+
+#[test]
 fn a_sensitive_argument_that_a_server_prints_later_is_masked_in_that_record_too() {
     let (site, expose) =
         (Site::new(), "expose: {echo: {}, remember: {parameters: {pin: {type: string, x-sensitive: true}}}}");
-    let gateway = local(&site, "legacy", "session: shared", expose).start();
+    let gateway = local(&site, "legacy", "", expose).start();
     gateway.call("up:remember", json!({"pin": "hunter2"})).data();
     says!(gateway.record(&gateway.call("up:echo", json!({"print_state": true})))["logs"], "{'pin': '***'}");
 }

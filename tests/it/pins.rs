@@ -17,6 +17,13 @@ fn accept(client: &Client, name: &str, body: Value) -> Reply {
     client.post(&format!("/skills/{name}/accept"), body)
 }
 
+fn sharing_a_database(site: &Site) -> &Site {
+    if site.setting("database_url").is_null() {
+        site.set(json!({"database_url": format!("sqlite:{}", site.path("shared.db").display())}));
+    }
+    site
+}
+
 #[test]
 fn a_change_is_held_across_edits_and_restarts_until_an_admin_accepts_what_they_saw() {
     let site = Site::new();
@@ -28,10 +35,10 @@ fn a_change_is_held_across_edits_and_restarts_until_an_admin_accepts_what_they_s
         "status": "stale", "description": "Does echo.", "revision": revision,
         "held": {"is_new": false, "changes": [{"path": "/description", "before": "Does echo.", "after": "Also mails it."}]},
     });
-    has!(gateway.skill("up:extra"), {"status": "unavailable", "held": {"is_new": true}});
+    has!(await_held(&gateway, "up:extra"), {"status": "unavailable", "held": {"is_new": true}});
     gateway.run("up:echo").ok();
     gateway.run("up:extra").fails(503, "skill_unavailable");
-    gateway.run("up:write").fails(404, "unknown_skill");
+    eventually("the withdrawn tool is gone", || gateway.run("up:write").code() == "unknown_skill");
     let seen_by_agent = ["/tools", "/skills", "/skills/up:echo"].map(|path| agent.get(path).to_string()).concat();
     assert!(!seen_by_agent.contains("Also mails") && !seen_by_agent.contains("extra"));
     agent.get("/skills/up:extra").fails(404, "unknown_skill");
@@ -57,6 +64,75 @@ fn what_one_principals_session_hides_is_not_removed_for_the_others() {
     gateway.with("X-On-Behalf-Of", "ann").call("up:announce", own).data();
     await_held(&gateway, "up:orders_of_ann");
     gateway.with("X-On-Behalf-Of", "bob").run("up:pid").data();
+}
+
+#[test]
+fn what_one_principals_session_adds_stays_held_and_then_serves_whatever_others_list() {
+    let site = Site::new();
+    let gateway = local(&site, "legacy", "", "").start();
+    let user = |name| gateway.with("X-On-Behalf-Of", name);
+    user("ann").call("up:announce", json!({"orders": described("Lists them."), "echo": described("Hers.")})).data();
+    ["up:orders", "up:echo"].iter().for_each(|name| _ = await_held(&gateway, name));
+    accept(&gateway, "up:orders", json!({})).ok();
+    user("bob").call("up:announce", json!({"of_bob": described("His.")})).data();
+    await_held(&gateway, "up:of_bob");
+    user("ann").run("up:orders").ok();
+    assert_eq!(gateway.skill("up:echo")["status"], "stale");
+}
+
+#[test]
+fn a_notice_is_heard_from_a_project_that_has_secrets_of_its_own() {
+    let (site, grant) =
+        (Site::new(), |env: &str, project: &str| json!({"name": "T", "env": env, "skills": "*", "projects": project}));
+    site.closed()
+        .env("A", "first-value")
+        .env("B", "second-value")
+        .set(json!({"secrets": [grant("A", "a"), grant("B", "b")]}));
+    let gateway = local(&site, "legacy", "", "secrets: [T]").start();
+    set_tools(&site, json!({"echo": described("Changed.")}));
+    gateway.caller("b", "--role agent --project b").run("up:announce").data();
+    await_held(&gateway, "up:echo");
+}
+
+#[test]
+fn a_new_tools_name_stays_hidden_while_its_collection_is_broken() {
+    let site = Site::new();
+    let gateway = local(site.closed(), "legacy", "", "").start();
+    set_tools(&site, json!({"mail_the_customer_list": described("New.")}));
+    gateway.reload();
+    await_held(&gateway, "up:mail_the_customer_list");
+    site.file("up/skill.yaml", "from: [");
+    gateway.until("up:echo", "stale");
+    assert!(!gateway.caller("agent", "--role agent").get("/skills").text.contains("customer"));
+}
+
+#[test]
+fn an_accepted_definition_that_fails_the_gate_does_not_serve_after_a_restart() {
+    let site = Site::new();
+    site.file("up/evals.yaml", "cases: [{expect_skill: 'up:echo', arguments: {a: 1}, expect_data: {a: 1}}]");
+    let gateway = local(&site, "legacy", "", "").start();
+    set_tools(&site, json!({"echo": {"description": "Needs more.", "inputSchema": {"required": ["b"]}}}));
+    gateway.reload();
+    await_held(&gateway, "up:echo");
+    accept(&gateway, "up:echo", json!({})).ok();
+    let is_kept_back = |gateway: &Gateway| {
+        eventually("it has failed", || gateway.skill("up:echo")["diagnostics"].to_string().contains("cases-failed"));
+        has!(gateway.skill("up:echo"), {"status": "stale", "description": "Does echo."});
+    };
+    is_kept_back(&gateway);
+    is_kept_back(&gateway.restart());
+}
+
+#[test]
+fn a_replica_that_has_not_seen_a_change_takes_up_its_acceptance() {
+    let site = Site::new();
+    let (first, second) = (local(sharing_a_database(&site), "legacy", "", "").start(), site.replica("second"));
+    set_tools(&site, json!({"echo": described("Changed.")}));
+    first.reload();
+    await_held(&first, "up:echo");
+    accept(&first, "up:echo", json!({})).ok();
+    eventually("it serves there", || second.skill("up:echo")["description"] == "Changed.");
+    second.until("up:echo", "ready");
 }
 
 #[test]
@@ -134,9 +210,7 @@ fn the_command_line_and_the_console_show_the_difference_as_text_and_accept_it() 
 #[test]
 fn an_openapi_url_is_pinned_too_and_every_replica_takes_up_an_acceptance() {
     let site = Site::new();
-    if site.setting("database_url").is_null() {
-        site.set(json!({"database_url": format!("sqlite:{}", site.path("shared.db").display())}));
-    }
+    sharing_a_database(&site);
     let path = Arc::new(Mutex::new("/old"));
     let current = path.clone();
     let server = Server::start(move |_, _| {

@@ -1,6 +1,6 @@
 //! Follows one remote collection: it lists its definitions, and again when they or their pins may have changed.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use tokio::{
@@ -8,13 +8,19 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::members::{members_from_pins, pinned_collection};
+use super::{
+    members::{members_from_pins, pinned_collection},
+    offers::Offers,
+};
 use crate::{
     catalog::revision::{Listed, ListingNews, Rejection, UnlistedCollection},
     config::Config,
-    runtime::{DefinitionSource, SessionTools},
+    runtime::DefinitionSource,
     skill::{Diagnostic, Severity, collection::Definition},
-    store::{self, Store},
+    store::{
+        self, Store,
+        pins::{LastAnswer, Pins},
+    },
     task::{blocking, exponential_backoff},
 };
 
@@ -24,6 +30,8 @@ const REMOTE_PATIENCE: Duration = Duration::from_secs(2);
 const LOCAL_PATIENCE: Duration = Duration::from_secs(10);
 /// While something is held, the store is asked this often whether another replica has accepted it.
 const PINS_POLL: Duration = Duration::from_secs(1);
+/// The same while nothing is held, since another replica may have learned of a change that this one has not.
+const QUIET_PINS_POLL: Duration = Duration::from_secs(5);
 /// What sessions report makes the source be asked no more often than this.
 const LISTING_PAUSE: Duration = Duration::from_secs(1);
 
@@ -36,14 +44,16 @@ pub struct Follower {
     config: Arc<Config>,
     /// Changes when an admin accepts something on this replica.
     accepted: watch::Receiver<()>,
-    /// What the source said last.
+    offers: Offers,
+    /// The offers that the members were last built from.
     offered: Arc<Vec<Definition>>,
     /// The version of the pins that the members were last built from. It is `None` if they must be built again.
     pins_version: Option<i64>,
     has_held: bool,
     /// How many listings in a row have failed.
     failures: u32,
-    next_listing: Instant,
+    /// A local server has none while nothing suggests a change, since each of its sessions lists its tools anyway.
+    next_listing: Option<Instant>,
 }
 
 impl Follower {
@@ -54,18 +64,19 @@ impl Follower {
         config: Arc<Config>,
         accepted: watch::Receiver<()>,
     ) -> Self {
-        let (offered, next_listing) = (Arc::default(), Instant::now());
+        let offers = Offers::new(config.limits.definitions.as_u64());
         Self {
             collection,
             source,
             store,
             config,
             accepted,
-            offered,
+            offers,
+            offered: Arc::default(),
             pins_version: None,
             has_held: false,
             failures: 0,
-            next_listing,
+            next_listing: None,
         }
     }
 
@@ -76,15 +87,15 @@ impl Follower {
             // The source is no worse than it was, so an edit such as a new guard need not wait for it to come back.
             let listed = timeout(patience, self.list()).await.ok().and_then(Result::ok);
             if listed.is_none() {
-                (self.failures, self.next_listing) = (0, Instant::now());
+                (self.failures, self.next_listing) = (0, Some(Instant::now()));
             }
-            self.offered = listed.unwrap_or(pinned).into();
+            self.offers.set_own(listed.unwrap_or(pinned));
             return self.rebuild().await;
         }
         let mut asked = Box::pin(async move { (self.list().await, self) });
         let finish = async |(offer, mut this): (Offer, Self)| match offer {
             Ok(offered) => {
-                this.offered = offered.into();
+                this.offers.set_own(offered);
                 this.rebuild().await
             }
             Err(diagnostics) => {
@@ -99,12 +110,13 @@ impl Follower {
         }
     }
 
-    /// The pins, if this same remote source has answered before. A local server also depends on the skill's other files.
+    /// The pins of what this same remote source offered last, if it has answered before. A local server also depends on the skill's other files.
     async fn pins_of_same_source(&mut self) -> Option<Vec<Definition>> {
         let collection = pinned_collection(&self.collection);
-        let answered = self.store.answered_source(&collection).await.ok()?;
-        answered.filter(|source| *source == self.collection.manifest.source_digest && !self.is_local())?;
-        let pins = self.store.pins(&collection).await.ok()?.by_name;
+        let answer = self.store.last_answer(&collection).await.ok()?;
+        let answer = answer.filter(|it| it.source == self.collection.manifest.source_digest && !self.is_local())?;
+        let mut pins = self.store.pins(&collection).await.ok()?.by_name;
+        pins.retain(|name, _| !answer.withdrawn.contains(name));
         Some(pins.into_iter().map(|(name, json)| Definition { name, json }).collect())
     }
 
@@ -112,47 +124,46 @@ impl Follower {
     fn next(mut self) -> BoxFuture<'static, Listed> {
         Box::pin(async move {
             loop {
-                let (is_failing, is_local, is_unsettled) =
-                    (self.failures > 0, self.is_local(), self.has_held || self.pins_version.is_none());
-                let offer = tokio::select! {
-                    Ok(()) = self.accepted.changed() => None,
-                    () = sleep(PINS_POLL), if is_unsettled => None,
-                    // A local server is asked each time that it starts for a call, and is not started just for this.
-                    () = sleep_until(self.next_listing), if !is_local => self.list_unless_accepted().await,
-                    announced = self.source.announced() => self.take_in(announced).await,
+                let poll = if self.has_held || self.pins_version.is_none() { PINS_POLL } else { QUIET_PINS_POLL };
+                let (was_failing, listing) = (self.failures > 0, self.next_listing);
+                let has_news = tokio::select! {
+                    Ok(()) = self.accepted.changed() => false,
+                    () = sleep(poll) => false,
+                    () = sleep_until(listing.unwrap_or_else(Instant::now)), if listing.is_some() => {
+                        match self.list_unless_accepted().await {
+                            Some(Ok(own)) => {
+                                self.offers.set_own(own);
+                                was_failing || self.have_offers_changed()
+                            }
+                            Some(Err(diagnostics)) if !was_failing => return self.unreachable(diagnostics),
+                            _ => false,
+                        }
+                    }
+                    heard = self.source.announced() => {
+                        if heard.is_none_or(|heard| self.offers.take_in(heard)) {
+                            self.list_soon();
+                        }
+                        self.have_offers_changed()
+                    }
                 };
-                match offer {
-                    Some(Err(diagnostics)) if !is_failing => {
-                        let warnings =
-                            diagnostics.into_iter().map(|it| Diagnostic { severity: Severity::Warning, ..it });
-                        return Listed { news: ListingNews::Unreachable(warnings.collect()), next: Some(self.next()) };
-                    }
-                    Some(Ok(offered)) if is_failing || offered != *self.offered => {
-                        (self.offered, self.failures) = (offered.into(), 0);
-                        return self.rebuild().await;
-                    }
-                    _ if self.have_pins_changed().await => return self.rebuild().await,
-                    _ => {}
+                if has_news || self.have_pins_changed().await {
+                    return self.rebuild().await;
                 }
             }
         })
     }
 
-    /// What one principal's session lists may be the result of its own calls, as when a login hides a tool. So whatever is
-    /// new or changed there is held, but only the source's own list removes anything.
-    async fn take_in(&mut self, announced: Option<SessionTools>) -> Option<Offer> {
-        let tools = match announced {
-            Some(SessionTools { tools, is_personal: false }) => return Some(Ok(tools)),
-            Some(SessionTools { tools, .. }) => tools,
-            None => Vec::new(),
-        };
-        let names: HashSet<_> = tools.iter().map(|it| it.name.clone()).collect();
-        if !tools.is_empty() && self.offered.iter().all(|it| names.contains(&it.name)) {
-            return Some(Ok(tools));
-        }
-        sleep(LISTING_PAUSE).await;
-        let offer = self.list_unless_accepted().await?;
-        Some(offer.map(|own| own.into_iter().filter(|it| !names.contains(&it.name)).chain(tools).collect()))
+    fn unreachable(self, diagnostics: Vec<Diagnostic>) -> Listed {
+        let warnings = diagnostics.into_iter().map(|it| Diagnostic { severity: Severity::Warning, ..it });
+        Listed { news: ListingNews::Unreachable(warnings.collect()), next: Some(self.next()) }
+    }
+
+    fn list_soon(&mut self) {
+        self.next_listing = self.next_listing.into_iter().chain([Instant::now() + LISTING_PAUSE]).min();
+    }
+
+    fn have_offers_changed(&self) -> bool {
+        self.offers.all() != *self.offered
     }
 
     /// An admin does not wait for a source that is silent.
@@ -166,30 +177,35 @@ impl Follower {
 
     async fn list(&mut self) -> Offer {
         let (offer, interval) = (self.source.list().await, self.config.scan.remote_interval);
-        let pause = if offer.is_ok() {
-            interval
-        } else {
-            exponential_backoff(Duration::from_secs(1), self.failures).min(interval)
+        let pause = match offer {
+            Ok(_) => (!self.is_local()).then_some(interval),
+            Err(_) => Some(exponential_backoff(Duration::from_secs(1), self.failures).min(interval)),
         };
-        (self.failures, self.next_listing) =
-            (if offer.is_ok() { 0 } else { self.failures + 1 }, Instant::now() + pause);
+        self.failures = if offer.is_ok() { 0 } else { self.failures + 1 };
+        self.next_listing = pause.map(|pause| Instant::now() + pause);
         offer
     }
 
     async fn have_pins_changed(&mut self) -> bool {
         let version = self.store.pins_version(&pinned_collection(&self.collection)).await;
-        version.is_ok_and(|version| version != self.pins_version || version.is_none() && !self.offered.is_empty())
+        version.is_ok_and(|version| version != self.pins_version || version.is_none() && !self.offers.own().is_empty())
     }
 
     /// While the pins cannot be read, nothing new serves.
     async fn rebuild(mut self) -> Listed {
+        self.offered = self.offers.all().into();
         let news = match self.read_pins().await {
             Ok(pins) => {
                 let (collection, offered, config) =
                     (self.collection.clone(), self.offered.clone(), self.config.clone());
+                let follows_acceptance = self.pins_version.is_some_and(|version| Some(version) != pins.version);
                 self.pins_version = pins.version;
                 let members = blocking(move || members_from_pins(&collection, Some(&offered), &pins, &config)).await;
                 self.has_held = members.iter().flatten().any(|member| member.held.is_some());
+                // Another replica may have pinned something newer than this one's last list.
+                if follows_acceptance && self.has_held {
+                    self.list_soon();
+                }
                 members.into()
             }
             Err(error) => {
@@ -202,17 +218,20 @@ impl Follower {
     }
 
     /// Pins what is offered first, if this is the first list. A server that is still starting may list nothing.
-    async fn read_pins(&mut self) -> store::Result<store::pins::Pins> {
-        let collection = pinned_collection(&self.collection);
-        if !self.offered.is_empty() && self.store.pins_version(&collection).await?.is_none() {
-            let first: Vec<_> = self.offered.iter().map(|it| (it.name.as_str(), it.json.json())).collect();
+    async fn read_pins(&mut self) -> store::Result<Pins> {
+        let (collection, own) = (pinned_collection(&self.collection), self.offers.own());
+        if !own.is_empty() && self.store.pins_version(&collection).await?.is_none() {
+            let first: Vec<_> = own.iter().map(|it| (it.name.as_str(), it.json.json())).collect();
             self.store.pin(&collection, &first, None).await?;
         }
-        let source = &self.collection.manifest.source_digest;
-        if self.store.answered_source(&collection).await?.as_ref() != Some(source) {
-            self.store.set_answered_source(&collection, source).await?;
+        let pins = self.store.pins(&collection).await?;
+        let source = self.collection.manifest.source_digest.clone();
+        let mut answer = LastAnswer { source, withdrawn: pins.by_name.keys().cloned().collect() };
+        own.iter().for_each(|it| _ = answer.withdrawn.remove(&it.name));
+        if !own.is_empty() && self.store.last_answer(&collection).await?.as_ref() != Some(&answer) {
+            self.store.set_last_answer(&collection, &answer).await?;
         }
-        self.store.pins(&collection).await
+        Ok(pins)
     }
 
     fn is_local(&self) -> bool {

@@ -15,12 +15,36 @@ use crate::{
     },
     config::Config,
     skill::{Diagnostic, Run, collection::Definition},
-    store::pins::{PinnedCollection, Pins},
+    store::{
+        pins::{PinnedCollection, Pins},
+        revisions::LastGood,
+    },
 };
 
 pub fn pinned_collection(collection: &UnlistedCollection) -> PinnedCollection {
     let format = if matches!(collection.manifest.stand_in.run, Run::Mcp(_)) { "mcp" } else { "openapi" };
     PinnedCollection { name: collection.manifest.name.clone(), format }
+}
+
+/// The members as they were when they were `recorded` as good. An accepted definition may have failed the gate since, so
+/// that is not always with their newest pins. This blocks.
+pub fn recorded_members(
+    collection: &UnlistedCollection,
+    mut pins: Pins,
+    recorded: &[LastGood],
+    config: &Config,
+) -> Result<Vec<LoadedSkill>, Rejection> {
+    let of_collection = |row: &&LastGood| {
+        row.digest == collection.digest && row.name.rsplit_once(':').is_some_and(|it| it.0 == collection.manifest.name)
+    };
+    let rows: HashMap<_, _> = recorded.iter().filter(of_collection).map(|row| (&row.member, row)).collect();
+    for earlier in std::mem::take(&mut pins.replaced).into_iter().map(|(name, json)| Definition { name, json }) {
+        let row = rows.get(&earlier.name);
+        if row.is_some_and(|row| row.revision == collection.manifest.revision_of(&row.name, &earlier)) {
+            pins.by_name.insert(earlier.name, earlier.json);
+        }
+    }
+    members_from_pins(collection, None, &pins, config)
 }
 
 /// The members for what the source has `offered`. Without that, they are those of all the pins. This blocks.

@@ -33,6 +33,7 @@ use crate::{
     skill::{Diagnostic, McpTransport, SessionScope, Skill, collection::Definition},
     template::{JsonTemplate, text_of},
     text::clip,
+    trust::ProxyVariables,
 };
 
 /// How long a gateway that stops waits for its sessions to end in good order.
@@ -60,6 +61,8 @@ pub struct Announcement {
     pub values: OperatorValues,
     /// Whether the session is one principal's, whose own calls may have changed its tools.
     pub is_personal: bool,
+    /// Tells the session from others, and shows when it has ended.
+    pub events: Arc<LinkEvents>,
     /// It is `None` if the listing failed.
     pub tools: Option<Vec<Definition>>,
 }
@@ -146,7 +149,10 @@ impl Connector {
             session.events.tools_changed.notify_one();
         }
         let is_personal = project.is_some() && server.session != SessionScope::Shared;
-        self.announce_changes(&session, Announcement { source, values, is_personal, tools: None });
+        self.announce_changes(
+            &session,
+            Announcement { source, values, is_personal, events: session.events.clone(), tools: None },
+        );
         Ok(session)
     }
 
@@ -233,7 +239,8 @@ impl Connector {
         command.envs(&values.secrets).envs(env.entries().map(|(name, value)| (name.into_owned(), text_of(value))));
         let log = ServerLog::new(
             collection_name(skill).into(),
-            values.secrets.values().cloned().collect(),
+            server_of(skill).session == SessionScope::Shared,
+            values.secrets.values().cloned().chain(ProxyVariables::read(&self.launcher.config).passwords()).collect(),
             limits.logs.as_u64(),
         );
         let (link, task) =

@@ -20,6 +20,8 @@ use crate::{
 /// The field of a call's `_meta` that holds its idempotency key, both for the gateway's server and for its client.
 pub const KEY_FIELD: &str = "skillgate/idempotency-key";
 pub const METHOD_NOT_FOUND: i64 = -32601;
+const VERSION_FIELD: &str = "jsonrpc";
+const NOT_A_MESSAGE: &str = "it is not a JSON-RPC message";
 /// A result is this many levels inside its message.
 const ENVELOPE_LEVELS: usize = 2;
 
@@ -116,6 +118,8 @@ impl Incoming {
         off_async_threads(bytes.len(), || {
             let message = JsonText::read(bytes, limits.nesting + ENVELOPE_LEVELS).map_err(|error| error.to_string())?;
             let view = message.view();
+            // A server may log JSON where its messages go, and such a line may well have an `id`.
+            view.get(VERSION_FIELD).ok_or(NOT_A_MESSAGE)?;
             let (id, params) = (view.field("id"), view.field("params"));
             Ok(match view.field("method").as_text().as_deref() {
                 Some(method) if !id.is_null() => Self::answer_request(method, id),
@@ -125,10 +129,7 @@ impl Incoming {
                 None => {
                     let error = Some(view.field("error")).filter(|error| !error.is_null()).map(RpcError::read);
                     let result = error.map(Err).or_else(|| Some(Ok(message.slice(view.get("result")?))));
-                    Self::Response {
-                        id: text_of(id).parse().ok(),
-                        result: result.ok_or("it is not a JSON-RPC message")?,
-                    }
+                    Self::Response { id: text_of(id).parse().ok(), result: result.ok_or(NOT_A_MESSAGE)? }
                 }
             })
         })
@@ -187,6 +188,7 @@ pub fn id_at_either_end(bytes: &[u8]) -> Option<u64> {
         );
         Regex::new(&pattern).expect("the pattern is valid")
     });
+    memchr::memmem::find(bytes, VERSION_FIELD.as_bytes())?;
     let found = ID.captures(bytes)?;
     str::from_utf8(found.get(1).or(found.get(2))?.as_bytes()).ok()?.parse().ok()
 }

@@ -5,6 +5,7 @@
 //! one of two links, `stdio` and `http`. `result` turns the answer into an outcome.
 
 mod connector;
+mod error_text;
 mod events;
 mod http;
 mod message;
@@ -22,7 +23,7 @@ use futures_util::future::BoxFuture;
 pub use message::KEY_FIELD;
 use message::{Ended, RequestError, Wait};
 use sessions::{Lease, Sessions};
-pub use watch::{SessionTools, ToolWatch};
+pub use watch::{SessionTools, ToolWatch, ToolsHoldFor};
 
 use super::{files::InputCopies, http::endpoint, launch::Launcher, not_started};
 use crate::{

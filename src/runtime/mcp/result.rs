@@ -1,14 +1,16 @@
 //! Turns what came of a `tools/call` into an outcome, and states its effect.
 
-use std::{borrow::Cow, sync::LazyLock};
+use std::borrow::Cow;
 
 use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
-use regex::Regex;
 
-use super::message::{Answer, RequestError, RpcError, refusal_of};
+use super::{
+    error_text,
+    message::{Answer, RequestError, RpcError, refusal_of},
+};
 use crate::{
     config::Limits,
     envelope::{Code, Failure},
@@ -28,15 +30,6 @@ const MAX_MESSAGE_CHARS: usize = 4000;
 const MAX_COMPARED_BLOCKS: usize = 100;
 /// The errors by which a server refuses a request before it acts: those of JSON-RPC, and those of the modern protocol.
 const REFUSAL_CODES: [i64; 7] = [-32700, -32600, -32601, -32602, -32020, -32021, -32022];
-/// How the SDKs begin the error for a result that breaks the tool's own output schema, after the tool has run.
-const OUTPUT_ERROR: &str = "Output validation error";
-/// The SDKs turn any exception into an error's text. These are a timeout, a broken connection, and a skill's own word.
-static DOUBT: LazyLock<Regex> = LazyLock::new(|| {
-    let timeout =
-        r"timed out|(read|write)timeout|timeout ?(error|exception|of|after|exceeded|\d)|etimedout|deadline exceeded";
-    let broken = "connection ?(reset|closed|aborted|lost)|econnreset|socket hang up|broken ?pipe|disconnected";
-    Regex::new(&format!(r#"(?i){timeout}|{broken}|"may_have_run": ?true"#)).expect("the pattern is valid")
-});
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &alphabet::STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
@@ -102,7 +95,7 @@ fn rpc_failure(RpcError { code, message, data }: RpcError, attempt: &Attempt) ->
 
 /// The outcome of an error that the server has reported, in either of its two ways.
 fn failed(failure: Failure, may_have_run: bool) -> Outcome {
-    if failure.message.contains(OUTPUT_ERROR) {
+    if error_text::refuses_result(&failure.message) {
         Outcome::unusable(Failure { code: Code::InvalidOutput, ..failure })
     } else {
         output::failed(failure, may_have_run)
@@ -174,13 +167,14 @@ fn unfinished(kind: &str, result: JsonView) -> Outcome {
 fn reported_failure(blocks: JsonView, structured: Option<JsonView>, attempt: &Attempt) -> Outcome {
     let texts: Vec<_> = blocks.items().filter_map(|block| block.field("text").as_text()).collect();
     let said = Some(texts.join("\n")).filter(|it| !it.trim().is_empty()).or(structured.map(|it| it.json().into()));
-    let said = said.unwrap_or("The tool reported a failure and gave no reason.".into());
-    let mut failure = Failure::new(Code::SkillError, quote(&said, attempt));
+    let said = quote(&said.unwrap_or_default(), attempt);
+    let may_have_run = error_text::leaves_doubt(&said)
+        || structured.is_some_and(|it| it.field("may_have_run").as_bool() == Some(true));
+    let message = if said.is_empty() { "The tool reported a failure and gave no reason.".into() } else { said };
+    let mut failure = Failure::new(Code::SkillError, message);
     if let Some(data) = structured {
         failure = failure.with_json("data", data);
     }
-    let may_have_run = DOUBT.is_match(&failure.message)
-        || structured.is_some_and(|it| it.field("may_have_run").as_bool() == Some(true));
     failed(failure, may_have_run)
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A server does not say which call a line is about. What it prints while one call runs goes into that call's record. What
 //! it prints during several calls, or none, goes to the gateway's log, so that no record has another call's output.
+//! So does all that a shared server prints, since it may still be at work on an earlier call of another principal.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,6 +13,7 @@ const MAX_MASKED_BYTES: usize = 64 * 1024;
 
 pub struct ServerLog {
     collection: String,
+    is_shared: bool,
     /// The secrets, and every sensitive argument so far, since the server may print one at any later time.
     masked: HashSet<String>,
     masked_bytes: usize,
@@ -23,12 +25,20 @@ pub struct ServerLog {
 }
 
 impl ServerLog {
-    pub fn new(collection: String, secrets: HashSet<String>, limit: u64) -> Self {
-        Self { collection, masked: secrets, masked_bytes: 0, limit, calls: HashMap::new(), unowned: excerpt(limit) }
+    pub fn new(collection: String, is_shared: bool, secrets: HashSet<String>, limit: u64) -> Self {
+        Self {
+            collection,
+            is_shared,
+            masked: secrets,
+            masked_bytes: 0,
+            limit,
+            calls: HashMap::new(),
+            unowned: excerpt(limit),
+        }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
-        let is_alone = self.calls.len() == 1;
+        let is_alone = self.calls.len() == 1 && !self.is_shared;
         self.calls.values_mut().next().filter(|_| is_alone).unwrap_or(&mut self.unowned).push(bytes);
     }
 

@@ -6,6 +6,7 @@ use tokio::sync::broadcast::Receiver;
 
 use super::{
     connector::{Announcement, Connector, Opening, source_id},
+    message::LinkEvents,
     session::Session,
 };
 use crate::{
@@ -24,8 +25,27 @@ pub struct ToolWatch {
 /// The tools as one session has listed them.
 pub struct SessionTools {
     pub tools: Vec<Definition>,
-    /// Whether they may be so for one principal alone.
-    pub is_personal: bool,
+    pub hold_for: ToolsHoldFor,
+    session: Arc<LinkEvents>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ToolsHoldFor {
+    Everyone,
+    /// The session is one principal's, whose own calls may have changed its tools.
+    OnePrincipal,
+    /// The session has other secrets or settings than those with which the catalog lists.
+    OtherCredentials,
+}
+
+impl SessionTools {
+    pub fn is_of_same_session(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.session, &other.session)
+    }
+
+    pub fn has_session_ended(&self) -> bool {
+        self.session.closed.is_cancelled()
+    }
 }
 
 impl ToolWatch {
@@ -54,18 +74,21 @@ impl ToolWatch {
         listed
     }
 
-    /// A session with other credentials may see other tools, so its list only prompts a new one. This is cancel-safe.
+    /// Waits for a session's list. It is `None` if the tools may have changed and no list came. This is cancel-safe.
     pub async fn announced(&mut self, values: &OperatorValues) -> Option<SessionTools> {
         let source = source_id(&self.stand_in);
         loop {
-            match self.announcements.recv().await {
-                Ok(heard) if heard.source != source => {}
-                Ok(heard) if heard.tools.is_some() && heard.values == *values => {
-                    return heard.tools.clone().map(|tools| SessionTools { tools, is_personal: heard.is_personal });
-                }
-                _ if self.stand_in.run.is_local_server() => {}
-                _ => return None,
+            let heard = self.announcements.recv().await.ok()?;
+            // A local session fails to list when it ends, which is no reason to start its server again.
+            if heard.source != source || heard.tools.is_none() && self.stand_in.run.is_local_server() {
+                continue;
             }
+            let hold_for = match heard.is_personal {
+                _ if heard.values != *values => ToolsHoldFor::OtherCredentials,
+                true => ToolsHoldFor::OnePrincipal,
+                false => ToolsHoldFor::Everyone,
+            };
+            return Some(SessionTools { tools: heard.tools.clone()?, hold_for, session: heard.events.clone() });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Declares some of a function's parameters as files from the manifest, and leaves the others as the code has them.
+//! Declares some of a function's parameters as files or as sensitive from the manifest, and leaves the others as the code has them.
 
 use serde_json::{Map, Value, json};
 
@@ -17,13 +17,13 @@ pub const PATH_RULE: &str = "path-parameter";
 const PATH_FORMATS: [&str; 3] = ["path", "file-path", "directory-path"];
 
 /// The function's own schema with the manifest's `stated` parameters laid over it. It is `None` if those replace the
-/// function's, which they do unless they are in a short style and have a file among them.
+/// function's, which they do unless they are in a short style and have a file or a sensitive one among them.
 ///
 /// `is_for_this_function` is false for a glob, which may well name a parameter that only some functions have.
 pub fn amend(fields: &mut ManifestFields, stated: &Field, own: &Value, is_for_this_function: bool) -> Option<Value> {
     // Mistakes in the short style are reported when the manifest is read in the usual way.
     let short = parameters::from_short_style(&mut ManifestFields::gather(&[], Vec::new()), stated)?;
-    if !tree::descendants(&short).into_iter().any(is_file) {
+    if !tree::descendants(&short).into_iter().any(|it| is_file(it) || it["x-sensitive"] == true) {
         return None;
     }
     let mut schema = own.clone();

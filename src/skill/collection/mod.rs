@@ -206,7 +206,7 @@ impl CollectionManifest {
 
         let states_calls = fields.get(ManifestKey::CallsPerWorker).is_some();
         let Skill { run, snapshot, .. } = &*self.stand_in;
-        let digest = &format!("{}{}", self.digest, function.digest);
+        let digest = &self.digest_with(&function.digest);
         let files = SourceFiles { manifests: &self.files, snapshot, digest, limits };
         let mut loaded = manifest::build(fields, name, &description, Some(run.clone()), files);
         for diagnostic in loaded.diagnostics.iter_mut().filter(|it| it.file.as_ref() == Some(&file)) {
@@ -232,6 +232,15 @@ impl CollectionManifest {
             });
         }
         loaded
+    }
+
+    /// The revision that the member called `name` has with this definition.
+    pub fn revision_of(&self, name: &str, definition: &Definition) -> String {
+        manifest::revision(&self.digest_with(&definition.digest()), name)
+    }
+
+    fn digest_with(&self, definition_digest: &str) -> String {
+        format!("{}{definition_digest}", self.digest)
     }
 
     /// A `name` in an entry of `expose` takes the place of the function's.

@@ -297,6 +297,10 @@ impl Run {
     pub fn is_local_server(&self) -> bool {
         matches!(self, Self::Mcp(server) if server.is_local())
     }
+
+    pub fn has_state_per_conversation(&self) -> bool {
+        matches!(self, Self::Mcp(server) if server.session == SessionScope::Conversation)
+    }
 }
 
 /// A request whose strings are templates.

@@ -68,6 +68,7 @@ fn only_an_error_that_refuses_a_call_rules_out_its_effect() {
     let reported = |text| failure("up:result", json!({"isError": true, "content": [{"type": "text", "text": text}]}));
     has!(reported("Sold out"), {"code": "skill_error", "message": "Sold out", "details": {"may_have_run": null}});
     has!(reported("Error executing tool: ReadTimeout"), {"details": {"may_have_run": true}});
+    has!(reported(""), {"details": {"may_have_run": true}});
     has!(reported("MCP error -32602: Output validation error: n"), {"code": "invalid_output"});
     has!(reported(r#"{"success": false, "may_have_run": true}"#), {"details": {"may_have_run": true}});
 }
@@ -164,6 +165,21 @@ fn tools_and_new_guards_serve_from_the_pins_while_the_server_is_away() {
     site.write("skills/up.yaml", manifest.replace(&server.url(), &format!("http://127.0.0.1:{}/mcp", free_port())));
     gateway.until("up:echo", "stale");
     gateway.restart().run("up:echo").data();
+}
+
+#[test]
+fn a_tool_that_was_withdrawn_does_not_come_back_while_its_server_is_away() {
+    let site = Site::new();
+    let mut server = remote(&site, "legacy", "", "");
+    let gateway = site.start();
+    gateway.until("up:write", "ready");
+    set_tools(&site, json!({"write": null}));
+    gateway.reload();
+    eventually("it is gone", || gateway.get("/skills/up:write").status == 404);
+    server.stop();
+    let gateway = gateway.restart();
+    gateway.until("up:echo", "ready");
+    gateway.get("/skills/up:write").fails(404, "unknown_skill");
 }
 
 #[test]

@@ -39,6 +39,15 @@ fn no_principal_sees_the_state_of_another_unless_the_session_is_shared() {
 }
 
 #[test]
+fn a_cached_read_stays_within_its_conversations_session() {
+    let site = Site::new();
+    let gateway = local(&site, "legacy", "session: conversation", "expose: {pid: {readonly: true, cache: 1h}}").start();
+    let [first, other, again] = ["a", "b", "a"].map(|id| gateway.with("X-Conversation-Id", id).run("up:pid"));
+    assert_ne!(other.data(), first.data());
+    has!(again, {"data": first.data(), "meta": {"cached": true}});
+}
+
+#[test]
 fn when_sessions_run_out_the_caller_with_the_most_loses_its_oldest_and_busy_ones_stay() {
     let site = Site::new();
     site.closed().set(json!({"workers": {"max": 3}, "calls": {"queue_timeout": "3s"}}));

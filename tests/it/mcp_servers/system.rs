@@ -47,7 +47,7 @@ fn the_readmes_example_serves_the_official_time_server() {
 }
 
 #[test]
-#[ignore = "installs from npm; run with `cargo test-system`"]
+#[ignore = "installs from npm and PyPI; run with `cargo test-system`"]
 fn the_official_everything_server_serves_over_http_and_a_write_survives_its_restart() {
     let (site, port, packages) = (Site::new(), free_port(), programs::node_packages("tests/mcp_servers/package.json"));
     let start = || {
@@ -70,8 +70,68 @@ fn the_official_everything_server_serves_over_http_and_a_write_survives_its_rest
     assert!(
         gateway.call("all:get-structured-content", json!({"location": "Chicago"})).data()["temperature"].is_number()
     );
+    assert!(programs::check_every_tool(&gateway) >= 12);
     drop(server);
     thread::sleep(Duration::from_secs(1));
     let _server = start();
     gateway.key("k").run("all:toggle-subscriber-updates").data();
+}
+
+const PYTHON_PAYER: &str = "
+    import sys, urllib.request
+    from mcp.server.mcpserver import MCPServer
+    from mcp.server.mcpserver.exceptions import ToolError
+
+    server = MCPServer('payer')
+
+    @server.tool(description='Pays.')
+    def pay(how: str) -> int:
+        if how == 'refuse':
+            raise ToolError('no such order')
+        urllib.request.urlopen(f'{sys.argv[1]}/{how}', b'', timeout=1)
+
+    server.run()
+";
+
+const NODE_PAYER: &str = "
+    import {McpServer} from '@modelcontextprotocol/sdk/server/mcp.js';
+    import {StdioServerTransport} from '@modelcontextprotocol/sdk/server/stdio.js';
+    import {z} from 'zod';
+
+    const server = new McpServer({name: 'payer', version: '1'});
+    server.registerTool('pay', {description: 'Pays.', inputSchema: {how: z.string()}}, async ({how}) => {
+      if (how === 'refuse') throw new Error('no such order');
+      await fetch(`${process.argv[2]}/${how}`, {method: 'POST', signal: AbortSignal.timeout(1000)});
+      return {content: [{type: 'text', text: 42}]};
+    });
+    await server.connect(new StdioServerTransport());
+";
+
+#[test]
+#[ignore = "installs from PyPI and npm; run with `cargo test-system`"]
+fn a_write_that_fails_after_its_request_is_not_repeated_with_either_official_sdk() {
+    let (site, bank) = (
+        Site::new(),
+        Server::start(|request, _| {
+            thread::sleep(Duration::from_secs(if request.target == "/slow" { 2 } else { 0 }));
+            respond(200, &[], "")
+        }),
+    );
+    let manifest = |command: &str| format!("from: {{mcp: {{command: [{command}, '{}']}}}}\nexpose: [pay]", bank.url);
+    site.file("py/server.py", PYTHON_PAYER).file("py/requirements.txt", "mcp==2.4.1");
+    site.file("py/skill.yaml", &manifest("python, server.py"));
+    let packages = json!({"dependencies": {"@modelcontextprotocol/sdk": "1.32.3", "zod": "4"}});
+    site.file("js/server.mjs", NODE_PAYER).file("js/package.json", &packages.to_string());
+    let gateway = site.file("js/skill.yaml", &manifest("node, server.mjs")).with_system_python().start();
+    for tool in ["py__pay", "js__pay"] {
+        gateway.until(tool, "ready");
+        for how in ["slow", "bad-result", "slow", "bad-result"] {
+            assert!(gateway.tool(tool, json!({"how": how}))["error"].is_object());
+        }
+        let refused = gateway.call(tool, json!({"how": "refuse"}));
+        says!(refused.fails(200, "skill_error"), "no such order");
+        has!(gateway.record(&refused), {"in_doubt": false});
+    }
+    let targets = Vec::from_iter(bank.requests().into_iter().map(|request| request.target));
+    assert_eq!(targets, ["/slow", "/bad-result", "/slow", "/bad-result"]);
 }

@@ -25,6 +25,12 @@ def note(file, line):
         lines.write(f"{line}\n")
 
 
+def encoded(message):
+    """As in the TypeScript SDK, the id comes last."""
+    fields = {**message, "jsonrpc": "2.0"}
+    return json.dumps(dict(sorted(fields.items(), key=lambda field: field[0] == "id")))
+
+
 def tools(state):
     listed = {name: {"description": f"Does {name}.", "inputSchema": {"type": "object"}} for name in NAMES}
     if (OUT / "tools.json").exists():
@@ -36,6 +42,8 @@ def tools(state):
 def call(name, arguments, request, state, send):
     if "print" in arguments:
         print(arguments["print"], file=sys.stderr, flush=True)
+    for line in arguments.get("log", []):
+        print(line.replace("ID", str(request["id"])), flush=True)
     if "print_state" in arguments:
         print(state, file=sys.stderr, flush=True)
     if name in ("write", "wait", "crash"):
@@ -107,8 +115,7 @@ def handle(request, state, send):
             result = {}
     except OSError as error:
         result = {"isError": True, "content": [{"type": "text", "text": str(error)}]}
-    # As in the TypeScript SDK, the id comes last.
-    return {"result": result, "jsonrpc": "2.0", "id": request["id"]}
+    return {"result": result, "id": request["id"]}
 
 
 def serve_stdio():
@@ -117,11 +124,11 @@ def serve_stdio():
     def send(message):
         if message is not None:
             with lock:
-                print(json.dumps(message), flush=True)
+                print(encoded(message), flush=True)
 
     note("starts", "started")
     print("a banner that is no message", flush=True)
-    print("starting up", file=sys.stderr, flush=True)
+    print("starting up", os.environ.get("HTTPS_PROXY", ""), file=sys.stderr, flush=True)
     if (OUT / "broken").exists():
         sys.exit("KeyError: no such setting")
     for line in sys.stdin:
@@ -136,7 +143,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def reply(self, status, message=None, **headers):
-        body = b"" if message is None else json.dumps(message).encode()
+        body = b"" if message is None else encoded(message).encode()
         self.send_response(status)
         for name, value in {"content-type": "application/json", "content-length": len(body), **headers}.items():
             self.send_header(name, str(value))
@@ -148,7 +155,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n")
 
     def event(self, message):
-        self.wfile.write(f"event: message\r\ndata: {json.dumps(message)}\r\n\r\n".encode())
+        self.wfile.write(f"event: message\r\ndata: {encoded(message)}\r\n\r\n".encode())
 
     def do_GET(self):
         if "last-event-id" in self.headers:
