@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     arguments::{Arguments, with_description},
+    file_types::FileTypes,
     placement::{Location, Placement, ValueSource},
     schema::{ObjectShape, Schemas},
     style::Style,
@@ -31,8 +32,9 @@ pub enum BodyFormat {
 #[derive(Debug)]
 pub struct BodyPlan {
     pub format: BodyFormat,
-    /// It is `None` where a file is sent under its own type.
+    /// It is `None` for a file, whose own type and `file_types` decide.
     pub media_type: Option<String>,
+    pub file_types: FileTypes,
     pub is_required: bool,
     /// The argument that is the whole body. Without one, the body is an object of `fields`.
     pub whole: Option<ValueSource>,
@@ -85,17 +87,24 @@ impl<'a> BodyReader<'a> {
         });
         let Some(media) = offered.first() else { return Ok(None) };
         let (format, shape) = (media.format, self.schemas.object_shape(media.schema));
-        let is_one_type = !media.media_type.contains('*') && offered.len() == 1;
+        let file_types = FileTypes::new(offered.iter().map(|media| media.media_type));
         let media_type = match format {
-            BodyFormat::File => (is_one_type).then_some(media.media_type),
+            BodyFormat::File => None,
             _ if !media.media_type.contains('*') => Some(media.media_type),
             BodyFormat::Json => Some("application/json"),
             BodyFormat::Multipart => Some(MULTIPART),
             BodyFormat::Form | BodyFormat::Text => Some("text/plain"),
         };
         let (media_type, is_required) = (media_type.map(String::from), body["required"] == true);
-        let mut plan =
-            BodyPlan { format, media_type, is_required, whole: None, fields: Vec::new(), takes_others: false };
+        let mut plan = BodyPlan {
+            format,
+            media_type,
+            file_types,
+            is_required,
+            whole: None,
+            fields: Vec::new(),
+            takes_others: false,
+        };
 
         let stated_type = self.schemas.keyword(media.schema, "type");
         let is_object = stated_type.is_null() || self.schemas.has_type(media.schema, "object");
@@ -134,8 +143,10 @@ impl<'a> BodyReader<'a> {
         let is_json = name.ends_with("/json") || name.ends_with("+json");
         let is_text =
             name.starts_with("text/") || ["xml", "yaml", "json", "graphql"].iter().any(|it| name.contains(it));
-        let is_structured = ["object", "array"].iter().any(|it| self.schemas.has_type(schema, it))
-            || self.schemas.keyword(schema, "properties").is_object();
+        let is_structured =
+            ["object", "array", "integer", "number", "boolean"].iter().any(|it| self.schemas.has_type(schema, it))
+                || !self.schemas.choices(schema).is_empty()
+                || self.schemas.keyword(schema, "properties").is_object();
         let is_raw = self.schemas.is_file(schema);
         let format = match name.as_str() {
             FORM => BodyFormat::Form,
@@ -254,6 +265,7 @@ impl<'a> BodyReader<'a> {
             _ if part_type.as_ref().is_some_and(|it| it.contains("json")) => Style::JSON,
             _ => Style::BY_TYPE,
         };
-        Ok(Placement { is_required, part_type, ..Placement::new(name, Location::Body, style, source) })
+        let file_types = FileTypes::new(encoding["contentType"].as_str().unwrap_or_default().split(','));
+        Ok(Placement { is_required, part_type, file_types, ..Placement::new(name, Location::Body, style, source) })
     }
 }

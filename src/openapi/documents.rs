@@ -37,6 +37,8 @@ pub struct Documents {
     /// A document that cannot be read fails only the operations that need it.
     read: HashMap<Url, Result<Value, String>>,
     wanted: BTreeSet<Url>,
+    /// Where a redirect into another directory has led, by the address that was asked for.
+    moved: HashMap<Url, Url>,
 }
 
 /// A value, and the address of the document that holds it, from which its references start.
@@ -66,7 +68,8 @@ impl Documents {
             None => return Err("it is not an OpenAPI document, since it has neither `openapi` nor `swagger`".into()),
         }
         address.set_fragment(None);
-        let mut documents = Self { root: address.clone(), read: HashMap::new(), wanted: BTreeSet::new() };
+        let (read, wanted, moved) = Default::default();
+        let mut documents = Self { root: address.clone(), read, wanted, moved };
         documents.add(address, Ok(document));
         Ok(documents)
     }
@@ -86,6 +89,19 @@ impl Documents {
     /// A document that is referred to, may be read, and has not been added yet.
     pub fn next_wanted(&mut self) -> Option<Url> {
         self.wanted.pop_first().filter(|_| self.read.len() < MAX_DOCUMENTS)
+    }
+
+    /// Notes where a document was found, since its relative references start from there.
+    pub fn note_address(&mut self, asked: &Url, mut found_at: Url) {
+        found_at.set_fragment(None);
+        if asked.join(".") != found_at.join(".") {
+            self.moved.insert(asked.clone(), found_at);
+        }
+    }
+
+    /// Whether the main document was found in another directory than the one that was asked for.
+    pub(super) fn has_moved(&self) -> bool {
+        self.moved.values().any(|found_at| *found_at == self.root)
     }
 
     pub fn add(&mut self, address: Url, document: Result<Value, String>) {
@@ -125,6 +141,7 @@ impl Documents {
     /// Splits a reference into its document and its fragment, and refuses one that may not be read.
     fn locate(&self, from: &Url, uri: &str) -> Result<(Url, String), String> {
         let (path, fragment) = uri.split_once('#').unwrap_or((uri, ""));
+        let from = self.moved.get(from).filter(|_| !path.is_empty()).unwrap_or(from);
         let address = from.join(path).map_err(|_| "is not an address")?;
         match Self::file_at(&self.root) {
             Some(_) if Self::file_at(&address).is_none() => Err("leads outside the skill's directory".into()),

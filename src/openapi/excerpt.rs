@@ -27,8 +27,11 @@ struct ListedOperation<'a> {
     path: &'a str,
     method: &'a str,
     /// The path item and the operation, or why they cannot be read.
-    nodes: Result<(Node<'a>, Node<'a>), String>,
+    nodes: Result<(PathItem<'a>, Node<'a>), String>,
 }
+
+/// What a path item's `$ref` names, and the fields beside that, which win. With no `$ref` the two are the same.
+type PathItem<'a> = [Node<'a>; 2];
 
 impl Documents {
     /// The name and the excerpt of each operation. The excerpt of one that cannot be read has only a `problem`.
@@ -39,8 +42,8 @@ impl Documents {
         } else if operations.len() > MAX_OPERATIONS {
             return Err(format!("it has more than {MAX_OPERATIONS} operations"));
         }
-        let requires_security =
-            operations.iter().flat_map(|it| &it.nodes).any(|(_, it)| it.value.get("security").is_some());
+        let mut stated = operations.iter().flat_map(|it| &it.nodes).map(|(_, it)| it.value).chain([self.main()]);
+        let requires_security = stated.any(|it| it["security"][0].is_object());
         let cut_all = |room: usize| {
             let mut bytes_left = MAX_EXPANSION_BYTES + self.size();
             let cut = |listed: &ListedOperation| {
@@ -65,14 +68,16 @@ impl Documents {
             match self.follow(root.at(item)) {
                 _ if path.starts_with("x-") => {}
                 Err(problem) => operations.push(ListedOperation { path, method: "path", nodes: Err(problem) }),
-                Ok(item) => {
-                    let fields = item.value.as_object().into_iter().flatten();
-                    operations.extend(fields.filter(|(key, _)| is_in(METHODS, &key.to_lowercase())).map(
-                        |(method, operation)| {
-                            let nodes = self.follow(item.at(operation)).map(|operation| (item, operation));
-                            ListedOperation { path, method, nodes }
-                        },
-                    ));
+                Ok(target) => {
+                    let (item, mut seen) = ([target, root.at(item)], HashSet::new());
+                    for node in item.into_iter().rev() {
+                        for (method, operation) in node.value.as_object().into_iter().flatten() {
+                            if is_in(METHODS, &method.to_lowercase()) && seen.insert(method) {
+                                let nodes = self.follow(node.at(operation)).map(|operation| (item, operation));
+                                operations.push(ListedOperation { path, method, nodes });
+                            }
+                        }
+                    }
                 }
             }
         }
@@ -124,10 +129,24 @@ fn pick(object: &Value, keys: &str) -> Map<String, Value> {
     keys.split(' ').filter_map(|key| Some((key.into(), object.get(key).filter(|it| !it.is_null())?.clone()))).collect()
 }
 
+/// Stands in for a schema that there is no room for. It takes any property, also where a body extends it.
+fn shortened(schema: &Value) -> Value {
+    let mut copy = pick(schema, "type readOnly nullable");
+    if !pick(schema, "properties allOf $ref").is_empty() {
+        copy.insert("additionalProperties".into(), true.into());
+    }
+    copy.into()
+}
+
+/// The name under `schemas` that a copied schema refers to.
+pub(super) fn referenced(schema: &Value) -> Option<&str> {
+    schema["$ref"].as_str()?.strip_prefix(SCHEMAS_PREFIX)
+}
+
 /// Copies one operation, and the schemas that it leads to.
 struct Cutter<'a> {
     documents: &'a Documents,
-    /// Whether any operation states its `security`, so that one which does not is meant to be public.
+    /// Whether anything requires a scheme, so that an operation which requires none is meant to be public.
     requires_security: bool,
     /// How many more bytes of referenced schemas there is room for.
     room: usize,
@@ -139,16 +158,20 @@ struct Cutter<'a> {
 }
 
 impl<'a> Cutter<'a> {
-    fn cut(mut self, listed: &ListedOperation, item: Node<'a>, operation: Node<'a>) -> Result<Value, String> {
+    fn cut(mut self, listed: &ListedOperation, item: PathItem<'a>, operation: Node<'a>) -> Result<Value, String> {
         let (documents, root) = (self.documents, self.documents.root().value);
         let heading =
             [("version", documents.version()), ("method", &listed.method.to_uppercase()), ("path", listed.path)];
         let mut excerpt = Map::from_iter(heading.map(|(key, text)| (key.into(), text.into())));
-        excerpt.extend(self.requires_security.then(|| ("security".into(), json!([]))));
-        excerpt.extend(pick(root, "host basePath schemes consumes produces security"));
-        excerpt.extend(pick(item.value, "summary description"));
+        if self.requires_security {
+            excerpt.insert("security".into(), root["security"].as_array().cloned().unwrap_or_default().into());
+        }
+        excerpt.extend(documents.has_moved().then(|| ("hasMoved".into(), true.into())));
+        excerpt.extend(pick(root, "host basePath schemes consumes produces"));
+        excerpt.extend(item.iter().flat_map(|node| pick(node.value, "summary description")));
         excerpt.extend(pick(operation.value, "summary description tags deprecated schemes consumes produces security"));
-        let nearest_server = [operation.value, item.value, root].into_iter().find_map(|it| it["servers"].get(0));
+        let nearest_server =
+            [operation.value, item[1].value, item[0].value, root].into_iter().find_map(|it| it["servers"].get(0));
         let servers = [("server", nearest_server), ("rootServer", root["servers"].get(0))];
         excerpt.extend(
             servers.into_iter().filter_map(|(key, server)| Some((key.into(), pick(server?, "url variables").into()))),
@@ -159,7 +182,7 @@ impl<'a> Cutter<'a> {
         }
 
         let mut parameters = Map::new();
-        for list in [item.get("parameters"), operation.get("parameters")] {
+        for list in [item[0], item[1], operation].map(|node| node.get("parameters")) {
             for written in list.value.as_array().into_iter().flatten() {
                 let parameter = self.parameter(list.at(written))?;
                 parameters.insert(format!("{} {}", parameter["in"], parameter["name"]), parameter);
@@ -175,14 +198,24 @@ impl<'a> Cutter<'a> {
 
         let mut schemas = Map::new();
         while let Some((name, schema)) = self.pending.pop_front() {
-            let copy =
-                if self.room > 0 { self.schema(schema)? } else { pick(schema.value, "type readOnly nullable").into() };
+            let copy = if self.room > 0 { self.schema(schema)? } else { shortened(schema.value) };
+            self.bring_parents_forward(&copy);
             excerpt.extend((self.room == 0).then(|| ("isShortened".into(), true.into())));
             self.room = self.room.saturating_sub(copy.to_string().len());
             schemas.insert(name, copy);
         }
         excerpt.insert("schemas".into(), schemas.into());
         Ok(excerpt.into())
+    }
+
+    /// The schemas that one extends have the rest of its properties, so they are copied before any that it only holds.
+    fn bring_parents_forward(&mut self, copy: &Value) {
+        for name in copy["allOf"].as_array().into_iter().flatten().chain([copy]).filter_map(referenced) {
+            let position = self.pending.iter().position(|(pending, _)| pending == name);
+            if let Some(parent) = position.and_then(|position| self.pending.remove(position)) {
+                self.pending.push_front(parent);
+            }
+        }
     }
 
     /// A response that cannot be read does not keep the request from being sent.
@@ -229,7 +262,9 @@ impl<'a> Cutter<'a> {
                 ("$ref", _, Value::String(uri)) => self.reference(schema, uri)?.into(),
                 ("$defs" | "definitions" | "examples" | "externalDocs" | "xml" | "schema" | "content", ..) => continue,
                 ("example", _, Value::Object(_) | Value::Array(_)) => continue,
-                (extension, ..) if extension.starts_with("x-") && !is_in("x-nullable x-sensitive", extension) => {
+                (extension, ..)
+                    if extension.starts_with("x-") && !is_in("x-nullable x-sensitive x-offset-optional", extension) =>
+                {
                     continue;
                 }
                 (_, Some(_), Value::Array(list)) => {

@@ -8,6 +8,7 @@ mod arguments;
 mod body;
 mod documents;
 mod excerpt;
+mod file_types;
 mod operation;
 mod placement;
 mod schema;

@@ -70,6 +70,9 @@ impl Operation {
         listed.sort_by_key(|(location, _)| *location);
         for (location, parameter) in listed {
             let name = parameter["name"].as_str().filter(|it| !it.is_empty()).ok_or("a parameter has no name")?;
+            // A header's name has no case, so the manifest's `arguments` fix it in any spelling.
+            let mut fixed = service.arguments.keys().filter(|_| location == Location::Header);
+            let name = fixed.find(|it| it.eq_ignore_ascii_case(name)).map_or(name, String::as_str);
             if !operation.offers(name, location, service)? {
                 continue;
             }
@@ -105,6 +108,13 @@ impl Operation {
         let tags = excerpt["tags"].as_array().into_iter().flatten().filter_map(|tag| tag.as_str().map(String::from));
         let parameters = schemas.with_defs(arguments.into_schema());
         Ok(DescribedOperation { description: description(excerpt), tags: tags.collect(), parameters, operation })
+    }
+
+    /// The names in the manifest's `arguments` that this operation takes.
+    pub fn fixed_names(&self) -> impl Iterator<Item = &str> {
+        let placed = self.parameters.iter().chain(self.body.iter().flat_map(|body| &body.fields));
+        let whole = self.body.iter().filter(|body| body.whole == Some(ValueSource::Manifest)).map(|_| "body");
+        placed.filter(|it| it.source == ValueSource::Manifest).map(|it| it.name.as_str()).chain(whole)
     }
 
     /// Whether a parameter has a place in the request that neither the gateway nor the manifest's credentials take.

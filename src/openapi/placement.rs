@@ -1,6 +1,6 @@
 //! Where a value goes in a request, and where it comes from.
 
-use super::style::Style;
+use super::{file_types::FileTypes, style::Style};
 
 #[derive(Debug)]
 pub struct Placement {
@@ -13,6 +13,8 @@ pub struct Placement {
     pub allows_reserved: bool,
     /// The `Content-Type` of its part of a multipart body, if the document states one.
     pub part_type: Option<String>,
+    /// The same for a part that is a file.
+    pub file_types: FileTypes,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
@@ -55,6 +57,7 @@ impl ValueSource {
 
 impl Placement {
     pub(super) fn new(name: &str, location: Location, style: Style, source: ValueSource) -> Self {
-        Self { name: name.into(), location, style, source, is_required: false, allows_reserved: false, part_type: None }
+        let (is_required, allows_reserved, part_type, file_types) = Default::default();
+        Self { name: name.into(), location, style, source, is_required, allows_reserved, part_type, file_types }
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
-use super::excerpt::SCHEMAS_PREFIX;
+use super::excerpt::{SCHEMAS_PREFIX, referenced};
 use crate::{
     json::one_or_many,
     schema::{
@@ -225,7 +225,10 @@ impl<'a> Schemas<'a> {
             // A pattern between slashes, as JavaScript writes one, would match nothing.
             ("pattern", Value::String(pattern)) => !pattern.starts_with("/^") && is_valid_pattern(pattern),
             ("description" | "format" | "contentEncoding" | "contentMediaType", Value::String(_)) => true,
-            ("nullable" | "uniqueItems" | "deprecated" | "readOnly" | "x-sensitive", Value::Bool(_)) => true,
+            (
+                "nullable" | "uniqueItems" | "deprecated" | "readOnly" | "x-sensitive" | "x-offset-optional",
+                Value::Bool(_),
+            ) => true,
             ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(_) | Value::Number(_)) => true,
             ("multipleOf", _) => value.as_f64().is_some_and(|divisor| divisor > 0.0),
             // YAML reads `[1, 2]` as numbers, also where the type says that they are text.
@@ -258,10 +261,6 @@ impl<'a> Schemas<'a> {
             _ => None,
         }
     }
-}
-
-fn referenced(schema: &Value) -> Option<&str> {
-    schema["$ref"].as_str()?.strip_prefix(SCHEMAS_PREFIX)
 }
 
 fn choices_of(schema: &Value) -> impl Iterator<Item = &Value> {

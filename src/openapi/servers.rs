@@ -23,6 +23,12 @@ pub fn server_of(excerpt: &Value, service: &Service) -> Result<String, String> {
     let origin = |address: &str| Url::parse(address).ok().filter(is_http).map(|url| url.origin());
     let shown = clip(&server, 200);
     match &service.document {
+        // A call knows only the address in the manifest, from which this server would lead elsewhere.
+        DocumentSource::Url(_)
+            if excerpt["hasMoved"] == true && !server.starts_with('/') && origin(&server).is_none() =>
+        {
+            Err(format!("its server `{shown}` is relative to a document that has moved; {ASK_FOR_URL}"))
+        }
         DocumentSource::Url(document) => {
             // An address that comes from a setting is known only at a call, which checks it then.
             let known = Url::parse(document).ok().filter(|_| !document.contains("{{"));

@@ -72,7 +72,35 @@ fn where_every_operation_leads_to_every_schema_the_farthest_are_left_open() {
         json!({"openapi": "3.0.0", "paths": {"/a": {"post": {"requestBody": body}}}, "components": {"schemas": schemas}}),
     );
     let defs = read[0].1.as_ref().unwrap()["$defs"].as_object().unwrap();
-    assert!((200..300).contains(&defs.len()) && defs.values().next_back() == Some(&json!({"type": "object"})));
+    assert!((200..300).contains(&defs.len()));
+    assert_eq!(defs.values().next_back(), Some(&json!({"type": "object", "additionalProperties": true})));
+}
+
+#[test]
+fn a_body_keeps_what_it_inherits_when_its_schemas_are_shortened() {
+    let reference = |name: &str| json!({"$ref": format!("#/{name}")});
+    let body = json!({"content": {"application/json": {"schema": reference("child")}}});
+    let parameters = |description: String| {
+        let document = json!({
+            "openapi": "3.0.0", "paths": {"/a": {"post": {"requestBody": body}}},
+            "child": {"properties": {"large": reference("large")}, "allOf": [reference("parent")]},
+            "large": {"description": "x".repeat(300_000)},
+            "parent": {"allOf": [reference("entity")], "description": description},
+            "entity": {"properties": {"id": {"type": "string"}}},
+        });
+        read(document).remove(0).1.unwrap()
+    };
+    assert_eq!(parameters(String::new())["properties"]["id"]["type"], "string");
+    assert_eq!(parameters("x".repeat(300_000))["additionalProperties"], true);
+}
+
+#[test]
+fn the_fields_beside_a_path_items_reference_count() {
+    let alias = json!({"$ref": "#/item", "post": {}, "parameters": [{"name": "tenant", "in": "query"}]});
+    let item = json!({"get": {}, "parameters": [{"name": "page", "in": "query"}]});
+    let operations = read(json!({"openapi": "3.0.0", "paths": {"/a": alias}, "item": item}));
+    assert_eq!(Vec::from_iter(operations.iter().map(|(name, _)| name)), ["post_a", "get_a"]);
+    assert!(operations.iter().all(|(_, it)| it.as_ref().unwrap()["properties"] == json!({"page": {}, "tenant": {}})));
 }
 
 #[test]

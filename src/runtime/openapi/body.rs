@@ -6,6 +6,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap};
 
 use crate::{
     config::Limits,
+    file_info::FileInfo,
     json::{JsonKind, JsonText, JsonView},
     openapi::{BodyFormat, BodyPlan, Placement, Style, ValueSource},
     runtime::http::{
@@ -76,7 +77,8 @@ impl BodyWriter<'_> {
             headers.insert(CONTENT_TYPE, multipart.content_type(plan.media_type.as_deref().filter(|_| is_multipart)));
             return Ok(multipart.finish());
         }
-        headers.extend(plan.media_type.as_ref().and_then(|it| Some((CONTENT_TYPE, it.parse().ok()?))));
+        let file_type = self.files.get(value.view()).and_then(|file| plan.file_types.in_place_of(&file.media_type));
+        headers.extend(plan.media_type.as_deref().or(file_type).and_then(|it| Some((CONTENT_TYPE, it.parse().ok()?))));
         let encoding = match plan.format {
             BodyFormat::Form if is_object => return self.form(value.view()).map(Body::of_bytes),
             BodyFormat::Json => BodyEncoding::Json,
@@ -90,11 +92,11 @@ impl BodyWriter<'_> {
     }
 
     /// How a property is written, once it is clear that its fields will be of a bearable size.
-    fn placement(&self, name: &str, value: JsonView) -> Result<(Style, Option<&str>), BuildError> {
+    fn placement(&self, name: &str, value: JsonView) -> Result<(Style, Option<&Placement>), BuildError> {
         let field = self.plan.fields.iter().find(|it| it.name == name);
         let style = field.map_or(Style::BY_TYPE, |it| it.style);
         check_form_size(style.name_bytes(name, value), self.limits)?;
-        Ok((style, field.and_then(|it| it.part_type.as_deref())))
+        Ok((style, field))
     }
 
     fn form(&self, object: JsonView) -> Result<String, BuildError> {
@@ -112,11 +114,19 @@ impl BodyWriter<'_> {
     fn multipart(&self, object: JsonView) -> Result<Multipart, BuildError> {
         let mut multipart = Multipart::new();
         for (name, value) in object.entries() {
-            let (style, part_type) = self.placement(&name, value)?;
+            let (style, field) = self.placement(&name, value)?;
+            let part_type = field.and_then(|it| it.part_type.as_deref());
             if self.files.appear_in(value.json()) || style == Style::BY_TYPE && part_type.is_none() {
                 let items = value.items().chain((value.kind() != JsonKind::Array).then_some(value));
                 for item in items.filter(|item| !item.is_null()) {
-                    add_part(&mut multipart, &name, item, self.files, self.limits)?;
+                    let relabelled = self.files.get(item).and_then(|file| {
+                        let media_type = field?.file_types.in_place_of(&file.media_type)?.into();
+                        Some(FileInfo { media_type, ..file.clone() })
+                    });
+                    match relabelled {
+                        Some(file) => multipart.add_file(&name, &file),
+                        None => add_part(&mut multipart, &name, item, self.files, self.limits)?,
+                    }
                 }
                 continue;
             }

@@ -3,14 +3,14 @@
 use std::{fs::File, io::Read, sync::Arc};
 
 use reqwest::{Client, Method};
+use serde_json::Value;
 use url::Url;
 
 use super::service_templates::ServiceTemplates;
 use crate::{
     config::Config,
-    json::JsonText,
     memory::{Deadline, Memory},
-    openapi::{self, Credential, DocumentSource, Documents, Service},
+    openapi::{self, Credential, DocumentSource, Documents, Operation, Service},
     runtime::{
         http::{
             body_reader::{BodyReader, Interruption, ReadError},
@@ -40,22 +40,29 @@ pub async fn definitions(documents: Documents, service: Arc<Service>) -> Result<
             return Err(error.hint(format!("use `headers`, or one of its schemes: {}", clip(&usable.join(", "), 300))));
         }
         let excerpts = documents.excerpts().map_err(|problem| unusable(&service, &problem))?;
-        let definitions =
-            Vec::from_iter(excerpts.into_iter().map(|(name, excerpt)| Definition { name, json: excerpt.into() }));
-        // With a typo in its name, the value that was meant to be fixed would be the model's to choose.
-        let is_used = |name: &&String| {
-            definitions.iter().any(|it| {
-                it.json.json().contains(JsonText::of(name).json()) || it.json.json().contains(&format!("{{{name}}}"))
-            })
-        };
-        match service.arguments.keys().find(|name| *name != "body" && !is_used(name)) {
-            Some(unknown) => {
-                Err(endpoint::invalid_key("arguments", format!("no operation has `{}`", clip(unknown, 80))))
-            }
-            None => Ok(definitions),
+        if let Some(unused) = unused_argument(&excerpts, &service) {
+            let error = endpoint::invalid_key("arguments", format!("no operation has `{}`", clip(unused, 80)));
+            return Err(
+                error.hint("name a parameter, or a property at the top of a body; a credential goes in `headers`")
+            );
         }
+        Ok(excerpts.into_iter().map(|(name, excerpt)| Definition { name, json: excerpt.into() }).collect())
     })
     .await
+}
+
+/// A name in the manifest's `arguments` that fixes nothing. The value that it was meant for would be the model's to choose.
+fn unused_argument<'a>(excerpts: &[(String, Value)], service: &'a Service) -> Option<&'a str> {
+    let mut unused = Vec::from_iter(service.arguments.keys().map(String::as_str));
+    let mut operations = excerpts.iter().filter_map(|(_, excerpt)| Operation::read(excerpt, service).ok()).peekable();
+    // If no operation serves, each has a better reason to give.
+    operations.peek()?;
+    while !unused.is_empty()
+        && let Some(described) = operations.next()
+    {
+        unused.retain(|name| described.operation.fixed_names().all(|fixed| fixed != *name));
+    }
+    unused.first().copied()
 }
 
 pub async fn read_documents(
@@ -90,9 +97,14 @@ pub async fn read_documents(
         }
         false => unusable(service, &problem),
     });
-    let mut documents = Documents::new(address, document?).map_err(|problem| unusable(service, &problem))?;
+    let (document, found_at) = document?;
+    let mut documents = Documents::new(found_at.clone(), document).map_err(|problem| unusable(service, &problem))?;
+    documents.note_address(&address, found_at);
     while let Some(wanted) = documents.next_wanted() {
-        let document = reader.read(&wanted).await;
+        let document = reader.read(&wanted).await.map(|(document, found_at)| {
+            documents.note_address(&wanted, found_at);
+            document
+        });
         documents.add(wanted, document);
     }
     Ok(documents)
@@ -132,8 +144,9 @@ struct DocumentReader<'a> {
 }
 
 impl DocumentReader<'_> {
-    async fn read(&mut self, address: &Url) -> Result<serde_json::Value, String> {
-        let bytes = match &self.first {
+    /// The document, and its address after any redirects.
+    async fn read(&mut self, address: &Url) -> Result<(Value, Url), String> {
+        let (bytes, found_at) = match &self.first {
             Some(first) => {
                 self.fetch(Request {
                     method: Method::GET,
@@ -143,12 +156,12 @@ impl DocumentReader<'_> {
                 })
                 .await?
             }
-            None => self.read_file(address).await?,
+            None => (self.read_file(address).await?, address.clone()),
         };
         let limit = self.config.limits.definitions;
         let left = self.room.checked_sub(bytes.len() as u64);
         self.room = left.ok_or_else(|| format!("it is larger than {limit} (the `limits.definitions` setting)"))?;
-        blocking(move || openapi::parse(bytes)).await
+        Ok((blocking(move || openapi::parse(bytes)).await?, found_at))
     }
 
     /// Only a name that the snapshot lists has a path, so no reference reads anything else.
@@ -159,7 +172,7 @@ impl DocumentReader<'_> {
         blocking(read).await.map_err(|error| error.to_string())
     }
 
-    async fn fetch(&self, mut request: Request) -> Result<Vec<u8>, String> {
+    async fn fetch(&self, mut request: Request) -> Result<(Vec<u8>, Url), String> {
         let too_slow = || "it did not arrive within `workers.start_timeout`".to_owned();
         Sender::Skill.label(&mut request.headers);
         for redirects in 0.. {
@@ -176,7 +189,7 @@ impl DocumentReader<'_> {
             }
             let (mut reader, mut bytes) = (BodyReader::new(response, self.deadline, &self.memory), Vec::new());
             return match reader.read_within(self.room, &mut bytes).await {
-                Ok(_) => Ok(bytes),
+                Ok(_) => Ok((bytes, request.url)),
                 Err(ReadError::Undecodable(error)) => Err(error.to_string()),
                 Err(ReadError::Interrupted(Interruption::Transport(error))) => Err(root_cause(error)),
                 Err(ReadError::Interrupted(Interruption::TimedOut)) => Err(too_slow()),

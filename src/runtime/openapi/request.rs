@@ -1,7 +1,10 @@
 //! Builds an operation's request from a call's arguments, as its document describes it.
 
+use std::sync::LazyLock;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use regex::{Captures, Regex};
 use reqwest::{
     Client,
     header::{ACCEPT, COOKIE, HeaderMap, HeaderName},
@@ -129,15 +132,11 @@ impl<'a> RequestBuilder<'a> {
         };
         match parameter.location {
             _ if value.is_null() => {}
-            Location::Cookie => parts.cookies.extend(fields(&escape_cookie)?),
+            Location::Cookie => parts.cookies.extend(fields(&|text| escape_cookie(&text.replace('%', "%25")))?),
             Location::Header => {
                 parts.set_header(name, style.text(name, value, &str::to_owned), BuildError::Argument)?
             }
-            _ if parameter.allows_reserved && !value.is_object() => {
-                parts
-                    .query
-                    .extend(fields(&|text| utf8_percent_encode(text, ESCAPED_DESPITE_ALLOW_RESERVED).to_string())?);
-            }
+            _ if parameter.allows_reserved && !value.is_object() => parts.query.extend(fields(&escape_but_reserved)?),
             _ => parts.query.extend(fields(&encode)?),
         }
         Ok(())
@@ -187,13 +186,14 @@ impl<'a> RequestBuilder<'a> {
             let parameter =
                 parameter.ok_or_else(|| BuildError::Setup("its path has a parameter with no name".into()))?;
             path.push_str(before);
-            offsets.push((path.len(), name));
-            path.push_str(&parameter.style.text(name, self.parameter_value(parameter)?, &encode));
+            let value = parameter.style.text(name, self.parameter_value(parameter)?, &encode);
+            offsets.push((path.len(), name, value.is_empty()));
+            path.push_str(&value);
             template = after;
         }
         path.push_str(template);
-        match offsets.into_iter().find(|(at, _)| is_empty_or_dot_segment(&path, *at)) {
-            Some((_, name)) => Err(BuildError::Argument(format!(
+        match offsets.into_iter().find(|(at, _, is_empty)| *is_empty || is_empty_or_dot_segment(&path, *at)) {
+            Some((_, name, _)) => Err(BuildError::Argument(format!(
                 "`{name}` is part of a URL's path, so it cannot be empty, `.` or `..`"
             ))),
             None => Ok(path),
@@ -209,6 +209,14 @@ impl Parts {
         self.headers.insert(&name, header_value(&name, value).map_err(blame)?);
         Ok(())
     }
+}
+
+/// An escape that the text has already stays as it is, and any other `%` is escaped.
+fn escape_but_reserved(text: &str) -> String {
+    static PERCENT: LazyLock<Regex> = LazyLock::new(|| Regex::new("%([0-9A-Fa-f]{2})?").expect("the pattern is valid"));
+    let text =
+        PERCENT.replace_all(text, |found: &Captures| format!("%{}", found.get(1).map_or("25", |it| it.as_str())));
+    utf8_percent_encode(&text, ESCAPED_DESPITE_ALLOW_RESERVED).to_string()
 }
 
 fn escape_cookie(text: &str) -> String {

@@ -83,6 +83,7 @@ fn every_style_writes_a_text_a_list_and_an_object_as_the_specification_shows() {
     for value in ["..", ".", "", "a/../b"] {
         says!(api.call(0, json!({"c": value})).fails(422, "invalid_arguments"), "`c` is part of a URL's path");
     }
+    assert_eq!(api.sent(13, json!({"c": "a%20b c"})).1["cookie"], "c=a%2520b%20c");
     api.call(11, json!({"c": "a\r\nX-Admin: 1"})).fails(422, "invalid_arguments");
 }
 
@@ -114,6 +115,8 @@ fn parameters_have_their_default_styles_and_those_of_the_gateway_are_not_offered
     assert_eq!(target, "/%C3%A9%20%23.json?id=1&id=true&filter=%7B%22a%22%3A1%7D&next=/a?b=c%26d");
     has!(headers, {"id": "h", "accept": "application/vnd.api+json, */*;q=0.8", "authorization": null});
     assert!(text(&headers["idempotency-key"]).len() > 16);
+    assert_eq!(api.sent(0, json!({"id": "a", "next": "50% %2F"})).0, "/a.json?next=50%25%20%2F");
+    says!(api.call(0, json!({"id": ""})).fails(422, "invalid_arguments"), "cannot be empty");
 }
 
 #[test]
@@ -135,6 +138,11 @@ fn bodies_are_json_forms_parts_text_or_a_file() {
         json!({"text/csv": {}}),
         json!({"application/json": {"schema": object(json!({"a": {}}))}, "multipart/form-data": {"schema": object(json!({"a": {}, "doc": file}))}}),
         json!({"application/json": {"schema": {"properties": {"a": {}}, "additionalProperties": {"type": "integer"}}}}),
+        json!({"application/zip": {"schema": file}, "application/octet-stream": {"schema": file}}),
+        json!({"application/zip": {"schema": file}, "text/*": {"schema": file}}),
+        json!({"multipart/form-data": {"schema": object(json!({"doc": file})), "encoding": {"doc": {"contentType": "text/csv"}}}}),
+        json!({"*/*": {"schema": {"oneOf": [object(json!({"a": {}})), {"type": "integer"}]}}}),
+        json!({"application/json": {"schema": {"type": "string", "format": "date-time", "x-offset-optional": true}}}),
     ];
     let api = Api::start(
         &Site::new(),
@@ -181,6 +189,11 @@ fn bodies_are_json_forms_parts_text_or_a_file() {
         &format!(r#"--B name="a"||x|--B name="doc"; {part}--B--|"#),
     );
     check(7, json!({"a": "x", "more": 1}), "application/json", r#"{"a":"x","more":1}"#);
+    check(8, json!({"body": doc}), "application/octet-stream", "hello");
+    check(9, json!({"body": doc}), "text/plain", "hello");
+    says!(api.sent(10, json!({"doc": doc})).2, "Content-Type: text/csv||hello");
+    check(11, json!({"body": 7}), "application/json", "7");
+    check(12, json!({"body": "2026-01-31T09:30:00"}), "application/json", r#""2026-01-31T09:30:00""#);
 }
 
 #[test]
@@ -262,8 +275,10 @@ fn a_fixed_property_is_sent_and_cannot_be_replaced_whatever_the_shape_of_the_bod
     let operations =
         schemas.map(|schema| json!({"requestBody": {"content": {"application/json": {"schema": schema}}}}));
     let (site, document) = (Site::new(), document("3.1.0", &operations, json!({})));
-    site.file("typo/api.json", &document)
-        .file("typo/skill.yaml", "from: {openapi: api.json, arguments: {acount: a}}\nexpose: ['*']");
+    site.file("typo/api.json", &document).file(
+        "typo/skill.yaml",
+        "from: {openapi: api.json, url: 'http://127.0.0.1:9', arguments: {acount: a}}\nexpose: ['*']",
+    );
     let api = Api::start(&site, &document, "arguments: {account: mine}");
     assert_eq!(api.sent(0, json!({"a": 1})).2, r#"{"account":"mine","a":1}"#);
     assert_eq!(api.sent(1, json!({"body": {"b": 1}})).2, r#"{"account":"mine","b":1}"#);
@@ -272,6 +287,38 @@ fn a_fixed_property_is_sent_and_cannot_be_replaced_whatever_the_shape_of_the_bod
         api.call(number, arguments).fails(422, "invalid_arguments");
     }
     says!(api.gateway.skill("typo")["diagnostics"], "no operation has `acount`");
+}
+
+#[test]
+fn a_fixed_header_holds_in_any_spelling_and_a_name_that_fixes_nothing_is_refused() {
+    let nested = json!({"properties": {"data": {"properties": {"account": {}}}}});
+    let operation = json!({
+        "parameters": [{"name": "x-tenant", "in": "header"}, {"name": "Authorization", "in": "header"}],
+        "requestBody": {"content": {"application/json": {"schema": nested}}},
+    });
+    let (site, document) = (Site::new(), document("3.1.0", &[operation], json!({})));
+    for name in ["account", "Authorization"] {
+        let from = format!("from: {{openapi: api.json, url: 'http://127.0.0.1:9', arguments: {{{name}: a}}}}");
+        site.file(&format!("{name}/api.json"), &document)
+            .file(&format!("{name}/skill.yaml"), &format!("{from}\nexpose: ['*']"));
+    }
+    let api = Api::start(&site, &document, "arguments: {X-Tenant: mine}");
+    assert_eq!(api.sent(0, json!({})).1["x-tenant"], "mine");
+    api.call(0, json!({"x-tenant": "other"})).fails(422, "invalid_arguments");
+    for name in ["account", "Authorization"] {
+        says!(api.gateway.skill(name)["diagnostics"], format!("no operation has `{name}`"));
+    }
+}
+
+#[test]
+fn where_no_scheme_is_required_only_an_operation_that_says_so_gets_no_credential() {
+    let more = json!({"security": [], "components": {"securitySchemes": {"token": {"type": "oauth2"}}}});
+    let document = document("3.0.3", &[json!({}), json!({"security": []})], more);
+    let api = Api::start(&Site::new(), &document, "security: {token: t}");
+    assert_eq!(
+        [0, 1].map(|number| api.sent(number, json!({})).1["authorization"].take()),
+        [json!("Bearer t"), Value::Null]
+    );
 }
 
 #[test]
