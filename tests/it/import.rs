@@ -103,9 +103,66 @@ fn a_pasted_block_gives_a_collection_for_each_server_that_can_have_one() {
     );
     assert!(!written(&site).contains("hunter") && !printed.contains("hunter"));
 
-    follow_advice(&site, &printed, &[("SERVICE_PW", "hunter2"), ("AWAY_KEY", "hunter3"), ("AWAY_TOKEN", "t")]);
+    follow_advice(&site, &printed, &[("MY_TOOLS_SERVICE_PW", "hunter2"), ("AWAY_KEY", "hunter3"), ("AWAY_TOKEN", "t")]);
     let variables = site.start().run("my_tools:environment").data()["variables"].take();
     has!(variables, {"SERVICE_PW": "***", "LOG_LEVEL": "{{ debug"});
+}
+
+#[test]
+fn servers_with_the_same_variable_or_a_like_key_stay_apart_and_their_paths_are_resolved() {
+    let site = Site::new();
+    site.write("project/server.py", CODE).write("project/data/keep", "");
+    let server = |data: &str, key: &str| {
+        let env = json!({"API_KEY": key, "STATE_FILE": site.path("project/new.json")});
+        json!({"command": "python3", "args": ["server.py", data, "legacy"], "cwd": site.path("project"), "env": env})
+    };
+    let servers = json!({
+        "github.com/a/files": server("./data", "hunter2"), "github.com/b/files": server("${workspaceFolder}/data", "hunter3"),
+        "bare": server("data", "hunter4"), "off": {"command": "nothing", "disabled": true},
+    });
+    site.write("pasted.json", format!("/* Ours,\n   as of today. */ {servers}"));
+    let printed = site.cli(&["import", "pasted.json"]).unwrap();
+    says!(printed, "Skipped `off`", "files_2/skill.yaml, with 13 members", "`STATE_FILE` names");
+    follow_advice(&site, &printed, &[("FILES_API_KEY", "a"), ("FILES_2_API_KEY", "b"), ("BARE_API_KEY", "c")]);
+    let data = site.path("project/data").canonicalize().unwrap();
+    assert_eq!(written(&site).matches(&format!("write: [{}]", json!(data))).count(), 3);
+}
+
+#[test]
+fn a_package_from_a_registry_of_its_own_or_behind_an_unknown_option_is_not_installed() {
+    let (site, registry) = (Site::new(), Server::start(|_, _| respond(404, &[], "")));
+    site.set(json!({"dependencies": {"npm_registry": registry.url, "python_index": registry.url}}));
+    for (server, cause) in [
+        (json!({"command": "npx -y --registry http://127.0.0.1:9 corp"}), "npm_registry"),
+        (json!({"command": "uvx --index-url=http://127.0.0.1:9 corp"}), "python_index"),
+        (json!({"command": "uvx corp", "env": {"UV_INDEX_URL": "http://127.0.0.1:9"}}), "python_index"),
+        (json!({"command": "uvx --prerelease allow corp"}), "`--prerelease`"),
+    ] {
+        site.write("pasted.json", json!({"corp": server}).to_string());
+        says!(site.cli(&["import", "pasted.json"]).unwrap_err(), cause);
+    }
+    assert!(registry.requests().is_empty() && written(&site).is_empty());
+
+    site.write("mine/server.py", "").write("mine/requirements.txt", "six");
+    site.write(
+        "pasted.json",
+        json!({"mine": {"command": "uv run --with mcp[cli] mcp run mine/server.py"}}).to_string(),
+    );
+    site.cli(&["import", "pasted.json"]).unwrap();
+    says!(written(&site), "command: [mcp, run, server.py]", "six\nmcp[cli]\n");
+}
+
+#[test]
+fn a_bridges_header_is_filled_from_its_variables() {
+    let (site, server) = (Site::new(), Server::start(|_, _| respond(401, &[], "")));
+    let words = json!(["mcp-remote", server.url, "--header", "Authorization:${AUTH}"]);
+    site.write(
+        "pasted.json",
+        json!({"a": {"command": "npx", "args": words, "env": {"AUTH": "Bearer s3cr3t"}}}).to_string(),
+    );
+    site.cli(&["import", "pasted.json"]).unwrap();
+    assert_eq!(server.requests()[0].headers["authorization"], "Bearer s3cr3t");
+    assert!(!written(&site).contains("s3cr3t"));
 }
 
 #[test]
@@ -113,6 +170,8 @@ fn what_is_none_of_the_three_is_refused_and_nothing_is_written() {
     let (site, server) = (Site::new(), Server::start(|_, _| respond(200, &[], "<html>")));
     site.write("a.json", r#"{"name": "a"}"#);
     says!(site.cli(&["import", "a.json"]).unwrap_err(), "has no `mcpServers`");
+    site.write("c.yaml", "{openapi: 3.0.0, paths: {/a: {$ref: skill.yaml}}}").write("skill.yaml", "get: {}");
+    says!(site.cli(&["import", "c.yaml", "--url", &server.url]).unwrap_err(), "rename that file");
     says!(site.cli(&["import", "b.json"]).unwrap_err(), "cannot read b.json");
     says!(
         site.cli(&["import", &server.url]).unwrap_err(),

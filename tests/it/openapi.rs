@@ -163,6 +163,30 @@ fn a_reference_reads_only_the_skills_own_files_and_fetches_only_the_documents_ow
 }
 
 #[test]
+fn what_is_relative_to_a_document_that_has_moved_starts_from_its_new_address() {
+    let (site, server) = (
+        Site::new(),
+        Server::start(|request, _| match request.target.as_str() {
+            "/docs" => respond(302, &[("location", "/v2/api.yaml")], ""),
+            "/v2/api.yaml" => {
+                respond(200, &[], "{openapi: 3.0.0, servers: [{url: .}], paths: {/a: {$ref: item.yaml}}}")
+            }
+            "/v2/item.yaml" => respond(307, &[("location", "/parts/item.yaml")], ""),
+            "/parts/item.yaml" => respond(200, &[], "get: {parameters: [{$ref: page.yaml}]}"),
+            "/parts/page.yaml" => respond(200, &[], "{name: page, in: query}"),
+            _ => respond(200, &[], ""),
+        }),
+    );
+    site.file("bare.yaml", &format!("from: {{openapi: '{}/docs'}}\nexpose: ['*']", server.url));
+    site.cli(&["import", &format!("{}/docs", server.url), "--name", "api"]).unwrap();
+    let gateway = site.start();
+    says!(gateway.until("bare:get_a", "unavailable")["diagnostics"], "has moved", "`url`");
+    gateway.until("api:get_a", "ready");
+    gateway.call("api:get_a", json!({"page": 2})).data();
+    assert!(server.requests().iter().any(|request| request.target == "/v2/a?page=2"));
+}
+
+#[test]
 fn credentials_go_only_to_the_configured_origin() {
     let (site, other) = (Site::new(), service());
     let elsewhere = other.url.clone();

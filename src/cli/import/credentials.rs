@@ -12,19 +12,21 @@ use crate::text::is_in;
 
 /// Words in a name that say that its value is a credential.
 static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"(?i)key|token|secret|pass|pwd|auth|cred|cookie|session|private|dsn|sign|bearer|\b(pat|pw|sig)\b")
+    pattern(r"(?i)key|token|secret|pass|pwd|auth|cred|cookie|session|private|dsn|sign|bearer|app ?id|\b(pat|pw|sig)\b")
 });
 /// How a client's settings name a value that is kept elsewhere: `${TOKEN}`, `${env:TOKEN}` or `${input:token}`.
 static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{(?:\w+:)?([A-Za-z][\w.-]*)(?::-([^}]*))?\}"));
 /// A password before an `@`, a token after its scheme, or a query, anywhere in a text.
 static EMBEDDED: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"(?i)[^\s/]:[^\s/@]+@|://[^\s/@]+@|\b(bearer|basic) +\w|://\S*\?\S"));
+    LazyLock::new(|| pattern(r"(?i)[^\s/]:[^\s@]+@|^\w+/[^\s/@]+@\w|\b(bearer|basic) +\w|://\S*\?\S"));
 /// A name such as `--max-tokens` or `--session-dir`, which has a secret's word and is none.
 static NAMES_SETTING: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"(?i)^-*(no|max|min)[-_]|[-_](count|dir|limit|timeout|ttl)$"));
 static LONG_WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"[A-Za-z0-9_+=-]{20,}"));
+static SCHEME: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[\w+.-]+://"));
+/// Matches any text. A placeholder may stand for the scheme and the host.
 static URL: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"(?s)^([\w+.-]+://)(?:([^/?#]*)@)?([^/?#]*)([^?#]*)(?:\?([^#]*))?"));
+    LazyLock::new(|| pattern(r"(?s)^([\w+.-]+://|\$\{[^}]*\}|)(?:([^/?#]*)@)?([^/?#]*)([^?#]*)(?:\?([^#]*))?"));
 
 const SCHEME_WORDS: &str = "bearer basic token bot";
 /// The last words of the names whose values say how a server is to behave.
@@ -37,7 +39,7 @@ fn pattern(text: &str) -> Regex {
 
 /// The secrets of one collection, with the values that the input has for them.
 pub struct Secrets {
-    /// The collection's name, with which a secret's begins if the input has none for it.
+    /// The collection's name.
     prefix: String,
     pub values: BTreeMap<String, Option<String>>,
 }
@@ -47,9 +49,12 @@ impl Secrets {
         Self { prefix: collection.into(), values: BTreeMap::new() }
     }
 
-    /// Declares a secret under the collection's name and `purpose`, and returns the template that stands for it.
+    /// Declares a secret for `purpose`, and returns the template that stands for it. Its name begins with the collection's,
+    /// so that the `API_KEY` of one server is never that of another.
     pub fn declare(&mut self, purpose: &str, value: Option<&str>) -> String {
-        self.declare_as(&format!("{}_{purpose}", self.prefix), value)
+        let prefix = format!("{}_", self.prefix.to_uppercase());
+        let purpose = purpose.to_uppercase();
+        self.declare_as(&format!("{prefix}{}", purpose.strip_prefix(&prefix).unwrap_or(&purpose)), value)
     }
 
     fn declare_as(&mut self, name: &str, value: Option<&str>) -> String {
@@ -66,7 +71,7 @@ impl Secrets {
 
     /// The template for the value of a variable.
     pub fn variable(&mut self, name: &str, value: &str) -> String {
-        self.unless_credential(name, value).unwrap_or_else(|| self.declare_as(name, Some(value)))
+        self.unless_credential(name, value).unwrap_or_else(|| self.declare(name, Some(value)))
     }
 
     /// The template for the value of a header. The word before a token stays in view.
@@ -101,11 +106,12 @@ impl Secrets {
     }
 
     fn flag_value(&mut self, flag: &str, value: &str) -> String {
-        let names_secret =
-            is_secret_name(flag) || is_in("-p -k -t", flag) && !is_plain(value) && !is_in("stdio sse http", value);
+        let names_secret = is_secret_name(flag)
+            || is_in("-p -k -t", flag) && !is_plain(value) && !is_in("stdio sse http", value)
+            || is_in("-u --user", flag) && value.contains(':');
         // A connection string, a command or a piece of JSON has names of its own inside.
         let own = PLACEHOLDER.replace_all(value, "");
-        let holds_secret = !URL.is_match(value) && own.contains(['=', '{', ' ']) && is_secret_name(&own);
+        let holds_secret = !SCHEME.is_match(value) && own.contains(['=', '{', ' ']) && is_secret_name(&own);
         match !is_only_placeholder(value)
             && (names_secret || holds_secret || looks_random(&own) || EMBEDDED.is_match(&own))
         {
@@ -129,9 +135,9 @@ impl Secrets {
 
     /// The template for the URL of a server or a document, with a secret for each part that may be a credential.
     pub fn url(&mut self, text: &str) -> String {
-        let Some(parts) = URL.captures(text) else { return self.with_placeholders(text) };
+        let parts = URL.captures(text).expect("the pattern matches any text");
         let part = |number| parts.get(number).map(|found| found.as_str());
-        let mut url = parts[1].to_owned();
+        let mut url = self.with_placeholders(&parts[1]);
         if let Some(user) = part(2) {
             let (user, password) = user.split_once(':').map_or((None, user), |(user, password)| (Some(user), password));
             url.extend(user.map(|user| self.url_part("user", user, looks_random(user) || password.is_empty()) + ":"));
@@ -167,10 +173,11 @@ impl Secrets {
         let (mut template, mut copied) = (String::new(), 0);
         for found in PLACEHOLDER.captures_iter(text) {
             let whole = found.get(0).expect("the pattern has matched");
-            let default = found.get(2).map(|it| it.as_str()).filter(|it| is_plain(it) && !is_secret_name(&found[1]));
+            let default = found.get(2).map(|it| it.as_str());
+            let plain = default.filter(|it| is_plain(it) && !is_secret_name(&found[1]));
             template.extend([
                 literal(&text[copied..whole.start()]),
-                default.map_or_else(|| self.declare_as(&found[1], None), literal),
+                plain.map_or_else(|| self.declare_as(&found[1], default), literal),
             ]);
             copied = whole.end();
         }
@@ -254,8 +261,13 @@ mod tests {
         assert_eq!(secrets.header("Authorization", "Bearer ${T}"), "Bearer {{ secrets.T }}");
         assert_eq!(secrets.argument("--port", "${PORT:-8080}"), "8080");
         let url = "postgres://app:hunter2@${HOST}/x";
-        let templates =
-            [secrets.variable("DATABASE_URL", url), secrets.argument("", url), secrets.variable("PW", "hunter${N}")];
+        let templates = [
+            secrets.variable("DATABASE_URL", url),
+            secrets.argument("", url),
+            secrets.variable("PW", "hunter${N}"),
+            secrets.url("${BASE:-http://a.example}/mcp?api_key=hunter2"),
+            secrets.url("a.example/mcp?key=hunter2"),
+        ];
         assert!(!templates.concat().contains("hunter"), "{templates:?}");
     }
 
@@ -270,8 +282,9 @@ mod tests {
                 ("--url", "https://a.example/x?k=$"), ("--header", "Authorization: Bearer $"), ("", "Server=a;Password=$"),
                 ("--config", r#"{"apiKey":"$"}"#), ("", "--url=https://$@a.example"), ("", "--header=Authorization: Bearer $"),
                 ("Authorization", "Bearer $"), ("-c", "srv --token $"), ("", "jdbc:mysql://root:$@db"), ("", "root:$@tcp(db)/x"),
+                ("", "postgres://app:$/a@db/x"), ("", "scott/$@db:1521/x"), ("--user", "admin:$"),
             ]),
-            name in select(vec!["GITHUB_PAT", "WHATEVER", "API_KEY_ID", "X"]),
+            name in select(vec!["GITHUB_PAT", "WHATEVER", "API_KEY_ID", "WOLFRAM_APP_ID", "X"]),
         ) {
             let (mut secrets, word) = (Secrets::new("s"), word.replace('$', &password));
             let templates = [secrets.argument(before, &word), secrets.variable(name, &password), secrets.header(name, &password)];

@@ -2,13 +2,22 @@
 //!
 //! `npx` and `uvx` download at every start. The gateway installs once, from the skill's own list of dependencies.
 
-use std::{collections::VecDeque, fs, os::unix::fs::MetadataExt, path::Path};
+use std::{collections::VecDeque, fs, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::{credentials::literal, draft::Draft};
+use super::{credentials::literal, draft::Draft, server_paths};
 use crate::{cli::new::module_files, text::is_in};
+
+/// Without its registry, the import would install and run a stranger's package of the same name.
+pub const OWN_REGISTRY: &str = "its package comes from a registry of its own; set `dependencies.npm_registry` or \
+    `dependencies.python_index`, remove the registry here, and import it again";
+const REGISTRY_OPTIONS: &str = "--registry -i --index --index-url --default-index --extra-index-url -f --find-links";
+/// The options of runners that take no value, and that mean nothing once the gateway installs the package.
+const NEEDLESS_OPTIONS: &str = "-- -y --yes -q --quiet -s --silent -v --verbose -n --no-cache --refresh --reinstall -U \
+    --upgrade --prefer-online --prefer-offline --isolated --native-tls --frozen --locked --no-sync --no-project \
+    --script --bun";
 
 /// Returns the templates of the command's words, and adds its files and its paths to the draft.
 /// `dir` is where the client starts it.
@@ -22,7 +31,7 @@ pub fn adapt(words: Vec<String>, dir: &Path, draft: &mut Draft) -> Result<Vec<St
         stated.rsplit(['/', '\\']).next().unwrap_or_default().trim_end_matches(".exe").trim_end_matches(".cmd");
     let mut skip =
         |expected: &[&str]| words.iter().take(expected.len()).eq(expected) && words.drain(..expected.len()).count() > 0;
-    let mut dir = dir.to_owned();
+    let (mut dir, mut packages) = (dir.to_owned(), Vec::new());
     let mut command = match runner {
         "docker" | "podman" => {
             bail!("it runs in a container, which the sandbox cannot start; run that yourself and import its URL")
@@ -37,41 +46,48 @@ pub fn adapt(words: Vec<String>, dir: &Path, draft: &mut Draft) -> Result<Vec<St
         "pipx" if skip(&["run"]) => vec![python_program(&mut words, draft)?],
         "uv" => {
             let with_values = "--directory --project --with --python -p";
-            let mut options = take_options(&mut words, with_values);
+            let mut options = take_options(&mut words, with_values)?;
             ensure!(
                 words.pop_front().is_some_and(|word| word == "run"),
                 "its `uv` command is neither `run` nor `tool run`"
             );
-            options.extend(take_options(&mut words, with_values));
+            options.extend(take_options(&mut words, with_values)?);
             dir.extend(options.iter().filter(|(name, _)| name == "--directory").map(|(_, value)| value));
+            packages.extend(options.into_iter().filter(|(name, _)| name == "--with").map(|(_, package)| package));
+            // `mcp install` and `fastmcp install` write `mcp run server.py`.
+            let is_sdk =
+                words.front().is_some_and(|it| is_in("mcp fastmcp", it)) && words.get(1).is_some_and(|it| it == "run");
             words.pop_front_if(|word| word.starts_with("python"));
+            let command = if is_sdk { words.drain(..2).collect() } else { vec!["python".into()] };
             ensure!(
                 words.front().is_some_and(|it| it.ends_with(".py")),
                 "it runs a project of your own; copy that into a skill's directory"
             );
-            vec!["python".into()]
+            command
         }
         _ if runner.starts_with("python") => vec!["python".into()],
         "node" => vec!["node".into()],
         _ => vec![literal(&stated)],
     };
-    if is_in("python node", &command[0]) {
-        match words.iter_mut().find(|word| !word.starts_with('-')).filter(|word| dir.join(word).is_file()) {
-            Some(script) => *script = copy_script(&dir.join(&script), draft)?,
+    let mut script = None;
+    if is_in("python node", &command[0]) || command.len() > 1 {
+        script = words.iter().position(|word| !word.starts_with('-'));
+        let path = script.map(|at| dir.join(server_paths::resolve(&words[at], &dir))).filter(|path| path.is_file());
+        match script.zip(path) {
+            Some((at, path)) => words[at] = copy_script(&path, draft)?,
             None => draft.notes.push(
                 "Put the server's code in the skill's directory, or its package in a list of dependencies there."
                     .into(),
             ),
         }
     }
+    add_requirements(&packages, draft)?;
     let mut before = String::new();
-    for word in words {
-        let home = std::env::home_dir().zip(word.strip_prefix("~/"));
-        let word = home.map(|(home, rest)| home.join(rest).to_string_lossy().into()).unwrap_or(word);
+    for (position, word) in words.into_iter().enumerate() {
+        let word = if script == Some(position) { word } else { server_paths::resolve(&word, &dir) };
         let template = draft.secrets.argument(&before, &word);
-        let path = Path::new(word.split_once('=').map_or(&*word, |(_, value)| value));
-        if template == word && path.is_absolute() && path.parent().is_some() && is_data(path) {
-            draft.paths.push(path.into());
+        if template == word {
+            server_paths::declare(&word, draft);
         }
         command.push(template);
         before = word;
@@ -79,22 +95,21 @@ pub fn adapt(words: Vec<String>, dir: &Path, draft: &mut Draft) -> Result<Vec<St
     Ok(command)
 }
 
-/// A program that is named as an argument, such as a browser, is not something to write to.
-fn is_data(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|it| it.is_dir() || it.is_file() && it.mode() & 0o111 == 0)
-}
-
-/// Takes a runner's own options off the front, and returns those that have values.
-fn take_options(words: &mut VecDeque<String>, with_values: &str) -> Vec<(String, String)> {
+/// Takes a runner's own options off the front, and returns those that have values. An unknown one is refused, since its
+/// value would be taken for the package.
+fn take_options(words: &mut VecDeque<String>, with_values: &str) -> Result<Vec<(String, String)>> {
     let mut options = Vec::new();
     while let Some(option) = words.pop_front_if(|word| word.starts_with('-')) {
-        match option.split_once('=') {
-            Some((name, value)) => options.push((name.into(), value.into())),
-            None if is_in(with_values, &option) => options.extend(words.pop_front().map(|value| (option, value))),
-            None => {}
+        let (name, value) = option.split_once('=').map_or((&*option, None), |(name, value)| (name, Some(value)));
+        ensure!(!is_in(REGISTRY_OPTIONS, name), OWN_REGISTRY);
+        if is_in(with_values, name) {
+            let value = value.map(String::from).or_else(|| words.pop_front());
+            options.extend(value.map(|value| (name.into(), value)));
+        } else if !is_in(NEEDLESS_OPTIONS, name) {
+            bail!("the gateway has nothing like its option `{name}`; remove that, or write its manifest by hand");
         }
     }
-    options
+    Ok(options)
 }
 
 /// A package from a URL is refused, since its address may hold a token that a list of dependencies could not hide.
@@ -109,7 +124,7 @@ fn check_package(package: &str) -> Result<()> {
 }
 
 fn npm_program(words: &mut VecDeque<String>, draft: &mut Draft) -> Result<String> {
-    let options = take_options(words, "-p --package --registry");
+    let options = take_options(words, "-p --package")?;
     let program = words.pop_front().context("its command names no package")?;
     let mut packages: Vec<_> =
         options.iter().filter(|(name, _)| is_in("-p --package", name)).map(|(_, it)| it).collect();
@@ -125,18 +140,26 @@ fn npm_program(words: &mut VecDeque<String>, draft: &mut Draft) -> Result<String
 }
 
 fn python_program(words: &mut VecDeque<String>, draft: &mut Draft) -> Result<String> {
-    let options =
-        take_options(words, "--from --spec --with --python -p --index --index-url --default-index --extra-index-url");
+    let options = take_options(words, "--from --spec --with --python -p")?;
     let program = words.pop_front().context("its command names no package")?;
     let own = program.strip_suffix("@latest").map_or_else(|| program.replacen('@', "==", 1), String::from);
     let values_of = |names| options.iter().filter(move |(name, _)| is_in(names, name)).map(|(_, value)| value);
     let requirements: Vec<_> =
-        [values_of("--from --spec").next().unwrap_or(&own)].into_iter().chain(values_of("--with")).collect();
-    requirements.iter().try_for_each(|package| check_package(package))?;
-    draft
-        .files
-        .push(("requirements.txt".into(), String::from_iter(requirements.iter().flat_map(|it| [it, "\n"])).into()));
+        [values_of("--from --spec").next().unwrap_or(&own)].into_iter().chain(values_of("--with")).cloned().collect();
+    add_requirements(&requirements, draft)?;
     Ok(literal(program.split(['@', '=', '[', '<', '>', '~']).next().unwrap_or_default()))
+}
+
+/// They follow those of a `requirements.txt` that was copied with a script.
+fn add_requirements(packages: &[String], draft: &mut Draft) -> Result<()> {
+    const FILE: &str = "requirements.txt";
+    if !packages.is_empty() {
+        packages.iter().try_for_each(|package| check_package(package))?;
+        let copied = draft.files.extract_if(.., |(name, _)| name == FILE).map(|(_, content)| content);
+        let lines: Vec<_> = copied.chain(packages.iter().map(|package| package.clone().into())).collect();
+        draft.files.push((FILE.into(), [lines.join(&b'\n'), vec![b'\n']].concat()));
+    }
+    Ok(())
 }
 
 /// Returns the script's name in the skill.

@@ -3,13 +3,16 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use super::{draft::Draft, local_command, trial::Trial};
+use super::{draft::Draft, local_command, server_paths, trial::Trial};
 use crate::{config::Config, json::first_non_null, template::text_of};
+
+const REGISTRY_VARIABLES: &str =
+    "npm_config_registry uv_index uv_index_url uv_default_index uv_extra_index_url pip_index_url pip_extra_index_url";
 
 /// Editors allow comments in these files, and people paste them with the rest.
 pub fn without_comments(bytes: &[u8]) -> Vec<u8> {
-    let pattern =
-        regex::bytes::Regex::new(r#"("(?:[^"\\\n]|\\.)*")|(?:^|\s|\x{FEFF})//.*"#).expect("the pattern is valid");
+    let pattern = regex::bytes::Regex::new(r#"("(?:[^"\\\n]|\\.)*")|(?:^|\s|\x{FEFF})(?://.*|(?s:/\*.*?\*/))"#)
+        .expect("the pattern is valid");
     pattern.replace_all(bytes, b"$1").into()
 }
 
@@ -19,7 +22,7 @@ pub fn find(settings: &Value) -> Vec<(&str, &Value)> {
         .iter()
         .find_map(|path| settings.pointer(path)?.as_object());
     let is_server = |server: &Value| !first_non_null(server, &["command", "url", "serverUrl", "httpUrl"]).is_null();
-    let servers = block.into_iter().flatten().filter(|(_, server)| is_server(server) && server["disabled"] != true);
+    let servers = block.into_iter().flatten().filter(|(_, server)| is_server(server));
     servers.map(|(key, server)| (key.as_str(), server)).collect()
 }
 
@@ -44,7 +47,9 @@ pub fn draft(name: &str, server: &Value) -> Result<Draft> {
     words.extend(server["args"].as_array().into_iter().flatten().map(as_text));
     let mut headers = server["headers"].as_object().cloned().unwrap_or_default();
     let url = first_non_null(server, &["url", "serverUrl", "httpUrl"]).as_str().map(String::from);
-    match url.or_else(|| bridged_url(&words, &mut headers)) {
+    let variables = first_non_null(server, &["env", "environment"]).as_object().into_iter().flatten();
+    let variables: Vec<_> = variables.map(|(name, value)| (name.as_str(), as_text(value))).collect();
+    match url.or_else(|| bridged_url(&words, &variables, &mut headers)) {
         Some(url) => {
             ensure!(server["type"] != "sse", "it uses the old SSE transport; import its Streamable HTTP URL instead");
             draft.from.insert("url".into(), draft.secrets.url(&url).into());
@@ -52,10 +57,15 @@ pub fn draft(name: &str, server: &Value) -> Result<Draft> {
         }
         None if words.is_empty() => bail!("it has neither a `command` nor a `url`"),
         None => {
+            let names_registry = |name: &str| REGISTRY_VARIABLES.split(' ').any(|it| it.eq_ignore_ascii_case(name));
+            ensure!(!variables.iter().any(|(name, _)| names_registry(name)), local_command::OWN_REGISTRY);
             let command = local_command::adapt(words, server["cwd"].as_str().unwrap_or_default().as_ref(), &mut draft)?;
-            let variables = first_non_null(server, &["env", "environment"]).as_object().into_iter().flatten();
-            let mut env: Map<_, _> =
-                variables.map(|(name, it)| (name.clone(), draft.secrets.variable(name, &as_text(it)).into())).collect();
+            let mut env = Map::new();
+            for (name, value) in &variables {
+                let template = draft.secrets.variable(name, value);
+                draft.notes.extend(server_paths::note_on_variable(name, value).filter(|_| template == *value));
+                env.insert(name.to_string(), template.into());
+            }
             // This official server would keep its graph among its installed files, which are read-only here.
             if command[0] == "@modelcontextprotocol/server-memory" {
                 env.entry("MEMORY_FILE_PATH").or_insert("{{ context.data_dir }}/memory.jsonl".into());
@@ -68,8 +78,12 @@ pub fn draft(name: &str, server: &Value) -> Result<Draft> {
     Ok(draft)
 }
 
-/// `mcp-remote` is a bridge for clients that cannot reach a URL, and the gateway can.
-fn bridged_url(words: &[String], headers: &mut Map<String, Value>) -> Option<String> {
+/// `mcp-remote` is a bridge for clients that cannot reach a URL, and the gateway can. It fills `${NAME}` from its variables.
+fn bridged_url(words: &[String], variables: &[(&str, String)], headers: &mut Map<String, Value>) -> Option<String> {
+    let fill = |word: &String| {
+        variables.iter().fold(word.clone(), |word, (name, value)| word.replace(&format!("${{{name}}}"), value))
+    };
+    let words: Vec<_> = words.iter().map(fill).collect();
     let bridge = words.iter().position(|word| word.split('@').next() == Some("mcp-remote"))?;
     let stated = words.windows(2).filter(|pair| pair[0] == "--header").filter_map(|pair| pair[1].split_once(':'));
     headers.extend(stated.map(|(name, value)| (name.trim().into(), value.trim().into())));

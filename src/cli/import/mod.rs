@@ -6,9 +6,11 @@ mod draft;
 mod local_command;
 mod mcp_servers;
 mod openapi;
+mod server_paths;
 mod trial;
 
 use std::{
+    collections::HashSet,
     io::Read,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -22,7 +24,7 @@ use trial::Trial;
 use url::Url;
 
 use super::{print, settings::SettingsFlags};
-use crate::{config::Config, openapi::parse};
+use crate::{config::Config, file_info::last_part, openapi::parse};
 
 #[derive(Args)]
 pub struct ImportCommand {
@@ -99,18 +101,24 @@ impl ImportCommand {
         }
         let parsed = parse(mcp_servers::without_comments(&bytes))
             .map_err(|problem| anyhow!("cannot read {}: {problem}", self.source))?;
-        let servers = mcp_servers::find(&parsed);
+        let mut servers = mcp_servers::find(&parsed);
         if servers.is_empty() {
             bail!("{} is not an OpenAPI document, and has no `mcpServers`", self.source);
         }
+        for (key, _) in servers.extract_if(.., |(_, server)| server["disabled"] == true) {
+            print::line(&print::plain(&format!("Skipped `{key}`, which is disabled")));
+        }
         ensure!(
-            self.name.is_none() || servers.len() == 1,
+            self.name.is_none() || servers.len() <= 1,
             "--name names one collection, and there are {} servers",
             servers.len()
         );
-        let mut drafts = Vec::new();
+        let (mut drafts, mut taken) = (Vec::new(), HashSet::new());
         for (key, server) in servers {
-            let name = self.name.clone().unwrap_or_else(|| draft::name_from(key));
+            // Some clients name a server by its repository, as in `github.com/acme/servers/time`.
+            let stem = self.name.clone().unwrap_or_else(|| draft::name_from(last_part(key).unwrap_or(key)));
+            let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}_{number}")));
+            let name = names.find(|name| taken.insert(name.clone())).expect("they never end");
             drafts.push(
                 mcp_servers::import(&name, server, config).await.with_context(|| format!("`{key}` was not imported")),
             );

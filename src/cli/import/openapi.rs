@@ -2,7 +2,7 @@
 
 use std::{fs::File, path::Path};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 use url::Url;
 
@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     config::Config,
+    file_info::last_part,
     openapi::{CredentialForm, Documents, Location, common_server, parse, schemes_to_fill},
     skill::manifest::is_manifest_name,
 };
@@ -73,6 +74,9 @@ pub fn of_file(
             read().map_or_else(|error| (Err(error.to_string()), None), |(document, file)| (Ok(document), Some(file)));
         files.extend(file);
         documents.add(wanted, document);
+    }
+    if let Some((file, _)) = files.iter().find(|(file, _)| last_part(file).is_some_and(is_manifest_name)) {
+        bail!("the document refers to {file}, which a gateway would take for a manifest; rename that file");
     }
     let mut draft = Draft { files, ..Draft::new(&name_of(&documents, command))? };
     draft.from.insert("openapi".into(), literal(main).into());
@@ -137,7 +141,13 @@ fn complete(
     draft.add_headers(headers);
 
     let mut security = Map::new();
-    for scheme in schemes_to_fill(excerpts.iter().map(|(_, excerpt)| excerpt)) {
+    let required = schemes_to_fill(excerpts.iter().map(|(_, excerpt)| excerpt));
+    if required.is_empty() && headers.is_empty() && !documents.security_schemes().is_empty() {
+        let note =
+            "The document has security schemes, and requires none. If the service needs one, add it to `security`.";
+        draft.notes.push(note.into());
+    }
+    for scheme in required {
         if scheme.location == Location::Header && headers.keys().any(|name| name.eq_ignore_ascii_case(&scheme.name)) {
             continue;
         }
