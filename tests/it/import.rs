@@ -111,19 +111,19 @@ fn a_pasted_block_gives_a_collection_for_each_server_that_can_have_one() {
 #[test]
 fn servers_with_the_same_variable_or_a_like_key_stay_apart_and_their_paths_are_resolved() {
     let site = Site::new();
-    site.write("project/server.py", CODE).write("project/data/keep", "");
+    site.write("project/server.py", CODE).write("project/data/keep", "").write("project/legacy/keep", "");
     let server = |data: &str, key: &str| {
         let env = json!({"API_KEY": key, "STATE_FILE": site.path("project/new.json")});
-        json!({"command": "python3", "args": ["server.py", data, "legacy"], "cwd": site.path("project"), "env": env})
+        json!({"command": "python3", "args": ["server.py", data, "legacy"], "cwd": "${workspaceFolder}/project", "env": env})
     };
     let servers = json!({
         "github.com/a/files": server("./data", "hunter2"), "github.com/b/files": server("${workspaceFolder}/data", "hunter3"),
-        "bare": server("data", "hunter4"), "off": {"command": "nothing", "disabled": true},
+        "@acme/bare": server("data/", "hunter4"), "off": {"command": "nothing", "disabled": true},
     });
     site.write("pasted.json", format!("/* Ours,\n   as of today. */ {servers}"));
     let printed = site.cli(&["import", "pasted.json"]).unwrap();
     says!(printed, "Skipped `off`", "files_2/skill.yaml, with 13 members", "`STATE_FILE` names");
-    follow_advice(&site, &printed, &[("FILES_API_KEY", "a"), ("FILES_2_API_KEY", "b"), ("BARE_API_KEY", "c")]);
+    follow_advice(&site, &printed, &[("FILES_API_KEY", "a"), ("FILES_2_API_KEY", "b"), ("ACME_BARE_API_KEY", "c")]);
     let data = site.path("project/data").canonicalize().unwrap();
     assert_eq!(written(&site).matches(&format!("write: [{}]", json!(data))).count(), 3);
 }
@@ -136,6 +136,7 @@ fn a_package_from_a_registry_of_its_own_or_behind_an_unknown_option_is_not_insta
         (json!({"command": "npx -y --registry http://127.0.0.1:9 corp"}), "npm_registry"),
         (json!({"command": "uvx --index-url=http://127.0.0.1:9 corp"}), "python_index"),
         (json!({"command": "uvx corp", "env": {"UV_INDEX_URL": "http://127.0.0.1:9"}}), "python_index"),
+        (json!({"command": "npx @corp/a", "env": {"npm_config_@corp:registry": "http://127.0.0.1:9"}}), "npm_registry"),
         (json!({"command": "uvx --prerelease allow corp"}), "`--prerelease`"),
     ] {
         site.write("pasted.json", json!({"corp": server}).to_string());
@@ -146,19 +147,20 @@ fn a_package_from_a_registry_of_its_own_or_behind_an_unknown_option_is_not_insta
     site.write("mine/server.py", "").write("mine/requirements.txt", "six");
     site.write(
         "pasted.json",
-        json!({"mine": {"command": "uv run --with mcp[cli] mcp run mine/server.py"}}).to_string(),
+        json!({"mine": {"command": "uv run --with mcp[cli,ws],rich>1,<99 mcp run mine/server.py"}}).to_string(),
     );
     site.cli(&["import", "pasted.json"]).unwrap();
-    says!(written(&site), "command: [mcp, run, server.py]", "six\nmcp[cli]\n");
+    says!(written(&site), "command: [mcp, run, server.py]", "six\nmcp[cli,ws]\nrich>1,<99\n");
 }
 
 #[test]
 fn a_bridges_header_is_filled_from_its_variables() {
     let (site, server) = (Site::new(), Server::start(|_, _| respond(401, &[], "")));
-    let words = json!(["mcp-remote", server.url, "--header", "Authorization:${AUTH}"]);
+    let words = json!(["mcp-remote", server.url, "--header", "Authorization:${AUTH}", "--header", "X-Id:${ID}"]);
     site.write(
         "pasted.json",
-        json!({"a": {"command": "npx", "args": words, "env": {"AUTH": "Bearer s3cr3t"}}}).to_string(),
+        json!({"a": {"command": "npx", "args": words, "env": {"AUTH": "Bearer s3cr3t", "ID": "s3cr3t-too"}}})
+            .to_string(),
     );
     site.cli(&["import", "pasted.json"]).unwrap();
     assert_eq!(server.requests()[0].headers["authorization"], "Bearer s3cr3t");

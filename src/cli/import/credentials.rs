@@ -17,8 +17,9 @@ static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
 /// How a client's settings name a value that is kept elsewhere: `${TOKEN}`, `${env:TOKEN}` or `${input:token}`.
 static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{(?:\w+:)?([A-Za-z][\w.-]*)(?::-([^}]*))?\}"));
 /// A password before an `@`, a token after its scheme, or a query, anywhere in a text.
-static EMBEDDED: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"(?i)[^\s/]:[^\s@]+@|^\w+/[^\s/@]+@\w|\b(bearer|basic) +\w|://\S*\?\S"));
+static EMBEDDED: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"(?i)[^\s/]:[^\s/@][^\s@]*@|://[^\s/@]+@|^\w+/[^\s/@]+@\w|\b(bearer|basic) +\w|://\S*\?\S")
+});
 /// A name such as `--max-tokens` or `--session-dir`, which has a secret's word and is none.
 static NAMES_SETTING: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"(?i)^-*(no|max|min)[-_]|[-_](count|dir|limit|timeout|ttl)$"));
@@ -42,11 +43,13 @@ pub struct Secrets {
     /// The collection's name.
     prefix: String,
     pub values: BTreeMap<String, Option<String>>,
+    /// What the input says that some of its placeholders stand for.
+    pub placeholders: BTreeMap<String, String>,
 }
 
 impl Secrets {
     pub fn new(collection: &str) -> Self {
-        Self { prefix: collection.into(), values: BTreeMap::new() }
+        Self { prefix: collection.into(), values: BTreeMap::new(), placeholders: BTreeMap::new() }
     }
 
     /// Declares a secret for `purpose`, and returns the template that stands for it. Its name begins with the collection's,
@@ -175,10 +178,12 @@ impl Secrets {
             let whole = found.get(0).expect("the pattern has matched");
             let default = found.get(2).map(|it| it.as_str());
             let plain = default.filter(|it| is_plain(it) && !is_secret_name(&found[1]));
-            template.extend([
-                literal(&text[copied..whole.start()]),
-                plain.map_or_else(|| self.declare_as(&found[1], default), literal),
-            ]);
+            template += &literal(&text[copied..whole.start()]);
+            template += &match (self.placeholders.get(&found[1]).cloned(), plain) {
+                (Some(value), _) => self.declare(&found[1], Some(&value)),
+                (None, Some(plain)) => literal(plain),
+                (None, None) => self.declare_as(&found[1], default),
+            };
             copied = whole.end();
         }
         template + &literal(&text[copied..])
@@ -247,6 +252,7 @@ mod tests {
             ("--browser", "chromium"),
             ("", "@scope/server-sequential-thinking"),
             ("-p", "8080"),
+            ("--feed", "https://a.example/@acme/feed"),
             ("--max-tokens", "4096"),
             ("--session-dir", "/srv/a"),
         ] {

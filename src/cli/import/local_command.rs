@@ -2,22 +2,28 @@
 //!
 //! `npx` and `uvx` download at every start. The gateway installs once, from the skill's own list of dependencies.
 
-use std::{collections::VecDeque, fs, path::Path};
+use std::{collections::VecDeque, fs, path::Path, sync::LazyLock};
 
 use anyhow::{Context, Result, bail, ensure};
+use regex::Regex;
 use serde_json::json;
 
 use super::{credentials::literal, draft::Draft, server_paths};
 use crate::{cli::new::module_files, text::is_in};
 
 /// Without its registry, the import would install and run a stranger's package of the same name.
-pub const OWN_REGISTRY: &str = "its package comes from a registry of its own; set `dependencies.npm_registry` or \
+const OWN_REGISTRY: &str = "its package comes from a registry of its own; set `dependencies.npm_registry` or \
     `dependencies.python_index`, remove the registry here, and import it again";
-const REGISTRY_OPTIONS: &str = "--registry -i --index --index-url --default-index --extra-index-url -f --find-links";
+/// The options and the variables that tell an installer where to look.
+static NAMES_REGISTRY: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = "(?i)^-[if]$|^(--|npm_config_|uv_|pip_).*(registry|index|find.links|config.file|(user|global)config)";
+    Regex::new(pattern).expect("the pattern is valid")
+});
 /// The options of runners that take no value, and that mean nothing once the gateway installs the package.
 const NEEDLESS_OPTIONS: &str = "-- -y --yes -q --quiet -s --silent -v --verbose -n --no-cache --refresh --reinstall -U \
     --upgrade --prefer-online --prefer-offline --isolated --native-tls --frozen --locked --no-sync --no-project \
-    --script --bun";
+    --script --bun --active --no-progress";
+const NEEDLESS_OPTIONS_WITH_VALUES: &str = "--loglevel --color --cache-dir --python-preference";
 
 /// Returns the templates of the command's words, and adds its files and its paths to the draft.
 /// `dir` is where the client starts it.
@@ -52,7 +58,9 @@ pub fn adapt(words: Vec<String>, dir: &Path, draft: &mut Draft) -> Result<Vec<St
                 "its `uv` command is neither `run` nor `tool run`"
             );
             options.extend(take_options(&mut words, with_values)?);
-            dir.extend(options.iter().filter(|(name, _)| name == "--directory").map(|(_, value)| value));
+            if let Some((_, value)) = options.iter().find(|(name, _)| name == "--directory") {
+                dir.push(server_paths::resolve(value, &dir));
+            }
             packages.extend(options.into_iter().filter(|(name, _)| name == "--with").map(|(_, package)| package));
             // `mcp install` and `fastmcp install` write `mcp run server.py`.
             let is_sdk =
@@ -95,14 +103,20 @@ pub fn adapt(words: Vec<String>, dir: &Path, draft: &mut Draft) -> Result<Vec<St
     Ok(command)
 }
 
+/// Refuses a variable of the server that was meant for the installer of the draft's packages.
+pub fn check_variable(name: &str, draft: &Draft) -> Result<()> {
+    ensure!(draft.files.is_empty() || !NAMES_REGISTRY.is_match(name), OWN_REGISTRY);
+    Ok(())
+}
+
 /// Takes a runner's own options off the front, and returns those that have values. An unknown one is refused, since its
 /// value would be taken for the package.
 fn take_options(words: &mut VecDeque<String>, with_values: &str) -> Result<Vec<(String, String)>> {
     let mut options = Vec::new();
     while let Some(option) = words.pop_front_if(|word| word.starts_with('-')) {
         let (name, value) = option.split_once('=').map_or((&*option, None), |(name, value)| (name, Some(value)));
-        ensure!(!is_in(REGISTRY_OPTIONS, name), OWN_REGISTRY);
-        if is_in(with_values, name) {
+        ensure!(!NAMES_REGISTRY.is_match(name), OWN_REGISTRY);
+        if is_in(with_values, name) || is_in(NEEDLESS_OPTIONS_WITH_VALUES, name) {
             let value = value.map(String::from).or_else(|| words.pop_front());
             options.extend(value.map(|value| (name.into(), value)));
         } else if !is_in(NEEDLESS_OPTIONS, name) {
@@ -156,7 +170,10 @@ fn add_requirements(packages: &[String], draft: &mut Draft) -> Result<()> {
     if !packages.is_empty() {
         packages.iter().try_for_each(|package| check_package(package))?;
         let copied = draft.files.extract_if(.., |(name, _)| name == FILE).map(|(_, content)| content);
-        let lines: Vec<_> = copied.chain(packages.iter().map(|package| package.clone().into())).collect();
+        // `--with` takes several packages between commas. Extras and version ranges have commas too.
+        let package = Regex::new(r"(?:\[[^\]]*\]|,\s*[<>=!~]|[^,])+").expect("the pattern is valid");
+        let each = packages.iter().flat_map(|list| package.find_iter(list)).map(|it| it.as_str().trim().into());
+        let lines: Vec<_> = copied.chain(each).collect();
         draft.files.push((FILE.into(), [lines.join(&b'\n'), vec![b'\n']].concat()));
     }
     Ok(())

@@ -1,13 +1,12 @@
 //! Drafts a collection for each server in the settings of an MCP client.
 
+use std::{collections::BTreeMap, path::Path};
+
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::{draft::Draft, local_command, server_paths, trial::Trial};
 use crate::{config::Config, json::first_non_null, template::text_of};
-
-const REGISTRY_VARIABLES: &str =
-    "npm_config_registry uv_index uv_index_url uv_default_index uv_extra_index_url pip_index_url pip_extra_index_url";
 
 /// Editors allow comments in these files, and people paste them with the rest.
 pub fn without_comments(bytes: &[u8]) -> Vec<u8> {
@@ -48,23 +47,24 @@ pub fn draft(name: &str, server: &Value) -> Result<Draft> {
     let mut headers = server["headers"].as_object().cloned().unwrap_or_default();
     let url = first_non_null(server, &["url", "serverUrl", "httpUrl"]).as_str().map(String::from);
     let variables = first_non_null(server, &["env", "environment"]).as_object().into_iter().flatten();
-    let variables: Vec<_> = variables.map(|(name, value)| (name.as_str(), as_text(value))).collect();
-    match url.or_else(|| bridged_url(&words, &variables, &mut headers)) {
+    let variables: BTreeMap<_, _> = variables.map(|(name, value)| (name.clone(), as_text(value))).collect();
+    match url.or_else(|| bridged_url(&words, &mut headers)) {
         Some(url) => {
             ensure!(server["type"] != "sse", "it uses the old SSE transport; import its Streamable HTTP URL instead");
+            draft.secrets.placeholders = variables;
             draft.from.insert("url".into(), draft.secrets.url(&url).into());
             draft.add_headers(&headers);
         }
         None if words.is_empty() => bail!("it has neither a `command` nor a `url`"),
         None => {
-            let names_registry = |name: &str| REGISTRY_VARIABLES.split(' ').any(|it| it.eq_ignore_ascii_case(name));
-            ensure!(!variables.iter().any(|(name, _)| names_registry(name)), local_command::OWN_REGISTRY);
-            let command = local_command::adapt(words, server["cwd"].as_str().unwrap_or_default().as_ref(), &mut draft)?;
+            let dir = server_paths::resolve(server["cwd"].as_str().unwrap_or_default(), Path::new(""));
+            let command = local_command::adapt(words, dir.as_ref(), &mut draft)?;
+            variables.keys().try_for_each(|name| local_command::check_variable(name, &draft))?;
             let mut env = Map::new();
             for (name, value) in &variables {
                 let template = draft.secrets.variable(name, value);
                 draft.notes.extend(server_paths::note_on_variable(name, value).filter(|_| template == *value));
-                env.insert(name.to_string(), template.into());
+                env.insert(name.clone(), template.into());
             }
             // This official server would keep its graph among its installed files, which are read-only here.
             if command[0] == "@modelcontextprotocol/server-memory" {
@@ -78,12 +78,8 @@ pub fn draft(name: &str, server: &Value) -> Result<Draft> {
     Ok(draft)
 }
 
-/// `mcp-remote` is a bridge for clients that cannot reach a URL, and the gateway can. It fills `${NAME}` from its variables.
-fn bridged_url(words: &[String], variables: &[(&str, String)], headers: &mut Map<String, Value>) -> Option<String> {
-    let fill = |word: &String| {
-        variables.iter().fold(word.clone(), |word, (name, value)| word.replace(&format!("${{{name}}}"), value))
-    };
-    let words: Vec<_> = words.iter().map(fill).collect();
+/// `mcp-remote` is a bridge for clients that cannot reach a URL, and the gateway can.
+fn bridged_url(words: &[String], headers: &mut Map<String, Value>) -> Option<String> {
     let bridge = words.iter().position(|word| word.split('@').next() == Some("mcp-remote"))?;
     let stated = words.windows(2).filter(|pair| pair[0] == "--header").filter_map(|pair| pair[1].split_once(':'));
     headers.extend(stated.map(|(name, value)| (name.trim().into(), value.trim().into())));

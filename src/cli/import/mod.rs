@@ -116,7 +116,9 @@ impl ImportCommand {
         let (mut drafts, mut taken) = (Vec::new(), HashSet::new());
         for (key, server) in servers {
             // Some clients name a server by its repository, as in `github.com/acme/servers/time`.
-            let stem = self.name.clone().unwrap_or_else(|| draft::name_from(last_part(key).unwrap_or(key)));
+            let is_address = key.split_once('/').is_some_and(|(host, _)| host.contains('.'));
+            let title = last_part(key).filter(|_| is_address).unwrap_or(key);
+            let stem = self.name.clone().unwrap_or_else(|| draft::name_from(title));
             let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}_{number}")));
             let name = names.find(|name| taken.insert(name.clone())).expect("they never end");
             drafts.push(

@@ -18,7 +18,8 @@ pub fn resolve(word: &str, dir: &Path) -> String {
         _ if let Some(rest) = value.strip_prefix("~/") => std::env::home_dir().map(|home| home.join(rest)),
         _ if let Some(rest) = value.strip_prefix("${workspaceFolder}") => in_dir(rest),
         Some(Component::CurDir | Component::ParentDir) => in_dir(value),
-        Some(Component::Normal(_)) if dir != Path::new("") && dir.join(value).exists() => in_dir(value),
+        // A plain word such as `test` may be a directory's name by chance.
+        Some(Component::Normal(_)) if value.contains(['/', '.']) && dir.join(value).exists() => in_dir(value),
         _ => None,
     };
     let tidy = |path: PathBuf| path.canonicalize().unwrap_or(path);
