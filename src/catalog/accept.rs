@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use super::{
     Loader, access,
-    held_definition::{HeldDefinition, digest_of_all},
+    held_definition::{HELD_RULE, HeldDefinition, digest_of_all},
     view::{Catalog, CatalogEntry, Status},
 };
 use crate::{
     envelope::{Code, Failure},
+    skill::Diagnostic,
     store::Store,
     text::clip,
     trust::{Caller, Role},
@@ -19,6 +20,12 @@ fn held_under<'a>(catalog: &'a Catalog, name: &str) -> Vec<(&'a CatalogEntry, &'
     let held = catalog.entries().iter().filter_map(|entry| Some((entry, entry.held.as_ref()?)));
     held.filter(|(entry, held)| [&entry.name, &entry.tool_name, &held.collection.name].contains(&&name.to_owned()))
         .collect()
+}
+
+/// What would keep a definition from serving. A new member has errors of its own only while its collection is broken.
+fn obstacle<'a>(entry: &'a CatalogEntry, held: &'a HeldDefinition) -> Option<&'a Diagnostic> {
+    let of_collection = entry.diagnostics.iter().filter(|it| held.is_new && it.is_error() && it.rule != HELD_RULE);
+    held.errors.iter().chain(of_collection).next()
 }
 
 /// Pins what this replica holds under `name`, waits until that serves here, and returns the members' names. With a
@@ -47,7 +54,7 @@ pub async fn accept(
         return Err(Failure::invalid(
             "Nothing was accepted: what is held has changed since that `digest`. Review it again.",
         ));
-    } else if let Some((entry, error)) = held.iter().find_map(|(entry, held)| Some((entry, held.errors.first()?))) {
+    } else if let Some((entry, error)) = held.iter().find_map(|(entry, held)| Some((entry, obstacle(entry, held)?))) {
         let message = format!("Nothing was accepted, since `{}` could not serve: {}.", entry.name, error.message);
         return Err(Failure::invalid(message).with("rule", error.rule.as_str()).with("hint", error.hint.clone()));
     }

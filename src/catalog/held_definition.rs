@@ -12,6 +12,8 @@ use crate::{
     store::pins::PinnedCollection,
 };
 
+pub const HELD_RULE: &str = "definition-held";
+
 /// What a source now says of a member, and nobody has accepted.
 #[derive(Debug, PartialEq, Serialize, ToSchema)]
 pub struct HeldDefinition {
@@ -41,7 +43,7 @@ impl HeldDefinition {
         };
         let hint =
             format!("see the difference with `skillgate held {skill}`, in the console, or in GET /skills/{{name}}");
-        Diagnostic::error("definition-held", message).hint(hint)
+        Diagnostic::error(HELD_RULE, message).hint(hint)
     }
 }
 

@@ -166,12 +166,15 @@ impl<'a> Cutter<'a> {
         if self.requires_security {
             excerpt.insert("security".into(), root["security"].as_array().cloned().unwrap_or_default().into());
         }
-        excerpt.extend(documents.has_moved().then(|| ("hasMoved".into(), true.into())));
         excerpt.extend(pick(root, "host basePath schemes consumes produces"));
         excerpt.extend(item.iter().flat_map(|node| pick(node.value, "summary description")));
         excerpt.extend(pick(operation.value, "summary description tags deprecated schemes consumes produces security"));
         let nearest_server =
             [operation.value, item[1].value, item[0].value, root].into_iter().find_map(|it| it["servers"].get(0));
+        let is_in_directory = |url: &str| !url.starts_with(['/', '{']) && !url.contains("://");
+        if documents.has_moved() && nearest_server.and_then(|it| it["url"].as_str()).is_some_and(is_in_directory) {
+            excerpt.insert("hasServerMoved".into(), true.into());
+        }
         let servers = [("server", nearest_server), ("rootServer", root["servers"].get(0))];
         excerpt.extend(
             servers.into_iter().filter_map(|(key, server)| Some((key.into(), pick(server?, "url variables").into()))),

@@ -24,9 +24,7 @@ pub fn server_of(excerpt: &Value, service: &Service) -> Result<String, String> {
     let shown = clip(&server, 200);
     match &service.document {
         // A call knows only the address in the manifest, from which this server would lead elsewhere.
-        DocumentSource::Url(_)
-            if excerpt["hasMoved"] == true && !server.starts_with('/') && origin(&server).is_none() =>
-        {
+        DocumentSource::Url(_) if excerpt["hasServerMoved"] == true => {
             Err(format!("its server `{shown}` is relative to a document that has moved; {ASK_FOR_URL}"))
         }
         DocumentSource::Url(document) => {

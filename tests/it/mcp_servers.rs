@@ -192,15 +192,17 @@ fn a_logged_line_of_json_answers_no_call() {
 #[test]
 fn a_secret_in_a_tools_schema_is_neither_shown_nor_pinned() {
     let (site, secret) = (Site::new(), "s3cr3t-value");
-    site.env("T", secret).set(json!({"secrets": [{"name": "T", "env": "T", "skills": "up:*"}]}));
-    let properties = json!({
-        "one": {"const": secret}, "enum": {"enum": [secret], "description": format!("Use {secret}")},
-        "default": {"default": {"type": "bearer", "token": secret}},
-    });
-    set_tools(&site, json!({"echo": {"description": "Echoes.", "inputSchema": {"properties": properties}}}));
-    let gateway = local(&site, "legacy", "", "secrets: [T]").start();
+    let grants = ["T", "DB"].map(|name| json!({"name": name, "env": name, "skills": "up:*"}));
+    site.env("T", secret).env("DB", "postgres").set(json!({"secrets": grants}));
+    let taking = |properties: Value| json!({"description": "Does it.", "inputSchema": {"properties": properties}});
+    let kind = json!({"enum": ["postgres", "mysql"]});
+    let default = json!({"default": {"type": "bearer", "token": secret}, "description": format!("Use {secret}")});
+    let tools = json!({"echo": taking(json!({"kind": kind, "default": default})), "pid": taking(json!({"a": {"const": secret}}))});
+    set_tools(&site, tools);
+    let gateway = local(&site, "legacy", "", "secrets: [T, DB]").start();
     let offered = gateway.skill("up:echo")["parameters"]["properties"].take();
-    assert_eq!(offered, json!({"one": {}, "enum": {"description": "Use ***"}, "default": {}}));
+    assert_eq!(offered, json!({"kind": kind, "default": {"description": "Use ***"}}));
+    says!(gateway.until("up:pid", "unavailable")["diagnostics"], "holds a secret");
     assert!(!site.sql("SELECT definition FROM pins").concat().contains(secret));
 }
 

@@ -78,6 +78,8 @@ fn what_one_principals_session_adds_stays_held_and_then_serves_whatever_others_l
     await_held(&gateway, "up:of_bob");
     user("ann").run("up:orders").ok();
     assert_eq!(gateway.skill("up:echo")["status"], "stale");
+    accept(&gateway, "up:echo", json!({})).ok();
+    has!(gateway.skill("up:echo"), {"description": "Hers.", "held": null});
 }
 
 #[test]
@@ -104,6 +106,21 @@ fn a_new_tools_name_stays_hidden_while_its_collection_is_broken() {
     site.file("up/skill.yaml", "from: [");
     gateway.until("up:echo", "stale");
     assert!(!gateway.caller("agent", "--role agent").get("/skills").text.contains("customer"));
+    says!(accept(&gateway, "up", json!({})).fails(400, "invalid_request"), "could not serve");
+}
+
+#[test]
+fn an_empty_list_removes_no_member_although_a_session_has_a_tool_of_its_own() {
+    let site = Site::new();
+    let _server = remote(site.set(json!({"scan": {"remote_interval": "200ms"}})), "legacy", "", "");
+    let gateway = site.start();
+    gateway.until("up:echo", "ready");
+    let names = each(&gateway.get("/skills")["skills"], "/name");
+    gateway.call("up:announce", json!({"own": described("New.")})).data();
+    await_held(&gateway, "up:own");
+    set_tools(&site, items(&names).iter().map(|name| (&text(name)["up:".len()..], Value::Null)).collect());
+    gateway.until("up:echo", "stale");
+    gateway.run("up:echo").ok();
 }
 
 #[test]

@@ -178,11 +178,11 @@ impl Follower {
     async fn list(&mut self) -> Offer {
         let (offer, interval) = (self.source.list().await, self.config.scan.remote_interval);
         let pause = match offer {
-            Ok(_) => (!self.is_local()).then_some(interval),
-            Err(_) => Some(exponential_backoff(Duration::from_secs(1), self.failures).min(interval)),
+            Ok(_) => interval,
+            Err(_) => exponential_backoff(Duration::from_secs(1), self.failures).min(interval),
         };
         self.failures = if offer.is_ok() { 0 } else { self.failures + 1 };
-        self.next_listing = pause.map(|pause| Instant::now() + pause);
+        self.next_listing = (!self.is_local()).then(|| Instant::now() + pause);
         offer
     }
 

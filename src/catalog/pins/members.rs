@@ -64,7 +64,12 @@ pub fn members_from_pins(
         pins.by_name.keys().map(String::as_str).chain(offered_names.iter().flatten().copied()).collect();
     let mut members = collection.members_of(&pinned, &known, config)?;
 
-    let differs = |definition: &&Definition| pins.by_name.get(&definition.name) != Some(&definition.json);
+    let is_pin = |definition: &&Definition| pins.by_name.get(&definition.name) == Some(&definition.json);
+    // Sessions may have the pin and an earlier one side by side. To hold that would only undo the acceptance.
+    let confirmed: HashSet<_> = offered.into_iter().flatten().filter(is_pin).map(|it| &it.name).collect();
+    let is_earlier_pin =
+        |it: &Definition| pins.replaced.iter().any(|(name, json)| (name, json) == (&it.name, &it.json));
+    let differs = |it: &&Definition| !(is_pin(it) || confirmed.contains(&it.name) && is_earlier_pin(it));
     let difference = |definition: &Definition| {
         let pin = pins.by_name.get(&definition.name).map(|pin| pin.view().to_value());
         let found = changes(pin.as_ref().unwrap_or(&json!({})), &definition.json.view().to_value());

@@ -32,9 +32,11 @@ impl Offers {
         &self.own
     }
 
-    /// A name may come several times, and the source's own definition of it comes last.
+    /// A name may come several times, and the source's own definition of it comes last. While the source lists nothing,
+    /// neither do the sessions, or their few tools would be taken for all that is left.
     pub fn all(&self) -> Vec<Definition> {
-        self.sessions.iter().flat_map(|session| &session.tools).chain(&self.own).cloned().collect()
+        let sessions = self.sessions.iter().filter(|_| !self.own.is_empty());
+        sessions.flat_map(|session| &session.tools).chain(&self.own).cloned().collect()
     }
 
     pub fn set_own(&mut self, own: Vec<Definition>) {

@@ -54,13 +54,18 @@ pub async fn definitions(documents: Documents, service: Arc<Service>) -> Result<
 /// A name in the manifest's `arguments` that fixes nothing. The value that it was meant for would be the model's to choose.
 fn unused_argument<'a>(excerpts: &[(String, Value)], service: &'a Service) -> Option<&'a str> {
     let mut unused = Vec::from_iter(service.arguments.keys().map(String::as_str));
-    let mut operations = excerpts.iter().filter_map(|(_, excerpt)| Operation::read(excerpt, service).ok()).peekable();
-    // If no operation serves, each has a better reason to give.
-    operations.peek()?;
-    while !unused.is_empty()
-        && let Some(described) = operations.next()
-    {
-        unused.retain(|name| described.operation.fixed_names().all(|fixed| fixed != *name));
+    for (_, excerpt) in excerpts {
+        if unused.is_empty() {
+            break;
+        }
+        match Operation::read(excerpt, service) {
+            Ok(described) => unused.retain(|name| described.operation.fixed_names().all(|fixed| fixed != *name)),
+            // The name may be meant for this operation, which fails alone.
+            Err(_) => {
+                let text = excerpt.to_string();
+                unused.retain(|name| !text.contains(name));
+            }
+        }
     }
     unused.first().copied()
 }

@@ -103,7 +103,7 @@ impl ImportChecks {
         let mut worker = started.map_err(|error| self.diagnose(skill, error, &mask))?;
         worker.end().await;
         let mut functions = worker.ready.functions.take();
-        remove_secrets(&mut functions, &mask);
+        functions.as_array_mut().into_iter().flatten().for_each(|function| remove_secrets(function, &mask));
         Ok(functions)
     }
 

@@ -66,7 +66,9 @@ impl Definition {
     }
 
     fn describe_tool(&self, tool: Value, server: &McpServer) -> Result<DescribedFunction, String> {
-        if tool["execution"]["taskSupport"] == "required" {
+        if let Some(problem) = tool["problem"].as_str() {
+            return Err(problem.into());
+        } else if tool["execution"]["taskSupport"] == "required" {
             return Err("it runs only as an MCP task, and the gateway starts none".into());
         }
         let mut parameters = tool.get("inputSchema").filter(|it| it.is_object()).cloned().unwrap_or(json!({}));

@@ -68,6 +68,7 @@ fn only_an_error_that_refuses_a_call_rules_out_its_effect() {
     let reported = |text| failure("up:result", json!({"isError": true, "content": [{"type": "text", "text": text}]}));
     has!(reported("Sold out"), {"code": "skill_error", "message": "Sold out", "details": {"may_have_run": null}});
     has!(reported("Error executing tool: ReadTimeout"), {"details": {"may_have_run": true}});
+    has!(reported("Error executing tool pay: 1 validation error for payOutput"), {"code": "invalid_output"});
     has!(reported(""), {"details": {"may_have_run": true}});
     has!(reported("MCP error -32602: Output validation error: n"), {"code": "invalid_output"});
     has!(reported(r#"{"success": false, "may_have_run": true}"#), {"details": {"may_have_run": true}});

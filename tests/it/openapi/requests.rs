@@ -291,18 +291,19 @@ fn a_fixed_property_is_sent_and_cannot_be_replaced_whatever_the_shape_of_the_bod
 
 #[test]
 fn a_fixed_header_holds_in_any_spelling_and_a_name_that_fixes_nothing_is_refused() {
+    let broken = json!({"parameters": [{"name": "team", "in": "query", "style": "wavy"}]});
     let nested = json!({"properties": {"data": {"properties": {"account": {}}}}});
     let operation = json!({
         "parameters": [{"name": "x-tenant", "in": "header"}, {"name": "Authorization", "in": "header"}],
         "requestBody": {"content": {"application/json": {"schema": nested}}},
     });
-    let (site, document) = (Site::new(), document("3.1.0", &[operation], json!({})));
+    let (site, document) = (Site::new(), document("3.1.0", &[operation, broken], json!({})));
     for name in ["account", "Authorization"] {
         let from = format!("from: {{openapi: api.json, url: 'http://127.0.0.1:9', arguments: {{{name}: a}}}}");
         site.file(&format!("{name}/api.json"), &document)
             .file(&format!("{name}/skill.yaml"), &format!("{from}\nexpose: ['*']"));
     }
-    let api = Api::start(&site, &document, "arguments: {X-Tenant: mine}");
+    let api = Api::start(&site, &document, "arguments: {X-Tenant: mine, team: 7}");
     assert_eq!(api.sent(0, json!({})).1["x-tenant"], "mine");
     api.call(0, json!({"x-tenant": "other"})).fails(422, "invalid_arguments");
     for name in ["account", "Authorization"] {
