@@ -110,7 +110,8 @@ impl Follower {
         }
     }
 
-    /// The pins of what this same remote source offered last, if it has answered before. A local server also depends on the skill's other files.
+    /// The pins of what this same remote source offered last, if it has answered before. A local server also depends
+    /// on the skill's other files.
     async fn pins_of_same_source(&mut self) -> Option<Vec<Definition>> {
         let collection = pinned_collection(&self.collection);
         let answer = self.store.last_answer(&collection).await.ok()?;
