@@ -17,12 +17,17 @@ from pathlib import Path
 
 OUT, ERA = Path(sys.argv[1]), sys.argv[2]
 NAMES = "echo result write wait remember recall crash ask announce pid environment read_file big".split()
-sessions, answers = {}, queue.Queue()
+sessions, answers, output_lock = {}, queue.Queue(), threading.Lock()
 
 
 def note(file, line):
     with open(OUT / file, "a") as lines:
         lines.write(f"{line}\n")
+
+
+def print_line(line):
+    with output_lock:
+        print(line, flush=True)
 
 
 def encoded(message):
@@ -43,7 +48,7 @@ def call(name, arguments, request, state, send):
     if "print" in arguments:
         print(arguments["print"], file=sys.stderr, flush=True)
     for line in arguments.get("log", []):
-        print(line.replace("ID", str(request["id"])), flush=True)
+        print_line(line.replace("ID", str(request["id"])))
     if "print_state" in arguments:
         print(state, file=sys.stderr, flush=True)
     if name in ("write", "wait", "crash"):
@@ -119,12 +124,11 @@ def handle(request, state, send):
 
 
 def serve_stdio():
-    state, lock = {}, threading.Lock()
+    state = {}
 
     def send(message):
         if message is not None:
-            with lock:
-                print(encoded(message), flush=True)
+            print_line(encoded(message))
 
     note("starts", "started")
     print("a banner that is no message", flush=True)
