@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+use regex::Regex;
 
 /// The text that is shown in place of a secret or sensitive value.
 pub const MASK: &str = "***";
@@ -41,6 +42,17 @@ pub fn nearest<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>, limit
         .collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));
     scored.into_iter().take(limit).map(|(_, name)| name).collect()
+}
+
+/// Compiles a regular expression that is written in the source.
+pub fn pattern(source: &str) -> Regex {
+    Regex::new(source).expect("the pattern is valid")
+}
+
+/// The first of `stem`, `stem_2`, `stem_3` and so on that is free.
+pub fn first_free_name(stem: &str, is_free: impl FnMut(&String) -> bool) -> String {
+    let numbered = (2..).map(|number| format!("{stem}_{number}"));
+    [stem.to_owned()].into_iter().chain(numbered).find(is_free).expect("the names never end")
 }
 
 #[cfg(test)]

@@ -54,7 +54,12 @@ impl MemberLists {
         let Some(store) = self.store_of_pins(&collection) else { return self.ask_once(collection).await };
         let unreadable = |error| collection.rejected(vec![Diagnostic::error("pins-unreadable", format!("{error}"))]);
         let pins = store.pins(&pinned_collection(&collection)).await.map_err(unreadable)?;
-        let recorded = store.last_good_revisions().await.map_err(unreadable)?;
+        // The recorded revisions only choose among a member's pins.
+        let recorded = if pins.replaced.is_empty() {
+            Vec::new()
+        } else {
+            store.last_good_revisions().await.map_err(unreadable)?
+        };
         blocking(move || recorded_members(&collection, pins, &recorded, &config)).await
     }
 

@@ -49,8 +49,7 @@ mod view;
 
 pub use accept::accept;
 pub use difference::Change;
-pub use held_definition::HeldDefinition;
-pub use held_definition::digest_of_all;
+pub use held_definition::{HeldDefinition, digest_of_all};
 pub use loader::Loader;
 pub use promotion::Gate;
 pub use view::{Catalog, CatalogEntry, Problem, Status};

@@ -185,7 +185,10 @@ impl<'a> Cutter<'a> {
         }
 
         let mut parameters = Map::new();
-        for list in [item[0], item[1], operation].map(|node| node.get("parameters")) {
+        let beside_reference = item[1].value.get("$ref").map(|_| item[1]);
+        for list in
+            [Some(item[0]), beside_reference, Some(operation)].into_iter().flatten().map(|it| it.get("parameters"))
+        {
             for written in list.value.as_array().into_iter().flatten() {
                 let parameter = self.parameter(list.at(written))?;
                 parameters.insert(format!("{} {}", parameter["in"], parameter["name"]), parameter);

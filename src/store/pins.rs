@@ -42,7 +42,8 @@ impl Store {
     }
 
     pub async fn last_answer(&self, collection: &PinnedCollection) -> Result<Option<LastAnswer>> {
-        const SQL: &str = "SELECT source, withdrawn FROM pinned_collections WHERE collection = $1 AND format = $2 AND source IS NOT NULL";
+        const SQL: &str = "SELECT source, withdrawn FROM pinned_collections
+            WHERE collection = $1 AND format = $2 AND source IS NOT NULL";
         let row: Option<(String, String)> = with_pool!(self, read, |pool| {
             sqlx::query_as(SQL).bind(&collection.name).bind(collection.format).fetch_optional(pool).await
         })?;

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, path::Path, sync::LazyLock};
 use percent_encoding::percent_decode_str;
 use regex::Regex;
 
-use crate::text::is_in;
+use crate::text::{first_free_name, is_in, pattern};
 
 /// Words in a name that say that its value is a credential.
 static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
@@ -33,10 +33,6 @@ const SCHEME_WORDS: &str = "bearer basic token bot";
 /// The last words of the names whose values say how a server is to behave.
 const HARMLESS_ENDINGS: &str = "accept agent base debug dir directory endpoint env environment file folder format host id \
     lang language level locale mode model name path port region root timeout timezone transport type tz uri url version";
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("the pattern is valid")
-}
 
 /// The secrets of one collection, with the values that the input has for them.
 pub struct Secrets {
@@ -64,10 +60,7 @@ impl Secrets {
         let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
         let stem = words.collect::<Vec<_>>().join("_").to_uppercase();
         let stem = if stem.starts_with(char::is_alphabetic) { stem } else { format!("SECRET_{stem}") };
-        let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}_{number}")));
-        let name = names
-            .find(|name| self.values.get(name).is_none_or(|known| known.as_deref() == value))
-            .expect("they never end");
+        let name = first_free_name(&stem, |name| self.values.get(name).is_none_or(|known| known.as_deref() == value));
         self.values.insert(name.clone(), value.map(String::from));
         format!("{{{{ secrets.{name} }}}}")
     }

@@ -9,15 +9,17 @@ use regex::Regex;
 use serde_json::json;
 
 use super::{credentials::literal, draft::Draft, server_paths};
-use crate::{cli::new::module_files, text::is_in};
+use crate::{
+    cli::new::module_files,
+    text::{is_in, pattern},
+};
 
 /// Without its registry, the import would install and run a stranger's package of the same name.
 const OWN_REGISTRY: &str = "its package comes from a registry of its own; set `dependencies.npm_registry` or \
     `dependencies.python_index`, remove the registry here, and import it again";
 /// The options and the variables that tell an installer where to look.
 static NAMES_REGISTRY: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = "(?i)^-[if]$|^(--|npm_config_|uv_|pip_).*(registry|index|find.links|config.file|(user|global)config)";
-    Regex::new(pattern).expect("the pattern is valid")
+    pattern("(?i)^-[if]$|^(--|npm_config_|uv_|pip_).*(registry|index|find.links|config.file|(user|global)config)")
 });
 /// The options of runners that take no value, and that mean nothing once the gateway installs the package.
 const NEEDLESS_OPTIONS: &str = "-- -y --yes -q --quiet -s --silent -v --verbose -n --no-cache --refresh --reinstall -U \
@@ -171,7 +173,7 @@ fn add_requirements(packages: &[String], draft: &mut Draft) -> Result<()> {
         packages.iter().try_for_each(|package| check_package(package))?;
         let copied = draft.files.extract_if(.., |(name, _)| name == FILE).map(|(_, content)| content);
         // `--with` takes several packages between commas. Extras and version ranges have commas too.
-        let package = Regex::new(r"(?:\[[^\]]*\]|,\s*[<>=!~]|[^,])+").expect("the pattern is valid");
+        let package = pattern(r"(?:\[[^\]]*\]|,\s*[<>=!~]|[^,])+");
         let each = packages.iter().flat_map(|list| package.find_iter(list)).map(|it| it.as_str().trim().into());
         let lines: Vec<_> = copied.chain(each).collect();
         draft.files.push((FILE.into(), [lines.join(&b'\n'), vec![b'\n']].concat()));

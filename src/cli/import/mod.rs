@@ -24,7 +24,7 @@ use trial::Trial;
 use url::Url;
 
 use super::{print, settings::SettingsFlags};
-use crate::{config::Config, file_info::last_part, openapi::parse};
+use crate::{config::Config, file_info::last_part, openapi::parse, text::first_free_name};
 
 #[derive(Args)]
 pub struct ImportCommand {
@@ -119,8 +119,7 @@ impl ImportCommand {
             let is_address = key.split_once('/').is_some_and(|(host, _)| host.contains('.'));
             let title = last_part(key).filter(|_| is_address).unwrap_or(key);
             let stem = self.name.clone().unwrap_or_else(|| draft::name_from(title));
-            let mut names = [stem.clone()].into_iter().chain((2..).map(|number| format!("{stem}_{number}")));
-            let name = names.find(|name| taken.insert(name.clone())).expect("they never end");
+            let name = first_free_name(&stem, |name| taken.insert(name.clone()));
             drafts.push(
                 mcp_servers::import(&name, server, config).await.with_context(|| format!("`{key}` was not imported")),
             );

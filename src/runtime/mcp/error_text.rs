@@ -7,6 +7,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use crate::text::pattern;
+
 static INTERRUPTION: LazyLock<Regex> = LazyLock::new(|| {
     let timeout = r"timed?[ -]?out|deadline ?exceeded|(operation|request) (was )?aborted|context cancell?ed";
     let broken = concat!(
@@ -28,10 +30,6 @@ static REFUSED_ARGUMENTS: LazyLock<Regex> =
 /// An SDK has refused the tool's result, after the tool ran.
 static REFUSED_RESULT: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"Output validation error|Invalid tools/call result|validation errors? for \w+Output\b"));
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("the pattern is valid")
-}
 
 pub fn leaves_doubt(text: &str) -> bool {
     OWN_WORD.is_match(text)

@@ -30,6 +30,7 @@ use crate::{
     },
     skill::{RemoteTarget, Skill},
     template::{TemplateScope, text_of},
+    text::pattern,
 };
 
 /// What `allowReserved` still escapes, since a value could otherwise end itself or add a parameter.
@@ -213,7 +214,7 @@ impl Parts {
 
 /// An escape that the text has already stays as it is, and any other `%` is escaped.
 fn escape_but_reserved(text: &str) -> String {
-    static PERCENT: LazyLock<Regex> = LazyLock::new(|| Regex::new("%([0-9A-Fa-f]{2})?").expect("the pattern is valid"));
+    static PERCENT: LazyLock<Regex> = LazyLock::new(|| pattern("%([0-9A-Fa-f]{2})?"));
     let text =
         PERCENT.replace_all(text, |found: &Captures| format!("%{}", found.get(1).map_or("25", |it| it.as_str())));
     utf8_percent_encode(&text, ESCAPED_DESPITE_ALLOW_RESERVED).to_string()

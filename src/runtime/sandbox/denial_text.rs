@@ -4,14 +4,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use crate::text::pattern;
+
 /// Only this many of the last lines that speak of a refusal are read.
 const MAX_LINES: usize = 16;
 /// A longer line is data, and not a message about a path.
 const MAX_LINE_BYTES: usize = 4096;
-
-fn pattern(source: &str) -> Regex {
-    Regex::new(source).expect("the pattern is valid")
-}
 
 const DENIED: &str = "(?i:permission denied|read-only file system)|EACCES|EROFS|AccessDeniedException";
 /// A path that a private `/tmp` covers is not denied, but missing.

@@ -1,4 +1,5 @@
-//! Declares some of a function's parameters as files or as sensitive from the manifest, and leaves the others as the code has them.
+//! Declares some of a function's parameters as files or as sensitive from the manifest, and leaves the others as the
+//! code has them.
 
 use serde_json::{Map, Value, json};
 
