@@ -113,7 +113,7 @@ fn servers_with_the_same_variable_or_a_like_key_stay_apart_and_their_paths_are_r
     let site = Site::new();
     site.write("project/server.py", CODE).write("project/data/keep", "").write("project/legacy/keep", "");
     let server = |data: &str, key: &str| {
-        let env = json!({"API_KEY": key, "STATE_FILE": site.path("project/new.json")});
+        let env = json!({"API_KEY": key, "STATE_FILE": "/tmp/no-such-state.json"});
         json!({"command": "python3", "args": ["server.py", data, "legacy"], "cwd": "${workspaceFolder}/project", "env": env})
     };
     let servers = json!({

@@ -254,9 +254,9 @@ fn sensitive_values_that_have_no_name_of_their_own_are_masked() {
     let gateway =
         site.manifest("piped", "pipeline: [{skill_id: list, input_template: {pins: '{{ params.pins }}'}}]").start();
     for skill in ["list", "map", "piped"] {
-        says!(gateway.call(skill, json!({"pins": ["pin-4711"]})).data(), "pin-4711");
+        says!(gateway.call(skill, json!({"pins": ["pin-zq47"]})).data(), "pin-zq47");
     }
-    gateway.call("lists", json!({"pins": ["pin-4711"]})).fails(404, "unknown_skill");
+    gateway.call("lists", json!({"pins": ["pin-zq47"]})).fails(404, "unknown_skill");
     let records = gateway.audit("");
-    assert!(items(&records).len() == 5 && !records.to_string().contains("4711"), "{records}");
+    assert!(items(&records).len() == 5 && !records.to_string().contains("zq47"), "{records}");
 }
