@@ -10,6 +10,7 @@ import asyncio, contextlib, contextvars, gc, io, logging, os, subprocess, sys, t
 from concurrent.futures import ThreadPoolExecutor
 logging.basicConfig(format="%(message)s")
 POOL = ThreadPoolExecutor(1)
+if os.path.exists("$OUT/slow import"): time.sleep(2.5)
 def effect(line):
     with open("$OUT/effects", "a") as effects: effects.write(f"{line}\n")
 def is_open(gate): return os.path.exists(f"$OUT/{gate}")
@@ -85,6 +86,7 @@ def run(params, context):
 
 const NODE: &str = r#"
 const fs = require("node:fs"), { setTimeout: sleep } = require("node:timers/promises");
+if (fs.existsSync("$OUT/slow import")) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 2500);
 const effect = (line) => fs.appendFileSync("$OUT/effects", `${line}\n`);
 const wait = async (gate, signal) => { while (!fs.existsSync(`$OUT/${gate}`)) await sleep(10, null, { signal }); };
 const printLater = (name) => wait("later").then(() => { console.log(`<${name} later>`); effect("printed later"); });
@@ -244,8 +246,11 @@ fn after_a_crash_reads_are_retried(style: Style) {
     site.await_effects(3);
     has!(gateway.call("s", steps("crasher", &["crash once"])), {"success": true, "meta": {"attempts": 2}});
     site.await_effects(6);
+    // From here on a worker takes longer to start than a call would wait for a busy one, as with a large library.
+    site.write("out/slow import", "");
     // This call crashes on every attempt. The others have then been in two crashes, and get workers of their own.
     says!(gateway.call("s", steps("poison", &["crash"])).fails(502, "skill_crashed"), "code 3");
+    site.await_effects(9);
     site.open_gate();
     let records = others.map(|id| gateway.ended(&id));
     records.iter().for_each(|record| has!(record, {"status": "success", "attempts": 3}));

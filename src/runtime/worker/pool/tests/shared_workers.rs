@@ -2,7 +2,7 @@
 
 use super::{
     scenarios::saturate,
-    simulation::{CallStatus, MOMENT, SLOW, Simulation, Target},
+    simulation::{CallStatus, MOMENT, QUEUE_TIMEOUT, SLOW, Simulation, Target},
 };
 use crate::runtime::backoff::CRASHES_BEFORE_PAUSE;
 use crate::runtime::worker::pool::process_pool::{Departure, LONE_WAIT, LONG_STALL};
@@ -80,6 +80,31 @@ fn calls_that_must_run_alone_get_more_workers_and_stall_the_queue_only_briefly()
     sim.balance_after(LONE_WAIT);
     sim.answer(0);
     assert_eq!(sim.running_calls(), [1, 2, 3, 4, ordinary]);
+}
+
+#[test]
+fn calls_that_must_run_alone_wait_for_the_workers_that_are_starting_however_slow_the_import_is() {
+    for import in [LONE_WAIT / 2, LONE_WAIT * 2, QUEUE_TIMEOUT * 2] {
+        let (mut sim, skill) = (Simulation::new(32, 8), shared(8));
+        let calls = [sim.call_alone(&skill), sim.call(&skill), sim.call_alone(&skill), sim.call_alone(&skill)];
+        sim.balance();
+        for _ in calls {
+            sim.balance_after(import);
+            sim.finish_start();
+        }
+        assert_eq!(calls.map(|call| sim.status(call)), [1, 2, 3, 4].map(CallStatus::Running));
+    }
+}
+
+#[test]
+fn a_call_that_must_run_alone_shares_when_no_worker_is_starting_for_it() {
+    let (mut sim, skill) = (Simulation::new(32, 2), shared(8));
+    let calls = [(); 4].map(|()| sim.call_alone(&skill));
+    sim.balance();
+    sim.balance_after(LONE_WAIT * 2);
+    sim.settle();
+    sim.answer(calls[0]);
+    assert_eq!([1, 2, 3].map(|nth| sim.status(calls[nth])), [2, 1, 1].map(CallStatus::Running));
 }
 
 #[test]
