@@ -32,9 +32,12 @@ pub const QUICK_SKILL_WORKERS: usize = 2;
 pub const SHORT_STALL: Duration = Duration::from_millis(25);
 /// When none has for this long, one is started for every waiting call. A busy machine alone seldom causes such a gap.
 pub const LONG_STALL: Duration = Duration::from_millis(100);
-/// A call that should run alone waits this long for a whole worker, and then shares one, unless one is starting for it.
-/// It holds back the calls behind it meanwhile, and a crash can leave hundreds like it.
+/// A call that should run alone waits this long for a whole worker, and then shares one. It holds back the calls behind
+/// it meanwhile, and a crash can leave hundreds like it.
 pub const LONE_WAIT: Duration = Duration::from_secs(2);
+/// A wait for the workers of calls that run alone is excused for at most this long. A skill that crashes on every input
+/// would otherwise hold its queue for one import after another.
+pub const MAX_EXCUSED_WAIT: Duration = Duration::from_secs(30);
 
 /// Names a pool. An id is never used again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -125,6 +128,8 @@ enum FilesStatus {
 
 pub struct QueuedCall<A> {
     pub since: Instant,
+    /// `LONE_WAIT` and the queue's timeout count from here. It is `since`, unless part of the wait has been excused.
+    pub counted_from: Instant,
     /// The receiver is dropped when the call is cancelled.
     pub reply: oneshot::Sender<Result<A, PoolRefusal>>,
     /// How many places of one worker it needs.
@@ -159,6 +164,10 @@ impl<A> QueuedCall<A> {
 
     fn waits_to_run_alone(&self) -> bool {
         self.size > self.own_size
+    }
+
+    fn counted_wait(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.counted_from)
     }
 
     fn refuse(self, refusal: PoolRefusal) {
@@ -378,8 +387,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
         let wanted = match () {
             () if self.kind == ProcessKind::OneShot => unserved,
             () if self.start_pause(now).is_some() => 0,
-            () if !self.is_in_use() && self.queue.iter().any(QueuedCall::waits_to_run_alone) => unserved,
-            // Otherwise, until a worker has a call, nothing shows that one worker is too few.
+            // Until a worker has a call, nothing shows that one worker is too few.
             () if !self.is_in_use() => one_at_a_time,
             () if self.speed.is_slow() || stall > LONG_STALL => unserved,
             () if stall > SHORT_STALL => one_at_a_time,
@@ -397,22 +405,19 @@ impl<W: Clone, A> ProcessPool<W, A> {
         Some((&failure.error, failure.backoff.remaining(now)?))
     }
 
-    /// How many calls at the front of the queue fit into the workers that are starting.
-    fn calls_awaiting_start(&self) -> usize {
-        let places = self.starting * self.skill.worker_places();
-        let needed = self.queue.iter().scan(0, |sum, call| {
-            *sum += call.size;
-            Some(*sum)
-        });
-        needed.take_while(|needed| *needed <= places).count()
+    /// Starts the queue's waits afresh while workers are starting for calls that run alone. After a crash there may be
+    /// no worker at all, and a slow import would use up the wait before any call could have had one to itself.
+    fn excuse_wait_for_starts(&mut self, now: Instant) {
+        if self.starting > 0 && self.queue.iter().any(QueuedCall::waits_to_run_alone) {
+            self.queue.iter_mut().for_each(|call| call.counted_from = now.min(call.since + MAX_EXCUSED_WAIT));
+        }
     }
 
     /// Drops the cancelled calls, and refuses those that have waited too long or that no worker can come for.
     pub fn prune_queue(&mut self, queue_timeout: Duration, now: Instant) {
         self.queue.retain(|call| !call.is_cancelled());
-        let awaiting_start = self.calls_awaiting_start();
-        let others = self.queue.iter_mut().skip(awaiting_start);
-        let waited_long = others.take_while(|call| now.saturating_duration_since(call.since) > LONE_WAIT);
+        self.excuse_wait_for_starts(now);
+        let waited_long = self.queue.iter_mut().take_while(|call| call.counted_wait(now) > LONE_WAIT);
         waited_long.for_each(|call| call.size = call.own_size);
         if let (0, Some((error, retry_after))) = (self.serving(), self.start_pause(now)) {
             let error = error.clone();
@@ -420,15 +425,10 @@ impl<W: Clone, A> ProcessPool<W, A> {
                 .drain(..)
                 .for_each(|call| call.refuse(PoolRefusal::StartFailed { error: error.clone(), retry_after }));
         }
-        // The calls that a pool's first worker is importing for are bounded by `workers.start_timeout` instead. So is a
-        // call whose own worker is importing, with those before it.
-        let exempt = if self.is_in_use() {
-            self.queue.iter().take(awaiting_start).rposition(QueuedCall::waits_to_run_alone).map_or(0, |last| last + 1)
-        } else {
-            self.starting * self.skill.worker_places()
-        };
+        // The calls that a pool's first worker is importing for are bounded by `workers.start_timeout` instead.
+        let exempt = if self.is_in_use() { 0 } else { self.starting * self.skill.worker_places() };
         let waited_for_worker = self.kind == ProcessKind::Worker;
-        while self.queue.get(exempt).is_some_and(|call| now.saturating_duration_since(call.since) > queue_timeout) {
+        while self.queue.get(exempt).is_some_and(|call| call.counted_wait(now) > queue_timeout) {
             self.queue
                 .remove(exempt)
                 .into_iter()

@@ -136,7 +136,7 @@ impl<W: Clone, A> Scheduler<W, A> {
             return Ok(Requested::Placed(place, worker));
         }
         let (sender, reply) = oneshot::channel();
-        pool.queue.push_back(QueuedCall { since: now, reply: sender, size, own_size, record });
+        pool.queue.push_back(QueuedCall { since: now, counted_from: now, reply: sender, size, own_size, record });
         // Only `balance` can serve a one-shot call, or a call whose pool has no worker that could come free.
         let balance_now = !expects_balance_soon || key.kind == ProcessKind::OneShot || pool.serving() == 0;
         self.expects_balance_soon = true;

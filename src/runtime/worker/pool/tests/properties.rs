@@ -18,7 +18,7 @@ use super::simulation::{
 use crate::runtime::backoff::FORGET_AFTER;
 use crate::{
     runtime::worker::pool::{
-        process_pool::{Departure, ProcessKind},
+        process_pool::{Departure, MAX_EXCUSED_WAIT, ProcessKind},
         scheduler::pool_limit,
     },
     runtime::worker::usage::Fitness,
@@ -149,7 +149,10 @@ fn assert_timeouts_applied(sim: &Simulation) {
         let mut starting = sim.processes.values().filter(|process| process.status == ProcessStatus::Starting);
         let awaits_start = call.target.kind == ProcessKind::Worker
             && starting.any(|worker| worker.target.shares_pool_with(&call.target));
-        assert!(awaits_start || sim.now - call.asked_at <= QUEUE_TIMEOUT);
+        let may_be_excused =
+            sim.calls.iter().any(|it| it.asked_to_run_alone && it.target.shares_pool_with(&call.target));
+        let limit = QUEUE_TIMEOUT + if may_be_excused { MAX_EXCUSED_WAIT } else { Duration::ZERO };
+        assert!(awaits_start || sim.now - call.asked_at <= limit);
     }
 }
 

@@ -5,7 +5,7 @@ use super::{
     simulation::{CallStatus, MOMENT, QUEUE_TIMEOUT, SLOW, Simulation, Target},
 };
 use crate::runtime::backoff::CRASHES_BEFORE_PAUSE;
-use crate::runtime::worker::pool::process_pool::{Departure, LONE_WAIT, LONG_STALL};
+use crate::runtime::worker::pool::process_pool::{Departure, LONE_WAIT, LONG_STALL, MAX_EXCUSED_WAIT};
 
 fn shared(calls_per_worker: usize) -> Target {
     Target::worker("shared").with_calls_per_worker(calls_per_worker)
@@ -77,34 +77,50 @@ fn calls_that_must_run_alone_get_more_workers_and_stall_the_queue_only_briefly()
     (0..5).for_each(|_| _ = sim.call_alone(&skill));
     let ordinary = saturate(&mut sim, &skill, 1)[0];
     assert_eq!(sim.running_calls(), [0, 1, 2]);
-    sim.balance_after(LONE_WAIT);
+    sim.balance_after(LONE_WAIT + MOMENT);
     sim.answer(0);
     assert_eq!(sim.running_calls(), [1, 2, 3, 4, ordinary]);
 }
 
 #[test]
-fn calls_that_must_run_alone_wait_for_the_workers_that_are_starting_however_slow_the_import_is() {
-    for import in [LONE_WAIT / 2, LONE_WAIT * 2, QUEUE_TIMEOUT * 2] {
-        let (mut sim, skill) = (Simulation::new(32, 8), shared(8));
-        let calls = [sim.call_alone(&skill), sim.call(&skill), sim.call_alone(&skill), sim.call_alone(&skill)];
-        sim.balance();
-        for _ in calls {
-            sim.balance_after(import);
-            sim.finish_start();
+fn a_slow_import_neither_makes_a_call_share_nor_times_out_those_around_it() {
+    // The first worker starts before the others, so the slowest import here makes them wait past the queue's timeout.
+    for import in [LONE_WAIT / 2, LONE_WAIT * 2, QUEUE_TIMEOUT - LONE_WAIT] {
+        for order in 1..32 {
+            let (mut sim, skill) = (Simulation::new(32, 8), shared(8));
+            let is_alone = |nth: &usize| order & 1 << nth != 0;
+            (0..5).for_each(|nth| _ = if is_alone(&nth) { sim.call_alone(&skill) } else { sim.call(&skill) });
+            sim.start_slowly(import, MAX_EXCUSED_WAIT + QUEUE_TIMEOUT);
+            assert_eq!(sim.running_calls().len(), 5, "{import:?} {order:b}");
+            for call in (0..5).filter(is_alone) {
+                let CallStatus::Running(worker) = sim.status(call) else { unreachable!() };
+                assert_eq!(sim.calls_in(worker).count(), 1, "{import:?} {order:b}");
+            }
         }
-        assert_eq!(calls.map(|call| sim.status(call)), [1, 2, 3, 4].map(CallStatus::Running));
     }
 }
 
 #[test]
-fn a_call_that_must_run_alone_shares_when_no_worker_is_starting_for_it() {
-    let (mut sim, skill) = (Simulation::new(32, 2), shared(8));
-    let calls = [(); 4].map(|()| sim.call_alone(&skill));
-    sim.balance();
-    sim.balance_after(LONE_WAIT * 2);
-    sim.settle();
-    sim.answer(calls[0]);
-    assert_eq!([1, 2, 3].map(|nth| sim.status(calls[nth])), [2, 1, 1].map(CallStatus::Running));
+fn calls_past_the_limit_on_workers_still_take_turns_to_run_alone_after_a_slow_import() {
+    let (mut sim, skill, import) = (Simulation::new(32, 2), shared(8), LONE_WAIT * 2);
+    (0..4).for_each(|_| _ = sim.call_alone(&skill));
+    sim.start_slowly(import, import * 2 + LONE_WAIT / 2);
+    sim.answer(0);
+    assert_eq!(sim.running_calls(), [1, 2]);
+}
+
+#[test]
+fn a_skill_that_crashes_on_every_input_holds_its_queue_only_so_long() {
+    let (mut sim, skill) = (Simulation::new(32, 1), shared(256));
+    (0..256).for_each(|_| _ = sim.call_alone(&skill));
+    let began = sim.now;
+    while !sim.queued_calls().is_empty() {
+        sim.balance();
+        sim.balance_after(LONE_WAIT);
+        sim.finish_start();
+        sim.running_calls().into_iter().for_each(|call| sim.crash(call));
+    }
+    assert!((MAX_EXCUSED_WAIT..=MAX_EXCUSED_WAIT + LONE_WAIT * 2).contains(&(sim.now - began)));
 }
 
 #[test]

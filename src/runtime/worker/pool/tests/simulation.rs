@@ -12,7 +12,9 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::{
     runtime::worker::pool::{
-        process_pool::{Assignment, Departure, LONE_WAIT, Place, PoolId, PoolKey, ProcessKind, StartedWorker},
+        process_pool::{
+            Assignment, Departure, LONE_WAIT, Place, PoolId, PoolKey, ProcessKind, SHORT_STALL, StartedWorker,
+        },
         refusal::PoolRefusal,
         required_files::RequiredFiles,
         scheduler::{PoolLimits, Released, Requested, Scheduler},
@@ -117,7 +119,9 @@ pub struct SimulatedCall {
     pub status: CallStatus,
     pub asked_at: Instant,
     arguments: Value,
-    pub runs_alone: bool,
+    pub asked_to_run_alone: bool,
+    /// Whether it must have its worker to itself, which is not certain once it has waited long.
+    runs_alone: bool,
     /// Whether the call has been cancelled in its worker, and has not stopped yet.
     pub is_stopping: bool,
     place: Option<Place>,
@@ -213,6 +217,7 @@ impl Simulation {
             status: CallStatus::Queued,
             asked_at: self.now,
             arguments,
+            asked_to_run_alone: runs_alone,
             runs_alone,
             is_stopping: false,
             place: None,
@@ -323,6 +328,18 @@ impl Simulation {
         while !self.starting.is_empty() {
             while self.finish_start() {}
             self.balance();
+        }
+    }
+
+    /// Lets the pools grow for this long, with workers that take `import` to start.
+    pub fn start_slowly(&mut self, import: Duration, time: Duration) {
+        let (ends, mut began) = (self.now + time, BTreeMap::new());
+        while self.now < ends {
+            self.balance_after(SHORT_STALL);
+            self.starting.iter().for_each(|worker| _ = began.entry(*worker).or_insert(self.now));
+            while self.starting.front().is_some_and(|worker| self.now - began[worker] >= import) {
+                self.finish_start();
+            }
         }
     }
 
