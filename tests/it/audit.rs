@@ -158,9 +158,7 @@ fn following_prints_a_slow_read_that_ends_after_a_later_call() {
 fn following_prints_a_write_once_even_if_its_gateway_dies() {
     let site = Site::new();
     site.set(json!({"calls": {"lease": "5s"}})).python("pay", "", "effect(); gate()").echo("echo", "");
-    if site.setting("database_url").is_null() {
-        site.set(json!({"database_url": format!("sqlite:{}", site.path("shared.db").display())}));
-    }
+    site.with_shared_database();
     let (watched, doomed) = (site.start(), site.replica("doomed"));
     watched.run("echo").data();
     let follower = Follower::start(&mut site.command(), &watched, &[]);

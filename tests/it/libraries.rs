@@ -62,10 +62,7 @@ fn the_last_good_revision_keeps_its_library_on_a_replica_that_never_saw_it() {
     site.file("lib/__init__.py", "RATE = 1");
     site.file("a/run.py", "from lib import RATE\ndef run(params): return RATE")
         .manifest("a", "readonly: true\nlibraries: [../lib]");
-    let database = format!("sqlite:{}", site.path("shared.db").display());
-    if site.setting("database_url").is_null() {
-        site.set(json!({"database_url": database}));
-    }
+    site.with_shared_database();
     let gateway = site.start();
     let good = revision(&gateway, "a");
     site.file("lib/__init__.py", "\n\nRATE = (");

@@ -87,9 +87,7 @@ fn a_skill_that_hangs_up_at_once_is_not_served() {
 #[test]
 fn a_second_open_gateway_refuses_the_skills_of_the_first() {
     let site = site();
-    if site.setting("database_url").is_null() {
-        site.set(json!({"database_url": format!("sqlite:{}", site.path("shared.db").display())}));
-    }
+    site.with_shared_database();
     let (first, second) = (site.replica("first"), site.replica("second"));
     let approval = ask(&first, 1);
     let url = format!("{}{approval}/approve", second.url);

@@ -25,18 +25,6 @@ fn grant(site: &Site, secrets: &[(&str, &str)]) {
     site.set(json!({"secrets": Value::from_iter(granted)}));
 }
 
-/// Each provider must be given every one of these tools.
-#[track_caller]
-fn assert_valid_for_all_providers(gateway: &Gateway, names: &[String]) {
-    for (provider, names) in PROVIDERS.iter().flat_map(|provider| names.chunks(60).map(move |names| (provider, names)))
-    {
-        let tools =
-            gateway.get(&format!("/tools?provider={provider}&builtins=false&names={}", names.join(","))).ok()["tools"]
-                .take();
-        assert_eq!(items(tools[0].get("functionDeclarations").unwrap_or(&tools)).len(), names.len(), "{provider}");
-    }
-}
-
 #[test]
 fn operations_are_named_and_classed_and_each_one_that_cannot_serve_says_why() {
     let (site, document) = (
@@ -98,7 +86,11 @@ fn nullable_read_only_all_of_and_recursion_give_a_schema_that_every_provider_tak
     ";
     let gateway = collection(&site, document, &format!("url: '{}'", server.url)).start();
     has!(gateway.skill("api:edit"), {"diagnostics": [], "parameters": {"required": ["id", "size"]}});
-    assert_valid_for_all_providers(&gateway, &["api:edit".into()]);
+    for provider in PROVIDERS {
+        let tools =
+            gateway.get(&format!("/tools?provider={provider}&builtins=false&names=api:edit")).ok()["tools"].take();
+        assert_eq!(items(tools[0].get("functionDeclarations").unwrap_or(&tools)).len(), 1, "{provider}");
+    }
     // In strict mode a model sends null for all that it leaves out, which would erase the note.
     has!(gateway.get("/tools?strict=true&builtins=false")["tools"], [{"function": {"name": "api__edit", "strict": null}}]);
 

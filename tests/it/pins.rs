@@ -17,13 +17,6 @@ fn accept(client: &Client, name: &str, body: Value) -> Reply {
     client.post(&format!("/skills/{name}/accept"), body)
 }
 
-fn sharing_a_database(site: &Site) -> &Site {
-    if site.setting("database_url").is_null() {
-        site.set(json!({"database_url": format!("sqlite:{}", site.path("shared.db").display())}));
-    }
-    site
-}
-
 #[test]
 fn a_change_is_held_across_edits_and_restarts_until_an_admin_accepts_what_they_saw() {
     let site = Site::new();
@@ -143,7 +136,7 @@ fn an_accepted_definition_that_fails_the_gate_does_not_serve_after_a_restart() {
 #[test]
 fn a_replica_that_has_not_seen_a_change_takes_up_its_acceptance() {
     let site = Site::new();
-    let (first, second) = (local(sharing_a_database(&site), "legacy", "", "").start(), site.replica("second"));
+    let (first, second) = (local(site.with_shared_database(), "legacy", "", "").start(), site.replica("second"));
     set_tools(&site, json!({"echo": described("Changed.")}));
     first.reload();
     await_held(&first, "up:echo");
@@ -227,7 +220,7 @@ fn the_command_line_and_the_console_show_the_difference_as_text_and_accept_it() 
 #[test]
 fn an_openapi_url_is_pinned_too_and_every_replica_takes_up_an_acceptance() {
     let site = Site::new();
-    sharing_a_database(&site);
+    site.with_shared_database();
     let path = Arc::new(Mutex::new("/old"));
     let current = path.clone();
     let server = Server::start(move |_, _| {

@@ -12,9 +12,7 @@ pub fn after(earlier: &Reply) -> Value {
 #[test]
 fn a_chain_of_runs_keeps_its_directory_on_every_replica() {
     let site = guide();
-    if site.setting("database_url").is_null() {
-        site.set(json!({"database_url": format!("sqlite:{}", site.path("shared.db").display())}));
-    }
+    site.with_shared_database();
     let gateway = site.start();
     let code = r"mkdir -p deep/er empty; printf '\377\0\r\n' >deep/er/bytes; echo one >log; echo x >doomed
                  printf '#!/bin/sh\necho tool' >tool; chmod +x tool; ln -s $PWD/log deep/link; touch -d @1000000000 old";

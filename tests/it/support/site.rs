@@ -191,6 +191,14 @@ impl Site {
         database::sql(&self.database_url(), statement)
     }
 
+    /// SQLite is in the state directory by default, where each replica would have a database of its own.
+    pub fn with_shared_database(&self) -> &Self {
+        if self.setting("database_url").is_null() {
+            self.set(json!({"database_url": format!("sqlite:{}", self.path("shared.db").display())}));
+        }
+        self
+    }
+
     pub fn database_url(&self) -> String {
         let sqlite = || format!("sqlite:{}", self.path(".skillgate/skillgate.db").display());
         self.setting("database_url").as_str().map_or_else(sqlite, String::from)
