@@ -58,6 +58,8 @@ http:
   drain_timeout: 60s
   # Origins whose pages may call the gateway, such as https://app.example. Empty: CORS is off.
   cors_origins: []
+  # The gateway's address as MCP clients know it, such as https://skillgate.example. Null: each request's headers say it.
+  public_url: null
 
 limits:
   # What requests, results and the cache may hold together. Work that does not fit waits, and is then `overloaded`.
@@ -127,6 +129,8 @@ calls:
   key_wait: 3s
   # How long after a write with no key the same call over MCP is refused as `repeated_call`.
   repeat_window: 5m
+  # An MCP client that takes tasks gets one for a call that has not ended after this long.
+  task_after: 1s
   # A running write whose gateway has been silent for this long is `outcome_unknown`.
   lease: 30s
 
@@ -240,6 +244,8 @@ rate_limits: []
 
 approvals:
   expires_after: 1h
+  # Callers whose MCP client asks its user to approve a call. List only clients that show the form to a person.
+  elicit_from: []
   # Told of each new approval and each decision, signed with `webhook_secret`.
   webhook_url: null
   webhook_secret: null

@@ -51,8 +51,12 @@ pub struct Meta {
     /// Past this many characters a model gets a digest of the data. With `None` it always gets the whole.
     #[serde(skip)]
     pub result_chars: Option<usize>,
+    /// Whether MCP clients are given a schema for the skill's results, and so demand structured content.
     #[serde(skip)]
-    pub has_output_schema: bool,
+    pub lists_output_schema: bool,
+    /// Whether the data no longer fits that schema, because it was masked or comes from an earlier revision.
+    #[serde(skip)]
+    pub breaks_output_schema: bool,
     /// Whether the call's record lacks a sensitive value that this answer may have.
     #[serde(skip)]
     pub differs_from_record: bool,
@@ -184,7 +188,7 @@ impl Failure {
         if possible_write {
             Self::new(Code::OutcomeUnknown, message).in_doubt(invocation_id)
         } else {
-            Self::new(Code::InternalError, message + " It only reads, so call it again.").retryable(true)
+            Self::new(Code::InternalError, message + " It has changed nothing, so call it again.").retryable(true)
         }
     }
 
@@ -232,6 +236,7 @@ pub enum Code {
     OutcomeUnknown,
     Skipped,
     RepeatedCall,
+    Cancelled,
     FileInUse,
     TooLarge,
     RateLimited,
@@ -259,7 +264,12 @@ impl Code {
             Self::Unauthenticated => 401,
             Self::Forbidden | Self::ApprovalDenied => 403,
             Self::UnknownSkill | Self::NotFound => 404,
-            Self::InProgress | Self::OutcomeUnknown | Self::Skipped | Self::RepeatedCall | Self::FileInUse => 409,
+            Self::InProgress
+            | Self::OutcomeUnknown
+            | Self::Skipped
+            | Self::RepeatedCall
+            | Self::Cancelled
+            | Self::FileInUse => 409,
             Self::TooLarge => 413,
             Self::InvalidArguments | Self::IdempotencyKeyReused => 422,
             Self::ConfirmationRequired => 428,

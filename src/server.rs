@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use axum::{Extension, Router, routing::any};
+use axum::Router;
 use hyper::{Request, body::Incoming, server::conn::http1};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
@@ -29,8 +29,7 @@ const MAX_HEAD_BYTES: usize = 32 * 1024;
 static SENDER_LOOKUPS: Semaphore = Semaphore::const_new(16);
 
 fn router(gateway: &Arc<Gateway>) -> Result<Router> {
-    let mcp = any(mcp::handle).layer(Extension(mcp::transport(gateway)));
-    http::router(gateway, console::router(gateway).route("/mcp", mcp))
+    http::router(gateway, console::router(gateway).merge(mcp::router(gateway)?))
 }
 
 /// Runs a gateway until SIGTERM or SIGINT. A second signal ends the wait for running calls.
@@ -107,8 +106,8 @@ fn bind(config: &Config) -> std::io::Result<TcpSocket> {
 async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connections: &GracefulShutdown) {
     let config = &gateway.config;
     let permits = Arc::new(Semaphore::new(config.http.max_connections));
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(config.http.idle_timeout).max_buf_size(MAX_HEAD_BYTES);
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(config.http.idle_timeout).max_buf_size(MAX_HEAD_BYTES);
     loop {
         let permit = permits.clone().acquire_owned().await;
         let (stream, peer) = match listener.accept().await {
@@ -127,7 +126,7 @@ async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connec
         // With megabytes waiting in the kernel, a client that reads slowly would seem to have stopped.
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(128 * 1024);
-        let (http, router, watcher) = (http.clone(), router.clone(), connections.watcher());
+        let (builder, router, watcher) = (builder.clone(), router.clone(), connections.watcher());
         // An open gateway, which has no keys, must refuse requests from its own skills, so it looks up the process
         // behind each connection. A gateway with keys never becomes open again, and can skip that.
         let is_open = gateway.authenticator.is_open();
@@ -145,9 +144,10 @@ async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connec
                 if let Some(sender) = sender {
                     sender.label(request.headers_mut());
                 }
+                http::drop_stray_slashes(request.uri_mut());
                 request
             });
-            _ = watcher.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))).await;
+            _ = watcher.watch(builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))).await;
             drop((permit, memory));
         });
     }

@@ -10,7 +10,7 @@ mod webhook;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::ensure;
-pub use review::{Choice, check_note};
+pub use review::{Choice, check_may_approve, check_note};
 use uuid::Uuid;
 use webhook::Webhook;
 

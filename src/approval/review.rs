@@ -101,14 +101,8 @@ impl Approvals {
         caller.require(Role::Approver)?;
         note.map_or(Ok(()), check_note)?;
         let approval = self.get(caller, id).await?;
-        // An open gateway has only one caller, so nobody else could approve its calls.
-        let is_own = approval.caller == *caller.name && !caller.is_local();
-        if choice == Choice::Approve && approval.risk == HIGH_RISK && is_own {
-            let message = format!(
-                "`{}` has `risk: high`, so the caller that asked for it cannot approve it. Ask another approver.",
-                approval.skill
-            );
-            return Err(Failure::new(Code::Forbidden, message));
+        if choice == Choice::Approve {
+            check_may_approve(caller, &approval)?;
         }
 
         let status = if choice == Choice::Approve { ApprovalStatus::Approved } else { ApprovalStatus::Denied };
@@ -129,6 +123,20 @@ impl Approvals {
             .with("status", approval.status.to_string())
             .with("decided_by", approval.decided_by))
     }
+}
+
+/// Checks that a caller may say yes to an approval that it can see.
+pub fn check_may_approve(caller: &Caller, approval: &Approval) -> Result<(), Failure> {
+    caller.require(Role::Approver)?;
+    // An open gateway has only one caller, so nobody else could approve its calls.
+    if approval.risk == HIGH_RISK && approval.caller == *caller.name && !caller.is_local() {
+        let message = format!(
+            "`{}` has `risk: high`, so the caller that asked for it cannot approve it. Ask another approver.",
+            approval.skill
+        );
+        return Err(Failure::new(Code::Forbidden, message));
+    }
+    Ok(())
 }
 
 /// Checks the length of a note that a person writes beside a decision or a rating.

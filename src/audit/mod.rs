@@ -2,6 +2,7 @@
 //!
 //! The REST API and the console both go through [`AuditLog`], so the rules on visibility are written once.
 
+mod cancel;
 pub mod export;
 pub mod feedback;
 mod follow;

@@ -5,7 +5,12 @@
 
 use std::{borrow::Cow, mem::take, sync::Arc};
 
-use super::sensitive::{self, Sensitive};
+use tokio_util::sync::DropGuard;
+
+use super::{
+    for_model,
+    sensitive::{self, Sensitive},
+};
 use crate::{
     envelope::Envelope,
     json::JsonText,
@@ -34,6 +39,8 @@ pub struct Draft {
     pub argument_masking: ArgumentMasking,
     /// What the call holds beside its request's memory: a child's arguments, and the search for sensitive values.
     pub held: Reservation,
+    /// Present once the call has got a record while it waited. That record's lease is renewed until this is dropped.
+    pub waiting_record: Option<DropGuard>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -141,9 +148,9 @@ impl Draft {
 
     /// Adds what a way in needs to know in order to show a result to a model.
     pub fn for_caller(&self, mut envelope: Envelope) -> Envelope {
-        envelope.meta.result_chars = Some(self.result_chars);
+        let is_stored = envelope.meta.replayed;
+        for_model::annotate(&mut envelope, self.skill.as_deref(), self.result_chars, is_stored);
         envelope.meta.differs_from_record = self.has_sensitive();
-        envelope.meta.has_output_schema = self.skill.as_ref().is_some_and(|skill| skill.output.is_some());
         envelope
     }
 }

@@ -195,7 +195,8 @@ impl Duplicates {
     ) -> Result<Option<Box<Record>>, Failure> {
         let waits_for_the_end = derived.is_some_and(|key| matches!(key.basis, KeyBasis::AllArguments { .. }));
         let key_wait = (!waits_for_the_end).then(|| Instant::now() + self.key_wait);
-        let until = [key_wait, invocation.deadline, invocation.answer_at].into_iter().flatten().min();
+        let answer_at = invocation.answer_at.filter(|_| !waits_for_the_end);
+        let until = [key_wait, invocation.deadline, answer_at].into_iter().flatten().min();
         let (mut pause, mut permit) = (FIRST_PAUSE, None);
         loop {
             *lock = lock.take().or_else(|| self.try_lock(key));
@@ -205,6 +206,7 @@ impl Duplicates {
                 KeyState::Unfinished(running) => running,
                 KeyState::Ended(earlier) => return Ok(Some(earlier)),
             };
+            invocation.cancellation.check()?;
             if waits_for_the_end && permit.is_none() {
                 permit = self.waiting_repeats.try_acquire().ok();
             }

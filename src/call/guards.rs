@@ -73,7 +73,7 @@ pub struct ValidCall {
     /// The files that they name, each once.
     pub files: Vec<FileInfo>,
     pub secrets: BTreeMap<String, String>,
-    pub secret_mask: Mask,
+    pub secret_mask: Arc<Mask>,
     pub keys: CallKeys,
     pub order: Order,
     pub skips_cache: bool,
@@ -133,7 +133,7 @@ impl Guards {
 
         // A call of an instruction skill only returns its text. Its scripts are called through a built-in tool.
         let uses_proxy = ProxyVariables::are_used_by(&owner) && !matches!(skill.run, Run::Instructions(_));
-        let secret_mask = self.grants.mask(&secrets, uses_proxy);
+        let secret_mask = Arc::new(self.grants.mask(&secrets, uses_proxy));
         draft.mask_accepted_arguments(&secret_mask);
         if call.is_dry_run {
             return Err(Answer::DryRun(arguments));

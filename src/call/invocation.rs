@@ -6,10 +6,13 @@ use chrono::{DateTime, Utc};
 use tokio::time::Instant;
 
 use super::{
+    cancellation::Cancellation,
     compose::Parent,
     request::{Call, Origin},
 };
-use crate::{catalog::Catalog, memory::Memory, skill::SensitivePath, store::Record, telemetry::Span};
+use crate::{
+    catalog::Catalog, executor::ProgressFeed, memory::Memory, skill::SensitivePath, store::Record, telemetry::Span,
+};
 
 pub struct Invocation {
     /// The id of the call's record.
@@ -23,12 +26,14 @@ pub struct Invocation {
     pub span: Option<Span>,
     /// A root has its deadline from the caller's `timeout_ms`, and a child from its parent.
     pub deadline: Option<Instant>,
-    /// When a caller that sent `Prefer: respond-async` wants an answer, even if the call is still running.
+    /// When a caller that sent `Prefer: respond-async`, or that takes MCP tasks, wants an answer, even if the call is still running.
     pub answer_at: Option<Instant>,
     /// For a pipeline's step, the fields of its envelope that a later step takes as an `x-sensitive` argument.
     pub sensitive_result: Vec<SensitivePath>,
     /// Reserves memory in this call's name.
     pub memory: Memory,
+    pub cancellation: Cancellation,
+    pub progress: ProgressFeed,
 }
 
 impl Invocation {
@@ -50,6 +55,8 @@ impl Invocation {
             memory,
             answer_at: call.answer_after.and_then(|wait| started.checked_add(wait)),
             sensitive_result: call.sensitive_result.clone(),
+            cancellation: call.cancellation.clone().unwrap_or_default(),
+            progress: call.progress.clone().unwrap_or_default(),
         }
     }
 

@@ -26,10 +26,12 @@ mod turn_results;
 // What the stages work with.
 mod arguments;
 mod cache;
+mod cancellation;
 mod capacity;
 mod duplicate;
 mod executors;
 pub mod file_arguments;
+mod for_model;
 mod keys;
 mod lookup;
 mod order;
@@ -45,6 +47,7 @@ use std::sync::Arc;
 use answer::{EarlyAnswer, ReplySender};
 pub use arguments::{check_values, masked, normalized};
 use cache::Cache;
+pub use cancellation::{Cancellation, Cancellations};
 use capacity::Capacity;
 use claim::{ApprovalCheck, ClaimStage};
 use duplicate::Duplicates;
@@ -75,7 +78,7 @@ use crate::{
     memory::{Memory, Reservation},
     route::Router,
     runtime::Runtime,
-    store::Store,
+    store::{Record, Store},
     telemetry::Telemetry,
     trust::{Grants, RateLimits},
 };
@@ -104,6 +107,7 @@ pub struct CallPath {
     record: RecordStage,
     turns: Turns,
     pub upstreams: Arc<Upstreams>,
+    pub cancellations: Arc<Cancellations>,
     config: Arc<Config>,
     loader: Arc<Loader>,
     builtins: Arc<Builtins>,
@@ -127,13 +131,13 @@ impl CallPath {
     ) -> Result<Executed, EarlyAnswer> {
         let resolved = self.resolve.run(invocation, call).await;
         let accepted = self.guards.run(invocation, resolved).await?;
-        let claimed = self.claim.run(invocation, accepted).await?;
+        let claimed = self.claim.run(invocation, accepted, reply).await?;
         let start_child = |origin: &_, call| Box::pin(self.spawn(origin, call, invocation.catalog.clone())) as _;
         Ok(self.execute.run(invocation, claimed, reply, &start_child).await)
     }
 
     /// Every call ends in the record stage, which commits its record and only then sends its result. The only reply
-    /// that can come sooner is `in_progress`, from the execute stage to a caller that will not wait.
+    /// that can come sooner is `in_progress`, from the claim or the execute stage, to a caller that will not wait.
     async fn answer(self: &Arc<Self>, invocation: &Invocation, call: Call, mut reply: ReplySender) {
         match self.run_stages(invocation, call, &mut reply).await {
             Ok(executed) => self.record.run(invocation, executed, reply).await,
@@ -163,6 +167,9 @@ impl CallPath {
         let span = self.telemetry.start_span(origin.trace.as_ref());
         let invocation = Invocation::begin(origin.clone(), catalog, &call, span, &self.memory);
         let id = invocation.id.clone();
+        if invocation.is_root() {
+            self.cancellations.register(id.clone(), &invocation.cancellation);
+        }
         self.spawn_task(invocation, call, reply);
         async move {
             envelope.await.unwrap_or_else(|_| {
@@ -215,6 +222,24 @@ impl CallPath {
         keys::repeats::parameter(lookup::find(&self.builtins, &self.loader.catalog(), tool).skill()?)
     }
 
+    /// Whether the record of this call may have a masked result, which then cannot stand in for its reply.
+    pub fn may_mask_result(&self, tool: &str, arguments: &JsonText) -> bool {
+        let mut call =
+            Call { key_mode: KeyMode::RepeatsRefused { repeat_of: None }, ..Call::new(tool, arguments.clone()) };
+        call.unwrap_skillgate_call(self.config.limits.nesting, &mut Vec::new());
+        let lookup = lookup::find(&self.builtins, &self.loader.catalog(), &call.skill);
+        lookup.skill().is_some_and(|skill| skill.has_sensitive_arguments())
+    }
+
+    /// The answer that a record holds, ready to be shown to a model.
+    pub fn envelope_for_model(&self, record: Record) -> Envelope {
+        let lookup = lookup::find(&self.builtins, &self.loader.catalog(), record.skill.as_deref().unwrap_or_default());
+        let (skill, mut envelope) = (lookup.skill().map(Arc::as_ref), record.into_envelope());
+        let result_chars = skill.and_then(|skill| skill.result_chars).unwrap_or(self.config.limits.result_chars);
+        for_model::annotate(&mut envelope, skill, result_chars, true);
+        envelope
+    }
+
     /// Names a value without showing it. The order of its keys does not count, and every replica gives the same name.
     pub fn fingerprint(&self, value: &JsonText) -> String {
         self.keys.hmac(|mac| mac.text("fingerprint").value(value.view()))
@@ -257,6 +282,7 @@ impl CallPath {
             telemetry,
         } = parts;
         tokio::spawn(claim::end_lapsed_leases(store.clone(), config.calls.lease));
+        let cancellations = Cancellations::start(store.clone());
         let (tasks, abort) = (TaskTracker::new(), CancellationToken::new());
         let keys = Arc::new(Keys::load(&config, &store).await?);
         let upstreams = Arc::new(Upstreams::new(&config.upstreams));
@@ -333,6 +359,7 @@ impl CallPath {
                 memory: memory.clone(),
             },
             upstreams,
+            cancellations,
             config,
             loader,
             builtins,

@@ -3,12 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
+    cancellation::Cancellation,
     compose::Parent,
     keys::{KeyMode, repeats},
 };
 use crate::{
     builtin,
     envelope::Failure,
+    executor::ProgressFeed,
     file_info::FileInfo,
     json::JsonText,
     memory::Reservation,
@@ -51,8 +53,12 @@ pub struct Call {
     pub key_mode: KeyMode,
     /// Bounds the whole call, but interrupts no possible write.
     pub timeout: Option<Duration>,
-    /// Once the call has started and this long has passed, the caller gets `in_progress` and the call runs on.
+    /// Once the call has passed its guards and this long has passed, the caller gets `in_progress` and the call goes on.
     pub answer_after: Option<Duration>,
+    /// For a way in that cancels the call by something other than its id. A child has its root's.
+    pub cancellation: Option<Cancellation>,
+    /// For a way in that follows the call's progress.
+    pub progress: Option<ProgressFeed>,
     pub reason: Option<String>,
     pub dry_run: DryRunMode,
     /// Runs the skill even if its result is cached.

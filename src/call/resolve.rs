@@ -123,6 +123,7 @@ impl ResolveStage {
             learned: self.known_sensitive(invocation, &lookup),
             argument_masking: ArgumentMasking::BySearch,
             held,
+            waiting_record: None,
         });
         if let Some(skill) = skill {
             draft.set_revision(skill);

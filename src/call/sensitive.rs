@@ -113,13 +113,16 @@ pub fn mask_arguments(record: &mut Record, mask: &Mask) -> bool {
 
 /// Masks everything in a record that is free text or comes from the skill. Returns whether the record changed.
 pub fn mask_outcome(record: &mut Record, mask: &Mask) -> bool {
-    let others = |it: &Record| JsonText::of(&(&it.error, &it.logs, &it.reason, &it.idempotency_key));
+    let others = |it: &Record| JsonText::of(&(&it.error, &it.logs, &it.reason, &it.idempotency_key, &it.progress));
     let (before, extra) = (others(record), record.extra.clone());
     let has_result_changed = mask.json(&mut record.result);
     record.result_is_masked |= has_result_changed;
     record.extra.iter_mut().for_each(|extra| mask.fields(extra));
     record.error.iter_mut().for_each(|failure| mask.failure(failure));
-    for text in [&mut record.logs, &mut record.reason, &mut record.idempotency_key].into_iter().flatten() {
+    let progress = record.progress.as_mut().map(|progress| &mut progress.message);
+    for text in
+        [&mut record.logs, &mut record.reason, &mut record.idempotency_key].into_iter().chain(progress).flatten()
+    {
         mask.excerpt(text);
     }
     has_result_changed || record.extra != extra || others(record) != before

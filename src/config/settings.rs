@@ -103,6 +103,7 @@ pub struct Http {
     #[serde(deserialize_with = "duration")]
     pub drain_timeout: Duration,
     pub cors_origins: Vec<String>,
+    pub public_url: Option<String>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -172,6 +173,8 @@ pub struct Calls {
     pub key_wait: Duration,
     #[serde(deserialize_with = "duration")]
     pub repeat_window: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub task_after: Duration,
     #[serde(deserialize_with = "duration")]
     pub lease: Duration,
 }
@@ -352,6 +355,7 @@ pub enum RateScope {
 pub struct Approvals {
     #[serde(deserialize_with = "duration")]
     pub expires_after: Duration,
+    pub elicit_from: Globs,
     pub webhook_url: Option<SecretString>,
     pub webhook_secret: Option<SecretString>,
 }

@@ -17,7 +17,7 @@ use axum::{
     Extension, Router,
     http::{HeaderValue, header},
     middleware::map_response,
-    response::{Redirect, Response},
+    response::Response,
     routing::{get, post},
 };
 use pages::{approvals, audit, files, login, skills, try_it};
@@ -31,7 +31,6 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
     let asset = |media_type, text: &'static str| get(async move || ([(header::CONTENT_TYPE, media_type)], text));
     Router::new()
         .route("/ui", get(audit::overview))
-        .route("/ui/", get(async || Redirect::permanent("/ui")))
         .route("/ui/audit", get(audit::search))
         .route("/ui/conversation", get(audit::conversation))
         .route("/ui/doubt", get(audit::doubt))

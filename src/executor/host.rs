@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
+use super::progress::ProgressFeed;
 use crate::{
     envelope::{Envelope, Failure},
     file_info::FileInfo,
@@ -27,9 +28,12 @@ pub trait Host: Sync {
     /// The roles and the allow list of whoever is asking.
     fn caller(&self) -> &Caller;
 
-    /// Whether the call still holds its lease. An executor asks just before the skill gets the call, because the wait
-    /// for a worker may have outlasted the lease.
+    /// Whether the call still holds its lease, and has not been cancelled. An executor asks just before the skill gets the
+    /// call, because it may have waited long for a worker. After a yes, a possible write cannot be cancelled any more.
     fn may_start(&self) -> bool;
+
+    /// Takes what the skill says of its progress.
+    fn progress(&self) -> &ProgressFeed;
 
     /// The budget from which an executor reserves what it reads, and puts that in its outcome.
     fn memory(&self) -> &Memory;

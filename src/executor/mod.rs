@@ -6,6 +6,7 @@
 mod attempt;
 mod host;
 mod outcome;
+mod progress;
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -13,6 +14,7 @@ pub use attempt::{Attempt, Context};
 use futures_util::future::BoxFuture;
 pub use host::{ChildCall, Host, StepOptions, StillRunning};
 pub use outcome::{Outcome, Output};
+pub use progress::{ProgressFeed, ProgressFollower};
 
 use crate::skill::{Diagnostic, Skill};
 

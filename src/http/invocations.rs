@@ -1,4 +1,4 @@
-//! `/invocations/{id}`: reads one call's record, result and files, and resolves, replays or rates the call.
+//! `/invocations/{id}`: reads one call's record, result and files, and cancels, resolves, replays or rates the call.
 
 use std::time::Duration;
 
@@ -94,10 +94,26 @@ pub async fn get_file(
     let record = AuditLog::for_caller(&gateway, &caller)?.find(&id).await?;
     let file = gateway.files.of_record(&record, &name).await?.info;
     // A request that names an end user asks as that user, and so gets no other's file.
-    let user = request::text(&headers, "x-on-behalf-of")?.filter(|user| !user.is_empty());
+    let user = end_user(&headers)?;
     gateway.files.readable(&caller, user.or(record.on_behalf_of.as_deref()), &file.id).await?;
     drop(record);
     download::attachment(&gateway, &caller, file).await
+}
+
+/// Cancel a call that is waiting, or a read that is running
+///
+/// A possible write that has started runs on, and the answer is `in_progress`.
+#[utoipa::path(
+    post, path = "/invocations/{id}/cancel", tag = "calls", params(("id" = String, Path)),
+    responses((status = 200, description = "The record, which has ended as `cancelled`", body = Record)),
+)]
+pub async fn cancel_invocation(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+) -> ApiResult<Json<Record>> {
+    AuditLog::for_caller(&gateway, &caller)?.cancel(&id, end_user(&headers)?).await.map(Json)
 }
 
 /// Say what became of a write in doubt
@@ -147,4 +163,8 @@ pub async fn give_feedback(
     let log = AuditLog::for_caller(&gateway, &caller)?;
     let opinion = body::fields(body, &headers, &gateway, &caller).await?;
     log.give_feedback(&id, opinion.content).await.map(Json)
+}
+
+fn end_user(headers: &HeaderMap) -> ApiResult<Option<&str>> {
+    Ok(request::text(headers, "x-on-behalf-of")?.filter(|user| !user.is_empty()))
 }

@@ -87,7 +87,7 @@ enum Answer {
     ),
     responses(
         (status = 200, description = "A success, a `skill_error`, or a turn's results", body = Answer),
-        (status = 202, description = "The call is running, and `Location` names its record", body = Envelope),
+        (status = 202, description = "The call is waiting or running, and `Location` names its record", body = Envelope),
     ),
 )]
 pub async fn invoke(

@@ -1,11 +1,11 @@
 //! The middleware around every request: its id, the memory for its head, its log line and CORS.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use axum::{
     extract::{Request, State},
-    http::{HeaderName, HeaderValue, Method, header},
+    http::{HeaderName, HeaderValue, Method, Uri, header},
     middleware::Next,
     response::{IntoResponse, Response},
 };
@@ -21,6 +21,8 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const HEADER_BYTES: usize = 256;
 /// A request's head is a part of what every connection costs up to this size, and beyond it draws on the budget.
 const USUAL_HEAD_BYTES: usize = 8 * 1024;
+/// Without this, a browser would ask again every five seconds whether a page may call.
+const PREFLIGHT_LIFETIME: Duration = Duration::from_mins(10);
 
 /// Gives the request an id, logs one line when its reply is ready, and starts sending that reply.
 ///
@@ -65,6 +67,20 @@ fn head_bytes(request: &Request) -> usize {
     request.uri().path_and_query().map_or(0, |target| target.as_str().len()) + headers.sum::<usize>()
 }
 
+/// People end a URL with a slash, and programs then append a path that begins with one. Such a request is served as it
+/// is, because many clients do not follow the redirect of a POST. It must come before the router has seen the path.
+pub fn drop_stray_slashes(uri: &mut Uri) {
+    let path = uri.path();
+    // The links of Swagger UI's page are relative to its slash.
+    if !path.starts_with("//") && !path.ends_with('/') || matches!(path, "/" | "/docs/") {
+        return;
+    }
+    let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+    if let Ok(cleaned) = format!("/{}{query}", path.trim_matches('/')).parse() {
+        *uri = cleaned;
+    }
+}
+
 /// Builds the layer for the `http.cors_origins` setting. With no origins there is none.
 pub fn cors(origins: &[String]) -> anyhow::Result<Option<CorsLayer>> {
     if origins.is_empty() {
@@ -81,5 +97,10 @@ pub fn cors(origins: &[String]) -> anyhow::Result<Option<CorsLayer>> {
         _ => AllowOrigin::list(origins.iter().map(as_browsers_send_it).collect::<Result<Vec<_>, _>>()?),
     };
     let layer = CorsLayer::new().allow_origin(allowed).allow_methods([Method::GET, Method::POST, Method::DELETE]);
-    Ok(Some(layer.allow_headers(AllowHeaders::mirror_request()).expose_headers(ExposeHeaders::any())))
+    Ok(Some(
+        layer
+            .max_age(PREFLIGHT_LIFETIME)
+            .allow_headers(AllowHeaders::mirror_request())
+            .expose_headers(ExposeHeaders::any()),
+    ))
 }

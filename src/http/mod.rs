@@ -25,6 +25,7 @@ pub mod upload;
 use std::sync::Arc;
 
 use axum::{Router, middleware};
+pub use layers::drop_stray_slashes;
 use utoipa::{
     Modify, OpenApi,
     openapi::{
@@ -92,6 +93,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(invocations::get_invocation))
         .routes(routes!(invocations::get_result))
         .routes(routes!(invocations::get_file))
+        .routes(routes!(invocations::cancel_invocation))
         .routes(routes!(invocations::resolve_invocation))
         .routes(routes!(invocations::replay_invocation))
         .routes(routes!(invocations::give_feedback))

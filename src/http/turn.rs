@@ -138,7 +138,7 @@ impl TurnReply {
             let images = loader.load(&answer.envelope.files, &mut contents).await;
             let mut envelope = answer.read(store).await?;
             if let Destination::Client(_) = to {
-                let working_bytes = self.provider.working_bytes(&envelope);
+                let working_bytes = provider::text_working_bytes(&envelope);
                 memory.grow(&mut envelope.memory, working_bytes).await;
             }
             let write = || results.result(position, call, &envelope, &images);

@@ -3,7 +3,7 @@
 //! serde_json also gives a few reserved object keys a special meaning, so rmcp could change or refuse arguments that
 //! use one. They are read here instead, with every key as plain text.
 
-use axum::{http::header::CONTENT_LENGTH, response::Response};
+use axum::{body::Body, http::header::CONTENT_LENGTH, response::Response};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
@@ -21,20 +21,15 @@ const MAX_OTHER_BYTES: usize = 256 * 1024;
 
 /// A JSON-RPC message, with the arguments of a tool call set apart.
 pub struct SplitMessage {
-    pub method: Option<String>,
     /// The arguments if the message is a `tools/call`, and null otherwise.
     pub arguments: JsonText,
-    /// The rest of the message, which is what rmcp gets.
-    pub rest: Vec<u8>,
+    /// The rest of the message, which is what rmcp gets. It is null if the body is not JSON.
+    pub rest: Value,
 }
 
 impl SplitMessage {
     pub fn new(message: serde_json::Result<JsonText>) -> Result<Self, Failure> {
-        // rmcp must not read any part of a body that was refused here. It gets a placeholder that is not JSON, and
-        // answers that with the protocol's own error.
-        let Ok(mut message) = message else {
-            return Ok(Self { method: None, arguments: JsonText::NULL, rest: "?".into() });
-        };
+        let Ok(mut message) = message else { return Ok(Self { arguments: JsonText::NULL, rest: Value::Null }) };
         let (method, params) =
             (message.view().field("method").as_text().map(String::from), message.view().field("params"));
         let mut arguments = JsonText::NULL;
@@ -52,7 +47,13 @@ impl SplitMessage {
         }
         let mut rest = message.view().to_value();
         exact::remove_reserved_keys(&mut rest);
-        Ok(Self { method, arguments, rest: rest.to_string().into() })
+        Ok(Self { arguments, rest })
+    }
+
+    /// rmcp must not read any part of a body that was refused here. It gets a placeholder that is not JSON, and answers
+    /// that with the protocol's own error.
+    pub fn rest_as_body(&self) -> Body {
+        if self.rest.is_null() { "?".into() } else { self.rest.to_string().into() }
     }
 }
 

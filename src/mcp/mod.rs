@@ -1,39 +1,50 @@
 //! `/mcp`: serves the skills as the tools of an MCP server, on the same call path as `/invoke`.
 //!
-//! The older revisions of the protocol start with an `initialize` handshake, and the newest has none. The gateway keeps
-//! no session for any of them, so any replica can take any request.
+//! The *legacy* revisions of the protocol start with an `initialize` handshake, and the *modern* one, 2026-07-28, has
+//! none. The gateway keeps no session for any of them, so any replica can take any request.
 
+mod changes;
+mod client;
+mod elicitation;
 mod message;
+mod packages;
 mod server;
+mod session;
+mod sign_in;
+mod stream;
+mod tasks;
+mod tool_result;
+mod tools;
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use axum::{
-    Extension,
+    Extension, Router,
     body::Body,
     extract::{Request, State},
-    http::{HeaderMap, HeaderValue, Method, header},
-    response::{
-        IntoResponse, Response, Sse,
-        sse::{Event, KeepAlive},
-    },
+    http::{HeaderMap, Method, StatusCode, header, request::Parts},
+    response::{IntoResponse, Response},
+    routing::{any, get},
 };
-use futures_util::stream;
+use client::{CallContent, Client};
 use message::SplitMessage;
+use packages::Packages;
 use rmcp::{
     model::ErrorCode,
     transport::streamable_http_server::{
         StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
     },
 };
-use serde_json::json;
-use server::{CallContent, Client, Server};
+use serde_json::{Value, json};
+use server::Server;
+use session::Session;
+use sign_in::SignIn;
+use stream::Notices;
 
 use crate::{
+    call::{Cancellation, Origin},
     envelope::{Code, Failure},
+    executor::ProgressFeed,
     gateway::Gateway,
     http::{
         body::{self, Received},
@@ -44,61 +55,128 @@ use crate::{
     trust::{Caller, Role, is_known_origin},
 };
 
-const SESSION_HEADER: &str = "mcp-session-id";
+type Transport = Arc<StreamableHttpService<Server, NeverSessionManager>>;
 
-pub type Transport = Arc<StreamableHttpService<Server, NeverSessionManager>>;
+/// Cancels a call whose client has closed its stream, unless the call has been answered first.
+struct CancelOnDrop(Option<Cancellation>);
 
-/// Builds rmcp's HTTP service, to which `handle` passes each request that it has checked.
-pub fn transport(gateway: &Arc<Gateway>) -> Transport {
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|cancellation| _ = cancellation.cancel());
+    }
+}
+
+/// `/mcp`, and the document through which a client finds out how to sign in to it.
+pub fn router(gateway: &Arc<Gateway>) -> anyhow::Result<Router<Arc<Gateway>>> {
     // rmcp's own check of the host is off, because the caller, the host and the origin are checked before it runs.
     let config = StreamableHttpServerConfig::default()
         .disable_allowed_hosts()
         .with_legacy_session_mode(false)
         .with_json_response(true)
         .with_max_request_body_bytes(gateway.config.limits.request_body.as_u64() as usize);
-    let gateway = gateway.clone();
-    Arc::new(StreamableHttpService::new(move || Ok(Server(gateway.clone())), Arc::default(), config))
+    let server = Server { gateway: gateway.clone(), packages: Packages::default() };
+    let transport: Transport = Arc::new(StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config));
+    Ok(Router::new()
+        .route("/mcp", any(handle).layer(Extension(transport)))
+        .route(sign_in::METADATA_PATH, get(sign_in::metadata))
+        .route(&format!("{}/{{*resource}}", sign_in::METADATA_PATH), get(sign_in::metadata))
+        .layer(Extension(Arc::new(SignIn::new(&gateway.config)?))))
 }
 
-/// Checks the caller and the origin, reads the body within the gateway's limits, and passes the message to rmcp.
-pub async fn handle(
+/// Checks the origin and the caller, reads the body within the gateway's limits, and answers the message.
+async fn handle(
     State(gateway): State<Arc<Gateway>>,
     Extension(transport): Extension<Transport>,
-    caller: Caller,
-    Query(options): Query<ToolsQuery>,
+    Extension(sign_in): Extension<Arc<SignIn>>,
+    options: Result<Query<ToolsQuery>, Failure>,
     request: Request,
 ) -> Result<Response, Failure> {
-    let (mut parts, body) = request.into_parts();
-    caller.require(Role::Agent)?;
-    options.selection()?;
-    if !is_known_origin(&parts.headers, &gateway.config.http.cors_origins) {
+    let (parts, body) = request.into_parts();
+    let origins = &gateway.config.http.cors_origins;
+    if origins != &["*"] && !is_known_origin(&parts.headers, origins) {
         return Err(Failure::new(Code::Forbidden, "This origin is not in the `http.cors_origins` setting."));
-    } else if parts.method == Method::GET && wants_notifications(&parts.headers) {
-        return Ok(notification_stream(&gateway).into_response());
+    }
+    let caller = gateway.authenticator.authenticate(&parts.headers).await;
+    let caller = match caller.and_then(|caller| caller.require(Role::Agent).map(|()| caller)) {
+        Ok(caller) => caller,
+        Err(failure) => return Ok(sign_in.challenge(failure, &parts.headers)),
+    };
+    let Query(options) = options?;
+    options.selection()?;
+    let session = Session::of(&parts.headers);
+    if parts.method == Method::GET && session.has_id() && accepts_stream(&parts.headers) {
+        return Ok(changes::stream(&gateway).into_response());
     }
     let (mut origin, header_check) = request::origin(caller, &parts.headers);
     header_check?;
-    let Received { content: SplitMessage { method, arguments, rest }, memory } =
-        match read_message(&gateway, body, &parts.headers, &origin.caller).await {
-            Ok(received) => received,
-            Err(failure) => return Ok(refusal(failure)),
-        };
+    let Received { content: message, memory } = match read_message(&gateway, body, &parts.headers, &origin.caller).await
+    {
+        Ok(received) => received,
+        Err(failure) => return Ok(refusal(failure)),
+    };
     origin.memory = Some(memory.into());
-    parts.headers.remove(SESSION_HEADER);
+    Ok(match take_follow_up(&gateway, &origin, &session, &message.rest).await {
+        Ok(true) => StatusCode::ACCEPTED.into_response(),
+        Ok(false) => answer(gateway, transport, parts, message, origin, session, options).await,
+        Err(failure) => refusal(failure),
+    })
+}
+
+/// Handles a legacy client's message about an earlier request, which another replica may have, and which rmcp would
+/// drop. Returns false for any other message.
+async fn take_follow_up(
+    gateway: &Gateway,
+    origin: &Origin,
+    session: &Session,
+    message: &Value,
+) -> Result<bool, Failure> {
+    if session.is_modern {
+        return Ok(false);
+    } else if message["method"] == "notifications/cancelled" {
+        session.cancel(gateway, origin, &message["params"]["requestId"]).await?;
+        return Ok(true);
+    }
+    elicitation::take_response(gateway, origin, message).await
+}
+
+/// Passes a message to rmcp, and sends what comes up meanwhile ahead of its answer.
+async fn answer(
+    gateway: Arc<Gateway>,
+    transport: Transport,
+    mut parts: Parts,
+    message: SplitMessage,
+    origin: Origin,
+    session: Session,
+    options: ToolsQuery,
+) -> Response {
+    let (body, SplitMessage { arguments, rest }) = (message.rest_as_body(), message);
+    let (cancellation, progress) = (Cancellation::default(), ProgressFeed::default());
+    let (notices, requests) = Notices::new(&rest["params"]["_meta"]["progressToken"], &progress);
+    // Only the modern revision takes a closed stream for a cancellation.
+    let mut closed_stream = CancelOnDrop(session.is_modern.then(|| cancellation.clone()));
+    if rest["method"] == "tools/call" && !session.is_modern {
+        gateway.calls.cancellations.register(session.request_name(&gateway, &origin, &rest["id"]), &cancellation);
+    }
+    let new_session = (rest["method"] == "initialize").then(|| Session::new_id(&rest["params"]["capabilities"]));
     let call = Arc::new(Mutex::new(CallContent { arguments, result: None }));
-    parts.extensions.insert(Client { origin: origin.into(), options, call: call.clone() });
-    let mut response = transport.handle(Request::from_parts(parts, Body::from(rest))).await.into_response();
-    let result = call.lock().unwrap().result.take();
-    if let Some(result) = result {
-        response = result.put_into(response).await;
-    }
-    // A client that uses the handshake opens its notification stream only if it is given a session id. So it gets one,
-    // although nothing is stored under it.
-    if method.as_deref() == Some("initialize") && response.status().is_success() {
-        let session = HeaderValue::try_from(uuid::Uuid::now_v7().to_string()).expect("a UUID fits a header");
-        response.headers_mut().insert(SESSION_HEADER, session);
-    }
-    Ok(response)
+    parts.headers.remove(session::HEADER);
+    let origin = origin.into();
+    parts.extensions.insert(Client { origin, options, session, cancellation, progress, requests, call: call.clone() });
+
+    let reply = async move {
+        let mut response = transport.handle(Request::from_parts(parts, body)).await.into_response();
+        closed_stream.0.take();
+        drop(closed_stream);
+        let result = call.lock().unwrap().result.take();
+        if let Some(result) = result {
+            response = result.put_into(response).await;
+        }
+        if let Some(id) = new_session.filter(|_| response.status().is_success()) {
+            response.headers_mut().insert(session::HEADER, id);
+        }
+        response
+    };
+    notices.send_before(Box::pin(reply), gateway).await
 }
 
 async fn read_message(
@@ -121,16 +199,7 @@ fn refusal(failure: Failure) -> Response {
     failure.into_response().map(|_| body.to_string().into())
 }
 
-fn wants_notifications(headers: &HeaderMap) -> bool {
+fn accepts_stream(headers: &HeaderMap) -> bool {
     let accepts = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
-    headers.contains_key(SESSION_HEADER) && accepts.is_some_and(|accepts| accepts.contains("text/event-stream"))
-}
-
-/// The event stream that tells a client of the handshake revisions when the list of tools has changed.
-fn notification_stream(gateway: &Arc<Gateway>) -> impl IntoResponse + use<> {
-    const LIST_CHANGED: &str = r#"{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}"#;
-    let events = stream::unfold(server::Changes::new(gateway), async |mut changes| {
-        changes.next().await.then(|| (Ok::<_, Infallible>(Event::default().data(LIST_CHANGED)), changes))
-    });
-    Sse::new(events).keep_alive(KeepAlive::default())
+    accepts.is_some_and(|accepts| accepts.contains("text/event-stream"))
 }

@@ -49,7 +49,7 @@ impl Definition {
             Provider::Openai | Provider::OpenaiResponses => SchemaTarget::Openai,
             Provider::Anthropic | Provider::Bedrock => SchemaTarget::Anthropic,
             Provider::Gemini => SchemaTarget::Gemini,
-            Provider::Mcp => return Ok(Self { loose: mcp_tool(skill, &description).to_string(), strict: None }),
+            Provider::Mcp => return Ok(Self { loose: mcp_tool(skill, &description)?.to_string(), strict: None }),
         };
         let write = |schema: &Value, strict: bool| {
             let mut tool = json!({"name": name, "description": description});
@@ -88,16 +88,13 @@ impl Definition {
     }
 }
 
-fn mcp_tool(skill: &Skill, description: &str) -> Value {
-    let mut input = convert::without_extensions(skill.parameters.visible());
-    if input.get("properties").is_none() {
-        input["properties"] = json!({});
-    }
+fn mcp_tool(skill: &Skill, description: &str) -> Result<Value, String> {
+    // A client hands this schema on to whichever provider it uses, and Anthropic's rules are the strictest about keys.
+    let input = convert::loose(skill.parameters.visible(), SchemaTarget::Anthropic)?;
     let mut tool =
         json!({"name": skill.tool_name, "title": skill.name, "description": description, "inputSchema": input});
-    // MCP revisions before 2026-07-28 allow only an object as the output schema.
-    if let Some(output) = skill.output.as_ref().filter(|output| output.schema()["type"] == "object") {
-        tool["outputSchema"] = convert::without_extensions(output.schema());
+    if let Some(output) = skill.listed_output() {
+        tool["outputSchema"] = convert::listed_output(output.schema());
     }
     let is_read = skill.kind == Kind::Read;
     tool["annotations"] = json!({
@@ -106,5 +103,5 @@ fn mcp_tool(skill: &Skill, description: &str) -> Value {
         "idempotentHint": is_read || matches!(skill.idempotency, Idempotency::By(_)),
         "openWorldHint": skill.permissions.network,
     });
-    tool
+    Ok(tool)
 }

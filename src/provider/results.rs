@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     CallImages, Provider, ToolCall,
+    convert::TEXT_FIELD,
     file_list::{BEFORE_FILE_LIST, file_list},
 };
 use crate::{
@@ -42,12 +43,6 @@ pub struct ResultWriter {
 }
 
 impl Provider {
-    /// How much memory `ResultWriter::result` may take for this envelope.
-    pub fn working_bytes(self, envelope: &Envelope) -> usize {
-        let is_structured = self == Self::Mcp && envelope.meta.has_output_schema;
-        if is_structured { envelope.size() * MESSAGE_COPIES } else { text_working_bytes(envelope) }
-    }
-
     fn text_block(self, text: &str) -> JsonText {
         match self {
             Self::Openai | Self::Anthropic | Self::Mcp => json_text!({"type": "text", "text": text}),
@@ -195,11 +190,14 @@ pub fn mcp_result(envelope: &Envelope, images: &CallImages, any_json: bool) -> M
         "isError": !success,
         "_meta": json!({"skillgate/invocation-id": meta.invocation_id, "skillgate/replayed": meta.replayed}),
     });
-    // Clients show structured content to models too. So it is left out when the model gets a digest, unless an output
-    // schema demands it.
-    let may_send_data = meta.has_output_schema || shown.shares_bytes_with(data);
-    let has_structure = data.view().is_object() || any_json && !data.is_null();
-    McpResult { structured: (*success && may_send_data && has_structure).then(|| data.clone()), others }
+    // Clients show structured content to models too, so it never has the data that a digest stands for.
+    let is_whole = shown.shares_bytes_with(data);
+    let structured = match meta.lists_output_schema {
+        _ if !success => None,
+        true if !is_whole || meta.breaks_output_schema => Some(JsonText::from(json!({TEXT_FIELD: as_text(&shown)}))),
+        _ => (is_whole && (data.view().is_object() || any_json && !data.is_null())).then(|| data.clone()),
+    };
+    McpResult { structured, others }
 }
 
 /// With a list of files the result is one text, which is the only form of it that every provider and model takes.

@@ -2,6 +2,7 @@
 
 pub mod collection;
 mod diagnostic;
+pub mod export;
 mod fields;
 mod files;
 pub mod injection;

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use super::{
     Result, Store,
     completions::{Completion, KeyDisposition},
-    dialect::Dialect,
+    dialect::{Dialect, IfRecorded},
     group_write::{CallWrite, WriteKind},
     groups::GroupOutcome,
     keys::{StoredDerivedKey, StoredKey, TurnKey},
@@ -37,6 +37,8 @@ pub struct Claim<'a> {
     pub possible_write: bool,
     /// How long the lease lasts without a renewal.
     pub lease: Duration,
+    /// Whether the call got a record while it waited, which the claim replaces.
+    pub has_waiting_record: bool,
 }
 
 /// The answer to a claim. After `Granted` and `GrantedAsRetry` the call holds everything that it asked for, and after
@@ -56,6 +58,8 @@ pub enum ClaimResult {
     Locked,
     /// The approval has expired, or another call has spent it.
     ApprovalUnavailable,
+    /// Another replica has ended the record that the call had while it waited, because its lease lapsed.
+    Interrupted,
 }
 
 impl<'a> Claim<'a> {
@@ -71,6 +75,7 @@ impl<'a> Claim<'a> {
             lock: None,
             possible_write: false,
             lease,
+            has_waiting_record: false,
         }
     }
 
@@ -93,9 +98,9 @@ impl<'a> Claim<'a> {
         row
     }
 
-    /// A group's write can do everything but take a derived key and spend an approval.
+    /// A group's write can do everything but take a derived key, spend an approval and replace a record.
     fn can_join_group(&self) -> bool {
-        self.derived_key.is_none() && self.record.approval.is_none()
+        self.derived_key.is_none() && self.record.approval.is_none() && !self.has_waiting_record
     }
 }
 
@@ -253,7 +258,11 @@ impl Store {
                 {
                     break 'steps ClaimResult::ApprovalUnavailable;
                 }
-                write_record!(pool, transaction, id, row, &[]);
+                let if_recorded =
+                    if claim.has_waiting_record { IfRecorded::EndWaiting } else { IfRecorded::UpdateOutcome };
+                if !write_record!(pool, transaction, id, row, &[], if_recorded) && claim.has_waiting_record {
+                    break 'steps ClaimResult::Interrupted;
+                }
                 if let Some(forwarded_key) = &unspent_forwarded_key {
                     let sql = "UPDATE invocations SET forwarded_key = $2 WHERE id = $1";
                     sqlx::query(sql).bind(id).bind(forwarded_key).execute(&mut *transaction).await?;

@@ -119,7 +119,8 @@ impl Completion {
 macro_rules! write_completion {
     ($store:ident, $pool:ident, $transaction:ident, $completion:ident, $sent_key:expr) => {{
         let (id, row, attachments) = (&$completion.id, &$completion.row, &$completion.attachments);
-        let written = $crate::store::write::write_record!($pool, $transaction, id, row, attachments);
+        let if_recorded = $crate::store::dialect::IfRecorded::UpdateOutcome;
+        let written = $crate::store::write::write_record!($pool, $transaction, id, row, attachments, if_recorded);
         if written && $completion.disposition != $crate::store::completions::KeyDisposition::InDoubt {
             let replay_ms = $crate::store::values::millis($store.0.key_lifetime);
             $crate::store::completions::settle_sent_key!($transaction, $completion, $sent_key, replay_ms);

@@ -17,10 +17,14 @@ const FIXED_COLUMNS: &str = "id, started_at, skill, version, revision, caller, p
                      arguments_are_cut";
 
 /// Columns that a later write of the same record replaces.
-const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, files, approval, resolution, logs";
+const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, files, progress, approval, resolution, logs";
 
 /// Columns that can hold a sensitive value.
-const CONTENT_COLUMNS: &str = "arguments, normalized, reason, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, logs";
+const CONTENT_COLUMNS: &str = "arguments, normalized, reason, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, progress, logs";
+
+/// Columns that a call only settles once it has stopped waiting, beside those of its outcome.
+const AFTER_WAITING_COLUMNS: &str =
+    "version, revision, forwarded_key, replay_of, key_id, business_key_id, possible_write, lease_ms, lease_ends_ms";
 
 /// What writing a record does when one with the same id is there already.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +38,9 @@ pub enum IfRecorded {
     CompleteOrFail,
     /// The stored record gets the new, redacted content, unless its outcome has changed since it was read.
     UpdateContent,
+    /// The record of a call that was waiting gets the call's claim or its outcome. It gets no claim once its lease has
+    /// been ended, because its caller may have been told to call again.
+    EndWaiting,
 }
 
 /// What a statement needs from the engine that it runs on. Each engine's pool implements it.
@@ -201,7 +208,7 @@ impl Dialect for PgPool {
     fn select_records(&self) -> QueryBuilder<Postgres> {
         QueryBuilder::new(format!(
             "SELECT {FIXED_COLUMNS}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest,
-                    result_is_masked, result_of, extra_is_cut, logs, write_number, arguments_exact AS arguments, result_exact AS result,
+                    result_is_masked, result_of, extra_is_cut, progress, logs, write_number, arguments_exact AS arguments, result_exact AS result,
                     repairs::text, normalized::text, extra::text, error::text, files::text, approval::text, resolution::text
              FROM invocations WHERE "
         ))
@@ -372,12 +379,14 @@ fn push_update<D: sqlx::Database>(query: &mut QueryBuilder<D>, copies: &[(&str, 
         IfRecorded::Fail => return,
         IfRecorded::UpdateOutcome => (OUTCOME_COLUMNS, "invocations.resolution IS NULL"),
         IfRecorded::CompleteOrFail => (OUTCOME_COLUMNS, "TRUE"),
+        IfRecorded::EndWaiting => (OUTCOME_COLUMNS, "invocations.status = 'running' OR excluded.status <> 'running'"),
         IfRecorded::UpdateContent => {
             (CONTENT_COLUMNS, "invocations.status = excluded.status AND invocations.in_doubt = excluded.in_doubt")
         }
     };
     let copies = copies.iter().filter(|(column, _)| columns.split(", ").any(|it| it == *column));
     let columns = columns.split(", ").chain(copies.map(|(_, copy)| *copy));
+    let columns = columns.chain(AFTER_WAITING_COLUMNS.split(", ").filter(|_| if_recorded == IfRecorded::EndWaiting));
     // Those who follow the log get a record again with its outcome, but not when it is only masked.
     let columns = columns.chain((if_recorded != IfRecorded::UpdateContent).then_some("write_number"));
     let assignments = columns.map(|column| match (column, if_recorded) {

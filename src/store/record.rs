@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use serde_json::Number;
 use utoipa::ToSchema;
 
 use super::clock::{new_id, time_of};
@@ -80,6 +81,9 @@ pub struct Record {
     /// The files that the call produced. Absent when there are none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<FileInfo>,
+    /// What the skill last said of its progress. Absent when it said nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Box<Progress>>,
     pub approval: Option<Decision>,
     pub resolution: Option<Resolution>,
     pub logs: Option<String>,
@@ -97,6 +101,26 @@ pub struct Record {
     /// What has been reserved for the record's content.
     #[serde(skip)]
     pub memory: Reservation,
+}
+
+/// How far a call has got, in its skill's own units.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Progress {
+    #[schema(value_type = f64)]
+    pub progress: Number,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<f64>)]
+    pub total: Option<Number>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}
+
+impl std::fmt::Display for Progress {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{}", self.progress)?;
+        self.total.iter().try_for_each(|total| write!(formatter, " of {total}"))?;
+        self.message.iter().try_for_each(|message| write!(formatter, ": {message}"))
+    }
 }
 
 /// Who decided an approval, and when.

@@ -1,25 +1,26 @@
 //! Writes a record: in a group if it is small, or else in a transaction of its own.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     Result, Store,
-    dialect::Dialect,
+    dialect::{Dialect, IfRecorded},
     group_write::{CallWrite, WriteKind},
     groups::GroupOutcome,
-    record::Record,
-    row::EncodedRecord,
+    record::{Progress, Record},
+    row::{Attachment, Cell, EncodedRecord, LEASE_COLUMN},
+    values::millis,
 };
-use crate::task::compute;
+use crate::{json::JsonText, task::compute};
 
 /// Writes a record and its attachments inside a transaction. It gives false, and changes nothing, if an admin has
-/// resolved the call.
+/// resolved the call, or if `$if_recorded` keeps the stored record for another reason.
 macro_rules! write_record {
-    ($pool:ident, $transaction:ident, $id:expr, $row:expr, $attachments:expr) => {{
-        use $crate::store::{dialect::IfRecorded, row::Attachment, values::storable};
+    ($pool:ident, $transaction:ident, $id:expr, $row:expr, $attachments:expr, $if_recorded:expr) => {{
+        use $crate::store::{row::Attachment, values::storable};
         let attachments: &[Attachment] = $attachments;
         let mut query = sqlx::QueryBuilder::new("");
-        $pool.push_records(&mut query, &[$row], "TRUE", IfRecorded::UpdateOutcome);
+        $pool.push_records(&mut query, &[$row], "TRUE", $if_recorded);
         let written = query.build().execute(&mut *$transaction).await?.rows_affected() == 1;
         for Attachment { name, content } in attachments.iter().filter(|_| written) {
             // What a possible write produced cannot be computed again, so it stays as long as its record.
@@ -47,14 +48,44 @@ impl Store {
                 return Ok(());
             }
         }
-        Box::pin(async {
-            let _turn = self.turn_to_write(row.bytes_with(&attachments)).await;
-            with_pool!(self, write, |pool| {
-                let mut transaction = pool.transaction().await?;
-                write_record!(pool, transaction, &record.id, &row, &attachments);
-                transaction.commit().await
-            })
+        Box::pin(self.record_alone(&record.id, &row, &attachments, IfRecorded::UpdateOutcome)).await
+    }
+
+    /// Records a call that is waiting, as `running` and not executed. It holds nothing but a lease.
+    pub async fn record_waiting(&self, record: &Record, lease: Duration) -> Result<()> {
+        let mut row = EncodedRecord::new(record, &mut Vec::new());
+        row.set("approval", Cell::Json(None));
+        row.set("possible_write", Cell::flag(false));
+        row.set(LEASE_COLUMN, Cell::Integer(Some(millis(lease))));
+        self.record_alone(&record.id, &row, &[], IfRecorded::Fail).await
+    }
+
+    /// Replaces such a record with the outcome of a call that never got its claim.
+    pub async fn record_after_waiting(&self, record: &Record) -> Result<()> {
+        let mut attachments = Vec::new();
+        let row = compute(record.result.size(), || EncodedRecord::new(record, &mut attachments)).await;
+        self.record_alone(&record.id, &row, &attachments, IfRecorded::EndWaiting).await
+    }
+
+    /// Changes the progress in the record of a call that is running.
+    pub async fn record_progress(&self, id: &str, progress: &Progress) -> Result<()> {
+        let (sql, progress) =
+            ("UPDATE invocations SET progress = $2 WHERE id = $1 AND status = 'running'", JsonText::of(progress));
+        with_pool!(self, write, |pool| sqlx::query(sql).bind(id).bind(progress.json()).execute(pool).await.map(drop))
+    }
+
+    async fn record_alone(
+        &self,
+        id: &str,
+        row: &EncodedRecord,
+        attachments: &[Attachment],
+        if_recorded: IfRecorded,
+    ) -> Result<()> {
+        let _turn = self.turn_to_write(row.bytes_with(attachments)).await;
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.transaction().await?;
+            write_record!(pool, transaction, id, row, attachments, if_recorded);
+            transaction.commit().await
         })
-        .await
     }
 }

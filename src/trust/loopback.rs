@@ -62,10 +62,12 @@ pub fn require_local(headers: &HeaderMap, cors_origins: &[String]) -> Result<(),
     Ok(())
 }
 
-/// Whether the request's `Origin` header is absent, is the gateway's own, or is listed in `cors_origins`.
+/// Whether the request's `Origin` header is absent, is listed in `cors_origins`, or is the gateway's own on
+/// loopback. Any other host name may be a page's own, which has been pointed at the gateway's address.
 pub fn is_known_origin(headers: &HeaderMap, cors_origins: &[String]) -> bool {
     headers.get_all(ORIGIN).into_iter().all(|origin| {
-        let own = headers.get(HOST).and_then(|host| host.to_str().ok()).map(|host| format!("http://{host}"));
+        let own = headers.get(HOST).and_then(|host| host.to_str().ok()).filter(|host| is_loopback(host));
+        let own = own.map(|host| format!("http://{host}"));
         origin.to_str().is_ok_and(|origin| own.iter().chain(cors_origins).any(|known| same_origin(known, origin)))
     })
 }

@@ -6,6 +6,7 @@
 
 mod approval;
 mod lease;
+mod waiting;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -14,9 +15,10 @@ use futures_util::future::poll_immediate;
 pub use lease::{Lease, end_lapsed_leases};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
+use waiting::Waiting;
 
 use super::{
-    answer::{Answer, EarlyAnswer},
+    answer::{Answer, EarlyAnswer, ReplySender},
     cache::{Cache, CacheState},
     capacity::{self, Capacity, HeldSlots, WaitedFor},
     draft::Draft,
@@ -30,7 +32,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    envelope::Failure,
+    envelope::{Code, Failure},
     store::{Claim, ClaimResult, Store},
 };
 
@@ -98,22 +100,37 @@ enum Commit {
 }
 
 impl ClaimStage {
-    pub async fn run(&self, invocation: &Invocation, accepted: Accepted) -> Result<Claimed, EarlyAnswer> {
+    pub async fn run(
+        &self,
+        invocation: &Invocation,
+        accepted: Accepted,
+        reply: &mut ReplySender,
+    ) -> Result<Claimed, EarlyAnswer> {
         let Accepted { mut draft, mut call, mut key_locks } = accepted;
         let cache = match call.skill.cache.filter(|_| !call.skips_cache) {
-            Some(_) => Box::pin(self.cache.look_up(invocation, &call.skill, call.identity.view())).await,
+            Some(_) => tokio::select! {
+                biased;
+                cache = Box::pin(self.cache.look_up(invocation, &call.skill, call.identity.view())) => cache,
+                () = invocation.cancellation.cancelled() => CacheState::Unused,
+            },
             None => CacheState::Unused,
         };
         let needs_slots = !matches!(cache, CacheState::Hit(_));
         if !needs_slots {
             call.order = Order::Any;
         }
-        match self.reserve(invocation, &mut draft, &mut call, &mut key_locks, needs_slots).await {
+        let until = invocation.cap_at_deadline(Instant::now() + self.config.calls.queue_timeout);
+        let mut waiting = Waiting { invocation, until, reply, store: &self.store, lease: self.config.calls.lease };
+        match self.reserve(&mut waiting, &mut draft, &mut call, &mut key_locks, needs_slots).await {
             Ok((entity, slots, claim)) => {
                 let reservations = Reservations { key_locks, _entity: entity, slots, claim };
                 Ok(Claimed { draft, call, reservations, cache })
             }
             Err(answer) => {
+                // Only a claim spends an approval, so the record must not name one that the call has merely found.
+                if matches!(&answer, Answer::Refusal(failure) if failure.code != Code::ApprovalDenied) {
+                    draft.record.approval.take_if(|_| invocation.is_root());
+                }
                 let answer = self.duplicates.prefer_replay(invocation, &mut key_locks, answer).await;
                 Err(EarlyAnswer { draft, answer })
             }
@@ -123,26 +140,25 @@ impl ClaimStage {
     /// Tries until the call has all that it needs, or has its answer.
     async fn reserve(
         &self,
-        invocation: &Invocation,
+        waiting: &mut Waiting<'_>,
         draft: &mut Draft,
         call: &mut ValidCall,
         key_locks: &mut KeyLocks,
         needs_slots: bool,
     ) -> Result<Reserved, Answer> {
-        let queue_until = invocation.cap_at_deadline(Instant::now() + self.config.calls.queue_timeout);
+        let invocation = waiting.invocation;
         loop {
+            invocation.cancellation.check()?;
             if needs_approval(invocation, call) {
                 Box::pin(self.approval.require(invocation, draft, call, key_locks)).await?;
             }
-            if let Some(reserved) =
-                self.try_reserve(invocation, draft, call, key_locks, needs_slots, queue_until).await?
-            {
+            if let Some(reserved) = self.try_reserve(waiting, draft, call, key_locks, needs_slots).await? {
                 return Ok(reserved);
             }
             // The other call either gives this one its answer, or leaves the key and the approval free again.
             let keys = &call.keys;
             Box::pin(self.duplicates.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), key_locks)).await?;
-            if Instant::now() >= queue_until {
+            if Instant::now() >= waiting.until {
                 return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut, WaitedFor::Other).into());
             }
         }
@@ -152,13 +168,13 @@ impl ClaimStage {
     /// the transaction, so that a queued call holds nothing in the database.
     async fn try_reserve(
         &self,
-        invocation: &Invocation,
+        waiting: &mut Waiting<'_>,
         draft: &mut Draft,
         call: &mut ValidCall,
         key_locks: &mut KeyLocks,
         needs_slots: bool,
-        until: Instant,
     ) -> Result<Option<Reserved>, Failure> {
+        let Waiting { invocation, until, .. } = *waiting;
         let needs_claim = self.needs_claim(invocation, call);
         if !needs_claim && !self.duplicates.confirm_key_is_new(key_locks).await? {
             return Ok(None);
@@ -166,14 +182,18 @@ impl ClaimStage {
         let mut entity = None;
         if let Order::Entity(id) = &call.order {
             let slot = self.capacity.acquire_entity(invocation, &call.owner, id, until);
-            let Some(slot) = Box::pin(self.wait_unless_retry(key_locks, slot)).await? else { return Ok(None) };
+            let Some(slot) = Box::pin(self.wait_unless_retry(waiting, draft, key_locks, slot)).await? else {
+                return Ok(None);
+            };
             entity = Some(slot);
         }
         let (mut slots, mut has_waited_for_lock) = (None, false);
         loop {
             if needs_slots && slots.is_none() {
                 let held = self.capacity.acquire(invocation, &call.owner, entity.as_ref(), until);
-                let Some(held) = self.wait_unless_retry(key_locks, held).await? else { return Ok(None) };
+                let Some(held) = self.wait_unless_retry(waiting, draft, key_locks, held).await? else {
+                    return Ok(None);
+                };
                 slots = Some(held);
             }
             let commit = match needs_claim {
@@ -189,7 +209,7 @@ impl ClaimStage {
             // turn while it queued for a slot again, it keeps that slot, or a busy replica would lose every turn.
             slots.take_if(|_| entity.is_some() && !has_waited_for_lock);
             has_waited_for_lock = true;
-            Box::pin(self.wait_for_lock(invocation, call, until)).await?;
+            Box::pin(waiting.wait_for(self.wait_for_lock(invocation, call, until), draft)).await?;
         }
     }
 
@@ -212,13 +232,17 @@ impl ClaimStage {
     /// since a retry must not wait for a slot that it does not need. A retry gets `None`.
     async fn wait_unless_retry<T>(
         &self,
+        waiting: &mut Waiting<'_>,
+        draft: &mut Draft,
         key_locks: &mut KeyLocks,
         slot: impl Future<Output = Result<T, Failure>>,
     ) -> Result<Option<T>, Failure> {
         let mut slot = pin!(slot);
         match poll_immediate(&mut slot).await {
             Some(at_once) => at_once.map(Some),
-            None if self.duplicates.confirm_key_is_new(key_locks).await? => slot.await.map(Some),
+            None if self.duplicates.confirm_key_is_new(key_locks).await? => {
+                Box::pin(waiting.wait_for(slot, draft)).await.map(Some)
+            }
             None => Ok(None),
         }
     }
@@ -247,6 +271,7 @@ impl ClaimStage {
             lock: call.order.lock(),
             possible_write: call.skill.is_possible_write(),
             lease: lease.length,
+            has_waiting_record: draft.waiting_record.is_some(),
         };
         let result = self.store.claim(&claim).await;
         // A record shows the forwarded key only once it is certain, since the store may have kept another for a retry.
@@ -261,6 +286,9 @@ impl ClaimStage {
             }
             Err(error) => ClaimState::Unconfirmed(error.into()),
             Ok(ClaimResult::Locked) => return Ok(Commit::Locked),
+            Ok(ClaimResult::Interrupted) => {
+                return Err(Failure::interrupted("Its gateway lost its database.", &invocation.id, false));
+            }
             Ok(lost @ (ClaimResult::KeyTaken | ClaimResult::ApprovalUnavailable | ClaimResult::TurnKeyReused)) => {
                 // This call has not spent the approval, so its record must not name it.
                 draft.record.approval.take_if(|_| invocation.is_root());
@@ -272,7 +300,7 @@ impl ClaimStage {
             }
         };
         if let ClaimState::Confirmed(_) = claim {
-            draft.record.forwarded_key = forwarded_key(call);
+            (draft.record.forwarded_key, draft.waiting_record) = (forwarded_key(call), None);
         }
         draft.record.key_id = call.keys.sent.as_ref().map(|key| key.stored.id.clone());
         draft.record.derived_key_id = call.keys.derived.as_ref().map(|key| key.stored.key.id.clone());

@@ -10,7 +10,6 @@ use crate::{
     effect::Effect,
     envelope::{Code, Failure},
     executor::{Attempt, Context, Outcome, Output},
-    skill::Run,
     task::{compute, exponential_backoff},
 };
 
@@ -26,7 +25,7 @@ pub struct Attempts<'a> {
 
 /// What the attempts so far add up to. It is kept outside their future, so that it survives an interruption.
 #[derive(Default)]
-pub struct Progress {
+pub struct AttemptsSoFar {
     pub attempts: u32,
     /// Whether any attempt has reached the skill.
     pub has_started: bool,
@@ -35,7 +34,7 @@ pub struct Progress {
 }
 
 impl Attempts<'_> {
-    pub async fn run(&self, progress: &mut Progress) -> Outcome {
+    pub async fn run(&self, so_far: &mut AttemptsSoFar) -> Outcome {
         let (config, Running { invocation, call, .. }) = (&self.stage.config, self.running);
         let usual_limit = if call.skill.pipeline().is_some() { PIPELINE_TIMEOUT } else { config.calls.timeout };
         let limit = call.owner.timeout.unwrap_or(usual_limit);
@@ -44,20 +43,20 @@ impl Attempts<'_> {
         let retries = if is_read { call.skill.retries.unwrap_or(config.calls.retries) } else { 0 };
         let deadline = invocation.deadline.filter(|_| is_read);
         loop {
-            progress.attempts += 1;
+            so_far.attempts += 1;
             let mut outcome = match deadline {
-                None => self.attempt(progress, limit).await,
-                Some(deadline) => Box::pin(self.attempt_before(deadline, progress, limit)).await,
+                None => self.attempt(so_far, limit).await,
+                Some(deadline) => Box::pin(self.attempt_before(deadline, so_far, limit)).await,
             };
-            progress.add(&mut outcome, config.limits.logs.as_u64() as usize);
+            so_far.add(&mut outcome, config.limits.logs.as_u64() as usize);
             let is_hopeless = self.report_to_upstreams(&outcome);
             let Some(failure) = outcome.failure().filter(|_| !is_hopeless) else { return outcome };
             let asked = failure.retry_after().unwrap_or_default();
             // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
-            if progress.attempts > retries || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
+            if so_far.attempts > retries || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
                 return outcome;
             }
-            let backoff = exponential_backoff(config.calls.retry_delay, (progress.attempts - 1).min(6));
+            let backoff = exponential_backoff(config.calls.retry_delay, (so_far.attempts - 1).min(6));
             let pause = backoff.mul_f64(0.5 + fastrand::f64()).max(asked);
             if deadline.is_some_and(|deadline| Instant::now() + pause >= deadline) {
                 return outcome;
@@ -81,9 +80,9 @@ impl Attempts<'_> {
         has_stopped
     }
 
-    async fn attempt_before(&self, deadline: Instant, progress: &Progress, limit: Duration) -> Outcome {
+    async fn attempt_before(&self, deadline: Instant, so_far: &AttemptsSoFar, limit: Duration) -> Outcome {
         let left = deadline.saturating_duration_since(Instant::now());
-        let attempt = timeout(left + GRACE, self.attempt(progress, limit.min(left)));
+        let attempt = timeout(left + GRACE, self.attempt(so_far, limit.min(left)));
         let mut outcome = attempt.await.unwrap_or_else(|_| Outcome::unknown(overdue()));
         if outcome.effect == Effect::Unknown && self.running.invocation.is_overdue() {
             outcome.result = Err(overdue());
@@ -91,7 +90,7 @@ impl Attempts<'_> {
         outcome
     }
 
-    async fn attempt(&self, progress: &Progress, timeout: Duration) -> Outcome {
+    async fn attempt(&self, so_far: &AttemptsSoFar, timeout: Duration) -> Outcome {
         let Running { invocation, call, .. } = self.running;
         let (origin, skill, span) = (&invocation.origin, &call.skill, invocation.span.as_ref());
         self.stage.files_of(self.running).discard_attached();
@@ -104,7 +103,7 @@ impl Attempts<'_> {
             caller: &origin.caller.name,
             project: &origin.caller.project,
             conversation_id: origin.conversation_id.as_deref(),
-            attempt: progress.attempts,
+            attempt: so_far.attempts,
             traceparent: span.map(|span| &*span.traceparent),
             tracestate: span.and_then(|span| span.trace.state.as_deref()),
             secrets: &call.secrets,
@@ -112,11 +111,9 @@ impl Attempts<'_> {
         };
         let memory = invocation.memory.for_attempt(skill.is_possible_write(), skill.pipeline().map(|_| deadline));
         let host = &AttemptHost { stage: self.stage, running: self.running, deadline, memory };
-        let attempt = Attempt { arguments: &call.arguments, context, timeout, crashes: progress.crashes, host };
+        let attempt = Attempt { arguments: &call.arguments, context, timeout, crashes: so_far.crashes, host };
         let mut outcome = self.stage.executors.of(skill).run(skill, attempt).await;
-        // An instruction skill's data is its text, which its `output` schema does not describe.
-        let schema = skill.output.as_ref().filter(|_| !matches!(skill.run, Run::Instructions(_)));
-        if let (Ok(Output { data, .. }), Some(schema)) = (&outcome.result, schema) {
+        if let (Ok(Output { data, .. }), Some(schema)) = (&outcome.result, skill.data_schema()) {
             let work = if schema.is_costly() { usize::MAX } else { data.size() };
             let reserved = outcome.memory.bytes();
             host.memory.grow(&mut outcome.memory, schema.working_bytes(data.size())).await;
@@ -145,7 +142,7 @@ impl Attempts<'_> {
     }
 }
 
-impl Progress {
+impl AttemptsSoFar {
     fn add(&mut self, outcome: &mut Outcome, max_log_bytes: usize) {
         self.crashes += u32::from(outcome.failure().is_some_and(|failure| failure.code == Code::SkillCrashed));
         self.has_started |= outcome.effect != Effect::NotStarted;

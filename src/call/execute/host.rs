@@ -10,7 +10,7 @@ use crate::{
     call::{lookup, parking},
     catalog::access,
     envelope::{Envelope, Failure},
-    executor::{ChildCall, Host, StillRunning},
+    executor::{ChildCall, Host, ProgressFeed, StillRunning},
     file_info::FileInfo,
     files::{Files, NewFile},
     memory::Memory,
@@ -36,7 +36,11 @@ impl Host for AttemptHost<'_> {
     }
 
     fn may_start(&self) -> bool {
-        self.running.reservations.claim.may_start()
+        self.running.may_start()
+    }
+
+    fn progress(&self) -> &ProgressFeed {
+        &self.running.invocation.progress
     }
 
     fn memory(&self) -> &Memory {

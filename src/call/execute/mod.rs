@@ -6,14 +6,14 @@ mod files;
 mod host;
 mod running;
 
-use std::{future::pending, sync::Arc};
+use std::{future::pending, sync::Arc, time::Duration};
 
-use attempts::{Attempts, Progress};
+use attempts::{Attempts, AttemptsSoFar};
 use files::CallFiles;
 use futures_util::future::OptionFuture;
 use running::Running;
 pub use running::StartChild;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -42,6 +42,9 @@ use crate::{
     store::Store,
     trust::Grants,
 };
+
+/// The least time between two writes of one call's progress.
+const PROGRESS_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct ExecuteStage {
     pub config: Arc<Config>,
@@ -112,7 +115,8 @@ impl ExecuteStage {
         }
 
         let running = Running::new(invocation, &draft, &call, &reservations, start_child);
-        let mut progress = Progress::default();
+        invocation.progress.hide(&call.secret_mask);
+        let mut so_far = AttemptsSoFar::default();
         let (mut outcome, source) = tokio::select! {
             biased;
             cause = self.supervise(&running, reply) => {
@@ -120,16 +124,22 @@ impl ExecuteStage {
                 outcome.files = running.take_attached();
                 (outcome, OutcomeSource::Interruption)
             }
-            ended = self.use_cache_or_attempt(&running, cache, &mut progress) => ended,
+            () = invocation.cancellation.cancelled() => (running.cancelled(), OutcomeSource::Own),
+            ended = self.use_cache_or_attempt(&running, cache, &mut so_far) => ended,
         };
+        // An executor that is told not to start does not know why, and a parent sees only that its child has failed.
+        if outcome.result.is_err() && invocation.cancellation.is_cancelled() {
+            outcome = running.cancelled();
+        }
         let (mut still_running, as_parent) = (running.take_still_running(), running.into_parent());
 
         let is_from_cache = matches!(source, OutcomeSource::Cache(_));
-        let has_run = !is_from_cache && (progress.has_started || outcome.effect != Effect::NotStarted);
+        let has_run = !is_from_cache && (so_far.has_started || outcome.effect != Effect::NotStarted);
         let record = &mut draft.record;
-        (record.executed, record.attempts) = (has_run, progress.attempts);
+        (record.executed, record.attempts) = (has_run, so_far.attempts);
         record.cached = is_from_cache && outcome.result.is_ok();
-        outcome.logs = progress.logs;
+        record.progress = invocation.progress.latest().map(Box::new);
+        outcome.logs = so_far.logs;
 
         let own_effect = outcome.effect;
         if let Some(parent) = &as_parent {
@@ -149,7 +159,7 @@ impl ExecuteStage {
                 outcome: &outcome,
                 own_effect,
                 has_run,
-                attempts: progress.attempts,
+                attempts: so_far.attempts,
             });
         }
         if is_possible_write && has_run {
@@ -179,7 +189,7 @@ impl ExecuteStage {
         CallFiles { files: &self.files, config: &self.config, running }
     }
 
-    /// Renews the lease, and answers a caller that will not wait. It returns only when the skill must be stopped, with
+    /// Renews the lease, records progress, and answers a caller that will not wait. It returns only when the skill must be stopped, with
     /// a sentence that says why.
     async fn supervise(&self, running: &Running<'_>, reply: &mut ReplySender) -> &'static str {
         let Running { invocation, draft, call, reservations, .. } = running;
@@ -201,8 +211,22 @@ impl ExecuteStage {
             lease.renew_until_lost(|| Box::pin(self.store.renew_lease(&invocation.id, lease.length))).await;
             "The gateway lost its database, and stopped the skill."
         };
+        let record_progress = async {
+            // A read with no claim has no record yet.
+            let ClaimState::Confirmed(_) = &reservations.claim else { return pending().await };
+            let mut follower = invocation.progress.follow();
+            loop {
+                follower.wait().await;
+                let mut progress = follower.take().pop().expect("there is a report");
+                progress.message.iter_mut().for_each(|message| running.known_sensitive().mask().excerpt(message));
+                // The store logs a failure, and the call's outcome has the last report in any case.
+                _ = Box::pin(self.store.record_progress(&invocation.id, &progress)).await;
+                sleep(PROGRESS_PAUSE).await;
+            }
+        };
         tokio::select! {
             cause = answer_early => cause,
+            cause = record_progress => cause,
             cause = lose_lease => cause,
             () = self.abort.cancelled() => "The gateway shut down, and stopped the skill.",
         }
@@ -213,7 +237,7 @@ impl ExecuteStage {
         &self,
         running: &Running<'_>,
         cache: CacheState,
-        progress: &mut Progress,
+        so_far: &mut AttemptsSoFar,
     ) -> (Outcome, OutcomeSource) {
         let Running { invocation, call, .. } = running;
         let role = match cache {
@@ -238,7 +262,7 @@ impl ExecuteStage {
         {
             return (Outcome::not_started(failure), OutcomeSource::Own);
         }
-        let mut outcome = Attempts { stage: self, running }.run(progress).await;
+        let mut outcome = Attempts { stage: self, running }.run(so_far).await;
         self.files_of(running).list_in(&mut outcome).await;
         // A timeout that comes from this caller's deadline is no answer for the callers that wait.
         if let Some(leader) = leader.filter(|_| !invocation.is_overdue()) {

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, Mutex, OnceLock,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -12,6 +12,7 @@ use futures_util::future::BoxFuture;
 
 use crate::{
     call::{
+        cancellation,
         claim::{ClaimState, Reservations},
         compose::Parent,
         draft::Draft,
@@ -19,9 +20,11 @@ use crate::{
         invocation::Invocation,
         keys::{ForwardedKey, KeyMode},
         request::{Call, Origin},
+        sensitive::Sensitive,
     },
+    effect::Effect,
     envelope::{Code, Envelope, Failure},
-    executor::{ChildCall, StillRunning},
+    executor::{ChildCall, Outcome, StillRunning},
     file_info::FileInfo,
 };
 
@@ -36,6 +39,8 @@ pub struct Running<'a> {
     /// Set by an attempt that has timed out, if its code runs on.
     pub still_running: Mutex<Option<StillRunning>>,
     pub attached: Mutex<Attached>,
+    /// Whether an executor has been told that the skill may get the call.
+    has_started: AtomicBool,
     start_child: &'a StartChild<'a>,
     /// Most calls have no children, so this is created by the first of them.
     children: OnceLock<Children>,
@@ -73,6 +78,7 @@ impl<'a> Running<'a> {
             reservations,
             still_running: Mutex::default(),
             attached: Mutex::default(),
+            has_started: AtomicBool::new(false),
             start_child,
             children: OnceLock::new(),
         }
@@ -81,6 +87,32 @@ impl<'a> Running<'a> {
     /// This call as its children know it, if it has had any.
     pub fn as_parent(&self) -> Option<&Parent> {
         self.children.get().map(|children| &*children.parent)
+    }
+
+    /// Answers `Host::may_start`.
+    pub fn may_start(&self) -> bool {
+        let cancellation = &self.invocation.cancellation;
+        let may_start = self.reservations.claim.may_start()
+            && if self.call.skill.is_possible_write() {
+                cancellation.start_write()
+            } else {
+                !cancellation.is_cancelled()
+            };
+        self.has_started.fetch_or(may_start, Ordering::Relaxed);
+        may_start
+    }
+
+    /// The outcome of a call that has been cancelled. Only a read can have started.
+    pub fn cancelled(&self) -> Outcome {
+        let has_started = self.has_started.load(Ordering::Relaxed);
+        Outcome::new(Err(cancellation::failure()), if has_started { Effect::NoEffect } else { Effect::NotStarted })
+    }
+
+    /// The values that this call, or a child so far, has shown to be sensitive.
+    pub fn known_sensitive(&self) -> Sensitive {
+        let mut sensitive = self.draft.all_sensitive();
+        self.as_parent().inspect(|parent| sensitive.add(&parent.dependencies().sensitive));
+        sensitive
     }
 
     pub fn take_still_running(&self) -> Option<StillRunning> {
@@ -115,6 +147,7 @@ impl<'a> Running<'a> {
             refusal,
             memory: child.memory,
             is_step,
+            cancellation: Some(self.invocation.cancellation.clone()),
             ..Call::new(child.skill, child.arguments)
         };
         (self.start_child)(origin, call)

@@ -208,6 +208,9 @@ impl RecordStage {
     async fn commit(&self, draft: &mut Draft, key: Option<&SentKey>) -> Recorded {
         draft.record.key_id = key.map(|key| key.stored.id.clone());
         let written = match key {
+            None if draft.waiting_record.is_some() => {
+                Box::pin(self.store.record_after_waiting(&*draft.compute_storable().await)).await
+            }
             None => self.store.record(&*draft.compute_storable().await, self.tasks.len()).await,
             Some(SentKey { stored, turn, .. }) => {
                 let record = draft.compute_storable().await;

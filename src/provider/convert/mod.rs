@@ -8,12 +8,14 @@ mod flatten;
 mod keywords;
 mod loose;
 mod merge;
+mod output;
 mod strict;
 #[cfg(test)]
 mod tests;
 
 pub use keywords::without_extensions;
 pub use loose::loose;
+pub use output::{TEXT_FIELD, listed_output};
 pub use strict::{StrictUsage, strict};
 
 /// Whose rules a converted schema must obey.

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     config::Config,
+    executor::ProgressFeed,
     json::JsonText,
     memory::{Deadline, Memory},
     runtime::{
@@ -126,7 +127,7 @@ impl HttpLink {
         match timeout_at(deadline.at, self.send(method, headers, message)).await {
             Ok(Ok(response)) if is_event_stream(&response) => {
                 let (mut reader, mut events) = (BodyReader::new(response, deadline, memory), self.new_events());
-                _ = self.read_events(&mut reader, &mut events, None, &mut excerpt(0)).await;
+                _ = self.read_events(&mut reader, &mut events, None, None, &mut excerpt(0)).await;
                 true
             }
             Ok(Ok(response)) => matches!(response.status().as_u16(), 502..=504),
@@ -207,7 +208,7 @@ impl HttpLink {
     ) -> Result<Answer, RequestError> {
         let mut events = self.new_events();
         loop {
-            let lost = match self.read_events(&mut reader, &mut events, Some(id), logs).await {
+            let lost = match self.read_events(&mut reader, &mut events, Some(id), wait.progress, logs).await {
                 Err(lost @ RequestError::Lost(_)) => lost,
                 Ok(answer) => {
                     // A connection is used again only once its stream has been read to the end.
@@ -238,6 +239,7 @@ impl HttpLink {
         reader: &mut BodyReader,
         events: &mut Events,
         id: Option<u64>,
+        progress: Option<&ProgressFeed>,
         logs: &mut Excerpt,
     ) -> Result<Answer, RequestError> {
         // A server with no sessions may have no way to hand a refusal to the call that waits for it.
@@ -267,6 +269,9 @@ impl HttpLink {
                         self.notify(reply).await;
                     }
                     Ok(Incoming::ToolsChanged) => self.events.tools_changed.notify_one(),
+                    Ok(Incoming::Progress { id: reported, report }) if reported == id => {
+                        progress.inspect(|progress| progress.report(report.view()));
+                    }
                     Ok(Incoming::Log(line)) => logs.push(line.as_bytes()),
                     Err(problem) if id.is_some() && message::id_at_either_end(&data) == id => {
                         return Err(RequestError::Unusable(problem));

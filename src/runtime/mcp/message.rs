@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     config::Limits,
+    executor::ProgressFeed,
     json::{JsonText, JsonView, json_text},
     memory::{Deadline, Memory, Reservation},
     task::off_async_threads,
@@ -37,8 +38,8 @@ pub struct Outgoing {
 pub struct Wait<'a> {
     pub deadline: Deadline,
     pub memory: &'a Memory,
-    /// Whether it calls a tool, and so has logs of its own.
-    pub is_call: bool,
+    /// Present if it calls a tool, and so has progress and logs of its own.
+    pub progress: Option<&'a ProgressFeed>,
     pub is_possible_write: bool,
     /// Whether it is left running after its timeout, so that its late answer shows when it has ended.
     pub keeps_running: bool,
@@ -109,6 +110,11 @@ pub enum Incoming {
     },
     ToolsChanged,
     Log(String),
+    /// A call's progress token is the id of its request.
+    Progress {
+        id: Option<u64>,
+        report: JsonText,
+    },
     Other,
 }
 
@@ -125,6 +131,10 @@ impl Incoming {
                 Some(method) if !id.is_null() => Self::answer_request(method, id),
                 Some("notifications/tools/list_changed") => Self::ToolsChanged,
                 Some("notifications/message") => Self::Log(format!("{}\n", text_of(params.field("data")))),
+                Some("notifications/progress") => Self::Progress {
+                    id: text_of(params.field("progressToken")).parse().ok(),
+                    report: message.slice(params),
+                },
                 Some(_) => Self::Other,
                 None => {
                     let error = Some(view.field("error")).filter(|error| !error.is_null()).map(RpcError::read);

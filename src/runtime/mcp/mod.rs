@@ -103,7 +103,7 @@ impl McpExecutor {
         let wait = Wait {
             deadline: Deadline::after(attempt.timeout, memory),
             memory,
-            is_call: true,
+            progress: Some(attempt.host.progress()),
             is_possible_write: skill.is_possible_write(),
             keeps_running: skill.is_possible_write() && is_ordered,
             sensitive: &sensitive,

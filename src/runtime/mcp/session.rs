@@ -181,6 +181,9 @@ impl Session {
         is_modern: bool,
     ) -> Outgoing {
         let (id, mut headers) = (self.next_id.fetch_add(1, Ordering::Relaxed), HeaderMap::new());
+        if method == "tools/call" {
+            meta.insert("progressToken".into(), id.into());
+        }
         if is_modern {
             let stated = [
                 ("protocolVersion", MODERN_VERSION.into()),
@@ -203,7 +206,7 @@ impl Session {
 
     fn wait(&self, time: Duration) -> Wait<'_> {
         let (deadline, memory) = (Deadline::after(time, &self.memory), &self.memory);
-        Wait { deadline, memory, is_call: false, is_possible_write: false, keeps_running: false, sensitive: &[] }
+        Wait { deadline, memory, progress: None, is_possible_write: false, keeps_running: false, sensitive: &[] }
     }
 
     async fn request(&self, outgoing: Outgoing, wait: Wait<'_>) -> Ended {

@@ -26,6 +26,7 @@ use super::{
 };
 use crate::{
     config::Limits,
+    executor::ProgressFeed,
     json::JsonText,
     memory::{Intake, Memory},
     runtime::{
@@ -70,6 +71,7 @@ enum Order {
 struct CallDetails {
     sensitive: Vec<String>,
     memory: Memory,
+    progress: ProgressFeed,
 }
 
 /// Stops a request whose caller has been dropped.
@@ -112,6 +114,7 @@ impl StdioLink {
             limits: limits.clone(),
             outbox: VecDeque::new(),
             waiting: HashMap::new(),
+            progress: HashMap::new(),
             stderr,
             log,
             events,
@@ -122,8 +125,11 @@ impl StdioLink {
 
     pub async fn request(&self, Outgoing { id, message, .. }: Outgoing, wait: Wait<'_>) -> Ended {
         let (reply, mut ended) = oneshot::channel();
-        let call =
-            wait.is_call.then(|| CallDetails { sensitive: wait.sensitive.to_vec(), memory: wait.memory.clone() });
+        let call = wait.progress.cloned().map(|progress| CallDetails {
+            sensitive: wait.sensitive.to_vec(),
+            memory: wait.memory.clone(),
+            progress,
+        });
         if self.orders.send(Order::Request { id, message, reply, call }).is_err() {
             return RequestError::Closed.into();
         }
@@ -166,6 +172,8 @@ struct Connection {
     limits: Limits,
     outbox: VecDeque<Unsent>,
     waiting: HashMap<u64, oneshot::Sender<Ended>>,
+    /// Where the reports go of those of the waiting requests that are calls.
+    progress: HashMap<u64, ProgressFeed>,
     stderr: Capture,
     log: ServerLog,
     events: Arc<LinkEvents>,
@@ -234,7 +242,8 @@ impl Connection {
         self.collect_stderr();
         match order {
             Order::Request { id, message, reply, call } => {
-                if let Some(CallDetails { sensitive, memory }) = call {
+                if let Some(CallDetails { sensitive, memory, progress }) = call {
+                    self.progress.insert(id, progress);
                     self.log.call_started(id, sensitive);
                     if self.lines.unfinished_bytes() == 0 {
                         self.intake = Intake::new(&memory.for_any_caller(true));
@@ -284,6 +293,9 @@ impl Connection {
             }
             Ok(Incoming::ToolsChanged) => self.events.tools_changed.notify_one(),
             Ok(Incoming::Log(line)) => self.log.push(line.as_bytes()),
+            Ok(Incoming::Progress { id, report }) => {
+                id.and_then(|id| self.progress.get(&id)).inspect(|progress| progress.report(report.view()));
+            }
             Ok(Incoming::Other) => {}
             Err(problem) if let Some(id) = message::id_at_either_end(&bytes) => {
                 self.answer(id, Err(RequestError::Unusable(problem)))
@@ -297,6 +309,7 @@ impl Connection {
 
     fn answer(&mut self, id: u64, answer: Result<Answer, RequestError>) {
         self.collect_stderr();
+        self.progress.remove(&id);
         let logs = self.log.call_ended(id);
         if let Some(reply) = self.waiting.remove(&id) {
             _ = reply.send(Ended { answer, logs, late_answer: None });

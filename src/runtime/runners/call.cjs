@@ -15,6 +15,8 @@ const MAX_NESTED_CALLS = 32;
 const LOG_CHUNK_BYTES = 8192;
 // How many images of one result are attached beside their base64 text. The runner for Python has the same limit.
 const MAX_IMAGES_BESIDE_TEXT = 10;
+// The gateway cuts a progress message shorter still. This keeps its line within what the gateway accepts for any.
+const MAX_PROGRESS_CHARS = 2000;
 const TIMED_OUT = { code: "timeout", message: "The call that made this one has timed out.", retryable: false };
 
 /**
@@ -79,6 +81,7 @@ class Call {
     const [started, redirectsBefore] = [process.hrtime.bigint(), countRedirects()];
     Object.defineProperty(context, "call", { value: this.#callSkill.bind(this) });
     Object.defineProperty(context, "attach", { value: this.#attach.bind(this) });
+    Object.defineProperty(context, "progress", { value: this.#reportProgress.bind(this) });
     context.files = files;
     Object.defineProperty(context, "signal", { get: () => this.#controller().signal });
     let kind, payload;
@@ -161,6 +164,21 @@ class Call {
     const attaching = Object.assign(Attaching.of(Promise.resolve(earlier?.ended).then(store)), { stream });
     this.#attached.push(attaching);
     return attaching;
+  }
+
+  /**
+   * A report that comes after the call has ended is dropped.
+   * @param {unknown} progress
+   * @param {unknown} [total]
+   * @param {unknown} [message]
+   */
+  #reportProgress(progress, total, message) {
+    if (typeof progress !== "number" || typeof (total ?? 0) !== "number") {
+      throw new TypeError("context.progress takes a number, and then a total and a message");
+    }
+    // The round trip through bytes replaces half of a surrogate pair, which the gateway would refuse.
+    const text = message == null ? null : Buffer.from(String(message).slice(0, MAX_PROGRESS_CHARS)).toString();
+    if (this.isLive) send("progress", this.id, 0, JSON.stringify({ progress, total, message: text }));
   }
 
   async #filesEnded() {

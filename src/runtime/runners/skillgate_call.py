@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # The descriptors of the protocol's pipes.
 TO_GATEWAY = 3
 FROM_GATEWAY = 4
+# The gateway cuts a progress message shorter still. This keeps its line within what the gateway accepts for any.
+MAX_PROGRESS_CHARS = 2000
 ROOT = os.getcwd()
 # The worker starts with `-I`, which ignores PYTHONPATH, so that no library can shadow the runner's own imports.
 LIBRARIES = [it for it in os.environ.get("PYTHONPATH", "").split(os.pathsep) if it]
@@ -105,6 +107,21 @@ class Context(Fields):
         if self._owner is None:
             raise RuntimeError("context.attach works only on the context that `run` was given")
         return import_runner("skillgate_files").attach(self._owner, content, name, media_type)
+
+    def progress(self, progress: float, total: float | None = None, message: object = None) -> Envelope:
+        """Async code may await what this returns. A report from a copy of the context, or after the call, is dropped."""
+        try:
+            numbers = {"progress": float(progress), "total": None if total is None else float(total)}
+        except (TypeError, ValueError):
+            raise TypeError("context.progress takes a number, and then a total and a message") from None
+        # Subtracting a number from itself gives zero for all but the infinities and NaN, which JSON does not have.
+        report: dict[str, object] = {name: it for name, it in numbers.items() if it is not None and it - it == 0}
+        if message is not None:
+            report["message"] = str(message)[:MAX_PROGRESS_CHARS].encode(errors="replace").decode()
+        with LOCK:
+            if self._owner is not None and self._owner.is_live:
+                send(b"progress", self._owner.id, 0, encode(report))
+        return Envelope()
 
 
 class Call:

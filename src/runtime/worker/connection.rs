@@ -22,6 +22,8 @@ use tokio_util::sync::CancellationToken;
 use super::protocol::{self, AnswerKind, AskKind, CallId, MAX_NESTED_CALLS, MessageKind, WorkerMessage};
 use crate::{
     config::Limits,
+    executor::ProgressFeed,
+    json::JsonText,
     memory::{Intake, Memory, Reservation},
     runtime::{
         capture::{Capture, Excerpt},
@@ -47,6 +49,7 @@ pub enum Request {
         /// Whether the worker gets no other call until this one has ended.
         is_alone: bool,
         events: UnboundedSender<CallEvent>,
+        progress: ProgressFeed,
         memory: Memory,
     },
     Reply {
@@ -124,6 +127,8 @@ pub struct Connection {
 
 struct OpenCall {
     events: UnboundedSender<CallEvent>,
+    /// Reports are not among the events, because nothing bounds their number.
+    progress: ProgressFeed,
     /// The value of `queued_bytes` just after this call's line.
     line_ends_at: u64,
     is_alone: bool,
@@ -286,7 +291,7 @@ impl Connection {
 
     fn accept(&mut self, request: Request) {
         match request {
-            Request::Call { id, line, is_alone, events, memory } => {
+            Request::Call { id, line, is_alone, events, progress, memory } => {
                 if self.memory.is_none() {
                     let memory = memory.for_any_caller(self.has_possible_writes);
                     (self.intake, self.memory) = (Some(Intake::new(&memory)), Some(memory));
@@ -300,6 +305,7 @@ impl Connection {
                     id,
                     OpenCall {
                         events,
+                        progress,
                         line_ends_at: self.queued_bytes,
                         is_alone,
                         nested_calls: 0,
@@ -348,6 +354,10 @@ impl Connection {
             MessageKind::Log => {
                 call.logs.push(&hex::decode(json?).ok()?);
                 call.log_memory = self.memory.as_ref()?.charge(call.logs.kept_bytes());
+                return Some(());
+            }
+            MessageKind::Progress => {
+                call.progress.report(JsonText::read(&json?, 1).ok()?.view());
                 return Some(());
             }
             MessageKind::Ask(kind) if call.nested_calls < MAX_NESTED_CALLS => {

@@ -118,7 +118,8 @@ impl Worker {
         let takes_context = skill.function.as_ref().map_or(self.ready.takes_context, |it| it.takes_context);
         let line = protocol::call_line(id, skill, attempt, &copies, takes_context.then_some(&self.data_dir));
         let (memory, is_alone) = (attempt.host.memory().clone(), skill.calls_per_worker == 1);
-        if self.requests.send(Request::Call { id, line, is_alone, events: sender.clone(), memory }).is_err() {
+        let progress = attempt.host.progress().clone();
+        if self.requests.send(Request::Call { id, line, is_alone, events: sender.clone(), progress, memory }).is_err() {
             _ = sender.send(CallEvent::Ended { ending: Ending::Undelivered, logs: String::new() });
         }
         let sent_at = Instant::now();

@@ -10,6 +10,7 @@
 //! | worker | `broken` | 0 | an error report: the skill does not import |
 //! | gateway | `alone`, `read` or `write` | | a call: `{arguments, context}`, for a collection `{function, is_async}`, and any `files` |
 //! | worker | `log` | 0 | not JSON, but what the call printed, in hexadecimal |
+//! | worker | `progress` | 0 | `{progress, total, message}`: `context.progress` |
 //! | worker | `call` | counts the nested calls | `{skill, arguments}`: `context.call` |
 //! | worker | `attach` | the same count | `{copy, name, media_type}`: `context.attach` |
 //! | gateway | `reply` | | `{number, envelope}`. After `attach`, the envelope's data is the file |
@@ -82,6 +83,7 @@ pub enum MessageKind {
     Ready,
     Broken,
     Log,
+    Progress,
     Ask(AskKind),
     Answer(AnswerKind),
     Stopped,
@@ -110,6 +112,7 @@ impl<'a> WorkerMessage<'a> {
             b"ready" => MessageKind::Ready,
             b"broken" => MessageKind::Broken,
             b"log" => MessageKind::Log,
+            b"progress" => MessageKind::Progress,
             b"call" => MessageKind::Ask(AskKind::NestedCall),
             b"attach" => MessageKind::Ask(AskKind::Attach),
             b"result" => MessageKind::Answer(AnswerKind::Result),

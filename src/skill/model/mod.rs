@@ -127,6 +127,16 @@ impl Skill {
         self.kind != Kind::Read
     }
 
+    /// The schema of a call's data. An instruction skill's data is its text, which its `output` does not describe.
+    pub fn data_schema(&self) -> Option<&OutputSchema> {
+        self.output.as_deref().filter(|_| !matches!(self.run, Run::Instructions(_)))
+    }
+
+    /// The same, if MCP clients are told of it. Revisions before 2026-07-28 allow only an object there.
+    pub fn listed_output(&self) -> Option<&OutputSchema> {
+        self.data_schema().filter(|output| output.schema()["type"] == "object")
+    }
+
     /// Whether this is one of the gateway's own tools, which have no files and so no revision.
     pub fn is_builtin(&self) -> bool {
         matches!(self.run, Run::Builtin)

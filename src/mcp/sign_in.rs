@@ -1,0 +1,105 @@
+//! Tells an MCP client where to sign in: the protected resource metadata of RFC 9728, and the challenge that points to it.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use axum::{
+    Extension, Json,
+    http::{HeaderMap, HeaderValue, header},
+    response::{IntoResponse, Response},
+};
+use serde_json::json;
+use url::Url;
+
+use crate::{
+    config::{Config, Issuer},
+    envelope::{Code, Failure},
+};
+
+pub const METADATA_PATH: &str = "/.well-known/oauth-protected-resource";
+
+pub struct SignIn {
+    public_url: Option<String>,
+    issuers: Vec<Issuer>,
+}
+
+impl SignIn {
+    pub fn new(config: &Config) -> anyhow::Result<Self> {
+        let parse = |url: &String| {
+            base_url(url).with_context(|| {
+                format!("`{url}` in `http.public_url` is not an address such as https://skillgate.example")
+            })
+        };
+        Ok(Self { public_url: config.http.public_url.as_ref().map(parse).transpose()?, issuers: config.oidc.clone() })
+    }
+
+    /// Refuses a request, and says where a token is to be had if that would help.
+    pub fn challenge(&self, failure: Failure, headers: &HeaderMap) -> Response {
+        let error = match failure.code {
+            Code::Unauthenticated if !headers.contains_key(header::AUTHORIZATION) || failure.retryable => "",
+            Code::Unauthenticated => r#"error="invalid_token", "#,
+            Code::Forbidden => r#"error="insufficient_scope", "#,
+            _ => return failure.into_response(),
+        };
+        let mut response = failure.into_response();
+        if let Some(base) = self.gateway_url(headers).filter(|_| !self.issuers.is_empty()) {
+            let challenge = format!(r#"Bearer {error}resource_metadata="{base}{METADATA_PATH}/mcp""#);
+            response
+                .headers_mut()
+                .extend(HeaderValue::try_from(challenge).ok().map(|it| (header::WWW_AUTHENTICATE, it)));
+        }
+        response
+    }
+
+    /// The gateway's address as the client knows it. A proxy's headers are believed, since a client that forges them
+    /// misleads only itself.
+    fn gateway_url(&self, headers: &HeaderMap) -> Option<String> {
+        // Each proxy appends to a list, so its first item is what the client asked for.
+        let first = |name: &str| Some(headers.get(name)?.to_str().ok()?.split(',').next()?.trim());
+        let forwarded = |wanted: &str| {
+            let mut pairs = first("forwarded")?.split(';').filter_map(|pair| pair.trim().split_once('='));
+            pairs.find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, value)| value.trim_matches('"'))
+        };
+        self.public_url.clone().or_else(|| {
+            let scheme = forwarded("proto").or_else(|| first("x-forwarded-proto")).unwrap_or("http");
+            let host = forwarded("host").or_else(|| first("x-forwarded-host")).or_else(|| first("host"))?;
+            let prefix = first("x-forwarded-prefix").unwrap_or_default().trim_start_matches('/');
+            base_url(&format!("{scheme}://{host}/{prefix}"))
+        })
+    }
+}
+
+/// An HTTP address in its usual spelling, with no slash at its end, and with nothing that could end a quoted string.
+fn base_url(text: &str) -> Option<String> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
+    let base = url.origin().ascii_serialization() + url.path();
+    (base == url.as_str() && !base.contains('"')).then(|| base.trim_end_matches('/').into())
+}
+
+/// Clients ask for this with `/mcp` appended and without. Behind a proxy, the path may have that proxy's prefix too.
+pub async fn metadata(Extension(sign_in): Extension<Arc<SignIn>>, headers: HeaderMap) -> Result<Response, Failure> {
+    if sign_in.issuers.is_empty() {
+        let message = "This gateway has no sign-in, because its `oidc` setting is empty. Send a key as `Authorization: Bearer KEY`.";
+        return Err(Failure::new(Code::NotFound, message));
+    }
+    let unknown =
+        || Failure::invalid("The request's headers do not give this gateway's address. Set `http.public_url`.");
+    let resource = sign_in.gateway_url(&headers).ok_or_else(unknown)? + "/mcp";
+    // Clients take the first server, and ask it for a token whose audience is the resource.
+    let mut issuers: Vec<_> = sign_in.issuers.iter().collect();
+    issuers.sort_by_key(|issuer| issuer.audience != resource);
+    let mut servers = Vec::new();
+    for Issuer { issuer, .. } in &issuers {
+        if !servers.contains(&issuer) {
+            servers.push(issuer);
+        }
+    }
+    let document = json!({
+        "resource": resource,
+        "resource_name": "Skillgate",
+        "authorization_servers": servers,
+        "bearer_methods_supported": ["header"],
+    });
+    // The document depends on the request's headers, so no cache may give it to another client.
+    Ok(([(header::CACHE_CONTROL, "no-store")], Json(document)).into_response())
+}

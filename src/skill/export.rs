@@ -1,0 +1,111 @@
+//! Writes an instruction skill's `SKILL.md` for another agent, which may be stricter than the gateway about its form.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+
+use super::{Skill, manifest_file::ManifestFile};
+use crate::{text::clip, yaml};
+
+/// The limits of the Agent Skills specification.
+const MAX_NAME_CHARS: usize = 64;
+const MAX_DESCRIPTION_CHARS: usize = 1024;
+
+pub struct ExportedManifest {
+    pub front_matter: Map<String, Value>,
+    pub text: String,
+}
+
+/// Gives each of these tool names a different name of lowercase letters, digits and single inner hyphens. One that has
+/// that form keeps it. Another gets a hash only where it would be too long, or the same as a third.
+pub fn package_names(tool_names: &[&str]) -> Vec<String> {
+    let plain = |tool_name: &&str| {
+        let words = tool_name.split(|it: char| !it.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        words.collect::<Vec<_>>().join("-").to_ascii_lowercase()
+    };
+    let (names, mut uses): (Vec<_>, HashMap<&str, usize>) = (tool_names.iter().map(plain).collect(), HashMap::new());
+    names.iter().for_each(|name| *uses.entry(name).or_default() += 1);
+    let distinct = |(name, tool_name): (&String, &&str)| {
+        if (1..=MAX_NAME_CHARS).contains(&name.len()) && (name == tool_name || uses[name.as_str()] == 1) {
+            return name.clone();
+        }
+        let hash = hex::encode(&Sha256::digest(tool_name)[..4]);
+        let stem = &name[..name.len().min(MAX_NAME_CHARS - hash.len() - 1)];
+        format!("{}-{hash}", stem.trim_end_matches('-')).trim_start_matches('-').into()
+    };
+    names.iter().zip(tool_names).map(distinct).collect()
+}
+
+impl ExportedManifest {
+    /// Returns the `written` file as it is if any agent reads it alike, and it has this name. Otherwise its front matter is
+    /// written anew, with all of its other keys.
+    pub fn new(skill: &Skill, name: &str, body: &str, written: &str, max_nesting: usize) -> Self {
+        let (normalized, mut repairs) = (yaml::normalize(written), Vec::new());
+        let parsed = ManifestFile::markdown("SKILL.md", &normalized, max_nesting, &mut repairs);
+        let own = parsed.ok().and_then(|file| file.document.value.as_object().cloned()).unwrap_or_default();
+        let description = own.get("description").and_then(Value::as_str).filter(|text| !text.trim().is_empty());
+        let description = clip(description.unwrap_or(&skill.description), MAX_DESCRIPTION_CHARS);
+        let mut front_matter =
+            Map::from_iter([("name".into(), name.into()), ("description".into(), description.into())]);
+        own.iter().for_each(|(key, value)| _ = front_matter.entry(key).or_insert_with(|| value.clone()));
+
+        let strictly_read = written.strip_prefix("---\n").and_then(|rest| rest.split_once("\n---\n"));
+        let strictly_read = strictly_read.and_then(|(front, _)| yaml::parse(&format!("{front}\n"), max_nesting).ok());
+        if written == normalized
+            && repairs.is_empty()
+            && strictly_read.as_ref().and_then(Value::as_object) == Some(&front_matter)
+        {
+            return Self { front_matter, text: normalized };
+        }
+        let lines: String = front_matter.iter().map(|(key, value)| yaml_line(key, value)).collect();
+        Self { front_matter, text: format!("---\n{lines}---\n\n{body}\n") }
+    }
+}
+
+/// JSON is YAML that every parser reads alike, once the characters that YAML forbids or takes for line ends are escaped.
+fn yaml_line(key: &str, value: &Value) -> String {
+    let is_word = key.len() > "false".len() || key == "name";
+    let is_plain = is_word
+        && key.starts_with(char::is_lowercase)
+        && key.bytes().all(|it| it.is_ascii_lowercase() || b"-_".contains(&it));
+    let line = format!("{}: {value}", if is_plain { key.into() } else { Value::from(key).to_string() });
+    let escape = |character: char| match character {
+        '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}' => {
+            format!(r"\u{:04x}", character as u32)
+        }
+        _ => character.into(),
+    };
+    line.chars().map(escape).collect::<String>() + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn every_package_gets_a_valid_name_of_its_own(tool_names in prop::collection::btree_set("[aB1_-]{1,4}|[aB_]{60,64}", 0..20)) {
+            let tool_names: Vec<_> = tool_names.iter().map(String::as_str).collect();
+            let (names, valid) = (package_names(&tool_names), regex::Regex::new("^[a-z0-9]+(-[a-z0-9]+)*$").unwrap());
+            prop_assert_eq!(BTreeSet::from_iter(&names).len(), names.len());
+            for (name, tool_name) in names.iter().zip(tool_names) {
+                prop_assert!(valid.is_match(name) && name.len() <= MAX_NAME_CHARS, "{}", name);
+                prop_assert!(name == tool_name || !valid.is_match(tool_name));
+            }
+        }
+
+        #[test]
+        fn a_written_line_reads_back_as_its_value(key in "true|no|null|[a-z_-]{1,9}|.{1,5}", text in r"(?s:.|[:#\u{85}\u{2028}\x7f\u{feff}-]){0,12}") {
+            let value = json!([text, {"a": null, "b": true}]);
+            prop_assert_eq!(yaml::parse(&yaml_line(&key, &value), 9).unwrap(), json!({key: value}));
+        }
+    }
+}
