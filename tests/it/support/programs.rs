@@ -66,7 +66,8 @@ pub fn installed(recipe: &str, install: impl FnOnce(&Path)) -> PathBuf {
 
 /// A Python with other makers' clients and decoders.
 pub fn python_with_clients() -> PathBuf {
-    let requirements = ["tests/sdks/requirements.txt", "examples/agents/requirements.txt"];
+    let requirements =
+        ["tests/sdks/requirements.txt", "examples/agents/requirements.txt", "examples/frameworks/requirements.txt"];
     let uv = find("uv");
     let files: Vec<_> = requirements.iter().map(|file| Path::new(ROOT).join(file)).collect();
     let recipe: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).chain([python().into()]).collect();
@@ -82,6 +83,13 @@ pub fn python_with_clients() -> PathBuf {
 /// Checks each tool that is ready against every provider's SDK and rules, and returns how many there are.
 pub fn check_every_tool(gateway: &super::Gateway) -> usize {
     run(client(python_with_clients(), gateway).arg(format!("{ROOT}/tests/sdks/check_every_tool.py"))).parse().unwrap()
+}
+
+/// A Node that is new enough to run a TypeScript file as it is, which it does from 22.18 on.
+pub fn node_22() -> PathBuf {
+    let node = env::var_os("CONFORMANCE_NODE").map(PathBuf::from).or_else(|| find("node"));
+    let node = node.filter(|node| run(Command::new(node).args(["-p", "!!process.features.typescript"])) == "true");
+    node.expect("there is no Node 22.18 or later on PATH or in CONFORMANCE_NODE")
 }
 
 /// A directory with the packages of a `package.json`.
