@@ -31,6 +31,7 @@ mod entities;
 mod eval;
 mod files;
 mod forwarded_keys;
+mod frameworks;
 mod full_disk;
 mod gate;
 mod groups;
