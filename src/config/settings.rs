@@ -325,6 +325,8 @@ pub struct Issuer {
     pub roles: Option<BTreeMap<String, Vec<String>>>,
     pub project_claim: Option<String>,
     pub allow_claim: Option<String>,
+    #[serde(default)]
+    pub scopes: Vec<String>,
     #[serde(default = "minutes::<10>", deserialize_with = "duration")]
     pub refresh: Duration,
 }

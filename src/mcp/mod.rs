@@ -108,7 +108,9 @@ async fn handle(
         return Ok(changes::stream(&gateway).into_response());
     }
     let (mut origin, header_check) = request::origin(caller, &parts.headers);
-    header_check?;
+    if let Err(failure) = header_check {
+        return Ok(refusal(failure));
+    }
     let Received { content: message, memory } = match read_message(&gateway, body, &parts.headers, &origin.caller).await
     {
         Ok(received) => received,

@@ -94,12 +94,15 @@ pub async fn metadata(Extension(sign_in): Extension<Arc<SignIn>>, headers: Heade
             servers.push(issuer);
         }
     }
-    let document = json!({
+    let mut document = json!({
         "resource": resource,
         "resource_name": "Skillgate",
         "authorization_servers": servers,
         "bearer_methods_supported": ["header"],
     });
+    if !issuers[0].scopes.is_empty() {
+        document["scopes_supported"] = json!(issuers[0].scopes);
+    }
     // The document depends on the request's headers, so no cache may give it to another client.
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(document)).into_response())
 }

@@ -155,14 +155,10 @@ mod browser {
 
     /// Runs a script of `tests/console` against the site, and expects it to print `verdict`.
     fn browse(site: &Site, script: &str, arguments: &[&str], verdict: &str) {
-        let chromium = ["chromium", "chromium-browser", "google-chrome"]
-            .into_iter()
-            .find_map(programs::find)
-            .expect("Chromium is not on PATH");
         let python = programs::python_with_clients();
         let gateway = site.closed().start();
         let mut browse = Command::new(python);
-        browse.arg(format!("{ROOT}/tests/console/{script}")).arg(chromium).arg(&gateway.url);
+        browse.arg(format!("{ROOT}/tests/console/{script}")).arg(programs::chromium()).arg(&gateway.url);
         browse
             .arg(text(&site.setting("admin_key")))
             .arg(site.create_key("support-bot", "--role agent"))

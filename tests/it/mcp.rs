@@ -1,6 +1,13 @@
-//! `/mcp` on the wire. `sdks` connects with the official client and runs the conformance suite.
+//! `/mcp` on the wire. `cancel` and `progress` test their subjects over MCP too.
 
-use crate::support::*;
+mod connecting;
+mod elicitation;
+mod packages;
+mod schemas;
+mod sdks;
+mod tasks;
+
+use crate::support::{mcp_client::McpClient, *};
 
 #[test]
 fn a_call_over_mcp_takes_the_same_path() {
@@ -34,15 +41,6 @@ fn a_call_over_mcp_takes_the_same_path() {
 #[test]
 fn the_stateless_revision_needs_no_handshake() {
     let gateway = Site::new().python("primes", "readonly: true", "return [2, 3]").start();
-    let meta = json!({
-        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-        "io.modelcontextprotocol/clientInfo": {"name": "test", "version": "1"},
-        "io.modelcontextprotocol/clientCapabilities": {},
-    });
-    let client =
-        gateway.with("accept", "application/json, text/event-stream").with("mcp-protocol-version", "2026-07-28");
-    let request =
-        json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "primes", "_meta": meta}});
-    let reply = client.with("mcp-method", "tools/call").with("mcp-name", "primes").post("/mcp", request);
-    has!(reply.ok()["result"], {"structuredContent": [2, 3], "resultType": "complete"});
+    let result = McpClient::modern(&gateway, json!({})).call("primes", json!({}));
+    has!(result, {"structuredContent": [2, 3], "resultType": "complete"});
 }

@@ -2,7 +2,6 @@
 
 use std::{
     io::{BufRead, BufReader},
-    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -11,17 +10,13 @@ use crate::support::{
     *,
 };
 
-fn serving_a_copy(skills: &str) -> Gateway {
-    let site = Site::new();
-    run(Command::new("cp").arg("-R").arg(format!("{ROOT}/{skills}/.")).arg(site.path("skills")));
-    site.start()
-}
-
 #[test]
 #[ignore = "needs clients from PyPI; run with `cargo test-sdks`"]
 fn the_official_sdks_accept_our_lists_and_messages() {
     let python = programs::python_with_clients();
-    let gateway = serving_a_copy("tests/sdks/skills");
+    let site = Site::new();
+    site.copy("tests/sdks/skills", "skills").copy("tests/mcp_clients/skills", "skills");
+    let gateway = site.set(json!({"approvals": {"elicit_from": "local"}})).start();
     let mut pytest = programs::client(python, &gateway);
     pytest.args(["-m", "pytest", "-q"]).current_dir(format!("{ROOT}/tests/sdks"));
     says!(run(pytest.env("SKILLS_DIR", gateway.site.path("skills"))), " passed");
@@ -29,7 +24,7 @@ fn the_official_sdks_accept_our_lists_and_messages() {
 
 /// Runs an example, which must correct a wrong call and quote the results.
 fn check_agent(program: impl AsRef<std::ffi::OsStr>, arguments: &[&Path]) {
-    let gateway = serving_a_copy("skills");
+    let gateway = Site::new().copy("skills", "skills").start();
     let mut model = Command::new(programs::python());
     model.arg(example("scripted_model.py")).arg("0").stderr(Stdio::null());
     let mut model = programs::Background(model.stdout(Stdio::piped()).spawn().unwrap());
@@ -62,24 +57,4 @@ fn the_curl_agent_finishes_its_loop() {
     programs::require("curl");
     programs::require("jq");
     check_agent("bash", &[&example("agent.sh")]);
-}
-
-#[test]
-#[ignore = "needs Node 22 and packages from npm; run with `cargo test-sdks`"]
-fn the_mcp_conformance_suite_passes_but_for_what_a_tools_only_server_lacks() {
-    let node = std::env::var_os("CONFORMANCE_NODE").map(PathBuf::from).or(programs::find("node"));
-    let node =
-        node.filter(|node| run(Command::new(node).args(["-p", "parseInt(process.versions.node) >= 22"])) == "true");
-    let node = node.expect("there is no Node 22 on PATH or in CONFORMANCE_NODE");
-    let dir = programs::node_packages("tests/conformance/package.json");
-    let gateway = serving_a_copy("tests/conformance/skills");
-    for revision in ["2025-11-25", "2026-07-28"] {
-        let mut suite = programs::client(&node, &gateway);
-        suite.arg(dir.join("node_modules/.bin/conformance")).current_dir(gateway.site.path("out"));
-        suite.args(["server", "--url", &format!("{}/mcp", gateway.url), "--requirements", revision]);
-        run(suite.arg("--expected-failures").arg(format!("{ROOT}/tests/conformance/{revision}.yml")));
-    }
-    // The suite would also take an "unknown tool" error for either of these.
-    has!(gateway.audit("skill=test_simple_text")[0], {"status": "success"});
-    has!(gateway.audit("skill=test_error_handling")[0], {"status": "skill_error"});
 }

@@ -4,7 +4,7 @@ use crate::support::*;
 
 /// Everything that the gateway has stored or logged about calls.
 pub fn kept(gateway: &Gateway) -> String {
-    let columns = ["arguments", "normalized", "result", "error", "logs", "reason", "repairs"];
+    let columns = ["arguments", "normalized", "result", "error", "logs", "reason", "repairs", "progress"];
     let columns = columns.map(|column| format!("coalesce(CAST({column} AS text), '')")).join(" || ");
     let approvals = gateway.site.sql("SELECT CAST(arguments AS text) FROM approvals");
     [gateway.site.sql(&format!("SELECT {columns} FROM invocations")), approvals, vec![gateway.log()]].concat().concat()

@@ -10,6 +10,8 @@ import anyio
 import pytest
 
 from mcp import Client, MCPError
+from mcp.extensions.skills.client import SkillsClientExtension
+from mcp.types import ElicitResult
 
 pytestmark = pytest.mark.anyio
 
@@ -45,7 +47,7 @@ async def add_skill(gateway):
 async def test_lists_tools_with_annotations(client):
     tools = {tool.name: tool for tool in (await client.list_tools()).tools}
     assert tools["inventory__query__stock"].annotations.read_only_hint
-    assert tools["inventory__query__stock"].output_schema["required"] == ["skus"]
+    assert tools["inventory__query__stock"].output_schema["properties"]["skus"] == {"type": "array"}
     assert not tools["refund"].annotations.read_only_hint
 
 
@@ -60,7 +62,7 @@ async def test_output_passes_the_clients_schema_check(client, mode):
 
     report = await client.call_tool("report")
     assert len(report.content[0].text) <= 500
-    assert len(report.structured_content["text"]) == 30_000
+    assert report.structured_content == {"skillgate_text": report.content[0].text}
 
 
 async def test_bad_arguments_are_a_tool_error_and_an_unknown_tool_a_protocol_error(client):
@@ -87,6 +89,43 @@ async def test_a_digest_leads_to_the_whole_result(client):
         numbers += page["value"]
         arguments["offset"] = page["next_offset"]
     assert numbers == list(range(1, 10_001))
+
+
+async def test_progress_arrives_and_giving_up_cancels_a_read(client, gateway):
+    def cancelled():
+        return len(gateway.get("/audit?status=cancelled").json()["items"])
+
+    before, reports = cancelled(), []
+    with anyio.CancelScope() as scope:
+
+        async def give_up(*report):
+            reports.append(report)
+            scope.cancel()
+
+        await client.call_tool("count", {"seconds": 600}, progress_callback=give_up)
+    assert reports == [(1, 2, "counting")]
+    with anyio.fail_after(60):
+        while cancelled() == before:
+            await anyio.sleep(0.02)
+
+
+async def test_the_user_is_asked_to_approve_a_call(mode):
+    async def answer(context, params):
+        return ElicitResult(action="accept", content={"approve": "amount: 5" in params.message})
+
+    async with Client(URL, mode=mode, elicitation_callback=answer) as client:
+        approved, denied = [await client.call_tool("payout", {"mode": mode, "amount": it}) for it in (5, 900)]
+    assert approved.structured_content == {"mode": mode, "amount": 5}
+    assert "approval_denied" in denied.content[0].text
+
+
+async def test_a_package_passes_the_clients_checks():
+    async with Client(URL, extensions=[SkillsClientExtension()]) as client:
+        skills = client.extension(SkillsClientExtension)
+        [package] = (await skills.list_skills()).skills
+        manifest, notes = [await skills.read_file(package, file.uri) for file in package.resources]
+    assert 'name: "date-notes"' in manifest.text
+    assert "29 days" in notes.text
 
 
 async def test_a_subscription_hears_of_a_new_skill(gateway):

@@ -20,7 +20,7 @@ static HTTP: LazyLock<blocking::Client> = LazyLock::new(|| {
 #[derive(Clone)]
 pub struct Client {
     pub url: String,
-    headers: Vec<(String, String)>,
+    pub(super) headers: Vec<(String, String)>,
     pub patience: Duration,
 }
 

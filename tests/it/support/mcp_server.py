@@ -49,6 +49,9 @@ def call(name, arguments, request, state, send):
         print(arguments["print"], file=sys.stderr, flush=True)
     for line in arguments.get("log", []):
         print_line(line.replace("ID", str(request["id"])))
+    for report in arguments.get("progress", []):
+        token = request["params"]["_meta"]["progressToken"]
+        send({"method": "notifications/progress", "params": {"progressToken": token, **report}})
     if "print_state" in arguments:
         print(state, file=sys.stderr, flush=True)
     if name in ("write", "wait", "crash"):

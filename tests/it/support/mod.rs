@@ -19,6 +19,7 @@ macro_rules! says {
 mod client;
 pub mod database;
 mod gateway;
+pub mod mcp_client;
 pub mod mcp_server;
 pub mod model;
 pub mod programs;

@@ -92,6 +92,10 @@ pub fn node_22() -> PathBuf {
     node.expect("there is no Node 22.18 or later on PATH or in CONFORMANCE_NODE")
 }
 
+pub fn chromium() -> PathBuf {
+    ["chromium", "chromium-browser", "google-chrome"].into_iter().find_map(find).expect("Chromium is not on PATH")
+}
+
 /// A directory with the packages of a `package.json`.
 pub fn node_packages(package: &str) -> PathBuf {
     let (npm, package) = (require("npm"), fs::read_to_string(Path::new(ROOT).join(package)).unwrap());

@@ -91,6 +91,12 @@ impl Site {
         self
     }
 
+    /// Copies the content of one of the repository's directories into one of the site's.
+    pub fn copy(&self, from: &str, to: &str) -> &Self {
+        programs::run(Command::new("cp").arg("-R").arg(format!("{ROOT}/{from}/.")).arg(self.path(to)));
+        self
+    }
+
     /// A file below `skills`, without its indentation and with `$OUT` filled in.
     pub fn file(&self, name: &str, content: &str) -> &Self {
         self.write(&format!("skills/{name}"), dedent(content).replace("$OUT", self.path("out").to_str().unwrap()))

@@ -1,0 +1,2 @@
+description: Reports its progress three times.
+readonly: true

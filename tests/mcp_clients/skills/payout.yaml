@@ -1,0 +1,4 @@
+description: Pays out an amount.
+readonly: false
+confirmation_required: true
+run: {command: [cat]}

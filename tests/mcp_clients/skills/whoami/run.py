@@ -1,0 +1,2 @@
+def run(params, context):
+    return context.caller

@@ -1,0 +1,2 @@
+description: Names its caller.
+readonly: true
