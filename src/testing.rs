@@ -22,6 +22,8 @@ pub fn object_with_instance() -> impl Strategy<Value = SchemaWithInstance> {
             (json!({"type": "number", "multipleOf": 0.5}), json!(1.5)),
             (json!({"enum": ["high", "low"]}), json!("low")),
             (json!({"const": 3}), json!(3)),
+            (json!({"type": ["string", "integer"], "enum": ["high", "low"]}), json!("high")),
+            (json!({"type": "integer", "maximum": u64::MAX}), json!(5)),
             (json!({"type": ["string", "integer"], "not": {"const": 0}}), json!("5")),
             (json!({"type": "string", "format": "date", "pattern": "^(?=2)"}), json!("2024-02-29")),
             (json!({"oneOf": [{"type": "integer"}, {"const": "any"}]}), json!("any")),

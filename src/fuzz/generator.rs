@@ -7,7 +7,7 @@ use crate::schema::tree::{self, SubschemaLayout};
 pub const TURN_WORDS: &str = "choices candidates message content output parts tool_calls toolCalls role assistant model \
     user type function custom function_call functionCall tool_use toolUse toolUseId server_tool_use method tools/call params \
     name id call_id arguments args input status incomplete completed finish_reason stopReason length promptFeedback text \
-    function_call_output _meta ```json { } ``` null";
+    function_call_output steps user_input namespace toolset_name caller _meta ```json { } ``` null";
 pub const ARGUMENT_WORDS: &str =
     "a b c A 库存 filter[size] type properties idempotency_key 1 1.0 true null [] 2024-02-29 ```json { } ```";
 

@@ -51,21 +51,18 @@ pub struct TurnRequest {
 
 pub async fn invoke(gateway: &Arc<Gateway>, origin: &Arc<Origin>, request: TurnRequest) -> Result<Response, Failure> {
     let TurnRequest { provider, output, key, error_status, wants_images, dry_run } = request;
-    let is_before_gemini_3 =
-        provider == Provider::Gemini && compute(output.size(), || provider::is_before_gemini_3(output.view())).await;
-    let options = ResultOptions { error_status, is_before_gemini_3 };
+    let is_before_gemini_3 = matches!(provider, Provider::Gemini | Provider::GeminiInteractions)
+        && compute(output.size(), || provider::is_before_gemini_3(output.view())).await;
     let mut calls = read_calls(gateway, provider, output).await?;
+    let answers_a_program = calls.iter().any(|call| call.program.is_some());
+    let options = ResultOptions { error_status, is_before_gemini_3, answers_a_program };
     // The request's own memory covers one call.
     let memory = match calls.len() {
         0 | 1 => None,
         count => Some(gateway.memory.for_caller(&origin.caller.name).hold((count - 1) * CALL_BYTES).await?),
     };
-    let take = |call: &mut ToolCall| Call {
-        refusal: call.refusal.take(),
-        dry_run,
-        ..Call::new(&call.name, std::mem::take(&mut call.arguments))
-    };
-    let answers = match gateway.calls.turn(origin, key, calls.iter_mut().map(take).collect(), memory).await {
+    let skill_calls = take_skill_calls(gateway, &mut calls, dry_run).await;
+    let answers = match gateway.calls.turn(origin, key, skill_calls, memory).await {
         Ok(answers) => answers,
         Err(refusal) => return Ok(refusal.into_response()),
     };
@@ -88,6 +85,18 @@ async fn read_calls(gateway: &Gateway, provider: Provider, output: JsonText) -> 
     let size = compute(output.size(), || output.view().tree_size()).await;
     let _tree = gateway.memory.reserve(size.bytes).await?;
     compute(output.size(), || provider.calls(&output.view().to_value(), gateway.config.limits.turn_calls)).await
+}
+
+/// Makes the calls for the call path, which take over the arguments.
+async fn take_skill_calls(gateway: &Gateway, calls: &mut [ToolCall], dry_run: DryRunMode) -> Vec<Call> {
+    // What a name in a group means depends on which skills exist, so such a call waits for the first scan.
+    let has_group = calls.iter().any(|call| call.group.is_some());
+    let catalog = if has_group { gateway.loader.loaded().await } else { gateway.loader.catalog() };
+    let take = |call: &mut ToolCall| {
+        let skill = call.skill_name(|name| catalog.find(name).is_some());
+        Call { refusal: call.refusal.take(), dry_run, ..Call::new(&skill, std::mem::take(&mut call.arguments)) }
+    };
+    calls.iter_mut().map(take).collect()
 }
 
 struct TurnReply {
@@ -135,10 +144,11 @@ impl TurnReply {
         to.write([r#"{"messages":["#, if has_calls { results.start() } else { "" }].concat()).await?;
         for (position, (call, answer)) in self.calls.iter().zip(&self.answers).enumerate() {
             // The images come first, because a result that has grown must wait for no other memory.
-            let images = loader.load(&answer.envelope.files, &mut contents).await;
+            let has_place = results.has_place_for_images(call, !answer.envelope.success);
+            let images = loader.load(if has_place { &answer.envelope.files } else { &[] }, &mut contents).await;
             let mut envelope = answer.read(store).await?;
             if let Destination::Client(_) = to {
-                let working_bytes = provider::text_working_bytes(&envelope);
+                let working_bytes = results.working_bytes(call, &envelope);
                 memory.grow(&mut envelope.memory, working_bytes).await;
             }
             let write = || results.result(position, call, &envelope, &images);

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     envelope::{Code, Failure},
     json::{JsonText, first_non_null, one_or_many},
+    skill::tool_name,
 };
 
 /// One call in a model's output.
@@ -22,6 +23,34 @@ pub struct ToolCall {
     pub arguments: JsonText,
     /// Why the call must not run, such as that the provider marked it incomplete or filtered its reply.
     pub refusal: Option<Failure>,
+    pub group: Option<ToolGroup>,
+    /// The provider's `caller` object, if the call was made by a program that the model wrote.
+    pub program: Option<JsonText>,
+}
+
+/// The group of tools in which a call's name is meant.
+#[derive(Debug, Clone)]
+pub enum ToolGroup {
+    /// A namespace of OpenAI's, in which an agent may put any tools.
+    Namespace(String),
+    /// A toolset of Anthropic's, such as `browser`, whose members Anthropic defines.
+    Toolset(String),
+}
+
+impl ToolCall {
+    /// The name of the skill that the call means. `exists` says whether a skill has a certain tool name.
+    pub fn skill_name(&self, exists: impl Fn(&str) -> bool) -> String {
+        let in_group = |group| tool_name(&format!("{group}:{}", self.name));
+        match &self.group {
+            // A member of a toolset is never the ordinary tool that has the same name.
+            Some(ToolGroup::Toolset(toolset)) => in_group(toolset),
+            // OpenAI gives a deferred tool that is in no namespace its own name as one.
+            Some(ToolGroup::Namespace(namespace)) if *namespace != self.name && exists(&in_group(namespace)) => {
+                in_group(namespace)
+            }
+            Some(ToolGroup::Namespace(_)) | None => self.name.clone(),
+        }
+    }
 }
 
 const UNKNOWN_SHAPE: &str = "it is not a response, a message, a list of calls or a call";
@@ -63,14 +92,17 @@ impl Provider {
                 (Some([]), _) => return Ok(Default::default()),
                 (Some(_), _) => return Err("it has several choices, and only the chosen one's calls should run"),
                 (None, inner) if inner.is_object() || inner.is_array() => inner,
-                (None, _) if self != Self::Mcp && is_reply_with_no_calls(node) => return Ok(Default::default()),
+                (None, _) if self.is_reply_with_no_calls(node) => return Ok(Default::default()),
                 (None, _) => return Err(UNKNOWN_SHAPE),
             };
         }
-        let items = one_or_many(node);
-        if items.iter().any(stop::is_refusal) {
-            stop_kind = stop_kind.max(StopKind::Discarded("refusal".into()));
+        let mut items = one_or_many(node);
+        if self == Self::GeminiInteractions {
+            // An interaction that is fetched again also has its input, with calls that were answered long ago.
+            let is_input = |step: &Value| step["type"] == "user_input" || step["type"] == "function_result";
+            items = items.rsplit(is_input).next().unwrap_or_default();
         }
+        stop_kind = items.iter().map(StopKind::of_item).fold(stop_kind, StopKind::max);
         // Anthropic puts this block where one model refused and another took over.
         let fallback = items.iter().rposition(|item| item["type"] == "fallback");
         let (mut calls, mut count) = (Vec::new(), 0);
@@ -111,6 +143,7 @@ impl Provider {
             Self::OpenaiResponses => &["output"],
             Self::Anthropic => &["content"],
             Self::Gemini => &["parts", "content"],
+            Self::GeminiInteractions => &["steps"],
             Self::Bedrock => &["content", "message", "output"],
             Self::Mcp => &[],
         }
@@ -119,9 +152,12 @@ impl Provider {
     fn is_call(self, item: &Value) -> bool {
         let is_bare =
             |arguments| item["name"].is_string() && item.get("type").is_none() && item.get(arguments).is_some();
+        // OpenAI's Responses and Gemini's Interactions give their calls the same `type`.
+        let has_gemini_id = || item["call_id"].is_null() && item["id"].is_string() && !item["arguments"].is_string();
         match self {
             Self::Openai => first_non_null(item, &["function", "custom"]).is_object(),
-            Self::OpenaiResponses => item["type"] == "function_call",
+            Self::OpenaiResponses => item["type"] == "function_call" && !has_gemini_id(),
+            Self::GeminiInteractions => item["type"] == "function_call" && item["call_id"].is_null(),
             Self::Anthropic => item["type"] == "tool_use",
             Self::Gemini => {
                 first_non_null(item, &["functionCall", "function_call"]).is_object() && item.get("role").is_none()
@@ -142,7 +178,7 @@ impl Provider {
         match self {
             Self::Openai | Self::Mcp => false,
             Self::OpenaiResponses => kind.is_some_and(|kind| kind != "function_call_output") && item["role"] != "user",
-            Self::Anthropic => kind.is_some() && item.get("role").is_none(),
+            Self::Anthropic | Self::GeminiInteractions => kind.is_some() && item.get("role").is_none(),
             Self::Gemini | Self::Bedrock => item.is_object() && item.get("role").is_none(),
         }
     }
@@ -154,15 +190,41 @@ impl Provider {
             Self::OpenaiResponses => &item["call_id"],
             Self::Gemini => &inner["id"],
             Self::Bedrock => &inner["toolUseId"],
-            Self::Openai | Self::Anthropic | Self::Mcp => &item["id"],
+            Self::Openai | Self::Anthropic | Self::GeminiInteractions | Self::Mcp => &item["id"],
         };
         let name = inner["name"].as_str().unwrap_or_default();
         let nameless = || Failure::new(Code::UnknownSkill, "The call names no tool. Use one of the listed tools.");
+        let text = |key: &str| item[key].as_str().filter(|text| !text.is_empty()).map(String::from);
+        let group = match self {
+            Self::OpenaiResponses => text("namespace").map(ToolGroup::Namespace),
+            Self::Anthropic => text("toolset_name").map(ToolGroup::Toolset),
+            Self::Openai | Self::Gemini | Self::GeminiInteractions | Self::Bedrock | Self::Mcp => None,
+        };
+        let is_from_program = matches!(self, Self::OpenaiResponses | Self::Anthropic)
+            && item["caller"]["type"].as_str().is_some_and(|kind| kind != "direct");
         ToolCall {
             id: Some(id).filter(|id| !id.is_null() && *id != "").map(JsonText::of),
             name: name.into(),
             arguments: JsonText::of(first_non_null(inner, &["arguments", "input", "args"])),
             refusal: name.is_empty().then(nameless),
+            group,
+            program: is_from_program.then(|| JsonText::of(&item["caller"])),
+        }
+    }
+
+    /// Whether a level of the output that has nothing below it is still a model's reply, such as a blocked one. Calls in
+    /// OpenAI's older `function_call` form and Gemini's older `outputs` are not read, so neither may pass for a reply
+    /// with no calls.
+    fn is_reply_with_no_calls(self, node: &Value) -> bool {
+        let is_blocked =
+            !first_non_null(node, &["finishReason", "finish_reason", "promptFeedback", "prompt_feedback"]).is_null();
+        let is_from_model = matches!(node["role"].as_str(), Some("assistant" | "model"));
+        match self {
+            Self::Mcp => false,
+            Self::GeminiInteractions => node["status"].is_string() && node["outputs"].is_null(),
+            Self::Openai | Self::OpenaiResponses | Self::Anthropic | Self::Gemini | Self::Bedrock => {
+                (is_from_model || is_blocked) && !node["function_call"].is_object()
+            }
         }
     }
 }
@@ -171,13 +233,4 @@ impl Provider {
 fn is_only_a_name(item: &Value) -> bool {
     let mut keys = item.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
     item["name"].is_string() && keys.all(|key| matches!(key, "name" | "id" | "_meta"))
-}
-
-/// Whether a level of the output that has nothing below it is still a model's reply, such as a blocked one. A call in
-/// OpenAI's older `function_call` form is not read, so its message must not pass for a reply with no calls.
-fn is_reply_with_no_calls(node: &Value) -> bool {
-    let is_blocked =
-        !first_non_null(node, &["finishReason", "finish_reason", "promptFeedback", "prompt_feedback"]).is_null();
-    let has_old_call = node["function_call"].is_object();
-    (matches!(node["role"].as_str(), Some("assistant" | "model")) || is_blocked) && !has_old_call
 }

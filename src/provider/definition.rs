@@ -7,7 +7,10 @@ use super::{
     convert::{self, SchemaTarget, StrictUsage},
     describe,
 };
-use crate::skill::{Idempotency, Kind, Skill};
+use crate::{
+    skill::{Idempotency, Kind, Skill},
+    text::clip,
+};
 
 /// A tool's JSON text in its loose form and, if it has one, its strict form, whose schema the provider enforces while
 /// the model writes.
@@ -24,7 +27,11 @@ impl StrictBudget {
     pub fn of(provider: Provider) -> Self {
         Self(match provider {
             Provider::Anthropic | Provider::Bedrock => Some(StrictUsage { tools: 20, optionals: 24, unions: 16 }),
-            Provider::Openai | Provider::OpenaiResponses | Provider::Gemini | Provider::Mcp => None,
+            Provider::Openai
+            | Provider::OpenaiResponses
+            | Provider::Gemini
+            | Provider::GeminiInteractions
+            | Provider::Mcp => None,
         })
     }
 
@@ -46,18 +53,22 @@ impl Definition {
     pub fn new(provider: Provider, skill: &Skill, description_chars: usize) -> Result<Self, String> {
         let (name, description) = (&skill.tool_name, describe(skill, description_chars));
         let target = match provider {
-            Provider::Openai | Provider::OpenaiResponses => SchemaTarget::Openai,
-            Provider::Anthropic | Provider::Bedrock => SchemaTarget::Anthropic,
-            Provider::Gemini => SchemaTarget::Gemini,
+            Provider::Openai => SchemaTarget::OpenaiChat,
+            Provider::OpenaiResponses => SchemaTarget::OpenaiResponses,
+            Provider::Anthropic => SchemaTarget::Anthropic,
+            Provider::Bedrock => SchemaTarget::Bedrock,
+            Provider::Gemini | Provider::GeminiInteractions => SchemaTarget::Gemini,
             Provider::Mcp => return Ok(Self { loose: mcp_tool(skill, &description)?.to_string(), strict: None }),
         };
-        let write = |schema: &Value, strict: bool| {
+        let write = |description: &str, schema: &Value, strict: bool| {
             let mut tool = json!({"name": name, "description": description});
             match provider {
                 Provider::Anthropic => tool["input_schema"] = schema.clone(),
                 Provider::Bedrock => tool["inputSchema"] = json!({"json": schema}),
                 Provider::Gemini => tool["parametersJsonSchema"] = schema.clone(),
-                Provider::Openai | Provider::OpenaiResponses | Provider::Mcp => tool["parameters"] = schema.clone(),
+                Provider::Openai | Provider::OpenaiResponses | Provider::GeminiInteractions | Provider::Mcp => {
+                    tool["parameters"] = schema.clone()
+                }
             }
             // To the Responses API an absent `strict` means "if possible", and the model then invents values for
             // optional parameters.
@@ -67,18 +78,34 @@ impl Definition {
             match (provider, tool) {
                 (Provider::Openai, tool) => json!({"type": "function", "function": tool}),
                 (Provider::Bedrock, tool) => json!({"toolSpec": tool}),
-                (Provider::OpenaiResponses, Value::Object(mut tool)) => {
+                (Provider::OpenaiResponses | Provider::GeminiInteractions, Value::Object(mut tool)) => {
                     tool.shift_insert(0, "type".into(), "function".into());
                     tool.into()
                 }
-                (Provider::OpenaiResponses | Provider::Anthropic | Provider::Gemini | Provider::Mcp, tool) => tool,
+                (
+                    Provider::OpenaiResponses
+                    | Provider::Anthropic
+                    | Provider::Gemini
+                    | Provider::GeminiInteractions
+                    | Provider::Mcp,
+                    tool,
+                ) => tool,
             }
         };
-        let schema = convert::loose(skill.parameters.visible(), target)?;
+        let mut schema = convert::loose(skill.parameters.visible(), target)?;
         let strict =
             convert::strict(&schema, target, skill.parameters.visible()[crate::schema::AS_SENT_KEYWORD] == true);
-        let strict = strict.map(|(schema, usage)| (write(&schema, true).to_string(), usage));
-        Ok(Self { loose: write(&schema, false).to_string(), strict })
+        let strict = strict.map(|(schema, usage)| (write(&description, &schema, true).to_string(), usage));
+        // The strict form keeps its root, since a model that enforces schemas needs `additionalProperties` there.
+        let root_note = if provider == Provider::Bedrock { convert::reduce_root(&mut schema) } else { None };
+        let description = match root_note.filter(|note| !description.contains(note)) {
+            Some(note) => {
+                let note = clip(&note, description_chars / 2);
+                format!("{}\n{note}", describe(skill, description_chars.saturating_sub(note.chars().count() + 1)))
+            }
+            None => description,
+        };
+        Ok(Self { loose: write(&description, &schema, false).to_string(), strict })
     }
 
     /// Returns the strict form if a budget is given and has room for it, and otherwise the loose form.

@@ -70,7 +70,7 @@ impl ImageBudget {
         let (max_image_bytes, request_bytes) = match provider {
             Provider::Openai | Provider::OpenaiResponses => (15_000_000, 50_000_000),
             Provider::Anthropic => (3_750_000, 32_000_000),
-            Provider::Gemini => (7_000_000, 20_000_000),
+            Provider::Gemini | Provider::GeminiInteractions => (7_000_000, 20_000_000),
             Provider::Bedrock | Provider::Mcp => (3_750_000, 20_000_000),
         };
         Self { provider, max_image_bytes, bytes_left: request_bytes / 2 / 4 * 3, images_left: MAX_IMAGES }
@@ -92,7 +92,7 @@ impl ImageBudget {
         self.check_size(content.len() as u64)?;
         let (format, imagesize::ImageSize { width, height }) = ImageFormat::read_header(content)?;
         let counts_patches = matches!(self.provider, Provider::Openai | Provider::OpenaiResponses | Provider::Mcp);
-        if format == ImageFormat::Gif && self.provider == Provider::Gemini {
+        if format == ImageFormat::Gif && matches!(self.provider, Provider::Gemini | Provider::GeminiInteractions) {
             return Err(NotShown::Gif);
         } else if width.max(height) > MAX_SIDE_PIXELS {
             return Err(NotShown::TooLong(width, height));
@@ -117,6 +117,7 @@ impl Provider {
                 json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}})
             }
             Self::Gemini => json!({"inlineData": {"mimeType": media_type, "data": data}}),
+            Self::GeminiInteractions => json!({"type": "image", "mime_type": media_type, "data": data}),
             Self::Bedrock => json!({"image": {"format": format.to_string(), "source": {"bytes": data}}}),
             Self::Mcp => json!({"type": "image", "data": data, "mimeType": media_type}),
         }
@@ -126,7 +127,7 @@ impl Provider {
 /// Whether a response of Gemini names a model from before images could be inside a function's response. Such a model is
 /// reported to refuse the whole request.
 pub fn is_before_gemini_3(response: JsonView) -> bool {
-    let model = ["modelVersion", "model_version"].iter().find_map(|name| response.field(name).as_text());
+    let model = ["modelVersion", "model_version", "model"].iter().find_map(|name| response.field(name).as_text());
     let major = || model.as_deref()?.split_once("gemini-")?.1.split(['.', '-']).next()?.parse::<u32>().ok();
     major().is_some_and(|major| major < 3)
 }

@@ -12,6 +12,7 @@ mod results;
 mod stop;
 
 pub use calls::ToolCall;
+use calls::ToolGroup;
 pub use convert::without_extensions;
 pub use definition::{Definition, StrictBudget};
 pub use describe::describe;
@@ -30,6 +31,7 @@ pub enum Provider {
     OpenaiResponses,
     Anthropic,
     Gemini,
+    GeminiInteractions,
     Bedrock,
     Mcp,
 }
@@ -40,7 +42,7 @@ impl Provider {
         match self {
             Self::Openai => Some(128),
             Self::Gemini => Some(512),
-            Self::OpenaiResponses | Self::Anthropic | Self::Bedrock | Self::Mcp => None,
+            Self::OpenaiResponses | Self::Anthropic | Self::GeminiInteractions | Self::Bedrock | Self::Mcp => None,
         }
     }
 
@@ -49,7 +51,13 @@ impl Provider {
         let tools = definitions.join(",");
         match self {
             Self::Gemini if !definitions.is_empty() => format!(r#"[{{"functionDeclarations":[{tools}]}}]"#),
-            Self::Openai | Self::OpenaiResponses | Self::Anthropic | Self::Gemini | Self::Bedrock | Self::Mcp => {
+            Self::Openai
+            | Self::OpenaiResponses
+            | Self::Anthropic
+            | Self::Gemini
+            | Self::GeminiInteractions
+            | Self::Bedrock
+            | Self::Mcp => {
                 format!("[{tools}]")
             }
         }

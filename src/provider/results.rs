@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde_json::{Value, json};
 
 use super::{
-    CallImages, Provider, ToolCall,
+    CallImages, Provider, ToolCall, ToolGroup,
     convert::TEXT_FIELD,
     file_list::{BEFORE_FILE_LIST, file_list},
 };
@@ -25,13 +25,17 @@ const SHOWN_DETAILS: [&str; 7] =
 const MESSAGE_COPIES: usize = 5;
 /// Where a text quotes a call's id or its tool's name, it has at most this much of each.
 const MAX_ID_CHARS: usize = 130;
+/// The most bytes of whole results that one turn gives to the model's programs. OpenAI takes 10 MiB in one result.
+const MAX_PROGRAM_BYTES: usize = 4 * 1024 * 1024;
 
-/// What differs between the models of one provider.
+/// What differs between the turns of one provider.
 #[derive(Clone, Copy, Default)]
 pub struct ResultOptions {
     /// Whether Bedrock's failed results get a `status`, which some of its models refuse.
     pub error_status: bool,
     pub is_before_gemini_3: bool,
+    /// Whether a program of the model's made any of the turn's calls.
+    pub answers_a_program: bool,
 }
 
 /// Writes the messages that answer a turn: `start`, then each `result` with commas between them, and then `end`.
@@ -40,12 +44,15 @@ pub struct ResultWriter {
     options: ResultOptions,
     /// The images that the provider does not take inside their results, each after a text that names its call.
     later_blocks: Vec<Value>,
+    program_bytes_left: usize,
 }
 
 impl Provider {
     fn text_block(self, text: &str) -> JsonText {
         match self {
-            Self::Openai | Self::Anthropic | Self::Mcp => json_text!({"type": "text", "text": text}),
+            Self::Openai | Self::Anthropic | Self::GeminiInteractions | Self::Mcp => {
+                json_text!({"type": "text", "text": text})
+            }
             Self::OpenaiResponses => json_text!({"type": "input_text", "text": text}),
             Self::Gemini | Self::Bedrock => json_text!({"text": text}),
         }
@@ -54,13 +61,39 @@ impl Provider {
 
 impl ResultWriter {
     pub fn new(provider: Provider, options: ResultOptions) -> Self {
-        Self { provider, options, later_blocks: Vec::new() }
+        Self { provider, options, later_blocks: Vec::new(), program_bytes_left: MAX_PROGRAM_BYTES }
+    }
+
+    /// How much memory `result` may take for this call.
+    pub fn working_bytes(&self, call: &ToolCall, envelope: &Envelope) -> usize {
+        if self.gives_whole_data(call, envelope) { envelope.size() * MESSAGE_COPIES } else { text_working_bytes(envelope) }
+    }
+
+    /// Whether a call's images can be shown at all. A program takes only text, and Anthropic takes nothing but results
+    /// in a message that answers one.
+    pub fn has_place_for_images(&self, call: &ToolCall, failed: bool) -> bool {
+        call.program.is_none() && (self.takes_images_inside(failed) || !self.options.answers_a_program)
+    }
+
+    fn takes_images_inside(&self, failed: bool) -> bool {
+        match self.provider {
+            Provider::Openai => false,
+            Provider::OpenaiResponses | Provider::Mcp => true,
+            // Claude refuses anything but text in a result that is marked as an error.
+            Provider::Anthropic | Provider::Bedrock => !failed,
+            Provider::Gemini | Provider::GeminiInteractions => !self.options.is_before_gemini_3,
+        }
+    }
+
+    /// A program computes with the data and would misread a digest, so it gets all of the data while there is room.
+    fn gives_whole_data(&self, call: &ToolCall, envelope: &Envelope) -> bool {
+        call.program.is_some() && envelope.success && envelope.data.size() <= self.program_bytes_left
     }
 
     /// The JSON that stands before the first result in the list of messages.
     pub fn start(&self) -> &'static str {
         match self.provider {
-            Provider::Openai | Provider::OpenaiResponses | Provider::Mcp => "",
+            Provider::Openai | Provider::OpenaiResponses | Provider::GeminiInteractions | Provider::Mcp => "",
             Provider::Anthropic | Provider::Bedrock => r#"{"role":"user","content":["#,
             Provider::Gemini => r#"{"role":"user","parts":["#,
         }
@@ -74,6 +107,7 @@ impl ResultWriter {
             Provider::Openai | Provider::OpenaiResponses | Provider::Mcp => {
                 format!(r#",{{"role":"user","content":[{blocks}]}}"#)
             }
+            Provider::GeminiInteractions => format!(r#",{{"type":"user_input","content":[{blocks}]}}"#),
             Provider::Anthropic | Provider::Bedrock => format!(",{blocks}]}}"),
             // Gemini wants as many parts in the answer as there were calls, so the images get a content of their own.
             Provider::Gemini => format!(r#"]}},{{"role":"user","parts":[{blocks}]}}"#),
@@ -84,7 +118,12 @@ impl ResultWriter {
     pub fn result(&mut self, position: usize, call: &ToolCall, envelope: &Envelope, images: &CallImages) -> JsonText {
         let (provider, failed) = (self.provider, !envelope.success);
         let id = call.id.clone().unwrap_or_else(|| JsonText::of(&format!("call_{position}")));
-        let shown = || shown_with_file_list(envelope, images);
+        let is_whole = self.gives_whole_data(call, envelope);
+        self.program_bytes_left -= if is_whole { envelope.data.size() } else { 0 };
+        let shown = || {
+            let shown = if is_whole { envelope.data.clone() } else { shown_to_model(envelope) };
+            with_file_list(shown, envelope, images)
+        };
         let with_field_if = |object: JsonText, wanted: bool, key: &str, value: JsonText| {
             if wanted { object.with_field(key, Some(value.view())) } else { object }
         };
@@ -102,10 +141,21 @@ impl ResultWriter {
                 with_field_if(message, call.id.is_none(), "tool_name", JsonText::of(&call.name))
             }
             Provider::OpenaiResponses => {
-                json_text!({"type": "function_call_output", "call_id": id, "output": text_or_blocks()})
+                let mut item = json_text!({"type": "function_call_output", "call_id": id, "output": text_or_blocks()});
+                if let Some(ToolGroup::Namespace(namespace)) = &call.group {
+                    item = item.with_field("name", Some(JsonText::of(&call.name).view()));
+                    item = item.with_field("namespace", Some(JsonText::of(namespace).view()));
+                }
+                if let Some(caller) = &call.program {
+                    item = item.with_field("caller", Some(caller.view()));
+                }
+                item
             }
             Provider::Anthropic => {
-                let block = json_text!({"type": "tool_result", "tool_use_id": id, "content": text_or_blocks()});
+                let mut block = json_text!({"type": "tool_result", "tool_use_id": id, "content": text_or_blocks()});
+                if let Some(ToolGroup::Toolset(toolset)) = &call.group {
+                    block = block.with_field("toolset_name", Some(JsonText::of(toolset).view()));
+                }
                 with_field_if(block, failed, "is_error", JsonText::of(&true))
             }
             Provider::Gemini => {
@@ -120,6 +170,10 @@ impl ResultWriter {
                 let part = json_text!({"name": call.name, "response": response});
                 let part = with_field_if(part, !image_blocks.is_empty(), "parts", JsonText::of(&image_blocks));
                 json_text!({"functionResponse": with_field_if(part, call.id.is_some(), "id", id)})
+            }
+            Provider::GeminiInteractions => {
+                let step = json_text!({"type": "function_result", "call_id": id, "name": call.name, "result": text_or_blocks()});
+                with_field_if(step, failed, "is_error", JsonText::of(&true))
             }
             Provider::Bedrock => {
                 let content = match shown() {
@@ -141,14 +195,7 @@ impl ResultWriter {
     /// Returns the blocks of a call's images if they can be inside its result, and otherwise keeps them for `end`.
     fn place_images(&mut self, position: usize, call: &ToolCall, failed: bool, images: &CallImages) -> Vec<JsonText> {
         let provider = self.provider;
-        let fits_inside = match provider {
-            Provider::Openai => false,
-            Provider::OpenaiResponses | Provider::Mcp => true,
-            // Claude refuses anything but text in a result that is marked as an error.
-            Provider::Anthropic | Provider::Bedrock => !failed,
-            Provider::Gemini => !self.options.is_before_gemini_3,
-        };
-        if fits_inside {
+        if self.takes_images_inside(failed) {
             return images.shown.iter().map(|image| provider.image_block(image).into()).collect();
         }
         for image in &images.shown {
@@ -201,8 +248,7 @@ pub fn mcp_result(envelope: &Envelope, images: &CallImages, any_json: bool) -> M
 }
 
 /// With a list of files the result is one text, which is the only form of it that every provider and model takes.
-fn shown_with_file_list(envelope: &Envelope, images: &CallImages) -> JsonText {
-    let shown = shown_to_model(envelope);
+fn with_file_list(shown: JsonText, envelope: &Envelope, images: &CallImages) -> JsonText {
     match file_list(&envelope.files, images, &shown) {
         Some(list) => JsonText::of(&[&as_text(&shown), BEFORE_FILE_LIST, &list].concat()),
         None => shown,

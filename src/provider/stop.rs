@@ -12,10 +12,10 @@ use crate::{
 /// The stop reasons of a reply that ended normally, in lower case, including those of servers that imitate a provider.
 /// Providers keep adding reasons to discard a reply, so any reason that is neither here nor in `CUT_OFF` counts as one.
 const FINISHED: &str = "stop tool_calls tool_call function_call tool_use end_turn stop_sequence pause_turn compaction \
-    completed complete eos eos_token finish_reason_unspecified null none";
+    completed requires_action complete eos eos_token finish_reason_unspecified null none";
 /// The stop reasons of a reply that ran out of tokens or time.
 const CUT_OFF: &str = "length model_length max_tokens model_context_window_exceeded incomplete max_output_tokens \
-    max_messages steered reasoning_deadline_exceeded continuation";
+    max_messages steered reasoning_deadline_exceeded continuation requires_continuation";
 
 /// How a reply ended. The variants are ordered from the mildest to the gravest, so `max` picks the one that counts.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +38,7 @@ impl StopKind {
                 let details = first_non_null(node, &["incomplete_details", "incompleteDetails"]);
                 details.get("reason").filter(|reason| !reason.is_null()).unwrap_or(&node["status"])
             }
+            Provider::GeminiInteractions => &node["status"],
             Provider::Openai | Provider::Anthropic | Provider::Gemini | Provider::Bedrock | Provider::Mcp => {
                 first_non_null(node, &["finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"])
             }
@@ -54,6 +55,18 @@ impl StopKind {
         }
     }
 
+    /// Reads what one item beside the calls says of the whole reply: a message in which OpenAI's model refuses, or a
+    /// step in which Gemini's output failed.
+    pub fn of_item(item: &Value) -> Self {
+        if item["type"] == "message" && item["content"].as_array().into_iter().flatten().any(has_refusal) {
+            Self::Discarded("refusal".into())
+        } else if item["type"] == "model_output" && item["error"].is_object() {
+            Self::Discarded("error".into())
+        } else {
+            Self::Finished
+        }
+    }
+
     fn from_reason(reason: &str) -> Self {
         match reason.to_lowercase().as_str() {
             word if word.is_empty() || is_in(FINISHED, word) => Self::Finished,
@@ -66,11 +79,6 @@ impl StopKind {
 /// OpenAI reports a model's own refusal in the message, under an ordinary stop reason.
 fn has_refusal(node: &Value) -> bool {
     node["refusal"].as_str().is_some_and(|text| !text.is_empty())
-}
-
-/// Whether an item of a Responses output is a message in which the model refuses.
-pub fn is_refusal(item: &Value) -> bool {
-    item["type"] == "message" && item["content"].as_array().into_iter().flatten().any(has_refusal)
 }
 
 /// The refusal of a call that the reply did not finish writing.

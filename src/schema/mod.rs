@@ -41,7 +41,7 @@ pub use self::{
     file::{FILE_KEYWORD, without_note_for_model},
     file_paths::FileCount,
     mask::{mask_by_name, mask_in_text, mask_whole},
-    pattern::{is_portable as is_portable_pattern, is_valid as is_valid_pattern},
+    pattern::is_valid as is_valid_pattern,
     problem::SchemaProblem,
     repair::Repair,
     tree::{AS_SENT_KEYWORD, key_alias},

@@ -8,7 +8,8 @@ use reqwest::Method;
 
 use crate::{scripts::guide, support::*};
 
-const PROVIDERS: [&str; 6] = ["openai", "openai-responses", "anthropic", "gemini", "bedrock", "mcp"];
+const PROVIDERS: [&str; 7] =
+    ["openai", "openai-responses", "anthropic", "gemini", "gemini-interactions", "bedrock", "mcp"];
 
 pub fn sample(name: &str) -> Vec<u8> {
     fs::read(format!("{ROOT}/tests/images/{name}")).unwrap()
@@ -58,6 +59,7 @@ fn turn(gateway: &Client, provider: &str, calls: &[(&str, Value)]) -> Value {
             "openai-responses" => json!({"type": "function_call", "call_id": id, "name": name, "arguments": input}),
             "anthropic" => json!({"type": "tool_use", "id": id, "name": name, "input": input}),
             "gemini" => json!({"functionCall": {"id": id, "name": name, "args": input}}),
+            "gemini-interactions" => json!({"type": "function_call", "id": id, "name": name, "arguments": input}),
             "bedrock" => json!({"toolUse": {"toolUseId": id, "name": name, "input": input}}),
             _ => json!({"name": name, "arguments": input}),
         }
@@ -123,6 +125,13 @@ fn each_provider_gets_an_image_in_its_own_block() {
     has!(messages("mcp"), [{"content": content, "structuredContent": file}, {}]);
     has!(over_mcp(&gateway, "", look_at(&id)), {"content": content, "structuredContent": file, "isError": false});
 
+    let image = json!({"type": "image", "mime_type": "image/png", "data": data});
+    has!(messages("gemini-interactions"), [{"result": [{"type": "text", "text": shown}, image]}, {"result": other}]);
+    let step = json!({"type": "function_call", "id": "call_0", "name": calls[0].0, "arguments": calls[0].1});
+    let older =
+        gateway.post("/invoke?provider=gemini-interactions", json!({"model": "gemini-2.5-pro", "steps": [step]}));
+    has!(older["messages"], [{"result": shown}, {"type": "user_input", "content": [{"text": label}, image]}]);
+
     let image = json!({"inlineData": {"mimeType": "image/png", "data": data}});
     let from_gemini = |model: Value| {
         let parts = [json!({"functionCall": {"id": "call_0", "name": calls[0].0, "args": calls[0].1}})];
@@ -181,6 +190,22 @@ fn a_cache_hit_and_a_failed_call_have_their_files_though_the_data_names_none() {
 }
 
 #[test]
+fn a_message_that_answers_a_program_has_no_image_that_anthropic_would_refuse() {
+    let attach = format!("context.attach(bytes({:?}), 'chart.png')", sample("chart.png"));
+    let site = Site::new();
+    site.python("chart", "readonly: true", &format!("{attach}\nreturn 'done'"));
+    let gateway = site.python("fail", "readonly: true", &format!("{attach}\nraise ValueError('no')")).start();
+    let call =
+        |name, caller| json!({"type": "tool_use", "id": "a", "name": name, "input": {}, "caller": {"type": caller}});
+    let calls = json!([call("chart", "code_execution_20260120"), call("fail", "direct"), call("chart", "direct")]);
+    let content = gateway.post("/invoke?provider=anthropic", calls).ok()["messages"][0]["content"].take();
+    has!(content, [{}, {"is_error": true}, {"content": [{"type": "text"}, {"type": "image"}]}]);
+    for result in &items(&content)[..2] {
+        says!(text(&result["content"]), "chart.png");
+    }
+}
+
+#[test]
 fn the_bytes_decide_whether_a_file_is_shown_and_as_which_type() {
     let gateway = Site::new().echo("echo", "").start();
     for (name, media_type) in [("photo.jpg", "image/jpeg"), ("still.gif", "image/gif"), ("lossy.webp", "image/webp")] {
@@ -208,7 +233,7 @@ fn the_bytes_decide_whether_a_file_is_shown_and_as_which_type() {
         for provider in PROVIDERS {
             let turn = turn(&gateway, provider, &[look_at(&id)]);
             assert!(turn["results"][0]["success"] == true && images_in(&turn["messages"]).is_empty(), "{turn}");
-            let reason = if provider == "gemini" && content.starts_with(b"GIF") { "no GIF" } else { reason };
+            let reason = if provider.starts_with("gemini") && content.starts_with(b"GIF") { "no GIF" } else { reason };
             says!(lists_in(&turn["messages"])[0]["files"][0]["not_shown"], reason);
         }
     }
@@ -294,7 +319,10 @@ fn a_file_parameter_is_listed_as_text_and_an_optional_one_may_be_null_or_empty()
             let tools = gateway.get(&format!("/tools?provider={provider}&strict={strict}&names=compare")).text;
             says!(tools, r#""main":{"type":"string","description":"The id of a file"#);
             assert!(!tools.contains("x-file") && !tools.contains(r#""type":"file""#), "{tools}");
-            assert_eq!(tools.contains(r#""strict":true"#), strict && !["gemini", "mcp"].contains(&provider));
+            assert_eq!(
+                tools.contains(r#""strict":true"#),
+                strict && !["gemini", "gemini-interactions", "mcp"].contains(&provider)
+            );
         }
         let calls = [Value::Null, json!("")].map(|extra| ("compare", json!({"main": id, "extra": extra})));
         assert_eq!(each(&turn(&gateway, provider, &calls)["results"], "/data/given"), json!([["main"], ["main"]]));

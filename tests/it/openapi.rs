@@ -5,7 +5,8 @@ mod system;
 
 use crate::support::*;
 
-const PROVIDERS: [&str; 6] = ["openai", "openai-responses", "anthropic", "gemini", "bedrock", "mcp"];
+const PROVIDERS: [&str; 7] =
+    ["openai", "openai-responses", "anthropic", "gemini", "gemini-interactions", "bedrock", "mcp"];
 
 fn service() -> Server {
     Server::start(|_, _| respond(200, &[("content-type", "application/json")], "{}"))

@@ -14,11 +14,12 @@ const STOCK: &str = "
 #[test]
 fn each_provider_gets_its_own_shape() {
     let gateway = Site::new().echo("stock", STOCK).start();
-    let lists: serde_json::Map<_, _> = ["openai", "openai-responses", "anthropic", "gemini", "bedrock", "mcp"]
-        .into_iter()
-        .flat_map(|provider| [format!("provider={provider}"), format!("provider={provider}&strict=true")])
-        .map(|options| (options.clone(), gateway.get(&format!("/tools?builtins=false&{options}")).ok()))
-        .collect();
+    let lists: serde_json::Map<_, _> =
+        ["openai", "openai-responses", "anthropic", "gemini", "gemini-interactions", "bedrock", "mcp"]
+            .into_iter()
+            .flat_map(|provider| [format!("provider={provider}"), format!("provider={provider}&strict=true")])
+            .map(|options| (options.clone(), gateway.get(&format!("/tools?builtins=false&{options}")).ok()))
+            .collect();
     insta::assert_snapshot!(format!("{:#}", Value::from(lists)));
 }
 
@@ -98,4 +99,70 @@ fn what_a_converted_schema_allows_maps_back_to_the_original() {
     assert_ne!(alias, "filter[size]");
     assert_eq!(gateway.call("find", json!({alias: 3, "note": null})).data(), json!({"filter[size]": 3}));
     gateway.call("find", json!({alias: 10})).fails(422, "invalid_arguments");
+}
+
+#[test]
+fn what_a_providers_engine_refuses_is_described_and_still_enforced() {
+    let properties = json!({
+        "user": {"type": "string", "pattern": "^(?!admin).+$"},
+        "name": {"type": "string", "pattern": r"^\p{L}+$"},
+        "count": {"type": "integer", "maximum": i64::MAX},
+    });
+    let gateway = Site::new()
+        .echo("add", &format!("parameters: {}", json!({"type": "object", "properties": properties})))
+        .start();
+    for provider in ["openai", "openai-responses", "anthropic", "gemini", "gemini-interactions", "bedrock"] {
+        for strict in [false, true] {
+            let tools = gateway.get(&format!("/tools?provider={provider}&strict={strict}&builtins=false")).text;
+            assert!(!tools.contains(r#""pattern":"#) && !tools.contains(r#""maximum":"#), "{tools}");
+            says!(tools, "^(?!admin).+$", "p{L}+$", "maximum: 9223372036854775807");
+        }
+    }
+    for wrong in [json!({"user": "admin1"}), json!({"name": "7"}), json!({"count": u64::MAX})] {
+        gateway.call("add", wrong).fails(422, "invalid_arguments");
+    }
+    gateway.call("add", json!({"user": "ann", "name": "安", "count": i64::MAX})).data();
+}
+
+#[test]
+fn anthropics_strict_form_has_no_nullable_enum_and_no_large_range() {
+    let keys = "
+        parameters:
+          type: object
+          properties:
+            size: {type: [string, 'null'], enum: [S, M, null]}
+            code: {type: string, pattern: '^[a-z]{1,500}$'}";
+    let gateway = Site::new().echo("pick", keys).start();
+    let size = json!({"anyOf": [{"type": "string", "enum": ["S", "M"]}, {"type": "null"}]});
+    let code = json!({"type": "string", "description": r#"(pattern: "^[a-z]{1,500}$")"#});
+    for (provider, tool, schema) in [("anthropic", "", "/input_schema"), ("bedrock", "/toolSpec", "/inputSchema/json")]
+    {
+        let list = gateway.get(&format!("/tools?provider={provider}&strict=true")).ok();
+        let tool = list["tools"][0].pointer(tool).unwrap();
+        assert_eq!(tool["strict"], true);
+        assert_eq!(tool.pointer(schema).unwrap()["properties"], json!({"size": size, "code": code}));
+    }
+    assert_eq!(gateway.call("pick", json!({"size": null})).data(), json!({"size": null}));
+}
+
+#[test]
+fn bedrocks_schemas_have_only_the_root_keys_that_nova_takes() {
+    let keys = "
+        description: Finds a node.
+        parameters:
+          type: object
+          additionalProperties: false
+          minProperties: 1
+          oneOf: [{required: [id]}, {required: [tree]}]
+          properties: {id: {type: integer}, tree: {$ref: '#/$defs/node'}}
+          $defs: {node: {type: object, properties: {next: {$ref: '#/$defs/node'}}}}";
+    let gateway = Site::new().echo("find", keys).start();
+    let list = gateway.get("/tools?provider=bedrock");
+    for tool in items(&list["tools"]) {
+        let mut keys = tool["toolSpec"]["inputSchema"]["json"].as_object().unwrap().keys();
+        assert!(keys.all(|key| ["type", "properties", "required"].contains(&key.as_str())), "{tool}");
+    }
+    assert!(!list.text.contains("$ref"), "{}", list.text);
+    assert_eq!(list["tools"][0]["toolSpec"]["description"], "Finds a node.\nGive id, or tree. (minProperties: 1)");
+    gateway.call("find", json!({"tree": {"next": {"next": 1}}})).fails(422, "invalid_arguments");
 }

@@ -60,6 +60,18 @@ fn each_provider_gets_its_own_messages() {
         ]}]),
     );
     check(
+        "gemini-interactions",
+        json!({"status": "requires_action", "steps": [
+            {"type": "thought", "signature": "c2ln"},
+            {"type": "function_call", "id": "a", "name": "echo", "arguments": arguments},
+            {"type": "function_call", "id": "b", "name": "fail", "arguments": {}},
+        ]}),
+        json!([
+            {"type": "function_result", "call_id": "a", "name": "echo", "result": shown},
+            {"type": "function_result", "call_id": "b", "name": "fail", "result": error.to_string(), "is_error": true},
+        ]),
+    );
+    check(
         "bedrock",
         json!({"output": {"message": {"role": "assistant", "content": [
             {"toolUse": {"toolUseId": "a", "name": "echo", "input": arguments}},
@@ -101,8 +113,64 @@ fn a_body_that_is_no_turn_is_refused_whole() {
     let post = |provider: &str, body| gateway.post(&format!("/invoke?provider={provider}"), body);
     has!(post("openai", json!({"role": "assistant", "content": "Hello"})), {"messages": [], "results": []});
     says!(post("gemini", turn_of(&[("echo", json!({}))])).fails(400, "invalid_request"), "provider=openai");
+    let step = json!({"type": "function_call", "id": "a", "name": "echo", "arguments": {}});
+    let item = json!({"type": "function_call", "id": "fc", "call_id": "a", "name": "echo", "arguments": "{}"});
+    for body in [json!([step]), json!({"status": "requires_action", "steps": [step]})] {
+        says!(post("openai-responses", body).fails(400, "invalid_request"), "provider=gemini-interactions");
+    }
+    for body in [json!([item]), json!({"status": "completed", "output": [item]})] {
+        says!(post("gemini-interactions", body).fails(400, "invalid_request"), "provider=openai-responses");
+    }
+    post("gemini-interactions", json!({"status": "requires_action", "outputs": [step]})).fails(400, "invalid_request");
     post("openai", json!({"skill": "echo"})).fails(400, "invalid_request");
     says!(gateway.turn(&vec![("echo", json!({})); 129]).fails(413, "too_large"), "limits.turn_calls");
+}
+
+#[test]
+fn an_interaction_that_has_its_history_runs_only_the_calls_that_are_open() {
+    let gateway = Site::new().python("pay", "", "effect(params['n'])").start();
+    let call = |n: u32| json!({"type": "function_call", "id": n.to_string(), "name": "pay", "arguments": {"n": n}});
+    let steps = json!([{"type": "user_input"}, call(1), {"type": "function_result", "call_id": "1"}, call(2)]);
+    let turn =
+        gateway.post("/invoke?provider=gemini-interactions", json!({"status": "requires_action", "steps": steps}));
+    has!(turn["messages"], [{"call_id": "2"}]);
+    assert_eq!(gateway.site.effects(), ["2"]);
+}
+
+#[test]
+fn a_call_in_a_namespace_or_a_toolset_reaches_its_own_skill_and_its_result_names_the_group() {
+    let site = Site::new();
+    site.echo("find", "").echo("crm", "name: crm:find").echo("open", "").echo("zoom", "name: browser:zoom");
+    let gateway = site.echo("twin", "name: find:find").start();
+    let call = |namespace, name| json!({"type": "function_call", "call_id": "a", "namespace": namespace, "name": name});
+    let calls = json!([call("crm", "find"), call("skills", "find"), call("crm", "crm__find"), call("find", "find")]);
+    let turn = gateway.post("/invoke?provider=openai-responses", calls);
+    has!(each(&turn["results"], "/meta/skill"), ["crm:find", "find", "crm:find", "find"]);
+    has!(turn["messages"][0], {"namespace": "crm", "name": "find", "output": "{}"});
+    // A caller who may not use the namespace's skill does not get the other one in its place.
+    let narrowed =
+        gateway.with("x-allow-skills", "find").post("/invoke?provider=openai-responses", call("crm", "find"));
+    has!(codes(&narrowed), ["forbidden"]);
+
+    let call = |toolset: Value, name| json!({"type": "tool_use", "id": "a", "toolset_name": toolset, "name": name});
+    let calls = json!([call("browser".into(), "zoom"), call("browser".into(), "open"), call(Value::Null, "open")]);
+    let turn = gateway.post("/invoke?provider=anthropic", calls);
+    has!(codes(&turn), [null, "unknown_skill", null]);
+    has!(each(&turn["messages"][0]["content"], "/toolset_name"), ["browser", "browser", null]);
+    assert_eq!(items(&gateway.audit("skill=open")).len(), 1);
+}
+
+#[test]
+fn a_models_program_gets_whole_results_while_there_is_room_and_its_caller_back() {
+    let gateway = Site::new().python("rows", "readonly: true", "return ['x' * 1000] * params['n']").start();
+    let (program, direct) = (json!({"type": "program", "caller_id": "p"}), json!({"type": "direct"}));
+    let call = |caller: &Value, n: u32| json!({"type": "function_call", "call_id": "a", "name": "rows", "arguments": {"n": n}, "caller": caller});
+    let calls = json!([call(&direct, 100), call(&program, 3000), call(&program, 3000), call(&program, 100)]);
+    let messages = gateway.post("/invoke?provider=openai-responses", calls).ok()["messages"].take();
+    assert_eq!(each(&messages, "/caller"), json!([null, program, program, program]));
+    let rows =
+        |message: &Value| serde_json::from_str::<Vec<String>>(text(&message["output"])).ok().map(|rows| rows.len());
+    assert_eq!(Vec::from_iter(items(&messages).iter().map(rows)), [None, Some(3000), None, Some(100)]);
 }
 
 #[test]
@@ -195,9 +263,12 @@ fn the_last_call_of_a_reply_that_was_cut_off_does_not_run() {
     let parts = json!([{"functionCall": {"name": "echo", "args": {}}}]);
     let gemini = json!({"candidates": [{"finishReason": "MAX_TOKENS", "content": {"role": "model", "parts": parts}}]});
     let call = json!({"type": "function_call", "call_id": "a", "name": "echo", "arguments": "{}"});
-    for (provider, reply) in
-        [("gemini", gemini), ("openai-responses", json!({"status": "incomplete", "output": [call]}))]
-    {
+    let interaction = json!({"status": "incomplete", "steps": [{"type": "function_call", "id": "a", "name": "echo"}]});
+    for (provider, reply) in [
+        ("gemini", gemini),
+        ("gemini-interactions", interaction),
+        ("openai-responses", json!({"status": "incomplete", "output": [call]})),
+    ] {
         has!(codes(&gateway.post(&format!("/invoke?provider={provider}"), reply)), ["invalid_arguments"]);
     }
 }

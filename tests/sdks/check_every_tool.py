@@ -12,6 +12,7 @@ import botocore.session
 import httpx2
 import mcp.types
 from botocore.validate import validate_parameters
+from google.genai import interactions
 from google.genai import types as gemini
 from jsonschema import Draft202012Validator
 from openai.types import chat, responses
@@ -38,8 +39,13 @@ def names_and_schemas(provider, tools):
     if provider == "gemini":
         check(list[gemini.Tool], tools)
         return {tool["name"]: tool["parametersJsonSchema"] for tool in tools[0]["functionDeclarations"]}
+    if provider == "gemini-interactions":
+        check(list[interactions.FunctionParam], tools)
+        return {tool["name"]: tool["parameters"] for tool in tools}
     if provider == "bedrock":
         validate_parameters({"tools": tools}, BEDROCK_TOOLS)
+        for spec in (tool["toolSpec"] for tool in tools):
+            assert spec.get("strict") or spec["inputSchema"]["json"].keys() <= {"type", "properties", "required"}, spec
         return {tool["toolSpec"]["name"]: tool["toolSpec"]["inputSchema"]["json"] for tool in tools}
     check(list[mcp.types.Tool], tools)
     return {tool["name"]: tool["inputSchema"] for tool in tools}
@@ -66,7 +72,11 @@ def check_schema(provider, schema):
         properties = node.get("properties", {})
         assert "array" not in node.get("type", []) or "items" in node, node
         assert set(node.get("required", [])) <= properties.keys(), node
-        assert provider != "gemini" or "$ref" not in node, node
+        assert not provider.startswith(("gemini", "bedrock")) or "$ref" not in node, node
+        # OpenAI compiles patterns with Python's engine, and refuses look-arounds too.
+        for pattern in [node.get("pattern", ""), *node.get("patternProperties", {})]:
+            assert not re.search(r"\(\?<?[=!]", re.compile(pattern).pattern), node
+        assert all(abs(node.get(bound, 0)) < 2**53 for bound in ["minimum", "maximum"]), node
         if provider in ("anthropic", "bedrock"):
             assert all(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) for name in properties), node
 
@@ -75,7 +85,7 @@ def main():
     gateway = httpx2.Client(base_url=os.environ["SKILLGATE_URL"], timeout=120)
     names = [skill["tool_name"] for skill in gateway.get("/skills").json()["skills"] if skill["status"] == "ready"]
     assert all(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name) for name in names)
-    providers = ["openai", "openai-responses", "anthropic", "gemini", "bedrock", "mcp"]
+    providers = ["openai", "openai-responses", "anthropic", "gemini", "gemini-interactions", "bedrock", "mcp"]
     for provider, strict, start in product(providers, ["false", "true"], range(0, len(names), NAMES_PER_LIST)):
         asked = names[start : start + NAMES_PER_LIST]
         query = {"provider": provider, "strict": strict, "builtins": "false", "names": ",".join(asked)}

@@ -85,6 +85,21 @@ def test_gemini(gateway, provider, arguments, model: str) -> None:
         assert (image.inline_data.mime_type, image.inline_data.data) == ("image/jpeg", PHOTO)
 
 
+@pytest.mark.parametrize("model", ["gemini-2.5-flash", "gemini-3-flash"])
+def test_gemini_interactions(gateway, provider, arguments, model: str) -> None:
+    call = {"type": "function_call", "id": "a", "name": TOOL, "arguments": arguments}
+    provider.reply = {"id": "i", "model": model, "status": "requires_action", "steps": [call]}
+    client = genai.Client(vertexai=False, api_key="unused", http_options={"base_url": provider.url})
+    interaction = client.interactions.create(model=model, input="Hi")
+
+    steps = answer(gateway, "gemini-interactions", interaction.model_dump(mode="json"))
+
+    client.interactions.create(model=model, previous_interaction_id=interaction.id, input=steps)
+    assert provider.requests[-1]["input"] == steps
+    blocks = steps[1]["content"] if model == "gemini-2.5-flash" else steps[0]["result"]
+    assert blocks[1] == {"type": "image", "mime_type": "image/jpeg", "data": BASE64}
+
+
 def decode_images(blocks: list[Any]) -> None:
     """The function that `docs/providers.md` gives to callers of boto3."""
     for block in blocks:

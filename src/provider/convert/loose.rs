@@ -5,9 +5,10 @@ use serde_json::Value;
 use super::{
     SchemaTarget, flatten,
     keywords::{Keywords, STRUCTURAL_KEYWORDS, append_to_description, move_to_description, without_extensions},
+    pattern,
 };
 use crate::{
-    schema::{is_portable_pattern, key_alias, tree},
+    schema::{key_alias, tree},
     text::is_in,
 };
 
@@ -20,12 +21,29 @@ const DEFAULT_KEYWORDS: &str = "prefixItems minItems maxItems uniqueItems minimu
 /// The keywords that tell a model nothing, and so are dropped without a note in the description.
 const DROPPED_KEYWORDS: &str =
     "title readOnly writeOnly discriminator contentSchema unevaluatedItems unevaluatedProperties";
+/// The only keywords that Amazon Nova takes at the root of a schema.
+const NOVA_ROOT_KEYWORDS: &str = "type properties required";
+/// The keywords that a server which writes a grammar turns into that many repetitions.
+const COUNT_KEYWORDS: &str = "minLength maxLength minItems maxItems";
+/// OpenAI and Anthropic refuse numbers near the limits of 64 bits, which generated schemas often have as bounds. Up to
+/// this size, an integer also survives a JavaScript client.
+const MAX_NUMBER: f64 = 9_007_199_254_740_991.0;
 
 /// Converts a schema to its loose form, or fails with the reason why it has none.
 pub fn loose(schema: &Value, target: SchemaTarget) -> Result<Value, String> {
-    let mut schema = flatten::flatten(&without_extensions(schema), target != SchemaTarget::Gemini)?;
+    let mut schema = flatten::flatten(&without_extensions(schema), target.follows_references())?;
     fit_to_target(&mut schema, target);
     Ok(schema)
+}
+
+/// Leaves only what Amazon Nova takes at the root of a loose form. Returns what else the root said, as text for the
+/// tool's description.
+pub fn reduce_root(schema: &mut Value) -> Option<String> {
+    let root = schema.as_object_mut()?;
+    // A model sends no other arguments than the listed ones unless it is told that it may.
+    root.retain(|keyword, value| keyword != "additionalProperties" || *value != false);
+    move_to_description(root, |keyword, _| keyword != "description" && !is_in(NOVA_ROOT_KEYWORDS, keyword));
+    root.shift_remove("description")?.as_str().map(String::from)
 }
 
 /// Leaves only the keywords and property keys that the target accepts, in `schema` and below it.
@@ -40,24 +58,41 @@ fn fit_to_target(schema: &mut Value, target: SchemaTarget) {
             move_to_description(node, |keyword, _| keyword == "enum");
         }
     }
-    describe_unportable_patterns(node);
+    describe_refused_patterns(node, target);
     node.retain(|keyword, _| !is_in(DROPPED_KEYWORDS, keyword));
     let accepted = if target == SchemaTarget::Gemini { GEMINI_KEYWORDS } else { DEFAULT_KEYWORDS };
-    move_to_description(node, |keyword, _| !is_in(STRUCTURAL_KEYWORDS, keyword) && !is_in(accepted, keyword));
-    if target == SchemaTarget::Anthropic {
+    move_to_description(node, |keyword, value| {
+        !is_in(STRUCTURAL_KEYWORDS, keyword) && !is_in(accepted, keyword) || is_too_large(keyword, value, target)
+    });
+    if target.is_anthropic() {
         rename_keys(node);
     }
     tree::children_mut(node).into_iter().for_each(|child| fit_to_target(child, target));
 }
 
-/// Moves to the description the patterns that only JavaScript's engine reads. A provider that cannot compile one
-/// pattern refuses the whole request.
-fn describe_unportable_patterns(node: &mut Keywords) {
-    if node.get("pattern").and_then(Value::as_str).is_some_and(|pattern| !is_portable_pattern(pattern)) {
+/// Whether a keyword's own value has a number that the target may refuse.
+fn is_too_large(keyword: &str, value: &Value, target: SchemaTarget) -> bool {
+    let is_count = target == SchemaTarget::OpenaiChat && is_in(COUNT_KEYWORDS, keyword);
+    let limit = if is_count { pattern::MAX_REPEATS.into() } else { MAX_NUMBER };
+    tree::subschema_layout(keyword).is_none() && has_number_past(value, limit)
+}
+
+fn has_number_past(value: &Value, limit: f64) -> bool {
+    match value {
+        Value::Number(number) => number.as_f64().is_none_or(|number| number.abs() > limit),
+        Value::Array(items) => items.iter().any(|item| has_number_past(item, limit)),
+        Value::Object(fields) => fields.values().any(|field| has_number_past(field, limit)),
+        Value::Null | Value::Bool(_) | Value::String(_) => false,
+    }
+}
+
+/// Moves to the description the patterns that the target's engine may not compile.
+fn describe_refused_patterns(node: &mut Keywords, target: SchemaTarget) {
+    if node.get("pattern").and_then(Value::as_str).is_some_and(|source| !pattern::is_accepted(source, target)) {
         move_to_description(node, |keyword, _| keyword == "pattern");
     }
     let key_patterns = node.get("patternProperties").and_then(Value::as_object);
-    if key_patterns.is_some_and(|patterns| !patterns.keys().all(|pattern| is_portable_pattern(pattern))) {
+    if key_patterns.is_some_and(|patterns| !patterns.keys().all(|source| pattern::is_accepted(source, target))) {
         node.shift_remove("additionalProperties");
         move_to_description(node, |keyword, _| keyword == "patternProperties");
     }

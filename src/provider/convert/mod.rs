@@ -9,20 +9,38 @@ mod keywords;
 mod loose;
 mod merge;
 mod output;
+mod pattern;
 mod strict;
 #[cfg(test)]
 mod tests;
 
 pub use keywords::without_extensions;
-pub use loose::loose;
+pub use loose::{loose, reduce_root};
 pub use output::{TEXT_FIELD, listed_output};
 pub use strict::{StrictUsage, strict};
 
 /// Whose rules a converted schema must obey.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum SchemaTarget {
-    Openai,
-    /// Bedrock follows Anthropic's rules too.
+    /// OpenAI's rules, and those of the servers that imitate its Chat Completions.
+    OpenaiChat,
+    OpenaiResponses,
     Anthropic,
+    /// Anthropic's rules, and Amazon Nova's, which takes no definitions at the root.
+    Bedrock,
     Gemini,
+}
+
+impl SchemaTarget {
+    fn is_openai(self) -> bool {
+        matches!(self, Self::OpenaiChat | Self::OpenaiResponses)
+    }
+
+    fn is_anthropic(self) -> bool {
+        matches!(self, Self::Anthropic | Self::Bedrock)
+    }
+
+    fn follows_references(self) -> bool {
+        !matches!(self, Self::Bedrock | Self::Gemini)
+    }
 }

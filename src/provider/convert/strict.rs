@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::{
     SchemaTarget,
     keywords::{Keywords, STRUCTURAL_KEYWORDS, listed_names, move_to_description},
+    pattern,
 };
 use crate::{schema::tree, text::is_in};
 
@@ -38,21 +39,24 @@ pub fn strict(schema: &Value, target: SchemaTarget, is_as_sent: bool) -> Option<
     let (mut schema, mut counts) = (schema.clone(), SchemaCounts::default());
     let mut objects = tree::descendants(&schema).into_iter().filter_map(Value::as_object);
     if target == SchemaTarget::Gemini
-        || target == SchemaTarget::Openai && is_as_sent && objects.any(|it| tells_null_from_absent(it, true))
+        || target.is_openai() && is_as_sent && objects.any(|it| tells_null_from_absent(it, true))
     {
         return None;
     }
     make_strict(schema.as_object_mut()?, target, 1, &mut counts)?;
-    let fits = target != SchemaTarget::Openai
-        || counts.properties <= 5000 && counts.options <= 1000 && counts.characters <= 120_000;
+    let fits =
+        !target.is_openai() || counts.properties <= 5000 && counts.options <= 1000 && counts.characters <= 120_000;
     fits.then_some((schema, StrictUsage { tools: 1, ..counts.usage }))
 }
 
 /// Makes `node` and its subschemas strict, and adds them to `counts`. Returns `None` if one cannot be made strict.
 fn make_strict(node: &mut Keywords, target: SchemaTarget, depth: usize, counts: &mut SchemaCounts) -> Option<()> {
-    let is_openai = target == SchemaTarget::Openai;
+    let is_openai = target.is_openai();
     if node.contains_key("$ref") {
         return is_openai.then_some(());
+    }
+    if target.is_anthropic() {
+        split_enum_by_type(node)?;
     }
     let (types, is_union) = (listed_names(node, "type"), node.contains_key("anyOf"));
     let (is_object, is_array) = (types.contains(&"object"), types.contains(&"array"));
@@ -111,6 +115,36 @@ fn make_strict(node: &mut Keywords, target: SchemaTarget, depth: usize, counts: 
     Some(())
 }
 
+/// Anthropic checks each option of an `enum` against one type, and refuses a list of types such as that of a nullable
+/// enum. So each type gets a branch with its own options. Returns `None` if no option has one of the types.
+fn split_enum_by_type(node: &mut Keywords) -> Option<()> {
+    let Some(Value::Array(options)) = node.get("enum") else { return Some(()) };
+    let branch = |name: &str| {
+        let has_type = |option: &&Value| match (name, tree::type_of(option)) {
+            ("number", "integer") => true,
+            ("integer", "number") => option.as_f64().is_some_and(|number| number.fract() == 0.0),
+            (name, own) => name == own,
+        };
+        let own: Vec<_> = options.iter().filter(has_type).collect();
+        let branch = if name == "null" { json!({"type": name}) } else { json!({"type": name, "enum": own}) };
+        (!own.is_empty()).then_some(branch)
+    };
+    let branches: Vec<_> = listed_names(node, "type").into_iter().filter_map(branch).collect();
+    match &branches[..] {
+        [] => return None,
+        [only] => {
+            node.retain(|keyword, _| keyword != "enum" || only.get("enum").is_some());
+            node.extend(only.as_object()?.clone());
+        }
+        _ => {
+            // A union may have only annotations beside it, and the options already say all that a value may be.
+            node.retain(|keyword, _| is_in("description default", keyword));
+            node.insert("anyOf".into(), branches.into());
+        }
+    }
+    Some(())
+}
+
 /// In OpenAI's strict mode a model sends null for what it would leave out. That null would override a default, or erase
 /// a field in an object of changes. That is a nested one with no required properties, or any that a service gets as sent.
 fn tells_null_from_absent(object: &Keywords, holds_changes: bool) -> bool {
@@ -127,19 +161,13 @@ fn tells_null_from_absent(object: &Keywords, holds_changes: bool) -> bool {
 /// Whether the target accepts a keyword with this value in a strict schema.
 fn is_enforced(keyword: &str, value: &Value, target: SchemaTarget) -> bool {
     let text = value.as_str().unwrap_or_default();
-    match (keyword, target) {
-        ("format", _) => is_in(ENFORCED_FORMATS, text) || text == "uri" && target == SchemaTarget::Anthropic,
-        ("pattern", _) => is_simple_pattern(text) && crate::schema::is_portable_pattern(text),
-        (_, SchemaTarget::Openai) => is_in(OPENAI_BOUNDS, keyword),
-        ("minItems", _) => *value == 0 || *value == 1,
+    match keyword {
+        "format" => is_in(ENFORCED_FORMATS, text) || text == "uri" && target.is_anthropic(),
+        "pattern" => target.is_openai() || pattern::suits_anthropic_strict(text),
+        _ if target.is_openai() => is_in(OPENAI_BOUNDS, keyword),
+        "minItems" => *value == 0 || *value == 1,
         _ => keyword == "default",
     }
-}
-
-/// Whether a pattern has no look-around, back-reference, word boundary or Unicode class.
-fn is_simple_pattern(pattern: &str) -> bool {
-    let is_special = |after: &str| after.starts_with(|next: char| next.is_ascii_digit() || "bBkpP".contains(next));
-    !pattern.replace("(?:", "").contains("(?") && !pattern.split('\\').skip(1).any(is_special)
 }
 
 /// Lets a property be null, which is how a model omits it under OpenAI's rules. Normalization drops the null again,

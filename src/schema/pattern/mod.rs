@@ -40,11 +40,6 @@ pub fn suits_crate(source: &str) -> bool {
     crates.is_some_and(|crates| !crates.properties().look_set().contains_word() && Some(crates) == meaning(&translated))
 }
 
-/// Whether engines other than JavaScript's are likely to accept a pattern. Python's and RE2 refuse `[\w-.]` and `[^]`.
-pub fn is_portable(source: &str) -> bool {
-    jsonschema_regex::to_rust_regex(source).is_ok()
-}
-
 /// A pattern of `patternProperties` in the syntax of `fancy-regex`, with which the crate matches keys. That library has
 /// no `\b` that knows only ASCII words, so look-arounds take its place.
 pub fn for_keys(source: &str) -> Option<String> {

@@ -8,6 +8,8 @@ parameters:
     place: {type: object, properties: {city: {type: string}, radius_km: {type: number, exclusiveMinimum: 0}}}
   properties:
     skus: {type: array, minItems: 1, items: {type: string, pattern: "^[A-Z]-[0-9]+$"}}
+    buyer: {type: string, pattern: '^(?!admin)\p{L}+$'}
+    most: {type: integer, maximum: 9223372036854775807}
     near: {$ref: "#/$defs/place"}
     priority: {enum: [high, low], default: low}
     "filter[size]": {oneOf: [{type: integer}, {const: any}]}
