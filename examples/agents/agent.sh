@@ -5,6 +5,8 @@
 set -euo pipefail
 
 question=${*:-What weekday is 2024-02-29, and how long until Christmas?}
+# OpenAI's own reasoning models take tools in this API only with reasoning off, and some not even then.
+[[ -n ${MODEL:-} ]] || { MODEL=gpt-5.6-sol; EFFORT=${EFFORT:-none}; }
 conversation=$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')
 
 request() {
@@ -24,8 +26,9 @@ model() {
 }
 
 # 1. Fetch the tools.
-chat=$(gateway /tools | jq --arg model "${MODEL:-gpt-6.2-sol}" --arg question "$question" \
-  '{model: $model, tools, messages: [{role: "user", content: $question}]}')
+chat=$(gateway /tools | jq --arg model "$MODEL" --arg effort "${EFFORT:-}" --arg question "$question" \
+  '{model: $model, tools, messages: [{role: "user", content: $question}]}
+   + if $effort == "" then {} else {reasoning_effort: $effort} end')
 
 for turn in {1..10}; do
   response=$(model <<<"$chat")
@@ -39,7 +42,7 @@ for turn in {1..10}; do
   #    Sent again under the same key, a turn repeats no write.
   results=$(gateway /invoke -H "Idempotency-Key: $conversation-$turn" --data-binary @- <<<"$response")
 
-  # 3. Append the results.
+  # 3. Append the results, after the whole message: some servers want its `reasoning_content` back.
   chat=$(jq -s '.[0].messages += [.[1]] + .[2].messages | .[0]' <<<"$chat $reply $results")
 done
 echo "The model gave no answer in 10 turns." >&2

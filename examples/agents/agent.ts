@@ -7,6 +7,9 @@ import { randomUUID } from "node:crypto";
 import Anthropic from "@anthropic-ai/sdk";
 
 const { MODEL = "claude-sonnet-5-6", SKILLGATE_URL = "http://127.0.0.1:8080", SKILLGATE_KEY } = process.env;
+const effort = process.env.EFFORT as Anthropic.OutputConfig["effort"];
+// Thinking counts against the limit on tokens.
+const SETTINGS = { model: MODEL, max_tokens: 16000, ...(effort ? { output_config: { effort } } : {}) };
 const MAX_TURNS = 10;
 
 const headers = {
@@ -29,7 +32,7 @@ async function answer(question: string): Promise<string> {
   const { tools } = await gateway<{ tools: Anthropic.Tool[] }>("/tools", { headers });
 
   for (let turns = 0; turns < MAX_TURNS; turns++) {
-    const reply = await model.messages.create({ model: MODEL, max_tokens: 4096, messages, tools });
+    const reply = await model.messages.create({ ...SETTINGS, messages, tools });
     if (reply.stop_reason !== "tool_use") {
       return reply.content.map((block) => (block.type === "text" ? block.text : "")).join("");
     }
@@ -42,7 +45,7 @@ async function answer(question: string): Promise<string> {
       body: JSON.stringify(reply),
     });
 
-    // 3. Append the results.
+    // 3. Append the results, after all of the content: the API wants its thinking blocks back.
     messages.push({ role: "assistant", content: reply.content }, ...turn.messages);
   }
   throw new Error(`The model gave no answer in ${MAX_TURNS} turns.`);

@@ -6,12 +6,16 @@ Usage: python anthropic_messages.py "QUESTION"
 import os
 import sys
 import uuid
+from typing import Any
 
 import httpx2
-from anthropic import Anthropic
+from anthropic import Anthropic, omit
 from anthropic.types import MessageParam
 
 MODEL = os.environ.get("MODEL", "claude-sonnet-5-6")
+OUTPUT_CONFIG: Any = {"effort": os.environ["EFFORT"]} if os.environ.get("EFFORT") else omit
+# Thinking counts against this limit.
+MAX_TOKENS = 16000
 MAX_TURNS = 10
 
 key = os.environ.get("SKILLGATE_KEY")
@@ -31,7 +35,9 @@ def answer(question: str) -> str:
     tools = gateway.get("/tools").raise_for_status().json()["tools"]
 
     for _ in range(MAX_TURNS):
-        reply = model.messages.create(model=MODEL, max_tokens=4096, messages=messages, tools=tools)
+        reply = model.messages.create(
+            model=MODEL, max_tokens=MAX_TOKENS, messages=messages, tools=tools, output_config=OUTPUT_CONFIG
+        )
         if reply.stop_reason != "tool_use":
             return "".join(block.text for block in reply.content if block.type == "text")
 
@@ -39,7 +45,7 @@ def answer(question: str) -> str:
         #    Sent again under the same key, a turn repeats no write.
         turn = gateway.post("/invoke", json=reply.to_dict(mode="json"), headers={"Idempotency-Key": str(uuid.uuid4())})
 
-        # 3. Append the results.
+        # 3. Append the results, after all of the content: the API wants its thinking blocks back.
         messages += [{"role": "assistant", "content": reply.content}, *turn.raise_for_status().json()["messages"]]
     raise SystemExit(f"The model gave no answer in {MAX_TURNS} turns.")
 

@@ -9,9 +9,12 @@ import uuid
 from typing import Any
 
 import httpx2
-from openai import OpenAI
+from openai import OpenAI, omit
 
-MODEL = os.environ.get("MODEL", "gpt-6.2-sol")
+# OpenAI's own reasoning models take tools in this API only with reasoning off, and some not even then. To let them
+# reason, use openai_responses.py. Other servers' models can reason here.
+MODEL = os.environ.get("MODEL", "gpt-5.6-sol")
+EFFORT: Any = os.environ.get("EFFORT") or (omit if "MODEL" in os.environ else "none")
 MAX_TURNS = 10
 
 key = os.environ.get("SKILLGATE_KEY")
@@ -31,7 +34,7 @@ def answer(question: str) -> str:
     tools = gateway.get("/tools").raise_for_status().json()["tools"]
 
     for _ in range(MAX_TURNS):
-        response = model.chat.completions.create(model=MODEL, messages=messages, tools=tools)
+        response = model.chat.completions.create(model=MODEL, messages=messages, tools=tools, reasoning_effort=EFFORT)
         reply = response.choices[0].message
         if not reply.tool_calls:
             return reply.content or ""
@@ -41,7 +44,7 @@ def answer(question: str) -> str:
         output = response.to_dict(mode="json")
         turn = gateway.post("/invoke", json=output, headers={"Idempotency-Key": str(uuid.uuid4())})
 
-        # 3. Append the results.
+        # 3. Append the results, after the whole message: some servers want its `reasoning_content` back.
         messages += [reply.to_dict(mode="json"), *turn.raise_for_status().json()["messages"]]
     raise SystemExit(f"The model gave no answer in {MAX_TURNS} turns.")
 

@@ -9,9 +9,10 @@ import uuid
 from typing import Any
 
 import httpx2
-from openai import OpenAI
+from openai import OpenAI, omit
 
 MODEL = os.environ.get("MODEL", "gpt-6.2-sol")
+REASONING: Any = {"effort": os.environ["EFFORT"]} if os.environ.get("EFFORT") else omit
 MAX_TURNS = 10
 
 key = os.environ.get("SKILLGATE_KEY")
@@ -31,7 +32,7 @@ def answer(question: str) -> str:
     tools = gateway.get("/tools").raise_for_status().json()["tools"]
 
     for _ in range(MAX_TURNS):
-        response = model.responses.create(model=MODEL, input=items, tools=tools)
+        response = model.responses.create(model=MODEL, input=items, tools=tools, reasoning=REASONING, store=False)
         if not any(item.type == "function_call" for item in response.output):
             return response.output_text
 

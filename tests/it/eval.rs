@@ -176,6 +176,24 @@ fn models_are_compared_on_the_whole_loop() {
 }
 
 #[test]
+fn a_model_that_takes_tools_only_in_the_responses_api_is_moved_there_once() {
+    let server = scripted(|asked| match &*asked.path {
+        "/v1/chat/completions" => Says::Raw(400, "For tools, use /v1/responses."),
+        _ if asked.body["reasoning"]["effort"] != "low" => Says::Raw(400, "The effort is missing."),
+        _ if !asked.has_tools => Says::Text(asked.question.clone().leak()),
+        _ if asked.body["tools"][0]["strict"] != false => Says::Raw(400, "The tool would be strict."),
+        _ => capable(asked),
+    });
+    let flags =
+        format!("--base-url {}/v1 --model a --model openai-responses:b --effort low --paraphrase --jobs 1", server.url);
+    let (code, printed, report) = eval(&shop(), &flags);
+    assert_eq!(code, 0, "{printed}");
+    let perfect = json!({"failed": 0, "skill_hit_rate": 100.0, "tokens": 80});
+    has!(report["runs"], [perfect, perfect, perfect, perfect, {"name": "skills"}]);
+    assert_eq!(server.requests().iter().filter(|request| request.target != "/v1/responses").count(), 1);
+}
+
+#[test]
 fn rewording_exposes_a_skill_that_only_knows_its_phrase() {
     let server = scripted(|asked| match &*asked.question {
         _ if asked.has_tools => capable(asked),
@@ -199,6 +217,12 @@ fn what_keeps_it_from_evaluating_is_an_error_and_no_score() {
         let server = scripted(move |_| Says::Raw(status, body));
         refuses(&format!("--model m --base-url {}", server.url), cause);
     }
+    let server =
+        scripted(|_| Says::Raw(200, r#"{"status": "failed", "error": {"message": "Try later."}, "output": []}"#));
+    refuses(&format!("--model openai-responses:m --base-url {}", server.url), "Try later.");
+    let server = scripted(|_| Says::Raw(400, "Use v1/responses, and include nothing encrypted."));
+    refuses(&format!("--model m --base-url {} --jobs 1", server.url), "400");
+    assert_eq!(server.requests().len(), 3);
     refuses("--only stok", "did you mean `stock`");
     site.write("more.yaml", "cases:\n  - {question: Hello, world, expect_skill: null}");
     refuses("--cases more.yaml", "more.yaml:2");

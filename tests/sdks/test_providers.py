@@ -11,6 +11,7 @@ import openai
 import pytest
 from botocore.validate import validate_parameters
 from google import genai
+from google.genai import interactions
 from google.genai import types as gemini
 from openai.types import chat, responses
 from pydantic import TypeAdapter, ValidationError
@@ -94,6 +95,7 @@ def test_the_type_check_reaches_nested_blocks(block):
         ("openai-responses", responses.FunctionToolParam),
         ("anthropic", anthropic.types.ToolParam),
         ("gemini", gemini.Tool),
+        ("gemini-interactions", interactions.FunctionParam),
     ],
 )
 def test_tool_lists_fit_the_sdks_types(gateway, name, sdk_type, options):
@@ -104,6 +106,13 @@ def test_tool_lists_fit_the_sdks_types(gateway, name, sdk_type, options):
 def test_tool_lists_fit_bedrocks_service_model(gateway, options):
     shape = botocore.session.Session().get_service_model("bedrock-runtime").shape_for("ToolConfiguration")
     validate_parameters({"tools": fetch_tools(gateway, "bedrock", options)}, shape)
+
+
+def test_every_schema_obeys_the_rules_that_the_sdks_types_leave_out(capsys):
+    from check_every_tool import main
+
+    main()
+    assert int(capsys.readouterr().out) > 0
 
 
 def test_openai_chat_round_trip(gateway, provider):
@@ -174,6 +183,66 @@ def test_gemini_round_trip(gateway, provider):
     assert ["error" in result["response"] for result in sent] == [code is not None for code in CODES]
 
 
+def test_gemini_interactions_round_trip(gateway, provider):
+    steps = [{"type": "thought", "signature": "c2ln"}] + [
+        {"type": "function_call", "id": call_id, "name": name, "arguments": args} for call_id, name, args in NUMBERED
+    ]
+    provider.reply = {"id": "i", "model": "m", "status": "requires_action", "steps": steps}
+    client = genai.Client(vertexai=False, api_key="unused", http_options={"base_url": provider.url})
+    tools = fetch_tools(gateway, "gemini-interactions")
+    interaction = client.interactions.create(model="m", input="Hi", tools=tools)
+
+    results = post_each(gateway, "gemini-interactions", pydantic_dumps(interaction, interaction.steps))
+
+    check(list[interactions.FunctionResultStep], results)
+    client.interactions.create(model="m", previous_interaction_id=interaction.id, input=results, tools=tools)
+    assert (provider.requests[-1]["input"], provider.requests[-1]["tools"]) == (results, tools)
+    assert [(result["call_id"], result["name"]) for result in results] == [call[:2] for call in NUMBERED]
+    assert [result.get("is_error", False) for result in results] == [code is not None for code in CODES]
+
+
+def test_geminis_sdk_finishes_a_loop_that_keeps_its_own_history(gateway, scripted_model_url):
+    client = genai.Client(vertexai=False, api_key="unused", http_options={"base_url": scripted_model_url})
+    scripts_tool = {"type": "function", "name": "date_utils", "parameters": {"type": "object", "properties": {}}}
+    tools = [*fetch_tools(gateway, "gemini-interactions"), scripts_tool]
+    steps = [{"type": "user_input", "content": [{"type": "text", "text": "Hi"}]}]
+    for _ in range(3):
+        interaction = client.interactions.create(model="m", input=steps, tools=tools, store=False)
+        dump = interaction.model_dump(mode="json")
+        steps += dump["steps"] + gateway.post("/invoke?provider=gemini-interactions", json=dump).json()["messages"]
+    assert interaction.output_text.count("unknown_skill") == 3
+
+
+def test_a_namespace_and_a_caller_go_back_to_openai(gateway):
+    caller = {"type": "program", "caller_id": "p"}
+    call = responses.ResponseFunctionToolCall(
+        type="function_call",
+        call_id="a",
+        namespace="inventory",
+        name="query__stock",
+        arguments='{"skus": ["A-1"]}',
+        caller=caller,
+    )
+    for dump in pydantic_dumps(call):
+        [item] = gateway.post("/invoke?provider=openai-responses", json=dump).json()["messages"]
+        check(responses.response_input_item_param.FunctionCallOutput, item)
+        assert (item["namespace"], item["caller"], json.loads(item["output"])["skus"]) == ("inventory", caller, ["A-1"])
+
+
+def test_a_toolset_goes_back_to_anthropic_and_a_program_gets_all_the_data(gateway):
+    caller = {"type": "code_execution_20260120", "tool_id": "srvtoolu_1"}
+    calls = [
+        anthropic.types.ToolUseBlock(type="tool_use", id="a", name="primes", input={}, toolset_name="browser"),
+        anthropic.types.ToolUseBlock(type="tool_use", id="b", name="numbers", input={}, caller=caller),
+    ]
+    for dump in pydantic_dumps(calls):
+        turn = gateway.post("/invoke?provider=anthropic", json=dump).json()
+        check(list[anthropic.types.MessageParam], turn["messages"])
+        member, for_program = turn["messages"][0]["content"]
+        assert (member["toolset_name"], member["is_error"]) == ("browser", True)
+        assert json.loads(for_program["content"]) == turn["results"][1]["data"]
+
+
 def test_bedrock_round_trip(gateway, provider):
     content = [{"text": "One moment."}] + [
         {"toolUse": {"toolUseId": call_id, "name": name, "input": arguments}} for call_id, name, arguments in NUMBERED
@@ -230,6 +299,13 @@ def test_every_stop_reason_of_the_sdks_has_its_documented_effect(gateway) -> Non
         lambda reason: {"candidates": [{"finish_reason": reason, "content": {"parts": parts}}]},
         "STOP FINISH_REASON_UNSPECIFIED",
         "MAX_TOKENS CONTINUATION",
+    )
+    check_reasons(
+        "gemini-interactions",
+        get_args(get_args(interactions.InteractionStatus)[0]),
+        lambda status: {"status": status, "steps": [{"type": "function_call", "id": "a", "name": "primes"}]},
+        "requires_action completed",
+        "incomplete requires_continuation",
     )
     content = [{"toolUse": {"toolUseId": "a", "name": "primes", "input": {}}}]
     check_reasons(

@@ -6,22 +6,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::model::{ChatModel, ModelApi};
+use super::{history::History, model::ChatModel};
 use crate::{
     cli::remote::RemoteGateway,
     envelope::{Envelope, Failure},
     json::exact::Exact,
-    provider::{BEFORE_FILE_LIST, Provider},
-    result,
-    text::clip,
+    provider::Provider,
 };
 
 const SYSTEM_PROMPT: &str = "Answer the user with the tools where they fit. Never invent an argument: ask for what \
     is missing. Answer briefly, in the user's language.";
-/// Once the model has acted on a result, it is shortened if it has more characters than this.
-const MAX_OLD_RESULT_CHARS: usize = 500;
-const OLD_IMAGE: &str = "This image is no longer shown. To see it again, call skillgate_read_file with its id.";
-const REFUSED_IMAGE: &str = "This image is not shown after all, because this model takes none.";
+const OUT_OF_TOKENS: &str = "it ran out of tokens before it answered. Raise --max-tokens, or lower --effort";
 
 /// The settings for answering a question with a model and a gateway's skills.
 pub struct Conversation<'a> {
@@ -98,10 +93,11 @@ impl Conversation<'_> {
 
     /// Routes by `query`, and gives the model `question`, which may say more.
     pub async fn run_routed_by(&self, query: &str, question: &str, observer: &mut impl Observer) -> Result<Transcript> {
-        let (id, api) = (Uuid::now_v7().to_string(), self.model.api);
+        let (id, api) = (Uuid::now_v7().to_string(), self.model.api());
         let request = self.gateway.request(Method::POST, &["route"])?.header("x-conversation-id", &id);
         let request = self.only.iter().fold(request, |request, only| request.header("x-allow-skills", only.as_bytes()));
-        let body = json!({"query": query, "provider": api.to_string(), "limit": self.limit, "builtins": true});
+        let body =
+            json!({"query": query, "provider": api.provider().to_string(), "limit": self.limit, "builtins": true});
         let route = self.gateway.send(request.json(&body)).await?;
         observer.on_route(&route);
         let candidates =
@@ -111,32 +107,33 @@ impl Conversation<'_> {
             return Ok(transcript);
         }
 
-        let (mut messages, mut last_results) = (vec![json!({"role": "user", "content": question})], 0..0);
+        let tools = route["tools"].as_array().cloned().unwrap_or_default();
+        let mut history = History::new(api, SYSTEM_PROMPT, question, tools);
         let mut wants_images = true;
         for _ in 0..self.rounds {
-            let reply = match self.model.ask(SYSTEM_PROMPT, &messages, &route["tools"]).await {
+            let reply = match self.model.ask(&mut history).await {
                 // No API says whether its model takes images, and each server refuses them in words of its own.
-                Err(error) if replace_images(&mut messages, REFUSED_IMAGE) => {
+                Err(error) if history.withdraw_latest_images() => {
                     observer.on_images_refused(&error);
                     wants_images = false;
-                    self.model.ask(SYSTEM_PROMPT, &messages, &route["tools"]).await?
+                    self.model.ask(&mut history).await?
                 }
                 reply => reply?,
             };
             transcript.tokens += reply.tokens;
-            let turn = match self.run_turn(&id, &reply.response, wants_images, observer).await? {
+            let provider = history.api.provider();
+            let turn = match self.run_turn(&id, provider, &reply.response, wants_images, observer).await? {
                 Ok(turn) if !turn.results.is_empty() => turn,
-                Ok(_) if reply.text.trim().is_empty() => return Ok(transcript.failed("its answer is empty".into())),
+                Ok(_) if reply.text.trim().is_empty() => {
+                    let reason = if reply.is_out_of_tokens { OUT_OF_TOKENS } else { "its answer is empty" };
+                    return Ok(transcript.failed(reason.into()));
+                }
                 Ok(_) => return Ok(Transcript { end: ConversationEnd::Answered(reply.text), ..transcript }),
                 Err(refusal) => return Ok(transcript.failed(format!("its calls were refused: {refusal}"))),
             };
-            replace_images(&mut messages[last_results.clone()], OLD_IMAGE);
-            shorten_results(&mut messages[last_results], &transcript.calls, api);
-            messages.push(reply.message);
-            last_results = messages.len()..messages.len() + turn.messages.len();
-            messages.extend(turn.messages);
-            let provider = if api == ModelApi::Openai { Provider::Openai } else { Provider::Anthropic };
-            for (call, answer) in provider.calls(&reply.response, usize::MAX)?.into_iter().zip(turn.results) {
+            let calls = provider.calls(&reply.response, usize::MAX)?;
+            history.append(reply, turn.messages, transcript.calls.iter().map(|call| &call.answer));
+            for (call, answer) in calls.into_iter().zip(turn.results) {
                 let decoded = call
                     .arguments
                     .view()
@@ -160,13 +157,14 @@ impl Conversation<'_> {
     async fn run_turn(
         &self,
         id: &str,
+        provider: Provider,
         response: &Value,
         wants_images: bool,
         observer: &mut impl Observer,
     ) -> Result<Result<Turn, Failure>> {
         let key = Uuid::now_v7().to_string();
         let options = [
-            ("provider", Some(self.model.api.to_string())),
+            ("provider", Some(provider.to_string())),
             ("images", (!wants_images).then(|| "false".into())),
             ("dry_run", self.dry_run_writes.then(|| "writes".into())),
         ];
@@ -188,45 +186,6 @@ impl Conversation<'_> {
                 Some(approval) if observer.decide(approval).await? => {}
                 _ => return Ok(Ok(turn)),
             }
-        }
-    }
-}
-
-/// Puts a text in the place of each image, and returns whether there was any.
-fn replace_images(blocks: &mut [Value], text: &str) -> bool {
-    let mut has_replaced = false;
-    for block in blocks {
-        if block["type"] == "image" || block["type"] == "image_url" {
-            *block = json!({"type": "text", "text": text});
-            has_replaced = true;
-        } else if let Some(Value::Array(content)) = block.get_mut("content") {
-            has_replaced |= replace_images(content, text);
-        }
-    }
-    has_replaced
-}
-
-/// Shortens the tool results in `messages`, which the model has already acted on. They belong to the last items of
-/// `calls`. A success becomes a digest, and an error is clipped. The list of a call's files stays.
-fn shorten_results(messages: &mut [Value], calls: &[AnsweredCall], api: ModelApi) {
-    let results: Vec<_> = match api {
-        ModelApi::Openai => messages.iter_mut().filter(|message| message["role"] == "tool").collect(),
-        ModelApi::Anthropic => {
-            let blocks = messages.iter_mut().filter_map(|message| message["content"].as_array_mut()).flatten();
-            blocks.filter(|block| block["type"] == "tool_result").collect()
-        }
-    };
-    for (result, AnsweredCall { answer, .. }) in results.into_iter().rev().zip(calls.iter().rev()) {
-        let pointer = if result["content"].is_array() { "/content/0/text" } else { "/content" };
-        let Some(Value::String(whole)) = result.pointer_mut(pointer) else { continue };
-        let list_start = whole.rfind(BEFORE_FILE_LIST).filter(|_| !answer.files.is_empty());
-        let (text, file_list) = whole.split_at(list_start.unwrap_or(whole.len()));
-        if text.chars().nth(MAX_OLD_RESULT_CHARS).is_some() {
-            let shortened = match answer.meta.invocation_id.as_deref().filter(|_| answer.success) {
-                Some(id) => result::digest(answer.data.view(), id),
-                None => clip(text, MAX_OLD_RESULT_CHARS).into(),
-            };
-            *whole = shortened + file_list;
         }
     }
 }

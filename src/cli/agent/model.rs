@@ -1,13 +1,21 @@
-//! The client of a chat model behind an OpenAI-compatible or an Anthropic endpoint.
+//! The client of a chat model: finds its endpoint, sends requests, and tries again where that can help.
 
-use std::time::Duration;
+use std::{
+    num::NonZeroU32,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
 use reqwest::{StatusCode, header::RETRY_AFTER};
-use serde_json::{Value, json};
+use serde_json::Value;
 use url::Url;
 
+use super::{
+    api::{ModelApi, ModelReply, ModelRequest},
+    history::History,
+};
 use crate::{
     client,
     json::exact::Exact,
@@ -18,51 +26,47 @@ use crate::{
 const MAX_ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_PAUSE: Duration = Duration::from_mins(1);
-const TIMEOUT: Duration = Duration::from_mins(5);
-/// The limit on the length of a reply. It is sent only to Anthropic's API, which requires one.
-const MAX_TOKENS: u32 = 4096;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, strum::Display)]
-#[strum(serialize_all = "lowercase")]
-pub enum ModelApi {
-    Openai,
-    Anthropic,
-}
+/// A model may reason for minutes before it sends anything.
+const TIMEOUT: Duration = Duration::from_mins(10);
 
 #[derive(Args)]
 pub struct EndpointFlags {
-    /// The model's API. Its key is in OPENAI_API_KEY or ANTHROPIC_API_KEY
+    /// The model's API. Its key is in OPENAI_API_KEY, ANTHROPIC_API_KEY or GEMINI_API_KEY. `openai` is Chat
+    /// Completions, but Responses at OpenAI's own address and for a model that asks for it
     #[arg(long, value_enum, default_value = "openai")]
     provider: ModelApi,
-    /// Where that is [default: OPENAI_BASE_URL or ANTHROPIC_BASE_URL, or else the provider's own]
+    /// Where that is [default: OPENAI_BASE_URL, ANTHROPIC_BASE_URL or GOOGLE_GEMINI_BASE_URL, or else the provider's
+    /// own]
     #[arg(long, value_name = "URL")]
     base_url: Option<String>,
+    /// How much the model reasons, in its provider's words, such as low, medium or high [default: the model's own]
+    #[arg(long, value_name = "LEVEL")]
+    effort: Option<String>,
+    /// The most tokens in one reply, with its reasoning [default: 16000 for Anthropic, or else the model's own]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroU32>,
 }
 
 pub struct ChatModel {
     pub name: String,
-    pub api: ModelApi,
-    url: Url,
+    chosen_api: ModelApi,
+    base_url: Option<String>,
     key: Option<String>,
+    effort: Option<String>,
+    max_tokens: Option<u32>,
     client: reqwest::Client,
-}
-
-pub struct ModelReply {
-    /// The whole response as the endpoint sent it, which `/invoke` takes as a turn.
-    pub response: Value,
-    /// The assistant's message, to be appended to the conversation.
-    pub message: Value,
-    pub text: String,
-    /// The input and output tokens together.
-    pub tokens: u64,
+    /// Whether the Responses API takes the place of Chat Completions, where OpenAI's newer models take no tools.
+    needs_responses: AtomicBool,
+    /// Whether the model has refused to return encrypted reasoning, as one that does not reason may.
+    refuses_encrypted_reasoning: AtomicBool,
 }
 
 /// Why one request to the endpoint failed.
 enum AttemptError {
     /// Another attempt may succeed. `retry_after` is zero unless the endpoint asked for a pause.
     Transient { error: anyhow::Error, retry_after: Duration },
-    /// The endpoint refused the request, and would refuse it again.
-    Permanent(anyhow::Error),
+    /// The endpoint refused the request, and would refuse it again. `body` is its whole answer.
+    Permanent { error: anyhow::Error, body: String },
 }
 
 impl EndpointFlags {
@@ -72,60 +76,89 @@ impl EndpointFlags {
         let (api, rest) = prefixed.unwrap_or((self.provider, spec));
         let (name, own_url) =
             rest.find("@http").map_or((rest, None), |at| (&rest[..at], Some(rest[at + 1..].to_owned())));
-        let variable =
-            |what| std::env::var(format!("{api}_{what}").to_uppercase()).ok().filter(|it| !it.trim().is_empty());
-        let base = own_url.or(self.base_url.clone().filter(|_| api == self.provider)).or(variable("base_url"));
-        let url = match api {
-            ModelApi::Openai => {
-                client::endpoint_url(base.as_deref().unwrap_or("https://api.openai.com/v1"), "chat/completions")
-            }
-            ModelApi::Anthropic => {
-                let base = base.as_deref().unwrap_or("https://api.anthropic.com").trim_end_matches('/');
-                client::endpoint_url(base.trim_end_matches("/v1"), "v1/messages")
-            }
-        };
+        let [url_variable, key] =
+            api.variables().map(|name| std::env::var(name).ok().filter(|it| !it.trim().is_empty()));
+        let is_same_service = api.variables() == self.provider.variables();
+        let base_url = own_url.or(self.base_url.clone().filter(|_| is_same_service)).or(url_variable);
+        let url = api.url(base_url.as_deref());
         let url =
             url.with_context(|| format!("the address of `{name}` is not a URL such as http://127.0.0.1:8081/v1"))?;
-        let client = client::builder_for(&url).timeout(TIMEOUT).build()?;
-        Ok(ChatModel { name: name.into(), api, url, key: variable("api_key").map(|key| key.trim().into()), client })
+        Ok(ChatModel {
+            name: name.into(),
+            chosen_api: api,
+            base_url,
+            key: key.map(|key| key.trim().into()),
+            effort: self.effort.clone(),
+            max_tokens: self.max_tokens.map(u32::from),
+            client: client::builder_for(&url).timeout(TIMEOUT).build()?,
+            needs_responses: (api == ModelApi::Openai && is_openais_own(&url)).into(),
+            refuses_encrypted_reasoning: false.into(),
+        })
     }
 }
 
+/// Whether this is OpenAI's own API, which also has regional hosts such as `eu.api.openai.com`.
+fn is_openais_own(url: &Url) -> bool {
+    url.domain().is_some_and(|host| host == "api.openai.com" || host.ends_with(".api.openai.com"))
+}
+
 impl ChatModel {
+    /// The API in which a new conversation starts.
+    pub fn api(&self) -> ModelApi {
+        if self.needs_responses.load(Relaxed) { ModelApi::OpenaiResponses } else { self.chosen_api }
+    }
+
     /// Asks the model, and retries after a network error, an overload or a garbled answer. An error from here is the
     /// endpoint's fault, and must not be scored as the model's.
-    pub async fn ask(&self, system: &str, messages: &[Value], tools: &Value) -> Result<ModelReply> {
-        let mut body = match self.api {
-            ModelApi::Openai => {
-                json!({"messages": ([&[json!({"role": "system", "content": system})], messages].concat())})
-            }
-            ModelApi::Anthropic => json!({"system": system, "messages": messages, "max_tokens": MAX_TOKENS}),
-        };
-        body["model"] = self.name.as_str().into();
-        if tools.as_array().is_some_and(|tools| !tools.is_empty()) {
-            body["tools"] = tools.clone();
-        }
+    pub async fn ask(&self, history: &mut History) -> Result<ModelReply> {
         let mut attempt = 1;
         loop {
-            match self.send(&body).await {
+            let url = history.api.url(self.base_url.as_deref()).expect("the address was checked at the start");
+            let body = history.api.body(&ModelRequest {
+                model: &self.name,
+                system: history.system,
+                messages: &history.messages,
+                tools: &history.tools,
+                effort: self.effort.as_deref(),
+                max_tokens: self.max_tokens,
+                wants_encrypted_reasoning: !self.refuses_encrypted_reasoning.load(Relaxed),
+            });
+            match self.send(history.api, &url, &body).await {
                 Ok(reply) => return Ok(reply),
+                Err(AttemptError::Permanent { body: refusal, .. }) if self.adapt(history, &body, &refusal) => {}
                 Err(AttemptError::Transient { retry_after, .. }) if attempt < MAX_ATTEMPTS => {
                     tokio::time::sleep(retry_after.max(exponential_backoff(FIRST_PAUSE, attempt)).min(MAX_PAUSE)).await;
+                    attempt += 1;
                 }
-                Err(AttemptError::Transient { error, .. } | AttemptError::Permanent(error)) => {
-                    let origin = self.url.origin().ascii_serialization();
+                Err(AttemptError::Transient { error, .. } | AttemptError::Permanent { error, .. }) => {
+                    let origin = url.origin().ascii_serialization();
                     return Err(error.context(format!("the endpoint of `{}` at {origin} failed", self.name)));
                 }
             }
-            attempt += 1;
         }
     }
 
-    async fn send(&self, body: &Value) -> Result<ModelReply, AttemptError> {
-        let request = self.client.post(self.url.clone()).json(body);
-        let request = match (self.api, &self.key) {
-            (ModelApi::Openai, Some(key)) => request.bearer_auth(key),
-            (ModelApi::Openai, None) => request,
+    /// Learns from the refusal of a conversation's first request, and returns whether the next will differ. No API
+    /// says what a model needs, and behind a proxy its name says nothing either.
+    fn adapt(&self, history: &mut History, sent: &Value, refusal: &str) -> bool {
+        let mentions = |words: &str| history.has_only_the_question() && refusal.to_lowercase().contains(words);
+        if history.api == ModelApi::Openai && mentions("v1/responses") {
+            self.needs_responses.store(true, Relaxed);
+            history.switch_to_responses();
+        } else if sent.get("include").is_some() && (mentions("encrypted") || mentions("include")) {
+            self.refuses_encrypted_reasoning.store(true, Relaxed);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    async fn send(&self, api: ModelApi, url: &Url, body: &Value) -> Result<ModelReply, AttemptError> {
+        let request = self.client.post(url.clone()).json(body);
+        let request = match (api, &self.key) {
+            (ModelApi::Openai | ModelApi::OpenaiResponses, Some(key)) => request.bearer_auth(key),
+            (ModelApi::GeminiInteractions, Some(key)) => request.header("x-goog-api-key", key),
+            (ModelApi::Openai | ModelApi::OpenaiResponses | ModelApi::GeminiInteractions, None) => request,
             (ModelApi::Anthropic, key) => request
                 .header("anthropic-version", "2023-06-01")
                 .header("x-api-key", key.as_deref().unwrap_or_default()),
@@ -150,30 +183,35 @@ impl ChatModel {
             return Err(if is_transient {
                 AttemptError::Transient { error, retry_after }
             } else {
-                AttemptError::Permanent(error)
+                AttemptError::Permanent { error, body: text }
             });
         }
-        let reply = serde_json::from_str(&text).ok().and_then(|Exact(response)| self.parse_reply(response));
+        let reply = serde_json::from_str(&text).ok().and_then(|Exact(response)| api.parse_reply(response));
         reply.ok_or_else(|| AttemptError::Transient {
-            error: anyhow!("its answer is not a message of {}: {}", self.api, excerpt()),
+            error: anyhow!("its answer is not a message of {}: {}", api.provider(), excerpt()),
             retry_after,
         })
     }
+}
 
-    /// Returns `None` if the response is not a message in the format of the model's API.
-    fn parse_reply(&self, response: Value) -> Option<ModelReply> {
-        let message = match self.api {
-            ModelApi::Openai => response["choices"][0]
-                .get("message")
-                .filter(|message| ["role", "content", "tool_calls"].iter().any(|key| message.get(key).is_some()))?
-                .clone(),
-            ModelApi::Anthropic => json!({"role": "assistant", "content": response["content"].as_array()?}),
-        };
-        let blocks = message["content"].as_array().into_iter().flatten().filter_map(|block| block["text"].as_str());
-        let text = message["content"].as_str().into_iter().chain(blocks).collect();
-        let counts = ["prompt_tokens", "completion_tokens", "input_tokens", "output_tokens"];
-        let counts = if self.api == ModelApi::Openai { &counts[..2] } else { &counts[2..] };
-        let tokens = counts.iter().filter_map(|count| response["usage"][count].as_u64()).fold(0, u64::saturating_add);
-        Some(ModelReply { response, message, text, tokens })
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_openais_own_address_starts_with_the_responses_api() {
+        let flags = EndpointFlags { provider: ModelApi::Openai, base_url: None, effort: None, max_tokens: None };
+        for (spec, expected) in [
+            ("m@https://api.openai.com/v1", "https://api.openai.com/v1/responses"),
+            ("openai:m@https://eu.api.openai.com/v1/chat/completions", "https://eu.api.openai.com/v1/responses"),
+            ("qwen3:8b@http://localhost/v1/", "http://localhost/v1/chat/completions"),
+            ("openai-responses:m@http://localhost/v1?version=1", "http://localhost/v1/responses?version=1"),
+            ("anthropic:m@http://localhost/v1", "http://localhost/v1/messages"),
+            ("gemini-interactions:m@http://localhost", "http://localhost/v1/interactions"),
+            ("gemini-interactions:m@http://localhost/v1beta", "http://localhost/v1beta/interactions"),
+        ] {
+            let model = flags.model(spec).unwrap();
+            assert_eq!(model.api().url(model.base_url.as_deref()).unwrap().as_str(), expected);
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::report::{Checks, Scored};
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     cli::{
         agent::{
             conversation::{AnsweredCall, Conversation, ConversationEnd, Observer, Transcript},
+            history::History,
             model::ChatModel,
         },
         remote::RemoteGateway,
@@ -143,8 +144,7 @@ impl CaseRunner<'_> {
     /// Has `model` reword each question, and runs the agent's loop on the new wording.
     pub async fn reword_all(&self, model: &ChatModel, cases: &[Case]) -> Result<Vec<Scored>> {
         self.score_each(&format!("{}, reworded", model.name), cases, async |case| {
-            let reply =
-                model.ask(REWORD_PROMPT, &[json!({"role": "user", "content": case.text()})], &Value::Null).await?;
+            let reply = model.ask(&mut History::new(model.api(), REWORD_PROMPT, &case.text(), Vec::new())).await?;
             let reworded = reply.text.trim();
             if reworded.is_empty() {
                 return Ok(Scored::new(case, Ok(())).skipped("the model did not reword it"));
