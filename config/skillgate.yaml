@@ -145,8 +145,8 @@ routing:
   model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
   # An OpenAI-compatible API that embeds in place of this process, such as https://api.example/v1.
   endpoint: null
-  # Texts in one request to it.
-  batch: 64
+  # The most texts in one request to it. If it refuses that many, it gets fewer.
+  batch: 32
   hub: https://huggingface.co
   # Sent to the endpoint, or else to the hub.
   api_key: null

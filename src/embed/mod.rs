@@ -48,7 +48,7 @@ impl Embedder {
         match self {
             #[cfg(feature = "embeddings")]
             Self::Local(_) => local::BATCH_SIZE,
-            Self::Endpoint(endpoint) => endpoint.batch_size,
+            Self::Endpoint(endpoint) => endpoint.batch_size(),
         }
     }
 
@@ -57,7 +57,7 @@ impl Embedder {
         match self {
             #[cfg(feature = "embeddings")]
             Self::Local(model) => model.embed(texts).await,
-            Self::Endpoint(endpoint) => endpoint.embed(&texts).await,
+            Self::Endpoint(endpoint) => endpoint.embed(texts).await,
         }
     }
 }

@@ -33,17 +33,37 @@ fn await_hybrid(gateway: &Gateway) {
 }
 
 /// Embeds a text by which of three topics it mentions, and lists the vectors backwards.
+fn embeddings(inputs: &[Value]) -> Value {
+    let topics = [["stock", "shelf"], ["price", "dear"], ["pays", "checkout"]];
+    let item = |(index, input): (usize, &Value)| {
+        let mentions = topics.map(|words| words.iter().any(|word| text(input).to_lowercase().contains(word)));
+        let [a, b, c] = mentions.map(f32::from);
+        json!({"index": index, "embedding": [a, b, c, 0.1]})
+    };
+    json!({"data": inputs.iter().enumerate().rev().map(item).collect::<Value>()})
+}
+
 fn endpoint(is_down: Arc<AtomicBool>) -> Server {
     Server::start(move |request, _| {
-        let topics = [["stock", "shelf"], ["price", "dear"], ["pays", "checkout"]];
-        let item = |(index, input): (usize, &Value)| {
-            let mentions = topics.map(|words| words.iter().any(|word| text(input).to_lowercase().contains(word)));
-            let [a, b, c] = mentions.map(f32::from);
-            json!({"index": index, "embedding": [a, b, c, 0.1]})
-        };
-        let data: Value = items(&parse(&request.body)["input"]).iter().enumerate().rev().map(item).collect();
-        respond(if is_down.load(Ordering::SeqCst) { 503 } else { 200 }, &[], json!({"data": data}))
+        let status = if is_down.load(Ordering::SeqCst) { 503 } else { 200 };
+        respond(status, &[], embeddings(items(&parse(&request.body)["input"])))
     })
+}
+
+/// Answers `status` to more than `max_texts` texts, or to a text of more than 300 characters.
+fn limited_endpoint(max_texts: usize, status: u16) -> Server {
+    Server::start(move |request, _| {
+        let body = parse(&request.body);
+        let inputs = items(&body["input"]);
+        match inputs.len() > max_texts || inputs.iter().any(|input| text(input).chars().count() > 300) {
+            true => respond(status, &[], "too large"),
+            false => respond(200, &[], embeddings(inputs)),
+        }
+    })
+}
+
+fn batch_sizes(endpoint: &Server) -> Vec<usize> {
+    endpoint.requests().iter().map(|request| items(&parse(&request.body)["input"]).len()).collect()
 }
 
 #[test]
@@ -163,6 +183,47 @@ fn an_endpoint_is_asked_only_once_for_each_text_and_only_after_a_first_route() {
 }
 
 #[test]
+fn the_default_batch_suits_a_limit_of_32_and_a_lower_limit_is_found_once() {
+    for (max_texts, status, refused) in [(32, 422, &[][..]), (10, 400, &[32, 16]), (1, 413, &[32, 16, 8, 4, 2])] {
+        let (server, site) = (limited_endpoint(max_texts, status), shop());
+        for name in ["a", "b", "c"] {
+            let scenes: Value = (0..25).map(|number| format!("Scene {name}{number}")).collect();
+            skill(&site, name, &format!("applicable_scenes: {scenes}"));
+        }
+        let gateway = site.set(json!({"routing": {"model": "m", "endpoint": server.url}})).start();
+        await_hybrid(&gateway);
+        assert_eq!(names(&gateway, json!({"query": "on the shelf?"}))[0], "stock");
+        assert_eq!(names(&gateway, json!({"query": "how dear?"}))[0], "price");
+        assert_eq!(batch_sizes(&server).into_iter().filter(|size| *size > max_texts).collect::<Vec<_>>(), refused);
+    }
+}
+
+#[test]
+fn a_text_that_is_too_long_for_the_endpoint_is_cut_and_leaves_the_batch_size_alone() {
+    let (server, site) = (limited_endpoint(32, 422), shop());
+    let padding = "很长".repeat(400);
+    skill(&site, "pay", &format!("description: Pays {padding}"));
+    let gateway = site.set(json!({"routing": {"model": "m", "endpoint": server.url}})).start();
+    await_hybrid(&gateway);
+    assert_eq!(names(&gateway, json!({"query": "checkout"}))[0], "pay");
+    has!(route(&gateway, json!({"query": format!("shelf {padding}")})), {"mode": "hybrid"});
+
+    let before = server.requests().len();
+    skill(&site, "pay", "description: Pays\napplicable_scenes: [One, Two, Three, Four, Five, Six, Seven]");
+    gateway.reload();
+    await_hybrid(&gateway);
+    assert_eq!(batch_sizes(&server)[before..].iter().max(), Some(&8));
+}
+
+#[test]
+fn an_endpoint_that_refuses_even_one_short_text_is_reported() {
+    let server = limited_endpoint(0, 400);
+    let gateway = shop().set(json!({"routing": {"model": "m", "endpoint": server.url, "preload": true}})).start();
+    eventually("the failure shows", || gateway.get("/skills")["routing"]["status"] == "failed");
+    says!(gateway.get("/skills")["routing"]["detail"], "400");
+}
+
+#[test]
 fn while_the_model_fails_routing_is_lexical_and_it_recovers_by_itself() {
     let is_down = Arc::new(AtomicBool::new(true));
     let server = endpoint(is_down.clone());
@@ -188,6 +249,25 @@ fn a_model_that_cannot_be_had_says_why() {
         eventually("the failure shows", || gateway.get("/skills")["routing"]["status"] == "failed");
         says!(gateway.get("/skills")["routing"]["detail"], cause);
         has!(route(&gateway, json!({"query": "库存"})), {"mode": "lexical", "decision": "match"});
+    }
+}
+
+#[cfg(all(feature = "embeddings", target_os = "linux"))]
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs openssl; run with `cargo test-system`"]
+    fn a_download_is_not_redirected_away_from_tls() {
+        let (site, plain) = (shop(), Server::start(|_, _| respond(404, &[], "")));
+        tls::write_certificates(&site);
+        let target = plain.url.clone();
+        let hub = Server::start(move |_, _| respond(302, &[("location", &target)], ""));
+        let proxy = tls::TlsProxy::to(&hub, &site, false);
+        site.env("SSL_CERT_FILE", site.path("ca.crt").to_str().unwrap());
+        let gateway = site.set(json!({"routing": {"model": "owner/model", "hub": proxy.url, "preload": true}})).start();
+        eventually("the failure shows", || gateway.get("/skills")["routing"]["status"] == "failed");
+        assert!(!hub.requests().is_empty() && plain.requests().is_empty());
     }
 }
 

@@ -31,8 +31,9 @@ pub async fn fetch(settings: &Routing, progress: OnProgress<'_>) -> Result<PathB
     for file in OPTIONAL_FILES.into_iter().chain(REQUIRED_FILES) {
         let url = client::endpoint_url(&settings.hub, &format!("{name}/resolve/main/{file}"));
         let url = url.context("`routing.hub` is not a URL")?;
-        let request =
-            client::builder_for(&url).redirect(Policy::default()).read_timeout(READ_TIMEOUT).build()?.get(url);
+        // A hub redirects to wherever it stores its files, but a download that starts with TLS must keep it.
+        let builder = client::builder_for(&url).redirect(Policy::default()).https_only(url.scheme() == "https");
+        let request = builder.read_timeout(READ_TIMEOUT).build()?.get(url);
         let request = settings.api_key.iter().fold(request, |request, key| request.bearer_auth(key.expose().trim()));
         let response = request.send().await.map_err(reqwest::Error::without_url);
         let mut response = response.with_context(|| format!("cannot download {file} of {name}"))?;

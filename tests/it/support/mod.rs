@@ -25,6 +25,7 @@ pub mod model;
 pub mod programs;
 mod server;
 mod site;
+pub mod tls;
 
 use std::time::Instant;
 pub use std::{fs, path::Path, thread, time::Duration};

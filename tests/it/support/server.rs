@@ -10,7 +10,7 @@ use std::{
 };
 
 use axum::{
-    body::Body,
+    body::{Body, Bytes},
     http::{HeaderMap, Method, Response, Uri},
 };
 
@@ -25,6 +25,8 @@ pub struct Request {
     pub target: String,
     pub headers: HeaderMap,
     pub body: String,
+    /// The body as it was sent, for one that is not text.
+    pub bytes: Bytes,
 }
 
 pub fn respond(status: u16, headers: &[(&str, &str)], body: impl ToString) -> Response<Body> {
@@ -44,8 +46,9 @@ impl Server {
     pub fn start(answer: impl Fn(&Request, usize) -> Response<Body> + Send + Sync + 'static) -> Self {
         let (requests, answer) = (Arc::<Mutex<Vec<Request>>>::default(), Arc::new(answer));
         let seen = requests.clone();
-        let handle = move |method: Method, uri: Uri, headers: HeaderMap, body: String| async move {
-            let request = Request { method: method.to_string(), target: uri.to_string(), headers, body };
+        let handle = move |method: Method, uri: Uri, headers: HeaderMap, bytes: Bytes| async move {
+            let body = String::from_utf8_lossy(&bytes).into();
+            let request = Request { method: method.to_string(), target: uri.to_string(), headers, body, bytes };
             let mut seen = seen.lock().unwrap();
             seen.push(request.clone());
             answer(&request, seen.len() - 1)
