@@ -230,6 +230,8 @@ settings: []
 #   - issuer: https://login.example
 #     audience: skillgate
 #     jwks_url: null            # unset: found through the issuer's discovery document
+#     ca_file: null             # PEM certificates to trust when fetching the keys, in place of the system's
+#     token_file: null          # a bearer token for fetching the keys, as Kubernetes wants. It may rotate
 #     roles_claim: roles        # a claim's name, or a JSON pointer such as /realm_access/roles
 #     roles: {bots: [agent]}    # claim value to roles. Unset: the values are the roles' own names
 #     project_claim: project

@@ -1,11 +1,11 @@
 //! How the gateway and its commands send HTTP requests.
 
-use std::time::Duration;
+use std::{fs, net::IpAddr, path::Path, time::Duration};
 
-use reqwest::ClientBuilder;
+use anyhow::{Context, Result};
+use axum::http::uri::Authority;
+use reqwest::{Certificate, ClientBuilder};
 use url::Url;
-
-use crate::trust::is_loopback;
 
 /// Starts a client that neither retries nor follows redirects. It must never send a request twice by itself, since that
 /// request may be a write.
@@ -23,6 +23,26 @@ pub fn builder() -> ClientBuilder {
 /// Starts a client for one server. If the server is on loopback, proxies are bypassed, since they could not reach it.
 pub fn builder_for(url: &Url) -> ClientBuilder {
     if is_loopback(url.authority()) { builder().no_proxy() } else { builder() }
+}
+
+/// Has a client trust the authorities in a PEM file, in place of the system's.
+pub fn trust_only(builder: ClientBuilder, file: &Path) -> Result<ClientBuilder> {
+    let pem = fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let authorities = Certificate::from_pem_bundle(&pem).ok().filter(|all| !all.is_empty());
+    Ok(builder.tls_certs_only(authorities.with_context(|| format!("{} holds no PEM certificate", file.display()))?))
+}
+
+/// Whether a `host` or `host:port` is `localhost` or a loopback address. The name is not resolved.
+pub fn is_loopback(authority: &str) -> bool {
+    let Ok(parsed) = authority.parse::<Authority>() else { return false };
+    let host = parsed.host().trim_matches(['[', ']']);
+    let is_local = host.eq_ignore_ascii_case("localhost")
+        || host.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback());
+    is_local && !authority.contains('@')
+}
+
+pub fn is_web_url(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
 }
 
 /// Appends `path` to the URL `base`, which people also write with a closing slash or with the path already there.

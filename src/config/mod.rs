@@ -62,13 +62,18 @@ impl Config {
         (self.oidc, self.rate_limits, self.approvals.webhook_url) = (Vec::new(), Vec::new(), None);
     }
 
-    /// The files of the secrets, and those of a SQLite database that `database_url` names. They need not exist.
+    /// The files of the secrets and of the gateway's own credentials, and those of a SQLite database that
+    /// `database_url` names. They need not exist.
     pub fn confidential_files(&self) -> impl Iterator<Item = PathBuf> {
         let sqlite = self.database_url.as_ref().and_then(|url| url.expose().strip_prefix("sqlite:"));
         let sqlite = sqlite.and_then(|rest| rest.strip_prefix("//").unwrap_or(rest).split('?').next());
         let database =
             sqlite.into_iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| format!("{file}{suffix}").into()));
-        self.secrets.iter().filter_map(|secret| secret.file.clone()).chain(database)
+        let tokens = self.oidc.iter().filter_map(|issuer| issuer.token_file.clone());
+        let collector_keys = ["OTEL_EXPORTER_OTLP_CLIENT_KEY", "OTEL_EXPORTER_OTLP_TRACES_CLIENT_KEY"];
+        let collector_keys =
+            collector_keys.into_iter().filter_map(|name| Some(std::env::var(name).ok()?.trim().into()));
+        self.secrets.iter().filter_map(|secret| secret.file.clone()).chain(database).chain(tokens).chain(collector_keys)
     }
 
     #[cfg(any(test, fuzzing))]

@@ -321,6 +321,8 @@ pub struct Issuer {
     #[serde(deserialize_with = "text")]
     pub audience: String,
     pub jwks_url: Option<String>,
+    pub ca_file: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
     pub roles_claim: Option<String>,
     pub roles: Option<BTreeMap<String, Vec<String>>>,
     pub project_claim: Option<String>,

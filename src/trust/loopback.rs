@@ -1,16 +1,14 @@
 //! Decides which requests an open gateway (one without keys) accepts: those from this machine's programs, but none that
 //! a skill, a web page or a proxy made.
 
-use std::net::IpAddr;
-
 use axum::http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{FORWARDED, HOST, ORIGIN},
-    uri::Authority,
 };
 use url::Url;
 
 use crate::{
+    client::is_loopback,
     envelope::{Code, Failure},
     text,
 };
@@ -70,15 +68,6 @@ pub fn is_known_origin(headers: &HeaderMap, cors_origins: &[String]) -> bool {
         let own = own.map(|host| format!("http://{host}"));
         origin.to_str().is_ok_and(|origin| own.iter().chain(cors_origins).any(|known| same_origin(known, origin)))
     })
-}
-
-/// Whether a `host` or `host:port` is `localhost` or a loopback address. The name is not resolved.
-pub fn is_loopback(authority: &str) -> bool {
-    let Ok(parsed) = authority.parse::<Authority>() else { return false };
-    let host = parsed.host().trim_matches(['[', ']']);
-    let is_local = host.eq_ignore_ascii_case("localhost")
-        || host.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback());
-    is_local && !authority.contains('@')
 }
 
 fn same_origin(a: &str, b: &str) -> bool {

@@ -16,7 +16,7 @@ mod refreshed;
 pub use authenticator::Authenticator;
 pub use caller::{Caller, DEFAULT_PROJECT, Role, Scope};
 pub use grants::Grants;
-pub use loopback::{Sender, is_known_origin, is_loopback};
+pub use loopback::{Sender, is_known_origin};
 pub use mask::{Mask, MaskExemption, MaskLength};
 pub use proxy::ProxyVariables;
 pub use rate_limits::RateLimits;

@@ -101,6 +101,7 @@ async fn keep_fresh<F: Fetcher>(
 ) {
     let mut last = sender.borrow().clone();
     let mut attempted_at = last.fetched_at;
+    let mut logged_cause = String::new();
     loop {
         if let Some(attempted_at) = attempted_at {
             let period = if last.failing { schedule.period.min(RETRY_DELAY) } else { schedule.period };
@@ -116,8 +117,11 @@ async fn keep_fresh<F: Fetcher>(
                 Fetched { value, fetched_at: attempted_at, failing: false }
             }
             Err(error) => {
-                if !last.failing {
-                    tracing::warn!(error = format!("{error:#}"), "cannot read {}", fetcher.name());
+                // A new cause is logged too, since whoever has fixed one fault needs to see the next.
+                let cause = format!("{error:#}");
+                if !last.failing || cause != logged_cause {
+                    tracing::warn!(error = cause, "cannot read {}", fetcher.name());
+                    logged_cause = cause;
                 }
                 Fetched { value: last.value.clone(), fetched_at: last.fetched_at, failing: true }
             }

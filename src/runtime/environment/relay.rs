@@ -133,7 +133,7 @@ fn client_for(index: &Url, settings: &InstallerSettings) -> anyhow::Result<reqwe
     }
     let proxy = format!("{}_proxy", index.scheme());
     if let Some(proxy) =
-        settings.get(&proxy).filter(|_| !crate::trust::is_loopback(&index[Position::BeforeHost..Position::AfterPort]))
+        settings.get(&proxy).filter(|_| !crate::client::is_loopback(&index[Position::BeforeHost..Position::AfterPort]))
     {
         client = client.proxy(reqwest::Proxy::all(proxy)?.no_proxy(reqwest::NoProxy::from_env()));
     }

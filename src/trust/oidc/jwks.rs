@@ -1,19 +1,17 @@
 //! Finds and fetches an issuer's JSON Web Key Set (JWKS), which holds its public signing keys.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use jsonwebtoken::{AlgorithmFamily, DecodingKey, Header, jwk::Jwk};
+use jsonwebtoken::{AlgorithmFamily, DecodingKey, jwk::Jwk};
 use serde_json::Value;
 use url::Url;
 
-use crate::{
-    config,
-    trust::{loopback::is_loopback, refreshed::Fetcher},
+use super::{
+    documents::{Document, DocumentClient, resolve_link},
+    token::{Algorithm, Token},
 };
-
-pub const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_DOCUMENT_BYTES: usize = 1 << 20;
+use crate::{client, config, trust::refreshed::Fetcher};
 
 #[derive(Default)]
 pub struct SigningKeys(Vec<SigningKey>);
@@ -21,31 +19,34 @@ pub struct SigningKeys(Vec<SigningKey>);
 struct SigningKey {
     id: Option<String>,
     /// The only algorithm that the key may be used with, if the issuer names one.
-    algorithm: Option<Value>,
+    algorithm: Option<Algorithm>,
     key: DecodingKey,
 }
 
 impl SigningKeys {
-    /// Skips keys that are for encryption, symmetric or of an unknown type, so that one such key does not make the
-    /// whole set unusable.
+    /// Skips keys that are for encryption, symmetric, or of an unknown type or algorithm, so that one such key does
+    /// not make the whole set unusable.
     fn parse(document: &Value) -> Result<Self> {
         let keys = document["keys"].as_array().context("the key set has no `keys` list")?;
         let usable =
             keys.iter().filter(|jwk| jwk.get("use").is_none_or(|purpose| purpose == "sig")).filter_map(|jwk| {
                 let parsed: Jwk = serde_json::from_value(jwk.clone()).ok()?;
                 let key = DecodingKey::from_jwk(&parsed).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
-                Some(SigningKey { id: parsed.common.key_id, algorithm: jwk.get("alg").cloned(), key })
+                let algorithm = match jwk["alg"].as_str() {
+                    Some(name) => Some(Algorithm::parse(name)?),
+                    None => None,
+                };
+                Some(SigningKey { id: parsed.common.key_id, algorithm, key })
             });
         Ok(Self(usable.collect()))
     }
 
-    /// The keys that may have signed a token with this header.
-    pub fn candidates_for<'a>(&'a self, header: &'a Header) -> impl Iterator<Item = &'a DecodingKey> {
-        let algorithm = serde_json::to_value(header.alg).ok();
+    /// The keys that may have signed this token.
+    pub fn candidates_for<'a>(&'a self, token: &'a Token) -> impl Iterator<Item = &'a DecodingKey> {
         let fits = move |key: &&SigningKey| {
-            key.key.family() == header.alg.family()
-                && (key.algorithm.is_none() || key.algorithm == algorithm)
-                && (header.kid.is_none() || key.id.is_none() || key.id == header.kid)
+            key.key.family() == token.algorithm.family()
+                && key.algorithm.is_none_or(|algorithm| algorithm == token.algorithm)
+                && (token.key_id.is_none() || key.id.is_none() || key.id == token.key_id)
         };
         self.0.iter().filter(fits).map(|key| &key.key)
     }
@@ -55,7 +56,7 @@ pub struct JwksFetcher {
     issuer: String,
     /// The configured URL of the key set. Without one, each fetch starts with OpenID Connect discovery.
     jwks_url: Option<Url>,
-    client: reqwest::Client,
+    documents: DocumentClient,
 }
 
 impl JwksFetcher {
@@ -64,35 +65,17 @@ impl JwksFetcher {
         ensure!(!settings.issuer.contains('#'), "`issuer` cannot contain `#`");
         let jwks_url = settings.jwks_url.as_deref().map(web_url).transpose().context("`jwks_url`")?;
         let first_url = jwks_url.clone().map_or_else(|| web_url(&settings.issuer).context("`issuer`"), Ok)?;
-        if first_url.scheme() == "http" && !is_loopback(first_url.authority()) {
-            tracing::warn!(
-                issuer = settings.issuer,
-                "signing keys are fetched without TLS, so the network can forge them"
-            );
-        }
-        Ok(Self { issuer: settings.issuer.clone(), jwks_url, client })
+        let documents = DocumentClient::new(settings, &first_url, client)?;
+        Ok(Self { issuer: settings.issuer.clone(), jwks_url, documents })
     }
 
     /// Reads the URL of the key set from the issuer's discovery document.
     async fn discover(&self) -> Result<Url> {
         let url = web_url(&format!("{}/.well-known/openid-configuration", self.issuer.trim_end_matches('/')))?;
-        let document = self.get_json(&url).await?;
-        let named = &document["issuer"];
+        let Document { url, json } = self.documents.get(url).await?;
+        let named = &json["issuer"];
         ensure!(*named == self.issuer, "{url} names the issuer {named}; the `issuer` setting must be exactly that");
-        let jwks_url = web_url(document["jwks_uri"].as_str().with_context(|| format!("{url} has no `jwks_uri`"))?)?;
-        ensure!(url.scheme() == "http" || jwks_url.scheme() == "https", "{url} has a `jwks_uri` without TLS");
-        Ok(jwks_url)
-    }
-
-    async fn get_json(&self, url: &Url) -> Result<Value> {
-        let mut response = self.client.get(url.clone()).timeout(TIMEOUT).send().await?;
-        ensure!(response.status().is_success(), "{url} answered {}", response.status());
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await? {
-            body.extend_from_slice(&chunk);
-            ensure!(body.len() <= MAX_DOCUMENT_BYTES, "{url} sent more than 1 MiB");
-        }
-        serde_json::from_slice(&body).with_context(|| format!("{url} did not send JSON"))
+        resolve_link(&url, json["jwks_uri"].as_str().with_context(|| format!("{url} has no `jwks_uri`"))?)
     }
 }
 
@@ -108,11 +91,11 @@ impl Fetcher for JwksFetcher {
             Some(url) => url.clone(),
             None => self.discover().await?,
         };
-        SigningKeys::parse(&self.get_json(&url).await?).map(Arc::new)
+        SigningKeys::parse(&self.documents.get(url).await?.json).map(Arc::new)
     }
 }
 
 fn web_url(text: &str) -> Result<Url> {
-    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = Url::parse(text).ok().filter(client::is_web_url);
     url.with_context(|| format!("{text:?} is not an http or https URL"))
 }

@@ -1,15 +1,17 @@
 //! Verifies OIDC bearer tokens against each issuer's cached signing keys.
 
 mod claims;
+mod documents;
 mod jwks;
+mod token;
+mod validity;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use claims::ClaimMapping;
-use jsonwebtoken::{AlgorithmFamily, Header, Validation, errors::ErrorKind};
 use jwks::{JwksFetcher, SigningKeys};
-use serde_json::Value;
+use token::Token;
 
 use super::{
     caller::Caller,
@@ -25,8 +27,6 @@ const MIN_REFETCH_GAP: Duration = Duration::from_secs(2);
 
 /// The keys of an issuer that does not answer are still used for this long after they were due to be refreshed.
 const OUTAGE_GRACE: Duration = Duration::from_hours(24);
-
-const CLOCK_SKEW_SECONDS: u64 = 30;
 
 /// The issuers of the `oidc` setting.
 pub struct Issuers(Vec<TrustedIssuer>);
@@ -53,18 +53,12 @@ impl Issuers {
 
     /// Returns the caller that a token stands for, or fails with `unauthenticated`.
     pub async fn verify(&self, token: &str) -> Result<Caller, Failure> {
-        let header = jsonwebtoken::decode_header(token).map_err(|_| refusal("it is not a signed JWT"))?;
-        if header.alg.family() == AlgorithmFamily::Hmac {
-            return Err(refusal("it is signed with a shared secret, and only an issuer's public keys are accepted"));
-        }
-        // The claims are read before they are verified only to choose the issuer whose keys will verify them.
-        let unverified: Value =
-            jsonwebtoken::dangerous::insecure_decode_claims(token).map_err(|_| refusal("its claims are not JSON"))?;
-
-        // An issuer is listed once for each audience, so every entry that has its name is tried.
+        let token = Token::parse(token).map_err(|reason| refusal(&reason))?;
+        // `iss` is read before it is verified, to choose the issuer whose keys will verify it. An issuer is listed once
+        // for each audience, so every entry that has its name is tried.
         let mut outcome = Err(refusal("its issuer is not in the gateway's `oidc` setting"));
-        for issuer in self.0.iter().filter(|issuer| unverified["iss"] == issuer.settings.issuer) {
-            outcome = issuer.verify(token, &header).await;
+        for issuer in self.0.iter().filter(|issuer| token.claims["iss"] == issuer.settings.issuer) {
+            outcome = issuer.verify(&token).await;
             if outcome.is_ok() {
                 break;
             }
@@ -81,10 +75,10 @@ impl TrustedIssuer {
         Ok(Self { settings: settings.clone(), mapping, keys })
     }
 
-    async fn verify(&self, token: &str, header: &Header) -> Result<Caller, Failure> {
+    async fn verify(&self, token: &Token<'_>) -> Result<Caller, Failure> {
         let mut keys = self.keys.latest();
-        if keys.value.candidates_for(header).next().is_none() {
-            keys = self.keys.refresh(MIN_REFETCH_GAP + jwks::TIMEOUT).await;
+        if keys.value.candidates_for(token).next().is_none() {
+            keys = self.keys.refresh(MIN_REFETCH_GAP + documents::TIMEOUT).await;
         }
         if keys.age() > self.settings.refresh + OUTAGE_GRACE {
             let message = "The token cannot be checked, because the gateway cannot fetch its issuer's keys. Try again \
@@ -92,29 +86,14 @@ impl TrustedIssuer {
             return Err(Failure::new(Code::Unauthenticated, message).retryable(true));
         }
 
-        let mut validation = Validation::new(header.alg);
-        validation.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
-        validation.set_issuer(&[&self.settings.issuer]);
-        validation.set_audience(&[&self.settings.audience]);
-        validation.validate_nbf = true;
-        validation.leeway = CLOCK_SKEW_SECONDS;
-
-        for key in keys.value.candidates_for(header) {
-            let reason = match jsonwebtoken::decode::<Value>(token, key, &validation).map_err(|e| e.into_kind()) {
-                Ok(token) => return self.mapping.caller(&token.claims).map_err(|reason| refusal(&reason)),
-                Err(ErrorKind::ExpiredSignature) => "it has expired".into(),
-                Err(ErrorKind::ImmatureSignature) => "it is not valid yet".into(),
-                Err(ErrorKind::InvalidAudience) => format!("its audience is not `{}`", self.settings.audience),
-                Err(ErrorKind::MissingRequiredClaim(claim) | ErrorKind::InvalidClaimFormat(claim)) => {
-                    format!("its `{claim}` claim is missing or malformed")
-                }
-                Err(_) => continue,
-            };
-            return Err(refusal(&reason));
+        if !keys.value.candidates_for(token).any(|key| token.is_signed_by(key)) {
+            // An issuer whose keys have no ids may have replaced one, which only a new fetch can show.
+            self.keys.request_refresh();
+            return Err(refusal("none of its issuer's keys signed it"));
         }
-        // An issuer whose keys have no ids may have replaced one, which only a new fetch can show.
-        self.keys.request_refresh();
-        Err(refusal("none of its issuer's keys signed it"))
+        validity::check(&token.claims, &self.settings, chrono::Utc::now().timestamp() as f64)
+            .and_then(|()| self.mapping.caller(&token.claims))
+            .map_err(|reason| refusal(&reason))
     }
 }
 
