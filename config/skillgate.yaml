@@ -271,11 +271,15 @@ retention:
   # How often expired rows are deleted.
   interval: 1m
 
+# A value here wins over the standard OTEL_ variables, which set everything else about traces.
 telemetry:
-  # A collector that takes OTLP over HTTP, such as http://collector:4318. Unset: OTEL_EXPORTER_OTLP_ENDPOINT, if any.
+  # A collector that takes OTLP over HTTP, such as http://collector:4318.
+  # Unset: OTEL_EXPORTER_OTLP_TRACES_ENDPOINT or OTEL_EXPORTER_OTLP_ENDPOINT, if any.
   otlp_endpoint: null
-  # Such as authorization=Bearer%20TOKEN,team=a. Unset: OTEL_EXPORTER_OTLP_HEADERS.
+  # Such as authorization=Bearer%20TOKEN,team=a. Unset: OTEL_EXPORTER_OTLP_TRACES_HEADERS or OTEL_EXPORTER_OTLP_HEADERS.
   otlp_headers: null
-  service_name: skillgate
-  # The share of calls with no `traceparent` that start a trace. A caller's own decision is always followed.
-  sample: 1.0
+  # Unset: OTEL_SERVICE_NAME, or `service.name` in OTEL_RESOURCE_ATTRIBUTES, or skillgate.
+  service_name: null
+  # The share of calls with no `traceparent` that start a trace, from 0 to 1. A caller's own decision is followed.
+  # Unset: OTEL_TRACES_SAMPLER, or all of them.
+  sample: null

@@ -93,7 +93,10 @@ impl Config {
         ensure!(self.limits.memory >= bytesize::ByteSize::mib(16), "`limits.memory` must be at least 16 MiB");
         ensure!((1..=32).contains(&self.limits.call_depth), "`limits.call_depth` must be from 1 to 32");
         ensure!((0.0..=100.0).contains(&self.gate.min_pass), "`gate.min_pass` must be a percentage from 0 to 100");
-        ensure!((0.0..=1.0).contains(&self.telemetry.sample), "`telemetry.sample` must be from 0 to 1");
+        ensure!(
+            self.telemetry.sample.is_none_or(|it| (0.0..=1.0).contains(&it)),
+            "`telemetry.sample` must be from 0 to 1"
+        );
         ensure!(self.calls.lease >= Duration::from_secs(1), "`calls.lease` must be at least 1s");
         let base = &self.dependencies.base_packages;
         for (list, packages, example) in [("python", &base.python, "pypdf>=5"), ("npm", &base.npm, "docx@9")] {

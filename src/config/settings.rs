@@ -397,8 +397,8 @@ pub struct Retention {
 pub struct Telemetry {
     pub otlp_endpoint: Option<SecretString>,
     pub otlp_headers: Option<SecretString>,
-    pub service_name: String,
-    pub sample: f64,
+    pub service_name: Option<String>,
+    pub sample: Option<f64>,
 }
 
 fn default_ref() -> String {

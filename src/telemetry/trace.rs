@@ -10,6 +10,8 @@ pub struct TraceContext {
     pub trace_id: u128,
     pub span_id: u64,
     pub is_sampled: bool,
+    /// Whether the span is a caller's, as opposed to that of another call in this gateway.
+    pub is_remote: bool,
     /// The `tracestate` header, which is passed on unchanged.
     pub state: Option<Arc<str>>,
 }
@@ -19,14 +21,15 @@ pub struct Span {
     pub trace: TraceContext,
     pub parent_id: Option<u64>,
     pub started: SystemTime,
-    /// The `traceparent` header that the skill and its upstream get.
-    pub traceparent: String,
+    /// The `traceparent` header that the skill and its upstream get, unless propagation is turned off.
+    pub traceparent: Option<String>,
 }
 
 impl TraceContext {
-    /// Starts a new trace.
-    pub fn new(is_sampled: bool) -> Self {
-        Self { trace_id: fastrand::u128(1..), span_id: fastrand::u64(1..), is_sampled, state: None }
+    /// Starts a new trace, which is not sampled until a sampler has chosen it.
+    pub fn root() -> Self {
+        let (trace_id, span_id) = (fastrand::u128(1..), fastrand::u64(1..));
+        Self { trace_id, span_id, is_sampled: false, is_remote: false, state: None }
     }
 
     /// Returns `None` for a malformed `traceparent`, so that the call starts a new trace, as the standard asks. A
@@ -44,20 +47,22 @@ impl TraceContext {
         let is_valid = version != 0xff && trace_id != 0 && span_id != 0 && (version > 0 || fields.next().is_none());
         let state = tracestate
             .filter(|state| state.len() <= MAX_STATE_BYTES && state.bytes().all(|b| matches!(b, b' '..=b'~')));
-        is_valid.then(|| Self { trace_id, span_id, is_sampled: flags & 1 == 1, state: state.map(Arc::from) })
+        is_valid.then(|| Self {
+            trace_id,
+            span_id,
+            is_sampled: flags & 1 == 1,
+            is_remote: true,
+            state: state.map(Arc::from),
+        })
     }
 
     /// Returns the context of a new span in the same trace.
     pub fn child(&self) -> Self {
-        Self { span_id: fastrand::u64(1..), ..self.clone() }
+        Self { span_id: fastrand::u64(1..), is_remote: false, ..self.clone() }
     }
-}
 
-impl Span {
-    pub fn new(trace: TraceContext, parent_id: Option<u64>) -> Self {
-        let traceparent =
-            format!("00-{:032x}-{:016x}-{:02x}", trace.trace_id, trace.span_id, u8::from(trace.is_sampled));
-        Self { trace, parent_id, started: SystemTime::now(), traceparent }
+    pub fn traceparent(&self) -> String {
+        format!("00-{:032x}-{:016x}-{:02x}", self.trace_id, self.span_id, u8::from(self.is_sampled))
     }
 }
 
@@ -72,8 +77,8 @@ mod tests {
 
         #[test]
         fn only_a_whole_header_is_read(trace_id in 1u128.., span_id in 1u64.., is_sampled: bool, cut in 0usize..55) {
-            let trace = TraceContext { trace_id, span_id, is_sampled, state: None };
-            let header = Span::new(trace.clone(), None).traceparent;
+            let trace = TraceContext { trace_id, span_id, is_sampled, is_remote: true, state: None };
+            let header = trace.traceparent();
             prop_assert_eq!(TraceContext::parse(&header, Some("a\nb")), Some(trace));
             prop_assert_eq!(TraceContext::parse(&header[..cut], None), None);
             prop_assert_eq!(TraceContext::parse(&format!("{header}-00"), None), None);

@@ -1,5 +1,7 @@
 //! Metrics and traces, read by Prometheus's and OpenTelemetry's own tools.
 
+mod traces;
+
 use std::process::Command;
 
 use crate::support::*;
@@ -45,19 +47,24 @@ mod system {
 }
 
 mod sdks {
-    use super::*;
-
-    const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
-
-    const CALLER: &str = "b7ad6b7169203331";
+    use super::{
+        traces::{CALLER, TRACE},
+        *,
+    };
 
     #[test]
     #[ignore = "needs OpenTelemetry's decoder from PyPI; run with `cargo test-sdks`"]
     fn a_trace_goes_on_through_steps_into_skills_and_upstreams() {
+        check_a_trace("", "application/x-protobuf");
+        check_a_trace("http/json", "application/json");
+    }
+
+    fn check_a_trace(protocol: &str, content_type: &str) {
         let python = programs::python_with_clients();
         let (collector, upstream) =
             (Server::start(|_, _| respond(200, &[], "{}")), Server::start(|_, _| respond(400, &[], "no")));
         let site = Site::new();
+        site.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol);
         site.python("code", "readonly: true", "effect(context.traceparent)").shell(
             "command",
             "",
@@ -80,10 +87,11 @@ mod sdks {
 
         let requests = collector.requests();
         assert!(requests.iter().all(|it| it.target == "/v1/traces" && it.headers["x-team"] == "a b"));
-        site.write("spans.jsonl", requests.iter().map(|request| format!("{}\n", request.body)).collect::<String>());
-        let spans = parse(&programs::run(
-            Command::new(python).arg(format!("{ROOT}/tests/sdks/decode_otlp.py")).arg(site.path("spans.jsonl")),
-        ));
+        assert!(requests.iter().all(|it| it.headers["content-type"] == content_type));
+        site.write("bodies", requests.iter().map(|it| hex::encode(&it.bytes) + "\n").collect::<String>());
+        let decoder = format!("{ROOT}/tests/sdks/decode_otlp.py");
+        let spans = parse(&programs::run(Command::new(python).args([&decoder, content_type]).arg(site.path("bodies"))));
+        has!(spans["execute_tool code"], {"service.name": "skillgate", "state": "a=b", "is_error": false, "skillgate.attempts": 1, "skillgate.executed": true});
         let root = &spans["execute_tool flow"];
         has!(root, {"trace": TRACE, "parent": CALLER, "is_error": true, "gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "flow", "gen_ai.conversation.id": "c", "error.type": "skill_error"});
         let headers = upstream.requests().remove(0).headers;

@@ -104,7 +104,7 @@ impl Attempts<'_> {
             project: &origin.caller.project,
             conversation_id: origin.conversation_id.as_deref(),
             attempt: so_far.attempts,
-            traceparent: span.map(|span| &*span.traceparent),
+            traceparent: span.and_then(|span| span.traceparent.as_deref()),
             tracestate: span.and_then(|span| span.trace.state.as_deref()),
             secrets: &call.secrets,
             settings: &self.stage.grants.settings(&call.owner, &origin.caller.project),
