@@ -19,9 +19,9 @@ impl AuditLog<'_> {
     /// Cancels a waiting call or a running read, and returns its record. Cancelling it again changes nothing. A request
     /// that names an end user asks as that user.
     pub async fn cancel(self, id: &str, on_behalf_of: Option<&str>) -> AuditResult<Record> {
+        self.caller.require(Role::Agent)?;
         let record = self.find(id).await?;
-        let is_own =
-            self.caller.has(Role::Agent) && self.caller.principal(record.on_behalf_of.as_deref()) == record.principal();
+        let is_own = self.caller.principal(record.on_behalf_of.as_deref()) == record.principal();
         let is_for_another_user = on_behalf_of.is_some() && on_behalf_of != record.on_behalf_of.as_deref();
         if is_for_another_user || !is_own && !self.caller.has(Role::Admin) {
             return Err(Failure::new(Code::Forbidden, "Only whoever made a call, or an admin, may cancel it."));

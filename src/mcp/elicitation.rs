@@ -144,14 +144,21 @@ async fn decide(gateway: &Gateway, origin: &Origin, id: &str, answer: &Value) ->
     }
 }
 
-/// A ticket needs no expiry and no protection from reuse, since its approval has both.
+/// A ticket needs no expiry and no protection from reuse, since its approval has both. Each is new, because it is also the
+/// id of a request, and one approval may be asked for again.
 fn ticket(gateway: &Gateway, origin: &Origin, approval_id: &str) -> String {
-    format!("{approval_id}.{}", bound_to_principal(gateway, origin, json!(["ticket", approval_id])))
+    let content = format!("{approval_id}.{:x}", fastrand::u64(..));
+    format!("{content}.{}", seal(gateway, origin, &content))
 }
 
 /// The approval that a ticket names, if the ticket is this principal's.
-fn approval_in<'a>(gateway: &Gateway, origin: &Origin, sent: &'a str) -> Option<&'a str> {
-    sent.split_once('.').map(|(id, _)| id).filter(|id| ticket(gateway, origin, id) == sent)
+fn approval_in<'a>(gateway: &Gateway, origin: &Origin, ticket: &'a str) -> Option<&'a str> {
+    let (content, _) = ticket.rsplit_once('.').filter(|(content, sent)| seal(gateway, origin, content) == *sent)?;
+    content.split('.').next()
+}
+
+fn seal(gateway: &Gateway, origin: &Origin, content: &str) -> String {
+    bound_to_principal(gateway, origin, json!(["ticket", content]))
 }
 
 /// Lays out the call as `skillgate approvals` does, so that nothing in it can pass for another line. It gives `None` if

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use axum::{
     Extension, Json,
-    http::{HeaderMap, HeaderValue, header},
+    http::{HeaderMap, header},
     response::{IntoResponse, Response},
 };
 use serde_json::json;
@@ -44,9 +44,7 @@ impl SignIn {
         let mut response = failure.into_response();
         if let Some(base) = self.gateway_url(headers).filter(|_| !self.issuers.is_empty()) {
             let challenge = format!(r#"Bearer {error}resource_metadata="{base}{METADATA_PATH}/mcp""#);
-            response
-                .headers_mut()
-                .extend(HeaderValue::try_from(challenge).ok().map(|it| (header::WWW_AUTHENTICATE, it)));
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge.try_into().expect("a URL fits a header"));
         }
         response
     }

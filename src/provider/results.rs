@@ -66,7 +66,11 @@ impl ResultWriter {
 
     /// How much memory `result` may take for this call.
     pub fn working_bytes(&self, call: &ToolCall, envelope: &Envelope) -> usize {
-        if self.gives_whole_data(call, envelope) { envelope.size() * MESSAGE_COPIES } else { text_working_bytes(envelope) }
+        if self.gives_whole_data(call, envelope) {
+            envelope.size() * MESSAGE_COPIES
+        } else {
+            text_working_bytes(envelope)
+        }
     }
 
     /// Whether a call's images can be shown at all. A program takes only text, and Anthropic takes nothing but results

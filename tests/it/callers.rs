@@ -21,6 +21,7 @@ const RULES: &str = "
     GET /audit/cases agent auditor
     GET /conversations/{id} agent auditor
     GET /metrics auditor
+    POST /invocations/{id}/cancel agent
     POST /invocations/{id}/replay agent
     POST /invocations/{id}/feedback agent auditor
     GET /invocations/{id} agent auditor

@@ -98,7 +98,7 @@ fn a_running_read_is_stopped_with_its_children_and_is_not_retried() {
     let site = site();
     site.python("slow", "readonly: true", "effect(os.getpid()); gate()");
     site.python("outer", "readonly: true", "return context.call('slow', {})");
-    site.manifest("steps", "run: {pipeline: [{skill: slow}]}");
+    site.manifest("steps", "pipeline: [{skill_id: slow}]");
     let (one, two) = (site.replica("one"), site.replica("two"));
     for (count, skill) in ["slow", "outer", "steps"].into_iter().enumerate() {
         let id = one.start(skill, json!({}));
@@ -135,7 +135,7 @@ fn only_its_own_caller_or_an_admin_cancels_a_call() {
     let agent = gateway.caller("agent", "--role agent");
     let id = agent.with("x-on-behalf-of", "ann").start("read", json!({}));
     cancel(&gateway.caller("other", "--role agent"), &id).fails(404, "not_found");
-    cancel(&gateway.caller("auditor", "--role auditor"), &id).fails(403, "forbidden");
+    cancel(&gateway.caller("auditor", "--role agent --role auditor"), &id).fails(403, "forbidden");
     cancel(&agent.with("x-on-behalf-of", "bob"), &id).fails(403, "forbidden");
     has!(agent.get(&format!("/invocations/{id}")).ok(), {"status": "running"});
     cancel(&agent.with("x-on-behalf-of", "ann"), &id).ok();

@@ -1,10 +1,5 @@
 //! The providers' and MCP's own clients against a gateway, and the example agents against a scripted model.
 
-use std::{
-    io::{BufRead, BufReader},
-    process::{Command, Stdio},
-};
-
 use crate::support::{
     programs::{example, run},
     *,
@@ -25,10 +20,7 @@ fn the_official_sdks_accept_our_lists_and_messages() {
 /// Runs an example, which must correct a wrong call and quote the results.
 fn check_agent(program: impl AsRef<std::ffi::OsStr>, arguments: &[&Path]) {
     let gateway = Site::new().copy("skills", "skills").start();
-    let mut model = Command::new(programs::python());
-    model.arg(example("scripted_model.py")).arg("0").stderr(Stdio::null());
-    let mut model = programs::Background(model.stdout(Stdio::piped()).spawn().unwrap());
-    let url = BufReader::new(model.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let (_model, url) = model::strict_model();
     says!(run(programs::agent(program, &gateway, &url).args(arguments)), "Thursday", "must be one of", "300");
     let records = gateway.audit("");
     assert!(items(&records).len() == 3 && records[0]["conversation_id"] == records[2]["conversation_id"], "{records}");

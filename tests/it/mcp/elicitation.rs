@@ -33,7 +33,10 @@ fn nobody_is_asked_by_default_and_no_answer_counts() {
     let closed = site.closed().replica("closed");
     for caller in [(*open).clone(), (*closed).clone()] {
         for client in McpClient::of_both_eras(&caller, forms()) {
-            let result = client.result("tools/call", answering(&Value::Null, json!({"n": 1}), says_yes(true.into())));
+            let result = client.result(
+                "tools/call",
+                json!({"name": "refund", "arguments": {"n": 1}, "inputResponses": {"approval": says_yes(true.into())}}),
+            );
             assert_eq!(error_code(&result), "confirmation_required");
         }
     }

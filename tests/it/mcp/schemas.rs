@@ -46,7 +46,7 @@ fn a_declared_output_does_not_defeat_the_digest() {
         assert!(table.to_string().len() < 2000 && list.to_string().len() < 2000 && list["structuredContent"].is_null());
     }
     let turn = gateway.post("/invoke?provider=mcp", json!({"name": "table", "arguments": {"n": 50_000}}));
-    assert!(turn.text.contains("skillgate_text") && turn.text.len() < 4000, "{}", turn.text);
+    says!(turn.body["messages"][0]["structuredContent"]["skillgate_text"], "Large result");
 }
 
 #[test]

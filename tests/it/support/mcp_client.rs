@@ -114,7 +114,8 @@ impl McpClient {
 impl OpenRequest {
     /// The next event, or the reply if it is plain JSON.
     pub fn next_message(&mut self) -> Value {
-        let lines = (&mut self.0).lines().map(Result::unwrap);
+        // A stream that only says that it is alive would never reach the timeout.
+        let lines = (&mut self.0).lines().take(30).map(Result::unwrap);
         lines
             .map(|line| line.trim_start_matches("data: ").to_owned())
             .find(|line| line.starts_with('{'))
