@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use axum::{
     Extension, Json,
-    http::{HeaderMap, header},
+    http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
 };
 use serde_json::json;
@@ -36,7 +36,11 @@ impl SignIn {
     /// Refuses a request, and says where a token is to be had if that would help.
     pub fn challenge(&self, failure: Failure, headers: &HeaderMap) -> Response {
         let error = match failure.code {
-            Code::Unauthenticated if !headers.contains_key(header::AUTHORIZATION) || failure.retryable => "",
+            // The issuer's keys cannot be had just now. After a 401 the client would send its user to sign in again.
+            Code::Unauthenticated if failure.retryable => {
+                return (StatusCode::SERVICE_UNAVAILABLE, failure).into_response();
+            }
+            Code::Unauthenticated if !headers.contains_key(header::AUTHORIZATION) => "",
             Code::Unauthenticated => r#"error="invalid_token", "#,
             Code::Forbidden => r#"error="insufficient_scope", "#,
             _ => return failure.into_response(),

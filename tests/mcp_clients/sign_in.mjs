@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer, request } from "node:http";
+import { setTimeout as sleep } from "node:timers/promises";
 
 import { Client, StreamableHTTPClientTransport, UnauthorizedError } from "@modelcontextprotocol/client";
 import Provider from "oidc-provider";
@@ -59,6 +60,10 @@ for (const name of ["clientInformation", "tokens", "codeVerifier", "discoverySta
 const refused = new StreamableHTTPClientTransport(mcpUrl, { authProvider });
 await assert.rejects(new Client({ name: "test", version: "1" }).connect(refused), UnauthorizedError);
 await refused.finishAuth(await signIn(saved.url));
+
+// The gateway started before the provider did, and may not have its keys yet.
+const headers = { authorization: `Bearer ${saved.tokens.access_token}` };
+while ((await fetch(mcpUrl, { method: "POST", headers })).status === 503) await sleep(50);
 
 const client = new Client({ name: "test", version: "1" });
 await client.connect(new StreamableHTTPClientTransport(mcpUrl, { authProvider }));

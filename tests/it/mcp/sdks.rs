@@ -59,8 +59,10 @@ fn the_official_client_works_in_a_browser_only_from_a_configured_origin() {
 fn the_conformance_suite_passes_but_for_what_a_gateway_has_no_use_for() {
     let suite = programs::node_packages("tests/conformance/package.json").join("node_modules/.bin/conformance");
     let site = Site::new();
-    let gateway =
-        site.copy("tests/conformance/skills", "skills").set(json!({"approvals": {"elicit_from": "local"}})).start();
+    let gateway = site
+        .copy("tests/conformance/skills", "skills")
+        .set(json!({"approvals": {"elicit_from": "local"}, "calls": {"task_after": "0s"}}))
+        .start();
     let check = |selection: &[&str]| {
         run(node(&gateway).arg(&suite).args(["server", "--url", &format!("{}/mcp", gateway.url)]).args(selection))
     };
@@ -71,6 +73,12 @@ fn the_conformance_suite_passes_but_for_what_a_gateway_has_no_use_for() {
             "--expected-failures",
             &format!("{ROOT}/tests/conformance/{revision}.yml"),
         ]);
+    }
+    // The required sets do not score the extensions.
+    for scenario in
+        ["sep-2640-skills-enumeration", "sep-2640-skills-manifest", "tasks-wire-fields", "tasks-request-state-removal"]
+    {
+        says!(check(&["--scenario", scenario]), " 0 failed");
     }
     // The suite would also take an "unknown tool" error for either of these.
     has!(gateway.audit("skill=test_simple_text")[0], {"status": "success"});

@@ -1,0 +1,6 @@
+import time
+
+
+def run(params):
+    time.sleep(params["seconds"])
+    return "Done."
