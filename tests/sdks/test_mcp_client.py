@@ -8,10 +8,10 @@ from pathlib import Path
 
 import anyio
 import pytest
-
-from mcp import Client, MCPError
 from mcp.extensions.skills.client import SkillsClientExtension
 from mcp.types import ElicitResult
+
+from mcp import Client, MCPError
 
 pytestmark = pytest.mark.anyio
 

@@ -109,7 +109,7 @@ class Context(Fields):
         return import_runner("skillgate_files").attach(self._owner, content, name, media_type)
 
     def progress(self, progress: float, total: float | None = None, message: object = None) -> Envelope:
-        """Async code may await what this returns. A report from a copy of the context, or after the call, is dropped."""
+        """Async code may await this. A report from a copy of the context, or after the call, is dropped."""
         try:
             numbers = {"progress": float(progress), "total": None if total is None else float(total)}
         except (TypeError, ValueError):
