@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 
 use super::{AuditLog, AuditResult, search::AuditSearch};
 use crate::{
+    envelope::Code,
     envelope::Failure,
     json,
     schema::Repair,
@@ -235,7 +236,8 @@ impl Accumulator {
             own.chain([&mut self.all]).map(|periods| periods.entry(*period).or_default())
         {
             figures.calls += calls;
-            figures.errors += calls * i64::from(![SUCCESS, RUNNING].contains(&&*tally.status));
+            figures.errors +=
+                calls * i64::from(![SUCCESS, RUNNING, Code::Cancelled.as_str()].contains(&&*tally.status));
             figures.retries += tally.retries;
             figures.cache_hits += calls * i64::from(tally.cached);
             tally.duration.into_iter().for_each(|duration| *durations.entry(duration).or_default() += calls);

@@ -70,6 +70,10 @@ impl Cancellation {
         self.0.cancelled.cancelled().await;
     }
 
+    pub(super) fn token(&self) -> &CancellationToken {
+        &self.0.cancelled
+    }
+
     pub(super) fn check(&self) -> Result<(), Failure> {
         if self.is_cancelled() { Err(failure()) } else { Ok(()) }
     }

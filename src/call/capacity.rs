@@ -32,6 +32,8 @@ pub struct HeldSlots {
     slots: Vec<Slot>,
     /// The slots of this call and its ancestors that a child could have to wait for, which would be a deadlock.
     pub contested: Vec<SlotKey>,
+    /// The upstreams whose open breakers have let this call through as their trial.
+    pub on_trial: Vec<String>,
 }
 
 impl Capacity {
@@ -76,7 +78,7 @@ impl Capacity {
         let owner = |key, is_root| SlotOwner { key, caller: invocation.origin.caller.name.clone(), is_root };
         let refused = |cause| overloaded(invocation, skill, cause, WaitedFor::Other);
         let contested = held_above(invocation).iter().chain(entity.map(Slot::key)).cloned().collect();
-        let mut held = HeldSlots { slots: Vec::new(), contested };
+        let mut held = HeldSlots { contested, ..HeldSlots::default() };
         let upstream_key = |name: &str| SlotKey::Upstream(name.into());
         let upstreams: Vec<_> =
             skill.own_upstreams().iter().filter(|name| !held.contested.contains(&upstream_key(name))).collect();
@@ -106,7 +108,7 @@ impl Capacity {
         } else if invocation.is_overdue() {
             return Err(refused(NoSlot::TimedOut));
         }
-        self.upstreams.check_and_start_trial(&upstreams)?;
+        held.on_trial = self.upstreams.check_and_start_trial(&upstreams)?;
         Ok(held)
     }
 }

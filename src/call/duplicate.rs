@@ -7,7 +7,7 @@
 //! taken. The lookup is made up for before such a call waits or is refused, so a retry gets its replay all the same.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, hash_map::Entry},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -35,7 +35,12 @@ use crate::{
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-type LockedKeys = Arc<Mutex<HashSet<String>>>;
+type LockedKeys = Arc<Mutex<HashMap<String, LockHolder>>>;
+
+struct LockHolder {
+    invocation_id: String,
+    fingerprint: String,
+}
 
 pub struct Duplicates {
     store: Store,
@@ -56,6 +61,9 @@ pub struct KeyLocks {
     derived: Option<KeyLock>,
     /// The sent key, for as long as its lookup is deferred.
     deferred: Option<Box<SentKey>>,
+    /// Whether the caller has been given this call's id. Its record must then end with an outcome, and never as
+    /// `in_progress`, so the call waits for an earlier one however long that takes.
+    pub is_followed: bool,
 }
 
 impl KeyLocks {
@@ -110,7 +118,7 @@ impl Duplicates {
     ) -> Result<(), Answer> {
         if skill.is_some_and(|skill| may_defer_lookup(skill)) {
             locks.deferred = Some(Box::new(key.clone()));
-            locks.sent = self.try_lock(&key.stored);
+            locks.sent = self.try_lock(invocation, &key.stored);
             if locks.sent.is_some() {
                 return Ok(());
             }
@@ -160,12 +168,16 @@ impl Duplicates {
             self.check_turn_key(&turn).await?;
         }
         if let Some(key) = sent
-            && let Some(earlier) = self.wait_for_key(invocation, &key.stored, None, &mut locks.sent).await?
+            && let Some(earlier) =
+                self.wait_for_key(invocation, &key.stored, None, locks.is_followed, &mut locks.sent).await?
         {
             return Err(self.replay(invocation, earlier));
         }
         let Some(key) = derived else { return Ok(()) };
-        match (self.wait_for_key(invocation, &key.stored.key, derived, &mut locks.derived).await?, &key.basis) {
+        match (
+            self.wait_for_key(invocation, &key.stored.key, derived, locks.is_followed, &mut locks.derived).await?,
+            &key.basis,
+        ) {
             (None, _) => Ok(()),
             (Some(first), KeyBasis::AllArguments { repeat_argument }) if !first.in_doubt && !first.is_running() => {
                 Err(Answer::Repeat { first, repeat_argument })
@@ -191,18 +203,19 @@ impl Duplicates {
         invocation: &Invocation,
         key: &StoredKey,
         derived: Option<&DerivedKey>,
+        is_followed: bool,
         lock: &mut Option<KeyLock>,
     ) -> Result<Option<Box<Record>>, Failure> {
-        let waits_for_the_end = derived.is_some_and(|key| matches!(key.basis, KeyBasis::AllArguments { .. }));
+        let waits_for_the_end =
+            is_followed || derived.is_some_and(|key| matches!(key.basis, KeyBasis::AllArguments { .. }));
         let key_wait = (!waits_for_the_end).then(|| Instant::now() + self.key_wait);
-        let answer_at = invocation.answer_at.filter(|_| !waits_for_the_end);
-        let until = [key_wait, invocation.deadline, answer_at].into_iter().flatten().min();
         let (mut pause, mut permit) = (FIRST_PAUSE, None);
         loop {
-            *lock = lock.take().or_else(|| self.try_lock(key));
+            *lock = lock.take().or_else(|| self.try_lock(invocation, key));
             let running = match self.read_key(invocation, key, derived).await? {
                 KeyState::Free if lock.is_some() => return Ok(None),
-                KeyState::Free => None,
+                KeyState::Free if waits_for_the_end => None,
+                KeyState::Free => self.record_of_lock_holder(invocation, key).await?,
                 KeyState::Unfinished(running) => running,
                 KeyState::Ended(earlier) => return Ok(Some(earlier)),
             };
@@ -210,7 +223,10 @@ impl Duplicates {
             if waits_for_the_end && permit.is_none() {
                 permit = self.waiting_repeats.try_acquire().ok();
             }
-            let now = Instant::now();
+            // An early answer is of use only with the id of a record that the caller may follow.
+            let can_follow = running.as_ref().is_some_and(|first| first.principal() == invocation.origin.principal());
+            let answer_at = invocation.answer_at.filter(|_| can_follow && !waits_for_the_end);
+            let (now, until) = (Instant::now(), [key_wait, invocation.deadline, answer_at].into_iter().flatten().min());
             let too_many_wait = waits_for_the_end && permit.is_none();
             if until.is_some_and(|until| now >= until) || too_many_wait || self.abort.is_cancelled() {
                 let message = "The same call is waiting to start. Repeat this request shortly.";
@@ -222,9 +238,24 @@ impl Duplicates {
         }
     }
 
-    fn try_lock(&self, key: &StoredKey) -> Option<KeyLock> {
-        let is_new = self.locked.lock().unwrap().insert(key.id.clone());
-        is_new.then(|| KeyLock { locked: self.locked.clone(), id: key.id.clone() })
+    fn try_lock(&self, invocation: &Invocation, key: &StoredKey) -> Option<KeyLock> {
+        let mut locked = self.locked.lock().unwrap();
+        let Entry::Vacant(free) = locked.entry(key.id.clone()) else { return None };
+        free.insert(LockHolder { invocation_id: invocation.id.clone(), fingerprint: key.fingerprint.clone() });
+        Some(KeyLock { locked: self.locked.clone(), id: key.id.clone() })
+    }
+
+    /// The record that the same call has got while it waits on this replica, if it has one.
+    async fn record_of_lock_holder(
+        &self,
+        invocation: &Invocation,
+        key: &StoredKey,
+    ) -> Result<Option<Box<Record>>, Failure> {
+        let id_if_same =
+            |holder: &LockHolder| (holder.fingerprint == key.fingerprint).then(|| holder.invocation_id.clone());
+        let Some(id) = self.locked.lock().unwrap().get(&key.id).and_then(id_if_same) else { return Ok(None) };
+        let record = Box::pin(self.store.find(&id)).await?;
+        Ok(record.filter(|it| it.is_running() && it.principal() == invocation.origin.principal()).map(Box::new))
     }
 
     async fn read_key(

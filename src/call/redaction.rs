@@ -23,7 +23,7 @@ use crate::{
     trust::Mask,
 };
 
-/// How many of a caller's latest searches, or requests for one approval, are looked through.
+/// How many of a caller's latest searches, retries or requests for one approval are looked through.
 const LATEST_RECORDS: usize = 100;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const RETRIES: u32 = 600;
@@ -39,8 +39,9 @@ pub struct Redactor {
 pub struct Redaction {
     learned: Sensitive,
     records: Vec<Descendant>,
-    /// The root's skill, and the approval that it ran under.
-    approval: Option<(String, String)>,
+    root_skill: String,
+    /// The approval that the root ran under.
+    approval_id: Option<String>,
 }
 
 impl Redactor {
@@ -83,8 +84,8 @@ impl Redactor {
             return None;
         }
         records.push(Descendant { id: root.id.clone(), marks_arguments: false });
-        let approval = approval.map(|approval| (root.skill.name.clone(), approval.id.clone()));
-        let redaction = Redaction { learned, records, approval };
+        let (root_skill, approval_id) = (root.skill.name.clone(), approval.map(|approval| approval.id.clone()));
+        let redaction = Redaction { learned, records, root_skill, approval_id };
         self.redact(origin, &redaction, memory).await.is_err().then_some(redaction)
     }
 
@@ -103,19 +104,24 @@ impl Redactor {
     async fn redact(
         &self,
         origin: &Origin,
-        Redaction { learned, records, approval }: &Redaction,
+        Redaction { learned, records, root_skill, approval_id }: &Redaction,
         memory: &mut Reservation,
     ) -> store::Result<()> {
         let (store, mask) = (&self.store, learned.mask());
         for record in records {
             self.redact_record(&record.id, &mask, !record.marks_arguments, memory).await?;
         }
-        if let Some((skill, approval_id)) = approval {
+        // The request for an approval, and a retry that came while the root was in progress, have its arguments too.
+        let ended_as = |code: Code| RecordFilter {
+            skill: Some(root_skill.clone()),
+            status: Some(code.as_str().into()),
+            ..RecordFilter::default()
+        };
+        if let Some(approval_id) = approval_id {
             store.redact_approval(approval_id, &|json| mask.json(json)).await?;
-            let status = Some(Code::ConfirmationRequired.as_str().into());
-            let requests = RecordFilter { skill: Some(skill.clone()), status, ..RecordFilter::default() };
-            self.redact_latest(origin, requests, &mask, memory).await?;
+            self.redact_latest(origin, ended_as(Code::ConfirmationRequired), &mask, memory).await?;
         }
+        self.redact_latest(origin, ended_as(Code::InProgress), &mask, memory).await?;
         self.redact_questions(origin, learned, memory).await
     }
 

@@ -84,19 +84,30 @@ impl Upstreams {
     }
 
     /// Checks the breakers for a call that starts now. The first call after a pause is the trial, and begins a new
-    /// pause for all others.
-    pub fn check_and_start_trial(&self, names: &[&String]) -> Result<(), Failure> {
+    /// pause for all others. Returns the upstreams that this call is the trial of.
+    pub fn check_and_start_trial(&self, names: &[&String]) -> Result<Vec<String>, Failure> {
+        let mut on_trial = Vec::new();
         if names.is_empty() {
-            return Ok(());
+            return Ok(on_trial);
         }
         let mut health = self.health.lock().unwrap();
         names.iter().try_for_each(|name| health.get(*name).map_or(Ok(()), |health| health.check(name)))?;
-        for name in names {
-            if let Some(until) = health.get_mut(*name).and_then(|health| health.open_until.as_mut()) {
+        for &name in names {
+            if let Some(until) = health.get_mut(name).and_then(|health| health.open_until.as_mut()) {
                 *until = Instant::now() + self.pause(name);
+                on_trial.push(name.clone());
             }
         }
-        Ok(())
+        Ok(on_trial)
+    }
+
+    /// Lets the next call be the trial, because this one was cancelled and has shown nothing.
+    pub fn give_back_trial(&self, names: &[String]) {
+        for name in names {
+            if let Some(until) = self.health.lock().unwrap().get_mut(name).and_then(|it| it.open_until.as_mut()) {
+                *until = Instant::now();
+            }
+        }
     }
 
     /// Counts one attempt for or against each upstream, and opens or closes its breaker.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::progress::ProgressFeed;
 use crate::{
@@ -31,6 +32,10 @@ pub trait Host: Sync {
     /// Whether the call still holds its lease, and has not been cancelled. An executor asks just before the skill gets the
     /// call, because it may have waited long for a worker. After a yes, a possible write cannot be cancelled any more.
     fn may_start(&self) -> bool;
+
+    /// Tells of the call's cancellation, after which the executor must end the attempt as at a timeout. The attempt of an
+    /// executor that has not asked for this is dropped instead, and so leaves no logs and cannot keep its place.
+    fn watch_cancellation(&self) -> &CancellationToken;
 
     /// Takes what the skill says of its progress.
     fn progress(&self) -> &ProgressFeed;

@@ -8,7 +8,8 @@ use crate::{json::JsonView, store::Progress, text::clip, trust::Mask};
 
 /// A follower that is further behind than this gets only the latest report, so a skill may report as often as it likes.
 const KEPT_REPORTS: usize = 16;
-const MAX_MESSAGE_CHARS: usize = 500;
+/// This is far more than is shown of a message, so that a value at the end of what is shown is whole when it is masked.
+const MAX_MESSAGE_CHARS: usize = 2000;
 
 /// The reports of one call. Its clones share them.
 #[derive(Clone, Default)]

@@ -20,6 +20,7 @@ use crate::{
     executor::{ProgressFeed, ProgressFollower},
     gateway::Gateway,
     http::large_reply,
+    store::Progress,
 };
 
 /// The least time between two batches of progress.
@@ -104,7 +105,7 @@ impl Notices {
             params["progressToken"] = token.clone();
             event(&json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": params}))
         };
-        follower.take().into_iter().map(notice).collect()
+        follower.take().into_iter().map(Progress::shortened).map(notice).collect()
     }
 }
 

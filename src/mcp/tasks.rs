@@ -31,12 +31,6 @@ pub async fn of_running_call(gateway: &Gateway, client: &Client, envelope: &Enve
 pub async fn get(gateway: &Gateway, client: &Client, id: &str) -> Result<DetailedTask, ErrorData> {
     let mut record = find(gateway, client, id).await?;
     let task = task_of(gateway, &record);
-    // A call that waited may have turned out to be the retry of one that is still running.
-    if let Some(first) = record.replay_of.as_ref().filter(|_| record.status == Code::InProgress.as_str())
-        && let Ok(first) = find(gateway, client, first).await
-    {
-        record = first;
-    }
     if record.is_running() {
         return Ok(DetailedTask::new(task, TaskPayload::Working));
     } else if record.status == Code::Cancelled.as_str() {

@@ -153,11 +153,13 @@ pub async fn run(
         std::future::pending().await
     });
     let (mut intake, mut deadline) = (Intake::new(host.memory()), Deadline::after(timeout, host.memory()));
+    let cancellation = host.watch_cancellation();
     let exit = loop {
         let has_time = intake.make_room_before(stdout.excerpt.kept_bytes(), &mut deadline).await;
         tokio::select! {
             status = process.exited() => break exit_code(status),
             () = sleep_until(deadline.at) => break Err(process::timed_out(timeout, "stopped")),
+            () = cancellation.cancelled() => break Err(process::timed_out(timeout, "stopped")),
             () = &mut write => {}
             () = stdout.read(), if has_time => {}
             () = stderr.read() => {}

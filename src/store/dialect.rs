@@ -22,9 +22,10 @@ const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, dur
 /// Columns that can hold a sensitive value.
 const CONTENT_COLUMNS: &str = "arguments, normalized, reason, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, progress, logs";
 
-/// Columns that a call only settles once it has stopped waiting, beside those of its outcome.
-const AFTER_WAITING_COLUMNS: &str =
-    "version, revision, forwarded_key, replay_of, key_id, business_key_id, possible_write, lease_ms, lease_ends_ms";
+/// Columns that a call only settles once it has stopped waiting, beside those of its outcome. A replay takes the
+/// arguments of its first call, which may have more of them masked.
+const AFTER_WAITING_COLUMNS: &str = "version, revision, forwarded_key, replay_of, key_id, business_key_id, arguments, \
+                                     normalized, arguments_are_cut, possible_write, lease_ms, lease_ends_ms";
 
 /// What writing a record does when one with the same id is there already.
 #[derive(Clone, Copy, PartialEq)]
@@ -384,9 +385,10 @@ fn push_update<D: sqlx::Database>(query: &mut QueryBuilder<D>, copies: &[(&str, 
             (CONTENT_COLUMNS, "invocations.status = excluded.status AND invocations.in_doubt = excluded.in_doubt")
         }
     };
-    let copies = copies.iter().filter(|(column, _)| columns.split(", ").any(|it| it == *column));
-    let columns = columns.split(", ").chain(copies.map(|(_, copy)| *copy));
-    let columns = columns.chain(AFTER_WAITING_COLUMNS.split(", ").filter(|_| if_recorded == IfRecorded::EndWaiting));
+    let after_waiting = AFTER_WAITING_COLUMNS.split(", ").filter(|_| if_recorded == IfRecorded::EndWaiting);
+    let columns = columns.split(", ").chain(after_waiting);
+    let copies = copies.iter().filter(|(column, _)| columns.clone().any(|it| it == *column));
+    let columns = columns.clone().chain(copies.map(|(_, copy)| *copy));
     // Those who follow the log get a record again with its outcome, but not when it is only masked.
     let columns = columns.chain((if_recorded != IfRecorded::UpdateContent).then_some("write_number"));
     let assignments = columns.map(|column| match (column, if_recorded) {

@@ -13,10 +13,13 @@ use crate::{
     memory::Reservation,
     principal::Principal,
     schema::Repair,
+    text::clip,
 };
 
 /// A longer result becomes an attachment, which keeps searches fast and can expire before its record.
 pub(super) const INLINE_RESULT_BYTES: usize = 64 * 1024;
+
+const MAX_PROGRESS_CHARS: usize = 500;
 
 pub const DEFAULT_PROJECT: &str = "default";
 /// The status of a call that has not ended.
@@ -113,6 +116,13 @@ pub struct Progress {
     pub total: Option<Number>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+}
+
+impl Progress {
+    /// Cuts a long message. Call it only once the message is masked, since the start of a value would not be found.
+    pub fn shortened(self) -> Self {
+        Self { message: self.message.map(|message| clip(&message, MAX_PROGRESS_CHARS).into()), ..self }
+    }
 }
 
 impl std::fmt::Display for Progress {

@@ -22,11 +22,6 @@ fn cancel(client: &Client, id: &str) -> Reply {
     client.post(&format!("/invocations/{id}/cancel"), Value::Null)
 }
 
-fn await_calls_in_progress(gateway: &Gateway, count: usize) {
-    let line = format!("skillgate_calls_in_progress {count}\n");
-    eventually(&format!("{count} calls are in progress"), || gateway.get("/metrics").text.contains(&line));
-}
-
 #[test]
 fn a_waiting_write_is_cancelled_from_any_replica_and_a_started_one_runs_on() {
     let site = site();
@@ -66,19 +61,98 @@ fn a_write_that_waits_for_a_worker_has_not_started() {
 }
 
 #[test]
-fn a_call_that_got_its_id_while_it_waited_runs_once_under_that_id() {
+fn a_call_that_got_its_id_while_it_waited_runs_once_and_its_duplicate_ends_with_the_same_result() {
     let site = site();
+    let body = "effect(params['n']); gate(params['n']); context.call('charge', params); return 'paid'";
+    site.python("pay", "readonly: false\nconcurrency: 2\nidempotency: optional", body);
+    site.echo("charge", "parameters: {properties: {n: {type: string}, card: {type: string, x-sensitive: true}}}");
+    site.set(json!({"calls": {"key_wait": "0s"}}));
     let (one, two) = (site.replica("one"), site.replica("two"));
-    one.start("write", json!({"n": 0}));
+    (0..2).for_each(|_| _ = one.start("pay", json!({"n": "busy"})));
+    site.await_effects(2);
+    let arguments = json!({"n": "keyed", "card": "card-number"});
+    let waiting = one.key("k").start("pay", arguments.clone());
+    assert_eq!(one.key("k").start("pay", arguments.clone()), waiting, "a retry finds the call that waits");
+    one.key("k").with("prefer", "respond-async").call("pay", json!({"n": "other"})).fails(409, "in_progress");
+    let running = two.key("k").start("pay", arguments);
+    site.await_effects(3);
+    // The call that waited now finds its key taken, by one that is still running.
+    site.write("out/busy", "");
+    one.await_calls_in_progress(1);
+    site.write("out/keyed", "");
+    has!(one.ended(&waiting), {"status": "success", "executed": false, "replay_of": running, "result": "paid"});
+    assert!(!crate::secrets::kept(&one).contains("card-number"));
+    assert_eq!(site.effects(), ["busy", "busy", "keyed"]);
+}
+
+#[test]
+fn a_call_that_waited_takes_its_key_when_its_turn_comes() {
+    let site = site();
+    let gateway = site.start();
+    gateway.start("write", json!({"n": 0}));
     site.await_effects(1);
-    let ids = [&one, &two].map(|replica| replica.key("k").start("write", json!({"n": 1})));
+    let id = gateway.key("k").start("write", json!({"n": 1}));
     site.open_gate();
-    let mut records = ids.map(|id| one.ended(&id));
-    records.sort_by_key(|record| record["executed"] == false);
-    has!(records[0], {"status": "success", "executed": true, "result": {"n": 1}});
-    has!(records[1], {"executed": false, "replay_of": records[0]["id"]});
-    has!(two.key("k").call("write", json!({"n": 1})).ok(), {"meta": {"replayed": true, "invocation_id": records[0]["id"]}});
+    has!(gateway.ended(&id), {"status": "success", "executed": true, "result": {"n": 1}});
+    has!(gateway.key("k").call("write", json!({"n": 1})).ok(), {"meta": {"replayed": true, "invocation_id": id}});
     assert_eq!(site.effects(), ["0", "ended", "1", "ended"]);
+}
+
+#[test]
+fn a_pipeline_is_cancelled_until_one_of_its_writes_has_started() {
+    let site = site();
+    let gateway = site.echo("echo", "").manifest("steps", "pipeline: [{skill_id: echo}, {skill_id: write}]").start();
+    let started = gateway.key("first").start("steps", json!({}));
+    site.await_effects(1);
+    cancel(&gateway, &started).fails(409, "in_progress");
+    site.manifest("other", "pipeline: [{skill_id: echo}, {skill_id: write}]");
+    gateway.reload();
+    let queued = gateway.key("second").start("other", json!({}));
+    eventually("its read has run", || items(&gateway.audit("skill=echo")).len() == 2);
+    has!(cancel(&gateway, &queued).ok(), {"status": "cancelled", "in_doubt": false});
+    site.open_gate();
+    gateway.await_calls_in_progress(0);
+    assert_eq!(site.effects().len(), 2);
+    has!(gateway.key("second").run("other").ok(), {"meta": {"replayed": false}});
+}
+
+#[test]
+fn a_cancelled_read_keeps_its_logs_and_its_place_and_counts_against_nothing() {
+    let site = Site::new();
+    let body = "print('began', flush=True); effect(params['id']); gate(params['id']); effect('ended')";
+    let keys = "readonly: true\ncalls_per_worker: 4\nconcurrency: {by: [account]}\nparameters: {properties: {account: {}, id: {}}}";
+    site.python("report", keys, body).shell("command", "", "echo began >&2; echo command >>$OUT/effects; sleep 300");
+    let gateway = site.set(json!({"workers": {"per_skill": 1}})).start();
+    let start = |account: u8, id: &str| gateway.start("report", json!({"account": account, "id": id}));
+    // Another account's call keeps the worker, and so the thread of the cancelled call, alive.
+    let (cancelled, _) = (start(1, "first"), start(2, "other"));
+    site.await_effects(2);
+    has!(cancel(&gateway, &cancelled).ok(), {"logs": "began\n"});
+    let next = start(1, "next");
+    has!(gateway.get(&format!("/invocations/{next}")).ok(), {"status": "running", "executed": false});
+
+    let command = gateway.start("command", json!({}));
+    site.await_effects(3);
+    has!(cancel(&gateway, &command).ok(), {"logs": "began\n"});
+    has!(gateway.get("/audit/stats").ok(), {"errors": 0});
+}
+
+#[test]
+fn a_cancelled_trial_leaves_the_breaker_to_the_next_call() {
+    let site = Site::new();
+    let body = "if params.get('fails'): raise ConnectionError()\nif params.get('waits'): effect(); gate()";
+    site.python("ask", "readonly: true\nretries: 0\ndepends_on: [erp]", body);
+    let gateway = site.set(json!({"upstreams": [{"name": "erp", "failures": 1, "pause": "2s"}]})).start();
+    gateway.call("ask", json!({"fails": true}));
+    let mut trial = String::new();
+    eventually("the pause is over", || {
+        let reply = gateway.with("prefer", "respond-async").call("ask", json!({"waits": true}));
+        trial = reply.id().into();
+        reply.status == 202
+    });
+    site.await_effects(1);
+    cancel(&gateway, &trial).ok();
+    gateway.run("ask").ok();
 }
 
 #[test]
@@ -151,7 +225,7 @@ fn a_legacy_client_cancels_with_a_notification_and_not_by_closing_its_stream() {
     let call = |n| json!({"name": "write", "arguments": {"n": n}});
     let [cancelling, leaving, stranger] = [(); 3].map(|()| McpClient::legacy(&one, json!({})));
     let (mut cancelled, left) = (cancelling.open_call(call("cancelled")), leaving.open_call(call("left")));
-    await_calls_in_progress(&one, 3);
+    one.await_calls_in_progress(3);
     drop(left);
     // All three use the same request id, each in its own session.
     stranger.cancel();
@@ -159,7 +233,7 @@ fn a_legacy_client_cancels_with_a_notification_and_not_by_closing_its_stream() {
     cancelling.at(&two).cancel();
     assert_eq!(error_code(&cancelled.next_message()["result"]), "cancelled");
     site.open_gate();
-    await_calls_in_progress(&one, 0);
+    one.await_calls_in_progress(0);
     assert_eq!(site.effects(), ["0", "ended", "left", "ended"]);
 }
 
@@ -175,13 +249,13 @@ fn a_modern_client_cancels_by_closing_its_stream_and_a_started_write_runs_on() {
     site.await_effects(2);
     // The last is a repeat, which waits for the first call to end.
     let waiting = [call("write", "waiting"), call("read", "waiting"), call("write", "started")];
-    await_calls_in_progress(&gateway, 5);
+    gateway.await_calls_in_progress(5);
     drop((started, waiting));
-    await_calls_in_progress(&gateway, 2);
+    gateway.await_calls_in_progress(2);
     drop(running);
-    await_calls_in_progress(&gateway, 1);
+    gateway.await_calls_in_progress(1);
     site.open_gate();
-    await_calls_in_progress(&gateway, 0);
+    gateway.await_calls_in_progress(0);
     assert_eq!(site.effects(), ["started", "running", "ended"]);
     assert_eq!(items(&gateway.audit("status=cancelled")).len(), 4);
     assert_eq!(error_code(&client.call("write", json!({"n": "started"}))), "repeated_call");

@@ -37,7 +37,7 @@ fn a_running_call_shows_its_progress_with_nothing_secret_in_it() {
     let keys = "secrets: [TOKEN]\nparameters: {properties: {pin: {type: string, x-sensitive: true}}}";
     site.python("job", keys, "context.progress(1, 2, f\"{context.secrets['TOKEN']} {params['pin']}\"); gate()");
     site.env("TOKEN", "token-value").set(json!({"secrets": [{"name": "TOKEN", "env": "TOKEN", "skills": "*"}]}));
-    let gateway = site.start();
+    let gateway = site.python("long", keys, "context.progress(1, message='x' * 492 + params['pin'])").start();
     let params = json!({"name": "job", "arguments": {"pin": "pin-value"}, "_meta": {"progressToken": 5}});
     let mut call = McpClient::modern(&gateway, json!({})).open_call(params);
     has!(call.next_message()["params"], {"progressToken": 5, "message": "*** pin-value"});
@@ -46,6 +46,8 @@ fn a_running_call_shows_its_progress_with_nothing_secret_in_it() {
     site.open_gate();
     has!(call.next_message()["result"], {"isError": false});
     has!(gateway.audit("")[0], {"status": "success", "progress": {"message": "*** ***"}});
+    let cut = gateway.record(&gateway.call("long", json!({"pin": "pin-value"})));
+    assert_eq!(text(&cut["progress"]["message"]).trim_start_matches('x'), "***");
 }
 
 #[test]

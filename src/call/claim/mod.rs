@@ -152,7 +152,9 @@ impl ClaimStage {
             if needs_approval(invocation, call) {
                 Box::pin(self.approval.require(invocation, draft, call, key_locks)).await?;
             }
-            if let Some(reserved) = self.try_reserve(waiting, draft, call, key_locks, needs_slots).await? {
+            let reserved = self.try_reserve(waiting, draft, call, key_locks, needs_slots).await;
+            key_locks.is_followed = draft.waiting_record.is_some();
+            if let Some(reserved) = reserved? {
                 return Ok(reserved);
             }
             // The other call either gives this one its answer, or leaves the key and the approval free again.

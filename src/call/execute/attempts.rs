@@ -1,6 +1,6 @@
 //! Hands a call to its executor: once for a possible write, and again after a passing failure for a read.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
@@ -49,6 +49,10 @@ impl Attempts<'_> {
                 Some(deadline) => Box::pin(self.attempt_before(deadline, so_far, limit)).await,
             };
             so_far.add(&mut outcome, config.limits.logs.as_u64() as usize);
+            self.running.executor_watches_cancellation.store(false, Ordering::Relaxed);
+            if invocation.cancellation.is_cancelled() {
+                return outcome;
+            }
             let is_hopeless = self.report_to_upstreams(&outcome);
             let Some(failure) = outcome.failure().filter(|_| !is_hopeless) else { return outcome };
             let asked = failure.retry_after().unwrap_or_default();

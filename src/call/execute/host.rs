@@ -1,9 +1,10 @@
 //! Answers what an executor asks during one attempt.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{ExecuteStage, running::Running};
 use crate::{
@@ -37,6 +38,11 @@ impl Host for AttemptHost<'_> {
 
     fn may_start(&self) -> bool {
         self.running.may_start()
+    }
+
+    fn watch_cancellation(&self) -> &CancellationToken {
+        self.running.executor_watches_cancellation.store(true, Ordering::Relaxed);
+        self.running.invocation.cancellation.token()
     }
 
     fn progress(&self) -> &ProgressFeed {

@@ -124,13 +124,15 @@ impl ExecuteStage {
                 outcome.files = running.take_attached();
                 (outcome, OutcomeSource::Interruption)
             }
-            () = invocation.cancellation.cancelled() => (running.cancelled(), OutcomeSource::Own),
+            () = running.must_be_dropped() => (running.cancelled(), OutcomeSource::Own),
             ended = self.use_cache_or_attempt(&running, cache, &mut so_far) => ended,
         };
-        // An executor that is told not to start does not know why, and a parent sees only that its child has failed.
+        // An executor reports a cancellation as a timeout or a lost lease, and a parent sees only that its child has failed.
         if outcome.result.is_err() && invocation.cancellation.is_cancelled() {
             outcome = running.cancelled();
+            self.upstreams.give_back_trial(&reservations.slots.on_trial);
         }
+        let progress = running.progress_to_record().map(Box::new);
         let (mut still_running, as_parent) = (running.take_still_running(), running.into_parent());
 
         let is_from_cache = matches!(source, OutcomeSource::Cache(_));
@@ -138,7 +140,7 @@ impl ExecuteStage {
         let record = &mut draft.record;
         (record.executed, record.attempts) = (has_run, so_far.attempts);
         record.cached = is_from_cache && outcome.result.is_ok();
-        record.progress = invocation.progress.latest().map(Box::new);
+        record.progress = progress;
         outcome.logs = so_far.logs;
 
         let own_effect = outcome.effect;
@@ -217,8 +219,8 @@ impl ExecuteStage {
             let mut follower = invocation.progress.follow();
             loop {
                 follower.wait().await;
-                let mut progress = follower.take().pop().expect("there is a report");
-                progress.message.iter_mut().for_each(|message| running.known_sensitive().mask().excerpt(message));
+                follower.take();
+                let progress = running.progress_to_record().expect("there is a report");
                 // The store logs a failure, and the call's outcome has the last report in any case.
                 _ = Box::pin(self.store.record_progress(&invocation.id, &progress)).await;
                 sleep(PROGRESS_PAUSE).await;

@@ -20,12 +20,12 @@ use crate::{
         invocation::Invocation,
         keys::{ForwardedKey, KeyMode},
         request::{Call, Origin},
-        sensitive::Sensitive,
     },
     effect::Effect,
     envelope::{Code, Envelope, Failure},
     executor::{ChildCall, Outcome, StillRunning},
     file_info::FileInfo,
+    store::Progress,
 };
 
 /// Sends a child down the call path from its top, on its parent's catalog.
@@ -39,6 +39,8 @@ pub struct Running<'a> {
     /// Set by an attempt that has timed out, if its code runs on.
     pub still_running: Mutex<Option<StillRunning>>,
     pub attached: Mutex<Attached>,
+    /// Whether the attempt in progress ends by itself when the call is cancelled.
+    pub executor_watches_cancellation: AtomicBool,
     /// Whether an executor has been told that the skill may get the call.
     has_started: AtomicBool,
     start_child: &'a StartChild<'a>,
@@ -78,6 +80,7 @@ impl<'a> Running<'a> {
             reservations,
             still_running: Mutex::default(),
             attached: Mutex::default(),
+            executor_watches_cancellation: AtomicBool::new(false),
             has_started: AtomicBool::new(false),
             start_child,
             children: OnceLock::new(),
@@ -91,28 +94,35 @@ impl<'a> Running<'a> {
 
     /// Answers `Host::may_start`.
     pub fn may_start(&self) -> bool {
-        let cancellation = &self.invocation.cancellation;
+        let (cancellation, skill) = (&self.invocation.cancellation, &self.call.skill);
+        // A pipeline writes nothing itself. It shares its cancellation with its steps, and so starts with the first that may.
+        let may_write = skill.is_possible_write() && skill.pipeline().is_none();
         let may_start = self.reservations.claim.may_start()
-            && if self.call.skill.is_possible_write() {
-                cancellation.start_write()
-            } else {
-                !cancellation.is_cancelled()
-            };
+            && if may_write { cancellation.start_write() } else { !cancellation.is_cancelled() };
         self.has_started.fetch_or(may_start, Ordering::Relaxed);
         may_start
     }
 
-    /// The outcome of a call that has been cancelled. Only a read can have started.
+    /// Returns when the call has been cancelled, unless its executor is about to end the attempt for that reason.
+    pub async fn must_be_dropped(&self) {
+        self.invocation.cancellation.cancelled().await;
+        if self.executor_watches_cancellation.load(Ordering::Relaxed) {
+            std::future::pending().await
+        }
+    }
+
+    /// The outcome of a call that has been cancelled. Nothing but reads can have started.
     pub fn cancelled(&self) -> Outcome {
         let has_started = self.has_started.load(Ordering::Relaxed);
         Outcome::new(Err(cancellation::failure()), if has_started { Effect::NoEffect } else { Effect::NotStarted })
     }
 
-    /// The values that this call, or a child so far, has shown to be sensitive.
-    pub fn known_sensitive(&self) -> Sensitive {
-        let mut sensitive = self.draft.all_sensitive();
+    /// The latest report, without the values that this call, or a child so far, has shown to be sensitive.
+    pub fn progress_to_record(&self) -> Option<Progress> {
+        let (mut progress, mut sensitive) = (self.invocation.progress.latest()?, self.draft.all_sensitive());
         self.as_parent().inspect(|parent| sensitive.add(&parent.dependencies().sensitive));
-        sensitive
+        progress.message.iter_mut().for_each(|message| sensitive.mask().excerpt(message));
+        Some(progress.shortened())
     }
 
     pub fn take_still_running(&self) -> Option<StillRunning> {

@@ -84,10 +84,11 @@ impl Exchange<'_> {
     }
 
     /// Runs the call's nested calls and stores its files, until it ends. Returns its ending and its logs, or `None`
-    /// when its time is up.
+    /// when its time is up or its caller has cancelled it.
     async fn wait_for_end(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> Option<(Ending, String)> {
         let mut deadline = Deadline::after(attempt.timeout, attempt.host.memory());
         let mut time_is_up = std::pin::pin!(sleep_until(deadline.at));
+        let mut cancelled = std::pin::pin!(attempt.host.watch_cancellation().cancelled());
         let turn_to_attach = Mutex::new(());
         // Most calls make no nested call, and are spared the allocation.
         let mut nested: Option<FuturesUnordered<_>> = None;
@@ -125,6 +126,7 @@ impl Exchange<'_> {
                     self.worker.reply(id, number, envelope);
                 }
                 () = &mut time_is_up => return None,
+                () = &mut cancelled => return None,
             }
         }
     }

@@ -71,6 +71,24 @@ fn a_task_has_the_result_that_the_call_would_have_had() {
 }
 
 #[test]
+fn a_repeat_of_another_users_write_waits_for_its_result_since_it_cannot_have_its_task() {
+    let site = site();
+    site.python(
+        "close",
+        "readonly: false\nidempotency: {by: [n]}\nparameters: {properties: {n: {}}}",
+        "effect(); gate(); return params",
+    );
+    let gateway = site.set(json!({"calls": {"key_wait": "80s"}})).start();
+    let [ann, bob] = ["ann", "bob"].map(|user| taking_tasks(&gateway).with("x-on-behalf-of", user));
+    let task = start(&ann, "close", json!({"n": 1}));
+    assert_eq!(start(&ann, "close", json!({"n": 1})), task);
+    let mut repeat = bob.open_call(json!({"name": "close", "arguments": {"n": 1}}));
+    gateway.await_calls_in_progress(2);
+    site.open_gate();
+    has!(repeat.next_message()["result"], {"structuredContent": {"n": 1}});
+}
+
+#[test]
 fn a_task_belongs_to_its_principal() {
     let site = site();
     let gateway = site.closed().start();

@@ -50,6 +50,13 @@ impl Gateway {
         assert_eq!(self.get("/skills")["sandbox"]["gaps"], json!([]), "this test needs the Landlock of Linux 6.12");
     }
 
+    /// Waits until exactly this many calls run or wait on this replica.
+    #[track_caller]
+    pub fn await_calls_in_progress(&self, count: usize) {
+        let line = format!("skillgate_calls_in_progress {count}\n");
+        eventually(&format!("{count} calls are in progress"), || self.get("/metrics").text.contains(&line));
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }
