@@ -26,8 +26,9 @@ use crate::{
     gateway::Gateway,
     runtime::instructions::bundled_files,
     skill::{
-        Run, Skill,
+        Language, Run, Skill,
         export::{ExportedManifest, package_names},
+        manifest::is_manifest_name,
     },
     task::blocking,
     text::clip,
@@ -209,7 +210,7 @@ impl Package {
             PackageFile { path: path.into(), size: content.len() as u64, digest }
         };
         let (mut files, mut bytes) = (vec![describe(SKILL_MD, text.as_bytes())], text.len() as u64);
-        for path in bundled_files(&offer.skill) {
+        for path in own_files(&offer.skill) {
             bytes += offer.skill.snapshot.dir.join(path).metadata()?.len();
             if files.len() == MAX_FILES || bytes > MAX_BYTES {
                 let skill = &offer.skill.name;
@@ -253,9 +254,19 @@ impl Package {
     }
 }
 
+/// The files beside `SKILL.md`. A skill inside the package has guards and callers of its own, so its directory is left out.
+/// So is a name with a backslash, which clients refuse because it would be a path on Windows.
+fn own_files(skill: &Skill) -> impl Iterator<Item = &str> {
+    let manifests =
+        skill.snapshot.files.iter().filter_map(|file| file.rsplit_once('/')).filter(|(_, name)| is_manifest_name(name));
+    let inner_skills: Vec<_> = manifests.map(|(dir, _)| format!("{dir}/")).collect();
+    bundled_files(skill)
+        .filter(move |path| !path.contains('\\') && !inner_skills.iter().any(|dir| path.starts_with(dir)))
+}
+
 /// The library takes a TypeScript file for a video, which has the same extension.
 fn media_type(path: &str) -> Option<&'static str> {
-    mime_guess::from_path(path).first_raw().filter(|_| !crate::skill::Language::is_typescript(path))
+    mime_guess::from_path(path).first_raw().filter(|_| !Language::is_typescript(path))
 }
 
 /// A package that the caller may not use gives the same error as one that does not exist.

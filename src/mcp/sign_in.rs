@@ -65,8 +65,11 @@ impl SignIn {
         self.public_url.clone().or_else(|| {
             let scheme = forwarded("proto").or_else(|| first("x-forwarded-proto")).unwrap_or("http");
             let host = forwarded("host").or_else(|| first("x-forwarded-host")).or_else(|| first("host"))?;
+            let has_port = host.rsplit(']').next().is_some_and(|end| end.contains(':'));
+            let port =
+                first("x-forwarded-port").filter(|_| !has_port).map(|port| format!(":{port}")).unwrap_or_default();
             let prefix = first("x-forwarded-prefix").unwrap_or_default().trim_start_matches('/');
-            base_url(&format!("{scheme}://{host}/{prefix}"))
+            base_url(&format!("{scheme}://{host}{port}/{prefix}"))
         })
     }
 }

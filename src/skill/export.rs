@@ -1,16 +1,29 @@
 //! Writes an instruction skill's `SKILL.md` for another agent, which may be stricter than the gateway about its form.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::LazyLock};
 
+use regex::Regex;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use super::{Skill, manifest_file::ManifestFile};
-use crate::{text::clip, yaml};
+use crate::{
+    text::clip,
+    yaml::{self, YamlDocument},
+};
 
 /// The limits of the Agent Skills specification.
 const MAX_NAME_CHARS: usize = 64;
 const MAX_DESCRIPTION_CHARS: usize = 1024;
+const MAX_COMPATIBILITY_CHARS: usize = 500;
+
+/// Finds the YAML on which parsers and their versions differ: anchors, aliases, tags and merges, and a value without quotes
+/// that may be a number, a date or a boolean of YAML 1.1. It errs towards finding too much.
+static READ_DIFFERENTLY: LazyLock<Regex> = LazyLock::new(|| {
+    let (start, end) = (r"(?:^\s*-?|: |[\[{,])\s*", r"\s*(?:$|[,\]}#]|:\s|:$)");
+    let value = format!(r"[&*!]|<<|[-+.]?\d[\d\s:._a-fotxz+-]*{end}|(?:y|n|yes|no|on|off|[-+]?\.inf|\.nan){end}");
+    Regex::new(&format!("(?mi){start}(?:{value})")).expect("the pattern is valid")
+});
 
 pub struct ExportedManifest {
     pub front_matter: Map<String, Value>,
@@ -43,7 +56,7 @@ impl ExportedManifest {
     pub fn new(skill: &Skill, name: &str, body: &str, written: &str, max_nesting: usize) -> Self {
         let (normalized, mut repairs) = (yaml::normalize(written), Vec::new());
         let parsed = ManifestFile::markdown("SKILL.md", &normalized, max_nesting, &mut repairs);
-        let own = parsed.ok().and_then(|file| file.document.value.as_object().cloned()).unwrap_or_default();
+        let own = parsed.map(|file| with_specified_types(&file.document)).unwrap_or_default();
         let description = own.get("description").and_then(Value::as_str).filter(|text| !text.trim().is_empty());
         let description = clip(description.unwrap_or(&skill.description), MAX_DESCRIPTION_CHARS);
         let mut front_matter =
@@ -51,6 +64,7 @@ impl ExportedManifest {
         own.iter().for_each(|(key, value)| _ = front_matter.entry(key).or_insert_with(|| value.clone()));
 
         let strictly_read = written.strip_prefix("---\n").and_then(|rest| rest.split_once("\n---\n"));
+        let strictly_read = strictly_read.filter(|(front, _)| !READ_DIFFERENTLY.is_match(front));
         let strictly_read = strictly_read.and_then(|(front, _)| yaml::parse(&format!("{front}\n"), max_nesting).ok());
         if written == normalized
             && repairs.is_empty()
@@ -61,6 +75,37 @@ impl ExportedManifest {
         let lines: String = front_matter.iter().map(|(key, value)| yaml_line(key, value)).collect();
         Self { front_matter, text: format!("---\n{lines}---\n\n{body}\n") }
     }
+}
+
+/// The front matter, with text wherever the specification wants it. A client refuses a whole list for one package that has
+/// anything else there.
+fn with_specified_types(document: &YamlDocument) -> Map<String, Value> {
+    let as_text = |path: &[&str], value: &Value| match value {
+        Value::Null => None,
+        Value::String(text) => Some(text.clone()),
+        Value::Number(_) | Value::Bool(_) => {
+            Some(document.source(path).map_or_else(|| value.to_string(), String::from))
+        }
+        Value::Array(words) if path.len() == 1 && words.iter().all(Value::is_string) => {
+            Some(words.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(" "))
+        }
+        Value::Array(_) | Value::Object(_) => Some(value.to_string()),
+    };
+    let convert = |(key, value): (&String, &Value)| {
+        let converted = match key.as_str() {
+            "metadata" => {
+                let entries = value.as_object()?.iter();
+                entries.filter_map(|(name, it)| Some((name.clone(), as_text(&[key, name], it)?))).collect()
+            }
+            "compatibility" => {
+                clip(&as_text(&[key], value).filter(|it| !it.is_empty())?, MAX_COMPATIBILITY_CHARS).into()
+            }
+            "license" | "allowed-tools" => as_text(&[key], value)?.into(),
+            _ => value.clone(),
+        };
+        Some((key.clone(), converted))
+    };
+    document.value.as_object().into_iter().flatten().filter_map(convert).collect()
 }
 
 /// JSON is YAML that every parser reads alike, once the characters that YAML forbids or takes for line ends are escaped.

@@ -67,7 +67,10 @@ test("a long call is a task", async (t) => {
 test("a package passes the client's checks of its name, digests and front matter", async (t) => {
   const skills = new SkillsClient((await connect(t, "auto")).client, { parseFrontmatter: parse });
   const listing = await skills.list();
-  assert.deepEqual([listing.invalid, listing.skills.map(({ uri }) => uri)], [[], ["skill://date-notes/SKILL.md"]]);
+  const names = ["date-notes", "loosely-typed", "odd-yaml"];
+  assert.deepEqual([listing.invalid, listing.skills.map((skill) => skill.frontmatter.name)], [[], names]);
+  for (const skill of listing.skills) assert.ok((await skills.read(skill)).verified, skill.uri);
+  assert.deepEqual(listing.skills[1].frontmatter.metadata, { version: "1.10", openclaw: '{"emoji":"x"}' });
   const [manifest, notes] = [await skills.read(listing.skills[0]), await skills.read(listing.skills[0], "leap years.md")];
   assert.deepEqual([manifest.verified, notes.verified, manifest.frontmatter.license], [true, true, "MIT"]);
   assert.match(notes.text, /29 days/);

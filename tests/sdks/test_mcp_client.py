@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 import anyio
+import fastmcp
 import pytest
 from mcp.extensions.skills.client import SkillsClientExtension
 from mcp.types import ElicitResult
@@ -119,10 +120,20 @@ async def test_the_user_is_asked_to_approve_a_call(mode):
     assert "approval_denied" in denied.content[0].text
 
 
+async def test_fastmcps_typed_results_keep_every_field():
+    async with fastmcp.Client(URL) as client:
+        free_form, counts, composed = [
+            (await client.call_tool(name)).data for name in ("free_form", "counts", "composed")
+        ]
+    assert (free_form, counts) == ({"a": 1}, {"a": 1})
+    assert (composed.a, composed.b, composed.c) == (1, 2, 3)
+
+
 async def test_a_package_passes_the_clients_checks():
     async with Client(URL, extensions=[SkillsClientExtension()]) as client:
         skills = client.extension(SkillsClientExtension)
-        [package] = (await skills.list_skills()).skills
+        package, *others = (await skills.list_skills()).skills
+        assert len([await skills.read_file(other, other.uri) for other in others]) == 2
         manifest, notes = [await skills.read_file(package, file.uri) for file in package.resources]
     assert 'name: "date-notes"' in manifest.text
     assert "29 days" in notes.text

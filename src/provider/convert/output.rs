@@ -17,6 +17,8 @@ const KEPT_KEYWORDS: &str = "type title description default examples deprecated 
 const DESCRIBED_KEYWORDS: &str = "format pattern multipleOf exclusiveMinimum exclusiveMaximum uniqueItems prefixItems";
 /// At the root, these would refuse a result that has only `TEXT_FIELD`.
 const DROPPED_AT_ROOT: &str = "enum const anyOf allOf $ref";
+/// References can go round in a circle, so the search for the root's fields ends after this many parts.
+const MAX_ROOT_PARTS: usize = 200;
 /// JavaScript finds these in every object, so its validators check them even where they are absent.
 const INHERITED_KEYS: &str =
     "constructor toString toLocaleString valueOf hasOwnProperty isPrototypeOf propertyIsEnumerable __proto__";
@@ -24,14 +26,36 @@ const INHERITED_KEYS: &str =
 pub fn listed_output(schema: &Value) -> Value {
     let mut schema = without_extensions(schema);
     loosen(&mut schema);
+    let mut fields = Keywords::new();
+    collect_fields(&schema, &schema["$defs"], true, &mut { MAX_ROOT_PARTS }, &mut fields);
     if let Value::Object(root) = &mut schema {
         root.retain(|keyword, _| !is_in(DROPPED_AT_ROOT, keyword));
         move_to_description(root, |keyword, _| keyword == "required");
     }
     let description = "Stands in place of the other fields, as when the result is too large and this is its outline.";
-    schema["properties"][TEXT_FIELD] = json!({"type": "string", "description": description});
+    // Where there are `properties`, FastMCP's client gives a program those alone. So a free-form result must not get any.
+    if fields.is_empty() {
+        schema["patternProperties"] = json!({format!("^{TEXT_FIELD}$"): {"description": description}});
+    } else {
+        fields.insert(TEXT_FIELD.into(), json!({"description": description}));
+        schema["properties"] = fields.into();
+    }
     let defs = schema["$defs"].take();
     tree::with_defs(schema, &defs)
+}
+
+/// Gathers the fields of a root and of the parts that it is made of. A field of a part that need not apply has no rules.
+fn collect_fields(part: &Value, defs: &Value, applies: bool, parts_left: &mut usize, fields: &mut Keywords) {
+    let Some(left) = parts_left.checked_sub(1) else { return };
+    *parts_left = left;
+    for (name, field) in part["properties"].as_object().into_iter().flatten() {
+        fields.entry(name).or_insert_with(|| if applies { field.clone() } else { json!({}) });
+    }
+    let list = |keyword: &str| part[keyword].as_array().into_iter().flatten();
+    let always = tree::referenced(part).map(|name| &defs[name]).into_iter().chain(list("allOf"));
+    for (inner, applies) in always.map(|inner| (inner, applies)).chain(list("anyOf").map(|inner| (inner, false))) {
+        collect_fields(inner, defs, applies, parts_left, fields);
+    }
 }
 
 fn loosen(schema: &mut Value) {
@@ -45,6 +69,10 @@ fn loosen(schema: &mut Value) {
         if node.contains_key(neighbour) {
             node.shift_remove(dependent);
         }
+    }
+    // JavaScript's validators do not count this key among the declared ones.
+    if node.get("properties").is_some_and(|properties| properties.get("__proto__").is_some()) {
+        node.shift_remove("additionalProperties");
     }
     // Once its branches are looser, a value may fit more than one.
     if let Some(branches) = node.shift_remove("oneOf") {

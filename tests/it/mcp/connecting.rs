@@ -73,6 +73,8 @@ fn the_challenge_and_the_metadata_name_the_address_that_the_client_used() {
         r#"error="invalid_token", resource_metadata="#
     );
 
+    check(&gateway.with("x-forwarded-host", "ai.example").with("x-forwarded-port", "8000"), "http://ai.example:8000");
+
     let pinned = site.set(json!({"http": {"public_url": "https://gate.example/"}})).replica("pinned");
     check(&pinned.with("x-forwarded-host", "other.example"), "https://gate.example");
     says!(site.set(json!({"http": {"public_url": "gate.example"}})).cli(&["serve"]).unwrap_err(), "http.public_url");

@@ -64,7 +64,7 @@ fn a_package_gets_a_name_and_front_matter_that_the_extension_allows() {
         each(&skills, "/frontmatter/description"),
         ["Is a-b.", "Is a_b.", "Dates: all of them", "Has no front matter."]
     );
-    has!(skills[2], {"uri": "skill://date-utils/SKILL.md", "frontmatter": {"name": "date-utils", "metadata": {"a": [1]}}});
+    has!(skills[2], {"uri": "skill://date-utils/SKILL.md", "frontmatter": {"name": "date-utils", "metadata": {"a": "[1]"}}});
     for skill in items(&skills) {
         let served = String::from_utf8(read(&client, &skill["uri"])).unwrap();
         let (front_matter, body) = served.strip_prefix("---\n").unwrap().split_once("\n---\n").unwrap();
@@ -79,6 +79,7 @@ fn a_caller_gets_only_the_packages_that_it_may_use_and_only_their_own_files() {
     site.write("skills/forms/SKILL.md", FORMS).write("skills/forms/skill.yaml", "tags: [office]");
     site.write("skills/guarded/SKILL.md", "---\ndescription: Needs a yes.\nconfirmation_required: true\n---\nBody.");
     site.write("skills/hidden/SKILL.md", "---\ndescription: Is for others.\n---\nBody.").echo("code", "");
+    site.write("skills/forms/payroll/SKILL.md", "---\ndescription: Is inside.\n---\nBody.").echo("forms/wire", "");
     site.set(json!({"rate_limits": [{"per": "caller", "callers": "agent", "calls": 1, "every": "1h"}]}));
     let gateway = site.closed().start();
     let client = McpClient::modern(
@@ -92,6 +93,8 @@ fn a_caller_gets_only_the_packages_that_it_may_use_and_only_their_own_files() {
         "guarded/SKILL.md",
         "code/run.py",
         "forms/skill.yaml",
+        "forms/payroll/SKILL.md",
+        "forms/wire/run.py",
         "forms/../hidden/SKILL.md",
         "forms/%2E%2E/code/run.py",
     ] {

@@ -1,0 +1,4 @@
+description: Has an output schema whose root does not simply list its fields.
+readonly: true
+output: {type: object, additionalProperties: {type: integer}}
+run: {command: [echo, '{"a": 1}']}
