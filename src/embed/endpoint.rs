@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Response, StatusCode};
 use serde::Deserialize;
 use serde_json::json;
@@ -68,13 +68,19 @@ impl EmbeddingEndpoint {
             let end = texts.len().min(vectors.len().saturating_add(size));
             let batch = &mut texts[vectors.len()..end];
             let response = self.post(batch).await?;
-            match (MAYBE_TOO_LARGE.contains(&response.status()), batch) {
+            let status = response.status();
+            if status.is_success() {
+                vectors.extend(read_vectors(response, batch.len()).await?);
+                continue;
+            }
+            match (may_be_too_large(response).await, batch) {
                 (true, batch @ [_, _, ..]) => size = batch.len().div_ceil(2),
                 (true, [text]) if text.chars().count() > SHORT_TEXT_CHARS => {
-                    *text = text.chars().take(text.chars().count() / 2).collect();
-                    has_cut_a_text = true;
+                    let chars = text.chars().count() / 2;
+                    tracing::warn!(%status, chars, "the embedding endpoint refuses a text, so it gets only the start of it");
+                    (*text, has_cut_a_text) = (text.chars().take(chars).collect(), true);
                 }
-                (_, batch) => vectors.extend(read_vectors(response, batch.len()).await?),
+                _ => bail!("the endpoint answered {status}"),
             }
         }
         // A batch that was refused for one long text says nothing about how many texts the server takes.
@@ -92,9 +98,16 @@ impl EmbeddingEndpoint {
     }
 }
 
+/// llama.cpp refuses a text that is too long with 500, which only its message tells from a fault of the server.
+async fn may_be_too_large(mut refusal: Response) -> bool {
+    if refusal.status() != StatusCode::INTERNAL_SERVER_ERROR {
+        return MAYBE_TOO_LARGE.contains(&refusal.status());
+    }
+    refusal.chunk().await.ok().flatten().is_some_and(|start| memchr::memmem::find(&start, b"too large").is_some())
+}
+
 /// Reads the answer to a request with `count` texts.
 async fn read_vectors(response: Response, count: usize) -> Result<Vec<Vector>> {
-    ensure!(response.status().is_success(), "the endpoint answered {}", response.status());
     let reply = response.json().await.map_err(reqwest::Error::without_url);
     let EmbeddingsReply { mut data } = reply.context("the endpoint's answer is not a list of embeddings")?;
     ensure!(data.len() == count, "the endpoint gave {} vectors for {count} texts", data.len());

@@ -61,7 +61,7 @@ pub async fn invoke(gateway: &Arc<Gateway>, origin: &Arc<Origin>, request: TurnR
         0 | 1 => None,
         count => Some(gateway.memory.for_caller(&origin.caller.name).hold((count - 1) * CALL_BYTES).await?),
     };
-    let skill_calls = take_skill_calls(gateway, &mut calls, dry_run).await;
+    let skill_calls = take_skill_calls(gateway, origin, &mut calls, dry_run).await;
     let answers = match gateway.calls.turn(origin, key, skill_calls, memory).await {
         Ok(answers) => answers,
         Err(refusal) => return Ok(refusal.into_response()),
@@ -88,12 +88,17 @@ async fn read_calls(gateway: &Gateway, provider: Provider, output: JsonText) -> 
 }
 
 /// Makes the calls for the call path, which take over the arguments.
-async fn take_skill_calls(gateway: &Gateway, calls: &mut [ToolCall], dry_run: DryRunMode) -> Vec<Call> {
+async fn take_skill_calls(
+    gateway: &Gateway,
+    origin: &Origin,
+    calls: &mut [ToolCall],
+    dry_run: DryRunMode,
+) -> Vec<Call> {
     // What a name in a group means depends on which skills exist, so such a call waits for the first scan.
     let has_group = calls.iter().any(|call| call.group.is_some());
     let catalog = if has_group { gateway.loader.loaded().await } else { gateway.loader.catalog() };
     let take = |call: &mut ToolCall| {
-        let skill = call.skill_name(|name| catalog.find(name).is_some());
+        let skill = call.skill_name(|name| catalog.find(name).is_some_and(|entry| origin.caller.allows(&entry.name)));
         Call { refusal: call.refusal.take(), dry_run, ..Call::new(&skill, std::mem::take(&mut call.arguments)) }
     };
     calls.iter_mut().map(take).collect()

@@ -38,14 +38,14 @@ pub enum ToolGroup {
 }
 
 impl ToolCall {
-    /// The name of the skill that the call means. `exists` says whether a skill has a certain tool name.
+    /// The name of the skill that the call means. `exists` says whether the caller has a tool of a certain name.
     pub fn skill_name(&self, exists: impl Fn(&str) -> bool) -> String {
         let in_group = |group| tool_name(&format!("{group}:{}", self.name));
         match &self.group {
             // A member of a toolset is never the ordinary tool that has the same name.
             Some(ToolGroup::Toolset(toolset)) => in_group(toolset),
-            // OpenAI gives a deferred tool that is in no namespace its own name as one.
-            Some(ToolGroup::Namespace(namespace)) if *namespace != self.name && exists(&in_group(namespace)) => {
+            // A listed name always means its own skill. An agent that makes a collection a namespace takes its prefix off.
+            Some(ToolGroup::Namespace(namespace)) if !exists(&self.name) && exists(&in_group(namespace)) => {
                 in_group(namespace)
             }
             Some(ToolGroup::Namespace(_)) | None => self.name.clone(),
@@ -100,7 +100,13 @@ impl Provider {
         if self == Self::GeminiInteractions {
             // An interaction that is fetched again also has its input, with calls that were answered long ago.
             let is_input = |step: &Value| step["type"] == "user_input" || step["type"] == "function_result";
-            items = items.rsplit(is_input).next().unwrap_or_default();
+            let (earlier, latest) = items.split_at(items.iter().rposition(is_input).map_or(0, |last| last + 1));
+            let this_turn = earlier.rsplit(|step| step["type"] == "user_input").next().unwrap_or_default();
+            let count = |kind: &str| this_turn.iter().filter(|step| step["type"] == kind).count();
+            if count("function_call") > count("function_result") {
+                return Err("only some of its calls have results, so post the others alone");
+            }
+            items = latest;
         }
         stop_kind = items.iter().map(StopKind::of_item).fold(stop_kind, StopKind::max);
         // Anthropic puts this block where one model refused and another took over.

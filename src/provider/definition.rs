@@ -93,8 +93,13 @@ impl Definition {
             }
         };
         let mut schema = convert::loose(skill.parameters.visible(), target)?;
+        // The servers that imitate Chat Completions and take less are not the ones that enforce a strict form.
+        let for_strict = match target {
+            SchemaTarget::OpenaiChat => &convert::loose(skill.parameters.visible(), SchemaTarget::OpenaiResponses)?,
+            _ => &schema,
+        };
         let strict =
-            convert::strict(&schema, target, skill.parameters.visible()[crate::schema::AS_SENT_KEYWORD] == true);
+            convert::strict(for_strict, target, skill.parameters.visible()[crate::schema::AS_SENT_KEYWORD] == true);
         let strict = strict.map(|(schema, usage)| (write(&description, &schema, true).to_string(), usage));
         // The strict form keeps its root, since a model that enforces schemas needs `additionalProperties` there.
         let root_note = if provider == Provider::Bedrock { convert::reduce_root(&mut schema) } else { None };

@@ -10,14 +10,14 @@ use std::{
 
 use tokio::{
     sync::mpsc,
-    time::{Instant, timeout, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// How long a gateway that is stopping waits for its last spans to be sent.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A queue that keeps overflowing is reported no more often than this.
-const OVERFLOW_WARNING_GAP: Duration = Duration::from_mins(1);
+const OVERFLOW_WARNING_GAP: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct BatchSettings {
@@ -48,14 +48,20 @@ impl<T: Send + 'static> BatchQueue<T> {
         let queue = Self { sender, dropped: Arc::default(), stopping: Default::default(), task: Default::default() };
         let (dropped, stopping) = (queue.dropped.clone(), queue.stopping.clone());
         queue.task.spawn(async move {
-            let mut next_warning = Instant::now();
-            while let Some(batch) = next_batch(&mut receiver, settings, &stopping).await {
-                destination.send(batch, &stopping).await;
-                if dropped.load(Ordering::Relaxed) > 0 && Instant::now() >= next_warning {
-                    let spans = dropped.swap(0, Ordering::Relaxed);
-                    tracing::warn!(spans, "spans were dropped from a full queue; OTEL_BSP_MAX_QUEUE_SIZE is its size");
-                    next_warning = Instant::now() + OVERFLOW_WARNING_GAP;
+            let send_all = async {
+                while let Some(batch) = next_batch(&mut receiver, settings, &stopping).await {
+                    destination.send(batch, &stopping).await;
                 }
+            };
+            let report_now_and_then = async {
+                loop {
+                    sleep(OVERFLOW_WARNING_GAP).await;
+                    report_overflow(&dropped);
+                }
+            };
+            tokio::select! {
+                () = send_all => {}
+                () = report_now_and_then => {}
             }
         });
         queue.task.close();
@@ -73,9 +79,16 @@ impl<T: Send + 'static> BatchQueue<T> {
     /// Sends what is queued without any further delay.
     pub async fn stop(&self) {
         self.stopping.cancel();
+        report_overflow(&self.dropped);
         if timeout(STOP_TIMEOUT, self.task.wait()).await.is_err() {
             tracing::warn!("the last spans were dropped, because the collector did not take them in time");
         }
+    }
+}
+
+fn report_overflow(dropped: &AtomicU64) {
+    if let spans @ 1.. = dropped.swap(0, Ordering::Relaxed) {
+        tracing::warn!(spans, "spans were dropped from a full queue; OTEL_BSP_MAX_QUEUE_SIZE is its size");
     }
 }
 

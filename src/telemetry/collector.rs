@@ -9,7 +9,7 @@ use reqwest::{
     Identity,
     header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER},
 };
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
@@ -22,6 +22,7 @@ use crate::client;
 
 /// The pause before the first retry. It doubles each time, with jitter.
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
+const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
 
 pub struct CollectorSettings {
     pub url: Url,
@@ -41,6 +42,8 @@ pub struct Collector {
     client: reqwest::Client,
     /// Whether the last batch was dropped. Only the first failure of an outage is logged.
     is_failing: bool,
+    /// The end of the pause that the collector has asked for, which holds for the next batch too.
+    not_before: Instant,
 }
 
 enum SendError {
@@ -69,10 +72,11 @@ impl Collector {
         // The rest of the URL may hold a credential.
         let collector = settings.url.origin().ascii_serialization();
         tracing::info!(collector, content_type = settings.encoding.content_type(), "exporting spans");
-        Ok(Self { settings, client, is_failing: false })
+        Ok(Self { settings, client, is_failing: false, not_before: Instant::now() })
     }
 
-    async fn export(&self, spans: &[FinishedSpan], stopping: &CancellationToken) -> Result<()> {
+    async fn export(&mut self, spans: &[FinishedSpan], stopping: &CancellationToken) -> Result<()> {
+        stopping.run_until_cancelled(sleep_until(self.not_before)).await;
         let mut body = self.settings.encoding.encode(&self.settings.resource, spans);
         if self.settings.uses_gzip {
             let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
@@ -88,6 +92,7 @@ impl Collector {
                 Err(SendError::Permanent(cause)) => return Err(cause),
                 Err(SendError::Temporary { cause, retry_after }) => (cause, retry_after),
             };
+            self.not_before = Instant::now() + retry_after.min(MAX_RETRY_AFTER);
             let pause = retry_after.max(delay.mul_f64(0.5 + fastrand::f64()));
             if stopping.is_cancelled() || pause >= deadline.saturating_duration_since(Instant::now()) {
                 return Err(cause);
@@ -100,11 +105,17 @@ impl Collector {
 
     async fn post(&self, body: Bytes) -> Result<(), SendError> {
         let sent = self.client.post(self.settings.url.clone()).body(body).send().await;
-        let response = sent
+        let mut response = sent
             .map_err(|error| SendError::Temporary { cause: error.without_url().into(), retry_after: Duration::ZERO })?;
-        let cause = || anyhow!("the collector answered {}", response.status());
-        match response.status().as_u16() {
-            200..300 => Ok(()),
+        let status = response.status();
+        let cause = || anyhow!("the collector answered {status}");
+        match status.as_u16() {
+            200..300 => match response.chunk().await {
+                Ok(Some(answer)) if self.settings.encoding.reports_rejected_spans(&answer) => {
+                    Err(SendError::Permanent(anyhow!("the collector took the request, but rejected some of its spans")))
+                }
+                _ => Ok(()),
+            },
             429 | 502..=504 => {
                 let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
                 Err(SendError::Temporary { cause: cause(), retry_after: Duration::from_secs(seconds.unwrap_or(0)) })

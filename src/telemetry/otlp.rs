@@ -28,6 +28,22 @@ impl Encoding {
         }
     }
 
+    /// Whether a collector's answer of success says that it has rejected some of the spans.
+    pub fn reports_rejected_spans(self, answer: &[u8]) -> bool {
+        match self {
+            // The answer's first field holds a message after its length, and the first field of that is the count. A
+            // count of zero is left out.
+            Self::Protobuf => answer.strip_prefix(&[0x0a]).is_some_and(|rest| {
+                let length_bytes = rest.iter().take_while(|byte| **byte >= 0x80).count() + 1;
+                matches!(rest.get(length_bytes..), Some([0x08, 1..=255, ..]))
+            }),
+            Self::Json => serde_json::from_slice::<Value>(answer).is_ok_and(|answer| {
+                let count = &answer["partialSuccess"]["rejectedSpans"];
+                !count.is_null() && *count != 0 && *count != "0"
+            }),
+        }
+    }
+
     pub fn encode(self, resource: &Resource, spans: &[FinishedSpan]) -> Vec<u8> {
         let resource = resource.iter().map(|(key, text)| (key, AttributeValue::Text(text.clone())));
         match self {

@@ -29,6 +29,10 @@ impl Variables {
         Self { unread, known: Vec::new(), warnings: Vec::new() }
     }
 
+    pub fn peek(&self, name: &str) -> Option<&str> {
+        self.unread.get(name).map(String::as_str)
+    }
+
     pub fn take(&mut self, name: &str) -> Option<String> {
         self.known.push(name.into());
         self.unread.remove(name)

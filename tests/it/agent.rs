@@ -122,6 +122,19 @@ fn it_says_what_to_change_when_reasoning_uses_up_the_tokens() {
 }
 
 #[test]
+fn an_answer_that_was_cut_off_is_a_failure_and_a_refusal_is_shown() {
+    let gateway = Site::new().echo("orders", "description: Lists orders").start();
+    let cut = r#"{"choices": [{"finish_reason": "length", "message": {"role": "assistant", "content": "You have"}}]}"#;
+    let refusal =
+        r#"{"choices": [{"finish_reason": "stop", "message": {"role": "assistant", "refusal": "I will not."}}]}"#;
+    for (reply, succeeds, shown) in [(cut, false, "It had written: You have"), (refusal, true, "I will not.")] {
+        let server = scripted(move |_| Says::Raw(200, reply));
+        let (succeeded, printed) = ask(&gateway, &format!("openai:m@{}/v1", server.url), "List my orders", "");
+        assert!(succeeded == succeeds && printed.contains(shown), "{printed}");
+    }
+}
+
+#[test]
 fn it_stops_when_nothing_fits_or_after_five_rounds() {
     let gateway = Site::new().echo("orders", "description: Lists orders").start();
     let server = scripted(|_| Says::Call("orders", "{}"));

@@ -219,6 +219,24 @@ fn redirects_are_followed_and_the_token_never_leaves_its_origin() {
 }
 
 #[test]
+fn a_document_on_another_origin_cannot_choose_a_request_that_carries_the_token() {
+    let home = Arc::new(Mutex::new(String::new()));
+    let named = home.clone();
+    let elsewhere = Server::start(move |_, _| {
+        let home = named.lock().unwrap();
+        respond(200, &[], json!({"issuer": *home, "jwks_uri": format!("{home}/chosen")}))
+    });
+    let away = elsewhere.url.clone();
+    let issuer = Server::start(move |_, _| respond(302, &[("location", &away)], ""));
+    home.lock().unwrap().clone_from(&issuer.url);
+    let oidc = json!({"issuer": issuer.url, "audience": "skillgate", "token_file": "token"});
+    let _gateway = Site::new().write("token", "secret").set(json!({"oidc": oidc})).start();
+    let chosen = || issuer.requests().into_iter().find(|request| request.target == "/chosen");
+    eventually("the keys are asked for", || chosen().is_some());
+    assert!(!chosen().unwrap().headers.contains_key("authorization"));
+}
+
+#[test]
 fn a_redirect_that_leads_nowhere_is_explained() {
     for (location, cause) in [("/again", "more than 5 redirects"), ("file:///keys.json", "not an http or https URL")] {
         let issuer = Server::start(move |_, _| respond(302, &[("location", location)], ""));

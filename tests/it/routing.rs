@@ -200,12 +200,14 @@ fn the_default_batch_suits_a_limit_of_32_and_a_lower_limit_is_found_once() {
 
 #[test]
 fn a_text_that_is_too_long_for_the_endpoint_is_cut_and_leaves_the_batch_size_alone() {
-    let (server, site) = (limited_endpoint(32, 422), shop());
+    // This is llama.cpp's status for it.
+    let (server, site) = (limited_endpoint(32, 500), shop());
     let padding = "很长".repeat(400);
     skill(&site, "pay", &format!("description: Pays {padding}"));
     let gateway = site.set(json!({"routing": {"model": "m", "endpoint": server.url}})).start();
     await_hybrid(&gateway);
     assert_eq!(names(&gateway, json!({"query": "checkout"}))[0], "pay");
+    says!(gateway.log(), "only the start of it");
     has!(route(&gateway, json!({"query": format!("shelf {padding}")})), {"mode": "hybrid"});
 
     let before = server.requests().len();

@@ -125,6 +125,16 @@ fn what_a_providers_engine_refuses_is_described_and_still_enforced() {
 }
 
 #[test]
+fn openais_strict_form_keeps_a_pattern_that_only_its_imitators_refuse() {
+    let gateway =
+        Site::new().echo("post", r"parameters: {properties: {zip: {type: string, pattern: '^\d{5}$'}}}").start();
+    for (strict, pattern) in [(false, Value::Null), (true, r"^\d{5}$".into())] {
+        let list = gateway.get(&format!("/tools?provider=openai&strict={strict}")).ok();
+        has!(list["tools"][0]["function"]["parameters"]["properties"]["zip"], {"pattern": pattern});
+    }
+}
+
+#[test]
 fn anthropics_strict_form_has_no_nullable_enum_and_no_large_range() {
     let keys = "
         parameters:

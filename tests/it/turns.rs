@@ -134,6 +134,12 @@ fn an_interaction_that_has_its_history_runs_only_the_calls_that_are_open() {
     let turn =
         gateway.post("/invoke?provider=gemini-interactions", json!({"status": "requires_action", "steps": steps}));
     has!(turn["messages"], [{"call_id": "2"}]);
+    let half_answered =
+        json!({"status": "requires_action", "steps": [call(3), call(4), {"type": "function_result", "call_id": "3"}]});
+    says!(
+        gateway.post("/invoke?provider=gemini-interactions", half_answered).fails(400, "invalid_request"),
+        "only some"
+    );
     assert_eq!(gateway.site.effects(), ["2"]);
 }
 
@@ -141,16 +147,16 @@ fn an_interaction_that_has_its_history_runs_only_the_calls_that_are_open() {
 fn a_call_in_a_namespace_or_a_toolset_reaches_its_own_skill_and_its_result_names_the_group() {
     let site = Site::new();
     site.echo("find", "").echo("crm", "name: crm:find").echo("open", "").echo("zoom", "name: browser:zoom");
-    let gateway = site.echo("twin", "name: find:find").start();
+    let gateway = site.echo("merge", "name: crm:merge").start();
     let call = |namespace, name| json!({"type": "function_call", "call_id": "a", "namespace": namespace, "name": name});
-    let calls = json!([call("crm", "find"), call("skills", "find"), call("crm", "crm__find"), call("find", "find")]);
+    let calls = json!([call("crm", "find"), call("crm", "merge"), call("crm", "crm__find"), call("find", "find")]);
     let turn = gateway.post("/invoke?provider=openai-responses", calls);
-    has!(each(&turn["results"], "/meta/skill"), ["crm:find", "find", "crm:find", "find"]);
+    has!(each(&turn["results"], "/meta/skill"), ["find", "crm:merge", "crm:find", "find"]);
     has!(turn["messages"][0], {"namespace": "crm", "name": "find", "output": "{}"});
-    // A caller who may not use the namespace's skill does not get the other one in its place.
-    let narrowed =
-        gateway.with("x-allow-skills", "find").post("/invoke?provider=openai-responses", call("crm", "find"));
-    has!(codes(&narrowed), ["forbidden"]);
+    // A skill that the caller may not use counts for nothing.
+    let narrowed = gateway.with("x-allow-skills", "crm:find");
+    let turn = narrowed.post("/invoke?provider=openai-responses", json!([call("crm", "find"), call("crm", "merge")]));
+    has!(turn["results"], [{"meta": {"skill": "crm:find"}}, {"error": {"code": "unknown_skill"}}]);
 
     let call = |toolset: Value, name| json!({"type": "tool_use", "id": "a", "toolset_name": toolset, "name": name});
     let calls = json!([call("browser".into(), "zoom"), call("browser".into(), "open"), call(Value::Null, "open")]);

@@ -175,9 +175,10 @@ fn has_signature(value: &Value) -> bool {
 /// What the model said to the user, without its reasoning. Some servers leave that at the start of the text, in tags.
 fn spoken_text(messages: &[Value]) -> String {
     let mut text = String::new();
-    for content in messages.iter().filter(|message| message["type"] != "reasoning").map(|message| &message["content"]) {
-        let blocks = content.as_array().into_iter().flatten().filter_map(|block| block["text"].as_str());
-        text.extend(content.as_str().into_iter().chain(blocks));
+    for message in messages.iter().filter(|message| message["type"] != "reasoning") {
+        let blocks = message["content"].as_array().into_iter().flatten();
+        let parts = blocks.map(|block| first_non_null(block, &["text", "refusal"]));
+        text.extend([&message["content"], &message["refusal"]].into_iter().chain(parts).filter_map(Value::as_str));
     }
     match text.trim_start().strip_prefix("<think>") {
         Some(rest) => rest.split_once("</think>").map_or("", |(_, said)| said.trim_start()).into(),

@@ -128,6 +128,9 @@ impl Conversation<'_> {
                     let reason = if reply.is_out_of_tokens { OUT_OF_TOKENS } else { "its answer is empty" };
                     return Ok(transcript.failed(reason.into()));
                 }
+                Ok(_) if reply.is_out_of_tokens => {
+                    return Ok(transcript.failed(format!("{OUT_OF_TOKENS}. It had written: {}", reply.text)));
+                }
                 Ok(_) => return Ok(Transcript { end: ConversationEnd::Answered(reply.text), ..transcript }),
                 Err(refusal) => return Ok(transcript.failed(format!("its calls were refused: {refusal}"))),
             };

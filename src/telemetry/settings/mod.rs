@@ -86,6 +86,7 @@ fn read_export(configured: Configured, replica: &str, variables: &mut Variables)
     }
     // Most gateways have no collector, so the specification's default endpoint is used only when OTLP is asked for.
     let default_url = || wants_otlp.and(Url::parse(DEFAULT_URL).ok());
+    let is_url_configured = configured.url.is_some();
     let Some(url) = read_url(configured.url, variables)?.or_else(default_url) else {
         variables.warn_of_the_rest("no spans are exported without OTEL_EXPORTER_OTLP_ENDPOINT");
         return Ok(None);
@@ -93,7 +94,7 @@ fn read_export(configured: Configured, replica: &str, variables: &mut Variables)
     let collector = CollectorSettings {
         url,
         headers: read_headers(configured.headers, variables)?,
-        encoding: read_encoding(variables)?,
+        encoding: read_encoding(is_url_configured, variables)?,
         uses_gzip: variables.choice(&otlp("COMPRESSION"), &[("gzip", true), ("none", false)]).unwrap_or(false),
         timeout: Duration::min(
             variables.timeout(&otlp("TIMEOUT")).unwrap_or(Duration::from_secs(10)),
@@ -122,9 +123,16 @@ fn selects(list: &[String], wanted: &str) -> Option<bool> {
 
 fn read_url(configured: Option<Url>, variables: &mut Variables) -> Result<Option<Url>> {
     let names = otlp("ENDPOINT");
-    if configured.is_some() {
+    if let Some(url) = configured {
+        // The variables that go with another collector's address have its credentials, which this one must not get.
+        let is_another = |value: &str| !Url::parse(value).is_ok_and(|other| other.origin() == url.origin());
+        if names.iter().find_map(|name| variables.peek(name)).is_some_and(is_another) {
+            for option in ["HEADERS", "CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"] {
+                variables.overrule(&otlp(option), "telemetry.otlp_endpoint");
+            }
+        }
         variables.overrule(&names, "telemetry.otlp_endpoint");
-        return Ok(configured);
+        return Ok(Some(url));
     }
     let Some((name, value)) = variables.take_first(&names) else { return Ok(None) };
     let url = Url::parse(&value).ok().filter(client::is_web_url);
@@ -158,13 +166,17 @@ fn parse_headers(text: &str) -> Option<HeaderMap> {
     Some(headers)
 }
 
-fn read_encoding(variables: &mut Variables) -> Result<Encoding> {
+fn read_encoding(is_url_configured: bool, variables: &mut Variables) -> Result<Encoding> {
     let encoding = variables.parse(&otlp("PROTOCOL"), "http/protobuf or http/json", |protocol| match protocol {
         "http/protobuf" => Some(Some(Encoding::Protobuf)),
         "http/json" => Some(Some(Encoding::Json)),
         "grpc" => Some(None),
         _ => None,
     });
+    if encoding == Some(None) && is_url_configured {
+        variables.warnings.push("the protocol grpc is ignored, because `telemetry.otlp_endpoint` is for HTTP".into());
+        return Ok(Encoding::Protobuf);
+    }
     encoding.unwrap_or(Some(Encoding::Protobuf)).context(
         "the gateway cannot send OTLP over gRPC; set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL to http/protobuf, and the \
          endpoint to the collector's HTTP port, which is usually 4318",

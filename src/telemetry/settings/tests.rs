@@ -92,6 +92,19 @@ fn an_export_that_cannot_be_done_as_asked_is_not_done_and_shows_no_secret() {
 }
 
 #[test]
+fn a_configured_collector_gets_neither_the_credentials_nor_the_protocol_of_another() {
+    let others = "EXPORTER_OTLP_HEADERS=key=secret EXPORTER_OTLP_PROTOCOL=grpc";
+    for (endpoint, has_key) in [("", true), ("http://ours.example/", true), ("http://vendor.example", false)] {
+        let (read, _) = read(
+            json!({"otlp_endpoint": "http://ours.example"}),
+            &format!("EXPORTER_OTLP_ENDPOINT={endpoint} {others}"),
+        );
+        let collector = read.export.unwrap().unwrap().collector;
+        assert_eq!((collector.headers.contains_key("key"), collector.encoding), (has_key, Encoding::Protobuf));
+    }
+}
+
+#[test]
 fn the_specific_variable_replaces_the_general_one() {
     let collector = |assignments| export(assignments).collector;
     assert_eq!(

@@ -35,6 +35,8 @@ pub struct Document {
     /// Where the document was found, after any redirects.
     pub url: Url,
     pub json: Value,
+    /// Whether no other origin has had a part in finding it, so that a link in it may be followed with the token.
+    pub may_send_token: bool,
 }
 
 impl DocumentClient {
@@ -54,19 +56,18 @@ impl DocumentClient {
         Ok(documents)
     }
 
-    pub async fn get(&self, url: Url) -> Result<Document> {
+    pub async fn get(&self, url: Url, may_send_token: bool) -> Result<Document> {
         let late = format!("{url} did not answer within {TIMEOUT:?}");
-        tokio::time::timeout(TIMEOUT, self.follow_redirects(url)).await.context(late)?
+        tokio::time::timeout(TIMEOUT, self.follow_redirects(url, may_send_token)).await.context(late)?
     }
 
-    async fn follow_redirects(&self, mut url: Url) -> Result<Document> {
-        let mut may_send_token = true;
+    async fn follow_redirects(&self, mut url: Url, mut may_send_token: bool) -> Result<Document> {
         for _ in 0..=MAX_REDIRECTS {
             // Another origin must not get the token, nor choose a request that carries it by redirecting back.
             may_send_token &= url.origin() == self.token_origin;
             let response = self.send(&url, may_send_token).await?;
             match (response.status().as_u16(), response.headers().get(LOCATION)) {
-                (200..=299, _) => return Ok(Document { json: read_json(&url, response).await?, url }),
+                (200..=299, _) => return Ok(Document { json: read_json(&url, response).await?, url, may_send_token }),
                 (301..=303 | 307 | 308, Some(location)) => {
                     url = resolve_link(&url, &String::from_utf8_lossy(location.as_bytes()))?;
                 }

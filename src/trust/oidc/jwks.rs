@@ -69,13 +69,14 @@ impl JwksFetcher {
         Ok(Self { issuer: settings.issuer.clone(), jwks_url, documents })
     }
 
-    /// Reads the URL of the key set from the issuer's discovery document.
-    async fn discover(&self) -> Result<Url> {
+    /// Reads the URL of the key set from the issuer's discovery document, and says whether the token may go there.
+    async fn discover(&self) -> Result<(Url, bool)> {
         let url = web_url(&format!("{}/.well-known/openid-configuration", self.issuer.trim_end_matches('/')))?;
-        let Document { url, json } = self.documents.get(url).await?;
+        let Document { url, json, may_send_token } = self.documents.get(url, true).await?;
         let named = &json["issuer"];
         ensure!(*named == self.issuer, "{url} names the issuer {named}; the `issuer` setting must be exactly that");
-        resolve_link(&url, json["jwks_uri"].as_str().with_context(|| format!("{url} has no `jwks_uri`"))?)
+        let link = json["jwks_uri"].as_str().with_context(|| format!("{url} has no `jwks_uri`"))?;
+        Ok((resolve_link(&url, link)?, may_send_token))
     }
 }
 
@@ -87,11 +88,11 @@ impl Fetcher for JwksFetcher {
     }
 
     async fn fetch(&self, _: Arc<SigningKeys>) -> Result<Arc<SigningKeys>> {
-        let url = match &self.jwks_url {
-            Some(url) => url.clone(),
+        let (url, may_send_token) = match &self.jwks_url {
+            Some(url) => (url.clone(), true),
             None => self.discover().await?,
         };
-        SigningKeys::parse(&self.documents.get(url).await?.json).map(Arc::new)
+        SigningKeys::parse(&self.documents.get(url, may_send_token).await?.json).map(Arc::new)
     }
 }
 

@@ -138,6 +138,33 @@ fn a_batch_is_sent_again_only_after_a_temporary_failure() {
 }
 
 #[test]
+fn spans_that_a_collector_rejects_in_an_answer_of_success_are_reported() {
+    for (protocol, answer) in
+        [("http/json", r#"{"partialSuccess": {"rejectedSpans": "1"}}"#), ("http/protobuf", "\n\x02\x08\x01")]
+    {
+        let collector = Server::start(move |_, _| respond(200, &[], answer));
+        let gateway =
+            site(&collector.url, &[("BSP_SCHEDULE_DELAY", "0"), ("EXPORTER_OTLP_TRACES_PROTOCOL", protocol)]).start();
+        gateway.run("parent").data();
+        eventually("the loss is logged", || gateway.log().contains("rejected some of its spans"));
+    }
+}
+
+#[test]
+fn a_collectors_pause_holds_for_the_next_batch_and_every_dropped_span_is_counted() {
+    let collector = Server::start(|_, _| respond(429, &[("retry-after", "300")], ""));
+    let variables = [("BSP_SCHEDULE_DELAY", "0"), ("BSP_MAX_QUEUE_SIZE", "1"), ("BSP_MAX_EXPORT_BATCH_SIZE", "1")];
+    let gateway = site(&collector.url, &variables).start();
+    gateway.run("parent").data();
+    eventually("the first batch is given up", || gateway.log().contains("the collector answered 429"));
+    // One of these is in the batch that waits, and one in the queue.
+    (0..6).for_each(|_| _ = gateway.run("parent").data());
+    let dropped = || gateway.events().iter().filter_map(|event| event["spans"].as_u64()).sum::<u64>();
+    eventually("the others are counted", || dropped() >= 4);
+    assert_eq!(collector.requests().len(), 1);
+}
+
+#[test]
 fn a_collector_that_never_answers_is_given_up_on_after_the_timeout() {
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", silent.local_addr().unwrap());
