@@ -104,9 +104,13 @@ impl Cancellations {
         cancellations
     }
 
+    /// Lets a call be cancelled under a name. Registering the same again changes nothing.
     pub fn register(&self, name: String, Cancellation(state): &Cancellation) {
-        self.calls.lock().unwrap().entry(name.clone()).or_default().push(Arc::downgrade(state));
-        state.names.lock().unwrap().push(Registration { calls: self.calls.clone(), name });
+        let mut names = state.names.lock().unwrap();
+        if names.iter().all(|registered| registered.name != name) {
+            self.calls.lock().unwrap().entry(name.clone()).or_default().push(Arc::downgrade(state));
+            names.push(Registration { calls: self.calls.clone(), name });
+        }
     }
 
     /// Returns whether the call was cancelled, or `None` unless exactly one call on this replica has the name.

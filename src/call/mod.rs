@@ -167,9 +167,6 @@ impl CallPath {
         let span = self.telemetry.start_span(origin.trace.as_ref());
         let invocation = Invocation::begin(origin.clone(), catalog, &call, span, &self.memory);
         let id = invocation.id.clone();
-        if invocation.is_root() {
-            self.cancellations.register(id.clone(), &invocation.cancellation);
-        }
         self.spawn_task(invocation, call, reply);
         async move {
             envelope.await.unwrap_or_else(|_| {
@@ -325,6 +322,7 @@ impl CallPath {
                 },
                 duplicates: duplicates.clone(),
                 cache: cache.clone(),
+                cancellations: cancellations.clone(),
                 capacity: capacity.clone(),
                 executors: executors.clone(),
                 abort: abort.clone(),

@@ -138,6 +138,18 @@ fn a_cancelled_read_keeps_its_logs_and_its_place_and_counts_against_nothing() {
 }
 
 #[test]
+fn a_call_that_waited_for_the_same_cached_read_runs_it_when_that_is_cancelled() {
+    let site = Site::new();
+    let gateway = site.python("rates", "readonly: true\ncache: 1m", "effect(); gate(); return 'rates'").start();
+    let leader = gateway.start("rates", json!({}));
+    site.await_effects(1);
+    let follower = gateway.start("rates", json!({}));
+    cancel(&gateway, &leader).ok();
+    site.open_gate();
+    has!(gateway.ended(&follower), {"status": "success", "result": "rates"});
+}
+
+#[test]
 fn a_cancelled_trial_leaves_the_breaker_to_the_next_call() {
     let site = Site::new();
     let body = "if params.get('fails'): raise ConnectionError()\nif params.get('waits'): effect(); gate()";

@@ -20,6 +20,7 @@ use waiting::Waiting;
 use super::{
     answer::{Answer, EarlyAnswer, ReplySender},
     cache::{Cache, CacheState},
+    cancellation::Cancellations,
     capacity::{self, Capacity, HeldSlots, WaitedFor},
     draft::Draft,
     duplicate::{Duplicates, KeyLocks},
@@ -46,6 +47,7 @@ pub struct ClaimStage {
     pub approval: ApprovalCheck,
     pub duplicates: Arc<Duplicates>,
     pub cache: Arc<Cache>,
+    pub cancellations: Arc<Cancellations>,
     pub capacity: Arc<Capacity>,
     pub executors: Arc<Executors>,
     pub abort: CancellationToken,
@@ -180,6 +182,10 @@ impl ClaimStage {
         let needs_claim = self.needs_claim(invocation, call);
         if !needs_claim && !self.duplicates.confirm_key_is_new(key_locks).await? {
             return Ok(None);
+        }
+        // Nobody learns the id of a call that has no claim until it has ended.
+        if needs_claim && invocation.is_root() {
+            self.cancellations.register(invocation.id.clone(), &invocation.cancellation);
         }
         let mut entity = None;
         if let Order::Entity(id) = &call.order {

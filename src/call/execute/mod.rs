@@ -266,8 +266,8 @@ impl ExecuteStage {
         }
         let mut outcome = Attempts { stage: self, running }.run(so_far).await;
         self.files_of(running).list_in(&mut outcome).await;
-        // A timeout that comes from this caller's deadline is no answer for the callers that wait.
-        if let Some(leader) = leader.filter(|_| !invocation.is_overdue()) {
+        // A timeout that comes from this caller's deadline or cancellation is no answer for the callers that wait.
+        if let Some(leader) = leader.filter(|_| !invocation.is_overdue() && !invocation.cancellation.is_cancelled()) {
             // A secret may be replaced while the result is cached, and later calls could then not mask its old value.
             outcome.mask_result(&call.secret_mask);
             let dependencies = running.as_parent().map(|parent| parent.dependencies()).unwrap_or_default();
