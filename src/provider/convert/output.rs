@@ -26,8 +26,8 @@ const INHERITED_KEYS: &str =
 pub fn listed_output(schema: &Value) -> Value {
     let mut schema = without_extensions(schema);
     loosen(&mut schema);
-    let mut fields = Keywords::new();
-    collect_fields(&schema, &schema["$defs"], true, &mut { MAX_ROOT_PARTS }, &mut fields);
+    let (mut fields, mut parts_left) = (Keywords::new(), MAX_ROOT_PARTS);
+    collect_fields(&schema, &schema["$defs"], true, &mut parts_left, &mut fields);
     if let Value::Object(root) = &mut schema {
         root.retain(|keyword, _| !is_in(DROPPED_AT_ROOT, keyword));
         move_to_description(root, |keyword, _| keyword == "required");
