@@ -240,7 +240,8 @@ fn large_results_from_every_kind_of_skill_wait_for_each_other() {
 #[ignore = "needs Linux, and is slow; run with `cargo test-memory`"]
 fn a_large_result_passes_through_mcp_and_a_pipeline_as_text() {
     let site = Site::new();
-    site.python("rows", "readonly: true\noutput: {type: object}", ROWS);
+    // Without this limit an MCP client would get only a digest.
+    site.python("rows", "readonly: true\noutput: {type: object}\nresult_chars: 14000000", ROWS);
     let returns = "returns: {count: '{{ all.data.rows | length }}', rows: '{{ all.data.rows }}'}";
     site.manifest("piped", &format!("pipeline: [{{skill_id: rows, output_alias: all}}]\n{returns}"));
     let watched = Watched::start(&site);
