@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use url::Url;
 
 use crate::{
-    config,
+    client, config,
     json::{JsonText, json_text},
     store::approvals::Approval,
 };
@@ -38,7 +38,7 @@ impl Webhook {
     /// Returns `None` when no webhook is configured.
     pub fn new(settings: &config::Approvals, client: reqwest::Client) -> Result<Option<Arc<Self>>> {
         let Some(url) = &settings.webhook_url else { return Ok(None) };
-        let url = Url::parse(url.expose()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = Url::parse(url.expose()).ok().filter(client::is_web_url);
         let url = url.context("`approvals.webhook_url` must be an http or https URL")?;
         let secret = settings.webhook_secret.as_ref().map(|secret| secret.expose().trim()).filter(|s| !s.is_empty());
         let secret =

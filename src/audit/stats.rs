@@ -13,8 +13,7 @@ use utoipa::ToSchema;
 
 use super::{AuditLog, AuditResult, search::AuditSearch};
 use crate::{
-    envelope::Code,
-    envelope::Failure,
+    envelope::{Code, Failure},
     json,
     schema::Repair,
     store::{

@@ -26,7 +26,8 @@ pub struct Invocation {
     pub span: Option<Span>,
     /// A root has its deadline from the caller's `timeout_ms`, and a child from its parent.
     pub deadline: Option<Instant>,
-    /// When a caller that sent `Prefer: respond-async`, or that takes MCP tasks, wants an answer, even if the call is still running.
+    /// When a caller that sent `Prefer: respond-async`, or that takes MCP tasks, wants an answer, even if the call is
+    /// still running.
     pub answer_at: Option<Instant>,
     /// For a pipeline's step, the fields of its envelope that a later step takes as an `x-sensitive` argument.
     pub sensitive_result: Vec<SensitivePath>,

@@ -1,7 +1,8 @@
 //! Asks a client's user to approve a call, through MCP's elicitation.
 //!
 //! The gateway cannot see who fills in a form, and some clients leave that to their model. So it asks only the callers
-//! that `approvals.elicit_from` names. An answer is an ordinary decision of that caller, under the same rules as any other.
+//! that `approvals.elicit_from` names. An answer is an ordinary decision of that caller, under the same rules as any
+//! other.
 //!
 //! A modern client is answered `input_required`, and calls again with the answer. A legacy client gets a request on its
 //! call's stream, and posts the response to any replica. Both carry a *ticket* back, which names the approval.
@@ -128,7 +129,8 @@ fn may_be_asked(gateway: &Gateway, origin: &Origin) -> bool {
     gateway.config.approvals.elicit_from.matches(&origin.caller.name)
 }
 
-/// Returns whether the answer has decided the approval. Only an explicit yes approves, and a dismissed form decides nothing.
+/// Returns whether the answer has decided the approval. Only an explicit yes approves, and a dismissed form decides
+/// nothing.
 async fn decide(gateway: &Gateway, origin: &Origin, id: &str, answer: &Value) -> Result<bool, Failure> {
     let choice = match (answer["action"].as_str(), answer["content"][APPROVE_FIELD].as_bool()) {
         _ if !may_be_asked(gateway, origin) => return Ok(false),
@@ -144,8 +146,8 @@ async fn decide(gateway: &Gateway, origin: &Origin, id: &str, answer: &Value) ->
     }
 }
 
-/// A ticket needs no expiry and no protection from reuse, since its approval has both. Each is new, because it is also the
-/// id of a request, and one approval may be asked for again.
+/// A ticket needs no expiry and no protection from reuse, since its approval has both. Each is new, because it is also
+/// the id of a request, and one approval may be asked for again.
 fn ticket(gateway: &Gateway, origin: &Origin, approval_id: &str) -> String {
     let content = format!("{approval_id}.{:x}", fastrand::u64(..));
     format!("{content}.{}", seal(gateway, origin, &content))

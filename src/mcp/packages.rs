@@ -254,8 +254,8 @@ impl Package {
     }
 }
 
-/// The files beside `SKILL.md`. A skill inside the package has guards and callers of its own, so its directory is left out.
-/// So is a name with a backslash, which clients refuse because it would be a path on Windows.
+/// The files beside `SKILL.md`. A skill inside the package has guards and callers of its own, so its directory is left
+/// out. So is a name with a backslash, which clients refuse because it would be a path on Windows.
 fn own_files(skill: &Skill) -> impl Iterator<Item = &str> {
     let manifests =
         skill.snapshot.files.iter().filter_map(|file| file.rsplit_once('/')).filter(|(_, name)| is_manifest_name(name));

@@ -1,5 +1,5 @@
-//! The session id of the legacy revisions. Nothing is stored under it, but a client needs one before it opens its stream
-//! of notices, and it tells that client's request ids from those of another with the same key.
+//! The session id of the legacy revisions. Nothing is stored under it, but a client needs one before it opens its
+//! stream of notices, and it tells that client's request ids from those of another with the same key.
 
 use axum::http::{HeaderMap, HeaderValue};
 use rmcp::model::ProtocolVersion;
@@ -46,7 +46,8 @@ impl Session {
 
     pub async fn cancel(&self, gateway: &Gateway, origin: &Origin, request_id: &Value) -> Result<(), Failure> {
         let (name, cancellations) = (self.request_name(gateway, origin, request_id), &gateway.calls.cancellations);
-        // Without a session, the next request may have the same id, and must not meet a cancellation that was left for this one.
+        // Without a session, the next request may have the same id, and must not meet a cancellation that was left for
+        // this one.
         if self.has_id() {
             cancellations.cancel_anywhere(&name).await?;
         } else {

@@ -1,4 +1,5 @@
-//! Tells an MCP client where to sign in: the protected resource metadata of RFC 9728, and the challenge that points to it.
+//! Tells an MCP client where to sign in: the protected resource metadata of RFC 9728, and the challenge that points to
+//! it.
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use serde_json::json;
 use url::Url;
 
 use crate::{
+    client,
     config::{Config, Issuer},
     envelope::{Code, Failure},
 };
@@ -76,7 +78,7 @@ impl SignIn {
 
 /// An HTTP address in its usual spelling, with no slash at its end, and with nothing that could end a quoted string.
 fn base_url(text: &str) -> Option<String> {
-    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
+    let url = Url::parse(text).ok().filter(client::is_web_url)?;
     let base = url.origin().ascii_serialization() + url.path();
     (base == url.as_str() && !base.contains('"')).then(|| base.trim_end_matches('/').into())
 }

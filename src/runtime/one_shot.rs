@@ -64,8 +64,8 @@ pub async fn with_permit(
     outcome
 }
 
-/// As in a shell, a program is a file of the skill only if its name has a slash. Any other is looked up on the path, and
-/// then among the npm packages.
+/// As in a shell, a program is a file of the skill only if its name has a slash. Any other is looked up on the path,
+/// and then among the npm packages.
 pub fn command_for_words(launch: &Launch, skill: &Skill, words: &[String]) -> Result<Command, Diagnostic> {
     let (program, args) = (&words[0], &words[1..]);
     let installed =

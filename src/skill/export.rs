@@ -17,8 +17,8 @@ const MAX_NAME_CHARS: usize = 64;
 const MAX_DESCRIPTION_CHARS: usize = 1024;
 const MAX_COMPATIBILITY_CHARS: usize = 500;
 
-/// Finds the YAML on which parsers and their versions differ: anchors, aliases, tags and merges, and a value without quotes
-/// that may be a number, a date or a boolean of YAML 1.1. It errs towards finding too much.
+/// Finds the YAML on which parsers and their versions differ: anchors, aliases, tags and merges, and a value without
+/// quotes that may be a number, a date or a boolean of YAML 1.1. It errs towards finding too much.
 static READ_DIFFERENTLY: LazyLock<Regex> = LazyLock::new(|| {
     let (start, end) = (r"(?:^\s*-?|: |[\[{,])\s*", r"\s*(?:$|[,\]}#]|:\s|:$)");
     let value = format!(r"[&*!]|<<|[-+.]?\d[\d\s:._a-fotxz+-]*{end}|(?:y|n|yes|no|on|off|[-+]?\.inf|\.nan){end}");
@@ -51,8 +51,8 @@ pub fn package_names(tool_names: &[&str]) -> Vec<String> {
 }
 
 impl ExportedManifest {
-    /// Returns the `written` file as it is if any agent reads it alike, and it has this name. Otherwise its front matter is
-    /// written anew, with all of its other keys.
+    /// Returns the `written` file as it is if any agent reads it alike, and it has this name. Otherwise its front
+    /// matter is written anew, with all of its other keys.
     pub fn new(skill: &Skill, name: &str, body: &str, written: &str, max_nesting: usize) -> Self {
         let (normalized, mut repairs) = (yaml::normalize(written), Vec::new());
         let parsed = ManifestFile::markdown("SKILL.md", &normalized, max_nesting, &mut repairs);
@@ -77,8 +77,8 @@ impl ExportedManifest {
     }
 }
 
-/// The front matter, with text wherever the specification wants it. A client refuses a whole list for one package that has
-/// anything else there.
+/// The front matter, with text wherever the specification wants it. A client refuses a whole list for one package that
+/// has anything else there.
 fn with_specified_types(document: &YamlDocument) -> Map<String, Value> {
     let as_text = |path: &[&str], value: &Value| match value {
         Value::Null => None,
@@ -108,7 +108,8 @@ fn with_specified_types(document: &YamlDocument) -> Map<String, Value> {
     document.value.as_object().into_iter().flatten().filter_map(convert).collect()
 }
 
-/// JSON is YAML that every parser reads alike, once the characters that YAML forbids or takes for line ends are escaped.
+/// JSON is YAML that every parser reads alike, once the characters that YAML forbids or takes for line ends are
+/// escaped.
 fn yaml_line(key: &str, value: &Value) -> String {
     let is_word = key.len() > "false".len() || key == "name";
     let is_plain = is_word

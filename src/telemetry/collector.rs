@@ -18,10 +18,11 @@ use super::{
     finished_span::FinishedSpan,
     otlp::{Encoding, Resource},
 };
-use crate::client;
+use crate::{client, task::exponential_backoff};
 
 /// The pause before the first retry. It doubles each time, with jitter.
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
 
 pub struct CollectorSettings {
@@ -84,7 +85,7 @@ impl Collector {
             body = gzip.finish()?;
         }
         let (body, limit) = (Bytes::from(body), self.settings.timeout);
-        let (deadline, mut delay) = (Instant::now() + limit, FIRST_RETRY_DELAY);
+        let (deadline, mut retries) = (Instant::now() + limit, 0);
         loop {
             let sent = timeout_at(deadline, self.post(body.clone())).await;
             let (cause, retry_after) = match sent.map_err(|_| anyhow!("no answer within {limit:?}"))? {
@@ -93,13 +94,14 @@ impl Collector {
                 Err(SendError::Temporary { cause, retry_after }) => (cause, retry_after),
             };
             self.not_before = Instant::now() + retry_after.min(MAX_RETRY_AFTER);
+            let delay = exponential_backoff(FIRST_RETRY_DELAY, retries).min(MAX_RETRY_DELAY);
             let pause = retry_after.max(delay.mul_f64(0.5 + fastrand::f64()));
             if stopping.is_cancelled() || pause >= deadline.saturating_duration_since(Instant::now()) {
                 return Err(cause);
             }
             // A gateway that begins to stop during the pause makes its last attempt at once.
             stopping.run_until_cancelled(sleep(pause)).await;
-            delay = Duration::from_secs(30).min(delay * 2);
+            retries += 1;
         }
     }
 

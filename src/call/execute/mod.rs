@@ -127,7 +127,8 @@ impl ExecuteStage {
             () = running.must_be_dropped() => (running.cancelled(), OutcomeSource::Own),
             ended = self.use_cache_or_attempt(&running, cache, &mut so_far) => ended,
         };
-        // An executor reports a cancellation as a timeout or a lost lease, and a parent sees only that its child has failed.
+        // An executor reports a cancellation as a timeout or a lost lease, and a parent sees only that its child has
+        // failed.
         if outcome.result.is_err() && invocation.cancellation.is_cancelled() {
             outcome = running.cancelled();
             self.upstreams.give_back_trial(&reservations.slots.on_trial);
@@ -191,8 +192,8 @@ impl ExecuteStage {
         CallFiles { files: &self.files, config: &self.config, running }
     }
 
-    /// Renews the lease, records progress, and answers a caller that will not wait. It returns only when the skill must be stopped, with
-    /// a sentence that says why.
+    /// Renews the lease, records progress, and answers a caller that will not wait. It returns only when the skill must
+    /// be stopped, with a sentence that says why.
     async fn supervise(&self, running: &Running<'_>, reply: &mut ReplySender) -> &'static str {
         let Running { invocation, draft, call, reservations, .. } = running;
         let answer_early = async {

@@ -5,7 +5,7 @@ use std::{env, path::Path};
 use tokio::process::Command;
 use url::Url;
 
-use crate::program;
+use crate::{client, program};
 
 const REMOTE_NAME: &str = "skillgate-source";
 const SHA1_DIGITS: usize = 40;
@@ -45,7 +45,7 @@ impl GitRemote {
 
         let mut address = address.to_owned();
         if let Ok(mut url) = Url::parse(&address)
-            && matches!(url.scheme(), "http" | "https")
+            && client::is_web_url(&url)
             && let Some((user, password)) = program::credentials(&url)
         {
             let helper = format!("credential.{}.helper", url.origin().ascii_serialization());

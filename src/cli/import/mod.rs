@@ -24,7 +24,7 @@ use trial::Trial;
 use url::Url;
 
 use super::{print, settings::SettingsFlags};
-use crate::{config::Config, file_info::last_part, openapi::parse, text::first_free_name};
+use crate::{client, config::Config, file_info::last_part, openapi::parse, text::first_free_name};
 
 #[derive(Args)]
 pub struct ImportCommand {
@@ -55,7 +55,7 @@ impl ImportCommand {
             Ok((name.trim().to_owned(), value.trim().into()))
         });
         let headers: Map<_, _> = headers.collect::<Result<_>>()?;
-        let drafts = match Url::parse(&self.source).ok().filter(|url| matches!(url.scheme(), "http" | "https")) {
+        let drafts = match Url::parse(&self.source).ok().filter(client::is_web_url) {
             Some(url) => vec![Ok(self.of_url(&url, &headers, &config).await?)],
             None => self.of_file(&headers, &config).await?,
         };

@@ -1,7 +1,8 @@
 //! The form of an `output` schema that MCP clients are given.
 //!
-//! A client checks each result against it with a validator of its own, and throws the result away if that fails, even after a
-//! write. So this form accepts all that the gateway does: it keeps only the keywords that every validator reads alike.
+//! A client checks each result against it with a validator of its own, and throws the result away if that fails, even
+//! after a write. So this form accepts all that the gateway does: it keeps only the keywords that every validator reads
+//! alike.
 
 use serde_json::{Value, json};
 
@@ -33,7 +34,8 @@ pub fn listed_output(schema: &Value) -> Value {
         move_to_description(root, |keyword, _| keyword == "required");
     }
     let description = "Stands in place of the other fields, as when the result is too large and this is its outline.";
-    // Where there are `properties`, FastMCP's client gives a program those alone. So a free-form result must not get any.
+    // Where there are `properties`, FastMCP's client gives a program those alone. So a free-form result must not get
+    // any.
     if fields.is_empty() {
         schema["patternProperties"] = json!({format!("^{TEXT_FIELD}$"): {"description": description}});
     } else {
@@ -44,7 +46,8 @@ pub fn listed_output(schema: &Value) -> Value {
     tree::with_defs(schema, &defs)
 }
 
-/// Gathers the fields of a root and of the parts that it is made of. A field of a part that need not apply has no rules.
+/// Gathers the fields of a root and of the parts that it is made of. A field of a part that need not apply has no
+/// rules.
 fn collect_fields(part: &Value, defs: &Value, applies: bool, parts_left: &mut usize, fields: &mut Keywords) {
     let Some(left) = parts_left.checked_sub(1) else { return };
     *parts_left = left;

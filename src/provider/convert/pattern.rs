@@ -32,7 +32,8 @@ fn parse(pattern: &str) -> Option<Ast> {
     Parser::new().parse(pattern).ok()
 }
 
-/// Whether the engines of Python, Go and Rust all read this syntax, and it repeats nothing more than `max_repeats` times.
+/// Whether the engines of Python, Go and Rust all read this syntax, and it repeats nothing more than `max_repeats`
+/// times.
 fn is_common(ast: &Ast, max_repeats: u32) -> bool {
     match ast {
         Ast::Empty(_) | Ast::Dot(_) | Ast::ClassPerl(_) => true,

@@ -146,7 +146,8 @@ fn split_enum_by_type(node: &mut Keywords) -> Option<()> {
 }
 
 /// In OpenAI's strict mode a model sends null for what it would leave out. That null would override a default, or erase
-/// a field in an object of changes. That is a nested one with no required properties, or any that a service gets as sent.
+/// a field in an object of changes. That is a nested one with no required properties, or any that a service gets as
+/// sent.
 fn tells_null_from_absent(object: &Keywords, holds_changes: bool) -> bool {
     let required = listed_names(object, "required");
     let takes_null = |schema: &Value| {

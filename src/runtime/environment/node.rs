@@ -6,7 +6,10 @@ use bytesize::ByteSize;
 use serde_json::{Map, Value, json};
 
 use super::declared::{self, DEPENDENCY_FOLDERS, Dependencies, Ecosystem, Package, Place, line_of, unreadable};
-use crate::skill::{Diagnostic, Snapshot};
+use crate::{
+    client,
+    skill::{Diagnostic, Snapshot},
+};
 
 const DEPENDENCY_LISTS: [&str; 3] = ["dependencies", "optionalDependencies", "peerDependencies"];
 const LOCK_FILES: [&str; 2] = ["package-lock.json", "npm-shrinkwrap.json"];
@@ -117,7 +120,7 @@ pub fn forget_registry_urls(inputs: &mut [(&'static str, String)]) {
 }
 
 fn http_url(value: &Value) -> Option<&str> {
-    value.as_str().filter(|text| url::Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https")))
+    value.as_str().filter(|text| url::Url::parse(text).is_ok_and(|url| client::is_web_url(&url)))
 }
 
 fn each_object(value: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>)) {

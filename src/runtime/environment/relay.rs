@@ -59,7 +59,7 @@ impl Relays {
             let mut items = settings.list(name);
             for item in &mut items {
                 let written = without_index_name(item);
-                let url = Url::parse(written).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+                let url = Url::parse(written).ok().filter(client::is_web_url);
                 let Some(url) = url.filter(|url| program::credentials(url).is_some()) else { continue };
                 let relay = relays.relay_for(&url, settings).await?;
                 let relayed =

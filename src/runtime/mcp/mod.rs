@@ -1,8 +1,8 @@
 //! The executor of an MCP server's tools, and the gateway's MCP client.
 //!
-//! The client is the gateway's own, because it must know whether a request has left, must never send one twice, and must
-//! keep results as text within the budget of memory. `sessions` finds a call its `session`, which `connector` opens over
-//! one of two links, `stdio` and `http`. `result` turns the answer into an outcome.
+//! The client is the gateway's own, because it must know whether a request has left, must never send one twice, and
+//! must keep results as text within the budget of memory. `sessions` finds a call its `session`, which `connector`
+//! opens over one of two links, `stdio` and `http`. `result` turns the answer into an outcome.
 
 mod connector;
 mod error_text;

@@ -286,15 +286,16 @@ impl Session {
         !self.events.closed.is_cancelled()
     }
 
-    /// After a timeout, gives up a local server that answers nothing any more. It is killed when its other calls have ended.
+    /// After a timeout, gives up a local server that answers nothing any more. It is killed when its other calls have
+    /// ended.
     pub async fn close_if_stuck(self: Arc<Self>) {
         if matches!(self.link, Link::Stdio(_)) && !self.responds(HEALTH_TIMEOUT).await {
             self.events.closed.cancel();
         }
     }
 
-    /// Ends when a write that has timed out has really stopped. If it is not answered within `grace`, its server gets no
-    /// more calls, and is killed when the others have ended. Dropping the future kills the server at once.
+    /// Ends when a write that has timed out has really stopped. If it is not answered within `grace`, its server gets
+    /// no more calls, and is killed when the others have ended. Dropping the future kills the server at once.
     pub fn stop_unless_answered(
         self: Arc<Self>,
         mut late_answer: oneshot::Receiver<Ended>,

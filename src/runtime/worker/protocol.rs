@@ -25,9 +25,9 @@
 //! gets no `cancel`. The worker's output is its logs, and the worker is killed to stop it.
 //!
 //! A file's content never crosses the pipes. A call's `files` maps the path of each read-only copy in its arguments to
-//! the stored file. To attach one, the worker copies the content into the `output_dir` of its setup, under a name that is
-//! the number `copy`, and deletes that once it has the reply. So it is the confined worker, and not the gateway, that
-//! opens a path of the skill's choice.
+//! the stored file. To attach one, the worker copies the content into the `output_dir` of its setup, under a name that
+//! is the number `copy`, and deletes that once it has the reply. So it is the confined worker, and not the gateway,
+//! that opens a path of the skill's choice.
 
 use std::collections::BTreeMap;
 

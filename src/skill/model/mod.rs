@@ -36,7 +36,8 @@ pub struct Skill {
     /// The name in the form that every provider accepts.
     pub tool_name: String,
     pub version: Option<String>,
-    /// A hash of the skill's files, its name and any definition that it came from. It is empty for a built-in, which has no files.
+    /// A hash of the skill's files, its name and any definition that it came from. It is empty for a built-in, which
+    /// has no files.
     pub revision: String,
     pub description: String,
     pub parameters: Arc<Parameters>,
