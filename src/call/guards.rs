@@ -3,7 +3,7 @@
 //! `Guards::check_in_order` is the one list of them, and the place to add one. Every call passes it, whichever way it
 //! came in. An approval is checked in the next stage, because it is spent in the transaction that claims the call.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     answer::{Answer, EarlyAnswer},
@@ -19,6 +19,7 @@ use super::{
     redaction::Redactor,
     request::HeldBack,
     resolve::{DecodedCall, Resolved},
+    secrets::CallSecrets,
     sensitive::Sensitive,
     upstreams::Upstreams,
 };
@@ -31,10 +32,10 @@ use crate::{
     files::Files,
     json::{JsonText, JsonView},
     memory::{ARGUMENT_COPIES, NEGLIGIBLE_BYTES},
-    skill::{Idempotency, Run, Skill},
+    skill::{Idempotency, Skill},
     store::Store,
     text,
-    trust::{Grants, Mask, ProxyVariables, RateLimits, Role},
+    trust::{Grants, RateLimits, Role},
 };
 
 pub struct Guards {
@@ -72,8 +73,7 @@ pub struct ValidCall {
     pub identity: JsonText,
     /// The files that they name, each once.
     pub files: Vec<FileInfo>,
-    pub secrets: BTreeMap<String, String>,
-    pub secret_mask: Arc<Mask>,
+    pub secrets: CallSecrets,
     pub keys: CallKeys,
     pub order: Order,
     pub skips_cache: bool,
@@ -129,12 +129,10 @@ impl Guards {
         let owner = self.check_script_owner(invocation, draft, &skill, arguments.view())?;
         access::allow_steps(caller, &skill)?;
         let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, arguments.view())?;
-        let secrets = self.require_secrets(invocation, &owner, call.is_dry_run)?;
-
-        // A call of an instruction skill only returns its text. Its scripts are called through a built-in tool.
-        let uses_proxy = ProxyVariables::are_used_by(&owner) && !matches!(skill.run, Run::Instructions(_));
-        let secret_mask = Arc::new(self.grants.mask(&secrets, uses_proxy));
-        draft.mask_accepted_arguments(&secret_mask);
+        // `skillgate eval` validates calls on machines that lack the secrets, so its dry runs go without them.
+        let may_lack_secrets = call.is_dry_run && self.config.is_evaluation;
+        let secrets = CallSecrets::require(&self.grants, invocation, &skill, &owner, may_lack_secrets)?;
+        draft.mask_accepted_arguments(&secrets.mask());
         if call.is_dry_run {
             return Err(Answer::DryRun(arguments));
         }
@@ -159,7 +157,6 @@ impl Guards {
             identity,
             files,
             secrets,
-            secret_mask,
             keys,
             order,
             skips_cache,
@@ -277,19 +274,6 @@ impl Guards {
             upstreams: owner.depends_on.iter().map(generation).collect(),
             ..CacheDependencies::default()
         });
-    }
-
-    /// `skillgate eval` validates calls on machines that lack the secrets, so its dry runs go without them.
-    fn require_secrets(
-        &self,
-        invocation: &Invocation,
-        owner: &Skill,
-        is_dry_run: bool,
-    ) -> Result<BTreeMap<String, String>, Failure> {
-        match self.grants.secrets(owner, &invocation.origin.caller.project) {
-            Err(_) if is_dry_run && self.config.is_evaluation => Ok(BTreeMap::new()),
-            secrets => secrets,
-        }
     }
 
     /// The key that comes from the arguments, if the call has one. It fails when a business key's arguments are

@@ -38,6 +38,7 @@ mod order;
 mod parking;
 mod redaction;
 mod result_holders;
+mod secrets;
 mod sensitive;
 mod slots;
 mod upstreams;

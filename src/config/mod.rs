@@ -1,5 +1,6 @@
 //! Settings: the compiled-in defaults, overlaid by a file, then variables, then flags.
 
+mod credentials;
 mod quoted;
 mod settings;
 mod values;
@@ -13,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+pub use credentials::*;
 use quoted::MaybeQuoted;
 use serde_json::{Map, Value};
 pub use settings::*;

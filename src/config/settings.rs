@@ -3,7 +3,6 @@
 //! Serde quotes a struct's name when its section has the wrong type, so these names are part of the error messages.
 
 use std::{
-    collections::BTreeMap,
     net::SocketAddr,
     num::{NonZeroU32, NonZeroUsize},
     path::{Path, PathBuf},
@@ -14,7 +13,10 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::values::{Globs, SecretString, duration, optional_duration, size, text};
+use super::{
+    credentials::{Issuer, SecretGrant},
+    values::{Globs, SecretString, duration, minutes, optional_duration, size, text},
+};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -290,18 +292,6 @@ pub struct PathGrant {
     pub projects: Globs,
 }
 
-/// An entry of `secrets`: a secret that the matching skills get if their manifests also name it.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct SecretGrant {
-    pub name: String,
-    pub env: Option<String>,
-    pub file: Option<PathBuf>,
-    pub skills: Globs,
-    #[serde(default = "Globs::all")]
-    pub projects: Globs,
-}
-
 /// An entry of `settings`: values that the matching skills see as `context.settings`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -311,26 +301,6 @@ pub struct SkillSettings {
     #[serde(default = "Globs::all")]
     pub projects: Globs,
     pub values: Map<String, Value>,
-}
-
-/// An entry of `oidc`: an issuer whose bearer tokens are accepted.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Issuer {
-    pub issuer: String,
-    #[serde(deserialize_with = "text")]
-    pub audience: String,
-    pub jwks_url: Option<String>,
-    pub ca_file: Option<PathBuf>,
-    pub token_file: Option<PathBuf>,
-    pub roles_claim: Option<String>,
-    pub roles: Option<BTreeMap<String, Vec<String>>>,
-    pub project_claim: Option<String>,
-    pub allow_claim: Option<String>,
-    #[serde(default)]
-    pub scopes: Vec<String>,
-    #[serde(default = "minutes::<10>", deserialize_with = "duration")]
-    pub refresh: Duration,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -403,8 +373,4 @@ pub struct Telemetry {
 
 fn default_ref() -> String {
     "HEAD".into()
-}
-
-fn minutes<const N: u64>() -> Duration {
-    Duration::from_mins(N)
 }

@@ -35,6 +35,10 @@ pub(super) fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> R
     Option::<Value>::deserialize(deserializer)?.map(duration).transpose().map_err(Error::custom)
 }
 
+pub(super) fn minutes<const N: u64>() -> Duration {
+    Duration::from_mins(N)
+}
+
 pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ByteSize, D::Error> {
     let text = text(deserializer)?;
     text.trim().parse().map_err(|_| Error::custom(format!("`{text}` is not a size; write one like 64 KiB or 8 MiB")))

@@ -87,6 +87,7 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Origin, Result<(), Failur
         label.map_err(|failure| verdict = Err(failure)).unwrap_or_default()
     };
     let (conversation_id, on_behalf_of) = (label("x-conversation-id"), label("x-on-behalf-of"));
+    let on_behalf_of = caller.end_user.as_deref().map(String::from).or(on_behalf_of);
     let request_id = label(REQUEST_ID.as_str());
     let sent = |name| text(headers, name).ok().flatten();
     let trace = sent("traceparent").and_then(|parent| TraceContext::parse(parent, sent("tracestate")));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::{
     config::Globs,
     envelope::{Code, Failure},
+    json::JsonText,
     principal::Principal,
     text,
 };
@@ -55,6 +56,10 @@ pub struct Caller {
     pub name: Arc<str>,
     /// The caller's project, which is `default` when none was given.
     pub project: Arc<str>,
+    /// The claims of the caller's verified token. They are null for a caller that has none.
+    pub claims: JsonText,
+    /// The end user who this caller is, if it is one.
+    pub end_user: Option<Arc<str>>,
     /// One bit for each role.
     roles: u8,
     /// The skills that the key or token allows. `None` allows every skill.
@@ -66,7 +71,8 @@ pub struct Caller {
 impl Caller {
     pub fn new(name: &str, project: &str, roles: impl IntoIterator<Item = Role>, allowed: Option<Globs>) -> Self {
         let roles = roles.into_iter().fold(0, |bits, role| bits | role.bit());
-        Self { name: name.into(), project: project.into(), roles, allowed: allowed.map(Arc::new), narrowed: None }
+        let (claims, allowed) = (JsonText::NULL, allowed.map(Arc::new));
+        Self { name: name.into(), project: project.into(), claims, end_user: None, roles, allowed, narrowed: None }
     }
 
     /// The caller of an open gateway, which is one that has no keys yet.

@@ -110,7 +110,7 @@ impl Attempts<'_> {
             attempt: so_far.attempts,
             traceparent: span.and_then(|span| span.traceparent.as_deref()),
             tracestate: span.and_then(|span| span.trace.state.as_deref()),
-            secrets: &call.secrets,
+            secrets: call.secrets.values(),
             settings: &self.stage.grants.settings(&call.owner, &origin.caller.project),
         };
         let memory = invocation.memory.for_attempt(skill.is_possible_write(), skill.pipeline().map(|_| deadline));

@@ -58,7 +58,7 @@ impl CallFiles<'_> {
         self.take_room(&new)?;
         // A file is stored only once, so its caller gets it masked too.
         let mut sensitive = draft.all_sensitive();
-        sensitive.values.extend(call.secret_mask.values().cloned());
+        sensitive.values.extend(call.secrets.mask().values().cloned());
         self.running.as_parent().inspect(|parent| sensitive.add(&parent.dependencies().sensitive));
         let to = Destination {
             owner: invocation.origin.principal(),

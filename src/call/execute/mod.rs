@@ -115,7 +115,7 @@ impl ExecuteStage {
         }
 
         let running = Running::new(invocation, &draft, &call, &reservations, start_child);
-        invocation.progress.hide(&call.secret_mask);
+        invocation.progress.hide(&call.secrets.mask());
         let mut so_far = AttemptsSoFar::default();
         let (mut outcome, source) = tokio::select! {
             biased;
@@ -270,7 +270,7 @@ impl ExecuteStage {
         // A timeout that comes from this caller's deadline or cancellation is no answer for the callers that wait.
         if let Some(leader) = leader.filter(|_| !invocation.is_overdue() && !invocation.cancellation.is_cancelled()) {
             // A secret may be replaced while the result is cached, and later calls could then not mask its old value.
-            outcome.mask_result(&call.secret_mask);
+            outcome.mask_result(&call.secrets.mask());
             let dependencies = running.as_parent().map(|parent| parent.dependencies()).unwrap_or_default();
             if let Some(cached) = self.cache.publish(leader, &call.skill, &outcome, dependencies) {
                 outcome.result = cached.outcome().result;

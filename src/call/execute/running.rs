@@ -166,7 +166,7 @@ impl<'a> Running<'a> {
     fn become_parent(&self) -> Children {
         let Self { invocation, draft, call, reservations, .. } = self;
         let mut sensitive = draft.all_sensitive();
-        sensitive.values.extend(call.secrets.values().cloned());
+        sensitive.values.extend(call.secrets.values().values().cloned());
         let parent = Arc::new(Parent {
             id: invocation.id.clone(),
             skill: call.skill.clone(),

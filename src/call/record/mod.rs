@@ -86,11 +86,12 @@ impl RecordStage {
     async fn record_outcome(&self, invocation: &Invocation, executed: Executed, mut reply: ReplySender) {
         let Executed { mut draft, call, reservations, mut outcome, is_write, as_parent, still_running, holders } =
             executed;
-        let to_search = outcome.result.as_ref().ok().filter(|_| !call.secret_mask.is_empty());
-        compute(to_search.map_or(0, |output| output.data.size()), || outcome.mask_result(&call.secret_mask)).await;
+        let secret_mask = call.secrets.mask();
+        let to_search = outcome.result.as_ref().ok().filter(|_| !secret_mask.is_empty());
+        compute(to_search.map_or(0, |output| output.data.size()), || outcome.mask_result(&secret_mask)).await;
         let Outcome { result, effect, mut logs, files, continuation, memory } = outcome;
         (draft.record.memory, draft.record.files) = (memory, files);
-        call.secret_mask.excerpt(&mut logs);
+        secret_mask.excerpt(&mut logs);
         let (result, extra, disposition) = match result {
             Ok(Output { data, extra }) => (Ok(data), extra, KeyDisposition::Keep),
             Err(failure) => {

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::{
     config,
+    json::JsonText,
     trust::caller::{Caller, DEFAULT_PROJECT, Role, allow_list},
 };
 
@@ -56,7 +57,9 @@ impl ClaimMapping {
             allow_list(&as_list(claim(claims, allow_claim)))
                 .map_err(|problem| format!("its `{allow_claim}` claim {problem}"))
         });
-        Ok(Caller::new(&format!("{}#{subject}", settings.issuer), &project, roles, allowed.transpose()?))
+        let mut caller = Caller::new(&format!("{}#{subject}", settings.issuer), &project, roles, allowed.transpose()?);
+        caller.claims = JsonText::of(claims);
+        Ok(caller)
     }
 }
 
