@@ -245,6 +245,22 @@ oidc: []
 #   - {per: skill, skills: [email_send], calls: 10, every: 1m}
 rate_limits: []
 
+# Rules on a call's arguments and on who makes it. `then` is deny or require_approval. A `when` that cannot be evaluated
+# counts as true. `projects` and `callers` narrow a policy, and `message` is what a refusal tells the model.
+#   - {name: own-orders, skills: ["orders:*"], when: params.user != context.on_behalf_of, then: deny}
+policies: []
+
+# The most that calls may add up to within any period of `every`, on all replicas together.
+#   - name: daily-credit
+#     skills: [credit]          # `projects` and `callers` narrow it further
+#     sum: params.amount        # unset: each call spends 1
+#     max: 1000
+#     every: 24h
+#     per: project              # or caller, or user
+#     warn_at: 80%              # from here on the log, the metrics and the console warn
+#     notify: false             # also post that warning to `approvals.webhook_url`
+budgets: []
+
 approvals:
   expires_after: 1h
   # Callers whose MCP client asks its user to approve a call. List only clients that show the form to a person.

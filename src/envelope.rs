@@ -44,6 +44,12 @@ pub struct Meta {
     /// Present when the call was only validated, and `data` is its normalized arguments.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub dry_run: bool,
+    /// In a dry run, the names of the policies that match the call. Absent when there are none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<String>,
+    /// Present in a dry run when the call would need an approval.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_approval: bool,
     /// Fields that the skill returned beside its `data`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Map<String, Value>>)]
@@ -230,6 +236,7 @@ pub enum Code {
     Unauthenticated,
     Forbidden,
     ApprovalDenied,
+    PolicyDenied,
     UnknownSkill,
     NotFound,
     InProgress,
@@ -240,6 +247,7 @@ pub enum Code {
     FileInUse,
     TooLarge,
     RateLimited,
+    BudgetExceeded,
     InvalidArguments,
     IdempotencyKeyReused,
     ConfirmationRequired,
@@ -262,7 +270,7 @@ impl Code {
             Self::SkillError => 200,
             Self::InvalidRequest | Self::IdempotencyKeyRequired => 400,
             Self::Unauthenticated => 401,
-            Self::Forbidden | Self::ApprovalDenied => 403,
+            Self::Forbidden | Self::ApprovalDenied | Self::PolicyDenied => 403,
             Self::UnknownSkill | Self::NotFound => 404,
             Self::InProgress
             | Self::OutcomeUnknown
@@ -273,7 +281,7 @@ impl Code {
             Self::TooLarge => 413,
             Self::InvalidArguments | Self::IdempotencyKeyReused => 422,
             Self::ConfirmationRequired => 428,
-            Self::RateLimited => 429,
+            Self::RateLimited | Self::BudgetExceeded => 429,
             Self::InternalError => 500,
             Self::SkillCrashed | Self::InvalidOutput => 502,
             Self::SkillUnavailable | Self::Overloaded | Self::StoreUnavailable => 503,
@@ -283,6 +291,16 @@ impl Code {
 
     fn is_retryable(self) -> bool {
         use Code::*;
-        matches!(self, InProgress | Skipped | RateLimited | SkillCrashed | Timeout | Overloaded | StoreUnavailable)
+        matches!(
+            self,
+            InProgress
+                | Skipped
+                | RateLimited
+                | BudgetExceeded
+                | SkillCrashed
+                | Timeout
+                | Overloaded
+                | StoreUnavailable
+        )
     }
 }

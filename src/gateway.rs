@@ -1,6 +1,6 @@
 //! One running gateway: its parts, the order in which they start, and the order in which they stop.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::HashSet, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
@@ -14,14 +14,16 @@ use crate::{
     config::Config,
     files::Files,
     memory::{Memory, release},
-    quality::RevisionGate,
+    quality::{self, RevisionGate},
     route::Router,
+    rules::Rules,
     runtime::{self, Runtime},
     store::Store,
     task::blocking,
     telemetry::Telemetry,
     tools::ToolLists,
     trust::{Authenticator, Grants},
+    webhook::Webhook,
 };
 
 const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(1);
@@ -34,6 +36,8 @@ pub struct Gateway {
     pub loader: Arc<Loader>,
     pub runtime: Arc<Runtime>,
     pub authenticator: Arc<Authenticator>,
+    pub grants: Arc<Grants>,
+    pub rules: Arc<Rules>,
     pub approvals: Arc<Approvals>,
     pub builtins: Arc<Builtins>,
     pub calls: Arc<CallPath>,
@@ -49,6 +53,7 @@ impl Gateway {
         release::return_large_blocks_at_once();
         let client = client::builder().build().context("cannot set up the HTTP client")?;
         let grants = Arc::new(Grants::new(&config)?);
+        let rules = Rules::new(&config)?;
         runtime::delete_abandoned_files(config.create_state_dir()?);
         let memory = Memory::for_config(&config);
         let store = Store::open(&config, memory.clone()).await?;
@@ -61,7 +66,8 @@ impl Gateway {
             );
         }
         let runtime = Runtime::start(config.clone(), client.clone(), grants.clone())?;
-        let approvals = Approvals::new(&config, store.clone(), client)?;
+        let webhook = Webhook::new(&config.approvals, client)?;
+        let approvals = Approvals::new(&config, store.clone(), webhook.clone())?;
 
         let host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port());
         let replica = config.replica.clone().unwrap_or_else(host);
@@ -81,8 +87,10 @@ impl Gateway {
             runtime: runtime.clone(),
             builtins: builtins.clone(),
             router: router.clone(),
-            grants,
+            grants: grants.clone(),
+            rules: rules.clone(),
             approvals: approvals.clone(),
+            webhook,
             telemetry: telemetry.clone(),
         })
         .await?;
@@ -102,6 +110,8 @@ impl Gateway {
             loader,
             runtime,
             authenticator,
+            grants,
+            rules,
             approvals,
             builtins,
             calls,
@@ -111,7 +121,35 @@ impl Gateway {
             stopping,
         });
         tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().clean_up()));
+        if gateway.rules.all().next().is_some() {
+            tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().report_unfit_rules()));
+        }
         Ok(gateway)
+    }
+
+    /// Logs each way in which a rule does not fit the skills, when it first appears. A guard whose skill has been renamed
+    /// would otherwise be lost without a word.
+    async fn report_unfit_rules(self: Arc<Self>) {
+        let (mut changes, mut reported) = (self.loader.changes(), HashSet::new());
+        self.loader.ready().await;
+        loop {
+            let catalog = self.loader.catalog();
+            let of_rules =
+                self.rules.all().flat_map(|rule| quality::rules::problems(rule, &catalog)).map(|it| (None, it));
+            let of_skills = catalog.serving().flat_map(|skill| {
+                self.rules.check_skill(skill).into_iter().map(|problem| (Some(skill.name.clone()), problem))
+            });
+            let found: HashSet<_> =
+                of_rules.chain(of_skills).map(|(skill, problem)| (skill, problem.message)).collect();
+            for (skill, problem) in found.difference(&reported) {
+                tracing::warn!(skill, problem, "a rule does not fit the skills");
+            }
+            reported = found;
+            drop(catalog);
+            if changes.changed().await.is_err() {
+                return;
+            }
+        }
     }
 
     /// Deletes what is past its retention, returns freed memory, and forgets the prepared tool lists whenever the catalog changes.

@@ -33,9 +33,11 @@ mod runtime;
 // What is kept and reported, and who may do what.
 mod client;
 mod files;
+mod rules;
 mod store;
 mod telemetry;
 mod trust;
+mod webhook;
 
 // Skills and their formats.
 mod openapi;
@@ -46,6 +48,7 @@ mod skill;
 mod template;
 
 // What all of those share.
+mod amount;
 mod config;
 mod disk;
 mod effect;

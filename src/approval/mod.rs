@@ -5,31 +5,33 @@
 
 mod review;
 pub mod safe_display;
-mod webhook;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::ensure;
 pub use review::{Choice, check_may_approve, check_note};
 use uuid::Uuid;
-use webhook::Webhook;
 
 use crate::{
     config::Config,
     envelope::{Code, Failure},
     file_info::FileInfo,
     files::distinct_ids,
-    json::JsonText,
+    json::{JsonText, json_text},
     skill::{Level, Skill},
     store::{
         Decision, Store,
         approvals::{Approval, ApprovalStatus, NewApproval},
     },
     trust::Caller,
+    webhook::Webhook,
 };
 
 /// How `risk: high` is stored in an approval.
 const HIGH_RISK: &str = "high";
+
+/// A larger event leaves out the arguments, which bounds the memory of the webhook's queue.
+const MAX_EVENT_BYTES: usize = 32 << 10;
 
 /// A call that needs approval.
 pub struct ApprovalRequest<'a> {
@@ -42,6 +44,8 @@ pub struct ApprovalRequest<'a> {
     pub arguments: &'a JsonText,
     /// The caller's files that those name.
     pub files: &'a [FileInfo],
+    /// The policies that ask for the approval.
+    pub policies: &'a [String],
     pub reason: Option<&'a str>,
     pub conversation_id: Option<&'a str>,
     pub on_behalf_of: Option<&'a str>,
@@ -66,10 +70,10 @@ pub struct Approvals {
 }
 
 impl Approvals {
-    pub fn new(config: &Config, store: Store, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
+    pub fn new(config: &Config, store: Store, webhook: Option<Arc<Webhook>>) -> anyhow::Result<Arc<Self>> {
         let expires_after = config.approvals.expires_after;
         ensure!(!expires_after.is_zero(), "`approvals.expires_after` must be more than zero");
-        Ok(Arc::new(Self { store, expires_after, webhook: Webhook::new(&config.approvals, client)? }))
+        Ok(Arc::new(Self { store, expires_after, webhook }))
     }
 
     /// Looks up the approval of the call with this [`binding`](ApprovalRequest::binding).
@@ -87,8 +91,17 @@ impl Approvals {
 
     /// Opens a pending approval, unless a racing request just has. Returns the failure with which to answer the call.
     pub async fn open(&self, request: ApprovalRequest<'_>) -> Failure {
-        let ApprovalRequest { binding, caller, skill, arguments, files, reason, conversation_id, on_behalf_of } =
-            request;
+        let ApprovalRequest {
+            binding,
+            caller,
+            skill,
+            arguments,
+            files,
+            policies,
+            reason,
+            conversation_id,
+            on_behalf_of,
+        } = request;
         let new = NewApproval {
             id: &Uuid::now_v7().to_string(),
             binding,
@@ -104,6 +117,7 @@ impl Approvals {
             },
             arguments,
             files,
+            policies,
             reason,
             conversation_id,
             on_behalf_of,
@@ -138,9 +152,17 @@ impl Approvals {
         let Approval { id, status, skill, caller, decided_by, .. } = approval;
         tracing::info!(approval = id, skill, caller, decided_by, "an approval is {status}");
         if let Some(webhook) = &self.webhook {
-            webhook.send(approval);
+            let id = format!("{id}.{status}");
+            webhook.send(&id, event(&id, approval));
         }
     }
+}
+
+fn event(id: &str, approval: &Approval) -> JsonText {
+    let event = |approval: &Approval| json_text!({"id": id, "type": format!("approval.{}", approval.status), "approval": approval});
+    let whole = (approval.arguments.size() <= MAX_EVENT_BYTES).then(|| event(approval));
+    let without_arguments = || event(&Approval { arguments: JsonText::NULL, ..approval.clone() });
+    whole.filter(|whole| whole.size() <= MAX_EVENT_BYTES).unwrap_or_else(without_arguments)
 }
 
 /// The answer to a call whose approval is pending or denied.
@@ -160,7 +182,8 @@ fn refusal(approval: &Approval) -> Failure {
             "`{skill}` needs a person's approval and has not run. Tell the user that approval {id} is waiting. Once \
              it is approved, repeat this call with the same arguments."
         );
-        Failure::new(Code::ConfirmationRequired, message)
+        let failure = Failure::new(Code::ConfirmationRequired, message);
+        if approval.policies.is_empty() { failure } else { failure.with("policies", &*approval.policies) }
     };
     failure.with("approval_id", id.as_str()).with("expires_at", serde_json::json!(approval.expires_at))
 }

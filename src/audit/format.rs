@@ -7,7 +7,7 @@ use crate::{
     store::Record,
 };
 
-const CSV_COLUMNS: [&str; 28] = [
+const CSV_COLUMNS: [&str; 30] = [
     "started_at",
     "id",
     "skill",
@@ -36,6 +36,8 @@ const CSV_COLUMNS: [&str; 28] = [
     "approval",
     "resolution",
     "logs",
+    "policies",
+    "budgets",
 ];
 
 #[derive(Clone, Copy, PartialEq, strum::EnumString, strum::Display)]

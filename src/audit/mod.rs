@@ -7,8 +7,10 @@ pub mod export;
 pub mod feedback;
 mod follow;
 pub mod format;
+pub mod policy_trial;
 pub mod rerun;
 pub mod resolve;
+pub mod rules;
 pub mod search;
 pub mod stats;
 

@@ -50,7 +50,8 @@ pub struct Difference {
 }
 
 impl AuditLog<'_> {
-    pub async fn replay(self, id: &str) -> AuditResult<Replay> {
+    /// The new call is for the end user `on_behalf_of`, or else for that of the recorded one.
+    pub async fn replay(self, id: &str, on_behalf_of: Option<&str>) -> AuditResult<Replay> {
         self.caller.require(Role::Agent)?;
         let mut record = self.find(id).await?;
         let refuse = |reason: &str| Err(Failure::invalid(format!("This call cannot be replayed: {reason}.")));
@@ -92,8 +93,9 @@ impl AuditLog<'_> {
             reason: Some(format!("a replay of {id}")),
             ..Call::new(name, std::mem::take(&mut record.arguments))
         };
-        let live =
-            self.gateway.calls.spawn(&Arc::new(Origin { lent_files, ..Origin::new(caller) }), call, catalog).await;
+        let on_behalf_of = self.caller.end_user.as_deref().or(on_behalf_of).or(user).map(String::from);
+        let origin = Arc::new(Origin { lent_files, on_behalf_of, ..Origin::new(caller) });
+        let live = self.gateway.calls.spawn(&origin, call, catalog).await;
         let (recorded_revision, recorded) = (record.revision.clone(), record.into_envelope());
         let error = |envelope: &Envelope| {
             JsonText::of(&envelope.error.as_ref().map(|it| json!({"code": it.code, "message": it.message})))

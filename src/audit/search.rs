@@ -15,8 +15,8 @@ use crate::{
 
 /// The accepted names, as the error for an unknown one lists them.
 const FILTER_NAMES: &str = "skill, version, caller, project, on_behalf_of, status, conversation_id, parent_id, \
-    idempotency_key, executed, in_doubt, arg.NAME, since, until, ended_since, order, limit, cursor, follow, as_of and \
-    format";
+    idempotency_key, policy, budget, executed, in_doubt, arg.NAME, since, until, ended_since, order, limit, cursor, \
+    follow, as_of and format";
 const MAX_FILTERS: usize = 64;
 
 /// A parsed search: which records are wanted, and how they are to be delivered.
@@ -96,6 +96,8 @@ impl AuditSearch {
             "conversation_id" => filter.conversation_id = text,
             "parent_id" => filter.parent_id = text,
             "idempotency_key" => filter.idempotency_key = text,
+            "policy" => filter.policy = text,
+            "budget" => filter.budget = text,
             "status" if statuses().any(|status| status == value) => filter.status = text,
             "status" => return Err(must_be(&format!("one of {}", statuses().collect::<Vec<_>>().join(", ")))),
             "executed" => filter.executed = flag()?,

@@ -17,8 +17,11 @@ pub struct EarlyAnswer {
 
 pub enum Answer {
     Refusal(Failure),
-    /// The call was only to be validated. This holds its normalized arguments.
-    DryRun(JsonText),
+    /// The call was only to be validated.
+    DryRun {
+        normalized: JsonText,
+        needs_approval: bool,
+    },
     /// An earlier call has the same key, and its outcome is this call's too. It may still be running.
     Replay(Box<Record>),
     /// The same write has just taken effect, for a client that sends no keys. The caller gets an error, which names

@@ -76,7 +76,7 @@ impl KeyLocks {
 /// cached read, became an upstream's trial call, or counted against the limits of a script's skill. A business key is
 /// looked up in any case.
 pub fn may_defer_lookup(skill: &Skill) -> bool {
-    !(skill.confirmation_required
+    !(skill.may_ask_for_approval()
         || skill.cache.is_some()
         || !skill.depends_on.is_empty()
         || skill.is_builtin()

@@ -1,7 +1,8 @@
 //! The second stage: every check that decides whether a call may run.
 //!
 //! `Guards::check_in_order` is the one list of them, and the place to add one. Every call passes it, whichever way it
-//! came in. An approval is checked in the next stage, because it is spent in the transaction that claims the call.
+//! came in. Approvals and budgets are only worked out here. The next stage spends them, in the transaction that claims
+//! the call.
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ use super::{
     redaction::Redactor,
     request::HeldBack,
     resolve::{DecodedCall, Resolved},
+    rule_check::{Conditions, RuleCheck, RuledCall},
     secrets::CallSecrets,
     sensitive::Sensitive,
     upstreams::Upstreams,
@@ -33,7 +35,7 @@ use crate::{
     json::{JsonText, JsonView},
     memory::{ARGUMENT_COPIES, NEGLIGIBLE_BYTES},
     skill::{Idempotency, Skill},
-    store::Store,
+    store::{SUCCESS, Store},
     text,
     trust::{Grants, RateLimits, Role},
 };
@@ -46,6 +48,7 @@ pub struct Guards {
     pub builtins: Arc<Builtins>,
     pub grants: Arc<Grants>,
     pub rate_limits: RateLimits,
+    pub rules: Arc<RuleCheck>,
     pub keys: Arc<Keys>,
     pub duplicates: Arc<Duplicates>,
     pub upstreams: Arc<Upstreams>,
@@ -74,6 +77,7 @@ pub struct ValidCall {
     /// The files that they name, each once.
     pub files: Vec<FileInfo>,
     pub secrets: CallSecrets,
+    pub conditions: Conditions,
     pub keys: CallKeys,
     pub order: Order,
     pub skips_cache: bool,
@@ -83,8 +87,12 @@ impl Guards {
     pub async fn run(&self, invocation: &Invocation, resolved: Resolved) -> Result<Accepted, EarlyAnswer> {
         let Resolved { mut draft, call } = resolved;
         let mut key_locks = KeyLocks::default();
+        let sent = call.key.as_ref().and(call.arguments.as_ref().ok()).cloned();
         let checked = match self.check_in_order(invocation, &mut draft, call, &mut key_locks).await {
-            Err(answer) => Err(self.duplicates.prefer_replay(invocation, &mut key_locks, answer).await),
+            Err(answer) => {
+                let answer = self.duplicates.prefer_replay(invocation, &mut key_locks, answer).await;
+                Err(Box::pin(self.withhold_if_denied(invocation, &mut draft, sent, answer)).await)
+            }
             accepted => accepted,
         };
         // Whether it runs or not, the call has shown which values are sensitive, and other records may hold them.
@@ -128,13 +136,18 @@ impl Guards {
             self.validate_arguments(invocation, draft, &skill, call.arguments?, call.is_as_recorded).await?;
         let owner = self.check_script_owner(invocation, draft, &skill, arguments.view())?;
         access::allow_steps(caller, &skill)?;
-        let inherited = self.check_child(invocation, draft, &call.key_mode, &skill, &owner, arguments.view())?;
+        invocation.parent().inspect(|parent| self.add_to_cache_dependencies(parent, &owner));
+        let ruled = RuledCall { skill: &skill, owner: &owner, arguments: &arguments };
+        let conditions = self.rules.run(invocation, draft, ruled).await?;
+        let inherited = self.check_child(invocation, draft, &call.key_mode, ruled, conditions.needs_approval)?;
         // `skillgate eval` validates calls on machines that lack the secrets, so its dry runs go without them.
         let may_lack_secrets = call.is_dry_run && self.config.is_evaluation;
         let secrets = CallSecrets::require(&self.grants, invocation, &skill, &owner, may_lack_secrets)?;
         draft.mask_accepted_arguments(&secrets.mask());
         if call.is_dry_run {
-            return Err(Answer::DryRun(arguments));
+            let shortfall = Box::pin(self.store.find_shortfall(&invocation.id, &conditions.spends)).await;
+            shortfall.map_err(Failure::from)?.map_or(Ok(()), |shortfall| Err(Failure::from(shortfall)))?;
+            return Err(Answer::DryRun { normalized: arguments, needs_approval: conditions.needs_approval });
         }
 
         // 4. Could running it repeat a write, or put two writes out of order?
@@ -157,10 +170,44 @@ impl Guards {
             identity,
             files,
             secrets,
+            conditions,
             keys,
             order,
             skips_cache,
         }))
+    }
+
+    /// A retry is answered before the policies get to see it, but one that denies the call by now holds for its stored
+    /// result too. Any other outcome is replayed, since it has no result and may be a doubt that the caller must know of.
+    async fn withhold_if_denied(
+        &self,
+        invocation: &Invocation,
+        draft: &mut Draft,
+        sent: Option<JsonText>,
+        answer: Answer,
+    ) -> Answer {
+        let (Answer::Replay(earlier), Some(skill), Some(sent)) = (&answer, draft.skill.clone(), sent) else {
+            return answer;
+        };
+        if earlier.status != SUCCESS || self.rules.rules.policies.is_empty() {
+            return answer;
+        }
+        let normalized =
+            arguments::normalized(&skill, &sent, &invocation.memory, &self.config.limits, &mut Vec::new()).await;
+        // The skill's schema may have changed since the first call.
+        let arguments = &normalized.unwrap_or(sent);
+        let resolve_skill = |name: &str| access::skill(&invocation.catalog, &invocation.origin.caller, name);
+        let package = self.builtins.script_owner(&skill, arguments.view(), resolve_skill).unwrap_or_default();
+        let owner = package.as_ref().unwrap_or(&skill);
+        match self.rules.find_denial(invocation, RuledCall { skill: &skill, owner, arguments }).await {
+            Ok(None) => answer,
+            Ok(Some(denial)) => {
+                draft.record.policies = vec![denial.policy.rule.name.clone()];
+                let outcome = "The same call has already run and succeeded, but its result is withheld.";
+                denial.refusal(&owner.name, outcome).with("has_run", true).into()
+            }
+            Err(failure) => failure.into(),
+        }
     }
 
     /// A child counts only against its skill's limits, because its root has counted against the caller's.
@@ -252,14 +299,12 @@ impl Guards {
         invocation: &Invocation,
         draft: &mut Draft,
         key_mode: &KeyMode,
-        skill: &Skill,
-        owner: &Skill,
-        arguments: JsonView,
+        call @ RuledCall { skill, .. }: RuledCall,
+        needs_approval: bool,
     ) -> Result<Option<ForwardedKey>, Failure> {
         let (Some(parent), KeyMode::Child { position }) = (invocation.parent(), key_mode) else { return Ok(None) };
-        self.add_to_cache_dependencies(parent, owner);
-        parent.check_child(skill, owner, arguments, &self.config.limits)?;
-        draft.record.approval = parent.approval.clone().filter(|_| owner.confirmation_required);
+        parent.check_child(call, needs_approval, &self.config.limits)?;
+        draft.record.approval = parent.approval.clone().filter(|_| needs_approval);
         let inherited =
             skill.is_possible_write().then(|| self.keys.forward_to_child(&parent.key, position, &skill.name));
         draft.record.idempotency_key = inherited.as_ref().map(|key| key.as_str().into());

@@ -38,6 +38,7 @@ mod order;
 mod parking;
 mod redaction;
 mod result_holders;
+mod rule_check;
 mod secrets;
 mod sensitive;
 mod slots;
@@ -50,7 +51,7 @@ pub use arguments::{check_values, masked, normalized};
 use cache::Cache;
 pub use cancellation::{Cancellation, Cancellations};
 use capacity::Capacity;
-use claim::{ApprovalCheck, ClaimStage};
+use claim::{ApprovalCheck, BudgetWarnings, ClaimStage};
 use duplicate::Duplicates;
 use execute::{ExecuteStage, Executed};
 use executors::Executors;
@@ -62,6 +63,7 @@ use record::RecordStage;
 use redaction::Redactor;
 pub use request::{Call, DryRunMode, Origin};
 use resolve::ResolveStage;
+use rule_check::RuleCheck;
 use serde_json::Value;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use turn::{TurnResult, Turns};
@@ -78,10 +80,12 @@ use crate::{
     json::JsonText,
     memory::{Memory, Reservation},
     route::Router,
+    rules::Rules,
     runtime::Runtime,
     store::{Record, Store},
     telemetry::Telemetry,
     trust::{Grants, RateLimits},
+    webhook::Webhook,
 };
 
 /// The parts of the gateway that the call path is built from.
@@ -96,7 +100,9 @@ pub struct Parts {
     pub builtins: Arc<Builtins>,
     pub router: Arc<Router>,
     pub grants: Arc<Grants>,
+    pub rules: Arc<Rules>,
     pub approvals: Arc<Approvals>,
+    pub webhook: Option<Arc<Webhook>>,
     pub telemetry: Arc<Telemetry>,
 }
 
@@ -107,6 +113,7 @@ pub struct CallPath {
     execute: ExecuteStage,
     record: RecordStage,
     turns: Turns,
+    pub rules: Arc<RuleCheck>,
     pub upstreams: Arc<Upstreams>,
     pub cancellations: Arc<Cancellations>,
     config: Arc<Config>,
@@ -276,7 +283,9 @@ impl CallPath {
             builtins,
             router,
             grants,
+            rules,
             approvals,
+            webhook,
             telemetry,
         } = parts;
         tokio::spawn(claim::end_lapsed_leases(store.clone(), config.calls.lease));
@@ -295,6 +304,8 @@ impl CallPath {
         ));
         let duplicates = Arc::new(Duplicates::new(&config, store.clone(), builtins.clone(), abort.clone()));
         let redactor = Arc::new(Redactor::new(&config, store.clone(), router.clone(), abort.clone()));
+        let budget_warnings = BudgetWarnings { rules: rules.clone(), webhook };
+        let rules = Arc::new(RuleCheck { config: config.clone(), rules, grants: grants.clone() });
         Ok(Arc::new(Self {
             resolve: ResolveStage { config: config.clone(), replica, builtins: builtins.clone(), router },
             guards: Guards {
@@ -305,6 +316,7 @@ impl CallPath {
                 builtins: builtins.clone(),
                 grants: grants.clone(),
                 rate_limits: RateLimits::new(&config),
+                rules: rules.clone(),
                 keys: keys.clone(),
                 duplicates: duplicates.clone(),
                 upstreams: upstreams.clone(),
@@ -321,6 +333,7 @@ impl CallPath {
                     keys: keys.clone(),
                     duplicates: duplicates.clone(),
                 },
+                budget_warnings,
                 duplicates: duplicates.clone(),
                 cache: cache.clone(),
                 cancellations: cancellations.clone(),
@@ -357,6 +370,7 @@ impl CallPath {
                 duplicates,
                 memory: memory.clone(),
             },
+            rules,
             upstreams,
             cancellations,
             config,

@@ -166,8 +166,9 @@ fn holds_back(envelope: &Envelope, skill: Option<&Skill>) -> Option<HeldBack> {
         // made this one and so does not depend on it.
         _ if failure.code == Code::Skipped && failure.details.contains_key("stop_reason") => None,
         Some(read) if !read.is_possible_write() => {
-            let is_turned_away = matches!(failure.code, Code::RateLimited | Code::Overloaded | Code::StoreUnavailable);
-            (read.confirmation_required && is_turned_away).then_some(HeldBack::Unsettled)
+            use Code::{BudgetExceeded, Overloaded, RateLimited, StoreUnavailable};
+            let is_turned_away = matches!(failure.code, RateLimited | BudgetExceeded | Overloaded | StoreUnavailable);
+            (read.may_ask_for_approval() && is_turned_away).then_some(HeldBack::Unsettled)
         }
         // The write was made, and only its result was unusable.
         _ if failure.code == Code::InvalidOutput && failure.details.get("step").is_none() => None,

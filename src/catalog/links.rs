@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::{
     schema::IDEMPOTENCY_KEY,
     skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Pipeline, SensitivePath, Skill, Step, tool_name},
-    template::JsonTemplate,
+    template::{JsonTemplate, rule},
     text::nearest,
 };
 
@@ -62,7 +62,7 @@ impl<'a> Linker<'a> {
             }
         }
         self.stack.pop();
-        if skill.confirmation_required || steps.iter().any(|(_, target)| target.confirmation_required) {
+        if skill.may_ask_for_approval() || steps.iter().any(|(_, target)| target.may_ask_for_approval()) {
             errors.extend(steps.iter().filter_map(|(step, target)| check_approver_can_see(step, target)));
         }
         let linked = if errors.is_empty() { Ok(Arc::new(derive(skill, pipeline, &steps))) } else { Err(errors) };
@@ -169,7 +169,10 @@ fn derive(unlinked: &Arc<Skill>, pipeline: &Pipeline, steps: &[(&Step, Arc<Skill
     {
         skill.idempotency = Idempotency::Required;
     }
-    skill.confirmation_required |= any(|step| step.confirmation_required);
+    // A step's arguments are known only once the pipeline has started, and then it is too late to ask.
+    skill.confirmation_required |= any(|step| {
+        step.confirmation_required || step.confirmation_when.as_ref().is_some_and(|it| it.reads(&[rule::PARAMS]))
+    });
     skill.permissions.network = any(|step| step.permissions.network);
     skill.retries = Some(0);
     skill.cache = skill.cache.filter(|_| !skill.is_possible_write());

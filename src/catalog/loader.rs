@@ -26,7 +26,9 @@ use super::{
     state::CatalogState,
     view::Catalog,
 };
-use crate::{config::Config, disk::FreeSpace, runtime::Runtime, store::Store, task::blocking, trust::Grants};
+use crate::{
+    config::Config, disk::FreeSpace, rules::Rules, runtime::Runtime, store::Store, task::blocking, trust::Grants,
+};
 
 /// The most sources that are read from the mounts at once.
 const READERS: usize = 4;
@@ -90,6 +92,7 @@ impl Loader {
             config: config.clone(),
             runtime: runtime.clone(),
             grants,
+            rules: Rules::new(&config)?,
             store,
             snapshots,
             readers,

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     config::Config,
+    rules::Rules,
     runtime::Runtime,
     skill::{Diagnostic, Skill, Snapshot, collection::CollectionManifest, manifest},
     store::{Store, revisions::LastGood},
@@ -31,6 +32,7 @@ pub struct StageIo {
     pub config: Arc<Config>,
     pub runtime: Arc<Runtime>,
     pub grants: Arc<Grants>,
+    pub rules: Arc<Rules>,
     pub store: Option<Store>,
     pub snapshots: Snapshots,
     /// Bounds the number of sources that are read at once.
@@ -60,6 +62,7 @@ impl Stages for StageIo {
             if !revision.needs_preparation {
                 return Ok(revision);
             }
+            revision.warnings.extend(self.rules.check_skill(&revision.skill));
             revision.warnings.extend(self.runtime.prepare(&revision.skill).await);
             if revision.warnings.iter().any(Diagnostic::is_error) {
                 return Err(revision.into());

@@ -40,6 +40,12 @@ pub struct AuditCommand {
     on_behalf_of: Option<String>,
     #[arg(long, value_name = "KEY")]
     idempotency_key: Option<String>,
+    /// Only calls that this policy matched
+    #[arg(long, value_name = "NAME")]
+    policy: Option<String>,
+    /// Only calls that have spent from this budget
+    #[arg(long, value_name = "NAME")]
+    budget: Option<String>,
     /// Only calls that ran, or only those that did not
     #[arg(long, value_name = "BOOL")]
     executed: Option<bool>,
@@ -89,6 +95,8 @@ impl AuditCommand {
             ("parent_id", self.parent_id),
             ("on_behalf_of", self.on_behalf_of),
             ("idempotency_key", self.idempotency_key),
+            ("policy", self.policy),
+            ("budget", self.budget),
             ("executed", self.executed.map(|executed| executed.to_string())),
             ("in_doubt", self.in_doubt.then(|| "true".into())),
             ("since", self.since),

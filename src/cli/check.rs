@@ -16,8 +16,9 @@ use crate::{
     catalog::{Catalog, CatalogEntry, Loader},
     client,
     config::Config,
-    quality::{case_files, cases, changes, lint},
+    quality::{case_files, cases, changes, lint, rules as rule_checks},
     route::SkillIndex,
+    rules::{self, Rules},
     runtime::Runtime,
     skill::{Diagnostic, ManifestLines, Run, Severity, fold_key},
     trust::Grants,
@@ -105,6 +106,13 @@ impl CheckCommand {
             let removed = Diagnostic::warning("removed-skill", "the skill is gone").hint("tell those who call it");
             findings.push(CheckFinding::of(old, removed));
         }
+        // With directories named, a rule may be for skills that the gateway has from elsewhere.
+        let severity = if focus.is_empty() { Severity::Error } else { Severity::Warning };
+        for rule in Rules::new(&config)?.all().filter(|_| checks_whole_catalog) {
+            let file = config.file.as_ref().map(|file| print::path(&file.to_string_lossy(), None));
+            let located = |problem| without_skill(Diagnostic { severity, file: file.clone(), ..problem });
+            findings.extend(rule_checks::problems(rule, &catalog).into_iter().map(located));
+        }
         if entries.is_empty() {
             let hint = "name a directory that has skills, or write one with `skillgate new`";
             findings.push(without_skill(Diagnostic::error("no-skills", "there is no skill here").hint(hint)));
@@ -149,7 +157,12 @@ fn diagnose(
     earlier: Option<&Catalog>,
     config: &Config,
 ) -> Vec<Diagnostic> {
-    let (mut errors, mut found): (Vec<_>, Vec<_>) = entry.diagnostics.iter().cloned().partition(Diagnostic::is_error);
+    // The gateway serves a skill that a rule does not fit, and only stops its calls, but nobody wants to deploy that.
+    let diagnostics = entry.diagnostics.iter().cloned().map(|it| match it.rule == rules::UNKNOWN_PARAMETER {
+        true => Diagnostic { severity: Severity::Error, ..it },
+        false => it,
+    });
+    let (mut errors, mut found): (Vec<_>, Vec<_>) = diagnostics.partition(Diagnostic::is_error);
     found.extend(from_install);
     let Some(skill) = &entry.newest else { return [errors, found].concat() };
     let lines = ManifestLines::of(skill, &config.limits);

@@ -16,6 +16,7 @@ mod logging;
 mod new;
 mod print;
 mod remote;
+mod rules;
 mod serve;
 mod settings;
 mod transfer;
@@ -56,6 +57,10 @@ enum Command {
     Keys(keys::KeysCommand),
     /// List and decide approvals on a running gateway
     Approvals(approvals::ApprovalsCommand),
+    /// List the policies of a running gateway, or try a new one on its records
+    Policies(rules::PoliciesCommand),
+    /// Show what has been spent of each budget, on a running gateway
+    Budgets(rules::BudgetsCommand),
     /// Show the definitions that have changed upstream, on a running gateway
     Held(held::HeldCommand),
     /// Accept a definition that has changed upstream, on a running gateway
@@ -86,6 +91,8 @@ impl Command {
                 | Self::Download(_)
                 | Self::Audit(_)
                 | Self::Approvals(_)
+                | Self::Policies(_)
+                | Self::Budgets(_)
                 | Self::Held(_)
                 | Self::Accept(_)
         ) {
@@ -101,6 +108,8 @@ impl Command {
             Self::New(new) => new.run(),
             Self::Download(download) => download.run().await,
             Self::Audit(audit) => audit.run().await,
+            Self::Policies(policies) => policies.run().await,
+            Self::Budgets(budgets) => budgets.run().await,
             Self::Held(held) => held.run().await,
             Self::Accept(accept) => accept.run().await,
             Self::Keys(keys) => keys.run().await,

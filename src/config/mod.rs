@@ -2,6 +2,7 @@
 
 mod credentials;
 mod quoted;
+mod rules;
 mod settings;
 mod values;
 pub mod variables;
@@ -16,6 +17,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub use credentials::*;
 use quoted::MaybeQuoted;
+pub use rules::*;
 use serde_json::{Map, Value};
 pub use settings::*;
 pub use values::{Globs, SecretString, parse_duration, parse_flag};
@@ -62,6 +64,7 @@ impl Config {
         (self.state_dir, self.database_url, self.gate.enabled) = (state_dir.into(), None, false);
         self.scan.ready_timeout = self.dependencies.install_timeout + self.workers.start_timeout;
         (self.oidc, self.rate_limits, self.approvals.webhook_url) = (Vec::new(), Vec::new(), None);
+        self.budgets.iter_mut().for_each(|budget| budget.notify = false);
     }
 
     /// The files of the secrets and of the gateway's own credentials, and those of a SQLite database that

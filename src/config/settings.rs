@@ -15,6 +15,7 @@ use serde_json::{Map, Value};
 
 use super::{
     credentials::{Issuer, SecretGrant},
+    rules::{Budget, Policy},
     values::{Globs, SecretString, duration, minutes, optional_duration, size, text},
 };
 
@@ -45,6 +46,8 @@ pub struct Config {
     pub settings: Vec<SkillSettings>,
     pub oidc: Vec<Issuer>,
     pub rate_limits: Vec<RateLimit>,
+    pub policies: Vec<Policy>,
+    pub budgets: Vec<Budget>,
     pub approvals: Approvals,
     pub accepted_findings: Vec<AcceptedFinding>,
     pub retention: Retention,

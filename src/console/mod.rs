@@ -20,7 +20,7 @@ use axum::{
     response::Response,
     routing::{get, post},
 };
-use pages::{approvals, audit, files, login, skills, try_it};
+use pages::{approvals, audit, files, login, rules, skills, try_it};
 
 use crate::gateway::Gateway;
 
@@ -45,6 +45,7 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/skills/{name}", get(try_it::show).post(try_it::send))
         .route("/ui/skills/{name}/accept", post(skills::accept))
         .route("/ui/routing", get(skills::routing))
+        .route("/ui/rules", get(rules::show))
         .route("/ui/login", get(login::show).post(login::sign_in))
         .route("/ui/logout", post(login::sign_out))
         .route("/ui/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))

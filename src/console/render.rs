@@ -71,7 +71,8 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         "approval",
         "skills",
         "skill",
-        "routing"
+        "routing",
+        "rules"
     ];
     for (name, source) in all {
         engine.add_template(name, source).expect("the console's templates are valid");

@@ -92,7 +92,7 @@ impl PageRequest {
         let me = json!({
             "name": self.caller.name, "project": self.caller.project, "has_session": self.session_id.is_some(),
             "calls": has(Role::Agent), "reads": has(Role::Agent) || has(Role::Auditor),
-            "decides": has(Role::Approver), "is_admin": has(Role::Admin),
+            "audits": has(Role::Auditor), "decides": has(Role::Approver), "is_admin": has(Role::Admin),
         });
         let shared = json_text!({"token": self.csrf_token, "has_referrer": self.has_referrer, "me": me});
         JsonText::object(context.view().entries().chain(shared.view().entries()))

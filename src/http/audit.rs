@@ -28,12 +28,12 @@ use crate::{
 };
 
 /// The raw query string. `AuditSearch` parses it, since a name such as `arg.order` cannot be a field of a struct.
-type QueryPairs = Query<Vec<(String, String)>>;
+pub(super) type QueryPairs = Query<Vec<(String, String)>>;
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 #[expect(dead_code, reason = "it only describes what `AuditSearch` reads")]
-struct FilterParams {
+pub(super) struct FilterParams {
     /// A name or a tool name.
     skill: Option<String>,
     version: Option<String>,
@@ -45,6 +45,10 @@ struct FilterParams {
     conversation_id: Option<String>,
     parent_id: Option<String>,
     idempotency_key: Option<String>,
+    /// The name of a policy that matched the call.
+    policy: Option<String>,
+    /// The name of a budget that the call has spent from.
+    budget: Option<String>,
     /// False for refusals, replays, cache hits and dry runs.
     executed: Option<bool>,
     /// Possible writes that wait to be resolved.

@@ -144,8 +144,9 @@ pub async fn replay_invocation(
     State(gateway): GatewayState,
     caller: Caller,
     Path(id): Path<String>,
+    headers: HeaderMap,
 ) -> ApiResult<Json<Replay>> {
-    AuditLog::for_caller(&gateway, &caller)?.replay(&id).await.map(Json)
+    AuditLog::for_caller(&gateway, &caller)?.replay(&id, end_user(&headers)?).await.map(Json)
 }
 
 /// Rate a call, or name the skill that should have been used

@@ -17,6 +17,7 @@ mod probes;
 mod reply;
 pub mod request;
 pub mod route;
+mod rules;
 pub mod skills;
 pub mod tools;
 mod turn;
@@ -101,6 +102,9 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(approvals::get_approval))
         .routes(routes!(approvals::approve))
         .routes(routes!(approvals::deny))
+        .routes(routes!(rules::list_policies))
+        .routes(routes!(rules::try_policy))
+        .routes(routes!(rules::list_budgets))
         .routes(routes!(probes::healthz))
         .routes(routes!(probes::readyz))
         .routes(routes!(probes::metrics))

@@ -10,7 +10,9 @@ use super::{ApiResult, GatewayState};
 use crate::{
     catalog::Status,
     envelope::{Code, Failure},
-    telemetry::metrics::GaugeReading,
+    gateway::Gateway,
+    store,
+    telemetry::metrics::{BudgetReading, GaugeReading},
     trust::{Caller, Role},
 };
 
@@ -95,6 +97,23 @@ pub async fn metrics(State(gateway): GatewayState, caller: Caller) -> ApiResult<
     ];
     Ok((
         [(header::CONTENT_TYPE, prometheus_client::encoding::prometheus_text::CONTENT_TYPE)],
-        gateway.telemetry.metrics.encode(readings),
+        gateway.telemetry.metrics.encode(readings, &read_budgets(&gateway).await.unwrap_or_default()),
     ))
+}
+
+async fn read_budgets(gateway: &Gateway) -> store::Result<Vec<BudgetReading>> {
+    // The store ranks accounts by totals that may include amounts which have just expired, so it is asked for several.
+    const FULLEST: u32 = 20;
+    let mut readings = Vec::new();
+    for budget in &gateway.rules.budgets {
+        let balances = gateway.store.balances(&budget.rule.name, budget.per, None, None, FULLEST).await?;
+        let spent = balances.into_iter().next().map(|balance| balance.spent);
+        readings.push(BudgetReading {
+            name: budget.rule.name.clone(),
+            max: budget.max.to_f64(),
+            is_nearly_spent: spent.as_ref().is_some_and(|spent| *spent >= budget.warn_from),
+            spent: spent.unwrap_or_default().to_f64(),
+        });
+    }
+    Ok(readings)
 }

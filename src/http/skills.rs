@@ -98,7 +98,10 @@ pub struct SkillDetails {
     parameters: Option<Value>,
     output: Option<Value>,
     kind: Option<Kind>,
+    /// Whether every call needs an approval.
     confirmation_required: Option<bool>,
+    /// The manifest's condition, if only some calls need one. A policy may ask for one too.
+    confirmation_when: Option<String>,
     /// What its MCP server or OpenAPI URL now says, if nobody has accepted that. Only admins and auditors see it.
     #[schema(value_type = Option<HeldDefinition>)]
     held: Option<Arc<HeldDefinition>>,
@@ -203,6 +206,7 @@ pub async fn describe_skill(
         output: skill.and_then(|skill| Some(skill.output.as_ref()?.schema().clone())),
         kind: skill.map(|skill| skill.kind),
         confirmation_required: skill.map(|skill| skill.confirmation_required),
+        confirmation_when: skill.and_then(|skill| Some(skill.confirmation_when.as_ref()?.source().into())),
         held: entry.held.clone().filter(|_| caller.has(Role::Auditor)),
         history: gateway.store.revision_history(&entry.name).await.ok(),
         replicas: gateway.store.replica_states(&entry.name).await.ok(),

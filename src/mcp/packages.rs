@@ -173,8 +173,10 @@ async fn offers(gateway: &Gateway, client: &Client) -> Vec<Offer> {
     let (catalog, max_nesting) = (gateway.loader.loaded().await, gateway.config.limits.nesting);
     let skills: Vec<_> = catalog.serving().filter(|skill| matches!(skill.run, Run::Instructions(_))).collect();
     let names = package_names(&skills.iter().map(|skill| skill.tool_name.as_str()).collect::<Vec<_>>());
-    // A client that had the files of a skill which needs an approval would use them without one.
-    let is_offered = |skill: &Skill| access::may_call(&client.origin.caller, skill) && !skill.confirmation_required;
+    // A client that had the files of a skill would use them without an approval, and whatever a policy says.
+    let is_offered = |skill: &Skill| {
+        access::may_call(&client.origin.caller, skill) && !gateway.calls.rules.may_stop(skill, &client.origin)
+    };
     let offered = names.into_iter().zip(skills).filter(|(_, skill)| is_offered(skill));
     let mut offers: Vec<_> = offered.map(|(name, skill)| Offer { name, skill: skill.clone(), max_nesting }).collect();
     offers.sort_by(|a, b| a.name.cmp(&b.name));

@@ -12,6 +12,7 @@ use crate::{
     call::{CallPath, Origin},
     catalog::{Catalog, Gate},
     config::Config,
+    envelope::{Code, Envelope},
     files::Files,
     route::{RouteQuery, Router, SkillIndex},
     skill::{Diagnostic, ManifestKey, ManifestLines, Run, Severity, Skill},
@@ -85,10 +86,11 @@ impl RevisionGate {
         let Some(trial) = new.cases_file().and_then(|_| live.with(new, self.config.limits.call_depth)) else {
             return Vec::new();
         };
-        // The gate runs no possible write, and no call that needs an approval. Whether a pipeline is either is known
+        // The gate runs no possible write, and no skill that may need an approval. Whether a pipeline is either is known
         // only once it is linked to its steps.
         let linked = trial.find(&new.name).and_then(|entry| entry.serving.as_ref());
-        if linked.is_none_or(|skill| skill.is_possible_write() || skill.confirmation_required) {
+        let origin = &Arc::new(Origin::new(Caller::new(CALLER, &self.config.gate.project, [Role::Agent], None)));
+        if linked.is_none_or(|it| it.is_possible_write() || self.calls.rules.may_need_approval(it, &trial, origin)) {
             return Vec::new();
         }
         let (config, skill) = (self.config.clone(), new.clone());
@@ -103,17 +105,22 @@ impl RevisionGate {
         cases.retain(|case| case.question().is_none());
         let unknown = cases::unknown_names(&cases, |name| trial.find(name).is_some());
         cases.retain(|case| case.expects(&new.name));
-        let (total, trial) = (cases.len(), &Arc::new(trial));
-        let origin = &Arc::new(Origin::new(Caller::new(CALLER, &self.config.gate.project, [Role::Agent], None)));
-        let failure = |case: Case| async move {
+        let trial = &Arc::new(trial);
+        let judge = |case: Case| async move {
             let answer = case.call(&self.calls, &self.files, origin, trial, false).await?;
-            let problem = answer.and_then(|answer| case.judge_answer(&answer)).err()?;
-            let message =
-                format!("the case {} fails: {}", clip(&case.masked_text(Some(new)), 100), clip(&problem, 300));
-            Some(Diagnostic::warning("case-failed", message).at(&case.file, case.line))
+            // The gate calls for no end user, so such a refusal says nothing of the revision, and is not counted.
+            if answer.as_ref().is_ok_and(is_refused_by_operator) {
+                return None;
+            }
+            Some(answer.and_then(|answer| case.judge_answer(&answer)).map_err(|problem| {
+                let message =
+                    format!("the case {} fails: {}", clip(&case.masked_text(Some(new)), 100), clip(&problem, 300));
+                Diagnostic::warning("case-failed", message).at(&case.file, case.line)
+            }))
         };
-        let answers: Vec<_> = stream::iter(cases).map(failure).buffered(CASES_AT_ONCE).collect().await;
-        let mut findings: Vec<_> = answers.into_iter().flatten().collect();
+        let answers: Vec<_> = stream::iter(cases).map(judge).buffered(CASES_AT_ONCE).collect().await;
+        let total = answers.iter().flatten().count();
+        let mut findings: Vec<_> = answers.into_iter().flatten().filter_map(Result::err).collect();
         let (passed, needed) = (total - findings.len(), self.config.gate.min_pass);
         findings.extend(unknown);
         findings.truncate(MAX_FINDINGS);
@@ -164,4 +171,8 @@ impl RevisionGate {
         }
         findings
     }
+}
+
+fn is_refused_by_operator(answer: &Envelope) -> bool {
+    matches!(answer.code(), Some(Code::PolicyDenied | Code::BudgetExceeded))
 }

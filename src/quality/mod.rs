@@ -8,5 +8,6 @@ pub mod cases;
 pub mod changes;
 mod gate;
 pub mod lint;
+pub mod rules;
 
 pub use gate::RevisionGate;

@@ -136,6 +136,18 @@ impl Parameters {
         path.try_fold(self.graph.possibly_applied(vec![ROOT]), step).is_some()
     }
 
+    /// Whether `path` leaves the declared properties. Below the root, an object that declares none may have any.
+    pub fn lacks_path(&self, path: &[String]) -> bool {
+        let mut ids = self.graph.possibly_applied(vec![ROOT]);
+        for (depth, name) in path.iter().enumerate() {
+            if !ids.iter().any(|&id| self.graph[id].properties.contains_key(name)) {
+                return depth == 0 || ids.iter().any(|&id| !self.graph[id].properties.is_empty());
+            }
+            ids = self.graph.possibly_applied_to_field(&ids, name);
+        }
+        false
+    }
+
     /// Whether even small arguments can take more than about a millisecond to check.
     pub fn is_costly(&self) -> bool {
         self.graph.is_costly

@@ -201,7 +201,7 @@ impl<'a> ManifestFields<'a> {
         {
             let Some(key) = ManifestKey::of(spelled).filter(|key| self.get(*key).is_none()) else { continue };
             let is_nested_guard = match key {
-                ManifestKey::ConfirmationRequired => flag(value) == Some(true),
+                ManifestKey::ConfirmationRequired => asks_for_approval(value),
                 // `readOnly` is also a word of JSON Schema.
                 ManifestKey::Readonly => flag(value) == Some(false) && (is_unknown_key || spelled != "readOnly"),
                 ManifestKey::Idempotency => value == "required" || value.get("by").is_some(),
@@ -233,6 +233,12 @@ pub fn word(value: &Value) -> Option<String> {
 
 pub fn flag(value: &Value) -> Option<bool> {
     parse_flag(&scalar(value)?)
+}
+
+/// Whether a value of `confirmation_required` is a yes or a condition, where it could also be meant for another tool.
+pub fn asks_for_approval(value: &Value) -> bool {
+    let reads_a_call = |text: &str| ["params", "context.", "settings."].iter().any(|name| text.contains(name));
+    flag(value) == Some(true) || value.as_str().is_some_and(reads_a_call)
 }
 
 pub fn count<T: std::str::FromStr>(value: &Value) -> Option<T> {

@@ -1,6 +1,7 @@
 //! What a skill is (`model`), and how its manifest is read (`manifest`, with one file for each group of keys).
 
 pub mod collection;
+mod confirmation;
 mod diagnostic;
 pub mod export;
 mod fields;

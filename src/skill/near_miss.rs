@@ -212,7 +212,7 @@ pub(super) fn check_beside(fields: &mut ManifestFields, snapshot: &Snapshot, lim
 /// Whether a guard has a value that can only be meant to hold calls back, whichever tool it was written for.
 fn restricts(key: ManifestKey, value: &Value) -> bool {
     match key {
-        ManifestKey::ConfirmationRequired => fields::flag(value) == Some(true),
+        ManifestKey::ConfirmationRequired => fields::asks_for_approval(value),
         ManifestKey::Readonly => fields::flag(value) == Some(false),
         ManifestKey::Idempotency => value == "required" || value.get("by").is_some(),
         ManifestKey::Permissions => value.get("network").and_then(fields::flag) == Some(false),

@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use serde_json::{Map, Value};
 
 use super::{
-    BusinessKey, Diagnostic, Idempotency, Kind, Level, Run, Severity, Skill,
+    BusinessKey, Diagnostic, Idempotency, Kind, Level, Run, Severity, Skill, confirmation,
     fields::{self, Field, ManifestFields},
     keys::{self, ManifestKey},
 };
@@ -31,8 +31,7 @@ pub fn apply(fields: &mut ManifestFields, skill: &mut Skill) {
             "returning instructions is always a read, and running a script never is",
         );
     }
-    skill.confirmation_required =
-        fields.read(ManifestKey::ConfirmationRequired, "true or false", fields::flag) == Some(true);
+    confirmation::apply(fields, skill);
     skill.risk = fields.read(ManifestKey::Risk, "low, medium or high", level).unwrap_or(Level::Low);
     skill.timeout = fields.read(ManifestKey::Timeout, "a duration above zero, such as 250ms or 15s", |value| {
         parse_duration(&fields::word(value)?).ok().filter(|timeout| !timeout.is_zero())

@@ -15,7 +15,7 @@ use super::{
     record::Decision,
     row::{self, read_value},
     sizes::{PAGE_BYTES, READ_COPIES},
-    values::{from_unix_ms, millis, storable},
+    values::{from_unix_ms, json_list, millis, storable},
 };
 use crate::{file_info::FileInfo, json::JsonText, memory::Reservation};
 
@@ -35,6 +35,9 @@ pub struct Approval {
     /// The files that the arguments name, which the approver may download. Absent when there are none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<FileInfo>,
+    /// The policies that ask for it. Absent when only the skill's manifest does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<String>,
     /// Why the caller says it is calling. A model may have written it.
     pub reason: Option<String>,
     pub caller: String,
@@ -83,6 +86,7 @@ pub struct NewApproval<'a> {
     pub risk: &'a str,
     pub arguments: &'a JsonText,
     pub files: &'a [FileInfo],
+    pub policies: &'a [String],
     pub reason: Option<&'a str>,
     pub conversation_id: Option<&'a str>,
     pub on_behalf_of: Option<&'a str>,
@@ -111,6 +115,7 @@ struct ApprovalRow {
     risk: String,
     arguments: String,
     files: Option<String>,
+    policies: Option<String>,
     reason: Option<String>,
     caller: String,
     project: String,
@@ -135,6 +140,7 @@ impl ApprovalRow {
             risk: self.risk,
             arguments: read_value(&self.arguments),
             files: row::parse(self.files).unwrap_or_default(),
+            policies: row::parse(self.policies).unwrap_or_default(),
             reason: self.reason,
             caller: self.caller,
             project: self.project,
@@ -167,7 +173,7 @@ macro_rules! columns {
     ($now:expr) => {
         concat!(
             "id, skill, version, revision, risk, arguments, files, reason, caller, project, on_behalf_of, conversation_id,
-             created_at_ms, expires_at_ms, decided_by, decided_at_ms, note, invocation_id, ",
+             policies, created_at_ms, expires_at_ms, decided_by, decided_at_ms, note, invocation_id, ",
             current_status!($now),
             " AS current_status"
         )
@@ -225,8 +231,8 @@ impl Store {
             // The update changes nothing, but makes the statement return the row that won a race.
             let query = sqlx::query_as(concat!(
                 "INSERT INTO approvals (id, binding, open_binding, status, caller, project, skill, version, revision,
-                     risk, arguments, reason, conversation_id, on_behalf_of, files, created_at_ms, expires_at_ms)
-                 VALUES ($1, $2, $2, 'pending', $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $14, ",
+                     risk, arguments, reason, conversation_id, on_behalf_of, files, policies, created_at_ms, expires_at_ms)
+                 VALUES ($1, $2, $2, 'pending', $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $14, $15, ",
                 now_ms!(),
                 ", $13 + ",
                 now_ms!(),
@@ -238,9 +244,9 @@ impl Store {
             let query = query.bind(new.version.map(storable)).bind(new.revision).bind(new.risk);
             let query = query.bind(new.arguments.json()).bind(new.reason.map(storable));
             let query = query.bind(new.conversation_id.map(storable)).bind(new.on_behalf_of.map(storable));
-            let files = (!new.files.is_empty()).then(|| JsonText::of(new.files).json().to_owned());
+            let query = query.bind(expires_after_ms).bind(json_list(new.files)).bind(json_list(new.policies));
             // Reading every row waits for the commit, which SQLite makes only after it has returned them.
-            let mut rows: Vec<ApprovalRow> = query.bind(expires_after_ms).bind(files).fetch_all(pool).await?;
+            let mut rows: Vec<ApprovalRow> = query.fetch_all(pool).await?;
             rows.pop().ok_or(sqlx::Error::RowNotFound)?.parse()
         })
     }

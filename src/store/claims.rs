@@ -1,4 +1,5 @@
-//! Claims: a call takes its keys, its lock and its approval, and commits its `running` record, before it runs.
+//! Claims: before it runs, a call takes its keys, its lock and its approval, spends its budgets, and commits its
+//! `running` record.
 //!
 //! Unique indexes decide every race between replicas. A claim whose commit went unanswered must not be made again: the
 //! caller undoes it with [`Store::finish`], which ends a claim whether or not it was committed.
@@ -7,6 +8,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     Result, Store,
+    budgets::{Balance, Shortfall, Spend, spend_budgets},
     completions::{Completion, KeyDisposition},
     dialect::{Dialect, IfRecorded},
     group_write::{CallWrite, WriteKind},
@@ -33,6 +35,7 @@ pub struct Claim<'a> {
     pub turn: Option<&'a TurnKey>,
     /// The name of the lock that keeps the call in order with others, across all replicas.
     pub lock: Option<&'a str>,
+    pub spends: &'a [Spend],
     /// Whether the call is in doubt if its lease lapses.
     pub possible_write: bool,
     /// How long the lease lasts without a renewal.
@@ -41,14 +44,17 @@ pub struct Claim<'a> {
     pub has_waiting_record: bool,
 }
 
-/// The answer to a claim. After `Granted` and `GrantedAsRetry` the call holds everything that it asked for, and after
-/// the others it holds nothing and has no record.
+/// The answer to a claim. After `Granted` the call holds everything that it asked for, and after the others it
+/// holds nothing and has no record.
 pub enum ClaimResult {
     /// The claim and the `running` record are committed.
-    Granted,
-    /// The claim and the record are committed, and an earlier try under the same derived key left this forwarded key
-    /// unspent. The call must be forwarded under it, so that the upstream knows the two tries for one write.
-    GrantedAsRetry(String),
+    Granted {
+        /// The forwarded key that an earlier try under the same derived key left unspent. The call must be forwarded
+        /// under it, so that the upstream knows the two tries for one write.
+        unspent_forwarded_key: Option<String>,
+        /// The accounts that this call has taken past their budgets' `warn_at`.
+        nearly_spent: Vec<Balance>,
+    },
     /// Another call holds the sent key or the derived key. If the sent key has not been looked up, it may only be that
     /// an expired key is in the way.
     KeyTaken,
@@ -58,6 +64,8 @@ pub enum ClaimResult {
     Locked,
     /// The approval has expired, or another call has spent it.
     ApprovalUnavailable,
+    /// A budget has too little left.
+    OverBudget(Box<Shortfall>),
     /// Another replica has ended the record that the call had while it waited, because its lease lapsed.
     Interrupted,
 }
@@ -73,6 +81,7 @@ impl<'a> Claim<'a> {
             derived_key: None,
             turn,
             lock: None,
+            spends: &[],
             possible_write: false,
             lease,
             has_waiting_record: false,
@@ -98,9 +107,12 @@ impl<'a> Claim<'a> {
         row
     }
 
-    /// A group's write can do everything but take a derived key, spend an approval and replace a record.
+    /// A group's write can do everything but take a derived key, spend an approval or a budget, and replace a record.
     fn can_join_group(&self) -> bool {
-        self.derived_key.is_none() && self.record.approval.is_none() && !self.has_waiting_record
+        self.derived_key.is_none()
+            && self.record.approval.is_none()
+            && self.spends.is_empty()
+            && !self.has_waiting_record
     }
 }
 
@@ -192,7 +204,9 @@ impl Store {
             if let GroupOutcome::Committed(report) = self.write_in_group(write, None).await? {
                 let id = &claim.record.id;
                 match (report.left_out.contains(id), report.key_taken.contains(id)) {
-                    (false, _) => return Ok(ClaimResult::Granted),
+                    (false, _) => {
+                        return Ok(ClaimResult::Granted { unspent_forwarded_key: None, nearly_spent: Vec::new() });
+                    }
                     (true, false) => return Ok(ClaimResult::Locked),
                     (true, true) if !claim.is_key_looked_up => return Ok(ClaimResult::KeyTaken),
                     (true, true) => {}
@@ -218,12 +232,13 @@ impl Store {
         let running = Record { status: RUNNING.into(), result: Default::default(), ..claim.record.clone() };
         let claim = Claim { record: &running, ..*claim };
         let is_granted =
-            matches!(Box::pin(self.claim_alone(&claim, &claim.running_row())).await?, ClaimResult::Granted);
+            matches!(Box::pin(self.claim_alone(&claim, &claim.running_row())).await?, ClaimResult::Granted { .. });
         self.finish(&completion, claim.key.filter(|_| is_granted), None).await.map(drop)
     }
 
     /// Makes the claim in a transaction of its own, step by step, so that it can say what stood in its way.
     async fn claim_alone(&self, claim: &Claim<'_>, row: &EncodedRecord) -> Result<ClaimResult> {
+        let _account_turns = self.0.account_turns.take(claim.spends).await;
         let (id, _turn) = (&claim.record.id, self.turn_to_write(row.bytes()).await);
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
@@ -267,8 +282,13 @@ impl Store {
                     let sql = "UPDATE invocations SET forwarded_key = $2 WHERE id = $1";
                     sqlx::query(sql).bind(id).bind(forwarded_key).execute(&mut *transaction).await?;
                 }
+                // The accounts come last, because other calls wait for them until the commit.
+                let nearly_spent = match spend_budgets!(transaction, id, claim.spends) {
+                    Ok(nearly_spent) => nearly_spent,
+                    Err(shortfall) => break 'steps ClaimResult::OverBudget(shortfall),
+                };
                 transaction.commit().await?;
-                return Ok(unspent_forwarded_key.map_or(ClaimResult::Granted, ClaimResult::GrantedAsRetry));
+                return Ok(ClaimResult::Granted { unspent_forwarded_key, nearly_spent });
             };
             transaction.rollback().await.map(|()| refusal)
         })

@@ -1,4 +1,5 @@
-//! The end of a claim: the call's outcome is recorded, and its keys, lock and approval are kept or given up.
+//! The end of a claim: the call's outcome is recorded, and its keys, lock, approval and spending are kept or
+//! given up.
 //!
 //! Every statement here changes a key only while the call holds it, so a completion whose commit went unanswered is
 //! safe to write again.
@@ -7,6 +8,7 @@ use std::sync::Arc;
 
 use super::{
     Result, Store,
+    budgets::give_back_spends,
     dialect::Dialect,
     group_write::{CallWrite, WriteKind},
     groups::GroupOutcome,
@@ -80,6 +82,7 @@ pub struct Completion {
     pub(super) forwarded_key: Option<String>,
     approval_id: Option<String>,
     pub(super) disposition: KeyDisposition,
+    gives_back_spends: bool,
 }
 
 /// The answer of [`Store::finish`].
@@ -101,7 +104,13 @@ impl Completion {
             forwarded_key: record.forwarded_key.clone(),
             approval_id: record.approval.as_ref().map(|approval| approval.id.clone()),
             disposition,
+            gives_back_spends: false,
         }
+    }
+
+    /// With `gives_back_spends`, the call's budgets get back what its claim has spent.
+    pub fn giving_back_if(self, gives_back_spends: bool) -> Self {
+        Self { gives_back_spends, ..self }
     }
 
     /// Whether a group's write can do everything: write the record, keep the sent key and free the lock.
@@ -111,6 +120,7 @@ impl Completion {
             KeyDisposition::Keep | KeyDisposition::ReplayFailure | KeyDisposition::ReplayException
         ) && self.derived_key_id.is_none()
             && self.attachments.is_empty()
+            && !self.gives_back_spends
     }
 }
 
@@ -264,6 +274,9 @@ impl Store {
                            AND NOT EXISTS (SELECT 1 FROM approvals other WHERE other.open_binding = approvals.binding)";
                 sqlx::query(sql).bind(approval_id).bind(&completion.id).execute(&mut *transaction).await?;
             }
+            if recorded && completion.gives_back_spends {
+                give_back_spends!(transaction, &completion.id);
+            }
             transaction.commit().await?;
             Ok(FinishResult { recorded, lock_wanted: wanted.contains(&true) })
         })
@@ -277,7 +290,8 @@ impl Store {
         Ok(wanted.contains(&true))
     }
 
-    /// Writes a record that an admin has resolved, and settles its keys. Returns false if it was no longer in doubt.
+    /// Writes a record that an admin has resolved, and settles its keys and its spending. Returns false if it was
+    /// no longer in doubt.
     pub async fn resolve(&self, record: &Record, finding: Finding) -> Result<bool> {
         let disposition = if finding == Finding::Applied { KeyDisposition::Keep } else { KeyDisposition::Free };
         let completion = Completion::new(record, Vec::new(), disposition);
@@ -300,6 +314,9 @@ impl Store {
             let held = held.bind(&record.key_id).bind(&record.id).fetch_optional(&mut *transaction).await?;
             let key = held.map(|(id, fingerprint)| StoredKey { id, fingerprint });
             let resolved = was_in_doubt && write_completion!(self, pool, transaction, completion, key.as_ref());
+            if resolved && finding == Finding::NotApplied {
+                give_back_spends!(transaction, &record.id);
+            }
             transaction.commit().await.map(|()| resolved)
         })
     }

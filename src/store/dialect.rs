@@ -17,7 +17,7 @@ const FIXED_COLUMNS: &str = "id, started_at, skill, version, revision, caller, p
                      arguments_are_cut";
 
 /// Columns that a later write of the same record replaces.
-const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, files, progress, approval, resolution, logs";
+const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, files, progress, policies, budgets, approval, resolution, logs";
 
 /// Columns that can hold a sensitive value.
 const CONTENT_COLUMNS: &str = "arguments, normalized, reason, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, progress, logs";
@@ -209,7 +209,8 @@ impl Dialect for PgPool {
     fn select_records(&self) -> QueryBuilder<Postgres> {
         QueryBuilder::new(format!(
             "SELECT {FIXED_COLUMNS}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest,
-                    result_is_masked, result_of, extra_is_cut, progress, logs, write_number, arguments_exact AS arguments, result_exact AS result,
+                    result_is_masked, result_of, extra_is_cut, progress, policies, budgets, logs, write_number,
+                    arguments_exact AS arguments, result_exact AS result,
                     repairs::text, normalized::text, extra::text, error::text, files::text, approval::text, resolution::text
              FROM invocations WHERE "
         ))

@@ -23,6 +23,10 @@ pub struct RecordFilter {
     pub conversation_id: Option<String>,
     pub parent_id: Option<String>,
     pub idempotency_key: Option<String>,
+    /// Only calls that this policy matched.
+    pub policy: Option<String>,
+    /// Only calls that have spent from this budget.
+    pub budget: Option<String>,
     pub executed: Option<bool>,
     pub in_doubt: Option<bool>,
     /// The names of arguments, each with the value that it must have, either as sent or as normalized.
@@ -103,6 +107,13 @@ impl RecordFilter {
         }
         if let Some(cursor) = &self.as_of {
             query.push(format_args!(" AND (write_number IS NULL OR NOT {})", cursor.listed.lacks(pool)));
+        }
+        for (column, name) in [("policies", &self.policy), ("budgets", &self.budget)] {
+            if let Some(name) = name {
+                // Both engines have `replace`, and unlike `LIKE` it gives no character of the name a meaning.
+                query.push(format_args!(" AND replace({column}, ")).push_bind(serde_json::json!(name).to_string());
+                query.push(format_args!(", '') <> {column}"));
+            }
         }
         for (name, text) in &self.arguments {
             pool.push_field_is(query.push(" AND ("), "arguments", name, text);

@@ -11,6 +11,7 @@ pub mod api_keys;
 pub mod approvals;
 mod audit;
 mod batches;
+pub mod budgets;
 mod cancel_requests;
 mod claims;
 mod clock;
@@ -99,6 +100,7 @@ struct StoreInner {
     /// The setting `limits.request_body`, which is about the size of the largest arguments that are stored.
     max_argument_bytes: usize,
     large_writes: sizes::LargeWrites,
+    account_turns: budgets::AccountTurns,
     health: health::DatabaseHealth,
     groups: groups::Groups,
     questions: questions::QuestionQueue,
@@ -122,6 +124,7 @@ impl Store {
             memory,
             max_argument_bytes: config.limits.request_body.as_u64() as usize,
             large_writes: Default::default(),
+            account_turns: Default::default(),
             health: health::DatabaseHealth::default(),
         }));
         tokio::spawn(store.clone().write_questions(queued_questions));

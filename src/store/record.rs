@@ -87,6 +87,10 @@ pub struct Record {
     /// What the skill last said of its progress. Absent when it said nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<Box<Progress>>,
+    /// The policies that matched the call.
+    pub policies: Vec<String>,
+    /// The budgets that the call has spent from. One that has got its amount back is not listed.
+    pub budgets: Vec<String>,
     pub approval: Option<Decision>,
     pub resolution: Option<Resolution>,
     pub logs: Option<String>,
@@ -201,6 +205,9 @@ impl Record {
                 (failure.retryable, failure.details["may_have_run"]) = (true, false.into());
             }
             _ => self.conclude(Ok(data)),
+        }
+        if resolution.outcome == Finding::NotApplied {
+            self.budgets.clear();
         }
         (self.in_doubt, self.resolution) = (false, Some(resolution));
     }

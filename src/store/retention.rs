@@ -50,7 +50,7 @@ macro_rules! delete_older {
 }
 
 impl Store {
-    /// Deletes the keys, attachments, questions, records, approvals and files that `retention` says are too old.
+    /// Deletes the keys, spends, attachments, questions, records, approvals and files that `retention` says are too old.
     pub async fn purge(&self, retention: &Retention) -> Result<()> {
         in_batches(ROWS_PER_BATCH, || async {
             with_pool!(self, write, |pool| {
@@ -80,6 +80,8 @@ impl Store {
             })
         })
         .await?;
+
+        self.purge_spends().await?;
 
         let keys = millis(retention.keys);
         macro_rules! attachments {

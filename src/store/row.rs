@@ -10,7 +10,7 @@ use sqlx::{FromRow, Row as _, postgres::PgRow, sqlite::SqliteRow};
 use super::{
     clock::time_of,
     record::{INLINE_RESULT_BYTES, Record},
-    values::storable,
+    values::{json_list, storable},
 };
 use crate::{
     envelope::{Code, Failure},
@@ -151,6 +151,8 @@ impl EncodedRecord {
             ("error", Cell::json(error.as_ref())),
             ("files", Cell::json(Some(&record.files).filter(|files| !files.is_empty()))),
             ("progress", Cell::Text(record.progress.as_ref().map(|progress| JsonText::of(progress).json().into()))),
+            ("policies", Cell::Text(json_list(&record.policies))),
+            ("budgets", Cell::Text(json_list(&record.budgets))),
             ("approval", Cell::json(record.approval.as_ref())),
             ("resolution", Cell::json(record.resolution.as_ref())),
             ("logs", Cell::text(record.logs.as_deref())),
@@ -250,6 +252,8 @@ macro_rules! read_rows_of {
                     error: text("error").map(|stored| read_failure(stored).with_stored_flags()),
                     files: parse(text("files")).unwrap_or_default(),
                     progress: parse(text("progress")).unwrap_or_default(),
+                    policies: parse(text("policies")).unwrap_or_default(),
+                    budgets: parse(text("budgets")).unwrap_or_default(),
                     approval: parse(text("approval")).unwrap_or_default(),
                     resolution: parse(text("resolution")).unwrap_or_default(),
                     logs: owned("logs"),

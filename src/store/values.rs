@@ -9,6 +9,11 @@ pub fn storable(text: &str) -> String {
     text.replace('\0', "\u{FFFD}")
 }
 
+/// A list as JSON, for a column that is null when the list is empty.
+pub fn json_list(items: &[impl serde::Serialize]) -> Option<String> {
+    (!items.is_empty()).then(|| crate::json::JsonText::of(items).json().into())
+}
+
 pub fn millis(duration: Duration) -> i64 {
     i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashSet,
-    sync::{Arc, RwLock},
+    sync::{Arc, RwLock, atomic::AtomicU64},
 };
 
 use prometheus_client::{
@@ -42,6 +42,7 @@ pub struct Metrics {
     durations: Family<SkillLabels, Histogram>,
     retries: Family<SkillLabels, Counter>,
     cache_hits: Family<SkillLabels, Counter>,
+    policy_matches: Family<[(&'static str, String); 1], Counter>,
     routes: Family<[(&'static str, &'static str); 2], Counter>,
 }
 
@@ -55,15 +56,24 @@ pub struct GaugeReading {
     pub values: Vec<(String, i64)>,
 }
 
+/// The state of one budget. Projects, callers and end users come from requests, so only the fullest account is reported.
+pub struct BudgetReading {
+    pub name: String,
+    pub spent: f64,
+    pub max: f64,
+    pub is_nearly_spent: bool,
+}
+
 impl Default for Metrics {
     fn default() -> Self {
-        let (skills, calls, retries, cache_hits, routes) = Default::default();
+        let (skills, calls, retries, cache_hits, policy_matches, routes) = Default::default();
         Self {
             skills,
             calls,
             durations: Family::new_with_constructor(|| Histogram::new(DURATION_BUCKETS_SECONDS)),
             retries,
             cache_hits,
+            policy_matches,
             routes,
         }
     }
@@ -77,6 +87,9 @@ impl Metrics {
         };
         let status = record.error.as_ref().map_or(SUCCESS, |failure| failure.code.as_str());
         self.calls.get_or_create(&SkillStatusLabels { skill: labels.skill.clone(), status }).inc();
+        for policy in record.policies.iter().filter(|_| !record.is_dry_run()) {
+            self.policy_matches.get_or_create(&[("policy", policy.clone())]).inc();
+        }
         if record.executed {
             self.durations.get_or_create(&labels).observe(record.duration_ms.unwrap_or_default() / 1000.0);
         }
@@ -95,13 +108,26 @@ impl Metrics {
     }
 
     /// Renders the counters and the given gauges in Prometheus's text format.
-    pub fn encode(&self, readings: Vec<GaugeReading>) -> String {
+    pub fn encode(&self, readings: Vec<GaugeReading>, budgets: &[BudgetReading]) -> String {
         let mut registry = Registry::with_prefix("skillgate");
         registry.register("calls", "Calls that have ended, by outcome", self.calls.clone());
         registry.register("call_duration_seconds", "Time of the calls that ran", self.durations.clone());
         registry.register("retries", "Attempts after a read's first", self.retries.clone());
         registry.register("cache_hits", "Calls answered from the cache", self.cache_hits.clone());
         registry.register("routes", "Requests that were routed", self.routes.clone());
+        registry.register("policy_matches", "Calls that a policy has matched", self.policy_matches.clone());
+        let mut register_for_budgets = |name, help, value: fn(&BudgetReading) -> f64| {
+            let gauges = Family::<[(&str, String); 1], Gauge<f64, AtomicU64>>::default();
+            budgets.iter().for_each(|it| _ = gauges.get_or_create(&[("budget", it.name.clone())]).set(value(it)));
+            registry.register(name, help, gauges);
+        };
+        register_for_budgets("budget_spent", "What a budget's fullest account has spent, on all replicas", |it| {
+            it.spent
+        });
+        register_for_budgets("budget_max", "What each account of a budget may spend", |it| it.max);
+        register_for_budgets("budget_nearly_spent", "Whether an account has reached its budget's `warn_at`", |it| {
+            it.is_nearly_spent.into()
+        });
         for GaugeReading { name, help, label, values } in readings {
             let gauges = Family::<Vec<(&str, String)>, Gauge>::default();
             for (label_value, value) in values {

@@ -5,6 +5,7 @@
 
 mod engine_values;
 mod error;
+pub mod rule;
 mod scope;
 
 use std::{
@@ -18,6 +19,7 @@ pub use engine_values::text_of;
 pub use error::Error;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, syntax::SyntaxConfig};
 use regex::Regex;
+pub use rule::RuleExpression;
 pub use scope::{TemplateScope, as_json};
 use serde_json::Value;
 

@@ -94,6 +94,11 @@ pub fn as_json(state: &State, value: &Jinja) -> Result<JsonText, minijinja::Erro
     converter_of(state).ok_or(ErrorKind::InvalidOperation)?.export(value)
 }
 
+/// The reverse of `as_json`. A number keeps its digits, even those that a double cannot hold.
+pub(super) fn from_json(state: &State, json: JsonText) -> Result<Jinja, minijinja::Error> {
+    converter_of(state).and_then(|converter| converter.import(json)).ok_or(ErrorKind::InvalidOperation.into())
+}
+
 /// The engine's formatter. It makes a value print the same in a template with statements as in one without.
 pub(super) fn print(output: &mut Output, state: &mut State, value: &Jinja) -> Result<(), minijinja::Error> {
     match converter_of(state) {

@@ -21,11 +21,12 @@ const LAYERS: &[&[&str]] = &[
     // Finding skills, and running them.
     &["catalog", "embed", "executor", "route", "runtime"],
     // What is kept and reported, and who may do what.
-    &["client", "files", "store", "telemetry", "trust"],
+    &["client", "files", "rules", "store", "telemetry", "trust", "webhook"],
     // Skills and their formats.
     &["openapi", "provider", "result", "schema", "skill", "template"],
     // What all of those share.
     &[
+        "amount",
         "config",
         "disk",
         "effect",

@@ -60,6 +60,7 @@ impl ApprovalCheck {
                     skill: &call.owner,
                     arguments: &call.masked_arguments,
                     files: &files,
+                    policies: &stored.policies,
                     reason: stored.reason.as_deref(),
                     conversation_id: origin.conversation_id.as_deref(),
                     on_behalf_of: origin.on_behalf_of.as_deref(),

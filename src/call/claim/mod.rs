@@ -1,16 +1,18 @@
 //! The third stage: gets a call the right to start.
 //!
-//! The call waits for its slots. Then one transaction takes its keys and its lock, spends its approval and
-//! commits its record as `running`, so that no possible write starts before its record exists. Most reads skip that
-//! transaction: see `needs_claim`.
+//! The call waits for its slots. Then one transaction takes its keys and its lock, spends its approval and its
+//! budgets, and commits its record as `running`, so that no possible write starts before its record exists. Most reads
+//! skip that transaction: see `needs_claim`.
 
 mod approval;
+mod budget_warnings;
 mod lease;
 mod waiting;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
 pub use approval::ApprovalCheck;
+pub use budget_warnings::BudgetWarnings;
 use futures_util::future::poll_immediate;
 pub use lease::{Lease, end_lapsed_leases};
 use tokio::time::{Instant, sleep};
@@ -45,6 +47,7 @@ pub struct ClaimStage {
     pub store: Store,
     pub keys: Arc<Keys>,
     pub approval: ApprovalCheck,
+    pub budget_warnings: BudgetWarnings,
     pub duplicates: Arc<Duplicates>,
     pub cache: Arc<Cache>,
     pub cancellations: Arc<Cancellations>,
@@ -120,6 +123,7 @@ impl ClaimStage {
         let needs_slots = !matches!(cache, CacheState::Hit(_));
         if !needs_slots {
             call.order = Order::Any;
+            call.conditions.spends.clear();
         }
         let until = invocation.cap_at_deadline(Instant::now() + self.config.calls.queue_timeout);
         let mut waiting = Waiting { invocation, until, reply, store: &self.store, lease: self.config.calls.lease };
@@ -152,6 +156,7 @@ impl ClaimStage {
         loop {
             invocation.cancellation.check()?;
             if needs_approval(invocation, call) {
+                Box::pin(self.require_budgets(invocation, call, key_locks)).await?;
                 Box::pin(self.approval.require(invocation, draft, call, key_locks)).await?;
             }
             let reserved = self.try_reserve(waiting, draft, call, key_locks, needs_slots).await;
@@ -166,6 +171,20 @@ impl ClaimStage {
                 return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut, WaitedFor::Other).into());
             }
         }
+    }
+
+    /// Nobody is asked to approve a call that a budget would refuse. Only the claim spends, and it checks again.
+    async fn require_budgets(
+        &self,
+        invocation: &Invocation,
+        call: &ValidCall,
+        key_locks: &mut KeyLocks,
+    ) -> Result<(), Answer> {
+        let found = self.store.find_shortfall(&invocation.id, &call.conditions.spends).await;
+        let Some(shortfall) = found.map_err(Failure::from)? else { return Ok(()) };
+        // A duplicate of this call may be what has spent the budget, on another replica, since the key was looked up.
+        self.duplicates.check(invocation, call.keys.sent.as_ref(), call.keys.derived.as_ref(), key_locks).await?;
+        Err(Failure::from(shortfall).into())
     }
 
     /// Returns `None`, and holds nothing, if another call has the key or has spent the approval. The slots come before
@@ -232,6 +251,7 @@ impl ClaimStage {
             || keys.derived.is_some()
             || order.lock().is_some()
             || needs_approval(invocation, call)
+            || !call.conditions.spends.is_empty()
             || may_answer_early
             || guards_sent_key()
     }
@@ -269,6 +289,7 @@ impl ClaimStage {
         let lease = Lease::starting_now(self.config.calls.lease);
         let forwarded_key = |call: &ValidCall| call.keys.forwarded().map(|key| key.as_str().into());
         draft.record.forwarded_key = forwarded_key(call);
+        draft.record.budgets = call.conditions.spends.iter().map(|spend| spend.account.budget.clone()).collect();
         let claim = Claim {
             record: &draft.storable(),
             spends_approval: invocation.is_root(),
@@ -277,6 +298,7 @@ impl ClaimStage {
             turn: call.keys.sent.as_ref().and_then(|key| key.turn.as_ref()),
             derived_key: call.keys.derived.as_ref().map(|key| &key.stored),
             lock: call.order.lock(),
+            spends: &call.conditions.spends,
             possible_write: call.skill.is_possible_write(),
             lease: lease.length,
             has_waiting_record: draft.waiting_record.is_some(),
@@ -284,16 +306,18 @@ impl ClaimStage {
         let result = self.store.claim(&claim).await;
         // A record shows the forwarded key only once it is certain, since the store may have kept another for a retry.
         draft.record.forwarded_key = None;
+        let budgets = std::mem::take(&mut draft.record.budgets);
         let claim = match result {
-            Ok(ClaimResult::Granted) => ClaimState::Confirmed(lease),
-            Ok(ClaimResult::GrantedAsRetry(earlier_key)) => {
-                if let Some(derived) = &mut call.keys.derived {
+            Ok(ClaimResult::Granted { unspent_forwarded_key, nearly_spent }) => {
+                if let Some((derived, earlier_key)) = call.keys.derived.as_mut().zip(unspent_forwarded_key) {
                     derived.forwarded = self.keys.forward_again(&derived.stored.key, earlier_key);
                 }
+                nearly_spent.iter().for_each(|balance| self.budget_warnings.send(balance, &invocation.id));
                 ClaimState::Confirmed(lease)
             }
             Err(error) => ClaimState::Unconfirmed(error.into()),
             Ok(ClaimResult::Locked) => return Ok(Commit::Locked),
+            Ok(ClaimResult::OverBudget(shortfall)) => return Err(shortfall.into()),
             Ok(ClaimResult::Interrupted) => {
                 return Err(Failure::interrupted("Its gateway lost its database.", &invocation.id, false));
             }
@@ -310,6 +334,7 @@ impl ClaimStage {
         if let ClaimState::Confirmed(_) = claim {
             (draft.record.forwarded_key, draft.waiting_record) = (forwarded_key(call), None);
         }
+        draft.record.budgets = budgets;
         draft.record.key_id = call.keys.sent.as_ref().map(|key| key.stored.id.clone());
         draft.record.derived_key_id = call.keys.derived.as_ref().map(|key| key.stored.key.id.clone());
         Ok(Commit::Done(claim))
@@ -336,5 +361,5 @@ impl ClaimStage {
 
 /// A child is covered by its pipeline's approval, or has been refused by the guards.
 fn needs_approval(invocation: &Invocation, call: &ValidCall) -> bool {
-    call.owner.confirmation_required && invocation.is_root()
+    call.conditions.needs_approval && invocation.is_root()
 }

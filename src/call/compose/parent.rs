@@ -9,13 +9,13 @@ use super::{
     writes::{self, ChildWrite},
 };
 use crate::{
-    call::{keys::ForwardedKey, sensitive::Sensitive, slots::SlotKey},
+    call::{keys::ForwardedKey, rule_check::RuledCall, sensitive::Sensitive, slots::SlotKey},
     config::Limits,
     effect::Effect,
     envelope::{Code, Failure},
     executor::Outcome,
     file_info::FileInfo,
-    json::{JsonText, JsonView},
+    json::JsonText,
     skill::Skill,
     store::{Decision, SUCCESS},
     text::MASK,
@@ -106,14 +106,9 @@ impl Parent {
         self.lineage().filter(|parent| parent.skill.pipeline().is_none()).count()
     }
 
-    /// The guard on children. `owner` is the skill whose guards apply to `child`.
-    pub fn check_child(
-        &self,
-        child: &Skill,
-        owner: &Skill,
-        arguments: JsonView,
-        limits: &Limits,
-    ) -> Result<(), Failure> {
+    /// The guard on children.
+    pub fn check_child(&self, call: RuledCall, needs_approval: bool, limits: &Limits) -> Result<(), Failure> {
+        let RuledCall { skill: child, owner, arguments } = call;
         let anywhere = |holds: fn(&Subtree) -> bool| self.lineage().any(|parent| holds(&parent.subtree()));
         let has_doubt = anywhere(|subtree| subtree.writes.iter().any(|write| write.effect == Effect::Unknown));
         let (name, own) = (&owner.name, &self.skill.name);
@@ -125,7 +120,7 @@ impl Parent {
             (Code::Skipped, format!("`{name}` was not run, because an earlier write of this call is in doubt"))
         } else if child.is_possible_write() && !self.skill.is_possible_write() {
             (Code::Forbidden, format!("`{own}` is a read, so it may call only reads, and `{name}` is not one"))
-        } else if owner.confirmation_required && self.approval.is_none() {
+        } else if needs_approval && self.approval.is_none() {
             (Code::Forbidden, format!("`{name}` needs an approval, so only a caller or a pipeline may call it"))
         } else if anywhere(|subtree| subtree.has_masked_result) && arguments.json().contains(MASK) {
             let cause = "an earlier call was replayed, and the sensitive value that it returned was never stored";

@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     config::Config,
+    effect::Effect,
     envelope::{Code, Envelope, Failure, Meta},
     executor::{Outcome, Output},
     files::{Files, distinct_ids},
@@ -63,13 +64,16 @@ impl RecordStage {
     /// Records a call that a stage has answered without running its skill.
     pub async fn run_early(&self, invocation: &Invocation, early: EarlyAnswer, mut reply: ReplySender) {
         let EarlyAnswer { mut draft, answer } = early;
-        let is_dry_run = matches!(answer, Answer::DryRun(_));
         let recorded = match answer {
             Answer::Refusal(failure) => {
                 draft.cut_arguments();
                 self.insert(invocation, &mut draft, Err(failure)).await
             }
-            Answer::DryRun(arguments) => self.insert(invocation, &mut draft, Ok(arguments)).await,
+            Answer::DryRun { normalized, needs_approval } => {
+                let policies = draft.record.policies.clone();
+                let recorded = self.insert(invocation, &mut draft, Ok(normalized)).await;
+                recorded.map(|it| Envelope { meta: Meta { dry_run: true, policies, needs_approval, ..it.meta }, ..it })
+            }
             Answer::Replay(earlier) => Box::pin(self.replay(invocation, &mut draft, *earlier)).await,
             Answer::Repeat { mut first, repeat_argument } => {
                 draft.take_masked_arguments(&mut first);
@@ -78,9 +82,7 @@ impl RecordStage {
                 self.insert(invocation, &mut draft, Err(failure)).await
             }
         };
-        let mut envelope = recorded.unwrap_or_else(|unrecorded| *unrecorded);
-        envelope.meta.dry_run = is_dry_run;
-        reply.send(draft.for_caller(envelope));
+        reply.send(draft.for_caller(recorded.unwrap_or_else(|unrecorded| *unrecorded)));
     }
 
     async fn record_outcome(&self, invocation: &Invocation, executed: Executed, mut reply: ReplySender) {
@@ -109,6 +111,9 @@ impl RecordStage {
         };
         let record = &mut draft.record;
         (record.extra, record.in_doubt) = (extra, disposition == KeyDisposition::InDoubt);
+        // A read that has run stays spent whatever came of it, since its upstream has done the work.
+        let is_idle_write = call.skill.is_possible_write() && matches!(effect, Effect::NotStarted | Effect::NoEffect);
+        let gives_back = (!record.executed || is_idle_write) && !std::mem::take(&mut record.budgets).is_empty();
         record.logs = Some(logs).filter(|logs| !logs.is_empty());
         self.conclude(invocation, &mut draft, result).await;
         let holder = match holders.filter(|_| draft.record.has_large_result()) {
@@ -132,8 +137,8 @@ impl RecordStage {
             return;
         }
         let attachments = without_sensitive(continuation, &draft);
-        let completion =
-            compute(draft.record.result.size(), || Completion::new(&draft.storable(), attachments, disposition)).await;
+        let complete = || Completion::new(&draft.storable(), attachments, disposition).giving_back_if(gives_back);
+        let completion = compute(draft.record.result.size(), complete).await;
         let may_have_written = is_write && disposition != KeyDisposition::Undo;
         let ending = ClaimEnding { call: &call, claim: &reservations.claim, completion: &completion, may_have_written };
         Box::pin(self.end_claim(&mut draft, ending, still_running, holder, reply)).await;

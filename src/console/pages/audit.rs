@@ -30,7 +30,7 @@ use crate::{
 const MAX_LISTED: usize = 200;
 
 impl PageRequest {
-    fn log(&self) -> Result<AuditLog<'_>, Failure> {
+    pub(super) fn log(&self) -> Result<AuditLog<'_>, Failure> {
         AuditLog::for_caller(&self.gateway, &self.caller)
     }
 
@@ -59,6 +59,7 @@ pub async fn overview(request: PageRequest, query: FormFields) -> Response {
         Ok(json!({
             "since": since, "stats": stats,
             "pending": pending.map_or(0, |(approvals, _)| approvals.len()),
+            "nearly_spent": super::rules::nearly_spent(&request).await,
             "doubts": log.search(&in_doubt(), MAX_LISTED).await?.items.len(),
             "catalog": http::skills::describe_skills(&request.gateway, &catalog, &request.caller),
         }))
@@ -155,7 +156,9 @@ pub async fn invocation(request: PageRequest, Path(id): Path<String>) -> Respons
 }
 
 pub async fn replay(Path(id): Path<String>, PostedForm(request, _): PostedForm) -> Response {
-    request.show("replay.html", async { Ok(json_text!({"id": id, "replay": request.log()?.replay(&id).await?})) }).await
+    request
+        .show("replay.html", async { Ok(json_text!({"id": id, "replay": request.log()?.replay(&id, None).await?})) })
+        .await
 }
 
 pub async fn feedback(Path(id): Path<String>, PostedForm(request, form): PostedForm) -> Response {

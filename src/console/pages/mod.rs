@@ -4,5 +4,6 @@ pub mod approvals;
 pub mod audit;
 pub mod files;
 pub mod login;
+pub mod rules;
 pub mod skills;
 pub mod try_it;

@@ -27,6 +27,7 @@ pub use self::{
 use crate::{
     openapi,
     schema::{OutputSchema, Parameters},
+    template::{RuleExpression, rule::ReadPath},
 };
 
 /// One revision of a skill. It never changes once loaded.
@@ -55,7 +56,10 @@ pub struct Skill {
     /// The upstreams that the skill talks to, sorted.
     pub depends_on: Vec<String>,
     pub idempotency: Idempotency,
+    /// Whether every call needs an approval.
     pub confirmation_required: bool,
+    /// The condition under which a call needs one, where `confirmation_required` in the manifest is not a flag.
+    pub confirmation_when: Option<Arc<RuleExpression>>,
     pub result_chars: Option<usize>,
     pub tags: Vec<String>,
     pub cost: Level,
@@ -103,6 +107,7 @@ impl Skill {
             depends_on: Vec::new(),
             idempotency: Idempotency::Optional,
             confirmation_required: false,
+            confirmation_when: None,
             result_chars: None,
             tags: Vec::new(),
             cost: Level::Low,
@@ -126,6 +131,18 @@ impl Skill {
 
     pub fn is_possible_write(&self) -> bool {
         self.kind != Kind::Read
+    }
+
+    /// Whether its manifest asks for an approval of all its calls, or of some.
+    pub fn may_ask_for_approval(&self) -> bool {
+        self.confirmation_required || self.confirmation_when.is_some()
+    }
+
+    /// Whether a rule's path names a parameter that the skill does not have. The rules of a package also see the
+    /// arguments of its scripts' calls, and so may ask whether one of those is there.
+    pub fn lacks(&self, path: &ReadPath) -> bool {
+        let may_be_a_scripts = path.is_optional && matches!(self.run, Run::Instructions(_));
+        !may_be_a_scripts && path.parameter().is_some_and(|names| self.parameters.lacks_path(names))
     }
 
     /// The schema of a call's data. An instruction skill's data is its text, which its `output` does not describe.

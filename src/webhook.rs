@@ -1,4 +1,4 @@
-//! Posts a signed event to `approvals.webhook_url` for each new approval and each decision, in the background.
+//! Posts a signed event to `approvals.webhook_url` in the background.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,19 +10,12 @@ use sha2::Sha256;
 use tokio::sync::Semaphore;
 use url::Url;
 
-use crate::{
-    client, config,
-    json::{JsonText, json_text},
-    store::approvals::Approval,
-};
+use crate::{client, config, json::JsonText};
 
 const MAX_QUEUED: usize = 1024;
 const MAX_SENDING: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_DELAYS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(5), Duration::from_secs(30)];
-
-/// A larger event leaves out the arguments, which bounds the queue's memory.
-const MAX_EVENT_BYTES: usize = 32 << 10;
 
 pub struct Webhook {
     url: Url,
@@ -48,19 +41,19 @@ impl Webhook {
         Ok(Some(Arc::new(Self { url, signer, client, queued, sending })))
     }
 
-    /// Returns at once. An event that cannot be delivered is logged and dropped; the approval is not affected.
-    pub fn send(self: &Arc<Self>, approval: &Approval) {
+    /// Returns at once. An event that cannot be delivered is logged and dropped.
+    pub fn send(self: &Arc<Self>, id: &str, event: JsonText) {
         let Ok(permit) = self.queued.clone().try_acquire_owned() else {
-            tracing::warn!(approval = approval.id, "dropped a webhook event, because {MAX_QUEUED} are waiting");
+            tracing::warn!(event = id, "dropped a webhook event, because {MAX_QUEUED} are waiting");
             return;
         };
-        let (webhook, id, body) = (self.clone(), approval.id.clone(), event_body(approval));
+        let (webhook, id, body) = (self.clone(), id.to_owned(), event.into_bytes());
         tokio::spawn(async move {
             let _permit = permit;
             let mut delays = RETRY_DELAYS.into_iter();
             while let Err(error) = webhook.post(body.clone()).await {
                 let Some(delay) = delays.next() else {
-                    tracing::warn!(approval = id, error = format!("{error:#}"), "gave up on a webhook event");
+                    tracing::warn!(event = id, error = format!("{error:#}"), "gave up on a webhook event");
                     return;
                 };
                 tokio::time::sleep(delay).await;
@@ -80,12 +73,4 @@ impl Webhook {
         ensure!(status.is_success(), "the receiver answered {status}");
         Ok(())
     }
-}
-
-fn event_body(approval: &Approval) -> Bytes {
-    let Approval { id, status, .. } = approval;
-    let event = |approval: &Approval| json_text!({"id": format!("{id}.{status}"), "type": format!("approval.{status}"), "approval": approval});
-    let whole = (approval.arguments.size() <= MAX_EVENT_BYTES).then(|| event(approval));
-    let without_arguments = || event(&Approval { arguments: JsonText::NULL, ..approval.clone() });
-    whole.filter(|whole| whole.size() <= MAX_EVENT_BYTES).unwrap_or_else(without_arguments).into_bytes()
 }

@@ -1,0 +1,114 @@
+//! The operator's rules on calls: policies, which refuse a call or have a person approve it, and budgets.
+//!
+//! This module only says what a rule makes of a call. The call path acts on that, and the store keeps the spending.
+
+mod budget;
+mod facts;
+mod policy;
+
+use std::{collections::HashSet, fmt, sync::Arc};
+
+use anyhow::{Context, ensure};
+pub use budget::Budget;
+pub use facts::{Asking, Facts};
+pub use policy::{Policy, PolicyMatch};
+
+use crate::{
+    config::{Config, Globs},
+    principal::Principal,
+    skill::{Diagnostic, Run, Skill},
+    template::RuleExpression,
+};
+
+/// The rule of the diagnostic for an expression that names a parameter which its skill lacks.
+pub const UNKNOWN_PARAMETER: &str = "rule-unknown-parameter";
+const MAX_NAME_CHARS: usize = 100;
+
+#[derive(Default)]
+pub struct Rules {
+    pub policies: Vec<Policy>,
+    pub budgets: Vec<Budget>,
+}
+
+/// What policies and budgets have alike: a name, the calls that they cover, and an expression.
+pub struct Rule {
+    /// `policy` or `budget`.
+    kind: &'static str,
+    pub name: String,
+    pub skills: Globs,
+    pub projects: Globs,
+    pub callers: Globs,
+    pub expression: Option<RuleExpression>,
+}
+
+impl Rules {
+    /// `skillgate eval` has none, because it scores skills with no end user and a database of its own.
+    pub fn new(config: &Config) -> anyhow::Result<Arc<Self>> {
+        let wrong = |setting: &str, name: &str| format!("the `{setting}` entry `{name}` is wrong");
+        let policies = config.policies.iter().map(|it| Policy::new(it).with_context(|| wrong("policies", &it.name)));
+        let budgets =
+            config.budgets.iter().map(|it| Budget::new(it, config).with_context(|| wrong("budgets", &it.name)));
+        let rules = Self { policies: policies.collect::<Result<_, _>>()?, budgets: budgets.collect::<Result<_, _>>()? };
+        let mut names = HashSet::new();
+        for Rule { kind, name, .. } in rules.all() {
+            let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_.: ".contains(c));
+            ensure!(
+                is_plain && (1..=MAX_NAME_CHARS).contains(&name.chars().count()),
+                "the {kind} name `{name}` must be 1 to {MAX_NAME_CHARS} letters, digits, spaces and `-_.:`"
+            );
+            ensure!(names.insert((kind, name)), "more than one {kind} is named `{name}`");
+        }
+        Ok(Arc::new(if config.is_evaluation { Self::default() } else { rules }))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Rule> {
+        self.policies.iter().map(|policy| &policy.rule).chain(self.budgets.iter().map(|budget| &budget.rule))
+    }
+
+    pub fn check_skill(&self, skill: &Skill) -> Vec<Diagnostic> {
+        self.all().filter_map(|rule| rule.check_skill(skill)).collect()
+    }
+}
+
+impl Rule {
+    pub fn source(&self) -> Option<String> {
+        self.expression.as_ref().map(|expression| expression.source().into())
+    }
+
+    pub fn covers(&self, skill: &Skill, principal: Principal) -> bool {
+        self.covers_skill(skill) && self.projects.matches(principal.project) && self.callers.matches(principal.caller)
+    }
+
+    /// The tool name counts too, since a guard must not be lost for being written as the model sees the skill.
+    pub fn covers_skill(&self, Skill { name, tool_name, run, .. }: &Skill) -> bool {
+        (self.skills.matches(name) || (tool_name != name && self.skills.matches(tool_name)))
+            && (!matches!(run, Run::Builtin) || self.skills.patterns().iter().any(|it| Self::names_own_tools(it)))
+    }
+
+    /// The gateway's own tools have other parameters than any skill, so `*` leaves them out. A rule has to name them.
+    pub fn names_own_tools(pattern: &str) -> bool {
+        pattern.starts_with("skillgate")
+    }
+
+    /// Warns if the rule names a parameter that this skill lacks, and so fails on its calls.
+    pub fn check_skill(&self, skill: &Skill) -> Option<Diagnostic> {
+        let paths = self.expression.as_ref().filter(|_| self.covers_skill(skill))?.paths();
+        let path = paths.iter().find(|path| !path.is_optional && skill.lacks(path))?;
+        let message = format!("{self} reads `{path}`, which is not a parameter, so it stops this skill's calls");
+        let hint = format!(
+            "correct the name, narrow the {}'s `skills`, or provide for it with `is defined` or `default`",
+            self.kind
+        );
+        Some(Diagnostic::warning(UNKNOWN_PARAMETER, message).hint(hint))
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "the {} `{}`", self.kind, self.name)
+    }
+}
+
+fn compile(key: &str, source: Option<&str>) -> anyhow::Result<Option<RuleExpression>> {
+    source.map(RuleExpression::compile).transpose().map_err(|problem| anyhow::anyhow!("in `{key}`, {problem}"))
+}
