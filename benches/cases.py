@@ -23,6 +23,9 @@ class Case:
     postgres: bool = True
     guards: bool = True
     more_skills: int = 0
+    # The skills that ten policies cover, and those that a budget covers. No policy matches, and the budget never runs out.
+    policies_on: str = ""
+    budget_on: str = ""
     # Another build than `--binary`.
     binary: Path | None = None
 
@@ -56,6 +59,19 @@ PROXIED = replace(FASTMCP, label="Skillgate in front of it, on SQLite", server="
 
 def on_sqlite(case: Case) -> Case:
     return replace(case, label=f"{case.label}, on SQLite", postgres=False, target=None)
+
+
+def with_rules(name: str, case: Case) -> dict[str, Case]:
+    """The cases that add rules to the one of this name."""
+    case = replace(case, against=name, target=None)
+    ruled = replace(case, policies_on=case.skill, budget_on=case.skill)
+    return {
+        f"{name}-other-rules": replace(
+            case, settings="Ten policies and a budget, for other skills", policies_on="wait_*", budget_on="wait_*"
+        ),
+        f"{name}-policies": replace(ruled, settings="Ten policies", budget_on=""),
+        f"{name}-budget": replace(ruled, settings="Ten policies and a budget"),
+    }
 
 
 CASES = {
@@ -100,6 +116,9 @@ CASES = {
     ),
     "unguarded": replace(on_sqlite(READ), settings="No key, `sandbox.mode: off`", guards=False, against="sqlite-read"),
     "crowded": replace(on_sqlite(READ), settings="10,000 more skills", more_skills=10_000, against="sqlite-read"),
+    **with_rules("read", READ),
+    **with_rules("write", WRITE),
+    **with_rules("sqlite-write", on_sqlite(WRITE)),
     "toolbox": Case(
         "MCP Toolbox, an `http` tool", server="toolbox", against="toolbox", request="mcp", path="/mcp", postgres=False
     ),

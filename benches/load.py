@@ -83,6 +83,21 @@ def write_skills(skills: Path, upstream_url: str, more: int) -> None:
         (skills / f"{name}.yaml").write_text(manifest)
 
 
+def rules(case: Case) -> dict[str, object]:
+    """Only the settings that the case has, so that a build from before there were rules can run the others."""
+    settings: dict[str, object] = {}
+    if case.policies_on:
+        conditions = [f"params.a > {1000 + n}" if n % 2 else f"context.on_behalf_of == 'user-{n}'" for n in range(10)]
+        settings["policies"] = [
+            {"name": f"policy-{n}", "skills": case.policies_on, "when": when, "then": "deny"}
+            for n, when in enumerate(conditions)
+        ]
+    if case.budget_on:
+        budget = {"name": "budget", "skills": case.budget_on, "sum": "params.a", "max": 10**12, "every": "24h"}
+        settings["budgets"] = [budget]
+    return settings
+
+
 @contextmanager
 def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | None) -> Iterator[Target]:
     file = directory / "audit.db"
@@ -101,6 +116,7 @@ def skillgate(binary: Path, case: Case, directory: Path, database: Postgres | No
         "database_url": url,
         # `required`, so that a kernel without the sandbox cannot pass for one with it.
         "sandbox": {"mode": "required" if case.guards else "off"},
+        **rules(case),
     }
     with harness.gateway(binary, directory, settings) as server:
         if case.more_skills:

@@ -51,3 +51,8 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Approvals have been waiting for half an hour, at /ui/approvals.
+      - alert: SkillgateBudgetNearlySpent
+        expr: max by (budget) (skillgate_budget_nearly_spent) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "The budget {{ $labels.budget }} is nearly spent. /ui/rules says by whom."

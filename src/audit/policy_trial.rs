@@ -14,7 +14,7 @@ use crate::{
     envelope::{Code, Failure},
     json::JsonText,
     quality, result,
-    rules::{Asking, Facts, Policy},
+    rules::{Asking, Facts, Policy, RuledCall},
     skill::{Diagnostic, Skill},
     store::{Record, RecordFilter},
     task::compute,
@@ -102,9 +102,9 @@ impl AuditLog<'_> {
         let serving = |name: &str| catalog.find(name)?.serving.clone();
         let Some(skill) = self.gateway.builtins.find(name).cloned().or_else(|| serving(name)) else { return };
         let resolve_skill = |name: &str| serving(name).ok_or_else(|| Failure::invalid("It is gone."));
-        let package = self.gateway.builtins.script_owner(&skill, arguments.view(), resolve_skill).unwrap_or_default();
-        let owner: &Skill = package.as_ref().unwrap_or(&skill);
-        if !policy.rule.covers(owner, principal) && !policy.rule.covers(&skill, principal) {
+        let file = self.gateway.builtins.package_file(&skill, arguments.view(), resolve_skill);
+        let owner: &Skill = file.as_ref().map_or(&skill, |file| &file.package);
+        if !(RuledCall { skill: &skill, owner, arguments }).is_covered_by(&policy.rule, principal) {
             return;
         }
         trial.examined += 1;

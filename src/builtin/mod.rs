@@ -10,6 +10,7 @@ mod run_script;
 use std::{borrow::Cow, sync::Arc};
 
 use futures_util::future::BoxFuture;
+pub use read_file::PackageFile;
 use serde_json::{Value, json};
 
 use crate::{

@@ -1,9 +1,11 @@
 //! The built-in tool that reads a file in pages: a stored one, or one that an instruction skill bundles.
 
+use std::sync::Arc;
+
 use encoding_rs::Encoding;
 
 use super::{
-    Builtins,
+    Builtins, READ_FILE, RUN_SCRIPT,
     bundled::{instruction_skill, not_listed},
     continuation::{self, FileOfRun},
     count, string,
@@ -14,7 +16,7 @@ use crate::{
     files::{TRANSFER_BYTES, TextPage},
     json::{JsonText, JsonView},
     memory::Reservation,
-    runtime::{bundled_name, instructions::bundled_files},
+    runtime::{bundled_name, instructions::bundled_files, script_name},
     skill::Skill,
     store::files::StoredFile,
     task::compute,
@@ -31,7 +33,34 @@ struct FilePage<'a> {
     page: TextPage,
 }
 
+/// A file or a script that a package bundles.
+pub struct PackageFile {
+    pub package: Arc<Skill>,
+    pub path: String,
+}
+
 impl Builtins {
+    /// The bundled file that a call of this tool would read or run, if any. The tool itself says what is wrong with a
+    /// call that names none.
+    pub fn package_file(
+        &self,
+        tool: &Skill,
+        arguments: JsonView<'_>,
+        resolve_skill: impl Fn(&str) -> Result<Arc<Skill>, Failure>,
+    ) -> Option<PackageFile> {
+        let is_stored_file = || ["id", "invocation_id"].iter().any(|name| !string(arguments, name).is_empty());
+        let is_script = tool.name == RUN_SCRIPT;
+        if !is_script && (tool.name != READ_FILE || is_stored_file()) {
+            return None;
+        }
+        let package = instruction_skill(arguments, resolve_skill).ok()?;
+        let path = match is_script {
+            true => script_name(&string(arguments, "script"), &package),
+            false => bundled_name(&string(arguments, "path"), &package).into(),
+        };
+        Some(PackageFile { package, path })
+    }
+
     pub(super) async fn read_file(&self, arguments: JsonView<'_>, host: &dyn Host) -> Result<Outcome, Failure> {
         let (path, offset) = (string(arguments, "path"), count(arguments, "offset"));
         if let Some(file) = host.given_files().first() {

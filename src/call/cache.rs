@@ -194,10 +194,12 @@ impl Cache {
         self.entries.run_pending_tasks();
     }
 
-    /// Whether the caller may still use each skill that went into a result, and no skill or upstream has changed since.
+    /// Whether the caller may still use each skill that went into a result, and no skill or upstream has changed
+    /// since, nor the conversation if a rule has read it.
     fn still_hold(&self, dependencies: &CacheDependencies, Invocation { catalog, origin, .. }: &Invocation) -> bool {
         let live = |name| catalog.find(name)?.serving.as_ref().map(|skill| &skill.revision);
         dependencies.skills.iter().all(|(name, revision)| origin.caller.allows(name) && live(name) == Some(revision))
+            && dependencies.conversation.as_ref().is_none_or(|id| *id == origin.conversation_id)
             && dependencies.upstreams.iter().all(|(name, generation)| self.upstreams.generation(name) == *generation)
     }
 

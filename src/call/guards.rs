@@ -17,10 +17,11 @@ use super::{
     keys::{self, CallKeys, DerivedKey, ForwardedKey, KeyBasis, KeyMode, Keys, SentKey},
     lookup::{Lookup, Target},
     order::Order,
+    package_files,
     redaction::Redactor,
     request::HeldBack,
     resolve::{DecodedCall, Resolved},
-    rule_check::{Conditions, RuleCheck, RuledCall},
+    rule_check::{Conditions, RuleCheck},
     secrets::CallSecrets,
     sensitive::Sensitive,
     upstreams::Upstreams,
@@ -34,6 +35,7 @@ use crate::{
     files::Files,
     json::{JsonText, JsonView},
     memory::{ARGUMENT_COPIES, NEGLIGIBLE_BYTES},
+    rules::RuledCall,
     skill::{Idempotency, Skill},
     store::{SUCCESS, Store},
     text,
@@ -139,6 +141,10 @@ impl Guards {
         invocation.parent().inspect(|parent| self.add_to_cache_dependencies(parent, &owner));
         let ruled = RuledCall { skill: &skill, owner: &owner, arguments: &arguments };
         let conditions = self.rules.run(invocation, draft, ruled).await?;
+        let resolve_skill = |name: &str| access::skill(&invocation.catalog, caller, name);
+        if let Some(file) = self.builtins.package_file(&skill, arguments.view(), resolve_skill) {
+            Box::pin(package_files::check(&self.rules, invocation, draft, &skill, &arguments, &file)).await?;
+        }
         let inherited = self.check_child(invocation, draft, &call.key_mode, ruled, conditions.needs_approval)?;
         // `skillgate eval` validates calls on machines that lack the secrets, so its dry runs go without them.
         let may_lack_secrets = call.is_dry_run && self.config.is_evaluation;
@@ -197,8 +203,8 @@ impl Guards {
         // The skill's schema may have changed since the first call.
         let arguments = &normalized.unwrap_or(sent);
         let resolve_skill = |name: &str| access::skill(&invocation.catalog, &invocation.origin.caller, name);
-        let package = self.builtins.script_owner(&skill, arguments.view(), resolve_skill).unwrap_or_default();
-        let owner = package.as_ref().unwrap_or(&skill);
+        let file = self.builtins.package_file(&skill, arguments.view(), resolve_skill);
+        let owner = file.as_ref().map_or(&skill, |file| &file.package);
         match self.rules.find_denial(invocation, RuledCall { skill: &skill, owner, arguments }).await {
             Ok(None) => answer,
             Ok(Some(denial)) => {

@@ -35,6 +35,7 @@ mod for_model;
 mod keys;
 mod lookup;
 mod order;
+mod package_files;
 mod parking;
 mod redaction;
 mod result_holders;

@@ -8,7 +8,7 @@ use crate::{
     config::{Config, PolicyAction},
     envelope::Failure,
     json::JsonText,
-    rules::{Asking, Budget, Facts, Policy, PolicyMatch, Rule, Rules},
+    rules::{Asking, Budget, Facts, Policy, PolicyMatch, RuledCall, Rules},
     skill::Skill,
     store::budgets::Spend,
     task::compute,
@@ -20,16 +20,6 @@ pub struct RuleCheck {
     pub config: Arc<Config>,
     pub rules: Arc<Rules>,
     pub grants: Arc<Grants>,
-}
-
-/// A call as the rules see it.
-#[derive(Clone, Copy)]
-pub struct RuledCall<'a> {
-    pub skill: &'a Skill,
-    /// The package whose script or file a built-in tool is asked for. For any other call it is `skill`.
-    pub owner: &'a Skill,
-    /// The normalized arguments.
-    pub arguments: &'a JsonText,
 }
 
 /// What the rules ask of a call that they do not refuse. The claim stage sees to both.
@@ -48,8 +38,10 @@ impl RuleCheck {
         call: RuledCall<'_>,
     ) -> Result<Conditions, Failure> {
         let (origin, owner) = (&*invocation.origin, call.owner);
-        let policies = Vec::from_iter(self.rules.policies.iter().filter(|it| call.is_covered_by(&it.rule, origin)));
-        let budgets = Vec::from_iter(self.rules.budgets.iter().filter(|it| call.is_covered_by(&it.rule, origin)));
+        let policies =
+            Vec::from_iter(self.rules.policies.iter().filter(|it| call.is_covered_by(&it.rule, origin.principal())));
+        let budgets =
+            Vec::from_iter(self.rules.budgets.iter().filter(|it| call.is_covered_by(&it.rule, origin.principal())));
         let mut conditions = Conditions::default();
         if !policies.is_empty() || !budgets.is_empty() || owner.confirmation_when.is_some() {
             conditions = Box::pin(self.evaluate(invocation, draft, call, &policies, &budgets)).await?;
@@ -104,7 +96,7 @@ impl RuleCheck {
         call: RuledCall<'_>,
     ) -> Result<Option<PolicyMatch<'_>>, Failure> {
         let denies = |policy: &&Policy| {
-            policy.then == PolicyAction::Deny && call.is_covered_by(&policy.rule, &invocation.origin)
+            policy.then == PolicyAction::Deny && call.is_covered_by(&policy.rule, invocation.origin.principal())
         };
         let policies = Vec::from_iter(self.rules.policies.iter().filter(denies));
         if policies.is_empty() {
@@ -158,13 +150,6 @@ impl RuleCheck {
     fn facts_without_arguments<'a>(&self, skill: &'a Skill, origin: &Origin) -> Facts<'a> {
         static NO_ARGUMENTS: JsonText = JsonText::NULL;
         self.facts(RuledCall { skill, owner: skill, arguments: &NO_ARGUMENTS }, origin)
-    }
-}
-
-impl RuledCall<'_> {
-    fn is_covered_by(self, rule: &Rule, origin: &Origin) -> bool {
-        let is_for_package = !std::ptr::eq(self.skill, self.owner);
-        rule.covers(self.owner, origin.principal()) || (is_for_package && rule.covers(self.skill, origin.principal()))
     }
 }
 

@@ -15,6 +15,7 @@ pub use policy::{Policy, PolicyMatch};
 
 use crate::{
     config::{Config, Globs},
+    json::JsonText,
     principal::Principal,
     skill::{Diagnostic, Run, Skill},
     template::RuleExpression,
@@ -39,6 +40,16 @@ pub struct Rule {
     pub projects: Globs,
     pub callers: Globs,
     pub expression: Option<RuleExpression>,
+}
+
+/// A call as the rules see it.
+#[derive(Clone, Copy)]
+pub struct RuledCall<'a> {
+    pub skill: &'a Skill,
+    /// The package whose script or file a built-in tool is asked for. For any other call it is `skill`.
+    pub owner: &'a Skill,
+    /// The normalized arguments.
+    pub arguments: &'a JsonText,
 }
 
 impl Rules {
@@ -100,6 +111,13 @@ impl Rule {
             self.kind
         );
         Some(Diagnostic::warning(UNKNOWN_PARAMETER, message).hint(hint))
+    }
+}
+
+impl RuledCall<'_> {
+    pub fn is_covered_by(self, rule: &Rule, principal: Principal) -> bool {
+        let is_for_package = !std::ptr::eq(self.skill, self.owner);
+        rule.covers(self.owner, principal) || (is_for_package && rule.covers(self.skill, principal))
     }
 }
 

@@ -33,6 +33,7 @@ fn pages_need_a_key_and_follow_its_roles() {
         "/ui/approvals",
         "/ui/doubt",
         "/ui/routing",
+        "/ui/rules",
         &record,
     ] {
         assert!(stranger.get(path).header("location").unwrap().starts_with("/ui/login?next="), "{path}");

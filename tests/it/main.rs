@@ -67,6 +67,7 @@ mod repeats;
 mod reserved_keys;
 mod results;
 mod routing;
+mod rules;
 mod runtimes;
 mod samples;
 mod sandbox;

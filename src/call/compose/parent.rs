@@ -9,13 +9,14 @@ use super::{
     writes::{self, ChildWrite},
 };
 use crate::{
-    call::{keys::ForwardedKey, rule_check::RuledCall, sensitive::Sensitive, slots::SlotKey},
+    call::{keys::ForwardedKey, sensitive::Sensitive, slots::SlotKey},
     config::Limits,
     effect::Effect,
     envelope::{Code, Failure},
     executor::Outcome,
     file_info::FileInfo,
     json::JsonText,
+    rules::RuledCall,
     skill::Skill,
     store::{Decision, SUCCESS},
     text::MASK,
