@@ -220,6 +220,20 @@ sandbox:
 # Without `projects`, a grant holds for all of them. The first grant that fits is used.
 #   - {name: WAREHOUSE_TOKEN, env: WAREHOUSE_TOKEN, skills: ["inventory:*"]}
 #   - {name: SMTP_PASSWORD, file: /run/secrets/smtp, skills: [email_send], projects: [support]}
+# With `header`, the value is the end user's own, and comes with each request.
+#   - {name: CRM_TOKEN, header: X-User-Token, skills: ["crm:*"]}
+# With `oauth`, it is a token that the gateway gets with the client credentials grant, and renews.
+#   - name: ERP_TOKEN
+#     skills: [erp]
+#     oauth:
+#       token_url: https://login.example/token
+#       client_id: gate
+#       client_secret_env: ERP_SECRET   # or client_secret_file
+#       client_auth: null               # client_secret_basic or client_secret_post. Unset: whichever works
+#       scope: erp                      # text or a list, as is `resource`
+#       audience: null
+#       resource: null
+#       ca_file: null                   # PEM certificates to trust, in place of the system's
 secrets: []
 
 # Values for `context.settings`. All entries that fit are merged, and later ones win.
@@ -236,6 +250,7 @@ settings: []
 #     roles: {bots: [agent]}    # claim value to roles. Unset: the values are the roles' own names
 #     project_claim: project
 #     allow_claim: null         # a claim that lists skill globs
+#     user_claim: null          # a claim that names the end user. Such a caller cannot act for another
 #     scopes: []                # what an MCP client asks for when its user signs in
 #     refresh: 10m              # how long the keys are cached
 oidc: []

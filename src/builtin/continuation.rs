@@ -23,6 +23,7 @@ use crate::{
     store::{Attachment, INTERNAL_PREFIX, Record, Store, files::StoredFile},
     task::off_async_threads,
     text,
+    trust::Mask,
 };
 
 /// A listing that has been parsed, and the run's own copy of it, take about this many times the size of its text.
@@ -196,8 +197,14 @@ async fn read_listing(store: &Store, holder: &str) -> Result<Option<(Listing, Re
 }
 
 /// The attachments that a later run needs. `stored` are the run's outputs, in the same order, with secrets masked. So a
-/// file that holds one also gets an encrypted copy, from which it comes back byte for byte.
-pub fn attachments(left: Leftovers, stored: &[FileInfo], secrets: &MaskedValues) -> Vec<Attachment> {
+/// file that holds one also gets an encrypted copy, from which it comes back byte for byte. A file that holds a
+/// value of `never_stored` is not kept in any form.
+pub fn attachments(
+    left: Leftovers,
+    stored: &[FileInfo],
+    secrets: &MaskedValues,
+    never_stored: &Mask,
+) -> Vec<Attachment> {
     let Leftovers { mut listing, inputs, outputs, .. } = left;
     let encrypt_if_secret = secrets.encryptor();
     let inputs = inputs.into_iter().map(|file| (file.name, (file.content, None)));
@@ -205,6 +212,11 @@ pub fn attachments(left: Leftovers, stored: &[FileInfo], secrets: &MaskedValues)
     let (mut new, mut attachments): (HashMap<_, _>, _) = (inputs.chain(outputs).collect(), Vec::new());
     for file in &mut listing.files {
         let Some((content, stored)) = new.remove(&file.name) else { continue };
+        let is_in = |text: &str| never_stored.finds_in(text);
+        if !never_stored.is_empty() && (is_in(&file.name) || is_in(&String::from_utf8_lossy(&content))) {
+            listing.left_out += 1;
+            continue;
+        }
         match (encrypt_if_secret(&content), stored) {
             (Some((encrypted, names)), _) => {
                 file.stored_as = StoredAs::Encrypted(names);

@@ -122,7 +122,7 @@ impl Builtins {
         let data = match &*tool.name {
             RUN_SCRIPT => return self.run_script(attempt).await,
             READ_FILE => return self.read_file(arguments, host).await.unwrap_or_else(Outcome::failed),
-            READ_RESULT => self.read_result(arguments, host.caller()).await,
+            READ_RESULT => self.read_result(arguments, host).await,
             SEARCH => self.search(attempt).await.map(JsonText::from),
             DESCRIBE => self.describe(&string(arguments, "skill"), host).map(JsonText::from),
             // The call path unwraps every `skillgate_call` but one that carries another.
@@ -138,7 +138,8 @@ impl Builtins {
         let (query, limit) = (&*string(arguments.view(), "query"), count(arguments.view(), "limit"));
         let request = RouteQuery { query, limit, threshold: None, filter: &|skill| access::may_call(caller, skill) };
         let (routed, _) = self.router.route(request).await?;
-        self.router.record_query(Asker::new(host.principal(), context.conversation_id), query, &routed);
+        let asker = Asker::new(host.principal(), context.conversation_id);
+        self.router.record_query(asker, &caller.credentials.masked_text(query), &routed);
         let line =
             |skill: &Skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)});
         let skills: Vec<_> = routed.candidates.iter().map(|found| line(&found.skill)).collect();
@@ -155,8 +156,8 @@ impl Builtins {
         }))
     }
 
-    async fn read_result(&self, arguments: JsonView<'_>, caller: &Caller) -> Result<JsonText, Failure> {
-        let mut record = self.own_record(&string(arguments, "invocation_id"), caller).await?;
+    async fn read_result(&self, arguments: JsonView<'_>, host: &dyn Host) -> Result<JsonText, Failure> {
+        let mut record = self.own_record(&string(arguments, "invocation_id"), host).await?;
         self.store.restore_result(&mut record).await?;
         if record.is_running() {
             return Err(Failure::in_progress(&record.id));
@@ -172,13 +173,12 @@ impl Builtins {
         compute(record.result.size(), || result::page(record.result.view(), &pointer, offset, self.page_chars())).await
     }
 
-    /// Another caller's record gets the same error as one that does not exist, whatever the caller's roles.
-    async fn own_record(&self, id: &str, caller: &Caller) -> Result<Record, Failure> {
-        let record = self
-            .store
-            .find(id)
-            .await?
-            .filter(|record| *record.caller == *caller.name && *record.project == *caller.project);
+    /// Another caller's record gets the same error as one that does not exist, whatever the caller's roles. A call that
+    /// is made for an end user gets only that user's.
+    async fn own_record(&self, id: &str, host: &dyn Host) -> Result<Record, Failure> {
+        let (caller, user) = (host.caller(), host.principal().on_behalf_of);
+        let is_own = |record: &Record| record.principal() == caller.principal(user.or(record.on_behalf_of.as_deref()));
+        let record = self.store.find(id).await?.filter(is_own);
         let record = record.ok_or_else(|| {
             let message =
                 format!("You have no invocation `{}`. Copy the id exactly as it was given.", text::clip(id, 64));

@@ -23,6 +23,7 @@ use crate::{
     store::files::FileHold,
     task::compute,
     text,
+    trust::Mask,
 };
 
 /// What each of a script's arguments takes beside its text, here and in its command.
@@ -68,7 +69,7 @@ impl Builtins {
     async fn try_run_script(&self, attempt: Attempt<'_>) -> Result<Outcome, Failure> {
         let (arguments, host) = (attempt.arguments.view(), attempt.host);
         let (skill, path) = self.find_script(arguments, |name| host.resolve_skill(name))?;
-        let secrets = &MaskedValues::of(&skill, attempt.context.secrets, &self.config);
+        let secrets = &MaskedValues::of(&skill, attempt.context.lasting_secrets, &self.config);
         let (earlier, mut held) = match arguments.field("continue_from").as_text().filter(|id| !id.is_empty()) {
             Some(id) => self.stored_listing(&id, host).await?,
             None => Default::default(),
@@ -93,7 +94,10 @@ impl Builtins {
                 Err(failure) => return Ok(Outcome::file_not_stored(&failure).with_logs(outcome.logs)),
             };
             let size = left.outputs.iter().chain(&left.inputs).map(|file| file.content.len()).sum();
-            outcome.continuation = compute(size, || continuation::attachments(left, &files, secrets)).await;
+            let per_call = attempt.context.per_call_secrets().map(|name| attempt.context.secrets[name].clone());
+            let never_stored = &Mask::new(per_call.chain(host.caller().credentials.masked_values()));
+            outcome.continuation =
+                compute(size, || continuation::attachments(left, &files, secrets, never_stored)).await;
             *data = data.with_field("files", Some(JsonText::of(&files).view()));
             // A model sees only the data, and needs the id for `continue_from` even if the script wrote nothing.
             *data = data.with_field("invocation_id", Some(JsonText::of(attempt.context.invocation_id).view()));

@@ -45,7 +45,8 @@ pub struct Cache {
 /// What tells two reads apart.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct CacheKey {
-    /// An HMAC of the revision, the principal, the arguments and the upstreams' generations.
+    /// An HMAC of the revision, the principal with its claims and credentials, the arguments, and the upstreams'
+    /// generations.
     id: String,
     /// A read waits only for a running read at its own nesting level. One at another level may need the workers that
     /// are waiting for this one.
@@ -115,7 +116,11 @@ impl Cache {
             let mac = mac.text("cache").text(&skill.revision).principal(invocation.origin.principal()).value(arguments);
             let conversation =
                 invocation.origin.conversation_id.as_deref().filter(|_| skill.run.has_state_per_conversation());
-            let mac = mac.text(conversation.unwrap_or_default());
+            let (mac, caller) = (mac.text(conversation.unwrap_or_default()), &invocation.origin.caller);
+            // Every credential counts, granted to this skill or not, because a step or a nested call may get it.
+            let mac = caller.credentials.iter().fold(mac, |mac, (header, value)| mac.text(header).text(value));
+            let has_claims = !caller.claims.is_null();
+            let mac = if has_claims { mac.value(JsonText::object(caller.lasting_claims()).view()) } else { mac };
             skill.depends_on.iter().fold(mac, |mac, name| mac.text(&self.upstreams.generation(name).to_string()))
         });
         let key = CacheKey { id, nesting_level: invocation.nesting_level() };

@@ -27,6 +27,7 @@ use crate::{
     store::{RUNNING, Record},
     task::compute,
     text,
+    trust::Mask,
 };
 
 /// This is longer than any skill's name, and short enough for a database index.
@@ -107,7 +108,7 @@ impl ResolveStage {
         };
 
         let name = lookup.own_name().unwrap_or(&lookup.name);
-        let record = Record {
+        let mut record = Record {
             skill: (!name.is_empty()).then(|| text::clip(name, MAX_NAME_CHARS).into()),
             reason: call.reason.as_deref().map(|reason| text::clip(reason, MAX_REASON_CHARS).into()),
             idempotency_key: key.as_deref().map(|key| text::clip(key, keys::MAX_CHARS).into()),
@@ -115,6 +116,9 @@ impl ResolveStage {
             repairs,
             ..self.new_record(invocation)
         };
+        if let Some(mask) = invocation.origin.caller.credentials.mask() {
+            mask_credentials(&mut record, mask, &lookup);
+        }
         let mut draft = Box::new(Draft {
             record,
             skill: skill.cloned(),
@@ -194,6 +198,14 @@ impl ResolveStage {
         }
         known
     }
+}
+
+/// Masks the request's own credentials in all that the caller has written, whichever skill the call is for.
+fn mask_credentials(record: &mut Record, mask: &Mask, lookup: &Lookup) {
+    mask.json(&mut record.arguments);
+    let unknown_name = record.skill.as_mut().filter(|_| lookup.own_name().is_none());
+    let texts = [record.reason.as_mut(), record.idempotency_key.as_mut(), unknown_name].into_iter().flatten();
+    texts.chain(record.repairs.iter_mut().map(|repair| &mut repair.path)).for_each(|text| mask.excerpt(text));
 }
 
 /// Returns the sensitive values that it took out.

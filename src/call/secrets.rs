@@ -1,22 +1,28 @@
 //! The secrets of one call, and the mask that keeps them out of all that the call leaves behind.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use super::invocation::Invocation;
 use crate::{
     envelope::Failure,
     skill::{Run, Skill},
-    trust::{Grants, Mask, ProxyVariables},
+    trust::{Grants, Mask, ProxyVariables, SkillSecrets, UsedTokens},
 };
 
 pub struct CallSecrets {
-    values: BTreeMap<String, String>,
-    mask: Arc<Mask>,
+    granted: SkillSecrets,
+    used_tokens: UsedTokens,
+    /// It is replaced whenever an attempt gets an OAuth token.
+    mask: Mutex<Arc<Mask>>,
 }
 
 impl CallSecrets {
     /// The guard on secrets. `owner` is the skill whose secrets apply to `skill`. With `may_lack`, a call whose secrets
-    /// are missing goes on without them.
+    /// are missing goes on without them. It asks for no OAuth token, since the call may never run.
     pub fn require(
         grants: &Grants,
         invocation: &Invocation,
@@ -24,20 +30,65 @@ impl CallSecrets {
         owner: &Skill,
         may_lack: bool,
     ) -> Result<Self, Failure> {
-        let values = match grants.secrets(owner, &invocation.origin.caller.project) {
-            Err(_) if may_lack => BTreeMap::new(),
-            values => values?,
-        };
+        let caller = &invocation.origin.caller;
         // A call of an instruction skill only returns its text. Its scripts are called through a built-in tool.
-        let uses_proxy = ProxyVariables::are_used_by(owner) && !matches!(skill.run, Run::Instructions(_));
-        Ok(Self { mask: Arc::new(grants.mask(&values, uses_proxy)), values })
+        let runs_code = !matches!(skill.run, Run::Instructions(_));
+        let mut granted = match grants.secrets(owner, caller) {
+            Err(_) if may_lack => SkillSecrets::default(),
+            granted => granted?,
+        };
+        granted.oauth.retain(|_| runs_code);
+        let mut mask = grants.mask(&granted.lasting, runs_code && ProxyVariables::are_used_by(owner));
+        // A skill that is not granted the user's credential may still meet it, in an argument or an upstream's reply.
+        if caller.credentials.mask().is_some() {
+            mask = Mask::new(mask.values().cloned().chain(caller.credentials.masked_values()));
+        }
+        let used_tokens = UsedTokens::new(!granted.oauth.is_empty());
+        Ok(Self { granted, used_tokens, mask: Arc::new(mask).into() })
     }
 
+    /// The secrets from variables and files. The request's credentials are masked in its children in any case.
     pub fn values(&self) -> &BTreeMap<String, String> {
-        &self.values
+        &self.granted.lasting
     }
 
+    pub fn of_user(&self) -> &BTreeMap<String, String> {
+        &self.granted.of_user
+    }
+
+    pub fn has_oauth(&self) -> bool {
+        !self.granted.oauth.is_empty()
+    }
+
+    pub fn used_tokens(&self) -> UsedTokens {
+        self.used_tokens.clone()
+    }
+
+    /// Hides the call's secrets, the request's credentials, and every token that an attempt has had so far.
     pub fn mask(&self) -> Arc<Mask> {
-        self.mask.clone()
+        self.mask.lock().unwrap().clone()
+    }
+
+    /// All the secrets of one attempt. It waits for any OAuth token that the gateway does not have yet.
+    pub async fn for_attempt(&self) -> Result<Cow<'_, BTreeMap<String, String>>, Failure> {
+        let mut values = Cow::Borrowed(&self.granted.lasting);
+        for (name, value) in &self.granted.of_user {
+            values.to_mut().insert(name.clone(), value.clone());
+        }
+        for (name, source) in &self.granted.oauth {
+            let token = Box::pin(source.token(name)).await?;
+            let mut to_hide = source.recent_tokens();
+            to_hide.push(token.clone());
+            self.used_tokens.add(&to_hide);
+            let mask = Mask::new(self.mask().values().cloned().chain(to_hide));
+            *self.mask.lock().unwrap() = Arc::new(mask);
+            values.to_mut().insert(name.clone(), token);
+        }
+        Ok(values)
+    }
+
+    /// Drops the OAuth tokens among an attempt's secrets. Returns whether the next attempt would get another.
+    pub fn drop_tokens(&self, of_attempt: &BTreeMap<String, String>) -> bool {
+        self.granted.drop_tokens(of_attempt)
     }
 }

@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
-use reqwest::Method;
+use reqwest::{
+    Method,
+    header::{HeaderName, HeaderValue},
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -38,6 +41,9 @@ pub struct CallCommand {
     /// The end user for whom the call is made, and whose files it uses
     #[arg(long, value_name = "USER")]
     on_behalf_of: Option<String>,
+    /// Send the end user's credential in a header, from an environment variable. Repeat it for several
+    #[arg(long = "credential", value_name = "HEADER=VARIABLE")]
+    credentials: Vec<String>,
     /// Save the files that come back in this directory. One whose name is taken there gets a number
     #[arg(long, value_name = "DIR")]
     save: Option<PathBuf>,
@@ -53,6 +59,7 @@ impl CallCommand {
             crate::json::parse(text.trim_start_matches('\u{FEFF}').as_bytes(), crate::json::MAX_NESTING)
                 .context("the arguments are not JSON; write them like '{\"date\": \"today\"}'")?;
         let files = FileTransfer { remote: &self.remote, on_behalf_of: self.on_behalf_of.as_deref() };
+        let credentials = self.credentials.iter().map(|it| read_credential(it)).collect::<Result<_>>()?;
         // A directory that cannot be made must be found before a write has run.
         self.save.as_deref().map(transfer::create_dir).transpose()?;
         upload_local_files(files, &self.skill, &mut arguments).await?;
@@ -61,7 +68,8 @@ impl CallCommand {
         let body = json!({
             "skill": self.skill, "arguments": arguments, "idempotency_key": key, "dry_run": self.dry_run, "reason": self.reason,
         });
-        let answer = self.remote.send_unchecked(files.request(Method::POST, &["invoke"])?.json(&body)).await;
+        let request = files.request(Method::POST, &["invoke"])?.headers(credentials).json(&body);
+        let answer = self.remote.send_unchecked(request).await;
         let may_be_running = match &answer {
             Ok((_, envelope)) => envelope["error"]["code"] == "in_progress",
             Err(error) => error.is::<reqwest::Error>(),
@@ -75,6 +83,15 @@ impl CallCommand {
         let are_saved = report_files(files, &returned, self.save.as_deref()).await;
         Ok(if envelope["success"] == true && are_saved { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
+}
+
+/// The value comes from a variable, because other users of the machine can read a command line. No error quotes the
+/// flag, in case someone has written the value there.
+fn read_credential(flag: &str) -> Result<(HeaderName, HeaderValue)> {
+    let usage = "--credential takes a header and a variable that is set, as in X-User-Token=CRM_TOKEN";
+    let (header, variable) = flag.split_once('=').context(usage)?;
+    let value = std::env::var(variable).ok().context(usage)?;
+    Ok((header.parse().context(usage)?, value.trim().parse().context("the credential does not fit in a header")?))
 }
 
 /// Uploads the files whose paths stand in the skill's file parameters, and puts their ids there.

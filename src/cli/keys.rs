@@ -38,6 +38,9 @@ enum KeysAction {
         /// Only skills whose names match, such as 'inventory:*'. Repeat it for several [default: all skills]
         #[arg(long, value_name = "GLOB", value_delimiter = ',')]
         allow: Vec<String>,
+        /// The end user who holds the key. Its calls are made for that user, and cannot name another
+        #[arg(long, value_name = "ID")]
+        user: Option<String>,
     },
     /// List the keys that work
     List {
@@ -73,8 +76,9 @@ impl KeysAction {
     async fn run(self, store: &Store) -> Result<()> {
         let no_key = |name: &str| format!("`{name}` has no key here; `skillgate keys list` shows the callers");
         match self {
-            Self::Create { name, roles, project, allow } => {
-                let (rights, (key, hashed)) = (keys::rights(&name, &roles, &project, &allow)?, keys::generate()?);
+            Self::Create { name, roles, project, allow, user } => {
+                let rights = keys::rights(&name, &roles, &project, &allow, user.as_deref())?;
+                let (key, hashed) = keys::generate()?;
                 ensure!(
                     store.create_api_key(&hashed, &rights).await?,
                     "`{name}` has a key already. Rotate it, or revoke it and create it again"
@@ -98,7 +102,8 @@ impl KeysAction {
                 if json {
                     print::json(&json!({"items": keys}));
                 } else {
-                    print::table(&["caller", "key", "status", "project", "roles", "allow", "created_at"], &keys);
+                    let columns = ["caller", "key", "status", "project", "roles", "allow", "created_at", "user"];
+                    print::table(&columns, &keys);
                 }
             }
         }
@@ -117,6 +122,6 @@ fn describe(key: ApiKey) -> Value {
     let allow = if rights.allow.is_empty() { vec!["*".into()] } else { rights.allow };
     json!({
         "caller": rights.caller, "key": hint, "status": status, "project": rights.project, "roles": rights.roles,
-        "allow": allow, "created_at": key.created_at,
+        "allow": allow, "created_at": key.created_at, "user": rights.end_user,
     })
 }

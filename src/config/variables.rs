@@ -38,7 +38,7 @@ pub fn overlay(settings: &mut Value) -> Result<()> {
     overlay_setting(settings, &defaults(), "", &mut known)?;
     let is_a_secret = |name: &str| {
         let mut grants = settings["secrets"].as_array().into_iter().flatten();
-        grants.any(|grant| grant["env"] == name)
+        grants.any(|grant| grant["env"] == name || grant["oauth"]["client_secret_env"] == name)
     };
     let problem = |(name, value): (String, String)| match name.strip_prefix(PREFIX) {
         _ if is_a_secret(&name) => None,

@@ -12,6 +12,7 @@ use super::seal::{LIFETIME, Seal};
 use crate::{
     envelope::{Code, Failure},
     gateway::Gateway,
+    http::request::end_user,
     trust::Caller,
 };
 
@@ -50,6 +51,7 @@ impl Session {
 }
 
 /// Authenticates as the REST API does. A `key` takes the place of the request's `Authorization` header.
+/// The console acts for no end user but the caller's own, and refuses such a caller if it names another.
 pub async fn authenticate(gateway: &Gateway, headers: &HeaderMap, key: Option<&str>) -> Result<Caller, Failure> {
     let mut headers = headers.clone();
     if let Some(key) = key {
@@ -58,7 +60,9 @@ pub async fn authenticate(gateway: &Gateway, headers: &HeaderMap, key: Option<&s
             .map_err(|_| Failure::new(Code::Unauthenticated, "That is not a key."))?;
         headers.insert(header::AUTHORIZATION, value);
     }
-    gateway.authenticator.authenticate(&headers).await
+    let caller = gateway.authenticator.authenticate(&headers).await?;
+    end_user(&caller, &headers)?;
+    Ok(caller)
 }
 
 /// Builds the `Set-Cookie` header. The cookie is `SameSite=Lax` rather than `Strict`, so that a link from another site,

@@ -12,6 +12,7 @@ use utoipa::IntoParams;
 use super::layers::REQUEST_ID;
 use crate::{call::Origin, envelope::Failure, gateway::Gateway, telemetry::TraceContext, text::clip, trust::Caller};
 
+const ON_BEHALF_OF: &str = "x-on-behalf-of";
 const MAX_LABEL_CHARS: usize = 256;
 const MAX_WAIT: Duration = Duration::from_mins(5);
 
@@ -86,12 +87,19 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Origin, Result<(), Failur
         });
         label.map_err(|failure| verdict = Err(failure)).unwrap_or_default()
     };
-    let (conversation_id, on_behalf_of) = (label("x-conversation-id"), label("x-on-behalf-of"));
-    let on_behalf_of = caller.end_user.as_deref().map(String::from).or(on_behalf_of);
+    let (conversation_id, named_user) = (label("x-conversation-id"), label(ON_BEHALF_OF));
     let request_id = label(REQUEST_ID.as_str());
+    let verdict = caller.acting_for(named_user.as_deref()).and(verdict);
+    // Even the record of a refusal is not filed under a user whom the caller may not name.
+    let on_behalf_of = caller.end_user.as_deref().map(String::from).or(named_user);
     let sent = |name| text(headers, name).ok().flatten();
     let trace = sent("traceparent").and_then(|parent| TraceContext::parse(parent, sent("tracestate")));
     (Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller) }, verdict)
+}
+
+/// The end user of a request that makes no call: the caller itself if it is one, or else the one that it names.
+pub fn end_user<'a>(caller: &'a Caller, headers: &'a HeaderMap) -> Result<Option<&'a str>, Failure> {
+    caller.acting_for(text(headers, ON_BEHALF_OF)?.filter(|user| !user.is_empty()))
 }
 
 /// Reads a header that may be given once, or several times with one value.

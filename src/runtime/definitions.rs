@@ -1,6 +1,6 @@
 //! Gets the definitions of an MCP server's tools or an OpenAPI document's operations, and learns when they change.
 
-use std::{future::pending, sync::Arc};
+use std::{collections::BTreeMap, future::pending, sync::Arc};
 
 use super::{
     described_secrets::{explain_failure, remove_secrets},
@@ -13,7 +13,7 @@ use crate::{
     openapi::Documents,
     skill::{Diagnostic, Run, Skill, collection::Definition},
     task::blocking,
-    trust::{Grants, Mask, ProxyVariables},
+    trust::{Grants, Mask, ProxyVariables, SkillSecrets},
 };
 
 pub struct DefinitionSource {
@@ -23,6 +23,8 @@ pub struct DefinitionSource {
     grants: Arc<Grants>,
     /// Only an MCP server has one. It keeps every announcement until it has been read.
     tools: Option<ToolWatch>,
+    /// The OAuth tokens with which the source was last asked, by their secrets' names.
+    tokens: BTreeMap<String, String>,
     /// Stand in for what the configuration grants. `skillgate import` has them from its input.
     pub values: Option<OperatorValues>,
 }
@@ -36,28 +38,54 @@ impl DefinitionSource {
             launcher,
             client,
             grants,
+            tokens: BTreeMap::new(),
             values: None,
         }
     }
 
     /// Asks the source now. Its definitions always come in the same order.
     pub async fn list(&mut self) -> Result<Vec<Definition>, Vec<Diagnostic>> {
+        let secrets = self.grants.secrets_for_listing(&self.stand_in);
+        let mut listed = self.ask(&secrets).await;
+        if listed.as_ref().is_err_and(|error| was_answered(error, 401)) && secrets.drop_tokens(&self.tokens) {
+            listed = self.ask(&secrets).await;
+        }
         let values = self.values();
-        let listed = match &self.stand_in.run {
-            Run::OpenApi(service) => match self.documents().await {
-                Ok(documents) => openapi::definitions(documents, service.clone()).await,
-                Err(error) => Err(error),
-            },
-            _ => self.tools.as_mut().expect("the source is an MCP server").list(&values).await,
-        };
         let mask = self.mask(&values);
         match listed {
             Ok(definitions) => Ok(blocking(move || tidy(definitions, &mask)).await),
             Err(error) => {
                 let refusals = self.launcher.sandbox.check(&self.stand_in);
+                let error = self.with_hint_on_listing_grant(error);
                 Err([explain_failure(error, &self.stand_in, &self.grants, &mask), refusals].concat())
             }
         }
+    }
+
+    async fn ask(&mut self, secrets: &SkillSecrets) -> Result<Vec<Definition>, Diagnostic> {
+        let mut tokens = BTreeMap::new();
+        for (name, source) in &secrets.oauth {
+            let token = source.token(name).await;
+            tokens.insert(name.clone(), token.map_err(|it| Diagnostic::error("no-token", it.message).transient())?);
+        }
+        self.tokens = tokens;
+        let values = self.values();
+        match &self.stand_in.run {
+            Run::OpenApi(service) => openapi::definitions(self.documents().await?, service.clone()).await,
+            _ => self.tools.as_mut().expect("the source is an MCP server").list(&values).await,
+        }
+    }
+
+    /// Says how a source that takes only end users' credentials can be listed, if that may be why it was not.
+    fn with_hint_on_listing_grant(&self, error: Diagnostic) -> Diagnostic {
+        let may_be_cause = |name: &&String| {
+            was_answered(&error, 401) || was_answered(&error, 403) || error.message.contains(&format!("secrets.{name}"))
+        };
+        let Some(name) = self.grants.secret_only_users_have(&self.stand_in).filter(may_be_cause) else { return error };
+        error.hint(format!(
+            "no end user is asking when the gateway lists it; after the grant of `{name}` from `header`, add one from \
+             `env`, `file` or `oauth`, which is used only for listing"
+        ))
     }
 
     /// The OpenAPI document, with those that it refers to.
@@ -76,12 +104,17 @@ impl DefinitionSource {
     }
 
     fn values(&self) -> OperatorValues {
-        self.values.clone().unwrap_or_else(|| OperatorValues::for_listing(&self.grants, &self.stand_in))
+        self.values.clone().unwrap_or_else(|| OperatorValues::for_listing(&self.grants, &self.stand_in, &self.tokens))
     }
 
     fn mask(&self, values: &OperatorValues) -> Mask {
         self.grants.mask(&values.secrets, ProxyVariables::are_used_by(&self.stand_in))
     }
+}
+
+/// Whether a source could not be listed because its server answered with this status. Both kinds of source word it so.
+fn was_answered(error: &Diagnostic, status: u16) -> bool {
+    error.message.contains(&format!("server answered {status}"))
 }
 
 /// Takes out the secrets, and all but the first of several definitions with one name.

@@ -12,12 +12,15 @@ use super::{
     run_rules,
 };
 use crate::{
+    principal::CONTEXT_FIELDS,
     template::JsonTemplate,
     text::{clip, nearest},
 };
 
 /// The names that templates already have, which therefore cannot be a step's alias.
 const RESERVED: [&str; 5] = ["params", "input", "item", "index", "error"];
+/// The name under which templates learn who is asking. It is not reserved, because older pipelines use it as an alias.
+const CONTEXT: &str = "context";
 const STEP_KEYS: [&str; 6] = ["skill_id", "output_alias", "input_template", "when", "for_each", "error_branch"];
 const ENVELOPE_FIELDS: [&str; 5] = ["success", "data", "error", "files", "meta"];
 /// The most steps in one pipeline, counting those of its error branches.
@@ -26,12 +29,33 @@ const MAX_STEPS: usize = 200;
 /// Reads the `pipeline` and `returns` keys. Each mistake is reported to `fields`, and reading goes on.
 pub fn read(fields: &mut ManifestFields, field: &Field) -> Pipeline {
     let (mut reader, mut known) = (StepReader { fields, steps: 0 }, INPUT.map(String::from).to_vec());
+    let has_context = !has_alias(field.value, CONTEXT);
+    if has_context {
+        known.extend(CONTEXT_FIELDS.map(|name| format!("{CONTEXT}.{name}")));
+    }
     let steps = reader.steps(field, field.value, &[], "", &mut known);
     let returns = fields.stated(ManifestKey::Returns).and_then(|field| {
         let name = |error: Diagnostic| Diagnostic { message: format!("`returns`: {}", error.message), ..error };
         template(field.value, &known).map_err(|error| fields.report(field.locate(name(error), &[]))).ok()
     });
-    Pipeline { steps, returns, states_idempotency: fields.stated(ManifestKey::Idempotency).is_some() }
+    let states_idempotency = fields.stated(ManifestKey::Idempotency).is_some();
+    let mut pipeline = Pipeline { steps, returns, states_idempotency, reads_context: false };
+    let of_returns = pipeline.returns.iter().flat_map(JsonTemplate::variables);
+    let mut paths = pipeline.all_steps().into_iter().flat_map(|step| step.variables.clone()).chain(of_returns);
+    let reads_context = has_context && paths.any(|path| path.split('.').next() == Some(CONTEXT));
+    drop(paths);
+    pipeline.reads_context = reads_context;
+    pipeline
+}
+
+/// Whether a step in this list, or in one of its error branches, has this alias.
+fn has_alias(steps: &Value, alias: &str) -> bool {
+    let mut entries = steps.as_array().into_iter().flatten().filter_map(Value::as_object).flatten();
+    entries.any(|(spelled, value)| match step_key(spelled).map(|key| STEP_KEYS[key]) {
+        Some("output_alias") => value.as_str().map(str::trim) == Some(alias),
+        Some("error_branch") => has_alias(value, alias),
+        _ => false,
+    })
 }
 
 /// Makes the checks on a pipeline that need the rest of its manifest, such as its `parameters`.
@@ -184,7 +208,7 @@ fn arguments(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnostic
     }
 }
 
-/// Compiles a template, and checks that it reads only `known` names and real fields of an envelope.
+/// Compiles a template, and checks that it reads only `known` names and real fields of an envelope or of the context.
 fn template(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnostic> {
     let tree = JsonTemplate::compile(value).map_err(|error| {
         Diagnostic::error("invalid-template", error.to_string()).hint("templates are Jinja, as in \"{{ params.sku }}\"")
@@ -192,7 +216,11 @@ fn template(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnostic>
     for path in tree.variables() {
         let mut names = path.split('.');
         let (root, field) = (names.next().unwrap_or_default(), names.next());
-        if !known.iter().any(|name| name == root) {
+        if root == CONTEXT && known.iter().any(|name| name.starts_with("context.")) {
+            let Some(field) = field.filter(|field| !CONTEXT_FIELDS.contains(field)) else { continue };
+            let error = Diagnostic::error("unknown-alias", format!("a pipeline's `context` has no `{field}`"));
+            return Err(error.hint(format!("its fields are {}", CONTEXT_FIELDS.join(", "))));
+        } else if !known.iter().any(|name| name == root) {
             let hint = match nearest(root, known.iter().map(String::as_str), 1).first() {
                 Some(near) => format!("did you mean `{near}`?"),
                 None => format!("an argument is `params.{root}`; the names here are {}", known.join(", ")),

@@ -31,6 +31,8 @@ pub struct ApiKeyRights {
     pub roles: Vec<String>,
     /// The skills that the key may call. An empty list allows every skill.
     pub allow: Vec<String>,
+    /// The end user whom the key's caller is, if it is one.
+    pub end_user: Option<String>,
 }
 
 pub struct ApiKey {
@@ -50,6 +52,7 @@ struct ApiKeyRow {
     project: String,
     roles: String,
     allow: String,
+    end_user: Option<String>,
     created_at_ms: i64,
     grace_left_ms: Option<i64>,
     revoked_at_ms: Option<i64>,
@@ -61,7 +64,7 @@ impl ApiKeyRow {
         let (roles, allow) = (list(&self.roles)?, list(&self.allow)?);
         Ok(ApiKey {
             hashed: HashedApiKey { hash: self.hash, hint: self.hint },
-            rights: ApiKeyRights { caller: self.caller, project: self.project, roles, allow },
+            rights: ApiKeyRights { caller: self.caller, project: self.project, roles, allow, end_user: self.end_user },
             created_at: from_unix_ms(self.created_at_ms),
             grace_left: self.grace_left_ms.map(|left| Duration::from_millis(left.try_into().unwrap_or(0))),
             revoked: self.revoked_at_ms.is_some(),
@@ -79,7 +82,8 @@ impl Store {
     pub async fn api_keys(&self, include_ended: bool) -> Result<Vec<ApiKey>> {
         with_pool!(self, read, |pool| {
             let query = sqlx::query_as(concat!(
-                "SELECT hash, hint, caller, project, roles, allow, created_at_ms, revoked_at_ms, ends_at_ms - ",
+                "SELECT hash, hint, caller, project, roles, allow, end_user, created_at_ms, revoked_at_ms,
+                 ends_at_ms - ",
                 now_ms!(),
                 " AS grace_left_ms FROM api_keys
                  WHERE $1 OR (revoked_at_ms IS NULL AND (ends_at_ms IS NULL OR ends_at_ms > ",
@@ -97,13 +101,14 @@ impl Store {
             let mut transaction = pool.begin().await?;
             sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
             let query = sqlx::query(concat!(
-                "INSERT INTO api_keys (hash, hint, caller, current_for, project, roles, allow, created_at_ms)
-                 VALUES ($1, $2, $3, $3, $4, $5, $6, ",
+                "INSERT INTO api_keys (hash, hint, caller, current_for, project, roles, allow, end_user, created_at_ms)
+                 VALUES ($1, $2, $3, $3, $4, $5, $6, $7, ",
                 now_ms!(),
                 ") ON CONFLICT (current_for) DO NOTHING"
             ));
             let query = query.bind(&key.hash).bind(&key.hint).bind(&rights.caller).bind(&rights.project);
-            let inserted = query.bind(list(&rights.roles)).bind(list(&rights.allow)).execute(&mut *transaction).await?;
+            let query = query.bind(list(&rights.roles)).bind(list(&rights.allow)).bind(&rights.end_user);
+            let inserted = query.execute(&mut *transaction).await?;
             transaction.commit().await?;
             Ok(inserted.rows_affected() == 1)
         })
@@ -128,8 +133,8 @@ impl Store {
             ));
             end.bind(caller).bind(grace_ms).execute(&mut *transaction).await?;
             let insert = sqlx::query(concat!(
-                "INSERT INTO api_keys (hash, hint, caller, current_for, project, roles, allow, created_at_ms)
-                 SELECT $1, $2, caller, caller, project, roles, allow, ",
+                "INSERT INTO api_keys (hash, hint, caller, current_for, project, roles, allow, end_user, created_at_ms)
+                 SELECT $1, $2, caller, caller, project, roles, allow, end_user, ",
                 now_ms!(),
                 " FROM api_keys WHERE hash = $3"
             ));

@@ -13,6 +13,7 @@ use super::{
     keys::{self, ApiKeys},
     loopback,
     oidc::Issuers,
+    user_credentials::CredentialHeaders,
 };
 use crate::{
     config::Config,
@@ -28,6 +29,7 @@ pub struct Authenticator {
     /// The admin key is compared by its hash, so that the time a comparison takes says nothing about the key.
     admin_hash: Option<String>,
     issuers: Issuers,
+    credential_headers: CredentialHeaders,
     cors_origins: Vec<String>,
 }
 
@@ -44,6 +46,7 @@ impl Authenticator {
             keys: ApiKeys::start(store, config.database.timeout).await.context("cannot read the API keys")?,
             admin_hash: admin_key.map(keys::hash),
             issuers: Issuers::start(&config.oidc, &client)?,
+            credential_headers: CredentialHeaders::new(&config.secrets)?,
             cors_origins: config.http.cors_origins.clone(),
         };
         ensure!(
@@ -62,7 +65,8 @@ impl Authenticator {
 
     /// Fails with `unauthenticated`, or with `forbidden` when an open gateway gets a request that is not local.
     pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Caller, Failure> {
-        let caller = self.identify(headers).await?;
+        let mut caller = self.identify(headers).await?;
+        caller.credentials = self.credential_headers.read(headers)?;
         apply_allow_header(caller, headers)
     }
 

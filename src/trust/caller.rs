@@ -1,11 +1,12 @@
 //! Callers, their roles, and whose records and approvals they may see.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
+use super::user_credentials::UserCredentials;
 use crate::{
     config::Globs,
     envelope::{Code, Failure},
-    json::JsonText,
+    json::{JsonText, JsonView},
     principal::Principal,
     text,
 };
@@ -21,6 +22,9 @@ pub(super) const ADMIN: &str = "admin";
 /// Allow lists are limited because one can come from a request, and compiling it takes time and stack.
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_CHARS: usize = 200;
+
+/// These claims only tell one token from the next of the same rights. The last three are Microsoft Entra's.
+const PER_TOKEN_CLAIMS: &str = "exp iat nbf jti nonce at_hash c_hash s_hash uti rh aio";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString, clap::ValueEnum)]
 #[strum(serialize_all = "lowercase")]
@@ -60,6 +64,8 @@ pub struct Caller {
     pub claims: JsonText,
     /// The end user who this caller is, if it is one.
     pub end_user: Option<Arc<str>>,
+    /// The end user's own credentials, from the request's headers.
+    pub credentials: UserCredentials,
     /// One bit for each role.
     roles: u8,
     /// The skills that the key or token allows. `None` allows every skill.
@@ -71,8 +77,16 @@ pub struct Caller {
 impl Caller {
     pub fn new(name: &str, project: &str, roles: impl IntoIterator<Item = Role>, allowed: Option<Globs>) -> Self {
         let roles = roles.into_iter().fold(0, |bits, role| bits | role.bit());
-        let (claims, allowed) = (JsonText::NULL, allowed.map(Arc::new));
-        Self { name: name.into(), project: project.into(), claims, end_user: None, roles, allowed, narrowed: None }
+        Self {
+            name: name.into(),
+            project: project.into(),
+            claims: JsonText::NULL,
+            end_user: None,
+            credentials: UserCredentials::default(),
+            roles,
+            allowed: allowed.map(Arc::new),
+            narrowed: None,
+        }
     }
 
     /// The caller of an open gateway, which is one that has no keys yet.
@@ -83,6 +97,25 @@ impl Caller {
     /// Who is asking, when this caller acts for that end user.
     pub fn principal<'a>(&'a self, on_behalf_of: Option<&'a str>) -> Principal<'a> {
         Principal { caller: &self.name, project: &self.project, on_behalf_of }
+    }
+
+    /// The end user of a request that names this one, or none. A caller who is an end user cannot name another.
+    pub fn acting_for<'a>(&'a self, named: Option<&'a str>) -> Result<Option<&'a str>, Failure> {
+        match (self.end_user.as_deref(), named) {
+            (Some(own), Some(named)) if own != named => {
+                let message = format!(
+                    "This key or token belongs to the end user `{own}`, and cannot act for another. Leave out the \
+                     header X-On-Behalf-Of."
+                );
+                Err(Failure::new(Code::Forbidden, message))
+            }
+            (own, named) => Ok(own.or(named)),
+        }
+    }
+
+    /// The claims that stay the same when the caller's token is renewed.
+    pub fn lasting_claims(&self) -> impl Iterator<Item = (Cow<'_, str>, JsonView<'_>)> {
+        self.claims.view().entries().filter(|(name, _)| !text::is_in(PER_TOKEN_CLAIMS, name))
     }
 
     /// Whether this caller was let in because the gateway is open. No key or token can have its name.

@@ -1,29 +1,19 @@
 //! The secrets and settings that the operator gives to skills.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::{Context, bail, ensure};
-use arc_swap::ArcSwapOption;
+use anyhow::{Context, bail};
+use axum::http::HeaderName;
 use serde_json::{Map, Value};
 
-use super::{Mask, ProxyVariables};
+use super::{Caller, Mask, ProxyVariables, oauth::TokenSource, secret_value::SecretValue, user_credentials};
 use crate::{
     config::{Config, SecretGrant, SkillSettings},
     envelope::{Code, Failure},
     skill::{Diagnostic, Severity, Skill},
 };
 
-/// A secret's file is read again after this long. That costs about as much as asking whether a small file has changed,
-/// and cannot miss a change.
-const REREAD_AFTER: Duration = Duration::from_millis(250);
 const NO_VALUE: &str = "skillgate-has-no-value-for-this-secret";
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The `secrets` and `settings` entries of the configuration, each of which applies to some skills and projects.
 pub struct Grants {
@@ -39,30 +29,32 @@ struct GrantedSecret {
 
 /// Where the value of a secret comes from.
 enum SecretSource {
-    /// An environment variable, which is read once at start. `value` is `None` if it is unset or empty.
-    Variable { name: String, value: Option<String> },
-    /// A file, which may change while the gateway runs. `cached` has the time and the result of the last good read.
-    File { path: PathBuf, cached: ArcSwapOption<(Instant, String)> },
+    Lasting(SecretValue),
+    /// The end user's own credential, in this header of each request.
+    Header(HeaderName),
+    OAuth(Arc<TokenSource>),
+}
+
+/// The secrets of one call, by name. The last two kinds are *per-call* secrets, which no process or session may keep.
+#[derive(Default)]
+pub struct SkillSecrets {
+    /// Those from a variable or a file, which are the same for all the calls of a project.
+    pub lasting: BTreeMap<String, String>,
+    pub of_user: BTreeMap<String, String>,
+    /// Those whose value is a token that has yet to be asked for.
+    pub oauth: Vec<(String, Arc<TokenSource>)>,
 }
 
 impl Grants {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
-        let secrets = config.secrets.iter().map(|grant| {
-            let source = match (&grant.env, &grant.file) {
-                (Some(name), None) => SecretSource::Variable {
-                    name: name.clone(),
-                    value: std::env::var(name).ok().and_then(|text| trim_value(&text)),
-                },
-                (None, Some(path)) => SecretSource::File { path: path.clone(), cached: ArcSwapOption::empty() },
-                _ => bail!("the `secrets` entry `{}` needs either `env` or `file`, and not both", grant.name),
-            };
-            Ok(GrantedSecret { grant: grant.clone(), source })
-        });
-        Ok(Self {
-            secrets: secrets.collect::<Result<_, _>>()?,
-            settings: config.settings.clone(),
-            proxy_passwords: ProxyVariables::read(config).passwords(),
-        })
+        let mut secrets = Vec::new();
+        for grant in &config.secrets {
+            let source = SecretSource::new(grant, &secrets);
+            let source = source.with_context(|| format!("the `secrets` entry `{}` is wrong", grant.name))?;
+            secrets.push(GrantedSecret { grant: grant.clone(), source });
+        }
+        let proxy_passwords = ProxyVariables::read(config).passwords();
+        Ok(Self { secrets, settings: config.settings.clone(), proxy_passwords })
     }
 
     /// Returns an error for each secret that the skill declares and that no project is granted, or that has no value.
@@ -70,11 +62,19 @@ impl Grants {
     /// appears.
     pub fn check(&self, skill: &Skill) -> Vec<Diagnostic> {
         let problem = |name: &String| {
-            let values: Vec<_> = self.granted(skill, name).map(|secret| secret.source.value()).collect();
-            if values.iter().any(Result::is_ok) {
+            if skill.run.is_local_server() && self.granted(skill, name).any(|secret| secret.source.is_per_call()) {
+                let message = format!(
+                    "the secret `{name}` comes from `header` or `oauth`, but a local MCP server gets its secrets only \
+                     once, when it starts"
+                );
+                let hint = "grant it from `env` or `file`, or run the server by itself and name its `url`";
+                return Some(Diagnostic::error("secret-per-call", message).hint(hint));
+            }
+            let checks: Vec<_> = self.granted(skill, name).map(|secret| secret.source.check()).collect();
+            if checks.iter().any(Result::is_ok) {
                 return None;
             }
-            let error = match values.into_iter().find_map(Result::err) {
+            let error = match checks.into_iter().find_map(Result::err) {
                 Some(error) => {
                     Diagnostic::error("secret-missing", format!("the secret `{name}` has no value: {error:#}"))
                 }
@@ -99,34 +99,82 @@ impl Grants {
         skill.secrets.iter().filter_map(problem).collect()
     }
 
-    /// Returns the values of the skill's secrets for a call in `project`. Fails with `skill_unavailable` when the
-    /// project lacks one that is not optional.
-    pub fn secrets(&self, skill: &Skill, project: &str) -> Result<BTreeMap<String, String>, Failure> {
-        let value = |name: &String| {
-            // A grant with no value does not fall through to the next, which may be another team's account.
-            let secret = self.granted(skill, name).find(|secret| secret.grant.projects.matches(project));
-            let problem = match secret.map(|secret| secret.source.value()) {
-                Some(Ok(value)) => return Some(Ok((name.clone(), value))),
-                _ if skill.optional_secrets.iter().any(|optional| optional.name == *name) => return None,
-                Some(Err(_)) => "has no value for",
-                None => "is not granted to",
-            };
+    /// Returns the skill's secrets for a call by `caller`. Unless the secret is optional, it fails with
+    /// `skill_unavailable` when the caller's project lacks one, and with `invalid_request` when the request does.
+    pub fn secrets(&self, skill: &Skill, caller: &Caller) -> Result<SkillSecrets, Failure> {
+        let mut secrets = SkillSecrets::default();
+        for name in &skill.secrets {
+            let added = self.add_secret(&mut secrets, name, skill, caller);
+            if !is_optional(skill, name) {
+                added?;
+            }
+        }
+        Ok(secrets)
+    }
+
+    fn add_secret(&self, to: &mut SkillSecrets, name: &str, skill: &Skill, caller: &Caller) -> Result<(), Failure> {
+        let project = &*caller.project;
+        let unavailable = |problem: &str| {
             let message = format!(
                 "`{}` needs the secret `{name}`, which {problem} the project `{project}`. Only the gateway's operator \
                  can fix that, in the `secrets` setting.",
                 skill.name
             );
-            Some(Err(Failure::new(Code::SkillUnavailable, message).with("secret", name.as_str())))
+            Failure::new(Code::SkillUnavailable, message).with("secret", name)
         };
-        skill.secrets.iter().filter_map(value).collect()
+        // A grant with no value does not fall through to the next, which may be another team's account.
+        let secret = self.granted(skill, name).find(|secret| secret.grant.projects.matches(project));
+        let GrantedSecret { grant, source } = secret.ok_or_else(|| unavailable("is not granted to"))?;
+        match source {
+            SecretSource::Lasting(value) => {
+                to.lasting.insert(name.into(), value.read().map_err(|_| unavailable("has no value for"))?);
+            }
+            SecretSource::Header(header) => {
+                let value = caller.credentials.get(header).ok_or_else(|| missing_header(skill, grant))?;
+                to.of_user.insert(name.into(), value.clone());
+            }
+            SecretSource::OAuth(tokens) => {
+                tokens.check().map_err(|_| unavailable("has no client secret for"))?;
+                to.oauth.push((name.into(), tokens.clone()));
+            }
+        }
+        Ok(())
     }
 
     /// The skill's secrets for an import that serves no project. Each has the first value that any project is granted.
     /// One with no value gets a stand-in, so that code which only reads it can be checked where there are no secrets.
+    /// A per-call secret is left out, as it is when a worker starts.
     pub fn secrets_for_import(&self, skill: &Skill) -> BTreeMap<String, String> {
-        let value = |name: &str| self.granted(skill, name).find_map(|secret| secret.source.value().ok());
-        let stand_in = |name: &str| skill.optional_secrets.iter().all(|it| it.name != name).then(|| NO_VALUE.into());
+        let value = |name: &str| {
+            let mut sources = self.granted(skill, name).map(|secret| &secret.source);
+            sources.find_map(|source| if let SecretSource::Lasting(value) = source { value.read().ok() } else { None })
+        };
+        let stand_in = |name: &str| {
+            let is_per_call = self.granted(skill, name).any(|secret| secret.source.is_per_call());
+            (!is_per_call && !is_optional(skill, name)).then(|| NO_VALUE.into())
+        };
         skill.secrets.iter().filter_map(|name| Some((name.clone(), value(name).or_else(|| stand_in(name))?))).collect()
+    }
+
+    /// The secrets with which a source is asked for its definitions. No end user is asking then, so a grant from a
+    /// header gives way to the first other one.
+    pub fn secrets_for_listing(&self, stand_in: &Skill) -> SkillSecrets {
+        let mut secrets = SkillSecrets { lasting: self.secrets_for_import(stand_in), ..SkillSecrets::default() };
+        for name in stand_in.secrets.iter().filter(|_| !stand_in.run.is_local_server()) {
+            let mut sources = self.granted(stand_in, name).map(|secret| &secret.source);
+            let first = sources.find(|source| !matches!(source, SecretSource::Header(_)) && source.check().is_ok());
+            if let Some(SecretSource::OAuth(tokens)) = first {
+                secrets.lasting.remove(name);
+                secrets.oauth.push((name.clone(), tokens.clone()));
+            }
+        }
+        secrets
+    }
+
+    /// A secret of the skill that has a value only when an end user sends it.
+    pub fn secret_only_users_have<'a>(&self, skill: &'a Skill) -> Option<&'a String> {
+        let is_header = |secret: &GrantedSecret| matches!(secret.source, SecretSource::Header(_));
+        skill.secrets.iter().find(|name| self.granted(skill, name).map(is_header).min() == Some(true))
     }
 
     /// The skill's settings for work that serves no project. Those for all projects win over the others.
@@ -153,51 +201,55 @@ impl Grants {
     }
 }
 
+impl SkillSecrets {
+    /// Drops the OAuth tokens among `values`, which an upstream has refused. Returns whether another will be asked for.
+    pub fn drop_tokens(&self, values: &BTreeMap<String, String>) -> bool {
+        let drop_token = |(name, source): &(String, Arc<TokenSource>)| Some(source.drop_token(values.get(name)?));
+        self.oauth.iter().filter_map(drop_token).max() == Some(true)
+    }
+}
+
 impl SecretSource {
-    fn value(&self) -> anyhow::Result<String> {
-        match self {
-            Self::Variable { name, value } => {
-                value.clone().with_context(|| format!("the gateway's variable {name} is not set, or is empty"))
-            }
-            Self::File { path, cached } => {
-                if let Some((_, value)) =
-                    cached.load().as_deref().filter(|(read_at, _)| read_at.elapsed() < REREAD_AFTER)
-                {
-                    return Ok(value.clone());
+    fn new(grant: &SecretGrant, earlier: &[GrantedSecret]) -> anyhow::Result<Self> {
+        let has_value = grant.env.is_some() || grant.file.is_some();
+        match (SecretValue::new(grant.env.as_ref(), grant.file.as_ref()), &grant.header, &grant.oauth) {
+            (Some(value), None, None) => Ok(Self::Lasting(value)),
+            (_, Some(header), None) if !has_value => user_credentials::header_name(header).map(Self::Header),
+            // Grants for one client share its token, since some servers end a token when they issue the next.
+            (_, None, Some(client)) if !has_value => {
+                match earlier.iter().find(|it| it.grant.oauth == grant.oauth).map(|it| &it.source) {
+                    Some(Self::OAuth(tokens)) => Ok(Self::OAuth(tokens.clone())),
+                    _ => Ok(Self::OAuth(Arc::new(TokenSource::new(client)?))),
                 }
-                let value = read_secret_file(path).with_context(|| format!("cannot use {}", path.display()))?;
-                cached.store(Some(Arc::new((Instant::now(), value.clone()))));
-                Ok(value)
             }
+            _ => bail!("it needs exactly one of `env`, `file`, `header` and `oauth`"),
+        }
+    }
+
+    fn is_per_call(&self) -> bool {
+        !matches!(self, Self::Lasting(_))
+    }
+
+    /// Fails if the operator has yet to give something that the source needs.
+    fn check(&self) -> anyhow::Result<()> {
+        match self {
+            Self::Lasting(value) => value.read().map(drop),
+            Self::Header(_) => Ok(()),
+            Self::OAuth(tokens) => tokens.check(),
         }
     }
 }
 
-fn read_secret_file(path: &Path) -> anyhow::Result<String> {
-    let metadata = fs::metadata(path)?;
-    ensure!(metadata.is_file(), "it is not a regular file");
-    ensure!(metadata.len() <= MAX_FILE_BYTES, "it is larger than 1 MiB");
-    trim_value(&fs::read_to_string(path)?).context("it is empty")
+fn is_optional(skill: &Skill, name: &str) -> bool {
+    skill.optional_secrets.iter().any(|optional| optional.name == name)
 }
 
-/// Drops the byte order mark and the line breaks that editors and `echo` add. Returns `None` if nothing is left.
-fn trim_value(text: &str) -> Option<String> {
-    let value = text.trim_start_matches('\u{FEFF}').trim_end_matches(['\r', '\n']);
-    (!value.is_empty()).then(|| value.into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_file_gives_the_same_value_however_it_was_saved() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        for saved in ["pass word", "pass word\n", "\u{FEFF}pass word\r\n"] {
-            fs::write(&file, saved).unwrap();
-            assert_eq!(read_secret_file(file.path()).unwrap(), "pass word");
-        }
-        fs::write(&file, "\n").unwrap();
-        assert_eq!(read_secret_file(file.path()).unwrap_err().to_string(), "it is empty");
-    }
+fn missing_header(skill: &Skill, grant: &SecretGrant) -> Failure {
+    let header = grant.header.as_deref().unwrap_or_default();
+    let message = format!(
+        "`{}` needs the end user's own credential, and the request has none. The program that calls the gateway must \
+         send it in the header {header}; no argument can take its place.",
+        skill.name
+    );
+    Failure::invalid(message).with("secret", grant.name.as_str()).with("header", header)
 }

@@ -20,6 +20,8 @@ use crate::{
 
 const KEY_PREFIX: &str = "sg_";
 const MAX_NAME_CHARS: usize = 64;
+/// The header `X-On-Behalf-Of` has the same limit.
+const MAX_USER_CHARS: usize = 256;
 
 /// Every replica that can reach its database refuses a key at most this long after it was revoked.
 pub const REVOKED_WITHIN: Duration = Duration::from_secs(1);
@@ -47,8 +49,8 @@ pub(super) fn hash(key: &str) -> String {
     hex::encode(Sha256::digest(key))
 }
 
-/// Validates the caller, roles, project and allow list of a new key. An empty allow list allows every skill.
-pub fn rights(name: &str, roles: &[Role], project: &str, allow: &[String]) -> Result<ApiKeyRights> {
+/// Validates the caller, roles, project, allow list and end user of a new key. An empty allow list allows every skill.
+pub fn rights(name: &str, roles: &[Role], project: &str, allow: &[String], user: Option<&str>) -> Result<ApiKeyRights> {
     // Every OIDC caller has a `#` in its name, so refusing that character keeps the two kinds of name apart.
     for (what, text) in [("caller", name), ("project", project)] {
         ensure!(
@@ -62,12 +64,20 @@ pub fn rights(name: &str, roles: &[Role], project: &str, allow: &[String]) -> Re
         "`{name}` is the name of one of the gateway's own callers; choose another"
     );
     allow_list(allow).map_err(|problem| anyhow!("--allow {problem}"))?;
+    let fits_a_header = |user: &str| {
+        (1..=MAX_USER_CHARS).contains(&user.chars().count()) && user.trim() == user && !user.contains(char::is_control)
+    };
+    ensure!(
+        user.is_none_or(fits_a_header),
+        "--user takes 1 to {MAX_USER_CHARS} characters, with no control characters and no spaces at either end"
+    );
 
     let mut roles = roles.to_vec();
     roles.sort();
     roles.dedup();
     let roles = roles.iter().map(Role::to_string).collect();
-    Ok(ApiKeyRights { caller: name.into(), project: project.into(), roles, allow: allow.to_vec() })
+    let (allow, end_user) = (allow.to_vec(), user.map(String::from));
+    Ok(ApiKeyRights { caller: name.into(), project: project.into(), roles, allow, end_user })
 }
 
 struct ActiveKey {
@@ -129,13 +139,14 @@ impl Fetcher for KeySetFetcher {
         let now = Instant::now();
         let mut by_hash = HashMap::new();
         for key in self.0.api_keys(false).await? {
-            let ApiKeyRights { caller, project, roles, allow } = &key.rights;
+            let ApiKeyRights { caller, project, roles, allow, end_user } = &key.rights;
             // An allow list that does not compile was edited by hand. Only that key stops working.
             let Ok(allowed) = (!allow.is_empty()).then(|| allow_list(allow)).transpose() else {
                 tracing::warn!(caller, "ignoring a key whose allow list is not valid");
                 continue;
             };
-            let caller = Caller::new(caller, project, roles.iter().filter_map(|role| role.parse().ok()), allowed);
+            let mut caller = Caller::new(caller, project, roles.iter().filter_map(|role| role.parse().ok()), allowed);
+            caller.end_user = end_user.as_deref().map(Arc::from);
             by_hash.insert(key.hashed.hash, ActiveKey { caller, expires_at: key.grace_left.map(|left| now + left) });
         }
         Ok(Arc::new(KeySet { version, by_hash }))
@@ -214,9 +225,9 @@ mod tests {
     #[test]
     fn a_key_cannot_take_the_name_of_another_kind_of_caller() {
         for name in ["local", "admin", "https://login.example#7", "", "a\nb"] {
-            assert!(rights(name, &[Role::Agent], "default", &[]).is_err(), "{name:?}");
+            assert!(rights(name, &[Role::Agent], "default", &[], None).is_err(), "{name:?}");
         }
-        assert!(rights("客服-bot@shop", &[Role::Agent], "default", &[]).is_ok());
+        assert!(rights("客服-bot@shop", &[Role::Agent], "default", &[], None).is_ok());
     }
 
     #[tokio::test]

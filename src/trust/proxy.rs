@@ -28,7 +28,7 @@ impl ProxyVariables {
     /// A variable that is the source of a secret is left out, since only the skills with that grant may have it.
     pub fn read(config: &Config) -> Self {
         let is_secret = |name: &str| {
-            config.secrets.iter().filter_map(|secret| secret.env.as_ref()).any(|it| it.eq_ignore_ascii_case(name))
+            config.secrets.iter().filter_map(|secret| secret.variable()).any(|it| it.eq_ignore_ascii_case(name))
         };
         Self::from_lookup(|name| env::var(name).ok().filter(|_| !is_secret(name)))
     }

@@ -32,7 +32,8 @@ const MAX_ITEMS_AT_ONCE: usize = 128;
 /// The time limit for rendering the arguments of all the items of one `for_each`.
 const MAX_RENDERING: Duration = Duration::from_secs(5);
 
-/// The values that templates can name beside the input: the envelope of each step with an alias, and `error`.
+/// The values that templates can name beside the input: the envelope of each step with an alias, `error` and
+/// `context`.
 type Variables<'a> = Vec<(&'a str, JsonText)>;
 
 pub struct Pipelines {
@@ -42,9 +43,10 @@ pub struct Pipelines {
 impl Executor for Pipelines {
     fn run<'a>(&'a self, skill: &'a Arc<Skill>, attempt: Attempt<'a>) -> BoxFuture<'a, Outcome> {
         let pipeline = skill.pipeline().expect("only pipelines get this executor");
-        let Attempt { arguments, host, .. } = attempt;
+        let Attempt { arguments, host, context, .. } = attempt;
+        let variables = Variables::from_iter(pipeline.reads_context.then(|| ("context", context.who_is_asking())));
         let run = PipelineRun { skill, arguments, host, limits: &self.config.limits, held: Mutex::default() };
-        Box::pin(async move { run.run(pipeline).await })
+        Box::pin(async move { run.run(pipeline, variables).await })
     }
 }
 
@@ -104,8 +106,7 @@ enum FinalData {
 }
 
 impl<'a> PipelineRun<'a> {
-    async fn run(&'a self, pipeline: &'a Pipeline) -> Outcome {
-        let mut variables = Variables::new();
+    async fn run(&'a self, pipeline: &'a Pipeline, mut variables: Variables<'a>) -> Outcome {
         let data = match (self.run_steps(&pipeline.steps, &mut variables).await, &pipeline.returns) {
             (Ok(FinalData::OfLastStep(_)), Some(returns)) => self
                 .render_returns(returns, &variables)
@@ -454,6 +455,8 @@ fn pipeline_failure(step: &Step, error: StepError) -> Failure {
     let of_item = item.map(|item| format!(" at item {item}")).unwrap_or_default();
     let message = format!("Step {} (`{}`) failed{of_item}: {}", step.number, step.skill, cause.message);
     let code = match cause.code {
+        // A missing credential is for the pipeline's caller to send.
+        Code::InvalidRequest if cause.details.contains_key("header") => Code::InvalidRequest,
         Code::UnknownSkill
         | Code::NotFound
         | Code::IdempotencyKeyReused

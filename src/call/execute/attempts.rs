@@ -1,8 +1,10 @@
 //! Hands a call to its executor: once for a possible write, and again after a passing failure for a read.
 
-use std::{sync::atomic::Ordering, time::Duration};
+mod unauthorized;
 
-use tokio::time::{Instant, sleep, timeout};
+use std::{borrow::Cow, collections::BTreeMap, sync::atomic::Ordering, time::Duration};
+
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{ExecuteStage, host::AttemptHost, running::Running};
 use crate::{
@@ -17,6 +19,8 @@ use crate::{
 const GRACE: Duration = Duration::from_millis(50);
 /// The time limit of a pipeline that states none. Each of its steps has a limit of its own too.
 const PIPELINE_TIMEOUT: Duration = Duration::from_mins(10);
+
+type Secrets = BTreeMap<String, String>;
 
 pub struct Attempts<'a> {
     pub stage: &'a ExecuteStage,
@@ -42,11 +46,16 @@ impl Attempts<'_> {
         let is_read = !call.skill.is_possible_write();
         let retries = if is_read { call.skill.retries.unwrap_or(config.calls.retries) } else { 0 };
         let deadline = invocation.deadline.filter(|_| is_read);
+        let mut has_renewed_token = false;
         loop {
+            let secrets = match self.secrets_before(deadline).await {
+                Ok(secrets) => secrets,
+                Err(failure) => return Outcome::not_started(failure),
+            };
             so_far.attempts += 1;
             let mut outcome = match deadline {
-                None => self.attempt(so_far, limit).await,
-                Some(deadline) => Box::pin(self.attempt_before(deadline, so_far, limit)).await,
+                None => self.attempt(so_far, &secrets, limit).await,
+                Some(deadline) => Box::pin(self.attempt_before(deadline, so_far, &secrets, limit)).await,
             };
             so_far.add(&mut outcome, config.limits.logs.as_u64() as usize);
             self.running.executor_watches_cancellation.store(false, Ordering::Relaxed);
@@ -54,10 +63,21 @@ impl Attempts<'_> {
                 return outcome;
             }
             let is_hopeless = self.report_to_upstreams(&outcome);
+            if secrets.len() > call.secrets.values().len() && unauthorized::is_reported_in(&outcome, &call.skill) {
+                let has_new_token = call.secrets.drop_tokens(&secrets);
+                if !is_read {
+                    unauthorized::allow_retry_of_write(&mut outcome, &call.skill, has_new_token);
+                } else if has_new_token && !std::mem::replace(&mut has_renewed_token, true) {
+                    continue;
+                }
+                return outcome;
+            }
             let Some(failure) = outcome.failure().filter(|_| !is_hopeless) else { return outcome };
             let asked = failure.retry_after().unwrap_or_default();
+            // The try with a fresh token does not count as a retry.
+            let has_no_retry_left = so_far.attempts - u32::from(has_renewed_token) > retries;
             // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
-            if so_far.attempts > retries || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
+            if has_no_retry_left || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
                 return outcome;
             }
             let backoff = exponential_backoff(config.calls.retry_delay, (so_far.attempts - 1).min(6));
@@ -74,6 +94,21 @@ impl Attempts<'_> {
         }
     }
 
+    /// The secrets of the next attempt, for which the gateway may have to ask for an OAuth token.
+    async fn secrets_before(&self, deadline: Option<Instant>) -> Result<Cow<'_, Secrets>, Failure> {
+        let Running { invocation, call, .. } = self.running;
+        let fetch = call.secrets.for_attempt();
+        if !call.secrets.has_oauth() {
+            return fetch.await;
+        }
+        let secrets = match deadline {
+            Some(deadline) => Box::pin(timeout_at(deadline, fetch)).await.map_err(|_| overdue())??,
+            None => fetch.await?,
+        };
+        invocation.progress.hide(&call.secrets.mask());
+        Ok(secrets)
+    }
+
     /// An attempt that still runs has the call's slot, so the next must wait for it. Returns false if the deadline
     /// comes first.
     async fn wait_for_earlier_attempt(&self, deadline: Option<Instant>) -> bool {
@@ -84,9 +119,15 @@ impl Attempts<'_> {
         has_stopped
     }
 
-    async fn attempt_before(&self, deadline: Instant, so_far: &AttemptsSoFar, limit: Duration) -> Outcome {
+    async fn attempt_before(
+        &self,
+        deadline: Instant,
+        so_far: &AttemptsSoFar,
+        secrets: &Secrets,
+        limit: Duration,
+    ) -> Outcome {
         let left = deadline.saturating_duration_since(Instant::now());
-        let attempt = timeout(left + GRACE, self.attempt(so_far, limit.min(left)));
+        let attempt = timeout(left + GRACE, self.attempt(so_far, secrets, limit.min(left)));
         let mut outcome = attempt.await.unwrap_or_else(|_| Outcome::unknown(overdue()));
         if outcome.effect == Effect::Unknown && self.running.invocation.is_overdue() {
             outcome.result = Err(overdue());
@@ -94,7 +135,7 @@ impl Attempts<'_> {
         outcome
     }
 
-    async fn attempt(&self, so_far: &AttemptsSoFar, timeout: Duration) -> Outcome {
+    async fn attempt(&self, so_far: &AttemptsSoFar, secrets: &Secrets, timeout: Duration) -> Outcome {
         let Running { invocation, call, .. } = self.running;
         let (origin, skill, span) = (&invocation.origin, &call.skill, invocation.span.as_ref());
         self.stage.files_of(self.running).discard_attached();
@@ -106,11 +147,15 @@ impl Attempts<'_> {
             idempotency_key: call.keys.forwarded().map(ForwardedKey::as_str),
             caller: &origin.caller.name,
             project: &origin.caller.project,
+            on_behalf_of: origin.on_behalf_of.as_deref(),
+            claims: &origin.caller.claims,
             conversation_id: origin.conversation_id.as_deref(),
             attempt: so_far.attempts,
             traceparent: span.and_then(|span| span.traceparent.as_deref()),
             tracestate: span.and_then(|span| span.trace.state.as_deref()),
-            secrets: call.secrets.values(),
+            secrets,
+            lasting_secrets: call.secrets.values(),
+            user_secrets: call.secrets.of_user(),
             settings: &self.stage.grants.settings(&call.owner, &origin.caller.project),
         };
         let memory = invocation.memory.for_attempt(skill.is_possible_write(), skill.pipeline().map(|_| deadline));

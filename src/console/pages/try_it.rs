@@ -91,7 +91,8 @@ pub async fn send(mut request: PageRequest, Path(name): Path<String>, headers: H
         let reason = Some("tried in the console".into());
         let dry_run = if dry_run { DryRunMode::Always } else { DryRunMode::Never };
         let call = Call { key: Some(key.clone()), dry_run, reason, ..Call::new(&skill.name, arguments) };
-        let origin = Arc::new(Origin { memory: request.memory.clone(), ..Origin::new(request.caller.clone()) });
+        let (on_behalf_of, held) = (request.caller.end_user.as_deref().map(String::from), request.memory.clone());
+        let origin = Arc::new(Origin { on_behalf_of, memory: held, ..Origin::new(request.caller.clone()) });
         let mut answer = request.gateway.calls.invoke(&origin, call).await;
         if answer.meta.dry_run {
             answer.data = call::masked(&answer.data, memory, limits, |tree| skill.mask(tree)).await?.0;

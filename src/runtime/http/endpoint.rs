@@ -1,4 +1,4 @@
-//! The address and the headers of a remote MCP server or an OpenAPI service, which only the operator's values decide.
+//! The address and the headers of a remote MCP server or an OpenAPI service, which no argument goes into.
 
 use reqwest::{Client, Method};
 use serde_json::{Map, Value};
@@ -34,7 +34,13 @@ pub fn render(tree: &JsonTemplate, scope: &TemplateScope) -> Result<Option<JsonT
     tree.render(scope, &|_| false).map_err(|error| BuildError::from_template(error, &tree.variables(), scope))
 }
 
-/// A request with no body, and with the manifest's headers.
+/// Whether any of the headers tells who is asking. It errs towards yes, which only costs a little.
+pub fn reads_context(headers: &Map<String, Value>) -> bool {
+    headers.values().filter_map(Value::as_str).any(|text| text.contains('{') && text.contains("context"))
+}
+
+/// A request with no body, and with the manifest's headers. No end user is asking when a source is listed, so a header
+/// that needs the context or a user's credential is left out then.
 pub fn request(
     client: &Client,
     method: Method,
@@ -43,6 +49,13 @@ pub fn request(
     scope: &TemplateScope,
 ) -> Result<Request, BuildError> {
     let mut request = Request::new(client, method, url)?;
-    headers.render_into(&mut request.headers, |tree| render(tree, scope))?;
+    let is_absent = |path: &String| match path.split('.').collect::<Vec<_>>()[..] {
+        ["context", ..] => scope.get("context").is_none_or(|context| context.is_null()),
+        ["secrets", name, ..] => scope.get(&format!("secrets.{name}")).is_none(),
+        _ => false,
+    };
+    let render =
+        |tree: &JsonTemplate| if tree.variables().iter().any(is_absent) { Ok(None) } else { render(tree, scope) };
+    headers.render_into(&mut request.headers, render)?;
     Ok(request)
 }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::variables::is_argument;
+use super::variables::{is_argument, is_of_end_user};
 use crate::{
     envelope::{Code, Failure},
+    executor::Context,
     file_info::MAX_FILES_PER_CALL,
     skill::Diagnostic,
     template::{self, TemplateScope},
@@ -25,6 +26,8 @@ pub enum BuildError {
     TooLarge(template::Error),
     /// One of these variables has a value that cannot go where it is used. The text says what is wrong.
     Value(BTreeSet<String>, String),
+    /// The call has nothing at this path, which is below `context.claims`.
+    NoClaim(String),
     /// An argument has a value that cannot go where the operation takes it.
     Argument(String),
     /// The manifest or a setting is wrong, which only the skill's author or the operator can fix.
@@ -34,6 +37,15 @@ pub enum BuildError {
 /// The innermost cause of a request's failure. It leaves out the URL, which may hold a secret.
 pub fn root_cause(error: reqwest::Error) -> String {
     anyhow::Error::from(error.without_url()).root_cause().to_string()
+}
+
+/// Fails if one of the variables that choose a request's server is a secret whose value the operator does not decide.
+pub fn refuse_per_call_secrets(choose_server: &BTreeSet<String>, context: &Context) -> Result<(), BuildError> {
+    let is_read = |name: &&String| choose_server.iter().any(|path| path.split('.').nth(1).is_none_or(|it| it == *name));
+    context.per_call_secrets().find(is_read).map_or(Ok(()), |name| {
+        let problem = format!("the secret `{name}` comes from `header` or `oauth`, so it may not choose the server");
+        Err(BuildError::Setup(problem))
+    })
 }
 
 impl BuildError {
@@ -52,9 +64,10 @@ impl BuildError {
             template::Error::Invalid(problem) => Self::Value(variables.clone(), problem),
             // A missing setting is not the caller's fault, even where an argument is missing too.
             template::Error::Undefined(_) => {
-                match variables.iter().any(|path| !is_argument(path) && scope.get(path).is_none()) {
-                    true => Self::Setup(error.to_string()),
-                    false => Self::Value(variables.clone(), error.to_string()),
+                match variables.iter().find(|path| !is_argument(path) && scope.get(path).is_none()) {
+                    Some(path) if is_of_end_user(path) => Self::NoClaim(path.clone()),
+                    Some(_) => Self::Setup(error.to_string()),
+                    None => Self::Value(variables.clone(), error.to_string()),
                 }
             }
         }
@@ -70,6 +83,15 @@ impl From<BuildError> for Failure {
             BuildError::TooManyFiles => {
                 let message = format!("The request was not sent: it may name {MAX_FILES_PER_CALL} files. Send fewer.");
                 return Self::new(Code::TooLarge, message);
+            }
+            BuildError::NoClaim(path) => {
+                let message = format!("The request was not sent: it needs `{path}`. Call with a token that has that.");
+                return Self::new(Code::Forbidden, message);
+            }
+            BuildError::Value(variables, problem)
+                if variables.iter().any(|it| is_of_end_user(it)) && !variables.iter().any(|it| is_argument(it)) =>
+            {
+                return Self::invalid(format!("The request was not sent: {problem}. Check whom the call is made for."));
             }
             BuildError::Value(variables, problem) => (variables.iter().any(|path| is_argument(path)), problem),
             BuildError::Argument(problem) => (true, problem),

@@ -2,11 +2,14 @@
 
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use reqwest::header::{
-    ACCEPT, CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, TRANSFER_ENCODING,
+    ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, TRANSFER_ENCODING,
 };
 use serde_json::{Map, Value};
 
-use super::{error::BuildError, variables::are_set_by_operator};
+use super::{
+    error::BuildError,
+    variables::{are_set_by_operator, is_secret},
+};
 use crate::{
     executor::Context,
     json::JsonText,
@@ -21,6 +24,12 @@ impl HeaderTemplates {
         let compile =
             |(name, value): (&String, _)| compile_header(name, value).map_err(|problem| (name.clone(), problem));
         headers.iter().map(compile).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// The secrets that go into the `Host` header.
+    pub fn secrets_in_host(&self) -> impl Iterator<Item = String> {
+        let host = self.0.iter().filter(|(name, _)| name == HOST);
+        host.flat_map(|(_, tree)| tree.variables()).filter(|path| is_secret(path))
     }
 
     /// Sets each header to what `render` makes of its template. One with no value is left as it is.
@@ -39,7 +48,11 @@ impl HeaderTemplates {
     }
 }
 
-pub fn header_value(name: &HeaderName, text: String) -> Result<HeaderValue, String> {
+pub fn header_value(name: &HeaderName, mut text: String) -> Result<HeaderValue, String> {
+    // An end user's token may come with its scheme, which the manifest then says a second time.
+    if name == AUTHORIZATION && text.get(..14).is_some_and(|start| start.eq_ignore_ascii_case("Bearer Bearer ")) {
+        text.replace_range(7..14, "");
+    }
     text.try_into().map_err(|_| format!("the `{name}` header can hold only printable ASCII, and no line breaks"))
 }
 

@@ -7,7 +7,7 @@ use reqwest::Method;
 use super::{
     body_encoding::form_pairs,
     body_template::BodyTemplate,
-    error::{BuildError, RULE, invalid_key},
+    error::{BuildError, RULE, invalid_key, refuse_per_call_secrets},
     file_values::{self, FileValues},
     headers::{HeaderTemplates, add_call_headers},
     request::{Request, check_url_size},
@@ -24,8 +24,8 @@ use crate::{
 };
 
 const ROOT_VARIABLES: [&str; 4] = ["params", "secrets", "settings", "context"];
-const CONTEXT_FIELDS: [&str; 6] =
-    ["invocation_id", "idempotency_key", "caller", "project", "conversation_id", "attempt"];
+const CONTEXT_FIELDS: [&str; 8] =
+    ["invocation_id", "idempotency_key", "caller", "project", "on_behalf_of", "claims", "conversation_id", "attempt"];
 
 pub struct RequestTemplate {
     method: Method,
@@ -35,6 +35,8 @@ pub struct RequestTemplate {
     body: Option<BodyTemplate>,
     /// Whether the templates read nothing but arguments. A call then does not pay for serializing its context.
     reads_only_params: bool,
+    /// The secrets that choose the server.
+    server_secrets: BTreeSet<String>,
 }
 
 impl RequestTemplate {
@@ -55,7 +57,9 @@ impl RequestTemplate {
                 .map_err(|(name, problem)| invalid_key(&format!("headers.{name}"), problem))?,
             body: BodyTemplate::compile(request, &skill.parameters)?,
             reads_only_params: false,
+            server_secrets: BTreeSet::new(),
         };
+        compiled.server_secrets = compiled.url.secrets_in_origin().chain(compiled.headers.secrets_in_host()).collect();
         compiled.reads_only_params = compiled.variables().iter().all(|path| is_argument(path));
         compiled.refuse_files_outside_body(skill)?;
         let mut warnings: Vec<_> = compiled.variables().iter().filter_map(|path| check_variable(skill, path)).collect();
@@ -88,6 +92,7 @@ impl RequestTemplate {
         attempt: &Attempt,
         limits: &Limits,
     ) -> Result<Request, BuildError> {
+        refuse_per_call_secrets(&self.server_secrets, &attempt.context)?;
         let context = if self.reads_only_params { JsonText::NULL } else { JsonText::of(&attempt.context) };
         let part = |name| context.slice(context.view().field(name));
         let (files, params) = FileValues::expand(&skill.parameters, attempt.arguments, attempt.host.given_files())?;

@@ -6,9 +6,12 @@
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 use url::Url;
 
-use super::{error::BuildError, variables::are_set_by_operator};
+use super::{
+    error::BuildError,
+    variables::{are_set_by_operator, is_secret},
+};
 use crate::{
-    template::{Expression, Template, TemplatePart, TemplateScope},
+    template::{self, Expression, Template, TemplatePart, TemplateScope},
     text::RESERVED,
 };
 
@@ -51,6 +54,11 @@ impl UrlTemplate {
             return Err("it must start with http:// or https:// and a host".into());
         }
         Ok(Self { parts, origin_parts })
+    }
+
+    /// The secrets that go into the scheme, host or port, or into the user and password before those.
+    pub fn secrets_in_origin(&self) -> impl Iterator<Item = String> {
+        template::variables_of(&self.parts[..self.origin_parts]).into_iter().filter(|path| is_secret(path))
     }
 
     pub fn render(&self, scope: &TemplateScope) -> Result<Url, BuildError> {

@@ -9,7 +9,19 @@ pub fn is_argument(path: &str) -> bool {
     path.split('.').next() == Some("params")
 }
 
-/// Whether all the variables are settings or secrets, which no caller can choose.
+/// Whether the variable is one secret, or all of them.
+pub fn is_secret(path: &str) -> bool {
+    path.split('.').next() == Some("secrets")
+}
+
+/// Whether the variable is a part of the context that tells of the end user.
+pub fn is_of_end_user(path: &str) -> bool {
+    let mut names = path.split('.');
+    names.next() == Some("context") && matches!(names.next(), Some("on_behalf_of" | "claims"))
+}
+
+/// Whether all the variables are settings or secrets, which no caller can choose. The exception is a
+/// per-call secret, which `refuse_per_call_secrets` finds once the call's grants are known.
 pub fn are_set_by_operator(variables: &BTreeSet<String>) -> bool {
     variables.iter().all(|path| matches!(path.split('.').next(), Some("settings" | "secrets")))
 }

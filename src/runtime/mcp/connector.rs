@@ -21,11 +21,19 @@ use super::{
     server_of,
     session::{AskError, Link, Session},
     stdio::StdioLink,
+    target::Target,
 };
 use crate::{
+    executor::Context,
     memory::Memory,
     runtime::{
-        http::{endpoint, error::BuildError},
+        http::{
+            endpoint,
+            error::{BuildError, refuse_per_call_secrets},
+            headers::HeaderTemplates,
+            request::Request,
+            url_template::UrlTemplate,
+        },
         launch::{Launcher, cannot_start},
         one_shot,
         operator_values::OperatorValues,
@@ -71,6 +79,8 @@ pub struct Announcement {
 pub struct Opening {
     pub skill: Arc<Skill>,
     pub values: OperatorValues,
+    /// The target of the call that opens it, if each call has its own.
+    pub target: Option<Arc<Target>>,
     pub project: Option<String>,
     /// Whose `data_dir` a local server gets, unless it is the project's.
     pub data_owner: Option<String>,
@@ -81,11 +91,13 @@ pub struct Opening {
 pub struct StartError {
     pub diagnostic: Diagnostic,
     pub logs: String,
+    /// The status 401 or 403, if a remote server has answered with one of them.
+    pub refusal_status: Option<u16>,
 }
 
 impl From<Diagnostic> for StartError {
     fn from(diagnostic: Diagnostic) -> Self {
-        Self { diagnostic, logs: String::new() }
+        Self { diagnostic, logs: String::new(), refusal_status: None }
     }
 }
 
@@ -105,7 +117,7 @@ impl Connector {
     }
 
     pub async fn open(self: &Arc<Self>, opening: Opening) -> Result<Arc<Session>, StartError> {
-        let Opening { skill, values, project, data_owner, permit } = opening;
+        let Opening { skill, values, target, project, data_owner, permit } = opening;
         let server = server_of(&skill);
         let (source, permit) = (source_id(&skill), permit.map(Arc::new));
         let mut is_legacy = server.prefers_legacy || self.legacy_sources.lock().unwrap().contains(&source);
@@ -113,7 +125,11 @@ impl Connector {
         let session = loop {
             let events = Arc::<LinkEvents>::default();
             let link = match &server.transport {
-                McpTransport::Http { url, headers } => self.address(&skill, url, headers, &values, &events)?,
+                McpTransport::Http { url, headers } => {
+                    let target = target.clone().map_or_else(|| self.fixed_target(&skill, url, headers, &values), Ok)?;
+                    let (client, config) = (self.client.clone(), self.launcher.config.clone());
+                    Link::Http(Arc::new(HttpLink::new(client, target, config, events.clone(), self.goodbyes.token())))
+                }
                 McpTransport::Stdio { command, env } => {
                     let process = LocalProcess {
                         skill: &skill,
@@ -143,6 +159,10 @@ impl Connector {
         };
         self.remember_era(&source, session.is_modern);
         let session = Arc::new(session);
+        // Listening and listing would go on between calls, when the session must not have the user's credential.
+        if target.is_some_and(|target| target.has_user_credential) {
+            return Ok(session);
+        }
         session.listen(project.is_none());
         // A server may fix its tools when it starts or when a session opens, and nothing else would ask it then.
         if project.is_some() && (server.is_local() || session.is_kept_by_server()) {
@@ -170,14 +190,18 @@ impl Connector {
             }
             AskError::Request(RequestError::Status(response, _)) => {
                 let hint = match response.status().as_u16() {
-                    401 | 403 => "give it a token in `headers`; the gateway does not sign in through OAuth",
+                    401 | 403 => "give it a token in `headers`, which may be a secret from `oauth`",
                     _ => "`url` must be a Streamable HTTP endpoint, which usually ends in /mcp and not in /sse",
                 };
                 Diagnostic::error("source-unreachable", message).hint(hint).transient()
             }
             _ => Diagnostic::error("source-unreachable", message).transient(),
         };
-        StartError { diagnostic, logs }
+        let status = match error {
+            AskError::Request(RequestError::Status(response, _)) => Some(response.status().as_u16()),
+            _ => None,
+        };
+        StartError { diagnostic, logs, refusal_status: status.filter(|status| matches!(status, 401 | 403)) }
     }
 
     pub async fn wait_for_goodbyes(&self) {
@@ -193,28 +217,38 @@ impl Connector {
         _ = if is_modern { legacy.remove(source) } else { legacy.insert(source.into()) };
     }
 
-    fn address(
+    /// The address and the headers of a call's requests, unless they are the same for all the calls of a session.
+    pub fn target_of_call(&self, skill: &Skill, context: &Context) -> Result<Option<Arc<Target>>, BuildError> {
+        let McpTransport::Http { url, headers } = &server_of(skill).transport else { return Ok(None) };
+        let reads_context = endpoint::reads_context(headers);
+        if !reads_context && context.per_call_secrets().next().is_none() {
+            return Ok(None);
+        }
+        let (url, headers) = compile(skill, url, headers).map_err(|error| BuildError::Setup(error.message))?;
+        refuse_per_call_secrets(&url.secrets_in_origin().chain(headers.secrets_in_host()).collect(), context)?;
+        let request = self.render(&url, &headers, &OperatorValues::of_call(context, reads_context))?;
+        Ok(Some(Target::new(request, !context.user_secrets.is_empty())))
+    }
+
+    fn fixed_target(
         &self,
         skill: &Skill,
         url: &str,
         headers: &Map<String, Value>,
         values: &OperatorValues,
-        events: &Arc<LinkEvents>,
-    ) -> Result<Link, Diagnostic> {
-        endpoint::require_network(skill)?;
-        let config = &self.launcher.config;
-        let (url, headers, scope) =
-            (endpoint::compile_url("url", url)?, endpoint::compile_headers(headers)?, values.scope(&config.limits));
-        let request =
-            url.render(&scope).and_then(|url| endpoint::request(&self.client, Method::POST, url, &headers, &scope));
-        let link = HttpLink::new(
-            self.client.clone(),
-            request.map_err(invalid)?,
-            config.clone(),
-            events.clone(),
-            self.goodbyes.token(),
-        );
-        Ok(Link::Http(link.into()))
+    ) -> Result<Arc<Target>, Diagnostic> {
+        let (url, headers) = compile(skill, url, headers)?;
+        Ok(Target::new(self.render(&url, &headers, values).map_err(invalid)?, false))
+    }
+
+    fn render(
+        &self,
+        url: &UrlTemplate,
+        headers: &HeaderTemplates,
+        values: &OperatorValues,
+    ) -> Result<Request, BuildError> {
+        let scope = values.scope(&self.launcher.config.limits);
+        endpoint::request(&self.client, Method::POST, url.render(&scope)?, headers, &scope)
     }
 
     async fn launch(
@@ -278,6 +312,15 @@ struct LocalProcess<'a> {
     values: &'a OperatorValues,
     project: Option<&'a str>,
     data_owner: Option<&'a str>,
+}
+
+fn compile(
+    skill: &Skill,
+    url: &str,
+    headers: &Map<String, Value>,
+) -> Result<(UrlTemplate, HeaderTemplates), Diagnostic> {
+    endpoint::require_network(skill)?;
+    Ok((endpoint::compile_url("url", url)?, endpoint::compile_headers(headers)?))
 }
 
 fn invalid(error: BuildError) -> Diagnostic {

@@ -7,16 +7,16 @@ use std::{
 
 use reqwest::{
     Client, Method, Response, StatusCode,
-    header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue},
+    header::{CONTENT_TYPE, HeaderMap, HeaderValue},
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::task::task_tracker::TaskTrackerToken;
-use url::Url;
 
 use super::{
     events::{Events, TooLarge},
     message::{self, Answer, Ended, Incoming, LinkEvents, Outgoing, RequestError, Wait},
     server_log::excerpt,
+    target::{Target, Targets},
 };
 use crate::{
     config::Config,
@@ -32,7 +32,6 @@ use crate::{
             request::Request,
         },
     },
-    trust::Sender,
 };
 
 pub const SESSION_HEADER: &str = "mcp-session-id";
@@ -49,8 +48,9 @@ pub struct HttpLink {
     client: Client,
     config: Arc<Config>,
     events: Arc<LinkEvents>,
-    /// The address after any redirect, and the headers of every request. The handshake adds to those.
-    target: Mutex<(Url, HeaderMap)>,
+    targets: Mutex<Targets>,
+    /// The headers that the handshake adds to every later request.
+    session_headers: Mutex<HeaderMap>,
     /// A gateway that stops waits for the link to be dropped, so that the message which ends its session can leave.
     _in_use: TaskTrackerToken,
 }
@@ -69,29 +69,37 @@ impl Drop for CancelOnDrop<'_> {
 impl HttpLink {
     pub fn new(
         client: Client,
-        mut request: Request,
+        target: Arc<Target>,
         config: Arc<Config>,
         events: Arc<LinkEvents>,
         in_use: TaskTrackerToken,
     ) -> Self {
-        request.headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
-        Sender::Skill.label(&mut request.headers);
-        Self { client, config, events, target: Mutex::new((request.url, request.headers)), _in_use: in_use }
+        let mut targets = Targets::default();
+        targets.add(target);
+        Self { client, config, events, targets: targets.into(), session_headers: Mutex::default(), _in_use: in_use }
+    }
+
+    pub fn add_target(&self, target: Arc<Target>) -> Arc<Target> {
+        self.targets.lock().unwrap().add(target)
+    }
+
+    fn latest_target(&self) -> Option<Arc<Target>> {
+        self.targets.lock().unwrap().latest()
     }
 
     pub fn set_header(&self, name: &'static str, value: HeaderValue) {
-        self.target.lock().unwrap().1.insert(name, value);
+        self.session_headers.lock().unwrap().insert(name, value);
     }
 
     pub fn has_session(&self) -> bool {
-        self.target.lock().unwrap().1.contains_key(SESSION_HEADER)
+        self.session_headers.lock().unwrap().contains_key(SESSION_HEADER)
     }
 
     /// `opens_session` is for `initialize`, whose response names the session.
     pub async fn request(self: &Arc<Self>, outgoing: Outgoing, opens_session: bool, wait: Wait<'_>) -> Ended {
         let (mut logs, unanswered) = (excerpt(self.config.limits.logs.as_u64()), CancelOnDrop(self, outgoing.id));
         let exchange = async {
-            let sent = self.send(Method::POST, outgoing.headers, Some(outgoing.message));
+            let sent = self.send(wait.target, Method::POST, outgoing.headers, Some(outgoing.message));
             let response = timeout_at(wait.deadline.at, sent).await.unwrap_or(Err(RequestError::TimedOut))?;
             if let Some(id) =
                 response.headers().get(SESSION_HEADER).filter(|_| opens_session && response.status().is_success())
@@ -108,12 +116,14 @@ impl HttpLink {
     }
 
     pub async fn notify(&self, message: JsonText) {
-        _ = timeout(BRIEF, self.send(Method::POST, HeaderMap::new(), Some(message))).await;
+        _ = timeout(BRIEF, self.send(None, Method::POST, HeaderMap::new(), Some(message))).await;
     }
 
     pub fn send_in_background(self: &Arc<Self>, method: Method, message: Option<JsonText>) {
-        let link = self.clone();
-        tokio::spawn(async move { _ = timeout(BRIEF, link.send(method, HeaderMap::new(), message)).await });
+        // The target is taken now, because the call that has lent it may end before the task runs.
+        let (link, Some(target)) = (self.clone(), self.latest_target()) else { return };
+        let send = async move { link.send(Some(&target), method, HeaderMap::new(), message).await };
+        tokio::spawn(async move { _ = timeout(BRIEF, send).await });
     }
 
     /// Reads what the server sends by itself, until the stream ends. `subscription` is the modern protocol's request for
@@ -124,7 +134,7 @@ impl HttpLink {
             None => (Method::GET, HeaderMap::new(), None),
         };
         let deadline = Deadline::after(LISTEN_TIME, memory);
-        match timeout_at(deadline.at, self.send(method, headers, message)).await {
+        match timeout_at(deadline.at, self.send(None, method, headers, message)).await {
             Ok(Ok(response)) if is_event_stream(&response) => {
                 let (mut reader, mut events) = (BodyReader::new(response, deadline, memory), self.new_events());
                 _ = self.read_events(&mut reader, &mut events, None, None, &mut excerpt(0)).await;
@@ -135,14 +145,19 @@ impl HttpLink {
         }
     }
 
-    /// Follows only the redirects that say that the request was not handled, and only within its origin.
+    /// Follows only the redirects that say that the request was not handled, and only within its origin. A request
+    /// with no target of its own takes the session's latest.
     async fn send(
         &self,
+        target: Option<&Target>,
         method: Method,
         headers: HeaderMap,
         message: Option<JsonText>,
     ) -> Result<Response, RequestError> {
-        let (url, mut all_headers) = self.target.lock().unwrap().clone();
+        let latest = target.is_none().then(|| self.latest_target()).flatten();
+        let target = target.or(latest.as_deref()).ok_or(RequestError::Closed)?;
+        let (url, mut all_headers) = (target.url.lock().unwrap().clone(), target.headers.clone());
+        all_headers.extend(self.session_headers.lock().unwrap().clone());
         all_headers.extend(headers);
         all_headers.extend(message.as_ref().map(|_| (CONTENT_TYPE, HeaderValue::from_static("application/json"))));
         let (mut request, mut redirects) = (Request { method, url, headers: all_headers, body: None }, 0);
@@ -162,7 +177,7 @@ impl HttpLink {
                     format!("the redirect was not followed, because {refusal}"),
                 ));
             }
-            (self.target.lock().unwrap().0, redirects) = (request.url.clone(), redirects + 1);
+            (*target.url.lock().unwrap(), redirects) = (request.url.clone(), redirects + 1);
         }
     }
 
@@ -222,7 +237,8 @@ impl HttpLink {
             };
             let resume = async {
                 sleep(events.retry.unwrap_or(RESUME_PAUSE).max(RESUME_PAUSE / 5)).await;
-                self.send(Method::GET, HeaderMap::from_iter([("last-event-id".parse().unwrap(), last_id)]), None).await
+                let headers = HeaderMap::from_iter([("last-event-id".parse().unwrap(), last_id)]);
+                self.send(wait.target, Method::GET, headers, None).await
             };
             let response = tokio::select! {
                 response = resume => response.ok().filter(is_event_stream).ok_or(lost)?,

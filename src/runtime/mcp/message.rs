@@ -8,6 +8,7 @@ use serde_json::json;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use super::target::Target;
 use crate::{
     config::Limits,
     executor::ProgressFeed,
@@ -45,6 +46,8 @@ pub struct Wait<'a> {
     pub keeps_running: bool,
     /// The values among its arguments that only its own record knows to mask.
     pub sensitive: &'a [String],
+    /// The call's own address and headers, if they differ from one call of a remote server to the next.
+    pub target: Option<&'a Target>,
 }
 
 pub struct Ended {

@@ -14,6 +14,7 @@ mod server_log;
 mod session;
 mod sessions;
 mod stdio;
+mod target;
 mod watch;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
@@ -107,6 +108,7 @@ impl McpExecutor {
             is_possible_write: skill.is_possible_write(),
             keeps_running: skill.is_possible_write() && is_ordered,
             sensitive: &sensitive,
+            target: lease.target.as_deref(),
         };
         let ended = session.call(skill, &copies.with_paths(skill, attempt.arguments), &attempt.context, wait).await;
         Ok((ended, copies))

@@ -27,6 +27,7 @@ use super::{
     http::{HttpLink, VERSION_HEADER},
     message::{self, Ended, KEY_FIELD, LinkEvents, Outgoing, RequestError, RpcError, Wait},
     stdio::StdioLink,
+    target::Target,
 };
 use crate::{
     config::Limits,
@@ -206,7 +207,15 @@ impl Session {
 
     fn wait(&self, time: Duration) -> Wait<'_> {
         let (deadline, memory) = (Deadline::after(time, &self.memory), &self.memory);
-        Wait { deadline, memory, progress: None, is_possible_write: false, keeps_running: false, sensitive: &[] }
+        Wait {
+            deadline,
+            memory,
+            progress: None,
+            is_possible_write: false,
+            keeps_running: false,
+            sensitive: &[],
+            target: None,
+        }
     }
 
     async fn request(&self, outgoing: Outgoing, wait: Wait<'_>) -> Ended {
@@ -270,6 +279,11 @@ impl Session {
             Ok(_) | Err(AskError::Rpc(_)) => true,
             Err(AskError::Request(error)) => matches!(error, RequestError::Status(..) | RequestError::Unusable(_)),
         }
+    }
+
+    /// Lets the session's own requests use a call's target too, and returns the one that the call is to hold.
+    pub fn add_target(&self, target: Arc<Target>) -> Arc<Target> {
+        if let Link::Http(link) = &self.link { link.add_target(target) } else { target }
     }
 
     /// Whether a remote server has given the session an id.

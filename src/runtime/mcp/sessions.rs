@@ -18,6 +18,7 @@ use super::{
     connector::{Connector, Opening, StartError},
     server_of,
     session::Session,
+    target::Target,
 };
 use crate::{
     envelope::{Code, Failure},
@@ -26,10 +27,11 @@ use crate::{
     runtime::{
         backoff::{Backoff, CrashBackoff},
         dirs,
+        http::endpoint,
         not_started::{paused, unreachable},
         operator_values::OperatorValues,
     },
-    skill::{McpServer, SessionScope, Skill},
+    skill::{McpServer, McpTransport, SessionScope, Skill},
 };
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
@@ -42,7 +44,7 @@ struct SessionKey {
     /// The caller and the end user, unless the project shares the session.
     owner: Option<(String, Option<String>)>,
     conversation: Option<String>,
-    /// A digest of the secrets and settings, so that a rotated secret gets a new session.
+    /// A digest of the lasting secrets and the settings, so that a rotated secret gets a new session.
     values: String,
 }
 
@@ -93,6 +95,8 @@ pub struct Lease {
     key: SessionKey,
     opened: Option<Opened>,
     pub session: Arc<Session>,
+    /// The call's own address and headers, if it has any.
+    pub target: Option<Arc<Target>>,
 }
 
 impl Sessions {
@@ -111,10 +115,12 @@ impl Sessions {
     pub async fn lease(self: &Arc<Self>, skill: &Arc<Skill>, attempt: &Attempt<'_>) -> Result<Lease, Outcome> {
         let server = server_of(skill);
         let key = key_of(skill, server, attempt);
+        let target = self.connector.target_of_call(skill, &attempt.context);
+        let target = target.map_err(|error| Outcome::not_started(error.into()))?;
         let gives_up = tokio::time::Instant::now() + self.connector.launcher.config.calls.queue_timeout;
         let opened = loop {
             let became_idle = self.became_idle.notified();
-            match self.find_or_open(&key, skill, server, attempt)? {
+            match self.find_or_open(&key, skill, target.as_ref(), attempt)? {
                 Some(opened) => break opened,
                 None => timeout_at(gives_up, became_idle).await.map_err(|_| NoSession::NoRoom.outcome(None))?,
             }
@@ -122,9 +128,12 @@ impl Sessions {
         // A local server's start is the gateway's work, and a remote one's silence is what the skill's timeout is for.
         let patience = if server.is_local() { Duration::MAX } else { attempt.timeout };
         let silent = |_| unreachable("The call was not sent: the MCP server did not open a session in time.");
-        let session =
-            timeout(patience, opened.wait()).await.map_err(silent)?.clone().map_err(|error| error.outcome(None))?;
-        Ok(Lease { sessions: self.clone(), key, opened: Some(opened), session })
+        let session = timeout(patience, opened.wait()).await.map_err(silent)?.clone();
+        let failed =
+            |error: Arc<NoSession>| target.as_ref().and_then(|_| error.refusal()).unwrap_or(error.outcome(None));
+        let session = session.map_err(failed)?;
+        let target = target.map(|target| session.add_target(target));
+        Ok(Lease { sessions: self.clone(), key, opened: Some(opened), session, target })
     }
 
     /// It is `None` if there is no room, and no idle session to make some.
@@ -133,9 +142,10 @@ impl Sessions {
         self: &Arc<Self>,
         key: &SessionKey,
         skill: &Arc<Skill>,
-        server: &McpServer,
+        target: Option<&Arc<Target>>,
         attempt: &Attempt,
     ) -> Result<Option<Opened>, Outcome> {
+        let server = server_of(skill);
         let (mut slots, now, config) = (self.slots.lock().unwrap(), Instant::now(), &self.connector.launcher.config);
         if let Some(slot) = slots.get_mut(key) {
             if let Some(pause) = slot.crashes.pause_for(&(&skill.name, attempt.arguments), now) {
@@ -161,9 +171,14 @@ impl Sessions {
             crashes: CrashBackoff::default(),
         });
         (slot.opened, slot.last_used) = (Some(opened.clone()), now);
-        let (values, project) = (OperatorValues::of_call(&attempt.context), Some(key.project.clone()));
+        let mut values = OperatorValues::of_call(&attempt.context, tells_who_is_asking(server));
+        if server.is_local() {
+            // A process outlives the call that starts it.
+            values.secrets.clone_from(attempt.context.lasting_secrets);
+        }
+        let (target, project) = (target.cloned(), Some(key.project.clone()));
         let data_owner = key.owner.as_ref().map(|owner| dirs::digest([JsonText::of(owner).json()]));
-        let opening = Opening { skill: skill.clone(), values, project, data_owner, permit: None };
+        let opening = Opening { skill: skill.clone(), values, target, project, data_owner, permit: None };
         // It has a task of its own, so that a caller who gives up does not undo the start for the others.
         tokio::spawn(self.clone().open(key.clone(), opening, server.is_local(), opened.clone()));
         Ok(Some(opened))
@@ -196,8 +211,16 @@ impl Sessions {
 }
 
 impl NoSession {
+    /// The outcome if the server has refused the call's own token. That says nothing of the server's health, so one
+    /// user's expired token does not count against the circuit breaker that all users share.
+    fn refusal(&self) -> Option<Outcome> {
+        let Self::Failed(StartError { diagnostic, refusal_status: Some(status), .. }) = self else { return None };
+        let message = format!("The call was not sent: {}.", diagnostic.message.trim_end_matches('.'));
+        Some(Outcome::not_started(Failure::new(Code::SkillError, message).with("status", *status)))
+    }
+
     fn outcome(&self, pause: Option<Duration>) -> Outcome {
-        let Self::Failed(StartError { diagnostic, logs }) = self else {
+        let Self::Failed(StartError { diagnostic, logs, .. }) = self else {
             let message = "Every session that the gateway may have with MCP servers is busy. Try again shortly.";
             return Outcome::not_started(
                 Failure::new(Code::Overloaded, message).with_retry_after(Duration::from_secs(1)),
@@ -235,14 +258,21 @@ impl Drop for Lease {
 
 fn key_of(skill: &Skill, server: &McpServer, Attempt { context, host, .. }: &Attempt) -> SessionKey {
     let (principal, scope) = (host.principal(), server.session);
+    // A server that learns who is asking may tie the session to the first who does, so it is never shared.
+    let is_personal = scope != SessionScope::Shared || !context.user_secrets.is_empty() || tells_who_is_asking(server);
+    // Where a request names no end user, only the credential tells one from another.
+    let credentials = Some(context.user_secrets).filter(|_| principal.on_behalf_of.is_none());
     SessionKey {
         group: skill.workers_id().into(),
         project: principal.project.into(),
-        owner: (scope != SessionScope::Shared)
-            .then(|| (principal.caller.into(), principal.on_behalf_of.map(String::from))),
+        owner: is_personal.then(|| (principal.caller.into(), principal.on_behalf_of.map(String::from))),
         conversation: context.conversation_id.filter(|_| scope == SessionScope::Conversation).map(String::from),
-        values: dirs::digest([JsonText::of(&(context.secrets, context.settings)).json()]),
+        values: dirs::digest([JsonText::of(&(context.lasting_secrets, context.settings, credentials)).json()]),
     }
+}
+
+fn tells_who_is_asking(server: &McpServer) -> bool {
+    matches!(&server.transport, McpTransport::Http { headers, .. } if endpoint::reads_context(headers))
 }
 
 /// Ends an idle session if there are `most` of this kind. One group may have three quarters of them, so that a slow server

@@ -66,8 +66,14 @@ impl ToolWatch {
             return Ok(tools);
         }
         self.session = None;
-        let opening =
-            Opening { skill: skill.clone(), values: values.clone(), project: None, data_owner: None, permit: None };
+        let opening = Opening {
+            skill: skill.clone(),
+            values: values.clone(),
+            target: None,
+            project: None,
+            data_owner: None,
+            permit: None,
+        };
         let session = connector.open(opening).await.map_err(|error| error.diagnostic)?;
         let listed = list(&session).await;
         self.session = (!self.stand_in.run.is_local_server()).then(|| (session, values.clone()));

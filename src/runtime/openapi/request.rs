@@ -20,7 +20,7 @@ use crate::{
     runtime::{
         http::{
             endpoint,
-            error::BuildError,
+            error::{BuildError, refuse_per_call_secrets},
             file_values::FileValues,
             headers::{add_call_headers, header_value},
             request::{Request, check_url_size},
@@ -70,7 +70,10 @@ impl<'a> RequestBuilder<'a> {
         let Some(RemoteTarget::Operation(operation)) = skill.function.as_ref().and_then(|it| it.target.as_ref()) else {
             unreachable!("this executor gets only operations")
         };
-        let scope = OperatorValues::of_call(&attempt.context).scope(limits);
+        if attempt.context.per_call_secrets().next().is_some() {
+            refuse_per_call_secrets(&templates.server_secrets(), &attempt.context)?;
+        }
+        let scope = OperatorValues::of_call(&attempt.context, templates.reads_context).scope(limits);
         let (files, arguments) = FileValues::expand(&skill.parameters, attempt.arguments, attempt.host.given_files())?;
         let fixed = endpoint::render(&templates.arguments, &scope)?.unwrap_or_default();
         let key = JsonText::of(attempt.context.idempotency_key.unwrap_or(attempt.context.invocation_id));

@@ -1,5 +1,7 @@
 //! The templates in the `from` of an OpenAPI service, compiled.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value};
 use url::Url;
 
@@ -17,6 +19,8 @@ pub struct ServiceTemplates {
     pub headers: HeaderTemplates,
     pub security: JsonTemplate,
     pub arguments: JsonTemplate,
+    /// Whether the headers tell who is asking.
+    pub reads_context: bool,
 }
 
 impl ServiceTemplates {
@@ -35,7 +39,14 @@ impl ServiceTemplates {
             headers: endpoint::compile_headers(&service.headers)?,
             security: tree("security", &service.security)?,
             arguments: tree("arguments", &service.arguments)?,
+            reads_context: endpoint::reads_context(&service.headers),
         })
+    }
+
+    /// The secrets that choose the server.
+    pub fn server_secrets(&self) -> BTreeSet<String> {
+        let url = self.url.as_ref().or(self.document.as_ref());
+        url.into_iter().flat_map(UrlTemplate::secrets_in_origin).chain(self.headers.secrets_in_host()).collect()
     }
 
     /// The address that the operation's path is added to.

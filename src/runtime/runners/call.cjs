@@ -75,14 +75,15 @@ class Call {
   /**
    * Runs the call, and sends its answer unless it has been cancelled.
    * @param {Run} run
-   * @param {{arguments: unknown, context: any, function?: string, files?: object}} message
+   * @param {{arguments: unknown, context: any, function?: string, files?: object, per_call?: string[]}} message
    */
-  async answer(run, { arguments: params, context, function: name, files = {} }) {
+  async answer(run, { arguments: params, context, function: name, files = {}, per_call: perCall = [] }) {
     const [started, redirectsBefore] = [process.hrtime.bigint(), countRedirects()];
     Object.defineProperty(context, "call", { value: this.#callSkill.bind(this) });
     Object.defineProperty(context, "attach", { value: this.#attach.bind(this) });
     Object.defineProperty(context, "progress", { value: this.#reportProgress.bind(this) });
     context.files = files;
+    const { secrets } = context;
     Object.defineProperty(context, "signal", { get: () => this.#controller().signal });
     let kind, payload;
     try {
@@ -108,6 +109,8 @@ class Call {
     if (this.#attached.length) await this.#filesEnded();
     while (this.#nested?.all.length) await Promise.all(this.#nested.all.splice(0));
     this.isLive = false;
+    // A timer or a global may keep the context, and must not keep this call's credentials with it.
+    perCall.forEach((secret) => Reflect.deleteProperty(secrets, secret));
     if (!this.isCancelled) send(kind, this.id, Number((process.hrtime.bigint() - started) / 1000n), payload);
   }
 

@@ -11,7 +11,7 @@ from time import monotonic_ns
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Generator, Mapping
+    from collections.abc import Generator, Mapping, Sequence
     from types import ModuleType
     from typing import Any, NoReturn
 
@@ -150,6 +150,9 @@ class Call:
         self.figures: set[object] = set()
         if self.is_of_collection:
             self.arguments = (fields["function"], fields["arguments"], message)
+        # The context's secrets, and the names of those among them that are for this call alone.
+        self.secrets: dict[str, str] = fields["context"]["secrets"] if "context" in fields else {}
+        self.per_call: Sequence[str] = fields.get("per_call", ())
         if "context" in fields:
             context = Context(fields["context"], files=self.files)
             context._owner = self
@@ -192,7 +195,13 @@ class Call:
         while self.figures and (pyplot := sys.modules.get("matplotlib.pyplot")):
             pyplot.close(self.figures.pop())
 
+    def forget_credentials(self) -> None:
+        """A task or a global may keep the context, and must not keep this call's credentials with it."""
+        for name in self.per_call:
+            self.secrets.pop(name, None)
+
     def send_answer(self, kind: bytes, payload: bytes) -> None:
+        self.forget_credentials()
         with LOCK:
             self.is_live = False
             send(kind, self.id, (monotonic_ns() - self.started) // 1000, payload)

@@ -288,6 +288,7 @@ class SharedWorker:
 
     def report_when_stopped(self, call: SharedCall, pause: float) -> None:
         if call.has_stopped() and not (call.is_write and self.has_background_work()):
+            call.forget_credentials()
             with LOCK:
                 send(b"stopped", call.id, 0, b"null")
         else:

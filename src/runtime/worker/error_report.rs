@@ -91,7 +91,10 @@ impl ErrorReport {
             _ if exception == "PermissionError" || self.message.contains("EACCES") => {
                 "the sandbox allows only the skill's own directories and what its `permissions` list"
             }
-            _ => "code outside functions runs at import, with only the declared `secrets` as variables",
+            _ => {
+                "code outside functions runs at import, with only the declared `secrets` as variables, except \
+                  those from `header` and `oauth`"
+            }
         });
         let message = if exception.is_empty() { self.message } else { format!("{exception}: {}", self.message) };
         Diagnostic::error("import-failed", message).at(file, line).hint(hint)

@@ -8,7 +8,7 @@
 //! |---|---|---|---|
 //! | worker | `ready` | 0 | see [`Ready`] |
 //! | worker | `broken` | 0 | an error report: the skill does not import |
-//! | gateway | `alone`, `read` or `write` | | a call: `{arguments, context}`, for a collection `{function, is_async}`, and any `files` |
+//! | gateway | `alone`, `read` or `write` | | a call: the fields of `Call` in [`call_line`] |
 //! | worker | `log` | 0 | not JSON, but what the call printed, in hexadecimal |
 //! | worker | `progress` | 0 | `{progress, total, message}`: `context.progress` |
 //! | worker | `call` | counts the nested calls | `{skill, arguments}`: `context.call` |
@@ -169,6 +169,9 @@ pub fn call_line(
         is_async: Option<bool>,
         #[serde(skip_serializing_if = "BTreeMap::is_empty")]
         files: &'a BTreeMap<String, FileInfo>,
+        /// The secrets that the worker takes out of the context when the call ends.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        per_call: Vec<&'a String>,
     }
     let context = data_dir.map(|data_dir| ProcessContext { context: attempt.context, data_dir });
     let (function, is_async) = skill.function.as_ref().map(|function| (&*function.name, function.is_async)).unzip();
@@ -178,7 +181,8 @@ pub fn call_line(
         _ => "read",
     };
     let arguments = &*copies.with_paths(skill, attempt.arguments);
-    line(kind, id, Call { arguments, context, function, is_async, files: &copies.files }, arguments.size())
+    let per_call = attempt.context.per_call_secrets().collect();
+    line(kind, id, Call { arguments, context, function, is_async, files: &copies.files, per_call }, arguments.size())
 }
 
 pub fn reply_line(id: CallId, number: u64, envelope: &Envelope) -> Vec<u8> {

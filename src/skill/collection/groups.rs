@@ -32,7 +32,8 @@ fn grants(member: &Skill, config: &Config) -> String {
     let (mut names, permissions) = (member.secrets.clone(), &member.permissions);
     names.sort();
     let secrets = config.secrets.iter().filter(|it| names.contains(&it.name) && it.skills.matches(&member.name));
-    let mut secrets: Vec<_> = secrets.map(|it| (&it.name, &it.env, &it.file, it.projects.patterns())).collect();
+    let mut secrets: Vec<_> =
+        secrets.map(|it| (&it.name, &it.env, &it.file, &it.header, &it.oauth, it.projects.patterns())).collect();
     secrets.sort_by_key(|(name, ..)| *name);
     let has_paths = !(permissions.read.is_empty() && permissions.write.is_empty());
     let paths = config.sandbox.paths.iter().filter(|it| has_paths && it.skills.matches(&member.name));

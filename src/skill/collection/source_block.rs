@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::{
+    principal::CONTEXT_FIELDS,
     skill::{Diagnostic, fields::Field, keys},
     template::Template,
     text::clip,
@@ -76,6 +77,7 @@ impl<'a> SourceBlock<'a> {
     }
 
     /// A session serves many calls, and a list is read without any, so a template can use only the operator's values.
+    /// Only a header, which each request has anew, can also tell who is asking.
     pub fn check_template(&mut self, key: &str, text: &str) -> Result<(), Diagnostic> {
         let template =
             Template::compile(text).map_err(|error| self.invalid(format!("`{key}` is wrong: {error}"), &[key]))?;
@@ -85,10 +87,14 @@ impl<'a> SourceBlock<'a> {
                 ["secrets", name, ..] => self.secrets.push(name.into()),
                 ["secrets"] | ["settings", ..] => {}
                 ["context", "data_dir"] if self.has_data_dir => {}
+                ["context", name, ..] if key == "headers" && CONTEXT_FIELDS.contains(&name) => {}
                 _ => {
                     let error =
                         self.invalid(format!("`{key}` uses `{}`, which is not defined", clip(&variable, 80)), &[key]);
-                    return Err(error.hint("use `secrets` and `settings`, or `context.data_dir` for a local server"));
+                    return Err(error.hint(
+                        "use `secrets` and `settings`, `context.on_behalf_of` and `context.claims` in `headers`, or \
+                         `context.data_dir` for a local server",
+                    ));
                 }
             }
         }

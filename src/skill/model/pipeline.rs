@@ -12,6 +12,8 @@ pub struct Pipeline {
     pub returns: Option<JsonTemplate>,
     /// Whether the manifest has an `idempotency` key. Without one, a pipeline whose steps write requires a key.
     pub states_idempotency: bool,
+    /// Whether a template reads the call's `context`. Where a step has that alias, the name means the step.
+    pub reads_context: bool,
 }
 
 #[derive(Default)]

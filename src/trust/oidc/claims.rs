@@ -14,7 +14,7 @@ use crate::{
 /// The longest subject or project. OpenID Connect sets this limit for a subject.
 const MAX_NAME_BYTES: usize = 255;
 
-/// Which claims of one issuer's tokens give a caller's project, roles and allow list.
+/// Which claims of one issuer's tokens give a caller's project, roles, allow list and end user.
 pub struct ClaimMapping {
     settings: config::Issuer,
     /// The roles that each value of the roles claim gives. Without this table, the values must be role names.
@@ -59,6 +59,10 @@ impl ClaimMapping {
         });
         let mut caller = Caller::new(&format!("{}#{subject}", settings.issuer), &project, roles, allowed.transpose()?);
         caller.claims = JsonText::of(claims);
+        if let Some(user_claim) = &settings.user_claim {
+            let user = as_name(claim(claims, user_claim));
+            caller.end_user = Some(user.ok_or_else(|| format!("its `{user_claim}` claim must name one user"))?.into());
+        }
         Ok(caller)
     }
 }
@@ -68,7 +72,7 @@ fn claim<'a>(claims: &'a Value, name: &str) -> &'a Value {
     if name.starts_with('/') { claims.pointer(name).unwrap_or(&Value::Null) } else { &claims[name] }
 }
 
-/// Reads a subject or a project, which may be a string, a number, or a list of exactly one.
+/// Reads a subject, a project or a user, which may be a string, a number, or a list of exactly one.
 fn as_name(value: &Value) -> Option<String> {
     let name = match value {
         Value::String(text) => text.clone(),

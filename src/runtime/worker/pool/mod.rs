@@ -92,7 +92,7 @@ impl Pools {
         kind: ProcessKind,
     ) -> Result<Permit, PoolRefusal> {
         let (project, nesting_level) = (attempt.context.project, attempt.host.nesting_level());
-        let key = PoolKey { skill, project, nesting_level, kind, secrets: attempt.context.secrets };
+        let key = PoolKey { skill, project, nesting_level, kind, secrets: attempt.context.lasting_secrets };
         let (runs_alone, now) = (attempt.crashes >= CRASHES_BEFORE_RUNNING_ALONE, Instant::now());
         let requested = self.scheduler().request(key, attempt.arguments, runs_alone, now)?;
         let mut permit = match requested {
