@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Approvals, HIGH_RISK};
 use crate::{
     envelope::{Code, Failure},
+    principal::Principal,
     store::approvals::{Approval, ApprovalFilter, ApprovalStatus},
     text,
     trust::{Caller, Role, Scope},
@@ -25,6 +26,12 @@ const MAX_NOTE_CHARS: usize = 2000;
 pub enum Choice {
     Approve,
     Deny,
+}
+
+fn may_see(caller: &Caller, approval: &Approval) -> bool {
+    let on_behalf_of = approval.on_behalf_of.as_deref();
+    let owner = Principal { caller: &approval.caller, project: &approval.project, on_behalf_of };
+    caller.may_read(Role::Approver, owner) && caller.allows(&approval.skill)
 }
 
 impl Approvals {
@@ -47,17 +54,14 @@ impl Approvals {
         }
         let (mut page, has_more) = self.store.approvals(&filter, limit).await?;
         let cursor = page.last().filter(|_| has_more).map(|last| last.id.clone());
-        page.retain(|approval| caller.allows(&approval.skill));
+        page.retain(|approval| may_see(caller, approval));
         Ok((page, cursor))
     }
 
     /// An approval that the caller may not see is `not_found`, like one that does not exist.
     pub async fn get(&self, caller: &Caller, id: &str) -> Result<Approval, Failure> {
         caller.require_any(&[Role::Agent, Role::Approver])?;
-        let visible = |approval: &Approval| {
-            caller.may_read(Role::Approver, &approval.caller, &approval.project) && caller.allows(&approval.skill)
-        };
-        self.store.approval(id).await?.filter(visible).ok_or_else(|| {
+        self.store.approval(id).await?.filter(|approval| may_see(caller, approval)).ok_or_else(|| {
             let id = text::clip(id, 60);
             Failure::new(Code::NotFound, format!("This caller has no approval `{id}`. GET /approvals lists them."))
         })

@@ -106,7 +106,7 @@ impl<'a> AuditLog<'a> {
     /// the skill, which holds none of the skill's data.
     fn may_read(self, record: &Record) -> bool {
         let is_own_refusal = *record.caller == *self.caller.name && record.status == Code::Forbidden.as_str();
-        self.caller.may_read(Role::Auditor, &record.caller, &record.project)
+        self.caller.may_read(Role::Auditor, record.principal())
             && record.skill.as_ref().is_none_or(|skill| self.may_see_skill(skill) || is_own_refusal)
     }
 

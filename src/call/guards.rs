@@ -223,6 +223,7 @@ impl Guards {
             sensitive = Sensitive::new(found).without(&draft.declared);
             Box::pin(sensitive.hold(memory, &mut draft.held, normalized.size())).await?;
         }
+        origin.caller.credentials.mask_json(&mut masked);
         draft.add_normalized_arguments(&masked, &sensitive);
         Ok((normalized, masked, files))
     }

@@ -192,6 +192,8 @@ impl ResolveStage {
     /// The values that other calls have shown to be sensitive, and that may turn up in this one.
     fn known_sensitive(&self, invocation: &Invocation, lookup: &Lookup) -> Sensitive {
         let mut known = invocation.parent().map(|parent| parent.sensitive.clone()).unwrap_or_default();
+        let ancestors = invocation.parent().into_iter().flat_map(|parent| parent.lineage());
+        known.values.extend(ancestors.flat_map(|ancestor| ancestor.used_tokens.to_vec()));
         if lookup.name == builtin::SEARCH {
             // A model may quote a value from one of its earlier calls in a search.
             known.values.extend(self.router.sensitive.of(&invocation.origin.asker()));

@@ -75,7 +75,8 @@ impl Config {
         let collector_keys = ["OTEL_EXPORTER_OTLP_CLIENT_KEY", "OTEL_EXPORTER_OTLP_TRACES_CLIENT_KEY"];
         let collector_keys =
             collector_keys.into_iter().filter_map(|name| Some(std::env::var(name).ok()?.trim().into()));
-        self.secrets.iter().filter_map(|secret| secret.file.clone()).chain(database).chain(tokens).chain(collector_keys)
+        let secrets = self.secrets.iter().filter_map(SecretGrant::confidential_file);
+        secrets.chain(database).chain(tokens).chain(collector_keys)
     }
 
     #[cfg(any(test, fuzzing))]

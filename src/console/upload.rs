@@ -67,7 +67,7 @@ pub async fn receive(
     }
     request.check_token(&fields)?;
 
-    let owner = caller.principal(None);
+    let owner = caller.principal(caller.end_user.as_deref());
     let hold = gateway.files.usual_hold();
     let to = Destination { owner, invocation_id: None, skill: None, hold, mask: &Mask::default() };
     let stored = gateway.files.save(files, &to).await?;

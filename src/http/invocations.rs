@@ -94,7 +94,7 @@ pub async fn get_file(
     let record = AuditLog::for_caller(&gateway, &caller)?.find(&id).await?;
     let file = gateway.files.of_record(&record, &name).await?.info;
     // A request that names an end user asks as that user, and so gets no other's file.
-    let user = end_user(&headers)?;
+    let user = request::end_user(&caller, &headers)?;
     gateway.files.readable(&caller, user.or(record.on_behalf_of.as_deref()), &file.id).await?;
     drop(record);
     download::attachment(&gateway, &caller, file).await
@@ -113,7 +113,7 @@ pub async fn cancel_invocation(
     Path(id): Path<String>,
     headers: HeaderMap,
 ) -> ApiResult<Json<Record>> {
-    AuditLog::for_caller(&gateway, &caller)?.cancel(&id, end_user(&headers)?).await.map(Json)
+    AuditLog::for_caller(&gateway, &caller)?.cancel(&id, request::end_user(&caller, &headers)?).await.map(Json)
 }
 
 /// Say what became of a write in doubt
@@ -163,8 +163,4 @@ pub async fn give_feedback(
     let log = AuditLog::for_caller(&gateway, &caller)?;
     let opinion = body::fields(body, &headers, &gateway, &caller).await?;
     log.give_feedback(&id, opinion.content).await.map(Json)
-}
-
-fn end_user(headers: &HeaderMap) -> ApiResult<Option<&str>> {
-    Ok(request::text(headers, "x-on-behalf-of")?.filter(|user| !user.is_empty()))
 }

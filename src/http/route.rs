@@ -101,7 +101,8 @@ pub async fn route(
     let (origin, header_check) = request::origin(caller, &headers);
     let received = header_check.and(body::fields::<RouteRequest>(body, &headers, &gateway, &origin.caller).await)?;
     let request = &received.content;
-    let queue_question = |routed: &RouteResult| gateway.router.record_query(origin.asker(), &request.query, routed);
+    let question = origin.caller.credentials.masked_text(&request.query);
+    let queue_question = |routed: &RouteResult| gateway.router.record_query(origin.asker(), &question, routed);
     request.answer(&gateway, &origin.caller, queue_question).await.map(Json)
 }
 

@@ -107,6 +107,10 @@ impl RevisionGate {
         let origin = &Arc::new(Origin::new(Caller::new(CALLER, &self.config.gate.project, [Role::Agent], None)));
         let failure = |case: Case| async move {
             let answer = case.call(&self.calls, &self.files, origin, trial, false).await?;
+            // The gate has no end user's credential, so it cannot try a skill that needs one.
+            if answer.as_ref().is_ok_and(|it| it.error.as_ref().is_some_and(|it| it.details.contains_key("header"))) {
+                return None;
+            }
             let problem = answer.and_then(|answer| case.judge_answer(&answer)).err()?;
             let message =
                 format!("the case {} fails: {}", clip(&case.masked_text(Some(new)), 100), clip(&problem, 300));

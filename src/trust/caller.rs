@@ -171,13 +171,14 @@ impl Caller {
         }
     }
 
-    /// Whether this caller may read a record or an approval that `owner` made in `project`. Its skill must also
-    /// pass [`Self::allows`].
-    pub fn may_read(&self, project_role: Role, owner: &str, project: &str) -> bool {
+    /// Whether this caller may read a record or an approval of `owner`. Its skill must also pass [`Self::allows`].
+    pub fn may_read(&self, project_role: Role, owner: Principal) -> bool {
+        // Tokens with one subject can name different end users, and so can a key's name that is used again.
+        let is_own_user = self.end_user.as_deref().is_none_or(|user| owner.on_behalf_of == Some(user));
         match self.scope(project_role) {
             Scope::All => true,
-            Scope::Project(own) => own == project,
-            Scope::Own(name) => name == owner && self.has(Role::Agent),
+            Scope::Project(own) => own == owner.project,
+            Scope::Own(name) => name == owner.caller && is_own_user && self.has(Role::Agent),
         }
     }
 }
@@ -215,7 +216,8 @@ mod tests {
         let reads = |role| {
             let caller = Caller::new("me", "shop", [role], None);
             [("me", "shop"), ("you", "shop"), ("you", "bank")]
-                .map(|(owner, project)| caller.may_read(Role::Auditor, owner, project))
+                .map(|(caller, project)| Principal { caller, project, on_behalf_of: None })
+                .map(|owner| caller.may_read(Role::Auditor, owner))
         };
         assert_eq!(reads(Role::Agent), [true, false, false]);
         assert_eq!(reads(Role::Approver), [false, false, false]);

@@ -19,7 +19,7 @@ use crate::{
     skill::Skill,
     store::{Decision, SUCCESS},
     text::MASK,
-    trust::Mask,
+    trust::{Mask, UsedTokens},
 };
 
 /// A parent remembers this many of its children's files, so that its result can pass them on.
@@ -39,6 +39,8 @@ pub struct Parent {
     pub covers_children: bool,
     /// The values that the children's records must not hold either.
     pub sensitive: Sensitive,
+    /// The children's records must not hold these either, and a later attempt may add to them.
+    pub used_tokens: UsedTokens,
     /// Whether the call's record is in the database already, so that a value which a child declares must be masked
     /// there.
     pub has_running_record: bool,

@@ -176,6 +176,7 @@ impl<'a> Running<'a> {
             key: call.keys.forwarded().cloned().unwrap_or_else(|| ForwardedKey::Opaque(invocation.id.clone())),
             covers_children: call.keys.is_keyed() || call.keys.is_waived,
             sensitive,
+            used_tokens: call.secrets.used_tokens(),
             has_running_record: !matches!(reservations.claim, ClaimState::Unneeded),
             arguments: draft.record.arguments.clone().into(),
             subtree: Default::default(),

@@ -64,12 +64,17 @@ impl RecordStage {
     pub async fn run_early(&self, invocation: &Invocation, early: EarlyAnswer, mut reply: ReplySender) {
         let EarlyAnswer { mut draft, answer } = early;
         let is_dry_run = matches!(answer, Answer::DryRun(_));
+        let credentials = &invocation.origin.caller.credentials;
         let recorded = match answer {
-            Answer::Refusal(failure) => {
+            Answer::Refusal(mut failure) => {
+                credentials.mask().inspect(|mask| mask.failure(&mut failure));
                 draft.cut_arguments();
                 self.insert(invocation, &mut draft, Err(failure)).await
             }
-            Answer::DryRun(arguments) => self.insert(invocation, &mut draft, Ok(arguments)).await,
+            Answer::DryRun(mut arguments) => {
+                credentials.mask_json(&mut arguments);
+                self.insert(invocation, &mut draft, Ok(arguments)).await
+            }
             Answer::Replay(earlier) => Box::pin(self.replay(invocation, &mut draft, *earlier)).await,
             Answer::Repeat { mut first, repeat_argument } => {
                 draft.take_masked_arguments(&mut first);

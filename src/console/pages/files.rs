@@ -17,6 +17,7 @@ use crate::{
     http::{download, request::Path},
     json::JsonView,
     principal::Principal,
+    trust::Caller,
 };
 
 /// A list shows at most this many images, of at most this size. The others are only offered as downloads.
@@ -45,7 +46,9 @@ pub struct CallFiles {
 pub async fn content(request: PageRequest, Path(id): Path<String>, query: FormFields) -> Response {
     let (gateway, caller) = (&request.gateway, &request.caller);
     let response = async {
-        let file = gateway.files.readable(caller, query.given("on_behalf_of"), &id).await?;
+        let named = query.given("on_behalf_of");
+        let file = gateway.files.readable(caller, as_user(caller, named), &id).await;
+        let file = file.or_else(|failure| caller.acting_for(named).and(Err(failure)))?;
         download::attachment(gateway, caller, file).await
     };
     match response.await {
@@ -57,6 +60,12 @@ pub async fn content(request: PageRequest, Path(id): Path<String>, query: FormFi
     }
 }
 
+/// A link names the user who owns its file. A caller who is an end user asks as itself all the same, and so gets
+/// another's file only by its role.
+fn as_user<'a>(caller: &'a Caller, owner: Option<&'a str>) -> Option<&'a str> {
+    caller.end_user.as_deref().or(owner)
+}
+
 /// Lists the files that a call's arguments name, and those that it produced. `owner` made the call.
 pub async fn of_call(
     request: &PageRequest,
@@ -65,9 +74,10 @@ pub async fn of_call(
     produced: &[FileInfo],
 ) -> Result<CallFiles, Failure> {
     let (files, mut given, mut unknown) = (&request.gateway.files, Vec::new(), file_info::ids_in(arguments));
+    let user = as_user(&request.caller, owner.on_behalf_of);
     // A refused call may name someone else's file, which must not pass for the call's own.
     for file in files.own_in(owner, arguments).await? {
-        if let Some(file) = unless_missing(files.readable(&request.caller, owner.on_behalf_of, &file.id).await)? {
+        if let Some(file) = unless_missing(files.readable(&request.caller, user, &file.id).await)? {
             unknown.remove(&*file.id);
             given.push(file);
         }
