@@ -261,7 +261,7 @@ fn key_of(skill: &Skill, server: &McpServer, Attempt { context, host, .. }: &Att
     // A server that learns who is asking may tie the session to the first who does, so it is never shared.
     let is_personal = scope != SessionScope::Shared || !context.user_secrets.is_empty() || tells_who_is_asking(server);
     // Where a request names no end user, only the credential tells one from another.
-    let credentials = Some(context.user_secrets).filter(|_| principal.on_behalf_of.is_none());
+    let credentials = Vec::from_iter(context.user_secrets.values().filter(|_| principal.on_behalf_of.is_none()));
     SessionKey {
         group: skill.workers_id().into(),
         project: principal.project.into(),
