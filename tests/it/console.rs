@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::support::*;
 
-fn signed_in(gateway: &Gateway, key: &str) -> Client {
+pub fn signed_in(gateway: &Gateway, key: &str) -> Client {
     let stranger = gateway.without("authorization");
     let reply = stranger.post_raw("/ui/login", format!("key={key}&next=//elsewhere.example"));
     let cookie = reply.header("set-cookie").unwrap();
@@ -14,7 +14,7 @@ fn signed_in(gateway: &Gateway, key: &str) -> Client {
     stranger.with("cookie", cookie.split(';').next().unwrap())
 }
 
-fn token(client: &Client) -> String {
+pub fn token(client: &Client) -> String {
     let page = client.get("/ui/skills").text;
     page.split("name=\"token\" value=\"").nth(1).unwrap().split('"').next().unwrap().into()
 }

@@ -17,19 +17,19 @@ fn encode(bytes: impl AsRef<[u8]>) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(bytes)
 }
 
-struct Signer(&'static str, EcdsaKeyPair);
+pub struct Signer(&'static str, EcdsaKeyPair);
 
 impl Signer {
-    fn new(id: &'static str) -> Self {
+    pub fn new(id: &'static str) -> Self {
         Self(id, EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap())
     }
 
-    fn key_set(&self) -> Value {
+    pub fn key_set(&self) -> Value {
         let (x, y) = self.1.public_key().as_ref()[1..].split_at(32);
         json!({"keys": [{"kty": "EC", "crv": "P-256", "kid": self.0, "x": encode(x), "y": encode(y)}]})
     }
 
-    fn sign(&self, claims: &Value) -> String {
+    pub fn sign(&self, claims: &Value) -> String {
         token("ES256", self.0, claims, |message| self.1.sign(&SystemRandom::new(), message).unwrap())
     }
 }
@@ -40,13 +40,13 @@ fn token<S: AsRef<[u8]>>(algorithm: &str, key_id: &str, claims: &Value, sign: im
     format!("{message}.{}", encode(sign(message.as_bytes())))
 }
 
-fn claims_of(issuer: &str) -> Value {
+pub fn claims_of(issuer: &str) -> Value {
     let exp = chrono::Utc::now().timestamp() + 600;
     json!({"iss": issuer, "aud": "skillgate", "sub": "7", "exp": exp, "roles": ["agent"]})
 }
 
 /// A server that answers every request with this document.
-fn publish(document: Value) -> Server {
+pub fn publish(document: Value) -> Server {
     Server::start(move |_, _| respond(200, &[], &document))
 }
 
