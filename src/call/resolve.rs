@@ -27,6 +27,7 @@ use crate::{
     store::{RUNNING, Record},
     task::compute,
     text,
+    trust::Mask,
 };
 
 /// This is longer than any skill's name, and short enough for a database index.
@@ -107,7 +108,7 @@ impl ResolveStage {
         };
 
         let name = lookup.own_name().unwrap_or(&lookup.name);
-        let record = Record {
+        let mut record = Record {
             skill: (!name.is_empty()).then(|| text::clip(name, MAX_NAME_CHARS).into()),
             reason: call.reason.as_deref().map(|reason| text::clip(reason, MAX_REASON_CHARS).into()),
             idempotency_key: key.as_deref().map(|key| text::clip(key, keys::MAX_CHARS).into()),
@@ -115,6 +116,9 @@ impl ResolveStage {
             repairs,
             ..self.new_record(invocation)
         };
+        if let Some(mask) = invocation.origin.caller.credentials.mask() {
+            mask_credentials(&mut record, mask, &lookup);
+        }
         let mut draft = Box::new(Draft {
             record,
             skill: skill.cloned(),
@@ -188,12 +192,22 @@ impl ResolveStage {
     /// The values that other calls have shown to be sensitive, and that may turn up in this one.
     fn known_sensitive(&self, invocation: &Invocation, lookup: &Lookup) -> Sensitive {
         let mut known = invocation.parent().map(|parent| parent.sensitive.clone()).unwrap_or_default();
+        let ancestors = invocation.parent().into_iter().flat_map(|parent| parent.lineage());
+        known.values.extend(ancestors.flat_map(|ancestor| ancestor.used_tokens.to_vec()));
         if lookup.name == builtin::SEARCH {
             // A model may quote a value from one of its earlier calls in a search.
             known.values.extend(self.router.sensitive.of(&invocation.origin.asker()));
         }
         known
     }
+}
+
+/// Masks the request's own credentials in all that the caller has written, whichever skill the call is for.
+fn mask_credentials(record: &mut Record, mask: &Mask, lookup: &Lookup) {
+    mask.json(&mut record.arguments);
+    let unknown_name = record.skill.as_mut().filter(|_| lookup.own_name().is_none());
+    let texts = [record.reason.as_mut(), record.idempotency_key.as_mut(), unknown_name].into_iter().flatten();
+    texts.chain(record.repairs.iter_mut().map(|repair| &mut repair.path)).for_each(|text| mask.excerpt(text));
 }
 
 /// Returns the sensitive values that it took out.

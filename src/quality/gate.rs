@@ -109,7 +109,7 @@ impl RevisionGate {
         let judge = |case: Case| async move {
             let answer = case.call(&self.calls, &self.files, origin, trial, false).await?;
             // The gate calls for no end user, so such a refusal says nothing of the revision, and is not counted.
-            if answer.as_ref().is_ok_and(is_refused_by_operator) {
+            if answer.as_ref().is_ok_and(lacks_user_or_budget) {
                 return None;
             }
             Some(answer.and_then(|answer| case.judge_answer(&answer)).map_err(|problem| {
@@ -173,6 +173,11 @@ impl RevisionGate {
     }
 }
 
-fn is_refused_by_operator(answer: &Envelope) -> bool {
-    matches!(answer.code(), Some(Code::PolicyDenied | Code::BudgetExceeded))
+fn lacks_user_or_budget(answer: &Envelope) -> bool {
+    answer.error.as_ref().is_some_and(|failure| match failure.code {
+        Code::PolicyDenied | Code::BudgetExceeded => true,
+        // The call needs the end user's credential, in that header.
+        Code::InvalidRequest => failure.details.contains_key("header"),
+        _ => false,
+    })
 }

@@ -64,12 +64,15 @@ impl RecordStage {
     /// Records a call that a stage has answered without running its skill.
     pub async fn run_early(&self, invocation: &Invocation, early: EarlyAnswer, mut reply: ReplySender) {
         let EarlyAnswer { mut draft, answer } = early;
+        let credentials = &invocation.origin.caller.credentials;
         let recorded = match answer {
-            Answer::Refusal(failure) => {
+            Answer::Refusal(mut failure) => {
+                credentials.mask().inspect(|mask| mask.failure(&mut failure));
                 draft.cut_arguments();
                 self.insert(invocation, &mut draft, Err(failure)).await
             }
-            Answer::DryRun { normalized, needs_approval } => {
+            Answer::DryRun { mut normalized, needs_approval } => {
+                credentials.mask_json(&mut normalized);
                 let policies = draft.record.policies.clone();
                 let recorded = self.insert(invocation, &mut draft, Ok(normalized)).await;
                 recorded.map(|it| Envelope { meta: Meta { dry_run: true, policies, needs_approval, ..it.meta }, ..it })
