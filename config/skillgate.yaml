@@ -250,7 +250,7 @@ settings: []
 #     roles: {bots: [agent]}    # claim value to roles. Unset: the values are the roles' own names
 #     project_claim: project
 #     allow_claim: null         # a claim that lists skill globs
-#     user_claim: null          # a claim that names the end user. Such a caller cannot act for another
+#     user_claim: null          # a claim that names the end user, who cannot act for another. With `scopes`: sub
 #     scopes: []                # what an MCP client asks for when its user signs in
 #     refresh: 10m              # how long the keys are cached
 oidc: []

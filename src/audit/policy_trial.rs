@@ -30,7 +30,8 @@ const MAX_ARGUMENT_BYTES: usize = 2000;
 
 #[derive(Default, Serialize, ToSchema)]
 pub struct PolicyTrial {
-    /// The calls that the policy covers, and that got as far as the policies. Replays and dry runs are left out.
+    /// The calls that the policy covers, and that got as far as the policies. Replays and dry runs that passed are
+    /// left out.
     examined: usize,
     /// Those to which it would have applied.
     matched: usize,

@@ -93,7 +93,7 @@ impl AuditLog<'_> {
             reason: Some(format!("a replay of {id}")),
             ..Call::new(name, std::mem::take(&mut record.arguments))
         };
-        let on_behalf_of = self.caller.end_user.as_deref().or(on_behalf_of).or(user).map(String::from);
+        let on_behalf_of = self.caller.acting_for(on_behalf_of)?.or(user).map(String::from);
         let origin = Arc::new(Origin { lent_files, on_behalf_of, ..Origin::new(caller) });
         let live = self.gateway.calls.spawn(&origin, call, catalog).await;
         let (recorded_revision, recorded) = (record.revision.clone(), record.into_envelope());

@@ -146,6 +146,7 @@ impl Guards {
             Box::pin(package_files::check(&self.rules, invocation, draft, &skill, &arguments, &file)).await?;
         }
         let inherited = self.check_child(invocation, draft, &call.key_mode, ruled, conditions.needs_approval)?;
+        check_approver_can_see(invocation, &arguments, &conditions)?;
         // `skillgate eval` validates calls on machines that lack the secrets, so its dry runs go without them.
         let may_lack_secrets = call.is_dry_run && self.config.is_evaluation;
         let secrets = CallSecrets::require(&self.grants, invocation, &skill, &owner, may_lack_secrets)?;
@@ -362,6 +363,22 @@ fn check_version(skill: &Skill, wanted: Option<&str>) -> Result<(), Failure> {
     let (name, wanted) = (&skill.name, text::clip(wanted, 64));
     let message = format!("`{name}` {live}, not {wanted}. Fetch its definition again, then call it.");
     Err(Failure::new(Code::UnknownSkill, message).with("live_version", skill.version.clone()))
+}
+
+/// The user's credential is masked wherever it stands, and the caller chooses its value. With that of an argument, it
+/// would hide that argument from the approver.
+fn check_approver_can_see(
+    invocation: &Invocation,
+    arguments: &JsonText,
+    conditions: &Conditions,
+) -> Result<(), Failure> {
+    let mask =
+        invocation.origin.caller.credentials.mask().filter(|_| conditions.needs_approval && invocation.is_root());
+    if mask.is_some_and(|mask| mask.json(&mut arguments.clone())) {
+        let message = "The arguments contain the user's credential, which an approver must not be shown. Leave it out.";
+        return Err(Failure::new(Code::InvalidArguments, message));
+    }
+    Ok(())
 }
 
 fn require_key(owner: &Skill, keys: &CallKeys) -> Result<(), Failure> {

@@ -76,8 +76,7 @@ pub struct Issuer {
     pub roles: Option<BTreeMap<String, Vec<String>>>,
     pub project_claim: Option<String>,
     pub allow_claim: Option<String>,
-    /// The claim that names the end user whom a token's caller is.
-    pub user_claim: Option<String>,
+    user_claim: Option<String>,
     #[serde(default)]
     pub scopes: Vec<String>,
     #[serde(default = "minutes::<10>", deserialize_with = "duration")]
@@ -89,5 +88,13 @@ fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>
         Value::Null => Ok(Vec::new()),
         Value::String(text) => Ok(vec![text]),
         list => serde_json::from_value(list).map_err(|_| Error::custom("expected text, or a list of texts")),
+    }
+}
+
+impl Issuer {
+    /// The claim that names the end user who holds a token. An entry with `scopes` is for people who sign in, and none of
+    /// them may name another.
+    pub fn user_claim(&self) -> Option<&str> {
+        self.user_claim.as_deref().or((!self.scopes.is_empty()).then_some("sub"))
     }
 }

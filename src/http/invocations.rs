@@ -146,7 +146,7 @@ pub async fn replay_invocation(
     Path(id): Path<String>,
     headers: HeaderMap,
 ) -> ApiResult<Json<Replay>> {
-    AuditLog::for_caller(&gateway, &caller)?.replay(&id, end_user(&headers)?).await.map(Json)
+    AuditLog::for_caller(&gateway, &caller)?.replay(&id, request::end_user(&caller, &headers)?).await.map(Json)
 }
 
 /// Rate a call, or name the skill that should have been used

@@ -18,7 +18,7 @@ use crate::{
         search::AuditSearch,
     },
     config::{self, Globs, PolicyAction},
-    trust::Caller,
+    trust::{Caller, Role},
 };
 
 /// An entry of the `policies` setting. Only `skills` is needed.
@@ -66,6 +66,7 @@ pub async fn try_policy(
     headers: HeaderMap,
     body: Body,
 ) -> ApiResult<Json<PolicyTrial>> {
+    caller.require(Role::Admin)?;
     let (log, search) = (AuditLog::for_caller(&gateway, &caller)?, AuditSearch::parse(&pairs)?);
     let new: NewPolicy = body::fields(body, &headers, &gateway, &caller).await?.content;
     let policy = config::Policy {

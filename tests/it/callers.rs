@@ -21,6 +21,9 @@ const RULES: &str = "
     GET /audit/cases agent auditor
     GET /conversations/{id} agent auditor
     GET /metrics auditor
+    GET /policies auditor
+    POST /policies/try
+    GET /budgets auditor
     POST /invocations/{id}/cancel agent
     POST /invocations/{id}/replay agent
     POST /invocations/{id}/feedback agent auditor

@@ -230,3 +230,21 @@ fn a_cached_or_running_read_is_shared_only_by_tokens_of_the_same_user_and_claims
     }
     assert_eq!(site.effects().len(), 3);
 }
+
+#[test]
+fn a_person_who_signs_in_is_their_own_end_user_and_policies_see_their_claims() {
+    let site = Site::new();
+    let issuer = Issuer::trusted_by(&site);
+    let policy =
+        json!({"name": "staff", "skills": "who", "when": "'staff' not in context.claims.groups", "then": "deny"});
+    site.set(json!({"oidc": {"user_claim": null, "scopes": ["tools"]}, "policies": [policy]}));
+    let gateway = site.python("who", "readonly: true", "return context.on_behalf_of").start();
+    let signed_in = |claims| gateway.bearer(&issuer.token("", claims));
+    let ann = signed_in(json!({"sub": "ann", "groups": ["staff"]}));
+    assert_eq!(ann.run("who").data(), "ann");
+    ann.with("x-on-behalf-of", "bob").run("who").fails(403, "forbidden");
+    for outsider in [signed_in(json!({"sub": "ann", "groups": []})), signed_in(json!({"sub": "ann"})), gateway.clone()]
+    {
+        outsider.run("who").fails(403, "policy_denied");
+    }
+}

@@ -59,7 +59,7 @@ impl ClaimMapping {
         });
         let mut caller = Caller::new(&format!("{}#{subject}", settings.issuer), &project, roles, allowed.transpose()?);
         caller.claims = JsonText::of(claims);
-        if let Some(user_claim) = &settings.user_claim {
+        if let Some(user_claim) = settings.user_claim() {
             let user = as_name(claim(claims, user_claim));
             caller.end_user = Some(user.ok_or_else(|| format!("its `{user_claim}` claim must name one user"))?.into());
         }

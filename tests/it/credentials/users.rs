@@ -162,7 +162,8 @@ fn it_is_masked_in_every_call_of_its_request_whatever_becomes_of_that() {
         ("echo", json!({"text": ANN, "count": "2"}), false, ""),
         ("echo", json!({"text": ANN}), true, ""),
         ("echo", json!({"count": ANN, ANN: 1}), false, "invalid_arguments"),
-        ("pay", json!({"text": ANN}), false, "confirmation_required"),
+        ("pay", json!({"text": ANN}), false, "invalid_arguments"),
+        ("pay", json!({}), false, "confirmation_required"),
         (ANN, json!({"text": ANN}), false, "unknown_skill"),
         ("skillgate_search", json!({"query": ANN}), false, ""),
     ] {

@@ -122,3 +122,14 @@ fn a_cached_read_still_needs_its_approval() {
     approve(&gateway, &look());
     has!(look(), {"meta": {"cached": true}});
 }
+
+#[test]
+fn a_made_up_credential_cannot_hide_an_argument_from_the_approver() {
+    let site = refunds(ABOVE_200);
+    let gateway = site.set(json!({"secrets": [{"name": "TOKEN", "header": "X-User-Token", "skills": "crm"}]})).start();
+    let call =
+        |token| gateway.with("x-user-token", token).call("refund", json!({"amount": 900, "user": "mallory-smith"}));
+    says!(call("mallory-smith").fails(422, "invalid_arguments"), "credential");
+    assert_eq!(gateway.get("/approvals").ok()["items"], json!([]));
+    has!(approve(&gateway, &call("a-real-token")), {"arguments": {"user": "mallory-smith"}});
+}
