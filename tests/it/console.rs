@@ -182,6 +182,21 @@ mod browser {
 
     #[test]
     #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn a_budgets_warning_leads_to_its_account_and_a_policy_to_its_calls() {
+        let site = Site::new();
+        let policy = |name, when, then| json!({"name": name, "skills": "refund", "when": when, "then": then});
+        site.echo("refund", "parameters: [{name: amount, type: number}]").set(json!({
+            "policies": [
+                policy("too-large", "params.amount > 5000", "deny"),
+                policy("the-answer", "params.amount == 42", "require_approval"),
+            ],
+            "budgets": [{"name": "daily-refunds", "skills": "refund", "sum": "params.amount", "max": 300, "every": "24h", "per": "user"}],
+        }));
+        browse(&site, "rules.py", &[], "3 pages were seen");
+    }
+
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
     fn a_double_click_decides_one_approval() {
         click("decide");
     }
