@@ -118,6 +118,10 @@ pub struct Failure {
     /// Whether the skill raised an exception or exited with an error, instead of returning this failure.
     #[serde(skip)]
     pub was_raised: bool,
+    /// Whether that was an exception which the skill's own code did not raise on purpose, such as a bug or a library's
+    /// error. It says nothing of how far the skill had got.
+    #[serde(skip)]
+    pub is_accident: bool,
     /// Whether this failure tells the caller that a write may have run. Callers read that in `details.may_have_run`.
     #[serde(skip)]
     pub is_in_doubt: bool,
@@ -131,6 +135,7 @@ impl Failure {
             message: message.into(),
             details: Box::default(),
             was_raised: false,
+            is_accident: false,
             is_in_doubt: false,
         }
     }

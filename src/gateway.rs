@@ -134,8 +134,11 @@ impl Gateway {
         self.loader.ready().await;
         loop {
             let catalog = self.loader.catalog();
-            let of_rules =
-                self.rules.all().flat_map(|rule| quality::rules::problems(rule, &catalog)).map(|it| (None, it));
+            let of_rules = self
+                .rules
+                .all()
+                .flat_map(|rule| quality::rules::problems(rule, &catalog, &self.config))
+                .map(|it| (None, it));
             let of_skills = catalog.serving().flat_map(|skill| {
                 self.rules.check_skill(skill).into_iter().map(|problem| (Some(skill.name.clone()), problem))
             });

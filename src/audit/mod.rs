@@ -95,7 +95,11 @@ impl<'a> AuditLog<'a> {
         let (asked, own) = match self.caller.scope(Role::Auditor) {
             Scope::All => return Some(filter),
             Scope::Project(project) => (&mut filter.project, project),
-            Scope::Own(name) => (&mut filter.caller, name),
+            Scope::Own(name) => {
+                // Several end users may have been, or be, the same caller.
+                filter.on_behalf_of = self.caller.acting_for(filter.on_behalf_of.as_deref()).ok()?.map(String::from);
+                (&mut filter.caller, name)
+            }
         };
         (asked.get_or_insert_with(|| own.into()) == own).then_some(filter)
     }

@@ -76,8 +76,10 @@ impl AuditLog<'_> {
         let policy =
             Policy::new(settings).map_err(|error| Failure::invalid(format!("The policy is wrong: {error}.")))?;
         let (catalog, until) = (self.gateway.loader.catalog(), Instant::now() + MAX_TIME);
-        let mut trial =
-            PolicyTrial { diagnostics: quality::rules::problems(&policy.rule, &catalog), ..Default::default() };
+        let mut trial = PolicyTrial {
+            diagnostics: quality::rules::problems(&policy.rule, &catalog, &self.gateway.config),
+            ..Default::default()
+        };
         for skill in catalog.serving().filter(|skill| self.caller.allows(&skill.name)) {
             let named = |it: Diagnostic| Diagnostic { message: format!("{}: {}", skill.name, it.message), ..it };
             trial.diagnostics.extend(policy.rule.check_skill(skill).map(named));

@@ -147,7 +147,11 @@ impl AuditLog<'_> {
             skills: rule.skills.patterns().into(),
             projects: rule.projects.patterns().into(),
             callers: rule.callers.patterns().into(),
-            diagnostics: if caller.allows_all() { crate::quality::rules::problems(rule, &catalog) } else { Vec::new() },
+            diagnostics: if caller.allows_all() {
+                crate::quality::rules::problems(rule, &catalog, &self.gateway.config)
+            } else {
+                Vec::new()
+            },
         })
     }
 }

@@ -64,23 +64,28 @@ pub fn schema_of(name: &str) -> Option<Value> {
     Some(definitions().get_mut(name)?["parameters"].take())
 }
 
+/// The built-in tools as skills, sorted by name.
+pub fn tools() -> Vec<Arc<Skill>> {
+    let definitions = definitions();
+    let tools = [CALL, DESCRIBE, READ_FILE, READ_RESULT, RUN_SCRIPT, SEARCH].map(|name| {
+        let (description, schema) =
+            (definitions[name]["description"].as_str().unwrap_or_default(), &definitions[name]["parameters"]);
+        let (parameters, _) = Parameters::compile(schema.clone()).expect("the built-in tools have valid schemas");
+        Arc::new(Skill {
+            kind: if matches!(name, CALL | RUN_SCRIPT) { Kind::Unstated } else { Kind::Read },
+            retries: Some(0),
+            permissions: Permissions { network: matches!(name, CALL | RUN_SCRIPT), ..Permissions::default() },
+            // These tools return one page, which must not be cut to a digest that would need paging again.
+            result_chars: matches!(name, READ_FILE | READ_RESULT).then_some(usize::MAX),
+            ..Skill::new(name, description, parameters, Run::Builtin)
+        })
+    });
+    tools.into()
+}
+
 impl Builtins {
     pub fn new(config: Arc<Config>, store: Store, files: Files, runtime: Arc<Runtime>, router: Arc<Router>) -> Self {
-        let definitions = definitions();
-        let tools = [CALL, DESCRIBE, READ_FILE, READ_RESULT, RUN_SCRIPT, SEARCH].map(|name| {
-            let (description, schema) =
-                (definitions[name]["description"].as_str().unwrap_or_default(), &definitions[name]["parameters"]);
-            let (parameters, _) = Parameters::compile(schema.clone()).expect("the built-in tools have valid schemas");
-            Arc::new(Skill {
-                kind: if matches!(name, CALL | RUN_SCRIPT) { Kind::Unstated } else { Kind::Read },
-                retries: Some(0),
-                permissions: Permissions { network: matches!(name, CALL | RUN_SCRIPT), ..Permissions::default() },
-                // These tools return one page, which must not be cut to a digest that would need paging again.
-                result_chars: matches!(name, READ_FILE | READ_RESULT).then_some(usize::MAX),
-                ..Skill::new(name, description, parameters, Run::Builtin)
-            })
-        });
-        Self { tools: tools.into(), config, store, files, runtime, router }
+        Self { tools: tools(), config, store, files, runtime, router }
     }
 
     pub fn find(&self, name: &str) -> Option<&Arc<Skill>> {

@@ -36,7 +36,7 @@ use crate::{
     json::{JsonText, JsonView},
     memory::{ARGUMENT_COPIES, NEGLIGIBLE_BYTES},
     rules::RuledCall,
-    skill::{Idempotency, Skill},
+    skill::{Idempotency, SensitivePath, Skill},
     store::{SUCCESS, Store},
     text,
     trust::{Grants, RateLimits, Role},
@@ -146,7 +146,7 @@ impl Guards {
             Box::pin(package_files::check(&self.rules, invocation, draft, &skill, &arguments, &file)).await?;
         }
         let inherited = self.check_child(invocation, draft, &call.key_mode, ruled, conditions.needs_approval)?;
-        check_approver_can_see(invocation, &arguments, &conditions)?;
+        check_arguments_are_visible(invocation, &skill, &arguments, &conditions)?;
         // `skillgate eval` validates calls on machines that lack the secrets, so its dry runs go without them.
         let may_lack_secrets = call.is_dry_run && self.config.is_evaluation;
         let secrets = CallSecrets::require(&self.grants, invocation, &skill, &owner, may_lack_secrets)?;
@@ -365,18 +365,27 @@ fn check_version(skill: &Skill, wanted: Option<&str>) -> Result<(), Failure> {
     Err(Failure::new(Code::UnknownSkill, message).with("live_version", skill.version.clone()))
 }
 
-/// The user's credential is masked wherever it stands, and the caller chooses its value. With that of an argument, it
-/// would hide that argument from the approver.
-fn check_approver_can_see(
+/// An approver, and the record of a possible write, must show what runs.
+fn check_arguments_are_visible(
     invocation: &Invocation,
+    skill: &Skill,
     arguments: &JsonText,
-    conditions: &Conditions,
+    &Conditions { needs_approval, .. }: &Conditions,
 ) -> Result<(), Failure> {
-    let mask =
-        invocation.origin.caller.credentials.mask().filter(|_| conditions.needs_approval && invocation.is_root());
-    if mask.is_some_and(|mask| mask.json(&mut arguments.clone())) {
-        let message = "The arguments contain the user's credential, which an approver must not be shown. Leave it out.";
+    let matters = invocation.is_root() && (needs_approval || skill.is_possible_write());
+    // The user's credential is masked wherever it stands, and the caller chooses its value.
+    if invocation.origin.caller.credentials.mask().is_some_and(|mask| matters && mask.json(&mut arguments.clone())) {
+        let message = "The arguments contain the user's credential, which their record must not hold. Leave it out.";
         return Err(Failure::new(Code::InvalidArguments, message));
+    }
+    // With a manifest that asks, such a pipeline does not load. A policy is not known then.
+    if needs_approval && skill.links.sensitive_arguments.iter().any(SensitivePath::masks_whole_root) {
+        let message = format!(
+            "`{}` needs an approval, but any of its arguments could reach a sensitive one, so the approver would see \
+             none of them. Its author must name the argument in the step's template.",
+            skill.name
+        );
+        return Err(Failure::new(Code::SkillUnavailable, message));
     }
     Ok(())
 }

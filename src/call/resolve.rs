@@ -194,6 +194,7 @@ impl ResolveStage {
         let mut known = invocation.parent().map(|parent| parent.sensitive.clone()).unwrap_or_default();
         let ancestors = invocation.parent().into_iter().flat_map(|parent| parent.lineage());
         known.values.extend(ancestors.flat_map(|ancestor| ancestor.used_tokens.to_vec()));
+        known.values.extend(invocation.origin.caller.credentials.masked_values().filter(|_| !invocation.is_root()));
         if lookup.name == builtin::SEARCH {
             // A model may quote a value from one of its earlier calls in a search.
             known.values.extend(self.router.sensitive.of(&invocation.origin.asker()));

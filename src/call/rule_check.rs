@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{compose::CacheDependencies, draft::Draft, invocation::Invocation, request::Origin};
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, access::certain_steps},
     config::{Config, PolicyAction},
     envelope::Failure,
     json::JsonText,
@@ -47,6 +47,14 @@ impl RuleCheck {
             conditions = Box::pin(self.evaluate(invocation, draft, call, &policies, &budgets)).await?;
         }
         conditions.needs_approval |= owner.confirmation_required;
+        for step in certain_steps(owner, &invocation.catalog) {
+            if let Some(denial) = self.denial_whatever_the_arguments(step, origin) {
+                Self::depend_on_conversation(invocation, denial.policy.rule.expression.iter());
+                draft.record.policies.push(denial.policy.rule.name.clone());
+                let outcome = format!("It is a step of `{}`, so nothing has run.", owner.name);
+                return Err(denial.refusal(&step.name, &outcome).with("policies", &*draft.record.policies));
+            }
+        }
         // A pipeline cannot stop halfway to ask, and its steps' arguments are not known yet.
         for step in steps_of(owner, &invocation.catalog) {
             let (asks, policies) = self.may_ask(step, origin);
@@ -67,11 +75,10 @@ impl RuleCheck {
         budgets: &[&Budget],
     ) -> Result<Conditions, Failure> {
         let (origin, own_condition) = (&*invocation.origin, call.owner.confirmation_when.as_deref());
-        let mut conditions = policies.iter().filter_map(|it| it.rule.expression.as_ref()).chain(own_condition);
-        // The key of a cached parent has everything else that a condition can read.
-        if let Some(parent) = invocation.parent().filter(|_| conditions.any(reads_conversation)) {
-            parent.add_dependencies(&CacheDependencies::on_conversation(origin.conversation_id.clone()));
-        }
+        Self::depend_on_conversation(
+            invocation,
+            policies.iter().filter_map(|it| it.rule.expression.as_ref()).chain(own_condition),
+        );
         let judge = |facts: &Facts| {
             let matches = Vec::from_iter(policies.iter().filter_map(|policy| policy.check(facts)));
             draft.record.policies = matches.iter().map(|it| it.policy.rule.name.clone()).collect();
@@ -87,6 +94,22 @@ impl RuleCheck {
             Ok(Conditions { needs_approval, spends })
         };
         self.with_facts(invocation, call, judge).await?
+    }
+
+    /// The key of a cached parent has everything else that a condition can read.
+    fn depend_on_conversation<'a>(invocation: &Invocation, mut conditions: impl Iterator<Item = &'a RuleExpression>) {
+        let reads_it = |condition: &RuleExpression| condition.reads(&[rule::CONTEXT, "conversation_id"]);
+        if let Some(parent) = invocation.parent().filter(|_| conditions.any(reads_it)) {
+            parent.add_dependencies(&CacheDependencies::on_conversation(invocation.origin.conversation_id.clone()));
+        }
+    }
+
+    fn denial_whatever_the_arguments(&self, skill: &Skill, origin: &Origin) -> Option<PolicyMatch<'_>> {
+        let reads_arguments =
+            |policy: &&Policy| policy.rule.expression.as_ref().is_some_and(|it| it.reads(&[rule::PARAMS]));
+        let mut policies =
+            self.may_match(PolicyAction::Deny, skill, origin).into_iter().filter(|it| !reads_arguments(it));
+        policies.find_map(|policy| policy.check(&self.facts_without_arguments(skill, origin)))
     }
 
     /// The first policy that denies a call for which nothing else is asked, because it runs no skill.
@@ -156,8 +179,4 @@ impl RuleCheck {
 /// The skills that a pipeline calls, at any depth.
 fn steps_of<'a>(skill: &'a Skill, catalog: &'a Catalog) -> impl Iterator<Item = &'a Skill> {
     skill.links.revisions.keys().filter_map(|name| catalog.find(name)?.serving.as_deref())
-}
-
-fn reads_conversation(condition: &RuleExpression) -> bool {
-    condition.reads(&[rule::CONTEXT, "conversation_id"])
 }

@@ -4,14 +4,19 @@ use std::{
     borrow::Cow,
     collections::BTreeMap,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use super::invocation::Invocation;
 use crate::{
-    envelope::Failure,
+    catalog::access::certain_steps,
+    envelope::{Code, Failure},
     skill::{Run, Skill},
     trust::{Grants, Mask, ProxyVariables, SkillSecrets, UsedTokens},
 };
+
+/// How old an OAuth token must be to be dropped for a 401 that may be about the user's own credential.
+const SUSPECT_AFTER: Duration = Duration::from_mins(1);
 
 pub struct CallSecrets {
     granted: SkillSecrets,
@@ -37,10 +42,16 @@ impl CallSecrets {
             Err(_) if may_lack => SkillSecrets::default(),
             granted => granted?,
         };
+        // A pipeline must not make its first writes and only then find that the request lacks a header.
+        for step in certain_steps(owner, &invocation.catalog).into_iter().filter(|_| !may_lack) {
+            grants.secrets(step, caller).err().filter(|it| it.code == Code::InvalidRequest).map_or(Ok(()), Err)?;
+        }
         granted.oauth.retain(|_| runs_code);
         let mut mask = grants.mask(&granted.lasting, runs_code && ProxyVariables::are_used_by(owner));
         // A skill that is not granted the user's credential may still meet it, in an argument or an upstream's reply.
-        if caller.credentials.mask().is_some() {
+        // But the caller chooses its value, and could change what a parent decides by with it. So such a child's result
+        // reaches its parent as it is, and only its record is masked.
+        if caller.credentials.mask().is_some() && (invocation.is_root() || !granted.of_user.is_empty()) {
             mask = Mask::new(mask.values().cloned().chain(caller.credentials.masked_values()));
         }
         let used_tokens = UsedTokens::new(!granted.oauth.is_empty());
@@ -89,6 +100,7 @@ impl CallSecrets {
 
     /// Drops the OAuth tokens among an attempt's secrets. Returns whether the next attempt would get another.
     pub fn drop_tokens(&self, of_attempt: &BTreeMap<String, String>) -> bool {
-        self.granted.drop_tokens(of_attempt)
+        // With a user's credential in the request too, that is the likelier cause, and must not cost all users their token.
+        self.granted.drop_tokens(of_attempt, if self.of_user().is_empty() { Duration::ZERO } else { SUSPECT_AFTER })
     }
 }

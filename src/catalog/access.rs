@@ -48,6 +48,25 @@ pub fn allow_steps(caller: &Caller, skill: &Skill) -> Result<(), Failure> {
     skill.links.revisions.keys().try_for_each(|step| allow(caller, step))
 }
 
+/// The skills that a pipeline cannot succeed without, at any depth. What would refuse one of them can refuse the
+/// pipeline before it starts.
+pub fn certain_steps<'a>(skill: &'a Skill, catalog: &'a Catalog) -> Vec<&'a Skill> {
+    let (mut found, mut pending) = (Vec::<&Skill>::new(), Vec::from_iter(skill.pipeline()));
+    while let Some(pipeline) = pending.pop() {
+        // An error branch ends the pipeline, so neither its step nor any later one is certain.
+        let steps = pipeline.steps.iter().take_while(|step| step.error_branch.is_empty());
+        for step in steps.filter(|step| step.when.is_none() && step.for_each.is_none()) {
+            let entry = catalog.find(&step.skill).or_else(|| catalog.find(step.skill.rsplit_once('@')?.0));
+            let target = entry.and_then(|entry| entry.serving.as_deref());
+            if let Some(target) = target.filter(|target| found.iter().all(|known| known.name != target.name)) {
+                found.push(target);
+                pending.extend(target.pipeline());
+            }
+        }
+    }
+    found
+}
+
 /// Whether the caller may know of a skill. A new tool's very name is text that nobody has reviewed.
 pub fn may_see(caller: &Caller, entry: &CatalogEntry) -> bool {
     caller.allows(&entry.name) && (caller.has(Role::Auditor) || entry.held.as_ref().is_none_or(|held| !held.is_new))

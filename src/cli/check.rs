@@ -111,7 +111,7 @@ impl CheckCommand {
         for rule in Rules::new(&config)?.all().filter(|_| checks_whole_catalog) {
             let file = config.file.as_ref().map(|file| print::path(&file.to_string_lossy(), None));
             let located = |problem| without_skill(Diagnostic { severity, file: file.clone(), ..problem });
-            findings.extend(rule_checks::problems(rule, &catalog).into_iter().map(located));
+            findings.extend(rule_checks::problems(rule, &catalog, &config).into_iter().map(located));
         }
         if entries.is_empty() {
             let hint = "name a directory that has skills, or write one with `skillgate new`";

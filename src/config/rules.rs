@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::values::{Globs, duration, text};
+use super::values::{Globs, parse_duration, text};
 use crate::amount::Amount;
 
 /// An entry of `policies`.
@@ -51,7 +51,7 @@ pub struct Budget {
     pub sum: Option<String>,
     #[serde(deserialize_with = "amount")]
     pub max: Amount,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "window")]
     pub every: Duration,
     #[serde(default)]
     pub per: BudgetScope,
@@ -87,6 +87,16 @@ fn amount<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Amount, D::Error
     let text = text(deserializer)?;
     let amount = text.trim().parse().ok().filter(|amount: &Amount| !amount.is_negative());
     amount.ok_or_else(|| Error::custom(format!("`{text}` is not an amount; write one like 1000 or 99.50")))
+}
+
+/// A bare number is seconds everywhere. Here `24` or `30` is more likely meant as hours or days, and would make the budget
+/// thousands of times too large.
+fn window<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let text = text(deserializer)?;
+    match text.trim().parse::<f64>() {
+        Ok(..60.0) => Err(Error::custom(format!("`{text}` needs a unit; write one like 30s, 24h or 30d"))),
+        _ => parse_duration(&text).map_err(Error::custom),
+    }
 }
 
 /// The sign is required, because `0.8` and `80` could each be a share or an amount.

@@ -97,7 +97,8 @@ impl Globs {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        self.set.is_match(name)
+        // Most lists of projects and callers are this default, and a call is matched against many of them.
+        self.patterns == ["*"] || self.set.is_match(name)
     }
 }
 

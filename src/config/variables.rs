@@ -18,7 +18,8 @@ const COMMAND_VARIABLES: [&str; 4] = ["CONFIG", "URL", "KEY", "MODEL"];
 /// The variables that are refused when empty. They decide where data goes or who gets in, and an empty one is usually a
 /// secret or a template that was not filled in.
 const NEVER_EMPTY: &str = "CONFIG DATABASE_URL STATE_DIR SKILLS GIT LISTEN ADMIN_KEY FINGERPRINT_KEY OIDC SECRETS \
-    SANDBOX_MODE SANDBOX_PATHS DEPENDENCIES_PYTHON_INDEX DEPENDENCIES_NPM_REGISTRY DEPENDENCIES_WHEELHOUSE";
+    POLICIES BUDGETS SANDBOX_MODE SANDBOX_PATHS DEPENDENCIES_PYTHON_INDEX DEPENDENCIES_NPM_REGISTRY \
+    DEPENDENCIES_WHEELHOUSE";
 /// The variables that are refused when empty only if the file sets them. They are off by default, so an empty one looks
 /// like "off", yet the file's value would stay in force.
 const NEVER_EMPTY_OVER_THE_FILE: &str =

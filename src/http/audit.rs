@@ -130,7 +130,7 @@ pub async fn count_records(
 
 /// Turn routed questions and their calls into cases and suggestions
 ///
-/// Of the filters, `skill`, `caller`, `project`, `conversation_id`, `since` and `until` count.
+/// Of the filters, `skill`, `caller`, `project`, `on_behalf_of`, `conversation_id`, `since` and `until` count.
 #[utoipa::path(
     get, path = "/audit/cases", tag = "records",
     params(

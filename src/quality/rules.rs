@@ -1,30 +1,39 @@
 //! Checks the operator's policies and budgets against the skills that there are.
 
+use std::sync::{Arc, LazyLock};
+
 use crate::{
+    builtin,
     catalog::Catalog,
-    config::Globs,
+    config::{Config, Globs},
     rules::{Rule, UNKNOWN_PARAMETER},
     skill::{Diagnostic, Skill, tool_name},
-    template::RuleExpression,
+    template::{
+        RuleExpression,
+        rule::{ReadPath, SETTINGS},
+    },
     text::nearest,
 };
 
-pub const MATCHES_NOTHING: &str = "rule-matches-nothing";
+static OWN_TOOLS: LazyLock<Vec<Arc<Skill>>> = LazyLock::new(builtin::tools);
 
 /// Finds what keeps a rule from applying as it was meant to, other than on single skills, which report that themselves.
-pub fn problems(rule: &Rule, catalog: &Catalog) -> Vec<Diagnostic> {
-    unmatched_patterns(rule, catalog).chain(unknown_optional_parameters(rule, catalog)).collect()
+pub fn problems(rule: &Rule, catalog: &Catalog, config: &Config) -> Vec<Diagnostic> {
+    let of_own_tools = OWN_TOOLS.iter().filter_map(|tool| rule.check_skill(tool));
+    let of_names = unmatched_patterns(rule, catalog).chain(unknown_optional_parameters(rule, catalog));
+    of_names.chain(of_own_tools).chain(unknown_settings(rule, config)).collect()
 }
 
 fn unmatched_patterns(rule: &Rule, catalog: &Catalog) -> impl Iterator<Item = Diagnostic> {
     let names = || catalog.entries().iter().map(|entry| entry.name.as_str());
     let matches_a_skill =
         move |globs: Globs| names().any(|name| globs.matches(name) || globs.matches(&tool_name(name)));
-    let is_unmatched =
-        move |pattern: &&String| !Rule::names_own_tools(pattern) && !Globs::new([pattern]).is_ok_and(matches_a_skill);
+    let is_unmatched = move |pattern: &&String| {
+        OWN_TOOLS.iter().all(|tool| tool.name != **pattern) && !Globs::new([pattern]).is_ok_and(matches_a_skill)
+    };
     rule.skills.patterns().iter().filter(is_unmatched).map(move |pattern| {
-        let near = nearest(pattern, names(), 1).pop();
-        Diagnostic::warning(MATCHES_NOTHING, format!("{rule} names `{pattern}`, which matches no skill"))
+        let near = nearest(pattern, names().chain(OWN_TOOLS.iter().map(|tool| tool.name.as_str())), 1).pop();
+        Diagnostic::warning("rule-matches-nothing", format!("{rule} names `{pattern}`, which matches no skill"))
             .hint(near.map_or("correct it, or remove it".into(), |near| format!("did you mean `{near}`?")))
     })
 }
@@ -37,5 +46,17 @@ fn unknown_optional_parameters(rule: &Rule, catalog: &Catalog) -> impl Iterator<
     optional.filter(move |path| !covered.is_empty() && covered.iter().all(|skill| skill.lacks(path))).map(move |path| {
         Diagnostic::warning(UNKNOWN_PARAMETER, format!("{rule} reads `{path}`, which none of its skills has"))
             .hint("correct the name")
+    })
+}
+
+fn unknown_settings(rule: &Rule, config: &Config) -> impl Iterator<Item = Diagnostic> {
+    let is_unknown = |path: &&ReadPath| match &path.names[..] {
+        [root, name, ..] if root == SETTINGS => config.settings.iter().all(|entry| !entry.values.contains_key(name)),
+        _ => false,
+    };
+    let required = rule.expression.iter().flat_map(RuleExpression::paths).filter(|path| !path.is_optional);
+    required.filter(is_unknown).map(move |path| {
+        Diagnostic::warning("rule-unknown-setting", format!("{rule} reads `{path}`, which no entry of `settings` has"))
+            .hint("correct the name, or add the setting")
     })
 }

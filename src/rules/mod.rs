@@ -61,12 +61,19 @@ impl Rules {
             config.budgets.iter().map(|it| Budget::new(it, config).with_context(|| wrong("budgets", &it.name)));
         let rules = Self { policies: policies.collect::<Result<_, _>>()?, budgets: budgets.collect::<Result<_, _>>()? };
         let mut names = HashSet::new();
-        for Rule { kind, name, .. } in rules.all() {
+        for rule @ Rule { kind, name, .. } in rules.all() {
             let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_.: ".contains(c));
             ensure!(
                 is_plain && (1..=MAX_NAME_CHARS).contains(&name.chars().count()),
                 "the {kind} name `{name}` must be 1 to {MAX_NAME_CHARS} letters, digits, spaces and `-_.:`"
             );
+            for (key, globs) in [("skills", &rule.skills), ("projects", &rule.projects), ("callers", &rule.callers)] {
+                let has_bare_comma = |pattern: &String| pattern.contains(',') && !pattern.contains('{');
+                ensure!(
+                    !globs.patterns().is_empty() && !globs.patterns().iter().any(has_bare_comma),
+                    "{rule} would cover no call; write its `{key}` as a list, such as [one, other]"
+                );
+            }
             ensure!(names.insert((kind, name)), "more than one {kind} is named `{name}`");
         }
         Ok(Arc::new(if config.is_evaluation { Self::default() } else { rules }))
@@ -92,13 +99,11 @@ impl Rule {
 
     /// The tool name counts too, since a guard must not be lost for being written as the model sees the skill.
     pub fn covers_skill(&self, Skill { name, tool_name, run, .. }: &Skill) -> bool {
-        (self.skills.matches(name) || (tool_name != name && self.skills.matches(tool_name)))
-            && (!matches!(run, Run::Builtin) || self.skills.patterns().iter().any(|it| Self::names_own_tools(it)))
-    }
-
-    /// The gateway's own tools have other parameters than any skill, so `*` leaves them out. A rule has to name them.
-    pub fn names_own_tools(pattern: &str) -> bool {
-        pattern.starts_with("skillgate")
+        // The gateway's own tools have other parameters than any skill, so `*` leaves them out. A rule has to name them.
+        if matches!(run, Run::Builtin) {
+            return self.skills.patterns().contains(name);
+        }
+        self.skills.matches(name) || (tool_name != name && self.skills.matches(tool_name))
     }
 
     /// Warns if the rule names a parameter that this skill lacks, and so fails on its calls.

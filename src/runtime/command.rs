@@ -171,7 +171,8 @@ fn nonzero_exit(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &
             (Failure::new(Code::SkillError, message), was_interrupted)
         }
     };
-    output::failed(failure.raised().with("exit_code", code), may_have_run)
+    let is_accident = !traceback::chains(stderr).is_empty();
+    output::failed(Failure { is_accident, ..failure.raised().with("exit_code", code) }, may_have_run)
 }
 
 /// Whether curl failed after its request may have arrived. This goes by curl's last error, such as

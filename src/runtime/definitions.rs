@@ -47,7 +47,9 @@ impl DefinitionSource {
     pub async fn list(&mut self) -> Result<Vec<Definition>, Vec<Diagnostic>> {
         let secrets = self.grants.secrets_for_listing(&self.stand_in);
         let mut listed = self.ask(&secrets).await;
-        if listed.as_ref().is_err_and(|error| was_answered(error, 401)) && secrets.drop_tokens(&self.tokens) {
+        if listed.as_ref().is_err_and(|error| was_answered(error, 401))
+            && secrets.drop_tokens(&self.tokens, std::time::Duration::ZERO)
+        {
             listed = self.ask(&secrets).await;
         }
         let values = self.values();

@@ -71,7 +71,7 @@ pub struct Balance {
     pub more_free_at: Option<DateTime<Utc>>,
 }
 
-/// Lets one of a replica's calls at a time ask the database for an account. The others would each hold a connection
+/// Of the calls that are in no group, lets one at a time ask the database for an account. The others would each hold a connection
 /// while they waited for its row, and leave none for calls that have no budget.
 pub(super) struct AccountTurns([Mutex<()>; 64]);
 
@@ -222,15 +222,19 @@ pub(super) use spend_budgets;
 macro_rules! lower_account {
     ($transaction:ident, $account_id:expr, $delete:expr) => {{
         let sql = "UPDATE budget_accounts SET spent = spent WHERE id = $1 RETURNING spent";
-        let stored: Vec<String> = sqlx::query_scalar(sql).bind($account_id).fetch_all(&mut *$transaction).await?;
-        let spent = &$crate::store::budgets::total(stored.iter().map(String::as_str))? - &$delete;
-        let query = match spent.is_zero() {
-            true => sqlx::query("DELETE FROM budget_accounts WHERE id = $1").bind($account_id),
-            false => sqlx::query("UPDATE budget_accounts SET spent = $2 WHERE id = $1")
-                .bind($account_id)
-                .bind(spent.to_string()),
-        };
-        query.execute(&mut *$transaction).await?;
+        let stored: Option<String> = sqlx::query_scalar(sql).bind($account_id).fetch_optional(&mut *$transaction).await?;
+        // Another replica may have just deleted the account. Nothing is locked then, and a claim may be opening it anew.
+        if let Some(stored) = stored {
+            let spent = &$crate::store::budgets::total([&*stored])? - &$delete;
+            let query = match spent.is_zero() {
+                true => sqlx::query("DELETE FROM budget_accounts WHERE id = $1").bind($account_id),
+                false => {
+                    let sql = "UPDATE budget_accounts SET spent = $2 WHERE id = $1";
+                    sqlx::query(sql).bind($account_id).bind(spent.to_string())
+                }
+            };
+            query.execute(&mut *$transaction).await?;
+        }
     }};
 }
 pub(super) use lower_account;
@@ -317,8 +321,7 @@ impl Store {
             let mut has_more = accounts.len() > 1;
             for account_id in &accounts {
                 has_more |= with_pool!(self, write, |pool| {
-                    let (mut transaction, may_have_more);
-                    transaction = pool.transaction().await?;
+                    let (mut transaction, mut may_have_more) = (pool.transaction().await?, false);
                     lower_account!(transaction, account_id, {
                         let expired;
                         (expired, may_have_more) = delete_expired_spends!(transaction, account_id);

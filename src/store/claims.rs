@@ -90,7 +90,7 @@ impl<'a> Claim<'a> {
 
     fn group_write(&self, kind: WriteKind, row: Arc<EncodedRecord>) -> CallWrite {
         let (key, turn, lock) = (self.key.cloned(), self.turn.cloned(), self.lock.map(storable));
-        CallWrite { id: self.record.id.clone(), row, kind, key, turn, lock }
+        CallWrite { id: self.record.id.clone(), row, kind, key, turn, lock, spends: self.spends.into() }
     }
 
     /// The `running` record. It says already that the call was executed, because the skill starts after its commit
@@ -107,12 +107,9 @@ impl<'a> Claim<'a> {
         row
     }
 
-    /// A group's write can do everything but take a derived key, spend an approval or a budget, and replace a record.
+    /// A group's write can do everything but take a derived key, spend an approval and replace a record.
     fn can_join_group(&self) -> bool {
-        self.derived_key.is_none()
-            && self.record.approval.is_none()
-            && self.spends.is_empty()
-            && !self.has_waiting_record
+        self.derived_key.is_none() && self.record.approval.is_none() && !self.has_waiting_record
     }
 }
 
@@ -201,8 +198,10 @@ impl Store {
         let row = Arc::new(claim.running_row());
         if claim.can_join_group() {
             let write = claim.group_write(WriteKind::Claim, row.clone());
-            if let GroupOutcome::Committed(report) = self.write_in_group(write, None).await? {
-                let id = &claim.record.id;
+            let id = &claim.record.id;
+            if let GroupOutcome::Committed(report) = self.write_in_group(write, None).await?
+                && !report.deferred.contains(id)
+            {
                 match (report.left_out.contains(id), report.key_taken.contains(id)) {
                     (false, _) => {
                         return Ok(ClaimResult::Granted { unspent_forwarded_key: None, nearly_spent: Vec::new() });

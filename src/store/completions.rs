@@ -240,6 +240,7 @@ impl Store {
                 key: key.cloned(),
                 turn: None,
                 lock: lock.map(storable),
+                spends: Vec::new(),
             };
             // Whatever went wrong with the group, a completion is safe to write again.
             if let Ok(GroupOutcome::Committed(report)) = self.write_in_group(write, None).await {

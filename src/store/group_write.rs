@@ -6,9 +6,10 @@
 
 use std::sync::Arc;
 
-use sqlx::{PgPool, Postgres, QueryBuilder, SqlitePool};
+use sqlx::{PgConnection, PgPool, Postgres, QueryBuilder, SqliteConnection, SqlitePool};
 
 use super::{
+    budgets::Spend,
     dialect::{Dialect, IfRecorded},
     kept_connection::KeptConnection,
     keys::{StoredKey, TurnKey},
@@ -24,6 +25,8 @@ pub struct CallWrite {
     pub key: Option<StoredKey>,
     pub turn: Option<TurnKey>,
     pub lock: Option<String>,
+    /// What a claim spends from budgets, which `group_spends.rs` writes.
+    pub spends: Vec<Spend>,
 }
 
 impl CallWrite {
@@ -51,10 +54,13 @@ pub struct GroupReport {
     pub left_out: Vec<String>,
     /// These completions freed a lock that another replica is waiting for.
     pub lock_wanted: Vec<String>,
+    /// These claims were not tried, because they are close to a budget's limit.
+    #[sqlx(skip)]
+    pub deferred: Vec<String>,
 }
 
 /// Each engine runs the same steps, in the way that is quickest for it.
-pub trait WriteGroup {
+pub trait WriteGroup: Dialect {
     /// A key that is kept, and a turn's key, last for `key_lifetime_ms` from now. Postgres leaves its connection
     /// in `kept`.
     async fn write_group(
@@ -62,6 +68,14 @@ pub trait WriteGroup {
         group: &[&CallWrite],
         key_lifetime_ms: i64,
         kept: &KeptConnection,
+    ) -> sqlx::Result<GroupReport>;
+
+    /// The same steps on a connection. On SQLite it must be in a transaction, unless the group has only records.
+    async fn write_steps(
+        &self,
+        connection: &mut <Self::Database as sqlx::Database>::Connection,
+        group: &[&CallWrite],
+        key_lifetime_ms: i64,
     ) -> sqlx::Result<GroupReport>;
 }
 
@@ -72,18 +86,27 @@ impl WriteGroup for PgPool {
         key_lifetime_ms: i64,
         kept: &KeptConnection,
     ) -> sqlx::Result<GroupReport> {
+        let mut borrowed =
+            kept.take_or_acquire(self, group.iter().filter(|write| write.has_key_or_lock()).count()).await?;
+        let report = self.write_steps(&mut borrowed.connection, group, key_lifetime_ms).await?;
+        kept.keep(borrowed);
+        Ok(report)
+    }
+
+    async fn write_steps(
+        &self,
+        connection: &mut PgConnection,
+        group: &[&CallWrite],
+        key_lifetime_ms: i64,
+    ) -> sqlx::Result<GroupReport> {
         let mut query = QueryBuilder::new("");
         if has_only_records(group) {
             self.push_records(&mut query, &rows(group), "TRUE", if_recorded(group));
         } else {
             push_all_steps(self, &mut query, group, key_lifetime_ms);
         }
-        let mut borrowed =
-            kept.take_or_acquire(self, group.iter().filter(|write| write.has_key_or_lock()).count()).await?;
         // Every row is fetched, so that the answer comes only after the commit. Plain records give none.
-        let mut report = query.build_query_as().fetch_all(&mut *borrowed.connection).await?;
-        kept.keep(borrowed);
-        Ok(report.pop().unwrap_or_default())
+        Ok(query.build_query_as().fetch_all(connection).await?.pop().unwrap_or_default())
     }
 }
 
@@ -119,24 +142,37 @@ impl WriteGroup for SqlitePool {
         key_lifetime_ms: i64,
         _: &KeptConnection,
     ) -> sqlx::Result<GroupReport> {
+        if has_only_records(group) {
+            return self.write_steps(&mut *self.acquire().await?, group, key_lifetime_ms).await;
+        }
+        let mut transaction = self.transaction().await?;
+        let report = self.write_steps(&mut transaction, group, key_lifetime_ms).await?;
+        transaction.commit().await.map(|()| report)
+    }
+
+    async fn write_steps(
+        &self,
+        connection: &mut SqliteConnection,
+        group: &[&CallWrite],
+        key_lifetime_ms: i64,
+    ) -> sqlx::Result<GroupReport> {
         let (mut report, mut group) = (GroupReport::default(), group.to_vec());
         if has_only_records(&group) {
             let mut query = QueryBuilder::new("");
             self.push_records(&mut query, &rows(&group), "TRUE", if_recorded(&group));
-            return query.build().execute(self).await.map(|_| report);
+            return query.build().execute(connection).await.map(|_| report);
         }
-        let mut transaction = self.transaction().await?;
         if group.iter().any(|write| write.kind != WriteKind::Completion && write.key.is_some()) {
             let mut query = QueryBuilder::new("");
             push_find_taken_keys(self, &mut query, &group);
-            report.key_taken = query.build_query_scalar().fetch_all(&mut *transaction).await?;
+            report.key_taken = query.build_query_scalar().fetch_all(&mut *connection).await?;
             report.left_out.clone_from(&report.key_taken);
             group.retain(|write| !report.left_out.contains(&write.id));
         }
         if with_lock(&group, WriteKind::Claim).next().is_some() {
             let mut query = QueryBuilder::new("");
             push_take_locks(self, &mut query, &group, "TRUE");
-            let locked: Vec<String> = query.build_query_scalar().fetch_all(&mut *transaction).await?;
+            let locked: Vec<String> = query.build_query_scalar().fetch_all(&mut *connection).await?;
             let wanting = with_lock(&group, WriteKind::Claim).map(|write| &write.id);
             report.left_out.extend(wanting.filter(|id| !locked.contains(id)).cloned());
             group.retain(|write| !report.left_out.contains(&write.id));
@@ -144,17 +180,17 @@ impl WriteGroup for SqlitePool {
         if with_lock(&group, WriteKind::Completion).next().is_some() {
             let mut query = QueryBuilder::new("");
             push_free_locks(self, &mut query, &group);
-            let freed: Vec<(String, bool)> = query.build_query_as().fetch_all(&mut *transaction).await?;
+            let freed: Vec<(String, bool)> = query.build_query_as().fetch_all(&mut *connection).await?;
             report.lock_wanted.extend(freed.into_iter().filter_map(|(id, is_wanted)| is_wanted.then_some(id)));
         }
         if !group.is_empty() {
             let (mut keys, mut records) = (QueryBuilder::new(""), QueryBuilder::new(""));
             push_write_keys(self, &mut keys, &group, "TRUE", key_lifetime_ms);
-            keys.build().execute(&mut *transaction).await?;
+            keys.build().execute(&mut *connection).await?;
             self.push_records(&mut records, &rows(&group), "TRUE", if_recorded(&group));
-            records.build().execute(&mut *transaction).await?;
+            records.build().execute(&mut *connection).await?;
         }
-        transaction.commit().await.map(|()| report)
+        Ok(report)
     }
 }
 

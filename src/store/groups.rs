@@ -1,5 +1,5 @@
-//! Lets concurrent calls share their trips to the database: one queue for all that they write, and one each for looking
-//! up keys and locks.
+//! Lets concurrent calls share their trips to the database: one queue for the claims that spend from budgets, one for all
+//! else that they write, and one each for looking up keys and locks.
 //!
 //! A group's write (`group_write.rs`) handles only the common cases. A call that it cannot serve tries again in a
 //! transaction of its own. Those transactions are in `write.rs`, `claims.rs` and `completions.rs`, and they decide
@@ -31,6 +31,8 @@ const MAX_GROUPED_ROW_BYTES: usize = 32 << 10;
 pub struct Groups {
     writes: GroupQueue<CallWrite, GroupOutcome>,
     write_connection: KeptConnection,
+    /// These wait for their accounts, which must not hold up other calls.
+    spending_claims: GroupQueue<CallWrite, GroupOutcome>,
     key_lookups: GroupQueue<String, Arc<HashMap<String, KeyRow>>>,
     lock_lookups: GroupQueue<String, Arc<HashSet<String>>>,
 }
@@ -43,6 +45,12 @@ pub enum GroupOutcome {
     WriteAlone,
 }
 
+impl GroupOutcome {
+    pub fn of(written: sqlx::Result<GroupReport>) -> sqlx::Result<Self> {
+        written.map(|report| Self::Committed(report.into())).or_else(write_alone_if_refused)
+    }
+}
+
 impl Groups {
     pub fn start(store: &Weak<StoreInner>, pool: &EnginePool) -> Self {
         // One hung connection must not stall every call. SQLite has one writer, so a second group could not overtake.
@@ -50,6 +58,7 @@ impl Groups {
         Self {
             writes: GroupQueue::start(store, at_once, Store::write_calls),
             write_connection: KeptConnection::default(),
+            spending_claims: GroupQueue::start(store, at_once, Store::write_spending_claims),
             key_lookups: GroupQueue::start(store, at_once, Store::look_up_keys),
             lock_lookups: GroupQueue::start(store, at_once, Store::look_up_locks),
         }
@@ -73,15 +82,15 @@ impl Store {
         if write.row.bytes() > MAX_GROUPED_ROW_BYTES {
             return Ok(GroupOutcome::WriteAlone);
         }
-        self.0.groups.writes.join(write, in_progress).await
+        let Groups { writes, spending_claims, .. } = &self.0.groups;
+        if write.spends.is_empty() { writes } else { spending_claims }.join(write, in_progress).await
     }
 
     async fn write_calls(self, writes: Vec<CallWrite>) -> Result<GroupOutcome> {
         let (group, key_lifetime_ms) = (Vec::from_iter(&writes), millis(self.0.key_lifetime));
         let Groups { writes: queue, write_connection, .. } = &self.0.groups;
         let outcome = with_pool!(self, write, |pool| {
-            let written = pool.write_group(&group, key_lifetime_ms, write_connection).await;
-            written.map(|report| GroupOutcome::Committed(report.into())).or_else(write_alone_if_refused)
+            GroupOutcome::of(pool.write_group(&group, key_lifetime_ms, write_connection).await)
         });
         if queue.is_empty() || outcome.is_err() {
             write_connection.return_to_pool();

@@ -25,6 +25,7 @@ pub mod files;
 mod filter;
 mod follow;
 mod group_queue;
+mod group_spends;
 mod group_write;
 mod groups;
 mod health;

@@ -184,6 +184,7 @@ impl Store {
             for (comparison, value) in [
                 (" AND caller = ", &filter.caller),
                 (" AND project = ", &filter.project),
+                (" AND on_behalf_of = ", &filter.on_behalf_of),
                 (" AND conversation_id = ", &filter.conversation_id),
                 (" AND id > ", &filter.since.map(first_id_at)),
                 (" AND id < ", &filter.until.map(first_id_at)),

@@ -106,14 +106,16 @@ impl Store {
         Ok(StatsSlice { tallies, repeats, next })
     }
 
-    /// Returns those of `skills` that have no record from the filter's caller and project.
+    /// Returns those of `skills` that have no record from the filter's caller, project and end user.
     pub async fn never_called(&self, skills: &[&str], filter: &RecordFilter) -> Result<Vec<String>> {
         with_pool!(self, read, |pool| {
             let (mut query, index_suppressor) = (QueryBuilder::new("SELECT name FROM "), pool.index_suppressor());
             pool.push_list_table(&mut query, "name", skills);
             // A subquery with a limit makes each skill a single lookup in the index.
             query.push(" asked WHERE (SELECT id FROM invocations WHERE skill = asked.name");
-            for (column, own) in [("caller", &filter.caller), ("project", &filter.project)] {
+            for (column, own) in
+                [("caller", &filter.caller), ("project", &filter.project), ("on_behalf_of", &filter.on_behalf_of)]
+            {
                 own.iter().for_each(|own| {
                     _ = query.push(format_args!(" AND {column}{index_suppressor} = ")).push_bind(storable(own))
                 });

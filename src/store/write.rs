@@ -43,7 +43,8 @@ impl Store {
         let row = Arc::new(compute(record.result.size(), || EncodedRecord::new(record, &mut attachments)).await);
         if attachments.is_empty() {
             let (id, row) = (record.id.clone(), row.clone());
-            let write = CallWrite { id, row, kind: WriteKind::Record, key: None, turn: None, lock: None };
+            let write =
+                CallWrite { id, row, kind: WriteKind::Record, key: None, turn: None, lock: None, spends: Vec::new() };
             if let GroupOutcome::Committed(_) = self.write_in_group(write, Some(in_progress)).await? {
                 return Ok(());
             }

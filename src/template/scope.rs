@@ -22,6 +22,8 @@ pub struct TemplateScope<'a> {
     max_total_bytes: usize,
     /// The roots as the engine's values. They are converted on first use, since most templates are plain paths.
     imported: OnceCell<Vec<(&'a str, Jinja)>>,
+    /// What `for_engine` gives, which many expressions may ask for.
+    context: OnceCell<Jinja>,
 }
 
 impl<'a> TemplateScope<'a> {
@@ -29,14 +31,21 @@ impl<'a> TemplateScope<'a> {
         let max_bytes = usize::try_from(limits.request_body.as_u64()).unwrap_or(usize::MAX);
         let converter = Converter::new(max_bytes, limits.nesting);
         let max_total_bytes = max_bytes.max(usize::try_from(limits.result.as_u64()).unwrap_or(usize::MAX));
-        Self { roots: roots.into_iter().collect(), outer: None, converter, max_total_bytes, imported: OnceCell::new() }
+        Self {
+            roots: roots.into_iter().collect(),
+            outer: None,
+            converter,
+            max_total_bytes,
+            imported: OnceCell::new(),
+            context: OnceCell::new(),
+        }
     }
 
     /// Makes an inner scope that adds `roots` to this one's. This scope's values are converted only once, however many
     /// inner scopes it has.
     pub fn with(&'a self, roots: impl IntoIterator<Item = (&'a str, JsonText)>) -> Self {
         let (roots, converter) = (roots.into_iter().collect(), self.converter.clone());
-        Self { roots, outer: Some(self), converter, imported: OnceCell::new(), ..*self }
+        Self { roots, outer: Some(self), converter, imported: OnceCell::new(), context: OnceCell::new(), ..*self }
     }
 
     /// The value at a dotted path.
@@ -59,9 +68,12 @@ impl<'a> TemplateScope<'a> {
 
     /// The scope as a context that the engine can render with.
     pub fn for_engine(&self) -> Jinja {
-        let scopes = std::iter::successors(Some(self), |scope| scope.outer);
-        let converter = (CONVERTER, Jinja::from_dyn_object(self.converter.clone()));
-        Jinja::from_pairs(scopes.flat_map(Self::imported).cloned().chain([converter]))
+        let build = || {
+            let scopes = std::iter::successors(Some(self), |scope| scope.outer);
+            let converter = (CONVERTER, Jinja::from_dyn_object(self.converter.clone()));
+            Jinja::from_pairs(scopes.flat_map(Self::imported).cloned().chain([converter]))
+        };
+        self.context.get_or_init(build).clone()
     }
 
     /// Gives `evaluate` the engine's context, and bounds how much of it one evaluation may look at.

@@ -1,5 +1,6 @@
 //! The secrets and settings that the operator gives to skills.
 
+use std::time::Duration;
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, bail};
@@ -203,8 +204,9 @@ impl Grants {
 
 impl SkillSecrets {
     /// Drops the OAuth tokens among `values`, which an upstream has refused. Returns whether another will be asked for.
-    pub fn drop_tokens(&self, values: &BTreeMap<String, String>) -> bool {
-        let drop_token = |(name, source): &(String, Arc<TokenSource>)| Some(source.drop_token(values.get(name)?));
+    pub fn drop_tokens(&self, values: &BTreeMap<String, String>, min_age: Duration) -> bool {
+        let drop_token =
+            |(name, source): &(String, Arc<TokenSource>)| Some(source.drop_token(values.get(name)?, min_age));
         self.oauth.iter().filter_map(drop_token).max() == Some(true)
     }
 }

@@ -192,6 +192,9 @@ fn end_users_of_one_caller_get_none_of_each_others_records_approvals_and_files()
         assert_eq!([ann.get(&path).status, bob.get(&path).status], [200, 404], "{path}");
     }
     assert_eq!([bob.audit(""), bob.get("/approvals").ok()["items"].clone()], [json!([]), json!([])]);
+    ann.with("x-conversation-id", "c").post("/route", json!({"query": "pay my lawyer"})).ok();
+    assert_eq!([&ann, &bob].map(|user| user.get("/conversations/c").text.contains("lawyer")), [true, false]);
+    assert_eq!([&ann, &bob].map(|user| user.get("/audit/stats")["calls"].clone()), [json!(2), json!(0)]);
     let link = format!("/ui/files/{}?on_behalf_of=ann", text(&file));
     assert_eq!([ann.get(&link).status, bob.get(&link).status], [200, 403]);
 }

@@ -124,7 +124,10 @@ impl Parent {
         } else if child.is_possible_write() && !self.skill.is_possible_write() {
             (Code::Forbidden, format!("`{own}` is a read, so it may call only reads, and `{name}` is not one"))
         } else if needs_approval && self.approval.is_none() {
-            (Code::Forbidden, format!("`{name}` needs an approval, so only a caller or a pipeline may call it"))
+            (
+                Code::Forbidden,
+                format!("This call of `{name}` needs an approval, so only a caller or a pipeline may make it"),
+            )
         } else if anywhere(|subtree| subtree.has_masked_result) && arguments.json().contains(MASK) {
             let cause = "an earlier call was replayed, and the sensitive value that it returned was never stored";
             (Code::SkillError, format!("`{name}` was not run, because it would get `{MASK}`: {cause}"))

@@ -66,7 +66,10 @@ impl Attempts<'_> {
             if secrets.len() > call.secrets.values().len() && unauthorized::is_reported_in(&outcome, &call.skill) {
                 let has_new_token = call.secrets.drop_tokens(&secrets);
                 if !is_read {
-                    unauthorized::allow_retry_of_write(&mut outcome, &call.skill, has_new_token);
+                    let is_to_blame = has_new_token && call.secrets.of_user().is_empty();
+                    unauthorized::allow_retry_of_write(&mut outcome, &call.skill, is_to_blame);
+                    // A write that has not started gets its approval back too.
+                    so_far.has_started = outcome.effect != Effect::NotStarted;
                 } else if has_new_token && !std::mem::replace(&mut has_renewed_token, true) {
                     continue;
                 }

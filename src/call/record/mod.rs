@@ -97,6 +97,7 @@ impl RecordStage {
         let Outcome { result, effect, mut logs, files, continuation, memory } = outcome;
         (draft.record.memory, draft.record.files) = (memory, files);
         secret_mask.excerpt(&mut logs);
+        let is_accident = is_write && result.as_ref().is_err_and(|failure| failure.is_accident);
         let (result, extra, disposition) = match result {
             Ok(Output { data, extra }) => (Ok(data), extra, KeyDisposition::Keep),
             Err(failure) => {
@@ -114,8 +115,10 @@ impl RecordStage {
         };
         let record = &mut draft.record;
         (record.extra, record.in_doubt) = (extra, disposition == KeyDisposition::InDoubt);
-        // A read that has run stays spent whatever came of it, since its upstream has done the work.
-        let is_idle_write = call.skill.is_possible_write() && matches!(effect, Effect::NotStarted | Effect::NoEffect);
+        // A read that has run stays spent whatever came of it, since its upstream has done the work. So does a write that
+        // a bug has ended, because it may have paid first, and would pay without limit if each retry got its amount back.
+        let is_idle_write =
+            call.skill.is_possible_write() && matches!(effect, Effect::NotStarted | Effect::NoEffect) && !is_accident;
         let gives_back = (!record.executed || is_idle_write) && !std::mem::take(&mut record.budgets).is_empty();
         record.logs = Some(logs).filter(|logs| !logs.is_empty());
         self.conclude(invocation, &mut draft, result).await;

@@ -90,7 +90,9 @@ impl McpExecutor {
             Some(dir) => Box::pin(InputCopies::make(dir, attempt)).await.map_err(Outcome::not_started)?,
             None => InputCopies::default(),
         };
-        if skill.is_possible_write() && !Box::pin(session.is_still_known(attempt.timeout)).await {
+        if skill.is_possible_write()
+            && !Box::pin(session.is_still_known(attempt.timeout, !attempt.context.user_secrets.is_empty())).await
+        {
             return Ok((RequestError::Closed.into(), copies));
         } else if !attempt.host.may_start() {
             return Err(not_started::lease_lost());

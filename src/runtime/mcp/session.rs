@@ -292,9 +292,10 @@ impl Session {
     }
 
     /// A write that meets an expired session is in doubt, so an idle session is tried first with a request that is not.
-    pub async fn is_still_known(&self, time: Duration) -> bool {
+    /// So is one under a user's credential, since the server may know the session only under an earlier one.
+    pub async fn is_still_known(&self, time: Duration, has_user_credential: bool) -> bool {
         let is_idle = self.last_answer.lock().unwrap().elapsed() >= MAY_BE_FORGOTTEN_AFTER;
-        if is_idle && self.is_kept_by_server() {
+        if (is_idle || has_user_credential) && self.is_kept_by_server() {
             self.responds(time.min(HEALTH_TIMEOUT)).await;
         }
         !self.events.closed.is_cancelled()

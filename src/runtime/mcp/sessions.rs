@@ -118,25 +118,30 @@ impl Sessions {
         let target = self.connector.target_of_call(skill, &attempt.context);
         let target = target.map_err(|error| Outcome::not_started(error.into()))?;
         let gives_up = tokio::time::Instant::now() + self.connector.launcher.config.calls.queue_timeout;
-        let opened = loop {
-            let became_idle = self.became_idle.notified();
-            match self.find_or_open(&key, skill, target.as_ref(), attempt)? {
-                Some(opened) => break opened,
-                None => timeout_at(gives_up, became_idle).await.map_err(|_| NoSession::NoRoom.outcome(None))?,
-            }
-        };
         // A local server's start is the gateway's work, and a remote one's silence is what the skill's timeout is for.
         let patience = if server.is_local() { Duration::MAX } else { attempt.timeout };
         let silent = |_| unreachable("The call was not sent: the MCP server did not open a session in time.");
-        let session = timeout(patience, opened.wait()).await.map_err(silent)?.clone();
-        let failed =
-            |error: Arc<NoSession>| target.as_ref().and_then(|_| error.refusal()).unwrap_or(error.outcome(None));
-        let session = session.map_err(failed)?;
+        let (opened, session) = loop {
+            let became_idle = self.became_idle.notified();
+            let Some((opened, is_own)) = self.find_or_open(&key, skill, target.as_ref(), attempt)? else {
+                timeout_at(gives_up, became_idle).await.map_err(|_| NoSession::NoRoom.outcome(None))?;
+                continue;
+            };
+            let error = match timeout(patience, opened.wait()).await.map_err(silent)?.clone() {
+                Ok(session) => break (opened, session),
+                Err(error) => error,
+            };
+            match target.as_ref().and_then(|_| error.refusal()) {
+                // The server has refused the token of the call that began the opening, which may not be this one's.
+                Some(_) if !is_own && tokio::time::Instant::now() < gives_up => {}
+                refusal => return Err(refusal.unwrap_or_else(|| error.outcome(None))),
+            }
+        };
         let target = target.map(|target| session.add_target(target));
         Ok(Lease { sessions: self.clone(), key, opened: Some(opened), session, target })
     }
 
-    /// It is `None` if there is no room, and no idle session to make some.
+    /// Also says whether this call began the opening. It is `None` if there is no room, and no idle session to make some.
     #[expect(clippy::result_large_err, reason = "the outcome is returned at once")]
     fn find_or_open(
         self: &Arc<Self>,
@@ -144,14 +149,14 @@ impl Sessions {
         skill: &Arc<Skill>,
         target: Option<&Arc<Target>>,
         attempt: &Attempt,
-    ) -> Result<Option<Opened>, Outcome> {
+    ) -> Result<Option<(Opened, bool)>, Outcome> {
         let server = server_of(skill);
         let (mut slots, now, config) = (self.slots.lock().unwrap(), Instant::now(), &self.connector.launcher.config);
         if let Some(slot) = slots.get_mut(key) {
             if let Some(pause) = slot.crashes.pause_for(&(&skill.name, attempt.arguments), now) {
                 return Err(paused("The skill's server keeps crashing, so this call was not started.", pause));
             } else if let Some(opened) = slot.live() {
-                return Ok(Some(opened.clone()));
+                return Ok(Some((opened.clone(), false)));
             } else if let Some((failure, pause)) = slot.failure.as_ref().zip(slot.starts.remaining(now)) {
                 return Err(failure.outcome(Some(pause)));
             }
@@ -181,7 +186,7 @@ impl Sessions {
         let opening = Opening { skill: skill.clone(), values, target, project, data_owner, permit: None };
         // It has a task of its own, so that a caller who gives up does not undo the start for the others.
         tokio::spawn(self.clone().open(key.clone(), opening, server.is_local(), opened.clone()));
-        Ok(Some(opened))
+        Ok(Some((opened, true)))
     }
 
     async fn open(self: Arc<Self>, key: SessionKey, mut opening: Opening, is_local: bool, opened: Opened) {

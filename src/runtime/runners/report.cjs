@@ -195,7 +195,19 @@ function fault(error) {
     module: isMissing ? /'([^']+)'/.exec(relative(message, "./"))?.[1] : undefined,
     file: location?.[1],
     line: location ? Number(location[2]) : undefined,
+    is_deliberate: isThrownOnPurpose(error),
   };
+}
+
+/**
+ * Whether the skill's own code made the error, as opposed to the engine or a package.
+ * @param {any} error
+ */
+function isThrownOnPurpose(error) {
+  if (typeof error?.stack !== "string") return true;
+  const firstFrame = /^\s+at .*$/m.exec(relative(error.stack, "\0"))?.[0] ?? "";
+  const isOfEngine = [TypeError, ReferenceError, SyntaxError, RangeError].some((kind) => error instanceof kind);
+  return !isOfEngine && firstFrame.includes("\0") && !firstFrame.includes("node_modules");
 }
 
 /**

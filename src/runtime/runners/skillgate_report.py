@@ -10,6 +10,7 @@ import enum
 import inspect
 import json
 import math
+import opcode
 import os
 import sys
 import traceback
@@ -178,7 +179,19 @@ def fault(error: BaseException, root: str, log: Callable[[bytes], None]) -> dict
         "module": named.name if isinstance(named, ModuleNotFoundError) else None,
         "file": file,
         "line": line,
+        "is_deliberate": all(is_raised_on_purpose(cause, top) for cause in causes),
     }
+
+
+def is_raised_on_purpose(error: BaseException, top: str) -> bool:
+    """Whether the exception comes from a `raise` statement in a file below `top`, and not from a bug or a library."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or isinstance(error, AssertionError):
+        return False
+    code = last.tb_frame.f_code
+    return code.co_filename.startswith(top) and code.co_code[last.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
 
 
 def snapshot_of(root: str) -> str:

@@ -19,7 +19,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::protocol::{self, AnswerKind, AskKind, CallId, MAX_NESTED_CALLS, MessageKind, WorkerMessage};
+use super::{
+    past_credentials::PastCredentials,
+    protocol::{self, AnswerKind, AskKind, CallId, MAX_NESTED_CALLS, MessageKind, WorkerMessage},
+};
 use crate::{
     config::Limits,
     executor::ProgressFeed,
@@ -48,6 +51,8 @@ pub enum Request {
         line: Vec<u8>,
         /// Whether the worker gets no other call until this one has ended.
         is_alone: bool,
+        /// The end user's credentials among the call's secrets.
+        credentials: Vec<String>,
         events: UnboundedSender<CallEvent>,
         progress: ProgressFeed,
         memory: Memory,
@@ -117,6 +122,7 @@ pub struct Connection {
     /// The process's stdout and stderr. Nothing says whose they are unless a call `is_alone`, so no other call gets
     /// them, except that the `lone_call` gets the last words of a worker that crashes.
     output: Capture,
+    past_credentials: PastCredentials,
     /// Whether any of the skills that share the worker is a possible write, whose result is first in line for memory.
     has_possible_writes: bool,
     /// The latest call, if it found no other in the worker.
@@ -162,6 +168,7 @@ impl Connection {
             intake: None,
             lines: Lines::new((limits.result.0 as usize).saturating_add(MESSAGE_OVERHEAD_BYTES)),
             output,
+            past_credentials: PastCredentials::default(),
             has_possible_writes,
             lone_call: None,
             max_log_bytes: limits.logs.0,
@@ -291,7 +298,8 @@ impl Connection {
 
     fn accept(&mut self, request: Request) {
         match request {
-            Request::Call { id, line, is_alone, events, progress, memory } => {
+            Request::Call { id, line, is_alone, credentials, events, progress, memory } => {
+                self.past_credentials.remember(&credentials);
                 if self.memory.is_none() {
                     let memory = memory.for_any_caller(self.has_possible_writes);
                     (self.intake, self.memory) = (Some(Intake::new(&memory)), Some(memory));
@@ -325,7 +333,9 @@ impl Connection {
             }
             Request::Cancel(id) => {
                 let Some(call) = self.calls.get_mut(&id) else { return };
-                _ = call.events.send(CallEvent::Cancelled { logs: call.logs.take_text() });
+                _ = call
+                    .events
+                    .send(CallEvent::Cancelled { logs: self.past_credentials.masked(call.logs.take_text()) });
                 self.queue(protocol::cancel_line(id));
             }
         }
@@ -374,7 +384,7 @@ impl Connection {
     }
 
     fn take_logs(&mut self, call: &mut OpenCall) -> String {
-        if call.is_alone { self.output.take_text() } else { call.logs.take_text() }
+        self.past_credentials.masked(if call.is_alone { self.output.take_text() } else { call.logs.take_text() })
     }
 }
 

@@ -26,6 +26,9 @@ pub struct ErrorReport {
     file: Option<String>,
     line: Option<usize>,
     hint: Option<String>,
+    /// Whether the skill's own code raised it with `raise` or `throw`.
+    #[serde(default)]
+    pub is_deliberate: bool,
 }
 
 impl ErrorReport {

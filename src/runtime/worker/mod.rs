@@ -6,6 +6,7 @@ mod error_report;
 mod exchange;
 mod handle;
 mod import_check;
+mod past_credentials;
 pub mod pool;
 mod protocol;
 mod requests;

@@ -38,6 +38,7 @@ use super::error_report::ErrorReport;
 use crate::{
     config::Limits,
     envelope::Envelope,
+    envelope::Failure,
     executor::{Attempt, Outcome},
     file_info::FileInfo,
     json::JsonText,
@@ -142,7 +143,8 @@ impl AnswerKind {
                 let Causes { chains } = serde_json::from_slice(json).ok()?;
                 let report = report()?;
                 let may_have_run = report.was_cancelled() || exception::leaves_doubt(&chains);
-                output::failed(report.into_failure(), may_have_run)
+                let is_accident = !report.is_deliberate;
+                output::failed(Failure { is_accident, ..report.into_failure() }, may_have_run)
             }
             Self::Unusable => Outcome::unusable(output::unusable(report()?.message)),
             Self::Invalid => Outcome::not_started(schema::refusal(serde_json::from_slice(json).ok()?)),

@@ -3,6 +3,7 @@
 //! It is Jinja, except that numbers are exact and that only like values have an order. The engine by itself finds
 //! `none > 200` false, and such an answer would let a call past its guard.
 
+mod checks;
 mod numbers;
 mod rewrite;
 #[cfg(test)]
@@ -26,6 +27,7 @@ const CONTEXT_FIELDS: [&str; 6] = ["caller", "project", "on_behalf_of", "claims"
 
 static RULE_ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut engine = ENGINE.clone();
+    checks::add_to(&mut engine);
     numbers::add_to(&mut engine);
     engine
 });
@@ -50,7 +52,12 @@ impl RuleExpression {
     pub fn compile(source: &str) -> Result<Self, String> {
         let source = source.trim();
         let source = source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}")).unwrap_or(source).trim();
-        let invalid = |error: minijinja::Error| Error::from_engine(source, &error).to_string();
+        let advice = match source {
+            _ if source.contains("{{") => "; put `{{ }}` around all of it, or leave them out",
+            _ if source.contains("&&") || source.contains("||") => "; write `and` and `or`",
+            _ => "",
+        };
+        let invalid = |error: minijinja::Error| Error::from_engine(source, &error).to_string() + advice;
         let (rewritten, paths) = rewrite::rewrite(&minijinja::machinery::parse_expr(source).map_err(invalid)?)?;
         paths.iter().try_for_each(check_names)?;
         Ok(Self {
@@ -76,13 +83,7 @@ impl RuleExpression {
     /// Evaluates it as a condition. An error says why that failed, and quotes neither the source nor a value, since it
     /// goes to the caller.
     pub fn holds(&self, scope: &TemplateScope) -> Result<bool, String> {
-        // As in a pipeline's `when`, an optional argument by itself asks whether it was given.
-        let lacks_only_arguments = || self.absent(scope).all(|path| path.names[0] == PARAMS);
-        match self.evaluate(scope, |value| Ok((!value.is_undefined()).then(|| value.is_true())))? {
-            Some(holds) => Ok(holds),
-            None if lacks_only_arguments() => Ok(false),
-            None => Err(self.describe_absent(scope)),
-        }
+        self.evaluate(scope, |value| Ok(value.is_true()))
     }
 
     /// Evaluates it as a number, which may be written as text. An error is like one of `holds`.
@@ -98,7 +99,7 @@ impl RuleExpression {
         let evaluated = scope.evaluate(&self.source, |context| Ok(self.compiled.eval(context).and_then(convert)));
         evaluated.map_err(|error| error.to_string())?.map_err(|error| match (error.kind(), error.detail()) {
             (ErrorKind::UndefinedError, _) => self.describe_absent(scope),
-            (_, Some(detail)) if let Some(own) = detail.strip_prefix(numbers::OWN_ERROR) => own.into(),
+            (_, Some(detail)) if let Some(own) = detail.strip_prefix(checks::OWN_ERROR) => own.into(),
             (kind, _) => kind.to_string(),
         })
     }
@@ -146,6 +147,7 @@ fn check_names(path: &ReadPath) -> Result<(), String> {
             Err(format!("`context` has no `{}`; {advice}", clip(field, 60)))
         }
         [PARAMS | CONTEXT | SETTINGS, ..] | [] => Ok(()),
+        ["null" | "nil"] => Err("write `none` for null".into()),
         [root, ..] => {
             let root = clip(root, 60);
             let otherwise = format!("an argument is `params.{root}`, and text needs quotes");

@@ -3,18 +3,16 @@
 use std::cmp::Ordering;
 
 use minijinja::{
-    Environment, Error, ErrorKind, State,
+    Environment, Error, State,
     value::{Kwargs, Value as Jinja, ValueKind},
 };
 
+use super::checks;
 use crate::{
     amount::Amount,
     json::JsonText,
     template::scope::{as_json, from_json},
 };
-
-/// Starts the detail of an error that is known to quote no value, which the engine's own may do.
-pub const OWN_ERROR: &str = "rule: ";
 
 pub const ADD: &str = "exact_add";
 pub const SUBTRACT: &str = "exact_subtract";
@@ -44,6 +42,11 @@ pub fn add_to(engine: &mut Environment<'static>) {
     engine.add_filter(ADD, add);
     engine.add_filter(AS_NUMBER, |state: &State, value: &Jinja| to_engine(state, &amount(state, value)?));
     engine.add_filter("sum", sum);
+    for (name, wanted) in [("max", Ordering::Greater), ("min", Ordering::Less)] {
+        engine.add_filter(name, move |state: &State, values: &Jinja, named: Kwargs| {
+            extreme(state, values, &named, wanted)
+        });
+    }
 }
 
 /// Money often travels as text, so text that is a number counts as one.
@@ -55,8 +58,7 @@ pub fn amount_of(value: &JsonText) -> Result<Amount, String> {
 }
 
 fn amount(state: &State, value: &Jinja) -> Result<Amount, Error> {
-    amount_of(&as_json(state, value)?)
-        .map_err(|problem| Error::new(ErrorKind::InvalidOperation, OWN_ERROR.to_owned() + &problem))
+    amount_of(&as_json(state, value)?).map_err(|problem| checks::error(&problem))
 }
 
 fn to_engine(state: &State, amount: &Amount) -> Result<Jinja, Error> {
@@ -89,14 +91,24 @@ fn add(state: &State, left: &Jinja, right: &Jinja) -> Result<Jinja, Error> {
 fn sum(state: &State, values: &Jinja, attribute: Option<&str>, named: Kwargs) -> Result<Jinja, Error> {
     let attribute = attribute.or(named.get("attribute")?);
     named.assert_all_used()?;
-    // The engine finds no items in a value that is missing or null, which would make the sum a false zero.
-    if !matches!(values.kind(), ValueKind::Seq | ValueKind::Iterable) {
-        let kind = if values.is_undefined() { ErrorKind::UndefinedError } else { ErrorKind::InvalidOperation };
-        return Err(Error::new(kind, format!("{OWN_ERROR}`sum` needs a list")));
-    }
-    let term = |item: Result<Jinja, Error>| {
-        let mut names = attribute.into_iter().flat_map(|path| path.split('.'));
-        amount(state, &names.try_fold(item?, |value, name| value.get_attr(name))?)
-    };
+    let term = |item: Result<Jinja, Error>| amount(state, &attribute_of(item?, attribute)?);
     to_engine(state, &values.try_iter()?.checked().map(term).sum::<Result<_, _>>()?)
+}
+
+/// The first of the greatest items, or of the least. An empty list has none.
+fn extreme(state: &State, values: &Jinja, named: &Kwargs, wanted: Ordering) -> Result<Jinja, Error> {
+    let (attribute, mut best) = (named.get("attribute")?, None::<(Jinja, Jinja)>);
+    named.assert_all_used()?;
+    for item in values.try_iter()?.checked() {
+        let item = item?;
+        let key = attribute_of(item.clone(), attribute)?;
+        if best.as_ref().map_or(Ok(wanted), |(_, best)| compare(state, &key, best))? == wanted {
+            best = Some((item, key));
+        }
+    }
+    Ok(best.map_or(Jinja::UNDEFINED, |(item, _)| item))
+}
+
+fn attribute_of(item: Jinja, path: Option<&str>) -> Result<Jinja, Error> {
+    path.into_iter().flat_map(|path| path.split('.')).try_fold(item, |value, name| value.get_attr(name))
 }

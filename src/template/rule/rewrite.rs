@@ -1,10 +1,10 @@
-//! Writes a rule's syntax tree out again with the operators of `numbers`, and notes what it reads on the way.
+//! Writes a rule's syntax tree out again with the operators of `numbers` and `checks`, and notes what it reads on the way.
 //!
 //! The engine has no way to replace an operator, but its tests and filters can be replaced.
 
 use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOpKind};
 
-use super::{RULE_ENGINE, ReadPath, numbers};
+use super::{PARAMS, RULE_ENGINE, ReadPath, checks, numbers};
 use crate::{json::JsonText, text::clip};
 
 /// A chain such as `a < b < c` is written with `b` twice, so chains inside each other could grow without bound.
@@ -15,12 +15,11 @@ type Written = Result<String, String>;
 /// Returns the source for the engine, and each path that the expression reads.
 pub fn rewrite(tree: &Expr) -> Result<(String, Vec<ReadPath>), String> {
     let mut writer = Writer::default();
+    // The first pass finds what is optional, which the second needs to know.
+    writer.write(tree)?;
     let source = writer.write(tree)?;
-    let is_optional = |names: &Vec<String>| writer.optional.iter().any(|optional| names.starts_with(optional));
-    Ok((
-        source,
-        writer.paths.iter().map(|names| ReadPath { names: names.clone(), is_optional: is_optional(names) }).collect(),
-    ))
+    let read = |names: &Vec<String>| ReadPath { names: names.clone(), is_optional: writer.is_optional(names) };
+    Ok((source, writer.paths.iter().map(read).collect()))
 }
 
 #[derive(Default)]
@@ -31,11 +30,20 @@ struct Writer {
 }
 
 impl Writer {
+    fn is_optional(&self, names: &[String]) -> bool {
+        self.optional.iter().any(|optional| names.starts_with(optional))
+    }
+
     /// What it returns can stand as the operand of anything.
     fn write(&mut self, tree: &Expr) -> Written {
         if let Some(names) = path_of(tree) {
             let keys = names[1..].iter().map(|name| format!("[{}]", JsonText::of(name).json()));
-            let written = names[..1].iter().cloned().chain(keys).collect();
+            let mut written = names[..1].iter().cloned().chain(keys).collect();
+            // As in a pipeline's `when`, an argument by itself asks whether it was given. A setting or a claim that is
+            // missing is more likely a mistake.
+            if names[0] != PARAMS && !self.is_optional(&names) {
+                written = format!("({written}|{})", checks::DEFINED);
+            }
             if !self.paths.contains(&names) {
                 self.paths.push(names);
             }
@@ -75,7 +83,15 @@ impl Writer {
                 {
                     left = left[1..left.len() - 1].into();
                 }
-                operation(binary.op, &left, &self.write(&binary.right)?)
+                let right = self.write(&binary.right)?;
+                match binary.op {
+                    _ if [&binary.left, &binary.right].iter().any(|it| matches!(it, Expr::Const(_))) => {
+                        operation(binary.op, &left, &right)
+                    }
+                    BinOpKind::Eq => format!("({left} is {}({right}))", checks::SAME),
+                    BinOpKind::Ne => format!("({left} is not {}({right}))", checks::SAME),
+                    operator => operation(operator, &left, &right),
+                }
             }
             Expr::Compare(chain) => {
                 let (mut left, mut links) = (self.write(&chain.expr)?, Vec::new());
@@ -94,8 +110,11 @@ impl Writer {
             Expr::Filter(filter) => {
                 require_known("filter", filter.name)?;
                 let value = filter.expr.as_ref().expect("only a filter block has no value");
-                self.optional.extend(path_of(value).filter(|_| matches!(filter.name, "default" | "d")));
-                format!("({}|{}({}))", self.write(value)?, filter.name, self.arguments(&filter.args)?)
+                let is_default = matches!(filter.name, "default" | "d");
+                self.optional.extend(path_of(value).filter(|_| is_default));
+                // Other filters would take null for zero, for an empty list or for the word.
+                let check = if is_default { String::new() } else { format!("|{}", checks::PRESENT) };
+                format!("({}{check}|{}({}))", self.write(value)?, filter.name, self.arguments(&filter.args)?)
             }
             Expr::Test(test) => {
                 require_known("test", test.name)?;

@@ -59,6 +59,35 @@ fn a_missing_value_fails_unless_the_expression_asks_whether_it_is_there() {
 }
 
 #[test]
+fn null_and_missing_values_make_no_condition_false_by_accident() {
+    let params = r#"{"amount": null, "items": null, "user": null, "n": 900}"#;
+    for source in [
+        "params.amount | int > 200",
+        "params.amount | float > 200",
+        "params.items | map(attribute='amount') | sum > 200",
+        "params.items | selectattr('amount', 'gt', 200) | list",
+        "params.user != context.claims",
+        "params.user | string != 'none'",
+        "params.absent is eq('x')",
+        "settings.frozen or params.n < 200",
+        "context.claims.suspended or false",
+        "params.n > 200 if settings.strict else false",
+        "[] | max > 200",
+    ] {
+        assert!(holds(source, params).is_err(), "{source}");
+    }
+    for source in [
+        "params.user != none",
+        "params.force and context.claims.role != 'admin'",
+        "context.claims and context.claims.suspended",
+        "settings.frozen | default(false)",
+        "params.amount | default(0, true) > 200",
+    ] {
+        assert_eq!(holds(source, params), Ok(false), "{source}");
+    }
+}
+
+#[test]
 fn arithmetic_is_exact() {
     let scope =
         scope_of(r#"{"n": 3, "price": 0.1, "text": "5", "lines": [{"sum": 0.1}, {"sum": "0.2"}], "total": 100.10}"#);
@@ -69,6 +98,8 @@ fn arithmetic_is_exact() {
         ("params.total - 100", "0.1"),
         ("-params.price", "-0.1"),
         ("params.text / 100", "0.05"),
+        ("['1000', '9', 20] | max", "1000"),
+        ("(params.lines | min(attribute='sum')).sum", "0.1"),
         ("params.lines | sum(attribute='sum')", "0.3"),
         ("params.lines | map(attribute='sum') | sum", "0.3"),
     ] {
@@ -86,6 +117,8 @@ fn a_mistake_is_found_when_it_is_compiled() {
         ("params.a is big", "there is no test `big`"),
         ("params.a.startswith('x')", "use a filter or a test"),
         ("params.a >", "syntax error"),
+        ("params.a == null", "write `none`"),
+        ("params.a && params.b", "write `and`"),
         (&format!("{}1{}", "1 < (".repeat(20), ") < 2".repeat(20)), "too long"),
     ] {
         let error = RuleExpression::compile(source).unwrap_err();

@@ -53,6 +53,7 @@ struct State {
 
 struct Token {
     value: String,
+    asked_at: Instant,
     renew_at: Instant,
     usable_until: Instant,
 }
@@ -98,9 +99,12 @@ impl TokenSource {
         self.state.lock().unwrap().recent.iter().cloned().collect()
     }
 
-    /// Forgets a token that an upstream has refused. Returns whether the next call gets another.
-    pub fn drop_token(&self, refused: &str) -> bool {
-        self.state.lock().unwrap().drop_token(refused, Instant::now())
+    /// Forgets a token that an upstream has refused, unless it is younger than `min_age`. Returns whether the next
+    /// call gets another.
+    pub fn drop_token(&self, refused: &str, min_age: Duration) -> bool {
+        let (mut state, now) = (self.state.lock().unwrap(), Instant::now());
+        let is_too_young = state.token.as_ref().is_some_and(|it| it.value == refused && now < it.asked_at + min_age);
+        !is_too_young && state.drop_token(refused, now)
     }
 
     async fn fetch(self: Arc<Self>, name: String, fetch: Arc<SetOnce<Fetched>>) {
@@ -133,7 +137,7 @@ impl State {
             Ok(IssuedToken { value, lifetime }) => {
                 let renew_at = asked_at + (lifetime - (lifetime / 4).min(MAX_RENEWAL_MARGIN));
                 let usable_until = asked_at + (lifetime - (lifetime / 10).min(MAX_EXPIRY_MARGIN));
-                self.token = Some(Token { value: value.clone(), renew_at, usable_until });
+                self.token = Some(Token { value: value.clone(), asked_at, renew_at, usable_until });
                 if self.recent.len() == REMEMBERED_TOKENS {
                     self.recent.pop_front();
                 }
@@ -165,7 +169,7 @@ impl State {
         let pause = self.outage.as_ref().map(|outage| outage.next_try.saturating_duration_since(Instant::now()));
         let pause = pause.unwrap_or_default();
         let message = format!(
-            "The gateway cannot get an OAuth token for the secret `{name}`: {cause}. Nothing was sent. Try again in \
+            "The gateway cannot get an OAuth token for the secret `{name}`: {cause}. Nothing has changed. Try again in \
              {} s, and tell the gateway's operator if it lasts.",
             seconds_to_wait(pause)
         );

@@ -268,3 +268,16 @@ mod system {
         assert_eq!(issuer.requests().len(), 1);
     }
 }
+
+#[test]
+fn one_users_expired_credential_does_not_cost_the_gateway_its_token() {
+    let issuer = issuer(json!(3600));
+    let site = site_with(&issuer, json!({}));
+    let own = json!({"name": "OWN", "header": "X-User-Token", "skills": "*"});
+    site.set(json!({"secrets": [site.setting("secrets")[0], own]}));
+    let gateway = site.python("both", "secrets: [TOKEN, OWN]", "return {'success': False, 'code': 401}").start();
+    for _ in 0..3 {
+        has!(gateway.with("x-user-token", "long-expired").run("both"), {"error": {"retryable": false}});
+    }
+    assert_eq!(issuer.requests().len(), 1);
+}

@@ -276,3 +276,57 @@ mod system {
         assert_eq!(second, json!([first[0], "bob", null, "bob", false, [{}]]));
     }
 }
+
+#[test]
+fn a_made_up_credential_changes_nothing_that_a_pipeline_decides_by_or_that_a_write_records() {
+    let site = site_granting("crm");
+    site.python("standing", "readonly: true", "return {'status': 'blocked'}").python("pay", "", "effect()");
+    let steps = "[{skill_id: standing, output_alias: s}, {skill_id: pay, when: \"s.data.status != 'blocked'\"}]";
+    let gateway = site.manifest("flow", &format!("pipeline: {steps}\nreturns: '{{{{ s.data }}}}'")).start();
+    let made_up = gateway.with(HEADER, "blocked");
+    has!(made_up.run("flow").data(), {"status": "***"});
+    has!(gateway.audit("skill=standing"), [{"result": {"status": "***"}}]);
+    made_up.call("pay", json!({"to": "blocked"})).fails(422, "invalid_arguments");
+    assert!(site.effects().is_empty());
+}
+
+#[test]
+fn what_one_users_call_prints_late_shows_no_credential_in_the_next_users_record() {
+    let site = site_granting("*");
+    let body = "
+        import threading
+        token = context.secrets['TOKEN']
+        def print_late():
+            gate(); print('late:', token, flush=True); effect()
+        if params:
+            open(OUT + '/gate', 'w').close()
+            while not os.path.exists(OUT + '/effects'): time.sleep(0.01)
+        else:
+            threading.Thread(target=print_late).start()";
+    let gateway = site.python("crm", "readonly: true\nconcurrency: 1\nsecrets: [TOKEN]", body).start();
+    gateway.with(HEADER, ANN).run("crm").data();
+    has!(gateway.record(&gateway.with(HEADER, BOB).call("crm", json!({"next": true}))), {"logs": "late: ***\n"});
+    assert_kept_nowhere(&gateway, ANN);
+}
+
+#[test]
+fn a_pipeline_does_not_start_without_the_header_that_a_step_needs() {
+    let site = site_granting("crm");
+    site.python("pay", "", "effect()").echo("crm", "secrets: [TOKEN]");
+    let gateway = site.manifest("flow", "pipeline: [{skill_id: pay}, {skill_id: crm}]").start();
+    says!(gateway.key("k").run("flow").fails(400, "invalid_request"), "X-User-Token");
+    gateway.key("k").with(HEADER, ANN).run("flow").data();
+    assert_eq!(site.effects().len(), 1);
+}
+
+#[test]
+fn an_approval_outlasts_a_401_for_a_token_that_expired_while_a_person_decided() {
+    let (site, upstream) = (site_granting("*"), upstream(|token| token == BOB));
+    let run = json!({"http": {"url": upstream.url, "method": "POST", "headers": {"Authorization": "Bearer {{ secrets.TOKEN }}"}}});
+    let gateway = site.manifest("pay", &format!("confirmation_required: true\nsecrets: [TOKEN]\nrun: {run}")).start();
+    let pay = |token| gateway.key("k").with(HEADER, token).run("pay");
+    gateway.post(&format!("/approvals/{}/approve", text(&pay(ANN)["error"]["details"]["approval_id"])), json!({})).ok();
+    pay(ANN).fails(200, "skill_error");
+    pay(BOB).data();
+    assert_eq!(upstream.requests().len(), 2);
+}

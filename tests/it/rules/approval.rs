@@ -133,3 +133,14 @@ fn a_made_up_credential_cannot_hide_an_argument_from_the_approver() {
     assert_eq!(gateway.get("/approvals").ok()["items"], json!([]));
     has!(approve(&gateway, &call("a-real-token")), {"arguments": {"user": "mallory-smith"}});
 }
+
+#[test]
+fn a_policy_opens_no_approval_whose_arguments_would_all_be_masked() {
+    let site = Site::new();
+    site.python("unlock", "parameters: {properties: {pin: {type: string, x-sensitive: true}}}", "effect()");
+    site.manifest("flow", "pipeline: [{skill_id: unlock, input_template: {pin: '{{ params | tojson }}'}}]");
+    let gateway =
+        site.set(json!({"policies": [{"name": "ask", "skills": "unlock", "then": "require_approval"}]})).start();
+    says!(gateway.call("flow", json!({"to": "ann"})).fails(503, "skill_unavailable"), "would see none");
+    assert!(site.effects().is_empty());
+}

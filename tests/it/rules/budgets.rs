@@ -136,6 +136,64 @@ fn only_a_call_that_did_nothing_gives_its_amount_back() {
 }
 
 #[test]
+fn a_write_that_a_bug_ended_stays_spent_and_one_that_declines_by_raising_does_not() {
+    let site = Site::new();
+    let body = "
+        import json
+        if params['user'] == 'declined': raise ValueError('no such order')
+        effect('paid')
+        return json.loads('<html>') if params['user'] == 'library' else {}['receipt']";
+    let gateway = with_budget(site.python("refund", PARAMETERS, body), json!({})).start();
+    for (user, amount) in [("declined", 900), ("bug", 600), ("library", 300)] {
+        gateway.call("refund", json!({"user": user, "amount": amount})).fails(200, "skill_error");
+    }
+    gateway.call("refund", json!({"user": "bug", "amount": 600})).fails(429, "budget_exceeded");
+    assert_eq!((spent(&gateway), site.effects().len()), (json!([900]), 2));
+}
+
+mod system {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Node; run with `cargo test-system`"]
+    fn only_an_error_that_node_code_throws_itself_gives_its_amount_back() {
+        let site = Site::new();
+        let code = "exports.run = async ({user}) => { if (user === 'declined') throw new Error('no');
+                    return user === 'bug' ? user.a.b : require('fs').readFileSync('/nowhere'); };";
+        let gateway = with_budget(site.manifest("refund", PARAMETERS).file("refund/run.js", code), json!({})).start();
+        for (user, amount) in [("declined", 900), ("bug", 600), ("library", 300)] {
+            gateway.call("refund", json!({"user": user, "amount": amount})).fails(200, "skill_error");
+        }
+        assert_eq!(spent(&gateway), json!([900]));
+    }
+}
+
+#[test]
+fn accounts_stay_equal_to_their_rows_while_two_replicas_spend_give_back_and_purge() {
+    let site = refunds("");
+    site.with_shared_database().set(json!({"retention": {"interval": "10ms"}}));
+    let budgets = [("brief", "50ms", "project"), ("daily", "24h", "user")]
+        .map(|(name, every, per)| json!({"name": name, "skills": "refund", "sum": "params.amount", "max": 40, "every": every, "per": per}));
+    let replicas = ["a", "b"].map(|name| site.set(json!({"budgets": budgets})).replica(name));
+    let paid = together(8, |thread| {
+        let mut random = fastrand::Rng::with_seed(thread as u64);
+        let call = |n: usize| {
+            // Both replicas get each key, so many claims find theirs taken.
+            let (key, user) = (format!("{}-{n}", thread / 2), ["ann", "declined", "bob"][n % 3]);
+            let client = for_user(&replicas[thread % 2], user).key(&key);
+            thread::sleep(Duration::from_millis(random.u64(..30)));
+            let reply = client.call("refund", json!({"user": user, "amount": 0.5}));
+            reply["success"] == true && reply["meta"]["replayed"] == false
+        };
+        (0..45).map(call).filter(|has_paid| *has_paid).count()
+    });
+    assert_eq!((paid.iter().sum::<usize>(), site.effects().len()), (120, 120));
+    has!(replicas[0].get("/budgets?name=daily").ok()["items"], [{"accounts": [{"spent": 30}, {"spent": 30}]}]);
+    eventually("only those two accounts are left", || site.sql("SELECT spent FROM budget_accounts") == ["30", "30"]);
+    assert_eq!(site.sql("SELECT amount FROM budget_spends").len(), 120);
+}
+
+#[test]
 fn a_write_stays_spent_when_its_gateway_is_killed() {
     let site = Site::new();
     site.python("refund", PARAMETERS, "effect(); gate()").set(json!({"calls": {"lease": "2s"}}));

@@ -28,12 +28,13 @@ fn a_rule_that_does_not_fit_the_skills_is_reported_at_load_and_fails_the_check()
         {"name": "typo", "skills": "refund", "when": "params.forse", "then": "deny"},
         {"name": "lost", "skills": ["ping", "refunds"], "when": "false", "then": "deny"},
         {"name": "never", "skills": "*", "when": "params.amuont is defined", "then": "deny"},
+        {"name": "own", "skills": ["skillgate_search", "skillgate_serach"], "when": "params.qeury == settings.word", "then": "deny"},
         {"name": "fine", "skills": "*", "when": "params.amount | default(0) > 200", "then": "deny"},
     ]}));
     let report = with_budget(&site, json!({"sum": "params.total"})).cli(&["check", "--json"]).unwrap_err();
     let diagnostics = parse(&report)["diagnostics"].take();
     let errors = Vec::from_iter(items(&diagnostics).iter().filter(|it| it["severity"] == "error"));
-    assert_eq!(errors.len(), 4, "{diagnostics}");
+    assert_eq!(errors.len(), 7, "{diagnostics}");
     says!(
         json!(errors),
         "`typo` reads `params.forse`",
@@ -42,10 +43,12 @@ fn a_rule_that_does_not_fit_the_skills_is_reported_at_load_and_fails_the_check()
         "`never` reads"
     );
 
+    says!(json!(errors), "did you mean `skillgate_search`?", "`params.qeury`", "`settings.word`");
+
     let gateway = site.start();
     says!(gateway.skill("refund")["diagnostics"], "rule-unknown-parameter", "`params.forse`", "`params.total`");
     says!(gateway.get("/policies").ok(), "rule-matches-nothing");
-    eventually("all four are logged", || gateway.log().matches("a rule does not fit the skills").count() == 4);
+    eventually("all are logged", || gateway.log().matches("a rule does not fit the skills").count() == 7);
     says!(refund(&gateway, 1).fails(403, "policy_denied"), "`params.forse` is not a parameter");
     gateway.run("ping").data();
 }
@@ -64,7 +67,10 @@ fn a_rule_that_cannot_be_read_stops_the_start_and_the_check() {
         (json!([policy(json!({"if": "false"}))]), json!({}), "unknown field `if`"),
         (json!([policy(json!({})), policy(json!({}))]), json!({}), "more than one policy is named `p`"),
         (json!([]), json!({"max": "1,000"}), "`1,000` is not an amount"),
-        (json!([]), json!({"every": 0}), "`every` must be more than zero"),
+        (json!([]), json!({"every": "0s"}), "`every` must be more than zero"),
+        (json!([]), json!({"every": 24}), "`24` needs a unit"),
+        (json!([]), json!({"skills": []}), "would cover no call"),
+        (json!([]), json!({"callers": "a, b"}), "write its `callers` as a list"),
         (json!([]), json!({"warn_at": 0.8}), "write one like 80%"),
         (json!([]), json!({"sum": "params.amount | abz"}), "there is no filter `abz`"),
     ] {

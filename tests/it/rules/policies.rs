@@ -168,3 +168,30 @@ fn the_gate_does_not_hold_a_revision_for_cases_that_a_policy_refuses() {
     gateway.reload();
     assert_eq!(for_user(&gateway, "ann").call("orders", json!({"user": "ann"})).data(), json!([81, 82]));
 }
+
+#[test]
+fn an_argument_that_is_null_does_not_pass_for_the_end_user_of_a_request_that_has_none() {
+    let site = Site::new();
+    site.python(
+        "orders",
+        "readonly: true\nparameters: {properties: {user: {type: [string, 'null'], default: null}}}",
+        "effect()",
+    );
+    let gateway = site.set(own_orders("orders")).start();
+    for arguments in [json!({}), json!({"user": null})] {
+        gateway.call("orders", arguments).fails(403, "policy_denied");
+    }
+    assert!(site.effects().is_empty());
+}
+
+#[test]
+fn a_pipeline_does_not_start_if_a_step_that_it_needs_is_certain_to_be_denied() {
+    let site = refunds("");
+    let flow = |more| format!("idempotency: optional\npipeline: [{{skill_id: refund}}, {{skill_id: closed{more}}}]");
+    site.echo("closed", "").manifest("always", &flow("")).manifest("perhaps", &flow(", when: false"));
+    let gateway = site.set(json!({"policies": [{"name": "off", "skills": "closed", "then": "deny"}]})).start();
+    says!(gateway.run("always").fails(403, "policy_denied"), "a step of `always`, so nothing has run");
+    dry_run(&gateway, "always", json!({})).fails(403, "policy_denied");
+    assert!(site.effects().is_empty());
+    gateway.run("perhaps").data();
+}
