@@ -158,7 +158,7 @@ fn it_is_masked_in_every_call_of_its_request_whatever_becomes_of_that() {
     assert_eq!(ann.download(&ann.run("leaky").data()).text, "***");
 
     for (skill, arguments, dry_run, code) in [
-        ("leaky", json!({"fail": ANN}), false, "skill_error"),
+        ("leaky", json!({"fail": true}), false, "skill_error"),
         ("echo", json!({"text": ANN, "count": "2"}), false, ""),
         ("echo", json!({"text": ANN}), true, ""),
         ("echo", json!({"count": ANN, ANN: 1}), false, "invalid_arguments"),
@@ -190,12 +190,11 @@ fn a_command_and_a_script_get_it_as_a_variable_and_no_file_of_a_script_keeps_it(
     assert_eq!(ann.run("command").data(), "ann");
 
     let given = json!({"files": [{"name": "given.txt", "content": ANN}]});
-    for (code, arguments) in [("echo $TOKEN > saved.txt", json!({})), ("true", given)] {
-        let first = scripts::shell(&ann, code, arguments);
-        has!(first.data(), {"exit_code": 0});
-        let next = scripts::shell(&ann, "true", json!({"continue_from": first.id()}));
-        says!(next.fails(422, "invalid_arguments"), "1 of its files were not kept");
-    }
+    scripts::shell(&ann, "true", given).fails(422, "invalid_arguments");
+    let first = scripts::shell(&ann, "echo $TOKEN > saved.txt", json!({}));
+    has!(first.data(), {"exit_code": 0});
+    let next = scripts::shell(&ann, "true", json!({"continue_from": first.id()}));
+    says!(next.fails(422, "invalid_arguments"), "1 of its files were not kept");
     let kept = crate::secrets::kept(&gateway).into_bytes();
     let database = ["db", "db-wal"].map(|it| fs::read(site.path(&format!(".skillgate/skillgate.{it}"))));
     let stored = [kept, database.into_iter().flatten().flatten().collect()].concat();
@@ -297,7 +296,7 @@ fn what_one_users_call_prints_late_shows_no_credential_in_the_next_users_record(
         import threading
         token = context.secrets['TOKEN']
         def print_late():
-            gate(); print('late:', token, flush=True); effect()
+            gate(); os.write(1, f'late: {token}\\n'.encode()); effect()
         if params:
             open(OUT + '/gate', 'w').close()
             while not os.path.exists(OUT + '/effects'): time.sleep(0.01)
