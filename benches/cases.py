@@ -23,7 +23,7 @@ class Case:
     postgres: bool = True
     guards: bool = True
     more_skills: int = 0
-    # The skills that ten policies cover, and those that a budget covers. No policy matches, and the budget never runs out.
+    # The skills that ten policies cover, and those that a budget covers. No policy matches, and no budget runs out.
     policies_on: str = ""
     budget_on: str = ""
     # Another build than `--binary`.

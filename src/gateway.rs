@@ -1,6 +1,6 @@
 //! One running gateway: its parts, the order in which they start, and the order in which they stop.
 
-use std::{collections::HashSet, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
@@ -122,37 +122,11 @@ impl Gateway {
         });
         tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().clean_up()));
         if gateway.rules.all().next().is_some() {
-            tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().report_unfit_rules()));
+            let report =
+                quality::rules::log_problems(gateway.rules.clone(), gateway.loader.clone(), gateway.config.clone());
+            tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(report));
         }
         Ok(gateway)
-    }
-
-    /// Logs each way in which a rule does not fit the skills, when it first appears. A guard whose skill has been renamed
-    /// would otherwise be lost without a word.
-    async fn report_unfit_rules(self: Arc<Self>) {
-        let (mut changes, mut reported) = (self.loader.changes(), HashSet::new());
-        self.loader.ready().await;
-        loop {
-            let catalog = self.loader.catalog();
-            let of_rules = self
-                .rules
-                .all()
-                .flat_map(|rule| quality::rules::problems(rule, &catalog, &self.config))
-                .map(|it| (None, it));
-            let of_skills = catalog.serving().flat_map(|skill| {
-                self.rules.check_skill(skill).into_iter().map(|problem| (Some(skill.name.clone()), problem))
-            });
-            let found: HashSet<_> =
-                of_rules.chain(of_skills).map(|(skill, problem)| (skill, problem.message)).collect();
-            for (skill, problem) in found.difference(&reported) {
-                tracing::warn!(skill, problem, "a rule does not fit the skills");
-            }
-            reported = found;
-            drop(catalog);
-            if changes.changed().await.is_err() {
-                return;
-            }
-        }
     }
 
     /// Deletes what is past its retention, returns freed memory, and forgets the prepared tool lists whenever the catalog changes.

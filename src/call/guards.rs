@@ -185,7 +185,8 @@ impl Guards {
     }
 
     /// A retry is answered before the policies get to see it, but one that denies the call by now holds for its stored
-    /// result too. Any other outcome is replayed, since it has no result and may be a doubt that the caller must know of.
+    /// result too. Any other outcome is replayed, since it has no result and may be a doubt that the caller must know
+    /// of.
     async fn withhold_if_denied(
         &self,
         invocation: &Invocation,

@@ -100,7 +100,8 @@ impl CallSecrets {
 
     /// Drops the OAuth tokens among an attempt's secrets. Returns whether the next attempt would get another.
     pub fn drop_tokens(&self, of_attempt: &BTreeMap<String, String>) -> bool {
-        // With a user's credential in the request too, that is the likelier cause, and must not cost all users their token.
+        // With a user's credential in the request too, that is the likelier cause, and must not cost all users their
+        // token.
         self.granted.drop_tokens(of_attempt, if self.of_user().is_empty() { Duration::ZERO } else { SUSPECT_AFTER })
     }
 }

@@ -92,8 +92,8 @@ fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>
 }
 
 impl Issuer {
-    /// The claim that names the end user who holds a token. An entry with `scopes` is for people who sign in, and none of
-    /// them may name another.
+    /// The claim that names the end user who holds a token. An entry with `scopes` is for people who sign in, and none
+    /// of them may name another.
     pub fn user_claim(&self) -> Option<&str> {
         self.user_claim.as_deref().or((!self.scopes.is_empty()).then_some("sub"))
     }

@@ -89,8 +89,8 @@ fn amount<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Amount, D::Error
     amount.ok_or_else(|| Error::custom(format!("`{text}` is not an amount; write one like 1000 or 99.50")))
 }
 
-/// A bare number is seconds everywhere. Here `24` or `30` is more likely meant as hours or days, and would make the budget
-/// thousands of times too large.
+/// A bare number is seconds everywhere. Here `24` or `30` is more likely meant as hours or days, and would make the
+/// budget thousands of times too large.
 fn window<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let text = text(deserializer)?;
     match text.trim().parse::<f64>() {

@@ -86,8 +86,8 @@ impl RevisionGate {
         let Some(trial) = new.cases_file().and_then(|_| live.with(new, self.config.limits.call_depth)) else {
             return Vec::new();
         };
-        // The gate runs no possible write, and no skill that may need an approval. Whether a pipeline is either is known
-        // only once it is linked to its steps.
+        // The gate runs no possible write, and no skill that may need an approval. Whether a pipeline is either is
+        // known only once it is linked to its steps.
         let linked = trial.find(&new.name).and_then(|entry| entry.serving.as_ref());
         let origin = &Arc::new(Origin::new(Caller::new(CALLER, &self.config.gate.project, [Role::Agent], None)));
         if linked.is_none_or(|it| it.is_possible_write() || self.calls.rules.may_need_approval(it, &trial, origin)) {

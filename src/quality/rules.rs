@@ -1,12 +1,15 @@
 //! Checks the operator's policies and budgets against the skills that there are.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    collections::HashSet,
+    sync::{Arc, LazyLock},
+};
 
 use crate::{
     builtin,
-    catalog::Catalog,
+    catalog::{Catalog, Loader},
     config::{Config, Globs},
-    rules::{Rule, UNKNOWN_PARAMETER},
+    rules::{Rule, Rules, UNKNOWN_PARAMETER},
     skill::{Diagnostic, Skill, tool_name},
     template::{
         RuleExpression,
@@ -22,6 +25,29 @@ pub fn problems(rule: &Rule, catalog: &Catalog, config: &Config) -> Vec<Diagnost
     let of_own_tools = OWN_TOOLS.iter().filter_map(|tool| rule.check_skill(tool));
     let of_names = unmatched_patterns(rule, catalog).chain(unknown_optional_parameters(rule, catalog));
     of_names.chain(of_own_tools).chain(unknown_settings(rule, config)).collect()
+}
+
+/// Logs each way in which a rule does not fit the skills, when it first appears. A guard whose skill has been renamed
+/// would otherwise be lost without a word.
+pub async fn log_problems(rules: Arc<Rules>, loader: Arc<Loader>, config: Arc<Config>) {
+    let (mut changes, mut reported) = (loader.changes(), HashSet::new());
+    loader.ready().await;
+    loop {
+        let catalog = loader.catalog();
+        let of_rules = self.rules.all().flat_map(|rule| problems(rule, &catalog, &config)).map(|it| (None, it));
+        let of_skills = catalog
+            .serving()
+            .flat_map(|skill| rules.check_skill(skill).into_iter().map(|problem| (Some(skill.name.clone()), problem)));
+        let found: HashSet<_> = of_rules.chain(of_skills).map(|(skill, problem)| (skill, problem.message)).collect();
+        for (skill, problem) in found.difference(&reported) {
+            tracing::warn!(skill, problem, "a rule does not fit the skills");
+        }
+        reported = found;
+        drop(catalog);
+        if changes.changed().await.is_err() {
+            return;
+        }
+    }
 }
 
 fn unmatched_patterns(rule: &Rule, catalog: &Catalog) -> impl Iterator<Item = Diagnostic> {

@@ -62,10 +62,11 @@ impl Rules {
         let rules = Self { policies: policies.collect::<Result<_, _>>()?, budgets: budgets.collect::<Result<_, _>>()? };
         let mut names = HashSet::new();
         for rule @ Rule { kind, name, .. } in rules.all() {
-            let is_plain = name.chars().all(|c| c.is_alphanumeric() || "-_.: ".contains(c));
+            // The name stands in the labels of metrics, which are written as they are.
+            let is_plain = !name.contains(|c: char| c.is_control() || "\"\\".contains(c));
             ensure!(
-                is_plain && (1..=MAX_NAME_CHARS).contains(&name.chars().count()),
-                "the {kind} name `{name}` must be 1 to {MAX_NAME_CHARS} letters, digits, spaces and `-_.:`"
+                is_plain && name.contains(char::is_alphanumeric) && name.chars().count() <= MAX_NAME_CHARS,
+                "the {kind} name `{name}` must be one line of up to {MAX_NAME_CHARS} characters, with no `\"` or `\\`"
             );
             for (key, globs) in [("skills", &rule.skills), ("projects", &rule.projects), ("callers", &rule.callers)] {
                 let has_bare_comma = |pattern: &String| pattern.contains(',') && !pattern.contains('{');
@@ -99,7 +100,8 @@ impl Rule {
 
     /// The tool name counts too, since a guard must not be lost for being written as the model sees the skill.
     pub fn covers_skill(&self, Skill { name, tool_name, run, .. }: &Skill) -> bool {
-        // The gateway's own tools have other parameters than any skill, so `*` leaves them out. A rule has to name them.
+        // The gateway's own tools have other parameters than any skill, so `*` leaves them out. A rule has to name
+        // them.
         if matches!(run, Run::Builtin) {
             return self.skills.patterns().contains(name);
         }

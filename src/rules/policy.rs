@@ -45,7 +45,8 @@ impl PolicyMatch<'_> {
         self.policy.then == PolicyAction::Deny
     }
 
-    /// The answer to a call of `skill` that this policy denies. `outcome` is a sentence on what has and has not happened.
+    /// The answer to a call of `skill` that this policy denies. `outcome` is a sentence on what has and has not
+    /// happened.
     pub fn refusal(&self, skill: &str, outcome: &str) -> Failure {
         let name = &self.policy.rule.name;
         let cause = self.problem.as_ref().map(|problem| format!(", because it cannot be evaluated: {problem}"));

@@ -1,6 +1,6 @@
 //! Gets the definitions of an MCP server's tools or an OpenAPI document's operations, and learns when they change.
 
-use std::{collections::BTreeMap, future::pending, sync::Arc};
+use std::{collections::BTreeMap, future::pending, sync::Arc, time::Duration};
 
 use super::{
     described_secrets::{explain_failure, remove_secrets},
@@ -48,7 +48,7 @@ impl DefinitionSource {
         let secrets = self.grants.secrets_for_listing(&self.stand_in);
         let mut listed = self.ask(&secrets).await;
         if listed.as_ref().is_err_and(|error| was_answered(error, 401))
-            && secrets.drop_tokens(&self.tokens, std::time::Duration::ZERO)
+            && secrets.drop_tokens(&self.tokens, Duration::ZERO)
         {
             listed = self.ask(&secrets).await;
         }

@@ -71,8 +71,8 @@ pub struct Balance {
     pub more_free_at: Option<DateTime<Utc>>,
 }
 
-/// Of the calls that are in no group, lets one at a time ask the database for an account. The others would each hold a connection
-/// while they waited for its row, and leave none for calls that have no budget.
+/// Of the calls that are in no group, lets one at a time ask the database for an account. The others would each hold a
+/// connection while they waited for its row, and leave none for calls that have no budget.
 pub(super) struct AccountTurns([Mutex<()>; 64]);
 
 impl Default for AccountTurns {
@@ -222,8 +222,10 @@ pub(super) use spend_budgets;
 macro_rules! lower_account {
     ($transaction:ident, $account_id:expr, $delete:expr) => {{
         let sql = "UPDATE budget_accounts SET spent = spent WHERE id = $1 RETURNING spent";
-        let stored: Option<String> = sqlx::query_scalar(sql).bind($account_id).fetch_optional(&mut *$transaction).await?;
-        // Another replica may have just deleted the account. Nothing is locked then, and a claim may be opening it anew.
+        let stored: Option<String> =
+            sqlx::query_scalar(sql).bind($account_id).fetch_optional(&mut *$transaction).await?;
+        // Another replica may have just deleted the account. Nothing is locked then, and a claim may be opening it
+        // anew.
         if let Some(stored) = stored {
             let spent = &$crate::store::budgets::total([&*stored])? - &$delete;
             let query = match spent.is_zero() {

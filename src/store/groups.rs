@@ -1,5 +1,5 @@
-//! Lets concurrent calls share their trips to the database: one queue for the claims that spend from budgets, one for all
-//! else that they write, and one each for looking up keys and locks.
+//! Lets concurrent calls share their trips to the database: one queue for the claims that spend from budgets, one for
+//! all else that they write, and one each for looking up keys and locks.
 //!
 //! A group's write (`group_write.rs`) handles only the common cases. A call that it cannot serve tries again in a
 //! transaction of its own. Those transactions are in `write.rs`, `claims.rs` and `completions.rs`, and they decide

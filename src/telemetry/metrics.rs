@@ -56,7 +56,8 @@ pub struct GaugeReading {
     pub values: Vec<(String, i64)>,
 }
 
-/// The state of one budget. Projects, callers and end users come from requests, so only the fullest account is reported.
+/// The state of one budget. Projects, callers and end users come from requests, so only the fullest account is
+/// reported.
 pub struct BudgetReading {
     pub name: String,
     pub spent: f64,

@@ -1,7 +1,6 @@
 //! The secrets and settings that the operator gives to skills.
 
-use std::time::Duration;
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use axum::http::HeaderName;

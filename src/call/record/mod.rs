@@ -115,8 +115,9 @@ impl RecordStage {
         };
         let record = &mut draft.record;
         (record.extra, record.in_doubt) = (extra, disposition == KeyDisposition::InDoubt);
-        // A read that has run stays spent whatever came of it, since its upstream has done the work. So does a write that
-        // a bug has ended, because it may have paid first, and would pay without limit if each retry got its amount back.
+        // A read that has run stays spent whatever came of it, since its upstream has done the work. So does a write
+        // that a bug has ended, because it may have paid first, and would pay without limit if each retry got its
+        // amount back.
         let is_idle_write =
             call.skill.is_possible_write() && matches!(effect, Effect::NotStarted | Effect::NoEffect) && !is_accident;
         let gives_back = (!record.executed || is_idle_write) && !std::mem::take(&mut record.budgets).is_empty();

@@ -141,7 +141,8 @@ impl Sessions {
         Ok(Lease { sessions: self.clone(), key, opened: Some(opened), session, target })
     }
 
-    /// Also says whether this call began the opening. It is `None` if there is no room, and no idle session to make some.
+    /// Also says whether this call began the opening. It is `None` if there is no room, and no idle session to make
+    /// some.
     #[expect(clippy::result_large_err, reason = "the outcome is returned at once")]
     fn find_or_open(
         self: &Arc<Self>,

@@ -48,7 +48,8 @@ pub struct ReadPath {
 }
 
 impl RuleExpression {
-    /// Compiles an expression, with or without `{{ }}` around it. The error says what is wrong, and often what to write.
+    /// Compiles an expression, with or without `{{ }}` around it. The error says what is wrong, and often what to
+    /// write.
     pub fn compile(source: &str) -> Result<Self, String> {
         let source = source.trim();
         let source = source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}")).unwrap_or(source).trim();

@@ -1,4 +1,5 @@
-//! Writes a rule's syntax tree out again with the operators of `numbers` and `checks`, and notes what it reads on the way.
+//! Writes a rule's syntax tree out again with the operators of `numbers` and `checks`, and notes what it reads on the
+//! way.
 //!
 //! The engine has no way to replace an operator, but its tests and filters can be replaced.
 
