@@ -29,6 +29,10 @@ impl Amount {
         self.0.is_zero()
     }
 
+    pub fn whole_part(&self) -> Self {
+        Self(self.0.with_scale(0))
+    }
+
     /// The nearest double, for metrics and meters.
     pub fn to_f64(&self) -> f64 {
         self.0.to_f64().unwrap_or(f64::MAX)

@@ -373,7 +373,9 @@ fn check_arguments_are_visible(
     arguments: &JsonText,
     &Conditions { needs_approval, .. }: &Conditions,
 ) -> Result<(), Failure> {
-    let matters = invocation.is_root() && (needs_approval || skill.is_possible_write());
+    // Code that was granted the credential may hand it to a nested call.
+    let matters = invocation.parent().is_none_or(|parent| parent.skill.pipeline().is_some())
+        && (needs_approval || skill.is_possible_write());
     // The user's credential is masked wherever it stands, and the caller chooses its value.
     if invocation.origin.caller.credentials.mask().is_some_and(|mask| matters && mask.json(&mut arguments.clone())) {
         let message = "The arguments contain the user's credential, which their record must not hold. Leave it out.";

@@ -34,7 +34,7 @@ pub async fn log_problems(rules: Arc<Rules>, loader: Arc<Loader>, config: Arc<Co
     loader.ready().await;
     loop {
         let catalog = loader.catalog();
-        let of_rules = self.rules.all().flat_map(|rule| problems(rule, &catalog, &config)).map(|it| (None, it));
+        let of_rules = rules.all().flat_map(|rule| problems(rule, &catalog, &config)).map(|it| (None, it));
         let of_skills = catalog
             .serving()
             .flat_map(|skill| rules.check_skill(skill).into_iter().map(|problem| (Some(skill.name.clone()), problem)));
@@ -55,7 +55,8 @@ fn unmatched_patterns(rule: &Rule, catalog: &Catalog) -> impl Iterator<Item = Di
     let matches_a_skill =
         move |globs: Globs| names().any(|name| globs.matches(name) || globs.matches(&tool_name(name)));
     let is_unmatched = move |pattern: &&String| {
-        OWN_TOOLS.iter().all(|tool| tool.name != **pattern) && !Globs::new([pattern]).is_ok_and(matches_a_skill)
+        !OWN_TOOLS.iter().any(|tool| Rule::names_own_tool(pattern, &tool.name))
+            && !Globs::new([pattern]).is_ok_and(matches_a_skill)
     };
     rule.skills.patterns().iter().filter(is_unmatched).map(move |pattern| {
         let near = nearest(pattern, names().chain(OWN_TOOLS.iter().map(|tool| tool.name.as_str())), 1).pop();

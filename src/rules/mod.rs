@@ -100,12 +100,16 @@ impl Rule {
 
     /// The tool name counts too, since a guard must not be lost for being written as the model sees the skill.
     pub fn covers_skill(&self, Skill { name, tool_name, run, .. }: &Skill) -> bool {
-        // The gateway's own tools have other parameters than any skill, so `*` leaves them out. A rule has to name
-        // them.
         if matches!(run, Run::Builtin) {
-            return self.skills.patterns().contains(name);
+            return self.skills.patterns().iter().any(|pattern| Self::names_own_tool(pattern, name));
         }
         self.skills.matches(name) || (tool_name != name && self.skills.matches(tool_name))
+    }
+
+    /// The gateway's own tools have other parameters than any skill, so `*` leaves them out. `skillgate_*` does not.
+    pub fn names_own_tool(pattern: &str, tool: &str) -> bool {
+        pattern.starts_with("skillgate")
+            && pattern.strip_suffix('*').map_or(pattern == tool, |start| tool.starts_with(start))
     }
 
     /// Warns if the rule names a parameter that this skill lacks, and so fails on its calls.

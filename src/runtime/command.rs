@@ -165,14 +165,14 @@ fn nonzero_exit(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &
             let last_line = lines.rfind(|line| !is_frame(line) && !JAVA_NOISE.iter().any(|it| line.starts_with(it)));
             let last_line = last_line.map(|line| format!(": {}", text::clip(line.trim(), 1000)));
             let message = format!("The skill exited with code {code}{}", last_line.as_deref().unwrap_or("."));
+            let chains = traceback::chains(stderr);
             let was_interrupted = code == TIMED_OUT
                 || curl_was_interrupted(is_curl.then_some(code), stderr)
-                || exception::leaves_doubt(&traceback::chains(stderr));
-            (Failure::new(Code::SkillError, message), was_interrupted)
+                || exception::leaves_doubt(&chains);
+            (Failure { is_accident: !chains.is_empty(), ..Failure::new(Code::SkillError, message) }, was_interrupted)
         }
     };
-    let is_accident = !traceback::chains(stderr).is_empty();
-    output::failed(Failure { is_accident, ..failure.raised().with("exit_code", code) }, may_have_run)
+    output::failed(failure.raised().with("exit_code", code), may_have_run)
 }
 
 /// Whether curl failed after its request may have arrived. This goes by curl's last error, such as

@@ -2,7 +2,8 @@
 //!
 //! Each amount that a call has spent is a row of `budget_spends` until it leaves its window. An *account* keeps the
 //! total of its rows, so a claim reads one row however many calls came before it. Whoever changes an account's rows
-//! first locks the account, which is what makes a budget exact across replicas. Amounts are text, since SQLite has no
+//! first locks the account, which is what makes a budget exact across replicas. Every transaction locks its accounts
+//! before any key or lock, and in the order of their ids, so that none can deadlock on them. Amounts are text, since SQLite has no
 //! exact decimals, and so all sums are made here.
 
 use std::time::Duration;
@@ -161,29 +162,43 @@ macro_rules! find_shortfall {
 }
 pub(super) use find_shortfall;
 
-/// Spends all of `$spends` for the call `$id`. Gives the balances that operators are to be warned of, or else the first
-/// `Shortfall`, after which the transaction must be rolled back.
+/// Locks the accounts of `$spends`, and opens those that are new. Gives each spend with its account's total, and with
+/// whether that may warn.
+macro_rules! lock_accounts {
+    ($transaction:ident, $spends:expr) => {{
+        use $crate::store::{budgets::*, values::storable};
+        let (mut spends, mut locked) = (Vec::from_iter($spends), Vec::new());
+        spends.sort_by_key(|spend: &&Spend| &spend.account.id);
+        for spend in spends {
+            let Account { id, budget, per, project, holder } = &spend.account;
+            // The update changes nothing, but locks the row and returns it.
+            let sql = concat!(
+                "INSERT INTO budget_accounts AS a (id, budget, per, project, holder, spent, quiet_until_ms)
+                 VALUES ($1, $2, $3, $4, $5, '0', 0) ON CONFLICT (id) DO UPDATE SET spent = a.spent
+                 RETURNING spent, quiet_until_ms <= ",
+                now_ms!()
+            );
+            let lock = sqlx::query_as(sql).bind(id).bind(budget).bind(<&str>::from(per));
+            let lock = lock.bind(storable(project)).bind(holder.as_deref().map(storable));
+            let (stored, may_warn): (String, bool) = lock.fetch_one(&mut *$transaction).await?;
+            locked.push((spend, total([&*stored])?, may_warn));
+        }
+        locked
+    }};
+}
+pub(super) use lock_accounts;
+
+/// Spends for the call `$id` from what `lock_accounts!` gave. Gives the balances that operators are to be warned of, or
+/// else the first `Shortfall`, after which the transaction must be rolled back.
 macro_rules! spend_budgets {
-    ($transaction:ident, $id:expr, $spends:expr) => {
+    ($transaction:ident, $id:expr, $locked:expr) => {
         'spends: {
-            use $crate::store::{budgets::*, values::{millis, storable}};
-            let (mut spends, mut warnings) = (Vec::from_iter($spends), Vec::new());
-            // Calls that lock accounts in the same order cannot deadlock on them.
-            spends.sort_by_key(|spend: &&Spend| &spend.account.id);
-            for spend in spends {
-                let Account { id: account_id, budget, per, project, holder } = &spend.account;
-                // The update changes nothing, but locks the row and returns it.
-                let sql = concat!(
-                    "INSERT INTO budget_accounts AS a (id, budget, per, project, holder, spent, quiet_until_ms)
-                     VALUES ($1, $2, $3, $4, $5, '0', 0) ON CONFLICT (id) DO UPDATE SET spent = a.spent
-                     RETURNING spent, quiet_until_ms <= ",
-                    now_ms!()
-                );
-                let lock = sqlx::query_as(sql).bind(account_id).bind(budget).bind(<&str>::from(per));
-                let lock = lock.bind(storable(project)).bind(holder.as_deref().map(storable));
-                let (stored, may_warn): (String, bool) = lock.fetch_one(&mut *$transaction).await?;
+            use $crate::store::{budgets::*, values::millis};
+            let mut warnings = Vec::new();
+            for (spend, mut spent, may_warn) in $locked {
+                let account_id = &spend.account.id;
                 // The total may include expired rows, which matters only near the limit.
-                let (mut spent, mut may_have_expired) = (total([&*stored])?, true);
+                let mut may_have_expired = true;
                 let limit = if may_warn { &spend.warn_from } else { &spend.max };
                 while may_have_expired && &spent + &spend.amount >= *limit {
                     let expired;
@@ -241,13 +256,32 @@ macro_rules! lower_account {
 }
 pub(super) use lower_account;
 
-/// Gives back what the call `$id` has spent. Doing so again changes nothing.
+/// Gives the ids of the accounts that the call `$id` has spent from, in order.
+macro_rules! accounts_of {
+    ($transaction:ident, $id:expr) => {{
+        let sql = "SELECT account_id FROM budget_spends WHERE invocation_id = $1 ORDER BY account_id";
+        let ids: Vec<String> = sqlx::query_scalar(sql).bind($id).fetch_all(&mut *$transaction).await?;
+        ids
+    }};
+}
+pub(super) use accounts_of;
+
+/// Locks those accounts, at the start of a transaction that may end with `give_back_spends!`.
+macro_rules! lock_accounts_of {
+    ($transaction:ident, $id:expr) => {
+        for account_id in $crate::store::budgets::accounts_of!($transaction, $id) {
+            let sql = "UPDATE budget_accounts SET spent = spent WHERE id = $1";
+            sqlx::query(sql).bind(account_id).execute(&mut *$transaction).await?;
+        }
+    };
+}
+pub(super) use lock_accounts_of;
+
+/// Gives back what the call `$id` has spent. Doing so again changes nothing. It reads the accounts anew, since a claim
+/// whose commit went unanswered may have ended only meanwhile.
 macro_rules! give_back_spends {
     ($transaction:ident, $id:expr) => {{
-        let sql = "SELECT account_id FROM budget_spends WHERE invocation_id = $1";
-        let mut accounts: Vec<String> = sqlx::query_scalar(sql).bind($id).fetch_all(&mut *$transaction).await?;
-        accounts.sort();
-        for account_id in &accounts {
+        for account_id in &$crate::store::budgets::accounts_of!($transaction, $id) {
             $crate::store::budgets::lower_account!($transaction, account_id, {
                 let sql = "DELETE FROM budget_spends WHERE invocation_id = $1 AND account_id = $2 RETURNING amount";
                 let delete = sqlx::query_scalar(sql).bind($id).bind(account_id);
@@ -268,7 +302,7 @@ impl Store {
         let _turns = self.0.account_turns.take(spends).await;
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
-            let spent = spend_budgets!(transaction, id, spends);
+            let spent = spend_budgets!(transaction, id, lock_accounts!(transaction, spends));
             transaction.rollback().await.map(|()| spent.err())
         })
     }

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     Result, Store,
-    budgets::{Balance, Shortfall, Spend, spend_budgets},
+    budgets::{Balance, Shortfall, Spend, lock_accounts, spend_budgets},
     completions::{Completion, KeyDisposition},
     dialect::{Dialect, IfRecorded},
     group_write::{CallWrite, WriteKind},
@@ -241,6 +241,7 @@ impl Store {
         let (id, _turn) = (&claim.record.id, self.turn_to_write(row.bytes()).await);
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
+            let accounts = lock_accounts!(transaction, claim.spends);
             let refusal = 'steps: {
                 if let Some(turn) = claim.turn
                     && !bind_turn_key!(transaction, turn, self.0.key_lifetime)
@@ -281,8 +282,8 @@ impl Store {
                     let sql = "UPDATE invocations SET forwarded_key = $2 WHERE id = $1";
                     sqlx::query(sql).bind(id).bind(forwarded_key).execute(&mut *transaction).await?;
                 }
-                // The accounts come last, because other calls wait for them until the commit.
-                let nearly_spent = match spend_budgets!(transaction, id, claim.spends) {
+                // This comes last, so that a retry of a call that has spent the budget finds its key taken, and is replayed.
+                let nearly_spent = match spend_budgets!(transaction, id, accounts) {
                     Ok(nearly_spent) => nearly_spent,
                     Err(shortfall) => break 'steps ClaimResult::OverBudget(shortfall),
                 };

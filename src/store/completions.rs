@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::{
     Result, Store,
-    budgets::give_back_spends,
+    budgets::{give_back_spends, lock_accounts_of},
     dialect::Dialect,
     group_write::{CallWrite, WriteKind},
     groups::GroupOutcome,
@@ -259,7 +259,10 @@ impl Store {
         let _turn = self.turn_to_write(completion.row.bytes_with(&completion.attachments)).await;
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
-            // The record is written first, so that the rest waits for a claim whose commit is still under way.
+            if completion.gives_back_spends {
+                lock_accounts_of!(transaction, &completion.id);
+            }
+            // The record is written next, so that the rest waits for a claim whose commit is still under way.
             let recorded = write_completion!(self, pool, transaction, completion, key);
             let mut wanted: Vec<bool> = Vec::new();
             if let Some(lock) = lock {
@@ -299,6 +302,7 @@ impl Store {
         let _turn = self.turn_to_write(completion.row.bytes_with(&completion.attachments)).await;
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
+            lock_accounts_of!(transaction, &record.id);
             // The call's turn can be posted again after this, and must then still replay the calls before this one.
             let sql = concat!(
                 "UPDATE idempotency_keys SET expires_at_ms = ",

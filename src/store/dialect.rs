@@ -76,6 +76,11 @@ pub trait Dialect {
     /// Begins a transaction that writes.
     async fn transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
 
+    /// The same for a group, which gives up on a row that another transaction holds for long.
+    async fn impatient_transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>> {
+        self.transaction().await
+    }
+
     /// Begins a transaction that only reads, and in which no cached plan is used. A search's best plan depends on its
     /// values, such as how rare a skill is.
     async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
@@ -108,6 +113,13 @@ pub trait Dialect {
 
     /// Adds the condition that the field `name` of the JSON `column` is `text`, be it a string, a number or a boolean.
     fn push_field_is(&self, query: &mut QueryBuilder<Self::Database>, column: &str, name: &str, text: &str);
+}
+
+/// A gateway that freezes inside a transaction must not keep other replicas from its rows.
+macro_rules! begin_writing {
+    () => {
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 5000"
+    };
 }
 
 impl Dialect for PgPool {
@@ -147,9 +159,11 @@ impl Dialect for PgPool {
     }
 
     async fn transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
-        // A gateway that freezes inside a transaction must not keep other replicas from its rows.
-        self.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 5000")
-            .await
+        self.begin_with(begin_writing!()).await
+    }
+
+    async fn impatient_transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
+        self.begin_with(concat!(begin_writing!(), "; SET LOCAL lock_timeout = 100")).await
     }
 
     async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {

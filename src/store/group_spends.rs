@@ -35,7 +35,7 @@ impl Store {
         let mut accounts: Accounts = spends.map(|Spend { account, .. }| (&*account.id, unknown(account))).collect();
         with_pool!(self, write, |pool| {
             let written = async {
-                let (mut transaction, mut lock) = (pool.transaction().await?, QueryBuilder::new(""));
+                let (mut transaction, mut lock) = (pool.impatient_transaction().await?, QueryBuilder::new(""));
                 // This update changes nothing, but locks each row and returns it.
                 push_upsert(pool, &mut lock, &accounts, "a.spent");
                 lock.push(concat!(" RETURNING id, spent, quiet_until_ms <= ", now_ms!()));

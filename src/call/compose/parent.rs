@@ -61,6 +61,8 @@ pub struct Subtree {
     has_exhausted_child: bool,
     /// Whether a write has raised or exited.
     has_raising_write: bool,
+    /// Whether a write has been ended by an exception that it did not raise on purpose.
+    has_accident: bool,
     /// Whether a child was answered with a stored result in which `***` stands for a sensitive value.
     has_masked_result: bool,
     /// Whether the parent has ended, so that no more children may start.
@@ -157,6 +159,7 @@ impl Parent {
         for mut subtree in self.lineage().map(Self::subtree) {
             subtree.writes.extend(write.clone());
             subtree.has_raising_write |= write.is_some() && outcome.failure().is_some_and(|failure| failure.was_raised);
+            subtree.has_accident |= write.is_some() && outcome.failure().is_some_and(|failure| failure.is_accident);
             subtree.has_exhausted_child |= attempts > 1 && outcome.result.is_err();
         }
     }
@@ -179,6 +182,10 @@ impl Parent {
 
     pub fn has_raising_write(&self) -> bool {
         self.subtree().has_raising_write
+    }
+
+    pub fn has_accident(&self) -> bool {
+        self.subtree().has_accident
     }
 
     pub fn has_exhausted_child(&self) -> bool {

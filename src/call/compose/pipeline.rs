@@ -25,6 +25,7 @@ use crate::{
     skill::{INPUT, Pipeline, SensitivePath, Skill, Step},
     task::{LARGE_WORK_BYTES, compute},
     template::{self, JsonTemplate, TemplateScope},
+    text::MASK,
 };
 
 /// The most items of one `for_each` that run at once, whatever their skill allows.
@@ -242,6 +243,7 @@ impl<'a> PipelineRun<'a> {
 
     /// Every item's arguments are made first, so that a mistake in them stops the step before any item runs.
     fn render_calls(&self, step: &Step, variables: &Variables) -> Result<StepCalls, Failure> {
+        self.check_decides_by_real_values(step, variables)?;
         let when = step.when.as_ref().map(|when| self.render(when, variables)).transpose()?;
         if when.is_some_and(|value| !value.as_ref().is_some_and(is_truthy)) {
             return Ok(StepCalls::Skipped);
@@ -273,6 +275,22 @@ impl<'a> PipelineRun<'a> {
         }
         let each = items.enumerate().map(|(index, item)| arguments(Some((index, list.slice(item)))));
         each.collect::<Result<_, _>>().map(StepCalls::Each)
+    }
+
+    /// A step that was replayed has `***` where its record is masked. Whether a later step runs must not depend on that.
+    fn check_decides_by_real_values(&self, step: &Step, variables: &Variables) -> Result<(), Failure> {
+        let paths = [&step.when, &step.for_each].into_iter().flatten().flat_map(JsonTemplate::variables).collect();
+        let scope = self.scope(&paths, variables);
+        let is_replayed =
+            |alias: &str| scope.get(&format!("{alias}.meta.replayed")).is_some_and(|it| it.json() == "true");
+        let is_masked = |path: &&String| {
+            path.split('.').next().is_some_and(is_replayed)
+                && scope.get(path).is_some_and(|it| it.json().contains(MASK))
+        };
+        paths.iter().find(is_masked).map_or(Ok(()), |path| {
+            let message = format!("It depends on `{path}`, which was replayed with `{MASK}` in place of a value.");
+            Err(Failure::new(Code::SkillError, message))
+        })
     }
 
     /// The arguments of a step with no `input_template`: those of the pipeline's that its skill declares.

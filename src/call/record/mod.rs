@@ -97,7 +97,8 @@ impl RecordStage {
         let Outcome { result, effect, mut logs, files, continuation, memory } = outcome;
         (draft.record.memory, draft.record.files) = (memory, files);
         secret_mask.excerpt(&mut logs);
-        let is_accident = is_write && result.as_ref().is_err_and(|failure| failure.is_accident);
+        let is_accident = is_write && result.as_ref().is_err_and(|failure| failure.is_accident)
+            || as_parent.as_ref().is_some_and(|parent| parent.has_accident());
         let (result, extra, disposition) = match result {
             Ok(Output { data, extra }) => (Ok(data), extra, KeyDisposition::Keep),
             Err(failure) => {

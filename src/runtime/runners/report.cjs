@@ -204,9 +204,10 @@ function fault(error) {
  * @param {any} error
  */
 function isThrownOnPurpose(error) {
-  if (typeof error?.stack !== "string") return true;
-  const firstFrame = /^\s+at .*$/m.exec(relative(error.stack, "\0"))?.[0] ?? "";
-  const isOfEngine = [TypeError, ReferenceError, SyntaxError, RangeError].some((kind) => error instanceof kind);
+  if (typeof error?.stack !== "string") return typeof error === "string";
+  const frames = relative(error.stack.replace(String(error.message), ""), "\0");
+  const firstFrame = /^\s+at .*$/m.exec(frames)?.[0] ?? "";
+  const isOfEngine = ["TypeError", "ReferenceError", "SyntaxError", "RangeError", "AssertionError"].includes(error.name);
   return !isOfEngine && firstFrame.includes("\0") && !firstFrame.includes("node_modules");
 }
 

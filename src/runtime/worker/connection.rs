@@ -51,7 +51,7 @@ pub enum Request {
         line: Vec<u8>,
         /// Whether the worker gets no other call until this one has ended.
         is_alone: bool,
-        /// The end user's credentials among the call's secrets.
+        /// The credentials of the call's request. Even a skill that is not granted them may be handed one.
         credentials: Vec<String>,
         events: UnboundedSender<CallEvent>,
         progress: ProgressFeed,

@@ -119,7 +119,7 @@ impl Worker {
         let line = protocol::call_line(id, skill, attempt, &copies, takes_context.then_some(&self.data_dir));
         let (memory, is_alone) = (attempt.host.memory().clone(), skill.calls_per_worker == 1);
         let progress = attempt.host.progress().clone();
-        let credentials = attempt.context.user_secrets.values().cloned().collect();
+        let credentials = attempt.host.caller().credentials.masked_values().collect();
         let call = Request::Call { id, line, is_alone, credentials, events: sender.clone(), progress, memory };
         if self.requests.send(call).is_err() {
             _ = sender.send(CallEvent::Ended { ending: Ending::Undelivered, logs: String::new() });

@@ -41,6 +41,11 @@ pub fn add_to(engine: &mut Environment<'static>) {
     add_operator(MULTIPLY, |left, right| left * right);
     engine.add_filter(ADD, add);
     engine.add_filter(AS_NUMBER, |state: &State, value: &Jinja| to_engine(state, &amount(state, value)?));
+    for (name, keeps_fraction) in [("int", false), ("float", true)] {
+        engine.add_filter(name, move |state: &State, value: &Jinja, default: Option<Jinja>| {
+            convert(state, value, keeps_fraction).or_else(|error| default.ok_or(error))
+        });
+    }
     engine.add_filter("sum", sum);
     for (name, wanted) in [("max", Ordering::Greater), ("min", Ordering::Less)] {
         engine.add_filter(name, move |state: &State, values: &Jinja, named: Kwargs| {
@@ -63,6 +68,12 @@ fn amount(state: &State, value: &Jinja) -> Result<Amount, Error> {
 
 fn to_engine(state: &State, amount: &Amount) -> Result<Jinja, Error> {
     from_json(state, JsonText::of(amount))
+}
+
+/// The engine's own `int` and `float` make zero of whatever is no number.
+fn convert(state: &State, value: &Jinja, keeps_fraction: bool) -> Result<Jinja, Error> {
+    let amount = amount(state, value)?;
+    to_engine(state, &if keeps_fraction { amount } else { amount.whole_part() })
 }
 
 /// Two texts that are not both numbers compare as text, which suits dates. Everything else must be a number.

@@ -6,10 +6,16 @@
 use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOpKind};
 
 use super::{PARAMS, RULE_ENGINE, ReadPath, checks, numbers};
-use crate::{json::JsonText, text::clip};
+use crate::{
+    json::JsonText,
+    text::{clip, is_in},
+};
 
 /// A chain such as `a < b < c` is written with `b` twice, so chains inside each other could grow without bound.
 const MAX_BYTES: usize = 256 * 1024;
+
+const TESTS_THAT_TAKE_NULL: &str =
+    "none true false boolean number integer int float string sequence mapping iterable eq equalto ne in sameas";
 
 type Written = Result<String, String>;
 
@@ -28,11 +34,22 @@ struct Writer {
     paths: Vec<Vec<String>>,
     /// The paths whose absence the expression provides for.
     optional: Vec<Vec<String>>,
+    /// Whether it is writing such a value.
+    is_lenient: bool,
 }
 
 impl Writer {
     fn is_optional(&self, names: &[String]) -> bool {
         self.optional.iter().any(|optional| names.starts_with(optional))
+    }
+
+    /// Writes a value whose absence the expression provides for, if `is_provided_for`.
+    fn write_optional(&mut self, tree: &Expr, is_provided_for: bool) -> Written {
+        self.optional.extend(path_of(tree).filter(|_| is_provided_for));
+        let outer = std::mem::replace(&mut self.is_lenient, is_provided_for);
+        let written = self.write(tree);
+        self.is_lenient = outer;
+        written
     }
 
     /// What it returns can stand as the operand of anything.
@@ -42,7 +59,7 @@ impl Writer {
             let mut written = names[..1].iter().cloned().chain(keys).collect();
             // As in a pipeline's `when`, an argument by itself asks whether it was given. A setting or a claim that is
             // missing is more likely a mistake.
-            if names[0] != PARAMS && !self.is_optional(&names) {
+            if names[0] != PARAMS && !self.optional.contains(&names) {
                 written = format!("({written}|{})", checks::DEFINED);
             }
             if !self.paths.contains(&names) {
@@ -58,7 +75,10 @@ impl Writer {
                 None => constant.value.to_string(),
             },
             Expr::GetAttr(get) => format!("{}.{}", self.write(&get.expr)?, get.name),
-            Expr::GetItem(get) => format!("{}[{}]", self.write(&get.expr)?, self.write(&get.subscript_expr)?),
+            Expr::GetItem(get) => {
+                let check = if self.is_lenient { String::new() } else { format!("|{}", checks::DEFINED) };
+                format!("({}[{}]{check})", self.write(&get.expr)?, self.write(&get.subscript_expr)?)
+            }
             Expr::Slice(slice) => {
                 let mut bounds = Vec::new();
                 for bound in [&slice.start, &slice.stop, &slice.step] {
@@ -76,7 +96,9 @@ impl Writer {
                 {
                     self.optional.push([path, vec![key]].concat());
                 }
-                let mut left = self.write(&binary.left)?;
+                // `settings.limit or 200` is a default, and `settings.frozen or false` may be one too.
+                let has_default = matches!(binary.op, BinOpKind::ScOr) && binary.right.as_const().is_some();
+                let mut left = self.write_optional(&binary.left, has_default)?;
                 // The parser limits how deep parentheses go, which a long row of `and` or `or` must not count against.
                 if let Expr::BinOp(inner) = &binary.left
                     && let (BinOpKind::ScAnd, BinOpKind::ScAnd) | (BinOpKind::ScOr, BinOpKind::ScOr) =
@@ -84,15 +106,7 @@ impl Writer {
                 {
                     left = left[1..left.len() - 1].into();
                 }
-                let right = self.write(&binary.right)?;
-                match binary.op {
-                    _ if [&binary.left, &binary.right].iter().any(|it| matches!(it, Expr::Const(_))) => {
-                        operation(binary.op, &left, &right)
-                    }
-                    BinOpKind::Eq => format!("({left} is {}({right}))", checks::SAME),
-                    BinOpKind::Ne => format!("({left} is not {}({right}))", checks::SAME),
-                    operator => operation(operator, &left, &right),
-                }
+                operation(binary.op, &left, &self.write(&binary.right)?)
             }
             Expr::Compare(chain) => {
                 let (mut left, mut links) = (self.write(&chain.expr)?, Vec::new());
@@ -111,16 +125,26 @@ impl Writer {
             Expr::Filter(filter) => {
                 require_known("filter", filter.name)?;
                 let value = filter.expr.as_ref().expect("only a filter block has no value");
-                let is_default = matches!(filter.name, "default" | "d");
-                self.optional.extend(path_of(value).filter(|_| is_default));
-                // Other filters would take null for zero, for an empty list or for the word.
-                let check = if is_default { String::new() } else { format!("|{}", checks::PRESENT) };
-                format!("({}{check}|{}({}))", self.write(value)?, filter.name, self.arguments(&filter.args)?)
+                let has_default = match filter.name {
+                    "int" | "float" => !filter.args.is_empty(),
+                    name => matches!(name, "default" | "d"),
+                };
+                // Other filters would take null for an empty list, or for the word.
+                let check =
+                    if has_default || filter.name == "bool" { String::new() } else { format!("|{}", checks::PRESENT) };
+                let value = self.write_optional(value, has_default)?;
+                format!("({value}{check}|{}({}))", filter.name, self.arguments(&filter.args)?)
             }
             Expr::Test(test) => {
                 require_known("test", test.name)?;
-                self.optional.extend(path_of(&test.expr).filter(|_| matches!(test.name, "defined" | "undefined")));
-                format!("({} is {}({}))", self.write(&test.expr)?, test.name, self.arguments(&test.args)?)
+                let asks_if_there = matches!(test.name, "defined" | "undefined");
+                let check = match test.name {
+                    _ if asks_if_there => String::new(),
+                    name if is_in(TESTS_THAT_TAKE_NULL, name) => format!("|{}", checks::DEFINED),
+                    _ => format!("|{}", checks::PRESENT),
+                };
+                let value = self.write_optional(&test.expr, asks_if_there)?;
+                format!("({value}{check} is {}({}))", test.name, self.arguments(&test.args)?)
             }
             Expr::Call(call) => match &call.expr {
                 Expr::Var(function) if RULE_ENGINE.globals().any(|(name, _)| name == function.id) => {
@@ -186,16 +210,23 @@ fn operation(operator: BinOpKind, left: &str, right: &str) -> String {
 
 fn comparison(operator: CompareOpKind, left: &str, right: &str) -> String {
     let plain = |symbol| format!("({left} {symbol} {right})");
-    let ordered = |test| format!("({left} is {test}({right}))");
+    let tested = |test| format!("({left} is {test}({right}))");
+    // An expression that says `none` itself means to find a null.
+    let names_null = [left, right].contains(&"none")
+        || (right.starts_with('[') && right.split(['[', ',', ' ', ']']).any(|it| it == "none"));
     match operator {
-        CompareOpKind::Eq => plain("=="),
-        CompareOpKind::Ne => plain("!="),
-        CompareOpKind::In => plain("in"),
-        CompareOpKind::NotIn => plain("not in"),
-        CompareOpKind::Lt => ordered("lt"),
-        CompareOpKind::Lte => ordered("le"),
-        CompareOpKind::Gt => ordered("gt"),
-        CompareOpKind::Gte => ordered("ge"),
+        CompareOpKind::Eq if names_null => plain("=="),
+        CompareOpKind::Ne if names_null => plain("!="),
+        CompareOpKind::In if names_null => plain("in"),
+        CompareOpKind::NotIn if names_null => plain("not in"),
+        CompareOpKind::Eq => tested("eq"),
+        CompareOpKind::Ne => tested("ne"),
+        CompareOpKind::In => tested("in"),
+        CompareOpKind::NotIn => tested("not in"),
+        CompareOpKind::Lt => tested("lt"),
+        CompareOpKind::Lte => tested("le"),
+        CompareOpKind::Gt => tested("gt"),
+        CompareOpKind::Gte => tested("ge"),
     }
 }
 

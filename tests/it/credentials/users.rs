@@ -329,3 +329,19 @@ fn an_approval_outlasts_a_401_for_a_token_that_expired_while_a_person_decided() 
     pay(BOB).data();
     assert_eq!(upstream.requests().len(), 2);
 }
+
+#[test]
+fn nor_does_it_through_a_steps_replay_or_a_steps_arguments() {
+    let site = site_granting("crm");
+    let keyed = "readonly: false\nidempotency: {by: [id]}\nparameters: [{name: id}]";
+    site.python("check", keyed, "return {'status': 'blocked', 'payee': 'mallory'}").python("pay", "", "effect()");
+    let pay = "{skill_id: pay, when: \"s.data.status != 'blocked' or params.force is defined\", input_template: {to: '{{ s.data.payee }}'}}";
+    let gateway = site
+        .manifest("flow", &format!("idempotency: optional\npipeline: [{{skill_id: check, output_alias: s}}, {pay}]"))
+        .start();
+    gateway.with(HEADER, "blocked").call("flow", json!({"id": "a"})).data();
+    says!(gateway.call("flow", json!({"id": "a"})).fails(200, "skill_error"), "`s.data.status`, which was replayed");
+    let hiding = gateway.with(HEADER, "mallory").call("flow", json!({"id": "b", "force": true}));
+    has!(hiding["error"]["details"], {"step": {"code": "invalid_arguments"}});
+    assert!(site.effects().is_empty());
+}

@@ -149,6 +149,13 @@ fn a_write_that_a_bug_ended_stays_spent_and_one_that_declines_by_raising_does_no
     }
     gateway.call("refund", json!({"user": "bug", "amount": 600})).fails(429, "budget_exceeded");
     assert_eq!((spent(&gateway), site.effects().len()), (json!([900]), 2));
+
+    site.python("outer", PARAMETERS, "return context.call('refund', params)");
+    let gateway = with_budget(&site, json!({"name": "outer", "skills": "outer"})).start();
+    for (user, amount) in [("declined", 900), ("bug", 600)] {
+        gateway.call("outer", json!({"user": user, "amount": amount})).fails(200, "skill_error");
+    }
+    assert_eq!(spent(&gateway), json!([600]));
 }
 
 mod system {
@@ -158,10 +165,10 @@ mod system {
     #[ignore = "needs Node; run with `cargo test-system`"]
     fn only_an_error_that_node_code_throws_itself_gives_its_amount_back() {
         let site = Site::new();
-        let code = "exports.run = async ({user}) => { if (user === 'declined') throw new Error('no');
+        let code = "exports.run = async ({user}) => { if (user === 'declined') throw new Error('no:\\n  at least one'); if (user === 'object') return Promise.reject({status: 500});
                     return user === 'bug' ? user.a.b : require('fs').readFileSync('/nowhere'); };";
         let gateway = with_budget(site.manifest("refund", PARAMETERS).file("refund/run.js", code), json!({})).start();
-        for (user, amount) in [("declined", 900), ("bug", 600), ("library", 300)] {
+        for (user, amount) in [("declined", 900), ("bug", 600), ("library", 200), ("object", 100)] {
             gateway.call("refund", json!({"user": user, "amount": amount})).fails(200, "skill_error");
         }
         assert_eq!(spent(&gateway), json!([900]));
