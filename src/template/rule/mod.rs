@@ -6,12 +6,14 @@
 mod checks;
 mod numbers;
 mod rewrite;
+mod shortcut;
 #[cfg(test)]
 mod tests;
 
 use std::{fmt, sync::LazyLock};
 
 use minijinja::{Environment, ErrorKind, value::Value as Jinja};
+use shortcut::Shortcut;
 
 use super::{ENGINE, Error, TemplateScope};
 use crate::{
@@ -35,6 +37,7 @@ static RULE_ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
 pub struct RuleExpression {
     source: String,
     compiled: minijinja::Expression<'static, 'static>,
+    shortcut: Option<Shortcut>,
     paths: Vec<ReadPath>,
 }
 
@@ -59,11 +62,13 @@ impl RuleExpression {
             _ => "",
         };
         let invalid = |error: minijinja::Error| Error::from_engine(source, &error).to_string() + advice;
-        let (rewritten, paths) = rewrite::rewrite(&minijinja::machinery::parse_expr(source).map_err(invalid)?)?;
+        let tree = minijinja::machinery::parse_expr(source).map_err(invalid)?;
+        let (rewritten, paths) = rewrite::rewrite(&tree)?;
         paths.iter().try_for_each(check_names)?;
         Ok(Self {
             source: source.into(),
             compiled: RULE_ENGINE.compile_expression_owned(rewritten).map_err(invalid)?,
+            shortcut: Shortcut::of(&tree),
             paths,
         })
     }
@@ -84,7 +89,8 @@ impl RuleExpression {
     /// Evaluates it as a condition. An error says why that failed, and quotes neither the source nor a value, since it
     /// goes to the caller.
     pub fn holds(&self, scope: &TemplateScope) -> Result<bool, String> {
-        self.evaluate(scope, |value| Ok(value.is_true()))
+        let decided = self.shortcut.as_ref().and_then(|shortcut| shortcut.holds(scope));
+        decided.map_or_else(|| self.evaluate(scope, |value| Ok(value.is_true())), Ok)
     }
 
     /// Evaluates it as a number, which may be written as text. An error is like one of `holds`.

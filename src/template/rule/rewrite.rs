@@ -231,7 +231,7 @@ fn comparison(operator: CompareOpKind, left: &str, right: &str) -> String {
 }
 
 /// The names in `params.order["unit price"]`, if the tree is nothing but such a path.
-fn path_of(tree: &Expr) -> Option<Vec<String>> {
+pub fn path_of(tree: &Expr) -> Option<Vec<String>> {
     let (above, name) = match tree {
         Expr::Var(variable) => return Some(vec![variable.id.into()]),
         Expr::GetAttr(get) => (&get.expr, get.name.into()),

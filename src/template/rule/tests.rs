@@ -199,3 +199,25 @@ fn where_the_engine_is_exact_the_rewritten_expression_agrees_with_it() {
         assert_eq!(RuleExpression::compile(&source).unwrap().holds(&scope).map(Value::from), Ok(plain), "{source}");
     }
 }
+
+#[test]
+fn a_shortcut_gives_the_engines_answer_or_none() {
+    let params =
+        r#"{"n": 7, "m": -0, "x": 7.0, "big": 9223372036854775808, "t": "ann", "e": "\u00e9", "d": "7", "no": null}"#;
+    let paths = ["n", "m", "x", "big", "t", "e", "d", "no", "absent", "no.below"].map(|name| format!("params.{name}"));
+    let others = ["context.on_behalf_of", "settings.absent", "0", "7", "7.0", "true", "none", "'ann'", "'é'", "'7'"];
+    let operands = Vec::from_iter(paths.iter().map(String::as_str).chain(others));
+    let (mut random, scope, mut decided) = (fastrand::Rng::with_seed(23), scope_of(params), 0);
+    for _ in 0..10_000 {
+        let mut pick = |choices: &[&'static str]| *random.choice(choices).unwrap();
+        let [first, second] = [(); 2].map(|()| pick(&["==", "!=", "<", "<=", ">", ">=", "in", "+"]));
+        let logic = pick(&["and", "or"]);
+        let [a, b, c, d] = [(); 4].map(|()| random.choice(&operands).unwrap());
+        let mut expression = RuleExpression::compile(&format!("{a} {first} {b} {logic} {c} {second} {d}")).unwrap();
+        if let Some(holds) = expression.shortcut.take().and_then(|shortcut| shortcut.holds(&scope)) {
+            assert_eq!(expression.holds(&scope), Ok(holds), "{expression:?}");
+            decided += 1;
+        }
+    }
+    assert!(decided > 200, "{decided}");
+}
