@@ -17,6 +17,7 @@ mod system {
         let gateway = site
             .echo("odd", "name: 库\"存\\\ncache: 1h\ndepends_on: [shop]")
             .python("crash", "", "os._exit(1)")
+            .set(json!({"budgets": [{"name": "hourly", "skills": "*", "max": 100, "every": "1h"}]}))
             .start();
         for skill in ["库\"存\\", "库\"存\\", "crash", "invented-1", "invented-2"] {
             gateway.run(skill);
