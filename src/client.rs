@@ -20,6 +20,11 @@ pub fn builder() -> ClientBuilder {
         .pool_idle_timeout(Duration::from_millis(1500))
 }
 
+/// The innermost cause of a request's failure. It leaves out the URL, which may hold a secret.
+pub fn root_cause(error: reqwest::Error) -> String {
+    anyhow::Error::from(error.without_url()).root_cause().to_string()
+}
+
 /// Starts a client for one server. If the server is on loopback, proxies are bypassed, since they could not reach it.
 pub fn builder_for(url: &Url) -> ClientBuilder {
     if is_loopback(url.authority()) { builder().no_proxy() } else { builder() }

@@ -71,8 +71,15 @@ impl Gateway {
 
         let host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port());
         let replica = config.replica.clone().unwrap_or_else(host);
-        let loader =
-            Loader::start(config.clone(), replica.clone(), store.clone(), runtime.clone(), grants.clone()).await?;
+        let loader = Loader::start(
+            config.clone(),
+            replica.clone(),
+            store.clone(),
+            runtime.clone(),
+            grants.clone(),
+            rules.clone(),
+        )
+        .await?;
         let telemetry = Telemetry::start(&config, &replica)?;
         let router = Router::start(&config.routing, loader.clone(), store.clone(), telemetry.clone());
         let builtins =

@@ -57,8 +57,9 @@ impl Loader {
         store: Store,
         runtime: Arc<Runtime>,
         grants: Arc<Grants>,
+        rules: Arc<Rules>,
     ) -> anyhow::Result<Arc<Self>> {
-        Self::launch(config, Some((store, replica)), runtime, grants, Vec::new()).await
+        Self::launch(config, Some((store, replica)), runtime, grants, rules, Vec::new()).await
     }
 
     /// Loads what the mounts hold now, with no database and so with no older revision to fall back on. Unless
@@ -69,7 +70,8 @@ impl Loader {
         grants: Arc<Grants>,
         focus: Vec<PathBuf>,
     ) -> anyhow::Result<Arc<Catalog>> {
-        let loader = Self::launch(config, None, runtime, grants, focus).await?;
+        let rules = Rules::new(&config)?;
+        let loader = Self::launch(config, None, runtime, grants, rules, focus).await?;
         loader.ready().await;
         loader.stop().await;
         Ok(loader.catalog())
@@ -81,6 +83,7 @@ impl Loader {
         database: Option<(Store, String)>,
         runtime: Arc<Runtime>,
         grants: Arc<Grants>,
+        rules: Arc<Rules>,
         focus: Vec<PathBuf>,
     ) -> anyhow::Result<Arc<Self>> {
         let snapshots = Snapshots::new(&config.state_dir)
@@ -92,7 +95,7 @@ impl Loader {
             config: config.clone(),
             runtime: runtime.clone(),
             grants,
-            rules: Rules::new(&config)?,
+            rules,
             store,
             snapshots,
             readers,

@@ -34,11 +34,6 @@ pub enum BuildError {
     Setup(String),
 }
 
-/// The innermost cause of a request's failure. It leaves out the URL, which may hold a secret.
-pub fn root_cause(error: reqwest::Error) -> String {
-    anyhow::Error::from(error.without_url()).root_cause().to_string()
-}
-
 /// Fails if one of the variables that choose a request's server is a secret whose value the operator does not decide.
 pub fn refuse_per_call_secrets(choose_server: &BTreeSet<String>, context: &Context) -> Result<(), BuildError> {
     let is_read = |name: &&String| choose_server.iter().any(|path| path.split('.').nth(1).is_none_or(|it| it == *name));

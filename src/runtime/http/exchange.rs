@@ -5,14 +5,10 @@ use reqwest::{Client, Method, header::CONTENT_LENGTH};
 use tokio::time::timeout_at;
 
 use super::{
-    body::UnreadableFile,
-    body_reader::Interruption,
-    error::{BuildError, root_cause},
-    redirect,
-    request::Request,
-    response, status,
+    body::UnreadableFile, body_reader::Interruption, error::BuildError, redirect, request::Request, response, status,
 };
 use crate::{
+    client,
     config::Limits,
     envelope::{Code, Failure},
     executor::{Attempt, Outcome},
@@ -129,7 +125,7 @@ fn timed_out(attempt: &Attempt) -> Outcome {
 fn transport_failure(error: reqwest::Error, attempt: &Attempt, redirects: usize) -> Outcome {
     let (is_connect, is_builder, is_timeout) = (error.is_connect(), error.is_builder(), error.is_timeout());
     let is_file = anyhow::Chain::new(&error).any(|cause| cause.is::<UnreadableFile>());
-    let cause = root_cause(error);
+    let cause = client::root_cause(error);
     if is_connect {
         let sent = if redirects == 0 { "Nothing was sent" } else { "It had only redirected the request" };
         let message = format!("The skill's service cannot be reached ({cause}). {sent}; try again later.");

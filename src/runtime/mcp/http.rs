@@ -19,6 +19,7 @@ use super::{
     target::{Target, Targets},
 };
 use crate::{
+    client,
     config::Config,
     executor::ProgressFeed,
     json::JsonText,
@@ -27,7 +28,6 @@ use crate::{
         capture::Excerpt,
         http::{
             body_reader::{BodyReader, Interruption, ReadError},
-            error::root_cause,
             redirect,
             request::Request,
         },
@@ -166,7 +166,7 @@ impl HttpLink {
             (*outgoing.headers_mut(), *outgoing.body_mut()) =
                 (request.headers.clone(), message.clone().map(|it| it.into_bytes().into()));
             let response = self.client.execute(outgoing).await.map_err(|error| match error.is_connect() {
-                true => RequestError::Unreachable(root_cause(error)),
+                true => RequestError::Unreachable(client::root_cause(error)),
                 false => broke(error),
             })?;
             if !redirect::is_redirect(response.status()) {
@@ -309,7 +309,7 @@ fn is_event_stream(response: &Response) -> bool {
 }
 
 fn broke(error: reqwest::Error) -> RequestError {
-    RequestError::Lost(format!("broke the connection ({})", root_cause(error)))
+    RequestError::Lost(format!("broke the connection ({})", client::root_cause(error)))
 }
 
 fn read_error(error: ReadError) -> RequestError {

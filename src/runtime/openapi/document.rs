@@ -8,6 +8,7 @@ use url::Url;
 
 use super::service_templates::ServiceTemplates;
 use crate::{
+    client,
     config::Config,
     memory::{Deadline, Memory},
     openapi::{self, Credential, DocumentSource, Documents, Operation, Service},
@@ -15,7 +16,7 @@ use crate::{
         http::{
             body_reader::{BodyReader, Interruption, ReadError},
             endpoint,
-            error::{BuildError, root_cause},
+            error::BuildError,
             redirect,
             request::Request,
         },
@@ -182,8 +183,10 @@ impl DocumentReader<'_> {
         Sender::Skill.label(&mut request.headers);
         for redirects in 0.. {
             let sent = self.client.get(request.url.clone()).headers(request.headers.clone()).send();
-            let response =
-                tokio::time::timeout_at(self.deadline.at, sent).await.map_err(|_| too_slow())?.map_err(root_cause)?;
+            let response = tokio::time::timeout_at(self.deadline.at, sent)
+                .await
+                .map_err(|_| too_slow())?
+                .map_err(client::root_cause)?;
             let status = response.status();
             if redirect::is_redirect(status) {
                 let followed = redirect::follow(&mut request, &response, redirects, false);
@@ -196,7 +199,7 @@ impl DocumentReader<'_> {
             return match reader.read_within(self.room, &mut bytes).await {
                 Ok(_) => Ok((bytes, request.url)),
                 Err(ReadError::Undecodable(error)) => Err(error.to_string()),
-                Err(ReadError::Interrupted(Interruption::Transport(error))) => Err(root_cause(error)),
+                Err(ReadError::Interrupted(Interruption::Transport(error))) => Err(client::root_cause(error)),
                 Err(ReadError::Interrupted(Interruption::TimedOut)) => Err(too_slow()),
             };
         }

@@ -37,8 +37,7 @@ use serde_json::Value;
 use super::error_report::ErrorReport;
 use crate::{
     config::Limits,
-    envelope::Envelope,
-    envelope::Failure,
+    envelope::{Envelope, Failure},
     executor::{Attempt, Outcome},
     file_info::FileInfo,
     json::JsonText,

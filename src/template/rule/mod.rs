@@ -111,12 +111,9 @@ impl RuleExpression {
         })
     }
 
-    fn absent<'a>(&'a self, scope: &'a TemplateScope) -> impl Iterator<Item = &'a ReadPath> {
-        self.paths.iter().filter(|path| !path.is_optional && path.find_in(scope).is_none())
-    }
-
     fn describe_absent(&self, scope: &TemplateScope) -> String {
-        self.absent(scope).next().map_or("a value is missing".into(), |path| format!("`{path}` is missing"))
+        let absent = self.paths.iter().find(|path| !path.is_optional && path.find_in(scope).is_none());
+        absent.map_or("a value is missing".into(), |path| format!("`{path}` is missing"))
     }
 }
 

@@ -136,7 +136,7 @@ fn describe_error(error: reqwest::Error) -> String {
     if error.is_timeout() {
         return "the token endpoint did not answer in time".into();
     }
-    let cause = anyhow::Error::from(error.without_url()).root_cause().to_string();
+    let cause = client::root_cause(error);
     let advice = "; a private endpoint needs a certificate from an authority, and that authority's own in `ca_file`";
     format!("the token endpoint cannot be reached ({cause}){}", if cause.contains("certificate") { advice } else { "" })
 }
