@@ -20,6 +20,7 @@ mod connect;
 mod cursor;
 mod dialect;
 mod error;
+pub mod events;
 pub mod feedback;
 pub mod files;
 mod filter;
