@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -117,15 +118,37 @@ impl Approvals {
         // The approval was not pending, so read it again to learn why.
         drop(approval);
         let approval = self.get(caller, id).await?;
-        let problem = match (approval.status, choice) {
+        match (approval.status, choice) {
             (ApprovalStatus::Approved | ApprovalStatus::Used, Choice::Approve)
-            | (ApprovalStatus::Denied, Choice::Deny) => return Ok(approval),
-            (ApprovalStatus::Expired, _) => "has expired. Repeating the call opens a new one".into(),
-            (status, _) => format!("is already {status}, and a decision cannot be changed"),
+            | (ApprovalStatus::Denied, Choice::Deny) => Ok(approval),
+            _ => Err(approval.too_late().with("sent", json!({"status": status, "note": note}))),
+        }
+    }
+}
+
+impl Approval {
+    /// Tells someone whose decision came too late who was first, and what stands.
+    pub fn too_late(&self) -> Failure {
+        let id = &self.id;
+        let message = match (self.decision(), self.status) {
+            (None, _) => format!("Approval {id} has expired. Repeating the call opens a new one."),
+            (Some(first), status) => {
+                let verb = if status == ApprovalStatus::Denied { "denied" } else { "approved" };
+                let note = first.note.map(|note| format!(", with the note {note:?}")).unwrap_or_default();
+                let since_then = match status {
+                    ApprovalStatus::Used => "That decision stands, and the call has run",
+                    ApprovalStatus::Expired => "It has expired unused. Repeating the call opens a new one",
+                    _ => "That decision stands, and cannot be changed",
+                };
+                let (who, when) = (first.decided_by, first.decided_at.format("%F %T UTC"));
+                format!("Approval {id} was already {verb} by `{who}` at {when}{note}. {since_then}.")
+            }
         };
-        Err(Failure::invalid(format!("Approval {id} {problem}."))
-            .with("status", approval.status.to_string())
-            .with("decided_by", approval.decided_by))
+        Failure::invalid(message)
+            .with("status", self.status.to_string())
+            .with("decided_by", self.decided_by.clone())
+            .with("decided_at", json!(self.decided_at))
+            .with("note", self.note.clone())
     }
 }
 

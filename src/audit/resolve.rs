@@ -1,6 +1,7 @@
 //! Resolves a write in doubt: an admin records whether it took effect.
 
 use serde::Deserialize;
+use serde_json::json;
 use utoipa::ToSchema;
 
 use super::{AuditLog, AuditResult, check_note};
@@ -24,6 +25,20 @@ pub struct Verdict {
     pub data: JsonText,
 }
 
+impl Resolution {
+    /// Tells an admin whose resolution came too late who was first, and what stands.
+    pub fn too_late(&self) -> Failure {
+        let Self { outcome, note, resolved_by, resolved_at } = self;
+        let finding = if *outcome == Finding::Applied { "applied" } else { "not_applied" };
+        let message = format!(
+            "This call was already resolved as `{finding}` by `{resolved_by}` at {}, with the note {note:?}. That \
+             stands, and cannot be changed.",
+            resolved_at.format("%F %T UTC")
+        );
+        Failure::invalid(message).with("resolution", json!(self))
+    }
+}
+
 impl AuditLog<'_> {
     /// Sending the same outcome again succeeds and changes nothing. The opposite outcome is refused.
     pub async fn resolve(self, id: &str, Verdict { outcome, note, data }: Verdict) -> AuditResult<Record> {
@@ -43,14 +58,15 @@ impl AuditLog<'_> {
                 )));
             }
             let resolved_by = self.caller.name.to_string();
-            record.resolve(Resolution { outcome, note, resolved_by, resolved_at: chrono::Utc::now() }, data);
+            let resolution = Resolution { outcome, note: note.clone(), resolved_by, resolved_at: chrono::Utc::now() };
+            record.resolve(resolution, data);
             self.gateway.store.resolve(&record, outcome).await?;
             // The record is read again, because another admin or the call's own late result may have got there first.
             record = self.find(id).await?;
         }
         match &record.resolution {
             Some(resolution) if resolution.outcome == outcome => Ok(record),
-            Some(_) => Err(Failure::invalid("This call has been resolved the other way, and that cannot be changed.")),
+            Some(first) => Err(first.too_late().with("sent", json!({"outcome": outcome, "note": note}))),
             None if record.is_running() => Err(Failure::in_progress(&record.id)),
             None => Err(Failure::invalid(match &record.replay_of {
                 Some(first) => format!("This record is a replay. The call that ran is {first}."),

@@ -41,7 +41,14 @@ impl FormFields {
         self.given(name).unwrap_or_default()
     }
 
-    pub fn json(&self) -> Value {
-        self.0.iter().cloned().collect()
+    /// The fields that a page may show again, as an object. It lacks the token, and every field named `secret.*`.
+    pub fn without_secrets(&self) -> Value {
+        self.0.iter().filter(|(name, _)| name != "token" && !name.starts_with("secret.")).cloned().collect()
+    }
+
+    /// The fields as a query string, without those that say which page of a list is wanted.
+    pub fn without_paging(&self) -> String {
+        let others = self.0.iter().filter(|(name, _)| name != "cursor" && name != "page");
+        url::form_urlencoded::Serializer::new(String::new()).extend_pairs(others).finish()
     }
 }

@@ -20,7 +20,7 @@ use axum::{
     response::Response,
     routing::{get, post},
 };
-use pages::{approvals, audit, files, login, rules, skills, try_it};
+use pages::{approvals, audit, files, invocation, login, rules, skills, try_it};
 
 use crate::gateway::Gateway;
 
@@ -34,10 +34,10 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/audit", get(audit::search))
         .route("/ui/conversation", get(audit::conversation))
         .route("/ui/doubt", get(audit::doubt))
-        .route("/ui/invocations/{id}", get(audit::invocation))
-        .route("/ui/invocations/{id}/feedback", post(audit::feedback))
-        .route("/ui/invocations/{id}/replay", post(audit::replay))
-        .route("/ui/invocations/{id}/resolve", post(audit::resolve))
+        .route("/ui/invocations/{id}", get(invocation::show))
+        .route("/ui/invocations/{id}/feedback", post(invocation::feedback))
+        .route("/ui/invocations/{id}/replay", post(invocation::replay))
+        .route("/ui/invocations/{id}/resolve", post(invocation::resolve))
         .route("/ui/approvals", get(approvals::queue))
         .route("/ui/approvals/{id}", get(approvals::show).post(approvals::decide))
         .route("/ui/files/{id}", get(files::content))

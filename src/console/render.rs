@@ -56,11 +56,13 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     engine.add_filter("number", format_count);
     engine.add_filter("size", |bytes: u64| bytesize::ByteSize(bytes).to_string());
     engine.add_filter("duration", format_duration);
+    engine.add_global("record_statuses", Jinja::from_iter(crate::audit::search::statuses()));
     let all = templates![
         "base",
         "parts",
         "error",
         "login",
+        "signed_out",
         "overview",
         "audit",
         "conversation",

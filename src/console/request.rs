@@ -8,7 +8,7 @@ use axum::{
     http::{HeaderMap, Method, header, request::Parts},
     response::{IntoResponse, Redirect, Response},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use url::form_urlencoded;
 
 use super::{
@@ -44,17 +44,39 @@ pub struct PageRequest {
     has_referrer: bool,
     /// What is held for a form that came with the request.
     pub memory: Option<Arc<Reservation>>,
+    sent: SentForm,
+}
+
+/// What the browser sent, with which templates fill a form in again.
+#[derive(Default, serde::Serialize)]
+struct SentForm {
+    /// The fields of a posted form, or else those of the query string.
+    typed: Value,
+    /// The path to which a form was posted, which tells it from the other forms on its page.
+    posted_to: Option<String>,
+    /// The query string of a search, for the links to its other pages.
+    search: String,
 }
 
 /// A form that has passed the checks against cross-site request forgery (CSRF), and the request that brought it.
 pub struct PostedForm(pub PageRequest, pub FormFields);
 
+impl SentForm {
+    fn of(parts: &Parts) -> Self {
+        if parts.method == Method::POST {
+            return Self { posted_to: Some(parts.uri.path().into()), ..Self::default() };
+        }
+        let query = FormFields::parse(parts.uri.query().unwrap_or_default().as_bytes());
+        Self { typed: query.without_secrets(), posted_to: None, search: query.without_paging() }
+    }
+}
+
 impl PageRequest {
-    /// Reads a form that has no files, and refuses it unless it passes the checks against CSRF.
-    pub async fn receive_form(&mut self, headers: &HeaderMap, body: Body) -> Result<FormFields, Failure> {
+    /// Reads a form that has no files, unless another site sent it. Its token is yet to be checked.
+    pub async fn read_unchecked_form(&mut self, headers: &HeaderMap, body: Body) -> Result<FormFields, Failure> {
         let Received { content: fields, memory } = read_form(&self.gateway, headers, body, Some(&self.caller)).await?;
         self.memory = Some(memory.into());
-        self.check_token(&fields).map(|()| fields)
+        Ok(fields)
     }
 
     pub fn check_token(&self, fields: &FormFields) -> Result<(), Failure> {
@@ -68,22 +90,64 @@ impl PageRequest {
         template: &str,
         context: impl Future<Output = Result<impl Into<JsonText>, Failure>>,
     ) -> Response {
-        let page = async {
-            let context = self.with_shared_context(context.await?.into());
-            let _context = self.gateway.memory.for_caller(&self.caller.name).hold_existing(context.size())?;
-            let _page = self.gateway.memory.reserve(context.size() * PAGE_BYTES_PER_BYTE).await?;
-            Ok(render::page(&self.gateway, template, context))
-        };
-        page.await.unwrap_or_else(|failure| self.show_error(&failure))
+        self.render(template, context, None).await.unwrap_or_else(|failure| self.show_error(&failure))
+    }
+
+    /// The same for a page with a search form. A failure is shown on that page, where the search can be corrected.
+    pub async fn show_search(
+        &self,
+        template: &str,
+        context: impl Future<Output = Result<impl Into<JsonText>, Failure>>,
+    ) -> Response {
+        self.render(template, context, None).await.unwrap_or_else(|failure| self.show_error_on(template, &failure))
+    }
+
+    /// Runs a form's action, and redirects to the address that it returns, so that a reload does not send the form
+    /// again. If the action fails, the form's page is shown again, and only then is its context built.
+    pub async fn submit(
+        &self,
+        action: impl Future<Output = Result<String, Failure>>,
+        template: &str,
+        context: impl Future<Output = Result<impl Into<JsonText>, Failure>>,
+    ) -> Response {
+        match action.await {
+            Ok(address) => Redirect::to(&address).into_response(),
+            Err(failure) => self.show_again(template, &failure, context).await,
+        }
+    }
+
+    /// Shows a form's page with the reason why the form failed. If that page cannot be built either, the error page
+    /// lists what was typed.
+    pub async fn show_again(
+        &self,
+        template: &str,
+        failure: &Failure,
+        context: impl Future<Output = Result<impl Into<JsonText>, Failure>>,
+    ) -> Response {
+        self.render(template, context, Some(failure)).await.unwrap_or_else(|_| self.show_error(failure))
     }
 
     pub fn show_error(&self, failure: &Failure) -> Response {
-        self.show_error_on("error.html", failure, json!({}))
+        self.show_error_on("error.html", failure)
     }
 
-    /// Shows a failure on the given page rather than on the error page, so that a form keeps what was typed.
-    pub fn show_error_on(&self, template: &str, failure: &Failure, context: impl Into<JsonText>) -> Response {
-        render::failure_page(&self.gateway, template, failure, self.with_shared_context(context.into()))
+    fn show_error_on(&self, template: &str, failure: &Failure) -> Response {
+        render::failure_page(&self.gateway, template, failure, self.with_shared_context(json!({}).into()))
+    }
+
+    async fn render(
+        &self,
+        template: &str,
+        context: impl Future<Output = Result<impl Into<JsonText>, Failure>>,
+        failure: Option<&Failure>,
+    ) -> Result<Response, Failure> {
+        let context = self.with_shared_context(context.await?.into());
+        let _context = self.gateway.memory.for_caller(&self.caller.name).hold_existing(context.size())?;
+        let _page = self.gateway.memory.reserve(context.size() * PAGE_BYTES_PER_BYTE).await?;
+        Ok(match failure {
+            Some(failure) => render::failure_page(&self.gateway, template, failure, context),
+            None => render::page(&self.gateway, template, context),
+        })
     }
 
     /// Adds the values that `base.html` and the forms need on every page.
@@ -95,7 +159,8 @@ impl PageRequest {
             "audits": has(Role::Auditor), "decides": has(Role::Approver), "is_admin": has(Role::Admin),
         });
         let shared = json_text!({"token": self.csrf_token, "has_referrer": self.has_referrer, "me": me});
-        JsonText::object(context.view().entries().chain(shared.view().entries()))
+        let sent = JsonText::of(&self.sent);
+        JsonText::object([&context, &shared, &sent].into_iter().flat_map(|part| part.view().entries()))
     }
 }
 
@@ -116,7 +181,16 @@ impl FromRequestParts<Arc<Gateway>> for PageRequest {
                 session_id,
                 has_referrer: parts.headers.contains_key(header::REFERER),
                 memory: None,
+                sent: SentForm::of(parts),
             }),
+            // A redirect would drop the form. From this page, the browser can send it again whole.
+            Err(failure)
+                if failure.code == Code::Unauthenticated
+                    && parts.method == Method::POST
+                    && parts.uri.path() != "/ui/logout" =>
+            {
+                Err(render::failure_page(gateway, "signed_out.html", &failure, json!({})))
+            }
             Err(failure) if failure.code == Code::Unauthenticated => {
                 let return_path =
                     parts.uri.path_and_query().filter(|_| parts.method == Method::GET).map_or("/ui", |it| it.as_str());
@@ -134,8 +208,10 @@ impl FromRequest<Arc<Gateway>> for PostedForm {
     async fn from_request(raw: Request, gateway: &Arc<Gateway>) -> Result<Self, Response> {
         let (mut parts, body) = raw.into_parts();
         let mut request = PageRequest::from_request_parts(&mut parts, gateway).await?;
-        let fields =
-            request.receive_form(&parts.headers, body).await.map_err(|failure| request.show_error(&failure))?;
+        let fields = request.read_unchecked_form(&parts.headers, body).await;
+        let fields = fields.map_err(|failure| request.show_error(&failure))?;
+        request.sent.typed = fields.without_secrets();
+        request.check_token(&fields).map_err(|failure| request.show_error(&failure))?;
         Ok(Self(request, fields))
     }
 }

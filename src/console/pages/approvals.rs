@@ -1,6 +1,6 @@
 //! The queue of pending approvals, and the page of a single approval.
 
-use axum::response::{IntoResponse, Redirect, Response};
+use axum::response::Response;
 
 use super::files::{self, ListedFile};
 use crate::{
@@ -55,29 +55,33 @@ pub async fn queue(request: PageRequest, query: FormFields) -> Response {
 }
 
 pub async fn show(request: PageRequest, Path(id): Path<String>) -> Response {
-    let context = async {
-        let approvals = &request.gateway.approvals;
-        let approval = approvals.get(&request.caller, &id).await?;
-        let pending = ApprovalFilter { status: Some(ApprovalStatus::Pending), ..Default::default() };
-        let (pending, next_cursor) = approvals.list(&request.caller, pending, 2).await?;
-        let others_wait = next_cursor.is_some() || pending.iter().any(|other| other.id != approval.id);
-        let files = files::as_now_kept(&request, &approval.files, approval.on_behalf_of.as_deref()).await?;
-        Ok(json_text!({"approval": with_rows(&approval, &files), "others_wait": others_wait}))
-    };
-    request.show("approval.html", context).await
+    request.show("approval.html", context(&request, &id)).await
+}
+
+async fn context(request: &PageRequest, id: &str) -> Result<JsonText, Failure> {
+    let approvals = &request.gateway.approvals;
+    let approval = approvals.get(&request.caller, id).await?;
+    let pending = ApprovalFilter { status: Some(ApprovalStatus::Pending), ..Default::default() };
+    let (pending, next_cursor) = approvals.list(&request.caller, pending, 2).await?;
+    let others_wait = next_cursor.is_some() || pending.iter().any(|other| other.id != approval.id);
+    let files = files::as_now_kept(request, &approval.files, approval.on_behalf_of.as_deref()).await?;
+    Ok(json_text!({"approval": with_rows(&approval, &files), "others_wait": others_wait}))
 }
 
 /// Records the decision and redirects to the approval's own page. Going back to the queue would move the next
 /// approval's buttons under the pointer.
 pub async fn decide(Path(id): Path<String>, PostedForm(request, form): PostedForm) -> Response {
-    let choice = match form.text("choice") {
-        "approve" => Choice::Approve,
-        "deny" => Choice::Deny,
-        _ => return request.show_error(&Failure::invalid("Choose Approve or Deny.")),
+    let decided = async {
+        let choice = match form.text("choice") {
+            "approve" => Choice::Approve,
+            "deny" => Choice::Deny,
+            _ => return Err(Failure::invalid("Choose Approve or Deny.")),
+        };
+        let approval = request.gateway.approvals.decide(&request.caller, &id, choice, form.given("note")).await?;
+        // Agreeing with an earlier decision is no error to the API, but a person would think that their note was saved.
+        let is_own = approval.decided_by.as_deref() == Some(&*request.caller.name)
+            && approval.note.as_deref() == form.given("note");
+        if is_own { Ok(format!("/ui/approvals/{}", approval.id)) } else { Err(approval.too_late()) }
     };
-    let decided = request.gateway.approvals.decide(&request.caller, &id, choice, form.given("note")).await;
-    decided.map_or_else(
-        |failure| request.show_error(&failure),
-        |approval| Redirect::to(&format!("/ui/approvals/{}", approval.id)).into_response(),
-    )
+    request.submit(decided, "approval.html", context(&request, &id)).await
 }

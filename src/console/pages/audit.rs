@@ -1,25 +1,18 @@
-//! The pages that show the audit log, and the forms that replay, rate or resolve a call.
+//! The pages that show the audit log.
 
 use axum::response::{IntoResponse, Redirect, Response};
-use serde_json::{Value, json};
-use url::form_urlencoded::Serializer;
+use serde_json::json;
 
-use super::files;
 use crate::{
     approval::safe_display,
     audit::{
-        AuditLog, Records,
-        feedback::Opinion,
-        resolve::Verdict,
-        search::{self, AuditSearch, Delivery},
+        AuditLog,
+        search::{AuditSearch, Delivery},
     },
-    console::{
-        fields::FormFields,
-        request::{PageRequest, PostedForm},
-    },
+    console::{fields::FormFields, request::PageRequest},
     envelope::Failure,
-    http::{self, request::Path},
-    json::{JsonText, json_text},
+    http,
+    json::json_text,
     store::{
         RecordFilter,
         approvals::{ApprovalFilter, ApprovalStatus},
@@ -32,14 +25,6 @@ const MAX_LISTED: usize = 200;
 impl PageRequest {
     pub(super) fn log(&self) -> Result<AuditLog<'_>, Failure> {
         AuditLog::for_caller(&self.gateway, &self.caller)
-    }
-
-    /// Runs a form's action and redirects to the invocation's page, so that a reload does not send the form again.
-    async fn act_and_redirect<T>(&self, id: &str, action: impl Future<Output = Result<T, Failure>>) -> Response {
-        match action.await {
-            Ok(_) => Redirect::to(&format!("/ui/invocations/{id}")).into_response(),
-            Err(failure) => self.show_error(&failure),
-        }
     }
 }
 
@@ -67,39 +52,22 @@ pub async fn overview(request: PageRequest, query: FormFields) -> Response {
     request.show("overview.html", context).await
 }
 
-enum SearchOutcome {
-    Page(Records),
-    Download(Response),
-}
-
 pub async fn search(request: PageRequest, query: FormFields) -> Response {
-    let without_cursor = query.0.iter().filter(|(name, _)| name != "cursor");
-    let context = json!({
-        "form": query.json(),
-        "statuses": search::statuses().collect::<Value>(),
-        "query": Serializer::new(String::new()).extend_pairs(without_cursor).finish(),
-        "argument": query.0.iter().filter_map(|(name, value)| Some(format!("{}={value}", name.strip_prefix("arg.")?))).chain(query.given("argument").map(String::from)).collect::<Vec<_>>().join(", "),
-    });
-    let found = async {
-        let (log, search) = (request.log()?, AuditSearch::parse(&filters(&query)?)?);
-        Ok(match search.delivery {
-            Delivery::Export(format) => SearchOutcome::Download(
-                http::audit::download(request.gateway.clone(), request.caller.clone(), search, format).await?,
-            ),
-            Delivery::Page | Delivery::Follow(_) => {
-                SearchOutcome::Page(log.search(&search.filter, search.page_size()).await?)
+    let parsed = filters(&query).and_then(|filters| AuditSearch::parse(&filters));
+    let search = match parsed {
+        Ok(search @ AuditSearch { delivery: Delivery::Export(format), .. }) => {
+            match http::audit::download(request.gateway.clone(), request.caller.clone(), search, format).await {
+                Ok(download) => return download,
+                Err(failure) => Err(failure),
             }
-        })
-    };
-    match found.await {
-        Ok(SearchOutcome::Download(download)) => download,
-        Ok(SearchOutcome::Page(records)) => {
-            let context = JsonText::from(context).with_field("records", Some(JsonText::of(&records).view()));
-            drop(records);
-            request.show("audit.html", async { Ok(context) }).await
         }
-        Err(failure) => request.show_error_on("audit.html", &failure, context),
-    }
+        other => other,
+    };
+    let context = async {
+        let (log, search) = (request.log()?, search?);
+        Ok(json_text!({"records": log.search(&search.filter, search.page_size()).await?}))
+    };
+    request.show_search("audit.html", context).await
 }
 
 /// Turns the search form into the API's filters. The form has one box for all arguments, such as `order=81,
@@ -133,49 +101,4 @@ pub async fn doubt(request: PageRequest) -> Response {
         Ok(json_text!({"records": records, "rows": rows}))
     };
     request.show("doubt.html", context).await
-}
-
-pub async fn invocation(request: PageRequest, Path(id): Path<String>) -> Response {
-    let context = async {
-        let log = request.log()?;
-        let mut record = log.find(&id).await?;
-        let steps = RecordFilter { parent_id: Some(record.id.clone()), oldest_first: true, ..RecordFilter::default() };
-        let steps = log.search(&steps, MAX_LISTED).await?;
-        request.gateway.store.restore_result(&mut record).await?;
-        let catalog = request.gateway.loader.catalog();
-        let live = record.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
-        let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
-        let files = files::of_call(&request, record.principal(), arguments.view(), &record.files).await?;
-        let record = log.with_details(record).await?;
-        Ok(json_text!({
-            "is_live": live.is_some(), "is_read": live.is_some_and(|skill| !skill.is_possible_write()),
-            "steps": steps, "record": record, "files": files,
-        }))
-    };
-    request.show("invocation.html", context).await
-}
-
-pub async fn replay(Path(id): Path<String>, PostedForm(request, _): PostedForm) -> Response {
-    request
-        .show("replay.html", async { Ok(json_text!({"id": id, "replay": request.log()?.replay(&id, None).await?})) })
-        .await
-}
-
-pub async fn feedback(Path(id): Path<String>, PostedForm(request, form): PostedForm) -> Response {
-    let given = |name| form.given(name).map(|text| text.trim().to_owned());
-    let rating = serde_json::from_value(given("rating").into()).unwrap_or_default();
-    let opinion = Opinion { rating, expected_skill: given("expected_skill"), note: given("note") };
-    request.act_and_redirect(&id, async { request.log()?.give_feedback(&id, opinion).await }).await
-}
-
-pub async fn resolve(Path(id): Path<String>, PostedForm(request, form): PostedForm) -> Response {
-    let resolved = async {
-        let outcome = serde_json::from_value(form.text("outcome").into())
-            .map_err(|_| Failure::invalid("Say whether the write took effect."))?;
-        let data =
-            JsonText::read(form.given("data").unwrap_or("null").as_bytes(), request.gateway.config.limits.nesting);
-        let data = data.map_err(|error| Failure::invalid(format!("The result must be JSON: {error}.")))?;
-        request.log()?.resolve(&id, Verdict { outcome, note: form.text("note").into(), data }).await
-    };
-    request.act_and_redirect(&id, resolved).await
 }

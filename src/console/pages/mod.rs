@@ -3,6 +3,7 @@
 pub mod approvals;
 pub mod audit;
 pub mod files;
+pub mod invocation;
 pub mod login;
 pub mod rules;
 pub mod skills;

@@ -1,8 +1,9 @@
 //! The list of skills, the content of a skill's page, and the routing playground.
 
-use axum::response::{IntoResponse, Redirect, Response};
+use axum::response::Response;
 use serde_json::{Value, json};
 use strum::VariantArray;
+use uuid::Uuid;
 
 use crate::{
     catalog::{self, Change},
@@ -64,6 +65,7 @@ pub async fn context(request: &PageRequest, name: &str, sent: &FormFields) -> Re
     let steps = skill.and_then(|skill| skill.pipeline()).map(|pipeline| pipeline.all_steps()).unwrap_or_default();
     Ok(json!({
         "skill": details,
+        "keys": {"key": sent.given("key").map_or_else(|| Uuid::now_v7().to_string(), String::from), "last_key": sent.text("last_key")},
         "changes": held.iter().flat_map(|held| &held.changes).map(as_shown).collect::<Value>(),
         "tools": Provider::VARIANTS.iter().filter_map(tool).collect::<Value>(),
         "controls": skill.map(|skill| form::controls(request, skill, sent)),
@@ -74,14 +76,15 @@ pub async fn context(request: &PageRequest, name: &str, sent: &FormFields) -> Re
 /// The form has the digest of what its page showed.
 pub async fn accept(Path(name): Path<String>, PostedForm(request, form): PostedForm) -> Response {
     let gateway = &request.gateway;
-    match catalog::accept(&gateway.loader, &gateway.store, &request.caller, &name, Some(form.text("digest"))).await {
-        Ok(names) => Redirect::to(&format!("/ui/skills/{}", tool_name(&names[0]))).into_response(),
-        Err(failure) => request.show_error(&failure),
-    }
+    let accepted = async {
+        let digest = Some(form.text("digest"));
+        let names = catalog::accept(&gateway.loader, &gateway.store, &request.caller, &name, digest).await?;
+        Ok(format!("/ui/skills/{}", tool_name(&names[0])))
+    };
+    request.submit(accepted, "skill.html", context(&request, &name, &FormFields::default())).await
 }
 
 pub async fn routing(request: PageRequest, query: FormFields) -> Response {
-    let mut context = json!({"form": query.json()});
     let routed = async {
         request.caller.require(Role::Agent)?;
         let Some(text) = query.given("query") else { return Ok(None) };
@@ -100,13 +103,9 @@ pub async fn routing(request: PageRequest, query: FormFields) -> Response {
         // A query in the playground does not come from an agent, so it is not kept as a routed question.
         route_request.answer(&request.gateway, &request.caller, |_| {}).await.map(Some)
     };
-    let routed = routed.await;
-    context["state"] = json!(*request.gateway.router.state().borrow());
-    match routed {
-        Ok(route) => {
-            context["route"] = json!(route);
-            request.show("routing.html", async { Ok(context) }).await
-        }
-        Err(failure) => request.show_error_on("routing.html", &failure, context),
-    }
+    let context = async {
+        let route = routed.await?;
+        Ok(json!({"route": route, "state": *request.gateway.router.state().borrow()}))
+    };
+    request.show_search("routing.html", context).await
 }

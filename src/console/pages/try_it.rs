@@ -51,7 +51,8 @@ async fn receive(
     mut body: Body,
 ) -> Result<FormFields, Failure> {
     if !http::upload::is_form(headers) {
-        return request.receive_form(headers, body).await;
+        let fields = request.read_unchecked_form(headers, body).await?;
+        return request.check_token(&fields).map(|()| fields);
     }
     let received = async {
         let skill = access::skill(&request.gateway.loader.catalog(), &request.caller, name)?;
