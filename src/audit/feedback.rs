@@ -1,30 +1,21 @@
-//! Stores feedback on calls, and derives eval cases and suggestions for manifests from it.
-//!
-//! A lesson comes from a routed question, the call that followed it, and the latest feedback on that call, if any.
+//! Takes feedback on calls, and lists it. Whoever may read a call may do both.
 
-use std::collections::{BTreeMap, HashSet};
-
-use chrono::Utc;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{AuditLog, AuditResult, check_note};
+use super::{AuditLog, AuditResult, check_note, search::AuditSearch};
 use crate::{
     envelope::Failure,
-    file_info,
-    json::JsonText,
     store::{
-        Record, RecordFilter, SUCCESS,
-        feedback::{Feedback, Rating},
-        questions::{Question, QuestionSelection},
+        Record,
+        feedback::{Feedback, FeedbackFilter, ListedFeedback, Rating},
     },
-    text::MASK,
+    text::{clip, is_in},
 };
 
-/// A case expects no longer arguments than these. A model would not write them twice alike.
-const MAX_CASE_BYTES: usize = 8 * 1024;
-const MAX_CASE_VALUES: usize = 200;
+/// The filters that mean what they mean in a search of the audit log.
+const COMMON_FILTERS: &str = "skill caller project on_behalf_of since until limit cursor";
+const OWN_FILTERS: &str = "rating expected_skill given_by invocation_id";
 
 /// Give a `rating`, an `expected_skill`, or both.
 #[derive(Deserialize, ToSchema)]
@@ -37,23 +28,15 @@ pub struct Opinion {
 }
 
 #[derive(Default, Serialize, ToSchema)]
-pub struct Lessons {
-    /// For an `evals.yaml`, or `skillgate eval --cases`. Newest first.
-    cases: Vec<Value>,
-    /// By skill: what its manifest could add.
-    suggestions: BTreeMap<String, Suggestions>,
+pub struct FeedbackPage {
+    /// Newest first. A page can be short, so go on until `next_cursor` is null.
+    items: Vec<ListedFeedback>,
     next_cursor: Option<String>,
 }
 
-#[derive(Default, Serialize, ToSchema)]
-struct Suggestions {
-    applicable_scenes: Vec<String>,
-    negative_examples: Vec<String>,
-}
-
 impl AuditLog<'_> {
-    /// Stores feedback, replacing this caller's earlier feedback on the same call. Without a `rating`, the call is good
-    /// if it used the expected skill, and bad otherwise.
+    /// Adds feedback to what the call has. Without a `rating`, the call is good if it used the expected skill, and bad
+    /// otherwise.
     pub async fn give_feedback(
         self,
         id: &str,
@@ -72,108 +55,67 @@ impl AuditLog<'_> {
         let rating = rating
             .or(implied)
             .ok_or_else(|| Failure::invalid("Give a `rating` of \"good\" or \"bad\", or an `expected_skill`."))?;
-        let feedback =
-            Feedback { given_by: self.caller.name.to_string(), given_at: Utc::now(), rating, expected_skill, note };
-        self.gateway.store.give_feedback(&record.id, &feedback).await?;
+        // A double click, or a request that is retried, must not count twice.
+        let (store, given_by) = (&self.gateway.store, self.caller.name.to_string());
+        if let Some(last) = store.feedback(&record.id, 1).await?.pop()
+            && (&last.given_by, last.rating, &last.expected_skill, &last.note)
+                == (&given_by, rating, &expected_skill, &note)
+        {
+            return Ok(last);
+        }
+        let (id, given_at) = Record::new_id();
+        let feedback = Feedback { id, given_by, given_at, rating, expected_skill, note };
+        store.add_feedback(&record.id, &feedback).await?;
         Ok(feedback)
     }
 
-    /// Derives cases and suggestions from the latest `limit` questions that belong to a conversation. Only those can be
-    /// linked to a call.
-    pub async fn lessons(self, filter: &RecordFilter, limit: usize) -> AuditResult<Lessons> {
-        let Some(filter) = self.restrict_to_caller(filter) else { return Ok(Lessons::default()) };
-        let (store, catalog) = (&self.gateway.store, self.gateway.loader.catalog());
-        let questions = store.questions(&filter, QuestionSelection::Linkable, limit).await?;
-        let next_cursor = questions.last().filter(|_| questions.len() == limit).map(|last| last.id.clone());
-        let mut followed = Vec::new();
-        for question in questions {
-            let Some(id) = &question.invocation_id else { continue };
-            if let Some(record) = store.find(id).await?.filter(|record| self.may_read(record)).map(with_short_arguments)
-            {
-                followed.push((store.feedback(id).await?.into_iter().next(), question, record));
-            }
+    /// Returns one page of the feedback that fits a query string.
+    pub async fn list_feedback(self, pairs: &[(String, String)]) -> AuditResult<FeedbackPage> {
+        let (mut filter, limit) = parse_filters(pairs)?;
+        if let Some(name) = &mut filter.expected_skill
+            && let Some(entry) = self.gateway.loader.catalog().find(name)
+        {
+            name.clone_from(&entry.name);
         }
-        // Only the first question with a given text is used, so those whose call has feedback go first.
-        followed.sort_by_key(|(feedback, ..)| feedback.is_none());
-        let (mut lessons, mut seen) = (Lessons { next_cursor, ..Lessons::default() }, HashSet::new());
-        for (feedback, question, record) in &followed {
-            let visible_name = |name: &String| {
-                catalog.find(name).filter(|entry| self.caller.allows(&entry.name)).map(|it| it.name.as_str())
-            };
-            let Some((right, wrong)) = right_and_wrong_skill(record, feedback.as_ref()) else { continue };
-            let (right, wrong) = (right.and_then(visible_name), wrong.and_then(visible_name));
-            let is_wanted = |skill: &str| filter.skill.as_deref().is_none_or(|wanted| wanted == skill);
-            if right.into_iter().chain(wrong).any(is_wanted) && seen.insert(&question.query) {
-                lessons.add(question, record, feedback.as_ref(), right, wrong);
-            }
-        }
-        for (name, suggestions) in &mut lessons.suggestions {
-            let Some(skill) = catalog.find(name).and_then(|entry| entry.serving.as_ref()) else { continue };
-            suggestions.applicable_scenes.retain(|scene| !skill.applicable_scenes.contains(scene));
-            suggestions.negative_examples.retain(|example| !skill.negative_examples.contains(example));
-        }
-        lessons.suggestions.retain(|_, it| !it.applicable_scenes.is_empty() || !it.negative_examples.is_empty());
-        Ok(lessons)
+        let asks_for_hidden_skill = filter.expected_skill.as_ref().is_some_and(|name| !self.may_see_skill(name));
+        let Some(common) = self.restrict_to_caller(&filter.common).filter(|_| !asks_for_hidden_skill) else {
+            return Ok(FeedbackPage::default());
+        };
+        let mut items = self.gateway.store.search_feedback(&FeedbackFilter { common, ..filter }, limit + 1).await?;
+        let next_cursor = (items.len() > limit).then(|| items[limit - 1].feedback.id.clone());
+        items.truncate(limit);
+        items.retain(|it| self.may_see_call(it.skill.as_deref(), &it.caller, &it.status));
+        items.iter_mut().for_each(|it| self.hide_expected_skill(&mut it.feedback));
+        Ok(FeedbackPage { items, next_cursor })
     }
 }
 
-/// Keeps only what a lesson needs of a record. Its arguments are the normalized ones, or null if they are too long for a
-/// case.
-fn with_short_arguments(record: Record) -> Record {
-    let Record { id, skill, status, arguments, normalized, arguments_are_cut, .. } = record;
-    let arguments = Some(if normalized.is_null() { arguments } else { normalized });
-    let is_short = |it: &JsonText| it.size() <= MAX_CASE_BYTES && it.view().tree_size().values <= MAX_CASE_VALUES;
-    let arguments = arguments.filter(|it| !arguments_are_cut && is_short(it)).unwrap_or_default();
-    Record { id, skill, status, arguments, ..Record::default() }
-}
-
-/// Returns the skill that was right for the call's question and the skill that was wrong, as far as each is known. A
-/// successful call with no feedback counts as right. A failed one with no feedback gives `None`.
-fn right_and_wrong_skill<'a>(
-    record: &'a Record,
-    feedback: Option<&'a Feedback>,
-) -> Option<(Option<&'a String>, Option<&'a String>)> {
-    let called = record.skill.as_ref();
-    match feedback {
-        Some(Feedback { expected_skill: Some(expected), .. }) => {
-            Some((Some(expected), called.filter(|it| *it != expected)))
-        }
-        Some(Feedback { rating: Rating::Bad, .. }) => Some((None, called)),
-        None if record.status != SUCCESS => None,
-        _ => Some((called, None)),
-    }
-}
-
-impl Lessons {
-    /// Adds one question as an eval case, and suggests it for the manifests of the right and the wrong skill.
-    fn add(
-        &mut self,
-        question: &Question,
-        record: &Record,
-        feedback: Option<&Feedback>,
-        right: Option<&str>,
-        wrong: Option<&str>,
-    ) {
-        let (query, mut case) = (&question.query, json!({"question": question.query}));
-        if let Some(skill) = right {
-            case["expect_skill"] = skill.into();
-            // An `applicable_scenes` entry is not needed where the router already ranks the right skill first.
-            if wrong.is_some() || question.candidates.first().is_none_or(|best| best != skill) {
-                self.suggestions.entry(skill.into()).or_default().applicable_scenes.push(query.clone());
+/// Returns the filter, and the size of a page.
+fn parse_filters(pairs: &[(String, String)]) -> AuditResult<(FeedbackFilter, usize)> {
+    let (mut filter, mut common) = (FeedbackFilter::default(), Vec::new());
+    for (name, value) in pairs {
+        let was_given = match name.as_str() {
+            "rating" => {
+                let rating = serde_json::from_value(value.as_str().into());
+                filter.rating.replace(rating.map_err(|_| Failure::invalid("`rating` must be good or bad."))?).is_some()
             }
+            "expected_skill" => filter.expected_skill.replace(value.clone()).is_some(),
+            "given_by" => filter.given_by.replace(value.clone()).is_some(),
+            "invocation_id" => filter.invocation_id.replace(value.clone()).is_some(),
+            _ if is_in(COMMON_FILTERS, name) => {
+                common.push((name.clone(), value.clone()));
+                false
+            }
+            _ => {
+                let names = format!("{OWN_FILTERS} {COMMON_FILTERS}").replace(' ', ", ");
+                return Err(Failure::invalid(format!("`{}` is not a filter. They are {names}.", clip(name, 60))));
+            }
+        };
+        if was_given {
+            return Err(Failure::invalid(format!("`{name}` is given twice. A filter takes one value.")));
         }
-        if let Some(skill) = wrong {
-            case["reject_skill"] = skill.into();
-            self.suggestions.entry(skill.into()).or_default().negative_examples.push(query.clone());
-        }
-        let is_rated_good = feedback.is_some_and(|it| it.rating == Rating::Good) && right == record.skill.as_deref();
-        if is_rated_good && record.arguments.view().is_object() && !record.arguments.json().contains(MASK) {
-            // A file's id means nothing to the gateway that runs the case.
-            let arguments = record.arguments.view().entries().filter(|(_, value)| file_info::ids_in(*value).is_empty());
-            case["expect_arguments"] = JsonText::object(arguments).view().to_value();
-        }
-        let source = feedback.map_or("not rated".into(), |it| format!("rated by {}", it.given_by));
-        case["note"] = format!("{}, {source}", record.id).into();
-        self.cases.push(case);
     }
+    let search = AuditSearch::parse(&common)?;
+    let limit = search.page_size();
+    Ok((FeedbackFilter { common: search.filter, ..filter }, limit))
 }

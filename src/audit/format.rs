@@ -7,7 +7,7 @@ use crate::{
     store::Record,
 };
 
-const CSV_COLUMNS: [&str; 30] = [
+const CSV_COLUMNS: [&str; 31] = [
     "started_at",
     "id",
     "skill",
@@ -38,6 +38,7 @@ const CSV_COLUMNS: [&str; 30] = [
     "logs",
     "policies",
     "budgets",
+    "requested_approval",
 ];
 
 #[derive(Clone, Copy, PartialEq, strum::EnumString, strum::Display)]
@@ -69,7 +70,8 @@ impl ExportFormat {
         for record in records {
             let fields = JsonText::of(record);
             let fields: HashMap<_, _> = fields.view().entries().collect();
-            table.write_record(CSV_COLUMNS.map(|column| csv_cell(fields[column]))).expect("memory takes every row");
+            let cells = CSV_COLUMNS.map(|column| fields.get(column).copied().map(csv_cell).unwrap_or_default());
+            table.write_record(cells).expect("memory takes every row");
         }
         table.into_inner().expect("memory takes every row")
     }

@@ -7,12 +7,14 @@ pub mod export;
 pub mod feedback;
 mod follow;
 pub mod format;
+pub mod lessons;
 pub mod policy_trial;
 pub mod rerun;
 pub mod resolve;
 pub mod rules;
 pub mod search;
 pub mod stats;
+pub mod totals;
 
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -32,6 +34,8 @@ use crate::{
 
 /// The most calls, and separately the most questions, in the timeline of one conversation.
 const MAX_EVENTS: usize = 1000;
+/// The most feedback that comes with one record.
+const MAX_FEEDBACK: usize = 100;
 
 pub type AuditResult<T> = Result<T, Failure>;
 
@@ -57,7 +61,7 @@ pub struct RecordDetails {
     pub record: Record,
     /// The routed request that it followed.
     question: Option<Question>,
-    /// Newest first.
+    /// The latest 100, newest first. `/feedback` lists them all.
     feedback: Vec<Feedback>,
 }
 
@@ -110,10 +114,14 @@ impl<'a> AuditLog<'a> {
 
     /// An allow list that hides a skill also hides its records. The exception is a record of this caller being refused
     /// the skill, which holds none of the skill's data.
+    fn may_see_call(self, skill: Option<&str>, caller: &str, status: &str) -> bool {
+        let is_own_refusal = *caller == *self.caller.name && status == Code::Forbidden.as_str();
+        skill.is_none_or(|skill| self.may_see_skill(skill) || is_own_refusal)
+    }
+
     fn may_read(self, record: &Record) -> bool {
-        let is_own_refusal = *record.caller == *self.caller.name && record.status == Code::Forbidden.as_str();
         self.caller.may_read(Role::Auditor, record.principal())
-            && record.skill.as_ref().is_none_or(|skill| self.may_see_skill(skill) || is_own_refusal)
+            && self.may_see_call(record.skill.as_deref(), &record.caller, &record.status)
     }
 
     /// Returns one page of records. The allow list is applied after the page is read, so the page can be short.
@@ -122,6 +130,7 @@ impl<'a> AuditLog<'a> {
         let (mut items, has_more) = self.gateway.store.search(&filter, limit).await?;
         let next_cursor = items.last().filter(|_| has_more).map(|last| last.id.clone());
         items.retain(|record| self.may_read(record));
+        self.gateway.store.add_requested_approvals(&mut items).await?;
         Ok(Records { items, next_cursor })
     }
 
@@ -131,11 +140,13 @@ impl<'a> AuditLog<'a> {
         record.ok_or_else(|| Failure::new(Code::NotFound, format!("This caller has no invocation `{}`.", clip(id, 64))))
     }
 
-    /// Adds the routed question that led to a call, and the feedback on the call.
-    pub async fn with_details(self, record: Record) -> AuditResult<RecordDetails> {
+    /// Adds the routed question that led to a call, the feedback on the call, and the approval that it asked for.
+    pub async fn with_details(self, mut record: Record) -> AuditResult<RecordDetails> {
         let store = &self.gateway.store;
-        let (question, mut feedback) = tokio::try_join!(store.question_before(&record), store.feedback(&record.id))?;
-        feedback.iter_mut().for_each(|it| _ = it.expected_skill.take_if(|skill| !self.may_see_skill(skill)));
+        store.add_requested_approvals(std::slice::from_mut(&mut record)).await?;
+        let (question, mut feedback) =
+            tokio::try_join!(store.question_before(&record), store.feedback(&record.id, MAX_FEEDBACK))?;
+        feedback.iter_mut().for_each(|it| self.hide_expected_skill(it));
         Ok(RecordDetails { record, question: question.map(|question| self.without_hidden_skills(question)), feedback })
     }
 
@@ -169,6 +180,10 @@ impl<'a> AuditLog<'a> {
         let is_shown =
             |it: &Question| it.candidates.is_empty() || it.candidates.iter().any(|skill| self.may_see_skill(skill));
         Ok(questions.into_iter().filter(is_shown).map(|question| self.without_hidden_skills(question)).collect())
+    }
+
+    fn hide_expected_skill(self, feedback: &mut Feedback) {
+        feedback.expected_skill.take_if(|skill| !self.may_see_skill(skill));
     }
 
     fn without_hidden_skills(self, mut question: Question) -> Question {

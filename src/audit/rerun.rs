@@ -29,6 +29,8 @@ pub struct Replay {
     pub same: bool,
     /// The first 100.
     pub differences: Vec<Difference>,
+    /// Whether there are more differences than those.
+    pub truncated: bool,
     pub recorded_revision: Option<String>,
     pub live_revision: String,
     pub recorded: Envelope,
@@ -108,8 +110,11 @@ impl AuditLog<'_> {
             compare(Some(error(&recorded).view()), Some(error(&live).view()), "/error".into(), &mut differences);
         };
         compute(recorded.size() + live.size(), find_differences).await;
+        let truncated = differences.len() > MAX_DIFFERENCES;
+        differences.truncate(MAX_DIFFERENCES);
         Ok(Replay {
             same: differences.is_empty(),
+            truncated,
             differences,
             recorded_revision,
             live_revision: skill.revision.clone(),
@@ -119,9 +124,10 @@ impl AuditLog<'_> {
     }
 }
 
+/// Finds one difference more than are reported, which tells whether the list is whole.
 fn compare(recorded: Option<JsonView>, live: Option<JsonView>, path: String, found: &mut Vec<Difference>) {
     match (recorded, live) {
-        _ if found.len() == MAX_DIFFERENCES || recorded == live => {}
+        _ if found.len() > MAX_DIFFERENCES || recorded == live => {}
         // Each run stores files of its own.
         (Some(before), Some(after))
             if file_info::content_part_of(before).is_some_and(|it| Some(it) == file_info::content_part_of(after)) => {}

@@ -14,9 +14,9 @@ use crate::{
 };
 
 /// The accepted names, as the error for an unknown one lists them.
-const FILTER_NAMES: &str = "skill, version, caller, project, on_behalf_of, status, conversation_id, parent_id, \
-    idempotency_key, policy, budget, executed, in_doubt, arg.NAME, since, until, ended_since, order, limit, cursor, \
-    follow, as_of and format";
+const FILTER_NAMES: &str = "skill, version, caller, project, on_behalf_of, status, outcome, conversation_id, parent_id, \
+    idempotency_key, policy, budget, executed, in_doubt, error, cached, retried, known_skill, invalid_argument, \
+    repaired_argument, repeats_of, arg.NAME, since, until, ended_since, order, limit, cursor, follow, as_of and format";
 const MAX_FILTERS: usize = 64;
 
 /// A parsed search: which records are wanted, and how they are to be delivered.
@@ -102,6 +102,17 @@ impl AuditSearch {
             "status" => return Err(must_be(&format!("one of {}", statuses().collect::<Vec<_>>().join(", ")))),
             "executed" => filter.executed = flag()?,
             "in_doubt" => filter.in_doubt = flag()?,
+            "outcome" => {
+                let accepted = "succeeded, failed, in_doubt, running or not_run";
+                filter.outcome = Some(value.parse().map_err(|_| must_be(accepted))?);
+            }
+            "error" => filter.is_error = flag()?,
+            "cached" => filter.cached = flag()?,
+            "retried" => filter.retried = flag()?,
+            "known_skill" => filter.known_skill = flag()?,
+            "invalid_argument" => filter.invalid_argument = text,
+            "repaired_argument" => filter.repaired_argument = text,
+            "repeats_of" => filter.repeats_of = text,
             "since" => filter.since = time()?,
             "until" => filter.until = time()?,
             "ended_since" => filter.ended_since = time()?,

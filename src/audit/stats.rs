@@ -160,7 +160,7 @@ impl AuditLog<'_> {
             slice
                 .tallies
                 .iter()
-                .filter(|it| it.skill.iter().all(|skill| self.may_see_skill(skill)))
+                .filter(|it| self.may_see_call(it.skill.as_deref(), &it.caller, &it.status))
                 .for_each(|it| totals.add(it));
             repeats.extend(slice.repeats.into_iter().filter(|repeat| self.may_see_skill(&repeat.skill)));
             uncounted = slice.next.map(|cursor| RecordFilter { cursor: Some(cursor), ..filter });

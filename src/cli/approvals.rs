@@ -118,7 +118,7 @@ fn summary(approval: &Value) -> String {
             lines.push(safe_display::for_terminal(&format!("{indent}  See all of it: skillgate approvals show {id}")));
         }
     };
-    for field in ["caller", "on_behalf_of", "project", "policies", "expires_at", "reason"] {
+    for field in ["caller", "on_behalf_of", "project", "policies", "expires_at", "decided_by", "note", "reason"] {
         if !approval[field].is_null() {
             add("  ", field, &approval[field].to_string());
         }

@@ -12,6 +12,7 @@ use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 
 use super::{print, remote::RemoteGateway};
+use crate::json::first_non_null;
 
 const COLUMNS: [&str; 9] =
     ["started_at", "id", "skill", "caller", "status", "executed", "decided_by", "duration_ms", "arguments"];
@@ -31,6 +32,12 @@ pub struct AuditCommand {
     /// running, success or an error code
     #[arg(long)]
     status: Option<String>,
+    /// What became of the call
+    #[arg(long, value_parser = ["succeeded", "failed", "in_doubt", "running", "not_run"])]
+    outcome: Option<String>,
+    /// Only errors and refusals
+    #[arg(long)]
+    errors: bool,
     /// By itself, it prints the conversation as a timeline
     #[arg(long, value_name = "ID")]
     conversation_id: Option<String>,
@@ -72,6 +79,9 @@ pub struct AuditCommand {
     /// Print routed questions and their calls as eval cases, with suggestions for the manifests
     #[arg(long)]
     cases: bool,
+    /// Count all the calls that fit, by what became of them
+    #[arg(long, conflicts_with_all = ["id", "limit", "format", "follow", "cases"])]
+    totals: bool,
     /// Print whole records as JSON
     #[arg(long)]
     json: bool,
@@ -91,6 +101,8 @@ impl AuditCommand {
             ("caller", self.caller),
             ("project", self.project),
             ("status", self.status),
+            ("outcome", self.outcome),
+            ("error", self.errors.then(|| "true".into())),
             ("conversation_id", self.conversation_id),
             ("parent_id", self.parent_id),
             ("on_behalf_of", self.on_behalf_of),
@@ -108,7 +120,11 @@ impl AuditCommand {
             filters.push((format!("arg.{name}"), value.into()));
         }
         let limit = self.limit.map_or(DEFAULT_LIMIT, usize::from);
-        if self.follow {
+        if self.totals {
+            let totals = remote.send(remote.request(Method::GET, &["audit", "totals"])?.query(&filters)).await?;
+            print_totals(&totals, self.json);
+            return Ok(());
+        } else if self.follow {
             return follow(remote, &filters, self.limit, self.json).await;
         } else if self.cases || self.format.is_some() {
             let request = remote.request(Method::GET, if self.cases { &["audit", "cases"] } else { &["audit"] })?;
@@ -130,7 +146,7 @@ impl AuditCommand {
         }
         print::table(&COLUMNS, &items.into_iter().map(with_decided_by).collect::<Vec<_>>());
         if next_cursor.is_some() {
-            eprintln!("There are older records. Raise --limit to see them.");
+            eprintln!("There are older records. Raise --limit to see them, or count them with --totals.");
         }
         Ok(())
     }
@@ -138,8 +154,19 @@ impl AuditCommand {
 
 /// Copies the approver's name to the top level of a record, where the table looks for its columns.
 fn with_decided_by(mut record: Value) -> Value {
-    record["decided_by"] = record["approval"]["decided_by"].clone();
+    record["decided_by"] = first_non_null(&record, &["approval", "requested_approval"])["decided_by"].clone();
     record
+}
+
+fn print_totals(totals: &Value, as_json: bool) {
+    if as_json {
+        return print::json(totals);
+    }
+    print::table(&["calls", "succeeded", "failed", "in_doubt", "running", "not_run"], std::slice::from_ref(totals));
+    if totals["truncated"] == true {
+        let time = print::cell(&totals["counted_since"]);
+        eprintln!("The count was cut short at {time}. Add --skill to narrow it, or count the rest with --until.");
+    }
 }
 
 async fn export(remote: &RemoteGateway, request: RequestBuilder) -> Result<()> {

@@ -9,6 +9,7 @@ mod call;
 mod check;
 mod download;
 mod eval;
+mod feedback;
 mod held;
 mod import;
 mod keys;
@@ -53,6 +54,8 @@ enum Command {
     Download(download::DownloadCommand),
     /// Search the records of a running gateway
     Audit(audit::AuditCommand),
+    /// List or give feedback on calls, on a running gateway
+    Feedback(feedback::FeedbackCommand),
     /// Create, list, rotate and revoke API keys
     Keys(keys::KeysCommand),
     /// List and decide approvals on a running gateway
@@ -90,6 +93,7 @@ impl Command {
                 | Self::Call(_)
                 | Self::Download(_)
                 | Self::Audit(_)
+                | Self::Feedback(_)
                 | Self::Approvals(_)
                 | Self::Policies(_)
                 | Self::Budgets(_)
@@ -108,6 +112,7 @@ impl Command {
             Self::New(new) => new.run(),
             Self::Download(download) => download.run().await,
             Self::Audit(audit) => audit.run().await,
+            Self::Feedback(feedback) => feedback.run().await,
             Self::Policies(policies) => policies.run().await,
             Self::Budgets(budgets) => budgets.run().await,
             Self::Held(held) => held.run().await,

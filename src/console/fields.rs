@@ -41,6 +41,11 @@ impl FormFields {
         self.given(name).unwrap_or_default()
     }
 
+    /// The fields of a search, without the spaces that come along when a value is pasted.
+    pub fn trimmed(&self) -> Vec<(String, String)> {
+        self.0.iter().map(|(name, value)| (name.clone(), value.trim().into())).collect()
+    }
+
     /// The fields that a page may show again, as an object. It lacks the token, and every field named `secret.*`.
     pub fn without_secrets(&self) -> Value {
         self.0.iter().filter(|(name, _)| name != "token" && !name.starts_with("secret.")).cloned().collect()

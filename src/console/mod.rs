@@ -9,6 +9,8 @@ mod render;
 mod request;
 mod seal;
 mod session;
+mod skill_filter;
+mod statuses;
 mod upload;
 
 use std::sync::Arc;
@@ -16,11 +18,11 @@ use std::sync::Arc;
 use axum::{
     Extension, Router,
     http::{HeaderValue, header},
-    middleware::map_response,
+    middleware::{from_fn_with_state, map_response},
     response::Response,
-    routing::{get, post},
+    routing::{any, get, post},
 };
-use pages::{approvals, audit, files, invocation, login, rules, skills, try_it};
+use pages::{approvals, audit, feedback, files, help, invocation, login, overview, routing, rules, skills, try_it};
 
 use crate::gateway::Gateway;
 
@@ -30,7 +32,7 @@ const CONTENT_SECURITY_POLICY: &str =
 pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
     let asset = |media_type, text: &'static str| get(async move || ([(header::CONTENT_TYPE, media_type)], text));
     Router::new()
-        .route("/ui", get(audit::overview))
+        .route("/ui", get(overview::show))
         .route("/ui/audit", get(audit::search))
         .route("/ui/conversation", get(audit::conversation))
         .route("/ui/doubt", get(audit::doubt))
@@ -40,16 +42,23 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/invocations/{id}/resolve", post(invocation::resolve))
         .route("/ui/approvals", get(approvals::queue))
         .route("/ui/approvals/{id}", get(approvals::show).post(approvals::decide))
+        .route("/ui/approvals/{id}/run", post(approvals::run))
+        .route("/ui/approvals/history", get(approvals::history))
+        .route("/ui/feedback", get(feedback::list))
         .route("/ui/files/{id}", get(files::content))
         .route("/ui/skills", get(skills::list))
         .route("/ui/skills/{name}", get(try_it::show).post(try_it::send))
         .route("/ui/skills/{name}/accept", post(skills::accept))
-        .route("/ui/routing", get(skills::routing))
+        .route("/ui/routing", get(routing::show))
         .route("/ui/rules", get(rules::show))
+        .route("/ui/statuses", get(help::statuses))
         .route("/ui/login", get(login::show).post(login::sign_in))
         .route("/ui/logout", post(login::sign_out))
         .route("/ui/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
         .route("/ui/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
+        .route("/ui/{*rest}", any(help::no_page))
+        .method_not_allowed_fallback(help::wrong_method)
+        .layer(from_fn_with_state(gateway.clone(), help::failures_as_pages))
         .layer(Extension(seal::Seal::new(gateway)))
         .layer(map_response(add_security_headers))
 }

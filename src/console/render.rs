@@ -8,8 +8,9 @@ use axum::{
     http::{StatusCode, header},
     response::{Html, IntoResponse, Response},
 };
-use minijinja::{Environment, Error, HtmlEscape, State, UndefinedBehavior, Value as Jinja};
+use minijinja::{Environment, Error, HtmlEscape, State, UndefinedBehavior, Value as Jinja, value::Serde};
 
+use super::statuses;
 use crate::{
     approval::safe_display::{self, TextSegment},
     config::Limits,
@@ -38,11 +39,11 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         true => Ok(()),
         false => minijinja::escape_formatter(output, state, value),
     });
-    engine.add_filter("pretty", |state: &State, value: &Jinja| {
-        Ok::<_, Error>(
-            clip(&json::pretty(as_json(state, value)?.view(), MAX_PRETTY_CHARS * char::MAX_LEN_UTF8), MAX_PRETTY_CHARS)
-                .into_owned(),
-        )
+    engine.add_filter("pretty", pretty);
+    engine.add_filter("explained", |status: &str| Jinja::from(Serde(statuses::explain(status))));
+    // The engine escapes slashes too, which is safe to leave out and makes an address hard to read in the source.
+    engine.add_filter("path", |path: &str| {
+        Jinja::from_safe_string(path.split('/').map(|part| HtmlEscape(part).to_string()).collect::<Vec<_>>().join("/"))
     });
     engine.add_filter("legible", |text: &str| Jinja::from_safe_string(legible_html(text)));
     engine.add_filter("legible_lines", |text: &str| {
@@ -71,6 +72,10 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         "replay",
         "approvals",
         "approval",
+        "approval_history",
+        "feedback",
+        "statuses",
+        "try_it",
         "skills",
         "skill",
         "routing",
@@ -81,6 +86,16 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     }
     engine
 });
+
+fn pretty(state: &State, value: &Jinja) -> Result<String, Error> {
+    let mut text = json::pretty(as_json(state, value)?.view(), (MAX_PRETTY_CHARS + 1) * char::MAX_LEN_UTF8);
+    if let Some((end, _)) = text.char_indices().nth(MAX_PRETTY_CHARS) {
+        text.truncate(end);
+        text +=
+            &format!("…\n\n(Cut after {} characters. The API gives all of it.)", format_count(MAX_PRETTY_CHARS as i64));
+    }
+    Ok(text)
+}
 
 /// Renders a caller's text so that it cannot mislead its reader: every character is visible, and only right-to-left
 /// words are drawn from the right.

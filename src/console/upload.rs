@@ -25,13 +25,14 @@ use crate::{
 const MAX_FILES: usize = 50;
 
 /// Reads the form, and stores its files only once all of it has arrived. No file is read before the CSRF token, which
-/// comes first in the console's own form.
+/// comes first in the console's own form. Its files come last, so `fields` has all that was typed even if one is refused.
 pub async fn receive(
     request: &mut PageRequest,
     skill: &Skill,
     headers: &HeaderMap,
     body: &mut Body,
-) -> Result<FormFields, Failure> {
+    fields: &mut FormFields,
+) -> Result<(), Failure> {
     request::check_same_origin(headers)?;
     request.caller.require(Role::Agent)?;
     let (gateway, caller, length) = (&request.gateway, &request.caller, body.size_hint());
@@ -40,7 +41,7 @@ pub async fn receive(
     let mut memory = gateway.memory.for_caller(&caller.name).hold(call_bytes + TRANSFER_BYTES).await?;
 
     let mut form = Form::new(body, headers, gateway.config.http.body_timeout)?;
-    let (mut fields, mut parameters, mut files) = (FormFields::default(), Vec::new(), Vec::<NewFile>::new());
+    let (mut parameters, mut files) = (Vec::new(), Vec::<NewFile>::new());
     while let Some(part) = form.next_part().await? {
         let field = upload::unescape(part.name().unwrap_or_default());
         let Some(parameter) = field.strip_prefix("file.") else {
@@ -50,7 +51,7 @@ pub async fn receive(
             fields.add(&field, &String::from_utf8_lossy(&part.bytes().await.map_err(upload::unreadable)?));
             continue;
         };
-        request.check_token(&fields)?;
+        request.check_token(fields)?;
         // A browser sends a field in which no file was chosen as a file with no name.
         if part.file_name().is_none_or(str::is_empty) {
             continue;
@@ -65,7 +66,7 @@ pub async fn receive(
         files.push(form.read_file(part, None, gateway.files.spool(&caller.project)).await?);
         parameters.push(format!("arg.{parameter}"));
     }
-    request.check_token(&fields)?;
+    request.check_token(fields)?;
 
     let owner = caller.principal(caller.end_user.as_deref());
     let hold = gateway.files.usual_hold();
@@ -80,5 +81,5 @@ pub async fn receive(
     }
     memory.shrink_to(call_bytes);
     request.memory = Some(memory.into());
-    Ok(fields)
+    Ok(())
 }

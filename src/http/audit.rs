@@ -1,4 +1,4 @@
-//! `/audit` and `/conversations`: search, export and count the records.
+//! `/audit`, `/conversations` and `/feedback`: search, export and count the records, and list what was said of them.
 
 use std::sync::Arc;
 
@@ -18,10 +18,12 @@ use super::{
 use crate::{
     audit::{
         AuditLog, Records, Timeline, export,
-        feedback::Lessons,
+        feedback::FeedbackPage,
         format::ExportFormat,
+        lessons::Lessons,
         search::{AuditSearch, Delivery},
         stats::Stats,
+        totals::Totals,
     },
     gateway::Gateway,
     trust::Caller,
@@ -53,6 +55,21 @@ pub(super) struct FilterParams {
     executed: Option<bool>,
     /// Possible writes that wait to be resolved.
     in_doubt: Option<bool>,
+    /// `succeeded`, `failed`, `in_doubt`, `running` or `not_run`, as `/audit/totals` counts them.
+    outcome: Option<String>,
+    /// The calls that the statistics count as `errors`.
+    error: Option<bool>,
+    cached: Option<bool>,
+    /// Calls that took more than one attempt.
+    retried: Option<bool>,
+    /// False for the calls that ended as `unknown_skill`.
+    known_skill: Option<bool>,
+    /// A top-level argument for which the call was refused, or `/` for the arguments as a whole.
+    invalid_argument: Option<String>,
+    /// A top-level argument that was repaired, or `/`.
+    repaired_argument: Option<String>,
+    /// The id of a call: it and its repeats in its conversation.
+    repeats_of: Option<String>,
     /// Inclusive: an age such as 2h, `today`, a UTC date or time, or RFC 3339.
     since: Option<String>,
     /// Exclusive, in the same forms.
@@ -112,6 +129,21 @@ pub async fn download(
     Ok((headers, body).into_response())
 }
 
+/// Count what became of all the calls that fit a search
+///
+/// It takes the filters of `/audit`, `arg.NAME` included, and covers the whole log unless `since` is given.
+#[utoipa::path(
+    get, path = "/audit/totals", tag = "records", params(FilterParams),
+    responses((status = 200, description = "Over the records that the caller may read", body = Totals)),
+)]
+pub async fn count_outcomes(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Query(pairs): QueryPairs,
+) -> ApiResult<Json<Totals>> {
+    AuditLog::for_caller(&gateway, &caller)?.totals(&AuditSearch::parse(&pairs)?.filter).await.map(Json)
+}
+
 /// Count calls, and find what goes wrong
 ///
 /// It takes the filters of `/audit`, and covers the last 24 hours unless `since` is given.
@@ -160,4 +192,41 @@ pub async fn get_conversation(
     Path(id): Path<String>,
 ) -> ApiResult<Json<Timeline>> {
     AuditLog::for_caller(&gateway, &caller)?.timeline(&id).await.map(Json)
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+#[expect(dead_code, reason = "it only describes what `list_feedback` reads")]
+struct FeedbackParams {
+    /// `good` or `bad`.
+    rating: Option<String>,
+    /// The skill that was called.
+    skill: Option<String>,
+    expected_skill: Option<String>,
+    given_by: Option<String>,
+    invocation_id: Option<String>,
+    /// Who made the call.
+    caller: Option<String>,
+    project: Option<String>,
+    on_behalf_of: Option<String>,
+    /// When the feedback was given, in the forms of `/audit`.
+    since: Option<String>,
+    until: Option<String>,
+    /// 50 by default, and at most 1,000.
+    limit: Option<u32>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<String>,
+}
+
+/// List feedback
+#[utoipa::path(
+    get, path = "/feedback", tag = "records", params(FeedbackParams),
+    responses((status = 200, description = "One page of the feedback on calls that the caller may read", body = FeedbackPage)),
+)]
+pub async fn list_feedback(
+    State(gateway): GatewayState,
+    caller: Caller,
+    Query(pairs): QueryPairs,
+) -> ApiResult<Json<FeedbackPage>> {
+    AuditLog::for_caller(&gateway, &caller)?.list_feedback(&pairs).await.map(Json)
 }

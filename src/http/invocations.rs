@@ -152,7 +152,7 @@ pub async fn replay_invocation(
 /// Rate a call, or name the skill that should have been used
 #[utoipa::path(
     post, path = "/invocations/{id}/feedback", tag = "records", params(("id" = String, Path)), request_body = Opinion,
-    responses((status = 200, description = "It replaces this caller's earlier feedback", body = Feedback)),
+    responses((status = 200, description = "It is added to the call's earlier feedback", body = Feedback)),
 )]
 pub async fn give_feedback(
     State(gateway): GatewayState,

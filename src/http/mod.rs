@@ -89,6 +89,8 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(skills::accept_definition))
         .routes(routes!(audit::search_records))
         .routes(routes!(audit::count_records))
+        .routes(routes!(audit::count_outcomes))
+        .routes(routes!(audit::list_feedback))
         .routes(routes!(audit::export_cases))
         .routes(routes!(audit::get_conversation))
         .routes(routes!(invocations::get_invocation))

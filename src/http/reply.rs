@@ -62,7 +62,8 @@ impl IntoResponse for Envelope {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        Envelope::from(self).into_response()
+        // The console finds the failure there, and shows it as a page.
+        (axum::Extension(self.clone()), Envelope::from(self)).into_response()
     }
 }
 

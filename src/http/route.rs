@@ -11,7 +11,11 @@ use crate::{
     gateway::Gateway,
     json::exact::Exact,
     provider::Provider,
-    route::{Mode, NOTHING_FITS, RouteResult, RouteRules, intent},
+    route::{
+        Mode, NOTHING_FITS, RouteResult, RouteRules,
+        explain::{Explanation, RoutedRequest},
+        intent,
+    },
     skill::Level,
     tools::{Omitted, Selection},
     trust::{Caller, Role},
@@ -44,6 +48,8 @@ pub struct RouteRequest {
     pub strict: Option<bool>,
     /// `true` adds the gateway's own tools that the candidates have a use for.
     pub builtins: Option<bool>,
+    /// The skill that should come first. It changes no ranking, and adds `expected` to the answer.
+    pub expected_skill: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -67,6 +73,9 @@ pub struct RouteResponse {
     omitted: Option<Value>,
     /// The JSON Schema of `{skill, reason, arguments}`, which `/invoke` takes as it is. Null with `unknown`.
     intent_schema: Option<Value>,
+    /// With `expected_skill`: why it did not come first, and what to change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expected: Option<Explanation>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
@@ -127,6 +136,13 @@ impl RouteRequest {
         let (provider, strict) = (self.provider.unwrap_or_default(), self.strict == Some(true));
         let (list, routed) = gateway.tools.list(caller, provider, strict, &selection).await?;
         let routed = routed.expect("a query is routed");
+        let expected = match &self.expected_skill {
+            Some(name) => {
+                let request = RoutedRequest { caller, query: &self.query, rules: &selection.rules, result: &routed };
+                Some(gateway.router.explain(name, request).await?)
+            }
+            None => None,
+        };
         on_routed(&routed);
         let Exact(mut listed) = serde_json::from_slice(&list.body).expect("a tool list is JSON");
         let is_match = !routed.candidates.is_empty();
@@ -146,6 +162,7 @@ impl RouteRequest {
             score: rounded(routed.score),
             threshold: rounded(routed.threshold),
             message: (!is_match).then_some(NOTHING_FITS),
+            expected,
             tools: listed["tools"].take(),
             omitted: listed.get_mut("omitted").map(Value::take),
         })

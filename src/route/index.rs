@@ -84,6 +84,8 @@ pub struct RouteCandidate {
     pub score: f32,
     /// Why the skill was chosen, in words for a person.
     pub reason: String,
+    /// Whether one of its negative examples has lowered its score.
+    pub is_pushed_down: bool,
 }
 
 /// A set of skills, prepared for ranking. The other fields refer to a skill by its position in `skills`.
@@ -178,6 +180,7 @@ impl SkillIndex {
                 skill: self.skills[position].clone(),
                 score: score * entry.rank / ranked[0].rank.max(f32::MIN_POSITIVE),
                 reason: reason.unwrap_or(fallback_reason.into()),
+                is_pushed_down: entry.negative_factor < 1.0,
             }
         };
         let candidates =

@@ -1,6 +1,9 @@
 //! Lexical matching: BM25 over a skill's fields, and its trigger keywords.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use serde_json::Value;
 
@@ -51,24 +54,31 @@ impl LexicalIndex {
 
     /// The words of the query, as they were typed, that a skill also has.
     pub fn shared_words<'a>(&self, query: &'a str, skill: usize) -> Vec<&'a str> {
-        let mut shared = Vec::new();
-        for word in query.split(|character: char| !character.is_alphanumeric()) {
-            // A run of a script without spaces is shown as its pairs of neighbouring characters.
-            let mut pieces = vec![word];
-            if word.contains(terms::is_unspaced) {
-                let starts: Vec<_> = word.char_indices().map(|(start, _)| start).chain([word.len()]).collect();
-                pieces = starts.windows(3).map(|pair| &word[pair[0]..pair[2]]).collect();
-            }
-            for piece in pieces {
-                let terms = terms::of(piece);
-                let is_shared = |term: &String| !terms::is_filler(term) && self.bm25.term_score(skill, term) > 0.0;
-                if !terms.is_empty() && terms.iter().all(is_shared) && !shared.contains(&piece) {
-                    shared.push(piece);
-                }
-            }
-        }
+        let is_shared = |term: &String| !terms::is_filler(term) && self.bm25.term_score(skill, term) > 0.0;
+        let mut shared = words(query);
+        shared.retain(|word| {
+            let terms = terms::of(word);
+            !terms.is_empty() && terms.iter().all(is_shared)
+        });
         shared
     }
+}
+
+/// The distinct words of a query, as they were typed. A run of a script without spaces gives its pairs of neighbouring
+/// characters.
+pub fn words(query: &str) -> Vec<&str> {
+    let mut words = Vec::new();
+    for word in query.split(|character: char| !character.is_alphanumeric()) {
+        if word.contains(terms::is_unspaced) {
+            let starts: Vec<_> = word.char_indices().map(|(start, _)| start).chain([word.len()]).collect();
+            words.extend(starts.windows(3).map(|pair| &word[pair[0]..pair[2]]));
+        } else {
+            words.push(word);
+        }
+    }
+    let mut seen = HashSet::new();
+    words.retain(|word| seen.insert(*word));
+    words
 }
 
 /// The highest [`term_similarity`] of the query with any of the texts.

@@ -6,6 +6,7 @@
 
 mod bm25;
 mod cached_embedder;
+pub mod explain;
 mod index;
 pub mod intent;
 mod lexical;

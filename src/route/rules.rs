@@ -14,13 +14,36 @@ pub struct RouteRules {
     pub max_cost: Option<Level>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum RouteRule {
+    Entities,
+    State,
+    Tags,
+    MaxCost,
+}
+
 impl RouteRules {
     /// Whether the skill passes every rule.
     pub fn allows(&self, skill: &Skill) -> bool {
+        self.broken_by(skill).next().is_none()
+    }
+
+    pub(super) fn broken_by(&self, skill: &Skill) -> impl Iterator<Item = RouteRule> {
         let has = |list: &[String], word: &String| list.iter().any(|own| own.to_lowercase() == word.to_lowercase());
-        self.entities.iter().all(|known| skill.requires_entities.iter().all(|entity| has(known, entity)))
-            && self.state.iter().all(|state| skill.requires_state.is_empty() || has(&skill.requires_state, state))
-            && self.tags.iter().all(|tags| tags.is_empty() || tags.iter().any(|tag| has(&skill.tags, tag)))
-            && self.max_cost.is_none_or(|ceiling| skill.cost <= ceiling)
+        let passes = move |rule: &RouteRule| match rule {
+            RouteRule::Entities => {
+                self.entities.iter().all(|known| skill.requires_entities.iter().all(|entity| has(known, entity)))
+            }
+            RouteRule::State => {
+                self.state.iter().all(|state| skill.requires_state.is_empty() || has(&skill.requires_state, state))
+            }
+            RouteRule::Tags => {
+                self.tags.iter().all(|tags| tags.is_empty() || tags.iter().any(|tag| has(&skill.tags, tag)))
+            }
+            RouteRule::MaxCost => self.max_cost.is_none_or(|ceiling| skill.cost <= ceiling),
+        };
+        [RouteRule::Entities, RouteRule::State, RouteRule::Tags, RouteRule::MaxCost]
+            .into_iter()
+            .filter(move |rule| !passes(rule))
     }
 }

@@ -45,11 +45,11 @@ pub use self::{
     problem::SchemaProblem,
     repair::Repair,
     tree::{AS_SENT_KEYWORD, key_alias},
+    types::Types,
 };
 use self::{
     graph::{Graph, Purpose, ROOT, SchemaNode},
     instance::Instance,
-    types::Types,
     violations::{Fault, Violations},
 };
 use crate::{
@@ -125,6 +125,19 @@ impl Parameters {
     pub fn declares(&self, name: &str) -> bool {
         (self.declares_idempotency_key && name == IDEMPOTENCY_KEY)
             || self.graph.possibly_applied(vec![ROOT]).iter().any(|&id| self.graph[id].properties.contains_key(name))
+    }
+
+    /// The types that a property of the root object may have, in whichever branch of the root it is declared.
+    pub fn types_of(&self, name: &str) -> Types {
+        let graph = &self.graph;
+        let declared =
+            |ids: Vec<_>| Vec::from_iter(ids.into_iter().filter_map(|id| graph[id].properties.get(name).copied()));
+        match &declared(graph.certainly_applied(vec![ROOT]))[..] {
+            [] => {
+                declared(graph.possibly_applied(vec![ROOT])).iter().fold(Types::NONE, |all, &id| all | graph[id].types)
+            }
+            certain => graph.types(certain),
+        }
     }
 
     /// Whether each name of `path` is a declared property of the one before it, starting at the root object.

@@ -1,15 +1,30 @@
 //! Reads records and their attachments from the audit log.
 
+use std::collections::HashMap;
+
 use super::{
     Result, Store,
     dialect::Dialect,
     filter::RecordFilter,
-    record::Record,
+    record::{Record, RequestedApproval},
     row::{self, DecodedRecord, WHOLE_RESULT},
     sizes::{SMALL_ROW_BYTES, WhenFull},
-    values::storable,
+    values::{from_unix_ms, storable},
 };
-use crate::memory::Reservation;
+use crate::{envelope::Code, memory::Reservation};
+
+#[derive(sqlx::FromRow)]
+struct RequestedApprovalRow {
+    id: String,
+    caller: String,
+    project: String,
+    status: String,
+    has_expired: bool,
+    decided_by: Option<String>,
+    decided_at_ms: Option<i64>,
+    note: Option<String>,
+    invocation_id: Option<String>,
+}
 
 #[derive(Default)]
 pub(super) struct RecordPage {
@@ -60,6 +75,14 @@ macro_rules! read_page {
 }
 pub(super) use read_page;
 
+impl Record {
+    /// The id of the approval that the call was told to wait for.
+    pub fn requested_approval_id(&self) -> Option<&str> {
+        let failure = self.error.as_ref().filter(|failure| failure.code == Code::ConfirmationRequired)?;
+        failure.details.get("approval_id")?.as_str()
+    }
+}
+
 impl Store {
     /// Returns up to `limit` records that fit the filter, and whether more follow.
     pub async fn search(&self, filter: &RecordFilter, limit: usize) -> Result<(Vec<Record>, bool)> {
@@ -68,6 +91,41 @@ impl Store {
             query.push(if filter.oldest_first { " ORDER BY id ASC" } else { " ORDER BY id DESC" });
         });
         Ok((page.records, page.has_more))
+    }
+
+    /// Sets `requested_approval` in the records of calls that were told to wait for one, unless it has been deleted.
+    pub async fn add_requested_approvals(&self, records: &mut [Record]) -> Result<()> {
+        let ids: Vec<_> = records.iter().filter_map(Record::requested_approval_id).map(storable).collect();
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let rows: Vec<RequestedApprovalRow> = with_pool!(self, read, |pool| {
+            let mut query = sqlx::QueryBuilder::new(concat!(
+                "SELECT id, caller, project, status, decided_by, decided_at_ms, note, invocation_id,
+                   status IN ('pending', 'approved') AND expires_at_ms <= ",
+                now_ms!(),
+                " AS has_expired FROM approvals WHERE id IN (SELECT wanted FROM "
+            ));
+            pool.push_list_table(&mut query, "wanted", &ids);
+            query.push(" asked)").build_query_as().fetch_all(pool).await
+        })?;
+        let rows: HashMap<_, _> = rows.iter().map(|row| (row.id.as_str(), row)).collect();
+        for record in records {
+            // A skill can write an error's details, and must not get another's approval shown by naming it there.
+            let row = record.requested_approval_id().and_then(|id| rows.get(id));
+            record.requested_approval =
+                row.filter(|row| row.caller == record.caller && row.project == record.project).map(|row| {
+                    Box::new(RequestedApproval {
+                        id: row.id.clone(),
+                        status: if row.has_expired { "expired".into() } else { row.status.clone() },
+                        decided_by: row.decided_by.clone(),
+                        decided_at: row.decided_at_ms.map(from_unix_ms),
+                        note: row.note.clone(),
+                        invocation_id: row.invocation_id.clone(),
+                    })
+                });
+        }
+        Ok(())
     }
 
     /// Gives each record what it really takes, in place of what was `reserved` for reading them.

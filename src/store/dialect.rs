@@ -111,6 +111,9 @@ pub trait Dialect {
     /// query.
     fn readable(&self, json: &str) -> String;
 
+    /// SQL for a table whose column `value` has the items of a JSON array. A name has to follow it.
+    fn array_items(&self, json: &str) -> String;
+
     /// Adds the condition that the field `name` of the JSON `column` is `text`, be it a string, a number or a boolean.
     fn push_field_is(&self, query: &mut QueryBuilder<Self::Database>, column: &str, name: &str, text: &str);
 }
@@ -238,6 +241,10 @@ impl Dialect for PgPool {
         json.into()
     }
 
+    fn array_items(&self, json: &str) -> String {
+        format!("jsonb_array_elements(CASE WHEN jsonb_typeof({json}) = 'array' THEN {json} END)")
+    }
+
     fn push_field_is(&self, query: &mut QueryBuilder<Postgres>, column: &str, name: &str, text: &str) {
         query.push(column).push(" ->> ").push_bind(storable(name)).push(" = ").push_bind(storable(text));
     }
@@ -357,6 +364,10 @@ impl Dialect for SqlitePool {
 
     fn readable(&self, json: &str) -> String {
         format!("CASE WHEN json_valid({json}) THEN {json} END")
+    }
+
+    fn array_items(&self, json: &str) -> String {
+        format!("json_each({json})")
     }
 
     fn push_field_is(&self, query: &mut QueryBuilder<Sqlite>, column: &str, name: &str, text: &str) {

@@ -2,10 +2,13 @@
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
+use sqlx::QueryBuilder;
 use utoipa::ToSchema;
 
 use super::{
     Result, Store,
+    dialect::Dialect,
+    filter::RecordFilter,
     values::{from_unix_ms, storable},
 };
 
@@ -17,9 +20,10 @@ pub enum Rating {
     Bad,
 }
 
-/// One caller's latest word on one call.
+/// What one caller once said of one call.
 #[derive(Debug, Clone, Serialize, ToSchema)]
 pub struct Feedback {
+    pub id: String,
     pub given_by: String,
     pub given_at: DateTime<Utc>,
     pub rating: Rating,
@@ -28,37 +32,110 @@ pub struct Feedback {
     pub note: Option<String>,
 }
 
-type FeedbackRow = (String, i64, String, Option<String>, Option<String>);
+/// Feedback, with the call that it is on.
+#[derive(Serialize, ToSchema)]
+pub struct ListedFeedback {
+    #[serde(flatten)]
+    pub feedback: Feedback,
+    pub invocation_id: String,
+    /// The skill that was called.
+    pub skill: Option<String>,
+    /// The call's status.
+    pub status: String,
+    /// Who made the call.
+    pub caller: String,
+    pub project: String,
+    pub on_behalf_of: Option<String>,
+}
+
+/// Selects feedback. Every condition that is set must hold.
+#[derive(Default)]
+pub struct FeedbackFilter {
+    /// Of these, the skill, the caller, the project and the end user are the call's. The times and the cursor are the
+    /// feedback's own. The others do not count.
+    pub common: RecordFilter,
+    pub invocation_id: Option<String>,
+    pub given_by: Option<String>,
+    pub rating: Option<Rating>,
+    pub expected_skill: Option<String>,
+}
+
+#[derive(sqlx::FromRow)]
+struct FeedbackRow {
+    id: String,
+    given_by: String,
+    given_at_ms: i64,
+    rating: String,
+    expected_skill: Option<String>,
+    note: Option<String>,
+    invocation_id: String,
+    skill: Option<String>,
+    status: String,
+    caller: String,
+    project: String,
+    on_behalf_of: Option<String>,
+}
+
+impl From<FeedbackRow> for ListedFeedback {
+    fn from(row: FeedbackRow) -> Self {
+        let FeedbackRow { id, given_by, expected_skill, note, invocation_id, skill, status, caller, project, .. } = row;
+        let rating = if row.rating == Rating::Good.to_string() { Rating::Good } else { Rating::Bad };
+        let feedback = Feedback { id, given_by, given_at: from_unix_ms(row.given_at_ms), rating, expected_skill, note };
+        Self { feedback, invocation_id, skill, status, caller, project, on_behalf_of: row.on_behalf_of }
+    }
+}
 
 impl Store {
-    /// Stores the feedback, in place of any that the same caller gave on this call before.
-    pub async fn give_feedback(&self, invocation_id: &str, feedback: &Feedback) -> Result<()> {
-        let sql = "INSERT INTO feedback (invocation_id, given_by, given_at_ms, rating, expected_skill, note)
-                   VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (invocation_id, given_by)
-                   DO UPDATE SET given_at_ms = $3, rating = $4, expected_skill = $5, note = $6";
+    pub async fn add_feedback(&self, invocation_id: &str, feedback: &Feedback) -> Result<()> {
+        let sql = "INSERT INTO feedback (id, invocation_id, given_by, given_at_ms, rating, expected_skill, note)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7)";
         with_pool!(self, write, |pool| {
-            let query = sqlx::query(sql)
-                .bind(invocation_id)
-                .bind(&feedback.given_by)
-                .bind(feedback.given_at.timestamp_millis());
-            let query = query.bind(feedback.rating.to_string()).bind(&feedback.expected_skill);
-            query.bind(feedback.note.as_deref().map(storable)).execute(pool).await.map(drop)
+            let query = sqlx::query(sql).bind(&feedback.id).bind(invocation_id).bind(&feedback.given_by);
+            let query = query.bind(feedback.given_at.timestamp_millis()).bind(feedback.rating.to_string());
+            query
+                .bind(&feedback.expected_skill)
+                .bind(feedback.note.as_deref().map(storable))
+                .execute(pool)
+                .await
+                .map(drop)
         })
     }
 
-    /// The feedback on one call, newest first.
-    pub async fn feedback(&self, invocation_id: &str) -> Result<Vec<Feedback>> {
-        let sql = "SELECT given_by, given_at_ms, rating, expected_skill, note FROM feedback
-                   WHERE invocation_id = $1 ORDER BY given_at_ms DESC LIMIT 100";
-        let rows: Vec<FeedbackRow> =
-            with_pool!(self, lookup, |pool| sqlx::query_as(sql).bind(invocation_id).fetch_all(pool).await)?;
-        let feedback = |(given_by, at_ms, rating, expected_skill, note): FeedbackRow| Feedback {
-            given_by,
-            given_at: from_unix_ms(at_ms),
-            rating: if rating == Rating::Good.to_string() { Rating::Good } else { Rating::Bad },
-            expected_skill,
-            note,
-        };
-        Ok(rows.into_iter().map(feedback).collect())
+    /// The latest feedback on one call, newest first.
+    pub async fn feedback(&self, invocation_id: &str, limit: usize) -> Result<Vec<Feedback>> {
+        let filter = FeedbackFilter { invocation_id: Some(invocation_id.into()), ..FeedbackFilter::default() };
+        Ok(self.search_feedback(&filter, limit).await?.into_iter().map(|listed| listed.feedback).collect())
+    }
+
+    /// Up to `limit` pieces of feedback, newest first.
+    pub async fn search_feedback(&self, filter: &FeedbackFilter, limit: usize) -> Result<Vec<ListedFeedback>> {
+        let (common, rating) = (&filter.common, filter.rating.map(|rating| rating.to_string()));
+        let [after, before] = common.id_range();
+        let rows: Vec<FeedbackRow> = with_pool!(self, read, |pool| {
+            let mut query = QueryBuilder::new(
+                "SELECT f.id, given_by, given_at_ms, rating, expected_skill, note, invocation_id, skill, status, caller,
+                   project, on_behalf_of FROM feedback f JOIN invocations i ON i.id = f.invocation_id WHERE TRUE",
+            );
+            // Few calls have feedback, so the search must not start from an index of the calls.
+            let of_call = |column: &str| format!("{column}{} =", pool.index_suppressor());
+            for (condition, value) in [
+                ("f.id >".into(), &after),
+                ("f.id <".into(), &before),
+                ("invocation_id =".into(), &filter.invocation_id),
+                ("given_by =".into(), &filter.given_by),
+                ("rating =".into(), &rating),
+                ("expected_skill =".into(), &filter.expected_skill),
+                (of_call("skill"), &common.skill),
+                (of_call("caller"), &common.caller),
+                (of_call("project"), &common.project),
+                (of_call("on_behalf_of"), &common.on_behalf_of),
+            ] {
+                value
+                    .iter()
+                    .for_each(|value| _ = query.push(format_args!(" AND {condition} ")).push_bind(storable(value)));
+            }
+            query.push(format_args!(" ORDER BY f.id DESC LIMIT {limit}")).build_query_as().fetch_all(pool).await
+        })?;
+        Ok(rows.into_iter().map(Into::into).collect())
     }
 }

@@ -59,7 +59,7 @@ pub use completions::{Completion, KeyDisposition};
 use connect::OpenedDatabase;
 pub use cursor::FollowCursor;
 pub use error::{Error, Result};
-pub use filter::RecordFilter;
+pub use filter::{CallOutcome, RecordFilter};
 pub use keys::{FOREVER, KeyRow, PlainlyForwardedKey, StoredDerivedKey, StoredKey, TurnKey};
 use pools::{EnginePool, Pools};
 pub use record::{DEFAULT_PROJECT, Decision, Finding, Progress, RUNNING, Record, Resolution, SUCCESS};

@@ -92,6 +92,9 @@ pub struct Record {
     /// The budgets that the call has spent from. One that has got its amount back is not listed.
     pub budgets: Vec<String>,
     pub approval: Option<Decision>,
+    /// What has become of the approval that a `confirmation_required` call asked for. Absent for other calls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requested_approval: Option<Box<RequestedApproval>>,
     pub resolution: Option<Resolution>,
     pub logs: Option<String>,
     /// Whether a sensitive value was taken out of `result`, so that a replay is not what the skill returned.
@@ -145,6 +148,19 @@ pub struct Decision {
     pub decided_by: String,
     pub decided_at: DateTime<Utc>,
     pub note: Option<String>,
+}
+
+/// An approval as it stands now. It is not stored with the record of the call that asked for it.
+#[derive(Debug, Clone, Serialize, ToSchema)]
+pub struct RequestedApproval {
+    pub id: String,
+    /// `pending`, `approved`, `denied`, `used` or `expired`.
+    pub status: String,
+    pub decided_by: Option<String>,
+    pub decided_at: Option<DateTime<Utc>>,
+    pub note: Option<String>,
+    /// The call that used it.
+    pub invocation_id: Option<String>,
 }
 
 /// What an admin found out about a call in doubt.

@@ -255,6 +255,7 @@ macro_rules! read_rows_of {
                     policies: parse(text("policies")).unwrap_or_default(),
                     budgets: parse(text("budgets")).unwrap_or_default(),
                     approval: parse(text("approval")).unwrap_or_default(),
+                    requested_approval: None,
                     resolution: parse(text("resolution")).unwrap_or_default(),
                     logs: owned("logs"),
                     key_id: owned("key_id"),

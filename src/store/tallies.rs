@@ -1,10 +1,18 @@
 //! Counts over the audit log, a slice at a time, so that no one query runs for long.
 
+use chrono::{DateTime, Utc};
 use serde::Serialize;
 use sqlx::QueryBuilder;
+use strum::VariantArray;
 use utoipa::ToSchema;
 
-use super::{Result, Store, dialect::Dialect, filter::RecordFilter, record::IS_DRY_RUN, values::storable};
+use super::{
+    Result, Store,
+    clock::time_of,
+    dialect::Dialect,
+    filter::{CallOutcome, RecordFilter, may_be_repeat, repeat_identity},
+    values::storable,
+};
 
 const RECORDS_PER_SLICE: usize = 100_000;
 /// The most entries that any list in the statistics has.
@@ -56,7 +64,55 @@ pub struct StatsSlice {
     pub next: Option<String>,
 }
 
+/// The number of one skill's calls that have one outcome.
+#[derive(sqlx::FromRow)]
+pub struct OutcomeTally {
+    pub skill: Option<String>,
+    /// Their caller, if they are refusals as `forbidden`.
+    pub forbidden_to: Option<String>,
+    /// The name of a [`CallOutcome`].
+    pub outcome: String,
+    pub calls: i64,
+}
+
+/// The outcomes in one slice of the records.
+pub struct OutcomeSlice {
+    pub tallies: Vec<OutcomeTally>,
+    /// The cursor of the older records, if there may be any, and the time from which on this slice has counted.
+    pub next: Option<(String, DateTime<Utc>)>,
+}
+
+/// Runs a query over the records that fit `$filter`, back to the id `$oldest` if there is one.
+macro_rules! within_slice {
+    ($pool:ident, $filter:ident, $oldest:ident, $start:expr, $end:expr) => {{
+        let mut query = QueryBuilder::new($start);
+        // The slice's own bound replaces the filter's, since SQLite seeks to only one.
+        RecordFilter { since: $filter.since.filter(|_| $oldest.is_none()), ..$filter.clone() }.push($pool, &mut query);
+        $oldest.iter().for_each(|oldest| _ = query.push(" AND id >= ").push_bind(oldest));
+        query.push($end).build_query_as().fetch_all(&mut *$pool.search_transaction().await?).await
+    }};
+}
+
 impl Store {
+    /// Counts outcomes in the newest slice of the log. It looks at a bounded number of records, however few of them fit.
+    pub async fn count_outcomes(&self, filter: &RecordFilter) -> Result<OutcomeSlice> {
+        let oldest: Option<String> = with_pool!(self, read, |pool| {
+            let mut query = QueryBuilder::new("SELECT id FROM invocations WHERE ");
+            filter.push_index_range(&mut query);
+            query.push(format_args!(" ORDER BY id DESC LIMIT 1 OFFSET {RECORDS_PER_SLICE}"));
+            query.build_query_scalar().fetch_optional(&mut *pool.search_transaction().await?).await
+        })?;
+        let cases = CallOutcome::VARIANTS.iter().map(|it| format!(" WHEN {} THEN '{it}'", it.condition()));
+        let start = format!(
+            "SELECT skill, CASE WHEN status = 'forbidden' THEN caller END AS forbidden_to, CASE{} END AS outcome,
+               count(*) AS calls FROM invocations WHERE ",
+            cases.collect::<String>()
+        );
+        let tallies = with_pool!(self, read, |pool| within_slice!(pool, filter, oldest, &start, " GROUP BY 1, 2, 3"))?;
+        let time = |id: &str| time_of(id.parse().unwrap_or_default());
+        Ok(OutcomeSlice { tallies, next: oldest.map(|id| (id.clone(), time(&id))) })
+    }
+
     /// Counts the newest slice of the records that fit the filter, in periods of `period_ms`.
     pub async fn tally(&self, filter: &RecordFilter, period_ms: i64) -> Result<StatsSlice> {
         let next: Option<String> = with_pool!(self, read, |pool| {
@@ -65,16 +121,6 @@ impl Store {
             query.push(format_args!(" ORDER BY id DESC LIMIT 1 OFFSET {RECORDS_PER_SLICE}"));
             query.build_query_scalar().fetch_optional(&mut *pool.search_transaction().await?).await
         })?;
-        // The slice's own bound replaces the filter's, since SQLite seeks to only one.
-        let filter = &RecordFilter { since: filter.since.filter(|_| next.is_none()), ..filter.clone() };
-        macro_rules! within_slice {
-            ($pool:ident, $start:expr, $end:expr) => {{
-                let mut query = QueryBuilder::new($start);
-                filter.push($pool, &mut query);
-                next.iter().for_each(|oldest| _ = query.push(" AND id >= ").push_bind(oldest));
-                query.push($end).build_query_as().fetch_all(&mut *$pool.search_transaction().await?).await
-            }};
-        }
         let tallies = with_pool!(self, read, |pool| {
             let start = format!(
                 "SELECT skill, version, caller, coalesce({}, 0) / {period_ms} * {period_ms} AS period, status, cached,
@@ -86,22 +132,19 @@ impl Store {
                 pool.started_ms(),
                 pool.readable("error"),
             );
-            within_slice!(pool, start, " GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9")
+            within_slice!(pool, filter, next, start, " GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9")
         })?;
         let repeats = with_pool!(self, read, |pool| {
             let start =
                 "SELECT conversation_id, skill, count(*) AS calls, count(*) FILTER (WHERE executed) AS executed,
                          max(id) AS invocation_id FROM invocations WHERE ";
-            // Calls with masked arguments are left out, because two masked values look alike whatever they were.
             let end = format!(
-                " AND conversation_id || skill IS NOT NULL AND coalesce(parent_id, replay_of) IS NULL
-                  AND status <> 'confirmation_required' AND NOT {IS_DRY_RUN}
-                  AND CAST(arguments AS text) NOT LIKE '%\"***\"%'
-                  GROUP BY conversation_id || '', conversation_id, caller, skill, {} HAVING count(*) > 1
+                " AND {} GROUP BY conversation_id || '', {} HAVING count(*) > 1
                   ORDER BY 3 DESC, 5 DESC LIMIT {MAX_ENTRIES}",
-                pool.comparable_arguments()
+                may_be_repeat(),
+                repeat_identity(pool)
             );
-            within_slice!(pool, start, end)
+            within_slice!(pool, filter, next, start, end)
         })?;
         Ok(StatsSlice { tallies, repeats, next })
     }

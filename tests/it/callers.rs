@@ -18,6 +18,8 @@ const RULES: &str = "
     POST /skills/{name}/accept
     GET /audit agent auditor
     GET /audit/stats agent auditor
+    GET /audit/totals agent auditor
+    GET /feedback agent auditor
     GET /audit/cases agent auditor
     GET /conversations/{id} agent auditor
     GET /metrics auditor

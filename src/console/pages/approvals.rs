@@ -1,25 +1,38 @@
-//! The queue of pending approvals, and the page of a single approval.
+//! The queue of pending approvals, their history, and the page of a single approval.
 
 use axum::response::Response;
 
-use super::files::{self, ListedFile};
+use super::{
+    files::{self, ListedFile},
+    invocation, try_it,
+};
 use crate::{
     approval::{Choice, safe_display},
+    call::Call,
     console::{
         fields::FormFields,
         request::{PageRequest, PostedForm},
     },
-    envelope::Failure,
+    envelope::{Code, Failure},
     http::request::Path,
     json::{JsonText, json_text},
-    store::approvals::{Approval, ApprovalFilter, ApprovalStatus},
+    store::{
+        RecordFilter,
+        approvals::{Approval, ApprovalFilter, ApprovalStatus},
+    },
     task::off_async_threads,
+    text::MASK,
+    trust::{Caller, Role},
 };
 
+const PAGE_SIZE: u32 = 50;
 /// How many of the latest approvals are read for the list of those that are no longer pending.
 const MAX_RECENT: u32 = 25;
 /// The most files of one approval in the queue. Its own page has them all.
 const MAX_FILES_IN_QUEUE: usize = 10;
+
+/// How many of a caller's latest refusals are searched for the one that asked for an approval.
+const MAX_SEARCHED_REFUSALS: usize = 200;
 
 /// Returns the approval as JSON, with its arguments and these of its files as the rows that an approver reads.
 fn with_rows(approval: &Approval, files: &[ListedFile]) -> JsonText {
@@ -39,7 +52,7 @@ pub async fn queue(request: PageRequest, query: FormFields) -> Response {
                 limit,
             )
         };
-        let (pending, next_cursor) = list(Some(ApprovalStatus::Pending), query.given("cursor"), 50).await?;
+        let (pending, next_cursor) = list(Some(ApprovalStatus::Pending), query.given("cursor"), PAGE_SIZE).await?;
         let (mut recent, _) = list(None, None, MAX_RECENT).await?;
         recent.retain(|approval| approval.status != ApprovalStatus::Pending);
         recent.iter_mut().for_each(|approval| approval.files.clear());
@@ -54,6 +67,19 @@ pub async fn queue(request: PageRequest, query: FormFields) -> Response {
     request.show("approvals.html", context).await
 }
 
+pub async fn history(request: PageRequest, query: FormFields) -> Response {
+    let context = async {
+        let status = query.given("status").map(str::parse).transpose();
+        let status = status.map_err(|_| Failure::invalid("That is not the status of an approval."))?;
+        let (skill, before) = (query.given("skill").map(str::trim), query.given("cursor"));
+        let filter = ApprovalFilter { status, skill, before, ..Default::default() };
+        let (mut approvals, next_cursor) = request.gateway.approvals.list(&request.caller, filter, PAGE_SIZE).await?;
+        approvals.iter_mut().for_each(|approval| approval.files.clear());
+        Ok(json_text!({"approvals": approvals, "next_cursor": next_cursor}))
+    };
+    request.show_search("approval_history.html", context).await
+}
+
 pub async fn show(request: PageRequest, Path(id): Path<String>) -> Response {
     request.show("approval.html", context(&request, &id)).await
 }
@@ -65,7 +91,10 @@ async fn context(request: &PageRequest, id: &str) -> Result<JsonText, Failure> {
     let (pending, next_cursor) = approvals.list(&request.caller, pending, 2).await?;
     let others_wait = next_cursor.is_some() || pending.iter().any(|other| other.id != approval.id);
     let files = files::as_now_kept(request, &approval.files, approval.on_behalf_of.as_deref()).await?;
-    Ok(json_text!({"approval": with_rows(&approval, &files), "others_wait": others_wait}))
+    Ok(json_text!({
+        "approval": with_rows(&approval, &files), "others_wait": others_wait,
+        "is_own_try": is_tried_by(&request.caller, &approval), "has_whole_arguments": has_whole_arguments(&approval),
+    }))
 }
 
 /// Records the decision and redirects to the approval's own page. Going back to the queue would move the next
@@ -84,4 +113,51 @@ pub async fn decide(Path(id): Path<String>, PostedForm(request, form): PostedFor
         if is_own { Ok(format!("/ui/approvals/{}", approval.id)) } else { Err(approval.too_late()) }
     };
     request.submit(decided, "approval.html", context(&request, &id)).await
+}
+
+/// Whether the caller asked for the approval from a "Try it" form. Nobody but the caller would repeat such a call.
+fn is_tried_by(caller: &Caller, approval: &Approval) -> bool {
+    approval.reason.as_deref() == Some(try_it::REASON)
+        && (&*approval.caller, &*approval.project) == (&*caller.name, &*caller.project)
+        && approval.on_behalf_of.as_deref() == caller.end_user.as_deref()
+        && caller.has(Role::Agent)
+}
+
+fn has_whole_arguments(approval: &Approval) -> bool {
+    approval.arguments.view().is_object() && !approval.arguments.json().contains(MASK)
+}
+
+/// Repeats a call from "Try it" that has been approved, and redirects to its record.
+pub async fn run(Path(id): Path<String>, PostedForm(request, _): PostedForm) -> Response {
+    let ran = async {
+        let approval = request.gateway.approvals.get(&request.caller, &id).await?;
+        if !is_tried_by(&request.caller, &approval) || !has_whole_arguments(&approval) {
+            return Err(Failure::invalid("This call can only be repeated from where it was made."));
+        } else if let Some(invocation_id) = &approval.invocation_id {
+            return Ok(invocation::address(invocation_id));
+        } else if approval.status != ApprovalStatus::Approved {
+            return Err(Failure::invalid(format!("The approval is {}, so the call has not run.", approval.status)));
+        }
+        let key = Some(key_of_form(&request, &approval).await?.unwrap_or_else(|| format!("approval-{id}")));
+        let answer =
+            try_it::invoke(&request, Call { key, ..Call::new(&approval.skill, approval.arguments.clone()) }).await;
+        match (answer.meta.invocation_id, answer.error) {
+            (None, Some(failure)) => Err(failure),
+            (invocation_id, _) => Ok(invocation::address(&invocation_id.unwrap_or_default())),
+        }
+    };
+    request.submit(ran, "approval.html", context(&request, &id)).await
+}
+
+/// The key under which the form asked. With the same key, the form gets this run's answer if it is sent afterwards,
+/// instead of asking for a second approval.
+async fn key_of_form(request: &PageRequest, approval: &Approval) -> Result<Option<String>, Failure> {
+    let refusals = RecordFilter {
+        caller: Some(approval.caller.clone()),
+        skill: Some(approval.skill.clone()),
+        status: Some(Code::ConfirmationRequired.as_str().into()),
+        ..RecordFilter::default()
+    };
+    let mut refusals = request.log()?.search(&refusals, MAX_SEARCHED_REFUSALS).await?.items.into_iter();
+    Ok(refusals.find(|record| record.requested_approval_id() == Some(&approval.id)).and_then(|it| it.idempotency_key))
 }

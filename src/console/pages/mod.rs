@@ -2,9 +2,13 @@
 
 pub mod approvals;
 pub mod audit;
+pub mod feedback;
 pub mod files;
+pub mod help;
 pub mod invocation;
 pub mod login;
+pub mod overview;
+pub mod routing;
 pub mod rules;
 pub mod skills;
 pub mod try_it;

@@ -1,4 +1,6 @@
-//! The list of skills, the content of a skill's page, and the routing playground.
+//! The list of skills, and the content of a skill's page.
+
+use std::collections::BTreeSet;
 
 use axum::response::Response;
 use serde_json::{Value, json};
@@ -11,38 +13,53 @@ use crate::{
         fields::FormFields,
         form,
         request::{PageRequest, PostedForm},
+        skill_filter::{self, SkillText},
     },
     envelope::Failure,
-    http::{self, request::Path, route},
+    http::{self, request::Path},
     provider::{Definition, Provider},
     skill::tool_name,
-    trust::Role,
+    task::blocking,
 };
 
-/// The most skills shown in the list, which has a search box but no paging.
-const MAX_LISTED: usize = 300;
+const PAGE_SIZE: usize = 100;
 
 pub async fn list(request: PageRequest, query: FormFields) -> Response {
-    let (catalog, wanted) = (request.gateway.loader.catalog(), query.text("q").trim().to_lowercase());
+    let catalog = request.gateway.loader.catalog();
     let mut listed = json!(http::skills::describe_skills(&request.gateway, &catalog, &request.caller));
     let mut skills = listed["skills"].as_array_mut().map(std::mem::take).unwrap_or_default();
-    for skill in &mut skills {
-        let serving = skill["name"].as_str().and_then(|name| catalog.find(name)?.serving.as_ref());
-        (skill["description"], skill["kind"]) =
-            (json!(serving.map(|it| &it.description)), json!(serving.map(|it| it.kind)));
-    }
-    let mentions =
-        |skill: &Value, field: &&str| skill[field].as_str().is_some_and(|text| text.to_lowercase().contains(&wanted));
-    skills.retain(|skill| ["name", "description", "status"].iter().any(|field| mentions(skill, field)));
+    let statuses: BTreeSet<_> = skills.iter().filter_map(|skill| skill["status"].as_str()).map(String::from).collect();
+    skills.retain(|skill| query.given("status").is_none_or(|wanted| wanted.split(',').any(|it| skill["status"] == it)));
     // Skills that are not ready come first, since they need attention.
     skills.sort_by_key(|skill| skill["status"] == "ready");
-    let found = skills.len();
-    skills.truncate(MAX_LISTED);
-    request
-        .show("skills.html", async {
-            Ok(json!({"q": query.text("q"), "found": found, "skills": skills, "catalog": listed}))
-        })
-        .await
+
+    let serving = |skill: &Value| catalog.find(skill["name"].as_str()?)?.serving.as_deref();
+    let text = |skill: &Value| {
+        let described = serving(skill).into_iter().flat_map(|it| [&it.description].into_iter().chain(&it.tags));
+        SkillText::new(
+            skill["name"].as_str().unwrap_or_default(),
+            described.map(String::as_str).chain(skill["status"].as_str()),
+        )
+    };
+    let texts: Vec<_> = skills.iter().map(text).collect();
+    let filter = query.text("q").to_owned();
+    let found = blocking(move || skill_filter::matching(&filter, &texts)).await;
+
+    // A page that has ceased to exist, because skills were removed, gives way to the last one.
+    let pages = found.len().div_ceil(PAGE_SIZE).max(1);
+    let page = query.text("page").parse().unwrap_or(1).clamp(1, pages);
+    let row = |position: &usize| {
+        let (mut row, serving) = (skills[*position].clone(), serving(&skills[*position]));
+        (row["description"], row["kind"]) =
+            (json!(serving.map(|it| &it.description)), json!(serving.map(|it| it.kind)));
+        row
+    };
+    let skipped = (page - 1) * PAGE_SIZE;
+    let context = json!({
+        "skills": found.iter().skip(skipped).take(PAGE_SIZE).map(row).collect::<Value>(), "statuses": statuses,
+        "found": found.len(), "skipped": skipped, "page": page, "pages": pages, "catalog": listed,
+    });
+    request.show("skills.html", async { Ok(context) }).await
 }
 
 /// Builds the template context of a skill's page, with its form filled in as it was `sent`.
@@ -63,9 +80,10 @@ pub async fn context(request: &PageRequest, name: &str, sent: &FormFields) -> Re
         |value: &Option<Value>| value.as_ref().map(|it| it.as_str().map_or_else(|| format!("{it:#}"), String::from));
     let as_shown = |change: &Change| json!({"path": change.path, "before": written(&change.before), "after": written(&change.after)});
     let steps = skill.and_then(|skill| skill.pipeline()).map(|pipeline| pipeline.all_steps()).unwrap_or_default();
+    let form_key = sent.given("key").map_or_else(|| Uuid::now_v7().to_string(), String::from);
     Ok(json!({
         "skill": details,
-        "keys": {"key": sent.given("key").map_or_else(|| Uuid::now_v7().to_string(), String::from), "last_key": sent.text("last_key")},
+        "keys": {"key": form_key, "last_key": sent.text("last_key")},
         "changes": held.iter().flat_map(|held| &held.changes).map(as_shown).collect::<Value>(),
         "tools": Provider::VARIANTS.iter().filter_map(tool).collect::<Value>(),
         "controls": skill.map(|skill| form::controls(request, skill, sent)),
@@ -82,30 +100,4 @@ pub async fn accept(Path(name): Path<String>, PostedForm(request, form): PostedF
         Ok(format!("/ui/skills/{}", tool_name(&names[0])))
     };
     request.submit(accepted, "skill.html", context(&request, &name, &FormFields::default())).await
-}
-
-pub async fn routing(request: PageRequest, query: FormFields) -> Response {
-    let routed = async {
-        request.caller.require(Role::Agent)?;
-        let Some(text) = query.given("query") else { return Ok(None) };
-        let comma_list =
-            |name| query.given(name).map(|list| list.split(',').map(|word| word.trim().to_owned()).collect::<Vec<_>>());
-        let threshold = query.given("threshold").map(|text| text.trim().parse().unwrap_or(f32::NAN));
-        let route_request = route::RouteRequest {
-            query: text.into(),
-            limit: Some(5),
-            entities: comma_list("entities").map(Value::from),
-            state: query.given("state").map(String::from),
-            tags: comma_list("tags"),
-            threshold,
-            ..Default::default()
-        };
-        // A query in the playground does not come from an agent, so it is not kept as a routed question.
-        route_request.answer(&request.gateway, &request.caller, |_| {}).await.map(Some)
-    };
-    let context = async {
-        let route = routed.await?;
-        Ok(json!({"route": route, "state": *request.gateway.router.state().borrow()}))
-    };
-    request.show_search("routing.html", context).await
 }

@@ -1,0 +1,115 @@
+//! `skillgate feedback`: lists and gives feedback on the calls of a running gateway.
+
+use std::num::NonZeroUsize;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::{print, remote::RemoteGateway};
+
+const COLUMNS: [&str; 7] = ["given_at", "invocation_id", "skill", "rating", "expected_skill", "given_by", "note"];
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct FeedbackCommand {
+    #[command(subcommand)]
+    action: Option<FeedbackAction>,
+    #[command(flatten)]
+    filters: Filters,
+    /// Print JSON, with whole notes
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    remote: RemoteGateway,
+}
+
+#[derive(Subcommand)]
+enum FeedbackAction {
+    /// Add feedback to a call
+    Give {
+        /// The call's invocation id
+        id: String,
+        #[arg(long, value_parser = ["good", "bad"], required_unless_present = "expected_skill")]
+        rating: Option<String>,
+        /// The skill that should have been used
+        #[arg(long, value_name = "SKILL")]
+        expected_skill: Option<String>,
+        #[arg(long)]
+        note: Option<String>,
+    },
+}
+
+#[derive(Args)]
+struct Filters {
+    #[arg(long, value_parser = ["good", "bad"])]
+    rating: Option<String>,
+    /// The skill that was called
+    #[arg(long)]
+    skill: Option<String>,
+    #[arg(long, value_name = "SKILL")]
+    expected_skill: Option<String>,
+    #[arg(long, value_name = "CALLER")]
+    given_by: Option<String>,
+    #[arg(long, value_name = "ID")]
+    invocation_id: Option<String>,
+    /// Who made the call
+    #[arg(long)]
+    caller: Option<String>,
+    #[arg(long)]
+    project: Option<String>,
+    #[arg(long, value_name = "USER")]
+    on_behalf_of: Option<String>,
+    /// When it was given: 2026-03-01T09:00:00Z, 2026-03-01 or 2h
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+    #[arg(long, default_value = "50")]
+    limit: NonZeroUsize,
+}
+
+impl FeedbackCommand {
+    pub async fn run(self) -> Result<()> {
+        let Self { action, filters, json: as_json, remote } = self;
+        let Some(FeedbackAction::Give { id, rating, expected_skill, note }) = action else {
+            return list(&remote, filters, as_json).await;
+        };
+        let opinion = json!({"rating": rating, "expected_skill": expected_skill, "note": note});
+        let given =
+            remote.send(remote.request(Method::POST, &["invocations", &id, "feedback"])?.json(&opinion)).await?;
+        if as_json {
+            print::json(&given);
+        } else {
+            print::line(&format!("The call is rated {}.", print::cell(&given["rating"])));
+        }
+        Ok(())
+    }
+}
+
+async fn list(remote: &RemoteGateway, filters: Filters, as_json: bool) -> Result<()> {
+    let named = [
+        ("rating", filters.rating),
+        ("skill", filters.skill),
+        ("expected_skill", filters.expected_skill),
+        ("given_by", filters.given_by),
+        ("invocation_id", filters.invocation_id),
+        ("caller", filters.caller),
+        ("project", filters.project),
+        ("on_behalf_of", filters.on_behalf_of),
+        ("since", filters.since),
+        ("until", filters.until),
+    ];
+    let pairs: Vec<_> = named.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect();
+    let (items, next_cursor): (Vec<Value>, _) = remote.list("feedback", &pairs, filters.limit.into()).await?;
+    if as_json {
+        print::json(&json!({"items": items, "next_cursor": next_cursor}));
+        return Ok(());
+    }
+    print::table(&COLUMNS, &items);
+    if next_cursor.is_some() {
+        eprintln!("There is older feedback. Raise --limit to see it.");
+    }
+    Ok(())
+}
