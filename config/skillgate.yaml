@@ -283,6 +283,8 @@ approvals:
   # Told of each new approval and each decision, signed with `webhook_secret`.
   webhook_url: null
   webhook_secret: null
+  # More types of events to send there, such as `call.resolved` or `key.*`.
+  webhook_events: []
 
 # Findings of the injection scan that you have read and accept, each for one revision.
 #   - {skill: phishing_trainer, revision: 3f2a9c1d0b7e5a64, rule: instruction-override}

@@ -23,7 +23,7 @@ use crate::{
     telemetry::Telemetry,
     tools::ToolLists,
     trust::{Authenticator, Grants},
-    webhook::Webhook,
+    webhook::{Delivery, Webhook},
 };
 
 const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(1);
@@ -44,6 +44,7 @@ pub struct Gateway {
     pub router: Arc<Router>,
     pub telemetry: Arc<Telemetry>,
     pub tools: ToolLists,
+    webhook_delivery: Delivery,
     /// Cancelled when the gateway is told to stop, which fails `/readyz` and ends long polls.
     pub stopping: CancellationToken,
 }
@@ -67,7 +68,7 @@ impl Gateway {
         }
         let runtime = Runtime::start(config.clone(), client.clone(), grants.clone())?;
         let webhook = Webhook::new(&config.approvals, client)?;
-        let approvals = Approvals::new(&config, store.clone(), webhook.clone())?;
+        let approvals = Approvals::new(&config, store.clone())?;
 
         let host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port());
         let replica = config.replica.clone().unwrap_or_else(host);
@@ -97,7 +98,6 @@ impl Gateway {
             grants: grants.clone(),
             rules: rules.clone(),
             approvals: approvals.clone(),
-            webhook,
             telemetry: telemetry.clone(),
         })
         .await?;
@@ -110,6 +110,7 @@ impl Gateway {
         let tools = ToolLists::new(loader.clone(), router.clone(), builtins.clone(), config.limits.description_chars);
         let stopping = CancellationToken::new();
         let gateway = Arc::new(Self {
+            webhook_delivery: Delivery::start(store.clone(), move || webhook.clone()),
             config,
             store,
             files,
@@ -128,6 +129,7 @@ impl Gateway {
             stopping,
         });
         tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().clean_up()));
+        tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.approvals.clone().announce_expiries()));
         if gateway.rules.all().next().is_some() {
             let report =
                 quality::rules::log_problems(gateway.rules.clone(), gateway.loader.clone(), gateway.config.clone());
@@ -168,7 +170,7 @@ impl Gateway {
     /// Stops the gateway's parts. Call it only after the calls have been drained.
     pub async fn stop(&self) {
         _ = tokio::time::timeout(self.config.database.timeout, self.loader.stop()).await;
-        self.runtime.stop().await;
+        tokio::join!(self.runtime.stop(), self.webhook_delivery.stop());
         tokio::join!(self.store.close(), self.telemetry.stop());
     }
 }

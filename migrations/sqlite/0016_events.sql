@@ -1,4 +1,4 @@
--- What has happened beside calls, for the event feed. An id is a version 7 UUID.
+-- What has happened beside calls, for the event feed. It holds names and ids, and none of a user's content.
 CREATE TABLE events (
     id           text NOT NULL PRIMARY KEY,
     -- The same numbering as that of records, by which the feed is followed.
@@ -10,7 +10,42 @@ CREATE TABLE events (
     -- It is null for an event that concerns every project.
     project      text,
     skill        text,
+    -- Whose call or approval it is about, which decides who may read it.
+    caller       text,
+    on_behalf_of text,
     -- A JSON object.
     details      text NOT NULL
 );
 CREATE INDEX events_write_number ON events (write_number);
+CREATE INDEX events_at ON events (at_ms);
+
+-- Whether the feed has been told that the approval has expired. It is not told of those that did before it existed.
+ALTER TABLE approvals ADD COLUMN expiry_is_announced boolean NOT NULL DEFAULT FALSE;
+UPDATE approvals SET expiry_is_announced = TRUE
+WHERE status IN ('pending', 'approved') AND expires_at_ms <= CAST(unixepoch('subsec') * 1000 AS integer);
+CREATE INDEX approvals_to_expire ON approvals (expires_at_ms)
+WHERE status IN ('pending', 'approved') AND NOT expiry_is_announced;
+
+-- The feed reads a finished call from its record, so that a call costs no second row. The few records that are written
+-- again move on in the order of writes. Their event is copied here first, so that it keeps its place and its content.
+-- An outcome that arrives after the call was given up is an event of its own.
+CREATE TRIGGER rewritten AFTER UPDATE OF write_number, in_doubt ON invocations WHEN old.status <> 'running'
+BEGIN
+    INSERT INTO events (id, write_number, at_ms, type, done_by, project, skill, caller, on_behalf_of, details)
+    SELECT old.id, coalesce(old.write_number, new.write_number, 0),
+           CAST(unixepoch(old.started_at, 'subsec') * 1000 AS integer) + CAST(coalesce(old.duration_ms, 0) AS bigint),
+           'call.finished', old.caller, old.project, old.skill, old.caller, old.on_behalf_of, json_object(
+               'invocation_id', old.id, 'status', old.status, 'executed', json(iif(old.executed, 'true', 'false')),
+               'cached', json(iif(old.cached, 'true', 'false')), 'in_doubt', json(iif(old.in_doubt, 'true', 'false')),
+               'replay_of', old.replay_of, 'parent_id', old.parent_id)
+    WHERE NOT EXISTS (SELECT 1 FROM events WHERE id = old.id);
+
+    INSERT INTO events (id, write_number, at_ms, type, done_by, project, skill, caller, on_behalf_of, details)
+    SELECT new.id || '.settled', new.write_number, CAST(unixepoch('subsec') * 1000 AS integer),
+           'call.settled', NULL, new.project, new.skill, new.caller, new.on_behalf_of, json_object(
+               'invocation_id', new.id, 'status', new.status, 'executed', json(iif(new.executed, 'true', 'false')),
+               'cached', json(iif(new.cached, 'true', 'false')), 'in_doubt', json(iif(new.in_doubt, 'true', 'false')),
+               'replay_of', new.replay_of, 'parent_id', new.parent_id)
+    WHERE new.status NOT IN (old.status, 'running') AND new.resolution IS NULL
+          AND NOT EXISTS (SELECT 1 FROM events WHERE id = new.id || '.settled');
+END;

@@ -17,21 +17,20 @@ use crate::{
     envelope::{Code, Failure},
     file_info::FileInfo,
     files::distinct_ids,
-    json::{JsonText, json_text},
+    json::JsonText,
     skill::{Level, Skill},
     store::{
         Decision, Store,
         approvals::{Approval, ApprovalStatus, NewApproval},
     },
     trust::Caller,
-    webhook::Webhook,
 };
 
 /// How `risk: high` is stored in an approval.
 const HIGH_RISK: &str = "high";
 
-/// A larger event leaves out the arguments, which bounds the memory of the webhook's queue.
-const MAX_EVENT_BYTES: usize = 32 << 10;
+/// How soon the event feed says that an approval has expired.
+const EXPIRY_POLL: Duration = Duration::from_secs(1);
 
 /// A call that needs approval.
 pub struct ApprovalRequest<'a> {
@@ -62,18 +61,17 @@ pub enum ApprovalLookup {
     Absent,
 }
 
-/// Opens, looks up and decides approvals, and tells the webhook about them.
+/// Opens, looks up and decides approvals.
 pub struct Approvals {
     store: Store,
     expires_after: Duration,
-    webhook: Option<Arc<Webhook>>,
 }
 
 impl Approvals {
-    pub fn new(config: &Config, store: Store, webhook: Option<Arc<Webhook>>) -> anyhow::Result<Arc<Self>> {
+    pub fn new(config: &Config, store: Store) -> anyhow::Result<Arc<Self>> {
         let expires_after = config.approvals.expires_after;
         ensure!(!expires_after.is_zero(), "`approvals.expires_after` must be more than zero");
-        Ok(Arc::new(Self { store, expires_after, webhook }))
+        Ok(Arc::new(Self { store, expires_after }))
     }
 
     /// Looks up the approval of the call with this [`binding`](ApprovalRequest::binding).
@@ -147,22 +145,20 @@ impl Approvals {
         Ok(())
     }
 
-    /// Reports a new approval or a decision to the log and to the webhook.
+    /// Reports a new approval or a decision to the log.
     fn notify(&self, approval: &Approval) {
         let Approval { id, status, skill, caller, decided_by, .. } = approval;
         tracing::info!(approval = id, skill, caller, decided_by, "an approval is {status}");
-        if let Some(webhook) = &self.webhook {
-            let id = format!("{id}.{status}");
-            webhook.send(&id, event(&id, approval));
+    }
+
+    /// Tells the event feed of each approval that expires. It never returns.
+    pub async fn announce_expiries(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(EXPIRY_POLL).await;
+            // The store logs a failure, and the next round finds the same approvals.
+            _ = self.store.announce_expired_approvals().await;
         }
     }
-}
-
-fn event(id: &str, approval: &Approval) -> JsonText {
-    let event = |approval: &Approval| json_text!({"id": id, "type": format!("approval.{}", approval.status), "approval": approval});
-    let whole = (approval.arguments.size() <= MAX_EVENT_BYTES).then(|| event(approval));
-    let without_arguments = || event(&Approval { arguments: JsonText::NULL, ..approval.clone() });
-    whole.filter(|whole| whole.size() <= MAX_EVENT_BYTES).unwrap_or_else(without_arguments)
 }
 
 /// The answer to a call whose approval is pending or denied.

@@ -34,9 +34,13 @@ impl AuditLog<'_> {
         drop(record);
 
         let mut is_granted = self.gateway.calls.cancellations.cancel_anywhere(id).await?;
-        let gives_up = Instant::now() + MAX_WAIT;
+        let (gives_up, mut needs_event) = (Instant::now() + MAX_WAIT, self.caller.has(Role::Admin));
         let message = loop {
             let record = self.find(id).await?;
+            let is_cancelled = is_granted == Some(true) || record.status == Code::Cancelled.as_str();
+            if is_cancelled && std::mem::take(&mut needs_event) {
+                self.gateway.store.record_cancellation(&record, &self.caller.name).await?;
+            }
             if !record.is_running() {
                 return as_cancelled(record);
             } else if is_granted == Some(false) {

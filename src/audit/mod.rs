@@ -3,6 +3,7 @@
 //! The REST API and the console both go through [`AuditLog`], so the rules on visibility are written once.
 
 mod cancel;
+pub mod events;
 pub mod export;
 pub mod feedback;
 mod follow;

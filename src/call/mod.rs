@@ -52,7 +52,7 @@ pub use arguments::{check_values, masked, normalized};
 use cache::Cache;
 pub use cancellation::{Cancellation, Cancellations};
 use capacity::Capacity;
-use claim::{ApprovalCheck, BudgetWarnings, ClaimStage};
+use claim::{ApprovalCheck, ClaimStage};
 use duplicate::Duplicates;
 use execute::{ExecuteStage, Executed};
 use executors::Executors;
@@ -86,7 +86,6 @@ use crate::{
     store::{Record, Store},
     telemetry::Telemetry,
     trust::{Grants, RateLimits},
-    webhook::Webhook,
 };
 
 /// The parts of the gateway that the call path is built from.
@@ -103,7 +102,6 @@ pub struct Parts {
     pub grants: Arc<Grants>,
     pub rules: Arc<Rules>,
     pub approvals: Arc<Approvals>,
-    pub webhook: Option<Arc<Webhook>>,
     pub telemetry: Arc<Telemetry>,
 }
 
@@ -286,7 +284,6 @@ impl CallPath {
             grants,
             rules,
             approvals,
-            webhook,
             telemetry,
         } = parts;
         tokio::spawn(claim::end_lapsed_leases(store.clone(), config.calls.lease));
@@ -305,7 +302,6 @@ impl CallPath {
         ));
         let duplicates = Arc::new(Duplicates::new(&config, store.clone(), builtins.clone(), abort.clone()));
         let redactor = Arc::new(Redactor::new(&config, store.clone(), router.clone(), abort.clone()));
-        let budget_warnings = BudgetWarnings { rules: rules.clone(), webhook };
         let rules = Arc::new(RuleCheck { config: config.clone(), rules, grants: grants.clone() });
         Ok(Arc::new(Self {
             resolve: ResolveStage { config: config.clone(), replica, builtins: builtins.clone(), router },
@@ -334,7 +330,7 @@ impl CallPath {
                     keys: keys.clone(),
                     duplicates: duplicates.clone(),
                 },
-                budget_warnings,
+
                 duplicates: duplicates.clone(),
                 cache: cache.clone(),
                 cancellations: cancellations.clone(),

@@ -1,7 +1,7 @@
 //! `skillgate keys`: manages API keys. It works on the database rather than through a gateway, so that it can make the
 //! first key.
 
-use std::time::Duration;
+use std::{env, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
@@ -75,12 +75,13 @@ impl KeysAction {
     /// After a change, this waits until every gateway that can reach the database has had time to act on it.
     async fn run(self, store: &Store) -> Result<()> {
         let no_key = |name: &str| format!("`{name}` has no key here; `skillgate keys list` shows the callers");
+        let by = operator();
         match self {
             Self::Create { name, roles, project, allow, user } => {
                 let rights = keys::rights(&name, &roles, &project, &allow, user.as_deref())?;
                 let (key, hashed) = keys::generate()?;
                 ensure!(
-                    store.create_api_key(&hashed, &rights).await?,
+                    store.create_api_key(&hashed, &rights, &by).await?,
                     "`{name}` has a key already. Rotate it, or revoke it and create it again"
                 );
                 print::line(&key);
@@ -88,12 +89,12 @@ impl KeysAction {
             }
             Self::Rotate { name, grace } => {
                 let (key, hashed) = keys::generate()?;
-                ensure!(store.rotate_api_key(&name, &hashed, grace).await?, no_key(&name));
+                ensure!(store.rotate_api_key(&name, &hashed, grace, &by).await?, no_key(&name));
                 print::line(&key);
                 sleep(keys::REVOKED_WITHIN.saturating_sub(grace)).await;
             }
             Self::Revoke { name } => {
-                ensure!(store.revoke_api_keys(&name).await?, no_key(&name));
+                ensure!(store.revoke_api_keys(&name, &by).await?, no_key(&name));
                 sleep(keys::REVOKED_WITHIN).await;
                 eprintln!("The keys of `{name}` no longer work.");
             }
@@ -109,6 +110,13 @@ impl KeysAction {
         }
         Ok(())
     }
+}
+
+/// Who the event feed says has changed a key. The command needs no key itself, so it names the system's user.
+fn operator() -> String {
+    let name =
+        ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| env::var(name).ok().filter(|it| !it.is_empty()));
+    format!("cli:{}", name.unwrap_or_else(|| rustix::process::getuid().as_raw().to_string()))
 }
 
 fn describe(key: ApiKey) -> Value {

@@ -10,6 +10,7 @@ mod check;
 mod download;
 mod eval;
 mod feedback;
+mod events;
 mod held;
 mod import;
 mod keys;
@@ -56,6 +57,8 @@ enum Command {
     Audit(audit::AuditCommand),
     /// List or give feedback on calls, on a running gateway
     Feedback(feedback::FeedbackCommand),
+    /// List and follow the events of a running gateway
+    Events(events::EventsCommand),
     /// Create, list, rotate and revoke API keys
     Keys(keys::KeysCommand),
     /// List and decide approvals on a running gateway
@@ -94,6 +97,7 @@ impl Command {
                 | Self::Download(_)
                 | Self::Audit(_)
                 | Self::Feedback(_)
+                | Self::Events(_)
                 | Self::Approvals(_)
                 | Self::Policies(_)
                 | Self::Budgets(_)
@@ -113,6 +117,7 @@ impl Command {
             Self::Download(download) => download.run().await,
             Self::Audit(audit) => audit.run().await,
             Self::Feedback(feedback) => feedback.run().await,
+            Self::Events(events) => events.run().await,
             Self::Policies(policies) => policies.run().await,
             Self::Budgets(budgets) => budgets.run().await,
             Self::Held(held) => held.run().await,

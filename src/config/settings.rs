@@ -335,6 +335,7 @@ pub struct Approvals {
     pub elicit_from: Globs,
     pub webhook_url: Option<SecretString>,
     pub webhook_secret: Option<SecretString>,
+    pub webhook_events: Globs,
 }
 
 /// A finding of the injection scan that the operator accepts for one revision of a skill.

@@ -50,6 +50,7 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/skills/{name}", get(try_it::show).post(try_it::send))
         .route("/ui/skills/{name}/accept", post(skills::accept))
         .route("/ui/routing", get(routing::show))
+        .route("/ui/events", get(pages::events::list))
         .route("/ui/rules", get(rules::show))
         .route("/ui/statuses", get(help::statuses))
         .route("/ui/login", get(login::show).post(login::sign_in))

@@ -68,6 +68,7 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         "audit",
         "conversation",
         "doubt",
+        "events",
         "invocation",
         "replay",
         "approvals",

@@ -7,6 +7,7 @@ mod approvals;
 pub mod audit;
 pub mod body;
 pub mod download;
+mod events;
 mod files;
 pub mod images;
 mod invocations;
@@ -104,6 +105,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(approvals::get_approval))
         .routes(routes!(approvals::approve))
         .routes(routes!(approvals::deny))
+        .routes(routes!(events::list_events))
         .routes(routes!(rules::list_policies))
         .routes(routes!(rules::try_policy))
         .routes(routes!(rules::list_budgets))

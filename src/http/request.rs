@@ -55,7 +55,7 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 #[into_params(parameter_in = Query)]
 pub struct Wait {
     /// Seconds to hold the request while the outcome is open. At most 300.
-    wait: Option<f64>,
+    pub wait: Option<f64>,
 }
 
 impl Wait {

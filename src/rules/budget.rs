@@ -56,7 +56,14 @@ impl Budget {
             BudgetScope::User => principal.on_behalf_of,
         };
         let account = Account::new(&self.rule.name, self.per, principal.project, holder);
-        Ok(Spend { account, amount, max: self.max.clone(), warn_from: self.warn_from.clone(), every: self.every })
+        Ok(Spend {
+            account,
+            amount,
+            max: self.max.clone(),
+            warn_from: self.warn_from.clone(),
+            every: self.every,
+            notifies: self.notifies,
+        })
     }
 }
 

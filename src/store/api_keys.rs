@@ -6,11 +6,12 @@
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use serde_json::Value;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::{
     Result, Store,
+    events::{NewEvent, append_event},
     values::{from_unix_ms, millis},
 };
 
@@ -72,6 +73,10 @@ impl ApiKeyRow {
     }
 }
 
+fn key_event<'a>(kind: &'a str, by: &'a str, project: &'a str, details: Value) -> NewEvent<'a> {
+    NewEvent { kind, by: Some(by), project: Some(project), skill: None, details }
+}
+
 impl Store {
     /// A value that differs after every change to the keys. There is none until the first key is made.
     pub async fn api_keys_stamp(&self) -> Result<Option<String>> {
@@ -94,8 +99,8 @@ impl Store {
         })
     }
 
-    /// Stores a caller's key. Returns false if the caller has one already.
-    pub async fn create_api_key(&self, key: &HashedApiKey, rights: &ApiKeyRights) -> Result<bool> {
+    /// Stores a caller's key. Returns false if the caller has one already. Here and below, `by` is who does it.
+    pub async fn create_api_key(&self, key: &HashedApiKey, rights: &ApiKeyRights, by: &str) -> Result<bool> {
         let list = |items: &[String]| Value::from(items).to_string();
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
@@ -108,20 +113,25 @@ impl Store {
             ));
             let query = query.bind(&key.hash).bind(&key.hint).bind(&rights.caller).bind(&rights.project);
             let query = query.bind(list(&rights.roles)).bind(list(&rights.allow)).bind(&rights.end_user);
-            let inserted = query.execute(&mut *transaction).await?;
-            transaction.commit().await?;
-            Ok(inserted.rows_affected() == 1)
+            let is_created = query.execute(&mut *transaction).await?.rows_affected() == 1;
+            if is_created {
+                let ApiKeyRights { caller, project, roles, allow, end_user } = rights;
+                let details = json!({"name": caller, "roles": roles, "allow": allow, "user": end_user});
+                append_event!(pool, transaction, &key_event("key.created", by, project, details));
+            }
+            transaction.commit().await.map(|()| is_created)
         })
     }
 
     /// Gives the caller's rights to `key`. None of its earlier keys outlasts `grace`. Returns false if it has no key.
-    pub async fn rotate_api_key(&self, caller: &str, key: &HashedApiKey, grace: Duration) -> Result<bool> {
+    pub async fn rotate_api_key(&self, caller: &str, key: &HashedApiKey, grace: Duration, by: &str) -> Result<bool> {
         let grace_ms = millis(grace);
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
             sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
-            let current = sqlx::query_scalar::<_, String>("SELECT hash FROM api_keys WHERE current_for = $1");
-            let Some(current) = current.bind(caller).fetch_optional(&mut *transaction).await? else {
+            let current =
+                sqlx::query_as::<_, (String, String)>("SELECT hash, project FROM api_keys WHERE current_for = $1");
+            let Some((current, project)) = current.bind(caller).fetch_optional(&mut *transaction).await? else {
                 return Ok(false);
             };
             let end = sqlx::query(concat!(
@@ -139,16 +149,22 @@ impl Store {
                 " FROM api_keys WHERE hash = $3"
             ));
             insert.bind(&key.hash).bind(&key.hint).bind(current).execute(&mut *transaction).await?;
+            let details = json!({"name": caller, "grace_ms": grace_ms});
+            append_event!(pool, transaction, &key_event("key.rotated", by, &project, details));
             transaction.commit().await?;
             Ok(true)
         })
     }
 
     /// Ends all of the caller's keys, also those in a grace period. Returns false if it never had one.
-    pub async fn revoke_api_keys(&self, caller: &str) -> Result<bool> {
+    pub async fn revoke_api_keys(&self, caller: &str, by: &str) -> Result<bool> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
             sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
+            let current = sqlx::query_scalar::<_, String>("SELECT project FROM api_keys WHERE current_for = $1");
+            if let Some(project) = current.bind(caller).fetch_optional(&mut *transaction).await? {
+                append_event!(pool, transaction, &key_event("key.revoked", by, &project, json!({"name": caller})));
+            }
             let revoke = sqlx::query(concat!(
                 "UPDATE api_keys SET current_for = NULL, revoked_at_ms = coalesce(revoked_at_ms, ",
                 now_ms!(),

@@ -12,12 +12,17 @@ use utoipa::ToSchema;
 
 use super::{
     Result, Store,
+    batches::in_batches,
+    dialect::Dialect,
+    events::{NewEvent, Subject, append_event_about},
     record::Decision,
     row::{self, read_value},
     sizes::{PAGE_BYTES, READ_COPIES},
     values::{from_unix_ms, json_list, millis, storable},
 };
 use crate::{file_info::FileInfo, json::JsonText, memory::Reservation};
+
+const EXPIRIES_PER_BATCH: i64 = 100;
 
 /// A request for a person's consent to one exact call.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -180,6 +185,34 @@ macro_rules! columns {
     };
 }
 
+/// What an event says of an approval.
+#[derive(sqlx::FromRow)]
+struct ApprovalNames {
+    id: String,
+    skill: String,
+    project: String,
+    caller: String,
+    on_behalf_of: Option<String>,
+}
+
+/// Adds the event that says that an approval has got this status. `$approval` has the fields of [`ApprovalNames`].
+macro_rules! append_approval_event {
+    ($transaction:ident, $approval:ident, $status:expr, $by:expr) => {{
+        let (caller, on_behalf_of) = (Some(&*$approval.caller), $approval.on_behalf_of.as_deref());
+        let subject = Subject { event_id: format!("{}.{}", $approval.id, $status), caller, on_behalf_of };
+        let (kind, details) = (format!("approval.{}", $status), serde_json::json!({"approval_id": $approval.id}));
+        let (project, skill) = (Some(&*$approval.project), Some(&*$approval.skill));
+        append_event_about!($transaction, subject, &NewEvent { kind: &kind, by: $by, project, skill, details });
+    }};
+}
+
+/// SQL for whether an approval has expired and the feed does not say so yet. It is spelled as its index spells it.
+macro_rules! has_newly_expired {
+    ($now:expr) => {
+        concat!("status IN ('pending', 'approved') AND NOT expiry_is_announced AND expires_at_ms <= ", $now)
+    };
+}
+
 impl Store {
     pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
         let sql = "SELECT CAST(octet_length(arguments) AS bigint) FROM approvals WHERE id = $1";
@@ -223,11 +256,12 @@ impl Store {
         let expires_after_ms = millis(new.expires_after);
         let _turn = self.turn_to_write(new.arguments.size()).await;
         with_pool!(self, write, |pool| {
+            let mut transaction = pool.transaction().await?;
             let release = sqlx::query(concat!(
                 "UPDATE approvals SET open_binding = NULL WHERE open_binding = $1 AND expires_at_ms <= ",
                 now_ms!()
             ));
-            release.bind(new.binding).execute(pool).await?;
+            release.bind(new.binding).execute(&mut *transaction).await?;
             // The update changes nothing, but makes the statement return the row that won a race.
             let query = sqlx::query_as(concat!(
                 "INSERT INTO approvals (id, binding, open_binding, status, caller, project, skill, version, revision,
@@ -245,9 +279,12 @@ impl Store {
             let query = query.bind(new.arguments.json()).bind(new.reason.map(storable));
             let query = query.bind(new.conversation_id.map(storable)).bind(new.on_behalf_of.map(storable));
             let query = query.bind(expires_after_ms).bind(json_list(new.files)).bind(json_list(new.policies));
-            // Reading every row waits for the commit, which SQLite makes only after it has returned them.
-            let mut rows: Vec<ApprovalRow> = query.fetch_all(pool).await?;
-            rows.pop().ok_or(sqlx::Error::RowNotFound)?.parse()
+            let mut rows: Vec<ApprovalRow> = query.fetch_all(&mut *transaction).await?;
+            let approval = rows.pop().ok_or(sqlx::Error::RowNotFound)?.parse()?;
+            if approval.id == new.id {
+                append_approval_event!(transaction, approval, ApprovalStatus::Pending, Some(new.caller));
+            }
+            transaction.commit().await.map(|()| approval)
         })
     }
 
@@ -269,8 +306,45 @@ impl Store {
                 columns!(now_ms!())
             ));
             let query = query.bind(id).bind(status.to_string()).bind(decided_by).bind(note.map(storable));
-            query.fetch_all(pool).await?.pop().map(ApprovalRow::parse).transpose()
+            let mut transaction = pool.transaction().await?;
+            let decided = query.fetch_all(&mut *transaction).await?.pop().map(ApprovalRow::parse).transpose()?;
+            if let Some(approval) = &decided {
+                append_approval_event!(transaction, approval, status, Some(decided_by));
+            }
+            transaction.commit().await.map(|()| decided)
         })
+    }
+
+    /// Adds an event for each approval that has expired since this was last done, by any replica.
+    pub async fn announce_expired_approvals(&self) -> Result<()> {
+        // Nearly always there is none, and finding that out should not cost a turn at writing.
+        let first = with_pool!(self, read, |pool| {
+            let sql = concat!("SELECT 1 FROM approvals WHERE ", has_newly_expired!(now_ms!()), " LIMIT 1");
+            Ok(sqlx::query(sql).fetch_optional(pool).await?.map(drop))
+        })?;
+        if first.is_none() {
+            return Ok(());
+        }
+        in_batches(EXPIRIES_PER_BATCH, || async {
+            with_pool!(self, write, |pool| {
+                // The outer condition spares an approval that was spent while this statement waited for it.
+                let sql = concat!(
+                    "UPDATE approvals SET expiry_is_announced = TRUE WHERE ",
+                    has_newly_expired!(now_ms!()),
+                    " AND id IN (SELECT id FROM approvals WHERE ",
+                    has_newly_expired!(now_ms!()),
+                    " ORDER BY expires_at_ms LIMIT $1) RETURNING id, skill, project, caller, on_behalf_of"
+                );
+                let mut transaction = pool.transaction().await?;
+                let expired: Vec<ApprovalNames> =
+                    sqlx::query_as(sql).bind(EXPIRIES_PER_BATCH).fetch_all(&mut *transaction).await?;
+                for approval in &expired {
+                    append_approval_event!(transaction, approval, ApprovalStatus::Expired, None);
+                }
+                transaction.commit().await.map(|()| expired.len() as u64)
+            })
+        })
+        .await
     }
 
     /// Up to `limit` approvals, newest first, and whether there are more.

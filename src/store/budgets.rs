@@ -52,6 +52,8 @@ pub struct Spend {
     pub max: Amount,
     pub warn_from: Amount,
     pub every: Duration,
+    /// Whether the budget's warning goes to the webhook.
+    pub notifies: bool,
 }
 
 /// A spend that does not fit.
@@ -188,6 +190,25 @@ macro_rules! lock_accounts {
 }
 pub(super) use lock_accounts;
 
+/// Adds the event that says that the call `$id` has taken an account to `$spent`, which is past its budget's `warn_at`.
+macro_rules! append_warning {
+    ($transaction:ident, $id:expr, $spend:ident, $spent:expr) => {{
+        use $crate::store::events::{NewEvent, Subject, append_event_about};
+        let Spend { account: Account { budget, per, project, holder, .. }, max, notifies, .. } = $spend;
+        let find = sqlx::query_scalar("SELECT skill FROM invocations WHERE id = $1 AND skill IS NOT NULL").bind($id);
+        let skill: Option<String> = find.fetch_optional(&mut *$transaction).await?;
+        let details = serde_json::json!({
+            "name": budget, "per": per, "project": project, "holder": holder,
+            "spent": $spent, "left": (max - $spent), "max": max, "invocation_id": $id, "notify": notifies,
+        });
+        let subject = Subject { event_id: format!("{}.{budget}", $id), caller: None, on_behalf_of: None };
+        let kind = $crate::store::event_types::BUDGET_WARNING;
+        let event = NewEvent { kind, by: None, project: Some(project), skill: skill.as_deref(), details };
+        append_event_about!($transaction, subject, &event);
+    }};
+}
+pub(super) use append_warning;
+
 /// Spends for the call `$id` from what `lock_accounts!` gave. Gives the balances that operators are to be warned of, or
 /// else the first `Shortfall`, after which the transaction must be rolled back.
 macro_rules! spend_budgets {
@@ -225,7 +246,10 @@ macro_rules! spend_budgets {
                 );
                 let update = sqlx::query(sql).bind(account_id).bind(after.to_string());
                 update.bind(warns.then(|| millis(spend.every))).execute(&mut *$transaction).await?;
-                warnings.extend(warns.then(|| Balance { account: spend.account.clone(), spent: after, more_free_at: None }));
+                if warns {
+                    append_warning!($transaction, $id, spend, &after);
+                    warnings.push(Balance { account: spend.account.clone(), spent: after, more_free_at: None });
+                }
             }
             Ok::<_, Box<Shortfall>>(warnings)
         }

@@ -1,6 +1,6 @@
 //! Carries a request to cancel a call from the replica that got it to the one that has the call, and the answer back.
 
-use super::{Result, Store};
+use super::{Result, Store, dialect::Dialect, events::append_call_event, record::Record};
 
 /// A request that no replica has answered within this long is for a call that has ended, or whose replica has.
 const LIFETIME_MS: i64 = 30_000;
@@ -19,6 +19,21 @@ impl Store {
                 ") ON CONFLICT (target) DO UPDATE SET asked_at_ms = excluded.asked_at_ms"
             );
             sqlx::query(sql).bind(target).execute(pool).await.map(drop)
+        })
+    }
+
+    /// Tells the event feed that an admin has cancelled this call. Only the first to do so counts.
+    pub async fn record_cancellation(&self, record: &Record, admin: &str) -> Result<()> {
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.transaction().await?;
+            append_call_event!(
+                transaction,
+                record,
+                "cancelled",
+                Some(admin),
+                serde_json::json!({"invocation_id": record.id})
+            );
+            transaction.commit().await
         })
     }
 

@@ -10,6 +10,7 @@ use super::{
     Result, Store,
     budgets::{give_back_spends, lock_accounts_of},
     dialect::Dialect,
+    events::append_call_event,
     group_write::{CallWrite, WriteKind},
     groups::GroupOutcome,
     keys::StoredKey,
@@ -319,6 +320,11 @@ impl Store {
             let held = held.bind(&record.key_id).bind(&record.id).fetch_optional(&mut *transaction).await?;
             let key = held.map(|(id, fingerprint)| StoredKey { id, fingerprint });
             let resolved = was_in_doubt && write_completion!(self, pool, transaction, completion, key.as_ref());
+            if let Some(resolution) = record.resolution.as_ref().filter(|_| resolved) {
+                let details =
+                    serde_json::json!({"invocation_id": record.id, "status": record.status, "outcome": finding});
+                append_call_event!(transaction, record, "resolved", Some(&resolution.resolved_by), details);
+            }
             if resolved && finding == Finding::NotApplied {
                 give_back_spends!(transaction, &record.id);
             }

@@ -8,9 +8,15 @@
 use std::{fmt, str::FromStr};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::dialect::Dialect;
+use super::{Store, dialect::Dialect};
+
+/// SQLite's write numbers come from its clock and are at least this. Postgres's never get there.
+const FIRST_SQLITE_NUMBER: i64 = 1_000_000_000_000_000;
+/// Rows that move to another server have their numbers lowered by this. They keep their order, and become negative, so
+/// that they come before all that is written there.
+pub(super) const RENUMBERED_BY: i64 = 1 << 53;
 
 /// The writes that had been committed at some moment: those below `next`, except the `pending` ones.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -38,9 +44,19 @@ pub(super) struct PartlyListed {
 impl WriteSnapshot {
     /// SQL for whether a record's last write is missing from this snapshot.
     pub(super) fn lacks(&self, pool: &impl Dialect) -> String {
+        format!("({} AND {})", self.lacks_number(), pool.is_numbered_here())
+    }
+
+    /// The same for a row that is known to have been numbered by this server.
+    pub(super) fn lacks_number(&self) -> String {
         // With no `OR` in its way, SQLite sees a range of the index.
         let or_pending = if self.pending.is_empty() { String::new() } else { format!(" OR {}", self.is_pending()) };
-        format!("((write_number >= {}{or_pending}) AND {})", self.next, pool.is_numbered_here())
+        format!("(write_number >= {}{or_pending})", self.next)
+    }
+
+    /// The lowest number that this snapshot lacks, and that is not still pending in a later one.
+    pub(super) fn first_lacking(&self, later: &Self) -> i64 {
+        self.pending.iter().copied().filter(|number| !later.pending.contains(number)).fold(self.next, i64::min)
     }
 
     /// SQL for whether a record's last write was pending.
@@ -55,11 +71,41 @@ impl FollowCursor {
     pub fn has_more(&self) -> bool {
         self.partly_listed.is_some()
     }
+
+    pub(super) fn renumbered(mut self, renumber: impl Fn(i64) -> i64) -> Self {
+        let partly = self.partly_listed.as_mut().map(|it| (&mut it.snapshot, &mut it.last_write_number));
+        let (later, last) = partly.unzip();
+        let snapshots = [&mut self.listed].into_iter().chain(later);
+        let numbers = snapshots.flat_map(|it| it.pending.iter_mut().chain([&mut it.next])).chain(last);
+        numbers.for_each(|number| *number = renumber(*number));
+        self
+    }
+}
+
+impl Store {
+    /// A number that may date from before the store was copied from SQLite, as the rows have it now.
+    pub(super) fn adopt_number(&self, number: i64) -> i64 {
+        if number >= FIRST_SQLITE_NUMBER && !self.is_sqlite() { number - RENUMBERED_BY } else { number }
+    }
+
+    /// The same for a cursor.
+    pub(super) fn adopt_cursor(&self, cursor: FollowCursor) -> FollowCursor {
+        cursor.renumbered(|number| self.adopt_number(number))
+    }
+}
+
+/// A position as a client holds it.
+pub(super) fn encode(position: &impl Serialize) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(position).expect("a position is JSON"))
+}
+
+pub(super) fn decode<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
+    Ok(serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(text)?)?)
 }
 
 impl fmt::Display for FollowCursor {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(self).expect("a cursor is JSON")))
+        formatter.write_str(&encode(self))
     }
 }
 
@@ -67,6 +113,6 @@ impl FromStr for FollowCursor {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        Ok(serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(text)?)?)
+        decode(text)
     }
 }

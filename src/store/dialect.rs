@@ -182,7 +182,7 @@ impl Dialect for PgPool {
         if_recorded: IfRecorded,
     ) {
         let columns = || rows[0].cells.iter().map(|(column, _)| *column).chain(EXACT_COLUMNS.map(|(_, exact)| exact));
-        push_insert(query, columns(), wall_clock_ms!(Postgres), "txid_current()", database_id!(Postgres));
+        push_insert(query, columns(), wall_clock_ms!(Postgres), new_write_number!(Postgres), database_id!(Postgres));
         for (at, (column, first)) in rows[0].cells.iter().enumerate() {
             let cells = || rows.iter().map(|row| &row.cells[at].1);
             macro_rules! values {
@@ -218,9 +218,11 @@ impl Dialect for PgPool {
         sqlx::query_as(sql).fetch_one(self).await
     }
 
-    /// A restored row is older than the transaction of this server that happens to have its number.
+    /// A restored row is older than the transaction of this server that happens to have its number. A negative
+    /// number has been lowered to fit this server.
     fn is_numbered_here(&self) -> &'static str {
-        "age(xmin) <= age(CAST(CAST(write_number % 4294967296 AS text) AS xid))"
+        "CASE WHEN write_number < 0 THEN TRUE
+              ELSE age(xmin) <= age(CAST(CAST(write_number % 4294967296 AS text) AS xid)) END"
     }
 
     fn select_records(&self) -> QueryBuilder<Postgres> {
@@ -257,13 +259,6 @@ where
 {
     let array = values.clone().any(|value| value.is_some()).then(|| Vec::from_iter(values));
     query.push("unnest(").push_bind(array).push(")");
-}
-
-/// SQL for one more than the highest `write_number`. Its condition lets the planner use the partial index.
-macro_rules! next_sqlite_write {
-    () => {
-        "coalesce((SELECT max(write_number) FROM invocations WHERE write_number IS NOT NULL), 0) + 1"
-    };
 }
 
 impl Dialect for SqlitePool {
@@ -332,13 +327,11 @@ impl Dialect for SqlitePool {
         // statements few.
         let unbound = format!("), (?{}", ",?".repeat(rows[0].cells.len() - 1));
         query.push(unbound.repeat(rows.len().next_power_of_two() - rows.len())).push(")) ");
-        // The clock keeps a number from coming round again after retention has deleted the newest record.
-        let number = concat!("(SELECT max(", next_sqlite_write!(), ", 1000 * ", wall_clock_ms!(Sqlite), "))");
         push_insert(
             query,
             columns(),
             wall_clock_ms!(Sqlite),
-            number,
+            new_write_number!(Sqlite),
             &database_id_since(DATABASE_IDENTITY.with(|it| it.mark)),
         );
         push_update(query.push("sent WHERE id IS NOT NULL AND ").push(condition), &[], if_recorded);

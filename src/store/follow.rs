@@ -24,6 +24,7 @@ impl Store {
         cursor: FollowCursor,
         limit: usize,
     ) -> Result<(Vec<Record>, FollowCursor)> {
+        let cursor = self.adopt_cursor(cursor);
         let snapshot = match &cursor.partly_listed {
             Some(partly) => partly.snapshot.clone(),
             None => self.end_of_log().await?.listed,

@@ -21,15 +21,47 @@ macro_rules! database_id {
     };
 }
 
+/// SQL for a value that the replicas share and that is a number. It is null if there is none.
+macro_rules! shared_number {
+    ($name:literal) => {
+        concat!("(SELECT CAST(value AS bigint) FROM shared_values WHERE name = '", $name, "')")
+    };
+}
+
+/// SQL for one more than the highest `write_number` on SQLite, counting those of events that retention has deleted. No
+/// number is below `FIRST_SQLITE_NUMBER`. The condition lets the planner use the partial index.
+macro_rules! next_sqlite_write {
+    () => {
+        concat!(
+            "max(coalesce((SELECT max(write_number) FROM invocations WHERE write_number IS NOT NULL), 0),
+                 coalesce((SELECT max(write_number) FROM events), 0), coalesce(",
+            shared_number!("feed_purged_number"),
+            ", 0), 1000000000000000) + 1"
+        )
+    };
+}
+
+/// SQL for the `write_number` of what a statement writes. On SQLite, the clock keeps a number from coming round again
+/// after the newest record has been deleted.
+macro_rules! new_write_number {
+    (Postgres) => {
+        "txid_current()"
+    };
+    (Sqlite) => {
+        concat!("(SELECT max(", next_sqlite_write!(), ", 1000 * ", wall_clock_ms!(Sqlite), "))")
+    };
+}
+
 /// SQL for the latest time at which a gateway confirmed that `clock_steps` lists every step of the database's clock.
 macro_rules! clock_vouched_ms {
     () => {
-        "(SELECT CAST(value AS bigint) FROM shared_values WHERE name = 'clock_vouched_ms')"
+        shared_number!("clock_vouched_ms")
     };
 }
 
 /// Compiles `$body` once per engine, and runs it within `database.timeout`. The body is an async block's: it uses `?`
-/// and ends in `Ok(..)`. In it `$pool` is the pool, and `now_ms!()` is SQL for the database's clock.
+/// and ends in `Ok(..)`. In it `$pool` is the pool, `now_ms!()` is SQL for the database's clock, and
+/// `write_number!()` is SQL for the place of a statement's writes in the order of all writes.
 ///
 /// `$mode` names the pool: `read` for searches, `lookup` for the quick reads that calls wait on, or `write`. On SQLite
 /// `write` has a single connection, so a body that holds it must not wait for another `write`.
@@ -46,6 +78,12 @@ macro_rules! with_pool {
                                 wall_clock_ms!(Postgres)
                             };
                         }
+                        #[allow(unused_macros)]
+                        macro_rules! write_number {
+                            () => {
+                                new_write_number!(Postgres)
+                            };
+                        }
                         $body
                     }
                     $crate::store::pools::EnginePool::Sqlite($pool) => {
@@ -53,6 +91,12 @@ macro_rules! with_pool {
                         macro_rules! now_ms {
                             () => {
                                 wall_clock_ms!(Sqlite)
+                            };
+                        }
+                        #[allow(unused_macros)]
+                        macro_rules! write_number {
+                            () => {
+                                new_write_number!(Sqlite)
                             };
                         }
                         $body

@@ -20,7 +20,9 @@ mod connect;
 mod cursor;
 mod dialect;
 mod error;
+pub mod event_types;
 pub mod events;
+pub mod feed;
 pub mod feedback;
 pub mod files;
 mod filter;
@@ -129,6 +131,7 @@ impl Store {
             account_turns: Default::default(),
             health: health::DatabaseHealth::default(),
         }));
+        store.open_feed().await?;
         tokio::spawn(store.clone().write_questions(queued_questions));
         store.0.watchers.spawn(store.clone().watch_health(probe));
         let following_clock = store.clone().follow_clock(store.start_clock().await?);

@@ -1,9 +1,13 @@
 //! Deletes what has expired, in small batches with pauses, so that calls never wait long for the database.
 
+use sqlx::AssertSqlSafe;
+
 use super::{
     Result, Store,
     batches::in_batches,
     clock::{self, first_id_at},
+    dialect::Dialect,
+    feed::{delete_from_feed, is_finished_call},
     values::millis,
 };
 use crate::config::Retention;
@@ -50,7 +54,7 @@ macro_rules! delete_older {
 }
 
 impl Store {
-    /// Deletes the keys, spends, attachments, questions, records, approvals and files that `retention` says are too
+    /// Deletes the keys, spends, attachments, questions, records, events, approvals and files that `retention` says are too
     /// old.
     pub async fn purge(&self, retention: &Retention) -> Result<()> {
         in_batches(ROWS_PER_BATCH, || async {
@@ -112,20 +116,24 @@ impl Store {
         if let Some(records) = retention.records {
             // Attachments go first. Deleting a batch of records would take hundreds of them along in one statement.
             delete_older!(self, records, ATTACHMENTS_PER_BATCH, attachments!("NOT i.in_doubt"), keys);
-            delete_older!(
-                self,
-                records,
-                ROWS_PER_BATCH,
-                concat!(
-                    "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i
-                     WHERE id < $1 AND status <> 'running' AND NOT in_doubt AND ",
-                    no_key_replays!("i", now_ms!()),
-                    " AND ",
-                    no_hit_needs!(now_ms!()),
-                    " ORDER BY id LIMIT $2)"
-                ),
-                keys
-            );
+            let bound = first_id_at(clock::now() - records);
+            in_batches(ROWS_PER_BATCH, || async {
+                with_pool!(self, write, |pool| {
+                    let sql = concat!(
+                        "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i
+                         WHERE id < $1 AND status <> 'running' AND NOT in_doubt AND ",
+                        no_key_replays!("i", now_ms!()),
+                        " AND ",
+                        no_hit_needs!(now_ms!()),
+                        " ORDER BY id LIMIT $2)"
+                    );
+                    let sql = format!("{sql} RETURNING CASE WHEN {} THEN write_number END", is_finished_call(pool));
+                    let delete = sqlx::query_scalar(AssertSqlSafe(sql)).bind(&bound).bind(ROWS_PER_BATCH).bind(keys);
+                    delete_from_feed!(self, pool, delete)
+                })
+            })
+            .await?;
+            in_batches(ROWS_PER_BATCH, || self.purge_events(records, ROWS_PER_BATCH)).await?;
             in_batches(ROWS_PER_BATCH, || self.purge_approvals(records, ROWS_PER_BATCH as _)).await?;
             self.release_files_of_deleted_records(&first_id_at(clock::now() - records)).await?;
         }

@@ -12,7 +12,6 @@ mod waiting;
 use std::{pin::pin, sync::Arc, time::Duration};
 
 pub use approval::ApprovalCheck;
-pub use budget_warnings::BudgetWarnings;
 use futures_util::future::poll_immediate;
 pub use lease::{Lease, end_lapsed_leases};
 use tokio::time::{Instant, sleep};
@@ -47,7 +46,6 @@ pub struct ClaimStage {
     pub store: Store,
     pub keys: Arc<Keys>,
     pub approval: ApprovalCheck,
-    pub budget_warnings: BudgetWarnings,
     pub duplicates: Arc<Duplicates>,
     pub cache: Arc<Cache>,
     pub cancellations: Arc<Cancellations>,
@@ -312,7 +310,7 @@ impl ClaimStage {
                 if let Some((derived, earlier_key)) = call.keys.derived.as_mut().zip(unspent_forwarded_key) {
                     derived.forwarded = self.keys.forward_again(&derived.stored.key, earlier_key);
                 }
-                nearly_spent.iter().for_each(|balance| self.budget_warnings.send(balance, &invocation.id));
+                budget_warnings::log(&nearly_spent, &call.conditions.spends);
                 ClaimState::Confirmed(lease)
             }
             Err(error) => ClaimState::Unconfirmed(error.into()),

@@ -3,6 +3,7 @@
 pub mod approvals;
 pub mod audit;
 pub mod feedback;
+pub mod events;
 pub mod files;
 pub mod help;
 pub mod invocation;

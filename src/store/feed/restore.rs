@@ -1,0 +1,51 @@
+//! Gives the feed its id, and starts it anew in a database that was restored from a Postgres dump.
+//!
+//! The write numbers in a dump were another server's, and this one may give out the same again. The events are few, so
+//! their numbers are lowered to come before all new ones. The records are many, so the calls in the dump leave the feed.
+
+use super::{cursor::FeedCursor, webhook_position::WebhookPosition};
+use crate::store::{Result, Store, cursor::RENUMBERED_BY, dialect::Dialect};
+
+const SET_VALUE: &str =
+    "INSERT INTO shared_values (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
+
+impl Store {
+    /// This must come before the store writes anything that has a write number.
+    pub(in crate::store) async fn open_feed(&self) -> Result<()> {
+        let new_id = format!("{:016x}", fastrand::u64(..));
+        self.shared_value("feed_id", &new_id).await?;
+        // Only on Postgres does the database's id end in that of a table, which a restore changes.
+        let Some((_, table_id)) = self.0.database_id.split_once(' ') else { return Ok(()) };
+        if self.shared_value("feed_table_id", table_id).await? == table_id {
+            return Ok(());
+        }
+        let (purged_number, position) = (self.feed_bounds().await?.purged_number, self.webhook_position().await?);
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.transaction().await?;
+            let sql = "UPDATE shared_values SET value = $1 WHERE name = 'feed_table_id' AND value <> $1";
+            if sqlx::query(sql).bind(table_id).execute(&mut *transaction).await?.rows_affected() == 0 {
+                // Another replica was faster.
+                return Ok(());
+            }
+            let lower = sqlx::query("UPDATE events SET write_number = write_number - $1").bind(RENUMBERED_BY);
+            lower.execute(&mut *transaction).await?;
+            let number: i64 =
+                sqlx::query_scalar(concat!("SELECT ", write_number!())).fetch_one(&mut *transaction).await?;
+            let mut values = vec![
+                ("feed_id", new_id.clone()),
+                ("feed_first_call_number", number.to_string()),
+                ("feed_purged_number", (purged_number - RENUMBERED_BY).to_string()),
+            ];
+            if let Some(position) = &position {
+                let lowered = self.adopt_cursor(position.cursor.position.clone()).renumbered(|it| it - RENUMBERED_BY);
+                let position = WebhookPosition::at(FeedCursor { feed: new_id.clone(), position: lowered });
+                values.push(("webhook_delivery", position.to_json()));
+            }
+            for (name, value) in values {
+                sqlx::query(SET_VALUE).bind(name).bind(value).execute(&mut *transaction).await?;
+            }
+            tracing::warn!("the database has been restored from a dump, so readers of the event feed must start again");
+            transaction.commit().await
+        })
+    }
+}
