@@ -193,6 +193,11 @@ impl Failure {
         Self::new(Code::InProgress, message).with("invocation_id", invocation_id)
     }
 
+    /// The answer in place of data that has been erased.
+    pub fn erased(code: Code, message: impl Into<String>) -> Self {
+        Self::new(code, message).retryable(false).with("erased", true)
+    }
+
     /// The failure of a running call that the gateway lost track of. `cause` is a sentence that says why.
     pub fn interrupted(cause: &str, invocation_id: &str, possible_write: bool) -> Self {
         let message = format!("The call was interrupted. {cause}");

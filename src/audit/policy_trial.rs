@@ -116,7 +116,7 @@ impl AuditLog<'_> {
         let facts = Facts::new(&skill, arguments.clone(), asking, &settings, &self.gateway.config.limits);
         let is_unknown = policy.rule.expression.as_ref().is_some_and(|condition| {
             condition.reads(&[rule::CONTEXT, "claims"])
-                || (record.arguments_are_cut && condition.reads(&[rule::PARAMS]))
+                || ((record.arguments_are_cut || record.erased) && condition.reads(&[rule::PARAMS]))
                 || facts.arguments_read_by(condition).any(|value| value.json().contains(MASK))
         });
         if is_unknown {

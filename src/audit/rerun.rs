@@ -56,6 +56,7 @@ impl AuditLog<'_> {
     pub async fn replay(self, id: &str, on_behalf_of: Option<&str>) -> AuditResult<Replay> {
         self.caller.require(Role::Agent)?;
         let mut record = self.find(id).await?;
+        record.require_content()?;
         let refuse = |reason: &str| Err(Failure::invalid(format!("This call cannot be replayed: {reason}.")));
         let catalog = self.gateway.loader.catalog();
         let Some(name) = record.skill.clone().filter(|name| !self.gateway.builtins.has(name)) else {

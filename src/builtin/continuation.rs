@@ -112,6 +112,8 @@ impl Builtins {
 fn why_no_files(record: &Record) -> Option<String> {
     if record.skill.as_deref() != Some(RUN_SCRIPT) {
         Some(format!("it is not a call of `{RUN_SCRIPT}`"))
+    } else if record.erased {
+        Some("its files have been erased".into())
     } else if record.is_running() {
         Some("that script is still running".into())
     } else if record.error.is_some() {

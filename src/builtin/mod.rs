@@ -145,7 +145,7 @@ impl Builtins {
         let request = RouteQuery { query, limit, threshold: None, filter: &|skill| access::may_call(caller, skill) };
         let (routed, _) = self.router.route(request).await?;
         let asker = Asker::new(host.principal(), context.conversation_id);
-        self.router.record_query(asker, &caller.credentials.masked_text(query), &routed);
+        self.router.record_query(asker, host.asked_at(), &caller.credentials.masked_text(query), &routed);
         let line =
             |skill: &Skill| json!({"skill": skill.tool_name, "description": text::clip(&skill.description, 300)});
         let skills: Vec<_> = routed.candidates.iter().map(|found| line(&found.skill)).collect();
@@ -164,6 +164,7 @@ impl Builtins {
 
     async fn read_result(&self, arguments: JsonView<'_>, host: &dyn Host) -> Result<JsonText, Failure> {
         let mut record = self.own_record(&string(arguments, "invocation_id"), host).await?;
+        record.require_content()?;
         self.store.restore_result(&mut record).await?;
         if record.is_running() {
             return Err(Failure::in_progress(&record.id));

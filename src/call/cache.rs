@@ -1,4 +1,7 @@
 //! Results of reads that other calls may use: for a while after they end, and while they are still running.
+//!
+//! Each replica has its own. What makes a result stale is in the database: the count of its upstreams' writes, which is
+//! read before every hit that depends on one, and the erasures, which `erasure.rs` follows.
 
 use std::{
     collections::HashMap,
@@ -6,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use chrono::{DateTime, Utc};
 use moka::{Expiry, policy::EvictionPolicy};
 use tokio::{
     sync::watch,
@@ -13,7 +17,8 @@ use tokio::{
 };
 
 use super::{
-    compose::CacheDependencies, invocation::Invocation, keys::Keys, result_holders::ResultHolders, upstreams::Upstreams,
+    compose::CacheDependencies, erased_users::ErasedUsers, invocation::Invocation, keys::Keys,
+    result_holders::ResultHolders, upstreams::Upstreams,
 };
 use crate::{
     effect::Effect,
@@ -24,6 +29,7 @@ use crate::{
     json::{JsonText, JsonView},
     memory::{Memory, NEGLIGIBLE_BYTES},
     skill::Skill,
+    store::{Store, erasure::EndUser},
 };
 
 /// What an entry costs beside its result.
@@ -40,6 +46,8 @@ pub struct Cache {
     upstreams: Arc<Upstreams>,
     files: Files,
     memory: Memory,
+    store: Store,
+    pub erased_users: ErasedUsers,
 }
 
 /// What tells two reads apart.
@@ -62,6 +70,9 @@ pub struct CachedResult {
     skill: Weak<Skill>,
     pub dependencies: CacheDependencies,
     lifetime: Duration,
+    /// The end user whom it was read for, and when that request arrived.
+    user: Option<EndUser>,
+    asked_at: DateTime<Utc>,
 }
 
 /// What the cache has for a call that does not have its slot yet.
@@ -97,7 +108,14 @@ impl Expiry<String, Arc<CachedResult>> for OwnLifetime {
 }
 
 impl Cache {
-    pub fn new(max_bytes: u64, keys: Arc<Keys>, upstreams: Arc<Upstreams>, files: Files, memory: Memory) -> Self {
+    pub fn new(
+        max_bytes: u64,
+        keys: Arc<Keys>,
+        upstreams: Arc<Upstreams>,
+        files: Files,
+        memory: Memory,
+        store: Store,
+    ) -> Self {
         if max_bytes > memory.max_cached() as u64 {
             tracing::warn!("the cache gets only a fifth of `limits.memory`, which is less than `limits.cache`");
         }
@@ -106,12 +124,46 @@ impl Cache {
         let entries = moka::sync::Cache::builder().max_capacity(max_bytes).weigher(weigh).expire_after(OwnLifetime);
         let entries = entries.eviction_policy(EvictionPolicy::lru()).build();
         tokio::spawn(empty_when_wanted(entries.clone(), memory.clone()));
-        Self { entries, running: Arc::default(), keys, upstreams, files, memory }
+        Self {
+            entries,
+            running: Arc::default(),
+            keys,
+            upstreams,
+            files,
+            memory,
+            store,
+            erased_users: ErasedUsers::default(),
+        }
     }
 
     /// Looks before the call queues for a slot, and waits for the same read if that is running. The call does not lead
     /// yet, so that no call ever waits for one that is still queued.
     pub async fn look_up(&self, invocation: &Invocation, skill: &Arc<Skill>, arguments: JsonView<'_>) -> CacheState {
+        // A replica that cannot learn of the others' writes does without its cache.
+        let names_upstreams = !skill.depends_on.is_empty();
+        if names_upstreams && !self.learn_of_writes().await {
+            return CacheState::Unused;
+        }
+        let key = self.key(invocation, skill, arguments);
+        let hit = match self.find(invocation, skill, &key, false).await {
+            CacheRole::Hit(cached) => Some(cached),
+            CacheRole::Lead(_) | CacheRole::RunAlone => None,
+        };
+        // Other skills get upstreams from their children. That goes for a miss too, which may wait for a running read.
+        let may_have_upstreams = hit.as_ref().is_none_or(|cached| !cached.dependencies.upstreams.is_empty());
+        if !names_upstreams && may_have_upstreams && !self.learn_of_writes().await {
+            return CacheState::Unused;
+        }
+        hit.filter(|cached| self.still_hold(&cached.dependencies, invocation))
+            .map_or(CacheState::Miss(key), CacheState::Hit)
+    }
+
+    /// Reads the counts of the upstreams' writes, and returns whether the database has answered.
+    async fn learn_of_writes(&self) -> bool {
+        Box::pin(self.store.upstream_writes()).await.map(|writes| self.upstreams.note_writes(&writes)).is_ok()
+    }
+
+    fn key(&self, invocation: &Invocation, skill: &Skill, arguments: JsonView) -> CacheKey {
         let id = self.keys.hmac(|mac| {
             let mac = mac.text("cache").text(&skill.revision).principal(invocation.origin.principal()).value(arguments);
             let conversation =
@@ -123,11 +175,7 @@ impl Cache {
             let mac = if has_claims { mac.value(JsonText::object(caller.lasting_claims()).view()) } else { mac };
             skill.depends_on.iter().fold(mac, |mac, name| mac.text(&self.upstreams.generation(name).to_string()))
         });
-        let key = CacheKey { id, nesting_level: invocation.nesting_level() };
-        match self.find(invocation, skill, &key, false).await {
-            CacheRole::Hit(cached) => CacheState::Hit(cached),
-            CacheRole::Lead(_) | CacheRole::RunAlone => CacheState::Miss(key),
-        }
+        CacheKey { id, nesting_level: invocation.nesting_level() }
     }
 
     /// Looks again once the call has its slot, since another call may have got the result meanwhile.
@@ -135,15 +183,39 @@ impl Cache {
         self.find(invocation, skill, key, true).await
     }
 
-    /// A result whose files have expired or been deleted is dropped, and the skill runs again.
+    /// A result that has been erased, or whose files have expired or been deleted, is dropped, and the skill runs again.
     async fn find(&self, invocation: &Invocation, skill: &Arc<Skill>, key: &CacheKey, has_slot: bool) -> CacheRole {
         match self.find_result(invocation, skill, key, has_slot).await {
-            CacheRole::Hit(cached) if !self.has_its_files(&cached).await => {
+            CacheRole::Hit(cached)
+                if self.may_be_erased(invocation, &cached).await || !self.has_its_files(&cached).await =>
+            {
                 self.entries.invalidate(&key.id);
                 CacheRole::RunAlone
             }
             role => role,
         }
+    }
+
+    /// The database is asked only while this replica is behind in following the erasures.
+    async fn may_be_erased(&self, invocation: &Invocation, cached: &CachedResult) -> bool {
+        let Some(user) = &cached.user else { return false };
+        match self.erased_users.is_current() {
+            true => self.erased_users.covers(user, cached.asked_at),
+            false => {
+                Box::pin(self.store.is_erased(invocation.origin.principal(), cached.asked_at)).await.unwrap_or(true)
+            }
+        }
+    }
+
+    fn is_known_to_be_erased(&self, cached: &CachedResult) -> bool {
+        cached.user.as_ref().is_some_and(|user| self.erased_users.covers(user, cached.asked_at))
+    }
+
+    /// Drops the results that `erased_users` covers.
+    pub fn drop_erased(&self) {
+        let erased = self.entries.iter().filter(|(_, cached)| self.is_known_to_be_erased(cached));
+        erased.for_each(|(id, _)| self.entries.invalidate(&*id));
+        self.entries.run_pending_tasks();
     }
 
     async fn has_its_files(&self, cached: &CachedResult) -> bool {
@@ -213,6 +285,7 @@ impl Cache {
     pub fn publish(
         &self,
         leader: Leader,
+        invocation: &Invocation,
         skill: &Arc<Skill>,
         outcome: &Outcome,
         dependencies: CacheDependencies,
@@ -227,7 +300,9 @@ impl Cache {
         };
         let (skill, lifetime) = (Arc::downgrade(skill), skill.cache.unwrap_or_default());
         let files = outcome.files.clone();
-        let mut cached = CachedResult { result, files, holders: Default::default(), skill, dependencies, lifetime };
+        let (user, asked_at) = (EndUser::of(invocation.origin.principal()), invocation.origin.asked_at);
+        let mut cached =
+            CachedResult { result, files, holders: Default::default(), skill, dependencies, lifetime, user, asked_at };
         let size = cached.size();
         // While replies still use many results that have been evicted, the cache's share has no room for a new one.
         let is_kept = cached.result.is_ok() && self.memory.has_room_to_cache();
@@ -242,6 +317,10 @@ impl Cache {
             // An entry that is replaced would keep the old one's expiry.
             self.entries.invalidate(&leader.key.id);
             self.entries.insert(leader.key.id.clone(), cached.clone());
+            // This follows the insertion, so that it or `drop_erased` finds a read that an erasure has overtaken.
+            if self.is_known_to_be_erased(&cached) {
+                self.entries.invalidate(&leader.key.id);
+            }
             self.entries.run_pending_tasks();
         }
         leader.result.send_replace(Some(cached.clone()));

@@ -29,6 +29,8 @@ mod cache;
 mod cancellation;
 mod capacity;
 mod duplicate;
+mod erased_users;
+pub mod erasure;
 mod executors;
 pub mod file_arguments;
 mod for_model;
@@ -115,6 +117,7 @@ pub struct CallPath {
     pub rules: Arc<RuleCheck>,
     pub upstreams: Arc<Upstreams>,
     pub cancellations: Arc<Cancellations>,
+    pub erasures: Arc<erasure::Erasures>,
     config: Arc<Config>,
     loader: Arc<Loader>,
     builtins: Arc<Builtins>,
@@ -291,7 +294,7 @@ impl CallPath {
         let (tasks, abort) = (TaskTracker::new(), CancellationToken::new());
         let keys = Arc::new(Keys::load(&config, &store).await?);
         let upstreams = Arc::new(Upstreams::new(&config.upstreams));
-        let executors = Arc::new(Executors::new(config.clone(), runtime, builtins.clone()));
+        let executors = Arc::new(Executors::new(config.clone(), runtime.clone(), builtins.clone()));
         let capacity = Arc::new(Capacity::new(&config, executors.clone(), upstreams.clone(), abort.clone()));
         let cache = Arc::new(Cache::new(
             config.limits.cache.as_u64(),
@@ -299,7 +302,9 @@ impl CallPath {
             upstreams.clone(),
             files.clone(),
             memory.clone(),
+            store.clone(),
         ));
+        let erasures = erasure::Erasures::start(store.clone(), cache.clone(), router.clone(), runtime).await?;
         let duplicates = Arc::new(Duplicates::new(&config, store.clone(), builtins.clone(), abort.clone()));
         let redactor = Arc::new(Redactor::new(&config, store.clone(), router.clone(), abort.clone()));
         let rules = Arc::new(RuleCheck { config: config.clone(), rules, grants: grants.clone() });
@@ -325,6 +330,7 @@ impl CallPath {
                 keys: keys.clone(),
                 approval: ApprovalCheck {
                     approvals,
+                    erasures: erasures.clone(),
                     builtins: builtins.clone(),
                     files: files.clone(),
                     keys: keys.clone(),
@@ -346,6 +352,7 @@ impl CallPath {
                 builtins: builtins.clone(),
                 grants,
                 cache,
+                erasures: erasures.clone(),
                 capacity,
                 upstreams: upstreams.clone(),
                 abort: abort.clone(),
@@ -370,6 +377,7 @@ impl CallPath {
             rules,
             upstreams,
             cancellations,
+            erasures,
             config,
             loader,
             builtins,

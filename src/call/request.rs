@@ -29,6 +29,8 @@ pub struct Origin {
     pub conversation_id: Option<String>,
     pub on_behalf_of: Option<String>,
     pub request_id: Option<String>,
+    /// When the request arrived, which decides whether an erasure covers its calls.
+    pub asked_at: chrono::DateTime<chrono::Utc>,
     pub trace: Option<TraceContext>,
     /// The call that made this one, as a pipeline's step or with `context.call`. A call without one is a root.
     pub parent: Option<Arc<Parent>>,
@@ -108,6 +110,7 @@ impl Origin {
             conversation_id: None,
             on_behalf_of: None,
             request_id: None,
+            asked_at: crate::store::now(),
             trace: None,
             parent: None,
             lent_files: Vec::new(),

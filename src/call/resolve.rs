@@ -184,6 +184,7 @@ impl ResolveStage {
             conversation_id: origin.conversation_id.clone(),
             parent_id: origin.parent.as_ref().map(|parent| parent.id.clone()),
             request_id: origin.request_id.clone(),
+            asked_at: Some(origin.asked_at),
             replica: self.replica.clone(),
             ..Record::default()
         }

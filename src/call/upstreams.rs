@@ -11,6 +11,7 @@ use crate::{
     effect::Effect,
     envelope::{Code, Failure, seconds_to_wait},
     executor::Outcome,
+    store::upstream_writes::ANY_UPSTREAM,
 };
 
 /// These three apply to an upstream that the configuration does not name.
@@ -29,7 +30,10 @@ struct Health {
     failures: u32,
     /// The breaker refuses calls until then, and afterwards lets one through as a trial.
     open_until: Option<Instant>,
-    /// Counts the writes. It is part of the cache's keys, so that no read from before a write is served after it.
+    /// The database's count of its writes, as it was last read.
+    writes: i64,
+    /// Rises whenever that count has changed. It is part of the cache's keys, so that no read from before a write is
+    /// served after it.
     generation: u64,
 }
 
@@ -75,7 +79,7 @@ impl Upstreams {
     }
 
     pub fn generation(&self, name: &str) -> u64 {
-        self.get(name).generation
+        self.get(name).generation + self.get(ANY_UPSTREAM).generation
     }
 
     /// Refuses while a breaker is open.
@@ -129,9 +133,15 @@ impl Upstreams {
         }
     }
 
-    /// Makes the cached reads of these upstreams stale. Call it when a possible write has ended, with any outcome.
-    pub fn count_write(&self, names: &[String]) {
-        names.iter().for_each(|name| self.health.lock().unwrap().entry(name.clone()).or_default().generation += 1);
+    /// Makes the cached reads stale of each upstream whose count has changed. A count can also fall, after a failover.
+    pub fn note_writes(&self, counts: &[(String, i64)]) {
+        let mut all = self.health.lock().unwrap();
+        for (name, writes) in counts {
+            if all.get(name).is_none_or(|health| health.writes != *writes) {
+                let health = all.entry(name.clone()).or_default();
+                (health.writes, health.generation) = (*writes, health.generation + 1);
+            }
+        }
     }
 
     pub fn describe(&self, name: &str) -> Upstream {

@@ -8,6 +8,7 @@ mod audit;
 mod call;
 mod check;
 mod download;
+mod erase;
 mod eval;
 mod feedback;
 mod events;
@@ -59,6 +60,8 @@ enum Command {
     Feedback(feedback::FeedbackCommand),
     /// List and follow the events of a running gateway
     Events(events::EventsCommand),
+    /// Erase an end user's data on a running gateway
+    Erase(erase::EraseCommand),
     /// Create, list, rotate and revoke API keys
     Keys(keys::KeysCommand),
     /// List and decide approvals on a running gateway
@@ -98,6 +101,7 @@ impl Command {
                 | Self::Audit(_)
                 | Self::Feedback(_)
                 | Self::Events(_)
+                | Self::Erase(_)
                 | Self::Approvals(_)
                 | Self::Policies(_)
                 | Self::Budgets(_)
@@ -118,6 +122,7 @@ impl Command {
             Self::Audit(audit) => audit.run().await,
             Self::Feedback(feedback) => feedback.run().await,
             Self::Events(events) => events.run().await,
+            Self::Erase(erase) => erase.run().await,
             Self::Policies(policies) => policies.run().await,
             Self::Budgets(budgets) => budgets.run().await,
             Self::Held(held) => held.run().await,

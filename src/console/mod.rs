@@ -22,7 +22,7 @@ use axum::{
     response::Response,
     routing::{any, get, post},
 };
-use pages::{approvals, audit, feedback, files, help, invocation, login, overview, routing, rules, skills, try_it};
+use pages::{approvals, audit, erase, feedback, files, help, invocation, login, overview, routing, rules, skills, try_it};
 
 use crate::gateway::Gateway;
 
@@ -53,6 +53,7 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/events", get(pages::events::list))
         .route("/ui/rules", get(rules::show))
         .route("/ui/statuses", get(help::statuses))
+        .route("/ui/erase", get(erase::show).post(erase::erase))
         .route("/ui/login", get(login::show).post(login::sign_in))
         .route("/ui/logout", post(login::sign_out))
         .route("/ui/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))

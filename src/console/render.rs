@@ -62,6 +62,7 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         "base",
         "parts",
         "error",
+        "erase",
         "login",
         "signed_out",
         "overview",

@@ -26,6 +26,9 @@ pub type StillRunning = BoxFuture<'static, ()>;
 pub trait Host: Sync {
     fn principal(&self) -> Principal<'_>;
 
+    /// When the call's request arrived.
+    fn asked_at(&self) -> chrono::DateTime<chrono::Utc>;
+
     /// The roles and the allow list of whoever is asking.
     fn caller(&self) -> &Caller;
 

@@ -8,6 +8,7 @@ pub mod audit;
 pub mod body;
 pub mod download;
 mod events;
+mod erase;
 mod files;
 pub mod images;
 mod invocations;
@@ -101,6 +102,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(invocations::resolve_invocation))
         .routes(routes!(invocations::replay_invocation))
         .routes(routes!(invocations::give_feedback))
+        .routes(routes!(erase::erase_user))
         .routes(routes!(approvals::list_approvals))
         .routes(routes!(approvals::get_approval))
         .routes(routes!(approvals::approve))

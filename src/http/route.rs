@@ -111,7 +111,8 @@ pub async fn route(
     let received = header_check.and(body::fields::<RouteRequest>(body, &headers, &gateway, &origin.caller).await)?;
     let request = &received.content;
     let question = origin.caller.credentials.masked_text(&request.query);
-    let queue_question = |routed: &RouteResult| gateway.router.record_query(origin.asker(), &question, routed);
+    let queue_question =
+        |routed: &RouteResult| gateway.router.record_query(origin.asker(), origin.asked_at, &question, routed);
     request.answer(&gateway, &origin.caller, queue_question).await.map(Json)
 }
 

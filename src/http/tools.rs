@@ -104,7 +104,12 @@ impl ToolsQuery {
         let (list, routed) =
             gateway.tools.list(&origin.caller, provider, self.strict == Some(true), &self.selection()?).await?;
         if let (Some(query), Some(routed)) = (&self.q, routed) {
-            gateway.router.record_query(origin.asker(), &origin.caller.credentials.masked_text(query), &routed);
+            gateway.router.record_query(
+                origin.asker(),
+                origin.asked_at,
+                &origin.caller.credentials.masked_text(query),
+                &routed,
+            );
         }
         Ok(list)
     }

@@ -53,6 +53,11 @@ impl CachedEmbedder {
         Ok(vector)
     }
 
+    pub fn forget_queries(&self) {
+        self.queries.invalidate_all();
+        self.queries.run_pending_tasks();
+    }
+
     /// Sets the embeddings of an index, and returns how many of its texts were not in the cache.
     ///
     /// `is_live` says that the index has every skill that serves, so that the cache may drop the vectors of other

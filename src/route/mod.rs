@@ -39,7 +39,7 @@ use crate::{
     embed::{Progress, Vector},
     envelope::Failure,
     skill::Skill,
-    store::{Store, questions::Asker},
+    store::{Store, erasure::EndUser, questions::Asker},
     task::blocking,
     telemetry::Telemetry,
     text::clip,
@@ -143,12 +143,24 @@ impl Router {
     }
 
     /// Counts an agent's request and stores it, masked, so that it can be compared with the calls that follow it.
-    pub fn record_query(&self, asker: Asker, query: &str, routed: &RouteResult) {
+    pub fn record_query(
+        &self,
+        asker: Asker,
+        asked_at: chrono::DateTime<chrono::Utc>,
+        query: &str,
+        routed: &RouteResult,
+    ) {
         self.telemetry.metrics.count_route(routed.mode.into(), !routed.candidates.is_empty());
         let mut query = clip(query.trim(), MAX_QUERY_CHARS).into_owned();
         Mask::new(self.sensitive.of(&asker)).excerpt(&mut query);
         let candidates = routed.candidates.iter().map(|found| found.skill.name.clone()).collect();
-        self.store.queue_question(asker, query, routed.mode.into(), candidates);
+        self.store.queue_question(asker, asked_at, query, routed.mode.into(), candidates);
+    }
+
+    /// Forgets a user's sensitive values. The embedded queries do not say whose they are, so they all go.
+    pub fn forget_user(&self, user: &EndUser) {
+        self.sensitive.forget(user);
+        self.embedder.get().inspect(|embedder| embedder.forget_queries());
     }
 
     /// Routes a query over the given index, which need not be that of the live catalog.

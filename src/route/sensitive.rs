@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use moka::sync::Cache;
 
-use crate::store::questions::Asker;
+use crate::store::{erasure::EndUser, questions::Asker};
 
 const REMEMBERED_FOR: Duration = Duration::from_hours(1);
 const VALUES_PER_CONVERSATION: usize = 32;
@@ -30,6 +30,13 @@ impl RecentSensitive {
             let older = known.into_iter().flat_map(|known| known.into_value()).filter(|value| !values.contains(value));
             values.iter().cloned().chain(older).take(VALUES_PER_CONVERSATION).collect()
         });
+    }
+
+    pub fn forget(&self, user: &EndUser) {
+        let is_users =
+            |asker: &Asker| asker.project == user.project && asker.on_behalf_of.as_ref() == Some(&user.on_behalf_of);
+        self.0.iter().filter(|(asker, _)| is_users(asker)).for_each(|(asker, _)| self.0.invalidate(&*asker));
+        self.0.run_pending_tasks();
     }
 
     pub fn of(&self, asker: &Asker) -> Vec<String> {

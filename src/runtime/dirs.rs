@@ -14,6 +14,8 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
+use crate::json::JsonText;
+
 /// The runners are the gateway's own code that runs inside a skill's process. Each is written to disk under its name.
 const RUNNERS: [(&str, &str); 23] = [
     ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
@@ -54,7 +56,7 @@ pub struct RuntimeDirs {
     /// Holds one file for each revision that has passed its import check.
     pub import_checks: PathBuf,
     /// Holds each skill's `data_dir`, by skill and then by project.
-    data: PathBuf,
+    pub data: PathBuf,
     /// This gateway's own directory for temporary files. Other gateways have theirs beside it.
     scratch: PathBuf,
     /// The number that names the next directory in `scratch`.
@@ -110,6 +112,19 @@ impl RuntimeDirs {
     pub fn data(&self, skill: &str, project: &str) -> io::Result<PathBuf> {
         let dir = self.data_path(skill, project);
         create_private(&dir).map(|()| dir)
+    }
+
+    /// The `data_dir` that only one [`personal_owner`] of the project has.
+    pub fn personal_data(&self, skill: &str, project: &str, owner: &str) -> io::Result<PathBuf> {
+        self.data(skill, &personal_name(project, owner))
+    }
+
+    /// Deletes the directories that these owners have, for every skill. This blocks.
+    pub fn delete_personal_data(&self, project: &str, owners: &[String]) {
+        let names = Vec::from_iter(owners.iter().map(|owner| safe_name(&personal_name(project, owner))));
+        for skill in fs::read_dir(&self.data).into_iter().flatten().flatten() {
+            names.iter().for_each(|name| force_remove(&skill.path().join(name)));
+        }
     }
 
     fn data_path(&self, skill: &str, project: &str) -> PathBuf {
@@ -208,7 +223,7 @@ fn force_remove(dir: &Path) {
             pending.extend(entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()));
         }
     }
-    tracing::warn!(dir = %dir.display(), "cannot delete a temporary directory");
+    tracing::warn!(dir = %dir.display(), "cannot delete a directory");
 }
 
 pub fn is_older(entry: &fs::DirEntry, age: Duration) -> bool {
@@ -219,6 +234,15 @@ pub fn is_older(entry: &fs::DirEntry, age: Duration) -> bool {
 pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     let hasher = parts.into_iter().fold(Sha256::new(), |hasher, part| hasher.chain_update(part).chain_update([0xff]));
     hex::encode(&hasher.finalize()[..12])
+}
+
+/// Stands for a caller and its end user in the name of their own `data_dir`.
+pub fn personal_owner(caller: &str, user: Option<&str>) -> String {
+    digest([JsonText::of(&(caller, user)).json()])
+}
+
+fn personal_name(project: &str, owner: &str) -> String {
+    format!("{project}\n{owner}")
 }
 
 /// A file name that is readable, and is distinct for distinct names even where the file system ignores case.

@@ -12,6 +12,7 @@ mod definitions;
 mod described_secrets;
 mod dirs;
 mod environment;
+mod erasure;
 mod files;
 mod http;
 pub mod instructions;

@@ -56,6 +56,9 @@ pub struct Approval {
     pub note: Option<String>,
     /// The call that used it.
     pub invocation_id: Option<String>,
+    /// Whether the end user's data has been erased, so that it has no arguments, files, reason or note.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub erased: bool,
     /// What has been reserved for the arguments.
     #[serde(skip)]
     pub _memory: Reservation,
@@ -132,6 +135,7 @@ struct ApprovalRow {
     decided_at_ms: Option<i64>,
     note: Option<String>,
     invocation_id: Option<String>,
+    erased: bool,
 }
 
 impl ApprovalRow {
@@ -157,6 +161,7 @@ impl ApprovalRow {
             decided_at: self.decided_at_ms.map(from_unix_ms),
             note: self.note,
             invocation_id: self.invocation_id,
+            erased: self.erased,
             _memory: Reservation::default(),
         })
     }
@@ -178,7 +183,7 @@ macro_rules! columns {
     ($now:expr) => {
         concat!(
             "id, skill, version, revision, risk, arguments, files, reason, caller, project, on_behalf_of, conversation_id,
-             policies, created_at_ms, expires_at_ms, decided_by, decided_at_ms, note, invocation_id, ",
+             policies, created_at_ms, expires_at_ms, decided_by, decided_at_ms, note, invocation_id, erased, ",
             current_status!($now),
             " AS current_status"
         )

@@ -85,6 +85,8 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
         .pragma("wal_autocheckpoint", "4000")
         // A log that has grown past twice that gives its room back, or it could keep the disk full for good.
         .pragma("journal_size_limit", "33554432")
+        // What is deleted is overwritten, so that erased data does not stay in the file.
+        .pragma("secure_delete", "ON")
         // A row can have many megabytes, so few are read ahead.
         .row_buffer_size(1)
         .busy_timeout(settings.timeout)

@@ -81,6 +81,12 @@ pub trait Dialect {
         self.transaction().await
     }
 
+    /// The statements that lock the end user `$2` of the project `$1` until the transaction ends: shared, and then
+    /// exclusive. An engine with one writer needs none.
+    fn user_locks(&self) -> Option<[&'static str; 2]> {
+        None
+    }
+
     /// Begins a transaction that only reads, and in which no cached plan is used. A search's best plan depends on its
     /// values, such as how rare a skill is.
     async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
@@ -169,6 +175,13 @@ impl Dialect for PgPool {
         self.begin_with(concat!(begin_writing!(), "; SET LOCAL lock_timeout = 100")).await
     }
 
+    fn user_locks(&self) -> Option<[&'static str; 2]> {
+        Some([
+            "SELECT pg_advisory_xact_lock_shared(user_lock($1, $2))",
+            "SELECT pg_advisory_xact_lock(user_lock($1, $2))",
+        ])
+    }
+
     async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
         self.begin_with("BEGIN READ ONLY; SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off").await
     }
@@ -228,7 +241,7 @@ impl Dialect for PgPool {
     fn select_records(&self) -> QueryBuilder<Postgres> {
         QueryBuilder::new(format!(
             "SELECT {FIXED_COLUMNS}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest,
-                    result_is_masked, result_of, extra_is_cut, progress, policies, budgets, logs, write_number,
+                    result_is_masked, result_of, extra_is_cut, progress, policies, budgets, logs, write_number, erased,
                     arguments_exact AS arguments, result_exact AS result,
                     repairs::text, normalized::text, extra::text, error::text, files::text, approval::text, resolution::text
              FROM invocations WHERE "

@@ -1,5 +1,5 @@
 //! Lets concurrent calls share their trips to the database: one queue for the claims that spend from budgets, one for
-//! all else that they write, and one each for looking up keys and locks.
+//! counting upstreams' writes, one for all else that they write, and one each for looking up keys, locks and counts.
 //!
 //! A group's write (`group_write.rs`) handles only the common cases. A call that it cannot serve tries again in a
 //! transaction of its own. Those transactions are in `write.rs`, `claims.rs` and `completions.rs`, and they decide
@@ -21,6 +21,7 @@ use super::{
     kept_connection::KeptConnection,
     keys::{KeyRow, StoredKey},
     pools::EnginePool,
+    upstream_writes::UpstreamWrites,
     values::{millis, storable},
 };
 use crate::text::is_in;
@@ -35,6 +36,8 @@ pub struct Groups {
     spending_claims: GroupQueue<CallWrite, GroupOutcome>,
     key_lookups: GroupQueue<String, Arc<HashMap<String, KeyRow>>>,
     lock_lookups: GroupQueue<String, Arc<HashSet<String>>>,
+    pub(super) write_counts: GroupQueue<Vec<String>, ()>,
+    pub(super) write_count_lookups: GroupQueue<(), UpstreamWrites>,
 }
 
 /// What became of a group's write.
@@ -61,6 +64,8 @@ impl Groups {
             spending_claims: GroupQueue::start(store, at_once, Store::write_spending_claims),
             key_lookups: GroupQueue::start(store, at_once, Store::look_up_keys),
             lock_lookups: GroupQueue::start(store, at_once, Store::look_up_locks),
+            write_counts: GroupQueue::start(store, at_once, Store::count_writes),
+            write_count_lookups: GroupQueue::start(store, at_once, Store::look_up_write_counts),
         }
     }
 }

@@ -19,6 +19,7 @@ mod completions;
 mod connect;
 mod cursor;
 mod dialect;
+pub mod erasure;
 mod error;
 pub mod event_types;
 pub mod events;
@@ -49,6 +50,7 @@ mod sessions;
 mod sizes;
 mod sqlite_files;
 pub mod tallies;
+pub mod upstream_writes;
 mod values;
 mod write;
 

@@ -84,6 +84,8 @@ impl Asker {
 pub struct NewQuestion {
     id: String,
     asker: Asker,
+    /// When the request arrived, which decides whether an erasure covers it.
+    asked_at: DateTime<Utc>,
     query: String,
     mode: &'static str,
     candidates: Vec<String>,
@@ -117,8 +119,15 @@ type QuestionRow = (String, String, String, Option<String>, String, String, Stri
 
 impl Store {
     /// Queues a question for writing. Its id is from the log's clock, so that it sorts among the calls.
-    pub fn queue_question(&self, asker: Asker, query: String, mode: &'static str, candidates: Vec<String>) {
-        let question = NewQuestion { id: new_id().to_string(), asker, query, mode, candidates };
+    pub fn queue_question(
+        &self,
+        asker: Asker,
+        asked_at: DateTime<Utc>,
+        query: String,
+        mode: &'static str,
+        candidates: Vec<String>,
+    ) {
+        let question = NewQuestion { id: new_id().to_string(), asker, asked_at, query, mode, candidates };
         if let Some(queue) = &self.0.questions.0 {
             _ = queue.try_send(QueuedQuestion::Question(question));
         }
@@ -153,12 +162,12 @@ impl Store {
     async fn insert_questions(&self, questions: &[&NewQuestion]) -> Result<()> {
         with_pool!(self, write, |pool| {
             let columns = COLUMNS.replace("q.", "");
-            let mut query = QueryBuilder::new(format!("INSERT INTO questions ({columns}, on_behalf_of) "));
+            let mut query = QueryBuilder::new(format!("INSERT INTO questions ({columns}, on_behalf_of, asked_at_ms) "));
             query.push_values(questions, |mut row, it| {
                 row.push_bind(&it.id).push_bind(&it.asker.caller).push_bind(&it.asker.project);
                 row.push_bind(it.asker.conversation_id.as_deref().map(storable)).push_bind(storable(&it.query));
                 row.push_bind(it.mode).push_bind(serde_json::json!(it.candidates).to_string());
-                row.push_bind(it.asker.on_behalf_of.as_deref().map(storable));
+                row.push_bind(it.asker.on_behalf_of.as_deref().map(storable)).push_bind(it.asked_at.timestamp_millis());
             });
             query.build().execute(pool).await.map(drop)
         })

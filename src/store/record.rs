@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use super::clock::{new_id, time_of};
 use crate::{
-    envelope::{Envelope, Failure, Meta},
+    envelope::{Code, Envelope, Failure, Meta},
     file_info::FileInfo,
     json::JsonText,
     memory::Reservation,
@@ -97,6 +97,12 @@ pub struct Record {
     pub requested_approval: Option<Box<RequestedApproval>>,
     pub resolution: Option<Resolution>,
     pub logs: Option<String>,
+    /// Whether the end user's data has been erased, so that the record has no arguments, result, logs or notes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub erased: bool,
+    /// When the call's request arrived, which decides whether an erasure covers it. It is not read back.
+    #[serde(skip)]
+    pub asked_at: Option<DateTime<Utc>>,
     /// Whether a sensitive value was taken out of `result`, so that a replay is not what the skill returned.
     #[serde(skip)]
     pub result_is_masked: bool,
@@ -258,11 +264,20 @@ impl Record {
         }
     }
 
+    /// Fails if the call's arguments and result have been erased.
+    pub fn require_content(&self) -> Result<(), Failure> {
+        let message = "The arguments and the result of that call have been erased.";
+        if self.erased { Err(Failure::erased(Code::NotFound, message)) } else { Ok(()) }
+    }
+
     pub fn into_envelope(self) -> Envelope {
         let meta = self.meta();
         let result = match self.error {
             _ if self.status == RUNNING => Err(Failure::in_progress(&self.id)),
             Some(failure) => Err(failure),
+            None if self.erased => {
+                Err(Failure::erased(Code::NotFound, "The call succeeded, and its result has since been erased."))
+            }
             None => Ok(self.result),
         };
         Envelope { memory: self.memory, files: self.files, ..Envelope::new(result, meta) }

@@ -118,6 +118,10 @@ impl EncodedRecord {
         let cells = vec![
             ("id", Cell::text(Some(&record.id))),
             ("started_at", Cell::Time(record.started_at)),
+            (
+                "asked_at_ms",
+                Cell::Integer(record.on_behalf_of.as_ref().and(record.asked_at).map(|at| at.timestamp_millis())),
+            ),
             ("skill", Cell::text(record.skill.as_deref())),
             ("version", Cell::text(record.version.as_deref())),
             ("revision", Cell::text(record.revision.as_deref())),
@@ -258,6 +262,8 @@ macro_rules! read_rows_of {
                     requested_approval: None,
                     resolution: parse(text("resolution")).unwrap_or_default(),
                     logs: owned("logs"),
+                    erased: flag("erased"),
+                    asked_at: None,
                     key_id: owned("key_id"),
                     derived_key_id: owned("business_key_id"),
                     result_of: owned("result_of"),

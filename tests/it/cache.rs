@@ -129,3 +129,46 @@ fn a_hit_follows_what_its_nested_calls_did() {
     gateway.reload();
     assert!(!hit());
 }
+
+#[test]
+fn once_a_write_has_answered_no_replica_serves_a_read_from_before_it() {
+    let site = Site::new();
+    let stock = "level = len(open(OUT + '/effects').read().split())\nif params: open(OUT + '/began', 'w'); gate()\nreturn level";
+    site.python("stock", "readonly: true\ncache: 1h\ndepends_on: [shop]", stock).write("out/effects", "");
+    site.manifest("flow", "cache: 1h\npipeline: [{skill_id: stock}]").echo("other", "cache: 1h\ndepends_on: [bank]");
+    site.python("sell", "depends_on: shop", "effect()").with_shared_database();
+    let (writer, reader) = (site.start(), site.replica("reader"));
+    reader.run("other").data();
+    for level in 0..10 {
+        let read = || ["flow", "stock"].map(|skill| reader.run(skill)).map(|it| (it.data(), is_cached(it)));
+        assert_eq!(
+            [read()[0].clone(), read()[0].clone(), read()[1].clone()],
+            [false, true, true].map(|hit| (json!(level), hit))
+        );
+        writer.run("sell").data();
+    }
+    assert!(is_cached(reader.run("other")));
+
+    let slowly = || reader.call("stock", json!({"slowly": true}));
+    thread::scope(|scope| {
+        let overtaken = scope.spawn(slowly);
+        eventually("the read has begun", || site.path("out/began").exists());
+        writer.run("sell").data();
+        site.open_gate();
+        assert_eq!(overtaken.join().unwrap().data(), 10);
+    });
+    assert_eq!(slowly().data(), 11);
+}
+
+#[test]
+fn a_write_whose_replica_has_died_drops_the_cached_reads_of_the_others() {
+    let site = Site::new();
+    site.echo("stock", "cache: 1h\ndepends_on: [shop]").python("sell", "depends_on: shop", "effect(); gate()");
+    site.with_shared_database().set(json!({"calls": {"lease": "1s"}}));
+    let (writer, reader) = (site.start(), site.replica("reader"));
+    assert_eq!([0; 2].map(|_| is_cached(reader.run("stock"))), [false, true]);
+    writer.start("sell", json!({}));
+    site.await_effects(1);
+    drop(writer);
+    eventually("the read runs again", || !is_cached(reader.run("stock")));
+}

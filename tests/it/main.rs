@@ -31,6 +31,7 @@ mod deployment;
 mod doubt;
 mod end_users;
 mod entities;
+mod erasure;
 mod eval;
 mod events;
 mod files;

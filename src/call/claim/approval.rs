@@ -9,6 +9,7 @@ use crate::{
         answer::Answer,
         draft::Draft,
         duplicate::{Duplicates, KeyLocks},
+        erasure::Erasures,
         guards::ValidCall,
         invocation::Invocation,
         keys::Keys,
@@ -21,6 +22,7 @@ use crate::{
 
 pub struct ApprovalCheck {
     pub approvals: Arc<Approvals>,
+    pub erasures: Arc<Erasures>,
     pub files: Files,
     pub builtins: Arc<Builtins>,
     pub keys: Arc<Keys>,
@@ -53,6 +55,7 @@ impl ApprovalCheck {
                 // The arguments are masked by position only, because a search for sensitive values would let one
                 // argument hide part of another from the approver.
                 let files = self.files_to_show(invocation, call).await?;
+                self.erasures.check_before_approval(origin).await?;
                 let stored = draft.storable();
                 let request = ApprovalRequest {
                     binding: &binding,

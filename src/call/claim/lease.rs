@@ -7,7 +7,7 @@ use std::{sync::Mutex, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::store::{SeenLeases, Store};
+use crate::store::{SeenLeases, Store, upstream_writes::ANY_UPSTREAM};
 
 /// The part of a lease that a skill may run in. The rest is for killing it, and for clocks that differ in speed.
 const USABLE: f64 = 0.8;
@@ -68,6 +68,10 @@ pub async fn end_lapsed_leases(store: Store, lease: Duration) {
                 in_doubt = record.in_doubt,
                 "a lease ended"
             );
+            if record.in_doubt {
+                // Its gateway cannot say any more which cached reads the write has made stale.
+                _ = store.count_write(&[ANY_UPSTREAM.into()]).await;
+            }
         }
         sleep((lease / 4).min(Duration::from_secs(1))).await;
     }

@@ -69,7 +69,7 @@ impl CallFiles<'_> {
         };
         let prepared = Files::prepare(new, to.mask).await?;
         let stored = loop {
-            match self.files.write(&prepared, &to).await {
+            match self.files.write(&prepared, &to, invocation.origin.asked_at).await {
                 // A write's files exist nowhere else. Its lease ends these tries if the database stays away.
                 Err(failure) if failure.code == Code::StoreUnavailable && to.hold.write.is_some() => {
                     sleep(RETRY_PAUSE).await

@@ -32,6 +32,10 @@ impl Host for AttemptHost<'_> {
         self.running.invocation.origin.principal()
     }
 
+    fn asked_at(&self) -> chrono::DateTime<chrono::Utc> {
+        self.running.invocation.origin.asked_at
+    }
+
     fn caller(&self) -> &Caller {
         &self.running.invocation.origin.caller
     }

@@ -23,6 +23,7 @@ use super::{
     claim::{ClaimState, Claimed, Reservations},
     compose::{ChildEnd, Parent},
     draft::Draft,
+    erasure::Erasures,
     executors::Executors,
     guards::ValidCall,
     invocation::Invocation,
@@ -54,6 +55,7 @@ pub struct ExecuteStage {
     pub builtins: Arc<Builtins>,
     pub grants: Arc<Grants>,
     pub cache: Arc<Cache>,
+    pub erasures: Arc<Erasures>,
     pub capacity: Arc<Capacity>,
     pub upstreams: Arc<Upstreams>,
     pub abort: CancellationToken,
@@ -135,6 +137,7 @@ impl ExecuteStage {
         }
         let progress = running.progress_to_record().map(Box::new);
         let (mut still_running, as_parent) = (running.take_still_running(), running.into_parent());
+        self.erasures.clean_up_after(&invocation.origin, &call.skill).await;
 
         let is_from_cache = matches!(source, OutcomeSource::Cache(_));
         let has_run = !is_from_cache && (so_far.has_started || outcome.effect != Effect::NotStarted);
@@ -164,9 +167,6 @@ impl ExecuteStage {
                 has_run,
                 attempts: so_far.attempts,
             });
-        }
-        if is_possible_write && has_run {
-            self.upstreams.count_write(&call.owner.depends_on);
         }
         // An interrupted pipeline may have a write that is still running, and so is not counted yet.
         let failed_before_any_write = call.skill.pipeline().is_some()
@@ -272,7 +272,7 @@ impl ExecuteStage {
             // A secret may be replaced while the result is cached, and later calls could then not mask its old value.
             outcome.mask_result(&call.secrets.mask());
             let dependencies = running.as_parent().map(|parent| parent.dependencies()).unwrap_or_default();
-            if let Some(cached) = self.cache.publish(leader, &call.skill, &outcome, dependencies) {
+            if let Some(cached) = self.cache.publish(leader, invocation, &call.skill, &outcome, dependencies) {
                 outcome.result = cached.outcome().result;
                 return (outcome, OutcomeSource::Shared(cached));
             }

@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
-use crate::envelope::{Code, Failure};
+use crate::{
+    envelope::{Code, Failure},
+    store::Record,
+};
 
 pub fn required(skill: &str) -> Failure {
     let message = format!(
@@ -30,6 +33,22 @@ pub fn business_conflict(names: &[String]) -> Failure {
 pub fn spent() -> Failure {
     let message = "This has been done already, and does not run twice. Its result cannot be replayed. Tell the user.";
     Failure::new(Code::RepeatedCall, message)
+}
+
+/// What is replayed for a call that has ended and been erased. A success is an error too, because a client would take
+/// a success with no data for the skill's answer.
+pub fn erased(first: &Record, readable_id: &str) -> Failure {
+    let (code, outcome) = match &first.error {
+        None => (Code::RepeatedCall, "succeeded. Its result has".into()),
+        Some(failure) => (failure.code, format!("ended in `{}`. The details have", first.status)),
+    };
+    let failure = Failure::erased(code, format!("This call has run already, and {outcome} since been erased."));
+    let mut failure = failure.with("first_status", &*first.status);
+    if first.in_doubt {
+        return failure.in_doubt(readable_id);
+    }
+    failure.message += " It does not run twice. Tell the user.";
+    failure
 }
 
 pub fn business_key_missing(names: &[String]) -> Failure {

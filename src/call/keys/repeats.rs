@@ -36,9 +36,13 @@ pub fn parameter(skill: &Skill) -> Option<(&'static str, Value)> {
 
 /// The error for a repeat. `first` is the record of the same call, which has taken effect.
 pub fn refusal(first: Record, argument: &str, result_chars: usize) -> Failure {
-    let Record { id, skill, result: data, error, .. } = first;
+    let Record { id, skill, result: data, error, erased, .. } = first;
     let skill = skill.unwrap_or_default();
-    let outcome = if error.is_some() { "but then failed with `first_error`" } else { "with the result `first_result`" };
+    let outcome = match error {
+        Some(_) => "but then failed with `first_error`",
+        None if erased => "and its result has since been erased",
+        None => "with the result `first_result`",
+    };
     let message = format!(
         "Not run again: the same call of `{skill}` has just taken effect, {outcome}. If this was a retry, use that \
          outcome and do not call it again. Only if it is meant to happen a second time, call it with the same \
@@ -47,6 +51,7 @@ pub fn refusal(first: Record, argument: &str, result_chars: usize) -> Failure {
     let failure = Failure::new(Code::RepeatedCall, message).with("invocation_id", &*id);
     match error {
         Some(error) => failure.with("first_error", json!({"code": error.code, "message": error.message})),
+        None if erased => failure.with("erased", true),
         None if result::chars_within(data.view(), result_chars).is_some() => {
             failure.with_json("first_result", data.view())
         }

@@ -2,7 +2,7 @@
 
 use std::{future::pending, time::Duration};
 
-use futures_util::future::join;
+use futures_util::{TryFutureExt, future::join};
 use tokio::time::sleep;
 
 use super::RecordStage;
@@ -28,6 +28,8 @@ pub struct ClaimEnding<'a> {
     pub claim: &'a ClaimState,
     pub completion: &'a Completion,
     pub may_have_written: bool,
+    /// The upstreams whose cached reads the call has made stale.
+    pub written_upstreams: &'a [String],
 }
 
 impl RecordStage {
@@ -49,6 +51,8 @@ impl RecordStage {
             Some(stopped) => {
                 let stopped = self.wait_until_stopped(&id, stopped, ending.claim, lock);
                 Box::pin(join(finish, stopped)).await;
+                // The code may have written after the call was recorded. The store logs a failure.
+                _ = self.store.count_write(ending.written_upstreams).await;
                 Box::pin(self.free_lock(&id, lock)).await
             }
         };
@@ -64,7 +68,7 @@ impl RecordStage {
     async fn finish_claim(
         &self,
         draft: &mut Draft,
-        ClaimEnding { call, completion, may_have_written, .. }: ClaimEnding<'_>,
+        ClaimEnding { call, completion, may_have_written, written_upstreams, .. }: ClaimEnding<'_>,
         lock: Option<&str>,
         holder: Option<HolderToBe>,
         mut reply: ReplySender,
@@ -77,7 +81,9 @@ impl RecordStage {
         };
         let sent_key = call.keys.sent.as_ref().map(|key| &key.stored);
         let finished = loop {
-            match self.store.finish(completion, sent_key, lock).await {
+            // The write is counted first, so that whoever learns of its outcome finds no stale read on any replica.
+            let counted = self.store.count_write(written_upstreams);
+            match counted.and_then(|()| self.store.finish(completion, sent_key, lock)).await {
                 Ok(finished) => break finished,
                 Err(_) if may_have_written => send(in_doubt("The call's outcome could not be recorded yet.")),
                 Err(error) => send(Failure::from(error).into()),

@@ -17,7 +17,7 @@ use super::{
     draft::Draft,
     execute::Executed,
     invocation::Invocation,
-    keys::{SentKey, repeats},
+    keys::{SentKey, errors, repeats},
     redaction::Redactor,
     result_holders::{HolderToBe, ResultHolders, ResultPlace},
     sensitive::Sensitive,
@@ -148,7 +148,15 @@ impl RecordStage {
         let complete = || Completion::new(&draft.storable(), attachments, disposition).giving_back_if(gives_back);
         let completion = compute(draft.record.result.size(), complete).await;
         let may_have_written = is_write && disposition != KeyDisposition::Undo;
-        let ending = ClaimEnding { call: &call, claim: &reservations.claim, completion: &completion, may_have_written };
+        let has_run_a_write = call.skill.is_possible_write() && draft.record.executed;
+        let written_upstreams = if has_run_a_write { &call.owner.depends_on[..] } else { &[] };
+        let ending = ClaimEnding {
+            call: &call,
+            claim: &reservations.claim,
+            completion: &completion,
+            may_have_written,
+            written_upstreams,
+        };
         Box::pin(self.end_claim(&mut draft, ending, still_running, holder, reply)).await;
         // The slots are held until now, so that they bound how many outcomes wait for a database that is down.
         drop(reservations);
@@ -197,6 +205,9 @@ impl RecordStage {
             parent.note_masked_result();
         }
         let replayed = !earlier.is_running();
+        if earlier.erased && replayed {
+            earlier.error = Some(errors::erased(&earlier, &readable_id));
+        }
         let Envelope { data, error, meta, .. } = earlier.into_envelope();
         let envelope = self.insert(invocation, draft, error.map_or(Ok(data), Err)).await?;
         Ok(Envelope { meta: Meta { invocation_id: Some(readable_id), replayed, ..meta }, ..envelope })

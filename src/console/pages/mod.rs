@@ -4,6 +4,7 @@ pub mod approvals;
 pub mod audit;
 pub mod feedback;
 pub mod events;
+pub mod erase;
 pub mod files;
 pub mod help;
 pub mod invocation;

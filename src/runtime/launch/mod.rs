@@ -181,11 +181,8 @@ impl Launch<'_> {
     /// Gives the process a `data_dir` that only the skill's processes for the same `owner` share.
     pub fn use_data_dir_of(&mut self, owner: &str) -> Result<(), Diagnostic> {
         if let Some(project) = self.project {
-            self.data_dir = self
-                .launcher
-                .dirs
-                .data(&data_owner(self.skill), &format!("{project}\n{owner}"))
-                .map_err(cannot_start)?;
+            self.data_dir =
+                self.launcher.dirs.personal_data(&data_owner(self.skill), project, owner).map_err(cannot_start)?;
         }
         Ok(())
     }

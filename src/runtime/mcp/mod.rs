@@ -40,7 +40,7 @@ const CALLS_AT_ONCE: usize = 256;
 
 pub struct McpExecutor {
     pub connector: Arc<Connector>,
-    sessions: Arc<Sessions>,
+    pub sessions: Arc<Sessions>,
 }
 
 fn server_of(skill: &Skill) -> &McpServer {

@@ -112,6 +112,12 @@ impl Sessions {
         self.slots.lock().unwrap().retain(|key, _| is_live(&key.group));
     }
 
+    /// Ends an end user's sessions, once their calls have ended.
+    pub fn end_those_of(&self, project: &str, user: &str) {
+        let is_users = |key: &SessionKey| key.owner.as_ref().is_some_and(|(_, owner)| owner.as_deref() == Some(user));
+        self.slots.lock().unwrap().retain(|key, _| key.project != project || !is_users(key));
+    }
+
     pub async fn lease(self: &Arc<Self>, skill: &Arc<Skill>, attempt: &Attempt<'_>) -> Result<Lease, Outcome> {
         let server = server_of(skill);
         let key = key_of(skill, server, attempt);
@@ -183,7 +189,7 @@ impl Sessions {
             values.secrets.clone_from(attempt.context.lasting_secrets);
         }
         let (target, project) = (target.cloned(), Some(key.project.clone()));
-        let data_owner = key.owner.as_ref().map(|owner| dirs::digest([JsonText::of(owner).json()]));
+        let data_owner = key.owner.as_ref().map(|(caller, user)| dirs::personal_owner(caller, user.as_deref()));
         let opening = Opening { skill: skill.clone(), values, target, project, data_owner, permit: None };
         // It has a task of its own, so that a caller who gives up does not undo the start for the others.
         tokio::spawn(self.clone().open(key.clone(), opening, server.is_local(), opened.clone()));

@@ -12,6 +12,7 @@ use crate::{
         Result, Store,
         batches::in_batches,
         dialect::Dialect,
+        erasure::EndUser,
         values::{millis, storable},
     },
 };
@@ -167,6 +168,20 @@ impl Store {
             self.delete_hidden_files(&[id.into()]).await?;
         }
         Ok(deletion)
+    }
+
+    /// Deletes all of a user's files, whatever holds them.
+    pub(in crate::store) async fn delete_files_of(&self, user: &EndUser) -> Result<()> {
+        in_batches(FILES_PER_BATCH, || async {
+            let sql = "UPDATE files SET is_complete = FALSE, is_held = FALSE, expires_at_ms = 0
+                       WHERE id IN (SELECT id FROM files WHERE project = $1 AND on_behalf_of = $2 LIMIT $3) RETURNING id";
+            let hidden: Vec<String> = with_pool!(self, write, |pool| {
+                let query = sqlx::query_scalar(sql).bind(&user.project).bind(&user.on_behalf_of);
+                query.bind(FILES_PER_BATCH).fetch_all(pool).await
+            })?;
+            self.delete_hidden_files(&hidden).await.map(|()| hidden.len() as u64)
+        })
+        .await
     }
 
     /// Deletes the files that have expired, except those that a write's record has.

@@ -7,11 +7,13 @@ mod holds;
 use std::time::Duration;
 
 use bytes::Bytes;
+use chrono::{DateTime, Utc};
 pub use holds::{Deletion, FileHold};
 
 use super::{
     Result, Store,
     dialect::Dialect,
+    erasure::{EndUser, covers_request},
     values::{millis, storable},
 };
 use crate::{
@@ -60,6 +62,8 @@ pub enum BatchResult {
     Written,
     /// Nothing was written, because the project would pass its quota.
     OverQuota,
+    /// Nothing was written, because an erasure covers the request that the files come from.
+    Erased,
 }
 
 #[derive(sqlx::FromRow)]
@@ -104,11 +108,23 @@ impl FileBatch {
 
 impl Store {
     /// Writes a batch in one transaction. Its completed files get `hold`. With no `quota`, the files only count.
-    pub async fn write_files(&self, batch: &FileBatch, hold: &FileHold, quota: Option<u64>) -> Result<BatchResult> {
+    /// `asked` is the end user whose files they are, and the time of that user's request.
+    pub async fn write_files(
+        &self,
+        batch: &FileBatch,
+        hold: &FileHold,
+        quota: Option<u64>,
+        asked: Option<(EndUser, DateTime<Utc>)>,
+    ) -> Result<BatchResult> {
         let _turn = self.turn_to_write(batch.bytes()).await;
         let added: u64 = batch.begun.iter().map(|file| file.info.size + FILE_OVERHEAD_BYTES).sum();
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
+            if let Some((user, asked_at)) = &asked
+                && covers_request!(pool, transaction, user, asked_at)
+            {
+                return transaction.rollback().await.map(|()| BatchResult::Erased);
+            }
             for StoredFile { info, caller, project, on_behalf_of, skill, is_utf8 } in &batch.begun {
                 let query = sqlx::query(concat!(
                     "INSERT INTO files (id, caller, project, on_behalf_of, invocation_id, skill, name, media_type, size,

@@ -1,0 +1,311 @@
+//! Erasing an end user's data.
+
+mod schema;
+mod sqlite_file;
+
+use schema::*;
+
+use crate::{
+    console::{signed_in, token},
+    support::*,
+};
+
+const USER: &str = "x-on-behalf-of";
+const ANNS: &str = "anns-own-words";
+
+/// Puts its argument wherever a skill can.
+const SPILL: &str = "
+    effect()
+    text = params['text']
+    context.progress(1, 2, text)
+    if params.get('waits'):
+        gate()
+    print(text, file=sys.stderr)
+    context.attach(text.encode(), text + '.txt')
+    if params.get('fails'):
+        raise ValueError(text)
+    return {'success': True, 'data': text * params.get('times', 1), 'aside': text}";
+
+fn erase(admin: &Client, user: &str) -> Value {
+    admin.post("/erase", json!({"on_behalf_of": user})).ok()
+}
+
+fn approval_of(refused: &Reply) -> String {
+    refused.fails(428, "confirmation_required");
+    format!("/approvals/{}", text(&refused["error"]["details"]["approval_id"]))
+}
+
+/// Has a user's words stored in every place that there is for them.
+fn plant(admin: &Client, user: &Client, words: &str) {
+    let user = user.with("x-conversation-id", &format!("about-{}", words.len()));
+    user.post("/route", json!({"query": format!("spill {words}")})).ok();
+    user.without(USER).post("/route", json!({"query": format!("again {words}")})).ok();
+    user.call("skillgate_search", json!({"query": words})).data();
+    let repaired = json!({"skill": "spill", "arguments": {"text": words, words: "7"}, "reason": words});
+    let spilled = user.post("/invoke", repaired);
+    admin.post(&format!("/invocations/{}/feedback", spilled.id()), json!({"rating": "bad", "note": words})).ok();
+    for _first_and_replay in 0..2 {
+        user.key(&format!("large-{}", words.len())).call("spill", json!({"text": words, "times": 9000})).data();
+    }
+    user.call("spill", json!({"text": words, "fails": true})).fails(200, "skill_error");
+    user.call("flow", json!({"text": words})).data();
+    let doubt = user.call("crash", json!({"text": words}));
+    admin
+        .post(
+            &format!("/invocations/{}/resolve", doubt.id()),
+            json!({"outcome": "applied", "note": words, "data": words}),
+        )
+        .ok();
+    let file = user.upload(&format!("{words}.txt"), words);
+    let ask = || user.post("/invoke", json!({"skill": "sign", "arguments": {"file": file["id"]}, "reason": words}));
+    admin.post(&format!("{}/approve", approval_of(&ask())), json!({"note": words})).ok();
+    ask().data();
+    approval_of(&user.call("sign", json!({"text": words})));
+}
+
+#[test]
+fn an_erasure_leaves_nothing_of_the_user_in_any_table_or_file_and_all_of_the_others() {
+    let site = Site::new();
+    let numbers =
+        "parameters: {type: object, properties: {text: {}, fails: {}}, additionalProperties: {type: integer}}";
+    site.python("spill", numbers, SPILL).python("crash", "", "os._exit(1)");
+    site.manifest("flow", "pipeline: [{skill_id: spill, input_template: {text: '{{ input.text }}'}}]");
+    let takes_file = "confirmation_required: true\nparameters: [{name: file, type: file}, {name: text, type: string}]";
+    let gateway = site.python("sign", takes_file, "return open(params['file']).read()").closed().start();
+    let (shop, bank) = (gateway.caller("shop", "--role agent"), gateway.caller("bank", "--role agent --project bank"));
+    let users = [
+        (shop.with(USER, "ann"), ANNS),
+        (shop.with(USER, "bob"), "bobs-words"),
+        (bank.with(USER, "ann"), "a-banks-words"),
+    ];
+    together(3, |at| plant(&gateway, &users[at].0, users[at].1));
+    let counts = json!({"records": 12, "in_doubt": 0, "approvals": 2, "questions": 3, "files": 5});
+    has!(gateway.post("/erase", json!({"on_behalf_of": "ann", "dry_run": true})).ok(), (counts));
+    let everywhere = columns_to_erase(&site);
+    assert_eq!(columns_with(&site, ANNS), everywhere);
+    let others = || [gateway.audit("on_behalf_of=bob"), gateway.audit("project=bank")];
+    let before = others();
+
+    has!(erase(&gateway, "ann"), (counts));
+    assert_gone(&site, ANNS);
+    assert_eq!([columns_with(&site, users[1].1), columns_with(&site, users[2].1)], [everywhere.clone(), everywhere]);
+    assert_eq!(others(), before);
+    assert_eq!(each(&gateway.audit("on_behalf_of=ann&project=default"), "/erased"), json!(vec![true; 12]));
+    let [event] = &site
+        .sql("SELECT details FROM events WHERE type = 'user.erased' AND done_by = 'admin' AND project = 'default'")[..]
+    else {
+        panic!("there is not one event");
+    };
+    has!(parse(event), (counts));
+    has!(parse(event), {"on_behalf_of": "ann"});
+    let unused = "SELECT CAST(bytes - (SELECT sum(size + 1024) FROM files f WHERE f.project = u.project) AS text) FROM file_usage u";
+    assert_eq!(site.sql(unused), ["0", "0"]);
+
+    has!(erase(&gateway, "ann"), {"records": 0, "approvals": 0, "questions": 0, "files": 0});
+    let later = users[0].0.call("spill", json!({"text": "later"}));
+    has!(gateway.record(&later), {"erased": null, "result": "later"});
+    assert_eq!(users[0].0.download(&later["files"][0]).text, "later");
+}
+
+#[test]
+fn no_erased_write_runs_again_and_its_replay_says_so() {
+    let site = Site::new();
+    site.python("pay", "", "effect(); return params").python("crash", "", "effect(); os._exit(1)").echo("look", "");
+    let by_order = "idempotency: {by: [order]}\nparameters: [{name: order, type: integer}]";
+    let gateway = site.python("refund", by_order, "effect(); return context.on_behalf_of + 's-own-words'").start();
+    let (ann, bob, words) = (gateway.with(USER, "ann"), gateway.with(USER, "bob"), json!({"text": ANNS}));
+    let (pay, crash) = (|| ann.key("pay").call("pay", words.clone()), || ann.key("crash").call("crash", words.clone()));
+    let refund = |user: &Client| user.call("refund", json!({"order": 81}));
+    let (paid, doubt, looked) = (pay(), crash(), ann.call("look", words.clone()));
+    assert_eq!([refund(&ann).data(), refund(&bob).data()], [ANNS; 2]);
+    ann.tool("pay", words.clone());
+    has!(erase(&gateway, "ann"), {"records": 5, "in_doubt": 1});
+
+    for replay in [pay(), refund(&ann), refund(&bob)] {
+        says!(replay.fails(409, "repeated_call"), "has run already, and succeeded", "erased");
+        has!(replay, {"error": {"retryable": false, "details": {"erased": true}}, "meta": {"replayed": true}});
+    }
+    has!(crash(), {"error": {"retryable": false, "details": {"erased": true, "may_have_run": true}}});
+    says!(ann.tool("pay", words.clone()), "repeated_call", "erased");
+    assert_eq!(site.effects().len(), 4);
+    has!(gateway.record(&paid), {"erased": true, "status": "success", "executed": true, "arguments": null, "result": null});
+    says!(gateway.get(&format!("/invocations/{}/result", paid.id())).fails(404, "not_found"), "erased");
+    says!(gateway.post(&format!("/invocations/{}/replay", looked.id()), Value::Null).fails(404, "not_found"), "erased");
+    says!(ann.call("skillgate_read_result", json!({"invocation_id": looked.id()})).text, "erased");
+    let resolved =
+        gateway.post(&format!("/invocations/{}/resolve", doubt.id()), json!({"outcome": "not_applied", "note": ANNS}));
+    has!(resolved.ok(), {"in_doubt": false, "erased": true, "resolution": {"outcome": "not_applied", "note": ""}});
+    assert_gone(&site, ANNS);
+}
+
+#[test]
+fn an_erased_approval_allows_nothing_and_an_erased_denial_stands() {
+    let site = Site::new();
+    let gateway = site.python("pay", "confirmation_required: true", "effect()").start();
+    let ask = |order: u32| gateway.with(USER, "ann").call("pay", json!({"order": order}));
+    let [pending, granted, denied] = [1, 2, 3].map(|order| approval_of(&ask(order)));
+    gateway.post(&format!("{granted}/approve"), Value::Null).ok();
+    gateway.post(&format!("{denied}/deny"), json!({"note": ANNS})).ok();
+    erase(&gateway, "ann");
+    assert_ne!(gateway.post(&format!("{pending}/approve"), Value::Null).status, 200);
+    for (order, approval) in [(1, pending), (2, granted)] {
+        has!(gateway.get(&approval).ok(), {"status": "expired", "erased": true, "arguments": null});
+        let anew = approval_of(&ask(order));
+        has!(gateway.get(&anew).ok(), {"status": "pending", "erased": null, "arguments": {"order": order}});
+    }
+    ask(3).fails(403, "approval_denied");
+    assert_gone(&site, ANNS);
+    assert!(site.effects().is_empty());
+}
+
+#[test]
+fn calls_that_run_on_another_replica_during_an_erasure_get_their_answers_and_store_nothing() {
+    let site = Site::new();
+    site.python("write", "", SPILL).python("read", "readonly: true\ncache: 1h", "effect(); gate(); return params");
+    let nest = |call: &str| format!("if params.get('waits'): effect(); gate()\nreturn context.call({call}).data");
+    site.python("outer", "readonly: true", &nest("'inner', {'query': params['text']}"));
+    site.python("inner", "readonly: true", &nest("'skillgate_search', params"));
+    site.python("sign", "confirmation_required: true", "effect()").with_shared_database();
+    let (gateway, other) = (site.start(), site.replica("other"));
+    let (ann, words) = (other.with(USER, "ann"), json!({"text": ANNS, "waits": true, "times": 9000}));
+    thread::scope(|scope| {
+        let calls = ["write", "read", "outer"].map(|skill| scope.spawn(|| ann.call(skill, words.clone())));
+        let turn = scope.spawn(|| ann.turn(&[("write", words.clone()), ("sign", words.clone())]));
+        site.await_effects(4);
+        erase(&gateway, "ann");
+        assert_gone(&site, ANNS);
+        site.open_gate();
+        let [write, read, outer] = calls.map(|call| call.join().unwrap().data());
+        says!(write, ANNS);
+        has!(read, {"text": ANNS});
+        assert!(outer["skills"].is_array());
+        has!(turn.join().unwrap().ok()["results"], [{"success": true}, {"error": {"code": "cancelled"}}]);
+    });
+    assert_eq!(each(&gateway.audit(""), "/erased"), json!(vec![true; 7]));
+    assert_eq!(other.get("/approvals").ok()["items"], json!([]));
+    assert_gone(&site, ANNS);
+    has!(ann.call("read", words), {"success": true, "meta": {"cached": false}});
+}
+
+#[test]
+fn every_replica_forgets_the_users_cached_reads_sessions_and_directories_even_one_that_was_away() {
+    let site = Site::new();
+    mcp_server::local(&site, "legacy", "", "").echo("read", "cache: 1h").with_shared_database();
+    let replicas = together(4, |number| site.replica(&format!("replica-{number}")));
+    let is_cached = |client: &Client| client.run("read")["meta"]["cached"] == true;
+    together(3, |number| {
+        replicas[number].until("up:remember", "ready");
+        for (user, words) in [("ann", ANNS), ("bob", "bobs-words")] {
+            replicas[number].with(USER, user).call("up:remember", json!({"words": words})).data();
+            assert!(!is_cached(&replicas[number].with(USER, user)));
+        }
+    });
+    let [awake, frozen, stopped, asked] = <[_; 4]>::try_from(replicas).ok().unwrap();
+    stopped.stop();
+    // A process that is frozen in the middle of a read would keep SQLite's log from being emptied.
+    let freezes = !is_sqlite(&site);
+    if freezes {
+        frozen.freeze();
+    }
+    erase(&asked, "ann");
+    frozen.signal(rustix::process::Signal::CONT);
+    for replica in [&frozen, &awake] {
+        assert_eq!([is_cached(&replica.with(USER, "ann")), is_cached(&replica.with(USER, "bob"))], [false, true]);
+    }
+    let returned = site.replica("replica-2");
+    eventually("the directories are gone", || files_with(&site, ANNS).is_empty());
+    let recall = |replica: &Gateway, user| {
+        replica.until("up:recall", "ready");
+        replica.with(USER, user).run("up:recall").data().to_string()
+    };
+    for replica in [&awake, &frozen, &returned] {
+        assert!(!recall(replica, "ann").contains(ANNS) && recall(replica, "bob").contains("bobs-words"));
+    }
+    returned.with(USER, "ann").call("up:remember", json!({"words": "later"})).data();
+    returned.stop();
+    says!(recall(&site.replica("replica-2"), "ann"), "later");
+}
+
+#[test]
+fn a_call_of_an_mcp_server_that_starts_after_its_erasure_leaves_no_session_or_directory() {
+    let site = Site::new();
+    let gateway = mcp_server::local(&site, "legacy", "", "").python("write", "", "effect(); gate()").start();
+    gateway.until("up:remember", "ready");
+    let (ann, tool) = (gateway.with(USER, "ann"), gateway.skill("up:remember")["tool_name"].clone());
+    thread::scope(|scope| {
+        let turn = scope.spawn(|| ann.turn(&[("write", json!({})), (text(&tool), json!({"words": ANNS}))]));
+        site.await_effects(1);
+        erase(&gateway, "ann");
+        site.open_gate();
+        has!(turn.join().unwrap().ok()["results"], [{"success": true}, {"success": true}]);
+    });
+    assert_gone(&site, ANNS);
+    assert_eq!(ann.run("up:recall").data(), json!({"memory": {}, "disk": {}}));
+}
+
+#[test]
+fn an_interrupted_erasure_is_finished_by_the_next_gateway_and_recorded_once() {
+    let site = Site::new();
+    let gateway = site.python("spill", "", SPILL).start();
+    gateway.with(USER, "ann").call("spill", json!({"text": ANNS})).data();
+    let client = Client::clone(&gateway);
+    let erasing =
+        thread::spawn(move || client.try_send(reqwest::Method::POST, "/erase", br#"{"on_behalf_of": "ann"}"#.into()));
+    eventually("the erasure has begun", || !site.sql("SELECT project FROM erasures").is_empty());
+    drop(gateway);
+    drop(erasing.join());
+    site.sql("UPDATE erasures SET worked_at_ms = 0");
+    let _gateway = site.start();
+    let events = || site.sql("SELECT details FROM events WHERE type = 'user.erased'");
+    eventually("the erasure is recorded", || !events().is_empty());
+    has!(Value::from_iter(events().iter().map(|details| parse(details))), [{"records": 1, "files": 1}]);
+    assert_gone(&site, ANNS);
+}
+
+#[test]
+fn only_an_admin_erases_and_only_the_user_and_project_that_are_named() {
+    let site = Site::new();
+    let gateway = site.echo("echo", "").closed().start();
+    let bank = gateway.caller("bank", "--role agent --role auditor --role approver --project bank");
+    let call = bank.with(USER, "o'neil %").call("echo", json!({"text": ANNS}));
+    bank.post("/erase", json!({"on_behalf_of": "o'neil %"})).fails(403, "forbidden");
+    for wrong in [
+        json!({}),
+        json!({"on_behalf_of": ""}),
+        json!({"on_behalf_of": "x".repeat(257)}),
+        json!({"on_behalf_of": "a", "project": ""}),
+        json!({"on_behalf_of": "a", "projekt": "bank"}),
+    ] {
+        gateway.post("/erase", wrong).fails(400, "invalid_request");
+    }
+    let key = site.create_key("banker", "--role admin --project bank");
+    let cli = |words: &[&str]| site.cli(&[&["erase", "--url", &gateway.url, "--key", &key], words].concat()).unwrap();
+    says!(cli(&["o'neil %", "--project", "default", "--dry-run"]), "Nothing is stored");
+    says!(cli(&["%", "--dry-run"]), "Nothing is stored");
+    says!(cli(&["o'neil %", "--dry-run"]), "Would erase", "records    1");
+    has!(gateway.record(&call), {"arguments": {"text": ANNS}});
+    has!(parse(&cli(&["o'neil %", "--json"])), {"project": "bank", "records": 1, "dry_run": false});
+    assert_gone(&site, ANNS);
+}
+
+#[test]
+fn the_console_shows_what_is_stored_and_erases_it_once_the_name_is_typed() {
+    let site = Site::new();
+    let gateway = site.echo("echo", "").closed().start();
+    let call = gateway.with(USER, "<ann>&").call("echo", json!({"text": ANNS}));
+    let [admin, auditor] = ["admin", "auditor"]
+        .map(|role| signed_in(&gateway, &site.create_key(&format!("an-{role}"), &format!("--role {role}"))));
+    let user = "on_behalf_of=%3Cann%3E%26&project=default";
+    let address = format!("/ui/erase?{user}");
+    let send = |client: &Client, typed: &str| {
+        client.post_raw("/ui/erase", format!("token={}&{user}&confirmation={typed}", token(client)))
+    };
+    assert_eq!([auditor.get(&address).status, send(&auditor, "%3Cann%3E%26").status], [403; 2]);
+    says!(admin.get(&address).text, "&lt;ann&gt;&amp;", "<dt>Records</dt><dd>1</dd>");
+    says!(send(&admin, "anne").text, "nothing was erased", "value=\"anne\"");
+    has!(gateway.record(&call), {"arguments": {"text": ANNS}});
+    assert_eq!(send(&admin, "%3Cann%3E%26").header("location"), Some(&*address));
+    says!(admin.get(&address).text, "Erased by", "an-admin", "Nothing is stored.");
+    says!(auditor.get(&format!("/ui/invocations/{}", call.id())).text, "have been erased");
+    assert_gone(&site, ANNS);
+}

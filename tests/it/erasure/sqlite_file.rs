@@ -1,0 +1,47 @@
+//! The bytes that SQLite leaves behind in its file.
+
+use super::{erase, schema::*};
+use crate::support::*;
+
+/// Records of many sizes that grow and go, as those of a gateway do, in a file that has had no `secure_delete`. Every
+/// third is Ann's.
+const CHURN: &str = "
+    PRAGMA secure_delete = OFF; PRAGMA synchronous = OFF;
+    CREATE TEMP TABLE made AS
+    WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 900)
+    SELECT printf('00000000-%04d', i) AS id, i, iif(i % 3 = 0, 'ann', 'bob') AS user,
+           replace(hex(zeroblob(1 + i * 7919 % iif(i % 5 < 2, 1500, 60))), '00', iif(i % 3 = 0, 'of-ann-x', 'of-bob-x')) AS words
+    FROM n;
+    INSERT INTO invocations (id, started_at, caller, project, on_behalf_of, replica, status, executed, cached, in_doubt,
+                             attempts, result_is_digest, arguments)
+    SELECT id, '2026-01-01T00:00:00Z', 'local', 'default', user, 'r', 'success', TRUE, FALSE, FALSE, 1, FALSE, json_quote(words)
+    FROM made;
+    UPDATE invocations SET result = arguments WHERE id IN (SELECT id FROM made WHERE i % 2 = 0);
+    DELETE FROM invocations WHERE id IN (SELECT id FROM made WHERE i % 7 = 0);
+    UPDATE invocations SET logs = arguments WHERE id IN (SELECT id FROM made WHERE i % 4 = 1);
+    DELETE FROM invocations WHERE id IN (SELECT id FROM made WHERE i % 11 = 0);";
+
+#[test]
+fn no_byte_of_the_user_stays_in_sqlites_file_and_no_other_is_harmed() {
+    together(2, |has_auto_vacuum| {
+        let site = Site::new();
+        site.set(json!({"database_url": null})).echo("echo", "").start().stop();
+        if has_auto_vacuum == 1 {
+            site.sql("PRAGMA auto_vacuum = INCREMENTAL; VACUUM");
+        }
+        site.sql(CHURN);
+        let bobs = "SELECT arguments || coalesce(result, '') || coalesce(logs, '') FROM invocations
+                    WHERE on_behalf_of = 'bob' ORDER BY id";
+        let (before, gateway) = (site.sql(bobs), site.start());
+        thread::scope(|scope| {
+            let erasing = scope.spawn(|| erase(&gateway, "ann"));
+            while !erasing.is_finished() {
+                gateway.call("echo", json!({"text": "x".repeat(9000)})).data();
+                thread::sleep(Duration::from_millis(20));
+            }
+        });
+        assert_gone(&site, "of-ann");
+        assert!(before.len() > 400 && site.sql(bobs) == before);
+        assert_eq!(site.sql("PRAGMA integrity_check"), ["ok"]);
+    });
+}
