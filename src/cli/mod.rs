@@ -16,6 +16,7 @@ mod held;
 mod import;
 mod keys;
 mod logging;
+mod migrate;
 mod new;
 mod print;
 mod remote;
@@ -64,6 +65,8 @@ enum Command {
     Erase(erase::EraseCommand),
     /// Create, list, rotate and revoke API keys
     Keys(keys::KeysCommand),
+    /// Move a stopped gateway's store to an empty database, as from SQLite to Postgres
+    Migrate(migrate::MigrateCommand),
     /// List and decide approvals on a running gateway
     Approvals(approvals::ApprovalsCommand),
     /// List the policies of a running gateway, or try a new one on its records
@@ -128,6 +131,7 @@ impl Command {
             Self::Held(held) => held.run().await,
             Self::Accept(accept) => accept.run().await,
             Self::Keys(keys) => keys.run().await,
+            Self::Migrate(migrate) => migrate.run().await,
             Self::Approvals(approvals) => approvals.run().await,
         }
         .map(|()| ExitCode::SUCCESS)

@@ -235,7 +235,11 @@ pub fn check_same_origin(headers: &HeaderMap) -> Result<(), Failure> {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let is_same_origin = match (text("sec-fetch-site"), text("origin")) {
         (Some(site), _) => ["same-origin", "none"].contains(&site),
-        (None, Some(origin)) => origin.split_once("://").map(|(_, host)| host) == text("host"),
+        // Browsers send no `Sec-Fetch-Site` over plain HTTP. A form cannot set `X-Forwarded-Host`, so it is a proxy's.
+        (None, Some(origin)) => {
+            let forwarded = text("x-forwarded-host").and_then(|hosts| hosts.split(',').next());
+            origin.split_once("://").is_some_and(|(_, host)| [text("host"), forwarded].contains(&Some(host)))
+        }
         (None, None) => true,
     };
     is_same_origin.then_some(()).ok_or_else(csrf_failure)
@@ -245,7 +249,7 @@ pub fn too_many_fields() -> Failure {
     Failure::new(Code::TooLarge, format!("A form may have {MAX_FORM_FIELDS} fields."))
 }
 
-fn csrf_failure() -> Failure {
+pub fn csrf_failure() -> Failure {
     Failure::new(
         Code::Forbidden,
         "This form has expired, or came from another site. Reload the page and send it again.",

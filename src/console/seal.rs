@@ -19,7 +19,11 @@ pub struct Seal {
 
 impl Seal {
     pub fn new(gateway: &Gateway) -> Self {
-        let key = UnboundKey::new(&AES_256_GCM, &gateway.calls.secret_for("console")).expect("the key has 256 bits");
+        Self::with_secret(&gateway.calls.secret_for("console"))
+    }
+
+    pub fn with_secret(secret: &[u8; 32]) -> Self {
+        let key = UnboundKey::new(&AES_256_GCM, secret).expect("the key has 256 bits");
         Self { cipher: Arc::new(LessSafeKey::new(key)) }
     }
 

@@ -1,11 +1,13 @@
 //! The session of someone who has signed in to the console.
 //!
-//! The cookie holds the session's id and the caller's key, encrypted. Every request checks both, so signing out and
-//! revoking the key each end the session on every replica.
+//! The cookie holds the session's id and a secret. The session's row holds the caller's key, encrypted under that
+//! secret, since an OIDC token can be too long for a cookie or for a proxy's limit on headers. Every request checks the
+//! row and the key, so signing out and revoking the key each end the session on every replica.
 
 use std::time::Duration;
 
 use axum::http::{HeaderMap, header};
+use hex::FromHex;
 use uuid::Uuid;
 
 use super::seal::{LIFETIME, Seal};
@@ -17,10 +19,7 @@ use crate::{
 };
 
 const COOKIE_NAME: &str = "skillgate_session";
-/// Browsers drop a larger cookie.
-const MAX_COOKIE_BYTES: usize = 4000;
 
-/// The decrypted content of a session cookie.
 pub struct Session {
     pub id: String,
     /// The API key or token with which the caller signed in.
@@ -34,19 +33,25 @@ impl Session {
         let cookies = lines.flat_map(|line| line.split(';')).filter_map(|cookie| cookie.trim().split_once('='));
         let decrypted =
             cookies.filter(|(name, _)| *name == COOKIE_NAME).find_map(|(_, value)| seal.decrypt(COOKIE_NAME, value));
-        let Some((id, key)) = decrypted.as_deref().and_then(|text| text.split_once(' ')) else { return Ok(None) };
-        Ok(gateway.store.is_session_live(id).await?.then(|| Self { id: id.into(), key: key.into() }))
+        let Some((id, digits)) = decrypted.as_deref().and_then(|text| text.split_once(' ')) else { return Ok(None) };
+        let Ok(secret) = <[u8; 32]>::from_hex(digits) else { return Ok(None) };
+        let sealed_key = gateway.store.session_key(id).await?;
+        let key = sealed_key.and_then(|sealed| Seal::with_secret(&secret).decrypt(id, &sealed));
+        Ok(key.map(|key| Self { id: id.into(), key }))
     }
 
     /// Records a new session in the database, and returns the value for its cookie.
     pub async fn start(gateway: &Gateway, seal: &Seal, key: &str) -> Result<String, Failure> {
-        let id = Uuid::now_v7().to_string();
-        let sealed = seal.encrypt(COOKIE_NAME, &format!("{id} {key}"));
-        if sealed.len() > MAX_COOKIE_BYTES {
-            return Err(Failure::invalid("That token is too long for a cookie. Sign in with an API key."));
-        }
-        gateway.store.start_session(&id, LIFETIME).await?;
-        Ok(sealed)
+        let (id, mut secret) = (Uuid::now_v7().to_string(), [0; 32]);
+        getrandom::fill(&mut secret).expect("the system has random numbers");
+        gateway.store.start_session(&id, &Seal::with_secret(&secret).encrypt(&id, key), LIFETIME).await?;
+        Ok(seal.encrypt(COOKIE_NAME, &format!("{id} {}", hex::encode(secret))))
+    }
+
+    /// Ends the session that the request's cookie names, if there is one.
+    pub async fn end(gateway: &Gateway, seal: &Seal, headers: &HeaderMap) -> Result<(), Failure> {
+        let Some(session) = Self::find(gateway, seal, headers).await? else { return Ok(()) };
+        Ok(gateway.store.end_session(&session.id).await?)
     }
 }
 

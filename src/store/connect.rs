@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::{
     health::Probe,
+    migrations,
     pools::{EnginePool, Pools},
     postgres::Servers,
     sqlite_files::{self, SqliteFiles},
@@ -24,17 +25,46 @@ pub struct OpenedDatabase {
     pub sqlite_files: Option<SqliteFiles>,
 }
 
-pub async fn open(config: &Config) -> Result<OpenedDatabase> {
-    let options = match config.database_url.as_ref().map(|url| url.expose().trim()) {
-        Some(url) if url.starts_with("postgres://") || url.starts_with("postgresql://") => {
-            return open_postgres(url, &config.database).await.context("cannot open the Postgres database");
+/// Where a database is.
+pub enum Location<'a> {
+    /// The URL, which may hold a password.
+    Postgres(&'a str),
+    Sqlite(Box<SqliteConnectOptions>),
+}
+
+impl<'a> Location<'a> {
+    /// `setting` names the URL's origin in an error, which must not quote the URL.
+    pub fn parse(url: &'a str, setting: &str) -> Result<Self> {
+        match url.trim() {
+            url if url.starts_with("postgres://") || url.starts_with("postgresql://") => Ok(Self::Postgres(url)),
+            url if url.starts_with("sqlite:") => Ok(Self::Sqlite(Box::new(url.parse()?))),
+            _ => bail!("`{setting}` must start with postgres:// or sqlite:"),
         }
-        Some(url) if url.starts_with("sqlite:") => url.parse()?,
-        Some(_) => bail!("`database_url` must start with postgres:// or sqlite:"),
-        None => SqliteConnectOptions::new().filename(config.create_state_dir()?.join("skillgate.db")),
-    };
-    let failed = format!("cannot open the database {}", options.get_filename().display());
-    open_sqlite(options, &config.database).await.context(failed)
+    }
+
+    pub fn of(config: &'a Config) -> Result<Self> {
+        match &config.database_url {
+            Some(url) => Self::parse(url.expose(), "database_url"),
+            None => {
+                Ok(Self::Sqlite(SqliteConnectOptions::new().filename(config.state_dir.join("skillgate.db")).into()))
+            }
+        }
+    }
+}
+
+pub async fn open(config: &Config) -> Result<OpenedDatabase> {
+    if config.database_url.is_none() {
+        config.create_state_dir()?;
+    }
+    match Location::of(config)? {
+        Location::Postgres(url) => {
+            open_postgres(url, &config.database).await.context("cannot open the Postgres database")
+        }
+        Location::Sqlite(options) => {
+            let failed = format!("cannot open the database {}", options.get_filename().display());
+            open_sqlite(*options, &config.database).await.context(failed)
+        }
+    }
 }
 
 /// Gives the database an id unless it has one, and returns that id.
@@ -58,15 +88,9 @@ macro_rules! ensure_database_id {
 async fn open_postgres(url: &str, settings: &Database) -> Result<OpenedDatabase> {
     let servers = Servers::from_url(url, settings.timeout)?;
     let (mut connection, options) = servers.connect().await?;
-
-    // The migrations run under a lock of this transaction. sqlx's own lock belongs to a session, which a pooler in
-    // transaction mode does not keep.
     let mut transaction = connection.begin().await?;
-    let encoding: String =
-        sqlx::query_scalar("SELECT current_setting('server_encoding')").fetch_one(&mut *transaction).await?;
-    ensure!(encoding == "UTF8", "its encoding is {encoding}; create it with ENCODING 'UTF8'");
-    sqlx::raw_sql("SELECT pg_advisory_xact_lock(hashtext('skillgate migrations'))").execute(&mut *transaction).await?;
-    sqlx::migrate!("migrations/postgres").set_locking(false).run_direct(None, &mut *transaction, false).await?;
+    sqlx::raw_sql(migrations::LOCK_POSTGRES_SCHEMA).execute(&mut *transaction).await?;
+    migrations::upgrade_postgres(&mut transaction).await?;
     let database_id = ensure_database_id!(Postgres, transaction);
     transaction.commit().await?;
     let probe = Probe::Postgres { servers, connection: Some(connection), settings: settings.clone() };
@@ -105,7 +129,7 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
     ensure!(mode == "wal", "it must be a file on a local disk, or the records would not last");
 
     let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await?;
-    sqlx::migrate!("migrations/sqlite").run_direct(None, &mut *transaction, false).await?;
+    migrations::upgrade_sqlite(&mut transaction).await?;
     let database_id = ensure_database_id!(Sqlite, transaction);
     transaction.commit().await?;
     let mark = sqlite_files::mark(&mut connection).await?;
@@ -124,13 +148,13 @@ async fn open_sqlite(options: SqliteConnectOptions, settings: &Database) -> Resu
 }
 
 /// SQLite keeps these statistics under one lock, which every allocation on every connection would take.
-fn disable_memory_statistics() {
+pub fn disable_memory_statistics() {
     static DISABLED: std::sync::Once = std::sync::Once::new();
     // SAFETY: the option takes one `int`. No other thread is inside SQLite yet, as every use of it starts with this
     // call.
     DISABLED.call_once(|| _ = unsafe { libsqlite3_sys::sqlite3_config(libsqlite3_sys::SQLITE_CONFIG_MEMSTATUS, 0) });
 }
 
-fn is_busy(error: &sqlx::Error) -> bool {
+pub fn is_busy(error: &sqlx::Error) -> bool {
     error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == "5")
 }

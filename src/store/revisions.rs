@@ -17,7 +17,7 @@ use super::{
 
 /// How often a replica says that it is alive. After three silent periods it is no longer listed.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
-const MAX_SILENCE_MS: i64 = 3 * HEARTBEAT.as_millis() as i64;
+pub(super) const MAX_SILENCE_MS: i64 = 3 * HEARTBEAT.as_millis() as i64;
 /// The most revisions that a skill's history lists.
 const MAX_HISTORY: i64 = 100;
 

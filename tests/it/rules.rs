@@ -1,7 +1,7 @@
 //! Conditional approval, policies and budgets.
 
 mod approval;
-mod budgets;
+pub mod budgets;
 mod guide;
 mod insight;
 mod policies;

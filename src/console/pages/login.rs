@@ -9,21 +9,35 @@ use axum::{
     http::HeaderMap,
     response::{IntoResponse, Redirect, Response},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     console::{
         fields::FormFields,
         render,
-        request::{PostedForm, read_form},
+        request::{csrf_failure, read_form},
         seal::{LIFETIME, Seal},
         session::{Session, authenticate, set_cookie},
     },
     gateway::Gateway,
 };
 
-pub async fn show(State(gateway): State<Arc<Gateway>>, query: FormFields) -> Response {
-    render::page(&gateway, "login.html", json!({"next": query.text("next")}).into())
+/// Someone whose token has expired, or whose key was revoked, is told so.
+pub async fn show(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(seal): Extension<Seal>,
+    headers: HeaderMap,
+    query: FormFields,
+) -> Response {
+    let mut context = context(&gateway, query.text("next"));
+    if let Ok(Some(session)) = Session::find(&gateway, &seal, &headers).await {
+        context["failure"] = json!(authenticate(&gateway, &headers, Some(&session.key)).await.err());
+    }
+    render::page(&gateway, "login.html", context.into())
+}
+
+fn context(gateway: &Gateway, next: &str) -> Value {
+    json!({"next": next, "takes_tokens": !gateway.config.oidc.is_empty()})
 }
 
 pub async fn sign_in(
@@ -44,22 +58,29 @@ pub async fn sign_in(
         authenticate(&gateway, &headers, Some(key)).await?;
         // The new cookie replaces this browser's old one, after which nobody could sign the old session out. So it is
         // ended here.
-        if let Some(replaced) = Session::find(&gateway, &seal, &headers).await? {
-            gateway.store.end_session(&replaced.id).await?;
-        }
+        Session::end(&gateway, &seal, &headers).await?;
         Session::start(&gateway, &seal, key).await
     };
     match cookie.await {
         Ok(sealed) => (set_cookie(&sealed, LIFETIME, &headers), Redirect::to(&next)).into_response(),
-        Err(failure) => render::failure_page(&gateway, "login.html", &failure, json!({"next": next})),
+        Err(failure) => render::failure_page(&gateway, "login.html", &failure, context(&gateway, &next)),
     }
 }
 
-pub async fn sign_out(headers: HeaderMap, PostedForm(request, _): PostedForm) -> Response {
-    if let Some(id) = &request.session_id
-        && let Err(error) = request.gateway.store.end_session(id).await
-    {
-        return request.show_error(&error.into());
+/// This asks for no valid key. One that is refused now may work later or on another replica, and the session with it.
+pub async fn sign_out(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(seal): Extension<Seal>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    let ended = async {
+        let fields = read_form(&gateway, &headers, body, None).await?.content;
+        seal.decrypt("form", fields.text("token")).ok_or_else(csrf_failure)?;
+        Session::end(&gateway, &seal, &headers).await
+    };
+    match ended.await {
+        Ok(()) => (set_cookie("", Duration::ZERO, &headers), Redirect::to("/ui/login")).into_response(),
+        Err(failure) => render::failure_page(&gateway, "error.html", &failure, json!({})),
     }
-    (set_cookie("", Duration::ZERO, &headers), Redirect::to("/ui/login")).into_response()
 }

@@ -30,8 +30,12 @@ pub struct TlsProxy {
 impl TlsProxy {
     /// Uses the site's certificates. With `is_mutual`, it takes only clients that the site's authority has signed.
     pub fn to(server: &Server, site: &Site, is_mutual: bool) -> Self {
+        Self::to_url(&server.url, site, is_mutual)
+    }
+
+    pub fn to_url(url: &str, site: &Site, is_mutual: bool) -> Self {
         let mut command = Command::new(programs::bare_python());
-        command.arg(format!("{ROOT}/tests/it/support/tls_proxy.py")).arg(server.url.rsplit(':').next().unwrap());
+        command.arg(format!("{ROOT}/tests/it/support/tls_proxy.py")).arg(url.rsplit(':').next().unwrap());
         command.args(is_mutual.then_some("ca.crt")).current_dir(site.path(""));
         let mut process = Background(command.stdout(Stdio::piped()).spawn().unwrap());
         let port = BufReader::new(process.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
