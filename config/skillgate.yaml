@@ -4,6 +4,7 @@
 #
 # A flag wins over a variable, a variable over your file. A variable's name is the setting's path in capitals:
 # `limits.request_body` is SKILLGATE_LIMITS_REQUEST_BODY. An unknown SKILLGATE_ variable stops the start.
+# A running gateway takes up edits of your file. `skillgate config` says which settings need a restart.
 # Relative paths start at the working directory.
 # Durations read like 250ms, 15s or 24h (a bare number is seconds), sizes like 64 KiB or 8 MiB.
 
@@ -301,6 +302,8 @@ retention:
   questions: 30d
   # Unset: records are never deleted.
   records: null
+  # How many of each skill's latest revisions keep their files in the database, and so can be pinned.
+  revisions: 10
   # How often expired rows are deleted.
   interval: 1m
 

@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use axum::http::HeaderMap;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -12,32 +13,41 @@ use crate::{
     catalog::Loader,
     client,
     config::Config,
+    envelope::Failure,
     files::Files,
     memory::{Memory, release},
     quality::{self, RevisionGate},
+    reconfigure::Reconfigurer,
     route::Router,
-    rules::Rules,
     runtime::{self, Runtime},
+    settings::{LiveSettings, Settings},
     store::Store,
     task::blocking,
     telemetry::Telemetry,
     tools::ToolLists,
-    trust::{Authenticator, Grants},
-    webhook::{Delivery, Webhook},
+    trust::{Authenticator, Caller},
+    webhook::Delivery,
 };
 
 const RELEASE_MEMORY_EVERY: Duration = Duration::from_secs(1);
 
+/// Who has sent a request, and the settings that hold for all of it.
+pub struct Authenticated {
+    pub caller: Caller,
+    pub settings: Arc<Settings>,
+}
+
 pub struct Gateway {
+    /// The settings as they were at the start. Those that can change since are read from `settings`.
     pub config: Arc<Config>,
+    pub settings: LiveSettings,
+    pub reconfigurer: Arc<Reconfigurer>,
     pub store: Store,
     pub files: Files,
     pub memory: Memory,
     pub loader: Arc<Loader>,
     pub runtime: Arc<Runtime>,
-    pub authenticator: Arc<Authenticator>,
-    pub grants: Arc<Grants>,
-    pub rules: Arc<Rules>,
+    authenticator: Arc<Authenticator>,
     pub approvals: Arc<Approvals>,
     pub builtins: Arc<Builtins>,
     pub calls: Arc<CallPath>,
@@ -53,40 +63,31 @@ impl Gateway {
     pub async fn start(config: Arc<Config>, address: SocketAddr) -> Result<Arc<Self>> {
         release::return_large_blocks_at_once();
         let client = client::builder().build().context("cannot set up the HTTP client")?;
-        let grants = Arc::new(Grants::new(&config)?);
-        let rules = Rules::new(&config)?;
+        let settings = LiveSettings::new(config.clone(), client.clone())?;
         runtime::delete_abandoned_files(config.create_state_dir()?);
         let memory = Memory::for_config(&config);
         let store = Store::open(&config, memory.clone()).await?;
-        let files = Files::start(config.clone(), store.clone(), memory.clone()).await?;
-        let authenticator = Authenticator::start(&config, store.clone(), client.clone()).await?;
+        let files = Files::start(settings.clone(), store.clone(), memory.clone()).await?;
+        let authenticator = Authenticator::start(&config, &settings.current().credentials, store.clone()).await?;
         if store.is_sqlite() && !address.ip().to_canonical().is_loopback() {
             tracing::warn!(
                 "SERVING BEYOND LOOPBACK ON SQLITE: run exactly one replica. Replicas with a SQLite file each share no \
                  idempotency keys or approvals, so a retried write could run twice. Set `database_url` to Postgres"
             );
         }
-        let runtime = Runtime::start(config.clone(), client.clone(), grants.clone())?;
-        let webhook = Webhook::new(&config.approvals, client)?;
-        let approvals = Approvals::new(&config, store.clone())?;
+        let runtime = Runtime::start(settings.clone(), client)?;
+        let approvals = Approvals::new(store.clone());
 
         let host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port());
         let replica = config.replica.clone().unwrap_or_else(host);
-        let loader = Loader::start(
-            config.clone(),
-            replica.clone(),
-            store.clone(),
-            runtime.clone(),
-            grants.clone(),
-            rules.clone(),
-        )
-        .await?;
+        let loader = Loader::start(settings.clone(), replica.clone(), store.clone(), runtime.clone()).await?;
+        let reconfigurer = Reconfigurer::new(settings.clone(), loader.clone(), store.clone(), replica.clone());
         let telemetry = Telemetry::start(&config, &replica)?;
         let router = Router::start(&config.routing, loader.clone(), store.clone(), telemetry.clone());
         let builtins =
             Arc::new(Builtins::new(config.clone(), store.clone(), files.clone(), runtime.clone(), router.clone()));
         let calls = CallPath::start(Parts {
-            config: config.clone(),
+            settings: settings.clone(),
             replica,
             store: store.clone(),
             files: files.clone(),
@@ -95,14 +96,12 @@ impl Gateway {
             runtime: runtime.clone(),
             builtins: builtins.clone(),
             router: router.clone(),
-            grants: grants.clone(),
-            rules: rules.clone(),
             approvals: approvals.clone(),
             telemetry: telemetry.clone(),
         })
         .await?;
         loader.set_gate(RevisionGate {
-            config: config.clone(),
+            settings: settings.clone(),
             calls: calls.clone(),
             router: router.clone(),
             files: files.clone(),
@@ -118,8 +117,8 @@ impl Gateway {
             loader,
             runtime,
             authenticator,
-            grants,
-            rules,
+            settings,
+            reconfigurer,
             approvals,
             builtins,
             calls,
@@ -130,12 +129,19 @@ impl Gateway {
         });
         tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().clean_up()));
         tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.approvals.clone().announce_expiries()));
-        if gateway.rules.all().next().is_some() {
-            let report =
-                quality::rules::log_problems(gateway.rules.clone(), gateway.loader.clone(), gateway.config.clone());
-            tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(report));
-        }
+        let report = quality::rules::log_problems(gateway.settings.clone(), gateway.loader.clone());
+        tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(report));
         Ok(gateway)
+    }
+
+    /// Whether no key or issuer exists yet, so that every local request is served as an admin.
+    pub fn is_open(&self) -> bool {
+        self.authenticator.is_open(&self.settings.current().credentials)
+    }
+
+    pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Authenticated, Failure> {
+        let settings = self.settings.current();
+        Ok(Authenticated { caller: self.authenticator.authenticate(&settings.credentials, headers).await?, settings })
     }
 
     /// Deletes what is past its retention, returns freed memory, and forgets the prepared tool lists whenever the catalog changes.
@@ -144,7 +150,7 @@ impl Gateway {
             loop {
                 tokio::time::sleep(self.config.retention.interval).await;
                 // The store logs a failure, and the next round deletes what this one left.
-                _ = self.store.purge(&self.config.retention).await;
+                _ = self.store.purge(&self.settings.config().retention).await;
             }
         };
         let forget_lists = async {

@@ -16,6 +16,7 @@ mod server;
 mod audit;
 mod gateway;
 mod quality;
+mod reconfigure;
 mod tools;
 
 // The call path, and its guards.
@@ -34,6 +35,7 @@ mod runtime;
 mod client;
 mod files;
 mod rules;
+mod settings;
 mod store;
 mod telemetry;
 mod trust;

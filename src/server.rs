@@ -41,21 +41,24 @@ pub async fn serve(config: Arc<Config>) -> Result<()> {
             _ = interrupt.recv() => {}
         }
     };
-    // A terminal that closes and a log rotation both send SIGHUP, which would otherwise end the process at once.
+    // This handler is installed before the start, because SIGHUP would otherwise end the process at once.
     let mut hangup = signal(SignalKind::hangup())?;
-    tokio::spawn(async move {
-        while hangup.recv().await.is_some() {
-            tracing::info!("ignoring SIGHUP; SIGTERM stops the gateway");
-        }
-    });
     // The socket is bound first, because its port is part of the replica's name. It starts to listen only when the
     // gateway has started and can check requests.
     let socket = bind(&config).with_context(|| format!("cannot listen on {}", config.listen))?;
     let address = socket.local_addr()?;
     let gateway = Gateway::start(config.clone(), address).await?;
+    tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.reconfigurer.clone().watch_file()));
+    let reconfigurer = gateway.reconfigurer.clone();
+    tokio::spawn(async move {
+        while hangup.recv().await.is_some() {
+            tracing::info!("SIGHUP: reading the configuration file again, if there is one; SIGTERM stops the gateway");
+            reconfigurer.reload_soon();
+        }
+    });
     let router = router(&gateway)?;
     let listener = socket.listen(LISTEN_BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
-    tracing::info!(%address, open = gateway.authenticator.is_open(), "listening on http://{address}");
+    tracing::info!(%address, open = gateway.is_open(), "listening on http://{address}");
 
     let connections = GracefulShutdown::new();
     tokio::select! {
@@ -129,7 +132,7 @@ async fn accept(listener: TcpListener, router: Router, gateway: &Gateway, connec
         let (builder, router, watcher) = (builder.clone(), router.clone(), connections.watcher());
         // An open gateway, which has no keys, must refuse requests from its own skills, so it looks up the process
         // behind each connection. A gateway with keys never becomes open again, and can skip that.
-        let is_open = gateway.authenticator.is_open();
+        let is_open = gateway.is_open();
         let memory = gateway.memory.charge_connection();
         tokio::spawn(async move {
             let sender = match is_open.then(|| stream.local_addr()) {

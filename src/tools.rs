@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use arc_swap::ArcSwapOption;
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -60,7 +60,8 @@ pub struct ToolLists {
     router: Arc<Router>,
     builtins: Arc<Builtins>,
     description_chars: usize,
-    cache: ArcSwapOption<ConversionCache>,
+    /// One for the catalog, and one for each that callers get who are excepted from a pinned revision.
+    caches: ArcSwap<Vec<Arc<ConversionCache>>>,
 }
 
 /// What has been converted so far from one catalog.
@@ -79,7 +80,7 @@ struct CachedTool {
 
 impl ToolLists {
     pub fn new(loader: Arc<Loader>, router: Arc<Router>, builtins: Arc<Builtins>, description_chars: usize) -> Self {
-        Self { loader, router, builtins, description_chars, cache: ArcSwapOption::empty() }
+        Self { loader, router, builtins, description_chars, caches: ArcSwap::default() }
     }
 
     /// Lists the selected tools that the caller may use. For a query, it also returns how that was routed.
@@ -90,7 +91,7 @@ impl ToolLists {
         strict: bool,
         selection: &Selection,
     ) -> Result<(ToolList, Option<RouteResult>), Failure> {
-        let mut catalog = self.loader.loaded().await;
+        let mut catalog = self.loader.loaded().await.for_caller(caller);
         if caller.allows_all() && *selection == Selection::default() {
             let (cache, all) =
                 (self.cache(&catalog), || self.with_builtins(catalog.serving().cloned().collect(), selection));
@@ -108,8 +109,14 @@ impl ToolLists {
         // After a query the best match is first. Otherwise the order is by tool name, which keeps prompt caches valid.
         let skills = if let Some(query) = &selection.query {
             let (limit, threshold) = (selection.limit.unwrap_or(DEFAULT_MATCHES), selection.threshold);
-            let found;
-            (found, catalog) = self.router.route(RouteQuery { query, limit, threshold, filter: &filter }).await?;
+            let (mut found, routed_in) =
+                self.router.route(RouteQuery { query, limit, threshold, filter: &filter }).await?;
+            // The router knows only the revisions that everyone gets.
+            catalog = routed_in.for_caller(caller);
+            found.candidates.retain_mut(|candidate| {
+                let own = catalog.find(&candidate.skill.name).and_then(|entry| entry.serving.clone());
+                own.filter(|own| filter(own)).map(|own| candidate.skill = own).is_some()
+            });
             routed.insert(found).candidates.iter().map(|found| found.skill.clone()).collect()
         } else {
             catalog.serving().filter(|it| filter(it)).take(selection.limit.unwrap_or(usize::MAX)).cloned().collect()
@@ -118,22 +125,25 @@ impl ToolLists {
         Ok((self.build(&self.cache(&catalog), provider, strict, skills, omitted)?, routed))
     }
 
-    /// The cache for this catalog, which replaces that of any other.
+    /// The cache for this catalog, which replaces those of the catalogs that no caller gets any more.
     fn cache(&self, catalog: &Arc<Catalog>) -> Arc<ConversionCache> {
-        self.cache.load_full().filter(|known| Arc::ptr_eq(&known.catalog, catalog)).unwrap_or_else(|| {
+        let caches = self.caches.load();
+        caches.iter().find(|known| Arc::ptr_eq(&known.catalog, catalog)).cloned().unwrap_or_else(|| {
             let skills = catalog.serving().chain(self.builtins.all());
             let mut tools: Vec<_> =
                 skills.map(|skill| CachedTool { skill: skill.clone(), definitions: Default::default() }).collect();
             tools.sort_by(|a, b| a.skill.tool_name.cmp(&b.skill.tool_name));
             let cache = Arc::new(ConversionCache { catalog: catalog.clone(), tools, full: Default::default() });
-            self.cache.store(Some(cache.clone()));
+            let newest = self.loader.catalog();
+            let current = caches.iter().filter(|known| newest.includes(&known.catalog));
+            self.caches.store(Arc::new(current.chain([&cache]).cloned().collect()));
             cache
         })
     }
 
     /// Lets go of an old catalog, whose snapshots could otherwise not be collected until the next request.
     pub fn clear_cache(&self) {
-        self.cache.store(None);
+        self.caches.store(Arc::default());
     }
 
     fn build(

@@ -8,12 +8,10 @@ pub mod safe_display;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::ensure;
 pub use review::{Choice, check_may_approve, check_note};
 use uuid::Uuid;
 
 use crate::{
-    config::Config,
     envelope::{Code, Failure},
     file_info::FileInfo,
     files::distinct_ids,
@@ -48,6 +46,7 @@ pub struct ApprovalRequest<'a> {
     pub reason: Option<&'a str>,
     pub conversation_id: Option<&'a str>,
     pub on_behalf_of: Option<&'a str>,
+    pub expires_after: Duration,
 }
 
 /// What the database says about the approval of one call.
@@ -64,14 +63,11 @@ pub enum ApprovalLookup {
 /// Opens, looks up and decides approvals.
 pub struct Approvals {
     store: Store,
-    expires_after: Duration,
 }
 
 impl Approvals {
-    pub fn new(config: &Config, store: Store) -> anyhow::Result<Arc<Self>> {
-        let expires_after = config.approvals.expires_after;
-        ensure!(!expires_after.is_zero(), "`approvals.expires_after` must be more than zero");
-        Ok(Arc::new(Self { store, expires_after }))
+    pub fn new(store: Store) -> Arc<Self> {
+        Arc::new(Self { store })
     }
 
     /// Looks up the approval of the call with this [`binding`](ApprovalRequest::binding).
@@ -99,6 +95,7 @@ impl Approvals {
             reason,
             conversation_id,
             on_behalf_of,
+            expires_after,
         } = request;
         let new = NewApproval {
             id: &Uuid::now_v7().to_string(),
@@ -119,7 +116,7 @@ impl Approvals {
             reason,
             conversation_id,
             on_behalf_of,
-            expires_after: self.expires_after,
+            expires_after,
         };
         match self.store.open_approval(&new).await {
             Ok(approval) => {
@@ -138,9 +135,8 @@ impl Approvals {
     /// Keeps an approval's files for as long as it can be decided, and lets its approvers read them.
     async fn hold_files(&self, approval: &Approval) -> Result<(), Failure> {
         if !approval.files.is_empty() {
-            self.store
-                .hold_files_for_approval(&distinct_ids(&approval.files), &approval.id, self.expires_after)
-                .await?;
+            let lifetime = (approval.expires_at - approval.created_at).to_std().unwrap_or_default();
+            self.store.hold_files_for_approval(&distinct_ids(&approval.files), &approval.id, lifetime).await?;
         }
         Ok(())
     }

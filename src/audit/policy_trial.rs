@@ -112,7 +112,7 @@ impl AuditLog<'_> {
         }
         trial.examined += 1;
         let asking = Asking { principal, claims: &JsonText::NULL, conversation_id: record.conversation_id.as_deref() };
-        let settings = self.gateway.grants.settings(owner, &record.project);
+        let settings = self.gateway.settings.current().grants.settings(owner, &record.project);
         let facts = Facts::new(&skill, arguments.clone(), asking, &settings, &self.gateway.config.limits);
         let is_unknown = policy.rule.expression.as_ref().is_some_and(|condition| {
             condition.reads(&[rule::CONTEXT, "claims"])

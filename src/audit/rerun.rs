@@ -58,7 +58,7 @@ impl AuditLog<'_> {
         let mut record = self.find(id).await?;
         record.require_content()?;
         let refuse = |reason: &str| Err(Failure::invalid(format!("This call cannot be replayed: {reason}.")));
-        let catalog = self.gateway.loader.catalog();
+        let catalog = self.gateway.loader.catalog().for_caller(self.caller);
         let Some(name) = record.skill.clone().filter(|name| !self.gateway.builtins.has(name)) else {
             return refuse("it is not the call of a skill");
         };
@@ -97,7 +97,8 @@ impl AuditLog<'_> {
             ..Call::new(name, std::mem::take(&mut record.arguments))
         };
         let on_behalf_of = self.caller.acting_for(on_behalf_of)?.or(user).map(String::from);
-        let origin = Arc::new(Origin { lent_files, on_behalf_of, ..Origin::new(caller) });
+        let origin =
+            Arc::new(Origin { lent_files, on_behalf_of, ..Origin::new(caller, self.gateway.settings.current()) });
         let live = self.gateway.calls.spawn(&origin, call, catalog).await;
         let (recorded_revision, recorded) = (record.revision.clone(), record.into_envelope());
         let error = |envelope: &Envelope| {

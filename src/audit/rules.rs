@@ -99,7 +99,8 @@ pub struct BudgetFilter {
 impl AuditLog<'_> {
     pub fn policies(self) -> AuditResult<Policies> {
         self.caller.require(Role::Auditor)?;
-        let shown = self.gateway.rules.policies.iter().filter_map(|policy| {
+        let settings = self.gateway.settings.current();
+        let shown = settings.rules.policies.iter().filter_map(|policy| {
             let (coverage, when) = (self.coverage(&policy.rule)?, policy.rule.source());
             Some(PolicyInEffect { coverage, when, then: policy.then, message: policy.message.clone() })
         });
@@ -112,7 +113,7 @@ impl AuditLog<'_> {
         let own_project = if let Scope::Project(own) = self.caller.scope(Role::Auditor) { Some(own) } else { None };
         let project = filter.project.as_deref().or(own_project);
         let mut items = Vec::new();
-        for budget in &self.gateway.rules.budgets {
+        for budget in &self.gateway.settings.current().rules.budgets {
             let is_wanted = filter.name.as_ref().is_none_or(|name| *name == budget.rule.name);
             let Some(coverage) = self.coverage(&budget.rule).filter(|_| is_wanted) else { continue };
             let (store, holder, mut balances) = (&self.gateway.store, filter.holder.as_deref(), Vec::new());

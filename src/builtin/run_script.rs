@@ -69,7 +69,7 @@ impl Builtins {
     async fn try_run_script(&self, attempt: Attempt<'_>) -> Result<Outcome, Failure> {
         let (arguments, host) = (attempt.arguments.view(), attempt.host);
         let (skill, path) = self.find_script(arguments, |name| host.resolve_skill(name))?;
-        let secrets = &MaskedValues::of(&skill, attempt.context.lasting_secrets, &self.config);
+        let secrets = &MaskedValues::of(&skill, attempt.context.lasting_secrets, attempt.host.config());
         let (earlier, mut held) = match arguments.field("continue_from").as_text().filter(|id| !id.is_empty()) {
             Some(id) => self.stored_listing(&id, host).await?,
             None => Default::default(),

@@ -166,6 +166,8 @@ impl Cache {
     fn key(&self, invocation: &Invocation, skill: &Skill, arguments: JsonView) -> CacheKey {
         let id = self.keys.hmac(|mac| {
             let mac = mac.text("cache").text(&skill.revision).principal(invocation.origin.principal()).value(arguments);
+            // A result may depend on the skill's settings and secrets, and a pipeline's on the policies of its steps.
+            let mac = mac.text(&invocation.settings().generation.to_string());
             let conversation =
                 invocation.origin.conversation_id.as_deref().filter(|_| skill.run.has_state_per_conversation());
             let (mac, caller) = (mac.text(conversation.unwrap_or_default()), &invocation.origin.caller);

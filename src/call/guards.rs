@@ -39,7 +39,7 @@ use crate::{
     skill::{Idempotency, SensitivePath, Skill},
     store::{SUCCESS, Store},
     text,
-    trust::{Grants, RateLimits, Role},
+    trust::Role,
 };
 
 pub struct Guards {
@@ -48,8 +48,6 @@ pub struct Guards {
     pub files: Files,
     pub loader: Arc<Loader>,
     pub builtins: Arc<Builtins>,
-    pub grants: Arc<Grants>,
-    pub rate_limits: RateLimits,
     pub rules: Arc<RuleCheck>,
     pub keys: Arc<Keys>,
     pub duplicates: Arc<Duplicates>,
@@ -149,7 +147,7 @@ impl Guards {
         check_arguments_are_visible(invocation, &skill, &arguments, &conditions)?;
         // `skillgate eval` validates calls on machines that lack the secrets, so its dry runs go without them.
         let may_lack_secrets = call.is_dry_run && self.config.is_evaluation;
-        let secrets = CallSecrets::require(&self.grants, invocation, &skill, &owner, may_lack_secrets)?;
+        let secrets = CallSecrets::require(invocation, &skill, &owner, may_lack_secrets)?;
         draft.mask_accepted_arguments(&secrets.mask());
         if call.is_dry_run {
             let shortfall = Box::pin(self.store.find_shortfall(&invocation.id, &conditions.spends)).await;
@@ -197,7 +195,7 @@ impl Guards {
         let (Answer::Replay(earlier), Some(skill), Some(sent)) = (&answer, draft.skill.clone(), sent) else {
             return answer;
         };
-        if earlier.status != SUCCESS || self.rules.rules.policies.is_empty() {
+        if earlier.status != SUCCESS || invocation.settings().rules.policies.is_empty() {
             return answer;
         }
         let normalized =
@@ -220,11 +218,11 @@ impl Guards {
 
     /// A child counts only against its skill's limits, because its root has counted against the caller's.
     fn check_rate_limits(&self, invocation: &Invocation, skill: Option<&str>) -> Result<(), Failure> {
-        let caller = &invocation.origin.caller;
+        let (caller, limits) = (&invocation.origin.caller, &invocation.settings().rate_limits);
         if invocation.is_root() {
-            return self.rate_limits.check(caller, skill);
+            return limits.check(caller, skill);
         }
-        skill.map_or(Ok(()), |skill| self.rate_limits.check_skill(caller, skill))
+        skill.map_or(Ok(()), |skill| limits.check_skill(caller, skill))
     }
 
     /// A dry run neither uses up its key nor replays what is stored under it.
@@ -298,7 +296,7 @@ impl Guards {
             return Ok(skill.clone());
         };
         draft.set_revision(&owner);
-        self.rate_limits.check_skill(caller, &owner.name)?;
+        invocation.settings().rate_limits.check_skill(caller, &owner.name)?;
         Ok(owner)
     }
 

@@ -11,7 +11,8 @@ use super::{
     request::{Call, Origin},
 };
 use crate::{
-    catalog::Catalog, executor::ProgressFeed, memory::Memory, skill::SensitivePath, store::Record, telemetry::Span,
+    catalog::Catalog, executor::ProgressFeed, memory::Memory, settings::Settings, skill::SensitivePath, store::Record,
+    telemetry::Span,
 };
 
 pub struct Invocation {
@@ -59,6 +60,10 @@ impl Invocation {
             cancellation: call.cancellation.clone().unwrap_or_default(),
             progress: call.progress.clone().unwrap_or_default(),
         }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.origin.settings
     }
 
     pub fn parent(&self) -> Option<&Arc<Parent>> {

@@ -83,16 +83,16 @@ use crate::{
     json::JsonText,
     memory::{Memory, Reservation},
     route::Router,
-    rules::Rules,
     runtime::Runtime,
+    settings::LiveSettings,
     store::{Record, Store},
     telemetry::Telemetry,
-    trust::{Grants, RateLimits},
+    trust::Caller,
 };
 
 /// The parts of the gateway that the call path is built from.
 pub struct Parts {
-    pub config: Arc<Config>,
+    pub settings: LiveSettings,
     pub replica: String,
     pub store: Store,
     pub files: Files,
@@ -101,8 +101,6 @@ pub struct Parts {
     pub runtime: Arc<Runtime>,
     pub builtins: Arc<Builtins>,
     pub router: Arc<Router>,
-    pub grants: Arc<Grants>,
-    pub rules: Arc<Rules>,
     pub approvals: Arc<Approvals>,
     pub telemetry: Arc<Telemetry>,
 }
@@ -157,7 +155,7 @@ impl CallPath {
 
     /// Answers one call. Dropping the future cancels neither the call nor its record.
     pub async fn invoke(self: &Arc<Self>, origin: &Arc<Origin>, call: Call) -> Envelope {
-        self.spawn(origin, call, self.loader.catalog()).await
+        self.spawn(origin, call, self.loader.catalog().for_caller(&origin.caller)).await
     }
 
     /// Records a request that is too broken to be a call, and answers it.
@@ -204,7 +202,7 @@ impl CallPath {
         calls: Vec<Call>,
         memory: Option<Reservation>,
     ) -> TurnResult {
-        let (path, origin, catalog) = (self.clone(), origin.clone(), self.loader.catalog());
+        let (path, origin, catalog) = (self.clone(), origin.clone(), self.loader.catalog().for_caller(&origin.caller));
         let turn = self.tasks.spawn(async move {
             let _memory = memory;
             let start = |call| path.spawn(&origin, call, catalog.clone());
@@ -225,16 +223,16 @@ impl CallPath {
     }
 
     /// The name and the schema of the argument that repeats a tool, which MCP clients see among its parameters.
-    pub fn repeat_parameter(&self, tool: &str) -> Option<(&'static str, Value)> {
-        keys::repeats::parameter(lookup::find(&self.builtins, &self.loader.catalog(), tool).skill()?)
+    pub fn repeat_parameter(&self, caller: &Caller, tool: &str) -> Option<(&'static str, Value)> {
+        keys::repeats::parameter(lookup::find(&self.builtins, &self.loader.catalog().for_caller(caller), tool).skill()?)
     }
 
     /// Whether the record of this call may have a masked result, which then cannot stand in for its reply.
-    pub fn may_mask_result(&self, tool: &str, arguments: &JsonText) -> bool {
+    pub fn may_mask_result(&self, caller: &Caller, tool: &str, arguments: &JsonText) -> bool {
         let mut call =
             Call { key_mode: KeyMode::RepeatsRefused { repeat_of: None }, ..Call::new(tool, arguments.clone()) };
         call.unwrap_skillgate_call(self.config.limits.nesting, &mut Vec::new());
-        let lookup = lookup::find(&self.builtins, &self.loader.catalog(), &call.skill);
+        let lookup = lookup::find(&self.builtins, &self.loader.catalog().for_caller(caller), &call.skill);
         lookup.skill().is_some_and(|skill| skill.has_sensitive_arguments())
     }
 
@@ -275,7 +273,7 @@ impl CallPath {
     /// Builds the stages, and gives each only the parts that it uses.
     pub async fn start(parts: Parts) -> anyhow::Result<Arc<Self>> {
         let Parts {
-            config,
+            settings,
             replica,
             store,
             files,
@@ -284,16 +282,15 @@ impl CallPath {
             runtime,
             builtins,
             router,
-            grants,
-            rules,
             approvals,
             telemetry,
         } = parts;
+        let config = settings.config();
         tokio::spawn(claim::end_lapsed_leases(store.clone(), config.calls.lease));
         let cancellations = Cancellations::start(store.clone());
         let (tasks, abort) = (TaskTracker::new(), CancellationToken::new());
         let keys = Arc::new(Keys::load(&config, &store).await?);
-        let upstreams = Arc::new(Upstreams::new(&config.upstreams));
+        let upstreams = Arc::new(Upstreams::new(settings));
         let executors = Arc::new(Executors::new(config.clone(), runtime.clone(), builtins.clone()));
         let capacity = Arc::new(Capacity::new(&config, executors.clone(), upstreams.clone(), abort.clone()));
         let cache = Arc::new(Cache::new(
@@ -307,7 +304,7 @@ impl CallPath {
         let erasures = erasure::Erasures::start(store.clone(), cache.clone(), router.clone(), runtime).await?;
         let duplicates = Arc::new(Duplicates::new(&config, store.clone(), builtins.clone(), abort.clone()));
         let redactor = Arc::new(Redactor::new(&config, store.clone(), router.clone(), abort.clone()));
-        let rules = Arc::new(RuleCheck { config: config.clone(), rules, grants: grants.clone() });
+        let rules = Arc::new(RuleCheck { config: config.clone() });
         Ok(Arc::new(Self {
             resolve: ResolveStage { config: config.clone(), replica, builtins: builtins.clone(), router },
             guards: Guards {
@@ -316,8 +313,6 @@ impl CallPath {
                 files: files.clone(),
                 loader: loader.clone(),
                 builtins: builtins.clone(),
-                grants: grants.clone(),
-                rate_limits: RateLimits::new(&config),
                 rules: rules.clone(),
                 keys: keys.clone(),
                 duplicates: duplicates.clone(),
@@ -350,7 +345,7 @@ impl CallPath {
                 files: files.clone(),
                 executors,
                 builtins: builtins.clone(),
-                grants,
+                loader: loader.clone(),
                 cache,
                 erasures: erasures.clone(),
                 capacity,

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::{draft::Draft, invocation::Invocation, rule_check::RuleCheck};
 use crate::{
     builtin::PackageFile,
+    catalog::Status,
     envelope::{Code, Failure},
     json::JsonText,
     rules::RuledCall,
@@ -40,12 +41,12 @@ fn check_inner_skills(
     let Some(outer) = catalog.find(&package.name).map(|entry| Path::new(&entry.path)) else { return Ok(()) };
     let file = outer.join(path);
     for inner in catalog.entries().iter().filter(|it| Path::new(&it.path) != outer && file.starts_with(&it.path)) {
-        // Nobody knows the guards of a skill whose manifest does not load.
+        // Nobody knows the guards of a skill whose manifest does not load, and one that is disabled must not run at all.
         let is_guarded = |skill: &Skill| {
             rules.may_stop(skill, origin)
-                || rules.rules.budgets.iter().any(|it| it.rule.covers(skill, origin.principal()))
+                || origin.settings.rules.budgets.iter().any(|it| it.rule.covers(skill, origin.principal()))
         };
-        let loaded = inner.serving.as_deref().or(inner.newest.as_deref());
+        let loaded = inner.serving.as_deref().or(inner.newest.as_deref()).filter(|_| inner.status != Status::Disabled);
         if Path::new(&inner.path).starts_with(outer)
             && (!origin.caller.allows(&inner.name) || loaded.is_none_or(is_guarded))
         {

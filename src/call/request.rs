@@ -16,6 +16,7 @@ use crate::{
     memory::Reservation,
     principal::Principal,
     schema::{self, Repair},
+    settings::Settings,
     skill::{Run, SensitivePath, Skill},
     store::questions::Asker,
     telemetry::TraceContext,
@@ -26,6 +27,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Origin {
     pub caller: Caller,
+    /// The same settings serve the request's calls and their children from start to end, whatever is edited meanwhile.
+    pub settings: Arc<Settings>,
     pub conversation_id: Option<String>,
     pub on_behalf_of: Option<String>,
     pub request_id: Option<String>,
@@ -104,9 +107,10 @@ pub enum HeldBack {
 }
 
 impl Origin {
-    pub fn new(caller: Caller) -> Self {
+    pub fn new(caller: Caller, settings: Arc<Settings>) -> Self {
         Self {
             caller,
+            settings,
             conversation_id: None,
             on_behalf_of: None,
             request_id: None,

@@ -8,18 +8,15 @@ use crate::{
     config::{Config, PolicyAction},
     envelope::Failure,
     json::JsonText,
-    rules::{Asking, Budget, Facts, Policy, PolicyMatch, RuledCall, Rules},
+    rules::{Asking, Budget, Facts, Policy, PolicyMatch, RuledCall},
     skill::Skill,
     store::budgets::Spend,
     task::compute,
     template::{self, RuleExpression, rule},
-    trust::Grants,
 };
 
 pub struct RuleCheck {
     pub config: Arc<Config>,
-    pub rules: Arc<Rules>,
-    pub grants: Arc<Grants>,
 }
 
 /// What the rules ask of a call that they do not refuse. The claim stage sees to both.
@@ -38,10 +35,12 @@ impl RuleCheck {
         call: RuledCall<'_>,
     ) -> Result<Conditions, Failure> {
         let (origin, owner) = (&*invocation.origin, call.owner);
-        let policies =
-            Vec::from_iter(self.rules.policies.iter().filter(|it| call.is_covered_by(&it.rule, origin.principal())));
-        let budgets =
-            Vec::from_iter(self.rules.budgets.iter().filter(|it| call.is_covered_by(&it.rule, origin.principal())));
+        let policies = Vec::from_iter(
+            origin.settings.rules.policies.iter().filter(|it| call.is_covered_by(&it.rule, origin.principal())),
+        );
+        let budgets = Vec::from_iter(
+            origin.settings.rules.budgets.iter().filter(|it| call.is_covered_by(&it.rule, origin.principal())),
+        );
         let mut conditions = Conditions::default();
         if !policies.is_empty() || !budgets.is_empty() || owner.confirmation_when.is_some() {
             conditions = Box::pin(self.evaluate(invocation, draft, call, &policies, &budgets)).await?;
@@ -104,7 +103,7 @@ impl RuleCheck {
         }
     }
 
-    fn denial_whatever_the_arguments(&self, skill: &Skill, origin: &Origin) -> Option<PolicyMatch<'_>> {
+    fn denial_whatever_the_arguments<'a>(&self, skill: &Skill, origin: &'a Origin) -> Option<PolicyMatch<'a>> {
         let reads_arguments =
             |policy: &&Policy| policy.rule.expression.as_ref().is_some_and(|it| it.reads(&[rule::PARAMS]));
         let mut policies =
@@ -113,15 +112,15 @@ impl RuleCheck {
     }
 
     /// The first policy that denies a call for which nothing else is asked, because it runs no skill.
-    pub async fn find_denial(
+    pub async fn find_denial<'a>(
         &self,
-        invocation: &Invocation,
+        invocation: &'a Invocation,
         call: RuledCall<'_>,
-    ) -> Result<Option<PolicyMatch<'_>>, Failure> {
+    ) -> Result<Option<PolicyMatch<'a>>, Failure> {
         let denies = |policy: &&Policy| {
             policy.then == PolicyAction::Deny && call.is_covered_by(&policy.rule, invocation.origin.principal())
         };
-        let policies = Vec::from_iter(self.rules.policies.iter().filter(denies));
+        let policies = Vec::from_iter(invocation.settings().rules.policies.iter().filter(denies));
         if policies.is_empty() {
             return Ok(None);
         }
@@ -139,16 +138,20 @@ impl RuleCheck {
     }
 
     /// Whether the skill itself needs an approval for some arguments, with the policies that would ask for it.
-    fn may_ask(&self, skill: &Skill, origin: &Origin) -> (bool, Vec<&Policy>) {
+    fn may_ask<'a>(&self, skill: &Skill, origin: &'a Origin) -> (bool, Vec<&'a Policy>) {
         let policies = self.may_match(PolicyAction::RequireApproval, skill, origin);
         let may_hold = |condition: &RuleExpression| self.facts_without_arguments(skill, origin).may_hold(condition);
         let asks = skill.confirmation_required || skill.confirmation_when.as_deref().is_some_and(may_hold);
         (asks || !policies.is_empty(), policies)
     }
 
-    fn may_match(&self, action: PolicyAction, skill: &Skill, origin: &Origin) -> Vec<&Policy> {
-        let covering =
-            self.rules.policies.iter().filter(|it| it.then == action && it.rule.covers(skill, origin.principal()));
+    fn may_match<'a>(&self, action: PolicyAction, skill: &Skill, origin: &'a Origin) -> Vec<&'a Policy> {
+        let covering = origin
+            .settings
+            .rules
+            .policies
+            .iter()
+            .filter(|it| it.then == action && it.rule.covers(skill, origin.principal()));
         covering.filter(|policy| policy.may_match(&self.facts_without_arguments(skill, origin))).collect()
     }
 
@@ -166,7 +169,7 @@ impl RuleCheck {
     fn facts<'a>(&self, RuledCall { skill, owner, arguments }: RuledCall<'a>, origin: &Origin) -> Facts<'a> {
         let (claims, conversation_id) = (&origin.caller.claims, origin.conversation_id.as_deref());
         let asking = Asking { principal: origin.principal(), claims, conversation_id };
-        let settings = self.grants.settings(owner, &origin.caller.project);
+        let settings = origin.settings.grants.settings(owner, &origin.caller.project);
         Facts::new(skill, arguments.clone(), asking, &settings, &self.config.limits)
     }
 

@@ -12,7 +12,7 @@ use crate::{
     catalog::access::certain_steps,
     envelope::{Code, Failure},
     skill::{Run, Skill},
-    trust::{Grants, Mask, ProxyVariables, SkillSecrets, UsedTokens},
+    trust::{Mask, ProxyVariables, SkillSecrets, UsedTokens},
 };
 
 /// How old an OAuth token must be to be dropped for a 401 that may be about the user's own credential.
@@ -28,14 +28,8 @@ pub struct CallSecrets {
 impl CallSecrets {
     /// The guard on secrets. `owner` is the skill whose secrets apply to `skill`. With `may_lack`, a call whose secrets
     /// are missing goes on without them. It asks for no OAuth token, since the call may never run.
-    pub fn require(
-        grants: &Grants,
-        invocation: &Invocation,
-        skill: &Skill,
-        owner: &Skill,
-        may_lack: bool,
-    ) -> Result<Self, Failure> {
-        let caller = &invocation.origin.caller;
+    pub fn require(invocation: &Invocation, skill: &Skill, owner: &Skill, may_lack: bool) -> Result<Self, Failure> {
+        let (caller, grants) = (&invocation.origin.caller, &invocation.settings().grants);
         // A call of an instruction skill only returns its text. Its scripts are called through a built-in tool.
         let runs_code = !matches!(skill.run, Run::Instructions(_));
         let mut granted = match grants.secrets(owner, caller) {

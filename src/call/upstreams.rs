@@ -12,6 +12,7 @@ use crate::{
     envelope::{Code, Failure, seconds_to_wait},
     executor::Outcome,
     store::upstream_writes::ANY_UPSTREAM,
+    settings::LiveSettings,
 };
 
 /// These three apply to an upstream that the configuration does not name.
@@ -20,7 +21,7 @@ const DEFAULT_FAILURES: u32 = 5;
 const DEFAULT_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct Upstreams {
-    settings: Vec<config::Upstream>,
+    settings: LiveSettings,
     health: Mutex<HashMap<String, Health>>,
 }
 
@@ -58,12 +59,12 @@ pub enum Breaker {
 }
 
 impl Upstreams {
-    pub fn new(settings: &[config::Upstream]) -> Self {
-        Self { settings: settings.into(), health: Mutex::default() }
+    pub fn new(settings: LiveSettings) -> Self {
+        Self { settings, health: Mutex::default() }
     }
 
     fn setting<T>(&self, name: &str, field: impl Fn(&config::Upstream) -> Option<T>) -> Option<T> {
-        self.settings.iter().find(|settings| settings.name.matches(name)).and_then(field)
+        self.settings.config().upstreams.iter().find(|settings| settings.name.matches(name)).and_then(field)
     }
 
     fn pause(&self, name: &str) -> Duration {

@@ -42,9 +42,7 @@ pub async fn accept(
     let mut held = held_under(&catalog, name);
     held.retain(|(entry, _)| caller.allows(&entry.name));
     let Some((_, first)) = held.first() else {
-        let is_member =
-            |entry: &&CatalogEntry| entry.name.rsplit_once(':').is_some_and(|(collection, _)| collection == name);
-        let named = catalog.find(name).or(catalog.entries().iter().find(is_member));
+        let named = catalog.find(name).or(catalog.entries().iter().find(|entry| entry.collection() == Some(name)));
         return Err(match named.filter(|entry| caller.allows(&entry.name)) {
             Some(_) => Failure::new(Code::NotFound, format!("Nothing is held for `{}`.", clip(name, 200))),
             None => access::unknown(&catalog, caller, name),

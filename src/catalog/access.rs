@@ -22,6 +22,9 @@ pub fn skill(catalog: &Catalog, caller: &Caller, name: &str) -> Result<Arc<Skill
                 .retryable(true)
                 .with_retry_after(Duration::from_secs(2));
         }
+        if entry.status == Status::Disabled {
+            return disabled(name);
+        }
         let cause = entry.diagnostics.iter().find(|diagnostic| diagnostic.is_error());
         let cause = cause.map(|cause| format!(": {}", text::clip(cause.message.trim_end_matches('.'), 300)));
         let message = format!(
@@ -30,6 +33,19 @@ pub fn skill(catalog: &Catalog, caller: &Caller, name: &str) -> Result<Arc<Skill
         );
         Failure::new(Code::SkillUnavailable, message)
     })
+}
+
+/// Refuses a skill that has been disabled since a call took its `own` catalog. The gate tries a disabled skill's new
+/// revision all the same, so that nothing untried serves once it is enabled.
+pub fn require_enabled(own: &Catalog, newest: &Catalog, skill: &Skill) -> Result<(), Failure> {
+    let may_differ = !std::ptr::eq(own, newest) && !own.is_trial();
+    let is_disabled = may_differ && newest.find(&skill.name).is_some_and(|entry| entry.status == Status::Disabled);
+    if is_disabled { Err(disabled(&skill.name)) } else { Ok(()) }
+}
+
+fn disabled(name: &str) -> Failure {
+    let message = format!("`{name}` has been switched off by its operator, so do not call it again for now.");
+    Failure::new(Code::SkillUnavailable, message).retryable(false).with("disabled", true)
 }
 
 /// Refuses a skill that is not on the caller's allow list.

@@ -9,17 +9,20 @@ use super::{
     revision::{Listed, ListingNews, LoadedSkill, Rejection, UnlistedCollection},
 };
 use crate::{
-    config::Config,
     runtime::Runtime,
+    settings::LiveSettings,
     skill::Diagnostic,
-    store::Store,
+    store::{
+        Store,
+        revisions::{KeptRevision, LastGood},
+    },
     task::{SharedWork, blocking},
 };
 
 type Members = Result<Vec<LoadedSkill>, Rejection>;
 
 pub struct MemberLists {
-    config: Arc<Config>,
+    settings: LiveSettings,
     runtime: Arc<Runtime>,
     /// Without it nothing is pinned, and a remote source is taken at its word.
     store: Option<Store>,
@@ -30,13 +33,13 @@ pub struct MemberLists {
 }
 
 impl MemberLists {
-    pub fn new(config: Arc<Config>, runtime: Arc<Runtime>, store: Option<Store>) -> Self {
-        Self { config, runtime, store, shared: SharedWork::default(), accepted: watch::Sender::default() }
+    pub fn new(settings: LiveSettings, runtime: Arc<Runtime>, store: Option<Store>) -> Self {
+        Self { settings, runtime, store, shared: SharedWork::default(), accepted: watch::Sender::default() }
     }
 
     /// Lists what is on the mount, and goes on following a remote source.
     pub async fn list(&self, collection: UnlistedCollection) -> Listed {
-        let (collection, config) = (Arc::new(collection), self.config.clone());
+        let (collection, config) = (Arc::new(collection), self.settings.config());
         let Some(store) = self.store_of_pins(&collection) else {
             return ListingNews::from(self.ask_once(collection).await).into();
         };
@@ -48,17 +51,18 @@ impl MemberLists {
         Follower::new(collection, source, store.clone(), config, self.accepted.subscribe()).start().await
     }
 
-    /// Lists a recorded revision. A remote source is not asked, so its members serve while it is away.
-    pub async fn list_recorded(&self, collection: UnlistedCollection) -> Members {
-        let (collection, config) = (Arc::new(collection), self.config.clone());
+    /// Lists a recorded revision. A remote source is not asked, so its members serve while it is away. They have
+    /// the definitions of their last good revisions, unless one is `wanted` with another.
+    pub async fn list_recorded(&self, collection: UnlistedCollection, wanted: Option<&KeptRevision>) -> Members {
+        let (collection, config) = (Arc::new(collection), self.settings.config());
         let Some(store) = self.store_of_pins(&collection) else { return self.ask_once(collection).await };
         let unreadable = |error| collection.rejected(vec![Diagnostic::error("pins-unreadable", format!("{error}"))]);
         let pins = store.pins(&pinned_collection(&collection)).await.map_err(unreadable)?;
         // The recorded revisions only choose among a member's pins.
-        let recorded = if pins.replaced.is_empty() {
-            Vec::new()
+        let recorded = if pins.replaced.is_empty() || wanted.is_some() {
+            Vec::from_iter(wanted.cloned())
         } else {
-            store.last_good_revisions().await.map_err(unreadable)?
+            store.last_good_revisions().await.map_err(unreadable)?.iter().map(LastGood::kept).collect()
         };
         blocking(move || recorded_members(&collection, pins, &recorded, &config)).await
     }
@@ -68,7 +72,8 @@ impl MemberLists {
     }
 
     async fn ask_once(&self, collection: Arc<UnlistedCollection>) -> Members {
-        let (key, config) = (format!("{} {}", collection.digest, collection.manifest.name), self.config.clone());
+        let (config, generation) = (self.settings.config(), self.settings.current().generation);
+        let key = format!("{} {} {generation}", collection.digest, collection.manifest.name);
         let ask = async {
             let stand_in = &collection.manifest.stand_in;
             if stand_in.runs_in_workers() {

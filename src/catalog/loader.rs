@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow, ensure};
 use futures_util::future::join_all;
 use tokio::{
     sync::{Notify, Semaphore, SetOnce, mpsc, oneshot, watch},
@@ -15,19 +15,24 @@ use super::{
     git::Checkout,
     job::Backoff,
     promotion::Gate,
-    reconcile::{Published, Reconciler, Rescan},
+    reconcile::{Published, Reconciler, Rescan, StoreSync},
     recorded::RecordedRevisions,
     revision_sync::RevisionSync,
     roots::Roots,
     scanner::Scanner,
     snapshots::{DamageCheck, Snapshots},
     stage_io::StageIo,
-    stages::StageRunner,
+    stages::{StageRunner, Stages},
     state::CatalogState,
+    switch_sync::SwitchSync,
     view::Catalog,
 };
 use crate::{
-    config::Config, disk::FreeSpace, rules::Rules, runtime::Runtime, store::Store, task::blocking, trust::Grants,
+    disk::FreeSpace,
+    runtime::Runtime,
+    settings::LiveSettings,
+    store::{self, Store, revisions::KeptRevision, switches::Switches},
+    task::blocking,
 };
 
 /// The most sources that are read from the mounts at once.
@@ -44,6 +49,8 @@ pub struct Loader {
     wake: Arc<Notify>,
     published: Arc<Published>,
     checkouts: Arc<[Checkout]>,
+    /// It is `None` when there is no database.
+    switches: Option<Arc<SwitchSync>>,
     rescans: mpsc::Sender<Rescan>,
     tasks: TaskTracker,
     stop: CancellationToken,
@@ -52,26 +59,22 @@ pub struct Loader {
 impl Loader {
     /// Starts scanning in the background. `replica` names this process in the store.
     pub async fn start(
-        config: Arc<Config>,
+        settings: LiveSettings,
         replica: String,
         store: Store,
         runtime: Arc<Runtime>,
-        grants: Arc<Grants>,
-        rules: Arc<Rules>,
     ) -> anyhow::Result<Arc<Self>> {
-        Self::launch(config, Some((store, replica)), runtime, grants, rules, Vec::new()).await
+        Self::launch(settings, Some((store, replica)), runtime, Vec::new()).await
     }
 
     /// Loads what the mounts hold now, with no database and so with no older revision to fall back on. Unless
     /// `focus` is empty, only the skills under its canonical paths are prepared.
     pub async fn inspect(
-        config: Arc<Config>,
+        settings: LiveSettings,
         runtime: Arc<Runtime>,
-        grants: Arc<Grants>,
         focus: Vec<PathBuf>,
     ) -> anyhow::Result<Arc<Catalog>> {
-        let rules = Rules::new(&config)?;
-        let loader = Self::launch(config, None, runtime, grants, rules, focus).await?;
+        let loader = Self::launch(settings, None, runtime, focus).await?;
         loader.ready().await;
         loader.stop().await;
         Ok(loader.catalog())
@@ -79,23 +82,21 @@ impl Loader {
 
     /// `database` is the store, with this replica's name in it.
     async fn launch(
-        config: Arc<Config>,
+        settings: LiveSettings,
         database: Option<(Store, String)>,
         runtime: Arc<Runtime>,
-        grants: Arc<Grants>,
-        rules: Arc<Rules>,
         focus: Vec<PathBuf>,
     ) -> anyhow::Result<Arc<Self>> {
+        let config = settings.config();
         let snapshots = Snapshots::new(&config.state_dir)
             .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?;
         let (wake, readers) = (Arc::new(Notify::new()), Arc::new(Semaphore::new(READERS)));
         let (store, gate) = (database.as_ref().map(|(store, _)| store.clone()), SetOnce::new());
-        let member_lists = MemberLists::new(config.clone(), runtime.clone(), store.clone());
+        let member_lists = MemberLists::new(settings.clone(), runtime.clone(), store.clone());
         let io = Arc::new(StageIo {
             config: config.clone(),
             runtime: runtime.clone(),
-            grants,
-            rules,
+            settings: settings.clone(),
             store,
             snapshots,
             readers,
@@ -109,25 +110,27 @@ impl Loader {
         let pulled = wake.clone();
         let checkouts: Arc<[_]> = Checkout::start_all(&config, Arc::new(move || pulled.notify_one())).into();
         let roots = Roots::new(&config, &checkouts).context("a directory in `skills` is not a path")?;
-        let scanner = Scanner::start(config.clone(), roots.all().to_vec(), wake.clone())?;
-        let sync = database
-            .map(|(store, replica)| RevisionSync::new(io.clone(), store, wake.clone(), roots.all().to_vec(), replica));
-        let mut recorded = RecordedRevisions::default();
-        // If the store cannot be read, the loader starts without its rows and a later exchange reads them.
-        if let Some(sync) = &sync
-            && let Ok(rows) = sync.read_rows().await
-        {
-            recorded.replace(rows);
+        let scanner = Scanner::start(settings.clone(), roots.all().to_vec(), wake.clone())?;
+        let (mut sync, mut recorded) = (None, RecordedRevisions::default());
+        if let Some((store, replica)) = database {
+            let switches = SwitchSync::start(store.clone(), wake.clone()).await;
+            let switches = switches.context("cannot read which skills are disabled or pinned")?;
+            let revisions = RevisionSync::new(io.clone(), store, wake.clone(), roots.all().to_vec(), replica);
+            // If these cannot be read, the loader starts without them and a later exchange reads them.
+            revisions.read_rows().await.into_iter().for_each(|rows| recorded.replace(rows));
+            sync = Some(StoreSync { revisions, switches });
         }
+        let switches = sync.as_ref().map(|sync| sync.switches.clone());
         let runner = StageRunner { stages: io.clone(), wake: wake.clone() };
         let state = CatalogState::new(config.clone(), runner, roots, recorded);
 
         let published = Arc::<Published>::default();
-        let reconciler = Reconciler::new(config, state, scanner, checkouts.clone(), sync, runtime, published.clone());
+        let reconciler = Reconciler::new(settings, state, scanner, checkouts.clone(), sync, runtime, published.clone());
         let (rescans, requests) = mpsc::channel(16);
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
         tasks.spawn(reconciler.run(requests, wake.clone(), stop.clone()));
-        let loader = Arc::new(Self { io, wake, published, checkouts, rescans, tasks, stop });
+        switches.iter().for_each(|sync| _ = tasks.spawn(stop.clone().run_until_cancelled_owned(sync.clone().poll())));
+        let loader = Arc::new(Self { io, wake, published, checkouts, switches, rescans, tasks, stop });
         loader.tasks.spawn(loader.stop.clone().run_until_cancelled_owned(loader.clone().become_ready_and_maintain()));
         loader.tasks.close();
         Ok(loader)
@@ -174,10 +177,46 @@ impl Loader {
         timeout(ready_timeout + SCAN_TIMEOUT, self.rescan(true, Instant::now() + ready_timeout)).await == Ok(true)
     }
 
+    /// Checks the skills against settings that have just changed, and waits until the outcome is live. With
+    /// `has_new_grants`, it also tries again whatever has failed to load.
+    pub async fn take_up_settings(&self, has_new_grants: bool) {
+        let patience = if has_new_grants { self.io.config.scan.ready_timeout } else { Duration::ZERO };
+        let rescan = |done| Rescan { force: has_new_grants, has_new_grants, deadline: Instant::now() + patience, done };
+        _ = timeout(patience + SCAN_TIMEOUT, self.ask(rescan)).await;
+    }
+
+    /// Gives a revision that has just begun to serve a moment to reach the store.
+    pub(super) async fn await_recording(&self) {
+        _ = timeout(SCAN_TIMEOUT, self.rescan(false, Instant::now())).await;
+    }
+
+    /// Reads the switches now, and waits up to `scan.ready_timeout` until the catalog has them.
+    pub(super) async fn refresh_switches(&self) -> store::Result<Arc<Switches>> {
+        let sync = self.switches.as_ref().expect("a gateway that has admins has a database");
+        let (latest, mut published) = (sync.refresh().await?, self.published.switches.subscribe());
+        _ = timeout(self.io.config.scan.ready_timeout, published.wait_for(|it| Arc::ptr_eq(it, &sync.latest()))).await;
+        Ok(latest)
+    }
+
+    /// Brings back an earlier revision only to learn whether it could serve in this catalog.
+    pub(super) async fn try_restore(&self, catalog: &Catalog, kept: &KeptRevision) -> anyhow::Result<()> {
+        let revision = self.io.clone().restore(kept.clone()).await?;
+        ensure!(revision.is(&kept.digest, &kept.revision), "its definition is gone");
+        let trial =
+            revision.skill.pipeline().and_then(|_| catalog.with(&revision.skill, self.io.config.limits.call_depth));
+        let of_steps = trial.iter().filter_map(|trial| trial.find(&kept.name)).flat_map(|entry| &entry.diagnostics);
+        revision.objections().chain(of_steps).find(|it| it.is_error()).map_or(Ok(()), |error| Err(anyhow!("{error}")))
+    }
+
     /// Has the remote collections read their pins again, and waits up to `scan.ready_timeout` for a catalog that `is_settled`.
     pub(super) async fn take_up_acceptance(&self, is_settled: impl Fn(&Catalog) -> bool) {
-        let mut changes = self.changes();
         self.io.member_lists.accepted.send_replace(());
+        self.await_catalog(is_settled).await;
+    }
+
+    /// Waits up to `scan.ready_timeout` for a catalog that `is_settled`.
+    pub(super) async fn await_catalog(&self, is_settled: impl Fn(&Catalog) -> bool) {
+        let mut changes = self.changes();
         let settled = async { while !is_settled(&self.catalog()) && changes.changed().await.is_ok() {} };
         _ = timeout(self.io.config.scan.ready_timeout, settled).await;
     }
@@ -189,8 +228,12 @@ impl Loader {
     }
 
     async fn rescan(&self, force: bool, deadline: Instant) -> bool {
+        self.ask(|done| Rescan { force, has_new_grants: false, deadline, done }).await
+    }
+
+    async fn ask(&self, rescan: impl FnOnce(oneshot::Sender<()>) -> Rescan) -> bool {
         let (done, live) = oneshot::channel();
-        _ = self.rescans.send(Rescan { force, deadline, done }).await;
+        _ = self.rescans.send(rescan(done)).await;
         self.wake.notify_one();
         live.await.is_ok()
     }

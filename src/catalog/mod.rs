@@ -7,7 +7,8 @@
 //! 2. A `source` whose files changed is copied to a snapshot and read. A collection then lists its members, and one
 //!    whose source is remote goes on doing so (`pins`).
 //! 3. Each of its skills is prepared (`skill_state`), and must then pass `promotion` to replace its last good revision.
-//! 4. `names` settles conflicts between skills, which gives the entries of a new immutable `Catalog` (`view`).
+//! 4. `names` settles conflicts between skills, and `switchboard` disables and pins them as admins have said. That gives
+//!    the entries of a new immutable `Catalog` (`view`).
 //! 5. `reconcile` publishes that catalog, and `revision_sync` records it in the store.
 //!
 //! `state` runs steps 2 to 4 and does no I/O: it asks for that through the trait in `stages`.
@@ -43,6 +44,9 @@ mod stage_io;
 mod stages;
 mod stamped;
 mod state;
+mod switch_sync;
+mod switchboard;
+mod switching;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -52,4 +56,5 @@ pub use difference::Change;
 pub use held_definition::{HeldDefinition, digest_of_all};
 pub use loader::Loader;
 pub use promotion::Gate;
-pub use view::{Catalog, CatalogEntry, Problem, Status};
+pub use switching::Switching;
+pub use view::{Catalog, CatalogEntry, EntrySwitches, Problem, Status};

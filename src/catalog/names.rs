@@ -10,7 +10,7 @@ use super::{
     recorded::RecordedRevisions,
     skill_state::{Latest, SkillState},
     source::{Presence, Source, Sources},
-    view::{CatalogEntry, Status},
+    view::{CatalogEntry, EntrySwitches, Status},
 };
 use crate::{
     skill::{Diagnostic, tool_name},
@@ -164,6 +164,7 @@ impl NameTable {
         let serving = good.filter(|_| self.is_holder(skill)).map(|good| good.skill.clone());
         let is_pending = skill.is_reachable && (matches!(skill.latest, Latest::Unread) || skill.is_pending());
         let status = match serving {
+            _ if skill.is_disabled() => Status::Disabled,
             Some(_) if skill.is_reachable && skill.is_current() && skill.held.is_none() => Status::Ready,
             Some(_) if is_pending => Status::Preparing,
             Some(_) => Status::Stale,
@@ -184,6 +185,7 @@ impl NameTable {
             serving,
             newest,
             held: skill.held.clone(),
+            switches: EntrySwitches::default(),
         }
     }
 }

@@ -13,9 +13,17 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    git::Checkout, revision_sync::RevisionSync, scanner::Scanner, source::Source, state::CatalogState, view::Catalog,
+    git::Checkout,
+    revision_sync::RevisionSync,
+    scanner::Scanner,
+    source::Source,
+    state::CatalogState,
+    switch_sync::SwitchSync,
+    view::{Catalog, Status},
 };
-use crate::{config::Config, disk::FreeSpace, runtime::Runtime};
+use crate::{
+    config::Config, disk::FreeSpace, runtime::Runtime, settings::LiveSettings, skill::Skill, store::switches::Switches,
+};
 
 /// How often timers are looked at while some work is under way.
 const BUSY_TICK: Duration = Duration::from_millis(100);
@@ -28,6 +36,8 @@ const MAX_WAIT_FOR_STORE: Duration = Duration::from_millis(500);
 pub struct Rescan {
     /// Whether to read every file again, and retry what failed.
     pub force: bool,
+    /// Whether the operator's grants have changed, by which the members of collections are grouped.
+    pub has_new_grants: bool,
     /// The answer does not wait beyond this for skills that are being prepared.
     pub deadline: Instant,
     pub done: oneshot::Sender<()>,
@@ -49,15 +59,25 @@ pub struct Published {
     pub catalog: ArcSwap<Catalog>,
     pub changes: watch::Sender<()>,
     pub ready: watch::Sender<bool>,
+    /// The switches that the catalog has been built with.
+    pub switches: watch::Sender<Arc<Switches>>,
+}
+
+/// What the task exchanges with the store.
+pub struct StoreSync {
+    pub revisions: RevisionSync,
+    pub switches: Arc<SwitchSync>,
 }
 
 pub struct Reconciler {
     config: Arc<Config>,
+    settings: LiveSettings,
     state: CatalogState,
     scanner: Scanner,
     checkouts: Arc<[Checkout]>,
-    /// `None` when there is no database.
+    /// These two are `None` when there is no database.
     sync: Option<RevisionSync>,
+    switches: Option<Arc<SwitchSync>>,
     runtime: Arc<Runtime>,
     published: Arc<Published>,
     pending: Vec<PendingRescan>,
@@ -65,21 +85,25 @@ pub struct Reconciler {
 
 impl Reconciler {
     pub fn new(
-        config: Arc<Config>,
+        settings: LiveSettings,
         state: CatalogState,
         scanner: Scanner,
         checkouts: Arc<[Checkout]>,
-        sync: Option<RevisionSync>,
+        store: Option<StoreSync>,
         runtime: Arc<Runtime>,
         published: Arc<Published>,
     ) -> Self {
-        Self { config, state, scanner, checkouts, sync, runtime, published, pending: Vec::new() }
+        let (config, (sync, switches)) = (settings.config(), store.map(|it| (it.revisions, it.switches)).unzip());
+        Self { config, settings, state, scanner, checkouts, sync, switches, runtime, published, pending: Vec::new() }
     }
 
     /// Runs until `stop`. `wake` must be notified whenever there is a scan, a rescan or a job's result to take in.
     pub async fn run(mut self, mut rescans: mpsc::Receiver<Rescan>, wake: Arc<Notify>, stop: CancellationToken) {
         loop {
             while let Ok(rescan) = rescans.try_recv() {
+                if rescan.has_new_grants {
+                    self.state.note_new_grants();
+                }
                 let request = self.scanner.request();
                 self.pending.push(PendingRescan { rescan, request, scan: None, live_since: None });
             }
@@ -117,12 +141,17 @@ impl Reconciler {
             self.state.apply_sync(report);
         }
         let is_ready = *self.published.ready.borrow();
+        self.state.apply_config(self.settings.config());
+        let switches = self.switches.as_ref().map(|sync| sync.latest());
+        let new_switches = switches.filter(|latest| !Arc::ptr_eq(latest, &self.published.switches.borrow()));
+        new_switches.iter().for_each(|switches| self.state.apply_switches(switches, is_ready));
         let progress = self.state.advance(is_ready, self.pending.iter().any(|pending| pending.rescan.force));
         self.state.watch_free_space(|| FreeSpace::at(&self.config.state_dir));
         if progress.needs_scan {
             self.scanner.request();
         }
         self.publish(progress.changed);
+        new_switches.into_iter().for_each(|switches| _ = self.published.switches.send_replace(switches));
         if let Some(sync) = &mut self.sync {
             sync.start_if_due(&self.published.catalog.load_full(), &self.state);
         }
@@ -151,8 +180,13 @@ impl Reconciler {
             self.published.catalog.store(Arc::new(catalog));
             self.published.changes.send_replace(());
         }
-        self.state.start_reviews(&self.published.catalog.load_full());
-        self.runtime.retain(&self.state.revisions_in_use());
+        let catalog = self.published.catalog.load_full();
+        self.state.start_reviews(&catalog);
+        // An idle worker may still be at work in the background, with a secret that has been withdrawn.
+        let is_stopped = |skill: &Skill| {
+            catalog.find(&skill.name).is_some_and(|it| matches!(it.status, Status::Disabled | Status::Unavailable))
+        };
+        self.runtime.retain(&self.state.revisions_in_use(), is_stopped);
     }
 
     /// Answers each rescan whose sources have been read, and whose skills are prepared or have had their time.
@@ -166,7 +200,9 @@ impl Reconciler {
                     source.busy_since.is_some_and(|since| now < (since + ready_timeout).min(pending.rescan.deadline));
                 (source.is_reading() && source.scan <= scan) || (has_time_left && !source.is_unsettled())
             };
-            if pending.scan.is_some_and(|scan| !self.state.sources().iter().any(|source| holds_back(source, scan))) {
+            let awaits_pinned = self.state.is_restoring_pinned() && now < pending.rescan.deadline;
+            let is_live = |scan| !awaits_pinned && !self.state.sources().iter().any(|source| holds_back(source, scan));
+            if pending.scan.is_some_and(is_live) {
                 pending.live_since.get_or_insert(now);
             }
             let is_recorded = |since: Instant| !is_writing || now >= since + MAX_WAIT_FOR_STORE;

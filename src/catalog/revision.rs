@@ -11,7 +11,7 @@ use crate::{
         Diagnostic, NOTHING_TO_RUN, Skill,
         collection::{CollectionManifest, Definition, DescribedFunction},
         injection,
-        manifest::LoadedManifest,
+        manifest::{DISABLED, LoadedManifest},
     },
     store::revisions::LastGood,
 };
@@ -27,21 +27,34 @@ pub struct Revision {
     pub refusals: Vec<Diagnostic>,
     /// False when `skillgate check` was asked about other skills only, so that this one's code must not run.
     pub needs_preparation: bool,
+    /// The generation of the settings that `warnings` were last checked against. With 0, it is that of the start.
+    pub settings_generation: u64,
 }
 
 impl Revision {
-    /// The digest alone would not do, since a remote definition changes while the files stay the same.
+    /// The digest alone would not do, since a remote definition changes while the files stay the same, and an
+    /// edit of the grants can put a collection's member in another group of workers.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        self.digest == other.digest && self.skill.revision == other.skill.revision
+        (&self.digest, &self.skill.revision) == (&other.digest, &other.skill.revision)
+            && self.skill.workers_id() == other.skill.workers_id()
     }
 
     /// Only a remote definition changes without the files.
     pub fn is_recorded_as(&self, row: &LastGood) -> bool {
-        self.digest == row.digest && (self.skill.revision == row.revision || !self.skill.run.has_remote_definitions())
+        self.is(&row.digest, &row.revision)
+    }
+
+    pub fn is(&self, digest: &str, revision: &str) -> bool {
+        self.digest == digest && (self.skill.revision == revision || !self.skill.run.has_remote_definitions())
     }
 
     pub fn is_granted(&self) -> bool {
-        !self.refusals.iter().any(Diagnostic::is_error)
+        !self.objections().any(Diagnostic::is_error)
+    }
+
+    /// Its refusals, and any finding that the operator has stopped accepting since it was prepared.
+    pub fn objections(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.refusals.iter().chain(self.warnings.iter().filter(|warning| warning.is_error()))
     }
 }
 
@@ -54,6 +67,13 @@ pub struct Rejection {
     pub diagnostics: Vec<Diagnostic>,
     /// Whether the fault is that of a remote source, so that the same files can still serve from their pins.
     pub is_remote: bool,
+}
+
+impl Rejection {
+    /// Whether the only thing against it is that its manifest says `enabled: false`.
+    pub fn is_disabled(&self) -> bool {
+        self.diagnostics.iter().any(|diagnostic| diagnostic.rule == DISABLED)
+    }
 }
 
 impl From<Revision> for Rejection {
@@ -167,9 +187,14 @@ pub fn check(loaded: LoadedManifest, digest: String, config: &Config) -> Result<
     diagnostics.retain(|diagnostic| !(config.is_evaluation && diagnostic.rule == NOTHING_TO_RUN));
     diagnostics.extend(skill.iter().flat_map(|skill| injection::scan(skill, &config.accepted_findings)));
     match skill.map(Arc::new) {
-        Some(skill) if !diagnostics.iter().any(Diagnostic::is_error) => {
-            Ok(Revision { skill, digest, warnings: diagnostics, refusals: Vec::new(), needs_preparation: true })
-        }
+        Some(skill) if !diagnostics.iter().any(Diagnostic::is_error) => Ok(Revision {
+            skill,
+            digest,
+            warnings: diagnostics,
+            refusals: Vec::new(),
+            needs_preparation: true,
+            settings_generation: 0,
+        }),
         skill => Err(Rejection { name, digest: Some(digest), skill, diagnostics, is_remote: false }),
     }
 }

@@ -208,7 +208,8 @@ impl Exchange {
             written.extend(batch.map(|update| (update.id.clone(), update.revision.skill.revision.clone())));
         }
         if self.collects_unused {
-            self.store.collect_revisions(self.io.config.scan.keep_unused).await?;
+            let config = self.io.settings.config();
+            self.store.collect_revisions(config.scan.keep_unused, config.retention.revisions).await?;
         }
         let rows = if self.reads_rows { Some(read_rows(&self.store, &self.roots).await?) } else { None };
         let is_partial = written.len() < self.updates.len();

@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     config::Config,
+    settings::LiveSettings,
     skill::{
         Diagnostic, manifest,
         near_miss::{self, Candidate, Content},
@@ -76,6 +77,7 @@ pub struct RootState {
 /// Walks the roots, and remembers enough to tell cheaply whether another walk is needed.
 pub struct Walker {
     config: Arc<Config>,
+    settings: LiveSettings,
     roots: Vec<Root>,
     pub visited_paths: VisitedPaths,
     /// Whether each YAML file outside a skill is a skill.
@@ -106,9 +108,9 @@ struct QueuedDirectory {
 }
 
 impl Walker {
-    pub fn new(config: Arc<Config>, roots: Vec<Root>) -> Self {
+    pub fn new(settings: LiveSettings, roots: Vec<Root>) -> Self {
         let (visited_paths, yaml_verdicts, near_misses, library_finder) = Default::default();
-        Self { config, roots, visited_paths, yaml_verdicts, near_misses, library_finder }
+        Self { config: settings.config(), settings, roots, visited_paths, yaml_verdicts, near_misses, library_finder }
     }
 
     pub fn walk(&mut self) -> ScanResult {
@@ -120,7 +122,7 @@ impl Walker {
         };
         let resolved: Vec<io::Result<_>> = self.roots.iter().map(resolve).collect();
         self.visited_paths.directories = resolved.iter().flatten().map(|(path, _)| path.clone()).collect();
-        let mount = Arc::new(Mount::new(self.visited_paths.directories.clone(), &self.config));
+        let mount = Arc::new(Mount::new(self.visited_paths.directories.clone(), &self.settings.config()));
         let mut walk = Walk { mount, scan: ScanResult::default(), visited: HashSet::new() };
         for (root, resolved) in resolved.into_iter().enumerate() {
             let state = match resolved {

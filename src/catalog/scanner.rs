@@ -20,7 +20,7 @@ use super::{
     location::Root,
     scan::{ScanResult, Walker},
 };
-use crate::config::Config;
+use crate::settings::LiveSettings;
 
 /// Some network file systems do not update a directory's times, so every so many polls the walk is made anyway.
 const POLLS_PER_WALK: u32 = 30;
@@ -45,12 +45,13 @@ struct ScannerShared {
 
 impl Scanner {
     /// `wake` is notified when there is a scan to take.
-    pub fn start(config: Arc<Config>, roots: Vec<Root>, wake: Arc<Notify>) -> io::Result<Self> {
+    pub fn start(settings: LiveSettings, roots: Vec<Root>, wake: Arc<Notify>) -> io::Result<Self> {
         let (wake_scanner, wakeups) = mpsc::sync_channel(1);
         let scanner = Self { shared: Arc::default(), wake_scanner: wake_scanner.clone() };
         let shared = scanner.shared.clone();
+        let config = settings.config();
         let watches = config.scan.events.then(|| Watches::start(wake_scanner)).flatten();
-        let walker = Walker::new(config.clone(), roots);
+        let walker = Walker::new(settings, roots);
         let run = move || poll(walker, watches, config.scan.interval, &shared, &wakeups, &wake);
         thread::Builder::new().name("scanner".into()).spawn(run)?;
         Ok(scanner)

@@ -118,7 +118,16 @@ impl SkillState {
     /// Rejects what is on the mount, and cancels the work on the revision before it.
     pub fn fail_to_load(&mut self, rejection: Rejection) {
         self.cancel_work();
+        // Nothing is kept to fall back on, or the next edit would bring back the revision that was switched off.
+        if rejection.is_disabled() {
+            (self.last_good, self.promoted, self.recorded, self.restore, self.restore_error) = Default::default();
+        }
         self.reject(rejection, None);
+    }
+
+    /// Whether its manifest says `enabled: false`.
+    pub fn is_disabled(&self) -> bool {
+        matches!(&self.latest, Latest::Rejected(rejection) if rejection.is_disabled())
     }
 
     /// A new member stays held, because that is what hides its unreviewed name from agents.
@@ -197,12 +206,7 @@ impl SkillState {
     /// Asks again whether the operator grants what the skill declares. Returns whether the answer changed.
     pub fn check_grants(&mut self, runner: &StageRunner) -> bool {
         let latest = if let Latest::Prepared(revision) = &mut self.latest { Some(revision) } else { None };
-        let mut changed = false;
-        for revision in latest.into_iter().chain(&mut self.last_good).filter(|it| !it.skill.secrets.is_empty()) {
-            let refusals = runner.stages.refusals(&revision.skill);
-            changed |= std::mem::replace(&mut revision.refusals, refusals) != revision.refusals;
-        }
-        changed
+        latest.into_iter().chain(&mut self.last_good).fold(false, |changed, it| runner.check_grants(it) | changed)
     }
 
     /// The prepared revision that is waiting to become the last good one, if there is one.
@@ -260,6 +264,7 @@ impl SkillState {
     pub fn fall_back(&mut self, recorded: &LastGood, runner: &StageRunner) -> bool {
         let is_other = |digest: &String| *digest != recorded.digest;
         let is_wanted = match &self.latest {
+            _ if self.is_disabled() => false,
             _ if !self.is_reachable => true,
             Latest::Unread => false,
             Latest::Preparing => {
@@ -275,7 +280,7 @@ impl SkillState {
             && self.restore.is_none()
             && !self.restore_retry.is_waiting();
         if starts {
-            self.restore = Some(runner.restore(self.id.member.clone(), recorded.clone()));
+            self.restore = Some(runner.restore(recorded.kept()));
         }
         starts
     }
@@ -331,7 +336,7 @@ impl SkillState {
             (_, None) => Vec::new(),
         };
         diagnostics.extend(self.link_errors().into_iter().flatten().filter(|error| !error.is_transient).cloned());
-        let refusals = self.last_good.iter().flat_map(|good| &good.refusals);
+        let refusals = self.last_good.iter().flat_map(Revision::objections);
         diagnostics.extend(refusals.filter(|refusal| !diagnostics.contains(refusal)).cloned().collect::<Vec<_>>());
         diagnostics.extend(self.held.iter().map(|held| held.diagnostic(&self.name)));
         diagnostics.extend(self.script_install.warnings.iter().cloned());

@@ -13,7 +13,7 @@ use super::{
     skill_state::SkillState,
     stages::StageRunner,
 };
-use crate::skill::Diagnostic;
+use crate::skill::{Diagnostic, Skill};
 
 /// A file that disappears is often being replaced, so its absence must last this many times `scan.settle`.
 const SETTLES_PER_REMOVAL: u32 = 3;
@@ -56,6 +56,8 @@ pub struct Source {
     follow: Option<Job<Listed>>,
     /// Why the remote source does not answer at present.
     remote_warnings: Vec<Diagnostic>,
+    /// Whether the next read must load the files even if they are the same.
+    must_load: bool,
     /// The number of the scan that started the last read.
     pub scan: u64,
     /// How many files the last complete read saw.
@@ -79,6 +81,7 @@ impl Source {
             listing: None,
             follow: None,
             remote_warnings: Vec::new(),
+            must_load: false,
             scan: 0,
             file_count: 0,
             interruptions: 0,
@@ -183,11 +186,24 @@ impl Source {
         for skill in self.skills_mut() {
             changed |= skill.advance();
             retries |= skill.take_due_retry();
+            if skill.is_disabled() {
+                recorded.forget_if_known(&skill.id);
+            }
         }
         if retries && !self.is_loading() {
             self.start_read(Duration::ZERO, runner);
         }
         changed
+    }
+
+    /// Has the next read list a collection again if its members declare anything, since the grants decide which of them
+    /// share their workers.
+    pub fn note_new_grants(&mut self) {
+        let declares = |skill: &Skill| {
+            !(skill.secrets.is_empty() && skill.permissions.read.is_empty() && skill.permissions.write.is_empty())
+        };
+        let members = self.skills.values().filter(|skill| skill.id.member.is_some());
+        self.must_load |= members.filter_map(SkillState::newest).any(|revision| declares(&revision.skill));
     }
 
     pub fn is_deleted(&self, settle: Duration) -> bool {
@@ -246,14 +262,15 @@ impl Source {
             self.add_skill(None, &scanned.default_name);
         }
         // Loading can be skipped only if no skill needs it, and no remote source has to be asked again.
-        let first = self.skills().next().and_then(SkillState::loaded_digest).filter(|_| self.follow.is_none());
+        let may_skip = self.follow.is_none() && !self.must_load;
+        let first = self.skills().next().and_then(SkillState::loaded_digest).filter(|_| may_skip);
         let known_digest = first.filter(|_| self.skills().all(|skill| skill.loaded_digest() == first)).cloned();
         self.read = Some(runner.read(scanned, pause, known_digest));
     }
 
     fn finish_read(&mut self, outcome: ReadOutcome, runner: &StageRunner, recorded: &mut RecordedRevisions) {
         if !matches!(outcome, ReadOutcome::Interrupted | ReadOutcome::Unchanged) {
-            (self.follow, self.remote_warnings) = (None, Vec::new());
+            (self.follow, self.remote_warnings, self.must_load) = (None, Vec::new(), false);
         }
         match outcome {
             ReadOutcome::Interrupted => {

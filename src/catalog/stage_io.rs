@@ -9,7 +9,6 @@ use tokio::sync::{Semaphore, SetOnce};
 use super::{
     collections::MemberLists,
     listing::FileListing,
-    location::Member,
     mount::VisitedPaths,
     promotion::Gate,
     revision::{Listed, LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection, check},
@@ -20,19 +19,19 @@ use super::{
 };
 use crate::{
     config::Config,
-    rules::Rules,
-    runtime::Runtime,
-    skill::{Diagnostic, Skill, Snapshot, collection::CollectionManifest, manifest},
-    store::{Store, revisions::LastGood},
+    rules::UNKNOWN_PARAMETER,
+    runtime::{PATH_NOT_GRANTED, Runtime},
+    settings::LiveSettings,
+    skill::{Diagnostic, Skill, Snapshot, collection::CollectionManifest, injection, manifest},
+    store::{Store, revisions::KeptRevision},
     task::{SharedWork, blocking},
-    trust::Grants,
 };
 
 pub struct StageIo {
+    /// The settings as they were at the start. Those that can change since are read from `settings`.
     pub config: Arc<Config>,
+    pub settings: LiveSettings,
     pub runtime: Arc<Runtime>,
-    pub grants: Arc<Grants>,
-    pub rules: Arc<Rules>,
     pub store: Option<Store>,
     pub snapshots: Snapshots,
     /// Bounds the number of sources that are read at once.
@@ -62,7 +61,7 @@ impl Stages for StageIo {
             if !revision.needs_preparation {
                 return Ok(revision);
             }
-            revision.warnings.extend(self.rules.check_skill(&revision.skill));
+            revision.warnings.extend(self.settings.current().rules.check_skill(&revision.skill));
             revision.warnings.extend(self.runtime.prepare(&revision.skill).await);
             if revision.warnings.iter().any(Diagnostic::is_error) {
                 return Err(revision.into());
@@ -83,19 +82,13 @@ impl Stages for StageIo {
         Box::pin(async move { self.gate.wait().await.review(live, old, new).await })
     }
 
-    fn restore(self: Arc<Self>, member: Member, recorded: LastGood) -> BoxFuture<'static, anyhow::Result<Revision>> {
+    fn restore(self: Arc<Self>, kept: KeptRevision) -> BoxFuture<'static, anyhow::Result<Revision>> {
         Box::pin(async move {
-            let collection = recorded.name.rsplit_once(':').filter(|_| member.is_some());
-            let name = collection.map_or(recorded.name.clone(), |(collection, _)| collection.into());
-            let key = format!("{} {name}", recorded.digest);
-            let skills = self
-                .restores
-                .run(key, Box::pin(self.load_recorded(recorded.digest, name)))
-                .await
-                .map_err(anyhow::Error::msg)?;
-            let loaded =
-                skills.iter().find(|it| it.member == member).context("its files do not hold it")?.revision.clone();
-            drop(skills);
+            let mut loaded = self.load_kept(&kept, None).await?;
+            // The members that load together have their last good definitions, and a pinned one may want another.
+            if loaded.as_ref().is_ok_and(|revision| !revision.is(&kept.digest, &kept.revision)) {
+                loaded = self.load_kept(&kept, Some(&kept)).await?;
+            }
             let prepared = async { self.prepare(loaded?).await };
             prepared.await.map_err(|rejection| anyhow!(first_error(rejection)))
         })
@@ -103,7 +96,19 @@ impl Stages for StageIo {
 
     /// Under evaluation nothing is refused, because a skill is only routed to and validated, which takes no secret.
     fn refusals(&self, skill: &Skill) -> Vec<Diagnostic> {
-        if self.config.is_evaluation { Vec::new() } else { self.grants.check(skill) }
+        if self.config.is_evaluation { Vec::new() } else { self.settings.current().grants.check(skill) }
+    }
+
+    fn recheck_warnings(&self, revision: &mut Revision) -> bool {
+        let (settings, skill) = (self.settings.current(), &revision.skill);
+        if std::mem::replace(&mut revision.settings_generation, settings.generation) == settings.generation {
+            return false;
+        }
+        let others = revision.warnings.iter().filter(|it| ![UNKNOWN_PARAMETER, PATH_NOT_GRANTED].contains(&&*it.rule));
+        let judged =
+            others.filter_map(|it| injection::judge_again(it.clone(), skill, &settings.config.accepted_findings));
+        let warnings = judged.chain(settings.rules.check_skill(skill)).chain(self.runtime.check_paths(skill)).collect();
+        std::mem::replace(&mut revision.warnings, warnings) != revision.warnings
     }
 }
 
@@ -112,13 +117,32 @@ fn first_error(rejection: Rejection) -> String {
 }
 
 impl StageIo {
+    /// Loads one skill of an archive. `definition` chooses among a remote member's accepted definitions.
+    async fn load_kept(
+        self: &Arc<Self>,
+        kept: &KeptRevision,
+        definition: Option<&KeptRevision>,
+    ) -> anyhow::Result<Result<Revision, Rejection>> {
+        let member = Some(&kept.member).filter(|member| !member.is_empty());
+        let name = member.and(kept.name.rsplit_once(':')).map_or(&*kept.name, |(collection, _)| collection);
+        let key = format!("{} {name} {:?}", kept.digest, definition.map(|it| &it.revision));
+        let load = self.load_recorded(kept.digest.clone(), name.into(), definition);
+        let skills = self.restores.run(key, Box::pin(load)).await.map_err(anyhow::Error::msg)?;
+        Ok(skills.iter().find(|it| it.member.as_ref() == member).context("its files do not hold it")?.revision.clone())
+    }
+
     /// Every skill of the recorded files with this digest. `name` is that of their one skill, or of their collection.
-    async fn load_recorded(self: &Arc<Self>, digest: String, name: String) -> Result<Arc<[LoadedSkill]>, String> {
+    async fn load_recorded(
+        self: &Arc<Self>,
+        digest: String,
+        name: String,
+        definition: Option<&KeptRevision>,
+    ) -> Result<Arc<[LoadedSkill]>, String> {
         let snapshot = self.fetch(&digest).await.map_err(|error| format!("{error:#}"))?;
         let skills =
             match self.with_reader_permit(move |this| this.load(snapshot, digest, &name, Vec::new(), true)).await {
                 ReadOutcome::Loaded(skills) => Ok(skills),
-                ReadOutcome::Collection(collection) => self.member_lists.list_recorded(*collection).await,
+                ReadOutcome::Collection(collection) => self.member_lists.list_recorded(*collection, definition).await,
                 ReadOutcome::Failed(rejection) => Err(rejection),
                 ReadOutcome::Interrupted | ReadOutcome::Unchanged => unreachable!("only a read of the mount ends so"),
             };
@@ -210,7 +234,7 @@ impl StageIo {
         };
         let mut loaded = manifest::load(snapshot.clone(), &digest, default_name, &self.config.limits);
         if loaded.is_collection {
-            return match CollectionManifest::load(snapshot, &digest, default_name, &self.config) {
+            return match CollectionManifest::load(snapshot, &digest, default_name, &self.settings.config()) {
                 Ok(manifest) => {
                     ReadOutcome::Collection(UnlistedCollection { manifest, digest, warnings, needs_preparation }.into())
                 }
@@ -221,7 +245,7 @@ impl StageIo {
         if loaded.name.is_none() {
             return failed(digest, loaded.diagnostics);
         }
-        let revision = check(loaded, digest, &self.config).map(|it| Revision { needs_preparation, ..it });
+        let revision = check(loaded, digest, &self.settings.config()).map(|it| Revision { needs_preparation, ..it });
         ReadOutcome::Loaded(vec![LoadedSkill { member: None, revision, held: None }])
     }
 }

@@ -8,14 +8,13 @@ use tokio::sync::Notify;
 
 use super::{
     job::Job,
-    location::Member,
     revision::{Listed, ListingNews, ReadOutcome, Rejection, Revision, UnlistedCollection},
     scan::ScannedSource,
     view::Catalog,
 };
 use crate::{
     skill::{Diagnostic, Skill},
-    store::revisions::LastGood,
+    store::revisions::KeptRevision,
 };
 
 /// Everything that the catalog's state needs from outside. `StageIo` does the real work, and unit tests fake it.
@@ -36,10 +35,14 @@ pub trait Stages: Send + Sync {
     fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>>;
 
     /// Brings back a recorded revision that is not on the mount. It is loaded and prepared as a new one is.
-    fn restore(self: Arc<Self>, member: Member, recorded: LastGood) -> BoxFuture<'static, anyhow::Result<Revision>>;
+    fn restore(self: Arc<Self>, kept: KeptRevision) -> BoxFuture<'static, anyhow::Result<Revision>>;
 
     /// What a skill declares and the operator does not grant.
     fn refusals(&self, skill: &Skill) -> Vec<Diagnostic>;
+
+    /// Brings those of a revision's warnings up to date that depend on the settings, if the settings have changed.
+    /// Returns whether the warnings have.
+    fn recheck_warnings(&self, revision: &mut Revision) -> bool;
 }
 
 /// Starts each stage as a background job, in which a panic becomes that stage's failure.
@@ -85,10 +88,18 @@ impl StageRunner {
         Job::spawn(&self.wake, internal_error().diagnostics, async move { stages.review(live, old, new).await })
     }
 
-    pub fn restore(&self, member: Member, recorded: LastGood) -> Job<anyhow::Result<Revision>> {
+    pub fn restore(&self, kept: KeptRevision) -> Job<anyhow::Result<Revision>> {
         let stages = self.stages.clone();
         let on_panic = Err(anyhow!("the gateway failed; see its log"));
-        Job::spawn(&self.wake, on_panic, async move { stages.restore(member, recorded).await })
+        Job::spawn(&self.wake, on_panic, async move { stages.restore(kept).await })
+    }
+
+    /// Asks again what the operator makes of a prepared revision. Returns whether the answer has changed.
+    pub fn check_grants(&self, revision: &mut Revision) -> bool {
+        let refusals =
+            if revision.skill.secrets.is_empty() { Vec::new() } else { self.stages.refusals(&revision.skill) };
+        (std::mem::replace(&mut revision.refusals, refusals) != revision.refusals)
+            | self.stages.recheck_warnings(revision)
     }
 }
 

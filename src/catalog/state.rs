@@ -15,9 +15,10 @@ use super::{
     skill_state::SkillState,
     source::{Presence, Source, Sources},
     stages::StageRunner,
+    switchboard::Switchboard,
     view::{Catalog, Problem},
 };
-use crate::{config::Config, disk::FreeSpace, skill::Skill};
+use crate::{config::Config, disk::FreeSpace, skill::Skill, store::switches::Switches};
 
 /// Grants are checked again this often, or every `scan.interval` if that is shorter.
 const GRANT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -40,10 +41,11 @@ pub struct CatalogState {
     recorded: RecordedRevisions,
     sources: Sources,
     names: NameTable,
+    switchboard: Switchboard,
     /// How many scans have been applied.
     scans: u64,
-    /// Whether a scan has changed a source since the last `advance`.
-    scan_changed: bool,
+    /// Whether a scan, the settings or the switches have changed anything since the last `advance`.
+    has_news: bool,
     /// Whether the store has answered since the last `advance`.
     store_answered: bool,
     /// Whether the store's rows have been compared with the mounts at least once.
@@ -60,8 +62,9 @@ impl CatalogState {
             recorded,
             sources: Sources::default(),
             names: NameTable::default(),
+            switchboard: Switchboard::default(),
             scans: 0,
-            scan_changed: false,
+            has_news: false,
             store_answered: false,
             has_compared_rows: false,
             grants_checked: Instant::now(),
@@ -87,12 +90,15 @@ impl CatalogState {
     /// Takes in a scan, and starts to read each source that is new or changed. With `force`, all are read again.
     pub fn apply_scan(&mut self, ScanResult { sources: mut found, roots }: ScanResult, force: bool) {
         self.scans += 1;
+        if force {
+            self.switchboard.reset_retries();
+        }
         self.roots.update(roots, &self.recorded);
         let settle = self.config.scan.settle;
         for (location, source) in &mut self.sources.by_location {
             let has_served =
                 || source.skills().any(|it| it.last_good.is_some()) || self.recorded.of_source(location).count() > 0;
-            self.scan_changed |= match found.remove(location).filter(|it| it.looks_like_skill || has_served()) {
+            self.has_news |= match found.remove(location).filter(|it| it.looks_like_skill || has_served()) {
                 Some(scanned) => source.mark_found(scanned, self.scans, force, settle, &self.runner),
                 None => source.mark_not_found(self.roots.obstacle(location)),
             };
@@ -105,9 +111,33 @@ impl CatalogState {
             for (id, row) in self.recorded.of_source(&location) {
                 source.add_skill(id.member.clone(), &row.name).recorded = Some(row.revision.clone());
             }
-            self.scan_changed |= source.mark_found(scanned, self.scans, force, settle, &self.runner);
+            self.has_news |= source.mark_found(scanned, self.scans, force, settle, &self.runner);
             self.sources.by_location.insert(location, source);
         }
+    }
+
+    /// Takes in the settings in effect, and checks every revision against them if they are new.
+    pub fn apply_config(&mut self, config: Arc<Config>) {
+        if !Arc::ptr_eq(&self.config, &config) {
+            self.config = config;
+            self.check_grants(true);
+            self.has_news = true;
+        }
+    }
+
+    /// Has the next forced scan load again whatever was loaded in a way that depends on the grants.
+    pub fn note_new_grants(&mut self) {
+        self.sources.by_location.values_mut().for_each(Source::note_new_grants);
+    }
+
+    /// `is_ready` says whether the gateway has finished its first load.
+    pub fn apply_switches(&mut self, switches: &Switches, is_ready: bool) {
+        self.switchboard.replace(switches, is_ready);
+        self.has_news = true;
+    }
+
+    pub fn is_restoring_pinned(&self) -> bool {
+        self.switchboard.is_restoring()
     }
 
     /// Takes in the result of an exchange with the store.
@@ -127,7 +157,7 @@ impl CatalogState {
     /// Moves every skill on as far as it can go without waiting. It must not be called before the first scan, or each
     /// recorded skill would be taken for deleted. `is_ready` says whether the gateway has finished its first load.
     pub fn advance(&mut self, is_ready: bool, force_grant_check: bool) -> Progress {
-        let mut progress = Progress { changed: std::mem::take(&mut self.scan_changed), ..Progress::default() };
+        let mut progress = Progress { changed: std::mem::take(&mut self.has_news), ..Progress::default() };
         let store_answered = std::mem::take(&mut self.store_answered);
         if self.recorded.has_read() && (store_answered || !self.has_compared_rows) {
             self.compare_rows_with_mounts();
@@ -140,6 +170,8 @@ impl CatalogState {
             promotion::promote(&mut self.sources, &self.names, &self.recorded, &self.config, is_ready);
         }
         progress.changed |= self.start_restores();
+        progress.changed |= self.switchboard.advance(&self.sources, &self.runner);
+        progress.is_busy |= self.switchboard.is_restoring();
         self.sources.skills_mut().for_each(|skill| progress.changed |= skill.advance_script_install(&self.runner));
         for source in self.sources.by_location.values_mut() {
             source.busy_since = source.is_busy().then(|| source.busy_since.unwrap_or_else(Instant::now));
@@ -158,7 +190,8 @@ impl CatalogState {
     /// Hands out the names and builds the catalog that follows `live`. Returns `None` if it would be the same.
     pub fn next_catalog(&mut self, live: &Catalog, problems: Vec<Problem>) -> Option<Catalog> {
         let entries = self.names.assign(&self.sources, self.roots.all(), &mut self.recorded);
-        live.successor(entries, problems, self.config.limits.call_depth)
+        let (entries, staged) = self.switchboard.apply(entries);
+        live.successor(entries, staged, problems, self.config.limits.call_depth)
     }
 
     /// Sends the revisions that await the gate there. `live` must be the newest catalog.
@@ -168,7 +201,8 @@ impl CatalogState {
 
     /// Every revision that serves, or may soon.
     pub fn revisions_in_use(&self) -> Vec<Arc<Skill>> {
-        self.sources.skills().flat_map(|(_, skill)| skill.revisions_in_use()).cloned().collect()
+        let of_mounts = self.sources.skills().flat_map(|(_, skill)| skill.revisions_in_use());
+        of_mounts.chain(self.switchboard.revisions_in_use()).cloned().collect()
     }
 
     /// The last good revisions that the store lacks.
@@ -245,7 +279,8 @@ impl CatalogState {
             return false;
         }
         self.grants_checked = Instant::now();
-        self.sources.skills_mut().fold(false, |changed, skill| skill.check_grants(&self.runner) | changed)
+        let of_pinned = self.switchboard.check_grants(&self.runner);
+        self.sources.skills_mut().fold(of_pinned, |changed, skill| skill.check_grants(&self.runner) | changed)
     }
 
     /// Starts to restore the recorded revision of each skill that the mount cannot supply. Returns whether any began.

@@ -29,7 +29,7 @@ use crate::{
     config::Config,
     schema::Parameters,
     skill::{Diagnostic, Run, Skill},
-    store::revisions::LastGood,
+    store::revisions::{KeptRevision, LastGood},
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -97,7 +97,8 @@ impl FakeStages {
                 ..BLANK.clone()
             });
             let (digest, warnings, refusals) = (digest.into(), Vec::new(), Vec::new());
-            let revision = Revision { skill, digest, warnings, refusals, needs_preparation: true };
+            let revision =
+                Revision { skill, digest, warnings, refusals, needs_preparation: true, settings_generation: 0 };
             let revision = match quality {
                 Invalid => Err(Rejection { diagnostics: error("invalid-value"), ..revision.into() }),
                 _ => Ok(revision),
@@ -149,14 +150,19 @@ impl Stages for FakeStages {
         Box::pin(async move { if is(&new, HeldByGate) { error("case-failed") } else { Vec::new() } })
     }
 
-    fn restore(self: Arc<Self>, member: Member, recorded: LastGood) -> BoxFuture<'static, anyhow::Result<Revision>> {
-        let loaded = self.load(&recorded.digest).unwrap().into_iter().find(|it| it.member == member).unwrap();
+    fn restore(self: Arc<Self>, kept: KeptRevision) -> BoxFuture<'static, anyhow::Result<Revision>> {
+        let loaded =
+            self.load(&kept.digest).unwrap().into_iter().find(|it| it.member.as_ref() == Some(&kept.member)).unwrap();
         Box::pin(async { Ok(loaded.revision.ok().expect("only a valid revision is recorded")) })
     }
 
     fn refusals(&self, skill: &Skill) -> Vec<Diagnostic> {
         let is_refused = is(skill, NeedsSecret) && self.secret_is_withdrawn.load(Ordering::Relaxed);
         if is_refused { error("not-granted") } else { Vec::new() }
+    }
+
+    fn recheck_warnings(&self, _: &mut Revision) -> bool {
+        false
     }
 }
 

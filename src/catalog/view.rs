@@ -1,7 +1,7 @@
 //! The immutable catalog that calls and listings read.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -13,7 +13,11 @@ use super::{
     links::{Linker, StepTarget},
     location::Member,
 };
-use crate::skill::{Diagnostic, Skill};
+use crate::{
+    skill::{Diagnostic, Skill, tool_name},
+    store::switches::{Disablement, PinnedRevision},
+    trust::Caller,
+};
 
 /// An immutable view of every skill.
 #[derive(Default)]
@@ -24,6 +28,16 @@ pub struct Catalog {
     positions: HashMap<String, usize>,
     serving: Vec<Arc<Skill>>,
     sensitive_names: BTreeSet<String>,
+    /// The catalog of each caller who is excepted from a pinned revision, by the caller's name.
+    staged: BTreeMap<String, Arc<Catalog>>,
+    /// Whether the gate has made it, to try a revision that does not serve.
+    is_trial: bool,
+}
+
+/// The entries that some callers get in place of everyone's.
+pub(super) struct StagedEntries {
+    pub callers: Vec<String>,
+    pub entries: Vec<CatalogEntry>,
 }
 
 /// One skill as the catalog lists it, whether or not it serves.
@@ -43,9 +57,23 @@ pub struct CatalogEntry {
     /// The mount's revision, if it has loaded, whatever keeps it from serving.
     pub newest: Option<Arc<Skill>>,
     pub held: Option<Arc<HeldDefinition>>,
+    pub switches: EntrySwitches,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
+/// The switches that admins have set on one skill.
+#[derive(Clone, Default, PartialEq, Serialize, ToSchema)]
+#[schema(as = Switches)]
+pub struct EntrySwitches {
+    /// It is null for a skill that only its manifest disables.
+    #[schema(value_type = Option<Disablement>)]
+    pub disabled: Option<Arc<Disablement>>,
+    #[schema(value_type = Option<PinnedRevision>)]
+    pub pinned: Option<Arc<PinnedRevision>>,
+    /// While either is set, the revision that would serve without it.
+    pub newest_revision: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display, strum::VariantArray)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 #[schema(as = SkillStatus)]
@@ -55,6 +83,10 @@ pub enum Status {
     /// An older revision serves.
     Stale,
     Unavailable,
+    /// An admin or its manifest has switched it off.
+    Disabled,
+    /// The revision that an admin has chosen serves.
+    Pinned,
 }
 
 /// Something wrong with a skill directory or a git source as a whole.
@@ -64,12 +96,35 @@ pub struct Problem {
     pub message: String,
 }
 
+impl CatalogEntry {
+    /// The entry of a skill that has no source on the mounts.
+    pub(super) fn without_source(name: &str, member: Member) -> Self {
+        Self {
+            name: name.into(),
+            tool_name: tool_name(name),
+            path: String::new(),
+            member,
+            status: Status::Unavailable,
+            diagnostics: Vec::new(),
+            serving: None,
+            newest: None,
+            held: None,
+            switches: EntrySwitches::default(),
+        }
+    }
+
+    /// The name of the collection that it is a member of.
+    pub fn collection(&self) -> Option<&str> {
+        self.member.as_ref().and(self.name.rsplit_once(':')).map(|(collection, _)| collection)
+    }
+}
+
 impl PartialEq for CatalogEntry {
     fn eq(&self, other: &Self) -> bool {
         self.serving.as_ref().map(Arc::as_ptr) == other.serving.as_ref().map(Arc::as_ptr)
             && (&self.name, &self.path, &self.member, self.status)
                 == (&other.name, &other.path, &other.member, other.status)
-            && (&self.diagnostics, &self.held) == (&other.diagnostics, &other.held)
+            && (&self.diagnostics, &self.held, &self.switches) == (&other.diagnostics, &other.held, &other.switches)
     }
 }
 
@@ -77,15 +132,35 @@ impl Catalog {
     /// Builds the catalog that follows this one. Returns `None` if it would say the same.
     pub(super) fn successor(
         &self,
-        mut entries: Vec<CatalogEntry>,
+        entries: Vec<CatalogEntry>,
+        staged_entries: Vec<StagedEntries>,
         problems: Vec<Problem>,
         call_depth: usize,
     ) -> Option<Self> {
+        let mut staged = BTreeMap::new();
+        for StagedEntries { callers, entries } in staged_entries {
+            let old = self.staged.get(&callers[0]);
+            let entries = old.map_or(self, Arc::as_ref).arranged(entries, call_depth);
+            let same = old.filter(|old| old.entries == entries && old.problems == problems).cloned();
+            let catalog = same.unwrap_or_else(|| self.with_entries(entries, problems.clone()).into());
+            staged.extend(callers.into_iter().map(|caller| (caller, catalog.clone())));
+        }
+        let entries = self.arranged(entries, call_depth);
+        let addresses = |staged: &BTreeMap<String, Arc<Self>>| {
+            Vec::from_iter(staged.iter().map(|(caller, catalog)| (caller.clone(), Arc::as_ptr(catalog))))
+        };
+        let is_same =
+            entries == self.entries && problems == self.problems && addresses(&staged) == addresses(&self.staged);
+        (!is_same).then(|| Self { staged, ..self.with_entries(entries, problems) })
+    }
+
+    fn arranged(&self, mut entries: Vec<CatalogEntry>, call_depth: usize) -> Vec<CatalogEntry> {
         self.link(&mut entries, call_depth);
         entries.sort_by(|a, b| (&a.name, a.serving.is_none()).cmp(&(&b.name, b.serving.is_none())));
-        if entries == self.entries && problems == self.problems {
-            return None;
-        }
+        entries
+    }
+
+    fn with_entries(&self, entries: Vec<CatalogEntry>, problems: Vec<Problem>) -> Self {
         let mut positions = HashMap::new();
         // A name leads to the skill that serves under it, whatever else claims it.
         for serves in [true, false] {
@@ -99,24 +174,33 @@ impl Catalog {
         let declared = serving.iter().flat_map(|skill| skill.sensitive_names());
         let sensitive_names =
             declared.map(|name| name.to_lowercase()).chain(self.sensitive_names.iter().cloned()).collect();
-        Some(Self { entries, problems, positions, serving, sensitive_names })
+        Self { entries, problems, positions, serving, sensitive_names, staged: BTreeMap::new(), is_trial: false }
+    }
+
+    /// The catalog as this caller gets it. That is this one, unless the caller is excepted from a pinned revision.
+    pub fn for_caller(self: Arc<Self>, caller: &Caller) -> Arc<Self> {
+        self.staged.get(&*caller.name).cloned().unwrap_or(self)
+    }
+
+    /// Whether `other` is this catalog, or what some caller gets in its place.
+    pub fn includes(&self, other: &Self) -> bool {
+        self.staged.values().map(Arc::as_ref).chain([self]).any(|catalog| std::ptr::eq(catalog, other))
+    }
+
+    pub fn is_trial(&self) -> bool {
+        self.is_trial
     }
 
     /// The catalog as it would be if `skill` served, so that the gate can try it. `None` if nothing would differ.
     pub fn with(&self, skill: &Arc<Skill>, call_depth: usize) -> Option<Self> {
         let others = self.entries.iter().filter(|entry| entry.tool_name != skill.tool_name).cloned();
         let entry = CatalogEntry {
-            name: skill.name.clone(),
-            tool_name: skill.tool_name.clone(),
-            path: String::new(),
-            member: None,
             status: Status::Ready,
-            diagnostics: Vec::new(),
             serving: Some(skill.clone()),
-            newest: None,
-            held: None,
+            ..CatalogEntry::without_source(&skill.name, None)
         };
-        self.successor(others.chain([entry]).collect(), Vec::new(), call_depth)
+        let trial = self.successor(others.chain([entry]).collect(), Vec::new(), Vec::new(), call_depth)?;
+        Some(Self { is_trial: true, ..trial })
     }
 
     /// Links each pipeline to the revisions of its steps that serve. One that cannot be linked stops serving.
@@ -201,6 +285,7 @@ impl Catalog {
                     tracing::debug!(skill, revision, warnings, "skill is live")
                 }
                 Status::Ready => tracing::info!(skill, revision, warnings, cause, "skill is live"),
+                Status::Disabled | Status::Pinned => tracing::info!(skill, revision, "skill is {status}"),
                 _ => tracing::warn!(skill, path, %status, revision, cause, "skill did not load"),
             }
         }

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::{print, settings::SettingsFlags};
 use crate::{
+    catalog::Status,
     catalog::{Catalog, CatalogEntry, Loader},
     client,
     config::Config,
@@ -20,8 +21,8 @@ use crate::{
     route::SkillIndex,
     rules::{self, Rules},
     runtime::Runtime,
+    settings::LiveSettings,
     skill::{Diagnostic, ManifestLines, Run, Severity, fold_key},
-    trust::Grants,
 };
 
 const MANIFEST_SCHEMA: &str = include_str!("../../config/skill.schema.json");
@@ -94,7 +95,9 @@ impl CheckCommand {
             Some(skill) => runtime.install_for_scripts(skill).await,
             None => Vec::new(),
         };
-        for (entry, from_install) in entries.iter().zip(join_all(entries.iter().map(install)).await) {
+        // A manifest that disables its skill is not read any further.
+        let enabled: Vec<_> = entries.iter().copied().filter(|entry| entry.status != Status::Disabled).collect();
+        for (entry, from_install) in enabled.iter().zip(join_all(enabled.iter().map(install)).await) {
             let diagnostics = diagnose(entry, from_install, &catalog, &index, earlier.as_deref(), &config).into_iter();
             findings.extend(diagnostics.map(|diagnostic| CheckFinding::of(entry, diagnostic)));
         }
@@ -119,7 +122,7 @@ impl CheckCommand {
         }
 
         let errors = findings.iter().filter(|finding| finding.diagnostic.is_error()).count();
-        let (found, ready) = (entries.len(), entries.iter().filter(|entry| entry.serving.is_some()).count());
+        let (found, ready) = (enabled.len(), enabled.iter().filter(|entry| entry.serving.is_some()).count());
         let warnings = findings.len() - errors;
         if self.json || self.format == OutputFormat::Json {
             let diagnostics: Value = findings.iter().map(CheckFinding::json).collect();
@@ -141,10 +144,10 @@ async fn inspect(config: &Config, paths: &[PathBuf], focus: Vec<PathBuf>) -> Res
     if !paths.is_empty() {
         (config.skills, config.git) = (enclosing_roots(paths, &config.skills), Vec::new());
     }
-    let config = Arc::new(config);
-    let grants = Arc::new(Grants::new(&config)?);
-    let runtime = Runtime::start(config.clone(), client::builder().build()?, grants.clone())?;
-    Ok((Loader::inspect(config.clone(), runtime.clone(), grants, focus).await?, runtime))
+    let client = client::builder().build()?;
+    let settings = LiveSettings::new(config.into(), client.clone())?;
+    let runtime = Runtime::start(settings.clone(), client)?;
+    Ok((Loader::inspect(settings, runtime.clone(), focus).await?, runtime))
 }
 
 /// Collects the loader's diagnostics and the lints of one skill, errors first. A manifest can switch lints off, but not

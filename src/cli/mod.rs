@@ -7,6 +7,7 @@ mod approvals;
 mod audit;
 mod call;
 mod check;
+mod config;
 mod download;
 mod erase;
 mod eval;
@@ -15,7 +16,6 @@ mod events;
 mod held;
 mod import;
 mod keys;
-mod logging;
 mod migrate;
 mod new;
 mod print;
@@ -23,6 +23,7 @@ mod remote;
 mod rules;
 mod serve;
 mod settings;
+mod switches;
 mod transfer;
 
 use std::process::ExitCode;
@@ -77,6 +78,18 @@ enum Command {
     Held(held::HeldCommand),
     /// Accept a definition that has changed upstream, on a running gateway
     Accept(held::AcceptCommand),
+    /// Switch a skill or a collection off, on every replica of a running gateway
+    Disable(switches::SwitchCommand),
+    /// Switch it on again
+    Enable(switches::SwitchCommand),
+    /// Serve one revision of a skill whatever is on the mount, on every replica of a running gateway
+    Pin(switches::PinCommand),
+    /// Serve its newest revision again
+    Unpin(switches::SwitchCommand),
+    /// List the revisions of a skill, on a running gateway
+    Revisions(switches::RevisionsCommand),
+    /// Show the settings in effect and where each came from, with secrets masked
+    Config(config::ConfigCommand),
 }
 
 /// Runs the `skillgate` command with this process's arguments.
@@ -110,6 +123,11 @@ impl Command {
                 | Self::Budgets(_)
                 | Self::Held(_)
                 | Self::Accept(_)
+                | Self::Disable(_)
+                | Self::Enable(_)
+                | Self::Pin(_)
+                | Self::Unpin(_)
+                | Self::Revisions(_)
         ) {
             crate::config::variables::check_for_client()?;
         }
@@ -130,6 +148,12 @@ impl Command {
             Self::Budgets(budgets) => budgets.run().await,
             Self::Held(held) => held.run().await,
             Self::Accept(accept) => accept.run().await,
+            Self::Disable(disable) => disable.run("disable").await,
+            Self::Enable(enable) => enable.run("enable").await,
+            Self::Pin(pin) => pin.run().await,
+            Self::Unpin(unpin) => unpin.run("unpin").await,
+            Self::Revisions(revisions) => revisions.run().await,
+            Self::Config(config) => config.run().await,
             Self::Keys(keys) => keys.run().await,
             Self::Migrate(migrate) => migrate.run().await,
             Self::Approvals(approvals) => approvals.run().await,

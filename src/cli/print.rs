@@ -51,9 +51,15 @@ fn needs_escape(c: char) -> bool {
 pub fn table(columns: &[&str], items: &[Value]) {
     let mut rows = vec![columns.iter().map(|column| column.to_uppercase()).collect::<Vec<_>>()];
     rows.extend(items.iter().map(|item| columns.iter().map(|column| cell(&item[column])).collect()));
+    self::rows(&rows);
+}
+
+/// Prints cells that are safe to print already, in aligned columns.
+pub fn rows(rows: &[Vec<String>]) {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();
-    let widths: Vec<_> = (0..columns.len()).map(width).collect();
-    for row in &rows {
+    // The last column needs no padding, and may be wider than a format can pad.
+    let widths: Vec<_> = (0..rows[0].len() - 1).map(width).chain([0]).collect();
+    for row in rows {
         let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         line(cells.join("  ").trim_end());
     }

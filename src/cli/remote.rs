@@ -12,9 +12,9 @@ use crate::client;
 
 #[derive(Args)]
 pub struct RemoteGateway {
-    /// The gateway's address
-    #[arg(long, env = "SKILLGATE_URL", default_value = "http://127.0.0.1:8080", global = true)]
-    url: String,
+    /// The gateway's address [default: http://127.0.0.1:8080]
+    #[arg(long, env = "SKILLGATE_URL", global = true)]
+    url: Option<String>,
     /// An API key or a token [default: SKILLGATE_ADMIN_KEY, if that is set]
     #[arg(long, env = "SKILLGATE_KEY", hide_env_values = true, global = true)]
     key: Option<String>,
@@ -24,12 +24,21 @@ pub struct RemoteGateway {
 
 impl RemoteGateway {
     pub fn new(url: String, key: String) -> Self {
-        Self { url, key: Some(key), client: OnceLock::new() }
+        Self { url: Some(url), key: Some(key), client: OnceLock::new() }
+    }
+
+    /// Whether a flag or a variable says where the gateway is.
+    pub fn is_named(&self) -> bool {
+        self.url.is_some()
+    }
+
+    fn url(&self) -> &str {
+        self.url.as_deref().unwrap_or("http://127.0.0.1:8080")
     }
 
     /// Starts a request that carries the key. Each item of `path` is escaped as one segment.
     pub fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
-        let address = if self.url.contains("://") { self.url.clone() } else { format!("http://{}", self.url) };
+        let address = if self.url().contains("://") { self.url().into() } else { format!("http://{}", self.url()) };
         let mut url = Url::parse(&address).context("--url is not an address such as http://127.0.0.1:8080")?;
         url.path_segments_mut().ok().context("--url has no host")?.pop_if_empty().extend(path);
         if self.client.get().is_none() {
@@ -45,7 +54,7 @@ impl RemoteGateway {
         match request.send().await {
             Err(error) if error.is_connect() => {
                 let cause = anyhow::Error::from(error).root_cause().to_string();
-                bail!("no gateway answers at {} ({cause}). Start one with `skillgate serve`, or pass --url", self.url)
+                bail!("no gateway answers at {} ({cause}). Start one with `skillgate serve`, or pass --url", self.url())
             }
             response => Ok(response?),
         }
@@ -54,7 +63,7 @@ impl RemoteGateway {
     async fn read_json(&self, response: Response) -> Result<Value> {
         let status = response.status();
         let body = response.json().await.map(|crate::json::exact::Exact(body)| body);
-        body.with_context(|| format!("{} answered {status}, and not as Skillgate does", self.url))
+        body.with_context(|| format!("{} answered {status}, and not as Skillgate does", self.url()))
     }
 
     /// Returns whether the reply's status is a success, and the reply's JSON in either case.

@@ -6,7 +6,8 @@ use anyhow::Result;
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{logging, settings::SettingsFlags};
+use super::settings::SettingsFlags;
+use crate::telemetry::logging;
 
 #[derive(Args)]
 pub struct ServeCommand {

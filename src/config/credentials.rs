@@ -63,7 +63,7 @@ pub enum ClientAuth {
 }
 
 /// An entry of `oidc`: an issuer whose bearer tokens are accepted.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Issuer {
     pub issuer: String,

@@ -4,8 +4,10 @@ mod credentials;
 mod quoted;
 mod rules;
 mod settings;
+mod shown;
 mod values;
 pub mod variables;
+mod written;
 
 use std::{
     fs,
@@ -20,7 +22,9 @@ use quoted::MaybeQuoted;
 pub use rules::*;
 use serde_json::{Map, Value};
 pub use settings::*;
+pub use shown::ShownSetting;
 pub use values::{Globs, SecretString, parse_duration, parse_flag};
+use written::{SettingSource, Written};
 
 use crate::{text, yaml};
 
@@ -33,21 +37,53 @@ const MAX_NESTING_LIMIT: usize = 100;
 impl Config {
     /// Reads and checks the settings. `flags` holds those from the command line, in the shape of the file.
     pub fn load(file: Option<&Path>, flags: Map<String, Value>) -> Result<Self> {
-        let mut tree = defaults();
-        if let Some(file) = file {
-            read(file)
-                .and_then(|layer| overlay(&mut tree, layer, ""))
-                .with_context(|| format!("cannot use the configuration file {}", file.display()))?;
+        let content = file.map(|file| fs::read(file).with_context(|| cannot_use(file))).transpose()?;
+        Self::merge(file.zip(content), flags)
+    }
+
+    /// The settings that are in effect once the file has this `content`. One that needs a restart keeps its value, but
+    /// must be valid all the same, or the next start would fail.
+    pub fn reloaded(&self, file: &Path, content: Vec<u8>) -> Result<Self> {
+        let edited = Self::merge(Some((file, content)), self.flags.clone())?;
+        // A program that writes the file empties it first, and to take that for the defaults would drop every policy.
+        ensure!(
+            edited.written.has_any_from(SettingSource::File) || !self.written.has_any_from(SettingSource::File),
+            "the configuration file {} has become empty; restart the gateway if that is meant",
+            file.display()
+        );
+        let written = edited.written.keeping_fixed(&self.written);
+        Ok(Self {
+            written: written.clone(),
+            flags: edited.flags,
+            file: edited.file,
+            ..Self::from_tree(written.tree())?
+        })
+    }
+
+    pub fn shown(&self) -> Vec<ShownSetting> {
+        self.written.0.iter().map(ShownSetting::from).collect()
+    }
+
+    /// `file` is the path and the content of the configuration file.
+    fn merge(file: Option<(&Path, Vec<u8>)>, flags: Map<String, Value>) -> Result<Self> {
+        let (defaults, mut from_file) = (defaults(), Value::Null);
+        let (mut tree, (file, content)) = (defaults.clone(), file.unzip());
+        if let Some((file, content)) = file.zip(content) {
+            from_file = parse(content).with_context(|| cannot_use(file))?;
+            overlay(&mut tree, from_file.clone(), "").with_context(|| cannot_use(file))?;
         }
         variables::overlay(&mut tree)?;
-        overlay(&mut tree, flags.into(), "")?;
+        overlay(&mut tree, flags.clone().into(), "")?;
+        let written = Written::of(&defaults, &from_file, &flags, &tree);
+        Ok(Self { file: file.map(std::path::absolute).transpose()?, flags, written, ..Self::from_tree(tree)? })
+    }
 
+    fn from_tree(tree: Value) -> Result<Self> {
         let mut config: Self = serde_path_to_error::deserialize(MaybeQuoted(tree))
             .map_err(|error| anyhow!("the setting `{}` is wrong: {}", error.path(), error.inner()))?;
         config.check()?;
         config.state_dir = std::path::absolute(&config.state_dir).context("`state_dir` is not a path")?;
         config.routing.cache_dir.get_or_insert_with(|| config.state_dir.join("models"));
-        config.file = file.map(std::path::absolute).transpose()?;
         Ok(config)
     }
 
@@ -64,6 +100,7 @@ impl Config {
         (self.state_dir, self.database_url, self.gate.enabled) = (state_dir.into(), None, false);
         self.scan.ready_timeout = self.dependencies.install_timeout + self.workers.start_timeout;
         (self.oidc, self.rate_limits, self.approvals.webhook_url) = (Vec::new(), Vec::new(), None);
+        self.admin_key = None;
         self.budgets.iter_mut().for_each(|budget| budget.notify = false);
     }
 
@@ -126,6 +163,7 @@ impl Config {
             ("calls.max_running", self.calls.max_running == 0),
             ("workers.per_skill", self.workers.per_skill == 0),
             ("workers.max", self.workers.max == 0),
+            ("approvals.expires_after", self.approvals.expires_after.is_zero()),
             ("retention.keys", self.retention.keys.is_zero()),
             ("retention.files", self.retention.files.is_zero()),
             ("retention.interval", self.retention.interval.is_zero()),
@@ -142,8 +180,12 @@ fn defaults() -> Value {
     yaml::parse(DEFAULTS, MAX_NESTING_LIMIT).expect("the compiled-in settings are valid YAML")
 }
 
-fn read(file: &Path) -> Result<Value> {
-    Ok(yaml::parse(&yaml::decode(fs::read(file)?)?, MAX_NESTING_LIMIT)?)
+fn parse(content: Vec<u8>) -> Result<Value> {
+    Ok(yaml::parse(&yaml::decode(content)?, MAX_NESTING_LIMIT)?)
+}
+
+fn cannot_use(file: &Path) -> String {
+    format!("cannot use the configuration file {}", file.display())
 }
 
 /// Lays `layer` over `base`, and refuses a key that `base` does not have. `path` is their dotted name, which is empty

@@ -17,6 +17,7 @@ use super::{
     credentials::{Issuer, SecretGrant},
     rules::{Budget, Policy},
     values::{Globs, SecretString, duration, minutes, optional_duration, size, text},
+    written::Written,
 };
 
 #[derive(Debug, Clone, Deserialize)]
@@ -55,6 +56,11 @@ pub struct Config {
     /// The file that these settings came from, which skills must not read.
     #[serde(skip)]
     pub file: Option<PathBuf>,
+    /// The settings from the command line, which also win over each later content of the file.
+    #[serde(skip)]
+    pub(super) flags: Map<String, Value>,
+    #[serde(skip)]
+    pub written: Written,
     /// Whether `skillgate eval` is running, under which a skill serves even if it lacks its code or its secrets.
     #[serde(skip)]
     pub is_evaluation: bool,
@@ -306,7 +312,7 @@ pub struct SkillSettings {
     pub values: Map<String, Value>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RateLimit {
     pub per: RateScope,
@@ -362,6 +368,7 @@ pub struct Retention {
     pub questions: Duration,
     #[serde(deserialize_with = "optional_duration")]
     pub records: Option<Duration>,
+    pub revisions: u32,
     #[serde(deserialize_with = "duration")]
     pub interval: Duration,
 }

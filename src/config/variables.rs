@@ -69,6 +69,16 @@ pub fn read(name: &str) -> Result<Option<String>> {
     Ok(Some(value).filter(|value| !value.is_empty()))
 }
 
+/// The variable of the setting with this dotted name.
+pub(super) fn name_of(setting: &str) -> String {
+    format!("{PREFIX}{}", setting.replace('.', "_").to_uppercase())
+}
+
+/// Whether a variable gives this setting its value.
+pub(super) fn sets(setting: &str) -> bool {
+    env::var_os(name_of(setting)).is_some_and(|value| !value.is_empty())
+}
+
 /// Checks the variables for a command that only talks to a gateway. Such a command reads no settings file, and so
 /// cannot know which variables hold secrets. It refuses only a misspelling of the two that say which gateway to use,
 /// and as whom.

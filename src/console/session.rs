@@ -65,7 +65,7 @@ pub async fn authenticate(gateway: &Gateway, headers: &HeaderMap, key: Option<&s
             .map_err(|_| Failure::new(Code::Unauthenticated, "That is not a key."))?;
         headers.insert(header::AUTHORIZATION, value);
     }
-    let caller = gateway.authenticator.authenticate(&headers).await?;
+    let caller = gateway.authenticate(&headers).await?.caller;
     end_user(&caller, &headers)?;
     Ok(caller)
 }

@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::progress::ProgressFeed;
 use crate::{
+    config::Config,
     envelope::{Envelope, Failure},
     file_info::FileInfo,
     files::{Files, NewFile},
@@ -31,6 +32,9 @@ pub trait Host: Sync {
 
     /// The roles and the allow list of whoever is asking.
     fn caller(&self) -> &Caller;
+
+    /// The settings that were in effect when the call's request arrived.
+    fn config(&self) -> &Arc<Config>;
 
     /// Whether the call still holds its lease, and has not been cancelled. An executor asks just before the skill gets the
     /// call, because it may have waited long for a worker. After a yes, a possible write cannot be cancelled any more.

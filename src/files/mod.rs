@@ -29,6 +29,7 @@ use crate::{
     envelope::{Code, Failure},
     file_info::FileInfo,
     memory::Memory,
+    settings::LiveSettings,
     store::{
         self, Store,
         files::{CHUNK_BYTES, FILE_OVERHEAD_BYTES, FileHold},
@@ -46,6 +47,7 @@ const LARGE_BATCHES: usize = 4;
 #[derive(Clone)]
 pub struct Files {
     config: Arc<Config>,
+    settings: LiveSettings,
     store: Store,
     memory: Memory,
     /// Makes the part of an id that stands for the content. Every replica has the same key.
@@ -55,14 +57,15 @@ pub struct Files {
 }
 
 impl Files {
-    pub async fn start(config: Arc<Config>, store: Store, memory: Memory) -> anyhow::Result<Self> {
+    pub async fn start(settings: LiveSettings, store: Store, memory: Memory) -> anyhow::Result<Self> {
+        let config = settings.config();
         let mut random = [0; 32];
         getrandom::fill(&mut random).context("cannot generate a key for the ids of files")?;
         let key = store.shared_value("file_id_key", &hex::encode(random)).await?;
         let content_mac = Arc::new(Hmac::new_from_slice(key.as_bytes()).expect("HMAC takes any key"));
         let (spool_space, large_batches) =
             (SpoolSpace::new(config.clone()).into(), Semaphore::new(LARGE_BATCHES).into());
-        Ok(Self { config, store, memory, content_mac, spool_space, large_batches })
+        Ok(Self { config, settings, store, memory, content_mac, spool_space, large_batches })
     }
 
     /// An empty spool, for the content of one of this project's files.
@@ -103,7 +106,7 @@ impl Files {
 
     /// How a file is kept that no write has, and that no key can replay.
     pub fn usual_hold(&self) -> FileHold {
-        let retention = &self.config.retention;
+        let retention = &self.settings.config().retention;
         FileHold { lifetime: retention.files.min(retention.records.unwrap_or(Duration::MAX)), write: None }
     }
 

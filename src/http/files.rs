@@ -20,7 +20,7 @@ use crate::{
     envelope::Failure,
     file_info::FileInfo,
     files::{Destination, TRANSFER_BYTES},
-    gateway::Gateway,
+    gateway::{Authenticated, Gateway},
     trust::{Caller, Mask, Role},
 };
 
@@ -55,12 +55,12 @@ struct UploadForm {
 )]
 pub async fn upload_file(
     State(gateway): GatewayState,
-    caller: Result<Caller, Failure>,
+    sender: Result<Authenticated, Failure>,
     query: Result<Query<UploadQuery>, Failure>,
     headers: HeaderMap,
     mut body: Body,
 ) -> ApiResult<Response> {
-    let stored = async { store_upload(&gateway, origin(caller?, &headers)?, query?.0.name, &headers, &mut body).await };
+    let stored = async { store_upload(&gateway, origin(sender?, &headers)?, query?.0.name, &headers, &mut body).await };
     let file = Box::pin(stored).await.inspect_err(|_| body::discard(body, &headers))?;
     Ok((StatusCode::CREATED, [(header::LOCATION, file.url.clone())], Json(file)).into_response())
 }
@@ -95,11 +95,11 @@ async fn store_upload(
 )]
 pub async fn download_file(
     State(gateway): GatewayState,
-    caller: Caller,
+    sender: Authenticated,
     Path(id): Path<String>,
     headers: HeaderMap,
 ) -> ApiResult<Response> {
-    let Origin { caller, on_behalf_of, .. } = origin(caller, &headers)?;
+    let Origin { caller, on_behalf_of, .. } = origin(sender, &headers)?;
     let file = gateway.files.readable(&caller, on_behalf_of.as_deref(), &id).await?;
     download::attachment(&gateway, &caller, file).await
 }
@@ -114,15 +114,15 @@ pub async fn download_file(
 )]
 pub async fn delete_file(
     State(gateway): GatewayState,
-    caller: Caller,
+    sender: Authenticated,
     Path(id): Path<String>,
     headers: HeaderMap,
 ) -> ApiResult<StatusCode> {
-    let Origin { caller, on_behalf_of, .. } = origin(caller, &headers)?;
+    let Origin { caller, on_behalf_of, .. } = origin(sender, &headers)?;
     gateway.files.delete(&caller, on_behalf_of.as_deref(), &id).await.map(|()| StatusCode::NO_CONTENT)
 }
 
-fn origin(caller: Caller, headers: &HeaderMap) -> ApiResult<Origin> {
-    let (origin, header_check) = request::origin(caller, headers);
+fn origin(sender: Authenticated, headers: &HeaderMap) -> ApiResult<Origin> {
+    let (origin, header_check) = request::origin(sender, headers);
     header_check.map(|()| origin)
 }

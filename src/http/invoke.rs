@@ -20,7 +20,7 @@ use super::{
 use crate::{
     call::{Call, DryRunMode, Origin},
     envelope::{Code, Envelope, Failure},
-    gateway::Gateway,
+    gateway::{Authenticated, Gateway},
     json::{JsonKind, JsonText},
     provider::Provider,
     task::compute,
@@ -92,12 +92,12 @@ enum Answer {
 )]
 pub async fn invoke(
     State(gateway): GatewayState,
-    caller: Caller,
+    sender: Authenticated,
     options: Result<Query<Options>, Failure>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (mut origin, header_check) = request::origin(caller, &headers);
+    let (mut origin, header_check) = request::origin(sender, &headers);
     let body = body::json(body, &headers, &gateway, &origin.caller).await.map(|Received { content, memory }| {
         origin.memory = Some(memory.into());
         content

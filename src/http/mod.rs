@@ -6,6 +6,7 @@
 mod approvals;
 pub mod audit;
 pub mod body;
+mod config;
 pub mod download;
 mod events;
 mod erase;
@@ -21,6 +22,7 @@ pub mod request;
 pub mod route;
 mod rules;
 pub mod skills;
+mod switches;
 pub mod tools;
 mod turn;
 pub mod upload;
@@ -89,6 +91,12 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(skills::reload_skills))
         .routes(routes!(skills::get_skill))
         .routes(routes!(skills::accept_definition))
+        .routes(routes!(switches::disable_skill))
+        .routes(routes!(switches::enable_skill))
+        .routes(routes!(switches::pin_skill))
+        .routes(routes!(switches::unpin_skill))
+        .routes(routes!(config::get_config))
+        .routes(routes!(config::reload_config))
         .routes(routes!(audit::search_records))
         .routes(routes!(audit::count_records))
         .routes(routes!(audit::count_outcomes))

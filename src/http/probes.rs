@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use axum::{Json, extract::State, http::header, response::IntoResponse};
 use serde::Serialize;
+use strum::VariantArray;
 use utoipa::ToSchema;
 
 use super::{ApiResult, GatewayState};
@@ -72,7 +73,7 @@ pub async fn metrics(State(gateway): GatewayState, caller: Caller) -> ApiResult<
             name: "skills",
             help: "Skills, by status",
             label: Some("status"),
-            values: [Status::Ready, Status::Preparing, Status::Stale, Status::Unavailable].map(count).into(),
+            values: Status::VARIANTS.iter().copied().map(count).collect(),
         },
         GaugeReading {
             name: "upstream_open",
@@ -91,6 +92,16 @@ pub async fn metrics(State(gateway): GatewayState, caller: Caller) -> ApiResult<
             "Requests and results that wait for memory",
             Some(gateway.memory.waiting() as i64),
         ),
+        unlabelled(
+            "config_refused",
+            "Whether the configuration file's latest content was refused",
+            Some(gateway.reconfigurer.error().is_some().into()),
+        ),
+        unlabelled(
+            "config_awaiting_restart",
+            "Settings that have changed in the file and need a restart",
+            Some(gateway.settings.config().written.awaiting_restart().len() as i64),
+        ),
         unlabelled("store_up", "Whether the database answers", Some(gateway.store.check().is_ok().into())),
         unlabelled("writes_in_doubt", "Writes that wait to be resolved, on all replicas", backlog.map(|it| it.0)),
         unlabelled("approvals_pending", "Approvals that wait for a decision, on all replicas", backlog.map(|it| it.1)),
@@ -105,7 +116,7 @@ async fn read_budgets(gateway: &Gateway) -> store::Result<Vec<BudgetReading>> {
     // The store ranks accounts by totals that may include amounts which have just expired, so it is asked for several.
     const FULLEST: u32 = 20;
     let mut readings = Vec::new();
-    for budget in &gateway.rules.budgets {
+    for budget in &gateway.settings.current().rules.budgets {
         let balances = gateway.store.balances(&budget.rule.name, budget.per, None, None, FULLEST).await?;
         let spent = balances.into_iter().next().map(|balance| balance.spent);
         readings.push(BudgetReading {

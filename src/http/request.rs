@@ -10,7 +10,14 @@ use serde::{Deserialize, de::DeserializeOwned};
 use utoipa::IntoParams;
 
 use super::layers::REQUEST_ID;
-use crate::{call::Origin, envelope::Failure, gateway::Gateway, telemetry::TraceContext, text::clip, trust::Caller};
+use crate::{
+    call::Origin,
+    envelope::Failure,
+    gateway::{Authenticated, Gateway},
+    telemetry::TraceContext,
+    text::clip,
+    trust::Caller,
+};
 
 const ON_BEHALF_OF: &str = "x-on-behalf-of";
 const MAX_LABEL_CHARS: usize = 256;
@@ -20,7 +27,15 @@ impl FromRequestParts<Arc<Gateway>> for Caller {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, gateway: &Arc<Gateway>) -> Result<Self, Failure> {
-        gateway.authenticator.authenticate(&parts.headers).await
+        Ok(gateway.authenticate(&parts.headers).await?.caller)
+    }
+}
+
+impl FromRequestParts<Arc<Gateway>> for Authenticated {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, gateway: &Arc<Gateway>) -> Result<Self, Failure> {
+        gateway.authenticate(&parts.headers).await
     }
 }
 
@@ -76,7 +91,7 @@ pub fn limit(asked: Option<u32>) -> Result<u32, Failure> {
 
 /// Reads who is calling and for whom. If a header is wrong, the origin comes with the reason to refuse the request, so
 /// that the refusal can still be recorded.
-pub fn origin(caller: Caller, headers: &HeaderMap) -> (Origin, Result<(), Failure>) {
+pub fn origin(Authenticated { caller, settings }: Authenticated, headers: &HeaderMap) -> (Origin, Result<(), Failure>) {
     let mut verdict = Ok(());
     let mut label = |name: &str| {
         let label = text(headers, name).and_then(|label| match label {
@@ -94,7 +109,7 @@ pub fn origin(caller: Caller, headers: &HeaderMap) -> (Origin, Result<(), Failur
     let on_behalf_of = caller.end_user.as_deref().map(String::from).or(named_user);
     let sent = |name| text(headers, name).ok().flatten();
     let trace = sent("traceparent").and_then(|parent| TraceContext::parse(parent, sent("tracestate")));
-    (Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller) }, verdict)
+    (Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller, settings) }, verdict)
 }
 
 /// The end user of a request that makes no call: the caller itself if it is one, or else the one that it names.

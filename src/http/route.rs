@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use super::{ApiResult, GatewayState, body, request};
 use crate::{
     envelope::Failure,
-    gateway::Gateway,
+    gateway::{Authenticated, Gateway},
     json::exact::Exact,
     provider::Provider,
     route::{
@@ -102,12 +102,12 @@ pub struct Candidate {
 )]
 pub async fn route(
     State(gateway): GatewayState,
-    caller: Caller,
+    sender: Authenticated,
     headers: HeaderMap,
     body: Body,
 ) -> ApiResult<Json<RouteResponse>> {
-    caller.require(Role::Agent)?;
-    let (origin, header_check) = request::origin(caller, &headers);
+    sender.caller.require(Role::Agent)?;
+    let (origin, header_check) = request::origin(sender, &headers);
     let received = header_check.and(body::fields::<RouteRequest>(body, &headers, &gateway, &origin.caller).await)?;
     let request = &received.content;
     let question = origin.caller.credentials.masked_text(&request.query);

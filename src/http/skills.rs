@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::{Json, body::Body, extract::State, http::HeaderMap};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
@@ -14,13 +14,16 @@ use super::{
 };
 use crate::{
     call::Upstream,
-    catalog::{self, Catalog, CatalogEntry, HeldDefinition, Problem, Status, access},
+    catalog::{self, Catalog, CatalogEntry, EntrySwitches, HeldDefinition, Problem, Status, access},
     envelope::{Code, Failure},
     gateway::Gateway,
     route,
     runtime::Confinement,
     skill::{Diagnostic, Kind, Skill},
-    store::revisions::{PastRevision, ReplicaState},
+    store::{
+        events::NewEvent,
+        revisions::{PastRevision, ReplicaState},
+    },
     text,
     trust::{Caller, Role},
 };
@@ -71,13 +74,13 @@ pub struct Skills {
     routing: route::State,
     /// The services that those skills name in `depends_on`.
     upstreams: Vec<Upstream>,
-    /// Faults of a whole skill directory or git source.
+    /// Faults of a whole skill directory or git source. An admin also sees those of the configuration file.
     problems: Vec<Problem>,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Skill)]
-struct ListedSkill {
+pub struct ListedSkill {
     name: String,
     tool_name: String,
     /// Of the revision that serves.
@@ -105,6 +108,8 @@ pub struct SkillDetails {
     /// What its MCP server or OpenAPI URL now says, if nobody has accepted that. Only admins and auditors see it.
     #[schema(value_type = Option<HeldDefinition>)]
     held: Option<Arc<HeldDefinition>>,
+    /// Who has disabled or pinned it. Only admins and auditors see that.
+    switches: Option<EntrySwitches>,
     /// Newest first. Null while the database is down.
     history: Option<Vec<PastRevision>>,
     replicas: Option<Vec<ReplicaState>>,
@@ -133,9 +138,11 @@ pub async fn list_skills(
     Query(query): Query<SkillsQuery>,
 ) -> Json<Listing> {
     if query.view != Some(View::Index) {
-        return Json(Listing::Full(describe_skills(&gateway, &gateway.loader.catalog(), &caller).into()));
+        return Json(Listing::Full(
+            describe_skills(&gateway, &gateway.loader.catalog().for_caller(&caller), &caller).into(),
+        ));
     }
-    let catalog = gateway.loader.loaded().await;
+    let catalog = gateway.loader.loaded().await.for_caller(&caller);
     let lines: Vec<_> =
         catalog.serving().filter(|skill| access::may_call(&caller, skill)).map(|it| index_line(it)).collect();
     Json(Listing::Index(SkillIndex { skills: lines }))
@@ -148,6 +155,9 @@ pub async fn list_skills(
 )]
 pub async fn reload_skills(State(gateway): GatewayState, caller: Caller) -> ApiResult<Json<Skills>> {
     caller.require(Role::Admin)?;
+    // The mounts can be read without the database, and the store logs that it is down.
+    let event = NewEvent { kind: "skills.reloaded", by: Some(&caller.name), details: json!({}), ..NewEvent::default() };
+    _ = gateway.store.record_event(&event).await;
     if !gateway.loader.reload().await {
         return Err(Failure::new(
             Code::Timeout,
@@ -167,7 +177,7 @@ pub async fn get_skill(
     caller: Caller,
     Path(name): Path<String>,
 ) -> ApiResult<Json<SkillDetails>> {
-    describe_skill(&gateway, &gateway.loader.catalog(), &caller, &name).await.map(Json)
+    describe_skill(&gateway, &gateway.loader.catalog().for_caller(&caller), &caller, &name).await.map(Json)
 }
 
 /// Accept a definition that is new or has changed upstream
@@ -208,6 +218,7 @@ pub async fn describe_skill(
         confirmation_required: skill.map(|skill| skill.confirmation_required),
         confirmation_when: skill.and_then(|skill| Some(skill.confirmation_when.as_ref()?.source().into())),
         held: entry.held.clone().filter(|_| caller.has(Role::Auditor)),
+        switches: caller.has(Role::Auditor).then(|| entry.switches.clone()),
         history: gateway.store.revision_history(&entry.name).await.ok(),
         replicas: gateway.store.replica_states(&entry.name).await.ok(),
     })
@@ -218,16 +229,17 @@ pub async fn describe_skill(
 pub fn describe_skills(gateway: &Gateway, catalog: &Catalog, caller: &Caller) -> Skills {
     let allowed = catalog.serving().filter(|skill| caller.allows(&skill.name));
     let upstreams: std::collections::BTreeSet<_> = allowed.flat_map(|skill| &skill.depends_on).collect();
+    let of_config = if caller.has(Role::Admin) { gateway.reconfigurer.problems() } else { Vec::new() };
     Skills {
         skills: catalog.entries().iter().filter(|entry| access::may_see(caller, entry)).map(listed).collect(),
         sandbox: gateway.runtime.confinement().clone(),
         upstreams: upstreams.into_iter().map(|name| gateway.calls.upstreams.describe(name)).collect(),
         routing: gateway.router.state().borrow().clone(),
-        problems: if caller.allows_all() { catalog.problems().to_vec() } else { Vec::new() },
+        problems: if caller.allows_all() { [catalog.problems(), &of_config].concat() } else { Vec::new() },
     }
 }
 
-fn listed(entry: &CatalogEntry) -> ListedSkill {
+pub fn listed(entry: &CatalogEntry) -> ListedSkill {
     ListedSkill {
         name: entry.name.clone(),
         tool_name: entry.tool_name.clone(),

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     call::Origin,
     envelope::Failure,
-    gateway::Gateway,
+    gateway::{Authenticated, Gateway},
     provider::Provider,
     route::RouteRules,
     tools::{Omitted, Selection, ToolList},
@@ -79,11 +79,11 @@ struct Tools {
 )]
 pub async fn list_tools(
     State(gateway): GatewayState,
-    caller: Caller,
+    sender: Authenticated,
     Query(query): Query<ToolsQuery>,
     headers: HeaderMap,
 ) -> ApiResult<Response> {
-    let (origin, header_check) = request::origin(caller, &headers);
+    let (origin, header_check) = request::origin(sender, &headers);
     header_check?;
     let ToolList { body, etag } = query.list(&gateway, &origin, query.provider.unwrap_or_default()).await?;
     let cached_etags = headers.get_all(header::IF_NONE_MATCH).into_iter().filter_map(|line| line.to_str().ok());

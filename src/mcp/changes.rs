@@ -11,7 +11,7 @@ use rmcp::service::SubscriptionContext;
 use serde_json::json;
 use tokio::sync::watch;
 
-use crate::{gateway::Gateway, skill::Run};
+use crate::{catalog::CatalogEntry, gateway::Gateway, skill::Run};
 
 struct Changes {
     gateway: Arc<Gateway>,
@@ -50,9 +50,14 @@ impl Revisions {
     fn of(gateway: &Gateway) -> Self {
         let catalog = gateway.loader.catalog();
         let packages = catalog.serving().filter(|skill| matches!(skill.run, Run::Instructions(_)));
+        // The callers who are excepted from a pin get other revisions than those that serve for everyone.
+        let staged = catalog.entries().iter().filter_map(|CatalogEntry { switches, .. }| {
+            let except = Some(&switches.pinned.as_ref()?.except).filter(|except| !except.is_empty())?;
+            Some(format!("{except:?} {:?}", switches.newest_revision))
+        });
         Self {
-            of_tools: catalog.serving().map(|skill| skill.revision.clone()).collect(),
-            of_packages: packages.map(|skill| skill.revision.clone()).collect(),
+            of_tools: catalog.serving().map(|skill| skill.revision.clone()).chain(staged.clone()).collect(),
+            of_packages: packages.map(|skill| skill.revision.clone()).chain(staged).collect(),
         }
     }
 }

@@ -74,8 +74,7 @@ impl Elicitation<'_> {
             false => session.shows_forms(),
         };
         let id = pending.error.as_ref().and_then(|failure| failure.details.get("approval_id")?.as_str());
-        let Some(id) = id.filter(|id| shows_forms && may_be_asked(gateway, origin) && answered.as_deref() != Some(id))
-        else {
+        let Some(id) = id.filter(|id| shows_forms && may_be_asked(origin) && answered.as_deref() != Some(id)) else {
             return Ok(Reaction::StillPending);
         };
         let approval = gateway.approvals.get(&origin.caller, id).await.map_err(protocol_error)?;
@@ -125,15 +124,15 @@ pub async fn take_response(gateway: &Gateway, origin: &Origin, message: &Value) 
     Ok(true)
 }
 
-fn may_be_asked(gateway: &Gateway, origin: &Origin) -> bool {
-    gateway.config.approvals.elicit_from.matches(&origin.caller.name)
+fn may_be_asked(origin: &Origin) -> bool {
+    origin.settings.config.approvals.elicit_from.matches(&origin.caller.name)
 }
 
 /// Returns whether the answer has decided the approval. Only an explicit yes approves, and a dismissed form decides
 /// nothing.
 async fn decide(gateway: &Gateway, origin: &Origin, id: &str, answer: &Value) -> Result<bool, Failure> {
     let choice = match (answer["action"].as_str(), answer["content"][APPROVE_FIELD].as_bool()) {
-        _ if !may_be_asked(gateway, origin) => return Ok(false),
+        _ if !may_be_asked(origin) => return Ok(false),
         (Some("accept"), Some(true)) => Choice::Approve,
         (Some("accept"), Some(false)) | (Some("decline"), _) => Choice::Deny,
         _ => return Ok(false),

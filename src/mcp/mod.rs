@@ -80,7 +80,7 @@ pub fn router(gateway: &Arc<Gateway>) -> anyhow::Result<Router<Arc<Gateway>>> {
         .route("/mcp", any(handle).layer(Extension(transport)))
         .route(sign_in::METADATA_PATH, get(sign_in::metadata))
         .route(&format!("{}/{{*resource}}", sign_in::METADATA_PATH), get(sign_in::metadata))
-        .layer(Extension(Arc::new(SignIn::new(&gateway.config)?))))
+        .layer(Extension(Arc::new(SignIn::new(gateway.settings.clone())?))))
 }
 
 /// Checks the origin and the caller, reads the body within the gateway's limits, and answers the message.
@@ -96,9 +96,9 @@ async fn handle(
     if origins != &["*"] && !is_known_origin(&parts.headers, origins) {
         return Err(Failure::new(Code::Forbidden, "This origin is not in the `http.cors_origins` setting."));
     }
-    let caller = gateway.authenticator.authenticate(&parts.headers).await;
-    let caller = match caller.and_then(|caller| caller.require(Role::Agent).map(|()| caller)) {
-        Ok(caller) => caller,
+    let sender = gateway.authenticate(&parts.headers).await;
+    let sender = match sender.and_then(|sender| sender.caller.require(Role::Agent).map(|()| sender)) {
+        Ok(sender) => sender,
         Err(failure) => return Ok(sign_in.challenge(failure, &parts.headers)),
     };
     let Query(options) = options?;
@@ -107,7 +107,7 @@ async fn handle(
     if parts.method == Method::GET && session.has_id() && accepts_stream(&parts.headers) {
         return Ok(changes::stream(&gateway).into_response());
     }
-    let (mut origin, header_check) = request::origin(caller, &parts.headers);
+    let (mut origin, header_check) = request::origin(sender, &parts.headers);
     if let Err(failure) = header_check {
         return Ok(refusal(failure));
     }

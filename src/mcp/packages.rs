@@ -170,7 +170,8 @@ impl Packages {
 
 /// The packages that the caller may use, sorted by name. Their names are the same for every caller.
 async fn offers(gateway: &Gateway, client: &Client) -> Vec<Offer> {
-    let (catalog, max_nesting) = (gateway.loader.loaded().await, gateway.config.limits.nesting);
+    let (catalog, max_nesting) =
+        (gateway.loader.loaded().await.for_caller(&client.origin.caller), gateway.config.limits.nesting);
     let skills: Vec<_> = catalog.serving().filter(|skill| matches!(skill.run, Run::Instructions(_))).collect();
     let names = package_names(&skills.iter().map(|skill| skill.tool_name.as_str()).collect::<Vec<_>>());
     // A client that had the files of a skill would use them without an approval, and whatever a policy says.

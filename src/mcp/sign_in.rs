@@ -14,25 +14,26 @@ use url::Url;
 
 use crate::{
     client,
-    config::{Config, Issuer},
+    config::Issuer,
     envelope::{Code, Failure},
+    settings::LiveSettings,
 };
 
 pub const METADATA_PATH: &str = "/.well-known/oauth-protected-resource";
 
 pub struct SignIn {
     public_url: Option<String>,
-    issuers: Vec<Issuer>,
+    settings: LiveSettings,
 }
 
 impl SignIn {
-    pub fn new(config: &Config) -> anyhow::Result<Self> {
+    pub fn new(settings: LiveSettings) -> anyhow::Result<Self> {
         let parse = |url: &String| {
             base_url(url).with_context(|| {
                 format!("`{url}` in `http.public_url` is not an address such as https://skillgate.example")
             })
         };
-        Ok(Self { public_url: config.http.public_url.as_ref().map(parse).transpose()?, issuers: config.oidc.clone() })
+        Ok(Self { public_url: settings.config().http.public_url.as_ref().map(parse).transpose()?, settings })
     }
 
     /// Refuses a request, and says where a token is to be had if that would help.
@@ -48,7 +49,7 @@ impl SignIn {
             _ => return failure.into_response(),
         };
         let mut response = failure.into_response();
-        if let Some(base) = self.gateway_url(headers).filter(|_| !self.issuers.is_empty()) {
+        if let Some(base) = self.gateway_url(headers).filter(|_| !self.settings.config().oidc.is_empty()) {
             let challenge = format!(r#"Bearer {error}resource_metadata="{base}{METADATA_PATH}/mcp""#);
             response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge.try_into().expect("a URL fits a header"));
         }
@@ -85,7 +86,8 @@ fn base_url(text: &str) -> Option<String> {
 
 /// Clients ask for this with `/mcp` appended and without. Behind a proxy, the path may have that proxy's prefix too.
 pub async fn metadata(Extension(sign_in): Extension<Arc<SignIn>>, headers: HeaderMap) -> Result<Response, Failure> {
-    if sign_in.issuers.is_empty() {
+    let config = sign_in.settings.config();
+    if config.oidc.is_empty() {
         let message = "This gateway has no sign-in, because its `oidc` setting is empty. Send a key as `Authorization: Bearer KEY`.";
         return Err(Failure::new(Code::NotFound, message));
     }
@@ -93,7 +95,7 @@ pub async fn metadata(Extension(sign_in): Extension<Arc<SignIn>>, headers: Heade
         || Failure::invalid("The request's headers do not give this gateway's address. Set `http.public_url`.");
     let resource = sign_in.gateway_url(&headers).ok_or_else(unknown)? + "/mcp";
     // Clients take the first server, and ask it for a token whose audience is the resource.
-    let mut issuers: Vec<_> = sign_in.issuers.iter().collect();
+    let mut issuers: Vec<_> = config.oidc.iter().collect();
     issuers.sort_by_key(|issuer| issuer.audience != resource);
     let mut servers = Vec::new();
     for Issuer { issuer, .. } in &issuers {

@@ -71,7 +71,7 @@ fn task_of(gateway: &Gateway, record: &Record) -> Task {
     let text = |time: DateTime<Utc>| time.to_rfc3339_opts(SecondsFormat::Millis, true);
     let ended = record.duration_ms.map(|ms| record.started_at + TimeDelta::milliseconds(ms as i64));
     let (created, updated) = (record.started_at, ended.unwrap_or_else(store::now));
-    let retention = &gateway.config.retention;
+    let retention = &gateway.settings.config().retention;
     let lifetime = retention.records.map_or(retention.results, |records| records.min(retention.results));
     let mut task = Task::new(&record.id, TaskStatus::Working, text(created), text(updated));
     task.status_message = record.progress.as_ref().map(ToString::to_string);

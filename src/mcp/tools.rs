@@ -28,17 +28,17 @@ use crate::{
 pub async fn list(gateway: &Gateway, client: &Client) -> Result<Vec<Tool>, ErrorData> {
     let list = client.options.list(gateway, &client.origin, Provider::Mcp).await.map_err(internal)?;
     let mut listed = json::parse(&list.body, json::MAX_NESTING).map_err(internal)?;
-    let tools = listed["tools"].as_array_mut().into_iter().flatten().map(|it| tool(gateway, it.take()));
+    let tools = listed["tools"].as_array_mut().into_iter().flatten().map(|it| tool(gateway, client, it.take()));
     tools.collect::<Result<_, _>>().map_err(internal)
 }
 
 /// A listed tool, with the argument that repeats it if it needs one.
-fn tool(gateway: &Gateway, mut definition: Value) -> serde_json::Result<Tool> {
+fn tool(gateway: &Gateway, client: &Client, mut definition: Value) -> serde_json::Result<Tool> {
     // The schemas go around rmcp's deserializer, which would not read every key as text.
     let [input, output] = ["inputSchema", "outputSchema"]
         .map(|name| definition.get_mut(name).and_then(Value::as_object_mut).map(std::mem::take));
     let (mut tool, mut input) = (serde_json::from_value::<Tool>(definition)?, input.unwrap_or_default());
-    if let Some((name, schema)) = gateway.calls.repeat_parameter(&tool.name) {
+    if let Some((name, schema)) = gateway.calls.repeat_parameter(&client.origin.caller, &tool.name) {
         input["properties"][name] = schema;
     }
     (tool.input_schema, tool.output_schema) = (input.into(), output.map(Arc::new));
@@ -58,31 +58,37 @@ pub async fn call(
     };
     let trace = meta("traceparent").and_then(|parent| TraceContext::parse(parent, meta("tracestate")));
     let traced = trace.map(|trace| Arc::new(Origin { trace: Some(trace), ..Origin::clone(&client.origin) }));
+    let origin = traced.as_ref().unwrap_or(&client.origin);
     let arguments = std::mem::take(&mut client.call.lock().unwrap().arguments);
     let takes_tasks = client.session.is_modern && context.client_capabilities().is_some_and(|it| it.supports_tasks());
     // A task's result is read from its record, where a sensitive value would be missing.
-    let may_be_task =
-        takes_tasks && !compute(arguments.size(), || gateway.calls.may_mask_result(&request.name, &arguments)).await;
-    let invoke = || {
+    let may_be_task = takes_tasks
+        && !compute(arguments.size(), || gateway.calls.may_mask_result(&origin.caller, &request.name, &arguments))
+            .await;
+    let invoke = |origin: Arc<Origin>| {
         let call = Call {
             key: key.clone(),
             refusal: refusal.clone(),
             key_mode: KeyMode::RepeatsRefused { repeat_of: None },
-            answer_after: may_be_task.then_some(gateway.config.calls.task_after),
+            answer_after: may_be_task.then_some(origin.settings.config.calls.task_after),
             cancellation: Some(client.cancellation.clone()),
             progress: Some(client.progress.clone()),
             ..Call::new(&*request.name, arguments.clone())
         };
-        gateway.calls.invoke(traced.as_ref().unwrap_or(&client.origin), call)
+        async move { gateway.calls.invoke(&origin, call).await }
     };
 
     let elicitation = Elicitation { gateway, client, context };
     let answered = elicitation.take_answer(&request).await?;
-    let mut envelope = invoke().await;
+    let mut envelope = invoke(origin.clone()).await;
     if envelope.code() == Some(Code::ConfirmationRequired) {
         match Box::pin(elicitation.ask(&envelope, answered)).await? {
             Reaction::NeedsInput(request) => return Ok(CallToolResponse::InputRequired(request)),
-            Reaction::Decided => envelope = Box::pin(invoke()).await,
+            Reaction::Decided => {
+                // A person may have taken minutes to decide, and a policy or a grant may have changed meanwhile.
+                let origin = Origin { settings: gateway.settings.current(), ..Origin::clone(origin) };
+                envelope = Box::pin(invoke(origin.into())).await;
+            }
             Reaction::StillPending => {}
         }
     }

@@ -11,10 +11,10 @@ use super::{
 use crate::{
     call::{CallPath, Origin},
     catalog::{Catalog, Gate},
-    config::Config,
     envelope::{Code, Envelope},
     files::Files,
     route::{RouteQuery, Router, SkillIndex},
+    settings::{LiveSettings, Settings},
     skill::{Diagnostic, ManifestKey, ManifestLines, Run, Severity, Skill},
     task::blocking,
     text::clip,
@@ -31,7 +31,7 @@ const MAX_FINDINGS: usize = 10;
 const NEIGHBOURS: usize = 200;
 
 pub struct RevisionGate {
-    pub config: Arc<Config>,
+    pub settings: LiveSettings,
     pub calls: Arc<CallPath>,
     pub router: Arc<Router>,
     pub files: Files,
@@ -40,7 +40,8 @@ pub struct RevisionGate {
 impl Gate for RevisionGate {
     fn review(&self, live: Arc<Catalog>, old: Option<Arc<Skill>>, new: Arc<Skill>) -> BoxFuture<'_, Vec<Diagnostic>> {
         Box::pin(async move {
-            let (config, earlier, skill) = (self.config.clone(), old.clone(), new.clone());
+            let in_effect = self.settings.current();
+            let (config, earlier, skill) = (in_effect.config.clone(), old.clone(), new.clone());
             let (lines, breaking) = blocking(move || {
                 let lines = ManifestLines::of(&skill, &config.limits);
                 let breaking = earlier.iter().flat_map(|earlier| changes::breaking(earlier, &skill, &lines));
@@ -53,7 +54,7 @@ impl Gate for RevisionGate {
                 let severity = if holds_revision && old.is_some() { Severity::Error } else { Severity::Warning };
                 move |finding| Diagnostic { severity, ..finding }
             };
-            let (settings, mut findings) = (&self.config.gate, Vec::new());
+            let (settings, mut findings) = (&in_effect.config.gate, Vec::new());
             if let Some(old) = &old {
                 let breaking = breaking.into_iter();
                 // A rollback must not have to wait for a setting.
@@ -66,7 +67,7 @@ impl Gate for RevisionGate {
                     );
                 }
             }
-            let tried = self.failed_cases(&live, &new).await.into_iter();
+            let tried = self.failed_cases(&in_effect, &live, &new).await.into_iter();
             findings.extend(tried.map(|finding| with_severity(finding.is_error())(finding)));
             if old.as_ref().is_none_or(|old| !crate::route::routes_alike(old, &new)) {
                 let regressions = self.regressions(&live, &new).await.into_iter().take(MAX_FINDINGS);
@@ -82,18 +83,21 @@ impl Gate for RevisionGate {
 }
 
 impl RevisionGate {
-    async fn failed_cases(&self, live: &Catalog, new: &Arc<Skill>) -> Vec<Diagnostic> {
-        let Some(trial) = new.cases_file().and_then(|_| live.with(new, self.config.limits.call_depth)) else {
+    async fn failed_cases(&self, settings: &Arc<Settings>, live: &Catalog, new: &Arc<Skill>) -> Vec<Diagnostic> {
+        let Some(trial) = new.cases_file().and_then(|_| live.with(new, settings.config.limits.call_depth)) else {
             return Vec::new();
         };
         // The gate runs no possible write, and no skill that may need an approval. Whether a pipeline is either is
         // known only once it is linked to its steps.
         let linked = trial.find(&new.name).and_then(|entry| entry.serving.as_ref());
-        let origin = &Arc::new(Origin::new(Caller::new(CALLER, &self.config.gate.project, [Role::Agent], None)));
+        let origin = &Arc::new(Origin::new(
+            Caller::new(CALLER, &settings.config.gate.project, [Role::Agent], None),
+            settings.clone(),
+        ));
         if linked.is_none_or(|it| it.is_possible_write() || self.calls.rules.may_need_approval(it, &trial, origin)) {
             return Vec::new();
         }
-        let (config, skill) = (self.config.clone(), new.clone());
+        let (config, skill) = (settings.config.clone(), new.clone());
         let mut cases = match blocking(move || cases::read_for_skill(&skill, &config.limits)).await {
             Ok(cases) => cases,
             // A `SKILL.md` package may have a file of that name which is meant for another tool.
@@ -121,7 +125,7 @@ impl RevisionGate {
         let answers: Vec<_> = stream::iter(cases).map(judge).buffered(CASES_AT_ONCE).collect().await;
         let total = answers.iter().flatten().count();
         let mut findings: Vec<_> = answers.into_iter().flatten().filter_map(Result::err).collect();
-        let (passed, needed) = (total - findings.len(), self.config.gate.min_pass);
+        let (passed, needed) = (total - findings.len(), settings.config.gate.min_pass);
         findings.extend(unknown);
         findings.truncate(MAX_FINDINGS);
         if 100.0 * (passed as f64) < needed * total as f64 {
@@ -141,7 +145,7 @@ impl RevisionGate {
         if others.iter().all(|skill| skill.cases_file().is_none()) {
             return Vec::new();
         }
-        let (config, skill) = (self.config.clone(), new.clone());
+        let (config, skill) = (self.settings.config(), new.clone());
         let (others, cases) = blocking(move || {
             let query = [&[skill.description.clone()][..], &skill.applicable_scenes].concat().join(" ");
             let request = RouteQuery { query: &query, limit: NEIGHBOURS, threshold: Some(0.0), filter: &|_| true };

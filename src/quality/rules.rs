@@ -9,7 +9,8 @@ use crate::{
     builtin,
     catalog::{Catalog, Loader},
     config::{Config, Globs},
-    rules::{Rule, Rules, UNKNOWN_PARAMETER},
+    rules::{Rule, UNKNOWN_PARAMETER},
+    settings::{LiveSettings, Settings},
     skill::{Diagnostic, Skill, tool_name},
     template::{
         RuleExpression,
@@ -29,12 +30,13 @@ pub fn problems(rule: &Rule, catalog: &Catalog, config: &Config) -> Vec<Diagnost
 
 /// Logs each way in which a rule does not fit the skills, when it first appears. A guard whose skill has been renamed
 /// would otherwise be lost without a word.
-pub async fn log_problems(rules: Arc<Rules>, loader: Arc<Loader>, config: Arc<Config>) {
-    let (mut changes, mut reported) = (loader.changes(), HashSet::new());
+pub async fn log_problems(settings: LiveSettings, loader: Arc<Loader>) {
+    let (mut new_catalog, mut new_settings, mut reported) = (loader.changes(), settings.changes(), HashSet::new());
     loader.ready().await;
     loop {
-        let catalog = loader.catalog();
-        let of_rules = rules.all().flat_map(|rule| problems(rule, &catalog, &config)).map(|it| (None, it));
+        let (catalog, in_effect) = (loader.catalog(), settings.current());
+        let Settings { rules, config, .. } = &*in_effect;
+        let of_rules = rules.all().flat_map(|rule| problems(rule, &catalog, config)).map(|it| (None, it));
         let of_skills = catalog
             .serving()
             .flat_map(|skill| rules.check_skill(skill).into_iter().map(|problem| (Some(skill.name.clone()), problem)));
@@ -43,9 +45,11 @@ pub async fn log_problems(rules: Arc<Rules>, loader: Arc<Loader>, config: Arc<Co
             tracing::warn!(skill, problem, "a rule does not fit the skills");
         }
         reported = found;
-        drop(catalog);
-        if changes.changed().await.is_err() {
-            return;
+        drop((catalog, in_effect));
+        tokio::select! {
+            Ok(()) = new_catalog.changed() => {}
+            Ok(()) = new_settings.changed() => {}
+            else => return,
         }
     }
 }

@@ -6,7 +6,7 @@ mod budget;
 mod facts;
 mod policy;
 
-use std::{collections::HashSet, fmt, sync::Arc};
+use std::{collections::HashSet, fmt};
 
 use anyhow::{Context, ensure};
 pub use budget::Budget;
@@ -54,7 +54,7 @@ pub struct RuledCall<'a> {
 
 impl Rules {
     /// `skillgate eval` has none, because it scores skills with no end user and a database of its own.
-    pub fn new(config: &Config) -> anyhow::Result<Arc<Self>> {
+    pub fn new(config: &Config) -> anyhow::Result<Self> {
         let wrong = |setting: &str, name: &str| format!("the `{setting}` entry `{name}` is wrong");
         let policies = config.policies.iter().map(|it| Policy::new(it).with_context(|| wrong("policies", &it.name)));
         let budgets =
@@ -77,7 +77,7 @@ impl Rules {
             }
             ensure!(names.insert((kind, name)), "more than one {kind} is named `{name}`");
         }
-        Ok(Arc::new(if config.is_evaluation { Self::default() } else { rules }))
+        Ok(if config.is_evaluation { Self::default() } else { rules })
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Rule> {

@@ -40,7 +40,8 @@ impl CommandExecutor {
     }
 
     async fn run_process(&self, skill: &Arc<Skill>, attempt: &Attempt<'_>) -> Result<Outcome, Diagnostic> {
-        let mut launch = self.launcher.launch(skill, Some(attempt.context.project)).await?;
+        let mut launch =
+            self.launcher.launch(skill, Some(attempt.context.project), attempt.host.config().clone()).await?;
         let mut command = one_shot::command_for_words(&launch, skill, command_line(skill))?;
         let output_dir = OutputDir::create(&launch.output_path()).map_err(cannot_start)?;
         command.env("SKILL_OUTPUT_DIR", launch.output_path());
@@ -70,7 +71,7 @@ impl Executor for CommandExecutor {
         Box::pin(async move {
             let mut diagnostics = self.launcher.sandbox.check(skill);
             diagnostics.extend(command_line(skill).iter().filter_map(|word| one_shot::check_line_endings(skill, word)));
-            let launch = self.launcher.launch(skill, None).await;
+            let launch = self.launcher.launch(skill, None, self.launcher.settings.config()).await;
             diagnostics.extend(
                 launch.and_then(|launch| one_shot::command_for_words(&launch, skill, command_line(skill))).err(),
             );

@@ -11,16 +11,16 @@ use super::{
 };
 use crate::{
     openapi::Documents,
+    settings::Settings,
     skill::{Diagnostic, Run, Skill, collection::Definition},
     task::blocking,
-    trust::{Grants, Mask, ProxyVariables, SkillSecrets},
+    trust::{Mask, ProxyVariables, SkillSecrets},
 };
 
 pub struct DefinitionSource {
     stand_in: Arc<Skill>,
     launcher: Arc<Launcher>,
     client: reqwest::Client,
-    grants: Arc<Grants>,
     /// Only an MCP server has one. It keeps every announcement until it has been read.
     tools: Option<ToolWatch>,
     /// The OAuth tokens with which the source was last asked, by their secrets' names.
@@ -30,14 +30,13 @@ pub struct DefinitionSource {
 }
 
 impl DefinitionSource {
-    pub(super) fn new(stand_in: Arc<Skill>, connector: &Arc<Connector>, grants: Arc<Grants>) -> Self {
+    pub(super) fn new(stand_in: Arc<Skill>, connector: &Arc<Connector>) -> Self {
         let (launcher, client) = (connector.launcher.clone(), connector.client.clone());
         Self {
             tools: matches!(stand_in.run, Run::Mcp(_)).then(|| ToolWatch::new(connector.clone(), stand_in.clone())),
             stand_in,
             launcher,
             client,
-            grants,
             tokens: BTreeMap::new(),
             values: None,
         }
@@ -45,7 +44,7 @@ impl DefinitionSource {
 
     /// Asks the source now. Its definitions always come in the same order.
     pub async fn list(&mut self) -> Result<Vec<Definition>, Vec<Diagnostic>> {
-        let secrets = self.grants.secrets_for_listing(&self.stand_in);
+        let secrets = self.settings().grants.secrets_for_listing(&self.stand_in);
         let mut listed = self.ask(&secrets).await;
         if listed.as_ref().is_err_and(|error| was_answered(error, 401))
             && secrets.drop_tokens(&self.tokens, Duration::ZERO)
@@ -59,7 +58,7 @@ impl DefinitionSource {
             Err(error) => {
                 let refusals = self.launcher.sandbox.check(&self.stand_in);
                 let error = self.with_hint_on_listing_grant(error);
-                Err([explain_failure(error, &self.stand_in, &self.grants, &mask), refusals].concat())
+                Err([explain_failure(error, &self.stand_in, &self.settings().grants, &mask), refusals].concat())
             }
         }
     }
@@ -83,7 +82,9 @@ impl DefinitionSource {
         let may_be_cause = |name: &&String| {
             was_answered(&error, 401) || was_answered(&error, 403) || error.message.contains(&format!("secrets.{name}"))
         };
-        let Some(name) = self.grants.secret_only_users_have(&self.stand_in).filter(may_be_cause) else { return error };
+        let Some(name) = self.settings().grants.secret_only_users_have(&self.stand_in).filter(may_be_cause) else {
+            return error;
+        };
         error.hint(format!(
             "no end user is asking when the gateway lists it; after the grant of `{name}` from `header`, add one from \
              `env`, `file` or `oauth`, which is used only for listing"
@@ -105,12 +106,18 @@ impl DefinitionSource {
         Some(heard)
     }
 
+    fn settings(&self) -> Arc<Settings> {
+        self.launcher.settings.current()
+    }
+
     fn values(&self) -> OperatorValues {
-        self.values.clone().unwrap_or_else(|| OperatorValues::for_listing(&self.grants, &self.stand_in, &self.tokens))
+        self.values
+            .clone()
+            .unwrap_or_else(|| OperatorValues::for_listing(&self.settings().grants, &self.stand_in, &self.tokens))
     }
 
     fn mask(&self, values: &OperatorValues) -> Mask {
-        self.grants.mask(&values.secrets, ProxyVariables::are_used_by(&self.stand_in))
+        self.settings().grants.mask(&values.secrets, ProxyVariables::are_used_by(&self.stand_in))
     }
 }
 

@@ -49,7 +49,7 @@ use mcp::McpExecutor;
 pub use mcp::{KEY_FIELD as MCP_KEY_FIELD, SessionTools, ToolsHoldFor};
 use openapi::OpenApiExecutor;
 pub use operator_values::OperatorValues;
-pub use sandbox::Confinement;
+pub use sandbox::{Confinement, PATH_NOT_GRANTED};
 use script::Scripts;
 pub use script::{
     KeptContent, KeptFile, Leftovers, Listing, Script, ScriptFile, StoredAs, bundled_name, script_name, unwritable,
@@ -57,11 +57,10 @@ pub use script::{
 use worker::{WorkerExecutor, pool::Pools};
 
 use crate::{
-    config::Config,
     executor::{Attempt, Executor, Outcome},
+    settings::LiveSettings,
     skill::{Diagnostic, Run, Skill, collection::DescribedFunction},
     task::blocking,
-    trust::Grants,
 };
 
 pub struct Runtime {
@@ -73,7 +72,6 @@ pub struct Runtime {
     instructions: InstructionsExecutor,
     scripts: Scripts,
     launcher: Arc<Launcher>,
-    grants: Arc<Grants>,
     /// Workers, commands and scripts share the pools, because `workers.max` bounds their processes together.
     pools: Arc<Pools>,
     /// The revisions given to the latest `retain`, and their workers' ids. Before the first one, nothing is known to be unused.
@@ -82,11 +80,11 @@ pub struct Runtime {
 
 impl Runtime {
     /// `client` is the gateway's one HTTP client. It follows no redirects.
-    pub fn start(config: Arc<Config>, client: reqwest::Client, grants: Arc<Grants>) -> anyhow::Result<Arc<Self>> {
-        let launcher = Arc::new(Launcher::new(config.clone())?);
+    pub fn start(settings: LiveSettings, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
+        let (config, launcher) = (settings.config(), Arc::new(Launcher::new(settings)?));
         let pools = Pools::start(launcher.clone());
         let runtime = Arc::new(Self {
-            workers: WorkerExecutor::new(launcher.clone(), pools.clone(), grants.clone()),
+            workers: WorkerExecutor::new(launcher.clone(), pools.clone()),
             commands: CommandExecutor::new(launcher.clone(), pools.clone()),
             mcp: McpExecutor::start(launcher.clone(), client.clone()),
             openapi: OpenApiExecutor::new(client.clone(), &config.limits),
@@ -94,7 +92,6 @@ impl Runtime {
             instructions: InstructionsExecutor::new(launcher.clone()),
             scripts: Scripts::new(launcher.clone(), pools.clone()),
             launcher,
-            grants,
             pools,
             live_revisions: ArcSwapOption::empty(),
         });
@@ -127,7 +124,6 @@ impl Runtime {
             instructions,
             scripts: _,
             launcher: _,
-            grants: _,
             pools: _,
             live_revisions: _,
         } = self;
@@ -143,6 +139,11 @@ impl Runtime {
         }
     }
 
+    /// Warns of each path that the skill declares and that no project is granted at present.
+    pub fn check_paths(&self, skill: &Skill) -> Vec<Diagnostic> {
+        self.launcher.sandbox.check(skill)
+    }
+
     /// Imports a collection's module as its `stand_in`, and describes its public functions and the `named` ones.
     pub async fn describe(
         &self,
@@ -155,7 +156,7 @@ impl Runtime {
 
     /// What gives the definitions of an MCP server or an OpenAPI service, as their collection's `stand_in`.
     pub fn definitions(&self, stand_in: &Arc<Skill>) -> DefinitionSource {
-        DefinitionSource::new(stand_in.clone(), &self.mcp.connector, self.grants.clone())
+        DefinitionSource::new(stand_in.clone(), &self.mcp.connector)
     }
 
     /// Installs a collection's dependencies, which only a local MCP server has among the remote sources.
@@ -172,12 +173,15 @@ impl Runtime {
 
     /// Names the revisions that serve or are being prepared. The others lose their idle workers at once, and their
     /// environments after `scan.keep_unused`. A call that already holds one of the others can still run it.
-    pub fn retain(&self, skills: &[Arc<Skill>]) {
-        let live: HashSet<_> =
-            skills.iter().flat_map(|skill| [&skill.revision, skill.workers_id()]).map(String::from).collect();
-        self.all_executors().iter().for_each(|executor| executor.retain(&live));
+    ///
+    /// A revision that `is_stopped` keeps its environment, so that it can serve again at once, but no idle process.
+    pub fn retain(&self, skills: &[Arc<Skill>], is_stopped: impl Fn(&Skill) -> bool) {
+        let ids = |skill: &Arc<Skill>| [&skill.revision, skill.workers_id()].map(String::from);
+        let live: HashSet<_> = skills.iter().flat_map(ids).collect();
+        let running: HashSet<_> = skills.iter().filter(|skill| !is_stopped(skill)).flat_map(ids).collect();
+        self.all_executors().iter().for_each(|executor| executor.retain(&running));
         self.scripts.retain(&live);
-        self.pools.retain(|skill| live.contains(skill.workers_id()));
+        self.pools.retain(|skill| running.contains(skill.workers_id()));
         self.launcher.retain(|revision| live.contains(revision));
         self.live_revisions.store(Some(Arc::new(live)));
     }

@@ -40,6 +40,7 @@ pub enum ManifestKey {
     SharedData,
     Lint,
     Libraries,
+    Enabled,
 }
 
 /// Keys whose loss would let a call do what its author meant to prevent.

@@ -37,6 +37,9 @@ pub(super) struct SourceFiles<'a> {
     pub limits: &'a Limits,
 }
 
+/// The rule of the one diagnostic that a manifest with `enabled: false` loads as.
+pub const DISABLED: &str = "disabled";
+
 /// Whether a YAML file outside any skill's directory is meant as a skill, rather than for some other tool.
 pub fn is_single_file_skill(path: &Path, limits: &Limits) -> io::Result<bool> {
     let bytes = read_limited(path, limits)?;
@@ -74,7 +77,7 @@ pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &
         }
     };
     let mut fields = ManifestFields::gather(&manifests, diagnostics);
-    if is_collection(&fields) {
+    if is_collection(&fields) && !is_disabled(&fields) {
         return LoadedManifest { name: None, skill: None, diagnostics: Vec::new(), is_collection: true };
     }
     let name = name(&mut fields, default_name);
@@ -89,6 +92,10 @@ fn is_collection(fields: &ManifestFields) -> bool {
     fields.stated(ManifestKey::From).is_some_and(|from| run::is_block(from.value) || has_expose)
 }
 
+fn is_disabled(fields: &ManifestFields) -> bool {
+    fields.get(ManifestKey::Enabled).is_some_and(|field| fields::flag(field.value) == Some(false))
+}
+
 /// Reads the keys that a skill and a collection's member have alike.
 pub(super) fn build(
     mut fields: ManifestFields,
@@ -97,6 +104,13 @@ pub(super) fn build(
     run: Option<Run>,
     SourceFiles { manifests, snapshot, digest, limits }: SourceFiles,
 ) -> LoadedManifest {
+    // No mistake in the other keys may count, because after an error the last good revision would go on serving.
+    if let Some(field) = fields.get(ManifestKey::Enabled).filter(|_| is_disabled(&fields)) {
+        let notice = Diagnostic::warning(DISABLED, "its manifest says `enabled: false`");
+        let diagnostics = vec![field.locate(notice.hint("remove that line to serve the skill"), &[])];
+        return LoadedManifest { name: Some(name), skill: None, diagnostics, is_collection: false };
+    }
+    fields.read(ManifestKey::Enabled, "true or false", fields::flag);
     let parameters = parameters::parameters(&mut fields);
 
     // The rest is read even with nothing to run, so that the author sees every mistake at once.

@@ -51,6 +51,7 @@ mod seen_leases;
 mod sessions;
 mod sizes;
 mod sqlite_files;
+pub mod switches;
 pub mod tallies;
 pub mod upstream_writes;
 mod values;

@@ -2,7 +2,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Result, Store};
+use serde_json::json;
+
+use super::{
+    Result, Store,
+    events::{NewEvent, append_event},
+};
 use crate::json::{JsonText, MAX_NESTING};
 
 /// The most rows that one statement writes.
@@ -102,6 +107,17 @@ impl Store {
                     row.push_bind(version).push_bind(admin).push(now_ms!());
                 });
                 insert.build().persistent(false).execute(&mut *transaction).await?;
+            }
+            for (name, _) in definitions.iter().filter(|_| admin.is_some()) {
+                let skill = format!("{}:{}", collection.name, name.replace(':', "_"));
+                let event = NewEvent {
+                    kind: "skill.accepted",
+                    by: admin,
+                    skill: Some(&skill),
+                    project: None,
+                    details: json!({}),
+                };
+                append_event!(pool, transaction, &event);
             }
             transaction.commit().await
         })

@@ -7,11 +7,12 @@ use std::{
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::{json, value::RawValue};
 use utoipa::ToSchema;
 
 use super::{
     Result, Store,
+    events::{NewEvent, append_event},
     values::{from_unix_ms, millis, storable},
 };
 
@@ -62,6 +63,28 @@ pub struct PastRevision {
     pub first_live_at: DateTime<Utc>,
     /// When it last replaced another revision. Later than `first_live_at` after a rollback.
     pub last_live_at: DateTime<Utc>,
+    /// Whether its files are still kept, so that it can be pinned.
+    pub can_pin: bool,
+}
+
+/// A revision that has served, and whose files are in the archive with this `digest`.
+#[derive(Debug, Clone, PartialEq, Serialize, ToSchema)]
+pub struct KeptRevision {
+    #[serde(skip)]
+    pub name: String,
+    pub revision: String,
+    #[serde(skip)]
+    pub digest: String,
+    /// The function's name if it is a member of a collection, and otherwise empty.
+    #[serde(skip)]
+    pub member: String,
+}
+
+impl LastGood {
+    pub fn kept(&self) -> KeptRevision {
+        let Self { name, revision, digest, member, .. } = self.clone();
+        KeptRevision { name, revision, digest, member }
+    }
 }
 
 /// What one running replica serves.
@@ -115,13 +138,21 @@ impl Store {
                     continue;
                 }
                 let history = sqlx::query(concat!(
-                    "INSERT INTO revision_history (name, revision, version, first_live_ms, last_live_ms) VALUES ($1, $2, $3, ",
+                    "INSERT INTO revision_history (name, revision, version, digest, member, first_live_ms, last_live_ms)
+                     VALUES ($1, $2, $3, $4, $5, ",
                     now_ms!(),
                     ", ",
                     now_ms!(),
-                    ") ON CONFLICT (name, revision) DO UPDATE SET last_live_ms = excluded.last_live_ms"
+                    ") ON CONFLICT (name, revision) DO UPDATE SET digest = $4, member = $5, last_live_ms = excluded.last_live_ms"
                 ));
-                history.bind(&row.name).bind(&row.revision).bind(&version).execute(&mut *transaction).await?;
+                let history = history.bind(&row.name).bind(&row.revision).bind(&version);
+                history.bind(&row.digest).bind(&row.member).execute(&mut *transaction).await?;
+                let (skill, details) = (Some(&*row.name), json!({"revision": row.revision, "version": version}));
+                append_event!(
+                    pool,
+                    transaction,
+                    &NewEvent { kind: "skill.revised", skill, details, ..NewEvent::default() }
+                );
             }
             transaction.commit().await
         })
@@ -132,9 +163,17 @@ impl Store {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
             for (root, path, member) in skills {
-                let delete =
-                    sqlx::query("DELETE FROM last_good_revisions WHERE root = $1 AND path = $2 AND member = $3");
-                delete.bind(root).bind(path).bind(member).execute(&mut *transaction).await?;
+                let delete = sqlx::query_as::<_, (String, String)>(
+                    "DELETE FROM last_good_revisions WHERE root = $1 AND path = $2 AND member = $3 RETURNING name, revision",
+                );
+                for (name, revision) in delete.bind(root).bind(path).bind(member).fetch_all(&mut *transaction).await? {
+                    let (skill, details) = (Some(&*name), json!({"revision": revision}));
+                    append_event!(
+                        pool,
+                        transaction,
+                        &NewEvent { kind: "skill.removed", skill, details, ..NewEvent::default() }
+                    );
+                }
             }
             transaction.commit().await
         })
@@ -188,8 +227,9 @@ impl Store {
         with_pool!(self, read, |pool| sqlx::query_scalar(SQL).bind(digest).bind(number).fetch_optional(pool).await)
     }
 
-    /// Deletes a batch of the archives that are no skill's last good one, and replicas that are long gone.
-    pub async fn collect_revisions(&self, keep_unused: Duration) -> Result<()> {
+    /// Deletes replicas that are long gone, and a batch of the archives that nothing needs. One is needed for a last good
+    /// revision, for a pinned one, and for the `latest` few revisions of each skill that still exists.
+    pub async fn collect_revisions(&self, keep_unused: Duration, latest: u32) -> Result<()> {
         // The minimum keeps an archive from being deleted between its upload and the write of the row that names it.
         let keep_ms = millis(keep_unused.max(self.0.timeout * 2));
         with_pool!(self, write, |pool| {
@@ -199,9 +239,16 @@ impl Store {
                 now_ms!(),
                 " - $1 AND digest IN (SELECT digest FROM archives AS a WHERE used_ms < ",
                 now_ms!(),
-                " - $1 AND NOT EXISTS (SELECT 1 FROM last_good_revisions AS g WHERE g.digest = a.digest) LIMIT 200)"
+                " - $1 AND NOT EXISTS (SELECT 1 FROM last_good_revisions AS g WHERE g.digest = a.digest)
+                 AND digest NOT IN (SELECT digest FROM pinned_revisions)
+                 AND digest NOT IN (
+                   SELECT digest FROM (
+                     SELECT digest, row_number() OVER (PARTITION BY name ORDER BY last_live_ms DESC) AS age
+                     FROM revision_history WHERE digest IS NOT NULL AND name IN (SELECT name FROM last_good_revisions)
+                   ) AS history WHERE age <= $2
+                 ) LIMIT 200)"
             ));
-            archives.bind(keep_ms).execute(pool).await?;
+            archives.bind(keep_ms).bind(i64::from(latest)).execute(pool).await?;
             let replicas = sqlx::query(concat!("DELETE FROM replicas WHERE seen_ms < ", now_ms!(), " - $1"));
             replicas.bind(10 * MAX_SILENCE_MS).execute(pool).await.map(drop)
         })
@@ -209,18 +256,32 @@ impl Store {
 
     /// The revisions of a skill that have served, newest first.
     pub async fn revision_history(&self, name: &str) -> Result<Vec<PastRevision>> {
-        const SQL: &str = "SELECT revision, version, first_live_ms, last_live_ms FROM revision_history
-                           WHERE name = $1 ORDER BY last_live_ms DESC, revision LIMIT $2";
+        const SQL: &str = "SELECT revision, version, first_live_ms, last_live_ms,
+                             EXISTS (SELECT 1 FROM archives WHERE digest = history.digest AND complete)
+                           FROM revision_history AS history WHERE name = $1 ORDER BY last_live_ms DESC, revision LIMIT $2";
         let name = storable(name);
         let rows: Vec<_> =
             with_pool!(self, read, |pool| sqlx::query_as(SQL).bind(&name).bind(MAX_HISTORY).fetch_all(pool).await)?;
-        let past = |(revision, version, first, last)| PastRevision {
+        let past = |(revision, version, first, last, can_pin)| PastRevision {
+            can_pin,
             revision,
             version,
             first_live_at: from_unix_ms(first),
             last_live_at: from_unix_ms(last),
         };
         Ok(rows.into_iter().map(past).collect())
+    }
+
+    /// The revisions that have the same files as this one, if those are kept. It is first, and then come the newest.
+    pub async fn revisions_with_files_of(&self, revision: &str) -> Result<Vec<KeptRevision>> {
+        const SQL: &str = "SELECT name, revision, digest, member FROM revision_history
+                           WHERE digest IN (SELECT digest FROM revision_history JOIN archives USING (digest)
+                                            WHERE revision = $1 AND complete)
+                           ORDER BY revision <> $1, last_live_ms DESC";
+        let revision = storable(revision);
+        let rows: Vec<_> = with_pool!(self, read, |pool| sqlx::query_as(SQL).bind(&revision).fetch_all(pool).await)?;
+        let kept = |(name, revision, digest, member)| KeptRevision { name, revision, digest, member };
+        Ok(rows.into_iter().map(kept).collect())
     }
 
     /// Stores what a replica serves. One row holds it all, so a reload is one write however many skills it changed.

@@ -3,6 +3,7 @@
 mod batch;
 mod collector;
 mod finished_span;
+pub mod logging;
 pub mod metrics;
 mod otlp;
 mod sampler;

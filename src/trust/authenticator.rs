@@ -26,31 +26,48 @@ const MIN_ADMIN_KEY_CHARS: usize = 16;
 /// Turns credentials into callers.
 pub struct Authenticator {
     keys: ApiKeys,
-    /// The admin key is compared by its hash, so that the time a comparison takes says nothing about the key.
-    admin_hash: Option<String>,
-    issuers: Issuers,
-    credential_headers: CredentialHeaders,
     cors_origins: Vec<String>,
 }
 
-impl Authenticator {
-    /// Fails if the gateway is open and `listen` is not a loopback address.
-    pub async fn start(config: &Config, store: Store, client: reqwest::Client) -> anyhow::Result<Arc<Self>> {
+/// The credentials that the settings name, which an edit of them replaces.
+pub struct ConfiguredCredentials {
+    /// The admin key is compared by its hash, so that the time a comparison takes says nothing about the key.
+    admin_hash: Option<String>,
+    issuers: Issuers,
+    headers: CredentialHeaders,
+    /// Whether these or any earlier settings have had an admin key or an issuer. To remove the last of them must not
+    /// open a running gateway to everyone on its machine.
+    closes_gateway: bool,
+}
+
+impl ConfiguredCredentials {
+    pub fn new(config: &Config, client: &reqwest::Client, earlier: Option<&Self>) -> anyhow::Result<Self> {
         // A key that was put in a file or a Kubernetes secret by `echo` ends in a line break.
         let admin_key = config.admin_key.as_ref().map(|key| key.expose().trim());
         ensure!(
             admin_key.is_none_or(|key| key.chars().count() >= MIN_ADMIN_KEY_CHARS),
             "`admin_key` must have at least {MIN_ADMIN_KEY_CHARS} characters; `openssl rand -hex 24` makes a good one"
         );
+        Ok(Self {
+            admin_hash: admin_key.map(keys::hash),
+            issuers: Issuers::start(&config.oidc, client, earlier.map(|earlier| &earlier.issuers))?,
+            headers: CredentialHeaders::new(&config.secrets)?,
+            closes_gateway: admin_key.is_some()
+                || !config.oidc.is_empty()
+                || earlier.is_some_and(|it| it.closes_gateway),
+        })
+    }
+}
+
+impl Authenticator {
+    /// Fails if the gateway is open and `listen` is not a loopback address.
+    pub async fn start(config: &Config, configured: &ConfiguredCredentials, store: Store) -> anyhow::Result<Arc<Self>> {
         let authenticator = Self {
             keys: ApiKeys::start(store, config.database.timeout).await.context("cannot read the API keys")?,
-            admin_hash: admin_key.map(keys::hash),
-            issuers: Issuers::start(&config.oidc, &client)?,
-            credential_headers: CredentialHeaders::new(&config.secrets)?,
             cors_origins: config.http.cors_origins.clone(),
         };
         ensure!(
-            config.listen.ip().to_canonical().is_loopback() || !authenticator.is_open(),
+            config.listen.ip().to_canonical().is_loopback() || !authenticator.is_open(configured),
             "refusing to listen on {} with no key, since anyone who can reach it could run every skill. Set \
              SKILLGATE_ADMIN_KEY, run `skillgate keys create`, configure `oidc`, or listen on 127.0.0.1",
             config.listen
@@ -59,37 +76,37 @@ impl Authenticator {
     }
 
     /// Whether no key or issuer exists yet, so that every local request is served as an admin.
-    pub fn is_open(&self) -> bool {
-        !self.has_configured_credentials() && !self.keys.ever_made()
+    pub fn is_open(&self, configured: &ConfiguredCredentials) -> bool {
+        !configured.closes_gateway && !self.keys.ever_made()
     }
 
     /// Fails with `unauthenticated`, or with `forbidden` when an open gateway gets a request that is not local.
-    pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Caller, Failure> {
-        let mut caller = self.identify(headers).await?;
-        caller.credentials = self.credential_headers.read(headers)?;
+    pub async fn authenticate(
+        &self,
+        configured: &ConfiguredCredentials,
+        headers: &HeaderMap,
+    ) -> Result<Caller, Failure> {
+        let mut caller = self.identify(configured, headers).await?;
+        caller.credentials = configured.headers.read(headers)?;
         apply_allow_header(caller, headers)
     }
 
-    fn has_configured_credentials(&self) -> bool {
-        self.admin_hash.is_some() || !self.issuers.is_empty()
-    }
-
-    async fn identify(&self, headers: &HeaderMap) -> Result<Caller, Failure> {
+    async fn identify(&self, configured: &ConfiguredCredentials, headers: &HeaderMap) -> Result<Caller, Failure> {
         let token = bearer_token(headers);
         if let Some(token) = token {
             let hash = keys::hash(token);
-            if self.admin_hash.as_ref() == Some(&hash) {
+            if configured.admin_hash.as_ref() == Some(&hash) {
                 return Ok(Caller::new(ADMIN, DEFAULT_PROJECT, [Role::Admin], None));
             }
             if let Some(caller) = self.keys.find(token, &hash).await? {
                 return Ok(caller);
             }
-            if !self.issuers.is_empty() && token.split('.').count() == 3 {
-                return self.issuers.verify(token).await;
+            if !configured.issuers.is_empty() && token.split('.').count() == 3 {
+                return configured.issuers.verify(token).await;
             }
         }
         // Clients that insist on a key send a placeholder, which an open gateway ignores.
-        if !self.has_configured_credentials() && !self.keys.confirm_ever_made().await? {
+        if !configured.closes_gateway && !self.keys.confirm_ever_made().await? {
             loopback::require_local(headers, &self.cors_origins)?;
             return Ok(Caller::local());
         }

@@ -46,10 +46,11 @@ pub struct SkillSecrets {
 }
 
 impl Grants {
-    pub fn new(config: &Config) -> anyhow::Result<Self> {
+    /// An OAuth client that the `earlier` grants have too keeps its token.
+    pub fn new(config: &Config, earlier: Option<&Self>) -> anyhow::Result<Self> {
         let mut secrets = Vec::new();
         for grant in &config.secrets {
-            let source = SecretSource::new(grant, &secrets);
+            let source = SecretSource::new(grant, secrets.iter().chain(earlier.iter().flat_map(|it| &it.secrets)));
             let source = source.with_context(|| format!("the `secrets` entry `{}` is wrong", grant.name))?;
             secrets.push(GrantedSecret { grant: grant.clone(), source });
         }
@@ -211,14 +212,14 @@ impl SkillSecrets {
 }
 
 impl SecretSource {
-    fn new(grant: &SecretGrant, earlier: &[GrantedSecret]) -> anyhow::Result<Self> {
+    fn new<'a>(grant: &SecretGrant, mut earlier: impl Iterator<Item = &'a GrantedSecret>) -> anyhow::Result<Self> {
         let has_value = grant.env.is_some() || grant.file.is_some();
         match (SecretValue::new(grant.env.as_ref(), grant.file.as_ref()), &grant.header, &grant.oauth) {
             (Some(value), None, None) => Ok(Self::Lasting(value)),
             (_, Some(header), None) if !has_value => user_credentials::header_name(header).map(Self::Header),
             // Grants for one client share its token, since some servers end a token when they issue the next.
             (_, None, Some(client)) if !has_value => {
-                match earlier.iter().find(|it| it.grant.oauth == grant.oauth).map(|it| &it.source) {
+                match earlier.find(|it| it.grant.oauth == grant.oauth).map(|it| &it.source) {
                     Some(Self::OAuth(tokens)) => Ok(Self::OAuth(tokens.clone())),
                     _ => Ok(Self::OAuth(Arc::new(TokenSource::new(client)?))),
                 }

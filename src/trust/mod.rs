@@ -16,7 +16,7 @@ mod refreshed;
 mod secret_value;
 mod user_credentials;
 
-pub use authenticator::Authenticator;
+pub use authenticator::{Authenticator, ConfiguredCredentials};
 pub use caller::{Caller, DEFAULT_PROJECT, Role, Scope};
 pub use grants::{Grants, SkillSecrets};
 pub use loopback::{Sender, is_known_origin};

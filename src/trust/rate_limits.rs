@@ -21,7 +21,7 @@ use crate::{
 const SWEEP_INTERVAL_CALLS: usize = 1024;
 
 pub struct RateLimits {
-    rules: Vec<RateRule>,
+    rules: Vec<Arc<RateRule>>,
 }
 
 /// One entry of the `rate_limits` setting, with its counters.
@@ -39,8 +39,14 @@ struct CounterKey {
 }
 
 impl RateLimits {
-    pub fn new(config: &Config) -> Self {
-        let mut rules: Vec<_> = config.rate_limits.iter().map(RateRule::new).collect();
+    /// A rule that is also among the `earlier` ones keeps its counters, or each edit of the settings would refill them.
+    pub fn new(config: &Config, earlier: Option<&Self>) -> Self {
+        let mut earlier = earlier.map(|earlier| earlier.rules.clone()).unwrap_or_default();
+        let rule = |settings: &RateLimit| match earlier.iter().position(|rule| rule.settings == *settings) {
+            Some(position) => earlier.remove(position),
+            None => Arc::new(RateRule::new(settings)),
+        };
+        let mut rules: Vec<_> = config.rate_limits.iter().map(rule).collect();
         // Shared limits come last, so that a caller who is over its own cannot use up everyone's.
         rules.sort_by_key(|rule| match rule.settings.per {
             RateScope::Both => 0,
@@ -114,7 +120,9 @@ mod tests {
     use super::*;
 
     fn limits(rules: Value) -> RateLimits {
-        RateLimits { rules: serde_json::from_value::<Vec<_>>(rules).unwrap().iter().map(RateRule::new).collect() }
+        let mut config = Config::defaults();
+        config.rate_limits = serde_json::from_value(rules).unwrap();
+        RateLimits::new(&config, None)
     }
 
     fn caller(name: &str) -> Caller {

@@ -15,13 +15,13 @@ const LAYERS: &[&[&str]] = &[
     // The ways in.
     &["cli", "console", "fuzz", "http", "mcp", "server"],
     // A running gateway, and what is asked of it.
-    &["audit", "gateway", "quality", "tools"],
+    &["audit", "gateway", "quality", "reconfigure", "tools"],
     // The call path, and its guards.
     &["approval", "builtin", "call"],
     // Finding skills, and running them.
     &["catalog", "embed", "executor", "route", "runtime"],
     // What is kept and reported, and who may do what.
-    &["client", "files", "rules", "store", "telemetry", "trust", "webhook"],
+    &["client", "files", "rules", "settings", "store", "telemetry", "trust", "webhook"],
     // Skills and their formats.
     &["openapi", "provider", "result", "schema", "skill", "template"],
     // What all of those share.

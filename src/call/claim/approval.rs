@@ -67,6 +67,7 @@ impl ApprovalCheck {
                     reason: stored.reason.as_deref(),
                     conversation_id: origin.conversation_id.as_deref(),
                     on_behalf_of: origin.on_behalf_of.as_deref(),
+                    expires_after: origin.settings.config.approvals.expires_after,
                 };
                 Err(self.approvals.open(request).await.into())
             }

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::{ExecuteStage, host::AttemptHost, running::Running};
 use crate::{
     call::keys::ForwardedKey,
+    catalog::access,
     effect::Effect,
     envelope::{Code, Failure},
     executor::{Attempt, Context, Outcome, Output},
@@ -39,7 +40,8 @@ pub struct AttemptsSoFar {
 
 impl Attempts<'_> {
     pub async fn run(&self, so_far: &mut AttemptsSoFar) -> Outcome {
-        let (config, Running { invocation, call, .. }) = (&self.stage.config, self.running);
+        let Running { invocation, call, .. } = self.running;
+        let config = &invocation.settings().config;
         let usual_limit = if call.skill.pipeline().is_some() { PIPELINE_TIMEOUT } else { config.calls.timeout };
         let limit = call.owner.timeout.unwrap_or(usual_limit);
         // A possible write is never tried again, and its caller's deadline does not interrupt it.
@@ -48,6 +50,12 @@ impl Attempts<'_> {
         let deadline = invocation.deadline.filter(|_| is_read);
         let mut has_renewed_token = false;
         loop {
+            // The call's own catalog is as old as its root, which may have waited or run for minutes.
+            if let Err(failure) =
+                access::require_enabled(&invocation.catalog, &self.stage.loader.catalog(), &call.owner)
+            {
+                return Outcome::not_started(failure);
+            }
             let secrets = match self.secrets_before(deadline).await {
                 Ok(secrets) => secrets,
                 Err(failure) => return Outcome::not_started(failure),
@@ -159,7 +167,7 @@ impl Attempts<'_> {
             secrets,
             lasting_secrets: call.secrets.values(),
             user_secrets: call.secrets.of_user(),
-            settings: &self.stage.grants.settings(&call.owner, &origin.caller.project),
+            settings: &origin.settings.grants.settings(&call.owner, &origin.caller.project),
         };
         let memory = invocation.memory.for_attempt(skill.is_possible_write(), skill.pipeline().map(|_| deadline));
         let host = &AttemptHost { stage: self.stage, running: self.running, deadline, memory };

@@ -10,6 +10,7 @@ use super::{ExecuteStage, running::Running};
 use crate::{
     call::{lookup, parking},
     catalog::access,
+    config::Config,
     envelope::{Envelope, Failure},
     executor::{ChildCall, Host, ProgressFeed, StillRunning},
     file_info::FileInfo,
@@ -38,6 +39,10 @@ impl Host for AttemptHost<'_> {
 
     fn caller(&self) -> &Caller {
         &self.running.invocation.origin.caller
+    }
+
+    fn config(&self) -> &Arc<Config> {
+        &self.running.invocation.settings().config
     }
 
     fn may_start(&self) -> bool {

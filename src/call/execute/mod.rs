@@ -33,6 +33,7 @@ use super::{
 };
 use crate::{
     builtin::Builtins,
+    catalog::Loader,
     config::Config,
     effect::Effect,
     envelope::{Envelope, Failure},
@@ -41,7 +42,6 @@ use crate::{
     json::JsonText,
     schema::IDEMPOTENCY_KEY,
     store::Store,
-    trust::Grants,
 };
 
 /// The least time between two writes of one call's progress.
@@ -53,7 +53,7 @@ pub struct ExecuteStage {
     pub files: Files,
     pub executors: Arc<Executors>,
     pub builtins: Arc<Builtins>,
-    pub grants: Arc<Grants>,
+    pub loader: Arc<Loader>,
     pub cache: Arc<Cache>,
     pub erasures: Arc<Erasures>,
     pub capacity: Arc<Capacity>,

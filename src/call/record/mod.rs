@@ -174,7 +174,7 @@ impl RecordStage {
             let bytes = draft.record.size();
             invocation.memory.grow(&mut draft.record.memory, bytes).await;
         }
-        let place = holders.place(&*draft.compute_storable().await, &self.config.retention).await;
+        let place = holders.place(&*draft.compute_storable().await, &invocation.settings().config.retention).await;
         match place {
             ResultPlace::Elsewhere(id) => draft.record.result_of = Some(id),
             ResultPlace::Here(holder) => return Some(holder),

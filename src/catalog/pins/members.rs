@@ -17,7 +17,7 @@ use crate::{
     skill::{Diagnostic, Run, collection::Definition},
     store::{
         pins::{PinnedCollection, Pins},
-        revisions::LastGood,
+        revisions::KeptRevision,
     },
 };
 
@@ -31,10 +31,10 @@ pub fn pinned_collection(collection: &UnlistedCollection) -> PinnedCollection {
 pub fn recorded_members(
     collection: &UnlistedCollection,
     mut pins: Pins,
-    recorded: &[LastGood],
+    recorded: &[KeptRevision],
     config: &Config,
 ) -> Result<Vec<LoadedSkill>, Rejection> {
-    let of_collection = |row: &&LastGood| {
+    let of_collection = |row: &&KeptRevision| {
         row.digest == collection.digest && row.name.rsplit_once(':').is_some_and(|it| it.0 == collection.manifest.name)
     };
     let rows: HashMap<_, _> = recorded.iter().filter(of_collection).map(|row| (&row.member, row)).collect();

@@ -114,7 +114,7 @@ impl CaseRunner<'_> {
 
     /// Calls each case's skill directly with the case's arguments.
     pub async fn call_all(&self, cases: &[Case]) -> Result<Vec<Scored>> {
-        let origin = Arc::new(Origin::new(Caller::local()));
+        let origin = Arc::new(Origin::new(Caller::local(), self.gateway.settings.current()));
         self.score_each("calling", cases, async |case| {
             let call = async || {
                 case.call(&self.gateway.calls, &self.gateway.files, &origin, &self.catalog, self.allows_writes)

@@ -11,11 +11,11 @@ use crate::{
     config::{Config, Globs, PathGrant},
     openapi::Documents,
     runtime::{DefinitionSource, OperatorValues, Runtime},
+    settings::LiveSettings,
     skill::{
         Diagnostic, Snapshot,
         collection::{CollectionManifest, Definition},
     },
-    trust::Grants,
 };
 
 /// Stands in for a secret that the input only names. Many servers list their tools without looking at it.
@@ -43,8 +43,8 @@ impl Trial {
         files.sort();
         let snapshot = Arc::new(Snapshot { dir: skill.path().canonicalize()?, files, libraries: None });
         let manifest = CollectionManifest::load(snapshot, "", &draft.name, &config).map_err(first_error)?;
-        let grants = Arc::new(Grants::new(&config)?);
-        let runtime = Runtime::start(config.into(), client::builder().build()?, grants)?;
+        let client = client::builder().build()?;
+        let runtime = Runtime::start(LiveSettings::new(config.into(), client.clone())?, client)?;
         let mut source = runtime.definitions(&manifest.stand_in);
         let secrets =
             draft.secrets.values.iter().map(|(name, value)| (name.clone(), value.clone().unwrap_or(NO_VALUE.into())));

@@ -257,7 +257,7 @@ impl Environments {
             let _permit = self.install_permits.acquire().await;
             tracing::info!(skill = skill.name, environment = key, "installing dependencies");
             let installer = Installer {
-                config: &self.config,
+                config: &self.sandbox.settings.config(),
                 sandbox: &self.sandbox,
                 reaper: &self.reaper,
                 interpreter,

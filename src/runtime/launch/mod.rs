@@ -24,12 +24,15 @@ use super::{
 };
 use crate::{
     config::Config,
+    settings::LiveSettings,
     skill::{Diagnostic, Language, Skill},
 };
 
 /// What all skill processes are started with. The gateway has one.
 pub struct Launcher {
+    /// The settings as they were at the start. Those that can change since are read from `settings`.
     pub config: Arc<Config>,
+    pub settings: LiveSettings,
     pub dirs: RuntimeDirs,
     pub sandbox: Arc<Sandbox>,
     reaper: Arc<Reaper>,
@@ -52,6 +55,8 @@ pub struct Launch<'a> {
     toolchain: &'a Toolchain,
     skill: &'a Arc<Skill>,
     project: Option<&'a str>,
+    /// The settings whose grants the process gets.
+    config: Arc<Config>,
     environment: Arc<Environment>,
     /// The process's `HOME` and `TMPDIR`.
     home: Scratch,
@@ -72,15 +77,17 @@ pub struct WorkPaths {
 }
 
 impl Launcher {
-    pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
+    pub fn new(settings: LiveSettings) -> anyhow::Result<Self> {
+        let config = settings.config();
         Ok(Self {
-            sandbox: Sandbox::new(config.clone())?.into(),
+            sandbox: Sandbox::new(settings.clone())?.into(),
             reaper: Reaper::start().context("cannot start the process that cleans up after skills")?.into(),
             dirs: RuntimeDirs::create(&config.state_dir)
                 .with_context(|| format!("cannot write to the state directory {}", config.state_dir.display()))?,
             toolchain: OnceCell::new(),
             installed: Mutex::default(),
             config,
+            settings,
         })
     }
 
@@ -133,12 +140,14 @@ impl Launcher {
     }
 
     /// Sets up one process. `project` is `None` for the checks of a new revision, which get a temporary `data_dir`.
+    /// `config` is that of the call, if there is one, and says which paths are granted.
     pub async fn launch<'a>(
         &'a self,
         skill: &'a Arc<Skill>,
         project: Option<&'a str>,
+        config: Arc<Config>,
     ) -> Result<Launch<'a>, Diagnostic> {
-        self.launch_in(self.environment(skill).await?, skill, project).await
+        self.launch_in(self.environment(skill).await?, skill, project, config).await
     }
 
     /// Sets up a process that has other packages than those of its whole skill, as a script does.
@@ -147,6 +156,7 @@ impl Launcher {
         environment: Arc<Environment>,
         skill: &'a Arc<Skill>,
         project: Option<&'a str>,
+        config: Arc<Config>,
     ) -> Result<Launch<'a>, Diagnostic> {
         let home = self.dirs.scratch().map_err(cannot_start)?;
         let data_dir = match project {
@@ -159,6 +169,7 @@ impl Launcher {
             toolchain,
             skill,
             project,
+            config,
             environment,
             home,
             data_dir,

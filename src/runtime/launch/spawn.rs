@@ -74,6 +74,7 @@ impl Launch<'_> {
         let reach = AccessRequest {
             skill: self.skill,
             project: self.project,
+            config: &self.config,
             shared: self.interpreters().flat_map(|it| it.files.clone()).chain(certificates).collect(),
             read: [self.skill.snapshot.root(), &self.launcher.dirs.runners]
                 .into_iter()

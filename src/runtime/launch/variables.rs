@@ -32,7 +32,7 @@ impl Launch<'_> {
             .env("SKILL_DIR", &self.skill.snapshot.dir)
             .env("SKILL_DATA_DIR", &self.data_dir);
         if self.skill.permissions.network {
-            command.envs(ProxyVariables::read(&self.launcher.config).for_skills());
+            command.envs(ProxyVariables::read(&self.config).for_skills());
         }
         if self.launcher.config.sandbox.mode != SandboxMode::Off {
             command.env("JAVA_TOOL_OPTIONS", self.java_options());

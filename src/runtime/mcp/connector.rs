@@ -24,6 +24,7 @@ use super::{
     target::Target,
 };
 use crate::{
+    config::Config,
     executor::Context,
     memory::Memory,
     runtime::{
@@ -82,6 +83,8 @@ pub struct Opening {
     /// The target of the call that opens it, if each call has its own.
     pub target: Option<Arc<Target>>,
     pub project: Option<String>,
+    /// The settings whose grants of paths a local server gets.
+    pub config: Arc<Config>,
     /// Whose `data_dir` a local server gets, unless it is the project's.
     pub data_owner: Option<String>,
     /// The right to one of `workers.max` processes, which lasts as long as the process.
@@ -117,7 +120,7 @@ impl Connector {
     }
 
     pub async fn open(self: &Arc<Self>, opening: Opening) -> Result<Arc<Session>, StartError> {
-        let Opening { skill, values, target, project, data_owner, permit } = opening;
+        let Opening { skill, values, target, project, config, data_owner, permit } = opening;
         let server = server_of(&skill);
         let (source, permit) = (source_id(&skill), permit.map(Arc::new));
         let mut is_legacy = server.prefers_legacy || self.legacy_sources.lock().unwrap().contains(&source);
@@ -137,6 +140,7 @@ impl Connector {
                         env,
                         values: &values,
                         project: project.as_deref(),
+                        config: &config,
                         data_owner: data_owner.as_deref(),
                     };
                     self.launch(process, &events, permit.clone()).await?
@@ -258,7 +262,7 @@ impl Connector {
         permit: Option<Arc<OwnedSemaphorePermit>>,
     ) -> Result<Link, Diagnostic> {
         let (LocalProcess { skill, values, .. }, limits) = (process, &self.launcher.config.limits);
-        let mut launch = self.launcher.launch(skill, process.project).await?;
+        let mut launch = self.launcher.launch(skill, process.project, process.config.clone()).await?;
         process.data_owner.map(|owner| launch.use_data_dir_of(owner)).transpose()?;
         let scope = values.scope_with(json!({"data_dir": launch.data_dir}).into(), limits);
         let tree = JsonTemplate::compile(&json!([process.command, process.env]))
@@ -274,7 +278,7 @@ impl Connector {
         let log = ServerLog::new(
             collection_name(skill).into(),
             server_of(skill).session == SessionScope::Shared,
-            values.secrets.values().cloned().chain(ProxyVariables::read(&self.launcher.config).passwords()).collect(),
+            values.secrets.values().cloned().chain(ProxyVariables::read(process.config).passwords()).collect(),
             limits.logs.as_u64(),
         );
         let (link, task) =
@@ -311,6 +315,7 @@ struct LocalProcess<'a> {
     env: &'a Map<String, Value>,
     values: &'a OperatorValues,
     project: Option<&'a str>,
+    config: &'a Arc<Config>,
     data_owner: Option<&'a str>,
 }
 

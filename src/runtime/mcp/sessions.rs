@@ -30,6 +30,7 @@ use crate::{
         http::endpoint,
         not_started::{paused, unreachable},
         operator_values::OperatorValues,
+        sandbox,
     },
     skill::{McpServer, McpTransport, SessionScope, Skill},
 };
@@ -46,6 +47,8 @@ struct SessionKey {
     conversation: Option<String>,
     /// A digest of the lasting secrets and the settings, so that a rotated secret gets a new session.
     values: String,
+    /// A local server's sandbox is fixed at its start, so other grants of paths get a new session too.
+    path_grants: u64,
 }
 
 /// A session that is being opened, or the outcome of that. It is in use while anything but its slot holds it.
@@ -190,7 +193,8 @@ impl Sessions {
         }
         let (target, project) = (target.cloned(), Some(key.project.clone()));
         let data_owner = key.owner.as_ref().map(|(caller, user)| dirs::personal_owner(caller, user.as_deref()));
-        let opening = Opening { skill: skill.clone(), values, target, project, data_owner, permit: None };
+        let config = attempt.host.config().clone();
+        let opening = Opening { skill: skill.clone(), values, target, project, config, data_owner, permit: None };
         // It has a task of its own, so that a caller who gives up does not undo the start for the others.
         tokio::spawn(self.clone().open(key.clone(), opening, server.is_local(), opened.clone()));
         Ok(Some((opened, true)))
@@ -280,6 +284,7 @@ fn key_of(skill: &Skill, server: &McpServer, Attempt { context, host, .. }: &Att
         owner: is_personal.then(|| (principal.caller.into(), principal.on_behalf_of.map(String::from))),
         conversation: context.conversation_id.filter(|_| scope == SessionScope::Conversation).map(String::from),
         values: dirs::digest([JsonText::of(&(context.lasting_secrets, context.settings, credentials)).json()]),
+        path_grants: sandbox::grants_digest(host.config(), skill, principal.project),
     }
 }
 

@@ -71,6 +71,7 @@ impl ToolWatch {
             values: values.clone(),
             target: None,
             project: None,
+            config: connector.launcher.settings.config(),
             data_owner: None,
             permit: None,
         };

@@ -19,6 +19,7 @@ use super::{
     private_dirs::{self, SHARED_MEMORY},
 };
 use crate::{
+    config::Config,
     envelope::Code,
     executor::Outcome,
     skill::{Run, Skill},
@@ -32,6 +33,7 @@ const CHROMIUM_FLAG: &str =
 /// The rules that one process of a skill ran under.
 struct Rules<'a> {
     sandbox: &'a Sandbox,
+    config: &'a Config,
     skill: &'a Skill,
     project: Option<&'a str>,
     granted: GrantedPaths,
@@ -48,7 +50,8 @@ impl Sandbox {
         if denial_text::shows_chromium_without_sandbox(text) {
             return Some(CHROMIUM_FLAG.into());
         }
-        let rules = Rules { sandbox: self, skill, project, granted: GrantedPaths::of(&self.config, skill, project) };
+        let config = &self.settings.config();
+        let rules = Rules { sandbox: self, config, skill, project, granted: GrantedPaths::of(config, skill, project) };
         off_async_threads(text.len(), || {
             let of_path = || denial_text::refused_paths(text).find_map(|refused| rules.explain_path(&refused));
             rules.explain_lack_of_namespaces(text).or_else(of_path).or_else(|| rules.explain_socket(text))
@@ -70,7 +73,7 @@ impl Sandbox {
 
 impl Rules<'_> {
     fn explain_path(&self, refused: &RefusedPath) -> Option<String> {
-        let (named, config) = (Path::new(refused.path), &self.sandbox.config);
+        let (named, config) = (Path::new(refused.path), self.config);
         // A script runs in a directory of its own, where nothing is denied.
         if named.is_relative() && matches!(self.skill.run, Run::Instructions(_)) {
             return None;
@@ -163,7 +166,7 @@ impl Rules<'_> {
 
     fn explain_shared_dir(&self, denied: &str, dir: &Path) -> String {
         let explanation = format!("{denied}, because this skill has no private `{}`. Use `TMPDIR`.", dir.display());
-        if paths::private(&self.sandbox.config).iter().any(|private| private.starts_with(dir)) {
+        if paths::private(self.config).iter().any(|private| private.starts_with(dir)) {
             return explanation;
         }
         format!("{explanation} Or, to share the machine's with other programs, {}.", self.grant(dir, true))
@@ -225,7 +228,7 @@ impl Rules<'_> {
         let is_declared = paths::declared(self.skill).any(|(declared, writes)| {
             (writes || !write) && fs::canonicalize(declared).is_ok_and(|declared| declared == path)
         });
-        match paths::granted(&self.sandbox.config, self.skill, self.project, path, write) {
+        match paths::granted(self.config, self.skill, self.project, path, write) {
             Some(_) => format!("add {declare}"),
             None if is_declared => format!("add {grant}"),
             None => format!("add {declare}, and {grant}"),

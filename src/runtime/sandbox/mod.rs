@@ -21,12 +21,12 @@ mod user_namespace;
 use std::{
     io,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use anyhow::ensure;
 use namespaces::{Isolation, Namespaces};
 use paths::GrantedPaths;
+pub use paths::grants_digest;
 use private_dirs::{NeededPaths, PrivateDir};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
@@ -34,6 +34,7 @@ use utoipa::ToSchema;
 
 use crate::{
     config::{Config, SandboxMode},
+    settings::LiveSettings,
     skill::{Diagnostic, Skill},
 };
 
@@ -46,8 +47,11 @@ pub struct Confinement {
     pub gaps: Vec<String>,
 }
 
+/// The rule of the warning for a path that a skill declares and is not granted.
+pub const PATH_NOT_GRANTED: &str = "path-not-granted";
+
 pub struct Sandbox {
-    config: Arc<Config>,
+    pub settings: LiveSettings,
     kernel: kernel::Kernel,
     /// Absent if processes get no directories of their own in place of the machine's.
     namespaces: Option<Namespaces>,
@@ -59,6 +63,8 @@ pub struct AccessRequest<'a> {
     pub skill: &'a Skill,
     /// The project whose grants apply. It is `None` for the import check.
     pub project: Option<&'a str>,
+    /// The settings that have those grants.
+    pub config: &'a Config,
     /// Readable paths of the machine, such as an interpreter's. Any of the gateway's own files in them stay closed.
     pub shared: Vec<PathBuf>,
     /// Paths that the gateway made for the process to read, such as its snapshot. They are opened whole.
@@ -79,8 +85,8 @@ pub struct Restriction {
 }
 
 impl Sandbox {
-    pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
-        let kernel = kernel::Kernel::probe();
+    pub fn new(settings: LiveSettings) -> anyhow::Result<Self> {
+        let (config, kernel) = (settings.config(), kernel::Kernel::probe());
         let mut confinement = match config.sandbox.mode {
             SandboxMode::Off => Confinement { enabled: false, gaps: vec!["`sandbox.mode` is off".into()] },
             _ => Confinement { enabled: kernel.confines_files(), gaps: kernel.gaps() },
@@ -99,24 +105,24 @@ impl Sandbox {
             tracing::warn!("some programs cannot run in the sandbox: {gap}");
             confinement.gaps.push(gap);
         }
-        Ok(Self { config, kernel, namespaces, confinement })
+        Ok(Self { settings, kernel, namespaces, confinement })
     }
 
     /// Returns a warning for each path that the skill declares and no project is granted.
     pub fn check(&self, skill: &Skill) -> Vec<Diagnostic> {
         let ungranted = paths::declared(skill)
-            .filter(|(path, write)| paths::granted(&self.config, skill, None, path, *write).is_none());
+            .filter(|(path, write)| paths::granted(&self.settings.config(), skill, None, path, *write).is_none());
         let warn = |(path, write): (&Path, bool)| {
             let message = format!("`{}` does not exist, or is not granted to this skill", path.display());
             let grant = format!("{{path: {:?}, write: {write}, skills: [{:?}]}}", path.display(), skill.name);
-            Diagnostic::warning("path-not-granted", message).hint(format!("add to `sandbox.paths`: {grant}"))
+            Diagnostic::warning(PATH_NOT_GRANTED, message).hint(format!("add to `sandbox.paths`: {grant}"))
         };
         ungranted.filter(|_| self.confinement.enabled).map(warn).collect()
     }
 
     /// Prepares the restriction for a process of a skill. There is none when the sandbox is off.
     pub fn restriction(&self, request: &AccessRequest) -> io::Result<Option<Restriction>> {
-        let (config, settings) = (&*self.config, &self.config.sandbox);
+        let (config, settings) = (request.config, &request.config.sandbox);
         if settings.mode == SandboxMode::Off {
             return Ok(None);
         }
@@ -165,7 +171,7 @@ impl Sandbox {
         shared: &[PathBuf],
         writable: &[&Path],
     ) -> io::Result<Option<Restriction>> {
-        let config = &*self.config;
+        let config = &*self.settings.config();
         if config.sandbox.mode == SandboxMode::Off {
             return Ok(None);
         }

@@ -2,10 +2,14 @@
 
 use std::{
     fs,
+    hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
 };
 
-use crate::{config::Config, skill::Skill};
+use crate::{
+    config::{Config, SecretGrant},
+    skill::Skill,
+};
 
 /// The paths that every skill may read. `/etc` and `/proc` are not opened whole, because they also hold passwords and
 /// other processes' command lines.
@@ -95,6 +99,21 @@ pub fn granted(config: &Config, skill: &Skill, project: Option<&str>, path: &Pat
     grants
         .any(|grant| fs::canonicalize(&grant.path).is_ok_and(|granted_dir| real.starts_with(granted_dir)))
         .then_some(real)
+}
+
+/// Stands for the settings that decide which of its declared paths a skill's process can reach. A process keeps the
+/// rules that it was started with, so it may serve only the calls that have the same digest.
+pub fn grants_digest(config: &Config, skill: &Skill, project: &str) -> u64 {
+    if declared(skill).next().is_none() {
+        return 0;
+    }
+    let mut hasher = DefaultHasher::new();
+    let grants =
+        config.sandbox.paths.iter().filter(|it| it.skills.matches(&skill.name) && it.projects.matches(project));
+    grants.for_each(|grant| (&grant.path, grant.write).hash(&mut hasher));
+    config.secrets.iter().filter_map(SecretGrant::confidential_file).for_each(|file| file.hash(&mut hasher));
+    config.oidc.iter().flat_map(|issuer| &issuer.token_file).for_each(|file| file.hash(&mut hasher));
+    hasher.finish()
 }
 
 /// Lists what stays closed even inside an open directory: the gateway's state, database, configuration and secrets, and

@@ -148,7 +148,9 @@ impl Scripts {
             Ok(set_up) => set_up,
             Err(failure) => return Ok(Outcome::not_started(failure)),
         };
-        let mut launch = launcher.launch_in(environment.installed.clone(), skill, Some(context.project)).await?;
+        let mut launch = launcher
+            .launch_in(environment.installed.clone(), skill, Some(context.project), attempt.host.config().clone())
+            .await?;
         let paths = WorkPaths { dir: dir.path.clone(), surroundings: dir.surroundings().into() };
         dir.tmp = launch.work_in(paths).map_err(cannot_start)?;
         let earlier_dirs = listing.work_dirs.clone();

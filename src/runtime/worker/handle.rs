@@ -83,7 +83,7 @@ impl Worker {
     }
 
     async fn launch(launcher: &Launcher, skill: &Arc<Skill>, start: WorkerStart<'_>) -> Result<Self, StartError> {
-        let mut launch = launcher.launch(skill, start.project).await?;
+        let mut launch = launcher.launch(skill, start.project, start.config.clone()).await?;
         let input_dir = launch.make_input_dir()?;
         let output_dir = OutputDir::create(&launch.output_path()).map_err(cannot_start)?;
         let command = start.command(&launch, skill, launcher)?;

@@ -18,7 +18,7 @@ use crate::{
     },
     skill::{Diagnostic, Run, Skill, collection::DescribedFunction},
     task::SharedWork,
-    trust::{Grants, Mask, ProxyVariables},
+    trust::{Mask, ProxyVariables},
 };
 
 /// A check that takes longer than this stops counting against the limit on checks that run at once.
@@ -26,7 +26,6 @@ const SLOW_AFTER: Duration = Duration::from_millis(300);
 
 pub struct ImportChecks {
     launcher: Arc<Launcher>,
-    grants: Arc<Grants>,
     /// The members of a collection that share their workers also share one check.
     checks: SharedWork<Vec<Diagnostic>>,
     /// Limits the checks that run at once to about the number of cores.
@@ -36,15 +35,9 @@ pub struct ImportChecks {
 }
 
 impl ImportChecks {
-    pub fn new(launcher: Arc<Launcher>, grants: Arc<Grants>) -> Self {
+    pub fn new(launcher: Arc<Launcher>) -> Self {
         let running = Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from) + 1);
-        Self {
-            running,
-            slow: Semaphore::new(launcher.config.workers.max),
-            launcher,
-            grants,
-            checks: SharedWork::default(),
-        }
+        Self { running, slow: Semaphore::new(launcher.config.workers.max), launcher, checks: SharedWork::default() }
     }
 
     /// Returns the errors that keep the skill from being imported, if there are any.
@@ -86,8 +79,9 @@ impl ImportChecks {
     /// Starts a worker and ends it, and returns its descriptions. Every caller may read what comes of this, so the
     /// secrets that the worker had are taken out.
     async fn import(&self, skill: &Arc<Skill>, describe: Option<&[String]>) -> Result<Value, Vec<Diagnostic>> {
-        let secrets = self.grants.secrets_for_import(skill);
-        let start = WorkerStart { project: None, secrets: &secrets, describe };
+        let settings = self.launcher.settings.current();
+        let secrets = settings.grants.secrets_for_import(skill);
+        let start = WorkerStart { project: None, secrets: &secrets, config: &settings.config, describe };
         // A slow check trades its permit for one of `slow`, so that an import that hangs delays only its own skill.
         let mut running = self.running.acquire().await.ok();
         let mut start = Box::pin(Worker::start(&self.launcher, skill, start));
@@ -99,7 +93,7 @@ impl ImportChecks {
                 start.await
             }
         };
-        let mask = self.grants.mask(&secrets, ProxyVariables::are_used_by(skill));
+        let mask = settings.grants.mask(&secrets, ProxyVariables::are_used_by(skill));
         let mut worker = started.map_err(|error| self.diagnose(skill, error, &mask))?;
         worker.end().await;
         let mut functions = worker.ready.functions.take();
@@ -114,7 +108,7 @@ impl ImportChecks {
         };
         let denial = self.launcher.sandbox.explain_denial(skill, None, &diagnostic.message);
         diagnostic.hint = denial.or(diagnostic.hint);
-        explain_failure(diagnostic, skill, &self.grants, mask)
+        explain_failure(diagnostic, skill, &self.launcher.settings.current().grants, mask)
     }
 
     /// Deletes the passes that are older than `scan.keep_unused`, except those of the live workers' ids. This blocks.

@@ -25,7 +25,6 @@ use crate::{
     envelope::Failure,
     executor::{Attempt, Executor, Outcome},
     skill::{Diagnostic, Skill},
-    trust::Grants,
 };
 
 /// A call holds its slot while its claim and its outcome are committed, which takes far longer than a quick call does.
@@ -39,8 +38,8 @@ pub struct WorkerExecutor {
 }
 
 impl WorkerExecutor {
-    pub fn new(launcher: Arc<Launcher>, pools: Arc<Pools>, grants: Arc<Grants>) -> Self {
-        Self { import_checks: ImportChecks::new(launcher.clone(), grants), launcher, pools }
+    pub fn new(launcher: Arc<Launcher>, pools: Arc<Pools>) -> Self {
+        Self { import_checks: ImportChecks::new(launcher.clone()), launcher, pools }
     }
 
     /// Gets a worker and calls it. A call that certainly did not reach the skill asks for another worker, within the

@@ -1,11 +1,12 @@
 //! What a worker is started for, and the command line that tells it so.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use serde::Serialize;
 use tokio::process::Command;
 
 use crate::{
+    config::Config,
     runtime::launch::{Launch, Launcher},
     skill::{Diagnostic, Run, Skill},
 };
@@ -20,6 +21,8 @@ pub struct WorkerStart<'a> {
     /// It is `None` for a check, whose worker has no project's data and must not be given calls.
     pub project: Option<&'a str>,
     pub secrets: &'a BTreeMap<String, String>,
+    /// The settings whose grants of paths the worker gets.
+    pub config: &'a Arc<Config>,
     /// Asks a collection's worker to describe its public functions, and these others.
     pub describe: Option<&'a [String]>,
 }

@@ -20,6 +20,8 @@ const SCANNED_BYTES: u64 = 1 << 20;
 const MAX_FINDINGS: usize = 10;
 /// An entry in `accepted_findings` must give at least this many characters of the revision.
 const MIN_REVISION_PREFIX: usize = 12;
+/// Ends the message of an error that has been lowered to a warning.
+const ACCEPTED: &str = " (accepted by the operator)";
 
 #[derive(Clone, Copy, PartialEq)]
 enum InjectionRule {
@@ -172,6 +174,18 @@ fn read(skill: &Skill, file: &str) -> String {
     yaml::normalize(&String::from_utf8_lossy(&bytes))
 }
 
+/// Judges a diagnostic of a loaded skill again, after `accepted_findings` has changed. An error that is no longer
+/// accepted is an error again. A diagnostic of any other rule comes back as it is.
+pub fn judge_again(mut finding: Diagnostic, skill: &Skill, accepted: &[AcceptedFinding]) -> Option<Diagnostic> {
+    if ![InjectionRule::Override, InjectionRule::Hidden].iter().any(|rule| rule.name() == finding.rule) {
+        return Some(finding);
+    }
+    if let Some(message) = finding.message.strip_suffix(ACCEPTED) {
+        (finding.severity, finding.message) = (Severity::Error, message.into());
+    }
+    apply_accepted(finding, skill, accepted)
+}
+
 /// Lowers a finding that the operator has accepted. Any other gets a hint that says how to accept it.
 fn apply_accepted(finding: Diagnostic, skill: &Skill, accepted: &[AcceptedFinding]) -> Option<Diagnostic> {
     let is_accepted = accepted.iter().any(|entry| {
@@ -180,8 +194,13 @@ fn apply_accepted(finding: Diagnostic, skill: &Skill, accepted: &[AcceptedFindin
         names_revision && entry.rule == finding.rule && [&skill.name, &skill.tool_name].contains(&&entry.skill)
     });
     if is_accepted {
-        let message = format!("{} (accepted by the operator)", finding.message);
-        return finding.is_error().then_some(Diagnostic { severity: Severity::Warning, message, ..finding });
+        let message = format!("{}{ACCEPTED}", finding.message);
+        return finding.is_error().then_some(Diagnostic {
+            severity: Severity::Warning,
+            message,
+            hint: None,
+            ..finding
+        });
     }
     // The revision is quoted, since YAML would read a revision such as 123456789e12 as a number.
     let entry = format!("{{skill: \"{}\", revision: \"{}\", rule: {}}}", skill.tool_name, skill.revision, finding.rule);

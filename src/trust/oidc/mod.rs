@@ -29,7 +29,7 @@ const MIN_REFETCH_GAP: Duration = Duration::from_secs(2);
 const OUTAGE_GRACE: Duration = Duration::from_hours(24);
 
 /// The issuers of the `oidc` setting.
-pub struct Issuers(Vec<TrustedIssuer>);
+pub struct Issuers(Vec<Arc<TrustedIssuer>>);
 
 struct TrustedIssuer {
     settings: config::Issuer,
@@ -38,10 +38,17 @@ struct TrustedIssuer {
 }
 
 impl Issuers {
-    /// Does not wait for any issuer, so one that is down cannot keep the gateway from starting.
-    pub fn start(settings: &[config::Issuer], client: &reqwest::Client) -> anyhow::Result<Self> {
+    /// Does not wait for any issuer, so one that is down cannot keep the gateway from starting. An entry that
+    /// is also among the `earlier` ones keeps the keys that it has fetched.
+    pub fn start(
+        settings: &[config::Issuer],
+        client: &reqwest::Client,
+        earlier: Option<&Self>,
+    ) -> anyhow::Result<Self> {
         let issuers = settings.iter().map(|settings| {
-            TrustedIssuer::start(settings, client)
+            let unchanged = earlier.iter().flat_map(|it| &it.0).find(|issuer| issuer.settings == *settings);
+            unchanged
+                .map_or_else(|| TrustedIssuer::start(settings, client).map(Arc::new), |issuer| Ok(issuer.clone()))
                 .with_context(|| format!("the `oidc` entry {} is wrong", settings.issuer))
         });
         issuers.collect::<Result<_, _>>().map(Self)

@@ -92,7 +92,8 @@ impl Pools {
         kind: ProcessKind,
     ) -> Result<Permit, PoolRefusal> {
         let (project, nesting_level) = (attempt.context.project, attempt.host.nesting_level());
-        let key = PoolKey { skill, project, nesting_level, kind, secrets: attempt.context.lasting_secrets };
+        let (secrets, config) = (attempt.context.lasting_secrets, attempt.host.config());
+        let key = PoolKey { skill, project, nesting_level, kind, secrets, config };
         let (runs_alone, now) = (attempt.crashes >= CRASHES_BEFORE_RUNNING_ALONE, Instant::now());
         let requested = self.scheduler().request(key, attempt.arguments, runs_alone, now)?;
         let mut permit = match requested {
@@ -144,8 +145,8 @@ impl Pools {
         }
     }
 
-    async fn start_worker(self: Arc<Self>, WorkerToStart { pool, skill, project, secrets }: WorkerToStart) {
-        let start = WorkerStart { project: Some(&project), secrets: &secrets, describe: None };
+    async fn start_worker(self: Arc<Self>, WorkerToStart { pool, skill, project, secrets, config }: WorkerToStart) {
+        let start = WorkerStart { project: Some(&project), secrets: &secrets, config: &config, describe: None };
         let started = Worker::start(&self.launcher, &skill, start).await;
         if let Err(error) = &started {
             tracing::warn!(skill = skill.name, rule = error.diagnostic.rule, "a worker did not start");

@@ -20,9 +20,13 @@ use super::{
     required_files::RequiredFiles,
     skill_record::SkillRecord,
 };
-use crate::runtime::backoff::{Backoff, CrashBackoff};
 use crate::{
-    runtime::worker::{handle::StartError, usage::Fitness},
+    config::Config,
+    runtime::{
+        backoff::{Backoff, CrashBackoff},
+        sandbox,
+        worker::{handle::StartError, usage::Fitness},
+    },
     skill::Skill,
 };
 
@@ -61,6 +65,14 @@ pub struct PoolKey<'a> {
     pub kind: ProcessKind,
     /// A worker has these in its variables from its start, so a secret that is rotated needs new workers.
     pub secrets: &'a BTreeMap<String, String>,
+    /// A worker's sandbox is fixed at its start too, so other grants of paths need new workers.
+    pub config: &'a Arc<Config>,
+}
+
+impl PoolKey<'_> {
+    fn path_grants(&self) -> u64 {
+        sandbox::grants_digest(self.config, self.skill, self.project)
+    }
 }
 
 /// What a call holds of its pool, until `Scheduler::release`.
@@ -94,8 +106,11 @@ pub struct ProcessPool<W, A> {
     pub skill: Arc<Skill>,
     pub project: String,
     pub secrets: BTreeMap<String, String>,
-    /// Whether the latest call of this skill and project came with other secrets. The pool then keeps no idle workers.
-    has_old_secrets: bool,
+    pub config: Arc<Config>,
+    path_grants: u64,
+    /// Whether the latest call of this skill and project came with other secrets or paths. The pool then keeps no idle
+    /// workers.
+    has_old_grants: bool,
     pub nesting_level: usize,
     pub kind: ProcessKind,
     /// Whether the catalog still has this revision. If not, the pool keeps no idle workers.
@@ -182,7 +197,9 @@ impl<W: Clone, A> ProcessPool<W, A> {
             skill: key.skill.clone(),
             project: key.project.into(),
             secrets: key.secrets.clone(),
-            has_old_secrets: false,
+            config: key.config.clone(),
+            path_grants: key.path_grants(),
+            has_old_grants: false,
             nesting_level: key.nesting_level,
             kind: key.kind,
             is_live: true,
@@ -246,8 +263,9 @@ impl<W: Clone, A> ProcessPool<W, A> {
         {
             return false;
         }
-        self.has_old_secrets = self.kind == ProcessKind::Worker && self.secrets != *key.secrets;
-        if self.has_old_secrets {
+        self.has_old_grants =
+            self.kind == ProcessKind::Worker && (self.secrets != *key.secrets || self.path_grants != key.path_grants());
+        if self.has_old_grants {
             return false;
         }
         if let FilesStatus::Present(files) = &mut self.files
@@ -438,7 +456,7 @@ impl<W: Clone, A> ProcessPool<W, A> {
 
     /// Takes out the workers that have been idle for too long, or all idle ones if the pool expects no more calls.
     pub fn take_expired(&mut self, idle_timeout: Duration, now: Instant) -> impl Iterator<Item = W> {
-        let is_obsolete = !self.is_live || self.has_old_secrets || matches!(self.files, FilesStatus::Lost);
+        let is_obsolete = !self.is_live || self.has_old_grants || matches!(self.files, FilesStatus::Lost);
         let has_expired = move |last_used| is_obsolete || now.saturating_duration_since(last_used) > idle_timeout;
         self.workers.extract_if(.., move |it| it.is_idle() && has_expired(it.last_used)).map(|it| it.worker)
     }

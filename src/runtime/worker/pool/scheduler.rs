@@ -19,6 +19,7 @@ use super::{
     refusal::PoolRefusal,
 };
 use crate::{
+    config::Config,
     json::JsonText,
     runtime::worker::{handle::StartError, usage::Fitness},
     skill::{Skill, WorkerUse},
@@ -82,6 +83,7 @@ pub struct WorkerToStart {
     pub skill: Arc<Skill>,
     pub project: String,
     pub secrets: BTreeMap<String, String>,
+    pub config: Arc<Config>,
 }
 
 /// The most processes that serve one pool. Shared workers start only when the others are full, so `concurrency` needs
@@ -286,8 +288,8 @@ impl<W: Clone, A> Scheduler<W, A> {
         match pool.kind {
             ProcessKind::Worker => {
                 pool.starting += 1;
-                let (project, secrets) = (pool.project.clone(), pool.secrets.clone());
-                actions.to_start.push(WorkerToStart { pool: pool.id, skill, project, secrets });
+                let (project, secrets, config) = (pool.project.clone(), pool.secrets.clone(), pool.config.clone());
+                actions.to_start.push(WorkerToStart { pool: pool.id, skill, project, secrets, config });
             }
             ProcessKind::OneShot => {
                 let Some(assignment) = pool.assign_one_shot(now) else { return false };

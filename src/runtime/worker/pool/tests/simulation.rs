@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::{
+    config::Config,
     runtime::worker::pool::{
         process_pool::{
             Assignment, Departure, LONE_WAIT, Place, PoolId, PoolKey, ProcessKind, SHORT_STALL, StartedWorker,
@@ -81,7 +82,9 @@ impl Target {
 
     fn key(&self) -> PoolKey<'_> {
         static NO_SECRETS: BTreeMap<String, String> = BTreeMap::new();
+        static CONFIG: std::sync::LazyLock<Arc<Config>> = std::sync::LazyLock::new(|| Config::defaults().into());
         PoolKey {
+            config: &CONFIG,
             secrets: &NO_SECRETS,
             skill: &self.skill,
             project: &self.project,

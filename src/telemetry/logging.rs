@@ -11,14 +11,14 @@
 
 use std::{
     io::{self, IsTerminal, Write, stderr},
-    sync::{Condvar, Mutex},
+    sync::{Condvar, Mutex, OnceLock},
     thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::{EnvFilter, Registry, prelude::*, reload};
 
 use crate::config::{Log, LogFormat};
 
@@ -31,6 +31,7 @@ const BATCH_INTERVAL: Duration = Duration::from_millis(20);
 static UNWRITTEN: Mutex<Vec<u8>> = Mutex::new(Vec::new());
 /// Wakes the thread when `UNWRITTEN` gets its first line.
 static HAS_LINES: Condvar = Condvar::new();
+static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
 
 /// Appends each line to `UNWRITTEN`, and never waits for standard error.
 struct BatchWriter;
@@ -64,8 +65,7 @@ impl Drop for FlushGuard {
     }
 }
 
-/// Installs the global logger and starts its thread. Keep the guard until the process ends.
-pub fn start(settings: &Log) -> Result<FlushGuard> {
+pub fn filter(settings: &Log) -> Result<EnvFilter> {
     // A bare level such as `debug` applies to the gateway's own lines. Libraries are held to warnings, because at
     // `info` they log a line or two per request and quote what was sent.
     let directives = match settings.level.parse::<LevelFilter>() {
@@ -73,12 +73,24 @@ pub fn start(settings: &Log) -> Result<FlushGuard> {
         Err(error) if !settings.level.contains('=') => return Err(error).context("`log.level` is wrong"),
         Err(_) => settings.level.clone(),
     };
-    let filter = EnvFilter::try_new(directives).context("`log.level` is wrong")?;
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| BatchWriter).with_target(false);
+    EnvFilter::try_new(directives).context("`log.level` is wrong")
+}
+
+/// Replaces the filter of the logger that `start` has installed.
+pub fn set_filter(filter: EnvFilter) {
+    _ = FILTER.get().map(|handle| handle.reload(filter));
+}
+
+/// Installs the global logger and starts its thread. Keep the guard until the process ends.
+pub fn start(settings: &Log) -> Result<FlushGuard> {
+    let (filter, handle) = reload::Layer::new(filter(settings)?);
+    _ = FILTER.set(handle);
+    let log = tracing_subscriber::registry().with(filter);
+    let lines = tracing_subscriber::fmt::layer().with_writer(|| BatchWriter).with_target(false);
     if settings.format == LogFormat::Text || settings.format == LogFormat::Auto && stderr().is_terminal() {
-        log.init();
+        log.with(lines).init();
     } else {
-        log.json().flatten_event(true).init();
+        log.with(lines.json().flatten_event(true)).init();
     }
     thread::Builder::new().name("log".into()).spawn(|| {
         loop {
