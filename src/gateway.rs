@@ -108,8 +108,9 @@ impl Gateway {
         });
         let tools = ToolLists::new(loader.clone(), router.clone(), builtins.clone(), config.limits.description_chars);
         let stopping = CancellationToken::new();
+        let live = settings.clone();
         let gateway = Arc::new(Self {
-            webhook_delivery: Delivery::start(store.clone(), move || webhook.clone()),
+            webhook_delivery: Delivery::start(store.clone(), move || live.current().webhook.clone()),
             config,
             store,
             files,

@@ -115,7 +115,8 @@ async fn run(request: &PageRequest, skill: &Skill, sent: &FormFields) -> Result<
 /// Makes a call as whoever has signed in.
 pub async fn invoke(request: &PageRequest, call: Call) -> Envelope {
     let (on_behalf_of, memory) = (request.caller.end_user.as_deref().map(String::from), request.memory.clone());
-    let origin = Arc::new(Origin { on_behalf_of, memory, ..Origin::new(request.caller.clone()) });
+    let settings = request.gateway.settings.current();
+    let origin = Arc::new(Origin { on_behalf_of, memory, ..Origin::new(request.caller.clone(), settings) });
     request.gateway.calls.invoke(&origin, Call { reason: Some(REASON.into()), ..call }).await
 }
 
