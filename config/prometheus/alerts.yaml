@@ -45,6 +45,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "Some skills are {{ $labels.status }}. /ui/skills says why."
+      - alert: SkillgateConfigRefused
+        expr: max(skillgate_config_refused) > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: The configuration file has a mistake, so a restart would fail. /ui/config says which.
       - alert: SkillgateApprovalsWaiting
         expr: max(skillgate_approvals_pending) > 0
         for: 30m

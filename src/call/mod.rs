@@ -272,19 +272,8 @@ impl CallPath {
 
     /// Builds the stages, and gives each only the parts that it uses.
     pub async fn start(parts: Parts) -> anyhow::Result<Arc<Self>> {
-        let Parts {
-            settings,
-            replica,
-            store,
-            files,
-            memory,
-            loader,
-            runtime,
-            builtins,
-            router,
-            approvals,
-            telemetry,
-        } = parts;
+        let Parts { settings, replica, store, files, memory, loader, runtime, builtins, router, approvals, telemetry } =
+            parts;
         let config = settings.config();
         tokio::spawn(claim::end_lapsed_leases(store.clone(), config.calls.lease));
         let cancellations = Cancellations::start(store.clone());

@@ -11,8 +11,8 @@ use crate::{
     effect::Effect,
     envelope::{Code, Failure, seconds_to_wait},
     executor::Outcome,
-    store::upstream_writes::ANY_UPSTREAM,
     settings::LiveSettings,
+    store::upstream_writes::ANY_UPSTREAM,
 };
 
 /// These three apply to an upstream that the configuration does not name.

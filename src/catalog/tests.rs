@@ -15,7 +15,7 @@ use serde_json::json;
 
 use self::Quality::*;
 use super::{
-    location::{Location, Member, SkillId},
+    location::{Location, SkillId},
     mount::Mount,
     recorded::{RecordedRevisions, SyncReport},
     revision::{Listed, LoadedSkill, ReadOutcome, Rejection, Revision, UnlistedCollection},

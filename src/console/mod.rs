@@ -22,7 +22,10 @@ use axum::{
     response::Response,
     routing::{any, get, post},
 };
-use pages::{approvals, audit, erase, feedback, files, help, invocation, login, overview, routing, rules, skills, try_it};
+use pages::{
+    approvals, audit, config, erase, events, feedback, files, help, invocation, login, overview, routing, rules,
+    skills, switches, try_it,
+};
 
 use crate::gateway::Gateway;
 
@@ -49,8 +52,10 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/skills", get(skills::list))
         .route("/ui/skills/{name}", get(try_it::show).post(try_it::send))
         .route("/ui/skills/{name}/accept", post(skills::accept))
+        .route("/ui/skills/{name}/switch/{action}", post(switches::change))
+        .route("/ui/config", get(config::show).post(config::reload))
         .route("/ui/routing", get(routing::show))
-        .route("/ui/events", get(pages::events::list))
+        .route("/ui/events", get(events::list))
         .route("/ui/rules", get(rules::show))
         .route("/ui/statuses", get(help::statuses))
         .route("/ui/erase", get(erase::show).post(erase::erase))

@@ -80,6 +80,8 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         "try_it",
         "skills",
         "skill",
+        "switches",
+        "config",
         "routing",
         "rules"
     ];

@@ -18,6 +18,7 @@ use super::{
     session::{Session, authenticate},
 };
 use crate::{
+    catalog::Catalog,
     envelope::{Code, Failure},
     gateway::Gateway,
     http::body::{self, Received},
@@ -72,6 +73,10 @@ impl SentForm {
 }
 
 impl PageRequest {
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.gateway.loader.catalog().for_caller(&self.caller)
+    }
+
     /// Reads a form that has no files, unless another site sent it. Its token is yet to be checked.
     pub async fn read_unchecked_form(&mut self, headers: &HeaderMap, body: Body) -> Result<FormFields, Failure> {
         let Received { content: fields, memory } = read_form(&self.gateway, headers, body, Some(&self.caller)).await?;

@@ -58,7 +58,7 @@ pub async fn list_events(
     let events = feed.after(after, limit as usize, max_wait).await?;
     if !max_wait.is_zero() {
         // A key that has been revoked during the wait must not learn what has happened since.
-        gateway.authenticator.authenticate(&headers).await?;
+        gateway.authenticate(&headers).await?;
     }
     Ok(Json(events))
 }

@@ -21,7 +21,7 @@ use crate::{
     file_info::FileInfo,
     files::{Destination, TRANSFER_BYTES},
     gateway::{Authenticated, Gateway},
-    trust::{Caller, Mask, Role},
+    trust::{Mask, Role},
 };
 
 #[derive(Deserialize, IntoParams)]

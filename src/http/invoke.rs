@@ -25,7 +25,6 @@ use crate::{
     provider::Provider,
     task::compute,
     text::clip,
-    trust::Caller,
 };
 
 #[derive(Deserialize, IntoParams)]

@@ -164,7 +164,7 @@ pub async fn reload_skills(State(gateway): GatewayState, caller: Caller) -> ApiR
             "A skill directory did not answer in time. The old catalog still serves.",
         ));
     }
-    Ok(Json(describe_skills(&gateway, &gateway.loader.catalog(), &caller)))
+    Ok(Json(describe_skills(&gateway, &gateway.loader.catalog().for_caller(&caller), &caller)))
 }
 
 /// Show one skill, its revisions, and what each replica serves

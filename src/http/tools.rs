@@ -24,7 +24,7 @@ use crate::{
     provider::Provider,
     route::RouteRules,
     tools::{Omitted, Selection, ToolList},
-    trust::{Caller, Role},
+    trust::Role,
 };
 
 #[derive(Clone, Deserialize, IntoParams)]

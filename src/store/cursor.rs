@@ -18,9 +18,6 @@ const FIRST_SQLITE_NUMBER: i64 = 1_000_000_000_000_000;
 /// that they come before all that is written there.
 pub(super) const RENUMBERED_BY: i64 = 1 << 53;
 
-/// Draft: the events branch has this constant.
-pub(super) const RENUMBERED_BY: i64 = 1 << 53;
-
 /// The writes that had been committed at some moment: those below `next`, except the `pending` ones.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct WriteSnapshot {

@@ -117,7 +117,8 @@ impl Store {
                    project, on_behalf_of FROM feedback f JOIN invocations i ON i.id = f.invocation_id WHERE TRUE",
             );
             // Few calls have feedback, so the search must not start from an index of the calls.
-            let of_call = |column: &str| format!("{column}{} =", pool.index_suppressor());
+            let suppressor = pool.index_suppressor();
+            let of_call = |column: &str| format!("{column}{suppressor} =");
             for (condition, value) in [
                 ("f.id >".into(), &after),
                 ("f.id <".into(), &before),

@@ -29,7 +29,7 @@ async fn context(request: &PageRequest, id: &str) -> Result<JsonText, Failure> {
     let steps = RecordFilter { parent_id: Some(record.id.clone()), oldest_first: true, ..RecordFilter::default() };
     let steps = log.search(&steps, MAX_STEPS).await?;
     request.gateway.store.restore_result(&mut record).await?;
-    let catalog = request.gateway.loader.catalog();
+    let catalog = request.catalog();
     let live = record.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
     let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
     let files = files::of_call(request, record.principal(), arguments.view(), &record.files).await?;

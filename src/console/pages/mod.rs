@@ -2,9 +2,10 @@
 
 pub mod approvals;
 pub mod audit;
-pub mod feedback;
-pub mod events;
+pub mod config;
 pub mod erase;
+pub mod events;
+pub mod feedback;
 pub mod files;
 pub mod help;
 pub mod invocation;
@@ -13,4 +14,5 @@ pub mod overview;
 pub mod routing;
 pub mod rules;
 pub mod skills;
+pub mod switches;
 pub mod try_it;

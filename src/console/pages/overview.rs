@@ -30,7 +30,7 @@ pub async fn show(request: PageRequest, query: FormFields) -> Response {
         let pending = ApprovalFilter { status: Some(ApprovalStatus::Pending), ..Default::default() };
         let (pending, more_pending) =
             request.gateway.approvals.list(&request.caller, pending, MAX_PENDING).await.unwrap_or_default();
-        let catalog = request.gateway.loader.catalog();
+        let catalog = request.catalog();
         Ok(json!({
             "since": since, "stats": log.stats(&search).await?,
             "pending": pending.len(), "more_pending": more_pending.is_some(),

@@ -25,7 +25,7 @@ use crate::{
 const PAGE_SIZE: usize = 100;
 
 pub async fn list(request: PageRequest, query: FormFields) -> Response {
-    let catalog = request.gateway.loader.catalog();
+    let catalog = request.catalog();
     let mut listed = json!(http::skills::describe_skills(&request.gateway, &catalog, &request.caller));
     let mut skills = listed["skills"].as_array_mut().map(std::mem::take).unwrap_or_default();
     let statuses: BTreeSet<_> = skills.iter().filter_map(|skill| skill["status"].as_str()).map(String::from).collect();
@@ -64,7 +64,7 @@ pub async fn list(request: PageRequest, query: FormFields) -> Response {
 
 /// Builds the template context of a skill's page, with its form filled in as it was `sent`.
 pub async fn context(request: &PageRequest, name: &str, sent: &FormFields) -> Result<Value, Failure> {
-    let (gateway, catalog) = (&request.gateway, request.gateway.loader.catalog());
+    let (gateway, catalog) = (&request.gateway, request.catalog());
     let details = http::skills::describe_skill(gateway, &catalog, &request.caller, name).await?;
     let skill = catalog.find(name).and_then(|entry| entry.serving.as_ref());
     let tool = |provider: &Provider| {
@@ -83,6 +83,7 @@ pub async fn context(request: &PageRequest, name: &str, sent: &FormFields) -> Re
     let form_key = sent.given("key").map_or_else(|| Uuid::now_v7().to_string(), String::from);
     Ok(json!({
         "skill": details,
+        "collection": catalog.find(name).and_then(|entry| entry.collection()),
         "keys": {"key": form_key, "last_key": sent.text("last_key")},
         "changes": held.iter().flat_map(|held| &held.changes).map(as_shown).collect::<Value>(),
         "tools": Provider::VARIANTS.iter().filter_map(tool).collect::<Value>(),

@@ -33,8 +33,8 @@ pub const REASON: &str = "tried in the console";
 /// A browser is sent on to an address that names the form, so that Back and a reload return to the same form.
 pub async fn show(request: PageRequest, Path(name): Path<String>, query: FormFields, headers: HeaderMap) -> Response {
     let is_browser = headers.get(header::ACCEPT).is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
-    let is_write = access::skill(&request.gateway.loader.catalog(), &request.caller, &name)
-        .is_ok_and(|skill| skill.is_possible_write());
+    let is_write =
+        access::skill(&request.catalog(), &request.caller, &name).is_ok_and(|skill| skill.is_possible_write());
     if is_browser && is_write && query.given("form").is_none() {
         return Redirect::to(&format!("?form={}", Uuid::now_v7())).into_response();
     }
@@ -56,7 +56,7 @@ async fn receive(
         return request.check_token(sent);
     }
     let received = async {
-        let skill = access::skill(&request.gateway.loader.catalog(), &request.caller, name)?;
+        let skill = access::skill(&request.catalog(), &request.caller, name)?;
         upload::receive(request, &skill, headers, &mut body, sent).await
     };
     Box::pin(received).await.inspect_err(|_| http::body::discard(body, headers))
@@ -65,7 +65,7 @@ async fn receive(
 pub async fn send(mut request: PageRequest, Path(name): Path<String>, headers: HeaderMap, body: Body) -> Response {
     let mut sent = FormFields::default();
     let received = receive(&mut request, &name, &headers, body, &mut sent).await;
-    let skill = access::skill(&request.gateway.loader.catalog(), &request.caller, &name);
+    let skill = access::skill(&request.catalog(), &request.caller, &name);
     let skill = skill.and_then(|skill| form::restore_kept_values(&request, &skill, &mut sent).map(|()| skill));
     let tried = async { run(&request, &*received.and(skill)?, &sent).await };
     match tried.await {

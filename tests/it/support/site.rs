@@ -146,19 +146,37 @@ impl Site {
         self.write("out/gate", "");
     }
 
+    /// Overlays settings, and writes them to `skillgate.yaml`, from which the gateways that run take them up.
+    pub fn reconfigure(&self, settings: Value) -> &Self {
+        let content = self.set(settings).0.settings.lock().unwrap().to_string();
+        self.write("skillgate.yaml.new", content);
+        fs::rename(self.path("skillgate.yaml.new"), self.path("skillgate.yaml")).unwrap();
+        self
+    }
+
+    /// The name of a file with the current settings. Later settings get a file of their own, since a gateway that runs
+    /// would take up a change of the first.
+    fn config_file(&self) -> String {
+        let settings = self.0.settings.lock().unwrap();
+        let content = settings.to_string();
+        let mut names = ["skillgate.yaml".to_owned()].into_iter().chain((2..).map(|n| format!("skillgate-{n}.yaml")));
+        let fits = |name: &String| fs::read_to_string(self.path(name)).map_or(true, |written| written == content);
+        let name = names.find(fits).unwrap();
+        if !self.path(&name).exists() {
+            self.write(&name, content);
+        }
+        name
+    }
+
     /// `skillgate` in this directory, with these settings and none of the developer's.
     pub fn command(&self) -> Command {
-        // Renamed into place, since another process may be reading it.
-        let settings = tempfile::NamedTempFile::new_in(&self.0.root).unwrap();
-        fs::write(&settings, self.0.settings.lock().unwrap().to_string()).unwrap();
-        settings.persist(self.path("skillgate.yaml")).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_skillgate"));
         for (name, _) in std::env::vars()
             .filter(|(name, _)| ["SKILLGATE_", "OTEL_", "OPENAI_", "ANTHROPIC_"].iter().any(|it| name.starts_with(it)))
         {
             command.env_remove(name);
         }
-        command.current_dir(&self.0.root).env("SKILLGATE_CONFIG", "skillgate.yaml").env("NO_PROXY", no_proxy());
+        command.current_dir(&self.0.root).env("SKILLGATE_CONFIG", self.config_file()).env("NO_PROXY", no_proxy());
         command.envs(self.0.variables.lock().unwrap().iter().cloned());
         command
     }
