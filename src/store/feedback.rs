@@ -135,7 +135,8 @@ impl Store {
                     .iter()
                     .for_each(|value| _ = query.push(format_args!(" AND {condition} ")).push_bind(storable(value)));
             }
-            query.push(format_args!(" ORDER BY f.id DESC LIMIT {limit}")).build_query_as().fetch_all(pool).await
+            query.push(format_args!(" ORDER BY f.id DESC LIMIT {limit}"));
+            query.build_query_as().fetch_all(pool).await
         })?;
         Ok(rows.into_iter().map(Into::into).collect())
     }

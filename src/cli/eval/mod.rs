@@ -16,7 +16,7 @@ use score::CaseRunner;
 
 use super::{agent::model::EndpointFlags, print, remote::RemoteGateway, settings::SettingsFlags};
 use crate::{
-    catalog::Catalog,
+    catalog::{self, Catalog},
     config::{Config, Limits, SecretString},
     gateway::Gateway,
     quality::cases::{self, Case, Expect},
@@ -178,6 +178,10 @@ impl EvalCommand {
                 file: Some(print::path(&entry.path, error.file.as_deref())),
                 ..error.clone()
             };
+            if entry.status == catalog::Status::Disabled {
+                ensure!(only != Some(&entry.name), "`{}` is disabled", entry.name);
+                continue;
+            }
             // A skill that does not load is an error. Otherwise its cases would be left out, and the rest could pass.
             let Some(skill) = &entry.serving else {
                 let cause = entry.diagnostics.first().map(with_full_path).map(|it| it.to_string()).unwrap_or_default();
