@@ -11,6 +11,8 @@ CREATE TABLE erasures (
     counts       text NOT NULL,
     callers      text NOT NULL,
     is_finished  boolean NOT NULL,
+    -- Whether it ended with bytes of the data possibly left in SQLite's files.
+    needs_compaction boolean NOT NULL DEFAULT FALSE,
     -- When a replica last worked on it. Another takes over once this is old.
     worked_at_ms bigint NOT NULL
 );

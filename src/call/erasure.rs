@@ -40,6 +40,8 @@ pub struct EraseRequest {
     /// Only counts what would be erased.
     #[serde(default)]
     pub dry_run: bool,
+    /// Whether to compact SQLite's file, which keeps all calls waiting. By default only a small one is compacted.
+    pub compact: Option<bool>,
 }
 
 /// Whose data was erased, and how much of it there was.
@@ -50,6 +52,9 @@ pub struct Erased {
     pub dry_run: bool,
     #[serde(flatten)]
     pub counts: Counts,
+    /// Whether SQLite's files may still hold bytes of the data, although no query finds them. Erase again with
+    /// `compact` to remove those. It is always false on Postgres.
+    pub needs_compaction: bool,
 }
 
 pub struct Erasures {
@@ -80,7 +85,7 @@ impl Erasures {
     /// Returns once the data is gone. Dropping the future does not stop an erasure that has begun.
     pub async fn erase(self: &Arc<Self>, caller: &Caller, request: EraseRequest) -> Result<Erased, Failure> {
         caller.require(Role::Admin)?;
-        let EraseRequest { on_behalf_of, project, dry_run } = request;
+        let EraseRequest { on_behalf_of, project, dry_run, compact } = request;
         let project = project.as_deref().unwrap_or(&caller.project);
         for (field, name) in [("on_behalf_of", &*on_behalf_of), ("project", project)] {
             if name.is_empty() || name.chars().nth(MAX_NAME_CHARS).is_some() {
@@ -89,19 +94,20 @@ impl Erasures {
         }
         let user = EndUser::new(project, &on_behalf_of);
         let survey = self.store.survey(&user).await?;
-        if !dry_run {
+        let needs_compaction = if dry_run {
+            self.store.skips_compaction(compact).await?
+        } else {
             let erasure = self.store.begin_erasure(&user, &survey, &caller.name).await?;
-            if !matches!(tokio::spawn(self.clone().finish(erasure)).await, Ok(Ok(()))) {
-                return Err(unfinished());
-            }
-        }
-        Ok(Erased { user, dry_run, counts: survey.counts })
+            let finished = tokio::spawn(self.clone().finish(erasure, compact)).await;
+            finished.ok().and_then(Result::ok).ok_or_else(unfinished)?
+        };
+        Ok(Erased { user, dry_run, counts: survey.counts, needs_compaction })
     }
 
-    async fn finish(self: Arc<Self>, erasure: Erasure) -> store::Result<()> {
+    async fn finish(self: Arc<Self>, erasure: Erasure, compact: Option<bool>) -> store::Result<bool> {
         sleep(TRUSTED_FOR).await;
         self.catch_up().await?;
-        self.store.finish_erasure(&erasure).await
+        self.store.finish_erasure(&erasure, compact).await
     }
 
     /// Refuses to ask for the approval of a call that an erasure covers, since nobody could see what it would allow.
@@ -160,7 +166,7 @@ impl Erasures {
     async fn resume_abandoned(self: Arc<Self>) {
         loop {
             match self.store.take_abandoned_erasure().await {
-                Ok(Some(erasure)) => _ = self.clone().finish(erasure).await,
+                Ok(Some(erasure)) => _ = self.clone().finish(erasure, None).await,
                 Ok(None) | Err(_) => sleep(RESUME_EVERY).await,
             }
         }

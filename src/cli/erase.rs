@@ -21,6 +21,12 @@ pub struct EraseCommand {
     /// Only count what would be erased
     #[arg(long)]
     dry_run: bool,
+    /// Compact SQLite's file however large it is. Calls wait or are refused meanwhile
+    #[arg(long)]
+    compact: bool,
+    /// Do not compact SQLite's file, as for all but the last of many users
+    #[arg(long, conflicts_with = "compact")]
+    no_compact: bool,
     /// Do not ask first. Without a terminal it never does
     #[arg(long, short)]
     yes: bool,
@@ -45,11 +51,20 @@ impl EraseCommand {
         } else {
             print::line(&summary(&erased));
         }
+        if erased["needs_compaction"] == true {
+            let is = if self.dry_run { "would not be" } else { "was not" };
+            let advice = match self.compact {
+                true => "The gateway's log says why",
+                false => "Erase with --compact at a time when calls can wait",
+            };
+            eprintln!("warning: SQLite's file {is} compacted, so pieces of the data may stay in it. {advice}.");
+        }
         Ok(())
     }
 
     async fn send(&self, dry_run: bool) -> Result<Value> {
-        let body = json!({"on_behalf_of": self.user, "project": self.project, "dry_run": dry_run});
+        let compact = (self.compact || self.no_compact).then_some(self.compact);
+        let body = json!({"on_behalf_of": self.user, "project": self.project, "dry_run": dry_run, "compact": compact});
         self.remote.send(self.remote.request(Method::POST, &["erase"])?.json(&body)).await
     }
 }

@@ -70,7 +70,8 @@ pub async fn receive(
 
     let owner = caller.principal(caller.end_user.as_deref());
     let hold = gateway.files.usual_hold();
-    let to = Destination { owner, invocation_id: None, skill: None, hold, mask: &Mask::default() };
+    let asked_at = crate::store::now();
+    let to = Destination { owner, asked_at, invocation_id: None, skill: None, hold, mask: &Mask::default() };
     let stored = gateway.files.save(files, &to).await?;
     fields.0.retain(|(field, _)| !parameters.contains(field));
     for (field, file) in parameters.iter().zip(stored) {

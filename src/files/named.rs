@@ -46,6 +46,7 @@ impl Files {
             let hold = FileHold { write: Some(id.into()), ..self.usual_hold() };
             let to = Destination {
                 owner: record.principal(),
+                asked_at: record.started_at,
                 invocation_id: Some(id),
                 skill: None,
                 hold,

@@ -12,7 +12,6 @@ use crate::{
     file_info::{self, FileInfo, UNKNOWN_MEDIA_TYPE},
     principal::Principal,
     store::{
-        self,
         erasure::EndUser,
         files::{BatchResult, CHUNK_BYTES, Chunk, FileBatch, FileHold, StoredFile},
     },
@@ -42,6 +41,9 @@ pub struct NewFile {
 /// Whose the new files are, and how they are kept.
 pub struct Destination<'a> {
     pub owner: Principal<'a>,
+    /// When their request arrived. If an erasure covers that, the files are described but not kept, as if the erasure
+    /// had come just after them.
+    pub asked_at: DateTime<Utc>,
     /// The call that produced them, and its skill.
     pub invocation_id: Option<&'a str>,
     pub skill: Option<&'a str>,
@@ -103,7 +105,7 @@ pub struct PreparedFile {
 impl Files {
     /// Stores the files, and returns them in the same order.
     pub async fn save(&self, files: Vec<NewFile>, to: &Destination<'_>) -> Result<Vec<FileInfo>, Failure> {
-        self.write(&Self::prepare(files, to.mask).await?, to, store::now()).await
+        self.write(&Self::prepare(files, to.mask).await?, to).await
     }
 
     /// The first half of `save`, for a caller that tries the second more than once.
@@ -123,14 +125,8 @@ impl Files {
         Ok(prepared)
     }
 
-    /// The second half of `save`. If an erasure covers the request, which arrived at `asked_at`, the files are described
-    /// but not kept, as if the erasure had come just after them.
-    pub async fn write(
-        &self,
-        files: &[PreparedFile],
-        to: &Destination<'_>,
-        asked_at: DateTime<Utc>,
-    ) -> Result<Vec<FileInfo>, Failure> {
+    /// The second half of `save`.
+    pub async fn write(&self, files: &[PreparedFile], to: &Destination<'_>) -> Result<Vec<FileInfo>, Failure> {
         let rows: Vec<_> = files.iter().map(|file| self.describe(file, to)).collect();
         let mut unfinished = Unfinished { files: self, ids: Vec::new() };
         let (mut batch, mut turn) = (FileBatch::default(), None);
@@ -140,7 +136,7 @@ impl Files {
             let mut chars_before = 0;
             for position in 0..file.content.chunk_count() {
                 if batch.bytes() >= BATCH_BYTES {
-                    self.write_batch(&mut batch, to, asked_at).await?;
+                    self.write_batch(&mut batch, to).await?;
                     turn = None;
                 }
                 if turn.is_none() && (position > 0 || batch.chunks.len() > 1) {
@@ -153,32 +149,24 @@ impl Files {
             }
             batch.completed.push(row.info.id.clone());
             if batch.completed.len() == BATCH_FILES || batch.bytes() >= BATCH_BYTES {
-                self.write_batch(&mut batch, to, asked_at).await?;
+                self.write_batch(&mut batch, to).await?;
                 turn = None;
             }
         }
-        self.write_batch(&mut batch, to, asked_at).await?;
+        self.write_batch(&mut batch, to).await?;
         unfinished.ids.clear();
         Ok(rows.into_iter().map(|row| row.info).collect())
     }
 
-    async fn write_batch(
-        &self,
-        batch: &mut FileBatch,
-        to: &Destination<'_>,
-        asked_at: DateTime<Utc>,
-    ) -> Result<(), Failure> {
+    async fn write_batch(&self, batch: &mut FileBatch, to: &Destination<'_>) -> Result<(), Failure> {
         let batch = std::mem::take(batch);
         if batch.chunks.is_empty() && batch.completed.is_empty() {
             return Ok(());
         }
         // What a write has made cannot be made again, so it is kept even past the quota.
         let quota = to.hold.write.is_none().then_some(self.config.limits.project_files.as_u64());
-        match self
-            .store
-            .write_files(&batch, &to.hold, quota, EndUser::of(to.owner).map(|user| (user, asked_at)))
-            .await?
-        {
+        let asked = EndUser::of(to.owner).map(|user| (user, to.asked_at));
+        match self.store.write_files(&batch, &to.hold, quota, asked).await? {
             BatchResult::Written | BatchResult::Erased => Ok(()),
             BatchResult::OverQuota => Err(self.over_quota()),
         }

@@ -80,8 +80,8 @@ async fn store_upload(
     let _memory = gateway.memory.for_caller(&caller.name).hold(TRANSFER_BYTES).await?;
     let spool = files.spool(&caller.project);
     let file = upload::receive(body, headers, name.as_deref(), spool, gateway.config.http.body_timeout).await?;
-    let (owner, hold) = (origin.principal(), files.usual_hold());
-    let to = Destination { owner, invocation_id: None, skill: None, hold, mask: &Mask::default() };
+    let (owner, asked_at, hold) = (origin.principal(), origin.asked_at, files.usual_hold());
+    let to = Destination { owner, asked_at, invocation_id: None, skill: None, hold, mask: &Mask::default() };
     Ok(files.save(vec![file], &to).await?.remove(0))
 }
 

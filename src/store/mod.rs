@@ -109,6 +109,8 @@ struct StoreInner {
     /// The setting `limits.request_body`, which is about the size of the largest arguments that are stored.
     max_argument_bytes: usize,
     large_writes: sizes::LargeWrites,
+    /// Erasures compact SQLite's file one at a time.
+    turn_to_wipe: tokio::sync::Mutex<()>,
     account_turns: budgets::AccountTurns,
     health: health::DatabaseHealth,
     groups: groups::Groups,
@@ -133,6 +135,7 @@ impl Store {
             memory,
             max_argument_bytes: config.limits.request_body.as_u64() as usize,
             large_writes: Default::default(),
+            turn_to_wipe: Default::default(),
             account_turns: Default::default(),
             health: health::DatabaseHealth::default(),
         }));

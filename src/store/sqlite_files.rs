@@ -64,15 +64,6 @@ impl SqliteFiles {
         Ok(files)
     }
 
-    /// The main file. No other handle to it may be opened, because closing that would drop SQLite's locks.
-    pub fn main(&self) -> &File {
-        &self.main.file
-    }
-
-    pub fn is_log_empty(&self) -> io::Result<bool> {
-        Ok(self.log.length()? == 0)
-    }
-
     pub fn last_mark(&self) -> i32 {
         self.last_mark.load(Relaxed)
     }
@@ -129,7 +120,7 @@ impl SqliteFiles {
 
 impl WatchedFile {
     fn open(path: PathBuf) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).open(&path)?;
+        let file = File::open(&path)?;
         let metadata = file.metadata()?;
         Ok(Self { path, file, device_and_inode: (metadata.dev(), metadata.ino()) })
     }

@@ -61,6 +61,7 @@ impl CallFiles<'_> {
         sensitive.values.extend(call.secrets.mask().values().cloned());
         self.running.as_parent().inspect(|parent| sensitive.add(&parent.dependencies().sensitive));
         let to = Destination {
+            asked_at: invocation.origin.asked_at,
             owner: invocation.origin.principal(),
             invocation_id: Some(&invocation.id),
             skill: Some(&*call.owner.name).filter(|_| !call.owner.is_builtin()),
@@ -69,7 +70,7 @@ impl CallFiles<'_> {
         };
         let prepared = Files::prepare(new, to.mask).await?;
         let stored = loop {
-            match self.files.write(&prepared, &to, invocation.origin.asked_at).await {
+            match self.files.write(&prepared, &to).await {
                 // A write's files exist nowhere else. Its lease ends these tries if the database stays away.
                 Err(failure) if failure.code == Code::StoreUnavailable && to.hold.write.is_some() => {
                     sleep(RETRY_PAUSE).await

@@ -45,5 +45,7 @@ async fn context(request: &PageRequest, fields: &FormFields) -> Result<Value, Fa
 
 async fn send(request: &PageRequest, fields: &FormFields, dry_run: bool) -> Result<Erased, Failure> {
     let (on_behalf_of, project) = (fields.text("on_behalf_of").into(), fields.given("project").map(String::from));
-    request.gateway.calls.erasures.erase(&request.caller, EraseRequest { on_behalf_of, project, dry_run }).await
+    let compact = (!dry_run && fields.given("compact").is_some()).then_some(true);
+    let erasure = EraseRequest { on_behalf_of, project, dry_run, compact };
+    request.gateway.calls.erasures.erase(&request.caller, erasure).await
 }

@@ -1,10 +1,9 @@
 //! Erases one end user's data in one project.
 //!
 //! An erasure begins by committing its row. From then on the triggers of migration 0018 keep out whatever a call from
-//! before still tries to store. `sweep` then empties what is stored, `sqlite_wipe` overwrites what that leaves in
+//! before still tries to store. `sweep` then empties what is stored, `sqlite_wipe` removes what that leaves in
 //! SQLite's files, and the erasure ends with its event. Each of those steps can be repeated.
 
-mod sqlite_pages;
 mod sqlite_wipe;
 mod sweep;
 
@@ -79,6 +78,7 @@ pub struct Erasure {
     counts: String,
     callers: String,
     is_finished: bool,
+    needs_compaction: bool,
 }
 
 /// What people are shown of an erasure.
@@ -87,6 +87,7 @@ pub struct PastErasure {
     erased_by: String,
     began_at: DateTime<Utc>,
     is_finished: bool,
+    needs_compaction: bool,
     counts: Counts,
 }
 
@@ -155,25 +156,27 @@ impl Store {
         })
     }
 
-    /// Removes the data, and records that it is gone. That also finishes the user's earlier erasures.
-    pub async fn finish_erasure(&self, erasure: &Erasure) -> Result<()> {
+    /// Removes the data, and records that it is gone. That also finishes the user's earlier erasures. Returns
+    /// whether SQLite's file still needs compacting.
+    pub async fn finish_erasure(&self, erasure: &Erasure, compact: Option<bool>) -> Result<bool> {
         self.sweep(erasure).await?;
-        self.wipe_sqlite_files().await?;
+        let needs_compaction = self.wipe_sqlite_files(compact).await?;
         let EndUser { project, on_behalf_of } = &erasure.user;
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
-            let sql = "UPDATE erasures SET is_finished = TRUE
+            let sql = "UPDATE erasures SET is_finished = TRUE, needs_compaction = $4
                        WHERE project = $1 AND on_behalf_of = $2 AND before_ms <= $3 AND NOT is_finished RETURNING *";
             let finish = sqlx::query_as(sql).bind(project).bind(on_behalf_of).bind(erasure.before_ms);
-            let finished: Vec<Erasure> = finish.fetch_all(&mut *transaction).await?;
+            let finished: Vec<Erasure> = finish.bind(needs_compaction).fetch_all(&mut *transaction).await?;
             for erasure in &finished {
                 let mut details = json!(erasure.counts());
                 details["on_behalf_of"] = on_behalf_of.as_str().into();
+                details["needs_compaction"] = needs_compaction.into();
                 let (by, project) = (Some(&*erasure.erased_by), Some(&**project));
                 let event = NewEvent { kind: "user.erased", by, project, details, ..NewEvent::default() };
                 append_event!(pool, transaction, &event);
             }
-            transaction.commit().await
+            transaction.commit().await.map(|()| needs_compaction)
         })
     }
 
@@ -192,6 +195,7 @@ impl Store {
             counts: last.counts(),
             began_at: from_unix_ms(last.before_ms) - CLOCK_MARGIN,
             is_finished: last.is_finished,
+            needs_compaction: last.needs_compaction,
             erased_by: last.erased_by,
         }))
     }

@@ -1,117 +1,89 @@
-//! Overwrites what deleted data has left in SQLite's files.
+//! Removes what deleted data has left in SQLite's files.
 //!
 //! `secure_delete` zeroes a row that is deleted, but not the old copy that stays behind when SQLite moves a row to
-//! another page, nor what was deleted before it was switched on. `VACUUM` drops those, but stops every call for as long
-//! as it takes to copy the database. So this zeroes the file's unused bytes in place, a few at a time.
-//!
-//! That is safe because SQLite never interprets those bytes, and because each step holds the lock for writing while the
-//! log is empty. The main file is then the whole database, and no checkpoint can change it.
+//! another page, nor what was deleted before it was switched on. Only `VACUUM` drops those. It keeps every call waiting
+//! while it copies the database, so a large one is compacted only on request.
 
-use std::{fs::File, io, os::unix::fs::FileExt, time::Duration};
+use std::time::Duration;
 
-use sqlx::{ConnectOptions, Connection, SqliteConnection, SqlitePool};
-use tokio::{
-    task::block_in_place,
-    time::{Instant, sleep},
-};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqlitePool};
+use tokio::time::{Instant, sleep};
 
-use super::sqlite_pages::Pages;
-use crate::store::{Error, Result, Store, pools::EnginePool, sqlite_files::SqliteFiles};
+use crate::store::{Error, Result, Store, pools::EnginePool};
 
-/// How long one step keeps calls from writing: to wait for readers, and again to overwrite.
-const STEP_TIME: Duration = Duration::from_millis(50);
+/// A database with up to this much in use is copied in about a second, which calls can wait for.
+const MAX_BYTES_COMPACTED_UNASKED: i64 = 128 << 20;
+/// A checkpoint keeps writers waiting for as long as it waits for readers, so it gives up soon and tries again.
+const CHECKPOINT_WAIT: Duration = Duration::from_millis(50);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-struct Wipe<'a> {
-    files: &'a SqliteFiles,
-    writer: &'a SqlitePool,
-    /// A connection that gives up soon, since a checkpoint keeps writers waiting for as long as it waits for readers.
-    impatient: SqliteConnection,
-    /// How long a reader may keep the log from being emptied.
-    patience: Duration,
-}
-
 impl Store {
-    pub(super) async fn wipe_sqlite_files(&self) -> Result<()> {
-        let pools = self.pools();
-        let (EnginePool::Sqlite(writer), Some(files)) = (&pools.write, &self.0.sqlite_files) else { return Ok(()) };
-        self.check_files()?;
-        let impatient = (*writer.connect_options()).clone().busy_timeout(STEP_TIME).connect().await?;
-        let mut wipe = Wipe { files, writer, impatient, patience: self.0.timeout };
-        let wiped = wipe.run().await;
-        _ = wipe.impatient.close().await;
-        wiped.inspect_err(|error| tracing::warn!(%error, "cannot overwrite erased data in the database's files"))
-    }
-}
-
-impl Wipe<'_> {
-    async fn run(&mut self) -> Result<()> {
-        let file = self.files.main();
-        // Free pages go first, so that none is put to use, with its old bytes, behind the scan of all pages.
-        for is_first in [true, false] {
-            let Some(pages) = self.with_empty_log(|| Pages::read(file)).await? else { return self.vacuum().await };
-            // This scan holds no lock. It only picks pages, each of which is read again under the lock.
-            let has_leftovers = |number: &u32| !pages.leftovers(*number).is_ok_and(|found| found.is_empty());
-            let mut picked: Vec<_> = block_in_place(|| match is_first {
-                true => pages.free_pages().into_iter().filter(has_leftovers).collect(),
-                false => (1..=pages.count).filter(has_leftovers).collect(),
-            });
-            while !picked.is_empty() {
-                self.with_empty_log(|| overwrite_some(file, &mut picked)).await?;
-                block_in_place(|| file.sync_data()).map_err(file_error)?;
-                sleep(STEP_TIME).await;
-            }
+    /// Whether an erasure would leave SQLite's file as it is. `compact` is what the admin has asked for, if anything.
+    pub async fn skips_compaction(&self, compact: Option<bool>) -> Result<bool> {
+        let EnginePool::Sqlite(pool) = &self.pools().read else { return Ok(false) };
+        if let Some(compact) = compact {
+            return Ok(!compact);
         }
-        Ok(())
+        let sql = "SELECT (page_count - freelist_count) * page_size
+                   FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
+        let used: i64 = self.run_operation(sqlx::query_scalar(sql).fetch_one(pool)).await?;
+        Ok(used > MAX_BYTES_COMPACTED_UNASKED)
     }
 
-    async fn vacuum(&mut self) -> Result<()> {
-        sqlx::raw_sql("VACUUM").execute(self.writer).await?;
-        self.with_empty_log(|| Ok(())).await
+    /// Returns whether bytes of what was deleted may still be in the files. A failure counts as that, and is not tried
+    /// again, because each try could keep calls waiting or fill the disk.
+    pub(super) async fn wipe_sqlite_files(&self, compact: Option<bool>) -> Result<bool> {
+        let EnginePool::Sqlite(writer) = &self.pools().write else { return Ok(false) };
+        let _turn = self.0.turn_to_wipe.lock().await;
+        let skips_compaction = self.skips_compaction(compact).await?;
+        let started = Instant::now();
+        let wiped = async {
+            // A log that cannot be emptied must not get a copy of the whole database as well.
+            self.empty_log(writer).await?;
+            if skips_compaction {
+                return Ok(());
+            }
+            let vacuumed = vacuum(writer).await;
+            self.empty_log(writer).await.and(vacuumed)
+        };
+        let wiped = wiped.await.inspect_err(|error| tracing::warn!(%error, "cannot compact the database"));
+        // Calls get the database back before the next erasure does, and the health probe, which takes a long wait for
+        // an outage, gets the time to end that.
+        sleep(started.elapsed().min(self.0.timeout)).await;
+        Ok(skips_compaction || wiped.is_err())
     }
 
-    /// Folds the log into the main file and empties it, and runs `work` before anything can be written again. `work`
-    /// runs on this thread, so that it cannot outlast the lock when this future is dropped.
-    async fn with_empty_log<T>(&mut self, work: impl FnOnce() -> io::Result<T>) -> Result<T> {
-        let gives_up = Instant::now() + self.patience;
-        loop {
-            let mut writer = self.writer.acquire().await?;
-            sqlx::raw_sql("PRAGMA wal_checkpoint(TRUNCATE)").execute(&mut self.impatient).await?;
-            // Only another process can have the lock, or can have written since the checkpoint.
-            if let Ok(lock) = self.impatient.begin_with("BEGIN IMMEDIATE").await {
-                if self.files.is_log_empty().map_err(file_error)? {
-                    let done = block_in_place(work);
-                    // The writer would otherwise write a page back from its cache, with the old bytes.
-                    sqlx::raw_sql("PRAGMA shrink_memory").execute(&mut *writer).await?;
-                    lock.rollback().await?;
-                    return done.map_err(file_error);
+    /// Folds the log, which has earlier versions of the pages, into the main file and cuts it to nothing.
+    async fn empty_log(&self, writer: &SqlitePool) -> Result<()> {
+        let mut impatient = (*writer.connect_options()).clone().busy_timeout(CHECKPOINT_WAIT).connect().await?;
+        let gives_up = Instant::now() + self.0.timeout;
+        let emptied = async {
+            loop {
+                // Calls that write without a pause would otherwise keep the checkpoint from its lock.
+                let turn = writer.acquire().await?;
+                let checkpoint = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)");
+                let is_blocked: bool = checkpoint.fetch_one(&mut impatient).await?;
+                drop(turn);
+                if !is_blocked {
+                    return Ok(());
+                } else if Instant::now() >= gives_up {
+                    return Err(Error::new("a long read, such as a backup, keeps its log from being emptied"));
                 }
-                lock.rollback().await?;
+                sleep(RETRY_PAUSE).await;
             }
-            drop(writer);
-            if Instant::now() >= gives_up {
-                return Err(Error::new("another program keeps reading the database, so its log cannot be emptied"));
-            }
-            sleep(RETRY_PAUSE).await;
-        }
+        };
+        let emptied = emptied.await;
+        _ = impatient.close().await;
+        emptied
     }
 }
 
-/// Zeroes the leftovers of as many of the pages as one step has time for, and takes those off the list.
-fn overwrite_some(file: &File, picked: &mut Vec<u32>) -> io::Result<()> {
-    let pages = Pages::read(file)?.ok_or_else(|| io::Error::other("its layout has changed"))?;
-    let until = Instant::now() + STEP_TIME;
-    while let Some(number) = picked.pop() {
-        for range in if number <= pages.count { pages.leftovers(number)? } else { Vec::new() } {
-            file.write_all_at(&vec![0; (range.end - range.start) as usize], range.start)?;
-        }
-        if Instant::now() >= until {
-            break;
-        }
+async fn vacuum(writer: &SqlitePool) -> Result<()> {
+    // The copy goes beside the database, since a container may have no other place to write, or only one in memory.
+    let file = std::path::absolute(writer.connect_options().get_filename()).unwrap_or_default();
+    if let Some(directory) = file.parent().and_then(|directory| directory.to_str()) {
+        let sql = format!("PRAGMA temp_store_directory = '{}'", directory.replace('\'', "''"));
+        _ = sqlx::raw_sql(AssertSqlSafe(sql)).execute(writer).await;
     }
-    Ok(())
-}
-
-fn file_error(error: io::Error) -> Error {
-    Error::new(format!("cannot wipe the database's file: {error}"))
+    Ok(sqlx::raw_sql("VACUUM").execute(writer).await.map(drop)?)
 }

@@ -1,6 +1,11 @@
 //! The bytes that SQLite leaves behind in its file.
 
-use super::{erase, schema::*};
+use std::{
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+};
+
+use super::{ANNS, USER, erase, schema::*};
 use crate::support::*;
 
 /// Records of many sizes that grow and go, as those of a gateway do, in a file that has had no `secure_delete`. Every
@@ -23,25 +28,45 @@ const CHURN: &str = "
 
 #[test]
 fn no_byte_of_the_user_stays_in_sqlites_file_and_no_other_is_harmed() {
-    together(2, |has_auto_vacuum| {
-        let site = Site::new();
-        site.set(json!({"database_url": null})).echo("echo", "").start().stop();
-        if has_auto_vacuum == 1 {
-            site.sql("PRAGMA auto_vacuum = INCREMENTAL; VACUUM");
-        }
-        site.sql(CHURN);
-        let bobs = "SELECT arguments || coalesce(result, '') || coalesce(logs, '') FROM invocations
+    let site = Site::new();
+    site.set(json!({"database_url": null})).echo("echo", "").start().stop();
+    site.sql(CHURN);
+    let bobs = "SELECT arguments || coalesce(result, '') || coalesce(logs, '') FROM invocations
                     WHERE on_behalf_of = 'bob' ORDER BY id";
-        let (before, gateway) = (site.sql(bobs), site.start());
-        thread::scope(|scope| {
-            let erasing = scope.spawn(|| erase(&gateway, "ann"));
-            while !erasing.is_finished() {
-                gateway.call("echo", json!({"text": "x".repeat(9000)})).data();
-                thread::sleep(Duration::from_millis(20));
-            }
-        });
-        assert_gone(&site, "of-ann");
-        assert!(before.len() > 400 && site.sql(bobs) == before);
-        assert_eq!(site.sql("PRAGMA integrity_check"), ["ok"]);
+    let (before, gateway) = (site.sql(bobs), site.start());
+    let skipped = site.cli(&["erase", "ann", "--no-compact", "--url", &gateway.url]).unwrap();
+    says!(skipped, "Erased the data", "was not compacted", "--compact");
+    assert!(columns_with(&site, "of-ann").is_empty() && !files_with(&site, "of-ann").is_empty());
+    says!(gateway.get("/ui/erase?on_behalf_of=ann").text, "was not compacted");
+    thread::scope(|scope| {
+        let erasing = scope.spawn(|| erase(&gateway, "ann"));
+        while !erasing.is_finished() {
+            gateway.call("echo", json!({"text": "x".repeat(9000)})).data();
+            thread::sleep(Duration::from_millis(20));
+        }
+        has!(erasing.join().unwrap(), {"needs_compaction": false});
     });
+    assert_gone(&site, "of-ann");
+    assert!(before.len() > 400 && site.sql(bobs) == before);
+    assert_eq!(site.sql("PRAGMA integrity_check"), ["ok"]);
+}
+
+#[test]
+fn an_erasure_that_a_long_read_keeps_from_the_file_says_so() {
+    let site = Site::new();
+    let gateway = site.set(json!({"database_url": null, "database": {"timeout": "1s"}})).echo("echo", "").start();
+    gateway.with(USER, "ann").call("echo", json!({"text": ANNS})).data();
+    let read = "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute('BEGIN')
+print(c.execute('SELECT count(*) FROM invocations').fetchone(), flush=True); sys.stdin.read()";
+    let mut python = Command::new("python3");
+    python.args(["-c", read]).arg(site.path(".skillgate/skillgate.db"));
+    let mut backup = python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    BufReader::new(backup.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+
+    has!(erase(&gateway, "ann"), {"records": 1, "needs_compaction": true});
+    assert!(columns_with(&site, ANNS).is_empty() && !files_with(&site, ANNS).is_empty());
+    says!(gateway.log(), "a long read");
+    backup.wait().unwrap();
+    has!(erase(&gateway, "ann"), {"records": 0, "needs_compaction": false});
+    assert_gone(&site, ANNS);
 }
