@@ -54,7 +54,8 @@ pub async fn upload(
     }
     let (owner, hold) = (origin.principal(), files.usual_hold());
     let asked_at = crate::store::now();
-    let to = Destination { owner, asked_at, invocation_id: None, skill: Some(&skill.name), hold, mask: &Mask::default() };
+    let to =
+        Destination { owner, asked_at, invocation_id: None, skill: Some(&skill.name), hold, mask: &Mask::default() };
     let stored = files.save(new, &to).await.map_err(|failure| format!("its files cannot be stored: {failure}"))?;
     for path in paths {
         *path = stored[positions[path]].id.clone();

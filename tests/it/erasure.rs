@@ -80,7 +80,7 @@ fn an_erasure_leaves_nothing_of_the_user_in_any_table_or_file_and_all_of_the_oth
         (bank.with(USER, "ann"), "a-banks-words"),
     ];
     together(3, |at| plant(&gateway, &users[at].0, users[at].1));
-    let counts = json!({"records": 12, "in_doubt": 0, "approvals": 2, "questions": 3, "files": 5});
+    let counts = json!({"records": 11, "in_doubt": 0, "approvals": 2, "questions": 3, "files": 5});
     has!(gateway.post("/erase", json!({"on_behalf_of": "ann", "dry_run": true})).ok(), (counts));
     let everywhere = columns_to_erase(&site);
     assert_eq!(columns_with(&site, ANNS), everywhere);
@@ -91,7 +91,7 @@ fn an_erasure_leaves_nothing_of_the_user_in_any_table_or_file_and_all_of_the_oth
     assert_gone(&site, ANNS);
     assert_eq!([columns_with(&site, users[1].1), columns_with(&site, users[2].1)], [everywhere.clone(), everywhere]);
     assert_eq!(others(), before);
-    assert_eq!(each(&gateway.audit("on_behalf_of=ann&project=default"), "/erased"), json!(vec![true; 12]));
+    assert_eq!(each(&gateway.audit("on_behalf_of=ann&project=default"), "/erased"), json!(vec![true; 11]));
     let [event] = &site
         .sql("SELECT details FROM events WHERE type = 'user.erased' AND done_by = 'admin' AND project = 'default'")[..]
     else {

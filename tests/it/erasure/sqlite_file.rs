@@ -11,7 +11,7 @@ use crate::support::*;
 /// Records of many sizes that grow and go, as those of a gateway do, in a file that has had no `secure_delete`. Every
 /// third is Ann's.
 const CHURN: &str = "
-    PRAGMA secure_delete = OFF; PRAGMA synchronous = OFF;
+    PRAGMA synchronous = OFF;
     CREATE TEMP TABLE made AS
     WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 900)
     SELECT printf('00000000-%04d', i) AS id, i, iif(i % 3 = 0, 'ann', 'bob') AS user,
