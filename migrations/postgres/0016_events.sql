@@ -19,6 +19,19 @@ CREATE TABLE events (
 CREATE INDEX events_write_number ON events (write_number);
 CREATE INDEX events_at ON events (at_ms);
 
+-- The events that the webhook's receiver has refused, and that are to be tried again.
+CREATE TABLE webhook_retries (
+    event_id         text COLLATE "C" NOT NULL PRIMARY KEY,
+    -- The event as the feed gives it, in JSON.
+    event            text NOT NULL,
+    -- How it was last refused.
+    problem          text NOT NULL,
+    refusals         bigint NOT NULL,
+    first_refused_ms bigint NOT NULL,
+    due_ms           bigint NOT NULL
+);
+CREATE INDEX webhook_retries_due ON webhook_retries (due_ms);
+
 -- Whether the feed has been told that the approval has expired. It is not told of those that did before it existed.
 ALTER TABLE approvals ADD COLUMN expiry_is_announced boolean NOT NULL DEFAULT FALSE;
 UPDATE approvals SET expiry_is_announced = TRUE

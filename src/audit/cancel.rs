@@ -31,16 +31,16 @@ impl AuditLog<'_> {
             return Err(Failure::invalid(format!("This call is a part of {parent}. Cancel that one."))
                 .with("parent_id", parent));
         }
+        if self.caller.has(Role::Admin) {
+            // The event comes first, so that no disconnect or crash can leave the cancellation without it.
+            self.gateway.store.record_cancel_request(&record, &self.caller.name).await?;
+        }
         drop(record);
 
         let mut is_granted = self.gateway.calls.cancellations.cancel_anywhere(id).await?;
-        let (gives_up, mut needs_event) = (Instant::now() + MAX_WAIT, self.caller.has(Role::Admin));
+        let gives_up = Instant::now() + MAX_WAIT;
         let message = loop {
             let record = self.find(id).await?;
-            let is_cancelled = is_granted == Some(true) || record.status == Code::Cancelled.as_str();
-            if is_cancelled && std::mem::take(&mut needs_event) {
-                self.gateway.store.record_cancellation(&record, &self.caller.name).await?;
-            }
             if !record.is_running() {
                 return as_cancelled(record);
             } else if is_granted == Some(false) {

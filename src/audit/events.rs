@@ -162,9 +162,16 @@ impl<'a> EventFeed<'a> {
             Some(("approval", _)) => caller.may_read(Role::Approver, owner) && allows_skill(),
             _ => {
                 let concerns_own_project = project.map_or(event.skill.is_some(), |project| *project == *caller.project);
-                (caller.has(Role::Admin) || caller.has(Role::Auditor) && concerns_own_project) && allows_skill()
+                (caller.has(Role::Admin) || caller.has(Role::Auditor) && concerns_own_project)
+                    && (allows_skill() || self.allows_member_of(event.skill.as_deref()))
             }
         }
+    }
+
+    /// What an admin does to a whole collection concerns whoever may see one of its members.
+    fn allows_member_of(&self, collection: Option<&str>) -> bool {
+        let catalog = self.log.gateway.loader.catalog();
+        catalog.entries().iter().any(|entry| entry.collection() == collection && self.log.caller.allows(&entry.name))
     }
 }
 

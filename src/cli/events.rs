@@ -115,9 +115,10 @@ impl EventsCommand {
 
 /// The time, the type, and then each field that says something.
 fn describe(event: &Value) -> String {
-    let names = ["by", "skill", "project", "on_behalf_of"].map(|name| (name, &event[name]));
+    let names = ["by", "skill", "project", "caller", "on_behalf_of"].map(|name| (name, &event[name]));
+    let names = names.into_iter().filter(|(name, value)| *name != "caller" || **value != event["by"]);
     let details = event["details"].as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
-    let fields = names.into_iter().chain(details.filter(|(name, _)| *name != "project"));
+    let fields = names.chain(details.filter(|(name, _)| *name != "project"));
     let fields = fields.filter(|(_, value)| !value.is_null() && **value != false && **value != json!([]));
     let fields: Vec<_> = fields.map(|(name, value)| format!("{}={}", print::plain(name), word(value))).collect();
     format!("{:24}  {:17}  {}", print::cell(&event["at"]), print::cell(&event["type"]), fields.join(" "))

@@ -22,17 +22,12 @@ impl Store {
         })
     }
 
-    /// Tells the event feed that an admin has cancelled this call. Only the first to do so counts.
-    pub async fn record_cancellation(&self, record: &Record, admin: &str) -> Result<()> {
+    /// Tells the event feed that an admin has asked to cancel this call. Only the first to do so counts.
+    pub async fn record_cancel_request(&self, record: &Record, admin: &str) -> Result<()> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
-            append_call_event!(
-                transaction,
-                record,
-                "cancelled",
-                Some(admin),
-                serde_json::json!({"invocation_id": record.id})
-            );
+            let details = serde_json::json!({"invocation_id": record.id});
+            append_call_event!(transaction, record, "cancel_requested", Some(admin), details);
             transaction.commit().await
         })
     }

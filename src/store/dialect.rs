@@ -107,6 +107,12 @@ pub trait Dialect {
     /// SQL for whether a record's `write_number` was given by this server, and did not come with a restored dump.
     fn is_numbered_here(&self) -> &'static str;
 
+    /// SQL for a text that names this transaction, and then for the one that names the transaction which wrote a row
+    /// of `shared_values`. An engine whose write numbers hold on any server needs none.
+    fn transaction_names(&self) -> Option<[&'static str; 2]> {
+        None
+    }
+
     /// Starts a query for whole records. It ends in `WHERE`, so a condition has to follow.
     fn select_records(&self) -> QueryBuilder<Self::Database>;
 
@@ -236,6 +242,10 @@ impl Dialect for PgPool {
     fn is_numbered_here(&self) -> &'static str {
         "CASE WHEN write_number < 0 THEN TRUE
               ELSE age(xmin) <= age(CAST(CAST(write_number % 4294967296 AS text) AS xid)) END"
+    }
+
+    fn transaction_names(&self) -> Option<[&'static str; 2]> {
+        Some(["CAST(txid_current() % 4294967296 AS text)", "CAST(shared_values.xmin AS text)"])
     }
 
     fn select_records(&self) -> QueryBuilder<Postgres> {

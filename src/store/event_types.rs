@@ -11,7 +11,7 @@ pub const EVENT_TYPES: &[&str] = &[
     CALL_FINISHED,
     "call.settled",
     "call.resolved",
-    "call.cancelled",
+    "call.cancel_requested",
     "approval.pending",
     "approval.approved",
     "approval.denied",
@@ -51,4 +51,26 @@ pub fn matching<'a>(patterns: impl IntoIterator<Item = &'a str>) -> Result<Vec<&
     chosen.sort_unstable();
     chosen.dedup();
     Ok(chosen)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_chooses_a_type_or_a_family_and_a_mistyped_one_is_an_error() {
+        assert_eq!(matching([" key.*", "key.created"]).unwrap(), ["key.created", "key.revoked", "key.rotated"]);
+        assert_eq!(matching(["*"]).unwrap().len(), EVENT_TYPES.len());
+        for wrong in ["", "key", "key.", "*.created", "KEY.*"] {
+            assert!(matching(["call.*", wrong]).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn the_manual_describes_each_type() {
+        let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/events.md")).unwrap();
+        for kind in EVENT_TYPES {
+            assert!(page.contains(&format!("`{kind}`")), "{kind}");
+        }
+    }
 }

@@ -13,8 +13,28 @@ use super::{
 impl Store {
     /// The cursor after everything that has been written so far.
     pub async fn end_of_log(&self) -> Result<FollowCursor> {
-        let (next, pending) = with_pool!(self, read, |pool| pool.next_and_pending_writes().await)?;
-        Ok(FollowCursor { listed: WriteSnapshot { next, pending }, partly_listed: None })
+        Ok(FollowCursor { listed: self.committed_writes().await?.0, partly_listed: None })
+    }
+
+    /// The writes that have been committed, and a number that the database has not got to yet.
+    pub(super) async fn committed_writes(&self) -> Result<(WriteSnapshot, i64)> {
+        let (unused, mut pending) = with_pool!(self, read, |pool| pool.next_and_pending_writes().await)?;
+        if self.is_sqlite() {
+            return Ok((WriteSnapshot { next: unused, pending }, unused));
+        }
+        // After a crash, Postgres gives out again the numbers of the transactions that were rolled back just before it.
+        // A cursor that had passed those would skip what gets them then, so it stops at the last number that is stored.
+        let sql = concat!(
+            "SELECT (SELECT max(write_number) FROM invocations WHERE write_number IS NOT NULL),
+                    (SELECT max(write_number) FROM events), ",
+            shared_number!("feed_purged_number")
+        );
+        let (record, event, purged): (Option<i64>, Option<i64>, Option<i64>) =
+            with_pool!(self, read, |pool| sqlx::query_as(sql).fetch_one(pool).await)?;
+        let last = record.max(event).max(purged.map(|number| self.adopt_number(number)));
+        let next = unused.min(last.unwrap_or(0) + 1);
+        pending.retain(|number| *number < next);
+        Ok((WriteSnapshot { next, pending }, unused))
     }
 
     /// The records that were written after the cursor, and the cursor after them.

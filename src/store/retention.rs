@@ -54,8 +54,8 @@ macro_rules! delete_older {
 }
 
 impl Store {
-    /// Deletes the keys, spends, attachments, questions, records, events, approvals and files that `retention` says are too
-    /// old.
+    /// Deletes the keys, spends, attachments, questions, records, events, approvals and files that `retention` says
+    /// are too old.
     pub async fn purge(&self, retention: &Retention) -> Result<()> {
         in_batches(ROWS_PER_BATCH, || async {
             with_pool!(self, write, |pool| {

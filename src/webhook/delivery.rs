@@ -34,7 +34,7 @@ impl Delivery {
         let (stopping, task) = (CancellationToken::new(), TaskTracker::new());
         let name = uuid::Uuid::now_v7().to_string();
         let sender = Sender { store, name, current: Box::new(current), stopping: stopping.clone() };
-        task.spawn(Watcher { sender, seen: None }.run());
+        task.spawn(Watcher { sender, seen: None, last_webhook: None }.run());
         task.close();
         Self { stopping, task }
     }
@@ -50,6 +50,8 @@ struct Watcher {
     sender: Sender,
     /// The latest version of the position, and when this replica first saw it.
     seen: Option<(u64, Instant)>,
+    /// The webhook of the previous round.
+    last_webhook: Option<Arc<Webhook>>,
 }
 
 impl Watcher {
@@ -69,13 +71,18 @@ impl Watcher {
         }
     }
 
-    /// Delivers one page of events, unless another replica is at it. Returns whether more may be ready.
+    /// Delivers one refused event that is due and one page of new ones, unless another replica is at it. Returns whether more may be ready.
     async fn deliver(&mut self, webhook: Arc<Webhook>) -> store::Result<bool> {
         let store = self.sender.store.clone();
         let Some(mut position) = store.webhook_position().await? else {
             let cursor = store.feed_since(webhook.configured_at.elapsed()).await?;
             return store.save_webhook_position(&mut WebhookPosition::at(cursor)).await;
         };
+        if !self.last_webhook.as_ref().is_some_and(|last| last.has_same_settings(&webhook)) {
+            // Whoever has changed the settings or restarted the gateway may have mended the fault, and wants to see that.
+            store.make_webhook_retries_due().await?;
+            self.last_webhook = Some(webhook.clone());
+        }
         let unchanged_for = self.unchanged_for(&position);
         if position.sender.as_ref().is_some_and(|sender| *sender != self.sender.name) && unchanged_for < LEASE {
             return Ok(false);
@@ -90,11 +97,10 @@ impl Watcher {
         if page.has_gap {
             tracing::warn!("the webhook has fallen behind `retention.records`, and may have missed events");
         }
-        if !page.events.is_empty() {
-            return Ok(Turn::new(&self.sender, webhook, position).deliver(&page).await);
+        let retry = store.due_webhook_retry().await?;
+        if retry.is_some() || !page.events.is_empty() {
+            return Ok(Turn::new(&self.sender, webhook, position).deliver(retry, &page).await);
         } else if has_more || page.has_gap || was_interrupted || unchanged_for >= SAVE_EVERY {
-            // At the end of the feed, an event that was sent ahead and has not come by is one that no longer will.
-            position.sent_ahead.retain(|_| has_more || position.cursor.has_more());
             (position.cursor, position.sender, position.problem) = (page.cursor, None, None);
             store.save_webhook_position(&mut position).await?;
         }
@@ -106,7 +112,8 @@ impl Watcher {
     async fn forget_abandoned_position(&mut self) -> store::Result<()> {
         match self.sender.store.webhook_position().await? {
             Some(position) if self.unchanged_for(&position) >= ABANDONED_AFTER => {
-                self.sender.store.forget_webhook_position(&position).await
+                tracing::warn!("no replica has a webhook any more, so the events that waited for it are not sent");
+                self.sender.store.forget_webhook(&position).await
             }
             _ => Ok(()),
         }

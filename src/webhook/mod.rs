@@ -41,21 +41,14 @@ pub struct Webhook {
     configured_at: Instant,
 }
 
-/// Why a request did not deliver its event.
-struct Undelivered {
-    cause: Cause,
-    /// It leaves out the URL, because a chat tool's webhook URL is itself a credential.
-    message: String,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Cause {
-    /// The receiver is away or busy, which says nothing about the event.
-    Unavailable,
-    /// The receiver has said that the request is wrong.
-    Rejected,
-    /// Either the receiver or the event may be at fault.
-    Unclear,
+/// What came of one request. A text says what was wrong. It leaves out the URL, because a chat tool's webhook URL is
+/// itself a credential.
+enum Answer {
+    Accepted,
+    /// The receiver is away, busy or has another secret, so no other event would fare better.
+    Unavailable(String),
+    /// Any other failure, for which this one event may be to blame.
+    Refused(String),
 }
 
 impl Webhook {
@@ -79,32 +72,34 @@ impl Webhook {
         (&self.url, &self.secret, &self.types) == (&other.url, &other.secret, &other.types)
     }
 
+    fn wants(&self, event: &FeedEvent) -> bool {
+        self.types.contains(&&*event.kind) || event.kind == BUDGET_WARNING && event.details["notify"] == true
+    }
+
     /// The next of the events that this webhook gets, or `None` if the cursor is not one of the store's feed.
     async fn events_after(&self, store: &Store, cursor: &FeedCursor) -> store::Result<Option<FeedPage>> {
         let types = [&self.types[..], &[BUDGET_WARNING]].concat();
         let filter = EventFilter { types: Some(&types), calls: Some(RecordFilter::default()), reader: None };
         let mut page = store.follow_feed(&filter, cursor, EVENTS_PER_PAGE).await?;
-        let is_wanted = |event: &FeedEvent| self.types.contains(&&*event.kind) || event.details["notify"] == true;
-        page.iter_mut().for_each(|page| page.events.retain(is_wanted));
+        page.iter_mut().for_each(|page| page.events.retain(|event| self.wants(event)));
         Ok(page)
     }
 
-    async fn post(&self, body: Bytes) -> Result<(), Undelivered> {
+    async fn post(&self, body: Bytes) -> Answer {
         let timestamp = chrono::Utc::now().timestamp();
         let signer = Hmac::<Sha256>::new_from_slice(self.secret.as_bytes()).expect("HMAC takes a key of any length");
         let signature = signer.chain_update(format!("{timestamp}.")).chain_update(&body).finalize();
         let signature = format!("t={timestamp},v1={}", hex::encode(signature.into_bytes()));
         let request = self.client.post(self.url.clone()).timeout(TIMEOUT).header(CONTENT_TYPE, "application/json");
-        let response = request.header("skillgate-signature", signature).body(body).send().await.map_err(|error| {
-            let cause = if error.is_connect() { Cause::Unavailable } else { Cause::Unclear };
-            Undelivered { cause, message: client::root_cause(error) }
-        })?;
-        let cause = match response.status().as_u16() {
-            200..300 => return Ok(()),
-            408 | 429 | 503 => Cause::Unavailable,
-            400..500 => Cause::Rejected,
-            _ => Cause::Unclear,
+        let status = match request.header("skillgate-signature", signature).body(body).send().await {
+            Ok(response) => response.status(),
+            Err(error) if error.is_connect() => return Answer::Unavailable(client::root_cause(error)),
+            Err(error) => return Answer::Refused(client::root_cause(error)),
         };
-        Err(Undelivered { cause, message: format!("the receiver answered {}", response.status()) })
+        match status.as_u16() {
+            200..300 => Answer::Accepted,
+            401 | 429 | 502 | 503 => Answer::Unavailable(format!("the receiver answered {status}")),
+            _ => Answer::Refused(format!("the receiver answered {status}")),
+        }
     }
 }

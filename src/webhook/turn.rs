@@ -1,29 +1,31 @@
 //! One replica's turn at delivering: it sends a page of events in order, and stores the position after each.
 //!
-//! An event is tried for as long as the receiver accepts nothing, so an outage or a wrong secret loses none. It is given
-//! up only on proof that the fault is its own: the receiver accepts a later event, and still refuses this one.
+//! While the receiver is unavailable, the same event is tried for as long as that lasts, and the others wait in the feed.
+//! Any other failure may be the event's own fault, so that event is set aside for later and holds up none.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Cause, Undelivered, Webhook, payload::payload};
+use super::{Answer, Webhook, payload::payload};
 use crate::store::{
     self, Store,
-    event_types::WEBHOOK_REFUSED,
-    events::NewEvent,
-    feed::{FeedCursor, FeedEvent, FeedPage, WebhookPosition},
+    feed::{FeedEvent, FeedPage, WebhookPosition, WebhookRetry},
 };
 
 /// How long other replicas wait for the next write of the position, before one of them takes over.
 pub const LEASE: Duration = Duration::from_secs(6);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
+/// The pause between attempts doubles while the receiver is unavailable.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 /// How soon a pause ends when the settings change.
 const SETTINGS_POLL: Duration = Duration::from_millis(200);
+/// The seconds after each refusal of an event until it is tried again. The last of them repeats.
+const RETRY_SECONDS: [u64; 5] = [1, 5, 30, 120, 300];
+/// It is long enough for a receiver that breaks on a Friday to be mended on Monday.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(4 * 24 * 3600);
 
 /// What a replica needs to deliver.
 pub struct Sender {
@@ -51,113 +53,75 @@ impl From<store::Error> for Interrupted {
     }
 }
 
-/// How often an event fails in this way before later ones are tried in its place.
-fn attempts_before_trying_others(cause: Cause) -> u32 {
-    match cause {
-        Cause::Rejected => 3,
-        Cause::Unclear => 6,
-        Cause::Unavailable => u32::MAX,
-    }
-}
-
 impl<'a> Turn<'a> {
     pub fn new(sender: &'a Sender, webhook: Arc<Webhook>, position: WebhookPosition) -> Self {
         Self { sender, webhook, position, renew_at: Instant::now() }
     }
 
     /// Returns whether it has got to the end of the page.
-    pub async fn deliver(mut self, page: &FeedPage) -> bool {
+    pub async fn deliver(mut self, retry: Option<WebhookRetry>, page: &FeedPage) -> bool {
         self.position.sender = Some(self.sender.name.clone());
         if self.save().await.is_err() {
             return false;
         }
-        let is_done = self.deliver_each(page).await.is_ok();
+        let is_done = self.deliver_each(retry, page).await.is_ok();
         self.position.sender = None;
         self.save().await.is_ok() && is_done
     }
 
-    async fn deliver_each(&mut self, page: &FeedPage) -> Result<(), Interrupted> {
+    async fn deliver_each(&mut self, retry: Option<WebhookRetry>, page: &FeedPage) -> Result<(), Interrupted> {
+        if let Some(retry) = retry {
+            self.try_again(&retry).await?;
+        }
         for event in &page.events {
-            let after = page.cursor_after(event.place());
-            match self.position.sent_ahead.iter().position(|id| *id == event.id) {
-                Some(at) => _ = self.position.sent_ahead.remove(at),
-                None => self.deliver_or_give_up(event, &after).await?,
+            if let Some(problem) = self.send(event).await? {
+                self.set_aside(event, 0, &problem).await?;
             }
-            (self.position.cursor, self.position.problem) = (after, None);
+            self.position.cursor = page.cursor_after(event.place());
             self.save().await?;
         }
         self.position.cursor = page.cursor.clone();
         Ok(())
     }
 
-    async fn deliver_or_give_up(&mut self, event: &FeedEvent, after: &FeedCursor) -> Result<(), Interrupted> {
-        let (mut attempts, mut pause) = (0, FIRST_PAUSE);
-        let (mut others_from, mut has_just_accepted_another) = (after.clone(), false);
-        loop {
-            let Err(Undelivered { cause, message }) = self.send(event).await? else { return Ok(()) };
-            attempts += 1;
-            let is_refused = match cause {
-                // A run of rejected events needs only the one proof.
-                Cause::Rejected => !self.position.sent_ahead.is_empty(),
-                Cause::Unclear => has_just_accepted_another,
-                Cause::Unavailable => false,
+    async fn try_again(&mut self, WebhookRetry { event, refusals, age }: &WebhookRetry) -> Result<(), Interrupted> {
+        let refusal = if self.webhook.wants(event) { self.send(event).await? } else { None };
+        match refusal {
+            None => self.sender.store.end_webhook_retry(&event.id).await?,
+            Some(problem) if *age < GIVE_UP_AFTER => self.set_aside(event, *refusals, &problem).await?,
+            Some(problem) => {
+                tracing::error!(event = event.id, error = problem, "gave up on a webhook event");
+                self.sender.store.give_up_webhook_event(event, &problem).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn set_aside(&self, event: &FeedEvent, earlier_refusals: usize, problem: &str) -> store::Result<()> {
+        let seconds = RETRY_SECONDS[earlier_refusals.min(RETRY_SECONDS.len() - 1)];
+        tracing::warn!(event = event.id, error = problem, retry_in_seconds = seconds, "a webhook event was refused");
+        self.sender.store.retry_webhook_event(event, problem, Duration::from_secs(seconds)).await
+    }
+
+    /// Sends the event until the receiver is available. If it then refuses the event, this returns how.
+    async fn send(&mut self, event: &FeedEvent) -> Result<Option<String>, Interrupted> {
+        let (webhook, mut pause) = (self.webhook.clone(), FIRST_PAUSE);
+        let refusal = loop {
+            self.check()?;
+            let body = payload(&self.sender.store, event).await?.into_bytes();
+            let problem = match self.renewing_during(webhook.post(body)).await? {
+                Answer::Accepted => break None,
+                Answer::Refused(problem) => break Some(problem),
+                Answer::Unavailable(problem) => problem,
             };
-            if is_refused {
-                return self.give_up(event, &message).await;
-            }
-            tracing::warn!(event = event.id, attempts, error = message, "cannot deliver a webhook event yet");
-            self.position.problem = Some(message);
+            tracing::warn!(event = event.id, error = problem, "the webhook's receiver is unavailable");
+            self.position.problem = Some(problem);
             self.save().await?;
-            has_just_accepted_another = attempts >= attempts_before_trying_others(cause)
-                && self.try_later_events(&mut others_from, after).await?;
-            if !has_just_accepted_another {
-                self.pause(pause).await?;
-                pause = MAX_PAUSE.min(pause * 2);
-            }
-        }
-    }
-
-    /// Sends the events after `from` until one is accepted, and returns whether one was. It moves `from` on, and back to
-    /// `first` at the end of the feed, so that no run of refused events can hide those behind it.
-    async fn try_later_events(&mut self, from: &mut FeedCursor, first: &FeedCursor) -> Result<bool, Interrupted> {
-        let mut page = self.events_after(from).await?;
-        // The cursor of an event leads only to the end of the writes that had been committed when it was read.
-        if from.has_more() && !page.cursor.has_more() && page.events.is_empty() {
-            page = self.events_after(&page.cursor).await?;
-        }
-        for event in &page.events {
-            *from = page.cursor_after(event.place());
-            if self.position.sent_ahead.contains(&event.id) {
-                continue;
-            }
-            match self.send(event).await? {
-                Ok(()) => {
-                    self.position.sent_ahead.push(event.id.clone());
-                    return self.save().await.map(|()| true);
-                }
-                Err(Undelivered { cause: Cause::Rejected, .. }) => {}
-                Err(_) => return Ok(false),
-            }
-        }
-        *from = if page.cursor.has_more() || !page.events.is_empty() { page.cursor } else { first.clone() };
-        Ok(false)
-    }
-
-    async fn events_after(&self, cursor: &FeedCursor) -> Result<FeedPage, Interrupted> {
-        self.webhook.events_after(&self.sender.store, cursor).await?.ok_or(Interrupted)
-    }
-
-    async fn give_up(&self, event: &FeedEvent, error: &str) -> Result<(), Interrupted> {
-        tracing::error!(event = event.id, error, "gave up on a webhook event, since the receiver accepts others");
-        let details = json!({"event_id": event.id, "event_type": event.kind, "error": error});
-        Ok(self.sender.store.record_event(&NewEvent { kind: WEBHOOK_REFUSED, details, ..NewEvent::default() }).await?)
-    }
-
-    async fn send(&mut self, event: &FeedEvent) -> Result<Result<(), Undelivered>, Interrupted> {
-        self.check()?;
-        let body = payload(&self.sender.store, event).await?.into_bytes();
-        let webhook = self.webhook.clone();
-        self.renewing_during(webhook.post(body)).await
+            self.pause(pause).await?;
+            pause = MAX_PAUSE.min(pause * 2);
+        };
+        self.position.problem = None;
+        Ok(refusal)
     }
 
     async fn pause(&mut self, length: Duration) -> Result<(), Interrupted> {

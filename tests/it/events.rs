@@ -135,6 +135,41 @@ fn each_caller_sees_the_events_of_what_it_may_read_and_none_holds_content() {
 }
 
 #[test]
+fn what_admins_do_reaches_admins_and_the_auditors_whom_it_concerns() {
+    let site = Site::new();
+    site.file("crm/skill.yaml", "from: {python: tools.py}\nexpose: {find: {}}").echo("echo", "");
+    site.file("crm/tools.py", "def find() -> int:\n    'Finds one.'\n    return 1\n");
+    let gateway = site.closed().start();
+    let rights = ["--role auditor", "--role auditor --project bank --allow crm:*", "--role agent,approver"];
+    let readers = together(3, |n| gateway.caller(&format!("reader{n}"), rights[n]));
+    let (start, revision) = (now(&gateway), gateway.get("/skills/echo").ok()["revision"].take());
+    let await_event = |kind: &str| gateway.get(&format!("/events?after={start}&type={kind}&wait=90")).ok();
+    site.code("echo", "return 2");
+    gateway.post("/skills/reload", Value::Null).ok();
+    await_event("skill.revised");
+    gateway.post("/skills/echo/pin", json!({"revision": revision})).ok();
+    for action in ["echo/unpin", "crm/disable", "crm/enable"] {
+        gateway.post(&format!("/skills/{action}"), Value::Null).ok();
+    }
+    gateway.post("/erase", json!({"on_behalf_of": "ann"})).ok();
+    site.set(json!({"calls": {"retries": 1}})).command();
+    gateway.post("/config/reload", Value::Null).ok();
+    site.set(json!({"calls": {"retries": "some"}})).command();
+    await_event("config.refused");
+
+    let types = |client| {
+        let events = read_on(client, &mut start.clone(), "");
+        let types = BTreeSet::from_iter(events.iter().map(|event| text(&event["type"])));
+        Vec::from_iter(types).join(" ")
+    };
+    let of_skills = "skill.disabled skill.enabled skill.pinned skill.revised skill.unpinned";
+    assert_eq!(types(&gateway), format!("config.refused config.reloaded {of_skills} skills.reloaded user.erased"));
+    let expected = [&*format!("{of_skills} user.erased"), "skill.disabled skill.enabled", ""].map(String::from);
+    assert_eq!(Vec::from_iter(readers.iter().map(types)), expected);
+    has!(feed(&gateway, "type=skill.pinned"), [{"by": "admin", "skill": "echo", "details": {"revision": revision}}]);
+}
+
+#[test]
 fn a_call_that_is_resolved_or_ends_late_keeps_its_first_event_and_gets_another() {
     let site = Site::new();
     site.python("refund", "readonly: false\nconcurrency: 2", "effect(); gate(); effect(); return 'paid'");
@@ -172,7 +207,7 @@ fn an_expiry_and_an_admins_cancellation_are_each_told_once() {
     together(2, |n| replicas[n].post(&format!("/invocations/{id}/cancel"), Value::Null).ok());
     replicas[1].get("/events?type=approval.expired&wait=90").ok();
     has!(feed(&replicas[0], "type=approval.expired"), [{"by": null, "details": {"approval_id": approval}}]);
-    has!(feed(&replicas[0], "type=call.cancelled"), [{"by": "local", "details": {"invocation_id": id}}]);
+    has!(feed(&replicas[0], "type=call.cancel_requested"), [{"by": "local", "details": {"invocation_id": id}}]);
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! The delivery of events to the webhook.
 
-use std::collections::BTreeSet;
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use crate::{
@@ -97,21 +99,41 @@ fn two_replicas_deliver_each_chosen_event_once_and_either_goes_on_alone() {
 }
 
 #[test]
-fn an_event_is_given_up_only_when_the_receiver_accepts_a_later_one() {
-    let has_wrong_secret = Arc::new(AtomicBool::new(true));
-    let refuses_all = has_wrong_secret.clone();
+fn a_refused_event_holds_up_no_other_and_is_tried_again_for_days() {
+    let (site, is_mended) = (shop(Site::new()), Arc::new(AtomicBool::new(false)));
+    let takes_second = is_mended.clone();
     let receiver = Receiver::start(move |event| match event["approval"]["arguments"]["order"].as_u64() {
-        _ if refuses_all.load(Ordering::SeqCst) => 401,
-        Some(2 | 3) => 422,
+        Some(1) => 422,
+        Some(2) if !takes_second.load(Ordering::SeqCst) => 500,
         _ => 200,
     });
-    let gateway = with_webhook(&shop(Site::new()), &receiver).start();
-    let approvals = [1, 2, 3, 4, 5].map(|order| ask(&gateway, order).replace("/approvals/", ""));
-    eventually("every event has been refused", || {
-        receiver.server.requests().iter().any(|it| it.body.contains(&approvals[4]))
-    });
-    has_wrong_secret.store(false, Ordering::SeqCst);
-    assert_eq!(each(&receiver.await_accepted(3), "/approval/arguments/order"), json!([1, 4, 5]));
-    let given_up = each(&feed(&gateway, "type=webhook.refused"), "/details/event_id");
-    assert_eq!(given_up, json!([1, 2].map(|at| format!("{}.pending", approvals[at]))));
+    let gateway = with_webhook(&site, &receiver).start();
+    let never_taken = format!("{}.pending", ask(&gateway, 1).replace("/approvals/", ""));
+    _ = [2, 3].map(|order| ask(&gateway, order));
+    assert_eq!(each(&receiver.await_accepted(1), "/approval/arguments/order"), json!([3]));
+    says!(gateway.get("/ui/events").text, "has refused 2 events", never_taken, "422");
+    gateway.stop();
+
+    site.sql("UPDATE webhook_retries SET first_refused_ms = first_refused_ms - 5 * 86400000, due_ms = due_ms + 300000");
+    is_mended.store(true, Ordering::SeqCst);
+    let gateway = site.start();
+    assert_eq!(each(&receiver.await_accepted(2), "/approval/arguments/order"), json!([3, 2]));
+    eventually("nothing waits", || !gateway.get("/ui/events").text.contains("has refused"));
+    has!(feed(&gateway, "type=webhook.refused"), [{"details": {"event_id": never_taken}}]);
+}
+
+#[test]
+fn a_webhook_that_is_added_or_moved_while_running_misses_nothing() {
+    let (site, old, new) = (shop(Site::new()), Receiver::start(|_| 401), Receiver::start(|_| 200));
+    let gateway = site.start();
+    let switch_to = |receiver| {
+        with_webhook(&site, receiver).command();
+        gateway.post("/config/reload", Value::Null).ok();
+    };
+    ask(&gateway, 1);
+    switch_to(&old);
+    _ = [2, 3].map(|order| ask(&gateway, order));
+    eventually("the first receiver has been tried", || !old.server.requests().is_empty());
+    switch_to(&new);
+    assert_eq!(each(&new.await_accepted(2), "/approval/arguments/order"), json!([2, 3]));
 }

@@ -19,13 +19,15 @@ pub async fn list(request: PageRequest, query: FormFields) -> Response {
         let before = query.given("cursor").map(str::parse).transpose();
         let before = before.map_err(|_| Failure::invalid("This address of a page is incomplete. Search again."))?;
         let latest = feed.latest(before, PAGE_SIZE).await?;
-        let webhook = match request.caller.has(Role::Admin) {
-            true => request.gateway.store.webhook_position().await?,
-            false => None,
+        let store = &request.gateway.store;
+        let (position, refused) = match request.caller.has(Role::Admin) {
+            true => (store.webhook_position().await?, store.refused_webhook_events().await?),
+            false => (None, None),
         };
         Ok(json_text!({
             "events": latest.newest_first, "next_cursor": latest.older.map(|place| place.to_string()),
-            "types": type_choices(), "webhook_problem": webhook.and_then(|position| position.problem),
+            "types": type_choices(), "webhook_problem": position.and_then(|position| position.problem),
+            "refused": refused,
         }))
     };
     request.show_search("events.html", context).await

@@ -8,6 +8,7 @@ mod cursor;
 mod restore;
 mod rows;
 mod webhook_position;
+mod webhook_retries;
 
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use rows::Stretch;
 pub(super) use rows::is_finished_call;
 pub use rows::{EventFilter, FeedEvent};
 pub use webhook_position::WebhookPosition;
+pub use webhook_retries::WebhookRetry;
 
 use super::{
     Result, Store,
@@ -88,7 +90,7 @@ impl Store {
         limit: usize,
     ) -> Result<Option<FeedPage>> {
         let FollowCursor { listed, partly_listed } = self.adopt_cursor(cursor.position.clone());
-        let now = self.end_of_log().await?.listed;
+        let (now, unused_number) = self.committed_writes().await?;
         let (snapshot, last) = match partly_listed {
             Some(it) => (it.snapshot, Some(EventPlace { write_number: it.last_write_number, id: it.last_id })),
             None => (now.clone(), None),
@@ -101,7 +103,7 @@ impl Store {
         // The bounds are read last, so that they cover every deletion that could have taken something from the page.
         let bounds = self.feed_bounds().await?;
         // Postgres gives its numbers out again after a recovery to an earlier time. SQLite's come from the clock.
-        let is_from_the_future = !self.is_sqlite() && listed.next.max(snapshot.next) > now.next;
+        let is_from_the_future = !self.is_sqlite() && listed.next.max(snapshot.next) > unused_number;
         if cursor.feed != bounds.feed_id || is_from_the_future {
             return Ok(None);
         }

@@ -3,6 +3,8 @@
 //! The write numbers in a dump were another server's, and this one may give out the same again. The events are few, so
 //! their numbers are lowered to come before all new ones. The records are many, so the calls in the dump leave the feed.
 
+use sqlx::AssertSqlSafe;
+
 use super::{cursor::FeedCursor, webhook_position::WebhookPosition};
 use crate::store::{Result, Store, cursor::RENUMBERED_BY, dialect::Dialect};
 
@@ -14,18 +16,21 @@ impl Store {
     pub(in crate::store) async fn open_feed(&self) -> Result<()> {
         let new_id = format!("{:016x}", fastrand::u64(..));
         self.shared_value("feed_id", &new_id).await?;
-        // Only on Postgres does the database's id end in that of a table, which a restore changes.
-        let Some((_, table_id)) = self.0.database_id.split_once(' ') else { return Ok(()) };
-        if self.shared_value("feed_table_id", table_id).await? == table_id {
-            return Ok(());
-        }
         let (purged_number, position) = (self.feed_bounds().await?.purged_number, self.webhook_position().await?);
+        let prefix = format!("{} ", self.0.database_id);
         with_pool!(self, write, |pool| {
+            let Some([this_transaction, its_writer]) = pool.transaction_names() else { return Ok(()) };
+            // The row `feed_origin` names the database and the transaction that wrote it, which no copy of it does. The
+            // database's id would not do alone, since a dump that is restored on two new servers gets the same on both.
+            let origin = format!("$1 || {this_transaction}");
+            let mark = format!("INSERT INTO shared_values (name, value) VALUES ('feed_origin', {origin}) ON CONFLICT DO NOTHING");
+            let mark_copy =
+                format!("UPDATE shared_values SET value = {origin} WHERE name = 'feed_origin' AND value <> $1 || {its_writer}");
+            let [mark, mark_copy] = [mark, mark_copy].map(|sql| sqlx::query(AssertSqlSafe(sql)).bind(&prefix));
             let mut transaction = pool.transaction().await?;
-            let sql = "UPDATE shared_values SET value = $1 WHERE name = 'feed_table_id' AND value <> $1";
-            if sqlx::query(sql).bind(table_id).execute(&mut *transaction).await?.rows_affected() == 0 {
-                // Another replica was faster.
-                return Ok(());
+            mark.execute(&mut *transaction).await?;
+            if mark_copy.execute(&mut *transaction).await?.rows_affected() == 0 {
+                return transaction.commit().await;
             }
             let lower = sqlx::query("UPDATE events SET write_number = write_number - $1").bind(RENUMBERED_BY);
             lower.execute(&mut *transaction).await?;

@@ -1,7 +1,7 @@
 //! Reads a stretch of the feed from its two sources: the table of events, and the records of finished calls.
 
 use chrono::{DateTime, Utc};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sqlx::QueryBuilder;
 use utoipa::ToSchema;
@@ -19,7 +19,7 @@ use crate::store::{
 const MAX_SCANNED_RECORDS: usize = 20_000;
 
 /// Something that has happened. It holds no arguments, results or notes.
-#[derive(Debug, Clone, Serialize, ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct FeedEvent {
     /// It never changes, and no other event has it.
     pub id: String,

@@ -3,17 +3,17 @@
 use serde::{Deserialize, Serialize};
 
 use super::cursor::FeedCursor;
-use crate::store::{Result, Store};
+use crate::store::{Result, Store, dialect::Dialect};
+
+const DELETE: &str = "DELETE FROM shared_values WHERE name = 'webhook_delivery' AND value = $1";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WebhookPosition {
-    /// Everything before it has been delivered or given up.
+    /// Everything before it has been delivered, or set aside to be tried again.
     pub cursor: FeedCursor,
-    /// The ids of later events that the receiver has accepted out of turn.
-    pub sent_ahead: Vec<String>,
     /// The process that is delivering. There is none while nothing waits.
     pub sender: Option<String>,
-    /// Why the next event has not been delivered, if it has been tried.
+    /// Why the receiver is unavailable, while it is.
     pub problem: Option<String>,
     /// It grows with each write, which shows other replicas that the writer is alive.
     pub version: u64,
@@ -24,7 +24,7 @@ pub struct WebhookPosition {
 
 impl WebhookPosition {
     pub fn at(cursor: FeedCursor) -> Self {
-        Self { cursor, sent_ahead: Vec::new(), sender: None, problem: None, version: 0, stored: None }
+        Self { cursor, sender: None, problem: None, version: 0, stored: None }
     }
 
     pub(super) fn to_json(&self) -> String {
@@ -41,7 +41,7 @@ impl Store {
             Ok(position) => Ok(position.map(|position| WebhookPosition { stored, ..position })),
             Err(error) => {
                 tracing::error!(%error, "the webhook's position is damaged; it goes on with new events");
-                self.delete_position(stored.as_deref()).await.map(|()| None)
+                with_pool!(self, write, |pool| sqlx::query(DELETE).bind(&stored).execute(pool).await.map(|_| None))
             }
         }
     }
@@ -68,13 +68,14 @@ impl Store {
         Ok(saved)
     }
 
-    /// Deletes the position, unless another replica has stored one since this was read.
-    pub async fn forget_webhook_position(&self, position: &WebhookPosition) -> Result<()> {
-        self.delete_position(position.stored.as_deref()).await
-    }
-
-    async fn delete_position(&self, stored: Option<&str>) -> Result<()> {
-        let sql = "DELETE FROM shared_values WHERE name = 'webhook_delivery' AND value = $1";
-        with_pool!(self, write, |pool| sqlx::query(sql).bind(stored).execute(pool).await.map(drop))
+    /// Deletes the position and the refused events, unless another replica has stored a position since this was read.
+    pub async fn forget_webhook(&self, position: &WebhookPosition) -> Result<()> {
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.transaction().await?;
+            if sqlx::query(DELETE).bind(&position.stored).execute(&mut *transaction).await?.rows_affected() == 1 {
+                sqlx::query("DELETE FROM webhook_retries").execute(&mut *transaction).await?;
+            }
+            transaction.commit().await
+        })
     }
 }

@@ -39,7 +39,7 @@ const OTHER_TABLES: &str =
     "_sqlx_migrations api_keys api_keys_stamp approval_files archive_parts archives budget_accounts
     budget_spends cancel_requests clock_steps console_sessions disabled_skills erasures file_shares file_usage idempotency_keys
     last_good_revisions locks pinned_collections pinned_revisions pins plainly_forwarded_keys replicas revision_history shared_values
-    unspent_forwarded_keys upstream_writes write_files";
+    unspent_forwarded_keys upstream_writes webhook_retries write_files";
 
 pub fn is_sqlite(site: &Site) -> bool {
     site.database_url().starts_with("sqlite:")
