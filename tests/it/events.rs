@@ -296,27 +296,54 @@ mod postgres {
 
     #[test]
     #[ignore = "needs Postgres; run with `cargo test-postgres`"]
-    fn after_a_restore_on_another_server_the_webhook_goes_on_and_a_reader_is_told_to_start_again() {
-        let (old, new, receiver) = (Postgres::start(), Postgres::start(), Receiver::start(|_| 200));
-        let site = shop(old.site());
-        // The old server's numbers are far ahead of the new one's.
-        site.sql("DO 'BEGIN FOR n IN 1..3000 LOOP PERFORM txid_current(); COMMIT; END LOOP; END'");
-        let gateway = with_webhook(&site, &receiver).start();
-        let cursor = now(&gateway);
-        ask(&gateway, 1);
-        receiver.await_accepted(1);
-        receiver.set_down(true);
-        ask(&gateway, 2);
-        gateway.stop();
+    fn a_cursor_skips_nothing_when_a_crash_has_postgres_give_out_numbers_again() {
+        let server = Postgres::start();
+        let site = shop(server.site());
+        let gateway = site.start();
+        gateway.run("echo").data();
+        // These rollbacks are still in the server's memory when it crashes.
+        site.sql("ALTER SYSTEM SET wal_writer_delay = '10s'");
+        site.sql("SELECT CAST(pg_reload_conf() AS text)");
+        site.sql("DO 'BEGIN FOR n IN 1..50 LOOP PERFORM txid_current(); ROLLBACK; END LOOP; END'");
+        let mut cursor = now(&gateway);
+        server.crash();
+        drop(gateway);
+        server.resume("");
 
-        let url = database::create_database(&new.url());
-        old.dump_and_restore(&site, &url, &[]);
-        let gateway = site.set(json!({"database_url": url})).start();
-        receiver.set_down(false);
-        ask(&gateway, 3);
-        assert_eq!(each(&receiver.await_accepted(3), "/approval/arguments/order"), json!([1, 2, 3]));
-        has!(gateway.get(&format!("/events?after={cursor}"))["error"], {"details": {"reason": "cursor_unknown"}});
-        let types = each(&feed(&gateway, "type=call.*,approval.*"), "/type");
-        assert_eq!(types, json!(["approval.pending", "approval.pending", "approval.pending", "call.finished"]));
+        let gateway = site.start();
+        let id = gateway.run("echo").id().to_owned();
+        site.sql("DO 'BEGIN FOR n IN 1..50 LOOP PERFORM txid_current(); COMMIT; END LOOP; END'");
+        has!(json!(read_on(&gateway, &mut cursor, "type=call.*")), [{"id": id}]);
+    }
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn after_each_restore_on_another_server_the_webhook_goes_on_and_a_reader_is_told_to_start_again() {
+        let (mut server, receiver) = (Postgres::start(), Receiver::start(|_| 200));
+        let site = shop(server.site());
+        let mut gateway = with_webhook(&site, &receiver).start();
+        // The second restore gives the tables the same object ids as the first.
+        for first in [1, 4] {
+            // The old server's numbers are far ahead of the new one's.
+            site.sql("DO 'BEGIN FOR n IN 1..3000 LOOP PERFORM txid_current(); COMMIT; END LOOP; END'");
+            ask(&gateway, first);
+            receiver.await_accepted(first as usize);
+            receiver.set_down(true);
+            ask(&gateway, first + 1);
+            let cursor = now(&gateway);
+            gateway.stop();
+
+            let new = Postgres::start();
+            let url = database::create_database(&new.url());
+            server.dump_and_restore(&site, &url, &[]);
+            (server, gateway) = (new, site.set(json!({"database_url": url})).start());
+            receiver.set_down(false);
+            ask(&gateway, first + 2);
+            let orders = Vec::from_iter(1..=first + 2);
+            assert_eq!(each(&receiver.await_accepted(orders.len()), "/approval/arguments/order"), json!(orders));
+            has!(gateway.get(&format!("/events?after={cursor}"))["error"], {"details": {"reason": "cursor_unknown"}});
+            let types = [vec!["approval.pending"; orders.len()], vec!["call.finished"]].concat();
+            assert_eq!(each(&feed(&gateway, "type=call.*,approval.*"), "/type"), json!(types));
+        }
     }
 }
