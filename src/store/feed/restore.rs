@@ -23,9 +23,12 @@ impl Store {
             // The row `feed_origin` names the database and the transaction that wrote it, which no copy of it does. The
             // database's id would not do alone, since a dump that is restored on two new servers gets the same on both.
             let origin = format!("$1 || {this_transaction}");
-            let mark = format!("INSERT INTO shared_values (name, value) VALUES ('feed_origin', {origin}) ON CONFLICT DO NOTHING");
-            let mark_copy =
-                format!("UPDATE shared_values SET value = {origin} WHERE name = 'feed_origin' AND value <> $1 || {its_writer}");
+            let mark = format!(
+                "INSERT INTO shared_values (name, value) VALUES ('feed_origin', {origin}) ON CONFLICT DO NOTHING"
+            );
+            let mark_copy = format!(
+                "UPDATE shared_values SET value = {origin} WHERE name = 'feed_origin' AND value <> $1 || {its_writer}"
+            );
             let [mark, mark_copy] = [mark, mark_copy].map(|sql| sqlx::query(AssertSqlSafe(sql)).bind(&prefix));
             let mut transaction = pool.transaction().await?;
             mark.execute(&mut *transaction).await?;
