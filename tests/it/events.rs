@@ -51,7 +51,7 @@ fn a_follower_sees_each_event_once_while_two_replicas_commit() {
             let (mut seen, mut cursor) = (Vec::new(), String::new());
             for turn in 0.. {
                 let is_last = is_done.load(Ordering::SeqCst);
-                seen.extend(read_on(&replicas[turn % 2], &mut cursor, "limit=7"));
+                seen.extend(read_on(&replicas[turn % 2], &mut cursor, "limit=7&type=call.*,approval.*"));
                 if is_last {
                     break;
                 }
@@ -95,6 +95,7 @@ fn each_caller_sees_the_events_of_what_it_may_read_and_none_holds_content() {
         ("stranger", "--role agent,auditor,approver --project bank"),
     ];
     let callers = together(rights.len(), |n| gateway.caller(rights[n].0, rights[n].1));
+    eventually("both skills are recorded", || items(&feed(&gateway, "type=skill.revised")).len() == 2);
     let start = now(&gateway);
     callers[0].call("echo", json!({"card": "private"})).data();
     callers[2].post(&format!("{}/deny", ask(&callers[0], 81)), json!({"note": "private"})).ok();
@@ -117,7 +118,7 @@ fn each_caller_sees_the_events_of_what_it_may_read_and_none_holds_content() {
             "",
         ]
     );
-    has!(callers[5].get("/events?last=9").ok()["items"], [{"type": "key.created", "details": {"name": "stranger"}}]);
+    has!(callers[5].get("/events?last=9&type=key.*").ok()["items"], [{"type": "key.created", "details": {"name": "stranger"}}]);
     has!(feed(&gateway, "type=approval.denied"), [{"by": "boss", "caller": "bot", "project": "shop", "skill": "refund"}]);
     assert!(!feed(&gateway, "").to_string().contains("private"));
     gateway.without("authorization").get("/events").fails(401, "unauthenticated");
@@ -137,11 +138,14 @@ fn each_caller_sees_the_events_of_what_it_may_read_and_none_holds_content() {
 #[test]
 fn what_admins_do_reaches_admins_and_the_auditors_whom_it_concerns() {
     let site = Site::new();
-    site.file("crm/skill.yaml", "from: {python: tools.py}\nexpose: {find: {}}").echo("echo", "");
-    site.file("crm/tools.py", "def find() -> int:\n    'Finds one.'\n    return 1\n");
+    let find = json!({"get": {"operationId": "find", "summary": "Finds a contact.", "responses": {}}});
+    let document = json!({"openapi": "3.0.3", "info": {"title": "CRM", "version": "1"}, "paths": {"/find": find}});
+    site.file("crm/api.json", &document.to_string()).echo("echo", "");
+    site.file("crm/skill.yaml", "from: {openapi: api.json, url: 'http://127.0.0.1:9'}\nexpose: [find]");
     let gateway = site.closed().start();
     let rights = ["--role auditor", "--role auditor --project bank --allow crm:*", "--role agent,approver"];
     let readers = together(3, |n| gateway.caller(&format!("reader{n}"), rights[n]));
+    eventually("both skills are recorded", || items(&feed(&gateway, "type=skill.revised")).len() == 2);
     let (start, revision) = (now(&gateway), gateway.get("/skills/echo").ok()["revision"].take());
     let await_event = |kind: &str| gateway.get(&format!("/events?after={start}&type={kind}&wait=90")).ok();
     site.code("echo", "return 2");
@@ -152,10 +156,10 @@ fn what_admins_do_reaches_admins_and_the_auditors_whom_it_concerns() {
         gateway.post(&format!("/skills/{action}"), Value::Null).ok();
     }
     gateway.post("/erase", json!({"on_behalf_of": "ann"})).ok();
-    site.set(json!({"calls": {"retries": 1}})).command();
+    site.reconfigure(json!({"calls": {"retries": 1}}));
     gateway.post("/config/reload", Value::Null).ok();
-    site.set(json!({"calls": {"retries": "some"}})).command();
-    await_event("config.refused");
+    site.reconfigure(json!({"calls": {"retries": "some"}}));
+    _ = ["config.reloaded", "config.refused"].map(await_event);
 
     let types = |client| {
         let events = read_on(client, &mut start.clone(), "");
@@ -179,7 +183,9 @@ fn a_call_that_is_resolved_or_ends_late_keeps_its_first_event_and_gets_another()
     frozen.freeze();
     site.open_gate();
     site.await_effects(4);
-    [&late, &resolved].map(|id| has!(witness.ended(id), {"in_doubt": true}));
+    for id in [&late, &resolved] {
+        has!(witness.ended(id), {"in_doubt": true});
+    }
     let mut cursor = String::new();
     let mut seen = read_on(&witness, &mut cursor, "type=call.*");
     let in_doubt = json!({"type": "call.finished", "details": {"status": "outcome_unknown", "in_doubt": true}});
@@ -228,8 +234,10 @@ fn a_cursor_that_retention_has_passed_or_that_is_anothers_says_so() {
     }
     assert_eq!(feed(&admin, ""), json!([]));
     assert!(read_on(&admin, &mut up_to_date, "").is_empty());
+    site.reconfigure(json!({"retention": {"records": "1h"}}));
+    admin.post("/config/reload", Value::Null).ok();
     let id = admin.run("echo").id().to_owned();
-    has!(json!(read_on(&admin, &mut up_to_date, "")), [{"id": id}]);
+    has!(json!(read_on(&admin, &mut up_to_date, "type=call.*")), [{"id": id}]);
 
     has!(page(&now(&Site::new().start()))["error"], {"details": {"reason": "cursor_unknown"}});
     for query in ["after=x", "limit=0", "wait=-1", "type=approval.aproved", "last=1&after=now", "cursor=x"] {

@@ -127,7 +127,7 @@ fn a_webhook_that_is_added_or_moved_while_running_misses_nothing() {
     let (site, old, new) = (shop(Site::new()), Receiver::start(|_| 401), Receiver::start(|_| 200));
     let gateway = site.start();
     let switch_to = |receiver| {
-        with_webhook(&site, receiver).command();
+        with_webhook(&site, receiver).reconfigure(json!({}));
         gateway.post("/config/reload", Value::Null).ok();
     };
     ask(&gateway, 1);
