@@ -20,6 +20,7 @@ const MAX_CHAIN: usize = 64;
 pub enum StepTarget {
     Serving(Arc<Skill>),
     Preparing,
+    Disabled,
     /// The skill does not serve. Its revision is given if it loaded, so that a cycle through it can be reported.
     Unavailable(Option<Arc<Skill>>),
 }
@@ -89,6 +90,10 @@ impl<'a> Linker<'a> {
             Some(StepTarget::Serving(skill)) => (skill, true),
             Some(StepTarget::Unavailable(Some(skill))) => (skill, false),
             Some(StepTarget::Unavailable(None)) => return Err(broken),
+            Some(StepTarget::Disabled) => {
+                let disabled = Diagnostic::error("step-unavailable", "that skill is disabled");
+                return Err(disabled.hint("enable that skill, and this pipeline follows by itself"));
+            }
             Some(StepTarget::Preparing) => return Err(waiting()),
             None if self.is_loading => return Err(waiting()),
             None => {

@@ -211,8 +211,11 @@ impl Catalog {
         }
         let mut targets = HashMap::new();
         for entry in &*entries {
-            let idle =
-                if entry.status == Status::Preparing { StepTarget::Preparing } else { StepTarget::Unavailable(None) };
+            let idle = match entry.status {
+                Status::Preparing => StepTarget::Preparing,
+                Status::Disabled => StepTarget::Disabled,
+                _ => StepTarget::Unavailable(None),
+            };
             match &entry.serving {
                 Some(skill) => _ = targets.insert(entry.tool_name.clone(), StepTarget::Serving(skill.clone())),
                 None => _ = targets.entry(entry.tool_name.clone()).or_insert(idle),

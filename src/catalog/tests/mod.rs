@@ -1,5 +1,7 @@
 //! Tests of the catalog's state machine, on a fake mount and a fake store, with paused time.
 
+mod switches;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
@@ -271,7 +273,7 @@ impl Replica {
             let Revision { skill, digest, .. } = update.revision;
             let same_name = self.store.get(&update.id).filter(|row| row.name == skill.name);
             let row = LastGood {
-                member: String::new(),
+                member: update.id.member.clone().unwrap_or_default(),
                 root: "/skills".into(),
                 path: update.id.source.path.clone(),
                 volume: update.volume,
@@ -306,7 +308,11 @@ impl Replica {
         let mut names = BTreeSet::new();
         for entry in self.catalog.entries() {
             let Some(skill) = &entry.serving else {
-                assert!(matches!(entry.status, Status::Preparing | Status::Unavailable), "{:?}", self.listing());
+                assert!(
+                    matches!(entry.status, Status::Preparing | Status::Unavailable | Status::Disabled),
+                    "{:?}",
+                    self.listing()
+                );
                 continue;
             };
             assert!(names.insert(&skill.tool_name), "two skills serve under one name: {:?}", self.listing());
