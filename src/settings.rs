@@ -41,8 +41,8 @@ impl Settings {
     fn new(config: Arc<Config>, client: &reqwest::Client, earlier: Option<&Self>) -> Result<Self> {
         Ok(Self {
             generation: earlier.map_or(0, |earlier| earlier.generation + 1),
-            credentials: ConfiguredCredentials::new(&config, client, earlier.map(|it| &it.credentials))?,
             grants: Grants::new(&config, earlier.map(|it| &it.grants))?,
+            credentials: ConfiguredCredentials::new(&config, client, earlier.map(|it| &it.credentials))?,
             rules: Rules::new(&config)?,
             rate_limits: RateLimits::new(&config, earlier.map(|it| &it.rate_limits)),
             webhook: Webhook::new(&config.approvals, client.clone())?,

@@ -16,6 +16,14 @@ const RULES: &str = "
     GET /skills/{name} agent approver auditor
     POST /skills/reload
     POST /skills/{name}/accept
+    POST /skills/{name}/disable
+    POST /skills/{name}/enable
+    POST /skills/{name}/pin
+    POST /skills/{name}/unpin
+    GET /config
+    POST /config/reload
+    POST /erase
+    GET /events agent approver auditor
     GET /audit agent auditor
     GET /audit/stats agent auditor
     GET /audit/totals agent auditor
