@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::Mutex,
+    sync::{Mutex, Notify},
     time::{Instant, sleep},
 };
 use utoipa::ToSchema;
@@ -64,6 +64,8 @@ pub struct Erasures {
     runtime: Arc<Runtime>,
     /// The `before_ms` of the last erasure that this replica has followed.
     followed_ms: Mutex<i64>,
+    /// Tells that a call which an erasure covers has been recorded.
+    late_record: Notify,
 }
 
 impl Erasures {
@@ -75,10 +77,11 @@ impl Erasures {
         runtime: Arc<Runtime>,
     ) -> store::Result<Arc<Self>> {
         let followed_ms = runtime.last_erasure_ms().into();
-        let erasures = Arc::new(Self { store, cache, router, runtime, followed_ms });
+        let erasures = Arc::new(Self { store, cache, router, runtime, followed_ms, late_record: Notify::new() });
         erasures.catch_up().await?;
         tokio::spawn(erasures.clone().follow());
         tokio::spawn(erasures.clone().resume_abandoned());
+        tokio::spawn(erasures.clone().empty_log_after_late_records());
         Ok(erasures)
     }
 
@@ -122,13 +125,23 @@ impl Erasures {
 
     /// Removes what a call has left on this replica, if an erasure has overtaken it.
     pub(super) async fn clean_up_after(&self, origin: &Origin, skill: &Skill) {
-        let is_covered = |user: &EndUser| self.cache.erased_users.covers(user, origin.asked_at);
-        let Some(user) = EndUser::of(origin.principal()).filter(is_covered) else { return };
+        let Some(user) = self.erased_user_of(origin) else { return };
         self.router.forget_user(&user);
         if let Run::Mcp(_) = skill.run {
             let (runtime, caller) = (self.runtime.clone(), origin.caller.name.to_string());
             blocking(move || runtime.forget_user(&user, &[caller])).await;
         }
+    }
+
+    pub(super) fn note_recorded(&self, origin: &Origin) {
+        if self.erased_user_of(origin).is_some() {
+            self.late_record.notify_one();
+        }
+    }
+
+    /// The request's end user, if an erasure covers the request.
+    fn erased_user_of(&self, origin: &Origin) -> Option<EndUser> {
+        EndUser::of(origin.principal()).filter(|user| self.cache.erased_users.covers(user, origin.asked_at))
     }
 
     /// Forgets the users of the erasures that are new to this replica.
@@ -151,6 +164,15 @@ impl Erasures {
             })
             .await;
             *followed_ms = last_ms;
+        }
+    }
+
+    /// SQLite's triggers empty a late record only once it has been written. Part of a large one is in the log by then.
+    async fn empty_log_after_late_records(self: Arc<Self>) {
+        loop {
+            self.late_record.notified().await;
+            self.store.empty_sqlite_log().await;
+            sleep(FOLLOW_EVERY).await;
         }
     }
 

@@ -189,6 +189,7 @@ impl CallPath {
         let (path, counted_by_parent) = (self.clone(), invocation.parent().map(|parent| parent.children.token()));
         self.tasks.spawn(async move {
             path.answer(&invocation, call, reply).await;
+            path.erasures.note_recorded(&invocation.origin);
             drop(counted_by_parent);
         });
     }

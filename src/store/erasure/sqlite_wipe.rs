@@ -53,6 +53,14 @@ impl Store {
         Ok(skips_compaction || wiped.is_err())
     }
 
+    pub async fn empty_sqlite_log(&self) {
+        if let EnginePool::Sqlite(writer) = &self.pools().write
+            && let Err(error) = self.empty_log(writer).await
+        {
+            tracing::warn!(%error, "erased data may stay in the database's log until that is overwritten");
+        }
+    }
+
     /// Folds the log, which has earlier versions of the pages, into the main file and cuts it to nothing.
     async fn empty_log(&self, writer: &SqlitePool) -> Result<()> {
         let mut impatient = (*writer.connect_options()).clone().busy_timeout(CHECKPOINT_WAIT).connect().await?;

@@ -70,3 +70,20 @@ print(c.execute('SELECT count(*) FROM invocations').fetchone(), flush=True); sys
     has!(erase(&gateway, "ann"), {"records": 0, "needs_compaction": false});
     assert_gone(&site, ANNS);
 }
+
+#[test]
+fn a_large_call_that_ends_after_its_erasure_leaves_nothing_in_the_log() {
+    let site = Site::new();
+    let gateway = site.set(json!({"database_url": null})).python("read", "readonly: true", "effect(); gate()").start();
+    thread::scope(|scope| {
+        let late = scope.spawn(|| gateway.with(USER, "ann").call("read", json!({"text": ANNS.repeat(200_000)})));
+        site.await_effects(1);
+        erase(&gateway, "ann");
+        site.open_gate();
+        late.join().unwrap().data();
+    });
+    // The record has passed through the log, which only now and then keeps a page of it.
+    let log = site.path(".skillgate/skillgate.db-wal");
+    eventually("the log is emptied", || fs::metadata(&log).unwrap().len() < 1 << 20);
+    assert_gone(&site, ANNS);
+}
