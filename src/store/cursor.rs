@@ -83,14 +83,10 @@ impl FollowCursor {
 }
 
 impl Store {
-    /// A number that may date from before the store was copied from SQLite, as the rows have it now.
-    pub(super) fn adopt_number(&self, number: i64) -> i64 {
-        if number >= FIRST_SQLITE_NUMBER && !self.is_sqlite() { number - RENUMBERED_BY } else { number }
-    }
-
-    /// The same for a cursor.
+    /// A cursor that may date from before the store was copied from SQLite, with the numbers that the rows have now.
     pub(super) fn adopt_cursor(&self, cursor: FollowCursor) -> FollowCursor {
-        cursor.renumbered(|number| self.adopt_number(number))
+        let was_lowered = |number| number >= FIRST_SQLITE_NUMBER && !self.is_sqlite();
+        cursor.renumbered(|number| if was_lowered(number) { number - RENUMBERED_BY } else { number })
     }
 }
 

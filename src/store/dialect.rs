@@ -27,6 +27,11 @@ const CONTENT_COLUMNS: &str = "arguments, normalized, reason, result, result_is_
 const AFTER_WAITING_COLUMNS: &str = "version, revision, forwarded_key, replay_of, key_id, business_key_id, arguments, \
                                      normalized, arguments_are_cut, possible_write, lease_ms, lease_ends_ms";
 
+/// A restored row is older than the transaction of this server that happens to have its number. A negative number has
+/// been lowered to fit this server.
+pub(super) const IS_NUMBERED_BY_THIS_POSTGRES: &str = "CASE WHEN write_number < 0 THEN TRUE
+    ELSE age(xmin) <= age(CAST(CAST(write_number % 4294967296 AS text) AS xid)) END";
+
 /// What writing a record does when one with the same id is there already.
 #[derive(Clone, Copy, PartialEq)]
 pub enum IfRecorded {
@@ -237,11 +242,8 @@ impl Dialect for PgPool {
         sqlx::query_as(sql).fetch_one(self).await
     }
 
-    /// A restored row is older than the transaction of this server that happens to have its number. A negative
-    /// number has been lowered to fit this server.
     fn is_numbered_here(&self) -> &'static str {
-        "CASE WHEN write_number < 0 THEN TRUE
-              ELSE age(xmin) <= age(CAST(CAST(write_number % 4294967296 AS text) AS xid)) END"
+        IS_NUMBERED_BY_THIS_POSTGRES
     }
 
     fn transaction_names(&self) -> Option<[&'static str; 2]> {

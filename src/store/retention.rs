@@ -129,7 +129,7 @@ impl Store {
                     );
                     let sql = format!("{sql} RETURNING CASE WHEN {} THEN write_number END", is_finished_call(pool));
                     let delete = sqlx::query_scalar(AssertSqlSafe(sql)).bind(&bound).bind(ROWS_PER_BATCH).bind(keys);
-                    delete_from_feed!(self, pool, delete)
+                    delete_from_feed!(pool, delete)
                 })
             })
             .await?;

@@ -129,6 +129,22 @@ fn a_session_ends_with_its_token_and_says_why() {
 }
 
 #[test]
+fn an_issuer_that_is_added_or_removed_counts_without_a_restart() {
+    let site = Site::new();
+    let gateway = site.closed().start();
+    let offers_tokens = || gateway.get("/ui/login").text.contains("OIDC");
+    assert!(!offers_tokens());
+    let issuer = Issuer::of(&site);
+    site.reconfigure(json!({}));
+    eventually("the form offers tokens", offers_tokens);
+    let browser = signed_in(&gateway, &issuer.token(json!({})));
+    assert_eq!(browser.get("/ui/skills").status, 200);
+    site.reconfigure(json!({"oidc": []}));
+    eventually("the form offers no tokens", || !offers_tokens());
+    assert_eq!(browser.get("/ui/skills").status, 303);
+}
+
+#[test]
 fn signing_out_counts_even_on_a_replica_that_cannot_check_the_token() {
     let site = Site::new();
     let lagging = site.closed().with_shared_database().replica("lagging");

@@ -37,7 +37,7 @@ pub async fn show(
 }
 
 fn context(gateway: &Gateway, next: &str) -> Value {
-    json!({"next": next, "takes_tokens": !gateway.config.oidc.is_empty()})
+    json!({"next": next, "takes_tokens": !gateway.settings.current().config.oidc.is_empty()})
 }
 
 pub async fn sign_in(

@@ -13,12 +13,15 @@ mod marks;
 mod rows;
 mod schema;
 mod table;
+mod triggers;
 mod value;
+mod write_numbers;
 
 use anyhow::{Context, Result, bail, ensure};
 use database::{Database, quote};
 use marks::Mark;
 use schema::{CopyPlan, MIGRATIONS_TABLE};
+use triggers::SuspendedTriggers;
 
 use super::{
     connect::Location,
@@ -150,6 +153,8 @@ async fn copy_tables(source: &mut Database, target: &mut Database, on_progress: 
         .notes
         .extend(plan.left_behind.iter().map(|name| format!("`{name}` is not the gateway's, and was not copied.")));
     report.notes.extend(drop_orphans(source).await?);
+    write_numbers::adapt_shared_values(source, target).await?;
+    let triggers = SuspendedTriggers::suspend(target).await?;
     for table in plan.tables.iter().rev() {
         target.execute(&format!("DELETE FROM {}", quote(&table.name))).await?;
     }
@@ -160,6 +165,7 @@ async fn copy_tables(source: &mut Database, target: &mut Database, on_progress: 
         let copied = table::copy(source, target, table, &on_rows).await;
         copies.push((table, total_rows, copied.with_context(|| format!("cannot copy `{}`", table.name))?));
     }
+    triggers.resume(target).await?;
     for (table, total_rows, copied) in copies {
         let on_rows = |rows| on_progress(Progress { step: "Comparing", table: &table.name, rows, total_rows });
         let compared = table::compare(target, table, &copied, total_rows, &on_rows).await;

@@ -29,15 +29,8 @@ pub fn read<'a>(
     table: &str,
     columns: &'a [&Column],
 ) -> BoxStream<'a, sqlx::Result<Vec<Value>>> {
-    let selected = |column: &&Column| match column.kind {
-        Kind::Json => format!("CAST({} AS text)", quote(&column.name)),
-        _ => quote(&column.name),
-    };
-    let sql = AssertSqlSafe(format!(
-        "SELECT {} FROM {}",
-        Vec::from_iter(columns.iter().map(selected)).join(", "),
-        quote(table)
-    ));
+    let selected = Vec::from_iter(columns.iter().map(|column| &*column.selected));
+    let sql = AssertSqlSafe(format!("SELECT {} FROM {}", selected.join(", "), quote(table)));
     match &mut database.engine {
         Engine::Postgres(connection) => {
             let decode =

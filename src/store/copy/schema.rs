@@ -4,10 +4,11 @@
 use anyhow::{Context, Result};
 
 use super::{
-    database::{Database, Engine, with_connection},
+    database::{Database, Engine, quote, with_connection},
     value::Kind,
+    write_numbers,
 };
-use crate::store::{cursor::RENUMBERED_BY, row::EXACT_COLUMNS};
+use crate::store::row::EXACT_COLUMNS;
 
 /// Each database keeps its own list of applied migrations.
 pub const MIGRATIONS_TABLE: &str = "_sqlx_migrations";
@@ -29,14 +30,13 @@ pub struct ColumnPlan {
     pub to: Column,
     /// Whether the column only serves searches, because another has the exact text.
     pub has_exact_twin: bool,
-    /// What is subtracted from each of the column's numbers.
-    pub lowered_by: i64,
 }
 
-#[derive(Clone)]
 pub struct Column {
     pub name: String,
     pub kind: Kind,
+    /// The SQL that reads it.
+    pub selected: String,
 }
 
 /// A column's name and its declared type.
@@ -47,19 +47,20 @@ impl CopyPlan {
     pub async fn new(source: &mut Database, target: &mut Database) -> Result<Self> {
         let (in_source, in_target) = (source.table_names().await?, parents_first(target).await?);
         let mut left_behind = Vec::from_iter(in_source.iter().filter(|name| !in_target.contains(name)).cloned());
-        // Postgres numbers its writes from near zero, and SQLite's have to sort before those.
-        let is_renumbered = !source.is_postgres() && target.is_postgres();
         let mut tables = Vec::new();
         for name in in_target.into_iter().filter(|name| name != MIGRATIONS_TABLE && in_source.contains(name)) {
             let (from, to) = (declared_columns(source, &name).await?, declared_columns(target, &name).await?);
             let mut columns = Vec::new();
             for column in &to {
                 let Some(origin) = origin_of(&column.0, &from, &to) else { continue };
+                let mut origin = typed(source, &name, origin)?;
+                if origin.name == "write_number" {
+                    origin.selected = write_numbers::select(source, target, &name);
+                }
                 columns.push(ColumnPlan {
-                    from: typed(source, &name, origin)?,
+                    from: origin,
                     to: typed(target, &name, column)?,
                     has_exact_twin: exact_twin(&column.0, &to).is_some(),
-                    lowered_by: if is_renumbered && column.0 == "write_number" { RENUMBERED_BY } else { 0 },
                 });
             }
             let is_read =
@@ -102,7 +103,8 @@ fn typed(database: &Database, table: &str, (name, declared): &DeclaredColumn) ->
         _ => None,
     };
     let kind = kind.with_context(|| format!("`{table}.{name}` has the type {declared}, which cannot be copied"))?;
-    Ok(Column { name: name.clone(), kind })
+    let selected = if kind == Kind::Json { format!("CAST({} AS text)", quote(name)) } else { quote(name) };
+    Ok(Column { name: name.clone(), kind, selected })
 }
 
 async fn declared_columns(database: &mut Database, table: &str) -> Result<Vec<DeclaredColumn>> {

@@ -62,10 +62,7 @@ fn convert(table: &TablePlan, row: &mut [Value]) -> Result<u64> {
             Value::Text(key) => format!("the source has a damaged `{}` in the row `{key}`", column.from.name),
             _ => format!("the source has a damaged `{}`", column.from.name),
         })?;
-        row[at] = match value {
-            Value::Integer(number) => Value::Integer(number.saturating_sub(column.lowered_by)),
-            other => other,
-        };
+        row[at] = value;
         altered_values += u64::from(is_altered && !column.has_exact_twin);
     }
     Ok(altered_values)

@@ -18,7 +18,7 @@ pub(super) struct FeedBounds {
 /// Runs `$delete`, which returns the write number of each row that stood for an event and null for any other, and moves
 /// the feed's start past those in the same transaction. Gives the number of rows.
 macro_rules! delete_from_feed {
-    ($store:ident, $pool:ident, $delete:expr) => {{
+    ($pool:ident, $delete:expr) => {{
         let mut transaction = $pool.transaction().await?;
         let numbers: Vec<Option<i64>> = $delete.fetch_all(&mut *transaction).await?;
         if let Some(highest) = numbers.iter().flatten().copied().max() {
@@ -27,7 +27,7 @@ macro_rules! delete_from_feed {
                        ON CONFLICT (name) DO UPDATE SET value = shared_values.value RETURNING CAST(value AS bigint)";
             let stored: i64 = sqlx::query_scalar(sql).bind(highest.to_string()).fetch_one(&mut *transaction).await?;
             let update = sqlx::query("UPDATE shared_values SET value = $1 WHERE name = 'feed_purged_number'");
-            update.bind(highest.max($store.adopt_number(stored)).to_string()).execute(&mut *transaction).await?;
+            update.bind(highest.max(stored).to_string()).execute(&mut *transaction).await?;
         }
         transaction.commit().await.map(|()| numbers.len() as u64)
     }};
@@ -42,8 +42,7 @@ impl Store {
         );
         let (feed_id, purged): (Option<String>, Option<i64>) =
             with_pool!(self, read, |pool| sqlx::query_as(sql).fetch_one(pool).await)?;
-        let purged_number = purged.map_or(NOTHING_PURGED, |number| self.adopt_number(number));
-        Ok(FeedBounds { feed_id: feed_id.unwrap_or_default(), purged_number })
+        Ok(FeedBounds { feed_id: feed_id.unwrap_or_default(), purged_number: purged.unwrap_or(NOTHING_PURGED) })
     }
 
     /// Deletes up to `batch` events that are older than `age`, and says how many.
@@ -58,7 +57,7 @@ impl Store {
             ));
             delete.push_bind(millis(age)).push(" ORDER BY at_ms LIMIT ").push_bind(batch);
             delete.push(format_args!(") RETURNING CASE WHEN {} THEN write_number END", pool.is_numbered_here()));
-            delete_from_feed!(self, pool, delete.build_query_scalar())
+            delete_from_feed!(pool, delete.build_query_scalar())
         })
     }
 }

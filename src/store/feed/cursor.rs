@@ -6,7 +6,10 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::cursor::{FollowCursor, decode, encode};
+use crate::store::cursor::{FollowCursor, RENUMBERED_BY, decode, encode};
+
+/// The feed's id gains one of these each time that `skillgate migrate` lowers its numbers.
+pub const RENUMBERED_MARK: char = '+';
 
 /// How far a reader has followed the feed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -27,6 +30,14 @@ impl FeedCursor {
     /// Whether the next page is ready at once, without waiting for new events.
     pub fn has_more(&self) -> bool {
         self.position.has_more()
+    }
+
+    /// The same position in the feed of that id, if the cursor dates from before that feed moved here.
+    pub(super) fn after_moves_to(&self, feed: &str) -> Option<Self> {
+        let marks = feed.strip_prefix(&self.feed).filter(|marks| !marks.is_empty())?;
+        let lowered_by = RENUMBERED_BY.saturating_mul(marks.len() as i64);
+        let position = self.position.clone().renumbered(|number| number.saturating_sub(lowered_by));
+        marks.chars().all(|mark| mark == RENUMBERED_MARK).then(|| Self { feed: feed.into(), position })
     }
 }
 

@@ -13,6 +13,7 @@ mod webhook_retries;
 use std::time::Duration;
 
 pub(super) use bounds::delete_from_feed;
+pub(super) use cursor::RENUMBERED_MARK;
 pub use cursor::{EventPlace, FeedCursor};
 use rows::Stretch;
 pub(super) use rows::is_finished_call;
@@ -89,7 +90,7 @@ impl Store {
         cursor: &FeedCursor,
         limit: usize,
     ) -> Result<Option<FeedPage>> {
-        let FollowCursor { listed, partly_listed } = self.adopt_cursor(cursor.position.clone());
+        let FollowCursor { listed, partly_listed } = cursor.position.clone();
         let (now, unused_number) = self.committed_writes().await?;
         let (snapshot, last) = match partly_listed {
             Some(it) => (it.snapshot, Some(EventPlace { write_number: it.last_write_number, id: it.last_id })),
@@ -102,6 +103,9 @@ impl Store {
 
         // The bounds are read last, so that they cover every deletion that could have taken something from the page.
         let bounds = self.feed_bounds().await?;
+        if let Some(moved) = cursor.after_moves_to(&bounds.feed_id) {
+            return Box::pin(self.follow_feed(filter, &moved, limit)).await;
+        }
         // Postgres gives its numbers out again after a recovery to an earlier time. SQLite's come from the clock.
         let is_from_the_future = !self.is_sqlite() && listed.next.max(snapshot.next) > unused_number;
         if cursor.feed != bounds.feed_id || is_from_the_future {

@@ -16,7 +16,7 @@ impl Store {
     pub(in crate::store) async fn open_feed(&self) -> Result<()> {
         let new_id = format!("{:016x}", fastrand::u64(..));
         self.shared_value("feed_id", &new_id).await?;
-        let (purged_number, position) = (self.feed_bounds().await?.purged_number, self.webhook_position().await?);
+        let (bounds, position) = (self.feed_bounds().await?, self.webhook_position().await?);
         let prefix = format!("{} ", self.0.database_id);
         with_pool!(self, write, |pool| {
             let Some([this_transaction, its_writer]) = pool.transaction_names() else { return Ok(()) };
@@ -42,10 +42,11 @@ impl Store {
             let mut values = vec![
                 ("feed_id", new_id.clone()),
                 ("feed_first_call_number", number.to_string()),
-                ("feed_purged_number", (purged_number - RENUMBERED_BY).to_string()),
+                ("feed_purged_number", (bounds.purged_number - RENUMBERED_BY).to_string()),
             ];
             if let Some(position) = &position {
-                let lowered = self.adopt_cursor(position.cursor.position.clone()).renumbered(|it| it - RENUMBERED_BY);
+                let cursor = position.cursor.after_moves_to(&bounds.feed_id).unwrap_or_else(|| position.cursor.clone());
+                let lowered = cursor.position.renumbered(|it| it - RENUMBERED_BY);
                 let position = WebhookPosition::at(FeedCursor { feed: new_id.clone(), position: lowered });
                 values.push(("webhook_delivery", position.to_json()));
             }
