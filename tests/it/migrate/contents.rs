@@ -134,7 +134,10 @@ pub fn erasures_hold_after_moving(site: &Site, target: &str) {
     let gateway = site.start();
     let erased = || each(&feed(&gateway, "type=user.erased"), "/details/on_behalf_of");
     eventually("the second erasure is finished", || erased() == json!(["ann", "bob"]));
-    assert_eq!([&ann, &bob, &eve].map(|reply| gateway.record(reply).to_string().contains("private")), [false, false, true]);
+    assert_eq!(
+        [&ann, &bob, &eve].map(|reply| gateway.record(reply).to_string().contains("private")),
+        [false, false, true]
+    );
     has!(pay(&gateway, "ann")["meta"], {"replayed": true});
     assert_eq!(site.effects().len(), 3);
 }
