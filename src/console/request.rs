@@ -191,8 +191,7 @@ impl FromRequestParts<Arc<Gateway>> for PageRequest {
             // A redirect would drop the form. From this page, the browser can send it again whole.
             Err(failure)
                 if failure.code == Code::Unauthenticated
-                    && parts.method == Method::POST
-                    && parts.uri.path() != "/ui/logout" =>
+                    && parts.method == Method::POST =>
             {
                 Err(render::failure_page(gateway, "signed_out.html", &failure, json!({})))
             }

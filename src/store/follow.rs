@@ -31,7 +31,7 @@ impl Store {
         );
         let (record, event, purged): (Option<i64>, Option<i64>, Option<i64>) =
             with_pool!(self, read, |pool| sqlx::query_as(sql).fetch_one(pool).await)?;
-        let last = record.max(event).max(purged.map(|number| self.adopt_number(number)));
+        let last = record.max(event).max(purged);
         let next = unused.min(last.unwrap_or(0) + 1);
         pending.retain(|number| *number < next);
         Ok((WriteSnapshot { next, pending }, unused))

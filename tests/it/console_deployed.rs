@@ -123,8 +123,8 @@ fn a_session_ends_with_its_token_and_says_why() {
     let browser = signed_in(&gateway, &brief);
     let form = format!("token={}&choice=approve", token(&browser));
     eventually("the session ends", || browser.get("/ui/approvals").status == 303);
-    let refused = browser.post_raw(&format!("/ui{approval}"), form);
-    says!(browser.get(refused.header("location").unwrap()).text, "it has expired");
+    assert_eq!(browser.post_raw(&format!("/ui{approval}"), form).status, 401);
+    says!(browser.get("/ui/login").text, "it has expired");
     has!(gateway.get(&approval), {"status": "pending"});
 }
 

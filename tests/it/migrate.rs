@@ -75,12 +75,15 @@ fn migrate_halfway(site: &Site, target: &str) -> (Background, PipeReader) {
 fn no_gateway_starts_on_a_store_that_has_moved_until_it_is_reopened() {
     let site = site_that_has_paid();
     let target = new_database(&site);
+    let feed_id = || site.sql("SELECT value FROM shared_values WHERE name = 'feed_id'");
+    let feed_before = feed_id();
     migrate(&site, &target).unwrap();
     says!(refusal_to_start(&site, &site.database_url()), "has been moved to", "--reopen");
     says!(migrate(&site, &target).unwrap_err(), "has been moved to");
     says!(migrate(&site, &new_database(&site)).unwrap_err(), "has been moved to");
     site.cli(&["migrate", "--reopen"]).unwrap();
     expect_a_replay(&site);
+    assert_eq!(feed_id(), feed_before);
     says!(migrate(&site, &target).unwrap_err(), "not empty");
 }
 

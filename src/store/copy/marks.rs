@@ -23,6 +23,9 @@ impl Mark {
         let sql = "DELETE FROM _sqlx_migrations WHERE version = $1 RETURNING description, checksum";
         let mut taken: Vec<_> =
             with_connection!(database, |connection| sqlx::query_as(sql).bind(version).fetch_all(connection).await)?;
+        if version == MOVED_AWAY && !taken.is_empty() {
+            database.execute("UPDATE shared_values SET name = 'database_id' WHERE name = 'moved_database_id'").await?;
+        }
         Ok(taken.pop().map(|(other, move_id)| Self { version, other, move_id }))
     }
 
@@ -40,8 +43,8 @@ impl Mark {
         })?;
         if self.version == MOVED_AWAY {
             // A gateway that was cut off from the database may still be running. Without the id, it can record no
-            // call, and so start no write.
-            database.execute("DELETE FROM shared_values WHERE name = 'database_id'").await?;
+            // call, and so start no write. The id is kept aside, since under a new one the feed would start anew.
+            database.execute("UPDATE shared_values SET name = 'moved_database_id' WHERE name = 'database_id'").await?;
         }
         Ok(())
     }
