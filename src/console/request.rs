@@ -189,10 +189,7 @@ impl FromRequestParts<Arc<Gateway>> for PageRequest {
                 sent: SentForm::of(parts),
             }),
             // A redirect would drop the form. From this page, the browser can send it again whole.
-            Err(failure)
-                if failure.code == Code::Unauthenticated
-                    && parts.method == Method::POST =>
-            {
+            Err(failure) if failure.code == Code::Unauthenticated && parts.method == Method::POST => {
                 Err(render::failure_page(gateway, "signed_out.html", &failure, json!({})))
             }
             Err(failure) if failure.code == Code::Unauthenticated => {

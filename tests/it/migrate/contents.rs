@@ -127,7 +127,8 @@ pub fn erasures_hold_after_moving(site: &Site, target: &str) {
     gateway.post("/erase", json!({"on_behalf_of": "ann"})).ok();
     gateway.stop();
     site.sql(
-        "INSERT INTO erasures SELECT before_ms + 1, project, 'bob', before_id, erased_by, counts, callers, FALSE, 0 FROM erasures",
+        "INSERT INTO erasures (before_ms, project, on_behalf_of, before_id, erased_by, counts, callers, is_finished, worked_at_ms)
+         SELECT before_ms + 1, project, 'bob', before_id, erased_by, counts, callers, FALSE, 0 FROM erasures",
     );
     move_to(site, target);
 
