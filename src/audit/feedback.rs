@@ -57,9 +57,13 @@ impl AuditLog<'_> {
             .ok_or_else(|| Failure::invalid("Give a `rating` of \"good\" or \"bad\", or an `expected_skill`."))?;
         // A double click, or a request that is retried, must not count twice.
         let (store, given_by) = (&self.gateway.store, self.caller.name.to_string());
-        if let Some(last) = store.feedback(&record.id, 1).await?.pop()
-            && (&last.given_by, last.rating, &last.expected_skill, &last.note)
-                == (&given_by, rating, &expected_skill, &note)
+        let own = FeedbackFilter {
+            invocation_id: Some(record.id.clone()),
+            given_by: Some(given_by.clone()),
+            ..FeedbackFilter::default()
+        };
+        if let Some(ListedFeedback { feedback: last, .. }) = store.search_feedback(&own, 1).await?.pop()
+            && (last.rating, &last.expected_skill, &last.note) == (rating, &expected_skill, &note)
         {
             return Ok(last);
         }

@@ -52,7 +52,7 @@ impl AuditLog<'_> {
             let Some(id) = &question.invocation_id else { continue };
             if let Some(record) = store.find(id).await?.filter(|record| self.may_read(record)).map(with_short_arguments)
             {
-                followed.push((store.feedback(id, 1).await?.pop(), question, record));
+                followed.push((store.latest_feedback(id, 1).await?.pop(), question, record));
             }
         }
         // Only the first question with a given text is used, so those whose call has feedback go first.

@@ -62,7 +62,7 @@ pub struct RecordDetails {
     pub record: Record,
     /// The routed request that it followed.
     question: Option<Question>,
-    /// The latest 100, newest first. `/feedback` lists them all.
+    /// The latest of each caller, newest first, and at most 100. `/feedback` lists all of it.
     feedback: Vec<Feedback>,
 }
 
@@ -146,7 +146,7 @@ impl<'a> AuditLog<'a> {
         let store = &self.gateway.store;
         store.add_requested_approvals(std::slice::from_mut(&mut record)).await?;
         let (question, mut feedback) =
-            tokio::try_join!(store.question_before(&record), store.feedback(&record.id, MAX_FEEDBACK))?;
+            tokio::try_join!(store.question_before(&record), store.latest_feedback(&record.id, MAX_FEEDBACK))?;
         feedback.iter_mut().for_each(|it| self.hide_expected_skill(it));
         Ok(RecordDetails { record, question: question.map(|question| self.without_hidden_skills(question)), feedback })
     }

@@ -34,6 +34,10 @@ pub fn matching(filter: &str, skills: &[SkillText]) -> Vec<usize> {
     if wanted.iter().any(|word| !terms::of(word).is_empty()) {
         wanted.retain(|word| !terms::of(word).is_empty());
     }
+    // A filter of punctuation alone is looked for as it is.
+    if wanted.is_empty() {
+        wanted.push(filter.trim());
+    }
     let spellings: Vec<_> = wanted.iter().map(|word| spellings(word, &vocabulary)).collect();
     let hits = |text: &str| {
         let has = |(word, others): &(&&str, &HashSet<&str>)| {
@@ -72,11 +76,62 @@ fn spellings<'a>(wanted: &str, vocabulary: &HashSet<&'a str>) -> HashSet<&'a str
     };
     let is_misspelt = |word: &str| {
         // The filter may be only the start of a word, as "invetor" is of "inventory".
-        let starts = word.char_indices().map(|(at, _)| at).chain([word.len()]).skip(length - typos).take(2 * typos + 1);
-        let mut starts = starts.filter(|end| *end == word.len() || length >= 6);
-        typos > 0 && starts.any(|end| strsim::osa_distance(wanted, &word[..end]) <= typos)
+        let ends = word.char_indices().map(|(at, _)| at).chain([word.len()]).skip(length - typos).take(2 * typos + 1);
+        let mut ends = ends.filter(|end| *end == word.len() || length >= 6);
+        typos > 0 && ends.any(|end| strsim::osa_distance(wanted, &word[..end]) <= typos)
     };
     let is_inflection =
         |word: &str| !stem.is_empty() && word.chars().next() == wanted.chars().next() && terms::of(word) == stem;
     vocabulary.iter().copied().filter(|word| is_inflection(word) || is_misspelt(word)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SKILLS: [(&str, &str); 6] = [
+        ("billing:addCard", "Stores a payment card."),
+        ("cart:check", "Checks that the inventory has all that is in a cart."),
+        ("inventory:query:stock", "查询商品库存"),
+        ("orders:refund", "Pays an order back."),
+        ("report-81", "Written in C++."),
+        ("report-82", ""),
+    ];
+
+    fn found(filter: &str) -> Vec<&'static str> {
+        let texts = SKILLS.map(|(name, description)| SkillText::new(name, [description]));
+        matching(filter, &texts).into_iter().map(|position| SKILLS[position].0).collect()
+    }
+
+    #[test]
+    fn words_match_in_any_order_and_form() {
+        for filter in ["refund order", "Refunding the ORDERS", "orders:refund", "orders__refund", "ref pays"] {
+            assert_eq!(found(filter), ["orders:refund"], "{filter}");
+        }
+        assert_eq!(found("card add"), ["billing:addCard"]);
+        assert_eq!(found("库存查询"), ["inventory:query:stock"]);
+        assert_eq!(found("inventory"), ["inventory:query:stock", "cart:check"]);
+        assert_eq!(found("++"), ["report-81"]);
+        assert_eq!(found(" ").len(), SKILLS.len());
+        assert!(found("refund cart").is_empty() && found("???").is_empty());
+    }
+
+    #[test]
+    fn a_typo_is_forgiven_only_where_nothing_is_spelt_so() {
+        assert_eq!(found("refnud"), ["orders:refund"]);
+        assert_eq!(found("invetor stok"), ["inventory:query:stock"]);
+        assert_eq!(found("cart"), ["cart:check"]);
+        assert_eq!(found("report 81"), ["report-81"]);
+        assert!(found("report 83").is_empty());
+    }
+
+    proptest! {
+        #[test]
+        fn any_name_finds_its_own_skill(name in "\\PC{0,30}", other in "\\PC{0,30}") {
+            let skills = [SkillText::new(&other, []), SkillText::new(&name, [&*other])];
+            prop_assert!(matching(&name, &skills).contains(&1));
+        }
+    }
 }

@@ -92,3 +92,21 @@ pub fn all() -> impl Iterator<Item = Explained> {
 pub fn explain(status: &str) -> Option<Explained> {
     all().find(|listed| listed.status == status)
 }
+
+#[cfg(test)]
+mod tests {
+    use utoipa::PartialSchema;
+
+    use super::*;
+    use crate::{audit::search, catalog, store::approvals::ApprovalStatus};
+
+    #[test]
+    fn every_status_of_a_skill_an_approval_and_a_call_is_explained() {
+        let schemas = serde_json::json!([catalog::Status::schema(), ApprovalStatus::schema()]);
+        let listed = schemas.as_array().unwrap().iter().flat_map(|schema| schema["enum"].as_array().unwrap());
+        let mut statuses: Vec<_> = listed.map(|status| status.as_str().unwrap()).collect();
+        search::statuses().for_each(|status| statuses.push(status));
+        statuses.retain(|status| explain(status).is_none());
+        assert_eq!(statuses, [""; 0]);
+    }
+}

@@ -58,6 +58,8 @@ pub struct FeedbackFilter {
     pub given_by: Option<String>,
     pub rating: Option<Rating>,
     pub expected_skill: Option<String>,
+    /// Leaves out feedback after which the same caller has given more on the same call.
+    pub only_latest: bool,
 }
 
 #[derive(sqlx::FromRow)]
@@ -101,9 +103,10 @@ impl Store {
         })
     }
 
-    /// The latest feedback on one call, newest first.
-    pub async fn feedback(&self, invocation_id: &str, limit: usize) -> Result<Vec<Feedback>> {
-        let filter = FeedbackFilter { invocation_id: Some(invocation_id.into()), ..FeedbackFilter::default() };
+    /// The latest feedback of each caller on one call, newest first.
+    pub async fn latest_feedback(&self, invocation_id: &str, limit: usize) -> Result<Vec<Feedback>> {
+        let invocation_id = Some(invocation_id.into());
+        let filter = FeedbackFilter { invocation_id, only_latest: true, ..FeedbackFilter::default() };
         Ok(self.search_feedback(&filter, limit).await?.into_iter().map(|listed| listed.feedback).collect())
     }
 
@@ -134,6 +137,12 @@ impl Store {
                 value
                     .iter()
                     .for_each(|value| _ = query.push(format_args!(" AND {condition} ")).push_bind(storable(value)));
+            }
+            if filter.only_latest {
+                query.push(
+                    " AND NOT EXISTS (SELECT 1 FROM feedback later WHERE later.invocation_id = f.invocation_id
+                        AND later.id > f.id AND later.given_by = f.given_by)",
+                );
             }
             query.push(format_args!(" ORDER BY f.id DESC LIMIT {limit}"));
             query.build_query_as().fetch_all(pool).await

@@ -37,12 +37,12 @@ def ask_whether_it_was_refunded_twice(page):
     go(page, "Audit log")
     page.get_by_role("textbox", name="Argument").fill("order=81")
     page.keyboard.press("Enter")
-    shows(page, "Found: 3, of which 1 ran", "approved by admin", "replayed")
+    shows(page, "Found: 3, of which 1 succeeded, 0 failed, 0 in doubt, 2 did not run", "approved by admin", "replayed")
     look(page, "audit")
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV").click()
     assert download.value.path().read_text(encoding="utf-8").count("orders:refund") >= 3
-    page.get_by_role("row").filter(has_text="approved by").get_by_role("link").click()
+    page.get_by_role("row").filter(has_text="approved by").filter(has_not_text="then").get_by_role("link").click()
     shows(page, "Seen the photo", "Repairs", "Logs", MARKUP)
     page.get_by_label("Rating").select_option("good")
     page.get_by_role("button", name="Save feedback").click()

@@ -64,19 +64,20 @@ def sign_in(page: Page) -> None:
 
 
 @contextmanager
-def opened(back_forward_cache: bool = False, expected_status: int | None = None) -> Iterator[Page]:
+def opened(back_forward_cache: bool = False, expected_statuses: tuple[int, ...] = ()) -> Iterator[Page]:
     """A page that may ask nothing of any other host, and may cause no complaint from the browser."""
     complaints: list[str] = []
     with sync_playwright() as playwright:
         flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         # Playwright turns off the cache in which people's browsers keep whole pages, with what was typed in them.
         ignored = ["--disable-back-forward-cache"] if back_forward_cache else []
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=flags, ignore_default_args=ignored).new_page()
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=flags, ignore_default_args=ignored)
+        page = browser.new_context().new_page()
         page.set_default_timeout(30_000)
         expect.set_options(timeout=30_000)
         # A breach of the content security policy is reported here.
         page.on("console", lambda message: complaints.append(message.text))
         page.on("request", lambda request: request.url.startswith(URL) or complaints.append(request.url))
         yield page
-    harmless = ["[DOM]", f"responded with a status of {expected_status}"]
+    harmless = ["[DOM]", *(f"responded with a status of {status}" for status in expected_statuses)]
     assert not [complaint for complaint in complaints if not any(it in complaint for it in harmless)], complaints

@@ -106,7 +106,7 @@ def approve(page: Page) -> None:
     look(page, "file-approval")
 
 
-with opened(expected_status=413) as page:
+with opened(expected_statuses=(413,)) as page:
     sign_in(page)
     globals()[MORE_ARGUMENTS[0]](page)
 print("done")

@@ -1,6 +1,12 @@
 //! The console: its guards over HTTP, and its pages in a browser.
 
+mod decisions;
+mod explanations;
+mod feedback;
 mod files;
+mod forms;
+mod reading;
+mod totals;
 
 use std::process::Command;
 
@@ -34,6 +40,8 @@ fn pages_need_a_key_and_follow_its_roles() {
         "/ui/doubt",
         "/ui/routing",
         "/ui/rules",
+        "/ui/feedback",
+        "/ui/approvals/history",
         &record,
     ] {
         assert!(stranger.get(path).header("location").unwrap().starts_with("/ui/login?next="), "{path}");
@@ -247,6 +255,31 @@ mod browser {
     #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
     fn an_approver_sees_every_argument_as_it_will_run() {
         browse(Site::new().echo("refund", "confirmation_required: true"), "reading.py", &[], "done");
+    }
+
+    #[test]
+    #[ignore = "needs Chromium, and Playwright from PyPI; run with `cargo test-browser`"]
+    fn each_page_answers_the_question_that_leads_to_it() {
+        let site = Site::new();
+        let refund = "
+            description: Refunds one order.
+            readonly: false
+            confirmation_required: params.order > 100
+            parameters: [{name: order, type: integer, required: true}, {name: end, type: string}]";
+        let body = "
+            if params.get('end') == 'crash': os._exit(1)
+            return {'success': params.get('end') != 'fail'}";
+        let note = "
+            description: Leaves a note for a customer.
+            parameters:
+              properties:
+                text: {type: string, description: What the customer reads}
+                subject: {type: string}
+                zip: {anyOf: [{type: string}, {type: 'null'}], default: none}
+              allOf: [{properties: {copies: {type: integer}}}]";
+        site.python("refund", refund, body).echo("note", note);
+        site.python("clock", "readonly: true", "return [time.time()] * 101");
+        browse(explanations::with_jobs(&site, 150), "questions.py", &[site.path("skills").to_str().unwrap()], "done");
     }
 
     /// Runs one scenario of `files.py`.

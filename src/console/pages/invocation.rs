@@ -33,10 +33,11 @@ async fn context(request: &PageRequest, id: &str) -> Result<JsonText, Failure> {
     let live = record.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
     let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
     let files = files::of_call(request, record.principal(), arguments.view(), &record.files).await?;
+    let feedback = log.list_feedback(&[("invocation_id".into(), record.id.clone())]).await?;
     let record = log.with_details(record).await?;
     Ok(json_text!({
         "is_live": live.is_some(), "is_read": live.is_some_and(|skill| !skill.is_possible_write()),
-        "steps": steps, "record": record, "files": files,
+        "steps": steps, "record": record, "files": files, "feedback": feedback,
     }))
 }
 
