@@ -51,6 +51,11 @@ def go(page: Page, label: str) -> None:
     page.get_by_role("navigation", name="Console").get_by_role("link", name=label).click()
 
 
+def press(page: Page, name: str) -> None:
+    with page.expect_navigation():
+        page.get_by_role("button", name=name).first.click()
+
+
 def shows(page: Page, *texts: str) -> None:
     for text in texts:
         expect(page.locator("main")).to_contain_text(text)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from browser import MORE_ARGUMENTS, URL, call, get, look, opened, shows, sign_in
+from browser import MORE_ARGUMENTS, URL, call, get, look, opened, press, shows, sign_in
 from playwright.sync_api import Locator, Page, expect
 
 EFFECTS, SCENARIO = MORE_ARGUMENTS
@@ -17,11 +17,6 @@ def effects() -> list[str]:
 
 def button(page: Page, name: str) -> Locator:
     return page.get_by_role("button", name=name).first
-
-
-def press(page: Page, name: str) -> None:
-    with page.expect_navigation():
-        button(page, name).click()
 
 
 def middle(target: Locator) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import urllib.request
 import zlib
 from typing import Any
 
-from browser import AGENT, MORE_ARGUMENTS, URL, call, get, look, opened, post, shows, sign_in
+from browser import AGENT, MORE_ARGUMENTS, URL, call, get, look, opened, post, press, shows, sign_in
 from playwright.sync_api import FilePayload, Page
 
 ODD_NAME = '"><img src=x id=injected> \u202efdp.html'
@@ -32,11 +32,6 @@ def upload(name: str, media_type: str, content: bytes) -> Any:
     headers = {"Authorization": f"Bearer {AGENT}", "Content-Type": media_type}
     request = urllib.request.Request(f"{URL}/files?name={urllib.parse.quote(name)}", content, headers)
     return json.load(urllib.request.urlopen(request))
-
-
-def press(page: Page, name: str) -> None:
-    with page.expect_navigation():
-        page.get_by_role("button", name=name).click()
 
 
 def image_widths(page: Page) -> list[int]:

@@ -2,15 +2,10 @@
 
 from pathlib import Path
 
-from browser import MORE_ARGUMENTS, URL, call, get, go, look, opened, shows, sign_in
+from browser import MORE_ARGUMENTS, URL, call, get, go, look, opened, press, shows, sign_in
 from playwright.sync_api import Page, expect
 
 [SKILLS] = MORE_ARGUMENTS
-
-
-def press(page: Page, name: str) -> None:
-    with page.expect_navigation():
-        page.get_by_role("button", name=name).first.click()
 
 
 def another_tab(page: Page, address: str) -> Page:
