@@ -28,7 +28,7 @@ pub struct Explanation {
     skill: String,
     /// Whether it is among the candidates.
     offered: bool,
-    /// Its place among all the skills that pass the rules, from 1. Null if it is not one of them.
+    /// Its place among all the skills that pass the rules, from 1. Null if it is not one of them, or matches nothing.
     rank: Option<usize>,
     /// Why it did not come first. Empty if it did.
     causes: Vec<Cause>,
@@ -90,13 +90,14 @@ impl Router {
         if offered_place != Some(0) {
             let own = &ranking[place];
             causes.extend(own.is_pushed_down.then(|| negative_example(query, &skill)));
-            let winner =
-                result.candidates.first().or(ranking.first()).filter(|it| it.skill.name != *name && it.score > 0.0);
+            let nearest = ranking.first().filter(|it| it.skill.name != *name && it.score > 0.0);
+            let winner = result.candidates.first().or(nearest);
             causes.extend(winner.map(|winner| outranked(own, winner)));
             causes.extend(result.candidates.is_empty().then(|| below_threshold(own, result.threshold)));
             causes.extend(missing_words(query, &skill));
         }
-        let rank = Some(offered_place.unwrap_or(place) + 1);
+        // The order of the skills that match nothing is arbitrary.
+        let rank = offered_place.or((ranking[place].score > 0.0).then_some(place)).map(|place| place + 1);
         Ok(Explanation { skill: name.clone(), offered: offered_place.is_some(), rank, causes })
     }
 }

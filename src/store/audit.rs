@@ -11,19 +11,37 @@ use super::{
     sizes::{SMALL_ROW_BYTES, WhenFull},
     values::{from_unix_ms, storable},
 };
-use crate::{envelope::Code, memory::Reservation};
+use crate::{envelope::Code, memory::Reservation, principal::Principal};
 
 #[derive(sqlx::FromRow)]
 struct RequestedApprovalRow {
     id: String,
     caller: String,
     project: String,
+    on_behalf_of: Option<String>,
     status: String,
     has_expired: bool,
     decided_by: Option<String>,
     decided_at_ms: Option<i64>,
     note: Option<String>,
     invocation_id: Option<String>,
+}
+
+impl RequestedApprovalRow {
+    fn principal(&self) -> Principal<'_> {
+        Principal { caller: &self.caller, project: &self.project, on_behalf_of: self.on_behalf_of.as_deref() }
+    }
+
+    fn approval(&self) -> RequestedApproval {
+        RequestedApproval {
+            id: self.id.clone(),
+            status: if self.has_expired { "expired".into() } else { self.status.clone() },
+            decided_by: self.decided_by.clone(),
+            decided_at: self.decided_at_ms.map(from_unix_ms),
+            note: self.note.clone(),
+            invocation_id: self.invocation_id.clone(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -101,7 +119,7 @@ impl Store {
         }
         let rows: Vec<RequestedApprovalRow> = with_pool!(self, read, |pool| {
             let mut query = sqlx::QueryBuilder::new(concat!(
-                "SELECT id, caller, project, status, decided_by, decided_at_ms, note, invocation_id,
+                "SELECT id, caller, project, on_behalf_of, status, decided_by, decided_at_ms, note, invocation_id,
                    status IN ('pending', 'approved') AND expires_at_ms <= ",
                 now_ms!(),
                 " AS has_expired FROM approvals WHERE id IN (SELECT wanted FROM "
@@ -113,17 +131,8 @@ impl Store {
         for record in records {
             // A skill can write an error's details, and must not get another's approval shown by naming it there.
             let row = record.requested_approval_id().and_then(|id| rows.get(id));
-            record.requested_approval =
-                row.filter(|row| row.caller == record.caller && row.project == record.project).map(|row| {
-                    Box::new(RequestedApproval {
-                        id: row.id.clone(),
-                        status: if row.has_expired { "expired".into() } else { row.status.clone() },
-                        decided_by: row.decided_by.clone(),
-                        decided_at: row.decided_at_ms.map(from_unix_ms),
-                        note: row.note.clone(),
-                        invocation_id: row.invocation_id.clone(),
-                    })
-                });
+            let row = row.filter(|row| row.principal() == record.principal());
+            record.requested_approval = row.map(|row| Box::new(row.approval()));
         }
         Ok(())
     }

@@ -145,8 +145,13 @@ pub fn arguments(skill: &Skill, sent: &FormFields, nesting: usize) -> Result<Val
         let name = parameter.name;
         let send_as = sent.text(&format!("as.{name}")).parse().unwrap_or_default();
         let value = match (send_as, sent.given(&format!("arg.{name}"))) {
-            (SendAs::Null, _) => Value::Null,
-            (SendAs::Empty, _) => "".into(),
+            // The menu stays as it was for the next call, where it must not replace a value that is typed then.
+            (SendAs::Null | SendAs::Empty, Some(_)) => {
+                let message = format!("`{name}` has a value, but is to be sent as {send_as}. Clear it, or send it as typed.");
+                return Err(Failure::invalid(message));
+            }
+            (SendAs::Null, None) => Value::Null,
+            (SendAs::Empty, None) => "".into(),
             (_, None) => continue,
             (SendAs::Typed, Some(text)) => parameter.read(text, nesting),
             (SendAs::Text, Some(text)) => text.into(),

@@ -81,7 +81,9 @@ fn routing_says_why_the_expected_skill_lost_and_what_to_change() {
     let causes = |query: &str, skill: &str| each(&explain(query, skill)["causes"], "/kind");
     has!(explain("Is the item in stock?", "stock"), {"offered": true, "rank": 1, "causes": []});
     let worth = "What is the stock worth?";
-    has!(explain(worth, "price"), {"offered": false, "causes": [{"kind": "outranked"}, {"kind": "missing_words"}]});
+    has!(explain(worth, "price"), {"offered": false, "rank": null});
+    has!(causes(worth, "price"), ["outranked", "missing_words"]);
+    has!(explain("The stock of the item", "price"), {"offered": false, "rank": 2});
     has!(causes("Tell me a joke", "price"), ["below_threshold", "missing_words"]);
     says!(causes("Sell the stock of a cart", "cart"), "negative_example");
     has!(causes(worth, "broken"), ["not_serving"]);

@@ -21,12 +21,13 @@ fn every_form_that_fails_keeps_what_was_typed() {
     let call = format!("/ui/invocations/{}", gateway.run("ship").id());
     let approval = format!("/ui/approvals/{}", text(&gateway.run("ask")["error"]["details"]["approval_id"]));
     let long = TYPED.repeat(60);
-    let posted: [(String, &[_]); 6] = [
+    let posted: [(String, &[_]); 7] = [
         (format!("{call}/resolve"), &[("outcome", "applied"), ("note", TYPED), ("data", "{oops")]),
         (format!("{call}/feedback"), &[("rating", "bad"), ("expected_skill", TYPED)]),
         (approval, &[("note", &*long)]),
         ("/ui/skills/typed".into(), &[("arg.n", TYPED), ("arg.memo", "\n a\nb "), ("arg.list", "[1,")]),
         ("/ui/skills/typed".into(), &[("arg.n", "1"), ("arg.memo", TYPED), ("as.memo", "json")]),
+        ("/ui/skills/typed".into(), &[("arg.memo", TYPED), ("as.memo", "empty")]),
         ("/ui/skills/ask".into(), &[("arguments", TYPED)]),
     ];
     for (action, fields) in &posted {
