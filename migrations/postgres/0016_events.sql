@@ -46,7 +46,7 @@ CREATE FUNCTION keep_finished_call() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO events (id, write_number, at_ms, type, done_by, project, skill, caller, on_behalf_of, details)
     SELECT old.id, coalesce(old.write_number, new.write_number, 0),
-           CAST(date_part('epoch', old.started_at) * 1000 AS bigint) + CAST(coalesce(old.duration_ms, 0) AS bigint),
+           CAST(date_part('epoch', old.started_at) * 1000 AS bigint) + CAST(floor(coalesce(old.duration_ms, 0)) AS bigint),
            'call.finished', old.caller, old.project, old.skill, old.caller, old.on_behalf_of, CAST(json_build_object(
                'invocation_id', old.id, 'status', old.status, 'executed', old.executed,
                'cached', old.cached, 'in_doubt', old.in_doubt,

@@ -62,6 +62,9 @@ pub trait Dialect {
     /// SQL for a record's start, in Unix milliseconds.
     fn started_ms(&self) -> &'static str;
 
+    /// SQL for a record's duration in whole milliseconds. Postgres's cast would round it, where SQLite's cuts it off.
+    fn whole_duration_ms(&self) -> &'static str;
+
     /// Adds a table of texts, in parentheses. Its SQL is the same for any number of rows, and a name has to follow it.
     fn push_table<const N: usize>(
         &self,
@@ -156,6 +159,10 @@ impl Dialect for PgPool {
 
     fn started_ms(&self) -> &'static str {
         "CAST(date_part('epoch', started_at) * 1000 AS bigint)"
+    }
+
+    fn whole_duration_ms(&self) -> &'static str {
+        "CAST(floor(coalesce(duration_ms, 0)) AS bigint)"
     }
 
     fn push_table<const N: usize>(
@@ -299,6 +306,10 @@ impl Dialect for SqlitePool {
 
     fn started_ms(&self) -> &'static str {
         "CAST(unixepoch(started_at, 'subsec') * 1000 AS integer)"
+    }
+
+    fn whole_duration_ms(&self) -> &'static str {
+        "CAST(coalesce(duration_ms, 0) AS integer)"
     }
 
     fn push_table<const N: usize>(

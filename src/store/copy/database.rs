@@ -3,7 +3,7 @@
 use std::{
     fs,
     os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
-    path,
+    path::{self, Path},
     time::Duration,
 };
 
@@ -108,11 +108,10 @@ impl Database {
             .row_buffer_size(2)
             .disable_statement_logging();
         let connection = options.connect().await.map_err(explain_lock)?;
-        let found = fs::metadata(&file).context("it must be a file on a local disk")?;
+        let identity = file_identity(&file).context("it must be a file on a local disk")?;
         if is_new {
             fs::set_permissions(&file, fs::Permissions::from_mode(0o600))?;
         }
-        let identity = format!("{} {}", found.dev(), found.ino());
         Ok(Self { engine: Engine::Sqlite(connection), name: file.display().to_string(), identity })
     }
 
@@ -234,6 +233,11 @@ impl Database {
         let count: i64 = with_connection!(self, |connection| sqlx::query_scalar(sql).fetch_one(connection).await)?;
         Ok(count.unsigned_abs())
     }
+}
+
+/// The identity of the SQLite database in this file, if the file exists.
+pub fn file_identity(file: &Path) -> Option<String> {
+    fs::metadata(file).ok().map(|found| format!("{} {}", found.dev(), found.ino()))
 }
 
 /// The name of a table or a column, as SQL.

@@ -18,7 +18,7 @@ mod value;
 mod write_numbers;
 
 use anyhow::{Context, Result, bail, ensure};
-use database::{Database, quote};
+use database::{Database, file_identity, quote};
 use marks::Mark;
 use schema::{CopyPlan, MIGRATIONS_TABLE};
 use triggers::SuspendedTriggers;
@@ -58,8 +58,7 @@ pub async fn migrate(config: &Config, url: &str, keeps_source: bool, on_progress
     let location = Location::parse(url, "--to")?;
     let (mut source, moved) = open_source(config).await?;
     let outcome = async {
-        let mut target =
-            Database::connect(location, true, config.database.timeout).await.context("cannot open the target")?;
+        let mut target = connect_to_target(location, &source, config).await?;
         let outcome = move_store(&mut source, &mut target, moved, keeps_source, on_progress).await;
         target.close().await;
         outcome
@@ -97,6 +96,17 @@ async fn open_source(config: &Config) -> Result<(Database, Option<Mark>)> {
     Ok((source, moved))
 }
 
+async fn connect_to_target(location: Location<'_>, source: &Database, config: &Config) -> Result<Database> {
+    let is_source = format!("the target is the source itself, {}", source.name);
+    // The source's file is locked, so a connection to it would only find it in use.
+    if let Location::Sqlite(options) = &location {
+        ensure!(file_identity(options.get_filename()).as_ref() != Some(&source.identity), is_source);
+    }
+    let target = Database::connect(location, true, config.database.timeout).await.context("cannot open the target")?;
+    ensure!(target.identity != source.identity, is_source);
+    Ok(target)
+}
+
 async fn move_store(
     source: &mut Database,
     target: &mut Database,
@@ -104,7 +114,6 @@ async fn move_store(
     keeps_source: bool,
     on_progress: impl Fn(Progress),
 ) -> Result<Report> {
-    ensure!(source.identity != target.identity, "the target is the source itself, {}", source.name);
     let unusable = format!("cannot use the target, {}", target.name);
     let unfinished = open_target(target).await;
     // If the target still has the mark of the move that closed the source, that move's last commit never happened.

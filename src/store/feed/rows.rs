@@ -205,10 +205,11 @@ impl Store {
                 rest = too_far.map(|write_number| stretch.cut_at(write_number));
 
                 let mut query = QueryBuilder::new(format!(
-                    "SELECT id, write_number, {} + CAST(coalesce(duration_ms, 0) AS bigint) AS at_ms, project, skill,
+                    "SELECT id, write_number, {} + {} AS at_ms, project, skill,
                             caller, on_behalf_of, status, executed, cached, in_doubt, replay_of, parent_id
                      FROM invocations WHERE {} AND ",
                     pool.started_ms(),
+                    pool.whole_duration_ms(),
                     is_finished_call(pool)
                 ));
                 calls.push_conditions(pool, &mut query, false);

@@ -50,22 +50,28 @@ fn a_lost_connection_a_wrong_copy_or_a_failed_last_commit_never_leaves_two_open_
     says!(io::read_to_string(&mut progress).unwrap().trim(), "the source is as it was");
     assert!(!moving.0.wait().unwrap().success());
 
-    let spoil = |trigger: &str, body: &str| {
-        let function = format!("CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN {body}; END'");
-        database::sql(&target, &format!("{function}; CREATE {trigger} FOR EACH ROW EXECUTE FUNCTION spoil()"));
-        database::sql(&target, "ALTER TABLE idempotency_keys ENABLE ALWAYS TRIGGER spoil");
+    let spoil = |table: &str, trigger: &str, body: &str| {
+        let sql = format!(
+            "CREATE FUNCTION spoil() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN {body}; END';
+             CREATE {trigger} FOR EACH ROW EXECUTE FUNCTION spoil(); ALTER TABLE {table} ENABLE ALWAYS TRIGGER spoil"
+        );
+        database::sql(&target, &sql);
         let error = migrate(&site, &target).unwrap_err();
         database::sql(&target, "DROP FUNCTION spoil CASCADE");
         says!(refusal_to_start(&site, &target), "unfinished copy");
         error
     };
     let before_insert = "TRIGGER spoil BEFORE INSERT ON idempotency_keys";
-    says!(spoil(before_insert, "RETURN NULL"), "`idempotency_keys` is wrong", "the target has 0");
-    says!(spoil(before_insert, "NEW.expires_at_ms = 1; RETURN NEW"), "`idempotency_keys` is wrong", "differ");
+    says!(spoil("idempotency_keys", before_insert, "RETURN NULL"), "`idempotency_keys` is wrong", "the target has 0");
+    says!(
+        spoil("idempotency_keys", before_insert, "NEW.expires_at_ms = 1; RETURN NEW"),
+        "`idempotency_keys` is wrong",
+        "differ"
+    );
     expect_a_replay(&site);
 
-    let at_commit = "CONSTRAINT TRIGGER spoil AFTER INSERT ON idempotency_keys INITIALLY DEFERRED";
-    says!(spoil(at_commit, "RAISE disk_full"), "run the same command again");
+    let at_commit = "CONSTRAINT TRIGGER spoil AFTER INSERT ON shared_values INITIALLY DEFERRED";
+    says!(spoil("shared_values", at_commit, "RAISE disk_full"), "run the same command again");
     says!(refusal_to_start(&site, &site.database_url()), "has been moved");
     move_to(&site, &target);
     expect_a_replay(&site);
