@@ -147,7 +147,8 @@ pub fn arguments(skill: &Skill, sent: &FormFields, nesting: usize) -> Result<Val
         let value = match (send_as, sent.given(&format!("arg.{name}"))) {
             // The menu stays as it was for the next call, where it must not replace a value that is typed then.
             (SendAs::Null | SendAs::Empty, Some(_)) => {
-                let message = format!("`{name}` has a value, but is to be sent as {send_as}. Clear it, or send it as typed.");
+                let message =
+                    format!("`{name}` has a value, but is to be sent as {send_as}. Clear it, or send it as typed.");
                 return Err(Failure::invalid(message));
             }
             (SendAs::Null, None) => Value::Null,

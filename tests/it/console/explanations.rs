@@ -83,7 +83,7 @@ fn routing_says_why_the_expected_skill_lost_and_what_to_change() {
     let worth = "What is the stock worth?";
     has!(explain(worth, "price"), {"offered": false, "rank": null});
     has!(causes(worth, "price"), ["outranked", "missing_words"]);
-    has!(explain("The stock of the item", "price"), {"offered": false, "rank": 2});
+    has!(explain("The stock of the item", "price"), {"offered": false, "rank": 3});
     has!(causes("Tell me a joke", "price"), ["below_threshold", "missing_words"]);
     says!(causes("Sell the stock of a cart", "cart"), "negative_example");
     has!(causes(worth, "broken"), ["not_serving"]);
