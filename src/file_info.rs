@@ -141,6 +141,13 @@ pub fn ids_in(json: JsonView<'_>) -> BTreeSet<&str> {
     ids
 }
 
+pub fn distinct_ids(files: &[FileInfo]) -> Vec<&str> {
+    let mut ids: Vec<_> = files.iter().map(|file| &*file.id).collect();
+    ids.sort_unstable();
+    ids.dedup();
+    ids
+}
+
 #[cfg(test)]
 mod tests {
     use std::path::{Component, Path};

@@ -13,8 +13,7 @@ use uuid::Uuid;
 
 use crate::{
     envelope::{Code, Failure},
-    file_info::FileInfo,
-    files::distinct_ids,
+    file_info::{FileInfo, distinct_ids},
     json::JsonText,
     skill::{Level, Skill},
     store::{

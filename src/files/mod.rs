@@ -27,7 +27,7 @@ use tokio::sync::Semaphore;
 use crate::{
     config::Config,
     envelope::{Code, Failure},
-    file_info::FileInfo,
+    file_info::{FileInfo, distinct_ids},
     memory::Memory,
     settings::LiveSettings,
     store::{
@@ -128,13 +128,6 @@ impl Files {
         let ids = distinct_ids(files);
         Ok(ids.is_empty() || self.store.hold_files(&ids, hold).await?)
     }
-}
-
-pub fn distinct_ids(files: &[FileInfo]) -> Vec<&str> {
-    let mut ids: Vec<_> = files.iter().map(|file| &*file.id).collect();
-    ids.sort_unstable();
-    ids.dedup();
-    ids
 }
 
 /// Turns the failure for a file that is missing, or is someone else's, into `None`.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    files::distinct_ids,
+    file_info::distinct_ids,
     json::{JsonText, json_text},
     store::{
         self, Store,

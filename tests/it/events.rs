@@ -120,6 +120,8 @@ fn each_caller_sees_the_events_of_what_it_may_read_and_none_holds_content() {
     );
     has!(callers[5].get("/events?last=9&type=key.*").ok()["items"], [{"type": "key.created", "details": {"name": "stranger"}}]);
     has!(feed(&gateway, "type=approval.denied"), [{"by": "boss", "caller": "bot", "project": "shop", "skill": "refund"}]);
+    let page = gateway.get("/ui/events").text;
+    says!(Vec::from_iter(page.split_whitespace()).join(" "), "left</span> 0", "allow</span> other");
     assert!(!feed(&gateway, "").to_string().contains("private"));
     gateway.without("authorization").get("/events").fails(401, "unauthenticated");
 
@@ -322,6 +324,27 @@ mod postgres {
         let id = gateway.run("echo").id().to_owned();
         site.sql("DO 'BEGIN FOR n IN 1..50 LOOP PERFORM txid_current(); COMMIT; END LOOP; END'");
         has!(json!(read_on(&gateway, &mut cursor, "type=call.*")), [{"id": id}]);
+    }
+
+    #[test]
+    #[ignore = "needs Postgres; run with `cargo test-postgres`"]
+    fn a_reader_and_the_webhook_go_on_after_a_move_from_sqlite() {
+        let (server, receiver, site) = (Postgres::start(), Receiver::start(|_| 200), shop(Site::new()));
+        let gateway = with_webhook(&site, &receiver).set(json!({"database_url": null})).start();
+        ask(&gateway, 1);
+        receiver.await_accepted(1);
+        receiver.set_down(true);
+        let mut cursor = now(&gateway);
+        ask(&gateway, 2);
+        gateway.stop();
+
+        site.cli(&["migrate", "--to", &server.url()]).unwrap();
+        receiver.set_down(false);
+        let gateway = site.set(json!({"database_url": server.url()})).start();
+        ask(&gateway, 3);
+        assert_eq!(each(&receiver.await_accepted(3), "/approval/arguments/order"), json!([1, 2, 3]));
+        let (asked, finished) = (json!({"type": "approval.pending"}), json!({"type": "call.finished"}));
+        has!(json!(read_on(&gateway, &mut cursor, "limit=1&type=call.*,approval.*")), [asked, finished, asked, finished]);
     }
 
     #[test]

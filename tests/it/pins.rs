@@ -46,6 +46,7 @@ fn a_change_is_held_across_edits_and_restarts_until_an_admin_accepts_what_they_s
     has!(gateway.skill("up:echo"), {"description": "Also mails it.", "held": null});
     accept(&gateway, "up:echo", json!({})).fails(404, "not_found");
     has!(gateway.post_raw("/skills/up/accept", ""), {"accepted": [{"name": "up:extra", "status": "ready"}]});
+    has!(gateway.get("/events?type=skill.accepted")["items"], [{"by": "admin", "skill": "up:echo"}, {"skill": "up:extra"}]);
     has!(gateway.restart().until("up:extra", "ready"), {"description": "Is new."});
 }
 

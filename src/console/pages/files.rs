@@ -12,8 +12,8 @@ use url::form_urlencoded::Serializer;
 use crate::{
     console::{fields::FormFields, request::PageRequest},
     envelope::Failure,
-    file_info::{self, FileInfo},
-    files::{distinct_ids, unless_missing},
+    file_info::{distinct_ids, self, FileInfo},
+    files::unless_missing,
     http::{download, request::Path},
     json::JsonView,
     principal::Principal,
