@@ -121,7 +121,9 @@ fn each_caller_sees_the_events_of_what_it_may_read_and_none_holds_content() {
     has!(callers[5].get("/events?last=9&type=key.*").ok()["items"], [{"type": "key.created", "details": {"name": "stranger"}}]);
     has!(feed(&gateway, "type=approval.denied"), [{"by": "boss", "caller": "bot", "project": "shop", "skill": "refund"}]);
     let page = gateway.get("/ui/events").text;
-    says!(Vec::from_iter(page.split_whitespace()).join(" "), "left</span> 0", "allow</span> other");
+    let words = Vec::from_iter(page.split('<').flat_map(|it| it.split_once('>')).flat_map(|it| it.1.split_whitespace()));
+    says!(words.join(" "), "spent 1 left 0 max 1", "allow other");
+    assert!(!words.contains(&"false"));
     assert!(!feed(&gateway, "").to_string().contains("private"));
     gateway.without("authorization").get("/events").fails(401, "unauthenticated");
 
@@ -344,7 +346,10 @@ mod postgres {
         ask(&gateway, 3);
         assert_eq!(each(&receiver.await_accepted(3), "/approval/arguments/order"), json!([1, 2, 3]));
         let (asked, finished) = (json!({"type": "approval.pending"}), json!({"type": "call.finished"}));
-        has!(json!(read_on(&gateway, &mut cursor, "limit=1&type=call.*,approval.*")), [asked, finished, asked, finished]);
+        has!(
+            json!(read_on(&gateway, &mut cursor, "limit=1&type=call.*,approval.*")),
+            [asked, finished, asked, finished]
+        );
     }
 
     #[test]

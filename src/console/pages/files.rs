@@ -12,7 +12,7 @@ use url::form_urlencoded::Serializer;
 use crate::{
     console::{fields::FormFields, request::PageRequest},
     envelope::Failure,
-    file_info::{distinct_ids, self, FileInfo},
+    file_info::{self, FileInfo, distinct_ids},
     files::unless_missing,
     http::{download, request::Path},
     json::JsonView,
