@@ -121,7 +121,8 @@ fn each_caller_sees_the_events_of_what_it_may_read_and_none_holds_content() {
     has!(callers[5].get("/events?last=9&type=key.*").ok()["items"], [{"type": "key.created", "details": {"name": "stranger"}}]);
     has!(feed(&gateway, "type=approval.denied"), [{"by": "boss", "caller": "bot", "project": "shop", "skill": "refund"}]);
     let page = gateway.get("/ui/events").text;
-    let words = Vec::from_iter(page.split('<').flat_map(|it| it.split_once('>')).flat_map(|it| it.1.split_whitespace()));
+    let words =
+        Vec::from_iter(page.split('<').flat_map(|it| it.split_once('>')).flat_map(|it| it.1.split_whitespace()));
     says!(words.join(" "), "spent 1 left 0 max 1", "allow other");
     assert!(!words.contains(&"false"));
     assert!(!feed(&gateway, "").to_string().contains("private"));
