@@ -23,7 +23,9 @@ pub async fn read_back(mut envelope: Envelope, store: &Store) -> Result<Envelope
     let id = envelope.meta.invocation_id.as_deref().unwrap_or_default();
     let record = store.find_with_result(id).await?.filter(|record| !record.result_is_digest && !record.extra_is_cut);
     let record = record.ok_or_else(result::expired)?;
-    record.require_content()?;
+    if record.erased {
+        return Err(record.into_envelope().error.expect("an erased record has no result"));
+    }
     (envelope.data, envelope.meta.extra, envelope.memory) = (record.result, record.extra, record.memory);
     Ok(envelope)
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::parking;
 use crate::{
-    envelope::{Envelope, Failure, Meta},
+    envelope::{Code, Envelope, Failure, Meta},
     memory::{Memory, NEGLIGIBLE_BYTES, Reservation},
     store::Store,
 };
@@ -66,6 +66,13 @@ impl TurnAnswer {
     /// The whole answer.
     pub async fn read(&self, store: &Store) -> Result<Envelope, Failure> {
         let envelope = self.envelope.clone();
-        if self.is_parked { parking::read_back(envelope, store).await } else { Ok(envelope) }
+        if !self.is_parked {
+            return Ok(envelope);
+        }
+        match parking::read_back(envelope, store).await {
+            // A result that was erased meanwhile must not cost the agent the outcomes of the turn's other calls.
+            Err(gone) if gone.code == Code::NotFound => Ok(Envelope::new(Err(gone), self.envelope.meta.clone())),
+            read => read,
+        }
     }
 }

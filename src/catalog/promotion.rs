@@ -11,6 +11,7 @@ use super::{
     recorded::RecordedRevisions,
     skill_state::{Latest, Promotion, SkillState},
     source::Sources,
+    switchboard::Switchboard,
     view::Catalog,
 };
 use crate::{
@@ -30,6 +31,7 @@ pub fn promote(
     sources: &mut Sources,
     names: &NameTable,
     recorded: &RecordedRevisions,
+    switchboard: &Switchboard,
     config: &Config,
     is_ready: bool,
 ) {
@@ -38,14 +40,19 @@ pub fn promote(
     loop {
         let has_pipelines =
             sources.skills().filter_map(|(_, it)| it.unchecked_candidate()).any(|new| new.skill.pipeline().is_some());
-        let targets = if has_pipelines { step_targets(sources, names) } else { HashMap::new() };
+        let [everyones, newest] = [true, false].map(|follows_pins| match has_pipelines {
+            true => step_targets(sources, names, |step| switchboard.step_target(step, follows_pins)),
+            false => HashMap::new(),
+        });
         let is_loading = sources.skills().any(|(source, skill)| source.is_loading() && skill.last_good.is_none());
         for skill in sources.skills_mut() {
             let Some(new) = skill.unchecked_candidate() else { continue };
             let gate_may_hold = new.skill.cases_file().is_some() || gate.hold_breaking || gate.hold_regressions;
             let replaces_recorded = recorded.get(&skill.id).is_some_and(|row| !new.is_recorded_as(row));
+            // Only excepted callers get a new revision of a pinned pipeline, and they get the newest steps too.
+            let targets = if switchboard.is_pinned(&new.skill) { &newest } else { &everyones };
             // Each candidate gets its own linker, because what a linker caches depends on which pipeline is new.
-            skill.promotion = match Linker::new(&targets, is_loading, config.limits.call_depth).link(&new.skill) {
+            skill.promotion = match Linker::new(targets, is_loading, config.limits.call_depth).link(&new.skill) {
                 Err(errors) => Promotion::Unlinked(errors),
                 Ok(_) if !gate.enabled => Promotion::Allowed,
                 // After a start, the revision that it would replace has to come back from the store first.
@@ -73,7 +80,11 @@ fn promote_allowed(sources: &mut Sources, names: &NameTable, recorded: &Recorded
 }
 
 /// What a pipeline's step would find under each tool name.
-fn step_targets(sources: &Sources, names: &NameTable) -> HashMap<String, StepTarget> {
+fn step_targets(
+    sources: &Sources,
+    names: &NameTable,
+    switched: impl Fn(&SkillState) -> Option<StepTarget>,
+) -> HashMap<String, StepTarget> {
     let target = |skill: &SkillState| match skill.last_good.as_ref().filter(|good| good.is_granted()) {
         Some(good) => (good.skill.tool_name.clone(), StepTarget::Serving(good.skill.clone())),
         None if matches!(skill.latest, Latest::Preparing) || skill.is_restoring() || skill.is_under_review() => {
@@ -84,5 +95,6 @@ fn step_targets(sources: &Sources, names: &NameTable) -> HashMap<String, StepTar
     // Of several skills with one name the map keeps the last, so the one that serves is sorted last.
     let mut ranked: Vec<_> = sources.skills().map(|(_, skill)| skill).collect();
     ranked.sort_by_key(|skill| (skill.last_good.is_some(), names.is_holder(skill)));
-    ranked.into_iter().map(target).collect()
+    let as_switched = |skill| switched(skill).map_or_else(|| target(skill), |it| (tool_name(&skill.name), it));
+    ranked.into_iter().map(as_switched).collect()
 }

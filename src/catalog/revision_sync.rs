@@ -197,8 +197,14 @@ impl Exchange {
             .iter()
             .map(|id| (&*self.roots[id.source.root].label, &*id.source.path, id.member.as_deref().unwrap_or_default()))
             .collect();
+        // A skill that its manifest disables has no last good revision, but may yet be rolled back to an earlier one.
+        let disabled = self.catalog.entries().iter().filter(|entry| entry.is_disabled_by_manifest());
+        let disabled: BTreeSet<_> = disabled.map(|entry| entry.collection().unwrap_or(&entry.name)).collect();
+        for name in disabled.iter().filter(|_| self.collects_unused || !to_delete.is_empty()) {
+            self.store.spare_revisions(name).await?;
+        }
         for batch in to_delete.chunks(BATCH) {
-            self.store.forget_last_good(batch).await?;
+            self.store.forget_last_good(batch, &disabled).await?;
         }
         let mut written = Vec::new();
         for batch in self.updates.chunks(BATCH) {

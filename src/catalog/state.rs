@@ -166,11 +166,15 @@ impl CatalogState {
         progress.changed |= store_answered;
         self.advance_sources(&mut progress);
         progress.changed |= self.check_grants(force_grant_check);
+        // At the start, a manifest that is still being read may turn out to disable a pinned skill.
+        if is_ready || !self.sources.iter().any(Source::is_reading) {
+            progress.changed |= self.switchboard.advance(&self.sources, &self.runner);
+        }
         if progress.changed {
-            promotion::promote(&mut self.sources, &self.names, &self.recorded, &self.config, is_ready);
+            let Self { sources, names, recorded, switchboard, config, .. } = self;
+            promotion::promote(sources, names, recorded, switchboard, config, is_ready);
         }
         progress.changed |= self.start_restores();
-        progress.changed |= self.switchboard.advance(&self.sources, &self.runner);
         progress.is_busy |= self.switchboard.is_restoring();
         self.sources.skills_mut().for_each(|skill| progress.changed |= skill.advance_script_install(&self.runner));
         for source in self.sources.by_location.values_mut() {

@@ -13,7 +13,9 @@ use tokio::time::Instant;
 
 use super::{
     job::{Backoff, Job},
+    links::StepTarget,
     revision::Revision,
+    skill_state::SkillState,
     source::Sources,
     stages::StageRunner,
     view::{CatalogEntry, StagedEntries, Status},
@@ -96,6 +98,25 @@ impl Switchboard {
         self.pinned.values().filter_map(PinState::serving).map(|revision| &revision.skill)
     }
 
+    pub fn is_pinned(&self, skill: &Skill) -> bool {
+        self.pinned.contains_key(&skill.tool_name)
+    }
+
+    /// What a pipeline finds in place of the newest revision of this step, if a switch decides that.
+    pub fn step_target(&self, step: &SkillState, follows_pins: bool) -> Option<StepTarget> {
+        let tool = tool_name(&step.name);
+        let collection = step.id.member.as_ref().and(step.name.rsplit_once(':')).map(|(name, _)| tool_name(name));
+        if step.is_disabled() || [&tool].into_iter().chain(&collection).any(|it| self.disabled.contains_key(it)) {
+            return Some(StepTarget::Disabled);
+        }
+        let state = self.pinned.get(&tool).filter(|_| follows_pins)?;
+        Some(match (&state.revision, &state.error) {
+            (Some(revision), _) => StepTarget::Serving(revision.skill.clone()),
+            (None, None) => StepTarget::Preparing,
+            (None, Some(_)) => StepTarget::Unavailable(None),
+        })
+    }
+
     /// Turns the entries that the mounts give into everyone's, and into those of the callers who are excepted from a pin.
     pub fn apply(&self, entries: Vec<CatalogEntry>) -> (Vec<CatalogEntry>, Vec<StagedEntries>) {
         let mut exceptions: BTreeMap<&String, Vec<&String>> = BTreeMap::new();
@@ -117,7 +138,12 @@ impl Switchboard {
             // Of several skills with one name, the pin takes the place of the one that serves.
             let named = (0..entries.len()).filter(|at| entries[*at].tool_name == *tool);
             let position = named.min_by_key(|at| entries[*at].serving.is_none()).unwrap_or_else(|| {
-                entries.push(state.entry_without_source());
+                let mut entry = state.entry_without_source();
+                // The members of a collection that its manifest disables are not listed, and one entry stands for all.
+                if entries.iter().any(|it| it.status == Status::Disabled && entry.collection() == Some(&it.name)) {
+                    (entry.status, entry.diagnostics) = (Status::Disabled, Vec::new());
+                }
+                entries.push(entry);
                 entries.len() - 1
             });
             let entry = &mut entries[position];

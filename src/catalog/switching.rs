@@ -36,9 +36,9 @@ type Switched = Result<Vec<CatalogEntry>, Failure>;
 
 impl Switching<'_> {
     pub async fn disable(&self) -> Switched {
-        let (_, name) = self.authorize().await?;
+        let (before, name) = self.authorize().await?;
         self.store.disable_skill(self.change(&name)).await?;
-        self.outcome(&name).await
+        Ok([self.outcome(&name).await?, self.stopped_pipelines(&before)].concat())
     }
 
     /// It also clears the switch of a skill that has left the mounts, which would otherwise come back disabled.
@@ -85,7 +85,7 @@ impl Switching<'_> {
             );
             return Err(Failure::new(Code::NotFound, message));
         }
-        self.outcome(&name).await
+        Ok([self.outcome(&name).await?, self.stopped_pipelines(&catalog)].concat())
     }
 
     pub async fn unpin(&self) -> Switched {
@@ -95,7 +95,7 @@ impl Switching<'_> {
         let (catalog, name) = self.authorize().await?;
         let pins = named(&catalog, &name).filter_map(|entry| entry.switches.pinned.as_ref());
         self.store.unpin_revisions(self.change(&name), &Vec::from_iter(pins.map(|it| &*it.kept.name))).await?;
-        self.outcome(&name).await
+        Ok([self.outcome(&name).await?, self.stopped_pipelines(&catalog)].concat())
     }
 
     /// Returns the catalog, and the own name of the skill or the collection.
@@ -141,6 +141,15 @@ impl Switching<'_> {
                 "Nothing was pinned, since revision {revision} of `{name}` could not serve: {cause}."
             ))
         })
+    }
+
+    /// The pipelines that served `before`, and now lack a step that fits. An admin who is in a hurry must not be held up
+    /// by them, and only has to know.
+    fn stopped_pipelines(&self, before: &Catalog) -> Vec<CatalogEntry> {
+        let now = self.loader.catalog();
+        let pipelines = before.serving().filter(|it| it.pipeline().is_some() && self.caller.allows(&it.name));
+        let entries = pipelines.filter_map(|it| now.find(&it.name)).filter(|it| it.tool_name != tool_name(self.name));
+        entries.filter(|entry| entry.status == Status::Unavailable).cloned().collect()
     }
 
     async fn outcome(&self, name: &str) -> Switched {

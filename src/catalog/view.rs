@@ -14,7 +14,7 @@ use super::{
     location::Member,
 };
 use crate::{
-    skill::{Diagnostic, Skill, tool_name},
+    skill::{Diagnostic, Skill, manifest, tool_name},
     store::switches::{Disablement, PinnedRevision},
     trust::Caller,
 };
@@ -111,6 +111,10 @@ impl CatalogEntry {
             held: None,
             switches: EntrySwitches::default(),
         }
+    }
+
+    pub fn is_disabled_by_manifest(&self) -> bool {
+        self.diagnostics.iter().any(|diagnostic| diagnostic.rule == manifest::DISABLED)
     }
 
     /// The name of the collection that it is a member of.

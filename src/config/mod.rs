@@ -1,5 +1,6 @@
 //! Settings: the compiled-in defaults, overlaid by a file, then variables, then flags.
 
+mod addresses;
 mod credentials;
 mod quoted;
 mod rules;
@@ -16,6 +17,7 @@ use std::{
     time::Duration,
 };
 
+pub use addresses::base_url;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub use credentials::*;
 use quoted::MaybeQuoted;
@@ -141,6 +143,13 @@ impl Config {
             "`telemetry.sample` must be from 0 to 1"
         );
         ensure!(self.calls.lease >= Duration::from_secs(1), "`calls.lease` must be at least 1s");
+        self.http.public_base_url()?;
+        self.http.allowed_origins()?;
+        let is_known = |url: &str| ["postgres://", "postgresql://", "sqlite:"].iter().any(|it| url.starts_with(it));
+        ensure!(
+            self.database_url.as_ref().is_none_or(|url| is_known(url.expose().trim())),
+            "`database_url` must start with postgres:// or sqlite:"
+        );
         let base = &self.dependencies.base_packages;
         for (list, packages, example) in [("python", &base.python, "pypdf>=5"), ("npm", &base.npm, "docx@9")] {
             let starts_a_name = |c: char| c.is_alphanumeric() || c == '@' && list == "npm";

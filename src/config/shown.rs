@@ -19,7 +19,9 @@ const SECRET_URLS: &str = "database_url git.url routing.endpoint dependencies.py
 const FREE_FORM: &str = "settings.values.";
 
 static NAMES_CREDENTIAL: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"(?i)secret|token|passw|passphrase|pwd|credential|auth|cookie|dsn|webhook|key(\.|$)|(\.|_|-)pass(\.|$)")
+    pattern(
+        r"(?i)secret|token|passw|passphrase|pwd|credential|auth|cookie|dsn|webhook|keys?([._-]|$)|[._-]pass([._-]|$)",
+    )
 });
 
 /// One setting in effect.
@@ -58,6 +60,7 @@ impl From<&WrittenSetting> for ShownSetting {
 /// `name` is the dotted path to the value, in which a list's positions do not count.
 fn masked(name: &str, value: &Value) -> Value {
     let names_credential = |key| NAMES_CREDENTIAL.is_match(&format!(".{key}"));
+    let may_be_secret = is_in(SECRET_URLS, name) || name.starts_with(FREE_FORM);
     match value {
         Value::Null | Value::Bool(_) => value.clone(),
         Value::Array(items) => items.iter().map(|item| masked(name, item)).collect(),
@@ -66,9 +69,11 @@ fn masked(name: &str, value: &Value) -> Value {
         }
         _ if is_in(SECRETS, name) || name.strip_prefix(FREE_FORM).is_some_and(names_credential) => MASK.into(),
         Value::String(path) if name == "database_url" && path.starts_with("sqlite:") => value.clone(),
-        Value::String(url) if url.contains("://") && (is_in(SECRET_URLS, name) || url.contains(['@', '?'])) => {
+        Value::String(url) if url.contains("://") && (may_be_secret || url.contains(['@', '?'])) => {
             only_host(url).into()
         }
+        // A connection string such as `host=db password=x` names its credential itself.
+        Value::String(text) if may_be_secret && text.split('=').rev().skip(1).any(names_credential) => MASK.into(),
         _ if is_in(SECRET_URLS, name) => MASK.into(),
         _ => value.clone(),
     }
@@ -117,6 +122,9 @@ mod tests {
         let values = json!({"region": "eu", "apiKey": 12345, "auth": {"user": "u"}, "db": "mysql://u:p@db/shop"});
         let shown = json!({"region": "eu", "apiKey": MASK, "auth": {"user": MASK}, "db": "mysql://***@db/***"});
         assert_eq!(masked("settings", &json!([{"values": values}])), json!([{"values": shown}]));
+        let values =
+            json!({"STRIPE_KEY_LIVE": "Z", "api_keys": ["Z"], "db": "host=x password=Z", "chat": "https://c/Z"});
+        assert!(!masked("settings", &json!([{"values": values}])).to_string().contains('Z'));
     }
 
     proptest! {

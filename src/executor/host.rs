@@ -36,8 +36,10 @@ pub trait Host: Sync {
     /// The settings that were in effect when the call's request arrived.
     fn config(&self) -> &Arc<Config>;
 
-    /// Whether the call still holds its lease, and has not been cancelled. An executor asks just before the skill gets the
-    /// call, because it may have waited long for a worker. After a yes, a possible write cannot be cancelled any more.
+    /// Whether the call still holds its lease, has not been cancelled, and is of a skill that is enabled. An executor asks
+    /// just before the skill gets the call, because it may have waited long for a worker.
+    ///
+    /// After a yes, a possible write cannot be cancelled any more.
     fn may_start(&self) -> bool;
 
     /// Tells of the call's cancellation, after which the executor must end the attempt as at a timeout. The attempt of an

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use axum::{
     extract::{Request, State},
     http::{HeaderName, HeaderValue, Method, Uri, header},
@@ -10,10 +9,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
-use url::Url;
 use uuid::Uuid;
 
 use super::{GatewayState, large_reply, reply::LogFields};
+use crate::config;
 use crate::{envelope::Failure, text::clip};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -82,19 +81,11 @@ pub fn drop_stray_slashes(uri: &mut Uri) {
 }
 
 /// Builds the layer for the `http.cors_origins` setting. With no origins there is none.
-pub fn cors(origins: &[String]) -> anyhow::Result<Option<CorsLayer>> {
-    if origins.is_empty() {
-        return Ok(None);
-    }
-    let as_browsers_send_it = |origin: &String| {
-        let parsed = Url::parse(origin).ok().filter(Url::has_host).map(|url| url.origin());
-        let text = parsed.map(|it| if it.is_tuple() { it.ascii_serialization() } else { origin.clone() });
-        text.and_then(|text| HeaderValue::try_from(text).ok())
-            .with_context(|| format!("`{origin}` in `http.cors_origins` is not an origin such as https://app.example"))
-    };
-    let allowed = match origins {
-        [any] if any == "*" => AllowOrigin::any(),
-        _ => AllowOrigin::list(origins.iter().map(as_browsers_send_it).collect::<Result<Vec<_>, _>>()?),
+pub fn cors(settings: &config::Http) -> anyhow::Result<Option<CorsLayer>> {
+    let allowed = match settings.allowed_origins()? {
+        None => AllowOrigin::any(),
+        Some(origins) if origins.is_empty() => return Ok(None),
+        Some(origins) => AllowOrigin::list(origins.iter().map(HeaderValue::try_from).collect::<Result<Vec<_>, _>>()?),
     };
     let layer = CorsLayer::new().allow_origin(allowed).allow_methods([Method::GET, Method::POST, Method::DELETE]);
     Ok(Some(

@@ -133,7 +133,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .method_not_allowed_fallback(reply::wrong_method);
     let layers = tower::ServiceBuilder::new()
         .layer(middleware::from_fn_with_state(gateway.clone(), layers::identify_and_log))
-        .option_layer(layers::cors(&gateway.config.http.cors_origins)?)
+        .option_layer(layers::cors(&gateway.config.http)?)
         .layer(tower_http::catch_panic::CatchPanicLayer::custom(reply::panicked));
     Ok(router.layer(layers).with_state(gateway.clone()))
 }

@@ -42,7 +42,7 @@ struct PinRequest {
 
 #[derive(Serialize, ToSchema)]
 pub struct Switched {
-    /// The skill, or the collection's members, as they are now.
+    /// The skill, or the collection's members, as they are now. After them come any pipelines that the change has stopped.
     skills: Vec<ListedSkill>,
 }
 

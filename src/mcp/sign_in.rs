@@ -3,18 +3,15 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
 use axum::{
     Extension, Json,
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
 };
 use serde_json::json;
-use url::Url;
 
 use crate::{
-    client,
-    config::Issuer,
+    config::{Issuer, base_url},
     envelope::{Code, Failure},
     settings::LiveSettings,
 };
@@ -28,12 +25,7 @@ pub struct SignIn {
 
 impl SignIn {
     pub fn new(settings: LiveSettings) -> anyhow::Result<Self> {
-        let parse = |url: &String| {
-            base_url(url).with_context(|| {
-                format!("`{url}` in `http.public_url` is not an address such as https://skillgate.example")
-            })
-        };
-        Ok(Self { public_url: settings.config().http.public_url.as_ref().map(parse).transpose()?, settings })
+        Ok(Self { public_url: settings.config().http.public_base_url()?, settings })
     }
 
     /// Refuses a request, and says where a token is to be had if that would help.
@@ -75,13 +67,6 @@ impl SignIn {
             base_url(&format!("{scheme}://{host}{port}/{prefix}"))
         })
     }
-}
-
-/// An HTTP address in its usual spelling, with no slash at its end, and with nothing that could end a quoted string.
-fn base_url(text: &str) -> Option<String> {
-    let url = Url::parse(text).ok().filter(client::is_web_url)?;
-    let base = url.origin().ascii_serialization() + url.path();
-    (base == url.as_str() && !base.contains('"')).then(|| base.trim_end_matches('/').into())
 }
 
 /// Clients ask for this with `/mcp` appended and without. Behind a proxy, the path may have that proxy's prefix too.

@@ -14,7 +14,11 @@ use super::{
     manifest_file::ManifestFile,
     near_miss, other_agents, parameters, pipeline, run, run_rules,
 };
-use crate::{config::Limits, text::clip, yaml};
+use crate::{
+    config::{Limits, parse_flag},
+    text::clip,
+    yaml,
+};
 
 pub(super) const NAME_KEYS: [ManifestKey; 3] = [ManifestKey::Name, ManifestKey::SkillId, ManifestKey::Id];
 const MAX_NAME_CHARS: usize = 200;
@@ -73,7 +77,9 @@ pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &
     let manifests = match read_files(&snapshot, limits, &mut diagnostics) {
         Ok(manifests) => manifests,
         Err(error) => {
-            return LoadedManifest { name: None, skill: None, diagnostics: vec![error], is_collection: false };
+            let notice = says_disabled(&snapshot, limits).then(disabled_notice);
+            let diagnostics = [error].into_iter().chain(notice).collect();
+            return LoadedManifest { name: None, skill: None, diagnostics, is_collection: false };
         }
     };
     let mut fields = ManifestFields::gather(&manifests, diagnostics);
@@ -96,6 +102,27 @@ fn is_disabled(fields: &ManifestFields) -> bool {
     fields.get(ManifestKey::Enabled).is_some_and(|field| fields::flag(field.value) == Some(false))
 }
 
+/// Finds the line `enabled: false` in a manifest that cannot be parsed, so that a typo elsewhere does not undo it.
+fn says_disabled(snapshot: &Snapshot, limits: &Limits) -> bool {
+    let is_off = |line: &str| {
+        let value = line.strip_prefix("enabled:").and_then(|rest| rest.split_whitespace().next());
+        value.is_some_and(|value| parse_flag(value.trim_matches(['"', '\''])) == Some(false))
+    };
+    manifest_names(snapshot).any(|file| {
+        let text = read_text(&snapshot.dir.join(file), file, limits).unwrap_or_default();
+        // What follows the front matter of a `SKILL.md` is prose.
+        text.trim_start().trim_start_matches("---").lines().take_while(|line| line.trim_end() != "---").any(is_off)
+    })
+}
+
+fn disabled_notice() -> Diagnostic {
+    Diagnostic::warning(DISABLED, "its manifest says `enabled: false`").hint("remove that line to serve the skill")
+}
+
+fn manifest_names(snapshot: &Snapshot) -> impl Iterator<Item = &String> {
+    snapshot.files.iter().filter(|file| snapshot.files.len() == 1 || is_manifest_name(file))
+}
+
 /// Reads the keys that a skill and a collection's member have alike.
 pub(super) fn build(
     mut fields: ManifestFields,
@@ -106,8 +133,7 @@ pub(super) fn build(
 ) -> LoadedManifest {
     // No mistake in the other keys may count, because after an error the last good revision would go on serving.
     if let Some(field) = fields.get(ManifestKey::Enabled).filter(|_| is_disabled(&fields)) {
-        let notice = Diagnostic::warning(DISABLED, "its manifest says `enabled: false`");
-        let diagnostics = vec![field.locate(notice.hint("remove that line to serve the skill"), &[])];
+        let diagnostics = vec![field.locate(disabled_notice(), &[])];
         return LoadedManifest { name: Some(name), skill: None, diagnostics, is_collection: false };
     }
     fields.read(ManifestKey::Enabled, "true or false", fields::flag);
@@ -144,9 +170,7 @@ pub(super) fn read_files(
     limits: &Limits,
     diagnostics: &mut Vec<Diagnostic>,
 ) -> Result<Vec<ManifestFile>, Diagnostic> {
-    let is_single_file = snapshot.files.len() == 1;
-    let manifests = snapshot.files.iter().filter(|file| is_single_file || is_manifest_name(file));
-    let (yamls, markdowns): (Vec<_>, Vec<_>) = manifests.partition(|file| is_yaml_name(file));
+    let (yamls, markdowns): (Vec<_>, Vec<_>) = manifest_names(snapshot).partition(|file| is_yaml_name(file));
     if let ([first, second, ..], _) | (_, [first, second, ..]) = (&yamls[..], &markdowns[..]) {
         let message = format!("`{first}` and `{second}` are both manifests of this skill");
         return Err(Diagnostic::error("invalid-manifest", message).at(*second, None).hint("keep one of them"));

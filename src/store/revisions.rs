@@ -159,7 +159,8 @@ impl Store {
     }
 
     /// Deletes the last good revisions of these skills, each given as a root, a path and a member.
-    pub async fn forget_last_good(&self, skills: &[(&str, &str, &str)]) -> Result<()> {
+    /// `disabled` has the skills and collections that are on a mount still, and say `enabled: false`.
+    pub async fn forget_last_good(&self, skills: &[(&str, &str, &str)], disabled: &BTreeSet<&str>) -> Result<()> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.begin().await?;
             for (root, path, member) in skills {
@@ -168,11 +169,10 @@ impl Store {
                 );
                 for (name, revision) in delete.bind(root).bind(path).bind(member).fetch_all(&mut *transaction).await? {
                     let (skill, details) = (Some(&*name), json!({"revision": revision}));
-                    append_event!(
-                        pool,
-                        transaction,
-                        &NewEvent { kind: "skill.removed", skill, details, ..NewEvent::default() }
-                    );
+                    let collection = name.rsplit_once(':').filter(|_| !member.is_empty()).map(|it| it.0);
+                    let is_disabled = skill.into_iter().chain(collection).any(|it| disabled.contains(it));
+                    let kind = if is_disabled { "skill.disabled" } else { "skill.removed" };
+                    append_event!(pool, transaction, &NewEvent { kind, skill, details, ..NewEvent::default() });
                 }
             }
             transaction.commit().await
@@ -225,6 +225,19 @@ impl Store {
     pub async fn archive_part(&self, digest: &str, number: i64) -> Result<Option<Vec<u8>>> {
         const SQL: &str = "SELECT content FROM archive_parts WHERE digest = $1 AND number = $2";
         with_pool!(self, read, |pool| sqlx::query_scalar(SQL).bind(digest).bind(number).fetch_optional(pool).await)
+    }
+
+    /// Marks the files of all the revisions of a skill or a collection as in use.
+    pub async fn spare_revisions(&self, name: &str) -> Result<()> {
+        with_pool!(self, write, |pool| {
+            let mark = sqlx::query(concat!(
+                "UPDATE archives SET used_ms = ",
+                now_ms!(),
+                " WHERE digest IN (SELECT digest FROM revision_history
+                                   WHERE name = $1 OR member <> '' AND substr(name, 1, length($2)) = $2)"
+            ));
+            mark.bind(name).bind(format!("{name}:")).execute(pool).await.map(drop)
+        })
     }
 
     /// Deletes replicas that are long gone, and a batch of the archives that nothing needs. One is needed for a last good

@@ -62,7 +62,7 @@ impl Watcher {
             match (self.sender.current)() {
                 Some(webhook) if self.deliver(webhook.clone()).await.unwrap_or(false) => continue,
                 None if Instant::now() >= forget_at => {
-                    forget_at = Instant::now() + SAVE_EVERY;
+                    (forget_at, self.last_webhook) = (Instant::now() + SAVE_EVERY, None);
                     _ = self.forget_abandoned_position().await;
                 }
                 _ => {}
@@ -75,7 +75,9 @@ impl Watcher {
     async fn deliver(&mut self, webhook: Arc<Webhook>) -> store::Result<bool> {
         let store = self.sender.store.clone();
         let Some(mut position) = store.webhook_position().await? else {
-            let cursor = store.feed_since(webhook.configured_at.elapsed()).await?;
+            // A position that has been lost must not bring back all that was delivered since the start.
+            let age = if self.last_webhook.is_none() { webhook.configured_at.elapsed() } else { Duration::ZERO };
+            let cursor = store.feed_since(age).await?;
             return store.save_webhook_position(&mut WebhookPosition::at(cursor)).await;
         };
         if !self.last_webhook.as_ref().is_some_and(|last| last.has_same_settings(&webhook)) {

@@ -47,6 +47,8 @@ enum Answer {
     Accepted,
     /// The receiver is away, busy or has another secret, so no other event would fare better.
     Unavailable(String),
+    /// A proxy has answered 502, as it does both for a receiver that is away and for one that this event has crashed.
+    Unclear(String),
     /// Any other failure, for which this one event may be to blame.
     Refused(String),
 }
@@ -98,7 +100,8 @@ impl Webhook {
         };
         match status.as_u16() {
             200..300 => Answer::Accepted,
-            401 | 429 | 502 | 503 => Answer::Unavailable(format!("the receiver answered {status}")),
+            401 | 429 | 503 => Answer::Unavailable(format!("the receiver answered {status}")),
+            502 => Answer::Unclear(format!("the receiver answered {status}")),
             _ => Answer::Refused(format!("the receiver answered {status}")),
         }
     }

@@ -111,7 +111,9 @@ impl<'a> Turn<'a> {
             let body = payload(&self.sender.store, event).await?.into_bytes();
             let problem = match self.renewing_during(webhook.post(body)).await? {
                 Answer::Accepted => break None,
-                Answer::Refused(problem) => break Some(problem),
+                // The first two pauses let a receiver restart behind its proxy without upsetting the order.
+                Answer::Unclear(problem) if pause <= FIRST_PAUSE * 2 => problem,
+                Answer::Unclear(problem) | Answer::Refused(problem) => break Some(problem),
                 Answer::Unavailable(problem) => problem,
             };
             tracing::warn!(event = event.id, error = problem, "the webhook's receiver is unavailable");

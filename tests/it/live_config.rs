@@ -45,6 +45,9 @@ fn a_bad_or_empty_file_is_reported_and_leaves_the_last_good_settings() {
         ("polices: []", "polices"),
         ("policies: [{name: p, skills: echo, when: '1 +', then: deny}]", "`p`"),
         ("listen: nowhere", "listen"),
+        ("http: {public_url: nonsense}", "http.public_url"),
+        ("http: {cors_origins: [no pe]}", "http.cors_origins"),
+        ("database_url: mysql://db/skillgate", "database_url"),
         ("", "has become empty"),
     ] {
         site.write("skillgate.yaml", content);

@@ -29,7 +29,9 @@ fn a_disabled_skill_runs_on_no_way_in_and_no_replica_until_it_is_enabled() {
     switch(&agent, "pay", "disable", json!({})).fails(403, "forbidden");
     switch(&ada, "pey", "disable", json!({})).fails(404, "unknown_skill");
 
-    has!(switch(&ada, "pay", "disable", json!({"reason": "pays twice"})), {"skills": [{"status": "disabled"}]});
+    has!(switch(&ada, "pay", "disable", json!({"reason": "pays twice"})), {
+        "skills": [{"name": "pay", "status": "disabled"}, {"name": "both", "status": "unavailable"}],
+    });
     has!(two.until("pay", "disabled")["switches"], {"disabled": {"by": "ada", "reason": "pays twice"}});
     assert!(!agent.get("/skills/pay").text.contains("pays twice"));
     for client in [&agent, &*two] {
@@ -68,17 +70,67 @@ fn a_call_that_waits_for_its_slot_does_not_start_once_its_skill_is_disabled() {
 }
 
 #[test]
-fn a_manifest_disables_its_skill_and_no_admin_overrides_that() {
+fn a_call_that_waits_for_a_worker_does_not_start_once_its_skill_is_disabled() {
     let site = Site::new();
-    let gateway = site.echo("echo", "").start();
-    site.echo("echo", "enabled: false");
-    gateway.until("echo", "disabled");
-    gateway.run("echo").fails(503, "skill_unavailable");
-    says!(switch(&gateway, "echo", "enable", json!({})).fails(400, "invalid_request"), "enabled: false");
+    site.set(json!({"workers": {"max": 1}})).python("pay", "readonly: false", "effect('paid')");
+    let gateway = site.python("hog", "readonly: true", "effect(); gate()").start();
+    gateway.start("hog", json!({}));
+    site.await_effects(1);
+    let waiting = gateway.key("k").start("pay", json!({}));
+    eventually("it is claimed", || gateway.get(&format!("/invocations/{waiting}"))["status"] == "running");
+    switch(&gateway, "pay", "disable", json!({})).ok();
+    site.open_gate();
+    has!(gateway.ended(&waiting), {"status": "skill_unavailable", "error": {"details": {"disabled": true}}});
+    assert_eq!(site.effects(), ["ran"]);
+}
+
+#[test]
+fn an_edit_of_a_pipeline_waits_while_its_step_is_pinned_to_what_it_does_not_fit_or_is_disabled() {
+    let site = Site::new();
+    let gateway = site.start();
+    release(&gateway, 1);
+    site.manifest("quote", "pipeline: [{skill: price@v1}]");
+    gateway.until("quote", "ready");
+    switch(&gateway, "price", "pin", json!({"except": ["canary"]})).ok();
+    site.manifest("quote", "pipeline: [{skill: price@v2}]");
+    release(&gateway, 2);
+    assert_eq!((gateway.run("quote").data(), &gateway.skill("quote")["status"]), (json!(1), &json!("stale")));
+    switch(&gateway, "price", "unpin", json!({})).ok();
+    gateway.until("quote", "ready");
+    assert_eq!(gateway.run("quote").data(), 2);
+
+    switch(&gateway, "price", "disable", json!({})).ok();
+    site.file("quote/evals.yaml", "cases: [{arguments: {}, expect_data: 3}]");
+    gateway.reload();
+    switch(&gateway, "price", "enable", json!({})).ok();
+    says!(gateway.until("quote", "stale"), "cases-failed");
+}
+
+#[test]
+fn a_manifest_disables_its_skill_against_admins_pins_and_typos_and_keeps_the_way_back() {
+    let site = Site::new();
+    let gateway = site.set(json!({"scan": {"keep_unused": "200ms"}})).start();
+    let (first, _) = (release(&gateway, 1), release(&gateway, 2));
+    site.sql("UPDATE archives SET used_ms = 1");
+    site.manifest("price", "enabled: false");
+    gateway.until("price", "disabled");
+    says!(switch(&gateway, "price", "enable", json!({})).fails(400, "invalid_request"), "enabled: false");
     site.cli(&["check"]).unwrap();
     site.cli(&["eval", "--min-cases", "0"]).unwrap();
-    site.echo("echo", "enabled: true");
-    gateway.until("echo", "ready");
+    has!(gateway.get("/events?type=skill.disabled,skill.removed&wait=60"), {"items": [{"type": "skill.disabled"}]});
+
+    let gateway = gateway.restart();
+    switch(&gateway, "price", "pin", json!({"revision": first})).ok();
+    site.manifest(
+        "price",
+        "enabled: false
+tags: [unclosed",
+    );
+    gateway.reload();
+    gateway.run("price").fails(503, "skill_unavailable");
+    site.manifest("price", "enabled: true");
+    gateway.until("price", "pinned");
+    assert_eq!(gateway.run("price").data(), 1);
 }
 
 #[test]
@@ -151,6 +203,9 @@ fn a_collection_is_disabled_and_pinned_as_a_whole() {
     assert!(items(&pinned["skills"]).iter().all(|it| includes(it, &json!({"status": "pinned", "version": "v1"}))));
     let gateway = gateway.restart();
     assert_eq!(gateway.record(&gateway.run("up:echo"))["revision"], first);
+    local(&site, "legacy", "", "enabled: false");
+    gateway.until("up:echo", "disabled");
+    gateway.restart().run("up:echo").fails(503, "skill_unavailable");
 }
 
 #[test]
@@ -174,6 +229,7 @@ fn the_commands_and_the_console_set_the_same_switches() {
     assert_eq!(gateway.skill("price")["switches"]["pinned"]["except"], json!(["a", "b"]));
     assert_eq!([send("unpin", "").status, send("disable", "reason=broken").status], [303; 2]);
     says!(console.get("/ui/skills/price").text, "Disabled by", "broken");
+    says!(send("disable", "reason=second+thoughts").text, "has disabled it already", "second thoughts");
     says!(cli(&["enable", "price"]), "ready");
     assert_eq!(gateway.run("price").data(), 2);
 }

@@ -104,7 +104,7 @@ fn a_refused_event_holds_up_no_other_and_is_tried_again_for_days() {
     let takes_second = is_mended.clone();
     let receiver = Receiver::start(move |event| match event["approval"]["arguments"]["order"].as_u64() {
         Some(1) => 422,
-        Some(2) if !takes_second.load(Ordering::SeqCst) => 500,
+        Some(2) if !takes_second.load(Ordering::SeqCst) => 502,
         _ => 200,
     });
     let gateway = with_webhook(&site, &receiver).start();

@@ -9,7 +9,6 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::{ExecuteStage, host::AttemptHost, running::Running};
 use crate::{
     call::keys::ForwardedKey,
-    catalog::access,
     effect::Effect,
     envelope::{Code, Failure},
     executor::{Attempt, Context, Outcome, Output},
@@ -50,10 +49,7 @@ impl Attempts<'_> {
         let deadline = invocation.deadline.filter(|_| is_read);
         let mut has_renewed_token = false;
         loop {
-            // The call's own catalog is as old as its root, which may have waited or run for minutes.
-            if let Err(failure) =
-                access::require_enabled(&invocation.catalog, &self.stage.loader.catalog(), &call.owner)
-            {
+            if let Err(failure) = self.stage.require_enabled(self.running) {
                 return Outcome::not_started(failure);
             }
             let secrets = match self.secrets_before(deadline).await {
@@ -69,6 +65,12 @@ impl Attempts<'_> {
             self.running.executor_watches_cancellation.store(false, Ordering::Relaxed);
             if invocation.cancellation.is_cancelled() {
                 return outcome;
+            }
+            // An executor is not told why it may not start.
+            if outcome.effect == Effect::NotStarted
+                && let Err(failure) = self.stage.require_enabled(self.running)
+            {
+                return Outcome::not_started(failure);
             }
             let is_hopeless = self.report_to_upstreams(&outcome);
             if secrets.len() > call.secrets.values().len() && unauthorized::is_reported_in(&outcome, &call.skill) {

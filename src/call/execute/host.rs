@@ -46,7 +46,8 @@ impl Host for AttemptHost<'_> {
     }
 
     fn may_start(&self) -> bool {
-        self.running.may_start()
+        let is_under_way = self.running.has_started.load(Ordering::Relaxed);
+        (is_under_way || self.stage.require_enabled(self.running).is_ok()) && self.running.may_start()
     }
 
     fn watch_cancellation(&self) -> &CancellationToken {

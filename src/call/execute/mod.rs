@@ -33,7 +33,7 @@ use super::{
 };
 use crate::{
     builtin::Builtins,
-    catalog::Loader,
+    catalog::{Loader, access},
     config::Config,
     effect::Effect,
     envelope::{Envelope, Failure},
@@ -89,6 +89,11 @@ enum OutcomeSource {
 }
 
 impl ExecuteStage {
+    /// The call's own catalog is as old as its root, which may have waited or run for minutes.
+    fn require_enabled(&self, Running { invocation, call, .. }: &Running) -> Result<(), Failure> {
+        access::require_enabled(&invocation.catalog, &self.loader.catalog(), &call.owner)
+    }
+
     pub async fn run(
         &self,
         invocation: &Invocation,

@@ -42,7 +42,7 @@ pub struct Running<'a> {
     /// Whether the attempt in progress ends by itself when the call is cancelled.
     pub executor_watches_cancellation: AtomicBool,
     /// Whether an executor has been told that the skill may get the call.
-    has_started: AtomicBool,
+    pub has_started: AtomicBool,
     start_child: &'a StartChild<'a>,
     /// Most calls have no children, so this is created by the first of them.
     children: OnceLock<Children>,

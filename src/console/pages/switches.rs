@@ -4,7 +4,7 @@ use axum::response::Response;
 
 use super::skills;
 use crate::{
-    catalog::Switching,
+    catalog::{CatalogEntry, Switching},
     console::{
         fields::FormFields,
         request::{PageRequest, PostedForm},
@@ -31,11 +31,25 @@ async fn send(request: &PageRequest, name: &str, action: &str, form: &FormFields
         Switching { loader: &gateway.loader, store: &gateway.store, caller, name, reason: form.given("reason") };
     let except = form.text("except").lines().filter(|line| !line.trim().is_empty()).map(String::from);
     let switched = match action {
-        "disable" => switching.disable().await,
+        "disable" => {
+            switching.disable().await.and_then(|entries| check_was_first(&switching, &entries).map(|()| entries))
+        }
         "enable" => switching.enable().await,
         "pin" => switching.pin(form.given("revision"), &Vec::from_iter(except)).await,
         "unpin" => switching.unpin().await,
         _ => Err(Failure::invalid("A skill can be disabled, enabled, pinned or unpinned.")),
     };
     switched.map(drop)
+}
+
+/// A skill that was disabled already keeps the first admin's reason, which the second must not take for their own.
+fn check_was_first(switching: &Switching, entries: &[CatalogEntry]) -> Result<(), Failure> {
+    let own = (&*switching.caller.name, switching.reason.map(str::trim).filter(|reason| !reason.is_empty()));
+    let mut standing = entries.iter().filter_map(|entry| entry.switches.disabled.as_ref());
+    match standing.find(|it| tool_name(&it.name) == tool_name(switching.name)).map(|it| &it.set) {
+        Some(first) if (&*first.by, first.reason.as_deref()) != own => {
+            Err(Failure::invalid(format!("`{}` has disabled it already, and that reason stands.", first.by)))
+        }
+        _ => Ok(()),
+    }
 }

@@ -21,7 +21,8 @@ macro_rules! delete_from_feed {
     ($pool:ident, $delete:expr) => {{
         let mut transaction = $pool.transaction().await?;
         let numbers: Vec<Option<i64>> = $delete.fetch_all(&mut *transaction).await?;
-        if let Some(highest) = numbers.iter().flatten().copied().max() {
+        // A record from before writes had numbers counts as 0, which is above the numbers of a store that was moved.
+        if let Some(highest) = numbers.iter().flatten().copied().filter(|number| *number != 0).max() {
             // The update changes nothing, but locks the row and returns it.
             let sql = "INSERT INTO shared_values (name, value) VALUES ('feed_purged_number', $1)
                        ON CONFLICT (name) DO UPDATE SET value = shared_values.value RETURNING CAST(value AS bigint)";

@@ -38,6 +38,23 @@ fn calls_that_run_on_another_replica_during_an_erasure_get_their_answers_and_sto
 }
 
 #[test]
+fn a_turn_whose_large_results_are_erased_while_they_wait_still_reports_its_write() {
+    let site = Site::new();
+    site.python("large", "readonly: true", "return 'x' * 6_000_000").python("write", "", "effect(); gate()");
+    let gateway = site.start();
+    let calls = Vec::from_iter((0..5).map(|n| (if n < 4 { "large" } else { "write" }, json!({"n": n}))));
+    thread::scope(|scope| {
+        let turn = scope.spawn(|| gateway.with(USER, "ann").turn(&calls));
+        site.await_effects(1);
+        erase(&gateway, "ann");
+        site.open_gate();
+        let results = turn.join().unwrap().ok()["results"].take();
+        says!(each(&results, "/error/message"), "succeeded, and its result has since been erased");
+        assert_eq!(results[4]["success"], true);
+    });
+}
+
+#[test]
 fn every_replica_forgets_the_users_cached_reads_sessions_and_directories_even_one_that_was_away() {
     let site = Site::new();
     mcp_server::local(&site, "legacy", "", "").echo("read", "cache: 1h").with_shared_database();
