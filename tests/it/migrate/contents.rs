@@ -45,7 +45,7 @@ pub fn everything_holds_after_moving(site: &Site, targets: &[String]) {
     // This replica has a new state directory, so all that it knows comes from the store.
     let gateway = site.replica("elsewhere");
     let bot = gateway.bearer(&key);
-    assert_eq!(each(&records[0]["feedback"], "/note"), json!(["Wrong", "Slow"]));
+    assert_eq!(each(&gateway.get("/feedback").ok()["items"], "/note"), json!(["Wrong", "Slow"]));
     has!(gateway.skill("echo"), {"status": "disabled"});
     assert_eq!(bot.run("greet").data(), "pinned");
     assert_eq!([&paid, &echoed, &doubt].map(|reply| gateway.record(reply)), records);
