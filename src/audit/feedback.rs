@@ -55,22 +55,16 @@ impl AuditLog<'_> {
         let rating = rating
             .or(implied)
             .ok_or_else(|| Failure::invalid("Give a `rating` of \"good\" or \"bad\", or an `expected_skill`."))?;
-        // A double click, or a request that is retried, must not count twice.
         let (store, given_by) = (&self.gateway.store, self.caller.name.to_string());
         let own = FeedbackFilter {
             invocation_id: Some(record.id.clone()),
             given_by: Some(given_by.clone()),
             ..FeedbackFilter::default()
         };
-        if let Some(ListedFeedback { feedback: last, .. }) = store.search_feedback(&own, 1).await?.pop()
-            && (last.rating, &last.expected_skill, &last.note) == (rating, &expected_skill, &note)
-        {
-            return Ok(last);
-        }
         let (id, given_at) = Record::new_id();
         let feedback = Feedback { id, given_by, given_at, rating, expected_skill, note };
         store.add_feedback(&record.id, &feedback).await?;
-        Ok(feedback)
+        Ok(store.search_feedback(&own, 1).await?.pop().map_or(feedback, |stored| stored.feedback))
     }
 
     /// Returns one page of the feedback that fits a query string.

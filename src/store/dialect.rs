@@ -95,6 +95,11 @@ pub trait Dialect {
         None
     }
 
+    /// SQL to end a `SELECT` with, so that it locks its rows until the transaction ends. One writer needs none.
+    fn row_lock(&self) -> &'static str {
+        ""
+    }
+
     /// Begins a transaction that only reads, and in which no cached plan is used. A search's best plan depends on its
     /// values, such as how rare a skill is.
     async fn search_transaction(&self) -> sqlx::Result<Transaction<'static, Self::Database>>;
@@ -191,6 +196,10 @@ impl Dialect for PgPool {
 
     async fn impatient_transaction(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
         self.begin_with(concat!(begin_writing!(), "; SET LOCAL lock_timeout = 100")).await
+    }
+
+    fn row_lock(&self) -> &'static str {
+        " FOR NO KEY UPDATE"
     }
 
     fn user_locks(&self) -> Option<[&'static str; 2]> {

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use sqlx::QueryBuilder;
+use sqlx::{AssertSqlSafe, QueryBuilder};
 use utoipa::ToSchema;
 
 use super::{
@@ -88,18 +88,22 @@ impl From<FeedbackRow> for ListedFeedback {
 }
 
 impl Store {
+    /// Adds nothing if the same caller's last feedback on the call says the same, so that a double click or a retried
+    /// request does not count twice.
     pub async fn add_feedback(&self, invocation_id: &str, feedback: &Feedback) -> Result<()> {
-        let sql = "INSERT INTO feedback (id, invocation_id, given_by, given_at_ms, rating, expected_skill, note)
-                   VALUES ($1, $2, $3, $4, $5, $6, $7)";
+        const INSERT: &str = "INSERT INTO feedback (id, invocation_id, given_by, given_at_ms, rating, expected_skill, note)
+            SELECT $1, $2, $3, $4, $5, $6, $7 WHERE NOT EXISTS (
+              SELECT 1 FROM (SELECT * FROM feedback WHERE invocation_id = $2 AND given_by = $3 ORDER BY id DESC LIMIT 1) AS latest
+              WHERE rating = $5 AND expected_skill IS NOT DISTINCT FROM $6 AND note IS NOT DISTINCT FROM $7)";
         with_pool!(self, write, |pool| {
-            let query = sqlx::query(sql).bind(&feedback.id).bind(invocation_id).bind(&feedback.given_by);
-            let query = query.bind(feedback.given_at.timestamp_millis()).bind(feedback.rating.to_string());
-            query
-                .bind(&feedback.expected_skill)
-                .bind(feedback.note.as_deref().map(storable))
-                .execute(pool)
-                .await
-                .map(drop)
+            let mut transaction = pool.transaction().await?;
+            let lock = format!("SELECT 1 FROM invocations WHERE id = $1{}", pool.row_lock());
+            sqlx::query(AssertSqlSafe(lock)).bind(invocation_id).execute(&mut *transaction).await?;
+            let insert = sqlx::query(INSERT).bind(&feedback.id).bind(invocation_id).bind(&feedback.given_by);
+            let insert = insert.bind(feedback.given_at.timestamp_millis()).bind(feedback.rating.to_string());
+            let insert = insert.bind(&feedback.expected_skill).bind(feedback.note.as_deref().map(storable));
+            insert.execute(&mut *transaction).await?;
+            transaction.commit().await
         })
     }
 

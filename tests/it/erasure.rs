@@ -133,6 +133,9 @@ fn no_erased_write_runs_again_and_its_replay_says_so() {
     says!(gateway.get(&format!("/invocations/{}/result", paid.id())).fails(404, "not_found"), "erased");
     says!(gateway.post(&format!("/invocations/{}/replay", looked.id()), Value::Null).fails(404, "not_found"), "erased");
     says!(ann.call("skillgate_read_result", json!({"invocation_id": looked.id()})).text, "erased");
+    let form = gateway.get(&format!("/ui/invocations/{}", doubt.id()));
+    let fields = format!("token={}&outcome=not_applied&note={ANNS}", form.field("token"));
+    assert_eq!(gateway.post_raw(&format!("/ui/invocations/{}/resolve", doubt.id()), fields).status, 303);
     let resolved =
         gateway.post(&format!("/invocations/{}/resolve", doubt.id()), json!({"outcome": "not_applied", "note": ANNS}));
     has!(resolved.ok(), {"in_doubt": false, "erased": true, "resolution": {"outcome": "not_applied", "note": ""}});

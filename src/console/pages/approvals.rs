@@ -94,6 +94,7 @@ async fn context(request: &PageRequest, id: &str) -> Result<JsonText, Failure> {
     Ok(json_text!({
         "approval": with_rows(&approval, &files), "others_wait": others_wait,
         "is_own_try": is_tried_by(&request.caller, &approval), "has_whole_arguments": has_whole_arguments(&approval),
+        "skill_has_changed": skill_has_changed(request, &approval),
     }))
 }
 
@@ -109,7 +110,7 @@ pub async fn decide(Path(id): Path<String>, PostedForm(request, form): PostedFor
         let approval = request.gateway.approvals.decide(&request.caller, &id, choice, form.given("note")).await?;
         // Agreeing with an earlier decision is no error to the API, but a person would think that their note was saved.
         let is_own = approval.decided_by.as_deref() == Some(&*request.caller.name)
-            && approval.note.as_deref() == form.given("note");
+            && (approval.erased || approval.note.as_deref() == form.given("note"));
         if is_own { Ok(format!("/ui/approvals/{}", approval.id)) } else { Err(approval.too_late()) }
     };
     request.submit(decided, "approval.html", context(&request, &id)).await
@@ -121,6 +122,12 @@ fn is_tried_by(caller: &Caller, approval: &Approval) -> bool {
         && (&*approval.caller, &*approval.project) == (&*caller.name, &*caller.project)
         && approval.on_behalf_of.as_deref() == caller.end_user.as_deref()
         && caller.has(Role::Agent)
+}
+
+/// An approval holds only for the revision that it was asked for.
+fn skill_has_changed(request: &PageRequest, approval: &Approval) -> bool {
+    let catalog = request.catalog();
+    catalog.find(&approval.skill).and_then(|it| it.serving.as_ref()).is_some_and(|it| it.revision != approval.revision)
 }
 
 fn has_whole_arguments(approval: &Approval) -> bool {
@@ -137,6 +144,8 @@ pub async fn run(Path(id): Path<String>, PostedForm(request, _): PostedForm) -> 
             return Ok(invocation::address(invocation_id));
         } else if approval.status != ApprovalStatus::Approved {
             return Err(Failure::invalid(format!("The approval is {}, so the call has not run.", approval.status)));
+        } else if skill_has_changed(&request, &approval) {
+            return Err(Failure::invalid("The skill has changed since this was approved, so the call has not run."));
         }
         let key = Some(key_of_form(&request, &approval).await?.unwrap_or_else(|| format!("approval-{id}")));
         let answer =

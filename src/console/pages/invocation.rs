@@ -68,6 +68,8 @@ pub async fn resolve(Path(id): Path<String>, PostedForm(request, form): PostedFo
         // Agreeing with an earlier resolution is no error to the API, but a person would think that theirs was saved.
         let has_data = record.result_is_digest || record.result == data;
         match &record.resolution {
+            // An erased record keeps neither the note nor the data.
+            Some(first) if first.resolved_by == *request.caller.name && record.erased => Ok(address(&id)),
             Some(first) if first.resolved_by != *request.caller.name || first.note != note || !has_data => {
                 Err(first.too_late())
             }

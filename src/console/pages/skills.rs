@@ -33,9 +33,13 @@ pub async fn list(request: PageRequest, query: FormFields) -> Response {
     // Skills that are not ready come first, since they need attention.
     skills.sort_by_key(|skill| skill["status"] == "ready");
 
-    let serving = |skill: &Value| catalog.find(skill["name"].as_str()?)?.serving.as_deref();
+    // A disabled skill must still be found by what it says of itself.
+    let revision = |skill: &Value| {
+        let entry = catalog.find(skill["name"].as_str()?)?;
+        entry.serving.as_deref().or(entry.newest.as_deref().filter(|_| entry.status == catalog::Status::Disabled))
+    };
     let text = |skill: &Value| {
-        let described = serving(skill).into_iter().flat_map(|it| [&it.description].into_iter().chain(&it.tags));
+        let described = revision(skill).into_iter().flat_map(|it| [&it.description].into_iter().chain(&it.tags));
         SkillText::new(
             skill["name"].as_str().unwrap_or_default(),
             described.map(String::as_str).chain(skill["status"].as_str()),
@@ -49,9 +53,9 @@ pub async fn list(request: PageRequest, query: FormFields) -> Response {
     let pages = found.len().div_ceil(PAGE_SIZE).max(1);
     let page = query.text("page").parse().unwrap_or(1).clamp(1, pages);
     let row = |position: &usize| {
-        let (mut row, serving) = (skills[*position].clone(), serving(&skills[*position]));
+        let (mut row, revision) = (skills[*position].clone(), revision(&skills[*position]));
         (row["description"], row["kind"]) =
-            (json!(serving.map(|it| &it.description)), json!(serving.map(|it| it.kind)));
+            (json!(revision.map(|it| &it.description)), json!(revision.map(|it| it.kind)));
         row
     };
     let skipped = (page - 1) * PAGE_SIZE;

@@ -103,4 +103,10 @@ fn a_tried_write_links_to_its_approval_and_then_runs_once_from_either_page() {
     let approval = send(&[("arg.order", "83")]).link("its approval");
     gateway.admin().submit(&approval, &[("choice", "deny"), ("note", TYPED)]);
     says!(send(&[("arg.order", "83")]).words(), "denied by admin", TYPED);
+
+    let approval = send(&[("arg.order", "84")]).link("its approval");
+    approve(&approval);
+    site.code("refund", "effect('edited')");
+    gateway.reload();
+    says!(agent.submit(&format!("{approval}/run"), &[]).words(), "has changed since", "Ask again");
 }

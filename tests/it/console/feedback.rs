@@ -11,7 +11,7 @@ fn feedback_adds_up_and_is_listed_to_those_who_may_read_its_call() {
     let give = |client: &Client, call: &Reply, opinion: Value| {
         client.post(&format!("/invocations/{}/feedback", call.id()), opinion).ok()
     };
-    let first = give(&bot, &own, json!({"rating": "good", "note": "first"}));
+    let first = together(4, |_| give(&bot, &own, json!({"rating": "good", "note": "first"}))).remove(0);
     give(&gateway, &own, json!({"expected_skill": "price", "note": "second"}));
     assert_eq!(give(&bot, &own, json!({"rating": "good", "note": "first"})), first, "a retry adds nothing");
     let page = bot.submit(&format!("/ui/invocations/{}/feedback", own.id()), &[("rating", "bad"), ("note", "third")]);
