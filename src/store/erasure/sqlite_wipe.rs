@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::store::{Error, Result, Store, pools::EnginePool};
 
-/// A database with up to this much in use is copied in about a second, which calls can wait for.
+/// A database with up to this much in use is copied in a second or two, which calls can wait for.
 const MAX_BYTES_COMPACTED_UNASKED: i64 = 128 << 20;
 /// A checkpoint keeps writers waiting for as long as it waits for readers, so it gives up soon and tries again.
 const CHECKPOINT_WAIT: Duration = Duration::from_millis(50);

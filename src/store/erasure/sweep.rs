@@ -25,10 +25,12 @@ struct UsersRecord {
 }
 
 /// SQL for the questions that name no user, in the conversations of the records in the table `batch`. Agents often
-/// leave the user out when they route.
-const QUESTIONS_IN_CONVERSATIONS: &str =
-    "SELECT q.id FROM questions q WHERE q.on_behalf_of IS NULL AND (q.conversation_id, q.caller, q.project) IN
-     (SELECT conversation_id, caller, project FROM invocations WHERE id IN (SELECT wanted FROM batch))";
+/// leave the user out when they route. The `CROSS JOIN` keeps SQLite from reading every question for each batch.
+const QUESTIONS_IN_CONVERSATIONS: &str = "SELECT q.id
+     FROM (SELECT DISTINCT conversation_id, caller, project FROM invocations WHERE id IN (SELECT wanted FROM batch)) c
+     CROSS JOIN questions q
+     WHERE q.conversation_id = c.conversation_id AND q.caller = c.caller AND q.project = c.project
+       AND q.on_behalf_of IS NULL";
 
 /// Starts a statement that has the table `batch`, whose column `wanted` holds these ids.
 macro_rules! with_batch {
