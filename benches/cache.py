@@ -11,7 +11,7 @@ import harness
 from harness import HERE, BenchmarkError, Server
 
 # For each kind of call: the skill that it copies, and what that skill's manifest gains.
-KINDS = {"Cache hit": ("add", "cache: 1h\n"), "Write": ("add_write", "")}
+KINDS = {"Cache hit": ("add", "cache: 1h\n"), "Write": ("add_write", "idempotency: optional\n")}
 SCRIPT = """
 wrk.method, wrk.body = "POST", '{"skill": "%s", "arguments": {"a": 19, "b": 23}}'
 wrk.headers["Content-Type"] = "application/json"
@@ -41,7 +41,7 @@ def measure(server: Server, directory: Path, options: argparse.Namespace) -> lis
         names = [skill, f"{skill}_upstream"]
         for name in names:
             *_, reply = (server.request("/invoke", {"skill": name, "arguments": {"a": 19, "b": 23}}) for _ in range(2))
-            if reply["data"] != {"sum": 42} or reply["meta"]["cached"] != bool(keys):
+            if reply["data"] != {"sum": 42} or reply["meta"]["cached"] != ("cache" in keys):
                 raise BenchmarkError(f"{name} answered {json.dumps(reply)}")
         for connections in 1, 32:
             ratios = []
