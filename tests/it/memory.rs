@@ -27,6 +27,12 @@ impl Watched {
         Self { idle_mb: megabytes(&gateway, "VmRSS:"), gateway }
     }
 
+    /// The idle size is mostly the debug build's code, which grows with every feature and says nothing of a request.
+    #[track_caller]
+    fn grows_less_than<T: Send>(&self, growth_mb: u64, load: impl FnOnce() -> T + Send) -> T {
+        self.stays_below(self.idle_mb + growth_mb, load)
+    }
+
     /// Runs `load` while small calls must go on succeeding, and then waits for the memory to be given back.
     #[track_caller]
     fn stays_below<T: Send>(&self, cap_mb: u64, load: impl FnOnce() -> T + Send) -> T {
@@ -111,11 +117,13 @@ fn bodies_past_the_limit_on_values_are_refused_before_any_tree_is_built() {
                   properties: {a: {default: 1}, b: {default: 2}, c: {default: 3}, d: {default: 4}, e: {default: 5}}}}}}";
     let watched = Watched::start(Site::new().echo("rows", schema));
     let bodies = [call_with_list("rows", r#"{"a":1}"#, 1_048_000), call_with_list("rows", "{}", 2_500_000)];
-    for reply in watched.stays_below(250, || together(8, |at| watched.gateway.post_raw("/invoke", &*bodies[at % 2]))) {
+    for reply in
+        watched.grows_less_than(160, || together(8, |at| watched.gateway.post_raw("/invoke", &*bodies[at % 2])))
+    {
         says!(reply.fails(413, "too_large"), "limits.values");
     }
     let allowed = call_with_list("rows", "{}", 990_000);
-    let reply = watched.stays_below(350, || watched.gateway.post_raw("/invoke", allowed));
+    let reply = watched.grows_less_than(260, || watched.gateway.post_raw("/invoke", allowed));
     says!(reply.fails(422, "invalid_arguments"), "at most 10");
 }
 
@@ -180,7 +188,7 @@ fn a_turn_of_cache_hits_shares_one_result_in_memory_and_in_the_database() {
     let site = Site::new();
     let watched = Watched::start(site.python("rows", "readonly: true\ncache: 10m", ROWS));
     let turn = turn_of(&vec![("rows", json!({"bytes": 2_000_000})); 64]);
-    let (status, text) = watched.stays_below(150, || fetch(&watched.gateway, "/invoke?provider=openai", Some(turn)));
+    let (status, text) = watched.grows_less_than(60, || fetch(&watched.gateway, "/invoke?provider=openai", Some(turn)));
     assert_eq!((status, text.matches(r#"{"n":253845}]}"#).count()), (200, 64));
     assert_eq!(site.sql("SELECT invocation_id FROM attachments").len(), 1);
 }
@@ -192,8 +200,8 @@ fn a_turn_of_cache_hits_does_not_keep_the_results_that_the_cache_has_dropped() {
     site.set(json!({"limits": {"memory": "40 MiB", "result": "2 MiB", "cache": "8 MiB"}}));
     let watched = Watched::start(site.python("text", "readonly: true\ncache: 10m", TEXT));
     let turn = turn_of(&Vec::from_iter((0..128).map(|at| ("text", json!({"id": at / 2, "bytes": 2_000_000})))));
-    let cap_mb = watched.idle_mb + 100;
-    let (status, text) = watched.stays_below(cap_mb, || fetch(&watched.gateway, "/invoke?provider=openai", Some(turn)));
+    let (status, text) =
+        watched.grows_less_than(100, || fetch(&watched.gateway, "/invoke?provider=openai", Some(turn)));
     assert_eq!((status, text.matches(r#""success":true"#).count()), (200, 128));
     assert!(text.len() > 128 * 2_000_000);
 }
@@ -204,10 +212,10 @@ fn a_turn_of_pages_of_one_large_result_builds_no_tree() {
     let watched = Watched::start(Site::new().python("rows", "readonly: true\noutput: {required: [rows]}", ROWS));
     let gateway = &watched.gateway;
     let call = json!({"skill": "rows", "arguments": {"bytes": 15_000_000}});
-    let id = invocation_id(&watched.stays_below(200, || fetch(gateway, "/invoke", Some(call))).1);
+    let id = invocation_id(&watched.grows_less_than(125, || fetch(gateway, "/invoke", Some(call))).1);
     let page =
         |number| ("skillgate_read_result", json!({"invocation_id": id, "pointer": "/rows", "offset": number * 1000}));
-    let turn = watched.stays_below(450, || gateway.turn(&Vec::from_iter((0..32).map(page))).ok());
+    let turn = watched.grows_less_than(360, || gateway.turn(&Vec::from_iter((0..32).map(page))).ok());
     assert_eq!(each(&turn["results"], "/data/value/0/n"), Value::from_iter((0..32).map(|it| 100_000 + it * 1000)));
 }
 
@@ -248,10 +256,10 @@ fn a_large_result_passes_through_mcp_and_a_pipeline_as_text() {
     let arguments = json!({"bytes": 13_000_000});
     let over_mcp =
         json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "rows", "arguments": arguments}});
-    let (_, text) = watched.stays_below(250, || fetch(&watched.gateway, "/mcp", Some(over_mcp)));
+    let (_, text) = watched.grows_less_than(160, || fetch(&watched.gateway, "/mcp", Some(over_mcp)));
     assert!(text.contains(r#""structuredContent":{"rows":[{"n":100000},"#) && text.len() > 13_000_000, "{text:.300}");
     let piped = json!({"skill": "piped", "arguments": arguments});
-    let (_, text) = watched.stays_below(250, || fetch(&watched.gateway, "/invoke", Some(piped)));
+    let (_, text) = watched.grows_less_than(160, || fetch(&watched.gateway, "/invoke", Some(piped)));
     assert!(text.contains(r#"{"count":1000000,"rows":[{"n":100000},"#) && text.len() > 13_000_000, "{text:.300}");
 }
 
@@ -476,5 +484,5 @@ fn a_large_file_is_uploaded_used_and_downloaded_without_being_in_memory() {
         let masked = gateway.call("fetch", json!({"pin": "pin-1234"})).data();
         has!(masked, {"size": (60 << 20) + " ***".len(), "is_masked": true});
     };
-    watched.stays_below(150.min(watched.idle_mb + 40), || on_busy_cores(load));
+    watched.grows_less_than(40, || on_busy_cores(load));
 }
