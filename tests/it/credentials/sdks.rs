@@ -13,7 +13,7 @@ const client = (client_id, method) => ({
   grant_types: ["client_credentials"], redirect_uris: [], response_types: [],
 });
 const getResourceServerInfo = (_, audience) =>
-  ({ audience, scope: "erp", accessTokenFormat: "jwt", accessTokenTTL: 4 });
+  ({ audience, scope: "erp", accessTokenFormat: "jwt", accessTokenTTL: 8 });
 new Provider(`http://127.0.0.1:${process.argv[2]}`, {
   clients: [client("gate:basic", "client_secret_basic"), client("gate:post", "client_secret_post")],
   features: { clientCredentials: { enabled: true }, resourceIndicators: { getResourceServerInfo } },
