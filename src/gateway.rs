@@ -67,6 +67,9 @@ impl Gateway {
         runtime::delete_abandoned_files(config.create_state_dir()?);
         let memory = Memory::for_config(&config);
         let store = Store::open(&config, memory.clone()).await?;
+        if settings.current().webhook.is_some() {
+            Delivery::begin(&store).await;
+        }
         let files = Files::start(settings.clone(), store.clone(), memory.clone()).await?;
         let authenticator = Authenticator::start(&config, &settings.current().credentials, store.clone()).await?;
         if store.is_sqlite() && !address.ip().to_canonical().is_loopback() {

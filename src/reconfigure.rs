@@ -23,6 +23,7 @@ use crate::{
     task::blocking,
     telemetry::logging,
     trust::{Caller, Role},
+    webhook::Delivery,
 };
 
 /// The file is polled, because a mounted ConfigMap or a file server sends no event for it. An edit counts once two polls
@@ -154,16 +155,19 @@ impl Reconfigurer {
         let (earlier, content, file) = (self.settings.config(), read(file).await?, file.to_owned());
         let settings = self.settings.clone();
         // Compiling the settings reads certificates from disk.
-        blocking(move || {
+        let compiled = blocking(move || {
             let config = earlier.reloaded(&file, content)?;
             let log_filter = logging::filter(&config.log)?;
-            if config.written != earlier.written {
-                settings.replace(config)?;
-                logging::set_filter(log_filter);
-            }
-            Ok(())
-        })
-        .await
+            let changed = (config.written != earlier.written).then(|| settings.compile(config)).transpose()?;
+            anyhow::Ok(changed.map(|settings| (settings, log_filter)))
+        });
+        let Some((settings, log_filter)) = compiled.await? else { return Ok(()) };
+        if settings.webhook.is_some() && self.settings.current().webhook.is_none() {
+            Delivery::begin(&self.store).await;
+        }
+        self.settings.replace(settings);
+        logging::set_filter(log_filter);
+        Ok(())
     }
 
     async fn record(&self, kind: &str, admin: Option<&str>, details: Value) {

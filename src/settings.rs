@@ -71,11 +71,14 @@ impl LiveSettings {
         self.0.changes.subscribe()
     }
 
-    /// Puts `config` into effect, unless anything in it is wrong. Two replacements must not run at once.
-    pub fn replace(&self, config: Config) -> Result<()> {
-        let settings = Settings::new(config.into(), &self.0.client, Some(&self.current()))?;
+    /// The settings that follow the current ones, unless anything in `config` is wrong.
+    pub fn compile(&self, config: Config) -> Result<Settings> {
+        Settings::new(config.into(), &self.0.client, Some(&self.current()))
+    }
+
+    /// Puts the settings into effect. No other replacement may have come since they were compiled.
+    pub fn replace(&self, settings: Settings) {
         self.0.current.store(settings.into());
         self.0.changes.send_replace(());
-        Ok(())
     }
 }

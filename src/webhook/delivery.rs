@@ -21,6 +21,8 @@ const SAVE_EVERY: Duration = Duration::from_secs(10);
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 /// How long a gateway that stops waits for the receiver's answer. Without it, the event is sent again later.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
+/// A database that does not answer must not hold up the other settings that come with a webhook.
+const BEGIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The running task.
 pub struct Delivery {
@@ -29,6 +31,13 @@ pub struct Delivery {
 }
 
 impl Delivery {
+    /// Gives the webhook a position at the end of the feed, unless it has one. Call this before a webhook comes into
+    /// effect, so that not even a kill can lose its first events. If it fails, the task makes up for it later.
+    pub async fn begin(store: &Store) {
+        let save = async { store.save_webhook_position(&mut WebhookPosition::at(store.end_of_feed().await?)).await };
+        _ = timeout(BEGIN_TIMEOUT, save).await;
+    }
+
     /// `current` gives the webhook of the settings in effect, and is asked again before each request.
     pub fn start(store: Store, current: impl Fn() -> Option<Arc<Webhook>> + Send + Sync + 'static) -> Self {
         let (stopping, task) = (CancellationToken::new(), TaskTracker::new());
@@ -76,8 +85,8 @@ impl Watcher {
         let store = self.sender.store.clone();
         let Some(mut position) = store.webhook_position().await? else {
             // A position that has been lost must not bring back all that was delivered since the start.
-            let age = if self.last_webhook.is_none() { webhook.configured_at.elapsed() } else { Duration::ZERO };
-            let cursor = store.feed_since(age).await?;
+            let since = if self.last_webhook.is_none() { webhook.configured_at } else { Instant::now() };
+            let cursor = store.feed_since(since).await?;
             return store.save_webhook_position(&mut WebhookPosition::at(cursor)).await;
         };
         if !self.last_webhook.as_ref().is_some_and(|last| last.has_same_settings(&webhook)) {

@@ -123,6 +123,37 @@ fn a_refused_event_holds_up_no_other_and_is_tried_again_for_days() {
 }
 
 #[test]
+fn a_webhook_that_was_added_just_before_a_kill_misses_nothing() {
+    let (site, receiver) = (shop(Site::new()), Receiver::start(|_| 200));
+    receiver.set_down(true);
+    let gateway = site.start();
+    ask(&gateway, 1);
+    with_webhook(&site, &receiver).reconfigure(json!({}));
+    gateway.post("/config/reload", Value::Null).ok();
+    ask(&gateway, 2);
+    drop(gateway);
+
+    receiver.set_down(false);
+    let restarted = site.start();
+    ask(&restarted, 3);
+    assert_eq!(receiver.await_accepted(1)[0]["approval"]["arguments"]["order"], 2);
+}
+
+#[test]
+fn a_webhook_whose_position_is_damaged_goes_on_with_new_events() {
+    let (site, receiver) = (shop(Site::new()), Receiver::start(|_| 200));
+    let gateway = with_webhook(&site, &receiver).start();
+    ask(&gateway, 1);
+    receiver.await_accepted(1);
+    gateway.stop();
+
+    site.sql("UPDATE shared_values SET value = 'damaged' WHERE name = 'webhook_delivery'");
+    let restarted = site.start();
+    ask(&restarted, 2);
+    assert_eq!(each(&receiver.await_accepted(2), "/approval/arguments/order"), json!([1, 2]));
+}
+
+#[test]
 fn a_webhook_that_is_added_or_moved_while_running_misses_nothing() {
     let (site, old, new) = (shop(Site::new()), Receiver::start(|_| 401), Receiver::start(|_| 200));
     let gateway = site.start();

@@ -18,6 +18,7 @@ pub use cursor::{EventPlace, FeedCursor};
 use rows::Stretch;
 pub(super) use rows::is_finished_call;
 pub use rows::{EventFilter, FeedEvent};
+use tokio::time::Instant;
 pub use webhook_position::WebhookPosition;
 pub use webhook_retries::WebhookRetry;
 
@@ -28,6 +29,9 @@ use super::{
     dialect::Dialect,
     values::millis,
 };
+
+/// Times are stored in whole milliseconds, so the difference of two can be off by this much.
+const CLOCK_ROUNDING: Duration = Duration::from_millis(2);
 
 /// The events after a cursor.
 pub struct FeedPage {
@@ -63,20 +67,20 @@ impl Store {
         Ok(FeedCursor { feed: self.feed_bounds().await?.feed_id, position: self.end_of_log().await? })
     }
 
-    /// The cursor before everything that has happened within the last `age`.
-    pub async fn feed_since(&self, age: Duration) -> Result<FeedCursor> {
-        let asked = tokio::time::Instant::now();
+    /// A cursor before everything that has happened since that moment. It may be a little earlier than it need be.
+    pub async fn feed_since(&self, moment: Instant) -> Result<FeedCursor> {
         let mut cursor = self.end_of_feed().await?;
-        let age = age + asked.elapsed();
         let first: Option<i64> = with_pool!(self, read, |pool| {
+            let mut transaction = pool.search_transaction().await?;
+            // Both clocks are read before the age is, so that a delay moves the cursor back and skips no event.
+            let now_ms: i64 = sqlx::query_scalar(concat!("SELECT ", now_ms!())).fetch_one(&mut *transaction).await?;
+            let log_time = clock::now();
+            let age = moment.elapsed() + CLOCK_ROUNDING;
             // The `+ 0` keeps the planner from scanning all the numbers in order.
-            let sql = concat!(
-                "SELECT min(number) FROM (SELECT write_number + 0 AS number FROM events WHERE at_ms >= ",
-                now_ms!(),
-                " - $1 UNION ALL SELECT write_number + 0 FROM invocations WHERE id >= $2) recent"
-            );
-            let query = sqlx::query_scalar(sql).bind(millis(age)).bind(first_id_at(clock::now() - age));
-            query.fetch_one(&mut *pool.search_transaction().await?).await
+            let sql = "SELECT min(number) FROM (SELECT write_number + 0 AS number FROM events WHERE at_ms >= $1
+                       UNION ALL SELECT write_number + 0 FROM invocations WHERE id >= $2) recent";
+            let query = sqlx::query_scalar(sql).bind(now_ms - millis(age)).bind(first_id_at(log_time - age));
+            query.fetch_one(&mut *transaction).await
         })?;
         let next = &mut cursor.position.listed.next;
         *next = first.map_or(*next, |first| first.min(*next));
