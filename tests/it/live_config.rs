@@ -150,7 +150,8 @@ fn the_api_the_command_and_the_console_show_each_setting_with_its_source_and_no_
     has!(setting(&shown, "calls.timeout"), {"value": "70s", "source": "file", "needs_restart": false});
     has!(setting(&shown, "calls.retries"), {"value": 4, "source": "variable", "variable": "SKILLGATE_CALLS_RETRIES"});
     has!(setting(&shown, "state_dir"), {"source": "flag"});
-    says!(gateway.log(), "need a restart", "limits.nesting");
+    eventually("the log says so", || gateway.log().contains("need a restart"));
+    says!(gateway.log(), "limits.nesting");
 
     let running = site.cli(&["config", "--changed", "--url", &gateway.url, "--key", text(&key)]).unwrap();
     says!(running, "SKILLGATE_CALLS_RETRIES", "70s", "after a restart: 20");

@@ -65,7 +65,7 @@ print(c.execute('SELECT count(*) FROM invocations').fetchone(), flush=True); sys
 
     has!(erase(&gateway, "ann"), {"records": 1, "needs_compaction": true});
     assert!(columns_with(&site, ANNS).is_empty() && !files_with(&site, ANNS).is_empty());
-    says!(gateway.log(), "a long read");
+    eventually("the log says why", || gateway.log().contains("a long read"));
     backup.wait().unwrap();
     has!(erase(&gateway, "ann"), {"records": 0, "needs_compaction": false});
     assert_gone(&site, ANNS);
