@@ -1,11 +1,12 @@
 //! Stand-ins for outside services, on loopback.
 
 use std::{
-    io,
+    io, iter,
     net::{Shutdown, TcpListener, TcpStream},
+    process,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
 };
 
@@ -14,8 +15,12 @@ use axum::{
     http::{HeaderMap, Method, Response, Uri},
 };
 
+/// A port that no other test takes, even while nothing listens on it. It lies below those that the system gives to
+/// servers that ask for any port, and each test process starts at a place of its own.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || 12_000 + (process::id() * 500 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 20_000;
+    iter::repeat_with(|| next() as u16).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
 #[derive(Clone, Debug)]
