@@ -121,11 +121,7 @@ fn a_manifest_disables_its_skill_against_admins_pins_and_typos_and_keeps_the_way
 
     let gateway = gateway.restart();
     switch(&gateway, "price", "pin", json!({"revision": first})).ok();
-    site.manifest(
-        "price",
-        "enabled: false
-tags: [unclosed",
-    );
+    site.manifest("price", "enabled: false\ntags: [unclosed");
     gateway.reload();
     gateway.run("price").fails(503, "skill_unavailable");
     site.manifest("price", "enabled: true");
