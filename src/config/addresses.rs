@@ -1,6 +1,6 @@
 //! The settings that are addresses. They are checked with the rest, so that a reload refuses what a start would.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use url::Url;
 
 use super::Http;
@@ -22,6 +22,13 @@ impl Http {
         };
         (self.cors_origins != ["*"]).then(|| self.cors_origins.iter().map(as_sent).collect()).transpose()
     }
+}
+
+/// `setting` names the URL's origin in an error, which must not quote the URL.
+pub fn check_database_url(url: &str, setting: &str) -> Result<()> {
+    let is_known = ["postgres://", "postgresql://", "sqlite:"].iter().any(|scheme| url.trim().starts_with(scheme));
+    ensure!(is_known, "`{setting}` must start with postgres:// or sqlite:");
+    Ok(())
 }
 
 /// An HTTP address in its usual spelling, with no slash at its end, and with nothing that could end a quoted string.

@@ -17,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-pub use addresses::base_url;
+pub use addresses::{base_url, check_database_url};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub use credentials::*;
 use quoted::MaybeQuoted;
@@ -145,11 +145,9 @@ impl Config {
         ensure!(self.calls.lease >= Duration::from_secs(1), "`calls.lease` must be at least 1s");
         self.http.public_base_url()?;
         self.http.allowed_origins()?;
-        let is_known = |url: &str| ["postgres://", "postgresql://", "sqlite:"].iter().any(|it| url.starts_with(it));
-        ensure!(
-            self.database_url.as_ref().is_none_or(|url| is_known(url.expose().trim())),
-            "`database_url` must start with postgres:// or sqlite:"
-        );
+        if let Some(url) = &self.database_url {
+            check_database_url(url.expose(), "database_url")?;
+        }
         let base = &self.dependencies.base_packages;
         for (list, packages, example) in [("python", &base.python, "pypdf>=5"), ("npm", &base.npm, "docx@9")] {
             let starts_a_name = |c: char| c.is_alphanumeric() || c == '@' && list == "npm";

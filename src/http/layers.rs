@@ -12,8 +12,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer, ExposeHeaders};
 use uuid::Uuid;
 
 use super::{GatewayState, large_reply, reply::LogFields};
-use crate::config;
-use crate::{envelope::Failure, text::clip};
+use crate::{config, envelope::Failure, text::clip};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// What each header costs beside its text, in the request's map and in a handler's copy of that.

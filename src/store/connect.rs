@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use sqlx::{
     ConnectOptions, Connection,
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
@@ -16,7 +16,7 @@ use super::{
     postgres::Servers,
     sqlite_files::{self, SqliteFiles},
 };
-use crate::config::{Config, Database};
+use crate::config::{Config, Database, check_database_url};
 
 pub struct OpenedDatabase {
     pub pools: Pools,
@@ -35,11 +35,9 @@ pub enum Location<'a> {
 impl<'a> Location<'a> {
     /// `setting` names the URL's origin in an error, which must not quote the URL.
     pub fn parse(url: &'a str, setting: &str) -> Result<Self> {
-        match url.trim() {
-            url if url.starts_with("postgres://") || url.starts_with("postgresql://") => Ok(Self::Postgres(url)),
-            url if url.starts_with("sqlite:") => Ok(Self::Sqlite(Box::new(url.parse()?))),
-            _ => bail!("`{setting}` must start with postgres:// or sqlite:"),
-        }
+        check_database_url(url, setting)?;
+        let url = url.trim();
+        Ok(if url.starts_with("sqlite:") { Self::Sqlite(Box::new(url.parse()?)) } else { Self::Postgres(url) })
     }
 
     pub fn of(config: &'a Config) -> Result<Self> {
