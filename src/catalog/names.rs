@@ -13,7 +13,7 @@ use super::{
     view::{CatalogEntry, EntrySwitches, Status},
 };
 use crate::{
-    skill::{Diagnostic, tool_name},
+    skill::{Diagnostic, collection_name, tool_name},
     store::revisions::LastGood,
 };
 
@@ -135,7 +135,7 @@ impl NameTable {
         for (source, skill) in sources.skills().filter(|(_, skill)| skill.id.member.is_some()) {
             // A directory that was moved is not in conflict with itself.
             let name = claimed_name(skill).filter(|_| !matches!(source.presence(), Presence::Missing(_)));
-            if let Some((collection, _)) = name.and_then(|name| name.rsplit_once(':')) {
+            if let Some(collection) = name.and_then(|name| collection_name(name)) {
                 claims.entry(collection).or_default().push(skill);
             }
         }

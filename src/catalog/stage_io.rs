@@ -22,7 +22,7 @@ use crate::{
     rules::UNKNOWN_PARAMETER,
     runtime::{PATH_NOT_GRANTED, Runtime},
     settings::LiveSettings,
-    skill::{Diagnostic, Skill, Snapshot, collection::CollectionManifest, injection, manifest},
+    skill::{Diagnostic, Skill, Snapshot, collection::CollectionManifest, collection_name, injection, manifest},
     store::{Store, revisions::KeptRevision},
     task::{SharedWork, blocking},
 };
@@ -124,7 +124,7 @@ impl StageIo {
         definition: Option<&KeptRevision>,
     ) -> anyhow::Result<Result<Revision, Rejection>> {
         let member = Some(&kept.member).filter(|member| !member.is_empty());
-        let name = member.and(kept.name.rsplit_once(':')).map_or(&*kept.name, |(collection, _)| collection);
+        let name = member.and(collection_name(&kept.name)).unwrap_or(&kept.name);
         let key = format!("{} {name} {:?}", kept.digest, definition.map(|it| &it.revision));
         let load = self.load_recorded(kept.digest.clone(), name.into(), definition);
         let skills = self.restores.run(key, Box::pin(load)).await.map_err(anyhow::Error::msg)?;

@@ -21,7 +21,7 @@ use super::{
     view::{CatalogEntry, StagedEntries, Status},
 };
 use crate::{
-    skill::{Diagnostic, Skill, tool_name},
+    skill::{Diagnostic, Skill, collection_name, tool_name},
     store::switches::{Disablement, PinnedRevision, Switches},
 };
 
@@ -105,7 +105,7 @@ impl Switchboard {
     /// What a pipeline finds in place of the newest revision of this step, if a switch decides that.
     pub fn step_target(&self, step: &SkillState, follows_pins: bool) -> Option<StepTarget> {
         let tool = tool_name(&step.name);
-        let collection = step.id.member.as_ref().and(step.name.rsplit_once(':')).map(|(name, _)| tool_name(name));
+        let collection = step.id.member.as_ref().and(collection_name(&step.name)).map(tool_name);
         if step.is_disabled() || [&tool].into_iter().chain(&collection).any(|it| self.disabled.contains_key(it)) {
             return Some(StepTarget::Disabled);
         }

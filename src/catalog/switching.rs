@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     envelope::{Code, Failure},
-    skill::tool_name,
+    skill::{collection_name, tool_name},
     store::{Store, revisions::KeptRevision, switches::SwitchChange},
     text::clip,
     trust::{Caller, Role},
@@ -125,8 +125,7 @@ impl Switching<'_> {
     /// revision is not one of `name`, or if its files are gone.
     async fn kept_revisions(&self, name: &str, revision: &str) -> Result<Vec<KeptRevision>, Failure> {
         let (mut kept, mut seen) = (self.store.revisions_with_files_of(revision).await?, HashSet::new());
-        let is_member =
-            |it: &KeptRevision| !it.member.is_empty() && it.name.rsplit_once(':').is_some_and(|it| it.0 == name);
+        let is_member = |it: &KeptRevision| !it.member.is_empty() && collection_name(&it.name) == Some(name);
         kept.retain(|it| (it.name == name || is_member(it)) && seen.insert(it.name.clone()));
         kept.iter().try_for_each(|it| access::allow(self.caller, &it.name))?;
         Ok(if kept.first().is_some_and(|first| first.revision == revision) { kept } else { Vec::new() })

@@ -14,7 +14,7 @@ use super::{
     location::Member,
 };
 use crate::{
-    skill::{Diagnostic, Skill, manifest, tool_name},
+    skill::{Diagnostic, Skill, collection_name, manifest, tool_name},
     store::switches::{Disablement, PinnedRevision},
     trust::Caller,
 };
@@ -119,7 +119,7 @@ impl CatalogEntry {
 
     /// The name of the collection that it is a member of.
     pub fn collection(&self) -> Option<&str> {
-        self.member.as_ref().and(self.name.rsplit_once(':')).map(|(collection, _)| collection)
+        self.member.as_ref().and(collection_name(&self.name))
     }
 }
 

@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{print, remote::RemoteGateway};
-use crate::{approval::safe_display::for_terminal, catalog::digest_of_all};
+use crate::{approval::safe_display::for_terminal, catalog::digest_of_all, skill::collection_name};
 
 #[derive(Args)]
 pub struct HeldCommand {
@@ -71,7 +71,7 @@ async fn fetch_held(remote: &RemoteGateway, name: Option<&str>) -> Result<Vec<Va
     let (listed, mut held) = (remote.send(remote.request(Method::GET, &["skills"])?).await?, Vec::new());
     for skill in listed["skills"].as_array().into_iter().flatten() {
         let own = skill["name"].as_str().unwrap_or_default();
-        let names = [Some(own), skill["tool_name"].as_str(), own.rsplit_once(':').map(|(collection, _)| collection)];
+        let names = [Some(own), skill["tool_name"].as_str(), collection_name(own)];
         let is_held =
             skill["diagnostics"].as_array().is_some_and(|all| all.iter().any(|it| it["rule"] == "definition-held"));
         if is_held && (name.is_none() || names.contains(&name)) {

@@ -28,5 +28,5 @@ pub use diagnostic::*;
 pub use keys::{ManifestKey, fold as fold_key};
 pub use lines::ManifestLines;
 pub use model::*;
-pub use name::tool_name;
+pub use name::{collection_name, tool_name};
 pub use run::NOTHING_TO_RUN;

@@ -2,6 +2,11 @@
 
 use sha2::{Digest, Sha256};
 
+/// The collection's part of a member's name. Another skill's name can have a colon too, so this does not show membership.
+pub fn collection_name(member_name: &str) -> Option<&str> {
+    member_name.rsplit_once(':').map(|(collection, _)| collection)
+}
+
 /// A name that every provider accepts. It depends on the skill's name alone, and a tool name maps to itself.
 pub fn tool_name(name: &str) -> String {
     let plain = name.replace(':', "__");

@@ -15,6 +15,7 @@ use super::{
     events::{NewEvent, append_event},
     values::{from_unix_ms, millis, storable},
 };
+use crate::skill::collection_name;
 
 /// How often a replica says that it is alive. After three silent periods it is no longer listed.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -169,7 +170,7 @@ impl Store {
                 );
                 for (name, revision) in delete.bind(root).bind(path).bind(member).fetch_all(&mut *transaction).await? {
                     let (skill, details) = (Some(&*name), json!({"revision": revision}));
-                    let collection = name.rsplit_once(':').filter(|_| !member.is_empty()).map(|it| it.0);
+                    let collection = collection_name(&name).filter(|_| !member.is_empty());
                     let is_disabled = skill.into_iter().chain(collection).any(|it| disabled.contains(it));
                     let kind = if is_disabled { "skill.disabled" } else { "skill.removed" };
                     append_event!(pool, transaction, &NewEvent { kind, skill, details, ..NewEvent::default() });

@@ -14,7 +14,7 @@ use crate::{
         revision::{LoadedSkill, Rejection, UnlistedCollection},
     },
     config::Config,
-    skill::{Diagnostic, Run, collection::Definition},
+    skill::{Diagnostic, Run, collection::Definition, collection_name},
     store::{
         pins::{PinnedCollection, Pins},
         revisions::KeptRevision,
@@ -35,7 +35,7 @@ pub fn recorded_members(
     config: &Config,
 ) -> Result<Vec<LoadedSkill>, Rejection> {
     let of_collection = |row: &&KeptRevision| {
-        row.digest == collection.digest && row.name.rsplit_once(':').is_some_and(|it| it.0 == collection.manifest.name)
+        row.digest == collection.digest && collection_name(&row.name) == Some(&collection.manifest.name)
     };
     let rows: HashMap<_, _> = recorded.iter().filter(of_collection).map(|row| (&row.member, row)).collect();
     for earlier in std::mem::take(&mut pins.replaced).into_iter().map(|(name, json)| Definition { name, json }) {
