@@ -1,0 +1,1 @@
+//! The router learns from the requests that calls confirm.

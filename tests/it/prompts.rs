@@ -1,0 +1,1 @@
+//! Prompt skills and `context.complete` ask the models of the configuration.

@@ -1,0 +1,1 @@
+//! A small open model drives the gateway, on a real OpenAI-compatible server.

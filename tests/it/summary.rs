@@ -1,0 +1,1 @@
+//! A conversation's summary says what its calls did, and what is still open.
