@@ -34,6 +34,7 @@ mod runtime;
 // What is kept and reported, and who may do what.
 mod client;
 mod files;
+mod model;
 mod rules;
 mod settings;
 mod store;

@@ -21,7 +21,7 @@ const LAYERS: &[&[&str]] = &[
     // Finding skills, and running them.
     &["catalog", "embed", "executor", "route", "runtime"],
     // What is kept and reported, and who may do what.
-    &["client", "files", "rules", "settings", "store", "telemetry", "trust", "webhook"],
+    &["client", "files", "model", "rules", "settings", "store", "telemetry", "trust", "webhook"],
     // Skills and their formats.
     &["openapi", "provider", "result", "schema", "skill", "template"],
     // What all of those share.

@@ -4,8 +4,13 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use super::api::{ModelApi, ModelReply, as_responses_tool};
-use crate::{envelope::Envelope, provider::BEFORE_FILE_LIST, result, text::clip};
+use crate::{
+    envelope::Envelope,
+    model::{ModelApi, ModelReply, as_responses_tool},
+    provider::BEFORE_FILE_LIST,
+    result,
+    text::clip,
+};
 
 /// Once the model has acted on a result, it is shortened if it has more characters than this.
 const MAX_OLD_RESULT_CHARS: usize = 500;

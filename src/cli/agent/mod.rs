@@ -1,6 +1,5 @@
 //! `skillgate agent`: has a model answer one question with the skills of a running gateway, and prints each step.
 
-mod api;
 pub mod conversation;
 pub mod history;
 pub mod model;

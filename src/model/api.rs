@@ -1,4 +1,4 @@
-//! The models' APIs that the agent speaks: where each is, what a request looks like, and what its reply holds.
+//! The models' APIs that Skillgate speaks: where each is, what a request looks like, and what its reply holds.
 
 use clap::ValueEnum;
 use serde_json::{Value, json};

@@ -1,0 +1,46 @@
+//! Why a request to a model's endpoint brought no reply.
+
+use std::time::Duration;
+
+use reqwest::StatusCode;
+
+use crate::{provider::Provider, text::clip};
+
+const EXCERPT_CHARS: usize = 300;
+
+/// No text in it holds the key or the address.
+#[derive(Debug, thiserror::Error)]
+pub enum ModelError {
+    /// Nothing was sent.
+    #[error("it cannot be reached: {0}")]
+    Unreachable(String),
+    #[error("the connection broke before it had answered: {0}")]
+    Broken(String),
+    /// The endpoint turned the request away. `body` is its whole answer.
+    #[error("it answered {status}: {}", clip(body, EXCERPT_CHARS))]
+    Status { status: StatusCode, retry_after: Option<Duration>, body: String },
+    #[error("its answer is not a message of {provider}: {}", clip(body, EXCERPT_CHARS))]
+    Garbled { provider: Provider, body: String },
+    #[error("its answer is larger than {0}")]
+    TooLarge(bytesize::ByteSize),
+}
+
+impl ModelError {
+    /// Whether the same request may succeed later.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Unreachable(_) | Self::Broken(_) | Self::Garbled { .. } => true,
+            Self::Status { status, .. } => status.is_server_error() || matches!(status.as_u16(), 408 | 429),
+            Self::TooLarge(_) => false,
+        }
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
+    }
+
+    /// Whether the endpoint refused the request for good, with these words in any letter case.
+    pub(super) fn is_refusal_with(&self, words: &str) -> bool {
+        matches!(self, Self::Status { body, .. } if !self.is_transient() && body.to_lowercase().contains(words))
+    }
+}
