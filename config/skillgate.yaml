@@ -77,6 +77,8 @@ limits:
   for_each: 1000
   # All the steps and nested calls below one call.
   child_calls: 10000
+  # How often one call may use `context.complete`, in all its attempts.
+  completions: 200
   # The results of skills with `cache`, on each replica.
   cache: 64 MiB
   # One result, or all the files that one script produces.
@@ -241,6 +243,20 @@ secrets: []
 #   - {skills: [translate], projects: [legal], values: {glossary: {tort: 侵权}}}
 settings: []
 
+# Models for prompt skills and `context.complete`. A skill that names none gets the first that it may use.
+#   - name: small
+#     provider: openai            # any server with Chat Completions. Or openai-responses, or anthropic
+#     url: https://llm.example/v1 # unset: the provider's own
+#     model: MODEL                # the endpoint's name for it
+#     api_key_env: LLM_KEY        # or api_key_file, or neither
+#     skills: ["*"]               # the skills that may use it. `projects` narrows that further
+#     timeout: 2m                 # for one completion, with its repair
+#     max_tokens: null            # in one reply. Unset: 16000 for Anthropic, or else the model's own
+#     effort: null                # how much it reasons, in its provider's words
+#     concurrency: 16             # completions at once, on each replica
+#     structured_output: true     # also send an answer's schema for the server to enforce
+models: []
+
 # Issuers whose bearer tokens are accepted.
 #   - issuer: https://login.example
 #     audience: skillgate
@@ -269,7 +285,7 @@ policies: []
 # The most that calls may add up to within any period of `every`, on all replicas together.
 #   - name: daily-credit
 #     skills: [credit]          # `projects` and `callers` narrow it further
-#     sum: params.amount        # unset: each call spends 1
+#     sum: params.amount        # unset: each call spends 1. For models' tokens: usage.total_tokens
 #     max: 1000
 #     every: 24h
 #     per: project              # or caller, or user

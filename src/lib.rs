@@ -66,6 +66,7 @@ mod task;
 #[cfg(test)]
 mod testing;
 mod text;
+mod usage;
 mod yaml;
 
 pub use cli::run;

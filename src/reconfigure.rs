@@ -30,7 +30,7 @@ use crate::{
 /// have read the same, so that a file which is being written is not taken for finished.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The settings and sections that decide whether a skill loads, so that a change of one has the skills read again.
-const DECIDE_LOADING: [&str; 5] = ["secrets", "settings", "sandbox", "gate", "accepted_findings"];
+const DECIDE_LOADING: [&str; 6] = ["secrets", "settings", "models", "sandbox", "gate", "accepted_findings"];
 
 pub struct Reconfigurer {
     settings: LiveSettings,

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use crate::{
     config::Config,
+    model::Models,
     rules::Rules,
     trust::{ConfiguredCredentials, Grants, RateLimits},
     webhook::Webhook,
@@ -22,6 +23,7 @@ pub struct Settings {
     pub config: Arc<Config>,
     pub credentials: ConfiguredCredentials,
     pub grants: Grants,
+    pub models: Models,
     pub rules: Rules,
     pub rate_limits: RateLimits,
     pub webhook: Option<Arc<Webhook>>,
@@ -43,6 +45,7 @@ impl Settings {
             generation: earlier.map_or(0, |earlier| earlier.generation + 1),
             grants: Grants::new(&config, earlier.map(|it| &it.grants))?,
             credentials: ConfiguredCredentials::new(&config, client, earlier.map(|it| &it.credentials))?,
+            models: Models::new(&config, earlier.map(|it| &it.models))?,
             rules: Rules::new(&config)?,
             rate_limits: RateLimits::new(&config, earlier.map(|it| &it.rate_limits)),
             webhook: Webhook::new(&config.approvals, client.clone())?,

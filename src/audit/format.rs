@@ -7,7 +7,7 @@ use crate::{
     store::Record,
 };
 
-const CSV_COLUMNS: [&str; 31] = [
+const CSV_COLUMNS: [&str; 32] = [
     "started_at",
     "id",
     "skill",
@@ -39,6 +39,7 @@ const CSV_COLUMNS: [&str; 31] = [
     "policies",
     "budgets",
     "requested_approval",
+    "usage",
 ];
 
 #[derive(Clone, Copy, PartialEq, strum::EnumString, strum::Display)]

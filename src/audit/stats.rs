@@ -69,6 +69,9 @@ struct Figures {
     errors: i64,
     retries: i64,
     cache_hits: i64,
+    /// What models have read and written, as their endpoints reported it.
+    input_tokens: i64,
+    output_tokens: i64,
     /// Of the calls that ran, to two significant digits.
     p50_ms: Option<f64>,
     p95_ms: Option<f64>,
@@ -238,6 +241,8 @@ impl Accumulator {
             figures.errors +=
                 calls * i64::from(![SUCCESS, RUNNING, Code::Cancelled.as_str()].contains(&&*tally.status));
             figures.retries += tally.retries;
+            figures.input_tokens += tally.input_tokens;
+            figures.output_tokens += tally.output_tokens;
             figures.cache_hits += calls * i64::from(tally.cached);
             tally.duration.into_iter().for_each(|duration| *durations.entry(duration).or_default() += calls);
         }
@@ -279,6 +284,8 @@ fn summarize<'a>(parts: impl IntoIterator<Item = &'a PeriodTotals>) -> Figures {
     for PeriodTotals { figures, durations: own } in parts {
         (sum.calls, sum.errors) = (sum.calls + figures.calls, sum.errors + figures.errors);
         (sum.retries, sum.cache_hits) = (sum.retries + figures.retries, sum.cache_hits + figures.cache_hits);
+        sum.input_tokens += figures.input_tokens;
+        sum.output_tokens += figures.output_tokens;
         own.iter().for_each(|(duration, calls)| *durations.entry(*duration).or_default() += calls);
     }
     let timed: i64 = durations.values().sum();

@@ -24,6 +24,7 @@ use super::{
     rule_check::{Conditions, RuleCheck},
     secrets::CallSecrets,
     sensitive::Sensitive,
+    token_budgets::TokenBudgets,
     upstreams::Upstreams,
 };
 use crate::{
@@ -152,6 +153,9 @@ impl Guards {
         if call.is_dry_run {
             let shortfall = Box::pin(self.store.find_shortfall(&invocation.id, &conditions.spends)).await;
             shortfall.map_err(Failure::from)?.map_or(Ok(()), |shortfall| Err(Failure::from(shortfall)))?;
+            if let Some(budgets) = TokenBudgets::at_start(invocation, &owner) {
+                Box::pin(budgets.require_any_left(&self.store)).await?;
+            }
             return Err(Answer::DryRun { normalized: arguments, needs_approval: conditions.needs_approval });
         }
 

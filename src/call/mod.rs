@@ -25,6 +25,7 @@ mod turn_results;
 
 // What the stages work with.
 mod arguments;
+mod budget_warnings;
 mod cache;
 mod cancellation;
 mod capacity;
@@ -45,6 +46,7 @@ mod rule_check;
 mod secrets;
 mod sensitive;
 mod slots;
+mod token_budgets;
 mod upstreams;
 
 use std::sync::Arc;
@@ -340,6 +342,7 @@ impl CallPath {
                 erasures: erasures.clone(),
                 capacity,
                 upstreams: upstreams.clone(),
+                telemetry: telemetry.clone(),
                 abort: abort.clone(),
             },
             record: RecordStage {

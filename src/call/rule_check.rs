@@ -39,7 +39,12 @@ impl RuleCheck {
             origin.settings.rules.policies.iter().filter(|it| call.is_covered_by(&it.rule, origin.principal())),
         );
         let budgets = Vec::from_iter(
-            origin.settings.rules.budgets.iter().filter(|it| call.is_covered_by(&it.rule, origin.principal())),
+            origin
+                .settings
+                .rules
+                .budgets
+                .iter()
+                .filter(|it| !it.counts_tokens() && call.is_covered_by(&it.rule, origin.principal())),
         );
         let mut conditions = Conditions::default();
         if !policies.is_empty() || !budgets.is_empty() || owner.confirmation_when.is_some() {

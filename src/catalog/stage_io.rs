@@ -96,7 +96,11 @@ impl Stages for StageIo {
 
     /// Under evaluation nothing is refused, because a skill is only routed to and validated, which takes no secret.
     fn refusals(&self, skill: &Skill) -> Vec<Diagnostic> {
-        if self.config.is_evaluation { Vec::new() } else { self.settings.current().grants.check(skill) }
+        if self.config.is_evaluation {
+            return Vec::new();
+        }
+        let settings = self.settings.current();
+        settings.grants.check(skill).into_iter().chain(settings.models.check(skill)).collect()
     }
 
     fn recheck_warnings(&self, revision: &mut Revision) -> bool {

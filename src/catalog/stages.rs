@@ -96,8 +96,7 @@ impl StageRunner {
 
     /// Asks again what the operator makes of a prepared revision. Returns whether the answer has changed.
     pub fn check_grants(&self, revision: &mut Revision) -> bool {
-        let refusals =
-            if revision.skill.secrets.is_empty() { Vec::new() } else { self.stages.refusals(&revision.skill) };
+        let refusals = if revision.skill.needs_grants() { self.stages.refusals(&revision.skill) } else { Vec::new() };
         (std::mem::replace(&mut revision.refusals, refusals) != revision.refusals)
             | self.stages.recheck_warnings(revision)
     }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod credentials;
+mod models;
 mod quoted;
 mod rules;
 mod settings;
@@ -20,6 +21,7 @@ use std::{
 pub use addresses::{base_url, check_database_url};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub use credentials::*;
+pub use models::{Model, ModelProvider};
 use quoted::MaybeQuoted;
 pub use rules::*;
 use serde_json::{Map, Value};
@@ -118,7 +120,14 @@ impl Config {
         let collector_keys =
             collector_keys.into_iter().filter_map(|name| Some(std::env::var(name).ok()?.trim().into()));
         let secrets = self.secrets.iter().filter_map(SecretGrant::confidential_file);
-        secrets.chain(database).chain(tokens).chain(collector_keys)
+        let model_keys = self.models.iter().filter_map(|model| model.api_key_file.clone());
+        secrets.chain(model_keys).chain(database).chain(tokens).chain(collector_keys)
+    }
+
+    /// The gateway's variables that hold a secret or a model's key, which no process of a skill may inherit.
+    pub fn confidential_variables(&self) -> impl Iterator<Item = &String> {
+        let model_keys = self.models.iter().filter_map(|model| model.api_key_env.as_ref());
+        self.secrets.iter().filter_map(SecretGrant::variable).chain(model_keys)
     }
 
     #[cfg(any(test, fuzzing))]
@@ -174,6 +183,7 @@ impl Config {
             ("retention.keys", self.retention.keys.is_zero()),
             ("retention.files", self.retention.files.is_zero()),
             ("retention.interval", self.retention.interval.is_zero()),
+            ("models.timeout", self.models.iter().any(|model| model.timeout.is_zero())),
             ("git.interval", self.git.iter().any(|source| source.interval.is_zero())),
             ("rate_limits.every", self.rate_limits.iter().any(|limit| limit.every.is_zero())),
         ] {

@@ -15,6 +15,7 @@ use serde_json::{Map, Value};
 
 use super::{
     credentials::{Issuer, SecretGrant},
+    models::Model,
     rules::{Budget, Policy},
     values::{Globs, SecretString, duration, minutes, optional_duration, size, text},
     written::Written,
@@ -45,6 +46,7 @@ pub struct Config {
     pub sandbox: Sandbox,
     pub secrets: Vec<SecretGrant>,
     pub settings: Vec<SkillSettings>,
+    pub models: Vec<Model>,
     pub oidc: Vec<Issuer>,
     pub rate_limits: Vec<RateLimit>,
     pub policies: Vec<Policy>,
@@ -130,6 +132,7 @@ pub struct Limits {
     pub call_depth: usize,
     pub for_each: usize,
     pub child_calls: usize,
+    pub completions: usize,
     #[serde(deserialize_with = "size")]
     pub cache: ByteSize,
     #[serde(deserialize_with = "size")]

@@ -14,7 +14,7 @@ use crate::text::{MASK, is_in, pattern};
 const SECRETS: &str = "admin_key fingerprint_key routing.api_key approvals.webhook_secret telemetry.otlp_headers";
 /// The settings of which only the scheme and the host are shown, since a path or a query may be the credential.
 const SECRET_URLS: &str = "database_url git.url routing.endpoint dependencies.python_index dependencies.npm_registry \
-    approvals.webhook_url telemetry.otlp_endpoint";
+    models.url approvals.webhook_url telemetry.otlp_endpoint";
 /// What a skill gets as `context.settings` is not meant to be secret, but people do put credentials there.
 const FREE_FORM: &str = "settings.values.";
 
@@ -107,7 +107,11 @@ mod tests {
         for position in 0..written.0.len() {
             let mut marked = written.clone();
             let setting = &mut marked.0[position];
-            setting.value = if setting.name == "git" { json!([{"url": MARKER}]) } else { MARKER.into() };
+            setting.value = match &*setting.name {
+                "git" => json!([{"url": MARKER}]),
+                "models" => json!([{"name": "m", "provider": "openai", "model": "m", "skills": [], "url": MARKER}]),
+                _ => MARKER.into(),
+            };
             let shown = json!(ShownSetting::from(&*setting)).to_string();
             if serde_json::from_value::<Config>(marked.tree()).is_ok_and(|it| !format!("{it:?}").contains(MARKER)) {
                 assert!(!shown.contains(MARKER), "{shown}");

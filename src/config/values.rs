@@ -54,7 +54,7 @@ pub(super) fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String,
 }
 
 /// Text that may hold a credential, and so never shows in `Debug` output.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct SecretString(#[serde(deserialize_with = "text")] String);
 
 impl SecretString {

@@ -18,7 +18,7 @@ const COMMAND_VARIABLES: [&str; 4] = ["CONFIG", "URL", "KEY", "MODEL"];
 /// The variables that are refused when empty. They decide where data goes or who gets in, and an empty one is usually a
 /// secret or a template that was not filled in.
 const NEVER_EMPTY: &str = "CONFIG DATABASE_URL STATE_DIR SKILLS GIT LISTEN ADMIN_KEY FINGERPRINT_KEY OIDC SECRETS \
-    POLICIES BUDGETS SANDBOX_MODE SANDBOX_PATHS DEPENDENCIES_PYTHON_INDEX DEPENDENCIES_NPM_REGISTRY \
+    MODELS POLICIES BUDGETS SANDBOX_MODE SANDBOX_PATHS DEPENDENCIES_PYTHON_INDEX DEPENDENCIES_NPM_REGISTRY \
     DEPENDENCIES_WHEELHOUSE";
 /// The variables that are refused when empty only if the file sets them. They are off by default, so an empty one looks
 /// like "off", yet the file's value would stay in force.
@@ -38,8 +38,9 @@ pub fn overlay(settings: &mut Value) -> Result<()> {
     let mut known = COMMAND_VARIABLES.map(String::from).to_vec();
     overlay_setting(settings, &defaults(), "", &mut known)?;
     let is_a_secret = |name: &str| {
-        let mut grants = settings["secrets"].as_array().into_iter().flatten();
-        grants.any(|grant| grant["env"] == name || grant["oauth"]["client_secret_env"] == name)
+        let entries = |list: &str| settings[list].as_array().into_iter().flatten();
+        entries("secrets").any(|grant| grant["env"] == name || grant["oauth"]["client_secret_env"] == name)
+            || entries("models").any(|model| model["api_key_env"] == name)
     };
     let problem = |(name, value): (String, String)| match name.strip_prefix(PREFIX) {
         _ if is_a_secret(&name) => None,

@@ -8,7 +8,7 @@ use super::variables;
 
 /// The settings and sections that take effect without a restart. Whatever uses one of them must read it from the
 /// `Settings` of its call, or from `LiveSettings`, and never from the `Config` that it was started with.
-const LIVE: [&str; 20] = [
+const LIVE: [&str; 21] = [
     "admin_key",
     "log.level",
     "calls.timeout",
@@ -20,6 +20,7 @@ const LIVE: [&str; 20] = [
     "sandbox.paths",
     "secrets",
     "settings",
+    "models",
     "oidc",
     "rate_limits",
     "policies",

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::progress::ProgressFeed;
+use super::{outcome::Outcome, progress::ProgressFeed};
 use crate::{
     config::Config,
     envelope::{Envelope, Failure},
@@ -15,6 +15,7 @@ use crate::{
     json::JsonText,
     memory::{Memory, Reservation},
     principal::Principal,
+    schema::OutputSchema,
     skill::{SensitivePath, Skill},
     trust::Caller,
 };
@@ -75,6 +76,10 @@ pub trait Host: Sync {
     /// Starts a child call at once. It passes the same guards as any other call, and gets a record of its own.
     fn call(&self, child: ChildCall) -> BoxFuture<'static, Envelope>;
 
+    /// Asks a model, within the attempt's time and the call's budgets. The tokens go into the call's record, even if
+    /// the future is dropped. The effect says only whether a model may have got the prompt.
+    fn complete(&self, request: CompletionRequest) -> BoxFuture<'_, Outcome>;
+
     /// Gives a child's envelope `bytes` of held memory, so that it can be kept while other children run.
     fn hold(&self, envelope: Envelope, bytes: usize) -> BoxFuture<'_, Result<Envelope, Failure>>;
 
@@ -96,6 +101,18 @@ pub struct ChildCall {
     pub memory: Reservation,
     /// Absent for `context.call`, whose calls are numbered in the order in which they are made.
     pub step: Option<StepOptions>,
+}
+
+/// A prompt skill's prompt, or one that a skill gives to `context.complete`.
+pub struct CompletionRequest {
+    /// Without one, the first model that the skill may use answers.
+    pub model: Option<String>,
+    pub system: String,
+    pub prompt: String,
+    /// Without one, the answer is text.
+    pub schema: Option<Arc<OutputSchema>>,
+    /// What has been reserved for the prompt so far.
+    pub memory: Reservation,
 }
 
 pub struct StepOptions {

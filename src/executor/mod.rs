@@ -12,7 +12,7 @@ use std::{collections::HashSet, sync::Arc};
 
 pub use attempt::{Attempt, Context};
 use futures_util::future::BoxFuture;
-pub use host::{ChildCall, Host, StepOptions, StillRunning};
+pub use host::{ChildCall, CompletionRequest, Host, StepOptions, StillRunning};
 pub use outcome::{Outcome, Output};
 pub use progress::{ProgressFeed, ProgressFollower};
 

@@ -21,7 +21,7 @@ pub use saving::{Destination, NewFile};
 use sha2::Sha256;
 pub use spool::Spool;
 use spool::SpoolSpace;
-pub use text::{PDF_SIGNATURE, is_binary};
+pub use text::{PDF_SIGNATURE, encoding_of, is_binary};
 use tokio::sync::Semaphore;
 
 use crate::{

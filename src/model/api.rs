@@ -4,7 +4,12 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::{client, json::first_non_null, provider::Provider};
+use crate::{
+    client,
+    json::first_non_null,
+    provider::{AnswerFormat, Provider, StopKind},
+    usage::Tokens,
+};
 
 /// Anthropic's API requires a limit on a reply's length. Thinking counts against it, so it must leave room for that.
 const ANTHROPIC_MAX_TOKENS: u32 = 16_000;
@@ -24,6 +29,7 @@ pub struct ModelRequest<'a> {
     pub system: &'a str,
     pub messages: &'a [Value],
     pub tools: &'a [Value],
+    pub answer_format: Option<&'a AnswerFormat>,
     pub effort: Option<&'a str>,
     pub max_tokens: Option<u32>,
     pub wants_encrypted_reasoning: bool,
@@ -38,6 +44,9 @@ pub struct ModelReply {
     pub text: String,
     /// The input and output tokens together.
     pub tokens: u64,
+    /// The same, apart. It is absent if the endpoint does not count them so.
+    pub usage: Option<Tokens>,
+    pub stop: StopKind,
     pub is_out_of_tokens: bool,
 }
 
@@ -89,16 +98,23 @@ impl ModelApi {
     /// Writes a request's body. It has no sampling parameter such as `temperature`, since reasoning models refuse
     /// those, and it asks the provider not to store the conversation.
     pub fn body(self, request: &ModelRequest) -> Value {
-        let &ModelRequest { model, system, messages, tools, effort, max_tokens, .. } = request;
+        let &ModelRequest { model, system, messages, tools, answer_format, effort, max_tokens, .. } = request;
+        let system = Some(system).filter(|system| !system.is_empty());
+        let named = |it: &AnswerFormat| json!({"name": "answer", "schema": it.schema, "strict": it.is_strict});
         let mut body = match self {
             Self::Openai => json!({
-                "messages": ([&[json!({"role": "system", "content": system})], messages].concat()),
+                "messages": Vec::from_iter(system.map(|it| json!({"role": "system", "content": it})).iter().chain(messages)),
+                "response_format": answer_format.map(|it| json!({"type": "json_schema", "json_schema": named(it)})),
                 "reasoning_effort": effort,
                 "max_completion_tokens": max_tokens,
             }),
             Self::OpenaiResponses => json!({
                 "instructions": system,
                 "input": messages,
+                "text": answer_format.map(named).map(|mut format| {
+                    format["type"] = "json_schema".into();
+                    json!({"format": format})
+                }),
                 "store": false,
                 "include": request.wants_encrypted_reasoning.then_some(["reasoning.encrypted_content"]),
                 "reasoning": effort.map(|effort| json!({"effort": effort})),
@@ -107,7 +123,10 @@ impl ModelApi {
             Self::Anthropic => json!({
                 "system": system,
                 "messages": messages,
-                "output_config": effort.map(|effort| json!({"effort": effort})),
+                "output_config": without_nulls(json!({
+                    "effort": effort,
+                    "format": answer_format.map(|it| json!({"type": "json_schema", "schema": it.schema})),
+                })),
                 "max_tokens": max_tokens.unwrap_or(ANTHROPIC_MAX_TOKENS),
             }),
             Self::GeminiInteractions => json!({
@@ -136,19 +155,35 @@ impl ModelApi {
             Self::GeminiInteractions if !response["status"].is_string() => return None,
             Self::GeminiInteractions => response["steps"].as_array().cloned().unwrap_or_default(),
         };
-        let counts: &[&str] = match self {
-            Self::Openai => &["prompt_tokens", "completion_tokens"],
-            Self::OpenaiResponses | Self::Anthropic => &["input_tokens", "output_tokens"],
-            Self::GeminiInteractions => &["total_tokens"],
-        };
-        let tokens = counts.iter().filter_map(|count| response["usage"][count].as_u64()).fold(0, u64::saturating_add);
+        let usage = self.usage(&response["usage"]);
+        let tokens = usage.map(|it| it.total_tokens).or(response["usage"]["total_tokens"].as_u64()).unwrap_or(0);
+        let levels = [&response, &response["choices"][0], &response["choices"][0]["message"]];
+        let stops = levels.into_iter().map(|level| StopKind::of(self.provider(), level));
+        let stop = stops.chain(messages.iter().map(StopKind::of_item)).fold(StopKind::Finished, Ord::max);
         let is_out_of_tokens = match self {
             Self::Openai => response["choices"][0]["finish_reason"] == "length",
             Self::OpenaiResponses => response["incomplete_details"]["reason"] == "max_output_tokens",
             Self::Anthropic => response["stop_reason"] == "max_tokens",
             Self::GeminiInteractions => response["status"] == "incomplete",
         };
-        Some(ModelReply { text: spoken_text(&messages), response, messages, tokens, is_out_of_tokens })
+        Some(ModelReply { text: spoken_text(&messages), response, messages, tokens, usage, stop, is_out_of_tokens })
+    }
+
+    /// No request has zero tokens, so a server that reports that has not counted them.
+    fn usage(self, usage: &Value) -> Option<Tokens> {
+        let sum = |names: &[&str]| names.iter().filter_map(|name| usage[name].as_u64()).fold(0, u64::saturating_add);
+        let (input, output) = match self {
+            Self::Openai => (sum(&["prompt_tokens"]), sum(&["completion_tokens"])),
+            Self::OpenaiResponses => (sum(&["input_tokens"]), sum(&["output_tokens"])),
+            Self::Anthropic => (
+                sum(&["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"]),
+                sum(&["output_tokens"]),
+            ),
+            Self::GeminiInteractions => return None,
+        };
+        // Some servers count the reasoning only in the total.
+        let output = output.max(sum(&["total_tokens"]).saturating_sub(input));
+        Some(Tokens::new(input, output)).filter(|tokens| tokens.total_tokens > 0)
     }
 }
 

@@ -13,7 +13,7 @@ use super::{
     api::{ModelApi, ModelReply, ModelRequest},
     error::ModelError,
 };
-use crate::{client, json::exact::Exact, task::off_async_threads, trust::Mask};
+use crate::{client, json::exact::Exact, provider::AnswerFormat, task::off_async_threads, trust::Mask};
 
 /// This is several times what the longest answers of today's models take, with their reasoning.
 const MAX_REPLY: ByteSize = ByteSize::mib(4);
@@ -48,6 +48,7 @@ pub struct Question<'a> {
     pub system: &'a str,
     pub messages: &'a [Value],
     pub tools: &'a [Value],
+    pub answer_format: Option<&'a AnswerFormat>,
 }
 
 impl ModelClient {
@@ -76,13 +77,14 @@ impl ModelClient {
     /// No API says what a model needs, and behind a proxy its name says nothing either. So this learns it from the
     /// refusal of a conversation's first request.
     pub async fn ask(&self, question: Question<'_>, key: Option<&str>) -> Result<ModelReply, ModelError> {
-        let Question { api, system, messages, tools } = question;
+        let Question { api, system, messages, tools, answer_format } = question;
         loop {
             let body = api.body(&ModelRequest {
                 model: &self.options.name,
                 system,
                 messages,
                 tools,
+                answer_format,
                 effort: self.options.effort.as_deref(),
                 max_tokens: self.options.max_tokens,
                 wants_encrypted_reasoning: !self.refuses_encrypted_reasoning.load(Relaxed),

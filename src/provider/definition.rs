@@ -36,7 +36,7 @@ impl StrictBudget {
     }
 
     /// Takes a tool's usage from the budget, or returns `None` and takes nothing if it does not fit.
-    fn spend(&mut self, usage: StrictUsage) -> Option<()> {
+    pub(super) fn spend(&mut self, usage: StrictUsage) -> Option<()> {
         if let Some(left) = &mut self.0 {
             *left = StrictUsage {
                 tools: left.tools.checked_sub(usage.tools)?,

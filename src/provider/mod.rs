@@ -1,6 +1,7 @@
 //! The formats of model providers, as pure functions: tool definitions for a request, the calls in a model's reply, and
 //! the tool results that answer them.
 
+mod answer_format;
 mod calls;
 mod convert;
 mod definition;
@@ -11,6 +12,7 @@ mod images;
 mod results;
 mod stop;
 
+pub use answer_format::AnswerFormat;
 pub use calls::ToolCall;
 use calls::ToolGroup;
 pub use convert::without_extensions;
@@ -20,6 +22,7 @@ pub use file_list::BEFORE_FILE_LIST;
 pub use images::{CallImages, Image, ImageBudget, NotShown, is_before_gemini_3};
 pub use results::{McpResult, ResultOptions, ResultWriter, mcp_result, text_working_bytes};
 use serde::Deserialize;
+pub use stop::StopKind;
 use utoipa::ToSchema;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, ToSchema, strum::Display, strum::VariantArray)]

@@ -9,7 +9,7 @@ mod policy;
 use std::{collections::HashSet, fmt};
 
 use anyhow::{Context, ensure};
-pub use budget::Budget;
+pub use budget::{Budget, tokens_are_spent};
 pub use facts::{Asking, Facts};
 pub use policy::{Policy, PolicyMatch};
 
@@ -28,6 +28,7 @@ const MAX_NAME_CHARS: usize = 100;
 #[derive(Default)]
 pub struct Rules {
     pub policies: Vec<Policy>,
+    /// Those that count tokens are among them.
     pub budgets: Vec<Budget>,
 }
 
@@ -138,6 +139,10 @@ impl fmt::Display for Rule {
     }
 }
 
-fn compile(key: &str, source: Option<&str>) -> anyhow::Result<Option<RuleExpression>> {
-    source.map(RuleExpression::compile).transpose().map_err(|problem| anyhow::anyhow!("in `{key}`, {problem}"))
+fn compile(
+    key: &str,
+    source: Option<&str>,
+    compile: fn(&str) -> Result<RuleExpression, String>,
+) -> anyhow::Result<Option<RuleExpression>> {
+    source.map(compile).transpose().map_err(|problem| anyhow::anyhow!("in `{key}`, {problem}"))
 }

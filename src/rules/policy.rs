@@ -6,6 +6,7 @@ use super::{Facts, Rule, compile};
 use crate::{
     config::{self, PolicyAction},
     envelope::{Code, Failure},
+    template::RuleExpression,
 };
 
 pub struct Policy {
@@ -24,7 +25,7 @@ pub struct PolicyMatch<'a> {
 impl Policy {
     pub fn new(settings: &config::Policy) -> anyhow::Result<Self> {
         let config::Policy { name, skills, projects, callers, when, then, message } = settings.clone();
-        let expression = compile("when", when.as_deref())?;
+        let expression = compile("when", when.as_deref(), RuleExpression::compile)?;
         Ok(Self { rule: Rule { kind: "policy", name, skills, projects, callers, expression }, then, message })
     }
 

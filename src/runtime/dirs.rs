@@ -17,9 +17,10 @@ use sha2::{Digest, Sha256};
 use crate::json::JsonText;
 
 /// The runners are the gateway's own code that runs inside a skill's process. Each is written to disk under its name.
-const RUNNERS: [(&str, &str); 23] = [
+const RUNNERS: [(&str, &str); 24] = [
     ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
     ("skillgate_call.py", include_str!("runners/skillgate_call.py")),
+    ("skillgate_completion.py", include_str!("runners/skillgate_completion.py")),
     ("skillgate_files.py", include_str!("runners/skillgate_files.py")),
     ("skillgate_ownership.py", include_str!("runners/skillgate_ownership.py")),
     ("skillgate_shared.py", include_str!("runners/skillgate_shared.py")),

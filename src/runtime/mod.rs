@@ -1,7 +1,7 @@
 //! The executors of the skills that run outside the gateway's own code, and what they need in order to start processes.
 //!
-//! [`Runtime::executor`] chooses a skill's executor. The kinds are in `worker`, `command`, `http`, `mcp`, `openapi`
-//! and `instructions`.
+//! [`Runtime::executor`] chooses a skill's executor. The kinds are in `worker`, `command`, `http`, `mcp`, `openapi`,
+//! `prompt` and `instructions`.
 //! Each makes one attempt at a time: retries, keys and records belong to the call path.
 
 mod backoff;
@@ -27,6 +27,7 @@ mod operator_values;
 mod output;
 pub mod peer;
 mod process;
+mod prompt;
 mod sandbox;
 mod script;
 mod worker;
@@ -49,6 +50,7 @@ use mcp::McpExecutor;
 pub use mcp::{KEY_FIELD as MCP_KEY_FIELD, SessionTools, ToolsHoldFor};
 use openapi::OpenApiExecutor;
 pub use operator_values::OperatorValues;
+use prompt::PromptExecutor;
 pub use sandbox::{Confinement, PATH_NOT_GRANTED};
 use script::Scripts;
 pub use script::{
@@ -67,6 +69,7 @@ pub struct Runtime {
     workers: WorkerExecutor,
     commands: CommandExecutor,
     http: HttpExecutor,
+    prompts: PromptExecutor,
     mcp: McpExecutor,
     openapi: OpenApiExecutor,
     instructions: InstructionsExecutor,
@@ -89,6 +92,7 @@ impl Runtime {
             mcp: McpExecutor::start(launcher.clone(), client.clone()),
             openapi: OpenApiExecutor::new(client.clone(), &config.limits),
             http: HttpExecutor::new(client, &config.limits),
+            prompts: PromptExecutor,
             instructions: InstructionsExecutor::new(launcher.clone()),
             scripts: Scripts::new(launcher.clone(), pools.clone()),
             launcher,
@@ -106,6 +110,7 @@ impl Runtime {
             Run::Python(_) | Run::Node(_) => Some(&self.workers),
             Run::Command(_) => Some(&self.commands),
             Run::Http(_) => Some(&self.http),
+            Run::Prompt(_) => Some(&self.prompts),
             Run::Mcp(_) => Some(&self.mcp),
             Run::OpenApi(_) => Some(&self.openapi),
             Run::Instructions(_) => Some(&self.instructions),
@@ -114,11 +119,12 @@ impl Runtime {
     }
 
     /// The pattern names every field, so that a new executor which is left out here does not compile.
-    fn all_executors(&self) -> [&dyn Executor; 6] {
+    fn all_executors(&self) -> [&dyn Executor; 7] {
         let Self {
             workers,
             commands,
             http,
+            prompts,
             mcp,
             openapi,
             instructions,
@@ -127,7 +133,7 @@ impl Runtime {
             pools: _,
             live_revisions: _,
         } = self;
-        [workers, commands, http, mcp, openapi, instructions]
+        [workers, commands, http, prompts, mcp, openapi, instructions]
     }
 
     /// Installs a revision's dependencies and checks that it can run. Any error keeps the revision from serving.

@@ -326,6 +326,20 @@ impl OutputSchema {
 
     /// Checks a result against the schema without building its tree, and fails with `invalid_output` if it does not match.
     pub fn check(&self, data: JsonView) -> Result<(), Failure> {
+        self.check_worded(data, |outcome, violations| {
+            format!(
+                "The skill ran, but its result {outcome} its own output schema: {violations} This is a fault in the \
+                 skill, not in the arguments."
+            )
+        })
+    }
+
+    /// The same for a model's answer. The message says only what is wrong with it.
+    pub fn check_answer(&self, data: JsonView) -> Result<(), Failure> {
+        self.check_worded(data, |_, violations| violations.into())
+    }
+
+    fn check_worded(&self, data: JsonView, word: impl FnOnce(&str, &str) -> String) -> Result<(), Failure> {
         let (result, steps) = (Instance::Text(data), work::budget(data.tree_size(), data.json().len()));
         let fault = if result.any_number(number::is_out_of_range) {
             Fault::Numbers(number::is_out_of_range)
@@ -338,11 +352,7 @@ impl OutputSchema {
         };
         let outcome = if matches!(fault, Fault::TooMuchWork(_)) { "could not be checked against" } else { "breaks" };
         let violations = Violations::of(&self.graph, fault, result, steps);
-        let message = format!(
-            "The skill ran, but its result {outcome} its own output schema: {} This is a fault in the skill, not in the \
-             arguments.",
-            violations.sentences()
-        );
+        let message = word(outcome, &violations.sentences());
         Err(violations.attach(Failure::new(Code::InvalidOutput, message)))
     }
 }

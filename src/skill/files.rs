@@ -1,4 +1,4 @@
-//! The names of a manifest's files, and reading them within `limits.manifest`.
+//! The names of a manifest's files and of those that it names, and reading them within `limits.manifest`.
 
 use std::{
     fs::File,
@@ -6,8 +6,12 @@ use std::{
     path::Path,
 };
 
-use super::Diagnostic;
-use crate::{config::Limits, yaml};
+use super::{Diagnostic, Snapshot};
+use crate::{
+    config::Limits,
+    text::{clip, nearest},
+    yaml,
+};
 
 /// Whether a file of this name makes its directory a skill.
 pub fn is_manifest_name(file: &str) -> bool {
@@ -38,4 +42,18 @@ pub fn read_text(path: &Path, file: &str, limits: &Limits) -> Result<String, Dia
     yaml::decode(bytes).map_err(|error| {
         Diagnostic::error("encoding", error.message).at(file, error.line).hint("choose UTF-8 in the editor")
     })
+}
+
+/// The name under which the snapshot lists a file.
+pub fn bundled(snapshot: &Snapshot, file: &str) -> Result<String, Diagnostic> {
+    let file = file.replace('\\', "/");
+    let file = file.strip_prefix("./").unwrap_or(&file);
+    if snapshot.file(file).is_some() {
+        return Ok(file.into());
+    }
+    let hint = match nearest(file, snapshot.files.iter().map(String::as_str), 1).first() {
+        Some(near) => format!("did you mean `{near}`?"),
+        None => "a skill's files are in its own directory, beside `skill.yaml`; paths start there".into(),
+    };
+    Err(Diagnostic::error("missing-entry-point", format!("the skill has no file `{}`", clip(file, 200))).hint(hint))
 }

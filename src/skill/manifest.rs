@@ -12,7 +12,7 @@ use super::{
     keys::ManifestKey,
     libraries,
     manifest_file::ManifestFile,
-    near_miss, other_agents, parameters, pipeline, run, run_rules,
+    near_miss, other_agents, parameters, pipeline, prompt, run, run_rules,
 };
 use crate::{
     config::{Limits, parse_flag},
@@ -87,7 +87,7 @@ pub fn load(snapshot: Arc<Snapshot>, digest: &str, default_name: &str, limits: &
         return LoadedManifest { name: None, skill: None, diagnostics: Vec::new(), is_collection: true };
     }
     let name = name(&mut fields, default_name);
-    let run = run::run(&mut fields, &manifests, &snapshot);
+    let run = run::run(&mut fields, &manifests, &snapshot, limits);
     let description = description(&mut fields, &manifests);
     build(fields, name, &description, run, SourceFiles { manifests: &manifests, snapshot: &snapshot, digest, limits })
 }
@@ -145,6 +145,7 @@ pub(super) fn build(
     skill.output = parameters::output(&mut fields).map(Arc::new);
     run_rules::apply(&mut fields, &mut skill);
     pipeline::check(&mut fields, &skill);
+    prompt::check(&mut fields, &skill);
     read_descriptive_keys(&mut fields, &mut skill);
     other_agents::apply(&mut fields, manifests, &mut skill);
     libraries::check(&mut fields);

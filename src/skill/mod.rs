@@ -19,6 +19,7 @@ pub mod near_miss;
 mod other_agents;
 mod parameters;
 mod pipeline;
+mod prompt;
 mod run;
 mod run_rules;
 #[cfg(test)]

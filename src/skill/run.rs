@@ -8,15 +8,16 @@ use serde_json::{Map, Value};
 use super::{
     Diagnostic, HttpRequest, Language, Run, Snapshot,
     fields::{self, Field, ManifestFields},
+    files::bundled,
     keys::{self, ManifestKey},
     manifest_file::ManifestFile,
-    pipeline, run_rules,
+    pipeline, prompt, run_rules,
 };
-use crate::text::{clip, nearest};
+use crate::{config::Limits, text::clip};
 
 pub const NOTHING_TO_RUN: &str = "nothing-to-run";
 pub const ENTRY_POINTS: [&str; 7] = ["run.py", "run.js", "run.mjs", "run.cjs", "run.ts", "run.mts", "run.cts"];
-const RUNTIMES: [&str; 4] = ["python", "node", "command", "http"];
+const RUNTIMES: [&str; 5] = ["python", "node", "command", "http", "prompt"];
 
 /// Whether a value has the shape of our `run` or `from` block, rather than another tool's.
 pub fn is_block(value: &Value) -> bool {
@@ -25,7 +26,12 @@ pub fn is_block(value: &Value) -> bool {
 }
 
 /// Decides what the skill runs. It returns `None` only after it has reported an error.
-pub fn run(fields: &mut ManifestFields, manifests: &[ManifestFile], snapshot: &Snapshot) -> Option<Run> {
+pub fn run(
+    fields: &mut ManifestFields,
+    manifests: &[ManifestFile],
+    snapshot: &Snapshot,
+    limits: &Limits,
+) -> Option<Run> {
     run_rules::no_effect(fields, ManifestKey::From, "a collection has `from: {python: FILE}` and an `expose`");
     run_rules::no_effect(fields, ManifestKey::Expose, "only a manifest with `from` has one");
     let is_ours = |field: &Field, has_shape: bool| has_shape || !field.is_front_matter();
@@ -42,7 +48,11 @@ pub fn run(fields: &mut ManifestFields, manifests: &[ManifestFile], snapshot: &S
     let block = fields.stated(ManifestKey::Run);
     let names_code = |value: &Value| value.is_object() || value.as_str().is_some_and(is_entry_point);
     if let Some(field) = block.filter(|field| is_ours(field, names_code(field.value))) {
-        return read_block(fields, &field, snapshot).map_err(|diagnostic| fields.report(diagnostic)).ok().flatten();
+        let run = match prompt::is_block(field.value) {
+            true => prompt::read(&field, snapshot, limits).map(|prompt| Some(Run::Prompt(prompt.into()))),
+            false => read_block(fields, &field, snapshot),
+        };
+        return run.map_err(|diagnostic| fields.report(diagnostic)).ok().flatten();
     }
 
     let body = manifests.iter().find_map(|manifest| manifest.body.as_ref());
@@ -108,13 +118,14 @@ fn read_block(fields: &mut ManifestFields, field: &Field, snapshot: &Snapshot) -
     if let Some((key, _)) = stray {
         let hint = match ManifestKey::of(key) {
             Some(key) => format!("move `{}` to the top level", key.as_str()),
-            None => "use one of `python`, `node`, `command` and `http`".into(),
+            None => "use one of `python`, `node`, `command`, `http` and `prompt`".into(),
         };
         let diagnostic = Diagnostic::error("invalid-run", format!("`{}` is not a key of `run`", clip(key, 80)));
         return Err(field.locate(diagnostic.hint(hint), &[key]));
     }
     let [(key, value)] = entries[..] else {
-        let diagnostic = Diagnostic::error("invalid-run", "`run` takes one of `python`, `node`, `command` and `http`");
+        let diagnostic =
+            Diagnostic::error("invalid-run", "`run` takes one of `python`, `node`, `command`, `http` and `prompt`");
         return Err(field.locate(diagnostic.hint("write it as in `run: {python: run.py}`"), &[]));
     };
     let find = |file: &str| bundled(snapshot, file).map_err(|missing| field.locate(missing, &[key]));
@@ -135,20 +146,6 @@ fn read_block(fields: &mut ManifestFields, field: &Field, snapshot: &Snapshot) -
         fields.refuse(ManifestKey::Run, field, &[key], value, accepted);
     }
     Ok(run)
-}
-
-/// The name under which the snapshot lists a file.
-pub fn bundled(snapshot: &Snapshot, file: &str) -> Result<String, Diagnostic> {
-    let file = file.replace('\\', "/");
-    let file = file.strip_prefix("./").unwrap_or(&file);
-    if snapshot.file(file).is_some() {
-        return Ok(file.into());
-    }
-    let hint = match nearest(file, snapshot.files.iter().map(String::as_str), 1).first() {
-        Some(near) => format!("did you mean `{near}`?"),
-        None => "a skill's files are in its own directory, beside `skill.yaml`; paths start there".into(),
-    };
-    Err(Diagnostic::error("missing-entry-point", format!("the skill has no file `{}`", clip(file, 200))).hint(hint))
 }
 
 pub fn command(value: &Value) -> Option<Vec<String>> {

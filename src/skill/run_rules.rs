@@ -19,7 +19,7 @@ const MAX_CALLS_PER_WORKER: usize = 4096;
 pub fn apply(fields: &mut ManifestFields, skill: &mut Skill) {
     let readonly = fields.read(ManifestKey::Readonly, "true or false", fields::flag);
     skill.kind = match readonly {
-        _ if fields.is_instructions => Kind::Read,
+        _ if fields.is_instructions || skill.prompt().is_some() => Kind::Read,
         Some(true) => Kind::Read,
         Some(false) => Kind::Write,
         None => Kind::Unstated,
@@ -30,6 +30,9 @@ pub fn apply(fields: &mut ManifestFields, skill: &mut Skill) {
             ManifestKey::Readonly,
             "returning instructions is always a read, and running a script never is",
         );
+    }
+    if skill.prompt().is_some() && readonly == Some(false) {
+        no_effect(fields, ManifestKey::Readonly, "a prompt changes nothing, so it is always a read");
     }
     confirmation::apply(fields, skill);
     skill.risk = fields.read(ManifestKey::Risk, "low, medium or high", level).unwrap_or(Level::Low);

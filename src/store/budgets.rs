@@ -191,17 +191,19 @@ macro_rules! lock_accounts {
 pub(super) use lock_accounts;
 
 /// Adds the event that says that the call `$id` has taken an account to `$spent`, which is past its budget's `warn_at`.
+/// `$row_id` names the spend that did it.
 macro_rules! append_warning {
-    ($transaction:ident, $id:expr, $spend:ident, $spent:expr) => {{
+    ($transaction:ident, $id:expr, $row_id:expr, $spend:ident, $spent:expr) => {{
         use $crate::store::events::{NewEvent, Subject, append_event_about};
         let Spend { account: Account { budget, per, project, holder, .. }, max, notifies, .. } = $spend;
         let find = sqlx::query_scalar("SELECT skill FROM invocations WHERE id = $1 AND skill IS NOT NULL").bind($id);
         let skill: Option<String> = find.fetch_optional(&mut *$transaction).await?;
         let details = serde_json::json!({
             "name": budget, "per": per, "project": project, "holder": holder,
-            "spent": $spent, "left": (max - $spent), "max": max, "invocation_id": $id, "notify": notifies,
+            "spent": $spent, "left": (max - $spent).max(Default::default()), "max": max,
+            "invocation_id": $id, "notify": notifies,
         });
-        let subject = Subject { event_id: format!("{}.{budget}", $id), caller: None, on_behalf_of: None };
+        let subject = Subject { event_id: format!("{}.{budget}", $row_id), caller: None, on_behalf_of: None };
         let kind = $crate::store::event_types::BUDGET_WARNING;
         let event = NewEvent { kind, by: None, project: Some(project), skill: skill.as_deref(), details };
         append_event_about!($transaction, subject, &event);
@@ -211,8 +213,13 @@ pub(super) use append_warning;
 
 /// Spends for the call `$id` from what `lock_accounts!` gave. Gives the balances that operators are to be warned of, or
 /// else the first `Shortfall`, after which the transaction must be rolled back.
+///
+/// What has been used already `$may_overdraw`. Its `$row_id` is not the call's id, so it is never given back.
 macro_rules! spend_budgets {
     ($transaction:ident, $id:expr, $locked:expr) => {
+        $crate::store::budgets::spend_budgets!($transaction, $id, $id, false, $locked)
+    };
+    ($transaction:ident, $id:expr, $row_id:expr, $may_overdraw:expr, $locked:expr) => {
         'spends: {
             use $crate::store::{budgets::*, values::millis};
             let mut warnings = Vec::new();
@@ -227,7 +234,7 @@ macro_rules! spend_budgets {
                     spent = &spent - &expired;
                 }
                 let after = &spent + &spend.amount;
-                if after > spend.max {
+                if after > spend.max && !$may_overdraw {
                     break 'spends Err(find_shortfall!($transaction, spend, spent));
                 }
                 let sql = concat!(
@@ -235,7 +242,7 @@ macro_rules! spend_budgets {
                     now_ms!(),
                     ")"
                 );
-                let insert = sqlx::query(sql).bind($id).bind(account_id).bind(spend.amount.to_string());
+                let insert = sqlx::query(sql).bind($row_id).bind(account_id).bind(spend.amount.to_string());
                 insert.bind(millis(spend.every)).execute(&mut *$transaction).await?;
                 // An account that hovers at the mark warns once in a window, and not at each call.
                 let warns = may_warn && after >= spend.warn_from;
@@ -247,7 +254,7 @@ macro_rules! spend_budgets {
                 let update = sqlx::query(sql).bind(account_id).bind(after.to_string());
                 update.bind(warns.then(|| millis(spend.every))).execute(&mut *$transaction).await?;
                 if warns {
-                    append_warning!($transaction, $id, spend, &after);
+                    append_warning!($transaction, $id, $row_id, spend, &after);
                     warnings.push(Balance { account: spend.account.clone(), spent: after, more_free_at: None });
                 }
             }
@@ -328,6 +335,21 @@ impl Store {
             let mut transaction = pool.transaction().await?;
             let spent = spend_budgets!(transaction, id, lock_accounts!(transaction, spends));
             transaction.rollback().await.map(|()| spent.err())
+        })
+    }
+
+    /// Charges the tokens of one of a call's requests to a model, whether or not they fit. Doing so again changes
+    /// nothing. Returns the balances that operators are to be warned of.
+    pub async fn charge_tokens(&self, id: &str, request: usize, spends: &[Spend]) -> Result<Vec<Balance>> {
+        let (row_id, _turns) = (format!("{id}.{request}"), self.0.account_turns.take(spends).await);
+        with_pool!(self, write, |pool| {
+            let mut transaction = pool.transaction().await?;
+            let locked = lock_accounts!(transaction, spends);
+            if !accounts_of!(transaction, &row_id).is_empty() {
+                return transaction.rollback().await.map(|()| Vec::new());
+            }
+            let warnings = spend_budgets!(transaction, id, &row_id, true, locked).unwrap_or_default();
+            transaction.commit().await.map(|()| warnings)
         })
     }
 

@@ -17,7 +17,7 @@ const FIXED_COLUMNS: &str = "id, started_at, skill, version, revision, caller, p
                      arguments_are_cut";
 
 /// Columns that a later write of the same record replaces.
-const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, files, progress, policies, budgets, approval, resolution, logs";
+const OUTCOME_COLUMNS: &str = "status, executed, cached, in_doubt, attempts, duration_ms, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, files, progress, usage, policies, budgets, approval, resolution, logs";
 
 /// Columns that can hold a sensitive value.
 const CONTENT_COLUMNS: &str = "arguments, normalized, reason, result, result_is_digest, result_is_masked, result_of, extra, extra_is_cut, error, progress, logs";
@@ -271,7 +271,8 @@ impl Dialect for PgPool {
             "SELECT {FIXED_COLUMNS}, status, executed, cached, in_doubt, attempts, duration_ms, result_is_digest,
                     result_is_masked, result_of, extra_is_cut, progress, policies, budgets, logs, write_number, erased,
                     arguments_exact AS arguments, result_exact AS result,
-                    repairs::text, normalized::text, extra::text, error::text, files::text, approval::text, resolution::text
+                    repairs::text, normalized::text, extra::text, error::text, files::text, approval::text, resolution::text,
+                    usage::text
              FROM invocations WHERE "
         ))
     }

@@ -14,6 +14,7 @@ use crate::{
     principal::Principal,
     schema::Repair,
     text::clip,
+    usage::Usage,
 };
 
 /// A longer result becomes an attachment, which keeps searches fast and can expire before its record.
@@ -87,6 +88,9 @@ pub struct Record {
     /// What the skill last said of its progress. Absent when it said nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<Box<Progress>>,
+    /// The tokens that the call has itself spent on models. Absent when it spent none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Box<Usage>>,
     /// The policies that matched the call.
     pub policies: Vec<String>,
     /// The budgets that the call has spent from. One that has got its amount back is not listed.

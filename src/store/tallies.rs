@@ -24,7 +24,7 @@ const ROUNDED_DURATION: &str = "CAST(CASE WHEN NOT executed OR status = 'outcome
     WHEN duration_ms < 100 THEN round(duration_ms) * 100 WHEN duration_ms < 1000 THEN round(duration_ms / 10) * 1000
     WHEN duration_ms < 10000 THEN round(duration_ms / 100) * 10000 ELSE round(duration_ms / 1000) * 100000 END AS bigint)";
 
-/// The number of calls, and of their retries, among the records that agree in all the other fields.
+/// The number of calls, and of their retries and tokens, among the records that agree in all the other fields.
 #[derive(sqlx::FromRow)]
 pub struct CallTally {
     pub skill: Option<String>,
@@ -42,6 +42,8 @@ pub struct CallTally {
     pub refused: Option<String>,
     pub calls: i64,
     pub retries: i64,
+    pub input_tokens: i64,
+    pub output_tokens: i64,
 }
 
 /// One call that was made several times in a conversation.
@@ -122,15 +124,20 @@ impl Store {
             query.build_query_scalar().fetch_optional(&mut *pool.search_transaction().await?).await
         })?;
         let tallies = with_pool!(self, read, |pool| {
+            let tokens = ["input_tokens", "output_tokens"].map(|name| {
+                let usage = pool.readable("usage");
+                format!("CAST(coalesce(sum(CAST({usage} ->> '{name}' AS bigint)), 0) AS bigint) AS {name}")
+            });
             let start = format!(
                 "SELECT skill, version, caller, coalesce({}, 0) / {period_ms} * {period_ms} AS period, status, cached,
                    {ROUNDED_DURATION} AS duration,
                    CASE WHEN parent_id IS NULL THEN CAST(repairs AS text) END AS repaired,
                    CASE WHEN parent_id IS NULL AND status = 'invalid_arguments' THEN {} ->> 'details' END AS refused,
-                   count(*) AS calls, CAST(sum(CASE WHEN attempts > 1 THEN attempts - 1 ELSE 0 END) AS bigint) AS retries
-                 FROM invocations WHERE ",
+                   count(*) AS calls, CAST(sum(CASE WHEN attempts > 1 THEN attempts - 1 ELSE 0 END) AS bigint) AS retries,
+                   {} FROM invocations WHERE ",
                 pool.started_ms(),
                 pool.readable("error"),
+                tokens.join(", "),
             );
             within_slice!(pool, filter, next, start, " GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9")
         })?;

@@ -51,6 +51,10 @@ impl FinishedSpan {
         let mut attributes: Vec<_> = texts.into_iter().filter_map(|(key, text)| Some((key, cut(text?)))).collect();
         attributes.push(("skillgate.attempts", AttributeValue::Count(record.attempts.into())));
         attributes.push(("skillgate.executed", AttributeValue::Flag(record.executed)));
+        if let Some(usage) = &record.usage {
+            attributes.push(("gen_ai.usage.input_tokens", AttributeValue::Count(usage.tokens.input_tokens)));
+            attributes.push(("gen_ai.usage.output_tokens", AttributeValue::Count(usage.tokens.output_tokens)));
+        }
         let dropped_attributes = attributes.len().saturating_sub(limits.count);
         attributes.truncate(limits.count);
         Self {

@@ -14,6 +14,7 @@ use prometheus_client::{
 use crate::{
     skill::Skill,
     store::{Record, SUCCESS},
+    usage::TokenCount,
 };
 
 /// This many skills get a label of their own.
@@ -35,6 +36,13 @@ struct SkillStatusLabels {
     status: &'static str,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct TokenLabels {
+    skill: Arc<String>,
+    model: String,
+    kind: &'static str,
+}
+
 pub struct Metrics {
     /// The labels that skills have been given so far.
     skills: RwLock<HashSet<Arc<String>>>,
@@ -42,6 +50,7 @@ pub struct Metrics {
     durations: Family<SkillLabels, Histogram>,
     retries: Family<SkillLabels, Counter>,
     cache_hits: Family<SkillLabels, Counter>,
+    tokens: Family<TokenLabels, Counter>,
     policy_matches: Family<[(&'static str, String); 1], Counter>,
     routes: Family<[(&'static str, &'static str); 2], Counter>,
 }
@@ -67,13 +76,14 @@ pub struct BudgetReading {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (skills, calls, retries, cache_hits, policy_matches, routes) = Default::default();
+        let (skills, calls, retries, cache_hits, tokens, policy_matches, routes) = Default::default();
         Self {
             skills,
             calls,
             durations: Family::new_with_constructor(|| Histogram::new(DURATION_BUCKETS_SECONDS)),
             retries,
             cache_hits,
+            tokens,
             policy_matches,
             routes,
         }
@@ -103,6 +113,18 @@ impl Metrics {
         }
     }
 
+    /// Counts the tokens of one request to the model that the configuration names so.
+    pub fn count_tokens(&self, skill: &Skill, model: String, count: TokenCount) {
+        let kinds = match count {
+            TokenCount::Reported(tokens) => vec![("input", tokens.input_tokens), ("output", tokens.output_tokens)],
+            TokenCount::Estimated(tokens) => vec![("estimated", tokens.total_tokens)],
+        };
+        for (kind, tokens) in kinds {
+            let labels = TokenLabels { skill: self.skill_label(&skill.name), model: model.clone(), kind };
+            self.tokens.get_or_create(&labels).inc_by(tokens);
+        }
+    }
+
     /// Counts a routed request. `is_match` says whether any skill fitted it.
     pub fn count_route(&self, mode: &'static str, is_match: bool) {
         self.routes.get_or_create(&[("mode", mode), ("decision", if is_match { "match" } else { "unknown" })]).inc();
@@ -115,6 +137,7 @@ impl Metrics {
         registry.register("call_duration_seconds", "Time of the calls that ran", self.durations.clone());
         registry.register("retries", "Attempts after a read's first", self.retries.clone());
         registry.register("cache_hits", "Calls answered from the cache", self.cache_hits.clone());
+        registry.register("model_tokens", "Tokens that skills have spent on models", self.tokens.clone());
         registry.register("routes", "Requests that were routed", self.routes.clone());
         registry.register("policy_matches", "Calls that a policy has matched", self.policy_matches.clone());
         let mut register_for_budgets = |name, help, value: fn(&BudgetReading) -> f64| {

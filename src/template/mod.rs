@@ -5,6 +5,7 @@
 
 mod engine_values;
 mod error;
+mod prompt;
 pub mod rule;
 mod scope;
 
@@ -18,6 +19,7 @@ use engine_values::MAX_IMPORTED_BYTES;
 pub use engine_values::text_of;
 pub use error::Error;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, syntax::SyntaxConfig};
+pub use prompt::{PROMPT_VARIABLES, PromptError, PromptTemplate, RenderedPrompt};
 use regex::Regex;
 pub use rule::RuleExpression;
 pub use scope::{TemplateScope, as_json};

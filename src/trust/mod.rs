@@ -24,3 +24,4 @@ pub use mask::{Mask, MaskExemption, MaskLength};
 pub use oauth::UsedTokens;
 pub use proxy::ProxyVariables;
 pub use rate_limits::RateLimits;
+pub use secret_value::SecretValue;

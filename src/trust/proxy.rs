@@ -27,9 +27,7 @@ pub struct ProxyVariables(BTreeMap<String, String>);
 impl ProxyVariables {
     /// A variable that is the source of a secret is left out, since only the skills with that grant may have it.
     pub fn read(config: &Config) -> Self {
-        let is_secret = |name: &str| {
-            config.secrets.iter().filter_map(|secret| secret.variable()).any(|it| it.eq_ignore_ascii_case(name))
-        };
+        let is_secret = |name: &str| config.confidential_variables().any(|it| it.eq_ignore_ascii_case(name));
         Self::from_lookup(|name| env::var(name).ok().filter(|_| !is_secret(name)))
     }
 
@@ -40,7 +38,7 @@ impl ProxyVariables {
                 skill.permissions.network
             }
             Run::Http(_) | Run::OpenApi(_) => true,
-            Run::Pipeline(_) | Run::NoCode | Run::Builtin => false,
+            Run::Prompt(_) | Run::Pipeline(_) | Run::NoCode | Run::Builtin => false,
         }
     }
 

@@ -39,6 +39,7 @@ const LAYERS: &[&[&str]] = &[
         "program",
         "task",
         "text",
+        "usage",
         "yaml",
     ],
 ];

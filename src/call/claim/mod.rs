@@ -5,7 +5,6 @@
 //! skip that transaction: see `needs_claim`.
 
 mod approval;
-mod budget_warnings;
 mod lease;
 mod waiting;
 
@@ -20,6 +19,7 @@ use waiting::Waiting;
 
 use super::{
     answer::{Answer, EarlyAnswer, ReplySender},
+    budget_warnings,
     cache::{Cache, CacheState},
     cancellation::Cancellations,
     capacity::{self, Capacity, HeldSlots, WaitedFor},
@@ -31,6 +31,7 @@ use super::{
     keys::{Keys, errors},
     order::Order,
     slots::{NoSlot, Slot},
+    token_budgets::TokenBudgets,
 };
 use crate::{
     config::Config,
@@ -151,6 +152,10 @@ impl ClaimStage {
         needs_slots: bool,
     ) -> Result<Reserved, Answer> {
         let invocation = waiting.invocation;
+        // A cached answer costs no tokens.
+        if let Some(budgets) = needs_slots.then(|| TokenBudgets::at_start(invocation, &call.owner)).flatten() {
+            Box::pin(self.require_tokens(budgets, invocation, call, key_locks)).await?;
+        }
         loop {
             invocation.cancellation.check()?;
             if needs_approval(invocation, call) {
@@ -183,6 +188,19 @@ impl ClaimStage {
         // A duplicate of this call may be what has spent the budget, on another replica, since the key was looked up.
         self.duplicates.check(invocation, call.keys.sent.as_ref(), call.keys.derived.as_ref(), key_locks).await?;
         Err(Failure::from(shortfall).into())
+    }
+
+    async fn require_tokens(
+        &self,
+        budgets: TokenBudgets<'_>,
+        invocation: &Invocation,
+        call: &ValidCall,
+        key_locks: &mut KeyLocks,
+    ) -> Result<(), Answer> {
+        let Err(refusal) = budgets.require_any_left(&self.store).await else { return Ok(()) };
+        // As with the other budgets, a duplicate of this call may be what has spent the last tokens.
+        self.duplicates.check(invocation, call.keys.sent.as_ref(), call.keys.derived.as_ref(), key_locks).await?;
+        Err(refusal.into())
     }
 
     /// Returns `None`, and holds nothing, if another call has the key or has spent the approval. The slots come before

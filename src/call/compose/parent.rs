@@ -59,6 +59,8 @@ pub struct Subtree {
     writes: Vec<ChildWrite>,
     /// Whether a read has failed although it was tried again.
     has_exhausted_child: bool,
+    /// Whether a child has asked a model.
+    has_spent_tokens: bool,
     /// Whether a write has raised or exited.
     has_raising_write: bool,
     /// Whether a write has been ended by an exception that it did not raise on purpose.
@@ -190,6 +192,14 @@ impl Parent {
 
     pub fn has_exhausted_child(&self) -> bool {
         self.subtree().has_exhausted_child
+    }
+
+    pub fn has_spent_tokens(&self) -> bool {
+        self.subtree().has_spent_tokens
+    }
+
+    pub fn note_spent_tokens(&self) {
+        self.lineage().for_each(|parent| parent.subtree().has_spent_tokens = true);
     }
 
     pub fn dependencies(&self) -> CacheDependencies {

@@ -12,6 +12,7 @@ use crate::{
     effect::Effect,
     envelope::{Code, Failure},
     executor::{Attempt, Context, Outcome, Output},
+    skill::Run,
     task::{compute, exponential_backoff},
 };
 
@@ -41,8 +42,7 @@ impl Attempts<'_> {
     pub async fn run(&self, so_far: &mut AttemptsSoFar) -> Outcome {
         let Running { invocation, call, .. } = self.running;
         let config = &invocation.settings().config;
-        let usual_limit = if call.skill.pipeline().is_some() { PIPELINE_TIMEOUT } else { config.calls.timeout };
-        let limit = call.owner.timeout.unwrap_or(usual_limit);
+        let limit = call.owner.timeout.unwrap_or_else(|| self.usual_timeout());
         // A possible write is never tried again, and its caller's deadline does not interrupt it.
         let is_read = !call.skill.is_possible_write();
         let retries = if is_read { call.skill.retries.unwrap_or(config.calls.retries) } else { 0 };
@@ -89,6 +89,10 @@ impl Attempts<'_> {
             let asked = failure.retry_after().unwrap_or_default();
             // The try with a fresh token does not count as a retry.
             let has_no_retry_left = so_far.attempts - u32::from(has_renewed_token) > retries;
+            // Another attempt would pay for the same tokens again, so the manifest must have asked for it.
+            if call.skill.retries.is_none() && self.running.has_spent_tokens() {
+                return outcome;
+            }
             // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
             if has_no_retry_left || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
                 return outcome;
@@ -104,6 +108,21 @@ impl Attempts<'_> {
             if !self.wait_for_earlier_attempt(deadline).await {
                 return outcome;
             }
+        }
+    }
+
+    /// The time limit of a skill that states none.
+    fn usual_timeout(&self) -> Duration {
+        let Running { invocation, call, .. } = self.running;
+        let (settings, project) = (invocation.settings(), &invocation.origin.caller.project);
+        match &call.skill.run {
+            Run::Pipeline(_) => PIPELINE_TIMEOUT,
+            Run::Prompt(prompt)
+                if let Ok(model) = settings.models.choose(prompt.model.as_deref(), &call.skill, project) =>
+            {
+                model.settings.timeout
+            }
+            _ => settings.config.calls.timeout,
         }
     }
 

@@ -6,13 +6,13 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{ExecuteStage, running::Running};
+use super::{ExecuteStage, completions::CallCompletions, running::Running};
 use crate::{
     call::{lookup, parking},
     catalog::access,
     config::Config,
     envelope::{Envelope, Failure},
-    executor::{ChildCall, Host, ProgressFeed, StillRunning},
+    executor::{ChildCall, CompletionRequest, Host, Outcome, ProgressFeed, StillRunning},
     file_info::FileInfo,
     files::{Files, NewFile},
     memory::Memory,
@@ -90,6 +90,11 @@ impl Host for AttemptHost<'_> {
     fn call(&self, child: ChildCall) -> BoxFuture<'static, Envelope> {
         let timeout = self.deadline.saturating_duration_since(Instant::now());
         self.running.start_child(child, timeout, self.stage.config.limits.child_calls)
+    }
+
+    fn complete(&self, request: CompletionRequest) -> BoxFuture<'_, Outcome> {
+        let completions = CallCompletions { stage: self.stage, running: self.running };
+        Box::pin(async move { completions.complete(request, &self.memory, self.deadline).await })
     }
 
     fn hold(&self, envelope: Envelope, bytes: usize) -> BoxFuture<'_, Result<Envelope, Failure>> {

@@ -2,13 +2,16 @@
 //! outcome like any other.
 
 mod attempts;
+mod completions;
 mod files;
 mod host;
+mod meter;
 mod running;
 
 use std::{future::pending, sync::Arc, time::Duration};
 
 use attempts::{Attempts, AttemptsSoFar};
+use completions::CallCompletions;
 use files::CallFiles;
 use futures_util::future::OptionFuture;
 use running::Running;
@@ -42,6 +45,7 @@ use crate::{
     json::JsonText,
     schema::IDEMPOTENCY_KEY,
     store::Store,
+    telemetry::Telemetry,
 };
 
 /// The least time between two writes of one call's progress.
@@ -58,6 +62,7 @@ pub struct ExecuteStage {
     pub erasures: Arc<Erasures>,
     pub capacity: Arc<Capacity>,
     pub upstreams: Arc<Upstreams>,
+    pub telemetry: Arc<Telemetry>,
     pub abort: CancellationToken,
 }
 
@@ -75,6 +80,8 @@ pub struct Executed {
     pub still_running: Option<StillRunning>,
     /// Present if the result is shared with other calls through the cache.
     pub holders: Option<ResultHolders>,
+    /// The budgets that its tokens have been charged to, which nothing gives back.
+    pub token_budgets: Vec<String>,
 }
 
 /// Where a call's outcome comes from.
@@ -114,6 +121,7 @@ impl ExecuteStage {
                 as_parent: None,
                 still_running: None,
                 holders: None,
+                token_budgets: Vec::new(),
             };
         }
         if call.skill.parameters.declares(IDEMPOTENCY_KEY) {
@@ -141,6 +149,13 @@ impl ExecuteStage {
             self.upstreams.give_back_trial(&reservations.slots.on_trial);
         }
         let progress = running.progress_to_record().map(Box::new);
+        let (usage, token_budgets) = match running.meter.has_spent() {
+            true => {
+                let spending = Box::pin(CallCompletions { stage: self, running: &running }.settle()).await;
+                (Some(Box::new(spending.usage)), spending.budgets)
+            }
+            false => (None, Vec::new()),
+        };
         let (mut still_running, as_parent) = (running.take_still_running(), running.into_parent());
         self.erasures.clean_up_after(&invocation.origin, &call.skill).await;
 
@@ -149,7 +164,7 @@ impl ExecuteStage {
         let record = &mut draft.record;
         (record.executed, record.attempts) = (has_run, so_far.attempts);
         record.cached = is_from_cache && outcome.result.is_ok();
-        record.progress = progress;
+        (record.progress, record.usage) = (progress, usage);
         outcome.logs = so_far.logs;
 
         let own_effect = outcome.effect;
@@ -186,6 +201,7 @@ impl ExecuteStage {
             is_write: is_possible_write && !failed_before_any_write,
             as_parent,
             still_running,
+            token_budgets,
             holders: match source {
                 OutcomeSource::Cache(cached) | OutcomeSource::Shared(cached) => Some(cached.holders.clone()),
                 OutcomeSource::Own | OutcomeSource::Interruption => None,

@@ -10,6 +10,7 @@ use std::{
 
 use futures_util::future::BoxFuture;
 
+use super::meter::Meter;
 use crate::{
     call::{
         cancellation,
@@ -39,6 +40,7 @@ pub struct Running<'a> {
     /// Set by an attempt that has timed out, if its code runs on.
     pub still_running: Mutex<Option<StillRunning>>,
     pub attached: Mutex<Attached>,
+    pub meter: Meter,
     /// Whether the attempt in progress ends by itself when the call is cancelled.
     pub executor_watches_cancellation: AtomicBool,
     /// Whether an executor has been told that the skill may get the call.
@@ -80,6 +82,7 @@ impl<'a> Running<'a> {
             reservations,
             still_running: Mutex::default(),
             attached: Mutex::default(),
+            meter: Meter::default(),
             executor_watches_cancellation: AtomicBool::new(false),
             has_started: AtomicBool::new(false),
             start_child,
@@ -90,6 +93,11 @@ impl<'a> Running<'a> {
     /// This call as its children know it, if it has had any.
     pub fn as_parent(&self) -> Option<&Parent> {
         self.children.get().map(|children| &*children.parent)
+    }
+
+    /// Whether this call, or one below it, has cost tokens or is waiting for a model.
+    pub fn has_spent_tokens(&self) -> bool {
+        self.meter.has_spent() || self.as_parent().is_some_and(Parent::has_spent_tokens)
     }
 
     /// Answers `Host::may_start`.

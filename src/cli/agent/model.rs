@@ -70,7 +70,9 @@ impl ChatModel {
         let mut attempt = 1;
         loop {
             let History { api, system, messages, tools, .. } = &*history;
-            let asking = self.client.ask(Question { api: *api, system, messages, tools }, self.key.as_deref());
+            let asking = self
+                .client
+                .ask(Question { api: *api, system, messages, tools, answer_format: None }, self.key.as_deref());
             let timed_out = |_| Err(ModelError::Broken("the request timed out".into()));
             match tokio::time::timeout(TIMEOUT, asking).await.unwrap_or_else(timed_out) {
                 Ok(reply) => return Ok(reply),

@@ -170,7 +170,7 @@ impl Environments {
     /// Returns the skill's environment, and installs it first unless it is empty or cached. An instruction skill has
     /// none of its own: `ScriptPlans` has those of its scripts.
     pub async fn install(&self, skill: &Skill) -> Result<Arc<Environment>, Diagnostic> {
-        if matches!(skill.run, Run::Http(_) | Run::OpenApi(_) | Run::Builtin | Run::Instructions(_)) {
+        if matches!(skill.run, Run::Http(_) | Run::Prompt(_) | Run::OpenApi(_) | Run::Builtin | Run::Instructions(_)) {
             return Ok(Arc::default());
         }
         let (snapshot, limit) = (skill.snapshot.clone(), self.config.limits.manifest);

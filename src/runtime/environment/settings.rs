@@ -138,7 +138,7 @@ impl InstallerSettings {
 
     /// Starts from the gateway's own variables, except those that are empty or that hold one of its secrets.
     fn inherit(config: &Config, prefixes: &[&str]) -> Self {
-        let is_secret = |name: &str| config.secrets.iter().any(|secret| secret.variable().is_some_and(|it| it == name));
+        let is_secret = |name: &str| config.confidential_variables().any(|it| it == name);
         let is_passed = |name: String| {
             INHERITED.contains(&&*name)
                 || starts_with_any(&name, prefixes) && !starts_with_any(&name, &WITHHELD_PREFIXES)

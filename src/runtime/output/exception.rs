@@ -10,6 +10,8 @@ use serde::Deserialize;
 
 use crate::text::is_in;
 
+/// What `context.complete` raises. A model's timeout leaves no doubt, since a request to a model changes nothing.
+pub const MODEL_ERROR: &str = "ModelError";
 /// These exceptions are raised only after a request was sent, at least in part.
 const AFTER_SENDING: &str = "RemoteDisconnected IncompleteRead BadStatusLine ReadTimeout ReadTimeoutError WriteTimeout \
     RemoteProtocolError ChunkedEncodingError ServerDisconnectedError SocketTimeoutError ClientPayloadError";
@@ -111,7 +113,7 @@ impl Exception {
 
     fn is_interruption(&self) -> bool {
         // An `AggregateError` copies the code of its first member, and its members are judged themselves.
-        self.has_name_in(INTERRUPTIONS) && !self.has_name_in("AggregateError")
+        self.has_name_in(INTERRUPTIONS) && !self.has_name_in("AggregateError") && !self.has_name_in(MODEL_ERROR)
             || self.names == ["Error"] && HANDWRITTEN_TIMEOUT.is_match(&self.message)
     }
 }

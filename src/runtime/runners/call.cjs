@@ -18,6 +18,7 @@ const MAX_IMAGES_BESIDE_TEXT = 10;
 // The gateway cuts a progress message shorter still. This keeps its line within what the gateway accepts for any.
 const MAX_PROGRESS_CHARS = 2000;
 const TIMED_OUT = { code: "timeout", message: "The call that made this one has timed out.", retryable: false };
+const ENDED = { code: "cancelled", message: "The call ended before the model was asked.", retryable: false };
 
 /**
  * The write blocks, so that a message has left even if the process ends or never yields afterwards.
@@ -39,6 +40,23 @@ class InvalidArguments extends Error {
   constructor(violations) {
     super("The arguments are invalid.");
     this.violations = violations;
+  }
+}
+
+/** What `context.complete` throws. */
+class ModelError extends Error {
+  /**
+   * @param {{message: string, code: string, retryable: boolean, details?: {reason?: string}}} error
+   * @param {number} number Lets the gateway find its own copy of the error.
+   */
+  constructor({ message, code, retryable, details = {} }, number) {
+    super(message);
+    this.name = "ModelError";
+    this.code = code;
+    this.reason = details.reason ?? code;
+    this.retryable = retryable;
+    this.details = details;
+    this.number = number;
   }
 }
 
@@ -80,6 +98,7 @@ class Call {
   async answer(run, { arguments: params, context, function: name, files = {}, per_call: perCall = [] }) {
     const [started, redirectsBefore] = [process.hrtime.bigint(), countRedirects()];
     Object.defineProperty(context, "call", { value: this.#callSkill.bind(this) });
+    Object.defineProperty(context, "complete", { value: this.#complete.bind(this) });
     Object.defineProperty(context, "attach", { value: this.#attach.bind(this) });
     Object.defineProperty(context, "progress", { value: this.#reportProgress.bind(this) });
     context.files = files;
@@ -103,8 +122,12 @@ class Call {
       this.#attached = this.#attached.filter((it) => !open.includes(it));
       if (error instanceof Unusable) [kind, payload] = ["unusable", encode({ message: error.describe() })];
       else if (error instanceof InvalidArguments) [kind, payload] = ["invalid", encode(error.violations)];
-      else [kind, payload] = ["raised", encode({ ...fault(error), chains: chains(error, redirectsBefore) })];
+      else {
+        const completion = error instanceof ModelError ? error.number : null;
+        [kind, payload] = ["raised", encode({ ...fault(error), chains: chains(error, redirectsBefore), completion })];
+      }
     }
+    this.#dropUnsentCompletions();
     // The gateway must know the effects of the nested calls, also of those that `run` has not awaited.
     if (this.#attached.length) await this.#filesEnded();
     while (this.#nested?.all.length) await Promise.all(this.#nested.all.splice(0));
@@ -151,6 +174,45 @@ class Call {
     const files = this.#attached.length ? pendingIn(args) : [];
     const ask = async () => this.#ask("call", { skill, arguments: args });
     return files.length ? Promise.all(files.map((file) => file.ended)).then(ask) : ask();
+  }
+
+  /**
+   * @param {unknown} prompt
+   * @param {any} [schema]
+   * @param {unknown} [model]
+   * @returns {Promise<unknown>}
+   */
+  #complete(prompt, schema = null, model = null) {
+    const ask = async () => {
+      if (typeof prompt !== "string" || typeof (model ?? "") !== "string") {
+        throw new TypeError("context.complete takes a prompt as text, and then a schema and a model's name");
+      }
+      // A schema object such as zod's would pass for a JSON Schema that accepts nearly anything.
+      if (schema?.["~standard"] && Object.getPrototypeOf(schema) !== Object.prototype || schema?.safeParse) {
+        throw new TypeError("the schema of context.complete must be a JSON Schema, such as z.toJSONSchema() gives");
+      }
+      // The round trip through bytes replaces half of a surrogate pair, as `slice` may leave one.
+      const asked = this.#ask("complete", { prompt: Buffer.from(prompt).toString(), schema, model });
+      const number = this.#nestedCount;
+      const reply = /** @type {any} */ (await asked);
+      if (!reply.success) throw new ModelError(reply.error, number);
+      return reply.data;
+    };
+    const answer = ask();
+    // Code may start several and await them in turn, and a failure of a later one must not end the process meanwhile.
+    answer.catch(() => {});
+    return answer;
+  }
+
+  /** Nobody wants them once `run` has ended, and they would cost tokens. */
+  #dropUnsentCompletions() {
+    if (!this.#nested) return;
+    const { waiting, unsent } = this.#nested;
+    this.#nested.unsent = unsent.filter(([kind]) => kind !== "complete");
+    for (const [, , number] of unsent.filter(([kind]) => kind === "complete")) {
+      waiting.get(number)?.({ success: false, error: ENDED });
+      waiting.delete(number);
+    }
   }
 
   /**
@@ -207,7 +269,7 @@ class Call {
 
   /**
    * Sends a message that the gateway answers with an envelope.
-   * @param {"call" | "attach"} kind
+   * @param {"call" | "attach" | "complete"} kind
    * @param {object} request
    * @returns {Promise<unknown>}
    */

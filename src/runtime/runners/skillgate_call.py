@@ -12,6 +12,7 @@ from time import monotonic_ns
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Generator, Mapping, Sequence
+    from concurrent.futures import Future, ThreadPoolExecutor
     from types import ModuleType
     from typing import Any, NoReturn
 
@@ -44,6 +45,19 @@ class InvalidArgumentsError(Exception):
         self.violations = violations
 
 
+class ModelError(Exception):
+    """What `context.complete` raises. `number` lets the gateway find its own copy of the error."""
+
+    def __init__(self, error: dict[str, Any], number: int) -> None:
+        super().__init__(error, number)
+        self.message, self.code, self.retryable = error["message"], error["code"], error["retryable"]
+        self.details, self.number = error["details"], number
+        self.reason = self.details.get("reason", self.code)
+
+    def __str__(self) -> str:
+        return str(self.message)
+
+
 class Fields(dict):  # type: ignore[type-arg]
     """A mapping whose keys also read as attributes."""
 
@@ -58,6 +72,8 @@ class Fields(dict):  # type: ignore[type-arg]
 class Envelope(Fields):
     """What `context.call` returns. Async code may also await or gather it."""
 
+    # The number of the message that it answers.
+    number = 0
     __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __await__(self) -> Generator[None, None, Envelope]:
@@ -67,6 +83,13 @@ class Envelope(Fields):
 
 class File(Envelope):
     """A stored file, as `context.attach` returns it."""
+
+
+def read_reply(message: bytes) -> Envelope:
+    reply = decode(message)
+    envelope = Envelope(reply["envelope"])
+    envelope.number = reply["number"]
+    return envelope
 
 
 class FilesByPath(dict):  # type: ignore[type-arg]
@@ -81,6 +104,7 @@ class FilesByPath(dict):  # type: ignore[type-arg]
 class Context(Fields):
     # This is the second argument of a skill's `run`.
     _owner: Call | None = None
+    ModelError = ModelError
 
     def __getstate__(self) -> None:
         """A copy of the context, as for another process, has its fields but cannot make calls."""
@@ -102,6 +126,14 @@ class Context(Fields):
         if self._owner is None:
             raise RuntimeError("context.call works only on the context that `run` was given")
         return self._owner.call_skill(payload)
+
+    def complete(self, prompt: str, schema: Any = None, model: str | None = None) -> Any:
+        if self._owner is None:
+            raise RuntimeError("context.complete works only on the context that `run` was given")
+        # Another thread must not get the module while it is still being imported.
+        with LOCK:
+            completion = import_runner("skillgate_completion")
+        return completion.complete(self._owner, prompt, schema, model)
 
     def attach(self, content: Any, name: str | None = None, media_type: str | None = None) -> Any:
         if self._owner is None:
@@ -126,6 +158,8 @@ class Context(Fields):
 
 class Call:
     """The part of a call that is the same however many calls its worker serves."""
+
+    completion_pool: ThreadPoolExecutor | None = None
 
     def __init__(self, call_id: bytes, message: bytes) -> None:
         self.id = call_id
@@ -169,6 +203,9 @@ class Call:
         """Sends an `attach` message, and waits for its reply."""
         raise NotImplementedError
 
+    def start_completion(self, payload: bytes) -> Future[Envelope]:
+        raise NotImplementedError
+
     def log(self, data: bytes, descriptor: int = 2) -> None:
         with LOCK:
             if self.is_live:
@@ -188,7 +225,9 @@ class Call:
         if isinstance(error, InvalidArgumentsError):
             return b"invalid", encode(error.violations)
         report = import_runner("skillgate_report")
-        return b"raised", encode({**report.fault(error, ROOT, self.log), "chains": report.chains(error)})
+        first = report.causes_in(error)[0]
+        causes = {"chains": report.chains(error), "completion": first.number if isinstance(first, ModelError) else None}
+        return b"raised", encode({**report.fault(error, ROOT, self.log), **causes})
 
     def close_figures(self) -> None:
         """pyplot would keep them for the worker's life, and draw the next caller's plot on one."""

@@ -21,8 +21,9 @@ from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
 
+import skillgate_completion  # noqa: F401 - It is imported here for the same reason as the next.
 import skillgate_report  # noqa: F401 - Importing it on demand changes `sys.path`, which other threads would see.
-from skillgate_call import CURRENT, FROM_GATEWAY, LOCK, Call, Envelope, decode, encode_result, needs_await, send
+from skillgate_call import CURRENT, FROM_GATEWAY, LOCK, Call, Envelope, encode_result, needs_await, read_reply, send
 from skillgate_ownership import own_tasks, redirect_for_each_call
 
 # `MAX_NESTED_CALLS` in worker/protocol.rs.
@@ -79,6 +80,9 @@ class SharedCall(Call):
             self.worker.block_until_done(self, future)
         return future.result()
 
+    def start_completion(self, payload: bytes) -> Future[Envelope]:
+        return self.ask(b"complete", payload)
+
     def ask(self, kind: bytes, payload: bytes) -> Future[Envelope]:
         future: Future[Envelope] = Future()
         with LOCK:
@@ -91,18 +95,23 @@ class SharedCall(Call):
                 send(kind, self.id, self.nested_count, payload)
         return future
 
-    def receive_reply(self, reply: dict[str, Any]) -> None:
+    def receive_reply(self, reply: Envelope) -> None:
         with LOCK:
-            future = self.nested.pop(reply["number"])
+            future = self.nested.pop(reply.number)
             if self.unsent:
                 send(*self.unsent.pop(0))
-        future.set_result(Envelope(reply["envelope"]))
+        future.set_result(reply)
         self.answer_if_due()
 
     def finish(self, answer: tuple[bytes, bytes]) -> None:
         self.close_figures()
         with LOCK:
             self.answer, self.is_live = answer, False
+            # Nobody wants the completions that have not been sent yet, and they would cost tokens.
+            for kind, _, number, _ in self.unsent:
+                if kind == b"complete":
+                    self.nested.pop(number).cancel()
+            self.unsent = [message for message in self.unsent if message[0] != b"complete"]
             self.answer_if_due()
 
     def answer_if_due(self) -> None:
@@ -188,7 +197,7 @@ class SharedWorker:
         elif kind == b"cancel":
             self.cancel(call_id)
         elif call := self.calls.get(call_id):
-            call.receive_reply(decode(message))
+            call.receive_reply(read_reply(message))
 
     def block_until_done(self, call: SharedCall, future: Future[Envelope]) -> None:
         """Waits for a reply from inside one of the loop's tasks, where the loop cannot read it.

@@ -28,6 +28,7 @@ from skillgate_call import (
     encode_result,
     import_runner,
     needs_await,
+    read_reply,
     send,
     write_all,
 )
@@ -36,11 +37,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from collections.abc import Awaitable, Callable
+    from concurrent.futures import Future
     from types import ModuleType
     from typing import Any, BinaryIO, NoReturn
 
 # The flag of a code object whose function takes `*args`.
 CO_VARARGS = 0x04
+REPLY_POLL_SECONDS = 0.01
 RUN_HINT = "define `run(params)` or `run(params, context)`"
 
 
@@ -119,24 +122,47 @@ class LoneCall(Call):
     """A call that has the worker to itself."""
 
     from_gateway: BinaryIO
-    # The call's threads take turns to make a nested call and read its reply.
+    # The call's threads take turns to make a nested call or attach a file. Only completions run side by side.
     nested_lock = _thread.allocate_lock()
+    # Whichever thread has this reads the next reply, and leaves it in `replies` if it is another's.
+    reading_lock = _thread.allocate_lock()
+    asked_count = 0
+    replies: dict[int, Envelope]
 
     def write_output(self, data: bytes, descriptor: int) -> None:
         write_all(descriptor, data)
 
     def call_skill(self, payload: bytes) -> Envelope:
-        return self.ask(b"call", payload)
+        with self.nested_lock:
+            return self.ask(b"call", payload)
 
     def store_copy(self, payload: bytes) -> Envelope:
-        return self.ask(b"attach", payload)
+        with self.nested_lock:
+            return self.ask(b"attach", payload)
+
+    def start_completion(self, payload: bytes) -> Future[Envelope]:
+        future: Future[Envelope] = import_runner("skillgate_completion").pool_of(self).submit(
+            self.ask, b"complete", payload
+        )
+        return future
 
     def ask(self, kind: bytes, payload: bytes) -> Envelope:
-        with self.nested_lock:
-            with LOCK:
-                self.require_live(kind)
-                send(kind, self.id, 0, payload)
-            return Envelope(decode(self.from_gateway.readline().split(b" ", 2)[2])["envelope"])
+        with LOCK:
+            self.require_live(kind)
+            if not self.asked_count:
+                self.replies = {}
+            number = self.asked_count = self.asked_count + 1
+            send(kind, self.id, number, payload)
+        while number not in self.replies:
+            # A thread whose reply another has read must not wait for that one's own.
+            if self.reading_lock.acquire(timeout=REPLY_POLL_SECONDS):
+                try:
+                    if number not in self.replies:
+                        reply = read_reply(self.from_gateway.readline().split(b" ", 2)[2])
+                        self.replies[reply.number] = reply
+                finally:
+                    self.reading_lock.release()
+        return self.replies.pop(number)
 
     def answer(self, run: Callable[..., Any]) -> None:
         CURRENT.set(self)
@@ -149,6 +175,11 @@ class LoneCall(Call):
         if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:
             flush()
         with self.nested_lock:
+            with LOCK:
+                self.is_live = False
+            # No thread may still be reading when the next call arrives.
+            if self.completion_pool:
+                self.completion_pool.shutdown(cancel_futures=True)
             self.send_answer(kind, payload)
 
 

@@ -29,6 +29,8 @@ pub struct ErrorReport {
     /// Whether the skill's own code raised it with `raise` or `throw`.
     #[serde(default)]
     pub is_deliberate: bool,
+    /// For a `ModelError`, the number of the `complete` message whose reply it stands for.
+    pub completion: Option<u64>,
 }
 
 impl ErrorReport {

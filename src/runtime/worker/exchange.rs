@@ -14,6 +14,7 @@ use tokio::{
 };
 
 use super::{
+    completions::{self, FailedCompletions},
     connection::{CallEvent, Ending},
     handle::{SentCall, Worker},
     pool::Permit,
@@ -41,14 +42,15 @@ pub async fn run(
 ) -> Option<Outcome> {
     let worker = permit.worker().clone();
     let mut exchange = Exchange { skill, unfinished: Some((worker.send(skill, attempt, copies), permit)), worker };
-    let Some((ending, logs)) = exchange.wait_for_end(attempt, limits).await else {
+    let mut failed = FailedCompletions::of(skill);
+    let Some((ending, logs)) = exchange.wait_for_end(attempt, &mut failed, limits).await else {
         return Some(Box::pin(exchange.time_out(attempt)).await);
     };
     let (_, permit) = exchange.take_unfinished();
     let (how_it_ended, was_alone) = match ending {
         Ending::Answered { kind, busy, json, memory } => {
             let too_large = || Some(Outcome::unusable(output::too_large(limits)));
-            match json.map_or_else(too_large, |json| kind.outcome(&json, limits)) {
+            match json.map_or_else(too_large, |json| kind.outcome(&json, &failed, limits)) {
                 Some(outcome) => {
                     permit.answered(busy);
                     return Some(outcome.with_logs(logs).with_memory(memory));
@@ -83,9 +85,14 @@ impl Exchange<'_> {
         &mut self.unfinished.as_mut().expect("the call is not finished").0
     }
 
-    /// Runs the call's nested calls and stores its files, until it ends. Returns its ending and its logs, or `None`
+    /// Runs the call's nested calls and completions and stores its files, until it ends. Returns its ending and its logs, or `None`
     /// when its time is up or its caller has cancelled it.
-    async fn wait_for_end(&mut self, attempt: &Attempt<'_>, limits: &Limits) -> Option<(Ending, String)> {
+    async fn wait_for_end(
+        &mut self,
+        attempt: &Attempt<'_>,
+        failed: &mut FailedCompletions,
+        limits: &Limits,
+    ) -> Option<(Ending, String)> {
         let mut deadline = Deadline::after(attempt.timeout, attempt.host.memory());
         let mut time_is_up = std::pin::pin!(sleep_until(deadline.at));
         let mut cancelled = std::pin::pin!(attempt.host.watch_cancellation().cancelled());
@@ -106,13 +113,14 @@ impl Exchange<'_> {
                             AskKind::Attach => {
                                 requests::attach(json, self.worker.output_dir.clone(), &turn_to_attach, host)
                             }
+                            AskKind::Complete => completions::start(json, memory, host, limits),
                         };
                         nested.get_or_insert_default().push(async move {
                             // The reply's line is one more copy.
                             let mut envelope = envelope.await;
                             let bytes = envelope.size();
                             attempt.host.memory().grow(&mut envelope.memory, bytes).await;
-                            (number, envelope)
+                            (kind, number, envelope)
                         });
                     }
                     CallEvent::Paused(pause) => {
@@ -121,7 +129,10 @@ impl Exchange<'_> {
                     }
                     CallEvent::Cancelled { .. } => unreachable!("the call has not been cancelled"),
                 },
-                Some((number, envelope)) = async { nested.as_mut()?.next().await } => {
+                Some((kind, number, envelope)) = async { nested.as_mut()?.next().await } => {
+                    if kind == AskKind::Complete {
+                        failed.note(number, &envelope);
+                    }
                     let id = self.call().id;
                     self.worker.reply(id, number, envelope);
                 }

@@ -1,6 +1,7 @@
 //! The executor of Python and Node skills. They run in workers: processes that import a skill once and then serve its
 //! calls, `calls_per_worker` at a time.
 
+mod completions;
 mod connection;
 mod error_report;
 mod exchange;

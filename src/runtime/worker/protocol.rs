@@ -13,7 +13,8 @@
 //! | worker | `progress` | 0 | `{progress, total, message}`: `context.progress` |
 //! | worker | `call` | counts the nested calls | `{skill, arguments}`: `context.call` |
 //! | worker | `attach` | the same count | `{copy, name, media_type}`: `context.attach` |
-//! | gateway | `reply` | | `{number, envelope}`. After `attach`, the envelope's data is the file |
+//! | worker | `complete` | the same count | `{prompt, schema, model}`: `context.complete` |
+//! | gateway | `reply` | | `{number, envelope}`. The envelope's data is the result, the file or the answer |
 //! | worker | `result` | microseconds spent | what `run` returned |
 //! | worker | `raised` | the same | an error report, with the `chains` of exceptions behind it: `run` threw |
 //! | worker | `unusable` | the same | an error report: `run` returned something with no JSON form |
@@ -34,7 +35,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::error_report::ErrorReport;
+use super::{completions::FailedCompletions, error_report::ErrorReport};
 use crate::{
     config::Limits,
     envelope::{Envelope, Failure},
@@ -51,7 +52,7 @@ use crate::{
     task::off_async_threads,
 };
 
-/// How many `call` and `attach` messages of one call may be unanswered. The runners hold further ones back.
+/// How many `call`, `attach` and `complete` messages of one call may be unanswered. The runners hold further ones back.
 pub const MAX_NESTED_CALLS: usize = 32;
 
 /// Names a call among those of its worker.
@@ -94,6 +95,7 @@ pub enum MessageKind {
 pub enum AskKind {
     NestedCall,
     Attach,
+    Complete,
 }
 
 /// How `run` ended.
@@ -115,6 +117,7 @@ impl<'a> WorkerMessage<'a> {
             b"progress" => MessageKind::Progress,
             b"call" => MessageKind::Ask(AskKind::NestedCall),
             b"attach" => MessageKind::Ask(AskKind::Attach),
+            b"complete" => MessageKind::Ask(AskKind::Complete),
             b"result" => MessageKind::Answer(AnswerKind::Result),
             b"raised" => MessageKind::Answer(AnswerKind::Raised),
             b"unusable" => MessageKind::Answer(AnswerKind::Unusable),
@@ -129,7 +132,7 @@ impl<'a> WorkerMessage<'a> {
 
 impl AnswerKind {
     /// Returns `None` if a report cannot be read.
-    pub fn outcome(self, json: &[u8], limits: &Limits) -> Option<Outcome> {
+    pub fn outcome(self, json: &[u8], completions: &FailedCompletions, limits: &Limits) -> Option<Outcome> {
         /// The exceptions that led to the one that `run` raised. They show whether a request may have arrived.
         #[derive(Deserialize)]
         struct Causes {
@@ -143,7 +146,11 @@ impl AnswerKind {
                 let report = report()?;
                 let may_have_run = report.was_cancelled() || exception::leaves_doubt(&chains);
                 let is_accident = !report.is_deliberate;
-                output::failed(Failure { is_accident, ..report.into_failure() }, may_have_run)
+                let failure = report.completion.and_then(|number| completions.escaped(number));
+                output::failed(
+                    failure.unwrap_or_else(|| Failure { is_accident, ..report.into_failure() }),
+                    may_have_run,
+                )
             }
             Self::Unusable => Outcome::unusable(output::unusable(report()?.message)),
             Self::Invalid => Outcome::not_started(schema::refusal(serde_json::from_slice(json).ok()?)),

@@ -11,6 +11,7 @@ use crate::{
     skill::{
         Diagnostic, Language, McpServer, McpTransport, Run, SessionScope, Snapshot,
         fields::{self, Field},
+        files::bundled,
         keys, run,
     },
     text::clip,
@@ -41,7 +42,7 @@ fn openapi(block: &mut SourceBlock, snapshot: &Snapshot) -> Result<Service, Diag
         block.template("openapi")?.ok_or_else(|| block.invalid("`from.openapi` needs a file or a URL", &[]))?;
     let document = match document.contains("://") || document.contains("{{") {
         true => DocumentSource::Url(document),
-        false => DocumentSource::File(run::bundled(snapshot, &document).map_err(|it| block.field.locate(it, &[]))?),
+        false => DocumentSource::File(bundled(snapshot, &document).map_err(|it| block.field.locate(it, &[]))?),
     };
     let service = Service {
         document,
@@ -98,7 +99,7 @@ fn command(block: &mut SourceBlock, snapshot: &Snapshot) -> Result<Vec<String>, 
     words.extend::<Vec<_>>(more.unwrap_or_default());
     words.iter().try_for_each(|word| block.check_template("command", word))?;
     if words[0].starts_with("./") {
-        run::bundled(snapshot, &words[0]).map_err(|missing| block.field.locate(missing, &[]))?;
+        bundled(snapshot, &words[0]).map_err(|missing| block.field.locate(missing, &[]))?;
     }
     Ok(words)
 }
@@ -117,7 +118,7 @@ fn module(field: &Field, snapshot: &Snapshot) -> Result<Run, Diagnostic> {
         }
         _ => return Err(invalid("`from` takes one of `python`, `node`, `mcp` and `openapi`".into())),
     };
-    let find = |file: &str| run::bundled(snapshot, file).map_err(|missing| field.locate(missing, &[]));
+    let find = |file: &str| bundled(snapshot, file).map_err(|missing| field.locate(missing, &[]));
     match (language.as_str(), module.map(|module| module.trim().trim_end_matches('/'))) {
         ("python", Some(module)) => {
             let package = find(&format!("{module}/__init__.py"));

@@ -27,7 +27,7 @@ pub use self::{
 use crate::{
     openapi,
     schema::{OutputSchema, Parameters},
-    template::{RuleExpression, rule::ReadPath},
+    template::{PromptTemplate, RuleExpression, rule::ReadPath},
 };
 
 /// One revision of a skill. It never changes once loaded.
@@ -198,6 +198,15 @@ impl Skill {
         if let Run::Pipeline(pipeline) = &self.run { Some(pipeline) } else { None }
     }
 
+    pub fn prompt(&self) -> Option<&Prompt> {
+        if let Run::Prompt(prompt) = &self.run { Some(prompt) } else { None }
+    }
+
+    /// Whether it serves only while the configuration grants it a secret or a model.
+    pub fn needs_grants(&self) -> bool {
+        !self.secrets.is_empty() || self.prompt().is_some()
+    }
+
     /// The file beside the manifest that holds the skill's eval cases. A single-file skill has none.
     pub fn cases_file(&self) -> Option<&str> {
         self.snapshot.files.iter().map(String::as_str).find(|file| self.snapshot.files.len() > 1 && is_cases_name(file))
@@ -301,6 +310,7 @@ pub enum Run {
     Node(PathBuf),
     Command(Vec<String>),
     Http(Box<HttpRequest>),
+    Prompt(Arc<Prompt>),
     Mcp(Arc<McpServer>),
     OpenApi(Arc<openapi::Service>),
     Pipeline(Arc<Pipeline>),
@@ -339,6 +349,16 @@ pub struct HttpRequest {
     pub headers: Map<String, Value>,
     pub query: Map<String, Value>,
     pub body: Option<Value>,
+}
+
+/// A template that a model answers.
+#[derive(Debug)]
+pub struct Prompt {
+    pub template: PromptTemplate,
+    /// It is absent if the manifest itself holds the template.
+    pub file: Option<String>,
+    /// Without one, the first model that the skill may use answers.
+    pub model: Option<String>,
 }
 
 /// The immutable copy of a revision's files. It stays on disk while anything holds it.

@@ -20,11 +20,13 @@ use crate::{
     amount::Amount,
     json::JsonText,
     text::{clip, nearest},
+    usage::TOKEN_FIELDS,
 };
 
 pub const PARAMS: &str = "params";
 pub const CONTEXT: &str = "context";
 pub const SETTINGS: &str = "settings";
+pub const USAGE: &str = "usage";
 const CONTEXT_FIELDS: [&str; 6] = ["caller", "project", "on_behalf_of", "claims", "conversation_id", SETTINGS];
 
 static RULE_ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
@@ -54,6 +56,24 @@ impl RuleExpression {
     /// Compiles an expression, with or without `{{ }}` around it. The error says what is wrong, and often what to
     /// write.
     pub fn compile(source: &str) -> Result<Self, String> {
+        Self::compile_with(source, check_names)
+    }
+
+    /// The same for a budget's `sum`, which may count tokens in place of something that is known before the call.
+    pub fn compile_sum(source: &str) -> Result<Self, String> {
+        let sum =
+            Self::compile_with(source, |path| match &path.names.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+                [USAGE, field] if TOKEN_FIELDS.contains(field) => Ok(()),
+                [USAGE | "tokens", ..] => Err(format!("write `usage.` and one of {}", TOKEN_FIELDS.join(", "))),
+                _ => check_names(path),
+            })?;
+        match sum.reads(&[USAGE]) && sum.paths.iter().any(|path| path.names[0] != USAGE) {
+            true => Err("a sum that reads `usage` can read nothing else".into()),
+            false => Ok(sum),
+        }
+    }
+
+    fn compile_with(source: &str, check_names: fn(&ReadPath) -> Result<(), String>) -> Result<Self, String> {
         let source = source.trim();
         let source = source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}")).unwrap_or(source).trim();
         let advice = match source {

@@ -13,7 +13,7 @@ const USERS_TABLES: [(&str, &str, &str); 8] = [
         "id started_at asked_at_ms skill version revision caller project on_behalf_of conversation_id parent_id
          request_id replica idempotency_key forwarded_key key_id business_key_id status executed cached in_doubt erased
          replay_of attempts duration_ms result_is_digest result_is_masked result_of arguments_are_cut extra_is_cut
-         possible_write lease_ms lease_ends_ms write_number policies budgets",
+         possible_write lease_ms lease_ends_ms write_number policies budgets usage",
     ),
     ("attachments", "content", "invocation_id name expires"),
     (

@@ -1,4 +1,4 @@
-//! Says in the log that an account of a budget is close to its limit. The claim itself has told the event feed.
+//! Says in the log that an account of a budget is close to its limit. The store itself has told the event feed.
 
 use crate::store::budgets::{Account, Balance, Spend};
 

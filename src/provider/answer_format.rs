@@ -1,0 +1,37 @@
+//! Writes the schema of an answer in the form that a provider can hold its model to.
+
+use serde_json::Value;
+
+use super::{
+    Provider, StrictBudget,
+    convert::{self, SchemaTarget},
+};
+use crate::schema::{key_alias, tree};
+
+/// It only guides the model. The answer is always checked against the schema that this was made from.
+pub struct AnswerFormat {
+    pub schema: Value,
+    /// Whether the provider can enforce all of `schema`.
+    pub is_strict: bool,
+}
+
+impl AnswerFormat {
+    /// Returns `None` if the provider would refuse the schema, or if an answer in the converted form could not fit it.
+    pub fn new(provider: Provider, schema: &Value) -> Option<Self> {
+        let properties = tree::descendants(schema).into_iter().filter_map(|node| node["properties"].as_object());
+        let has_renamed_key = properties.flat_map(|it| it.keys()).any(|key| key_alias(key).is_some());
+        if has_renamed_key || schema["type"] != "object" || schema["properties"].as_object()?.is_empty() {
+            return None;
+        }
+        let strict = |target| convert::strict(&convert::loose(schema, target).ok()?, target, false);
+        if provider == Provider::Anthropic {
+            let (schema, usage) = strict(SchemaTarget::Anthropic)?;
+            return StrictBudget::of(provider).spend(usage).map(|()| Self { schema, is_strict: true });
+        }
+        // In OpenAI's strict mode a model writes null for an optional property, which the schema itself would refuse.
+        match strict(SchemaTarget::OpenaiResponses).filter(|(_, usage)| usage.optionals == 0) {
+            Some((schema, _)) => Some(Self { schema, is_strict: true }),
+            None => Some(Self { schema: convert::loose(schema, SchemaTarget::OpenaiChat).ok()?, is_strict: false }),
+        }
+    }
+}
