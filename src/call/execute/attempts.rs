@@ -45,6 +45,8 @@ impl Attempts<'_> {
         let limit = call.owner.timeout.unwrap_or_else(|| self.usual_timeout());
         // A possible write is never tried again, and its caller's deadline does not interrupt it.
         let is_read = !call.skill.is_possible_write();
+        // A prompt skill's usual limit is minutes, which is time for its model and not for pauses.
+        let longest_pause = if call.skill.prompt().is_some() { limit.min(config.calls.timeout) } else { limit };
         let retries = if is_read { call.skill.retries.unwrap_or(config.calls.retries) } else { 0 };
         let deadline = invocation.deadline.filter(|_| is_read);
         let mut has_renewed_token = false;
@@ -94,7 +96,7 @@ impl Attempts<'_> {
                 return outcome;
             }
             // Retrying into an overload feeds it, and a long `Retry-After` is for the caller to sit out.
-            if has_no_retry_left || !failure.retryable || failure.code == Code::Overloaded || asked > limit {
+            if has_no_retry_left || !failure.retryable || failure.code == Code::Overloaded || asked > longest_pause {
                 return outcome;
             }
             let backoff = exponential_backoff(config.calls.retry_delay, (so_far.attempts - 1).min(6));
