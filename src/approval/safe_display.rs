@@ -146,6 +146,11 @@ pub fn segments(mut text: &str) -> impl Iterator<Item = TextSegment<'_>> {
     std::iter::from_fn(next).flatten().filter(|segment| !segment.text().is_empty())
 }
 
+/// Escapes the characters that are invisible or would end a line. A line of JSON keeps its meaning.
+pub fn escape_invisible(line: &str) -> String {
+    segments(line).fold(String::new(), |escaped, segment| escaped + segment.text())
+}
+
 /// Makes one line safe to print in a terminal. A line of JSON keeps its meaning.
 ///
 /// Terminals differ in whether they reorder right-to-left text, and cannot be told not to. So such text is left

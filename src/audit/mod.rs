@@ -15,6 +15,7 @@ pub mod resolve;
 pub mod rules;
 pub mod search;
 pub mod stats;
+pub mod summary;
 pub mod totals;
 
 use serde::Serialize;

@@ -168,11 +168,11 @@ impl Builtins {
         self.store.restore_result(&mut record).await?;
         if record.is_running() {
             return Err(Failure::in_progress(&record.id));
-        } else if record.error.is_some() {
-            return Err(Failure::new(
-                Code::NotFound,
-                format!("That call has no result: it ended in `{}`.", record.status),
-            ));
+        } else if let Some(failure) = &record.error {
+            // A model that has only a summary of the call no longer has its error.
+            let (status, error) = (&record.status, json!(text::clip(&failure.message, self.page_chars())));
+            let message = format!("That call has no result: it ended in `{status}`, with the message {error}.");
+            return Err(Failure::new(Code::NotFound, message));
         } else if record.result_is_digest {
             return Err(result::expired());
         }

@@ -22,6 +22,7 @@ pub mod request;
 pub mod route;
 mod rules;
 pub mod skills;
+mod summary;
 mod switches;
 pub mod tools;
 mod turn;
@@ -103,6 +104,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(audit::list_feedback))
         .routes(routes!(audit::export_cases))
         .routes(routes!(audit::get_conversation))
+        .routes(routes!(summary::get_summary))
         .routes(routes!(invocations::get_invocation))
         .routes(routes!(invocations::get_result))
         .routes(routes!(invocations::get_file))

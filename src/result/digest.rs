@@ -10,6 +10,7 @@ use crate::{
 };
 
 const MAX_CHARS: usize = 500;
+const BEFORE_OUTLINE: &str = "in outline: ";
 /// The characters that each value of an object gets before any of them gets more.
 const SHORT_VALUE_CHARS: usize = 24;
 const MAX_KEY_CHARS: usize = 32;
@@ -26,10 +27,16 @@ fn write_digest(data: JsonView, invocation_id: &str) -> String {
     let total = chars(data);
     let arguments =
         json!({"invocation_id": invocation_id, "pointer": pointer_to_largest_field(data, total), "offset": 0});
-    let head = format!("Large result ({total} characters), in outline: ");
+    let head = format!("Large result ({total} characters), {BEFORE_OUTLINE}");
     let tail = format!("\nTo read it, call skillgate_read_result with {arguments} or any other JSON pointer.");
     let room = MAX_CHARS.saturating_sub(char_count(&head) + char_count(&tail));
     format!("{head}{}{tail}", clip(&outline(data, room), room))
+}
+
+/// The outline of the data that a digest has, without the words around it.
+pub fn outline_in_digest(digest: &str) -> &str {
+    let first_line = digest.lines().next().unwrap_or_default();
+    first_line.split_once(BEFORE_OUTLINE).map_or(first_line, |(_, outline)| outline)
 }
 
 /// The pointer of the field that holds most of the data, which saves the model a step down to it.

@@ -8,7 +8,7 @@ mod page;
 mod pointer;
 mod shorten;
 
-pub use digest::digest;
+pub use digest::{digest, outline, outline_in_digest};
 pub use measure::{chars_within, count};
 pub use page::page;
 pub use shorten::shorten;

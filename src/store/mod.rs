@@ -17,6 +17,7 @@ mod claims;
 mod clock;
 mod completions;
 mod connect;
+pub mod conversation;
 pub mod copy;
 mod cursor;
 mod dialect;
