@@ -45,7 +45,8 @@ fn states(client: &Client) -> Vec<String> {
 
 /// The values of a field such as `id`, from all the lines.
 fn fields(lines: &[String], name: &str) -> Vec<String> {
-    let values = lines.iter().flat_map(|line| line.split(' ')).filter_map(|word| word.strip_prefix(&format!("{name}=")));
+    let values =
+        lines.iter().flat_map(|line| line.split(' ')).filter_map(|word| word.strip_prefix(&format!("{name}=")));
     values.map(String::from).collect()
 }
 
@@ -64,7 +65,8 @@ fn it_says_what_is_open_and_what_was_done_with_ids_that_the_agent_can_read() {
     let read = bot.call("echo", json!({"sku": "A-100"}));
     let (paid, declined, crashed) = (bot.call("pay", json!({"order": "81"})), bot.run("decline"), bot.run("crash"));
     let approval = ask(&bot, 82);
-    let (wrong, dry) = (bot.call("pay", json!({"order": "x"})), bot.post("/invoke?dry_run=true", json!({"skill": "pay"})));
+    let (wrong, dry) =
+        (bot.call("pay", json!({"order": "x"})), bot.post("/invoke?dry_run=true", json!({"skill": "pay"})));
     talk(&bot, "other").run("pay").data();
 
     let lines = summary(&bot);
@@ -116,7 +118,9 @@ fn at_every_size_it_fits_and_shows_or_mentions_each_write_doubt_and_approval() {
 #[test]
 fn a_bad_size_is_refused_and_an_id_may_hold_any_text() {
     let gateway = shop().start();
-    for query in ["chars=49", "chars=0", "chars=-1", "chars=", "chars=1.5", "chars=lots", "chars=60&chars=70", "char=60"] {
+    for query in
+        ["chars=49", "chars=0", "chars=-1", "chars=", "chars=1.5", "chars=lots", "chars=60&chars=70", "char=60"]
+    {
         says!(gateway.get(&format!("/conversations/c/summary?{query}")).fails(400, "invalid_request"), "char");
     }
     assert_eq!(summary_within(&gateway, usize::MAX), "No calls are recorded in this conversation.");
@@ -389,7 +393,11 @@ mod memory {
         let gateway = site.start();
         let approval = ask(&talk(&gateway, "c"), 1);
         add_calls(&site, 1, 210_000);
-        says!(summary_within(&gateway, 4000), &approval[11..], "The oldest calls were not counted, and may have writes");
+        says!(
+            summary_within(&gateway, 4000),
+            &approval[11..],
+            "The oldest calls were not counted, and may have writes"
+        );
         assert_eq!(summary_within(&gateway, 50), "Omitted: any writes, doubts and approvals.");
     }
 }

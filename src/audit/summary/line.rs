@@ -41,7 +41,11 @@ const ROOMS: [Room; 3] = [
 /// What is stored of an entry beside its state.
 pub enum Details {
     /// The record has only those files that are still kept.
-    Call { record: Box<Record>, has_lost_result: bool, lost_files: usize },
+    Call {
+        record: Box<Record>,
+        has_lost_result: bool,
+        lost_files: usize,
+    },
     Approval(Box<Approval>),
     Unread,
 }
