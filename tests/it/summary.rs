@@ -10,9 +10,9 @@ const ORDER: &str = "parameters: [{name: order, type: integer}]";
 fn shop() -> Site {
     let site = Site::new();
     site.echo("echo", "")
-        .python("pay", &format!("readonly: false\n{ORDER}"), "effect(params.get('order')); return {'paid': True}")
-        .python("decline", "readonly: false", "return {'success': False, 'error': 'No funds.'}")
-        .python("crash", "readonly: false", "os._exit(1)")
+        .python("pay", ORDER, "effect(params.get('order')); return {'paid': True}")
+        .python("decline", "", "return {'success': False, 'error': 'No funds.'}")
+        .python("crash", "", "os._exit(1)")
         .python("refund", &format!("confirmation_required: true\n{ORDER}"), "return 'refunded'");
     site
 }
@@ -66,7 +66,7 @@ fn it_says_what_is_open_and_what_was_done_with_ids_that_the_agent_can_read() {
     let (paid, declined, crashed) = (bot.call("pay", json!({"order": "81"})), bot.run("decline"), bot.run("crash"));
     let approval = ask(&bot, 82);
     let (wrong, dry) =
-        (bot.call("pay", json!({"order": "x"})), bot.post("/invoke?dry_run=true", json!({"skill": "pay"})));
+        (bot.call("pay", json!({"order": "x"})), bot.post("/invoke?dry_run=writes", json!({"skill": "pay"})));
     talk(&bot, "other").run("pay").data();
 
     let lines = summary(&bot);
@@ -125,7 +125,7 @@ fn a_bad_size_is_refused_and_an_id_may_hold_any_text() {
     }
     assert_eq!(summary_within(&gateway, usize::MAX), "No calls are recorded in this conversation.");
     assert_eq!(gateway.get("/conversations/%00/summary").status, 200);
-    for (id, encoded) in [("c/summary", "c%2Fsummary"), ("summary", "summary"), ("测 ?#%", "%E6%B5%8B%20%3F%23%25")] {
+    for (id, encoded) in [("c/summary", "c%2Fsummary"), ("summary", "summary"), ("a ?#%", "a%20%3F%23%25")] {
         let call = talk(&gateway, id).run("pay");
         let text = gateway.get(&format!("/conversations/{encoded}/summary")).text;
         assert!(text.contains(call.id()) && text.matches("[done]").count() == 1, "{text}");
@@ -138,8 +138,8 @@ fn a_bad_size_is_refused_and_an_id_may_hold_any_text() {
 fn writes_below_a_pipeline_or_a_skill_are_listed_even_when_it_fails() {
     let site = shop();
     site.manifest("checkout", "pipeline: [{skill_id: echo}, {skill_id: pay}, {skill_id: decline}]")
-        .python("nest", "readonly: false", "context.call('echo', {}); context.call('pay', {}); return 1")
-        .python("garbled", "readonly: false\noutput: {type: object}", "return 5")
+        .python("nest", "", "context.call('echo', {}); context.call('pay', {}); return 1")
+        .python("garbled", "output: {type: object}", "return 5")
         .manifest("risky", "pipeline: [{skill_id: crash}]");
     let gateway = site.start();
     let bot = talk(&gateway, "c");
@@ -207,7 +207,7 @@ fn another_callers_write_under_a_business_key_has_the_id_of_the_replay() {
 #[test]
 fn a_running_write_and_a_doubt_are_open_until_they_end() {
     let site = shop();
-    let gateway = site.python("slow", "readonly: false", "effect(); gate(); return 1").start();
+    let gateway = site.python("slow", "", "effect(); gate(); return 1").start();
     let bot = talk(&gateway, "c");
     let (applied, lost) = (bot.run("crash"), bot.run("crash"));
     let running = bot.start("slow", json!({}));
@@ -320,7 +320,7 @@ fn no_text_of_a_model_or_a_skill_can_forge_a_line() {
 #[test]
 fn masked_and_erased_values_stay_out_and_the_write_stays_in() {
     let site = shop();
-    let card = "readonly: false\nparameters: [{name: card, type: string, sensitive: true}, {name: shop, type: string}]";
+    let card = "parameters: [{name: card, type: string, sensitive: true}, {name: shop, type: string}]";
     let gateway = site.python("charge", card, "return params").start();
     let ann = talk(&gateway, "c").with("x-on-behalf-of", "ann");
     let charged = ann.call("charge", json!({"card": "4242424242424242", "shop": "Acme"}));

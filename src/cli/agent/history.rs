@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 
 use crate::{
     envelope::Envelope,
+    json::{JsonText, MAX_NESTING},
     model::{ModelApi, ModelReply, as_responses_tool},
     provider::BEFORE_FILE_LIST,
-    result,
+    result, schema,
     text::clip,
 };
 
@@ -56,7 +57,7 @@ impl History {
             let contents = result_contents(acted_on, self.api).into_iter().rev();
             contents.zip(earlier_answers.rev()).for_each(|(content, answer)| shorten(content, answer));
         }
-        self.messages.extend(reply.messages);
+        self.messages.extend(reply.messages.into_iter().map(with_readable_arguments));
         self.latest_results = self.messages.len()..self.messages.len() + results.len();
         self.messages.extend(results);
     }
@@ -65,6 +66,24 @@ impl History {
     pub fn withdraw_latest_images(&mut self) -> bool {
         replace_images(&mut self.messages[self.latest_results.clone()], REFUSED_IMAGE)
     }
+}
+
+/// Makes the arguments of each call in a model's message a JSON object. OpenAI's APIs carry them as text, and llama.cpp's
+/// server fails on a conversation in which that text is not JSON, such as after a reply that was cut off.
+fn with_readable_arguments(mut message: Value) -> Value {
+    let arguments = match message.get_mut("tool_calls") {
+        Some(Value::Array(calls)) => calls.iter_mut().filter_map(|it| it.pointer_mut("/function/arguments")).collect(),
+        _ => Vec::from_iter(message.get_mut("arguments")),
+    };
+    for arguments in arguments {
+        let Value::String(text) = arguments else { continue };
+        if !JsonText::read(text.as_bytes(), MAX_NESTING).is_ok_and(|json| json.view().is_object()) {
+            // The model is shown what the gateway made of the text, or else no arguments beside the call's error.
+            let decoded = schema::decode(JsonText::of(text), MAX_NESTING, &mut Vec::new());
+            *text = decoded.map_or("{}".into(), |decoded| decoded.json().into());
+        }
+    }
+    message
 }
 
 /// The keys under which the APIs put a result's or a message's content.
