@@ -30,6 +30,9 @@ pub struct Lessons {
     cases: Vec<Value>,
     /// By skill: what its manifest could add.
     suggestions: BTreeMap<String, Suggestions>,
+    /// The latest requests that the router had no skill for and that no call followed, up to `limit`. Only the first
+    /// page has them, and none does with the `skill` filter.
+    unknown_requests: Vec<String>,
     next_cursor: Option<String>,
 }
 
@@ -73,6 +76,10 @@ impl AuditLog<'_> {
             let Some(skill) = catalog.find(name).and_then(|entry| entry.serving.as_ref()) else { continue };
             suggestions.applicable_scenes.retain(|scene| !skill.applicable_scenes.contains(scene));
             suggestions.negative_examples.retain(|example| !skill.negative_examples.contains(example));
+        }
+        if filter.cursor.is_none() && filter.skill.is_none() {
+            let unknown = store.questions(&filter, QuestionSelection::Unknown, limit).await?.into_iter();
+            lessons.unknown_requests = unknown.filter(|it| it.invocation_id.is_none()).map(|it| it.query).collect();
         }
         lessons.suggestions.retain(|_, it| !it.applicable_scenes.is_empty() || !it.negative_examples.is_empty());
         Ok(lessons)
@@ -136,6 +143,7 @@ impl Lessons {
         }
         let source = feedback.map_or("not rated".into(), |it| format!("rated by {}", it.given_by));
         case["note"] = format!("{}, {source}", record.id).into();
+        case["x-project"] = question.project.as_str().into();
         self.cases.push(case);
     }
 }

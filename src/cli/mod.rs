@@ -15,6 +15,7 @@ mod events;
 mod feedback;
 mod held;
 mod import;
+mod improve;
 mod keys;
 mod migrate;
 mod new;
@@ -46,6 +47,8 @@ enum Command {
     Check(check::CheckCommand),
     /// Score the router, the skills and models on the skills' cases
     Eval(eval::EvalCommand),
+    /// Propose edits to the skills from a running gateway's log, as a patch
+    Improve(improve::ImproveCommand),
     /// Have a model answer a question with the skills of a running gateway
     Agent(agent::AgentCommand),
     /// Write a new skill that works as it is
@@ -138,6 +141,7 @@ impl Command {
             Self::Call(call) => return call.run().await,
             Self::Import(import) => return import.run().await,
             Self::Serve(serve) => serve.run().await,
+            Self::Improve(improve) => improve.run().await,
             Self::New(new) => new.run(),
             Self::Download(download) => download.run().await,
             Self::Audit(audit) => audit.run().await,

@@ -14,6 +14,7 @@ mod rules;
 mod semantic;
 mod sensitive;
 pub mod terms;
+pub mod trial;
 
 use std::{
     sync::{Arc, OnceLock},

@@ -3,18 +3,18 @@
 //! `serde_yaml` reads a whole document before it shows any of it, which takes quadratic time in the nesting, and it
 //! tells no positions. Sharing its parser means that the two can never read a text differently.
 
-use std::{ffi::CStr, marker::PhantomData, mem::MaybeUninit, slice};
+use std::{ffi::CStr, marker::PhantomData, mem::MaybeUninit, ops::Range, slice};
 
 /// What the parser has just read. `Open` and `Close` surround a mapping or a sequence, and a plain scalar is one with
-/// no quotes or block marker.
+/// no quotes or block marker. A flow collection is one in brackets.
 pub enum ParserEvent {
     Scalar { text: String, is_plain: bool, anchor: Option<String> },
-    Open { is_mapping: bool, anchor: Option<String> },
+    Open { is_mapping: bool, is_flow: bool, anchor: Option<String> },
     Close,
     Alias(String),
 }
 
-/// Yields each event with its line, and ends at the first syntax error.
+/// Yields each event with its line and its bytes, and ends at the first syntax error.
 pub struct ParserEvents<'a> {
     /// The parser is on the heap and never moves, because it points into itself.
     parser: *mut unsafe_libyaml::yaml_parser_t,
@@ -35,23 +35,24 @@ impl<'a> ParserEvents<'a> {
 }
 
 impl Iterator for ParserEvents<'_> {
-    type Item = (ParserEvent, usize);
+    type Item = (ParserEvent, usize, Range<usize>);
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
             let mut raw = MaybeUninit::<unsafe_libyaml::yaml_event_t>::uninit();
             // SAFETY: a successful parse initializes the event, which is copied from and then deleted once.
-            let (kind, line, event) = unsafe {
+            let (kind, line, bytes, event) = unsafe {
                 if !unsafe_libyaml::yaml_parser_parse(self.parser, raw.as_mut_ptr()).ok {
                     return None;
                 }
                 let raw = raw.assume_init_mut();
-                let copied = (raw.type_, raw.start_mark.line as usize + 1, copy(raw));
+                let bytes = raw.start_mark.index as usize..raw.end_mark.index as usize;
+                let copied = (raw.type_, raw.start_mark.line as usize + 1, bytes, copy(raw));
                 unsafe_libyaml::yaml_event_delete(raw);
                 copied
             };
             match event {
-                Some(event) => return Some((event, line)),
+                Some(event) => return Some((event, line, bytes)),
                 None if matches!(kind, unsafe_libyaml::YAML_STREAM_END_EVENT | unsafe_libyaml::YAML_NO_EVENT) => {
                     return None;
                 }
@@ -89,12 +90,16 @@ unsafe fn copy(raw: &unsafe_libyaml::yaml_event_t) -> Option<ParserEvent> {
                     anchor: name(scalar.anchor),
                 }
             }
-            unsafe_libyaml::YAML_MAPPING_START_EVENT => {
-                ParserEvent::Open { is_mapping: true, anchor: name(raw.data.mapping_start.anchor) }
-            }
-            unsafe_libyaml::YAML_SEQUENCE_START_EVENT => {
-                ParserEvent::Open { is_mapping: false, anchor: name(raw.data.sequence_start.anchor) }
-            }
+            unsafe_libyaml::YAML_MAPPING_START_EVENT => ParserEvent::Open {
+                is_mapping: true,
+                is_flow: raw.data.mapping_start.style == unsafe_libyaml::YAML_FLOW_MAPPING_STYLE,
+                anchor: name(raw.data.mapping_start.anchor),
+            },
+            unsafe_libyaml::YAML_SEQUENCE_START_EVENT => ParserEvent::Open {
+                is_mapping: false,
+                is_flow: raw.data.sequence_start.style == unsafe_libyaml::YAML_FLOW_SEQUENCE_STYLE,
+                anchor: name(raw.data.sequence_start.anchor),
+            },
             unsafe_libyaml::YAML_MAPPING_END_EVENT | unsafe_libyaml::YAML_SEQUENCE_END_EVENT => ParserEvent::Close,
             unsafe_libyaml::YAML_ALIAS_EVENT => ParserEvent::Alias(name(raw.data.alias.anchor)?),
             _ => return None,

@@ -1,5 +1,6 @@
-//! Reads YAML into JSON values. This is the only module that knows the YAML library.
+//! Reads YAML into JSON values, and edits it in place. This is the only module that knows the YAML library.
 
+pub mod edit;
 mod error;
 mod events;
 mod fence;

@@ -90,13 +90,13 @@ pub fn outline(text: &str, max_nesting: usize) -> Result<OutlineNode, Error> {
     let mut anchors: HashMap<String, Anchored> = HashMap::new();
     let mut expansion = 0;
     let mut root = None;
-    for (event, line) in ParserEvents::new(text) {
+    for (event, line, _) in ParserEvents::new(text) {
         let too_deep = || {
             Error::at(line, format!("it is nested more than {max_nesting} levels deep (the `limits.nesting` setting)"))
         };
         let (node, size, anchor) = match event {
             ParserEvent::Open { .. } if open.len() == max_nesting => return Err(too_deep()),
-            ParserEvent::Open { is_mapping, anchor } => {
+            ParserEvent::Open { is_mapping, anchor, .. } => {
                 anchors.extend(anchor.clone().map(|name| (name, Anchored::Open)));
                 let (items, entries, size) = (Vec::new(), HashMap::new(), ExpandedSize { cost: VALUE_COST, depth: 1 });
                 open.push(OpenCollection { line, items, entries, size, is_mapping, anchor, key: None });

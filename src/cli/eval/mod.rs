@@ -5,25 +5,19 @@
 mod calibrate;
 mod report;
 mod score;
+pub mod setup;
 
 use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode, sync::Arc};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use report::Report;
 use score::CaseRunner;
+use setup::{OwnGateway, await_embedding_model, canonical_name, collect_cases, loaded_catalog};
 
 use super::{agent::model::EndpointFlags, print, remote::RemoteGateway, settings::SettingsFlags};
-use crate::{
-    catalog::{self, Catalog},
-    config::{Config, Limits, SecretString},
-    gateway::Gateway,
-    quality::cases::{self, Case, Expect},
-    route::Status,
-    skill::Diagnostic,
-    text::nearest,
-};
+use crate::gateway::Gateway;
 
 /// The exit code when the evaluation could not be made. One that was made and fell short exits with 1.
 const NOT_EVALUATED: u8 = 2;
@@ -94,28 +88,10 @@ impl EvalCommand {
     }
 
     async fn start(self) -> Result<ExitCode> {
-        let (state, key) = (tempfile::tempdir()?, uuid::Uuid::now_v7().to_string() + &fastrand::u128(..).to_string());
-        let mut config = self.settings.load(self.skills.clone(), Some("127.0.0.1:0".into()))?;
-        config.prepare_for_one_command(state.path());
-        self.adjust_settings(&mut config, &key);
-        let (gateway, address) = crate::server::serve_in_background(Arc::new(config)).await?;
-        let outcome = self.evaluate(&gateway, RemoteGateway::new(address.to_string(), key)).await;
-        gateway.stop().await;
+        let own = OwnGateway::start(&self.settings, &self.skills, self.lexical).await?;
+        let outcome = self.evaluate(&own.gateway, own.remote()).await;
+        own.gateway.stop().await;
         outcome
-    }
-
-    /// Adjusts the settings for a gateway that only this command uses, with `key` as its admin key.
-    fn adjust_settings(&self, config: &mut Config, key: &str) {
-        (config.is_evaluation, config.admin_key, config.routing.preload) = (true, Some(SecretString::new(key)), false);
-        // The router gets a long timeout, because a query that fell back to words would be scored as a mistake of the
-        // embedding model.
-        config.routing.timeout = config.dependencies.install_timeout;
-        if self.lexical {
-            config.routing.model = "none".into();
-        }
-        if !self.skills.is_empty() {
-            config.git.clear();
-        }
     }
 
     async fn evaluate(&self, gateway: &Arc<Gateway>, remote: RemoteGateway) -> Result<ExitCode> {
@@ -123,12 +99,9 @@ impl EvalCommand {
         let baseline = self.baseline.as_deref().map(Report::read).transpose()?;
         let progress = ProgressBar::new(0).with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
         progress.set_message("loading the skills");
-        let catalog = gateway.loader.loaded().await;
-        if let Some(problem) = catalog.problems().first() {
-            bail!("{}: {}", problem.root, problem.message);
-        }
+        let catalog = loaded_catalog(gateway).await?;
         let only = self.only.as_deref().map(|name| canonical_name(&catalog, name)).transpose()?;
-        let cases = self.collect_cases(&catalog, only.as_deref(), &gateway.config.limits)?;
+        let cases = collect_cases(&catalog, &self.cases, only.as_deref(), &gateway.config.limits)?;
         if cases.iter().any(|case| case.question().is_some()) {
             await_embedding_model(gateway, &progress).await?;
         }
@@ -167,79 +140,5 @@ impl EvalCommand {
         let shortfalls = report.shortfalls(self.min_pass, self.min_cases);
         shortfalls.iter().for_each(|shortfall| print::line(&print::plain(shortfall)));
         Ok(ExitCode::from(u8::from(!shortfalls.is_empty())))
-    }
-
-    /// Reads the cases of every skill and of `--cases`. With `only`, it keeps those that expect that skill, and the
-    /// skill's own cases that expect no skill.
-    fn collect_cases(&self, catalog: &Catalog, only: Option<&str>, limits: &Limits) -> Result<Vec<Case>> {
-        let mut all = Vec::new();
-        for entry in catalog.entries() {
-            let with_full_path = |error: &Diagnostic| Diagnostic {
-                file: Some(print::path(&entry.path, error.file.as_deref())),
-                ..error.clone()
-            };
-            if entry.status == catalog::Status::Disabled {
-                ensure!(only != Some(&entry.name), "`{}` is disabled", entry.name);
-                continue;
-            }
-            // A skill that does not load is an error. Otherwise its cases would be left out, and the rest could pass.
-            let Some(skill) = &entry.serving else {
-                let cause = entry.diagnostics.first().map(with_full_path).map(|it| it.to_string()).unwrap_or_default();
-                ensure!(only.is_some_and(|only| only != entry.name), "`{}` does not load: {cause}", entry.name);
-                continue;
-            };
-            for case in cases::read_for_skill(skill, limits).map_err(|error| anyhow!("{}", with_full_path(&error)))? {
-                let is_own_negative = only == Some(&skill.name) && case.expect == Expect::Nothing;
-                all.push((Case { file: print::path(&entry.path, Some(&case.file)), ..case }, is_own_negative));
-            }
-        }
-        // Several members of a collection may have brought the same case.
-        let mut seen = std::collections::HashSet::new();
-        all.retain(|(case, is_own_negative)| seen.insert(format!("{case:?}")) || *is_own_negative);
-        for path in &self.cases {
-            let cases =
-                cases::read(path, &path.display().to_string(), None, limits).map_err(|error| anyhow!("{error}"))?;
-            all.extend(cases.into_iter().map(|case| (case, false)));
-        }
-        all.retain(|(case, is_own_negative)| only.is_none_or(|only| *is_own_negative || case.expects(only)));
-        let mut cases: Vec<_> = all.into_iter().map(|(case, _)| case).collect();
-        for case in &mut cases {
-            let at = format!("{}:{}", case.file, case.line.unwrap_or(1));
-            let expected = if let Expect::Skill(name) = &mut case.expect { Some(name) } else { None };
-            if let Some(name) = expected {
-                *name = canonical_name(catalog, name).unwrap_or_else(|_| name.clone());
-            }
-            // A rejected skill must exist, because a case with a mistyped name there would always pass.
-            case.reject.iter().try_for_each(|name| canonical_name(catalog, name).map(drop)).context(at)?;
-        }
-        Ok(cases)
-    }
-}
-
-/// Returns the name of the skill that `name` refers to, which may be a tool name. The error suggests a similar name.
-fn canonical_name(catalog: &Catalog, name: &str) -> Result<String> {
-    catalog.find(name).map(|entry| entry.name.clone()).with_context(|| {
-        let near = nearest(name, catalog.entries().iter().map(|entry| entry.name.as_str()), 1);
-        format!(
-            "there is no skill `{name}`{}",
-            near.first().map(|it| format!("; did you mean `{it}`?")).unwrap_or_default()
-        )
-    })
-}
-
-/// Has the router load its embedding model, if it uses one, and waits until that is ready.
-async fn await_embedding_model(gateway: &Gateway, progress: &ProgressBar) -> Result<()> {
-    let mut states = gateway.router.state();
-    gateway.router.prepare_model();
-    loop {
-        let state = states.borrow_and_update().clone();
-        let detail = state.detail.unwrap_or_default();
-        match state.status {
-            Status::Off | Status::Ready => return Ok(()),
-            Status::Failed => bail!("cannot use the embedding model: {detail}. With --lexical, none is needed"),
-            Status::Preparing if progress.is_hidden() => eprintln!("{}", print::plain(&detail)),
-            Status::Idle | Status::Preparing => progress.set_message(detail),
-        }
-        states.changed().await?;
     }
 }
