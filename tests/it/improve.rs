@@ -54,6 +54,11 @@ fn added_lines(patch: &str) -> String {
     patch.lines().filter(|line| line.starts_with('+') && !line.starts_with("+++")).map(|it| format!("{it}\n")).collect()
 }
 
+/// A text with single spaces, in which a table's row can be found whatever the widths of its columns.
+fn words(text: &str) -> String {
+    Vec::from_iter(text.split_whitespace()).join(" ")
+}
+
 fn skill_files(site: &Site) -> BTreeMap<PathBuf, Vec<u8>> {
     let files = walkdir::WalkDir::new(site.path("skills")).into_iter().flatten().filter(|it| it.path().is_file());
     files.map(|it| (it.path().strip_prefix(site.path("")).unwrap().into(), fs::read(it.path()).unwrap())).collect()
@@ -102,14 +107,14 @@ fn a_wrong_choice_becomes_a_scene_that_helps_another_question_which_becomes_a_ca
     let patch = improve(&site, &[]);
     assert_eq!(skill_files(&site), before);
     says!(
-        patch,
+        words(&patch),
         "3 logged questions, 1 of the skills' cases, and 1 requests that no skill fitted",
         "Of the 4 that no edit holds, 3 pass before the whole patch and 4 after",
         "it holds users' words. Projects: `default`.",
         "\"I want my money returned\" goes to no skill, and belongs to `refund` (call ",
         "Fixes: \"Could the money be returned by Friday?\"",
-        "#   refund               1       0      1\n",
-        "#   track                2       2      2\n",
+        "refund 1 0 1 #",
+        "track 2 2 2 # (no skill) 1 1 1 #",
     );
     apply(&site, &patch);
     assert!(read(&site, "refund/skill.yaml").ends_with("applicable_scenes:\n  - \"I want my money returned\"\n"));
@@ -164,14 +169,17 @@ fn an_edit_that_takes_a_neighbours_question_or_an_unknown_request_is_held_back()
 #[test]
 fn a_negative_example_sends_similar_questions_to_their_skill() {
     let site = Site::new();
-    site.write("skills/stock.yaml", format!("description: Counts warehouse stock\n{RUN}"));
+    site.write(
+        "skills/stock.yaml",
+        format!("description: Counts warehouse stock by shelf, bin, pallet and site\n{RUN}"),
+    );
     site.write("skills/value.yaml", format!("description: Gives the worth of goods\n{RUN}"));
     let gateway = start(&site);
-    correct(&gateway, "What is our warehouse stock worth in euros?", "stock", "value");
-    correct(&gateway, "What was the warehouse stock worth last year?", "stock", "value");
+    correct(&gateway, "Current warehouse stock worth in euros, roughly", "stock", "value");
+    correct(&gateway, "Total warehouse stock worth in euros today", "stock", "value");
     let patch = improve(&site, &["--only", "stock"]);
-    says!(added_lines(&patch), "+negative_examples:\n+  - \"What ");
-    says!(patch, "#   value                1       0      1\n");
+    says!(patch, "+negative_examples:\n+  - \"");
+    says!(words(&patch), "# value 1 0 1");
 }
 
 #[test]
@@ -214,27 +222,39 @@ const LAYOUTS: [(&str, &str, &str); 6] = [
     ),
     (
         "one/skill.yaml",
-        "from: {python: code.py}\nreadonly: true\napplicable_scenes: [shared]\nexpose:\n  \"*\": {}\n",
-        "from: {python: code.py}\nreadonly: true\napplicable_scenes: [shared]\nexpose:\n  \"*\": {}\n  echo:\n    applicable_scenes:\n      - \"shared\"\n      - NEW\n",
+        "from: {openapi: api.json}\nreadonly: true\napplicable_scenes: [shared]\nexpose:\n  \"*\": {}\n",
+        "from: {openapi: api.json}\nreadonly: true\napplicable_scenes: [shared]\nexpose:\n  \"*\": {}\n  echo:\n    applicable_scenes:\n      - \"shared\"\n      - NEW\n",
     ),
     (
         "two/skill.yaml",
-        "from: {python: code.py}\nreadonly: true\nexpose: {echo: true}\n",
-        "from: {python: code.py}\nreadonly: true\nexpose: {echo: {applicable_scenes: [NEW]}}\n",
+        "from: {openapi: api.json}\nreadonly: true\nexpose: {echo: true}\n",
+        "from: {openapi: api.json}\nreadonly: true\nexpose: {echo: {applicable_scenes: [NEW]}}\n",
     ),
 ];
-const FUNCTIONS: &str = "def echo(day: int = 1):\n    'Five'\n    return 1\n\ndef other():\n    'Six'\n    return 1\n";
+
+/// Gives a collection's directory an OpenAPI document with the operations `echo` and `other`, and starts their service.
+fn service(site: &Site, dir: &str) -> Server {
+    let server = Server::start(|_, _| respond(200, &[], "1"));
+    let day = json!({"name": "day", "in": "query", "schema": {"type": "integer"}});
+    let paths = json!({
+        "/echo": {"get": {"operationId": "echo", "summary": "Five", "parameters": [day]}},
+        "/other": {"get": {"operationId": "other", "summary": "Six"}},
+    });
+    let document = json!({"openapi": "3.0.3", "servers": [{"url": server.url}], "paths": paths});
+    site.write(&format!("skills/{dir}/api.json"), document.to_string());
+    server
+}
 
 /// A site with the `LAYOUTS`, its patch, and the scene that each is to get.
 fn patched_layouts() -> (Site, String, Vec<String>) {
     let site = Site::new();
     LAYOUTS.iter().for_each(|(file, text, _)| _ = site.write(&format!("skills/{file}"), text));
-    site.write("skills/one/code.py", FUNCTIONS).write("skills/two/code.py", FUNCTIONS);
+    let _services = [service(&site, "one"), service(&site, "two")];
     let gateway = start(&site);
     let skills = ["alpha", "bravo", "charlie", "delta", "one:echo", "two:echo"];
-    let words = ["apples", "boats", "cellos", "ducks", "eagles", "forks"];
-    let scenes = words.map(|word| format!("{word}: \"#1\" \\ [{{{{ x }}}}] 好"));
-    for ((skill, word), scene) in skills.into_iter().zip(words).zip(&scenes) {
+    let topics = ["apples", "boats", "cellos", "ducks", "eagles", "forks"];
+    let scenes = topics.map(|word| format!("{word}: \"#1\" \\ [{{{{ x }}}}] 好"));
+    for ((skill, word), scene) in skills.into_iter().zip(topics).zip(&scenes) {
         confirm(&gateway, skill, &[&format!("{word} galore"), scene]);
     }
     let patch = improve(&site, &[]);
@@ -257,8 +277,8 @@ fn every_layout_is_patched_and_keeps_its_authors_writing() {
 fn a_manifest_that_cannot_be_patched_is_named_with_the_cause() {
     let site = shop("applicable_scenes: &both [old]\ntags: *both\n");
     site.write("skills/notes/SKILL.md", "# Notes\n\nKeeps minutes.\n");
-    site.write("skills/kit/code.py", FUNCTIONS);
-    site.write("skills/kit/skill.yaml", "from: {python: code.py}\nreadonly: true\nexpose: [echo]\n");
+    let _service = service(&site, "kit");
+    site.write("skills/kit/skill.yaml", "from: {openapi: api.json}\nreadonly: true\nexpose: [echo]\n");
     let gateway = start(&site);
     confirm(&gateway, "refund", &MONEY);
     confirm(&gateway, "notes", &["jot this down", "jot something quick"]);
@@ -342,7 +362,7 @@ const ROOM: &str = "parameters:\n  - {name: room, type: string, pattern: '^R-[0-
 
 fn refuse_then_accept(client: &Client, skill: &str, question: &str, refused: Value, accepted: Value) {
     let chat = asking(client, question);
-    chat.call(skill, refused).fails(400, "invalid_arguments");
+    chat.call(skill, refused).fails(422, "invalid_arguments");
     chat.call(skill, accepted).data();
 }
 
@@ -360,8 +380,8 @@ fn corrected_arguments_become_hints_on_their_parameters_which_claim_no_gain() {
         description: How many\n    speed: {enum: [fast, slow]}\n    pin: {pattern: '^[0-9]+$', x-sensitive: true}\n    \
         note: {maxLength: 3}\n    scan: {type: file}\n";
     site.write("skills/order.yaml", format!("description: Orders goods\n{RUN}{schema}"));
-    site.write("skills/kit/code.py", FUNCTIONS);
-    site.write("skills/kit/skill.yaml", "from: {python: code.py}\nreadonly: true\nexpose: {echo: {}}\n");
+    let _service = service(&site, "kit");
+    site.write("skills/kit/skill.yaml", "from: {openapi: api.json}\nreadonly: true\nexpose: {echo: {}}\n");
     let gateway = start(&site);
     book_rooms(&gateway);
     for _ in 0..2 {

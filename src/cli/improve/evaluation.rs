@@ -3,7 +3,7 @@
 //! A question passes as a case does in `skillgate eval` and in the gate: by the router's first choice, at its threshold.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
@@ -30,8 +30,8 @@ pub struct Evaluation {
     /// What becomes of each question with no edit.
     pub baseline: Vec<Verdict>,
     pub mode: Option<Mode>,
-    /// The questions that name a skill or are near it, by the skill's name.
-    near: HashMap<String, BTreeSet<usize>>,
+    /// By a skill's name, the questions that name it or are near it, each with the best rank that it has had for them.
+    near: HashMap<String, BTreeMap<usize, usize>>,
 }
 
 pub struct Verdict {
@@ -58,24 +58,35 @@ impl Evaluation {
             let chosen = routed.candidates.first().map(|best| best.skill.name.clone());
             this.baseline.push(Verdict { passes: question.case.judge_route(&routed).is_ok(), chosen });
         }
-        for (position, ranked) in this.route(&[], &all, NEAREST_SKILLS, Some(0.0)).await?.iter().enumerate() {
-            let case = &this.questions[position].case;
-            let named = case.skill().into_iter().chain(case.reject.iter().map(String::as_str));
-            let ranked = ranked.candidates.iter().enumerate().filter(|(nth, it)| *nth == 0 || it.score > 0.0);
-            for name in named.chain(ranked.map(|(_, it)| it.skill.name.as_str())) {
-                this.near.entry(name.into()).or_default().insert(position);
+        for (position, Question { case, .. }) in this.questions.iter().enumerate() {
+            for name in case.skill().into_iter().chain(case.reject.iter().map(String::as_str)) {
+                this.near.entry(name.into()).or_default().insert(position, 0);
             }
         }
+        this.find_near(&[]).await?;
         Ok(this)
+    }
+
+    /// Notes the questions that are near each skill with these edits, which may draw in some that were far from it.
+    pub async fn find_near(&mut self, edited: &[Arc<Skill>]) -> Result<()> {
+        for (position, ranked) in self.route(edited, &self.all(), NEAREST_SKILLS, Some(0.0)).await?.iter().enumerate() {
+            for (rank, found) in ranked.candidates.iter().enumerate().filter(|(_, found)| found.score > 0.0) {
+                let best = self.near.entry(found.skill.name.clone()).or_default().entry(position).or_insert(rank);
+                *best = rank.min(*best);
+            }
+        }
+        Ok(())
     }
 
     pub fn all(&self) -> Vec<usize> {
         (0..self.questions.len()).collect()
     }
 
-    /// The questions on which an edit of this skill is most likely to tell.
+    /// The questions on which an edit of this skill is most likely to tell, the nearest first.
     pub fn near(&self, skill: &Skill) -> Vec<usize> {
-        self.near.get(&skill.name).into_iter().flatten().copied().collect()
+        let mut near: Vec<_> = self.near.get(&skill.name).into_iter().flatten().collect();
+        near.sort_by_key(|(_, rank)| **rank);
+        near.into_iter().map(|(position, _)| *position).collect()
     }
 
     pub fn skill(&self, name: &str) -> Option<&Arc<Skill>> {

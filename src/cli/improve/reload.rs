@@ -77,7 +77,7 @@ async fn load_copy(
     files: &EditedFiles,
     scratch: &Path,
 ) -> Result<Arc<Catalog>> {
-    let copy_of = |path: &Path| scratch.join("copy").join(below_root(path));
+    let copy_of = |path: &Path| scratch.join(below_root(path));
     let create = |path: &Path| path.parent().map_or(Ok(()), fs::create_dir_all);
     for (path, file) in files.values().flatten() {
         create(&copy_of(path)).and_then(|()| fs::write(copy_of(path), &file.after))?;
@@ -92,13 +92,13 @@ async fn load_copy(
         }
     }
     let skills = checkout.roots.iter().map(|root| copy_of(root)).filter(|root| root.exists()).collect();
+    // The state directory stays the evaluation's, where a collection's dependencies are installed already.
     let mut config = Config::clone(&checkout.config);
-    (config.skills, config.git, config.state_dir) = (skills, Vec::new(), scratch.join("state"));
+    (config.skills, config.git) = (skills, Vec::new());
     // Only a collection needs its code run, to list its members. An empty focus would mean all skills.
     let collections = proposals.iter().filter(|it| it.skill.function.is_some());
     let focus =
         collections.map(|it| copy_of(&checkout.source_of(&it.skill))).chain([config.state_dir.clone()]).collect();
-    config.create_state_dir()?;
     let client = client::builder().build()?;
     let settings = LiveSettings::new(config.into(), client.clone())?;
     let runtime = Runtime::start(settings.clone(), client)?;

@@ -49,6 +49,8 @@ pub async fn propose(review: &mut Review, skills: &[Arc<Skill>]) -> Result<Vec<P
         }
     }
     let evaluation = &mut review.evaluation;
+    let widening = options.iter().filter(|it| !matches!(it.changes[..], [Change::NegativeExample(_)]));
+    evaluation.find_near(&edited_skills(widening)).await?;
     let mut singles = try_all(evaluation, options).await?;
     singles.sort_by_key(|it| (it.proposal.skill.name.clone(), Reverse((it.is_harmless, it.gain))));
 
