@@ -29,6 +29,9 @@ pub struct Usage {
     pub requests: u32,
     /// Their models, as the configuration names them.
     pub models: Vec<String>,
+    /// The budgets that the tokens were charged to. Absent when there are none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub budgets: Vec<String>,
 }
 
 /// What one request has cost.

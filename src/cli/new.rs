@@ -35,6 +35,8 @@ enum TemplateKind {
     Python,
     /// skill.yaml and run.js
     Node,
+    /// skill.yaml and prompt.md, which a model of the configuration answers
+    Prompt,
     /// A SKILL.md that tells a model how to do something
     Instructions,
 }
@@ -113,6 +115,10 @@ impl NewCommand {
         let files: &[_] = match self.kind {
             TemplateKind::Python => &[("run.py", include_str!("templates/run.py")), cases, manifest],
             TemplateKind::Node => &[("run.js", include_str!("templates/run.js")), cases, manifest],
+            TemplateKind::Prompt => &[
+                ("prompt.md", include_str!("templates/prompt.md")),
+                ("skill.yaml", include_str!("templates/prompt.yaml")),
+            ],
             TemplateKind::Instructions => &[("SKILL.md", include_str!("templates/SKILL.md"))],
         };
         self.create(dir)?;
@@ -120,7 +126,14 @@ impl NewCommand {
             fs::write(dir.join(file), template.replace("SKILL_NAME", name))?;
             print::line(&format!("Wrote {}", dir.join(file).display()));
         }
-        let arguments = if matches!(self.kind, TemplateKind::Instructions) { "" } else { r#" '{"name": "Ada"}'"# };
+        let arguments = match self.kind {
+            TemplateKind::Python | TemplateKind::Node => r#" '{"name": "Ada"}'"#,
+            TemplateKind::Prompt => {
+                print::line("It serves once the gateway's configuration has an entry in `models` for it.");
+                r#" '{"text": "The ferry leaves at nine."}'"#
+            }
+            TemplateKind::Instructions => "",
+        };
         print::line(&format!("With the gateway running, try: skillgate call {name}{arguments}"));
         Ok(())
     }

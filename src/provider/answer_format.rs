@@ -20,8 +20,12 @@ impl AnswerFormat {
     pub fn new(provider: Provider, schema: &Value) -> Option<Self> {
         let properties = tree::descendants(schema).into_iter().filter_map(|node| node["properties"].as_object());
         let has_renamed_key = properties.flat_map(|it| it.keys()).any(|key| key_alias(key).is_some());
-        if has_renamed_key || schema["type"] != "object" || schema["properties"].as_object()?.is_empty() {
-            return None;
+        let lists_properties = schema["properties"].as_object().is_some_and(|listed| !listed.is_empty());
+        if has_renamed_key || schema["type"] != "object" || !lists_properties {
+            // The conversion is made for tools, and would change such a schema. Servers of open models take it as it
+            // is, and their models need it most.
+            return (provider == Provider::Openai)
+                .then(|| Self { schema: convert::without_extensions(schema), is_strict: false });
         }
         let strict = |target| convert::strict(&convert::loose(schema, target).ok()?, target, false);
         if provider == Provider::Anthropic {

@@ -234,8 +234,14 @@ impl Record {
         }
         if resolution.outcome == Finding::NotApplied {
             self.budgets.clear();
+            self.list_token_budgets();
         }
         (self.in_doubt, self.resolution) = (false, Some(resolution));
+    }
+
+    /// Adds the budgets of its tokens to the others. Call it once those have been given back, since tokens never are.
+    pub fn list_token_budgets(&mut self) {
+        self.budgets.extend(self.usage.iter().flat_map(|usage| usage.budgets.clone()));
     }
 
     /// The other record that holds this one's result and extra fields where they are large.

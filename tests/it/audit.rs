@@ -245,7 +245,7 @@ fn the_sql_recipes_run() {
     let recipes =
         page.split("```sql").skip(1).flat_map(|block| block.split("```").next().unwrap().split_terminator(";\n"));
     let (recipes, is_sqlite): (Vec<_>, _) = (recipes.collect(), site.setting("database_url").is_null());
-    assert_eq!(recipes.len(), 4);
+    assert_eq!(recipes.len(), 5);
     for recipe in recipes.iter().filter(|recipe| !(is_sqlite && recipe.contains("Postgres only"))) {
         site.sql(&format!("SELECT CAST(count(*) AS text) FROM ({recipe}) r"));
     }

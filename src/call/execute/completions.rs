@@ -27,13 +27,6 @@ pub struct CallCompletions<'a> {
     pub running: &'a Running<'a>,
 }
 
-/// What a call's completions have come to.
-pub struct Spending {
-    pub usage: Usage,
-    /// The names of the budgets that have been charged.
-    pub budgets: Vec<String>,
-}
-
 impl CallCompletions<'_> {
     /// `deadline` is the end of the attempt's time.
     pub async fn complete(&self, mut request: CompletionRequest, memory: &Memory, deadline: Instant) -> Outcome {
@@ -120,21 +113,22 @@ impl CallCompletions<'_> {
     }
 
     /// Charges what is left to charge, and counts the tokens in the metrics. Call it once, when the call has ended.
-    pub async fn settle(&self) -> Spending {
+    pub async fn settle(&self) -> Usage {
         let (Running { invocation, call, meter, .. }, ExecuteStage { store, telemetry, abort, .. }) =
             (self.running, self.stage);
-        let (mut usage, mut charged) = (Usage::default(), Vec::new());
+        let mut usage = Usage::default();
         let budgets = TokenBudgets::of(invocation, &call.owner);
         for (model, count) in meter.counts() {
             usage.add(&model, count);
             telemetry.metrics.count_tokens(&call.owner, model, count);
-            charged.extend(budgets.iter().flat_map(|it| it.charges(count.tokens())).map(|spend| spend.account.budget));
+            let charges = budgets.iter().flat_map(|budgets| budgets.charges(count.tokens()));
+            usage.budgets.extend(charges.map(|spend| spend.account.budget));
         }
         if let Some(budgets) = &budgets {
             meter.settle(&invocation.id, budgets, store, abort).await;
         }
-        charged.sort();
-        charged.dedup();
-        Spending { usage, budgets: charged }
+        usage.budgets.sort();
+        usage.budgets.dedup();
+        usage
     }
 }

@@ -80,8 +80,6 @@ pub struct Executed {
     pub still_running: Option<StillRunning>,
     /// Present if the result is shared with other calls through the cache.
     pub holders: Option<ResultHolders>,
-    /// The budgets that its tokens have been charged to, which nothing gives back.
-    pub token_budgets: Vec<String>,
 }
 
 /// Where a call's outcome comes from.
@@ -121,7 +119,6 @@ impl ExecuteStage {
                 as_parent: None,
                 still_running: None,
                 holders: None,
-                token_budgets: Vec::new(),
             };
         }
         if call.skill.parameters.declares(IDEMPOTENCY_KEY) {
@@ -149,12 +146,9 @@ impl ExecuteStage {
             self.upstreams.give_back_trial(&reservations.slots.on_trial);
         }
         let progress = running.progress_to_record().map(Box::new);
-        let (usage, token_budgets) = match running.meter.has_spent() {
-            true => {
-                let spending = Box::pin(CallCompletions { stage: self, running: &running }.settle()).await;
-                (Some(Box::new(spending.usage)), spending.budgets)
-            }
-            false => (None, Vec::new()),
+        let usage = match running.meter.has_spent() {
+            true => Some(Box::new(Box::pin(CallCompletions { stage: self, running: &running }.settle()).await)),
+            false => None,
         };
         let (mut still_running, as_parent) = (running.take_still_running(), running.into_parent());
         self.erasures.clean_up_after(&invocation.origin, &call.skill).await;
@@ -201,7 +195,6 @@ impl ExecuteStage {
             is_write: is_possible_write && !failed_before_any_write,
             as_parent,
             still_running,
-            token_budgets,
             holders: match source {
                 OutcomeSource::Cache(cached) | OutcomeSource::Shared(cached) => Some(cached.holders.clone()),
                 OutcomeSource::Own | OutcomeSource::Interruption => None,

@@ -90,17 +90,8 @@ impl RecordStage {
     }
 
     async fn record_outcome(&self, invocation: &Invocation, executed: Executed, mut reply: ReplySender) {
-        let Executed {
-            mut draft,
-            call,
-            reservations,
-            mut outcome,
-            is_write,
-            as_parent,
-            still_running,
-            holders,
-            token_budgets,
-        } = executed;
+        let Executed { mut draft, call, reservations, mut outcome, is_write, as_parent, still_running, holders } =
+            executed;
         let secret_mask = call.secrets.mask();
         let to_search = outcome.result.as_ref().ok().filter(|_| !secret_mask.is_empty());
         compute(to_search.map_or(0, |output| output.data.size()), || outcome.mask_result(&secret_mask)).await;
@@ -132,7 +123,7 @@ impl RecordStage {
         let is_idle_write =
             call.skill.is_possible_write() && matches!(effect, Effect::NotStarted | Effect::NoEffect) && !is_accident;
         let gives_back = (!record.executed || is_idle_write) && !std::mem::take(&mut record.budgets).is_empty();
-        record.budgets.extend(token_budgets);
+        record.list_token_budgets();
         record.logs = Some(logs).filter(|logs| !logs.is_empty());
         self.conclude(invocation, &mut draft, result).await;
         let holder = match holders.filter(|_| draft.record.has_large_result()) {

@@ -62,7 +62,11 @@ fn a_server_is_asked_to_enforce_only_a_schema_that_it_can() {
             model.will([Says::Text(answer)]);
             assert_eq!(gateway.run(skill).data(), parse(answer));
             says!(model.body(number), "fits this JSON Schema");
-            assert_eq!(model.body(number).pointer(place).is_some(), number < 2, "{provider} {skill}");
+            assert_eq!(
+                model.body(number).pointer(place).is_some(),
+                number < 2 || provider == "openai",
+                "{provider} {skill}"
+            );
         }
         has!(model.body(0).pointer(place).unwrap().clone(), {"schema": {"required": ["city"], "additionalProperties": false}});
         assert_eq!(model.body(1).pointer(place).unwrap()["schema"]["properties"], json!({"n": {"type": "integer"}}));

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn with_budget<'a>(site: &'a Site, skills: &str, max: u32) -> &'a Site {
+pub fn with_budget<'a>(site: &'a Site, skills: &str, max: u32) -> &'a Site {
     site.set(json!({"budgets": [{"name": "tokens", "skills": skills, "sum": "usage.total_tokens", "max": max, "every": "1h"}]}))
 }
 

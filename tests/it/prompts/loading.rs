@@ -38,6 +38,14 @@ fn each_mistake_keeps_only_its_skill_from_serving_and_fails_check() {
 }
 
 #[test]
+fn a_new_prompt_skill_works_as_it_is() {
+    let (site, _model) = site();
+    site.cli(&["new", "gist", "--kind", "prompt"]).unwrap();
+    says!(site.cli(&["check"]).unwrap(), "Errors: 0");
+    says!(site.start().call("gist", json!({"text": "The ferry leaves at nine."})).data(), "Summarize", "The ferry");
+}
+
+#[test]
 fn a_bad_edit_of_the_template_leaves_the_last_good_one_serving() {
     let (site, _model) = site();
     let gateway = say(&site, "say", "").start();
@@ -47,6 +55,18 @@ fn a_bad_edit_of_the_template_leaves_the_last_good_one_serving() {
     site.write("skills/say/prompt.md", "Shout {{ params.text }}");
     gateway.until("say", "ready");
     assert_eq!(gateway.run("say").data(), "Shout Hi");
+}
+
+#[test]
+fn the_gate_asks_the_model_with_a_new_revisions_cases() {
+    let (site, model) = site();
+    site.file("city/evals.yaml", "cases: [{arguments: {text: case}}]");
+    model.will([Says::Text(r#"{"city": "Oslo"}"#)]);
+    let gateway = say(&site, "city", CITY).start();
+    gateway.until("city", "ready");
+    site.write("skills/city/prompt.md", "Shout {{ params.text }}");
+    says!(gateway.until("city", "stale"), "case");
+    assert!(model.requests().iter().any(|request| request.body.contains("Shout case")));
 }
 
 #[test]

@@ -39,6 +39,7 @@ fn tokens_are_in_the_record_the_view_the_exports_the_console_the_statistics_and_
 #[test]
 fn a_call_that_fails_crashes_or_times_out_keeps_what_it_had_spent() {
     let (site, _model) = site();
+    budgets::with_budget(&site, "hangs", 100);
     for (name, end) in [("raises", "1 / 0"), ("crashes", "os._exit(1)"), ("hangs", "gate()")] {
         site.python(name, "timeout: 3s", &format!("context.complete('Hi'); {end}"));
     }
@@ -49,7 +50,7 @@ fn a_call_that_fails_crashes_or_times_out_keeps_what_it_had_spent() {
     let doubt = &gateway.audit("skill=hangs")[0];
     let resolution = json!({"outcome": "not_applied", "note": "Checked."});
     gateway.post(&format!("/invocations/{}/resolve", text(&doubt["id"])), resolution).ok();
-    has!(gateway.audit("skill=hangs"), [{"in_doubt": false, "usage": {"total_tokens": 10}}]);
+    has!(gateway.audit("skill=hangs"), [{"in_doubt": false, "budgets": ["tokens"], "usage": {"total_tokens": 10}}]);
 }
 
 #[test]
