@@ -57,22 +57,6 @@ fn the_first_failure_of_a_gather_drops_the_completions_that_have_not_been_sent()
 }
 
 #[test]
-fn a_collections_functions_ask_under_their_own_names() {
-    let (site, _model) = site_with(json!({"skills": ["text:plain", "text:awaits"]}));
-    let module = "
-        def plain(context):
-            return context.complete('plain')
-        async def awaits(context):
-            return await context.complete('awaits')
-        def other(context):
-            return context.complete('other')";
-    site.file("text/text.py", module).manifest("text", "from: {python: text.py}\nreadonly: true\nexpose: {'*': {}}");
-    let gateway = site.start();
-    assert_eq!([gateway.run("text:plain").data(), gateway.run("text:awaits").data()], ["plain", "awaits"]);
-    has!(gateway.run("text:other"), {"error": {"details": {"reason": "model_not_granted"}}});
-}
-
-#[test]
 fn a_mistake_in_the_request_is_explained_and_asks_no_model() {
     let (site, model) = site();
     site.set(json!({"limits": {"request_body": "64 KiB"}}));
@@ -104,6 +88,34 @@ fn a_call_makes_a_bounded_number_of_completions() {
 
 mod system {
     use super::*;
+
+    #[test]
+    #[ignore = "needs the network, for pydantic; run with `cargo test-system`"]
+    fn a_collections_functions_ask_under_their_own_names() {
+        let (site, model) = site_with(json!({"skills": ["text:plain", "text:awaits", "text:typed"]}));
+        let module = "
+            def plain(context):
+                return context.complete('plain')
+            async def awaits(context):
+                return await context.complete('awaits')
+            import pydantic
+            class Place(pydantic.BaseModel):
+                city: str
+            class Trip(pydantic.BaseModel):
+                to: Place
+            def typed(context):
+                return context.complete('typed', Trip)
+            def other(context):
+                return context.complete('other')";
+        site.file("text/text.py", module)
+            .manifest("text", "from: {python: text.py}\nreadonly: true\nexpose: {'*': {}}");
+        let gateway = site.start();
+        gateway.until("text:plain", "ready");
+        assert_eq!([gateway.run("text:plain").data(), gateway.run("text:awaits").data()], ["plain", "awaits"]);
+        model.will([Says::Text(r#"{"to": {}}"#), Says::Text(r#"{"to": {"city": "Oslo"}}"#)]);
+        assert_eq!(gateway.run("text:typed").data(), json!({"to": {"city": "Oslo"}}));
+        has!(gateway.run("text:other"), {"error": {"details": {"reason": "model_not_granted"}}});
+    }
 
     #[test]
     #[ignore = "needs Node; run with `cargo test-system`"]

@@ -61,9 +61,7 @@ fn a_bad_edit_of_the_template_leaves_the_last_good_one_serving() {
 fn the_gate_asks_the_model_with_a_new_revisions_cases() {
     let (site, model) = site();
     site.file("city/evals.yaml", "cases: [{arguments: {text: case}}]");
-    model.will([Says::Text(r#"{"city": "Oslo"}"#)]);
     let gateway = say(&site, "city", CITY).start();
-    gateway.until("city", "ready");
     site.write("skills/city/prompt.md", "Shout {{ params.text }}");
     says!(gateway.until("city", "stale"), "case");
     assert!(model.requests().iter().any(|request| request.body.contains("Shout case")));
