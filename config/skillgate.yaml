@@ -157,6 +157,8 @@ routing:
   cache_dir: null
   # Prepare the model at the start instead.
   preload: false
+  # Learn from the requests that a call in the same conversation confirms, for as long as `retention.questions` keeps them.
+  learn: true
   # The score from 0 to 1 below which a request is `unknown`. Unset: it adapts to the best skill's examples.
   threshold: null
   # How long a request waits for its vector before it is routed by words alone.

@@ -133,6 +133,7 @@ impl Gateway {
         });
         tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.clone().clean_up()));
         tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.approvals.clone().announce_expiries()));
+        tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(gateway.router.clone().keep_learning()));
         let report = quality::rules::log_problems(gateway.settings.clone(), gateway.loader.clone());
         tokio::spawn(gateway.stopping.clone().run_until_cancelled_owned(report));
         Ok(gateway)

@@ -109,8 +109,10 @@ impl ToolLists {
         // After a query the best match is first. Otherwise the order is by tool name, which keeps prompt caches valid.
         let skills = if let Some(query) = &selection.query {
             let (limit, threshold) = (selection.limit.unwrap_or(DEFAULT_MATCHES), selection.threshold);
-            let (mut found, routed_in) =
-                self.router.route(RouteQuery { query, limit, threshold, filter: &filter }).await?;
+            let (mut found, routed_in) = self
+                .router
+                .route_for(Some(&caller.project), RouteQuery { query, limit, threshold, filter: &filter })
+                .await?;
             // The router knows only the revisions that everyone gets.
             catalog = routed_in.for_caller(caller);
             found.candidates.retain_mut(|candidate| {

@@ -64,6 +64,10 @@ impl AuditLog<'_> {
         let (id, given_at) = Record::new_id();
         let feedback = Feedback { id, given_by, given_at, rating, expected_skill, note };
         store.add_feedback(&record.id, &feedback).await?;
+        if let Some(learner) = &self.gateway.router.learner {
+            learner.review_call(&record.id).await?;
+            learner.request_refresh();
+        }
         Ok(store.search_feedback(&own, 1).await?.pop().map_or(feedback, |stored| stored.feedback))
     }
 

@@ -8,6 +8,7 @@ pub mod export;
 pub mod feedback;
 mod follow;
 pub mod format;
+pub mod learned;
 pub mod lessons;
 pub mod policy_trial;
 pub mod rerun;

@@ -143,7 +143,7 @@ impl Builtins {
         let caller = host.caller();
         let (query, limit) = (&*string(arguments.view(), "query"), count(arguments.view(), "limit"));
         let request = RouteQuery { query, limit, threshold: None, filter: &|skill| access::may_call(caller, skill) };
-        let (routed, _) = self.router.route(request).await?;
+        let (routed, _) = self.router.route_for(Some(&caller.project), request).await?;
         let asker = Asker::new(host.principal(), context.conversation_id);
         self.router.record_query(asker, host.asked_at(), &caller.credentials.masked_text(query), &routed);
         let line =

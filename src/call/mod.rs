@@ -118,6 +118,7 @@ pub struct CallPath {
     pub upstreams: Arc<Upstreams>,
     pub cancellations: Arc<Cancellations>,
     pub erasures: Arc<erasure::Erasures>,
+    router: Arc<Router>,
     config: Arc<Config>,
     loader: Arc<Loader>,
     builtins: Arc<Builtins>,
@@ -192,6 +193,9 @@ impl CallPath {
         self.tasks.spawn(async move {
             path.answer(&invocation, call, reply).await;
             path.erasures.note_recorded(&invocation.origin);
+            if invocation.origin.conversation_id.is_some() && invocation.parent().is_none() {
+                path.router.learner.iter().for_each(|learner| learner.note_call(&invocation.id));
+            }
             drop(counted_by_parent);
         });
     }
@@ -298,7 +302,12 @@ impl CallPath {
         let redactor = Arc::new(Redactor::new(&config, store.clone(), router.clone(), abort.clone()));
         let rules = Arc::new(RuleCheck { config: config.clone() });
         Ok(Arc::new(Self {
-            resolve: ResolveStage { config: config.clone(), replica, builtins: builtins.clone(), router },
+            resolve: ResolveStage {
+                config: config.clone(),
+                replica,
+                builtins: builtins.clone(),
+                router: router.clone(),
+            },
             guards: Guards {
                 config: config.clone(),
                 store: store.clone(),
@@ -366,6 +375,7 @@ impl CallPath {
             upstreams,
             cancellations,
             erasures,
+            router,
             config,
             loader,
             builtins,

@@ -17,6 +17,7 @@ mod held;
 mod import;
 mod improve;
 mod keys;
+mod learned;
 mod migrate;
 mod new;
 mod print;
@@ -63,6 +64,8 @@ enum Command {
     Audit(audit::AuditCommand),
     /// List or give feedback on calls, on a running gateway
     Feedback(feedback::FeedbackCommand),
+    /// List or delete what the router has learned, on a running gateway
+    Learned(learned::LearnedCommand),
     /// List and follow the events of a running gateway
     Events(events::EventsCommand),
     /// Erase an end user's data on a running gateway
@@ -119,6 +122,7 @@ impl Command {
                 | Self::Download(_)
                 | Self::Audit(_)
                 | Self::Feedback(_)
+                | Self::Learned(_)
                 | Self::Events(_)
                 | Self::Erase(_)
                 | Self::Approvals(_)
@@ -146,6 +150,7 @@ impl Command {
             Self::Download(download) => download.run().await,
             Self::Audit(audit) => audit.run().await,
             Self::Feedback(feedback) => feedback.run().await,
+            Self::Learned(learned) => learned.run().await,
             Self::Events(events) => events.run().await,
             Self::Erase(erase) => erase.run().await,
             Self::Policies(policies) => policies.run().await,

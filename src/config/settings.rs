@@ -204,6 +204,7 @@ pub struct Routing {
     pub api_key: Option<SecretString>,
     pub cache_dir: Option<PathBuf>,
     pub preload: bool,
+    pub learn: bool,
     pub threshold: Option<f32>,
     #[serde(deserialize_with = "duration")]
     pub timeout: Duration,

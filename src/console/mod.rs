@@ -23,8 +23,8 @@ use axum::{
     routing::{any, get, post},
 };
 use pages::{
-    approvals, audit, config, erase, events, feedback, files, help, invocation, login, overview, routing, rules,
-    skills, switches, try_it,
+    approvals, audit, config, erase, events, feedback, files, help, invocation, learned, login, overview, routing,
+    rules, skills, switches, try_it,
 };
 
 use crate::gateway::Gateway;
@@ -55,6 +55,7 @@ pub fn router(gateway: &Arc<Gateway>) -> Router<Arc<Gateway>> {
         .route("/ui/skills/{name}/switch/{action}", post(switches::change))
         .route("/ui/config", get(config::show).post(config::reload))
         .route("/ui/routing", get(routing::show))
+        .route("/ui/learned", get(learned::list).post(learned::delete))
         .route("/ui/events", get(events::list))
         .route("/ui/rules", get(rules::show))
         .route("/ui/statuses", get(help::statuses))

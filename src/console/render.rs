@@ -63,6 +63,7 @@ static ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
         "parts",
         "error",
         "erase",
+        "learned",
         "login",
         "signed_out",
         "overview",

@@ -34,7 +34,7 @@ impl Embedder {
         anyhow::bail!("this build lacks the `embeddings` feature; set `routing.endpoint`, or `routing.model: none`")
     }
 
-    /// A text that differs between any two models whose vectors differ. It selects the model's cache file.
+    /// A text that differs between any two models whose vectors differ. It is the same on every replica.
     pub fn identity(&self) -> &str {
         match self {
             #[cfg(feature = "embeddings")]

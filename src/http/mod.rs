@@ -16,6 +16,7 @@ mod invocations;
 mod invoke;
 pub mod large_reply;
 mod layers;
+mod learned;
 mod probes;
 mod reply;
 pub mod request;
@@ -88,6 +89,7 @@ pub fn router(gateway: &Arc<Gateway>, others: Router<Arc<Gateway>>) -> anyhow::R
         .routes(routes!(files::upload_file))
         .routes(routes!(files::download_file, files::delete_file))
         .routes(routes!(route::route))
+        .routes(routes!(learned::list_learned, learned::delete_learned))
         .routes(routes!(skills::list_skills))
         .routes(routes!(skills::reload_skills))
         .routes(routes!(skills::get_skill))

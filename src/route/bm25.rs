@@ -10,7 +10,7 @@ const K1: f32 = 1.2;
 const B: f32 = 0.75;
 /// The weight in a query of a filler word or of a word's prefix. Any other term has the weight 1.
 const WEAK_TERM_WEIGHT: f32 = 0.5;
-/// [`Bm25::coverage`] assumes at least this many documents. Among fewer, every term that they hold would look common
+/// [`TermMatches::coverage`] assumes at least this many documents. Among fewer, every term that they hold would look common
 /// beside a term that they lack.
 const MIN_DOCUMENTS: usize = 100;
 
@@ -31,14 +31,40 @@ impl Bm25Document {
             }
         });
     }
+
+    /// The same, but a term that `text` repeats counts only once.
+    pub fn add_distinct(&mut self, text: &str, weight: f32) {
+        let mut own = Self::default();
+        own.add(text, weight);
+        for term in own.counts.into_keys() {
+            *self.counts.entry(term).or_default() += weight;
+            self.length += weight;
+        }
+    }
 }
 
 /// The index of a list of documents, each of which is identified by its position.
 pub struct Bm25 {
-    /// For each term, the positions of the documents that hold it, in ascending order, each with its
-    /// [`term_score`](Self::term_score).
-    postings: HashMap<Box<str>, Vec<(u32, f32)>>,
+    /// For each term, the positions of the documents that hold it, in ascending order, each with the term's count.
+    postings: HashMap<Box<str>, Vec<Posting>>,
+    lengths: Vec<f32>,
+    total_length: f32,
+}
+
+type Posting = (u32, f32);
+
+/// How the terms of one query occur in the documents.
+pub struct TermMatches {
+    /// The terms and their prefixes are sorted, so that sums over them round the same way in every process.
+    terms: Vec<TermMatch>,
     documents: usize,
+}
+
+struct TermMatch {
+    weight: f32,
+    is_informative: bool,
+    /// Each has the term's frequency in the document, saturated and normalized for length.
+    postings: Vec<Posting>,
 }
 
 impl Bm25 {
@@ -50,66 +76,77 @@ impl Bm25 {
                 postings.entry(term).or_default().push((position, count));
             }
         }
-        let mean_length = lengths.iter().sum::<f32>() / lengths.len() as f32;
-        for list in postings.values_mut() {
-            for (position, count) in list.iter_mut() {
-                let discount = 1.0 - B + B * lengths[*position as usize] / mean_length;
-                *count = *count * (K1 + 1.0) / (*count + K1 * discount);
-            }
-            list.shrink_to_fit();
-        }
-        Self { postings, documents: lengths.len() }
+        postings.values_mut().for_each(Vec::shrink_to_fit);
+        Self { postings, total_length: lengths.iter().sum(), lengths }
     }
 
+    /// Looks up the terms of a query. `more` is an index with as many documents, each of which counts as more text of
+    /// the one at its position.
+    pub fn find(&self, query: &Terms, more: Option<&Self>) -> TermMatches {
+        let mut weights = BTreeMap::new();
+        for term in query {
+            let is_informative = !terms::is_filler(term);
+            let weight = if is_informative { 1.0 } else { WEAK_TERM_WEIGHT };
+            weights.extend(terms::prefix(term).map(|prefix| (prefix, (weight * WEAK_TERM_WEIGHT, is_informative))));
+            weights.insert(term.clone(), (weight, is_informative));
+        }
+        let parts = || [self].into_iter().chain(more);
+        let mean_length = parts().map(|part| part.total_length).sum::<f32>() / self.lengths.len() as f32;
+        let term_match = |(term, (weight, is_informative)): (String, _)| {
+            let mut postings = Vec::from_iter(parts().flat_map(|part| part.postings_of(&term)).copied());
+            postings.sort_by_key(|(position, _)| *position);
+            postings.dedup_by(|later, first| (later.0 == first.0).then(|| first.1 += later.1).is_some());
+            for (position, count) in &mut postings {
+                let length: f32 = parts().map(|part| part.lengths[*position as usize]).sum();
+                *count = *count * (K1 + 1.0) / (*count + K1 * (1.0 - B + B * length / mean_length));
+            }
+            TermMatch { weight, is_informative, postings }
+        };
+        TermMatches { terms: weights.into_iter().map(term_match).collect(), documents: self.lengths.len() }
+    }
+
+    pub fn has(&self, document: usize, term: &str) -> bool {
+        value_in(self.postings_of(term), document) > 0.0
+    }
+
+    fn postings_of(&self, term: &str) -> &[Posting] {
+        self.postings.get(term).map_or(&[], Vec::as_slice)
+    }
+}
+
+impl TermMatches {
     /// Returns the score of each document, which is zero if it shares no term with the query.
-    pub fn scores(&self, query: &Terms) -> Vec<f32> {
+    pub fn scores(&self) -> Vec<f32> {
         let mut scores = vec![0.0; self.documents];
-        for (term, idf) in self.idfs(query, self.documents) {
-            self.postings_of(&term)
-                .iter()
-                .for_each(|(position, term_score)| scores[*position as usize] += idf * term_score);
+        for term in &self.terms {
+            let idf = term.idf(self.documents);
+            term.postings.iter().for_each(|(position, frequency)| scores[*position as usize] += idf * frequency);
         }
         scores
     }
 
     /// How much of the query one document explains, from 0 to 1. Sharing only filler words explains nothing, unless the
     /// query has no other words.
-    pub fn coverage(&self, query: &Terms, document: usize) -> f32 {
-        let mut informative = query.iter().filter(|term| !terms::is_filler(term)).peekable();
-        let is_in_document =
-            |term: &String| terms::prefix(term).iter().chain([term]).any(|it| self.term_score(document, it) > 0.0);
-        if informative.peek().is_some() && !informative.any(is_in_document) {
+    pub fn coverage(&self, document: usize) -> f32 {
+        let mut informative = self.terms.iter().filter(|term| term.is_informative).peekable();
+        if informative.peek().is_some() && !informative.any(|term| value_in(&term.postings, document) > 0.0) {
             return 0.0;
         }
-        let idfs = self.idfs(query, self.documents.max(MIN_DOCUMENTS));
-        let covered: f32 = idfs.iter().map(|(term, idf)| idf * self.term_score(document, term)).sum();
-        (covered / idfs.values().sum::<f32>().max(f32::MIN_POSITIVE)).min(1.0)
+        let idf = |term: &TermMatch| term.idf(self.documents.max(MIN_DOCUMENTS));
+        let covered: f32 = self.terms.iter().map(|term| idf(term) * value_in(&term.postings, document)).sum();
+        (covered / self.terms.iter().map(idf).sum::<f32>().max(f32::MIN_POSITIVE)).min(1.0)
     }
+}
 
-    /// The frequency of a term in a document, saturated and normalized for length. It is zero if the document lacks the
-    /// term.
-    pub fn term_score(&self, document: usize, term: &str) -> f32 {
-        let list = self.postings_of(term);
-        list.binary_search_by_key(&document, |(position, _)| *position as usize).map_or(0.0, |at| list[at].1)
+impl TermMatch {
+    /// The term's weight, times its inverse document frequency (IDF) among this many documents.
+    fn idf(&self, documents: usize) -> f32 {
+        let document_frequency = self.postings.len() as f32;
+        self.weight * ((documents as f32 - document_frequency + 0.5) / (document_frequency + 0.5)).ln_1p()
     }
+}
 
-    /// Returns the weighted inverse document frequency (IDF) of the query's terms and their prefixes. The map is
-    /// sorted, so that sums over it round the same way in every process.
-    fn idfs(&self, query: &Terms, documents: usize) -> BTreeMap<String, f32> {
-        let mut weights = BTreeMap::new();
-        for term in query {
-            let weight = if terms::is_filler(term) { WEAK_TERM_WEIGHT } else { 1.0 };
-            weights.extend(terms::prefix(term).map(|prefix| (prefix, weight * WEAK_TERM_WEIGHT)));
-            weights.insert(term.clone(), weight);
-        }
-        for (term, weight) in &mut weights {
-            let document_frequency = self.postings_of(term).len() as f32;
-            *weight *= ((documents as f32 - document_frequency + 0.5) / (document_frequency + 0.5)).ln_1p();
-        }
-        weights
-    }
-
-    fn postings_of(&self, term: &str) -> &[(u32, f32)] {
-        self.postings.get(term).map_or(&[], Vec::as_slice)
-    }
+/// The number in a document's posting, or zero if it has none.
+fn value_in(postings: &[Posting], document: usize) -> f32 {
+    postings.binary_search_by_key(&document, |(position, _)| *position as usize).map_or(0.0, |at| postings[at].1)
 }

@@ -24,6 +24,8 @@ use crate::{
 const CACHED_QUERIES: u64 = 2048;
 
 pub struct CachedEmbedder {
+    /// Tells the vectors of this model's queries from any other's, in the database. An endpoint's URL may be a secret.
+    pub model_hash: String,
     embedder: Embedder,
     cache: VectorCache,
     queries: moka::sync::Cache<String, Arc<Vector>>,
@@ -35,6 +37,7 @@ impl CachedEmbedder {
     pub async fn open(settings: &Routing, progress: OnProgress<'_>) -> Result<Self> {
         let embedder = Embedder::open(settings, progress).await?;
         Ok(Self {
+            model_hash: hex::encode(cache::text_hash(&format!("{} {}", embedder.identity(), settings.query_prefix))),
             cache: VectorCache::new(settings.cache_dir(), embedder.identity()),
             embedder,
             queries: moka::sync::Cache::new(CACHED_QUERIES),
@@ -44,13 +47,22 @@ impl CachedEmbedder {
     }
 
     pub async fn embed_query(&self, query: &str) -> Result<Arc<Vector>> {
-        let text = format!("{}{}", self.query_prefix, clip(query.trim(), MAX_QUERY_CHARS + 1));
-        if let Some(cached) = self.queries.get(&text) {
-            return Ok(cached);
-        }
-        let vector = Arc::new(self.embedder.embed(vec![text.clone()]).await?.pop().context("there is no vector")?);
-        self.queries.insert(text, vector.clone());
+        let vector = self.embed_example(query).await?;
+        self.queries.insert(self.text_of(query), vector.clone());
         Ok(vector)
+    }
+
+    /// Embeds a past query, which was usually embedded a moment ago. It takes no other query's place in the cache.
+    pub async fn embed_example(&self, query: &str) -> Result<Arc<Vector>> {
+        let text = self.text_of(query);
+        match self.queries.get(&text) {
+            Some(cached) => Ok(cached),
+            None => Ok(Arc::new(self.embedder.embed(vec![text]).await?.pop().context("there is no vector")?)),
+        }
+    }
+
+    fn text_of(&self, query: &str) -> String {
+        format!("{}{}", self.query_prefix, clip(query.trim(), MAX_QUERY_CHARS + 1))
     }
 
     pub fn forget_queries(&self) {

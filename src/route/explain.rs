@@ -70,7 +70,8 @@ impl Router {
         let RoutedRequest { caller, query, rules, result } = request;
         let filter = |skill: &Skill| access::may_call(caller, skill) && rules.allows(skill);
         let everything = RouteQuery { query, limit: usize::MAX, threshold: Some(0.0), filter: &filter };
-        let (RouteResult { candidates: ranking, .. }, catalog) = self.route(everything).await?;
+        let (RouteResult { candidates: ranking, .. }, catalog) =
+            self.route_for(Some(&caller.project), everything).await?;
         let left_out =
             |skill: &str, causes| Ok(Explanation { skill: skill.into(), offered: false, rank: None, causes });
 

@@ -1,8 +1,8 @@
 //! Ranks one set of skills for a query, in three stages.
 //!
 //! Recall scores each skill by its words and its embedding. The rules remove the skills that the request may not have.
-//! The decision returns the best skills, or none if even the best is below the threshold. The same skills and query
-//! give the same answer on every replica.
+//! The decision returns the best skills, or none if even the best is below the threshold. The same skills,
+//! examples and query give the same answer on every replica.
 
 use std::sync::Arc;
 
@@ -12,20 +12,17 @@ use utoipa::ToSchema;
 
 use super::{
     MAX_QUERY_CHARS,
+    learned::LearnedIndex,
     lexical::{self, LexicalIndex},
+    scoring::Scorer,
     semantic::SkillEmbedding,
     terms::{self, Terms},
+    threshold,
 };
 use crate::{embed::Vector, skill::Skill, text::clip};
 
-/// The weight of BM25 in a hybrid rank. The embeddings have the rest.
-const LEXICAL_RANK_WEIGHT: f32 = 0.33;
-/// The weight of BM25 in a hybrid confidence, which is the score that is compared with the threshold.
-const LEXICAL_CONFIDENCE_WEIGHT: f32 = 0.25;
-/// BM25 scores are divided by the best of them plus the score of this many rare terms, so that the best of several weak
-/// matches stays weak.
-const DAMPING_TERMS: f32 = 4.0;
-/// What a trigger keyword in the query adds to a skill's rank and to its confidence.
+/// What a trigger keyword in the query adds to a skill's rank and to its confidence. A request that has been confirmed
+/// for the skill word for word adds as much.
 const KEYWORD_BONUS: f32 = 0.2;
 /// Negative examples are checked for this many more skills than were asked for, since they can change the order.
 const EXTRA_SHORTLIST: usize = 16;
@@ -33,12 +30,10 @@ const EXTRA_SHORTLIST: usize = 16;
 const MIN_NEGATIVE_TERM_SIMILARITY: f32 = 0.35;
 /// A negative example also counts when its embedding has at least this cosine with the query's.
 const MIN_NEGATIVE_COSINE: f32 = 0.5;
-/// The default threshold in each mode, at its lowest and its highest. See [`SkillIndex::default_threshold`].
-const HYBRID_THRESHOLD: [f32; 2] = [0.22, 0.425];
-const LEXICAL_THRESHOLD: [f32; 2] = [0.07, 0.16];
-/// The default threshold is highest when the best skill has this many scenes, and the index this many skills.
-const SCENES_AT_MAX_THRESHOLD: usize = 5;
-const SKILLS_AT_MAX_THRESHOLD: f32 = 150.0;
+/// Whatever has been learned, the skill that the manifests rank first stays within this many places.
+const PLACES_FOR_MANIFESTS_BEST: usize = 3;
+/// Of the skills that the manifests rank this high, those with no examples fall to at most twice their place.
+const PROTECTED_PLACES: usize = 5;
 /// Scores are shown rounded to four places. This margin lets a skill pass when its shown score is sent as the
 /// threshold.
 const ROUNDING_MARGIN: f32 = 6e-5;
@@ -97,6 +92,7 @@ pub struct SkillIndex {
     pub embeddings: SetOnce<Vec<SkillEmbedding>>,
 }
 
+#[derive(Clone, Copy)]
 struct RankedSkill {
     position: usize,
     rank: f32,
@@ -111,56 +107,80 @@ impl SkillIndex {
         Self { lexical: LexicalIndex::new(&skills), skills, embeddings: SetOnce::new() }
     }
 
-    /// Ranks the skills. The ranking is hybrid if both the query's `vector` and the skills' embeddings are there.
+    /// Ranks the skills by their manifests. The ranking is hybrid if both the query's `vector` and the skills'
+    /// embeddings are there.
     pub fn route(&self, request: &RouteQuery, vector: Option<&Vector>) -> RouteResult {
+        self.route_with(request, vector, None)
+    }
+
+    /// The same, with what a project has `learned` about this index's skills.
+    pub(super) fn route_with(
+        &self,
+        request: &RouteQuery,
+        vector: Option<&Vector>,
+        learned: Option<&LearnedIndex>,
+    ) -> RouteResult {
         // `clip` counts its own ellipsis, hence the one more.
         let query = &*clip(request.query.trim(), MAX_QUERY_CHARS + 1);
-        let (terms, semantic) = (terms::of(query), self.embeddings.get().zip(vector));
-        let (bm25_scores, triggered) = (self.lexical.bm25.scores(&terms), self.lexical.triggered(&terms));
+        let (terms, semantic) = (terms::of(query), self.embeddings.get().map(Vec::as_slice).zip(vector));
+        let scorer = Scorer::new(&self.skills, &self.lexical.bm25, &terms, semantic, learned);
+        let (triggered, confirmed) =
+            (self.lexical.triggered(&terms), learned.map_or(&[][..], |it| it.confirmed_for(query)));
         let is_named = |position: usize| {
             [&self.skills[position].name, &self.skills[position].tool_name].map(|it| it == query).contains(&true)
         };
-        let bonus = |position| match triggered.contains_key(&position) {
+        let manifest_bonus = |position| match triggered.contains_key(&position) {
             _ if is_named(position) => 1.0,
             true => KEYWORD_BONUS,
             false => 0.0,
         };
+        let bonus = |position| manifest_bonus(position) + KEYWORD_BONUS * f32::from(confirmed.contains(&position));
 
         // Lexical routing considers only the skills that share a term with the query, unless any score is enough.
         let considers_all = semantic.is_some() || request.threshold == Some(0.0);
-        let is_recalled = |position: &usize| considers_all || bm25_scores[*position] > 0.0 || is_named(*position);
+        let is_recalled = |at: &usize| considers_all || scorer.shares_a_term(*at) || bonus(*at) > 0.0;
         let kept: Vec<_> =
             (0..self.skills.len()).filter(is_recalled).filter(|at| (request.filter)(&self.skills[*at])).collect();
-        let best_bm25 = kept.iter().map(|position| bm25_scores[*position]).fold(0.0, f32::max);
-        let scale = best_bm25 + DAMPING_TERMS * (self.skills.len().max(2) as f32).ln();
-        let rank = |position: usize| {
-            let lexical = bm25_scores[position] / scale;
-            let rank = semantic.map_or(lexical, |(embeddings, vector)| {
-                (1.0 - LEXICAL_RANK_WEIGHT) * embeddings[position].similarity(vector).max(0.0)
-                    + LEXICAL_RANK_WEIGHT * lexical
-            });
-            RankedSkill { position, rank: rank + bonus(position), negative_factor: 1.0 }
+        let best = |ranks: &[f32], bonus: &dyn Fn(usize) -> f32, limit: usize| {
+            let entry =
+                |(&position, rank)| RankedSkill { position, rank: rank + bonus(position), negative_factor: 1.0 };
+            let mut ranked: Vec<_> = kept.iter().zip(ranks).map(entry).collect();
+            keep_best(&mut ranked, limit.saturating_add(EXTRA_SHORTLIST));
+            for entry in ranked.iter_mut().filter(|entry| !is_named(entry.position)) {
+                entry.negative_factor = self.negative_example_factor(entry.position, &terms, vector);
+                entry.rank *= entry.negative_factor;
+            }
+            keep_best(&mut ranked, limit);
+            ranked
         };
-        let mut ranked: Vec<_> = kept.into_iter().map(rank).collect();
-        keep_best(&mut ranked, request.limit.saturating_add(EXTRA_SHORTLIST));
-        for entry in ranked.iter_mut().filter(|entry| !is_named(entry.position)) {
-            entry.negative_factor = self.negative_example_factor(entry.position, &terms, vector);
-            entry.rank *= entry.negative_factor;
-        }
-        keep_best(&mut ranked, request.limit);
+        let manifest_ranks = scorer.manifest_ranks(&kept);
+        let by_manifests = best(&manifest_ranks, &manifest_bonus, request.limit);
+        let ranked = match learned {
+            None => by_manifests.clone(),
+            Some(learned) => {
+                let mut ranked = best(&scorer.learned_ranks(&kept, &manifest_ranks), &bonus, request.limit);
+                keep_manifests_choices(&mut ranked, &by_manifests, learned);
+                ranked
+            }
+        };
 
-        let mode = if semantic.is_some() { Mode::Hybrid } else { Mode::Lexical };
-        let scenes = ranked.first().map_or(0, |best| self.skills[best.position].applicable_scenes.len());
-        let threshold = request.threshold.unwrap_or(self.default_threshold(mode, scenes));
-        // A rank only compares skills. Whether the best fits at all depends on how much of the query it explains.
-        let score = ranked.first().map_or(0.0, |best| {
-            let lexical = self.lexical.bm25.coverage(&terms, best.position);
-            let confidence = semantic.map_or(lexical, |(embeddings, vector)| {
-                (1.0 - LEXICAL_CONFIDENCE_WEIGHT) * embeddings[best.position].cosine(vector)
-                    + LEXICAL_CONFIDENCE_WEIGHT * lexical
-            });
-            (confidence + bonus(best.position)).clamp(0.0, 1.0) * best.negative_factor
-        });
+        // A rank only compares skills. Whether one fits at all depends on how much of the query it explains. That is
+        // asked of the best skill, and of the manifests' best, which stays on the list.
+        let decision = |entry: &RankedSkill, confidence: f32| {
+            let embedding = semantic.map(|(embeddings, _)| &embeddings[entry.position]);
+            let default = || threshold::default(&self.skills[entry.position], self.skills.len(), embedding);
+            (confidence.clamp(0.0, 1.0) * entry.negative_factor, request.threshold.unwrap_or_else(default))
+        };
+        let decisions = [
+            by_manifests
+                .first()
+                .map(|it| decision(it, scorer.manifest_confidence(it.position) + manifest_bonus(it.position))),
+            ranked.first().map(|it| decision(it, scorer.confidence(it.position) + bonus(it.position))),
+        ];
+        let margin = |(score, threshold): &(f32, f32)| score - threshold;
+        let (score, threshold) = (decisions.into_iter().flatten())
+            .max_by(|a, b| margin(a).total_cmp(&margin(b)))
+            .unwrap_or((0.0, request.threshold.unwrap_or(threshold::lowest(semantic.is_some()))));
 
         let candidate = |entry: &RankedSkill| {
             let (mut shared, position) = (self.lexical.shared_words(query, entry.position), entry.position);
@@ -171,11 +191,12 @@ impl SkillIndex {
                 (!shared.is_empty()).then(|| format!("shares \"{}\"", shared.join("\", \""))),
                 semantic
                     .map(|(embeddings, vector)| format!("meaning {:.2} alike", embeddings[position].cosine(vector))),
+                learned.filter(|it| it.counts[position] > 0.0).map(|_| "compared with earlier requests for it".into()),
                 (entry.negative_factor < 1.0).then(|| "pushed down by a negative example".into()),
             ];
             let reason = reasons.into_iter().flatten().reduce(|all: String, one| format!("{all}; {one}"));
             let fallback_reason =
-                if bm25_scores[position] > 0.0 { "shares common words or parts of words" } else { "shares no word" };
+                if scorer.shares_a_term(position) { "shares common words or parts of words" } else { "shares no word" };
             RouteCandidate {
                 skill: self.skills[position].clone(),
                 score: score * entry.rank / ranked[0].rank.max(f32::MIN_POSITIVE),
@@ -185,18 +206,12 @@ impl SkillIndex {
         };
         let candidates =
             if score + ROUNDING_MARGIN >= threshold { ranked.iter().map(candidate).collect() } else { Vec::new() };
-        RouteResult { mode, candidates, score, threshold }
-    }
-
-    /// The threshold for a best skill that has this many `scenes`. It rises with the scenes, because they bring every
-    /// request nearer to a skill, and with the size of the index, because among more skills one is nearer by chance.
-    fn default_threshold(&self, mode: Mode, scenes: usize) -> f32 {
-        let [low, high] = match mode {
-            Mode::Hybrid => HYBRID_THRESHOLD,
-            Mode::Lexical => LEXICAL_THRESHOLD,
-        };
-        let size_factor = ((self.skills.len().max(1) as f32).ln() / SKILLS_AT_MAX_THRESHOLD.ln()).min(1.0);
-        low + (high - low) * size_factor * scenes.min(SCENES_AT_MAX_THRESHOLD) as f32 / SCENES_AT_MAX_THRESHOLD as f32
+        RouteResult {
+            mode: if semantic.is_some() { Mode::Hybrid } else { Mode::Lexical },
+            candidates,
+            score,
+            threshold,
+        }
     }
 
     /// Returns a factor below 1 when the query is nearer to one of the skill's negative examples than to its
@@ -219,6 +234,24 @@ impl SkillIndex {
                 .filter(|([negative, _], minimum)| negative >= minimum)
                 .map(|([negative, positive], _)| negative - positive);
         (1.0 - 2.0 * margins.fold(0.0, f32::max)).max(0.05)
+    }
+}
+
+/// Moves the manifests' best skills back up, where examples have pushed them too far down. That keeps a skill with no
+/// traffic yet from being buried by those that have some, and wrong examples from hiding any skill.
+fn keep_manifests_choices(ranked: &mut Vec<RankedSkill>, by_manifests: &[RankedSkill], learned: &LearnedIndex) {
+    let length = ranked.len();
+    for (place, choice) in (1..=PROTECTED_PLACES).zip(by_manifests).filter(|(_, choice)| choice.rank > 0.0) {
+        let last_place = match learned.counts[choice.position] > 0.0 {
+            false => 2 * place,
+            true if place == 1 => PLACES_FOR_MANIFESTS_BEST,
+            true => continue,
+        };
+        if last_place <= length && ranked[..last_place].iter().all(|it| it.position != choice.position) {
+            ranked.retain(|it| it.position != choice.position);
+            ranked.insert(last_place - 1, RankedSkill { rank: ranked[last_place - 1].rank, ..*choice });
+            ranked.truncate(length);
+        }
     }
 }
 

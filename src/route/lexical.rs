@@ -54,7 +54,7 @@ impl LexicalIndex {
 
     /// The words of the query, as they were typed, that a skill also has.
     pub fn shared_words<'a>(&self, query: &'a str, skill: usize) -> Vec<&'a str> {
-        let is_shared = |term: &String| !terms::is_filler(term) && self.bm25.term_score(skill, term) > 0.0;
+        let is_shared = |term: &String| !terms::is_filler(term) && self.bm25.has(skill, term);
         let mut shared = words(query);
         shared.retain(|word| {
             let terms = terms::of(word);

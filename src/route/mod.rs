@@ -2,19 +2,26 @@
 //!
 //! Routing is lexical (by shared words) or hybrid (by embeddings too). Unless `routing.preload` is set, the router does
 //! nothing until it is first asked. From then on a background task fetches the model and keeps the skills embedded, and
-//! requests are answered lexically whenever that task is not done. The ranking itself is in `index`.
+//! requests are answered lexically whenever that task is not done. The ranking itself is in `index`, and
+//! `learning` gathers the examples with which each project improves it.
 
 mod bm25;
 mod cached_embedder;
 pub mod explain;
 mod index;
 pub mod intent;
+mod learned;
+mod learning;
 mod lexical;
 mod rules;
+mod scoring;
 mod semantic;
 mod sensitive;
+mod shares;
 pub mod terms;
 pub mod trial;
+mod threshold;
+mod whitening;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -24,6 +31,7 @@ use std::{
 use arc_swap::ArcSwapOption;
 use cached_embedder::CachedEmbedder;
 pub use index::{Mode, RouteQuery, RouteResult, SkillFilter, SkillIndex};
+use learning::Learner;
 pub use lexical::{max_term_similarity, term_similarity};
 pub use rules::RouteRules;
 use sensitive::RecentSensitive;
@@ -86,6 +94,8 @@ pub enum Status {
 /// Routes queries over the live catalog, and owns the task that prepares the embedding model.
 pub struct Router {
     pub sensitive: RecentSensitive,
+    /// It is `None` unless `routing.learn` is set.
+    pub learner: Option<Learner>,
     settings: Routing,
     loader: Arc<Loader>,
     store: Store,
@@ -106,6 +116,7 @@ impl Router {
         let status = if settings.model.eq_ignore_ascii_case("none") { Status::Off } else { Status::Idle };
         let router = Arc::new(Self {
             sensitive: RecentSensitive::new(),
+            learner: settings.learn.then(|| Learner::new(&store)),
             settings: settings.clone(),
             loader,
             store,
@@ -130,8 +141,18 @@ impl Router {
         self.start_requested.notify_one();
     }
 
-    /// Validates a query and routes it over the live catalog. Also returns the catalog that the candidates are from.
+    /// Routes a query by the manifests alone, as if nothing had been learned.
     pub async fn route(&self, request: RouteQuery<'_>) -> Result<(RouteResult, Arc<Catalog>), Failure> {
+        self.route_for(None, request).await
+    }
+
+    /// Validates a query and routes it over the live catalog, with what the project has learned. Also returns the
+    /// catalog that the candidates are from.
+    pub async fn route_for(
+        &self,
+        project: Option<&str>,
+        request: RouteQuery<'_>,
+    ) -> Result<(RouteResult, Arc<Catalog>), Failure> {
         let invalid = |message: &str| Err(Failure::invalid(message));
         if request.query.trim().is_empty() {
             return invalid("The query is empty. Give the user's request in their own words.");
@@ -140,7 +161,12 @@ impl Router {
         }
         self.prepare_model();
         let (catalog, index) = self.live_index().await;
-        Ok((self.route_in(&index, request).await, catalog))
+        let vector = self.embed_query(&index, request.query).await;
+        let learned = match self.learner.as_ref().zip(project) {
+            Some((learner, project)) => learner.examples.of(project, &index, self.settings.timeout).await,
+            None => None,
+        };
+        Ok((index.route_with(&self.with_threshold(request), vector.as_deref(), learned.as_deref()), catalog))
     }
 
     /// Counts an agent's request and stores it, masked, so that it can be compared with the calls that follow it.
@@ -158,19 +184,21 @@ impl Router {
         self.store.queue_question(asker, asked_at, query, routed.mode.into(), candidates);
     }
 
-    /// Forgets a user's sensitive values. The embedded queries do not say whose they are, so they all go.
+    /// Forgets a user's sensitive values and examples. The embedded queries do not say whose they are, so they all go.
     pub fn forget_user(&self, user: &EndUser) {
         self.sensitive.forget(user);
+        self.learner.iter().for_each(|learner| learner.examples.forget_user(user));
         self.embedder.get().inspect(|embedder| embedder.forget_queries());
     }
 
     /// Routes a query over the given index, which need not be that of the live catalog.
     pub async fn route_in(&self, index: &SkillIndex, request: RouteQuery<'_>) -> RouteResult {
         let vector = self.embed_query(index, request.query).await;
-        index.route(
-            &RouteQuery { threshold: request.threshold.or(self.settings.threshold), ..request },
-            vector.as_deref(),
-        )
+        index.route(&self.with_threshold(request), vector.as_deref())
+    }
+
+    fn with_threshold<'a>(&self, request: RouteQuery<'a>) -> RouteQuery<'a> {
+        RouteQuery { threshold: request.threshold.or(self.settings.threshold), ..request }
     }
 
     /// Builds an index of skills that need not be serving, such as a revision that the gate is trying. It has
@@ -281,6 +309,7 @@ impl Router {
         self.embedder.get_or_init(|| embedder.clone());
         tracing::info!(skills = index.skills.len(), embedded, "routing is hybrid");
         self.set_state(Status::Ready, None);
+        self.learner.iter().for_each(Learner::request_refresh);
         Ok(())
     }
 

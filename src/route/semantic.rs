@@ -45,7 +45,11 @@ impl SkillTexts {
 /// The vectors with which one skill is compared with a query.
 pub struct SkillEmbedding {
     /// The weighted mean of the positive texts and the parameters. It ranks better than the nearest single text does.
-    centroid: Vector,
+    pub centroid: Vector,
+    /// How many scenes are in the centroid.
+    pub scenes: usize,
+    /// The mean cosine of the positive texts with each other, if there are several.
+    pub cohesion: Option<f32>,
     /// The sentence vectors of the positive texts. They are only compared with `negative`, so a skill without negative
     /// examples keeps none.
     positive: Vec<Vec<f32>>,
@@ -58,7 +62,12 @@ impl SkillEmbedding {
     pub fn new<'a>(texts: &SkillTexts, vector: impl Fn(&String) -> &'a Vector) -> Self {
         let weighted = texts.positive.iter().map(|text| (vector(text), 1.0));
         let sentences = |list: &[String]| list.iter().map(|text| vector(text).sentence.clone()).collect();
+        let own = Vec::from_iter(texts.positive.iter().map(|text| &vector(text).sentence));
+        let cosines =
+            Vec::from_iter((1..own.len()).flat_map(|a| (0..a).map(move |b| (a, b))).map(|(a, b)| dot(own[a], own[b])));
         Self {
+            scenes: own.len() - 1,
+            cohesion: (!cosines.is_empty()).then(|| cosines.iter().sum::<f32>() / cosines.len() as f32),
             centroid: Vector::centroid(
                 weighted.chain(texts.parameters.iter().map(|text| (vector(text), PARAMETERS_WEIGHT))),
             ),

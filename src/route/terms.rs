@@ -40,6 +40,11 @@ pub fn of(text: &str) -> Terms {
     terms
 }
 
+/// The letters and digits of a text in lower case. Two texts that have the same ones are the same request.
+pub fn letters(text: &str) -> impl Iterator<Item = char> {
+    text.chars().map(to_half_width).filter(|character| character.is_alphanumeric()).flat_map(char::to_lowercase)
+}
+
 /// Returns an extra term for the first five letters of a long word, so that `translate` matches `translation`. It ends
 /// in `*` to keep it apart from whole words.
 pub fn prefix(term: &str) -> Option<String> {

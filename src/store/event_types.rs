@@ -30,6 +30,7 @@ pub const EVENT_TYPES: &[&str] = &[
     "skills.reloaded",
     "config.reloaded",
     "config.refused",
+    "learned.deleted",
     "user.erased",
     WEBHOOK_REFUSED,
 ];

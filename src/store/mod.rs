@@ -37,6 +37,7 @@ mod groups;
 mod health;
 mod kept_connection;
 mod keys;
+pub mod learning;
 mod leases;
 mod migrations;
 pub mod pins;

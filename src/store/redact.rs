@@ -134,8 +134,15 @@ impl Store {
             let mut masked = query.clone();
             mask(&mut masked);
             if masked != query && asker.may_have_asked(&project, &on_behalf_of, &conversation_id) {
-                let sql = "UPDATE questions SET query = $2 WHERE id = $1";
-                with_pool!(self, write, |pool| sqlx::query(sql).bind(&id).bind(&masked).execute(pool).await.map(drop))?;
+                with_pool!(self, write, |pool| {
+                    let mut transaction = pool.transaction().await?;
+                    let update = sqlx::query("UPDATE questions SET query = $2 WHERE id = $1").bind(&id).bind(&masked);
+                    update.execute(&mut *transaction).await?;
+                    // Its embedding, and every replica's copy of it, were made from the text that had the value.
+                    let unlearn = sqlx::query("DELETE FROM learned_examples WHERE question_id = $1").bind(&id);
+                    unlearn.execute(&mut *transaction).await?;
+                    transaction.commit().await
+                })?;
                 has_changed = true;
             }
         }

@@ -41,6 +41,7 @@ fn pages_need_a_key_and_follow_its_roles() {
         "/ui/routing",
         "/ui/rules",
         "/ui/feedback",
+        "/ui/learned",
         "/ui/approvals/history",
         &record,
     ] {

@@ -9,6 +9,7 @@ pub mod feedback;
 pub mod files;
 pub mod help;
 pub mod invocation;
+pub mod learned;
 pub mod login;
 pub mod overview;
 pub mod routing;

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rayon::iter::{IntoParallelIterator, ParallelIterator};
 use serde::Deserialize;
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 use super::{
     matrix::Matrix,
@@ -125,6 +126,12 @@ impl Bert {
             head_width: types.columns / heads,
             weights,
         })
+    }
+
+    /// A hash of the last layer's output weights, which any training changes and no copying of the file does.
+    pub fn fingerprint(&self) -> String {
+        let weights = self.layers.last().into_iter().flat_map(|it| &it.feed_forward.output_projection.weight.numbers);
+        hex::encode(Sha256::digest(Vec::from_iter(weights.flat_map(|number| number.to_le_bytes()))))
     }
 
     /// The most tokens that a text can have.

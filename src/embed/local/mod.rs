@@ -78,9 +78,8 @@ impl LocalModel {
         let threads = rayon::ThreadPoolBuilder::new().num_threads(thread_count).thread_name(|_| "embed".into());
         // Only Linux keeps a priority for each thread.
         let lower_priority = |_| _ = cfg!(target_os = "linux").then(|| rustix::process::nice(NICENESS));
-        let file = fs::metadata(dir.join(WEIGHTS_FILE))?;
         Ok(Self {
-            identity: format!("{name} {} {:?}", file.len(), file.modified().ok()),
+            identity: format!("{name} {}", bert.fingerprint()),
             tokenizer: tokenizer.context("cannot use tokenizer.json")?,
             bert,
             pooling: if pools_first_token { Pooling::FirstToken } else { Pooling::Mean },

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::support::*;
 
 /// Each table that has rows about an end user: its columns that can hold what the user sent or got, and then the rest.
-const USERS_TABLES: [(&str, &str, &str); 8] = [
+const USERS_TABLES: [(&str, &str, &str); 9] = [
     (
         "invocations",
         "reason arguments arguments_exact repairs normalized result result_exact extra error files progress logs approval
@@ -22,7 +22,9 @@ const USERS_TABLES: [(&str, &str, &str); 8] = [
         "id binding open_binding status caller project skill version revision risk conversation_id on_behalf_of
          created_at_ms expires_at_ms decided_by decided_at_ms invocation_id policies erased expiry_is_announced",
     ),
-    ("questions", "query", "id caller project on_behalf_of conversation_id mode candidates asked_at_ms"),
+    ("questions", "query", "id caller project on_behalf_of conversation_id mode candidates asked_at_ms was_learned"),
+    // An embedding cannot hold a marker. Its row goes with its question, which `learning::` tests.
+    ("learned_examples", "", "id question_id invocation_id project skill caller on_behalf_of model embedding"),
     ("feedback", "note", "id invocation_id given_by given_at_ms rating expected_skill"),
     (
         "files",

@@ -1,0 +1,83 @@
+//! `skillgate learned`: lists and deletes the examples that a running gateway's router has learned.
+
+use std::num::NonZeroUsize;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use reqwest::Method;
+use serde_json::json;
+
+use super::{print, remote::RemoteGateway};
+
+const COLUMNS: [&str; 6] = ["id", "learned_at", "project", "skill", "caller", "query"];
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct LearnedCommand {
+    #[command(subcommand)]
+    action: Option<LearnedAction>,
+    #[command(flatten)]
+    filters: Filters,
+    #[arg(long, default_value = "50")]
+    limit: NonZeroUsize,
+    /// Print JSON, with whole requests
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    remote: RemoteGateway,
+}
+
+#[derive(Subcommand)]
+enum LearnedAction {
+    /// Delete the examples that fit the filters, of which there must be at least one
+    Delete(Filters),
+}
+
+#[derive(Args)]
+struct Filters {
+    /// One example's id
+    #[arg(long)]
+    id: Option<String>,
+    #[arg(long)]
+    skill: Option<String>,
+    #[arg(long)]
+    project: Option<String>,
+    /// Whose call confirmed it
+    #[arg(long)]
+    caller: Option<String>,
+    #[arg(long, value_name = "USER")]
+    on_behalf_of: Option<String>,
+}
+
+impl Filters {
+    fn pairs(self) -> Vec<(String, String)> {
+        let Self { id, skill, project, caller, on_behalf_of } = self;
+        let named =
+            [("id", id), ("skill", skill), ("project", project), ("caller", caller), ("on_behalf_of", on_behalf_of)];
+        named.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+    }
+}
+
+impl LearnedCommand {
+    pub async fn run(self) -> Result<()> {
+        let Self { action, filters, limit, json: as_json, remote } = self;
+        if let Some(LearnedAction::Delete(filters)) = action {
+            let answer = remote.send(remote.request(Method::DELETE, &["learned"])?.query(&filters.pairs())).await?;
+            match as_json {
+                true => print::json(&answer),
+                false => print::line(&format!("Examples deleted: {}", answer["deleted"])),
+            }
+            return Ok(());
+        }
+        let (items, next_cursor) = remote.list("learned", &filters.pairs(), limit.into()).await?;
+        if as_json {
+            print::json(&json!({"items": items, "next_cursor": next_cursor}));
+            return Ok(());
+        }
+        print::table(&COLUMNS, &items);
+        if next_cursor.is_some() {
+            eprintln!("There are older examples. Raise --limit to see them.");
+        }
+        Ok(())
+    }
+}
