@@ -69,9 +69,9 @@ class Server:
     url: str
     log: Path
 
-    def request(self, path: str, body: object = None) -> Any:
+    def request(self, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json", **(headers or {})})
         with DIRECT.open(request, timeout=30) as reply:
             return json.load(reply) if reply.headers.get_content_type() == "application/json" else None
 

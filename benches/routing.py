@@ -7,44 +7,16 @@ Each set is a directory with tools.jsonl ({name, description, parameters, applic
 import argparse
 import http.client
 import json
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import mean, median
-from typing import Any
 
 import harness
-from harness import BenchmarkError, Server
+from harness import BenchmarkError
+from routed_catalog import add_options, lines, serving
 from sentence_transformers import SentenceTransformer
 
-Json = dict[str, Any]
-MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 TIMED_PER_SET = 50
-
-
-def lines(path: Path) -> list[Json]:
-    return [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-
-
-@contextmanager
-def serving(options: argparse.Namespace, tools: Sequence[Json], model: str) -> Iterator[Server]:
-    with harness.scratch(options.scratch) as directory:
-        (directory / "skills").mkdir()
-        for number, tool in enumerate(tools):
-            manifest = {**tool, "readonly": True, "run": {"http": {"url": "http://127.0.0.1:9/never-called"}}}
-            (directory / f"skills/{number}.yaml").write_text(json.dumps(manifest, ensure_ascii=False), encoding="utf-8")
-        routing = {"model": model, "cache_dir": str(options.cache.resolve()), "preload": True}
-        with harness.gateway(options.binary, directory, {"routing": routing, "scan": {"ready_timeout": 250}}) as server:
-            skills = server.request("/skills")["skills"]
-            if broken := [skill for skill in skills if skill["status"] != "ready"]:
-                print(f"{len(broken)} did not load, and count as misses: {broken[0]}", file=sys.stderr)
-            while model != "none" and server.request("/route", {"query": "ready?"})["mode"] != "hybrid":
-                if "cannot use the model" in server.log.read_text():
-                    raise BenchmarkError(server.log.read_text()[-1000:])
-                time.sleep(1)
-            yield server
 
 
 def accuracy(options: argparse.Namespace, sets: list[Path], reference: SentenceTransformer) -> None:
@@ -115,12 +87,9 @@ def speed(options: argparse.Namespace, sets: list[Path], reference: SentenceTran
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--binary", type=harness.binary_path, default="target/release/skillgate", help="the gateway")
-    parser.add_argument("--model", default=MODEL, help="on the hub")
-    parser.add_argument("--cache", type=Path, default="target/models", help="keeps the model and vectors between runs")
+    add_options(parser)
     parser.add_argument("--sizes", type=harness.positive, nargs="+", default=[2000, 20000], help="catalogs to time")
     parser.add_argument("--only", choices=["accuracy", "speed"], help="one of the two tables")
-    parser.add_argument("--scratch", type=Path, default="/var/tmp", help="where skills and state go")
     options = parser.parse_args()
     if not (sets := sorted(path.parent for path in options.data.glob("*/tools.jsonl"))):
         raise BenchmarkError(f"no directory in {options.data} has a tools.jsonl")
