@@ -19,8 +19,8 @@ mod semantic;
 mod sensitive;
 mod shares;
 pub mod terms;
-pub mod trial;
 mod threshold;
+pub mod trial;
 mod whitening;
 
 use std::{

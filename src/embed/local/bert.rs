@@ -1,21 +1,23 @@
 //! The BERT encoder. Matrix products go to `gemm`, and every other step is a plain loop.
 //!
-//! Activations have a row per feature and a column per token, so each product reads its weights once and in order. The
-//! texts of a batch stand side by side, without padding. The table of token embeddings, which is most of the file,
+//! Activations have a row per token. The texts of a batch stand one below the other, without
+//! padding. The table of token embeddings, which is most of the file,
 //! stays on disk.
 
 use std::{ops::Range, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use rayon::iter::{IntoParallelIterator, ParallelIterator};
+use rayon::iter::{IntoParallelRefIterator, ParallelIterator};
 use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{
+    linear::Linear,
     matrix::Matrix,
     weights::{StoredTensor, Weights},
 };
+use crate::embed::dot;
 
 /// The parts of the model's `config.json` that are used.
 #[derive(Deserialize)]
@@ -44,6 +46,8 @@ pub struct Bert {
     layers: Vec<Layer>,
     /// The number of features in one attention head.
     head_width: usize,
+    /// A hash of some weights that any training changes, and that no copying of the file does.
+    pub fingerprint: String,
 }
 
 struct Layer {
@@ -57,16 +61,15 @@ struct Layer {
 /// The features between the projections are split into shards. A thread takes a shard from input to output, so the
 /// threads synchronize only twice in a layer.
 struct Block {
-    /// Attention has three input projections: the queries, the keys and the values. The feed-forward block has one.
-    input_projections: Vec<Linear>,
-    output_projection: Linear,
+    shards: Vec<Shard>,
     norm: LayerNorm,
-    shards: usize,
 }
 
-struct Linear {
-    weight: Matrix,
-    bias: Vec<f32>,
+struct Shard {
+    /// Attention has three input projections: the queries, the keys and the values. The feed-forward block has one.
+    input_projections: Vec<Linear>,
+    /// The shards' outputs are summed, so only the first has the bias.
+    output_projection: Linear,
 }
 
 struct LayerNorm {
@@ -91,18 +94,29 @@ impl Bert {
             let part = |part| anyhow::Ok(weights.matrix(&format!("{name}.LayerNorm.{part}"))?.numbers);
             anyhow::Ok(LayerNorm { scale: part("weight")?, shift: part("bias")?, epsilon: config.layer_norm_eps })
         };
-        let linear = |name: &String| {
-            let (weight, bias) = (weights.matrix(&format!("{name}.weight"))?, weights.matrix(&format!("{name}.bias"))?);
-            anyhow::Ok(Linear { weight, bias: bias.numbers })
+        let dense = |name: &String| {
+            anyhow::Ok((weights.matrix(&format!("{name}.weight"))?, weights.matrix(&format!("{name}.bias"))?.numbers))
         };
-        let block = |input_projections: &[String], output_name: String| {
-            let input_projections = input_projections.iter().map(linear).collect::<Result<_>>()?;
-            anyhow::Ok(Block {
-                input_projections,
-                output_projection: linear(&format!("{output_name}.dense"))?,
-                norm: norm(output_name)?,
-                shards,
-            })
+        let block = |input_names: &[String], output_name: String| {
+            let inputs: Vec<_> = input_names.iter().map(dense).collect::<Result<_>>()?;
+            let (output, output_bias) = dense(&format!("{output_name}.dense"))?;
+            let (features, width) = (output.rows(), output.columns);
+            let fits = |(weight, bias): &(Matrix, Vec<f32>)| {
+                (weight.rows(), weight.columns, bias.len()) == (width, features, width)
+            };
+            ensure!(inputs.iter().all(fits), "the weights of {output_name} do not fit together");
+            let shard = |shard: usize| {
+                let own = shard * width / shards..(shard + 1) * width / shards;
+                let input = |(weight, bias): &(Matrix, Vec<f32>)| {
+                    Linear::new(weight, own.clone(), 0..features, bias[own.clone()].into())
+                };
+                let bias = if shard == 0 { output_bias.clone() } else { vec![0.0; features] };
+                Shard {
+                    input_projections: inputs.iter().map(input).collect(),
+                    output_projection: Linear::new(&output, 0..features, own.clone(), bias),
+                }
+            };
+            anyhow::Ok(Block { shards: (0..shards).map(shard).collect(), norm: norm(output_name)? })
         };
         let layer = |number| {
             let name = |part: &str| format!("encoder.layer.{number}.{part}");
@@ -118,7 +132,13 @@ impl Bert {
             |position: &[f32]| position.iter().zip(&types.numbers).map(|(own, added)| own + added).collect();
         // RoBERTa counts positions from after its padding token.
         let unused = if family == "bert" { 0 } else { config.pad_token_id.unwrap_or(1) + 1 };
+        let last_layer = config.num_hidden_layers.saturating_sub(1);
+        let last_weights =
+            weights.matrix(&format!("encoder.layer.{last_layer}.attention.output.dense.weight"))?.numbers;
         Ok(Self {
+            fingerprint: hex::encode(Sha256::digest(Vec::from_iter(
+                last_weights.iter().flat_map(|it| it.to_le_bytes()),
+            ))),
             token_table: weights.locate("embeddings.word_embeddings.weight")?,
             positions: positions.numbers.chunks(positions.columns).skip(unused).map(with_first_type).collect(),
             norm: norm("embeddings".into())?,
@@ -126,12 +146,6 @@ impl Bert {
             head_width: types.columns / heads,
             weights,
         })
-    }
-
-    /// A hash of the last layer's output weights, which any training changes and no copying of the file does.
-    pub fn fingerprint(&self) -> String {
-        let weights = self.layers.last().into_iter().flat_map(|it| &it.feed_forward.output_projection.weight.numbers);
-        hex::encode(Sha256::digest(Vec::from_iter(weights.flat_map(|number| number.to_le_bytes()))))
     }
 
     /// The most tokens that a text can have.
@@ -146,18 +160,14 @@ impl Bert {
 
     /// Returns one vector for each text. A text is given as the result of [`Self::token_embeddings`].
     pub fn encode(&self, texts: &[Vec<Vec<f32>>], pooling: Pooling) -> Vec<Vec<f32>> {
-        let columns = texts.iter().map(Vec::len).sum();
-        let (mut hidden, mut spans) = (vec![0.0; self.norm.scale.len() * columns], Vec::<Range<usize>>::new());
+        let (mut hidden, mut spans) = (Matrix::zeros(0, self.norm.scale.len()), Vec::new());
         for text in texts {
-            let start = spans.last().map_or(0, |span| span.end);
-            spans.push(start..start + text.len());
-            for (column, (token, position)) in (start..).zip(text.iter().zip(&self.positions)) {
-                let cells = hidden[column..].iter_mut().step_by(columns);
-                cells.zip(token.iter().zip(position)).for_each(|(cell, (token, position))| *cell = token + position);
+            spans.push(hidden.rows()..hidden.rows() + text.len());
+            for (token, position) in text.iter().zip(&self.positions) {
+                hidden.numbers.extend(token.iter().zip(position).map(|(token, position)| token + position));
             }
         }
-        self.norm.apply(&mut hidden, columns);
-        let mut hidden = Matrix { numbers: hidden, columns };
+        self.norm.apply(&mut hidden);
         for layer in &self.layers {
             layer.attention.apply(&mut hidden, |projected| self.attend(&projected, &spans));
             layer.feed_forward.apply(&mut hidden, |mut wide| {
@@ -166,31 +176,32 @@ impl Bert {
             });
         }
         let pool = |span: Range<usize>| {
-            let pooled = match pooling {
-                Pooling::FirstToken => span.start..span.start + 1,
-                Pooling::Mean => span,
+            let tokens = match pooling {
+                Pooling::FirstToken => 1,
+                Pooling::Mean => span.len(),
             };
-            hidden.numbers.chunks(columns).map(|row| row[pooled.clone()].iter().sum()).collect()
+            let mut sum = vec![0.0; hidden.columns];
+            hidden.numbers.chunks(hidden.columns).skip(span.start).take(tokens).for_each(|row| add(&mut sum, row));
+            sum
         };
         spans.into_iter().map(pool).collect()
     }
 
     /// Lets each token attend to those of its own text. `projected` holds the queries, the keys and the values of one
-    /// shard, and `spans` the columns of each text.
+    /// shard, and `spans` the rows of each text.
     fn attend(&self, projected: &[Matrix], spans: &[Range<usize>]) -> Matrix {
         let (width, columns) = (self.head_width, projected[0].columns);
-        let mut numbers = vec![0.0; projected[0].numbers.len()];
-        for (head, output) in numbers.chunks_mut(width * columns).enumerate() {
-            for span in spans {
+        let mut numbers = Vec::new();
+        for span in spans {
+            let mut attended = Matrix::zeros(span.len(), columns);
+            for first in (0..columns).step_by(width) {
                 let [queries, keys, values] =
-                    [0, 1, 2].map(|nth| projected[nth].slice(head * width..(head + 1) * width, span.clone()));
-                let mut scores = queries.transposed().multiply(keys);
+                    [0, 1, 2].map(|nth| projected[nth].slice(span.clone(), first..first + width));
+                let mut scores = queries.multiply(keys.transposed());
                 scores.numbers.chunks_mut(span.len()).for_each(|row| softmax(row, (width as f32).sqrt().recip()));
-                let attended = values.multiply(scores.view().transposed());
-                for (row, own) in output.chunks_mut(columns).zip(attended.numbers.chunks(span.len())) {
-                    row[span.clone()].copy_from_slice(own);
-                }
+                scores.view().add_product(values, &mut attended, first);
             }
+            numbers.append(&mut attended.numbers);
         }
         Matrix { numbers, columns }
     }
@@ -198,48 +209,34 @@ impl Bert {
 
 impl Block {
     fn apply(&self, hidden: &mut Matrix, activation: impl Fn(Vec<Matrix>) -> Matrix + Sync) {
-        let (features, width, columns) = (hidden.rows(), self.output_projection.weight.columns, hidden.columns);
-        let run_shard = |shard: usize| {
-            let own = shard * width / self.shards..(shard + 1) * width / self.shards;
-            let project = |Linear { weight, bias }: &Linear| {
-                let mut inner = weight.slice(own.clone(), 0..features).multiply(hidden.view());
-                add_bias(&mut inner.numbers, &bias[own.clone()], columns);
-                inner
-            };
-            let inner = activation(self.input_projections.iter().map(project).collect());
-            self.output_projection.weight.slice(0..features, own).multiply(inner.view())
+        let run_shard = |shard: &Shard| {
+            let projected = shard.input_projections.iter().map(|projection| projection.apply(hidden)).collect();
+            shard.output_projection.apply(&activation(projected))
         };
-        for output in (0..self.shards).into_par_iter().map(run_shard).collect::<Vec<_>>() {
-            hidden.numbers.iter_mut().zip(output.numbers).for_each(|(number, added)| *number += added);
+        for output in self.shards.par_iter().map(run_shard).collect::<Vec<_>>() {
+            add(&mut hidden.numbers, &output.numbers);
         }
-        add_bias(&mut hidden.numbers, &self.output_projection.bias, columns);
-        self.norm.apply(&mut hidden.numbers, columns);
+        self.norm.apply(hidden);
     }
 }
 
 impl LayerNorm {
-    fn apply(&self, hidden: &mut [f32], columns: usize) {
-        let (mut means, mut variances, per_feature) =
-            (vec![0.0; columns], vec![0.0; columns], 1.0 / self.scale.len() as f32);
-        for row in hidden.chunks(columns) {
-            means.iter_mut().zip(row).for_each(|(mean, number)| *mean += per_feature * number);
-        }
-        for row in hidden.chunks_mut(columns) {
-            row.iter_mut().zip(&means).for_each(|(number, mean)| *number -= mean);
-            variances.iter_mut().zip(row).for_each(|(variance, number)| *variance += per_feature * *number * *number);
-        }
-        let mut factors: Vec<f32> = variances;
-        factors.iter_mut().for_each(|factor| *factor = (*factor + self.epsilon).sqrt().recip());
-        for (row, (scale, shift)) in hidden.chunks_mut(columns).zip(self.scale.iter().zip(&self.shift)) {
-            row.iter_mut().zip(&factors).for_each(|(number, factor)| *number = *number * factor * scale + shift);
+    fn apply(&self, hidden: &mut Matrix) {
+        let (features, ones) = (hidden.columns as f32, vec![1.0; hidden.columns]);
+        for row in hidden.numbers.chunks_mut(hidden.columns) {
+            // A dot product sums with SIMD instructions, which a plain sum of floats may not.
+            let mean = dot(row, &ones) / features;
+            row.iter_mut().for_each(|number| *number -= mean);
+            let factor = (dot(row, row) / features + self.epsilon).sqrt().recip();
+            for (number, (scale, shift)) in row.iter_mut().zip(self.scale.iter().zip(&self.shift)) {
+                *number = *number * factor * scale + shift;
+            }
         }
     }
 }
 
-fn add_bias(rows: &mut [f32], bias: &[f32], columns: usize) {
-    for (row, bias) in rows.chunks_mut(columns).zip(bias) {
-        row.iter_mut().for_each(|number| *number += bias);
-    }
+fn add(sum: &mut [f32], numbers: &[f32]) {
+    sum.iter_mut().zip(numbers).for_each(|(sum, number)| *sum += number);
 }
 
 fn softmax(scores: &mut [f32], scale: f32) {

@@ -17,6 +17,10 @@ pub struct MatrixView<'a> {
 }
 
 impl Matrix {
+    pub fn zeros(rows: usize, columns: usize) -> Self {
+        Self { numbers: vec![0.0; rows * columns], columns }
+    }
+
     pub fn rows(&self) -> usize {
         self.numbers.len() / self.columns
     }
@@ -39,24 +43,29 @@ impl MatrixView<'_> {
     }
 
     pub fn multiply(self, other: MatrixView) -> Matrix {
+        let mut product = Matrix::zeros(self.axes[0].0, other.axes[1].0);
+        self.add_product(other, &mut product, 0);
+        product
+    }
+
+    /// Adds the product to those columns of `sum` that start at `first_column`.
+    pub fn add_product(self, other: MatrixView, sum: &mut Matrix, first_column: usize) {
         let [(rows, row_stride), (depth, column_stride)] = self.axes;
         let [(other_depth, other_row_stride), (columns, other_column_stride)] = other.axes;
-        assert_eq!(depth, other_depth);
-        let mut numbers = vec![0.0; rows * columns];
+        assert!(depth == other_depth && rows == sum.rows() && first_column + columns <= sum.columns);
         // The kernel writes its result column by column, so it gets both factors transposed and in the other order.
-        // SAFETY: `slice` has checked that both views lie inside their matrices, and `numbers` has room for exactly the
-        // product.
+        // SAFETY: `slice` has checked that both views lie inside their matrices, and the assertion that `sum` has room
+        // for the product.
         #[rustfmt::skip]
         unsafe {
             gemm_f32::gemm::f32::get_gemm_fn()(
                 columns, rows, depth,
-                numbers.as_mut_ptr(), columns as isize, 1, false,
+                sum.numbers[first_column..].as_mut_ptr(), sum.columns as isize, 1, true,
                 other.numbers.as_ptr(), other_row_stride as isize, other_column_stride as isize,
                 self.numbers.as_ptr(), row_stride as isize, column_stride as isize,
-                0.0, 1.0, false, false, false, gemm_common::Parallelism::None,
+                1.0, 1.0, false, false, false, gemm_common::Parallelism::None,
             );
         };
-        Matrix { numbers, columns }
     }
 }
 

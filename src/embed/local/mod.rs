@@ -3,6 +3,7 @@
 
 mod bert;
 mod hub;
+mod linear;
 mod matrix;
 mod tokenizer;
 mod weights;
@@ -79,7 +80,7 @@ impl LocalModel {
         // Only Linux keeps a priority for each thread.
         let lower_priority = |_| _ = cfg!(target_os = "linux").then(|| rustix::process::nice(NICENESS));
         Ok(Self {
-            identity: format!("{name} {}", bert.fingerprint()),
+            identity: format!("{name} {}", bert.fingerprint),
             tokenizer: tokenizer.context("cannot use tokenizer.json")?,
             bert,
             pooling: if pools_first_token { Pooling::FirstToken } else { Pooling::Mean },
