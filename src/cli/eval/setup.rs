@@ -18,7 +18,7 @@ use crate::{
     text::nearest,
 };
 
-/// A gateway that only one command uses. It has an empty database, so it has learned nothing from traffic.
+/// A gateway that only one command uses. It has an empty database, and learns nothing from traffic.
 pub struct OwnGateway {
     pub gateway: Arc<Gateway>,
     address: SocketAddr,
@@ -32,6 +32,8 @@ impl OwnGateway {
         let mut config = settings.load(skills.to_vec(), Some("127.0.0.1:0".into()))?;
         config.prepare_for_one_command(state.path());
         (config.is_evaluation, config.admin_key, config.routing.preload) = (true, Some(SecretString::new(&key)), false);
+        // A case that taught the router would make the later ones easier.
+        config.routing.learn = false;
         // The router gets a long timeout, because a query that fell back to words would be scored as a mistake of the
         // embedding model.
         config.routing.timeout = config.dependencies.install_timeout;
