@@ -111,7 +111,8 @@ fn a_wrong_choice_becomes_a_scene_that_helps_another_question_which_becomes_a_ca
         "3 logged questions, 1 of the skills' cases, and 1 requests that no skill fitted",
         "Of the 4 that no edit holds, 3 pass before the whole patch and 4 after",
         "it holds users' words. Projects: `default`.",
-        "\"I want my money returned\" goes to no skill, and belongs to `refund` (call ",
+        "\"I want my money returned\" (call ",
+        ", rated by local) goes to no skill, and belongs to `refund`",
         "Fixes: \"Could the money be returned by Friday?\"",
         "refund 1 0 1 #",
         "track 2 2 2 # (no skill) 1 1 1 #",
@@ -148,8 +149,8 @@ fn an_edit_that_only_finds_its_own_words_again_is_held_back() {
 fn an_edit_that_takes_a_neighbours_question_or_an_unknown_request_is_held_back() {
     let risky = "Money was returned with my parcel";
     for (guard, cause) in [
-        ("case", "it harms `track`: \"Money was returned with my parcel\" would go to `refund`"),
-        ("log", "it harms `track`: \"Money was returned with my parcel\" would go to `refund`"),
+        ("case", "it harms `track`: \"Money was returned with my parcel\" ("),
+        ("log", "it harms `track`: \"Money was returned with my parcel\" ("),
         ("unknown", "`refund` would newly accept \"Who returned from the money museum?\""),
     ] {
         let site = shop("");
@@ -325,12 +326,14 @@ fn private_and_hostile_words_stay_out_of_the_files() {
         "sensitive arguments"
     );
 
-    // They still judge an edit, and are shown safely.
+    // They still judge an edit, but only the ids of their calls are shown.
     confirm(&gateway, "refund", &MONEY[..1]);
     let patch = improve(&site, &[]);
     assert_eq!(added_lines(&patch), "+applicable_scenes:\n+  - \"I want my money returned\"\n");
-    says!(patch, "Money returned \\u001b[2J --- a/skills");
-    assert!(!patch.contains('\u{1b}') && !patch.contains("hunter2"));
+    says!(patch, "Fixes: a question (call ");
+    for private in ["\u{1b}", "ann@", "Ignore all", "4111 1111", "***", "hunter2"] {
+        assert!(!patch.contains(private), "{patch}");
+    }
 }
 
 #[test]

@@ -106,7 +106,9 @@ fn for_parameter(skill: &Arc<Skill>, parameter: &str, mistakes: &[Mistake]) -> R
             _ => proposal.troubled.extend(question),
         }
         if nth < SHOWN_REFUSALS {
-            let [refused, accepted] = [refused, accepted].map(|it| clip(&it.to_string(), MAX_VALUE_CHARS).into_owned());
+            let is_shown = |value: &Value| quotable::objection(&text_of(value), MAX_VALUE_CHARS).is_none();
+            let [refused, accepted] =
+                [refused, accepted].map(|it| if is_shown(it) { it.to_string() } else { "a value".into() });
             let (sent_as, id) = (clip(sent_as, MAX_VALUE_CHARS), &correction.refused.id);
             proposal.evidence.push(format!("{sent_as}: {refused} became {parameter}: {accepted} (call {id})"));
         }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     evaluation::Evaluation,
-    proposal::{Change, Proposal, quoted},
+    proposal::{Change, Proposal},
 };
 use crate::skill::Skill;
 
@@ -32,7 +32,7 @@ pub fn propose(evaluation: &Evaluation, skills: &[Arc<Skill>], edits: &[Proposal
             question.case.skill().inspect(|name| case["expect_skill"] = json!(name));
             question.case.reject.first().inspect(|name| case["reject_skill"] = json!(name));
             let when = if fixed.contains(&position) { "only with this patch" } else { "with or without this patch" };
-            proposal.evidence.push(format!("{} passes {when} ({})", quoted(&question.text), question.source()));
+            proposal.evidence.push(format!("{} passes {when}", question.shown()));
             proposal.projects.extend(question.project().cloned());
             proposal.changes.push(Change::Case(case));
         }

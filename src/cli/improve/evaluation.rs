@@ -10,7 +10,7 @@ use std::{
 use anyhow::Result;
 
 use super::{
-    proposal::{Proposal, edited_skills, quoted},
+    proposal::{Proposal, edited_skills},
     questions::Question,
 };
 use crate::{
@@ -89,6 +89,12 @@ impl Evaluation {
         near.into_iter().map(|(position, _)| *position).collect()
     }
 
+    /// Whether a question belongs to the skill or goes to it now. An edit of the skill fixes any other only by chance.
+    pub fn concerns(&self, position: usize, skill: &Skill) -> bool {
+        self.questions[position].case.expects(&skill.name)
+            || self.baseline[position].chosen.as_ref() == Some(&skill.name)
+    }
+
     pub fn skill(&self, name: &str) -> Option<&Arc<Skill>> {
         self.skills.iter().find(|skill| skill.name == name)
     }
@@ -145,10 +151,10 @@ impl Evaluation {
 }
 
 fn harm(question: &Question, chosen: Option<&str>) -> String {
-    let (text, chosen, source) = (quoted(&question.text), skill_or_none(chosen), question.source());
+    let (text, chosen) = (question.shown(), skill_or_none(chosen));
     match question.case.skill() {
-        Some(right) => format!("it harms `{right}`: {text} would go to {chosen} ({source})"),
-        None => format!("{chosen} would newly accept {text} ({source})"),
+        Some(right) => format!("it harms `{right}`: {text} would go to {chosen}"),
+        None => format!("{chosen} would newly accept {text}"),
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     evaluation::Evaluation,
-    proposal::{ModelFigures, Proposal, edited_skills, quoted},
+    proposal::{ModelFigures, Proposal, edited_skills},
     questions::Question,
     quotable,
 };
@@ -98,12 +98,7 @@ impl ModelJudge {
                 && self.passes(evaluation, question, &after).await? != was
                 && self.passes(evaluation, question, &before).await? == was;
             if differs && was {
-                return Ok(Err(format!(
-                    "`{}` would then fail on {} ({})",
-                    self.name(),
-                    quoted(&question.text),
-                    question.source()
-                )));
+                return Ok(Err(format!("`{}` would then fail on {}", self.name(), question.shown())));
             } else if differs {
                 figures.fixed.push(position);
             }
@@ -157,7 +152,7 @@ impl ModelJudge {
 /// The questions on which a proposal is tried. Those on which something went wrong come first on each side.
 fn sample(evaluation: &Evaluation, proposal: &Proposal, applied: &[&Proposal]) -> Vec<usize> {
     let mut near = evaluation.held_out(&evaluation.near(&proposal.skill), applied);
-    near.retain(|at| evaluation.questions[*at].is_confirmed());
+    near.retain(|at| evaluation.questions[*at].is_confirmed() && evaluation.questions[*at].private.is_none());
     near.sort_by_key(|at| {
         !proposal.fixed.contains(at) && !proposal.troubled.contains(&evaluation.questions[*at].terms)
     });

@@ -76,7 +76,7 @@ impl Proposal {
     pub fn cite(&mut self, question: &Question, outcome: &str) {
         self.sources.push(question.terms.clone());
         self.projects.extend(question.project().cloned());
-        self.evidence.push(format!("{} {outcome} ({})", quoted(&question.text), question.source()));
+        self.evidence.push(format!("{} {outcome}", question.shown()));
     }
 
     /// This proposal with the changes of another for the same skill.
@@ -164,11 +164,6 @@ impl fmt::Display for Change {
     }
 }
 
-/// A user's words as the report shows them.
-pub fn quoted(text: &str) -> String {
-    print::one_line(&json!(clip(text, 160)))
-}
-
 fn brief(text: &str) -> String {
-    quoted(&clip(text, 50))
+    print::one_line(&clip(text, 50).into())
 }

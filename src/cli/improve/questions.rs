@@ -5,16 +5,19 @@ use std::collections::HashSet;
 use super::{log::LoggedQuestions, quotable};
 use crate::{
     catalog::Catalog,
+    cli::print,
     quality::cases::{Case, CaseInput, Expect},
     route::{
         term_similarity,
         terms::{self, Terms},
     },
     skill::Skill,
+    text::clip,
 };
 
 /// Two texts whose terms are at least this similar count as one.
 const MIN_COPY_SIMILARITY: f32 = 0.8;
+const SHOWN_CHARS: usize = 160;
 
 pub struct Question {
     pub text: String,
@@ -24,6 +27,8 @@ pub struct Question {
     pub origin: QuestionOrigin,
     /// Why no edit may hold its words, if there is a reason.
     pub unquotable: Option<&'static str>,
+    /// Why its words stay out of the report and away from the model too, if there is a reason.
+    pub private: Option<&'static str>,
 }
 
 #[derive(PartialEq)]
@@ -57,9 +62,12 @@ pub fn gather(cases: Vec<Case>, mut logged: LoggedQuestions, catalog: &Catalog) 
         let reject = Vec::from_iter(wrong.map(|skill| skill.name.clone()));
         let mut question =
             Question::new(logged_case(logged.question, format!("call {}", logged.note), expect, reject), origin);
-        if question.is_logged() {
-            question.unquotable = question.objection(&Vec::from_iter(right.into_iter().chain(wrong)), &case_terms);
+        let concerned = Vec::from_iter(right.into_iter().chain(wrong));
+        // The log masks a value in a question only if a call has sent it as a sensitive argument, word for word.
+        if !question.is_logged() || concerned.iter().any(|skill| skill.has_sensitive_arguments()) {
+            question.private = Some("its skill may take sensitive arguments");
         }
+        question.unquotable = question.private.or_else(|| question.objection(&concerned, &case_terms));
         all.extend(seen.insert(question.terms.clone()).then_some(question));
     }
     for request in logged.unknown_requests {
@@ -86,17 +94,15 @@ fn logged_case(question: String, source: String, expect: Expect, reject: Vec<Str
 impl Question {
     fn new(case: Case, origin: QuestionOrigin) -> Self {
         let text = case.text();
-        Self { terms: terms::of(&text), text, case, origin, unquotable: Some("it tests the skills") }
+        let private = if origin == QuestionOrigin::OwnCase { None } else { quotable::objection(&text, usize::MAX) };
+        Self { terms: terms::of(&text), text, case, origin, private, unquotable: Some("it tests the skills") }
     }
 
     /// Why the question must stay out of the files of the skills that it concerns.
     fn objection(&self, concerned: &[&Skill], case_terms: &[Terms]) -> Option<&'static str> {
         let mut examples = concerned.iter().flat_map(|it| it.applicable_scenes.iter().chain(&it.negative_examples));
-        // The log masks a value in a question only if a call has sent it as a sensitive argument, word for word.
-        if concerned.iter().any(|skill| skill.has_sensitive_arguments()) {
-            Some("its skill takes sensitive arguments")
-        } else if let Some(objection) = quotable::objection(&self.text, quotable::MAX_EXAMPLE_CHARS) {
-            Some(objection)
+        if self.text.chars().count() > quotable::MAX_EXAMPLE_CHARS {
+            Some("it is too long")
         } else if case_terms.iter().any(|case| is_copy(case, &self.terms)) {
             Some("it is too like a case, which would then test nothing")
         } else {
@@ -120,6 +126,16 @@ impl Question {
     /// Whether a text with these terms holds the question, or nearly. Finding it by that text would prove nothing.
     pub fn is_in(&self, text: &Terms) -> bool {
         is_copy(&self.terms, text)
+    }
+
+    /// The question as the report shows it, with its source.
+    pub fn shown(&self) -> String {
+        let words = if self.private.is_some() {
+            "a question".into()
+        } else {
+            print::one_line(&clip(&self.text, SHOWN_CHARS).into())
+        };
+        format!("{words} ({})", self.source())
     }
 
     /// Where it comes from, for a person who wants to look it up.

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use super::{
     diff,
     evaluation::Evaluation,
-    proposal::{HeldBack, Proposal, quoted},
+    proposal::{HeldBack, Proposal},
     questions::QuestionOrigin,
     review::{Patch, Review},
 };
@@ -129,10 +129,7 @@ fn describe(review: &Review, proposal: &Proposal) -> Vec<String> {
     if proposal.is_about_cases() {
         return lines;
     }
-    let gain = |by: &str, at: &usize| {
-        let question = &evaluation.questions[*at];
-        format!("  Fixes{by}: {} ({})", quoted(&question.text), question.source())
-    };
+    let gain = |by: &str, at: &usize| format!("  Fixes{by}: {}", evaluation.questions[*at].shown());
     lines.extend(proposal.fixed.iter().take(SHOWN_GAINS).map(|at| gain("", at)));
     match (&proposal.by_model, &review.model) {
         (Some(figures), Some(model)) => {
@@ -140,6 +137,9 @@ fn describe(review: &Review, proposal: &Proposal) -> Vec<String> {
             let (name, asked, before) = (model.name(), figures.asked.len(), figures.passed_before);
             let after = before + figures.fixed.len();
             lines.push(format!("  Of {asked} held-out questions, `{name}` makes the right, valid call on {before} before and {after} after."));
+        }
+        (None, Some(_)) if proposal.is_about_parameters() => {
+            lines.push("  Not measured: there is no held-out question to try the model on.".into());
         }
         _ if proposal.is_about_parameters() => {
             lines.push("  Not measured: only --model can show whether calls become valid.".into());

@@ -79,6 +79,9 @@ impl Review {
                 return Ok(Some(harm));
             }
             proposal.fixed = evaluation.held_out(&difference.fixed, &[proposal]);
+            if !proposal.fixed.iter().any(|position| evaluation.concerns(*position, &proposal.skill)) {
+                proposal.fixed.clear();
+            }
             if needs_routing_gain && proposal.fixed.is_empty() {
                 return Ok(Some(NO_GAIN.into()));
             }
@@ -93,6 +96,9 @@ impl Review {
             Err(harm) => return Ok(Some(harm)),
         };
         let (asked, passed) = (figures.asked.len(), figures.passed_before);
+        if asked == 0 && proposal.is_about_parameters() {
+            return Ok(None);
+        }
         let has_gain = !proposal.fixed.is_empty() || !figures.fixed.is_empty();
         proposal.by_model = Some(figures);
         let no_gain =
@@ -106,7 +112,9 @@ impl Review {
         let applied: Vec<_> = edits.iter().collect();
         for (position, proposal) in edits.iter().enumerate().rev() {
             let why = match model.compare(&mut self.evaluation, proposal, &applied).await? {
-                Ok(figures) if figures.fixed.is_empty() && proposal.fixed.is_empty() => "its gain is gone".into(),
+                Ok(figures) if figures.fixed.is_empty() && proposal.fixed.is_empty() && proposal.by_model.is_some() => {
+                    "its gain is gone".into()
+                }
                 Ok(_) => continue,
                 Err(harm) => harm,
             };

@@ -2,14 +2,17 @@
 //!
 //! Each possible change is first tried alone, on the questions near its skill. The best is then joined by the others,
 //! one at a time, for as long as that helps. All skills take each step together, so that it is embedded in one batch.
+//!
+//! Any edit shifts the weights of words a little, which can tip a *fragile* question far from its skill. A skill whose
+//! proposal does so is searched again, with the fragile questions that have been found.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
 
 use super::{
     evaluation::Evaluation,
-    proposal::{Change, HeldBack, Proposal, edited_skills, quoted},
+    proposal::{Change, HeldBack, Proposal, edited_skills},
     review::Review,
 };
 use crate::skill::Skill;
@@ -19,6 +22,7 @@ const MAX_SCENES_TRIED: usize = 8;
 const MAX_NEGATIVES_TRIED: usize = 4;
 /// A proposal stays small enough to be read, and to fit in a tool's description.
 const MAX_CHANGES: usize = 4;
+const SEARCH_ROUNDS: usize = 3;
 
 /// The mistakes that concern one skill, as positions of questions.
 struct Mistakes {
@@ -51,7 +55,29 @@ pub async fn propose(review: &mut Review, skills: &[Arc<Skill>]) -> Result<Vec<P
     let evaluation = &mut review.evaluation;
     let widening = options.iter().filter(|it| !matches!(it.changes[..], [Change::NegativeExample(_)]));
     evaluation.find_near(&edited_skills(widening)).await?;
-    let mut singles = try_all(evaluation, options).await?;
+    let (mut proposals, mut fragile) = (for_model, BTreeSet::new());
+    for round in 1..=SEARCH_ROUNDS {
+        for Tried { proposal, is_harmless, gain } in best_for_each_skill(evaluation, options.clone(), &fragile).await? {
+            if round < SEARCH_ROUNDS && is_harmless && gain.0 > 0 {
+                let broken = evaluation.compare(&[&proposal], &evaluation.all()).await?.broken;
+                if !broken.is_empty() {
+                    fragile.extend(broken.into_iter().map(|(position, _)| position));
+                    continue;
+                }
+            }
+            options.retain(|option| option.skill.name != proposal.skill.name);
+            proposals.push(proposal);
+        }
+    }
+    Ok(proposals)
+}
+
+async fn best_for_each_skill(
+    evaluation: &mut Evaluation,
+    options: Vec<Proposal>,
+    fragile: &BTreeSet<usize>,
+) -> Result<Vec<Tried>> {
+    let mut singles = try_all(evaluation, options, fragile).await?;
     singles.sort_by_key(|it| (it.proposal.skill.name.clone(), Reverse((it.is_harmless, it.gain))));
 
     // For each skill, the best so far and the changes that have not been joined to it yet, with the next one last.
@@ -70,20 +96,27 @@ pub async fn propose(review: &mut Review, skills: &[Arc<Skill>]) -> Result<Vec<P
             break;
         }
         let joined = open.iter_mut().filter_map(|(best, waiting)| Some(best.proposal.and(&waiting.pop()?))).collect();
-        for ((best, _), joined) in open.into_iter().zip(try_all(evaluation, joined).await?) {
+        for ((best, _), joined) in open.into_iter().zip(try_all(evaluation, joined, fragile).await?) {
             if joined.is_harmless && (joined.gain > best.gain || !best.is_harmless) {
                 *best = joined;
             }
         }
     }
-    Ok(searches.into_iter().map(|(best, _)| best.proposal).chain(for_model).collect())
+    Ok(searches.into_iter().map(|(best, _)| best).collect())
 }
 
-async fn try_all(evaluation: &mut Evaluation, proposals: Vec<Proposal>) -> Result<Vec<Tried>> {
+async fn try_all(
+    evaluation: &mut Evaluation,
+    proposals: Vec<Proposal>,
+    fragile: &BTreeSet<usize>,
+) -> Result<Vec<Tried>> {
     evaluation.trials.embed(&Vec::from_iter(proposals.iter().flat_map(|it| edited_skills([it])))).await?;
     let mut tried = Vec::new();
     for proposal in proposals {
-        let difference = evaluation.compare(&[&proposal], &evaluation.near(&proposal.skill)).await?;
+        let positions =
+            BTreeSet::from_iter(evaluation.near(&proposal.skill).into_iter().chain(fragile.iter().copied()));
+        let mut difference = evaluation.compare(&[&proposal], &Vec::from_iter(positions)).await?;
+        difference.fixed.retain(|position| evaluation.concerns(*position, &proposal.skill));
         let gain = (evaluation.held_out(&difference.fixed, &[&proposal]).len(), difference.fixed.len());
         tried.push(Tried { proposal, is_harmless: difference.broken.is_empty(), gain });
     }
@@ -163,7 +196,7 @@ fn against_agents_choice(review: &mut Review, skill: &Arc<Skill>, mistakes: &Mis
     let troubled = mistakes.chosen_by_agents.iter().map(|at| evaluation.questions[*at].terms.clone()).collect();
     let proposal = Proposal { troubled, ..quoting(evaluation, skill, position, Change::NegativeExample) };
     if review.model.is_none() {
-        let question = quoted(&evaluation.questions[position].text);
+        let question = evaluation.questions[position].shown();
         let why = format!("an agent went wrong on {question} and the router does not, so only --model can measure it");
         review.held_back.push(proposal.held_back(why));
         return None;
