@@ -107,8 +107,9 @@ pub struct ChildCall {
 pub struct CompletionRequest {
     /// Without one, the first model that the skill may use answers.
     pub model: Option<String>,
-    pub system: String,
     pub prompt: String,
+    /// The name of the tags between which the prompt has a caller's text.
+    pub data_tag: Option<String>,
     /// Without one, the answer is text.
     pub schema: Option<Arc<OutputSchema>>,
     /// What has been reserved for the prompt so far.

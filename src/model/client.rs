@@ -13,7 +13,13 @@ use super::{
     api::{ModelApi, ModelReply, ModelRequest},
     error::ModelError,
 };
-use crate::{client, json::exact::Exact, provider::AnswerFormat, task::off_async_threads, trust::Mask};
+use crate::{
+    client,
+    json::exact::Exact,
+    provider::{AnswerFormat, StopKind},
+    task::off_async_threads,
+    trust::Mask,
+};
 
 /// This is several times what the longest answers of today's models take, with their reasoning.
 const MAX_REPLY: ByteSize = ByteSize::mib(4);
@@ -138,7 +144,14 @@ impl ModelClient {
                 return Err(ModelError::Status { status, retry_after, body: body() });
             }
             let reply = serde_json::from_slice(&bytes).ok().and_then(|Exact(response)| api.parse_reply(response));
-            reply.ok_or_else(|| ModelError::Garbled { provider: api.provider(), body: body() })
+            let mut reply = reply.ok_or_else(|| ModelError::Garbled { provider: api.provider(), body: body() })?;
+            // In llama.cpp's Responses API, a reply that has run out of tokens is `completed` like any other.
+            let used_and_allowed =
+                reply.usage.zip(self.options.max_tokens).filter(|_| api == ModelApi::OpenaiResponses);
+            if used_and_allowed.is_some_and(|(used, allowed)| used.output_tokens >= allowed.into()) {
+                (reply.is_out_of_tokens, reply.stop) = (true, reply.stop.max(StopKind::CutOff));
+            }
+            Ok(reply)
         })
     }
 }

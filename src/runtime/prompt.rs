@@ -58,7 +58,8 @@ async fn render(skill: &Skill, attempt: &Attempt<'_>) -> Result<CompletionReques
         let params = skill.parameters.replace_files(arguments, |id| texts.get(id).cloned());
         prompt.template.render(params, JsonText::of(context.settings), limits)
     };
-    let RenderedPrompt { system, text } = match compute(template::work_for(arguments.size() + file_bytes), render).await
+    let RenderedPrompt { data_tag, text } = match compute(template::work_for(arguments.size() + file_bytes), render)
+        .await
     {
         Ok(rendered) if rendered.text.is_empty() => {
             return Err(Failure::new(Code::InvalidArguments, "These arguments leave the skill's prompt empty."));
@@ -73,7 +74,7 @@ async fn render(skill: &Skill, attempt: &Attempt<'_>) -> Result<CompletionReques
             return Err(Failure::new(Code::SkillError, message));
         }
     };
-    Ok(CompletionRequest { model: prompt.model.clone(), system, prompt: text, schema: skill.output.clone(), memory })
+    Ok(CompletionRequest { model: prompt.model.clone(), data_tag, prompt: text, schema: skill.output.clone(), memory })
 }
 
 fn text_of_file(file: &FileInfo, content: &[u8]) -> Result<String, Failure> {

@@ -65,12 +65,12 @@ impl CallCompletions<'_> {
     async fn ask_in_turn(
         &self,
         model: &ConfiguredModel,
-        CompletionRequest { system, prompt, schema, memory: _held, .. }: CompletionRequest,
+        CompletionRequest { prompt, data_tag, schema, memory: _held, .. }: CompletionRequest,
         is_asked: &mut bool,
     ) -> Result<JsonText, Failure> {
         let (Running { invocation, call, meter, .. }, store) = (self.running, &self.stage.store);
         let mut completion =
-            Completion::new(model, &system, prompt, schema.as_deref(), self.stage.config.limits.nesting)?;
+            Completion::new(model, prompt, data_tag, schema.as_deref(), self.stage.config.limits.nesting)?;
         let budgets = TokenBudgets::of(invocation, &call.owner);
         let _admitted = OptionFuture::from(budgets.as_ref().map(|it| meter.admit(it, store))).await.transpose()?;
         let _place = model.places.acquire().await;

@@ -104,7 +104,7 @@ fn read(json: &[u8], memory: Reservation, limits: &Limits) -> Result<CompletionR
         }
         schema => Some(compile(schema.to_value())?),
     };
-    Ok(CompletionRequest { model, system: String::new(), prompt, schema, memory })
+    Ok(CompletionRequest { model, prompt, data_tag: None, schema, memory })
 }
 
 fn compile(schema: Value) -> Result<Arc<OutputSchema>, String> {

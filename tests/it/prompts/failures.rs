@@ -70,6 +70,12 @@ fn a_cut_off_answer_is_discarded_even_if_it_fits_the_schema() {
 }
 
 #[test]
+fn a_response_that_has_used_all_its_tokens_is_cut_off_whatever_its_status() {
+    let (site, _model) = site_with(json!({"provider": "openai-responses", "max_tokens": 3}));
+    has!(say(&site, "say", "").start().run("say"), {"error": {"details": {"reason": "cut_off"}}});
+}
+
+#[test]
 fn a_server_that_cannot_be_reached_has_not_run_the_call() {
     let (site, _model) = site_with(json!({"url": format!("http://127.0.0.1:{}/v1", free_port())}));
     let gateway = say(site.python("catches", "readonly: true", CATCHES), "say", "").start();
