@@ -11,6 +11,7 @@ from skillgate_call import LOCK, Call, Envelope, ModelError, encode
 
 # With one nested call beside them, these stay below `MAX_NESTED_CALLS` in worker/protocol.rs.
 MAX_COMPLETIONS_OF_LONE_CALL = 16
+MUST_AWAIT = "async code must write `await context.complete(...)`"
 
 
 class PendingAnswer(Coroutine):  # type: ignore[type-arg]
@@ -25,14 +26,17 @@ class PendingAnswer(Coroutine):  # type: ignore[type-arg]
     def send(self, value: None) -> Any:
         return self._coroutine.send(value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._coroutine.throw(*error)
 
+    def close(self) -> None:
+        self._coroutine.close()
+
     def __getitem__(self, name: object) -> NoReturn:
-        raise TypeError("async code must write `await context.complete(...)`")
+        raise TypeError(MUST_AWAIT)
 
     def __str__(self) -> NoReturn:
-        self[0]
+        raise TypeError(MUST_AWAIT)
 
 
 def complete(call: Call, prompt: object, schema: Any, model: object) -> Any:

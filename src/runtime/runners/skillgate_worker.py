@@ -37,7 +37,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from collections.abc import Awaitable, Callable
-    from concurrent.futures import Future
+    from concurrent.futures import Future, ThreadPoolExecutor
     from types import ModuleType
     from typing import Any, BinaryIO, NoReturn
 
@@ -141,10 +141,8 @@ class LoneCall(Call):
             return self.ask(b"attach", payload)
 
     def start_completion(self, payload: bytes) -> Future[Envelope]:
-        future: Future[Envelope] = import_runner("skillgate_completion").pool_of(self).submit(
-            self.ask, b"complete", payload
-        )
-        return future
+        pool: ThreadPoolExecutor = import_runner("skillgate_completion").pool_of(self)
+        return pool.submit(self.ask, b"complete", payload)
 
     def ask(self, kind: bytes, payload: bytes) -> Envelope:
         with LOCK:
