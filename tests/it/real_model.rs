@@ -67,3 +67,77 @@ fn a_model_that_fills_its_context_fails_that_case_and_not_the_evaluation() {
     says!(eval("small").unwrap(), "Is A in stock?", "filled its context", "50.0%");
     says!(eval("tiny").unwrap_err(), "the endpoint of `tiny`", "exceeds the available context size");
 }
+
+mod models {
+    use std::{
+        path::PathBuf,
+        process::{Command, Stdio},
+    };
+
+    use super::*;
+
+    const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+    fn model_file() -> PathBuf {
+        programs::require_pip();
+        let files = ["requirements.txt", "write_gguf.py"].map(|name| format!("{ROOT}/tests/real_model/{name}"));
+        let recipe: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
+        let dir = programs::installed(&(recipe + MODEL), |dir| {
+            let tools = tempfile::tempdir_in(dir).unwrap();
+            programs::run(Command::new(programs::python()).args(["-m", "venv"]).arg(tools.path()));
+            let python = || Command::new(tools.path().join("bin/python"));
+            programs::run(python().args(["-m", "pip", "install", "--quiet", "-r", &files[0]]));
+            let mut write = python();
+            programs::run(write.args([&files[1], MODEL]).arg(dir.join("model.gguf")).env("HF_HUB_CACHE", tools.path()));
+        });
+        dir.join("model.gguf")
+    }
+
+    /// Starts the server, and returns it with the address of its API.
+    fn llama_server() -> (programs::Background, String) {
+        let (mut command, port) = (Command::new(programs::require("llama-server")), free_port().to_string());
+        command.args("--host 127.0.0.1 --ctx-size 2048 --parallel 1 --threads 1 --temp 0 --port".split(' ')).arg(&port);
+        command.arg("--model").arg(model_file()).stdout(Stdio::null()).stderr(Stdio::null());
+        let (server, url) = (programs::Background(command.spawn().unwrap()), format!("http://127.0.0.1:{port}"));
+        let health = || Client::new(url.clone()).try_send(reqwest::Method::GET, "/health", Vec::new());
+        eventually("llama-server is ready", || health().is_ok_and(|reply| reply.status == 200));
+        (server, url + "/v1")
+    }
+
+    #[test]
+    #[ignore = "needs llama-server, and downloads a model; run with `cargo test-models`"]
+    fn a_small_model_answers_the_agent_a_prompt_skill_and_code() {
+        let (_server, url) = llama_server();
+        let (site, city) =
+            (shop(), json!({"type": "object", "required": ["city"], "properties": {"city": {"type": "string"}}}));
+        let entry = |name, tokens| json!({"name": name, "provider": "openai", "url": url, "model": "m", "skills": ["*"], "max_tokens": tokens});
+        site.set(json!({"models": [entry("small", 48), entry("brief", 2)]}));
+        for (name, model) in [("extract", "small"), ("cut", "brief")] {
+            let keys = format!("parameters: [{{name: text, type: string}}]\noutput: {city}");
+            site.file(&format!("{name}/prompt.md"), "Which city is named here? {{ params.text }}")
+                .manifest(name, &format!("{keys}\nrun: {{prompt: prompt.md, model: {model}}}"));
+        }
+        let body = format!("return context.complete('Which city is named here? ' + params['text'], schema={city})");
+        let gateway = site.python("code", "readonly: true", &body).start();
+
+        for skill in ["extract", "code"] {
+            let reply = gateway.call(skill, json!({"text": "Ann moved to Lisbon in May."}));
+            assert!(reply["data"]["city"].is_string() || reply["error"]["code"] == "invalid_output", "{}", reply.text);
+            let usage = &gateway.record(&reply)["usage"];
+            has!(usage, {"estimated_tokens": 0, "models": ["small"]});
+            assert!(usage["input_tokens"].as_u64() > Some(20) && usage["output_tokens"].as_u64() > Some(0), "{usage}");
+        }
+        has!(gateway.call("cut", json!({"text": "Lisbon"})), {"error": {"details": {"reason": "cut_off"}}});
+        let too_long = gateway.call("extract", json!({"text": "a b ".repeat(2000)}));
+        has!(too_long, {"error": {"code": "too_large", "details": {"reason": "prompt_too_long"}}});
+
+        for api in ["openai", "anthropic"] {
+            let model = format!("{api}:m@{url}");
+            let words = ["agent", "Is A in stock?", "--model", &model, "--max-tokens", "24", "--url", &gateway.url];
+            match site.cli(&words) {
+                Ok(printed) => assert!(printed.contains("route  stock") && printed.lines().count() > 1, "{printed}"),
+                Err(printed) => says!(printed, "route  stock", "the model did not finish"),
+            }
+        }
+    }
+}

@@ -1,9 +1,6 @@
 //! Goes through a conversation's calls once, newest first. It counts each call once, and keeps those that matter most.
 
-use std::{
-    collections::HashSet,
-    time::{Duration, Instant},
-};
+use std::collections::HashSet;
 
 use uuid::Uuid;
 
@@ -19,9 +16,8 @@ use crate::{
 };
 
 const CALLS_PER_PAGE: usize = 2000;
-/// The scan ends after this many records or this long, and the summary then says that older calls are missing.
+/// The scan ends after this many records, and the summary then says that older calls are missing.
 const MAX_CALLS: usize = 200_000;
-const TIME_BUDGET: Duration = Duration::from_secs(20);
 /// About what a page of records and the entries that are kept take together.
 const PAGE_BYTES: usize = 2 << 20;
 
@@ -60,7 +56,7 @@ pub struct Scan {
 
 impl Reader<'_> {
     pub async fn scan(self, max_entries: usize) -> AuditResult<Scan> {
-        let (gateway, started) = (self.log.gateway, Instant::now());
+        let gateway = self.log.gateway;
         let (mut filter, mut scan) = (self.filter(), Scan::default());
         let _page_memory = gateway.memory.reserve(PAGE_BYTES).await?;
         // Approvals come first, so that one which is used meanwhile shows twice rather than not at all.
@@ -77,7 +73,7 @@ impl Reader<'_> {
             scan.entries.truncate(max_entries);
             if !has_more {
                 break;
-            } else if pages * CALLS_PER_PAGE >= MAX_CALLS || started.elapsed() >= TIME_BUDGET {
+            } else if pages * CALLS_PER_PAGE >= MAX_CALLS {
                 scan.totals.gaps.insert(Gap::Unscanned);
                 break;
             }
