@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::LazyLock};
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::{ConfiguredModel, ModelError, ModelReply, Question, answer, client::key_mask, failure::is_too_long};
+use super::{ConfiguredModel, ModelError, ModelReply, Question, answer, client::key_mask};
 use crate::{
     envelope::Failure,
     json::JsonText,
@@ -92,9 +92,9 @@ impl<'a> Completion<'a> {
             }
             Err(ModelError::Status { .. }) if client.api() != api => (None, None),
             // A server that cannot enforce a schema, or not this one, says so in words of its own.
-            Err(ModelError::Status { status, body, .. })
+            Err(ref error @ ModelError::Status { status, .. })
                 if matches!(status.as_u16(), 400 | 422 | 500 | 501)
-                    && !is_too_long(status, &body)
+                    && !error.is_too_long()
                     && self.answer_format.is_some() =>
             {
                 self.answer_format = None;

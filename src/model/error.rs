@@ -1,12 +1,23 @@
 //! Why a request to a model's endpoint brought no reply.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
+use regex::Regex;
 use reqwest::StatusCode;
 
-use crate::{provider::Provider, text::clip};
+use crate::{
+    provider::Provider,
+    text::{clip, pattern},
+};
 
 const EXCERPT_CHARS: usize = 300;
+
+/// Servers share no code for a prompt that does not fit the model's context.
+static TOO_LONG: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r"(?i)context[ _](length|size|window|limit)|(prompt|input|string) (is )?too long|maximum (model|prompt) length",
+    )
+});
 
 /// No text in it holds the key or the address.
 #[derive(Debug, thiserror::Error)]
@@ -33,6 +44,13 @@ impl ModelError {
             Self::Status { status, .. } => status.is_server_error() || matches!(status.as_u16(), 408 | 429),
             Self::TooLarge(_) => false,
         }
+    }
+
+    /// Whether the endpoint says that the request does not fit the model's context.
+    pub fn is_too_long(&self) -> bool {
+        let Self::Status { status, body, .. } = self else { return false };
+        *status == StatusCode::PAYLOAD_TOO_LARGE
+            || !matches!(status.as_u16(), 401..=403 | 429) && TOO_LONG.is_match(body)
     }
 
     pub fn retry_after(&self) -> Option<Duration> {

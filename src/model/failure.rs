@@ -1,27 +1,19 @@
 //! The errors of a completion, in words for the model that called the skill. Each has a `reason` of its own.
 
-use std::{sync::LazyLock, time::Duration};
+use std::time::Duration;
 
 use humantime::format_duration;
-use regex::Regex;
 use reqwest::StatusCode;
 
 use super::{ConfiguredModel, ModelError};
 use crate::{
     envelope::{Code, Failure, seconds_to_wait},
     json::{JsonText, MAX_NESTING},
-    text::{clip, pattern},
+    text::clip,
 };
 
 const MAX_QUOTED_CHARS: usize = 300;
 const FOR_THE_OPERATOR: &str = "Only the gateway's operator can fix that";
-
-/// Servers share no code for a prompt that does not fit the model's context.
-static TOO_LONG: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(
-        r"(?i)context[ _](length|size|window|limit)|(prompt|input|string) (is )?too long|maximum (model|prompt) length",
-    )
-});
 
 impl ConfiguredModel {
     /// `problem` completes a sentence that starts with the model.
@@ -97,6 +89,10 @@ impl ConfiguredModel {
             ModelError::TooLarge(limit) => {
                 self.failure(Code::InvalidOutput, "reply_too_large", &format!("sent a reply larger than {limit}."))
             }
+            ModelError::Status { status, body, .. } if error.is_too_long() => {
+                let problem = format!("cannot read a prompt this long. Give it less text. It said: {}", quote(body));
+                self.failure(Code::TooLarge, "prompt_too_long", &problem).with("status", status.as_u16())
+            }
             ModelError::Status { status, retry_after, body } => {
                 self.turned_away(*status, *retry_after, body).with("status", status.as_u16())
             }
@@ -123,10 +119,6 @@ impl ConfiguredModel {
                     &format!("is getting too many requests. Try again {when}."),
                 )
             }
-            _ if is_too_long(status, body) => {
-                let problem = format!("cannot read a prompt this long. Give it less text. It said: {}", quote(body));
-                self.failure(Code::TooLarge, "prompt_too_long", &problem)
-            }
             400 if body.contains("content_filter") => self.refused("content_filter", ""),
             300..400 => unavailable("rejected", &format!("redirects its requests. {FOR_THE_OPERATOR}, in its `url`.")),
             408 | 500.. => {
@@ -135,10 +127,6 @@ impl ConfiguredModel {
             _ => unavailable("rejected", &format!("rejected the request with {status}: {}", quote(body))),
         }
     }
-}
-
-pub(super) fn is_too_long(status: StatusCode, body: &str) -> bool {
-    status == StatusCode::PAYLOAD_TOO_LARGE || TOO_LONG.is_match(body)
 }
 
 /// The message in an endpoint's error, or else the start of all that it sent.

@@ -74,6 +74,18 @@ fn a_server_is_asked_to_enforce_only_a_schema_that_it_can() {
 }
 
 #[test]
+fn a_pattern_is_told_to_the_model_and_checked_but_not_left_to_its_server() {
+    let (site, model) = site();
+    let output = r"output: {type: object, properties: {pattern: {type: string, pattern: '^\d$'}}}";
+    let gateway = say(&site, "code", output).start();
+    model.will([Says::Text(r#"{"pattern": "a"}"#), Says::Text(r#"{"pattern": "1"}"#)]);
+    assert_eq!(gateway.run("code").data(), json!({"pattern": "1"}));
+    says!(text(&model.messages(0)[0]["content"]), r"^\\d$");
+    let sent = model.body(0)["response_format"]["json_schema"]["schema"].take();
+    assert_eq!(sent["properties"], json!({"pattern": {"type": "string"}}));
+}
+
+#[test]
 fn a_server_that_refuses_a_schema_is_asked_without_it() {
     let (site, model) = site();
     let gateway = say(&site, "city", CITY).start();
