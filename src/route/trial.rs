@@ -51,8 +51,7 @@ impl RouteTrials {
             }
         }
         let route = |request: &RouteQuery| {
-            let threshold = request.threshold.or(self.router.settings.threshold);
-            index.route(&RouteQuery { threshold, ..*request }, self.queries.get(request.query).map(Arc::as_ref))
+            index.route(&self.router.with_threshold(*request), self.queries.get(request.query).map(Arc::as_ref))
         };
         let routed = requests.iter().map(route).collect();
         self.keep_embeddings(index);

@@ -19,8 +19,9 @@ fn shop(keys: &str) -> Site {
     site
 }
 
+/// A gateway that does not learn, so that what it logs as unknown does not depend on when it last did.
 fn start(site: &Site) -> Gateway {
-    let gateway = site.start();
+    let gateway = site.set(json!({"routing": {"learn": false}})).start();
     site.env("SKILLGATE_URL", &gateway.url);
     gateway
 }
@@ -465,6 +466,17 @@ fn a_models_description_is_judged_on_questions_that_it_has_not_seen() {
     says!(with("hostile"), "Proposals: 0.", "the model's description: the injection scan flags it");
     says!(with("misled"), "Proposals: 0.", "`misled` would then fail on \"Locate that parcel of money\"");
     assert_eq!(added_lines(&with("able")), "+description: \"Reimburses a purchase: money is returned.\"\n");
+}
+
+#[test]
+fn a_models_description_that_loses_to_a_scene_is_held_back() {
+    let site = shop("");
+    let gateway = start(&site);
+    confirm(&gateway, "refund", &MONEY);
+    let server =
+        scripted(|asked| if asked.has_tools { Says::Call("refund", "{}") } else { Says::Text("Repays buyers.") });
+    let patch = improve(&site, &["--model", &format!("m@{}/v1", server.url)]);
+    says!(patch, "+applicable_scenes:", "the description \"Repays buyers.\": it does harm, or no better than quoting");
 }
 
 #[test]

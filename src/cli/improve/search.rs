@@ -65,7 +65,13 @@ pub async fn propose(review: &mut Review, skills: &[Arc<Skill>]) -> Result<Vec<P
                     continue;
                 }
             }
-            options.retain(|option| option.skill.name != proposal.skill.name);
+            let mut own = Vec::from_iter(options.extract_if(.., |option| option.skill.name == proposal.skill.name));
+            own.retain(
+                |it| matches!(&it.changes[..], [new @ Change::Description(_)] if !proposal.changes.contains(new)),
+            );
+            review
+                .held_back
+                .extend(own.iter().map(|it| it.held_back("it does harm, or no better than quoting questions")));
             proposals.push(proposal);
         }
     }
