@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::json;
@@ -12,14 +12,14 @@ use super::{print, remote::RemoteGateway};
 const COLUMNS: [&str; 6] = ["id", "learned_at", "project", "skill", "caller", "query"];
 
 #[derive(Args)]
-#[command(args_conflicts_with_subcommands = true)]
 pub struct LearnedCommand {
     #[command(subcommand)]
     action: Option<LearnedAction>,
     #[command(flatten)]
     filters: Filters,
-    #[arg(long, default_value = "50")]
-    limit: NonZeroUsize,
+    /// The most examples to list [default: 50]
+    #[arg(long)]
+    limit: Option<NonZeroUsize>,
     /// Print JSON, with whole requests
     #[arg(long, global = true)]
     json: bool,
@@ -30,22 +30,22 @@ pub struct LearnedCommand {
 #[derive(Subcommand)]
 enum LearnedAction {
     /// Delete the examples that fit the filters, of which there must be at least one
-    Delete(Filters),
+    Delete,
 }
 
 #[derive(Args)]
 struct Filters {
     /// One example's id
-    #[arg(long)]
+    #[arg(long, global = true)]
     id: Option<String>,
-    #[arg(long)]
+    #[arg(long, global = true)]
     skill: Option<String>,
-    #[arg(long)]
+    #[arg(long, global = true)]
     project: Option<String>,
     /// Whose call confirmed it
-    #[arg(long)]
+    #[arg(long, global = true)]
     caller: Option<String>,
-    #[arg(long, value_name = "USER")]
+    #[arg(long, global = true, value_name = "USER")]
     on_behalf_of: Option<String>,
 }
 
@@ -61,7 +61,8 @@ impl Filters {
 impl LearnedCommand {
     pub async fn run(self) -> Result<()> {
         let Self { action, filters, limit, json: as_json, remote } = self;
-        if let Some(LearnedAction::Delete(filters)) = action {
+        if let Some(LearnedAction::Delete) = action {
+            ensure!(limit.is_none(), "--limit is for listing. `delete` takes all that the filters fit");
             let answer = remote.send(remote.request(Method::DELETE, &["learned"])?.query(&filters.pairs())).await?;
             match as_json {
                 true => print::json(&answer),
@@ -69,7 +70,7 @@ impl LearnedCommand {
             }
             return Ok(());
         }
-        let (items, next_cursor) = remote.list("learned", &filters.pairs(), limit.into()).await?;
+        let (items, next_cursor) = remote.list("learned", &filters.pairs(), limit.map_or(50, usize::from)).await?;
         if as_json {
             print::json(&json!({"items": items, "next_cursor": next_cursor}));
             return Ok(());

@@ -32,11 +32,12 @@ impl Bm25Document {
         });
     }
 
-    /// The same, but a term that `text` repeats counts only once.
-    pub fn add_distinct(&mut self, text: &str, weight: f32) {
+    /// The same for a user's request. A term that it repeats counts once. Its long numbers are left out: they say nothing
+    /// about a skill, and another user could otherwise find them by watching the scores.
+    pub fn add_request(&mut self, text: &str, weight: f32) {
         let mut own = Self::default();
         own.add(text, weight);
-        for term in own.counts.into_keys() {
+        for term in own.counts.into_keys().filter(|term| term.chars().filter(|it| it.is_numeric()).count() < 3) {
             *self.counts.entry(term).or_default() += weight;
             self.length += weight;
         }

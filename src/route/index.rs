@@ -22,7 +22,7 @@ use super::{
 use crate::{embed::Vector, skill::Skill, text::clip};
 
 /// What a trigger keyword in the query adds to a skill's rank and to its confidence. A request that has been confirmed
-/// for the skill word for word adds as much.
+/// for the skill word for word adds as much, or its share of that if some callers confirmed it for another.
 const KEYWORD_BONUS: f32 = 0.2;
 /// Negative examples are checked for this many more skills than were asked for, since they can change the order.
 const EXTRA_SHORTLIST: usize = 16;
@@ -134,7 +134,10 @@ impl SkillIndex {
             true => KEYWORD_BONUS,
             false => 0.0,
         };
-        let bonus = |position| manifest_bonus(position) + KEYWORD_BONUS * f32::from(confirmed.contains(&position));
+        let bonus = |position| {
+            let confirmations = confirmed.iter().filter(|it| **it == position).count();
+            manifest_bonus(position) + KEYWORD_BONUS * confirmations as f32 / confirmed.len().max(1) as f32
+        };
 
         // Lexical routing considers only the skills that share a term with the query, unless any score is enough.
         let considers_all = semantic.is_some() || request.threshold == Some(0.0);
@@ -155,7 +158,7 @@ impl SkillIndex {
         };
         let manifest_ranks = scorer.manifest_ranks(&kept);
         let by_manifests = best(&manifest_ranks, &manifest_bonus, request.limit);
-        let ranked = match learned {
+        let mut ranked = match learned {
             None => by_manifests.clone(),
             Some(learned) => {
                 let mut ranked = best(&scorer.learned_ranks(&kept, &manifest_ranks), &bonus, request.limit);
@@ -165,7 +168,7 @@ impl SkillIndex {
         };
 
         // A rank only compares skills. Whether one fits at all depends on how much of the query it explains. That is
-        // asked of the best skill, and of the manifests' best, which stays on the list.
+        // asked of the best skill, and of the manifests' best.
         let decision = |entry: &RankedSkill, confidence: f32| {
             let embedding = semantic.map(|(embeddings, _)| &embeddings[entry.position]);
             let default = || threshold::default(&self.skills[entry.position], self.skills.len(), embedding);
@@ -177,6 +180,15 @@ impl SkillIndex {
                 .map(|it| decision(it, scorer.manifest_confidence(it.position) + manifest_bonus(it.position))),
             ranked.first().map(|it| decision(it, scorer.confidence(it.position) + bonus(it.position))),
         ];
+        let passes = |(score, threshold): (f32, f32)| score + ROUNDING_MARGIN >= threshold;
+        // However short the list is, it must have the skill for which the request is accepted.
+        if let [Some(manifests), Some(best)] = decisions
+            && passes(manifests)
+            && !passes(best)
+        {
+            let last_place = PLACES_FOR_MANIFESTS_BEST.min(ranked.len());
+            keep_within(&mut ranked, by_manifests[0], last_place);
+        }
         let margin = |(score, threshold): &(f32, f32)| score - threshold;
         let (score, threshold) = (decisions.into_iter().flatten())
             .max_by(|a, b| margin(a).total_cmp(&margin(b)))
@@ -204,8 +216,7 @@ impl SkillIndex {
                 is_pushed_down: entry.negative_factor < 1.0,
             }
         };
-        let candidates =
-            if score + ROUNDING_MARGIN >= threshold { ranked.iter().map(candidate).collect() } else { Vec::new() };
+        let candidates = if passes((score, threshold)) { ranked.iter().map(candidate).collect() } else { Vec::new() };
         RouteResult {
             mode: if semantic.is_some() { Mode::Hybrid } else { Mode::Lexical },
             candidates,
@@ -240,18 +251,23 @@ impl SkillIndex {
 /// Moves the manifests' best skills back up, where examples have pushed them too far down. That keeps a skill with no
 /// traffic yet from being buried by those that have some, and wrong examples from hiding any skill.
 fn keep_manifests_choices(ranked: &mut Vec<RankedSkill>, by_manifests: &[RankedSkill], learned: &LearnedIndex) {
-    let length = ranked.len();
     for (place, choice) in (1..=PROTECTED_PLACES).zip(by_manifests).filter(|(_, choice)| choice.rank > 0.0) {
         let last_place = match learned.counts[choice.position] > 0.0 {
             false => 2 * place,
             true if place == 1 => PLACES_FOR_MANIFESTS_BEST,
             true => continue,
         };
-        if last_place <= length && ranked[..last_place].iter().all(|it| it.position != choice.position) {
-            ranked.retain(|it| it.position != choice.position);
-            ranked.insert(last_place - 1, RankedSkill { rank: ranked[last_place - 1].rank, ..*choice });
-            ranked.truncate(length);
-        }
+        keep_within(ranked, *choice, last_place);
+    }
+}
+
+/// Moves a skill up to `last_place`, counted from 1, unless it is there or higher already, or the list is shorter.
+fn keep_within(ranked: &mut Vec<RankedSkill>, skill: RankedSkill, last_place: usize) {
+    let length = ranked.len();
+    if last_place <= length && ranked[..last_place].iter().all(|it| it.position != skill.position) {
+        ranked.retain(|it| it.position != skill.position);
+        ranked.insert(last_place - 1, RankedSkill { rank: ranked[last_place - 1].rank, ..skill });
+        ranked.truncate(length);
     }
 }
 

@@ -79,7 +79,7 @@ impl LearnedIndex {
         }
         let document = |own: &Vec<Weighted>| {
             let mut document = Bm25Document::default();
-            own.iter().for_each(|(example, weight)| document.add_distinct(&example.query, *weight));
+            own.iter().for_each(|(example, weight)| document.add_request(&example.query, *weight));
             document
         };
         Self {
@@ -90,7 +90,7 @@ impl LearnedIndex {
         }
     }
 
-    /// The skills for which this very request has been confirmed.
+    /// The skills for which this very request has been confirmed, once for each caller that did so.
     pub fn confirmed_for(&self, query: &str) -> &[usize] {
         self.confirmed.get(&String::from_iter(terms::letters(query))).map_or(&[], Vec::as_slice)
     }

@@ -163,7 +163,7 @@ impl Router {
         let (catalog, index) = self.live_index().await;
         let vector = self.embed_query(&index, request.query).await;
         let learned = match self.learner.as_ref().zip(project) {
-            Some((learner, project)) => learner.examples.of(project, &index, self.settings.timeout).await,
+            Some((learner, project)) => learner.examples.of(project, &index).await,
             None => None,
         };
         Ok((index.route_with(&self.with_threshold(request), vector.as_deref(), learned.as_deref()), catalog))

@@ -38,11 +38,11 @@ const EXAMPLES_AT_HALF: f32 = 2.0;
 
 /// Examples bring every request nearer to a skill, the unknown ones too. Up to this much is taken off its confidence
 /// for that, so that a threshold means what it did before. By words alone, a small catalog needs more than a large one.
-const HYBRID_DISCOUNT: f32 = 0.18;
-const LEXICAL_DISCOUNTS: [f32; 2] = [0.37, 0.2];
-/// A request that fits a manifest but not the skill's examples gets this share of the discount. It is less than all of
-/// it, so that wrong examples cannot make a skill's own requests unknown.
-const MANIFEST_DISCOUNT_SHARE: f32 = 0.5;
+const HYBRID_DISCOUNT: f32 = 0.2;
+const LEXICAL_DISCOUNTS: [f32; 2] = [0.38, 0.3];
+/// A request that fits a manifest but not the skill's examples loses up to this much. That turns away some chance
+/// matches, which makes up for those that the examples let in, and is too little for wrong examples to hide a skill.
+const MANIFEST_DISCOUNT: f32 = 0.04;
 
 pub struct Scorer<'a> {
     skills: &'a [Arc<Skill>],
@@ -121,7 +121,7 @@ impl<'a> Scorer<'a> {
     pub fn manifest_confidence(&self, position: usize) -> f32 {
         let cosine = self.semantic.map(|(embeddings, vector)| embeddings[position].cosine(vector));
         blend(cosine, self.manifest_words.matches.coverage(position))
-            - MANIFEST_DISCOUNT_SHARE * self.discount(position)
+            - MANIFEST_DISCOUNT * self.share_of_examples(position)
     }
 
     /// How well a skill's manifest and its examples together fit the query.
@@ -133,14 +133,15 @@ impl<'a> Scorer<'a> {
             let with_examples = learned.semantic.as_ref().and_then(|it| it.cosine(position, vector));
             with_examples.unwrap_or_else(|| embeddings[position].cosine(vector))
         });
-        blend(cosine, self.all_words().matches.coverage(position)) - self.discount(position)
+        let [small, large] = if cosine.is_some() { [HYBRID_DISCOUNT; 2] } else { LEXICAL_DISCOUNTS };
+        let discount = small + (large - small) * threshold::catalog_size(self.skills.len());
+        blend(cosine, self.all_words().matches.coverage(position)) - discount * self.share_of_examples(position)
     }
 
-    fn discount(&self, position: usize) -> f32 {
-        let [small, large] = if self.semantic.is_some() { [HYBRID_DISCOUNT; 2] } else { LEXICAL_DISCOUNTS };
+    /// The share of a skill's texts that are examples, and not its description or its scenes.
+    fn share_of_examples(&self, position: usize) -> f32 {
         let (examples, own_texts) = (self.examples(position), 1 + self.skills[position].applicable_scenes.len());
-        (small + (large - small) * threshold::catalog_size(self.skills.len())) * examples
-            / (examples + own_texts as f32)
+        examples / (examples + own_texts as f32)
     }
 
     fn examples(&self, position: usize) -> f32 {

@@ -45,6 +45,10 @@ pub fn letters(text: &str) -> impl Iterator<Item = char> {
     text.chars().map(to_half_width).filter(|character| character.is_alphanumeric()).flat_map(char::to_lowercase)
 }
 
+pub fn is_same_request(a: &str, b: &str) -> bool {
+    letters(a).eq(letters(b))
+}
+
 /// Returns an extra term for the first five letters of a long word, so that `translate` matches `translation`. It ends
 /// in `*` to keep it apart from whole words.
 pub fn prefix(term: &str) -> Option<String> {

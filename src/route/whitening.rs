@@ -9,7 +9,7 @@ use crate::embed::dot;
 /// Longer vectors are whitened in blocks of this many numbers, because the work grows with the square of the length.
 const BLOCK: usize = 768;
 /// Fewer samples say too little to be worth the work.
-const MIN_SAMPLES: usize = 100;
+const MIN_SAMPLES: usize = 300;
 /// The covariance counts half when it comes from this many samples.
 const SAMPLES_AT_HALF_WEIGHT: f32 = 300.0;
 /// What is added to each variance, where the mean variance is at most 1. It keeps rare directions from being blown up.
@@ -103,12 +103,12 @@ mod tests {
             let mut vector = || {
                 Vec::from_iter((0..length).scan(0.0, |sum, _| Some(*sum + random.f32() - 0.5).inspect(|it| *sum = *it)))
             };
-            let whitening = Whitening::new(&Vec::from_iter((0..200).map(|_| vector())));
+            let whitening = Whitening::new(&Vec::from_iter((0..400).map(|_| vector())));
             let (mut a, mut b) = (vector(), vector());
             let probed = cosine(&whitening, &a, &b);
             let lengths = whitening.whiten(&mut a) * whitening.whiten(&mut b);
             assert!((probed - dot(&a, &b) / lengths).abs() < 1e-3, "{length}");
         }
-        assert!(cosine(&Whitening::new(&vec![vec![0.0; 2]; 200]), &[0.0; 2], &[0.0; 2]).is_finite());
+        assert!(cosine(&Whitening::new(&vec![vec![0.0; 2]; 400]), &[0.0; 2], &[0.0; 2]).is_finite());
     }
 }

@@ -52,7 +52,7 @@ fn learned(admin: &Client, filters: &str) -> Vec<String> {
 
 /// Waits until every call so far has been reviewed. Calls are reviewed in order, so it waits for one more.
 fn await_review(admin: &Client) {
-    let id = confirm(&admin.with(USER, "last"), "the last one", "price");
+    let id = confirm(&admin.with(USER, "last"), "a final request", "price");
     let filter = "/learned?on_behalf_of=last";
     eventually("the last call is reviewed", || admin.get(filter).ok()["items"][0]["invocation_id"] == id);
     admin.delete(filter).ok();
@@ -101,6 +101,11 @@ fn a_failure_or_an_ambiguous_conversation_confirms_nothing() {
     asking(&bot.with(USER, "ann"), "another user's call").with(USER, "bob").run("refund").data();
     route(&bot.with("x-conversation-id", "shared"), "another caller's call");
     other.with("x-conversation-id", "shared").run("refund").data();
+    let tried = asking(&bot, "a request that was only tried");
+    tried.post("/invoke", json!({"skill": "refund", "dry_run": true})).ok();
+    route(&tried, "the request after a dry run");
+    tried.run("stock").data();
+    confirm(&bot, "Yes please!", "refund");
     route(&bot, "no conversation");
     bot.run("refund").data();
 
@@ -121,6 +126,21 @@ fn a_failure_or_an_ambiguous_conversation_confirms_nothing() {
 }
 
 #[test]
+fn a_slow_call_of_another_skill_takes_the_example_back_when_it_ends() {
+    let site = shop();
+    let gateway = site.python("slow", "readonly: true", "effect(); gate()").start();
+    let conversation = asking(&gateway, MONEY_BACK);
+    thread::scope(|scope| {
+        scope.spawn(|| conversation.run("slow").data());
+        site.await_effects(1);
+        conversation.run("refund").data();
+        await_review(&gateway);
+        site.open_gate();
+    });
+    eventually("no example is left", || learned(&gateway, "").is_empty());
+}
+
+#[test]
 fn feedback_takes_an_example_back_until_it_is_withdrawn() {
     let gateway = shop().start();
     let give = |id: &str, opinion: Value| gateway.post(&format!("/invocations/{id}/feedback"), opinion).ok();
@@ -134,8 +154,13 @@ fn feedback_takes_an_example_back_until_it_is_withdrawn() {
     give(&first, json!({"expected_skill": "price"}));
     assert_eq!(learned(&gateway, ""), [""; 0]);
     await_first(&gateway, MONEY_BACK, None);
-    give(&repeat, json!({"rating": "bad"}));
-    give(&repeat, json!({"rating": "good"}));
+
+    // A start reviews the repeat again, which has no feedback of its own.
+    let gateway = gateway.restart();
+    await_review(&gateway);
+    assert_eq!(learned(&gateway, ""), [""; 0]);
+    gateway.post(&format!("/invocations/{first}/feedback"), json!({"rating": "good"})).ok();
+    gateway.post(&format!("/invocations/{repeat}/feedback"), json!({"rating": "good"})).ok();
     await_first(&gateway, MONEY_BACK, Some("refund"));
 }
 
@@ -153,14 +178,14 @@ fn examples_belong_to_a_project_and_outlast_edits_and_restarts_on_every_replica(
     site.python("refund", "readonly: true\ndescription: Gives the money back", "").echo("a_new_skill", "");
     two.reload();
     two.until("a_new_skill", "ready");
-    has!(offered(&two.bearer(&bot), MONEY_BACK), ["refund"]);
+    await_first(&two.bearer(&bot), MONEY_BACK, Some("refund"));
 
     // The gateway is stopped before it has had the time to review this call.
     confirm(&one.bearer(&bot), "any gizmos left", "stock");
     one.stop();
     two.stop();
     let restarted = site.replica("three");
-    has!(offered(&restarted.bearer(&bot), MONEY_BACK), ["refund"]);
+    await_first(&restarted.bearer(&bot), MONEY_BACK, Some("refund"));
     await_first(&restarted.bearer(&bot), "any gizmos left", Some("stock"));
 }
 
@@ -181,6 +206,9 @@ fn one_caller_can_neither_crowd_out_anothers_examples_nor_hide_a_skill() {
     await_first(&honest, "any gizmos left", Some("price"));
     assert_eq!(offered(&honest, MONEY_BACK)[0], "refund");
     assert_eq!(offered(&honest, "pay my order back")[0], "refund");
+    let wordy =
+        "I was told I could get a refund for the broken vase that arrived yesterday from your warehouse in Leeds";
+    assert_eq!(offered(&honest, wordy)[0], "refund");
     let two_best = honest.post("/route", json!({"query": "is the product in stock", "limit": 2})).ok();
     says!(each(&two_best["candidates"], "/skill"), "stock");
 }
@@ -197,6 +225,8 @@ fn erasure_retention_and_masking_remove_examples() {
     confirm(&gateway.with(USER, "bob"), "how dear is that", "price");
     await_first(&gateway, "how dear is that", Some("price"));
 
+    has!(offered(&gateway, "4111222233334444"), []);
+
     gateway.post("/erase", json!({"on_behalf_of": "ann"})).ok();
     assert_eq!(learned(&gateway, "").len(), 2);
     await_first(&gateway, MONEY_BACK, None);
@@ -205,7 +235,7 @@ fn erasure_retention_and_masking_remove_examples() {
     bobs.post("/route", json!({"query": "charge it"})).ok();
     bobs.call("charge", json!({"card": "4111222233334444"})).data();
     assert_eq!(learned(&gateway, "skill=price"), ["how dear is that"]);
-    await_first(&gateway, "4111222233334444", None);
+    await_first(&gateway, "what does it cost", None);
 
     site.set(json!({"retention": {"questions": "1s"}}));
     let gateway = gateway.restart();

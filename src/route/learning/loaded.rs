@@ -1,189 +1,136 @@
-//! Keeps this replica's copy of the learned examples up to date with the database, and gives them their embeddings.
+//! Keeps this replica's copy of the learned examples up to date with the database.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use arc_swap::ArcSwap;
 use tokio::{
-    sync::{Mutex, watch},
-    time::{Instant, timeout},
+    sync::SetOnce,
+    time::{Instant, timeout, timeout_at},
 };
 
+use super::{
+    embedding::EmbeddingRound,
+    project::{Examples, Project},
+};
 use crate::{
-    route::{SkillIndex, cached_embedder::CachedEmbedder, learned::LearnedIndex},
-    store::{
-        self, Store,
-        erasure::EndUser,
-        learning::{ExampleStamp, StoredExample},
-    },
-    task::blocking,
+    route::{SkillIndex, learned::LearnedIndex},
+    store::{self, Store, erasure::EndUser, learning::StoredExample},
 };
 
-/// A replica holds at most this many examples, of about a kilobyte each. The projects have equal shares of them.
-const MAX_EXAMPLES: usize = 50_000;
+/// A replica's memory for examples. The projects have equal shares of it.
+const MAX_BYTES: usize = 64 << 20;
+/// An estimate of what an example takes beside its text. It counts for an embedding that is yet to come, too.
+const OVERHEAD_BYTES: usize = 1024;
+/// A text takes about this many times its size, with the index of its words.
+const BYTES_PER_TEXT_BYTE: usize = 4;
 const EXAMPLES_PER_READ: usize = 500;
-const EMBEDDINGS_PER_COMMIT: usize = 50;
-/// Embedding stops after this long in one refresh, so that a backlog does not hold up newer changes.
-const EMBEDDING_TIME: Duration = Duration::from_secs(5);
-/// An example that the model has failed on is left alone for this long, so that it cannot block the others.
-const RETRY_EMBEDDING_AFTER: Duration = Duration::from_mins(5);
-
-type Examples = BTreeMap<String, Arc<StoredExample>>;
+/// Requests wait for the first examples, and for their preparation after an edit, until this long after that began.
+/// Later ones are routed by the manifests alone until it is done.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// Only a preparation that has panicked takes this long. It must not stop the refreshes for good.
+const MAX_PREPARATION_TIME: Duration = Duration::from_mins(5);
 
 pub struct LoadedExamples {
     store: Store,
-    /// It is `None` until the database has been asked once.
-    projects: watch::Sender<Option<HashMap<String, Arc<Project>>>>,
-    /// When each example that could not be embedded may be tried again. Its lock admits one refresh at a time.
-    retry_at: Mutex<HashMap<String, Instant>>,
-}
-
-struct Project {
-    stamp: ExampleStamp,
-    /// By id.
-    examples: Examples,
-    prepared: Mutex<Option<Prepared>>,
-}
-
-/// A project's examples, prepared for ranking the skills of one index.
-struct Prepared {
-    /// The reference is weak, so that an idle project does not keep old revisions alive.
-    index: Weak<SkillIndex>,
-    had_embeddings: bool,
-    learned: Arc<LearnedIndex>,
+    projects: ArcSwap<HashMap<String, Arc<Project>>>,
+    started: Instant,
+    first_refresh: SetOnce<()>,
 }
 
 impl LoadedExamples {
     pub fn new(store: Store) -> Self {
-        Self { store, projects: watch::Sender::new(None), retry_at: Mutex::default() }
+        Self { store, projects: ArcSwap::default(), started: Instant::now(), first_refresh: SetOnce::new() }
     }
 
-    /// What a project has learned about the skills of an index. Just after the start, it waits up to `max_wait` for
-    /// the examples.
-    pub async fn of(&self, project: &str, index: &Arc<SkillIndex>, max_wait: Duration) -> Option<Arc<LearnedIndex>> {
-        _ = timeout(max_wait, self.projects.subscribe().wait_for(Option::is_some)).await;
-        Some(self.project(project)?.prepare(index).await)
+    /// What a project has learned about the skills of an index, if that is ready in time.
+    pub async fn of(&self, project: &str, index: &Arc<SkillIndex>) -> Option<Arc<LearnedIndex>> {
+        _ = timeout_at(self.started + PATIENCE, self.first_refresh.wait()).await;
+        let preparation = self.project(project)?.prepare(index);
+        timeout_at(preparation.started + PATIENCE, preparation.learned.wait()).await.ok().cloned()
     }
 
     fn project(&self, name: &str) -> Option<Arc<Project>> {
-        self.projects.borrow().as_ref()?.get(name).cloned()
+        self.projects.load().get(name).cloned()
+    }
+
+    fn change(&self, change: impl Fn(&mut HashMap<String, Arc<Project>>)) {
+        self.projects.rcu(|projects| {
+            let mut projects = HashMap::clone(projects);
+            change(&mut projects);
+            projects
+        });
     }
 
     /// Drops a user's examples at once. An erasure deletes them from the database a moment later.
     pub fn forget_user(&self, user: &EndUser) {
         let is_users = |example: &Arc<StoredExample>| example.on_behalf_of.as_ref() == Some(&user.on_behalf_of);
-        self.projects.send_modify(|projects| {
-            let project = projects.as_mut().and_then(|projects| projects.get_mut(&user.project));
-            if let Some(project) = project.filter(|project| project.examples.values().any(is_users)) {
+        self.change(|projects| {
+            if let Some(project) = projects.get_mut(&user.project).filter(|it| it.examples.values().any(is_users)) {
                 let mut examples = project.examples.clone();
                 examples.retain(|_, example| !is_users(example));
-                *project = Arc::new(Project { stamp: project.stamp.clone(), examples, prepared: Mutex::default() });
+                *project = Project::new(project.stamp.clone(), project.max_bytes, examples);
             }
         });
     }
 
-    /// Reads what has changed, and prepares it for the live index before any request can see it. `embedder` is the
-    /// model, if it works. Returns how long the embedding took.
+    /// Reads what has changed, and prepares it for the live index before any request can see it.
     pub async fn refresh<F: Future<Output = Arc<SkillIndex>>>(
         &self,
-        embedder: Option<&CachedEmbedder>,
+        mut embedding: Option<&mut EmbeddingRound<'_>>,
         live_index: impl Fn() -> F,
-    ) -> store::Result<Duration> {
-        let mut retry_at = self.retry_at.lock().await;
-        retry_at.retain(|_, at| *at > Instant::now());
-        let mut embedding_time = Duration::ZERO;
-        let refreshed = async {
-            let stamps = self.store.example_stamps().await?;
-            for stamp in &stamps {
-                let known = self.project(&stamp.project);
-                let lacks_embedding =
-                    |it: &StoredExample| embedder.is_some() && it.embedding.is_none() && !retry_at.contains_key(&it.id);
-                let is_current = |it: &&Arc<Project>| it.stamp == *stamp;
-                if known.iter().filter(is_current).any(|it| !it.examples.values().any(|it| lacks_embedding(it))) {
-                    continue;
-                }
-                let (mut examples, mut unread) = (Examples::new(), Vec::new());
-                for id in self.store.example_ids(&stamp.project, MAX_EXAMPLES.div_ceil(stamps.len())).await? {
-                    match known.as_ref().and_then(|it| it.examples.get(&id)).filter(|it| !lacks_embedding(it)) {
-                        Some(example) => _ = examples.insert(id, example.clone()),
-                        None => unread.push(id),
-                    }
-                }
-                for ids in unread.chunks(EXAMPLES_PER_READ) {
-                    let mut read = self.store.stored_examples(ids, embedder.map(|it| &*it.model_hash)).await?;
-                    if let Some(embedder) = embedder {
-                        self.embed(embedder, &mut read, &mut retry_at, &mut embedding_time).await?;
-                    }
-                    examples.extend(read.into_iter().map(|it| (it.id.clone(), Arc::new(it))));
-                }
-                let project = Project { stamp: stamp.clone(), examples, prepared: Mutex::default() };
-                project.prepare(&live_index().await).await;
-                self.projects
-                    .send_modify(|all| _ = all.get_or_insert_default().insert(stamp.project.clone(), project.into()));
-            }
-            let has_examples = |name: &String| stamps.iter().any(|stamp| stamp.project == *name);
-            self.projects.send_modify(|all| all.get_or_insert_default().retain(|name, _| has_examples(name)));
-            Ok(())
-        };
-        let refreshed: store::Result<()> = refreshed.await;
-        // While the database is down, requests must not keep waiting for the first examples.
-        self.projects.send_modify(|all| _ = all.get_or_insert_default());
-        refreshed.map(|()| embedding_time)
-    }
-
-    /// Embeds the examples that have no embedding, until `spent` reaches [`EMBEDDING_TIME`]. It takes one at a time,
-    /// because a request may have to wait behind it.
-    async fn embed(
-        &self,
-        embedder: &CachedEmbedder,
-        examples: &mut [StoredExample],
-        retry_at: &mut HashMap<String, Instant>,
-        spent: &mut Duration,
     ) -> store::Result<()> {
-        let mut embedded = Vec::new();
-        for example in examples.iter_mut().filter(|it| it.embedding.is_none()) {
-            let (started, time_left) = (Instant::now(), EMBEDDING_TIME.saturating_sub(*spent));
-            if time_left.is_zero() {
-                break;
-            }
-            match timeout(EMBEDDING_TIME, embedder.embed_example(&example.query)).await {
-                Ok(Ok(vector)) => {
-                    example.embedding = Some(vector.to_bytes());
-                    embedded.push(example.clone());
-                    *spent += started.elapsed();
+        let stamps = self.store.example_stamps().await?;
+        self.change(|projects| projects.retain(|name, _| stamps.iter().any(|stamp| stamp.project == *name)));
+        let max_bytes = MAX_BYTES / stamps.len().max(1);
+        for stamp in stamps {
+            let (name, known) = (stamp.project.clone(), self.project(&stamp.project));
+            let is_current = |project: &&Arc<Project>| {
+                let can_embed = |it: &Arc<StoredExample>| embedding.as_ref().is_some_and(|round| round.would_embed(it));
+                project.stamp == stamp && project.max_bytes == max_bytes && !project.examples.values().any(can_embed)
+            };
+            let current = known.as_ref().filter(is_current).cloned();
+            let project = match &current {
+                Some(project) => project.clone(),
+                None => {
+                    let examples = self.load(&name, known.as_deref(), max_bytes, embedding.as_deref_mut()).await?;
+                    Project::new(stamp, max_bytes, examples)
                 }
-                Ok(Err(_)) | Err(_) => {
-                    // The cause is not logged, because an endpoint's error may quote the user's words.
-                    tracing::warn!(id = example.id, "cannot embed a learned example; it counts by its words for now");
-                    retry_at.insert(example.id.clone(), Instant::now() + RETRY_EMBEDDING_AFTER);
-                    *spent += time_left;
-                }
+            };
+            _ = timeout(MAX_PREPARATION_TIME, project.prepare(&live_index().await).learned.wait()).await;
+            if current.is_none() {
+                self.change(|projects| _ = projects.insert(name.clone(), project.clone()));
             }
         }
-        for examples in embedded.chunks(EMBEDDINGS_PER_COMMIT) {
-            self.store.save_embeddings(&embedder.model_hash, examples).await?;
-        }
+        _ = self.first_refresh.set(());
         Ok(())
     }
-}
 
-impl Project {
-    /// Prepares the examples anew only if the index has changed, or has got its embeddings since.
-    async fn prepare(&self, index: &Arc<SkillIndex>) -> Arc<LearnedIndex> {
-        let mut prepared = self.prepared.lock().await;
-        let has_embeddings = index.embeddings.initialized();
-        let is_current =
-            |it: &&Prepared| it.index.as_ptr() == Arc::as_ptr(index) && it.had_embeddings == has_embeddings;
-        if let Some(current) = prepared.as_ref().filter(is_current) {
-            return current.learned.clone();
+    /// Reads as many of a project's examples as fit in `max_bytes`, except for those that are `known` and embedded.
+    async fn load(
+        &self,
+        project: &str,
+        known: Option<&Project>,
+        max_bytes: usize,
+        mut embedding: Option<&mut EmbeddingRound<'_>>,
+    ) -> store::Result<Examples> {
+        let embedded = |id: &String| known?.examples.get(id).filter(|it| it.embedding.is_some()).cloned();
+        let (mut examples, mut bytes) = (Examples::new(), 0);
+        for ids in self.store.example_ids(project, max_bytes / OVERHEAD_BYTES).await?.chunks(EXAMPLES_PER_READ) {
+            let unknown = Vec::from_iter(ids.iter().filter(|id| embedded(id).is_none()).cloned());
+            let mut read = self.store.stored_examples(&unknown, embedding.as_ref().map(|round| &*round.model)).await?;
+            if let Some(round) = &mut embedding {
+                round.embed(&mut read).await?;
+            }
+            let mut read = Examples::from_iter(read.into_iter().map(|it| (it.id.clone(), Arc::new(it))));
+            for example in ids.iter().filter_map(|id| embedded(id).or_else(|| read.remove(id))) {
+                let embedding_bytes = example.embedding.as_ref().map_or(0, Vec::len);
+                bytes += OVERHEAD_BYTES.max(embedding_bytes) + BYTES_PER_TEXT_BYTE * example.query.len();
+                if bytes > max_bytes {
+                    return Ok(examples);
+                }
+                examples.insert(example.id.clone(), example);
+            }
         }
-        let (skills, examples) = (index.clone(), Vec::from_iter(self.examples.values().cloned()));
-        let learn = move || LearnedIndex::new(&skills.skills, skills.embeddings.get().map(Vec::as_slice), &examples);
-        let learned = Arc::new(blocking(learn).await);
-        *prepared =
-            Some(Prepared { index: Arc::downgrade(index), had_embeddings: has_embeddings, learned: learned.clone() });
-        learned
+        Ok(examples)
     }
 }

@@ -1,14 +1,17 @@
 //! Learns from traffic. A routed request that a call confirms becomes an example of that call's skill.
 //!
 //! `confirmation` says which calls confirm a request, and `review` writes the examples to the database. Each replica
-//! follows them there with `loaded`. How they change a ranking is in the router's `learned`.
+//! follows them there with `loaded`, which keeps a `project` for each, and has `embedding` fill in their vectors. How they change a ranking is in the router's `learned`.
 
 mod confirmation;
+mod embedding;
 mod loaded;
+mod project;
 mod review;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use embedding::{EmbeddingFailures, EmbeddingRound};
 use loaded::LoadedExamples;
 use review::Reviewer;
 use tokio::{
@@ -57,17 +60,24 @@ impl Router {
     pub async fn keep_learning(self: Arc<Self>) {
         let Some(learner) = &self.learner else { return };
         let follow_examples = async {
+            let mut failures = EmbeddingFailures::default();
             loop {
                 let started = Instant::now();
-                let is_working = self.state.borrow().status == Status::Ready;
-                let embedder = self.embedder.get().filter(|_| is_working).map(Arc::as_ref);
+                let mut embedding = self.embedding_round(&mut failures).await;
                 // The store logs a failure, and the next refresh makes up for it.
-                let embedding_time = learner.examples.refresh(embedder, || async { self.live_index().await.1 }).await;
-                let work_time = started.elapsed().saturating_sub(embedding_time.unwrap_or_default());
+                _ = learner.examples.refresh(embedding.as_mut(), || async { self.live_index().await.1 }).await;
+                let work_time = started.elapsed().saturating_sub(embedding.map_or(Duration::ZERO, |it| it.spent));
                 let pause = (PAUSE_PER_WORK * work_time).clamp(REFRESH_EVERY, MAX_PAUSE);
                 _ = timeout(pause, learner.refresh_requested.notified()).await;
             }
         };
         tokio::join!(learner.reviewer.run(), follow_examples);
+    }
+
+    /// There is none while the model does not work.
+    async fn embedding_round<'a>(&'a self, failures: &'a mut EmbeddingFailures) -> Option<EmbeddingRound<'a>> {
+        let embedder = self.embedder.get().filter(|_| self.state.borrow().status == Status::Ready)?;
+        let length = self.live_index().await.1.embeddings.get()?.first()?.centroid.sentence.len();
+        Some(EmbeddingRound::new(embedder, length, &self.store, failures))
     }
 }

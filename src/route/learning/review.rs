@@ -106,14 +106,51 @@ impl Reviewer {
     }
 
     async fn plan(&self, exchange: &Exchange, plan: &mut Plan) -> store::Result<()> {
-        let (verdict, question) = (verdict(exchange), &exchange.question);
-        let Some(first) = exchange.calls.first() else { return Ok(()) };
+        let (mut verdict, question) = (verdict(exchange), &exchange.question);
+        let objection = match verdict {
+            Verdict::Rejected(call) => call.objection_id.clone().zip(Some(call.skill.clone())),
+            Verdict::Confirmed(_) | Verdict::Unclear => None,
+        };
+        if objection.as_ref().map(|(id, _)| id) != question.objection_id.as_ref() {
+            plan.changes.push(ExampleChange::SetObjection { question_id: question.id.clone(), objection });
+        }
+        if let Verdict::Confirmed(call) = verdict {
+            let rejected = self.store.requests_rejected_since(exchange, &call.skill).await?;
+            if rejected.iter().any(|query| terms::is_same_request(query, &question.query)) {
+                verdict = Verdict::Unclear;
+            }
+        }
+        let mut taken_back = BTreeSet::from_iter(question.was_learned.then(|| question.id.clone()));
         match verdict {
             Verdict::Confirmed(_) if question.was_learned => return Ok(()),
-            Verdict::Unclear if !question.was_learned => return Ok(()),
-            _ => {}
+            Verdict::Confirmed(call) => {
+                let examples = self.examples_of(exchange, call, plan).await?;
+                let changes = add(new_example(exchange, call), examples);
+                plan.changes.extend(changes);
+            }
+            // The example may have come from another time that the caller made the same request, before the feedback.
+            Verdict::Rejected(call) => {
+                let is_wrong = |it: &mut LearnedExample| {
+                    Some(&it.question_id) < call.objection_id.as_ref()
+                        && is_repeat(it, &exchange.caller, &question.query)
+                };
+                let examples = self.examples_of(exchange, call, plan).await?;
+                taken_back.extend(examples.extract_if(.., is_wrong).map(|it| it.question_id));
+            }
+            Verdict::Unclear => {}
         }
-        let examples = match plan.examples.entry((exchange.project.clone(), first.skill.clone())) {
+        plan.changes.extend(taken_back.into_iter().map(|question_id| ExampleChange::TakeBack { question_id }));
+        Ok(())
+    }
+
+    /// The examples that a call's skill will have in its project once the plan so far has been carried out.
+    async fn examples_of<'a>(
+        &self,
+        exchange: &Exchange,
+        call: &ExchangeCall,
+        plan: &'a mut Plan,
+    ) -> store::Result<&'a mut Vec<LearnedExample>> {
+        Ok(match plan.examples.entry((exchange.project.clone(), call.skill.clone())) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(entry) => {
                 let (project, skill) = entry.key().clone();
@@ -123,24 +160,7 @@ impl Reviewer {
                 examples.sort_by(|a, b| a.question_id.cmp(&b.question_id));
                 entry.insert(examples)
             }
-        };
-        let objection_id = match verdict {
-            Verdict::Confirmed(call) => {
-                add(new_example(exchange, call), examples, &mut plan.changes);
-                return Ok(());
-            }
-            Verdict::Rejected(call) => call.objection_id.as_ref(),
-            Verdict::Unclear => None,
-        };
-        // The example may have come from another time that the caller made the same request, before the feedback.
-        let is_wrong = |it: &mut LearnedExample| {
-            it.question_id == question.id
-                || objection_id.is_some_and(|id| it.question_id < *id)
-                    && is_repeat(it, &exchange.caller, &question.query)
-        };
-        let wrong = examples.extract_if(.., is_wrong);
-        plan.changes.extend(wrong.map(|it| ExampleChange::TakeBack { question_id: it.question_id }));
-        Ok(())
+        })
     }
 }
 
@@ -159,9 +179,9 @@ fn new_example(exchange: &Exchange, call: &ExchangeCall) -> LearnedExample {
 }
 
 /// Adds an example to those of its skill, and evicts the older of two repeats and whatever is then too many.
-fn add(example: LearnedExample, examples: &mut Vec<LearnedExample>, changes: &mut Vec<ExampleChange>) {
+fn add(example: LearnedExample, examples: &mut Vec<LearnedExample>) -> Vec<ExampleChange> {
     let (caller, query) = (example.caller.clone(), example.query.clone());
-    changes.push(ExampleChange::Add(example.clone()));
+    let mut changes = vec![ExampleChange::Add(example.clone())];
     examples.retain(|it| it.question_id != example.question_id);
     examples.insert(examples.partition_point(|it| it.question_id < example.question_id), example);
     let repeats = Vec::from_iter((0..examples.len()).filter(|at| is_repeat(&examples[*at], &caller, &query)));
@@ -171,9 +191,9 @@ fn add(example: LearnedExample, examples: &mut Vec<LearnedExample>, changes: &mu
         evicted.push(examples.remove(shares::next_to_evict(&suppliers).expect("there are examples")));
     }
     changes.extend(evicted.into_iter().map(|it| ExampleChange::Evict { question_id: it.question_id }));
+    changes
 }
 
-/// Whether an example is this caller's, and has these words whatever their case and punctuation.
 fn is_repeat(example: &LearnedExample, caller: &str, query: &str) -> bool {
-    example.caller == caller && terms::letters(&example.query).eq(terms::letters(query))
+    example.caller == caller && terms::is_same_request(&example.query, query)
 }

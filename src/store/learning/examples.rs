@@ -66,8 +66,7 @@ pub struct ExampleFilter {
 #[derive(Clone, PartialEq, sqlx::FromRow)]
 pub struct ExampleStamp {
     pub project: String,
-    count: i64,
-    newest_id: String,
+    checksum: i64,
 }
 
 pub enum ExampleChange {
@@ -77,6 +76,8 @@ pub enum ExampleChange {
     Evict { question_id: String },
     /// Removes the example of this question, which may be learned again if it is confirmed again.
     TakeBack { question_id: String },
+    /// Notes the id of the feedback that rejects a skill for this question and that skill, or that there is none now.
+    SetObjection { question_id: String, objection: Option<(String, String)> },
 }
 
 impl LearnedExample {
@@ -123,12 +124,18 @@ impl Store {
                             continue;
                         }
                         let insert = sqlx::query(
-                            "INSERT INTO learned_examples (id, question_id, invocation_id, project, skill, caller, on_behalf_of)
-                             VALUES ($1, $2, $3, $4, $5, $6, $7)",
+                            "INSERT INTO learned_examples (id, question_id, invocation_id, project, skill, caller, on_behalf_of, checksum)
+                             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
                         );
                         let insert = insert.bind(&it.id).bind(&it.question_id).bind(&it.invocation_id);
                         let insert = insert.bind(&it.project).bind(&it.skill).bind(&it.caller).bind(&it.on_behalf_of);
-                        insert.execute(&mut *transaction).await?;
+                        insert.bind(fastrand::i32(1..)).execute(&mut *transaction).await?;
+                    }
+                    ExampleChange::SetObjection { question_id, objection } => {
+                        let (id, skill) = objection.clone().unzip();
+                        let update =
+                            sqlx::query("UPDATE questions SET objection_id = $2, objected_skill = $3 WHERE id = $1");
+                        update.bind(question_id).bind(id).bind(skill).execute(&mut *transaction).await?;
                     }
                     ExampleChange::Evict { question_id } | ExampleChange::TakeBack { question_id } => {
                         let delete = sqlx::query("DELETE FROM learned_examples WHERE question_id = $1");
@@ -161,7 +168,7 @@ impl Store {
 
     /// The stamp of each project that has examples.
     pub async fn example_stamps(&self) -> Result<Vec<ExampleStamp>> {
-        let sql = "SELECT project, count(*) AS count, max(id) AS newest_id FROM learned_examples GROUP BY project";
+        let sql = "SELECT project, sum(checksum) AS checksum FROM learned_examples GROUP BY project";
         with_pool!(self, read, |pool| sqlx::query_as(sql).fetch_all(pool).await)
     }
 

@@ -10,11 +10,16 @@ use crate::store::{Result, Store, clock::time_of, dialect::Dialect, record::IS_D
 const MAX_QUESTIONS: usize = 50;
 const MAX_CALLS: usize = 200;
 
-/// SQL for the calls that a caller made itself in a conversation, leaving out those of the gateway's own tools.
-const OWN_CALLS: &str = "c.conversation_id = $1 AND c.caller || '' = $2 AND c.project || '' = $3
-                         AND coalesce(c.parent_id, '') = '' AND c.skill NOT LIKE 'skillgate%'";
-const OWN_QUESTIONS: &str = "SELECT id, query, on_behalf_of, was_learned FROM questions
+const OWN_QUESTIONS: &str = "SELECT id, query, on_behalf_of, was_learned, objection_id FROM questions
                              WHERE conversation_id = $1 AND caller = $2 AND project = $3";
+
+/// SQL for the calls that a caller made itself in a conversation, without dry runs and the gateway's own tools.
+fn own_calls() -> String {
+    format!(
+        "c.conversation_id = $1 AND c.caller || '' = $2 AND c.project || '' = $3 AND coalesce(c.parent_id, '') = ''
+         AND c.skill NOT LIKE 'skillgate%' AND NOT {IS_DRY_RUN}"
+    )
+}
 
 pub struct Exchange {
     pub project: String,
@@ -33,6 +38,8 @@ pub struct ExchangeQuestion {
     pub query: String,
     pub on_behalf_of: Option<String>,
     pub was_learned: bool,
+    /// The objection that its last review found.
+    pub objection_id: Option<String>,
 }
 
 #[derive(Clone, sqlx::FromRow)]
@@ -88,8 +95,19 @@ impl Store {
         Ok(calls.into_iter().flatten().collect())
     }
 
+    /// The latest requests of an exchange's caller for which feedback, given after the exchange began, rejects `skill`.
+    pub async fn requests_rejected_since(&self, exchange: &Exchange, skill: &str) -> Result<Vec<String>> {
+        let sql = "SELECT query FROM questions WHERE objected_skill = $1 AND caller = $2 AND objection_id > $3
+                   AND project = $4 AND id <> $3 ORDER BY objection_id DESC LIMIT 1000";
+        with_pool!(self, read, |pool| {
+            let query = sqlx::query_scalar(sql).bind(skill).bind(&exchange.caller).bind(&exchange.question.id);
+            query.bind(&exchange.project).fetch_all(pool).await
+        })
+    }
+
     /// The exchange that a call is part of. There is none if no question came before the call.
     pub async fn exchange_of(&self, call_id: &str) -> Result<Option<Exchange>> {
+        let own_calls = own_calls();
         with_pool!(self, read, |pool| {
             let sql = "SELECT conversation_id, caller, project FROM invocations WHERE id = $1";
             let call = sqlx::query_as(sql).bind(call_id).fetch_optional(pool).await?;
@@ -116,7 +134,7 @@ impl Store {
                 // Its repeats may have come after the call that answered it.
                 let first = earlier[repeats..].iter().take_while(|it| it.query == previous.query).last();
                 let sql = format!(
-                    "SELECT EXISTS (SELECT 1 FROM invocations c WHERE {OWN_CALLS} AND c.id > $4 AND c.id < $5)"
+                    "SELECT EXISTS (SELECT 1 FROM invocations c WHERE {own_calls} AND c.id > $4 AND c.id < $5)"
                 );
                 let answered = in_conversation!(query_scalar, sql).bind(&first.unwrap_or(previous).id);
                 let is_answered: bool = answered.bind(&question.id).fetch_one(pool).await?;
@@ -129,7 +147,7 @@ impl Store {
                            AND (f.rating = 'bad' OR f.expected_skill <> c.skill)
                            AND NOT EXISTS (SELECT 1 FROM feedback later WHERE later.invocation_id = c.id
                                            AND later.id > f.id AND later.given_by = f.given_by)) AS objection_id
-                 FROM invocations c WHERE {OWN_CALLS} AND c.id > $4 AND c.id < $5 AND NOT {IS_DRY_RUN}
+                 FROM invocations c WHERE {own_calls} AND c.id > $4 AND c.id < $5
                  ORDER BY c.id LIMIT {MAX_CALLS}"
             );
             // Every id sorts before `z`.

@@ -22,9 +22,9 @@ const USERS_TABLES: [(&str, &str, &str); 9] = [
         "id binding open_binding status caller project skill version revision risk conversation_id on_behalf_of
          created_at_ms expires_at_ms decided_by decided_at_ms invocation_id policies erased expiry_is_announced",
     ),
-    ("questions", "query", "id caller project on_behalf_of conversation_id mode candidates asked_at_ms was_learned"),
+    ("questions", "query", "id caller project on_behalf_of conversation_id mode candidates asked_at_ms was_learned objection_id objected_skill"),
     // An embedding cannot hold a marker. Its row goes with its question, which `learning::` tests.
-    ("learned_examples", "", "id question_id invocation_id project skill caller on_behalf_of model embedding"),
+    ("learned_examples", "", "id question_id invocation_id project skill caller on_behalf_of checksum model embedding"),
     ("feedback", "note", "id invocation_id given_by given_at_ms rating expected_skill"),
     (
         "files",

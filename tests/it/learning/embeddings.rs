@@ -1,14 +1,16 @@
 //! With a model, an example also teaches requests that share none of its words.
 
+use std::sync::Arc;
+
 use super::*;
 
-/// Embeds a text by which topics it mentions. No manifest mentions the last one.
-fn endpoint() -> Server {
-    Server::start(|request, _| {
+/// Embeds a text by which topics it mentions. No manifest mentions the last one. `padding` adds numbers to each vector.
+fn endpoint(padding: Arc<AtomicUsize>) -> Server {
+    Server::start(move |request, _| {
         let topics = [["pays", "refund"], ["stock", "shelf"], ["price", "dear"], ["zeppelin", "airship"]];
         let item = |(index, input): (usize, &Value)| {
             let mentions = topics.map(|words| words.iter().any(|word| text(input).to_lowercase().contains(word)));
-            let embedding = [&mentions.map(f32::from)[..], &[0.1]].concat();
+            let embedding = [&mentions.map(f32::from)[..], &vec![0.1; padding.load(Ordering::SeqCst)]].concat();
             json!({"index": index, "embedding": embedding})
         };
         respond(
@@ -25,7 +27,8 @@ fn times_embedded(endpoint: &Server, words: &str) -> usize {
 
 #[test]
 fn an_example_is_embedded_once_for_all_replicas_and_again_for_another_model() {
-    let (site, endpoint) = (shop(), endpoint());
+    let padding = Arc::new(AtomicUsize::new(1));
+    let (site, endpoint) = (shop(), endpoint(padding.clone()));
     site.with_shared_database().set(json!({"routing": {"model": "small", "endpoint": endpoint.url, "preload": true}}));
     let gateway = site.replica("one");
     await_first(&gateway, "on the shelf", Some("stock"));
@@ -38,6 +41,10 @@ fn an_example_is_embedded_once_for_all_replicas_and_again_for_another_model() {
     gateway.stop();
     await_first(&site.set(json!({"routing": {"model": "large"}})).replica("one"), "airship", Some("refund"));
     assert_eq!(times_embedded(&endpoint, MONEY_BACK), 2);
+
+    // Another model can also come under the same name.
+    padding.store(2, Ordering::SeqCst);
+    await_first(&site.replica("three"), "airship", Some("refund"));
 }
 
 mod models {

@@ -52,7 +52,7 @@ fn the_command_line_and_the_console_list_and_delete_examples() {
     let listed = site.cli(&["learned"]).unwrap();
     assert!(listed.contains("any gizmos left") && !listed.contains('\u{1b}'), "{listed}");
     says!(site.cli(&["learned", "delete"]).unwrap_err(), "Say which examples");
-    says!(site.cli(&["learned", "delete", "--skill", "stock"]).unwrap(), "deleted: 1");
+    says!(site.cli(&["learned", "--skill", "stock", "delete"]).unwrap(), "deleted: 1");
 
     let browser = signed_in(&gateway, &key);
     let page = browser.get("/ui/learned?skill=refund").text;
