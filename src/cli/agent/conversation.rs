@@ -19,9 +19,6 @@ const SYSTEM_PROMPT: &str = "Answer the user with the tools where they fit. Neve
     is missing. Answer briefly, in the user's language.";
 const OUT_OF_TOKENS: &str =
     "it ran out of tokens before it answered. Raise --max-tokens or its server's context size, or lower --effort";
-/// No status says that a context is full, and each server has words of its own for it.
-const CONTEXT_IS_FULL: [&str; 4] =
-    ["exceed_context_size_error", "context_length_exceeded", "maximum context length", "prompt is too long"];
 
 /// The settings for answering a question with a model and a gateway's skills.
 pub struct Conversation<'a> {
@@ -89,12 +86,6 @@ impl Transcript {
     }
 }
 
-/// Whether an endpoint has refused a request for being longer than its model's context.
-fn is_context_full(error: &anyhow::Error) -> bool {
-    let Some(ModelError::Status { status, body, .. }) = error.downcast_ref() else { return false };
-    status.is_client_error() && CONTEXT_IS_FULL.iter().any(|words| body.to_lowercase().contains(words))
-}
-
 impl Conversation<'_> {
     /// Answers one question. An error means that the gateway or the model's endpoint failed. A failure of the model
     /// itself is in the transcript.
@@ -133,7 +124,10 @@ impl Conversation<'_> {
             };
             let reply = match reply {
                 // A context that cannot hold even the question is a fault of the setup, and stays an error.
-                Err(error) if is_context_full(&error) && !history.has_only_the_question() => {
+                Err(error)
+                    if error.downcast_ref().is_some_and(ModelError::is_too_long)
+                        && !history.has_only_the_question() =>
+                {
                     return Ok(
                         transcript.failed(format!("its replies and their results filled its context: {error:#}"))
                     );
