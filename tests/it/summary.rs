@@ -269,7 +269,7 @@ fn an_agent_gets_only_the_calls_of_its_own_principal() {
         assert_eq!([fields(&lines, "id"), fields(&lines, "approval")], [[&**write], [&**approval]]);
         assert_eq!(lines.len(), 4 + usize::from(*write == calls[0].0), "{lines:#?}");
     }
-    says!(summary(&bot)[4], "Calls for end users", "X-On-Behalf-Of");
+    says!(summary(&bot)[4], "Calls for end users are omitted, with their writes", "X-On-Behalf-Of");
     anns.with("x-on-behalf-of", "bob").get("/conversations/c/summary").fails(403, "forbidden");
     caller("boss", "--role approver").get("/conversations/c/summary").fails(403, "forbidden");
     gateway.without("authorization").get("/conversations/c/summary").fails(401, "unauthenticated");
@@ -356,7 +356,7 @@ fn files_and_large_results_can_be_read_again_or_are_said_to_be_gone() {
 #[test]
 fn it_says_when_retention_may_have_deleted_writes() {
     let gateway = shop().set(json!({"retention": {"records": "30d"}})).start();
-    assert_eq!(summary(&gateway), ["Any calls and writes older than 30days may be deleted."]);
+    assert_eq!(summary(&gateway), ["Any calls and writes older than 30days may be missing here."]);
     assert_eq!(summary_within(&gateway, 50), "Omitted: any writes, doubts and approvals.");
 }
 

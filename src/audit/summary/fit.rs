@@ -72,9 +72,11 @@ impl Totals {
         let counts = (!counts.is_empty()).then(|| format!("Omitted: {}.", counts.join(", ")));
         let gaps = self.gaps.iter().map(|gap| match gap {
             Gap::Unscanned => "The oldest calls were not counted, and may have writes, doubts and approvals.".into(),
-            Gap::EndUsers => "Calls for end users, and any writes, are omitted: name one in X-On-Behalf-Of.".into(),
+            Gap::EndUsers => {
+                "Calls for end users are omitted, with their writes: name a user in X-On-Behalf-Of.".into()
+            }
             Gap::Deleted(age) => {
-                format!("Any calls and writes older than {} may be deleted.", humantime::format_duration(*age))
+                format!("Any calls and writes older than {} may be missing here.", humantime::format_duration(*age))
             }
         });
         Vec::from_iter(counts.into_iter().chain(gaps)).join(" ")
