@@ -109,7 +109,7 @@ fn a_wrong_choice_becomes_a_scene_that_helps_another_question_which_becomes_a_ca
     assert_eq!(skill_files(&site), before);
     says!(
         words(&patch),
-        "3 logged questions, 1 of the skills' cases, and 1 requests that no skill fitted",
+        "3 logged questions, 1 of the skills' cases, and 1 request that no skill fitted",
         "Of the 4 that no edit holds, 3 pass before the whole patch and 4 after",
         "it holds users' words. Projects: `default`.",
         "\"I want my money returned\" (call ",
@@ -166,6 +166,29 @@ fn an_edit_that_takes_a_neighbours_question_or_an_unknown_request_is_held_back()
         says!(patch, "Proposals: 0.", cause);
         assert_eq!(added_lines(&patch), "");
     }
+}
+
+#[test]
+fn a_neighbours_question_is_protected_even_if_another_has_its_words_in_another_order() {
+    let site = shop("");
+    let gateway = start(&site);
+    confirm(&gateway, "track", &["Money was returned with my parcel"]);
+    confirm(&gateway, "refund", &["My parcel was returned with money", MONEY[0], MONEY[1]]);
+    let patch = improve(&site, &["--only", "refund"]);
+    says!(patch, "4 logged questions", "Proposals: 0.", "it harms `track`: \"Money was returned with my parcel\"");
+}
+
+#[test]
+fn a_request_on_which_an_agent_gave_up_blocks_no_edit_if_it_has_a_skill_elsewhere() {
+    let site = shop("");
+    let gateway = start(&site);
+    confirm(&gateway, "refund", &["I want all my money returned today", MONEY[1]]);
+    asking(&gateway, "I really want all my money returned today");
+    says!(improve(&site, &[]), "and 0 requests that no skill fitted", "+applicable_scenes:");
+
+    // One other word that matters makes it another request.
+    asking(&gateway, "I want all my money returned today, Sherlock");
+    says!(improve(&site, &[]), "Proposals: 0.", "`refund` would newly accept");
 }
 
 #[test]
@@ -377,7 +400,7 @@ fn book_rooms(gateway: &Gateway) {
 }
 
 #[test]
-fn corrected_arguments_become_hints_on_their_parameters_which_claim_no_gain() {
+fn corrected_arguments_become_hints_which_are_offered_untried_only_on_request() {
     let site = Site::new();
     site.write("skills/book.yaml", format!("{BOOKING}{ROOM}"));
     let schema = "parameters:\n  type: object\n  required: [quantity]\n  properties:\n    quantity:\n      type: integer\n      \
@@ -410,6 +433,15 @@ fn corrected_arguments_become_hints_on_their_parameters_which_claim_no_gain() {
     let patch = improve(&site, &[]);
     says!(
         patch,
+        "Proposals: 0.",
+        "book: the example \"R-123\" for `room`: only --model can show whether refused calls become valid; --untried-hints",
+        "order: the description \"How many. Its name is `quantity`, not `pieces`.\" for `quantity`: only --model",
+    );
+    assert_eq!(added_lines(&patch), "");
+
+    let patch = improve(&site, &["--untried-hints"]);
+    says!(
+        patch,
         "2 calls were refused for `room`, and then corrected",
         "room: \"315\" became room: \"R-315\" (call ",
         "Not measured: only --model can show whether calls become valid.",
@@ -424,7 +456,32 @@ fn corrected_arguments_become_hints_on_their_parameters_which_claim_no_gain() {
         "description: \"How many. Its name is `quantity`, not `pieces`.\"",
         r#"speed: {enum: [fast, slow], description: "For \"urgent\", send \"fast\"."}"#,
     );
-    says!(improve(&site, &[]), "Proposals: 0.");
+    says!(improve(&site, &["--untried-hints"]), "Proposals: 0.");
+}
+
+#[test]
+fn a_hint_needs_one_askers_correction_and_shows_no_private_name() {
+    let site = Site::new();
+    let parameters = "parameters: {speed: {enum: [fast, slow]}, seats: {type: integer, required: true}}";
+    site.write("skills/order.yaml", format!("description: Orders goods\n{RUN}{parameters}"));
+    let gateway = start(&site);
+    // These calls have no conversation, so one backend may have made each for another person.
+    for name in ["ann@example.com", "places"] {
+        gateway.call("order", json!({"speed": "urgent", name: 2})).fails(422, "invalid_arguments");
+        gateway.call("order", json!({"speed": "slow", "seats": 2})).data();
+    }
+    let patch = improve(&site, &["--untried-hints"]);
+    says!(
+        patch,
+        "a hint on `speed`: its calls have no conversation",
+        "another name: 2 became seats: 2",
+        "not `places`"
+    );
+    assert!(!patch.contains("urgent") && !patch.contains("ann@"), "{patch}");
+
+    let server = scripted(|_| Says::Raw(400, "there is nothing to ask"));
+    let patch = improve(&site, &["--model", &format!("m@{}/v1", server.url)]);
+    says!(patch, "Proposals: 0.", "there is no held-out question to try the model on; --untried-hints");
 }
 
 #[test]

@@ -14,7 +14,6 @@ use crate::{
     route::terms,
     schema::{Bounds, Rejection},
     skill::Skill,
-    text::clip,
 };
 
 /// One refusal may be a slip.
@@ -106,10 +105,11 @@ fn for_parameter(skill: &Arc<Skill>, parameter: &str, mistakes: &[Mistake]) -> R
             _ => proposal.troubled.extend(question),
         }
         if nth < SHOWN_REFUSALS {
-            let is_shown = |value: &Value| quotable::objection(&text_of(value), MAX_VALUE_CHARS).is_none();
+            let is_shown = |text: &str| quotable::objection(text, MAX_VALUE_CHARS).is_none();
             let [refused, accepted] =
-                [refused, accepted].map(|it| if is_shown(it) { it.to_string() } else { "a value".into() });
-            let (sent_as, id) = (clip(sent_as, MAX_VALUE_CHARS), &correction.refused.id);
+                [refused, accepted].map(|it| if is_shown(&text_of(it)) { it.to_string() } else { "a value".into() });
+            let sent_as = if *sent_as == parameter || is_shown(sent_as) { sent_as } else { "another name" };
+            let id = &correction.refused.id;
             proposal.evidence.push(format!("{sent_as}: {refused} became {parameter}: {accepted} (call {id})"));
         }
     }
@@ -127,6 +127,10 @@ fn suggest(skill: &Skill, parameter: &str, mistake: &Mistake) -> Result<Change, 
         check(mistake.sent_as)?;
         format!("Its name is `{parameter}`, not `{}`.", mistake.sent_as)
     } else if schema["enum"].as_array().is_some_and(|options| options.contains(mistake.accepted)) {
+        // Any valid value is a fair example, but only the same person's next call says what a refused one meant.
+        if !mistake.correction.refused.names_its_asker() {
+            return Err("its calls have no conversation or end user, so the valid value may be someone else's choice");
+        }
         check(&text_of(mistake.refused))?;
         format!("For {}, send {}.", mistake.refused, mistake.accepted)
     } else if schema["examples"].as_array().is_some_and(|examples| !examples.is_empty()) {

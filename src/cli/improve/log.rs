@@ -61,6 +61,13 @@ pub struct LoggedCall {
     pub error: Value,
 }
 
+impl LoggedCall {
+    /// Whether the call can be told from those that its caller makes for other people.
+    pub fn names_its_asker(&self) -> bool {
+        self.conversation_id.is_some() || self.on_behalf_of.is_some()
+    }
+}
+
 /// A call that was refused for its arguments, and the call with which the same agent then succeeded.
 pub struct Correction {
     pub refused: LoggedCall,

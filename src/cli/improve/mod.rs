@@ -39,7 +39,7 @@ use super::{
     remote::RemoteGateway,
     settings::SettingsFlags,
 };
-use crate::gateway::Gateway;
+use crate::{gateway::Gateway, result::count};
 
 #[derive(Args)]
 pub struct ImproveCommand {
@@ -70,6 +70,9 @@ pub struct ImproveCommand {
     model: Option<String>,
     #[command(flatten)]
     endpoint: EndpointFlags,
+    /// Also offer the hints on parameters that no model has tried, and whose gain is therefore unknown
+    #[arg(long)]
+    untried_hints: bool,
     /// Route by words alone, with no embedding model
     #[arg(long)]
     lexical: bool,
@@ -109,11 +112,16 @@ impl ImproveCommand {
         let questions = questions::gather(cases, logged, &catalog);
         let corrections = log.corrections(&skills, model.is_some()).await?;
 
-        eprintln!("Routing {} questions among {} skills.", questions.len(), catalog.serving().count());
+        eprintln!(
+            "Routing {} among {}.",
+            count(questions.len(), "question"),
+            count(catalog.serving().count(), "skill")
+        );
         await_embedding_model(gateway, &ProgressBar::new_spinner()).await?;
         let evaluation = Evaluation::start(gateway.router.clone(), &catalog, questions).await?;
         let checkout = Checkout::new(catalog, gateway.config.clone())?;
-        let mut review = Review { evaluation, model, checkout, held_back: Vec::new() };
+        let mut review =
+            Review { evaluation, model, checkout, offers_untried_hints: self.untried_hints, held_back: Vec::new() };
 
         eprintln!("Looking for edits.");
         let mut proposals = search::propose(&mut review, &skills).await?;

@@ -158,7 +158,9 @@ impl fmt::Display for Change {
             Self::NegativeExample(example) => write!(f, "the negative example {}", brief(example)),
             Self::Description(description) => write!(f, "the description {}", brief(description)),
             Self::ParameterExample { parameter, example } => write!(f, "the example {example} for `{parameter}`"),
-            Self::ParameterDescription { parameter, .. } => write!(f, "a sentence on `{parameter}`"),
+            Self::ParameterDescription { parameter, description } => {
+                write!(f, "the description {} for `{parameter}`", json!(description))
+            }
             Self::Case(case) => write!(f, "the case {}", brief(case["question"].as_str().unwrap_or_default())),
         }
     }

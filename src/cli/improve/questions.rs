@@ -47,7 +47,8 @@ pub fn gather(cases: Vec<Case>, mut logged: LoggedQuestions, catalog: &Catalog) 
     let own = cases.into_iter().filter(|case| case.question().is_some());
     let mut all: Vec<_> = own.map(|case| Question::new(case, QuestionOrigin::OwnCase)).collect();
     let case_terms: Vec<_> = all.iter().map(|question| question.terms.clone()).collect();
-    let mut seen: HashSet<_> = case_terms.iter().cloned().collect();
+    let mut seen = Seen::default();
+    all.iter().for_each(|question| _ = seen.insert(question));
 
     logged.cases.sort_by_key(|case| case.reject_skill.is_none());
     for logged in logged.cases {
@@ -68,14 +69,33 @@ pub fn gather(cases: Vec<Case>, mut logged: LoggedQuestions, catalog: &Catalog) 
             question.private = Some("its skill may take sensitive arguments");
         }
         question.unquotable = question.private.or_else(|| question.objection(&concerned, &case_terms));
-        all.extend(seen.insert(question.terms.clone()).then_some(question));
+        all.extend(seen.insert(&question).then_some(question));
     }
+    let with_skill: HashSet<_> = all.iter().filter(|it| it.case.skill().is_some()).map(Question::key_terms).collect();
     for request in logged.unknown_requests {
         let case = logged_case(request, "a request that no skill fitted".into(), Expect::Nothing, Vec::new());
         let question = Question::new(case, QuestionOrigin::Unknown);
-        all.extend(seen.insert(question.terms.clone()).then_some(question));
+        // An agent that finds nothing may give up. If the same request has a skill elsewhere, accepting this one is no harm.
+        let has_skill = with_skill.contains(&question.key_terms());
+        all.extend((!has_skill && seen.insert(&question)).then_some(question));
     }
     all
+}
+
+/// The questions that have been listed. The same terms in another order may ask for another skill, as "savings to
+/// checking" and "checking to savings" do, and then both skills need their question.
+#[derive(Default)]
+struct Seen {
+    letters: HashSet<String>,
+    terms_and_skills: HashSet<(Terms, Option<String>)>,
+}
+
+impl Seen {
+    /// Notes the question, and returns whether it is new.
+    fn insert(&mut self, question: &Question) -> bool {
+        self.letters.insert(terms::letters(&question.text).collect())
+            && self.terms_and_skills.insert((question.terms.clone(), question.case.skill().map(String::from)))
+    }
 }
 
 fn logged_case(question: String, source: String, expect: Expect, reject: Vec<String>) -> Case {
@@ -108,6 +128,11 @@ impl Question {
         } else {
             examples.any(|it| self.is_in(&terms::of(it))).then_some("a manifest has it already")
         }
+    }
+
+    /// Its terms without filler words, such as "really" and "now".
+    fn key_terms(&self) -> Terms {
+        self.terms.iter().filter(|term| !terms::is_filler(term)).cloned().collect()
     }
 
     pub fn is_logged(&self) -> bool {

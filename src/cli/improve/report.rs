@@ -15,7 +15,7 @@ use super::{
     questions::QuestionOrigin,
     review::{Patch, Review},
 };
-use crate::{cli::print, route::Mode};
+use crate::{cli::print, result::count, route::Mode};
 
 const SHOWN_NEIGHBOURS: usize = 4;
 const SHOWN_GAINS: usize = 3;
@@ -75,17 +75,18 @@ fn base_directory<'a>(here: &Path, roots: &[PathBuf], files: impl Iterator<Item 
 
 fn summary(review: &Review, patch: &Patch) -> Vec<String> {
     let Review { evaluation, held_back, .. } = review;
-    let count =
+    let number =
         |origin: fn(&QuestionOrigin) -> bool| evaluation.questions.iter().filter(|it| origin(&it.origin)).count();
     let (logged, foreign) =
-        (count(|it| matches!(it, QuestionOrigin::Logged(_))), count(|it| *it == QuestionOrigin::OtherSkills));
+        (number(|it| matches!(it, QuestionOrigin::Logged(_))), number(|it| *it == QuestionOrigin::OtherSkills));
     let mode = if evaluation.mode == Some(Mode::Hybrid) { "by words and meaning" } else { "by words alone" };
     let mut lines = vec![
         format!("Proposals: {}. Held back: {}.", patch.proposals.len(), held_back.len()),
         format!(
-            "Routed {mode}: {logged} logged questions, {} of the skills' cases, and {} requests that no skill fitted.",
-            count(|it| *it == QuestionOrigin::OwnCase),
-            count(|it| *it == QuestionOrigin::Unknown),
+            "Routed {mode}: {}, {} of the skills' cases, and {} that no skill fitted.",
+            count(logged, "logged question"),
+            number(|it| *it == QuestionOrigin::OwnCase),
+            count(number(|it| *it == QuestionOrigin::Unknown), "request"),
         ),
     ];
     if logged == 0 {

@@ -12,12 +12,15 @@ use super::{
     proposal::{HeldBack, Proposal},
     reload, together,
 };
-use crate::skill::Skill;
+use crate::{result::count, skill::Skill};
+
+const NO_GAIN: &str = "it fixes no question but those that it was made from";
 
 pub struct Review {
     pub evaluation: Evaluation,
     pub model: Option<ModelJudge>,
     pub checkout: Checkout,
+    pub offers_untried_hints: bool,
     pub held_back: Vec<HeldBack>,
 }
 
@@ -32,7 +35,7 @@ pub struct Patch {
 impl Review {
     /// `skills` are those that may get new cases.
     pub async fn patch(&mut self, proposals: Vec<Proposal>, skills: &[Arc<Skill>]) -> Result<Patch> {
-        eprintln!("Trying {} proposals on all questions, alone and together.", proposals.len());
+        eprintln!("Trying {} on all questions, alone and together.", count(proposals.len(), "proposal"));
         let mut edits = Vec::new();
         for mut proposal in proposals {
             match self.objection(&mut proposal).await? {
@@ -89,7 +92,12 @@ impl Review {
         if let Err(why) = self.checkout.write(proposal, &mut EditedFiles::default()) {
             return Ok(Some(why));
         }
-        let Some(model) = &mut self.model else { return Ok(None) };
+        // Only a hint on a parameter gets this far with neither a gain in routing nor a model's verdict.
+        let needs_trial = proposal.fixed.is_empty() && !self.offers_untried_hints;
+        let untried = |why: &str| needs_trial.then(|| format!("{why}; --untried-hints offers it all the same"));
+        let Some(model) = &mut self.model else {
+            return Ok(untried("only --model can show whether refused calls become valid"));
+        };
         eprintln!("Trying the model on {}.", crate::cli::print::plain(&proposal.skill.name));
         let figures = match model.compare(evaluation, proposal, &[proposal]).await? {
             Ok(figures) => figures,
@@ -97,7 +105,7 @@ impl Review {
         };
         let (asked, passed) = (figures.asked.len(), figures.passed_before);
         if asked == 0 && proposal.is_about_parameters() {
-            return Ok(None);
+            return Ok(untried("there is no held-out question to try the model on"));
         }
         let has_gain = !proposal.fixed.is_empty() || !figures.fixed.is_empty();
         proposal.by_model = Some(figures);
@@ -123,5 +131,3 @@ impl Review {
         Ok(None)
     }
 }
-
-const NO_GAIN: &str = "it fixes no question but those that it was made from";
