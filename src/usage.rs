@@ -5,6 +5,9 @@ use utoipa::ToSchema;
 
 /// The fields of `Tokens`, which a budget's `sum` may read.
 pub const TOKEN_FIELDS: [&str; 3] = ["input_tokens", "output_tokens", "total_tokens"];
+/// What to tell someone who has tried to write a budget of tokens in another way.
+pub const HOW_TO_BUDGET: &str =
+    "to count tokens, write `sum: usage.total_tokens`; `usage` also has `input_tokens` and `output_tokens`";
 /// English prose takes about one token for this many bytes.
 const BYTES_PER_TOKEN: usize = 4;
 

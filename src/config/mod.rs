@@ -83,8 +83,11 @@ impl Config {
     }
 
     fn from_tree(tree: Value) -> Result<Self> {
-        let mut config: Self = serde_path_to_error::deserialize(MaybeQuoted(tree))
-            .map_err(|error| anyhow!("the setting `{}` is wrong: {}", error.path(), error.inner()))?;
+        let budgets = tree["budgets"].clone();
+        let mut config: Self = serde_path_to_error::deserialize(MaybeQuoted(tree)).map_err(|error| {
+            let advice = advice_on_tokens(&budgets, error.path()).unwrap_or_default();
+            anyhow!("the setting `{}` is wrong: {}{advice}", error.path(), error.inner())
+        })?;
         config.check()?;
         config.state_dir = std::path::absolute(&config.state_dir).context("`state_dir` is not a path")?;
         config.routing.cache_dir.get_or_insert_with(|| config.state_dir.join("models"));

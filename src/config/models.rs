@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::Error};
 
 use super::values::{Globs, SecretString, duration, minutes, text};
 
@@ -18,6 +18,7 @@ pub struct Model {
     #[serde(deserialize_with = "text")]
     pub name: String,
     pub provider: ModelProvider,
+    #[serde(default, deserialize_with = "address")]
     pub url: Option<SecretString>,
     /// What its endpoint calls it.
     #[serde(deserialize_with = "text")]
@@ -43,6 +44,13 @@ pub enum ModelProvider {
     Openai,
     OpenaiResponses,
     Anthropic,
+}
+
+/// A key with nothing after its colon is an error. It is usually a template that was not filled in, and would send the
+/// prompts and the key that are meant for a private server to the provider.
+fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SecretString>, D::Error> {
+    let url = Option::deserialize(deserializer)?;
+    url.map(Some).ok_or_else(|| Error::custom("it is empty; write an address, or leave it out for the provider's own"))
 }
 
 fn default_concurrency() -> NonZeroU16 {

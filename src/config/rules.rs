@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use serde_json::Value;
+use serde_path_to_error::{Path, Segment};
 use utoipa::ToSchema;
 
 use super::values::{Globs, parse_duration, text};
-use crate::amount::Amount;
+use crate::{amount::Amount, usage::HOW_TO_BUDGET};
 
 /// An entry of `policies`.
 #[derive(Debug, Clone, Deserialize)]
@@ -72,6 +73,15 @@ pub enum BudgetScope {
     Project,
     Caller,
     User,
+}
+
+/// What to add to the error at `path`, if that is a key of one of `budgets` which speaks of tokens, as `unit: tokens` does.
+pub(super) fn advice_on_tokens(budgets: &Value, path: &Path) -> Option<String> {
+    let [Segment::Map { key: list }, Segment::Seq { index }, Segment::Map { key }] = Vec::from_iter(path)[..] else {
+        return None;
+    };
+    let is_about_tokens = list == "budgets" && format!("{key} {}", budgets[index][key]).contains("token");
+    is_about_tokens.then(|| format!("; {HOW_TO_BUDGET}"))
 }
 
 /// A key with nothing after its colon is an error, since it may be half written.

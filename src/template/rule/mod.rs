@@ -20,7 +20,7 @@ use crate::{
     amount::Amount,
     json::JsonText,
     text::{clip, nearest},
-    usage::TOKEN_FIELDS,
+    usage::{HOW_TO_BUDGET, TOKEN_FIELDS},
 };
 
 pub const PARAMS: &str = "params";
@@ -64,7 +64,9 @@ impl RuleExpression {
         let sum =
             Self::compile_with(source, |path| match &path.names.iter().map(String::as_str).collect::<Vec<_>>()[..] {
                 [USAGE, field] if TOKEN_FIELDS.contains(field) => Ok(()),
-                [USAGE | "tokens", ..] => Err(format!("write `usage.` and one of {}", TOKEN_FIELDS.join(", "))),
+                names if check_names(path).is_err() && names.iter().any(|it| *it == USAGE || it.contains("token")) => {
+                    Err(format!("`{path}` is not defined; {HOW_TO_BUDGET}"))
+                }
                 _ => check_names(path),
             })?;
         match sum.reads(&[USAGE]) && sum.paths.iter().any(|path| path.names[0] != USAGE) {

@@ -116,10 +116,18 @@ fn a_sum_may_price_tokens_for_each_user() {
 
 #[test]
 fn an_expression_that_could_not_count_tokens_stops_the_start() {
-    let site = Site::new();
+    let (site, right) = (Site::new(), "write `sum: usage.total_tokens`");
+    for (key, value) in [("tokens", "5"), ("max_tokens", "5"), ("unit", "tokens"), ("max", "5 tokens")] {
+        site.set(json!({"budgets": [{"name": "b", "skills": "*", "max": 1, "every": "1h", key: value}]}));
+        says!(site.cli(&["serve"]).unwrap_err(), right);
+    }
     for (sum, message) in [
-        ("tokens", "write `usage.` and one of input_tokens"),
-        ("usage.tokens", "write `usage.` and one of input_tokens"),
+        ("tokens", right),
+        ("total_tokens", right),
+        ("input_tokens + output_tokens", right),
+        ("usage.tokens", right),
+        ("context.usage.total_tokens", right),
+        ("result.usage", right),
         ("usage.total_tokens * params.price", "can read nothing else"),
         ("usage.input_tokens - usage.output_tokens", "negative"),
     ] {

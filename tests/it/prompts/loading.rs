@@ -89,6 +89,7 @@ fn a_wrong_entry_stops_the_start() {
     for (keys, message) in [
         (json!({"provider": "opnai"}), "models[0].provider"),
         (json!({"url": "llm.example/v1"}), "is not a URL"),
+        (json!({"url": null}), "`models[0].url` is wrong: it is empty"),
         (json!({"api_key_env": KEY}), "not the key itself"),
         (json!({"api_key": KEY}), "unknown field `api_key`"),
         (json!({"api_key_file": "key"}), "not both"),
