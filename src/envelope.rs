@@ -122,6 +122,9 @@ pub struct Failure {
     /// error. It says nothing of how far the skill had got.
     #[serde(skip)]
     pub is_accident: bool,
+    /// Whether that was the error of a `context.complete`, which says nothing of the services that the skill uses.
+    #[serde(skip)]
+    pub is_from_completion: bool,
     /// Whether this failure tells the caller that a write may have run. Callers read that in `details.may_have_run`.
     #[serde(skip)]
     pub is_in_doubt: bool,
@@ -136,6 +139,7 @@ impl Failure {
             details: Box::default(),
             was_raised: false,
             is_accident: false,
+            is_from_completion: false,
             is_in_doubt: false,
         }
     }

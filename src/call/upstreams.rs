@@ -173,6 +173,7 @@ impl Health {
 fn blames_upstream(outcome: &Outcome) -> Option<bool> {
     let Some(failure) = outcome.failure() else { return Some(false) };
     match outcome.effect {
+        _ if failure.is_from_completion => None,
         Effect::Unknown => Some(true),
         Effect::NotStarted => failure.details.contains_key("unreachable").then_some(true),
         Effect::NoEffect | Effect::TookEffect => {

@@ -106,8 +106,7 @@ impl<'a> Completion<'a> {
                 let (reason, status) = (failure.details["reason"].as_str(), failure.details.get("status"));
                 let status = status.and_then(Value::as_u64);
                 tracing::warn!(model = self.model.settings.name, reason, status, "a model's endpoint failed");
-                let is_free = matches!(error, ModelError::Unreachable(_) | ModelError::Status { .. });
-                ((!is_free).then(|| self.estimate(0)), Some(Err(failure)))
+                (error.may_have_cost_tokens().then(|| self.estimate(0)), Some(Err(failure)))
             }
         };
         match (&mut answer, key_mask(self.key.as_deref())) {

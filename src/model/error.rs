@@ -46,6 +46,15 @@ impl ModelError {
         }
     }
 
+    /// Whether the model may have worked on the request. A proxy answers 504, and Cloudflare 524, while it still does.
+    pub fn may_have_cost_tokens(&self) -> bool {
+        match self {
+            Self::Unreachable(_) => false,
+            Self::Status { status, .. } => matches!(status.as_u16(), 504 | 524),
+            Self::Broken(_) | Self::Garbled { .. } | Self::TooLarge(_) => true,
+        }
+    }
+
     /// Whether the endpoint says that the request does not fit the model's context.
     pub fn is_too_long(&self) -> bool {
         let Self::Status { status, body, .. } = self else { return false };

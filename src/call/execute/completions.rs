@@ -19,7 +19,7 @@ use crate::{
 /// A prompt is held as a message, in the request's tree, and as the request's bytes.
 const PROMPT_COPIES: usize = 3;
 /// A completion for code ends this long before the code's own time does. So the code gets an error that it can handle,
-/// and a write is not killed, which would put it in doubt.
+/// and its worker is not killed.
 const TIME_TO_HANDLE_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct CallCompletions<'a> {

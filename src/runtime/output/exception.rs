@@ -10,8 +10,11 @@ use serde::Deserialize;
 
 use crate::text::is_in;
 
-/// What `context.complete` raises. A model's timeout leaves no doubt, since a request to a model changes nothing.
+/// What `context.complete` raises.
 pub const MODEL_ERROR: &str = "ModelError";
+/// The reasons of a `ModelError` that stand for a timeout, a broken connection or a server's failure. The write may have
+/// done its work before it asked the model, and would do it again if it failed plainly.
+const MODEL_INTERRUPTIONS: &str = "model_timeout model_busy server_error";
 /// These exceptions are raised only after a request was sent, at least in part.
 const AFTER_SENDING: &str = "RemoteDisconnected IncompleteRead BadStatusLine ReadTimeout ReadTimeoutError WriteTimeout \
     RemoteProtocolError ChunkedEncodingError ServerDisconnectedError SocketTimeoutError ClientPayloadError";
@@ -54,7 +57,7 @@ pub type Chain = Vec<Exception>;
 #[derive(Debug, Default, PartialEq, Deserialize)]
 pub struct Exception {
     /// The names that the exception goes by. In Python they are its class and then any known base classes, as a
-    /// traceback spells them. In Node they are its name and its code.
+    /// traceback spells them. In Node they are its name and its code. A `ModelError` also goes by its reason.
     pub names: Vec<String>,
     pub message: String,
     /// The Python functions that it passed through. The last one raised it.
@@ -101,6 +104,7 @@ impl Exception {
             // `HPE_` starts the codes of Node's HTTP parser, for a reply that is garbled.
             || self.names.iter().any(|name| HTTPX_BROKEN_CONNECTION.is_match(name) || name.starts_with("HPE_"))
             || self.has_name_in(STATUS_ERRORS) && stated_status_leaves_doubt(&self.message)
+            || self.has_name_in(MODEL_ERROR) && self.has_name_in(MODEL_INTERRUPTIONS)
             || self.after_redirect
             || self.functions.iter().any(|function| is_in(REDIRECTING_FUNCTIONS, function))
     }
@@ -113,7 +117,7 @@ impl Exception {
 
     fn is_interruption(&self) -> bool {
         // An `AggregateError` copies the code of its first member, and its members are judged themselves.
-        self.has_name_in(INTERRUPTIONS) && !self.has_name_in("AggregateError") && !self.has_name_in(MODEL_ERROR)
+        self.has_name_in(INTERRUPTIONS) && !self.has_name_in("AggregateError")
             || self.names == ["Error"] && HANDWRITTEN_TIMEOUT.is_match(&self.message)
     }
 }

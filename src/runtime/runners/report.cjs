@@ -221,7 +221,9 @@ function isThrownOnPurpose(error) {
 function chains(escaped, redirectsBefore) {
   return Array.from(withCauses(escaped), (error) => [
     {
-      names: [error?.name, error?.code].filter((name) => typeof name === "string"),
+      names: [error?.name, error?.code, error?.name === "ModelError" && error.reason].filter(
+        (name) => typeof name === "string",
+      ),
       message: typeof error?.message === "string" ? error.message.slice(0, MAX_CAUSE_CHARS) : "",
       after_redirect: cameAfterRedirect(error, redirectsBefore),
     },

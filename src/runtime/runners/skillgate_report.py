@@ -273,8 +273,11 @@ def summarize(error: BaseException) -> dict[str, Any]:
     """Describes one exception, in the form of `Exception` in output/exception.rs."""
     classes = [kind for kind in type(error).__mro__ if kind not in Exception.__mro__]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    names = [f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.") for kind in classes]
+    if "skillgate_call.ModelError" in names:
+        names.append(str(getattr(error, "reason", "")))
     return {
-        "names": [f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.") for kind in classes],
+        "names": names,
         "message": text(message_of(error)[:MAX_CAUSE_CHARS]),
         "functions": [frame.f_code.co_name for frame in frames[-MAX_CAUSE_FUNCTIONS:]],
         "after_redirect": any(map(is_following_redirect, frames)),

@@ -40,18 +40,22 @@ impl FailedCompletions {
         }
     }
 
-    /// A read fails as its completion did. A request to a model changes nothing, so its failure puts no write in doubt.
-    /// But the write has stopped halfway, as after a bug, and the failure's own code would say that nothing has run.
-    pub fn escaped(&self, number: u64) -> Option<Failure> {
+    /// A read fails as its completion did. A write has stopped halfway, as after a bug, and the failure's own code
+    /// would say that nothing has run. If it `may_have_run`, the call path adds what to do about that.
+    pub fn escaped(&self, number: u64, may_have_run: bool) -> Option<Failure> {
         let (_, failure) = self.failures.iter().find(|(own, _)| *own == number)?;
-        let mut failure = Failure { is_accident: true, ..failure.clone().raised().with("exception", MODEL_ERROR) };
+        let failure = failure.clone().raised().with("exception", MODEL_ERROR);
+        let mut failure = Failure { is_accident: true, is_from_completion: true, ..failure };
         if self.is_possible_write {
             failure.details.shift_remove("retry_after_ms");
-            failure.message = format!(
-                "The skill stopped halfway, and whatever it had done by then is not undone. Tell the user before you \
-                 call it again. It stopped at this error: {}",
-                failure.message
-            );
+            let cause = failure.message.trim_end_matches(" Try again later.");
+            failure.message = match may_have_run {
+                true => format!("The skill stopped halfway, at this error: {cause}"),
+                false => format!(
+                    "The skill stopped halfway, and whatever it had done by then is not undone. Tell the user before \
+                     you call it again. It stopped at this error: {cause}"
+                ),
+            };
             (failure.code, failure.retryable) = (Code::SkillError, false);
         }
         Some(failure)

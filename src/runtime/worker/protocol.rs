@@ -146,7 +146,7 @@ impl AnswerKind {
                 let report = report()?;
                 let may_have_run = report.was_cancelled() || exception::leaves_doubt(&chains);
                 let is_accident = !report.is_deliberate;
-                let failure = report.completion.and_then(|number| completions.escaped(number));
+                let failure = report.completion.and_then(|number| completions.escaped(number, may_have_run));
                 output::failed(
                     failure.unwrap_or_else(|| Failure { is_accident, ..report.into_failure() }),
                     may_have_run,

@@ -119,7 +119,7 @@ mod system {
 
     #[test]
     #[ignore = "needs Node; run with `cargo test-system`"]
-    fn node_gets_answers_and_errors_and_a_models_timeout_leaves_no_doubt() {
+    fn node_gets_answers_and_errors_and_a_models_timeout_leaves_doubt() {
         programs::require("node");
         let (site, model) = site_with(json!({"timeout": "3s", "concurrency": 64}));
         let code = "
@@ -139,7 +139,10 @@ mod system {
         assert_eq!(caught, json!(["ModelError", "invalid_output", "cut_off", false]));
         gateway.call("asks", json!({"count": 1})).fails(503, "skill_unavailable");
         let write = gateway.key("k").call("pays", json!({"count": 1}));
-        has!(gateway.record(&write), {"status": "skill_error", "in_doubt": false, "error": {"details": {"reason": "model_timeout"}}});
+        has!(gateway.record(&write), {"status": "skill_error", "in_doubt": true, "error": {"details": {"reason": "model_timeout"}}});
+
+        model.will([Says::error(503, "")]);
+        has!(gateway.record(&gateway.key("other").call("pays", json!({"count": 1}))), {"in_doubt": true});
 
         let before = model.count();
         model.will([Says::Refusal("No.")].into_iter().chain(vec![Says::Nothing; 100]));

@@ -101,17 +101,58 @@ fn a_timeout_says_whose_limit_it_was_and_code_can_catch_it() {
 }
 
 #[test]
-fn a_timeout_that_escapes_a_write_stops_it_halfway_but_leaves_no_doubt() {
-    let (site, model) = site();
-    site.set(json!({"budgets": [{"name": "once", "skills": "pay", "max": 1, "every": "1h"}]}));
-    let gateway = site.python("pay", "readonly: false\ntimeout: 5s", &format!("effect(); {ASKS}")).start();
+fn a_timeout_or_a_servers_failure_that_escapes_a_write_leaves_doubt_so_it_is_not_repeated() {
+    let (site, model) = site_with(json!({"timeout": "1s"}));
+    site.set(json!({"budgets": [{"name": "payments", "skills": "pay", "max": 9, "every": "1h"}]}));
+    let wraps = "
+        effect()
+        try:
+            context.complete('Hi')
+        except context.ModelError as error:
+            raise RuntimeError('There is no note.') from error";
+    let gateway = site.python("wraps", "", wraps).python("pay", "", &format!("effect(); {ASKS}")).start();
+    for (order, says) in [Says::Nothing, Says::error(503, "")].into_iter().enumerate() {
+        for skill in ["pay", "wraps"] {
+            model.will([says.clone()]);
+            for _ in 0..2 {
+                let reply = gateway.mcp("tools/call", json!({"name": skill, "arguments": {"order": order}}));
+                says!(reply.text, "Do not call it again");
+            }
+        }
+    }
+    assert_eq!((site.effects().len(), model.count()), (4, 4));
+
     model.will([Says::Nothing]);
     let reply = gateway.key("k").run("pay");
-    says!(reply.fails(200, "skill_error"), "stopped halfway", "not undone", "did not answer");
-    has!(reply, {"error": {"retryable": false, "details": {"reason": "model_timeout", "may_have_run": null}}});
-    has!(gateway.record(&reply), {"executed": true, "in_doubt": false, "budgets": ["once"]});
-    has!(gateway.key("k").run("pay"), {"meta": {"replayed": true}});
-    gateway.key("other").run("pay").fails(429, "budget_exceeded");
+    says!(reply.fails(200, "skill_error"), "stopped halfway", "did not answer");
+    has!(reply, {"error": {"retryable": false, "details": {"reason": "model_timeout", "may_have_run": true}}});
+    has!(gateway.record(&reply), {"executed": true, "in_doubt": true, "budgets": ["payments"]});
+}
+
+#[test]
+fn a_models_failure_in_code_does_not_open_the_breaker_of_the_skills_own_service() {
+    let (site, model) = site();
+    site.set(json!({"calls": {"retries": 0}, "upstreams": [{"name": "crm", "failures": 1}]}));
+    site.python("asks", "readonly: true\ndepends_on: [crm]", ASKS);
+    let gateway = super::budgets::with_budget(&site, "*", 10).echo("finds", "depends_on: [crm]").start();
+    model.will([too_many(1), Says::error(503, "")]);
+    for status in ["rate_limited", "skill_unavailable", "success", "budget_exceeded"] {
+        has!(gateway.record(&gateway.run("asks")), {"status": status, "executed": true});
+        gateway.run("finds").data();
+    }
+}
+
+#[test]
+fn a_401_that_the_models_endpoint_tells_of_is_not_taken_for_a_refused_token_of_the_skill() {
+    let ((site, model), issuer) = (site(), Server::start(|_, _| respond(200, &[], json!({"access_token": "t-9f2c"}))));
+    let oauth = json!({"token_url": issuer.url, "client_id": "gate", "client_secret_env": "ERP_SECRET"});
+    site.env("ERP_SECRET", "s3cret").set(json!({"secrets": [{"name": "TOKEN", "oauth": oauth, "skills": "*"}]}));
+    let keys = format!("{TEXT}\nreadonly: false\nsecrets: [TOKEN]\nidempotency: {{by: [text]}}");
+    let gateway = site.python("pay", &keys, &format!("effect(); {ASKS}")).start();
+    model.will([Says::error(400, "The provider returned 401")]);
+    for key in ["a", "b"] {
+        has!(gateway.key(key).run("pay"), {"error": {"retryable": false, "details": {"reason": "rejected"}}});
+    }
     assert_eq!(site.effects().len(), 1);
 }
 
@@ -127,8 +168,9 @@ fn a_models_failure_hides_no_doubt_and_never_says_that_a_write_did_not_run() {
     let gateway = site.python("wire", "readonly: false", after_timeout).start();
     model.will([too_many(1), too_many(1)]);
     let reply = gateway.key("a").run("pay");
-    reply.fails(200, "skill_error");
+    says!(reply.fails(200, "skill_error"), "stopped halfway", "not undone");
     has!(reply, {"error": {"retryable": false, "details": {"reason": "rate_limited", "retry_after_ms": null}}});
+    has!(gateway.record(&reply), {"in_doubt": false});
     has!(gateway.record(&gateway.key("b").run("wire")), {"in_doubt": true});
 }
 
@@ -145,6 +187,7 @@ fn only_a_failure_that_cost_nothing_is_retried_unless_the_manifest_asks() {
         gateway.record(&gateway.run(skill))
     };
     has!(record_after(vec![too_many(0), Says::error(503, "")], "say"), {"status": "success", "attempts": 3, "usage": {"requests": 1}});
+    has!(record_after(vec![Says::error(504, "")], "say"), {"attempts": 1, "usage": {"estimated_tokens": 2}});
     has!(record_after(vec![too_many(100)], "say"), {"status": "rate_limited", "attempts": 1});
     has!(record_after(vec![Says::Text("A"), too_many(0)], "twice"), {"status": "rate_limited", "attempts": 1});
     has!(record_after(vec![Says::Text("A"), too_many(0)], "insists"), {"status": "success", "usage": {"total_tokens": 30}});

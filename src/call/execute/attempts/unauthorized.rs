@@ -20,7 +20,8 @@ static SAYS_401: LazyLock<Regex> = LazyLock::new(|| {
 
 /// Whether the attempt ended in a 401.
 pub fn is_reported_in(outcome: &Outcome, skill: &Skill) -> bool {
-    let Some(failure) = outcome.failure().filter(|failure| failure.code == Code::SkillError) else { return false };
+    let failure = outcome.failure().filter(|failure| failure.code == Code::SkillError && !failure.is_from_completion);
+    let Some(failure) = failure else { return false };
     let is_401 = |value: Option<&Value>| value.is_some_and(|value| value == 401 || value == "401");
     if gateway_sends_request(skill) {
         // An MCP tool's own error may tell of a 401 too, which is then one from further upstream.
