@@ -133,9 +133,14 @@ impl TermMatches {
         if informative.peek().is_some() && !informative.any(|term| value_in(&term.postings, document) > 0.0) {
             return 0.0;
         }
-        let idf = |term: &TermMatch| term.idf(self.documents.max(MIN_DOCUMENTS));
-        let covered: f32 = self.terms.iter().map(|term| idf(term) * value_in(&term.postings, document)).sum();
-        (covered / self.terms.iter().map(idf).sum::<f32>().max(f32::MIN_POSITIVE)).min(1.0)
+        let covered =
+            |term: &TermMatch| term.idf(self.documents.max(MIN_DOCUMENTS)) * value_in(&term.postings, document);
+        (self.terms.iter().map(covered).sum::<f32>() / self.weight()).min(1.0)
+    }
+
+    /// How much there is in the query to explain. A rare word weighs about 5, and the result is never zero.
+    pub fn weight(&self) -> f32 {
+        self.terms.iter().map(|term| term.idf(self.documents.max(MIN_DOCUMENTS))).sum::<f32>().max(f32::MIN_POSITIVE)
     }
 }
 

@@ -9,7 +9,6 @@ use super::{
     learned::LearnedIndex,
     semantic::SkillEmbedding,
     terms::Terms,
-    threshold,
 };
 use crate::{embed::Vector, skill::Skill};
 
@@ -36,13 +35,21 @@ const LEXICAL_WEIGHTS: LearnedWeights = LearnedWeights { meaning: 0.0, words: 0.
 /// The manifests' rank has faded to half when a skill has this many examples.
 const EXAMPLES_AT_HALF: f32 = 2.0;
 
-/// Examples bring every request nearer to a skill, the unknown ones too. Up to this much is taken off its confidence
-/// for that, so that a threshold means what it did before. By words alone, a small catalog needs more than a large one.
-const HYBRID_DISCOUNT: f32 = 0.2;
-const LEXICAL_DISCOUNTS: [f32; 2] = [0.38, 0.3];
-/// A request that fits a manifest but not the skill's examples loses up to this much. That turns away some chance
-/// matches, which makes up for those that the examples let in, and is too little for wrong examples to hide a skill.
-const MANIFEST_DISCOUNT: f32 = 0.04;
+/// Examples bring every request nearer to a skill, the unknown ones too. These corrections let a threshold mean what it
+/// did before. Each applies in the measure that a skill's texts are examples.
+struct Corrections {
+    /// What is taken off the confidence with examples.
+    with_examples: f32,
+    /// What is taken off the confidence by the manifest alone. That turns away some chance matches, which makes up for
+    /// those that the examples let in. It is small, so that wrong examples cannot hide a skill.
+    manifest_alone: f32,
+    /// The weight of unexplained words that is added to the query. Among the many words of a skill's examples, the few
+    /// of a short query are often found by chance.
+    extra_words: f32,
+}
+
+const HYBRID_CORRECTIONS: Corrections = Corrections { with_examples: 0.2, manifest_alone: 0.04, extra_words: 0.0 };
+const LEXICAL_CORRECTIONS: Corrections = Corrections { with_examples: 0.24, manifest_alone: 0.07, extra_words: 16.0 };
 
 pub struct Scorer<'a> {
     skills: &'a [Arc<Skill>],
@@ -121,7 +128,7 @@ impl<'a> Scorer<'a> {
     pub fn manifest_confidence(&self, position: usize) -> f32 {
         let cosine = self.semantic.map(|(embeddings, vector)| embeddings[position].cosine(vector));
         blend(cosine, self.manifest_words.matches.coverage(position))
-            - MANIFEST_DISCOUNT * self.share_of_examples(position)
+            - self.corrections().manifest_alone * self.share_of_examples(position)
     }
 
     /// How well a skill's manifest and its examples together fit the query.
@@ -133,9 +140,14 @@ impl<'a> Scorer<'a> {
             let with_examples = learned.semantic.as_ref().and_then(|it| it.cosine(position, vector));
             with_examples.unwrap_or_else(|| embeddings[position].cosine(vector))
         });
-        let [small, large] = if cosine.is_some() { [HYBRID_DISCOUNT; 2] } else { LEXICAL_DISCOUNTS };
-        let discount = small + (large - small) * threshold::catalog_size(self.skills.len());
-        blend(cosine, self.all_words().matches.coverage(position)) - discount * self.share_of_examples(position)
+        let (corrections, share) = (self.corrections(), self.share_of_examples(position));
+        let (matches, extra_words) = (&self.all_words().matches, corrections.extra_words * share);
+        let coverage = matches.coverage(position) * matches.weight() / (matches.weight() + extra_words);
+        blend(cosine, coverage) - corrections.with_examples * share
+    }
+
+    fn corrections(&self) -> Corrections {
+        if self.semantic.is_some() { HYBRID_CORRECTIONS } else { LEXICAL_CORRECTIONS }
     }
 
     /// The share of a skill's texts that are examples, and not its description or its scenes.

@@ -24,10 +24,6 @@ pub fn default(best: &Skill, skills: usize, embedding: Option<&SkillEmbedding>) 
     let [low, high] = if embedding.is_some() { HYBRID } else { LEXICAL };
     let scenes = best.applicable_scenes.len().min(SCENES_AT_MAX) as f32 / SCENES_AT_MAX as f32;
     let for_cohesion = embedding.and_then(|it| it.cohesion).map_or(0.0, |it| COHESION_WEIGHT * (it - USUAL_COHESION));
-    low + scenes * ((high - low) * catalog_size(skills) + for_cohesion)
-}
-
-/// The size of a catalog on a logarithmic scale, from 0 for one skill to 1 for a large one.
-pub fn catalog_size(skills: usize) -> f32 {
-    ((skills.max(1) as f32).ln() / SKILLS_AT_MAX.ln()).min(1.0)
+    let catalog_size = ((skills.max(1) as f32).ln() / SKILLS_AT_MAX.ln()).min(1.0);
+    low + scenes * ((high - low) * catalog_size + for_cohesion)
 }
