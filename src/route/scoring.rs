@@ -30,7 +30,7 @@ struct LearnedWeights {
     demand: f32,
 }
 
-const HYBRID_WEIGHTS: LearnedWeights = LearnedWeights { meaning: 0.47, words: 0.21, manifest: 0.32, demand: 0.03 };
+const HYBRID_WEIGHTS: LearnedWeights = LearnedWeights { meaning: 0.43, words: 0.27, manifest: 0.3, demand: 0.027 };
 const LEXICAL_WEIGHTS: LearnedWeights = LearnedWeights { meaning: 0.0, words: 0.59, manifest: 0.41, demand: 0.037 };
 /// The manifests' rank has faded to half when a skill has this many examples.
 const EXAMPLES_AT_HALF: f32 = 2.0;
