@@ -23,7 +23,7 @@ const REFUSALS: &str = "refusal content_filter";
 static CONTROL_TOKEN: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"([<\[])([|｜][\w▁]{1,40}[|｜]>|(?:start|end)_of_turn>|/?(?:INST|SYSTEM_PROMPT)\])"));
 
-pub struct Completion<'a> {
+pub struct ModelCompletion<'a> {
     model: &'a ConfiguredModel,
     key: Option<String>,
     system: String,
@@ -43,7 +43,7 @@ pub struct Exchanged {
     pub answer: Option<Result<JsonText, Failure>>,
 }
 
-impl<'a> Completion<'a> {
+impl<'a> ModelCompletion<'a> {
     pub fn new(
         model: &'a ConfiguredModel,
         prompt: String,

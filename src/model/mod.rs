@@ -13,6 +13,6 @@ mod failure;
 
 pub use api::{ModelApi, ModelReply, as_responses_tool};
 pub use client::{ModelClient, ModelOptions, Question};
-pub use completion::Completion;
+pub use completion::ModelCompletion;
 pub use configured::{ConfiguredModel, Models};
 pub use error::ModelError;

@@ -12,7 +12,7 @@ use crate::{
     executor::{CompletionRequest, Outcome},
     json::JsonText,
     memory::Memory,
-    model::{Completion, ConfiguredModel},
+    model::{ConfiguredModel, ModelCompletion},
     usage::Usage,
 };
 
@@ -70,7 +70,7 @@ impl CallCompletions<'_> {
     ) -> Result<JsonText, Failure> {
         let (Running { invocation, call, meter, .. }, store) = (self.running, &self.stage.store);
         let mut completion =
-            Completion::new(model, prompt, data_tag, schema.as_deref(), self.stage.config.limits.nesting)?;
+            ModelCompletion::new(model, prompt, data_tag, schema.as_deref(), self.stage.config.limits.nesting)?;
         let budgets = TokenBudgets::of(invocation, &call.owner);
         let _admitted = OptionFuture::from(budgets.as_ref().map(|it| meter.admit(it, store))).await.transpose()?;
         let _place = model.places.acquire().await;
