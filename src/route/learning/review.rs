@@ -75,8 +75,8 @@ impl Reviewer {
         for ids in self.store.calls_after_questions(ids).await?.chunks(CALLS_PER_COMMIT) {
             let started = Instant::now();
             self.review(ids, &mut reviewed).await?;
-            // Calls get the database at least half of the time.
-            sleep(started.elapsed()).await;
+            // Calls have the database and the processor to themselves four fifths of the time.
+            sleep(4 * started.elapsed()).await;
         }
         Ok(())
     }
