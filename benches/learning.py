@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import mean
 
 import harness
-from harness import Server
+from harness import BenchmarkError, Server
 from routed_catalog import Json, add_options, lines, serving
 
 # Takes a past request and the router's first five for it, and gives the skill that the agent calls, if any.
@@ -88,6 +88,8 @@ def main() -> None:
         with serving(options, tools, options.model) as server:
             delay = f"{play(server, traffic, agent, min(set(names) - quarter)):.1f}" if agent else ""
             rows.append([name, *score(server, queries, unknown, quarter), delay])
+            if "routing lexically" in server.log.read_text():
+                raise BenchmarkError("the model did not answer for some requests, which were routed by words alone")
     header = ["Traffic", "Recall@1", "Recall@5", "Valid kept %", "Unknown accepted %"]
     header += ["The quarter's recall@1", "The quarter's recall@5", "Seconds to take effect"]
     harness.print_table(options.binary, f"{len(traffic):,} past requests, from one caller.", header, rows)

@@ -40,16 +40,16 @@ const EXAMPLES_AT_HALF: f32 = 2.0;
 struct Corrections {
     /// What is taken off the confidence with examples.
     with_examples: f32,
-    /// What is taken off the confidence by the manifest alone. That turns away some chance matches, which makes up for
-    /// those that the examples let in. It is small, so that wrong examples cannot hide a skill.
-    manifest_alone: f32,
     /// The weight of unexplained words that is added to the query. Among the many words of a skill's examples, the few
     /// of a short query are often found by chance.
     extra_words: f32,
 }
 
-const HYBRID_CORRECTIONS: Corrections = Corrections { with_examples: 0.2, manifest_alone: 0.04, extra_words: 0.0 };
-const LEXICAL_CORRECTIONS: Corrections = Corrections { with_examples: 0.24, manifest_alone: 0.07, extra_words: 16.0 };
+const HYBRID_CORRECTIONS: Corrections = Corrections { with_examples: 0.2, extra_words: 0.0 };
+const LEXICAL_CORRECTIONS: Corrections = Corrections { with_examples: 0.24, extra_words: 16.0 };
+/// Up to this much is taken off the confidence by the manifest alone. That turns away some chance matches, which makes up
+/// for those that the examples let in. It is small, so that wrong examples cannot hide a skill.
+const MANIFEST_DISCOUNT: f32 = 0.04;
 
 pub struct Scorer<'a> {
     skills: &'a [Arc<Skill>],
@@ -128,7 +128,7 @@ impl<'a> Scorer<'a> {
     pub fn manifest_confidence(&self, position: usize) -> f32 {
         let cosine = self.semantic.map(|(embeddings, vector)| embeddings[position].cosine(vector));
         blend(cosine, self.manifest_words.matches.coverage(position))
-            - self.corrections().manifest_alone * self.share_of_examples(position)
+            - MANIFEST_DISCOUNT * self.share_of_examples(position)
     }
 
     /// How well a skill's manifest and its examples together fit the query.
@@ -140,14 +140,11 @@ impl<'a> Scorer<'a> {
             let with_examples = learned.semantic.as_ref().and_then(|it| it.cosine(position, vector));
             with_examples.unwrap_or_else(|| embeddings[position].cosine(vector))
         });
-        let (corrections, share) = (self.corrections(), self.share_of_examples(position));
+        let corrections = if cosine.is_some() { HYBRID_CORRECTIONS } else { LEXICAL_CORRECTIONS };
+        let share = self.share_of_examples(position);
         let (matches, extra_words) = (&self.all_words().matches, corrections.extra_words * share);
         let coverage = matches.coverage(position) * matches.weight() / (matches.weight() + extra_words);
         blend(cosine, coverage) - corrections.with_examples * share
-    }
-
-    fn corrections(&self) -> Corrections {
-        if self.semantic.is_some() { HYBRID_CORRECTIONS } else { LEXICAL_CORRECTIONS }
     }
 
     /// The share of a skill's texts that are examples, and not its description or its scenes.

@@ -30,6 +30,9 @@ const RULES: &str = "
     GET /feedback agent auditor
     GET /audit/cases agent auditor
     GET /conversations/{id} agent auditor
+    GET /conversations/{id}/summary agent auditor
+    GET /learned auditor
+    DELETE /learned
     GET /metrics auditor
     GET /policies auditor
     POST /policies/try
