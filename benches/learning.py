@@ -37,7 +37,8 @@ def play(server: Server, traffic: list[Json], agent: Agent, any_skill: str) -> f
 
     def is_learned() -> bool:
         time.sleep(0.2)
-        return first_five(server, last)[0] == any_skill
+        # With the gate off, the first skill by name would come first among those that match nothing.
+        return [found["skill"] for found in server.request("/route", {"query": last})["candidates"][:1]] == [any_skill]
 
     server.wait("the last request to be learned", is_learned)
     return time.monotonic() - started
