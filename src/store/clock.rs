@@ -112,6 +112,11 @@ pub(super) fn time_of(id: Uuid) -> DateTime<Utc> {
     from_unix_ms((id.as_u128() >> 80) as i64)
 }
 
+/// The same for an id as it is stored.
+pub(super) fn time_of_id(id: &str) -> DateTime<Utc> {
+    time_of(Uuid::try_parse(id).unwrap_or_default())
+}
+
 /// A monotonic time that goes on while the machine is suspended, so that waking up does not look like a step.
 fn monotonic_ms() -> i64 {
     #[cfg(target_os = "linux")]

@@ -8,11 +8,10 @@ use serde::Serialize;
 use sqlx::QueryBuilder;
 use tokio::sync::{mpsc, oneshot};
 use utoipa::ToSchema;
-use uuid::Uuid;
 
 use super::{
     Result, Store,
-    clock::{first_id_at, new_id, time_of},
+    clock::{first_id_at, new_id, time_of_id},
     filter::RecordFilter,
     record::{IS_DRY_RUN, Record},
     row,
@@ -205,7 +204,7 @@ impl Store {
         })?;
         let question =
             |(id, caller, project, conversation_id, query, mode, candidates, invocation_id): QuestionRow| Question {
-                asked_at: time_of(Uuid::try_parse(&id).unwrap_or_default()),
+                asked_at: time_of_id(&id),
                 candidates: row::parse(Some(candidates)).unwrap_or_default(),
                 id,
                 caller,

@@ -4,11 +4,10 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use sqlx::QueryBuilder;
 use utoipa::{IntoParams, ToSchema};
-use uuid::Uuid;
 
 use crate::store::{
     Result, Store,
-    clock::{new_id, time_of},
+    clock::{new_id, time_of_id},
     dialect::Dialect,
     events::{NewEvent, append_event},
     values::storable,
@@ -106,7 +105,7 @@ impl Store {
             }
             query.push(format!(" ORDER BY e.id DESC LIMIT {limit}")).build_query_as().fetch_all(pool).await
         })?;
-        examples.iter_mut().for_each(|it| it.learned_at = time_of(Uuid::try_parse(&it.id).unwrap_or_default()));
+        examples.iter_mut().for_each(|it| it.learned_at = time_of_id(&it.id));
         Ok(examples)
     }
 

@@ -2,9 +2,8 @@
 
 use chrono::{DateTime, Utc};
 use sqlx::{AssertSqlSafe, QueryBuilder};
-use uuid::Uuid;
 
-use crate::store::{Result, Store, clock::time_of, dialect::Dialect, record::IS_DRY_RUN};
+use crate::store::{Result, Store, clock::time_of_id, dialect::Dialect, record::IS_DRY_RUN};
 
 /// An agent may route one request again after each call. This many of those repeats are looked through.
 const MAX_QUESTIONS: usize = 50;
@@ -63,10 +62,6 @@ impl ExchangeCall {
     pub fn started_at(&self) -> DateTime<Utc> {
         time_of_id(&self.id)
     }
-}
-
-fn time_of_id(id: &str) -> DateTime<Utc> {
-    time_of(Uuid::try_parse(id).unwrap_or_default())
 }
 
 impl Store {
