@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -12,7 +12,6 @@ use super::{print, remote::RemoteGateway};
 const COLUMNS: [&str; 7] = ["given_at", "invocation_id", "skill", "rating", "expected_skill", "given_by", "note"];
 
 #[derive(Args)]
-#[command(args_conflicts_with_subcommands = true)]
 pub struct FeedbackCommand {
     #[command(subcommand)]
     action: Option<FeedbackAction>,
@@ -70,12 +69,35 @@ struct Filters {
     limit: NonZeroUsize,
 }
 
+impl Filters {
+    /// The filters that were given, under their names in the API.
+    fn query(&self) -> Vec<(String, String)> {
+        let named = [
+            ("rating", &self.rating),
+            ("skill", &self.skill),
+            ("expected_skill", &self.expected_skill),
+            ("given_by", &self.given_by),
+            ("invocation_id", &self.invocation_id),
+            ("caller", &self.caller),
+            ("project", &self.project),
+            ("on_behalf_of", &self.on_behalf_of),
+            ("since", &self.since),
+            ("until", &self.until),
+        ];
+        named.into_iter().filter_map(|(name, value)| Some((name.into(), value.clone()?))).collect()
+    }
+}
+
 impl FeedbackCommand {
     pub async fn run(self) -> Result<()> {
         let Self { action, filters, json: as_json, remote } = self;
         let Some(FeedbackAction::Give { id, rating, expected_skill, note }) = action else {
-            return list(&remote, filters, as_json).await;
+            return list(&remote, &filters, as_json).await;
         };
+        if let Some((name, _)) = filters.query().first() {
+            let flag = name.replace('_', "-");
+            bail!("before `give`, --{flag} filters the list. Put what you want to say of the call after `give`");
+        }
         let opinion = json!({"rating": rating, "expected_skill": expected_skill, "note": note});
         let given =
             remote.send(remote.request(Method::POST, &["invocations", &id, "feedback"])?.json(&opinion)).await?;
@@ -88,21 +110,8 @@ impl FeedbackCommand {
     }
 }
 
-async fn list(remote: &RemoteGateway, filters: Filters, as_json: bool) -> Result<()> {
-    let named = [
-        ("rating", filters.rating),
-        ("skill", filters.skill),
-        ("expected_skill", filters.expected_skill),
-        ("given_by", filters.given_by),
-        ("invocation_id", filters.invocation_id),
-        ("caller", filters.caller),
-        ("project", filters.project),
-        ("on_behalf_of", filters.on_behalf_of),
-        ("since", filters.since),
-        ("until", filters.until),
-    ];
-    let pairs: Vec<_> = named.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect();
-    let (items, next_cursor): (Vec<Value>, _) = remote.list("feedback", &pairs, filters.limit.into()).await?;
+async fn list(remote: &RemoteGateway, filters: &Filters, as_json: bool) -> Result<()> {
+    let (items, next_cursor): (Vec<Value>, _) = remote.list("feedback", &filters.query(), filters.limit.into()).await?;
     if as_json {
         print::json(&json!({"items": items, "next_cursor": next_cursor}));
         return Ok(());

@@ -16,8 +16,11 @@ fn feedback_adds_up_and_is_listed_to_those_who_may_read_its_call() {
     assert_eq!(give(&bot, &own, json!({"rating": "good", "note": "first"})), first, "a retry adds nothing");
     let page = bot.submit(&format!("/ui/invocations/{}/feedback", own.id()), &[("rating", "bad"), ("note", "third")]);
     says!(page.words(), "first", "second", "third");
-    site.env("SKILLGATE_URL", &gateway.url).env("SKILLGATE_KEY", text(&site.setting("admin_key")));
-    site.cli(&["feedback", "give", other.id(), "--rating", "good", "--note", "fourth"]).unwrap();
+    site.env("SKILLGATE_KEY", text(&site.setting("admin_key")));
+    site.cli(&["feedback", "--url", &gateway.url, "give", other.id(), "--rating", "good", "--note", "fourth"]).unwrap();
+    site.env("SKILLGATE_URL", &gateway.url);
+    let misplaced = site.cli(&["feedback", "--expected-skill", "stock", "give", other.id(), "--rating", "bad"]);
+    says!(misplaced.unwrap_err(), "--expected-skill", "after `give`");
     has!(gateway.record(&own), {"feedback": [{"given_by": "bot", "note": "third"}, {"given_by": "admin"}]});
 
     let notes =
