@@ -18,7 +18,7 @@ fn new_sqlite(site: &Site) -> String {
 
 /// The URL of an empty database of the run's engine.
 fn new_database(site: &Site) -> String {
-    std::env::var("TEST_DATABASE_URL").map_or_else(|_| new_sqlite(site), |server| database::create_database(&server))
+    site.new_postgres_database().unwrap_or_else(|| new_sqlite(site))
 }
 
 fn migrate(site: &Site, target: &str) -> Result<String, String> {

@@ -86,6 +86,8 @@ impl Postgres {
         let mut tests = Command::new(std::env::current_exe().unwrap());
         let report = run(tests.arg("--test-threads=2").args(selection.split(' ')).env("TEST_DATABASE_URL", self.url()));
         assert!(report.contains("test result: ok") && !report.contains("ok. 0 passed"), "{report}");
+        let left = sql(&self.url(), "SELECT datname::text FROM pg_database WHERE datname LIKE 'test%'");
+        assert!(left.is_empty(), "the tests left databases behind: {left:?}");
     }
 
     /// Gives a file to the server's user.
@@ -115,6 +117,37 @@ impl Postgres {
 impl Drop for Postgres {
     fn drop(&mut self) {
         _ = self.control().args(["-m", "immediate", "stop"]).output();
+        if thread::panicking() {
+            // Clients of a server that has crashed see only that it is recovering. The cause is in its log alone.
+            let log = fs::read(self.dir.path().join("log")).unwrap_or_default();
+            let is_cause = |line: &&str| ["PANIC", "terminated by", "No space"].iter().any(|word| line.contains(word));
+            String::from_utf8_lossy(&log).lines().filter(is_cause).take(10).for_each(|line| eprintln!("{line}"));
+        }
+    }
+}
+
+/// A database on the server that `TEST_DATABASE_URL` names.
+///
+/// Dropping it removes the database. An empty one takes 9 MB, so a run that kept them all could fill the disk.
+pub struct TestDatabase {
+    server: String,
+    pub url: String,
+}
+
+impl TestDatabase {
+    /// Returns nothing in a run on SQLite.
+    pub fn create() -> Option<Self> {
+        let server = std::env::var("TEST_DATABASE_URL").ok()?;
+        Some(Self { url: create_database(&server), server })
+    }
+}
+
+impl Drop for TestDatabase {
+    fn drop(&mut self) {
+        let url = url::Url::parse(&self.url).unwrap();
+        let statement = format!("DROP DATABASE {} WITH (FORCE)", url.path().trim_start_matches('/'));
+        // On its own thread, a failure cannot abort the whole run by panicking while a failed test unwinds.
+        _ = thread::scope(|scope| scope.spawn(|| sql(&self.server, &statement)).join());
     }
 }
 

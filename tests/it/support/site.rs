@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::*;
+use super::{database::TestDatabase, *};
 
 const ADMIN_KEY: &str = "an-admin-key-for-the-tests";
 
@@ -26,6 +26,7 @@ pub struct Site(Arc<Parts>);
 
 struct Parts {
     _dir: tempfile::TempDir,
+    databases: Mutex<Vec<TestDatabase>>,
     root: PathBuf,
     settings: Mutex<Value>,
     variables: Mutex<Vec<(String, String)>>,
@@ -38,7 +39,6 @@ impl Site {
         ["skills", "out"].iter().for_each(|name| fs::create_dir(root.join(name)).unwrap());
         let settings = json!({
             "listen": "127.0.0.1:0",
-            "database_url": std::env::var("TEST_DATABASE_URL").ok().map(|server| database::create_database(&server)),
             "database": {"timeout": "30s", "connections": 4},
             "scan": {"interval": "100ms", "settle": "60ms", "ready_timeout": "80s"},
             "calls": {"retry_delay": "5ms", "timeout": "80s", "queue_timeout": "80s"},
@@ -46,7 +46,17 @@ impl Site {
             "workers": {"python": programs::bare_python()},
             "sandbox": {"paths": [{"path": root.join("out"), "write": true, "skills": "*"}]},
         });
-        Self(Arc::new(Parts { _dir: dir, root, settings: settings.into(), variables: Mutex::default() }))
+        let (databases, variables) = Default::default();
+        let site = Self(Arc::new(Parts { _dir: dir, databases, root, settings: settings.into(), variables }));
+        site.set(json!({"database_url": site.new_postgres_database()})).clone()
+    }
+
+    /// In a run on Postgres, the URL of an empty database that lasts as long as the site.
+    pub fn new_postgres_database(&self) -> Option<String> {
+        let database = TestDatabase::create()?;
+        let url = database.url.clone();
+        self.0.databases.lock().unwrap().push(database);
+        Some(url)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
