@@ -84,8 +84,8 @@ fn a_proxy_that_is_granted_as_a_secret_stays_with_its_skills() {
 #[test]
 fn a_temporary_file_can_be_moved_to_the_data_directory_and_standard_streams_have_their_paths() {
     let site = Site::new();
-    // Beside the build, the state directory is not under `/tmp`, where each of its parts would be a mount of its own.
-    let state = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    // Under `/tmp`, each part of the state directory would be a mount of its own.
+    let state = dir_outside_tmp();
     let save = "import tempfile; os.replace(tempfile.mkstemp()[1], context['data_dir'] + '/saved'); return os.listdir(context['data_dir'])";
     site.python("save", "", save).shell("streams", "", "echo log > /dev/stderr; cat /dev/stdin > /dev/stdout");
     let gateway = Gateway::launch(&site, &mut site.serve(state.path().to_str().unwrap())).ready();
@@ -384,7 +384,8 @@ return [found, os.environ['HOME']]"
                     System.out.println("done");
                 }
             }"#;
-        let (site, closed) = (Site::new(), tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        let (site, outside) = (Site::new(), dir_outside_tmp());
+        let closed = tempfile::NamedTempFile::new_in(&outside).unwrap();
         site.manifest("java", "run: {command: [java, Main.java]}").file("java/Main.java", program);
         site.manifest("denied", &format!("run: {{command: [java, Main.java, {:?}]}}", closed.path()));
         site.file("denied/Main.java", program).set(json!({"sandbox": {"memory": "700 MiB"}}));

@@ -125,7 +125,7 @@ mod system {
 
     /// A directory that no private `/tmp` covers, and one that it does.
     fn outside_dirs() -> [tempfile::TempDir; 2] {
-        [env!("CARGO_TARGET_TMPDIR"), "/tmp"].map(|parent| tempfile::tempdir_in(parent).unwrap())
+        [dir_outside_tmp(), tempfile::tempdir_in("/tmp").unwrap()]
     }
 
     /// The YAML between the backticks that follow `start` in an explanation.

@@ -217,7 +217,9 @@ mod system {
     fn a_denied_path_comes_with_its_grant() {
         let gateway = guide().start();
         gateway.require_full_sandbox();
-        let path = format!("{ROOT}/Cargo.toml");
+        let outside = dir_outside_tmp();
+        let path = format!("{}/closed", outside.path().display());
+        fs::write(&path, "text").unwrap();
         let denied = shell(&gateway, &format!("cat '{path}'"), json!({})).data();
         says!(denied["hint"], &path, "permissions", "sandbox.paths");
     }

@@ -70,6 +70,13 @@ pub fn together<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<
     })
 }
 
+/// A temporary directory that a skill's private `/tmp` and `/var/tmp` do not cover, even if the checkout is in one.
+pub fn dir_outside_tmp() -> tempfile::TempDir {
+    let parents = [env!("CARGO_TARGET_TMPDIR").into()].into_iter().chain(std::env::home_dir());
+    let mut outside = parents.filter(|dir| !dir.starts_with("/tmp") && !dir.starts_with("/var/tmp"));
+    tempfile::tempdir_in(outside.next().expect("both the build and the home directory are under /tmp")).unwrap()
+}
+
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().unwrap_or_else(|| panic!("not a list: {list}"))
 }
