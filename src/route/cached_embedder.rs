@@ -47,8 +47,12 @@ impl CachedEmbedder {
     }
 
     pub async fn embed_query(&self, query: &str) -> Result<Arc<Vector>> {
-        let vector = self.embed_example(query).await?;
-        self.queries.insert(self.text_of(query), vector.clone());
+        let text = self.text_of(query);
+        if let Some(cached) = self.queries.get(&text) {
+            return Ok(cached);
+        }
+        let vector = self.embed_one(text.clone()).await?;
+        self.queries.insert(text, vector.clone());
         Ok(vector)
     }
 
@@ -57,8 +61,12 @@ impl CachedEmbedder {
         let text = self.text_of(query);
         match self.queries.get(&text) {
             Some(cached) => Ok(cached),
-            None => Ok(Arc::new(self.embedder.embed(vec![text]).await?.pop().context("there is no vector")?)),
+            None => self.embed_one(text).await,
         }
+    }
+
+    async fn embed_one(&self, text: String) -> Result<Arc<Vector>> {
+        Ok(Arc::new(self.embedder.embed(vec![text]).await?.pop().context("there is no vector")?))
     }
 
     fn text_of(&self, query: &str) -> String {

@@ -105,7 +105,7 @@ impl LoadedExamples {
         Ok(())
     }
 
-    /// Reads as many of a project's examples as fit in `max_bytes`, except for those that are `known` and embedded.
+    /// Reads as many of a project's examples as fit in `max_bytes`, except for those that are `known` already.
     async fn load(
         &self,
         project: &str,
@@ -113,16 +113,18 @@ impl LoadedExamples {
         max_bytes: usize,
         mut embedding: Option<&mut EmbeddingRound<'_>>,
     ) -> store::Result<Examples> {
-        let embedded = |id: &String| known?.examples.get(id).filter(|it| it.embedding.is_some()).cloned();
+        // An example never changes, except that another replica may have stored its embedding meanwhile.
+        let has_model = embedding.is_some();
+        let reusable = |id: &String| known?.examples.get(id).filter(|it| it.embedding.is_some() || !has_model).cloned();
         let (mut examples, mut bytes) = (Examples::new(), 0);
         for ids in self.store.example_ids(project, max_bytes / OVERHEAD_BYTES).await?.chunks(EXAMPLES_PER_READ) {
-            let unknown = Vec::from_iter(ids.iter().filter(|id| embedded(id).is_none()).cloned());
+            let unknown = Vec::from_iter(ids.iter().filter(|id| reusable(id).is_none()).cloned());
             let mut read = self.store.stored_examples(&unknown, embedding.as_ref().map(|round| &*round.model)).await?;
             if let Some(round) = &mut embedding {
                 round.embed(&mut read).await?;
             }
             let mut read = Examples::from_iter(read.into_iter().map(|it| (it.id.clone(), Arc::new(it))));
-            for example in ids.iter().filter_map(|id| embedded(id).or_else(|| read.remove(id))) {
+            for example in ids.iter().filter_map(|id| reusable(id).or_else(|| read.remove(id))) {
                 let embedding_bytes = example.embedding.as_ref().map_or(0, Vec::len);
                 bytes += OVERHEAD_BYTES.max(embedding_bytes) + BYTES_PER_TEXT_BYTE * example.query.len();
                 if bytes > max_bytes {
