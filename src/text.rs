@@ -15,6 +15,11 @@ pub fn is_in(words: &str, word: &str) -> bool {
     words.split_whitespace().any(|listed| listed == word)
 }
 
+/// Puts a text on one line, with one space between its words and none around them.
+pub fn single_spaced(text: &str) -> String {
+    Vec::from_iter(text.split_whitespace()).join(" ")
+}
+
 /// Cuts `text` to at most `max_chars` characters, of which the last is an ellipsis if anything was cut.
 pub fn clip(text: &str, max_chars: usize) -> Cow<'_, str> {
     let mut starts = text.char_indices().map(|(start, _)| start).skip(max_chars.saturating_sub(1));

@@ -11,7 +11,10 @@ use clap::Args;
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 
-use super::{print, remote::RemoteGateway};
+use super::{
+    print,
+    remote::{RemoteGateway, given_filters},
+};
 use crate::json::first_non_null;
 
 const COLUMNS: [&str; 9] =
@@ -114,7 +117,7 @@ impl AuditCommand {
             ("since", self.since),
             ("until", self.until),
         ];
-        let mut filters: Vec<_> = named.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect();
+        let mut filters = given_filters(named);
         for pair in &self.arg {
             let (name, value) = pair.split_once('=').context("--arg takes NAME=VALUE, such as order=81")?;
             filters.push((format!("arg.{name}"), value.into()));

@@ -7,7 +7,10 @@ use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{print, remote::RemoteGateway};
+use super::{
+    print,
+    remote::{RemoteGateway, given_filters},
+};
 
 const COLUMNS: [&str; 7] = ["given_at", "invocation_id", "skill", "rating", "expected_skill", "given_by", "note"];
 
@@ -72,19 +75,18 @@ struct Filters {
 impl Filters {
     /// The filters that were given, under their names in the API.
     fn query(&self) -> Vec<(String, String)> {
-        let named = [
-            ("rating", &self.rating),
-            ("skill", &self.skill),
-            ("expected_skill", &self.expected_skill),
-            ("given_by", &self.given_by),
-            ("invocation_id", &self.invocation_id),
-            ("caller", &self.caller),
-            ("project", &self.project),
-            ("on_behalf_of", &self.on_behalf_of),
-            ("since", &self.since),
-            ("until", &self.until),
-        ];
-        named.into_iter().filter_map(|(name, value)| Some((name.into(), value.clone()?))).collect()
+        given_filters([
+            ("rating", self.rating.as_ref()),
+            ("skill", self.skill.as_ref()),
+            ("expected_skill", self.expected_skill.as_ref()),
+            ("given_by", self.given_by.as_ref()),
+            ("invocation_id", self.invocation_id.as_ref()),
+            ("caller", self.caller.as_ref()),
+            ("project", self.project.as_ref()),
+            ("on_behalf_of", self.on_behalf_of.as_ref()),
+            ("since", self.since.as_ref()),
+            ("until", self.until.as_ref()),
+        ])
     }
 }
 

@@ -7,7 +7,10 @@ use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::json;
 
-use super::{print, remote::RemoteGateway};
+use super::{
+    print,
+    remote::{RemoteGateway, given_filters},
+};
 
 const COLUMNS: [&str; 6] = ["id", "learned_at", "project", "skill", "caller", "query"];
 
@@ -52,9 +55,13 @@ struct Filters {
 impl Filters {
     fn pairs(self) -> Vec<(String, String)> {
         let Self { id, skill, project, caller, on_behalf_of } = self;
-        let named =
-            [("id", id), ("skill", skill), ("project", project), ("caller", caller), ("on_behalf_of", on_behalf_of)];
-        named.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+        given_filters([
+            ("id", id),
+            ("skill", skill),
+            ("project", project),
+            ("caller", caller),
+            ("on_behalf_of", on_behalf_of),
+        ])
     }
 }
 

@@ -108,3 +108,8 @@ impl RemoteGateway {
         }
     }
 }
+
+/// The query of a list, from those of a command's filters that were given.
+pub fn given_filters<const N: usize>(named: [(&str, Option<impl ToString>); N]) -> Vec<(String, String)> {
+    named.into_iter().filter_map(|(name, value)| Some((name.into(), value?.to_string()))).collect()
+}

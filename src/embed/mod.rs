@@ -10,7 +10,7 @@ mod vector;
 use anyhow::Result;
 use endpoint::EmbeddingEndpoint;
 pub use progress::{OnProgress, Progress};
-pub use vector::{Vector, dot};
+pub use vector::{Vector, add_scaled, dot};
 
 use crate::config::Routing;
 

@@ -26,7 +26,7 @@ impl Vector {
         for (member, weight) in members {
             for (total, part) in [(&mut sum.sentence, &member.sentence), (&mut sum.words, &member.words)] {
                 total.resize(part.len(), 0.0);
-                total.iter_mut().zip(part).for_each(|(total, number)| *total += weight * number);
+                add_scaled(total, part, weight);
             }
         }
         Self::new(sum.sentence, sum.words)
@@ -63,6 +63,11 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
         (0..16).for_each(|lane| sums[lane] += a[lane] * b[lane]);
     }
     sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
+/// Adds `factor` times `vector` to `sum`.
+pub fn add_scaled(sum: &mut [f32], vector: &[f32], factor: f32) {
+    sum.iter_mut().zip(vector).for_each(|(sum, number)| *sum += factor * number);
 }
 
 #[cfg(test)]

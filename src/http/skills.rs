@@ -253,7 +253,7 @@ pub fn listed(entry: &CatalogEntry) -> ListedSkill {
 
 /// Summarizes a skill by the first sentence of its description and a few keywords.
 fn index_line(skill: &Skill) -> IndexLine {
-    let line = skill.description.split_whitespace().collect::<Vec<_>>().join(" ");
+    let line = text::single_spaced(&skill.description);
     let sentence_end = [". ", "。"].iter().filter_map(|stop| Some(line.find(stop)? + stop.trim_end().len())).min();
     let summary = text::clip(&line[..sentence_end.unwrap_or(line.len())], MAX_SUMMARY_CHARS);
     let keywords = skill.trigger_keywords.iter().chain(&skill.tags).take(MAX_INDEX_KEYWORDS).cloned().collect();

@@ -41,7 +41,7 @@ impl Models {
     /// The first entry that the skill may use in this project, among those with the name if one is given.
     pub fn choose(&self, name: Option<&str>, skill: &Skill, project: &str) -> Result<&ConfiguredModel, Failure> {
         self.granted(name, skill).find(|model| model.settings.projects.matches(project)).ok_or_else(|| {
-            let model = name.map_or("a model, and none is".into(), |it| format!("the model `{}`, which is not", clip(it, 100)));
+            let model = name.map_or("a model, and none is".into(), |it| format!("the model `{}`, which is not", clip(it, MAX_NAME_CHARS)));
             let message = format!(
                 "`{}` needs {model} granted to it in the project `{project}`. Only the gateway's operator can fix that, \
                  in the `models` setting.",

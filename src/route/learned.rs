@@ -12,7 +12,7 @@ use super::{
     whitening::Whitening,
 };
 use crate::{
-    embed::{Vector, dot},
+    embed::{Vector, add_scaled, dot},
     skill::Skill,
     store::learning::StoredExample,
 };
@@ -110,7 +110,7 @@ impl LearnedEmbeddings {
 
         let mut mean_manifest = vec![0.0; length];
         let share = 1.0 / (skills.len() as f32 + EMPTY_MANIFESTS);
-        (0..skills.len()).for_each(|position| add(&mut mean_manifest, &manifest(position), share));
+        (0..skills.len()).for_each(|position| add_scaled(&mut mean_manifest, &manifest(position), share));
 
         let mut sums = Vec::new();
         let (mut mean_request, mut deviations) = (vec![0.0; length], Vec::new());
@@ -119,26 +119,26 @@ impl LearnedEmbeddings {
         for position in (0..skills.len()).filter(|position| !by_skill[*position].is_empty()) {
             let own = Vec::from_iter(vectors(position));
             let (mut sum, count) = (vec![0.0; length], own.iter().map(|(_, weight)| weight).sum::<f32>());
-            own.iter().for_each(|(vector, weight)| add(&mut sum, vector, *weight));
-            add(&mut mean_request, &sum, 1.0);
+            own.iter().for_each(|(vector, weight)| add_scaled(&mut sum, vector, *weight));
+            add_scaled(&mut mean_request, &sum, 1.0);
             let mut with_manifest = manifest(position);
-            add(&mut with_manifest, &sum, 1.0);
+            add_scaled(&mut with_manifest, &sum, 1.0);
             for (mut vector, weight) in own.into_iter().filter(|_| sample_turns.next() == Some(0)) {
-                add(&mut vector, &with_manifest, -1.0 / (count + 1.0));
+                add_scaled(&mut vector, &with_manifest, -1.0 / (count + 1.0));
                 deviations.push(vector.into_iter().map(|number| number * weight.sqrt()).collect());
             }
             sums.push((position, sum, count));
         }
-        add(&mut mean_request, &mean_manifest, PRIOR_REQUESTS);
+        add_scaled(&mut mean_request, &mean_manifest, PRIOR_REQUESTS);
         let requests = PRIOR_REQUESTS + sums.iter().map(|(.., count)| count).sum::<f32>();
         mean_request.iter_mut().for_each(|number| *number /= requests);
 
         let taught_skill = |(position, mut sum, count): (usize, Vec<f32>, f32)| {
             let weight = MANIFEST_WEIGHT * (1.0 + 2.0 * embeddings[position].scenes as f32).sqrt();
-            add(&mut sum, &manifest(position), weight);
+            add_scaled(&mut sum, &manifest(position), weight);
             let sentence = Vector::new(sum[..embeddings[position].centroid.sentence.len()].into(), Vec::new()).sentence;
-            add(&mut sum, &mean_manifest, -weight);
-            add(&mut sum, &mean_request, -count);
+            add_scaled(&mut sum, &mean_manifest, -weight);
+            add_scaled(&mut sum, &mean_request, -count);
             (position, TaughtSkill { centroid: sum, sentence })
         };
         let taught: HashMap<_, _> = sums.into_iter().map(taught_skill).collect();
@@ -147,7 +147,7 @@ impl LearnedEmbeddings {
             Some(taught) => taught.centroid.clone(),
             None => {
                 let mut centroid = manifest(position);
-                add(&mut centroid, &mean_manifest, -1.0);
+                add_scaled(&mut centroid, &mean_manifest, -1.0);
                 centroid
             }
         };
@@ -159,7 +159,7 @@ impl LearnedEmbeddings {
     /// ranked.
     pub fn similarities(&self, embeddings: &[SkillEmbedding], query: &Vector) -> impl Fn(usize) -> f32 {
         let mut centred = query.joined();
-        add(&mut centred, &self.mean_request, -1.0);
+        add_scaled(&mut centred, &self.mean_request, -1.0);
         let probe = self.whitening.probe(centred);
         let (with_mean, sentence_length) = (dot(&probe, &self.mean_manifest), query.sentence.len());
         move |position| {
@@ -179,8 +179,4 @@ impl LearnedEmbeddings {
     pub fn cosine(&self, position: usize, query: &Vector) -> Option<f32> {
         self.taught.get(&position).map(|taught| dot(&taught.sentence, &query.sentence))
     }
-}
-
-fn add(sum: &mut [f32], vector: &[f32], factor: f32) {
-    sum.iter_mut().zip(vector).for_each(|(sum, number)| *sum += factor * number);
 }

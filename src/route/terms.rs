@@ -79,7 +79,7 @@ pub fn split_name(name: &str) -> String {
         words.extend(character.to_lowercase().filter(|character| character.is_alphanumeric()));
         previous = character;
     }
-    words.split_whitespace().collect::<Vec<_>>().join(" ")
+    crate::text::single_spaced(&words)
 }
 
 /// Emits the word that has been collected, unless it is too long or a stop word, and clears it.

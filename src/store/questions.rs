@@ -13,7 +13,7 @@ use super::{
     Result, Store,
     clock::{first_id_at, new_id, time_of_id},
     filter::RecordFilter,
-    record::{IS_DRY_RUN, Record},
+    record::{IS_AGENTS_CHOICE, IS_DRY_RUN, Record},
     row,
     values::storable,
 };
@@ -31,7 +31,7 @@ fn following_call() -> String {
         "(SELECT c.id FROM invocations c
           WHERE c.conversation_id = q.conversation_id AND c.id > q.id AND c.id < coalesce((SELECT min(n.id) FROM questions n
               WHERE n.conversation_id = q.conversation_id AND n.caller = q.caller AND n.id > q.id), 'z')
-            AND c.caller || '' = q.caller AND coalesce(c.parent_id, '') = '' AND c.skill NOT LIKE 'skillgate%'
+            AND c.caller || '' = q.caller AND {IS_AGENTS_CHOICE}
           ORDER BY status IN ('confirmation_required', 'invalid_arguments') OR {IS_DRY_RUN}, c.id LIMIT 1)"
     )
 }

@@ -28,6 +28,8 @@ pub const RUNNING: &str = "running";
 pub const SUCCESS: &str = "success";
 /// SQL for `Record::is_dry_run`.
 pub(super) const IS_DRY_RUN: &str = "(status = 'success' AND NOT executed AND NOT cached AND replay_of IS NULL)";
+/// SQL for a call `c` that an agent chose itself: no step, no nested call, and none of the gateway's own tools.
+pub(super) const IS_AGENTS_CHOICE: &str = "coalesce(c.parent_id, '') = '' AND c.skill NOT LIKE 'skillgate%'";
 
 /// One call, as the audit log holds it.
 #[derive(Debug, Clone, Default, Serialize, ToSchema)]

@@ -36,7 +36,7 @@ use review::Review;
 use super::{
     agent::model::EndpointFlags,
     eval::setup::{OwnGateway, await_embedding_model, canonical_name, collect_cases, loaded_catalog},
-    remote::RemoteGateway,
+    remote::{RemoteGateway, given_filters},
     settings::SettingsFlags,
 };
 use crate::{gateway::Gateway, result::count};
@@ -85,8 +85,11 @@ pub struct ImproveCommand {
 impl ImproveCommand {
     pub async fn run(self) -> Result<()> {
         let model = self.model.as_deref().map(|spec| self.endpoint.model(spec)).transpose()?;
-        let filters = [("project", &self.project), ("caller", &self.caller), ("since", &self.since)];
-        let filters = filters.into_iter().filter_map(|(name, value)| Some((name.into(), value.clone()?))).collect();
+        let filters = given_filters([
+            ("project", self.project.as_ref()),
+            ("caller", self.caller.as_ref()),
+            ("since", self.since.as_ref()),
+        ]);
         let log = Log { remote: &self.remote, filters, limit: self.limit.get() };
         // The log is read first, so that a wrong address or key is reported before the skills have loaded.
         let logged = log.questions().await?;

@@ -19,6 +19,7 @@ use crate::{
     quality::cases,
     schema::{self, Bounds},
     skill::Skill,
+    text::single_spaced,
 };
 
 const AGENT_PROMPT: &str = "Answer the user with the tools where they fit. Never invent an argument.";
@@ -65,7 +66,7 @@ impl ModelJudge {
             json!({"tool": brief(skill), "should_get": wanted, "should_not_get": unwanted, "similar_tools": rivals});
         let reply =
             self.model.ask(&mut History::new(self.model.api(), REWORD_PROMPT, &task.to_string(), Vec::new())).await?;
-        let text = Vec::from_iter(reply.text.split_whitespace()).join(" ");
+        let text = single_spaced(&reply.text);
         let text = text.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(&text).trim();
         Ok(match quotable::objection(text, quotable::MAX_DESCRIPTION_CHARS) {
             _ if reply.is_out_of_tokens => Err("it was cut off; raise --max-tokens"),

@@ -12,7 +12,7 @@ use crate::{
         terms::{self, Terms},
     },
     skill::Skill,
-    text::clip,
+    text::{clip, single_spaced},
 };
 
 /// Two texts whose terms are at least this similar count as one.
@@ -102,7 +102,7 @@ fn logged_case(question: String, source: String, expect: Expect, reject: Vec<Str
     Case {
         file: source,
         line: None,
-        input: CaseInput::Question(Vec::from_iter(question.split_whitespace()).join(" ")),
+        input: CaseInput::Question(single_spaced(&question)),
         expect,
         reject,
         expect_arguments: None,

@@ -1,8 +1,7 @@
 //! The BERT encoder. Matrix products go to `gemm`, and every other step is a plain loop.
 //!
-//! Activations have a row per token. The texts of a batch stand one below the other, without
-//! padding. The table of token embeddings, which is most of the file,
-//! stays on disk.
+//! Activations have a row per token. The texts of a batch stand one below the other, without padding. The table of token
+//! embeddings, which is most of the file, stays on disk.
 
 use std::{ops::Range, path::Path};
 
@@ -17,7 +16,7 @@ use super::{
     matrix::Matrix,
     weights::{StoredTensor, Weights},
 };
-use crate::embed::dot;
+use crate::embed::{add_scaled, dot};
 
 /// The parts of the model's `config.json` that are used.
 #[derive(Deserialize)]
@@ -181,7 +180,12 @@ impl Bert {
                 Pooling::Mean => span.len(),
             };
             let mut sum = vec![0.0; hidden.columns];
-            hidden.numbers.chunks(hidden.columns).skip(span.start).take(tokens).for_each(|row| add(&mut sum, row));
+            hidden
+                .numbers
+                .chunks(hidden.columns)
+                .skip(span.start)
+                .take(tokens)
+                .for_each(|row| add_scaled(&mut sum, row, 1.0));
             sum
         };
         spans.into_iter().map(pool).collect()
@@ -214,7 +218,7 @@ impl Block {
             shard.output_projection.apply(&activation(projected))
         };
         for output in self.shards.par_iter().map(run_shard).collect::<Vec<_>>() {
-            add(&mut hidden.numbers, &output.numbers);
+            add_scaled(&mut hidden.numbers, &output.numbers, 1.0);
         }
         self.norm.apply(hidden);
     }
@@ -233,10 +237,6 @@ impl LayerNorm {
             }
         }
     }
-}
-
-fn add(sum: &mut [f32], numbers: &[f32]) {
-    sum.iter_mut().zip(numbers).for_each(|(sum, number)| *sum += number);
 }
 
 fn softmax(scores: &mut [f32], scale: f32) {

@@ -1,7 +1,8 @@
 //! Learns from traffic. A routed request that a call confirms becomes an example of that call's skill.
 //!
 //! `confirmation` says which calls confirm a request, and `review` writes the examples to the database. Each replica
-//! follows them there with `loaded`, which keeps a `project` for each, and has `embedding` fill in their vectors. How they change a ranking is in the router's `learned`.
+//! follows them there with `loaded`, which keeps a `project` for each, and has `embedding` fill in their vectors. How they
+//! change a ranking is in the router's `learned`.
 
 mod confirmation;
 mod embedding;

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     program::without_credentials,
     skill::{Diagnostic, Snapshot},
+    text::single_spaced,
 };
 
 // The gathered lines are written to these three files for the installer.
@@ -323,7 +324,7 @@ fn logical_lines(text: &str) -> Vec<(usize, String)> {
         }
         continues = line.trim_end().ends_with('\\');
     }
-    let tidy = |(number, line): (usize, String)| (number, line.split_whitespace().collect::<Vec<_>>().join(" "));
+    let tidy = |(number, line): (usize, String)| (number, single_spaced(&line));
     lines.into_iter().map(tidy).filter(|(_, line)| !line.is_empty()).collect()
 }
 

@@ -3,7 +3,12 @@
 use chrono::{DateTime, Utc};
 use sqlx::{AssertSqlSafe, QueryBuilder};
 
-use crate::store::{Result, Store, clock::time_of_id, dialect::Dialect, record::IS_DRY_RUN};
+use crate::store::{
+    Result, Store,
+    clock::time_of_id,
+    dialect::Dialect,
+    record::{IS_AGENTS_CHOICE, IS_DRY_RUN},
+};
 
 /// An agent may route one request again after each call. This many of those repeats are looked through.
 const MAX_QUESTIONS: usize = 50;
@@ -15,8 +20,8 @@ const OWN_QUESTIONS: &str = "SELECT id, query, on_behalf_of, was_learned, object
 /// SQL for the calls that a caller made itself in a conversation, without dry runs and the gateway's own tools.
 fn own_calls() -> String {
     format!(
-        "c.conversation_id = $1 AND c.caller || '' = $2 AND c.project || '' = $3 AND coalesce(c.parent_id, '') = ''
-         AND c.skill NOT LIKE 'skillgate%' AND NOT {IS_DRY_RUN}"
+        "c.conversation_id = $1 AND c.caller || '' = $2 AND c.project || '' = $3
+         AND {IS_AGENTS_CHOICE} AND NOT {IS_DRY_RUN}"
     )
 }
 
