@@ -1,4 +1,4 @@
-# Put SKILLGATE_ADMIN_KEY and POSTGRES_PASSWORD in .env, then: docker compose up --build. See docs/deployment.md.
+# Put SKILLGATE_ADMIN_KEY and POSTGRES_PASSWORD in .env, then: docker compose up --build. See docs/reference/operations/deployment.md.
 name: skillgate
 
 services:

@@ -71,7 +71,7 @@ spec:
             failureThreshold: 2
           resources:
             requests: {cpu: 500m, memory: 512Mi}
-            # docs/capacity.md has the sum: the gateway with its routing model, and `workers.max` workers.
+            # docs/reference/operations/capacity.md has the sum: the gateway with its routing model, and `workers.max` workers.
             limits: {memory: 2560Mi}
           securityContext:
             allowPrivilegeEscalation: false

@@ -1,4 +1,4 @@
-# kubectl apply -k config/kubernetes, after creating the Secret `skillgate`. See docs/deployment.md.
+# kubectl apply -k config/kubernetes, after creating the Secret `skillgate`. See docs/reference/operations/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

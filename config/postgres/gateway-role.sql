@@ -1,7 +1,7 @@
 -- Gives Compose's database to the plain role `gateway`, whose password is POSTGRES_PASSWORD.
 --
 -- The Postgres image runs this once on a new volume. Run it by hand to upgrade an older volume or to change the
--- password; docs/deployment.md has the command.
+-- password; docs/reference/operations/deployment.md has the command.
 \set ON_ERROR_STOP on
 
 -- Skills can reach this server. With no password, the superuser can log in only from inside its container.

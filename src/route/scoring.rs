@@ -1,6 +1,6 @@
 //! Scores skills for one query. A *rank* orders the skills, and a *confidence* says whether one of them fits at all.
 //!
-//! The weights were chosen on the data sets of `docs/benchmarks.md`.
+//! The weights were chosen on the data sets of `docs/project/benchmarks.md`.
 
 use std::sync::Arc;
 

@@ -6,7 +6,7 @@ pub const CALL_FINISHED: &str = "call.finished";
 pub const BUDGET_WARNING: &str = "budget.warning";
 pub const WEBHOOK_REFUSED: &str = "webhook.refused";
 
-/// Every type that an event can have. `docs/events.md` describes each.
+/// Every type that an event can have. `docs/reference/operations/events.md` describes each.
 pub const EVENT_TYPES: &[&str] = &[
     CALL_FINISHED,
     "call.settled",
@@ -69,7 +69,8 @@ mod tests {
 
     #[test]
     fn the_manual_describes_each_type() {
-        let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/events.md")).unwrap();
+        let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/operations/events.md"))
+            .unwrap();
         for kind in EVENT_TYPES {
             assert!(page.contains(&format!("`{kind}`")), "{kind}");
         }

@@ -241,7 +241,7 @@ fn the_sql_recipes_run() {
     let approval = gateway.call("orders:refund", json!({"order": 81}))["error"]["details"]["approval_id"].clone();
     gateway.post(&format!("/approvals/{}/approve", text(&approval)), Value::Null).ok();
     gateway.call("orders:refund", json!({"order": 81})).data();
-    let page = fs::read_to_string(format!("{ROOT}/docs/audit.md")).unwrap();
+    let page = fs::read_to_string(format!("{ROOT}/docs/reference/operations/audit.md")).unwrap();
     let recipes =
         page.split("```sql").skip(1).flat_map(|block| block.split("```").next().unwrap().split_terminator(";\n"));
     let (recipes, is_sqlite): (Vec<_>, _) = (recipes.collect(), site.setting("database_url").is_null());

@@ -14,7 +14,7 @@ fn recipe_path(name: &str) -> PathBuf {
 
 #[test]
 fn the_page_quotes_each_recipe_as_it_is() {
-    let page = fs::read_to_string(format!("{ROOT}/docs/frameworks.md")).unwrap();
+    let page = fs::read_to_string(format!("{ROOT}/docs/reference/agents/frameworks.md")).unwrap();
     let blocks = page.split("```").filter_map(|part| part.strip_prefix("python\n").or(part.strip_prefix("ts\n")));
     let blocks: Vec<_> = blocks.collect();
     let recipes = ["openai_agents_chat.py", "langchain_chat.py", "pydantic_ai_chat.py", "vercel_ai_chat.ts"];

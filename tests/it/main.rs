@@ -3,7 +3,7 @@
 //! They use SQLite, or a fresh database on the server that `TEST_DATABASE_URL` names.
 //!
 //! A test that needs more than Python is ignored, and has the name of its run as a module in its path: `system`,
-//! `postgres`, `models`, `sdks`, `browser`, `memory` or `combined`. `cargo test-NAME` runs those. `docs/testing.md` has the
+//! `postgres`, `models`, `sdks`, `browser`, `memory` or `combined`. `cargo test-NAME` runs those. `docs/project/testing.md` has the
 //! details.
 
 #[macro_use]

@@ -101,7 +101,7 @@ def test_gemini_interactions(gateway, provider, arguments, model: str) -> None:
 
 
 def decode_images(blocks: list[Any]) -> None:
-    """The function that `docs/providers.md` gives to callers of boto3."""
+    """The function that `docs/reference/agents/providers.md` gives to callers of boto3."""
     for block in blocks:
         if "image" in block:
             block["image"]["source"]["bytes"] = base64.b64decode(block["image"]["source"]["bytes"])

@@ -54,7 +54,7 @@ function decode(json) {
 }
 
 /**
- * Converts a value to JSON text, by the table under "Results" in docs/writing-skills.md.
+ * Converts a value to JSON text, by the table under "Results" in docs/reference/skills/code.md.
  * @param {any} value
  * @param {Set<string>} [images] Gets the base64 text of the bytes that are images.
  * @param {number} depth

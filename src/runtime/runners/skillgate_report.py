@@ -57,7 +57,7 @@ def text(value: str) -> str:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """Converts `value` to plain JSON types, by the table under "Results" in docs/writing-skills.md."""
+    """Converts `value` to plain JSON types, by the table under "Results" in docs/reference/skills/code.md."""
     if depth > MAX_DEPTH:
         raise UnusableError("contains itself, or is nested deeper than `limits.nesting`")
     if type(value) not in BUILT_IN_TYPES:

@@ -6,7 +6,7 @@ use crate::support::*;
 
 #[test]
 fn each_command_of_the_guide_prints_what_the_page_shows() {
-    let page = fs::read_to_string(format!("{ROOT}/docs/refunds.md")).unwrap();
+    let page = fs::read_to_string(format!("{ROOT}/docs/guides/make-a-write-safe.md")).unwrap();
     let blocks = |language: &str| {
         let fence = format!("```{language}\n");
         Vec::from_iter(page.split(&fence).skip(1).map(|rest| rest.split("```").next().unwrap()))
