@@ -1,233 +1,263 @@
-# Every setting, with its default. This file is compiled into the binary; yours needs only what differs:
+# Every setting, with its default. This file is compiled into the binary, so your own file needs only what differs:
 #
 #   skillgate serve --config my.yaml
 #
-# A flag wins over a variable, a variable over your file. A variable's name is the setting's path in capitals:
-# `limits.request_body` is SKILLGATE_LIMITS_REQUEST_BODY. An unknown SKILLGATE_ variable stops the start.
-# A running gateway takes up edits of your file. `skillgate config` says which settings need a restart.
+# A flag overrides an environment variable, and a variable overrides your file. A variable's name is the setting's path
+# in capitals: `limits.request_body` is SKILLGATE_LIMITS_REQUEST_BODY. An unknown SKILLGATE_ variable is an error.
+# A running gateway applies edits of your file. `skillgate config` shows which settings need a restart.
 # Relative paths start at the working directory.
-# Durations read like 250ms, 15s or 24h (a bare number is seconds), sizes like 64 KiB or 8 MiB.
+# Write durations like 250ms, 15s or 24h (a bare number is seconds), and sizes like 64 KiB or 8 MiB.
 
-# Directories to scan for skills. When two skills share a name, the earlier directory wins.
+# The directories to scan for skills. When two skills have the same name, the one in the earlier directory wins.
 skills: [./skills]
 
-# Repositories that are pulled and served like directories, after those above.
+# Git repositories to pull and serve like directories. They rank after the directories in `skills`.
 #   - {url: "https://git.example/skills.git", ref: main, path: skills, interval: 1m}
 git: []
 
-# Until a key or an OIDC issuer exists, only a loopback address is accepted.
+# The address and port to listen on. Until an API key or an OIDC issuer exists, it must be a loopback address.
 listen: 127.0.0.1:8080
 
-# Snapshots, environments, the skills' own data and the SQLite database.
+# The directory that holds snapshots of skills, their installed dependencies, their own data and the SQLite database.
 state_dir: ./.skillgate
 
-# postgres://user:password@host/database?sslmode=verify-full, or sqlite:PATH. Unset: SQLite in the state directory.
+# The database, as `postgres://user:password@host/database?sslmode=verify-full` or `sqlite:PATH`. If it is unset, the
+# gateway uses SQLite in the state directory.
 database_url: null
 
-# A first key with every role, for the caller `admin`. At least 16 characters.
+# An API key with every role, for the caller `admin`. It must have at least 16 characters.
 admin_key: null
 
-# Keys the HMACs of idempotency keys, arguments and approvals. Unset: generated once and kept in the database.
-# A gateway refuses to start with another value than the database was first used with.
+# The secret for the HMACs of idempotency keys, arguments and approvals. If it is unset, the gateway generates one and
+# keeps it in the database. The gateway refuses to start if the database was first used with a different one.
 fingerprint_key: null
 
-# This replica's name in records and in /skills/{name}. Unset: the host name and port.
+# This replica's name in records and in `/skills/{name}`. If it is unset, the name is the host name and port.
 replica: null
 
 log:
-  # error, warn, info or debug, or a `tracing` filter. From info on, each request has a line.
+  # How much to log: `error`, `warn`, `info`, `debug` or a `tracing` filter. At `info`, each request gets a line.
   level: info
-  # json, text, or auto: text on a terminal and JSON elsewhere.
+  # The log's format: `json`, `text` or `auto`. `auto` means text on a terminal and JSON elsewhere.
   format: auto
 
 database:
-  # Connections to Postgres, or readers of SQLite.
+  # The size of each of the two Postgres connection pools, or the number of SQLite readers.
   connections: 8
-  # How long one operation may take before the call is answered with `store_unavailable`.
+  # How long one database operation may take before the call fails with `store_unavailable`.
   timeout: 5s
 
 http:
-  # Further connections wait in the kernel's backlog.
+  # The most connections that are open at once. Further connections wait in the kernel's backlog.
   max_connections: 4096
-  # How long a connection may stay idle, take to send its headers, or leave a reply unread.
+  # How long a connection may stay idle, take to send its headers, or leave a response unread.
   idle_timeout: 75s
-  # How long a request's body may take to arrive. An upload gets this long for each 256 KiB.
+  # How long a request's body may take to arrive. A file upload gets this long for each 256 KiB.
   body_timeout: 30s
-  # After SIGTERM, how long to keep serving with /readyz failing, so that a load balancer can react.
+  # How long the gateway keeps serving after SIGTERM while `/readyz` fails, so that a load balancer can react.
   shutdown_delay: 0s
-  # After that, how long running calls get to finish.
+  # How long running calls get to finish after `http.shutdown_delay` has passed.
   drain_timeout: 60s
-  # Origins whose pages may call the gateway, such as https://app.example. Empty: CORS is off.
+  # The origins whose web pages may call the gateway, such as `https://app.example`. An empty list turns CORS off.
   cors_origins: []
-  # The gateway's address as MCP clients know it, such as https://skillgate.example. Null: each request's headers say it.
+  # The gateway's address as MCP clients know it, such as `https://skillgate.example`. If it is unset, the gateway takes
+  # the address from each request's headers.
   public_url: null
 
 limits:
-  # What requests, results and the cache may hold together. Work that does not fit waits, and is then `overloaded`.
+  # The memory that requests, results and the cache may use together, at least 16 MiB. Work that does not fit waits, and
+  # then fails with `overloaded`.
   memory: 320 MiB
+  # The largest request body. File uploads are limited by `limits.file` instead.
   request_body: 8 MiB
-  # Levels of JSON or YAML. At most 100.
+  # How many levels deep JSON, YAML or a skill's directories may nest, from 8 to 100.
   nesting: 64
-  # Objects, lists, texts, numbers, booleans and nulls in one request, or in one call's arguments with their defaults.
+  # The most JSON values in one request, or in one call's arguments with their defaults filled in. Every object, list,
+  # string, number, boolean and null counts.
   values: 1000000
+  # The most tool calls in one turn.
   turn_calls: 128
-  # Calls inside each other, through pipelines and `context.call`. The first counts too.
+  # How deep calls may nest through pipelines and `context.call`, from 1 to 32. The outermost call counts as one level.
   call_depth: 8
-  # Items of one `for_each`.
+  # The most items in one `for_each` step of a pipeline.
   for_each: 1000
-  # All the steps and nested calls below one call.
+  # The most steps and nested calls below one call, at all levels together.
   child_calls: 10000
-  # How often one call may use `context.complete`, in all its attempts.
+  # How many times one call may use `context.complete`, over all its attempts.
   completions: 200
-  # The results of skills with `cache`, on each replica.
+  # The size of each replica's cache for skills that set `cache`. It gets at most a fifth of `limits.memory`.
   cache: 64 MiB
-  # One result, or all the files that one script produces.
+  # The largest result of a call. It also limits the total size of the files that one script produces.
   result: 16 MiB
-  # One file that is uploaded or attached. The files that one call is given, or produces, may be ten times this.
+  # The largest file that can be uploaded or attached. The files that one call is given, or produces, may add up to ten
+  # times this size.
   file: 100 MiB
-  # All the stored files of one project. What a possible write produces counts, but is never refused.
+  # The total size of one project's stored files. A file that a possible write produces counts, but is never refused.
   project_files: 10 GiB
-  # Output kept from one call.
+  # How much of a skill's printed output is kept from one call.
   logs: 64 KiB
+  # The largest manifest. The limit also applies to the text files that are read with it, such as a dependency list.
   manifest: 1 MiB
+  # The total size of one skill's files.
   skill_size: 256 MiB
+  # The most files in one skill.
   skill_files: 20000
-  # An OpenAPI document with the files that it refers to, or an MCP server's list of tools.
+  # The largest OpenAPI document, with the files that it refers to, and the largest tool list of an MCP server.
   definitions: 32 MiB
-  # Sessions with remote MCP servers, on each replica. `workers.max` bounds those with local ones.
+  # The most sessions with remote MCP servers on each replica. `workers.max` limits the sessions with local servers.
   mcp_sessions: 1024
-  # In a turn or over MCP, a longer result reaches the model as a digest. A manifest's `result_chars` overrides it.
+  # The longest result, in characters, that a model gets whole in a turn or over MCP. It gets a digest of a longer one.
+  # A manifest's `result_chars` overrides this.
   result_chars: 20000
-  # A tool's description, with its scenes, negative examples and cautions.
+  # The longest tool description, in characters, including its scenes, negative examples and cautions.
   description_chars: 1024
 
 scan:
-  # The skill directories are always polled, because NFS and Docker Desktop send no events.
+  # How often the skill directories are scanned. They are always polled, because NFS and Docker Desktop send no events.
   interval: 1s
-  # Also scan as soon as the file system reports a change.
+  # Whether to also scan as soon as the file system reports a change.
   events: true
-  # A changed skill loads once its files have been still for this long.
+  # How long a changed skill's files must stay unchanged before the skill is loaded.
   settle: 250ms
-  # How long /readyz waits for skills that are still `preparing` after the first scan.
+  # How long `/readyz` waits for skills that are still `preparing` after the first scan.
   ready_timeout: 30s
-  # How often a remote MCP server's tools, or an OpenAPI document at a URL, are read again.
+  # How often the gateway fetches a remote MCP server's tools, or an OpenAPI document at a URL, again.
   remote_interval: 1m
-  # Snapshots and environments that nothing uses are deleted after this long.
+  # How long snapshots and dependency environments are kept once nothing uses them.
   keep_unused: 10m
 
 calls:
-  # One attempt, for a skill that states no `timeout`.
+  # How long one attempt of a call may take, unless the skill sets `timeout`.
   timeout: 15s
-  # Further attempts of a read that states no `retries`.
+  # How many times a failed read is retried, unless the skill sets `retries`. Possible writes are never retried.
   retries: 2
-  # The pause before the first retry. It doubles each time, with jitter.
+  # The pause before the first retry. It doubles with each retry, and has jitter.
   retry_delay: 100ms
-  # Calls that run at once on this replica. One skill or one caller gets at most three quarters of them.
+  # The most calls that run at once on each replica. One skill or one caller gets at most three quarters of these slots.
   max_running: 4096
-  # Calls that wait for a slot. One skill or one caller gets at most half the places, and one pair of them a quarter.
+  # The most calls that wait for a slot. One skill or one caller gets at most half of the queue, and one caller's calls
+  # to one skill get a quarter.
   max_queued: 4096
-  # How long a call waits for a slot or a worker before it is `overloaded`.
+  # How long a call waits for a slot, a worker or memory before it fails with `overloaded`.
   queue_timeout: 10s
-  # How long a repeat waits for the first call under its key before it is `in_progress`.
+  # How long a request waits for a running call with the same idempotency key before it gets `in_progress`.
   key_wait: 3s
-  # How long after a write with no key the same call over MCP is refused as `repeated_call`.
+  # How long after a write with no key an identical call over MCP is refused with `repeated_call`.
   repeat_window: 5m
-  # An MCP client that takes tasks gets one for a call that has not ended after this long.
+  # How long a call runs before an MCP client that supports tasks gets a task instead of the result.
   task_after: 1s
-  # A running write whose gateway has been silent for this long is `outcome_unknown`.
+  # How long a replica may stay silent before its running writes are recorded as `outcome_unknown`. The minimum is 1s.
   lease: 30s
 
-# The services that skills name in `depends_on`, on each replica. After `failures` attempts in a row have failed, calls
-# are refused for `pause`. One that is not listed has these values. `name` may be a glob, and the first that fits is used.
+# Limits for the services that skills name in `depends_on`, counted on each replica. After `failures` attempts in a row
+# have failed, calls are refused for `pause`. `name` may be a glob, and the first entry that matches is used. A service
+# that is not listed gets the values in this example.
 #   - {name: warehouse, concurrency: 64, failures: 5, pause: 10s}
 upstreams: []
 
 routing:
-  # A model's name on the hub, a folder, the model to ask `endpoint` for, or `none` to route by words alone.
-  # Nothing is downloaded or loaded until the first request is routed.
+  # The embedding model: its name on the hub, a directory, or the model to request from `routing.endpoint`. `none`
+  # routes by keywords alone. Nothing is downloaded or loaded until the first request is routed.
   model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
-  # An OpenAI-compatible API that embeds in place of this process, such as https://api.example/v1.
+  # An OpenAI-compatible API that computes the embeddings instead of the gateway, such as `https://api.example/v1`.
   endpoint: null
-  # The most texts in one request to it. If it refuses that many, it gets fewer.
+  # The most texts in one request to `routing.endpoint`. If the endpoint refuses that many, the gateway sends fewer.
   batch: 32
+  # The Hugging Face hub, or a mirror of it, from which the model is downloaded.
   hub: https://huggingface.co
-  # Sent to the endpoint, or else to the hub.
+  # The API key for `routing.endpoint`. Without an endpoint, the key is sent to the hub.
   api_key: null
-  # Downloaded models and the skills' vectors. Unset: `models` in the state directory.
+  # The directory for downloaded models and the skills' vectors. If it is unset, it is `models` in the state directory.
   cache_dir: null
-  # Prepare the model at the start instead.
+  # Whether to load the model at startup instead of at the first routed request.
   preload: false
-  # Learn from the requests that a call in the same conversation confirms, for as long as `retention.questions` keeps them.
+  # Whether the router learns from requests that a call in the same conversation confirms. It remembers each one for
+  # `retention.questions`.
   learn: true
-  # The score from 0 to 1 below which a request is `unknown`. Unset: it adapts to the best skill's examples.
+  # The score, from 0 to 1, below which a request is `unknown`. If it is unset, the threshold adapts to the examples of
+  # the best skill.
   threshold: null
-  # How long a request waits for its vector before it is routed by words alone.
+  # How long a request waits for its embedding before it is routed by keywords alone.
   timeout: 2s
-  # For models that were trained with them, such as "query: " and "passage: ".
+  # Text to put before each request, for a model that was trained with a prefix such as "query: ".
   query_prefix: ""
+  # Text to put before each of a skill's texts, for a model that was trained with a prefix such as "passage: ".
   skill_prefix: ""
 
-# What a new revision must pass before it replaces the one that serves.
+# The gate checks a skill's new revision before it replaces the revision that is serving.
 gate:
+  # Whether a new revision must pass the gate before it replaces the revision that is serving.
   enabled: true
-  # The percentage of a read's `arguments` cases in its evals.yaml.
+  # The percentage of the `arguments` cases in a read's `evals.yaml` that must pass.
   min_pass: 95
-  # The project whose secrets and settings those cases run with.
+  # The project whose secrets and settings the gate's cases run with.
   project: default
-  # Hold a revision that takes other skills' questions, or breaks its callers without a major version. Else they warn.
+  # Whether to hold back a revision that attracts other skills' test questions. If false, it only gets a warning.
   hold_regressions: false
+  # Whether to hold back a revision that breaks its callers without a new major version. If false, it only gets a
+  # warning.
   hold_breaking: false
 
 workers:
-  # Interpreters, by name or path.
+  # The Python interpreter, by name or path.
   python: python3
+  # The Node interpreter, by name or path.
   node: node
-  # Processes of one skill that states no number as its `concurrency`. Each serves the skill's `calls_per_worker` at once.
-  # Each further project that calls the skill adds one worker.
+  # The most worker processes of one skill, unless its `concurrency` is a number. Each worker runs the skill's
+  # `calls_per_worker` calls at once. Each further project that calls the skill adds one worker.
   per_skill: 8
-  # Processes of all skills. Local MCP servers may have as many again.
+  # The most processes of all skills together. Local MCP servers may have the same number again.
   max: 64
-  # An idle worker, or an idle session with an MCP server, is ended after this long.
+  # How long an idle worker, or an idle session with an MCP server, is kept.
   idle_timeout: 5m
-  # How long a skill's code may take to import, and an MCP server or an OpenAPI URL to give its tools.
+  # How long a skill's code may take to import, and how long an MCP server or an OpenAPI URL may take to list its tools.
   start_timeout: 30s
 
 dependencies:
-  # Unset: the installer's own default.
+  # The URL of the index for Python packages. If it is unset, the installer uses its own default.
   python_index: null
+  # The URL of the registry for npm packages. If it is unset, npm uses its own default.
   npm_registry: null
-  # A directory of wheels. With no `python_index`, nothing else is consulted.
+  # A directory of Python wheels to install from. Unless `dependencies.python_index` is also set, no index is consulted.
   wheelhouse: null
+  # How long the installation of one skill's dependencies may take.
   install_timeout: 10m
-  # How long a script waits for packages that are still being installed. It then runs if its own are ready, or else its
-  # caller is told to try again.
+  # How long a script waits for packages that are still being installed. After that, it runs if its own packages are
+  # ready. Otherwise its caller is told to try again.
   install_wait: 30s
-  # Packages for every script of an instruction skill. What a skill declares itself wins over them.
+  # The packages that every script of an instruction skill can use. A skill's own declarations take precedence.
   base_packages:
-    # Such as [python-docx, "pypdf>=5"].
+    # Python packages for every script of an instruction skill, such as `[python-docx, "pypdf>=5"]`. A skill's own
+    # declarations take precedence.
     python: []
-    # Such as [docx@9, pptxgenjs].
+    # The npm packages for every script of an instruction skill, such as `[docx@9, pptxgenjs]`. A skill's own
+    # declarations take precedence.
     npm: []
 
 sandbox:
-  # on: confine skills as far as the kernel can. required: refuse to start if it cannot do all of it. off.
+  # `on` confines skills as far as the kernel allows. `required` refuses to start if the kernel cannot enforce the whole
+  # sandbox. `off` turns the sandbox off.
   mode: "on"
+  # The most memory that one process of a skill may allocate, including its threads' stacks.
   memory: 2 GiB
+  # The largest file that a skill's process may write. It also bounds the growth of a worker's temporary directory.
   file_size: 1 GiB
+  # The most files and sockets that one process of a skill may have open.
   open_files: 1024
-  # Offer skillgate_run_script even when there is no sandbox.
+  # Whether to offer `skillgate_run_script` even when there is no sandbox.
   unconfined_scripts: false
   # Paths that a skill may use if its manifest also lists them under `permissions`.
   #   - {path: /srv/reports, write: true, skills: ["report:*"], projects: [finance]}
   paths: []
 
-# Secrets that a skill gets if its manifest also names them. A file is read again when it changes.
-# Without `projects`, a grant holds for all of them. The first grant that fits is used.
+# Secrets that a skill gets if its manifest also names them. The first grant that matches is used, and a grant without
+# `projects` applies to all projects. The value comes from a variable, or from a file that is read again when it
+# changes.
 #   - {name: WAREHOUSE_TOKEN, env: WAREHOUSE_TOKEN, skills: ["inventory:*"]}
 #   - {name: SMTP_PASSWORD, file: /run/secrets/smtp, skills: [email_send], projects: [support]}
 # With `header`, the value is the end user's own, and comes with each request.
 #   - {name: CRM_TOKEN, header: X-User-Token, skills: ["crm:*"]}
-# With `oauth`, it is a token that the gateway gets with the client credentials grant, and renews.
+# With `oauth`, the value is a token that the gateway gets with the client credentials grant, and renews.
 #   - name: ERP_TOKEN
 #     skills: [erp]
 #     oauth:
@@ -241,11 +271,11 @@ sandbox:
 #       ca_file: null                   # PEM certificates to trust, in place of the system's
 secrets: []
 
-# Values for `context.settings`. All entries that fit are merged, and later ones win.
+# Values that skills read as `context.settings`. All entries that match are merged, and later entries win.
 #   - {skills: [translate], projects: [legal], values: {glossary: {tort: 侵权}}}
 settings: []
 
-# Models for prompt skills and `context.complete`. A skill that names none gets the first that it may use.
+# The models for prompt skills and `context.complete`. A skill that names no model gets the first one that it may use.
 #   - name: small
 #     provider: openai            # any server with Chat Completions. Or openai-responses, or anthropic
 #     url: https://llm.example/v1 # unset: the provider's own
@@ -259,7 +289,7 @@ settings: []
 #     structured_output: true     # also send an answer's schema for the server to enforce
 models: []
 
-# Issuers whose bearer tokens are accepted.
+# The OIDC issuers whose bearer tokens the gateway accepts.
 #   - issuer: https://login.example
 #     audience: skillgate
 #     jwks_url: null            # unset: found through the issuer's discovery document
@@ -274,17 +304,18 @@ models: []
 #     refresh: 10m              # how long the keys are cached
 oidc: []
 
-# Calls allowed on each replica. `per` is caller, skill, or both; `callers` and `skills` narrow a rule.
+# Limits on the rate of calls, counted on each replica. `per` is `caller`, `skill` or `both`. `callers` and `skills`
+# narrow a rule.
 #   - {per: caller, calls: 600, every: 1m}
 #   - {per: skill, skills: [email_send], calls: 10, every: 1m}
 rate_limits: []
 
-# Rules on a call's arguments and on who makes it. `then` is deny or require_approval. A `when` that cannot be evaluated
+# Rules on a call's arguments and its caller. `then` is `deny` or `require_approval`. A `when` that cannot be evaluated
 # counts as true. `projects` and `callers` narrow a policy, and `message` is what a refusal tells the model.
 #   - {name: own-orders, skills: ["orders:*"], when: params.user != context.on_behalf_of, then: deny}
 policies: []
 
-# The most that calls may add up to within any period of `every`, on all replicas together.
+# Limits on what calls may add up to within any period of length `every`, counted over all replicas together.
 #   - name: daily-credit
 #     skills: [credit]          # `projects` and `callers` narrow it further
 #     sum: params.amount        # unset: each call spends 1. For models' tokens: usage.total_tokens
@@ -296,44 +327,52 @@ policies: []
 budgets: []
 
 approvals:
+  # How long after it was opened an approval expires, whether or not it has been decided.
   expires_after: 1h
-  # Callers whose MCP client asks its user to approve a call. List only clients that show the form to a person.
+  # The callers whose MCP client may ask its own user to approve a call. List only clients that show the form to a
+  # person.
   elicit_from: []
-  # Told of each new approval and each decision, signed with `webhook_secret`.
+  # The URL to which the gateway posts each new approval and each decision. It requires `approvals.webhook_secret`.
   webhook_url: null
+  # The secret with which the gateway signs each webhook request.
   webhook_secret: null
-  # More types of events to send there, such as `call.resolved` or `key.*`.
+  # Further types of events to post to `approvals.webhook_url`, such as `call.resolved` or `key.*`.
   webhook_events: []
 
-# Findings of the injection scan that you have read and accept, each for one revision.
+# Findings of the injection scan that you have read and accepted. Each entry applies to one revision of one skill.
 #   - {skill: phishing_trainer, revision: 3f2a9c1d0b7e5a64, rule: instruction-override}
 accepted_findings: []
 
 retention:
-  # Sent keys, and the business keys of writes with no effect. A key whose call is in doubt is kept until someone resolves it.
+  # How long to keep the idempotency keys that callers send, and the business keys of writes that had no effect. The key
+  # of a call that is in doubt is kept until someone resolves the call.
   keys: 24h
-  # Reads' results above 64 KiB. The record keeps a digest. What a possible write produced stays with its record.
+  # How long to keep a read's result that is larger than 64 KiB. After that, its record has only a digest. The result of
+  # a possible write stays as long as its record.
   results: 7d
-  # Uploads, and the files that reads produce. A file that a possible write was given or produced stays with its record.
+  # How long to keep uploads and the files that reads produce. A file that a possible write was given or produced stays
+  # as long as its record.
   files: 7d
-  # The text of routed requests. With 0, none is stored.
+  # How long to keep the text of routed requests. With 0, the text is not stored.
   questions: 30d
-  # Unset: records are never deleted.
+  # How long to keep records, ended approvals and events. If it is unset, they are never deleted.
   records: null
-  # How many of each skill's latest revisions keep their files in the database, and so can be pinned.
+  # How many of each skill's latest revisions keep their files in the database. Only those revisions can be pinned.
   revisions: 10
-  # How often expired rows are deleted.
+  # How often the gateway deletes expired data.
   interval: 1m
 
-# A value here wins over the standard OTEL_ variables, which set everything else about traces.
+# These settings take precedence over the standard `OTEL_` variables, which configure everything else about traces.
 telemetry:
-  # A collector that takes OTLP over HTTP, such as http://collector:4318.
-  # Unset: OTEL_EXPORTER_OTLP_TRACES_ENDPOINT or OTEL_EXPORTER_OTLP_ENDPOINT, if any.
+  # The collector that receives traces as OTLP over HTTP, such as `http://collector:4318`. If it is unset, the gateway
+  # uses `OTEL_EXPORTER_OTLP_TRACES_ENDPOINT` or `OTEL_EXPORTER_OTLP_ENDPOINT`, and without those it exports no traces.
   otlp_endpoint: null
-  # Such as authorization=Bearer%20TOKEN,team=a. Unset: OTEL_EXPORTER_OTLP_TRACES_HEADERS or OTEL_EXPORTER_OTLP_HEADERS.
+  # Headers for the collector, such as `authorization=Bearer%20TOKEN,team=a`. If it is unset, the gateway uses
+  # `OTEL_EXPORTER_OTLP_TRACES_HEADERS` or `OTEL_EXPORTER_OTLP_HEADERS`.
   otlp_headers: null
-  # Unset: OTEL_SERVICE_NAME, or `service.name` in OTEL_RESOURCE_ATTRIBUTES, or skillgate.
+  # The service's name in traces. If it is unset, the gateway uses `OTEL_SERVICE_NAME`, then `service.name` in
+  # `OTEL_RESOURCE_ATTRIBUTES`, and then `skillgate`.
   service_name: null
-  # The share of calls with no `traceparent` that start a trace, from 0 to 1. A caller's own decision is followed.
-  # Unset: OTEL_TRACES_SAMPLER, or all of them.
+  # The share of calls without a `traceparent` that start a trace, from 0 to 1. A call with a `traceparent` follows its
+  # caller's decision. If it is unset, `OTEL_TRACES_SAMPLER` decides, and without that every call is traced.
   sample: null
