@@ -9,13 +9,15 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use percent_encoding::utf8_percent_encode;
-use sqlx::{
-    ConnectOptions, PgConnection,
-    postgres::{PgConnectOptions, PgSslMode},
-};
+use sqlx::{ConnectOptions, PgConnection, postgres::PgConnectOptions};
 use tokio::{net::lookup_host, time::timeout};
 
-use super::{parameters::LibpqParameters, passfile, tls};
+use super::{
+    parameters::LibpqParameters,
+    passfile,
+    tls::{self, Attempt},
+    tunnel::{Destination, Tunnels},
+};
 use crate::text::RESERVED;
 
 /// Postgres's code for a server that is starting up or shutting down.
@@ -27,6 +29,7 @@ pub struct Servers {
     hosts: Vec<Host>,
     /// How long each address has to answer.
     connect_timeout: Duration,
+    tunnels: Tunnels,
 }
 
 struct Host {
@@ -46,7 +49,7 @@ impl Servers {
                 ..=0 => default_timeout,
                 seconds => Duration::from_secs(seconds.unsigned_abs().into()),
             };
-        Ok(Self { hosts: hosts(&parameters)?, parameters, connect_timeout })
+        Ok(Self { hosts: hosts(&parameters)?, parameters, connect_timeout, tunnels: Tunnels::new(connect_timeout) })
     }
 
     /// A connection to the first server that takes writes, and the options that open more like it.
@@ -56,7 +59,7 @@ impl Servers {
             let attempts = self.attempts(host)?;
             let mut note = |error: &anyhow::Error| failures.push(format!("{} port {}: {error}", host.name, host.port));
             for address in self.addresses(host).await.inspect_err(&mut note).unwrap_or_default() {
-                let error = match timeout(self.connect_timeout, open(&attempts, address)).await {
+                let error = match timeout(self.connect_timeout, self.open(&attempts, host, address)).await {
                     Ok(Ok(opened)) => return Ok(opened),
                     Ok(Err(error)) => error,
                     Err(_) => anyhow!("no answer within `connect_timeout` or `database.timeout`"),
@@ -92,7 +95,7 @@ impl Servers {
     }
 
     /// The ways to connect to a host, with and without TLS, in the order in which to try them.
-    fn attempts(&self, host: &Host) -> Result<Vec<PgConnectOptions>> {
+    fn attempts(&self, host: &Host) -> Result<Vec<Attempt>> {
         let parameters = &self.parameters;
         // sqlx takes `options` only from a URL or from PGOPTIONS. The empty password keeps it out of the password file.
         let mut url = "postgres://?password=".to_owned();
@@ -113,11 +116,43 @@ impl Servers {
         });
         let options = options.host(&host.name).port(host.port).username(&user).database(database);
         let options = options.password(&password.unwrap_or_default());
-        if host.is_socket() {
-            Ok(vec![options.ssl_mode(PgSslMode::Disable)])
-        } else {
-            tls::attempts(parameters, &options)
+        if host.is_socket() { Ok(vec![Attempt::plain(&options)]) } else { tls::attempts(parameters, &options) }
+    }
+
+    /// Connects to one address. It goes on to the next attempt when the server refuses one, or when TLS fails.
+    async fn open(
+        &self,
+        attempts: &[Attempt],
+        host: &Host,
+        address: Option<IpAddr>,
+    ) -> Result<(PgConnection, PgConnectOptions)> {
+        let mut failure = None;
+        for attempt in attempts {
+            let opened = match attempt {
+                Attempt::Direct(options) => {
+                    let options = address.into_iter().fold(options.clone(), PgConnectOptions::hostaddr);
+                    options.connect().await.map(|connection| (connection, options))
+                }
+                Attempt::Verified(options, tls) => {
+                    let destination = Destination { name: host.name.clone(), address, port: host.port };
+                    self.tunnels.connect(destination, tls, options).await
+                }
+            };
+            match opened {
+                Ok((mut connection, options)) => {
+                    let mode: String =
+                        sqlx::query_scalar("SHOW transaction_read_only").fetch_one(&mut connection).await?;
+                    ensure!(mode == "off", "it is read-only, and the gateway has to write");
+                    return Ok((connection, options));
+                }
+                Err(error) if may_depend_on_tls(&error) => {
+                    // Of two failures, a server's refusal says more than its lack of TLS.
+                    failure = failure.filter(|first| matches!(first, sqlx::Error::Database(_))).or(Some(error));
+                }
+                Err(error) => return Err(error.into()),
+            }
         }
+        Err(failure.expect("there is at least one attempt").into())
     }
 }
 
@@ -159,27 +194,6 @@ fn hosts(parameters: &LibpqParameters) -> Result<Vec<Host>> {
 /// `/tmp`.
 fn default_socket_dir() -> &'static str {
     if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
-}
-
-/// Connects to one address. It goes on to the next attempt when the server refuses one, or when TLS fails.
-async fn open(attempts: &[PgConnectOptions], address: Option<IpAddr>) -> Result<(PgConnection, PgConnectOptions)> {
-    let mut failure = None;
-    for options in attempts {
-        let options = address.into_iter().fold(options.clone(), PgConnectOptions::hostaddr);
-        match options.connect().await {
-            Ok(mut connection) => {
-                let mode: String = sqlx::query_scalar("SHOW transaction_read_only").fetch_one(&mut connection).await?;
-                ensure!(mode == "off", "it is read-only, and the gateway has to write");
-                return Ok((connection, options));
-            }
-            Err(error) if may_depend_on_tls(&error) => {
-                // Of two failures, a server's refusal says more than its lack of TLS.
-                failure = failure.filter(|first| matches!(first, sqlx::Error::Database(_))).or(Some(error));
-            }
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Err(failure.expect("there is at least one attempt").into())
 }
 
 fn may_depend_on_tls(error: &sqlx::Error) -> bool {

@@ -49,11 +49,15 @@ impl Lab {
         // libpq wants a key to belong to whoever uses it.
         fs::copy(lab.fill("$DIR/client.key"), lab.fill("$DIR/own.key")).unwrap();
         lab.server.crash();
-        lab.server.resume(&lab.fill(
+        lab.resume();
+        lab
+    }
+
+    fn resume(&self) {
+        self.server.resume(&self.fill(
             "-k $DIR -c ssl=on -c ssl_cert_file=../db.crt -c ssl_key_file=../db.key -c ssl_ca_file=../ca.crt \
              -c log_connections=on -c log_line_prefix=%h:",
         ));
-        lab
     }
 
     fn fill(&self, text: &str) -> String {
@@ -148,6 +152,9 @@ fn a_url_connects_as_psql_does() {
             "postgres://postgres@$AT?sslmode=verify-ca&sslrootcert=$DIR/ca.crt",
             "postgres://postgres@localhost:$PORT?sslmode=verify-full&sslrootcert=$DIR/ca.crt&hostaddr=127.0.0.1",
             "postgres://certified@$AT/postgres?sslcert=$DIR/client.crt&sslkey=$DIR/own.key&sslpassword=unused",
+            "postgres://certified@$AT/postgres?sslcert=$DIR/client.crt&sslkey=$DIR/own.key&sslrootcert=$DIR/ca.crt",
+            "postgres://plain@$AT/postgres?sslrootcert=$DIR/ca.crt",
+            "postgres://guarded:$PASSWORD@localhost:$PORT?sslmode=verify-full&sslrootcert=$DIR/ca.crt",
             "postgres://postgres@$AT?gssencmode=disable&channel_binding=prefer&keepalives=1&client_encoding=utf-8",
         ],
     );
@@ -207,6 +214,40 @@ fn the_systems_authorities_are_trusted_on_request_and_the_host_is_checked() {
         lab.compare(true, &[trusted]);
         lab.compare(false, &[&refused[..], &[weak]].concat());
     }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
+fn a_verified_connection_carries_large_rows_outlasts_a_crash_and_serves_only_the_gateway() {
+    use std::{
+        io::{Read, Write},
+        os::{
+            linux::net::SocketAddrExt,
+            unix::net::{SocketAddr, UnixStream},
+        },
+    };
+
+    let lab = Lab::start();
+    let url = "postgres://certified@localhost:$PORT/postgres?sslmode=verify-full&sslrootcert=$DIR/ca.crt\
+               &sslcert=$DIR/client.crt&sslkey=$DIR/own.key&hostaddr=127.0.0.1";
+    let gateway = lab.site.set(json!({"database_url": lab.fill(url)})).python("keep", "", "return params").start();
+    let arguments = json!({"text": "0123456789".repeat(200_000)});
+    assert_eq!(gateway.key("k").call("keep", arguments.clone()).data(), arguments);
+
+    lab.server.crash();
+    eventually("it is not ready", || gateway.get("/readyz").code() == "store_unavailable");
+    lab.resume();
+    let gateway = gateway.ready();
+    has!(gateway.key("k").call("keep", arguments.clone()), {"data": arguments, "meta": {"replayed": true}});
+
+    let sockets = fs::read_to_string("/proc/net/unix").unwrap();
+    let prefix = format!("@skillgate-postgres-{}-", gateway.pid());
+    let name = sockets.split_whitespace().find(|word| word.starts_with(&prefix)).unwrap();
+    let mut stranger = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&name[1..]).unwrap()).unwrap();
+    // Postgres would answer this start-up message, and ask for no password.
+    _ = stranger.write_all(b"\0\0\0\x2a\0\x03\0\0user\0certified\0database\0postgres\0\0");
+    assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
 }
 
 #[test]
