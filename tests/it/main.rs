@@ -56,6 +56,7 @@ mod libraries;
 mod live_config;
 mod loading;
 mod lost_state;
+mod manual;
 mod masking;
 mod mcp;
 mod mcp_servers;

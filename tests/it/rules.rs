@@ -2,7 +2,6 @@
 
 mod approval;
 pub mod budgets;
-mod guide;
 mod insight;
 mod policies;
 

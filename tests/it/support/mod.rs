@@ -35,7 +35,7 @@ pub use database::Postgres;
 pub use gateway::Gateway;
 pub use serde_json::{Value, json};
 pub use server::{Proxy, Server, free_port, respond};
-pub use site::Site;
+pub use site::{Site, no_proxy};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 

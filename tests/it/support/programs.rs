@@ -157,3 +157,12 @@ impl Drop for Background {
         _ = (self.0.kill(), self.0.wait());
     }
 }
+
+/// The gateway under test. `TEST_BINARY` names another than the one that was built with the tests, such as a release.
+pub fn skillgate() -> &'static Path {
+    static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
+        let named = env::var_os("TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_skillgate").into());
+        fs::canonicalize(named).expect("TEST_BINARY must name a file")
+    });
+    &BINARY
+}

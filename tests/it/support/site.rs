@@ -239,7 +239,7 @@ impl Site {
     }
 }
 
-fn no_proxy() -> String {
+pub fn no_proxy() -> String {
     format!("127.0.0.1,{}", std::env::var("NO_PROXY").unwrap_or_default())
 }
 
