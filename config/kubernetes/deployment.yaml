@@ -46,7 +46,8 @@ spec:
                 secretKeyRef: {name: skillgate, key: admin-key}
             - name: SKILLGATE_FINGERPRINT_KEY
               valueFrom:
-                secretKeyRef: {name: skillgate, key: fingerprint-key}
+                # A database that has served without this key has generated its own, and refuses any other.
+                secretKeyRef: {name: skillgate, key: fingerprint-key, optional: true}
             # The root of the `state` volume. A directory between it and the `data` mount would belong to root.
             - name: SKILLGATE_STATE_DIR
               value: /var/lib/skillgate
