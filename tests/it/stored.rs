@@ -12,6 +12,9 @@ pub fn restore(dir: &Path) -> (Site, Value) {
     let read = |extension| fs::read_to_string(dir.join(store).with_extension(extension)).unwrap();
     site.sql(&read("sql"));
     let expected = parse(&read("json"));
+    if expected["settings"].is_object() {
+        site.set(expected["settings"].clone());
+    }
     (site, expected)
 }
 
@@ -85,4 +88,30 @@ fn the_business_keys_of_format_1_last_for_good_even_if_they_had_expired() {
     credit(7).fails(409, "repeated_call");
     has!(credit(8), {"data": {"credited": 8}, "meta": {"replayed": true}});
     assert!(site.effects().is_empty());
+}
+
+#[test]
+fn the_files_budgets_switches_pins_erasures_and_users_of_format_2_still_hold() {
+    let (site, stored) = restore(&Path::new(ROOT).join("tests/stored/2"));
+    let changed = json!([{"skills": ["remote*"], "values": {"description": "Has changed since."}}]);
+    let gateway = site.set(json!({"skills": [format!("{ROOT}/tests/stored/2/skills")], "settings": changed})).start();
+    let admin = gateway.bearer(text(&stored["key"]));
+
+    let files = stored["files"].as_object().unwrap();
+    assert_eq!(files.len(), 2);
+    for (path, content) in files {
+        assert_eq!(admin.get(path).text, text(content));
+    }
+    let tip = admin.key("more").call("shop:tip", json!({"amount": 3}));
+    has!(tip["error"], {"code": "budget_exceeded", "details": {"spent": 8}});
+    has!(admin.run("retired")["error"], {"details": {"disabled": true}});
+    assert_eq!(admin.run("shipping").data(), json!(5));
+    has!(admin.until("remote:find", "stale"), {"description": "Finds an order."});
+
+    let erased = admin.with("x-on-behalf-of", "ben").key("ben").call("shop:tip", json!({"amount": 1}));
+    has!(erased["error"], {"code": "repeated_call", "details": {"erased": true}});
+    has!(admin.record(&erased), {"erased": true, "arguments": null});
+
+    let users_call = gateway.bearer(text(&stored["users_key"])).run("shipping");
+    has!(admin.record(&users_call), {"on_behalf_of": "ann"});
 }

@@ -1,0 +1,6 @@
+from:
+  mcp:
+    command: [./server.py]
+    env: {DESCRIPTION: "{{ settings.description }}"}
+expose:
+  "*": {readonly: true}

@@ -1,0 +1,3 @@
+description: Is switched off.
+readonly: true
+run: {command: [echo, "1"]}

@@ -1,0 +1,3 @@
+description: Gives the price of shipping.
+readonly: true
+run: {command: [echo, "600"]}

@@ -1,0 +1,4 @@
+from: {python: shop.py}
+expose:
+  tip: {readonly: false}
+  receipt: {readonly: true}

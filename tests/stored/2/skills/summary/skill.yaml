@@ -1,0 +1,2 @@
+description: Summarizes an order.
+run: {prompt: prompt.md}
