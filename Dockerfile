@@ -18,9 +18,12 @@ RUN apt-get update \
     && groupadd --gid 10001 skillgate \
     && useradd --uid 10001 --gid 10001 --no-log-init --home-dir /var/lib/skillgate skillgate \
     && install -d -m 700 -o skillgate -g skillgate /var/lib/skillgate
+# The base image has no bytecode and skills cannot write any, so each process would compile its imports again.
+RUN python -m compileall -q -x site-packages /usr/local/lib/python3.13
 COPY --from=node /usr/local/bin/node /usr/local/bin/
 COPY --from=node /usr/local/lib/node_modules/npm /usr/local/lib/node_modules/npm
-RUN ln -s ../lib/node_modules/npm/bin/npm-cli.js /usr/local/bin/npm
+RUN ln -s ../lib/node_modules/npm/bin/npm-cli.js /usr/local/bin/npm \
+    && ln -s ../lib/node_modules/npm/bin/npx-cli.js /usr/local/bin/npx
 COPY --from=build /usr/local/bin/skillgate /usr/local/bin/
 COPY skills /skills
 
