@@ -154,10 +154,6 @@ CASES["mixed"] = Case("Eight of the above at once", mixed)
 CASES["connections"] = Case("The same, beside 3,900 connections with long heads", mixed, long_heads=3900)
 
 
-def status_mb(server: Server, field: str) -> float:
-    return int(Path(f"/proc/{server.process.pid}/status").read_text().split(field)[1].split()[0]) * 1024 / 1e6
-
-
 def measure(options: argparse.Namespace, case: Case, scale: int, postgres: harness.Postgres | None) -> list[str]:
     with harness.scratch(options.scratch) as directory:
         for name, (keys, code) in SKILLS.items():
@@ -177,7 +173,7 @@ def measure(options: argparse.Namespace, case: Case, scale: int, postgres: harne
             while options.model and server.request("/route", {"query": "ready?"})["mode"] != "hybrid":
                 time.sleep(1)
             send(server, call("small"))
-            idle, requests = status_mb(server, "VmRSS:"), case.requests(server, scale)
+            idle, requests = server.status_mb("VmRSS"), case.requests(server, scale)
             stored, waits, is_done = stored_mb(), [0.0], threading.Event()
 
             def call_small() -> None:
@@ -200,7 +196,7 @@ def measure(options: argparse.Namespace, case: Case, scale: int, postgres: harne
                 elapsed = time.perf_counter() - started
                 small.result()
             time.sleep(3)
-            figures = (status_mb(server, "VmHWM:"), status_mb(server, "VmRSS:") - idle, stored_mb() - stored)
+            figures = (server.status_mb("VmHWM"), server.status_mb("VmRSS") - idle, stored_mb() - stored)
             answers = ", ".join(f"{count} × {outcome}" for outcome, count in sorted(outcomes.items()))
             return [answers, f"{elapsed:.2f}", f"{1000 * max(waits):.0f}", *(f"{it:.0f}" for it in figures)]
 

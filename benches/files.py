@@ -59,12 +59,6 @@ def small_calls(server: harness.Server, is_done: Callable[[], bool]) -> list[flo
     return sorted(times)
 
 
-def peak_mb(server: harness.Server) -> float:
-    """The most that the gateway's own process has ever had resident. It needs Linux."""
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-
-
 def measure(options: argparse.Namespace, database_url: str | None) -> list[str]:
     content = os.urandom(options.mib << 20)
     with harness.scratch(options.scratch) as directory:
@@ -75,7 +69,7 @@ def measure(options: argparse.Namespace, database_url: str | None) -> list[str]:
         (directory / "skills/copy/skill.yaml").write_text(json.dumps(manifest))
         with harness.gateway(options.binary, directory, {"database_url": database_url}) as server:
             server.settle()
-            idle_mb = peak_mb(server)
+            idle_mb = server.status_mb("VmHWM")
             with ThreadPoolExecutor() as pool:
                 rounds = pool.submit(lambda: [one_round(server, directory, content) for _ in range(options.rounds)])
                 waits = small_calls(server, rounds.done)
@@ -83,7 +77,7 @@ def measure(options: argparse.Namespace, database_url: str | None) -> list[str]:
             return [
                 f"{plain:.2f} s",
                 *(f"{seconds:.2f} s ({seconds / plain:.1f} times)" for seconds in others),
-                f"{idle_mb:.0f} and {peak_mb(server):.0f} MB",
+                f"{idle_mb:.0f} and {server.status_mb('VmHWM'):.0f} MB",
                 f"{median(waits):.0f} and {waits[len(waits) * 99 // 100]:.0f} ms",
             ]
 

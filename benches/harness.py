@@ -99,6 +99,11 @@ class Server:
         """Counts a page that several processes share only once. Reading it is slow, and needs Linux."""
         return self.total(lambda process: getattr(process.memory_full_info(), "pss", 0)) / 1e6
 
+    def status_mb(self, field: str) -> float:
+        """A size of the server alone, such as `VmHWM` for its peak RSS. It needs Linux."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
     def cpu_seconds(self) -> float:
         """User and system time, with that of children that have ended."""
         return self.total(lambda process: sum(process.cpu_times()[:4]))

@@ -1,7 +1,11 @@
 """Starts the servers that Skillgate is compared with. uv installs each apart from the others."""
 
+import atexit
+import functools
 import json
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,10 +23,18 @@ BASELINE_TABLE = """
 """
 
 
-def install(directory: Path, *packages: str) -> Path:
-    harness.output("uv", "venv", "--python", sys.executable, directory / "venv")
-    harness.output("uv", "pip", "install", "--compile-bytecode", "--python", directory / "venv", *packages)
-    return directory / "venv"
+@functools.cache
+def install(*packages: str) -> Path:
+    """An environment that lasts for the whole run, since compiling a peer takes longer than measuring it."""
+    environment = Path(tempfile.mkdtemp(prefix="skillgate-bench-peer-"))
+    atexit.register(shutil.rmtree, environment)
+    harness.output("uv", "venv", "--python", sys.executable, environment)
+    harness.output("uv", "pip", "install", "--compile-bytecode", "--python", environment, *packages)
+    return environment
+
+
+def fastmcp_python() -> Path:
+    return install("fastmcp==4.2.10", "uvloop", "httptools") / "bin/python"
 
 
 @contextmanager
@@ -46,23 +58,21 @@ def baseline(directory: Path, database: Postgres) -> Iterator[Server]:
 @contextmanager
 def fastmcp(directory: Path) -> Iterator[Server]:
     """The server gets a directory of its own, since a proxy or a gateway may run beside it."""
-    python = install(directory, "fastmcp==4.2.10", "uvloop", "httptools") / "bin/python"
     (directory / "fastmcp").mkdir()
-    with uvicorn(python, "fastmcp_peer:app", directory / "fastmcp", QUIET_FASTMCP) as server:
+    with uvicorn(fastmcp_python(), "fastmcp_peer:app", directory / "fastmcp", QUIET_FASTMCP) as server:
         yield server
 
 
 @contextmanager
 def fastmcp_proxy(directory: Path, upstream: Server, keeps_session: bool) -> Iterator[Server]:
-    """Runs on the Python that `fastmcp` has installed for the upstream."""
     variables = {**QUIET_FASTMCP, "UPSTREAM_URL": f"{upstream.url}/mcp", "KEEP_SESSION": "1" if keeps_session else ""}
-    with uvicorn(directory / "venv/bin/python", "fastmcp_proxy:app", directory, variables) as server:
+    with uvicorn(fastmcp_python(), "fastmcp_proxy:app", directory, variables) as server:
         yield server
 
 
 @contextmanager
 def toolbox(directory: Path, upstream_url: str) -> Iterator[Server]:
-    program = next(install(directory, "toolbox-server==1.15.0").glob("lib/*/site-packages/toolbox_server/bin/toolbox"))
+    program = next(install("toolbox-server==1.15.0").glob("lib/*/site-packages/toolbox_server/bin/toolbox"))
     source = {"kind": "source", "name": "sums", "type": "http", "baseUrl": upstream_url, "allowPrivateNetworks": True}
     tool = {"kind": "tool", "name": "add", "type": "http", "source": "sums", "method": "GET", "path": "/add"}
     parameters = [{"name": name, "type": "integer", "description": "A number."} for name in "ab"]

@@ -34,13 +34,20 @@ def serving(options: argparse.Namespace, tools: Sequence[Json], model: str) -> I
         for number, tool in enumerate(tools):
             manifest = {**tool, "readonly": True, "run": {"command": ["echo", "{}"]}}
             (directory / f"skills/{number}.yaml").write_text(json.dumps(manifest, ensure_ascii=False), encoding="utf-8")
-        routing = {"model": model, "cache_dir": str(options.cache.resolve()), "preload": True}
-        with harness.gateway(options.binary, directory, {"routing": routing, "scan": {"ready_timeout": 250}}) as server:
-            skills = server.request("/skills")["skills"]
-            if broken := [skill for skill in skills if skill["status"] != "ready"]:
-                print(f"{len(broken)} did not load, and count as misses: {broken[0]}", file=sys.stderr)
-            while model != "none" and server.request("/route", {"query": "ready?"})["mode"] != "hybrid":
-                if "cannot use the model" in server.log.read_text():
-                    raise BenchmarkError(server.log.read_text()[-1000:])
-                time.sleep(1)
+        with serving_directory(options, directory, {"model": model}) as server:
             yield server
+
+
+@contextmanager
+def serving_directory(options: argparse.Namespace, directory: Path, routing: Json) -> Iterator[Server]:
+    """A gateway for `directory`/skills, once it has loaded the model that the `routing` settings name."""
+    routing = {"cache_dir": str(options.cache.resolve()), "preload": True, **routing}
+    with harness.gateway(options.binary, directory, {"routing": routing, "scan": {"ready_timeout": 250}}) as server:
+        skills = server.request("/skills")["skills"]
+        if broken := [skill for skill in skills if skill["status"] != "ready"]:
+            print(f"{len(broken)} did not load, and count as misses: {broken[0]}", file=sys.stderr)
+        while routing["model"] != "none" and server.request("/route", {"query": "ready?"})["mode"] != "hybrid":
+            if "cannot use the model" in server.log.read_text():
+                raise BenchmarkError(server.log.read_text()[-1000:])
+            time.sleep(1)
+        yield server

@@ -16,6 +16,7 @@ from harness import HERE, BenchmarkError, Server
 
 CLIENTS = 8
 PERIODS = 5
+RECORD_BYTES = "SELECT pg_total_relation_size('invocations') / count(*) FROM invocations"
 UNRULY = """import os, time
 def run(params):
     if params["a"] % 2:
@@ -64,6 +65,7 @@ def main() -> None:
                 own, processes = server.process, len(server.process.children(recursive=True))
                 samples.append((own.memory_info().rss / 1e6, server.rss_mb(), own.num_fds(), processes))
             outcomes = sum((done.result() for done in clients), Counter[str]())
+        record_bytes = int(database.sql("bench", RECORD_BYTES))
     if outcomes["failed"]:
         raise BenchmarkError(f"calls failed: {dict(outcomes)}")
 
@@ -73,6 +75,7 @@ def main() -> None:
         medians = [f"{median(column):.0f}" for column in zip(*samples[start : start + length], strict=True)]
         rows.append([f"{start} to {start + length}", *medians])
     note = f"{outcomes['success']:,} successes and {outcomes['provoked']:,} provoked failures. Medians of each period."
+    note += f" A record took {record_bytes:,} bytes of Postgres's disk, with its indexes."
     header = ["Seconds", "Gateway RSS MB", "With workers", "Descriptors", "Child processes"]
     harness.print_table(options.binary, note, header, rows)
 
