@@ -160,11 +160,7 @@ fn nonzero_exit(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &
         Outcome { result: Err(reported), effect: Effect::NoEffect, .. } => (reported, false),
         _ => {
             let stdout = String::from_utf8_lossy(stdout);
-            // Python draws a frame around the members of an exception group.
-            let mut lines = stdout.lines().chain(stderr.lines()).map(|line| line.trim().trim_start_matches("| "));
-            let is_frame = |line: &str| line.trim_start_matches(['+', '-']).is_empty();
-            let last_line = lines.rfind(|line| !is_frame(line) && !JAVA_NOISE.iter().any(|it| line.starts_with(it)));
-            let last_line = last_line.map(|line| format!(": {}", text::clip(line.trim(), 1000)));
+            let last_line = last_line(&stdout, stderr).map(|line| format!(": {}", text::clip(line, 1000)));
             let message = format!("The skill exited with code {code}{}", last_line.as_deref().unwrap_or("."));
             let chains = traceback::chains(stderr);
             let was_interrupted = code == TIMED_OUT
@@ -174,6 +170,15 @@ fn nonzero_exit(code: i32, is_curl: bool, stdout: &[u8], stderr: &str, limits: &
         }
     };
     output::failed(failure.raised().with("exit_code", code), may_have_run)
+}
+
+/// The last line that may say why a program failed.
+fn last_line<'a>(stdout: &'a str, stderr: &'a str) -> Option<&'a str> {
+    let is_noise = |line: &str| JAVA_NOISE.iter().any(|start| line.starts_with(start));
+    let lines = stdout.lines().chain(stderr.lines()).filter(|line| !is_noise(line));
+    // Python draws a frame around the members of an exception group.
+    let is_frame = |line: &str| line.trim_start_matches(['+', '-']).is_empty();
+    lines.map(|line| line.trim().trim_start_matches("| ")).rfind(|line| !is_frame(line)).map(str::trim)
 }
 
 /// Whether curl failed after its request may have arrived. This goes by curl's last error, such as
@@ -194,5 +199,18 @@ fn curl_was_interrupted(exit_code: Option<i32>, stderr: &str) -> bool {
         // With `--fail`, the message has the reply's status.
         Some((22, message)) => exception::stated_status_leaves_doubt(message),
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_java_failure_quotes_the_exception_and_not_a_stack_frame() {
+        let stderr = "Picked up JAVA_TOOL_OPTIONS: -Xmx1g\n\
+            Exception in thread \"main\" java.lang.RuntimeException: no report\n\tat Main.main(Main.java:5)\n\
+            Caused by: java.io.IOException: no rows\n\tat Main.read(Main.java:9)\n\t... 1 more\n";
+        assert_eq!(last_line("", stderr), Some("Caused by: java.io.IOException: no rows"));
     }
 }
