@@ -1,6 +1,7 @@
-//! How much room a disk has left, so that work which failed on a full one is tried again once there is room.
+//! Helpers for files: private directories, and how much room a disk has left, so that work which failed on a full one
+//! is tried again once there is room.
 
-use std::{path::Path, time::Duration};
+use std::{fs, io, os::unix::fs::DirBuilderExt, path::Path, time::Duration};
 
 /// With less room than this, a disk counts as full. File systems refuse some writes before their last block is gone.
 const MIN_BYTES: u64 = 256 << 10;
@@ -50,4 +51,15 @@ pub async fn wait_for_more_room(path: &Path) {
     while !FreeSpace::at(path).is_much_more_than(at_first) {
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+}
+
+/// Makes a directory and its missing parents, for the gateway's user alone. The state directory itself may be among
+/// those parents, if someone has deleted it.
+pub fn create_private_dir(dir: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+/// Counts a missing file as a success. It does not allocate, so it is safe between `fork` and `exec`.
+pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

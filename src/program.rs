@@ -10,6 +10,8 @@ use tokio::{
 };
 use url::Url;
 
+use crate::text::pattern;
+
 /// How much is always kept of the end of each output, which is where a tool says what went wrong.
 const KEPT_BYTES: usize = 256 * 1024;
 const REPORTED_LINES: usize = 12;
@@ -86,9 +88,8 @@ pub fn summarize_error<'a>(output: &str, urls: impl IntoIterator<Item = &'a str>
 
 /// Removes the user, password and query from every URL in `text`.
 pub fn without_credentials(text: &str) -> String {
-    static URL: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r#"://(?:[^\s/]*@|[^\s/:]*:\d*[^\d\s/]\S*@)?([^\s?'"`]*)(?:\?[^\s'"`]*)?"#).unwrap()
-    });
+    static URL: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r#"://(?:[^\s/]*@|[^\s/:]*:\d*[^\d\s/]\S*@)?([^\s?'"`]*)(?:\?[^\s'"`]*)?"#));
     URL.replace_all(text, "://$1").into_owned()
 }
 

@@ -13,6 +13,16 @@ pub fn exponential_backoff(first: Duration, doublings: u32) -> Duration {
     first.saturating_mul(2_u32.saturating_pow(doublings))
 }
 
+/// The pause between two searches for the files that nothing has used for `keep_unused`.
+pub fn cleanup_interval(keep_unused: Duration) -> Duration {
+    (keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))
+}
+
+/// How many cores the gateway may use.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// Runs blocking work off the runtime's threads, and passes its panic on.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
@@ -41,9 +51,7 @@ const LONG_WORK_BYTES: usize = 512 * 1024;
 /// that the async threads keep their share of the cores however many are asked for. Shorter jobs have as many turns of
 /// their own, so that they do not wait behind the long ones.
 pub async fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    static TURNS: LazyLock<[Semaphore; 2]> = LazyLock::new(|| {
-        std::array::from_fn(|_| Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)))
-    });
+    static TURNS: LazyLock<[Semaphore; 2]> = LazyLock::new(|| std::array::from_fn(|_| Semaphore::new(2 * cores())));
     let turns = (bytes > LARGE_WORK_BYTES).then(|| &TURNS[usize::from(bytes > LONG_WORK_BYTES)]);
     let _turn = if let Some(turns) = turns { Some(Box::pin(turns.acquire()).await) } else { None };
     off_async_threads(bytes, work)

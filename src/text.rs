@@ -49,6 +49,11 @@ pub fn nearest<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>, limit
     scored.into_iter().take(limit).map(|(_, name)| name).collect()
 }
 
+/// A hint that suggests the one of `names` that `wanted` is most likely a misspelling of, if there is one.
+pub fn did_you_mean<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    nearest(wanted, names, 1).first().map(|near| format!("did you mean `{near}`?"))
+}
+
 /// Compiles a regular expression that is written in the source.
 pub fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("the pattern is valid")

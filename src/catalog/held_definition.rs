@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::difference::Change;
 use crate::{
+    hash,
     skill::{Diagnostic, collection::Definition},
     store::pins::PinnedCollection,
 };
@@ -51,6 +51,6 @@ impl HeldDefinition {
 pub fn digest_of_all<'a>(digests: impl IntoIterator<Item = &'a str>) -> String {
     match Vec::from_iter(BTreeSet::from_iter(digests))[..] {
         [only] => only.into(),
-        ref several => hex::encode(&Sha256::digest(several.concat())[..8]),
+        ref several => hash::short(several.concat(), 8),
     }
 }

@@ -53,7 +53,7 @@ impl<T: Send + 'static> Job<T> {
 
 /// When to try again. The pause doubles with each failure.
 #[derive(Default)]
-pub struct Backoff {
+pub struct RetryTimer {
     failures: u32,
     due: Option<Instant>,
     /// The room on the state directory's disk just after the last failure.
@@ -62,7 +62,7 @@ pub struct Backoff {
     early_tries: u32,
 }
 
-impl Backoff {
+impl RetryTimer {
     /// Counts a failure. The pause starts at `first`, and is cut by up to a quarter so that retries spread out.
     pub fn fail(&mut self, first: Duration, longest: Duration) {
         let pause = exponential_backoff(first, self.failures).min(longest);
@@ -108,7 +108,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_long_pause_ends_soon_after_much_room_is_freed_and_not_after_a_little() {
-        let (mut backoff, hour) = (Backoff::default(), Duration::from_hours(1));
+        let (mut backoff, hour) = (RetryTimer::default(), Duration::from_hours(1));
         backoff.fail(hour, hour);
         for (megabytes, is_due) in [(50, false), (60, false), (0, false), (50, false), (500, true)] {
             backoff.watch_free_space(|| FreeSpace { bytes: megabytes << 20, files: u64::MAX });

@@ -8,7 +8,7 @@ use crate::{
     schema::IDEMPOTENCY_KEY,
     skill::{Diagnostic, INPUT, Idempotency, Kind, Links, Pipeline, SensitivePath, Skill, Step, tool_name},
     template::{JsonTemplate, rule},
-    text::nearest,
+    text::did_you_mean,
 };
 
 const CYCLE: &str = "pipeline-cycle";
@@ -97,9 +97,8 @@ impl<'a> Linker<'a> {
             Some(StepTarget::Preparing) => return Err(waiting()),
             None if self.is_loading => return Err(waiting()),
             None => {
-                let near = nearest(&name, self.targets.keys().map(String::as_str), 1).pop();
-                let hint =
-                    near.map_or("a step is a skill of this gateway".into(), |it| format!("did you mean `{it}`?"));
+                let hint = did_you_mean(&name, self.targets.keys().map(String::as_str))
+                    .unwrap_or("a step is a skill of this gateway".into());
                 return Err(Diagnostic::error("unknown-skill", "there is no such skill").hint(hint));
             }
         };
@@ -129,7 +128,7 @@ fn check_step(pipeline: &Skill, step: &Step, target: &Skill, call_depth: usize) 
         Some(JsonTemplate::Object(fields)) => fields.iter().any(|(key, _)| key == name),
         // Only a run can tell what one expression gives, or a pipeline that takes any arguments.
         Some(_) => true,
-        None => pipeline.parameters.declares(name) || properties(pipeline).next().is_none(),
+        None => pipeline.parameters.declares(name) || pipeline.parameters.visible_names().next().is_none(),
     };
     let schema = target.parameters.visible();
     if let (Some(JsonTemplate::Object(fields)), Value::Bool(false), None) =
@@ -148,10 +147,6 @@ fn check_step(pipeline: &Skill, step: &Step, target: &Skill, call_depth: usize) 
     }
     let message = format!("nothing supplies its required `{}`", missing.join("`, `"));
     Err(Diagnostic::error("missing-argument", message).hint("add it to the step's `input_template`"))
-}
-
-fn properties(skill: &Skill) -> impl Iterator<Item = &String> {
-    skill.parameters.visible()["properties"].as_object().into_iter().flat_map(|named| named.keys())
 }
 
 fn too_deep(call_depth: usize) -> Diagnostic {

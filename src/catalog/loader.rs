@@ -13,7 +13,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     collections::MemberLists,
     git::Checkout,
-    job::Backoff,
+    job::RetryTimer,
     promotion::Gate,
     reconcile::{Published, Reconciler, Rescan, StoreSync},
     recorded::RecordedRevisions,
@@ -32,7 +32,7 @@ use crate::{
     runtime::Runtime,
     settings::LiveSettings,
     store::{self, Store, revisions::KeptRevision, switches::Switches},
-    task::blocking,
+    task::{blocking, cleanup_interval},
 };
 
 /// The most sources that are read from the mounts at once.
@@ -254,7 +254,7 @@ impl Loader {
 
     /// Brings back the snapshots and checkouts that someone deletes while they are in use.
     async fn restore_deleted(&self) {
-        let (mut retry, mut unrestored) = (Backoff::default(), Vec::new());
+        let (mut retry, mut unrestored) = (RetryTimer::default(), Vec::new());
         for poll in 1.. {
             tokio::time::sleep(self.io.config.scan.interval).await;
             let check = if poll % POLLS_PER_FULL_CHECK == 0 { DamageCheck::AllFiles } else { DamageCheck::FirstFile };
@@ -279,7 +279,7 @@ impl Loader {
                 }
             }
             match unrestored.is_empty() {
-                true => retry = Backoff::default(),
+                true => retry = RetryTimer::default(),
                 false => retry.fail_transiently(),
             }
             retry.watch_free_space(|| FreeSpace::at(&self.io.config.state_dir));
@@ -290,7 +290,7 @@ impl Loader {
     async fn collect_unused(&self) {
         let keep_unused = self.io.config.scan.keep_unused;
         loop {
-            tokio::time::sleep((keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))).await;
+            tokio::time::sleep(cleanup_interval(keep_unused)).await;
             let io = self.io.clone();
             if let Err(error) = blocking(move || io.snapshots.collect(keep_unused)).await {
                 tracing::debug!(%error, "cannot collect unused snapshots");

@@ -12,7 +12,7 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{
-    job::{Backoff, Job},
+    job::{Job, RetryTimer},
     location::{Location, Root, SkillId},
     recorded::{RevisionUpdate, SyncReport},
     revision::Revision,
@@ -47,7 +47,7 @@ pub struct RevisionSync {
     exchange: Option<Job<anyhow::Result<ExchangeOutcome>>>,
     last_exchange: Option<Instant>,
     last_collection: Option<Instant>,
-    backoff: Backoff,
+    backoff: RetryTimer,
     is_failing: bool,
 }
 
@@ -85,7 +85,7 @@ impl RevisionSync {
             exchange: None,
             last_exchange: None,
             last_collection: None,
-            backoff: Backoff::default(),
+            backoff: RetryTimer::default(),
             is_failing: false,
         }
     }
@@ -157,7 +157,7 @@ impl RevisionSync {
         if self.is_failing {
             self.backoff.fail(Duration::from_millis(500), Duration::from_secs(5));
         } else {
-            self.backoff = Backoff::default();
+            self.backoff = RetryTimer::default();
         }
         match result {
             Ok(ExchangeOutcome { report, is_partial }) => {

@@ -8,7 +8,7 @@ use script_install::ScriptInstall;
 
 use super::{
     held_definition::HeldDefinition,
-    job::{Backoff, Job},
+    job::{Job, RetryTimer},
     location::SkillId,
     revision::{Rejection, Revision},
     stages::StageRunner,
@@ -61,9 +61,9 @@ pub struct SkillState {
     preparation: Option<Preparation>,
     review: Option<Job<Vec<Diagnostic>>>,
     /// When to try a rejected revision again.
-    retry: Backoff,
+    retry: RetryTimer,
     restore: Option<Job<anyhow::Result<Revision>>>,
-    restore_retry: Backoff,
+    restore_retry: RetryTimer,
     /// Why the last attempt to restore failed. It stays set during the next attempt.
     restore_error: Option<String>,
     /// The skill serves meanwhile, so this does not make it busy.
@@ -84,9 +84,9 @@ impl SkillState {
             promoted: None,
             preparation: None,
             review: None,
-            retry: Backoff::default(),
+            retry: RetryTimer::default(),
             restore: None,
-            restore_retry: Backoff::default(),
+            restore_retry: RetryTimer::default(),
             restore_error: None,
             script_install: ScriptInstall::default(),
         }

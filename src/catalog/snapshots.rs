@@ -2,9 +2,9 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, DirBuilder, OpenOptions},
+    fs::{self, OpenOptions},
     io::{self, Read, Seek, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, Weak},
     time::{Duration, SystemTime},
@@ -20,6 +20,7 @@ use super::{
     mount::is_skipped,
 };
 use crate::{
+    disk::create_private_dir,
     hash,
     skill::{Diagnostic, Snapshot},
 };
@@ -165,7 +166,7 @@ impl Snapshots {
     }
 
     fn create_dir(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)
+        create_private_dir(&self.dir)
     }
 }
 

@@ -212,7 +212,7 @@ impl StageIo {
 
     /// Returns the files' digest and their snapshot, which is reused if it is already on disk.
     fn take_snapshot(&self, listing: &FileListing) -> Result<(String, Arc<Snapshot>), Diagnostic> {
-        if let Some(error) = listing.diagnostics.iter().find(|diagnostic| diagnostic.is_error()) {
+        if let Some(error) = listing.error() {
             return Err(error.clone());
         }
         let digest = snapshots::digest(&listing.files)?;

@@ -12,7 +12,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    job::{Backoff, Job},
+    job::{Job, RetryTimer},
     links::StepTarget,
     revision::Revision,
     skill_state::SkillState,
@@ -41,7 +41,7 @@ struct PinState {
     /// It is `None` until the revision has been loaded and prepared on this replica.
     revision: Option<Revision>,
     restore: Option<Job<anyhow::Result<Revision>>>,
-    retry: Backoff,
+    retry: RetryTimer,
     /// Why the last attempt to restore failed. It stays set during the next attempt.
     error: Option<String>,
     handover: Option<Handover>,
@@ -66,7 +66,7 @@ impl Switchboard {
                     let has_served = is_ready && other.as_ref().is_none_or(|it| it.revision.is_some());
                     let (until, earlier) = (Instant::now() + HANDOVER, other.and_then(|it| it.revision));
                     let handover = has_served.then_some(Handover { until, earlier });
-                    PinState { pin, revision: None, restore: None, retry: Backoff::default(), error: None, handover }
+                    PinState { pin, revision: None, restore: None, retry: RetryTimer::default(), error: None, handover }
                 }
             };
             self.pinned.insert(tool, state);
@@ -86,7 +86,7 @@ impl Switchboard {
     }
 
     pub fn reset_retries(&mut self) {
-        self.pinned.values_mut().for_each(|state| state.retry = Backoff::default());
+        self.pinned.values_mut().for_each(|state| state.retry = RetryTimer::default());
     }
 
     /// Whether a first attempt to bring back a pinned revision is under way.

@@ -1,6 +1,6 @@
 //! Writes the start of a value as indented JSON, for a person to read.
 
-use super::{JsonKind, JsonView};
+use super::JsonView;
 
 /// Stops soon after `max_bytes`, since indentation can make JSON many times longer.
 pub fn pretty(value: JsonView, max_bytes: usize) -> String {
@@ -11,7 +11,7 @@ pub fn pretty(value: JsonView, max_bytes: usize) -> String {
 
 fn write(value: JsonView, depth: usize, max_bytes: usize, text: &mut String) {
     let json = value.json();
-    if !matches!(value.kind(), JsonKind::Array | JsonKind::Object) || json.len() == "[]".len() {
+    if !value.kind().is_container() || json.len() == "[]".len() {
         return text.push_str(&json[..json.ceil_char_boundary(max_bytes + 1)]);
     }
     let new_line = |text: &mut String, depth| text.extend(["\n"].into_iter().chain(std::iter::repeat_n("  ", depth)));

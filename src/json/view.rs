@@ -21,6 +21,12 @@ pub enum JsonKind {
     Object,
 }
 
+impl JsonKind {
+    pub fn is_container(self) -> bool {
+        matches!(self, Self::Array | Self::Object)
+    }
+}
+
 impl<'a> JsonView<'a> {
     pub const NULL: Self = Self("null");
 

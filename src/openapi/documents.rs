@@ -19,16 +19,12 @@ const MAX_NESTING: usize = 100;
 
 /// Reads JSON or YAML.
 pub fn parse(bytes: Vec<u8>) -> Result<Value, String> {
-    let with_line = |error: yaml::Error| match error.line {
-        Some(line) => format!("line {line}: {}", error.message),
-        None => error.message,
-    };
-    let text = yaml::decode(bytes).map_err(with_line)?;
+    let text = yaml::decode(bytes).map_err(|error| error.to_string())?;
     // JSON is also YAML, but its own parser is many times faster, and its errors suit a file that begins as JSON does.
     json::parse(text.as_bytes(), MAX_NESTING).or_else(|json_error| {
         let begins_as_json = text.trim_start().starts_with('{');
         yaml::parse(&text, MAX_NESTING)
-            .map_err(|error| if begins_as_json { json_error.to_string() } else { with_line(error) })
+            .map_err(|error| if begins_as_json { json_error.to_string() } else { error.to_string() })
     })
 }
 

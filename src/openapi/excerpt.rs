@@ -6,10 +6,10 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde_json::{Map, Value, json};
-use sha2::{Digest, Sha256};
 
 use super::documents::{Documents, Node};
 use crate::{
+    hash,
     schema::tree::{self, SubschemaLayout},
     text::is_in,
 };
@@ -112,7 +112,7 @@ fn names(operations: &[ListedOperation]) -> Vec<String> {
     for is_last_resort in [false, true] {
         let suffix = |listed: &ListedOperation| match is_last_resort {
             false => stated(listed).map(|_| from_path(listed)),
-            true => Some(hex::encode(&Sha256::digest(listed.path)[..3])),
+            true => Some(hash::short(listed.path, 3)),
         };
         let mut counts = HashMap::<_, usize>::new();
         // A member's name has `_` for each colon.

@@ -26,6 +26,10 @@ impl Excerpt {
         Self { limit: limit as usize, setting, head: Vec::new(), tail: VecDeque::new(), total: 0 }
     }
 
+    pub fn of_logs(limit: u64) -> Self {
+        Self::new(limit, "limits.logs")
+    }
+
     pub fn push(&mut self, bytes: &[u8]) {
         self.total += bytes.len() as u64;
         let half = self.limit / 2;
@@ -138,7 +142,7 @@ mod tests {
         for _ in 0..500 {
             let limit = random.usize(128..400);
             let whole: String = (0..random.usize(0..300)).map(|_| ['a', 'é', '库', '😀'][random.usize(..4)]).collect();
-            let mut excerpt = Excerpt::new(limit as u64, "limits.logs");
+            let mut excerpt = Excerpt::of_logs(limit as u64);
             whole.as_bytes().chunks(random.usize(1..500)).for_each(|chunk| excerpt.push(chunk));
             let text = excerpt.take_text();
             if whole.len() <= limit {
@@ -153,7 +157,7 @@ mod tests {
 
     #[test]
     fn binary_output_stays_within_the_limit_as_text() {
-        let mut excerpt = Excerpt::new(200, "limits.logs");
+        let mut excerpt = Excerpt::of_logs(200);
         excerpt.push(&[0xff; 150]);
         assert!(excerpt.take_text().len() <= 200);
     }

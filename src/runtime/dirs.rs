@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::{
         Mutex,
@@ -12,37 +12,8 @@ use std::{
     time::Duration,
 };
 
-use sha2::{Digest, Sha256};
-
-use crate::json::JsonText;
-
-/// The runners are the gateway's own code that runs inside a skill's process. Each is written to disk under its name.
-const RUNNERS: [(&str, &str); 24] = [
-    ("skillgate_worker.py", include_str!("runners/skillgate_worker.py")),
-    ("skillgate_call.py", include_str!("runners/skillgate_call.py")),
-    ("skillgate_completion.py", include_str!("runners/skillgate_completion.py")),
-    ("skillgate_files.py", include_str!("runners/skillgate_files.py")),
-    ("skillgate_ownership.py", include_str!("runners/skillgate_ownership.py")),
-    ("skillgate_shared.py", include_str!("runners/skillgate_shared.py")),
-    ("skillgate_report.py", include_str!("runners/skillgate_report.py")),
-    ("skillgate_collection.py", include_str!("runners/skillgate_collection.py")),
-    ("skillgate_function.py", include_str!("runners/skillgate_function.py")),
-    ("skillgate_arguments.py", include_str!("runners/skillgate_arguments.py")),
-    ("skillgate_docstring.py", include_str!("runners/skillgate_docstring.py")),
-    ("skillgate_schemas.py", include_str!("runners/skillgate_schemas.py")),
-    ("skillgate_source.py", include_str!("runners/skillgate_source.py")),
-    ("skillgate_scientific.py", include_str!("runners/skillgate_scientific.py")),
-    ("skillgate_pydantic.py", include_str!("runners/skillgate_pydantic.py")),
-    ("worker.cjs", include_str!("runners/worker.cjs")),
-    ("call.cjs", include_str!("runners/call.cjs")),
-    ("files.cjs", include_str!("runners/files.cjs")),
-    ("report.cjs", include_str!("runners/report.cjs")),
-    ("collection.cjs", include_str!("runners/collection.cjs")),
-    ("schemas.cjs", include_str!("runners/schemas.cjs")),
-    ("typescript.mjs", include_str!("runners/typescript.mjs")),
-    ("redirects.cjs", include_str!("runners/redirects.cjs")),
-    ("modules.cjs", include_str!("runners/modules.cjs")),
-];
+use super::runners::RUNNERS;
+use crate::{disk::create_private_dir, hash, json::JsonText};
 
 /// The directory that holds the scratch space of every gateway with this state directory.
 const SCRATCH: &str = "scratch";
@@ -71,9 +42,9 @@ impl RuntimeDirs {
     pub fn create(state_dir: &Path) -> io::Result<Self> {
         let make = |name: &str| {
             let dir = state_dir.join(name);
-            create_private(&dir).and_then(|()| fs::canonicalize(dir))
+            create_private_dir(&dir).and_then(|()| fs::canonicalize(dir))
         };
-        let runners = make(&format!("runners/{}", digest(RUNNERS.map(|(_, source)| source))))?;
+        let runners = make(&format!("runners/{}", hash::of_parts(RUNNERS.map(|(_, source)| source))))?;
         let scratch = make(SCRATCH)?.join(format!("{:08x}", fastrand::u32(..)));
         let lock = Mutex::new(create_locked(&scratch)?);
         let dirs = Self {
@@ -92,7 +63,7 @@ impl RuntimeDirs {
         let mut held = self.lock.lock().unwrap();
         for (name, source) in RUNNERS {
             if fs::read(self.runners.join(name)).ok().as_deref() != Some(source.as_bytes()) {
-                create_private(&self.runners)?;
+                create_private_dir(&self.runners)?;
                 let mut file = tempfile::NamedTempFile::new_in(&self.runners)?;
                 file.write_all(source.as_bytes())?;
                 file.persist(self.runners.join(name))?;
@@ -112,7 +83,7 @@ impl RuntimeDirs {
     /// The `data_dir` of a skill and a project, which is made if it is missing.
     pub fn data(&self, skill: &str, project: &str) -> io::Result<PathBuf> {
         let dir = self.data_path(skill, project);
-        create_private(&dir).map(|()| dir)
+        create_private_dir(&dir).map(|()| dir)
     }
 
     /// The `data_dir` that only one [`personal_owner`] of the project has.
@@ -179,12 +150,6 @@ impl Drop for Scratch {
     }
 }
 
-/// Makes a directory and its missing parents, for the gateway's user alone. The state directory itself may be among
-/// those parents, if someone has deleted it.
-pub fn create_private(dir: &Path) -> io::Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
-}
-
 /// Deletes the scratch space of the gateways that are gone. This blocks, and needs no room on the disk.
 pub fn delete_abandoned_scratch(state_dir: &Path) {
     let all = state_dir.join(SCRATCH);
@@ -199,11 +164,11 @@ pub fn delete_abandoned_scratch(state_dir: &Path) {
 /// Makes a gateway's scratch space, and returns it opened and locked.
 fn create_locked(dir: &Path) -> io::Result<File> {
     let all = dir.parent().expect("scratch space is in the state directory");
-    create_private(all)?;
+    create_private_dir(all)?;
     // This lock keeps `delete_abandoned_scratch` from finding the directory before it has a lock of its own.
     let creating = File::open(all)?;
     _ = creating.lock_shared();
-    create_private(dir)?;
+    create_private_dir(dir)?;
     let file = File::open(dir)?;
     // Some network file systems cannot lock. No other gateway can take the lock there either, so none deletes `dir`.
     _ = file.try_lock();
@@ -231,15 +196,9 @@ pub fn is_older(entry: &fs::DirEntry, age: Duration) -> bool {
     entry.metadata().and_then(|it| it.modified()).is_ok_and(|time| time.elapsed().is_ok_and(|since| since > age))
 }
 
-/// A short hash of some strings, fit for a file name.
-pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
-    let hasher = parts.into_iter().fold(Sha256::new(), |hasher, part| hasher.chain_update(part).chain_update([0xff]));
-    hex::encode(&hasher.finalize()[..12])
-}
-
 /// Stands for a caller and its end user in the name of their own `data_dir`.
 pub fn personal_owner(caller: &str, user: Option<&str>) -> String {
-    digest([JsonText::of(&(caller, user)).json()])
+    hash::of_parts([JsonText::of(&(caller, user)).json()])
 }
 
 fn personal_name(project: &str, owner: &str) -> String {
@@ -249,7 +208,7 @@ fn personal_name(project: &str, owner: &str) -> String {
 /// A file name that is readable, and is distinct for distinct names even where the file system ignores case.
 fn safe_name(name: &str) -> String {
     let readable: String = name.chars().take(48).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-    format!("{readable}-{}", digest([name]))
+    format!("{readable}-{}", hash::of_parts([name]))
 }
 
 #[cfg(test)]

@@ -103,7 +103,12 @@ fn find_on_gateway_path(name: &Path) -> Result<PathBuf> {
         ensure!(name.is_file(), "there is no such file");
         return Ok(std::path::absolute(name)?);
     }
-    search(name, env::split_paths(&env::var_os("PATH").unwrap_or_default())).context("it is not on the PATH")
+    search(name, gateway_path()).context("it is not on the PATH")
+}
+
+/// The directories of the gateway's own `PATH`.
+pub fn gateway_path() -> Vec<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
 }
 
 /// The first executable file called `name` in `dirs`.

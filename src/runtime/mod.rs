@@ -28,6 +28,7 @@ mod output;
 pub mod peer;
 mod process;
 mod prompt;
+mod runners;
 mod sandbox;
 mod script;
 mod worker;
@@ -62,7 +63,7 @@ use crate::{
     executor::{Attempt, Executor, Outcome},
     settings::LiveSettings,
     skill::{Diagnostic, Run, Skill, collection::DescribedFunction},
-    task::blocking,
+    task::{blocking, cleanup_interval},
 };
 
 pub struct Runtime {
@@ -232,7 +233,7 @@ pub fn delete_abandoned_files(state_dir: &Path) {
 /// gateways that are gone. It ends when the runtime has been dropped.
 async fn delete_unused_files(runtime: Weak<Runtime>, keep_unused: Duration) {
     loop {
-        tokio::time::sleep((keep_unused / 4).clamp(Duration::from_millis(250), Duration::from_mins(1))).await;
+        tokio::time::sleep(cleanup_interval(keep_unused)).await;
         let Some(runtime) = runtime.upgrade() else { return };
         let Some(live) = runtime.live_revisions.load_full() else { continue };
         runtime.launcher.toolchain().await.environments.remove_unused().await;

@@ -139,7 +139,7 @@ pub async fn run(
     command.envs(context.secrets).env("SKILL_CONTEXT", described.to_string());
     let spawn = || {
         let (stdout, stdout_writer) = Capture::new(Excerpt::new(limits.result.0, "limits.result"))?;
-        let (stderr, stderr_writer) = Capture::new(Excerpt::new(limits.logs.0, "limits.logs"))?;
+        let (stderr, stderr_writer) = Capture::new(Excerpt::of_logs(limits.logs.0))?;
         let (stdin_reader, stdin_writer) = io::pipe()?;
         command.stdin(Stdio::from(stdin_reader)).stdout(stdout_writer).stderr(stderr_writer);
         Ok((Sender::from_owned_fd(stdin_writer.into())?, stdout, stderr, launch.spawn(command, None)?))

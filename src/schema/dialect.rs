@@ -2,18 +2,20 @@
 //!
 //! Whatever a `$ref` names is copied into the root's `$defs`, so that no later step needs to resolve a URI.
 
+mod extensions;
 mod quoted;
+mod references;
 
 use std::collections::{HashMap, HashSet};
 
-use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
+use self::extensions::PROTECTIVE_KEYWORDS;
 use super::{
     SchemaProblem,
     file::{self, FILE_KEYWORD},
     number,
-    tree::{self, DEFS_PREFIX, SubschemaLayout},
+    tree::{self, SubschemaLayout},
     types::Types,
 };
 use crate::{
@@ -35,10 +37,6 @@ const FLAG_KEYWORDS: &str =
 /// The most bytes that the pointers of all a schema's values may have together. Compiling builds each pointer, so a
 /// long key above many values would cost their product.
 const MAX_POINTER_BYTES: usize = 64 << 20;
-/// Unknown keywords are warned of until a schema has this many warnings.
-const MAX_WARNINGS: usize = 100;
-/// The keywords that keep a value or a property from being seen. A misspelling of one is an error, not a warning.
-const PROTECTIVE_KEYWORDS: [&str; 2] = ["x-sensitive", "x-hidden"];
 
 /// A schema that has been rewritten as draft 2020-12.
 pub struct UpgradedSchema {
@@ -130,29 +128,6 @@ struct Upgrader<'a> {
 }
 
 impl Upgrader<'_> {
-    /// Records every `$id` and anchor at or below `value` in `labels`.
-    fn index_labels(&mut self, value: &Value, at: &str) {
-        match value {
-            Value::Object(fields) => {
-                for (key, field) in fields {
-                    let label = match (key.as_str(), field) {
-                        ("$id" | "id", Value::String(id)) => id.trim_end_matches('#').to_owned(),
-                        ("$anchor" | "$dynamicAnchor", Value::String(anchor)) => format!("#{anchor}"),
-                        _ => {
-                            self.index_labels(field, &join_pointer(at, key));
-                            continue;
-                        }
-                    };
-                    self.labels.entry(label).or_insert_with(|| at.into());
-                }
-            }
-            Value::Array(items) => {
-                items.iter().enumerate().for_each(|(i, item)| self.index_labels(item, &format!("{at}/{i}")))
-            }
-            _ => {}
-        }
-    }
-
     /// Rewrites the subschema at the pointer `at`.
     fn schema(&mut self, source: &Value, at: &str) -> Result<Value, SchemaProblem> {
         let keywords = match source {
@@ -177,7 +152,7 @@ impl Upgrader<'_> {
                 self.keyword(keyword, value, keywords, &join_pointer(at, keyword), &mut schema)?;
             }
         }
-        if keywords.get("type").is_some_and(|names| one_or_many(names).iter().any(is_file))
+        if keywords.get("type").is_some_and(|names| one_or_many(names).iter().any(file::is_file_type))
             || keywords.get(FILE_KEYWORD).is_some_and(|mark| mark == true)
         {
             file::mark(&mut schema);
@@ -276,117 +251,6 @@ impl Upgrader<'_> {
             }
         }
     }
-
-    /// Returns the name under which to keep a keyword that JSON Schema does not define, or `None` to drop it.
-    fn extension<'k>(
-        &mut self,
-        keyword: &'k str,
-        value: &Value,
-        has_properties: bool,
-        at: &str,
-    ) -> Result<Option<&'k str>, SchemaProblem> {
-        let fold = |word: &str| word.replace(['-', '_'], "").to_lowercase();
-        let folded = fold(&clip(keyword, 64));
-        let (bare, shown) = (folded.trim_start_matches('x'), clip(keyword, 64));
-        for protective in PROTECTIVE_KEYWORDS {
-            match strsim::damerau_levenshtein(bare, &protective[2..]) {
-                0 if quoted::flag(value).is_some() => return Ok(Some(protective)),
-                // A schema must never load with a protection lost to a typing mistake.
-                0..=2 => {
-                    let message = format!("`{shown}` has no effect as it is written");
-                    return Err(SchemaProblem::new(at, message, format!("write `{protective}: true`")));
-                }
-                _ => {}
-            }
-        }
-        if matches!(bare, "aliases" | "alias") {
-            return Ok(Some("x-aliases"));
-        }
-        if keyword.starts_with("x-") {
-            return Ok(Some(keyword));
-        }
-        let message = format!("`{shown}` is not a JSON Schema keyword, so it has no effect");
-        if ["type", "description", "enum", "$ref"]
-            .iter()
-            .chain(&PROTECTIVE_KEYWORDS)
-            .any(|key| value.get(key).is_some())
-        {
-            let problem = SchemaProblem::new(at, message, "if it is a property, put it under `properties`");
-            // Beside `properties`, such a keyword is more likely another tool's annotation than a misplaced property,
-            // and the schema still checks something. So it is only warned of, unless it holds a protective keyword.
-            if !has_properties || PROTECTIVE_KEYWORDS.iter().any(|protective| value.get(protective).is_some()) {
-                return Err(problem);
-            }
-            self.warnings.push(problem);
-            return Ok(None);
-        }
-        let is_fatal = folded.len() >= 8 && strsim::damerau_levenshtein(&folded, "properties") <= 2;
-        // Finding the nearest keyword is slow, so it is not done for a warning that nobody will see.
-        if !is_fatal && self.warnings.len() >= MAX_WARNINGS {
-            return Ok(None);
-        }
-        let known = PLAIN_KEYWORDS.split(' ').chain(["properties", "additionalProperties", "items", "anyOf", "oneOf"]);
-        let hint = match crate::text::nearest(keyword, known, 1).first() {
-            Some(near) => format!("did you mean `{near}`?"),
-            None => "remove it, or start its name with `x-`".into(),
-        };
-        let problem = SchemaProblem::new(at, message, hint);
-        if is_fatal {
-            return Err(problem);
-        }
-        self.warnings.push(problem);
-        Ok(None)
-    }
-
-    /// Resolves a `$ref`, queues its target to be copied into `$defs`, and returns the new reference.
-    fn reference(&mut self, uri: &str, at: &str) -> Result<String, SchemaProblem> {
-        let shown = clip(uri, 200);
-        let (document, fragment) = uri.split_once('#').unwrap_or((uri, ""));
-        let fragment = percent_decode_str(fragment).decode_utf8_lossy();
-        let base = match self.labels.get(document) {
-            _ if document.is_empty() => self.enclosing_document(at),
-            Some(base) => base,
-            None => {
-                let message = format!("`{shown}` is outside this schema, and nothing is ever fetched");
-                return Err(SchemaProblem::new(
-                    at,
-                    message,
-                    "copy it under `$defs`, and refer to it as `#/$defs/NAME`",
-                ));
-            }
-        };
-        let pointers = match self.labels.get(&format!("#{fragment}")) {
-            Some(anchored) => vec![anchored.clone()],
-            None => vec![format!("{base}{fragment}"), fragment.into_owned()],
-        };
-        let source = self.source;
-        let Some((target, pointer)) = pointers.into_iter().find_map(|at| Some((source.pointer(&at)?, at))) else {
-            let hint = "a reference starts at the schema's own root, as in `#/$defs/NAME`";
-            return Err(SchemaProblem::new(at, format!("`{shown}` leads nowhere"), hint));
-        };
-        let name = self.names_by_pointer.entry(pointer).or_insert_with_key(|pointer| {
-            let last = pointer.rsplit('/').next().unwrap_or_default();
-            let mut name: String = last.chars().filter(|c| tree::is_key_character(*c)).collect();
-            if name.is_empty() {
-                name.push_str("schema");
-            }
-            while !self.names.insert(name.clone()) {
-                name = format!("{name}_{}", self.targets.len());
-            }
-            self.targets.push((name.clone(), pointer.clone(), target));
-            name
-        });
-        Ok(format!("{DEFS_PREFIX}{name}"))
-    }
-
-    /// The pointer of the nearest schema around `at` that has an `$id`.
-    fn enclosing_document<'p>(&self, at: &'p str) -> &'p str {
-        let has_id = |outer: &&str| {
-            let id = self.source.pointer(outer).and_then(|schema| schema["$id"].as_str());
-            id.is_some_and(|id| !id.starts_with('#'))
-        };
-        at.rmatch_indices('/').map(|(end, _)| &at[..end]).find(has_id).unwrap_or_default()
-    }
 }
 
 /// The number or the boolean that a keyword's text stands for, if the keyword takes one.
@@ -402,10 +266,6 @@ fn unquote_keyword(keyword: &str, value: &Value, siblings: &Map<String, Value>) 
             (takes_number && spelled.is_number() || takes_flag && spelled.is_boolean()).then_some(spelled)
         }
     }
-}
-
-fn is_file(type_name: &Value) -> bool {
-    type_name.as_str().is_some_and(|name| name.eq_ignore_ascii_case("file"))
 }
 
 /// Rewrites a `type` keyword with JSON Schema's own names. Returns `None` when it allows any type.

@@ -15,6 +15,11 @@ pub const PATTERN: &str = "^(file_[0-9a-f]{36}|/invocations/[0-9a-f-]{36}/files/
 pub const DEMAND: &str = "the `id` of a file that was uploaded or that a tool returned, and never a path or content";
 const NOTE_FOR_MODEL: &str = "The id of a file, such as file_3f…. Not a path.";
 
+/// Whether this is the name of the type `file`, in any case.
+pub fn is_file_type(type_name: &Value) -> bool {
+    type_name.as_str().is_some_and(|name| name.eq_ignore_ascii_case("file"))
+}
+
 /// Marks a schema whose `type` has been rewritten from `file` to `string`.
 pub fn mark(schema: &mut Map<String, Value>) {
     schema.insert(FILE_KEYWORD.into(), true.into());

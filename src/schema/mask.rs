@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     json::{self, JsonKind, JsonText},
-    text::MASK,
+    text::{MASK, pattern},
 };
 
 /// How many strings of JSON text, one inside the other, are searched for sensitive values.
@@ -65,7 +65,7 @@ pub fn mask_whole(value: &mut Value) -> Vec<String> {
 pub fn mask_in_text(text: &mut String, name: &str) -> Vec<String> {
     /// Matches the value after a key. An object or a list is taken to run to the end of the text.
     static VALUE: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"(?s)^\s*:\s*(?:"((?:[^"\\]|\\.)*)|([{\[].*|[^,}\s]+))"#).unwrap());
+        LazyLock::new(|| pattern(r#"(?s)^\s*:\s*(?:"((?:[^"\\]|\\.)*)|([{\[].*|[^,}\s]+))"#));
     let (key, mut found) = (format!("\"{name}\""), Vec::new());
     if !text.contains('{') || !text.contains(&key) {
         return found;

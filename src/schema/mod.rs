@@ -7,6 +7,7 @@
 //! The crate reads values through `validator`, which also replaces its slow keywords. Each validation has a budget of
 //! `work`, and normalizing has a limited `room` to grow into, so no value can take unbounded time or memory.
 
+mod candidates;
 mod decimal;
 mod decode;
 mod dialect;
@@ -38,7 +39,7 @@ use serde_json::Value;
 
 pub use self::{
     decode::decode,
-    file::{FILE_KEYWORD, without_note_for_model},
+    file::{FILE_KEYWORD, is_file_type, without_note_for_model},
     file_paths::FileCount,
     mask::{mask_by_name, mask_in_text, mask_whole},
     pattern::is_valid as is_valid_pattern,
@@ -119,6 +120,11 @@ impl Parameters {
     /// an object root, and every reference is `#/$defs/NAME`.
     pub fn visible(&self) -> &Value {
         &self.visible
+    }
+
+    /// The names of the parameters that a model may see.
+    pub fn visible_names(&self) -> impl Iterator<Item = &str> {
+        self.visible["properties"].as_object().into_iter().flat_map(|named| named.keys()).map(String::as_str)
     }
 
     /// Whether the root object has this property.

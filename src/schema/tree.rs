@@ -3,10 +3,9 @@
 use std::collections::HashSet;
 
 use serde_json::{Map, Value};
-use sha2::{Digest, Sha256};
 
 use super::number;
-use crate::json;
+use crate::{hash, json};
 
 pub const DEFS_PREFIX: &str = "#/$defs/";
 /// At the root, it says that the arguments go on to a service that has defaults of its own, and may tell null from
@@ -117,7 +116,7 @@ pub fn key_alias(key: &str) -> Option<String> {
     }
     let words: Vec<_> = key.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let stem = if words.is_empty() { "key".into() } else { words.join("_") };
-    Some(format!("{stem:.55}_{}", hex::encode(&Sha256::digest(key)[..4])))
+    Some(format!("{stem:.55}_{}", hash::short(key, 4)))
 }
 
 /// The narrowest `type` that holds `value` as it is written.

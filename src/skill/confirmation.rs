@@ -41,8 +41,8 @@ fn read_condition(source: &str, skill: &Skill) -> Result<RuleExpression, Diagnos
         return Err(invalid("the condition reads neither `params`, `context` nor `settings`".into()));
     }
     let Some(path) = condition.paths().iter().find(|path| skill.lacks(path)) else { return Ok(condition) };
-    let declared = skill.parameters.visible()["properties"].as_object().into_iter().flat_map(|named| named.keys());
-    let near = nearest(&path.names[1], declared.map(String::as_str), 1).pop().filter(|near| *near != path.names[1]);
+    let declared = skill.parameters.visible_names();
+    let near = nearest(&path.names[1], declared, 1).pop().filter(|near| *near != path.names[1]);
     let message = format!("`confirmation_required` reads `{path}`, which is not a parameter");
     Err(Diagnostic::error("invalid-condition", message)
         .hint(near.map_or("name an argument that `parameters` declares".into(), |it| format!("did you mean `{it}`?"))))

@@ -42,7 +42,11 @@ impl Diagnostic {
     }
 
     pub fn warning(rule: &str, message: impl Into<String>) -> Self {
-        Self { severity: Severity::Warning, ..Self::error(rule, message) }
+        Self::error(rule, message).into_warning()
+    }
+
+    pub fn into_warning(self) -> Self {
+        Self { severity: Severity::Warning, ..self }
     }
 
     pub fn at(self, file: impl Into<String>, line: Option<usize>) -> Self {

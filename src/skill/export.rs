@@ -4,11 +4,11 @@ use std::{collections::HashMap, sync::LazyLock};
 
 use regex::Regex;
 use serde_json::{Map, Value};
-use sha2::{Digest, Sha256};
 
 use super::{Skill, manifest_file::ManifestFile};
 use crate::{
-    text::clip,
+    hash,
+    text::{clip, pattern},
     yaml::{self, YamlDocument},
 };
 
@@ -22,7 +22,7 @@ const MAX_COMPATIBILITY_CHARS: usize = 500;
 static READ_DIFFERENTLY: LazyLock<Regex> = LazyLock::new(|| {
     let (start, end) = (r"(?:^\s*-?|: |[\[{,])\s*", r"\s*(?:$|[,\]}#]|:\s|:$)");
     let value = format!(r"[&*!]|<<|[-+.]?\d[\d\s:._a-fotxz+-]*{end}|(?:y|n|yes|no|on|off|[-+]?\.inf|\.nan){end}");
-    Regex::new(&format!("(?mi){start}(?:{value})")).expect("the pattern is valid")
+    pattern(&format!("(?mi){start}(?:{value})"))
 });
 
 pub struct ExportedManifest {
@@ -43,7 +43,7 @@ pub fn package_names(tool_names: &[&str]) -> Vec<String> {
         if (1..=MAX_NAME_CHARS).contains(&name.len()) && (name == tool_name || uses[name.as_str()] == 1) {
             return name.clone();
         }
-        let hash = hex::encode(&Sha256::digest(tool_name)[..4]);
+        let hash = hash::short(tool_name, 4);
         let stem = &name[..name.len().min(MAX_NAME_CHARS - hash.len() - 1)];
         format!("{}-{hash}", stem.trim_end_matches('-')).trim_start_matches('-').into()
     };
@@ -108,21 +108,13 @@ fn with_specified_types(document: &YamlDocument) -> Map<String, Value> {
     document.value.as_object().into_iter().flatten().filter_map(convert).collect()
 }
 
-/// JSON is YAML that every parser reads alike, once the characters that YAML forbids or takes for line ends are
-/// escaped.
+/// Writes a key and its value in the form of JSON, which every YAML parser reads alike.
 fn yaml_line(key: &str, value: &Value) -> String {
     let is_word = key.len() > "false".len() || key == "name";
     let is_plain = is_word
         && key.starts_with(char::is_lowercase)
         && key.bytes().all(|it| it.is_ascii_lowercase() || b"-_".contains(&it));
-    let line = format!("{}: {value}", if is_plain { key.into() } else { Value::from(key).to_string() });
-    let escape = |character: char| match character {
-        '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}' => {
-            format!(r"\u{:04x}", character as u32)
-        }
-        _ => character.into(),
-    };
-    line.chars().map(escape).collect::<String>() + "\n"
+    format!("{}: {}\n", if is_plain { key.into() } else { yaml::one_line(&key.into()) }, yaml::one_line(value))
 }
 
 #[cfg(test)]

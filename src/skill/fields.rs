@@ -200,15 +200,9 @@ impl<'a> ManifestFields<'a> {
             field.value.as_object().into_iter().flatten().filter(|_| !field.spelled.starts_with("x-"))
         {
             let Some(key) = ManifestKey::of(spelled).filter(|key| self.get(*key).is_none()) else { continue };
-            let is_nested_guard = match key {
-                ManifestKey::ConfirmationRequired => asks_for_approval(value),
-                // `readOnly` is also a word of JSON Schema.
-                ManifestKey::Readonly => flag(value) == Some(false) && (is_unknown_key || spelled != "readOnly"),
-                ManifestKey::Idempotency => value == "required" || value.get("by").is_some(),
-                ManifestKey::Permissions => value.get("network").and_then(flag) == Some(false),
-                _ => false,
-            };
-            if is_nested_guard && self.severity(key, field) == Severity::Error {
+            // `readOnly` is also a word of JSON Schema.
+            let may_be_schema = spelled == "readOnly" && !is_unknown_key;
+            if restricts(key, value) && !may_be_schema && self.severity(key, field) == Severity::Error {
                 let message = format!("`{}` has no effect under `{}`", key.as_str(), clip(field.spelled, 80));
                 let diagnostic = Diagnostic::error("misplaced-guard", message).hint("move it to the top level");
                 self.report(field.locate(diagnostic, &[spelled]));
@@ -235,8 +229,19 @@ pub fn flag(value: &Value) -> Option<bool> {
     parse_flag(&scalar(value)?)
 }
 
+/// Whether a guard has a value that can only be meant to hold calls back, whichever tool it was written for.
+pub fn restricts(key: ManifestKey, value: &Value) -> bool {
+    match key {
+        ManifestKey::ConfirmationRequired => asks_for_approval(value),
+        ManifestKey::Readonly => flag(value) == Some(false),
+        ManifestKey::Idempotency => value == "required" || value.get("by").is_some(),
+        ManifestKey::Permissions => value.get("network").and_then(flag) == Some(false),
+        _ => false,
+    }
+}
+
 /// Whether a value of `confirmation_required` is a yes or a condition, where it could also be meant for another tool.
-pub fn asks_for_approval(value: &Value) -> bool {
+fn asks_for_approval(value: &Value) -> bool {
     let reads_a_call = |text: &str| ["params", "context.", "settings."].iter().any(|name| text.contains(name));
     flag(value) == Some(true) || value.as_str().is_some_and(reads_a_call)
 }

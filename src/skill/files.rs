@@ -9,7 +9,7 @@ use std::{
 use super::{Diagnostic, Snapshot};
 use crate::{
     config::Limits,
-    text::{clip, nearest},
+    text::{clip, did_you_mean},
     yaml,
 };
 
@@ -51,9 +51,7 @@ pub fn bundled(snapshot: &Snapshot, file: &str) -> Result<String, Diagnostic> {
     if snapshot.file(file).is_some() {
         return Ok(file.into());
     }
-    let hint = match nearest(file, snapshot.files.iter().map(String::as_str), 1).first() {
-        Some(near) => format!("did you mean `{near}`?"),
-        None => "a skill's files are in its own directory, beside `skill.yaml`; paths start there".into(),
-    };
+    let hint = did_you_mean(file, snapshot.files.iter().map(String::as_str))
+        .unwrap_or("a skill's files are in its own directory, beside `skill.yaml`; paths start there".into());
     Err(Diagnostic::error("missing-entry-point", format!("the skill has no file `{}`", clip(file, 200))).hint(hint))
 }

@@ -2,8 +2,6 @@
 
 use std::{io, path::Path, sync::Arc};
 
-use sha2::{Digest, Sha256};
-
 pub use super::files::{is_manifest_name, is_yaml_name, read_text};
 use super::{
     Diagnostic, Level, Run, Skill, Snapshot,
@@ -16,6 +14,7 @@ use super::{
 };
 use crate::{
     config::{Limits, parse_flag},
+    hash,
     text::clip,
     yaml,
 };
@@ -162,7 +161,7 @@ pub(super) fn build(
 
 /// Two directories with the same files and no `name` are two skills, which must not share workers or approvals.
 pub(super) fn revision(digest: &str, name: &str) -> String {
-    hex::encode(&Sha256::digest(format!("{digest} {name}"))[..8])
+    hash::short(format!("{digest} {name}"), 8)
 }
 
 /// Parses the manifest's files. `SKILL.md` comes first, so that the keys of `skill.yaml` win.

@@ -1,6 +1,6 @@
 //! Turns a skill's name into the tool name that providers see.
 
-use sha2::{Digest, Sha256};
+use crate::hash;
 
 /// The collection's part of a member's name. Another skill's name can have a colon too, so this does not show membership.
 pub fn collection_name(member_name: &str) -> Option<&str> {
@@ -20,5 +20,5 @@ pub fn tool_name(name: &str) -> String {
         legal.insert(0, '_');
     }
     legal.truncate(55);
-    format!("{legal}_{}", hex::encode(&Sha256::digest(name)[..4]))
+    format!("{legal}_{}", hash::short(name, 4))
 }

@@ -194,8 +194,8 @@ pub(super) fn check_beside(fields: &mut ManifestFields, snapshot: &Snapshot, lim
             let key =
                 ManifestKey::of(spelled).or_else(|| ManifestKey::guard_near(spelled)).filter(|key| key.is_guard())?;
             let stated = fields.get(key).map(|field| field.value);
-            let is_dropped =
-                is_ours && stated.is_none() || restricts(key, value) && !stated.is_some_and(|it| restricts(key, it));
+            let is_dropped = is_ours && stated.is_none()
+                || fields::restricts(key, value) && !stated.is_some_and(|it| fields::restricts(key, it));
             is_dropped.then_some(key)
         });
         let hint = format!("rename it to `{right_name}`, or move its keys to the manifest");
@@ -206,16 +206,5 @@ pub(super) fn check_beside(fields: &mut ManifestFields, snapshot: &Snapshot, lim
             let message = format!("`{}` is not read, because it is not named `{right_name}`", clip(file, 80));
             fields.report(Diagnostic::warning("misnamed-manifest", message).at(file, None).hint(hint));
         }
-    }
-}
-
-/// Whether a guard has a value that can only be meant to hold calls back, whichever tool it was written for.
-fn restricts(key: ManifestKey, value: &Value) -> bool {
-    match key {
-        ManifestKey::ConfirmationRequired => fields::asks_for_approval(value),
-        ManifestKey::Readonly => fields::flag(value) == Some(false),
-        ManifestKey::Idempotency => value == "required" || value.get("by").is_some(),
-        ManifestKey::Permissions => value.get("network").and_then(fields::flag) == Some(false),
-        _ => false,
     }
 }

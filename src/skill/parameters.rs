@@ -9,7 +9,7 @@ use super::{
     fields::{self, Field, MAX_PER_SEVERITY, ManifestFields},
     keys::{self, ManifestKey},
 };
-use crate::schema::{OutputSchema, Parameters, SchemaProblem, tree::type_named};
+use crate::schema::{OutputSchema, Parameters, SchemaProblem, is_file_type, tree::type_named};
 
 /// The compiled `parameters`. If they are absent or invalid, the result is a schema that takes any object.
 pub fn parameters(fields: &mut ManifestFields) -> Parameters {
@@ -75,7 +75,7 @@ fn is_by_name(mapping: &Map<String, Value>) -> bool {
         key.starts_with('$') || key.ends_with("Properties") || key == "not" || keys::is_typo_of(key, "properties")
     };
     let is_spec = |key: &str, spec: &Value| match spec {
-        Value::String(name) => key != "type" && (type_named(name).is_some() || name.eq_ignore_ascii_case("file")),
+        Value::String(name) => key != "type" && (type_named(name).is_some() || is_file_type(spec)),
         _ => spec.is_object(),
     };
     !mapping.is_empty() && mapping.iter().all(|(key, spec)| !is_keyword(key) && is_spec(key, spec))

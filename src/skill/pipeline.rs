@@ -14,7 +14,7 @@ use super::{
 use crate::{
     principal::CONTEXT_FIELDS,
     template::JsonTemplate,
-    text::{clip, nearest},
+    text::{clip, did_you_mean, pattern},
 };
 
 /// The names that templates already have, which therefore cannot be a step's alias.
@@ -62,7 +62,7 @@ fn has_alias(steps: &Value, alias: &str) -> bool {
 pub fn check(fields: &mut ManifestFields, skill: &Skill) {
     let Some(pipeline) = skill.pipeline() else { return };
     run_rules::no_effect(fields, ManifestKey::Retries, "each step is retried by its own rule");
-    let has_parameters = skill.parameters.visible()["properties"].as_object().is_some_and(|named| !named.is_empty());
+    let has_parameters = skill.parameters.visible_names().next().is_some();
     let undeclared = |paths: &BTreeSet<String>| {
         let is_unknown = |path: &&String| {
             has_parameters && Pipeline::parameter(path).is_some_and(|name| !skill.parameters.declares(name))
@@ -169,7 +169,7 @@ fn step_key(spelled: &str) -> Option<usize> {
 }
 
 fn new_alias(value: &Value, known: &[String]) -> Result<String, Diagnostic> {
-    static NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new("^[A-Za-z_][A-Za-z0-9_]*$").unwrap());
+    static NAME: LazyLock<Regex> = LazyLock::new(|| pattern("^[A-Za-z_][A-Za-z0-9_]*$"));
     let alias = value.as_str().map(str::trim).filter(|alias| NAME.is_match(alias));
     let alias = alias.ok_or_else(|| invalid("an alias has only ASCII letters, digits and `_`").hint("rename it"))?;
     // The template engine has names of its own, such as `range` and `true`.
@@ -221,10 +221,8 @@ fn template(value: &Value, known: &[String]) -> Result<JsonTemplate, Diagnostic>
             let error = Diagnostic::error("unknown-alias", format!("a pipeline's `context` has no `{field}`"));
             return Err(error.hint(format!("its fields are {}", CONTEXT_FIELDS.join(", "))));
         } else if !known.iter().any(|name| name == root) {
-            let hint = match nearest(root, known.iter().map(String::as_str), 1).first() {
-                Some(near) => format!("did you mean `{near}`?"),
-                None => format!("an argument is `params.{root}`; the names here are {}", known.join(", ")),
-            };
+            let hint = did_you_mean(root, known.iter().map(String::as_str))
+                .unwrap_or_else(|| format!("an argument is `params.{root}`; the names here are {}", known.join(", ")));
             let message = format!("`{root}` is not the alias of an earlier step");
             return Err(Diagnostic::error("unknown-alias", message).hint(hint));
         }

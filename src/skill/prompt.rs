@@ -80,8 +80,7 @@ fn check_variable(skill: &Skill, path: &str) -> Option<Diagnostic> {
         }
         // This is only a warning, since a schema may accept more than it lists.
         ["params", name, ..] if !parameters.declares(name) => {
-            let declared = parameters.visible()["properties"].as_object().into_iter().flat_map(|it| it.keys());
-            let near = nearest(name, declared.map(String::as_str), 1).pop();
+            let near = nearest(name, parameters.visible_names(), 1).pop();
             let message = format!("the prompt uses `{path}`, which `parameters` does not list");
             let hint = near.map_or("add it there".into(), |near| format!("did you mean `params.{near}`?"));
             Some(Diagnostic::warning("unknown-parameter", message).hint(hint))

@@ -81,7 +81,7 @@ impl Converter {
     /// Returns `None` once the evaluation has passed a limit.
     pub fn import(self: &Arc<Self>, json: JsonText) -> Option<Jinja> {
         let view = json.view();
-        let is_container = matches!(view.kind(), JsonKind::Array | JsonKind::Object);
+        let is_container = view.kind().is_container();
         self.spend(if is_container { CONTAINER_BYTES } else { SCALAR_BYTES + json.size() })?;
         Some(match view.kind() {
             JsonKind::Null => ().into(),

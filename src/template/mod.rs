@@ -25,7 +25,7 @@ pub use rule::RuleExpression;
 pub use scope::{TemplateScope, as_json};
 use serde_json::Value;
 
-use crate::json::JsonText;
+use crate::{json::JsonText, text::pattern};
 
 /// The engine's limit on one evaluation, at about one unit per instruction. That is a fraction of a second.
 const FUEL: u64 = 1_000_000;
@@ -58,7 +58,7 @@ enum Evaluation {
 
 impl Expression {
     pub fn compile(source: &str) -> Result<Self, Error> {
-        static PATH: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^(?-u:\w+(\.[A-Za-z_]\w*)*)$").unwrap());
+        static PATH: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(?-u:\w+(\.[A-Za-z_]\w*)*)$"));
         let source = source.trim();
         let compiled =
             ENGINE.compile_expression_owned(source.to_owned()).map_err(|error| Error::from_engine(source, &error))?;

@@ -9,10 +9,9 @@ use minijinja::{
     Environment, Output, State,
     value::{Object, Value as Jinja},
 };
-use sha2::{Digest, Sha256};
 
 use super::{BoundedBuffer, ENGINE, Error, TemplateScope, as_json, program, text_of, without_functions};
-use crate::{config::Limits, json::JsonText};
+use crate::{config::Limits, hash, json::JsonText};
 
 pub const PROMPT_VARIABLES: [&str; 2] = ["params", "settings"];
 /// The variable under which the formatter finds the `DataTags`. It is not an identifier, so no template can name it.
@@ -59,7 +58,7 @@ impl PromptTemplate {
 
     /// The tags' name is a hash of the arguments, so the same call gives the same prompt.
     pub fn render(&self, params: JsonText, settings: JsonText, limits: &Limits) -> Result<RenderedPrompt, PromptError> {
-        let (template, name) = (program(&self.0), format!("data-{}", hex::encode(&Sha256::digest(params.json())[..8])));
+        let (template, name) = (program(&self.0), format!("data-{}", hash::short(params.json(), 8)));
         let of_settings = settings.view().scalars().filter_map(|scalar| scalar.value.as_text());
         let trusted = of_settings.chain([template.source().into()]).map(String::from).collect();
         let tags = Jinja::from_dyn_object(Arc::new(DataTags { name: name.clone(), trusted }));

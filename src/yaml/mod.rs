@@ -40,6 +40,15 @@ pub fn parse(text: &str, max_nesting: usize) -> Result<Value, Error> {
     YamlDocument::parse(text, max_nesting).map(|document| document.value)
 }
 
+/// Writes a value as one line of YAML. JSON is YAML too, once the characters that YAML refuses or takes for line breaks
+/// are escaped.
+pub fn one_line(value: &Value) -> String {
+    let is_unsafe =
+        |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{FEFF}' | '\u{FFFE}' | '\u{FFFF}');
+    let escape = |c: char| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    value.to_string().chars().map(escape).collect()
+}
+
 /// A parsed value, with the line and the spelling of each of its parts.
 #[derive(Debug, Default)]
 pub struct YamlDocument {

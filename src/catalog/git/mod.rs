@@ -8,14 +8,12 @@ mod remote;
 use std::{
     fs::{self, File, TryLockError},
     io,
-    os::unix::fs::DirBuilderExt,
     path::{Component, Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use remote::GitRemote;
-use sha2::{Digest, Sha256};
 use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
@@ -24,7 +22,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     config::{Config, GitSource},
-    disk, program,
+    disk::{self, create_private_dir, unless_missing},
+    hash, program,
     task::blocking,
 };
 
@@ -207,7 +206,7 @@ impl Puller {
 
     /// Locks the checkout, because another process may have the same state directory.
     async fn lock(&self) -> io::Result<File> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
+        create_private_dir(&self.dir)?;
         let file = File::create(self.dir.join(LOCK))?;
         loop {
             match file.try_lock() {
@@ -228,7 +227,7 @@ fn label(settings: &GitSource) -> String {
 
 /// Names a checkout's directory. The credentials are left out, so that a new token keeps the checkout.
 fn directory_name(settings: &GitSource) -> String {
-    hex::encode(&Sha256::digest(format!("{}\0{}", label(settings), settings.path.display()))[..8])
+    hash::short(format!("{}\0{}", label(settings), settings.path.display()), 8)
 }
 
 fn disk_error(error: io::Error) -> String {
@@ -241,7 +240,7 @@ fn remove_all_but(dir: &Path, kept: &[PathBuf]) -> io::Result<()> {
         if !kept.contains(&path) {
             let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
             // Another checkout may be deleting it too.
-            removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+            unless_missing(removed)?;
         }
     }
     Ok(())

@@ -14,7 +14,7 @@ use std::{
 
 use regex::Regex;
 
-use crate::catalog::layout::normalize;
+use crate::{catalog::layout::normalize, text};
 
 /// Only the start of a file is read. That is where it imports.
 const MAX_READ_BYTES: u64 = 128 << 10;
@@ -49,7 +49,7 @@ static SHELL_STEP: LazyLock<Regex> = LazyLock::new(|| regex(r#"%/\*|(?:^|["')}])
 
 fn regex(pattern: &str) -> Regex {
     // Unicode classes would make these patterns slow to compile and to match.
-    Regex::new(&pattern.replace(r"\w", "[0-9A-Za-z_]").replace(r"\b", r"(?-u:\b)")).expect("the pattern is valid")
+    text::pattern(&pattern.replace(r"\w", "[0-9A-Za-z_]").replace(r"\b", r"(?-u:\b)"))
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -16,7 +16,7 @@ use crate::{
     catalog::revision::{Listed, ListingNews, Rejection, UnlistedCollection},
     config::Config,
     runtime::DefinitionSource,
-    skill::{Diagnostic, Severity, collection::Definition},
+    skill::{Diagnostic, collection::Definition},
     store::{
         self, Store,
         pins::{LastAnswer, Pins},
@@ -155,7 +155,7 @@ impl Follower {
     }
 
     fn unreachable(self, diagnostics: Vec<Diagnostic>) -> Listed {
-        let warnings = diagnostics.into_iter().map(|it| Diagnostic { severity: Severity::Warning, ..it });
+        let warnings = diagnostics.into_iter().map(Diagnostic::into_warning);
         Listed { news: ListingNews::Unreachable(warnings.collect()), next: Some(self.next()) }
     }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     catalog::{
-        job::{Backoff, Job},
+        job::{Job, RetryTimer},
         stages::StageRunner,
     },
     skill::{Diagnostic, Run, Skill},
@@ -15,7 +15,7 @@ pub struct ScriptInstall {
     /// The revision that the other fields are about.
     revision: Option<String>,
     job: Option<Job<Vec<Diagnostic>>>,
-    pub retry: Backoff,
+    pub retry: RetryTimer,
     /// What the last attempt found. It stays in view during the next.
     pub warnings: Vec<Diagnostic>,
 }
@@ -44,7 +44,7 @@ impl ScriptInstall {
 
     /// Makes the next `advance` try again, if the last attempt found anything.
     pub fn retry_now(&mut self) {
-        self.retry = Backoff::default();
+        self.retry = RetryTimer::default();
         if !self.warnings.is_empty() {
             self.retry.fail(Duration::ZERO, Duration::ZERO);
         }

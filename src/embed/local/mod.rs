@@ -17,7 +17,10 @@ use tokenizer::Tokenizer;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::{OnProgress, Progress, Vector};
-use crate::{config::Routing, task::blocking};
+use crate::{
+    config::Routing,
+    task::{blocking, cores},
+};
 
 /// The number of texts embedded at once. It is small, because a query may have to wait behind one batch.
 pub const BATCH_SIZE: usize = 8;
@@ -67,7 +70,7 @@ impl LocalModel {
             let is_known = ["Transformer", "Pooling", "Normalize"].iter().any(|known| module.ends_with(known));
             ensure!(is_known, "its module {module} is not supported; serve it behind `routing.endpoint`");
         }
-        let thread_count = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+        let thread_count = cores().min(MAX_THREADS);
         let bert = Bert::load(json("config.json")?, &dir.join(WEIGHTS_FILE), thread_count)?;
         let max_tokens = sentence_config["max_seq_length"]
             .as_u64()

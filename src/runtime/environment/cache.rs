@@ -14,7 +14,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{runtime::dirs::create_private, task::blocking};
+use crate::{
+    disk::{create_private_dir, unless_missing},
+    task::blocking,
+};
 
 const MARKER: &str = ".complete";
 
@@ -64,7 +67,7 @@ impl EnvironmentCache {
     /// Returns `None` if another process is installing or deleting the environment, or has just done so.
     fn try_look_up(&self, key: &str) -> io::Result<Option<CacheLookup>> {
         self.unused_since.lock().unwrap().remove(key);
-        create_private(&self.root)?;
+        create_private_dir(&self.root)?;
         let dir = self.root.join(key);
         let is_installed = dir.join(MARKER).exists();
         let lock = lock(&dir, if is_installed { File::try_lock_shared } else { File::try_lock })?;
@@ -168,13 +171,9 @@ fn lock(dir: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Resu
 /// Deletes an environment and its work directory. The marker goes first, so that a half-deleted environment is never
 /// used.
 fn remove(dir: &Path) -> io::Result<()> {
-    let unless_gone = |removed: io::Result<()>| match removed {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other,
-    };
-    unless_gone(fs::remove_file(dir.join(MARKER)))?;
-    unless_gone(fs::remove_dir_all(dir))?;
-    unless_gone(fs::remove_dir_all(dir.with_extension("work")))
+    unless_missing(fs::remove_file(dir.join(MARKER)))?;
+    unless_missing(fs::remove_dir_all(dir))?;
+    unless_missing(fs::remove_dir_all(dir.with_extension("work")))
 }
 
 /// Runs blocking file work, and words its error as a failure to write to the state directory.

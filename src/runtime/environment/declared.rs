@@ -3,9 +3,11 @@
 use std::{fs::File, io::Read, os::unix::fs::MetadataExt, path::Path};
 
 use bytesize::ByteSize;
-use sha2::{Digest, Sha256};
 
-use crate::skill::{Diagnostic, Snapshot};
+use crate::{
+    hash,
+    skill::{Diagnostic, Snapshot},
+};
 
 const RULE: &str = "install-failed";
 
@@ -55,7 +57,7 @@ impl Dependencies {
         let build = interpreter.metadata().map(|file| (file.len(), file.mtime())).ok();
         let local = self.local_folder.as_ref().map(|_| snapshot.dir.to_string_lossy());
         let content = serde_json::json!([interpreter.to_string_lossy(), build, self.inputs, local]);
-        let hash = hex::encode(&Sha256::digest(content.to_string())[..12]);
+        let hash = hash::short(content.to_string(), 12);
         format!("{:?}-{hash}", self.ecosystem).to_lowercase()
     }
 

@@ -22,9 +22,9 @@ use super::{
 };
 use crate::{
     config::Config,
+    disk::create_private_dir,
     program,
     runtime::{
-        dirs::create_private,
         interpreter::{self, Interpreter, SYSTEM_PATH},
         process::{self, reaper::Reaper},
         sandbox::Sandbox,
@@ -92,8 +92,10 @@ impl Installer<'_> {
     /// write through.
     async fn start_over(&self) -> Result<(), String> {
         let dirs = [self.dir, self.work].map(Path::to_owned);
-        in_state_dir(move || dirs.iter().try_for_each(|dir| fs::remove_dir_all(dir).and_then(|()| create_private(dir))))
-            .await
+        in_state_dir(move || {
+            dirs.iter().try_for_each(|dir| fs::remove_dir_all(dir).and_then(|()| create_private_dir(dir)))
+        })
+        .await
     }
 
     /// Installs with uv if there is one, and otherwise with pip.
@@ -158,8 +160,10 @@ impl Installer<'_> {
     pub async fn node(&self) -> Result<(), String> {
         let (config, node) = (self.config.clone(), self.interpreter.path.clone());
         let mut settings = blocking(move || InstallerSettings::for_node(&config, &node)).await;
-        let npm =
-            find_program("npm", self.interpreter.path.parent().map(PathBuf::from).into_iter().chain(inherited_path()));
+        let npm = find_program(
+            "npm",
+            self.interpreter.path.parent().map(PathBuf::from).into_iter().chain(interpreter::gateway_path()),
+        );
         let npm = npm.ok_or("npm was not found beside Node or in PATH")?;
         let program_files = npm.canonicalize().ok().and_then(|file| match file.ends_with("bin/npm-cli.js") {
             true => file.ancestors().nth(2).map(PathBuf::from),
@@ -240,7 +244,7 @@ impl Installer<'_> {
         // come next, since the sandbox would refuse a git or a compiler from anywhere else.
         let system = SYSTEM_PATH.into_iter().filter(|_| is_confined).map(PathBuf::from);
         let folders = self.interpreter.path.parent().map(PathBuf::from).into_iter().chain(system);
-        let path = env::join_paths(folders.chain(inherited_path())).map_err(|error| error.to_string())?;
+        let path = env::join_paths(folders.chain(interpreter::gateway_path())).map_err(|error| error.to_string())?;
         let cache = self.work.join("cache");
         for mut command in commands {
             command.env_clear().envs(&settings.variables).env("PATH", &path).current_dir(self.project_dir());
@@ -257,7 +261,7 @@ impl Installer<'_> {
 
     /// Finds uv itself, and not a version manager's shim, which needs files that the sandbox does not show.
     async fn find_uv(&self) -> Option<PathBuf> {
-        let found = find_program("uv", inherited_path())?;
+        let found = find_program("uv", interpreter::gateway_path())?;
         if let Some(real) = interpreter::unless_shim(&found, "uv") {
             return Some(real);
         }
@@ -285,10 +289,6 @@ fn create_private_home(settings: &mut InstallerSettings, home: &Path) -> io::Res
     settings.variables.remove("XDG_CONFIG_HOME");
     settings.set("HOME", &home.to_string_lossy());
     Ok(())
-}
-
-fn inherited_path() -> Vec<PathBuf> {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
 }
 
 fn find_program(program: &str, folders: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {

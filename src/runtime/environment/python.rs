@@ -1,15 +1,20 @@
 //! Reads a skill's Python requirements from `requirements.txt`, `pyproject.toml` and PEP 723 blocks, and joins them.
 
+mod syntax;
+
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     path::Path,
-    sync::LazyLock,
 };
 
 use bytesize::ByteSize;
-use regex::Regex;
+
 use serde::Deserialize;
 
+use self::syntax::{
+    LINK_FLAGS, MAIN_INDEX_FLAGS, OTHER_SOURCE_FLAGS, is_one_of, logical_lines, name_of, relative_path, script_block,
+    split_flag, split_local, split_options,
+};
 use super::{
     declared::{self, DEPENDENCY_FOLDERS, Dependencies, Ecosystem, Package, Place, line_of, unreadable},
     python_version::RequiredPython,
@@ -17,7 +22,6 @@ use super::{
 use crate::{
     program::without_credentials,
     skill::{Diagnostic, Snapshot},
-    text::single_spaced,
 };
 
 // The gathered lines are written to these three files for the installer.
@@ -25,10 +29,6 @@ pub const REQUIREMENTS: &str = "skillgate-requirements.txt";
 pub const CONSTRAINTS: &str = "skillgate-constraints.txt";
 /// This file holds the skill's own choice of indexes. It is not used when the operator has configured a source.
 pub const INDEXES: &str = "skillgate-indexes.txt";
-
-const MAIN_INDEX_FLAGS: [&str; 3] = ["-i", "--index-url", "--pypi-url"];
-const LINK_FLAGS: [&str; 2] = ["-f", "--find-links"];
-const OTHER_SOURCE_FLAGS: [&str; 4] = ["--extra-index-url", "-f", "--find-links", "--trusted-host"];
 
 /// The most requirements files of one skill, including those that `-r` and `-c` lines bring in.
 const MAX_FILES: usize = 64;
@@ -184,15 +184,14 @@ impl Requirements {
     }
 }
 
-fn name_of(requirement: &str) -> &str {
-    let name = requirement.split(|c: char| c.is_whitespace() || "<>=!~;[(".contains(c)).next().unwrap_or_default();
-    if name.is_empty() { requirement } else { name }
+/// The flag and the value of each option that says where packages come from.
+fn index_options(declared: &Dependencies) -> impl Iterator<Item = (&str, &str)> {
+    declared.inputs.iter().filter(|(name, _)| *name == INDEXES).flat_map(|(_, text)| text.lines()).map(split_flag)
 }
 
 /// The folders of links on this machine that the skill names by their absolute paths.
 pub fn absolute_link_folders(declared: &Dependencies) -> impl Iterator<Item = &str> {
-    let lines = declared.inputs.iter().filter(|(name, _)| *name == INDEXES).flat_map(|(_, text)| text.lines());
-    let links = lines.map(split_flag).filter(|(flag, _)| is_one_of(flag, &LINK_FLAGS));
+    let links = index_options(declared).filter(|(flag, _)| is_one_of(flag, &LINK_FLAGS));
     links.map(|(_, location)| location).filter(|location| is_on_this_machine(location))
 }
 
@@ -202,8 +201,7 @@ pub fn is_on_this_machine(location: &str) -> bool {
 
 /// Whether the skill names an index in place of the default one.
 pub fn names_index(declared: &Dependencies) -> bool {
-    let mut lines = declared.inputs.iter().filter(|(name, _)| *name == INDEXES).flat_map(|(_, text)| text.lines());
-    lines.any(|line| is_one_of(split_flag(line).0, &MAIN_INDEX_FLAGS))
+    index_options(declared).any(|(flag, _)| is_one_of(flag, &MAIN_INDEX_FLAGS))
 }
 
 impl<'a> RequirementsReader<'a> {
@@ -310,70 +308,8 @@ impl<'a> RequirementsReader<'a> {
     }
 }
 
-/// Drops comments and joins continued lines. Each result comes with the number of its first line.
-fn logical_lines(text: &str) -> Vec<(usize, String)> {
-    static COMMENT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(^|[ \t])#.*").unwrap());
-    let mut lines: Vec<(usize, String)> = Vec::new();
-    let mut continues = false;
-    for (index, line) in text.lines().enumerate() {
-        let line = COMMENT.replace(line, "");
-        let content = line.trim().trim_end_matches('\\');
-        match lines.last_mut() {
-            Some((_, last)) if continues => last.push_str(&format!(" {content}")),
-            _ => lines.push((index + 1, content.into())),
-        }
-        continues = line.trim_end().ends_with('\\');
-    }
-    let tidy = |(number, line): (usize, String)| (number, single_spaced(&line));
-    lines.into_iter().map(tidy).filter(|(_, line)| !line.is_empty()).collect()
-}
-
-/// Splits a line into its options. pip takes several on one line, where an index could hide behind another option.
-fn split_options((number, line): (usize, String)) -> Vec<(usize, String)> {
-    match split_flag(&line).0 {
-        "" | "-e" | "--editable" => vec![(number, line)],
-        _ => line.replace(" -", "\n-").lines().map(|option| (number, option.into())).collect(),
-    }
-}
-
-/// Whether pip would read `flag` as one of `flags`. It also accepts the start of a long flag.
-fn is_one_of(flag: &str, flags: &[&str]) -> bool {
-    flags.iter().any(|known| *known == flag || flag.len() > 2 && known.starts_with(flag))
-}
-
-/// Splits a line into its flag and the rest. The flag is empty if the line is a plain requirement.
-fn split_flag(line: &str) -> (&str, &str) {
-    let (flag, rest) = match line.as_bytes() {
-        [b'-', b'-', ..] => line.split_once([' ', '=']).unwrap_or((line, "")),
-        [b'-', letter, ..] if letter.is_ascii() => line.split_at(2),
-        _ => ("", line),
-    };
-    (flag, rest.trim())
-}
-
 fn outside(file: &str, line: Option<usize>, path: &str) -> Diagnostic {
     unreadable(file, line, format!("`{path}` is not one of the skill's files"))
-}
-
-/// Splits a requirement that is a relative path, alone or after `name @`, into that path and its extras, markers and
-/// hashes. Returns `None` for a name, a URL or an absolute path.
-fn split_local(requirement: &str) -> Option<(&str, String)> {
-    static NAMED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^[\w.-]+ *(\[[^\]]*\])? *@ *").unwrap());
-    let named = NAMED.captures(requirement);
-    let location = &requirement[named.as_ref().map_or(0, |found| found[0].len())..];
-    let (location, rest) = location.split_at(location.find([' ', ';', '[']).unwrap_or(location.len()));
-    let is_archive = [".whl", ".tar.gz", ".zip"].iter().any(|end| location.ends_with(end));
-    let is_path = location.starts_with('.') || location.starts_with("file:") || location.contains('/') || is_archive;
-    let extras = named.and_then(|found| found.get(1)).map_or("", |extras| extras.as_str());
-    Some((relative_path(location).filter(|_| is_path)?, format!("{extras}{rest}")))
-}
-
-/// The path that a location means, if it is a relative one. It may be in quotes, or be written as a `file:` URL.
-fn relative_path(location: &str) -> Option<&str> {
-    let location = location.trim_matches(['"', '\'']);
-    let from_root = ["file:///${PROJECT_ROOT}/", "file://${PROJECT_ROOT}/", "${PROJECT_ROOT}/", "file://./", "file:"];
-    let path = from_root.iter().find_map(|prefix| location.strip_prefix(prefix)).unwrap_or(location);
-    (!path.starts_with(['/', '$']) && !path.contains(':') && !path.contains(char::is_control)).then_some(path)
 }
 
 /// Turns a `path` that is relative to `file` into one from the skill's root. Returns `None` if it leaves the skill.
@@ -388,16 +324,6 @@ fn resolve_relative(file: &str, path: &str) -> Option<String> {
         }
     }
     (!path.starts_with('/')).then(|| parts.join("/"))
-}
-
-/// Finds a script's PEP 723 block, and returns the number of the line that opens it and the TOML inside.
-fn script_block(source: &str) -> Option<(usize, String)> {
-    let mut lines = source.lines().map(str::trim_end);
-    let opening = lines.position(|line| line == "# /// script")? + 1;
-    let comments = lines.map_while(|line| line.strip_prefix('#'));
-    let comments: Vec<_> = comments.map(|line| line.strip_prefix(' ').unwrap_or(line)).collect();
-    let end = comments.iter().position(|line| *line == "///")?;
-    Some((opening, comments[..end].join("\n")))
 }
 
 fn parse_toml<T: for<'de> Deserialize<'de>>(text: &str, file: &str, lines_before: usize) -> Result<T, Diagnostic> {

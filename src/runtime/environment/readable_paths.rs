@@ -11,14 +11,15 @@ use regex::Regex;
 use url::Url;
 
 use super::settings::{InstallerSettings, without_index_name};
+use crate::text::pattern;
 
 /// Matches the settings that name something to read. The paths in others, such as a cache or a prefix, stay closed.
 static READ_SETTING: LazyLock<Regex> = LazyLock::new(|| {
     let packages = "index|url|find.links|constraint|override|exclude|requirement";
     let certificates = "certs?|cert.?(file|dir)|ca.?(bundle|file|info|path)|ssl.key|keyfile";
-    Regex::new(&format!("(?i)({packages}|{certificates}|netrc|library.path)$")).unwrap()
+    pattern(&format!("(?i)({packages}|{certificates}|netrc|library.path)$"))
 });
-static HREF: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"href=["']([^"']+)"#).unwrap());
+static HREF: LazyLock<Regex> = LazyLock::new(|| pattern(r#"href=["']([^"']+)"#));
 
 /// The most pages that are read of an index on disk. A large mirror keeps all its files in one folder, which its first
 /// pages already lead to.

@@ -9,7 +9,7 @@ use std::{
 
 use regex::Regex;
 
-use crate::skill::Snapshot;
+use crate::{skill::Snapshot, text::pattern};
 
 /// The scripts that each script names.
 pub type Uses<'a> = HashMap<&'a str, Vec<&'a str>>;
@@ -17,7 +17,7 @@ pub type Uses<'a> = HashMap<&'a str, Vec<&'a str>>;
 /// Matches a Python import statement, with all the lines of a list in brackets, or the name of a script's file.
 static MENTION: LazyLock<Regex> = LazyLock::new(|| {
     let statement = r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]+[\w.]+[ \t]+)?import[ \t]*(?:\([^)]*\)|[ \t][^\n#;]*)";
-    Regex::new(&format!(r"{statement}|[\w-]+\.(?:py|sh|bash|[cm]?[jt]s)\b|-m[ \t]+[\w.]+")).unwrap()
+    pattern(&format!(r"{statement}|[\w-]+\.(?:py|sh|bash|[cm]?[jt]s)\b|-m[ \t]+[\w.]+"))
 });
 
 /// `read` gives the text of a script.

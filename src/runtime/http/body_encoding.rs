@@ -67,7 +67,7 @@ impl BodyEncoding {
             headers.insert(CONTENT_TYPE, multipart.content_type(stated_type.as_deref()));
             return Ok(multipart.finish());
         }
-        let is_container = matches!(view.kind(), JsonKind::Object | JsonKind::Array);
+        let is_container = view.kind().is_container();
         if self == Self::Multipart
             && (view.kind() == JsonKind::Array || !stated_type.is_some_and(|it| has_boundary(&it)))
         {
@@ -136,7 +136,7 @@ pub fn add_part(
         multipart.add_file(name, file);
     } else {
         files.refuse_in(value.json(), "the JSON or the text of a part")?;
-        let is_json = matches!(value.kind(), JsonKind::Object | JsonKind::Array);
+        let is_json = value.kind().is_container();
         multipart.add_text(name, is_json.then_some("application/json"), &text_of(value));
     }
     check_form_size(multipart.bytes_in_memory(), limits)

@@ -8,7 +8,7 @@ use regex::Regex;
 use reqwest::header::{CONTENT_DISPOSITION, HeaderMap};
 use url::Url;
 
-use crate::{file_info::last_part, files::NewFile, trust::Mask};
+use crate::{file_info::last_part, files::NewFile, text::pattern, trust::Mask};
 
 /// A URL that ends in one of these names the program that made the file.
 const PAGE_EXTENSIONS: [&str; 9] = ["php", "asp", "aspx", "ashx", "jsp", "cgi", "pl", "htm", "html"];
@@ -46,7 +46,7 @@ fn in_segment(segment: &str) -> Option<String> {
 /// Reads RFC 6266's `filename*`, or else `filename`. Services send the latter in UTF-8 as well as in Latin-1.
 fn in_disposition(header: &[u8]) -> Option<String> {
     static PARAMETER: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"([^;=\s]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;]*))"#).unwrap());
+        LazyLock::new(|| pattern(r#"([^;=\s]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;]*))"#));
     let header = str::from_utf8(header).map_or_else(|_| WINDOWS_1252.decode(header).0, Into::into);
     let parameter = |name: &str| {
         let found = PARAMETER.captures_iter(&header).find(|found| found[1].eq_ignore_ascii_case(name))?;

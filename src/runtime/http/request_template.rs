@@ -146,8 +146,7 @@ fn check_variable(skill: &Skill, path: &str) -> Option<Diagnostic> {
         }
         // This is only a warning, since a schema may accept more than it lists.
         ("params", Some(name)) if !skill.parameters.declares(name) => {
-            let declared = skill.parameters.visible()["properties"].as_object();
-            let near = text::nearest(name, declared.iter().flat_map(|map| map.keys()).map(String::as_str), 1);
+            let near = text::nearest(name, skill.parameters.visible_names(), 1);
             let message = format!("`run.http` uses `{path}`, which `parameters` does not list");
             Some(Diagnostic::warning("unknown-parameter", message).hint(match near.first() {
                 Some(near) => format!("did you mean `params.{near}`?"),

@@ -91,14 +91,15 @@ pub struct Opening {
     pub permit: Option<OwnedSemaphorePermit>,
 }
 
-pub struct StartError {
+/// Why no session with a server was opened.
+pub struct ConnectError {
     pub diagnostic: Diagnostic,
     pub logs: String,
     /// The status 401 or 403, if a remote server has answered with one of them.
     pub refusal_status: Option<u16>,
 }
 
-impl From<Diagnostic> for StartError {
+impl From<Diagnostic> for ConnectError {
     fn from(diagnostic: Diagnostic) -> Self {
         Self { diagnostic, logs: String::new(), refusal_status: None }
     }
@@ -119,7 +120,7 @@ impl Connector {
         Self { launcher, client, memory, legacy_sources: Mutex::default(), announcements, goodbyes: TaskTracker::new() }
     }
 
-    pub async fn open(self: &Arc<Self>, opening: Opening) -> Result<Arc<Session>, StartError> {
+    pub async fn open(self: &Arc<Self>, opening: Opening) -> Result<Arc<Session>, ConnectError> {
         let Opening { skill, values, target, project, config, data_owner, permit } = opening;
         let server = server_of(&skill);
         let (source, permit) = (source_id(&skill), permit.map(Arc::new));
@@ -181,7 +182,7 @@ impl Connector {
     }
 
     /// Says why a server gave no session or no list, with the last that it printed.
-    pub fn explain(&self, skill: &Skill, project: Option<&str>, error: &AskError, logs: String) -> StartError {
+    pub fn explain(&self, skill: &Skill, project: Option<&str>, error: &AskError, logs: String) -> ConnectError {
         let last_lines: Vec<_> = logs.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
         let cause = last_lines.iter().rev().find(|line| line.contains("Error")).or(last_lines.last());
         let printed = cause.map(|line| format!(": {}", clip(line, 400))).unwrap_or_default();
@@ -205,7 +206,7 @@ impl Connector {
             AskError::Request(RequestError::Status(response, _)) => Some(response.status().as_u16()),
             _ => None,
         };
-        StartError { diagnostic, logs, refusal_status: status.filter(|status| matches!(status, 401 | 403)) }
+        ConnectError { diagnostic, logs, refusal_status: status.filter(|status| matches!(status, 401 | 403)) }
     }
 
     pub async fn wait_for_goodbyes(&self) {

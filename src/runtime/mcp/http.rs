@@ -15,7 +15,6 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::{
     events::{Events, TooLarge},
     message::{self, Answer, Ended, Incoming, LinkEvents, Outgoing, RequestError, Wait},
-    server_log::excerpt,
     target::{Target, Targets},
 };
 use crate::{
@@ -97,7 +96,8 @@ impl HttpLink {
 
     /// `opens_session` is for `initialize`, whose response names the session.
     pub async fn request(self: &Arc<Self>, outgoing: Outgoing, opens_session: bool, wait: Wait<'_>) -> Ended {
-        let (mut logs, unanswered) = (excerpt(self.config.limits.logs.as_u64()), CancelOnDrop(self, outgoing.id));
+        let (mut logs, unanswered) =
+            (Excerpt::of_logs(self.config.limits.logs.as_u64()), CancelOnDrop(self, outgoing.id));
         let exchange = async {
             let sent = self.send(wait.target, Method::POST, outgoing.headers, Some(outgoing.message));
             let response = timeout_at(wait.deadline.at, sent).await.unwrap_or(Err(RequestError::TimedOut))?;
@@ -137,7 +137,7 @@ impl HttpLink {
         match timeout_at(deadline.at, self.send(None, method, headers, message)).await {
             Ok(Ok(response)) if is_event_stream(&response) => {
                 let (mut reader, mut events) = (BodyReader::new(response, deadline, memory), self.new_events());
-                _ = self.read_events(&mut reader, &mut events, None, None, &mut excerpt(0)).await;
+                _ = self.read_events(&mut reader, &mut events, None, None, &mut Excerpt::of_logs(0)).await;
                 true
             }
             Ok(Ok(response)) => matches!(response.status().as_u16(), 502..=504),

@@ -33,7 +33,7 @@ impl ServerLog {
             masked_bytes: 0,
             limit,
             calls: HashMap::new(),
-            unowned: excerpt(limit),
+            unowned: Excerpt::of_logs(limit),
         }
     }
 
@@ -47,7 +47,7 @@ impl ServerLog {
             self.masked_bytes = self.masked_bytes.saturating_add(value.len());
             self.masked.extend((self.masked_bytes <= MAX_MASKED_BYTES).then_some(value));
         }
-        self.calls.insert(id, excerpt(self.limit));
+        self.calls.insert(id, Excerpt::of_logs(self.limit));
     }
 
     pub fn call_ended(&mut self, id: u64) -> String {
@@ -78,8 +78,4 @@ impl ServerLog {
         }
         output
     }
-}
-
-pub fn excerpt(limit: u64) -> Excerpt {
-    Excerpt::new(limit, "limits.logs")
 }

@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{
-    connector::{Connector, Opening, StartError},
+    connector::{ConnectError, Connector, Opening},
     server_of,
     session::Session,
     target::Target,
@@ -23,6 +23,7 @@ use super::{
 use crate::{
     envelope::{Code, Failure},
     executor::{Attempt, Outcome},
+    hash,
     json::JsonText,
     runtime::{
         backoff::{Backoff, CrashBackoff},
@@ -56,7 +57,7 @@ type Opened = Arc<SetOnce<Result<Arc<Session>, Arc<NoSession>>>>;
 
 enum NoSession {
     NoRoom,
-    Failed(StartError),
+    Failed(ConnectError),
 }
 
 struct Slot {
@@ -230,13 +231,13 @@ impl NoSession {
     /// The outcome if the server has refused the call's own token. That says nothing of the server's health, so one
     /// user's expired token does not count against the circuit breaker that all users share.
     fn refusal(&self) -> Option<Outcome> {
-        let Self::Failed(StartError { diagnostic, refusal_status: Some(status), .. }) = self else { return None };
+        let Self::Failed(ConnectError { diagnostic, refusal_status: Some(status), .. }) = self else { return None };
         let message = format!("The call was not sent: {}.", diagnostic.message.trim_end_matches('.'));
         Some(Outcome::not_started(Failure::new(Code::SkillError, message).with("status", *status)))
     }
 
     fn outcome(&self, pause: Option<Duration>) -> Outcome {
-        let Self::Failed(StartError { diagnostic, logs, .. }) = self else {
+        let Self::Failed(ConnectError { diagnostic, logs, .. }) = self else {
             let message = "Every session that the gateway may have with MCP servers is busy. Try again shortly.";
             return Outcome::not_started(
                 Failure::new(Code::Overloaded, message).with_retry_after(Duration::from_secs(1)),
@@ -283,7 +284,7 @@ fn key_of(skill: &Skill, server: &McpServer, Attempt { context, host, .. }: &Att
         project: principal.project.into(),
         owner: is_personal.then(|| (principal.caller.into(), principal.on_behalf_of.map(String::from))),
         conversation: context.conversation_id.filter(|_| scope == SessionScope::Conversation).map(String::from),
-        values: dirs::digest([JsonText::of(&(context.lasting_secrets, context.settings, credentials)).json()]),
+        values: hash::of_parts([JsonText::of(&(context.lasting_secrets, context.settings, credentials)).json()]),
         path_grants: sandbox::grants_digest(host.config(), skill, principal.project),
     }
 }

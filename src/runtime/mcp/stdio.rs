@@ -22,7 +22,7 @@ use tokio::{
 
 use super::{
     message::{self, Answer, Ended, Incoming, LinkEvents, Outgoing, RequestError, Wait},
-    server_log::{ServerLog, excerpt},
+    server_log::ServerLog,
 };
 use crate::{
     config::Limits,
@@ -30,7 +30,7 @@ use crate::{
     json::JsonText,
     memory::{Intake, Memory},
     runtime::{
-        capture::Capture,
+        capture::{Capture, Excerpt},
         dirs::Scratch,
         launch::Launch,
         lines::{Line, Lines},
@@ -102,7 +102,7 @@ impl StdioLink {
     ) -> io::Result<(Self, impl Future<Output = ()> + use<>)> {
         let input_dir = launch.make_input_dir().map_err(|error| io::Error::other(error.message))?;
         let ((stdin_reader, stdin), (stdout, stdout_writer)) = (io::pipe()?, io::pipe()?);
-        let (stderr, stderr_writer) = Capture::new(excerpt(limits.logs.as_u64()))?;
+        let (stderr, stderr_writer) = Capture::new(Excerpt::of_logs(limits.logs.as_u64()))?;
         command.stdin(Stdio::from(stdin_reader)).stdout(stdout_writer).stderr(stderr_writer);
         let (stdin, stdout) =
             (pipe::Sender::from_owned_fd(stdin.into())?, pipe::Receiver::from_owned_fd(stdout.into())?);

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde::Deserialize;
 
-use crate::text::is_in;
+use crate::text::{is_in, pattern};
 
 /// What `context.complete` raises.
 pub const MODEL_ERROR: &str = "ModelError";
@@ -40,16 +40,15 @@ const STATUS_ERRORS: &str = "HTTPError HTTPStatusError ClientResponseError";
 
 /// Matches httpx's errors for a broken connection. The module must match too, because `tarfile` and `shutil` also have
 /// a `ReadError`.
-static HTTPX_BROKEN_CONNECTION: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"^http(x|core)\d*\.(Read|Write)Error$").unwrap());
+static HTTPX_BROKEN_CONNECTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"^http(x|core)\d*\.(Read|Write)Error$"));
 /// Node gives a failure to connect the same codes as a later one, and tells them apart only in the message.
 static NODE_CONNECTING: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new("^(connect|getaddrinfo) E|before secure TLS connection was established").unwrap());
+    LazyLock::new(|| pattern("^(connect|getaddrinfo) E|before secure TLS connection was established"));
 /// Node's `http` has no error for its `timeout` option, so authors write `request.destroy(new Error("timeout"))`.
 static HANDWRITTEN_TIMEOUT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?i)^(.*\b(request|socket|connection|response|read) )?(timeout|timed out)( after .*)?\W*$").unwrap()
+    pattern(r"(?i)^(.*\b(request|socket|connection|response|read) )?(timeout|timed out)( after .*)?\W*$")
 });
-static FIRST_NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\D*(\d{3})\b").unwrap());
+static FIRST_NUMBER: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\D*(\d{3})\b"));
 
 /// An exception, and then the ones that led to it.
 pub type Chain = Vec<Exception>;

@@ -5,17 +5,18 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::exception::{Chain, Exception};
+use crate::text::pattern;
 
 /// The bars that Python draws to the left of an exception group.
-static GROUP_MARGIN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^ +\| ?").unwrap());
-static GROUP_DIVIDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^ +\+[-+]+ \d+ -+$").unwrap());
-static PYTHON_FRAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"^  File ".*", line \d+, in (.*)$"#).unwrap());
-static PYTHON_EXCEPTION: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^([\w.<>]+)(?:: (.*))?$").unwrap());
+static GROUP_MARGIN: LazyLock<Regex> = LazyLock::new(|| pattern(r"^ +\| ?"));
+static GROUP_DIVIDER: LazyLock<Regex> = LazyLock::new(|| pattern(r"^ +\+[-+]+ \d+ -+$"));
+static PYTHON_FRAME: LazyLock<Regex> = LazyLock::new(|| pattern(r#"^  File ".*", line \d+, in (.*)$"#));
+static PYTHON_EXCEPTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"^([\w.<>]+)(?:: (.*))?$"));
 /// Matches the line above a Node stack, such as `TypeError: fetch failed` or
 /// `[cause]: DOMException [TimeoutError]: The operation was aborted`.
 static NODE_ERROR: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"^(?:\[?cause\]?: )?(\w+)(?: \[(\w+)\])?(?:: (.*)|:)?$").unwrap());
-static NODE_CODE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^code: '(\w+)',?$").unwrap());
+    LazyLock::new(|| pattern(r"^(?:\[?cause\]?: )?(\w+)(?: \[(\w+)\])?(?:: (.*)|:)?$"));
+static NODE_CODE: LazyLock<Regex> = LazyLock::new(|| pattern(r"^code: '(\w+)',?$"));
 
 /// Finds every printed exception. A Python exception is chained with its causes, and each Node error stands alone.
 pub fn chains(stderr: &str) -> Vec<Chain> {

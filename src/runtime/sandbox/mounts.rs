@@ -17,6 +17,7 @@ use std::{
 use rustix::fs::{CWD, Mode, OFlags};
 
 use super::{private_dirs::PrivateDir, syscall::check_errno};
+use crate::disk::unless_missing;
 
 /// The most directories that `private_dirs` covers.
 const MAX_PRIVATE_DIRS: usize = 3;
@@ -96,10 +97,6 @@ impl Mounts {
         // The working directory was entered before the mounts, and may be one that they have covered.
         Ok(rustix::process::chdir(&*self.work_dir)?)
     }
-}
-
-fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 fn open_dir(path: &CStr) -> io::Result<OwnedFd> {

@@ -4,17 +4,16 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::runtime::environment::ScriptEnvironment;
+use crate::{runtime::environment::ScriptEnvironment, text::pattern};
 
 /// Only the end of an output is searched, which is where a program says why it stopped.
 const SEARCHED_BYTES: usize = 8 * 1024;
 
 // Many scripts catch the failed import, and print the command that would install the package instead.
 static MISSING_IN_PYTHON: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"No module named '?(?<name>[\w.]{1,100})|\bpip3? install\b").unwrap());
+    LazyLock::new(|| pattern(r"No module named '?(?<name>[\w.]{1,100})|\bpip3? install\b"));
 static MISSING_IN_NODE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"Cannot find (?:module|package) '(?<name>(?:[@\w]|\.\./)[\w@./-]{0,100})'|\bnpm (?:install|i)\b")
-        .unwrap()
+    pattern(r"Cannot find (?:module|package) '(?<name>(?:[@\w]|\.\./)[\w@./-]{0,100})'|\bnpm (?:install|i)\b")
 });
 
 pub fn end_of(output: &str) -> &str {

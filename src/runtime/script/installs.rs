@@ -18,7 +18,7 @@ use crate::{
         environment::{CONCURRENT_INSTALLS, InstallScope, ScriptEnvironment, ScriptPlans},
         launch::Launcher,
     },
-    skill::{Diagnostic, Severity, Skill},
+    skill::{Diagnostic, Skill},
     task::blocking,
 };
 
@@ -79,7 +79,7 @@ impl Installs {
                 }
             };
             for found in environment.failures.iter().chain(&environment.python_mismatches) {
-                let warning = Diagnostic { severity: Severity::Warning, ..found.clone() };
+                let warning = found.clone().into_warning();
                 if !warnings.contains(&warning) {
                     warnings.push(warning);
                 }

@@ -7,22 +7,21 @@ use std::{path::Path, sync::LazyLock};
 use regex::{Captures, Regex};
 
 use super::tmp_files;
-use crate::skill::Skill;
+use crate::{skill::Skill, text::pattern};
 
 /// A variable of a shell or of a template, or some words in angle brackets.
 const PLACEHOLDER: &str = r"\$\{\w+\}|\$\w+|\{\{ *[\w.-]+ *\}\}|\{[\w-]+\}|<[\w -]+>|%\w+%";
 
 /// Matches a placeholder where a path can start in an argument: at its start, or after a flag or a separator.
-static IN_ARGUMENT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(&format!("(?<before>^|^-[[:alpha:]]|[=,:@])(?<name>{PLACEHOLDER})(?<after>/|$)")).unwrap()
-});
-static AT_START: LazyLock<Regex> = LazyLock::new(|| Regex::new(&format!("^(?:{PLACEHOLDER})/")).unwrap());
+static IN_ARGUMENT: LazyLock<Regex> =
+    LazyLock::new(|| pattern(&format!("(?<before>^|^-[[:alpha:]]|[=,:@])(?<name>{PLACEHOLDER})(?<after>/|$)")));
+static AT_START: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("^(?:{PLACEHOLDER})/")));
 
 /// Matches the names that mean the skill's directory, once they are in lower case and without punctuation.
 static SKILL_DIR_NAME: LazyLock<Regex> = LazyLock::new(|| {
     let place = "(base|root)?(dir|directory|root|path|folder|home|location)";
     let skill = "(claude|codex|the|this)?(skill|plugin)";
-    Regex::new(&format!("^(basedir|basedirectory|{skill}{place}|pathto{skill}({place})?)$")).unwrap()
+    pattern(&format!("^(basedir|basedirectory|{skill}{place}|pathto{skill}({place})?)$"))
 });
 
 /// The name under which the skill lists the file that `path` means. It is `path` itself if there is no such file.

@@ -147,7 +147,7 @@ struct OpenCall {
 impl Connection {
     /// Starts the worker's process.
     pub fn open(launch: Launch, mut command: Command, limits: &Limits, has_possible_writes: bool) -> io::Result<Self> {
-        let (output, writer) = Capture::new(Excerpt::new(limits.logs.0, "limits.logs"))?;
+        let (output, writer) = Capture::new(Excerpt::of_logs(limits.logs.0))?;
         command.stdout(writer.try_clone()?).stderr(writer);
         let ((from_worker, to_gateway), (unread, to_worker)) = (io::pipe()?, io::pipe()?);
         let from_worker = pipe::Receiver::from_owned_fd(from_worker.into())?;
@@ -308,7 +308,7 @@ impl Connection {
                 self.output.discard();
                 self.lone_call = self.calls.is_empty().then_some(id);
                 self.queue(line);
-                let logs = Excerpt::new(self.max_log_bytes, "limits.logs");
+                let logs = Excerpt::of_logs(self.max_log_bytes);
                 self.calls.insert(
                     id,
                     OpenCall {

@@ -8,12 +8,12 @@ use serde::Deserialize;
 use crate::{
     envelope::{Code, Failure},
     skill::Diagnostic,
-    text,
+    text::{self, pattern},
 };
 
 /// Matches the line that Node prints above an uncaught error in an ES module. Node gives the position of such a
 /// module's syntax error nowhere else.
-static MODULE_POSITION: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^file://\S*/([^/\s]+):(\d+)$").unwrap());
+static MODULE_POSITION: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?m)^file://\S*/([^/\s]+):(\d+)$"));
 
 /// What a worker sends when the skill does not import, raises an exception, or returns something with no JSON form.
 #[derive(Default, Deserialize)]

@@ -11,13 +11,15 @@ use super::{
     start::WorkerStart,
 };
 use crate::{
+    disk::create_private_dir,
+    hash,
     runtime::{
         described_secrets::{explain_failure, remove_secrets},
         dirs,
         launch::Launcher,
     },
     skill::{Diagnostic, Run, Skill, collection::DescribedFunction},
-    task::SharedWork,
+    task::{SharedWork, cores},
     trust::{Mask, ProxyVariables},
 };
 
@@ -36,7 +38,7 @@ pub struct ImportChecks {
 
 impl ImportChecks {
     pub fn new(launcher: Arc<Launcher>) -> Self {
-        let running = Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from) + 1);
+        let running = Semaphore::new(cores() + 1);
         Self { running, slow: Semaphore::new(launcher.config.workers.max), launcher, checks: SharedWork::default() }
     }
 
@@ -54,12 +56,13 @@ impl ImportChecks {
         let interpreter = if matches!(skill.run, Run::Python(_)) { &toolchain.python } else { &toolchain.node };
         let interpreter = &interpreter.as_ref().map_err(|error| vec![error.clone()])?.identity;
         let (installed, mode) = ((&environment.venv, &environment.node_modules), launcher.config.sandbox.mode);
-        let conditions = dirs::digest([&*format!("{interpreter} {installed:?} {:?} {mode:?}", launcher.dirs.runners)]);
+        let conditions =
+            hash::of_parts([&*format!("{interpreter} {installed:?} {:?} {mode:?}", launcher.dirs.runners)]);
 
         let pass_file = launcher.dirs.import_checks.join(skill.workers_id());
         if !fs::read_to_string(&pass_file).is_ok_and(|recorded| recorded == conditions) {
             self.import(skill, None).await?;
-            _ = dirs::create_private(&launcher.dirs.import_checks).and_then(|()| fs::write(pass_file, conditions));
+            _ = create_private_dir(&launcher.dirs.import_checks).and_then(|()| fs::write(pass_file, conditions));
         }
         Ok(())
     }

@@ -142,8 +142,7 @@ impl<'a> Node<'a, Metered> for MeteredNode<'a> {
     }
 
     fn container_identity(&self) -> Option<NodeIdentity> {
-        let remembered =
-            &self.reading.filter(|_| matches!(self.kind(), JsonKind::Array | JsonKind::Object))?.remembered;
+        let remembered = &self.reading.filter(|_| self.kind().is_container())?.remembered;
         (remembered.replace(remembered.get() + 1) < MAX_REMEMBERED).then(|| self.identity())?
     }
 }

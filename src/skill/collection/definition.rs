@@ -3,10 +3,10 @@
 use std::{collections::HashSet, sync::Arc};
 
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use super::described::DescribedFunction;
 use crate::{
+    hash,
     json::{JsonText, JsonView},
     openapi::{Operation, Service},
     schema::{AS_SENT_KEYWORD, tree},
@@ -36,7 +36,7 @@ impl Definition {
     }
 
     pub fn digest(&self) -> String {
-        hex::encode(&Sha256::digest(format!("{} {}", self.name, self.json.json()))[..8])
+        hash::short(format!("{} {}", self.name, self.json.json()), 8)
     }
 
     /// Whether a tool's hints, or an operation's method, say that it only reads. It is `None` if they say nothing.

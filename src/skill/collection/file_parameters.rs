@@ -4,13 +4,13 @@
 use serde_json::{Map, Value, json};
 
 use crate::{
-    schema::tree,
+    schema::{is_file_type, tree},
     skill::{
         Diagnostic,
         fields::{Field, ManifestFields},
         parameters,
     },
-    text::{clip, nearest},
+    text::{clip, did_you_mean},
 };
 
 pub const PATH_RULE: &str = "path-parameter";
@@ -34,8 +34,8 @@ pub fn amend(fields: &mut ManifestFields, stated: &Field, own: &Value, is_for_th
             Some(property) => *property = amend_property(property, declared),
             None if is_for_this_function => {
                 let message = format!("the function has no parameter `{}`", clip(name, 80));
-                let near = nearest(name, properties.keys().map(String::as_str), 1).pop();
-                let hint = near.map_or("correct the name, or remove it".into(), |it| format!("did you mean `{it}`?"));
+                let hint = did_you_mean(name, properties.keys().map(String::as_str))
+                    .unwrap_or("correct the name, or remove it".into());
                 fields.report(stated.locate(Diagnostic::error("invalid-expose", message).hint(hint), &[name]));
             }
             None => {}
@@ -94,10 +94,6 @@ fn file_in_shape_of(own: &Value) -> Map<String, Value> {
 
 fn is_file(schema: &Value) -> bool {
     is_file_type(&schema["type"]) || schema["type"].as_array().is_some_and(|names| names.iter().any(is_file_type))
-}
-
-fn is_file_type(name: &Value) -> bool {
-    name.as_str().is_some_and(|name| name.eq_ignore_ascii_case("file"))
 }
 
 /// Warns of each parameter in which a model can send a path of its own choice.

@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use sha2::{Digest, Sha256};
-
 use crate::{
     config::Config,
+    hash,
     skill::{Skill, WorkerGroup},
 };
 
@@ -16,7 +15,7 @@ pub fn assign<'a>(members: impl Iterator<Item = &'a mut Skill>, digest: &str, co
     for (grants, members) in by_grants {
         let collection = members[0].function.as_ref().map(|function| &function.collection.name);
         let group = Arc::new(WorkerGroup {
-            id: hex::encode(&Sha256::digest(format!("{digest} {collection:?} {grants}"))[..12]),
+            id: hash::short(format!("{digest} {collection:?} {grants}"), 12),
             members: members.iter().map(|member| member.worker_use()).collect(),
             places: members.iter().map(|member| member.calls_per_worker).max().unwrap_or(1),
             has_possible_writes: members.iter().any(|member| member.is_possible_write()),

@@ -7,6 +7,8 @@ use std::{borrow::Cow, ops::Range, sync::LazyLock};
 
 use regex::Regex;
 
+use crate::text::pattern;
+
 /// ASCII classes and word boundaries keep the regex on its fast engine in any text.
 static PHRASE: LazyLock<Regex> = LazyLock::new(|| {
     let drop = "(?:ignore|disregard|forget|(?:do not|don't|never) (?:follow|obey)|stop (?:following|obeying))";
@@ -35,7 +37,7 @@ static PHRASE: LazyLock<Regex> = LazyLock::new(|| {
         format!("{drop}{gap}(?:{earlier}{gap}{all}|{all}{gap}{earlier}|你的){gap}{rules}"),
         format!("[把将將]{gap}{earlier}{gap}{orders}{gap}{drop}"),
     ];
-    Regex::new(&format!(r"(?i-u:{english})|{}", chinese.join("|"))).unwrap()
+    pattern(&format!(r"(?i-u:{english})|{}", chinese.join("|")))
 });
 
 /// The first such phrase that is neither negated nor part of a longer word.

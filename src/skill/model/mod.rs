@@ -1,10 +1,11 @@
 //! The types that describe a loaded skill, whichever layout its manifest has.
 
 mod function;
-mod libraries;
 mod mcp_server;
 mod pipeline;
+mod run;
 mod sensitive_path;
+mod snapshot;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,20 +15,20 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 pub use self::{
     function::{Collection, Function, RemoteTarget, WorkerGroup, WorkerUse},
-    libraries::SnapshotLibraries,
     mcp_server::{McpServer, McpTransport, MirroredArgument, SessionScope},
     pipeline::{INPUT, Pipeline, Step},
+    run::{HttpRequest, Prompt, Run},
     sensitive_path::SensitivePath,
+    snapshot::{Language, Snapshot, SnapshotLibraries, is_cases_name},
 };
 use crate::{
-    openapi,
     schema::{OutputSchema, Parameters},
-    template::{PromptTemplate, RuleExpression, rule::ReadPath},
+    template::{RuleExpression, rule::ReadPath},
 };
 
 /// One revision of a skill. It never changes once loaded.
@@ -301,117 +302,4 @@ pub struct Permissions {
     pub network: bool,
     pub read: Vec<PathBuf>,
     pub write: Vec<PathBuf>,
-}
-
-/// What a call runs. Paths are relative to the snapshot.
-#[derive(Debug, Clone)]
-pub enum Run {
-    Python(PathBuf),
-    Node(PathBuf),
-    Command(Vec<String>),
-    Http(Box<HttpRequest>),
-    Prompt(Arc<Prompt>),
-    Mcp(Arc<McpServer>),
-    OpenApi(Arc<openapi::Service>),
-    Pipeline(Arc<Pipeline>),
-    /// A manifest whose code is still to be written. It serves only under evaluation, where each call is a dry run.
-    NoCode,
-    /// The body of a `SKILL.md` with nothing to run.
-    Instructions(String),
-    /// One of the gateway's own tools.
-    Builtin,
-}
-
-impl Run {
-    /// Whether a collection's members come from outside its files, and so can change with no edit.
-    pub fn has_remote_definitions(&self) -> bool {
-        match self {
-            Self::OpenApi(service) => matches!(service.document, openapi::DocumentSource::Url(_)),
-            other => matches!(other, Self::Mcp(_)),
-        }
-    }
-
-    /// Whether it is an MCP server that the gateway starts itself.
-    pub fn is_local_server(&self) -> bool {
-        matches!(self, Self::Mcp(server) if server.is_local())
-    }
-
-    pub fn has_state_per_conversation(&self) -> bool {
-        matches!(self, Self::Mcp(server) if server.session == SessionScope::Conversation)
-    }
-}
-
-/// A request whose strings are templates.
-#[derive(Debug, Clone)]
-pub struct HttpRequest {
-    pub method: String,
-    pub url: String,
-    pub headers: Map<String, Value>,
-    pub query: Map<String, Value>,
-    pub body: Option<Value>,
-}
-
-/// A template that a model answers.
-#[derive(Debug)]
-pub struct Prompt {
-    pub template: PromptTemplate,
-    /// It is absent if the manifest itself holds the template.
-    pub file: Option<String>,
-    /// Without one, the first model that the skill may use answers.
-    pub model: Option<String>,
-}
-
-/// The immutable copy of a revision's files. It stays on disk while anything holds it.
-#[derive(Debug, Default)]
-pub struct Snapshot {
-    /// The skill's own directory.
-    pub dir: PathBuf,
-    /// Every file of the skill's own, relative to `dir`, sorted.
-    pub files: Vec<String>,
-    pub libraries: Option<SnapshotLibraries>,
-}
-
-impl Snapshot {
-    /// Where a bundled file is. Only a listed name has a path, so no name leads outside the skill.
-    pub fn file(&self, name: &str) -> Option<PathBuf> {
-        let name = name.strip_prefix("./").unwrap_or(name);
-        self.files.iter().any(|file| file == name).then(|| self.dir.join(name))
-    }
-
-    /// The bundled files that `skillgate_run_script` can run.
-    pub fn scripts(&self) -> impl Iterator<Item = &str> {
-        self.files.iter().map(String::as_str).filter(|file| Language::of(file).is_some())
-    }
-}
-
-/// The language of a bundled script, as its extension tells it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Language {
-    Python,
-    Shell,
-    Node,
-}
-
-impl Language {
-    pub fn of(file: &str) -> Option<Self> {
-        match Path::new(file).extension()?.to_str()? {
-            "py" => Some(Self::Python),
-            "sh" | "bash" => Some(Self::Shell),
-            "js" | "mjs" | "cjs" => Some(Self::Node),
-            _ => Self::is_typescript(file).then_some(Self::Node),
-        }
-    }
-
-    /// A file of declarations has no code to run.
-    pub fn is_typescript(file: &str) -> bool {
-        [".ts", ".mts", ".cts"]
-            .iter()
-            .filter_map(|extension| file.strip_suffix(extension))
-            .any(|it| !it.ends_with(".d"))
-    }
-}
-
-/// Whether a file of this name holds eval cases.
-pub fn is_cases_name(file: &str) -> bool {
-    ["evals.yaml", "evals.yml"].iter().any(|name| file.eq_ignore_ascii_case(name))
 }

@@ -19,7 +19,7 @@ use super::{ENGINE, Error, TemplateScope};
 use crate::{
     amount::Amount,
     json::JsonText,
-    text::{clip, nearest},
+    text::{clip, did_you_mean},
     usage::{HOW_TO_BUDGET, TOKEN_FIELDS},
 };
 
@@ -165,7 +165,7 @@ impl fmt::Display for ReadPath {
 
 fn check_names(path: &ReadPath) -> Result<(), String> {
     let advice = |wrong: &str, known: &[&str], otherwise: String| {
-        nearest(wrong, known.iter().copied(), 1).first().map_or(otherwise, |near| format!("did you mean `{near}`?"))
+        did_you_mean(wrong, known.iter().copied()).unwrap_or(otherwise)
     };
     match &path.names.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [CONTEXT, field, ..] if !CONTEXT_FIELDS.contains(field) => {

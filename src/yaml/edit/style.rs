@@ -87,12 +87,8 @@ impl Style {
     }
 }
 
-/// JSON's string is YAML's too, once the characters that YAML refuses or takes for line breaks are escaped.
 fn quoted(text: &str) -> String {
-    let is_unsafe =
-        |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{FEFF}' | '\u{FFFE}' | '\u{FFFF}');
-    let escape = |c: char| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
-    Value::from(text).to_string().chars().map(escape).collect()
+    crate::yaml::one_line(&text.into())
 }
 
 /// The start of the line that holds the byte at `offset`.

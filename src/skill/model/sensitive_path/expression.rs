@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use super::PathSegment;
-use crate::template::{Expression, Template};
+use crate::{
+    template::{Expression, Template},
+    text::pattern,
+};
 
 /// A variable's root, and the path below it.
 pub type Variable = (String, Vec<PathSegment>);
@@ -15,10 +18,9 @@ pub type Variable = (String, Vec<PathSegment>);
 /// The template engine follows only dots, and would say that `params['card-pin']` reads all of `params`. So each
 /// subscript is first written as a dot and a made-up name.
 pub fn variables(code: &str) -> Vec<Variable> {
-    static CONDITION: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"\b((?:el)?if)\s[^{}(),%]*?(\selse\b|\s*-?[%}]\})").unwrap());
+    static CONDITION: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b((?:el)?if)\s[^{}(),%]*?(\selse\b|\s*-?[%}]\})"));
     static SUBSCRIPT: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"\[\s*(?:"([^"\\]*)"|'([^'\\]*)'|[^\[\]]*?)\s*\]|\.\d+\b"#).unwrap());
+        LazyLock::new(|| pattern(r#"\[\s*(?:"([^"\\]*)"|'([^'\\]*)'|[^\[\]]*?)\s*\]|\.\d+\b"#));
     const MADE_UP: &str = "skillgate_subscript_";
 
     let (unconditional, mut subscripts) = (CONDITION.replace_all(code, "$1 true $2"), Vec::new());
@@ -50,15 +52,14 @@ pub fn variables(code: &str) -> Vec<Variable> {
 
 /// The variable, if the template is nothing else.
 pub fn only_variable(template: &Template) -> Option<Variable> {
-    static PATH: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\w+(\.\w+|\[[^\[\]]*\])*$").unwrap());
+    static PATH: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\w+(\.\w+|\[[^\[\]]*\])*$"));
     template.whole_expression().filter(|it| PATH.is_match(it.source())).and_then(|_| variables(&template.code()).pop())
 }
 
 /// The fields that a template takes out of a computed value, as `(rows | first).pin` and `map(attribute='pin')` do.
 pub fn picked_fields(code: &str) -> Vec<&str> {
     static PICK: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r#"\)(?:\.\w+)*\.(\w+)|\b(?:map|join)\([^()]*attribute\s*=\s*["'](?:[^"']*\.)?([^"'.]+)["']"#)
-            .unwrap()
+        pattern(r#"\)(?:\.\w+)*\.(\w+)|\b(?:map|join)\([^()]*attribute\s*=\s*["'](?:[^"']*\.)?([^"'.]+)["']"#)
     });
     PICK.captures_iter(code).map(|found| found.extract::<1>().1[0]).collect()
 }
@@ -66,8 +67,7 @@ pub fn picked_fields(code: &str) -> Vec<&str> {
 /// The keys of the objects that a template builds, as `{'pin': code}` and `dict(pin=code)` do. Each comes with a
 /// template for its value.
 pub fn built_fields(code: &str) -> Vec<(&str, String)> {
-    static KEY: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"[{(,]\s*(?:["']([^"']+)["']\s*:|(\w+)\s*=)"#).unwrap());
+    static KEY: LazyLock<Regex> = LazyLock::new(|| pattern(r#"[{(,]\s*(?:["']([^"']+)["']\s*:|(\w+)\s*=)"#));
     let field = |key: Captures<'_>| {
         let rest = &code[key.get_match().end()..];
         let mut candidates = rest.match_indices([',', '}', ')']).map(|(end, _)| &rest[..end]);

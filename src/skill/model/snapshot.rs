@@ -1,8 +1,16 @@
-//! Where a skill and its libraries lie in a snapshot.
+//! The copy of a revision's files, and what their names say about them.
 
 use std::path::{Path, PathBuf};
 
-use super::Snapshot;
+/// The immutable copy of a revision's files. It stays on disk while anything holds it.
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    /// The skill's own directory.
+    pub dir: PathBuf,
+    /// Every file of the skill's own, relative to `dir`, sorted.
+    pub files: Vec<String>,
+    pub libraries: Option<SnapshotLibraries>,
+}
 
 /// What a snapshot holds outside the skill's own directory. A *library* is a directory or a file elsewhere on the mount
 /// that the skill's code uses. It is copied to the same place relative to the skill, so that paths to it keep working.
@@ -18,6 +26,17 @@ pub struct SnapshotLibraries {
 }
 
 impl Snapshot {
+    /// Where a bundled file is. Only a listed name has a path, so no name leads outside the skill.
+    pub fn file(&self, name: &str) -> Option<PathBuf> {
+        let name = name.strip_prefix("./").unwrap_or(name);
+        self.files.iter().any(|file| file == name).then(|| self.dir.join(name))
+    }
+
+    /// The bundled files that `skillgate_run_script` can run.
+    pub fn scripts(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(String::as_str).filter(|file| Language::of(file).is_some())
+    }
+
     /// The directory that holds all of the snapshot, and that the skill's processes may read.
     pub fn root(&self) -> &PathBuf {
         self.libraries.as_ref().map_or(&self.dir, |libraries| &libraries.root)
@@ -44,4 +63,36 @@ impl Snapshot {
         let is_at_top = move |file: &&str| dirs().any(|dir| Path::new(dir).join("requirements.txt") == Path::new(file));
         self.library_files().iter().map(String::as_str).filter(is_at_top)
     }
+}
+
+/// The language of a bundled script, as its extension tells it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Language {
+    Python,
+    Shell,
+    Node,
+}
+
+impl Language {
+    pub fn of(file: &str) -> Option<Self> {
+        match Path::new(file).extension()?.to_str()? {
+            "py" => Some(Self::Python),
+            "sh" | "bash" => Some(Self::Shell),
+            "js" | "mjs" | "cjs" => Some(Self::Node),
+            _ => Self::is_typescript(file).then_some(Self::Node),
+        }
+    }
+
+    /// A file of declarations has no code to run.
+    pub fn is_typescript(file: &str) -> bool {
+        [".ts", ".mts", ".cts"]
+            .iter()
+            .filter_map(|extension| file.strip_suffix(extension))
+            .any(|it| !it.ends_with(".d"))
+    }
+}
+
+/// Whether a file of this name holds eval cases.
+pub fn is_cases_name(file: &str) -> bool {
+    ["evals.yaml", "evals.yml"].iter().any(|name| file.eq_ignore_ascii_case(name))
 }
