@@ -23,7 +23,8 @@ use super::{
 use crate::{
     store::{
         Store,
-        revisions::{ArchivePart, HEARTBEAT, LastGood, ServedSkill},
+        replicas::{HEARTBEAT, ServedSkill},
+        revisions::{ArchivePart, LastGood},
     },
     task::blocking,
 };

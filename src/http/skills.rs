@@ -22,7 +22,8 @@ use crate::{
     skill::{Diagnostic, Kind, Skill},
     store::{
         events::NewEvent,
-        revisions::{PastRevision, ReplicaState},
+        replicas::ReplicaState,
+        revisions::PastRevision,
     },
     text,
     trust::{Caller, Role},

@@ -7,6 +7,7 @@ pub mod case_files;
 pub mod cases;
 pub mod changes;
 mod gate;
+pub mod judging;
 pub mod lint;
 pub mod rules;
 

@@ -1,6 +1,6 @@
 //! The database, on SQLite or Postgres. No other module knows SQL, and no transaction spans a running skill.
 //!
-//! Each statement is written once, inside `with_pool!` (`macros.rs`), and `dialect.rs` holds the few that differ
+//! Each statement is written once, inside `with_pool!` (`macros.rs`), and `dialect/` holds the few that differ
 //! between the engines. A write's way through the store is `claims.rs`, `leases.rs` while it runs, and then
 //! `completions.rs`.
 
@@ -46,6 +46,7 @@ mod postgres;
 pub mod questions;
 mod record;
 mod redact;
+pub mod replicas;
 mod retention;
 pub mod revisions;
 mod row;
@@ -87,7 +88,7 @@ struct DatabaseIdentity {
 }
 
 tokio::task_local! {
-    /// `with_pool!` sets this while its body runs, so that the statements in `dialect.rs` can read it.
+    /// `with_pool!` sets this while its body runs, so that the statements in `dialect/` can read it.
     static DATABASE_IDENTITY: DatabaseIdentity;
 }
 

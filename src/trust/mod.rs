@@ -3,7 +3,6 @@
 
 mod authenticator;
 mod caller;
-mod fragments;
 mod grants;
 pub mod keys;
 mod loopback;

@@ -6,6 +6,7 @@
 mod dependencies;
 mod parent;
 mod pipeline;
+mod pipeline_templates;
 mod writes;
 
 pub use dependencies::CacheDependencies;

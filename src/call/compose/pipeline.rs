@@ -3,39 +3,28 @@
 //! A read starts as soon as the aliases that it uses are there. A possible write waits for every step before it, and
 //! holds back those after it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex};
 
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use serde_json::json;
 use tokio::time::Instant;
 
+use super::pipeline_templates::{PipelineTemplates, StepCalls, Variables};
 use crate::{
-    config::{Config, Limits},
+    config::Config,
     effect::Effect,
     envelope::{Code, Envelope, Failure, Meta},
     executor::{Attempt, ChildCall, Executor, Host, Outcome, StepOptions},
     file_info::{FileInfo, MAX_FILES_PER_CALL},
-    json::{JsonKind, JsonText},
+    json::JsonText,
     memory::Reservation,
-    result,
-    skill::{INPUT, Pipeline, SensitivePath, Skill, Step},
-    task::{LARGE_WORK_BYTES, compute},
-    template::{self, JsonTemplate, TemplateScope},
-    text::MASK,
+    skill::{Pipeline, SensitivePath, Skill, Step},
+    task::compute,
+    template::JsonTemplate,
 };
 
 /// The most items of one `for_each` that run at once, whatever their skill allows.
 const MAX_ITEMS_AT_ONCE: usize = 128;
-/// The time limit for rendering the arguments of all the items of one `for_each`.
-const MAX_RENDERING: Duration = Duration::from_secs(5);
-
-/// The values that templates can name beside the input: the envelope of each step with an alias, `error` and
-/// `context`.
-type Variables<'a> = Vec<(&'a str, JsonText)>;
 
 pub struct Pipelines {
     pub config: Arc<Config>,
@@ -46,36 +35,18 @@ impl Executor for Pipelines {
         let pipeline = skill.pipeline().expect("only pipelines get this executor");
         let Attempt { arguments, host, context, .. } = attempt;
         let variables = Variables::from_iter(pipeline.reads_context.then(|| ("context", context.who_is_asking())));
-        let run = PipelineRun { skill, arguments, host, limits: &self.config.limits, held: Mutex::default() };
+        let templates = PipelineTemplates { skill, arguments, host, limits: &self.config.limits };
+        let run = PipelineRun { skill, host, templates, held: Mutex::default() };
         Box::pin(async move { run.run(pipeline, variables).await })
     }
 }
 
 struct PipelineRun<'a> {
     skill: &'a Skill,
-    arguments: &'a JsonText,
     host: &'a dyn Host,
-    limits: &'a Limits,
+    templates: PipelineTemplates<'a>,
     /// What is held for the variables and the final data.
     held: Mutex<Reservation>,
-}
-
-/// The calls that a step makes, by their arguments.
-enum StepCalls {
-    /// The step's `when` is false.
-    Skipped,
-    One(JsonText),
-    Each(Vec<JsonText>),
-}
-
-impl StepCalls {
-    fn size(&self) -> usize {
-        match self {
-            Self::Skipped => 0,
-            Self::One(arguments) => arguments.size(),
-            Self::Each(items) => items.iter().map(JsonText::size).sum(),
-        }
-    }
 }
 
 enum StepError {
@@ -123,33 +94,9 @@ impl<'a> PipelineRun<'a> {
     }
 
     async fn render_returns(&self, returns: &JsonTemplate, variables: &Variables<'_>) -> Result<JsonText, Failure> {
-        let render = || {
-            let data = self.render(returns, variables)?.unwrap_or_default();
-            self.charge_size(&data, &mut self.size_budget()).map(|()| (data.size(), data))
-        };
-        let (data, memory) = self.with_room_to_render(self.bytes_read(&returns.variables(), variables), render).await?;
+        let (data, memory) = self.templates.returned_data(returns, variables).await?;
         self.held.lock().unwrap().absorb(memory);
         Ok(data)
-    }
-
-    /// Runs templates that read variables of this size. `render` also gives the size of what they made, which is then
-    /// held.
-    async fn with_room_to_render<T>(
-        &self,
-        variable_bytes: usize,
-        render: impl Fn() -> Result<(usize, T), Failure>,
-    ) -> Result<(T, Reservation), Failure> {
-        let (memory, mut held) = (self.host.memory(), None);
-        loop {
-            let room = memory.reserve(template::working_bytes(variable_bytes)).await?;
-            let (bytes, rendered) = compute(template::work_for(variable_bytes), &render).await?;
-            if let Some(held) = held.or_else(|| memory.try_hold(bytes)) {
-                return Ok((rendered, held));
-            }
-            // It waits with nothing in hand, so that the calls that have the memory can finish, and then renders again.
-            drop((rendered, room));
-            held = Some(memory.hold(bytes).await?);
-        }
     }
 
     fn run_steps<'b>(
@@ -221,13 +168,7 @@ impl<'a> PipelineRun<'a> {
         variables: Variables<'_>,
         is_last: bool,
     ) -> Result<StepResult, StepError> {
-        let templates = [&step.when, &step.for_each].into_iter().flatten();
-        let paths = templates.flat_map(JsonTemplate::variables).chain(step.variables.iter().cloned()).collect();
-        let read_bytes = self.bytes_read(&paths, &variables) + step.input.as_ref().map_or(self.arguments.size(), |_| 0);
-        // Even a short list can give many items, each with templates of its own.
-        let read_bytes = if step.for_each.is_some() { read_bytes.max(LARGE_WORK_BYTES) } else { read_bytes };
-        let render = || self.render_calls(step, &variables).map(|calls| (calls.size(), calls));
-        let (calls, arguments_memory) = self.with_room_to_render(read_bytes, render).await.map_err(StepError::Fatal)?;
+        let (calls, arguments_memory) = self.templates.calls_of(step, &variables).await.map_err(StepError::Fatal)?;
         let envelope = self.run_step(step, calls).await?;
         drop(arguments_memory);
         let bytes = envelope.size() * (usize::from(step.alias.is_some()) + usize::from(is_last));
@@ -241,64 +182,6 @@ impl<'a> PipelineRun<'a> {
         })
     }
 
-    /// Every item's arguments are made first, so that a mistake in them stops the step before any item runs.
-    fn render_calls(&self, step: &Step, variables: &Variables) -> Result<StepCalls, Failure> {
-        self.check_decides_by_real_values(step, variables)?;
-        let when = step.when.as_ref().map(|when| self.render(when, variables)).transpose()?;
-        if when.is_some_and(|value| !value.as_ref().is_some_and(is_truthy)) {
-            return Ok(StepCalls::Skipped);
-        }
-        let (mut budget, until) = (self.size_budget(), self.host.deadline().min(Instant::now() + MAX_RENDERING));
-        let scope = self.scope(&step.variables, variables);
-        let mut arguments = |item: Option<(usize, JsonText)>| {
-            let is_item = item.is_some();
-            let inner = scope
-                .with(item.into_iter().flat_map(|(index, item)| [("item", item), ("index", JsonText::of(&index))]));
-            let rendered = step.input.as_ref().map(|input| self.render_in(input, &inner)).transpose()?;
-            let arguments = rendered.map_or_else(|| self.input_for(step), Option::unwrap_or_default);
-            if is_item && Instant::now() > until {
-                return Err(
-                    Failure::new(Code::Timeout, "Its templates take too long for so many items.").retryable(false)
-                );
-            }
-            self.charge_size(&arguments, &mut budget).map(|()| arguments)
-        };
-        let Some(list) = &step.for_each else { return arguments(None).map(StepCalls::One) };
-        let most = self.limits.for_each;
-        let list = self.render(list, variables)?.unwrap_or_default();
-        let (items, count) = (list.view().items(), list.view().items().count());
-        if list.view().kind() != JsonKind::Array {
-            return Err(author_error(&format!("`for_each` needs a list, and got {}", list.view().type_name())));
-        } else if count > most {
-            let message = format!("`for_each` takes {most} items (`limits.for_each`), and got {count}. Ask for fewer.");
-            return Err(Failure::new(Code::TooLarge, message));
-        }
-        let each = items.enumerate().map(|(index, item)| arguments(Some((index, list.slice(item)))));
-        each.collect::<Result<_, _>>().map(StepCalls::Each)
-    }
-
-    /// A step that was replayed has `***` where its record is masked. Whether a later step runs must not depend on that.
-    fn check_decides_by_real_values(&self, step: &Step, variables: &Variables) -> Result<(), Failure> {
-        let paths = [&step.when, &step.for_each].into_iter().flatten().flat_map(JsonTemplate::variables).collect();
-        let scope = self.scope(&paths, variables);
-        let is_replayed =
-            |alias: &str| scope.get(&format!("{alias}.meta.replayed")).is_some_and(|it| it.json() == "true");
-        let is_masked = |path: &&String| {
-            path.split('.').next().is_some_and(is_replayed)
-                && scope.get(path).is_some_and(|it| it.json().contains(MASK))
-        };
-        paths.iter().find(is_masked).map_or(Ok(()), |path| {
-            let message = format!("It depends on `{path}`, which was replayed with `{MASK}` in place of a value.");
-            Err(Failure::new(Code::SkillError, message))
-        })
-    }
-
-    /// The arguments of a step with no `input_template`: those of the pipeline's that its skill declares.
-    fn input_for(&self, step: &Step) -> JsonText {
-        let input = self.arguments;
-        self.host.find_skill(&step.skill).map_or_else(|| input.clone(), |skill| skill.parameters.select(input.view()))
-    }
-
     async fn run_step(&self, step: &Step, calls: StepCalls) -> Result<Envelope, StepError> {
         let whole = |data| Envelope::new(Ok(data), Meta { skill: Some(step.skill.clone()), ..Meta::default() });
         let items = match calls {
@@ -309,7 +192,7 @@ impl<'a> PipelineRun<'a> {
         // No more items start than can run, because the others would time out in the queue.
         let reads = self.host.find_skill(&step.skill).filter(|skill| !skill.is_possible_write());
         let at_once = reads.map_or(1, |skill| self.host.concurrency_of(&skill).min(MAX_ITEMS_AT_ONCE));
-        let (mut data, mut budget) = (vec![JsonText::NULL; items.len()], self.size_budget());
+        let (mut data, mut budget) = (vec![JsonText::NULL; items.len()], self.templates.size_budget());
         let (mut items, mut running, mut errors) = (items.into_iter().enumerate(), FuturesUnordered::new(), Vec::new());
         let (mut held, mut files) = (Reservation::default(), Vec::new());
         loop {
@@ -320,7 +203,8 @@ impl<'a> PipelineRun<'a> {
                 running.push(async move { (item, self.call_for_item(step, arguments, item).await) });
             }
             let Some((item, answer)) = running.next().await else { break };
-            match answer.and_then(|it| self.charge_size(&it.data, &mut budget).map(|()| it).map_err(StepError::Fatal)) {
+            let mut charge = |data: &JsonText| self.templates.charge_size(data, &mut budget).map_err(StepError::Fatal);
+            match answer.and_then(|it| charge(&it.data).map(|()| it)) {
                 Ok(own) => {
                     data[item] = own.data;
                     let room = MAX_FILES_PER_CALL - files.len();
@@ -380,43 +264,6 @@ impl<'a> PipelineRun<'a> {
         }
     }
 
-    fn render(&self, tree: &JsonTemplate, variables: &Variables) -> Result<Option<JsonText>, Failure> {
-        self.render_in(tree, &self.scope(&tree.variables(), variables))
-    }
-
-    /// The variables that these paths start at.
-    fn roots<'b>(&self, paths: &BTreeSet<String>, variables: &Variables<'b>) -> BTreeMap<&'b str, JsonText> {
-        let used: BTreeSet<_> = paths.iter().filter_map(|path| path.split('.').next()).collect();
-        let input = INPUT.map(|name| (name, self.arguments.clone()));
-        // Of two variables with one name the later counts, since an error branch inside another has an `error` of its
-        // own.
-        input.into_iter().chain(variables.iter().cloned()).filter(|(name, _)| used.contains(name)).collect()
-    }
-
-    fn bytes_read(&self, paths: &BTreeSet<String>, variables: &Variables) -> usize {
-        self.roots(paths, variables).values().map(JsonText::size).sum()
-    }
-
-    fn scope<'b>(&self, paths: &BTreeSet<String>, variables: &Variables<'b>) -> TemplateScope<'b> {
-        TemplateScope::new(self.roots(paths, variables), self.limits)
-    }
-
-    /// A field whose template names a declared argument that was not given is left out.
-    fn render_in(&self, tree: &JsonTemplate, scope: &TemplateScope) -> Result<Option<JsonText>, Failure> {
-        let parameters = &self.skill.parameters;
-        let is_optional = |path: &str| match Pipeline::parameter(path) {
-            Some(name) if self.arguments.view().get(name).is_none() => parameters.declares(name),
-            Some(_) => parameters.declares_path(path.split('.').skip(1)),
-            None => false,
-        };
-        tree.render(scope, &is_optional).map_err(|error| match error {
-            template::Error::TooLarge | template::Error::TooMuchWork => {
-                Failure::new(Code::TooLarge, format!("In a template, {error}. Ask for less."))
-            }
-            error => author_error(&error.to_string()),
-        })
-    }
-
     /// Whether a failed step's write has happened or may yet happen. An error branch must not make up for such a step.
     fn may_have_written(&self, step: &Step, answer: &Envelope) -> bool {
         let is_write = self.host.find_skill(&step.skill).is_some_and(|skill| skill.is_possible_write());
@@ -425,32 +272,6 @@ impl<'a> PipelineRun<'a> {
             _ => failure.is_in_doubt,
         })
     }
-
-    fn size_budget(&self) -> usize {
-        self.limits.result.as_u64() as usize
-    }
-
-    /// Takes a value's size in characters from the budget, and fails if it does not fit.
-    fn charge_size(&self, value: &JsonText, budget: &mut usize) -> Result<(), Failure> {
-        let too_large = || {
-            let most = self.limits.result;
-            Failure::new(Code::TooLarge, format!("Its data is larger than {most} (`limits.result`). Ask for less."))
-        };
-        *budget -= result::chars_within(value.view(), *budget).ok_or_else(too_large)?;
-        Ok(())
-    }
-}
-
-fn is_truthy(value: &JsonText) -> bool {
-    let is_zero = value.view().as_number().is_some_and(|digits| digits.parse() == Ok(0.0));
-    !is_zero && !matches!(value.json(), "null" | "false" | r#""""# | "[]" | "{}")
-}
-
-fn author_error(problem: &str) -> Failure {
-    Failure::new(
-        Code::SkillError,
-        format!("{problem}. If the arguments are right, the pipeline's author must fix this."),
-    )
 }
 
 /// The pipeline has the effect of the step that it failed at. `Parent::end` adds that of the writes before it, and

@@ -27,7 +27,8 @@ use crate::{
     json::JsonText,
     quality::{
         case_files,
-        cases::{self, Case},
+        cases::Case,
+        judging,
     },
     route::{Mode, RouteQuery, RouteResult, Status},
     schema::{self, Bounds},
@@ -249,6 +250,6 @@ impl CaseRunner<'_> {
         let decoded = schema::decode(JsonText::of(&call.arguments), bounds.nesting, &mut Vec::new()).ok();
         let normalized = decoded.and_then(|it| skill.parameters.accept(it.view(), bounds, &mut Vec::new()).ok());
         let arguments = &normalized.map_or_else(|| call.arguments.clone(), |it| it.view().to_value());
-        case.expect_arguments.iter().try_for_each(|expected| cases::includes(arguments, expected, "arguments"))
+        case.expect_arguments.iter().try_for_each(|expected| judging::includes(arguments, expected, "arguments"))
     }
 }

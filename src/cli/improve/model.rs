@@ -16,7 +16,7 @@ use crate::{
     cli::agent::{history::History, model::ChatModel},
     config::Limits,
     provider::Definition,
-    quality::cases,
+    quality::judging,
     schema::{self, Bounds},
     skill::Skill,
     text::single_spaced,
@@ -143,7 +143,7 @@ impl ModelJudge {
             let decoded = schema::decode(call.arguments.clone(), bounds.nesting, &mut Vec::new()).ok();
             let accepted = decoded.and_then(|it| skill.parameters.accept(it.view(), bounds, &mut Vec::new()).ok());
             accepted.is_some_and(|it| {
-                case.expect_arguments.iter().all(|wanted| cases::includes(&it.view().to_value(), wanted, "").is_ok())
+                case.expect_arguments.iter().all(|wanted| judging::includes(&it.view().to_value(), wanted, "").is_ok())
             })
         });
         Ok(case.judge_choice(&chosen).is_ok() && is_valid)

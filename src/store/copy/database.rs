@@ -19,7 +19,7 @@ use crate::store::{
     connect::{self, Location},
     migrations,
     postgres::Servers,
-    revisions::MAX_SILENCE_MS,
+    replicas::MAX_SILENCE_MS,
     sqlite_files,
 };
 

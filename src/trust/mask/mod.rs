@@ -1,27 +1,16 @@
 //! Hides secrets and the values of sensitive arguments in text and JSON, by searching for them.
 
-use std::{
-    borrow::Cow,
-    collections::HashSet,
-    fmt::Write,
-    hash::{BuildHasher, RandomState},
-    iter::Peekable,
-    ops::Range,
-};
+mod encodings;
+mod fragments;
+mod json;
+
+use std::{borrow::Cow, collections::HashSet, iter::Peekable, ops::Range};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
-use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
-use percent_encoding::{AsciiSet, utf8_percent_encode};
-use serde_json::Value;
+use encodings::for_each_encoding;
+use fragments::{FragmentIndex, fragment_spans};
 
-use super::fragments::{FragmentIndex, fragment_spans};
-use crate::{
-    envelope::Failure,
-    file_info,
-    json::{JsonKind, JsonText, JsonView, MAX_NESTING, Scalar},
-    task::off_async_threads,
-    text::{MASK, RESERVED},
-};
+use crate::{file_info, text::MASK};
 
 /// A value with fewer characters is masked only as a whole string or between quotes.
 const MIN_WORD_CHARS: usize = 3;
@@ -40,14 +29,6 @@ const PATTERNS_PER_AUTOMATON: usize = 2048;
 const AUTOMATON_BYTES: usize = 40;
 /// What a value takes beside its text, in the copies of the sets that hold it.
 const VALUE_BYTES: usize = 800;
-
-/// A longer value is not taken for a user and a password.
-const MAX_BASIC_BYTES: usize = 1024;
-
-const RESERVED_IN_PATHS: &AsciiSet = &RESERVED.remove(b'/');
-
-/// These details of a failure are never masked, because the gateway writes them and clients act on them.
-const UNMASKED_DETAILS: [&str; 3] = ["retry_after_ms", "approval_id", "invocation_id"];
 
 /// Replaces given values with `***` wherever they appear. A mask without values costs nothing.
 #[derive(Default)]
@@ -186,95 +167,6 @@ impl Mask {
         }
     }
 
-    /// Masks the strings, numbers and object keys of a JSON value, at any depth. Returns whether that changed it.
-    pub fn json(&self, json: &mut JsonText) -> bool {
-        if self.is_empty() {
-            return false;
-        }
-        let before = json.clone();
-        off_async_threads(json.size(), || {
-            if let Some(masked) = json.replace_values(|scalar| self.masked_scalar(scalar)) {
-                *json = masked;
-            }
-            let mut keys = json.view().scalars().filter(|it| it.is_key).filter_map(|key| key.value.as_text());
-            if keys.any(|key| self.finds_in(&key)) {
-                let mut masked = String::new();
-                self.write_with_masked_keys(json.view(), &mut masked);
-                drop(keys);
-                *json = JsonText::read(masked.as_bytes(), MAX_NESTING).unwrap_or_else(|_| JsonText::of(MASK));
-            }
-        });
-        !json.shares_bytes_with(&before) && *json != before
-    }
-
-    /// The same as `json`, for a small tree.
-    pub fn value(&self, value: &mut Value) {
-        let mut json = if self.is_empty() { return } else { JsonText::of(value) };
-        if self.json(&mut json) {
-            *value = json.view().to_value();
-        }
-    }
-
-    /// Masks the values of an object and leaves its own keys, which are the names of a skill's extra fields.
-    pub fn fields(&self, object: &mut JsonText) {
-        if self.is_empty() {
-            return;
-        }
-        let mask_field = |(name, value)| {
-            let mut value = object.slice(value);
-            self.json(&mut value);
-            (name, value)
-        };
-        *object = off_async_threads(object.size(), || JsonText::object_of(object.view().entries().map(mask_field)));
-    }
-
-    /// Masks the message and the details.
-    pub fn failure(&self, failure: &mut Failure) {
-        self.excerpt(&mut failure.message);
-        let details = failure.details.iter_mut().filter(|(name, _)| !UNMASKED_DETAILS.contains(&name.as_str()));
-        details.for_each(|(_, detail)| self.value(detail));
-        let violations = failure.details.get_mut("violations").and_then(Value::as_array_mut).into_iter().flatten();
-        for violation in violations {
-            if let Some(Value::String(message)) = violation.get_mut("message") {
-                self.excerpt(message);
-            }
-        }
-    }
-
-    fn masked_scalar(&self, Scalar { value, key, .. }: Scalar) -> Option<String> {
-        let text = value.as_text().or(value.as_number().map(Cow::Borrowed))?;
-        if !self.values.contains(&*text) {
-            return (value.kind() == JsonKind::String).then(|| self.masked_text(&text))?;
-        }
-        let name = key.filter(|_| !self.exemptions.is_empty()).and_then(JsonView::as_text);
-        let field = name.map(|name| MaskExemption::Field { name: name.into(), text: text.into() });
-        field.is_none_or(|field| !self.exemptions.contains(&field)).then(|| MASK.into())
-    }
-
-    fn write_with_masked_keys(&self, value: JsonView, json: &mut String) {
-        let (open, close) = match value.kind() {
-            JsonKind::Array => ('[', ']'),
-            JsonKind::Object => ('{', '}'),
-            _ => return json.push_str(value.json()),
-        };
-        json.push(open);
-        for (position, item) in value.items().enumerate() {
-            json.extend((position > 0).then_some(','));
-            self.write_with_masked_keys(item, json);
-        }
-        let mut masked_keys = HashSet::new();
-        for (position, (key, field)) in value.entries().enumerate() {
-            let mut key = self.mask_matches(&key).into_owned();
-            // Two keys may become the same when they are masked. The later one is numbered, so that no field is lost.
-            while key.contains(MASK) && !masked_keys.insert(key.clone()) {
-                _ = write!(key, " ({})", position + 1);
-            }
-            _ = write!(json, "{}{}:", if position > 0 { "," } else { "" }, Value::from(key));
-            self.write_with_masked_keys(field, json);
-        }
-        json.push(close);
-    }
-
     /// Returns `text` with every match masked. The result is borrowed exactly when nothing matched.
     fn mask_matches<'a>(&self, text: &'a str) -> Cow<'a, str> {
         mask_spans(text, self.spans(text))
@@ -341,61 +233,13 @@ fn is_real_match(text: &str, span: &Range<usize>) -> bool {
     }
 }
 
-/// Gives `take` a value as itself, and as it looks inside JSON, a Python `repr` and a URL. Each form comes once.
-fn for_each_encoding(value: &str, mut take: impl FnMut(String)) {
-    if value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)) {
-        return take(value.into());
-    }
-    let quoted = Value::from(value).to_string();
-    let json = &quoted[1..quoted.len() - 1];
-    let ascii_json = || {
-        let mut ascii = String::new();
-        for unit in json.encode_utf16() {
-            match u8::try_from(unit) {
-                Ok(byte) if byte < 0x7F => ascii.push(byte.into()),
-                _ => _ = write!(ascii, "\\u{unit:04x}"),
-            }
-        }
-        ascii
-    };
-    let in_url = || utf8_percent_encode(value, RESERVED).to_string();
-    // The forms are made one at a time, because those of a long value are mostly the same and would be held together.
-    let forms: [&dyn Fn() -> String; 10] = [
-        &|| value.into(),
-        &|| json.into(),
-        &ascii_json,
-        &|| json.replace("\\\"", "\"").replace('\'', "\\'"),
-        &|| json.replace("\\\"", "\""),
-        &|| utf8_percent_encode(value, RESERVED_IN_PATHS).to_string(),
-        &|| url::form_urlencoded::byte_serialize(value.as_bytes()).collect(),
-        &|| in_url().replace("%20", "+"),
-        &in_url,
-        // A user and a password travel like this in an `Authorization: Basic` header.
-        &|| {
-            if value.contains(':') && value.len() <= MAX_BASIC_BYTES {
-                BASE64_STANDARD_NO_PAD.encode(value)
-            } else {
-                value.into()
-            }
-        },
-    ];
-    let (hasher, mut seen) = (RandomState::new(), Vec::new());
-    for form in forms.into_iter().map(|form| form()) {
-        let hash = hasher.hash_one(&form);
-        if !seen.contains(&hash) {
-            seen.push(hash);
-            take(form);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
-    use crate::envelope::Code;
+    use crate::envelope::{Code, Failure};
 
     fn mask(values: &[&str]) -> Mask {
         Mask::new(values.iter().map(ToString::to_string))
