@@ -153,6 +153,21 @@ impl Failure {
         self
     }
 
+    /// The approval that the call waits for, or that was denied.
+    pub fn approval_id(&self) -> Option<&str> {
+        self.details.get("approval_id")?.as_str()
+    }
+
+    /// The call that the failure points to, such as the one that is still in progress.
+    pub fn invocation_id(&self) -> Option<&str> {
+        self.details.get("invocation_id")?.as_str()
+    }
+
+    /// The possible writes that a failed pipeline or skill had made through other skills.
+    pub fn writes(&self) -> Option<&Vec<Value>> {
+        self.details.get("writes")?.as_array()
+    }
+
     /// Adds a detail that comes from outside. One with very many values is given as a string that holds its JSON,
     /// because the details are a tree.
     pub fn with_json(self, detail: &str, value: JsonView) -> Self {

@@ -1,5 +1,8 @@
 //! Who is asking.
 
+/// The longest name of an end user, whether a request, a key or an erasure gives it.
+pub const MAX_USER_CHARS: usize = 256;
+
 /// The fields of `context` that say who is asking. A pipeline's templates and a collection's headers have only these.
 pub const CONTEXT_FIELDS: [&str; 4] = ["caller", "project", "on_behalf_of", "claims"];
 

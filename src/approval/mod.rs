@@ -84,21 +84,10 @@ impl Approvals {
 
     /// Opens a pending approval, unless a racing request just has. Returns the failure with which to answer the call.
     pub async fn open(&self, request: ApprovalRequest<'_>) -> Failure {
-        let ApprovalRequest {
-            binding,
-            caller,
-            skill,
-            arguments,
-            files,
-            policies,
-            reason,
-            conversation_id,
-            on_behalf_of,
-            expires_after,
-        } = request;
+        let ApprovalRequest { caller, skill, .. } = request;
         let new = NewApproval {
             id: &Uuid::now_v7().to_string(),
-            binding,
+            binding: request.binding,
             caller: &caller.name,
             project: &caller.project,
             skill: &skill.name,
@@ -109,13 +98,13 @@ impl Approvals {
                 Level::Medium => "medium",
                 Level::High => HIGH_RISK,
             },
-            arguments,
-            files,
-            policies,
-            reason,
-            conversation_id,
-            on_behalf_of,
-            expires_after,
+            arguments: request.arguments,
+            files: request.files,
+            policies: request.policies,
+            reason: request.reason,
+            conversation_id: request.conversation_id,
+            on_behalf_of: request.on_behalf_of,
+            expires_after: request.expires_after,
         };
         match self.store.open_approval(&new).await {
             Ok(approval) => {
@@ -123,7 +112,7 @@ impl Approvals {
                     return failure;
                 }
                 if approval.id == new.id {
-                    self.notify(&approval);
+                    Self::log_status(&approval);
                 }
                 refusal(&approval)
             }
@@ -141,7 +130,7 @@ impl Approvals {
     }
 
     /// Reports a new approval or a decision to the log.
-    fn notify(&self, approval: &Approval) {
+    fn log_status(approval: &Approval) {
         let Approval { id, status, skill, caller, decided_by, .. } = approval;
         tracing::info!(approval = id, skill, caller, decided_by, "an approval is {status}");
     }

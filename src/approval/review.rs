@@ -112,7 +112,7 @@ impl Approvals {
 
         let status = if choice == Choice::Approve { ApprovalStatus::Approved } else { ApprovalStatus::Denied };
         if let Some(decided) = self.store.decide_approval(id, status, &caller.name, note).await? {
-            self.notify(&decided);
+            Self::log_status(&decided);
             return Ok(decided);
         }
         // The approval was not pending, so read it again to learn why.

@@ -9,7 +9,7 @@ use regex::Regex;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::json::JsonView;
+use crate::{json::JsonView, text::pattern};
 
 /// A row that takes more characters than this to draw comes after all the shorter ones.
 const LONG_CHARS: usize = 200;
@@ -32,11 +32,10 @@ static SPECIAL_TEXT: LazyLock<Regex> = LazyLock::new(|| {
     let stacked_marks = r"\p{M}{5,}";
     let letter = format!(r"[{RIGHT_TO_LEFT}&&\p{{L}}][{RIGHT_TO_LEFT}&&\p{{M}}]{{0,4}}");
     let between = format!(r"[\x20,.'\-[{RIGHT_TO_LEFT}&&\p{{P}}]]*");
-    Regex::new(&format!("({invisible}|{stacked_marks})|{letter}(?:{between}{letter})*")).expect("the pattern is valid")
+    pattern(&format!("({invisible}|{stacked_marks})|{letter}(?:{between}{letter})*"))
 });
 
-static RIGHT_TO_LEFT_RUN: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(&format!("{RIGHT_TO_LEFT}+")).expect("the pattern is valid"));
+static RIGHT_TO_LEFT_RUN: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("{RIGHT_TO_LEFT}+")));
 
 /// One argument, or one part of a nested argument.
 #[derive(Debug, Serialize)]

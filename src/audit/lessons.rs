@@ -89,8 +89,8 @@ impl AuditLog<'_> {
 /// Keeps only what a lesson needs of a record. Its arguments are the normalized ones, or null if they are too long for a
 /// case.
 fn with_short_arguments(record: Record) -> Record {
-    let Record { id, skill, status, arguments, normalized, arguments_are_cut, .. } = record;
-    let arguments = Some(if normalized.is_null() { arguments } else { normalized });
+    let arguments = Some(record.effective_arguments().clone());
+    let Record { id, skill, status, arguments_are_cut, .. } = record;
     let is_short = |it: &JsonText| it.size() <= MAX_CASE_BYTES && it.view().tree_size().values <= MAX_CASE_VALUES;
     let arguments = arguments.filter(|it| !arguments_are_cut && is_short(it)).unwrap_or_default();
     Record { id, skill, status, arguments, ..Record::default() }

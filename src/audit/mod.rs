@@ -36,7 +36,7 @@ use crate::{
 };
 
 /// The most calls, and separately the most questions, in the timeline of one conversation.
-const MAX_EVENTS: usize = 1000;
+const MAX_TIMELINE_ITEMS: usize = 1000;
 /// The most feedback that comes with one record.
 const MAX_FEEDBACK: usize = 100;
 
@@ -157,10 +157,10 @@ impl<'a> AuditLog<'a> {
     pub async fn timeline(self, conversation_id: &str) -> AuditResult<Timeline> {
         let filter = RecordFilter { conversation_id: Some(conversation_id.into()), ..RecordFilter::default() };
         let (calls, questions) = (
-            self.search(&filter, MAX_EVENTS).await?,
-            self.questions(&filter, QuestionSelection::All, MAX_EVENTS).await?,
+            self.search(&filter, MAX_TIMELINE_ITEMS).await?,
+            self.questions(&filter, QuestionSelection::All, MAX_TIMELINE_ITEMS).await?,
         );
-        let truncated = calls.next_cursor.is_some() || questions.len() == MAX_EVENTS;
+        let truncated = calls.next_cursor.is_some() || questions.len() == MAX_TIMELINE_ITEMS;
         let calls = calls.items.into_iter().map(|record| Event::Call(record.into()));
         let mut events: Vec<_> = calls.chain(questions.into_iter().map(Event::Question)).collect();
         events.sort_by_cached_key(|event| match event {

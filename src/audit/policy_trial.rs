@@ -101,7 +101,7 @@ impl AuditLog<'_> {
 
     fn examine(self, policy: &Policy, record: &Record, catalog: &Catalog, trial: &mut PolicyTrial, limit: usize) {
         let (name, principal) = (record.skill.as_deref().unwrap_or_default(), record.principal());
-        let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
+        let arguments = record.effective_arguments();
         let serving = |name: &str| catalog.find(name)?.serving.clone();
         let Some(skill) = self.gateway.builtins.find(name).cloned().or_else(|| serving(name)) else { return };
         let resolve_skill = |name: &str| serving(name).ok_or_else(|| Failure::invalid("It is gone."));

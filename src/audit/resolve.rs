@@ -80,7 +80,7 @@ impl AuditLog<'_> {
         // A record does not store its effect, so the status stands in for it.
         let has_written = |status: &str| [SUCCESS, Code::InvalidOutput.as_str()].contains(&status);
         let may_have_written = |child: &&Record| {
-            let writes = child.error.as_ref().and_then(|failure| failure.details.get("writes")?.as_array());
+            let writes = child.error.as_ref().and_then(Failure::writes);
             let nested_statuses = writes.into_iter().flatten().filter_map(|write| write["status"].as_str());
             // A step or nested call has a key only if it is a possible write.
             child.idempotency_key.is_some()

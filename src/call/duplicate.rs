@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     answer::Answer,
     invocation::Invocation,
-    keys::{DerivedKey, KeyBasis, SentKey, errors},
+    keys::{CallKeys, DerivedKey, KeyBasis, SentKey, errors},
 };
 use crate::{
     builtin::Builtins,
@@ -153,6 +153,16 @@ impl Duplicates {
             Some(KeyRow { principal: Some(first), .. }) if first != turn.principal => Err(errors::reused()),
             row => Ok(row.is_some()),
         }
+    }
+
+    /// Does [`check`](Self::check) for a call whose keys are settled.
+    pub async fn check_keys(
+        &self,
+        invocation: &Invocation,
+        keys: &CallKeys,
+        locks: &mut KeyLocks,
+    ) -> Result<(), Answer> {
+        self.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), locks).await
     }
 
     /// Passes when no earlier call has either key, and then has both locked. Otherwise it returns the call's answer.

@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 use super::{cache::Cache, erased_users::TRUSTED_FOR, request::Origin};
 use crate::{
     envelope::{Code, Failure},
+    principal::MAX_USER_CHARS,
     route::Router,
     runtime::Runtime,
     skill::{Run, Skill},
@@ -27,8 +28,6 @@ use crate::{
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 const RESUME_EVERY: Duration = Duration::from_secs(10);
 const ERASURES_PER_READ: usize = 200;
-/// No request can name a longer end user.
-const MAX_NAME_CHARS: usize = 256;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -91,8 +90,8 @@ impl Erasures {
         let EraseRequest { on_behalf_of, project, dry_run, compact } = request;
         let project = project.as_deref().unwrap_or(&caller.project);
         for (field, name) in [("on_behalf_of", &*on_behalf_of), ("project", project)] {
-            if name.is_empty() || name.chars().nth(MAX_NAME_CHARS).is_some() {
-                return Err(Failure::invalid(format!("`{field}` must have 1 to {MAX_NAME_CHARS} characters.")));
+            if name.is_empty() || name.chars().nth(MAX_USER_CHARS).is_some() {
+                return Err(Failure::invalid(format!("`{field}` must have 1 to {MAX_USER_CHARS} characters.")));
             }
         }
         let user = EndUser::new(project, &on_behalf_of);

@@ -1,6 +1,6 @@
 //! Stores a cached result once, however many calls get it. The records of the others name the one that holds it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 use tokio::{
@@ -45,7 +45,7 @@ impl ResultHolders {
         let content = compute(record.size(), hash).await;
         let is_root = record.parent_id.is_none();
         // Retention spares a result that a record names, but it must not have come for it before that record exists.
-        let max_age: Duration = retention.records.map_or(retention.results, |it| it.min(retention.results)) / 2;
+        let max_age = retention.within_records(retention.results) / 2;
         let holders = self.0.clone().lock_owned().await;
         let fits = |it: &&Holder| it.content == content && it.is_root == is_root && it.stored_at.elapsed() < max_age;
         match holders.iter().find(fits) {

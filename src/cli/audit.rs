@@ -143,14 +143,9 @@ impl AuditCommand {
             return remote.send(remote.request(Method::GET, &["conversations", id])?).await.map(print_timeline);
         }
         let (items, next_cursor) = remote.list("audit", &filters, limit).await?;
-        if self.json {
-            print::json(&json!({"items": items, "next_cursor": next_cursor}));
-            return Ok(());
-        }
-        print::table(&COLUMNS, &items.into_iter().map(with_decided_by).collect::<Vec<_>>());
-        if next_cursor.is_some() {
-            eprintln!("There are older records. Raise --limit to see them, or count them with --totals.");
-        }
+        let items = if self.json { items } else { items.into_iter().map(with_decided_by).collect() };
+        let if_more = "There are older records. Raise --limit to see them, or count them with --totals.";
+        print::page((items, next_cursor), self.json, &COLUMNS, if_more);
         Ok(())
     }
 }

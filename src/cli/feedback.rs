@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use reqwest::Method;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     print,
@@ -113,14 +113,7 @@ impl FeedbackCommand {
 }
 
 async fn list(remote: &RemoteGateway, filters: &Filters, as_json: bool) -> Result<()> {
-    let (items, next_cursor): (Vec<Value>, _) = remote.list("feedback", &filters.query(), filters.limit.into()).await?;
-    if as_json {
-        print::json(&json!({"items": items, "next_cursor": next_cursor}));
-        return Ok(());
-    }
-    print::table(&COLUMNS, &items);
-    if next_cursor.is_some() {
-        eprintln!("There is older feedback. Raise --limit to see it.");
-    }
+    let page = remote.list("feedback", &filters.query(), filters.limit.into()).await?;
+    print::page(page, as_json, &COLUMNS, "There is older feedback. Raise --limit to see it.");
     Ok(())
 }

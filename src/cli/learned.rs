@@ -5,7 +5,6 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use reqwest::Method;
-use serde_json::json;
 
 use super::{
     print,
@@ -77,15 +76,8 @@ impl LearnedCommand {
             }
             return Ok(());
         }
-        let (items, next_cursor) = remote.list("learned", &filters.pairs(), limit.map_or(50, usize::from)).await?;
-        if as_json {
-            print::json(&json!({"items": items, "next_cursor": next_cursor}));
-            return Ok(());
-        }
-        print::table(&COLUMNS, &items);
-        if next_cursor.is_some() {
-            eprintln!("There are older examples. Raise --limit to see them.");
-        }
+        let page = remote.list("learned", &filters.pairs(), limit.map_or(50, usize::from)).await?;
+        print::page(page, as_json, &COLUMNS, "There are older examples. Raise --limit to see them.");
         Ok(())
     }
 }

@@ -54,6 +54,17 @@ pub fn table(columns: &[&str], items: &[Value]) {
     self::rows(&rows);
 }
 
+/// Prints one page of a list: as JSON, or as a table that is followed by `if_more` when the list goes on.
+pub fn page((items, next_cursor): (Vec<Value>, Option<String>), as_json: bool, columns: &[&str], if_more: &str) {
+    if as_json {
+        return json(&serde_json::json!({"items": items, "next_cursor": next_cursor}));
+    }
+    table(columns, &items);
+    if next_cursor.is_some() {
+        eprintln!("{if_more}");
+    }
+}
+
 /// Prints cells that are safe to print already, in aligned columns.
 pub fn rows(rows: &[Vec<String>]) {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();

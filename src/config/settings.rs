@@ -377,6 +377,13 @@ pub struct Retention {
     pub interval: Duration,
 }
 
+impl Retention {
+    /// How long something with this lifetime really lasts, since nothing of a call outlives its record.
+    pub fn within_records(&self, lifetime: Duration) -> Duration {
+        self.records.map_or(lifetime, |records| records.min(lifetime))
+    }
+}
+
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Telemetry {

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{MAX_NESTING_LIMIT, defaults, parse_flag};
 use crate::{
+    text::pattern,
     text::{self, is_in},
     yaml,
 };
@@ -30,7 +31,7 @@ const NEVER_EMPTY_OVER_THE_FILE: &str =
 /// effect.
 static KUBERNETES_VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
     let of_service = r"SERVICE_HOST=|SERVICE_PORT(_\w+)?=|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?=";
-    Regex::new(&format!(r"(?-u)^(PORT=|(\w+_)?({of_service}|PORT=(tcp|udp|sctp)://))")).unwrap()
+    pattern(&format!(r"(?-u)^(PORT=|(\w+_)?({of_service}|PORT=(tcp|udp|sctp)://))"))
 });
 
 /// Lays the variables over `settings`, which holds the defaults and the file.

@@ -11,7 +11,7 @@ mod saving;
 mod spool;
 mod text;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Context;
 use hmac::{Hmac, KeyInit};
@@ -107,7 +107,7 @@ impl Files {
     /// How a file is kept that no write has, and that no key can replay.
     pub fn usual_hold(&self) -> FileHold {
         let retention = &self.settings.config().retention;
-        FileHold { lifetime: retention.files.min(retention.records.unwrap_or(Duration::MAX)), write: None }
+        FileHold { lifetime: retention.within_records(retention.files), write: None }
     }
 
     /// Deletes, in the background, files whose ids nobody will be told. Retention finds whatever this misses.

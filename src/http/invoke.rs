@@ -141,7 +141,7 @@ async fn invoke_one(
     };
     let envelope = gateway.calls.invoke(origin, call).await;
     let running = envelope.error.as_ref().filter(|failure| failure.code == Code::InProgress);
-    match running.and_then(|failure| failure.details.get("invocation_id")?.as_str()) {
+    match running.and_then(Failure::invocation_id) {
         Some(id) if answer_after.is_some() => {
             let location = [(header::LOCATION, format!("/invocations/{id}"))];
             (StatusCode::ACCEPTED, location, [("preference-applied", "respond-async")], envelope).into_response()

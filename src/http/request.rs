@@ -20,7 +20,8 @@ use crate::{
 };
 
 const ON_BEHALF_OF: &str = "x-on-behalf-of";
-const MAX_LABEL_CHARS: usize = 256;
+/// The headers that label a call all have the limit of the one that names its end user.
+const MAX_LABEL_CHARS: usize = crate::principal::MAX_USER_CHARS;
 const MAX_WAIT: Duration = Duration::from_mins(5);
 
 impl FromRequestParts<Arc<Gateway>> for Caller {
@@ -92,7 +93,7 @@ pub fn limit(asked: Option<u32>) -> Result<u32, Failure> {
 /// Reads who is calling and for whom. If a header is wrong, the origin comes with the reason to refuse the request, so
 /// that the refusal can still be recorded.
 pub fn origin(Authenticated { caller, settings }: Authenticated, headers: &HeaderMap) -> (Origin, Result<(), Failure>) {
-    let mut verdict = Ok(());
+    let mut checked_labels = Ok(());
     let mut label = |name: &str| {
         let label = text(headers, name).and_then(|label| match label {
             Some(label) if label.chars().count() > MAX_LABEL_CHARS => {
@@ -100,16 +101,16 @@ pub fn origin(Authenticated { caller, settings }: Authenticated, headers: &Heade
             }
             label => Ok(label.filter(|label| !label.is_empty()).map(String::from)),
         });
-        label.map_err(|failure| verdict = Err(failure)).unwrap_or_default()
+        label.map_err(|failure| checked_labels = Err(failure)).unwrap_or_default()
     };
     let (conversation_id, named_user) = (label("x-conversation-id"), label(ON_BEHALF_OF));
     let request_id = label(REQUEST_ID.as_str());
-    let verdict = caller.acting_for(named_user.as_deref()).and(verdict);
+    let checked = caller.acting_for(named_user.as_deref()).and(checked_labels);
     // Even the record of a refusal is not filed under a user whom the caller may not name.
     let on_behalf_of = caller.end_user.as_deref().map(String::from).or(named_user);
     let sent = |name| text(headers, name).ok().flatten();
     let trace = sent("traceparent").and_then(|parent| TraceContext::parse(parent, sent("tracestate")));
-    (Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller, settings) }, verdict)
+    (Origin { conversation_id, on_behalf_of, request_id, trace, ..Origin::new(caller, settings) }, checked)
 }
 
 /// The end user of a request that makes no call: the caller itself if it is one, or else the one that it names.

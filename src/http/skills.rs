@@ -20,11 +20,7 @@ use crate::{
     route,
     runtime::Confinement,
     skill::{Diagnostic, Kind, Skill},
-    store::{
-        events::NewEvent,
-        replicas::ReplicaState,
-        revisions::PastRevision,
-    },
+    store::{events::NewEvent, replicas::ReplicaState, revisions::PastRevision},
     text,
     trust::{Caller, Role},
 };

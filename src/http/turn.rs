@@ -73,10 +73,10 @@ pub async fn invoke(gateway: &Arc<Gateway>, origin: &Arc<Origin>, request: TurnR
         TurnReply { gateway: gateway.clone(), origin: origin.clone(), provider, options, wants_images, calls, answers };
     let response = if is_short {
         let mut json = Vec::new();
-        reply.write(&mut Destination::Buffer(&mut json)).await.ok().expect("nothing is read, and a buffer takes all");
+        reply.write(&mut ReplySink::Buffer(&mut json)).await.ok().expect("nothing is read, and a buffer takes all");
         ([(axum::http::header::CONTENT_TYPE, "application/json")], json).into_response()
     } else {
-        large_reply::written_by(async move |writer| reply.write(&mut Destination::Client(writer)).await)
+        large_reply::written_by(async move |writer| reply.write(&mut ReplySink::Client(writer)).await)
     };
     Ok((is_replay.then_some([("idempotent-replayed", "true")]), response).into_response())
 }
@@ -115,12 +115,12 @@ struct TurnReply {
     answers: Vec<TurnAnswer>,
 }
 
-enum Destination<'a> {
+enum ReplySink<'a> {
     Buffer(&'a mut Vec<u8>),
     Client(ReplyWriter),
 }
 
-impl Destination<'_> {
+impl ReplySink<'_> {
     async fn write(&mut self, bytes: impl AsRef<[u8]>) -> Result<(), BrokenOff> {
         match self {
             Self::Buffer(buffer) => buffer.extend_from_slice(bytes.as_ref()),
@@ -140,7 +140,7 @@ impl Destination<'_> {
 
 impl TurnReply {
     /// Writes a `Turn`. Only one message with its images, and only one result that was parked, is in memory at a time.
-    async fn write(self, to: &mut Destination<'_>) -> Result<(), BrokenOff> {
+    async fn write(self, to: &mut ReplySink<'_>) -> Result<(), BrokenOff> {
         let Gateway { store, memory, .. } = &*self.gateway;
         let mut results = ResultWriter::new(self.provider, self.options);
         let mut loader = ImageLoader::new(&self.gateway, &self.origin.caller, self.provider, self.wants_images);
@@ -152,7 +152,7 @@ impl TurnReply {
             let has_place = results.has_place_for_images(call, !answer.envelope.success);
             let images = loader.load(if has_place { &answer.envelope.files } else { &[] }, &mut contents).await;
             let mut envelope = answer.read(store).await?;
-            if let Destination::Client(_) = to {
+            if let ReplySink::Client(_) = to {
                 let working_bytes = results.working_bytes(call, &envelope);
                 memory.grow(&mut envelope.memory, working_bytes).await;
             }
@@ -177,6 +177,6 @@ impl TurnReply {
 
 fn pending_approval((position, TurnAnswer { envelope, .. }): (usize, &TurnAnswer)) -> Option<PendingApproval> {
     let failure = envelope.error.as_ref().filter(|failure| failure.code == Code::ConfirmationRequired)?;
-    let approval_id = failure.details.get("approval_id")?.as_str()?.into();
+    let approval_id = failure.approval_id()?.into();
     Some(PendingApproval { approval_id, skill: envelope.meta.skill.clone(), position })
 }

@@ -73,7 +73,7 @@ impl Elicitation<'_> {
             true => declares_forms(&json!(self.context.client_capabilities())),
             false => session.shows_forms(),
         };
-        let id = pending.error.as_ref().and_then(|failure| failure.details.get("approval_id")?.as_str());
+        let id = pending.error.as_ref().and_then(Failure::approval_id);
         let Some(id) = id.filter(|id| shows_forms && may_be_asked(origin) && answered.as_deref() != Some(id)) else {
             return Ok(Reaction::StillPending);
         };

@@ -54,10 +54,10 @@ pub struct Package {
     name: String,
     front_matter: Map<String, Value>,
     /// `SKILL.md` is the first.
-    files: Vec<PackageFile>,
+    files: Vec<ListedFile>,
 }
 
-struct PackageFile {
+struct ListedFile {
     path: String,
     size: u64,
     digest: String,
@@ -110,7 +110,7 @@ impl Packages {
 
     pub async fn read(&self, gateway: &Gateway, client: &Client, uri: &str) -> Result<ReadResourceResult, ErrorData> {
         let (offer, package, position) = self.find(gateway, client, uri).await?;
-        let PackageFile { path, size, .. } = &package.files[position];
+        let ListedFile { path, size, .. } = &package.files[position];
         // As a dry run of the tool that reads the same file, the read passes the guards and gets a record.
         let call = Call {
             dry_run: DryRunMode::Always,
@@ -210,7 +210,7 @@ impl Package {
         let ExportedManifest { front_matter, text } = offer.manifest()?;
         let describe = |path: &str, content: &[u8]| {
             let digest = format!("sha256:{}", hex::encode(Sha256::digest(content)));
-            PackageFile { path: path.into(), size: content.len() as u64, digest }
+            ListedFile { path: path.into(), size: content.len() as u64, digest }
         };
         let (mut files, mut bytes) = (vec![describe(SKILL_MD, text.as_bytes())], text.len() as u64);
         for path in own_files(&offer.skill) {
@@ -238,7 +238,7 @@ impl Package {
     }
 
     pub fn resources(&self) -> impl Iterator<Item = Resource> {
-        self.files.iter().map(|PackageFile { path, size, .. }| {
+        self.files.iter().map(|ListedFile { path, size, .. }| {
             let mut resource = match &**path {
                 SKILL_MD => Resource::new(self.uri(path), &self.name).with_description(self.description()),
                 _ => Resource::new(self.uri(path), format!("{}/{path}", self.name)),

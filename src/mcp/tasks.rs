@@ -24,7 +24,7 @@ const POLL_INTERVAL_MS: u64 = 500;
 /// The task for a call that was answered `in_progress`, unless what is in progress is not this principal's to follow.
 pub async fn of_running_call(gateway: &Gateway, client: &Client, envelope: &Envelope) -> Option<CreateTaskResult> {
     let failure = envelope.error.as_ref().filter(|failure| failure.code == Code::InProgress)?;
-    let record = find(gateway, client, failure.details.get("invocation_id")?.as_str()?).await.ok()?;
+    let record = find(gateway, client, failure.invocation_id()?).await.ok()?;
     Some(CreateTaskResult::new(task_of(gateway, &record)))
 }
 
@@ -72,7 +72,7 @@ fn task_of(gateway: &Gateway, record: &Record) -> Task {
     let ended = record.duration_ms.map(|ms| record.started_at + TimeDelta::milliseconds(ms as i64));
     let (created, updated) = (record.started_at, ended.unwrap_or_else(store::now));
     let retention = &gateway.settings.config().retention;
-    let lifetime = retention.records.map_or(retention.results, |records| records.min(retention.results));
+    let lifetime = retention.within_records(retention.results);
     let mut task = Task::new(&record.id, TaskStatus::Working, text(created), text(updated));
     task.status_message = record.progress.as_ref().map(ToString::to_string);
     task.with_ttl_ms(lifetime.as_millis() as u64).with_poll_interval_ms(POLL_INTERVAL_MS)

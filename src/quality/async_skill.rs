@@ -4,12 +4,15 @@ use std::{fs, sync::LazyLock};
 
 use regex::Regex;
 
-use crate::skill::{Diagnostic, ManifestKey, ManifestLines, Skill};
+use crate::{
+    skill::{Diagnostic, ManifestKey, ManifestLines, Skill},
+    text::pattern,
+};
 
 /// Matches the usual ways to define an async `run`, in Python and in JavaScript.
 static ASYNC_RUN: LazyLock<Regex> = LazyLock::new(|| {
     let named = r"\basync\s+(def\s+|function\s+)?run\s*\(|\brun\s*[=:]\s*async\b";
-    Regex::new(&format!(r"{named}|(\bexport\s+default|\bmodule\.exports\s*=)\s*async\b")).expect("the pattern is valid")
+    pattern(&format!(r"{named}|(\bexport\s+default|\bmodule\.exports\s*=)\s*async\b"))
 });
 
 /// Reads the skill's entry file, and so blocks. A skill that runs one call at a time anyway has nothing to gain.

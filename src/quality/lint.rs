@@ -51,15 +51,18 @@ const ACCEPTED_SHORT_FORMS: &str = "gcp gb kb kg km mb mm ms px cm bcc cc cms cr
 
 static SAYS_WHEN: LazyLock<Regex> = LazyLock::new(|| {
     let english = r"\b(use|call|invoke|run|trigger|choose|pick|apply|activate|load)\w*\b[^.]{0,40}\b(when|whenever|if|for|to|after|before|instead)\b|\b(when|whenever|if) (the |a |an )?(user|customer|someone|you|asked)";
-    pattern(&format!("{english}|当[^前].*时|时(使用|调用)|时候|如果|场景|适用|用于|适合"))
+    pattern_in_any_case(&format!("{english}|当[^前].*时|时(使用|调用)|时候|如果|场景|适用|用于|适合"))
 });
 static GIVES_EXAMPLE: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r#"\b(such as|example|for instance)\b|\blike [\d"'`(\[{]|, like\b|e\.g\.|例如|比如|示例|如[^果何]"#)
+    pattern_in_any_case(
+        r#"\b(such as|example|for instance)\b|\blike [\d"'`(\[{]|, like\b|e\.g\.|例如|比如|示例|如[^果何]"#,
+    )
 });
-static RUNS_CODE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b(sql|select|to (run|execute)|python|shell)\b"));
+static RUNS_CODE: LazyLock<Regex> =
+    LazyLock::new(|| pattern_in_any_case(r"\b(sql|select|to (run|execute)|python|shell)\b"));
 
-fn pattern(text: &str) -> Regex {
-    Regex::new(&format!("(?i){text}")).expect("the pattern is valid")
+fn pattern_in_any_case(text: &str) -> Regex {
+    crate::text::pattern(&format!("(?i){text}"))
 }
 
 /// Applies the rules that need no other skill. `cases` are those of the skill's own file.

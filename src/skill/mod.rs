@@ -12,7 +12,7 @@ pub mod libraries;
 mod lines;
 pub mod manifest;
 mod manifest_file;
-mod markdown;
+pub mod markdown;
 mod model;
 mod name;
 pub mod near_miss;

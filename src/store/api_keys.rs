@@ -117,7 +117,7 @@ impl Store {
             if is_created {
                 let ApiKeyRights { caller, project, roles, allow, end_user } = rights;
                 let details = json!({"name": caller, "roles": roles, "allow": allow, "user": end_user});
-                append_event!(pool, transaction, &key_event("key.created", by, project, details));
+                append_event!(transaction, &key_event("key.created", by, project, details));
             }
             transaction.commit().await.map(|()| is_created)
         })
@@ -150,7 +150,7 @@ impl Store {
             ));
             insert.bind(&key.hash).bind(&key.hint).bind(current).execute(&mut *transaction).await?;
             let details = json!({"name": caller, "grace_ms": grace_ms});
-            append_event!(pool, transaction, &key_event("key.rotated", by, &project, details));
+            append_event!(transaction, &key_event("key.rotated", by, &project, details));
             transaction.commit().await?;
             Ok(true)
         })
@@ -163,7 +163,7 @@ impl Store {
             sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
             let current = sqlx::query_scalar::<_, String>("SELECT project FROM api_keys WHERE current_for = $1");
             if let Some(project) = current.bind(caller).fetch_optional(&mut *transaction).await? {
-                append_event!(pool, transaction, &key_event("key.revoked", by, &project, json!({"name": caller})));
+                append_event!(transaction, &key_event("key.revoked", by, &project, json!({"name": caller})));
             }
             let revoke = sqlx::query(concat!(
                 "UPDATE api_keys SET current_for = NULL, revoked_at_ms = coalesce(revoked_at_ms, ",

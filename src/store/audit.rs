@@ -97,7 +97,7 @@ impl Record {
     /// The id of the approval that the call was told to wait for.
     pub fn requested_approval_id(&self) -> Option<&str> {
         let failure = self.error.as_ref().filter(|failure| failure.code == Code::ConfirmationRequired)?;
-        failure.details.get("approval_id")?.as_str()
+        failure.approval_id()
     }
 }
 

@@ -30,7 +30,7 @@ pub(super) struct Subject<'a> {
 
 /// Adds an event inside the transaction that makes it true, so that neither is committed without the other.
 macro_rules! append_event {
-    ($pool:ident, $transaction:ident, $event:expr) => {{
+    ($transaction:ident, $event:expr) => {{
         let event_id = $crate::store::clock::new_id().to_string();
         let subject = $crate::store::events::Subject { event_id, caller: None, on_behalf_of: None };
         $crate::store::events::append_event_about!($transaction, subject, $event);
@@ -82,7 +82,7 @@ impl Store {
     pub async fn record_event(&self, event: &NewEvent<'_>) -> Result<()> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
-            append_event!(pool, transaction, event);
+            append_event!(transaction, event);
             transaction.commit().await
         })
     }

@@ -117,7 +117,7 @@ impl Store {
                     project: None,
                     details: json!({}),
                 };
-                append_event!(pool, transaction, &event);
+                append_event!(transaction, &event);
             }
             transaction.commit().await
         })

@@ -205,7 +205,7 @@ impl Store {
         let question =
             |(id, caller, project, conversation_id, query, mode, candidates, invocation_id): QuestionRow| Question {
                 asked_at: time_of_id(&id),
-                candidates: row::parse(Some(candidates)).unwrap_or_default(),
+                candidates: row::parse_or_default(Some(candidates)),
                 id,
                 caller,
                 project,

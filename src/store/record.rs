@@ -208,6 +208,11 @@ impl Record {
         self.replay_of.as_ref().unwrap_or(&self.id)
     }
 
+    /// The arguments as the skill got them, or as they were sent if the record has no normalized ones.
+    pub fn effective_arguments(&self) -> &JsonText {
+        if self.normalized.is_null() { &self.arguments } else { &self.normalized }
+    }
+
     pub fn is_running(&self) -> bool {
         self.status == RUNNING
     }

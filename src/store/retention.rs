@@ -107,12 +107,7 @@ impl Store {
         delete_older!(self, retention.results, ATTACHMENTS_PER_BATCH, attachments!("a.expires"), keys);
 
         let sql = "DELETE FROM questions WHERE id IN (SELECT id FROM questions WHERE id < $1 ORDER BY id LIMIT $2)";
-        delete_older!(
-            self,
-            retention.records.map_or(retention.questions, |it| it.min(retention.questions)),
-            ROWS_PER_BATCH,
-            sql
-        );
+        delete_older!(self, retention.within_records(retention.questions), ROWS_PER_BATCH, sql);
         if let Some(records) = retention.records {
             // Attachments go first. Deleting a batch of records would take hundreds of them along in one statement.
             delete_older!(self, records, ATTACHMENTS_PER_BATCH, attachments!("NOT i.in_doubt"), keys);

@@ -130,11 +130,7 @@ impl Store {
                 let history = history.bind(&row.name).bind(&row.revision).bind(&version);
                 history.bind(&row.digest).bind(&row.member).execute(&mut *transaction).await?;
                 let (skill, details) = (Some(&*row.name), json!({"revision": row.revision, "version": version}));
-                append_event!(
-                    pool,
-                    transaction,
-                    &NewEvent { kind: "skill.revised", skill, details, ..NewEvent::default() }
-                );
+                append_event!(transaction, &NewEvent { kind: "skill.revised", skill, details, ..NewEvent::default() });
             }
             transaction.commit().await
         })
@@ -154,7 +150,7 @@ impl Store {
                     let collection = collection_name(&name).filter(|_| !member.is_empty());
                     let is_disabled = skill.into_iter().chain(collection).any(|it| disabled.contains(it));
                     let kind = if is_disabled { "skill.disabled" } else { "skill.removed" };
-                    append_event!(pool, transaction, &NewEvent { kind, skill, details, ..NewEvent::default() });
+                    append_event!(transaction, &NewEvent { kind, skill, details, ..NewEvent::default() });
                 }
             }
             transaction.commit().await

@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use sqlx::{FromRow, Row as _, postgres::PgRow, sqlite::SqliteRow};
 
 use super::{
-    clock::time_of,
+    clock::time_of_id,
     record::{INLINE_RESULT_BYTES, Record},
     values::{json_list, storable},
 };
@@ -223,7 +223,7 @@ macro_rules! read_rows_of {
                 let value = |column: &str| text(column).map(read_value).unwrap_or_default();
                 let flag = |column: &str| row.try_get::<bool, _>(column).unwrap_or_default();
                 let record = Record {
-                    started_at: row.try_get("started_at").unwrap_or_else(|_| time_of(id.parse().unwrap_or_default())),
+                    started_at: row.try_get("started_at").unwrap_or_else(|_| time_of_id(&id)),
                     id,
                     skill: owned("skill"),
                     version: owned("version"),
@@ -247,7 +247,7 @@ macro_rules! read_rows_of {
                     duration_ms: row.try_get("duration_ms").unwrap_or_default(),
                     arguments: value("arguments"),
                     arguments_are_cut: flag("arguments_are_cut"),
-                    repairs: parse(text("repairs")).unwrap_or_default(),
+                    repairs: parse_or_default(text("repairs")),
                     normalized: value("normalized"),
                     result: value("result"),
                     result_is_digest: flag("result_is_digest"),
@@ -255,14 +255,14 @@ macro_rules! read_rows_of {
                     extra: text("extra").map(read_extra),
                     extra_is_cut: flag("extra_is_cut"),
                     error: text("error").map(|stored| read_failure(stored).with_stored_flags()),
-                    files: parse(text("files")).unwrap_or_default(),
-                    progress: parse(text("progress")).unwrap_or_default(),
-                    usage: parse(text("usage")).unwrap_or_default(),
-                    policies: parse(text("policies")).unwrap_or_default(),
-                    budgets: parse(text("budgets")).unwrap_or_default(),
-                    approval: parse(text("approval")).unwrap_or_default(),
+                    files: parse_or_default(text("files")),
+                    progress: parse_or_default(text("progress")),
+                    usage: parse_or_default(text("usage")),
+                    policies: parse_or_default(text("policies")),
+                    budgets: parse_or_default(text("budgets")),
+                    approval: parse_or_default(text("approval")),
                     requested_approval: None,
-                    resolution: parse(text("resolution")).unwrap_or_default(),
+                    resolution: parse_or_default(text("resolution")),
                     logs: owned("logs"),
                     erased: flag("erased"),
                     asked_at: None,
@@ -298,10 +298,9 @@ fn read_failure(stored: &str) -> Failure {
     })
 }
 
-/// Parses a column that holds one of the gateway's own types. A null column gives the default.
-pub fn parse<T: DeserializeOwned + Default>(json: Option<impl AsRef<[u8]>>) -> sqlx::Result<T> {
-    let parsed = json.map_or_else(|| Ok(T::default()), |json| serde_json::from_slice(json.as_ref()));
-    parsed.map_err(|error| sqlx::Error::Decode(error.into()))
+/// Parses a column that holds one of the gateway's own types. A null or damaged column gives the default.
+pub fn parse_or_default<T: DeserializeOwned + Default>(json: Option<impl AsRef<[u8]>>) -> T {
+    json.and_then(|json| serde_json::from_slice(json.as_ref()).ok()).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -109,7 +109,7 @@ impl Store {
             ));
             let insert = insert.bind(change.name).bind(change.admin).bind(change.reason.map(storable));
             if insert.execute(&mut *transaction).await?.rows_affected() > 0 {
-                append_event!(pool, transaction, &change.event("skill.disabled", json!({})));
+                append_event!(transaction, &change.event("skill.disabled", json!({})));
             }
             transaction.commit().await
         })
@@ -139,7 +139,7 @@ impl Store {
                 deleted += sqlx::query(delete).bind(name).execute(&mut *transaction).await?.rows_affected();
             }
             if deleted > 0 {
-                append_event!(pool, transaction, &change.event(kind, json!({})));
+                append_event!(transaction, &change.event(kind, json!({})));
             }
             transaction.commit().await
         })
@@ -175,7 +175,7 @@ impl Store {
                 upsert.bind(change.admin).bind(change.reason.map(storable)).execute(&mut *transaction).await?;
             }
             let details = json!({"revision": named.revision, "except": except});
-            append_event!(pool, transaction, &change.event("skill.pinned", details));
+            append_event!(transaction, &change.event("skill.pinned", details));
             transaction.commit().await.map(|()| true)
         })
     }

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::{
     Result, Store,
-    clock::time_of,
+    clock::time_of_id,
     dialect::Dialect,
     filter::{CallOutcome, RecordFilter, may_be_repeat, repeat_identity},
     values::storable,
@@ -111,8 +111,7 @@ impl Store {
             cases.collect::<String>()
         );
         let tallies = with_pool!(self, read, |pool| within_slice!(pool, filter, oldest, &start, " GROUP BY 1, 2, 3"))?;
-        let time = |id: &str| time_of(id.parse().unwrap_or_default());
-        Ok(OutcomeSlice { tallies, next: oldest.map(|id| (id.clone(), time(&id))) })
+        Ok(OutcomeSlice { tallies, next: oldest.map(|id| (id.clone(), time_of_id(&id))) })
     }
 
     /// Counts the newest slice of the records that fit the filter, in periods of `period_ms`.

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     envelope::{Code, Failure},
+    principal::MAX_USER_CHARS,
     store::{
         Store,
         api_keys::{ApiKeyRights, HashedApiKey},
@@ -20,8 +21,6 @@ use crate::{
 
 const KEY_PREFIX: &str = "sg_";
 const MAX_NAME_CHARS: usize = 64;
-/// The header `X-On-Behalf-Of` has the same limit.
-const MAX_USER_CHARS: usize = 256;
 
 /// Every replica that can reach its database refuses a key at most this long after it was revoked.
 pub const REVOKED_WITHIN: Duration = Duration::from_secs(1);

@@ -66,7 +66,7 @@ pub fn forms(entry: &Entry, details: &Details) -> Forms {
         Details::Call { record, .. } if record.erased => format!("{head} (its data was erased)"),
         Details::Approval(approval) if approval.erased => format!("{head} (its data was erased)"),
         Details::Call { record, has_lost_result, lost_files } => {
-            let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
+            let arguments = record.effective_arguments();
             let arguments = field("args", arguments.view(), room.arguments);
             let lost = if *has_lost_result { " (its result is no longer kept)" } else { "" };
             format!("{head}{lost}{arguments}{}{}", outcome(entry, record, room), files(record, *lost_files, room))
@@ -118,7 +118,7 @@ fn state(Entry { state, status, .. }: &Entry, details: &Details) -> String {
 /// Whether the error of a pipeline, or of a skill that calls others, lists a write that took effect.
 fn has_made_writes(details: &Details) -> bool {
     let Details::Call { record, .. } = details else { return false };
-    let writes = record.error.as_ref().and_then(|failure| failure.details.get("writes")?.as_array());
+    let writes = record.error.as_ref().and_then(|failure| failure.writes());
     let took_effect = |write: &Value| write["status"] == SUCCESS || write["status"] == Code::InvalidOutput.as_str();
     writes.is_some_and(|writes| writes.iter().any(took_effect))
 }

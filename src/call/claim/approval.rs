@@ -50,8 +50,7 @@ impl ApprovalCheck {
             }
             ApprovalLookup::Absent => {
                 // A duplicate of this call may have spent the approval on another replica since the key was looked up.
-                let keys = &call.keys;
-                self.duplicates.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), key_locks).await?;
+                self.duplicates.check_keys(invocation, &call.keys, key_locks).await?;
                 // The arguments are masked by position only, because a search for sensitive values would let one
                 // argument hide part of another from the approver.
                 let files = self.files_to_show(invocation, call).await?;

@@ -168,8 +168,7 @@ impl ClaimStage {
                 return Ok(reserved);
             }
             // The other call either gives this one its answer, or leaves the key and the approval free again.
-            let keys = &call.keys;
-            Box::pin(self.duplicates.check(invocation, keys.sent.as_ref(), keys.derived.as_ref(), key_locks)).await?;
+            Box::pin(self.duplicates.check_keys(invocation, &call.keys, key_locks)).await?;
             if Instant::now() >= waiting.until {
                 return Err(capacity::overloaded(invocation, &call.owner, NoSlot::TimedOut, WaitedFor::Other).into());
             }
@@ -186,7 +185,7 @@ impl ClaimStage {
         let found = self.store.find_shortfall(&invocation.id, &call.conditions.spends).await;
         let Some(shortfall) = found.map_err(Failure::from)? else { return Ok(()) };
         // A duplicate of this call may be what has spent the budget, on another replica, since the key was looked up.
-        self.duplicates.check(invocation, call.keys.sent.as_ref(), call.keys.derived.as_ref(), key_locks).await?;
+        self.duplicates.check_keys(invocation, &call.keys, key_locks).await?;
         Err(Failure::from(shortfall).into())
     }
 
@@ -199,7 +198,7 @@ impl ClaimStage {
     ) -> Result<(), Answer> {
         let Err(refusal) = budgets.require_any_left(&self.store).await else { return Ok(()) };
         // As with the other budgets, a duplicate of this call may be what has spent the last tokens.
-        self.duplicates.check(invocation, call.keys.sent.as_ref(), call.keys.derived.as_ref(), key_locks).await?;
+        self.duplicates.check_keys(invocation, &call.keys, key_locks).await?;
         Err(refusal.into())
     }
 

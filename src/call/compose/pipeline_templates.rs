@@ -66,7 +66,11 @@ impl PipelineTemplates<'_> {
     }
 
     /// The data that `returns` makes, and the memory that is held for it.
-    pub async fn returned_data(&self, returns: &JsonTemplate, variables: &Variables<'_>) -> Result<(JsonText, Reservation), Failure> {
+    pub async fn returned_data(
+        &self,
+        returns: &JsonTemplate,
+        variables: &Variables<'_>,
+    ) -> Result<(JsonText, Reservation), Failure> {
         let render = || {
             let data = self.render(returns, variables)?.unwrap_or_default();
             self.charge_size(&data, &mut self.size_budget()).map(|()| (data.size(), data))

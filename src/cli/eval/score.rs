@@ -25,11 +25,7 @@ use crate::{
     file_info::FileInfo,
     gateway::Gateway,
     json::JsonText,
-    quality::{
-        case_files,
-        cases::Case,
-        judging,
-    },
+    quality::{case_files, cases::Case, judging},
     route::{Mode, RouteQuery, RouteResult, Status},
     schema::{self, Bounds},
     skill::Skill,
@@ -125,7 +121,7 @@ impl CaseRunner<'_> {
             let mut answer = call().await;
             let failure = answer.as_ref().ok().and_then(|answer| answer.error.as_ref());
             if let Some(failure) = failure.filter(|failure| failure.code == Code::ConfirmationRequired) {
-                AutoApprover(self.gateway).decide(failure.details["approval_id"].as_str().unwrap_or_default()).await?;
+                AutoApprover(self.gateway).decide(failure.approval_id().unwrap_or_default()).await?;
                 answer = call().await;
             }
             let skill = case.skill().and_then(|name| self.catalog.find(name)?.serving.as_ref());

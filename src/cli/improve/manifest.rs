@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::proposal::Change;
 use crate::{
-    skill::{ManifestKey, Skill, fold_key, manifest::is_yaml_name},
-    yaml::{self, Fence, edit},
+    skill::{ManifestKey, Skill, fold_key, manifest::is_yaml_name, markdown},
+    yaml::{self, edit},
 };
 
 /// The YAML of one file, while it is edited.
@@ -49,14 +49,9 @@ pub fn write(change: &Change, skill: &Skill, file: &str, text: &str, nesting: us
 
 /// The bytes between the two rules of a `SKILL.md`, in its text as it was saved.
 fn front_matter(text: &str) -> Option<Range<usize>> {
-    let is_rule = |line: &str| line.len() >= 3 && line.bytes().all(|byte| byte == b'-');
-    let mut lines = text.split_inclusive('\n').scan(0, |end, line| {
-        *end += line.len();
-        Some((*end - line.len()..*end, line.trim_start_matches('\u{feff}').trim_end()))
-    });
-    let (opening, first) = lines.find(|(_, line)| !line.is_empty() && Fence::parse(line).is_none())?;
-    let (closing, _) = lines.find(|(_, line)| is_rule(line) || *line == "...")?;
-    is_rule(first.trim_start()).then_some(opening.end..closing.start)
+    let unmarked = text.trim_start_matches('\u{feff}');
+    let (found, mark_bytes) = (markdown::split(unmarked).ok()?.front_matter?, text.len() - unmarked.len());
+    Some(found.start + mark_bytes..found.end + mark_bytes)
 }
 
 impl Document {

@@ -37,7 +37,7 @@ pub struct ListedFile {
 
 /// The files of one call.
 #[derive(Serialize)]
-pub struct CallFiles {
+pub struct ShownFiles {
     given: Vec<ListedFile>,
     produced: Vec<ListedFile>,
 }
@@ -72,7 +72,7 @@ pub async fn of_call(
     owner: Principal<'_>,
     arguments: JsonView<'_>,
     produced: &[FileInfo],
-) -> Result<CallFiles, Failure> {
+) -> Result<ShownFiles, Failure> {
     let (files, mut given, mut unknown) = (&request.gateway.files, Vec::new(), file_info::ids_in(arguments));
     let user = as_user(&request.caller, owner.on_behalf_of);
     // A refused call may name someone else's file, which must not pass for the call's own.
@@ -89,7 +89,7 @@ pub async fn of_call(
         href: None,
         is_previewed: false,
     }));
-    Ok(CallFiles { given, produced: as_now_kept(request, produced, owner.on_behalf_of).await? })
+    Ok(ShownFiles { given, produced: as_now_kept(request, produced, owner.on_behalf_of).await? })
 }
 
 /// Lists the files that a record or an approval describes, of which some may be gone by now.

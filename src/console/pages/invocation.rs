@@ -31,7 +31,7 @@ async fn context(request: &PageRequest, id: &str) -> Result<JsonText, Failure> {
     request.gateway.store.restore_result(&mut record).await?;
     let catalog = request.catalog();
     let live = record.skill.as_ref().and_then(|name| catalog.find(name)?.serving.as_ref());
-    let arguments = if record.normalized.is_null() { &record.arguments } else { &record.normalized };
+    let arguments = record.effective_arguments();
     let files = files::of_call(request, record.principal(), arguments.view(), &record.files).await?;
     let feedback = log.list_feedback(&[("invocation_id".into(), record.id.clone())]).await?;
     let record = log.with_details(record).await?;

@@ -93,11 +93,11 @@ pub struct PastErasure {
 
 impl Erasure {
     fn counts(&self) -> Counts {
-        row::parse(Some(&self.counts)).unwrap_or_default()
+        row::parse_or_default(Some(&self.counts))
     }
 
     pub fn callers(&self) -> Vec<String> {
-        row::parse(Some(&self.callers)).unwrap_or_default()
+        row::parse_or_default(Some(&self.callers))
     }
 }
 
@@ -174,7 +174,7 @@ impl Store {
                 details["needs_compaction"] = needs_compaction.into();
                 let (by, project) = (Some(&*erasure.erased_by), Some(&**project));
                 let event = NewEvent { kind: "user.erased", by, project, details, ..NewEvent::default() };
-                append_event!(pool, transaction, &event);
+                append_event!(transaction, &event);
             }
             transaction.commit().await.map(|()| needs_compaction)
         })

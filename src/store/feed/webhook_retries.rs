@@ -86,7 +86,7 @@ impl Store {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
             if sqlx::query(DELETE).bind(&event.id).execute(&mut *transaction).await?.rows_affected() == 1 {
-                append_event!(pool, transaction, &refused);
+                append_event!(transaction, &refused);
             }
             transaction.commit().await
         })

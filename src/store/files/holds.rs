@@ -51,7 +51,7 @@ pub(super) use link_to_write;
 /// Makes those of the files that exist last for at least `$lifetime`, inside a transaction, and gives their ids. The
 /// rows are locked in order, so that two calls with the same files cannot wait for each other.
 macro_rules! extend_files {
-    ($pool:ident, $transaction:ident, $ids:expr, $lifetime:expr) => {{
+    ($transaction:ident, $ids:expr, $lifetime:expr) => {{
         let (mut ids, mut found) = (Vec::from_iter($ids), Vec::<String>::new());
         ids.sort_unstable();
         for id in ids {
@@ -95,7 +95,7 @@ impl Store {
         }
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
-            let found = extend_files!(pool, transaction, ids, hold.lifetime);
+            let found = extend_files!(transaction, ids, hold.lifetime);
             link_to_write!(pool, transaction, hold, &found);
             transaction.commit().await.map(|()| found.len() == ids.len())
         })
@@ -105,7 +105,7 @@ impl Store {
     pub async fn hold_files_for_approval(&self, ids: &[&str], approval_id: &str, lifetime: Duration) -> Result<()> {
         with_pool!(self, write, |pool| {
             let mut transaction = pool.transaction().await?;
-            for id in extend_files!(pool, transaction, ids, lifetime) {
+            for id in extend_files!(transaction, ids, lifetime) {
                 let sql = "INSERT INTO approval_files (approval_id, file_id) VALUES ($1, $2) ON CONFLICT DO NOTHING";
                 sqlx::query(sql).bind(approval_id).bind(id).execute(&mut *transaction).await?;
             }

@@ -159,7 +159,7 @@ impl Store {
             let count = query.push(" batch)").build().execute(&mut *transaction).await?.rows_affected();
             if count > 0 {
                 event.details["count"] = count.into();
-                append_event!(pool, transaction, &event);
+                append_event!(transaction, &event);
             }
             transaction.commit().await.map(|()| count)
         })

@@ -239,7 +239,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::envelope::{Code, Failure};
+    use crate::{
+        envelope::{Code, Failure},
+        json::JsonText,
+    };
 
     fn mask(values: &[&str]) -> Mask {
         Mask::new(values.iter().map(ToString::to_string))

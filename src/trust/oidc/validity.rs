@@ -5,14 +5,14 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use crate::config;
+use crate::{config, text::pattern};
 
 const CLOCK_SKEW_SECONDS: f64 = 30.0;
 
 /// Matches the issuer of an Amazon Cognito user pool, in its regional and its global form.
 static COGNITO_ISSUER: LazyLock<Regex> = LazyLock::new(|| {
     let host = r"(issuer[.-])?cognito-idp\.[a-z]+(-[a-z]+)+-[0-9]+\.amazonaws\.(com|com\.cn|eu)";
-    Regex::new(&format!("^https://{host}/[^/]+$")).unwrap()
+    pattern(&format!("^https://{host}/[^/]+$"))
 });
 
 /// `now` is in seconds since 1970. The error completes the sentence "The token is refused: ...".
