@@ -23,15 +23,26 @@ const MAX_QUEUED: usize = 4096;
 const MAX_BATCH: usize = 500;
 const COLUMNS: &str = "q.id, q.caller, q.project, q.conversation_id, q.query, q.mode, q.candidates";
 
+/// SQL for whether the call `c` can be the answer to a question with this conversation, caller and project, each of which
+/// is SQL too. The `|| ''` keeps the planner to the index of conversations.
+pub(super) fn is_askers_call(conversation: &str, caller: &str, project: &str) -> String {
+    format!(
+        "c.conversation_id = {conversation} AND c.caller || '' = {caller} AND c.project || '' = {project}
+         AND {IS_AGENTS_CHOICE}"
+    )
+}
+
 /// SQL for the id of the call that followed the question `q`. It is the first of the caller's own calls before its next
-/// question in the conversation. A dry run, or a call that lacked an approval or valid arguments, counts only if there
-/// is no other.
+/// question in the conversation, and is not for another end user than the question names. A dry run, or a call that
+/// lacked an approval or valid arguments, counts only if there is no other.
 fn following_call() -> String {
+    let is_askers_call = is_askers_call("q.conversation_id", "q.caller", "q.project");
     format!(
         "(SELECT c.id FROM invocations c
-          WHERE c.conversation_id = q.conversation_id AND c.id > q.id AND c.id < coalesce((SELECT min(n.id) FROM questions n
-              WHERE n.conversation_id = q.conversation_id AND n.caller = q.caller AND n.id > q.id), 'z')
-            AND c.caller || '' = q.caller AND {IS_AGENTS_CHOICE}
+          WHERE {is_askers_call} AND coalesce(c.on_behalf_of = q.on_behalf_of, TRUE)
+            AND c.id > q.id AND c.id < coalesce((SELECT min(n.id) FROM questions n
+              WHERE n.conversation_id = q.conversation_id AND n.caller = q.caller AND n.project || '' = q.project
+                AND n.id > q.id), 'z')
           ORDER BY status IN ('confirmation_required', 'invalid_arguments') OR {IS_DRY_RUN}, c.id LIMIT 1)"
     )
 }
@@ -222,9 +233,13 @@ impl Store {
         if record.conversation_id.is_none() || record.parent_id.is_some() {
             return Ok(None);
         }
-        let (caller, conversation_id) = (Some(record.caller.clone()), record.conversation_id.clone());
-        let filter =
-            RecordFilter { caller, conversation_id, cursor: Some(record.id.clone()), ..RecordFilter::default() };
+        let filter = RecordFilter {
+            caller: Some(record.caller.clone()),
+            project: Some(record.project.clone()),
+            conversation_id: record.conversation_id.clone(),
+            cursor: Some(record.id.clone()),
+            ..RecordFilter::default()
+        };
         let last = self.questions(&filter, QuestionSelection::All, 1).await?.pop();
         Ok(last.filter(|question| question.invocation_id.as_ref() == Some(&record.id)))
     }

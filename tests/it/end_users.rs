@@ -34,6 +34,25 @@ impl Issuer {
 }
 
 #[test]
+fn a_question_is_not_linked_to_a_call_of_another_project_or_end_user() {
+    let site = Site::new();
+    let issuer = Issuer::trusted_by(&site);
+    let url = &issuer.keys.url;
+    site.set(json!({"oidc": {
+        "issuer": url, "jwks_url": url, "audience": "skillgate", "user_claim": "/user/id", "project_claim": "team",
+    }}));
+    let gateway = site.echo("stock", "description: Stock of an item").start();
+    let chat = |user, team| gateway.bearer(&issuer.token(user, json!({"team": team}))).with("x-conversation-id", "c");
+    let (ann, bob, elsewhere) = (chat("ann", "shop"), chat("bob", "shop"), chat("ann", "depot"));
+    ann.post("/route", json!({"query": "Is it in stock?"})).ok();
+    for other in [&elsewhere, &bob] {
+        assert_eq!(other.record(&other.run("stock"))["question"], Value::Null);
+    }
+    elsewhere.post("/route", json!({"query": "Any item left?"})).ok();
+    has!(ann.record(&ann.run("stock")), {"question": {"query": "Is it in stock?"}});
+}
+
+#[test]
 fn code_commands_scripts_and_pipelines_learn_who_is_asking() {
     let site = Site::new();
     let issuer = Issuer::trusted_by(&site);

@@ -3,12 +3,7 @@
 use chrono::{DateTime, Utc};
 use sqlx::{AssertSqlSafe, QueryBuilder};
 
-use crate::store::{
-    Result, Store,
-    clock::time_of_id,
-    dialect::Dialect,
-    record::{IS_AGENTS_CHOICE, IS_DRY_RUN},
-};
+use crate::store::{Result, Store, clock::time_of_id, dialect::Dialect, questions::is_askers_call, record::IS_DRY_RUN};
 
 /// An agent may route one request again after each call. This many of those repeats are looked through.
 const MAX_QUESTIONS: usize = 50;
@@ -19,10 +14,7 @@ const OWN_QUESTIONS: &str = "SELECT id, query, on_behalf_of, was_learned, object
 
 /// SQL for the calls that a caller made itself in a conversation, without dry runs and the gateway's own tools.
 fn own_calls() -> String {
-    format!(
-        "c.conversation_id = $1 AND c.caller || '' = $2 AND c.project || '' = $3
-         AND {IS_AGENTS_CHOICE} AND NOT {IS_DRY_RUN}"
-    )
+    format!("{} AND NOT {IS_DRY_RUN}", is_askers_call("$1", "$2", "$3"))
 }
 
 pub struct Exchange {
