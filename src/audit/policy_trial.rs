@@ -77,7 +77,7 @@ impl AuditLog<'_> {
             Policy::new(settings).map_err(|error| Failure::invalid(format!("The policy is wrong: {error}.")))?;
         let (catalog, until) = (self.gateway.loader.catalog(), Instant::now() + MAX_TIME);
         let mut trial = PolicyTrial {
-            diagnostics: quality::rules::problems(&policy.rule, &catalog, &self.gateway.config),
+            diagnostics: quality::rules::problems(&policy.rule, &catalog, &self.gateway.settings.config()),
             ..Default::default()
         };
         for skill in catalog.serving().filter(|skill| self.caller.allows(&skill.name)) {

@@ -149,7 +149,7 @@ impl AuditLog<'_> {
             projects: rule.projects.patterns().into(),
             callers: rule.callers.patterns().into(),
             diagnostics: if caller.allows_all() {
-                crate::quality::rules::problems(rule, &catalog, &self.gateway.config)
+                crate::quality::rules::problems(rule, &catalog, &self.gateway.settings.config())
             } else {
                 Vec::new()
             },

@@ -235,7 +235,8 @@ impl Record {
         match (resolution.outcome, &mut self.error) {
             (Finding::NotApplied, Some(failure)) => {
                 failure.message = "The call was interrupted, and an admin found that it took no effect.".into();
-                (failure.retryable, failure.details["may_have_run"]) = (true, false.into());
+                failure.retryable = true;
+                failure.details.insert("may_have_run".into(), false.into());
             }
             _ => self.conclude(Ok(data)),
         }

@@ -36,6 +36,19 @@ fn a_secret_is_granted_and_withdrawn_by_an_edit_alone() {
 }
 
 #[test]
+fn summaries_and_the_diagnostics_of_policies_follow_an_edit() {
+    let site = Site::new();
+    let policy = json!({"name": "cap", "skills": "echo", "when": "settings.most < 1", "then": "deny"});
+    let gateway = site.set(json!({"policies": [policy]})).echo("echo", "").start();
+    let warns = || gateway.get("/policies").ok().to_string().contains("rule-unknown-setting");
+    assert!(warns());
+    apply(&gateway, json!({"settings": [{"skills": "echo", "values": {"most": 5}}], "retention": {"records": "30d"}}));
+    assert!(!warns());
+    gateway.with("x-conversation-id", "c").run("echo").ok();
+    assert!(gateway.get("/conversations/c/summary").ok().to_string().contains("older than 30days"));
+}
+
+#[test]
 fn a_bad_or_empty_file_is_reported_and_leaves_the_last_good_settings() {
     let site = Site::new();
     site.set(json!({"policies": [{"name": "never", "skills": "echo", "when": "true", "then": "deny"}]}));

@@ -79,7 +79,7 @@ impl Reader<'_> {
             }
         }
         // Nothing is left of a deleted record, so no conversation is known to be whole.
-        scan.totals.gaps.extend(gateway.config.retention.records.map(Gap::Deleted));
+        scan.totals.gaps.extend(gateway.settings.config().retention.records.map(Gap::Deleted));
         Ok(Scan { counted: HashSet::new(), ..scan })
     }
 
