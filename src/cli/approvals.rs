@@ -31,25 +31,29 @@ pub struct ApprovalsCommand {
 enum ApprovalsAction {
     /// List approvals, newest first. This is the default
     List {
-        /// pending, approved, denied, used or expired
+        /// Only approvals with this status: pending, approved, denied, used or expired
         #[arg(long, default_value = "pending")]
         status: String,
-        /// Every status
+        /// List approvals of every status
         #[arg(long, conflicts_with = "status")]
         all: bool,
     },
     /// Show one approval with all its arguments
-    Show { id: String },
-    /// Let the call run once, when its caller repeats it
+    Show {
+        /// The approval's id
+        id: String,
+    },
+    /// Approve a call. It runs once, when its caller repeats it
     Approve(DecisionArgs),
-    /// Refuse the call
+    /// Deny a call
     Deny(DecisionArgs),
 }
 
 #[derive(Args)]
 struct DecisionArgs {
+    /// The approval's id
     id: String,
-    /// Goes in the call's record. After a denial the model sees it too
+    /// A note for the call's record. After a denial the model sees it too
     #[arg(long)]
     note: Option<String>,
 }

@@ -26,28 +26,34 @@ const DEFAULT_LIMIT: usize = 20;
 pub struct AuditCommand {
     /// Show this one record in full
     id: Option<String>,
+    /// Only calls of this skill
     #[arg(long)]
     skill: Option<String>,
+    /// Only calls by this caller
     #[arg(long)]
     caller: Option<String>,
+    /// Only calls in this project
     #[arg(long)]
     project: Option<String>,
-    /// running, success or an error code
+    /// Only calls with this status: running, success or an error code
     #[arg(long)]
     status: Option<String>,
-    /// What became of the call
+    /// Only calls with this outcome
     #[arg(long, value_parser = ["succeeded", "failed", "in_doubt", "running", "not_run"])]
     outcome: Option<String>,
     /// Only errors and refusals
     #[arg(long)]
     errors: bool,
-    /// By itself, it prints the conversation as a timeline
+    /// Only calls in this conversation. With no other filter, the conversation is printed as a timeline
     #[arg(long, value_name = "ID")]
     conversation_id: Option<String>,
+    /// Only the steps and nested calls of this call
     #[arg(long, value_name = "ID")]
     parent_id: Option<String>,
+    /// Only calls for this end user
     #[arg(long, value_name = "USER")]
     on_behalf_of: Option<String>,
+    /// Only calls with this idempotency key
     #[arg(long, value_name = "KEY")]
     idempotency_key: Option<String>,
     /// Only calls that this policy matched
@@ -62,18 +68,19 @@ pub struct AuditCommand {
     /// Only writes that wait to be resolved
     #[arg(long)]
     in_doubt: bool,
-    /// An argument's value, such as order=81. Repeat it for several
+    /// Only calls with this value of an argument, such as order=81. Repeat it for several
     #[arg(long, value_name = "NAME=VALUE")]
     arg: Vec<String>,
-    /// A time, a date or an age: 2026-03-01T09:00:00Z, 2026-03-01 or 2h
+    /// Only calls since this time, date or age: 2026-03-01T09:00:00Z, 2026-03-01 or 2h
     #[arg(long, value_name = "TIME")]
     since: Option<String>,
+    /// Only calls before this time, date or age
     #[arg(long, value_name = "TIME")]
     until: Option<String>,
-    /// [default: 20, or all in an export and with --follow --since]
+    /// The most records to print [default: 20, or all in an export and with --follow --since]
     #[arg(long)]
     limit: Option<NonZeroUsize>,
-    /// Export every record that fits
+    /// Export every matching record in this format
     #[arg(long, value_parser = ["jsonl", "csv"], conflicts_with_all = ["json", "follow", "cases"])]
     format: Option<String>,
     /// Keep printing calls as they end

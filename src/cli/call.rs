@@ -44,7 +44,7 @@ pub struct CallCommand {
     /// Send the end user's credential in a header, from an environment variable. Repeat it for several
     #[arg(long = "credential", value_name = "HEADER=VARIABLE")]
     credentials: Vec<String>,
-    /// Save the files that come back in this directory. One whose name is taken there gets a number
+    /// Save the files that come back in this directory. A file whose name is taken gets a number
     #[arg(long, value_name = "DIR")]
     save: Option<PathBuf>,
     #[command(flatten)]

@@ -35,9 +35,10 @@ pub struct CheckCommand {
     /// Fail on warnings too
     #[arg(long)]
     strict: bool,
-    /// The skills as they were, to find breaking and unannounced changes
+    /// A directory with an earlier version of the skills, to find breaking and unannounced changes
     #[arg(long, value_name = "DIR")]
     against: Option<PathBuf>,
+    /// How to print the findings
     #[arg(long, value_enum, default_value = "text")]
     format: OutputFormat,
     /// Short for --format json

@@ -24,10 +24,10 @@ pub struct EraseCommand {
     /// Compact SQLite's file however large it is. Calls wait or are refused meanwhile
     #[arg(long)]
     compact: bool,
-    /// Do not compact SQLite's file, as for all but the last of many users
+    /// Do not compact SQLite's file. When you erase many users, use it for all but the last
     #[arg(long, conflicts_with = "compact")]
     no_compact: bool,
-    /// Do not ask first. Without a terminal it never does
+    /// Do not ask for confirmation. Without a terminal, the command never asks
     #[arg(long, short)]
     yes: bool,
     /// Print JSON

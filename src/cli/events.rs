@@ -23,7 +23,7 @@ pub struct EventsCommand {
     /// Only these types, such as 'approval.*'. Repeat it for several
     #[arg(long = "type", value_name = "TYPE", value_delimiter = ',')]
     types: Vec<String>,
-    /// Start with the latest so many events [default: 20]
+    /// Start with this many of the latest events [default: 20]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=i64::from(MAX_PAGE)), conflicts_with_all = ["after", "all"])]
     limit: Option<u16>,
     /// Start after this cursor, which --json prints, or `now`

@@ -33,11 +33,13 @@ enum FeedbackAction {
     Give {
         /// The call's invocation id
         id: String,
+        /// Whether the call was right
         #[arg(long, value_parser = ["good", "bad"], required_unless_present = "expected_skill")]
         rating: Option<String>,
         /// The skill that should have been used
         #[arg(long, value_name = "SKILL")]
         expected_skill: Option<String>,
+        /// A remark to keep with the feedback
         #[arg(long)]
         note: Option<String>,
     },
@@ -45,29 +47,37 @@ enum FeedbackAction {
 
 #[derive(Args)]
 struct Filters {
+    /// Only feedback with this rating
     #[arg(long, value_parser = ["good", "bad"])]
     rating: Option<String>,
-    /// The skill that was called
+    /// Only feedback on calls of this skill
     #[arg(long)]
     skill: Option<String>,
+    /// Only feedback that says this skill should have been used
     #[arg(long, value_name = "SKILL")]
     expected_skill: Option<String>,
+    /// Only feedback that this caller gave
     #[arg(long, value_name = "CALLER")]
     given_by: Option<String>,
+    /// Only feedback on this call
     #[arg(long, value_name = "ID")]
     invocation_id: Option<String>,
-    /// Who made the call
+    /// Only feedback on calls by this caller
     #[arg(long)]
     caller: Option<String>,
+    /// Only feedback on calls in this project
     #[arg(long)]
     project: Option<String>,
+    /// Only feedback on calls for this end user
     #[arg(long, value_name = "USER")]
     on_behalf_of: Option<String>,
-    /// When it was given: 2026-03-01T09:00:00Z, 2026-03-01 or 2h
+    /// Only feedback given since this time, date or age: 2026-03-01T09:00:00Z, 2026-03-01 or 2h
     #[arg(long, value_name = "TIME")]
     since: Option<String>,
+    /// Only feedback given before this time, date or age
     #[arg(long, value_name = "TIME")]
     until: Option<String>,
+    /// The most entries to list
     #[arg(long, default_value = "50")]
     limit: NonZeroUsize,
 }

@@ -10,7 +10,7 @@ use crate::{approval::safe_display::for_terminal, catalog::digest_of_all, skill:
 
 #[derive(Args)]
 pub struct HeldCommand {
-    /// A member or a collection [default: all]
+    /// A collection, or one of its skills [default: all]
     name: Option<String>,
     /// Print JSON
     #[arg(long)]
@@ -21,7 +21,7 @@ pub struct HeldCommand {
 
 #[derive(Args)]
 pub struct AcceptCommand {
-    /// A member, or a collection for all its members
+    /// A skill of a collection, or a collection for all its skills
     name: String,
     /// Accept only what `skillgate held` showed under this digest
     #[arg(long)]

@@ -30,9 +30,10 @@ enum KeysAction {
     Create {
         /// The caller's name, which its records keep
         name: String,
-        /// Repeat it for several
+        /// A role that the key has. Repeat it for several
         #[arg(long = "role", value_name = "ROLE", required = true, num_args = 1.., value_delimiter = ',')]
         roles: Vec<Role>,
+        /// The project that the caller belongs to
         #[arg(long, default_value = DEFAULT_PROJECT)]
         project: String,
         /// Only skills whose names match, such as 'inventory:*'. Repeat it for several [default: all skills]
@@ -44,21 +45,26 @@ enum KeysAction {
     },
     /// List the keys that work
     List {
-        /// Also those that have ended
+        /// Also list the keys that have ended
         #[arg(long)]
         all: bool,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Print a new key with the same rights, and end the old one
     Rotate {
+        /// The caller's name
         name: String,
         /// How long the old key still works
         #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
         grace: Duration,
     },
     /// End all of a caller's keys
-    Revoke { name: String },
+    Revoke {
+        /// The caller's name
+        name: String,
+    },
 }
 
 impl KeysCommand {

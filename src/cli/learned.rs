@@ -31,22 +31,25 @@ pub struct LearnedCommand {
 
 #[derive(Subcommand)]
 enum LearnedAction {
-    /// Delete the examples that fit the filters, of which there must be at least one
+    /// Delete the examples that match the filters. At least one filter is required
     Delete,
 }
 
 #[derive(Args)]
 struct Filters {
-    /// One example's id
+    /// Only the example with this id
     #[arg(long, global = true)]
     id: Option<String>,
+    /// Only examples of this skill
     #[arg(long, global = true)]
     skill: Option<String>,
+    /// Only examples of this project
     #[arg(long, global = true)]
     project: Option<String>,
-    /// Whose call confirmed it
+    /// Only examples that a call by this caller confirmed
     #[arg(long, global = true)]
     caller: Option<String>,
+    /// Only examples from this end user
     #[arg(long, global = true, value_name = "USER")]
     on_behalf_of: Option<String>,
 }

@@ -86,11 +86,11 @@ enum Command {
     Accept(held::AcceptCommand),
     /// Switch a skill or a collection off, on every replica of a running gateway
     Disable(switches::SwitchCommand),
-    /// Switch it on again
+    /// Switch a skill or a collection on again, on every replica of a running gateway
     Enable(switches::SwitchCommand),
     /// Serve one revision of a skill whatever is on the mount, on every replica of a running gateway
     Pin(switches::PinCommand),
-    /// Serve its newest revision again
+    /// Serve a pinned skill's newest revision again, on every replica of a running gateway
     Unpin(switches::SwitchCommand),
     /// List the revisions of a skill, on a running gateway
     Revisions(switches::RevisionsCommand),

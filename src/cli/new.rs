@@ -19,6 +19,7 @@ const NODE_DEPENDENCIES: [&str; 2] = ["package.json", "package-lock.json"];
 pub struct NewCommand {
     /// The skill's name, such as greet or orders:refund
     name: String,
+    /// The kind of skill to write
     #[arg(long, value_enum, default_value = "python")]
     kind: TemplateKind,
     /// Serve the functions of this Python, JavaScript or TypeScript file

@@ -37,7 +37,7 @@ struct TrialArgs {
     /// Only the calls of this project
     #[arg(long)]
     project: Option<String>,
-    /// A time, a date or an age: 2026-03-01T09:00:00Z, 2026-03-01 or 2h
+    /// Try the calls since this time, date or age: 2026-03-01T09:00:00Z, 2026-03-01 or 2h
     #[arg(long, value_name = "TIME", default_value = "7d")]
     since: String,
     /// The most calls to list. All are counted
@@ -49,6 +49,7 @@ struct TrialArgs {
 pub struct BudgetsCommand {
     /// Only this budget
     name: Option<String>,
+    /// Only the accounts of this project
     #[arg(long)]
     project: Option<String>,
     /// Only the account of this caller or end user

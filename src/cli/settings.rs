@@ -13,7 +13,7 @@ pub struct SettingsFlags {
     /// A settings file
     #[arg(long, value_name = "FILE", env = "SKILLGATE_CONFIG", global = true)]
     config: Option<OsString>,
-    /// postgres://... or sqlite:PATH [default: SQLite in the state directory]
+    /// The database: postgres://... or sqlite:PATH [default: SQLite in the state directory]
     #[arg(long, value_name = "URL", global = true)]
     database_url: Option<String>,
     /// Where the gateway keeps its own files [default: ./.skillgate]

@@ -11,7 +11,7 @@ use super::{print, remote::RemoteGateway};
 pub struct SwitchCommand {
     /// A skill, or a collection for all its members
     name: String,
-    /// Why, for the record
+    /// The reason for the change, which is recorded
     #[arg(long)]
     reason: Option<String>,
     /// Print JSON
@@ -25,9 +25,9 @@ pub struct SwitchCommand {
 pub struct PinCommand {
     #[command(flatten)]
     switch: SwitchCommand,
-    /// One that `skillgate revisions` lists [default: the one that serves]
+    /// The revision to serve, as `skillgate revisions` lists it [default: the one that serves now]
     revision: Option<String>,
-    /// A caller who gets the newest revision all the same. Repeat it for several
+    /// A caller who still gets the newest revision. Repeat it for several
     #[arg(long, value_name = "CALLER")]
     except: Vec<String>,
 }

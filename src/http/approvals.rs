@@ -20,12 +20,17 @@ use crate::{
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct ApprovalsQuery {
+    /// Only approvals with this status.
     status: Option<ApprovalStatus>,
+    /// Only approvals for this skill.
     skill: Option<String>,
+    /// Only approvals of calls by this caller.
     caller: Option<String>,
+    /// Only approvals in this project.
     project: Option<String>,
+    /// Only approvals in this conversation.
     conversation_id: Option<String>,
-    /// 50 by default, and at most 1,000.
+    /// The most items in a page: 50 by default, and at most 1,000.
     limit: Option<u32>,
     /// The `next_cursor` of the page before.
     cursor: Option<String>,
@@ -87,7 +92,7 @@ pub async fn get_approval(
     gateway.approvals.wait(&caller, &id, wait.duration()?, &gateway.stopping).await.map(Json)
 }
 
-/// Let the call run once, when its caller repeats it
+/// Approve a call, so that it runs once when its caller repeats it
 #[utoipa::path(
     post, path = "/approvals/{id}/approve", tag = "approvals", params(("id" = String, Path)), request_body = Option<Note>,
     responses((status = 200, description = "The approval", body = Approval)),
@@ -102,7 +107,7 @@ pub async fn approve(
     decide(&gateway, &caller, &id, Choice::Approve, &headers, body).await
 }
 
-/// Refuse the call
+/// Deny a call
 #[utoipa::path(
     post, path = "/approvals/{id}/deny", tag = "approvals", params(("id" = String, Path)), request_body = Option<Note>,
     responses((status = 200, description = "The approval", body = Approval)),

@@ -36,22 +36,29 @@ pub(super) type QueryPairs = Query<Vec<(String, String)>>;
 #[into_params(parameter_in = Query)]
 #[expect(dead_code, reason = "it only describes what `AuditSearch` reads")]
 pub(super) struct FilterParams {
-    /// A name or a tool name.
+    /// Only calls of the skill with this name or tool name.
     skill: Option<String>,
+    /// Only calls of this version of the skill.
     version: Option<String>,
+    /// Only calls by this caller.
     caller: Option<String>,
+    /// Only calls in this project.
     project: Option<String>,
+    /// Only calls for this end user.
     on_behalf_of: Option<String>,
     /// `running`, `success` or an error code.
     status: Option<String>,
+    /// Only calls in this conversation.
     conversation_id: Option<String>,
+    /// Only the steps and nested calls of the call with this id.
     parent_id: Option<String>,
+    /// Only calls with this idempotency key.
     idempotency_key: Option<String>,
     /// The name of a policy that matched the call.
     policy: Option<String>,
     /// The name of a budget that the call has spent from.
     budget: Option<String>,
-    /// False for refusals, replays, cache hits and dry runs.
+    /// Whether the skill ran. It is false for refusals, replays, cache hits and dry runs.
     executed: Option<bool>,
     /// Possible writes that wait to be resolved.
     in_doubt: Option<bool>,
@@ -59,20 +66,21 @@ pub(super) struct FilterParams {
     outcome: Option<String>,
     /// The calls that the statistics count as `errors`.
     error: Option<bool>,
+    /// Whether the result came from the cache.
     cached: Option<bool>,
     /// Calls that took more than one attempt.
     retried: Option<bool>,
-    /// False for the calls that ended as `unknown_skill`.
+    /// Whether the skill existed. It is false for the calls that ended as `unknown_skill`.
     known_skill: Option<bool>,
     /// A top-level argument for which the call was refused, or `/` for the arguments as a whole.
     invalid_argument: Option<String>,
     /// A top-level argument that was repaired, or `/`.
     repaired_argument: Option<String>,
-    /// The id of a call: it and its repeats in its conversation.
+    /// Only the call with this id, and its repeats in its conversation.
     repeats_of: Option<String>,
-    /// Inclusive: an age such as 2h, `today`, a UTC date or time, or RFC 3339.
+    /// Only calls that started at or after this: an age such as 2h, `today`, a UTC date or time, or RFC 3339.
     since: Option<String>,
-    /// Exclusive, in the same forms.
+    /// Only calls that started before this, in the same forms as `since`.
     until: Option<String>,
 }
 
@@ -85,7 +93,7 @@ pub(super) struct FilterParams {
         FilterParams,
         ("ended_since" = Option<String>, Query, description = "Like `since`, for the time at which a call ended"),
         ("order" = Option<String>, Query, description = "`newest` first, which is the default, or `oldest`"),
-        ("limit" = Option<u32>, Query, description = "50 by default, and at most 1,000. An export has no default and no most"),
+        ("limit" = Option<u32>, Query, description = "The most records: 50 by default, and at most 1,000. An export has no limit unless one is given"),
         ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
         ("follow" = Option<String>, Query, description = "`now`, and then each `next_cursor`: lists records as they are written, and adds `has_more`"),
         ("as_of" = Option<String>, Query, description = "A cursor of `follow`: only the records that were last written before it"),
@@ -134,7 +142,7 @@ pub async fn download(
 /// It takes the filters of `/audit`, `arg.NAME` included, and covers the whole log unless `since` is given.
 #[utoipa::path(
     get, path = "/audit/totals", tag = "records", params(FilterParams),
-    responses((status = 200, description = "Over the records that the caller may read", body = Totals)),
+    responses((status = 200, description = "The counts, over the records that the caller may read", body = Totals)),
 )]
 pub async fn count_outcomes(
     State(gateway): GatewayState,
@@ -150,7 +158,7 @@ pub async fn count_outcomes(
 #[utoipa::path(
     get, path = "/audit/stats", tag = "records",
     params(FilterParams, ("interval" = Option<String>, Query, description = "The length of a period, such as 1h")),
-    responses((status = 200, description = "Over the records that the caller may read", body = Stats)),
+    responses((status = 200, description = "The counts, over the records that the caller may read", body = Stats)),
 )]
 pub async fn count_records(
     State(gateway): GatewayState,
@@ -162,15 +170,15 @@ pub async fn count_records(
 
 /// Turn routed questions and their calls into cases and suggestions
 ///
-/// Of the filters, `skill`, `caller`, `project`, `on_behalf_of`, `conversation_id`, `since` and `until` count.
+/// Of the filters, `skill`, `caller`, `project`, `on_behalf_of`, `conversation_id`, `since` and `until` apply.
 #[utoipa::path(
     get, path = "/audit/cases", tag = "records",
     params(
         FilterParams,
-        ("limit" = Option<u32>, Query, description = "The questions to look at: 1,000 by default and at most"),
+        ("limit" = Option<u32>, Query, description = "How many questions to look at, up to the default of 1,000"),
         ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before"),
     ),
-    responses((status = 200, description = "What the latest questions teach", body = Lessons)),
+    responses((status = 200, description = "The cases and suggestions from the latest questions", body = Lessons)),
 )]
 pub async fn export_cases(
     State(gateway): GatewayState,
@@ -184,7 +192,7 @@ pub async fn export_cases(
 /// Read a conversation as one timeline
 #[utoipa::path(
     get, path = "/conversations/{id}", tag = "records", params(("id" = String, Path)),
-    responses((status = 200, description = "Its routed questions and its calls", body = Timeline)),
+    responses((status = 200, description = "The conversation's routed questions and calls", body = Timeline)),
 )]
 pub async fn get_conversation(
     State(gateway): GatewayState,
@@ -202,17 +210,23 @@ struct FeedbackParams {
     rating: Option<String>,
     /// The skill that was called.
     skill: Option<String>,
+    /// The skill that should have been used.
     expected_skill: Option<String>,
+    /// The caller who gave the feedback.
     given_by: Option<String>,
+    /// The id of the call.
     invocation_id: Option<String>,
     /// Who made the call.
     caller: Option<String>,
+    /// The project of the call.
     project: Option<String>,
+    /// The end user of the call.
     on_behalf_of: Option<String>,
-    /// When the feedback was given, in the forms of `/audit`.
+    /// Only feedback given at or after this, in the forms of `/audit`.
     since: Option<String>,
+    /// Only feedback given before this.
     until: Option<String>,
-    /// 50 by default, and at most 1,000.
+    /// The most items in a page: 50 by default, and at most 1,000.
     limit: Option<u32>,
     /// The `next_cursor` of the page before.
     cursor: Option<String>,

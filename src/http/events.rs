@@ -20,23 +20,23 @@ use crate::{
 pub struct EventsQuery {
     /// The `next_cursor` of the page before, or `now`. Without it, the feed starts at the oldest event that is kept.
     after: Option<String>,
-    /// 50 by default, and at most 1,000.
+    /// The most items in a page: 50 by default, and at most 1,000.
     limit: Option<u32>,
     /// Types with commas between them, such as `approval.*,call.resolved`.
     r#type: Option<String>,
     /// Seconds to hold the request while there is no event. At most 300.
     wait: Option<f64>,
-    /// Starts with the latest so many events, at most 1,000, in place of `after`, `limit` and `wait`.
+    /// Starts with this many of the latest events, at most 1,000, in place of `after`, `limit` and `wait`.
     last: Option<u32>,
 }
 
-/// Follow what happens
+/// Read or follow the event feed
 ///
 /// A client that sends each `next_cursor` as the next `after` gets every event that it may see, once. A cursor that
 /// retention has passed is `not_found`.
 #[utoipa::path(
     get, path = "/events", tag = "records", params(EventsQuery),
-    responses((status = 200, description = "The next of the events that the caller may see", body = Events)),
+    responses((status = 200, description = "The next page of the events that the caller may see", body = Events)),
 )]
 pub async fn list_events(
     State(gateway): GatewayState,

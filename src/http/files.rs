@@ -87,7 +87,7 @@ async fn store_upload(
 
 /// Download a file
 ///
-/// For its owner, its project's auditors, admins, and the approvers of a call that has it.
+/// A file is open to its owner, its project's auditors, admins, and the approvers of a call that has it.
 #[utoipa::path(
     get, path = "/files/{id}", tag = "files",
     params(("id" = String, Path), ("X-On-Behalf-Of" = Option<String>, Header, description = "The end user whose file it is")),
@@ -106,7 +106,7 @@ pub async fn download_file(
 
 /// Delete a file
 ///
-/// For its owner. It is refused while a write's record or an open approval has the file.
+/// Only its owner may delete a file. That is refused while a write's record or an open approval has the file.
 #[utoipa::path(
     delete, path = "/files/{id}", tag = "files",
     params(("id" = String, Path), ("X-On-Behalf-Of" = Option<String>, Header, description = "The end user whose file it is")),

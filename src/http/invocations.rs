@@ -116,7 +116,7 @@ pub async fn cancel_invocation(
     AuditLog::for_caller(&gateway, &caller)?.cancel(&id, request::end_user(&caller, &headers)?).await.map(Json)
 }
 
-/// Say what became of a write in doubt
+/// Resolve a write in doubt
 ///
 /// `applied` stores a success under the call's key, and `not_applied` frees the key.
 #[utoipa::path(
@@ -152,7 +152,7 @@ pub async fn replay_invocation(
 /// Rate a call, or name the skill that should have been used
 #[utoipa::path(
     post, path = "/invocations/{id}/feedback", tag = "records", params(("id" = String, Path)), request_body = Opinion,
-    responses((status = 200, description = "It is added to the call's earlier feedback", body = Feedback)),
+    responses((status = 200, description = "The feedback, which is added to any that the call has", body = Feedback)),
 )]
 pub async fn give_feedback(
     State(gateway): GatewayState,

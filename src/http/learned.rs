@@ -33,7 +33,7 @@ pub async fn list_learned(
 
 /// Delete what the router has learned
 ///
-/// It deletes all that the same filters list, and needs at least one. `cursor` and `limit` are refused.
+/// It deletes every example that the same filters list, and needs at least one filter. `cursor` and `limit` are refused.
 #[utoipa::path(
     delete, path = "/learned", tag = "records", params(ExampleFilter),
     responses((status = 200, description = "How many examples were deleted", body = DeletedExamples)),

@@ -22,19 +22,19 @@ pub struct Health {
     status: &'static str,
 }
 
-/// Whether the process answers
+/// Check that the process is alive
 #[utoipa::path(
     get, path = "/healthz", tag = "probes", security(()),
-    responses((status = 200, description = "It does", body = Health)),
+    responses((status = 200, description = "The process is alive", body = Health)),
 )]
 pub async fn healthz() -> Json<Health> {
     Json(Health { status: "ok" })
 }
 
-/// Whether this replica should get calls
+/// Check that this replica is ready for calls
 #[utoipa::path(
     get, path = "/readyz", tag = "probes", security(()),
-    responses((status = 200, description = "The first scan is live and the database answers", body = Health)),
+    responses((status = 200, description = "The skills are loaded and the database answers", body = Health)),
 )]
 pub async fn readyz(State(gateway): GatewayState) -> ApiResult<Json<Health>> {
     if gateway.stopping.is_cancelled() {
@@ -47,10 +47,10 @@ pub async fn readyz(State(gateway): GatewayState) -> ApiResult<Json<Health>> {
     Ok(Json(Health { status: "ready" }))
 }
 
-/// Metrics for Prometheus
+/// Read the metrics, in the format of Prometheus
 #[utoipa::path(
     get, path = "/metrics", tag = "probes",
-    responses((status = 200, description = "This replica's, over all projects", content_type = "text/plain", body = String)),
+    responses((status = 200, description = "The metrics of this replica, over all projects", content_type = "text/plain", body = String)),
 )]
 pub async fn metrics(State(gateway): GatewayState, caller: Caller) -> ApiResult<impl IntoResponse> {
     caller.require(Role::Auditor)?;

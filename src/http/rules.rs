@@ -41,7 +41,7 @@ struct NewPolicy {
 /// List the policies in effect
 #[utoipa::path(
     get, path = "/policies", tag = "rules",
-    responses((status = 200, description = "Those for the auditor's project, or all for an admin", body = Policies)),
+    responses((status = 200, description = "The policies of the auditor's project, or all of them for an admin", body = Policies)),
 )]
 pub async fn list_policies(State(gateway): GatewayState, caller: Caller) -> ApiResult<Json<Policies>> {
     AuditLog::for_caller(&gateway, &caller)?.policies().map(Json)
@@ -57,7 +57,7 @@ pub async fn list_policies(State(gateway): GatewayState, caller: Caller) -> ApiR
         ("limit" = Option<u32>, Query, description = "The most calls to list: 50 by default, and at most 1,000"),
         ("cursor" = Option<String>, Query, description = "The `next_cursor` of the reply before"),
     ),
-    responses((status = 200, description = "The calls to which it would have applied", body = PolicyTrial)),
+    responses((status = 200, description = "The calls to which the policy would have applied", body = PolicyTrial)),
 )]
 pub async fn try_policy(
     State(gateway): GatewayState,

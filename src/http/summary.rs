@@ -31,7 +31,7 @@ pub struct SummaryQuery {
 /// An agent gets its own calls for the end user that `X-On-Behalf-Of` names. The last line says what is left out.
 #[utoipa::path(
     get, path = "/conversations/{id}/summary", tag = "records", params(("id" = String, Path), SummaryQuery),
-    responses((status = 200, description = "What is still open, and what the calls did", body = String, content_type = "text/plain")),
+    responses((status = 200, description = "The summary: what is still open, and what the calls did", body = String, content_type = "text/plain")),
 )]
 pub async fn get_summary(
     State(gateway): GatewayState,

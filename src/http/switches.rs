@@ -59,7 +59,7 @@ fn reply(entries: Vec<CatalogEntry>) -> Json<Switched> {
 /// Switch a skill off
 #[utoipa::path(
     post, path = "/skills/{name}/disable", tag = "skills", params(Named), request_body = Option<SwitchRequest>,
-    responses((status = 200, description = "It holds on this replica, and on the others within two seconds", body = Switched)),
+    responses((status = 200, description = "The change is in effect on this replica, and on the others within two seconds", body = Switched)),
 )]
 pub async fn disable_skill(
     State(gateway): GatewayState,
@@ -75,7 +75,7 @@ pub async fn disable_skill(
 /// Switch a skill on again
 #[utoipa::path(
     post, path = "/skills/{name}/enable", tag = "skills", params(Named), request_body = Option<SwitchRequest>,
-    responses((status = 200, description = "It holds on this replica, and on the others within two seconds", body = Switched)),
+    responses((status = 200, description = "The change is in effect on this replica, and on the others within two seconds", body = Switched)),
 )]
 pub async fn enable_skill(
     State(gateway): GatewayState,
@@ -91,7 +91,7 @@ pub async fn enable_skill(
 /// Serve one revision of a skill, whatever is on the mount
 #[utoipa::path(
     post, path = "/skills/{name}/pin", tag = "skills", params(Named), request_body = Option<PinRequest>,
-    responses((status = 200, description = "It holds on this replica, and on the others within two seconds", body = Switched)),
+    responses((status = 200, description = "The change is in effect on this replica, and on the others within two seconds", body = Switched)),
 )]
 pub async fn pin_skill(
     State(gateway): GatewayState,
@@ -108,10 +108,10 @@ pub async fn pin_skill(
         .map(reply)
 }
 
-/// Serve the newest revision again
+/// Serve a pinned skill's newest revision again
 #[utoipa::path(
     post, path = "/skills/{name}/unpin", tag = "skills", params(Named), request_body = Option<SwitchRequest>,
-    responses((status = 200, description = "It holds on this replica, and on the others within two seconds", body = Switched)),
+    responses((status = 200, description = "The change is in effect on this replica, and on the others within two seconds", body = Switched)),
 )]
 pub async fn unpin_skill(
     State(gateway): GatewayState,

@@ -73,7 +73,7 @@ struct Tools {
 #[utoipa::path(
     get, path = "/tools", tag = "calls", params(ToolsQuery),
     responses(
-        (status = 200, description = "The same bytes for the same catalog", body = Tools),
+        (status = 200, description = "The tools. The same catalog always gives the same bytes", body = Tools),
         (status = 304, description = "The list still has the `ETag` in `If-None-Match`"),
     ),
 )]

@@ -27,10 +27,10 @@ pub struct AgentCommand {
     /// The most times to ask the model
     #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
-    /// The most skills to offer it
+    /// The most skills to offer the model
     #[arg(long, default_value = "5")]
     limit: NonZeroUsize,
-    /// Only validate possible writes
+    /// Validate possible writes without running them
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]

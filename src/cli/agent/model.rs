@@ -19,12 +19,12 @@ const TIMEOUT: Duration = Duration::from_mins(10);
 
 #[derive(Args)]
 pub struct EndpointFlags {
-    /// The model's API. Its key is in OPENAI_API_KEY, ANTHROPIC_API_KEY or GEMINI_API_KEY. `openai` is Chat
-    /// Completions, but Responses at OpenAI's own address and for a model that asks for it
+    /// The model's API. Its key is in OPENAI_API_KEY, ANTHROPIC_API_KEY or GEMINI_API_KEY. `openai` uses Chat
+    /// Completions, or the Responses API at OpenAI's own address and for a model that requires it
     #[arg(long, value_enum, default_value = "openai")]
     provider: ModelApi,
-    /// Where that is [default: OPENAI_BASE_URL, ANTHROPIC_BASE_URL or GOOGLE_GEMINI_BASE_URL, or else the provider's
-    /// own]
+    /// The address of the model's API [default: OPENAI_BASE_URL, ANTHROPIC_BASE_URL or GOOGLE_GEMINI_BASE_URL, or else
+    /// the provider's own]
     #[arg(long, value_name = "URL")]
     base_url: Option<String>,
     /// How much the model reasons, in its provider's words, such as low, medium or high [default: the model's own]

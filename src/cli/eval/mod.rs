@@ -44,7 +44,7 @@ pub struct EvalCommand {
     /// Route to this skill alone, on its own cases
     #[arg(long, value_name = "SKILL")]
     only: Option<String>,
-    /// The skills that the router offers [default: 1, or 5 with a model]
+    /// How many skills the router offers [default: 1, or 5 with a model]
     #[arg(long, value_name = "N")]
     limit: Option<NonZeroUsize>,
     /// Route by words alone, with no embedding model
@@ -53,10 +53,10 @@ pub struct EvalCommand {
     /// Propose a `routing.threshold`
     #[arg(long)]
     calibrate: bool,
-    /// Fail if fewer of the cases pass
+    /// Fail if less than this percentage of the cases pass
     #[arg(long, value_name = "PERCENT", default_value = "95", value_parser = percentage)]
     min_pass: f64,
-    /// Fail if fewer cases ran
+    /// Fail if fewer than this many cases ran
     #[arg(long, value_name = "N", default_value = "1")]
     min_cases: usize,
     /// An earlier --json report, to list the cases that have stopped passing
@@ -65,10 +65,10 @@ pub struct EvalCommand {
     /// Write the report as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Write it as JUnit XML
+    /// Write the report as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// Cases that run at once
+    /// How many cases run at once
     #[arg(long, value_name = "N", default_value = "4")]
     jobs: NonZeroUsize,
     #[command(flatten)]
