@@ -301,3 +301,20 @@ impl Record {
         Envelope { memory: self.memory, files: self.files, ..Envelope::new(result, meta) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::envelope::Code;
+
+    #[test]
+    fn a_call_is_resolved_even_if_its_stored_error_has_lost_its_details() {
+        let mut record = Record { error: Some(Failure::new(Code::Timeout, "Too slow.")), ..Record::default() };
+        let (note, resolved_by) = ("Checked".into(), "admin".into());
+        record.resolve(
+            Resolution { outcome: Finding::NotApplied, note, resolved_by, resolved_at: Utc::now() },
+            JsonText::NULL,
+        );
+        assert_eq!(record.error.unwrap().details["may_have_run"], false);
+    }
+}

@@ -29,7 +29,7 @@ pub struct BatchSettings {
 }
 
 /// Where the batches go, one at a time.
-pub trait Destination<T>: Send + 'static {
+pub trait BatchDestination<T>: Send + 'static {
     /// `stopping` is cancelled when the gateway stops, after which a failure is not worth waiting out.
     fn send(&mut self, batch: Vec<T>, stopping: &CancellationToken) -> impl Future<Output = ()> + Send;
 }
@@ -43,7 +43,7 @@ pub struct BatchQueue<T> {
 }
 
 impl<T: Send + 'static> BatchQueue<T> {
-    pub fn start(settings: BatchSettings, mut destination: impl Destination<T>) -> Self {
+    pub fn start(settings: BatchSettings, mut destination: impl BatchDestination<T>) -> Self {
         let (sender, mut receiver) = mpsc::channel(settings.queue_size);
         let queue = Self { sender, dropped: Arc::default(), stopping: Default::default(), task: Default::default() };
         let (dropped, stopping) = (queue.dropped.clone(), queue.stopping.clone());
@@ -118,7 +118,7 @@ mod tests {
 
     const DELAY: Duration = Duration::from_secs(60);
 
-    impl Destination<u8> for mpsc::UnboundedSender<Vec<u8>> {
+    impl BatchDestination<u8> for mpsc::UnboundedSender<Vec<u8>> {
         async fn send(&mut self, batch: Vec<u8>, _: &CancellationToken) {
             Self::send(self, batch).unwrap();
         }

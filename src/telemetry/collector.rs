@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::{
-    batch::Destination,
+    batch::BatchDestination,
     finished_span::FinishedSpan,
     otlp::{Encoding, Resource},
 };
@@ -127,7 +127,7 @@ impl Collector {
     }
 }
 
-impl Destination<FinishedSpan> for Collector {
+impl BatchDestination<FinishedSpan> for Collector {
     async fn send(&mut self, batch: Vec<FinishedSpan>, stopping: &CancellationToken) {
         let outcome = self.export(&batch, stopping).await;
         match (&outcome, self.is_failing) {

@@ -10,7 +10,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Webhook,
-    turn::{LEASE, Sender, Turn},
+    turn::{DeliveryTurn, LEASE, Sender},
 };
 use crate::store::{self, Store, feed::WebhookPosition};
 
@@ -110,7 +110,7 @@ impl Watcher {
         }
         let retry = store.due_webhook_retry().await?;
         if retry.is_some() || !page.events.is_empty() {
-            return Ok(Turn::new(&self.sender, webhook, position).deliver(retry, &page).await);
+            return Ok(DeliveryTurn::new(&self.sender, webhook, position).deliver(retry, &page).await);
         } else if has_more || page.has_gap || was_interrupted || unchanged_for >= SAVE_EVERY {
             (position.cursor, position.sender, position.problem) = (page.cursor, None, None);
             store.save_webhook_position(&mut position).await?;

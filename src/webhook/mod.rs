@@ -43,7 +43,7 @@ pub struct Webhook {
 
 /// What came of one request. A text says what was wrong. It leaves out the URL, because a chat tool's webhook URL is
 /// itself a credential.
-enum Answer {
+enum ReceiverAnswer {
     Accepted,
     /// The receiver is away, busy or has another secret, so no other event would fare better.
     Unavailable(String),
@@ -87,7 +87,7 @@ impl Webhook {
         Ok(page)
     }
 
-    async fn post(&self, body: Bytes) -> Answer {
+    async fn post(&self, body: Bytes) -> ReceiverAnswer {
         let timestamp = chrono::Utc::now().timestamp();
         let signer = Hmac::<Sha256>::new_from_slice(self.secret.as_bytes()).expect("HMAC takes a key of any length");
         let signature = signer.chain_update(format!("{timestamp}.")).chain_update(&body).finalize();
@@ -95,14 +95,14 @@ impl Webhook {
         let request = self.client.post(self.url.clone()).timeout(TIMEOUT).header(CONTENT_TYPE, "application/json");
         let status = match request.header("skillgate-signature", signature).body(body).send().await {
             Ok(response) => response.status(),
-            Err(error) if error.is_connect() => return Answer::Unavailable(client::root_cause(error)),
-            Err(error) => return Answer::Refused(client::root_cause(error)),
+            Err(error) if error.is_connect() => return ReceiverAnswer::Unavailable(client::root_cause(error)),
+            Err(error) => return ReceiverAnswer::Refused(client::root_cause(error)),
         };
         match status.as_u16() {
-            200..300 => Answer::Accepted,
-            401 | 429 | 503 => Answer::Unavailable(format!("the receiver answered {status}")),
-            502 => Answer::Unclear(format!("the receiver answered {status}")),
-            _ => Answer::Refused(format!("the receiver answered {status}")),
+            200..300 => ReceiverAnswer::Accepted,
+            401 | 429 | 503 => ReceiverAnswer::Unavailable(format!("the receiver answered {status}")),
+            502 => ReceiverAnswer::Unclear(format!("the receiver answered {status}")),
+            _ => ReceiverAnswer::Refused(format!("the receiver answered {status}")),
         }
     }
 }

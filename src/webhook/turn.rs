@@ -8,7 +8,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Answer, Webhook, payload::payload};
+use super::{ReceiverAnswer, Webhook, payload::payload};
 use crate::store::{
     self, Store,
     feed::{FeedEvent, FeedPage, WebhookPosition, WebhookRetry},
@@ -36,7 +36,7 @@ pub struct Sender {
     pub stopping: CancellationToken,
 }
 
-pub struct Turn<'a> {
+pub struct DeliveryTurn<'a> {
     sender: &'a Sender,
     webhook: Arc<Webhook>,
     position: WebhookPosition,
@@ -53,7 +53,7 @@ impl From<store::Error> for Interrupted {
     }
 }
 
-impl<'a> Turn<'a> {
+impl<'a> DeliveryTurn<'a> {
     pub fn new(sender: &'a Sender, webhook: Arc<Webhook>, position: WebhookPosition) -> Self {
         Self { sender, webhook, position, renew_at: Instant::now() }
     }
@@ -110,11 +110,11 @@ impl<'a> Turn<'a> {
             self.check()?;
             let body = payload(&self.sender.store, event).await?.into_bytes();
             let problem = match self.renewing_during(webhook.post(body)).await? {
-                Answer::Accepted => break None,
+                ReceiverAnswer::Accepted => break None,
                 // The first two pauses let a receiver restart behind its proxy without upsetting the order.
-                Answer::Unclear(problem) if pause <= FIRST_PAUSE * 2 => problem,
-                Answer::Unclear(problem) | Answer::Refused(problem) => break Some(problem),
-                Answer::Unavailable(problem) => problem,
+                ReceiverAnswer::Unclear(problem) if pause <= FIRST_PAUSE * 2 => problem,
+                ReceiverAnswer::Unclear(problem) | ReceiverAnswer::Refused(problem) => break Some(problem),
+                ReceiverAnswer::Unavailable(problem) => problem,
             };
             tracing::warn!(event = event.id, error = problem, "the webhook's receiver is unavailable");
             self.position.problem = Some(problem);

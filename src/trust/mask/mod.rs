@@ -239,10 +239,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{
-        envelope::{Code, Failure},
-        json::JsonText,
-    };
+    use crate::envelope::{Code, Failure};
 
     fn mask(values: &[&str]) -> Mask {
         Mask::new(values.iter().map(ToString::to_string))
