@@ -150,7 +150,7 @@ impl AuditCommand {
             return remote.send(remote.request(Method::GET, &["conversations", id])?).await.map(print_timeline);
         }
         let (items, next_cursor) = remote.list("audit", &filters, limit).await?;
-        let items = if self.json { items } else { items.into_iter().map(with_decided_by).collect() };
+        let items = if self.json { items } else { items.into_iter().map(for_table).collect() };
         let if_more = "There are older records. Raise --limit to see them, or count them with --totals.";
         print::page((items, next_cursor), self.json, &COLUMNS, if_more);
         Ok(())
@@ -161,6 +161,20 @@ impl AuditCommand {
 fn with_decided_by(mut record: Value) -> Value {
     record["decided_by"] = first_non_null(&record, &["approval", "requested_approval"])["decided_by"].clone();
     record
+}
+
+fn for_table(record: Value) -> Value {
+    let mut record = with_decided_by(record);
+    record["status"] = status_with_doubt(&record);
+    record
+}
+
+/// An error's code alone would read as if the write had done nothing.
+fn status_with_doubt(record: &Value) -> Value {
+    match record["status"].as_str() {
+        Some(status) if record["in_doubt"] == true => format!("{status} (in doubt)").into(),
+        _ => record["status"].clone(),
+    }
 }
 
 fn print_totals(totals: &Value, as_json: bool) {
@@ -197,7 +211,7 @@ async fn follow(
     // This returns false once nobody reads the output.
     let print = |records: &[Value]| {
         let shown = records.iter().filter(|record| wants_running || record["status"] != crate::store::RUNNING);
-        shown.cloned().map(with_decided_by).all(|record| {
+        shown.cloned().map(if as_json { with_decided_by } else { for_table }).all(|record| {
             let cells = || COLUMNS.map(|column| print::cell(&record[column])).join("  ");
             writeln!(stdout(), "{}", if as_json { print::one_line(&record) } else { cells() }).is_ok()
         })
@@ -271,7 +285,7 @@ fn print_timeline(mut timeline: Value) {
                 if event["parent_id"].is_null() { "" } else { "  " },
                 event["skill"].as_str().unwrap_or("-")
             );
-            json!({"time": event["started_at"], "id": event["id"], "what": skill, "status": event["status"], "text": event["arguments"]})
+            json!({"time": event["started_at"], "id": event["id"], "what": skill, "status": status_with_doubt(event), "text": event["arguments"]})
         }
     };
     let rows: Vec<_> = timeline["events"].as_array_mut().into_iter().flatten().map(row).collect();

@@ -22,9 +22,11 @@ mod migrate;
 mod new;
 mod print;
 mod remote;
+mod resolve;
 mod rules;
 mod serve;
 mod settings;
+mod skills;
 mod switches;
 mod transfer;
 
@@ -56,12 +58,16 @@ enum Command {
     New(new::NewCommand),
     /// Write the manifest for an OpenAPI document, an MCP URL or an `mcpServers` block
     Import(import::ImportCommand),
+    /// List the skills of a running gateway, with their status and their errors
+    Skills(skills::SkillsCommand),
     /// Call a skill on a running gateway
     Call(call::CallCommand),
     /// Download a file from a running gateway
     Download(download::DownloadCommand),
     /// Search the records of a running gateway
     Audit(audit::AuditCommand),
+    /// Say whether a write in doubt took effect, on a running gateway
+    Resolve(resolve::ResolveCommand),
     /// List or give feedback on calls, on a running gateway
     Feedback(feedback::FeedbackCommand),
     /// List or delete what the router has learned, on a running gateway
@@ -118,6 +124,8 @@ impl Command {
         if matches!(
             self,
             Self::Agent(_)
+                | Self::Skills(_)
+                | Self::Resolve(_)
                 | Self::Call(_)
                 | Self::Download(_)
                 | Self::Audit(_)
@@ -147,6 +155,8 @@ impl Command {
             Self::Serve(serve) => serve.run().await,
             Self::Improve(improve) => improve.run().await,
             Self::New(new) => new.run(),
+            Self::Skills(skills) => skills.run().await,
+            Self::Resolve(resolve) => resolve.run().await,
             Self::Download(download) => download.run().await,
             Self::Audit(audit) => audit.run().await,
             Self::Feedback(feedback) => feedback.run().await,

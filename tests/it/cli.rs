@@ -32,6 +32,45 @@ fn a_new_skill_works_as_it_is_and_its_call_is_in_the_audit_log() {
 }
 
 #[test]
+fn skills_lists_each_status_with_the_errors_behind_it() {
+    let site = Site::new();
+    let gateway = site.echo("good", "").set(json!({"skills": ["skills", "absent"]})).closed().start();
+    site.env("SKILLGATE_URL", &gateway.url).env("SKILLGATE_KEY", text(&site.setting("admin_key")));
+    site.echo("bad", "timeout: \"\\e[31m\"");
+    let printed = site.cli(&["skills", "--reload"]).unwrap();
+    let rows: Vec<Vec<_>> = printed.lines().map(|line| line.split_whitespace().take(2).collect()).collect();
+    assert_eq!(rows[..3], [["NAME", "STATUS"], ["bad", "unavailable"], ["good", "ready"]]);
+    says!(printed, "bad: skill.yaml:2: ", "`timeout`", "absent: ");
+    assert!(!printed.contains('\u{1b}'), "{printed}");
+
+    let agent = site.create_key("bot", "--role agent --allow good");
+    has!(parse(&site.cli(&["skills", "--json", "--key", &agent]).unwrap()), {"skills": [{"name": "good"}]});
+    says!(site.cli(&["skills", "--reload", "--key", &agent]).unwrap_err(), "admin");
+}
+
+#[test]
+fn a_write_in_doubt_is_marked_in_each_table_until_it_is_resolved() {
+    let site = Site::new();
+    let gateway = site.python("pay", "readonly: false", "effect(); raise TimeoutError()").start();
+    site.env("SKILLGATE_URL", &gateway.url);
+    let pay = |key| gateway.key(key).with("x-conversation-id", "chat").run("pay");
+    let [paid, lost] = ["paid", "lost"].map(|key| pay(key).id().to_owned());
+    let marks = |words: &[&str]| site.cli(words).unwrap().matches("skill_error (in doubt)").count();
+    assert_eq!([marks(&["audit"]), marks(&["audit", "--conversation-id", "chat"])], [2, 2]);
+    has!(parse(&site.cli(&["audit", "--json"]).unwrap())["items"][0], {"status": "skill_error"});
+
+    let resolve = |id, more: &[&str]| site.cli(&[&["resolve", id, "--note", "Checked"], more].concat());
+    says!(resolve(&paid, &["applied", "--data", "{receipt"]).unwrap_err(), "not JSON");
+    says!(resolve(&paid, &["applied", "--data", r#"{"paid": 1.10}"#]).unwrap(), "pay is resolved as applied");
+    says!(resolve(&paid, &["not_applied"]).unwrap_err(), "already resolved");
+    says!(resolve(&lost, &["not_applied"]).unwrap(), "resolved as not_applied");
+    assert_eq!(marks(&["audit"]), 0);
+    says!(pay("paid").text, r#""paid":1.10"#);
+    pay("lost");
+    assert_eq!(site.effects().len(), 3);
+}
+
+#[test]
 fn check_fails_with_the_file_and_line() {
     let site = Site::new();
     site.echo("good", "").echo("bad", "timeout: soon");
