@@ -91,7 +91,7 @@ async fn store_upload(
 #[utoipa::path(
     get, path = "/files/{id}", tag = "files",
     params(("id" = String, Path), ("X-On-Behalf-Of" = Option<String>, Header, description = "The end user whose file it is")),
-    responses((status = 200, description = "The file", body = Content, content_type = "*/*")),
+    responses((status = 200, description = "The file", content_type = "*/*")),
 )]
 pub async fn download_file(
     State(gateway): GatewayState,
