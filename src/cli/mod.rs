@@ -14,7 +14,7 @@ mod eval;
 mod events;
 mod feedback;
 mod held;
-mod import;
+pub mod import;
 mod improve;
 mod keys;
 mod learned;

@@ -3,7 +3,7 @@
 pub mod cache;
 mod endpoint;
 #[cfg(feature = "embeddings")]
-mod local;
+pub mod local;
 mod progress;
 mod vector;
 

@@ -3,7 +3,7 @@
 //! `client` sends one question in the format that `api` writes. The rest is for skills: `configured` has the operator's
 //! models, and `completion` turns a prompt into an answer that fits its schema.
 
-mod answer;
+pub mod answer;
 mod api;
 mod client;
 mod completion;

@@ -42,7 +42,7 @@ mod leases;
 mod migrations;
 pub mod pins;
 mod pools;
-mod postgres;
+pub mod postgres;
 pub mod questions;
 mod record;
 mod redact;

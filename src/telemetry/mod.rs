@@ -7,9 +7,9 @@ pub mod logging;
 pub mod metrics;
 mod otlp;
 mod sampler;
-mod settings;
+pub mod settings;
 mod trace;
-mod variables;
+pub mod variables;
 
 use std::{sync::Arc, time::SystemTime};
 

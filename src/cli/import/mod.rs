@@ -2,9 +2,9 @@
 //! client's `mcpServers` block.
 
 mod credentials;
-mod draft;
+pub mod draft;
 mod local_command;
-mod mcp_servers;
+pub mod mcp_servers;
 mod openapi;
 mod server_paths;
 mod trial;

@@ -6,7 +6,7 @@ mod hub;
 mod linear;
 mod matrix;
 mod tokenizer;
-mod weights;
+pub mod weights;
 
 use std::{fs, path::Path, sync::Arc};
 

@@ -5,11 +5,11 @@
 
 mod cache;
 mod declared;
-mod ini;
+pub mod ini;
 mod installer;
-mod node;
+pub mod node;
 mod node_modules;
-mod python;
+pub mod python;
 mod python_version;
 mod readable_paths;
 mod relay;

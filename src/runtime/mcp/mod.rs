@@ -6,9 +6,9 @@
 
 mod connector;
 mod error_text;
-mod events;
+pub mod events;
 mod http;
-mod message;
+pub mod message;
 mod result;
 mod server_log;
 mod session;

@@ -5,10 +5,10 @@
 
 mod authorities;
 mod parameters;
-mod passfile;
+pub mod passfile;
 mod servers;
 mod tls;
 mod tunnel;
-mod url;
+pub mod url;
 
 pub use servers::Servers;
