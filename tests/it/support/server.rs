@@ -96,6 +96,8 @@ impl Proxy {
                         _ = to.shutdown(Shutdown::Both);
                     });
                 }
+                // Connections that have ended would otherwise hold their descriptors until the next cut.
+                streams.retain(|stream| stream.peer_addr().is_ok());
                 streams.extend([near, far]);
             }
         });
