@@ -1,7 +1,6 @@
 //! Writes under faults: two gateways, Postgres, clients that retry, and effects counted in a file.
 //!
-//! `FAULT_WRITES`, `FAULT_COUNT`, `FAULT_CLIENTS` and `FAULT_SEED` make a longer run. `FAULT_BINARY` is the path of
-//! another build of the gateway to run it on.
+//! `FAULT_WRITES`, `FAULT_COUNT`, `FAULT_CLIENTS` and `FAULT_SEED` make a longer run.
 
 mod cluster;
 mod connection;

@@ -28,7 +28,6 @@ struct Parts {
     _dir: tempfile::TempDir,
     databases: Mutex<Vec<TestDatabase>>,
     root: PathBuf,
-    binary: Mutex<PathBuf>,
     settings: Mutex<Value>,
     variables: Mutex<Vec<(String, String)>>,
 }
@@ -48,8 +47,7 @@ impl Site {
             "sandbox": {"paths": [{"path": root.join("out"), "write": true, "skills": "*"}]},
         });
         let (databases, variables) = Default::default();
-        let binary = Mutex::new(env!("CARGO_BIN_EXE_skillgate").into());
-        let site = Self(Arc::new(Parts { _dir: dir, databases, root, binary, settings: settings.into(), variables }));
+        let site = Self(Arc::new(Parts { _dir: dir, databases, root, settings: settings.into(), variables }));
         site.set(json!({"database_url": site.new_postgres_database()})).clone()
     }
 
@@ -90,12 +88,6 @@ impl Site {
     /// Runs the skills on the machine's own Python, with whatever is installed in it, as a user's gateway does.
     pub fn with_system_python(&self) -> &Self {
         self.set(json!({"workers": {"python": programs::python()}}))
-    }
-
-    /// Runs another build of the gateway than the one that was built with the tests.
-    pub fn with_binary(&self, binary: &Path) -> &Self {
-        *self.0.binary.lock().unwrap() = binary.canonicalize().expect("the binary exists");
-        self
     }
 
     pub fn setting(&self, name: &str) -> Value {
@@ -188,7 +180,7 @@ impl Site {
 
     /// `skillgate` in this directory, with these settings and none of the developer's.
     pub fn command(&self) -> Command {
-        let mut command = Command::new(&*self.0.binary.lock().unwrap());
+        let mut command = Command::new(programs::skillgate());
         for (name, _) in std::env::vars()
             .filter(|(name, _)| ["SKILLGATE_", "OTEL_", "OPENAI_", "ANTHROPIC_"].iter().any(|it| name.starts_with(it)))
         {

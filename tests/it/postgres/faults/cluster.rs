@@ -49,9 +49,6 @@ impl Cluster {
     pub fn start() -> Self {
         let (server, upstream_port) = (Postgres::start(), free_port());
         let site = server.site();
-        if let Some(binary) = std::env::var_os("FAULT_BINARY") {
-            site.with_binary(Path::new(&binary));
-        }
         let (database_network, upstream_network) = (Proxy::to(server.port), Proxy::to(upstream_port));
         mix::install(&site, upstream_network.port);
         site.set(json!({
