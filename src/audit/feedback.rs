@@ -21,9 +21,11 @@ const OWN_FILTERS: &str = "rating expected_skill given_by invocation_id";
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Opinion {
+    /// Without it, the call is good if it used `expected_skill`, and bad otherwise.
     pub rating: Option<Rating>,
     /// The skill that should have been used.
     pub expected_skill: Option<String>,
+    /// A remark for whoever reads the feedback.
     pub note: Option<String>,
 }
 

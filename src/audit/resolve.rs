@@ -16,6 +16,7 @@ use crate::{
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Verdict {
+    /// Whether the write took effect.
     pub outcome: Finding,
     /// How it was checked.
     pub note: String,

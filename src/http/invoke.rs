@@ -51,8 +51,9 @@ pub enum DryRun {
 #[derive(Default, ToSchema)]
 #[schema(as = Call, examples(json!({"skill": "date_utils", "arguments": {"operation": "weekday", "date": "2024-02-29"}})))]
 pub struct Fields {
-    /// A skill's name or tool name. `name@1.2.0` asserts the live version.
+    /// A skill's name or tool name. With `name@1.2.0`, the call is `unknown_skill` unless that version is live.
     skill: String,
+    /// The skill's arguments, by name.
     #[schema(value_type = Option<Object>)]
     arguments: JsonText,
     /// Used when there is no `Idempotency-Key` header.
@@ -61,7 +62,7 @@ pub struct Fields {
     timeout_ms: Option<u64>,
     /// Why the call is made, for its record and its approver.
     reason: Option<String>,
-    /// Stops after validation, and returns the normalized arguments.
+    /// Stops after validation, and returns the normalized arguments with `meta.dry_run`.
     dry_run: Option<bool>,
 }
 

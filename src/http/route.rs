@@ -40,11 +40,13 @@ pub struct RouteRequest {
     pub state: Option<String>,
     /// Only skills with any of these tags.
     pub tags: Option<Vec<String>>,
+    /// Only skills whose `cost` is at most this.
     pub max_cost: Option<Level>,
     /// The score from 0 to 1 below which the decision is `unknown`. 0 turns that off.
     pub threshold: Option<f32>,
     /// The format of `tools`. The default is `openai`.
     pub provider: Option<Provider>,
+    /// Asks the provider to enforce each schema in `tools` that it can.
     pub strict: Option<bool>,
     /// `true` adds the gateway's own tools that the candidates have a use for.
     pub builtins: Option<bool>,

@@ -26,15 +26,22 @@ use crate::{
 #[serde(deny_unknown_fields)]
 #[schema(examples(json!({"skills": ["refund"], "when": "params.amount > 200"})))]
 struct NewPolicy {
+    /// The policy's name. The default is `new`.
     name: Option<String>,
+    /// The names or globs of the skills that it covers.
     #[schema(value_type = Vec<String>)]
     skills: Globs,
+    /// Limits it to these projects.
     #[schema(value_type = Option<Vec<String>>)]
     projects: Option<Globs>,
+    /// Limits it to these callers.
     #[schema(value_type = Option<Vec<String>>)]
     callers: Option<Globs>,
+    /// The condition. Without one, the policy applies to every call that it covers.
     when: Option<String>,
+    /// What it does to a call that meets the condition. The default is `deny`.
     then: Option<PolicyAction>,
+    /// What a refusal tells the model.
     message: Option<String>,
 }
 
