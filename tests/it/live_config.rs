@@ -45,7 +45,7 @@ fn summaries_and_the_diagnostics_of_policies_follow_an_edit() {
     apply(&gateway, json!({"settings": [{"skills": "echo", "values": {"most": 5}}], "retention": {"records": "30d"}}));
     assert!(!warns());
     gateway.with("x-conversation-id", "c").run("echo").ok();
-    assert!(gateway.get("/conversations/c/summary").ok().to_string().contains("older than 30days"));
+    assert!(gateway.get("/conversations/c/summary").text.contains("older than 30days"));
 }
 
 #[test]
