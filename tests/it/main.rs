@@ -48,6 +48,7 @@ mod improve;
 mod injection;
 mod insight;
 mod instructions;
+mod invariants;
 mod key_lookups;
 mod keys;
 mod layers;

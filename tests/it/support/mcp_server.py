@@ -8,6 +8,7 @@ first message with silence (`silent`) or by exiting (`strict`).
 import json
 import os
 import queue
+import subprocess
 import sys
 import threading
 import time
@@ -54,6 +55,9 @@ def call(name, arguments, request, state, send):
         send({"method": "notifications/progress", "params": {"progressToken": token, **report}})
     if "print_state" in arguments:
         print(state, file=sys.stderr, flush=True)
+    if arguments.get("child"):
+        note("processes", os.getpid())
+        note("processes", subprocess.Popen(["sleep", f"300.{os.getpid()}"]).args[1])
     if name in ("write", "wait", "crash"):
         note("effects", name)
     if name == "result":
