@@ -8,7 +8,6 @@ use std::{
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use serde::Serialize;
-use sha2::{Digest, Sha256};
 use strum::VariantArray;
 use utoipa::ToSchema;
 
@@ -189,7 +188,7 @@ impl ToolLists {
             body += &format!(r#","omitted":{}"#, serde_json::json!(omitted));
         }
         body.push('}');
-        Ok(ToolList { etag: format!("\"{}\"", hex::encode(&Sha256::digest(&body)[..16])), body: body.into() })
+        Ok(ToolList { etag: format!("\"{}\"", crate::hash::short(&body, 16)), body: body.into() })
     }
 
     /// Resolves requested names or tool names to the skills' own names. Those that cannot be listed go to `omitted`.

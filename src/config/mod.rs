@@ -13,7 +13,6 @@ mod written;
 
 use std::{
     fs,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -96,7 +95,7 @@ impl Config {
 
     /// Creates the state directory for this user alone, since it holds the skills' data and, on SQLite, the records.
     pub fn create_state_dir(&self) -> Result<&Path> {
-        let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.state_dir);
+        let created = crate::disk::create_private_dir(&self.state_dir);
         created.with_context(|| format!("cannot create the state directory {}", self.state_dir.display()))?;
         Ok(&self.state_dir)
     }

@@ -102,7 +102,7 @@ impl RevisionGate {
             Ok(cases) => cases,
             // A `SKILL.md` package may have a file of that name which is meant for another tool.
             Err(error) if matches!(new.run, Run::Instructions(_)) => {
-                return vec![Diagnostic { severity: Severity::Warning, ..error }];
+                return vec![error.into_warning()];
             }
             Err(error) => return vec![error],
         };

@@ -9,7 +9,6 @@
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use sha2::{Digest, Sha256};
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::{
@@ -39,7 +38,7 @@ pub struct Account {
 
 impl Account {
     pub fn new(budget: &str, per: BudgetScope, project: &str, holder: Option<&str>) -> Self {
-        let id = hex::encode(&Sha256::digest(JsonText::of(&(budget, per, project, holder)).json())[..16]);
+        let id = crate::hash::short(JsonText::of(&(budget, per, project, holder)).json(), 16);
         Self { id, budget: budget.into(), per, project: project.into(), holder: holder.map(String::from) }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{self, Path},
     time::Duration,
 };
@@ -94,7 +94,7 @@ impl Database {
         let is_new = !file.try_exists()?;
         ensure!(may_create || !is_new, "{} does not exist. Give the gateway's own settings", file.display());
         if let Some(directory) = file.parent().filter(|_| is_new) {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+            crate::disk::create_private_dir(directory)?;
         }
         let options = options
             .create_if_missing(may_create)

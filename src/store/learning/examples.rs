@@ -49,11 +49,15 @@ pub struct StoredExample {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct ExampleFilter {
+    /// Only the example with this id.
     pub id: Option<String>,
+    /// Only the examples for this skill.
     pub skill: Option<String>,
+    /// Only the examples of this project.
     pub project: Option<String>,
-    /// Whose call confirmed it.
+    /// Only the examples that this caller's calls confirmed.
     pub caller: Option<String>,
+    /// Only the examples from this end user.
     pub on_behalf_of: Option<String>,
     /// The `next_cursor` of the page before.
     pub cursor: Option<String>,
