@@ -11,6 +11,7 @@ use uuid::Uuid;
 
 use super::{
     Result, Store,
+    dialect::Dialect,
     events::{NewEvent, append_event},
     values::{from_unix_ms, millis},
 };
@@ -103,7 +104,7 @@ impl Store {
     pub async fn create_api_key(&self, key: &HashedApiKey, rights: &ApiKeyRights, by: &str) -> Result<bool> {
         let list = |items: &[String]| Value::from(items).to_string();
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
             let query = sqlx::query(concat!(
                 "INSERT INTO api_keys (hash, hint, caller, current_for, project, roles, allow, end_user, created_at_ms)
@@ -127,7 +128,7 @@ impl Store {
     pub async fn rotate_api_key(&self, caller: &str, key: &HashedApiKey, grace: Duration, by: &str) -> Result<bool> {
         let grace_ms = millis(grace);
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
             let current =
                 sqlx::query_as::<_, (String, String)>("SELECT hash, project FROM api_keys WHERE current_for = $1");
@@ -159,7 +160,7 @@ impl Store {
     /// Ends all of the caller's keys, also those in a grace period. Returns false if it never had one.
     pub async fn revoke_api_keys(&self, caller: &str, by: &str) -> Result<bool> {
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             sqlx::query(REPLACE_STAMP).bind(Uuid::now_v7().to_string()).execute(&mut *transaction).await?;
             let current = sqlx::query_scalar::<_, String>("SELECT project FROM api_keys WHERE current_for = $1");
             if let Some(project) = current.bind(caller).fetch_optional(&mut *transaction).await? {

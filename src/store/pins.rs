@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::{
     Result, Store,
+    dialect::Dialect,
     events::{NewEvent, append_event},
 };
 use crate::json::{JsonText, MAX_NESTING};
@@ -88,7 +89,7 @@ impl Store {
         admin: Option<&str>,
     ) -> Result<()> {
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             let claim = sqlx::query_scalar::<_, i64>(
                 "INSERT INTO pinned_collections AS old (collection, format, version) VALUES ($1, $2, 1)
                  ON CONFLICT (collection, format) DO UPDATE SET version = old.version + 1 WHERE $3 RETURNING version",

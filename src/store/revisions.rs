@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 
 use super::{
     Result, Store,
+    dialect::Dialect,
     events::{NewEvent, append_event},
     replicas::MAX_SILENCE_MS,
     values::{from_unix_ms, millis, storable},
@@ -102,7 +103,7 @@ impl Store {
     /// already.
     pub async fn record_last_good(&self, rows: &[LastGood]) -> Result<()> {
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             for row in rows {
                 let version = row.version.as_deref().map(storable);
                 let upsert = sqlx::query(concat!(
@@ -140,7 +141,7 @@ impl Store {
     /// `disabled` has the skills and collections that are on a mount still, and say `enabled: false`.
     pub async fn forget_last_good(&self, skills: &[(&str, &str, &str)], disabled: &BTreeSet<&str>) -> Result<()> {
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             for (root, path, member) in skills {
                 let delete = sqlx::query_as::<_, (String, String)>(
                     "DELETE FROM last_good_revisions WHERE root = $1 AND path = $2 AND member = $3 RETURNING name, revision",
@@ -162,7 +163,7 @@ impl Store {
     pub async fn reserve_archives(&self, digests: &BTreeSet<&str>) -> Result<HashSet<String>> {
         with_pool!(self, write, |pool| {
             let mut complete = HashSet::new();
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             for digest in digests {
                 let upsert = sqlx::query_scalar(concat!(
                     "INSERT INTO archives (digest, complete, used_ms) VALUES ($1, false, ",
@@ -183,7 +184,7 @@ impl Store {
         let mut parts: Vec<_> = parts.iter().collect();
         parts.sort_by_key(|part| (part.digest, part.number));
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             for part in &parts {
                 let mark = sqlx::query(concat!(
                     "UPDATE archives SET complete = (complete OR $2), used_ms = ",

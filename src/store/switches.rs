@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 
 use super::{
     Result, Store,
+    dialect::Dialect,
     events::{NewEvent, append_event},
     revisions::KeptRevision,
     values::{from_unix_ms, storable},
@@ -100,7 +101,7 @@ impl Store {
     /// A skill that is disabled already keeps who did it first, and why.
     pub async fn disable_skill(&self, change: SwitchChange<'_>) -> Result<()> {
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             sqlx::query(NEW_STAMP).bind(new_stamp()).execute(&mut *transaction).await?;
             let insert = sqlx::query(concat!(
                 "INSERT INTO disabled_skills (name, done_by, reason, at_ms) VALUES ($1, $2, $3, ",
@@ -133,7 +134,7 @@ impl Store {
         change: SwitchChange<'_>,
     ) -> Result<()> {
         with_pool!(self, write, |pool| {
-            let (mut transaction, mut deleted) = (pool.begin().await?, 0);
+            let (mut transaction, mut deleted) = (pool.transaction().await?, 0);
             sqlx::query(NEW_STAMP).bind(new_stamp()).execute(&mut *transaction).await?;
             for name in names {
                 deleted += sqlx::query(delete).bind(name).execute(&mut *transaction).await?.rows_affected();
@@ -155,7 +156,7 @@ impl Store {
     ) -> Result<bool> {
         let (named, except_json) = (&revisions[0], json!(except).to_string());
         with_pool!(self, write, |pool| {
-            let mut transaction = pool.begin().await?;
+            let mut transaction = pool.transaction().await?;
             sqlx::query(NEW_STAMP).bind(new_stamp()).execute(&mut *transaction).await?;
             // Marking the archive as used makes a collection that is under way spare it.
             let mark =

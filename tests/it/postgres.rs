@@ -25,6 +25,31 @@ fn the_records_are_pleasant_to_query_with_sql() {
 }
 
 #[test]
+#[ignore = "needs Postgres; run with `cargo test-postgres`"]
+fn a_frozen_gateway_cannot_hold_the_rows_of_keys_revisions_or_switches_for_good() {
+    let server = Postgres::start();
+    let site = server.site();
+    let gateway = site.closed().start();
+    site.sql(
+        "CREATE TABLE seen (line text);
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+           INSERT INTO seen VALUES (TG_TABLE_NAME || ' ' || current_setting('idle_in_transaction_session_timeout'));
+           RETURN NULL;
+         END$$",
+    );
+    let tables = ["api_keys", "archives", "disabled_skills", "last_good_revisions"];
+    for table in tables {
+        site.sql(&format!("CREATE TRIGGER note AFTER INSERT ON {table} FOR EACH ROW EXECUTE FUNCTION note()"));
+    }
+    site.echo("echo", "").create_key("bot", "--role agent");
+    gateway.reload();
+    gateway.post("/skills/echo/disable", json!({})).ok();
+    let seen = || site.sql("SELECT DISTINCT line FROM seen ORDER BY line");
+    eventually("each table is written", || seen().len() >= tables.len());
+    assert_eq!(seen(), tables.map(|table| format!("{table} 5s")));
+}
+
+#[test]
 #[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn tls_is_verified() {
     let (server, openssl) = (Postgres::start(), programs::require("openssl"));
