@@ -1,7 +1,14 @@
 //! Checks of what must hold for any input to the parsers and converters. `tests/fuzz/run` feeds them, and a check that
 //! fails panics.
 
+mod content;
+mod documents;
+mod expressions;
 mod generator;
+mod group;
+mod json;
+mod replies;
+mod settings;
 
 use std::{
     fs,
@@ -9,6 +16,7 @@ use std::{
 };
 
 use generator::Generator;
+use group::Group;
 use serde_json::{Value, json};
 use strum::VariantArray;
 
@@ -23,19 +31,38 @@ use crate::{
 
 static CONFIG: LazyLock<Config> = LazyLock::new(Config::defaults);
 
+const GROUPS: [(&str, Group); 6] = [
+    ("content", content::GROUP),
+    ("documents", documents::GROUP),
+    ("expressions", expressions::GROUP),
+    ("json", json::GROUP),
+    ("replies", replies::GROUP),
+    ("settings", settings::GROUP),
+];
+
+/// libFuzzer calls this once. It writes the seeds of the check into the directory that the variable `CORPUS` names.
+#[cfg(fuzzing)]
+#[unsafe(export_name = "LLVMFuzzerInitialize")]
+extern "C" fn write_seeds(_argument_count: *mut i32, _arguments: *mut *mut *mut u8) -> i32 {
+    let [check, corpus] = ["CHECK", "CORPUS"].map(|name| std::env::var(name).unwrap());
+    let seeds = GROUPS.iter().filter(|(name, _)| *name == check).flat_map(|(_, group)| group.seeds());
+    seeds.enumerate().for_each(|(number, seed)| fs::write(format!("{corpus}/seed-{number}"), seed).unwrap());
+    0
+}
+
 /// The entry point that libFuzzer calls. The environment variable `CHECK` names the check.
 #[cfg(fuzzing)]
 #[unsafe(export_name = "LLVMFuzzerTestOneInput")]
 unsafe extern "C" fn feed(start: *const u8, length: usize) -> i32 {
-    let check = match std::env::var("CHECK").as_deref() {
-        Ok("manifest") => manifest,
-        Ok("turn") => turn,
-        Ok("arguments") => arguments,
-        Ok("converters") => converters,
-        _ => panic!("there is no such check"),
-    };
     // SAFETY: libFuzzer passes an input that lives until this returns.
-    check(unsafe { std::slice::from_raw_parts(start, length) });
+    let input = unsafe { std::slice::from_raw_parts(start, length) };
+    match &*std::env::var("CHECK").unwrap() {
+        "manifest" => manifest(input),
+        "turn" => turn(input),
+        "arguments" => arguments(input),
+        "converters" => converters(input),
+        check => _ = GROUPS.iter().find(|(name, _)| *name == check).expect("there is no such check").1.check(input),
+    }
     0
 }
 
@@ -94,7 +121,7 @@ fn arguments(bytes: &[u8]) {
     let mut repairs = Vec::new();
     parameters.mask(&mut sent.clone());
     match parameters.accept(decoded.view(), Bounds::generous(nesting), &mut repairs) {
-        Ok(accepted) => assert!(accepted == sent || !repairs.is_empty(), "{sent} for {schema}"),
+        Ok(accepted) => assert!(accepted.view().to_value() == sent || !repairs.is_empty(), "{sent} for {schema}"),
         Err(Rejection::NoRoom) => {}
         Err(Rejection::Invalid(refusal)) => assert_ne!(refusal.details["violations"], json!([]), "{sent} for {schema}"),
     }
@@ -134,5 +161,25 @@ proptest::proptest! {
     #[test]
     fn the_checks_hold_for_random_bytes(bytes: Vec<u8>) {
         [manifest, turn, arguments, converters].iter().for_each(|check| check(&bytes));
+    }
+
+    #[test]
+    fn the_checks_hold_for_seeds_with_a_byte_changed(which: usize, place: usize, byte in 0..128_u8) {
+        for (_, group) in GROUPS {
+            let mut seeds = group.seeds();
+            let mut input = seeds.swap_remove(which % seeds.len());
+            let place = place % input.len();
+            input[place] = byte;
+            group.check(&input);
+        }
+    }
+}
+
+#[test]
+fn every_seed_is_accepted_by_its_parser() {
+    for (name, group) in GROUPS {
+        for seed in group.seeds() {
+            assert!(group.check(&seed).is_some(), "{name}: {}", seed.escape_ascii());
+        }
     }
 }
