@@ -54,7 +54,11 @@ pub const GROUP: Group = Group(&[
 /// whichever part of the URL it has slipped into. Nothing connects.
 fn postgres_url(bytes: &[u8]) -> Option<()> {
     let text = str::from_utf8(bytes).ok()?;
-    if let Err(error) = Servers::from_url(text, Duration::ZERO) {
+    // A misspelled parameter is named in its error, unless an `@` or a `password=` shows that it may be a password.
+    let is_password = |(at, _): (usize, &str)| text[at..].contains('@') || text[..at].ends_with("password=");
+    if let Err(error) = Servers::from_url(text, Duration::ZERO)
+        && text.match_indices(PASSWORD).all(is_password)
+    {
         assert!(!format!("{error:#}").contains(PASSWORD), "{error:#}");
     }
     let (pairs, encode) = (url::parse(text).ok()?, |text| utf8_percent_encode(text, RESERVED));
