@@ -11,7 +11,10 @@ use std::{
     net::IpAddr,
     path::PathBuf,
     process,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -59,6 +62,8 @@ struct Tunnel {
     connect_timeout: Duration,
     /// Why a connection last failed. sqlx only sees that its socket was closed.
     failure: Mutex<Option<sqlx::Error>>,
+    /// Whether the latest connection was made. Only the first failure after one is logged.
+    is_reachable: AtomicBool,
 }
 
 impl Tunnels {
@@ -98,6 +103,7 @@ impl Tunnels {
             tls: ArcSwap::new(tls.clone()),
             connect_timeout: self.connect_timeout,
             failure: Mutex::default(),
+            is_reachable: AtomicBool::new(false),
         });
         tokio::spawn(tunnel.clone().serve(listener));
         open.insert(destination, tunnel.clone());
@@ -136,9 +142,16 @@ impl Tunnel {
         }
     }
 
-    /// Copies bytes until either side closes. It does not wait for the other, since a frozen server would never close.
+    /// Copies bytes until one direction ends. It does not wait for the other, since a frozen server would never close.
     async fn carry(&self, local: &mut UnixStream) -> sqlx::Result<()> {
-        let remote = timeout(self.connect_timeout, self.dial()).await.map_err(io::Error::from)??;
+        let dialed =
+            timeout(self.connect_timeout, self.dial()).await.unwrap_or_else(|late| Err(io::Error::from(late).into()));
+        // A pool connects to the socket by itself, so nothing else would say that a certificate has expired.
+        if let (true, Err(error)) = (self.is_reachable.swap(dialed.is_ok(), Relaxed), &dialed) {
+            let Destination { name, port, .. } = &self.destination;
+            tracing::warn!(host = name, port, %error, "cannot open a new connection to Postgres");
+        }
+        let remote = dialed?;
         let ((mut from_sqlx, mut to_sqlx), (mut from_server, mut to_server)) = (local.split(), split(remote));
         tokio::select! {
             biased;

@@ -252,6 +252,28 @@ fn a_verified_connection_carries_large_rows_outlasts_a_crash_and_serves_only_the
 
 #[test]
 #[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
+fn a_certificate_that_turns_bad_under_a_running_gateway_is_refused_and_logged() {
+    let lab = Lab::start();
+    let url = lab.fill("postgres://postgres@$AT/postgres?sslmode=verify-ca&sslrootcert=$DIR/ca.crt");
+    let gateway = lab.site.set(json!({"database_url": url})).echo("echo", "").start();
+    gateway.run("echo").data();
+    for suffix in ["crt", "key"] {
+        fs::copy(lab.fill(&format!("$DIR/other.{suffix}")), lab.fill(&format!("$DIR/db.{suffix}"))).unwrap();
+    }
+    database::sql(&lab.server.url(), "SELECT pg_reload_conf()::text");
+    // The probe's connection, which is the oldest, stays. Only the pools meet the new certificate.
+    let end_pools =
+        "SELECT pg_terminate_backend(pid)::text FROM (SELECT pid FROM pg_stat_activity WHERE client_port > 0
+                     AND pid <> pg_backend_pid() ORDER BY backend_start OFFSET 1) pools";
+    eventually("the log has the cause", || {
+        database::sql(&lab.server.url(), end_pools);
+        gateway.run("echo").status == 503 && gateway.log().contains("invalid peer certificate")
+    });
+    says!(gateway.log(), "cannot open a new connection to Postgres");
+}
+
+#[test]
+#[ignore = "needs Postgres and openssl; run with `cargo test-postgres`"]
 fn what_the_gateway_cannot_honour_is_refused_by_name() {
     let lab = Lab::start();
     for (case, reason) in [
