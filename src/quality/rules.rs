@@ -60,6 +60,7 @@ fn unmatched_patterns(rule: &Rule, catalog: &Catalog) -> impl Iterator<Item = Di
         move |globs: Globs| names().any(|name| globs.matches(name) || globs.matches(&tool_name(name)));
     let is_unmatched = move |pattern: &&String| {
         !OWN_TOOLS.iter().any(|tool| Rule::names_own_tool(pattern, &tool.name))
+            && catalog.entries().iter().all(|entry| entry.collection() != Some(pattern.as_str()))
             && !Globs::new([pattern]).is_ok_and(matches_a_skill)
     };
     rule.skills.patterns().iter().filter(is_unmatched).map(move |pattern| {

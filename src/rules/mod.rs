@@ -99,12 +99,15 @@ impl Rule {
         self.covers_skill(skill) && self.projects.matches(principal.project) && self.callers.matches(principal.caller)
     }
 
-    /// The tool name counts too, since a guard must not be lost for being written as the model sees the skill.
-    pub fn covers_skill(&self, Skill { name, tool_name, run, .. }: &Skill) -> bool {
+    /// The tool name and the collection's name count too, since a guard must not be lost for naming the skill as a
+    /// model sees it, or as its directory does.
+    pub fn covers_skill(&self, Skill { name, tool_name, run, function, .. }: &Skill) -> bool {
         if matches!(run, Run::Builtin) {
             return self.skills.patterns().iter().any(|pattern| Self::names_own_tool(pattern, name));
         }
-        self.skills.matches(name) || (tool_name != name && self.skills.matches(tool_name))
+        self.skills.matches(name)
+            || (tool_name != name && self.skills.matches(tool_name))
+            || function.as_ref().is_some_and(|function| self.skills.patterns().contains(&function.collection.name))
     }
 
     /// The gateway's own tools have other parameters than any skill, so `*` leaves them out. `skillgate_*` does not.

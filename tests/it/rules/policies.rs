@@ -14,6 +14,22 @@ fn orders(keys: &str) -> Site {
 }
 
 #[test]
+fn a_rule_that_names_a_collection_covers_its_members() {
+    let site = Site::new();
+    crate::support::mcp_server::local(&site, "modern", "", "").echo("up_alone", "").set(json!({
+        "policies": [{"name": "none", "skills": ["up"], "when": "context.on_behalf_of == 'ann'", "then": "deny"}],
+        "budgets": [{"name": "once", "skills": ["up"], "max": 1, "every": "1h"}],
+    }));
+    let gateway = site.start();
+    gateway.until("up:echo", "ready");
+    for_user(&gateway, "ann").run("up:echo").fails(403, "policy_denied");
+    gateway.run("up:echo").data();
+    gateway.call("up:echo", json!({"again": true})).fails(429, "budget_exceeded");
+    for_user(&gateway, "ann").run("up_alone").data();
+    assert!(!gateway.log().contains("matches no skill"));
+}
+
+#[test]
 fn a_denial_names_its_policy_on_every_way_in() {
     let site = orders("");
     site.manifest("flow", "parameters: [{name: user}]\npipeline: [{skill_id: orders}]");
