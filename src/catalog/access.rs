@@ -12,8 +12,10 @@ use crate::{
 
 /// Finds the revision that serves under a name or a tool name.
 pub fn skill(catalog: &Catalog, caller: &Caller, name: &str) -> Result<Arc<Skill>, Failure> {
-    let entry = catalog.find(name).ok_or_else(|| unknown(catalog, caller, name))?;
-    allow(caller, &entry.name)?;
+    let entry = match catalog.find(name) {
+        Some(entry) => allow(caller, &entry.name).map(|()| entry)?,
+        None => unloaded_collection(catalog, caller, name).ok_or_else(|| unknown(catalog, caller, name))?,
+    };
     entry.serving.clone().ok_or_else(|| {
         let name = &entry.name;
         if entry.status == Status::Preparing {
@@ -33,6 +35,17 @@ pub fn skill(catalog: &Catalog, caller: &Caller, name: &str) -> Result<Arc<Skill
         );
         Failure::new(Code::SkillUnavailable, message)
     })
+}
+
+/// The collection that this name would be a member of, if it has no members yet. Its own entry then says why, which
+/// helps more than to hear that the skill does not exist.
+fn unloaded_collection<'a>(catalog: &'a Catalog, caller: &Caller, name: &str) -> Option<&'a CatalogEntry> {
+    let (collection, member) = name.rsplit_once(':').or_else(|| name.rsplit_once("__"))?;
+    let entry = catalog.find(collection)?;
+    let is_unloaded = matches!(entry.status, Status::Preparing | Status::Unavailable)
+        && entry.serving.is_none()
+        && catalog.entries().iter().all(|other| other.collection() != Some(&entry.name));
+    (is_unloaded && caller.allows(&format!("{}:{member}", entry.name))).then_some(entry)
 }
 
 /// Refuses a skill that has been disabled since a call took its `own` catalog. The gate tries a disabled skill's new

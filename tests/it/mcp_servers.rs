@@ -31,6 +31,20 @@ fn both_eras_serve_every_page_of_their_tools_over_both_transports_and_keep_every
 }
 
 #[test]
+fn a_call_to_a_collection_that_could_not_load_says_why() {
+    let site = Site::new();
+    let gateway = site.file("up/skill.yaml", "from: {mcp: {command: [absent]}}\nexpose: [echo]").closed().start();
+    gateway.until("up", "unavailable");
+    let (allowed, stranger) =
+        (gateway.caller("a", "--role agent --allow up:*"), gateway.caller("b", "--role agent --allow x"));
+    for name in ["up:echo", "up__echo"] {
+        says!(allowed.run(name).fails(503, "skill_unavailable"), "`up` is unavailable", "absent");
+        stranger.run(name).fails(404, "unknown_skill");
+    }
+    allowed.run("down:echo").fails(404, "unknown_skill");
+}
+
+#[test]
 fn a_legacy_server_that_ignores_the_probe_or_exits_on_it_still_serves() {
     together(2, |number| {
         let site = Site::new();
