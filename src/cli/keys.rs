@@ -70,6 +70,16 @@ enum KeysAction {
 impl KeysCommand {
     pub async fn run(self) -> Result<()> {
         let config = self.settings.load(Vec::new(), None)?;
+        if matches!(self.action, KeysAction::Create { .. })
+            && config.database_url.is_none()
+            && !config.state_dir.exists()
+        {
+            let directory = super::print::plain(&config.state_dir.to_string_lossy());
+            eprintln!(
+                "There is no gateway's database in {directory}, so this makes a new one. If you have a gateway already, \
+                 run the command in its directory, with its --config."
+            );
+        }
         let store = Store::open(&config, Memory::for_config(&config)).await?;
         let outcome = self.action.run(&store).await;
         store.close().await;

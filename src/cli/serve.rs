@@ -23,6 +23,7 @@ pub struct ServeCommand {
 
 impl ServeCommand {
     pub async fn run(self) -> Result<()> {
+        self.settings.refuse_unnamed_file()?;
         let config = self.settings.load(self.skills, self.listen)?;
         let _flush_on_exit = logging::start(&config.log)?;
         // The usual soft limit of 1,024 descriptors is less than `http.max_connections`.

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, path::Path};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::Value;
 
@@ -22,6 +22,18 @@ pub struct SettingsFlags {
 }
 
 impl SettingsFlags {
+    /// Refuses to pass over a file that looks like the settings, since its policies and budgets would not hold. The
+    /// file is not read by itself, because one that came with someone else's skills could switch the sandbox off.
+    pub fn refuse_unnamed_file(&self) -> Result<()> {
+        for file in ["skillgate.yaml", "skillgate.yml"] {
+            ensure!(
+                self.config.is_some() || !Path::new(file).is_file(),
+                "there is a {file} here, which is not read unless you name it. Add `--config {file}`, or rename the file"
+            );
+        }
+        Ok(())
+    }
+
     /// Loads the settings, with these flags and the command's own `skills` and `listen` overriding the other sources.
     pub fn load(&self, skills: Vec<String>, listen: Option<String>) -> Result<Config> {
         // Clap has read `SKILLGATE_CONFIG` already. It is checked again so that the error for an empty value names the

@@ -71,6 +71,21 @@ fn a_write_in_doubt_is_marked_in_each_table_until_it_is_resolved() {
 }
 
 #[test]
+fn a_settings_file_that_is_not_named_stops_the_start_and_a_new_database_is_announced() {
+    let site = Site::new();
+    let output = site.serve(".skillgate").env_remove("SKILLGATE_CONFIG").output().unwrap();
+    assert!(!output.status.success() && !site.path(".skillgate").exists());
+    says!(String::from_utf8_lossy(&output.stderr), "--config skillgate.yaml");
+
+    let create = |name| {
+        let output =
+            site.command().env_remove("SKILLGATE_CONFIG").args(["keys", "create", name, "--role=agent"]).output();
+        String::from_utf8(output.unwrap().stderr).unwrap().contains("makes a new one")
+    };
+    assert_eq!([create("first"), create("second")], [true, false]);
+}
+
+#[test]
 fn check_fails_with_the_file_and_line() {
     let site = Site::new();
     site.echo("good", "").echo("bad", "timeout: soon");

@@ -201,7 +201,7 @@ impl Site {
     /// A new API key. `rights` are flags of `keys create`.
     pub fn create_key(&self, name: &str, rights: &str) -> String {
         let words: Vec<_> = ["keys", "create", name].into_iter().chain(rights.split(' ')).collect();
-        self.cli(&words).unwrap().trim().into()
+        programs::run(self.command().args(words))
     }
 
     /// A gateway that is ready.
