@@ -7,7 +7,7 @@ use crate::{
     store::Record,
 };
 
-const CSV_COLUMNS: [&str; 32] = [
+const CSV_COLUMNS: [&str; 33] = [
     "started_at",
     "id",
     "skill",
@@ -40,6 +40,7 @@ const CSV_COLUMNS: [&str; 32] = [
     "budgets",
     "requested_approval",
     "usage",
+    "forwarded_key",
 ];
 
 #[derive(Clone, Copy, PartialEq, strum::EnumString, strum::Display)]

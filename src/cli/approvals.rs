@@ -75,7 +75,7 @@ impl ApprovalsCommand {
                     if self.json {
                         print_json(&json!({"items": items, "next_cursor": next_cursor}));
                     } else if items.is_empty() {
-                        print::line("There are no such approvals.");
+                        eprintln!("There are no such approvals.");
                     } else {
                         print::line(&items.iter().map(summary).collect::<Vec<_>>().join("\n\n"));
                     }

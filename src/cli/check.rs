@@ -118,7 +118,7 @@ impl CheckCommand {
             findings.extend(rule_checks::problems(rule, &catalog, &config).into_iter().map(located));
         }
         if entries.is_empty() {
-            let hint = "name a directory that has skills, or write one with `skillgate new`";
+            let hint = "a skill is a directory with a skill.yaml or a SKILL.md; `skillgate new` writes one";
             findings.push(without_skill(Diagnostic::error("no-skills", "there is no skill here").hint(hint)));
         }
 

@@ -100,7 +100,7 @@ enum Command {
     Unpin(switches::SwitchCommand),
     /// List the revisions of a skill, on a running gateway
     Revisions(switches::RevisionsCommand),
-    /// Show the settings in effect and where each came from, with secrets masked
+    /// Show the settings of a file, or with --running those of a gateway, with secrets masked
     Config(config::ConfigCommand),
 }
 

@@ -77,6 +77,7 @@ impl NewCommand {
     }
 
     fn create(&self, dir: &Path) -> Result<()> {
+        anyhow::ensure!(!dir.exists(), "{} exists already. Edit it, or choose another name", dir.display());
         let created = fs::create_dir_all(&self.skills).and_then(|()| fs::create_dir(dir));
         created.with_context(|| format!("cannot create {}", dir.display()))
     }

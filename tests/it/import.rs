@@ -96,7 +96,7 @@ fn a_pasted_block_gives_a_collection_for_each_server_that_can_have_one() {
     let printed = site.cli(&["import", "pasted.txt"]).unwrap_err();
     says!(
         printed,
-        "my_tools/skill.yaml, with 13 members",
+        "my_tools/skill.yaml, with 13 skills",
         "could not be listed",
         "`boxed` was not imported",
         "container"
@@ -122,7 +122,7 @@ fn servers_with_the_same_variable_or_a_like_key_stay_apart_and_their_paths_are_r
     });
     site.write("pasted.json", format!("/* Ours,\n   as of today. */ {servers}"));
     let printed = site.cli(&["import", "pasted.json"]).unwrap();
-    says!(printed, "Skipped `off`", "files_2/skill.yaml, with 13 members", "`STATE_FILE` names");
+    says!(printed, "Skipped `off`", "files_2/skill.yaml, with 13 skills", "`STATE_FILE` names");
     follow_advice(&site, &printed, &[("FILES_API_KEY", "a"), ("FILES_2_API_KEY", "b"), ("ACME_BARE_API_KEY", "c")]);
     let data = site.path("project/data").canonicalize().unwrap();
     assert_eq!(written(&site).matches(&format!("write: [{}]", json!(data))).count(), 3);

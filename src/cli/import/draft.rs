@@ -96,7 +96,7 @@ impl Draft {
         }
         let mut text = String::new();
         write_yaml(&keys, 0, &mut text);
-        text += "# Review this list. Remove what agents should not have, and give guards to the rest.\nexpose:\n";
+        text += "# Review this list. Remove what agents should not have, and add any approvals or limits.\nexpose:\n";
         if self.expose.is_empty() || self.expose.len() > MAX_LISTED {
             return text + "  \"*\": {}\n";
         }
@@ -131,7 +131,7 @@ impl Draft {
         let to_review = if self.expose.is_empty() {
             String::new()
         } else {
-            format!(", with {} to review", count(self.expose.len(), "member"))
+            format!(", with {} to review", count(self.expose.len(), "skill"))
         };
         print::line(&format!("Wrote {}{to_review}", dir.join("skill.yaml").display()));
         self.notes.iter().for_each(|note| print::line(&print::plain(note)));

@@ -2,6 +2,8 @@
 //! rules by which a page is written for this.
 
 use std::{
+    cell::RefCell,
+    collections::HashMap,
     io::Write,
     os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
@@ -20,8 +22,8 @@ const END_OF_COMMAND: &str = "\n(the command has ended) ";
 pub struct Reader {
     site: Site,
     shell: Child,
-    /// The free ports that stand for 8000, 8001 and so on, up to 8099.
-    ports: Vec<u16>,
+    /// The free port that stands for each port of the page.
+    ports: RefCell<HashMap<String, u16>>,
     /// Where the output of the latest background command starts.
     background_output: usize,
     is_serving: bool,
@@ -53,9 +55,7 @@ impl Reader {
     fn new() -> Self {
         let site = Site::new();
         fs::create_dir(site.path("work")).unwrap();
-        // All are held at once, so that no two are the same.
-        let listeners: Vec<_> = (0..100).map(|_| std::net::TcpListener::bind("127.0.0.1:0").unwrap()).collect();
-        let ports: Vec<_> = listeners.into_iter().map(|listener| listener.local_addr().unwrap().port()).collect();
+        let port = free_port();
 
         let mut shell = Command::new("bash");
         for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SKILLGATE_")) {
@@ -63,7 +63,7 @@ impl Reader {
         }
         let programs = [programs::skillgate().parent().unwrap(), Path::new(programs::python()).parent().unwrap()];
         let path = format!("{}:{}:{}", programs[0].display(), programs[1].display(), std::env::var("PATH").unwrap());
-        let address = format!("127.0.0.1:{}", ports[80]);
+        let address = format!("127.0.0.1:{port}");
         shell.envs([("PATH", &path), ("SKILLGATE_LISTEN", &address), ("SKILLGATE_URL", &format!("http://{address}"))]);
         // A terminal would get the log as text, and a busy machine takes long to install a skill's packages.
         shell.envs([("SKILLGATE_LOG_FORMAT", "text"), ("SKILLGATE_SCAN_READY_TIMEOUT", "80s")]);
@@ -71,12 +71,15 @@ impl Reader {
         let output = fs::File::options().create(true).append(true).open(site.path("output")).unwrap();
         shell.current_dir(site.path("work")).stdin(Stdio::piped()).stdout(output.try_clone().unwrap()).stderr(output);
         let shell = shell.process_group(0).spawn().unwrap();
+        let ports = RefCell::new(HashMap::from([("8080".into(), port)]));
         Self { site, shell, ports, background_output: 0, is_serving: false }
     }
 
     fn with_free_ports(&self, text: &str) -> String {
-        let port = Regex::new(r"(localhost:|127\.0\.0\.1:|\.server |\.py )80(\d\d)\b").unwrap();
-        let replace = |found: &Captures| format!("{}{}", &found[1], self.ports[found[2].parse::<usize>().unwrap()]);
+        let port = Regex::new(r"(localhost:|127\.0\.0\.1:|\.server |\.py )(80\d\d)\b").unwrap();
+        let mut ports = self.ports.borrow_mut();
+        let replace =
+            |found: &Captures| format!("{}{}", &found[1], ports.entry(found[2].into()).or_insert_with(free_port));
         port.replace_all(text, replace).into()
     }
 
@@ -108,7 +111,10 @@ impl Reader {
             let (succeeded, printed) = self.run(command);
             // What `wait` shows is printed by the background command, which may have done so already.
             let printed = if command == "wait" { self.output()[self.background_output..].into() } else { printed };
-            assert!(if shown.is_empty() { succeeded } else { shows(&printed, shown) }, "{shown:#?}\nin {printed}");
+            assert!(shows(&printed, shown), "{shown:#?}\nin {printed}");
+            // A page may show a call or a check that fails.
+            let may_fail = ["skillgate call", "skillgate check"].iter().any(|it| command.starts_with(it));
+            assert!(succeeded || may_fail && !shown.is_empty(), "it failed: {printed}");
         }
     }
 

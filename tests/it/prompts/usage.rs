@@ -18,7 +18,7 @@ fn tokens_are_in_the_record_the_view_the_exports_the_console_the_statistics_and_
     let sql =
         "SELECT skill || ' ' || input_tokens || ' ' || output_tokens FROM audit_log WHERE usage IS NOT NULL ORDER BY 1";
     assert_eq!(site.sql(sql), ["pays 14 6", "say 7 3"]);
-    says!(gateway.get("/audit?format=csv").text, ",usage\r\n", r#"""total_tokens"":20"#);
+    says!(gateway.get("/audit?format=csv").text, ",usage,forwarded_key\r\n", r#"""total_tokens"":20"#);
     says!(gateway.get(&format!("/ui/invocations/{}", write.id())).text, "14 in, 6 out", "2 requests to small");
     says!(gateway.get("/ui").text, "<dt>Tokens</dt><dd>30</dd>");
     let stats = gateway.get("/audit/stats").ok();
