@@ -17,7 +17,7 @@ fn the_official_memory_server_is_imported_and_keeps_each_users_graph_apart_and_a
         "client.json",
         json!({"mcpServers": {"memory": {"command": "npx", "args": ["-y", package]}}}).to_string(),
     );
-    says!(site.cli(&["import", "client.json"]).unwrap(), "9 members");
+    says!(site.cli(&["import", "client.json"]).unwrap(), "9 skills");
     let gateway = site.start();
     gateway.until("memory:read_graph", "ready");
     let entities = json!({"entities": [{"name": "Rex", "entityType": "dog", "observations": []}]});
@@ -88,7 +88,7 @@ const PYTHON_PAYER: &str = "
     def pay(how: str) -> int:
         if how == 'refuse':
             raise ToolError('no such order')
-        urllib.request.urlopen(f'{sys.argv[1]}/{how}', b'', timeout=1)
+        urllib.request.urlopen(f'{sys.argv[1]}/{how}', b'', timeout=3 if how == 'slow' else 60)
 
     server.run()
 ";
@@ -101,7 +101,7 @@ const NODE_PAYER: &str = "
     const server = new McpServer({name: 'payer', version: '1'});
     server.registerTool('pay', {description: 'Pays.', inputSchema: {how: z.string()}}, async ({how}) => {
       if (how === 'refuse') throw new Error('no such order');
-      await fetch(`${process.argv[2]}/${how}`, {method: 'POST', signal: AbortSignal.timeout(1000)});
+      await fetch(`${process.argv[2]}/${how}`, {method: 'POST', signal: AbortSignal.timeout(how === 'slow' ? 3000 : 60000)});
       return {content: [{type: 'text', text: 42}]};
     });
     await server.connect(new StdioServerTransport());
@@ -113,7 +113,7 @@ fn a_write_that_fails_after_its_request_is_not_repeated_with_either_official_sdk
     let (site, bank) = (
         Site::new(),
         Server::start(|request, _| {
-            thread::sleep(Duration::from_secs(if request.target == "/slow" { 2 } else { 0 }));
+            thread::sleep(Duration::from_secs(if request.target == "/slow" { 5 } else { 0 }));
             respond(200, &[], "")
         }),
     );
