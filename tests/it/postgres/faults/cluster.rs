@@ -104,9 +104,11 @@ impl Cluster {
                 self.while_away(number, || self.launch(number));
             }
             Fault::Freeze => {
+                self.site.write("out/frozen", "");
                 signal(Signal::STOP);
                 self.while_away(number, || thread::sleep(LEASE + Duration::from_secs(1)));
                 signal(Signal::CONT);
+                fs::remove_file(self.site.path("out/frozen")).unwrap();
             }
             Fault::CrashPostgres => {
                 self.server.crash();

@@ -22,7 +22,9 @@ const ACCOUNT_PAY: &str = "
     import fcntl
     with open(f\"{OUT}/account {params['account']}\", 'w') as account:
         try: fcntl.flock(account, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError: open(OUT + '/overlaps', 'a').write(f\"{params['id']}\\n\")
+        except BlockingIOError:
+            name = '/overlaps-while-frozen' if os.path.exists(OUT + '/frozen') else '/overlaps'
+            open(OUT + name, 'a').write(f\"{params['id']}\\n\")
         time.sleep(1.5 if params['overruns'] else 0.002); effect(params['id']); time.sleep(0.002)
     return {'id': params['id']}";
 const FILE_PAY: &str = "

@@ -18,7 +18,7 @@ use crate::support::*;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Violation {
     EffectRepeated,
-    /// A write ran while another did for the same account.
+    /// A write ran while another did for the same account, and no gateway was frozen.
     Overlap,
     UnexpectedAnswer,
     AnswerWithoutRecord,
@@ -47,6 +47,8 @@ pub struct Report {
     pub in_doubt: HashSet<Write>,
     pub retries: u64,
     repeats: usize,
+    /// A frozen gateway cannot stop its skill when its lease ends, so the manual promises no order then.
+    overlaps_while_frozen: usize,
     pub files_checked: usize,
     pub budgets_run_out: usize,
     /// The cases of each violation: a write's number, an end user, or an answer.
@@ -67,7 +69,8 @@ impl Report {
             Outcome::Unexpected(what) => Some(format!("{}: {what}", answer.write.0)),
             _ => None,
         });
-        let overlaps = fs::read_to_string(site.path("out/overlaps")).unwrap_or_default();
+        let [overlaps, overlaps_while_frozen] = ["out/overlaps", "out/overlaps-while-frozen"]
+            .map(|name| fs::read_to_string(site.path(name)).unwrap_or_default());
         let files = attached_files(site, answers);
         let mut unrecorded = effects.keys().filter(|it| !applied.contains(it) && !in_doubt.contains(it));
         let violations = BTreeMap::from([
@@ -102,6 +105,7 @@ impl Report {
             in_doubt,
             retries: answers.iter().map(|answer| u64::from(answer.retries)).sum(),
             repeats: answers.len() - writes.len(),
+            overlaps_while_frozen: overlaps_while_frozen.lines().count(),
             files_checked: files.len(),
             budgets_run_out: HashSet::<_>::from_iter(refused.iter().map(|write| write.user())).len(),
             violations,
@@ -203,6 +207,7 @@ impl fmt::Display for Report {
         )?;
         writeln!(out, "Retries: {}\nRepeats of another client's write: {}", self.retries, self.repeats)?;
         writeln!(out, "Files checked: {}\nBudgets that ran out: {}", self.files_checked, self.budgets_run_out)?;
+        writeln!(out, "Overlaps while a gateway was frozen: {}", self.overlaps_while_frozen)?;
         for (violation, cases) in &self.violations {
             writeln!(out, "{violation:?}: {}", cases.len())?;
             cases.iter().take(10).try_for_each(|case| writeln!(out, "    {case}"))?;
