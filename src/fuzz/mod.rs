@@ -82,7 +82,8 @@ fn manifest(bytes: &[u8]) {
         Some(skill) => drop((skill::injection::scan(skill, &[]), tools(skill))),
         None => assert!(loaded.diagnostics.iter().any(Diagnostic::is_error)),
     }
-    if let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains('\r')) {
+    // A file with NULs is refused either way, but only one with no byte-order mark can be taken for UTF-16.
+    if let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains(['\r', '\0'])) {
         let saved = load(format!("\u{feff}{}", text.replace('\n', "\r\n")).as_bytes());
         assert_eq!((loaded.name, loaded.diagnostics), (saved.name, saved.diagnostics));
     }
