@@ -57,7 +57,7 @@ pub fn parse_into<T: DeserializeOwned>(bytes: &[u8], max_nesting: usize) -> Resu
 /// whole turn.
 fn without_lone_surrogates(bytes: &[u8]) -> Cow<'_, [u8]> {
     static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"(?-u)\\u(?i:d[89ab]\w\w)\\u(?i:d[c-f]\w\w)|(\\u(?i:d[89a-f]\w\w))|\\\\")
+        Regex::new(r"(?-u)\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|(\\u(?i:d[89a-f][0-9a-f]{2}))|\\\\")
             .expect("the pattern is valid")
     });
     ESCAPE.replace_all(bytes, |found: &Captures| if found.get(1).is_some() { br"\ufffd" } else { &found[0] }.to_vec())
@@ -131,5 +131,13 @@ mod tests {
     fn counts_levels_but_not_brackets_in_strings() {
         assert!(parse(br#"[{"a": "\"[[[[\\"}, []]"#, 2).is_ok());
         assert!(matches!(parse(br#"["\\", [[]]]"#, 2), Err(Error::TooDeep(2))));
+    }
+
+    #[test]
+    fn half_a_surrogate_pair_is_repaired_but_an_escape_that_is_not_hexadecimal_is_refused() {
+        assert_eq!(parse(br#""\uD83D\uDE00 \uD83d""#, 1).ok(), Some("😀 \u{FFFD}".into()));
+        for malformed in [r#""\ud8Md""#, r#""\udc_0""#, r#""\ud83d\udeZZ""#] {
+            assert!(parse(malformed.as_bytes(), 1).is_err(), "{malformed}");
+        }
     }
 }
